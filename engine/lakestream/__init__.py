@@ -1,0 +1,1 @@
+"""Diskless Kafka whose topics are also lakehouse tables."""

@@ -1,0 +1,1 @@
+"""Values, errors and rules. Nothing here does I/O."""

@@ -1,0 +1,1 @@
+"""The Kafka wire protocol, its handlers, groups and authentication."""

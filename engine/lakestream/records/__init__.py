@@ -1,0 +1,1 @@
+"""Kafka record batches, and their Arrow form."""

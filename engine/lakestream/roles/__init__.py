@@ -1,0 +1,1 @@
+"""Broker, compactor and GC: wiring and settings."""

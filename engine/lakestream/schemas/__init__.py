@@ -1,0 +1,1 @@
+"""The schema registry, and record values as Arrow."""

@@ -1,0 +1,1 @@
+"""Logs on the two stores: writing, reading and their whole lifecycle."""

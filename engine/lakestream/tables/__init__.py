@@ -1,0 +1,1 @@
+"""Materialization of streams as tables, and the sinks."""

@@ -1,0 +1,1 @@
+"""The HTTP APIs: admin, schema registry and Iceberg REST."""

@@ -1,0 +1,1 @@
+"""The operator's I/O: kopf, the Kubernetes client and the admin client."""

@@ -1,0 +1,1 @@
+"""Resources in; Kubernetes objects, engine state and problems out. No I/O."""

@@ -1,0 +1,1 @@
+"""The custom resources. The CRDs and the field reference are generated from them."""
