@@ -1,1 +1,26 @@
-"""The custom resources. The CRDs and the field reference are generated from them."""
+"""The custom resources as frozen models. crds/ and the field reference are generated from them."""
+
+from lakestream_operator.resources.base import API_VERSION, GROUP, VERSION, Key, Resource
+from lakestream_operator.resources.catalog import TableCatalog
+from lakestream_operator.resources.cluster import LakestreamCluster
+from lakestream_operator.resources.parsing import KINDS, Invalid, Problem, parse
+from lakestream_operator.resources.policy import MaterializationPolicy
+from lakestream_operator.resources.stream import Stream
+from lakestream_operator.resources.user import StreamUser
+
+__all__ = [
+    "API_VERSION",
+    "GROUP",
+    "KINDS",
+    "VERSION",
+    "Invalid",
+    "Key",
+    "LakestreamCluster",
+    "MaterializationPolicy",
+    "Problem",
+    "Resource",
+    "Stream",
+    "StreamUser",
+    "TableCatalog",
+    "parse",
+]

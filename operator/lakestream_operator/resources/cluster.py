@@ -1,0 +1,367 @@
+"""LakestreamCluster: brokers, compactors and GC over a pair of stores."""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from pydantic import Field, StrictBool, StrictInt
+
+from lakestream_operator.resources.base import (
+    LABEL,
+    Column,
+    Count,
+    Duration,
+    Key,
+    KeyRef,
+    LocalRef,
+    Model,
+    Name,
+    Opaque,
+    Resource,
+    Rule,
+    Size,
+    Status,
+    Text,
+    Url,
+)
+from lakestream_operator.resources.policy import Baseline
+from lakestream_operator.resources.stream import Partitions
+
+DEFAULT_BROKERS = 2
+# A StatefulSet's name plus its revision hash must fit a label value.
+MAX_NAME_LENGTH = 40
+
+
+class Embedded(Model):
+    size: Size = "10Gi"
+    """The size of the volume. Default: 10Gi."""
+    storage_class_name: Name | None = None
+    """The volume's StorageClass. Default: the Kubernetes cluster's."""
+
+
+class ObjectStore(Model):
+    url: Annotated[str, Field(max_length=1024, pattern=r"^(s3|gs|az)://[^\s/@?#]+(/[^\s?#]*)?$")]
+    """The bucket and prefix: `s3://`, `gs://` or `az://`. Immutable."""
+    endpoint: Url | None = None
+    """The store's address. Default: the provider's own."""
+    external_endpoint: Url | None = None
+    """The address that Iceberg REST tells its readers. Default: `endpoint`."""
+    region: Text | None = None
+    """The bucket's region."""
+    credentials_secret_ref: LocalRef | None = None
+    """A Secret whose keys become environment variables. Absent: the pod's identity."""
+
+    rules = (
+        Rule("url", "url cannot change: the cluster's data is there", "self.url == oldSelf.url"),
+    )
+
+
+class MetadataStore(Model):
+    url_secret_ref: KeyRef
+    """The Secret key that holds a `postgresql://` URL. A CloudNativePG Secret fits as it is."""
+
+
+class TrustedCa(Model):
+    secret_key_ref: KeyRef | None = None
+    """PEM certificates in a Secret."""
+    config_map_key_ref: KeyRef | None = None
+    """PEM certificates in a ConfigMap."""
+
+    rules = (
+        Rule(
+            "",
+            "give exactly one of secretKeyRef and configMapKeyRef",
+            "has(self.secretKeyRef) != has(self.configMapKeyRef)",
+            lambda self: (self.secret_key_ref is None) != (self.config_map_key_ref is None),
+        ),
+    )
+
+
+class Pod(Model):
+    resources: Opaque | None = None
+    """The container's requests and limits. Default: modest requests."""
+    node_selector: dict[str, str] = {}
+    """As in a Pod."""
+    tolerations: tuple[Opaque, ...] = ()
+    """As in a Pod."""
+    affinity: Opaque | None = None
+    """As in a Pod."""
+    topology_spread_constraints: tuple[Opaque, ...] = ()
+    """As in a Pod. Default: spread over zones."""
+    priority_class_name: str = ""
+    """As in a Pod."""
+    labels: dict[str, str] = {}
+    """More labels for the pods."""
+    annotations: dict[str, str] = {}
+    """More annotations for the pods."""
+    env: tuple[Opaque, ...] = ()
+    """More environment variables, as in a container."""
+    volumes: tuple[Opaque, ...] = ()
+    """More volumes, as in a Pod."""
+    volume_mounts: tuple[Opaque, ...] = ()
+    """More mounts, as in a container."""
+
+
+class Broker(Model):
+    replicas: Count = DEFAULT_BROKERS
+    """The number of brokers, also set through `/scale`. Default: 2. An embedded cluster runs one
+    pod, or none at 0."""
+    flush_interval: Duration | None = None
+    """The longest a record waits to be written and acknowledged. Default: 200ms."""
+    flush_size: Size | None = None
+    """The buffered size that is written at once, without waiting. Default: 4Mi."""
+    pod: Pod = Pod()
+    """Settings of the broker pods, and of an embedded cluster's pod."""
+
+
+class Compactor(Model):
+    replicas: Count = 1
+    """The number of compactors. Default: 1."""
+    interval: Duration | None = None
+    """The longest a record waits for a pass. Default: 30s."""
+    pod: Pod = Pod()
+    """Settings of the compactor pods."""
+
+
+class Gc(Model):
+    interval: Duration | None = None
+    """The time between passes. Default: 1m."""
+    grace_period: Duration | None = None
+    """How long an unreferenced object is kept, and so how far back a database restore is whole.
+    Default: 1h."""
+    paused: StrictBool = False
+    """Stops deleting objects."""
+    pod: Pod = Pod()
+    """Settings of the GC pod."""
+
+
+class ServiceAccount(Model):
+    name: Annotated[str, Field(max_length=253)] = ""
+    """An existing ServiceAccount for the pods. Default: the operator creates one."""
+    annotations: dict[str, str] = {}
+    """For the ServiceAccount that the operator creates: IRSA or Workload Identity."""
+
+
+class Kafka(Model):
+    auto_create_topics: StrictBool = False
+    """Create a topic when a client first asks for it. Default: false."""
+    default_partitions: Partitions = 1
+    """The partitions of a topic created through Kafka without a count. Default: 1."""
+
+
+class External(Model):
+    advertised_address: Annotated[str, Field(max_length=300, pattern=r"^[^\s/]+:[0-9]{1,5}$")] = (
+        "localhost:9094"
+    )
+    """The one `host:port` behind which every broker answers. Default: `localhost:9094`, which
+    makes `kubectl port-forward` work."""
+    service_type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
+    """Default: ClusterIP. The others need TLS and authentication, or `allowInsecure`."""
+    node_port: Annotated[StrictInt, Field(ge=1, le=65535)] | None = None
+    """The port on every node, for NodePort and LoadBalancer. Default: Kubernetes picks one."""
+    annotations: dict[str, str] = {}
+    """Annotations for the Service."""
+    allow_insecure: StrictBool = False
+    """Expose the cluster without TLS and authentication."""
+
+
+class Tls(Model):
+    secret_name: Name | None = None
+    """A Secret with `tls.crt`, `tls.key` and `ca.crt`; cert-manager's fits. Absent: the operator
+    issues and renews the certificate."""
+
+
+class Security(Model):
+    tls: Tls | None = None
+    """TLS on ports 9092, 9094 and 8080."""
+    authentication: Literal["NONE", "SCRAM-SHA-512"] = "NONE"
+    """Default: NONE. SCRAM-SHA-512 also turns on ACLs, for Kafka, `/registry` and `/iceberg`."""
+
+
+class PodMonitor(Model):
+    enabled: StrictBool = False
+    """Create a PodMonitor. Needs the Prometheus operator's CRDs."""
+    labels: dict[str, str] = {}
+    """Labels by which Prometheus selects it."""
+
+
+class Monitoring(Model):
+    pod_monitor: PodMonitor = PodMonitor()
+    """Scraping by the Prometheus operator."""
+
+
+class SchemaRegistry(Model):
+    url: Url
+    """A Confluent-compatible registry."""
+    credentials_secret_ref: LocalRef | None = None
+    """A Secret with the keys `username` and `password`."""
+
+
+AllowedNamespace = Annotated[str, Field(max_length=63, pattern=rf"^(\*|{LABEL})$")]
+
+
+class ClusterSpec(Model):
+    embedded: Embedded | None = None
+    """The volume of an embedded cluster: one pod, used when no stores are given."""
+    object_store: ObjectStore | None = None
+    """The bucket. Together with `metadataStore`, it gives each role its own pods."""
+    metadata_store: MetadataStore | None = None
+    """The PostgreSQL database."""
+    trusted_cas: Annotated[tuple[TrustedCa, ...], Field(max_length=64, alias="trustedCAs")] = ()
+    """Certificates to trust, beside the system's, for every outgoing TLS connection."""
+    image: Text | None = None
+    """The pods' image. Default: the operator's own, so pods follow its upgrades."""
+    broker: Broker = Broker()
+    """The brokers, which serve Kafka, the schema registry and Iceberg REST."""
+    compactor: Compactor = Compactor()
+    """The compactors, which write compacted objects and tables."""
+    gc: Gc = Gc()
+    """The garbage collector, which deletes objects that nothing refers to."""
+    service_account: ServiceAccount = ServiceAccount()
+    """The pods' identity."""
+    image_pull_secrets: tuple[LocalRef, ...] = ()
+    """As in a Pod."""
+    kafka: Kafka = Kafka()
+    """Defaults for topics made through Kafka."""
+    external: External = External()
+    """The listener on port 9094, for clients outside Kubernetes."""
+    security: Security = Security()
+    """TLS and authentication. Both are off by default."""
+    monitoring: Monitoring = Monitoring()
+    """Metrics collection."""
+    schema_registry: SchemaRegistry | None = None
+    """An external schema registry. Absent: the built-in one."""
+    allowed_namespaces: tuple[AllowedNamespace, ...] = ()
+    """The other namespaces whose resources may refer to this cluster; `*` for all."""
+    default_materialization: Baseline | None = None
+    """Stands in, whole, where a namespace has no baseline MaterializationPolicy."""
+    suspend: StrictBool = False
+    """The operator leaves this resource alone; data keeps flowing."""
+
+    rules = (
+        Rule(
+            "",
+            "objectStore and metadataStore go together: give both, or neither for an embedded"
+            " cluster",
+            "has(self.objectStore) == has(self.metadataStore)",
+            lambda self: (self.object_store is None) == (self.metadata_store is None),
+        ),
+        Rule(
+            "embedded",
+            "embedded cannot be combined with objectStore and metadataStore",
+            "!has(self.embedded) || !has(self.objectStore)",
+            lambda self: self.embedded is None or self.object_store is None,
+        ),
+        Rule(
+            "",
+            "a cluster cannot change between embedded and external stores; create another one",
+            "has(self.objectStore) == has(oldSelf.objectStore)",
+        ),
+        # /scale needs a stored count, so an embedded cluster carries the default one too.
+        Rule(
+            "broker.replicas",
+            "an embedded cluster is one pod; to scale, use objectStore and metadataStore",
+            f"has(self.objectStore) || self.broker.replicas <= {DEFAULT_BROKERS}",
+            lambda self: self.object_store is not None or self.broker.replicas <= DEFAULT_BROKERS,
+        ),
+        Rule(
+            "compactor.replicas",
+            "an embedded cluster has one compactor; to scale, use objectStore and metadataStore",
+            "has(self.objectStore) || !has(self.compactor) || !has(self.compactor.replicas)"
+            " || self.compactor.replicas == 1",
+            lambda self: self.object_store is not None or self.compactor.replicas == 1,
+        ),
+        Rule(
+            "external.serviceType",
+            "NodePort and LoadBalancer need security.tls and security.authentication,"
+            " or external.allowInsecure",
+            "!has(self.external) || !has(self.external.serviceType)"
+            " || self.external.serviceType == 'ClusterIP'"
+            " || has(self.external.allowInsecure) && self.external.allowInsecure"
+            " || has(self.security) && has(self.security.tls)"
+            " && has(self.security.authentication) && self.security.authentication != 'NONE'",
+            lambda self: (
+                self.external.service_type == "ClusterIP"
+                or self.external.allow_insecure
+                or (self.security.tls is not None and self.security.authentication != "NONE")
+            ),
+        ),
+        Rule(
+            "defaultMaterialization",
+            "defaultMaterialization needs catalogRef",
+            "!has(self.defaultMaterialization) || has(self.defaultMaterialization.catalogRef)",
+            lambda self: (
+                self.default_materialization is None
+                or self.default_materialization.catalog_ref is not None
+            ),
+        ),
+    )
+
+
+class ClusterStatus(Status):
+    bootstrap_servers: str | None = None
+    """The Kafka address inside Kubernetes."""
+    schema_registry_url: str | None = None
+    """The schema registry's address."""
+    iceberg_url: str | None = None
+    """The Iceberg REST address of the built-in catalog."""
+    version: str | None = None
+    """The version that the brokers run."""
+    replicas: int | None = None
+    """The brokers that exist."""
+    ready_replicas: int | None = None
+    """The brokers that are ready."""
+    selector: str | None = None
+    """The label selector of the broker pods, for an HPA or KEDA."""
+
+
+class LakestreamCluster(Resource):
+    """Diskless Kafka: brokers, compactors and GC over one bucket and one database."""
+
+    kind = "LakestreamCluster"
+    plural = "lakestreamclusters"
+    short_name = "lsc"
+    status_model = ClusterStatus
+    columns = (
+        Column("Brokers", ".status.readyReplicas", "integer"),
+        Column("Bootstrap", ".status.bootstrapServers"),
+        Column("Version", ".status.version", wide=True),
+    )
+    rules = (
+        Rule(
+            "metadata.name",
+            f"a cluster's name starts with a letter and has no dots and at most {MAX_NAME_LENGTH}"
+            " characters, since Services are named after it",
+            f"self.metadata.name.matches('^[a-z][-a-z0-9]{{0,{MAX_NAME_LENGTH - 1}}}$')",
+            lambda self: (
+                self.metadata.name[0].isalpha()
+                and "." not in self.metadata.name
+                and len(self.metadata.name) <= MAX_NAME_LENGTH
+            ),
+        ),
+    )
+
+    spec: ClusterSpec = ClusterSpec()
+
+    @property
+    def cluster_key(self) -> Key:
+        return self.key
+
+    @property
+    def is_embedded(self) -> bool:
+        return self.spec.object_store is None
+
+    def allows(self, namespace: str) -> bool:
+        allowed = self.spec.allowed_namespaces
+        return namespace == self.metadata.namespace or namespace in allowed or "*" in allowed
+
+    def secret_keys(self) -> Iterator[tuple[str, str]]:
+        spec = self.spec
+        refs = [
+            spec.object_store and spec.object_store.credentials_secret_ref,
+            spec.metadata_store and spec.metadata_store.url_secret_ref,
+            spec.schema_registry and spec.schema_registry.credentials_secret_ref,
+            *(ca.secret_key_ref for ca in spec.trusted_cas),
+        ]
+        yield from ((self.metadata.namespace, ref.name) for ref in refs if ref)
+        if spec.security.tls and spec.security.tls.secret_name:
+            yield self.metadata.namespace, spec.security.tls.secret_name

@@ -1,0 +1,322 @@
+"""MaterializationPolicy: how streams become tables."""
+
+import re
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import AfterValidator, AwareDatetime, Field, StrictBool, TypeAdapter, WithJsonSchema
+
+from lakestream_operator.resources.base import (
+    CLUSTER_REF_IS_IMMUTABLE,
+    ClusterRef,
+    Column,
+    Count,
+    LocalRef,
+    Model,
+    Name,
+    NonNegative,
+    Positive,
+    Resource,
+    Rule,
+    Status,
+    Text,
+    TopicName,
+    immutable,
+)
+
+
+def _timestamp(text: str) -> str:
+    try:
+        if text[10:11] not in ("T", "t"):
+            raise ValueError(text)
+        return TypeAdapter(AwareDatetime).validate_python(text).isoformat()
+    except ValueError:
+        raise ValueError("must be a time with its zone, such as 2026-01-01T00:00:00Z") from None
+
+
+Timestamp = Annotated[
+    str, AfterValidator(_timestamp), WithJsonSchema({"type": "string", "format": "date-time"})
+]
+
+
+class TableNaming(Model):
+    table_namespace_prefix: Text | None = None
+    """The table namespace, taken literally. Default: the stream's namespace."""
+    table_name_template: Text
+    """The table's name. May use `${stream.namespace}`, `${stream.name}`, `${stream.logicalName}`
+    (the topic) and `${stream.property.<key>}`."""
+
+
+class TableIdentifier(Model):
+    namespace: Text
+    """The table namespace; for ClickHouse, the database."""
+    name: Text
+    """The table's name."""
+
+
+class Cdc(Model):
+    format: Literal["DEBEZIUM", "FLAT"] | None = None
+    """DEBEZIUM (default): change envelopes. FLAT: the row itself carries the operation."""
+    operation_field: Text | None = None
+    """The field that holds the operation. Default: `op`."""
+
+
+class ErrorHandling(Model):
+    mode: Literal["SUSPEND", "SKIP", "LOG"]
+    """LOG (default for APPEND): the record goes to `<table>_dlt`. SUSPEND (default for UPSERT and
+    CDC): the table stops before it until policy or schema changes. SKIP: counted and passed."""
+    dlq_topic: TopicName | None = None
+    """With LOG, a topic of the same namespace that also gets each bad record, at least once."""
+
+    rules = (
+        Rule(
+            "dlqTopic",
+            "dlqTopic needs mode LOG",
+            "!has(self.dlqTopic) || self.mode == 'LOG'",
+            lambda self: self.dlq_topic is None or self.mode == "LOG",
+        ),
+    )
+
+
+class Commit(Model):
+    max_retries: Count | None = None
+    """How often a failed commit is tried again within one pass. Default: 3."""
+    retry_delay_ms: NonNegative | None = None
+    """The wait between those tries. Default: 1000."""
+    batch_size: Positive | None = None
+    """The most records in one commit. Default: 1000000."""
+
+
+def _start_needs(position: str, field: str, attribute: str) -> Rule:
+    return Rule(
+        "startPosition",
+        f"startPosition {position} needs {field}",
+        f"!has(self.startPosition) || self.startPosition != '{position}' || has(self.{field})",
+        lambda self: self.start_position != position or getattr(self, attribute) is not None,
+    )
+
+
+class Framework(Model):
+    write_mode: Literal["APPEND", "UPSERT", "CDC"] | None = None
+    """APPEND (default): a row for each record. UPSERT: the newest row for each primary key.
+    CDC: inserts, updates and deletes from change events."""
+    cdc: Cdc | None = None
+    """How change events are read under CDC."""
+    paused: StrictBool | None = None
+    """Stops writing the table. The stream keeps what the table has not yet taken."""
+    start_position: Literal["EARLIEST", "LATEST", "OFFSET", "TIMESTAMP"] | None = None
+    """Where a table that holds no offsets starts. Default: EARLIEST."""
+    start_offset: NonNegative | None = None
+    """With OFFSET, the first offset of every partition."""
+    start_timestamp: Timestamp | None = None
+    """With TIMESTAMP, the time of the first record."""
+    error_handling: ErrorHandling | None = None
+    """What happens to a record that does not fit the table. Replaces the baseline's whole."""
+    commit: Commit | None = None
+    """The size and retries of a table commit."""
+
+    rules = (
+        _start_needs("OFFSET", "startOffset", "start_offset"),
+        _start_needs("TIMESTAMP", "startTimestamp", "start_timestamp"),
+    )
+
+
+class Evolution(Model):
+    add_column: StrictBool | None = None
+    """Allow a new required field. Default on Iceberg: true."""
+    add_nullable_column: StrictBool | None = None
+    """Allow a new optional field. Default on Iceberg: true."""
+    widen_type: StrictBool | None = None
+    """Allow a wider type, such as int to long. Default on Iceberg: true."""
+    nullability_relax: StrictBool | None = None
+    """Allow a required field to become optional. Default on Iceberg: true."""
+    drop_column: StrictBool | None = None
+    """Drop the column of a removed field. Default: false."""
+    narrow_type: StrictBool | None = None
+    """Allow a narrower type. Default: false."""
+    rename_column: StrictBool | None = None
+    """Rename the column of a renamed field. Default: false."""
+    reorder_columns: StrictBool | None = None
+    """Order the columns as the newest schema does. Default: false."""
+    nullability_tighten: StrictBool | None = None
+    """Allow an optional field to become required. Default: false."""
+
+
+class PartitionField(Model):
+    column: Text
+    """A value field, or a column such as `__timestamp` or `__partition`."""
+    transform: Literal[
+        "IDENTITY", "BUCKET", "TRUNCATE", "YEAR", "MONTH", "DAY", "HOUR", "EXPRESSION"
+    ]
+    """How the partition value is derived from the column."""
+    parameter: Text | None = None
+    """The number of buckets for BUCKET, or the width for TRUNCATE, as a string."""
+
+    rules = (
+        Rule(
+            "parameter",
+            'BUCKET and TRUNCATE need a parameter that is a positive number, such as "16"',
+            "!(self.transform in ['BUCKET', 'TRUNCATE'])"
+            " || has(self.parameter) && self.parameter.matches('^[1-9][0-9]{0,8}$')",
+            lambda self: (
+                self.transform not in ("BUCKET", "TRUNCATE")
+                or bool(re.fullmatch("[1-9][0-9]{0,8}", self.parameter or ""))
+            ),
+        ),
+    )
+
+
+class SortField(Model):
+    column: Text
+    """The column to sort by."""
+    direction: Literal["ASC", "DESC"] = "ASC"
+    """Default: ASC."""
+    nulls_first: StrictBool = False
+    """Default: false."""
+
+
+class TableRetention(Model):
+    snapshot_retention_ms: NonNegative | None = None
+    """How long old snapshots are kept. Default: one day."""
+    max_snapshots: Positive | None = None
+    """The most snapshots kept. Default: 100."""
+    row_retention_ms: Positive | None = None
+    """How long rows are kept, by `__timestamp`. Default: forever."""
+
+
+class TableLayout(Model):
+    partition_by: Annotated[tuple[PartitionField, ...], Field(max_length=32)] | None = None
+    """The table's partitioning. Default: none."""
+    sort_by: Annotated[tuple[SortField, ...], Field(max_length=32)] | None = None
+    """The order of rows within a file. Default: none."""
+    retention: TableRetention | None = None
+    """How long snapshots and rows are kept."""
+    target_file_size_bytes: Positive | None = None
+    """The size that data files are written and merged towards. Default: 268435456."""
+    compression: Literal["ZSTD", "SNAPPY", "GZIP", "LZ4", "UNCOMPRESSED"] | None = None
+    """The Parquet codec. Default: ZSTD."""
+
+
+def _is_keyless(policy: "Baseline") -> bool:
+    framework = policy.framework or Framework()
+    flat = framework.cdc is not None and framework.cdc.format == "FLAT"
+    keyed = framework.write_mode == "UPSERT" or (framework.write_mode == "CDC" and flat)
+    return keyed and not policy.primary_key
+
+
+class Baseline(Model):
+    """The fields that a policy for many streams may have."""
+
+    catalog_ref: Name | None = None
+    """The TableCatalog, in the cluster's namespace, that holds the table."""
+    table_naming: TableNaming | None = None
+    """How tables are named; for a baseline only. Default: `<namespace>.<topic>`."""
+    primary_key: Annotated[tuple[Text, ...], Field(max_length=32)] | None = None
+    """Value fields, or `__key`. For DEBEZIUM, by default the record key's fields."""
+    base_schema_version: NonNegative | None = None
+    """The version of the subject that a new table starts from."""
+    adopt_existing: StrictBool | None = None
+    """Write into a table that this cluster did not create. Default: false."""
+    rebuild_token: Annotated[str, Field(max_length=253)] | None = None
+    """A new value refills the table from `startPosition`. A live table's `writeMode` or
+    `primaryKey` changes only together with it."""
+    framework: Framework | None = None
+    """How records are written."""
+    evolution: Evolution | None = None
+    """The schema changes that the table follows. A sink defaults to what it can do."""
+    table: TableLayout | None = None
+    """The table's layout and upkeep."""
+
+    rules: ClassVar[tuple[Rule, ...]] = (
+        Rule(
+            "primaryKey",
+            "writeMode UPSERT, and CDC in the FLAT format, need a primaryKey",
+            "has(self.primaryKey) && size(self.primaryKey) > 0"
+            " || !has(self.framework) || !has(self.framework.writeMode)"
+            " || self.framework.writeMode == 'APPEND'"
+            " || self.framework.writeMode == 'CDC' && !(has(self.framework.cdc)"
+            " && has(self.framework.cdc.format) && self.framework.cdc.format == 'FLAT')",
+            lambda self: not _is_keyless(self),
+        ),
+    )
+
+
+def _needs_stream(field: str, attribute: str) -> Rule:
+    return Rule(
+        field,
+        f"{field} needs streamRef: it cannot be part of a namespace's baseline",
+        f"has(self.streamRef) || !has(self.{field})",
+        lambda self: self.stream_ref is not None or getattr(self, attribute) is None,
+    )
+
+
+class PolicySpec(Baseline):
+    cluster_ref: ClusterRef
+    """The cluster. Immutable."""
+    stream_ref: LocalRef | None = None
+    """The Stream that this policy is for; its fields override the baseline's. Absent: this is the
+    baseline for every topic of the namespace. Immutable."""
+    enabled: StrictBool | None = None
+    """False gives the stream no table, whatever the baseline says. Needs `streamRef`."""
+    table_identifier: TableIdentifier | None = None
+    """The exact table. Needs `streamRef`."""
+    connection_overrides: dict[str, str] | None = None
+    """Replaces connection keys that the catalog lists in `allowedOverrides`. Needs `streamRef`."""
+    suspend: StrictBool = False
+    """The operator leaves this resource alone; data keeps flowing."""
+
+    rules = (
+        *Baseline.rules,
+        CLUSTER_REF_IS_IMMUTABLE,
+        immutable("streamRef"),
+        _needs_stream("tableIdentifier", "table_identifier"),
+        _needs_stream("connectionOverrides", "connection_overrides"),
+        Rule(
+            "enabled",
+            "enabled: false needs streamRef; to withdraw a baseline, delete it",
+            "has(self.streamRef) || !has(self.enabled) || self.enabled",
+            lambda self: self.stream_ref is not None or self.enabled is not False,
+        ),
+        Rule(
+            "tableNaming",
+            "tableNaming is for a namespace's baseline; with streamRef, use tableIdentifier",
+            "!has(self.streamRef) || !has(self.tableNaming)",
+            lambda self: self.stream_ref is None or self.table_naming is None,
+        ),
+        Rule(
+            "catalogRef",
+            "a namespace's baseline needs catalogRef",
+            "has(self.streamRef) || has(self.catalogRef)",
+            lambda self: self.stream_ref is not None or self.catalog_ref is not None,
+        ),
+    )
+
+
+class StreamCounts(Model):
+    total: int = 0
+    """The streams that have a table under this policy."""
+    running: int = 0
+    """Those whose table is RUNNING."""
+
+
+class PolicyStatus(Status):
+    streams: StreamCounts | None = None
+    """The streams that this policy applies to."""
+
+
+class MaterializationPolicy(Resource):
+    """Makes one Stream, or every topic of a namespace, a table in a TableCatalog."""
+
+    kind = "MaterializationPolicy"
+    plural = "materializationpolicies"
+    short_name = "lsmp"
+    status_model = PolicyStatus
+    columns = (
+        Column("Cluster", ".spec.clusterRef.name"),
+        Column("Stream", ".spec.streamRef.name"),
+        Column("Catalog", ".spec.catalogRef"),
+        Column("Mode", ".spec.framework.writeMode", wide=True),
+        Column("Streams", ".status.streams.total", "integer"),
+        Column("Running", ".status.streams.running", "integer"),
+    )
+
+    spec: PolicySpec

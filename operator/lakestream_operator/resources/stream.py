@@ -1,0 +1,170 @@
+"""Stream: a Kafka topic."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, StrictBool, StrictInt
+
+from lakestream_operator.resources.base import (
+    CLUSTER_REF_IS_IMMUTABLE,
+    ClusterRef,
+    Column,
+    DurationLimit,
+    Model,
+    NamespaceName,
+    Resource,
+    Rule,
+    Scalar,
+    SizeLimit,
+    Status,
+    TopicName,
+    immutable,
+)
+
+Partitions = Annotated[StrictInt, Field(ge=1, le=10_000)]
+Operations = Annotated[
+    tuple[Literal["Read", "Write", "Create", "Delete", "Describe", "Alter"], ...],
+    Field(min_length=1, max_length=6),
+]
+
+
+class Retention(Model):
+    time: DurationLimit | None = None
+    """How long records are kept, or `unlimited`. Default: 7d."""
+    size: SizeLimit | None = None
+    """How much of each partition is kept, or `unlimited` (the default)."""
+
+
+class Grant(Model):
+    namespace: NamespaceName
+    """The namespace whose StreamUsers may ask for access."""
+    operations: Operations
+    """The most that they may ask for."""
+
+
+_DEFINED = ("AVRO", "JSON_SCHEMA", "PROTOBUF")
+_IS_DEFINED = f"(has(self.type) && self.type in {list(_DEFINED)})"
+
+
+class Schema(Model):
+    type: Literal["REGISTRY", "NONE", "JSON", "AVRO", "JSON_SCHEMA", "PROTOBUF"] = "REGISTRY"
+    """REGISTRY (default): a value in Confluent framing is decoded by its id, and a stream with no
+    subject gives one binary column, `payload`. NONE: always `payload`. JSON: plain JSON, columns
+    inferred. AVRO, JSON_SCHEMA, PROTOBUF: given by `definition`."""
+    definition: Annotated[str, Field(min_length=1, max_length=1024 * 1024)] | None = None
+    """The schema's text. It is registered under `<topic>-value`."""
+    framing: Literal["Confluent", "None"] | None = None
+    """Confluent (default), or None for bare values that are read with `definition`."""
+
+    rules = (
+        Rule(
+            "definition",
+            "AVRO, JSON_SCHEMA and PROTOBUF need a definition, and other types take none",
+            f"has(self.definition) == {_IS_DEFINED}",
+            lambda self: (self.definition is not None) == (self.type in _DEFINED),
+        ),
+        Rule(
+            "framing",
+            "framing is for the types AVRO, JSON_SCHEMA and PROTOBUF",
+            f"!has(self.framing) || {_IS_DEFINED}",
+            lambda self: self.framing is None or self.type in _DEFINED,
+        ),
+    )
+
+
+class StreamSpec(Model):
+    cluster_ref: ClusterRef
+    """The cluster. Immutable."""
+    topic_name: TopicName | None = None
+    """The Kafka topic, unique in the cluster. Default: `metadata.name`. Immutable."""
+    partitions: Partitions | None = None
+    """May only grow. Default: 1, or what an adopted topic has."""
+    profile: Literal["Standard", "LowLatency"] | None = None
+    """LowLatency keeps fresh records in the metadata store. Default: Standard."""
+    retention: Retention | None = None
+    """When old records go. A table that is behind holds them back."""
+    config: dict[str, Scalar] = {}
+    """Kafka topic configs: strings, numbers or booleans. Only the keys named here are managed,
+    and removing one restores its default."""
+    grants: tuple[Grant, ...] | None = None
+    """Opens this stream to other namespaces."""
+    properties: dict[str, str] = {}
+    """Free-form values, for `${stream.property.<key>}` in table names."""
+    value_schema: Annotated[Schema | None, Field(alias="schema")] = None
+    """How record values become columns."""
+    deletion_policy: Literal["Retain", "Delete"] = "Retain"
+    """Retain (default) keeps the topic when this resource is deleted. Delete erases its data,
+    though never its table."""
+    suspend: StrictBool = False
+    """The operator leaves this resource alone; data keeps flowing."""
+
+    rules = (
+        CLUSTER_REF_IS_IMMUTABLE,
+        immutable("topicName"),
+        Rule(
+            "partitions",
+            "partitions may only grow",
+            "!has(self.partitions) || !has(oldSelf.partitions)"
+            " || self.partitions >= oldSelf.partitions",
+        ),
+    )
+
+
+class Frontiers(Model):
+    appended: int = 0
+    """Offsets acknowledged to producers, summed over partitions."""
+    compacted: int = 0
+    """Those in compacted objects."""
+    materialized: int | None = None
+    """Those in the table."""
+
+
+class Materialization(Model):
+    state: str = ""
+    """PENDING, RUNNING, DEGRADED, SUSPENDED or PAUSED."""
+    table: str = ""
+    """`<catalog>.<namespace>.<name>`."""
+    lag_seconds: int = 0
+    """The age of the oldest record that the table lacks."""
+    dead_letters: int = 0
+    """The records that did not fit the table."""
+    last_commit_time: str | None = None
+    """When the table last advanced."""
+    message: str = ""
+    """When stopped: the partition, the offset and the cause."""
+
+
+class StreamStatus(Status):
+    topic_name: str | None = None
+    """The Kafka topic."""
+    topic_id: str | None = None
+    """Its Kafka topic id."""
+    partitions: int | None = None
+    """The partitions that it has."""
+    records: Frontiers | None = None
+    """How far records have come."""
+    materialization: Materialization | None = None
+    """The stream's table; absent when it has none."""
+
+
+class Stream(Resource):
+    """A Kafka topic, which a MaterializationPolicy can also make a table."""
+
+    kind = "Stream"
+    plural = "streams"
+    short_name = "lss"
+    status_model = StreamStatus
+    columns = (
+        Column("Cluster", ".spec.clusterRef.name"),
+        Column("Topic", ".status.topicName", wide=True),
+        Column("Partitions", ".status.partitions", "integer"),
+        Column("Records", ".status.records.appended", "integer"),
+        Column("Table", ".status.materialization.table"),
+        Column("State", ".status.materialization.state"),
+        Column("Lag", ".status.materialization.lagSeconds", "integer"),
+    )
+
+    spec: StreamSpec
+
+    @property
+    def topic(self) -> str:
+        return self.spec.topic_name or self.metadata.name

@@ -1,0 +1,92 @@
+"""StreamUser: a SCRAM login and what it may do."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+from pydantic import Field, StrictBool
+
+from lakestream_operator.resources.base import (
+    CLUSTER_REF_IS_IMMUTABLE,
+    ClusterRef,
+    Column,
+    KeyRef,
+    Model,
+    Resource,
+    Rule,
+    Status,
+)
+from lakestream_operator.resources.stream import Operations
+
+
+class AccessRule(Model):
+    topic: (
+        Annotated[str, Field(min_length=1, max_length=250, pattern=r"^[a-zA-Z0-9._-]*\*?$")] | None
+    ) = None
+    """A topic, with its subjects and its table; a final `*` matches any ending."""
+    group: Annotated[str, Field(min_length=1, max_length=255, pattern=r"^[^*]*\*?$")] | None = None
+    """A consumer group; a final `*` matches any ending."""
+    operations: Operations
+    """What the user may do with it."""
+
+    rules = (
+        Rule(
+            "",
+            "give exactly one of topic and group",
+            "has(self.topic) != has(self.group)",
+            lambda self: (self.topic is None) != (self.group is None),
+        ),
+    )
+
+
+class UserSpec(Model):
+    cluster_ref: ClusterRef
+    """The cluster. Immutable."""
+    password_secret_ref: KeyRef | None = None
+    """The Secret key that holds the password. Absent: one is generated."""
+    access: Annotated[tuple[AccessRule, ...], Field(max_length=1024)] = ()
+    """What the user may do, within its own namespace and the streams granted to it."""
+    suspend: StrictBool = False
+    """The operator leaves this resource alone; data keeps flowing."""
+
+    rules = (CLUSTER_REF_IS_IMMUTABLE,)
+
+
+class UserStatus(Status):
+    username: str | None = None
+    """The SCRAM user name: `<namespace>.<name>`."""
+    secret_name: str | None = None
+    """The Secret for applications: `username`, `password`, `bootstrap.servers`,
+    `sasl.jaas.config` and `ca.crt`."""
+
+
+class StreamUser(Resource):
+    """A login for Kafka, the schema registry and Iceberg REST. Deleting it revokes it."""
+
+    kind = "StreamUser"
+    plural = "streamusers"
+    short_name = "lsu"
+    status_model = UserStatus
+    columns = (
+        Column("Cluster", ".spec.clusterRef.name"),
+        Column("Username", ".status.username"),
+        Column("Secret", ".status.secretName"),
+    )
+
+    spec: UserSpec
+
+    @property
+    def username(self) -> str:
+        return f"{self.metadata.namespace}.{self.metadata.name}"
+
+    @property
+    def secret_name(self) -> str:
+        """The Secret that the operator writes for applications."""
+        return f"{self.metadata.name}-lakestream"
+
+    @property
+    def password_ref(self) -> KeyRef:
+        generated = KeyRef.model_construct(name=self.secret_name, key="password")
+        return self.spec.password_secret_ref or generated
+
+    def secret_keys(self) -> Iterator[tuple[str, str]]:
+        yield self.metadata.namespace, self.password_ref.name
