@@ -1,0 +1,3 @@
+from lakestream_operator.cli.main import main
+
+main()

@@ -1,0 +1,68 @@
+"""What a plan concludes about a resource, and the kstatus that says so."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from enum import Enum
+from typing import Any
+
+COUNTER_SECONDS = 30
+_MAX_MESSAGE_LENGTH = 2000
+
+
+class Health(Enum):
+    READY = "Ready"
+    RECONCILING = "Reconciling"  # clears by itself: a reference is missing, a store is down
+    STALLED = "Stalled"  # stays until someone edits a resource
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    health: Health
+    reason: str
+    message: str = ""
+    # Status fields, by their names in the CRD. None keeps those that the status already has.
+    details: Mapping[str, Any] | None = None
+    # The field at fault, such as `spec.catalogRef`, for `validate` to find its line.
+    path: tuple[str | int, ...] = field(default=(), compare=False)
+
+
+def status_of(
+    verdict: Verdict, previous: Mapping[str, Any], generation: int, now: datetime
+) -> dict[str, Any]:
+    """The whole status. It equals `previous` when there is nothing new to say."""
+    kept = {k: v for k, v in previous.items() if k not in ("conditions", "observedGeneration")}
+    before = {condition["type"]: condition for condition in previous.get("conditions", ())}
+    states = {"Ready": "True" if verdict.health is Health.READY else "False"}
+    if verdict.health is not Health.READY:
+        states[verdict.health.value] = "True"  # kstatus: abnormal conditions exist only when true
+    conditions = [
+        {
+            "type": name,
+            "status": state,
+            "reason": verdict.reason,
+            "message": verdict.message[:_MAX_MESSAGE_LENGTH],
+            "observedGeneration": generation,
+            "lastTransitionTime": before[name].get("lastTransitionTime", timestamp(now))
+            if before.get(name, {}).get("status") == state
+            else timestamp(now),
+        }
+        for name, state in states.items()
+    ]
+    details = kept if verdict.details is None else verdict.details
+    return {**details, "observedGeneration": generation, "conditions": conditions}
+
+
+def only_counters_differ(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """Whether a status write may wait until `COUNTER_SECONDS` after the last one."""
+    return _without_counters(one) == _without_counters(other)
+
+
+def timestamp(moment: datetime) -> str:
+    return moment.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def _without_counters(status: Mapping[str, Any]) -> dict[str, Any]:
+    table = status.get("materialization", {})
+    facts = {name: table.get(name) for name in ("state", "table", "message")}
+    return {**status, "records": None, "materialization": facts}
