@@ -1,0 +1,251 @@
+"""The catalog: a snapshot of everything that is declared, and pure edits of it.
+
+A topic name belongs to at most one stream. A dropped identifier is never used again. A method of
+`Draft` that raises has changed nothing, so one edit can carry many independent requests.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import replace
+
+from lakestream.api import errors, topics
+from lakestream.api.policy import MaterializationPolicy, TableCatalog
+from lakestream.api.resolution import Resolution, resolve
+from lakestream.api.streams import (
+    LOGICAL_NAME,
+    ClusterSettings,
+    DroppedStream,
+    Namespace,
+    Stream,
+)
+from lakestream.api.users import User
+from lakestream.api.values import Value
+
+MAX_NAME_LENGTH = 255
+MAX_CLUSTER_PARTITIONS = 200_000
+
+# Each kind of entry is also the name of the mapping of `Catalog` that holds it.
+ENTRY_TYPES: dict[str, type[Value]] = {
+    "cluster": ClusterSettings,
+    "namespaces": Namespace,
+    "streams": Stream,
+    "dropped": DroppedStream,
+    "table_catalogs": TableCatalog,
+    "users": User,
+}
+Changes = dict[tuple[str, str], Value | None]
+
+# Only topics have such names, and a topic id is never issued twice: they need no tombstone.
+_TOPIC_STREAM = re.compile(r".+-topic-id-[A-Za-z0-9_-]{22}")
+_DEFAULT_SETTINGS = ClusterSettings()
+
+
+@dataclass
+class Catalog:
+    """A snapshot. Never change its mappings: an edit makes a new one."""
+
+    version: int = 0
+    cluster: dict[str, ClusterSettings] = field(default_factory=dict)
+    namespaces: dict[str, Namespace] = field(default_factory=dict)
+    streams: dict[str, Stream] = field(default_factory=dict)  # By full name.
+    dropped: dict[str, DroppedStream] = field(default_factory=dict)
+    table_catalogs: dict[str, TableCatalog] = field(default_factory=dict)
+    users: dict[str, User] = field(default_factory=dict)
+    topics: dict[str, Stream] = field(default_factory=dict)  # By topic name.
+    by_id: dict[str, Stream] = field(default_factory=dict)
+    by_log: dict[int, Stream] = field(default_factory=dict)
+
+    @property
+    def settings(self) -> ClusterSettings:
+        return self.cluster.get("settings", _DEFAULT_SETTINGS)
+
+    def namespace(self, name: str) -> Namespace:
+        if name not in self.namespaces:
+            raise errors.NoSuchNamespace(f"namespace {name!r} does not exist")
+        return self.namespaces[name]
+
+    def stream(self, namespace: str, name: str) -> Stream:
+        full_name = f"{namespace}/{name}"
+        if full_name in self.streams:
+            return self.streams[full_name]
+        if full_name in self.dropped or _TOPIC_STREAM.fullmatch(name):
+            raise errors.StreamPermanentlyDeleted(f"stream {full_name} was dropped for good")
+        raise errors.NoSuchStream(f"stream {full_name} does not exist")
+
+    def baseline(self, namespace: str) -> MaterializationPolicy | None:
+        known = self.namespaces.get(namespace)
+        own = known.materialization if known else None
+        return self.settings.materialization if own is None else own
+
+    def resolve(self, stream: Stream) -> Resolution | None:
+        return resolve(stream, self.baseline(stream.namespace), self.table_catalogs)
+
+    def after(self, changes: Changes, version: int) -> "Catalog":
+        catalog = Catalog(version, **self._copied())
+        for (kind, key), value in changes.items():
+            catalog._set(kind, key, value)
+        return catalog
+
+    def _copied(self) -> dict[str, Any]:
+        names = (*ENTRY_TYPES, "topics", "by_id", "by_log")
+        return {name: dict(getattr(self, name)) for name in names}
+
+    def _set(self, kind: str, key: str, value: Value | None) -> None:
+        entries = getattr(self, kind)
+        old = entries.get(key)
+        if isinstance(old, Stream):
+            if self.topics.get(old.topic or "") is old:
+                del self.topics[old.topic or ""]
+            del self.by_id[old.id]
+            for log_id in old.log_ids:
+                del self.by_log[log_id]
+        if value is None:
+            entries.pop(key, None)
+        else:
+            entries[key] = value
+        if isinstance(value, Stream):
+            if value.topic:
+                self.topics[value.topic] = value
+            self.by_id[value.id] = value
+            self.by_log.update(dict.fromkeys(value.log_ids, value))
+
+
+class Draft(Catalog):
+    """A catalog that is being edited; reading it shows the edits so far."""
+
+    def __init__(self, base: Catalog, next_log_id: int = 1) -> None:
+        super().__init__(base.version + 1, **base._copied())
+        self.next_log_id = next_log_id
+        self.changes: Changes = {}
+        self.new_logs: list[int] = []
+        self.retired_logs: list[int] = []
+        self.purged_logs: list[int] = []
+
+    def set_settings(self, settings: ClusterSettings) -> None:
+        self._put("cluster", "settings", settings)
+
+    def put_namespace(self, namespace: Namespace) -> None:
+        _check_name("namespace", namespace.name)
+        self._put("namespaces", namespace.name, namespace)
+
+    def drop_namespace(self, name: str) -> bool:
+        if any(stream.namespace == name for stream in self.streams.values()):
+            raise errors.NamespaceNotEmpty(f"namespace {name!r} still has streams")
+        return self._put("namespaces", name, None)
+
+    def put_table_catalog(self, catalog: TableCatalog) -> None:
+        _check_name("table catalog", catalog.name)
+        self._put("table_catalogs", catalog.name, catalog)
+
+    def remove_table_catalog(self, name: str) -> bool:
+        return self._put("table_catalogs", name, None)
+
+    def put_user(self, user: User) -> None:
+        self._put("users", user.name, user)
+
+    def remove_user(self, name: str) -> bool:
+        return self._put("users", name, None)
+
+    def create_topic(
+        self,
+        namespace: str,
+        topic: str,
+        partitions: int = 1,
+        config: Mapping[str, str] | None = None,
+        **fields: Any,
+    ) -> Stream:
+        """Creates the namespace too. `fields` are further fields of the `Stream`."""
+        _check_name("namespace", namespace)
+        topics.check_topic_name(topic)
+        if topic in self.topics:
+            raise errors.AlreadyExists(f"topic {topic} already exists")
+        topic_id = topics.new_topic_id()
+        fields["properties"] = fields.get("properties", {}) | {LOGICAL_NAME: topic}
+        name = f"{topic}-topic-id-{topic_id}"
+        stream = Stream(namespace, name, topic_id, topic, config=dict(config or {}), **fields)
+        stream = self._store(stream, partitions)
+        if namespace not in self.namespaces:
+            self.put_namespace(Namespace(namespace))
+        return stream
+
+    def create_stream(self, stream: Stream, partitions: int = 1) -> Stream:
+        """Its topic is its name or, where that is taken, `<namespace>.<name>`."""
+        _check_name("stream", stream.name)
+        self.namespace(stream.namespace)
+        try:
+            self.stream(stream.namespace, stream.name)
+        except errors.StreamPermanentlyDeleted:
+            raise
+        except errors.NoSuchStream:
+            names = (stream.name, f"{stream.namespace}.{stream.name}")
+            free = (n for n in names if topics.is_topic_name(n) and n not in self.topics)
+            stream = replace(stream, id=topics.new_topic_id(), topic=next(free, None), log_ids=())
+            return self._store(stream, partitions)
+        raise errors.AlreadyExists(f"stream {stream.full_name} already exists")
+
+    def update_stream(
+        self, stream: Stream, *, partitions: int | None = None, **fields: Any
+    ) -> Stream:
+        """Replaces `fields` of the stream and grows it to `partitions`."""
+        current = self.stream(stream.namespace, stream.name)
+        if "properties" in fields and current.topic and _TOPIC_STREAM.fullmatch(current.name):
+            fields["properties"] = fields["properties"] | {LOGICAL_NAME: current.topic}
+        count = len(current.log_ids) if partitions is None else partitions
+        return self._store(replace(current, **fields), count)
+
+    def drop_stream(self, namespace: str, name: str, *, purge: bool) -> bool:
+        """Fences the identifier for good, even one that never existed."""
+        full_name = f"{namespace}/{name}"
+        known = self.streams.get(full_name) or self.dropped.get(full_name)
+        if known is None:
+            _check_name("namespace", namespace)
+            if not _TOPIC_STREAM.fullmatch(name):
+                _check_name("stream", name)
+        log_ids = known.log_ids if known else ()
+        (self.purged_logs if purge else self.retired_logs).extend(log_ids)
+        kept = () if purge else log_ids
+        needed = kept or not _TOPIC_STREAM.fullmatch(name)
+        self._put("dropped", full_name, DroppedStream(full_name, kept) if needed else None)
+        return self._put("streams", full_name, None)
+
+    def _store(self, stream: Stream, partitions: int) -> Stream:
+        config = topics.checked_config(stream.config)
+        added = partitions - len(stream.log_ids)
+        if not 1 <= partitions <= topics.MAX_PARTITIONS:
+            raise topics.InvalidPartitions(
+                f"partitions is {partitions}; it must be from 1 to {topics.MAX_PARTITIONS}"
+            )
+        if added < 0:
+            raise topics.InvalidPartitions(
+                f"{stream.logical_name} has {len(stream.log_ids)} partitions, and they only grow"
+            )
+        if added and len(self.by_log) + added > MAX_CLUSTER_PARTITIONS:
+            raise topics.InvalidPartitions(
+                f"a cluster holds at most {MAX_CLUSTER_PARTITIONS} partitions"
+            )
+        new_logs = range(self.next_log_id, self.next_log_id + added)
+        self.next_log_id += added
+        self.new_logs.extend(new_logs)
+        stream = replace(stream, config=config, log_ids=(*stream.log_ids, *new_logs))
+        if stream != self.streams.get(stream.full_name):
+            stream = replace(stream, version=self.version)
+            self._put("streams", stream.full_name, stream)
+        return stream
+
+    def _put(self, kind: str, key: str, value: Value | None) -> bool:
+        if getattr(self, kind).get(key) == value:
+            return False
+        self._set(kind, key, value)
+        self.changes[kind, key] = value
+        return True
+
+
+def _check_name(what: str, name: str) -> None:
+    if not name.strip() or len(name) > MAX_NAME_LENGTH or "/" in name or not name.isprintable():
+        raise errors.InvalidArgument(
+            f"{name[:80]!r} is not a {what} name: use 1 to {MAX_NAME_LENGTH} printable "
+            "characters other than '/'"
+        )

@@ -1,0 +1,30 @@
+"""Records, and what validation learns about a batch of them."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+NO_PRODUCER = -1
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """A record. `timestamp` is in milliseconds and defaults to now; reading sets `offset`."""
+
+    value: bytes | None = None
+    key: bytes | None = None
+    headers: tuple[tuple[str, bytes | None], ...] = ()
+    timestamp: int | None = None
+    offset: int | None = None
+
+
+class Batch(NamedTuple):
+    """One validated batch inside the bytes that a client sent."""
+
+    position: int
+    size: int
+    record_count: int
+    max_timestamp: int
+    producer_id: int
+    producer_epoch: int
+    base_sequence: int
+    attributes: int

@@ -1,0 +1,116 @@
+"""Which table a stream becomes, and under which effective policy."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from lakestream.api import policy as policies
+from lakestream.api.errors import InvalidArgument
+from lakestream.api.policy import MaterializationPolicy, TableCatalog, TableIdentifier
+from lakestream.api.streams import Stream
+from lakestream.api.values import Value
+
+_V = TypeVar("_V", bound=Value)
+_VARIABLE = re.compile(r"\$\{([^}]+)}")
+_PROPERTY = "stream.property."
+MAX_TEMPLATE_LENGTH = 1024
+
+# These merge field by field; any other value that the stream sets replaces the baseline's whole.
+_MERGED = (
+    policies.Framework,
+    policies.Cdc,
+    policies.Commit,
+    policies.Evolution,
+    policies.TableLayout,
+    policies.TableRetention,
+)
+
+
+class Resolution(Value, frozen=True):
+    catalog: TableCatalog
+    policy: MaterializationPolicy  # Its `table_identifier` is the name as resolved.
+    table: TableIdentifier  # The table that is written: a derived name is made portable.
+
+    @property
+    def connection(self) -> dict[str, str]:
+        return self.catalog.connection | (self.policy.connection_overrides or {})
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.catalog.name}.{self.table.namespace}.{self.table.name}"
+
+
+def resolve(
+    stream: Stream, baseline: MaterializationPolicy | None, catalogs: Mapping[str, TableCatalog]
+) -> Resolution | None:
+    """`baseline` is the namespace's policy or, where it has none, the cluster's default."""
+    own = stream.policy or MaterializationPolicy()
+    base = replace(
+        baseline or MaterializationPolicy(), table_identifier=None, connection_overrides={}
+    )
+    policy = _merge(base, replace(own, table_naming=None))
+    catalog = catalogs.get(policy.catalog_ref or "")
+    if own.enabled is False or catalog is None:
+        return None
+    if policy.table_identifier:
+        return Resolution(catalog, policy, policy.table_identifier)
+    derived = TableIdentifier(stream.namespace, stream.logical_name)
+    if naming := policy.table_naming:
+        derived = TableIdentifier(
+            naming.table_namespace_prefix or stream.namespace,
+            expand(naming.table_name_template, stream),
+        )
+    table = TableIdentifier(portable(derived.namespace), portable(derived.name))
+    return Resolution(catalog, replace(policy, table_identifier=derived), table)
+
+
+def may_write(catalog: TableCatalog, namespace: str, table_namespace: str) -> bool:
+    if catalog.access is None:
+        return True
+    allowed = catalog.access.get(namespace, (portable(namespace),))
+    return "*" in allowed or table_namespace in allowed
+
+
+def portable(name: str) -> str:
+    return re.sub(r"[^a-z0-9_]", "_", name.lower())
+
+
+def expand(template: str, stream: Stream) -> str:
+    if len(template) > MAX_TEMPLATE_LENGTH:
+        raise InvalidArgument(f"tableNameTemplate is longer than {MAX_TEMPLATE_LENGTH} characters")
+    known = {
+        "stream.namespace": stream.namespace,
+        "stream.name": stream.name,
+        "stream.logicalName": stream.logical_name,
+    }
+
+    def value(match: re.Match[str]) -> str:
+        if match[1] in known:
+            return known[match[1]]
+        if not match[1].startswith(_PROPERTY):
+            raise InvalidArgument(
+                f"tableNameTemplate has the unknown variable {match[0]}; "
+                f"use {', '.join(known)} or {_PROPERTY}<key>"
+            )
+        key = match[1].removeprefix(_PROPERTY)
+        if not stream.properties.get(key, "").strip():
+            raise InvalidArgument(f"tableNameTemplate needs the missing stream property {key!r}")
+        return stream.properties[key]
+
+    name = _VARIABLE.sub(value, template)
+    if not name.strip():
+        raise InvalidArgument("tableNameTemplate gives a blank table name")
+    return name
+
+
+def _merge(base: _V, own: _V) -> _V:
+    changes: dict[str, Any] = {}
+    for name in own.__struct_fields__:
+        mine, inherited = getattr(own, name), getattr(base, name)
+        if isinstance(mine, _MERGED) and inherited is not None:
+            changes[name] = _merge(inherited, mine)
+        elif mine is not None:
+            changes[name] = mine
+    return replace(base, **changes)

@@ -1,0 +1,83 @@
+"""Namespaces, streams and the cluster's live settings, as the catalog keeps them."""
+
+from enum import StrEnum
+
+from lakestream.api.policy import MaterializationPolicy
+from lakestream.api.users import Operation
+from lakestream.api.values import Value
+
+LOGICAL_NAME = "lakestream.source.logical.name"
+TOPIC_NAME = "lakestream.kafka.topic.name"
+
+
+class SchemaType(StrEnum):
+    REGISTRY = "REGISTRY"
+    NONE = "NONE"
+    JSON = "JSON"
+    AVRO = "AVRO"
+    JSON_SCHEMA = "JSON_SCHEMA"
+    PROTOBUF = "PROTOBUF"
+
+
+class Framing(StrEnum):
+    CONFLUENT = "Confluent"
+    NONE = "None"
+
+
+class StreamSchema(Value, frozen=True):
+    type: SchemaType = SchemaType.REGISTRY
+    definition: str | None = None
+    framing: Framing = Framing.CONFLUENT
+
+
+class Owner(Value, frozen=True):
+    """The Stream resource that declares a stream, and the settings that it has declared."""
+
+    name: str
+    uid: str = ""
+    config_keys: tuple[str, ...] = ()
+    property_keys: tuple[str, ...] = ()
+
+
+class Stream(Value, frozen=True):
+    namespace: str
+    name: str
+    id: str = ""  # Its incarnation and Kafka topic id: 16 bytes in URL-safe base64.
+    topic: str | None = None
+    log_ids: tuple[int, ...] = ()  # In partition order.
+    config: dict[str, str] = {}  # Topic configs; only those that are set.
+    schema: StreamSchema = StreamSchema()
+    properties: dict[str, str] = {}
+    source_revision: int = -1
+    policy: MaterializationPolicy | None = None
+    grants: dict[str, tuple[Operation, ...]] = {}  # By namespace.
+    owner: Owner | None = None
+    version: int = 0  # The catalog version of its last change.
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+    @property
+    def logical_name(self) -> str:
+        names = (self.properties.get(key, "") for key in (LOGICAL_NAME, TOPIC_NAME))
+        return next((name for name in names if name.strip()), self.name)
+
+
+class DroppedStream(Value, frozen=True):
+    full_name: str
+    log_ids: tuple[int, ...] = ()  # The logs that were kept, until a drop purges them.
+
+
+class Namespace(Value, frozen=True):
+    name: str
+    properties: dict[str, str] = {}
+    materialization: MaterializationPolicy | None = None
+
+
+class ClusterSettings(Value, frozen=True):
+    namespace: str = "default"  # Owns what callers create without authentication.
+    auto_create_topics: bool = False
+    default_partitions: int = 1
+    gc_paused: bool = False
+    materialization: MaterializationPolicy | None = None
