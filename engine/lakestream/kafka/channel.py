@@ -1,0 +1,113 @@
+"""A non-blocking socket, plain or TLS, that buffers nothing.
+
+The event loop's transports read ahead and copy what they cannot send, up to half a MiB for each
+TLS connection. Here bytes stay in the kernel until the caller has room for them.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import socket
+import ssl
+from collections import deque
+
+from lakestream.kafka.codec import Chunk
+
+_TLS_RECORD_BYTES = 16 * 1024
+_CHUNKS_PER_SEND = 512
+_NOT_READY = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
+
+class Channel:
+    def __init__(self, connected: socket.socket, tls: ssl.SSLContext | None) -> None:
+        connected.setblocking(False)
+        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        self._tls = tls and tls.wrap_socket(
+            connected, server_side=True, do_handshake_on_connect=False
+        )
+        self._socket = self._tls or connected
+        self._descriptor = self._socket.fileno()
+        self._loop = asyncio.get_running_loop()
+        self._reader: asyncio.Future[None] | None = None
+        self._watching = False
+
+    async def handshake(self) -> None:
+        while self._tls:
+            try:
+                return self._tls.do_handshake()
+            except ssl.SSLWantReadError:
+                await self.readable()
+            except ssl.SSLWantWriteError:
+                await self.writable()
+        return None
+
+    def readable(self) -> asyncio.Future[None]:
+        """Done when `take` may have something. Waiting gives the other connections a turn."""
+        self._reader = self._loop.create_future()
+        if self._tls and self._tls.pending():
+            self._loop.call_soon(self._on_readable)
+        elif not self._watching:
+            self._watching = True
+            self._loop.add_reader(self._descriptor, self._on_readable)
+        return self._reader
+
+    def _on_readable(self) -> None:
+        if self._reader is not None and not self._reader.done():
+            self._reader.set_result(None)
+        elif self._watching:
+            self._watching = False
+            self._loop.remove_reader(self._descriptor)
+
+    def take(self, limit: int) -> bytes:
+        """Up to `limit` bytes that have arrived, possibly none. EOFError after the last."""
+        pieces = []
+        with contextlib.suppress(*_NOT_READY):
+            while limit:
+                piece = self._socket.recv(min(limit, _TLS_RECORD_BYTES) if self._tls else limit)
+                if not piece and not pieces:
+                    raise EOFError
+                pieces.append(piece)
+                limit -= len(piece)
+                if not piece or not self._tls:
+                    break
+        return b"".join(pieces)
+
+    async def writable(self) -> None:
+        ready = self._loop.create_future()
+        self._loop.add_writer(self._descriptor, lambda: ready.done() or ready.set_result(None))
+        try:
+            await ready
+        finally:
+            self._loop.remove_writer(self._descriptor)
+
+    def give(self, chunks: deque[Chunk]) -> None:
+        """Sends what the kernel takes now, and removes it from `chunks`."""
+        with contextlib.suppress(*_NOT_READY):
+            while chunks:
+                if self._tls or len(chunks) == 1:
+                    sent = self._socket.send(chunks[0]) if chunks[0] else 0
+                else:
+                    sent = self._socket.sendmsg(itertools.islice(chunks, _CHUNKS_PER_SEND))
+                while chunks and sent >= len(chunks[0]):
+                    sent -= len(chunks.popleft())
+                if sent:
+                    chunks[0] = memoryview(chunks[0])[sent:]
+
+    async def linger(self) -> None:
+        """Ends the stream and waits for the peer to do so.
+
+        Closing with unread input resets the connection, which can destroy answers in flight.
+        """
+        self._tls = None  # shutdown() leaves the bare socket
+        self._socket.shutdown(socket.SHUT_WR)
+        with contextlib.suppress(EOFError):
+            while True:
+                await self.readable()
+                self.take(256 * 1024)
+
+    def close(self) -> None:
+        if self._watching:
+            self._watching = False
+            self._loop.remove_reader(self._descriptor)
+        self._socket.close()

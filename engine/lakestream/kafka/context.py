@@ -1,0 +1,78 @@
+"""What a handler knows: the broker it runs in, and the connection it serves."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from lakestream.kafka import routing
+from lakestream.kafka.budget import Budget, Hold
+from lakestream.kafka.errors import Disconnect
+from lakestream.kafka.limits import Limits
+from lakestream.kafka.routing import Node
+
+if TYPE_CHECKING:
+    from lakestream.api.access import Access
+    from lakestream.kafka.authentication import Authenticator
+    from lakestream.kafka.groups import GroupCoordinator
+    from lakestream.storage.engine import Engine
+
+
+class Broker:
+    """What all the connections of one broker share."""
+
+    def __init__(
+        self,
+        engine: "Engine",
+        authenticator: "Authenticator",
+        groups: "GroupCoordinator",
+        limits: Limits,
+    ) -> None:
+        self.engine = engine
+        self.authenticator = authenticator
+        self.groups = groups
+        self.limits = limits
+        self.produce_budget = Budget("produce", limits.produce_memory)
+        self.request_budget = Budget("request", limits.request_memory)
+        self.answer_budget = Budget("answer", limits.answer_memory)
+        self.draining: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+
+class Listener:
+    """One port: the node it answers as, and the nodes its clients can reach."""
+
+    def __init__(self, name: str, node: Node, live: Callable[[], Sequence[Node]]) -> None:
+        self.name = name
+        self.node = node
+        self.live = live
+
+
+class Context:
+    def __init__(self, broker: Broker, listener: Listener, client_host: str) -> None:
+        self.broker = broker
+        self.engine = broker.engine
+        self.groups = broker.groups
+        self.listener = listener
+        self.node_id = listener.node.id
+        self.client_host = client_host
+        self.client_id = ""
+        self.login = broker.authenticator.login(client_host)
+        # Memory for the answer being made. It is released once that is sent.
+        self.answer_hold = Hold(broker.answer_budget)
+        # Set to close the connection once the requests already read are answered.
+        self.closing = False
+
+    @property
+    def access(self) -> "Access":
+        access = self.login.access()
+        if access is None:
+            raise Disconnect("it is not logged in")
+        return access
+
+    def nodes(self) -> Sequence[Node]:
+        """The brokers that this client is told about. Never empty."""
+        live = self.listener.live() or [self.listener.node]
+        return routing.in_zone(live, routing.zone_of(self.client_id))
+
+    def node_for(self, key: str) -> Node:
+        nodes = {node.id: node for node in self.nodes()}
+        return nodes[routing.choose(key, list(nodes))]

@@ -1,0 +1,46 @@
+"""Which brokers a client is told about, and which of them it is sent to.
+
+Any broker serves any request. A leader is named only so that the readers and writers of a
+partition meet at one cache.
+"""
+
+import functools
+import hashlib
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+# Clients accept a new leader at an equal epoch, so it never has to change.
+LEADER_EPOCH = 0
+EXTERNAL_NODE_ID = 0
+
+_ZONE = re.compile(r"zone_id=([^,;\s]+)")
+
+
+class Node(NamedTuple):
+    id: int
+    host: str
+    port: int
+    rack: str | None = None
+
+
+def zone_of(client_id: str) -> str | None:
+    found = _ZONE.search(client_id)
+    return found[1] if found else None
+
+
+def in_zone(nodes: Sequence[Node], zone: str | None) -> Sequence[Node]:
+    """The zone's brokers, or all of them when it has none."""
+    return [node for node in nodes if zone and node.rack == zone] or nodes
+
+
+def choose(key: str, node_ids: Sequence[int]) -> int:
+    """Rendezvous hashing: when a broker comes or goes, only its own keys move."""
+    if len(node_ids) == 1:
+        return node_ids[0]
+    return max(node_ids, key=lambda node: hashlib.blake2s(f"{node}/{key}".encode()).digest())
+
+
+@functools.lru_cache(maxsize=16_384)
+def leaders(topic_id: bytes, partitions: int, node_ids: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(choose(f"{topic_id.hex()}/{index}", node_ids) for index in range(partitions))

@@ -1,0 +1,92 @@
+"""Kafka's message definitions, read from the JSON files that kafka-python ships.
+
+Only the files are used: the package is never imported.
+"""
+
+import functools
+import importlib.util
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+NO_UUID = bytes(16)
+_ZEROS: dict[str, object] = {
+    "bool": False,
+    "float64": 0.0,
+    "string": "",
+    "bytes": b"",
+    "records": b"",
+    "uuid": NO_UUID,
+}
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    kind: str  # a primitive type, or the name of a struct
+    is_array: bool
+    versions: range
+    nullable: range
+    tagged: bool
+    default: object
+    fields: tuple["Field", ...]  # empty for a primitive type
+
+
+@dataclass(frozen=True)
+class Schema:
+    name: str
+    key: int
+    flexible: range
+    fields: tuple[Field, ...]
+
+
+@functools.cache
+def load(name: str) -> Schema:
+    """The definition of a message such as `FetchRequest`."""
+    package = importlib.util.find_spec("kafka")
+    if package is None or package.origin is None:
+        raise ModuleNotFoundError("kafka-python is not installed; it holds the message schemas")
+    path = Path(package.origin).parent / "protocol" / "schemas" / "resources" / f"{name}.json"
+    document = json.loads(re.sub(r"(?m)^\s*//.*$", "", path.read_text(encoding="utf-8")))
+    shared = {each["name"]: each["fields"] for each in document.get("commonStructs", ())}
+    fields = tuple(_field(each, shared) for each in document["fields"])
+    return Schema(name, document["apiKey"], _versions(document["flexibleVersions"]), fields)
+
+
+def _field(spec: dict[str, Any], shared: dict[str, Any]) -> Field:
+    kind = spec["type"].removeprefix("[]")
+    is_array = kind != spec["type"]
+    members = spec.get("fields") or shared.get(kind, ())
+    return Field(
+        name=re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", spec["name"]).lower(),
+        kind=kind,
+        is_array=is_array,
+        versions=_versions(spec["versions"]),
+        nullable=_versions(spec.get("nullableVersions", "none")),
+        tagged="tag" in spec,
+        default=_default(kind, is_array, spec.get("default")),
+        fields=tuple(_field(each, shared) for each in members),
+    )
+
+
+def _versions(text: str) -> range:
+    if text == "none":
+        return range(0)
+    if text.endswith("+"):
+        return range(int(text[:-1]), 2**15)
+    first, _, last = text.partition("-")
+    return range(int(first), int(last or first) + 1)
+
+
+def _default(kind: str, is_array: bool, given: object) -> object:
+    if given == "null":
+        return None
+    if is_array:
+        return ()
+    if "int" in kind and kind.islower():
+        return int(str(given or 0), 0)
+    if kind == "bool":
+        return str(given).lower() == "true"
+    return given or _ZEROS.get(kind)
