@@ -1,1 +1,1 @@
-"""Kafka record batches, and their Arrow form."""
+"""Kafka record batches: validation, stamping, and conversion to and from records and Arrow."""

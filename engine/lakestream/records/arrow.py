@@ -1,0 +1,182 @@
+"""Stamped batches to Arrow and back, one row for each record.
+
+A round trip keeps every column. It does not keep batch boundaries or compression.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from lakestream.records import _kernel
+from lakestream.records.columns import Binary, Columns, decode_runs
+from lakestream.records.framing import CODEC, LOG_APPEND_TIME, SIZE, Bytes, Header, seal
+
+_HEADER = pa.struct([pa.field("name", pa.string(), nullable=False), pa.field("value", pa.binary())])
+
+SCHEMA = pa.schema(
+    [
+        pa.field("offset", pa.int64(), nullable=False),
+        pa.field("timestamp", pa.int64(), nullable=False),
+        pa.field("key", pa.binary()),
+        pa.field("value", pa.binary()),
+        pa.field("headers", pa.list_(pa.field("element", _HEADER, nullable=False)), nullable=False),
+        pa.field("producer_id", pa.int64(), nullable=False),
+        pa.field("producer_epoch", pa.int16(), nullable=False),
+        pa.field("sequence", pa.int32(), nullable=False),
+        pa.field("flags", pa.int16(), nullable=False),
+    ]
+)
+
+_INT32_MAX = 2**31 - 1
+_CHUNK_BYTES = 64 * 1024 * 1024
+
+
+def to_arrow(stamped: Bytes) -> pa.Table:
+    """Every record. Compressed batches can grow a thousandfold: `chunks` bounds the memory."""
+    runs = decode_runs(stamped, _CHUNK_BYTES)
+    return pa.Table.from_batches([_record_batch(*run) for run in runs], SCHEMA)
+
+
+def chunks(stamped: Bytes, *, max_bytes: int) -> Iterator[pa.Table]:
+    """The records in tables of about `max_bytes`, which one batch may exceed."""
+    for run in decode_runs(stamped, min(max_bytes, _CHUNK_BYTES)):
+        yield pa.Table.from_batches([_record_batch(*run)])
+
+
+def _record_batch(run: list[Header], columns: Columns) -> pa.RecordBatch:
+    counts = [header.record_count for header in run]
+
+    def each_row(field: str, dtype: type) -> NDArray[Any]:
+        return np.repeat(np.array([getattr(header, field) for header in run], dtype), counts)
+
+    offsets = np.frombuffer(columns.offsets, np.int64)
+    timestamps = np.frombuffer(columns.timestamps, np.int64)
+    flags = each_row("attributes", np.int16) & ~CODEC
+    if (appended := flags & LOG_APPEND_TIME).any():
+        timestamps = np.where(appended, each_row("max_timestamp", np.int64), timestamps)
+    bases = each_row("base_sequence", np.int32)
+    sequences = (bases + (offsets - each_row("base_offset", np.int64))) & _INT32_MAX
+    pairs = pa.StructArray.from_arrays(
+        [_array(pa.string(), columns.header_names), _array(pa.binary(), columns.header_values)],
+        fields=list(_HEADER),
+    )
+    headers = pa.Array.from_buffers(
+        SCHEMA.field("headers").type,
+        len(offsets),
+        [None, pa.py_buffer(columns.header_offsets)],
+        children=[pairs],
+    )
+    arrays = [
+        _numbers(offsets),
+        _numbers(timestamps),
+        _array(pa.binary(), columns.keys),
+        _array(pa.binary(), columns.values),
+        headers,
+        _numbers(each_row("producer_id", np.int64)),
+        _numbers(each_row("producer_epoch", np.int16)),
+        _numbers(np.where(bases < 0, -1, sequences).astype(np.int32)),
+        _numbers(flags),
+    ]
+    return pa.RecordBatch.from_arrays(arrays, schema=SCHEMA)
+
+
+def _numbers(values: NDArray[Any]) -> pa.Array:
+    # `pa.array` would import pandas wherever that is installed.
+    kind = pa.from_numpy_dtype(values.dtype)
+    return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values)])
+
+
+def _array(kind: pa.DataType, column: Binary) -> pa.Array:
+    present = np.frombuffer(column[0], np.uint8)
+    validity = None if present.all() else pa.py_buffer(np.packbits(present, bitorder="little"))
+    return pa.Array.from_buffers(kind, len(present), [validity, *map(pa.py_buffer, column[1:])])
+
+
+def from_arrow(table: pa.Table, *, max_batch_bytes: int, next_offset: int | None = None) -> bytes:
+    """Stamped, uncompressed batches for rows in offset order. Only a lone record exceeds the limit.
+
+    With `next_offset`, the last batch reaches to the offset before it, so that a consumer moves
+    past records that key compaction removed. That batch is empty if no row can open it.
+    """
+    built: list[tuple[Header, Bytes]] = []
+    for chunk in table.to_batches():
+        if chunk.num_rows:
+            built += _encode(chunk, max_batch_bytes - SIZE)
+    if next_offset is not None:
+        if built and next_offset - 1 - built[-1][0].base_offset <= _INT32_MAX:
+            header, body = built[-1]
+            delta = max(header.last_offset_delta, next_offset - 1 - header.base_offset)
+            built[-1] = header._replace(last_offset_delta=delta), body
+        else:
+            built.append((Header(base_offset=next_offset - 1), b""))
+    return b"".join(part for header, body in built for part in (seal(header, body), body))
+
+
+def _encode(chunk: pa.RecordBatch, max_body_bytes: int) -> Iterator[tuple[Header, Bytes]]:
+    offsets, timestamps, producers, epochs, sequences, flags = (
+        _numpy(chunk.column(name), SCHEMA.field(name).type)
+        for name in ("offset", "timestamp", "producer_id", "producer_epoch", "sequence", "flags")
+    )
+    headers = _cast(chunk.column("headers"), SCHEMA.field("headers").type)
+    header_offsets = _numpy(headers.offsets, pa.int32())
+    pairs = headers.values[header_offsets[0] : header_offsets[-1]]
+    encoder = _kernel.Encoder(
+        offsets.data,
+        timestamps.data,
+        _binary(chunk.column("key")),
+        _binary(chunk.column("value")),
+        (header_offsets - header_offsets[0]).data,
+        _binary(pairs.field("name")),
+        _binary(pairs.field("value")),
+    )
+    # Rows share a batch while one header can describe them all.
+    origins = np.where(sequences < 0, -1, (sequences - offsets) & _INT32_MAX)
+    append_times = np.where(flags & LOG_APPEND_TIME, timestamps, 0)
+    changes = np.zeros(len(offsets) - 1, bool)
+    for column in (producers, epochs, origins, flags, append_times):
+        changes |= column[1:] != column[:-1]
+    for first, end in pairwise([0, *(np.flatnonzero(changes) + 1).tolist(), len(offsets)]):
+        while first < end:
+            body, following = encoder.encode(first, end, max_body_bytes)
+            header = Header(
+                base_offset=int(offsets[first]),
+                attributes=int(flags[first]),
+                last_offset_delta=int(offsets[following - 1] - offsets[first]),
+                base_timestamp=int(timestamps[first]),
+                max_timestamp=int(timestamps[first:following].max()),
+                producer_id=int(producers[first]),
+                producer_epoch=int(epochs[first]),
+                base_sequence=int(sequences[first]),
+                record_count=following - first,
+            )
+            yield header, body
+            first = following
+
+
+def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    # A cast loads pyarrow.compute, which is slow to import.
+    return array if array.type == kind else array.cast(kind)
+
+
+def _numpy(array: pa.Array, kind: pa.DataType) -> NDArray[Any]:
+    array = _cast(array, kind)
+    dtype = np.dtype(f"i{kind.byte_width}")
+    return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
+
+
+def _binary(array: pa.Array) -> Binary:
+    if array.type != pa.string():
+        array = _cast(array, pa.binary())
+    if not len(array):
+        return b"", bytes(4), b""
+    validity, offsets, data = array.buffers()
+    start, end = array.offset, array.offset + len(array)
+    present = b"\x01" * len(array)
+    if array.null_count:
+        bits = np.frombuffer(validity, np.uint8)[start // 8 : end // 8 + 1]
+        present = np.unpackbits(bits, bitorder="little")[start % 8 :][: len(array)].tobytes()
+    return present, memoryview(offsets)[4 * start : 4 * (end + 1)], memoryview(data or b"")

@@ -1,0 +1,240 @@
+"""Kafka v2 record batches, from a producer to a consumer.
+
+Invariants:
+- What `validate` accepts, `decode` and `arrow.to_arrow` can read, and so can a Kafka client.
+- A produced batch is stored as `corrected` returns it, and holds no offsets of its own: `stamp`
+  writes them in on the way out, without looking at the records.
+"""
+
+import time
+from array import array
+from collections.abc import Sequence
+from itertools import accumulate, islice, pairwise
+from typing import NamedTuple
+
+from lakestream.api.errors import BatchTooLarge, InvalidRecord, UnsupportedBatch
+from lakestream.api.records import Batch, Record
+from lakestream.records import _kernel
+from lakestream.records.columns import Binary, Columns, decode_runs
+from lakestream.records.framing import (
+    CODEC,
+    CONTROL,
+    LAYOUT,
+    LOG_APPEND_TIME,
+    SIZE,
+    TRANSACTIONAL,
+    Bytes,
+    Frame,
+    Header,
+    frames,
+    seal,
+)
+
+MAX_RECORDS = 1_000_000
+MAX_HEADERS = 4_000_000
+MAX_TIMESTAMP = _kernel.MAX_TIMESTAMP
+
+_MAX_BODY_BYTES = 2**31 - 1 - SIZE
+_RUN_BYTES = 16 * 1024 * 1024
+
+
+class Stamped(NamedTuple):
+    """Where a stamped batch lies in its buffer, and what it covers."""
+
+    position: int
+    size: int
+    base_offset: int
+    last_offset: int
+    max_timestamp: int
+    record_count: int
+
+
+def validate(data: Bytes, *, max_batch_bytes: int, require_keys: bool = False) -> list[Batch]:
+    """Checks every byte of a producer's batches."""
+    if not data:
+        raise InvalidRecord("there is no record batch")
+    return [_validate(frame, max_batch_bytes, require_keys) for frame in frames(data)]
+
+
+def _validate(frame: Frame, max_batch_bytes: int, require_keys: bool) -> Batch:
+    header, size = frame.header, len(frame.data)
+    if size > max_batch_bytes:
+        raise BatchTooLarge(f"the batch has {size} bytes; the limit is {max_batch_bytes}")
+    frame.check_crc()
+    _check_header(header)
+    body = frame.records()
+    try:
+        max_timestamp, header_count = _kernel.check(
+            body, header.record_count, header.base_timestamp, require_keys
+        )
+    except ValueError as error:
+        raise InvalidRecord(str(error)) from None
+    if header_count > MAX_HEADERS:
+        raise BatchTooLarge(f"the batch has {header_count} headers; the limit is {MAX_HEADERS}")
+    return Batch(
+        position=frame.position,
+        size=size,
+        record_count=header.record_count,
+        max_timestamp=max_timestamp,
+        producer_id=header.producer_id,
+        producer_epoch=header.producer_epoch,
+        base_sequence=header.base_sequence,
+        attributes=header.attributes,
+    )
+
+
+def _check_header(header: Header) -> None:
+    count = header.record_count
+    if header.attributes & (TRANSACTIONAL | CONTROL):
+        raise UnsupportedBatch("transactional and control batches are not supported")
+    if header.attributes & ~CODEC:
+        raise InvalidRecord("a producer may set no batch attribute but the compression codec")
+    if count > MAX_RECORDS:
+        raise BatchTooLarge(f"the batch has {count} records; the limit is {MAX_RECORDS}")
+    if count < 1:
+        raise InvalidRecord("the batch has no records")
+    if header.last_offset_delta != count - 1:
+        raise InvalidRecord(f"{count} records claim {header.last_offset_delta + 1} offsets")
+    if header.producer_id >= 0 and min(header.producer_epoch, header.base_sequence) < 0:
+        raise InvalidRecord("the batch has a producer id but no epoch or no sequence")
+
+
+def corrected(data: Bytes, batches: Sequence[Batch]) -> Bytes:
+    """`data`, with the max timestamp of each header made true. Some clients leave it at -1.
+
+    Positions and sizes stay as they are, and nothing is copied unless a header was wrong.
+    """
+    copy = None
+    for batch in batches:
+        header = Header._make(LAYOUT.unpack_from(data, batch.position))
+        if header.max_timestamp != batch.max_timestamp:
+            copy = copy or bytearray(data)
+            body = memoryview(data)[batch.position + SIZE : batch.position + batch.size]
+            header = header._replace(max_timestamp=batch.max_timestamp)
+            copy[batch.position : batch.position + SIZE] = seal(header, body)
+    return copy or data
+
+
+def stamp(data: Bytes, base_offset: int, log_append_time: int | None = None) -> bytes:
+    """Consecutive stored batches as a consumer sees them, the first at `base_offset`."""
+    parts: list[Bytes] = []
+    for _, header, whole in frames(data):
+        body = whole[SIZE:]
+        if log_append_time is None:
+            # The CRC covers neither the offset nor the leader epoch.
+            head = LAYOUT.pack(base_offset, header.length, 0, *header[3:])
+        else:
+            timed = header._replace(
+                base_offset=base_offset,
+                leader_epoch=0,
+                attributes=header.attributes | LOG_APPEND_TIME,
+                max_timestamp=log_append_time,
+            )
+            head = seal(timed, body)
+        parts += head, body
+        base_offset += header.last_offset_delta + 1
+    return b"".join(parts)
+
+
+def headers(stamped: Bytes) -> list[Stamped]:
+    """Locates each batch without decoding it."""
+    return [
+        Stamped(
+            position,
+            len(whole),
+            header.base_offset,
+            header.base_offset + header.last_offset_delta,
+            header.max_timestamp,
+            header.record_count,
+        )
+        for position, header, whole in frames(stamped)
+    ]
+
+
+def encode(records: Sequence[Record]) -> bytes:
+    """One uncompressed batch, as a producer sends it. A record without a timestamp gets now."""
+    if not records:
+        raise InvalidRecord("a batch needs at least one record")
+    now = time.time_ns() // 1_000_000
+    timestamps = [now if record.timestamp is None else record.timestamp for record in records]
+    if min(timestamps) < -1 or max(timestamps) > MAX_TIMESTAMP:
+        raise InvalidRecord("a timestamp is -1, or milliseconds between the years 1970 and 9999")
+    try:
+        columns = _columns(records, timestamps)
+    except (TypeError, AttributeError, ValueError) as error:
+        raise InvalidRecord(
+            "a key or value is bytes or None, a timestamp an integer, "
+            f"and a header a pair of text and bytes or None: {error}"
+        ) from None
+    except OverflowError:
+        raise BatchTooLarge("the records hold more than 2 GiB") from None
+    body, count = _kernel.Encoder(*columns).encode(0, len(records), _MAX_BODY_BYTES)
+    if count < len(records) or len(body) > _MAX_BODY_BYTES:
+        raise BatchTooLarge("the records hold more than 2 GiB")
+    header = Header(
+        base_offset=0,
+        last_offset_delta=count - 1,
+        base_timestamp=timestamps[0],
+        max_timestamp=max(timestamps),
+        record_count=count,
+    )
+    return seal(header, body) + body
+
+
+def _columns(records: Sequence[Record], timestamps: list[int]) -> Columns:
+    pairs = [pair for record in records for pair in record.headers]
+    return Columns(
+        array("q", range(len(records))).tobytes(),
+        array("q", timestamps).tobytes(),
+        _binary([record.key for record in records]),
+        _binary([record.value for record in records]),
+        _offsets([len(record.headers) for record in records]),
+        _binary([name.encode() for name, _ in pairs]),
+        _binary([value for _, value in pairs]),
+    )
+
+
+def _binary(cells: Sequence[bytes | None]) -> Binary:
+    filled = [b"" if cell is None else cell for cell in cells]
+    offsets = _offsets([memoryview(cell).nbytes for cell in filled])
+    return bytes(cell is not None for cell in cells), offsets, b"".join(filled)
+
+
+def _offsets(sizes: list[int]) -> bytes:
+    return array("i", accumulate(sizes, initial=0)).tobytes()
+
+
+def decode(stamped: Bytes) -> list[Record]:
+    """The records of stamped batches, with their offsets."""
+    records: list[Record] = []
+    for run, columns in decode_runs(stamped, _RUN_BYTES):
+        names = [(name or b"").decode() for name in _cells(columns.header_names)]
+        pairs = tuple(zip(names, _cells(columns.header_values), strict=True))
+        rows = zip(
+            memoryview(columns.offsets).cast("q"),
+            memoryview(columns.timestamps).cast("q"),
+            _cells(columns.keys),
+            _cells(columns.values),
+            pairwise(memoryview(columns.header_offsets).cast("i")),
+            strict=True,
+        )
+        for header in run:
+            appended = header.attributes & LOG_APPEND_TIME
+            records += (
+                Record(
+                    key=key,
+                    value=value,
+                    headers=pairs[start:end],
+                    timestamp=header.max_timestamp if appended else timestamp,
+                    offset=offset,
+                )
+                for offset, timestamp, key, value, (start, end) in islice(rows, header.record_count)
+            )
+    return records
+
+
+def _cells(column: Binary) -> list[bytes | None]:
+    present, offsets, data = column
+    whole = bytes(data)
+    spans = pairwise(memoryview(offsets).cast("i"))
+    return [whole[a:b] if there else None for there, (a, b) in zip(present, spans, strict=True)]

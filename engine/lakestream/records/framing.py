@@ -1,0 +1,82 @@
+"""The 61 bytes that open a v2 record batch."""
+
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import google_crc32c
+
+from lakestream.api.errors import CorruptBatch, UnsupportedBatch
+from lakestream.records.compression import decompress
+
+Bytes = bytes | bytearray | memoryview
+
+LAYOUT = struct.Struct(">qiibIhiqqqhii")
+SIZE = LAYOUT.size
+MAGIC = 2
+
+CODEC = 0x07
+LOG_APPEND_TIME = 0x08
+TRANSACTIONAL = 0x10
+CONTROL = 0x20
+
+_LENGTH_END = 12  # `length` counts the bytes after itself.
+_MAGIC_POSITION = 16
+_CRC_END = 21  # `crc` covers the bytes after itself.
+
+
+class Header(NamedTuple):
+    base_offset: int
+    length: int = 0
+    leader_epoch: int = 0
+    magic: int = MAGIC
+    crc: int = 0
+    attributes: int = 0
+    last_offset_delta: int = 0
+    base_timestamp: int = -1
+    max_timestamp: int = -1
+    producer_id: int = -1
+    producer_epoch: int = -1
+    base_sequence: int = -1
+    record_count: int = 0
+
+
+class Frame(NamedTuple):
+    """A batch as it lies in a buffer."""
+
+    position: int
+    header: Header
+    data: memoryview
+
+    def check_crc(self) -> None:
+        if google_crc32c.value(self.data[_CRC_END:]) != self.header.crc:
+            raise CorruptBatch(f"the batch at byte {self.position} does not match its CRC")
+
+    def records(self) -> memoryview:
+        return decompress(self.header.attributes & CODEC, self.data[SIZE:])
+
+
+def frames(data: Bytes) -> Iterator[Frame]:
+    """Splits a buffer of whole batches, without copying."""
+    view = memoryview(data)
+    position = 0
+    while left := len(view) - position:
+        # Older formats keep their magic byte in the same place, and may be shorter than a header.
+        if left > _MAGIC_POSITION and (magic := view[position + _MAGIC_POSITION]) != MAGIC:
+            if magic < MAGIC:
+                raise UnsupportedBatch(f"message format v{magic} is not supported: use v2")
+            raise CorruptBatch(f"the batch at byte {position} has the unknown format {magic}")
+        if left < SIZE:
+            raise CorruptBatch(f"the batch at byte {position} is cut short")
+        header = Header._make(LAYOUT.unpack_from(view, position))
+        size = _LENGTH_END + header.length
+        if not SIZE <= size <= left:
+            raise CorruptBatch(f"the batch at byte {position} claims {size} bytes, and has {left}")
+        yield Frame(position, header, view[position : position + size])
+        position += size
+
+
+def seal(header: Header, body: Bytes) -> bytes:
+    """The header's bytes, with the length and CRC that go with `body`."""
+    crc = google_crc32c.extend(google_crc32c.value(LAYOUT.pack(*header)[_CRC_END:]), body)
+    return LAYOUT.pack(*header._replace(length=SIZE - _LENGTH_END + len(body), crc=crc))
