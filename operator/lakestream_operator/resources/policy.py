@@ -204,8 +204,7 @@ def _is_keyless(policy: "Baseline") -> bool:
 
 
 class Baseline(Model):
-    """The fields that a policy for many streams may have."""
-
+    # The fields that a policy for many streams may have.
     catalog_ref: Name | None = None
     """The TableCatalog, in the cluster's namespace, that holds the table."""
     table_naming: TableNaming | None = None
