@@ -1,8 +1,14 @@
 """Users, and what each has asked to do."""
 
+import hashlib
+import hmac
 from enum import StrEnum
 
 from lakestream.api.values import Value
+
+# Every verifier has this shape, or a login's first answer would tell real users from decoys.
+SALT_BYTES = 16
+ITERATIONS = 4096
 
 
 class Operation(StrEnum):
@@ -21,6 +27,32 @@ class Verifier(Value, frozen=True):
     iterations: int
     stored_key: bytes
     server_key: bytes
+
+    @classmethod
+    def of(cls, password: str | bytes, seed: str) -> "Verifier":
+        """`seed` makes the salt: something unguessable that stays the same for this user.
+
+        Equal arguments give equal verifiers, so declaring a user again is not a rotation.
+        """
+        secret = password.encode() if isinstance(password, str) else password
+        return cls._derive(secret, salt_from(seed), ITERATIONS)
+
+    def accepts(self, password: bytes) -> bool:
+        candidate = self._derive(password, self.salt, self.iterations)
+        return hmac.compare_digest(candidate.stored_key, self.stored_key)
+
+    @classmethod
+    def _derive(cls, password: bytes, salt: bytes, iterations: int) -> "Verifier":
+        salted = hashlib.pbkdf2_hmac("sha512", password, salt, iterations)
+        stored_key = hashlib.sha512(hmac.digest(salted, b"Client Key", "sha512")).digest()
+        return cls(salt, iterations, stored_key, hmac.digest(salted, b"Server Key", "sha512"))
+
+    def __repr__(self) -> str:
+        return "Verifier(...)"
+
+
+def salt_from(seed: str) -> bytes:
+    return hashlib.sha256(seed.encode()).digest()[:SALT_BYTES]
 
 
 class Rule(Value, frozen=True):

@@ -1,0 +1,359 @@
+"""A consumer group under Kafka's classic protocol, as a state machine without I/O or a clock.
+
+    Empty -> PreparingRebalance -> CompletingRebalance -> Stable
+               ^  (members join)      (the leader assigns)    |
+               +----------------------------------------------+
+
+Invariants:
+- A refused step changes nothing, so one transaction can apply the steps of many clients.
+- The generation grows by one each time a join phase ends, and only then.
+- Every member supports at least one protocol that all the others support.
+- A member whose request is parked cannot send heartbeats, so its session does not run meanwhile.
+- Only `advance` acts on the passing of time.
+"""
+
+import enum
+import struct
+from collections import Counter
+from collections.abc import Mapping
+
+import msgspec
+
+MIN_SESSION_TIMEOUT_MS = 6_000
+MAX_SESSION_TIMEOUT_MS = 30 * 60_000
+MAX_MEMBERS = 5_000
+MAX_GROUP_BYTES = 8 * 2**20  # For all subscriptions, and again for all assignments.
+MAX_PROTOCOLS = 32
+# A new group waits this long after each arrival, so members that start together rebalance once.
+GATHERING_MS = 1_000
+
+
+class State(enum.StrEnum):
+    DEAD = "Dead"  # The group does not exist.
+    EMPTY = "Empty"
+    PREPARING = "PreparingRebalance"
+    COMPLETING = "CompletingRebalance"
+    STABLE = "Stable"
+
+
+class Refusal(enum.Enum):
+    """Why a step was refused, by the name of Kafka's error code."""
+
+    FENCED_INSTANCE_ID = enum.auto()
+    GROUP_AUTHORIZATION_FAILED = enum.auto()
+    GROUP_ID_NOT_FOUND = enum.auto()
+    GROUP_MAX_SIZE_REACHED = enum.auto()
+    ILLEGAL_GENERATION = enum.auto()
+    INCONSISTENT_GROUP_PROTOCOL = enum.auto()
+    INVALID_GROUP_ID = enum.auto()
+    INVALID_REQUEST = enum.auto()
+    INVALID_SESSION_TIMEOUT = enum.auto()
+    NON_EMPTY_GROUP = enum.auto()
+    NOT_COORDINATOR = enum.auto()
+    POLICY_VIOLATION = enum.auto()
+    REBALANCE_IN_PROGRESS = enum.auto()
+    UNKNOWN_MEMBER_ID = enum.auto()
+
+
+class Refused(Exception):
+    def __init__(self, refusal: Refusal) -> None:
+        super().__init__(refusal.name)
+        self.refusal = refusal
+
+
+class Member(msgspec.Struct):
+    instance_id: str | None
+    client_id: str
+    client_host: str
+    session_timeout_ms: int
+    rebalance_timeout_ms: int
+    protocols: dict[str, bytes]  # The preferred one first.
+    heard_at: int = 0
+    parked: bool = False  # Waits for the end of the join phase, or for the leader's assignment.
+    synced: bool = False
+    assignment: bytes = b""
+    size: int = 0  # Of what it sent to join. Kept, as each admission adds up the whole group.
+
+    def __post_init__(self) -> None:
+        if not self.size:
+            offers = sum(len(name) + len(data) for name, data in self.protocols.items())
+            self.size = offers + len(self.client_id)
+
+
+class Group(msgspec.Struct):
+    namespace: str = ""
+    state: State = State.DEAD
+    generation: int = 0
+    protocol_type: str = ""
+    protocol: str | None = None
+    leader: str = ""
+    members: dict[str, Member] = {}
+    invited: dict[str, int] = {}  # Ids handed out but not yet used, and when each lapses.
+    assigned: bool = False  # The leader has assigned this generation.
+    phase_started_at: int = 0
+    gathering_until: int | None = None
+
+    def found(self, namespace: str) -> None:
+        if self.state is State.DEAD:
+            self.namespace, self.state = namespace, State.EMPTY
+
+    def delete(self) -> None:
+        if self.state is State.DEAD:
+            raise Refused(Refusal.GROUP_ID_NOT_FOUND)
+        if self.state is not State.EMPTY:
+            raise Refused(Refusal.NON_EMPTY_GROUP)
+        for field, value in msgspec.structs.asdict(Group()).items():
+            setattr(self, field, value)
+
+    def member(self, member_id: str, instance_id: str | None) -> Member:
+        member = self.members.get(member_id)
+        if member is not None and instance_id in (None, member.instance_id):
+            return member
+        fenced = self.holder_of(instance_id) is not None
+        raise Refused(Refusal.FENCED_INSTANCE_ID if fenced else Refusal.UNKNOWN_MEMBER_ID)
+
+    def holder_of(self, instance_id: str | None) -> str | None:
+        if instance_id is None:
+            return None
+        return next((i for i, m in self.members.items() if m.instance_id == instance_id), None)
+
+    def invite(self, new_id: str, applicant: Member, protocol_type: str, now: int) -> None:
+        """Reserves an id, so that a client that retries its join does not become two members."""
+        self._admit(new_id, applicant, protocol_type)
+        self.invited[new_id] = now + applicant.session_timeout_ms
+
+    def enter(self, new_id: str, applicant: Member, protocol_type: str, now: int) -> None:
+        """Joins a client that has no id. A static one takes the place of its previous self."""
+        old_id = self.holder_of(applicant.instance_id)
+        self._admit(old_id or new_id, applicant, protocol_type)
+        if old_id is None:
+            self._add(new_id, applicant, protocol_type, now)
+            return
+        previous = self.members[new_id] = self.members.pop(old_id)
+        if self.leader == old_id:
+            self.leader = new_id
+        topics = self._topics_of(previous)
+        member = self._update(new_id, applicant, now)
+        # While completing, the leader may be assigning to the old id.
+        settled = self.state is State.STABLE and protocol_type == self.protocol_type
+        if not (settled and self._vote() == self.protocol and topics == self._topics_of(member)):
+            self._rebalance_with(member, protocol_type, now)
+
+    def join(self, member_id: str, applicant: Member, protocol_type: str, now: int) -> None:
+        """Joins a client that has an id. Unless it ends up parked, the generation stands."""
+        if member_id in self.invited and applicant.instance_id is None:
+            self._admit(member_id, applicant, protocol_type)
+            del self.invited[member_id]
+            self._add(member_id, applicant, protocol_type, now)
+            return
+        previous = self.member(member_id, applicant.instance_id)
+        self._admit(member_id, applicant, protocol_type)
+        member = self._update(member_id, applicant, now)
+        changed = list(previous.protocols.items()) != list(member.protocols.items())
+        # A leader rejoins a stable group when it has seen the subscribed topics change.
+        reassigns = self.state is State.STABLE and member_id == self.leader
+        if self.state is State.PREPARING or changed or reassigns:
+            self._rebalance_with(member, protocol_type, now)
+
+    def sync(
+        self,
+        member_id: str,
+        instance_id: str | None,
+        generation: int,
+        assignments: Mapping[str, bytes],
+        now: int,
+    ) -> None:
+        member = self.member(member_id, instance_id)
+        if generation != self.generation:
+            raise Refused(Refusal.ILLEGAL_GENERATION)
+        if self.state is State.PREPARING and (member.synced or member.parked or not self.assigned):
+            raise Refused(Refusal.REBALANCE_IN_PROGRESS)
+        if self.state is State.COMPLETING and member_id == self.leader:
+            self._assign(assignments, now)
+        member.heard_at, member.synced, member.parked = now, True, not self.assigned
+
+    def assignment_of(
+        self, member_id: str, instance_id: str | None, generation: int
+    ) -> bytes | None:
+        """What a member that has synced is given, or None while the leader is still at work.
+
+        An assignment outlasts the start of the next rebalance: a member on another broker hears of
+        it a moment later, and under the cooperative protocol must learn what to give up.
+        """
+        member = self.member(member_id, instance_id)
+        if generation == self.generation and self.assigned:
+            return member.assignment
+        if generation == self.generation and self.state is State.COMPLETING:
+            return None
+        raise Refused(Refusal.REBALANCE_IN_PROGRESS)
+
+    def leave(self, member_id: str, instance_id: str | None, now: int) -> None:
+        if self.invited.pop(member_id, None) is not None:
+            self._end_join_phase_if_ready(now)
+            return
+        # An administrator names a static member by its instance alone.
+        member_id = member_id or self.holder_of(instance_id) or ""
+        self.member(member_id, instance_id)
+        self._remove([member_id], now)
+
+    def advance(self, now: int, heartbeats: Mapping[str, int], resumed_at: int) -> None:
+        """Acts on every deadline that has passed. Timeouts start afresh at `resumed_at`."""
+        self.invited = {i: lapses for i, lapses in self.invited.items() if lapses > now}
+        self.phase_started_at = max(self.phase_started_at, resumed_at)
+        overdue = now >= self._phase_deadline()
+
+        def gone(member_id: str, member: Member) -> bool:
+            if member.parked:
+                return False
+            heard_at = max(member.heard_at, heartbeats.get(member_id, 0), resumed_at)
+            if now >= heard_at + member.session_timeout_ms:
+                return True
+            if self.state is State.PREPARING:
+                return overdue and member.instance_id is None
+            return overdue and not member.synced
+
+        if expelled := [i for i, member in self.members.items() if gone(i, member)]:
+            late = overdue and self.state is State.PREPARING
+            self._remove(expelled, now)
+            overdue = late
+        if self.state is State.PREPARING and overdue:
+            self._end_join_phase(now)
+        else:
+            self._end_join_phase_if_ready(now)
+
+    def due_at(self) -> int | None:
+        """When `advance` next has work, sessions aside."""
+        deadlines = list(self.invited.values())
+        if self.gathering_until is not None:
+            deadlines.append(self.gathering_until)
+        if self.state is State.PREPARING or not all(m.synced for m in self.members.values()):
+            deadlines.append(self._phase_deadline())
+        return min(deadlines, default=None)
+
+    def subscribed_topics(self) -> set[str] | None:
+        """The topics that members consume, or None if the protocol does not tell."""
+        topics: set[str] = set()
+        for member in self.members.values():
+            if (own := self._topics_of(member)) is None:
+                return None
+            topics |= own
+        return topics
+
+    def _topics_of(self, member: Member) -> set[str] | None:
+        if self.protocol_type != "consumer":
+            return None
+        return _subscription(next(iter(member.protocols.values())))
+
+    def _admit(self, member_id: str, applicant: Member, protocol_type: str) -> None:
+        if not MIN_SESSION_TIMEOUT_MS <= applicant.session_timeout_ms <= MAX_SESSION_TIMEOUT_MS:
+            raise Refused(Refusal.INVALID_SESSION_TIMEOUT)
+        others = [member for i, member in self.members.items() if i != member_id]
+        if (
+            not protocol_type
+            or len(applicant.protocols) > MAX_PROTOCOLS
+            or (self.members and protocol_type != self.protocol_type)
+            or not any(all(name in m.protocols for m in others) for name in applicant.protocols)
+        ):
+            raise Refused(Refusal.INCONSISTENT_GROUP_PROTOCOL)
+        seats = len(others) + len(self.invited) - (member_id in self.invited)
+        size = applicant.size + sum(member.size for member in others)
+        if seats >= MAX_MEMBERS or size > MAX_GROUP_BYTES:
+            raise Refused(Refusal.GROUP_MAX_SIZE_REACHED)
+
+    def _add(self, member_id: str, applicant: Member, protocol_type: str, now: int) -> None:
+        if self.state is State.EMPTY or self.gathering_until is not None:
+            self.gathering_until = now + GATHERING_MS
+        member = self.members[member_id] = msgspec.structs.replace(applicant, heard_at=now)
+        self._rebalance_with(member, protocol_type, now)
+
+    def _update(self, member_id: str, applicant: Member, now: int) -> Member:
+        previous = self.members[member_id]
+        member = self.members[member_id] = msgspec.structs.replace(
+            applicant,
+            instance_id=previous.instance_id,
+            heard_at=now,
+            synced=previous.synced,
+            assignment=previous.assignment,
+        )
+        return member
+
+    def _remove(self, member_ids: list[str], now: int) -> None:
+        for member_id in member_ids:
+            del self.members[member_id]
+        self._start_join_phase(now)
+        self._end_join_phase_if_ready(now)
+
+    def _rebalance_with(self, member: Member, protocol_type: str, now: int) -> None:
+        self.protocol_type = protocol_type
+        self._start_join_phase(now)
+        member.parked = True
+        self._end_join_phase_if_ready(now)
+
+    def _start_join_phase(self, now: int) -> None:
+        if self.state is not State.PREPARING:
+            self.state, self.phase_started_at = State.PREPARING, now
+            self._unpark(now)
+
+    def _end_join_phase_if_ready(self, now: int) -> None:
+        if self.state is not State.PREPARING:
+            return
+        if self.gathering_until is not None and now >= self.gathering_until:
+            self.gathering_until = None
+        expected = self.invited or self.gathering_until is not None
+        if not self.members or (not expected and all(m.parked for m in self.members.values())):
+            self._end_join_phase(now)
+
+    def _end_join_phase(self, now: int) -> None:
+        self.phase_started_at, self.gathering_until = now, None
+        present = [i for i, member in self.members.items() if member.parked]
+        if self.members and not present:
+            return  # Only absent static members are left, and one of them must come back to lead.
+        self.generation += 1
+        self.assigned = False
+        if not self.members:
+            self.state, self.protocol, self.leader = State.EMPTY, None, ""
+            return
+        self.state = State.COMPLETING
+        self.leader = self.leader if self.leader in present else present[0]
+        self.protocol = self._vote()
+        self._unpark(now)
+        for member in self.members.values():
+            member.synced, member.assignment = False, b""
+
+    def _assign(self, assignments: Mapping[str, bytes], now: int) -> None:
+        if sum(map(len, assignments.values())) > MAX_GROUP_BYTES:
+            raise Refused(Refusal.GROUP_MAX_SIZE_REACHED)
+        for member_id, member in self.members.items():
+            member.assignment = assignments.get(member_id, b"")
+        self.state, self.assigned = State.STABLE, True
+        self._unpark(now)
+
+    def _unpark(self, now: int) -> None:
+        for member in self.members.values():
+            if member.parked:
+                member.parked, member.heard_at = False, now
+
+    def _phase_deadline(self) -> int:
+        timeouts = (member.rebalance_timeout_ms for member in self.members.values())
+        return self.phase_started_at + max(timeouts, default=0)
+
+    def _vote(self) -> str:
+        """The shared protocol that most members prefer."""
+        offers = [member.protocols for member in self.members.values()]
+        shared = set(offers[0]).intersection(*offers)
+        votes = Counter(next(name for name in offer if name in shared) for offer in offers)
+        return votes.most_common(1)[0][0]
+
+
+def _subscription(metadata: bytes) -> set[str] | None:
+    """The topics at the head of a consumer's subscription, which all its versions share."""
+    try:
+        (count,) = struct.unpack_from(">i", metadata, 2)
+        topics, position = set(), 6
+        for _ in range(count):
+            (size,) = struct.unpack_from(">H", metadata, position)
+            position += 2 + size
+            topics.add(metadata[position - size : position].decode())
+    except (struct.error, UnicodeDecodeError):
+        return None
+    return topics if position <= len(metadata) else None

@@ -1,0 +1,83 @@
+"""Slows down repeated failures to log in.
+
+Attempts of one address on one user name take turns, and after a few failures each turn waits,
+whether its password is right or wrong: a guesser learns nothing sooner by opening more connections
+or by hanging up. Other names and addresses are not held up, so a client with a stale password
+behind a shared address locks nobody else out. An address that fails on many names also waits for
+each refusal.
+"""
+
+import asyncio
+import time
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+FREE_FAILURES = 3
+FREE_FAILURES_OF_ADDRESS = 20
+FIRST_DELAY = 0.1
+MAX_DELAY = 3.0
+MAX_WAIT = 10.0
+FORGET_AFTER = 300.0
+MAX_TRACKED = 10_000
+
+T = TypeVar("T")
+
+
+class Throttled(Exception):
+    """So many attempts are waiting for their turn that this one was not looked at."""
+
+
+@dataclass
+class _History:
+    failures: int = 0
+    failed_at: float = 0.0
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    def fail(self, now: float) -> None:
+        self.failures = self.failures + 1 if now - self.failed_at < FORGET_AFTER else 1
+        self.failed_at = now
+
+    def delay(self, free: int) -> float:
+        if self.failures < free:
+            return 0.0
+        return min(FIRST_DELAY * 2.0 ** min(self.failures - free, 16), MAX_DELAY)
+
+
+class Throttle:
+    def __init__(
+        self,
+        clock: Callable[[], float] = time.monotonic,
+        sleep: Callable[[float], Awaitable[None]] = asyncio.sleep,
+    ) -> None:
+        self._clock, self._sleep = clock, sleep
+        self._histories: OrderedDict[tuple[str, int | None], _History] = OrderedDict()
+
+    async def attempt(
+        self, address: str, username: str, check: Callable[[], Awaitable[T | None]]
+    ) -> T | None:
+        """Runs `check` when its turn has come. A result of None is a failure."""
+        arrived_at = self._clock()
+        history = self._history(address, hash(username))
+        async with history.turn:
+            wait = history.failed_at + history.delay(FREE_FAILURES) - self._clock()
+            if wait > 0:
+                if self._clock() + wait - arrived_at > MAX_WAIT:
+                    raise Throttled
+                await self._sleep(wait)
+            if (result := await check()) is not None:
+                return result
+            history.fail(self._clock())
+        of_address = self._history(address, None)
+        of_address.fail(self._clock())
+        if delay := of_address.delay(FREE_FAILURES_OF_ADDRESS):
+            await self._sleep(delay)
+        return None
+
+    def _history(self, address: str, name: int | None) -> _History:
+        history = self._histories.setdefault((address, name), _History())
+        self._histories.move_to_end((address, name))
+        if len(self._histories) > MAX_TRACKED:
+            self._histories.popitem(last=False)
+        return history

@@ -1,0 +1,72 @@
+"""The server side of TLS, shared by every listener.
+
+The certificate's files are looked at on each handshake, so a renewed one is served to the next
+client. Open connections keep theirs. A pair that does not load, as while its two files are being
+replaced, never displaces a working one.
+"""
+
+import logging
+import ssl
+from pathlib import Path
+
+from prometheus_client import Counter
+
+from lakestream.api.errors import InvalidArgument
+
+logger = logging.getLogger(__name__)
+
+RELOADS = Counter(
+    "lakestream_tls_reloads_total", "Changes of the certificate's files, by outcome.", ["outcome"]
+)
+
+
+def server_context(folder: Path | str) -> ssl.SSLContext:
+    """A context that serves `tls.crt` and `tls.key` of the folder, and follows their renewal."""
+    certificate = _Certificate(Path(folder))
+    context = certificate.context
+    # OpenSSL calls this on every handshake, also when the client names no server.
+    context.sni_callback = certificate.serve
+    return context
+
+
+class _Certificate:
+    def __init__(self, folder: Path) -> None:
+        self._chain = folder / "tls.crt"
+        self._key = folder / "tls.key"
+        self._seen = self._files()
+        self.context = self._load()
+
+    def serve(self, connection: ssl.SSLObject | ssl.SSLSocket, _name: object, _: object) -> None:
+        files = self._files()
+        if files != self._seen:
+            self._seen = files
+            try:
+                self.context = self._load()
+            except InvalidArgument as error:
+                RELOADS.labels("failed").inc()
+                logger.warning("%s; the previous certificate stays in use", error)
+            else:
+                RELOADS.labels("loaded").inc()
+                logger.info("Serving the renewed certificate %s", self._chain)
+        connection.context = self.context
+
+    def _files(self) -> tuple[bytes, bytes] | None:
+        # Contents, not times: two writes can share a timestamp, and reading costs far less than
+        # the handshake.
+        try:
+            return self._chain.read_bytes(), self._key.read_bytes()
+        except OSError:
+            return None
+
+    def _load(self) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.minimum_version = ssl.TLSVersion.TLSv1_2
+        try:
+            # Without a password, OpenSSL would ask for an encrypted key's on the terminal.
+            context.load_cert_chain(self._chain, self._key, password="")
+        except OSError as error:
+            raise InvalidArgument(
+                f"Cannot serve TLS: {self._chain} and {self._key} must be a PEM certificate and "
+                f"its unencrypted key ({error})"
+            ) from None
+        return context
