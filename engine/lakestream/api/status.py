@@ -16,11 +16,12 @@ class MaterializationState(StrEnum):
 class MaterializationStatus(Value, frozen=True):
     state: MaterializationState
     table: str
-    lag_seconds: int = 0
+    lag_seconds: int = 0  # The age of the oldest record that the table lacks.
     dead_letters: int = 0
     skipped: int = 0
     last_commit_ms: int | None = None
     message: str = ""
+    missed: int = 0  # Offsets that were deleted from the log before they reached the table.
 
 
 class CatalogStatus(Value, frozen=True):

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from lakestream.api.capabilities import Capabilities
     from lakestream.api.policy import PartitionField, SortField, TableIdentifier
     from lakestream.metadata.store import MetadataStore
+    from lakestream.objects import ObjectStore
 
 TIMEOUT = 20.0
 
@@ -58,6 +59,7 @@ class Connection:
     # The cluster's own stores, for a catalog whose connection is empty.
     metadata: MetadataStore = field(repr=False)
     loop: asyncio.AbstractEventLoop = field(repr=False)  # on which to await `metadata`
+    objects: ObjectStore = field(repr=False)
     metadata_url: str = field(repr=False)
     storage_url: str = field(repr=False)
 

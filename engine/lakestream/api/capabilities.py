@@ -1,0 +1,293 @@
+"""What each sink can do, as data, and the fields of a policy that it therefore refuses.
+
+A field is applied or refused: one that a sink cannot honour, or that would have no effect beside
+the policy's other fields, is named. Fields are named as in the resources.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from datetime import datetime
+from typing import Any, NamedTuple
+
+import msgspec
+
+from lakestream.api.policy import (
+    CatalogType,
+    CdcFormat,
+    Compression,
+    ErrorMode,
+    MaterializationPolicy,
+    PartitionField,
+    StartPosition,
+    TableCatalog,
+    Transform,
+    WriteMode,
+)
+from lakestream.api.values import Value
+
+# Whether each switch is on when the policy leaves it unset and the sink can do it.
+EVOLUTION = {
+    "addColumn": True,
+    "addNullableColumn": True,
+    "widenType": True,
+    "nullabilityRelax": True,
+    "dropColumn": False,
+    "narrowType": False,
+    "renameColumn": False,
+    "reorderColumns": False,
+    "nullabilityTighten": False,
+}
+ROW_RETENTION = "table.retention.rowRetentionMs"
+SNAPSHOT_RETENTION = "table.retention.snapshotRetentionMs"
+MAX_SNAPSHOTS = "table.retention.maxSnapshots"
+FILE_SIZE = "table.targetFileSizeBytes"
+SORT_BY = "table.sortBy"
+TABLE_FIELDS = (SORT_BY, FILE_SIZE, SNAPSHOT_RETENTION, MAX_SNAPSHOTS, ROW_RETENTION)
+
+
+class Capabilities(Value, frozen=True):
+    """The defaults describe a sink that only appends."""
+
+    write_modes: frozenset[WriteMode] = frozenset({WriteMode.APPEND})
+    evolution: frozenset[str] = frozenset()  # Of EVOLUTION.
+    transforms: frozenset[Transform] = frozenset()
+    compressions: frozenset[Compression] = frozenset()
+    table_fields: frozenset[str] = frozenset()  # Of TABLE_FIELDS.
+    atomic: bool = True  # Rows and offsets are stored in one commit.
+    connection_keys: frozenset[str] | None = None  # None: any.
+    required_keys: frozenset[str] = frozenset()
+    properties: bool = True  # It sets the TableCatalog's properties on tables.
+
+
+class Refusal(NamedTuple):
+    field: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.reason}"
+
+
+_GROWING = frozenset(switch for switch, on in EVOLUTION.items() if on)
+_TRANSFORMS = frozenset(Transform) - {Transform.EXPRESSION}
+_DELTA = Capabilities(
+    write_modes=frozenset(WriteMode),
+    evolution=_GROWING,
+    transforms=frozenset({Transform.IDENTITY}),
+    compressions=frozenset(Compression),
+    table_fields=frozenset(TABLE_FIELDS) - {MAX_SNAPSHOTS},
+)
+
+BUILT_IN: dict[str, Capabilities] = {
+    CatalogType.ICEBERG: Capabilities(
+        write_modes=frozenset(WriteMode),
+        evolution=_GROWING | {"dropColumn", "renameColumn", "reorderColumns"},
+        transforms=_TRANSFORMS,
+        compressions=frozenset(Compression),
+        table_fields=frozenset(TABLE_FIELDS),
+    ),
+    CatalogType.DELTA: _DELTA,
+    CatalogType.DELTA_UC: msgspec.structs.replace(
+        _DELTA, required_keys=frozenset({"uri", "catalog"})
+    ),
+    CatalogType.CLICKHOUSE: Capabilities(
+        write_modes=frozenset(WriteMode),
+        evolution=_GROWING | {"dropColumn", "renameColumn"},
+        transforms=_TRANSFORMS,
+        compressions=frozenset({Compression.ZSTD, Compression.LZ4, Compression.UNCOMPRESSED}),
+        table_fields=frozenset({SORT_BY, ROW_RETENTION}),
+        atomic=False,
+        connection_keys=frozenset({"dsn", "user", "password"}),
+        required_keys=frozenset({"dsn"}),
+    ),
+    CatalogType.NONE: Capabilities(
+        write_modes=frozenset(), connection_keys=frozenset(), properties=False
+    ),
+}
+
+_LOADS_CODE = re.compile(r"(.*[.\-_])?impl", re.IGNORECASE)
+_SECRET_KEY = re.compile(
+    r"(.*[.\-_])?(password|token|credential|secret|authorization|sas[\-_]key"
+    r"|(secret[\-_]access|account|access|api|private)[\-_]key|connection[\-_]string)",
+    re.IGNORECASE,
+)
+_URL_PASSWORD = re.compile(r"://[^/@:]*:([^/]+)@|[?&]password=([^&]+)")
+# What a policy says when it makes no table.
+_ROUTING = {"catalogRef", "enabled", "tableNaming", "tableIdentifier"}
+_LEAST = {
+    "baseSchemaVersion": 1,
+    "framework.startOffset": 0,
+    "framework.commit.maxRetries": 0,
+    "framework.commit.retryDelayMs": 0,
+    "framework.commit.batchSize": 1,
+    FILE_SIZE: 1,
+    SNAPSHOT_RETENTION: 0,
+    MAX_SNAPSHOTS: 1,
+    ROW_RETENTION: 1,
+}
+
+
+def secrets_in(key: str, value: str) -> list[str]:
+    """The secret parts of a connection value: all of it, a URL's password, or none."""
+    if _SECRET_KEY.fullmatch(key):
+        return [value] if value else []
+    return [found[1] or found[2] for found in _URL_PASSWORD.finditer(value)]
+
+
+def refused_in_catalog(catalog: TableCatalog, able: Capabilities | None = None) -> list[Refusal]:
+    """`able` is for a third party's sink; without it, only what holds for any sink is checked."""
+    able = able or BUILT_IN.get(catalog.type)
+    found = [
+        *_refused_keys("connection", catalog.connection, catalog.type, able),
+        *_refused_keys(
+            "connectionFrom", dict.fromkeys(catalog.secret_keys, ""), catalog.type, able
+        ),
+    ]
+    given = {*catalog.connection, *catalog.secret_keys}
+    for key in sorted(able.required_keys - given) if able else ():
+        found.append(Refusal(f"connection.{key}", f"{catalog.type} needs it"))
+    for key in catalog.properties:
+        if able and not able.properties:
+            found.append(Refusal(f"properties.{key}", f"{catalog.type} has no table properties"))
+        elif _LOADS_CODE.fullmatch(key):
+            found.append(Refusal(f"properties.{key}", "it would load code into the compactor"))
+        elif key.startswith("lakestream."):
+            found.append(Refusal(f"properties.{key}", "the prefix lakestream. is reserved"))
+    return found
+
+
+def refused_in_policy(
+    catalog_type: str,
+    policy: MaterializationPolicy,
+    own: MaterializationPolicy | None = None,
+    able: Capabilities | None = None,
+) -> list[Refusal]:
+    """`policy` is the effective one, and `own` the stream's part of it.
+
+    A stream cannot unset what it inherits, so a baseline's field is let through when it is the
+    stream's own choice that leaves it without use.
+    """
+    able = able or BUILT_IN.get(catalog_type)
+    fields, chosen = _fields(policy), _fields(own or MaterializationPolicy())
+    if catalog_type == CatalogType.NONE:
+        named = chosen if "catalogRef" in chosen else fields
+        return [Refusal(f, "NONE makes no table") for f in named if f not in _ROUTING]
+    partitions = (policy.table and policy.table.partition_by) or ()
+    return [
+        *_refused_keys(
+            "connectionOverrides", policy.connection_overrides or {}, catalog_type, able
+        ),
+        *_unused(fields, chosen),
+        *_incomplete(fields),
+        *_bad_partitions(partitions),
+        *(_beyond(able, catalog_type, fields, partitions) if able else ()),
+    ]
+
+
+def timestamp_ms(text: str) -> int:
+    """An RFC 3339 time in milliseconds; raises ValueError."""
+    moment = datetime.fromisoformat(text.upper())
+    if moment.tzinfo is None:
+        raise ValueError("no time zone")
+    return round(moment.timestamp() * 1000)
+
+
+def _fields(value: Value, prefix: str = "") -> dict[str, Any]:
+    """The fields that are set, by their dotted names."""
+    found: dict[str, Any] = {}
+    for attribute in value.__struct_fields__:
+        name = prefix + re.sub("_(.)", lambda letter: letter[1].upper(), attribute)
+        inner = getattr(value, attribute)
+        if isinstance(inner, Value) and name not in _ROUTING:
+            found |= _fields(inner, f"{name}.")
+        elif inner is not None and inner != {}:
+            found[name] = inner
+    return found
+
+
+def _refused_keys(
+    field: str, values: Mapping[str, str], sink: str, able: Capabilities | None
+) -> Iterator[Refusal]:
+    known = able.connection_keys if able else None
+    for key, value in values.items():
+        name = f"{field}.{key}"
+        if _LOADS_CODE.fullmatch(key):
+            yield Refusal(name, "it would load code into the compactor")
+        elif known is not None and key not in known:
+            yield Refusal(name, f"{sink} takes {', '.join(sorted(known)) or 'no connection'}")
+        elif secrets_in(key, value):
+            yield Refusal(name, "it holds a secret; give it in the TableCatalog's connectionFrom")
+
+
+def _unused(fields: Mapping[str, Any], chosen: Mapping[str, Any]) -> Iterator[Refusal]:
+    needs = (
+        ("framework.cdc.format", "framework.writeMode", WriteMode.CDC),
+        ("framework.cdc.operationField", "framework.writeMode", WriteMode.CDC),
+        ("framework.startOffset", "framework.startPosition", StartPosition.OFFSET),
+        ("framework.startTimestamp", "framework.startPosition", StartPosition.TIMESTAMP),
+        ("framework.errorHandling.dlqTopic", "framework.errorHandling.mode", ErrorMode.LOG),
+    )
+    for field, switch, wanted in needs:
+        overridden = switch in chosen and field not in chosen
+        if field in fields and fields.get(switch) != wanted and not overridden:
+            yield Refusal(field, f"it is used only when {switch} is {wanted}")
+
+
+def _incomplete(fields: Mapping[str, Any]) -> Iterator[Refusal]:
+    mode, key = fields.get("framework.writeMode"), fields.get("primaryKey", ())
+    flat = mode == WriteMode.CDC and fields.get("framework.cdc.format") == CdcFormat.FLAT
+    if (mode == WriteMode.UPSERT or flat) and not key:
+        needing = "FLAT" if flat else mode
+        yield Refusal("primaryKey", f"{needing} needs one: name fields of the value, or __key")
+    if len(set(key)) < len(key):
+        yield Refusal("primaryKey", "it names a column twice")
+    if {"__partition", "__offset", "__timestamp", "__headers"} & set(key):
+        yield Refusal("primaryKey", "it may name only fields of the value, or __key")
+    start = fields.get("framework.startPosition")
+    if start == StartPosition.OFFSET and "framework.startOffset" not in fields:
+        yield Refusal("framework.startOffset", "startPosition OFFSET needs it")
+    if start == StartPosition.TIMESTAMP:
+        try:
+            timestamp_ms(fields.get("framework.startTimestamp", ""))
+        except ValueError:
+            reason = "startPosition TIMESTAMP needs a time such as 2026-01-01T00:00:00Z"
+            yield Refusal("framework.startTimestamp", reason)
+    for field, least in _LEAST.items():
+        if fields.get(field, least) < least:
+            yield Refusal(field, f"it must be at least {least}")
+
+
+def _bad_partitions(partitions: tuple[PartitionField, ...]) -> Iterator[Refusal]:
+    for index, part in enumerate(partitions):
+        field = f"table.partitionBy[{index}]"
+        if part in partitions[:index]:
+            yield Refusal(field, "it repeats an earlier entry")
+        if part.transform in (Transform.BUCKET, Transform.TRUNCATE):
+            if not re.fullmatch("[1-9][0-9]{0,8}", part.parameter or ""):
+                reason = f"{part.transform} needs a whole number from 1 to 999999999"
+                yield Refusal(f"{field}.parameter", reason)
+        elif part.parameter is not None and part.transform != Transform.EXPRESSION:
+            yield Refusal(f"{field}.parameter", f"{part.transform} takes none")
+
+
+def _beyond(
+    able: Capabilities,
+    sink: str,
+    fields: Mapping[str, Any],
+    partitions: tuple[PartitionField, ...],
+) -> Iterator[Refusal]:
+    choices: list[tuple[str, str | None, frozenset[str]]] = [
+        ("framework.writeMode", fields.get("framework.writeMode"), able.write_modes),
+        ("table.compression", fields.get("table.compression"), able.compressions),
+    ]
+    for index, part in enumerate(partitions):
+        choices.append((f"table.partitionBy[{index}].transform", part.transform, able.transforms))
+    for field, value, known in choices:
+        if value is not None and value not in known:
+            others = f"; it has {', '.join(sorted(known))}" if known else ""
+            yield Refusal(field, f"{sink} has no {value}{others}")
+    for switch in EVOLUTION:
+        if fields.get(f"evolution.{switch}") and switch not in able.evolution:
+            yield Refusal(f"evolution.{switch}", f"{sink} cannot make that change to a table")
+    for field in TABLE_FIELDS:
+        if fields.get(field, ()) != () and field not in able.table_fields:
+            yield Refusal(field, f"{sink} has no such setting")
