@@ -1,0 +1,134 @@
+"""The Secrets that the operator writes. A value is generated once, then read back and kept."""
+
+import json
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+
+from lakestream_operator.plan.workloads import certificates
+from lakestream_operator.plan.workloads.objects import (
+    Blocked,
+    Body,
+    Observed,
+    bootstrap_servers,
+    host_of,
+    owned,
+    part,
+    required_values,
+    secret,
+    values_of,
+)
+from lakestream_operator.resources import Key, LakestreamCluster, StreamUser
+
+_TLS_FIELD = "spec.security.tls.secretName"
+
+
+@dataclass(frozen=True, slots=True)
+class Trust:
+    """How a client recognises the brokers."""
+
+    authority: bytes  # empty for a certificate that the system's authorities vouch for
+    chain: bytes
+    names_the_service: bool
+
+
+def token_secret(cluster: LakestreamCluster, observed: Observed) -> Body:
+    key = part(cluster, "token")
+    token = values_of(owned(observed, key, cluster)).get("token")
+    return secret(cluster, key, {"token": token or _generated()})
+
+
+def tls_key(cluster: LakestreamCluster) -> Key | None:
+    """The Secret that the brokers serve their certificate from."""
+    if (tls := cluster.spec.security.tls) is None:
+        return None
+    issued = part(cluster, "certificate")
+    return issued._replace(name=tls.secret_name) if tls.secret_name else issued
+
+
+def tls_secrets(cluster: LakestreamCluster, observed: Observed, now: datetime) -> list[Body]:
+    """The authority and the certificate, where the operator issues them."""
+    if (tls := cluster.spec.security.tls) is None or tls.secret_name:
+        return []
+    ca_key, key = part(cluster, "authority"), part(cluster, "certificate")
+    signer = certificates.authority(
+        values_of(owned(observed, ca_key, cluster)), cluster.metadata.name, now
+    )
+    issued = certificates.server_certificate(
+        values_of(owned(observed, key, cluster)), signer, _hosts(cluster), now
+    )
+    return [secret(cluster, ca_key, signer), secret(cluster, key, issued)]
+
+
+def trust_of(cluster: LakestreamCluster, observed: Observed, now: datetime) -> Trust | None:
+    if (key := tls_key(cluster)) is None:
+        return None
+    files = required_values(observed, key, _TLS_FIELD, "tls.crt", "tls.key")
+    try:
+        certificate = certificates.load_pair(files)
+        if certificate.not_valid_after_utc < now:
+            raise ValueError(f"tls.crt expired on {certificate.not_valid_after_utc:%Y-%m-%d}")
+        authority = values_of(observed[key]).get("ca.crt", b"")
+        return Trust(
+            authority and certificates.normalised(authority),
+            certificates.normalised(files["tls.crt"]),
+            certificates.covers(certificate, host_of(part(cluster, "bootstrap"))),
+        )
+    except ValueError as error:
+        raise Blocked("CertificateInvalid", f"{_TLS_FIELD}: in {key}, {error}") from None
+
+
+def catalog_secret(cluster: LakestreamCluster, catalogs: Mapping[str, Mapping[str, str]]) -> Body:
+    """The catalogs' secret connection values, which only compactors mount."""
+    files = {
+        f"{name}.json": json.dumps(dict(values), sort_keys=True).encode()
+        for name, values in catalogs.items()
+    }
+    return secret(cluster, part(cluster, "catalogs"), files, "compactor")
+
+
+def user_secret_key(user: StreamUser) -> Key:
+    return Key("Secret", user.metadata.namespace, user.secret_name)
+
+
+def user_secret(
+    user: StreamUser, cluster: LakestreamCluster, observed: Observed, trust: Trust | None
+) -> Body:
+    """Everything an application needs to log in."""
+    key = user_secret_key(user)
+    current = values_of(owned(observed, key, user))
+    if ref := user.spec.password_secret_ref:
+        source = key._replace(name=ref.name)
+        stored = required_values(observed, source, "spec.passwordSecretRef", ref.key)[ref.key]
+    else:
+        stored = current.get("password") or _generated()
+    password = stored.rstrip(b"\r\n")
+    quoted = password.replace(b"\\", b"\\\\").replace(b'"', b'\\"').replace(b"\n", b"\\n")
+    login = b'username="%s" password="%s"' % (user.username.encode(), quoted)
+    values = {
+        "username": user.username.encode(),
+        "password": password,
+        "bootstrap.servers": bootstrap_servers(cluster).encode(),
+        "sasl.jaas.config": b"org.apache.kafka.common.security.scram.ScramLoginModule required "
+        + login
+        + b";",
+    }
+    if trust and trust.authority:
+        values["ca.crt"] = trust.authority
+    return secret(user, key, values, "user")
+
+
+def _hosts(cluster: LakestreamCluster) -> list[str]:
+    hosts = []
+    for service in (part(cluster, "bootstrap"), part(cluster, "external")):
+        hosts += [service.name, f"{service.name}.{service.namespace}", host_of(service)]
+    hosts.append(f"*.{host_of(part(cluster, 'peers'))}")
+    hosts += [f"{host}.cluster.local" for host in hosts if host.endswith(".svc")]
+    # Loopback is what a client dials through `kubectl port-forward`.
+    hosts += ["localhost", "127.0.0.1", cluster.spec.external.advertised_address.rpartition(":")[0]]
+    return list(dict.fromkeys(hosts))
+
+
+def _generated() -> bytes:
+    return secrets.token_hex(24).encode()

@@ -1,0 +1,149 @@
+"""What a cluster's workloads and pods say about whether it can be used."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from lakestream_operator.plan.verdicts import Health, Verdict
+from lakestream_operator.plan.workloads import components
+from lakestream_operator.plan.workloads.objects import (
+    COMPONENT,
+    INSTANCE,
+    Body,
+    Observed,
+    bootstrap_servers,
+    http_url,
+    part,
+)
+from lakestream_operator.resources import LakestreamCluster
+
+_IMAGE_FAULTS = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
+_START_FAULTS = {"CreateContainerConfigError", "CreateContainerError", "RunContainerError"}
+
+
+def pods_verdict(
+    cluster: LakestreamCluster,
+    observed: Observed,
+    pods: Sequence[Body],
+    complaints: Mapping[tuple[str, str], str],
+) -> Verdict | None:
+    """Why the pods are not all up to date and ready, or None when they are.
+
+    `complaints` has what the containers of `unready_containers` said on /readyz.
+    """
+    wanted = components(cluster)
+    if not wanted["broker"]:
+        return Verdict(Health.STALLED, "ScaledToZero", "spec.broker.replicas is 0")
+    progress = [
+        message
+        for component, replicas in wanted.items()
+        if (message := _rollout(component, replicas, observed.get(part(cluster, component))))
+    ]
+    for pod in _staying(pods):
+        for reason, message in _faults(pod, complaints):
+            return Verdict(Health.RECONCILING, reason, message)
+    return Verdict(Health.RECONCILING, "RollingOut", "; ".join(progress)) if progress else None
+
+
+def unready_containers(pods: Sequence[Body]) -> Iterator[tuple[str, str, str, int]]:
+    """The pod, container, address and metrics port of each one that runs but is not ready."""
+    for pod in _staying(pods):
+        status = pod.get("status", {})
+        ports = {
+            container["name"]: port["containerPort"]
+            for container in pod["spec"]["containers"]
+            for port in container.get("ports", ())
+            if port.get("name", "").startswith("metrics")
+        }
+        for container in status.get("containerStatuses", ()):
+            name = container["name"]
+            waiting = "running" in container.get("state", {}) and not container["ready"]
+            if waiting and name in ports and status.get("podIP"):
+                yield pod["metadata"]["name"], name, status["podIP"], ports[name]
+
+
+def brokers_ready(cluster: LakestreamCluster, observed: Observed) -> int:
+    return int(_broker_status(cluster, observed).get("readyReplicas", 0))
+
+
+def cluster_details(
+    cluster: LakestreamCluster, observed: Observed, version: str | None
+) -> dict[str, Any]:
+    details = {
+        "bootstrapServers": bootstrap_servers(cluster),
+        "schemaRegistryUrl": cluster.spec.schema_registry.url
+        if cluster.spec.schema_registry
+        else f"{http_url(cluster)}/registry",
+        "icebergUrl": f"{http_url(cluster)}/iceberg",
+        "replicas": _broker_status(cluster, observed).get("replicas", 0),
+        "readyReplicas": brokers_ready(cluster, observed),
+        "selector": f"{INSTANCE}={cluster.metadata.name},{COMPONENT}=broker",
+    }
+    return details | ({"version": version} if version else {})
+
+
+def _broker_status(cluster: LakestreamCluster, observed: Observed) -> Body:
+    status: Body = observed.get(part(cluster, "broker"), {}).get("status", {})
+    return status
+
+
+def _staying(pods: Sequence[Body]) -> list[Body]:
+    """An evicted pod lingers as Failed, although another has taken its place."""
+    staying = [
+        pod
+        for pod in pods
+        if "deletionTimestamp" not in pod["metadata"]
+        and pod.get("status", {}).get("phase") not in ("Failed", "Succeeded")
+    ]
+    return sorted(staying, key=lambda pod: pod["metadata"]["name"])
+
+
+def _rollout(component: str, wanted: int, workload: Body | None) -> str | None:
+    status = (workload or {}).get("status", {})
+    for condition in status.get("conditions", ()):
+        if (condition["type"], condition["status"]) == ("ReplicaFailure", "True"):
+            return f"{component} pods cannot be created: {condition.get('message')}"
+    if not workload or status.get("observedGeneration", 0) < workload["metadata"]["generation"]:
+        return f"{component} pods are about to be updated"
+    existing, updated, ready = (
+        status.get(name, 0) for name in ("replicas", "updatedReplicas", "readyReplicas")
+    )
+    if wanted and not existing:
+        return (
+            f"no {component} pod exists yet; if that lasts, see kubectl describe "
+            f"{workload['kind'].lower()} {workload['metadata']['name']}"
+        )
+    if existing == updated == ready == wanted:
+        return None
+    return f"{component} pods: {wanted} wanted, {updated} up to date, {ready} of {existing} ready"
+
+
+def _faults(pod: Body, complaints: Mapping[tuple[str, str], str]) -> Iterator[tuple[str, str]]:
+    name, status = pod["metadata"]["name"], pod.get("status", {})
+    for condition in status.get("conditions", ()):
+        if condition.get("reason") == "Unschedulable":
+            yield "Unschedulable", f"pod {name} cannot be scheduled: {condition.get('message')}"
+    for container in (
+        *status.get("initContainerStatuses", ()),
+        *status.get("containerStatuses", ()),
+    ):
+        if container["ready"]:
+            continue
+        state, who = container.get("state", {}), f"{container['name']} in pod {name}"
+        waiting = state.get("waiting", {})
+        ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
+        if waiting.get("reason") in _IMAGE_FAULTS:
+            cause = waiting.get("message") or waiting["reason"]
+            yield "ImageUnavailable", f"pod {name} cannot get image {container['image']}: {cause}"
+        elif waiting.get("reason") in _START_FAULTS:
+            yield "PodFailing", f"{who} cannot start: {waiting.get('message')}"
+        elif complaint := complaints.get((name, container["name"])):
+            yield "PodNotReady", f"{who} is not ready: {complaint}"
+        elif ended and ended["exitCode"]:
+            yield "PodFailing", f"{who} stopped: {_last_words(ended)}"
+
+
+def _last_words(ended: Body) -> str:
+    if ended.get("reason") == "OOMKilled":
+        return "it ran out of memory; raise its limit under pod.resources"
+    lines = ended.get("message", "").strip().splitlines()
+    return str(lines[-1]) if lines else f"exit code {ended['exitCode']}"

@@ -1,0 +1,355 @@
+"""The pod template of each role.
+
+A template holds only what its pods read at start: no replica count and no operator version, so
+nothing else restarts them. Secret values reach a pod by reference; the template has their digest.
+"""
+
+import hmac
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from lakestream_operator.plan.verdicts import Health
+from lakestream_operator.plan.workloads import certificates
+from lakestream_operator.plan.workloads.credentials import tls_key
+from lakestream_operator.plan.workloads.objects import (
+    EXTERNAL_PORT,
+    HTTP_PORT,
+    KAFKA_PORT,
+    MANAGED_BY,
+    MANAGER,
+    Blocked,
+    Body,
+    Observed,
+    host_of,
+    part,
+    required_values,
+    selector,
+    values_of,
+    without_empty,
+)
+from lakestream_operator.resources import Key, LakestreamCluster
+from lakestream_operator.resources.cluster import Pod
+
+ROLES = ("broker", "compactor", "gc")
+BROKER_PORTS = {"kafka": KAFKA_PORT, "external": EXTERNAL_PORT, "http": HTTP_PORT}
+ZONE_LABEL = "topology.kubernetes.io/zone"
+ZONE = "lakestream.io/zone"
+INPUTS = "lakestream.io/inputs"
+
+_USER = 65532
+_FILES = "/etc/lakestream"
+_REQUESTS = {
+    "broker": {"cpu": "100m", "memory": "256Mi"},
+    "compactor": {"cpu": "100m", "memory": "256Mi"},
+    "gc": {"cpu": "20m", "memory": "128Mi"},
+}
+_EMBEDDED_METRICS = {"metrics": 9090, "metrics-compact": 9091, "metrics-gc": 9093}
+_OF_A_CONTAINER = ("resources", "env", "volumes", "volume_mounts")
+_RESTRICTED = {
+    "allowPrivilegeEscalation": False,
+    "readOnlyRootFilesystem": True,
+    "capabilities": {"drop": ["ALL"]},
+}
+# A pod cannot read its node's labels, so the operator copies the zone onto it. The wait is
+# bounded: with the operator down, a broker starts without a zone.
+_AWAIT_ZONE = (
+    f"for _ in $(seq 50); do grep -q '^{ZONE}=' /pod/annotations && break; sleep 0.2; done"
+)
+
+
+class Input(NamedTuple):
+    """A Secret or ConfigMap that a process reads once, at its start."""
+
+    field: str
+    key: Key
+    names: tuple[str, ...] = ()  # none: all of its values
+    optional: bool = False
+
+
+def metrics_ports(cluster: LakestreamCluster) -> dict[str, int]:
+    return _EMBEDDED_METRICS if cluster.is_embedded else {"metrics": 9090}
+
+
+def roles_in(cluster: LakestreamCluster, component: str) -> tuple[str, ...]:
+    return ROLES if cluster.is_embedded else (component,)
+
+
+def inputs_of(cluster: LakestreamCluster, role: str) -> Iterator[Input]:
+    spec = cluster.spec
+
+    def named(name: str, kind: str = "Secret") -> Key:
+        return Key(kind, cluster.metadata.namespace, name)
+
+    if spec.metadata_store:
+        url = spec.metadata_store.url_secret_ref
+        yield Input("spec.metadataStore.urlSecretRef", named(url.name), (url.key,))
+    if spec.object_store and (ref := spec.object_store.credentials_secret_ref):
+        yield Input("spec.objectStore.credentialsSecretRef", named(ref.name))
+    if role != "gc" and spec.schema_registry and spec.schema_registry.credentials_secret_ref:
+        login = named(spec.schema_registry.credentials_secret_ref.name)
+        yield Input("spec.schemaRegistry.credentialsSecretRef", login, ("username", "password"))
+    if role == "broker":
+        yield Input("the admin token", part(cluster, "token"), ("token",))
+    yield from _trusted_cas(cluster)
+    for index, variable in enumerate(_settings(cluster, role).env):
+        for source, kind in (("secretKeyRef", "Secret"), ("configMapKeyRef", "ConfigMap")):
+            match variable.get("valueFrom"):
+                case dict() as origin if isinstance(chosen := origin.get(source), dict):
+                    key, name = named(str(chosen.get("name")), kind), str(chosen.get("key"))
+                    yield Input(f"spec.{role}.pod.env[{index}]", key, (name,), optional=True)
+
+
+def live_files(cluster: LakestreamCluster, component: str) -> list[Key]:
+    """The mounted Secrets that a pod reads again while it runs."""
+    roles, certificate = roles_in(cluster, component), tls_key(cluster)
+    files = [certificate] if certificate and "broker" in roles else []
+    return files + ([part(cluster, "catalogs")] if "compactor" in roles else [])
+
+
+def pod_template(
+    cluster: LakestreamCluster, component: str, image: str, observed: Observed
+) -> Body:
+    _refuse_settings_without_a_pod(cluster)
+    roles, settings = roles_in(cluster, component), _settings(cluster, component)
+    spread = {
+        "maxSkew": 1,
+        "whenUnsatisfiable": "ScheduleAnyway",
+        "labelSelector": {"matchLabels": selector(cluster, component)},
+    }
+    by_default = [spread | {"topologyKey": key} for key in (ZONE_LABEL, "kubernetes.io/hostname")]
+    spec = {
+        "serviceAccountName": cluster.spec.service_account.name or part(cluster, "account").name,
+        "automountServiceAccountToken": False,
+        # A Service's variables would collide with LAKESTREAM_*.
+        "enableServiceLinks": False,
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": _USER,
+            "runAsGroup": _USER,
+            "fsGroup": _USER,
+            "fsGroupChangePolicy": "OnRootMismatch",
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "imagePullSecrets": [{"name": ref.name} for ref in cluster.spec.image_pull_secrets],
+        "initContainers": [_zone_container(image)] if _has_zone(cluster, component) else [],
+        "containers": [_container(cluster, role, image) for role in roles],
+        "volumes": _by("name", [v for role in roles for v in _volumes(cluster, role)]),
+        "nodeSelector": dict(settings.node_selector),
+        "tolerations": list(settings.tolerations),
+        "affinity": settings.affinity,
+        "topologySpreadConstraints": list(settings.topology_spread_constraints) or by_default,
+        "priorityClassName": settings.priority_class_name,
+    }
+    inputs = [each for role in roles for each in inputs_of(cluster, role)]
+    metadata = {
+        "labels": settings.labels | selector(cluster, component) | {MANAGED_BY: MANAGER},
+        "annotations": {"kubectl.kubernetes.io/default-container": component}
+        | settings.annotations
+        | {INPUTS: _digest(cluster, inputs, observed)},
+    }
+    return {"metadata": metadata, "spec": without_empty(spec)}
+
+
+def _settings(cluster: LakestreamCluster, role: str) -> Pod:
+    settings: Pod = getattr(cluster.spec, role).pod
+    return settings
+
+
+def _has_zone(cluster: LakestreamCluster, role: str) -> bool:
+    return role == "broker" and not cluster.is_embedded
+
+
+def _refuse_settings_without_a_pod(cluster: LakestreamCluster) -> None:
+    for role in ("compactor", "gc") if cluster.is_embedded else ():
+        for name, field in Pod.model_fields.items():
+            if name not in _OF_A_CONTAINER and getattr(_settings(cluster, role), name):
+                raise Blocked(
+                    "InvalidSpec",
+                    f"spec.{role}.pod.{field.alias}: an embedded cluster is one pod; "
+                    "set it under spec.broker.pod",
+                    Health.STALLED,
+                )
+
+
+def _trusted_cas(cluster: LakestreamCluster) -> Iterator[Input]:
+    for index, ca in enumerate(cluster.spec.trusted_cas):
+        for kind, ref in (("Secret", ca.secret_key_ref), ("ConfigMap", ca.config_map_key_ref)):
+            if ref:
+                key = Key(kind, cluster.metadata.namespace, ref.name)
+                yield Input(f"spec.trustedCAs[{index}]", key, (ref.key,))
+
+
+def _digest(cluster: LakestreamCluster, inputs: list[Input], observed: Observed) -> str:
+    """Keyed by each Secret's uid, so that a reader of pods cannot test guesses of a password."""
+    digest = b""
+    for field, key, names, optional in inputs:
+        if optional:
+            values = {name: values_of(observed.get(key)).get(name, b"") for name in names}
+        else:
+            values = required_values(observed, key, field, *names)
+        # The token is random, and has no uid until it is written.
+        salted = key in observed and key != part(cluster, "token")
+        salt = observed[key]["metadata"]["uid"].encode() if salted else b""
+        digest = hmac.digest(salt, digest + repr(sorted(values.items())).encode(), "sha256")
+    for field, key, (name,), _ in _trusted_cas(cluster):
+        try:
+            certificates.normalised(values_of(observed[key])[name])
+        except ValueError:
+            message = f"{field}: {name} in {key} holds no PEM certificate"
+            raise Blocked("CertificateInvalid", message) from None
+    return digest.hex()[:32]
+
+
+def _container(cluster: LakestreamCluster, role: str, image: str) -> Body:
+    settings, store = _settings(cluster, role), cluster.spec.object_store
+    named = list(metrics_ports(cluster).items())
+    metrics, metrics_port = named[ROLES.index(role) if cluster.is_embedded else 0]
+    ports = (BROKER_PORTS if role == "broker" else {}) | {metrics: metrics_port}
+    variables = [
+        {"name": name, **({"valueFrom": value} if isinstance(value, dict) else {"value": value})}
+        for name, value in without_empty(_environment(cluster, role, metrics_port)).items()
+    ]
+    credentials = store and store.credentials_secret_ref
+
+    def probe(path: str, period: int, failures: int) -> Body:
+        return {
+            "httpGet": {"path": path, "port": metrics},
+            "periodSeconds": period,
+            "timeoutSeconds": 5,
+            "failureThreshold": failures,
+        }
+
+    container = {
+        "name": role,
+        "image": image,
+        "args": [role],
+        "env": _by("name", [*variables, *settings.env]),
+        "envFrom": [{"secretRef": {"name": credentials.name}}] if credentials else [],
+        "ports": [{"name": n, "containerPort": p, "protocol": "TCP"} for n, p in ports.items()],
+        "resources": settings.resources or {"requests": _REQUESTS[role]},
+        # Only readiness depends on the stores: restarting a pod does not mend an outage.
+        "startupProbe": probe("/healthz", 1, 300),
+        "livenessProbe": probe("/healthz", 10, 6),
+        "readinessProbe": probe("/readyz", 2, 5),
+        "securityContext": _RESTRICTED,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "volumeMounts": _by("mountPath", [*_mounts(cluster, role), *settings.volume_mounts]),
+    }
+    return without_empty(container)
+
+
+def _environment(cluster: LakestreamCluster, role: str, metrics_port: int) -> dict[str, Any]:
+    spec, store, registry = cluster.spec, cluster.spec.object_store, cluster.spec.schema_registry
+    own: dict[str, Any] = {
+        "HOST": "0.0.0.0",
+        "METRICS_PORT": str(metrics_port),
+        "LOG_FORMAT": "json",
+        "TRUSTED_CAS": f"{_FILES}/trusted-cas" if spec.trusted_cas else None,
+        "METADATA": "sqlite:////data/metadata.db",
+        "STORAGE": "file:///data/objects",
+    }
+    provider = {}
+    if store and spec.metadata_store:
+        url = spec.metadata_store.url_secret_ref
+        own |= {"METADATA": _from_secret(url.name, url.key), "STORAGE": store.url}
+        provider = _provider_variables(store.url, store.endpoint, store.region)
+    if registry and role != "gc":
+        own["SCHEMA_REGISTRY_URL"] = registry.url
+        if login := registry.credentials_secret_ref:
+            own["SCHEMA_REGISTRY_USERNAME"] = _from_secret(login.name, "username")
+            own["SCHEMA_REGISTRY_PASSWORD"] = _from_secret(login.name, "password")
+    if role == "broker":
+        own |= _broker_variables(cluster)
+    elif role == "compactor":
+        own |= {"INTERVAL": spec.compactor.interval, "CATALOG_SECRETS": f"{_FILES}/catalogs"}
+    else:
+        own |= {"INTERVAL": spec.gc.interval, "GRACE_PERIOD": spec.gc.grace_period}
+    return {f"LAKESTREAM_{name}": value for name, value in own.items()} | provider
+
+
+def _provider_variables(url: str, endpoint: str | None, region: str | None) -> dict[str, Any]:
+    return {"AWS_ENDPOINT_URL_S3": endpoint, "AWS_REGION": region, "AWS_DEFAULT_REGION": region}
+
+
+def _broker_variables(cluster: LakestreamCluster) -> dict[str, Any]:
+    spec, store = cluster.spec, cluster.spec.object_store
+    # Clients learn a restarted broker's address from Metadata at once, but from DNS only when a
+    # cache expires. A certificate cannot name pod addresses, though.
+    name = f"$(LAKESTREAM_ID).{host_of(part(cluster, 'peers'))}"
+    zone = _from_field(f"metadata.annotations['{ZONE}']")
+    return {
+        "ID": _from_field("metadata.name"),
+        "ZONE": zone if _has_zone(cluster, "broker") else None,
+        "ADVERTISED_HOST": name if spec.security.tls else _from_field("status.podIP"),
+        "EXTERNAL_PORT": str(EXTERNAL_PORT),
+        "EXTERNAL_ADDRESS": spec.external.advertised_address,
+        "EXTERNAL_STORAGE_ENDPOINT": store and store.external_endpoint,
+        "FLUSH_INTERVAL": spec.broker.flush_interval,
+        "FLUSH_SIZE": spec.broker.flush_size,
+        "ADMIN_TOKEN": _from_secret(part(cluster, "token").name, "token"),
+        "TLS_DIR": f"{_FILES}/tls" if spec.security.tls else None,
+        "AUTHENTICATION": spec.security.authentication,
+    }
+
+
+def _storage(cluster: LakestreamCluster, role: str) -> Iterator[tuple[str, str, Body]]:
+    """The name, mount path and source of each of a role's volumes."""
+    yield "lakestream-tmp", "/tmp", {"emptyDir": {}}
+    if cluster.is_embedded:
+        claim = {"claimName": part(cluster, "volume").name}
+        yield "lakestream-data", "/data", {"persistentVolumeClaim": claim}
+    if role == "broker" and (certificate := tls_key(cluster)):
+        yield "lakestream-tls", f"{_FILES}/tls", {"secret": {"secretName": certificate.name}}
+    if role == "compactor":
+        catalogs = {"secretName": part(cluster, "catalogs").name, "optional": True}
+        yield "lakestream-catalogs", f"{_FILES}/catalogs", {"secret": catalogs}
+    sources = [
+        {
+            "secret" if ca.key.kind == "Secret" else "configMap": {
+                "name": ca.key.name,
+                "items": [{"key": ca.names[0], "path": f"{index}.pem"}],
+            }
+        }
+        for index, ca in enumerate(_trusted_cas(cluster))
+    ]
+    if sources:
+        yield "lakestream-cas", f"{_FILES}/trusted-cas", {"projected": {"sources": sources}}
+
+
+def _mounts(cluster: LakestreamCluster, role: str) -> list[Body]:
+    return [{"name": name, "mountPath": path} for name, path, _ in _storage(cluster, role)]
+
+
+def _volumes(cluster: LakestreamCluster, role: str) -> list[Body]:
+    volumes = [{"name": name, **source} for name, _, source in _storage(cluster, role)]
+    if _has_zone(cluster, role):
+        annotations = {"path": "annotations", **_from_field("metadata.annotations")}
+        volumes.append({"name": "lakestream-pod", "downwardAPI": {"items": [annotations]}})
+    return [*volumes, *_settings(cluster, role).volumes]
+
+
+def _zone_container(image: str) -> Body:
+    return {
+        "name": "await-zone",
+        "image": image,
+        "command": ["sh", "-c", _AWAIT_ZONE],
+        "resources": {
+            "requests": {"cpu": "10m", "memory": "32Mi"},
+            "limits": {"cpu": "200m", "memory": "32Mi"},
+        },
+        "securityContext": _RESTRICTED,
+        "volumeMounts": [{"name": "lakestream-pod", "mountPath": "/pod"}],
+    }
+
+
+def _from_secret(name: str, key: str) -> Body:
+    return {"secretKeyRef": {"name": name, "key": key}}
+
+
+def _from_field(path: str) -> Body:
+    return {"fieldRef": {"apiVersion": "v1", "fieldPath": path}}
+
+
+def _by(field: str, items: list[Body]) -> list[Body]:
+    """One item for each value of `field`: a user's entry takes the place of the operator's."""
+    return list({str(item.get(field)): item for item in items}.values())
