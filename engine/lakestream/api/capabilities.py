@@ -167,7 +167,7 @@ def refused_in_policy(
     stream's own choice that leaves it without use.
     """
     able = able or BUILT_IN.get(catalog_type)
-    fields, chosen = _fields(policy), _fields(own or MaterializationPolicy())
+    fields, chosen = fields_of(policy), fields_of(own or MaterializationPolicy())
     if catalog_type == CatalogType.NONE:
         named = chosen if "catalogRef" in chosen else fields
         return [Refusal(f, "NONE makes no table") for f in named if f not in _ROUTING]
@@ -191,14 +191,14 @@ def timestamp_ms(text: str) -> int:
     return round(moment.timestamp() * 1000)
 
 
-def _fields(value: Value, prefix: str = "") -> dict[str, Any]:
+def fields_of(value: Value, prefix: str = "") -> dict[str, Any]:
     """The fields that are set, by their dotted names."""
     found: dict[str, Any] = {}
     for attribute in value.__struct_fields__:
         name = prefix + re.sub("_(.)", lambda letter: letter[1].upper(), attribute)
         inner = getattr(value, attribute)
         if isinstance(inner, Value) and name not in _ROUTING:
-            found |= _fields(inner, f"{name}.")
+            found |= fields_of(inner, f"{name}.")
         elif inner is not None and inner != {}:
             found[name] = inner
     return found
