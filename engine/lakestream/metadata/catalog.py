@@ -1,0 +1,70 @@
+"""The catalog's entries. Edits take turns on the cluster row, and each raises its version."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import msgspec
+import sqlalchemy as sa
+
+from lakestream.api.catalog import ENTRY_TYPES, Catalog, Changes, Draft
+from lakestream.api.logs import LogState
+from lakestream.metadata import dialect, logs
+from lakestream.metadata.tables import catalog_entries as entries
+from lakestream.metadata.tables import cluster
+
+_T = TypeVar("_T")
+
+
+def refreshed(connection: sa.Connection, known: Catalog) -> Catalog:
+    versions = sa.select(cluster.c.catalog_version, cluster.c.catalog_removal_version)
+    version, removal_version = connection.execute(versions).one()
+    if version == known.version:
+        return known
+    # One statement, so that the entries and the version are of one moment.
+    changed = entries.c.version > known.version
+    removals = cluster.c.catalog_removal_version > known.version
+    rows = connection.execute(
+        versions.add_columns(entries.c.kind, entries.c.key, sa.case((changed, entries.c.body)))
+        .select_from(cluster)
+        .outerjoin(entries, changed | removals)
+    ).all()
+    version, removal_version = rows[0][:2]
+    changes: Changes = {}
+    if removal_version > known.version:
+        present = {(kind, key) for _, _, kind, key, _ in rows}
+        held = ((kind, key) for kind in ENTRY_TYPES for key in getattr(known, kind))
+        changes = dict.fromkeys(entry for entry in held if entry not in present)
+    for _, _, kind, key, body in rows:
+        if body is not None and kind in ENTRY_TYPES:
+            changes[kind, key] = msgspec.json.decode(body, type=ENTRY_TYPES[kind])
+    return known.after(changes, version)
+
+
+def edit(
+    connection: sa.Connection, known: Catalog, change: Callable[[Draft], _T]
+) -> tuple[Catalog, _T]:
+    locked = sa.select(cluster.c.next_log_id).with_for_update()
+    next_log_id = connection.execute(locked).scalar_one()
+    base = refreshed(connection, known)
+    draft = Draft(base, next_log_id)
+    result = change(draft)
+    if not draft.changes:
+        return base, result
+    counters = {"catalog_version": draft.version, "next_log_id": draft.next_log_id}
+    written = [
+        (kind, key, draft.version, msgspec.json.encode(value).decode())
+        for (kind, key), value in draft.changes.items()
+        if value is not None
+    ]
+    dialect.put_rows(connection, entries, ("kind", "key", "version", "body"), written, replace=True)
+    removed = [entry for entry, value in draft.changes.items() if value is None]
+    for kind in {kind for kind, _ in removed}:
+        keys = dialect.among(connection, entries.c.key, [k for of, k in removed if of == kind])
+        connection.execute(entries.delete().where(entries.c.kind == kind, keys))
+        counters["catalog_removal_version"] = draft.version
+    connection.execute(cluster.update().values(counters))
+    logs.create(connection, draft.new_logs)
+    logs.lock(connection, [*draft.retired_logs, *draft.purged_logs])
+    logs.close(connection, draft.retired_logs, LogState.RETIRED)
+    logs.close(connection, draft.purged_logs, LogState.PURGED)
+    return base.after(draft.changes, draft.version), result

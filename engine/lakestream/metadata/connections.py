@@ -1,0 +1,101 @@
+"""Connections to PostgreSQL and SQLite, set up so that a commit is durable."""
+
+import fcntl
+import os
+import sqlite3
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+
+from lakestream.api.errors import InvalidArgument, StoreUnavailable
+
+POOL_SIZE = 8
+_LIBPQ_DEFAULTS = {
+    "application_name": "lakestream",
+    "connect_timeout": "5",
+    "keepalives_idle": "10",
+    "keepalives_interval": "3",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "15000",
+}
+
+
+def pool_for(url: str) -> sa.Engine:
+    if url.startswith("sqlite:///") and url not in ("sqlite:///", "sqlite:///:memory:"):
+        return _sqlite(Path(url.removeprefix("sqlite:///")))
+    if url.startswith(("postgresql://", "postgres://")):
+        return _postgresql(url)
+    raise InvalidArgument("the metadata URL must be sqlite:///FILE or postgresql://HOST/DATABASE")
+
+
+def libpq_settings(url: str) -> dict[str, Any]:
+    """libpq reads the URL itself, so `sslmode` and the rest mean what they mean to it."""
+    from psycopg import ProgrammingError, conninfo
+
+    try:
+        settings: dict[str, Any] = _LIBPQ_DEFAULTS | conninfo.conninfo_to_dict(url.strip())
+    except ProgrammingError:
+        # libpq's message quotes the URL, password and all.
+        raise InvalidArgument(
+            "libpq cannot read the metadata URL; percent-encode any special character in it"
+        ) from None
+    verifies = settings.get("sslmode", os.environ.get("PGSSLMODE", "")).startswith("verify")
+    if verifies and "PGSSLROOTCERT" not in os.environ and "SSL_CERT_FILE" in os.environ:
+        settings.setdefault("sslrootcert", os.environ["SSL_CERT_FILE"])
+    return settings
+
+
+def _postgresql(url: str) -> sa.Engine:
+    import psycopg
+
+    settings = libpq_settings(url)
+    return sa.create_engine(
+        "postgresql+psycopg://",
+        # No prepared statements: PgBouncer may hand each transaction to another backend.
+        creator=lambda: psycopg.connect(prepare_threshold=None, **settings),
+        pool_size=POOL_SIZE,
+        max_overflow=-1,
+        pool_use_lifo=True,
+        hide_parameters=True,
+        isolation_level="READ COMMITTED",
+    )
+
+
+def _sqlite(path: Path) -> sa.Engine:
+    def connect() -> sqlite3.Connection:
+        # The store begins each transaction itself.
+        connection = sqlite3.connect(path, 20, isolation_level=None, check_same_thread=False)
+        connection.execute("PRAGMA synchronous = FULL")
+        connection.execute("PRAGMA journal_size_limit = 67108864")
+        return connection
+
+    try:
+        _create_in_wal_mode(path)
+    except (OSError, sqlite3.Error) as error:
+        raise StoreUnavailable(f"cannot create the database {path}: {error}") from error
+    return sa.create_engine(
+        "sqlite://",
+        creator=connect,
+        poolclass=sa.QueuePool,
+        pool_size=POOL_SIZE,
+        max_overflow=-1,
+        pool_use_lifo=True,
+        hide_parameters=True,
+    )
+
+
+def _create_in_wal_mode(path: Path) -> None:
+    """Changing the journal mode does not wait for a lock, so processes take turns by another."""
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        connection = sqlite3.connect(path, 20)
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+        finally:
+            connection.close()
+    finally:
+        os.close(folder)

@@ -1,0 +1,161 @@
+"""The index: where each offset range of a log is stored."""
+
+import struct
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from lakestream.api.logs import Extent, IndexEntry, RowGroup, Tier, Want
+from lakestream.api.units import INT64_MAX
+from lakestream.metadata import dialect
+from lakestream.metadata.tables import log_index as index
+
+_EXTENT = struct.Struct(">qI")
+_ROW_GROUP = struct.Struct(">qIqqqqqII")
+_COLUMNS = (
+    *("log_id", "start_offset", "end_offset", "tier", "records", "size", "max_timestamp"),
+    *("first_append_time", "append_time", "log_append_time", "object_key", "extents", "checksum"),
+    *("row_groups", "inline"),
+)
+_ENTRIES = sa.select(*(index.c[name] for name in _COLUMNS))
+_WITHOUT_INLINE = sa.select(*(index.c[name] for name in _COLUMNS[:-1]), sa.null())
+
+# The entries from an offset on, up to the one that fills the byte budget. The first may be mostly
+# behind the offset, so it does not count.
+_FOLLOWING = """
+SELECT {columns} FROM (
+    SELECT *, sum(size) OVER run - size - first_value(size) OVER run AS ahead FROM (
+        SELECT * FROM log_index WHERE log_id = {log} AND end_offset > {offset}
+        ORDER BY end_offset LIMIT 256
+    ) AS near WINDOW run AS (ORDER BY end_offset)
+) AS counted WHERE ahead < {budget} ORDER BY end_offset
+"""
+_NAMES = ", ".join(_COLUMNS)
+_FOLLOWING_ONE = _FOLLOWING.format(columns=_NAMES, log="?", offset="?", budget="?")
+_FOLLOWING_EACH = _FOLLOWING.format(columns=_NAMES, log="w.log", offset="w.at", budget="w.budget")
+_FOLLOWING_MANY = f"""
+SELECT w.place, entry.*
+FROM unnest(%b::bigint[], %b::bigint[], %b::bigint[]) WITH ORDINALITY AS w(log, at, budget, place),
+LATERAL ({_FOLLOWING_EACH}) AS entry ORDER BY w.place, entry.end_offset
+"""
+
+
+def following(connection: sa.Connection, wants: Sequence[Want]) -> list[list[IndexEntry]]:
+    if not dialect.is_postgresql(connection):
+        return [
+            [_entry(row) for row in connection.exec_driver_sql(_FOLLOWING_ONE, tuple(want))]
+            for want in wants
+        ]
+    found: list[list[IndexEntry]] = [[] for _ in wants]
+    if wants:
+        arrays = tuple(map(list, zip(*wants, strict=True)))
+        for place, *row in connection.exec_driver_sql(_FOLLOWING_MANY, arrays):
+            found[place - 1].append(_entry(row))
+    return found
+
+
+def between(
+    connection: sa.Connection,
+    log_id: int,
+    start: int = 0,
+    end: int = INT64_MAX,
+    limit: int | None = None,
+    *,
+    inline: bool = False,
+) -> list[IndexEntry]:
+    """The entries that overlap the range; their inline bytes only when asked for."""
+    query = (_ENTRIES if inline else _WITHOUT_INLINE).where(
+        index.c.log_id == log_id, index.c.end_offset > start, index.c.start_offset < end
+    )
+    return _entries(connection, query.order_by(index.c.end_offset).limit(limit))
+
+
+def last(connection: sa.Connection, log_id: int, below: int = INT64_MAX) -> IndexEntry | None:
+    query = _WITHOUT_INLINE.where(index.c.log_id == log_id, index.c.start_offset < below)
+    return next(
+        iter(_entries(connection, query.order_by(index.c.end_offset.desc()).limit(1))), None
+    )
+
+
+def reaching_time(
+    connection: sa.Connection, log_id: int, start: int, timestamp: int
+) -> IndexEntry | None:
+    """The first entry after `start` that holds a record at or after the timestamp."""
+    query = _ENTRIES.where(
+        index.c.log_id == log_id, index.c.end_offset > start, index.c.max_timestamp >= timestamp
+    )
+    return next(iter(_entries(connection, query.order_by(index.c.end_offset).limit(1))), None)
+
+
+def newest(connection: sa.Connection, log_id: int, start: int) -> list[IndexEntry]:
+    """The two entries with the highest timestamps: one may owe its own to a trimmed record."""
+    query = _ENTRIES.where(index.c.log_id == log_id, index.c.end_offset > start)
+    order = (index.c.max_timestamp.desc(), index.c.end_offset)
+    return _entries(connection, query.order_by(*order).limit(2))
+
+
+def sizes(connection: sa.Connection, log_ids: Collection[int]) -> dict[int, int]:
+    query = sa.select(index.c.log_id, sa.func.sum(index.c.size)).group_by(index.c.log_id)
+    rows = connection.execute(query.where(dialect.among(connection, index.c.log_id, log_ids)))
+    return dict.fromkeys(log_ids, 0) | {log_id: int(size) for log_id, size in rows}
+
+
+def summaries(connection: sa.Connection) -> dict[int, tuple[int, int, int]]:
+    """For each log with entries: its size, its oldest append time and its first entry's end."""
+    query = sa.select(
+        index.c.log_id,
+        sa.func.sum(index.c.size),
+        sa.func.min(index.c.first_append_time),
+        sa.func.min(index.c.end_offset),
+    )
+    rows = connection.execute(query.group_by(index.c.log_id))
+    return {log_id: (int(size), oldest, first_end) for log_id, size, oldest, first_end in rows}
+
+
+def add(connection: sa.Connection, entries: Iterable[IndexEntry]) -> None:
+    rows = [
+        (
+            *entry[:3],
+            int(entry.tier),
+            *entry[4:11],
+            b"".join(_EXTENT.pack(*extent) for extent in entry.extents),
+            entry.checksum,
+            b"".join(_ROW_GROUP.pack(*group) for group in entry.groups),
+            entry.inline,
+        )
+        for entry in entries
+    ]
+    dialect.put_rows(connection, index, _COLUMNS, rows)
+
+
+def remove(connection: sa.Connection, log_id: int, start: int, end: int) -> tuple[int, int]:
+    """Removes the entries that end in (start, end]; gives their uncompacted and inline bytes."""
+    inside = (index.c.log_id == log_id, index.c.end_offset > start, index.c.end_offset <= end)
+    rows = connection.execute(
+        index.delete().where(*inside).returning(index.c.tier, index.c.size)
+    ).all()
+    return (
+        sum(size for tier, size in rows if tier != Tier.PARQUET),
+        sum(size for tier, size in rows if tier == Tier.INLINE),
+    )
+
+
+def _entries(connection: sa.Connection, query: sa.Select[Any]) -> list[IndexEntry]:
+    return [_entry(row) for row in connection.execute(query)]
+
+
+def _entry(row: Sequence[Any]) -> IndexEntry:
+    return IndexEntry._make(
+        (
+            *row[:3],
+            Tier(row[3]),
+            *row[4:9],
+            bool(row[9]),
+            row[10],
+            tuple(map(Extent._make, _EXTENT.iter_unpack(row[11]))),
+            row[12],
+            tuple(map(RowGroup._make, _ROW_GROUP.iter_unpack(row[13]))),
+            row[14],
+        )
+    )

@@ -1,0 +1,210 @@
+"""Runs plain synchronous functions of a connection as transactions, off the event loop.
+
+Every call ends: the server bounds statements and idle transactions, so a frozen process cannot hold
+its locks, and a connection that stays silent is cut. Every write first checks that the database is
+still the one this process has been using, and has not gone back in time.
+"""
+
+import asyncio
+import contextlib
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import sqlalchemy as sa
+from prometheus_client import Counter, Histogram
+
+from lakestream.api.errors import Closed, MustStop, StoresNotPaired, StoreUnavailable
+from lakestream.metadata.cluster import Identity, check_identity
+from lakestream.metadata.connections import POOL_SIZE, pool_for
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+SECONDS = Histogram(
+    "lakestream_metadata_transaction_duration_seconds",
+    "Transactions on the metadata store.",
+    ["kind"],
+)
+ERRORS = Counter("lakestream_metadata_errors_total", "Transactions that the store failed.")
+
+# Seconds: the whole call, and the longest pause inside a transaction.
+_LIMITS = {"read": (30, 0), "write": (30, 10), "commit": (8, 4)}
+_RETRIED_STATES = ("40001", "40P01")
+_IDENTITY = "cluster_id, format, watermark FROM cluster"
+
+
+class MetadataStore:
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self.identity: Identity | None = None  # Set once the stores are paired.
+        self.failure: MustStop | None = None
+        self._pool = pool_for(url)
+        self.is_postgresql = self._pool.dialect.name == "postgresql"
+        self._threads = {
+            "read": ThreadPoolExecutor(4, "metadata-read"),
+            "write": ThreadPoolExecutor(POOL_SIZE - 4, "metadata-write"),
+            "commit": ThreadPoolExecutor(2, "metadata-commit"),
+        }
+        # SQLite has one writer, and its own wait for the lock sleeps in steps.
+        self._turn = contextlib.nullcontext() if self.is_postgresql else threading.Lock()
+        self._closed = False
+
+    async def read(
+        self, act: Callable[Concatenate[sa.Connection, _P], _T], *args: _P.args, **kw: _P.kwargs
+    ) -> _T:
+        """On PostgreSQL each statement sees what was committed when it began."""
+        return await self._call("read", lambda connection: act(connection, *args, **kw))
+
+    async def write(
+        self, act: Callable[Concatenate[sa.Connection, _P], _T], *args: _P.args, **kw: _P.kwargs
+    ) -> _T:
+        """`act` runs again after a deadlock, so it must change nothing but the database."""
+        return await self._call("write", lambda connection: act(connection, *args, **kw))
+
+    async def commit(
+        self, act: Callable[Concatenate[sa.Connection, _P], _T], *args: _P.args, **kw: _P.kwargs
+    ) -> _T:
+        """A write that producers wait for: it has threads of its own and tighter limits."""
+        return await self._call("commit", lambda connection: act(connection, *args, **kw))
+
+    async def close(self) -> None:
+        self._closed = True
+
+        def release() -> None:
+            for threads in self._threads.values():
+                threads.shutdown()
+            self._pool.dispose()
+
+        await asyncio.to_thread(release)
+
+    async def _call(self, kind: str, act: Callable[[sa.Connection], _T]) -> _T:
+        if self._closed:
+            raise Closed("the engine is closed")
+        if self.failure:
+            raise self.failure
+        loop, line, started = asyncio.get_running_loop(), _Line(), time.perf_counter()
+        timer = loop.call_later(_LIMITS[kind][0], line.cut)
+
+        def finish(running: "asyncio.Future[_T]") -> None:
+            timer.cancel()
+            if not running.cancelled():
+                running.exception()
+
+        running = loop.run_in_executor(self._threads[kind], self._run, kind, act, line)
+        running.add_done_callback(finish)
+        try:
+            # The timer outlives a cancelled caller, so the thread always comes free.
+            return await asyncio.shield(running)
+        except StoreUnavailable:
+            ERRORS.inc()
+            raise
+        except MustStop as failure:
+            if self.identity:
+                self.failure = failure
+            raise
+        finally:
+            SECONDS.labels(kind).observe(time.perf_counter() - started)
+
+    def _run(self, kind: str, act: Callable[[sa.Connection], _T], line: "_Line") -> _T:
+        attempts = 0
+        while True:
+            attempts += 1
+            committing = False
+            try:
+                line.check()
+                turn = contextlib.nullcontext() if kind == "read" else self._turn
+                with turn, self._pool.connect() as connection, line.using(connection):
+                    self._begin(connection, kind)
+                    result = act(connection)
+                    committing = kind != "read"
+                    connection.commit()
+                    return result
+            except sa.exc.DBAPIError as error:
+                # A connection that died in the pool fails before anything is committed.
+                stale = error.connection_invalidated and not committing
+                if attempts < 3 and (stale or _state(error) in _RETRIED_STATES):
+                    continue
+                translated = self._translated(error, line)
+                if translated is None:
+                    raise
+                raise translated from None
+
+    def _begin(self, connection: sa.Connection, kind: str) -> None:
+        expected = self.identity
+        if kind == "read":
+            if not self.is_postgresql:
+                connection.exec_driver_sql("BEGIN")
+            return
+        selected = []
+        if self.is_postgresql:
+            whole, pause = _LIMITS[kind]
+            selected = [
+                f"set_config('statement_timeout', '{whole}s', true)",
+                f"set_config('idle_in_transaction_session_timeout', '{pause}s', true)",
+                # `off` would acknowledge before the disk has the commit; stronger settings stay.
+                "set_config('synchronous_commit', "
+                "replace(current_setting('synchronous_commit'), 'off', 'on'), true)",
+            ]
+        else:
+            connection.exec_driver_sql("BEGIN IMMEDIATE")
+        if expected:
+            row = connection.exec_driver_sql(f"SELECT {', '.join([*selected, _IDENTITY])}").first()
+            check_identity(Identity(*row[-3:]) if row else None, expected)
+        elif selected:
+            connection.exec_driver_sql(f"SELECT {', '.join(selected)}")
+
+    def _translated(self, error: sa.exc.DBAPIError, line: "_Line") -> Exception | None:
+        cause = " ".join(str(error.orig).split())[:400]
+        if self.identity and (_state(error) == "42P01" or cause.startswith("no such table")):
+            return StoresNotPaired(f"the database has lost its tables ({cause}); restore it")
+        if line.is_cut:
+            cause = "no answer in time"
+        mistakes = (sa.exc.IntegrityError, sa.exc.DataError, sa.exc.ProgrammingError)
+        if isinstance(error, mistakes) and _state(error) != "42501":
+            return None
+        return StoreUnavailable(f"the metadata store failed: {cause}")
+
+
+def _state(error: sa.exc.DBAPIError) -> str | None:
+    return getattr(error.orig, "sqlstate", None)
+
+
+class _Line:
+    """Lets the event loop cut the connection that a thread is blocked on."""
+
+    def __init__(self) -> None:
+        self.is_cut = False
+        self._lock = threading.Lock()
+        self._driver: Any = None
+
+    def check(self) -> None:
+        if self.is_cut:
+            raise StoreUnavailable("the metadata store failed: no answer in time")
+
+    def using(self, connection: sa.Connection) -> "_Line":
+        self.check()
+        if connection.dialect.name == "postgresql":
+            self._driver = connection.connection.driver_connection
+        return self
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._driver = None
+
+    def cut(self) -> None:
+        with self._lock:
+            self.is_cut = True
+            if self._driver is not None and not self._driver.closed:
+                with (
+                    contextlib.suppress(Exception),
+                    socket.socket(fileno=os.dup(self._driver.fileno())) as line,
+                ):
+                    line.shutdown(socket.SHUT_RDWR)

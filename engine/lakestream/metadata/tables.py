@@ -1,0 +1,125 @@
+"""The tables of the catalog, the logs and their upkeep. Times are the database's, in ms."""
+
+from typing import Any
+
+import sqlalchemy as sa
+
+SCHEMA = sa.MetaData()
+
+
+def _key(name: str, kind: Any = sa.BigInteger) -> sa.Column[Any]:
+    return sa.Column(name, kind, primary_key=True, autoincrement=False)
+
+
+def _number(name: str) -> sa.Column[int]:
+    return sa.Column(name, sa.BigInteger, nullable=False, server_default="0")
+
+
+def _required(name: str, kind: Any = sa.Text) -> sa.Column[Any]:
+    return sa.Column(name, kind, nullable=False)
+
+
+cluster = sa.Table(
+    "cluster",
+    SCHEMA,
+    _key("id"),
+    _required("cluster_id"),
+    _number("format"),
+    _number("watermark"),
+    _number("catalog_version"),
+    _number("catalog_removal_version"),
+    _number("next_log_id"),
+    _number("next_producer_id"),
+)
+
+catalog_entries = sa.Table(
+    "catalog_entries",
+    SCHEMA,
+    _key("kind", sa.Text),
+    _key("key", sa.Text),
+    _number("version"),
+    _required("body"),
+    sa.Index("catalog_entries_version", "version"),
+)
+
+# Only the primary key is indexed: every commit updates these rows.
+logs = sa.Table(
+    "logs",
+    SCHEMA,
+    _key("id"),
+    _number("state"),
+    _number("start_offset"),
+    _number("end_offset"),
+    _number("compacted_offset"),
+    _number("materialized_offset"),
+    _number("merged_offset"),
+    _number("cleaned_offset"),
+    _number("tombstone_offset"),
+    _number("tombstone_time"),
+    _number("append_time"),
+    _number("appended_bytes"),
+    _number("waiting_bytes"),
+    _number("waiting_since"),
+    _number("inline_bytes"),
+)
+
+log_index = sa.Table(
+    "log_index",
+    SCHEMA,
+    _key("log_id"),
+    _key("end_offset"),
+    _number("start_offset"),
+    _number("tier"),
+    _number("records"),
+    _number("size"),
+    _number("max_timestamp"),
+    _number("first_append_time"),
+    _number("append_time"),
+    _required("log_append_time", sa.Boolean),
+    sa.Column("object_key", sa.Text),
+    _required("extents", sa.LargeBinary),
+    _number("checksum"),
+    _required("row_groups", sa.LargeBinary),
+    sa.Column("inline", sa.LargeBinary),
+    sa.Index("log_index_object", "object_key"),
+)
+
+objects = sa.Table(
+    "objects",
+    SCHEMA,
+    _key("key", sa.Text),
+    _number("state"),
+    _number("since"),
+)
+
+writers = sa.Table(
+    "writers",
+    SCHEMA,
+    _key("id", sa.Text),
+    _number("sequence"),
+    _number("commit_time"),
+    _required("outcomes", sa.LargeBinary),
+)
+
+producers = sa.Table(
+    "producers",
+    SCHEMA,
+    _key("log_id"),
+    _key("producer_id"),
+    _number("epoch"),
+    _number("append_time"),
+    _required("batches", sa.LargeBinary),
+)
+
+leases = sa.Table("leases", SCHEMA, _key("name", sa.Text), _required("token"), _number("expires"))
+
+members = sa.Table("members", SCHEMA, _key("id", sa.Text), _number("expires"), _required("body"))
+
+cursors = sa.Table(
+    "cursors",
+    SCHEMA,
+    _key("log_id"),
+    _key("name", sa.Text),
+    _number("mark_delete"),
+    _required("state"),
+)

@@ -1,0 +1,102 @@
+"""Objects as files. A file is synced, renamed into place, and its folder synced."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import shutil
+import uuid
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, TypeVar
+
+from lakestream.api.errors import MissingObject, StoreUnavailable
+from lakestream.objects.calls import measured
+from lakestream.objects.store import Bytes, Listed, checked_key
+
+_T = TypeVar("_T")
+_PAGE = 1000
+
+
+class FolderStore:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    async def put(self, key: str, data: Bytes) -> None:
+        await self._call("put", key, lambda path: write_durably(path, lambda out: out.write(data)))
+
+    async def put_file(self, key: str, file: IO[bytes]) -> None:
+        file.seek(0)
+        await self._call(
+            "put", key, lambda path: write_durably(path, lambda out: shutil.copyfileobj(file, out))
+        )
+
+    async def get(self, key: str) -> memoryview:
+        return memoryview(await self._call("get", key, Path.read_bytes))
+
+    async def get_range(self, key: str, position: int, length: int) -> memoryview:
+        def read(path: Path) -> bytes:
+            with path.open("rb") as file:
+                file.seek(position)
+                return file.read(length)
+
+        return memoryview(await self._call("get", key, read))
+
+    async def size(self, key: str) -> int:
+        return (await self._call("head", key, Path.stat)).st_size
+
+    async def list(self, folder: str) -> AsyncIterator[Sequence[Listed]]:
+        files = self._walk(self.root / checked_key(folder))
+        while page := await self._call("list", folder, lambda _: [*itertools.islice(files, _PAGE)]):
+            yield page
+
+    async def delete(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            await self._call("delete", key, lambda path: path.unlink(missing_ok=True))
+
+    def _walk(self, top: Path) -> Iterator[Listed]:
+        for folder, _, names in os.walk(top):
+            for name in names:
+                path = Path(folder, name)
+                with contextlib.suppress(FileNotFoundError):
+                    yield Listed(path.relative_to(self.root).as_posix(), path.stat().st_size)
+
+    async def _call(self, call: str, key: str, act: Callable[[Path], _T]) -> _T:
+        path = self.root / checked_key(key)
+        with measured(call):
+            try:
+                return await asyncio.to_thread(act, path)
+            except OSError as error:
+                if isinstance(error, FileNotFoundError) and call in ("get", "head"):
+                    raise MissingObject(key) from None
+                raise StoreUnavailable(f"cannot {call} {path}: {error.strerror}") from error
+
+
+def write_durably(path: Path, write: Callable[[IO[bytes]], object]) -> None:
+    _make_folder(path.parent)
+    # The name begins like the object's, so GC sweeps what a crash leaves as it would the object.
+    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        with partial.open("wb") as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    _sync(path.parent)
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync(folder.parent)
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,43 @@
+"""What the engine needs of an object store.
+
+A put is atomic, and durable once it returns. A missing object raises `MissingObject`, and any other
+failure `StoreUnavailable`.
+"""
+
+from collections.abc import AsyncIterator, Sequence
+from typing import IO, NamedTuple, Protocol
+
+from lakestream.api.errors import InvalidArgument
+
+Bytes = bytes | bytearray | memoryview
+
+
+class Listed(NamedTuple):
+    key: str
+    size: int
+
+
+class ObjectStore(Protocol):
+    async def put(self, key: str, data: Bytes) -> None: ...
+
+    async def put_file(self, key: str, file: IO[bytes]) -> None:
+        """Uploads the whole file without holding it in memory."""
+
+    async def get(self, key: str) -> memoryview: ...
+
+    async def get_range(self, key: str, position: int, length: int) -> memoryview:
+        """Gives fewer bytes where the object ends sooner."""
+
+    async def size(self, key: str) -> int: ...
+
+    def list(self, folder: str) -> AsyncIterator[Sequence[Listed]]:
+        """Pages of the objects below the folder, in no order."""
+
+    async def delete(self, keys: Sequence[str]) -> None:
+        """A key that is already gone is no error."""
+
+
+def checked_key(key: str) -> str:
+    if "\0" in key or "\\" in key or {"", ".", ".."} & set(key.split("/")):
+        raise InvalidArgument(f"{key!r} is not a key inside the storage prefix")
+    return key
