@@ -55,74 +55,130 @@ def topic_id_bytes(text: str) -> bytes:
     return base64.urlsafe_b64decode(text + "==")
 
 
+class ValueRule(NamedTuple):
+    kind: str  # Kafka's name for the type.
+    check: Callable[[str], str]  # Gives the value as it is stored, or raises ValueError.
+
+
 class TopicConfig(NamedTuple):
     default: str
-    check: Callable[[str], str]  # Gives the value as it is stored, or raises ValueError.
+    rule: ValueRule
     inert: bool = False  # It only means something with disks.
 
 
-def _integer(low: int, high: int = INT64_MAX) -> Callable[[str], str]:
+def list_items(text: str) -> list[str]:
+    return list(dict.fromkeys(filter(None, (part.strip() for part in text.split(",")))))
+
+
+def _integer(low: int, high: int = INT64_MAX) -> ValueRule:
     def check(text: str) -> str:
         if not re.fullmatch(r"[+-]?[0-9]{1,19}", text) or not low <= int(text) <= high:
             raise ValueError(f"a whole number from {low} to {high}")
         return str(int(text))
 
-    return check
+    return ValueRule("long" if high == INT64_MAX else "int", check)
 
 
-def _one_of(*choices: str) -> Callable[[str], str]:
+def _one_of(*choices: str) -> ValueRule:
     def check(text: str) -> str:
         for choice in choices:
             if choice.lower() == text.lower():
                 return choice
         raise ValueError(f"one of {', '.join(choices)}")
 
-    return check
+    return ValueRule("boolean" if choices == ("true", "false") else "string", check)
+
+
+def _matching(kind: str, pattern: str, wanted: str) -> ValueRule:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(wanted)
+        return text
+
+    return ValueRule(kind, check)
 
 
 def _ratio(text: str) -> str:
-    if not re.fullmatch(r"[0-9]*\.?[0-9]+([eE]-?[0-9]{1,2})?", text) or float(text) > 1:
+    if not re.fullmatch(r"[0-9]{0,9}\.?[0-9]{1,30}([eE]-?[0-9]{1,2})?", text) or float(text) > 1:
         raise ValueError("a number from 0 to 1")
     return text
 
 
 def _cleanup_policy(text: str) -> str:
-    parts = list(dict.fromkeys(part.strip() for part in text.split(",")))
-    if not set(parts) <= {"compact", "delete"}:
+    parts = list_items(text)
+    if not parts or not set(parts) <= {"compact", "delete"}:
         raise ValueError("delete, compact or compact,delete")
     return ",".join(parts)
 
 
+def _inert(default: object, rule: ValueRule) -> TopicConfig:
+    return TopicConfig(str(default), rule, inert=True)
+
+
+_INT32_MAX = 2**31 - 1
 _BOOLEAN = _one_of("true", "false")
+_UNLIMITED = str(INT64_MAX)
+_CODECS = _one_of("producer", "uncompressed", "gzip", "snappy", "lz4", "zstd")
+_REPLICAS = _matching("list", r"\*|[0-9:, ]{0,4096}", "* or a list of partition:broker")
 
 CONFIGS: dict[str, TopicConfig] = {
-    "cleanup.policy": TopicConfig("delete", _cleanup_policy),
+    "cleanup.policy": TopicConfig("delete", ValueRule("list", _cleanup_policy)),
     "retention.ms": TopicConfig("604800000", _integer(-1)),
     "retention.bytes": TopicConfig("-1", _integer(-1)),
     "delete.retention.ms": TopicConfig("86400000", _integer(0)),
     "min.compaction.lag.ms": TopicConfig("0", _integer(0)),
-    "max.compaction.lag.ms": TopicConfig(str(INT64_MAX), _integer(1)),
-    "min.cleanable.dirty.ratio": TopicConfig("0.5", _ratio),
+    "max.compaction.lag.ms": TopicConfig(_UNLIMITED, _integer(1)),
+    "min.cleanable.dirty.ratio": TopicConfig("0.5", ValueRule("double", _ratio)),
     "max.message.bytes": TopicConfig("1048588", _integer(0, MAX_BATCH_BYTES)),
     "message.timestamp.type": TopicConfig("CreateTime", _one_of("CreateTime", "LogAppendTime")),
+    "message.timestamp.before.max.ms": TopicConfig(_UNLIMITED, _integer(0)),
+    "message.timestamp.after.max.ms": TopicConfig(_UNLIMITED, _integer(0)),
+    "message.timestamp.difference.max.ms": TopicConfig(_UNLIMITED, _integer(0)),
     PROFILE: TopicConfig("Standard", _one_of("Standard", "LowLatency")),
-    "min.insync.replicas": TopicConfig("1", _integer(1), inert=True),
-    "segment.bytes": TopicConfig("1073741824", _integer(14), inert=True),
-    "segment.ms": TopicConfig("604800000", _integer(1), inert=True),
-    "unclean.leader.election.enable": TopicConfig("false", _BOOLEAN, inert=True),
+    "compression.type": _inert("producer", _CODECS),
+    "compression.gzip.level": _inert(-1, _integer(-1, 9)),
+    "compression.lz4.level": _inert(9, _integer(1, 17)),
+    "compression.zstd.level": _inert(3, _integer(-131072, 22)),
+    "file.delete.delay.ms": _inert(60000, _integer(0)),
+    "flush.messages": _inert(_UNLIMITED, _integer(1)),
+    "flush.ms": _inert(_UNLIMITED, _integer(0)),
+    "follower.replication.throttled.replicas": _inert("", _REPLICAS),
+    "index.interval.bytes": _inert(4096, _integer(0, _INT32_MAX)),
+    "leader.replication.throttled.replicas": _inert("", _REPLICAS),
+    "local.retention.bytes": _inert(-2, _integer(-2)),
+    "local.retention.ms": _inert(-2, _integer(-2)),
+    "message.downconversion.enable": _inert("true", _BOOLEAN),
+    "message.format.version": _inert(
+        "3.0-IV1", _matching("string", r"[0-9][0-9.]{1,12}(-IV[0-9])?", "a Kafka release")
+    ),
+    "min.insync.replicas": _inert(1, _integer(1, _INT32_MAX)),
+    "preallocate": _inert("false", _BOOLEAN),
+    "remote.log.copy.disable": _inert("false", _BOOLEAN),
+    "remote.log.delete.on.disable": _inert("false", _BOOLEAN),
+    "remote.storage.enable": _inert("false", _BOOLEAN),
+    "segment.bytes": _inert(1073741824, _integer(14, _INT32_MAX)),
+    "segment.index.bytes": _inert(10485760, _integer(4, _INT32_MAX)),
+    "segment.jitter.ms": _inert(0, _integer(0)),
+    "segment.ms": _inert(604800000, _integer(1)),
+    "unclean.leader.election.enable": _inert("false", _BOOLEAN),
 }
+
+
+def known_config(name: str) -> TopicConfig:
+    if name not in CONFIGS:
+        close = difflib.get_close_matches(name[:80], CONFIGS, n=1)
+        hint = f"; did you mean {close[0]}?" if close else ""
+        raise InvalidTopicConfig(f"unknown topic config {name[:80]!r}{hint}")
+    return CONFIGS[name]
 
 
 def checked_config(config: Mapping[str, str]) -> dict[str, str]:
     """The configs as they are stored. An unknown name or a bad value is refused by name."""
     checked = {}
     for name, value in config.items():
-        if name not in CONFIGS:
-            close = difflib.get_close_matches(name[:80], CONFIGS, n=1)
-            hint = f"; did you mean {close[0]}?" if close else ""
-            raise InvalidTopicConfig(f"unknown topic config {name[:80]!r}{hint}")
+        rule = known_config(name).rule
         try:
-            checked[name] = CONFIGS[name].check(value.strip())
+            checked[name] = rule.check(value.strip())
         except ValueError as wanted:
             raise InvalidTopicConfig(f"{name} is {value[:80]!r}; it must be {wanted}") from None
     return checked
@@ -143,6 +199,8 @@ class TopicSettings:
     max_batch_bytes: int
     log_append_time: bool
     low_latency: bool
+    max_past_ms: int  # How far a record's timestamp may lie from the broker's clock.
+    max_future_ms: int
 
     @staticmethod
     def of(config: Mapping[str, str]) -> "TopicSettings":
@@ -152,6 +210,7 @@ class TopicSettings:
 @functools.lru_cache(maxsize=4096)
 def _parsed(items: tuple[tuple[str, str], ...]) -> TopicSettings:
     config = {name: known.default for name, known in CONFIGS.items()} | dict(items)
+    either_way = int(config["message.timestamp.difference.max.ms"])
     return TopicSettings(
         delete="delete" in config["cleanup.policy"],
         compact="compact" in config["cleanup.policy"],
@@ -164,4 +223,6 @@ def _parsed(items: tuple[tuple[str, str], ...]) -> TopicSettings:
         max_batch_bytes=int(config["max.message.bytes"]),
         log_append_time=config["message.timestamp.type"] == "LogAppendTime",
         low_latency=config[PROFILE] == "LowLatency",
+        max_past_ms=min(either_way, int(config["message.timestamp.before.max.ms"])),
+        max_future_ms=min(either_way, int(config["message.timestamp.after.max.ms"])),
     )
