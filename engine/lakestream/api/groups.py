@@ -15,12 +15,16 @@ Invariants:
 import enum
 import struct
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
+from lakestream.api.values import Value
+
 MIN_SESSION_TIMEOUT_MS = 6_000
 MAX_SESSION_TIMEOUT_MS = 30 * 60_000
+MAX_GROUPS_OF_NAMESPACE = 10_000
+MAX_NAME_BYTES = 1024
 MAX_MEMBERS = 5_000
 MAX_GROUP_BYTES = 8 * 2**20  # For all subscriptions, and again for all assignments.
 MAX_PROTOCOLS = 32
@@ -61,6 +65,20 @@ class Refused(Exception):
         self.refusal = refusal
 
 
+def stranger(instance_is_held: bool) -> Refusal:
+    """Why a client is not the member that it says it is."""
+    return Refusal.FENCED_INSTANCE_ID if instance_is_held else Refusal.UNKNOWN_MEMBER_ID
+
+
+class GroupSummary(Value, frozen=True):
+    name: str
+    namespace: str
+    state: State
+    protocol_type: str
+    members: int
+    lag: int  # Offsets between its commits and the ends of those partitions.
+
+
 class Member(msgspec.Struct):
     instance_id: str | None
     client_id: str
@@ -93,24 +111,11 @@ class Group(msgspec.Struct):
     phase_started_at: int = 0
     gathering_until: int | None = None
 
-    def found(self, namespace: str) -> None:
-        if self.state is State.DEAD:
-            self.namespace, self.state = namespace, State.EMPTY
-
-    def delete(self) -> None:
-        if self.state is State.DEAD:
-            raise Refused(Refusal.GROUP_ID_NOT_FOUND)
-        if self.state is not State.EMPTY:
-            raise Refused(Refusal.NON_EMPTY_GROUP)
-        for field, value in msgspec.structs.asdict(Group()).items():
-            setattr(self, field, value)
-
     def member(self, member_id: str, instance_id: str | None) -> Member:
         member = self.members.get(member_id)
         if member is not None and instance_id in (None, member.instance_id):
             return member
-        fenced = self.holder_of(instance_id) is not None
-        raise Refused(Refusal.FENCED_INSTANCE_ID if fenced else Refusal.UNKNOWN_MEMBER_ID)
+        raise Refused(stranger(self.holder_of(instance_id) is not None))
 
     def holder_of(self, instance_id: str | None) -> str | None:
         if instance_id is None:
@@ -121,6 +126,8 @@ class Group(msgspec.Struct):
         """Reserves an id, so that a client that retries its join does not become two members."""
         self._admit(new_id, applicant, protocol_type)
         self.invited[new_id] = now + applicant.session_timeout_ms
+        if self.state is State.DEAD:
+            self.state = State.EMPTY
 
     def enter(self, new_id: str, applicant: Member, protocol_type: str, now: int) -> None:
         """Joins a client that has no id. A static one takes the place of its previous self."""
@@ -187,17 +194,30 @@ class Group(msgspec.Struct):
             return None
         raise Refused(Refusal.REBALANCE_IN_PROGRESS)
 
-    def leave(self, member_id: str, instance_id: str | None, now: int) -> None:
-        if self.invited.pop(member_id, None) is not None:
-            self._end_join_phase_if_ready(now)
-            return
-        # An administrator names a static member by its instance alone.
-        member_id = member_id or self.holder_of(instance_id) or ""
-        self.member(member_id, instance_id)
-        self._remove([member_id], now)
+    def leave(self, leavers: Sequence[tuple[str, str | None]], now: int) -> list[Refusal | None]:
+        """Takes member and instance ids. An administrator names a static member by instance."""
+        holders = {m.instance_id: i for i, m in self.members.items() if m.instance_id is not None}
+        refusals: list[Refusal | None] = []
+        before = len(self.members)
+        for named, instance_id in leavers:
+            member_id = named or holders.get(instance_id or "", "")
+            member = self.members.get(member_id)
+            if member is not None and instance_id in (None, member.instance_id):
+                holders.pop(self.members.pop(member_id).instance_id or "", None)
+            elif self.invited.pop(member_id, None) is None:
+                refusals.append(stranger(instance_id in holders))
+                continue
+            refusals.append(None)
+        if len(self.members) < before:
+            self._start_join_phase(now)
+        self._end_join_phase_if_ready(now)
+        return refusals
 
-    def advance(self, now: int, heartbeats: Mapping[str, int], resumed_at: int) -> None:
-        """Acts on every deadline that has passed. Timeouts start afresh at `resumed_at`."""
+    def advance(self, now: int, heartbeats: Mapping[str, int], resumed_at: int) -> list[str]:
+        """Acts on every deadline that has passed, and returns the members that it expelled.
+
+        Timeouts start afresh at `resumed_at`, the end of the last outage.
+        """
         self.invited = {i: lapses for i, lapses in self.invited.items() if lapses > now}
         self.phase_started_at = max(self.phase_started_at, resumed_at)
         overdue = now >= self._phase_deadline()
@@ -212,14 +232,15 @@ class Group(msgspec.Struct):
                 return overdue and member.instance_id is None
             return overdue and not member.synced
 
-        if expelled := [i for i, member in self.members.items() if gone(i, member)]:
-            late = overdue and self.state is State.PREPARING
-            self._remove(expelled, now)
-            overdue = late
+        expelled = [i for i, member in self.members.items() if gone(i, member)]
+        for member_id in expelled:
+            del self.members[member_id]
         if self.state is State.PREPARING and overdue:
             self._end_join_phase(now)
-        else:
-            self._end_join_phase_if_ready(now)
+        elif expelled:
+            self._start_join_phase(now)
+        self._end_join_phase_if_ready(now)
+        return expelled
 
     def due_at(self) -> int | None:
         """When `advance` next has work, sessions aside."""
@@ -249,7 +270,7 @@ class Group(msgspec.Struct):
             raise Refused(Refusal.INVALID_SESSION_TIMEOUT)
         others = [member for i, member in self.members.items() if i != member_id]
         if (
-            not protocol_type
+            not is_name(protocol_type)
             or len(applicant.protocols) > MAX_PROTOCOLS
             or (self.members and protocol_type != self.protocol_type)
             or not any(all(name in m.protocols for m in others) for name in applicant.protocols)
@@ -261,7 +282,7 @@ class Group(msgspec.Struct):
             raise Refused(Refusal.GROUP_MAX_SIZE_REACHED)
 
     def _add(self, member_id: str, applicant: Member, protocol_type: str, now: int) -> None:
-        if self.state is State.EMPTY or self.gathering_until is not None:
+        if not self.members or self.gathering_until is not None:
             self.gathering_until = now + GATHERING_MS
         member = self.members[member_id] = msgspec.structs.replace(applicant, heard_at=now)
         self._rebalance_with(member, protocol_type, now)
@@ -276,12 +297,6 @@ class Group(msgspec.Struct):
             assignment=previous.assignment,
         )
         return member
-
-    def _remove(self, member_ids: list[str], now: int) -> None:
-        for member_id in member_ids:
-            del self.members[member_id]
-        self._start_join_phase(now)
-        self._end_join_phase_if_ready(now)
 
     def _rebalance_with(self, member: Member, protocol_type: str, now: int) -> None:
         self.protocol_type = protocol_type
@@ -343,6 +358,11 @@ class Group(msgspec.Struct):
         shared = set(offers[0]).intersection(*offers)
         votes = Counter(next(name for name in offer if name in shared) for offer in offers)
         return votes.most_common(1)[0][0]
+
+
+def is_name(text: str) -> bool:
+    """Whether the text can be a group's, a member's or a protocol's name in any metadata store."""
+    return 0 < len(text.encode()) <= MAX_NAME_BYTES and "\0" not in text
 
 
 def _subscription(metadata: bytes) -> set[str] | None:

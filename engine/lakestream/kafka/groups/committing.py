@@ -1,0 +1,174 @@
+"""OffsetCommit, OffsetFetch and OffsetDelete."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from lakestream.api.access import Access
+from lakestream.api.catalog import Catalog
+from lakestream.api.offsets import MAX_METADATA_BYTES, RETENTION_MS, Claim, Commit, Committed
+from lakestream.api.users import Operation
+from lakestream.kafka.codec import Message, Reply
+from lakestream.kafka.errors import Code
+from lakestream.kafka.groups.checks import check_name, check_owner, outcome
+from lakestream.metadata import offsets
+
+if TYPE_CHECKING:
+    from lakestream.kafka.context import Context
+
+_NO_OFFSET = Committed(-1)
+
+# For each topic of a request and each of its partitions: the log, or why there is none.
+_Targets = list[list[int | Code]]
+
+
+def _log(
+    catalog: Catalog, access: Access, operation: Operation, topic: str, partitions: Sequence[int]
+) -> list[int | Code]:
+    stream = catalog.topics.get(topic)
+    if not access.topic(operation, topic, stream):
+        return [Code.TOPIC_AUTHORIZATION_FAILED] * len(partitions)
+    logs = stream.log_ids if stream else ()
+    return [logs[p] if 0 <= p < len(logs) else Code.UNKNOWN_TOPIC_OR_PARTITION for p in partitions]
+
+
+async def _targets(context: "Context", topics: Sequence[Message]) -> _Targets:
+    def resolve() -> _Targets:
+        catalog, access = context.engine.catalog.current, context.access
+        return [
+            _log(catalog, access, Operation.READ, t.name, [p.partition_index for p in t.partitions])
+            for t in topics
+        ]
+
+    targets = resolve()
+    if any(target is Code.UNKNOWN_TOPIC_OR_PARTITION for row in targets for target in row):
+        await context.engine.catalog.refresh()
+        targets = resolve()
+    return targets
+
+
+def _codes(topics: Sequence[Message], targets: _Targets | None, code: Code) -> list[Reply]:
+    """Partitions that have no code of their own get `code`."""
+    rows = targets or [[code] * len(topic.partitions) for topic in topics]
+    return [
+        {
+            "name": topic.name,
+            "partitions": [
+                {
+                    "partition_index": partition.partition_index,
+                    "error_code": target if isinstance(target, Code) else code,
+                }
+                for partition, target in zip(topic.partitions, row, strict=True)
+            ],
+        }
+        for topic, row in zip(topics, rows, strict=True)
+    ]
+
+
+async def offset_commit(context: "Context", request: Message, version: int) -> Reply:
+    access, name = context.access, request.group_id
+    generation = request.generation_id_or_member_epoch
+    claim = Claim(access, name, request.member_id, request.group_instance_id, generation)
+    targets = None
+    with outcome() as result:
+        check_name(access, Operation.READ, name)
+        targets = await _targets(context, request.topics)
+        committed = {}
+        for topic, row in zip(request.topics, targets, strict=True):
+            for index, partition in enumerate(topic.partitions):
+                metadata = partition.committed_metadata or ""
+                if isinstance(row[index], Code):
+                    continue
+                if len(metadata.encode()) > MAX_METADATA_BYTES:
+                    row[index] = Code.OFFSET_METADATA_TOO_LARGE
+                    continue
+                epoch = partition.committed_leader_epoch
+                committed[row[index]] = Committed(partition.committed_offset, epoch, metadata)
+        if committed:
+            retention = request.retention_time_ms if request.retention_time_ms > 0 else RETENTION_MS
+            await context.groups.commit(Commit(claim, committed, retention))
+    return {"topics": _codes(request.topics, targets, result.code)}
+
+
+async def offset_fetch(context: "Context", request: Message, version: int) -> Reply:
+    if version < 8:
+        return await _fetch(context, request.group_id, request.topics, version)
+    asked = {group.group_id: group.topics for group in request.groups}
+    return {
+        "groups": [
+            {"group_id": name, **await _fetch(context, name, topics, version)}
+            for name, topics in asked.items()
+        ]
+    }
+
+
+async def _fetch(
+    context: "Context", name: str, topics: Sequence[Message] | None, version: int
+) -> Reply:
+    access = context.access
+    asked: dict[str, dict[int, None]] = {}
+    for topic in topics or ():
+        asked.setdefault(topic.name, {}).update(dict.fromkeys(topic.partition_indexes))
+    with outcome() as result:
+        check_name(access, Operation.DESCRIBE, name)
+        owner, committed = await context.engine.metadata.read(offsets.fetch, name)
+        check_owner(access, Operation.DESCRIBE, name, owner)
+        # A stale catalog would say "no offset" for a new topic, and the consumer would reset.
+        await context.engine.catalog.refresh()
+        catalog = context.engine.catalog.current
+        if topics is None:
+            asked = _committed_partitions(catalog, access, committed)
+        answers = []
+        for topic_name, partitions in asked.items():
+            logs = _log(catalog, access, Operation.DESCRIBE, topic_name, list(partitions))
+            entries = [
+                _entry(partition, _NO_OFFSET, log)
+                if log is Code.TOPIC_AUTHORIZATION_FAILED
+                else _entry(partition, committed.get(-1 if isinstance(log, Code) else log))
+                for partition, log in zip(partitions, logs, strict=True)
+            ]
+            answers.append({"name": topic_name, "partitions": entries})
+        return {"topics": answers}
+    # Version 1 has no error of its own, and some clients read only the partitions' in any version.
+    failed = [
+        {"name": topic_name, "partitions": [_entry(p, None, result.code) for p in partitions]}
+        for topic_name, partitions in asked.items()
+    ]
+    return {"error_code": result.code, "topics": failed}
+
+
+def _committed_partitions(
+    catalog: Catalog, access: Access, committed: dict[int, Committed]
+) -> dict[str, dict[int, None]]:
+    streams = {s.topic: s for log in committed if (s := catalog.by_log.get(log)) and s.topic}
+    return {
+        topic: dict.fromkeys(p for p, log in enumerate(stream.log_ids) if log in committed)
+        for topic, stream in sorted(streams.items())
+        if access.topic(Operation.DESCRIBE, topic, stream)
+    }
+
+
+def _entry(partition: int, committed: Committed | None, code: Code = Code.NONE) -> Reply:
+    offset, leader_epoch, metadata = committed or _NO_OFFSET
+    return {
+        "partition_index": partition,
+        "committed_offset": offset,
+        "committed_leader_epoch": leader_epoch,
+        "metadata": metadata,
+        "error_code": code,
+    }
+
+
+async def offset_delete(context: "Context", request: Message, version: int) -> Reply:
+    access, name = context.access, request.group_id
+    with outcome() as result:
+        check_name(access, Operation.DELETE, name)
+        targets = await _targets(context, request.topics)
+        logs: dict[str, list[int]] = {}
+        for topic, row in zip(request.topics, targets, strict=True):
+            logs.setdefault(topic.name, []).extend(t for t in row if not isinstance(t, Code))
+        in_use = await context.engine.metadata.write(offsets.delete, access, name, logs)
+        for topic, row in zip(request.topics, targets, strict=True):
+            if topic.name in in_use:
+                row[:] = [t if isinstance(t, Code) else Code.GROUP_SUBSCRIBED_TO_TOPIC for t in row]
+        return {"topics": _codes(request.topics, targets, Code.NONE)}
+    return {"error_code": result.code}

@@ -1,0 +1,72 @@
+"""What groups tell Prometheus and the log."""
+
+import asyncio
+import heapq
+import logging
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from prometheus_client import Counter, Gauge
+
+from lakestream.api.errors import StoreUnavailable
+from lakestream.api.groups import GroupSummary, State
+from lakestream.metadata import groups
+
+if TYPE_CHECKING:
+    from lakestream.storage.engine import Engine
+
+logger = logging.getLogger(__name__)
+
+MAX_LAG_SERIES = 200
+LAG_INTERVAL = 15.0
+
+REBALANCES = Counter("lakestream_group_rebalances_total", "Generations that groups have begun.")
+EXPELLED = Counter("lakestream_group_members_expelled_total", "Members removed by a timeout.")
+GROUPS = Gauge("lakestream_groups", "Groups of the whole cluster, by state.", ["state"])
+LAG = Gauge(
+    "lakestream_group_lag_records",
+    f"Offsets that a group has yet to commit, for the {MAX_LAG_SERIES} groups furthest behind. "
+    "Every broker reports the whole cluster.",
+    ["owner", "group"],
+)
+
+
+def record(name: str, change: groups.Change) -> None:
+    if change.expelled:
+        EXPELLED.inc(len(change.expelled))
+        logger.info(
+            "Group %r expelled %d members that missed their session or rebalance timeout: %r",
+            name,
+            len(change.expelled),
+            change.expelled[:5],
+        )
+    if change.rebalances > 0:
+        REBALANCES.inc(change.rebalances)
+        group = change.group
+        logger.info(
+            "Group %r is at generation %d with %d members",
+            name,
+            group.generation,
+            len(group.members),
+        )
+
+
+def publish(summaries: Iterable[GroupSummary]) -> None:
+    known = list(summaries)
+    for state in State:
+        if state is not State.DEAD:
+            GROUPS.labels(state.value).set(sum(summary.state is state for summary in known))
+    LAG.clear()
+    for summary in heapq.nlargest(MAX_LAG_SERIES, known, key=lambda s: (s.lag, s.members)):
+        LAG.labels(summary.namespace, summary.name).set(summary.lag)
+
+
+async def follow_lag(engine: "Engine") -> None:
+    while True:
+        try:
+            publish(await engine.metadata.read(groups.summaries))
+        except StoreUnavailable as error:
+            logger.debug("Groups' lag waits for the metadata store: %s", error)
+        except Exception:
+            logger.exception("Cannot work out groups' lag")
+        await asyncio.sleep(LAG_INTERVAL)
