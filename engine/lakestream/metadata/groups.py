@@ -166,7 +166,7 @@ def survey(connection: sa.Connection, watched: Sequence[str]) -> Survey:
         among(connection, groups.c.name, watched)
     )
     return Survey(
-        {name: revision for name, revision in connection.execute(revisions)} if watched else {},
+        dict(connection.execute(revisions).all()) if watched else {},
         list(due),
         connection.execute(sa.select(members.c.id).limit(1)).first() is not None,
     )
@@ -206,7 +206,7 @@ def summaries(connection: sa.Connection) -> list[GroupSummary]:
         .join(logs, sa.and_(logs.c.id == offsets.c.log_id, LIVE_LOG))
         .group_by(offsets.c.group_name)
     )
-    count = {name: number for name, number in connection.execute(counts)}
+    count = dict(connection.execute(counts).all())
     lag = {name: int(total) for name, total in connection.execute(lags)}
     return [
         GroupSummary(name, namespace, state, kind, count.get(name, 0), lag.get(name, 0))
@@ -226,7 +226,7 @@ def _advance(connection: sa.Connection, name: str, group: Group, now: int) -> li
     if group.state is State.DEAD:
         return []
     query = sa.select(members.c.id, members.c.heard_at).where(members.c.group_name == name)
-    heartbeats = {member_id: heard_at for member_id, heard_at in connection.execute(query)}
+    heartbeats = dict(connection.execute(query).all())
     return group.advance(now, heartbeats, _resumed_at(connection, now))
 
 
