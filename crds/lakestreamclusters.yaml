@@ -68,7 +68,7 @@ spec:
                   size:
                     description: 'The size of the volume. Default: 10Gi.'
                     minimum: 0
-                    pattern: ^([0-9]+(\.[0-9]+)?([KMGTPE]i|[kMGTPE]|[eE][0-9]+)?)$
+                    pattern: ^(([0-9]{1,19}(?:\.[0-9]{1,9})?)([KMGTPE]i|[kMGTPE])?)$
                     x-kubernetes-int-or-string: true
                   storageClassName:
                     description: 'The volume''s StorageClass. Default: the Kubernetes cluster''s.'
@@ -201,13 +201,13 @@ spec:
                     description: 'The longest a record waits to be written and acknowledged. Default:
                       200ms.'
                     maxLength: 64
-                    pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+$
+                    pattern: ^(([0-9]{1,19}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                     type: string
                   flushSize:
                     description: 'The buffered size that is written at once, without waiting. Default:
                       4Mi.'
                     minimum: 0
-                    pattern: ^([0-9]+(\.[0-9]+)?([KMGTPE]i|[kMGTPE]|[eE][0-9]+)?)$
+                    pattern: ^(([0-9]{1,19}(?:\.[0-9]{1,9})?)([KMGTPE]i|[kMGTPE])?)$
                     x-kubernetes-int-or-string: true
                   pod:
                     description: Settings of the broker pods, and of an embedded cluster's pod.
@@ -282,7 +282,7 @@ spec:
                   interval:
                     description: 'The longest a record waits for a pass. Default: 30s.'
                     maxLength: 64
-                    pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+$
+                    pattern: ^(([0-9]{1,19}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                     type: string
                   pod:
                     description: Settings of the compactor pods.
@@ -351,13 +351,13 @@ spec:
                   interval:
                     description: 'The time between passes. Default: 1m.'
                     maxLength: 64
-                    pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+$
+                    pattern: ^(([0-9]{1,19}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                     type: string
                   gracePeriod:
                     description: 'How long an unreferenced object is kept, and so how far back a database
                       restore is whole. Default: 1h.'
                     maxLength: 64
-                    pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+$
+                    pattern: ^(([0-9]{1,19}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                     type: string
                   paused:
                     description: Stops deleting objects.
@@ -437,6 +437,12 @@ spec:
                       type: string
                     type: object
                 type: object
+                x-kubernetes-validations:
+                - fieldPath: .annotations
+                  message: a ServiceAccount given by name is used as it is; annotate it yourself, or omit
+                    name
+                  rule: '!has(self.name) || self.name == '''' || !has(self.annotations) || size(self.annotations)
+                    == 0'
               imagePullSecrets:
                 description: As in a Pod.
                 items:
@@ -593,7 +599,7 @@ spec:
                     type: array
                   baseSchemaVersion:
                     description: The version of the subject that a new table starts from.
-                    minimum: 0
+                    minimum: 1
                     type: integer
                   adoptExisting:
                     description: 'Write into a table that this cluster did not create. Default: false.'

@@ -99,7 +99,7 @@ spec:
                 type: array
               baseSchemaVersion:
                 description: The version of the subject that a new table starts from.
-                minimum: 0
+                minimum: 1
                 type: integer
               adoptExisting:
                 description: 'Write into a table that this cluster did not create. Default: false.'

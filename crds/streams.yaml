@@ -108,12 +108,12 @@ spec:
                   time:
                     description: 'How long records are kept, or `unlimited`. Default: 7d.'
                     maxLength: 64
-                    pattern: ^(([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+|unlimited)$
+                    pattern: ^((([0-9]{1,19}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}|unlimited)$
                     type: string
                   size:
                     description: How much of each partition is kept, or `unlimited` (the default).
                     minimum: 0
-                    pattern: ^([0-9]+(\.[0-9]+)?([KMGTPE]i|[kMGTPE]|[eE][0-9]+)?|unlimited)$
+                    pattern: ^(([0-9]{1,19}(?:\.[0-9]{1,9})?)([KMGTPE]i|[kMGTPE])?|unlimited)$
                     x-kubernetes-int-or-string: true
                 type: object
               config:

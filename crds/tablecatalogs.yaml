@@ -71,13 +71,10 @@ spec:
                 - name
                 type: object
               type:
-                description: The table format. NONE gives compacted objects only. Immutable.
-                enum:
-                - ICEBERG
-                - DELTA
-                - DELTA_UC
-                - CLICKHOUSE
-                - NONE
+                description: ICEBERG, DELTA, DELTA_UC, CLICKHOUSE, NONE (compacted objects only), or the
+                  name of a sink that is installed in the image. Immutable.
+                maxLength: 63
+                pattern: ^[A-Z][A-Z0-9_]*$
                 type: string
               connection:
                 description: 'ICEBERG: PyIceberg''s catalog properties; empty for the built-in catalog.

@@ -37,6 +37,8 @@ class Owner(Value, frozen=True):
     uid: str = ""
     config_keys: tuple[str, ...] = ()
     property_keys: tuple[str, ...] = ()
+    fields: tuple[str, ...] = ()  # Which of the stream's `schema` and `grants` it has declared.
+    policy: str = ""  # The resource that has set the stream's policy. It can outlast `name`.
 
 
 class Stream(Value, frozen=True):
@@ -73,6 +75,7 @@ class Namespace(Value, frozen=True):
     name: str
     properties: dict[str, str] = {}
     materialization: MaterializationPolicy | None = None
+    policy_owner: str = ""  # The resource that has set `materialization`.
 
 
 class ClusterSettings(Value, frozen=True):
@@ -81,3 +84,4 @@ class ClusterSettings(Value, frozen=True):
     default_partitions: int = 1
     gc_paused: bool = False
     materialization: MaterializationPolicy | None = None
+    declared_catalogs: tuple[str, ...] = ()  # The table catalogs that go with their resources.

@@ -1,10 +1,12 @@
 """What a plan concludes about a resource, and the kstatus that says so."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from enum import Enum
 from typing import Any
+
+from lakestream_operator.resources.parsing import FieldPath, Problem
 
 COUNTER_SECONDS = 30
 _MAX_MESSAGE_LENGTH = 2000
@@ -23,8 +25,26 @@ class Verdict:
     message: str = ""
     # Status fields, by their names in the CRD. None keeps those that the status already has.
     details: Mapping[str, Any] | None = None
-    # The field at fault, such as `spec.catalogRef`, for `validate` to find its line.
-    path: tuple[str | int, ...] = field(default=(), compare=False)
+    # The fields at fault, by which `validate` finds their lines.
+    problems: tuple[Problem, ...] = ()
+    # Reached without an answer from the engine: it does not overturn an earlier Ready.
+    provisional: bool = False
+
+    @staticmethod
+    def about(health: Health, reason: str, *problems: Problem) -> "Verdict":
+        return Verdict(health, reason, "; ".join(map(str, problems)), problems=problems)
+
+
+class Refused(Exception):
+    """A resource cannot be applied as it stands."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        super().__init__(verdict.message)
+        self.verdict = verdict
+
+
+def refused(reason: str, path: FieldPath, message: str, health: Health = Health.STALLED) -> Refused:
+    return Refused(Verdict.about(health, reason, Problem(path, message)))
 
 
 def status_of(
@@ -33,6 +53,9 @@ def status_of(
     """The whole status. It equals `previous` when there is nothing new to say."""
     kept = {k: v for k, v in previous.items() if k not in ("conditions", "observedGeneration")}
     before = {condition["type"]: condition for condition in previous.get("conditions", ())}
+    was_ready = before.get("Ready", {}).get("status") == "True"
+    if verdict.provisional and was_ready and previous.get("observedGeneration") == generation:
+        return dict(previous)
     states = {"Ready": "True" if verdict.health is Health.READY else "False"}
     if verdict.health is not Health.READY:
         states[verdict.health.value] = "True"  # kstatus: abnormal conditions exist only when true

@@ -12,15 +12,16 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field, PlainValidator, StrictInt, WithJsonSchema
 from pydantic.alias_generators import to_camel
 
+from lakestream.api import units
+
 GROUP = "lakestream.io"
 VERSION = "v1alpha1"
 API_VERSION = f"{GROUP}/{VERSION}"
 
-DURATION = r"([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+"
-SIZE = r"[0-9]+(\.[0-9]+)?([KMGTPE]i|[kMGTPE]|[eE][0-9]+)?"
+DURATION = units.DURATION_PATTERN.strip("^$")
+SIZE = units.SIZE_PATTERN.strip("^$")
 LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 INT32_MAX = 2**31 - 1
-INT64_MAX = 2**63 - 1
 
 
 @dataclass(frozen=True)
@@ -91,8 +92,8 @@ DurationLimit = Annotated[str, Field(max_length=64, pattern=f"^({DURATION}|unlim
 Size = Annotated[str, *_quantity(SIZE, "a size such as 4Mi, 10Gi or 1048576")]
 SizeLimit = Annotated[str, *_quantity(f"{SIZE}|unlimited", "a size such as 10Gi, or unlimited")]
 Count = Annotated[StrictInt, Field(ge=0, le=INT32_MAX)]
-Positive = Annotated[StrictInt, Field(ge=1, le=INT64_MAX)]
-NonNegative = Annotated[StrictInt, Field(ge=0, le=INT64_MAX)]
+Positive = Annotated[StrictInt, Field(ge=1, le=units.INT64_MAX)]
+NonNegative = Annotated[StrictInt, Field(ge=0, le=units.INT64_MAX)]
 Scalar = Annotated[
     str, PlainValidator(_scalar), WithJsonSchema({"x-kubernetes-preserve-unknown-fields": True})
 ]

@@ -1,7 +1,7 @@
 """TableCatalog: where tables are kept."""
 
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field, StrictBool
 
@@ -34,8 +34,9 @@ class CatalogAccess(Model):
 class CatalogSpec(Model):
     cluster_ref: ClusterRef
     """The cluster, which must be in this namespace. Immutable."""
-    type: Literal["ICEBERG", "DELTA", "DELTA_UC", "CLICKHOUSE", "NONE"]
-    """The table format. NONE gives compacted objects only. Immutable."""
+    type: Annotated[str, Field(max_length=63, pattern=r"^[A-Z][A-Z0-9_]*$")]
+    """ICEBERG, DELTA, DELTA_UC, CLICKHOUSE, NONE (compacted objects only), or the name of a sink
+    that is installed in the image. Immutable."""
     connection: dict[str, Scalar] = {}
     """ICEBERG: PyIceberg's catalog properties; empty for the built-in catalog. DELTA: `warehouse`;
     empty for the cluster's object store. DELTA_UC: `uri`, `catalog`, `token`. CLICKHOUSE: `dsn`,

@@ -140,6 +140,16 @@ class ServiceAccount(Model):
     annotations: dict[str, str] = {}
     """For the ServiceAccount that the operator creates: IRSA or Workload Identity."""
 
+    rules = (
+        Rule(
+            "annotations",
+            "a ServiceAccount given by name is used as it is; annotate it yourself, or omit name",
+            "!has(self.name) || self.name == ''"
+            " || !has(self.annotations) || size(self.annotations) == 0",
+            lambda self: not (self.name and self.annotations),
+        ),
+    )
+
 
 class Kafka(Model):
     auto_create_topics: StrictBool = False

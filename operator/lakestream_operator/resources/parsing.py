@@ -77,10 +77,10 @@ def parse(body: Mapping[str, Any]) -> Resource | Invalid:
     return _invalid(model.kind, plain, problems)
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
+def suggestion(word: str, known: Iterable[str], cutoff: float = 0.7) -> str:
     """A hint to append to a message about an unknown word, or nothing."""
     by_lower_case = {name.lower(): name for name in known}
-    close = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0.7)
+    close = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=cutoff)
     return f"; did you mean {by_lower_case[close[0]]}?" if close else ""
 
 
@@ -164,6 +164,7 @@ _PATTERNS = {
     r"\*?$": "a name, with * only at its end",
     "[a-zA-Z0-9._-]": "a topic name: letters, digits, ., _ and -",
     ":[0-9]": "host:port",
+    "[A-Z0-9_]": "ICEBERG, DELTA, DELTA_UC, CLICKHOUSE, NONE or an installed sink, in upper case",
 }
 
 

@@ -211,7 +211,7 @@ class Baseline(Model):
     """How tables are named; for a baseline only. Default: `<namespace>.<topic>`."""
     primary_key: Annotated[tuple[Text, ...], Field(max_length=32)] | None = None
     """Value fields, or `__key`. For DEBEZIUM, by default the record key's fields."""
-    base_schema_version: NonNegative | None = None
+    base_schema_version: Positive | None = None
     """The version of the subject that a new table starts from."""
     adopt_existing: StrictBool | None = None
     """Write into a table that this cluster did not create. Default: false."""

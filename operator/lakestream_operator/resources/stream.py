@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StrictBool, StrictInt
 
+from lakestream.api.topics import MAX_PARTITIONS
 from lakestream_operator.resources.base import (
     CLUSTER_REF_IS_IMMUTABLE,
     ClusterRef,
@@ -20,7 +21,7 @@ from lakestream_operator.resources.base import (
     immutable,
 )
 
-Partitions = Annotated[StrictInt, Field(ge=1, le=10_000)]
+Partitions = Annotated[StrictInt, Field(ge=1, le=MAX_PARTITIONS)]
 Operations = Annotated[
     tuple[Literal["Read", "Write", "Create", "Delete", "Describe", "Alter"], ...],
     Field(min_length=1, max_length=6),

@@ -1,0 +1,27 @@
+"""The `lakestream` command. A command imports what it needs when it runs, so roles start fast."""
+
+import sys
+
+import typer
+
+from lakestream.api.errors import LakestreamError
+from lakestream_operator.cli import commands
+from lakestream_operator.cli.failure import Failure
+
+app = typer.Typer(
+    help="Diskless Kafka whose topics are also lakehouse tables. Start with: lakestream demo",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they print local variables, and those hold secrets
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for module in (commands,):
+    module.register(app)
+
+
+def main() -> None:
+    try:
+        app(prog_name="lakestream")
+    except (Failure, LakestreamError) as failure:
+        sys.exit(f"lakestream: {' '.join(str(failure).split())}")

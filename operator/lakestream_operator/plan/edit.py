@@ -1,0 +1,61 @@
+"""One pass's changes to an engine, tried on a copy of its catalog as they are planned."""
+
+from collections.abc import Iterable
+from typing import Generic, TypeVar
+
+from lakestream.api import admin
+from lakestream.api.catalog import Draft
+from lakestream.api.errors import LakestreamError
+from lakestream_operator.plan.verdicts import Health, Verdict
+from lakestream_operator.resources import Invalid, Key, Problem, Resource
+
+_R = TypeVar("_R", bound=Resource)
+
+READY = Verdict(Health.READY, "Applied", "The cluster has this resource as it is declared")
+APPLYING = Verdict(Health.RECONCILING, "Applying", "Waiting for the cluster to take the change")
+
+
+class Edit:
+    def __init__(self, report: admin.Report) -> None:
+        self.report = report
+        # The catalog as it will be once `changes` are applied.
+        self.draft = Draft(report.catalog, max(report.catalog.by_log, default=0) + 1)
+        self.changes: list[admin.Change] = []
+        self.verdicts: dict[Key, Verdict] = {}
+
+    def make(self, change: admin.Change) -> Verdict:
+        """Plans a change, unless the engine has just refused it or would."""
+        refusal = self.report.refusal_of(change)
+        if refusal is None:
+            try:
+                admin.apply(self.draft, change)
+            except LakestreamError as error:
+                refusal = admin.Refusal.of(error)
+            else:
+                self.changes.append(change)
+                return APPLYING
+        health = Health.RECONCILING if refusal.retriable else Health.STALLED
+        path = ("spec", "schema", "definition") if "Schema" in refusal.reason else ()
+        return Verdict.about(health, refusal.reason, Problem(path, refusal.message))
+
+
+class Declared(Generic[_R]):
+    """The resources of one kind, by namespace and name."""
+
+    def __init__(self) -> None:
+        self.active: dict[tuple[str, str], _R] = {}
+        # Suspended or invalid: what they have declared before stays as it is.
+        self.held: dict[tuple[str, str], _R | Invalid] = {}
+        self.deleting: list[_R] = []
+
+    def __contains__(self, name: tuple[str, str]) -> bool:
+        return name in self.active or name in self.held
+
+
+def oldest(claims: Iterable[_R]) -> _R:
+    """Who wins where there is no incumbent. Creation times are whole seconds, so ties are common."""
+    return min(claims, key=seniority)
+
+
+def seniority(resource: Resource) -> tuple[str, str, Key]:
+    return resource.metadata.creation_timestamp, resource.metadata.uid, resource.key

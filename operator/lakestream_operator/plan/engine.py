@@ -1,0 +1,208 @@
+"""The engine state that one cluster's resources declare, as a difference from what it has.
+
+The engine's catalog is the only memory: it holds each incumbent and each last good state. So a
+plan is the same after a restart of the operator, in `lakestream dev` and in `lakestream validate`.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lakestream.api import admin, streams, users
+from lakestream_operator.plan import declarations
+from lakestream_operator.plan.declarations import Secrets
+from lakestream_operator.plan.edit import READY, Declared, Edit
+from lakestream_operator.plan.policies import add_stream_counts, check_baseline, plan_baselines
+from lakestream_operator.plan.streams import StreamPlanner
+from lakestream_operator.plan.verdicts import Health, Refused, Verdict, refused
+from lakestream_operator.resources import (
+    KINDS,
+    Invalid,
+    Key,
+    LakestreamCluster,
+    MaterializationPolicy,
+    Resource,
+    Stream,
+    StreamUser,
+    TableCatalog,
+)
+
+
+@dataclass(frozen=True)
+class EnginePlan:
+    changes: list[admin.Change]
+    # For each resource that is neither suspended nor on its way out. The cluster's own verdict
+    # covers only its settings in the engine.
+    verdicts: dict[Key, Verdict]
+    # The compactor's secret connection values, by catalog. None: keep the ones it has.
+    catalog_secrets: dict[str, dict[str, str] | None]
+    # The Streams that must hold the finalizer now.
+    finalizers: set[Key]
+    version: str
+
+
+class Planner:
+    """Plans for one cluster. It remembers only what spares it work on unchanged objects."""
+
+    def __init__(self) -> None:
+        self._streams = StreamPlanner()
+
+    def plan(
+        self,
+        cluster: LakestreamCluster,
+        resources: Iterable[Resource | Invalid],
+        secrets: Secrets,
+        report: admin.Report | None,
+    ) -> EnginePlan:
+        """`report` is None while the engine has not answered."""
+        edit = Edit(report or admin.Report())
+        kinds, turned_away = _sort(edit, cluster, resources)
+        catalogs: Declared[TableCatalog] = kinds[TableCatalog.kind]
+        policies: Declared[MaterializationPolicy] = kinds[MaterializationPolicy.kind]
+
+        catalog_secrets = _plan_catalogs(edit, cluster, catalogs, secrets)
+        _plan_users(edit, kinds[StreamUser.kind], secrets)
+        if not cluster.suspended:
+            edit.verdicts[cluster.key] = _plan_settings(edit, cluster)
+        plan_baselines(edit, cluster, policies, turned_away)
+        overridable = {
+            name: catalog.spec.allowed_overrides
+            for (namespace, name), catalog in (catalogs.held | catalogs.active).items()
+            if isinstance(catalog, TableCatalog) and namespace == cluster.metadata.namespace
+        }
+        finalizers = self._streams.plan(edit, kinds[Stream.kind], policies, overridable)
+        add_stream_counts(edit, policies)
+
+        if report is None:
+            _await_engine(edit, cluster)
+            leaving = kinds[Stream.kind].deleting
+            finalizers |= {
+                s.key for s in leaving if s.spec.deletion_policy == "Delete" and not s.suspended
+            }
+        release = edit.report.release
+        return EnginePlan(edit.changes, edit.verdicts, catalog_secrets, finalizers, release)
+
+
+def without_cluster(resource: Resource | Invalid) -> Verdict:
+    message = f"{resource.cluster_key} does not exist"
+    verdict = refused(
+        "ClusterNotFound", ("spec", "clusterRef"), message, Health.RECONCILING
+    ).verdict
+    return replace(verdict, details={})
+
+
+def invalid(resource: Invalid) -> Verdict:
+    return Verdict.about(Health.STALLED, "InvalidSpec", *resource.problems)
+
+
+def _sort(
+    edit: Edit, cluster: LakestreamCluster, resources: Iterable[Resource | Invalid]
+) -> tuple[dict[str, Declared[Any]], set[str]]:
+    """Also gives the namespaces that are not allowed. Their resources count as absent."""
+    kinds: dict[str, Declared[Any]] = {kind: Declared() for kind in KINDS}
+    turned_away = set()
+    for resource in resources:
+        key = resource.key
+        declared = kinds[key.kind]
+        if not cluster.allows(key.namespace):
+            turned_away.add(key.namespace)
+            message = f"{cluster.key} does not list {key.namespace} in allowedNamespaces"
+            problem = refused("NamespaceNotAllowed", ("spec", "clusterRef"), message)
+            edit.verdicts[key] = replace(problem.verdict, details={})
+        elif resource.metadata.deletion_timestamp:
+            if isinstance(resource, Resource):
+                declared.deleting.append(resource)
+        elif resource.suspended:
+            declared.held[key[1:]] = resource
+        elif isinstance(resource, Invalid):
+            declared.held[key[1:]] = resource
+            edit.verdicts[key] = invalid(resource)
+        else:
+            declared.active[key[1:]] = resource
+    return kinds, turned_away
+
+
+def _await_engine(edit: Edit, cluster: LakestreamCluster) -> None:
+    """The plan was made against an empty engine: only what is wrong in itself still stands."""
+    message = f"Waiting for {cluster.key} to answer"
+    waiting = Verdict(Health.RECONCILING, "ClusterNotReady", message, provisional=True)
+    edit.changes.clear()
+    for key, verdict in edit.verdicts.items():
+        if verdict.reason not in ("InvalidSpec", "NamespaceNotAllowed", "SecretNotFound"):
+            edit.verdicts[key] = waiting
+
+
+def _plan_settings(edit: Edit, cluster: LakestreamCluster) -> Verdict:
+    spec, current = cluster.spec, edit.draft.settings
+    given = spec.default_materialization
+    default, objection = given and declarations.declared_policy(given), None
+    try:
+        if default:
+            check_baseline(edit.draft, default, None, ("spec", "defaultMaterialization"))
+    except Refused as problem:
+        default, objection = current.materialization, problem.verdict
+    wanted = streams.ClusterSettings(
+        namespace=cluster.metadata.namespace,
+        auto_create_topics=spec.kafka.auto_create_topics,
+        default_partitions=spec.kafka.default_partitions,
+        gc_paused=spec.gc.paused,
+        materialization=default,
+        declared_catalogs=current.declared_catalogs,
+    )
+    outcome = READY if wanted == current else edit.make(admin.SetSettings(wanted))
+    return objection or outcome
+
+
+def _plan_catalogs(
+    edit: Edit, cluster: LakestreamCluster, catalogs: Declared[TableCatalog], secrets: Secrets
+) -> dict[str, dict[str, str] | None]:
+    home = cluster.metadata.namespace
+    values: dict[str, dict[str, str] | None] = {
+        name: None for namespace, name in (*catalogs.held, *catalogs.active) if namespace == home
+    }
+    for (_, name), resource in catalogs.active.items():
+        try:
+            wanted, values[name] = declarations.declared_catalog(resource, secrets)
+        except Refused as problem:
+            edit.verdicts[resource.key] = problem.verdict
+            continue
+        status = edit.report.catalog_statuses.get(name)
+        adopted = name in edit.draft.settings.declared_catalogs
+        if not adopted or wanted != edit.draft.table_catalogs.get(name):
+            verdict = edit.make(admin.SetTableCatalog(name, wanted))
+        elif status and not status.reachable:
+            verdict = Verdict(Health.RECONCILING, "Unreachable", status.message)
+        elif status is None and (wanted.connection or wanted.secret_keys):
+            verdict = Verdict(Health.RECONCILING, "Checking", "Waiting for a compactor to reach it")
+        else:
+            verdict = READY
+        edit.verdicts[resource.key] = verdict
+    for name in edit.report.catalog.settings.declared_catalogs:
+        if name not in values:
+            edit.make(admin.SetTableCatalog(name, None))
+    return {name: hidden for name, hidden in values.items() if hidden != {}}
+
+
+def _plan_users(edit: Edit, declared: Declared[StreamUser], secrets: Secrets) -> None:
+    known = edit.report.catalog.users
+    for resource in declared.active.values():
+        name, current = resource.username, known.get(resource.username)
+        objection = None
+        try:
+            verifier = declarations.declared_verifier(
+                resource, secrets, edit.report.known.cluster_id
+            )
+        except Refused as problem:
+            if current is None:
+                edit.verdicts[resource.key] = problem.verdict
+                continue
+            # The last password stays, but access can still be taken away.
+            verifier, objection = current.verifier, problem.verdict
+        rules = declarations.declared_rules(resource)
+        wanted = users.User(name, resource.metadata.namespace, verifier, rules)
+        outcome = READY if wanted == current else edit.make(admin.SetUser(name, wanted))
+        details = {"username": name, "secretName": resource.secret_name}
+        edit.verdicts[resource.key] = replace(objection or outcome, details=details)
+    for name, user in known.items():
+        if (user.namespace, name.removeprefix(f"{user.namespace}.")) not in declared:
+            edit.make(admin.SetUser(name, None))
