@@ -53,7 +53,7 @@ class Declared(Generic[_R]):
 
 
 def oldest(claims: Iterable[_R]) -> _R:
-    """Who wins where there is no incumbent. Creation times are whole seconds, so ties are common."""
+    """Who wins where there is no incumbent. Creation times are whole seconds, and often tie."""
     return min(claims, key=seniority)
 
 

@@ -171,7 +171,7 @@ def _plan_baseline(edit: Edit, current: Namespace, resource: MaterializationPoli
     try:
         check_baseline(edit.draft, policy, current.name, ("spec",))
     except Refused as problem:
-        # The last good baseline stays. A new namespace waits, rather than fill the default's tables.
+        # The last good baseline stays. A new namespace waits, rather than use the default.
         last = current.materialization if current.name in edit.draft.namespaces else Policy()
         _set_baseline(edit, current, last, name)
         return problem.verdict
