@@ -79,13 +79,19 @@ def trust_of(cluster: LakestreamCluster, observed: Observed, now: datetime) -> T
         raise Blocked("CertificateInvalid", f"{_TLS_FIELD}: in {key}, {error}") from None
 
 
-def catalog_secret(cluster: LakestreamCluster, catalogs: Mapping[str, Mapping[str, str]]) -> Body:
-    """The catalogs' secret connection values, which only compactors mount."""
-    files = {
-        f"{name}.json": json.dumps(dict(values), sort_keys=True).encode()
-        for name, values in catalogs.items()
-    }
-    return secret(cluster, part(cluster, "catalogs"), files, "compactor")
+def catalog_secret(
+    cluster: LakestreamCluster, catalogs: Mapping[str, Mapping[str, str] | None], observed: Observed
+) -> Body:
+    """The catalogs' secret connection values, which only compactors mount. None keeps a file."""
+    key = part(cluster, "catalogs")
+    current, files = values_of(owned(observed, key, cluster)), {}
+    for name, values in catalogs.items():
+        file = f"{name}.json"
+        if values is not None:
+            files[file] = json.dumps(dict(values), sort_keys=True).encode()
+        elif file in current:
+            files[file] = current[file]
+    return secret(cluster, key, files, "compactor")
 
 
 def user_secret_key(user: StreamUser) -> Key:
@@ -114,8 +120,10 @@ def user_secret(
         + login
         + b";",
     }
-    if trust and trust.authority:
-        values["ca.crt"] = trust.authority
+    # While the cluster's certificate cannot be read, its pods still serve the earlier one.
+    authority = trust.authority if trust else cluster.spec.security.tls and current.get("ca.crt")
+    if authority:
+        values["ca.crt"] = authority
     return secret(user, key, values, "user")
 
 

@@ -268,6 +268,11 @@ def _environment(cluster: LakestreamCluster, role: str, metrics_port: int) -> di
 
 
 def _provider_variables(url: str, endpoint: str | None, region: str | None) -> dict[str, Any]:
+    if url.startswith("gs:"):
+        return {"GOOGLE_BASE_URL": endpoint}
+    if url.startswith("az:"):
+        return {"AZURE_STORAGE_ENDPOINT": endpoint}
+    # Plain AWS_ENDPOINT_URL would send Glue and STS to the object store too.
     return {"AWS_ENDPOINT_URL_S3": endpoint, "AWS_REGION": region, "AWS_DEFAULT_REGION": region}
 
 

@@ -1,0 +1,76 @@
+"""The operator's calls to a cluster's pods: the admin API, and why a pod is not ready."""
+
+import asyncio
+import ssl
+from collections.abc import Sequence
+from urllib.parse import urlsplit
+
+import aiohttp
+from yarl import URL
+
+from lakestream_operator.controller.admin import AdminClient, HttpAdminApi
+from lakestream_operator.plan.workloads import AdminLogin
+from lakestream_operator.plan.workloads.credentials import Trust
+from lakestream_operator.plan.workloads.health import unready_containers
+from lakestream_operator.plan.workloads.objects import Body, http_url
+from lakestream_operator.resources import LakestreamCluster
+
+_PROBE_TIMEOUT = aiohttp.ClientTimeout(total=2)
+_MAX_PROBES = 8
+
+
+class AdminConnection:
+    """One client for as long as the address, the token and the certificate stay the same."""
+
+    def __init__(self, url_template: str | None) -> None:
+        self._template = url_template
+        self._open: tuple[tuple[str, AdminLogin], HttpAdminApi, AdminClient] | None = None
+
+    async def client(self, cluster: LakestreamCluster, login: AdminLogin) -> AdminClient:
+        url = http_url(cluster)
+        if self._template:
+            names = {"name": cluster.metadata.name, "namespace": cluster.metadata.namespace}
+            url = f"{urlsplit(url).scheme}://{self._template.format(**names)}"
+        if self._open is None or self._open[0] != (url, login):
+            await self.close()
+            api = HttpAdminApi(url, login.token, login.trust and _tls_context(login.trust))
+            self._open = (url, login), api, AdminClient(api)
+        return self._open[2]
+
+    async def close(self) -> None:
+        if self._open:
+            (_, api, _), self._open = self._open, None
+            await api.close()
+
+
+def _tls_context(trust: Trust) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    if trust.names_the_service:
+        context.load_verify_locations(cadata=(trust.authority + trust.chain).decode())
+    else:
+        # A certificate for outside names only: accept that very certificate, under any name.
+        context.check_hostname = False
+        leaf, end, _ = trust.chain.decode().partition("-----END CERTIFICATE-----")
+        context.load_verify_locations(cadata=leaf + end)
+    return context
+
+
+async def complaints_of(pods: Sequence[Body]) -> dict[tuple[str, str], str]:
+    """What /readyz says in each container that runs but is not ready, by pod and container."""
+    found = {}
+
+    async def ask(pod: str, container: str, address: str, port: int) -> None:
+        url = URL.build(scheme="http", host=address, port=port, path="/readyz")
+        try:
+            async with session.get(url, allow_redirects=False) as response:
+                if response.status == 503:
+                    text = await response.content.read(1000)
+                    found[pod, container] = text.decode(errors="replace").strip()
+        except (aiohttp.ClientError, TimeoutError):
+            pass  # still starting
+
+    if targets := list(unready_containers(pods))[:_MAX_PROBES]:
+        async with aiohttp.ClientSession(timeout=_PROBE_TIMEOUT) as session:
+            await asyncio.gather(*(ask(*target) for target in targets))
+    return found

@@ -1,0 +1,178 @@
+"""What the operator knows of Kubernetes.
+
+Our own kinds are all held, since a plan needs every claim. Anything else is read when a cluster
+needs it, and kept until a watch says that it changed.
+"""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from lakestream_operator.controller.kube import Kube
+from lakestream_operator.controller.watching import LABELLED, REFERENCED
+from lakestream_operator.plan.verdicts import Verdict
+from lakestream_operator.plan.workloads.objects import MANAGED_BY, MANAGER, Body, key_of
+from lakestream_operator.resources import Invalid, Key, Resource, parse
+
+Wake = Callable[[Key], None]
+
+_PARALLEL_READS = 16
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    """One resource, for as long as its uid lasts."""
+
+    resource: Resource | Invalid
+    version: str
+    finalizers: list[str]
+    status: Body
+    # What the last plan concluded, and when a status was last written.
+    verdict: Verdict | None = None
+    generation: int = 0
+    holds_finalizer: bool | None = None
+    written_at: float = -math.inf
+
+
+class Resources:
+    def __init__(self, wake: Wake) -> None:
+        self._wake = wake
+        self._entries: dict[Key, Entry] = {}
+        self._by_cluster: dict[Key, dict[Key, Entry]] = {}
+
+    def __iter__(self) -> Iterator[Entry]:
+        return iter(self._entries.values())
+
+    def of_cluster(self, cluster: Key) -> dict[Key, Entry]:
+        """The cluster itself, if it exists, and everything that refers to it."""
+        return dict(self._by_cluster.get(cluster, {}))
+
+    def has_cluster(self, cluster: Key) -> bool:
+        return cluster in self._by_cluster
+
+    def is_current(self, entry: Entry) -> bool:
+        return self._entries.get(entry.resource.key) is entry
+
+    def listed(self, kind: str, namespace: str | None, bodies: Sequence[Body]) -> None:
+        present = {key_of(body) for body in bodies}
+        for key in list(self._entries):
+            if key.kind == kind and namespace in (None, key.namespace) and key not in present:
+                self._remove(key)
+        for body in bodies:
+            self._store(body)
+
+    def changed(self, body: Body, deleted: bool = False) -> None:
+        """An event or the answer to a write, which may arrive in either order."""
+        key, metadata = key_of(body), body["metadata"]
+        entry = self._entries.get(key)
+        if deleted:
+            if entry and entry.resource.metadata.uid == metadata["uid"]:
+                self._remove(key)
+        elif entry is None or int(metadata["resourceVersion"]) > int(entry.version):
+            self._store(body)
+
+    def _store(self, body: Body) -> None:
+        key, metadata = key_of(body), body["metadata"]
+        entry = self._entries.get(key)
+        known = entry.resource.metadata if entry else None
+        if entry is None or known is None or known.uid != metadata["uid"]:
+            entry = Entry(parse(body), "", [], {})
+            self._index(entry)
+        elif (known.generation, known.deletion_timestamp) != (
+            metadata["generation"],
+            metadata.get("deletionTimestamp"),
+        ):
+            self._remove(key)
+            entry.resource = parse(body)
+            self._index(entry)
+        entry.version = metadata["resourceVersion"]
+        entry.finalizers = metadata.get("finalizers", [])
+        entry.status = body.get("status", {})
+
+    def _index(self, entry: Entry) -> None:
+        key, cluster = entry.resource.key, entry.resource.cluster_key
+        if key in self._entries:
+            self._remove(key)
+        self._entries[key] = self._by_cluster.setdefault(cluster, {})[key] = entry
+        self._wake(cluster)
+
+    def _remove(self, key: Key) -> None:
+        cluster = self._entries.pop(key).resource.cluster_key
+        del self._by_cluster[cluster][key]
+        if not self._by_cluster[cluster]:
+            del self._by_cluster[cluster]
+        self._wake(cluster)
+
+
+class Objects:
+    """One cluster's view of its children, its pods, and the Secrets that its resources name."""
+
+    def __init__(self, kube: Kube, wake: Callable[[], None]) -> None:
+        self._kube = kube
+        self._wake = wake
+        self._known: dict[Key, Body | None] = {}
+        # A change reported during a request takes its key out, and the answer is then not kept.
+        self._loading: set[Key] = set()
+        self._used: set[Key] = set()
+
+    async def read(self, keys: Collection[Key]) -> dict[Key, Body]:
+        """Those of `keys` that exist."""
+        self._used.update(keys)
+        found = {key: self._known[key] for key in keys if key in self._known}
+        missing = [key for key in keys if key not in found]
+        for start in range(0, len(missing), _PARALLEL_READS):
+            batch = missing[start : start + _PARALLEL_READS]
+            bodies = await asyncio.gather(*(self.keep(key, self._kube.get(key)) for key in batch))
+            found.update(zip(batch, bodies, strict=True))
+        return {key: body for key, body in found.items() if body is not None}
+
+    async def pods(self, namespace: str, labels: dict[str, str]) -> list[Body]:
+        key = Key("Pod", namespace, "")
+        self._used.add(key)
+        listing = self._known.get(key) or await self.keep(
+            key, self._kube.list("Pod", namespace, labels | {MANAGED_BY: MANAGER})
+        )
+        return list(listing["items"]) if listing else []
+
+    async def keep(self, key: Key, request: Awaitable[Body | None]) -> Body | None:
+        """Awaits a read or a write of `key`, and remembers the answer."""
+        self._known.pop(key, None)
+        self._loading.add(key)
+        try:
+            body = await request
+            if key in self._loading and _is_watched(key, body):
+                self._known[key] = body
+            return body
+        finally:
+            self._loading.discard(key)
+
+    def changed(self, key: Key, version: str | None) -> None:
+        """`version` is None for an object that is gone."""
+        if key.kind == "Pod":
+            key = key._replace(name="")
+        known = self._known.get(key)
+        if key in self._used and not (known and known["metadata"]["resourceVersion"] == version):
+            self._invalidate(key)
+
+    def relisted(self, kind: str) -> None:
+        for key in self._used:
+            if key.kind == kind:
+                self._invalidate(key)
+
+    def forget(self) -> None:
+        """Reads everything afresh, and lets go of what is no longer needed."""
+        self._known.clear()
+        self._used.clear()
+
+    def _invalidate(self, key: Key) -> None:
+        self._known.pop(key, None)
+        self._loading.discard(key)
+        self._wake()
+
+
+def _is_watched(key: Key, body: Body | None) -> bool:
+    # An absence is safe to remember: creating an object fails if one has appeared since.
+    if body is None or key.kind in (*REFERENCED, "Pod"):
+        return True
+    return key.kind in LABELLED and body["metadata"].get("labels", {}).get(MANAGED_BY) == MANAGER

@@ -1,0 +1,239 @@
+"""One pass over one cluster and every resource that refers to it.
+
+A pass depends only on what exists now, never on which event led to it. A step that fails leaves a
+verdict for the resource it concerns, and the other steps go on.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+
+from lakestream_operator.controller.admin import converge
+from lakestream_operator.controller.brokers import AdminConnection, complaints_of
+from lakestream_operator.controller.cache import Entry, Objects, Resources
+from lakestream_operator.controller.children import Children
+from lakestream_operator.controller.kube import Kube, KubeError
+from lakestream_operator.controller.statuses import FINALIZER, StatusWriter
+from lakestream_operator.plan import workloads
+from lakestream_operator.plan.engine import EnginePlan, Planner, invalid, without_cluster
+from lakestream_operator.plan.verdicts import Health, Verdict
+from lakestream_operator.plan.workloads import credentials, health
+from lakestream_operator.plan.workloads.credentials import Trust
+from lakestream_operator.plan.workloads.objects import (
+    COMPONENT,
+    Blocked,
+    Body,
+    Installation,
+    key_of,
+    selector,
+    values_of,
+)
+from lakestream_operator.plan.workloads.pods import live_files
+from lakestream_operator.resources import (
+    GROUP,
+    Invalid,
+    Key,
+    LakestreamCluster,
+    Resource,
+    StreamUser,
+)
+
+_FILES = f"{GROUP}/files"
+
+Declared = dict[Entry, Resource | Invalid]
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What the passes of all clusters have in common."""
+
+    kube: Kube
+    resources: Resources
+    statuses: StatusWriter
+    installation: Installation
+    namespaces: Sequence[str]
+    admin_address: str | None
+
+
+class Reconciler:
+    def __init__(self, key: Key, shared: Shared, wake: Callable[[], None]) -> None:
+        self._key = key
+        self._shared = shared
+        self.objects = Objects(shared.kube, wake)
+        self._children = Children(shared.kube, self.objects)
+        self._admin = AdminConnection(shared.admin_address)
+        self._planner = Planner()
+
+    async def reconcile(self, *, refresh: bool) -> bool:
+        """Returns whether the cluster waits for something that no watch will report."""
+        entries = self._shared.resources.of_cluster(self._key)
+        own = entries.pop(self._key, None)
+        # Entries change while a pass waits, so it works on the resources as they were.
+        declared = {entry: entry.resource for entry in entries.values()}
+        if own is None or own.resource.metadata.deletion_timestamp:
+            await self._release(declared)
+            return False
+        if not isinstance(cluster := own.resource, LakestreamCluster):
+            assert isinstance(cluster, Invalid)
+            self._report_invalid(own, cluster, declared)
+            return False
+        return await self._converge(own, cluster, declared, refresh)
+
+    async def close(self) -> None:
+        await self._admin.close()
+
+    async def _converge(
+        self, own: Entry, cluster: LakestreamCluster, declared: Declared, refresh: bool
+    ) -> bool:
+        now = datetime.now(UTC)
+        observed = await self.objects.read(workloads.reads(cluster))
+        blocked = None if cluster.suspended else await self._apply_workloads(cluster, observed, now)
+        login = workloads.admin_login(cluster, observed, now)
+
+        secrets, objections = await self._tenant_secrets(cluster, declared, login and login.trust)
+        client = None
+        if login and health.brokers_ready(cluster, observed):
+            client = await self._admin.client(cluster, login)
+        plan = await converge(
+            self._planner, client, cluster, list(declared.values()), secrets, refresh=refresh
+        )
+        unshared = await self._share_catalog_secrets(cluster, plan, observed)
+        for entry, resource in declared.items():
+            verdict = objections.get(key := resource.key) or plan.verdicts.get(key)
+            self._shared.statuses.submit(entry, resource, verdict, key in plan.finalizers)
+        self._children.forget(but={*observed, *(Key("Secret", *name) for name in secrets)})
+
+        pods = await self.objects.pods(cluster.metadata.namespace, selector(cluster))
+        await self._refresh_files(cluster, pods, observed)
+        if cluster.suspended:
+            self._shared.statuses.submit(own, cluster, None)
+            return False
+        verdict = (
+            blocked
+            or unshared
+            or health.pods_verdict(cluster, observed, pods, await complaints_of(pods))
+            or _engine_verdict(plan.verdicts[cluster.key], client and client.error)
+        )
+        details = health.cluster_details(
+            cluster, observed, plan.version or own.status.get("version")
+        )
+        self._shared.statuses.submit(own, cluster, replace(verdict, details=details))
+        return verdict.health is Health.RECONCILING or any(
+            each.reason == "Checking" for each in plan.verdicts.values()
+        )
+
+    async def _apply_workloads(
+        self, cluster: LakestreamCluster, observed: dict[Key, Body], now: datetime
+    ) -> Verdict | None:
+        plan = workloads.plan_workloads(cluster, observed, self._shared.installation, now)
+        first = None
+        for body in plan.objects:
+            if refusal := await self._ensure(body, observed):
+                if body["kind"] == "Secret":
+                    return refusal  # the pods were planned from its content
+                first = first or refusal
+        for key in plan.unwanted:
+            await self._children.remove(observed.pop(key))
+        return plan.blocked or first
+
+    async def _tenant_secrets(
+        self, cluster: LakestreamCluster, declared: Declared, trust: Trust | None
+    ) -> tuple[dict[tuple[str, str], dict[str, bytes]], dict[Key, Verdict]]:
+        """Writes each user's Secret, and returns the Secrets that the engine's plan may read."""
+        admitted = [
+            resource
+            for resource in declared.values()
+            if any(resource.secret_keys()) and cluster.allows(resource.metadata.namespace)
+        ]
+        users = [user for user in admitted if isinstance(user, StreamUser)]
+        keys = {Key("Secret", *name) for resource in admitted for name in resource.secret_keys()}
+        observed = await self.objects.read(keys | set(map(credentials.user_secret_key, users)))
+        objections = {}
+        for user in users:
+            if user.suspended or user.metadata.deletion_timestamp:
+                continue
+            try:
+                body = credentials.user_secret(user, cluster, observed, trust)
+            except Blocked as blocked:
+                if blocked.verdict.reason == "NameTaken":
+                    objections[user.key] = blocked.verdict
+                    del observed[credentials.user_secret_key(user)]
+            else:
+                if refusal := await self._ensure(body, observed):
+                    objections[user.key] = refusal
+        secrets = {(key.namespace, key.name): values_of(body) for key, body in observed.items()}
+        return secrets, objections
+
+    async def _share_catalog_secrets(
+        self, cluster: LakestreamCluster, plan: EnginePlan, observed: dict[Key, Body]
+    ) -> Verdict | None:
+        try:
+            body = credentials.catalog_secret(cluster, plan.catalog_secrets, observed)
+        except Blocked as blocked:
+            return blocked.verdict
+        return await self._ensure(body, observed)
+
+    async def _ensure(self, body: Body, observed: dict[Key, Body]) -> Verdict | None:
+        """The API server's objection to the object, if it has one."""
+        key = key_of(body)
+        try:
+            observed[key] = await self._children.ensure(body, observed.get(key))
+        except KubeError as error:
+            if error.status == 404 and key.kind == "PodMonitor":
+                message = "spec.monitoring.podMonitor: install the Prometheus operator's CRDs"
+                return Verdict(Health.RECONCILING, "PodMonitorUnavailable", message)
+            # A pod setting of the wrong type comes back as a 500.
+            if error.status in (400, 422) or "failed to create typed patch object" in str(error):
+                return Verdict(Health.STALLED, "ApplyRefused", str(error))
+            if error.status in (403, 413):
+                return Verdict(Health.RECONCILING, "ApplyRefused", str(error))
+            raise
+        return None
+
+    async def _refresh_files(
+        self, cluster: LakestreamCluster, pods: list[Body], observed: dict[Key, Body]
+    ) -> None:
+        """A kubelet updates mounted Secrets every minute or so, or at once when the pod changes."""
+        for pod in pods:
+            metadata = pod["metadata"]
+            files = live_files(cluster, metadata["labels"].get(COMPONENT, ""))
+            versions = ",".join(
+                observed[key]["metadata"]["resourceVersion"] for key in files if key in observed
+            )
+            if versions and metadata.get("annotations", {}).get(_FILES) != versions:
+                key = Key("Pod", metadata["namespace"], metadata["name"])
+                with contextlib.suppress(KubeError):  # the kubelet gets there anyway
+                    patch = {"metadata": {"annotations": {_FILES: versions}}}
+                    metadata |= (await self._shared.kube.merge(key, patch))["metadata"]
+
+    async def _release(self, declared: Declared) -> None:
+        """With no cluster there is nobody to erase data, so nothing may wait for that."""
+        await self._admin.close()
+        self.objects.forget()
+        watched = not self._shared.namespaces or self._key.namespace in self._shared.namespaces
+        if watched and any(FINALIZER in entry.finalizers for entry in declared):
+            live = await self._shared.kube.get(self._key)
+            if live and "deletionTimestamp" not in live["metadata"]:
+                return  # its event is on the way
+        for entry, resource in declared.items():
+            verdict = without_cluster(resource)
+            if not watched:
+                message = f"spec.clusterRef: the operator does not watch {self._key.namespace}"
+                verdict = replace(verdict, message=message)
+            self._shared.statuses.submit(
+                entry, resource, None if resource.suspended else verdict, False
+            )
+
+    def _report_invalid(self, own: Entry, cluster: Invalid, declared: Declared) -> None:
+        self._shared.statuses.submit(own, cluster, invalid(cluster))
+        message = f"{cluster.key} is not valid"
+        waiting = Verdict(Health.RECONCILING, "ClusterNotReady", message, provisional=True)
+        for entry, resource in declared.items():
+            self._shared.statuses.submit(entry, resource, None if resource.suspended else waiting)
+
+
+def _engine_verdict(settings: Verdict, error: str | None) -> Verdict:
+    if error:
+        return Verdict(Health.RECONCILING, "BrokersUnreachable", f"the admin API: {error}")
+    return replace(settings, provisional=False)

@@ -1,0 +1,182 @@
+"""The one writer of statuses, finalizers and Events.
+
+A pass leaves its conclusions on each entry and goes on, so a backlog of writes never delays the
+next edit. News is written before counters, and Events last.
+"""
+
+import asyncio
+import collections
+import logging
+import time
+from datetime import UTC, datetime
+
+from lakestream_operator.controller.cache import Entry, Resources, Wake
+from lakestream_operator.controller.kube import Kube, KubeError
+from lakestream_operator.plan.verdicts import (
+    COUNTER_SECONDS,
+    Verdict,
+    only_counters_differ,
+    status_of,
+    timestamp,
+)
+from lakestream_operator.plan.workloads.objects import MANAGER, Body
+from lakestream_operator.resources import API_VERSION, GROUP, Invalid, Resource
+
+logger = logging.getLogger(__name__)
+
+FINALIZER = f"{GROUP}/delete-data"
+
+_WRITERS = 8
+_EVENT_BACKLOG = 500  # older ones are dropped: the statuses say the same
+_EVENTS_PER_SECOND = 50
+
+
+class StatusWriter:
+    def __init__(self, kube: Kube, resources: Resources, wake: Wake) -> None:
+        self._kube = kube
+        self._resources = resources
+        self._wake = wake
+        self._news: collections.OrderedDict[Entry, None] = collections.OrderedDict()
+        self._counters: collections.OrderedDict[Entry, None] = collections.OrderedDict()
+        self._writing: set[Entry] = set()
+        self._work = asyncio.Event()
+        self._events: asyncio.Queue[Body] = asyncio.Queue(_EVENT_BACKLOG)
+
+    def submit(
+        self,
+        entry: Entry,
+        planned: Resource | Invalid,
+        verdict: Verdict | None,
+        holds_finalizer: bool | None = None,
+    ) -> None:
+        """`planned` is the version of the resource that was judged. None leaves a part alone."""
+        entry.verdict, entry.generation = verdict, planned.metadata.generation
+        entry.holds_finalizer = holds_finalizer
+        if entry in self._writing or entry in self._news:
+            return
+        status = _status_due(entry)
+        if _finalizers_due(entry) is not None or (
+            status and not only_counters_differ(status, entry.status)
+        ):
+            self._counters.pop(entry, None)
+            self._news[entry] = None
+        elif status:
+            self._counters[entry] = None
+        else:
+            return
+        self._work.set()
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._post_events())
+            for _ in range(_WRITERS):
+                tasks.create_task(self._drain())
+
+    async def _drain(self) -> None:
+        while True:
+            if not (queue := self._news or self._counters):
+                self._work.clear()
+                await self._work.wait()
+                continue
+            entry, _ = queue.popitem(last=False)
+            self._writing.add(entry)
+            try:
+                await self._write(entry)
+            except KubeError as error:
+                if error.status not in (404, 409):
+                    logger.warning("cannot write the status of %s: %s", entry.resource.key, error)
+                    await asyncio.sleep(1)
+                self._wake(entry.resource.cluster_key)
+            finally:
+                self._writing.discard(entry)
+
+    async def _write(self, entry: Entry) -> None:
+        key, written = entry.resource.key, None
+        # A pass may leave new conclusions during a write. Each is tried once.
+        while written != (written := (entry.verdict, entry.generation, entry.holds_finalizer)):
+            # The finalizer goes first: Ready promises that deleting will do what the spec says.
+            finalizers = _finalizers_due(entry)
+            if finalizers is not None and self._resources.is_current(entry):
+                patch = {"metadata": {"resourceVersion": entry.version, "finalizers": finalizers}}
+                self._accept(entry, await self._kube.merge(key, patch))
+            if (status := _status_due(entry)) and self._resources.is_current(entry):
+                before = ready_condition(entry.status)
+                steps: list[Body] = [
+                    {"op": "test", "path": "/metadata/uid", "value": entry.resource.metadata.uid},
+                    {"op": "add", "path": "/status", "value": status},
+                ]
+                self._accept(entry, await self._kube.patch_status(key, steps))
+                entry.written_at = time.monotonic()
+                self._announce(entry.resource, before, ready_condition(status))
+
+    def _accept(self, entry: Entry, body: Body) -> None:
+        if self._resources.is_current(entry):
+            self._resources.changed(body)
+
+    def _announce(self, resource: Resource | Invalid, before: Body, after: Body) -> None:
+        if all(before.get(name) == after[name] for name in ("status", "reason")):
+            return
+        key, now = resource.key, timestamp(datetime.now(UTC))
+        fine = after["status"] == "True" or after["reason"] == "RollingOut"
+        level = logging.DEBUG if fine else logging.INFO
+        logger.log(level, "%s: %s: %s", key, after["reason"], after["message"])
+        if self._events.full():
+            self._events.get_nowait()
+        self._events.put_nowait(
+            {
+                "apiVersion": "v1",
+                "kind": "Event",
+                "metadata": {
+                    "name": f"{key.name[:200].rstrip('.-')}.{time.time_ns():x}",
+                    "namespace": key.namespace,
+                },
+                "involvedObject": {
+                    "apiVersion": API_VERSION,
+                    **key._asdict(),
+                    "uid": resource.metadata.uid,
+                },
+                "type": "Normal" if fine else "Warning",
+                "reason": after["reason"],
+                "message": (after["message"] or after["reason"])[:1024],
+                "source": {"component": MANAGER},
+                "firstTimestamp": now,
+                "lastTimestamp": now,
+                "count": 1,
+            }
+        )
+
+    async def _post_events(self) -> None:
+        while True:
+            event = await self._events.get()
+            try:
+                await self._kube.create(event)
+            except KubeError as error:  # a namespace that is being deleted takes none
+                logger.debug("cannot post an Event: %s", error)
+            await asyncio.sleep((10 if self._news else 1) / _EVENTS_PER_SECOND)
+
+
+def ready_condition(status: Body) -> Body:
+    return next((each for each in status.get("conditions", ()) if each["type"] == "Ready"), {})
+
+
+def _finalizers_due(entry: Entry) -> list[str] | None:
+    wanted, metadata = entry.holds_finalizer, entry.resource.metadata
+    if wanted is None or wanted == (FINALIZER in entry.finalizers):
+        return None
+    # A later version may need the finalizer that an earlier one did not.
+    if entry.generation != metadata.generation:
+        return None
+    if wanted:
+        return None if metadata.deletion_timestamp else [*entry.finalizers, FINALIZER]
+    return [name for name in entry.finalizers if name != FINALIZER]
+
+
+def _status_due(entry: Entry) -> Body | None:
+    leaving = entry.resource.metadata.deletion_timestamp and FINALIZER not in entry.finalizers
+    if entry.verdict is None or leaving:
+        return None
+    status = status_of(entry.verdict, entry.status, entry.generation, datetime.now(UTC))
+    if status == entry.status:
+        return None
+    recent = time.monotonic() - entry.written_at < COUNTER_SECONDS
+    return None if recent and only_counters_differ(status, entry.status) else status
