@@ -1,0 +1,178 @@
+"""Groups in SQLite and PostgreSQL, on a database clock that the test sets."""
+
+import asyncio
+
+import pytest
+
+from lakestream.api.access import Access
+from lakestream.api.groups import GATHERING_MS, GroupSummary, Member, Refusal, State
+from lakestream.api.offsets import RETENTION_MS, Claim, Commit, Committed
+from lakestream.api.records import Record
+from lakestream.api.topics import TopicSettings
+from lakestream.kafka.groups import metrics
+from lakestream.metadata import groups, offsets
+from lakestream.records import batches
+
+SESSION = 10_000
+ANYONE = Access("default")
+
+
+class Groups:
+    def __init__(self, engine):
+        self.engine, self.store, self.now = engine, engine.metadata, 10**12
+
+    async def step(self, name, step):
+        return await self.store.write(groups.change, name, [step], False)
+
+    async def enter(self, name, member_id):
+        def step(group, now):
+            member = Member(None, "client", "/127.0.0.1", SESSION, 60_000, {"range": b""})
+            group.enter(member_id, member, "consumer", now)
+            group.namespace = "default"
+
+        return await self.step(name, step)
+
+    async def form(self, name, *member_ids):
+        for member_id in member_ids:
+            await self.enter(name, member_id)
+        await self.run(GATHERING_MS)
+        for member_id in member_ids:
+            await self.step(name, lambda group, now, i=member_id: group.sync(i, None, 1, {}, now))
+
+    async def run(self, ms, beating=()):
+        """Lets time pass as it does with a broker up; returns the members that were expelled."""
+        expelled = []
+        for _ in range(ms // groups.TICK_MS):
+            self.now += groups.TICK_MS
+            await self.store.write(groups.tick)
+            if beating:
+                await self.store.write(offsets.heartbeat, beating)
+            expelled += await self.sweep()
+        return expelled
+
+    async def sweep(self):
+        due = (await self.store.read(groups.survey, [])).due
+        changes = [await self.store.write(groups.change, name, [], True) for name in due]
+        return [member for change in changes for member in change.expelled]
+
+    async def commit(self, claim, positions, **options):
+        committed = {log_id: Committed(offset) for log_id, offset in positions.items()}
+        (refusal,) = await self.store.write(offsets.commit, [Commit(claim, committed, **options)])
+        return refusal
+
+    async def positions(self, name):
+        _, committed = await self.store.read(offsets.fetch, name)
+        return {log_id: each.offset for log_id, each in committed.items()}
+
+    async def topic(self, name, partitions=1):
+        return await self.engine.catalog.edit(lambda d: d.create_topic("default", name, partitions))
+
+    async def names(self):
+        return [summary.name for summary in await self.store.read(groups.summaries)]
+
+
+@pytest.fixture
+def held(engine, monkeypatch):
+    held = Groups(engine)
+    for module in (groups, offsets):
+        monkeypatch.setattr(module, "now_ms", lambda _: held.now)
+    return held
+
+
+def member(name, member_id, generation=1):
+    return Claim(ANYONE, name, member_id, None, generation)
+
+
+async def test_heartbeats_keep_a_member_and_an_outage_expels_nobody(held):
+    await held.form("g", "a", "b", "c")
+    held.now += 3_600_000
+    assert await held.sweep() == []
+    assert (await held.store.write(groups.change, "g", [], True)).expelled == []
+    beating = [member("g", "a"), member("g", "b")]
+    assert await held.run(SESSION, beating) == []
+    assert await held.run(groups.TICK_MS, beating) == ["c"]
+
+
+async def test_one_batch_answers_each_heartbeat_for_itself(held):
+    await held.form("calm", "a")
+    await held.form("moving", "b")
+    await held.enter("moving", "c")
+    expected = [
+        (member("calm", "a"), None),
+        (member("calm", "a", generation=0), Refusal.ILLEGAL_GENERATION),
+        (member("calm", "b"), Refusal.UNKNOWN_MEMBER_ID),
+        (member("calm", "nul\0'; --"), Refusal.UNKNOWN_MEMBER_ID),
+        (member("moving", "b"), Refusal.REBALANCE_IN_PROGRESS),
+        (member("absent", "a"), Refusal.UNKNOWN_MEMBER_ID),
+    ]
+    claims, refusals = map(list, zip(*expected, strict=True))
+    assert await held.store.write(offsets.heartbeat, claims) == refusals
+
+
+async def test_transactions_that_race_to_found_and_join_a_group_lose_no_member(held):
+    await asyncio.gather(*(held.enter(f"g{n // 10}", f"m{n}") for n in range(30)))
+    counts = {s.name: s.members for s in await held.store.read(groups.summaries)}
+    assert counts == {"g0": 10, "g1": 10, "g2": 10}
+    assert len((await held.store.read(groups.load, "g0"))[0].members) == 10
+
+
+async def test_offsets_expire_only_once_their_group_has_been_empty_for_long(held):
+    (log,) = (await held.topic("orders")).log_ids
+    await held.form("busy", "a")
+    await held.form("left", "b")
+    assert await held.commit(member("busy", "a"), {log: 1}) is None
+    assert await held.commit(member("left", "b"), {log: 2}) is None
+    assert await held.commit(Claim(ANYONE, "alone"), {log: 3}) is None
+    assert await held.commit(Claim(ANYONE, "brief"), {log: 4}, retention_ms=1000) is None
+    assert await held.commit(Claim(ANYONE, "forever"), {log: 5}, retention_ms=2**63 - 1) is None
+    held.now += RETENTION_MS - 1
+    await held.step("left", lambda group, now: group.leave([("b", None)], now))
+
+    async def after(ms):
+        held.now += ms
+        await held.store.write(offsets.expire)
+        return await held.names()
+
+    assert await after(0) == ["alone", "busy", "forever", "left"]
+    assert await after(1) == ["busy", "forever", "left"]
+    assert await after(RETENTION_MS) == ["busy", "forever"]
+    assert await held.positions("busy") == {log: 1}
+
+
+async def test_offsets_go_with_their_topic(held):
+    kept, purged, retired = [await held.topic(name) for name in ("kept", "purged", "retired")]
+    await held.commit(Claim(ANYONE, "g"), {s.log_ids[0]: 0 for s in (kept, purged, retired)})
+    for stream, purge in ((purged, True), (retired, False)):
+        await held.engine.catalog.edit(
+            lambda draft, s=stream, purge=purge: draft.drop_stream("default", s.name, purge=purge)
+        )
+    assert await held.store.write(offsets.expire) == 2
+    assert await held.positions("g") == {kept.log_ids[0]: 0}
+
+
+async def test_a_namespace_holds_a_bounded_number_of_groups(held, monkeypatch):
+    monkeypatch.setattr(groups, "MAX_GROUPS_OF_NAMESPACE", 1)
+    (log,) = (await held.topic("orders")).log_ids
+    assert (await held.enter("first", "a")).refusals == [None]
+    assert (await held.enter("second", "b")).refusals == [Refusal.POLICY_VIOLATION]
+    assert await held.commit(Claim(ANYONE, "third"), {log: 1}) is Refusal.POLICY_VIOLATION
+    assert await held.commit(Claim(Access("shop"), "fourth"), {log: 1}) is None
+    assert await held.names() == ["first", "fourth"]
+
+
+async def test_lag_adds_up_what_is_left_to_read(held):
+    logs = (await held.topic("orders", 3)).log_ids
+    data = batches.encode([Record(value=b"x")] * 10)
+    for log in logs:
+        checked = batches.validate(data, max_batch_bytes=2**20)
+        await held.engine.writer.append(log, data, checked, settings=TopicSettings.of({}))
+    await held.form("g", "a", "b")
+    await held.commit(member("g", "a"), dict(zip(logs, (3, 10, 99), strict=True)))
+    summaries = await held.store.read(groups.summaries)
+    assert summaries == [GroupSummary("g", "default", State.STABLE, "consumer", 2, 7)]
+
+
+def test_the_lag_metric_keeps_only_the_groups_furthest_behind():
+    metrics.publish(GroupSummary(f"g{n}", "shop", State.EMPTY, "", 0, n) for n in range(1000))
+    (family,) = metrics.LAG.collect()
+    assert sorted(sample.value for sample in family.samples) == list(range(800, 1000))

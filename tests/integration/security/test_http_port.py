@@ -1,0 +1,207 @@
+"""The HTTP port's gate and limits, in front of applications that only say who called."""
+
+import asyncio
+import base64
+import contextlib
+import logging
+import time
+
+import aiohttp
+import pytest
+from aiohttp import web
+
+from lakestream.kafka import authentication, throttle
+from lakestream.kafka.authentication import Authenticator
+from lakestream.web import listener
+from lakestream.web.caller import access_of
+from tests.support.security import password_of, user
+from tests.support.waiting import eventually
+
+TOKEN = "the-admin-token"
+NAME = "shop.checkout"
+
+
+def basic(name=NAME, password=None):
+    pair = f"{name}:{password_of(name) if password is None else password}"
+    return "Basic " + base64.b64encode(pair.encode()).decode()
+
+
+async def whoami(request):
+    return web.json_response([access_of(request).namespace, len(await request.read())])
+
+
+class Port:
+    def __init__(self, session, port):
+        self.session, self.port = session, port
+
+    async def ask(self, path, authorization=None, method="GET", headers=(), **options):
+        headers = dict(headers) | ({"Authorization": authorization} if authorization else {})
+        async with self.session.request(method, path, headers=headers, **options) as response:
+            return response.status, await response.json(content_type=None)
+
+    async def status(self, *arguments, **options):
+        return (await self.ask(*arguments, **options))[0]
+
+    async def grant(self, authorization=None, **form):
+        form = {"grant_type": "client_credentials", **form}
+        return await self.ask("/iceberg/v1/oauth/tokens", authorization, "POST", data=form)
+
+    async def raw(self, text):
+        reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
+        with contextlib.closing(writer):
+            writer.write(text.encode())
+            return int((await reader.readline()).split()[1])
+
+
+@contextlib.asynccontextmanager
+async def serving(engine, required=True, token=TOKEN):
+    applications = {name: web.Application() for name in ("admin", "registry", "iceberg")}
+    for application in applications.values():
+        application.router.add_route("*", "/me", whoami)
+    async with (
+        listener.listening(
+            host="127.0.0.1",
+            port=0,
+            tls=None,
+            admin_token=token,
+            authenticator=Authenticator(engine, required=required, secret=token),
+            **applications,
+        ) as port,
+        aiohttp.ClientSession(f"http://127.0.0.1:{port}") as session,
+    ):
+        yield Port(session, port)
+
+
+@pytest.fixture
+async def engine(embedded_engine):
+    await embedded_engine.catalog.edit(lambda draft: draft.put_user(user(NAME)))
+    return embedded_engine
+
+
+@pytest.fixture
+async def port(engine):
+    async with serving(engine) as port:
+        yield port
+
+
+@pytest.mark.parametrize("required", [False, True])
+async def test_everything_under_v1_needs_the_admin_token(engine, required):
+    async with serving(engine, required) as port:
+        for path in ("/v1", "/v1/", "/v1/me", "/v1/no/such/route"):
+            for method in ("GET", "POST", "DELETE", "OPTIONS"):
+                assert await port.status(path, None, method) == 401
+        for wrong in ("Bearer", f"Bearer {TOKEN}x", "Bearer é", TOKEN, basic(), basic("", TOKEN)):
+            assert await port.status("/v1/me", wrong) == 401
+        for path in ("/%761/me", "/registry/../v1/me", "//v1/me", "http://127.0.0.1/v1/me"):
+            assert await port.raw(f"GET {path} HTTP/1.1\r\nHost: x\r\n\r\n") in (401, 404)
+        assert await port.status("/v1/me", f"bearer {TOKEN}") == 200
+
+
+@pytest.mark.parametrize("token", [None, "", "\n"])
+async def test_without_a_token_v1_is_shut(engine, token):
+    async with serving(engine, token=token) as port:
+        for attempt in ("Bearer", "Bearer  ", "Bearer None"):
+            assert await port.status("/v1/me", attempt) == 401
+
+
+async def test_without_authentication_callers_are_of_the_clusters_namespace(engine):
+    async with serving(engine, required=False) as port:
+        assert await port.ask("/registry/me") == (200, ["default", 0])
+        _, granted = await port.grant(client_id="anyone", client_secret="anything")
+        assert await port.status("/iceberg/me", f"Bearer {granted['access_token']}") == 200
+
+
+@pytest.mark.parametrize("path", ["/registry/me", "/iceberg/me"])
+async def test_a_password_opens_the_users_apis_and_a_refusal_tells_nothing(port, path):
+    assert await port.ask(path, basic()) == (200, ["shop", 0])
+    refused = await port.ask(path)
+    assert refused[0] == 401
+    for wrong in (basic(password="guess"), basic("shop.nobody"), "Basic ?", f"Bearer {TOKEN}"):
+        assert await port.ask(path, wrong) == refused
+
+
+async def test_a_token_works_on_any_broker_until_it_expires(engine, port, monkeypatch):
+    assert (await port.grant(client_id=NAME, client_secret="guess"))[0] == 401
+    assert (await port.grant(basic(), grant_type="password"))[0] == 400
+    assert (await port.grant(basic()))[0] == 200
+    _, granted = await port.grant(client_id=NAME, client_secret=password_of(NAME))
+    token = granted["access_token"]
+    name, expiry, signature = token.split(".")
+    async with serving(engine) as other, serving(engine, token="another cluster's") as foreign:
+        assert await other.ask("/iceberg/me", f"Bearer {token}") == (200, ["shop", 0])
+        assert await other.status("/v1/me", f"Bearer {token}") == 401
+        assert await other.status("/iceberg/me", f"Bearer {name}.9{expiry}.{signature}") == 401
+        assert await foreign.status("/iceberg/me", f"Bearer {token}") == 401
+    assert 0 < int(expiry) - time.time() <= granted["expires_in"]
+    monkeypatch.setattr(authentication, "TOKEN_SECONDS", -1)
+    _, granted = await port.grant(basic())
+    assert await port.status("/iceberg/me", f"Bearer {granted['access_token']}") == 401
+
+
+async def test_rotation_and_deletion_end_passwords_and_tokens(engine, port):
+    bearer = f"Bearer {(await port.grant(basic()))[1]['access_token']}"
+    await engine.catalog.edit(lambda draft: draft.put_user(user(NAME, password="new")))
+    attempts = (basic(), bearer, basic(password="new"))
+    assert [await port.status("/iceberg/me", each) for each in attempts] == [401, 401, 200]
+    await engine.catalog.edit(lambda draft: draft.remove_user(NAME))
+    assert await port.status("/iceberg/me", basic(password="new")) == 401
+
+
+@pytest.mark.parametrize(
+    ("path", "wrong", "right"),
+    [("/registry/me", basic(password="guess"), basic()), ("/v1/me", "Bearer x", f"Bearer {TOKEN}")],
+    ids=["password", "admin token"],
+)
+async def test_repeated_failures_are_throttled(port, monkeypatch, path, wrong, right):
+    for name in ("FIRST_DELAY", "MAX_DELAY"):
+        monkeypatch.setattr(throttle, name, 3600)
+    statuses = [await port.status(path, each) for each in (wrong, wrong, wrong, wrong, right)]
+    assert statuses == [401, 401, 401, 429, 429]
+
+
+async def test_a_body_past_the_limit_is_refused_however_it_is_sent(port):
+    limit = listener.MAX_BODY_BYTES
+
+    async def chunks():
+        for _ in range(limit // 2**16 + 1):
+            yield bytes(2**16)
+
+    def announce(path, authorization, size):
+        head = f"Host: x\r\nAuthorization: {authorization}\r\nContent-Length: {size}"
+        return port.raw(f"POST {path} HTTP/1.1\r\n{head}\r\n\r\n")
+
+    post = {"authorization": basic(), "method": "POST"}
+    assert await port.ask("/registry/me", data=bytes(limit), **post) == (200, ["shop", limit])
+    status, body = await port.ask("/registry/me", data=chunks(), **post)
+    assert (status, str(limit) in body["message"]) == (413, True)
+    assert await port.status("/registry/me", data=b"x", compress="gzip", **post) == 415
+    assert await announce("/registry/me", basic(), limit + 1) == 413
+    assert await announce("/v1/me", f"Bearer {TOKEN}", listener.MAX_ADMIN_BODY_BYTES + 1) == 413
+    assert await announce("/iceberg/v1/oauth/tokens", "", 2**20) == 413
+    assert await announce("/registry/me", "", 2**40) == 401
+
+
+async def test_a_body_that_never_comes_is_given_up_on(port, monkeypatch):
+    monkeypatch.setattr(listener, "BODY_SECONDS", 0.01)
+    head = f"Host: x\r\nAuthorization: {basic()}\r\nContent-Length: 100000"
+    assert await port.raw(f"POST /registry/me HTTP/1.1\r\n{head}\r\n\r\n") == 408
+
+
+async def test_connections_past_the_limit_are_told_so(port, monkeypatch):
+    monkeypatch.setattr(listener, "MAX_CONNECTIONS", 1)
+    assert await port.status("/registry/me") == 401
+    assert await port.raw("") == 503
+    await port.session.close()
+
+    async def served():
+        return await port.raw("GET /registry/me HTTP/1.1\r\nHost: x\r\n\r\n") == 401
+
+    await eventually(served, ignoring=(ConnectionError, IndexError))
+
+
+async def test_a_malformed_header_is_not_quoted_in_the_log(port, caplog):
+    caplog.set_level(logging.DEBUG, "lakestream")
+    request = f"GET /v1/me HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {TOKEN}\x01\r\n\r\n"
+    assert await port.raw(request) == 400
+    assert "malformed HTTP request" in caplog.text
+    assert TOKEN not in caplog.text
