@@ -275,7 +275,8 @@ spec:
                 description: The compactors, which write compacted objects and tables.
                 properties:
                   replicas:
-                    description: 'The number of compactors. Default: 1.'
+                    description: 'The number of compactors. Absent: 1, or what an autoscaler of their
+                      Deployment sets.'
                     maximum: 2147483647
                     minimum: 0
                     type: integer

@@ -115,7 +115,7 @@ class Broker(Model):
 
 class Compactor(Model):
     replicas: Count = 1
-    """The number of compactors. Default: 1."""
+    """The number of compactors. Absent: 1, or what an autoscaler of their Deployment sets."""
     interval: Duration | None = None
     """The longest a record waits for a pass. Default: 30s."""
     pod: Pod = Pod()
