@@ -36,7 +36,8 @@ def connect(*formats, s3=None):
         endpoint = urlsplit(s3["AWS_ENDPOINT_URL"])
         db.execute(
             f"""CREATE SECRET (TYPE s3, URL_STYLE 'path', ENDPOINT {literal(endpoint.netloc)},
-            USE_SSL {endpoint.scheme == "https"}, REGION {literal(s3.get("AWS_REGION", "us-east-1"))},
+            USE_SSL {endpoint.scheme == "https"},
+            REGION {literal(s3.get("AWS_REGION", "us-east-1"))},
             KEY_ID {literal(s3["AWS_ACCESS_KEY_ID"])},
             SECRET {literal(s3["AWS_SECRET_ACCESS_KEY"])})"""
         )

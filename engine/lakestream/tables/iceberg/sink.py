@@ -1,0 +1,71 @@
+"""Opens, creates and replaces Iceberg tables."""
+
+from __future__ import annotations
+
+import pyarrow as pa
+
+from lakestream.api.policy import TableIdentifier
+from lakestream.tables.iceberg import schema as schemas
+from lakestream.tables.iceberg.builtin import BuiltInCatalog
+from lakestream.tables.iceberg.external import ExternalCatalog
+from lakestream.tables.iceberg.layout import (
+    AT_CREATION,
+    declared_properties,
+    partition_spec,
+    sort_order,
+)
+from lakestream.tables.iceberg.state import CLAIM, Catalog, State
+from lakestream.tables.iceberg.table import IcebergTable
+from lakestream.tables.sink import CommitConflict, Connection, Layout, Sink, Table
+
+
+class IcebergSink(Sink):
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self._catalog: Catalog = (ExternalCatalog if connection.values else BuiltInCatalog)(
+            connection
+        )
+
+    def check(self) -> None:
+        self._catalog.check()
+
+    def load(self, name: TableIdentifier, layout: Layout) -> IcebergTable | None:
+        state = self._catalog.load(name)
+        return self._table(state, layout) if state else None
+
+    def create(self, name: TableIdentifier, schema: pa.Schema, layout: Layout, claim: str) -> Table:
+        columns = schemas.to_iceberg(schema, layout.key)
+        properties = declared_properties(layout, self.connection.properties)
+        state = self._catalog.create(
+            name,
+            columns,
+            partition_spec(layout, columns, None),
+            sort_order(layout, columns),
+            {**AT_CREATION, **properties, "format-version": "2", CLAIM: claim},
+        )
+        return self._table(state, layout)
+
+    def replace(
+        self, name: TableIdentifier, schema: pa.Schema, layout: Layout, claim: str
+    ) -> Table:
+        table = self.load(name, layout)
+        if table is None:
+            raise CommitConflict("the table was dropped")
+        table.refill(schema, claim)
+        return table
+
+    def arrange(self, table: Table) -> None:
+        assert isinstance(table, IcebergTable)
+        table.arrange()
+
+    def stored_type(self, leaf: pa.DataType) -> pa.DataType:
+        return schemas.stored_type(leaf)
+
+    def refuse_name(self, name: str) -> str | None:
+        return None if name else "an Iceberg column needs a name"
+
+    def close(self) -> None:
+        self._catalog.close()
+
+    def _table(self, state: State, layout: Layout) -> IcebergTable:
+        return IcebergTable(self._catalog, state, layout, self.connection.properties)

@@ -1,0 +1,178 @@
+"""Reads manifests, and writes the snapshot that follows a table's current one.
+
+PyIceberg's own snapshot producers write no delete manifests and retry by themselves.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from cachetools import LRUCache, cached
+from pyiceberg.manifest import (
+    DataFile,
+    DataFileContent,
+    ManifestContent,
+    ManifestEntry,
+    ManifestEntryStatus,
+    ManifestFile,
+    ManifestWriterV2,
+    read_manifest_list,
+    write_manifest_list,
+)
+from pyiceberg.table.snapshots import (
+    Operation,
+    Snapshot,
+    Summary,
+    UpdateMetrics,
+    update_snapshot_summaries,
+)
+
+from lakestream.tables.iceberg.files import Files
+from lakestream.tables.iceberg.state import State
+
+FAN_IN = (
+    8  # this many manifests or files of a size become one, so an entry is rewritten log(n) times
+)
+_FULL_MANIFEST = FAN_IN**3
+_MAX_MANIFEST = FAN_IN**4
+_CACHED_ENTRIES = 10_000
+
+_Kind = tuple[ManifestContent, int]  # what one manifest may hold: a content and a spec id
+
+
+@dataclass
+class Edit:
+    operation: Operation
+    added: list[DataFile] = field(default_factory=list)
+    removed: set[DataFile] = field(default_factory=set)
+    from_empty: bool = False
+
+
+@cached(
+    LRUCache(_CACHED_ENTRIES, lambda items: len(items) + 1),
+    key=lambda _, snapshot: snapshot and snapshot.manifest_list,
+    lock=threading.Lock(),
+)
+def manifests_of(files: Files, snapshot: Snapshot | None) -> Sequence[ManifestFile]:
+    return tuple(read_manifest_list(files.new_input(snapshot.manifest_list))) if snapshot else ()
+
+
+@cached(
+    LRUCache(_CACHED_ENTRIES, lambda items: len(items) + 1),
+    key=lambda _, manifest: manifest.manifest_path,
+    lock=threading.Lock(),
+)
+def entries_of(files: Files, manifest: ManifestFile) -> Sequence[ManifestEntry]:
+    """The live entries."""
+    return manifest.fetch_manifest_entry(files) if _holds_files(manifest) else ()
+
+
+def _holds_files(manifest: ManifestFile) -> bool:
+    return manifest.has_added_files() or manifest.has_existing_files()
+
+
+def tier(size: int) -> int:
+    return max(0, size.bit_length() - 1) // (FAN_IN.bit_length() - 1)
+
+
+class _DeleteManifestWriter(ManifestWriterV2):
+    def content(self) -> ManifestContent:
+        return ManifestContent.DELETES
+
+    @property
+    def _meta(self) -> dict[str, str]:
+        return {**super()._meta, "content": "deletes"}
+
+
+def write_snapshot(state: State, edit: Edit, notes: Mapping[str, str]) -> Snapshot:
+    metadata, files = state.metadata, state.files
+    parent = metadata.current_snapshot()
+    snapshot_id, sequence = metadata.new_snapshot_id(), metadata.next_sequence_number()
+    base = None if edit.from_empty else parent
+    manifests = [manifest for manifest in manifests_of(files, base) if _holds_files(manifest)]
+    reopened = _crowded(manifests)
+    if edit.removed:
+        reopened |= {
+            manifest
+            for manifest in manifests
+            if any(entry.data_file in edit.removed for entry in entries_of(files, manifest))
+        }
+
+    entries: dict[_Kind, list[ManifestEntry]] = defaultdict(list)
+    for file in edit.added:
+        data = file.content == DataFileContent.DATA
+        entries[ManifestContent.DATA if data else ManifestContent.DELETES, file.spec_id].append(
+            ManifestEntry.from_args(status=ManifestEntryStatus.ADDED, data_file=file)
+        )
+    for manifest in manifests:
+        if manifest in reopened:
+            entries[manifest.content, manifest.partition_spec_id] += entries_of(files, manifest)
+    written = [
+        manifest
+        for kind, group in entries.items()
+        for manifest in _write_manifests(state, snapshot_id, kind, group, edit.removed)
+    ]
+
+    location = state.new_location("metadata", "-list.avro")
+    parent_id = parent.snapshot_id if parent else None
+    with write_manifest_list(
+        2, files.new_output(location), snapshot_id, parent_id, sequence, "gzip"
+    ) as writer:
+        if listed := written + [manifest for manifest in manifests if manifest not in reopened]:
+            writer.add_manifests(listed)
+    return Snapshot(
+        snapshot_id=snapshot_id,
+        parent_snapshot_id=parent_id,
+        sequence_number=sequence,
+        manifest_list=location,
+        summary=_summary(edit, base, notes),
+        schema_id=metadata.current_schema_id,
+    )
+
+
+def _crowded(manifests: Sequence[ManifestFile]) -> set[ManifestFile]:
+    tiers = defaultdict(list)
+    for manifest in manifests:
+        count = (manifest.added_files_count or 0) + (manifest.existing_files_count or 0)
+        if 0 < count < _FULL_MANIFEST:
+            tiers[manifest.content, manifest.partition_spec_id, tier(count)].append(manifest)
+    return {manifest for group in tiers.values() if len(group) >= FAN_IN for manifest in group}
+
+
+def _write_manifests(
+    state: State,
+    snapshot_id: int,
+    kind: _Kind,
+    entries: Sequence[ManifestEntry],
+    removed: Collection[DataFile],
+) -> Iterator[ManifestFile]:
+    content, spec_id = kind
+    opened = ManifestWriterV2 if content == ManifestContent.DATA else _DeleteManifestWriter
+    spec, schema = state.metadata.specs()[spec_id], state.metadata.schema()
+    for start in range(0, len(entries), _MAX_MANIFEST):
+        output = state.files.new_output(state.new_location("metadata", ".avro"))
+        with opened(spec, schema, output, snapshot_id, "gzip") as writer:
+            for entry in entries[start : start + _MAX_MANIFEST]:
+                if entry.snapshot_id is None:
+                    writer.add(entry)
+                elif entry.data_file in removed:
+                    writer.delete(entry)
+                else:
+                    writer.existing(entry)
+        yield writer.to_manifest_file()
+
+
+def _summary(edit: Edit, base: Snapshot | None, notes: Mapping[str, str]) -> Summary:
+    metrics = UpdateMetrics()
+    for file in edit.added:
+        metrics.add_file(file)
+    for file in edit.removed:
+        metrics.remove_file(file)
+    # PyIceberg keeps no totals for a `replace`.
+    counted = update_snapshot_summaries(
+        Summary(Operation.OVERWRITE, **metrics.to_dict()), base.summary if base else None
+    )
+    return Summary(edit.operation, **counted.additional_properties, **notes)
