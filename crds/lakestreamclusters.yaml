@@ -270,7 +270,12 @@ spec:
                         type: array
                     type: object
                 type: object
-                default: {}
+                x-kubernetes-validations:
+                - fieldPath: .flushInterval
+                  message: flushInterval must be more than zero
+                  rule: '!has(self.flushInterval) || self.flushInterval.matches(''[1-9]'')'
+                default:
+                  replicas: 2
               compactor:
                 description: The compactors, which write compacted objects and tables.
                 properties:
@@ -346,6 +351,10 @@ spec:
                         type: array
                     type: object
                 type: object
+                x-kubernetes-validations:
+                - fieldPath: .interval
+                  message: interval must be more than zero
+                  rule: '!has(self.interval) || self.interval.matches(''[1-9]'')'
               gc:
                 description: The garbage collector, which deletes objects that nothing refers to.
                 properties:
@@ -424,6 +433,10 @@ spec:
                         type: array
                     type: object
                 type: object
+                x-kubernetes-validations:
+                - fieldPath: .interval
+                  message: interval must be more than zero
+                  rule: '!has(self.interval) || self.interval.matches(''[1-9]'')'
               serviceAccount:
                 description: The pods' identity.
                 properties:
@@ -873,7 +886,9 @@ spec:
             - fieldPath: .defaultMaterialization
               message: defaultMaterialization needs catalogRef
               rule: '!has(self.defaultMaterialization) || has(self.defaultMaterialization.catalogRef)'
-            default: {}
+            default:
+              broker:
+                replicas: 2
           status:
             description: What the operator found.
             properties:

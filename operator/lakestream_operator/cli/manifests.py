@@ -30,7 +30,7 @@ from lakestream_operator.resources.parsing import FieldPath, suggestion
 STDIN = Path("-")
 MAX_FILE_BYTES = 64 * 2**20
 MAX_DEPTH = 100
-MAX_VALUES = 1_000_000  # in one document, once its anchors are expanded
+MAX_EXPANSION = 100_000  # the values that aliases may add to a document, beyond its length
 
 _SUFFIXES = (".yaml", ".yml", ".json")
 _TOP_LEVEL = ("apiVersion", "kind", "metadata", "spec", "status")
@@ -163,7 +163,7 @@ def _yaml_documents(text: str, first_line: int) -> Iterator[tuple[Any, dict[Fiel
             if depth > MAX_DEPTH:
                 raise _Unreadable(_TOO_DEEP, first_line + event.start_mark.line + 1)
         for node in yaml.compose_all(text, loader):
-            document = _Document(first_line)
+            document = _Document(first_line, node.end_mark.index - node.start_mark.index)
             document.lines[()] = document.line(node)
             yield document.value(node, ()), document.lines
     except yaml.MarkedYAMLError as error:
@@ -183,10 +183,10 @@ _TAG = "tag:yaml.org,2002:"
 class _Document:
     """Turns YAML nodes into the JSON values that kubectl would send."""
 
-    def __init__(self, first_line: int) -> None:
+    def __init__(self, first_line: int, length: int) -> None:
         self.lines: dict[FieldPath, int] = {}
         self._first_line = first_line
-        self._values = 0
+        self._values_left = length + MAX_EXPANSION
         self._scalars = yaml.constructor.SafeConstructor()
 
     def line(self, node: yaml.Node) -> int:
@@ -235,11 +235,11 @@ class _Document:
         return merged | own
 
     def _count(self, node: yaml.Node, depth: int) -> None:
-        self._values += 1
+        self._values_left -= 1
         if depth > MAX_DEPTH:
             raise _Unreadable(_TOO_DEEP, self.line(node))
-        if self._values > MAX_VALUES:
-            raise _Unreadable(f"expands to more than {MAX_VALUES:,} values", self.lines[()])
+        if self._values_left < 0:
+            raise _Unreadable(f"its aliases add more than {MAX_EXPANSION:,} values", self.lines[()])
 
 
 def _collect(manifests: Manifests, body: Any, source: Source, namespace: str) -> None:

@@ -9,7 +9,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, PlainValidator, StrictInt, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    StrictInt,
+    WithJsonSchema,
+)
 from pydantic.alias_generators import to_camel
 
 from lakestream.api import units
@@ -82,14 +90,26 @@ def _quantity(pattern: str, expected: str) -> tuple[PlainValidator, WithJsonSche
     return PlainValidator(check), WithJsonSchema(schema)
 
 
+def _readable_by(read: Callable[[str], int]) -> AfterValidator:
+    def check(text: str) -> str:
+        read(text)
+        return text
+
+    return AfterValidator(check)
+
+
 Text = Annotated[str, Field(min_length=1, max_length=1024)]
 Name = Annotated[str, Field(max_length=253, pattern=rf"^{LABEL}(\.{LABEL})*$")]
 NamespaceName = Annotated[str, Field(max_length=63, pattern=rf"^{LABEL}$")]
 TopicName = Annotated[str, Field(max_length=249, pattern=r"^[a-zA-Z0-9._-]+$")]
 Url = Annotated[str, Field(max_length=2048, pattern=r"^https?://[^\s/@]+(/\S*)?$")]
-Duration = Annotated[str, Field(max_length=64, pattern=f"^{DURATION}$")]
+Duration = Annotated[
+    str, Field(max_length=64, pattern=f"^{DURATION}$"), _readable_by(units.milliseconds)
+]
 DurationLimit = Annotated[str, Field(max_length=64, pattern=f"^({DURATION}|unlimited)$")]
-Size = Annotated[str, *_quantity(SIZE, "a size such as 4Mi, 10Gi or 1048576")]
+Size = Annotated[
+    str, *_quantity(SIZE, "a size such as 4Mi, 10Gi or 1048576"), _readable_by(units.byte_count)
+]
 SizeLimit = Annotated[str, *_quantity(f"{SIZE}|unlimited", "a size such as 10Gi, or unlimited")]
 Count = Annotated[StrictInt, Field(ge=0, le=INT32_MAX)]
 Positive = Annotated[StrictInt, Field(ge=1, le=units.INT64_MAX)]

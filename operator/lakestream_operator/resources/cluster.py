@@ -1,9 +1,11 @@
 """LakestreamCluster: brokers, compactors and GC over a pair of stores."""
 
+import re
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from pydantic import Field, StrictBool, StrictInt
+from pydantic.alias_generators import to_snake
 
 from lakestream_operator.resources.base import (
     LABEL,
@@ -101,6 +103,15 @@ class Pod(Model):
     """More mounts, as in a container."""
 
 
+def _not_zero(field: str) -> Rule:
+    return Rule(
+        field,
+        f"{field} must be more than zero",
+        f"!has(self.{field}) || self.{field}.matches('[1-9]')",
+        lambda self: bool(re.search("[1-9]", getattr(self, to_snake(field)) or "1")),
+    )
+
+
 class Broker(Model):
     replicas: Count = DEFAULT_BROKERS
     """The number of brokers, also set through `/scale`. Default: 2. An embedded cluster runs one
@@ -112,6 +123,8 @@ class Broker(Model):
     pod: Pod = Pod()
     """Settings of the broker pods, and of an embedded cluster's pod."""
 
+    rules = (_not_zero("flushInterval"),)
+
 
 class Compactor(Model):
     replicas: Count = 1
@@ -120,6 +133,8 @@ class Compactor(Model):
     """The longest a record waits for a pass. Default: 30s."""
     pod: Pod = Pod()
     """Settings of the compactor pods."""
+
+    rules = (_not_zero("interval"),)
 
 
 class Gc(Model):
@@ -132,6 +147,8 @@ class Gc(Model):
     """Stops deleting objects."""
     pod: Pod = Pod()
     """Settings of the GC pod."""
+
+    rules = (_not_zero("interval"),)
 
 
 class ServiceAccount(Model):

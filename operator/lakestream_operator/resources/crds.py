@@ -142,8 +142,8 @@ def _object_schema(model: type[Resource]) -> Schema:
     if model is LakestreamCluster:
         # /scale, and so an HPA, fails on an object that stores no count.
         del schema["required"]
-        spec["default"] = {}
-        spec["properties"]["broker"]["default"] = {}
+        spec["default"] = {"broker": {"replicas": DEFAULT_BROKERS}}
+        spec["properties"]["broker"]["default"] = {"replicas": DEFAULT_BROKERS}
         spec["properties"]["broker"]["properties"]["replicas"]["default"] = DEFAULT_BROKERS
     return schema
 

@@ -69,7 +69,9 @@ def parse(body: Mapping[str, Any]) -> Resource | Invalid:
     try:
         resource = model.model_validate(plain)
     except ValidationError as error:
-        problems = [_explain(model, details) for details in error.errors(include_url=False)]
+        # pydantic also calls a list too short when all its items are refused.
+        errors = [e for e in error.errors() if not (e["type"] == "too_short" and e["input"])]
+        problems = [_explain(model, details) for details in errors]
     else:
         problems = list(_broken_rules(resource, ()))
         if not problems:

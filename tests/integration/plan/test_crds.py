@@ -88,6 +88,8 @@ BREAK_A_RULE = [
     cluster(external={"serviceType": "NodePort"}),
     cluster(external={"serviceType": "LoadBalancer"}, security={"tls": {}}),
     cluster(external={"serviceType": "NodePort"}, security={"authentication": "SCRAM-SHA-512"}),
+    cluster(broker={"flushInterval": "0ms"}),
+    cluster(gc={"interval": "0m0.0s"}),
     cluster(trustedCAs=[{}]),
     cluster(trustedCAs=[{"secretKeyRef": PEM, "configMapKeyRef": PEM}]),
     cluster(serviceAccount={"name": "mine", "annotations": {"a": "b"}}),

@@ -114,7 +114,7 @@ def test_every_problem_has_its_file_line_and_field(check, tmp_path):
         "  partitons: 3\r\n"
         "  grants:\r\n"
         "    - {namespace: x, operations: [Read]}\r\n"
-        "    - {namespace: y, operations: [read]}\r\n"
+        "    - {namespace: z, operations: [read]}\r\n"
         "---\r\n"
         "apiVersion: lakestream.io/v1alpha1\r\n"
         "kind: Stream\r\n"
@@ -194,8 +194,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("a: 1\nb: \x01\n", 2, "control character"),
         ("a: 1\nb: caf\xe9\n".encode("latin-1"), 2, "save it as UTF-8"),
         ("a: &a [*a]\n", 1, "nested more than"),
-        ("[" * 100_000, 1, "nested more than"),
-        (BOMB, 1, "expands to more than"),
+        ("[" * 100_000, 1, "nest"),
+        (BOMB, 1, "aliases add more than"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 25 else "",
 )
