@@ -1,0 +1,307 @@
+"""One visit to one stream: brings its table up to the records that are ready for it.
+
+A block is committed in this order, and a crash may fall between any two steps:
+1. Its range is recorded, under the lease. Whoever comes next repeats exactly that range.
+2. Its bad records go to the queue topic, then to the dead-letter table, which has its own offsets.
+3. The table is made or evolved.
+4. The rows and the new offsets are committed together, on the state that was loaded.
+5. The progress is saved, which lets retention pass the block.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from lakestream.api.claims import Claim, Lineage
+from lakestream.api.logs import Bounds
+from lakestream.api.policy import ErrorMode, TableIdentifier, WriteMode
+from lakestream.api.resolution import Resolution
+from lakestream.api.status import MaterializationState as State
+from lakestream.api.streams import Stream
+from lakestream.metadata.materializations import Pending, digest, table_of
+from lakestream.schemas.decoder import StreamDecoder
+from lakestream.storage.engine import Engine
+from lakestream.tables import columns, dead_letters, merging, metrics
+from lakestream.tables.blocks import Block, first_offsets, read_block
+from lakestream.tables.budget import Budget, Share
+from lakestream.tables.calls import call
+from lakestream.tables.destination import Destination
+from lakestream.tables.directives import Directives
+from lakestream.tables.ledger import Ledger
+from lakestream.tables.shaping import Placed, Shaped, shape
+from lakestream.tables.sink import Offsets, Sink, TableUnusable
+
+log = logging.getLogger(__name__)
+
+_TURN_SECONDS = 30
+# Sparse records take far more room as columns than as bytes.
+_MAX_CELLS = 16_000_000
+_FIRST_BLOCK_RECORDS = 20_000
+
+
+@dataclass(frozen=True)
+class Job:
+    stream: Stream
+    table: Resolution
+    wanted: Directives
+    atomic: bool
+
+
+class Delivery:
+    def __init__(
+        self, engine: Engine, job: Job, ledger: Ledger, sink: Sink, decoder: StreamDecoder
+    ) -> None:
+        self._engine = engine
+        self._job = job
+        self._stream = job.stream
+        self._wanted = job.wanted
+        self._ledger = ledger
+        self._sink = sink
+        self._decoder = decoder
+        self._claim = Claim(
+            cluster=engine.cluster_id,
+            namespace=job.stream.namespace,
+            topic=job.stream.logical_name,
+            generation="",
+            stream_id=job.stream.id,
+            rebuild_token=ledger.progress.rebuild_token,
+            write_mode=job.wanted.mode,
+            key=job.wanted.layout.key,
+        )
+        key = job.wanted.layout.key or (ledger.progress.key if job.wanted.debezium else ())
+        layout = replace(job.wanted.layout, key=key)
+        self._table = Destination(sink, job.table.table, layout, self._claim)
+        self._letters: Destination | None = None
+        self._committed = False
+
+    async def run(self, bounds: Mapping[int, Bounds], budget: Budget) -> bool:
+        """Whether records are left that were ready. Raises `TableUnusable` to suspend."""
+        await self._open(bounds)
+        ledger, deadline = self._ledger, time.monotonic() + _TURN_SECONDS
+        # Only the ends, all read at one moment, show which record of a key came last.
+        whole = self._wanted.keyed and len(bounds) > 1
+        goal = {p: known.end if whole else known.compacted for p, known in bounds.items()}
+        while ledger.progress.pending or any(ledger.position[p] < goal[p] for p in goal):
+            if time.monotonic() > deadline or self._changed():
+                return True
+            with budget.share() as share:
+                await self._advance(goal, share)
+        if self._table.outdated:
+            await ledger.save()
+            await call(self._table.empty)
+        elif self._table.claim and self._table.held:
+            await call(self._table.arrange)
+        return False
+
+    async def upkeep(self, idle: bool) -> None:
+        """`idle`: the visit was for upkeep, whether or not anything was committed."""
+        if idle and self._ledger.progress.dead_letters:
+            await self._open_letters()
+        if idle or self._committed:
+            await call(self._table.upkeep)
+            if self._letters:
+                await call(self._letters.upkeep)
+
+    async def _open(self, bounds: Mapping[int, Bounds]) -> None:
+        """Loads the table, and brings what is remembered into line with it."""
+        ledger, table = self._ledger, self._table
+        known = ledger.progress
+        await call(
+            table.open,
+            len(bounds),
+            adopt=self._wanted.adopt,
+            in_use=lambda claim: self._in_use(claim, self._job.table.table),
+            seen_before=bool(known.generation),
+        )
+        if table.claim is None:
+            ledger.note(offsets={})
+            if known.rebuild_token:
+                await self._empty_letters()
+            return
+        if table.claim.generation == known.generation:
+            for partition, offset in known.offsets.items():
+                if (held := table.held.get(partition, 0)) < offset:
+                    raise TableUnusable(
+                        f"{table} was rolled back: partition {partition} went from offset "
+                        f"{offset} to {held}; set a new rebuildToken to fill it again"
+                    )
+        if table.claim.stream_id != self._stream.id and not known.generation:
+            # The table has its start behind it; a recreated topic goes in whole.
+            ledger.note(origin={partition: known.start for partition, known in bounds.items()})
+        ledger.note(
+            generation=table.claim.generation, key=table.claim.key, offsets=dict(table.held)
+        )
+        if block := known.pending:
+            if all(table.held.get(p, -1) >= offset for p, offset in block.end.items()):
+                ledger.settle(last_commit_ms=ledger.now_ms)
+            elif any(ledger.position[p] != offset for p, offset in block.start.items()):
+                ledger.note(pending=None)
+
+    async def _advance(self, goal: Offsets, share: Share) -> None:
+        repeated = self._ledger.progress.pending
+        block = await self._read(goal, repeated, share)
+        share.size = block.records.nbytes
+        shaped = await self._shape(block)
+        stop = None
+        while found := self._stop(block, shaped):
+            position, stop = found
+            if repeated and not self._job.atomic:
+                # Part of it may have arrived, and only the same block is recognised again.
+                raise TableUnusable(stop)
+            block = block.head(position)
+            shaped = await self._shape(block)
+        if block.end != block.start:
+            await self._commit(block, shaped, repeated)
+        if stop:
+            self._ledger.note(pending=None)
+            raise TableUnusable(stop)
+
+    async def _read(self, goal: Offsets, repeated: Pending | None, share: Share) -> Block:
+        wanted, schema = self._wanted, self._table.schema
+        most = _FIRST_BLOCK_RECORDS
+        if schema is not None:
+            most = _MAX_CELLS // sum(1 for field in schema for _ in columns.leaves(field.type))
+        return await read_block(
+            self._engine.reader.records,
+            self._stream.log_ids,
+            repeated.start if repeated else self._ledger.position,
+            repeated.end if repeated else goal,
+            max_bytes=None if repeated else share.size,
+            max_records=None if repeated else min(most, wanted.batch_size),
+            merged=wanted.keyed or wanted.errors == ErrorMode.SUSPEND,
+        )
+
+    async def _shape(self, block: Block) -> Shaped:
+        claim, wanted = self._table.claim, self._wanted
+        if claim and claim.key:
+            wanted = replace(wanted, layout=replace(wanted.layout, key=claim.key))
+        lineage = claim.lineage if claim else Lineage()
+        return await shape(block, self._decoder, self._table.schema, lineage, wanted, self._sink)
+
+    def _stop(self, block: Block, shaped: Shaped) -> tuple[int, str] | None:
+        """The first record that the table must not pass, and why."""
+        stops = []
+        if shaped.truncate is not None:
+            advice = "set a new rebuildToken, with a startPosition after this record"
+            stops.append((shaped.truncate, f"the source table was truncated; {advice}"))
+        if shaped.bad and self._wanted.errors == ErrorMode.SUSPEND:
+            stops.append(min(shaped.bad.items()))
+        if not stops:
+            return None
+        position, cause = min(stops)
+        return position, f"stopped at {block.place(position)}: {cause}"
+
+    async def _commit(self, block: Block, shaped: Shaped, repeated: Pending | None) -> None:
+        ledger, logged = self._ledger, self._wanted.errors == ErrorMode.LOG
+        version = repeated.version if repeated else max(ledger.progress.version + 1, ledger.now_ms)
+        missed, gap = await self._gap(block)
+        dead, skipped = (len(shaped.bad), 0) if logged else (0, len(shaped.bad))
+        pending = Pending(dict(block.start), dict(block.end), version, dead, skipped, missed, gap)
+        await ledger.save(pending=pending, version=version)
+        if dead:
+            await self._log(block, shaped.bad, version)
+
+        if self._table.claim is None and not len(shaped.writes.positions):
+            ledger.settle(origin=pending.end)
+        else:
+            with metrics.COMMITS.labels(self._job.table.catalog.name).time():
+                await call(self._write, block, shaped, version)
+            assert self._table.claim is not None
+            self._committed = True
+            ledger.settle(
+                offsets=dict(self._table.held),
+                generation=self._table.claim.generation,
+                key=shaped.key,
+                last_commit_ms=ledger.now_ms,
+                state=State.RUNNING,
+                message="",
+            )
+        applied = len(block) - len(shaped.bad)
+        metrics.RECORDS.labels(self._job.table.catalog.name, "applied").inc(applied)
+        if gap:
+            log.warning("%s: %s", self._job.table.full_name, gap)
+        await ledger.save()
+
+    def _write(self, block: Block, shaped: Shaped, version: int) -> None:
+        table, writes, deletes = self._table, shaped.writes, None
+        table.prepare(shaped.schema, shaped.steps, shaped.lineage, shaped.key)
+        rows = writes.rows
+        if shaped.key:
+            if self._wanted.mode == WriteMode.CDC:
+                rows = merging.keep_unchanged(
+                    rows, shaped.key, lambda keys: table.lookup(keys, shaped.schema)
+                )
+            writes = Placed(rows, writes.positions)
+            rows, deletes = merging.last_changes(writes, shaped.deletes, shaped.key)
+        table.commit(rows, deletes, block.end, digest(block.start, block.end), version)
+
+    async def _gap(self, block: Block) -> tuple[int, str]:
+        """The offsets that an explicit deletion took before the table had them."""
+        first = {**block.end, **first_offsets(block.records)}
+        skipping = [p for p, offset in block.start.items() if first[p] > offset]
+        bounds = await self._ledger.bounds() if skipping else {}
+        gaps = [(p, block.start[p], min(first[p], bounds[p].start)) for p in skipping]
+        gaps = [(partition, start, end) for partition, start, end in gaps if start < end]
+        if not gaps:
+            return 0, ""
+        partition, start, end = gaps[0]
+        others = f" (and more in {len(gaps) - 1} other partitions)" if len(gaps) > 1 else ""
+        return (
+            sum(end - start for _, start, end in gaps),
+            f"offsets {start} to {end - 1} of partition {partition}{others} were deleted before "
+            "they reached the table",
+        )
+
+    async def _log(self, block: Block, bad: Mapping[int, str], version: int) -> None:
+        letters = await asyncio.to_thread(dead_letters.letters_of, block, bad)
+        destination = await self._open_letters()
+        if self._wanted.dlq_topic:
+            await dead_letters.forward(self._engine, self._stream, self._wanted.dlq_topic, letters)
+        await call(dead_letters.store, destination, self._sink, block, letters, version)
+        self._committed = True
+
+    async def _open_letters(self, adopt: bool = True) -> Destination:
+        if self._letters is None:
+            name = dead_letters.table_name(self._job.table.table)
+            layout = replace(self._wanted.layout, key=(), partition_by=(), sort_by=())
+            claim = msgspec.structs.replace(
+                self._claim, dead_letters=True, write_mode=WriteMode.APPEND, key=()
+            )
+            destination = Destination(self._sink, name, layout, claim)
+            await call(
+                destination.open,
+                len(self._stream.log_ids),
+                adopt=adopt and self._wanted.adopt,
+                in_use=lambda other: self._in_use(other, name),
+            )
+            self._letters = destination
+        return self._letters
+
+    async def _empty_letters(self) -> None:
+        """A rebuild judges every record anew."""
+        with contextlib.suppress(TableUnusable):  # Then that table is not this stream's.
+            letters = await self._open_letters(adopt=False)
+            if letters.outdated:
+                await call(letters.empty)
+
+    def _in_use(self, claim: Claim, name: TableIdentifier) -> bool:
+        catalog = self._engine.catalog.current
+        for other in catalog.streams.values():
+            if (other.namespace, other.logical_name) != (claim.namespace, claim.topic):
+                continue
+            table = table_of(catalog, other)
+            if table and table.catalog.name == self._job.table.catalog.name:
+                theirs = dead_letters.table_name(table.table) if claim.dead_letters else table.table
+                if theirs == name:
+                    return True
+        return False
+
+    def _changed(self) -> bool:
+        catalog = self._engine.catalog.current
+        stream = catalog.by_id.get(self._stream.id)
+        return stream != self._stream or table_of(catalog, self._stream) != self._job.table

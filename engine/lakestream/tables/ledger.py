@@ -1,0 +1,137 @@
+"""A worker's copy of a stream's progress. Every save checks the worker's lease."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from lakestream.api.logs import Bounds
+from lakestream.api.policy import StartPosition
+from lakestream.api.resolution import Resolution
+from lakestream.api.status import MaterializationState as State
+from lakestream.api.streams import Stream
+from lakestream.metadata import materializations
+from lakestream.metadata.leases import Lease
+from lakestream.metadata.materializations import Progress, digest
+from lakestream.storage.engine import Engine
+from lakestream.tables import metrics
+from lakestream.tables.directives import Directives
+from lakestream.tables.sink import Offsets
+
+_HOUR_MS = 3_600_000
+
+
+def settings_of(stream: Stream, table: Resolution) -> str:
+    """A digest of everything declared that bears on a stream's table."""
+    return digest(stream.schema, stream.log_ids, table)
+
+
+class Ledger:
+    def __init__(
+        self,
+        engine: Engine,
+        lease: Lease,
+        stream: Stream,
+        table: Resolution,
+        known: Progress | None,
+        now_ms: int,
+    ) -> None:
+        self._engine = engine
+        self._lease = lease
+        self._stream = stream
+        self._table = table
+        self._skew = now_ms - time.monotonic() * 1000
+        self._ends: dict[int, int] = {}
+        target = digest(table.catalog.name, table.policy.connection_overrides or {}, table.table)
+        token = table.policy.rebuild_token or ""
+        if known is None or known.target != target or token not in ("", known.rebuild_token):
+            known = Progress(table.full_name, target, token, version=known.version if known else 0)
+        self.progress = known
+
+    @classmethod
+    async def open(
+        cls, engine: Engine, lease: Lease, stream: Stream, table: Resolution
+    ) -> "Ledger":
+        known, now_ms = await engine.metadata.read(materializations.load, stream.id)
+        return cls(engine, lease, stream, table, known, now_ms)
+
+    @property
+    def now_ms(self) -> int:
+        """By the database's clock."""
+        return round(time.monotonic() * 1000 + self._skew)
+
+    def note(self, **changes: Any) -> None:
+        self.progress = replace(self.progress, **changes)
+
+    async def bounds(self) -> dict[int, Bounds]:
+        """By partition, all from one moment."""
+        found = await self._engine.reader.bounds(self._stream.log_ids)
+        bounds = {p: found[log_id] for p, log_id in enumerate(self._stream.log_ids)}
+        self._ends = {partition: known.end for partition, known in bounds.items()}
+        return bounds
+
+    async def fix_origin(self, wanted: Directives, bounds: Mapping[int, Bounds]) -> None:
+        """Settles the start position once, and has retention wait there, before any sink is asked."""
+        rule = f"{wanted.start} {wanted.start_at}"
+        if self.progress.start_rule == rule or self.progress.offsets or self.progress.pending:
+            return
+        origin = {p: await self._origin(wanted, p, known) for p, known in bounds.items()}
+        await self.save(start_rule=rule, origin=origin)
+
+    def settle(self, **changes: Any) -> None:
+        """Counts the pending block, which has reached the table."""
+        progress, block = self.progress, self.progress.pending
+        assert block is not None
+        self.note(
+            pending=None,
+            dead_letters=progress.dead_letters + block.dead_letters,
+            skipped=progress.skipped + block.skipped,
+            missed=progress.missed + block.missed,
+            gap=block.gap or progress.gap,
+            **changes,
+        )
+        for outcome, count in (
+            ("dead_letter", block.dead_letters),
+            ("skipped", block.skipped),
+            ("missed", block.missed),
+        ):
+            metrics.RECORDS.labels(self._table.catalog.name, outcome).inc(count)
+
+    @property
+    def position(self) -> Offsets:
+        """Where the next block starts. A partition that was added since is read from its start."""
+        known = self.progress.offsets or self.progress.origin
+        return {p: known.get(p, 0) for p in range(len(self._stream.log_ids))}
+
+    async def save(self, **changes: Any) -> None:
+        self.note(**changes)
+        log_ids, position = self._stream.log_ids, self.position
+        await self._engine.metadata.write(
+            materializations.save,
+            self._lease,
+            self._stream.id,
+            self.progress,
+            settings_of(self._stream, self._table),
+            self._due(),
+            {log_ids[p]: min(position[p], end) for p, end in self._ends.items()},
+        )
+
+    async def _origin(self, wanted: Directives, partition: int, bounds: Bounds) -> int:
+        if wanted.start == StartPosition.LATEST:
+            return bounds.end
+        if wanted.start == StartPosition.TIMESTAMP:
+            log_id = self._stream.log_ids[partition]
+            found = await self._engine.reader.offset_at_time(log_id, wanted.start_at)
+            return bounds.end if found is None else found[0]
+        return max(wanted.start_at, bounds.start)
+
+    def _due(self) -> int:
+        """A table at rest gets its upkeep ever more rarely, unless its rows expire."""
+        progress, layout = self.progress, self._table.policy.table
+        if progress.state in (State.DEGRADED, State.SUSPENDED) or progress.pending:
+            return 0
+        if layout and layout.retention and layout.retention.row_retention_ms:
+            return self.now_ms + _HOUR_MS
+        idle = self.now_ms - (progress.last_commit_ms or 0)
+        return self.now_ms + min(max(idle, _HOUR_MS), 24 * _HOUR_MS)

@@ -1,0 +1,104 @@
+"""Reduces a keyed block to the last change of each key."""
+
+import base64
+import hashlib
+import uuid
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lakestream.schemas.rows import Positions
+from lakestream.tables.columns import METADATA_NAMES, kind
+from lakestream.tables.fitting import Mask, mask_of, whole
+from lakestream.tables.shaping import Placed
+
+# What Debezium sends for a value that did not change and that the source's log left out.
+UNCHANGED = b"__debezium_unavailable_value"
+_AS_UUID = str(uuid.UUID(bytes=hashlib.md5(UNCHANGED, usedforsecurity=False).digest(), version=3))
+_AS_TEXT = pa.array([UNCHANGED, base64.b64encode(UNCHANGED), b'{"%s":"%s"}' % (UNCHANGED, UNCHANGED)])
+
+
+def last_changes(
+    writes: Placed, deletes: Placed | None, key: Sequence[str]
+) -> tuple[pa.Table, pa.Table | None]:
+    """The rows and deletions that no later record of the same key replaces."""
+    parts = [writes, deletes] if deletes else [writes]
+    groups = _groups([part.rows for part in parts], key)
+    ranks = np.concatenate([part.positions * 2 + (part is writes) for part in parts])
+    best = np.full(len(groups), -1)
+    np.maximum.at(best, groups, ranks)
+    last, count = best[groups] == ranks, len(writes.positions)
+    rows = writes.rows if last[:count].all() else writes.rows.filter(last[:count])
+    return rows, deletes.rows.filter(last[count:]) if deletes and last[count:].any() else None
+
+
+def keep_unchanged(
+    rows: pa.Table, key: Sequence[str], lookup: Callable[[pa.Table], pa.Table]
+) -> pa.Table:
+    """Puts each key's previous value, or null, where a row has Debezium's placeholder.
+
+    `rows` are in the order of their records; `lookup` gives the table's rows in the same schema.
+    """
+    marked = {
+        name: marks
+        for name in rows.column_names
+        if name not in key and name not in METADATA_NAMES
+        if (marks := _placeholders(whole(rows[name]))).any()
+    }
+    if not marked:
+        return rows
+    needy = rows.select(key).filter(np.logical_or.reduce(list(marked.values())))
+    held = lookup(needy.group_by(list(key), use_threads=False).aggregate([]))
+    groups = _groups([held, rows], key)
+    order = np.argsort(groups, kind="stable")
+    for name, marks in marked.items():
+        real = np.concatenate([np.ones(len(held), bool), ~marks])[order]
+        nearest = np.maximum.accumulate(np.where(real, np.arange(len(order)), -1))
+        found = (nearest >= 0) & (groups[order][nearest] == groups[order])
+        sources = np.empty_like(order)
+        sources[order] = np.where(found, order[nearest], -1)
+        sources = sources[len(held) :]
+        values = pa.chunked_array([*held[name].chunks, *rows[name].chunks])
+        index = rows.schema.get_field_index(name)
+        filled = values.take(pa.array(sources, mask=sources < 0))
+        rows = rows.set_column(index, rows.schema.field(index), filled)
+    return rows
+
+
+def _groups(tables: Sequence[pa.Table], key: Sequence[str]) -> Positions:
+    """For the rows of all the tables, numbers below their count that are equal for equal keys."""
+    groups = np.zeros(sum(map(len, tables)), np.int64)
+    for index, name in enumerate(key):
+        chunks = [chunk for table in tables for chunk in table[name].chunks]
+        codes = _codes(whole(pa.chunked_array(chunks, tables[-1][name].type)))
+        groups = _codes(pa.array(groups * len(groups) + codes)) if index else codes
+    return groups
+
+
+def _codes(values: pa.Array) -> Positions:
+    return np.asarray(values.dictionary_encode("encode").indices.to_numpy(), np.int64)
+
+
+def _placeholders(column: pa.Array) -> Mask:
+    marks = np.zeros(len(column), bool)
+    if column.type in (pa.string(), pa.binary()):
+        sizes = pc.binary_length(column)
+        if pc.any(pc.is_in(sizes, pc.binary_length(_AS_TEXT))).as_py():
+            return mask_of(pc.is_in(column.view(pa.binary()), _AS_TEXT))
+    elif kind(column.type) in ("list", "map"):
+        bounds = column.offsets.to_numpy()
+        items = column.values.field(0) if kind(column.type) == "map" else column.values
+        sizes = np.diff(bounds) * mask_of(column.is_valid())
+        if pa.types.is_integer(items.type):
+            rows = np.flatnonzero(sizes == len(UNCHANGED))
+            for index, byte in enumerate(UNCHANGED):
+                rows = rows[mask_of(pc.equal(items.take(bounds[rows] + index), byte))]
+            marks[rows] = True
+        elif items.type in (pa.string(), pa.binary()):
+            rows = np.flatnonzero(sizes == 1)
+            only = items.take(bounds[rows])
+            as_uuid = mask_of(pc.equal(only.view(pa.binary()), _AS_UUID.encode()))
+            marks[rows] = _placeholders(only) | as_uuid
+    return marks

@@ -1,0 +1,29 @@
+"""Labelled by table catalog, since streams are unbounded; a stream's own figures are its status."""
+
+from prometheus_client import Counter, Gauge, Histogram
+
+RECORDS = Counter(
+    "lakestream_table_records_total",
+    "Records that tables have dealt with, by outcome: applied, dead_letter, skipped or missed.",
+    ["catalog", "outcome"],
+)
+COMMITS = Histogram(
+    "lakestream_table_commit_duration_seconds",
+    "Commits to tables, with the writing of their files.",
+    ["catalog"],
+    buckets=(0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300),
+)
+FAILURES = Counter(
+    "lakestream_table_failures_total",
+    "Work on a table that failed, by kind: unavailable, conflict, suspended or upkeep.",
+    ["catalog", "kind"],
+)
+LAG = Gauge(
+    "lakestream_table_lag_seconds",
+    "The age of the oldest record that a table which is not paused still lacks.",
+    ["catalog"],
+)
+STREAMS = Gauge("lakestream_table_streams", "Streams that have a table.", ["catalog", "state"])
+CATALOG_UP = Gauge(
+    "lakestream_table_catalog_up", "Whether the last check reached the catalog.", ["catalog"]
+)

@@ -1,0 +1,46 @@
+"""A look at a stream's table."""
+
+from pathlib import Path
+
+import pyarrow as pa
+
+from lakestream.api.claims import read_claim
+from lakestream.api.errors import StoreUnavailable
+from lakestream.api.streams import Stream
+from lakestream.metadata.materializations import table_of
+from lakestream.storage.engine import Engine
+from lakestream.tables.calls import call
+from lakestream.tables.catalogs import Catalogs
+from lakestream.tables.columns import plain_schema
+from lakestream.tables.sink import Layout, Sink
+
+
+async def preview(
+    engine: Engine, stream: Stream, limit: int = 20, secrets: Path | None = None
+) -> pa.Table | None:
+    """The newest rows, in the table's schema. None if the stream has no table of its own yet."""
+    table = table_of(engine.catalog.current, stream)
+    if table is None:
+        return None
+
+    def read(sink: Sink) -> pa.Table | None:
+        found = sink.load(table.table, Layout())
+        claim = read_claim(found.claim) if found else None
+        if not claim or (claim.namespace, claim.topic) != (stream.namespace, stream.logical_name):
+            return None
+        if claim.key:
+            found = sink.load(table.table, Layout(key=claim.key))
+        if found is None:
+            return None
+        schema = plain_schema(found.schema)
+        return found.newest(limit).select(schema.names).cast(schema)
+
+    catalogs = Catalogs(engine, secrets)
+    try:
+        async with catalogs.using(table.catalog, table.policy.connection_overrides) as sink:
+            return await call(read, sink)
+    except Exception as error:
+        cause = catalogs.describe(error)
+        raise StoreUnavailable(f"{table.full_name} cannot be read: {cause}") from None
+    finally:
+        await catalogs.close()

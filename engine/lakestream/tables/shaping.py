@@ -1,0 +1,244 @@
+"""Turns a block into what one commit needs: columns, rows, deletions and bad records.
+
+Invariant: each record is a row, a deletion or a bad record. Nothing here writes anywhere.
+"""
+
+import asyncio
+import contextlib
+import json
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lakestream.api.claims import Lineage
+from lakestream.schemas.decoder import StreamDecoder
+from lakestream.schemas.rows import Decoded, Positions, Run
+from lakestream.tables import columns
+from lakestream.tables.blocks import Block
+from lakestream.tables.columns import KEY, METADATA_NAMES, POSITION, kind
+from lakestream.tables.directives import Directives
+from lakestream.tables.events import Events, events_of, part_of, row_schema
+from lakestream.tables.evolution import Evolved, evolve, superseded
+from lakestream.tables.fitting import Fitter, cast_or_null, mask_of, whole
+from lakestream.tables.sink import Sink, Step, TableUnusable
+
+_NO_POSITIONS: Positions = np.empty(0, np.int64)
+_KEYS_TO_TRY = 100
+
+
+@dataclass(frozen=True)
+class Placed:
+    """Rows, each with the position of its record in the block."""
+
+    rows: pa.Table
+    positions: Positions
+
+
+@dataclass(frozen=True)
+class Shaped:
+    schema: pa.Schema
+    steps: list[Step]
+    lineage: Lineage
+    key: tuple[str, ...]
+    writes: Placed  # In the block's order.
+    deletes: Placed | None
+    bad: dict[int, str]
+    truncate: int | None
+
+
+async def shape(
+    block: Block,
+    decoder: StreamDecoder,
+    table: pa.Schema | None,
+    lineage: Lineage,
+    wanted: Directives,
+    sink: Sink,
+) -> Shaped:
+    """`table` is None while there is no table to keep."""
+    base = await _base_run(decoder, wanted) if table is None else None
+    known = base.rows.schema if base else table
+    decoded = await decoder.values(block.records["value"], columns=known)
+    if wanted.debezium and not wanted.layout.key:
+        key = await _key_fields(block, decoder, known)
+        wanted = replace(wanted, layout=replace(wanted.layout, key=key))
+    events = await asyncio.to_thread(events_of, decoded, wanted)
+    _check_versions(events, wanted)
+    if wanted.keyed and not wanted.layout.key:
+        for run in events.writes:
+            events.blame(run.positions, "the record's key has no fields; set primaryKey")
+        events = Events(bad=events.bad, truncate=events.truncate)
+
+    runs = [base, *events.writes] if base else events.writes
+    evolved = evolve(table, lineage, runs, wanted, sink)
+    shaper = _Shaper(block, events, evolved, wanted, sink)
+    keys = None
+    if events.by_key and wanted.layout.key != (KEY,):
+        chosen = block.records["key"].take(np.concatenate(events.by_key))
+        keys = await decoder.keys(chosen, columns=evolved.schema)
+    return await asyncio.to_thread(shaper.shape, keys)
+
+
+def metadata_of(records: pa.Table) -> dict[str, pa.ChunkedArray]:
+    times = records["timestamp"].cast(pa.timestamp("ms", "UTC")).cast(pa.timestamp("us", "UTC"))
+    given = (records["partition"], records["offset"], times, records["key"], records["headers"])
+    return dict(zip(columns.METADATA.names, given, strict=True))
+
+
+async def _base_run(decoder: StreamDecoder, wanted: Directives) -> Run | None:
+    """A run without records, which gives a new table the base version's columns."""
+    if wanted.base_version is None:
+        return None
+    schema = await decoder.columns_at(wanted.base_version)
+    if schema is None:
+        raise TableUnusable(
+            f"baseSchemaVersion: the stream's subject has no version {wanted.base_version}"
+        )
+    schema = row_schema(schema) if wanted.debezium else schema
+    return Run(_NO_POSITIONS, schema.empty_table(), version=wanted.base_version)
+
+
+def _check_versions(events: Events, wanted: Directives) -> None:
+    base = wanted.base_version or 0
+    for runs in (events.writes, events.deletes):
+        for run in runs:
+            if (run.version or base) < base:
+                reason = f"its schema version {run.version} is below baseSchemaVersion {base}"
+                events.blame(run.positions, reason)
+        runs[:] = [run for run in runs if (run.version or base) >= base]
+
+
+async def _key_fields(
+    block: Block, decoder: StreamDecoder, known: pa.Schema | None
+) -> tuple[str, ...]:
+    keys = await decoder.keys(block.records["key"].drop_null()[:_KEYS_TO_TRY], columns=known)
+    names = (tuple(run.rows.column_names) for run in keys.runs)
+    return next((fields for fields in names if fields not in ((), ("payload",))), ())
+
+
+class _Shaper:
+    def __init__(
+        self, block: Block, events: Events, evolved: Evolved, wanted: Directives, sink: Sink
+    ) -> None:
+        self._block = block
+        self._events = events
+        self._evolved = evolved
+        self._schema = evolved.schema
+        self._key = wanted.layout.key
+        self._dropping = "dropColumn" in wanted.switches
+        self._sink = sink
+
+    def shape(self, keys: Decoded | None) -> Shaped:
+        evolved, events = self._evolved, self._events
+        for name in self._key:
+            if name in self._schema.names and kind(self._schema.field(name).type):
+                raise TableUnusable(f"primaryKey: {name!r} has members, so it cannot be a key")
+        runs, deletes = evolved.runs, None
+        if missing := [name for name in self._key if name not in self._schema.names]:
+            # No row has ever had this key, so there is nothing to delete either.
+            for run in runs:
+                events.blame(run.positions, f"the record lacks the primaryKey's {missing[0]!r}")
+            runs = []
+        elif self._key:
+            names = (*self._key, *POSITION)
+            fields = [self._schema.field(n).with_nullable(False) for n in names]
+            deletes = self._place([*events.deletes, *self._named_by(keys)], pa.schema(fields))
+        writes = self._place(runs, self._schema)
+        # A record that both deletes and writes does neither if one of them fails.
+        writes = self._without_bad(writes)
+        deletes = deletes and self._without_bad(deletes)
+        for position in events.repeats.tolist():
+            events.bad.pop(position, None)
+        return Shaped(
+            self._schema,
+            evolved.steps,
+            evolved.lineage,
+            self._key,
+            writes,
+            deletes,
+            events.bad,
+            events.truncate,
+        )
+
+    def _place(self, runs: list[Run], schema: pa.Schema) -> Placed:
+        """The rows of bad records are still in it, so it may hold nulls where `schema` has none."""
+        parts = [self._fit(run, schema) for run in runs if len(run.positions)]
+        if len(parts) < 2:
+            return parts[0] if parts else Placed(schema.empty_table(), _NO_POSITIONS)
+        positions = np.concatenate([part.positions for part in parts])
+        order = np.argsort(positions, kind="stable")
+        return Placed(pa.concat_tables(part.rows for part in parts).take(order), positions[order])
+
+    def _fit(self, run: Run, schema: pa.Schema) -> Placed:
+        records = self._block.records.drop_columns("value")
+        if len(run.positions) < len(records):
+            records = records.take(run.positions)
+        given = {name: c for name, c in metadata_of(records).items() if name in schema.names}
+        given |= dict(zip(run.rows.column_names, run.rows.columns, strict=True))
+        discard = self._dropping and superseded(run, self._evolved.lineage)
+        fitter = Fitter(self._sink, self._evolved.refused, discard)
+        # A sink may report a key column as nullable; a row still needs its key.
+        fields = [f.with_nullable(f.nullable and f.name not in self._key) for f in schema]
+        arrays, faults = fitter.columns(given, fields, len(run.positions))
+        for rows, reason in faults:
+            self._events.blame(run.positions[rows], reason)
+        return Placed(pa.Table.from_arrays(arrays, schema=schema), run.positions)
+
+    def _without_bad(self, placed: Placed) -> Placed:
+        if not self._events.bad:
+            return placed
+        good = ~np.isin(placed.positions, np.fromiter(self._events.bad, np.int64))
+        return placed if good.all() else Placed(placed.rows.filter(good), placed.positions[good])
+
+    def _named_by(self, keys: Decoded | None) -> list[Run]:
+        """The deletions that only their record's key describes."""
+        if not self._events.by_key:
+            return []
+        asked = np.concatenate(self._events.by_key)
+        fields = [name for name in self._key if name not in METADATA_NAMES]
+        if keys is None:
+            return [Run(np.sort(asked), pa.table({}))]
+        runs, plain = [], [position for position, _ in keys.bad]
+        for run in keys.runs:
+            rows = run.rows
+            if len(fields) == 1 and rows.column_names == ["payload"]:
+                if rows["payload"].type == pa.binary():
+                    plain += run.positions.tolist()
+                    continue
+                rows = rows.rename_columns(fields)
+            if set(fields) <= set(rows.column_names):
+                runs.append(Run(asked[run.positions], rows.select(fields)))
+        if len(fields) == 1 and plain:
+            runs.append(self._plain_keys(asked[plain], self._schema.field(fields[0])))
+        named = np.concatenate([_NO_POSITIONS, *(run.positions for run in runs)])
+        self._events.blame(
+            np.setdiff1d(asked, named),
+            f"the record deletes a row, but its key does not give {', '.join(map(repr, fields))}; "
+            "key records by the primaryKey, or use primaryKey [__key]",
+        )
+        return [_ascending(run) for run in runs]
+
+    def _plain_keys(self, positions: Positions, field: pa.Field) -> Run:
+        """Keys that are the value of the one key column, as text or as a JSON scalar."""
+        keys = whole(self._block.records["key"].take(positions))
+        if field.type != pa.binary():
+            keys = cast_or_null(pa.array(map(_text, keys.to_pylist()), pa.string()), field.type)
+        return part_of(Run(positions, pa.table({field.name: keys})), mask_of(pc.is_valid(keys)))
+
+
+def _ascending(run: Run) -> Run:
+    order = np.argsort(run.positions)
+    return Run(run.positions[order], run.rows.take(order))
+
+
+def _text(key: bytes) -> str | None:
+    try:
+        text = key.decode()
+    except UnicodeDecodeError:
+        return None
+    if text.startswith('"'):
+        with contextlib.suppress(ValueError):
+            unquoted: str = json.loads(key)
+            return unquoted.encode().decode()
+    return None if text.startswith(("{", "\0")) else text
