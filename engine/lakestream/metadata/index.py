@@ -18,7 +18,7 @@ _COLUMNS = (
     *("first_append_time", "append_time", "log_append_time", "object_key", "extents", "checksum"),
     *("row_groups", "inline"),
 )
-_ENTRIES = sa.select(*(index.c[name] for name in _COLUMNS))
+ENTRIES = sa.select(*(index.c[name] for name in _COLUMNS))
 _WITHOUT_INLINE = sa.select(*(index.c[name] for name in _COLUMNS[:-1]), sa.null())
 
 # The entries from an offset on, up to the one that fills the byte budget. The first may be mostly
@@ -65,16 +65,16 @@ def between(
     inline: bool = False,
 ) -> list[IndexEntry]:
     """The entries that overlap the range; their inline bytes only when asked for."""
-    query = (_ENTRIES if inline else _WITHOUT_INLINE).where(
+    query = (ENTRIES if inline else _WITHOUT_INLINE).where(
         index.c.log_id == log_id, index.c.end_offset > start, index.c.start_offset < end
     )
-    return _entries(connection, query.order_by(index.c.end_offset).limit(limit))
+    return entries_of(connection, query.order_by(index.c.end_offset).limit(limit))
 
 
 def last(connection: sa.Connection, log_id: int, below: int = INT64_MAX) -> IndexEntry | None:
     query = _WITHOUT_INLINE.where(index.c.log_id == log_id, index.c.start_offset < below)
     return next(
-        iter(_entries(connection, query.order_by(index.c.end_offset.desc()).limit(1))), None
+        iter(entries_of(connection, query.order_by(index.c.end_offset.desc()).limit(1))), None
     )
 
 
@@ -82,17 +82,17 @@ def reaching_time(
     connection: sa.Connection, log_id: int, start: int, timestamp: int
 ) -> IndexEntry | None:
     """The first entry after `start` that holds a record at or after the timestamp."""
-    query = _ENTRIES.where(
+    query = ENTRIES.where(
         index.c.log_id == log_id, index.c.end_offset > start, index.c.max_timestamp >= timestamp
     )
-    return next(iter(_entries(connection, query.order_by(index.c.end_offset).limit(1))), None)
+    return next(iter(entries_of(connection, query.order_by(index.c.end_offset).limit(1))), None)
 
 
 def newest(connection: sa.Connection, log_id: int, start: int) -> list[IndexEntry]:
     """The two entries with the highest timestamps: one may owe its own to a trimmed record."""
-    query = _ENTRIES.where(index.c.log_id == log_id, index.c.end_offset > start)
+    query = ENTRIES.where(index.c.log_id == log_id, index.c.end_offset > start)
     order = (index.c.max_timestamp.desc(), index.c.end_offset)
-    return _entries(connection, query.order_by(*order).limit(2))
+    return entries_of(connection, query.order_by(*order).limit(2))
 
 
 def sizes(connection: sa.Connection, log_ids: Collection[int]) -> dict[int, int]:
@@ -141,7 +141,7 @@ def remove(connection: sa.Connection, log_id: int, start: int, end: int) -> tupl
     )
 
 
-def _entries(connection: sa.Connection, query: sa.Select[Any]) -> list[IndexEntry]:
+def entries_of(connection: sa.Connection, query: sa.Select[Any]) -> list[IndexEntry]:
     return [_entry(row) for row in connection.execute(query)]
 
 

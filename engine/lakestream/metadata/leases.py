@@ -47,6 +47,12 @@ def release(connection: sa.Connection, tokens: Collection[str]) -> None:
 
 def check(connection: sa.Connection, lease: Lease) -> None:
     """Keeps the lease from changing hands until the transaction ends."""
-    query = sa.select(leases.c.token).where(leases.c.name == lease.name)
-    if connection.scalar(query.with_for_update(read=True)) != lease.token:
-        raise LeaseLost(f"another worker has taken over {lease.name}")
+    check_all(connection, [lease])
+
+
+def check_all(connection: sa.Connection, held: Collection[Lease]) -> None:
+    named = dialect.among(connection, leases.c.name, [lease.name for lease in held])
+    query = sa.select(leases.c.name, leases.c.token).where(named).order_by(leases.c.name)
+    current = set(map(Lease._make, connection.execute(query.with_for_update(read=True))))
+    if lost := set(held) - current:
+        raise LeaseLost(f"another worker has taken over {min(lost).name}")

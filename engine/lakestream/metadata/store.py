@@ -19,7 +19,8 @@ import sqlalchemy as sa
 from prometheus_client import Counter, Histogram
 
 from lakestream.api.errors import Closed, MustStop, StoresNotPaired, StoreUnavailable
-from lakestream.metadata.cluster import Identity, check_identity
+from lakestream.metadata import cluster
+from lakestream.metadata.cluster import ClusterRow, Identity, check_identity
 from lakestream.metadata.connections import POOL_SIZE, pool_for
 
 _P = ParamSpec("_P")
@@ -72,7 +73,20 @@ class MetadataStore:
         """A write that producers wait for: it has threads of its own and tighter limits."""
         return await self._call("commit", lambda connection: act(connection, *args, **kw))
 
-    async def close(self) -> None:
+    async def read_cluster(self, expected: Identity | None = None) -> ClusterRow:
+        """The cluster's row, checked as a write would check it, or against `expected`."""
+        expected = expected or self.identity
+        assert expected
+
+        def checked(connection: sa.Connection) -> ClusterRow:
+            row = cluster.load(connection)
+            check_identity(row.identity if row else None, expected)
+            assert row
+            return row
+
+        return await self.read(checked)
+
+    async def aclose(self) -> None:
         self._closed = True
 
         def release() -> None:

@@ -1,0 +1,44 @@
+"""What a read needs from the database: each log's bounds, and its entries from an offset on."""
+
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+
+from lakestream.api.logs import Bounds, IndexEntry, LogState, Want
+from lakestream.metadata import index, logs
+
+Located = tuple[Bounds | None, list[IndexEntry]]
+
+
+def bounds(connection: sa.Connection, log_ids: Sequence[int]) -> dict[int, Bounds]:
+    """Leaves out a log that is gone."""
+    rows = logs.load(connection, log_ids).values()
+    return {row.id: row.bounds for row in rows if row.state != LogState.PURGED}
+
+
+def locate(connection: sa.Connection, wants: Sequence[Want], *, raised: bool) -> list[Located]:
+    """With `raised`, an offset below the trim marker reads from the marker."""
+    known = bounds(connection, [want.log_id for want in wants])
+    asked = {}
+    for place, want in enumerate(wants):
+        if log := known.get(want.log_id):
+            offset = max(want.offset, log.start) if raised else want.offset
+            if offset < log.end:
+                asked[place] = Want(want.log_id, offset, max(want.max_bytes, 1))
+    found = dict(zip(asked, index.following(connection, list(asked.values())), strict=True))
+    # What looks like a gap may be a trim that came between the two statements.
+    holes = [w.log_id for at, w in asked.items() if not found[at] or found[at][0].start > w.offset]
+    if holes:
+        later = bounds(connection, holes)
+        for log_id in set(holes):
+            if log_id in later:
+                known[log_id] = known[log_id]._replace(start=later[log_id].start)
+            else:
+                del known[log_id]
+    located: list[Located] = []
+    for place, want in enumerate(wants):
+        log, entries = known.get(want.log_id), found.get(place, [])
+        if log and entries:
+            log = log._replace(end=max(log.end, log.start, entries[-1].end))
+        located.append((log, entries))
+    return located

@@ -1,0 +1,76 @@
+"""Work that runs beside the event loop's callers: tasks, repeated passes and threads."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar, TypeVarTuple
+
+from lakestream.api.errors import LakestreamError, MustStop
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+_Args = TypeVarTuple("_Args")
+
+log = logging.getLogger(__name__)
+_THREADS = ThreadPoolExecutor(min(4, os.cpu_count() or 1), "storage")
+
+
+async def compute(act: Callable[[*_Args], _T], *args: *_Args) -> _T:
+    """For work that needs a core and never waits."""
+    return await asyncio.get_running_loop().run_in_executor(_THREADS, act, *args)
+
+
+async def stop(*tasks: "asyncio.Task[Any]") -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+@contextlib.asynccontextmanager
+async def running(*work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    tasks = [asyncio.create_task(coroutine) for coroutine in work]
+    try:
+        yield
+    finally:
+        await stop(*tasks)
+
+
+async def repeat(what: str, interval: float, act: Callable[[], Awaitable[object]]) -> None:
+    """Starts `act` every `interval` seconds. A failure is logged once, until it changes."""
+    last = None
+    while True:
+        started = time.monotonic()
+        try:
+            await act()
+            if last:
+                log.info("%s works again", what)
+            last = None
+        except MustStop:
+            return  # The engine reports it, and ends the process.
+        except Exception as error:
+            if str(error) != last:
+                expected = isinstance(error, LakestreamError)
+                log.warning("%s failed and will be retried: %s", what, error, exc_info=not expected)
+            last = str(error)
+        await asyncio.sleep(max(interval - (time.monotonic() - started), interval / 10))
+
+
+async def each(items: Iterable[_T], act: Callable[[_T], Awaitable[_R]], at_once: int) -> list[_R]:
+    """The results in order. The first failure cancels the rest."""
+    results: dict[int, _R] = {}
+    queue = enumerate(items)
+
+    async def work() -> None:
+        for place, item in queue:
+            results[place] = await act(item)
+
+    workers = [asyncio.create_task(work()) for _ in range(at_once)]
+    try:
+        await asyncio.gather(*workers)
+    finally:
+        await stop(*workers)
+    return [results[place] for place in range(len(results))]

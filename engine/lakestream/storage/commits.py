@@ -1,0 +1,148 @@
+"""Queued appends, and the lane through which they are committed and answered."""
+
+import asyncio
+import itertools
+import time
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from prometheus_client import Counter, Histogram
+
+from lakestream.api import errors
+from lakestream.api.logs import Appended
+from lakestream.api.sequences import Verdict
+from lakestream.metadata import appends
+from lakestream.metadata.appends import Append, Outcome
+from lakestream.metadata.store import MetadataStore
+
+RECORDS = Counter("lakestream_appended_records_total", "Records acknowledged.", ["tier"])
+BYTES = Counter("lakestream_appended_bytes_total", "Bytes of batches acknowledged.", ["tier"])
+FAILURES = Counter("lakestream_append_failures_total", "Appends that failed.", ["error"])
+STAGES = Histogram("lakestream_append_stage_duration_seconds", "Stages of an append.", ["stage"])
+
+RETRY_PAUSE = 0.25
+_MAX_GAPS = 100_000
+
+
+class WriteSession:
+    """One connection's appends. Once one of them fails for good, those after it fail too."""
+
+    _ids = itertools.count()
+
+    def __init__(self) -> None:
+        self.id = next(self._ids)
+        self.broken = False
+
+
+@dataclass(slots=True, eq=False)
+class Pending:
+    append: Append
+    session: WriteSession
+    answer: "asyncio.Future[Appended]"
+    deadline: float
+    inline: bool
+    # The append before it in its log, where that one went through the other lane.
+    after: "Pending | None" = None
+    done: bool = False
+
+    @property
+    def blocked(self) -> bool:
+        return self.after is not None and not self.after.done
+
+    def fail(self, error: Exception) -> None:
+        FAILURES.labels(type(error).__name__).inc()
+        self.session.broken |= isinstance(error, errors.StoreUnavailable | errors.MustStop)
+        if not self.answer.done():
+            self.answer.set_exception(error)
+            self.answer.exception()  # Nobody need listen: `acks=0`, or a closed connection.
+
+
+class Lane:
+    """One commit at a time. It is sent again until its outcome is known or its time is up."""
+
+    def __init__(self, metadata: MetadataStore, tier: str, gap_timeout: float) -> None:
+        self._metadata, self._tier, self._gap_timeout = metadata, tier, gap_timeout
+        self._id, self._sequence = uuid.uuid4().hex, 0
+        self._gaps: dict[tuple[int, int], tuple[float, float]] = {}  # First and last refusal.
+
+    async def commit(self, queued: Sequence[Pending]) -> dict[int, int]:
+        """Answers every append, and gives the new end of each log that moved."""
+        live = []
+        for pending in queued:
+            if pending.session.broken:
+                pending.fail(errors.NotStored("an earlier append of this connection failed"))
+            elif pending.deadline < time.monotonic():
+                pending.fail(errors.NotStored("the stores did not get to this append in time"))
+            else:
+                live.append(pending)
+        if not live:
+            return {}
+        try:
+            with STAGES.labels("commit").time():
+                outcomes = await self._send(live)
+        except Exception as error:
+            for pending in live:
+                pending.session.broken = True
+                pending.fail(error)
+            return {}
+        return self._answer(live, outcomes)
+
+    async def _send(self, live: list[Pending]) -> list[Outcome]:
+        self._sequence += 1
+        batch = [pending.append for pending in live]
+        while True:
+            try:
+                return await self._metadata.commit(appends.commit, self._id, self._sequence, batch)
+            except errors.StoreUnavailable:
+                if max(pending.deadline for pending in live) < time.monotonic():
+                    raise
+                await asyncio.sleep(RETRY_PAUSE)
+
+    def _answer(self, live: list[Pending], outcomes: list[Outcome]) -> dict[int, int]:
+        ends: dict[int, int] = {}
+        records = size = 0
+        for pending, outcome in zip(live, outcomes, strict=True):
+            append = pending.append
+            if outcome.verdict > Verdict.DUPLICATE:
+                pending.fail(self._refusal(append, Verdict(outcome.verdict)))
+                continue
+            if outcome.verdict == Verdict.STORED:
+                ends[append.log_id] = outcome.offset + append.records
+                records, size = records + append.records, size + len(append.data)
+            if self._gaps and append.turn:
+                self._gaps.pop((append.log_id, append.turn.producer_id), None)
+            if not pending.answer.done():
+                pending.answer.set_result(Appended(*outcome[1:]))
+        RECORDS.labels(self._tier).inc(records)
+        BYTES.labels(self._tier).inc(size)
+        return ends
+
+    def _refusal(self, append: Append, verdict: Verdict) -> Exception:
+        log = f"log {append.log_id}"
+        if verdict is Verdict.FENCED:
+            return errors.LogFenced(f"{log} is fenced")
+        if verdict is Verdict.DROPPED:
+            return errors.PartitionLifecycleFenced(f"the stream of {log} was dropped")
+        if verdict in (Verdict.OBJECT_REFUSED, Verdict.SKIPPED):
+            return errors.NotStored("a WAL object took so long that it was given up")
+        assert append.turn
+        producer_id, epoch, sequence = append.turn
+        batch = f"producer {producer_id} sent epoch {epoch}, sequence {sequence} to {log}"
+        if verdict is Verdict.STALE_EPOCH:
+            return errors.StaleProducerEpoch(f"{batch}, which has seen a newer epoch")
+        if self._gap_may_close((append.log_id, producer_id)):
+            return errors.SequenceGap(f"{batch} ahead of an earlier batch")
+        if verdict is Verdict.UNKNOWN_PRODUCER:
+            return errors.UnknownProducer(f"{batch}, which does not know it")
+        return errors.OutOfOrderSequence(f"{batch}, which expects another sequence")
+
+    def _gap_may_close(self, producer: tuple[int, int]) -> bool:
+        now = time.monotonic()
+        first, last = self._gaps.pop(producer, (now, now))
+        # After a silence it is another gap: the last one closed through another broker.
+        first = now if now - last > max(self._gap_timeout, 5) else first
+        self._gaps[producer] = first, now
+        if len(self._gaps) > _MAX_GAPS:
+            del self._gaps[next(iter(self._gaps))]
+        return now - first < self._gap_timeout

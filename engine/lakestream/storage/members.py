@@ -1,0 +1,61 @@
+"""This process's roles among the cluster's live ones."""
+
+import contextlib
+import functools
+import importlib.metadata
+import uuid
+from collections.abc import AsyncIterator
+
+import sqlalchemy as sa
+from msgspec.structs import replace
+
+from lakestream.api.errors import LakestreamError
+from lakestream.metadata import members
+from lakestream.metadata.cluster import FORMAT
+from lakestream.metadata.members import Member
+from lakestream.metadata.store import MetadataStore
+from lakestream.storage.background import repeat, running
+
+_BEAT_INTERVAL = 1
+_LIFETIME_MS = 3000
+
+
+@functools.cache
+def release() -> str:
+    return importlib.metadata.version("lakestream-operator")
+
+
+class Members:
+    def __init__(self, metadata: MetadataStore) -> None:
+        self.live: list[Member] = []  # As of the last beat or refresh.
+        self._metadata = metadata
+
+    @property
+    def brokers(self) -> list[Member]:
+        """In id order. A restarted broker replaces the one that had its id."""
+        newest = {member.broker_id: member for member in self.live if member.role == "broker"}
+        return [newest[broker_id] for broker_id in sorted(newest)]
+
+    async def refresh(self) -> list[Member]:
+        self.live = list((await self._metadata.read(members.live)).values())
+        return self.live
+
+    @contextlib.asynccontextmanager
+    async def join(self, member: Member) -> AsyncIterator[None]:
+        member_id, member = uuid.uuid4().hex, replace(member, version=release(), format=FORMAT)
+
+        def renew(connection: sa.Connection) -> list[Member]:
+            members.beat(connection, member_id, member, _LIFETIME_MS)
+            return list(members.live(connection).values())
+
+        async def beat() -> None:
+            self.live = await self._metadata.write(renew)
+
+        await beat()
+        try:
+            async with running(repeat(f"the {member.role}'s heartbeat", _BEAT_INTERVAL, beat)):
+                yield
+        finally:
+            self.live = [other for other in self.live if other != member]
+            with contextlib.suppress(LakestreamError):
+                await self._metadata.write(members.leave, member_id)

@@ -1,0 +1,52 @@
+"""Which small compacted objects to merge.
+
+No input of a merge makes up more than two thirds of it, so the object that holds a byte grows by
+half each time, and the byte is rewritten only a logarithmic number of times.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from lakestream.api.logs import IndexEntry
+from lakestream.api.topics import TopicSettings
+from lakestream.api.units import INT64_MAX
+from lakestream.storage.options import EngineOptions
+
+# An object goes only once all of it has expired, so it may span only this share of the retention.
+_RETENTION_SHARE = 8
+# The index row lists every row group; highly compressible records must not swell it.
+_MAX_PLAIN_RATIO = 4
+
+
+def merges(
+    entries: Sequence[IndexEntry], settings: TopicSettings, options: EngineOptions
+) -> Iterator[Sequence[IndexEntry]]:
+    """Runs of neighbours among the Parquet entries of one log."""
+
+    def share(retention: int) -> int:
+        return retention // _RETENTION_SHARE if settings.delete and retention >= 0 else INT64_MAX
+
+    plain_sizes = [sum(group.plain_size for group in entry.groups) for entry in entries]
+    first = 0
+    while first < len(entries):
+        end, stored, size, plain = first, 0, 0, 0
+        while end < len(entries):
+            entry = entries[end]
+            stored, size = stored + entry.stored_size, size + entry.size
+            plain += plain_sizes[end]
+            if (
+                stored > options.merged_bytes
+                or plain > options.merged_bytes * _MAX_PLAIN_RATIO
+                or size > share(settings.retention_bytes)
+                or entry.append_time - entries[first].first_append_time
+                > share(settings.retention_ms)
+            ):
+                break
+            end += 1
+        run = plain_sizes[first:end]
+        # A run that the next object does not fit into will never grow.
+        enough = len(run) >= (2 if end < len(entries) else options.merge_files)
+        if enough and 3 * max(run) <= 2 * sum(run):
+            yield entries[first:end]
+            first = end
+        else:
+            first += 1

@@ -1,0 +1,23 @@
+"""What can be tuned when an engine is opened. Times are in seconds."""
+
+from dataclasses import dataclass
+
+from lakestream.api.units import MIB
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    flush_interval: float = 0.2
+    flush_size: int = 4 * MIB
+    append_timeout: float = 30
+    sequence_gap_timeout: float = 15
+    pending_bytes: int = 48 * MIB  # Appends that wait for their commit.
+    inline_bytes: int = 256 * MIB  # LowLatency batches in the metadata store, for the cluster.
+    tail_cache_bytes: int = 48 * MIB
+    replay_cache_bytes: int = 48 * MIB
+    row_group_bytes: int = 900 * 1024  # One group fills a default fetch of a partition.
+    compaction_bytes: int = 96 * MIB  # WAL bytes that a compactor holds at once.
+    merged_bytes: int = 256 * MIB
+    merge_files: int = 8
+    key_map_bytes: int = 96 * MIB
+    lease_duration: float = 6

@@ -1,0 +1,60 @@
+"""Writes compacted objects again as one, streaming, so memory does not grow with their size."""
+
+import asyncio
+import tempfile
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from itertools import islice
+
+import pyarrow as pa
+
+from lakestream.api.logs import IndexEntry
+from lakestream.api.units import MIB
+from lakestream.metadata import rewrites
+from lakestream.metadata.leases import Lease
+from lakestream.storage import parquet
+from lakestream.storage.background import compute, each
+from lakestream.storage.compaction import compacted_key
+from lakestream.storage.engine import Engine
+from lakestream.storage.pieces import Piece, pieces_of
+
+_READ_AHEAD = 8
+
+
+async def row_groups(
+    engine: Engine, pieces: Iterable[Piece]
+) -> AsyncIterator[tuple[Piece, pa.Table]]:
+    remaining = iter(pieces)
+    while some := list(islice(remaining, _READ_AHEAD)):
+        for pair in zip(some, await each(some, engine.pieces.read_group, len(some)), strict=True):
+            yield pair
+
+
+async def rewrite(
+    engine: Engine,
+    lease: Lease,
+    old: Sequence[IndexEntry],
+    marker: int,
+    kept: Callable[[pa.Table], pa.Table] = lambda table: table,
+) -> None:
+    """Row groups below the trim marker are left out, and so are the rows that `kept` drops."""
+    log_id, pieces = old[0].log_id, list(pieces_of(old, marker))
+
+    def add(piece: Piece, table: pa.Table) -> None:
+        rest = kept(table)
+        size = piece.size * parquet.plain_size(rest) // parquet.plain_size(table)
+        builder.add(rest, size, piece.append_time)
+
+    with tempfile.SpooledTemporaryFile(16 * MIB) as file:
+        builder = parquet.Builder(file, log_id, engine.options.row_group_bytes)
+        try:
+            async for piece, table in row_groups(engine, pieces):
+                await compute(add, piece, table)
+            key = compacted_key(engine, log_id)
+            start = pieces[0].start if pieces else old[0].start
+            new = await compute(builder.finish, key, start, old[-1].end, old[0].first_append_time)
+        finally:
+            await asyncio.to_thread(builder.close)
+        if new:
+            await engine.objects.put_file(key, file)
+    await engine.metadata.write(rewrites.publish_rewritten, lease, old, new)
+    engine.pairing.note_change()

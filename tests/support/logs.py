@@ -1,0 +1,41 @@
+"""Short ways to fill and read a log through the engine."""
+
+from lakestream.api.logs import Want
+from lakestream.api.records import Record
+from lakestream.api.topics import TopicSettings
+from lakestream.records import batches
+
+
+async def new_logs(engine, partitions=1, config=None, topic="orders"):
+    stream = await engine.catalog.edit(lambda d: d.create_topic("shop", topic, partitions, config))
+    return stream.log_ids
+
+
+def queue(engine, log_id, data, session=None):
+    settings = TopicSettings.of(engine.catalog.current.by_log[log_id].config)
+    found = batches.validate(data, max_batch_bytes=1 << 30)
+    return engine.writer.append(log_id, data, found, settings=settings, session=session)
+
+
+def append(engine, log_id, *values, session=None):
+    records = [value if isinstance(value, Record) else Record(value) for value in values]
+    return queue(engine, log_id, batches.encode(records), session)
+
+
+async def read_all(engine, log_id, offset=None, max_bytes=1 << 20):
+    """(offset, value) pairs, as a Kafka consumer would get them."""
+    bounds = (await engine.reader.bounds([log_id]))[log_id]
+    offset, found = bounds.start if offset is None else offset, []
+    while offset < bounds.end:
+        [fetched] = await engine.reader.fetch([Want(log_id, offset, max_bytes)], max_bytes)
+        if fetched.error:
+            raise fetched.error
+        assert fetched.next_offset > offset
+        records = batches.decode(fetched.batches)
+        found += [(record.offset, record.value) for record in records if record.offset >= offset]
+        offset = fetched.next_offset
+    return found
+
+
+async def keys_in(engine, folder):
+    return sorted([item.key async for page in engine.objects.list(folder) for item in page])
