@@ -2,7 +2,7 @@
 
 import asyncio
 import ssl
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -13,7 +13,10 @@ from lakestream_operator.plan.workloads import AdminLogin
 from lakestream_operator.plan.workloads.credentials import Trust
 from lakestream_operator.plan.workloads.health import unready_containers
 from lakestream_operator.plan.workloads.objects import Body, http_url
-from lakestream_operator.resources import LakestreamCluster
+from lakestream_operator.resources import Key, LakestreamCluster
+
+# The host:port of a cluster's admin API, for an operator that cannot reach its Service.
+Address = Callable[[Key], str]
 
 _PROBE_TIMEOUT = aiohttp.ClientTimeout(total=2)
 _MAX_PROBES = 8
@@ -22,15 +25,14 @@ _MAX_PROBES = 8
 class AdminConnection:
     """One client for as long as the address, the token and the certificate stay the same."""
 
-    def __init__(self, url_template: str | None) -> None:
-        self._template = url_template
+    def __init__(self, address: Address | None) -> None:
+        self._address = address
         self._open: tuple[tuple[str, AdminLogin], HttpAdminApi, AdminClient] | None = None
 
     async def client(self, cluster: LakestreamCluster, login: AdminLogin) -> AdminClient:
         url = http_url(cluster)
-        if self._template:
-            names = {"name": cluster.metadata.name, "namespace": cluster.metadata.namespace}
-            url = f"{urlsplit(url).scheme}://{self._template.format(**names)}"
+        if self._address:
+            url = urlsplit(url)._replace(netloc=self._address(cluster.key)).geturl()
         if self._open is None or self._open[0] != (url, login):
             await self.close()
             api = HttpAdminApi(url, login.token, login.trust and _tls_context(login.trust))

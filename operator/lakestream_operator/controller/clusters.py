@@ -12,6 +12,7 @@ from functools import partial
 
 from prometheus_client import Counter, Gauge, Histogram
 
+from lakestream_operator.controller.brokers import Address
 from lakestream_operator.controller.cache import Resources
 from lakestream_operator.controller.kube import Credentials, Kube, KubeError
 from lakestream_operator.controller.reconciler import Reconciler, Shared
@@ -43,7 +44,7 @@ class Pace:
 class Settings:
     installation: Installation
     namespaces: Sequence[str] = ()  # none: all
-    admin_address: str | None = None
+    admin_address: Address | None = None
     pace: Pace = Pace()
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from lakestream_operator.controller.admin import converge
-from lakestream_operator.controller.brokers import AdminConnection, complaints_of
+from lakestream_operator.controller.brokers import Address, AdminConnection, complaints_of
 from lakestream_operator.controller.cache import Entry, Objects, Resources
 from lakestream_operator.controller.children import Children
 from lakestream_operator.controller.kube import Kube, KubeError
@@ -53,7 +53,7 @@ class Shared:
     statuses: StatusWriter
     installation: Installation
     namespaces: Sequence[str]
-    admin_address: str | None
+    admin_address: Address | None
 
 
 class Reconciler:

@@ -68,10 +68,7 @@ def server_certificate(
 
 def load_pair(files: Files) -> x509.Certificate:
     """The certificate in `tls.crt`. Raises ValueError unless `tls.key` is its key."""
-    try:
-        certificate = x509.load_pem_x509_certificate(files["tls.crt"])
-    except ValueError:
-        raise ValueError("tls.crt is not a PEM certificate") from None
+    certificate = x509.load_pem_x509_certificate(normalised(files, "tls.crt"))
     try:
         key = serialization.load_pem_private_key(
             files["tls.key"], None, unsafe_skip_rsa_key_validation=True
@@ -83,9 +80,12 @@ def load_pair(files: Files) -> x509.Certificate:
     return certificate
 
 
-def normalised(bundle: bytes) -> bytes:
+def normalised(files: Files, name: str) -> bytes:
     """Only the certificates of a PEM file. Raises ValueError when it has none."""
-    return b"".join(map(_pem, x509.load_pem_x509_certificates(bundle)))
+    try:
+        return b"".join(map(_pem, x509.load_pem_x509_certificates(files[name])))
+    except ValueError:
+        raise ValueError(f"{name} is not a PEM certificate") from None
 
 
 def covers(certificate: x509.Certificate, host: str) -> bool:

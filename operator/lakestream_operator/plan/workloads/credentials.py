@@ -64,15 +64,15 @@ def tls_secrets(cluster: LakestreamCluster, observed: Observed, now: datetime) -
 def trust_of(cluster: LakestreamCluster, observed: Observed, now: datetime) -> Trust | None:
     if (key := tls_key(cluster)) is None:
         return None
-    files = required_values(observed, key, _TLS_FIELD, "tls.crt", "tls.key")
+    required_values(observed, key, _TLS_FIELD, "tls.crt", "tls.key")
+    files = values_of(observed[key])
     try:
         certificate = certificates.load_pair(files)
         if certificate.not_valid_after_utc < now:
             raise ValueError(f"tls.crt expired on {certificate.not_valid_after_utc:%Y-%m-%d}")
-        authority = values_of(observed[key]).get("ca.crt", b"")
         return Trust(
-            authority and certificates.normalised(authority),
-            certificates.normalised(files["tls.crt"]),
+            certificates.normalised(files, "ca.crt") if files.get("ca.crt") else b"",
+            certificates.normalised(files, "tls.crt"),
             certificates.covers(certificate, host_of(part(cluster, "bootstrap"))),
         )
     except ValueError as error:

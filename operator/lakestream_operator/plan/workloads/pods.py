@@ -193,7 +193,7 @@ def _digest(cluster: LakestreamCluster, inputs: list[Input], observed: Observed)
         digest = hmac.digest(salt, digest + repr(sorted(values.items())).encode(), "sha256")
     for field, key, (name,), _ in _trusted_cas(cluster):
         try:
-            certificates.normalised(values_of(observed[key])[name])
+            certificates.normalised(values_of(observed[key]), name)
         except ValueError:
             message = f"{field}: {name} in {key} holds no PEM certificate"
             raise Blocked("CertificateInvalid", message) from None
