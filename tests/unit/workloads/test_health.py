@@ -12,6 +12,7 @@ UP = {"observedGeneration": 2, "replicas": 1, "updatedReplicas": 1, "readyReplic
 def observed(**status):
     metadata = {"name": "demo-broker", "generation": 2}
     body = {"kind": "StatefulSet", "metadata": metadata, "status": UP | status}
+    body["spec"] = {"replicas": 1}
     return {Key("StatefulSet", "ns", "demo-broker"): body}
 
 

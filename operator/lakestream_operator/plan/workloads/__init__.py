@@ -50,12 +50,13 @@ def reads(cluster: LakestreamCluster) -> set[Key]:
     return keys | set(filter(None, [credentials.tls_key(cluster)]))
 
 
-def components(cluster: LakestreamCluster) -> dict[str, int]:
-    """The cluster's workloads, with the number of pods that each should have."""
+def components(cluster: LakestreamCluster) -> dict[str, int | None]:
+    """The cluster's workloads and their numbers of pods. None leaves that to an autoscaler."""
     spec = cluster.spec
     if cluster.is_embedded:
         return {"broker": min(spec.broker.replicas, 1)}
-    return {"broker": spec.broker.replicas, "compactor": spec.compactor.replicas, "gc": 1}
+    compactors = spec.compactor.replicas if "replicas" in spec.compactor.model_fields_set else None
+    return {"broker": spec.broker.replicas, "compactor": compactors, "gc": 1}
 
 
 def plan_workloads(
@@ -147,7 +148,7 @@ def _budget(cluster: LakestreamCluster) -> Body:
 
 
 def _workload(
-    cluster: LakestreamCluster, component: str, replicas: int, image: str, observed: Observed
+    cluster: LakestreamCluster, component: str, replicas: int | None, image: str, observed: Observed
 ) -> Body:
     spec = {
         "replicas": replicas,
@@ -156,4 +157,4 @@ def _workload(
     }
     if component == "broker":
         spec |= {"serviceName": part(cluster, "peers").name, "podManagementPolicy": "Parallel"}
-    return child(cluster, part(cluster, component), component, spec=spec)
+    return child(cluster, part(cluster, component), component, spec=without_empty(spec))

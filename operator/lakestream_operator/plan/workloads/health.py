@@ -35,8 +35,8 @@ def pods_verdict(
         return Verdict(Health.STALLED, "ScaledToZero", "spec.broker.replicas is 0")
     progress = [
         message
-        for component, replicas in wanted.items()
-        if (message := _rollout(component, replicas, observed.get(part(cluster, component))))
+        for component in wanted
+        if (message := _rollout(component, observed.get(part(cluster, component))))
     ]
     for pod in _staying(pods):
         for reason, message in _faults(pod, complaints):
@@ -97,13 +97,14 @@ def _staying(pods: Sequence[Body]) -> list[Body]:
     return sorted(staying, key=lambda pod: pod["metadata"]["name"])
 
 
-def _rollout(component: str, wanted: int, workload: Body | None) -> str | None:
+def _rollout(component: str, workload: Body | None) -> str | None:
     status = (workload or {}).get("status", {})
     for condition in status.get("conditions", ()):
         if (condition["type"], condition["status"]) == ("ReplicaFailure", "True"):
             return f"{component} pods cannot be created: {condition.get('message')}"
     if not workload or status.get("observedGeneration", 0) < workload["metadata"]["generation"]:
         return f"{component} pods are about to be updated"
+    wanted = workload["spec"]["replicas"]
     existing, updated, ready = (
         status.get(name, 0) for name in ("replicas", "updatedReplicas", "readyReplicas")
     )
