@@ -42,7 +42,7 @@ def publish_compacted(
     log_ids: Collection[int],
     entries: Sequence[IndexEntry],
 ) -> None:
-    """Each entry replaces the uncompacted ones that it covers. All the logs are brought up to date."""
+    """Each entry replaces the uncompacted ones that it covers. Every log is brought up to date."""
     leases.check_all(connection, held)
     _publish(connection, entries)
     rows = {i: row for i, row in logs.lock(connection, log_ids).items() if _is_live(row)}

@@ -1,7 +1,7 @@
 """Keeps a database and an object store paired.
 
 The marker object names the cluster and a watermark that the database has reached. The database's
-watermark rises first, so the marker is always read first: a database below it has gone back in time.
+watermark rises first, so the marker is always read first: a database below it went back in time.
 """
 
 import asyncio

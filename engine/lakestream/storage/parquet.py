@@ -172,6 +172,9 @@ class _Window(io.RawIOBase):
     def __init__(self, data: memoryview, start: int, size: int) -> None:
         self._data, self._start, self._size, self._at = data, start, size, 0
 
+    def readable(self) -> bool:
+        return True
+
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._at = offset + (0, self._at, self._size)[whence]
         return self._at

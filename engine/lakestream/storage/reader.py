@@ -50,7 +50,7 @@ class LogReader:
     async def records(
         self, log_id: int, start: int, end: int = INT64_MAX, max_bytes: int = 8 * MIB
     ) -> tuple[pa.Table, int]:
-        """About `max_bytes` of the records from `start`, or the trim marker, and the next offset."""
+        """About `max_bytes` of records from `start` or the trim marker, and the next offset."""
         try:
             return await self._records(log_id, start, end, max_bytes)
         except errors.MissingObject:

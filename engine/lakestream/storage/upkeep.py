@@ -1,4 +1,4 @@
-"""The upkeep of compacted objects: key compaction, then merging. One worker tends a log at a time."""
+"""Upkeep of compacted objects: key compaction, then merging. One worker tends a log at a time."""
 
 import contextlib
 from collections import defaultdict
