@@ -42,8 +42,14 @@ jobs:
           install_only: true
       - run: sudo apt-get update -qq && sudo apt-get install -y -qq kcat
       - run: make kind-up
-      - name: Route pod and Service addresses to the kind node
-        run: kind/route.sh
+      - name: Reach pods and Services from the runner
+        run: |
+          node=$(docker inspect --format '{{.NetworkSettings.Networks.kind.IPAddress}}' lakestream-control-plane)
+          bridge=$(ip -oneline route get "$node" | awk '{print $3}')
+          sudo ip route add 10.244.0.0/16 via "$node"
+          sudo ip route add 10.96.0.0/16 via "$node"
+          sudo resolvectl dns "$bridge" 10.96.0.10
+          sudo resolvectl domain "$bridge" cluster.local
       - run: make e2e
         env:
           E2E_KUBE_CONTEXT: kind-lakestream

@@ -1,6 +1,8 @@
-"""Short ways to write the resources and Secrets that operator tests apply."""
+"""Objects as an API server holds them, for the operator's tests."""
 
 import base64
+
+from tests.support.manifests import HOME
 
 STORES = {
     "objectStore": {"url": "s3://lake/demo", "credentialsSecretRef": {"name": "s3"}},
@@ -9,16 +11,7 @@ STORES = {
 SECURE = {"tls": {}, "authentication": "SCRAM-SHA-512"}
 
 
-def resource(kind, namespace, name, /, **spec):
-    return {
-        "apiVersion": "lakestream.io/v1alpha1",
-        "kind": kind,
-        "metadata": {"name": name, "namespace": namespace},
-        "spec": spec,
-    }
-
-
-def secret(namespace, name, /, **values):
+def stored_secret(name, namespace=HOME, /, **values):
     raw = {key: v.encode() if isinstance(v, str) else v for key, v in values.items()}
     return {
         "apiVersion": "v1",
@@ -28,11 +21,11 @@ def secret(namespace, name, /, **values):
     }
 
 
-def store_secrets(namespace):
+def store_secrets():
     """What `STORES` refers to."""
     return [
-        secret(namespace, "s3", AWS_ACCESS_KEY_ID="id", AWS_SECRET_ACCESS_KEY="marker-s3"),
-        secret(namespace, "db", uri="postgresql://app:marker-db@db/app", other="unused"),
+        stored_secret("s3", AWS_ACCESS_KEY_ID="id", AWS_SECRET_ACCESS_KEY="marker-s3"),
+        stored_secret("db", uri="postgresql://app:marker-db@db/app", other="unused"),
     ]
 
 

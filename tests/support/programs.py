@@ -20,6 +20,7 @@ PACKAGES = {
     "kube-apiserver": "kubernetes-server=1.34",
     "kubectl": "kubernetes-client=1.34",
     "helm": "kubernetes-helm",
+    "lua": "lua",
 }
 
 

@@ -319,7 +319,7 @@ class KubeApiServer(Server):
             "--service-account-signing-key-file=accounts.key",
             "--service-account-issuer=lakestream-tests",
             "--service-cluster-ip-range=10.96.0.0/16",
-            "--disable-admission-plugins=ServiceAccount",
+            "--disable-admission-plugins=ServiceAccount,StorageObjectInUseProtection",
             "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
             "--enable-priority-and-fairness=false",
             "--profiling=false",

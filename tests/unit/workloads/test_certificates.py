@@ -7,13 +7,14 @@ from cryptography.x509.verification import PolicyBuilder, Store
 from lakestream_operator.plan.workloads import certificates, credentials
 from lakestream_operator.plan.workloads.objects import Blocked, key_of, values_of
 from lakestream_operator.resources import parse
-from tests.support.bodies import resource, secret
+from tests.support import manifests
+from tests.support.bodies import stored_secret
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
 
 
 def cluster(tls=None, **spec):
-    return parse(resource("LakestreamCluster", "ns", "demo", security={"tls": tls or {}}, **spec))
+    return parse(manifests.cluster(security={"tls": tls or {}}, **spec))
 
 
 def issue(previous=(), days=0, **spec):
@@ -32,9 +33,9 @@ def verify(trusting, served, host, days):
     "host",
     [
         "demo-kafka",
-        "demo-kafka.ns.svc",
-        "demo-kafka.ns.svc.cluster.local",
-        "demo-broker-7.demo-broker.ns.svc",
+        "demo-kafka.data.svc",
+        "demo-kafka.data.svc.cluster.local",
+        "demo-broker-7.demo-broker.data.svc",
         "kafka.example.com",
         "localhost",
     ],
@@ -77,7 +78,7 @@ def test_damaged_files_are_issued_again():
 
 
 def trust(files, days=0):
-    given = secret("ns", "given", **files)
+    given = stored_secret("given", **files)
     subject = cluster({"secretName": "given"})
     return credentials.trust_of(subject, {key_of(given): given}, START + timedelta(days=days))
 
@@ -108,5 +109,5 @@ def test_a_given_certificate_needs_neither_ca_crt_nor_the_services_name():
     ids=["certificate", "key", "pair", "authority", "expired"],
 )
 def test_an_unusable_given_certificate_says_why(change, days, cause):
-    with pytest.raises(Blocked, match=f"in Secret ns/given, {cause}"):
+    with pytest.raises(Blocked, match=f"in Secret data/given, {cause}"):
         trust(values_of(issue()[1]) | change, days)

@@ -3,9 +3,9 @@ import pytest
 from lakestream_operator.plan.verdicts import Health
 from lakestream_operator.plan.workloads.health import pods_verdict, unready_containers
 from lakestream_operator.resources import Key, parse
-from tests.support.bodies import resource
+from tests.support import manifests
 
-CLUSTER = parse(resource("LakestreamCluster", "ns", "demo"))
+CLUSTER = parse(manifests.cluster())
 UP = {"observedGeneration": 2, "replicas": 1, "updatedReplicas": 1, "readyReplicas": 1}
 
 
@@ -13,7 +13,7 @@ def observed(**status):
     metadata = {"name": "demo-broker", "generation": 2}
     body = {"kind": "StatefulSet", "metadata": metadata, "status": UP | status}
     body["spec"] = {"replicas": 1}
-    return {Key("StatefulSet", "ns", "demo-broker"): body}
+    return {Key("StatefulSet", "data", "demo-broker"): body}
 
 
 def pod(status=None, **container):
@@ -86,5 +86,5 @@ def test_a_rollout_is_not_ready_until_it_is_over(status):
 
 
 def test_a_cluster_without_brokers_is_not_usable():
-    stopped = parse(resource("LakestreamCluster", "ns", "demo", broker={"replicas": 0}))
+    stopped = parse(manifests.cluster(broker={"replicas": 0}))
     assert pods_verdict(stopped, observed(), [], {}).reason == "ScaledToZero"

@@ -7,14 +7,15 @@ from lakestream_operator.plan.verdicts import Health
 from lakestream_operator.plan.workloads import credentials, plan_workloads, reads
 from lakestream_operator.plan.workloads.objects import Blocked, Installation, key_of, values_of
 from lakestream_operator.resources import Key, parse
-from tests.support.bodies import SECURE, STORES, resource, secret, store_secrets
+from tests.support import manifests
+from tests.support.bodies import SECURE, STORES, store_secrets, stored_secret
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 OPERATOR = Installation("lakestream:1", "system")
 
 
 def cluster(**spec):
-    body = resource("LakestreamCluster", "ns", "demo", **spec)
+    body = manifests.cluster(**spec)
     body["metadata"] |= {"uid": "u1", "labels": {"argocd.argoproj.io/instance": "app"}}
     return parse(body)
 
@@ -24,7 +25,7 @@ class Namespace:
 
     def __init__(self, *bodies):
         self.objects = {}
-        self.put(*store_secrets("ns"), *bodies)
+        self.put(*store_secrets(), *bodies)
 
     def put(self, *bodies):
         for body in bodies:
@@ -48,7 +49,7 @@ class Namespace:
         }
 
     def __getitem__(self, kind_and_name):
-        return self.objects[Key(kind_and_name[0], "ns", kind_and_name[1])]
+        return self.objects[Key(kind_and_name[0], "data", kind_and_name[1])]
 
 
 def restarted(before, after):
@@ -137,15 +138,15 @@ def test_an_operator_upgrade_restarts_nothing_under_a_pinned_image():
 @pytest.mark.parametrize(
     ("changed", "expected"),
     [
-        (secret("ns", "db", uri="postgresql://new"), {"broker", "compactor", "gc"}),
-        (secret("ns", "s3", AWS_ACCESS_KEY_ID="new"), {"broker", "compactor", "gc"}),
-        (secret("ns", "db", uri="postgresql://app:marker-db@db/app", other="new"), set()),
-        (secret("ns", "registry", username="a", password="new"), {"broker", "compactor"}),
-        (secret("ns", "proxy", url="new"), {"gc"}),
+        (stored_secret("db", uri="postgresql://new"), {"broker", "compactor", "gc"}),
+        (stored_secret("s3", AWS_ACCESS_KEY_ID="new"), {"broker", "compactor", "gc"}),
+        (stored_secret("db", uri="postgresql://app:marker-db@db/app", other="new"), set()),
+        (stored_secret("registry", username="a", password="new"), {"broker", "compactor"}),
+        (stored_secret("proxy", url="new"), {"gc"}),
     ],
 )
 def test_a_changed_secret_restarts_only_the_pods_that_use_it(changed, expected):
-    namespace = Namespace(secret("ns", "registry", username="a", password="b"))
+    namespace = Namespace(stored_secret("registry", username="a", password="b"))
     proxy = {"name": "PROXY", "valueFrom": {"secretKeyRef": {"name": "proxy", "key": "url"}}}
     spec = STORES | {
         "schemaRegistry": {"url": "http://registry", "credentialsSecretRef": {"name": "registry"}},
@@ -159,7 +160,7 @@ def test_a_changed_secret_restarts_only_the_pods_that_use_it(changed, expected):
 def test_a_new_admin_token_restarts_the_brokers_alone():
     namespace = Namespace()
     before = namespace.templates(**STORES)
-    del namespace.objects[Key("Secret", "ns", "demo-admin")]
+    del namespace.objects[Key("Secret", "data", "demo-admin")]
     assert restarted(before, namespace.templates(**STORES)) == {"broker"}
 
 
@@ -167,8 +168,8 @@ def test_trusted_cas_come_from_secrets_and_config_maps_and_reach_every_role():
     namespace = Namespace()
     namespace.plan(security=SECURE)
     pem = values_of(namespace["Secret", "demo-lakestream-ca"])["ca.crt"]
-    bundle = secret("ns", "bundle") | {"kind": "ConfigMap", "data": {"all": pem.decode()}}
-    namespace.put(secret("ns", "ca", crt=pem), bundle)
+    bundle = stored_secret("bundle") | {"kind": "ConfigMap", "data": {"all": pem.decode()}}
+    namespace.put(stored_secret("ca", crt=pem), bundle)
     cas = [
         {"secretKeyRef": {"name": "ca", "key": "crt"}},
         {"configMapKeyRef": {"name": "bundle", "key": "all"}},
@@ -189,23 +190,23 @@ def test_trusted_cas_come_from_secrets_and_config_maps_and_reach_every_role():
     [
         (
             {"metadataStore": {"urlSecretRef": {"name": "nope", "key": "uri"}}},
-            "spec.metadataStore.urlSecretRef: Secret ns/nope does not exist",
+            "spec.metadataStore.urlSecretRef: Secret data/nope does not exist",
         ),
         (
             {"metadataStore": {"urlSecretRef": {"name": "db", "key": "url"}}},
-            "spec.metadataStore.urlSecretRef: Secret ns/db has no value for url",
+            "spec.metadataStore.urlSecretRef: Secret data/db has no value for url",
         ),
         (
             {"trustedCAs": [{"secretKeyRef": {"name": "db", "key": "uri"}}]},
-            "spec.trustedCAs[0]: uri in Secret ns/db holds no PEM certificate",
+            "spec.trustedCAs[0]: uri in Secret data/db holds no PEM certificate",
         ),
         (
             {"security": {"tls": {"secretName": "db"}}},
-            "spec.security.tls.secretName: Secret ns/db has no value for tls.crt",
+            "spec.security.tls.secretName: Secret data/db has no value for tls.crt",
         ),
         (
             {"serviceAccount": {"name": "irsa"}},
-            "spec.serviceAccount.name: ServiceAccount ns/irsa does not exist",
+            "spec.serviceAccount.name: ServiceAccount data/irsa does not exist",
         ),
     ],
 )
@@ -220,9 +221,9 @@ def test_a_bad_reference_is_named_and_leaves_the_pods_alone(spec, message):
 
 @pytest.mark.parametrize("name", ["demo-admin", "demo-lakestream-ca", "demo-lakestream-tls"])
 def test_somebody_elses_secret_is_neither_overwritten_nor_pruned(name):
-    namespace = Namespace(secret("ns", name, token="theirs"))
+    namespace = Namespace(stored_secret(name, token="theirs"))
     assert namespace.plan(security=SECURE).blocked.reason == "NameTaken"
-    assert Key("Secret", "ns", name) not in namespace.plan().unwanted
+    assert Key("Secret", "data", name) not in namespace.plan().unwanted
     assert values_of(namespace["Secret", name]) == {"token": b"theirs"}
 
 
@@ -323,7 +324,7 @@ def test_the_network_policy_admits_tenants_the_operator_scrapes_and_what_is_expo
     def open_to(*peer):
         return {port for port in (8080, 9090, 9092, 9094) if admits(policy, port, *peer)}
 
-    assert open_to("ns") == open_to("shop") == {8080, 9090, 9092, 9094}
+    assert open_to("data") == open_to("shop") == {8080, 9090, 9092, 9094}
     assert open_to("system", {"app.kubernetes.io/name": "lakestream-operator"}) == stranger | {8080}
     assert open_to("system") == open_to("other") == stranger
     assert open_to(None) == outside
@@ -340,7 +341,7 @@ def test_the_external_service_exposes_the_external_listener_alone():
 
 
 def user(**spec):
-    body = resource("StreamUser", "shop", "app", clusterRef={"name": "demo"}, **spec)
+    body = manifests.user("app", "shop", **spec)
     return parse(body)
 
 
@@ -351,7 +352,7 @@ def test_a_users_password_is_generated_once():
 
 
 def test_a_given_password_loses_its_line_ending_and_stays_text_in_the_jaas_line():
-    given = secret("shop", "mine", password='a"b\\c;\r\n')
+    given = stored_secret("mine", "shop", password='a"b\\c;\r\n')
     subject = user(passwordSecretRef={"name": "mine", "key": "password"})
     values = values_of(credentials.user_secret(subject, cluster(), {key_of(given): given}, None))
     assert values["password"] == b'a"b\\c;'
@@ -359,7 +360,7 @@ def test_a_given_password_loses_its_line_ending_and_stays_text_in_the_jaas_line(
 
 
 def test_a_users_secret_does_not_replace_somebody_elses():
-    theirs = secret("shop", "app-lakestream", password="theirs")
+    theirs = stored_secret("app-lakestream", "shop", password="theirs")
     with pytest.raises(Blocked, match="does not belong to this StreamUser"):
         credentials.user_secret(user(), cluster(), {key_of(theirs): theirs}, None)
 
