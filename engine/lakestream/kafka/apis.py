@@ -1,6 +1,8 @@
 """One row of the API table. `table.py` gathers the rows."""
 
+import asyncio
 import enum
+import functools
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -11,8 +13,10 @@ from lakestream.kafka.codec import Message, Reply
 if TYPE_CHECKING:
     from lakestream.kafka.context import Context
 
-# Takes the request and its version. None means that the request gets no answer.
-Handler = Callable[["Context", Message, int], Awaitable[Reply | None]]
+# None means that the request gets no answer.
+Outcome = Reply | asyncio.Future[Reply | None] | None
+# Takes the request and its version.
+Handler = Callable[["Context", Message, int], Awaitable[Outcome]]
 
 
 class Rule(enum.Enum):
@@ -39,11 +43,11 @@ class Api:
     max_version: int
     handler: Handler
     rule: Rule
-    # A pipelined handler takes effect when it is called, and the next pipelined request of the
-    # connection starts without waiting for its answer. Any other request runs alone.
+    # A pipelined handler returns the future of its reply as soon as it has taken effect, and the
+    # connection's next pipelined request starts then. Any other request runs alone.
     pipelined: bool = False
     before_login: bool = False
 
-    @property
+    @functools.cached_property
     def key(self) -> int:
         return codec.key_of(self.name)

@@ -43,15 +43,15 @@ class Budget:
 class Hold:
     """One request's or one answer's share of a budget."""
 
-    __slots__ = ("_budget", "size")
+    __slots__ = ("budget", "size")
 
     def __init__(self, budget: Budget) -> None:
-        self._budget = budget
+        self.budget = budget
         self.size = 0
 
     async def room(self) -> None:
         """Returns when more may be taken. Charge it before the next await."""
-        budget = self._budget
+        budget = self.budget
         waiters = budget._waiters
         if budget._overdrawn_by is self or (not waiters and budget._admits(self)):
             return
@@ -69,13 +69,13 @@ class Hold:
 
     def charge(self, size: int) -> None:
         self.size += size
-        self._budget.used += size
+        self.budget.used += size
 
     def resize(self, size: int) -> None:
         self.charge(size - self.size)
-        self._budget._wake()
+        self.budget._wake()
 
     def release(self) -> None:
-        if self._budget._overdrawn_by is self:
-            self._budget._overdrawn_by = None
+        if self.budget._overdrawn_by is self:
+            self.budget._overdrawn_by = None
         self.resize(0)

@@ -9,6 +9,7 @@ from lakestream.kafka.budget import Budget, Hold
 from lakestream.kafka.errors import Disconnect
 from lakestream.kafka.limits import Limits
 from lakestream.kafka.routing import Node
+from lakestream.storage.writer import WriteSession
 
 if TYPE_CHECKING:
     from lakestream.api.access import Access
@@ -34,6 +35,9 @@ class Broker:
         self.produce_budget = Budget("produce", limits.produce_memory)
         self.request_budget = Budget("request", limits.request_memory)
         self.answer_budget = Budget("answer", limits.answer_memory)
+        self.login_budget = Budget("login", limits.login_memory)
+        # A search by time decodes stored records.
+        self.searches = asyncio.Semaphore(4)
         self.draining: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
 
@@ -56,6 +60,7 @@ class Context:
         self.client_host = client_host
         self.client_id = ""
         self.login = broker.authenticator.login(client_host)
+        self.session = WriteSession()
         # Memory for the answer being made. It is released once that is sent.
         self.answer_hold = Hold(broker.answer_budget)
         # Set to close the connection once the requests already read are answered.

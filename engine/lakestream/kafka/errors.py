@@ -1,6 +1,12 @@
 """Kafka's error codes, and which of them each of the engine's errors becomes."""
 
 import enum
+import logging
+import time
+
+from lakestream.api import errors, topics
+
+log = logging.getLogger(__name__)
 
 
 class Code(enum.IntEnum):
@@ -67,9 +73,70 @@ class Disconnect(Exception):
     """Closes the connection without an answer. The message is logged."""
 
 
-class Refusal(Exception):
+class Refusal(errors.LakestreamError):
     """One topic or partition of a request gets this error code."""
 
     def __init__(self, code: Code, message: str) -> None:
         super().__init__(message)
         self.code = code
+
+
+_CODES: dict[type, Code] = {
+    errors.AlreadyExists: Code.TOPIC_ALREADY_EXISTS,
+    errors.BatchTooLarge: Code.MESSAGE_TOO_LARGE,
+    errors.Closed: Code.KAFKA_STORAGE_ERROR,
+    errors.CorruptBatch: Code.CORRUPT_MESSAGE,
+    errors.DamagedObject: Code.CORRUPT_MESSAGE,
+    errors.InvalidArgument: Code.INVALID_REQUEST,
+    errors.InvalidBatch: Code.INVALID_RECORD,
+    errors.LogFenced: Code.POLICY_VIOLATION,
+    errors.MustStop: Code.KAFKA_STORAGE_ERROR,
+    errors.NoSuchStream: Code.UNKNOWN_TOPIC_OR_PARTITION,
+    errors.NotStored: Code.KAFKA_STORAGE_ERROR,
+    errors.OffsetOutOfRange: Code.OFFSET_OUT_OF_RANGE,
+    errors.OutOfOrderSequence: Code.OUT_OF_ORDER_SEQUENCE_NUMBER,
+    errors.PartitionLifecycleFenced: Code.UNKNOWN_TOPIC_OR_PARTITION,
+    # Every client retries this one, and knows that the batch was not stored.
+    errors.SequenceGap: Code.NOT_ENOUGH_REPLICAS,
+    errors.StaleProducerEpoch: Code.INVALID_PRODUCER_EPOCH,
+    # Retriable, and the outcome is unknown.
+    errors.StoreUnavailable: Code.REQUEST_TIMED_OUT,
+    errors.UnknownProducer: Code.UNKNOWN_PRODUCER_ID,
+    errors.UnsupportedBatch: Code.UNSUPPORTED_FOR_MESSAGE_FORMAT,
+    topics.InvalidPartitions: Code.INVALID_PARTITIONS,
+    topics.InvalidTopicConfig: Code.INVALID_CONFIG,
+    topics.InvalidTopicName: Code.INVALID_TOPIC_EXCEPTION,
+}
+_COMPLAINT_SECONDS = 5
+_complained_at: dict[str, float] = {}
+
+
+def complain(logger: logging.Logger, kind: str, message: str, *arguments: object) -> None:
+    """Warns of each kind of trouble every few seconds at most, so no client can flood the log."""
+    now = time.monotonic()
+    if now - _complained_at.get(kind, -_COMPLAINT_SECONDS) >= _COMPLAINT_SECONDS:
+        _complained_at[kind] = now
+        logger.warning(message, *arguments)
+
+
+def code_of(error: BaseException) -> Code:
+    if isinstance(error, Refusal):
+        return error.code
+    code = next((_CODES[kind] for kind in type(error).__mro__ if kind in _CODES), None)
+    if code is None or isinstance(error, errors.DamagedObject | errors.StoreUnavailable):
+        complain(log, type(error).__name__, "A Kafka request failed: %r", error)
+    return code or Code.UNKNOWN_SERVER_ERROR
+
+
+def read_code_of(error: BaseException) -> Code:
+    """For Fetch and the offset lookups, where clients do not expect a timeout."""
+    code = code_of(error)
+    return Code.KAFKA_STORAGE_ERROR if code is Code.REQUEST_TIMED_OUT else code
+
+
+def failure(error: BaseException) -> dict[str, object]:
+    """The error fields of a reply. What a store said is for the log, not for a tenant."""
+    code = code_of(error)
+    hidden = code in (Code.KAFKA_STORAGE_ERROR, Code.REQUEST_TIMED_OUT, Code.UNKNOWN_SERVER_ERROR)
+    message = "the broker cannot use its stores; its log has the cause" if hidden else str(error)
+    return {"error_code": code, "error_message": message}

@@ -2,20 +2,19 @@
 
 from dataclasses import dataclass
 
-KIB = 1024
-MIB = 1024 * KIB
+from lakestream.api.units import KIB, MIB
 
 
 @dataclass(frozen=True)
 class Limits:
     produce_request_bytes: int = 32 * MIB
     other_request_bytes: int = 8 * MIB
-    request_bytes_before_login: int = 8 * KIB
+    login_request_bytes: int = 8 * KIB
     # A Fetch answer stops here, unless its first batch alone is larger.
     fetch_bytes: int = 16 * MIB
     fetch_wait_seconds: float = 30
     # Requests that one connection may have waiting for their answers.
-    pipelined_requests: int = 1024
+    pipelined: int = 1024
 
     connections: int = 4096
     login_seconds: float = 30
@@ -23,11 +22,14 @@ class Limits:
     # While others wait for memory, a peer may take this long over one request or answer.
     stall_seconds: float = 10
 
-    # The memory budget has three shares, so that a slow store cannot stop heartbeats and fetches,
-    # nor slow consumers the producers.
+    # The memory budget is split, so that a slow store cannot stop heartbeats and fetches, nor
+    # slow consumers the producers, nor strangers anyone who has logged in.
     produce_memory: int = 64 * MIB
     request_memory: int = 24 * MIB
-    answer_memory: int = 40 * MIB
+    answer_memory: int = 36 * MIB
+    login_memory: int = 4 * MIB
 
+    # How long a broker that has left Metadata serves on, until the others have noticed.
+    farewell_seconds: float = 1.5
     # How long a broker that is shutting down waits for answers to be written and read.
     drain_seconds: float = 20

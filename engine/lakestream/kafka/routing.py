@@ -42,5 +42,5 @@ def choose(key: str, node_ids: Sequence[int]) -> int:
 
 
 @functools.lru_cache(maxsize=16_384)
-def leaders(topic_id: bytes, partitions: int, node_ids: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(choose(f"{topic_id.hex()}/{index}", node_ids) for index in range(partitions))
+def leaders(topic_id: str, partitions: int, node_ids: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(choose(f"{topic_id}/{index}", node_ids) for index in range(partitions))

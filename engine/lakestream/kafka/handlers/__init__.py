@@ -1,0 +1,1 @@
+"""The handlers of every API but those of groups and logins."""

@@ -1,0 +1,144 @@
+"""Metadata and DescribeCluster."""
+
+import contextlib
+from collections.abc import Sequence
+
+from lakestream.api import topics
+from lakestream.api.catalog import Draft
+from lakestream.api.errors import LakestreamError, StoreUnavailable
+from lakestream.api.streams import Stream
+from lakestream.api.users import Operation
+from lakestream.kafka import routing
+from lakestream.kafka.apis import Api, Rule
+from lakestream.kafka.codec import Message, Reply
+from lakestream.kafka.context import Context
+from lakestream.kafka.errors import Code, Refusal
+from lakestream.kafka.handlers.targets import TopicKey, View, fresh_view
+from lakestream.kafka.schemas import NO_UUID
+
+_NOT_ASKED = -(2**31)
+# Describe, DescribeConfigs and IdempotentWrite: what every user may do on the cluster.
+_CLUSTER_OPERATIONS = 1 << 8 | 1 << 10 | 1 << 12
+_BROKER_ENDPOINTS, _CONTROLLER_ENDPOINTS = 1, 2
+
+
+async def metadata(context: Context, request: Message, version: int) -> Reply:
+    everything = request.topics is None or (version == 0 and not request.topics)
+    view = await fresh_view(context) if everything or request.topics else None
+    keys: list[TopicKey] = []
+    if view and everything:
+        keys = sorted(stream.topic or "" for stream in view.visible())
+    elif view:
+        keys = list(dict.fromkeys(topic.name or _id_or_blank(topic) for topic in request.topics))
+        if request.allow_auto_topic_creation and view.catalog.settings.auto_create_topics:
+            view = await _create_missing(context, view, keys)
+    nodes = context.nodes()
+    node_ids = tuple(node.id for node in nodes)
+    with_operations = request.include_topic_authorized_operations
+    return {
+        "brokers": [
+            {"node_id": node.id, "host": node.host, "port": node.port, "rack": node.rack}
+            for node in nodes
+        ],
+        "cluster_id": context.engine.cluster_id,
+        "controller_id": min(node_ids),
+        "topics": [_topic(view, key, node_ids, with_operations) for key in keys if view],
+        "cluster_authorized_operations": _cluster_operations(request),
+    }
+
+
+def _id_or_blank(topic: Message) -> TopicKey:
+    topic_id: bytes = topic.topic_id
+    return "" if topic_id == NO_UUID else topic_id
+
+
+async def _create_missing(context: Context, view: View, keys: Sequence[TopicKey]) -> View:
+    names = [
+        key
+        for key in keys
+        if isinstance(key, str)
+        and key not in view.catalog.topics
+        and topics.is_topic_name(key)
+        and view.access.topic(Operation.CREATE, key, None)
+    ]
+    if not names or view.stale:
+        return view
+
+    def create(draft: Draft) -> None:
+        for name in names:
+            # Another client was first, or the cluster is full and the topic stays unknown.
+            with contextlib.suppress(LakestreamError):
+                draft.create_topic(view.access.namespace, name, draft.settings.default_partitions)
+
+    try:
+        await context.engine.catalog.edit(create)
+    except StoreUnavailable:
+        return view._replace(stale=True)
+    return view._replace(catalog=context.engine.catalog.current)
+
+
+def _topic(view: View, key: TopicKey, node_ids: tuple[int, ...], with_operations: bool) -> Reply:
+    try:
+        stream = view.stream(Operation.DESCRIBE, key)
+    except Refusal as refusal:
+        if isinstance(key, bytes):
+            return {"error_code": refusal.code, "name": None, "topic_id": key}
+        code = refusal.code if topics.is_topic_name(key) else Code.INVALID_TOPIC_EXCEPTION
+        return {"error_code": code, "name": key}
+    return {
+        "name": stream.topic,
+        "topic_id": topics.topic_id_bytes(stream.id),
+        "partitions": _Partitions(stream, node_ids),
+        "topic_authorized_operations": view.operations(stream) if with_operations else _NOT_ASKED,
+    }
+
+
+class _Partitions:
+    """A topic's partitions, made one at a time as they are encoded."""
+
+    def __init__(self, stream: Stream, node_ids: tuple[int, ...]) -> None:
+        self._leaders = routing.leaders(stream.id, len(stream.log_ids), node_ids)
+
+    def __len__(self) -> int:
+        return len(self._leaders)
+
+    def __getitem__(self, index: int) -> Reply:
+        leader = self._leaders[index]
+        return {
+            "partition_index": index,
+            "leader_id": leader,
+            "leader_epoch": routing.LEADER_EPOCH,
+            "replica_nodes": (leader,),
+            "isr_nodes": (leader,),
+        }
+
+
+def _cluster_operations(request: Message) -> int:
+    return _CLUSTER_OPERATIONS if request.include_cluster_authorized_operations else _NOT_ASKED
+
+
+async def describe_cluster(context: Context, request: Message, version: int) -> Reply:
+    if request.endpoint_type != _BROKER_ENDPOINTS:
+        known = request.endpoint_type == _CONTROLLER_ENDPOINTS
+        return {
+            "error_code": Code.MISMATCHED_ENDPOINT_TYPE
+            if known
+            else Code.UNSUPPORTED_ENDPOINT_TYPE,
+            "error_message": "the cluster has only broker endpoints",
+        }
+    nodes = context.nodes()
+    return {
+        "cluster_id": context.engine.cluster_id,
+        "controller_id": min(node.id for node in nodes),
+        "brokers": [
+            {"broker_id": node.id, "host": node.host, "port": node.port, "rack": node.rack}
+            for node in nodes
+        ],
+        "cluster_authorized_operations": _cluster_operations(request),
+    }
+
+
+APIS = (
+    Api("Metadata", 0, 13, metadata, Rule.TOPIC_DESCRIBE),
+    Api("DescribeCluster", 0, 2, describe_cluster, Rule.LOGGED_IN),
+)

@@ -1,0 +1,173 @@
+"""DescribeConfigs, AlterConfigs and IncrementalAlterConfigs."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+
+from lakestream.api import topics
+from lakestream.api.catalog import Draft
+from lakestream.api.errors import LakestreamError
+from lakestream.api.topics import CONFIGS, InvalidTopicConfig
+from lakestream.api.users import Operation
+from lakestream.kafka.apis import Api, Rule
+from lakestream.kafka.codec import Message, Reply
+from lakestream.kafka.context import Context
+from lakestream.kafka.errors import Code, Refusal, failure
+from lakestream.kafka.handlers.edits import MAX_CHANGES, edit_each
+from lakestream.kafka.handlers.targets import View, fresh_view
+
+_TOPIC, _BROKER = 2, 4
+_SET_ON_TOPIC, _SET_ON_BROKER, _DEFAULT = 1, 4, 5
+_SET, _DELETE, _APPEND, _SUBTRACT = range(4)
+_TYPES = {"boolean": 1, "string": 2, "int": 3, "long": 5, "double": 6, "list": 7}
+_INERT = "Accepted, and without effect: there are no disks and no replicas."
+
+
+def config_values(entries: Iterable[Message]) -> dict[str, str]:
+    config = {}
+    for entry in entries:
+        if entry.value is None:
+            raise InvalidTopicConfig(f"topic config {entry.name[:80]!r} has no value")
+        config[entry.name] = entry.value
+    return config
+
+
+def describe(
+    config: Mapping[str, str],
+    *,
+    creation: bool = False,
+    synonyms: bool = False,
+    notes: bool = False,
+) -> list[Reply]:
+    """Every topic config. CreateTopics answers with fewer fields than DescribeConfigs."""
+    return [_entry(name, config.get(name), creation, synonyms, notes) for name in CONFIGS]
+
+
+@functools.lru_cache(maxsize=4096)
+def _entry(name: str, value: str | None, creation: bool, synonyms: bool, notes: bool) -> Reply:
+    known = CONFIGS[name]
+    sources = [] if value is None else [(value, _SET_ON_TOPIC)]
+    sources.append((known.default, _DEFAULT))
+    entry = {"name": name, "value": sources[0][0], "config_source": sources[0][1]}
+    if creation:
+        return entry
+    return entry | {
+        "synonyms": [{"name": name, "value": v, "source": s} for v, s in sources if synonyms],
+        "config_type": _TYPES[known.rule.kind],
+        "documentation": _INERT if notes and known.inert else None,
+    }
+
+
+async def describe_configs(context: Context, request: Message, version: int) -> Reply:
+    view = await fresh_view(context)
+    results = []
+    for position, resource in enumerate(request.resources):
+        result = {"resource_type": resource.resource_type, "resource_name": resource.resource_name}
+        try:
+            if position >= MAX_CHANGES:
+                message = f"a request describes at most {MAX_CHANGES} resources"
+                raise Refusal(Code.INVALID_REQUEST, message)
+            entries = _entries(context, view, request, resource)
+        except LakestreamError as error:
+            results.append(result | failure(error))
+            continue
+        if asked := set(resource.configuration_keys or ()):
+            entries = [entry for entry in entries if entry["name"] in asked]
+        results.append(result | {"error_message": None, "configs": entries})
+    return {"results": results}
+
+
+def _entries(context: Context, view: View, request: Message, resource: Message) -> list[Reply]:
+    name = resource.resource_name
+    if resource.resource_type == _TOPIC:
+        config = view.stream(Operation.DESCRIBE, name).config
+        return describe(
+            config, synonyms=request.include_synonyms, notes=request.include_documentation
+        )
+    if resource.resource_type != _BROKER:
+        raise Refusal(Code.INVALID_REQUEST, "only topics and brokers have configs")
+    if not name:  # The cluster's dynamic defaults.
+        return []
+    if not (name.isascii() and name.isdigit()):
+        raise Refusal(Code.INVALID_REQUEST, f"{name[:80]!r} is not a broker id")
+    settings, limits = view.catalog.settings, context.broker.limits
+    configs = (
+        ("auto.create.topics.enable", str(settings.auto_create_topics).lower(), "boolean"),
+        ("broker.id", name, "int"),
+        ("connections.max.idle.ms", int(limits.idle_seconds * 1000), "long"),
+        ("default.replication.factor", 1, "int"),
+        ("delete.topic.enable", "true", "boolean"),
+        ("fetch.max.bytes", limits.fetch_bytes, "int"),
+        ("log.cleanup.policy", CONFIGS["cleanup.policy"].default, "list"),
+        ("log.retention.bytes", CONFIGS["retention.bytes"].default, "long"),
+        ("log.retention.ms", CONFIGS["retention.ms"].default, "long"),
+        ("max.connections", limits.connections, "int"),
+        ("message.max.bytes", CONFIGS["max.message.bytes"].default, "int"),
+        ("num.partitions", settings.default_partitions, "int"),
+        ("socket.request.max.bytes", limits.produce_request_bytes, "int"),
+    )
+    fixed = {"read_only": True, "config_source": _SET_ON_BROKER, "documentation": None}
+    return [
+        {"name": key, "value": str(value), "config_type": _TYPES[kind], **fixed}
+        for key, value, kind in configs
+    ]
+
+
+async def alter_configs(context: Context, request: Message, version: int) -> Reply:
+    return await _alter(context, request, lambda _, entries: config_values(entries))
+
+
+async def incremental_alter_configs(context: Context, request: Message, version: int) -> Reply:
+    return await _alter(context, request, _amended)
+
+
+async def _alter(
+    context: Context,
+    request: Message,
+    new_config: Callable[[Mapping[str, str], list[Message]], dict[str, str]],
+) -> Reply:
+    def alter(draft: Draft, view: View, resource: Message) -> Reply:
+        if resource.resource_type != _TOPIC:
+            message = "only topics are configured through Kafka; see the LakestreamCluster"
+            raise Refusal(Code.INVALID_REQUEST, message)
+        stream = view.stream(Operation.ALTER, resource.resource_name)
+        if len({entry.name for entry in resource.configs}) < len(resource.configs):
+            raise Refusal(Code.INVALID_REQUEST, "the request names a config more than once")
+        draft.update_stream(stream, config=new_config(stream.config, resource.configs))
+        return {}
+
+    keys = [(each.resource_type, each.resource_name) for each in request.resources]
+    outcomes = await edit_each(context, request.resources, keys, alter, request.validate_only)
+    return {
+        "responses": [
+            {"resource_type": kind, "resource_name": name, **outcome}
+            for (kind, name), outcome in outcomes.items()
+        ]
+    }
+
+
+def _amended(current: Mapping[str, str], entries: list[Message]) -> dict[str, str]:
+    config = dict(current)
+    for entry in entries:
+        name, operation = entry.name, entry.config_operation
+        known = topics.known_config(name)
+        if operation == _DELETE:
+            config.pop(name, None)
+        elif operation == _SET:
+            config |= config_values([entry])
+        elif operation not in (_APPEND, _SUBTRACT):
+            raise Refusal(Code.INVALID_REQUEST, f"{operation} is not a config operation")
+        elif known.rule.kind != "list":
+            raise InvalidTopicConfig(f"{name} is not a list")
+        else:
+            items = topics.list_items(config.get(name, known.default))
+            given = topics.list_items(config_values([entry])[name])
+            kept = [item for item in items if item not in given]
+            config[name] = ",".join(dict.fromkeys(items + given) if operation == _APPEND else kept)
+    return config
+
+
+APIS = (
+    Api("DescribeConfigs", 1, 4, describe_configs, Rule.TOPIC_DESCRIBE),
+    Api("AlterConfigs", 0, 2, alter_configs, Rule.TOPIC_ALTER),
+    Api("IncrementalAlterConfigs", 0, 1, incremental_alter_configs, Rule.TOPIC_ALTER),
+)

@@ -1,0 +1,142 @@
+"""Fetch. There are no sessions: every request names all of its partitions.
+
+Partitions are served in the order of the request, and only the first batch of an answer may pass
+the limits. Clients rotate that order, which is what keeps every partition moving.
+"""
+
+import asyncio
+import time
+from typing import NamedTuple
+
+from prometheus_client import Counter
+
+from lakestream.api.errors import NoSuchStream, StoreUnavailable
+from lakestream.api.logs import Fetched, Want
+from lakestream.api.topics import TopicSettings
+from lakestream.api.units import MIB
+from lakestream.api.users import Operation
+from lakestream.kafka.apis import Api, Rule
+from lakestream.kafka.codec import Message, Reply
+from lakestream.kafka.context import Context
+from lakestream.kafka.errors import Code, Refusal, read_code_of
+from lakestream.kafka.handlers.targets import TopicKey, view_of
+
+_BYTES = Counter("lakestream_kafka_fetched_bytes_total", "Bytes of batches in Fetch answers.")
+
+
+class _Plan(NamedTuple):
+    wants: list[Want]
+    replies: list[dict[str, object]]  # One for each want.
+    largest_batch: int
+    refused: bool
+
+
+async def fetch(context: Context, request: Message, version: int) -> Reply:
+    if request.session_id:
+        return {"error_code": Code.FETCH_SESSION_ID_NOT_FOUND}
+    responses, plan = await _plan(context, request, version)
+    wait = min(request.max_wait_ms / 1000, context.broker.limits.fetch_wait_seconds)
+    deadline = time.monotonic() + (0 if plan.refused else wait)
+    while True:
+        found = await _read(context, plan, request.max_bytes)
+        left = deadline - time.monotonic()
+        if left <= 0 or context.closing or _suffices(found, request.min_bytes):
+            break
+        ends = {
+            want.log_id: each.bounds.end
+            for want, each in zip(plan.wants, found, strict=True)
+            if each.bounds and not each.error
+        }
+        if any(each.batches for each in found):
+            found = []  # Let go during the wait; it comes from the cache afterwards.
+        context.answer_hold.release()
+        if not await _grown(context, ends, left) and found:
+            break
+    for reply, each in zip(plan.replies, found, strict=True):
+        _fill(reply, each)
+    size = sum(len(each.batches) for each in found)
+    context.answer_hold.resize(size)
+    _BYTES.inc(size)
+    return {"responses": responses}
+
+
+async def _plan(context: Context, request: Message, version: int) -> tuple[list[Reply], _Plan]:
+    topics: list[tuple[TopicKey, list[Message]]] = [
+        (topic.topic_id if version >= 13 else topic.topic, topic.partitions)
+        for topic in request.topics
+    ]
+    view = await view_of(context, ((key, [p.partition for p in parts]) for key, parts in topics))
+    responses: list[Reply] = []
+    wants, wanted = [], []
+    largest_batch, refused = 0, False
+    for key, parts in topics:
+        replies: list[dict[str, object]] = []
+        responses.append(
+            {"topic" if isinstance(key, str) else "topic_id": key, "partitions": replies}
+        )
+        for part in parts:
+            reply: dict[str, object] = {"partition_index": part.partition, "high_watermark": -1}
+            replies.append(reply)
+            try:
+                stream, log_id = view.partition(Operation.READ, key, part.partition)
+            except Refusal as refusal:
+                reply["error_code"], refused = refusal.code, True
+                continue
+            largest_batch = max(largest_batch, TopicSettings.of(stream.config).max_batch_bytes)
+            wants.append(Want(log_id, part.fetch_offset, max(part.partition_max_bytes, 0)))
+            wanted.append(reply)
+    return responses, _Plan(wants, wanted, largest_batch, refused)
+
+
+async def _read(context: Context, plan: _Plan, max_bytes: int) -> list[Fetched]:
+    """Reserves memory first. While that is short, answers get smaller before they get later."""
+    if not plan.wants:
+        return []
+    hold = context.answer_hold
+    await hold.room()
+    allowance = min(
+        max(max_bytes, 0),
+        sum(want.max_bytes for want in plan.wants),
+        context.broker.limits.fetch_bytes,
+        max((hold.budget.limit - hold.budget.used) // 2, MIB),
+    )
+    # A partition's row group is loaded whole, however little of it is sent.
+    hold.charge(max(allowance, plan.largest_batch, min(len(plan.wants), 16) * MIB // 4))
+    try:
+        return await context.engine.reader.fetch(plan.wants, allowance)
+    except StoreUnavailable as error:
+        return [Fetched(None, b"", want.offset, error) for want in plan.wants]
+
+
+def _suffices(found: list[Fetched], min_bytes: int) -> bool:
+    """An outage is reported only at the maximum wait, since some clients ask again at once."""
+    size = 0
+    for each in found:
+        size += len(each.batches)
+        if each.error:
+            if not isinstance(each.error, StoreUnavailable):
+                return True
+        elif each.bounds is None or (each.batches and each.next_offset < each.bounds.end):
+            return True  # Waiting cannot add to an answer that a limit has cut short.
+    return size >= min_bytes
+
+
+async def _grown(context: Context, ends: dict[int, int], seconds: float) -> bool:
+    grown = asyncio.ensure_future(context.engine.reader.wait(ends, seconds))
+    try:
+        await asyncio.wait([grown, context.broker.draining], return_when=asyncio.FIRST_COMPLETED)
+        return grown.done() and grown.result()
+    finally:
+        grown.cancel()
+
+
+def _fill(reply: dict[str, object], found: Fetched) -> None:
+    if found.error or found.bounds is None:
+        reply["error_code"] = read_code_of(found.error or NoSuchStream())
+    if found.bounds:
+        reply["high_watermark"] = reply["last_stable_offset"] = found.bounds.end
+        reply["log_start_offset"] = found.bounds.start
+        reply["records"] = found.batches
+
+
+APIS = (Api("Fetch", 4, 18, fetch, Rule.TOPIC_READ),)

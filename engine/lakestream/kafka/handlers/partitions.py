@@ -1,0 +1,190 @@
+"""Questions about single partitions, and DeleteRecords. Each is answered from the database."""
+
+from collections.abc import Awaitable, Callable, Iterable
+from typing import NamedTuple
+
+from lakestream.api.errors import LakestreamError, NoSuchStream, OffsetOutOfRange, StoreUnavailable
+from lakestream.api.logs import Bounds
+from lakestream.api.users import Operation
+from lakestream.kafka import routing
+from lakestream.kafka.apis import Api, Rule
+from lakestream.kafka.codec import Message, Reply
+from lakestream.kafka.context import Context
+from lakestream.kafka.errors import Code, Refusal, read_code_of
+from lakestream.kafka.handlers.targets import fresh_view
+from lakestream.kafka.routing import LEADER_EPOCH
+from lakestream.storage.background import each
+
+_LATEST, _EARLIEST, _NEWEST_RECORD, _EARLIEST_LOCAL = -1, -2, -3, -4
+_CONCURRENT_LOOKUPS = 4
+_LOG_DIR = "lakestream"
+
+
+class _Asked(NamedTuple):
+    partition: int
+    argument: int = 0
+
+
+async def _answer_each(
+    context: Context,
+    operation: Operation,
+    topics: Iterable[tuple[str, Iterable[_Asked]]],
+    answer: Callable[[int, Bounds, int], Awaitable[Reply]],
+    failed: Reply,
+    fields: tuple[str, str] = ("name", "partition_index"),
+) -> Reply:
+    """`answer` gets a partition's log id, its bounds and the argument it was asked with.
+
+    `failed` is the rest of a reply that holds an error. `fields` names the topic and the index.
+    """
+    view = await fresh_view(context)
+    name_field, index_field = fields
+    results: list[Reply] = []
+    work: list[tuple[dict[str, object], int, int]] = []
+    seen: set[int] = set()
+    for name, asked in topics:
+        replies: list[dict[str, object]] = []
+        results.append({name_field: name, "partitions": replies})
+        for index, argument in asked:
+            replies.append(reply := {index_field: index, **failed})
+            try:
+                _, log_id = view.partition(operation, name, index)
+                if log_id in seen:
+                    raise Refusal(Code.INVALID_REQUEST, "the request names it more than once")
+            except Refusal as refusal:
+                reply["error_code"] = refusal.code
+            else:
+                seen.add(log_id)
+                work.append((reply, log_id, argument))
+
+    async def fill(item: tuple[dict[str, object], int, int]) -> None:
+        reply, log_id, argument = item
+        try:
+            if log_id not in bounds:
+                raise NoSuchStream("the topic was deleted")
+            reply.update(await answer(log_id, bounds[log_id], argument))
+        except LakestreamError as error:
+            reply["error_code"] = read_code_of(error)
+
+    try:
+        bounds = await context.engine.reader.bounds(seen) if seen else {}
+    except StoreUnavailable as error:
+        for reply, *_ in work:
+            reply["error_code"] = read_code_of(error)
+    else:
+        await each(work, fill, _CONCURRENT_LOOKUPS)
+    return {"topics": results}
+
+
+async def list_offsets(context: Context, request: Message, version: int) -> Reply:
+    reader = context.engine.reader
+
+    async def look_up(log_id: int, bounds: Bounds, timestamp: int) -> Reply:
+        if timestamp in (_LATEST, _EARLIEST, _EARLIEST_LOCAL):
+            found: tuple[int, int] | None = bounds.end if timestamp == _LATEST else bounds.start, -1
+        elif timestamp == _NEWEST_RECORD:
+            async with context.broker.searches:
+                found = await reader.newest_record(log_id)
+        elif timestamp >= 0:
+            async with context.broker.searches:
+                found = await reader.offset_at_time(log_id, timestamp)
+        else:  # Positions in Kafka's tiered storage.
+            found = None
+        if found is None:
+            return {}
+        return {"offset": found[0], "timestamp": found[1], "leader_epoch": LEADER_EPOCH}
+
+    topics = (
+        (topic.name, (_Asked(p.partition_index, p.timestamp) for p in topic.partitions))
+        for topic in request.topics
+    )
+    return await _answer_each(context, Operation.DESCRIBE, topics, look_up, {})
+
+
+async def offset_for_leader_epoch(context: Context, request: Message, version: int) -> Reply:
+    async def end(_log_id: int, bounds: Bounds, _argument: int) -> Reply:
+        return {"leader_epoch": LEADER_EPOCH, "end_offset": bounds.end}
+
+    topics = ((t.topic, (_Asked(p.partition) for p in t.partitions)) for t in request.topics)
+    return await _answer_each(context, Operation.DESCRIBE, topics, end, {}, ("topic", "partition"))
+
+
+async def delete_records(context: Context, request: Message, version: int) -> Reply:
+    async def trim(log_id: int, bounds: Bounds, offset: int) -> Reply:
+        offset = bounds.end if offset == _LATEST else offset
+        if not 0 <= offset <= bounds.end:
+            raise OffsetOutOfRange(f"offset {offset} is not within 0 to {bounds.end}")
+        return {"low_watermark": await context.engine.logs.trim(log_id, offset)}
+
+    topics = (
+        (topic.name, (_Asked(p.partition_index, p.offset) for p in topic.partitions))
+        for topic in request.topics
+    )
+    return await _answer_each(context, Operation.DELETE, topics, trim, {"low_watermark": -1})
+
+
+async def describe_producers(context: Context, request: Message, version: int) -> Reply:
+    async def producers(log_id: int, _bounds: Bounds, _argument: int) -> Reply:
+        states = await context.engine.logs.producers(log_id)
+        active = [
+            {
+                "producer_id": producer_id,
+                "producer_epoch": state.epoch,
+                "last_sequence": state.batches[-1].last_sequence,
+                "last_timestamp": state.batches[-1].append_time,
+                "coordinator_epoch": -1,
+            }
+            for producer_id, state in sorted(states.items())
+        ]
+        return {"active_producers": active}
+
+    topics = ((topic.name, map(_Asked, topic.partition_indexes)) for topic in request.topics)
+    return await _answer_each(context, Operation.READ, topics, producers, {})
+
+
+async def describe_log_dirs(context: Context, request: Message, version: int) -> Reply:
+    """A broker lists the partitions that it leads, so that sizes add up over the cluster."""
+    view = await fresh_view(context)
+    node_ids = tuple(node.id for node in context.nodes())
+    wanted: dict[str | None, set[int]] = {}
+    for topic in request.topics or ():
+        wanted.setdefault(topic.topic, set()).update(topic.partitions)
+    led = {
+        stream.topic: [
+            (index, stream.log_ids[index])
+            for index, leader in enumerate(
+                routing.leaders(stream.id, len(stream.log_ids), node_ids)
+            )
+            if leader == context.node_id
+            and (request.topics is None or index in wanted[stream.topic])
+        ]
+        for stream in view.visible()
+        if request.topics is None or stream.topic in wanted
+    }
+    try:
+        sizes = await context.engine.logs.sizes(
+            [log_id for logs in led.values() for _, log_id in logs]
+        )
+    except StoreUnavailable as error:
+        return {"results": [{"error_code": read_code_of(error), "log_dir": _LOG_DIR}]}
+    topics = [
+        {
+            "name": name,
+            "partitions": [
+                {"partition_index": index, "partition_size": sizes.get(log_id, 0)}
+                for index, log_id in logs
+            ],
+        }
+        for name, logs in led.items()
+        if logs
+    ]
+    return {"results": [{"log_dir": _LOG_DIR, "topics": topics}]}
+
+
+APIS = (
+    Api("ListOffsets", 1, 11, list_offsets, Rule.TOPIC_DESCRIBE),
+    Api("DeleteRecords", 0, 2, delete_records, Rule.TOPIC_DELETE),
+    Api("OffsetForLeaderEpoch", 2, 4, offset_for_leader_epoch, Rule.TOPIC_DESCRIBE),
+    Api("DescribeLogDirs", 1, 5, describe_log_dirs, Rule.TOPIC_DESCRIBE),
+    Api("DescribeProducers", 0, 0, describe_producers, Rule.TOPIC_READ),
+)

@@ -1,0 +1,200 @@
+"""Produce and InitProducerId.
+
+A partition's batch is validated whole before anything of it is queued, and answered only once the
+writer has committed it. A request's batches are queued without a pause between them, so they keep
+their place among the connection's other requests.
+"""
+
+import asyncio
+import struct
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+from prometheus_client import Counter
+
+from lakestream.api.errors import InvalidRecord, LakestreamError, StoreUnavailable
+from lakestream.api.logs import Appended
+from lakestream.api.records import Batch
+from lakestream.api.topics import TopicSettings
+from lakestream.api.units import INT64_MAX, MIB
+from lakestream.api.users import Operation
+from lakestream.kafka.apis import Api, Rule
+from lakestream.kafka.codec import Message, Reply
+from lakestream.kafka.context import Context
+from lakestream.kafka.errors import Code, Refusal, code_of, failure
+from lakestream.kafka.handlers.targets import TopicKey, View, view_of
+from lakestream.records import batches
+from lakestream.records.columns import decode_runs
+
+# A batch's length, magic and attributes.
+_PEEK = struct.Struct(">8xi4xb4xh")
+# How far each codec can expand its input. Validation that may have more than `_INLINE_BYTES` to
+# read leaves the event loop; the number of threads bounds the memory for decompression.
+_EXPANSION = {0: 1, 1: 1032, 2: 22, 3: 255}
+_WORST_EXPANSION = 2**15
+_INLINE_BYTES = 8 * MIB
+_VALIDATORS = ThreadPoolExecutor(2, thread_name_prefix="validate")
+_NOTHING = memoryview(b"")
+_NO_TRANSACTIONS = Code.TRANSACTIONAL_ID_AUTHORIZATION_FAILED
+
+_ERRORS = Counter("lakestream_kafka_produce_errors_total", "Batches that got an error.", ["error"])
+
+
+@dataclass(slots=True)
+class _Append:
+    """One partition of a request, and the part of the reply that it fills in."""
+
+    reply: dict[str, object]
+    log_id: int
+    settings: TopicSettings
+    data: memoryview
+    checked: Sequence[Batch] = ()  # Empty unless it is valid.
+
+    def validate(self) -> None:
+        try:
+            if len(self.data) >= _PEEK.size:
+                length, magic, _ = _PEEK.unpack_from(self.data)
+                if magic == 2 and 0 < length < len(self.data) - 12:
+                    raise InvalidRecord("a partition takes exactly one batch in a request")
+            checked = batches.validate(
+                self.data,
+                max_batch_bytes=self.settings.max_batch_bytes,
+                require_keys=self.settings.compact,
+            )
+            _check_timestamps(self.data, checked[0], self.settings)
+            self.checked = checked
+        except LakestreamError as error:
+            _refuse(self.reply, error)
+
+    def work(self) -> int:
+        if len(self.data) < _PEEK.size:
+            return 0
+        codec: int = _PEEK.unpack_from(self.data)[2] & 7
+        return len(self.data) * _EXPANSION.get(codec, _WORST_EXPANSION)
+
+
+def _check_timestamps(data: memoryview, batch: Batch, settings: TopicSettings) -> None:
+    if settings.log_append_time or settings.max_past_ms == settings.max_future_ms == INT64_MAX:
+        return
+    now = time.time_ns() // 1_000_000
+    if batch.max_timestamp - now > settings.max_future_ms:
+        message = f"a timestamp lies more than {settings.max_future_ms} ms in the future"
+        raise Refusal(Code.INVALID_TIMESTAMP, message)
+    if settings.max_past_ms < now:
+        for _, columns in decode_runs(data, len(data)):
+            stamps = memoryview(columns.timestamps).cast("q")
+            if any(0 <= stamp < now - settings.max_past_ms for stamp in stamps):
+                message = f"a timestamp lies more than {settings.max_past_ms} ms in the past"
+                raise Refusal(Code.INVALID_TIMESTAMP, message)
+
+
+def _refuse(reply: dict[str, object], error: BaseException) -> None:
+    reply.update(failure(error))
+    _ERRORS.labels(code_of(error).name).inc()
+
+
+def _validate_all(appends: list[_Append]) -> None:
+    for append in appends:
+        append.validate()
+
+
+async def produce(context: Context, request: Message, version: int) -> asyncio.Future[Reply | None]:
+    topics: list[tuple[TopicKey, list[Message]]] = [
+        (topic.topic_id if version >= 13 else topic.name, topic.partition_data)
+        for topic in request.topic_data
+    ]
+    view = await view_of(context, ((key, [p.index for p in parts]) for key, parts in topics))
+    appends: list[_Append] = []
+    responses = [
+        {
+            "name" if isinstance(key, str) else "topic_id": key,
+            "partition_responses": [_route(view, request, key, part, appends) for part in parts],
+        }
+        for key, parts in topics
+    ]
+    if sum(append.work() for append in appends) > _INLINE_BYTES:
+        await asyncio.get_running_loop().run_in_executor(_VALIDATORS, _validate_all, appends)
+    else:
+        _validate_all(appends)
+    valid = [append for append in appends if append.checked]
+    if valid:
+        await context.engine.writer.room(
+            sum(len(append.data) for append in valid),
+            low_latency=all(append.settings.low_latency for append in valid),
+        )
+    if request.acks == 0 and len(valid) < sum(len(parts) for _, parts in topics):
+        context.closing = True  # As in Kafka: it is the only way to tell the producer.
+    return _commit(context, valid, {"responses": responses} if request.acks else None)
+
+
+def _route(
+    view: View, request: Message, key: TopicKey, part: Message, appends: list[_Append]
+) -> Reply:
+    reply: dict[str, object] = {"index": part.index, "base_offset": -1}
+    try:
+        if request.acks not in (-1, 0, 1):
+            raise Refusal(Code.INVALID_REQUIRED_ACKS, "acks must be all, 1 or 0")
+        if request.transactional_id:
+            raise Refusal(_NO_TRANSACTIONS, "transactions are not supported")
+        stream, log_id = view.partition(Operation.WRITE, key, part.index)
+    except Refusal as refusal:
+        _refuse(reply, refusal)
+    else:
+        data = part.records or _NOTHING
+        appends.append(_Append(reply, log_id, TopicSettings.of(stream.config), data))
+    return reply
+
+
+def _commit(
+    context: Context, appends: list[_Append], reply: Reply | None
+) -> asyncio.Future[Reply | None]:
+    """Queues the batches. The future gets `reply` once each has its outcome."""
+    done: asyncio.Future[Reply | None] = asyncio.get_running_loop().create_future()
+    left = len(appends)
+
+    def settle(append: _Append, outcome: asyncio.Future[Appended]) -> None:
+        nonlocal left
+        error = outcome.exception()
+        if error is None:
+            offset, append_time, log_start = outcome.result()
+            append.reply.update(base_offset=offset, log_start_offset=log_start)
+            if append.settings.log_append_time:
+                append.reply["log_append_time_ms"] = append_time
+        else:
+            _refuse(append.reply, error)
+            context.closing |= reply is None or context.session.broken
+        left -= 1
+        if not left:
+            done.set_result(reply)
+
+    for append in appends:
+        context.engine.writer.append(
+            append.log_id,
+            append.data,
+            append.checked,
+            settings=append.settings,
+            session=context.session,
+        ).add_done_callback(partial(settle, append))
+        append.data = _NOTHING  # The frame can go once the writer has its own copy.
+    if not appends:
+        done.set_result(reply)
+    return done
+
+
+async def init_producer_id(context: Context, request: Message, version: int) -> Reply:
+    """A producer that asks for a new epoch gets a new id instead, as it does from Kafka."""
+    if request.transactional_id is not None:
+        return {"error_code": _NO_TRANSACTIONS, "producer_epoch": -1}
+    try:
+        return {"producer_id": await context.engine.new_producer_id()}
+    except StoreUnavailable:
+        return {"error_code": Code.COORDINATOR_LOAD_IN_PROGRESS, "producer_epoch": -1}
+
+
+# Versions 0 to 2 carry the old record formats, which are refused. They are advertised because
+# librdkafka before 2.11.1 turns compression off unless it sees version 0.
+PRODUCE = Api("Produce", 0, 13, produce, Rule.TOPIC_WRITE, pipelined=True)
+APIS = (PRODUCE, Api("InitProducerId", 0, 5, init_producer_id, Rule.LOGGED_IN))

@@ -1,0 +1,98 @@
+"""CreateTopics, CreatePartitions and DeleteTopics."""
+
+from lakestream.api import topics
+from lakestream.api.catalog import Draft
+from lakestream.api.users import Operation
+from lakestream.kafka.apis import Api, Rule
+from lakestream.kafka.codec import Message, Reply
+from lakestream.kafka.context import Context
+from lakestream.kafka.errors import Code, Refusal
+from lakestream.kafka.handlers.configs import config_values, describe
+from lakestream.kafka.handlers.edits import edit_each
+from lakestream.kafka.handlers.targets import TopicKey, View
+
+_DEFAULT = -1
+
+
+async def create_topics(context: Context, request: Message, version: int) -> Reply:
+    def create(draft: Draft, view: View, topic: Message) -> Reply:
+        view.require(Operation.CREATE, topic.name, None)
+        stream = draft.create_topic(
+            view.access.namespace,
+            topic.name,
+            _partition_count(topic, draft.settings.default_partitions),
+            config_values(topic.configs),
+        )
+        created = {
+            "num_partitions": len(stream.log_ids),
+            "replication_factor": 1,
+            "configs": describe(stream.config, creation=True),
+        }
+        if request.validate_only:
+            return created
+        return created | {"topic_id": topics.topic_id_bytes(stream.id)}
+
+    names = [topic.name for topic in request.topics]
+    outcomes = await edit_each(context, request.topics, names, create, request.validate_only)
+    return {"topics": [{"name": name, **outcome} for name, outcome in outcomes.items()]}
+
+
+def _partition_count(topic: Message, default: int) -> int:
+    if topic.replication_factor < 1 and topic.replication_factor != _DEFAULT:
+        raise Refusal(Code.INVALID_REPLICATION_FACTOR, "a replication factor is positive, or -1")
+    if not topic.assignments:
+        return default if topic.num_partitions == _DEFAULT else int(topic.num_partitions)
+    if (topic.num_partitions, topic.replication_factor) != (_DEFAULT, _DEFAULT):
+        raise Refusal(Code.INVALID_REQUEST, "give either replica assignments or counts, not both")
+    indexes = sorted(assignment.partition_index for assignment in topic.assignments)
+    if indexes != list(range(len(indexes))):
+        raise Refusal(Code.INVALID_REPLICA_ASSIGNMENT, "partitions must be numbered from 0")
+    return len(indexes)
+
+
+async def create_partitions(context: Context, request: Message, version: int) -> Reply:
+    def grow(draft: Draft, view: View, topic: Message) -> Reply:
+        stream = view.stream(Operation.ALTER, topic.name)
+        added = topic.count - len(stream.log_ids)
+        if added == 0:
+            raise topics.InvalidPartitions(f"{topic.name} already has {topic.count} partitions")
+        if added > 0 and topic.assignments and len(topic.assignments) != added:
+            message = f"there are {len(topic.assignments)} assignments for {added} new partitions"
+            raise Refusal(Code.INVALID_REPLICA_ASSIGNMENT, message)
+        draft.update_stream(stream, partitions=topic.count)
+        return {}
+
+    names = [topic.name for topic in request.topics]
+    outcomes = await edit_each(context, request.topics, names, grow, request.validate_only)
+    return {"results": [{"name": name, **outcome} for name, outcome in outcomes.items()]}
+
+
+async def delete_topics(context: Context, request: Message, version: int) -> Reply:
+    def delete(draft: Draft, view: View, key: TopicKey) -> Reply:
+        stream = view.stream(Operation.DELETE, key)
+        if stream.owner:
+            raise Refusal(
+                Code.POLICY_VIOLATION,
+                f"topic {stream.topic} belongs to the Stream {stream.namespace}/"
+                f"{stream.owner.name}; delete that resource, with deletionPolicy: Delete",
+            )
+        draft.drop_stream(stream.namespace, stream.name, purge=True)
+        return {"name": stream.topic, "topic_id": topics.topic_id_bytes(stream.id)}
+
+    keys: list[TopicKey] = [*request.topic_names]
+    keys += (topic.topic_id if topic.name is None else topic.name for topic in request.topics)
+    outcomes = await edit_each(context, keys, keys, delete)
+    return {
+        "responses": [
+            ({"name": key} if isinstance(key, str) else {"name": None, "topic_id": key})
+            | {**outcome}
+            for key, outcome in outcomes.items()
+        ]
+    }
+
+
+APIS = (
+    Api("CreateTopics", 2, 7, create_topics, Rule.TOPIC_CREATE),
+    Api("DeleteTopics", 1, 6, delete_topics, Rule.TOPIC_DELETE),
+    Api("CreatePartitions", 0, 3, create_partitions, Rule.TOPIC_ALTER),
+)

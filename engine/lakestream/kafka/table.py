@@ -1,0 +1,36 @@
+"""Every API that the broker serves. What is not here is not advertised."""
+
+from lakestream.kafka import authentication, groups
+from lakestream.kafka.apis import Api, Rule
+from lakestream.kafka.codec import Message, Reply
+from lakestream.kafka.context import Context
+from lakestream.kafka.errors import Code
+from lakestream.kafka.handlers import cluster, configs, fetch, partitions, produce, topics
+
+
+async def _api_versions(context: Context, request: Message, version: int) -> Reply:
+    return {"api_keys": _ADVERTISED}
+
+
+async def _newer_api_versions(context: Context, request: Message, version: int) -> Reply:
+    return {"error_code": Code.UNSUPPORTED_VERSION, "api_keys": _ADVERTISED}
+
+
+API_VERSIONS = Api("ApiVersions", 0, 4, _api_versions, Rule.OPEN, before_login=True)
+# A version above ours is answered in version 0, from which the client learns what to send.
+NEWER_API_VERSIONS = Api("ApiVersions", 0, 0, _newer_api_versions, Rule.OPEN, before_login=True)
+PRODUCE = produce.PRODUCE
+
+_MODULES = (authentication, cluster, configs, fetch, groups, partitions, produce, topics)
+APIS: tuple[Api, ...] = tuple(
+    sorted(
+        (API_VERSIONS, *(api for module in _MODULES for api in module.APIS)),
+        key=lambda api: api.key,
+    )
+)
+BY_KEY = {api.key: api for api in APIS}
+
+_ADVERTISED = [
+    {"api_key": api.key, "min_version": api.min_version, "max_version": api.max_version}
+    for api in APIS
+]

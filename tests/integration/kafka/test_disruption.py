@@ -1,0 +1,183 @@
+"""One address for all brokers, restarts and outages."""
+
+import asyncio
+import contextlib
+import itertools
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from tests.support.brokers import BrokerProcess, running_cluster
+
+from lakestream.kafka.errors import Code
+from tests.support.batches import client_batch, client_records
+from tests.support.clients import CheckedProducer, consume, produce
+from tests.support.servers import Minio, Postgres
+from tests.support.stores import Stores
+from tests.support.waiting import free_port, until
+from tests.support.wire import Wire, fetch_fields, produce_fields
+
+
+def batch(value, **options):
+    return client_batch([(1, None, value, ())], **options)
+
+
+def broker_ids(address):
+    with Wire(address) as wire:
+        return [each.node_id for each in wire.call("Metadata", 12, topics=[]).brokers]
+
+
+@contextlib.asynccontextmanager
+async def balancer(port, backends):
+    """Round robin over TCP, as a Service does. It yields a function that cuts every connection."""
+    turns, writers = itertools.cycle(backends), []
+
+    async def pipe(reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+            while data := await reader.read(65536):
+                writer.write(data)
+                await writer.drain()
+
+    async def serve(reader, writer):
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", next(turns))
+        writers.append(writer)
+        await asyncio.gather(pipe(reader, far_writer), pipe(far_reader, writer))
+
+    def cut():
+        for writer in writers:
+            writer.transport.abort()
+
+    with contextlib.closing(await asyncio.start_server(serve, "127.0.0.1", port)):
+        yield cut
+        cut()
+
+
+@pytest.mark.parametrize("reached", [(0, 1), (1,)], ids=["balancer", "port-forward"])
+async def test_everything_works_through_one_address(embedded_stores, reached):
+    address = f"127.0.0.1:{(port := free_port())}"
+    values = [b"%04d" % number for number in range(600)]
+    with running_cluster(embedded_stores, external_port=0, external_address=address) as cluster:
+        cluster.edit(lambda draft: draft.create_topic("default", "orders", 8))
+        backends = [cluster.brokers[index].ports.external for index in reached]
+
+        def use(cut):
+            for _ in backends:
+                with Wire(address) as wire:
+                    (only,) = wire.call("Metadata", 12, topics=None).brokers
+                assert (only.node_id, f"{only.host}:{only.port}") == (0, address)
+            producer = CheckedProducer(address, {"enable.idempotence": True})
+            for number, value in enumerate(values):
+                producer.send("orders", value, partition=number % 8)
+                if number == 300:
+                    producer.flush()
+                    cut()
+            producer.flush()
+            group = {"group.id": "billing"}
+            first = consume(address, "orders", len(values), group)
+            produce(address, "orders", [b"later"], partition=0)
+            return sorted(first), consume(address, "orders", 1, group)
+
+        async with balancer(port, backends) as cut:
+            loop = asyncio.get_running_loop()
+            read = await asyncio.to_thread(use, lambda: loop.call_soon_threadsafe(cut))
+    assert read == (values, [b"later"])
+
+
+def test_a_stopping_broker_leaves_metadata_flushes_and_answers(embedded_stores):
+    with running_cluster(embedded_stores, flush_interval=3600) as cluster:
+        leaving, staying = cluster.brokers
+        cluster.edit(lambda draft: draft.create_topic("default", "t", 2))
+        with Wire(leaving.address) as producer, Wire(leaving.address) as consumer:
+            for wire in (producer, consumer):
+                wire.call("ApiVersions", 0)
+            consumer.send("Fetch", 12, **fetch_fields("t", {1: 0}, max_wait_ms=600_000))
+            producer.send("Produce", 9, **produce_fields("t", batch(b"buffered")))
+            until(lambda: leaving.buffered("produce") and leaving.buffered("request"))
+            leaving.stop()
+            assert producer.receive().responses[0].partition_responses[0].base_offset == 0
+            assert consumer.receive().responses[0].partitions[0].error_code == Code.NONE
+            assert producer.is_closed_by_broker()
+        until(lambda: broker_ids(staying.address) == [1])
+        with Wire(staying.address) as wire:
+            assert client_records(wire.fetch("t", 0).records)[0][3] == b"buffered"
+
+
+@contextlib.contextmanager
+def producing(bootstrap, topic, settings=None):
+    """Sends numbers until the block ends. It yields a function that waits for more deliveries."""
+    producer, stop, sent = CheckedProducer(bootstrap, settings), threading.Event(), []
+
+    def run():
+        while not stop.wait(0.005):
+            sent.append(b"%08d" % len(sent))
+            producer.send(topic, sent[-1], partition=len(sent) % 8)
+        producer.flush()
+
+    def progress():
+        goal = len(sent) + 16
+        until(lambda: producer.delivered >= goal or producer.errors)
+        return sent
+
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(run)
+        try:
+            yield progress
+        finally:
+            stop.set()
+        running.result()
+
+
+def stored(address, topic):
+    """The values of each of the eight partitions."""
+    with Wire(address) as wire:
+        return [[r[3] for r in client_records(wire.fetch(topic, 0, n).records)] for n in range(8)]
+
+
+def test_a_rolling_restart_and_a_kill_lose_nothing(server_stores):
+    with BrokerProcess(server_stores, 0) as first, BrokerProcess(server_stores, 1) as second:
+        bootstrap = f"{first.address},{second.address}"
+        with Wire(first.address) as wire:
+            wire.create_topic("plain", 8)
+            wire.create_topic("idempotent", 8)
+        with producing(bootstrap, "idempotent", {"enable.idempotence": True}) as idempotent:
+            with producing(bootstrap, "plain") as plain:
+                for broker in (first, second):
+                    until(lambda: broker_ids(first.address) == [0, 1])
+                    plain()
+                    assert broker.end(signal.SIGTERM) == 0, broker.log()
+                    plain()
+                    broker.start()
+                plain_sent = plain()
+            first.end(signal.SIGKILL)
+            until(lambda: broker_ids(second.address) == [1])
+            idempotent_sent = idempotent()
+        assert sorted(itertools.chain(*stored(second.address, "plain"))) == plain_sent
+        in_order = [idempotent_sent[(n - 1) % 8 :: 8] for n in range(8)]
+        assert stored(second.address, "idempotent") == in_order
+        assert "Traceback" not in first.log() + second.log()
+
+
+@pytest.mark.parametrize("failing", ["postgres", "minio"])
+def test_a_store_that_is_down_gives_retriable_errors_and_no_acknowledgement(failing):
+    with Postgres() as postgres, Minio() as minio:
+        bucket = minio.new_bucket()
+        stores = Stores(postgres.new_database(), bucket.url, bucket.environment)
+        with running_cluster(stores, count=1, options={"write_timeout": 1}) as cluster:
+            address = cluster.bootstrap
+            cluster.edit(lambda draft: draft.create_topic("default", "t", 8))
+            producer = CheckedProducer(address, {"enable.idempotence": True})
+            producer.send("t", b"before", partition=0)
+            producer.flush()
+            with {"postgres": postgres, "minio": minio}[failing].down(), Wire(address) as wire:
+                producer.send("t", b"during", partition=0)
+                known = wire.call("Metadata", 12, topics=[{"name": "t"}]).topics[0]
+                assert len(known.partitions) == 8
+                failed = wire.produce("t", batch(b"refused"), partition=1)
+                assert failed.error_code in (Code.KAFKA_STORAGE_ERROR, Code.REQUEST_TIMED_OUT)
+                assert failed.base_offset == -1
+                assert wire.is_closed_by_broker()
+                producer.client.poll(0)
+                assert producer.delivered == 1
+            producer.flush()
+            assert stored(address, "t")[0] == [b"before", b"during"]
