@@ -1,0 +1,117 @@
+"""The life of a process that runs roles: start, serve until a signal or a reason to stop, drain."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import time
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import uvloop
+
+from lakestream.api.errors import LakestreamError, StoreUnavailable
+from lakestream.roles.logs import configure_logging
+from lakestream.roles.trust import trusting
+from lakestream.storage.background import stop
+from lakestream.storage.engine import Engine, EngineOptions, open_engine
+
+log = logging.getLogger(__name__)
+
+Role = Callable[[Engine], AbstractAsyncContextManager[object]]
+
+_TERMINATION_LOG = Path("/dev/termination-log")
+# A pod often starts beside its stores, and a crash would cost it Kubernetes' back-off.
+_POD_PATIENCE = 20
+
+
+@dataclass(frozen=True)
+class ProcessSettings:
+    metadata: str = field(repr=False)
+    storage: str
+    host: str = "127.0.0.1"
+    metrics_port: int = 9090
+    log_format: str = "text"
+    trusted_cas: Path | None = None
+    options: EngineOptions = field(default_factory=EngineOptions)
+
+
+def run(settings: ProcessSettings, role: Role) -> None:
+    """Returns after SIGTERM or SIGINT. Raises the reason why the role cannot start or go on."""
+    configure_logging(settings.log_format)
+    try:
+        with trusting(settings.trusted_cas):
+            uvloop.run(_Process(settings, role).serve())
+    except LakestreamError as error:
+        if _TERMINATION_LOG.exists():
+            with contextlib.suppress(OSError):
+                _TERMINATION_LOG.write_text(str(error))
+        raise
+
+
+class _Process:
+    def __init__(self, settings: ProcessSettings, role: Role) -> None:
+        self._settings, self._role = settings, role
+        self._engine: Engine | None = None
+        self._state = "starting"
+        self._signalled = asyncio.Event()
+
+    async def serve(self) -> None:
+        from lakestream.roles.probes import probes
+
+        loop = asyncio.get_running_loop()
+        working = asyncio.create_task(self._work())
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, self._on_signal, working)
+        try:
+            async with probes(self._settings.host, self._settings.metrics_port, self._not_ready):
+                await asyncio.wait([working])
+        finally:
+            await stop(working)
+        if not working.cancelled():
+            working.result()
+
+    def _on_signal(self, working: "asyncio.Task[None]") -> None:
+        if self._signalled.is_set():
+            os._exit(1)  # Asked twice. Nothing that was acknowledged depends on a clean exit.
+        self._signalled.set()
+        if self._engine is None:
+            working.cancel()
+
+    def _not_ready(self) -> str | None:
+        return self._engine.outage if self._engine else self._state
+
+    async def _work(self) -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            engine = await self._open(stack)
+            await stack.enter_async_context(self._role(engine))
+            self._engine = engine
+            failure = asyncio.create_task(engine.failure())
+            signalled = asyncio.create_task(self._signalled.wait())
+            await asyncio.wait([failure, signalled], return_when=asyncio.FIRST_COMPLETED)
+            self._engine, self._state = None, str(engine.metadata.failure or "stopping")
+            await stop(failure, signalled)
+        if engine.metadata.failure:
+            raise engine.metadata.failure
+
+    async def _open(self, stack: contextlib.AsyncExitStack) -> Engine:
+        settings = self._settings
+        in_pod = "KUBERNETES_SERVICE_HOST" in os.environ
+        deadline = time.monotonic() + (_POD_PATIENCE if in_pod else 0)
+        while True:
+            try:
+                return await stack.enter_async_context(
+                    open_engine(
+                        metadata=settings.metadata, storage=settings.storage, options=settings.options
+                    )
+                )
+            except StoreUnavailable as error:
+                if time.monotonic() >= deadline:
+                    raise
+                if str(error) != self._state:
+                    log.warning("Waiting for the stores: %s", error)
+                self._state = str(error)
+                await asyncio.sleep(1)

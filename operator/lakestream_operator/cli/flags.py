@@ -1,0 +1,62 @@
+"""The flags that several commands share. Each is also a LAKESTREAM_* variable."""
+
+from collections.abc import Callable
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from lakestream.api import units
+from lakestream.api.errors import InvalidArgument
+
+_T = TypeVar("_T", int, float)
+
+
+class LogFormats(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+def flag(name: str, description: str, **settings: Any) -> Any:
+    variable = f"LAKESTREAM_{name.upper().replace('-', '_')}"
+    return typer.Option(f"--{name}", envvar=variable, help=description, **settings)
+
+
+def port(name: str, description: str) -> Any:
+    return flag(name, description, min=0, max=65535, metavar="PORT")
+
+
+def within(name: str, text: str, read: Callable[[str], _T], low: str, high: str) -> _T:
+    """The value of a flag that holds a duration or a size."""
+    try:
+        value = read(text)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"--{name}: {error}") from None
+    if not read(low) <= value <= read(high):
+        raise InvalidArgument(f"--{name} is {text}; it must be from {low} to {high}")
+    return value
+
+
+def interval_of(text: str) -> float:
+    return within("interval", text, units.seconds, "1ms", "365d")
+
+
+def grace_period_of(text: str) -> float:
+    return within("grace-period", text, units.seconds, "0s", "3650d")
+
+
+METADATA = flag("metadata", "sqlite:///FILE or postgresql://HOST/DATABASE.", metavar="URL")
+STORAGE = flag("storage", "file://FOLDER, or s3://, gs:// or az://BUCKET/PATH.", metavar="URL")
+
+Metadata = Annotated[str, METADATA]
+Storage = Annotated[str, STORAGE]
+Host = Annotated[str, flag("host", "The address to listen on.", metavar="ADDRESS")]
+KafkaPort = Annotated[int, port("kafka-port", "For Kafka clients that can reach each broker.")]
+ExternalPort = Annotated[int | None, port("external-port", "For Kafka clients behind one address.")]
+HttpPort = Annotated[int, port("http-port", "For /v1, /registry and /iceberg.")]
+MetricsPort = Annotated[int, port("metrics-port", "For /metrics, /healthz and /readyz.")]
+LogFormat = Annotated[LogFormats, flag("log-format", "Lines to read, or JSON for a collector.")]
+TrustedCAs = Annotated[
+    Path | None, flag("trusted-cas", "PEM files to trust for outgoing TLS.", metavar="FOLDER")
+]

@@ -1,0 +1,119 @@
+"""`lakestream verify` and `lakestream recover`: work on the stores themselves."""
+
+import asyncio
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from lakestream.api.catalog import Catalog
+from lakestream.roles.trust import trusting
+from lakestream_operator.cli import flags
+from lakestream_operator.cli.failure import Failure
+
+if TYPE_CHECKING:
+    from lakestream.storage.recovery import Plan
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(verify)
+    app.command()(recover)
+
+
+def verify(
+    metadata: flags.Metadata,
+    storage: flags.Storage,
+    deep: Annotated[bool, typer.Option("--deep", help="Also check every checksum.")] = False,
+    trusted_cas: flags.TrustedCAs = None,
+) -> None:
+    """Check the index against the objects; exit 1 on damage. Safe beside running roles.
+
+    \b
+    Example:
+      lakestream verify --deep --metadata postgresql://db/lake --storage s3://lake/demo
+    """
+    with trusting(trusted_cas):
+        asyncio.run(_verify(metadata, storage, deep))
+
+
+def recover(
+    metadata: flags.Metadata,
+    storage: flags.Storage,
+    yes: Annotated[bool, typer.Option("--yes", help="Act without asking.")] = False,
+    trusted_cas: flags.TrustedCAs = None,
+) -> None:
+    """Go on after a database restore. Shows its plan before it acts.
+
+    \b
+    Example:
+      lakestream recover --metadata postgresql://db/lake --storage s3://lake/demo
+    """
+    with trusting(trusted_cas):
+        asyncio.run(_recover(metadata, storage, yes))
+
+
+async def _verify(metadata: str, storage: str, deep: bool) -> None:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from lakestream.storage import verification
+    from lakestream.storage.recovery import open_unpaired, paired
+
+    async with open_unpaired(metadata=metadata, storage=storage) as engine:
+        await paired(engine)
+        catalog, found = await engine.catalog.refresh(), []
+        console = Console(stderr=True)
+        with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+            task = bar.add_task("Checking logs", total=None)
+            async for damage in verification.verify(
+                engine, deep=deep, progress=lambda done, of: bar.update(task, completed=done, total=of)
+            ):
+                found.append(damage)
+    for damage in found:
+        print(damage.describe(_log_name(catalog, damage.log_id)))
+    if found:
+        raise Failure(f"damaged ranges: {len(found)}")
+    print(f"No damage. Partitions checked: {len(catalog.by_log)}.")
+
+
+async def _recover(metadata: str, storage: str, yes: bool) -> None:
+    from lakestream.storage import recovery
+
+    async with recovery.open_unpaired(metadata=metadata, storage=storage) as engine:
+        plan = await recovery.plan_recovery(engine)
+        if plan is None:
+            print("The stores are paired. There is nothing to recover.")
+            return
+        print("\n".join(_described(plan, engine.catalog.current, recovery.SET_ASIDE)), flush=True)
+        if not yes and not (sys.stdin.isatty() and typer.confirm("Go on?")):
+            raise Failure("nothing was changed; add --yes to carry out this plan")
+        await recovery.recover(engine, plan)
+    print("Recovered. The roles can start again.")
+
+
+def _described(plan: "Plan", catalog: Catalog, set_aside: str) -> list[str]:
+    lines = [
+        f"The database is at watermark {plan.row.identity.watermark}; "
+        f"the object store has seen {plan.marker.watermark}. The plan:"
+    ]
+    lines += [
+        f"- {_log_name(catalog, log_id)}: the records from offset {old} on are lost "
+        f"(at most {new - old}); writing goes on at {new}"
+        for log_id, (old, new) in plan.moves.items()
+    ]
+    lines += [
+        f"- {damage.describe(_log_name(catalog, damage.log_id))}; readers will pass over them"
+        for damage in plan.missing
+    ]
+    if (created := plan.marker.next_log_id - plan.row.next_log_id) > 0:
+        lines.append(f"- partitions created after the backup are forgotten: {created}")
+    lines.append(f"- objects that the database does not know move to {set_aside}/: {len(plan.unknown)}")
+    lines.append("- log ids and producer ids go on past any that were issued")
+    return lines
+
+
+def _log_name(catalog: Catalog, log_id: int) -> str:
+    stream = catalog.by_log.get(log_id)
+    if stream is None:
+        return f"log {log_id}"
+    return f"{stream.topic or stream.full_name} partition {stream.log_ids.index(log_id)} (log {log_id})"
