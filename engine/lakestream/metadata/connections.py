@@ -11,6 +11,9 @@ import sqlalchemy as sa
 from lakestream.api.errors import InvalidArgument, StoreUnavailable
 
 POOL_SIZE = 8
+# By `sslmode`, the file of authorities for a URL that names none. With `require` there is none,
+# since libpq would then verify after all.
+ROOT_CERTIFICATES: dict[str, str] = {}
 _LIBPQ_DEFAULTS = {
     "application_name": "lakestream",
     "connect_timeout": "5",
@@ -40,9 +43,8 @@ def libpq_settings(url: str) -> dict[str, Any]:
         raise InvalidArgument(
             "libpq cannot read the metadata URL; percent-encode any special character in it"
         ) from None
-    verifies = settings.get("sslmode", os.environ.get("PGSSLMODE", "")).startswith("verify")
-    if verifies and "PGSSLROOTCERT" not in os.environ and "SSL_CERT_FILE" in os.environ:
-        settings.setdefault("sslrootcert", os.environ["SSL_CERT_FILE"])
+    if roots := ROOT_CERTIFICATES.get(settings.get("sslmode", os.environ.get("PGSSLMODE", ""))):
+        settings.setdefault("sslrootcert", os.environ.get("PGSSLROOTCERT", roots))
     return settings
 
 

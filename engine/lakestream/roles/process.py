@@ -105,7 +105,9 @@ class _Process:
             try:
                 return await stack.enter_async_context(
                     open_engine(
-                        metadata=settings.metadata, storage=settings.storage, options=settings.options
+                        metadata=settings.metadata,
+                        storage=settings.storage,
+                        options=settings.options,
                     )
                 )
             except StoreUnavailable as error:

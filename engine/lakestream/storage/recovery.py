@@ -47,6 +47,15 @@ async def open_unpaired(*, metadata: str, storage: str) -> AsyncIterator[Engine]
         yield Engine(store, objects, storage, EngineOptions())
 
 
+async def paired(engine: Engine) -> None:
+    """Raises unless the stores hold one cluster. Unlike a role's start, it initialises nothing."""
+    marker = await read_marker(engine.objects)
+    if marker is None:
+        raise StoresNotPaired(f"{engine.storage_url} holds no cluster: it has no {MARKER}")
+    row, _ = await engine.metadata.read(cluster.inspect)
+    cluster.check_identity(row.identity if row else None, marker.identity)
+
+
 async def plan_recovery(engine: Engine) -> Plan | None:
     """None when the stores are paired as they are. Changes nothing."""
     found = await read_marker(engine.objects)

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from lakestream.api.catalog import Catalog
-from lakestream.roles.trust import trusting
 from lakestream_operator.cli import flags
 from lakestream_operator.cli.failure import Failure
 
@@ -32,6 +31,8 @@ def verify(
     Example:
       lakestream verify --deep --metadata postgresql://db/lake --storage s3://lake/demo
     """
+    from lakestream.roles.trust import trusting
+
     with trusting(trusted_cas):
         asyncio.run(_verify(metadata, storage, deep))
 
@@ -48,6 +49,8 @@ def recover(
     Example:
       lakestream recover --metadata postgresql://db/lake --storage s3://lake/demo
     """
+    from lakestream.roles.trust import trusting
+
     with trusting(trusted_cas):
         asyncio.run(_recover(metadata, storage, yes))
 
@@ -66,7 +69,9 @@ async def _verify(metadata: str, storage: str, deep: bool) -> None:
         with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
             task = bar.add_task("Checking logs", total=None)
             async for damage in verification.verify(
-                engine, deep=deep, progress=lambda done, of: bar.update(task, completed=done, total=of)
+                engine,
+                deep=deep,
+                progress=lambda done, of: bar.update(task, completed=done, total=of),
             ):
                 found.append(damage)
     for damage in found:
@@ -107,7 +112,9 @@ def _described(plan: "Plan", catalog: Catalog, set_aside: str) -> list[str]:
     ]
     if (created := plan.marker.next_log_id - plan.row.next_log_id) > 0:
         lines.append(f"- partitions created after the backup are forgotten: {created}")
-    lines.append(f"- objects that the database does not know move to {set_aside}/: {len(plan.unknown)}")
+    lines.append(
+        f"- objects that the database does not know move to {set_aside}/: {len(plan.unknown)}"
+    )
     lines.append("- log ids and producer ids go on past any that were issued")
     return lines
 
