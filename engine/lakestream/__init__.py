@@ -1,1 +1,26 @@
-"""Diskless Kafka whose topics are also lakehouse tables."""
+"""Diskless Kafka whose topics are also lakehouse tables.
+
+    async with lakestream.open(metadata=URL, storage=URL) as catalog:
+        ...
+
+The library's names load on first use, so that importing one part does not import them all.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from lakestream.storage.library import *  # noqa: F403
+else:
+
+    def _library() -> object:
+        return importlib.import_module("lakestream.storage.library")
+
+    def __getattr__(name: str) -> object:
+        # `from lakestream import api` asks here first, and must not load the library.
+        if name == "__all__" or ((name == "open" or name[:1].isupper()) and name in __dir__()):
+            return getattr(_library(), name)
+        raise AttributeError(f"module 'lakestream' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return _library().__all__
