@@ -1,1 +1,1 @@
-"""The schema registry, and record values as Arrow."""
+"""The schema registry, and values in JSON, Avro and Protobuf as Arrow rows."""

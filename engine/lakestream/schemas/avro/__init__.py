@@ -1,0 +1,1 @@
+"""Avro: schemas, their compatibility, and binary values."""

@@ -1,0 +1,179 @@
+"""The columns of an Avro schema, and the bulk parser for the schemas that pyruhvro can take.
+
+pyruhvro panics on several types, cuts an `int` to 32 bits and ignores bytes after a value. So it
+never sees the user's schema. It gets one with the same encoding, made of the few types that it
+handles well, and ending in a field that must hold the marker that is appended to each value.
+"""
+
+import base64
+import json
+import secrets
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyruhvro
+
+from lakestream.schemas import scalars
+from lakestream.schemas.avro.binary import Cursor, parser
+from lakestream.schemas.avro.schema import AvroField, AvroType, member_names
+from lakestream.schemas.conversion import FixedCodec
+from lakestream.schemas.errors import BadValue
+from lakestream.schemas.shapes import (
+    PAYLOAD,
+    ColumnBudget,
+    Field,
+    List,
+    Map,
+    Scalar,
+    Shape,
+    Struct,
+    checked_row,
+    unique_fields,
+)
+
+_SCALARS = {
+    "boolean": scalars.BOOLEAN,
+    "int": scalars.INT,
+    "long": scalars.LONG,
+    "float": scalars.FLOAT,
+    "double": scalars.DOUBLE,
+    "bytes": scalars.BINARY,
+    "fixed": scalars.BINARY,
+    "string": scalars.STRING,
+    "enum": scalars.STRING,
+}
+_LOGICAL = {
+    ("int", "date"): scalars.DATE,
+    ("int", "time-millis"): scalars.TIME_MILLIS,
+    ("long", "time-micros"): scalars.TIME_MICROS,
+    ("long", "timestamp-millis"): scalars.TIMESTAMP_MILLIS,
+    ("long", "timestamp-micros"): scalars.TIMESTAMP_MICROS,
+    ("long", "local-timestamp-millis"): scalars.LOCAL_TIMESTAMP_MILLIS,
+    ("long", "local-timestamp-micros"): scalars.LOCAL_TIMESTAMP_MICROS,
+}
+_SAME_ENCODING = {"int": "long", "bytes": "string"}
+
+# A varint of nine bytes that no producer can know.
+_MARKER = bytes(byte | 0x80 for byte in secrets.token_bytes(8)) + b"\x01"
+_MARKER_VALUE = Cursor(_MARKER).long()
+
+_ALWAYS_NULL = Scalar(pa.string(), scalars.unchanged)
+_RECURSIVE = Scalar(
+    pa.string(),
+    partial(
+        json.dumps,
+        ensure_ascii=False,
+        separators=(",", ":"),
+        default=lambda data: base64.b64encode(data).decode(),
+    ),
+)
+
+
+def codec(root: AvroType) -> FixedCodec:
+    shape = _shape(root, ColumnBudget(), 0, ())
+    if not isinstance(shape, Struct):
+        row = Struct((Field(PAYLOAD, shape),), prepare=lambda value: {PAYLOAD: value})
+        return FixedCodec(checked_row(row), parser(root))
+    checked_row(shape)
+    try:
+        # A null value fails its stretch, as only the one-by-one path can report it.
+        fields = [{"name": "value", "type": _wire(root, [], ())}, {"name": "end", "type": "long"}]
+    except _OneByOne:
+        return FixedCodec(shape, parser(root))
+    wire = json.dumps({"type": "record", "name": "marked", "fields": fields})
+    return FixedCodec(shape, parser(root), partial(_parse_all, wire))
+
+
+def _shape(avro: AvroType, budget: ColumnBudget, depth: int, around: tuple[AvroType, ...]) -> Shape:
+    budget.step(depth)
+    match avro.kind:
+        case "record" if avro in around:
+            return _RECURSIVE
+        case "record" if avro.attributes.get("connect.name") == scalars.VARIABLE_DECIMAL:
+            return scalars.variable_decimal(scalars.BINARY)
+        case "record":
+            fields = [_field(member, budget, depth + 1, (*around, avro)) for member in avro.fields]
+            return Struct(tuple(fields)) if fields or not depth else scalars.PRESENT
+        case "array":
+            return List(_shape(avro.members[0], budget, depth + 1, around))
+        case "map":
+            return Map(scalars.STRING, _shape(avro.members[0], budget, depth + 1, around))
+        case "union":
+            named = zip(member_names(avro), avro.members, strict=True)
+            typed = [(name, member) for name, member in named if member.kind != "null"]
+            if len(typed) == 1:
+                return _shape(typed[0][1], budget, depth, around)
+            fields = [Field(name, _shape(m, budget, depth + 1, around)) for name, m in typed]
+            return Struct(unique_fields(fields)) if fields else _ALWAYS_NULL
+        case "null":
+            return _ALWAYS_NULL
+    return _scalar(avro)
+
+
+def _field(
+    member: AvroField, budget: ColumnBudget, depth: int, around: tuple[AvroType, ...]
+) -> Field:
+    kinds = member.type.members if member.type.kind == "union" else [member.type]
+    return Field(
+        member.name,
+        _shape(member.type, budget, depth, around),
+        # With a default, earlier records may lack the field, so its column must allow null.
+        required=not member.has_default and all(kind.kind != "null" for kind in kinds),
+        metadata={"aliases": json.dumps(member.aliases)} if member.aliases else None,
+    )
+
+
+def _scalar(avro: AvroType) -> Scalar:
+    """A logical type that is unknown or invalid is ignored, as the specification says."""
+    attributes, plain = avro.attributes, _SCALARS[avro.kind]
+    logical = str(attributes.get("logicalType"))
+    if logical == "decimal" and plain is scalars.BINARY:
+        precision, scale = attributes.get("precision"), attributes.get("scale", 0)
+        if type(precision) is type(scale) is int and precision > 0 and abs(scale) < 2**31:
+            return scalars.decimal(precision, scale)
+    if (avro.kind, logical, attributes.get("size")) == ("fixed", "uuid", 16):
+        return scalars.UUID_BYTES
+    return _LOGICAL.get((avro.kind, logical)) or scalars.connect_type(
+        attributes.get("connect.name"), attributes.get("connect.parameters"), plain
+    )
+
+
+class _OneByOne(Exception):
+    """The schema has a type that the bulk parser cannot take."""
+
+
+def _wire(avro: AvroType, made: list[AvroType], around: tuple[AvroType, ...]) -> Any:
+    made.append(avro)
+    name = f"t{len(made)}"
+    match avro.kind:
+        case "record" if avro.fields and avro not in around:
+            if avro.attributes.get("connect.name") == scalars.VARIABLE_DECIMAL:
+                raise _OneByOne
+            fields = [
+                {"name": f"f{number}", "type": _wire(member.type, made, (*around, avro))}
+                for number, member in enumerate(avro.fields)
+            ]
+            return {"type": "record", "name": name, "fields": fields}
+        case "enum" if (symbols := avro.attributes["symbols"]) and all(
+            symbol.isascii() and symbol.isidentifier() for symbol in symbols
+        ):
+            return {"type": "enum", "name": name, "symbols": symbols}
+        case "array":
+            return {"type": "array", "items": _wire(avro.members[0], made, around)}
+        case "map":
+            return {"type": "map", "values": _wire(avro.members[0], made, around)}
+        case "union" if len(avro.members) == 2 and "null" in (m.kind for m in avro.members):
+            return ["null" if m.kind == "null" else _wire(m, made, around) for m in avro.members]
+        case "boolean" | "int" | "long" | "float" | "double" | "bytes" | "string":
+            return _SAME_ENCODING.get(avro.kind, avro.kind)
+    raise _OneByOne
+
+
+def _parse_all(wire: str, values: pa.Array) -> pa.Array:
+    marked = pc.binary_join_element_wise(values, _MARKER, b"")
+    rows, markers = pyruhvro.deserialize_array(marked.to_pylist(), wire).columns
+    if rows.null_count or pc.equal(markers, _MARKER_VALUE).false_count:
+        raise BadValue("a value is null, or does not end where its data does")
+    return rows

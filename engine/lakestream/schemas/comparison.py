@@ -1,0 +1,42 @@
+"""What the three compatibility checks share: a walk over pairs of types that always ends."""
+
+from abc import ABC, abstractmethod
+from typing import Generic, TypeVar
+
+from lakestream.schemas.errors import InvalidSchema, shorten
+from lakestream.schemas.limits import MAX_COMPARISONS
+
+_T = TypeVar("_T")
+_MAX_PROBLEMS = 20
+
+
+class Comparison(ABC, Generic[_T]):
+    """Why a reader of one type cannot read all that a writer of another may write."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, int], list[str]] = {}
+        self._steps = 0
+
+    def problems(self, reader: _T, writer: _T, path: str = "") -> list[str]:
+        self.spend(1)
+        pair = id(reader), id(writer)
+        if pair not in self._known:
+            self._known[pair] = []  # a cycle adds no problem of its own
+            self._known[pair] = self.compare(reader, writer, path)[:_MAX_PROBLEMS]
+        return self._known[pair]
+
+    def spend(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > MAX_COMPARISONS:
+            raise InvalidSchema(f"checking its compatibility takes over {MAX_COMPARISONS} steps")
+
+    @abstractmethod
+    def compare(self, reader: _T, writer: _T, path: str) -> list[str]: ...
+
+
+def below(path: str, name: str) -> str:
+    return f"{path}.{shorten(name)}" if path else shorten(name)
+
+
+def at(path: str, problem: str) -> str:
+    return f"field {path}: {problem}" if path else problem

@@ -1,0 +1,126 @@
+"""A schema's text with all that it refers to: checking it, and comparing it with another.
+
+Nothing here touches a store. Each format's code is imported when it is first needed.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from lakestream.api.streams import SchemaType
+from lakestream.schemas.avro import schema as avro
+from lakestream.schemas.avro.compatibility import AvroComparison
+from lakestream.schemas.errors import InvalidSchema
+from lakestream.schemas.json import text
+from lakestream.schemas.json.compatibility import JsonComparison
+from lakestream.schemas.json.schema import JsonSchema
+from lakestream.schemas.limits import MAX_REFERENCED_BYTES, MAX_REFERENCES, MAX_SCHEMA_BYTES
+
+if TYPE_CHECKING:
+    from lakestream.schemas.conversion import Codec
+
+# A Stream's name for each format, and a registry's.
+FORMATS = {SchemaType.AVRO: "AVRO", SchemaType.JSON_SCHEMA: "JSON", SchemaType.PROTOBUF: "PROTOBUF"}
+
+
+@dataclass(frozen=True)
+class Definition:
+    format: str  # AVRO, JSON or PROTOBUF
+    text: str
+    imports: tuple[tuple[str, str], ...] = ()  # names and texts, each after those that it uses
+
+    def size(self) -> int:
+        return len(self.text) + sum(len(source) for _, source in self.imports)
+
+
+def check_definition(type: str, definition: str) -> None:
+    """Raises `InvalidSchema` unless a Stream of that schema type can fill a table with it."""
+    codec(Definition(FORMATS[SchemaType(type)], definition), (0,))
+
+
+def check_size(source: str, imports: int = 0, imported_bytes: int = 0) -> None:
+    if len(source) > MAX_SCHEMA_BYTES or len(source.encode(errors="replace")) > MAX_SCHEMA_BYTES:
+        raise InvalidSchema(f"it is longer than {MAX_SCHEMA_BYTES} bytes")
+    if imports > MAX_REFERENCES:
+        raise InvalidSchema(f"it has more than {MAX_REFERENCES} references, indirect ones included")
+    if imported_bytes > MAX_REFERENCED_BYTES:
+        raise InvalidSchema(f"its references are longer than {MAX_REFERENCED_BYTES} bytes together")
+
+
+def parse(definition: Definition) -> Any:
+    """An `AvroType`, a `JsonSchema` or a `ProtobufSchema`."""
+    # A parsed schema is many times the size of its text, so few of the large ones are kept.
+    small = definition.size() < MAX_SCHEMA_BYTES // 32
+    return (_parse_small if small else _parse_large)(definition)
+
+
+def _parse(definition: Definition) -> Any:
+    imports = definition.imports
+    check_size(definition.text, len(imports), sum(len(source) for _, source in imports))
+    if "\0" in definition.text or not definition.text.strip():
+        raise InvalidSchema("it is empty, or holds a NUL character")
+    try:
+        if definition.format == "AVRO":
+            return avro.parse(definition.text, (source for _, source in imports))
+        if definition.format == "JSON":
+            return JsonSchema(definition.text, dict(imports))
+        from lakestream.schemas.protobuf.schema import ProtobufSchema
+
+        return ProtobufSchema(definition.text, imports)
+    except UnicodeError:
+        raise InvalidSchema("it is not valid Unicode") from None
+
+
+_parse_small = lru_cache(maxsize=128)(_parse)
+_parse_large = lru_cache(maxsize=2)(_parse)
+
+
+@lru_cache(maxsize=128)
+def codec(definition: Definition, message: tuple[int, ...]) -> Codec:
+    """`message` is the path to a Protobuf message in its file."""
+    schema = parse(definition)
+    try:
+        if definition.format == "AVRO":
+            from lakestream.schemas.avro.columns import codec as avro_codec
+
+            return avro_codec(schema)
+        if definition.format == "JSON":
+            from lakestream.schemas.json.columns import codec as json_codec
+
+            return json_codec(schema)
+        from lakestream.schemas.protobuf.columns import codec as protobuf_codec
+
+        return protobuf_codec(schema, message)
+    except RecursionError:
+        raise InvalidSchema("its types are nested too deeply") from None
+
+
+def fingerprint(definition: Definition) -> str:
+    """The same for texts that differ only in layout."""
+    schema = parse(definition)
+    if definition.format == "PROTOBUF":
+        return hashlib.sha256(schema.canonical()).hexdigest()
+    document = text.parse_schema(definition.text)
+    if definition.format == "AVRO" and type(document) is dict and len(document) == 1:
+        document = document["type"]
+    return hashlib.sha256(text.canonical(document)).hexdigest()
+
+
+def unreadable(reader: Definition, writer: Definition) -> list[str]:
+    """Why `reader` cannot read all that `writer` may write; empty if it can."""
+    if reader.format != writer.format:
+        return [f"{writer.format} cannot be read as {reader.format}"]
+    wanted, written = parse(reader), parse(writer)
+    try:
+        if reader.format == "AVRO":
+            return AvroComparison().problems(wanted, written)
+        if reader.format == "JSON":
+            return JsonComparison(wanted, written).of_roots()
+        from lakestream.schemas.protobuf.compatibility import ProtobufComparison
+
+        return ProtobufComparison().of_files(wanted.descriptor, written.descriptor)
+    except RecursionError:
+        raise InvalidSchema("its types are nested too deeply to check") from None

@@ -1,0 +1,1 @@
+"""JSON values: plain, under a JSON Schema, or in Kafka Connect's wrapper."""

@@ -1,0 +1,170 @@
+"""The columns of a JSON Schema."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from lakestream.schemas import scalars
+from lakestream.schemas.conversion import FixedCodec
+from lakestream.schemas.errors import BadValue, shorten
+from lakestream.schemas.json import connect
+from lakestream.schemas.json.schema import JsonSchema, Node, allowed_values, branches, types_of
+from lakestream.schemas.json.values import JSON_TEXT, NUMBER, typed_codec
+from lakestream.schemas.limits import MAX_TEXT_DEPTH
+from lakestream.schemas.shapes import ColumnBudget, Field, List, Map, Scalar, Shape, Struct
+
+_FORMATS = {
+    "date": scalars.ISO_DATE,
+    "time": scalars.ISO_TIME,
+    "date-time": scalars.ISO_TIMESTAMP,
+}
+_SCALARS = {
+    "boolean": scalars.BOOLEAN,
+    "integer": scalars.LONG,
+    "number": NUMBER,
+    "string": scalars.STRING,
+}
+
+
+def codec(schema: JsonSchema) -> FixedCodec:
+    return typed_codec(_Columns(schema).shape(schema.root, 0, ())[0])
+
+
+@dataclass(frozen=True)
+class _Member:
+    """One type of a union."""
+
+    name: str
+    kind: str | None  # None admits anything
+    node: Node
+    around: tuple[int, ...]
+
+
+class _Columns:
+    def __init__(self, schema: JsonSchema) -> None:
+        self._schema = schema
+        self._budget = ColumnBudget()
+
+    def shape(self, node: Any, depth: int, around: tuple[int, ...]) -> tuple[Shape, bool]:
+        """The shape, and whether it admits null. `around` are the nodes being unfolded."""
+        members = self._members(node, depth, around)
+        nullable = any(member.kind in ("null", None) for member in members)
+        members = [member for member in members if member.kind != "null"]
+        if not members or any(member.kind is None for member in members):
+            return JSON_TEXT, nullable
+        below = depth + (len(members) > 1)
+        shapes: dict[Shape, _Member] = {}
+        for member in members:
+            shapes.setdefault(self._of_kind(member, below), member)
+        if NUMBER in shapes:
+            shapes.pop(scalars.LONG, None)
+        if len(shapes) == 1:
+            return next(iter(shapes)), nullable
+        return self._union(shapes), nullable
+
+    def _members(self, written: Any, depth: int, around: tuple[int, ...]) -> list[_Member]:
+        self._budget.step(depth)
+        node = self._schema.flat(written)
+        if id(node) in around or len(around) > MAX_TEXT_DEPTH:
+            return [_Member("", None, node, around)]
+        around = (*around, id(node))
+        kinds = types_of(node)
+        if branches(node) and "properties" not in node:
+            found = [m for branch in branches(node) for m in self._members(branch, depth, around)]
+            if kinds is None or all(member.kind for member in found):
+                return found
+        if kinds is None:
+            kinds = [
+                k for k, sign in [("object", "properties"), ("array", "items")] if sign in node
+            ]
+        title = node.get("title")
+        if type(written) is dict and "$ref" in written:
+            title = written["$ref"].rpartition("/")[2].strip("#") or title
+        return [
+            _Member(title if title and kind == "object" else kind, kind, node, around)
+            for kind in kinds
+        ] or [_Member("", None, node, around)]
+
+    def _of_kind(self, member: _Member, depth: int) -> Shape:
+        node = member.node
+        if member.kind == "object":
+            return self._object(node, depth, member.around)
+        if member.kind == "array":
+            items = True if "prefixItems" in node else node.get("items", True)
+            return List(self.shape(type(items) is list or items, depth + 1, member.around)[0])
+        # Connect's JSON Schema converter names a logical type in the title.
+        scalar: Scalar = _SCALARS[str(member.kind)]
+        if node.get("connect.type") == "bytes" and member.kind == "string":
+            scalar = scalars.BINARY
+        if node.get("title") == scalars.CONNECT_DECIMAL and "connect.parameters" in node:
+            scalar = scalars.BINARY
+        if scalar is scalars.STRING and node.get("format") in _FORMATS:
+            return _FORMATS[node["format"]]
+        return connect.logical_type(node.get("title"), node.get("connect.parameters"), scalar)
+
+    def _object(self, node: Node, depth: int, around: tuple[int, ...]) -> Shape:
+        if node.get("title") == scalars.VARIABLE_DECIMAL:
+            return connect.VARIABLE_DECIMAL
+        properties = dict(node.get("properties", {}))
+        for branch in branches(node):
+            self._budget.step(depth)
+            for name, member in self._schema.flat(branch).get("properties", {}).items():
+                if name not in node.get("properties", ()):
+                    either = name in properties
+                    properties[name] = {"anyOf": [properties[name], member]} if either else member
+        others = node.get("additionalProperties", True)
+        if not properties:
+            if type(others) is dict and others and "patternProperties" not in node:
+                return Map(scalars.STRING, self.shape(others, depth + 1, around)[0])
+            return JSON_TEXT
+        required = set(node.get("required", ()))
+        fields = []
+        for name, member in properties.items():
+            shape, nullable = self.shape(member, depth + 1, around)
+            needed = name in required and "default" not in self._schema.flat(member)
+            fields.append(Field(name, shape, needed and not nullable))
+        return Struct(tuple(fields), closed=others is False and "patternProperties" not in node)
+
+    def _union(self, shapes: dict[Shape, _Member]) -> Struct:
+        fields: dict[str, Field] = {}
+        tags: dict[str, dict[str, list[Any]]] = {}
+        for number, (shape, member) in enumerate(shapes.items(), 1):
+            name = member.name
+            while name in fields:
+                name = f"{name}_{number}"
+            fields[name] = Field(name, shape)
+            if member.kind == "object":
+                tags[name] = {
+                    key: values
+                    for key, child in member.node.get("properties", {}).items()
+                    if (values := allowed_values(self._schema.flat(child))) is not None
+                }
+        return _Union(tuple(fields.values()), prepare=partial(dict.fromkeys, fields), tags=tags)
+
+
+@dataclass(frozen=True, eq=False)
+class _Union(Struct):
+    """JSON does not say which member it wrote: the one that fits and keeps most, then the first."""
+
+    # For each member that is an object, the properties whose `const` or `enum` tell it apart.
+    tags: dict[str, dict[str, list[Any]]] = field(default_factory=dict)
+
+    def read(self, value: Any) -> tuple[Any, ...]:
+        candidates = [m for m in self.fields if (m.name in self.tags) == (type(value) is dict)]
+        if type(value) is dict:
+            candidates = [
+                member
+                for member in candidates
+                if all(value[k] in tag for k, tag in self.tags[member.name].items() if k in value)
+            ]
+            candidates.sort(key=lambda member: _left_out(member.shape, value))
+        for member in candidates:
+            with suppress(BadValue):
+                item = member.shape.read(value)
+                return tuple(item if other is member else None for other in self.fields)
+        raise BadValue(f"the value fits none of the types {shorten(', '.join(self.by_name))}")
+
+
+def _left_out(shape: Shape, value: dict[str, Any]) -> int:
+    return len(value.keys() - shape.by_name.keys()) if isinstance(shape, Struct) else 0

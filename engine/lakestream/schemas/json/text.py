@@ -1,0 +1,74 @@
+"""JSON text to Python and back, with every number kept as it was written."""
+
+import json
+from decimal import Decimal
+from typing import Any
+
+import msgspec
+
+from lakestream.schemas.errors import BadValue, InvalidSchema
+from lakestream.schemas.limits import MAX_TEXT_DEPTH
+
+_DECODER = msgspec.json.Decoder(float_hook=Decimal)
+_ENCODER = msgspec.json.Encoder(decimal_format="number")
+
+
+def parse(data: bytes) -> Any:
+    """Integers are ints, other numbers are Decimals, and only NaN and the infinities are floats."""
+    try:
+        try:
+            return _DECODER.decode(data)
+        except msgspec.DecodeError:
+            # Python's parser also takes a byte order mark, UTF-16, NaN and Infinity.
+            value = json.loads(data, parse_float=Decimal)
+            _ENCODER.encode(value)  # refuses half of a surrogate pair
+            return value
+    except RecursionError:
+        raise _too_deep() from None
+    except json.JSONDecodeError as error:
+        raise BadValue(f"not JSON: {error}") from None
+    except UnicodeError:
+        raise BadValue("not JSON: the text is not valid Unicode") from None
+    except (ValueError, ArithmeticError):
+        raise BadValue("a number has too many digits") from None
+
+
+def write(value: Any) -> str:
+    if _holds_float(value):
+        raise BadValue("JSON text cannot hold NaN or Infinity")
+    return _ENCODER.encode(value).decode()
+
+
+def canonical(document: Any) -> bytes:
+    return msgspec.json.Encoder(decimal_format="number", order="sorted").encode(document)
+
+
+def parse_schema(text: str | bytes) -> Any:
+    try:
+        document = parse(text.encode() if isinstance(text, str) else text)
+        _holds_float(document)
+    except BadValue as error:
+        raise InvalidSchema(str(error)) from None
+    return document
+
+
+def _holds_float(value: Any) -> bool:
+    """Also refuses a value that is nested too deeply."""
+    level, found = [value], False
+    for _ in range(MAX_TEXT_DEPTH + 1):
+        below: list[Any] = []
+        for item in level:
+            if type(item) is dict:
+                below.extend(item.values())
+            elif type(item) is list:
+                below.extend(item)
+            elif type(item) is float:
+                found = True
+        if not below:
+            return found
+        level = below
+    raise _too_deep()
+
+
+def _too_deep() -> BadValue:
+    return BadValue(f"the JSON is nested more than {MAX_TEXT_DEPTH} deep")

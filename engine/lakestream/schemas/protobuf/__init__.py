@@ -1,0 +1,1 @@
+"""Protobuf: schemas, their compatibility, and messages."""

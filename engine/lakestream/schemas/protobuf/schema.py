@@ -1,0 +1,182 @@
+"""A Protobuf schema, from `.proto` text or from the base64 descriptor that some clients send.
+
+protoc runs in a process of its own, since it aborts on some input. It can read one file, the
+schema; what that imports is handed to it already compiled.
+"""
+
+import base64
+import importlib
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSet
+from google.protobuf.descriptor_pool import DescriptorPool
+from google.protobuf.message import DecodeError
+
+from lakestream.schemas.errors import InvalidSchema, RegistryUnavailable, shorten
+from lakestream.schemas.limits import MAX_COLUMN_DEPTH
+
+_FILE = "lakestream-schema.proto"
+_COMPILE_SECONDS = 60
+_PROTOC = (
+    "import os, sys; from grpc_tools._protoc_compiler import run_main;"
+    "sys.exit(run_main([os.fsencode(argument) for argument in sys.argv]))"
+)
+_GOOGLE_FILE = re.compile(r"google/(protobuf|type)/([a-z_]+)\.proto")
+_IMPORT = re.compile(r"""["']((?:google|confluent)/[a-z_/]+\.proto)["']""")
+
+# Registry clients take these for granted, as they do Google's files.
+_CONFLUENT_FILES = {
+    "confluent/type/decimal.proto": """
+        syntax = "proto3"; package confluent.type;
+        message Decimal { bytes value = 1; uint32 precision = 2; int32 scale = 3; }""",
+    "confluent/meta.proto": """
+        syntax = "proto3"; package confluent; import "google/protobuf/descriptor.proto";
+        message Meta { string doc = 1; map<string, string> params = 2; repeated string tags = 3; }"""
+    + "".join(
+        f"extend google.protobuf.{kind}Options {{ Meta {name}_meta = 1088; }}"
+        for kind, name in [
+            *((kind, kind.lower()) for kind in ("File", "Message", "Field", "Enum")),
+            ("EnumValue", "enum_value"),
+        ]
+    ),
+}
+
+
+class ProtobufSchema:
+    def __init__(self, definition: str, imports: Iterable[tuple[str, str]]) -> None:
+        """`imports` are names and texts, each after those that it uses."""
+        self._pool = DescriptorPool()
+        self._files: dict[str, FileDescriptorProto] = {}
+        for name, source in imports:
+            self._add(name, source)
+        self.file = self._add(_FILE, definition)
+        self.descriptor = self._pool.FindFileByName(_FILE)
+
+    def serialized(self) -> str:
+        return base64.b64encode(self.file.SerializeToString(deterministic=True)).decode()
+
+    def canonical(self) -> bytes:
+        """The same for a text and for the descriptor in the code that was generated from it."""
+        file = FileDescriptorProto()
+        self.descriptor.CopyToProto(file)
+        messages = list(file.message_type)
+        for field in file.extension:
+            field.ClearField("json_name")
+        for message in messages:
+            messages += message.nested_type
+            for field in (*message.field, *message.extension):
+                if field.json_name == re.sub("_+(.?)", lambda m: m[1].upper(), field.name):
+                    field.ClearField("json_name")
+        return file.SerializeToString(deterministic=True)
+
+    def message(self, path: tuple[int, ...]) -> Any:
+        """The descriptor at a path of indexes, or None. The entries of maps are not counted."""
+        declared, names = list(self.file.message_type), [self.file.package]
+        for index in path:
+            if not 0 <= index < len(declared):
+                return None
+            names.append(declared[index].name)
+            declared = [m for m in declared[index].nested_type if not m.options.map_entry]
+        return self._pool.FindMessageTypeByName(".".join(filter(None, names)))
+
+    def _add(self, name: str, source: str) -> FileDescriptorProto:
+        if name in self._files:
+            return self._files[name]
+        file = _from_base64(source)
+        for wanted in _IMPORT.findall(source) if file is None else file.dependency:
+            self._add_known(wanted)
+        if file is None:
+            imports = FileDescriptorSet(file=self._files.values()).SerializeToString()
+            file = FileDescriptorProto.FromString(_compile(source, imports))
+        file.name = name
+        return self._link(file)
+
+    def _add_known(self, name: Any) -> None:
+        if name in self._files or type(name) is not str:
+            return
+        if name in _CONFLUENT_FILES:
+            self._add(name, _CONFLUENT_FILES[name])
+        elif match := _GOOGLE_FILE.fullmatch(name):
+            try:
+                module = importlib.import_module(f"google.{match[1]}.{match[2]}_pb2")
+            except ImportError:
+                return
+            file = FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
+            for wanted in file.dependency:
+                self._add_known(wanted)
+            self._link(file)
+
+    def _link(self, file: FileDescriptorProto) -> FileDescriptorProto:
+        file.ClearField("source_code_info")
+        level = list(file.message_type)
+        for _ in range(MAX_COLUMN_DEPTH):
+            level = [nested for message in level for nested in message.nested_type]
+        if level:
+            raise InvalidSchema(f"its messages are nested more than {MAX_COLUMN_DEPTH} deep")
+        for wanted in file.dependency:
+            if wanted not in self._files:
+                raise InvalidSchema(
+                    f"it imports {shorten(wanted)}, which is not among its references"
+                )
+        try:
+            self._pool.AddSerializedFile(file.SerializeToString())
+        except (TypeError, ValueError, DecodeError) as error:
+            raise InvalidSchema(str(error)[:300]) from None
+        self._files[file.name] = file
+        return file
+
+
+def _from_base64(source: str) -> FileDescriptorProto | None:
+    try:
+        return FileDescriptorProto.FromString(base64.b64decode(source.strip(), validate=True))
+    except (ValueError, DecodeError):
+        return None
+
+
+@lru_cache(maxsize=64)
+def _compile(source: str, imports: bytes) -> bytes:
+    try:
+        with tempfile.TemporaryDirectory(prefix="lakestream-protoc-") as name:
+            folder = Path(name)
+            (folder / "source").mkdir()
+            (folder / "source" / _FILE).write_bytes(source.encode())
+            (folder / "imports").write_bytes(imports)
+            options = ["-Isource", "--descriptor_set_in=imports", "--descriptor_set_out=out", _FILE]
+            result = subprocess.run(
+                [sys.executable, "-c", _PROTOC, *options],
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=_COMPILE_SECONDS,
+                check=False,
+            )
+            if result.returncode == 0:
+                files = FileDescriptorSet.FromString((folder / "out").read_bytes())
+                return files.file[0].SerializeToString()
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise RegistryUnavailable(f"protoc could not be run: {type(error).__name__}") from None
+    except DecodeError:
+        raise InvalidSchema("its options are nested too deeply") from None
+    raise _failure(result.returncode, result.stderr.decode(errors="replace"))
+
+
+def _failure(status: int, output: str) -> Exception:
+    lines = [line for line in output.splitlines() if _FILE in line and "warning:" not in line]
+    if not lines:
+        # Killed, or unable to start: that says nothing about the schema, unless it crashed on it.
+        crashed = status in (-6, -11)
+        kind = InvalidSchema if crashed else RegistryUnavailable
+        return kind(f"protoc ended with status {status}: {shorten(output.strip()[-80:])}")
+    shown = (re.sub(rf"^.*{_FILE}:(?:(\d+):\d+:)? ?", _line, line)[:200] for line in lines[:5])
+    return InvalidSchema(" ".join(shown))
+
+
+def _line(match: re.Match[str]) -> str:
+    return f"line {match[1]}: " if match[1] else ""

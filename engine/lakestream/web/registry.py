@@ -1,0 +1,380 @@
+"""Confluent's schema registry API, on the built-in registry.
+
+What a caller may not read looks as if it were not there.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
+from aiohttp import web
+
+from lakestream.api.errors import StoreUnavailable
+from lakestream.api.users import Operation
+from lakestream.metadata import registry as rows
+from lakestream.metadata.registry import Place, Reference, Source, Stale, Subject, Version
+from lakestream.schemas import definitions
+from lakestream.schemas.builtin import BuiltinRegistry, Candidate, Level, unknown_reference
+from lakestream.schemas.errors import IncompatibleSchema, InvalidSchema, RegistryUnavailable
+from lakestream.schemas.limits import MAX_REFERENCES, MAX_SUBJECT_LENGTH
+from lakestream.web.caller import access_of
+from lakestream.web.subjects import SubjectAccess
+
+if TYPE_CHECKING:
+    from lakestream.storage.engine import Engine
+
+_T = TypeVar("_T")
+_CONTENT_TYPE = "application/vnd.schemaregistry.v1+json"
+_READ = Operation.DESCRIBE
+_LARGEST = 2**31 - 1
+
+
+class _Refusal(Exception):
+    """The code is Confluent's: an HTTP status, with two more digits where it has them."""
+
+    def __init__(self, code: int, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class _SchemaBody(msgspec.Struct, rename="camel"):
+    schema: str
+    schema_type: str | None = None
+    references: list[Reference] | None = None
+    id: int | None = None
+    version: int | None = None
+    metadata: Any = None
+    rule_set: Any = None
+
+
+def application(engine: Engine) -> web.Application:
+    registry = BuiltinRegistry(engine.metadata)
+    subject, schema = "/subjects/{subject:[^/]+}", "/schemas/ids/{id}"
+    version = subject + "/versions/{version}"
+    routes: list[tuple[str, str, Callable[[_Call], Awaitable[Any]]]] = [
+        ("GET", "/", _constant({})),
+        ("GET", "/contexts", _constant(["."])),
+        ("GET", "/mode", _constant({"mode": "READWRITE"})),
+        ("GET", "/mode/{subject:[^/]+}", _constant({"mode": "READWRITE"})),
+        ("GET", "/schemas/types", _constant(sorted(definitions.FORMATS.values()))),
+        ("GET", schema, _Call.schema),
+        ("GET", schema + "/schema", _Call.schema_text),
+        ("GET", schema + "/subjects", _Call.schema_subjects),
+        ("GET", schema + "/versions", _Call.schema_versions),
+        ("GET", "/subjects", _Call.subjects),
+        ("POST", subject, _Call.look_up),
+        ("DELETE", subject, _Call.delete_subject),
+        ("GET", subject + "/versions", _Call.versions),
+        ("POST", subject + "/versions", _Call.register),
+        ("GET", version, _Call.version),
+        ("DELETE", version, _Call.delete_version),
+        ("GET", version + "/schema", _Call.version_text),
+        ("GET", version + "/referencedby", _Call.referenced_by),
+        ("POST", f"/compatibility{subject}/versions", _Call.check),
+        ("POST", f"/compatibility{version}", _Call.check),
+        *(
+            (method, path, act)
+            for path in ("/config", "/config/{subject:[^/]+}")
+            for method, act in [
+                ("GET", _Call.level),
+                ("PUT", _Call.set_level),
+                ("DELETE", _Call.unset_level),
+            ]
+        ),
+        ("*", "/{rest:.*}", _Call.unknown),
+    ]
+
+    def handler(act: Callable[[_Call], Awaitable[Any]]) -> Any:
+        async def handle(request: web.Request) -> web.Response:
+            return await _answer(lambda: act(_Call(engine, registry, request)))
+
+        return handle
+
+    app = web.Application()
+    app.add_routes([web.route(method, path, handler(act)) for method, path, act in routes])
+    return app
+
+
+def _constant(answer: Any) -> Callable[[_Call], Awaitable[Any]]:
+    return lambda _: asyncio.sleep(0, answer)
+
+
+async def _answer(act: Callable[[], Awaitable[Any]]) -> web.Response:
+    while True:
+        try:
+            result = await act()
+            body = result if isinstance(result, bytes) else msgspec.json.encode(result)
+            return web.Response(body=body, content_type=_CONTENT_TYPE)
+        except Stale:
+            continue  # another writer got there first
+        except _Refusal as error:
+            code, message = error.code, str(error)
+        except InvalidSchema as error:
+            code, message = 42201, f"Invalid schema: {error}"
+        except IncompatibleSchema as error:
+            code, message = 409, str(error)
+        except rows.StillReferenced:
+            code, message = 42206, "Another schema refers to it; delete that one first"
+        except (StoreUnavailable, RegistryUnavailable) as error:
+            code, message = 50301, str(error)
+        return web.json_response(
+            {"error_code": code, "message": message},
+            status=int(str(code)[:3]),
+            content_type=_CONTENT_TYPE,
+        )
+
+
+class _Call:
+    def __init__(self, engine: Engine, registry: BuiltinRegistry, request: web.Request) -> None:
+        self._store = engine.metadata
+        self._registry = registry
+        self._request = request
+        self._access = SubjectAccess(access_of(request), engine.catalog.current)
+
+    async def schema(self) -> dict[str, Any]:
+        return await self._shown((await self._places(deleted=True))[0].schema_id)
+
+    async def schema_text(self) -> bytes:
+        return str((await self.schema())["schema"]).encode()
+
+    async def schema_subjects(self) -> list[str]:
+        places = await self._places(self._flag("deleted"))
+        return self._page(list(dict.fromkeys(place.subject for place in places)))
+
+    async def schema_versions(self) -> list[dict[str, Any]]:
+        places = await self._places(self._flag("deleted"))
+        return self._page([{"subject": p.subject, "version": p.version} for p in places])
+
+    async def subjects(self) -> list[str]:
+        prefix = self._request.query.get("subjectPrefix", "").removeprefix(":*:")
+        live: dict[str, bool] = {}
+        for place in self._readable(await self._store.read(rows.places)):
+            if place.subject.startswith(prefix):
+                live[place.subject] = live.get(place.subject, False) or not place.deleted
+        return self._page(sorted(name for name in live if self._listed(not live[name])))
+
+    async def versions(self) -> list[int]:
+        subject = await self._subject(_READ)
+        numbers = [version.number for version in subject.versions if self._listed(version.deleted)]
+        if not numbers:
+            raise _no_subject(subject.name)
+        return self._page(numbers)
+
+    async def version(self) -> dict[str, Any]:
+        try:
+            subject = await self._subject(_READ)
+        except _Refusal:
+            if not await self._is_imported():
+                raise
+            subject = await self._stored(self._name())
+        return await self._described(subject, self._version(subject, self._flag("deleted")))
+
+    async def version_text(self) -> bytes:
+        return str((await self.version())["schema"]).encode()
+
+    async def referenced_by(self) -> list[int]:
+        subject = await self._subject(_READ)
+        number = self._version(subject, deleted=True).number
+        places = self._readable(await self._store.read(rows.referrers, subject.name, [number]))
+        return self._page(sorted({place.schema_id for place in places if not place.deleted}))
+
+    async def look_up(self) -> dict[str, Any]:
+        subject = await self._subject(_READ)
+        versions = subject.visible(self._flag("deleted"))
+        if not versions:
+            raise _no_subject(subject.name)
+        found = (await self._candidate()).among(versions)
+        if found is None:
+            raise _Refusal(40403, "Schema not found")
+        return await self._described(subject, found)
+
+    async def register(self) -> dict[str, Any]:
+        subject = await self._subject(Operation.WRITE)
+        version = await self._registry.register(subject, await self._candidate())
+        return await self._described(subject, version)
+
+    async def check(self) -> dict[str, Any]:
+        subject, against = await self._subject(_READ), None
+        asked = self._request.match_info.get("version")
+        if asked is not None and (subject.visible() or asked not in ("latest", "-1")):
+            against = self._version(subject, deleted=False)
+        problems = await self._registry.conflicts(subject, await self._candidate(), against)
+        verbose = {"messages": problems} if self._flag("verbose") else {}
+        return {"is_compatible": not problems, **verbose}
+
+    async def delete_subject(self) -> list[int]:
+        subject, permanent = await self._subject(Operation.DELETE), self._flag("permanent")
+        if not subject.versions:
+            raise _no_subject(subject.name)
+        if permanent and subject.visible():
+            raise _Refusal(40405, "Delete the subject without permanent=true first")
+        numbers = [version.number for version in subject.visible(permanent)]
+        if not numbers:
+            raise _Refusal(40404, "The subject is deleted; set permanent=true to erase it")
+        await self._store.write(rows.delete_versions, subject, numbers, permanent)
+        return numbers
+
+    async def delete_version(self) -> int:
+        subject, permanent = await self._subject(Operation.DELETE), self._flag("permanent")
+        latest = self._request.match_info["version"] in ("latest", "-1")
+        version = self._version(subject, deleted=permanent or not latest)
+        if permanent and not version.deleted:
+            raise _Refusal(40407, "Delete the version without permanent=true first")
+        if version.deleted and not permanent:
+            raise _Refusal(40406, "The version is deleted; set permanent=true to erase it")
+        await self._store.write(rows.delete_versions, subject, [version.number], permanent)
+        return version.number
+
+    async def level(self) -> dict[str, str]:
+        if "subject" not in self._request.match_info:
+            return {"compatibilityLevel": await self._registry.default_level(self._scope())}
+        subject = await self._subject(_READ)
+        if subject.compatibility is None and not self._flag("defaultToGlobal"):
+            raise _Refusal(40408, f"Subject '{subject.name}' has no compatibility level of its own")
+        return {"compatibilityLevel": await self._registry.level(subject)}
+
+    async def set_level(self) -> dict[str, str]:
+        body = await self._body(dict[str, Any], 42203)
+        level = str(body.pop("compatibility", None) or body.get("compatibilityLevel")).upper()
+        for name, value in body.items():
+            if value and name != "compatibilityLevel":
+                raise _Refusal(42203, f"This registry has no setting {name[:80]}")
+        if level not in Level.__members__:
+            raise _Refusal(42203, f"The compatibility level must be one of {', '.join(Level)}")
+        await self._put_level(level)
+        return {"compatibility": level}
+
+    async def unset_level(self) -> dict[str, str]:
+        before = await self.level()
+        await self._put_level(None)
+        return before
+
+    async def unknown(self) -> None:
+        raise _Refusal(404, f"This registry has no {self._request.method} for that path")
+
+    async def _put_level(self, level: str | None) -> None:
+        if "subject" in self._request.match_info:
+            await self._store.write(rows.set_level, await self._subject(Operation.ALTER), level)
+        elif self._access.may_alter_defaults():
+            await self._store.write(rows.set_default_level, self._scope(), level)
+        else:
+            raise _Refusal(40301, "Setting the namespace's default needs Alter on the topic *")
+
+    def _scope(self) -> str:
+        access = self._access.access
+        return access.namespace if access.user else rows.CLUSTER_WIDE
+
+    def _name(self) -> str:
+        return _checked_name(self._request.match_info["subject"])
+
+    async def _stored(self, name: str) -> Subject:
+        stored = await self._store.read(rows.subject, name)
+        return stored or Subject(name, self._access.owner_of_new(name))
+
+    async def _subject(self, operation: Operation) -> Subject:
+        subject = await self._stored(self._name())
+        if self._access.allows(operation, subject.name, subject.namespace):
+            return subject
+        if operation is _READ:
+            raise _no_subject(subject.name)
+        raise _Refusal(40301, f"The user may not {operation} subject '{subject.name}'")
+
+    async def _is_imported(self) -> bool:
+        """Whoever may read a schema may read the versions that it refers to."""
+        number = _number(self._request.match_info["version"])
+        waiting = [(self._name(), number)] if number else []
+        for name, version in waiting:
+            places = await self._store.read(rows.referrers, name, [version])
+            if self._readable(places):
+                return True
+            above = {(place.subject, place.version) for place in places} - set(waiting)
+            waiting += list(above)[: MAX_REFERENCES - len(waiting)]
+        return False
+
+    def _version(self, subject: Subject, deleted: bool) -> Version:
+        asked, versions = self._request.match_info["version"], subject.visible(deleted)
+        latest = asked in ("latest", "-1")
+        if not latest and not _number(asked):
+            raise _Refusal(42202, f"A version is `latest` or a number from 1 to {_LARGEST}")
+        if not versions:
+            raise _no_subject(subject.name)
+        found = versions if latest else [v for v in versions if v.number == int(asked)]
+        if not found:
+            raise _Refusal(40402, f"Version {asked} not found")
+        return found[-1]
+
+    async def _places(self, deleted: bool) -> list[Place]:
+        schema_id = _number(self._request.match_info["id"])
+        places = self._readable(await self._store.read(rows.places, [schema_id]))
+        if not places:
+            raise _Refusal(40403, f"Schema {schema_id} not found")
+        return [place for place in places if deleted or not place.deleted]
+
+    def _readable(self, places: list[Place]) -> list[Place]:
+        return [p for p in places if self._access.allows(_READ, p.subject, p.namespace)]
+
+    async def _candidate(self) -> Candidate:
+        body = await self._body(_SchemaBody, 42201)
+        chosen = {"id": (body.id or 0) > 0, "version": (body.version or 0) > 0}
+        for name, given in {**chosen, "metadata": body.metadata, "ruleSet": body.rule_set}.items():
+            if given:
+                raise InvalidSchema(f"this registry does not take `{name}`")
+        source = Source(body.schema_type or "AVRO", body.schema, tuple(body.references or ()))
+        if source.format not in definitions.FORMATS.values():
+            raise InvalidSchema("schemaType must be AVRO, JSON or PROTOBUF")
+        definitions.check_size(source.text, len(source.references))
+        for reference in source.references:
+            _checked_name(reference.name)
+            referred = await self._stored(_checked_name(reference.subject))
+            if not self._access.allows(_READ, referred.name, referred.namespace):
+                raise unknown_reference(reference)
+        return await self._registry.candidate(source)
+
+    async def _described(self, subject: Subject, version: Version) -> dict[str, Any]:
+        place = {"subject": subject.name, "version": version.number, "id": version.schema_id}
+        return place | await self._shown(version.schema_id)
+
+    async def _shown(self, schema_id: int) -> dict[str, Any]:
+        source = await self._store.read(rows.source, schema_id)
+        if source is None:
+            raise Stale
+        shown: dict[str, Any] = {"schemaType": source.format, "schema": source.text}
+        if source.format == "PROTOBUF" and self._request.query.get("format") == "serialized":
+            shown["schema"] = await self._registry.serialized(schema_id)
+        return shown | ({"references": source.references} if source.references else {})
+
+    async def _body(self, kind: type[_T], code: int) -> _T:
+        try:
+            data = (await self._request.read()).removeprefix(b"\xef\xbb\xbf")
+            return msgspec.json.decode(data, type=kind)
+        except (ValueError, RecursionError) as error:
+            raise _Refusal(code, f"The request body is not valid: {error}") from None
+
+    def _flag(self, name: str) -> bool:
+        return self._request.query.get(name, "").lower() == "true"
+
+    def _listed(self, deleted: bool) -> bool:
+        return deleted if self._flag("deletedOnly") else not deleted or self._flag("deleted")
+
+    def _page(self, items: list[_T]) -> list[_T]:
+        offset, limit = (_number(self._request.query.get(name, "")) for name in ("offset", "limit"))
+        return items[offset:][: limit or None]
+
+
+def _number(text: str) -> int:
+    """0 for all that is not a positive 32-bit number."""
+    valid = text.isascii() and text.isdigit() and len(text) <= 10 and int(text) <= _LARGEST
+    return int(text) if valid else 0
+
+
+def _checked_name(name: str) -> str:
+    if not 0 < len(name) <= MAX_SUBJECT_LENGTH or not name.isprintable():
+        raise _Refusal(42208, f"A name has 1 to {MAX_SUBJECT_LENGTH} printable characters")
+    return name
+
+
+def _no_subject(name: str) -> _Refusal:
+    return _Refusal(40401, f"Subject '{name}' not found")

@@ -1,0 +1,210 @@
+import json
+import random
+from datetime import UTC, date, datetime, time
+from decimal import Decimal
+
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lakestream.schemas import definitions
+from lakestream.schemas.definitions import Definition, check_definition
+from lakestream.schemas.errors import InvalidSchema
+from tests.fuzz.mutation import mutate
+from tests.support.decoding import decode, outcomes, taken_in_bulk, types
+
+INTEGER, STRING = {"type": "integer"}, {"type": "string"}
+MOMENT = STRING | {"format": "date-time"}
+NOON = datetime(2026, 1, 31, 12, 0, 0, 123456, UTC)
+DECIMAL = {
+    "type": "number",
+    "title": "org.apache.kafka.connect.data.Decimal",
+    "connect.type": "bytes",
+    "connect.parameters": {"scale": "3"},
+}
+
+
+def an_object(**properties):
+    return {"type": "object", "properties": properties}
+
+
+def one_field(kind, text):
+    schema = an_object(f=kind) | {"$defs": {"n": INTEGER, "p": an_object(x=INTEGER)}}
+    return decode("JSON_SCHEMA", schema, [f'{{"f": {text}}}'])
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "arrow", "stored"),
+    [
+        (INTEGER, "9223372036854775807", pa.int64(), 2**63 - 1),
+        (INTEGER, "1E+2", pa.int64(), 100),
+        ({"type": "number"}, "0.001", pa.float64(), 0.001),
+        ({"type": ["integer", "number"]}, "1", pa.float64(), 1.0),
+        ({"type": ["null", "boolean"]}, "false", pa.bool_(), False),
+        (STRING | {"format": "uuid"}, '"a-b"', pa.string(), "a-b"),
+        ({"enum": ["a", "b", None]}, '"a"', pa.string(), "a"),
+        ({"oneOf": [{"const": 1}, {"const": 2}]}, "2", pa.int64(), 2),
+        (STRING | {"format": "date"}, '"2026-01-31"', pa.date32(), date(2026, 1, 31)),
+        (STRING | {"format": "time"}, '"01:02:03.5Z"', pa.time64("us"), time(1, 2, 3, 500000)),
+        (MOMENT, '"2026-01-31T14:00:00.123456+02:00"', pa.timestamp("us", "UTC"), NOON),
+        (MOMENT, '"2026-01-31t12:00:00.123456000z"', pa.timestamp("us", "UTC"), NOON),
+        ({"anyOf": [MOMENT, {"type": "null"}]}, "null", pa.timestamp("us", "UTC"), None),
+        (DECIMAL, "0.001", pa.decimal128(38, 3), Decimal("0.001")),
+        (DECIMAL, "1E+2", pa.decimal128(38, 3), Decimal(100)),
+        ({"$ref": "#/$defs/n", "description": "d"}, "1", pa.int64(), 1),
+        (
+            {"type": "array", "items": {"$ref": "#/$defs/p"}},
+            '[{"x": 1}, null]',
+            pa.list_(pa.struct({"x": pa.int64()})),
+            [{"x": 1}, None],
+        ),
+        (
+            {"allOf": [{"$ref": "#/$defs/p"}, an_object(y=STRING)]},
+            '{"y": "a", "undeclared": 1}',
+            pa.struct({"x": pa.int64(), "y": pa.string()}),
+            {"x": None, "y": "a"},
+        ),
+        (
+            {"type": "object", "additionalProperties": INTEGER},
+            '{"a": 1}',
+            pa.map_(pa.string(), pa.int64()),
+            {"a": 1},
+        ),
+        (
+            {"type": ["string", "integer"]},
+            "7",
+            pa.struct({"string": pa.string(), "integer": pa.int64()}),
+            {"string": None, "integer": 7},
+        ),
+        ({"type": "object"}, '{"a": [0.10, "é"]}', pa.string(), '{"a":[0.10,"é"]}'),
+        ({}, "0.12345678901234567890123", pa.string(), "0.12345678901234567890123"),
+        ({"$ref": "#"}, '{"f": {"f": null}}', pa.string(), '{"f":{"f":null}}'),
+    ],
+)
+def test_each_type_has_its_column(kind, text, arrow, stored):
+    decoded = one_field(kind, text)
+    assert types(decoded) == {"f": arrow}
+    assert outcomes(decoded) == [{"f": stored}]
+
+
+def test_a_union_of_objects_goes_by_its_tags_and_then_by_what_is_kept():
+    schema = {
+        "oneOf": [
+            an_object(kind={"const": "cat"}) | {"title": "Cat"},
+            an_object(kind={"const": "dog"}) | {"title": "Dog"},
+            an_object(kind=STRING, legs=INTEGER),
+        ]
+    }
+    values = ['{"kind": "dog"}', '{"kind": "cat", "legs": 3}', "1"]
+    assert outcomes(decode("JSON_SCHEMA", schema, values)) == [
+        {"Cat": None, "Dog": {"kind": "dog"}, "object": None},
+        {"Cat": None, "Dog": None, "object": {"kind": "cat", "legs": 3}},
+        "the value fits none of the types Cat, Dog, object",
+    ]
+
+
+def test_a_required_property_that_cannot_be_null_is_a_required_column():
+    schema = an_object(a=INTEGER, b={"type": ["integer", "null"]}, c=INTEGER)
+    decoded = decode("JSON_SCHEMA", schema | {"required": ["a", "b"]}, ['{"a": 1}', "{}"])
+    assert [field.nullable for field in decoded.runs[0].rows.schema] == [False, True, True]
+    assert decoded.bad == [(1, "field a: it is required, and is missing or null")]
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "reason"),
+    [
+        (INTEGER, '"1"', "field f: expected an integer, found a string"),
+        (INTEGER, "1.5", "found a fraction"),
+        (INTEGER, "1e999999999", "outside the range"),
+        (STRING, "1", "expected a string, found a number"),
+        (MOMENT, '"2026-01-31T12:00:00"', "with its zone"),
+        (MOMENT, '"2026-02-31T12:00:00Z"', "expected text like"),
+        (MOMENT, '"2026-01-31T12:00:00.0000001Z"', "finer than a microsecond"),
+        (STRING | {"format": "time"}, '"12:00:00+02:00"', "in UTC or without a zone"),
+        (DECIMAL, "0.0001", "does not fit decimal(38, 3)"),
+        (
+            an_object(a=INTEGER) | {"additionalProperties": False},
+            '{"b": 1}',
+            "field f.b: the schema",
+        ),
+        ({}, "[" * 200 + "]" * 200, "nested more than 128 deep"),
+        ({}, "[NaN]", "cannot hold NaN"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_value_that_cannot_be_kept_exactly_is_a_bad_record(kind, text, reason):
+    (bad,) = one_field(kind, text).bad
+    assert reason in bad.reason
+
+
+def test_a_pattern_is_never_run():
+    text = "a" * 100 + "!"
+    assert outcomes(one_field(STRING | {"pattern": "^(a+)+$"}, f'"{text}"')) == [{"f": text}]
+
+
+def doubling(keyword):
+    def level(n):
+        below = {"$ref": f"#/$defs/{n + 1}"}
+        return an_object(a=below, b=below) if keyword == "properties" else {keyword: [below, below]}
+
+    last = an_object(a=INTEGER) | {"required": ["a"]}
+    return {"$ref": "#/$defs/0", "$defs": {**{str(n): level(n) for n in range(30)}, "30": last}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "reason"),
+    [
+        ([], "expected a schema"),
+        ({"type": "int"}, "int is not a type"),
+        ({"properties": {"a": "string"}}, "expected a schema"),
+        ({"required": "a"}, "`required` cannot be"),
+        (an_object(a={"$ref": "other.json"}), "neither in the schema nor among its references"),
+        ({"$ref": "#"}, "in a circle"),
+        (doubling("properties"), "more than 4096 columns"),
+        (doubling("oneOf"), "more than 4096 columns"),
+        (doubling("allOf"), "unfold into too much"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_unusable_definition_is_refused_with_the_cause(schema, reason):
+    with pytest.raises(InvalidSchema, match=reason):
+        check_definition("JSON_SCHEMA", json.dumps(schema))
+
+
+EVENT = an_object(
+    id=INTEGER,
+    x={"type": "number"},
+    s=STRING,
+    at=MOMENT,
+    day=STRING | {"format": "date"},
+    lines={"type": "array", "items": an_object(b={"type": "boolean"}) | {"required": ["b"]}},
+) | {"required": ["id"]}
+EVENTS = st.fixed_dictionaries(
+    {"id": st.integers(-(2**63), 2**63 - 1)},
+    optional={
+        "x": st.floats(1e-9, 1e9),
+        "s": st.none() | st.text(max_size=4),
+        "at": st.builds(
+            lambda moment, zone: moment.isoformat() + zone,
+            st.datetimes(
+                datetime.fromisoformat("0002-01-01"), datetime.fromisoformat("9998-01-01")
+            ),
+            st.sampled_from(["Z", "+05:30", "-0100", "+01"]),
+        ),
+        "day": st.dates().map(str),
+        "lines": st.lists(st.none() | st.fixed_dictionaries({"b": st.booleans()}), max_size=3),
+        "undeclared": st.lists(st.text(max_size=2), max_size=2),
+    },
+)
+EDGES = [*(bytes([c]) for c in b'09-.e",:{}[]\\ \n\0\xff'), b"null", b"\\ud800", b"\\udc00", b"}{"]
+
+
+@settings(max_examples=100)
+@given(st.lists(EVENTS, min_size=1, max_size=3), st.integers(0, 2**32).map(random.Random))
+def test_both_parsers_agree_on_values_and_damage(events, rng):
+    codec = definitions.codec(Definition("JSON", json.dumps(EVENT)), (0,))
+    written = [json.dumps(event, indent=rng.choice([None, 1])).encode() for event in events]
+    assert taken_in_bulk(codec, written)
+    for _ in range(20):
+        taken_in_bulk(codec, [mutate(rng, rng.choice(written), EDGES), *written])
