@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from lakestream.storage.background import each
 from lakestream.tables.sink import Offsets
 
 # (log id, start, end, max bytes) -> the records, and the offset to go on from
@@ -63,21 +64,17 @@ async def read_block(
     """
     backlog = {p: goal[p] - start[p] for p in sorted(goal) if goal[p] > start[p]}
     shares = _shares(backlog, max_bytes, everyone=merged)
-    turns = asyncio.Semaphore(_READS_AT_ONCE)
 
     async def read_one(partition: int) -> tuple[pa.Table, int]:
         offset, stop = start[partition], goal[partition]
         if max_records is not None:
             stop = min(stop, offset + max_records)
-        async with turns:
-            return await _read_log(read, log_ids[partition], offset, stop, shares[partition])
+        return await _read_log(read, log_ids[partition], offset, stop, shares[partition])
 
-    results = await asyncio.gather(*map(read_one, shares), return_exceptions=True)
+    results = await each(shares, read_one, _READS_AT_ONCE)
     parts, end = {}, dict(start)
-    for partition, result in zip(shares, results, strict=True):
-        if isinstance(result, BaseException):
-            raise result
-        records, end[partition] = result
+    for partition, (records, following) in zip(shares, results, strict=True):
+        end[partition] = following
         numbers = pa.array(np.full(len(records), partition, np.int32))
         parts[partition] = records.add_column(0, "partition", numbers)
     block = Block(pa.concat_tables(parts.values()), start, end)
@@ -100,7 +97,9 @@ def _shares(
         if sum(backlog[partition] for partition in chosen[most:]) > least:
             chosen = chosen[:most]
     total = sum(backlog[partition] for partition in chosen)
-    return {partition: max_bytes * backlog[partition] // total + 1 for partition in sorted(chosen)}
+    # A quarter goes in equal parts, so that a quiet log does not hold up a merge.
+    floor = max_bytes // 4 // len(chosen) + 1
+    return {p: floor + max_bytes * 3 // 4 * backlog[p] // total for p in sorted(chosen)}
 
 
 async def _read_log(
@@ -110,8 +109,6 @@ async def _read_log(
     while offset < stop and room > 0:
         records, following = await read(log_id, offset, stop, min(room, 64 << 20))
         records, following = records.select(_COLUMNS), min(following, stop)
-        if following <= offset:
-            raise LookupError(f"log {log_id} gave nothing at offset {offset}")
         size = records.nbytes
         if size > 2 * room and len(records) > 1:
             # A reader gives whole row groups. The copy lets the rest of this one go.

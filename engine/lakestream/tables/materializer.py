@@ -24,7 +24,8 @@ from lakestream.api.status import MaterializationState as State
 from lakestream.api.streams import Stream
 from lakestream.metadata import materializations
 from lakestream.metadata.materializations import Visit, digest, table_of
-from lakestream.schemas.registry import Registry
+from lakestream.schemas.registry import SchemaRegistry
+from lakestream.storage.background import stop
 from lakestream.storage.engine import Engine
 from lakestream.tables import health, metrics
 from lakestream.tables.catalogs import Catalogs
@@ -58,7 +59,12 @@ class _Work:
 
 class Materializer:
     def __init__(
-        self, engine: Engine, registry: Registry, *, interval: float, secrets: Path | None = None
+        self,
+        engine: Engine,
+        registry: SchemaRegistry,
+        *,
+        interval: float,
+        secrets: Path | None = None,
     ) -> None:
         self._engine = engine
         self._interval = interval
@@ -70,7 +76,6 @@ class Materializer:
         self._turns: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_TURNS))
         self._checks: dict[str, float] = {}  # When each catalog's settings are next checked.
         self._tasks: set[asyncio.Task[None]] = set()
-        self._failure: MustStop | None = None
 
     def wake(self, log_ids: Iterable[int]) -> None:
         """These logs have been compacted further."""
@@ -81,19 +86,15 @@ class Materializer:
                 self._schedule(declared, idle=False)
 
     async def run(self) -> None:
-        """Until it is cancelled, or the process must stop."""
+        """Until it is cancelled. Visits that are under way go on until `aclose`."""
         sweep_at = 0.0
-        try:
-            while self._failure is None:
-                catalog, now = self._engine.catalog.current, time.monotonic()
-                if catalog.version != self._version or now >= sweep_at:
-                    sweep_at = now + self._interval
-                    await self._guarded(self._sweep(catalog), "the survey of tables")
-                self._check_catalogs(catalog)
-                await asyncio.sleep(min(_TICK_SECONDS, self._interval))
-            raise self._failure
-        finally:
-            await self.close()
+        while self._engine.metadata.failure is None:
+            catalog, now = self._engine.catalog.current, time.monotonic()
+            if catalog.version != self._version or now >= sweep_at:
+                sweep_at = now + self._interval
+                await self._guarded(self._sweep(catalog), "the survey of tables")
+            self._check_catalogs(catalog)
+            await asyncio.sleep(min(_TICK_SECONDS, self._interval))
 
     async def run_once(self) -> None:
         """Checks every catalog, and visits every stream that is due until it is done or stopped."""
@@ -107,10 +108,8 @@ class Materializer:
                 outcome = await self._visitor.visit(declared.stream.id, failures, idle)
                 failures = failures + 1 if outcome == Outcome.RETRY else 0
 
-    async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+    async def aclose(self) -> None:
+        await stop(*self._tasks)
         await self._catalogs.close()
 
     async def _sweep(self, catalog: Catalog) -> None:
@@ -215,11 +214,13 @@ class Materializer:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def _guarded(self, work: Coroutine[Any, Any, Outcome | None], what: str) -> Outcome | None:
+    async def _guarded(
+        self, work: Coroutine[Any, Any, Outcome | None], what: str
+    ) -> Outcome | None:
         try:
             return await work
-        except MustStop as failure:
-            self._failure = failure
+        except MustStop:
+            pass  # The engine reports it, and ends the process.
         except LakestreamError as error:
             log.warning("%s waits: %s", what, self._catalogs.describe(error))
         except Exception:

@@ -172,7 +172,7 @@ class _Shaper:
 
     def _fit(self, run: Run, schema: pa.Schema) -> Placed:
         records = self._block.records.drop_columns("value")
-        if len(run.positions) < len(records):
+        if not np.array_equal(run.positions, np.arange(len(records))):
             records = records.take(run.positions)
         given = {name: c for name, c in metadata_of(records).items() if name in schema.names}
         given |= dict(zip(run.rows.column_names, run.rows.columns, strict=True))

@@ -11,7 +11,7 @@ from lakestream.api.status import MaterializationState as State
 from lakestream.api.streams import Stream
 from lakestream.metadata.materializations import table_of
 from lakestream.schemas.decoder import StreamDecoder
-from lakestream.schemas.registry import Registry
+from lakestream.schemas.registry import SchemaRegistry
 from lakestream.storage.engine import Engine
 from lakestream.tables import metrics
 from lakestream.tables.budget import Budget
@@ -33,7 +33,7 @@ class Outcome(Enum):
 
 
 class Visitor:
-    def __init__(self, engine: Engine, registry: Registry, catalogs: Catalogs) -> None:
+    def __init__(self, engine: Engine, registry: SchemaRegistry, catalogs: Catalogs) -> None:
         self._engine = engine
         self._registry = registry
         self._catalogs = catalogs

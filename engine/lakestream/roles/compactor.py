@@ -1,0 +1,36 @@
+"""The compactor: WAL objects become compacted objects and tables.
+
+Compaction, upkeep and tables run side by side, and none waits for another.
+"""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+from lakestream.metadata.members import Member
+from lakestream.roles.settings import CompactorSettings
+from lakestream.schemas.registry import open_registry
+from lakestream.storage import upkeep
+from lakestream.storage.background import repeat, running
+from lakestream.storage.compaction import Compaction
+from lakestream.storage.engine import Engine
+from lakestream.tables.materializer import Materializer
+
+
+@contextlib.asynccontextmanager
+async def running_compactor(engine: Engine, settings: CompactorSettings) -> AsyncIterator[None]:
+    interval, external = settings.interval, settings.registry
+    login = (external.url, external.username, external.password) if external else ()
+    async with open_registry(engine.metadata, *login) as registry:
+        tables = Materializer(engine, registry, interval=interval, secrets=settings.catalog_secrets)
+        compaction = Compaction(engine, tables.wake)
+        poll = min(1.0, interval / 2)
+        async with (
+            engine.members.join(Member("compactor")),
+            contextlib.aclosing(tables),
+            running(
+                repeat("compaction", poll, lambda: compaction.run(older_than=interval - poll)),
+                repeat("the upkeep of compacted objects", interval, lambda: upkeep.tend(engine)),
+                tables.run(),
+            ),
+        ):
+            yield

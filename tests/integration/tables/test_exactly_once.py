@@ -1,0 +1,161 @@
+"""Crashes and races, on every sink."""
+
+import asyncio
+import contextlib
+import dataclasses
+import itertools
+import threading
+from unittest import mock
+
+import pytest
+
+from lakestream.api.capabilities import BUILT_IN
+from lakestream.metadata import materializations
+from lakestream.metadata.tables import leases
+from lakestream.tables import destination
+from lakestream.tables.destination import Destination
+from lakestream.tables.materializer import Materializer
+from tests.support.lake import record
+from tests.support.waiting import eventually
+
+LOGGED = {"errorHandling": {"mode": "LOG"}, "commit": {"maxRetries": 0}}
+
+
+class Crash(Exception):
+    pass
+
+
+class Worker:
+    """Dies at its nth chance, and writes nothing after. There is one after each durable step."""
+
+    def __init__(self, chance, atomic):
+        self.chances_left, self.atomic = chance, atomic
+
+    @property
+    def dead(self):
+        return self.chances_left < 0
+
+    def chance(self):
+        self.chances_left -= 1
+        if self.dead:
+            raise Crash
+
+    def after(self, step):
+        def dying(*args):
+            if self.dead:
+                raise Crash
+            step(*args)
+            self.chance()
+
+        return dying
+
+    def before(self, step):
+        def dying(*args):
+            self.chance()
+            step(*args)
+
+        return dying
+
+    def change(self, *fields, make=destination.Change):
+        """Where rows and offsets are two writes, there is a chance between them."""
+        change = make(*fields)
+        if self.atomic or self.chances_left != 1:
+            return change
+        self.chances_left = 0
+        return dataclasses.replace(change, end=change.start)
+
+    @contextlib.contextmanager
+    def running(self):
+        def twice(step):
+            return self.after(step) if self.atomic else self.after(self.after(step))
+
+        with (
+            mock.patch.object(materializations, "save", self.before(materializations.save)),
+            mock.patch.object(Destination, "prepare", self.after(Destination.prepare)),
+            mock.patch.object(Destination, "commit", twice(Destination.commit)),
+            mock.patch.object(destination, "Change", self.change),
+            contextlib.suppress(Crash),
+        ):
+            yield
+
+
+async def test_a_crash_at_each_step_of_the_first_commit(lake):
+    for chance in itertools.count():
+        topic = f"crash_{chance}"
+        await lake.declare(topic, partitions=2, framework=LOGGED)
+        await lake.produce({"id": 1}, b"bad", topic=topic)
+        worker = Worker(chance, BUILT_IN[lake.harness.type].atomic)
+        with worker.running():
+            await lake.deliver({"id": 3}, topic=topic, partition=1)
+        # The next worker finds more records, so its block would not be the same by itself.
+        await lake.deliver({"id": 2}, b"worse", topic=topic)
+
+        assert await lake.column("id", table=topic) == [1, 2, 3], chance
+        assert await lake.letters("payload", table=topic) == [b"bad", b"worse"], chance
+        assert (await lake.status(topic)).dead_letters == 2, chance
+        if not worker.dead:
+            break
+    assert chance >= 7
+
+
+@pytest.mark.parametrize("mode", ["APPEND", "UPSERT"])
+async def test_a_crash_at_each_step_of_a_commit_that_evolves(lake, mode):
+    key = {"primaryKey": ["id"]} if mode == "UPSERT" else {}
+    await lake.declare(framework={"writeMode": mode, **LOGGED}, **key)
+    await lake.deliver({"id": 0, "v": "first"})
+    sent = [(0, "first")]
+    for chance in itertools.count():
+        worker = Worker(chance, BUILT_IN[lake.harness.type].atomic)
+        with worker.running():
+            await lake.deliver(
+                {"id": 0, "v": f"early {chance}", f"new_{chance}": 1},
+                b"bad",
+                {"id": chance + 1, "v": "kept"},
+            )
+        await lake.deliver({"id": 0, "v": f"late {chance}"})
+        sent += [(0, f"early {chance}"), (chance + 1, "kept"), (0, f"late {chance}")]
+        if not worker.dead:
+            break
+    assert chance >= 6
+    expected = sent if mode == "APPEND" else dict(sent).items()
+    assert sorted(await lake.column("id", "v")) == sorted(expected)
+    assert await lake.letters("__offset") == [2 + 4 * n for n in range(chance + 1)]
+    assert (await lake.status()).dead_letters == chance + 1
+
+
+@pytest.mark.parametrize("mode", ["APPEND", "UPSERT"])
+@pytest.mark.parametrize("stalls_in", ["orders", "orders_dlt"])
+async def test_two_workers_commit_one_range(lake, embedded_stores, mode, stalls_in):
+    """One stalls just before a commit, loses its lease, and wakes when the other is further on."""
+    key = {"primaryKey": ["id"]} if mode == "UPSERT" else {}
+    await lake.declare(framework={"writeMode": mode, **LOGGED}, **key)
+    await lake.deliver({"id": 1, "v": "a"}, b"bad")
+    await lake.produce({"id": 1, "v": "b"}, b"worse", {"id": 2, "v": "c"})
+    await lake.compact()
+    stalled, wake, commit = threading.Event(), threading.Event(), Destination.commit
+
+    def stalling(table, *args):
+        if str(table).endswith(stalls_in) and not stalled.is_set():
+            stalled.set()
+            wake.wait()
+        commit(table, *args)
+
+    async with embedded_stores.open() as engine:
+        slow = Materializer(engine, lake.registry, interval=1, secrets=lake.secrets)
+        with mock.patch.object(Destination, "commit", stalling):
+            sleeper = asyncio.create_task(slow.run_once())
+            try:
+                await eventually(stalled.is_set)
+                await engine.metadata.write(lambda connection: connection.execute(leases.delete()))
+                await lake.deliver({"id": 1, "v": "d"}, record(None, b"2"))
+            finally:
+                wake.set()
+                await sleeper
+                await slow.aclose()
+
+    await lake.deliver({"id": 3, "v": "e"})
+    expected = ["a", "b", "c", "d", None, "e"] if mode == "APPEND" else ["d", "e"]
+    assert await lake.column("v") == expected
+    assert await lake.letters("payload") == [b"bad", b"worse"]
+    status = await lake.status()
+    assert (status.state, status.dead_letters) == ("RUNNING", 2)
