@@ -75,7 +75,7 @@ def initialise(connection: sa.Connection, cluster_id: str) -> ClusterRow:
     return advance(connection)
 
 
-def advance(connection: sa.Connection, **steps: int) -> ClusterRow:
+def advance(connection: sa.Connection, /, **steps: int) -> ClusterRow:
     """Adds to the named counters."""
     if steps:
         connection.execute(cluster.update().values({n: cluster.c[n] + steps[n] for n in steps}))

@@ -93,7 +93,7 @@ def publish_rewritten(
         index.add(connection, [new] if new else [])
 
 
-def record_upkeep(connection: sa.Connection, lease: Lease, log_id: int, **columns: Any) -> None:
+def record_upkeep(connection: sa.Connection, /, lease: Lease, log_id: int, **columns: Any) -> None:
     leases.check(connection, lease)
     connection.execute(log_rows.update().where(log_rows.c.id == log_id).values(columns))
 

@@ -161,7 +161,7 @@ class WalWriter:
             group = []
             while self._sealed and _ready(self._sealed[0]):
                 group.append(self._sealed.popleft())
-            uploaded = []
+            uploaded: list[Pending] = []
             for sealed in group:
                 if failure := sealed.upload.result():
                     log.warning("WAL object %s was not stored: %s", sealed.key, failure)
@@ -248,9 +248,11 @@ class WalWriter:
                     return None
                 except TimeoutError:
                     patience *= 2
-                    failure: Exception = errors.StoreUnavailable("the object store does not answer")
-                except Exception as error:
+                    failure = errors.StoreUnavailable("the object store does not answer")
+                except errors.StoreUnavailable as error:
                     failure = error
+                except Exception as error:
+                    return error
                 if time.monotonic() + RETRY_PAUSE >= deadline:
                     return failure
                 await asyncio.sleep(RETRY_PAUSE)

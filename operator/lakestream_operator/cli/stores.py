@@ -123,4 +123,5 @@ def _log_name(catalog: Catalog, log_id: int) -> str:
     stream = catalog.by_log.get(log_id)
     if stream is None:
         return f"log {log_id}"
-    return f"{stream.topic or stream.full_name} partition {stream.log_ids.index(log_id)} (log {log_id})"
+    partition = stream.log_ids.index(log_id)
+    return f"{stream.topic or stream.full_name} partition {partition} (log {log_id})"

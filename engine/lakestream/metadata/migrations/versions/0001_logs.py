@@ -1,5 +1,7 @@
 """The catalog, the logs and their upkeep."""
 
+from typing import Any
+
 import sqlalchemy as sa
 from alembic import op
 
@@ -10,7 +12,7 @@ down_revision = None
 def _create(table: str, keys: str, numbers: str, others: str = "") -> None:
     """A column is `name` for a 64-bit integer or `name:type`; `?` after it allows null."""
     types = {"": sa.BigInteger, "text": sa.Text, "bytes": sa.LargeBinary, "bool": sa.Boolean}
-    columns = []
+    columns: list[sa.Column[Any]] = []
     for column in keys.split():
         name, _, kind = column.partition(":")
         columns.append(sa.Column(name, types[kind], primary_key=True, autoincrement=False))

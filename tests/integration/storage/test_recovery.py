@@ -1,0 +1,250 @@
+"""Log guarantees 9 and 10, damaged objects and a full disk."""
+
+import asyncio
+import dataclasses
+import os
+import resource
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from lakestream.api import errors
+from lakestream.api.logs import Want
+from lakestream.metadata import cluster, migrations, tables
+from lakestream.objects import folder_of
+from lakestream.storage.collection import collect, find_orphans
+from lakestream.storage.compaction import Compaction
+from lakestream.storage.pairing import MARKER
+from lakestream.storage.recovery import open_unpaired, plan_recovery, recover
+from lakestream.storage.verification import verify
+from tests.support.logs import append, keys_in, new_logs, read_all
+from tests.support.programs import program
+from tests.support.stores import Stores
+
+
+def lakestream(stores, *arguments):
+    variables = {"LAKESTREAM_METADATA": stores.metadata, "LAKESTREAM_STORAGE": stores.storage}
+    return subprocess.run(
+        [sys.executable, "-m", "lakestream_operator", *arguments],
+        env=os.environ | stores.environment | variables,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+    )
+
+
+async def opens(stores):
+    async with stores.open() as engine:
+        return engine.cluster_id
+
+
+async def test_processes_that_start_together_make_one_cluster(stores):
+    assert len(set(await asyncio.gather(*(opens(stores) for _ in range(4))))) == 1
+
+
+def test_two_processes_migrate_at_once(postgres_url):
+    script = (
+        "import asyncio, sys; import alembic.command\n"
+        "from lakestream.metadata import cluster, store\n"
+        "database = store.MetadataStore(sys.argv[1]); print(flush=True); input()\n"
+        "print(asyncio.run(database.write(cluster.initialise, sys.argv[2])).identity.cluster_id)"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    both = [
+        subprocess.Popen([sys.executable, "-c", script, postgres_url, n], **pipes) for n in "ab"
+    ]
+    for process in both:
+        process.stdout.readline()
+    for process in both:
+        print(file=process.stdin, flush=True)
+    assert {process.communicate()[0] for process in both} in ({"a\n"}, {"b\n"})
+
+
+async def test_stores_that_do_not_belong_together_are_refused(tmp_path):
+    ours, theirs, empty = (Stores.embedded(tmp_path / name) for name in ("a", "b", "c"))
+    for stores in (ours, theirs):
+        async with stores.open() as engine:
+            await append(engine, (await new_logs(engine))[0], b"x")
+    for wrong, message in (
+        (dataclasses.replace(ours, metadata=empty.metadata), "the database is empty"),
+        (dataclasses.replace(ours, metadata=theirs.metadata), "belongs to cluster"),
+        (dataclasses.replace(ours, storage=empty.storage), f"has no {MARKER}"),
+    ):
+        with pytest.raises(errors.StoresNotPaired, match=message):
+            await opens(wrong)
+        async with open_unpaired(metadata=wrong.metadata, storage=wrong.storage) as engine:
+            with pytest.raises(errors.StoresNotPaired):
+                await plan_recovery(engine)
+
+
+async def test_a_lost_marker_is_written_again_only_by_recovery(embedded_stores, tmp_path):
+    async with embedded_stores.open() as engine:
+        [log_id] = await new_logs(engine)
+        await append(engine, log_id, b"x")
+    (folder_of(embedded_stores.storage) / MARKER).unlink()
+    fresh = dataclasses.replace(embedded_stores, metadata=f"sqlite:///{tmp_path}/new.db")
+    for stores in (embedded_stores, fresh):
+        with pytest.raises(errors.StoresNotPaired):
+            await opens(stores)
+    urls = {"metadata": embedded_stores.metadata, "storage": embedded_stores.storage}
+    async with open_unpaired(**urls) as engine:
+        await recover(engine, await plan_recovery(engine))
+    async with embedded_stores.open() as engine:
+        assert await read_all(engine, log_id) == [(0, b"x")]
+
+
+async def test_a_running_process_stops_when_its_database_goes_back(engine):
+    [log_id] = await new_logs(engine)
+    await append(engine, log_id, b"x")
+    await Compaction(engine).run()
+    await engine.pairing.advance()
+    before = await keys_in(engine, "wal")
+    await engine.metadata.write(lambda c: c.execute(tables.cluster.update().values(watermark=0)))
+    with pytest.raises(errors.StoresNotPaired, match="lakestream recover"):
+        await collect(engine, 0)
+    with pytest.raises(errors.StoresNotPaired):
+        await append(engine, log_id, b"y")
+    assert isinstance(await engine.failure(), errors.StoresNotPaired)
+    assert set(before) <= set(await keys_in(engine, "wal"))
+
+
+async def test_a_newer_schema_is_used_and_a_newer_format_is_not(stores):
+    async with stores.open() as engine:
+        newer = f"UPDATE {migrations.VERSION_TABLE} SET version_num = '9999'"
+        await engine.metadata.write(lambda connection: connection.exec_driver_sql(newer))
+    async with stores.open() as engine:
+        await append(engine, (await new_logs(engine))[0], b"x")
+        await engine.metadata.write(cluster.advance, format=1)
+        assert "upgrade Lakestream" in str(await engine.failure())
+    with pytest.raises(errors.FormatTooNew, match="format 2"):
+        await opens(stores)
+
+
+async def test_a_pg_dump_is_restored_and_recovered(server_stores, postgres):
+    async with server_stores.open() as engine:
+        kept, collected = await new_logs(engine, 2)
+        await append(engine, kept, b"a", b"b")
+        await Compaction(engine).run()
+        await append(engine, collected, b"only in a WAL object")
+        tools = program("postgres").parent
+        dump = await asyncio.to_thread(
+            subprocess.check_output, [tools / "pg_dump", "-Fc", server_stores.metadata]
+        )
+        await append(engine, kept, b"lost", b"lost")
+        await Compaction(engine).run()
+        await collect(engine, 0)
+        issued = (await append(engine, kept, b"lost")).offset
+        [forgotten] = await new_logs(engine, topic="later")
+        producer_id = await engine.new_producer_id()
+    restored = dataclasses.replace(server_stores, metadata=postgres.new_database())
+    await asyncio.to_thread(
+        subprocess.run, [tools / "pg_restore", "-d", restored.metadata], input=dump, check=True
+    )
+
+    stopped = await asyncio.to_thread(lakestream, restored, "gc", "--metrics-port=0")
+    assert (stopped.returncode, stopped.stderr.count("\n")) == (1, 1)
+    assert "run `lakestream recover`" in stopped.stderr
+    shown = await asyncio.to_thread(lakestream, restored, "recover")
+    assert (shown.returncode, "nothing was changed" in shown.stderr) == (1, True)
+    assert "orders partition 0 (log 1): the records from offset 2 on are lost" in shown.stdout
+    assert "orders partition 1 (log 2), offsets 0 to 0: object wal/" in shown.stdout
+    done = await asyncio.to_thread(lakestream, restored, "recover", "--yes")
+    assert done.stdout.startswith(shown.stdout) and done.returncode == 0
+
+    async with restored.open() as engine:
+        assert await read_all(engine, kept) == [(0, b"a"), (1, b"b")]
+        assert await read_all(engine, collected) == []
+        following = (await append(engine, kept, b"c")).offset
+        assert following > issued
+        assert (await new_logs(engine, topic="later"))[0] > forgotten
+        assert await engine.new_producer_id() > producer_id
+        await Compaction(engine).run()
+        await find_orphans(engine, 0)
+        await collect(engine, 0)
+        assert await read_all(engine, kept) == [(0, b"a"), (1, b"b"), (following, b"c")]
+        assert len(await keys_in(engine, "set-aside")) == 3
+        assert [damage async for damage in verify(engine, deep=True)] == []
+
+
+def flip(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 20 if path.suffix else -10] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("compacted", [False, True])
+@pytest.mark.parametrize("harm", [flip, os.unlink, lambda path: os.truncate(path, 30)])
+async def test_a_damaged_object_fails_its_own_range_by_name(embedded_stores, compacted, harm):
+    async with embedded_stores.open() as engine:
+        log_id, neighbour = await new_logs(engine, 2)
+        for value in (b"a", b"b", b"c"):
+            await append(engine, log_id, value)
+            if compacted:
+                await Compaction(engine).run()
+        await append(engine, neighbour, b"n")
+        key = (await engine.logs.entries(log_id))[1].key
+    harm(folder_of(embedded_stores.storage) / key)
+
+    async with embedded_stores.open() as engine:
+        await Compaction(engine).run()
+        wants = [Want(log_id, offset, 10_000) for offset in range(3)]
+        before, inside, after = await engine.reader.fetch(wants, 100_000)
+        assert (before.next_offset, before.error, after.next_offset) == (1, None, 3)
+        assert (inside.batches, inside.error.key) == (b"", key)
+        assert (await engine.reader.bounds([neighbour]))[neighbour].compacted == 1
+        found = [damage[:4] async for damage in verify(engine, deep=True)]
+        assert found == [(log_id, 1, 2, key)]
+
+
+async def test_verify_names_the_partition_the_offsets_and_the_object(embedded_stores):
+    async with embedded_stores.open() as engine:
+        [log_id] = await new_logs(engine)
+        await append(engine, log_id, b"a", b"b")
+        [key] = await keys_in(engine, "wal")
+    flip(folder_of(embedded_stores.storage) / key)
+    assert (await asyncio.to_thread(lakestream, embedded_stores, "verify")).returncode == 0
+    deep = await asyncio.to_thread(lakestream, embedded_stores, "verify", "--deep")
+    assert deep.returncode == 1
+    assert deep.stdout.startswith(f"orders partition 0 (log 1), offsets 0 to 1: object {key} fails")
+
+
+async def test_verify_finds_ranges_that_overlap(embedded_engine):
+    [log_id] = await new_logs(embedded_engine)
+    for _ in range(2):
+        await append(embedded_engine, log_id, b"a", b"b")
+    stretch = tables.log_index.update().where(tables.log_index.c.start_offset == 2)
+    await embedded_engine.metadata.write(lambda c: c.execute(stretch.values(start_offset=1)))
+    [damage] = [damage async for damage in verify(embedded_engine)]
+    assert (damage.start, damage.end, "overlaps" in damage.cause) == (1, 4, True)
+
+
+async def fill_the_disk(folder, profile):
+    """Runs in a process of its own, where no file may grow past a limit for a while."""
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    stores = Stores.embedded(folder)
+    async with stores.open() as engine, stores.open(append_timeout=1) as impatient:
+        [log_id] = await new_logs(engine, 1, {"lakestream.profile": profile})
+        await append(engine, log_id, b"before")
+        await impatient.catalog.refresh()
+        unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, unlimited[1]))
+        with pytest.raises(errors.StoreUnavailable):
+            await append(impatient, log_id, bytes(20_000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, unlimited)
+        await append(engine, log_id, b"after")
+
+
+@pytest.mark.parametrize("profile", ["Standard", "LowLatency"])
+async def test_a_full_disk_refuses_writes_and_loses_nothing(tmp_path, profile):
+    script = (
+        f"import asyncio, pathlib, sys; from {__name__} import fill_the_disk;"
+        "asyncio.run(fill_the_disk(pathlib.Path(sys.argv[1]), sys.argv[2]))"
+    )
+    command = [sys.executable, "-c", script, tmp_path, profile]
+    ran = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+    async with Stores.embedded(tmp_path).open() as engine:
+        assert await read_all(engine, 1) == [(0, b"before"), (1, b"after")]
+        assert len(await keys_in(engine, "wal")) == (2 if profile == "Standard" else 0)
