@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from lakestream.api.errors import LakestreamError
-from lakestream_operator.cli import commands, roles, stores
+from lakestream_operator.cli import commands, operator, roles, stores
 from lakestream_operator.cli.failure import Failure
 
 app = typer.Typer(
@@ -17,7 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for module in (commands, roles, stores):
+for module in (commands, operator, roles, stores):
     module.register(app)
 
 

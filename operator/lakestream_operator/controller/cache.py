@@ -4,11 +4,11 @@ Our own kinds are all held, since a plan needs every claim. Anything else is rea
 needs it, and kept until a watch says that it changed.
 """
 
-import asyncio
 import math
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
+from lakestream.storage.background import each
 from lakestream_operator.controller.kube import Kube
 from lakestream_operator.controller.watching import LABELLED, REFERENCED
 from lakestream_operator.plan.verdicts import Verdict
@@ -17,7 +17,7 @@ from lakestream_operator.resources import Invalid, Key, Resource, parse
 
 Wake = Callable[[Key], None]
 
-_PARALLEL_READS = 16
+_READERS = 8
 
 
 @dataclass(slots=True, eq=False)
@@ -121,10 +121,8 @@ class Objects:
         self._used.update(keys)
         found = {key: self._known[key] for key in keys if key in self._known}
         missing = [key for key in keys if key not in found]
-        for start in range(0, len(missing), _PARALLEL_READS):
-            batch = missing[start : start + _PARALLEL_READS]
-            bodies = await asyncio.gather(*(self.keep(key, self._kube.get(key)) for key in batch))
-            found.update(zip(batch, bodies, strict=True))
+        bodies = await each(missing, lambda key: self.keep(key, self._kube.get(key)), _READERS)
+        found.update(zip(missing, bodies, strict=True))
         return {key: body for key, body in found.items() if body is not None}
 
     async def pods(self, namespace: str, labels: dict[str, str]) -> list[Body]:

@@ -24,6 +24,8 @@ from lakestream_operator.resources import KINDS, Key, LakestreamCluster
 
 logger = logging.getLogger(__name__)
 
+_LONGEST_PASS_SECONDS = 600
+
 _PASSES = Counter("lakestream_operator_passes_total", "Passes over a cluster", ["result"])
 _PASS_SECONDS = Histogram("lakestream_operator_pass_seconds", "The duration of a pass")
 _RESOURCES = Gauge("lakestream_operator_resources", "Resources by Ready", ["kind", "ready"])
@@ -37,6 +39,7 @@ class Pace:
     retry: float = 1  # the first wait after a failure, or for a cluster that is not ready
     resync: float = 600  # between fresh reads of every child
     silence: float = 70  # after which a watch counts as dead; bookmarks come every 60
+    request: float = 30  # the longest wait for the API server
     lease: float = 15
 
 
@@ -57,7 +60,6 @@ class _Queue:
         self._pace = pace
         self.due = asyncio.Event()
         self.reconciler = Reconciler(key, shared, self.due.set)
-        self.busy_since: float | None = None
 
     async def run(self, leave: Callable[[], object]) -> None:
         pace, patience = self._pace, self._pace.retry
@@ -87,10 +89,11 @@ class _Queue:
 
     async def _pass(self, refresh: bool) -> bool:
         """Returns whether to look again soon."""
-        self.busy_since, result = time.monotonic(), "error"
+        result = "error"
         try:
             with _PASS_SECONDS.time():
-                waiting = await self.reconciler.reconcile(refresh=refresh)
+                async with asyncio.timeout(_LONGEST_PASS_SECONDS):
+                    waiting = await self.reconciler.reconcile(refresh=refresh)
             result = "success"
             return waiting
         except KubeError as error:
@@ -99,7 +102,6 @@ class _Queue:
         except Exception:
             logger.exception("%s: a pass failed and will be repeated", self._key)
         finally:
-            self.busy_since = None
             _PASSES.labels(result).inc()
         return True
 
@@ -137,10 +139,6 @@ class Clusters:
             while True:
                 key = await self._newcomers.get()
                 tasks.create_task(self._queues[key].run(partial(self._queues.pop, key)))
-
-    def longest_pass(self) -> float:
-        starts = [queue.busy_since for queue in self._queues.values() if queue.busy_since]
-        return time.monotonic() - min(starts) if starts else 0
 
     def listed(self, kind: str, namespace: str | None, bodies: Sequence[Body]) -> None:
         if kind in KINDS:

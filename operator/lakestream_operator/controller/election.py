@@ -30,12 +30,14 @@ class _Lost(Exception):
 
 
 class Election:
-    def __init__(self, kube: Kube, lease: Key, identity: str, duration: float) -> None:
+    def __init__(
+        self, kube: Kube, lease: Key, identity: str, duration: float, period: float
+    ) -> None:
         self._kube = kube
         self._key = lease
         self._identity = identity
         self._duration = duration
-        self._period = duration / 7.5
+        self._period = period
         self._seen: tuple[str | None, float] = (None, 0.0)  # a version, and since when
         self.trouble: str | None = "the Lease has not been read yet"
 

@@ -21,7 +21,6 @@ from lakestream_operator.plan.workloads.objects import APIS, MANAGER, Body, key_
 from lakestream_operator.resources import Key
 
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
-_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=5)
 
 _WRITES = Counter("lakestream_operator_writes_total", "Writes to the Kubernetes API", ["kind"])
 
@@ -53,7 +52,9 @@ class Credentials:
             raise KubeError(0, f"cannot find credentials for Kubernetes: {error}") from None
         self.server: str = config.host.rstrip("/")
 
-    def session(self, *middlewares: aiohttp.ClientMiddlewareType) -> aiohttp.ClientSession:
+    def session(
+        self, *middlewares: aiohttp.ClientMiddlewareType, timeout: float = 30
+    ) -> aiohttp.ClientSession:
         config = self._config
         tls = ssl.create_default_context(cafile=config.ssl_ca_cert)
         # Many clusters' authorities predate the extensions that strict checking asks for.
@@ -63,11 +64,11 @@ class Credentials:
         if not config.verify_ssl:
             tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
         return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(ssl=tls, limit=0),
+            connector=aiohttp.TCPConnector(ssl=tls, limit=0, keepalive_timeout=timeout / 2),
             headers={"User-Agent": MANAGER},
             middlewares=(*middlewares, self._authenticate),
             proxy=config.proxy,
-            timeout=_TIMEOUT,
+            timeout=aiohttp.ClientTimeout(total=timeout, sock_connect=5),
         )
 
     async def _authenticate(

@@ -1,16 +1,16 @@
 """One replica of the operator: it campaigns for the Lease, and works while it leads."""
 
+import asyncio
 import secrets
+import signal
 import socket
 
+from lakestream.roles.probes import probes
 from lakestream_operator.controller.clusters import Clusters, Settings
 from lakestream_operator.controller.election import Election
 from lakestream_operator.controller.kube import Credentials, Kube
 from lakestream_operator.plan.workloads.objects import MANAGER
 from lakestream_operator.resources import Key
-
-# Every call in a pass has a timeout, so one that lasts this long is stuck.
-_STUCK_SECONDS = 900
 
 
 class Replica:
@@ -21,9 +21,19 @@ class Replica:
         self._clusters: Clusters | None = None
         self.identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
 
+    async def serve(self, host: str, metrics_port: int) -> None:
+        """Until SIGTERM or SIGINT."""
+        async with probes(host, metrics_port, self.unready):
+            running = asyncio.create_task(self.run())
+            for number in (signal.SIGTERM, signal.SIGINT):
+                asyncio.get_running_loop().add_signal_handler(number, running.cancel)
+            await asyncio.wait([running])
+        if not running.cancelled():
+            running.result()
+
     async def run(self) -> None:
         """Until it is cancelled."""
-        settings = self._settings
+        settings, pace = self._settings, self._settings.pace
 
         async def lead() -> None:
             self._clusters = Clusters(self._credentials, kube, settings)
@@ -32,10 +42,10 @@ class Replica:
             finally:
                 self._clusters = None
 
-        async with self._credentials.session() as session:
+        async with self._credentials.session(timeout=pace.request) as session:
             kube = Kube(self._credentials.server, session)
             lease = Key("Lease", settings.installation.namespace, MANAGER)
-            self._election = Election(kube, lease, self.identity, settings.pace.lease)
+            self._election = Election(kube, lease, self.identity, pace.lease, 2 * pace.retry)
             await self._election.run(lead)
 
     @property
@@ -47,7 +57,3 @@ class Replica:
         if self._clusters and not self._clusters.watches.complete.is_set():
             return self._clusters.watches.trouble
         return self._election.trouble if self._election else "starting"
-
-    def unhealthy(self) -> str | None:
-        stuck = self._clusters and self._clusters.longest_pass() > _STUCK_SECONDS
-        return "a pass is stuck" if stuck else None

@@ -1,0 +1,154 @@
+"""The CRDs, the chart and the kustomization, as the API server takes them."""
+
+import json
+import shutil
+import tomllib
+
+import pytest
+import yaml
+
+from lakestream_operator.plan.workloads.objects import APIS
+from lakestream_operator.resources import KINDS
+from tests.support.bodies import STORES
+from tests.support.kubernetes import CHART, SYSTEM, Refusal, as_list, namespace, run
+from tests.support.manifests import ROOT, baseline, catalog, cluster, policy, stream, user
+from tests.support.programs import program
+
+OTHER = {"clusterRef": {"name": "other"}}
+MOVED = STORES | {"objectStore": {"url": "s3://elsewhere"}}
+
+
+def documents(text):
+    return list(filter(None, yaml.load_all(text, yaml.CSafeLoader)))
+
+
+async def test_the_api_server_refuses_with_a_plain_message(idle_world):
+    for before, after, message in [
+        (stream(), stream(**OTHER), "clusterRef cannot change"),
+        (user(), user(**OTHER), "clusterRef cannot change"),
+        (stream(), stream(topicName="other"), "topicName cannot change"),
+        (stream(partitions=3), stream(partitions=2), "partitions may only grow"),
+        (catalog(), catalog(type="DELTA"), "type cannot change"),
+        (cluster(**STORES), cluster(**MOVED), "url cannot change"),
+        (cluster(), cluster(**STORES), "cannot change between embedded and external"),
+        (None, cluster(objectStore=STORES["objectStore"]), "go together"),
+        (None, cluster(external={"serviceType": "LoadBalancer"}), "allowInsecure"),
+        (None, cluster("my.cluster"), "has no dots"),
+        (None, baseline(tableIdentifier={"namespace": "a", "name": "b"}), "streamRef"),
+        (None, policy(tableNaming={"tableNameTemplate": "t"}), "use tableIdentifier"),
+        (None, policy(framework={"writeMode": "UPSERT"}), "primaryKey"),
+        (None, stream(retention={"time": "a week"}), "spec.retention.time"),
+    ]:
+        if before:
+            await idle_world.apply(before)
+        with pytest.raises(Refusal, match=message):
+            await idle_world.apply(after)
+        if before:
+            await idle_world.delete(before["kind"], before["metadata"]["name"])
+
+
+async def test_a_new_resource_is_unobserved_and_stores_no_tunable_default(idle_world):
+    await idle_world.apply(cluster(), stream(), catalog(), baseline(), user())
+    stored = {kind: (await idle_world.all(kind))[0] for kind in KINDS}
+    assert [body["status"] for body in stored.values()] == [{"observedGeneration": -1}] * 5
+    assert stored["Stream"]["spec"] == stream()["spec"]
+    assert stored["LakestreamCluster"]["spec"] == {"broker": {"replicas": 2}}
+
+
+def test_every_example_passes_a_server_side_dry_run(plane):
+    """Apart from the kinds of other operators, whose CRDs are not here."""
+    known = {*APIS, "Namespace", "HorizontalPodAutoscaler"}
+    files = [*(ROOT / "examples").rglob("*.yaml"), *(ROOT / "kind").glob("*.yaml")]
+    bodies = [b for file in files for b in documents(file.read_text()) if b.get("kind") in known]
+    assert {body["kind"] for body in bodies} >= set(KINDS)
+    spaces = {body["metadata"].get("namespace", "default") for body in bodies}
+    plane.kubectl("apply", "--server-side", "-f", "-", input=as_list(*map(namespace, spaces)))
+    flags = ("--server-side", "--dry-run=server", "--validate=strict", "--field-manager=example")
+    plane.kubectl("apply", *flags, "-f", "-", input=as_list(*bodies))
+
+
+def test_kubectl_knows_the_category_the_short_names_and_the_fields(plane):
+    served = plane.served()
+    assert {each["kind"] for each in served if "lakestream" in each["categories"]} == set(KINDS)
+    assert all(each["shortNames"] for each in served)
+    assert "may only grow" in plane.kubectl("explain", "lss.spec.partitions").stdout
+
+
+def test_the_kustomization_fits_a_client_side_apply_and_installs_what_the_chart_does(plane):
+    built = documents(plane.kubectl("kustomize", ROOT).stdout)
+    assert max(len(json.dumps(body)) for body in built) < 262_144 / 2
+    chart = documents(plane.helm("template", CHART, "--namespace", SYSTEM).stdout)
+    for body in chart:
+        body["metadata"].pop("annotations", None)
+
+    def by_name(bodies):
+        return {(b["kind"], b["metadata"]["name"]): b for b in bodies if b["kind"] != "Namespace"}
+
+    assert by_name(built) == by_name(chart), "run make manifests"
+    plane.kubectl("apply", "--dry-run=server", "-k", ROOT)
+
+
+def test_an_overlay_changes_the_image_of_the_operator_and_of_its_clusters(plane, tmp_path):
+    for name in ("crds", "deploy"):
+        shutil.copytree(ROOT / name, tmp_path / "base" / name)
+    shutil.copy(ROOT / "kustomization.yaml", tmp_path / "base")
+    images = [{"name": "lakestream", "newName": "mine/lakestream", "newTag": "7"}]
+    (tmp_path / "kustomization.yaml").write_text(
+        json.dumps({"resources": ["base"], "images": images})
+    )
+    built = documents(plane.kubectl("kustomize", tmp_path).stdout)
+    (deployment,) = (body for body in built if body["kind"] == "Deployment")
+    (container,) = deployment["spec"]["template"]["spec"]["containers"]
+    assert container["image"] == container["env"][0]["value"] == "mine/lakestream:7"
+
+
+def test_helm_upgrades_the_crds_and_keeps_them_on_uninstall(plane, tmp_path):
+    """On a copy of the chart with one CRD of another group, so that other tests keep theirs."""
+    chart = shutil.copytree(CHART, tmp_path / "chart")
+    *others, crd = sorted((chart / "files/crds").iterdir())
+    for other in others:
+        other.unlink()
+    crd.write_text(crd.read_text().replace("lakestream.io", "copy.example.com"))
+    release = ("copy", "--namespace", "copy")
+    plane.helm("install", *release, chart, "--create-namespace")
+    crd.write_text(crd.read_text().replace("    - lakestream\n", "    - upgraded\n"))
+    plane.helm("upgrade", *release, chart)
+    plane.helm("uninstall", *release)
+    kept = plane.kubectl("get", "crd", "tablecatalogs.copy.example.com", "-o", "json").stdout
+    assert json.loads(kept)["spec"]["names"]["categories"] == ["upgraded"]
+
+
+def test_the_values_schema_refuses_a_misspelt_value(plane):
+    refused = plane.helm("template", CHART, "--set", "replica=1", check=False)
+    assert refused.returncode and "'replica' not allowed" in refused.stderr
+
+
+def test_the_chart_has_the_version_of_the_package():
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert chart["appVersion"] == chart["version"] == project["version"]
+
+
+@pytest.mark.parametrize(
+    ("spec", "status", "expected"),
+    [
+        ("{}", "nil", "Progressing"),
+        ("{}", "{observedGeneration = -1}", "Progressing"),
+        ("{}", "{observedGeneration = 1, conditions = {ready('True')}}", "Progressing"),
+        ("{}", "{observedGeneration = 2, conditions = {ready('True')}}", "Healthy"),
+        ("{}", "{observedGeneration = 2, conditions = {ready('False')}}", "Progressing"),
+        ("{}", "{observedGeneration = 2, conditions = {ready('False'), stalled}}", "Degraded"),
+        ("{suspend = true}", "nil", "Suspended"),
+    ],
+)
+def test_the_health_check_for_argo_cd(spec, status, expected):
+    checks = yaml.safe_load((CHART / "argocd-health.yaml").read_text())["data"]
+    assert {name.rpartition("_")[2] for name in checks} == set(KINDS)
+    (check,) = set(checks.values())
+    script = f"""
+        local function ready(status) return {{type = "Ready", status = status}} end
+        local stalled = {{type = "Stalled", status = "True"}}
+        obj = {{metadata = {{generation = 2}}, spec = {spec}, status = {status}}}
+        print((function() {check} end)().status)
+    """
+    assert run(program("lua"), "-", input=script).stdout.strip() == expected
