@@ -44,8 +44,7 @@ def publish(connection: sa.Connection, keys: Collection[str], now: int) -> set[s
 def tombstone_orphans(connection: sa.Connection, keys: Collection[str]) -> None:
     """A key that is listed again after its deletion, from a late upload, is deleted again."""
     _claim(connection, keys, ObjectState.TOMBSTONED, dialect.now_ms(connection))
-    listed = dialect.among(connection, objects.c.key, keys)
-    _move(connection, ObjectState.DELETED, ObjectState.TOMBSTONED, listed)
+    move(connection, keys, ObjectState.DELETED, ObjectState.TOMBSTONED)
 
 
 def unpublished(connection: sa.Connection, keys: Collection[str]) -> set[str]:
@@ -59,26 +58,31 @@ def unknown(connection: sa.Connection, keys: Collection[str]) -> set[str]:
     return set(keys) - set(connection.scalars(query))
 
 
-def tombstone_unreferenced(connection: sa.Connection, grace_ms: int) -> None:
-    unreferenced = ~sa.exists().where(log_index.c.object_key == objects.c.key)
-    _move(connection, ObjectState.PUBLISHED, ObjectState.UNREFERENCED, unreferenced)
-    aged = objects.c.since <= dialect.now(connection) - grace_ms
-    _move(connection, ObjectState.UNREFERENCED, ObjectState.TOMBSTONED, aged)
-
-
-def tombstoned(connection: sa.Connection, limit: int) -> list[str]:
-    query = sa.select(objects.c.key).where(objects.c.state == int(ObjectState.TOMBSTONED))
+def unreferenced(connection: sa.Connection, limit: int) -> list[str]:
+    """The published objects that have lost their last reference."""
+    alone = ~sa.exists().where(log_index.c.object_key == objects.c.key)
+    query = sa.select(objects.c.key).where(objects.c.state == int(ObjectState.PUBLISHED), alone)
     return list(connection.scalars(query.limit(limit)))
 
 
-def mark_deleted(connection: sa.Connection, keys: Collection[str]) -> None:
-    deleted = dialect.among(connection, objects.c.key, keys)
-    _move(connection, ObjectState.TOMBSTONED, ObjectState.DELETED, deleted)
+def resting(connection: sa.Connection, limit: int, state: ObjectState, for_ms: int) -> list[str]:
+    """The objects that have been in the state for that long."""
+    query = sa.select(objects.c.key).where(objects.c.state == int(state))
+    if for_ms:
+        query = query.where(objects.c.since <= dialect.now_ms(connection) - for_ms)
+    return list(connection.scalars(query.limit(limit)))
 
 
-def forget_deleted(connection: sa.Connection) -> None:
-    expired = objects.c.since < dialect.now(connection) - TOMBSTONE_MS
-    connection.execute(objects.delete().where(objects.c.state == int(ObjectState.DELETED), expired))
+def move(
+    connection: sa.Connection, keys: Collection[str], old: ObjectState, new: ObjectState | None
+) -> None:
+    """None forgets them."""
+    chosen = (objects.c.state == int(old), dialect.among(connection, objects.c.key, keys))
+    if new is None:
+        connection.execute(objects.delete().where(*chosen))
+    else:
+        moved = objects.update().values(state=int(new), since=dialect.now(connection))
+        connection.execute(moved.where(*chosen))
 
 
 def _claim(
@@ -89,10 +93,3 @@ def _claim(
     statement = dialect.insert(connection, objects).on_conflict_do_nothing()
     rows = [{"key": key, "state": int(state), "since": now} for key in sorted(keys)]
     return set(connection.scalars(statement.returning(objects.c.key), rows))
-
-
-def _move(
-    connection: sa.Connection, old: ObjectState, new: ObjectState, chosen: sa.ColumnElement[bool]
-) -> None:
-    moved = objects.update().where(objects.c.state == int(old), chosen)
-    connection.execute(moved.values(state=int(new), since=dialect.now(connection)))

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import sqlalchemy as sa
 
-from lakestream.metadata import cluster, index, logs, tables
+from lakestream.metadata import cluster, index, logs, registry, tables
 from lakestream.metadata.cluster import ClusterRow
 
 
@@ -22,6 +22,7 @@ def resume(
         connection.execute(table.delete())
     # What they remember is behind what producers have sent; one that is unknown starts afresh.
     connection.execute(tables.producers.delete())
+    registry.skip_schema_ids(connection)
     rows = logs.lock(connection, {*ends, *(log_id for log_id, _, _ in lost)})
     for log_id, start, end in lost:
         waiting, inline = index.remove(connection, log_id, start, end)

@@ -7,6 +7,7 @@ a restored database then stops it, and a recovery knows the offsets that the del
 from prometheus_client import Counter
 
 from lakestream.metadata import dialect, expiry, logs, objects
+from lakestream.metadata.objects import ObjectState as State
 from lakestream.storage.documents import write_document
 from lakestream.storage.engine import Engine
 from lakestream.storage.pairing import DATA_FOLDERS
@@ -21,20 +22,31 @@ async def collect(
     engine: Engine, grace_period: float, producer_lifetime_ms: int = expiry.PRODUCER_LIFETIME_MS
 ) -> int:
     """Deletes what nothing has pointed to for `grace_period` seconds, and gives their number."""
-    while await engine.metadata.write(expiry.purge_logs):
-        pass
-    await engine.metadata.write(expiry.expire_rows, producer_lifetime_ms)
-    await engine.metadata.write(objects.tombstone_unreferenced, int(grace_period * 1000))
+    # Every scan is a read, and every write goes by key, so appends never wait for a scan.
+    read, write, grace_ms = engine.metadata.read, engine.metadata.write, int(grace_period * 1000)
+    while log_ids := await read(expiry.purged_logs):
+        await write(expiry.erase_logs, log_ids)
+    if log_ids := await read(expiry.logs_with_idle_producers, producer_lifetime_ms):
+        await write(expiry.expire_producers, log_ids, producer_lifetime_ms)
+    await write(expiry.forget_dead_processes)
+    while keys := await read(objects.unreferenced, _PAGE):
+        await write(objects.move, keys, State.PUBLISHED, State.UNREFERENCED)
+    while keys := await read(objects.resting, _PAGE, State.UNREFERENCED, grace_ms):
+        await write(objects.move, keys, State.UNREFERENCED, State.TOMBSTONED)
+    while keys := await read(objects.resting, _PAGE, State.DELETED, objects.TOMBSTONE_MS):
+        await write(objects.move, keys, State.DELETED, None)
     deleted = 0
-    while keys := await engine.metadata.read(objects.tombstoned, _PAGE):
+    while keys := await read(objects.resting, _PAGE, State.TOMBSTONED, 0):
         await engine.pairing.advance()
-        rows = await engine.metadata.read(logs.load)
+        rows = await read(logs.load)
         ends = {row.id: row.end_offset for row in rows.values() if row.end_offset}
         await write_document(engine.objects, LOG_ENDS, ends)
         await engine.objects.delete(keys)
-        await engine.metadata.write(objects.mark_deleted, keys)
+        await write(objects.move, keys, State.TOMBSTONED, State.DELETED)
         DELETED.inc(len(keys))
         deleted += len(keys)
+        if len(keys) < _PAGE:
+            break
     return deleted
 
 

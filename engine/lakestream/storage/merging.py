@@ -43,6 +43,9 @@ def merges(
                 break
             end += 1
         run = plain_sizes[first:end]
+        # Small objects before a much larger one are merged among themselves.
+        while run and 3 * max(run) > 2 * sum(run) and (largest := run.index(max(run))):
+            run, end = run[:largest], first + largest
         # A run that the next object does not fit into will never grow.
         enough = len(run) >= (2 if end < len(entries) else options.merge_files)
         if enough and 3 * max(run) <= 2 * sum(run):
