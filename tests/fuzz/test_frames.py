@@ -5,12 +5,12 @@ import logging
 import socket
 
 import pytest
-from tests.support.brokers import ThreadBroker
 
 from lakestream.kafka import codec
 from lakestream.kafka.errors import Code
 from tests.fuzz.mutation import mutate, rounds
 from tests.support.batches import client_batch, client_records
+from tests.support.brokers import ThreadBroker, held
 from tests.support.messages import VERSIONS, sample
 from tests.support.waiting import until
 from tests.support.wire import Wire, framed, request_frame
@@ -60,7 +60,7 @@ def test_a_broker_answers_or_hangs_up_and_keeps_nothing(embedded_stores, caplog,
                 answers += not wire.is_closed_by_broker()
         assert bystander.produce("bystander", RECORDS).error_code == Code.NONE
         assert len(client_records(bystander.fetch("bystander", 0).records)) == 1
-        until(lambda: not any(map(broker.buffered, ("produce", "request", "answer"))))
+        until(lambda: not any(map(held, ("produce", "request", "answer"))))
     assert answers > 50
     assert [
         r for r in caplog.records if r.levelno >= logging.ERROR or "failed: " in r.message

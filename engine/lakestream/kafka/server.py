@@ -40,6 +40,10 @@ class Server:
         self._loop = asyncio.get_running_loop()
         self._timer = self._loop.call_later(_CHECK_SECONDS, self._check)
 
+    @property
+    def has_connections(self) -> bool:
+        return bool(self._connections)
+
     def listen(self, listening: socket.socket, listener: Listener) -> None:
         self._sockets.append(listening)
         self._watch(listening, listener)

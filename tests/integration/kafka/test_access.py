@@ -1,11 +1,11 @@
 """What a tenant sees of another's topics, over TLS."""
 
 import pytest
-from tests.support.brokers import running_cluster
 
 from lakestream.api.users import Operation
 from lakestream.kafka.errors import Code
 from tests.support.batches import client_batch, client_records
+from tests.support.brokers import running_cluster
 from tests.support.security import Authority, log_in, user
 from tests.support.stores import Stores
 from tests.support.wire import Wire, fetch_fields, produce_fields
@@ -21,7 +21,7 @@ def authority(tmp_path_factory):
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory, authority):
     folder = tmp_path_factory.mktemp("stores")
-    settings = {"authentication": "SCRAM-SHA-512", "tls_dir": authority.issue_into(folder / "tls")}
+    settings = {"authentication": True, "tls_dir": authority.issue_into(folder / "tls")}
 
     def declare(draft):
         for name in ("shop.app", "bank.app"):

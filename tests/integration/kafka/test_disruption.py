@@ -8,10 +8,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from tests.support.brokers import BrokerProcess, running_cluster
 
 from lakestream.kafka.errors import Code
 from tests.support.batches import client_batch, client_records
+from tests.support.brokers import BrokerProcess, held, running_cluster
 from tests.support.clients import CheckedProducer, consume, produce
 from tests.support.servers import Minio, Postgres
 from tests.support.stores import Stores
@@ -85,20 +85,20 @@ async def test_everything_works_through_one_address(embedded_stores, reached):
 
 
 def test_a_stopping_broker_leaves_metadata_flushes_and_answers(embedded_stores):
-    with running_cluster(embedded_stores, flush_interval=3600) as cluster:
-        leaving, staying = cluster.brokers
+    with running_cluster(embedded_stores, options={"flush_interval": 3600}) as cluster:
+        staying, leaving = cluster.brokers
         cluster.edit(lambda draft: draft.create_topic("default", "t", 2))
         with Wire(leaving.address) as producer, Wire(leaving.address) as consumer:
             for wire in (producer, consumer):
                 wire.call("ApiVersions", 0)
             consumer.send("Fetch", 12, **fetch_fields("t", {1: 0}, max_wait_ms=600_000))
             producer.send("Produce", 9, **produce_fields("t", batch(b"buffered")))
-            until(lambda: leaving.buffered("produce") and leaving.buffered("request"))
+            until(lambda: held("produce") and held("request"))
             leaving.stop()
             assert producer.receive().responses[0].partition_responses[0].base_offset == 0
             assert consumer.receive().responses[0].partitions[0].error_code == Code.NONE
             assert producer.is_closed_by_broker()
-        until(lambda: broker_ids(staying.address) == [1])
+        until(lambda: broker_ids(staying.address) == [0])
         with Wire(staying.address) as wire:
             assert client_records(wire.fetch("t", 0).records)[0][3] == b"buffered"
 
@@ -163,7 +163,7 @@ def test_a_store_that_is_down_gives_retriable_errors_and_no_acknowledgement(fail
     with Postgres() as postgres, Minio() as minio:
         bucket = minio.new_bucket()
         stores = Stores(postgres.new_database(), bucket.url, bucket.environment)
-        with running_cluster(stores, count=1, options={"write_timeout": 1}) as cluster:
+        with running_cluster(stores, count=1, options={"append_timeout": 1}) as cluster:
             address = cluster.bootstrap
             cluster.edit(lambda draft: draft.create_topic("default", "t", 8))
             producer = CheckedProducer(address, {"enable.idempotence": True})

@@ -9,13 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from prometheus_client import REGISTRY
-from tests.support.brokers import ThreadBroker
 
 from lakestream.api.units import KIB, MIB
 from lakestream.kafka import codec, table
 from lakestream.kafka.errors import Code
 from lakestream.kafka.limits import Limits
 from tests.support.batches import client_batch, client_records
+from tests.support.brokers import ThreadBroker, held
 from tests.support.waiting import until
 from tests.support.wire import Wire, fetch_fields, framed, produce_fields, request_frame
 
@@ -35,11 +35,6 @@ BAD_FRAMES = {
     "HTTP": b"GET / HTTP/1.1\r\n\r\n",
     "TLS": b"\x16\x03\x01\x02\x00\x01\x00\x01",
 }
-
-
-def held(budget):
-    """Of the broker that was started last."""
-    return REGISTRY.get_sample_value("lakestream_kafka_buffered_bytes", {"budget": budget})
 
 
 def dropped(reason):
@@ -207,9 +202,9 @@ def test_an_idle_connection_is_closed_and_a_waiting_one_is_not(start):
 
 
 def test_before_login_time_size_and_apis_are_limited(start):
-    connect = start({"authentication": "SCRAM-SHA-512"}, login_seconds=1)
+    connect = start({"authentication": True}, login_seconds=1)
     assert connect().is_closed_by_broker()
-    connect = start({"authentication": "SCRAM-SHA-512"}, login_seconds=600)
+    connect = start({"authentication": True}, login_seconds=600)
     for frame in (METADATA, struct.pack(">ih", Limits.login_request_bytes + 1, 18)):
         wire = connect()
         assert wire.call("ApiVersions", 3).error_code == Code.NONE

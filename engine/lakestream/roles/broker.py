@@ -1,0 +1,138 @@
+"""The broker: the Kafka ports and the HTTP port on one engine.
+
+It joins the cluster's live brokers last, and leaves them first.
+"""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import ssl
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack
+from typing import NamedTuple
+
+from lakestream.api.errors import InvalidArgument
+from lakestream.kafka.authentication import Authenticator
+from lakestream.kafka.context import Broker, Listener
+from lakestream.kafka.groups import running_coordinator
+from lakestream.kafka.limits import Limits
+from lakestream.kafka.routing import EXTERNAL_NODE_ID, Node
+from lakestream.kafka.server import Server, bind
+from lakestream.kafka.tls import server_context
+from lakestream.metadata.members import Member
+from lakestream.roles.settings import BrokerSettings
+from lakestream.schemas.registry import open_registry
+from lakestream.storage.engine import Engine
+from lakestream.web import admin, iceberg, registry
+from lakestream.web.listener import listening
+
+log = logging.getLogger(__name__)
+
+_EVERY_ADDRESS = ("", "0.0.0.0", "::")
+
+
+class Ports(NamedTuple):
+    kafka: int
+    external: int | None
+    http: int
+
+
+@contextlib.asynccontextmanager
+async def running_broker(
+    engine: Engine, settings: BrokerSettings, limits: Limits | None = None
+) -> AsyncIterator[Ports]:
+    """Yields the ports that were bound. Leaving answers every request that was read."""
+    limits = limits or Limits()
+    tls = server_context(settings.tls_dir) if settings.tls_dir else None
+    authenticator = Authenticator(
+        engine, required=settings.authentication, secret=settings.admin_token
+    )
+    async with AsyncExitStack() as stack:
+        http_port = await _serve_http(stack, engine, settings, tls, authenticator)
+        groups = await stack.enter_async_context(running_coordinator(engine))
+        server = Server(Broker(engine, authenticator, groups, limits), tls)
+        stack.push_async_callback(server.drain)
+        node = _serve_internal(server, engine, settings)
+        external_port = _serve_external(server, settings)
+
+        async def farewell() -> None:
+            # Until the others have noticed, they send clients here.
+            if server.has_connections and engine.members.brokers:
+                await asyncio.sleep(limits.farewell_seconds)
+
+        stack.push_async_callback(farewell)
+        member = Member("broker", node.id, node.host, node.port, node.rack)
+        await stack.enter_async_context(engine.members.join(member))
+        log.info("Broker %d serves Kafka at %s:%d", node.id, node.host, node.port)
+        yield Ports(node.port, external_port, http_port)
+
+
+def _serve_internal(server: Server, engine: Engine, settings: BrokerSettings) -> Node:
+    with _binding(settings.host, settings.kafka_port, "--kafka-port"):
+        bound = bind(settings.host, settings.kafka_port)
+    host = settings.advertised_host or settings.host
+    host = socket.gethostname() if host in _EVERY_ADDRESS else host
+    node = Node(settings.id, host, bound.getsockname()[1], settings.zone)
+
+    def live() -> list[Node]:
+        return [Node(m.broker_id, m.host, m.port, m.zone) for m in engine.members.brokers]
+
+    server.listen(bound, Listener("internal", node, live))
+    return node
+
+
+def _serve_external(server: Server, settings: BrokerSettings) -> int | None:
+    """Every broker answers here as the same node, so it does not matter which one is reached."""
+    if settings.external_port is None:
+        return None
+    advertised = _host_and_port(settings.external_address) if settings.external_address else None
+    with _binding(settings.host, settings.external_port, "--external-port"):
+        bound = bind(settings.host, settings.external_port)
+    port: int = bound.getsockname()[1]
+    node = Node(EXTERNAL_NODE_ID, *(advertised or ("localhost", port)))
+    server.listen(bound, Listener("external", node, lambda: (node,)))
+    return port
+
+
+def _host_and_port(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not (host and port.isascii() and port.isdigit() and len(port) < 6 and 0 < int(port) < 2**16):
+        raise InvalidArgument(f"the external address {address[:300]!r} is not host:port")
+    return host.strip("[]"), int(port)
+
+
+async def _serve_http(
+    stack: AsyncExitStack,
+    engine: Engine,
+    settings: BrokerSettings,
+    tls: ssl.SSLContext | None,
+    authenticator: Authenticator,
+) -> int:
+    other = settings.registry
+    where = (other.url, other.username, other.password) if other else ()
+    schemas = await stack.enter_async_context(open_registry(engine.metadata, *where))
+    listener = listening(
+        host=settings.host,
+        port=settings.http_port,
+        tls=tls,
+        admin_token=settings.admin_token,
+        authenticator=authenticator,
+        admin=admin.application(engine, schemas),
+        registry=registry.application(engine),
+        iceberg=iceberg.application(
+            engine, external_storage_endpoint=settings.external_storage_endpoint
+        ),
+    )
+    with _binding(settings.host, settings.http_port, "--http-port"):
+        return await stack.enter_async_context(listener)
+
+
+@contextlib.contextmanager
+def _binding(host: str, port: int, flag: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InvalidArgument(
+            f"cannot listen on {host}:{port} ({error.strerror}); choose another {flag}"
+        ) from None
