@@ -5,14 +5,14 @@ plan is the same after a restart of the operator, in `lakestream dev` and in `la
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lakestream.api import admin, streams, users
 from lakestream_operator.plan import declarations
 from lakestream_operator.plan.declarations import Secrets
 from lakestream_operator.plan.edit import READY, Declared, Edit
-from lakestream_operator.plan.policies import add_stream_counts, check_baseline, plan_baselines
+from lakestream_operator.plan.policies import add_table_states, check_baseline, plan_baselines
 from lakestream_operator.plan.streams import StreamPlanner
 from lakestream_operator.plan.verdicts import Health, Refused, Verdict, refused
 from lakestream_operator.resources import (
@@ -35,7 +35,7 @@ class EnginePlan:
     # covers only its settings in the engine.
     verdicts: dict[Key, Verdict]
     # The compactor's secret connection values, by catalog. None: keep the ones it has.
-    catalog_secrets: dict[str, dict[str, str] | None]
+    catalog_secrets: dict[str, dict[str, str] | None] = field(repr=False)
     # The Streams that must hold the finalizer now.
     finalizers: set[Key]
     version: str
@@ -71,7 +71,7 @@ class Planner:
             if isinstance(catalog, TableCatalog) and namespace == cluster.metadata.namespace
         }
         finalizers = self._streams.plan(edit, kinds[Stream.kind], policies, overridable)
-        add_stream_counts(edit, policies)
+        add_table_states(edit, policies)
 
         if report is None:
             _await_engine(edit, cluster)

@@ -142,7 +142,7 @@ class Tables:
             raise refused("TableConflict", path, message)
 
 
-def add_stream_counts(edit: Edit, policies: Declared[MaterializationPolicy]) -> None:
+def add_table_states(edit: Edit, policies: Declared[MaterializationPolicy]) -> None:
     """Gives each policy the state of its tables."""
     if not policies.active:
         return
@@ -160,10 +160,25 @@ def add_stream_counts(edit: Edit, policies: Declared[MaterializationPolicy]) -> 
                 stopped[own] = progress.table.message
     for name, policy in policies.active.items():
         verdict = edit.verdicts[policy.key]
-        if verdict.health is Health.READY and name in stopped:
-            verdict = Verdict(Health.STALLED, "TableSuspended", stopped[name])
+        if verdict.health is Health.READY:
+            suspended = Verdict(Health.STALLED, "TableSuspended", stopped.get(name, ""))
+            verdict = _missing_topic(edit.draft, policy) or (
+                suspended if name in stopped else READY
+            )
         counts = {"total": total[name], "running": running[name]}
         edit.verdicts[policy.key] = replace(verdict, details={"streams": counts})
+
+
+def _missing_topic(catalog: Catalog, policy: MaterializationPolicy) -> Verdict | None:
+    handling = policy.spec.framework and policy.spec.framework.error_handling
+    if not handling or not handling.dlq_topic:
+        return None
+    namespace, stream = policy.metadata.namespace, catalog.topics.get(handling.dlq_topic)
+    if stream and stream.namespace == namespace:
+        return None
+    path = ("spec", "framework", "errorHandling", "dlqTopic")
+    message = f"namespace {namespace} has no topic {handling.dlq_topic}; declare a Stream for it"
+    return refused("TopicNotFound", path, message, Health.RECONCILING).verdict
 
 
 def _plan_baseline(edit: Edit, current: Namespace, resource: MaterializationPolicy) -> Verdict:

@@ -150,20 +150,69 @@ MARTS = {"namespace": "marts", "name": "all"}
         ([TWO_TENANTS, stream(namespace="shop"), stream(namespace="bank")], "spec.topicName", "an"),
         ([catalog(), baseline(), baseline("second")], "spec", "already this namespace's baseline"),
         ([catalog(), baseline(), stream("a.b"), stream("a-b")], "spec", "lake.data.a_b is already"),
-        ([catalog(), baseline(), stream(), policy(), policy("b", of="orders")], "spec.streamRef", "already has"),
-        ([catalog(), stream(namespace="shop"), policy(namespace="shop", catalogRef="lake", tableIdentifier=MARTS)], "spec.tableIdentifier", "spec.access"),
-        ([catalog(), baseline(), stream(), policy(connectionOverrides={"uri": "x"})], "spec.connectionOverrides.uri", "allowedOverrides"),
-        ([catalog(type="DELTA"), baseline(evolution={"dropColumn": True})], "spec.evolution.dropColumn", "DELTA cannot"),
-        ([catalog(), baseline(tableNaming={"tableNameTemplate": "${topic}"})], "spec.tableNaming.tableNameTemplate", "unknown variable"),
-        ([catalog(), baseline(tableNaming={"tableNameTemplate": "${stream.property.team}"}), stream()], "spec", "missing stream property 'team'"),
-        ([cluster(defaultMaterialization={"catalogRef": "lake"})], "spec.defaultMaterialization.catalogRef", "does not exist"),
+        (
+            [catalog(), baseline(), stream(), policy(), policy("b", of="orders")],
+            "spec.streamRef",
+            "already has",
+        ),
+        (
+            [
+                catalog(),
+                stream(namespace="shop"),
+                policy(namespace="shop", catalogRef="lake", tableIdentifier=MARTS),
+            ],
+            "spec.tableIdentifier",
+            "spec.access",
+        ),
+        (
+            [catalog(), baseline(), stream(), policy(connectionOverrides={"uri": "x"})],
+            "spec.connectionOverrides.uri",
+            "allowedOverrides",
+        ),
+        (
+            [catalog(type="DELTA"), baseline(evolution={"dropColumn": True})],
+            "spec.evolution.dropColumn",
+            "DELTA cannot",
+        ),
+        (
+            [catalog(), baseline(tableNaming={"tableNameTemplate": "${topic}"})],
+            "spec.tableNaming.tableNameTemplate",
+            "unknown variable",
+        ),
+        (
+            [
+                catalog(),
+                baseline(tableNaming={"tableNameTemplate": "${stream.property.team}"}),
+                stream(),
+            ],
+            "spec",
+            "missing stream property 'team'",
+        ),
+        (
+            [cluster(defaultMaterialization={"catalogRef": "lake"})],
+            "spec.defaultMaterialization.catalogRef",
+            "does not exist",
+        ),
         ([catalog(connection={"py-io-impl": "x"})], "spec.connection.py-io-impl", "load code"),
+        (
+            [catalog(), baseline(framework={"errorHandling": {"mode": "LOG", "dlqTopic": "bad"}})],
+            "spec.framework.errorHandling.dlqTopic",
+            "has no topic bad",
+        ),
         ([catalog(type="ICEBURG")], "spec.type", "did you mean ICEBERG?"),
         ([TWO_TENANTS, catalog(namespace="shop")], "metadata.namespace", "cluster's namespace"),
         ([stream(schema={"type": "AVRO", "definition": "{"})], "spec.schema.definition", ""),
-        ([stream(retention={"time": "1d"}, config={"retention.ms": 1})], "spec.config.retention.ms", "keep one"),
+        (
+            [stream(retention={"time": "1d"}, config={"retention.ms": 1})],
+            "spec.config.retention.ms",
+            "keep one",
+        ),
         ([stream(topicName="..")], "spec.topicName", "not a topic name"),
-        ([stream(suspend=True, config={"cleanup.policy": "x"})], "spec.config.cleanup.policy", "must be"),
+        (
+            [stream(suspend=True, config={"cleanup.policy": "x"})],
+            "spec.config.cleanup.policy",
+            "must be",
+        ),
         ([cluster(broker={"flushInterval": "0s"})], "spec.broker.flushInterval", "more than zero"),
         ([stream(), stream()], "metadata.name", "already defined at"),
         ([stream() | {"kind": "Streams"}], "kind", "did you mean Stream?"),
@@ -174,7 +223,7 @@ MARTS = {"namespace": "marts", "name": "all"}
         ([stream() | {"metadata": None}], "metadata", "is required"),
         ([stream(), secret("s") | {"data": {"key": "not base64!"}}], "data", "base64"),
     ],
-)  # fmt: skip
+)
 def test_references_conflicts_and_slips_are_named(check, bodies, field, words):
     (problem,) = check(*bodies)["problems"]
     assert problem["field"] == field

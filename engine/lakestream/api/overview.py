@@ -1,0 +1,41 @@
+"""A cluster at a glance, for people."""
+
+from typing import Any
+
+from lakestream.api.groups import GroupSummary
+from lakestream.api.status import MaterializationStatus
+from lakestream.api.values import Value
+
+
+class BrokerSummary(Value, frozen=True):
+    id: int
+    address: str
+    zone: str | None
+
+
+class StreamSummary(Value, frozen=True):
+    namespace: str
+    name: str  # Its topic, if it has one.
+    partitions: int
+    acknowledged: int
+    compacted: int
+    materialized: int | None
+    table: MaterializationStatus | None
+
+
+class Overview(Value, frozen=True):
+    """What `lakestream status` shows."""
+
+    cluster_id: str
+    release: str
+    brokers: list[BrokerSummary]
+    streams: list[StreamSummary]
+    groups: list[GroupSummary]
+
+
+class TablePreview(Value, frozen=True):
+    """What `lakestream show` shows."""
+
+    table: str
+    columns: dict[str, str]  # Each column's type, in the table's order.
+    rows: list[dict[str, Any]]
