@@ -41,7 +41,17 @@ jobs:
         with:
           install_only: true
       - run: sudo apt-get update -qq && sudo apt-get install -y -qq kcat
-      - run: make kind-up
+      - name: The quickstart, as a newcomer runs it
+        run: |
+          make kind-up
+          echo '{"id": 1}' | kcat -b localhost:9094 -P -t orders
+          kcat -b localhost:9094 -C -t orders -e | grep '"id": 1'
+          curl --fail localhost:8080/iceberg/v1/config
+          make kind-down
+      - name: A cluster with no published ports
+        run: |
+          kind create cluster --name lakestream
+          kind load docker-image --name lakestream lakestream:dev
       - name: Reach pods and Services from the runner
         run: |
           node=$(docker inspect --format '{{.NetworkSettings.Networks.kind.IPAddress}}' lakestream-control-plane)

@@ -10,11 +10,11 @@ from pathlib import Path
 DEADLINE = 60
 
 
-def _pauses(timeout):
-    deadline, pause = time.monotonic() + timeout, 0.01
+def _pauses(timeout, shortest=0.01):
+    deadline, pause = time.monotonic() + timeout, shortest
     while time.monotonic() < deadline:
         yield pause
-        pause = min(pause * 1.5, 0.25)
+        pause = min(pause * 1.5, max(shortest, 0.25))
 
 
 def _timed_out(check, what, timeout, last):
@@ -22,19 +22,19 @@ def _timed_out(check, what, timeout, last):
     return AssertionError(f"still waiting for {name} after {timeout} s; last: {last!r}")
 
 
-def until(check, *, timeout=DEADLINE, what=None, ignoring=(AssertionError,)):
+def until(check, *, timeout=DEADLINE, what=None, ignoring=(AssertionError,), pause=0.01):
     """Calls `check` until it returns something true, and returns that.
 
     An exception in `ignoring` counts as "not yet", so a check may assert and end in `return True`.
     """
     last = None
-    for pause in _pauses(timeout):
+    for seconds in _pauses(timeout, pause):
         try:
             if last := check():
                 return last
         except ignoring as error:
             last = error
-        time.sleep(pause)
+        time.sleep(seconds)
     raise _timed_out(check, what, timeout, last) from (
         last if isinstance(last, Exception) else None
     )

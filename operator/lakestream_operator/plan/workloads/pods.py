@@ -278,14 +278,12 @@ def _provider_variables(url: str, endpoint: str | None, region: str | None) -> d
 
 def _broker_variables(cluster: LakestreamCluster) -> dict[str, Any]:
     spec, store = cluster.spec, cluster.spec.object_store
-    # Clients learn a restarted broker's address from Metadata at once, but from DNS only when a
-    # cache expires. A certificate cannot name pod addresses, though.
     name = f"$(LAKESTREAM_ID).{host_of(part(cluster, 'peers'))}"
     zone = _from_field(f"metadata.annotations['{ZONE}']")
     return {
         "ID": _from_field("metadata.name"),
         "ZONE": zone if _has_zone(cluster, "broker") else None,
-        "ADVERTISED_HOST": name if spec.security.tls else _from_field("status.podIP"),
+        "ADVERTISED_HOST": name,
         "EXTERNAL_PORT": str(EXTERNAL_PORT),
         "EXTERNAL_ADDRESS": spec.external.advertised_address,
         "EXTERNAL_STORAGE_ENDPOINT": store and store.external_endpoint,

@@ -1,0 +1,69 @@
+"""From `kind/deploy.sh` to a table. These run first, on the cluster as the script leaves it."""
+
+import urllib.request
+
+from confluent_kafka.admin import AdminClient
+from tests.support.members import Aiokafka, Confluent
+from tests.support.orders import assert_replays, assert_table_has, order, produce_orders
+
+from tests.support import manifests
+from tests.support.kubernetes import run
+from tests.support.live import PATIENCE
+from tests.support.waiting import until
+
+
+def test_orders_reach_the_table_once_and_outlive_the_wal_and_every_pod(quickstart, system):
+    status = quickstart.ready("lsc/demo")["status"]
+    bootstrap, s3 = status["bootstrapServers"], quickstart.s3_client()
+    client = AdminClient({"bootstrap.servers": bootstrap})
+
+    def leaders():
+        partitions = client.list_topics("orders", timeout=60).topics["orders"].partitions
+        return {partition.leader for partition in partitions.values()}
+
+    def keys(folder):
+        return s3.list_objects_v2(Bucket="lake", Prefix=f"demo/{folder}/").get("Contents", [])
+
+    until(lambda: leaders() == {0, 1}, what="both brokers to lead partitions")
+    sent = produce_orders(bootstrap, 100_000)
+    assert_table_has(status["icebergUrl"], sent, quickstart.s3, timeout=PATIENCE)
+    until(lambda: not keys("wal"), timeout=PATIENCE, what="the WAL to go", pause=1)
+    assert keys("compacted")
+    counted = {"appended": 100_000, "compacted": 100_000, "materialized": 100_000}
+    quickstart.wait("stream/orders", lambda b: b["status"]["records"] == counted, "to count")
+
+    before = quickstart.pods()
+    system.kubectl("delete", "pods", "--all", "--wait=false")
+    quickstart.kubectl("delete", "pods", "--all")
+    quickstart.replaced(before)
+    assert_replays(bootstrap, sent, timeout=PATIENCE)
+    assert_table_has(status["icebergUrl"], sent, quickstart.s3, timeout=PATIENCE)
+
+
+def test_a_group_works_through_port_forward(quickstart):
+    quickstart.apply(manifests.stream("forwarded", partitions=4, clusterRef={"name": "demo"}))
+    quickstart.ready("stream/forwarded")
+    with (
+        quickstart.port_forward("service/demo-kafka", 9094) as bootstrap,
+        Confluent(bootstrap, "forwarded", "forwarded") as one,
+        Aiokafka(bootstrap, "forwarded", "forwarded") as other,
+    ):
+        until(lambda: len(one.partitions) == len(other.partitions) == 2, timeout=PATIENCE)
+        produce_orders(bootstrap, 1000, topic="forwarded")
+        until(lambda: len(one.values) + len(other.values) >= 1000, timeout=PATIENCE)
+    assert sorted(one.values + other.values) == sorted(order(n)[1] for n in range(1000))
+
+
+def test_the_ports_that_kind_publishes_answer_on_the_node(quickstart):
+    (node,) = quickstart.get("nodes")["items"]
+    address = node["status"]["addresses"][0]["address"]
+    ports = ("-f", manifests.ROOT / "kind/host-ports.yaml")
+    quickstart.kubectl("apply", *ports)
+    try:
+        for url in (f"http://{address}:30080/iceberg/v1/config", f"http://{address}:30333/healthz"):
+            answer = until(lambda: urllib.request.urlopen(url, timeout=5), ignoring=OSError)  # noqa: B023
+            assert answer.status == 200
+        listed = run("kcat", "-b", f"{address}:30094", "-L", "-m", 60).stdout
+        assert "at localhost:9094" in listed
+    finally:
+        quickstart.kubectl("delete", *ports)
