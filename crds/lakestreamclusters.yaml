@@ -199,13 +199,13 @@ spec:
                     default: 2
                   flushInterval:
                     description: 'The longest a record waits to be written and acknowledged. Default:
-                      200ms.'
+                      200ms; at most 10s.'
                     maxLength: 64
                     pattern: ^(([0-9]{1,19}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                     type: string
                   flushSize:
                     description: 'The buffered size that is written at once, without waiting. Default:
-                      4Mi.'
+                      4Mi; at most 32Mi.'
                     minimum: 0
                     pattern: ^(([0-9]{1,19}(?:\.[0-9]{1,9})?)([KMGTPE]i|[kMGTPE])?)$
                     x-kubernetes-int-or-string: true
@@ -272,8 +272,13 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .flushInterval
-                  message: flushInterval must be more than zero
-                  rule: '!has(self.flushInterval) || self.flushInterval.matches(''[1-9]'')'
+                  message: flushInterval must be from 1ms to 10s
+                  rule: '!has(self.flushInterval) || !self.flushInterval.contains(''d'') && duration(self.flushInterval)
+                    >= duration(''1ms'') && duration(self.flushInterval) <= duration(''10s'')'
+                - fieldPath: .flushSize
+                  message: flushSize must be from 1 to 32Mi
+                  rule: '!has(self.flushSize) || quantity(string(self.flushSize)).sign() > 0 && quantity(string(self.flushSize)).compareTo(quantity(''32Mi''))
+                    <= 0'
                 default:
                   replicas: 2
               compactor:

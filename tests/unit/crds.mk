@@ -1,4 +1,7 @@
 .PHONY: crds
 
-crds: .venv/.product  ## Generate crds/ and docs/resources.md from the models
+crds: .venv/.product  ## Generate crds/ and docs/resources.md, and the demo's copy of the quickstart
 	$(BIN)/python -m lakestream_operator.resources.crds
+	{ echo '# Copied from examples/quickstart by `make crds`, so that an installed package has it.'; \
+	  for file in examples/quickstart/*.yaml; do echo ---; grep -v '^ *#' $$file; done; \
+	} > operator/lakestream_operator/cli/quickstart.yaml

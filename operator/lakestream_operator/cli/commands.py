@@ -2,9 +2,19 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from lakestream_operator.cli import flags
+from lakestream_operator.cli.failure import Failure
+from lakestream_operator.cli.flags import LogFormats, flag
+from lakestream_operator.cli.folder import DEFAULT_PATH, DataFolder
+
+if TYPE_CHECKING:
+    from lakestream_operator.cli.inspection import Target
+
+MAX_SHOWN_ROWS = 1000
 
 
 class Output(StrEnum):
@@ -12,29 +22,107 @@ class Output(StrEnum):
     JSON = "json"
 
 
-Files = Annotated[
-    list[Path],
-    typer.Option(
-        "--filename",
-        "-f",
-        metavar="PATH",
-        help="A manifest, or a folder of them at any depth. May be repeated.",
-        show_default=False,
-    ),
-]
+FILES = typer.Option(
+    "--filename",
+    "-f",
+    metavar="PATH",
+    help="A manifest, a folder of them at any depth, or - for standard input. May be repeated.",
+)
 ManifestNamespace = Annotated[
     str, typer.Option("--namespace", "-n", help="The namespace of manifests that name none.")
 ]
 OutputFormat = Annotated[Output, typer.Option("--output", "-o", help="The form of the result.")]
+Metadata = Annotated[str | None, flags.METADATA]
+Storage = Annotated[str | None, flags.STORAGE]
+DataDir = Annotated[
+    Path | None,
+    flag("data-dir", f"The folder of a dev cluster. Default: {DEFAULT_PATH}", metavar="FOLDER"),
+]
+Context = Annotated[str | None, typer.Option(help="The kubeconfig's context.", metavar="NAME")]
+ClusterName = Annotated[str | None, typer.Option(help="The LakestreamCluster.", metavar="NAME")]
+ClusterNamespace = Annotated[
+    str | None, typer.Option("--namespace", "-n", help="The cluster's namespace.", metavar="NAME")
+]
+
+
+def register(app: typer.Typer) -> None:
+    for command in (demo, dev, validate, status, show):
+        app.command()(command)
+
+
+def demo() -> None:
+    """Run the quickstart here, with no services.
+
+    Applies its manifests, produces and consumes orders, and prints their table.
+
+    \b
+    Example:
+      lakestream demo
+    """
+    from lakestream_operator.cli.demo import run_demo
+
+    run_demo()
+
+
+def dev(
+    files: Annotated[list[Path] | None, FILES] = None,
+    namespace: ManifestNamespace = "default",
+    data_dir: DataDir = None,
+    metadata: Metadata = None,
+    storage: Storage = None,
+    host: flags.Host = "127.0.0.1",
+    kafka_port: flags.KafkaPort = 9092,
+    external_port: flags.ExternalPort = None,
+    http_port: flags.HttpPort = 8080,
+    metrics_port: flags.MetricsPort = 9090,
+    interval: Annotated[
+        str | None, flag("interval", "Of the compactor and of GC.", metavar="DURATION")
+    ] = None,
+    grace_period: Annotated[
+        str | None, flag("grace-period", "How long an unused object is kept.", metavar="DURATION")
+    ] = None,
+    trusted_cas: flags.TrustedCAs = None,
+    log_format: flags.LogFormat = LogFormats.TEXT,
+) -> None:
+    """Run a whole cluster in one process.
+
+    It takes the manifests that kubectl apply takes, and applies edits as they are saved. Without a
+    LakestreamCluster among them, clusterRef is not checked and topics are created on first use.
+
+    \b
+    Examples:
+      lakestream dev
+      lakestream dev -f examples/quickstart --data-dir /tmp/lake --kafka-port 19092
+    """
+    from lakestream.roles.process import ProcessSettings
+    from lakestream.roles.settings import BrokerSettings
+    from lakestream_operator.cli.dev import DevCluster, Overrides, serve
+    from lakestream_operator.cli.following import FollowedFiles
+
+    folder = DataFolder(data_dir or DEFAULT_PATH)
+    stores = _both(metadata, storage) or (folder.metadata_url, folder.storage_url)
+    overrides = Overrides(
+        BrokerSettings(
+            host=host, kafka_port=kafka_port, external_port=external_port, http_port=http_port
+        ),
+        None if interval is None else flags.interval_of(interval),
+        None if grace_period is None else flags.grace_period_of(grace_period),
+    )
+    followed = FollowedFiles(files or [], namespace)
+    with folder.held():
+        settings = ProcessSettings(*stores, host, metrics_port, log_format, trusted_cas)
+        serve(DevCluster(followed, folder, overrides), settings)
 
 
 def validate(
-    files: Files, namespace: ManifestNamespace = "default", output: OutputFormat = Output.TEXT
+    files: Annotated[list[Path], FILES],
+    namespace: ManifestNamespace = "default",
+    output: OutputFormat = Output.TEXT,
 ) -> None:
-    """Check manifests offline, and show the table that each stream resolves to.
+    """Check manifests offline.
 
-    Applies the rules of the CRDs, and finds missing references and conflicts. Exits with 1 on any
-    problem.
+    Applies the rules of the CRDs, finds missing references and conflicts, and shows the table that
+    each stream resolves to. Exits with 1 on any problem.
 
     \b
     Examples:
@@ -47,6 +135,91 @@ def validate(
         raise typer.Exit(1)
 
 
-def register(app: typer.Typer) -> None:
-    for command in (validate,):
-        app.command()(command)
+def status(
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep looking.")] = False,
+    output: OutputFormat = Output.TEXT,
+    data_dir: DataDir = None,
+    metadata: Metadata = None,
+    storage: Storage = None,
+    context: Context = None,
+    namespace: ClusterNamespace = None,
+    cluster: ClusterName = None,
+    trusted_cas: flags.TrustedCAs = None,
+) -> None:
+    """Show brokers, groups and each stream's progress.
+
+    For each stream: the offsets that are acknowledged, compacted and in its table. With no flags,
+    it looks at the dev folder here if there is one, else at Kubernetes.
+
+    \b
+    Examples:
+      lakestream status --watch
+      lakestream status -n lakestream --cluster demo -o json
+    """
+    from lakestream.roles.trust import trusting
+    from lakestream_operator.cli.inspection import print_status
+
+    with trusting(trusted_cas):
+        target = _target(data_dir, _both(metadata, storage), None, context, namespace, cluster)
+        print_status(target, watch=watch, as_json=output is Output.JSON)
+
+
+def show(
+    stream: Annotated[str, typer.Argument(help="A topic, or the name of its Stream.")],
+    rows: Annotated[int, typer.Option(min=1, max=MAX_SHOWN_ROWS, help="How many rows.")] = 10,
+    output: OutputFormat = Output.TEXT,
+    data_dir: DataDir = None,
+    metadata: Metadata = None,
+    storage: Storage = None,
+    catalog_secrets: Annotated[
+        Path | None,
+        flag("catalog-secrets", "With --metadata: as for the compactor.", metavar="FOLDER"),
+    ] = None,
+    context: Context = None,
+    namespace: ClusterNamespace = None,
+    cluster: ClusterName = None,
+    trusted_cas: flags.TrustedCAs = None,
+) -> None:
+    """Show the schema and the newest rows of a stream's table.
+
+    With no flags, it looks at the dev folder here if there is one, else at Kubernetes.
+
+    \b
+    Examples:
+      lakestream show orders
+      lakestream show orders -n lakestream --rows 100 -o json
+    """
+    from lakestream.roles.trust import trusting
+    from lakestream_operator.cli.inspection import print_table
+
+    with trusting(trusted_cas):
+        stores = _both(metadata, storage)
+        target = _target(data_dir, stores, catalog_secrets, context, namespace, cluster)
+        print_table(target, stream, rows, as_json=output is Output.JSON)
+
+
+def _both(metadata: str | None, storage: str | None) -> tuple[str, str] | None:
+    if bool(metadata) != bool(storage):
+        raise Failure("--metadata and --storage go together: give both, or neither")
+    return (metadata, storage) if metadata and storage else None
+
+
+def _target(
+    data_dir: Path | None,
+    stores: tuple[str, str] | None,
+    catalog_secrets: Path | None,
+    *on_kubernetes: str | None,
+) -> "Target":
+    from lakestream_operator.cli.inspection import Stores
+
+    folder = DataFolder(data_dir or DEFAULT_PATH)
+    if any(on_kubernetes) and data_dir:
+        raise Failure("--data-dir cannot be combined with --context, --namespace or --cluster")
+    if any(on_kubernetes) or not (stores or data_dir or folder.database.exists()):
+        from lakestream_operator.cli.remote import RemoteCluster
+
+        return RemoteCluster(*on_kubernetes)
+    if not stores and not folder.database.exists():
+        raise Failure(f"{folder.path} holds no cluster; lakestream dev creates one")
+    urls = stores or (folder.metadata_url, folder.storage_url)
+    return Stores(*urls, catalog_secrets or folder.catalog_secrets)

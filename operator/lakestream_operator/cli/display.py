@@ -2,7 +2,8 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from rich import box
 from rich.console import Console, Group, RenderableType
@@ -18,6 +19,12 @@ _CELL_LENGTH = 60
 def console() -> Console:
     """Only a terminal has a width; what goes to a pipe is never wrapped."""
     return Console(width=None if sys.stdout.isatty() else 10_000, markup=False, highlight=False)
+
+
+def waiting(what: str) -> AbstractContextManager[object]:
+    """A spinner, for as long as the block runs."""
+    terminal = Console(stderr=True)
+    return terminal.status(_text(what)) if terminal.is_terminal else nullcontext()
 
 
 def overview_view(overview: Overview) -> RenderableType:
@@ -46,14 +53,17 @@ def overview_view(overview: Overview) -> RenderableType:
 
 
 def preview_view(preview: TablePreview) -> RenderableType:
-    rows = [[_cell(row[name]) for name in preview.columns] for row in preview.rows]
     return Group(
         _text(f"Table {preview.table}"),
         "",
         _table(("Column", "Type"), preview.columns.items()),
         "",
-        _table(list(preview.columns), rows) if rows else "No rows.",
+        rows_view(list(preview.columns), preview.rows) if preview.rows else "No rows.",
     )
+
+
+def rows_view(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> RenderableType:
+    return _table(columns, ([_cell(row[name]) for name in columns] for row in rows))
 
 
 def _stream_row(stream: StreamSummary) -> list[object]:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from lakestream_operator.cli.failure import Failure
 
-DEFAULT = Path(".lakestream")
+DEFAULT_PATH = Path(".lakestream")
 
 
 @dataclass(frozen=True)

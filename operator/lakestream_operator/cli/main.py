@@ -7,7 +7,6 @@ import typer
 
 from lakestream.api.errors import LakestreamError
 from lakestream_operator.cli import commands, operator, roles, stores
-from lakestream_operator.cli.failure import Failure
 
 app = typer.Typer(
     help="Diskless Kafka whose topics are also lakehouse tables. Start with: lakestream demo",
@@ -41,5 +40,5 @@ def _options(
 def main() -> None:
     try:
         app(prog_name="lakestream")
-    except (Failure, LakestreamError) as failure:
+    except LakestreamError as failure:
         sys.exit(f"lakestream: {' '.join(str(failure).split())}")

@@ -73,6 +73,7 @@ class Manifests:
     resources: dict[Key, Resource | Invalid] = field(default_factory=dict)
     sources: dict[Key, Source] = field(default_factory=dict)
     secrets: dict[tuple[str, str], dict[str, bytes]] = field(default_factory=dict, repr=False)
+    config_maps: dict[tuple[str, str], dict[str, bytes]] = field(default_factory=dict)
     # What is wrong apart from the resources' own specs: syntax, unknown kinds, duplicates.
     findings: list[Finding] = field(default_factory=list)
 
@@ -271,6 +272,10 @@ def _collect(manifests: Manifests, body: Any, source: Source, namespace: str) ->
             manifests.secrets[name] = _secret_values(body)
         except (binascii.Error, ValueError, TypeError, AttributeError):
             report(("data",), "a Secret's data must be base64 strings, and its stringData strings")
+    elif (version, kind) == ("v1", "ConfigMap") and isinstance(metadata, dict):
+        if isinstance(data := body.get("data"), dict):
+            name = str(metadata["namespace"]), str(metadata.get("name"))
+            manifests.config_maps[name] = {key: str(text).encode() for key, text in data.items()}
     elif version != API_VERSION:
         # Other projects have a kind called Stream too.
         if group == GROUP or (kind in KINDS and ("." not in group or suggestion(group, [GROUP]))):

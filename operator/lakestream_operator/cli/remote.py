@@ -8,10 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import msgspec
 import urllib3
 import websocket
-from kubernetes import client, config, stream
+from kubernetes import client, config
+from kubernetes import stream as sockets
 
+from lakestream.api.overview import Overview, TablePreview
 from lakestream_operator.cli.failure import Failure
 from lakestream_operator.plan.workloads import objects
 from lakestream_operator.resources import GROUP, VERSION, LakestreamCluster, parse
@@ -36,7 +39,14 @@ class RemoteCluster:
         self.cluster = self._find(namespace, name, chosen["context"].get("namespace", "default"))
         self._namespace = self.cluster.metadata.namespace
 
-    def get(self, path: str) -> bytes:
+    def overview(self) -> Overview:
+        return msgspec.json.decode(self._get("/v1/status"), type=Overview)
+
+    def preview(self, stream: str, rows: int) -> TablePreview:
+        answer = self._run("show", "--output=json", f"--rows={rows}", "--", stream)
+        return msgspec.json.decode(answer, type=TablePreview)
+
+    def _get(self, path: str) -> bytes:
         """Calls the admin API of a ready broker, through a forwarded port."""
         pod, port = self._pod("broker"), objects.HTTP_PORT
         secret = objects.part(self.cluster, "token").name
@@ -47,7 +57,7 @@ class RemoteCluster:
         token = base64.b64decode(found.data["token"]).decode().strip()
         with _explained(f"forward a port to pod {pod}"):
             forward = self._core.connect_get_namespaced_pod_portforward
-            tunnel = stream.portforward(forward, pod, self._namespace, ports=str(port))
+            tunnel = sockets.portforward(forward, pod, self._namespace, ports=str(port))
             connection = http.client.HTTPConnection(pod, port)
             try:
                 connection.sock = tunnel.socket(port).dup()
@@ -69,11 +79,11 @@ class RemoteCluster:
             )
         return answer
 
-    def run(self, *arguments: str) -> str:
+    def _run(self, *arguments: str) -> str:
         """Runs `lakestream` beside a compactor, which alone holds the catalogs' secrets."""
         pod = self._pod("broker" if self.cluster.is_embedded else "compactor")
         with _explained(f"run a command in pod {pod}"):
-            session = stream.stream(
+            session = sockets.stream(
                 self._core.connect_get_namespaced_pod_exec,
                 pod,
                 self._namespace,
@@ -88,7 +98,7 @@ class RemoteCluster:
                 session.close()
                 raise Failure(f"pod {pod} gave no answer in {_COMMAND_TIMEOUT} s")
             output, errors = session.read_stdout(0), session.read_stderr(0)
-            outcome = json.loads(session.read_channel(stream.ws_client.ERROR_CHANNEL) or "{}")
+            outcome = json.loads(session.read_channel(sockets.ws_client.ERROR_CHANNEL) or "{}")
         if outcome.get("status") != "Success":
             lines = errors.strip().splitlines() or [outcome.get("message", "the connection broke")]
             raise Failure(lines[-1].removeprefix("lakestream: "))

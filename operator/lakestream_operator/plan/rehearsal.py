@@ -31,10 +31,11 @@ class Rehearsal:
 
 
 def open_cluster(resources: Iterable[Resource | Invalid], namespace: str) -> LakestreamCluster:
-    """Stands in where no LakestreamCluster is given: it lives with the catalogs, and allows all."""
-    homes = [r.key.namespace for r in resources if r.key.kind == TableCatalog.kind]
+    """Stands in where no LakestreamCluster is given: it allows every namespace, and creates topics."""
+    catalogs_first = sorted(resources, key=lambda r: r.key.kind != TableCatalog.kind)
+    homes = (resource.cluster_key.namespace for resource in catalogs_first)
     return LakestreamCluster.model_construct(
-        metadata=Metadata.model_construct(name="dev", namespace=next(iter(homes), namespace)),
+        metadata=Metadata.model_construct(name="dev", namespace=next(homes, namespace)),
         spec=ClusterSpec.model_construct(
             allowed_namespaces=("*",), kafka=Kafka.model_construct(auto_create_topics=True)
         ),

@@ -90,9 +90,10 @@ def _quantity(pattern: str, expected: str) -> tuple[PlainValidator, WithJsonSche
     return PlainValidator(check), WithJsonSchema(schema)
 
 
-def _readable_by(read: Callable[[str], int]) -> AfterValidator:
+def _at_most(limit: str, read: Callable[[str], int]) -> AfterValidator:
     def check(text: str) -> str:
-        read(text)
+        if read(text) > read(limit):
+            raise ValueError(f"must be at most {limit}")
         return text
 
     return AfterValidator(check)
@@ -104,11 +105,11 @@ NamespaceName = Annotated[str, Field(max_length=63, pattern=rf"^{LABEL}$")]
 TopicName = Annotated[str, Field(max_length=249, pattern=r"^[a-zA-Z0-9._-]+$")]
 Url = Annotated[str, Field(max_length=2048, pattern=r"^https?://[^\s/@]+(/\S*)?$")]
 Duration = Annotated[
-    str, Field(max_length=64, pattern=f"^{DURATION}$"), _readable_by(units.milliseconds)
+    str, Field(max_length=64, pattern=f"^{DURATION}$"), _at_most("365d", units.milliseconds)
 ]
 DurationLimit = Annotated[str, Field(max_length=64, pattern=f"^({DURATION}|unlimited)$")]
 Size = Annotated[
-    str, *_quantity(SIZE, "a size such as 4Mi, 10Gi or 1048576"), _readable_by(units.byte_count)
+    str, *_quantity(SIZE, "a size such as 4Mi, 10Gi or 1048576"), _at_most("1Ei", units.byte_count)
 ]
 SizeLimit = Annotated[str, *_quantity(f"{SIZE}|unlimited", "a size such as 10Gi, or unlimited")]
 Count = Annotated[StrictInt, Field(ge=0, le=INT32_MAX)]

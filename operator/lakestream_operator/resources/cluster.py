@@ -1,12 +1,11 @@
 """LakestreamCluster: brokers, compactors and GC over a pair of stores."""
 
-import re
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from pydantic import Field, StrictBool, StrictInt
-from pydantic.alias_generators import to_snake
 
+from lakestream.api import units
 from lakestream_operator.resources.base import (
     LABEL,
     Column,
@@ -103,13 +102,12 @@ class Pod(Model):
     """More mounts, as in a container."""
 
 
-def _not_zero(field: str) -> Rule:
-    return Rule(
-        field,
-        f"{field} must be more than zero",
-        f"!has(self.{field}) || self.{field}.matches('[1-9]')",
-        lambda self: bool(re.search("[1-9]", getattr(self, to_snake(field)) or "1")),
-    )
+_INTERVAL_IS_NOT_ZERO = Rule(
+    "interval",
+    "interval must be more than zero",
+    "!has(self.interval) || self.interval.matches('[1-9]')",
+    lambda self: units.milliseconds(self.interval or "1s") > 0,
+)
 
 
 class Broker(Model):
@@ -117,13 +115,29 @@ class Broker(Model):
     """The number of brokers, also set through `/scale`. Default: 2. An embedded cluster runs one
     pod, or none at 0."""
     flush_interval: Duration | None = None
-    """The longest a record waits to be written and acknowledged. Default: 200ms."""
+    """The longest a record waits to be written and acknowledged. Default: 200ms; at most 10s."""
     flush_size: Size | None = None
-    """The buffered size that is written at once, without waiting. Default: 4Mi."""
+    """The buffered size that is written at once, without waiting. Default: 4Mi; at most 32Mi."""
     pod: Pod = Pod()
     """Settings of the broker pods, and of an embedded cluster's pod."""
 
-    rules = (_not_zero("flushInterval"),)
+    rules = (
+        Rule(
+            "flushInterval",
+            "flushInterval must be from 1ms to 10s",
+            "!has(self.flushInterval) || !self.flushInterval.contains('d')"
+            " && duration(self.flushInterval) >= duration('1ms')"
+            " && duration(self.flushInterval) <= duration('10s')",
+            lambda self: 1 <= units.milliseconds(self.flush_interval or "1s") <= 10_000,
+        ),
+        Rule(
+            "flushSize",
+            "flushSize must be from 1 to 32Mi",
+            "!has(self.flushSize) || quantity(string(self.flushSize)).sign() > 0"
+            " && quantity(string(self.flushSize)).compareTo(quantity('32Mi')) <= 0",
+            lambda self: 1 <= units.byte_count(self.flush_size or 1) <= 32 * units.MIB,
+        ),
+    )
 
 
 class Compactor(Model):
@@ -134,7 +148,7 @@ class Compactor(Model):
     pod: Pod = Pod()
     """Settings of the compactor pods."""
 
-    rules = (_not_zero("interval"),)
+    rules = (_INTERVAL_IS_NOT_ZERO,)
 
 
 class Gc(Model):
@@ -148,7 +162,7 @@ class Gc(Model):
     pod: Pod = Pod()
     """Settings of the GC pod."""
 
-    rules = (_not_zero("interval"),)
+    rules = (_INTERVAL_IS_NOT_ZERO,)
 
 
 class ServiceAccount(Model):

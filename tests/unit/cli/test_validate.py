@@ -213,7 +213,7 @@ MARTS = {"namespace": "marts", "name": "all"}
             "spec.config.cleanup.policy",
             "must be",
         ),
-        ([cluster(broker={"flushInterval": "0s"})], "spec.broker.flushInterval", "more than zero"),
+        ([cluster(broker={"flushInterval": "0s"})], "spec.broker.flushInterval", "from 1ms to 10s"),
         ([stream(), stream()], "metadata.name", "already defined at"),
         ([stream() | {"kind": "Streams"}], "kind", "did you mean Stream?"),
         ([stream() | {"apiVersion": "lakestream.io/v1"}], "apiVersion", "lakestream.io/v1alpha1"),

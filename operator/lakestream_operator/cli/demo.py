@@ -1,0 +1,116 @@
+"""`lakestream demo`: the quickstart on an embedded engine, from YAML to a table."""
+
+import asyncio
+import itertools
+import json
+import logging
+import tempfile
+import time
+from importlib import resources
+from pathlib import Path
+
+import kafka
+
+from lakestream.roles.logs import configure_logging
+from lakestream.roles.settings import BrokerSettings
+from lakestream.storage.engine import Engine, open_engine
+from lakestream.web.admin import overview
+from lakestream_operator.cli import display
+from lakestream_operator.cli.dev import DevCluster, Overrides
+from lakestream_operator.cli.failure import Failure
+from lakestream_operator.cli.folder import DataFolder
+from lakestream_operator.cli.following import FollowedFiles
+from lakestream_operator.cli.inspection import preview_of
+
+TOPIC = "orders"
+ORDERS = 1000
+_PATIENCE = 120
+_PRODUCTS = ("anchor", "buoy", "canoe", "paddle", "sail")
+
+
+def run_demo() -> None:
+    configure_logging("text")
+    logging.getLogger("lakestream").setLevel(logging.WARNING)
+    logging.getLogger("kafka").setLevel(logging.ERROR)  # It warns when it has to share the GIL.
+    packaged = resources.files(__package__) / "quickstart.yaml"
+    with (
+        resources.as_file(packaged) as quickstart,
+        tempfile.TemporaryDirectory(prefix="lakestream-demo-") as scratch,
+    ):
+        asyncio.run(_demo(FollowedFiles([quickstart], "default"), DataFolder(Path(scratch))))
+
+
+async def _demo(files: FollowedFiles, folder: DataFolder) -> None:
+    cluster = DevCluster(files, folder, Overrides(BrokerSettings(kafka_port=0, http_port=0), 1))
+    options = cluster.engine_options()
+    async with (
+        open_engine(
+            metadata=folder.metadata_url, storage=folder.storage_url, options=options
+        ) as engine,
+        cluster.running(engine),
+    ):
+        names = (f"{key.kind} {key.name}" for key in files.manifests.resources)
+        print(f"1. Applied the quickstart: {', '.join(names)}.", flush=True)
+        sent = await asyncio.to_thread(_produce, cluster.bootstrap_servers)
+        print(f"2. Produced {len(sent):,} JSON orders with a Kafka client.", flush=True)
+        read = await asyncio.to_thread(_consume, cluster.bootstrap_servers, len(sent))
+        if sorted(read) != sorted(sent):
+            raise Failure(f"the consumer's {len(read):,} records are not those that were produced")
+        print(f"3. Consumed the same {len(read):,} in a consumer group.", flush=True)
+        with display.waiting("Waiting for the table"):
+            await _materialized(engine, len(sent))
+        preview = await preview_of(engine, TOPIC, 2 * ORDERS, None)
+    if sorted(row["id"] for row in preview.rows) != list(range(1, ORDERS + 1)):
+        raise Failure(f"the table's {len(preview.rows):,} rows are not the orders, once each")
+    print(f"4. Each is a row of the Iceberg table {preview.table}, exactly once. The last five:\n")
+    last = sorted(preview.rows, key=lambda row: row["id"])[-5:]
+    shown = [name for name in preview.columns if name not in ("__key", "__headers")]
+    display.console().print(display.rows_view(shown, last))
+    print(
+        "\nNext, keep a cluster running for your own clients: lakestream dev -f examples/quickstart"
+    )
+
+
+def _produce(bootstrap: str) -> list[bytes]:
+    orders = [
+        {"id": n, "product": _PRODUCTS[n % len(_PRODUCTS)], "quantity": n % 4 + 1}
+        for n in range(1, ORDERS + 1)
+    ]
+    values = [json.dumps(order).encode() for order in orders]
+    producer = kafka.KafkaProducer(bootstrap_servers=bootstrap, linger_ms=50)
+    try:
+        answers = [
+            producer.send(TOPIC, value, str(n).encode()) for n, value in enumerate(values, 1)
+        ]
+        for answer in answers:
+            answer.get(_PATIENCE)
+    except kafka.errors.KafkaError as error:
+        raise Failure(f"the producer failed: {error}") from None
+    finally:
+        producer.close(5)
+    return values
+
+
+def _consume(bootstrap: str, count: int) -> list[bytes]:
+    consumer = kafka.KafkaConsumer(
+        TOPIC,
+        bootstrap_servers=bootstrap,
+        group_id="demo",
+        auto_offset_reset="earliest",
+        consumer_timeout_ms=_PATIENCE * 1000,
+    )
+    try:
+        return [record.value for record in itertools.islice(consumer, count)]
+    except kafka.errors.KafkaError as error:
+        raise Failure(f"the consumer failed: {error}") from None
+    finally:
+        consumer.close()
+
+
+async def _materialized(engine: Engine, count: int) -> None:
+    deadline = time.monotonic() + _PATIENCE
+    while (stream := (await overview(engine)).streams[0]).materialized != count:
+        if time.monotonic() > deadline:
+            cause = stream.table.message if stream.table else "it has no policy"
+            raise Failure(f"the table did not fill within {_PATIENCE} s: {cause}")
+        await asyncio.sleep(0.1)
