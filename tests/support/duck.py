@@ -1,5 +1,6 @@
 """DuckDB as an independent reader of Iceberg and Delta tables. It never downloads anything."""
 
+import functools
 from importlib.resources import files
 from urllib.parse import urlsplit
 
@@ -42,6 +43,16 @@ def connect(*formats, s3=None):
             SECRET {literal(s3["AWS_SECRET_ACCESS_KEY"])})"""
         )
     return db
+
+
+def shared(*formats):
+    """A cursor of one connection for the whole process: loading the extensions takes a while."""
+    cursor = _connected(*formats).cursor()
+    cursor.execute("SET TimeZone = 'UTC'")
+    return cursor
+
+
+_connected = functools.cache(connect)
 
 
 def attach(db, url, *, name="lake", token=None):

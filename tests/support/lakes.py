@@ -62,11 +62,20 @@ def days_ago(days):
     return NOW - timedelta(days=days)
 
 
-def outside(values, properties=None):
+def keys_of(s3):
+    return {
+        "s3.endpoint": s3.endpoint,
+        "s3.region": s3.region,
+        "s3.access-key-id": s3.access_key,
+        "s3.secret-access-key": s3.secret_key,
+    }
+
+
+def outside(values, properties=None, storage="file:///unused"):
     """The connection of a catalog that does not use the cluster's stores."""
     unused = dict.fromkeys(("metadata", "objects", "loop"))
     return Connection(
-        "lake", values, properties or {}, **unused, metadata_url="", storage_url="file:///unused"
+        "lake", values, properties or {}, **unused, metadata_url="", storage_url=storage
     )
 
 

@@ -74,8 +74,10 @@ _DELTA = Capabilities(
     evolution=_GROWING,
     transforms=frozenset({Transform.IDENTITY}),
     compressions=frozenset(Compression),
-    table_fields=frozenset(TABLE_FIELDS) - {MAX_SNAPSHOTS},
+    table_fields=frozenset(TABLE_FIELDS) - {MAX_SNAPSHOTS, SORT_BY},
 )
+_DELTA_PLACE = frozenset({"warehouse", "s3.endpoint", "s3.region"})
+_S3_KEYS = frozenset({"s3.access-key-id", "s3.secret-access-key", "s3.session-token"})
 
 BUILT_IN: dict[str, Capabilities] = {
     CatalogType.ICEBERG: Capabilities(
@@ -85,9 +87,11 @@ BUILT_IN: dict[str, Capabilities] = {
         compressions=frozenset(Compression),
         table_fields=frozenset(TABLE_FIELDS),
     ),
-    CatalogType.DELTA: _DELTA,
+    CatalogType.DELTA: msgspec.structs.replace(_DELTA, connection_keys=_DELTA_PLACE | _S3_KEYS),
     CatalogType.DELTA_UC: msgspec.structs.replace(
-        _DELTA, required_keys=frozenset({"uri", "catalog"})
+        _DELTA,
+        connection_keys=_DELTA_PLACE | {"uri", "catalog", "token"},
+        required_keys=frozenset({"uri", "catalog"}),
     ),
     CatalogType.CLICKHOUSE: Capabilities(
         write_modes=frozenset(WriteMode),

@@ -26,6 +26,12 @@ class Lake:
     def load(self, **layout):
         return self.sink.load(NAME, Layout(**layout))
 
+    def restarted(self, properties=None):
+        """A new sink, which has yet to sweep."""
+        self.sink.close()
+        self.sink = IcebergSink(outside(self.values, properties))
+        return self
+
     def arranged(self, **layout):
         table = self.load(**layout)
         self.sink.arrange(table)
@@ -71,15 +77,9 @@ class Lake:
         }
 
 
-@pytest.fixture(scope="session")
-def iceberg_reader():
-    with duck.connect() as db:
-        yield db
-
-
 @pytest.fixture
-def lake(tmp_path, iceberg_reader):
-    lake = Lake(tmp_path, iceberg_reader)
+def lake(tmp_path):
+    lake = Lake(tmp_path, duck.shared())
     yield lake
     lake.sink.close()
     lake.catalog.close()

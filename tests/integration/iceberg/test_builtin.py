@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import requests
-from msgspec.structs import replace
 from pyiceberg.catalog.rest import RestCatalog
 from pyiceberg.exceptions import NoSuchNamespaceError, NoSuchTableError
 
@@ -82,8 +81,8 @@ def test_readers_attach_and_see_each_commit(stores, background, monkeypatch):
     assert {row["id"]: row["note"] for row in theirs.scan().to_arrow().to_pylist()} == model
     assert theirs.location().startswith(f"{stores.storage}/tables/iceberg/shop/orders-")
 
-    # The sweep of a new handle takes what the stale writer left.
-    table = sink.load(NAME, layout)
+    # The sweep of a new sink takes what the stale writer left.
+    table = IcebergSink(sink.connection).load(NAME, layout)
     assert table.offsets(SOURCE, 1) == {0: 3600}
     table.upkeep()
     listed = files.ClusterFiles(sink.connection).list(theirs.location())
@@ -194,9 +193,9 @@ def test_a_user_sees_only_the_tables_of_topics_it_may_read(folder_engine, backgr
     assert requests.get(f"{url}/v1/namespaces", timeout=60).status_code == 401
 
     def topics(draft):
-        draft.create_topic("returns", "finance", 1)  # The name of a topic that is gone.
-        granted = draft.create_topic("orders", "shop", 1)
-        draft.update_stream(replace(granted, grants={"finance": (Operation.READ,)}))
+        draft.create_topic("finance", "returns")  # The name of a topic that is gone.
+        granted = draft.create_topic("shop", "orders")
+        draft.update_stream(granted, grants={"finance": (Operation.READ,)})
 
     edit(topics)
     assert visible(finance) == ["ledger", "orders"]

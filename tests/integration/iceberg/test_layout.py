@@ -6,9 +6,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from lakestream.api.policy import Compression, PartitionField, SortDirection, SortField, Transform
-from lakestream.tables.iceberg import IcebergSink, partitions
+from lakestream.tables.iceberg import partitions
 from lakestream.tables.sink import TableUnusable
-from tests.support.lakes import commit, orders, outside, schema_of
+from tests.support.lakes import commit, orders, schema_of
 
 
 def parquet(file):
@@ -83,17 +83,13 @@ def test_sort_order_changes_on_a_live_table(lake):
 
 
 def test_catalog_properties_are_kept_in_step(lake):
-    def use(properties):
-        lake.sink.close()
-        lake.sink = IcebergSink(outside(lake.values, properties))
-
-    use({"team": "a", "write.parquet.row-group-limit": "2"})
+    lake.restarted({"team": "a", "write.parquet.row-group-limit": "2"})
     commit(lake.create(), orders(range(5)))
     assert parquet(lake.data_files()[0]).num_row_groups == 3
     with lake.theirs().transaction() as edit:
         edit.set_properties(comment="theirs")
 
-    use({"team": "b", "write.parquet.compression-codec": "gzip"})
+    lake.restarted({"team": "b", "write.parquet.compression-codec": "gzip"})
     lake.arranged(compression=Compression.SNAPPY)
     properties = lake.theirs().properties
     assert (properties["team"], properties["comment"]) == ("b", "theirs")
@@ -104,8 +100,8 @@ def test_catalog_properties_are_kept_in_step(lake):
     lake.arranged(compression=Compression.SNAPPY)
     assert lake.theirs().metadata_location == settled
 
-    use({"write.target-file-size-bytes": "1Gi"})
-    with pytest.raises(TableUnusable, match="write.target-file-size-bytes must be a whole number"):
+    lake.restarted({"write.target-file-size-bytes": "1Gi"})
+    with pytest.raises(TableUnusable, match="target-file-size-bytes must be a whole number"):
         lake.arranged()
 
 

@@ -122,10 +122,10 @@ def test_the_sweep_takes_only_what_failed_commits_left(lake, monkeypatch):
     assert len(left) == 3
 
     # While the table has not moved, that commit could still be on its way.
-    lake.load().upkeep()
+    lake.restarted().load().upkeep()
     assert left <= lake.on_disk()
 
-    table = lake.load()
+    table = lake.restarted().load()
     commit(table, orders([2]))
     table.upkeep()
     assert lake.on_disk() == lake.referenced() | {f"file://{foreign}"}
@@ -142,7 +142,7 @@ def test_files_that_could_not_be_deleted_go_with_the_next_sweep(lake, monkeypatc
     assert "could not delete" in caplog.text
     assert lake.on_disk() > lake.referenced()
 
-    lake.load().upkeep()
+    lake.restarted().load().upkeep()
     assert lake.on_disk() == lake.referenced()
 
 

@@ -1,4 +1,4 @@
-"""The Iceberg sink. PyIceberg supplies the catalogs and the file formats; commits are built here."""
+"""The Iceberg sink. PyIceberg supplies catalogs and file formats; commits are built here."""
 
 from lakestream.tables.iceberg.sink import IcebergSink
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -20,11 +19,11 @@ from lakestream.api.policy import TableIdentifier
 from lakestream.tables.iceberg.clients import catalog_type, connect
 from lakestream.tables.iceberg.files import Files
 from lakestream.tables.iceberg.state import State
+from lakestream.tables.lakehouse import check_folder_names
 from lakestream.tables.sink import CommitConflict, Connection, TableUnusable
 
 # Vended storage credentials last 15 minutes or more, and do not all say how long.
 RENEW_SECONDS = 300.0
-_NOT_IN_A_PATH = re.compile(r"[/\\?#%\x00-\x1f\x7f]|^\.*$")
 
 
 @dataclass(frozen=True)
@@ -57,9 +56,7 @@ class ExternalCatalog:
         """Catalogs make a table's folder from its name."""
         nested = catalog_type(self._connection.values) in ("rest", "sql")
         path = (*(name.namespace.split(".") if nested else [name.namespace]), name.name)
-        for part in path:
-            if _NOT_IN_A_PATH.search(part):
-                raise TableUnusable(f"{part!r} cannot be part of a table's name in this catalog")
+        check_folder_names(*path)
         return path
 
     def load(self, name: TableIdentifier) -> State | None:

@@ -21,8 +21,8 @@ from pyiceberg.io import FileIO, InputFile, InputStream, OutputFile, OutputStrea
 from pyiceberg.io.pyarrow import PyArrowFileIO
 from pyiceberg.typedef import Properties
 
-from lakestream.objects import folder_of
 from lakestream.objects.folder import write_durably
+from lakestream.tables.lakehouse import readable_url
 from lakestream.tables.sink import TIMEOUT, Connection, SinkUnavailable, TableUnusable
 
 _T = TypeVar("_T")
@@ -124,17 +124,6 @@ def wait_on(loop: asyncio.AbstractEventLoop, call: Coroutine[Any, Any, _T]) -> _
     return future.result()
 
 
-def readable_url(storage_url: str) -> str:
-    """A storage URL as the readers of a table spell it."""
-    scheme, _, rest = storage_url.rstrip("/").partition("://")
-    if scheme == "file":
-        return f"file://{folder_of(storage_url).resolve()}"
-    if scheme == "az" and (account := os.environ.get("AZURE_STORAGE_ACCOUNT_NAME")):
-        container, slash, path = rest.partition("/")
-        return f"abfss://{container}@{account}.dfs.core.windows.net{slash}{path}"
-    return f"{scheme}://{rest}"
-
-
 class ClusterFiles(Files):
     """Reaches nothing outside `PREFIX`."""
 
@@ -191,6 +180,9 @@ class _Ranges(io.RawIOBase):
         self._fetch = fetch
         self._size = size
         self._position = 0
+
+    def readable(self) -> bool:
+        return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._position = (0, self._position, self._size)[whence] + offset

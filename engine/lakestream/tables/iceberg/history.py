@@ -1,6 +1,6 @@
 """Upkeep of history: which snapshots expire, and which files nothing refers to any more.
 
-Files are deleted only after the commit that forgot them. If that is cut short, the sweep finds them.
+Files are deleted only after the commit that forgot them. What that misses, the sweep finds.
 """
 
 from __future__ import annotations

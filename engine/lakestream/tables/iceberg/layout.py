@@ -19,6 +19,7 @@ from pyiceberg.table.metadata import TableMetadata
 from pyiceberg.table.sorting import NullOrder, SortDirection, SortField, SortOrder
 from pyiceberg.types import NestedField
 
+from lakestream.tables import lakehouse
 from lakestream.tables.iceberg.schema import find_column, is_inexact
 from lakestream.tables.sink import Layout, TableUnusable
 
@@ -34,9 +35,9 @@ _PARTITION_BY, _SORT_BY = "table.partitionBy", "table.sortBy"
 
 _NUMBERS = {
     CODEC_LEVEL: 1,
-    FILE_SIZE: 256 * 2**20,
+    FILE_SIZE: lakehouse.FILE_SIZE,
     ROW_GROUP_ROWS: 2**20,
-    SNAPSHOT_AGE: 86_400_000,
+    SNAPSHOT_AGE: lakehouse.SNAPSHOT_RETENTION_MS,
     MIN_SNAPSHOTS: 1,
 }
 _CODECS = ("zstd", "snappy", "gzip", "lz4", "brotli", "uncompressed")

@@ -14,13 +14,13 @@ from pyiceberg.table.snapshots import Operation
 from lakestream.tables.iceberg import layout
 from lakestream.tables.iceberg.contents import PIECE_BYTES, Contents
 from lakestream.tables.iceberg.schema import find_column
-from lakestream.tables.iceberg.snapshots import FAN_IN, Edit, tier
+from lakestream.tables.iceberg.snapshots import Edit
 from lakestream.tables.iceberg.state import State
 from lakestream.tables.iceberg.writer import Writer
+from lakestream.tables.lakehouse import FAN_IN, file_tier, row_cutoffs
 from lakestream.tables.ordering import merge_sorted, sort_rows
 from lakestream.tables.sink import TableUnusable
 
-_TINY = 2**16  # files under FAN_IN times this size are all of one tier
 _MAX_INPUTS = 64
 _SETTLED_AFTER = 100  # commits; then a partition's last small files are merged, however few
 _DELETED_SHARE = 0.3
@@ -57,7 +57,7 @@ def _due(state: State, contents: Contents) -> Iterator[list[DataFile]]:
             continue
         tiers = defaultdict(list)
         for file in files:
-            tiers[tier(file.file_size_in_bytes // _TINY)].append(file)
+            tiers[file_tier(file.file_size_in_bytes)].append(file)
         for peers in tiers.values():
             if len(peers) >= FAN_IN or sum(f.file_size_in_bytes for f in peers) >= target:
                 yield from _bins(peers, target)
@@ -74,13 +74,11 @@ def _bins(files: Sequence[DataFile], target: int) -> Iterator[list[DataFile]]:
     return (group for group in bins if len(group) > 1)
 
 
-def expire_rows(state: State, contents: Contents, now_ms: int, retention_ms: int) -> Edit | None:
-    """A file that is only partly expired waits a little, or it would be rewritten every time."""
+def expire_rows(state: State, contents: Contents, retention_ms: int) -> Edit | None:
     column = find_column(contents.schema, "__timestamp")
     if column is None:
         raise TableUnusable("table.retention.rowRetentionMs needs the column __timestamp")
-    cutoff = max(0, now_ms - retention_ms) * 1000
-    overdue = cutoff - min(retention_ms // 10, 86_400_000) * 1000
+    cutoff, overdue = row_cutoffs(retention_ms)
     edit, spent = Edit(Operation.DELETE), 0
     for file in contents.files:
         oldest, newest = contents.bounds(file, column.field_id)

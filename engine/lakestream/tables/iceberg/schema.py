@@ -30,30 +30,6 @@ _TO_ARROW: dict[IcebergType, pa.DataType] = {
     types.BinaryType(): pa.binary(),
     types.UUIDType(): pa.uuid(),
 }
-MAX_PRECISION = 38
-
-
-def stored_type(leaf: pa.DataType) -> pa.DataType:
-    if pa.types.is_timestamp(leaf):
-        return pa.timestamp("us", "UTC" if leaf.tz else None)
-    if pa.types.is_time(leaf):
-        return pa.time64("us")
-    if pa.types.is_date(leaf):
-        return pa.date32()
-    if pa.types.is_decimal(leaf):
-        fits = 0 <= leaf.scale <= leaf.precision <= MAX_PRECISION
-        return pa.decimal128(leaf.precision, leaf.scale) if fits else pa.string()
-    if leaf == pa.uint64():
-        return pa.decimal128(20, 0)
-    if leaf == pa.uint32() or pa.types.is_duration(leaf):
-        return pa.int64()
-    if pa.types.is_integer(leaf) and leaf.bit_width < 32:
-        return pa.int32()
-    if pa.types.is_large_string(leaf):
-        return pa.string()
-    if pa.types.is_large_binary(leaf):
-        return pa.binary()
-    return leaf
 
 
 def to_arrow(schema: Schema, *, ids: bool = False) -> pa.Schema:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pyarrow as pa
 
 from lakestream.api.policy import TableIdentifier
-from lakestream.tables.iceberg import schema as schemas
+from lakestream.tables import lakehouse
 from lakestream.tables.iceberg.builtin import BuiltInCatalog
 from lakestream.tables.iceberg.external import ExternalCatalog
 from lakestream.tables.iceberg.layout import (
@@ -14,6 +14,7 @@ from lakestream.tables.iceberg.layout import (
     partition_spec,
     sort_order,
 )
+from lakestream.tables.iceberg.schema import to_iceberg
 from lakestream.tables.iceberg.state import CLAIM, Catalog, State
 from lakestream.tables.iceberg.table import IcebergTable
 from lakestream.tables.sink import CommitConflict, Connection, Layout, Sink, Table
@@ -25,6 +26,7 @@ class IcebergSink(Sink):
         self._catalog: Catalog = (ExternalCatalog if connection.values else BuiltInCatalog)(
             connection
         )
+        self._chores = lakehouse.Chores()
 
     def check(self) -> None:
         self._catalog.check()
@@ -34,7 +36,7 @@ class IcebergSink(Sink):
         return self._table(state, layout) if state else None
 
     def create(self, name: TableIdentifier, schema: pa.Schema, layout: Layout, claim: str) -> Table:
-        columns = schemas.to_iceberg(schema, layout.key)
+        columns = to_iceberg(schema, layout.key)
         properties = declared_properties(layout, self.connection.properties)
         state = self._catalog.create(
             name,
@@ -59,7 +61,7 @@ class IcebergSink(Sink):
         table.arrange()
 
     def stored_type(self, leaf: pa.DataType) -> pa.DataType:
-        return schemas.stored_type(leaf)
+        return lakehouse.stored_type(leaf)
 
     def refuse_name(self, name: str) -> str | None:
         return None if name else "an Iceberg column needs a name"
@@ -68,4 +70,4 @@ class IcebergSink(Sink):
         self._catalog.close()
 
     def _table(self, state: State, layout: Layout) -> IcebergTable:
-        return IcebergTable(self._catalog, state, layout, self.connection.properties)
+        return IcebergTable(self._catalog, state, layout, self.connection.properties, self._chores)

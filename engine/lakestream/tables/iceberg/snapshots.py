@@ -32,10 +32,8 @@ from pyiceberg.table.snapshots import (
 
 from lakestream.tables.iceberg.files import Files
 from lakestream.tables.iceberg.state import State
+from lakestream.tables.lakehouse import FAN_IN, tier
 
-FAN_IN = (
-    8  # this many manifests or files of a size become one, so an entry is rewritten log(n) times
-)
 _FULL_MANIFEST = FAN_IN**3
 _MAX_MANIFEST = FAN_IN**4
 _CACHED_ENTRIES = 10_000
@@ -72,10 +70,6 @@ def entries_of(files: Files, manifest: ManifestFile) -> Sequence[ManifestEntry]:
 
 def _holds_files(manifest: ManifestFile) -> bool:
     return manifest.has_added_files() or manifest.has_existing_files()
-
-
-def tier(size: int) -> int:
-    return max(0, size.bit_length() - 1) // (FAN_IN.bit_length() - 1)
 
 
 class _DeleteManifestWriter(ManifestWriterV2):

@@ -34,6 +34,7 @@ from lakestream.tables.iceberg.schema import find_column, to_arrow, to_iceberg
 from lakestream.tables.iceberg.snapshots import Edit
 from lakestream.tables.iceberg.state import CLAIM, Catalog, State
 from lakestream.tables.iceberg.writer import Writer
+from lakestream.tables.lakehouse import Chores
 from lakestream.tables.matching import KeySet
 from lakestream.tables.ordering import newest_rows
 from lakestream.tables.sink import Change, Layout, Offsets, Step, TableUnusable
@@ -54,13 +55,18 @@ REWRITTEN_BYTES = Counter(
 
 class IcebergTable(sink.Table):
     def __init__(
-        self, catalog: Catalog, state: State, layout: Layout, properties: Mapping[str, str]
+        self,
+        catalog: Catalog,
+        state: State,
+        layout: Layout,
+        properties: Mapping[str, str],
+        chores: Chores,
     ) -> None:
         self._catalog = catalog
         self._state = state
         self._layout = layout
         self._properties = properties
-        self._swept_at: float | None = None
+        self._chores = chores
 
     @property
     def schema(self) -> pa.Schema:
@@ -197,17 +203,16 @@ class IcebergTable(sink.Table):
         # Expiry would erase both the evidence of a rollback and the way back.
         if self._rolled_back():
             return
-        now_ms = int(time.time() * 1000)
         contents = Contents(self._begin())
         if (retention := self._layout.row_retention_ms) is not None and self._rewrite(
-            rewrites.expire_rows(self._state, contents, now_ms, retention)
+            rewrites.expire_rows(self._state, contents, retention)
         ):
             contents = Contents(self._state)
         if not contents.unreadable:
             self._rewrite(rewrites.merge_files(self._state, contents))
         if history.may_delete(self._state.metadata):
-            self._expire(now_ms)
-            if self._swept_at is None or time.monotonic() - self._swept_at > _SWEEP_SECONDS:
+            self._expire()
+            if self._chores.is_due(self._state.metadata.table_uuid, _SWEEP_SECONDS):
                 self._sweep()
 
     def _rewrite(self, edit: Edit | None) -> bool:
@@ -218,8 +223,8 @@ class IcebergTable(sink.Table):
             REWRITTEN_BYTES.inc(sum(file.file_size_in_bytes for file in edit.added))
         return edit is not None
 
-    def _expire(self, now_ms: int) -> None:
-        before = self._state.metadata
+    def _expire(self) -> None:
+        before, now_ms = self._state.metadata, int(time.time() * 1000)
         if expired := history.expired_snapshots(before, now_ms, self._layout.max_snapshots):
             self._commit([update.RemoveSnapshotsUpdate(snapshot_ids=expired)])
             self._remove(history.released_files(before, self._state), "expired")
@@ -229,7 +234,7 @@ class IcebergTable(sink.Table):
         strays = history.unreferenced_files(state)
         settled = [location for location in strays if state.is_settled(location)]
         self._remove(settled + self._catalog.stray_metadata(state, strays), "stray")
-        self._swept_at = time.monotonic()
+        self._chores.done(state.metadata.table_uuid)
 
     def _remove(self, locations: Sequence[str], reason: str) -> None:
         try:

@@ -1,7 +1,6 @@
 """The built-in Iceberg catalog, read by DuckDB."""
 
 import contextlib
-import functools
 from unittest import mock
 
 import sqlalchemy as sa
@@ -26,17 +25,12 @@ def metadata_location(stores, namespace, name):
     return pointer and f"{stores.storage}/{pointer.metadata_key}"
 
 
-@functools.cache
-def _reader():
-    return duck.connect()
-
-
 def harness(request, tmp_path):
     stores = request.getfixturevalue("embedded_stores")
 
     def read(namespace, name):
         location = metadata_location(stores, namespace, name)
-        return location and duck.rows(_reader().cursor(), f"FROM {duck.iceberg_scan(location)}")
+        return location and duck.rows(duck.shared(), f"FROM {duck.iceberg_scan(location)}")
 
     def drop(namespace, name):
         with _database(stores) as connection:

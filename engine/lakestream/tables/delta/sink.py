@@ -1,0 +1,88 @@
+"""Delta tables at <warehouse>/<namespace>/<name>."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import deltalake
+import pyarrow as pa
+
+from lakestream.api.policy import TableIdentifier
+from lakestream.tables import lakehouse
+from lakestream.tables.delta.layout import CLAIM, initial_properties, partition_columns
+from lakestream.tables.delta.storage import Place, place_at, translated_errors
+from lakestream.tables.delta.table import ADVANCE, DeltaTable, commit_options
+from lakestream.tables.sink import Connection, Layout, Sink, Table
+
+PREFIX = "tables/delta"
+
+
+class DeltaSink(Sink):
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self._chores = lakehouse.Chores()
+
+    def check(self) -> None:
+        self._place(TableIdentifier(namespace="lakestream", name="check")).open()
+
+    def load(self, name: TableIdentifier, layout: Layout) -> DeltaTable | None:
+        place = self._place(name)
+        handle = place.open()
+        return handle and DeltaTable(lambda: place, handle, layout, self._chores)
+
+    def create(self, name: TableIdentifier, schema: pa.Schema, layout: Layout, claim: str) -> Table:
+        place = self._place(name)
+        handle = self._start(place, schema, layout, {CLAIM: claim}, replace=False)
+        return DeltaTable(lambda: place, handle, layout, self._chores)
+
+    def replace(
+        self, name: TableIdentifier, schema: pa.Schema, layout: Layout, claim: str
+    ) -> Table:
+        place = self._place(name)
+        handle = self._start(place, schema, layout, {CLAIM: claim}, replace=True)
+        return DeltaTable(lambda: place, handle, layout, self._chores)
+
+    def arrange(self, table: Table) -> None:
+        assert isinstance(table, DeltaTable)
+        table.arrange(self.connection.properties)
+
+    def stored_type(self, leaf: pa.DataType) -> pa.DataType:
+        if pa.types.is_time(leaf) or leaf == pa.uuid():
+            return pa.string()
+        return pa.binary() if pa.types.is_fixed_size_binary(leaf) else lakehouse.stored_type(leaf)
+
+    def refuse_name(self, name: str) -> str | None:
+        return None if name else "a Delta column needs a name"
+
+    def _place(self, name: TableIdentifier) -> Place:
+        lakehouse.check_folder_names(name.namespace, name.name)
+        values, own = self.connection.values, self.connection.storage_url.rstrip("/")
+        warehouse = values.get("warehouse", f"{own}/{PREFIX}").rstrip("/")
+        return place_at(f"{warehouse}/{name.namespace}/{name.name}", values)
+
+    def _start(
+        self,
+        place: Place,
+        schema: pa.Schema,
+        layout: Layout,
+        properties: Mapping[str, str],
+        *,
+        replace: bool,
+    ) -> deltalake.DeltaTable:
+        """One commit that leaves an empty table with this schema, layout and properties."""
+        old = place.open() if replace else None
+        version = old.version() + 1 if old else 0
+        with translated_errors():
+            handle = deltalake.DeltaTable.create(
+                place.uri,
+                schema,
+                mode="overwrite" if replace else "error",
+                partition_by=partition_columns(layout, schema) or None,
+                configuration=initial_properties(layout, self.connection.properties)
+                | {**properties},
+                storage_options=dict(place.options),
+                raise_if_key_not_exists=False,
+                **commit_options({ADVANCE: version}),
+            )
+            place.make_durable(version, handle.version())
+        return handle

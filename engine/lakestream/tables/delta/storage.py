@@ -1,0 +1,120 @@
+"""How delta-rs reaches a table, and what its errors mean."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import unquote
+
+import deltalake
+from deltalake.exceptions import (
+    CommitFailedError,
+    DeltaError,
+    DeltaProtocolError,
+    TableNotFoundError,
+)
+
+from lakestream.objects import folder_of
+from lakestream.tables.sink import TIMEOUT, CommitConflict, SinkUnavailable, TableUnusable
+
+_S3_OPTIONS = {
+    "s3.endpoint": "aws_endpoint_url",
+    "s3.region": "aws_region",
+    "s3.access-key-id": "aws_access_key_id",
+    "s3.secret-access-key": "aws_secret_access_key",
+    "s3.session-token": "aws_session_token",
+}
+_CONFLICT = re.compile(r"commit transaction: \d+$|concurrent|already exists", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Place:
+    uri: str  # a URL, or the path of a folder
+    options: dict[str, str] = field(repr=False)
+
+    def open(self, version: int | None = None) -> deltalake.DeltaTable | None:
+        with translated_errors():
+            try:
+                return deltalake.DeltaTable(self.uri, version, dict(self.options))
+            except TableNotFoundError:
+                return None
+
+    def make_durable(self, first_version: int, last_version: int) -> None:
+        """delta-rs does not sync what it writes to a folder."""
+        if not self.uri.startswith("/"):
+            return
+        root, paths = Path(self.uri), []
+        for version in range(first_version, last_version + 1):
+            entry = root / "_delta_log" / f"{version:020}.json"
+            actions = map(json.loads, entry.read_bytes().splitlines())
+            paths += [root / unquote(a["add"]["path"]) for a in actions if "add" in a]
+            paths += [entry, entry.with_suffix(".checkpoint.parquet")]
+        top = root.parent.parent if first_version == 0 else root
+        folders = {
+            folder for path in paths for folder in path.parents if folder.is_relative_to(top)
+        }
+        for path in (*paths, *folders):
+            with contextlib.suppress(FileNotFoundError):
+                descriptor = os.open(path, os.O_RDONLY)
+                try:
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
+
+
+def place_at(url: str, values: Mapping[str, str], vended: Mapping[str, str] | None = None) -> Place:
+    """`values` is the catalog's connection. Without keys, the AWS_* variables apply."""
+    if url.startswith(("/", "file:")):
+        return Place(str(folder_of(re.sub("^file:/+", "/", url))), {})
+    if not re.match("(s3a?|gs|az|abfss?)://.", url):
+        raise TableUnusable("a Delta table's location must be a file, s3, gs, az or abfss URL")
+    options = {
+        "connect_timeout": f"{int(TIMEOUT * 250)}ms",
+        "timeout": f"{int(TIMEOUT * 1000)}ms",
+        "retry_timeout": f"{int(TIMEOUT * 250)}ms",
+        "max_retries": "3",
+    }
+    if url.startswith("s3"):
+        env = os.environ.get
+        options |= {option: values[key] for key, option in _S3_OPTIONS.items() if key in values}
+        endpoint = options.get("aws_endpoint_url") or env("AWS_ENDPOINT_URL") or ""
+        options["aws_allow_http"] = str(endpoint.startswith("http:")).lower()
+        if endpoint and not env("AWS_REGION"):
+            options.setdefault("aws_region", env("AWS_DEFAULT_REGION") or "us-east-1")
+    options |= vended or {}
+    if "aws_access_key_id" in options and "AWS_SESSION_TOKEN" in os.environ:
+        options.setdefault("aws_session_token", "")  # That token goes with other keys.
+    return Place(url, options)
+
+
+@contextlib.contextmanager
+def translated_errors() -> Iterator[None]:
+    try:
+        yield
+    except DeltaProtocolError as error:
+        raise TableUnusable(f"the Delta table cannot be written: {_cause(error)}") from None
+    except (DeltaError, OSError) as error:
+        committing = isinstance(error, CommitFailedError) or "at that location" in str(error)
+        if committing and _CONFLICT.search(str(error)):
+            raise CommitConflict("the table was changed by another writer") from None
+        if committing and re.search("unsupported|append.only", str(error), re.IGNORECASE):
+            raise TableUnusable(f"the Delta table cannot be written: {_cause(error)}") from None
+        raise SinkUnavailable(_cause(error)) from None
+    except BaseException as error:
+        # A panic in Rust is no Exception, and would end the whole compactor.
+        if type(error).__name__ != "PanicException":
+            raise
+        raise SinkUnavailable(f"delta-rs failed: {_cause(error)}") from None
+
+
+def _cause(error: BaseException) -> str:
+    """One line, without the signed request that S3 echoes or the query that may hold a token."""
+    text = " ".join(re.sub(r"\x1b\[[0-9;]*m|↳", "", str(error)).split())
+    if code := re.search(r"<Code>(.*?)</Code>\s*(?:<Message>(.*?)</Message>)?", text):
+        return f"the object store answered {code[1]}: {code[2] or ''}"
+    return re.sub(r"(https?://[^\s?]+)\?\S+", r"\1", text)[:600]

@@ -1,0 +1,91 @@
+"""What the sinks that keep Parquet files in an object store have in common."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Hashable
+
+import pyarrow as pa
+
+from lakestream.objects import folder_of
+from lakestream.tables.sink import TableUnusable
+
+FILE_SIZE = 256 * 2**20
+SNAPSHOT_RETENTION_MS = DAY_MS = 86_400_000
+# This many files of a size become one, so that a row is rewritten log(n) times.
+FAN_IN = 8
+_TINY_FILE = 2**16
+_PRECISION = 38
+_NOT_IN_A_PATH = re.compile(r"[/\\?#%\x00-\x1f\x7f]|^\.*$")
+
+
+def tier(count: int) -> int:
+    return max(0, count.bit_length() - 1) // (FAN_IN.bit_length() - 1)
+
+
+def file_tier(size: int) -> int:
+    return tier(size // _TINY_FILE)
+
+
+def row_cutoffs(retention_ms: int) -> tuple[int, int]:
+    """In microseconds: the oldest time to keep, and the age at which a file is rewritten for it.
+
+    Without that slack, the file at the edge would be rewritten at every upkeep.
+    """
+    cutoff = max(0, int(time.time() * 1000) - retention_ms)
+    return cutoff * 1000, (cutoff - min(retention_ms // 10, DAY_MS)) * 1000
+
+
+def check_folder_names(*names: str) -> None:
+    for name in names:
+        if _NOT_IN_A_PATH.search(name):
+            raise TableUnusable(f"{name!r} cannot be part of a table's name: it names a folder")
+
+
+def readable_url(storage_url: str) -> str:
+    """A storage URL as the readers of a table spell it."""
+    scheme, _, rest = storage_url.rstrip("/").partition("://")
+    if scheme == "file":
+        return f"file://{folder_of(storage_url).resolve()}"
+    if scheme == "az" and (account := os.environ.get("AZURE_STORAGE_ACCOUNT_NAME")):
+        container, slash, path = rest.partition("/")
+        return f"abfss://{container}@{account}.dfs.core.windows.net{slash}{path}"
+    return f"{scheme}://{rest}"
+
+
+def stored_type(leaf: pa.DataType) -> pa.DataType:
+    if pa.types.is_timestamp(leaf):
+        return pa.timestamp("us", "UTC" if leaf.tz else None)
+    if pa.types.is_time(leaf):
+        return pa.time64("us")
+    if pa.types.is_date(leaf):
+        return pa.date32()
+    if pa.types.is_decimal(leaf):
+        fits = 0 <= leaf.scale <= leaf.precision <= _PRECISION
+        return pa.decimal128(leaf.precision, leaf.scale) if fits else pa.string()
+    if leaf == pa.uint64():
+        return pa.decimal128(20, 0)
+    if leaf == pa.uint32() or pa.types.is_duration(leaf):
+        return pa.int64()
+    if pa.types.is_integer(leaf) and leaf.bit_width < 32:
+        return pa.int32()
+    if pa.types.is_large_string(leaf):
+        return pa.string()
+    if pa.types.is_large_binary(leaf):
+        return pa.binary()
+    return leaf
+
+
+class Chores:
+    """When a sink last did each occasional job. A table is loaded anew too often to remember."""
+
+    def __init__(self) -> None:
+        self._done: dict[Hashable, float] = {}
+
+    def is_due(self, job: Hashable, seconds: float) -> bool:
+        return job not in self._done or time.monotonic() - self._done[job] >= seconds
+
+    def done(self, job: Hashable) -> None:
+        self._done[job] = time.monotonic()
