@@ -3,11 +3,14 @@
 import struct
 
 import pytest
-from tests.support.wire import Wire
 
 from lakestream.kafka import groups
 from lakestream.kafka.errors import Code
+from tests.support.brokers import running_cluster
+from tests.support.servers import Postgres
+from tests.support.stores import Stores
 from tests.support.waiting import until
+from tests.support.wire import Wire
 
 NEWEST = {api.name: api.max_version for api in groups.APIS}
 OLDEST = {api.name: api.min_version for api in groups.APIS}
@@ -124,10 +127,10 @@ def client(pair, name):
     wires = []
 
     def make(**options):
-        wires.append(Wire(pair.addresses[len(wires) % 2]))
+        wires.append(Wire(pair.brokers[len(wires) % 2].address))
         return Client(wires[-1], options.pop("name", name), **options)
 
-    with Wire(pair.addresses[0]) as wire:
+    with Wire(pair.brokers[0].address) as wire:
         wire.create_topic(name, partitions=2)
     yield make
     for wire in wires:
@@ -298,3 +301,29 @@ def test_a_transaction_coordinator_is_refused_for_good(client):
     found = client().wire.call("FindCoordinator", 3, key="payments", key_type=1)
     assert found.error_code == Code.TRANSACTIONAL_ID_AUTHORIZATION_FAILED
     assert "does not support transactions" in found.error_message
+
+
+def test_a_group_rides_out_a_database_outage_and_a_brokers_shutdown(embedded_stores):
+    with (
+        Postgres() as database,
+        running_cluster(Stores(database.new_database(), embedded_stores.storage)) as cluster,
+        Wire(cluster.brokers[0].address) as first,
+        Wire(cluster.brokers[1].address) as second,
+    ):
+        first.create_topic("orders")
+        a, b = Client(first, "orders"), Client(second, "orders")
+        form(a, b)
+        assert a.commit({0: 1}) == [0]
+        with database.down():
+            assert a.heartbeat() == b.commit({0: 2})[0] == Code.COORDINATOR_NOT_AVAILABLE
+            fetched = a.call("OffsetFetch", groups=[{"group_id": "orders", "topics": None}])
+            assert fetched.groups[0].error_code == Code.COORDINATOR_NOT_AVAILABLE
+        until(lambda: a.heartbeat() == b.heartbeat() == 0 and b.committed() == {0: (1, "")})
+
+        a.start_join()
+        until(lambda: b.heartbeat() == Code.REBALANCE_IN_PROGRESS)
+        cluster.brokers[0].stop()
+        assert first.receive().error_code == Code.NOT_COORDINATOR
+        assert b.join().generation_id == a.generation + 1
+        a.wire = second
+        assert a.join().generation_id == b.generation
