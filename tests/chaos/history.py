@@ -1,0 +1,159 @@
+"""What the clients of a run saw, and the rules that it must obey.
+
+A record is known by its `id`, which is unique and rises in the order in which its producer sent it.
+"""
+
+import collections
+import itertools
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+Partition = tuple[str, int]
+
+
+@dataclass
+class Write:
+    id: int
+    producer: str
+    idempotent: bool
+    partition: Partition
+    key: int
+    sent: float
+    outcome: Literal["acknowledged", "failed", "unknown"] = "unknown"
+    answered: float = 0
+    offset: int | None = None
+
+
+class Read(NamedTuple):
+    reader: str
+    partition: Partition
+    offset: int
+    id: int
+
+
+@dataclass
+class History:
+    writes: list[Write] = field(default_factory=list)
+    reads: list[Read] = field(default_factory=list)
+    # Each look at a group's committed offset, in the order taken.
+    commits: list[tuple[str, Partition, int]] = field(default_factory=list)
+    # At rest: each partition's trim marker and (offset, id) pairs, and the tables.
+    starts: dict[Partition, int] = field(default_factory=dict)
+    logs: dict[Partition, list[tuple[int, int]]] = field(default_factory=dict)
+    expiring_topics: set[str] = field(default_factory=set)
+    groups: dict[str, set[str]] = field(default_factory=dict)  # The topics that each must read.
+    append_tables: dict[str, list[tuple[int, int, int]]] = field(default_factory=dict)
+    upsert_tables: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
+    leftovers: list[str] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
+
+
+def check(history):
+    """Every breach, as (kind, detail)."""
+    rules = (_writes, _order, _offsets, _groups, _tables)
+    found = [breach for rule in rules for breach in rule(history)]
+    return found + [("left over", what) for what in history.leftovers]
+
+
+def _places(history):
+    places = collections.defaultdict(list)
+    for partition, log in history.logs.items():
+        for offset, record_id in log:
+            places[record_id].append((partition, offset))
+    return places
+
+
+def _writes(history):
+    places = _places(history)
+    for partition, start in history.starts.items():
+        if start and partition[0] not in history.expiring_topics:
+            yield "trimmed", (partition, start)
+    for write in history.writes:
+        found = places.pop(write.id, [])
+        if write.outcome == "failed" and found:
+            yield "failed but present", (write, found)
+        if write.idempotent and len(found) > 1:
+            yield "doubled", (write, found)
+        if write.outcome != "acknowledged" or write.partition not in history.logs:
+            continue
+        start = history.starts.get(write.partition, 0)
+        if write.offset is None:
+            present = bool(found) or start > 0
+        else:
+            present = (write.partition, write.offset) in found or write.offset < start
+        if not present:
+            yield "lost", (write, found)
+    for record_id, found in places.items():
+        yield "never sent", (record_id, found)
+
+
+def _order(history):
+    """An idempotent producer's records keep its order.
+
+    Any other record follows those that were acknowledged before it was sent, but two that were in
+    flight together may have gone to different brokers.
+    """
+    writes = {write.id: write for write in history.writes}
+    for log in history.logs.values():
+        last = {}
+        for _, record_id in log:
+            if (write := writes.get(record_id)) and write.idempotent:
+                if last.get(write.producer, -1) > record_id:
+                    yield "out of order", (write, last[write.producer])
+                last[write.producer] = record_id
+    placed = [w for w in history.writes if w.outcome == "acknowledged" and w.offset is not None]
+    placed.sort(key=lambda write: (write.partition, write.offset))
+    for _, run in itertools.groupby(placed, lambda write: write.partition):
+        sent_last = None
+        for write in run:
+            if sent_last and write.answered < sent_last.sent:
+                yield "overtaken", (write, sent_last)
+            if sent_last is None or write.sent > sent_last.sent:
+                sent_last = write
+
+
+def _offsets(history):
+    seen = [(p, offset, i) for p, log in history.logs.items() for offset, i in log]
+    seen += [read[1:] for read in history.reads]
+    seen += [(w.partition, w.offset, w.id) for w in history.writes if w.offset is not None]
+    values = {}
+    for partition, offset, record_id in seen:
+        if values.setdefault((partition, offset), record_id) != record_id:
+            yield "two values at one offset", (partition, offset)
+    kept = {(partition, offset) for partition, log in history.logs.items() for offset, _ in log}
+    for read in history.reads:
+        held = read.partition in history.logs and read.offset >= history.starts.get(
+            read.partition, 0
+        )
+        if held and read[1:3] not in kept:
+            yield "read, then lost", read
+
+
+def _groups(history):
+    highest = {}
+    for group, partition, offset in history.commits:
+        if offset < highest.get((group, partition), -1):
+            yield "commit went back", (group, partition, highest[group, partition], offset)
+        highest[group, partition] = offset
+    delivered = {read[:3] for read in history.reads}
+    for group, topics in history.groups.items():
+        for partition, log in history.logs.items():
+            skipped = [at for at, _ in log if (group, partition, at) not in delivered]
+            if skipped and partition[0] in topics:
+                yield "skipped by a group", (group, partition, skipped[:5])
+
+
+def _tables(history):
+    keys = {write.id: write.key for write in history.writes}
+
+    def records(topic):
+        logs = ((p[1], log) for p, log in history.logs.items() if p[0] == topic)
+        return [(number, offset, i) for number, log in logs for offset, i in log]
+
+    expected = {topic: records(topic) for topic in history.append_tables}
+    for topic in history.upsert_tables:
+        expected[topic] = {keys.get(i): i for _, _, i in records(topic)}.items()
+    for topic, rows in (history.append_tables | history.upsert_tables).items():
+        wanted, found = collections.Counter(list(expected[topic])), collections.Counter(rows)
+        if wanted != found:
+            yield "table differs", (topic, list(wanted - found)[:5], list(found - wanted)[:5])

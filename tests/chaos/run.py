@@ -1,0 +1,105 @@
+"""One seeded run: load, faults, a wait for rest, and a record of what is left."""
+
+import contextlib
+import json
+import random
+import time
+
+import sqlalchemy as sa
+
+from lakestream.metadata import logs, tables
+from lakestream.storage.collection import collect, find_orphans
+from lakestream.storage.retention import apply_retention
+from lakestream.storage.verification import verify
+from tests.chaos import faults
+from tests.chaos.cluster import NAMESPACE, PARTITIONS, Cluster
+from tests.chaos.history import History
+from tests.chaos.workload import GROUPS, KEPT_TOPICS, Workload
+from tests.integration.tables.harnesses.iceberg import metadata_location
+from tests.support import duck
+from tests.support.logs import keys_in, read_all
+from tests.support.waiting import eventually, until
+
+PATIENCE = 300
+
+
+def run(seed, folder, count, seconds_between):
+    history = History()
+    with contextlib.ExitStack() as stack:
+        cluster = Cluster(stack, folder)
+        stack.callback(_keep_logs, cluster, folder)
+        until(lambda: all(node.answers() for node in cluster.nodes), timeout=PATIENCE)
+        with Workload(cluster.bootstrap, history, seed) as workload:
+            until(lambda: history.reads, timeout=PATIENCE, what="the first record")
+            choose = random.Random(seed)
+            history.faults = faults.inflict(cluster, workload, choose, count, seconds_between)
+            healed = time.monotonic()
+            until(
+                lambda: any(w.sent > healed and w.offset for w in history.writes[-500:]),
+                timeout=PATIENCE,
+                what="a write after the last fault",
+            )
+            workload.stop_writing()
+            cluster.run(
+                lambda engine: eventually(lambda: _at_rest(engine, history), timeout=PATIENCE)
+            )
+        assert not workload.failures
+        cluster.halt()
+        cluster.run(lambda engine: _record_logs(engine, history))
+        _record_tables(cluster, history)
+    return history
+
+
+async def _at_rest(engine, history):
+    """The roles have compacted everything, the tables hold it, and the groups have read it."""
+    catalog, rows = await engine.catalog.refresh(), await engine.metadata.read(logs.load)
+    assert set(rows) == set(catalog.by_log), "GC has not erased the deleted topics"
+    assert all(row.compacted_offset == row.end_offset for row in rows.values()), rows
+    delivered = {read[:3] for read in history.reads}
+    for topic in KEPT_TOPICS:
+        for number, log_id in enumerate(catalog.topics[topic].log_ids):
+            end = rows[log_id].end_offset
+            assert rows[log_id].materialized_offset == end, f"the table of {topic} is behind"
+            for group in GROUPS:
+                assert (group, (topic, number), end - 1) in delivered, f"{group} is behind"
+    return True
+
+
+async def _record_logs(engine, history):
+    # With the roles stopped there is no upload in flight, so the grace period can be none.
+    await apply_retention(engine)
+    await find_orphans(engine, -1)
+    await collect(engine, 0)
+    catalog = engine.catalog.current
+    for topic in PARTITIONS:
+        for number, log_id in enumerate(catalog.topics[topic].log_ids):
+            history.starts[topic, number] = (await engine.reader.bounds([log_id]))[log_id].start
+            pairs = await read_all(engine, log_id)
+            history.logs[topic, number] = [(at, json.loads(value)["id"]) for at, value in pairs]
+
+    def column(of):
+        return engine.metadata.read(lambda connection: set(connection.scalars(sa.select(of))))
+
+    stored = {*await keys_in(engine, "wal"), *await keys_in(engine, "compacted")}
+    history.leftovers += sorted(stored - await column(tables.log_index.c.object_key))
+    for of in (tables.logs.c.id, tables.log_index.c.log_id, tables.producers.c.log_id):
+        history.leftovers += [f"{of} = {n}" for n in await column(of) - set(catalog.by_log)]
+    history.leftovers += [str(damage) async for damage in verify(engine, deep=True)]
+
+
+def _record_tables(cluster, history):
+    outside = "SELECT metadata_location FROM iceberg_tables WHERE table_name = 'accounts'"
+    [(accounts,)] = cluster.postgres.execute(outside, cluster.catalog_url.rpartition("/")[2])
+    orders = metadata_location(cluster.stores, NAMESPACE, "orders")
+    with duck.connect(s3=cluster.stores.environment) as db:
+        query = f"SELECT __partition, __offset, id FROM {duck.iceberg_scan(orders)}"
+        history.append_tables["orders"] = db.execute(query).fetchall()
+        query = f"SELECT key, id FROM {duck.iceberg_scan(accounts)}"
+        history.upsert_tables["accounts"] = db.execute(query).fetchall()
+
+
+def _keep_logs(cluster, folder):
+    for node in cluster.nodes:
+        with contextlib.suppress(FileNotFoundError):
+            (folder / f"{node.name}.log").write_text(node.log())
+    print(f"The roles' logs are in {folder}")

@@ -1,0 +1,158 @@
+"""Each piece of work is stopped at each of its store calls, and another process then finishes it."""
+
+import contextlib
+import functools
+import itertools
+import shutil
+
+import pytest
+
+from lakestream.api.errors import LakestreamError, StoreUnavailable
+from lakestream.api.streams import StreamSchema
+from lakestream.metadata import tables
+from lakestream.storage.background import running
+from lakestream.storage.collection import collect, find_orphans
+from lakestream.storage.compaction import Compaction
+from lakestream.storage.recovery import open_unpaired
+from lakestream.storage.retention import apply_retention
+from lakestream.storage.upkeep import tend
+from lakestream.storage.verification import verify
+from lakestream.tables.materializer import Materializer
+from tests.integration.tables.harnesses import iceberg
+from tests.support.batches import client_batch
+from tests.support.lake import Lake, record
+from tests.support.logs import append, keys_in, queue, read_all
+
+ROUNDS = 8
+RETRIED = client_batch([(1, b"k", b'{"id": 100}', [])], producer=(1, 0, 0))
+_READS = {"metadata": ["read"], "objects": ["get", "get_range"]}
+_WRITES = {"metadata": ["write", "commit"], "objects": ["put", "put_file", "delete"]}
+
+
+class Died(Exception):
+    """Once a process has died, no call of it reaches a store."""
+
+
+class Tripwire:
+    """Dying beside a read leaves the stores as dying beside a write does, so those are not counted."""
+
+    def __init__(self, engine, step, fault):
+        self.tripped, self._left, self._fault = False, step, fault
+        for calls in (_READS, _WRITES):
+            counted = calls is _WRITES or fault == "loses the reply"
+            for name, methods in calls.items():
+                store = getattr(engine, name)
+                for method in methods:
+                    call = functools.partial(self._call, counted, getattr(store, method))
+                    setattr(store, method, call)
+
+    async def _call(self, counted, call, *arguments, **keywords):
+        if self.tripped and self._fault != "loses the reply":
+            raise Died
+        self._left -= counted
+        if not counted or self._left != -1:
+            return await call(*arguments, **keywords)
+        self.tripped = True
+        if self._fault != "dies before":
+            await call(*arguments, **keywords)
+        raise StoreUnavailable("no reply") if self._fault == "loses the reply" else Died
+
+
+async def write(engine, lake):
+    async with running(engine.writer.commit_objects(), engine.writer.commit_inline()):
+        answer = queue(engine, lake.stream().log_ids[0], RETRIED)
+        await engine.writer.flush()
+        await answer
+
+
+async def commit_table(engine, lake):
+    async with contextlib.aclosing(Materializer(engine, lake.registry, interval=1)) as materializer:
+        await materializer.run_once()
+
+
+async def collect_garbage(engine, _):
+    await apply_retention(engine)
+    await find_orphans(engine, -1)
+    await collect(engine, 0)
+
+
+STAGES = {
+    "writer": write,
+    "inline writer": write,
+    "compactor": lambda engine, _: Compaction(engine).run(),
+    "table committer": commit_table,
+    "merger": lambda engine, _: tend(engine),
+    "gc": collect_garbage,
+}
+
+
+async def fill(lake, stage):
+    """Leaves work for every stage: small objects, a keyed topic, WAL entries, an orphan."""
+    engine = lake.engine
+    profile = "LowLatency" if stage == "inline writer" else "Standard"
+    retry = {"framework": {"commit": {"retryDelayMs": 1}}}
+    await lake.declare(config={"lakestream.profile": profile}, **retry)
+    keyed = {"cleanup.policy": "compact", "min.cleanable.dirty.ratio": "0"}
+    await engine.catalog.edit(
+        lambda d: d.create_topic(lake.namespace, "keyed", 1, keyed, schema=StreamSchema())
+    )
+    await lake.deliver({"id": 0})
+    for n in range(1, ROUNDS):
+        await lake.produce({"id": n}, *([b"not JSON"] if n == 1 else []))
+        await append(engine, lake.stream("keyed").log_ids[0], record(n, b"%d" % (n % 2)))
+        if n != ROUNDS - 1:
+            await lake.compact()
+    await engine.objects.put("wal/0000000000001-" + "0" * 20, b"orphan")
+
+
+async def assert_whole(lake):
+    engine = lake.engine
+    values = [value for _, value in await read_all(engine, lake.stream().log_ids[0])]
+    ids = [*range(ROUNDS), 100]
+    expected = [b'{"id": %d}' % n for n in ids]
+    assert values == [*expected[:2], b"not JSON", *expected[2:]]
+    assert await read_all(engine, lake.stream("keyed").log_ids[0]) == [(5, b"6"), (6, b"7")]
+    assert await lake.column("id") == ids
+    assert await lake.letters("payload") == [b"not JSON"]
+    log_ids = engine.catalog.current.by_log
+    indexed = [entry.key for log_id in log_ids for entry in await engine.logs.entries(log_id)]
+    assert await keys_in(engine, "wal") + await keys_in(engine, "compacted") == sorted(indexed)
+    assert [damage async for damage in verify(engine, deep=True)] == []
+
+
+@contextlib.asynccontextmanager
+async def quiet_engine(stores):
+    """Nothing runs in its background, so each store call belongs to the work under test."""
+    async with open_unpaired(metadata=stores.metadata, storage=stores.storage) as engine:
+        engine.cluster_id = await engine.pairing.establish()
+        await engine.catalog.refresh()
+        yield engine
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("fault", ["dies before", "dies after", "loses the reply"])
+@pytest.mark.parametrize("stage", STAGES)
+async def test_a_fault_at_any_step_loses_and_doubles_nothing(
+    stage, fault, embedded_stores, request, tmp_path, tmp_path_factory
+):
+    harness = next(iceberg.harness(request, tmp_path))
+    async with embedded_stores.open() as engine, Lake.open(engine, harness, tmp_path) as lake:
+        await fill(lake, stage)
+    saved = shutil.copytree(tmp_path, tmp_path_factory.mktemp("saved") / "stores")
+
+    for step in itertools.count():
+        async with quiet_engine(embedded_stores) as engine:
+            lake.engine, wire = engine, Tripwire(engine, step, fault)
+            with contextlib.suppress(Died, LakestreamError):
+                await STAGES[stage](engine, lake)
+        async with quiet_engine(embedded_stores) as lake.engine:
+            expire = tables.leases.update().values(expires=0)
+            await lake.engine.metadata.write(lambda connection, e=expire: connection.execute(e))
+            for name in ("writer", "compactor", "table committer", "merger", "gc"):
+                await STAGES[name](lake.engine, lake)
+            await assert_whole(lake)
+        if not wire.tripped:
+            break
+        shutil.rmtree(tmp_path)
+        shutil.copytree(saved, tmp_path)
+    assert step >= (1 if stage == "inline writer" else 2)

@@ -1,0 +1,23 @@
+import collections
+import os
+
+import pytest
+
+from tests.chaos.history import check
+from tests.chaos.run import run
+
+SEEDS = [int(seed) for seed in os.environ.get("CHAOS_SEEDS", "1").split()]
+FAULTS = int(os.environ.get("CHAOS_FAULTS", "25"))
+
+
+@pytest.mark.timeout(900 + 15 * FAULTS)
+@pytest.mark.parametrize("seed", SEEDS)
+def test_nothing_acknowledged_is_lost_or_doubled(seed, tmp_path):
+    history = run(seed, tmp_path, FAULTS, seconds_between=1.5)
+    outcomes = collections.Counter(write.outcome for write in history.writes)
+    print(
+        f"seed {seed}: {len(history.faults)} faults, {dict(outcomes)}, {len(history.reads)} reads"
+    )
+    breaches = check(history)
+    kinds = collections.Counter(kind for kind, _ in breaches)
+    assert not kinds, f"such as {dict(breaches[::-1])}"

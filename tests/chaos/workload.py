@@ -1,0 +1,169 @@
+"""Real clients that write, read and commit throughout a run, and record what they see."""
+
+import contextlib
+import itertools
+import json
+import logging
+import random
+import threading
+import time
+
+from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
+from confluent_kafka.admin import AdminClient, NewTopic
+
+from tests.chaos.cluster import PARTITIONS
+from tests.chaos.history import Read, Write
+
+GROUPS = {"billing": "range", "audit": "cooperative-sticky"}
+KEPT_TOPICS = ("orders", "accounts")
+# The codes with which the broker says that a batch was not stored.
+_DEFINITE = {
+    KafkaError.KAFKA_STORAGE_ERROR,
+    KafkaError.NOT_ENOUGH_REPLICAS,
+    KafkaError.INVALID_RECORD,
+}
+_PRODUCERS = {
+    "idempotent": {"enable.idempotence": True, "message.timeout.ms": 0, "compression.type": "lz4"},
+    "retrying": {"message.timeout.ms": 0},
+    "once": {"retries": 0, "message.timeout.ms": 20_000},
+}
+
+
+class Workload:
+    def __init__(self, bootstrap, history, seed, pause=0.02):
+        self._history, self._seed, self._pause = history, seed, pause
+        # Timeouts shorter than the faults, so that clients give up on requests that later arrive.
+        self._client = {
+            "bootstrap.servers": bootstrap,
+            "socket.timeout.ms": 4000,
+            "reconnect.backoff.max.ms": 1000,
+            "topic.metadata.refresh.interval.ms": 2000,
+            "logger": logging.getLogger("librdkafka"),
+            "log_level": 2,
+        }
+        self._ids = itertools.count()
+        self._writing, self._reading = threading.Event(), threading.Event()
+        self._doomed_generation = 0
+        self.failures = []
+        history.groups = {group: set(KEPT_TOPICS) for group in GROUPS}
+        history.expiring_topics = {"brief"}
+
+    def __enter__(self):
+        self._writing.set()
+        self._reading.set()
+        self._writers = [self._start(self._produce, name) for name in _PRODUCERS]
+        self._writers.append(self._start(self._churn))
+        self._readers = [self._start(self._consume, group) for group in GROUPS for _ in range(2)]
+        self._readers += [self._start(self._watch_commits, group) for group in GROUPS]
+        return self
+
+    def stop_writing(self):
+        self._writing.clear()
+        for thread in self._writers:
+            thread.join()
+
+    def __exit__(self, *_):
+        self.stop_writing()
+        self._reading.clear()
+        for thread in self._readers:
+            thread.join()
+
+    @contextlib.contextmanager
+    def topic_deleted(self):
+        self._doomed_generation += 1
+        yield
+
+    def _start(self, work, *arguments):
+        def guarded():
+            try:
+                work(*arguments)
+            except Exception as error:
+                self.failures.append(f"{work.__name__}{arguments}: {error!r}")
+
+        thread = threading.Thread(target=guarded, daemon=True)
+        thread.start()
+        return thread
+
+    def _produce(self, name):
+        choose = random.Random(f"{self._seed} {name}")
+        producer = Producer(self._client | {"request.timeout.ms": 4000} | _PRODUCERS[name])
+        while self._writing.is_set():
+            topic, key = choose.choice(list(PARTITIONS)), choose.randrange(50)
+            partition = topic, key % PARTITIONS[topic]
+            idempotent = name == "idempotent"
+            write = Write(next(self._ids), name, idempotent, partition, key, time.monotonic())
+            self._history.writes.append(write)
+            value = json.dumps({"id": write.id, "key": key})
+            producer.produce(topic, value, partition=partition[1], on_delivery=_noting(write))
+            producer.poll(0)
+            time.sleep(self._pause)
+        assert producer.flush(180) == 0, "records were still unanswered long after the last fault"
+
+    def _churn(self):
+        """Writes to a topic that is deleted under it, and made again."""
+        admin = AdminClient(self._client)
+        producer = Producer(self._client | {"message.timeout.ms": 5000})
+        generation = None
+        while self._writing.is_set():
+            with contextlib.suppress(KafkaException):
+                if generation != (wanted := self._doomed_generation):
+                    with contextlib.suppress(KafkaException):
+                        admin.delete_topics(["doomed"], request_timeout=4)["doomed"].result()
+                    new = [NewTopic("doomed", 2)]
+                    admin.create_topics(new, request_timeout=4)["doomed"].result()
+                    generation = wanted
+                producer.produce("doomed", b"doomed")
+            producer.poll(0)
+            time.sleep(0.05)
+        producer.purge()
+
+    def _consume(self, group):
+        consumer = Consumer(
+            self._client
+            | {
+                "group.id": group,
+                "partition.assignment.strategy": GROUPS[group],
+                "auto.offset.reset": "earliest",
+                "enable.auto.commit": False,
+                "session.timeout.ms": 10_000,
+                "heartbeat.interval.ms": 1000,
+                "max.poll.interval.ms": 30_000,
+                "check.crcs": True,
+            }
+        )
+        consumer.subscribe(list(PARTITIONS))
+        while self._reading.is_set():
+            messages = [message for message in consumer.consume(500, 0.3) if not message.error()]
+            self._history.reads += [
+                Read(group, (m.topic(), m.partition()), m.offset(), json.loads(m.value())["id"])
+                for m in messages
+            ]
+            if messages:
+                with contextlib.suppress(KafkaException):
+                    consumer.commit(asynchronous=False)
+        consumer.close()
+
+    def _watch_commits(self, group):
+        consumer = Consumer(self._client | {"group.id": group, "enable.auto.commit": False})
+        watched = [(topic, n) for topic in KEPT_TOPICS for n in range(PARTITIONS[topic])]
+        while self._reading.is_set():
+            with contextlib.suppress(KafkaException):
+                for found in consumer.committed([TopicPartition(*each) for each in watched], 5):
+                    if not found.error:
+                        position = (found.topic, found.partition), max(found.offset, -1)
+                        self._history.commits.append((group, *position))
+            time.sleep(0.1)
+        consumer.close()
+
+
+def _noting(write):
+    def note(error, message):
+        write.answered = time.monotonic()
+        if error is None:
+            offset = message.offset()
+            write.outcome = "acknowledged"
+            write.offset = offset if offset is not None and offset >= 0 else None
+        elif write.producer == "once" and error.code() in _DEFINITE:
+            write.outcome = "failed"
+
+    return note
