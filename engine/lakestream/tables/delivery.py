@@ -1,7 +1,7 @@
 """One visit to one stream: brings its table up to the records that are ready for it.
 
 A block is committed in this order, and a crash may fall between any two steps:
-1. Its range is recorded, under the lease. Whoever comes next repeats exactly that range.
+1. Its range is recorded, under the lease. Whoever comes next can repeat exactly that range.
 2. Its bad records go to the queue topic, then to the dead-letter table, which has its own offsets.
 3. The table is made or evolved.
 4. The rows and the new offsets are committed together, on the state that was loaded.
@@ -82,6 +82,7 @@ class Delivery:
     async def run(self, bounds: Mapping[int, Bounds], budget: Budget) -> bool:
         """Whether records are left that were ready. Raises `TableUnusable` to suspend."""
         await self._open(bounds)
+        self._recover()
         ledger, deadline = self._ledger, time.monotonic() + _TURN_SECONDS
         # Only the ends, all read at one moment, show which record of a key came last.
         whole = self._wanted.keyed and len(bounds) > 1
@@ -136,11 +137,17 @@ class Delivery:
         ledger.note(
             generation=table.claim.generation, key=table.claim.key, offsets=dict(table.held)
         )
-        if block := known.pending:
-            if all(table.held.get(p, -1) >= offset for p, offset in block.end.items()):
-                ledger.settle(last_commit_ms=ledger.now_ms)
-            elif any(ledger.position[p] != offset for p, offset in block.start.items()):
-                ledger.note(pending=None)
+
+    def _recover(self) -> None:
+        """A block that was interrupted is repeated as it was, if part of it may have arrived."""
+        ledger, block = self._ledger, self._ledger.progress.pending
+        if block is None:
+            return
+        is_next = all(ledger.position[p] == offset for p, offset in block.start.items())
+        if all(self._table.held.get(p, -1) >= offset for p, offset in block.end.items()):
+            ledger.settle(last_commit_ms=ledger.now_ms)
+        elif not is_next or (self._job.atomic and not block.dead_letters):
+            ledger.note(pending=None)
 
     async def _advance(self, goal: Offsets, share: Share) -> None:
         repeated = self._ledger.progress.pending
@@ -199,6 +206,9 @@ class Delivery:
     async def _commit(self, block: Block, shaped: Shaped, repeated: Pending | None) -> None:
         ledger, logged = self._ledger, self._wanted.errors == ErrorMode.LOG
         version = repeated.version if repeated else max(ledger.progress.version + 1, ledger.now_ms)
+        needs_table = self._table.claim is not None or len(shaped.writes.positions) > 0
+        if needs_table:
+            self._table.check_columns(shaped.schema)
         missed, gap = await self._gap(block)
         dead, skipped = (len(shaped.bad), 0) if logged else (0, len(shaped.bad))
         pending = Pending(dict(block.start), dict(block.end), version, dead, skipped, missed, gap)
@@ -206,7 +216,7 @@ class Delivery:
         if dead:
             await self._log(block, shaped.bad, version)
 
-        if self._table.claim is None and not len(shaped.writes.positions):
+        if not needs_table:
             ledger.settle(origin=pending.end)
         else:
             with metrics.COMMITS.labels(self._job.table.catalog.name).time():

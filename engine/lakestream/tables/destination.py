@@ -86,7 +86,6 @@ class Destination:
         lineage = lineage or Lineage()
         if self.claim is None:
             self._layout = replace(self._layout, key=key)
-            self._check_columns(schema)
             claim = self._new_claim(lineage=lineage, key=key)
             make = self._sink.replace if self._table else self._sink.create
             self._table = make(self._name, schema, self._layout, claim.text())
@@ -103,7 +102,7 @@ class Destination:
 
     def arrange(self) -> None:
         if not self._arranged:
-            self._check_columns(self._open_table.schema)
+            self.check_columns(self._open_table.schema)
             self._sink.arrange(self._open_table)
             self._arranged = True
 
@@ -183,7 +182,7 @@ class Destination:
         # Under the same generation, a stream that wrote here before finds its offsets again.
         return msgspec.structs.replace(adopted, generation=(claim or adopted).generation)
 
-    def _check_columns(self, schema: pa.Schema) -> None:
+    def check_columns(self, schema: pa.Schema) -> None:
         for name, field in named_columns(self._layout).items():
             if name not in schema.names and name.split(".")[0] not in schema.names:
                 raise TableUnusable(f"{field}: the stream's records have no field {name!r}")

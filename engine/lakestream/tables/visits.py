@@ -1,5 +1,6 @@
 """A visit to a stream from lease to status: what is tried, and what each failure means."""
 
+import contextlib
 import logging
 import traceback
 from enum import Enum, auto
@@ -54,12 +55,14 @@ class Visitor:
             ledger = await Ledger.open(self._engine, lease, stream, table)
             try:
                 return await self._deliver(stream, table, ledger, idle)
-            except LeaseLost:
-                return Outcome.BUSY
             except MustStop:
                 raise
+            except LeaseLost:
+                pass
             except Exception as error:
-                return await self._failed(table, ledger, error, failures)
+                with contextlib.suppress(LeaseLost):
+                    return await self._failed(table, ledger, error, failures)
+        return Outcome.BUSY
 
     async def _deliver(
         self, stream: Stream, table: Resolution, ledger: Ledger, idle: bool
@@ -107,11 +110,11 @@ class Visitor:
         if state == State.DEGRADED and failures < retries_of(table.policy)[0]:
             log.info("%s: trying again after: %s", table.full_name, message)
             return Outcome.RETRY
+        await ledger.save(state=state, message=message)
         if (state, message) != (before.state, before.message):
             log.warning("%s is %s: %s", table.full_name, state, message)
             if not isinstance(error, SinkError | LakestreamError):
                 log.debug("%s", self._catalogs.blank("".join(traceback.format_exception(error))))
-        await ledger.save(state=state, message=message)
         return Outcome.STOPPED
 
 

@@ -1,5 +1,7 @@
 """The evolution switches and the base schema version, on Iceberg."""
 
+from unittest import mock
+
 import pytest
 
 
@@ -15,16 +17,19 @@ async def names(lake):
 @pytest.mark.parametrize(
     ("switch", "fields", "value"),
     [
-        ("addColumn", [("n", "int"), {"name": "x", "type": "int", "default": 0}], {"n": 2, "x": 5}),
+        ("addColumn", [("n", "int"), ("x", "int")], {"n": 2, "x": 5}),
         ("addNullableColumn", [("n", "int"), optional("x")], {"n": 2, "x": "new"}),
         ("widenType", [("n", "long")], {"n": 2**40}),
         ("nullabilityRelax", [optional("n", "int")], {"n": None}),
     ],
 )
-async def test_a_switch_lets_the_table_grow_or_makes_a_dead_letter(iceberg, switch, fields, value, on):
+async def test_a_switch_lets_the_table_grow_or_makes_a_dead_letter(
+    iceberg, switch, fields, value, on
+):
     await iceberg.declare(schema="REGISTRY", evolution={switch: on})
     await iceberg.deliver((await iceberg.avro(("n", "int")))(n=1))
-    await iceberg.deliver((await iceberg.avro(*fields))(**value))
+    with mock.patch.object(iceberg.registry, "conflicts", return_value=[]):  # Compatibility NONE.
+        await iceberg.deliver((await iceberg.avro(*fields))(**value))
     if on:
         assert (await iceberg.column("n", *value))[1][1:] == tuple(value.values())
         assert await iceberg.rows("orders_dlt") is None
@@ -35,7 +40,9 @@ async def test_a_switch_lets_the_table_grow_or_makes_a_dead_letter(iceberg, swit
 
 
 async def test_a_record_that_needs_no_change_passes_a_switch_that_is_off(iceberg):
-    await iceberg.declare(schema="REGISTRY", evolution={"widenType": False, "addNullableColumn": False})
+    await iceberg.declare(
+        schema="REGISTRY", evolution={"widenType": False, "addNullableColumn": False}
+    )
     first = await iceberg.avro(("n", "int"))
     second = await iceberg.avro(("n", "long"), optional("x"))
     await iceberg.deliver(first(n=1), second(n=2, x=None), second(n=3, x="lost?"), second(n=2**31))
@@ -69,7 +76,9 @@ async def test_rename_column_follows_an_avro_alias(iceberg, on):
 async def test_rename_column_follows_a_protobuf_number(iceberg):
     await iceberg.declare(schema="REGISTRY", evolution={"renameColumn": True})
     for name, letter in (("old", b"a"), ("new", b"b")):
-        frame = await iceberg.register("PROTOBUF", f'syntax = "proto3"; message M {{ string {name} = 1; }}')
+        frame = await iceberg.register(
+            "PROTOBUF", f'syntax = "proto3"; message M {{ string {name} = 1; }}'
+        )
         await iceberg.deliver(frame + b"\x00" + b"\x0a\x01" + letter)
     assert (await names(iceberg), await iceberg.column("new")) == (["new"], ["a", "b"])
 

@@ -1,0 +1,41 @@
+"""The vectorised merge against a dictionary that takes one record at a time."""
+
+import numpy as np
+import pyarrow as pa
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lakestream.tables.merging import UNCHANGED, keep_unchanged, last_changes
+from lakestream.tables.shaping import Placed
+
+SAME, DELETE = UNCHANGED.decode(), "delete"
+SCHEMA = pa.schema([("a", pa.int64()), ("b", pa.string()), ("v", pa.string())])
+KEYS = st.tuples(st.integers(0, 2), st.sampled_from(["", "x"]))
+VALUES = st.sampled_from([None, "p", "q"])
+
+
+def table_of(pairs):
+    return pa.Table.from_pylist([{"a": a, "b": b, "v": v} for (a, b), v in pairs], SCHEMA)
+
+
+def placed(events, deleting):
+    positions = [n for n, (_, v) in enumerate(events) if (v == DELETE) == deleting]
+    return Placed(table_of(events[n] for n in positions), np.array(positions, np.int64))
+
+
+@given(st.lists(st.tuples(KEYS, VALUES | st.just(DELETE))))
+def test_the_last_change_of_each_key_is_kept(events):
+    rows, deletes = last_changes(placed(events, False), placed(events, True), ["a", "b"])
+    kept = rows.to_pylist() + (deletes.to_pylist() if deletes else [])
+    assert len(kept) == len(dict(events))
+    assert {(row["a"], row["b"]): row["v"] for row in kept} == dict(events)
+
+
+@given(st.dictionaries(KEYS, VALUES), st.lists(st.tuples(KEYS, VALUES | st.just(SAME))))
+def test_a_placeholder_takes_the_previous_value_of_its_key(held, events):
+    filled = keep_unchanged(table_of(events), ["a", "b"], lambda keys: table_of(held.items()))
+    state, expected = dict(held), []
+    for key, value in events:
+        state[key] = state.get(key) if value == SAME else value
+        expected.append(state[key])
+    assert filled["v"].to_pylist() == expected
