@@ -74,7 +74,7 @@ class Wire:
     def _read(self, size):
         data = bytearray()
         while len(data) < size:
-            piece = self.socket.recv(size - len(data))
+            piece = self.socket.recv(min(size - len(data), 2**20))
             if not piece:
                 raise ConnectionResetError("the broker closed the connection")
             data += piece

@@ -233,9 +233,13 @@ class _Decoder(_Source):
 
     def value(self, field: Field, nullable: bool) -> str:
         if field.fields:
-            if nullable:
-                raise NotImplementedError(f"{field.name} is a nullable struct")
-            return self.struct(field.kind, field.fields)
+            if not nullable:
+                return self.struct(field.kind, field.fields)
+            name = self.variable()
+            self.line(f"{name} = None")
+            with self.block(f"if {self.fixed(struct.Struct('b'), 1)[0]} >= 0"):
+                self.line(f"{name} = {self.struct(field.kind, field.fields)}")
+            return name
         if field.kind in _FORMATS:
             return self.fixed(struct.Struct(">" + _FORMATS[field.kind]), 1)[0]
         name = self.variable()
@@ -270,7 +274,7 @@ class _Encoder(_Source):
     def struct(self, source: str, name: str, fields: tuple[Field, ...]) -> None:
         known = self.constant(frozenset(field.name for field in fields))
         with self.block(f"if not {known}.issuperset({source})"):
-            self.line(f"raise KeyError(f'{name} has no {{set({source}) - {known}}}')")
+            self.line(f"raise KeyError('{name} has no', set({source}) - {known})")
         for layout, run in self.runs(fields):
             values = [f"{source}.get({field.name!r}, {field.default!r})" for field in run]
             if layout is None:
@@ -284,7 +288,12 @@ class _Encoder(_Source):
         name = self.variable()
         self.line(f"{name} = {expression}")
         if field.fields and not field.is_array:
-            self.line(f"{name} = {name} or {{}}")
+            nullable = self.version in field.nullable
+            if nullable:
+                self.line(f"out.append(255 if {name} is None else 1)")
+            with self.block(f"if {name} is not None or {not nullable}"):
+                self.struct(f"({name} or {{}})", field.kind, field.fields)
+            return
         with self.block(f"if {name} is None"):
             # A version that has no null gets the empty value.
             self.length("-1" if self.version in field.nullable else "0", field, field.is_array)

@@ -45,14 +45,21 @@ class Schema:
 @functools.cache
 def load(name: str) -> Schema:
     """The definition of a message such as `FetchRequest`."""
+    document = _document(name)
+    shared = {each["name"]: each["fields"] for each in document.get("commonStructs", ())}
+    fields = tuple(_field(each, shared) for each in document["fields"])
+    return Schema(name, document["apiKey"], _versions(document["flexibleVersions"]), fields)
+
+
+def _document(name: str) -> Any:
+    path = Path(__file__).parent / "messages" / f"{name}.json"  # One that kafka-python lacks.
+    if path.exists():
+        return json.loads(path.read_text(encoding="utf-8"))
     package = importlib.util.find_spec("kafka")
     if package is None or package.origin is None:
         raise ModuleNotFoundError("kafka-python is not installed; it holds the message schemas")
     path = Path(package.origin).parent / "protocol" / "schemas" / "resources" / f"{name}.json"
-    document = json.loads(re.sub(r"(?m)^\s*//.*$", "", path.read_text(encoding="utf-8")))
-    shared = {each["name"]: each["fields"] for each in document.get("commonStructs", ())}
-    fields = tuple(_field(each, shared) for each in document["fields"])
-    return Schema(name, document["apiKey"], _versions(document["flexibleVersions"]), fields)
+    return json.loads(re.sub(r"(?m)^\s*//.*$", "", path.read_text(encoding="utf-8")))
 
 
 def _field(spec: dict[str, Any], shared: dict[str, Any]) -> Field:

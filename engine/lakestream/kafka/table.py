@@ -16,6 +16,15 @@ async def _newer_api_versions(context: Context, request: Message, version: int) 
     return {"error_code": Code.UNSUPPORTED_VERSION, "api_keys": _ADVERTISED}
 
 
+async def _consumer_group_heartbeat(context: Context, request: Message, version: int) -> Reply:
+    """Advertised only to be refused: without it, librdkafka waits for ever and says nothing."""
+    return {
+        "error_code": Code.UNSUPPORTED_VERSION,
+        "error_message": "group.protocol=consumer is not supported; use group.protocol=classic",
+    }
+
+
+_REFUSALS = (Api("ConsumerGroupHeartbeat", 0, 1, _consumer_group_heartbeat, Rule.REFUSED),)
 API_VERSIONS = Api("ApiVersions", 0, 4, _api_versions, Rule.OPEN, before_login=True)
 # A version above ours is answered in version 0, from which the client learns what to send.
 NEWER_API_VERSIONS = Api("ApiVersions", 0, 0, _newer_api_versions, Rule.OPEN, before_login=True)
@@ -24,7 +33,7 @@ PRODUCE = produce.PRODUCE
 _MODULES = (authentication, cluster, configs, fetch, groups, partitions, produce, topics)
 APIS: tuple[Api, ...] = tuple(
     sorted(
-        (API_VERSIONS, *(api for module in _MODULES for api in module.APIS)),
+        (API_VERSIONS, *_REFUSALS, *(api for module in _MODULES for api in module.APIS)),
         key=lambda api: api.key,
     )
 )

@@ -2,12 +2,12 @@
 
 import pytest
 from msgspec.structs import replace
-from tests.support.brokers import unique
 
 from lakestream.api.streams import Owner
 from lakestream.api.topics import CONFIGS
 from lakestream.kafka.errors import Code
 from tests.support.batches import client_batch
+from tests.support.brokers import unique
 from tests.support.wire import Wire
 
 TOPIC, BROKER = 2, 4
@@ -202,6 +202,6 @@ def test_a_client_stays_in_its_zone_if_that_has_brokers(cluster, a, zone, ids):
 
 def test_transactions_are_refused_and_not_advertised(a):
     keys = {each.api_key for each in a.call("ApiVersions", 3).api_keys}
-    assert not keys & {24, 25, 26, 27, 28, 65, 66, 68}
+    assert not keys & {24, 25, 26, 27, 28, 65, 66}
     refused = a.call("InitProducerId", 4, transactional_id="t")
     assert (refused.error_code, refused.producer_id) == (53, -1)

@@ -9,9 +9,9 @@ import confluent_kafka
 import kafka
 import pytest
 from confluent_kafka import admin
-from tests.support.brokers import unique
 
 from lakestream.records.framing import CODEC, frames
+from tests.support.brokers import unique
 from tests.support.clients import consume, produce
 from tests.support.waiting import DEADLINE, until
 
@@ -106,7 +106,8 @@ def test_a_consumer_of_the_new_group_protocol_is_told_so(cluster, topic):
     try:
         consumer.subscribe([topic])
         error = until(lambda: (message := consumer.poll(0.1)) is not None and message.error())
-        assert "not supported by broker" in error.str(), error
+        assert error.code() == confluent_kafka.KafkaError._FATAL, error
+        assert "API version not supported" in error.str()
     finally:
         consumer.close()
 

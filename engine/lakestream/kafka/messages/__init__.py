@@ -1,0 +1,1 @@
+"""Definitions of the Kafka messages that kafka-python lacks."""
