@@ -26,8 +26,8 @@ class Channel:
         self._tls = tls and tls.wrap_socket(
             connected, server_side=True, do_handshake_on_connect=False
         )
-        self._socket = self._tls or connected
-        self._descriptor = self._socket.fileno()
+        self.socket = self._tls or connected
+        self._descriptor = self.socket.fileno()
         self._loop = asyncio.get_running_loop()
         self._reader: asyncio.Future[None] | None = None
         self._watching = False
@@ -64,7 +64,7 @@ class Channel:
         pieces = []
         with contextlib.suppress(*_NOT_READY):
             while limit:
-                piece = self._socket.recv(min(limit, _TLS_RECORD_BYTES) if self._tls else limit)
+                piece = self.socket.recv(min(limit, _TLS_RECORD_BYTES) if self._tls else limit)
                 if not piece and not pieces:
                     raise EOFError
                 pieces.append(piece)
@@ -86,9 +86,9 @@ class Channel:
         with contextlib.suppress(*_NOT_READY):
             while chunks:
                 if self._tls or len(chunks) == 1:
-                    sent = self._socket.send(chunks[0]) if chunks[0] else 0
+                    sent = self.socket.send(chunks[0]) if chunks[0] else 0
                 else:
-                    sent = self._socket.sendmsg(itertools.islice(chunks, _CHUNKS_PER_SEND))
+                    sent = self.socket.sendmsg(itertools.islice(chunks, _CHUNKS_PER_SEND))
                 while chunks and sent >= len(chunks[0]):
                     sent -= len(chunks.popleft())
                 if sent:
@@ -100,7 +100,7 @@ class Channel:
         Closing with unread input resets the connection, which can destroy answers in flight.
         """
         self._tls = None  # shutdown() leaves the bare socket
-        self._socket.shutdown(socket.SHUT_WR)
+        self.socket.shutdown(socket.SHUT_WR)
         with contextlib.suppress(EOFError):
             while True:
                 await self.readable()
@@ -110,4 +110,4 @@ class Channel:
         if self._watching:
             self._watching = False
             self._loop.remove_reader(self._descriptor)
-        self._socket.close()
+        self.socket.close()

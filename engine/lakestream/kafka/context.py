@@ -1,6 +1,7 @@
 """What a handler knows: the broker it runs in, and the connection it serves."""
 
 import asyncio
+import socket
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -51,13 +52,16 @@ class Listener:
 
 
 class Context:
-    def __init__(self, broker: Broker, listener: Listener, client_host: str) -> None:
+    def __init__(
+        self, broker: Broker, listener: Listener, client_host: str, connected: socket.socket
+    ) -> None:
         self.broker = broker
         self.engine = broker.engine
         self.groups = broker.groups
         self.listener = listener
         self.node_id = listener.node.id
         self.client_host = client_host
+        self.socket = connected  # For its options only.
         self.client_id = ""
         self.login = broker.authenticator.login(client_host)
         self.session = WriteSession()

@@ -98,7 +98,9 @@ class Server:
         except OSError:  # The peer has already left.
             connected.close()
             return
-        connection = Connection(channel, Context(self._broker, listener, client_host))
+        connection = Connection(
+            channel, Context(self._broker, listener, client_host, channel.socket)
+        )
         self._connections[connection] = asyncio.create_task(self._serve(connection, listener))
 
     async def _serve(self, connection: Connection, listener: Listener) -> None:
