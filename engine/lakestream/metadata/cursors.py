@@ -18,7 +18,7 @@ Range = tuple[int, int]  # Half open.
 
 
 class Acks(Value, frozen=True):
-    """Every offset up to `mark_delete`, and `ranges`: ascending, touching neither it nor another."""
+    """Every offset up to `mark_delete`, and ascending `ranges` that touch nothing."""
 
     mark_delete: int
     ranges: tuple[Range, ...] = ()

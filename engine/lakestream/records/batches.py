@@ -157,7 +157,7 @@ def encode(records: Sequence[Record]) -> bytes:
         raise InvalidRecord("a batch needs at least one record")
     now = time.time_ns() // 1_000_000
     timestamps = [now if record.timestamp is None else record.timestamp for record in records]
-    if min(timestamps) < -1 or max(timestamps) > MAX_TIMESTAMP:
+    if not all(isinstance(t, int) and -1 <= t <= MAX_TIMESTAMP for t in timestamps):
         raise InvalidRecord("a timestamp is -1, or milliseconds between the years 1970 and 9999")
     try:
         columns = _columns(records, timestamps)
