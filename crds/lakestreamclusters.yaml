@@ -277,8 +277,8 @@ spec:
                     >= duration(''1ms'') && duration(self.flushInterval) <= duration(''10s'')'
                 - fieldPath: .flushSize
                   message: flushSize must be from 1 to 32Mi
-                  rule: '!has(self.flushSize) || quantity(string(self.flushSize)).sign() > 0 && quantity(string(self.flushSize)).compareTo(quantity(''32Mi''))
-                    <= 0'
+                  rule: '!has(self.flushSize) || quantity(string(self.flushSize)).isGreaterThan(quantity(''0''))
+                    && quantity(string(self.flushSize)).compareTo(quantity(''32Mi'')) <= 0'
                 default:
                   replicas: 2
               compactor:

@@ -31,7 +31,7 @@ class Rehearsal:
 
 
 def open_cluster(resources: Iterable[Resource | Invalid], namespace: str) -> LakestreamCluster:
-    """Stands in where no LakestreamCluster is given: it allows every namespace, and creates topics."""
+    """Stands in for a LakestreamCluster: it allows every namespace, and creates topics."""
     catalogs_first = sorted(resources, key=lambda r: r.key.kind != TableCatalog.kind)
     homes = (resource.cluster_key.namespace for resource in catalogs_first)
     return LakestreamCluster.model_construct(

@@ -133,7 +133,7 @@ class Broker(Model):
         Rule(
             "flushSize",
             "flushSize must be from 1 to 32Mi",
-            "!has(self.flushSize) || quantity(string(self.flushSize)).sign() > 0"
+            "!has(self.flushSize) || quantity(string(self.flushSize)).isGreaterThan(quantity('0'))"
             " && quantity(string(self.flushSize)).compareTo(quantity('32Mi')) <= 0",
             lambda self: 1 <= units.byte_count(self.flush_size or 1) <= 32 * units.MIB,
         ),
