@@ -15,7 +15,7 @@ from lakestream.tables import sink
 from lakestream.tables.delta import DeltaSink, storage
 from lakestream.tables.sink import CommitConflict, Layout, SinkUnavailable, TableUnusable
 from tests.support import duck
-from tests.support.lakes import (
+from tests.support.commits import (
     NAME,
     ORDERS,
     SOURCE,
@@ -349,6 +349,7 @@ def test_tables_on_s3(s3, monkeypatch, keys):
     commit(table, orders([2], "new"))
     table.upkeep()
 
+    monkeypatch.delenv("AWS_SESSION_TOKEN", raising=False)
     with duck.connect("delta", s3=s3.environment) as db:
         scan = duck.delta_scan(f"{s3.url}/{prefix}/shop/orders")
         assert db.execute(f"SELECT id, note FROM {scan} ORDER BY id").fetchall() == [

@@ -13,7 +13,7 @@ from lakestream.api.policy import PartitionField, TableIdentifier, Transform
 from lakestream.tables.delta import UnitySink
 from lakestream.tables.sink import AddColumn, CommitConflict, Layout, SinkUnavailable, TableUnusable
 from tests.support import duck
-from tests.support.lakes import NAME, ORDERS, SOURCE, commit, orders, outside, schema_of
+from tests.support.commits import NAME, ORDERS, SOURCE, commit, orders, outside, schema_of
 from tests.support.unity import Unity, aws_credentials
 
 FULL_NAME = "main.shop.orders"
@@ -134,7 +134,7 @@ def test_a_dropped_table_is_gone_and_only_its_own_stream_reuses_the_folder(unity
 
 
 def test_vended_credentials_are_used_cached_and_renewed(unity, open_sink, s3, monkeypatch):
-    sts = boto3.client("sts", endpoint_url=s3.endpoint)
+    sts = boto3.client("sts", s3.region, endpoint_url=s3.endpoint)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "that of another store")
 
     def vending(seconds):

@@ -7,7 +7,7 @@ from pyiceberg.catalog.sql import SqlCatalog
 from lakestream.tables.iceberg import IcebergSink
 from lakestream.tables.sink import Layout
 from tests.support import duck
-from tests.support.lakes import NAME, ORDERS, Background, outside
+from tests.support.commits import NAME, ORDERS, Background, outside
 
 
 class Lake:

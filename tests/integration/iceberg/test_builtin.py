@@ -18,7 +18,7 @@ from lakestream.tables.sink import CommitConflict, Layout, TableUnusable
 from lakestream.web import iceberg
 from lakestream.web.listener import listening
 from tests.support import duck
-from tests.support.lakes import NAME, ORDERS, SOURCE, commit, orders
+from tests.support.commits import NAME, ORDERS, SOURCE, commit, orders
 
 
 def claim(namespace="shop", topic="orders"):

@@ -14,8 +14,8 @@ from lakestream.api.policy import PartitionField, TableIdentifier, Transform
 from lakestream.tables.iceberg import IcebergSink, clients, external
 from lakestream.tables.sink import AddColumn, CommitConflict, Layout, TableUnusable
 from tests.support import duck
+from tests.support.commits import NAME, ORDERS, SOURCE, commit, keys_of, orders, outside
 from tests.support.iceberg_catalogs import RestCatalogServer, hive_server, json_server, serving
-from tests.support.lakes import NAME, ORDERS, SOURCE, commit, keys_of, orders, outside
 
 GLUE_KEYS = {"glue.access-key-id": "a", "glue.secret-access-key": "b", "glue.region": "eu-west-1"}
 

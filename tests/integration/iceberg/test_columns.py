@@ -8,7 +8,7 @@ from pyiceberg.conversions import from_bytes
 
 from lakestream.api.policy import PartitionField, Transform
 from lakestream.tables import sink
-from tests.support.lakes import commit, schema_of
+from tests.support.commits import commit, schema_of
 
 LEAVES = {
     "flag": (pa.bool_(), False, True),

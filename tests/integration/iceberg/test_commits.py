@@ -7,7 +7,7 @@ from pyiceberg.exceptions import CommitFailedException
 
 from lakestream.api.policy import PartitionField, Transform
 from lakestream.tables.sink import AddColumn, CommitConflict, Layout, TableUnusable
-from tests.support.lakes import NAME, ORDERS, SOURCE, change_for, commit, orders, schema_of
+from tests.support.commits import NAME, ORDERS, SOURCE, change_for, commit, orders, schema_of
 
 
 def their_rows(lake, ids):

@@ -6,7 +6,7 @@ import pytest
 
 from lakestream.api.policy import PartitionField, SortDirection, SortField, Transform
 from lakestream.tables.iceberg import contents
-from tests.support.lakes import commit, orders, schema_of
+from tests.support.commits import commit, orders, schema_of
 
 LAYOUTS = {
     "plain": {},

@@ -8,7 +8,7 @@ import pytest
 from lakestream.api.policy import Compression, PartitionField, SortDirection, SortField, Transform
 from lakestream.tables.iceberg import partitions
 from lakestream.tables.sink import TableUnusable
-from tests.support.lakes import commit, orders, schema_of
+from tests.support.commits import commit, orders, schema_of
 
 
 def parquet(file):

@@ -8,7 +8,7 @@ from lakestream.api.policy import PartitionField, SortDirection, SortField, Tran
 from lakestream.tables.iceberg import rewrites
 from lakestream.tables.iceberg.files import CatalogFiles
 from lakestream.tables.sink import CommitConflict
-from tests.support.lakes import SOURCE, commit, days_ago, orders
+from tests.support.commits import SOURCE, commit, days_ago, orders
 
 DAY_MS = 86_400_000
 

@@ -185,9 +185,9 @@ class DeltaTable(sink.Table):
         )
         nullable = pa.schema(field.with_nullable(True) for field in source.schema)
         schema = self.schema
+        equals = {True: "IS NOT DISTINCT FROM", False: "="}
         same_key = " AND ".join(
-            f"(target.{_quoted(name)} {'IS NOT DISTINCT FROM' if schema.field(name).nullable else '='}"
-            f" source.{_quoted(name)})"
+            f"(target.{_quoted(name)} {equals[schema.field(name).nullable]} source.{_quoted(name)})"
             for name in self._layout.key
         )
         columns = {_quoted(name): f"source.{_quoted(name)}" for name in schema.names}
