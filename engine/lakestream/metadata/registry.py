@@ -179,7 +179,8 @@ def source_at(connection: sa.Connection, name: str, number: int) -> Source | Non
 def default_levels(connection: sa.Connection, namespace: str | None) -> dict[str, str]:
     """The namespace's default and the cluster's, where they are set."""
     chosen = defaults.c.namespace.in_([namespace or CLUSTER_WIDE, CLUSTER_WIDE])
-    return {name: level for name, level in connection.execute(defaults.select().where(chosen))}
+    found = connection.execute(defaults.select().where(chosen))
+    return {row.namespace: row.compatibility for row in found}
 
 
 def set_default_level(connection: sa.Connection, namespace: str, level: str | None) -> None:

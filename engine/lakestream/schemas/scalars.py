@@ -50,7 +50,7 @@ def check_range(array: pa.Array, low: float, high: float) -> pa.Array:
 
 
 def _counted(arrow: pa.DataType, low: int, high: int, limits: str, unit: int = 1) -> Scalar:
-    """An integer that counts `unit`s of the column's own unit; `low` and `high` are in the latter."""
+    """An integer that is `unit` times as coarse as the column, and as `low` and `high` are."""
     low, high = -(-low // unit), high // unit
     storage = pa.int32() if arrow.bit_width == 32 else pa.int64()
 

@@ -357,7 +357,9 @@ class _Call:
         return self._request.query.get(name, "").lower() == "true"
 
     def _listed(self, deleted: bool) -> bool:
-        return deleted if self._flag("deletedOnly") else not deleted or self._flag("deleted")
+        if self._flag("deletedOnly") or self._flag("deleted_only"):  # as Python's client has it
+            return deleted
+        return not deleted or self._flag("deleted")
 
     def _page(self, items: list[_T]) -> list[_T]:
         offset, limit = (_number(self._request.query.get(name, "")) for name in ("offset", "limit"))

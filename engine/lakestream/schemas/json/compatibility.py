@@ -25,10 +25,8 @@ from lakestream.schemas.json.schema import (
 )
 
 # Rules that are not compared by meaning: the reader may keep or drop them, and nothing else.
-_OPAQUE = (
-    *("pattern", "uniqueItems", "contains", "propertyNames", "not", "if", "then", "else"),
-    *("dependencies", "dependentRequired", "dependentSchemas"),
-)
+_OPAQUE = ("pattern", "uniqueItems", "contains", "propertyNames", "not", "if", "then", "else")
+_OPAQUE_BY_PROPERTY = ("dependencies", "dependentRequired", "dependentSchemas")
 _TYPED_FORMATS = ("date", "time", "date-time")
 
 
@@ -138,6 +136,9 @@ def _narrowed(reader: Node, writer: Node) -> list[str]:
             kept = value is not None and value <= wanted_value
         elif keyword == "multipleOf":
             kept = value == wanted_value or _divides(wanted_value, value)
+        elif keyword in _OPAQUE_BY_PROPERTY and type(wanted_value) is dict:
+            rules = value if type(value) is dict else {}
+            kept = all(rules.get(name) == rule for name, rule in wanted_value.items())
         else:
             typed = keyword == "format" and wanted_value in _TYPED_FORMATS
             kept = (keyword not in _OPAQUE and not typed) or value == wanted_value

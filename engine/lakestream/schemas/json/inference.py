@@ -16,7 +16,8 @@ from lakestream.schemas.conversion import FixedCodec, Piece, convert
 from lakestream.schemas.errors import BadValue
 from lakestream.schemas.framing import Values
 from lakestream.schemas.json import text
-from lakestream.schemas.json.values import NUMBER, bulk_parser
+from lakestream.schemas.json.bulk import bulk_parser
+from lakestream.schemas.json.values import NUMBER
 from lakestream.schemas.limits import MAX_COLUMN_DEPTH, MAX_INFERRED_COLUMNS
 from lakestream.schemas.names import ROW_IMAGES, field_name, value_columns
 from lakestream.schemas.shapes import (
@@ -38,7 +39,7 @@ def _all_null(array: pa.Array) -> pa.Array:
     return array
 
 
-# Only nulls so far. Arrow's own null type is not used: its JSON parser mangles lists of it.
+# Only nulls so far.
 _WAITING = Scalar(pa.bool_(), scalars.unchanged, pa.bool_(), _all_null)
 # Only integers so far, and not yet a column of the table: a fraction still makes it a double.
 _NEW_INTEGER = replace(scalars.LONG)

@@ -7,11 +7,12 @@ from google.protobuf.descriptor import FieldDescriptor as F
 from lakestream.schemas.comparison import Comparison, at, below
 from lakestream.schemas.errors import shorten
 
+_PLAIN_INTEGERS = (F.TYPE_INT32, F.TYPE_UINT32, F.TYPE_INT64, F.TYPE_UINT64)
 # Types of one group have one encoding.
 _GROUPS = {
     kind: group
     for group, kinds in {
-        "a varint": (F.TYPE_INT32, F.TYPE_UINT32, F.TYPE_INT64, F.TYPE_UINT64, F.TYPE_BOOL, F.TYPE_ENUM),
+        "a varint": (*_PLAIN_INTEGERS, F.TYPE_BOOL, F.TYPE_ENUM),
         "a zigzag varint": (F.TYPE_SINT32, F.TYPE_SINT64),
         "a fixed32": (F.TYPE_FIXED32, F.TYPE_SFIXED32),
         "a fixed64": (F.TYPE_FIXED64, F.TYPE_SFIXED64),
@@ -22,7 +23,7 @@ _GROUPS = {
         "a group": (F.TYPE_GROUP,),
     }.items()
     for kind in kinds
-}  # fmt: skip
+}
 _DELIMITED = (F.TYPE_STRING, F.TYPE_BYTES, F.TYPE_MESSAGE, F.TYPE_GROUP)
 
 

@@ -38,7 +38,8 @@ _CONFLUENT_FILES = {
         message Decimal { bytes value = 1; uint32 precision = 2; int32 scale = 3; }""",
     "confluent/meta.proto": """
         syntax = "proto3"; package confluent; import "google/protobuf/descriptor.proto";
-        message Meta { string doc = 1; map<string, string> params = 2; repeated string tags = 3; }"""
+        message Meta { string doc = 1; map<string, string> params = 2; repeated string tags = 3; }
+        """
     + "".join(
         f"extend google.protobuf.{kind}Options {{ Meta {name}_meta = 1088; }}"
         for kind, name in [
@@ -136,8 +137,10 @@ class ProtobufSchema:
 def _from_base64(source: str) -> FileDescriptorProto | None:
     try:
         return FileDescriptorProto.FromString(base64.b64decode(source.strip(), validate=True))
-    except (ValueError, DecodeError):
+    except ValueError:
         return None
+    except DecodeError:
+        raise InvalidSchema("it is neither .proto text nor a descriptor in base64") from None
 
 
 @lru_cache(maxsize=64)

@@ -1,0 +1,21 @@
+"""The built-in registry, served as a broker serves it."""
+
+import contextlib
+
+from lakestream.kafka.authentication import Authenticator
+from lakestream.web import registry
+from lakestream.web.listener import listening
+
+
+@contextlib.asynccontextmanager
+async def serving_registry(engine, *, authentication=False):
+    """Yields its URL."""
+    async with listening(
+        host="127.0.0.1",
+        port=0,
+        tls=None,
+        admin_token=None,
+        authenticator=Authenticator(engine, required=authentication, secret="test"),
+        registry=registry.application(engine),
+    ) as port:
+        yield f"http://127.0.0.1:{port}/registry"
