@@ -26,22 +26,19 @@ from lakestream.api.streams import Stream
 from lakestream.metadata.materializations import Pending, digest, table_of
 from lakestream.schemas.decoder import StreamDecoder
 from lakestream.storage.engine import Engine
-from lakestream.tables import columns, dead_letters, merging, metrics
+from lakestream.tables import dead_letters, merging, metrics
 from lakestream.tables.blocks import Block, first_offsets, read_block
 from lakestream.tables.budget import Budget, Share
 from lakestream.tables.calls import call
 from lakestream.tables.destination import Destination
 from lakestream.tables.directives import Directives
 from lakestream.tables.ledger import Ledger
-from lakestream.tables.shaping import Placed, Shaped, shape
+from lakestream.tables.shaping import Placed, Shaped, most_rows, shape
 from lakestream.tables.sink import Offsets, Sink, TableUnusable
 
 log = logging.getLogger(__name__)
 
 _TURN_SECONDS = 30
-# Sparse records take far more room as columns than as bytes.
-_MAX_CELLS = 16_000_000
-_FIRST_BLOCK_RECORDS = 20_000
 
 
 @dataclass(frozen=True)
@@ -153,44 +150,44 @@ class Delivery:
         repeated = self._ledger.progress.pending
         block = await self._read(goal, repeated, share)
         share.size = block.records.nbytes
-        shaped = await self._shape(block)
+        shaped = await self._shape(block, may_cut=not repeated)
         stop = None
-        while found := self._stop(block, shaped):
+        while found := self._stop(shaped):
             position, stop = found
             if repeated and not self._job.atomic:
                 # Part of it may have arrived, and only the same block is recognised again.
                 raise TableUnusable(stop)
-            block = block.head(position)
-            shaped = await self._shape(block)
-        if block.end != block.start:
-            await self._commit(block, shaped, repeated)
+            shaped = await self._shape(block.head(position), may_cut=False)
+        if shaped.block.end != block.start:
+            await self._commit(shaped, repeated)
         if stop:
             self._ledger.note(pending=None)
             raise TableUnusable(stop)
 
     async def _read(self, goal: Offsets, repeated: Pending | None, share: Share) -> Block:
         wanted, schema = self._wanted, self._table.schema
-        most = _FIRST_BLOCK_RECORDS
-        if schema is not None:
-            most = _MAX_CELLS // sum(1 for field in schema for _ in columns.leaves(field.type))
+        most = wanted.batch_size if schema is None else min(wanted.batch_size, most_rows(schema))
         return await read_block(
             self._engine.reader.records,
             self._stream.log_ids,
             repeated.start if repeated else self._ledger.position,
             repeated.end if repeated else goal,
             max_bytes=None if repeated else share.size,
-            max_records=None if repeated else min(most, wanted.batch_size),
+            max_records=None if repeated else most,
             merged=wanted.keyed or wanted.errors == ErrorMode.SUSPEND,
         )
 
-    async def _shape(self, block: Block) -> Shaped:
+    async def _shape(self, block: Block, may_cut: bool) -> Shaped:
         claim, wanted = self._table.claim, self._wanted
         if claim and claim.key:
             wanted = replace(wanted, layout=replace(wanted.layout, key=claim.key))
         lineage = claim.lineage if claim else Lineage()
-        return await shape(block, self._decoder, self._table.schema, lineage, wanted, self._sink)
+        table = self._table.schema
+        return await shape(
+            block, self._decoder, table, lineage, wanted, self._sink, may_cut=may_cut
+        )
 
-    def _stop(self, block: Block, shaped: Shaped) -> tuple[int, str] | None:
+    def _stop(self, shaped: Shaped) -> tuple[int, str] | None:
         """The first record that the table must not pass, and why."""
         stops = []
         if shaped.truncate is not None:
@@ -201,9 +198,10 @@ class Delivery:
         if not stops:
             return None
         position, cause = min(stops)
-        return position, f"stopped at {block.place(position)}: {cause}"
+        return position, f"stopped at {shaped.block.place(position)}: {cause}"
 
-    async def _commit(self, block: Block, shaped: Shaped, repeated: Pending | None) -> None:
+    async def _commit(self, shaped: Shaped, repeated: Pending | None) -> None:
+        block = shaped.block
         ledger, logged = self._ledger, self._wanted.errors == ErrorMode.LOG
         version = repeated.version if repeated else max(ledger.progress.version + 1, ledger.now_ms)
         needs_table = self._table.claim is not None or len(shaped.writes.positions) > 0
@@ -220,7 +218,7 @@ class Delivery:
             ledger.settle(origin=pending.end)
         else:
             with metrics.COMMITS.labels(self._job.table.catalog.name).time():
-                await call(self._write, block, shaped, version)
+                await call(self._write, shaped, version)
             assert self._table.claim is not None
             self._committed = True
             ledger.settle(
@@ -237,8 +235,8 @@ class Delivery:
             log.warning("%s: %s", self._job.table.full_name, gap)
         await ledger.save()
 
-    def _write(self, block: Block, shaped: Shaped, version: int) -> None:
-        table, writes, deletes = self._table, shaped.writes, None
+    def _write(self, shaped: Shaped, version: int) -> None:
+        table, block, writes, deletes = self._table, shaped.block, shaped.writes, None
         table.prepare(shaped.schema, shaped.steps, shaped.lineage, shaped.key)
         rows = writes.rows
         if shaped.key:

@@ -32,7 +32,7 @@ class Events:
     # Deletions of the row that the record's key names.
     by_key: list[Positions] = field(default_factory=list)
     # Those of `by_key` that only repeat a deletion, and so need not name a row.
-    repeats: Positions = field(default_factory=lambda: np.empty(0, np.int64))
+    repeats: list[int] = field(default_factory=list)
     truncate: int | None = None
     bad: dict[int, str] = field(default_factory=dict)
 
@@ -40,21 +40,39 @@ class Events:
         for position in positions.tolist():
             self.bad.setdefault(position, reason)
 
+    def extend(self, later: "Events") -> None:
+        self.writes += later.writes
+        self.deletes += later.deletes
+        self.by_key += later.by_key
+        self.repeats += later.repeats
+        self.truncate = later.truncate if self.truncate is None else self.truncate
+        self.bad |= later.bad
 
-def events_of(decoded: Decoded, wanted: Directives) -> Events:
-    events = Events(bad=dict(decoded.bad))
-    if wanted.mode != WriteMode.CDC:
-        events.writes += decoded.runs
-    else:
-        for run in decoded.runs:
+
+def events_of(decoded: Decoded, wanted: Directives, start: int) -> Events:
+    """`start` is the position in the block of the first record that was decoded."""
+    events = Events(bad={start + position: reason for position, reason in decoded.bad})
+    base = wanted.base_version or 0
+    for decoded_run in decoded.runs:
+        run = replace(decoded_run, positions=decoded_run.positions + start)
+        if (run.version or base) < base:
+            reason = f"its schema version {run.version} is below baseSchemaVersion {base}"
+            events.blame(run.positions, reason)
+        elif wanted.mode == WriteMode.CDC:
             _read_changes(run, wanted, events)
-    if len(decoded.nulls):
-        if wanted.keyed:
-            events.by_key.append(decoded.nulls)
         else:
-            events.writes.append(Run(decoded.nulls, pa.table({})))
+            events.writes.append(run)
+    if len(nulls := decoded.nulls + start):
+        if wanted.keyed:
+            events.by_key.append(nulls)
+        else:
+            events.writes.append(Run(nulls, pa.table({})))
         if wanted.debezium:
-            events.repeats = decoded.nulls
+            events.repeats += nulls.tolist()
+    if wanted.keyed and not wanted.layout.key:
+        for run in events.writes:
+            events.blame(run.positions, "the record's key has no fields; set primaryKey")
+        return Events(bad=events.bad, truncate=events.truncate)
     return events
 
 

@@ -26,6 +26,8 @@ from lakestream.tables.sink import Sink, Step, TableUnusable
 
 _NO_POSITIONS: Positions = np.empty(0, np.int64)
 _KEYS_TO_TRY = 100
+_MAX_CELLS = 16_000_000
+SLICE = 32_768
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Placed:
 
 @dataclass(frozen=True)
 class Shaped:
+    block: Block
     schema: pa.Schema
     steps: list[Step]
     lineage: Lineage
@@ -55,29 +58,45 @@ async def shape(
     lineage: Lineage,
     wanted: Directives,
     sink: Sink,
+    *,
+    may_cut: bool,
 ) -> Shaped:
-    """`table` is None while there is no table to keep."""
-    base = await _base_run(decoder, wanted) if table is None else None
-    known = base.rows.schema if base else table
-    decoded = await decoder.values(block.records["value"], columns=known)
-    if wanted.debezium and not wanted.layout.key:
-        key = await _key_fields(block, decoder, known)
-        wanted = replace(wanted, layout=replace(wanted.layout, key=key))
-    events = await asyncio.to_thread(events_of, decoded, wanted)
-    _check_versions(events, wanted)
-    if wanted.keyed and not wanted.layout.key:
-        for run in events.writes:
-            events.blame(run.positions, "the record's key has no fields; set primaryKey")
-        events = Events(bad=events.bad, truncate=events.truncate)
+    """`table` is None while there is no table to keep.
 
-    runs = [base, *events.writes] if base else events.writes
-    evolved = evolve(table, lineage, runs, wanted, sink)
-    shaper = _Shaper(block, events, evolved, wanted, sink)
+    Records are decoded a slice at a time, each with the columns that those before it gave. With
+    `may_cut`, the block ends where its rows would take too much memory.
+    """
+    base = await _base_run(decoder, wanted) if table is None else None
+    events = Events(writes=[base] if base else [])
+    evolved = evolve(table, lineage, events.writes, wanted, sink)
+    for start in range(0, len(block), SLICE):
+        values = block.records["value"].slice(start, SLICE)
+        decoded = await decoder.values(values, columns=evolved.schema)
+        if wanted.debezium and not wanted.layout.key:
+            key = await _key_fields(block.records["key"][start:], decoder)
+            wanted = replace(wanted, layout=replace(wanted.layout, key=key))
+        more = await asyncio.to_thread(events_of, decoded, wanted, start)
+        grown = evolve(table, lineage, [*events.writes, *more.writes], wanted, sink)
+        if may_cut and start and start + len(values) > most_rows(grown.schema):
+            block = block.head(start)
+            break
+        events.extend(more)
+        evolved = grown
+
     keys = None
     if events.by_key and wanted.layout.key != (KEY,):
         chosen = block.records["key"].take(np.concatenate(events.by_key))
-        keys = await decoder.keys(chosen, columns=evolved.schema)
-    return await asyncio.to_thread(shaper.shape, keys)
+        keys = await decoder.keys(chosen, columns=_key_columns(evolved.schema, wanted))
+    return await asyncio.to_thread(_Shaper(block, events, evolved, wanted, sink).shape, keys)
+
+
+def most_rows(schema: pa.Schema) -> int:
+    """Sparse records take far more room as columns than as bytes."""
+    return _MAX_CELLS // sum(1 for field in schema for _ in columns.leaves(field.type))
+
+
+def _key_columns(schema: pa.Schema, wanted: Directives) -> pa.Schema:
+    return pa.schema(field for field in schema if field.name in wanted.layout.key)
 
 
 def metadata_of(records: pa.Table) -> dict[str, pa.ChunkedArray]:
@@ -99,20 +118,8 @@ async def _base_run(decoder: StreamDecoder, wanted: Directives) -> Run | None:
     return Run(_NO_POSITIONS, schema.empty_table(), version=wanted.base_version)
 
 
-def _check_versions(events: Events, wanted: Directives) -> None:
-    base = wanted.base_version or 0
-    for runs in (events.writes, events.deletes):
-        for run in runs:
-            if (run.version or base) < base:
-                reason = f"its schema version {run.version} is below baseSchemaVersion {base}"
-                events.blame(run.positions, reason)
-        runs[:] = [run for run in runs if (run.version or base) >= base]
-
-
-async def _key_fields(
-    block: Block, decoder: StreamDecoder, known: pa.Schema | None
-) -> tuple[str, ...]:
-    keys = await decoder.keys(block.records["key"].drop_null()[:_KEYS_TO_TRY], columns=known)
+async def _key_fields(column: pa.ChunkedArray, decoder: StreamDecoder) -> tuple[str, ...]:
+    keys = await decoder.keys(column.drop_null()[:_KEYS_TO_TRY])
     names = (tuple(run.rows.column_names) for run in keys.runs)
     return next((fields for fields in names if fields not in ((), ("payload",))), ())
 
@@ -148,9 +155,10 @@ class _Shaper:
         # A record that both deletes and writes does neither if one of them fails.
         writes = self._without_bad(writes)
         deletes = deletes and self._without_bad(deletes)
-        for position in events.repeats.tolist():
+        for position in events.repeats:
             events.bad.pop(position, None)
         return Shaped(
+            self._block,
             self._schema,
             evolved.steps,
             evolved.lineage,
@@ -167,13 +175,18 @@ class _Shaper:
         if len(parts) < 2:
             return parts[0] if parts else Placed(schema.empty_table(), _NO_POSITIONS)
         positions = np.concatenate([part.positions for part in parts])
+        rows = pa.concat_tables(part.rows for part in parts)
+        if (np.diff(positions) >= 0).all():
+            return Placed(rows, positions)
         order = np.argsort(positions, kind="stable")
-        return Placed(pa.concat_tables(part.rows for part in parts).take(order), positions[order])
+        return Placed(rows.take(order), positions[order])
 
     def _fit(self, run: Run, schema: pa.Schema) -> Placed:
         records = self._block.records.drop_columns("value")
-        if not np.array_equal(run.positions, np.arange(len(records))):
-            records = records.take(run.positions)
+        first, last = int(run.positions.min()), int(run.positions.max())
+        records = records.slice(first, last + 1 - first)
+        if not np.array_equal(run.positions, np.arange(first, last + 1)):
+            records = records.take(run.positions - first)
         given = {name: c for name, c in metadata_of(records).items() if name in schema.names}
         given |= dict(zip(run.rows.column_names, run.rows.columns, strict=True))
         discard = self._dropping and superseded(run, self._evolved.lineage)

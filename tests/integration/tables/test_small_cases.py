@@ -5,6 +5,8 @@ from datetime import UTC, datetime
 from unittest import mock
 
 from lakestream.schemas.errors import RegistryUnavailable
+from lakestream.tables import shaping
+from lakestream.tables.destination import Destination
 from tests.support.lake import T0, UPSERT, record
 
 
@@ -92,7 +94,11 @@ async def test_json_as_programs_write_it(iceberg):
 
 
 async def test_a_key_in_several_partitions_goes_by_offset_then_time_then_partition(iceberg):
-    await iceberg.declare(partitions=2, primaryKey=["id"], framework={"writeMode": "UPSERT", "commit": {"batchSize": 2}})
+    await iceberg.declare(
+        partitions=2,
+        primaryKey=["id"],
+        framework={"writeMode": "UPSERT", "commit": {"batchSize": 2}},
+    )
     writes = {
         0: [("time", 9), ("tie", 20), ("offset", 31), ("offset", 30)],
         1: [("time", 1), ("time", 2), ("time", 3), ("tie", 20)],
@@ -111,3 +117,25 @@ async def test_a_tombstone_that_names_no_row_is_a_bad_record(iceberg):
     assert status.state == "SUSPENDED"
     assert "offset 1: the record deletes a row, but its key does not give 'id'" in status.message
     assert await iceberg.by_id() == {1: "a"}
+
+
+async def test_slices_of_a_block_agree_on_names_and_a_block_that_grows_wide_is_cut(
+    iceberg, monkeypatch
+):
+    monkeypatch.setattr(shaping, "SLICE", 2)
+    monkeypatch.setattr(shaping, "_MAX_CELLS", 60)
+    await iceberg.declare()
+    wide = {f"f{n}": n for n in range(10)}
+    with mock.patch.object(
+        Destination, "commit", autospec=True, side_effect=Destination.commit
+    ) as commit:
+        await iceberg.deliver({"ID": 1}, None, {"id": 2.5}, {"ID": "bad"}, wide, {"id": 3})
+    assert [len(call.args[1]) for call in commit.call_args_list] == [1, 3, 2]
+    assert await iceberg.column("__offset", "ID", "id__2", "f9") == [
+        (0, 1, None, None),
+        (1, None, None, None),
+        (2, None, 2.5, None),
+        (4, None, None, 9),
+        (5, None, 3.0, None),
+    ]
+    assert await iceberg.letters("__offset") == [3]
