@@ -43,6 +43,7 @@ class State(enum.StrEnum):
 class Refusal(enum.Enum):
     """Why a step was refused, by the name of Kafka's error code."""
 
+    COORDINATOR_LOAD_IN_PROGRESS = enum.auto()
     FENCED_INSTANCE_ID = enum.auto()
     GROUP_AUTHORIZATION_FAILED = enum.auto()
     GROUP_ID_NOT_FOUND = enum.auto()

@@ -3,7 +3,7 @@
 These checks need only a group's standing, which is a few columns, and never its whole state.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -37,6 +37,8 @@ class Commit:
     claim: Claim
     offsets: Mapping[int, Committed]  # By log id, so that a recreated topic starts with none.
     retention_ms: int = RETENTION_MS
+    connection_id: int = 0  # One connection's commits are applied in the order sent.
+    age_ms: Callable[[], float] = float
 
 
 @dataclass(slots=True)

@@ -1,6 +1,7 @@
 """What a handler knows: the broker it runs in, and the connection it serves."""
 
 import asyncio
+import secrets
 import socket
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -61,6 +62,7 @@ class Context:
         self.listener = listener
         self.node_id = listener.node.id
         self.client_host = client_host
+        self.connection_id = secrets.randbits(63)  # Unique in the cluster.
         self.socket = connected  # For its options only.
         self.client_id = ""
         self.login = broker.authenticator.login(client_host)

@@ -67,6 +67,7 @@ offsets = sa.Table(
     sa.Column("note", sa.LargeBinary, nullable=False),
     sa.Column("committed_at", sa.BigInteger, nullable=False),
     sa.Column("retention_ms", sa.BigInteger, nullable=False),
+    sa.Column("connection_id", sa.BigInteger, nullable=False),
 )
 clock = sa.Table(
     "group_clock",

@@ -21,6 +21,9 @@ from lakestream.metadata.tables import logs
 
 # A group with neither members nor offsets is kept this long, so that tools still show it.
 EMPTY_GROUP_MS = 10 * 60_000
+# Commits closer together than this are concurrent, and either may win. No client gives up sooner
+# without hanging up.
+OVERTAKING_MS = 250
 
 
 def heartbeat(connection: sa.Connection, claims: Sequence[Claim]) -> list[Refusal | None]:
@@ -37,27 +40,46 @@ def heartbeat(connection: sa.Connection, claims: Sequence[Claim]) -> list[Refusa
 
 
 def commit(connection: sa.Connection, commits: Sequence[Commit]) -> list[Refusal | None]:
-    """The groups stay locked, so no commit of one generation lands after the next has begun."""
-    now = now_ms(connection)
-    claims = [commit.claim for commit in commits]
-    # A consumer that is no member founds its group by committing.
-    founders = {claim.group: claim for claim in reversed(claims) if claim.generation < 0}
-    if founders:
-        known = sa.select(groups.c.name).where(among(connection, groups.c.name, founders))
-        for name in sorted(founders.keys() - set(connection.execute(known).scalars())):
-            if not is_full(connection, namespace := founders[name].access.namespace):
-                create_empty(connection, name, namespace, now)
+    """The groups stay locked, so no commit of one generation lands after the next has begun.
+
+    Within a generation, a commit never replaces one that came on another connection well after it
+    had arrived itself. It is refused with a code that a client which still cares answers by retrying.
+    """
+    claims = [each.claim for each in commits]
+    _found_groups(connection, claims)
     standings = _standings(connection, claims, lock=True)
-    refusals = [_refuses(connection, standings[claim.group], claim) for claim in claims]
-    accepted = [c for c, refusal in zip(commits, refusals, strict=True) if refusal is None]
-    rows = {
-        (c.claim.group, log_id): (offset, leader_epoch, metadata.encode(), now, c.retention_ms)
-        for c in accepted
-        for log_id, (offset, leader_epoch, metadata) in c.offsets.items()
-    }
-    columns = tuple(offsets.c.keys())
-    put_rows(connection, offsets, columns, [key + row for key, row in rows.items()], replace=True)
-    _hear(connection, [each.claim for each in accepted if each.claim.generation >= 0], now)
+    # Ages before the clock, so that a pause between the two never makes a commit look older.
+    ages = [each.age_ms() for each in commits]
+    now = now_ms(connection)
+    delayed = [each for each, age in zip(commits, ages, strict=True) if age > OVERTAKING_MS]
+    latest = _latest_commits(connection, delayed)
+    refusals, rows = [], {}
+    for each, age in zip(commits, ages, strict=True):
+        keys = [(each.claim.group, log_id) for log_id in each.offsets]
+        refusal = _refuses(connection, standings[each.claim.group], each.claim)
+        rivals = (latest[key] for key in keys if key in latest)
+        if not refusal and any(
+            c != each.connection_id and now - at < age - OVERTAKING_MS for at, c in rivals
+        ):
+            refusal = Refusal.COORDINATOR_LOAD_IN_PROGRESS
+        refusals.append(refusal)
+        if not refusal:
+            for key, (offset, epoch, metadata) in zip(keys, each.offsets.values(), strict=True):
+                latest[key] = now, each.connection_id
+                rows[key] = (
+                    *key,
+                    offset,
+                    epoch,
+                    metadata.encode(),
+                    now,
+                    each.retention_ms,
+                    each.connection_id,
+                )
+    put_rows(connection, offsets, tuple(offsets.c.keys()), list(rows.values()), replace=True)
+    heard = [
+        c for c, refusal in zip(claims, refusals, strict=True) if not refusal and c.generation >= 0
+    ]
+    _hear(connection, heard, now)
     return refusals
 
 
@@ -116,6 +138,34 @@ def expire(connection: sa.Connection) -> int:
     # Asked again under the lock: a commit may have landed since the first look.
     connection.execute(groups.delete().where(among(connection, groups.c.name, names), unused))
     return count
+
+
+def _found_groups(connection: sa.Connection, claims: Sequence[Claim]) -> None:
+    """A consumer that is no member founds its group by committing."""
+    if founders := {claim.group: claim for claim in reversed(claims) if claim.generation < 0}:
+        known = sa.select(groups.c.name).where(among(connection, groups.c.name, founders))
+        for name in sorted(founders.keys() - set(connection.execute(known).scalars())):
+            if not is_full(connection, namespace := founders[name].access.namespace):
+                create_empty(connection, name, namespace, now_ms(connection))
+
+
+def _latest_commits(
+    connection: sa.Connection, commits: Sequence[Commit]
+) -> dict[tuple[str, int], tuple[int, int]]:
+    """For the offsets that the commits name: when each was last committed, and on which connection."""
+    if not commits:
+        return {}
+    columns = (
+        offsets.c.group_name,
+        offsets.c.log_id,
+        offsets.c.committed_at,
+        offsets.c.connection_id,
+    )
+    query = sa.select(*columns).where(
+        among(connection, offsets.c.group_name, {each.claim.group for each in commits}),
+        among(connection, offsets.c.log_id, {log for each in commits for log in each.offsets}),
+    )
+    return {(name, log): (at, via) for name, log, at, via in connection.execute(query)}
 
 
 def _refuses(connection: sa.Connection, standing: Standing, claim: Claim) -> Refusal | None:

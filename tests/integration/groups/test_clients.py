@@ -135,6 +135,8 @@ def test_losing_a_groups_broker_loses_neither_the_group_nor_a_commit(server_stor
         on_doomed = (name for name in names if routing.choose(name, [0, 1]) == 1)
         groups = {next(on_doomed): library for library in LIBRARIES}
         bootstrap = f"{survivor.address},{doomed.address}"
+        with Wire(survivor.address) as wire:
+            until(lambda: wire.call("FindCoordinator", 3, key=min(groups)).port == doomed.port)
         pairs = {
             group: [stack.enter_context(library(bootstrap, group, "orders")) for _ in range(2)]
             for group, library in groups.items()

@@ -1,12 +1,20 @@
 """The group APIs request by request, with the members of each group on different brokers."""
 
+import math
+import signal
+import socket
 import struct
+import sys
+import time
 
+import psutil
 import pytest
 
 from lakestream.kafka import groups
 from lakestream.kafka.errors import Code
-from tests.support.brokers import running_cluster
+from lakestream.kafka.groups.staleness import age_of_request
+from lakestream.metadata.offsets import OVERTAKING_MS
+from tests.support.brokers import BrokerProcess, ThreadBroker, running_cluster
 from tests.support.servers import Postgres
 from tests.support.stores import Stores
 from tests.support.waiting import until
@@ -327,3 +335,44 @@ def test_a_group_rides_out_a_database_outage_and_a_brokers_shutdown(embedded_sto
         assert b.join().generation_id == a.generation + 1
         a.wire = second
         assert a.join().generation_id == b.generation
+
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's TCP_INFO")
+
+
+@linux_only
+def test_a_commit_that_sat_in_a_frozen_broker_does_not_move_the_offset_back(
+    postgres_url, embedded_stores
+):
+    stores = Stores(postgres_url, embedded_stores.storage)
+    with (
+        ThreadBroker(stores) as lively,
+        BrokerProcess(stores, 1) as frozen,
+        Wire(lively.address) as second,
+        Wire(frozen.address) as first,
+    ):
+        first.create_topic("orders")
+        stale, fresh = Client(first, "orders"), Client(second, "orders")
+        assert stale.commit({0: 1}) == [0]
+        frozen.process.send_signal(signal.SIGSTOP)
+        until(lambda: psutil.Process(frozen.process.pid).status() == psutil.STATUS_STOPPED)
+        partitions = [{"partition_index": 0, "committed_offset": 100}]
+        stale.send("OffsetCommit", topics=[{"name": "orders", "partitions": partitions}])
+        time.sleep(4 * OVERTAKING_MS / 1000)  # The client's timeout.
+        assert fresh.commit({0: 200}) == [0]
+        frozen.process.send_signal(signal.SIGCONT)
+        (refused,) = first.receive().topics[0].partitions
+        assert refused.error_code == Code.COORDINATOR_LOAD_IN_PROGRESS
+        assert stale.committed() == {0: (200, "")}
+        assert stale.commit({0: 201}) == [0]
+
+
+@linux_only
+def test_a_request_is_infinitely_old_once_its_client_has_hung_up():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        client = socket.create_connection(server.getsockname())
+        with server.accept()[0] as accepted:
+            age = age_of_request(accepted)
+            assert age() < math.inf
+            client.close()
+            until(lambda: age() == math.inf)

@@ -1,6 +1,7 @@
 """Groups in SQLite and PostgreSQL, on a database clock that the test sets."""
 
 import asyncio
+import math
 
 import pytest
 
@@ -137,6 +138,29 @@ async def test_offsets_expire_only_once_their_group_has_been_empty_for_long(held
     assert await after(1) == ["busy", "forever", "left"]
     assert await after(RETENTION_MS) == ["busy", "forever"]
     assert await held.positions("busy") == {log: 1}
+
+
+async def test_a_delayed_commit_does_not_replace_one_that_overtook_it(held):
+    (log,) = (await held.topic("orders")).log_ids
+    await held.form("g", "a")
+
+    def commit(offset, via, age):
+        return Commit(
+            member("g", "a"), {log: Committed(offset)}, connection_id=via, age_ms=lambda: age
+        )
+
+    async def outcome(*commits):
+        held.now += 1000
+        return await held.store.write(offsets.commit, commits), (await held.positions("g"))[log]
+
+    retry = Refusal.COORDINATOR_LOAD_IN_PROGRESS
+    assert await outcome(commit(200, via=2, age=0)) == ([None], 200)
+    assert await outcome(commit(100, via=1, age=5000)) == ([retry], 200)
+    assert await outcome(commit(100, via=1, age=math.inf)) == ([retry], 200)
+    # Slow, but next on the same connection; then slow, but sent after the last one.
+    assert await outcome(commit(201, via=2, age=5000)) == ([None], 201)
+    assert await outcome(commit(50, via=1, age=999)) == ([None], 50)
+    assert await outcome(commit(300, 3, age=0), commit(51, 1, age=5000)) == ([None, retry], 300)
 
 
 async def test_offsets_go_with_their_topic(held):

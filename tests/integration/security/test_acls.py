@@ -52,6 +52,7 @@ RETENTION = [{"name": "retention.ms", "value": "1"}]
 BEFORE_LOGIN = {"ApiVersions", "SaslHandshake", "SaslAuthenticate"}
 CASES = {
     "DescribeCluster": Case({}, lambda t: {}),
+    "ConsumerGroupHeartbeat": Case({}, member(), Code.UNSUPPORTED_VERSION),
     "InitProducerId": Case({}, lambda t: {"transactional_id": None}),
     "Produce": Case(
         {"topic": WRITE},
@@ -194,7 +195,8 @@ def test_every_advertised_api_has_a_rule_here(owner):
     advertised = {table.BY_KEY[entry.api_key] for entry in owner.call("ApiVersions", 3).api_keys}
     assert {api.name for api in advertised} == BEFORE_LOGIN | CASES.keys() | LISTINGS.keys()
     for name, case in (LISTINGS | CASES).items():
-        first = next((f"{kind}_{op}".upper() for kind, op in case.needs.items()), "LOGGED_IN")
+        open_to_users = "REFUSED" if case.gets else "LOGGED_IN"
+        first = next((f"{kind}_{op}".upper() for kind, op in case.needs.items()), open_to_users)
         assert (name, APIS[name].rule.name) == (name, first)
 
 

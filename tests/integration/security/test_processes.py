@@ -73,7 +73,7 @@ async def test_sslmode_means_what_it_means_to_libpq(
     refusal = pytest.raises(StoreUnavailable, match="certificate")
     with refusal if encrypted is None else contextlib.nullcontext():
         assert await store.read(lambda c: c.exec_driver_sql(own).scalar()) is encrypted
-    await store.close()
+    await store.aclose()
 
 
 @pytest.mark.parametrize("untrusted", ["database", "bucket"])

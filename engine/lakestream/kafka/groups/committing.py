@@ -10,6 +10,7 @@ from lakestream.api.users import Operation
 from lakestream.kafka.codec import Message, Reply
 from lakestream.kafka.errors import Code
 from lakestream.kafka.groups.checks import check_name, check_owner, outcome
+from lakestream.kafka.groups.staleness import age_of_request
 from lakestream.metadata import offsets
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ async def offset_commit(context: "Context", request: Message, version: int) -> R
     access, name = context.access, request.group_id
     generation = request.generation_id_or_member_epoch
     claim = Claim(access, name, request.member_id, request.group_instance_id, generation)
-    targets = None
+    age, targets = age_of_request(context.socket), None
     with outcome() as result:
         check_name(access, Operation.READ, name)
         targets = await _targets(context, request.topics)
@@ -85,7 +86,9 @@ async def offset_commit(context: "Context", request: Message, version: int) -> R
                 committed[row[index]] = Committed(partition.committed_offset, epoch, metadata)
         if committed:
             retention = request.retention_time_ms if request.retention_time_ms > 0 else RETENTION_MS
-            await context.groups.commit(Commit(claim, committed, retention))
+            await context.groups.commit(
+                Commit(claim, committed, retention, context.connection_id, age)
+            )
     return {"topics": _codes(request.topics, targets, result.code)}
 
 

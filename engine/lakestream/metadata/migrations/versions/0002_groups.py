@@ -37,6 +37,7 @@ def upgrade() -> None:
         sa.Column("note", sa.LargeBinary, nullable=False),
         sa.Column("committed_at", sa.BigInteger, nullable=False),
         sa.Column("retention_ms", sa.BigInteger, nullable=False),
+        sa.Column("connection_id", sa.BigInteger, nullable=False),
     )
     op.create_table(
         "group_clock",
