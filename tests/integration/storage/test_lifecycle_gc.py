@@ -92,7 +92,7 @@ async def test_no_table_keeps_rows_that_nothing_needs(engine):
 
 
 async def test_gc_scans_outside_the_lock_that_appends_take(embedded_engine):
-    """SQLite has one lock for all writes, so no write of GC may walk a table that grows with data."""
+    """SQLite has one lock for all writes, so none may walk a table that grows with the data."""
     engine = embedded_engine
     log = await open_log(engine, {"retention.bytes": "0"})
     await log.append(Record(b"v"))
