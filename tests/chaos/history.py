@@ -150,10 +150,10 @@ def _tables(history):
         logs = ((p[1], log) for p, log in history.logs.items() if p[0] == topic)
         return [(number, offset, i) for number, log in logs for offset, i in log]
 
-    expected = {topic: records(topic) for topic in history.append_tables}
-    for topic in history.upsert_tables:
-        expected[topic] = {keys.get(i): i for _, _, i in records(topic)}.items()
-    for topic, rows in (history.append_tables | history.upsert_tables).items():
-        wanted, found = collections.Counter(list(expected[topic])), collections.Counter(rows)
+    pairs = [(topic, records(topic), rows) for topic, rows in history.append_tables.items()]
+    for topic, rows in history.upsert_tables.items():
+        pairs.append((topic, list({keys.get(i): i for _, _, i in records(topic)}.items()), rows))
+    for topic, expected, rows in pairs:
+        wanted, found = collections.Counter(expected), collections.Counter(rows)
         if wanted != found:
             yield "table differs", (topic, list(wanted - found)[:5], list(found - wanted)[:5])

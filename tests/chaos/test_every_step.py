@@ -1,4 +1,4 @@
-"""Each piece of work is stopped at each of its store calls, and another process then finishes it."""
+"""Each piece of work is stopped at each of its store calls, and another process finishes it."""
 
 import contextlib
 import functools
@@ -10,6 +10,7 @@ import pytest
 from lakestream.api.errors import LakestreamError, StoreUnavailable
 from lakestream.api.streams import StreamSchema
 from lakestream.metadata import tables
+from lakestream.objects import folder_of
 from lakestream.storage.background import running
 from lakestream.storage.collection import collect, find_orphans
 from lakestream.storage.compaction import Compaction
@@ -34,7 +35,7 @@ class Died(Exception):
 
 
 class Tripwire:
-    """Dying beside a read leaves the stores as dying beside a write does, so those are not counted."""
+    """Dying beside a read leaves what dying beside a write leaves, so it is not tried."""
 
     def __init__(self, engine, step, fault):
         self.tripped, self._left, self._fault = False, step, fault
@@ -90,8 +91,7 @@ async def fill(lake, stage):
     """Leaves work for every stage: small objects, a keyed topic, WAL entries, an orphan."""
     engine = lake.engine
     profile = "LowLatency" if stage == "inline writer" else "Standard"
-    retry = {"framework": {"commit": {"retryDelayMs": 1}}}
-    await lake.declare(config={"lakestream.profile": profile}, **retry)
+    await lake.declare(config={"lakestream.profile": profile}, enabled=stage == "table committer")
     keyed = {"cleanup.policy": "compact", "min.cleanable.dirty.ratio": "0"}
     await engine.catalog.edit(
         lambda d: d.create_topic(lake.namespace, "keyed", 1, keyed, schema=StreamSchema())
@@ -112,8 +112,9 @@ async def assert_whole(lake):
     expected = [b'{"id": %d}' % n for n in ids]
     assert values == [*expected[:2], b"not JSON", *expected[2:]]
     assert await read_all(engine, lake.stream("keyed").log_ids[0]) == [(5, b"6"), (6, b"7")]
-    assert await lake.column("id") == ids
-    assert await lake.letters("payload") == [b"not JSON"]
+    if lake.stream().policy.enabled:
+        assert await lake.column("id") == ids
+        assert await lake.letters("payload") == [b"not JSON"]
     log_ids = engine.catalog.current.by_log
     indexed = [entry.key for log_id in log_ids for entry in await engine.logs.entries(log_id)]
     assert await keys_in(engine, "wal") + await keys_in(engine, "compacted") == sorted(indexed)
@@ -138,7 +139,8 @@ async def test_a_fault_at_any_step_loses_and_doubles_nothing(
     harness = next(iceberg.harness(request, tmp_path))
     async with embedded_stores.open() as engine, Lake.open(engine, harness, tmp_path) as lake:
         await fill(lake, stage)
-    saved = shutil.copytree(tmp_path, tmp_path_factory.mktemp("saved") / "stores")
+    live = folder_of(embedded_stores.storage).parent
+    saved = shutil.copytree(live, tmp_path_factory.mktemp("saved") / "stores")
 
     for step in itertools.count():
         async with quiet_engine(embedded_stores) as engine:
@@ -153,6 +155,6 @@ async def test_a_fault_at_any_step_loses_and_doubles_nothing(
             await assert_whole(lake)
         if not wire.tripped:
             break
-        shutil.rmtree(tmp_path)
-        shutil.copytree(saved, tmp_path)
+        shutil.rmtree(live)
+        shutil.copytree(saved, live)
     assert step >= (1 if stage == "inline writer" else 2)

@@ -1,0 +1,355 @@
+"""The engine's figures, on PostgreSQL and MinIO with real clients.
+
+python -m benchmarks.engine [--tansu BINARY] [--runs 3] [--seconds 6] [MEASURE...]
+"""
+
+import argparse
+import asyncio
+import collections
+import dataclasses
+import io
+import multiprocessing
+import random
+import struct
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from confluent_kafka import Consumer
+
+from benchmarks import rig
+from benchmarks.rig import new_topic, on_engine, percentile, produce, replay, trickle
+from lakestream.api.records import Record
+from lakestream.api.units import GIB
+from lakestream.metadata import appends, logs
+from lakestream.metadata.objects import new_name
+from lakestream.records import batches
+from lakestream.storage.collection import collect
+from lakestream.storage.compaction import Compaction
+from tests.support.logs import append
+from tests.support.proxy import Mode, Proxies
+from tests.support.roles import RoleProcess
+from tests.support.waiting import until
+
+LOW_LATENCY = {"lakestream.profile": "LowLatency"}
+_COMPACTED = "lakestream_compacted_bytes_total"
+_CALLS = "lakestream_object_store_call_duration_seconds_count"
+
+
+def text_values():
+    """1 KiB of words, which zstd shrinks about three times."""
+    choose = random.Random(1)
+    words = [choose.randbytes(choose.randint(2, 4)).hex() for _ in range(600)]
+    return [" ".join(choose.choices(words, k=220)).encode()[:1024] for _ in range(16_384)]
+
+
+def limit(servers, options):
+    bucket, body = servers.minio.new_bucket(), b"".join(rig.RANDOM_VALUES[:4096])
+    client, started = servers.minio.client(), time.perf_counter()
+    with ThreadPoolExecutor(4) as threads:
+        puts = threads.map(
+            lambda n: client.put_object(Bucket=bucket.name, Key=str(n), Body=body), range(128)
+        )
+        count = len(list(puts))
+    yield "The limit: plain 4 MiB PUTs, MiB/s", 4 * count / (time.perf_counter() - started)
+    servers.empty(bucket)
+
+
+def peer(servers, options):
+    if not options.tansu:
+        return
+    with servers.tansu(options.tansu) as tansu:
+        topic = new_topic(tansu)
+        rate, cpu, count = produce(tansu, topic, 16, seconds=options.seconds)
+        yield "Tansu: produce, MiB/s", rate
+        yield "Tansu: broker CPU, s/GiB", cpu
+        yield "Tansu: replay, MiB/s", replay(tansu, topic, 16, count)
+        waits = trickle(tansu, new_topic(tansu), options.seconds)
+        yield "Tansu: acknowledgement p99, ms", percentile(waits, 0.99)
+        yield "Tansu: end to end p99, ms", _end_to_end(tansu, tansu, new_topic(tansu), options)
+
+
+def throughput(servers, options):
+    with servers.lakestream() as broker:
+        topic, puts = new_topic(broker), broker.metric(_CALLS, call="put")
+        rate, cpu, count = produce(broker, topic, 16, seconds=options.seconds)
+        yield "Produce, MiB/s", rate
+        yield "Broker CPU, s/GiB", cpu
+        yield "PUTs/GiB", (broker.metric(_CALLS, call="put") - puts) / (count * 1024 / GIB)
+        yield "Broker peak while producing, MiB", rig.peak_mib(broker)
+        on_engine(broker.stores, _compact)
+        yield "Replay from Parquet, MiB/s", replay(broker, topic, 16, count)
+        yield "Broker peak after the replay, MiB", rig.peak_mib(broker)
+        quiet = new_topic(broker)
+        yield (
+            "Acknowledgement p99, Standard, ms",
+            percentile(trickle(broker, quiet, options.seconds), 0.99),
+        )
+        # The replay has a process of its own, or it would delay this one's clock readings.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            there = SimpleNamespace(address=broker.address)
+            pool.submit(replay, there, topic, 16, 1).result()
+            with rig.beside(lambda stop: trickle(broker, quiet, 0, until=stop)) as waits:
+                pool.submit(replay, there, topic, 16, count).result()
+        yield "Acknowledgement p99 during a replay, ms", percentile(waits[0], 0.99)
+
+
+async def _compact(engine):
+    await Compaction(engine).run()
+    await collect(engine, 0)
+
+
+def low_latency(servers, options):
+    with servers.lakestream() as broker, RoleProcess("broker", broker.stores, 1, ZONE="b") as other:
+        broker.variables["LAKESTREAM_ZONE"] = "a"
+        broker.restart()
+        near, far = _in_zone(broker, "a"), _in_zone(other, "b")
+        waits = trickle(near, new_topic(broker, 16, LOW_LATENCY), options.seconds)
+        yield "Acknowledgement p99, LowLatency, ms", percentile(waits, 0.99)
+        topic = new_topic(broker, 16, LOW_LATENCY)
+        yield "End to end p99, LowLatency, two brokers, ms", _end_to_end(near, far, topic, options)
+        assert not other.metric("lakestream_appended_records_total")
+        waits = trickle(near, new_topic(broker, 16, LOW_LATENCY), options.seconds, rate=2000)
+        yield "Acknowledgement p99, LowLatency, 2,000 records/s, ms", percentile(waits, 0.99)
+
+
+def _in_zone(broker, zone):
+    return SimpleNamespace(address=broker.address, client=f"zone_id={zone}")
+
+
+def _end_to_end(writing, reading, topic, options):
+    ages = []
+    with rig.reader(reading, topic, 16) as consumer:
+        consumer.poll(2)
+
+        def read(stop):
+            while (message := consumer.poll(1)) or not stop.is_set():
+                ages.extend([rig.age_ms(message)] if message else [])
+
+        with rig.beside(read):
+            sent = len(trickle(writing, topic, options.seconds))
+            until(lambda: len(ages) == sent)
+    return percentile(ages, 0.99)
+
+
+def tail(servers, options):
+    with servers.lakestream() as broker, RoleProcess("broker", broker.stores, 1) as other:
+        topic, counts = new_topic(broker), collections.Counter()
+
+        def read(stop):
+            settings = {"bootstrap.servers": broker.address, "auto.offset.reset": "earliest"}
+            groups = [Consumer(settings | {"group.id": f"g{n}"}) for n in range(10)]
+            for consumer in groups:
+                consumer.subscribe([topic])
+            while not stop.wait(0.02):
+                for number, consumer in enumerate(groups):
+                    counts[number] += len(consumer.consume(1000, 0))
+            for consumer in groups:
+                consumer.close()
+
+        def total(call):
+            return [each.metric(_CALLS, call=call) for each in (broker, other)]
+
+        # Each write of the watermark reads it first, so those GETs equal the PUTs.
+        with rig.beside(read):
+            sent = len(trickle(broker, topic, 1))
+            until(lambda: len(counts) == 10 and set(counts.values()) == {sent})
+            gets, puts = total("get"), total("put")
+            sent += on_engine(broker.stores, lambda engine: _append_elsewhere(engine, topic))
+            until(lambda: set(counts.values()) == {sent})
+            extra = [
+                g - g0 - (p - p0)
+                for g, g0, p, p0 in zip(total("get"), gets, total("put"), puts, strict=True)
+            ]
+        yield "Ten groups at the tail, GETs for each object on a broker", max(extra) / 20
+
+
+async def _append_elsewhere(engine, topic):
+    """Twenty objects that neither broker wrote, each with a record for every partition."""
+    for _ in range(20):
+        log_ids = engine.catalog.current.topics[topic].log_ids
+        await asyncio.gather(*(append(engine, log_id, bytes(1024)) for log_id in log_ids))
+        await asyncio.sleep(0.1)
+    return 20 * 16
+
+
+def compaction(servers, options):
+    values = text_values()
+    table = pa.table({"value": pa.array(values * 8, pa.binary())})
+    started = time.process_time()
+    pq.write_table(
+        table,
+        io.BytesIO(),
+        compression="zstd",
+        compression_level=1,
+        use_dictionary=False,
+        write_statistics=False,
+    )
+    yield "pyarrow alone, MiB a CPU second", 128 / (time.process_time() - started)
+    for size in (150, 1500):
+        with servers.lakestream() as broker:
+            topic = new_topic(broker)
+            rate, _, count = produce(broker, topic, 16, records=size * 1024, values=values)
+            with RoleProcess("compactor", broker.stores, INTERVAL="1s") as compactor:
+                cpu, started = rig.cpu_seconds(compactor), time.perf_counter()
+                until(lambda c=compactor, n=count: c.metric(_COMPACTED) > n * 1024, timeout=600)
+                yield f"{size} MiB: compaction, s", time.perf_counter() - started
+                yield (
+                    f"{size} MiB: compaction, MiB a CPU second",
+                    size / (rig.cpu_seconds(compactor) - cpu),
+                )
+                if size > 1000:
+                    until(
+                        lambda c=compactor: c.metric("lakestream_merged_objects_total") >= 128,
+                        timeout=600,
+                    )
+                yield f"{size} MiB: compactor peak, MiB", rig.peak_mib(compactor)
+            yield f"{size} MiB: produce, MiB/s", rate
+            yield f"{size} MiB: replay, MiB/s", replay(broker, topic, 16, count, values)
+            yield f"{size} MiB: broker peak, MiB", rig.peak_mib(broker)
+
+
+def partitions(servers, options):
+    with servers.lakestream() as broker:
+        topic = new_topic(broker, 10_000)
+        rate, _, count = produce(broker, topic, 100, seconds=options.seconds)
+        yield "10,000 partitions, 100 active: produce, MiB/s", rate
+        yield "10,000 partitions: broker peak, MiB", rig.peak_mib(broker)
+        replay(broker, topic, 100, count)
+        on_engine(broker.stores, _compact)
+        with (
+            RoleProcess("compactor", broker.stores) as compactor,
+            RoleProcess("gc", broker.stores) as gc,
+        ):
+            roles = broker, compactor, gc
+            time.sleep(10)
+            before = [(rig.cpu_seconds(role), role.metric(_CALLS, call="put")) for role in roles]
+            time.sleep(10)
+            used = [
+                rig.cpu_seconds(role) - cpu for role, (cpu, _) in zip(roles, before, strict=True)
+            ]
+            puts = [
+                role.metric(_CALLS, call="put") - n
+                for role, (_, n) in zip(roles, before, strict=True)
+            ]
+        yield "10,000 partitions: busiest idle role, % of a core", 10 * max(used)
+        yield "PUTs in 10 idle seconds", sum(puts)
+
+
+def start(servers, options):
+    with servers.lakestream() as broker:
+        broker.stop()
+        started = time.perf_counter()
+        broker.start()
+        yield "Broker start to ready, s", time.perf_counter() - started
+
+
+def slow_store(servers, options):
+    with servers.stores() as stores, Proxies() as proxies:
+        for name, mode in (("no delay", Mode.HEALTHY), ("100 ms of delay", Mode.SLOW)):
+            proxy = proxies.to(servers.minio.port, delay=0.1)
+            proxy.set(mode)
+            through = stores.environment | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{proxy.port}"}
+            with RoleProcess("broker", dataclasses.replace(stores, environment=through)) as broker:
+                topic = new_topic(broker)
+                rate, _, count = produce(broker, topic, 16, seconds=options.seconds)
+                assert on_engine(stores, lambda engine, t=topic: _records(engine, t)) == count
+            yield f"Produce through a proxy with {name}, MiB/s", rate
+
+
+async def _records(engine, topic):
+    rows = await engine.metadata.read(logs.load, engine.catalog.current.topics[topic].log_ids)
+    return sum(row.end_offset for row in rows.values())
+
+
+def small_requests(servers, options):
+    """500 connections, each with five Produce requests of one 100 B record in flight."""
+
+    async def client(port, topic, number, deadline):
+        batch = batches.encode([Record(bytes(100))])
+        body = struct.pack(">hhihhhii", 0, 3, 0, -1, -1, -1, 30_000, 1)
+        body += struct.pack(
+            f">h{len(topic)}siii", len(topic), topic.encode(), 1, number % 16, len(batch)
+        )
+        frame = struct.pack(">i", len(body + batch)) + body + batch
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        writer.write(frame * 5)
+        sent, answered = 5, 0
+        while answered < sent:
+            reply = await reader.readexactly(int.from_bytes(await reader.readexactly(4)))
+            assert reply[18 + len(topic) :][:2] == b"\0\0"
+            answered += 1
+            if time.monotonic() < deadline:
+                writer.write(frame)
+                sent += 1
+        writer.close()
+        return answered
+
+    async def flood(port, topic):
+        deadline = time.monotonic() + options.seconds
+        return sum(await asyncio.gather(*(client(port, topic, n, deadline) for n in range(500))))
+
+    with servers.lakestream() as broker:
+        topic, cpu, started = new_topic(broker), rig.cpu_seconds(broker), time.perf_counter()
+        count = asyncio.run(flood(broker.port, topic))
+        yield "Small requests a second", count / (time.perf_counter() - started)
+        yield "Small requests a broker CPU second", count / (rig.cpu_seconds(broker) - cpu)
+        assert on_engine(broker.stores, lambda engine: _records(engine, topic)) == count
+
+
+def commits(servers, options):
+    """The commit alone, from two writers, with one batch for each of its partitions."""
+
+    async def rate(engine, width):
+        stream = await engine.catalog.edit(lambda d: d.create_topic("b", f"w{width}", 2 * width))
+        deadline = time.monotonic() + options.seconds / 2
+
+        async def writer(number):
+            done, log_ids = 0, stream.log_ids[number::2]
+            while time.monotonic() < deadline:
+                done, key = done + 1, f"wal/{new_name(engine.pairing.now())}"
+                batch = [appends.Append(i, b"x", 1, 0, False, None, 0, key) for i in log_ids]
+                outcomes = await engine.metadata.commit(
+                    appends.commit, f"{width}{number}", done, batch
+                )
+                assert {outcome.offset for outcome in outcomes} == {done - 1}
+            return done
+
+        return sum(await asyncio.gather(writer(0), writer(1))) / (options.seconds / 2)
+
+    with servers.stores() as stores:
+        for width in (16, 100, 1000):
+            yield (
+                f"Commits a second, {width} partitions each",
+                on_engine(stores, lambda e, w=width: rate(e, w)),
+            )
+
+
+MEASURES = (
+    *(limit, peer, throughput, low_latency, tail, compaction),
+    *(partitions, start, slow_store, small_requests, commits),
+)
+
+
+def main():
+    known = {measure.__name__: measure for measure in MEASURES}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measures", nargs="*", metavar="MEASURE", help=", ".join(known))
+    parser.add_argument("--tansu", metavar="BINARY")
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=6)
+    options = parser.parse_args()
+    with rig.Rig() as servers:
+        for name in options.measures or known:
+            samples = collections.defaultdict(list)
+            for _ in range(options.runs):
+                for figure, value in known[name](servers, options):
+                    samples[figure].append(value)
+            for figure, values in samples.items():
+                print(f"| {figure} | {rig.summary(values)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
