@@ -2,30 +2,27 @@
 
 import urllib.request
 
-from confluent_kafka.admin import AdminClient
 from tests.support.members import Aiokafka, Confluent
-from tests.support.orders import assert_replays, assert_table_has, order, produce_orders
 
 from tests.support import manifests
 from tests.support.kubernetes import run
 from tests.support.live import PATIENCE
+from tests.support.orders import assert_replays, assert_table_has, order, produce_orders
 from tests.support.waiting import until
 
 
 def test_orders_reach_the_table_once_and_outlive_the_wal_and_every_pod(quickstart, system):
     status = quickstart.ready("lsc/demo")["status"]
     bootstrap, s3 = status["bootstrapServers"], quickstart.s3_client()
-    client = AdminClient({"bootstrap.servers": bootstrap})
-
-    def leaders():
-        partitions = client.list_topics("orders", timeout=60).topics["orders"].partitions
-        return {partition.leader for partition in partitions.values()}
 
     def keys(folder):
         return s3.list_objects_v2(Bucket="lake", Prefix=f"demo/{folder}/").get("Contents", [])
 
-    until(lambda: leaders() == {0, 1}, what="both brokers to lead partitions")
-    sent = produce_orders(bootstrap, 100_000)
+    sent = {}
+    for ordinal in range(2):
+        with quickstart.port_forward(f"pod/demo-broker-{ordinal}", 9094) as broker:
+            sent |= produce_orders(broker, 50_000, first=len(sent))
+    assert len(sent) == 100_000
     assert_table_has(status["icebergUrl"], sent, quickstart.s3, timeout=PATIENCE)
     until(lambda: not keys("wal"), timeout=PATIENCE, what="the WAL to go", pause=1)
     assert keys("compacted")
