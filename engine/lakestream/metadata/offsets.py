@@ -43,7 +43,7 @@ def commit(connection: sa.Connection, commits: Sequence[Commit]) -> list[Refusal
     """The groups stay locked, so no commit of one generation lands after the next has begun.
 
     Within a generation, a commit never replaces one that came on another connection well after it
-    had arrived itself. It is refused with a code that a client which still cares answers by retrying.
+    had arrived itself. It is refused with a code that has its client retry, if it still cares.
     """
     claims = [each.claim for each in commits]
     _found_groups(connection, claims)
@@ -152,7 +152,7 @@ def _found_groups(connection: sa.Connection, claims: Sequence[Claim]) -> None:
 def _latest_commits(
     connection: sa.Connection, commits: Sequence[Commit]
 ) -> dict[tuple[str, int], tuple[int, int]]:
-    """For the offsets that the commits name: when each was last committed, and on which connection."""
+    """When each offset that the commits name was last committed, and on which connection."""
     if not commits:
         return {}
     columns = (

@@ -1,4 +1,4 @@
-"""Real processes on a PostgreSQL and a MinIO that speak TLS: what they trust, and what they tell."""
+"""Real processes on PostgreSQL and MinIO over TLS: what they trust, and what they tell."""
 
 import base64
 import contextlib

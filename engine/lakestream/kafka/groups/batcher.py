@@ -11,7 +11,10 @@ _MAX_BATCH = 1000
 
 
 class Batcher(Generic[T, R]):
-    """One batch runs at a time; what arrives meanwhile, or in the pause after it, is the next."""
+    """One batch runs at a time, and what arrives meanwhile is the next.
+
+    A pause follows a batch of several, so that a crowd shares more while a lone caller never waits.
+    """
 
     def __init__(self, apply: Callable[[list[T]], Awaitable[Sequence[R]]], pause: float) -> None:
         self._apply = apply
@@ -33,7 +36,8 @@ class Batcher(Generic[T, R]):
                 taken, self._queue = self._queue[:_MAX_BATCH], self._queue[_MAX_BATCH:]
                 if batch := [entry for entry in taken if not entry[1].done()]:
                     await self._flush(batch)
-                await asyncio.sleep(self._pause)
+                if 1 < len(taken) < _MAX_BATCH:
+                    await asyncio.sleep(self._pause)
 
     async def _flush(self, batch: list[tuple[T, asyncio.Future[R]]]) -> None:
         try:

@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 HEARTBEAT_PAUSE = 0.1
-COMMIT_PAUSE = 0.002
+COMMIT_PAUSE = 0.025
 BUSY_POLL = 0.05
 IDLE_POLL = 0.5
 # Groups take at most this many of the store's connections, and leave the rest to the logs.
