@@ -166,7 +166,7 @@ def replay(server, topic, partitions, count, values=RANDOM_VALUES):
 
 
 def trickle(server, topic, seconds, *, rate=200, partitions=16, until=None):
-    """Sends at a steady rate, each value starting with its time. Gives acknowledgement times in ms."""
+    """Sends its own time at a steady rate. Gives the waits for acknowledgement, in ms."""
     producer, latencies = Producer({**_client(server), **PROMPT}), []
     producer.list_topics(topic, 60)
     started, sent = time.monotonic(), 0

@@ -15,6 +15,7 @@ import uvloop
 
 from lakestream.api.errors import LakestreamError, StoreUnavailable
 from lakestream.roles.logs import configure_logging
+from lakestream.roles.memory import settle
 from lakestream.roles.trust import trusting
 from lakestream.storage.background import stop
 from lakestream.storage.engine import Engine, EngineOptions, open_engine
@@ -89,6 +90,7 @@ class _Process:
             engine = await self._open(stack)
             await stack.enter_async_context(self._role(engine))
             self._engine = engine
+            settle()
             failure = asyncio.create_task(engine.failure())
             signalled = asyncio.create_task(self._signalled.wait())
             await asyncio.wait([failure, signalled], return_when=asyncio.FIRST_COMPLETED)

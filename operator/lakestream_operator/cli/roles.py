@@ -10,6 +10,7 @@ import typer
 
 from lakestream.api import units
 from lakestream.api.errors import InvalidArgument
+from lakestream.roles.memory import tune_allocators
 from lakestream.roles.settings import (
     BrokerSettings,
     CompactorSettings,
@@ -195,6 +196,7 @@ def _registry(url: str | None) -> RegistrySettings | None:
 
 
 def _run(role: Any, *settings: Any) -> None:
+    tune_allocators()
     from lakestream.roles import process
 
     process.run(process.ProcessSettings(*settings), role)
