@@ -1,0 +1,93 @@
+"""A ClickHouse server as a catalog of tables: a namespace is a database."""
+
+import pyarrow as pa
+
+from lakestream.api.policy import TableIdentifier
+from lakestream.tables.clickhouse import types
+from lakestream.tables.clickhouse.layout import definition
+from lakestream.tables.clickhouse.server import Server, identifier, literal
+from lakestream.tables.clickhouse.table import (
+    OFFSETS,
+    ClickHouseTable,
+    State,
+    create_offsets,
+    qualified,
+)
+from lakestream.tables.sink import CommitConflict, Connection, Layout, Sink, Table, TableUnusable
+
+_DAY = 86_400_000_000
+_DAY_1900, _DAY_2300 = -25_567, 120_530
+_MAX_NAME_BYTES = 1024
+# Names that MergeTree keeps for columns and subcolumns of its own.
+_RESERVED = ("_row_exists", "_block_number", "_block_offset", "null")
+
+
+class ClickHouseSink(Sink):
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self._server = Server(connection.values)
+
+    def check(self) -> None:
+        self._server.rows("SELECT 1")
+
+    def load(self, name: TableIdentifier, layout: Layout) -> Table | None:
+        if name.name == OFFSETS:
+            raise TableUnusable(f"tableIdentifier: the name {OFFSETS} is reserved")
+        state = State.read(self._server, name)
+        return ClickHouseTable(self._server, name, layout, state) if state else None
+
+    def create(self, name: TableIdentifier, schema: pa.Schema, layout: Layout, claim: str) -> Table:
+        return self._make("CREATE TABLE", name, schema, layout, claim)
+
+    def replace(
+        self, name: TableIdentifier, schema: pa.Schema, layout: Layout, claim: str
+    ) -> Table:
+        return self._make("CREATE OR REPLACE TABLE", name, schema, layout, claim)
+
+    def arrange(self, table: Table) -> None:
+        assert isinstance(table, ClickHouseTable)
+        table.arrange()
+
+    def stored_type(self, leaf: pa.DataType) -> pa.DataType:
+        if pa.types.is_timestamp(leaf):
+            return types.TIMESTAMP  # without a zone, the server would show it in its own
+        if pa.types.is_fixed_size_binary(leaf):
+            return pa.binary()
+        return pa.string() if pa.types.is_time(leaf) or leaf == pa.uuid() else leaf
+
+    def stored_range(self, leaf: pa.DataType) -> tuple[int, int] | None:
+        if self._server.holds_any_year:
+            return None
+        if leaf == pa.date32():
+            return _DAY_1900, _DAY_2300 - 1
+        return (_DAY_1900 * _DAY, _DAY_2300 * _DAY - 1) if leaf == types.TIMESTAMP else None
+
+    def refuse_name(self, name: str) -> str | None:
+        if name in _RESERVED:
+            return "ClickHouse reserves that name"
+        if "\0" in name or types.ESCAPED_DOT in name:
+            return f"a name in ClickHouse cannot hold a NUL, or {types.ESCAPED_DOT}"
+        if len(name.encode()) > _MAX_NAME_BYTES:
+            return f"a name in ClickHouse has at most {_MAX_NAME_BYTES} bytes"
+        return None
+
+    def close(self) -> None:
+        self._server.close()
+
+    def _make(
+        self, verb: str, name: TableIdentifier, schema: pa.Schema, layout: Layout, claim: str
+    ) -> Table:
+        body = definition(schema, layout, claim, self.connection.properties)
+        # Asked first, since a user who may not create databases is refused even IF NOT EXISTS.
+        if not self._server.rows(
+            f"SELECT 1 FROM system.databases WHERE name = {literal(name.namespace)}"
+        ):
+            self._server.execute(f"CREATE DATABASE IF NOT EXISTS {identifier(name.namespace)}")
+        create_offsets(self._server, name.namespace)
+        self._server.execute(
+            f"{verb} {qualified(name.namespace, name.name)} {body}", max_table_size_to_drop=0
+        )
+        table = self.load(name, layout)
+        if table is None or table.claim != claim:
+            raise CommitConflict("the table was replaced meanwhile")
+        return table

@@ -1,0 +1,294 @@
+"""One ClickHouse table.
+
+There are no transactions, so exactly-once rests on three things:
+- Rows are inserted under the change's token, and the server drops an insert that it has seen.
+- Offsets are written after the rows, and read as a maximum, so a late writer cannot lower them.
+- Every write first checks that the table is as it was loaded. That turns away a writer who is
+  later than the server's memory of tokens.
+"""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import pyarrow as pa
+from msgspec.structs import replace
+
+from lakestream.api.policy import TableIdentifier
+from lakestream.tables.clickhouse import layout as clauses
+from lakestream.tables.clickhouse import types
+from lakestream.tables.clickhouse.layout import DELETED, LEAST_SETTINGS, VERSION, Applied
+from lakestream.tables.clickhouse.server import Server, arrow_stream, identifier, literal
+from lakestream.tables.columns import OFFSET, TIMESTAMP
+from lakestream.tables.fitting import whole
+from lakestream.tables.sink import (
+    Change,
+    CommitConflict,
+    DropColumn,
+    Layout,
+    Offsets,
+    RenameColumn,
+    Step,
+    Table,
+    TableUnusable,
+)
+
+OFFSETS = "__lakestream_offsets"
+
+# Under the server's block size: it would split more, and not the same way each time.
+_ROWS_PER_INSERT = 1_000_000
+_KEYS_PER_LOOKUP = 10_000
+_REFILL = "set a new rebuildToken to fill the table again"
+
+
+class State(NamedTuple):
+    """A table as the server describes it."""
+
+    uuid: str
+    engine: str
+    engine_full: str
+    comment: str
+    columns: list[list[str]]  # name, type, comment, kind of default, "1" if it orders the table
+
+    @classmethod
+    def read(cls, server: Server, name: TableIdentifier) -> State | None:
+        database, table = literal(name.namespace), literal(name.name)
+        found = server.rows(
+            "SELECT uuid, engine, engine_full, comment, ("
+            " SELECT arrayMap(c -> c.2, arraySort(groupArray((position,"
+            " [name, type, comment, default_kind, toString(is_in_sorting_key)]))))"
+            f" FROM system.columns WHERE database = {database} AND table = {table}"
+            f") FROM system.tables WHERE database = {database} AND name = {table}"
+        )
+        return cls(*found[0]) if found else None
+
+
+def qualified(database: str, table: str) -> str:
+    return f"{identifier(database)}.{identifier(table)}"
+
+
+def create_offsets(server: Server, database: str) -> None:
+    server.execute(
+        f"CREATE TABLE IF NOT EXISTS {qualified(database, OFFSETS)}"
+        " (table String, source String, partition Int32, next_offset Int64)"
+        " ENGINE = ReplacingMergeTree(next_offset) ORDER BY (table, source, partition)"
+        " SETTINGS fsync_after_insert = 1, fsync_part_directory = 1"
+    )
+
+
+class ClickHouseTable(Table):
+    def __init__(self, server: Server, name: TableIdentifier, layout: Layout, state: State) -> None:
+        self._server = server
+        self._name = name
+        self._layout = layout
+        self._sql = qualified(name.namespace, name.name)
+        self._offsets = qualified(name.namespace, OFFSETS)
+        self._adopt_state(state)
+
+    def _adopt_state(self, state: State) -> None:
+        self._state = state
+        self._applied = Applied.read(state.comment)
+        versioned = f"{VERSION}, {DELETED})" in state.engine_full
+        self._replacing = versioned and state.engine.endswith("ReplacingMergeTree")
+        # A column that the server computes, or whose type has no equal here, keeps its default.
+        fields = [
+            types.parse(name, declared, comment)
+            for name, declared, comment, default, _ in state.columns
+            if name not in (VERSION, DELETED) and default in ("", "DEFAULT")
+        ]
+        self._schema = pa.schema(field for field in fields if field is not None)
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self._schema
+
+    @property
+    def claim(self) -> str | None:
+        return self._applied.claim if self._applied else None
+
+    def set_claim(self, claim: str) -> None:
+        self._check_unchanged()
+        if self._applied is None:
+            self._check_engine()
+            create_offsets(self._server, self._name.namespace)
+            settings = ", ".join(f"{name} = {value}" for name, value in LEAST_SETTINGS.items())
+            self._alter(f"MODIFY SETTING {settings}")
+        self._note(replace(self._applied or Applied(claim), claim=claim))
+
+    def offsets(self, source: str, partitions: int) -> Offsets:
+        found = self._server.rows(
+            f"SELECT partition, toString(max(next_offset)) FROM {self._offsets}"
+            f" WHERE table = {literal(self._name.name)} AND source = {literal(source)}"
+            " GROUP BY partition"
+        )
+        return {partition: int(offset) for partition, offset in found}
+
+    def arrange(self) -> None:
+        applied, wanted = self._applied or Applied(""), self._layout
+        self._check_engine()
+        for field, before, now in [
+            ("table.partitionBy", applied.partition_by, wanted.partition_by),
+            ("table.sortBy", applied.sort_by, wanted.sort_by),
+        ]:
+            if before != now:
+                raise TableUnusable(f"{field}: ClickHouse cannot change it on a table; {_REFILL}")
+        arranged = replace(
+            applied, compression=wanted.compression, row_retention_ms=wanted.row_retention_ms
+        )
+        if arranged == applied:
+            return
+        self._check_unchanged()
+        if wanted.compression != applied.compression:
+            codec = clauses.codec(wanted.compression)
+            self._alter(*(f"MODIFY COLUMN {types.quoted(n)} {codec}" for n in self._schema.names))
+        if wanted.row_retention_ms != applied.row_retention_ms:
+            if wanted.row_retention_ms:
+                self._alter(f"MODIFY {clauses.time_to_live(wanted.row_retention_ms)}")
+            elif " TTL " in self._state.engine_full:
+                self._alter("REMOVE TTL")
+        self._note(arranged)
+
+    def evolve(self, steps: Sequence[Step], schema: pa.Schema) -> None:
+        self._check_unchanged()
+        renames = [step for step in steps if isinstance(step, RenameColumn)]
+        self._alter(
+            *(f"RENAME COLUMN {types.quoted(r.path[0])} TO {types.quoted(r.name)}" for r in renames)
+        )
+        if any(isinstance(step, DropColumn) and len(step.path) > 1 for step in steps):
+            # Tuples with no name in common are converted by position: add first, then drop.
+            known = {field.name: field.type for field in self._schema}
+            self._become(
+                [
+                    f.with_type(clauses.with_all_members(known.get(f.name, f.type), f.type))
+                    for f in schema
+                ]
+            )
+        self._become(list(schema))
+
+    def commit(self, change: Change) -> None:
+        self._check_unchanged()
+        if self.offsets(change.source, len(change.end)) != dict(change.start):
+            raise CommitConflict("another worker has moved the offsets")
+        rows = change.rows
+        if self._replacing and not self._layout.key:
+            raise TableUnusable("framework.writeMode: the table replaces rows, so it cannot APPEND")
+        if self._replacing:
+            rows = _versioned(rows, change.deletes, change.version)
+        for start in range(0, len(rows), _ROWS_PER_INSERT):
+            stored = _stored(rows.slice(start, _ROWS_PER_INSERT))
+            self._server.insert(
+                self._sql, stored, insert_deduplication_token=f"{change.token}-{start}"
+            )
+        moved = {p: offset for p, offset in change.end.items() if change.start.get(p) != offset}
+        if moved:
+            places = {
+                "table": [self._name.name] * len(moved),
+                "source": [change.source] * len(moved),
+            }
+            offsets = {"partition": list(moved), "next_offset": list(moved.values())}
+            self._server.insert(self._offsets, pa.table(places | offsets))
+
+    def lookup(self, keys: pa.Table) -> pa.Table:
+        fields = [self._schema.field(name) for name in keys.column_names]
+        names = ", ".join(types.quoted(field.name) for field in fields)
+        structure = ", ".join(f"k{n} {types.declaration(field)}" for n, field in enumerate(fields))
+        keys = keys.rename_columns([f"k{number}" for number in range(len(fields))])
+        found = [self._schema.empty_table()]
+        for start in range(0, len(keys), _KEYS_PER_LOOKUP):
+            data = base64.b64encode(arrow_stream(keys.slice(start, _KEYS_PER_LOOKUP))).decode()
+            wanted = f"format(ArrowStream, {literal(structure)}, base64Decode('{data}'))"
+            found.append(self._select(f"WHERE ({names}) IN (SELECT * FROM {wanted})"))
+        return pa.concat_tables(found)
+
+    def newest(self, limit: int) -> pa.Table:
+        return self._select(f"ORDER BY {TIMESTAMP} DESC, {OFFSET} DESC LIMIT {limit:d}")
+
+    def upkeep(self) -> None:
+        """The server merges parts and applies the TTL by itself."""
+
+    def _select(self, clause: str) -> pa.Table:
+        names = ", ".join(map(types.quoted, self._schema.names))
+        final = "FINAL" if self._replacing else ""
+        found = self._server.arrow(f"SELECT {names} FROM {self._sql} {final} {clause}")
+        columns = [
+            types.reshaped(whole(column), field.type, str).cast(field.type)
+            for column, field in zip(found.columns, self._schema, strict=True)
+        ]
+        return pa.Table.from_arrays(columns, schema=self._schema)
+
+    def _become(self, fields: list[pa.Field]) -> None:
+        before = {field.name: field for field in self._schema}
+        taken = {types.field_name(column[0]) for column in self._state.columns}
+        commands, place = [], "FIRST"
+        for field in fields:
+            known = before.pop(field.name, None)
+            if known is None and field.name in taken:
+                raise TableUnusable(
+                    f"the column {field.name!r} is computed, or of a type that cannot be written"
+                )
+            if known is None:
+                compression = self._applied.compression if self._applied else None
+                commands.append(f"ADD COLUMN {clauses.column(field, compression)} {place}")
+            elif clauses.column(known, None) != clauses.column(field, None):
+                commands.append(f"MODIFY COLUMN {clauses.column(field, None)}")
+            place = f"AFTER {types.quoted(field.name)}"
+        self._alter(*commands, *(f"DROP COLUMN {types.quoted(name)}" for name in before))
+
+    def _note(self, applied: Applied) -> None:
+        self._alter(f"MODIFY COMMENT {applied.sql()}")
+
+    def _alter(self, *commands: str) -> None:
+        if commands:
+            self._server.execute(f"ALTER TABLE {self._sql} {', '.join(commands)}")
+            state = State.read(self._server, self._name)
+            if state is None or state.uuid != self._state.uuid:
+                raise CommitConflict("the table was replaced meanwhile")
+            self._adopt_state(state)
+
+    def _check_unchanged(self) -> None:
+        if State.read(self._server, self._name) != self._state:
+            raise CommitConflict("the table was altered meanwhile")
+
+    def _check_engine(self) -> None:
+        """A table of another's making may merge rows away, or keep what it should replace."""
+        engine = self._state.engine.removeprefix("Replicated").removeprefix("Shared")
+        if not self._layout.key:
+            # A CDC stream may learn its key only from its records; it is checked again then.
+            if engine != "MergeTree" and not self._replacing:
+                raise TableUnusable(f"adoptExisting: the table is a {engine}, not a MergeTree")
+            return
+        order = {types.field_name(column[0]) for column in self._state.columns if column[4] == "1"}
+        if not self._replacing or order != set(self._layout.key):
+            raise TableUnusable(
+                f"primaryKey: the table is not a ReplacingMergeTree({VERSION}, {DELETED}) that is"
+                f" ordered by {list(self._layout.key)}; {_REFILL}"
+            )
+
+
+def _versioned(rows: pa.Table, deletes: pa.Table | None, version: int) -> pa.Table:
+    """A deletion is a row with the key and a flag. Its nulls become the columns' defaults."""
+    parts = [rows.append_column(DELETED, pa.repeat(pa.scalar(0, pa.uint8()), len(rows)))]
+    if deletes is not None and len(deletes):
+        given = dict(zip(deletes.column_names, deletes.columns, strict=True))
+        columns = {
+            field.name: given[field.name].cast(field.type)
+            if field.name in given
+            else pa.nulls(len(deletes), field.type)
+            for field in rows.schema
+        }
+        parts.append(
+            pa.table(columns | {DELETED: pa.repeat(pa.scalar(1, pa.uint8()), len(deletes))})
+        )
+    both = pa.concat_tables(parts, promote_options="default")
+    return both.append_column(VERSION, pa.repeat(pa.scalar(version, pa.uint64()), len(both)))
+
+
+def _stored(rows: pa.Table) -> pa.Table:
+    return pa.table(
+        {
+            types.stored_name(name): types.reshaped(whole(column), column.type, types.stored_name)
+            for name, column in zip(rows.column_names, rows.columns, strict=True)
+        }
+    )

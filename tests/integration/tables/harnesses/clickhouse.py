@@ -1,0 +1,21 @@
+"""ClickHouse, as chdb behind an HTTP front, read by plain SQL."""
+
+from tests.support import clickhouse
+from tests.support.sinks import Harness
+
+
+def harness(request, tmp_path):
+    server = clickhouse.shared()
+
+    def drop(namespace, name):
+        server.execute(f"DROP TABLE {clickhouse.quoted(namespace)}.{clickhouse.quoted(name)}")
+
+    yield Harness(
+        "CLICKHOUSE",
+        {"dsn": server.dsn, "user": server.user},
+        server.read,
+        drop,
+        lambda: server.fault("down"),
+        {"password": server.password},
+    )
+    server.drop_databases()

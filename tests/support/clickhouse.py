@@ -1,0 +1,102 @@
+"""A ClickHouse server for tests, and a reader of its tables that shares no code with the sink."""
+
+import contextlib
+import functools
+import http.client
+import io
+import json
+import sys
+
+import pyarrow.parquet as pq
+
+from tests.support import clickhouse_front
+from tests.support.servers import Server
+from tests.support.waiting import until
+
+
+class ClickHouse(Server):
+    user, password = clickhouse_front.USER, clickhouse_front.PASSWORD
+
+    @property
+    def dsn(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    def command(self):
+        return [sys.executable, "-P", clickhouse_front.__file__, str(self.port)]
+
+    def answers(self):
+        return self._gets("/ping")
+
+    @contextlib.contextmanager
+    def fault(self, name):
+        until(lambda: self._gets(f"/fault/{name}"))
+        try:
+            yield
+        finally:
+            until(lambda: self._gets("/fault/none"))
+
+    def execute(self, statement):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as client:
+            client.request(
+                "POST", "/", statement.encode(), {"Authorization": clickhouse_front.LOGIN}
+            )
+            answer = client.getresponse()
+            body = answer.read()
+        assert answer.status == 200, body
+        return body
+
+    def query(self, query):
+        return [
+            json.loads(row)
+            for row in self.execute(f"{query}\n FORMAT JSONCompactEachRow").splitlines()
+        ]
+
+    def read(self, database, table):
+        """As a user would: with FINAL where rows are replaced."""
+        place = f"database = unhex('{database.encode().hex()}') AND table = unhex('{table.encode().hex()}')"
+        comments = dict(self.query(f"SELECT name, comment FROM system.columns WHERE {place}"))
+        if not comments:
+            return None
+        final = "FINAL" if "__row_version" in comments else ""
+        data = self.execute(
+            f"SELECT * EXCEPT '^__row_(version|deleted)$' FROM {quoted(database)}.{quoted(table)} {final}"
+            " SETTINGS output_format_parquet_string_as_string = 0\n FORMAT Parquet"
+        )
+        rows = pq.read_table(io.BytesIO(data)).to_pylist(maps_as_pydicts="strict")
+        binary = [
+            (name, *path)
+            for name, comment in comments.items()
+            if comment.startswith("bytes")
+            for path in json.loads(comment.removeprefix("bytes") or "[[]]")
+        ]
+        names = [set(path) - {"element"} for path in binary]
+        return [_with_text(row, set(), names) for row in rows]
+
+    def drop_databases(self):
+        for (name,) in self.query("SELECT name FROM system.databases WHERE engine = 'Atomic'"):
+            if name not in ("system", "default"):
+                self.execute(f"DROP DATABASE {quoted(name)} SYNC")
+
+
+def quoted(name):
+    return "`" + name.replace("\\", "\\\\").replace("`", "\\`") + "`"
+
+
+def _with_text(value, path, binary):
+    """Strings arrive as bytes. Those that the column's comment does not call so are text."""
+    if isinstance(value, dict):
+        return {
+            (key.decode() if isinstance(key, bytes) else key): _with_text(
+                item, path | {key if isinstance(key, str) else "value"}, binary
+            )
+            for key, item in value.items()
+        }
+    if isinstance(value, list):
+        return [_with_text(item, path, binary) for item in value]
+    return value.decode() if isinstance(value, bytes) and path not in binary else value
+
+
+@functools.cache
+def shared():
+    """Started at first need, and stopped when the process ends."""
+    return ClickHouse().start()
