@@ -1,15 +1,14 @@
 """From a compacted log to an Iceberg table, in one process on SQLite and a folder.
 
-python benchmarks/materialization.py throughput --format json|avro [--mode UPSERT]
-python benchmarks/materialization.py backlog --records 10000000
-python benchmarks/materialization.py freshness --interval 2
-python benchmarks/materialization.py idle --streams 10000
+python -m benchmarks.materialization throughput --format json|avro|protobuf [--mode UPSERT]
+python -m benchmarks.materialization backlog --records 10000000
+python -m benchmarks.materialization freshness --interval 2
+python -m benchmarks.materialization idle --streams 10000
 """
 
 import argparse
 import asyncio
 import contextlib
-import io
 import json
 import random
 import struct
@@ -20,6 +19,7 @@ from pathlib import Path
 import fastavro
 import psutil
 
+from benchmarks.decoding import AVRO, PROTO, order
 from lakestream.api.policy import Framework, MaterializationPolicy, TableCatalog, WriteMode
 from lakestream.api.records import Record
 from lakestream.api.streams import Namespace, SchemaType, StreamSchema
@@ -33,44 +33,23 @@ from lakestream.storage.compaction import Compaction
 from lakestream.storage.engine import EngineOptions, open_engine
 from lakestream.tables.catalogs import sink_class
 from lakestream.tables.materializer import Materializer
+from tests.support.decoding import avro, message_class
 
 BATCH = 5000
 DISTINCT = 200_000
-TYPES = {int: "long", float: "double", str: "string", bool: "boolean"}
-
-
-def order(number, rng):
-    return {
-        "id": number,
-        "customer": rng.randrange(10**6),
-        "sku": f"sku-{rng.randrange(10**5)}",
-        "quantity": rng.randrange(1, 9),
-        "price": round(rng.uniform(1, 500), 2),
-        "currency": rng.choice(["EUR", "USD", "GBP"]),
-        "status": rng.choice(["new", "paid", "shipped"]),
-        "city": f"city-{rng.randrange(500)}",
-        "gift": rng.random() < 0.1,
-        "placed": 1_767_225_600_000 + number,
-    }
 
 
 async def encoder(registry, kind):
     if kind == "json":
         return lambda value: json.dumps(value, separators=(",", ":")).encode()
-    sample = order(0, random.Random())
-    fields = [{"name": name, "type": TYPES[type(value)]} for name, value in sample.items()]
-    schema = {"type": "record", "name": "Order", "fields": fields}
-    schema_id = await registry.declare(
-        "orders-value", "shop", Definition("AVRO", json.dumps(schema))
-    )
-    frame, parsed = struct.pack(">bi", 0, schema_id), fastavro.parse_schema(schema)
-
-    def encode(value):
-        out = io.BytesIO()
-        fastavro.schemaless_writer(out, parsed, value)
-        return frame + out.getvalue()
-
-    return encode
+    text = PROTO if kind == "protobuf" else json.dumps(AVRO)
+    schema_id = await registry.declare("orders-value", "shop", Definition(kind.upper(), text))
+    frame = struct.pack(">bi", 0, schema_id)
+    if kind == "protobuf":
+        message = message_class(PROTO)
+        return lambda value: frame + b"\0" + message(**value).SerializeToString()
+    parsed = fastavro.parse_schema(AVRO)
+    return lambda value: frame + avro(parsed, value)
 
 
 async def declare(engine, topics, partitions=1, schema=SchemaType.JSON, mode=WriteMode.APPEND):
@@ -116,7 +95,7 @@ async def throughput(engine, options):
         encode, rng = await encoder(registry, options.format), random.Random(1)
         pool = [
             batches.encode(
-                [Record(encode(order(n, rng)), b"%d" % n) for n in range(at, at + BATCH)]
+                [Record(encode(order(rng, n)), b"%d" % n) for n in range(at, at + BATCH)]
             )
             for at in range(0, min(options.records, DISTINCT), BATCH)
         ]
@@ -142,7 +121,7 @@ async def backlog(engine, options):
     streams = await declare(engine, "abcd", options.partitions, mode=options.mode)
     log_ids = [log_id for stream in streams for log_id in stream.log_ids]
     encode, rng = await encoder(None, "json"), random.Random(1)
-    data = batches.encode([Record(encode(order(n, rng)), b"%d" % n) for n in range(BATCH)])
+    data = batches.encode([Record(encode(order(rng, n)), b"%d" % n) for n in range(BATCH)])
     for n in range(options.records // BATCH):
         await append(engine, log_ids[n % len(log_ids)], data)
     async with measured() as result, running_compactor(engine, CompactorSettings(1)):
@@ -186,7 +165,7 @@ async def main():
     parser = argparse.ArgumentParser(description=__doc__)
     runs = {run.__name__: run for run in (throughput, backlog, freshness, idle)}
     parser.add_argument("run", choices=runs)
-    parser.add_argument("--format", choices=["json", "avro"], default="json")
+    parser.add_argument("--format", choices=["json", "avro", "protobuf"], default="json")
     parser.add_argument("--mode", type=WriteMode, default=WriteMode.APPEND)
     parser.add_argument("--records", type=int, default=4_000_000)
     parser.add_argument("--partitions", type=int, default=4)

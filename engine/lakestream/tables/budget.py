@@ -6,6 +6,8 @@ A table that hangs in a commit keeps its share, and the others go on with smalle
 import contextlib
 from collections.abc import Iterator
 
+import pyarrow as pa
+
 # A block takes several times its size while it is decoded and written.
 _TOTAL = 96 << 20
 _LEAST = 2 << 20
@@ -29,3 +31,5 @@ class Budget:
             yield share
         finally:
             self._shares.remove(share)
+            if share.size > _LEAST:
+                pa.default_memory_pool().release_unused()

@@ -41,7 +41,11 @@ def sink_class(type_: str) -> type[Sink]:
             return found
         for entry in entry_points(group=ENTRY_POINTS, name=type_):
             found = entry.load()
-            if isinstance(found, type) and issubclass(found, Sink) and hasattr(found, "capabilities"):
+            if (
+                isinstance(found, type)
+                and issubclass(found, Sink)
+                and hasattr(found, "capabilities")
+            ):
                 return found
             raise TableUnusable(f"type: {entry.value} is not a Sink with capabilities")
     raise TableUnusable(f"type: no sink named {type_} is installed in the compactor's image")
@@ -100,6 +104,8 @@ class Catalogs:
         """One line that is fit for a status."""
         known = isinstance(error, SinkError | LakestreamError)
         text = self.blank(str(error) if known else f"{type(error).__name__}: {error}")
+        # An object's address would make the same failure look new each time.
+        text = re.sub(" at 0x[0-9a-f]+", "", text)
         printable = " ".join(text.replace("\0", " ").split()).encode(errors="replace").decode()
         return printable[:_MAX_MESSAGE] or type(error).__name__
 

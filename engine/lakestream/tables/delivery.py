@@ -39,6 +39,8 @@ from lakestream.tables.sink import Offsets, Sink, TableUnusable
 log = logging.getLogger(__name__)
 
 _TURN_SECONDS = 30
+_PROBE_BYTES = 1 << 20
+_STOPPED = "stopped at"
 
 
 @dataclass(frozen=True)
@@ -148,6 +150,8 @@ class Delivery:
 
     async def _advance(self, goal: Offsets, share: Share) -> None:
         repeated = self._ledger.progress.pending
+        if self._ledger.progress.message.startswith(_STOPPED):
+            share.size = _PROBE_BYTES  # Most likely it stops at the same record again.
         block = await self._read(goal, repeated, share)
         share.size = block.records.nbytes
         shaped = await self._shape(block, may_cut=not repeated)
@@ -198,7 +202,7 @@ class Delivery:
         if not stops:
             return None
         position, cause = min(stops)
-        return position, f"stopped at {shaped.block.place(position)}: {cause}"
+        return position, f"{_STOPPED} {shaped.block.place(position)}: {cause}"
 
     async def _commit(self, shaped: Shaped, repeated: Pending | None) -> None:
         block = shaped.block
@@ -206,7 +210,7 @@ class Delivery:
         version = repeated.version if repeated else max(ledger.progress.version + 1, ledger.now_ms)
         needs_table = self._table.claim is not None or len(shaped.writes.positions) > 0
         if needs_table:
-            self._table.check_columns(shaped.schema)
+            self._table.check_columns(shaped.schema, self._wanted.sort_key)
         missed, gap = await self._gap(block)
         dead, skipped = (len(shaped.bad), 0) if logged else (0, len(shaped.bad))
         pending = Pending(dict(block.start), dict(block.end), version, dead, skipped, missed, gap)
@@ -246,6 +250,8 @@ class Delivery:
                 )
             writes = Placed(rows, writes.positions)
             rows, deletes = merging.last_changes(writes, shaped.deletes, shaped.key)
+        elif names := self._wanted.sort_key:
+            rows = rows.sort_by([(rows.schema.get_field_index(n), "ascending") for n in names])
         table.commit(rows, deletes, block.end, digest(block.start, block.end), version)
 
     async def _gap(self, block: Block) -> tuple[int, str]:

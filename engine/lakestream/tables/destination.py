@@ -18,10 +18,19 @@ import pyarrow as pa
 from lakestream.api.claims import Claim, Lineage, read_claim
 from lakestream.api.policy import TableIdentifier, WriteMode
 from lakestream.metadata.materializations import digest
-from lakestream.tables.columns import plain_schema
+from lakestream.tables.columns import kind, plain_schema
 from lakestream.tables.evolution import named_columns
 from lakestream.tables.fitting import Fitter, in_schema
-from lakestream.tables.sink import Change, Layout, Offsets, Sink, Step, Table, TableUnusable
+from lakestream.tables.sink import (
+    Change,
+    CommitConflict,
+    Layout,
+    Offsets,
+    Sink,
+    Step,
+    Table,
+    TableUnusable,
+)
 
 _REFILL = "set a new rebuildToken to fill it again"
 
@@ -159,7 +168,7 @@ class Destination:
         earlier = self._open_table.claim
         self._table, self._arranged = self._sink.load(self._name, self._layout), False
         if self._table is None or self._table.claim != earlier:
-            raise TableUnusable(f"{self} was replaced while it was being opened")
+            raise CommitConflict(f"{self} was replaced while it was being opened")
 
     def _adopt(
         self, claim: Claim | None, adopt: bool, in_use: Callable[[Claim], bool], seen_before: bool
@@ -182,7 +191,10 @@ class Destination:
         # Under the same generation, a stream that wrote here before finds its offsets again.
         return msgspec.structs.replace(adopted, generation=(claim or adopted).generation)
 
-    def check_columns(self, schema: pa.Schema) -> None:
+    def check_columns(self, schema: pa.Schema, sort_key: Sequence[str] = ()) -> None:
+        for name in sort_key:
+            if name not in schema.names or kind(schema.field(name).type):
+                raise TableUnusable(f"primaryKey: the stream's records have no plain {name!r}")
         for name, field in named_columns(self._layout).items():
             if name not in schema.names and name.split(".")[0] not in schema.names:
                 raise TableUnusable(f"{field}: the stream's records have no field {name!r}")

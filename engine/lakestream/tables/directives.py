@@ -1,6 +1,6 @@
 """An effective policy with its defaults filled in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lakestream.api import capabilities
 from lakestream.api.policy import (
@@ -19,9 +19,9 @@ from lakestream.api.policy import (
 )
 from lakestream.tables.sink import Layout
 
-BATCH_SIZE = 1_000_000
-MAX_RETRIES = 3
-RETRY_DELAY_MS = 1000
+_BATCH_SIZE = 1_000_000
+_RETRIES = 3
+_RETRY_DELAY_MS = 1000
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Directives:
     adopt: bool
     rebuild_token: str
     layout: Layout  # Its key is empty where Debezium's record keys are to give it.
+    sort_key: tuple[str, ...]  # APPEND's primaryKey, where the sink does not sort.
 
     @property
     def keyed(self) -> bool:
@@ -60,6 +61,7 @@ def directives_of(policy: MaterializationPolicy, able: capabilities.Capabilities
     elif start == StartPosition.TIMESTAMP:
         start_at = capabilities.timestamp_ms(framework.start_timestamp or "")
     given = capabilities.fields_of(policy)
+    layout, sorts = _layout(policy, mode), capabilities.SORT_BY in able.table_fields
     return Directives(
         mode=mode,
         debezium=mode == WriteMode.CDC and cdc.format != CdcFormat.FLAT,
@@ -69,7 +71,7 @@ def directives_of(policy: MaterializationPolicy, able: capabilities.Capabilities
         paused=bool(framework.paused),
         start=start,
         start_at=start_at,
-        batch_size=(framework.commit or Commit()).batch_size or BATCH_SIZE,
+        batch_size=(framework.commit or Commit()).batch_size or _BATCH_SIZE,
         switches=frozenset(
             switch
             for switch in able.evolution
@@ -78,7 +80,8 @@ def directives_of(policy: MaterializationPolicy, able: capabilities.Capabilities
         base_version=policy.base_schema_version,
         adopt=bool(policy.adopt_existing),
         rebuild_token=policy.rebuild_token or "",
-        layout=_layout(policy, mode),
+        layout=layout if sorts else replace(layout, sort_by=()),
+        sort_key=() if sorts else tuple(field.column for field in layout.sort_by),
     )
 
 
@@ -86,8 +89,8 @@ def retries_of(policy: MaterializationPolicy) -> tuple[int, float]:
     """How often a failed commit is tried again before the stream is DEGRADED, and the seconds
     between the tries."""
     commit = (policy.framework or Framework()).commit or Commit()
-    retries = MAX_RETRIES if commit.max_retries is None else commit.max_retries
-    delay = RETRY_DELAY_MS if commit.retry_delay_ms is None else commit.retry_delay_ms
+    retries = _RETRIES if commit.max_retries is None else commit.max_retries
+    delay = _RETRY_DELAY_MS if commit.retry_delay_ms is None else commit.retry_delay_ms
     return retries, delay / 1000
 
 

@@ -70,6 +70,7 @@ def evolve(
     runs = [_renamed(run, lineage) for run in runs]
     named = [field.with_name(renames.get(field.name, field.name)) for field in before]
 
+    planner.reserve([*named, *METADATA])
     fields = [field for field in named if field.name not in METADATA_NAMES]
     for run in runs:
         adding = not ("dropColumn" in wanted.switches and superseded(run, lineage))
@@ -108,7 +109,13 @@ class _Planner:
         self._sink = sink
         names = named_columns(wanted.layout)
         self._pinned = {*names, *(name.split(".")[0] for name in names)}
+        self._spelled: dict[str, Path] = {}
         self.refused: dict[Path, str] = {}
+
+    def reserve(self, fields: Fields, path: Path = ()) -> None:
+        for field in fields:
+            at = self._spelled[".".join((*path, field.name))] = (*path, field.name)
+            self.reserve(members(field.type), at)
 
     def follow(
         self, lineage: Lineage, runs: Sequence[Run], columns: set[str]
@@ -171,7 +178,10 @@ class _Planner:
 
     def _new_type(self, field: pa.Field, path: Path) -> pa.DataType | None:
         """None if the sink cannot name the field, or any of its members."""
-        if why := self._sink.refuse_name(field.name):
+        why = self._sink.refuse_name(field.name)
+        if self._spelled.setdefault(".".join(path), path) != path:
+            why = "a nested field and a name with dots would be spelled alike"
+        if why:
             self.refused[path] = why
             return None
         if kind(field.type) is None:

@@ -132,6 +132,7 @@ class _Shaper:
         self._events = events
         self._evolved = evolved
         self._schema = evolved.schema
+        self._layout = wanted.layout
         self._key = wanted.layout.key
         self._dropping = "dropColumn" in wanted.switches
         self._sink = sink
@@ -152,6 +153,8 @@ class _Shaper:
             fields = [self._schema.field(n).with_nullable(False) for n in names]
             deletes = self._place([*events.deletes, *self._named_by(keys)], pa.schema(fields))
         writes = self._place(runs, self._schema)
+        for rows, reason in self._sink.refuse_rows(writes.rows, self._layout):
+            events.blame(writes.positions[mask_of(whole(rows))], reason)
         # A record that both deletes and writes does neither if one of them fails.
         writes = self._without_bad(writes)
         deletes = deletes and self._without_bad(deletes)

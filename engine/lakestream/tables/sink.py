@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from lakestream.api.capabilities import Capabilities
     from lakestream.api.policy import PartitionField, SortField, TableIdentifier
     from lakestream.metadata.store import MetadataStore
-    from lakestream.objects import ObjectStore
+    from lakestream.objects.store import ObjectStore
 
 TIMEOUT = 20.0
 
@@ -261,6 +261,10 @@ class Sink(ABC):
     def refuse_name(self, name: str) -> str | None:
         """Why a column or struct member cannot have this name; None if it can."""
         return None
+
+    def refuse_rows(self, rows: pa.Table, layout: Layout) -> list[tuple[pa.ChunkedArray, str]]:
+        """Masks of the rows that the format would not give back as they are, each with why."""
+        return []
 
     def close(self) -> None:  # noqa: B027
         """Release connections."""

@@ -12,6 +12,7 @@ from lakestream.api.status import MaterializationState as State
 from lakestream.api.streams import Stream
 from lakestream.metadata.materializations import table_of
 from lakestream.schemas.decoder import StreamDecoder
+from lakestream.schemas.errors import ForeignSubject, InvalidSchema
 from lakestream.schemas.registry import SchemaRegistry
 from lakestream.storage.engine import Engine
 from lakestream.tables import metrics
@@ -102,7 +103,7 @@ class Visitor:
     ) -> Outcome:
         message, before = self._catalogs.describe(error), ledger.progress
         state, kind = State.DEGRADED, "unavailable"
-        if isinstance(error, TableUnusable):
+        if isinstance(error, TableUnusable | InvalidSchema | ForeignSubject):
             state, kind = State.SUSPENDED, "suspended"
         elif isinstance(error, CommitConflict):
             kind = "conflict"

@@ -276,3 +276,19 @@ async def test_the_preview_shows_the_newest_rows(lake):
     await lake.deliver({"id": 0, "v": "new"}, record(None, b"4"))
     newest = await preview(lake.engine, lake.stream(), 3, lake.secrets)
     assert newest.select(["id", "v"]).to_pydict() == {"id": [0, 3, 2], "v": ["new", "old", "old"]}
+
+
+async def test_a_dotted_name_beside_the_same_nested_one_is_a_dead_letter(lake):
+    await lake.declare()
+    await lake.deliver({"a": {"b": 1}}, {"a.b": 2})
+    assert await lake.column("a") == [{"b": 1}]
+    assert await lake.letters("__offset") == [1]
+
+
+async def test_a_partition_value_comes_back_as_it_was_or_is_a_dead_letter(lake):
+    await lake.declare(table={"partitionBy": [{"column": "v", "transform": "IDENTITY"}]})
+    values = ["a/b=c %", "", None]
+    await lake.deliver(*({"v": value} for value in values))
+    refused = await lake.letters("__offset")
+    assert set(refused) <= {1}
+    assert await lake.column("v") == [v for n, v in enumerate(values) if n not in refused]
