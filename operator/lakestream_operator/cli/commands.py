@@ -116,6 +116,8 @@ def dev(
 
 def validate(
     files: Annotated[list[Path], FILES],
+    # What a shell makes of `-f *.yaml`.
+    more: Annotated[list[Path] | None, typer.Argument(hidden=True, metavar="PATH...")] = None,
     namespace: ManifestNamespace = "default",
     output: OutputFormat = Output.TEXT,
 ) -> None:
@@ -131,7 +133,7 @@ def validate(
     """
     from lakestream_operator.cli.validate import validate
 
-    if not validate(files, namespace, as_json=output is Output.JSON):
+    if not validate([*files, *(more or ())], namespace, as_json=output is Output.JSON):
         raise typer.Exit(1)
 
 

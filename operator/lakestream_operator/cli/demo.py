@@ -6,6 +6,7 @@ import json
 import logging
 import tempfile
 import time
+from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
 
@@ -51,9 +52,9 @@ async def _demo(files: FollowedFiles, folder: DataFolder) -> None:
     ):
         names = (f"{key.kind} {key.name}" for key in files.manifests.resources)
         print(f"1. Applied the quickstart: {', '.join(names)}.", flush=True)
-        sent = await asyncio.to_thread(_produce, cluster.bootstrap_servers)
+        sent = await _to_the_end(_produce, cluster.bootstrap_servers)
         print(f"2. Produced {len(sent):,} JSON orders with a Kafka client.", flush=True)
-        read = await asyncio.to_thread(_consume, cluster.bootstrap_servers, len(sent))
+        read = await _to_the_end(_consume, cluster.bootstrap_servers, len(sent))
         if sorted(read) != sorted(sent):
             raise Failure(f"the consumer's {len(read):,} records are not those that were produced")
         print(f"3. Consumed the same {len(read):,} in a consumer group.", flush=True)
@@ -66,9 +67,16 @@ async def _demo(files: FollowedFiles, folder: DataFolder) -> None:
     last = sorted(preview.rows, key=lambda row: row["id"])[-5:]
     shown = [name for name in preview.columns if name not in ("__key", "__headers")]
     display.console().print(display.rows_view(shown, last))
-    print(
-        "\nNext, keep a cluster running for your own clients: lakestream dev -f examples/quickstart"
-    )
+    print("\nNext, keep a cluster running for your own clients: lakestream dev")
+
+
+async def _to_the_end(client: Callable[..., list[bytes]], *arguments: object) -> list[bytes]:
+    """A client's thread cannot be cancelled, so after Ctrl-C the broker stays until it is done."""
+    work = asyncio.create_task(asyncio.to_thread(client, *arguments))
+    try:
+        return await asyncio.shield(work)
+    finally:
+        await asyncio.wait([work])
 
 
 def _produce(bootstrap: str) -> list[bytes]:

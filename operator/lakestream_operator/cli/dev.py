@@ -67,7 +67,8 @@ class DevCluster:
 
     def trusted_cas(self) -> Path | None:
         """Those of the cluster's `trustedCAs` that are among the files."""
-        cluster, manifests, found = self._files.cluster, self._files.manifests, {}
+        cluster, manifests = self._files.cluster, self._files.manifests
+        found: dict[str, bytes] = {}
         for index, entry in enumerate(cluster.spec.trusted_cas):
             sources = manifests.secrets if entry.secret_key_ref else manifests.config_maps
             if ref := entry.secret_key_ref or entry.config_map_key_ref:
@@ -193,7 +194,7 @@ class DevCluster:
     def _registry(self) -> RegistrySettings | None:
         external = self._files.cluster.spec.schema_registry
         if external is None or external.credentials_secret_ref is None:
-            return external and RegistrySettings(external.url)
+            return RegistrySettings(external.url) if external else None
         name = external.credentials_secret_ref.name
         login = self._secret(name)
         if not {"username", "password"} <= login.keys():

@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from lakestream.api.overview import Overview, StreamSummary, TablePreview
+from lakestream_operator.cli.failure import printable
 
 _STYLES = {"RUNNING": "green", "DEGRADED": "yellow", "SUSPENDED": "red"}
 _CELL_LENGTH = 60
@@ -90,8 +91,7 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
 
 
 def _text(value: object) -> Text:
-    """Names and values are other people's text: nothing in them may steer the terminal."""
     if isinstance(value, Text):
         return value
     plain = "-" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
-    return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in plain))
+    return Text(printable(plain))

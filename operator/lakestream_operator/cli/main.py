@@ -1,5 +1,6 @@
 """The `lakestream` command. A command imports what it needs when it runs, so roles start fast."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -38,6 +39,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For locales that lack a user's letters.
     try:
         app(prog_name="lakestream")
     except LakestreamError as failure:

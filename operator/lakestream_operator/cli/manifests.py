@@ -14,7 +14,7 @@ from typing import Any
 
 import yaml
 
-from lakestream_operator.cli.failure import Failure
+from lakestream_operator.cli.failure import Failure, printable
 from lakestream_operator.resources import (
     API_VERSION,
     GROUP,
@@ -50,7 +50,7 @@ class Finding:
 
     def __str__(self) -> str:
         subject = f"{self.resource}: " if self.resource else ""
-        return f"{self.file}:{self.line}: {subject}{self.problem}"
+        return printable(f"{self.file}:{self.line}: {subject}{self.problem}")
 
 
 @dataclass(frozen=True)
@@ -162,7 +162,7 @@ def _yaml_documents(text: str, first_line: int) -> Iterator[tuple[Any, dict[Fiel
             depth += isinstance(event, yaml.CollectionStartEvent)
             depth -= isinstance(event, yaml.CollectionEndEvent)
             if depth > MAX_DEPTH:
-                raise _Unreadable(_TOO_DEEP, first_line + event.start_mark.line + 1)
+                raise _Unreadable(_TOO_DEEP, first_line + getattr(event.start_mark, "line", 0) + 1)
         for node in yaml.compose_all(text, loader):
             document = _Document(first_line, node.end_mark.index - node.start_mark.index)
             document.lines[()] = document.line(node)
@@ -170,7 +170,8 @@ def _yaml_documents(text: str, first_line: int) -> Iterator[tuple[Any, dict[Fiel
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         line = min(mark.line, text.rstrip().count("\n")) if mark else 0
-        hint = "; indent with spaces, not tabs" if "\t" in text.split("\n")[line] else ""
+        near = "\n".join(text.split("\n")[max(line - 1, 0) : line + 1])
+        hint = next((f"; {hint}" for sign, hint in _HINTS.items() if sign in near), "")
         raise _Unreadable(f"invalid YAML: {error.problem}{hint}", first_line + line + 1) from None
     except yaml.reader.ReaderError as error:
         line = text.encode().count(b"\n", 0, error.position) + 1
@@ -178,6 +179,11 @@ def _yaml_documents(text: str, first_line: int) -> Iterator[tuple[Any, dict[Fiel
 
 
 _TOO_DEEP = f"is nested more than {MAX_DEPTH} deep"
+_HINTS = {
+    "\t": "indent with spaces, not tabs",
+    "\N{NO-BREAK SPACE}": "replace the no-break space on or above this line with a plain one",
+    "```": "remove the Markdown fence",
+}
 _TAG = "tag:yaml.org,2002:"
 
 

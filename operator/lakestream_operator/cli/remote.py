@@ -3,6 +3,7 @@
 import base64
 import http.client
 import json
+import os
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from typing import Any
 import msgspec
 import urllib3
 import websocket
+import yaml
 from kubernetes import client, config
 from kubernetes import stream as sockets
 
@@ -25,12 +27,15 @@ _COMMAND_TIMEOUT = 300
 
 class RemoteCluster:
     def __init__(self, context: str | None, namespace: str | None, name: str | None) -> None:
+        path = os.environ.get("KUBECONFIG")
         try:
-            self._api = config.new_client_from_config(context=context)
-            contexts, current = config.list_kube_config_contexts()
-        except config.ConfigException as error:
+            self._api = config.new_client_from_config(path, context, persist_config=False)
+            contexts, current = config.list_kube_config_contexts(path)
+        except (config.ConfigException, yaml.YAMLError, OSError) as error:
+            # A YAML error quotes the file, which holds credentials.
+            cause = "it is not YAML" if isinstance(error, yaml.YAMLError) else error
             raise Failure(
-                f"found no data folder, and cannot use the kubeconfig ({error}); "
+                f"cannot use the kubeconfig ({cause}); for a cluster outside Kubernetes, "
                 "give --data-dir, or --metadata and --storage"
             ) from None
         chosen = next((entry for entry in contexts if entry["name"] == context), current)

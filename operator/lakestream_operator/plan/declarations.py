@@ -154,7 +154,8 @@ def _verifier(password: str, seed: str) -> users.Verifier:
 
 
 def _config(resource: resources.Stream) -> dict[str, str]:
-    spec, config = resource.spec, {}
+    spec = resource.spec
+    config: dict[str, str] = {}
     if spec.profile:
         config[topics.PROFILE] = spec.profile
     if spec.retention and (time := spec.retention.time):

@@ -135,7 +135,7 @@ def _await_engine(edit: Edit, cluster: LakestreamCluster) -> None:
 def _plan_settings(edit: Edit, cluster: LakestreamCluster) -> Verdict:
     spec, current = cluster.spec, edit.draft.settings
     given = spec.default_materialization
-    default, objection = given and declarations.declared_policy(given), None
+    default, objection = declarations.declared_policy(given) if given else None, None
     try:
         if default:
             check_baseline(edit.draft, default, None, ("spec", "defaultMaterialization"))

@@ -30,6 +30,7 @@ class _Settled(NamedTuple):
     resource: Stream
     stream: streams.Stream
     policy: MaterializationPolicy | None
+    baseline: Policy | None
     progress: admin.Progress | None
     verdict: Verdict
 
@@ -37,7 +38,7 @@ class _Settled(NamedTuple):
 class StreamPlanner:
     def __init__(self) -> None:
         self._settled: dict[str, _Settled] = {}
-        self._surroundings: object = None
+        self._catalogs: object = None
 
     def plan(
         self,
@@ -47,13 +48,11 @@ class StreamPlanner:
         allowed_overrides: Mapping[str, Collection[str]],
     ) -> set[Key]:
         """Returns the Streams that must hold the finalizer."""
-        draft = edit.draft
-        baselines = {name: known.materialization for name, known in draft.namespaces.items()}
-        surroundings = draft.settings, baselines, draft.table_catalogs, allowed_overrides
-        earlier = self._settled if surroundings == self._surroundings else {}
+        catalogs = edit.draft.table_catalogs, allowed_overrides
+        earlier = self._settled if catalogs == self._catalogs else {}
         step = _Pass(edit, declared, policies, Tables(edit, allowed_overrides))
         finalizers = step.plan(earlier)
-        self._settled, self._surroundings = step.settled, surroundings
+        self._settled, self._catalogs = step.settled, catalogs
         return finalizers
 
 
@@ -85,8 +84,8 @@ class _Pass:
             if topic not in erased and not (known and self._still_holds(known, claims)):
                 unsettled.append((topic, self._winner(topic, claims)))
         # By age, because they may also compete for a table.
-        for _, winner in sorted((seniority(w), w) for _, w in unsettled if w):
-            self._plan_stream(winner)
+        for resource in sorted((winner for _, winner in unsettled if winner), key=seniority):
+            self._plan_stream(resource)
         for topic, stream in self._topics.items():
             if stream.owner and not self._claims.get(topic) and topic not in erased:
                 self._plan_unclaimed(stream)
@@ -119,13 +118,14 @@ class _Pass:
         return True
 
     def _still_holds(self, known: _Settled, claims: list[Stream]) -> bool:
-        resource, stream, policy, progress, verdict = known
+        resource, stream, policy, baseline, progress, verdict = known
         key = resource.key
         policies = self._policies_of.get(key[1:], ())
         if (
             len(claims) > 1
             or claims[0] is not resource
             or self._topics.get(resource.topic) is not stream
+            or self._edit.draft.baseline(stream.namespace) != baseline
             or len(policies) != (policy is not None)
             or any(other is not policy for other in policies)
         ):
@@ -184,8 +184,9 @@ class _Pass:
         verdicts[resource.key] = dataclasses.replace(verdict, details=details)
         by_policy = wanted.owner and wanted.owner.policy
         if current and verdict is READY and not objection and bool(policy) == bool(by_policy):
-            known = _Settled(resource, current, policy, progress, verdicts[resource.key])
-            self.settled[topic] = known
+            baseline = self._edit.draft.baseline(current.namespace)
+            inputs = resource, current, policy, baseline, progress
+            self.settled[topic] = _Settled(*inputs, verdicts[resource.key])
 
     def _plan_unclaimed(self, stream: streams.Stream) -> None:
         """A topic whose Stream is gone, suspended or refused. Its policy has a life of its own."""

@@ -72,7 +72,7 @@ def _scalar(value: object) -> str:
     if isinstance(value, bool):
         return "true" if value else "false"
     if isinstance(value, str | int | float):
-        return str(value)
+        return str(value).encode().decode()  # Refuses half a surrogate pair.
     raise ValueError("must be a string, a number or a boolean")
 
 

@@ -93,7 +93,9 @@ async def test_one_edit_among_many_is_all_that_is_worked_out_and_sent(operator, 
     )
     await operator.apply(stream("s7", partitions=2))
     assert (worked_out, traffic) == ({"s7"}, [(1, 1, 1)])
-    assert len(operator.plan.verdicts) == 2503
+    await operator.apply(stream("new", "shop"), baseline(namespace="shop"))
+    assert worked_out == {"s7", "new"}
+    assert len(operator.plan.verdicts) == 2505
 
 
 async def test_adoption_leaves_undeclared_settings_alone(operator):

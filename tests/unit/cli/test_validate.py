@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -237,6 +238,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
     ("content", "line", "words"),
     [
         ("a: 1\nb:\n\tc: 2\n", 3, "spaces, not tabs"),
+        ("a: 1\nb:\xa02\nc: 3\n", 3, "no-break space"),
+        ("```yaml\na: 1\n```\n", 1, "Markdown fence"),
         ("a: 1\nb: [\n", 2, "invalid YAML"),
         ("kind: Stream\nspec: {}\nkind: Stream\n", 3, "kind is given twice"),
         ("a: 1\nb: {{ .Values.b }}\n", 2, "unrendered template"),
@@ -278,7 +281,7 @@ def test_folders_are_searched_and_a_file_is_read_once(tmp_path):
         body = stream((tmp_path / name).stem)
         del body["metadata"]["namespace"]
         (tmp_path / name).write_text(json.dumps(body))
-    answer = run("-f", tmp_path, "-f", tmp_path / "a", "-n", "shop")
+    answer = run("-f", tmp_path, tmp_path / "a", "-n", "shop")
     assert answer["streams"] == [
         {"namespace": "shop", "name": name, "table": None} for name in ("one", "two")
     ]
@@ -290,14 +293,17 @@ def test_folders_are_searched_and_a_file_is_read_once(tmp_path):
 def test_the_command_reads_standard_input_and_fails_in_one_line(tmp_path):
     def lakestream(*arguments, text=""):
         command = [sys.executable, "-m", "lakestream_operator", "validate", *arguments]
-        return subprocess.run(command, input=text, capture_output=True, text=True, cwd=tmp_path)
+        ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+        return subprocess.run(
+            command, input=text, capture_output=True, text=True, cwd=tmp_path, env=ascii_only
+        )
 
-    done = lakestream("-f", "-", text=CLEAN + "---\n" + as_yaml(stream("b", partitions=0)))
+    done = lakestream("-f", "-", text=CLEAN + "---\n" + as_yaml(stream("b", **{"\x1b[2Jë": 0})))
     assert (done.returncode, done.stderr) == (1, "")
     first, problem, last = done.stdout.splitlines()
     assert (first, last) == ("Stream data/orders -> lake.data.orders", "5 resources, 1 problem")
     line = CLEAN.count("\n") + 11
-    assert problem.startswith(f"<stdin>:{line}: Stream data/b: spec.partitions: must be")
+    assert problem.startswith(f"<stdin>:{line}: Stream data/b: spec.\\x1b[2J\\xeb: unknown")
     done = lakestream("-f", "absent.yaml")
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr == "lakestream: absent.yaml: no such file or folder\n"
