@@ -2,6 +2,8 @@
 
 import os
 import random
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ from lakestream.api.claims import Claim
 from lakestream.api.policy import TableIdentifier
 from lakestream.api.users import Operation, Rule, User, Verifier
 from lakestream.kafka.authentication import Authenticator
+from lakestream.metadata import iceberg as pointers
 from lakestream.tables.iceberg import IcebergSink, files
 from lakestream.tables.sink import CommitConflict, Layout, TableUnusable
 from lakestream.web import iceberg
@@ -136,6 +139,24 @@ def test_any_name_stays_inside_the_prefix_and_can_be_read(folder_engine, backgro
     elsewhere = background.connection(folder_engine, {"write.data.path": f"file://{root}/wal"})
     with pytest.raises(TableUnusable, match="keeps its tables under"):
         commit(IcebergSink(elsewhere).create(NAME, ORDERS, Layout(), claim()), orders([1]))
+
+
+def test_a_restored_database_finds_the_table_where_it_has_got_to(folder_engine, background):
+    sink, store = IcebergSink(background.connection(folder_engine)), folder_engine.metadata
+    table = sink.create(NAME, ORDERS, Layout(), claim())
+    backup = background.run(store.read(pointers.find, "shop", "orders"))
+    for n in range(12):
+        commit(table, orders([n]))
+    latest = background.run(store.read(pointers.find, "shop", "orders"))
+    assert background.run(store.write(pointers.swap, latest.metadata_key, backup))
+
+    assert sink.load(NAME, Layout()).offsets(SOURCE, 1) == {0: 12}
+    assert background.run(store.read(pointers.find, "shop", "orders")) == latest
+
+
+def test_the_broker_serves_the_catalog_without_pyiceberg():
+    script = "import sys, lakestream.web.iceberg; sys.exit('pyiceberg' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_the_catalog_is_read_only(folder_engine, background):

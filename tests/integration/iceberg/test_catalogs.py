@@ -178,6 +178,7 @@ def test_a_catalog_that_never_answers_times_out(kind, open_sink, monkeypatch):
         ({"warehouse": "s3://lake"}, "connection.type must be one of"),
         ({"type": "in-memory"}, "connection.type must be one of"),
         ({"type": "rest"}, "needs connection.uri"),
+        ({"uri": "http://127.0.0.1:1", "snapshot-loading-mode": "refs"}, "must be all"),
     ],
 )
 def test_an_incomplete_connection_names_what_it_lacks(values, message, open_sink):

@@ -1,5 +1,6 @@
 import random
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from pyiceberg.catalog.sql import SqlCatalog
@@ -7,7 +8,7 @@ from pyiceberg.catalog.sql import SqlCatalog
 from lakestream.api.policy import PartitionField, SortDirection, SortField, Transform
 from lakestream.tables.iceberg import rewrites
 from lakestream.tables.iceberg.files import CatalogFiles
-from lakestream.tables.sink import CommitConflict
+from lakestream.tables.sink import AddColumn, CommitConflict
 from tests.support.commits import SOURCE, commit, days_ago, orders
 
 DAY_MS = 86_400_000
@@ -95,6 +96,17 @@ def test_snapshots_expire_by_age_but_tags_stay_readable(lake):
     assert lake.theirs().scan(snapshot_id=tagged).to_arrow()["note"].to_pylist() == ["b"]
     assert lake.values_of("note") == [("d",)]
     assert lake.on_disk() == lake.referenced()
+
+
+def test_schemas_go_with_the_snapshots_that_used_them(lake):
+    table = lake.create(max_snapshots=2)
+    for n in range(5):
+        column = pa.field(f"extra{n}", pa.int64())
+        table.evolve([AddColumn((), column)], table.schema.append(column))
+        commit(table, [{"id": n, column.name: n}])
+        table.upkeep()
+    assert len(lake.theirs().schemas()) == 2
+    assert lake.values_of("extra0", "extra4")[::4] == [(0, None), (None, 4)]
 
 
 def test_rows_past_their_retention_leave_the_table_and_the_disk(lake):

@@ -46,7 +46,7 @@ def file_size(properties: Mapping[str, str]) -> int:
 
 
 def file_retention_ms(properties: Mapping[str, str]) -> int:
-    text = properties.get(FILE_RETENTION, "interval 1 week")
+    text = properties.get(FILE_RETENTION, "interval 1 week").lower()
     match = re.fullmatch(rf"interval (\d+) ({'|'.join(_UNIT_MS)})s?", text)
     if not match:
         raise TableUnusable(f"the table property {FILE_RETENTION} must read like 'interval 7 days'")

@@ -18,6 +18,7 @@ from pyiceberg.table.sorting import SortOrder
 from pyiceberg.table.update import TableRequirement, TableUpdate, update_table_metadata
 
 from lakestream.api.claims import read_claim
+from lakestream.api.errors import MissingObject
 from lakestream.api.policy import TableIdentifier
 from lakestream.metadata import iceberg as pointers
 from lakestream.tables.iceberg.files import PREFIX, ClusterFiles, wait_on
@@ -28,6 +29,8 @@ _VERSIONED = re.compile(r"/(\d+)-[0-9a-f-]{36}\.metadata\.json$")
 
 
 class BuiltInCatalog:
+    removes_schemas = True
+
     def __init__(self, connection: Connection) -> None:
         self._store = connection.metadata
         self._loop = connection.loop
@@ -40,9 +43,28 @@ class BuiltInCatalog:
         pointer = wait_on(self._loop, self._store.read(pointers.find, name.namespace, name.name))
         if pointer is None:
             return None
-        location = self._files.location(pointer.metadata_key)
+        try:
+            return self._read(name, self._files.location(pointer.metadata_key))
+        except MissingObject:
+            return self._caught_up(name, pointer.metadata_key)
+
+    def _read(self, name: TableIdentifier, location: str) -> State:
         metadata = TableMetadataUtil.parse_raw(self._files.read(location).decode())
         return State(name, metadata, location, self._files)
+
+    def _caught_up(self, name: TableIdentifier, key: str) -> State | None:
+        """A database that was restored points at a version that has been deleted since.
+
+        Any later version holds rows and offsets that agree, so the newest takes its place.
+        """
+        lost = self._files.location(key)
+        listed = self._files.list(lost.rpartition("/")[0])
+        version, newest = max(((_version(path) or 0, path) for path in listed), default=(0, ""))
+        if version <= (_version(lost) or 0):
+            raise MissingObject(key)
+        state = self._read(name, newest)
+        swapped = wait_on(self._loop, self._store.write(pointers.swap, key, self._pointer(state)))
+        return state if swapped else self.load(name)
 
     def create(
         self,
@@ -66,8 +88,9 @@ class BuiltInCatalog:
     def commit(
         self, state: State, requirements: Sequence[TableRequirement], updates: Sequence[TableUpdate]
     ) -> State:
+        # Validating the result is cheaper than the deep copy that PyIceberg makes otherwise.
         metadata = update_table_metadata(
-            state.metadata, tuple(updates), metadata_location=state.metadata_location
+            state.metadata, tuple(updates), True, state.metadata_location
         )
         version = _version(state.metadata_location) or 0
         after = self._written(state.name, metadata, version + 1)

@@ -59,6 +59,8 @@ def _rest(name: str, values: dict[str, Any]) -> Catalog:
         raise TableUnusable(
             "connection.auth.type must be basic or noop; for OAuth2, give credential or token"
         )
+    if values.setdefault("snapshot-loading-mode", "all") != "all":
+        raise TableUnusable("connection.snapshot-loading-mode must be all: upkeep needs each one")
     # PyIceberg takes these two families as nested mappings.
     for key in [key for key in values if key.startswith(("auth.", "ssl."))]:
         *parents, leaf = key.split(".")

@@ -49,6 +49,11 @@ class ExternalCatalog:
                 client.close()
         return self._connected
 
+    @property
+    def removes_schemas(self) -> bool:
+        """A REST server applies updates itself, and many do not know this one."""
+        return catalog_type(self._connection.values) != "rest"
+
     def check(self) -> None:
         self._client.list_namespaces()
 

@@ -6,7 +6,7 @@ Files are deleted only after the commit that forgot them. What that misses, the 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from pyiceberg.manifest import ManifestFile
 from pyiceberg.table.metadata import TableMetadata
@@ -49,6 +49,13 @@ def expired_snapshots(metadata: TableMetadata, now_ms: int, limit: int | None) -
         heads = (metadata.snapshot_by_id(ref.snapshot_id) for ref in branches)
         pinned |= {s.snapshot_id for head in heads for s in ancestors_of(head, metadata)} - main
     return [snapshot_id for snapshot_id in due if snapshot_id not in pinned]
+
+
+def unused_schemas(metadata: TableMetadata, expired: Collection[int]) -> list[int]:
+    """Each new column adds a whole schema. The newest id stays taken, since readers cache by id."""
+    used = {s.schema_id for s in metadata.snapshots if s.snapshot_id not in expired}
+    ids = sorted(schema.schema_id for schema in metadata.schemas)
+    return [n for n in ids[:-1] if n not in used and n != metadata.current_schema_id]
 
 
 def released_files(before: TableMetadata, after: State) -> list[str]:

@@ -51,6 +51,9 @@ class State:
 
 
 class Catalog(Protocol):
+    @property
+    def removes_schemas(self) -> bool: ...
+
     def check(self) -> None: ...
 
     def load(self, name: TableIdentifier) -> State | None: ...

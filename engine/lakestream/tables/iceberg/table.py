@@ -79,7 +79,7 @@ class IcebergTable(sink.Table):
     def set_claim(self, claim: str) -> None:
         # With a snapshot, so that whoever loaded the table under the old claim conflicts.
         self._begin()
-        self._snapshot(Edit(Operation.APPEND), {}, [_set({CLAIM: claim})])
+        self._snapshot(Edit(Operation.APPEND), self._carried_offsets(), [_set({CLAIM: claim})])
 
     def offsets(self, source: str, partitions: int) -> Offsets:
         metadata = self._state.metadata
@@ -217,16 +217,24 @@ class IcebergTable(sink.Table):
 
     def _rewrite(self, edit: Edit | None) -> bool:
         if edit:
-            current = self._state.metadata.current_snapshot()
-            notes = current.summary.additional_properties if current and current.summary else {}
-            self._snapshot(edit, {k: v for k, v in notes.items() if k.startswith(_OFFSETS)}, [])
+            self._snapshot(edit, self._carried_offsets(), [])
             REWRITTEN_BYTES.inc(sum(file.file_size_in_bytes for file in edit.added))
         return edit is not None
+
+    def _carried_offsets(self) -> dict[str, str]:
+        current = self._state.metadata.current_snapshot()
+        notes = current.summary.additional_properties if current and current.summary else {}
+        return {name: text for name, text in notes.items() if name.startswith(_OFFSETS)}
 
     def _expire(self) -> None:
         before, now_ms = self._state.metadata, int(time.time() * 1000)
         if expired := history.expired_snapshots(before, now_ms, self._layout.max_snapshots):
-            self._commit([update.RemoveSnapshotsUpdate(snapshot_ids=expired)])
+            updates: list[update.TableUpdate] = [update.RemoveSnapshotsUpdate(snapshot_ids=expired)]
+            if self._catalog.removes_schemas and (
+                unused := history.unused_schemas(before, expired)
+            ):
+                updates.append(update.RemoveSchemasUpdate(schema_ids=unused))
+            self._commit(updates)
             self._remove(history.released_files(before, self._state), "expired")
 
     def _sweep(self) -> None:
