@@ -136,9 +136,8 @@ async def measure(options, database, brokers):
         print(
             f"{name}s: {len(times) / seconds:.0f}/s, p50 {marks[49]:.0f} ms, p99 {marks[98]:.0f} ms"
         )
-    print(
-        f"PostgreSQL: {writes / seconds:.0f} write transactions/s, {of_database / seconds:.1%} of a core"
-    )
+    print(f"write transactions: {writes / seconds:.0f}/s")
+    print(f"PostgreSQL: {of_database / seconds:.1%} of a core")
     print(f"both brokers: {of_brokers / seconds:.1%} of a core")
 
 

@@ -1,0 +1,135 @@
+"""docs/limits.md says what the code enforces."""
+
+import pkgutil
+import re
+from pathlib import Path
+
+PAGE = Path(__file__).parents[3] / "docs/limits.md"
+UNITS = {"": 1, "KiB": 2**10, "MiB": 2**20, "s": 1, "min": 60, "days": 86_400}
+
+# For each holder of constants, the row that states each.
+ROWS = {
+    "lakestream.api.topics": {
+        "MAX_BATCH_BYTES": "Batch as sent, at the highest `max.message.bytes`",
+        "MAX_PARTITIONS": "Partitions of a topic",
+    },
+    "lakestream.records.compression": {
+        "MAX_DECOMPRESSED_BYTES": "Batch, decompressed",
+    },
+    "lakestream.records.batches": {
+        "MAX_RECORDS": "Records in a batch",
+        "MAX_HEADERS": "Headers in a batch",
+    },
+    "lakestream.api.catalog": {
+        "MAX_CLUSTER_PARTITIONS": "Partitions of a cluster",
+        "MAX_NAME_LENGTH": "Characters in a stream's or namespace's name",
+    },
+    "lakestream.storage.writer": {
+        "MAX_INLINE_APPEND": "`LowLatency` append",
+    },
+    "lakestream.storage.options:EngineOptions": {
+        "inline_bytes": "`LowLatency` records in the metadata store",
+        "pending_bytes": "Appends that wait for their commit",
+        "tail_cache_bytes": "Cache of recent records",
+        "replay_cache_bytes": "Cache for replay",
+    },
+    "lakestream.metadata.cursors": {
+        "MAX_RANGES": "Separate acknowledged ranges of a cursor",
+    },
+    "lakestream.kafka.limits:Limits": {
+        "produce_request_bytes": "Produce request",
+        "other_request_bytes": "Any other request",
+        "login_request_bytes": "Request before login",
+        "login_seconds": "Time to log in",
+        "stall_seconds": "Time over one request or answer, while others wait for memory",
+        "idle_seconds": "Idle time of a Kafka connection",
+        "connections": "Kafka connections of a broker",
+        "pipelined": "Unanswered requests of a connection",
+        "fetch_bytes": "Fetch answer",
+        "fetch_wait_seconds": "Fetch wait",
+        "produce_memory": "Produce requests",
+        "request_memory": "Other requests",
+        "login_memory": "Requests before login",
+        "answer_memory": "Answers",
+    },
+    "lakestream.kafka.codec": {
+        "MAX_ELEMENTS": "Array elements in a request",
+    },
+    "lakestream.kafka.handlers.edits": {
+        "MAX_CHANGES": "Topics or resources changed by a request",
+    },
+    "lakestream.api.groups": {
+        "MAX_NAME_BYTES": "Group id or instance id",
+        "MAX_GROUPS_OF_NAMESPACE": "Groups of a namespace",
+        "MAX_MEMBERS": "Members of a group",
+        "MAX_GROUP_BYTES": "A group's subscriptions together, or its assignments",
+        "MAX_PROTOCOLS": "Assignors of a member",
+        "MIN_SESSION_TIMEOUT_MS": "Shortest session timeout",
+        "MAX_SESSION_TIMEOUT_MS": "Longest session timeout",
+    },
+    "lakestream.api.offsets": {
+        "MAX_METADATA_BYTES": "Metadata of a committed offset",
+        "RETENTION_MS": "Life of an empty group's offsets",
+    },
+    "lakestream.kafka.groups.metrics": {
+        "MAX_LAG_SERIES": "Groups in the lag metric",
+    },
+    "lakestream.web.listener": {
+        "MAX_BODY_BYTES": "Body under `/registry` and `/iceberg`",
+        "MAX_ADMIN_BODY_BYTES": "Body under `/v1`",
+        "BODY_SECONDS": "Time to send a body",
+        "MAX_CONNECTIONS": "HTTP connections of a broker",
+        "HANDSHAKE_SECONDS": "Time for the TLS handshake",
+        "IDLE_SECONDS": "Idle time of an HTTP connection",
+    },
+    "lakestream.web.gate": {
+        "MAX_TOKEN_REQUEST_BYTES": "Body of a token request",
+    },
+    "lakestream.api.admin": {
+        "MAX_CHANGES": "Changes in an admin request",
+    },
+    "lakestream.schemas.limits": {
+        "MAX_SCHEMA_BYTES": "Schema",
+        "MAX_REFERENCES": "References of a schema, indirect ones included",
+        "MAX_REFERENCED_BYTES": "Those references together",
+        "MAX_SUBJECT_LENGTH": "Characters in a subject's name",
+        "MAX_VERSIONS": "Versions of a subject",
+        "MAX_COMPARISONS": "Steps of a compatibility check",
+        "MAX_TEXT_DEPTH": "Depth of a schema's text, or of a value kept as JSON",
+        "MAX_COLUMN_DEPTH": "Depth of a column",
+        "MAX_COLUMNS": "Columns from a schema, nested ones included",
+        "MAX_INFERRED_COLUMNS": "Columns inferred from JSON",
+    },
+    "lakestream.schemas.scalars": {
+        "MAX_PRECISION": "Digits of a decimal",
+    },
+    "lakestream.api.resolution": {
+        "MAX_TEMPLATE_LENGTH": "Characters in a table name template",
+    },
+    "lakestream.tables.iceberg.partitions": {
+        "MAX_PARTITIONS_PER_COMMIT": "Iceberg partitions in one commit",
+    },
+    "lakestream_operator.resources.cluster": {
+        "MAX_NAME_LENGTH": "Characters in a cluster's name",
+    },
+    "lakestream_operator.cli.manifests": {
+        "MAX_FILE_BYTES": "File given to `dev` or `validate`",
+        "MAX_DEPTH": "Depth of a document",
+        "MAX_EXPANSION": "Values that a document's aliases add",
+    },
+}
+
+
+def test_each_row_equals_its_constant():
+    rows = re.findall(r"^\| (.+?) \| (.+?) \| .+ \|$", PAGE.read_text(), re.MULTILINE)
+    stated = []
+    for what, limit in rows:
+        if what != "What":
+            number, _, unit = limit.partition(" ")
+            stated.append((what, int(number.replace(",", "")) * UNITS[unit]))
+    enforced = [
+        (what, getattr(pkgutil.resolve_name(holder), name) / (1000 if name.endswith("_MS") else 1))
+        for holder, names in ROWS.items()
+        for name, what in names.items()
+    ]
+    assert sorted(stated) == sorted(enforced)
