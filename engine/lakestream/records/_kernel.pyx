@@ -79,7 +79,7 @@ cdef struct Sink:
     int64_t* timestamps
     int32_t* header_offsets
     Binary keys, values, names, header_values
-    int64_t max_timestamp
+    int64_t max_timestamp, largest
 
 cdef struct Batch:
     int64_t count, base_offset, base_timestamp
@@ -195,6 +195,8 @@ cdef inline Fault read_record(Input* source, Batch* batch, int64_t index, Sink* 
         return MALFORMED
     if timestamp > sink.max_timestamp:
         sink.max_timestamp = timestamp
+    if whole.size > sink.largest:
+        sink.largest = whole.size
     if sink.offsets != NULL:  # `add` has checked that the row exists.
         sink.offsets[row] = <int64_t>(<uint64_t>batch.base_offset + <uint64_t>delta)
         sink.timestamps[row] = timestamp
@@ -229,13 +231,13 @@ cdef int read_batch(View body, Batch* batch, Sink* sink) except -1:
 
 
 def check(body, int64_t count, int64_t base_timestamp, bint require_keys):
-    """Validates a produced batch's records. Returns the newest timestamp and the header count."""
+    """Validates produced records. Gives the newest timestamp, header count and largest size."""
     cdef Batch batch = Batch(count, 0, base_timestamp, True, require_keys)
     cdef Sink sink
     memset(&sink, 0, sizeof(sink))
     sink.max_timestamp = -1
     read_batch(View(body), &batch, &sink)
-    return sink.max_timestamp, sink.names.rows
+    return sink.max_timestamp, sink.names.rows, sink.largest
 
 
 cdef tuple allocate(Binary* column):

@@ -32,6 +32,8 @@ from lakestream.records.framing import (
 
 MAX_RECORDS = 1_000_000
 MAX_HEADERS = 4_000_000
+# Compression does not raise it: a record is never split, and is replayed uncompressed.
+MAX_RECORD_BYTES = 16 * 1024 * 1024
 MAX_TIMESTAMP = _kernel.MAX_TIMESTAMP
 
 _MAX_BODY_BYTES = 2**31 - 1 - SIZE
@@ -64,11 +66,13 @@ def _validate(frame: Frame, max_batch_bytes: int, require_keys: bool) -> Batch:
     _check_header(header)
     body = frame.records()
     try:
-        max_timestamp, header_count = _kernel.check(
+        max_timestamp, header_count, largest = _kernel.check(
             body, header.record_count, header.base_timestamp, require_keys
         )
     except ValueError as error:
         raise InvalidRecord(str(error)) from None
+    if largest > MAX_RECORD_BYTES:
+        raise BatchTooLarge(f"a record has {largest} bytes; the limit is {MAX_RECORD_BYTES}")
     if header_count > MAX_HEADERS:
         raise BatchTooLarge(f"the batch has {header_count} headers; the limit is {MAX_HEADERS}")
     return Batch(

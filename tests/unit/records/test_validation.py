@@ -129,6 +129,15 @@ def test_the_size_limit_is_for_each_batch():
         validate(GOOD, len(GOOD) - 1)
 
 
+def test_compression_does_not_let_in_a_larger_record():
+    def batch(size):
+        return client_batch([(0, None, b"v", ()), (0, None, bytes(size), ())], "zstd")
+
+    assert validate(batch(batches.MAX_RECORD_BYTES - 20), 2**20)
+    with pytest.raises(BatchTooLarge, match="a record has"):
+        validate(batch(batches.MAX_RECORD_BYTES), 2**20)
+
+
 def test_headers_are_limited(monkeypatch):
     monkeypatch.setattr(batches, "MAX_HEADERS", 0)
     with pytest.raises(BatchTooLarge, match="headers"):

@@ -59,7 +59,8 @@ class LogView:
             # Records appended meanwhile are left to the next read, so that this one ends.
             end = min(end, fetched.bounds.end)
             for batch in batches.headers(fetched.batches):
-                taken, stopped_at = [], None
+                taken: list[Record] = []
+                stopped_at = None
                 data = memoryview(fetched.batches)[batch.position : batch.position + batch.size]
                 for record in batches.decode(data):
                     offset = offset_of(record)
