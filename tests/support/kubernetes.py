@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import subprocess
+import sys
 
 from lakestream_operator.controller.kube import Credentials, Kube, collection_path
 from lakestream_operator.plan.workloads.objects import APIS, key_of, values_of
@@ -11,7 +12,7 @@ from lakestream_operator.resources import Key
 from tests.support.bodies import ready_condition
 from tests.support.manifests import HOME, ROOT
 from tests.support.programs import program
-from tests.support.servers import Etcd, KubeApiServer
+from tests.support.servers import Etcd, KubeApiServer, Server
 from tests.support.waiting import eventually, until
 
 CHART = ROOT / "charts/lakestream-operator"
@@ -140,6 +141,23 @@ class Api:
 
         return await eventually(reached, what=f"{kind} {name} to be {reason or 'Ready'}")
 
+    async def roll_out(self, workload):
+        """Stands in for the workload's controller."""
+        generation, key = workload["metadata"]["generation"], key_of(workload)
+        if workload["status"].get("observedGeneration") != generation:
+            counts = ("replicas", "updatedReplicas", "readyReplicas", "availableReplicas")
+            status = dict.fromkeys(counts, workload["spec"]["replicas"])
+            patch = {"status": status | {"observedGeneration": generation}}
+            await self.edit(key.kind, key.name, patch, subresource="/status")
+
+    async def watch(self, path, since):
+        query = {"watch": "true", "resourceVersion": since, "timeoutSeconds": "20"}
+        async with self._session.get(self._server + path, params=query) as response:
+            async for line in response.content:
+                event = json.loads(line)
+                assert event["type"] != "ERROR", event
+                yield event["object"]
+
     async def clear(self, namespaces, kinds):
         """Stands in for the namespace controller."""
         for space in namespaces:
@@ -153,6 +171,26 @@ class Api:
                     for kind in kinds
                 )
             )
+
+
+class OperatorProcess(Server):
+    """`lakestream operator` with the chart's rights, for a broker whose HTTP port is given."""
+
+    def __init__(self, plane, http_port):
+        super().__init__()
+        self.variables = {
+            "KUBECONFIG": str(plane.server.write_kubeconfig(plane.token())),
+            "LAKESTREAM_NAMESPACE": SYSTEM,
+            "LAKESTREAM_IMAGE": "lakestream:1",
+            "LAKESTREAM_ADMIN_ADDRESS": f"127.0.0.1:{http_port}",
+            "LAKESTREAM_METRICS_PORT": str(self.port),
+        }
+
+    def command(self):
+        return [sys.executable, "-m", "lakestream_operator", "operator"]
+
+    def answers(self):
+        return self._gets("/healthz") and self._gets("/readyz")
 
 
 class Refusal(Exception):

@@ -8,15 +8,15 @@ import asyncio
 import contextlib
 from dataclasses import replace
 
-from lakestream.roles.broker import running_broker
 from prometheus_client import REGISTRY
 
+from lakestream.roles.broker import running_broker
 from lakestream.roles.settings import BrokerSettings
 from lakestream_operator.controller.clusters import Pace, Settings
 from lakestream_operator.controller.kube import Credentials, KubeError
 from lakestream_operator.controller.replica import Replica
 from lakestream_operator.controller.watching import WATCHED
-from lakestream_operator.plan.workloads.objects import APIS, Installation, key_of
+from lakestream_operator.plan.workloads.objects import APIS, Installation
 from tests.support.kubernetes import SYSTEM, Api, Refusal
 from tests.support.manifests import HOME
 from tests.support.waiting import eventually, free_port
@@ -120,14 +120,6 @@ class World(Api):
             tls_dir=tls_dir,
             authentication=variables["LAKESTREAM_AUTHENTICATION"] != "NONE",
         )
-
-    async def roll_out(self, workload):
-        generation, key = workload["metadata"]["generation"], key_of(workload)
-        if workload["status"].get("observedGeneration") != generation:
-            counts = ("replicas", "updatedReplicas", "readyReplicas", "availableReplicas")
-            status = dict.fromkeys(counts, workload["spec"]["replicas"])
-            patch = {"status": status | {"observedGeneration": generation}}
-            await self.edit(key.kind, key.name, patch, subresource="/status")
 
 
 async def _stop(task):

@@ -1,17 +1,19 @@
 """kopf, used only to watch: it stores nothing on objects and holds no finalizer.
 
-kopf runs on a thread with its own loop, because it cancels every task of its loop when it ends.
+kopf runs on a thread with its own loop: after a failure, ending it takes cancelling every task.
 Its session passes through `_Relay`, which does two things that kopf cannot. It reports whole
 listings, so that the cache knows when it is complete and what vanished while a watch was down.
-And it asks for metadata alone outside our own kinds, so that other people's Secrets never reach
-this process.
+And it asks only for the metadata of the kinds that resources refer to, so that this process never
+holds every Secret of the cluster.
 """
 
 import asyncio
+import contextlib
 import json
 import logging
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError
 from typing import Any, Protocol
 
 import aiohttp
@@ -22,6 +24,7 @@ from lakestream_operator.plan.workloads.objects import APIS, MANAGED_BY, MANAGER
 from lakestream_operator.resources import GROUP, KINDS
 
 logger = logging.getLogger(__name__)
+logging.getLogger("kopf._core.reactor.running").setLevel(logging.ERROR)  # warns of being embedded
 
 REFERENCED = ("Secret", "ConfigMap", "ServiceAccount")
 LABELLED = (
@@ -36,7 +39,11 @@ LABELLED = (
 WATCHED = (*KINDS, *REFERENCED, *LABELLED)
 
 _DISCOVERY_SECONDS = 10
-_METADATA = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1"
+_METADATA = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
+# A table has the listing's version, which is all that is needed, and no items for kopf to handle.
+_NO_ITEMS = "application/json;as=Table;g=meta.k8s.io;v=v1"
+
+HandOver = Callable[..., None]
 
 
 class Observer(Protocol):
@@ -77,24 +84,26 @@ class Watches:
             await asyncio.sleep(1)
 
     async def _watch(self) -> None:
-        loop, stop = asyncio.get_running_loop(), threading.Event()
+        loop = asyncio.get_running_loop()
+        ended: Future[None] = Future()  # cancelled from here, or failed from kopf's thread
 
         def hand_over(call: Callable[..., None], *arguments: object) -> None:
-            if not stop.is_set():
+            if not ended.done():
                 loop.call_soon_threadsafe(call, *arguments)
 
         relay = _Relay(self._scopes, lambda *listing: hand_over(self._listed, *listing))
-        registry = self._registry(relay, hand_over)
-        running = loop.run_in_executor(None, lambda: asyncio.run(self._kopf(registry, stop)))
+        work = self._kopf(relay, hand_over, ended)
+        threading.Thread(target=asyncio.run, args=[work], name="kopf", daemon=True).start()
+        failure = asyncio.wrap_future(ended)
         try:
-            while not (await asyncio.wait([running], timeout=_DISCOVERY_SECONDS))[0]:
+            while not (await asyncio.wait([failure], timeout=_DISCOVERY_SECONDS))[0]:
                 # kopf looks the kinds up once, and passes over those that it does not find.
                 if relay.asked and (missing := self._scopes.keys() - relay.asked):
                     kinds = ", ".join(sorted({self._scopes[path][0] for path in missing}))
                     raise LookupError(f"it does not serve {kinds}; install the CRDs")
-            running.result()
+            failure.result()
         finally:
-            stop.set()
+            ended.cancel()
 
     def _listed(self, path: str, bodies: Sequence[Body]) -> None:
         self._observer.listed(*self._scopes[path], bodies)
@@ -102,50 +111,72 @@ class Watches:
         if not self._unlisted:
             self.complete.set()
 
-    def _registry(self, relay: "_Relay", hand_over: Callable[..., None]) -> kopf.OperatorRegistry:
-        registry = kopf.OperatorRegistry()
+    async def _kopf(self, relay: "_Relay", hand_over: HandOver, ended: Future[None]) -> None:
+        sessions: list[aiohttp.ClientSession] = []
+        registry = _registry(lambda *event: hand_over(self._observer.changed, *event))
 
         @kopf.on.login(registry=registry)
         async def login(**_: Any) -> kopf.AiohttpSession:
-            session = self._credentials.session(relay.send)
+            sessions.append(session := self._credentials.session(relay.send))
             return kopf.AiohttpSession(server=self._credentials.server, aiohttp_session=session)
 
-        def subscribe(kind: str) -> None:
-            @kopf.on.event(*_selector(kind), registry=registry, id=kind)
-            async def on_event(event: kopf.RawEvent, **_: Any) -> None:
-                if event["type"] is not None or kind == "Pod":  # None: part of a listing
-                    deleted = event["type"] == "DELETED"
-                    hand_over(self._observer.changed, kind, event["object"], deleted)
+        try:
+            tasks = await kopf.spawn_tasks(
+                registry=registry,
+                settings=_settings(self._silence),
+                standalone=True,
+                clusterwide=not self._namespaces,
+                namespaces=self._namespaces,
+            )
+            stopped = asyncio.wrap_future(ended)
+            done, _ = await asyncio.wait([*tasks, stopped], return_when=asyncio.FIRST_COMPLETED)
+            if not stopped.done():
+                raise done.pop().exception() or RuntimeError("kopf has stopped")
+        except Exception as error:
+            with contextlib.suppress(InvalidStateError):
+                ended.set_exception(error)
+        finally:
+            asyncio.get_running_loop().set_exception_handler(lambda *_: None)
+            while rest := asyncio.all_tasks() - {asyncio.current_task()}:
+                for task in rest:
+                    task.cancel()
+                await asyncio.wait(rest, timeout=0.1)
+            for session in sessions:
+                await session.close()
 
-        for kind in WATCHED:
-            subscribe(kind)
-        return registry
 
-    async def _kopf(self, registry: kopf.OperatorRegistry, stop: threading.Event) -> None:
-        settings = kopf.OperatorSettings()
-        settings.scanning.disabled = True
-        settings.posting.enabled = False
-        settings.process.ultimate_exiting_timeout = None
-        # kopf strips its finalizer from what it watches, and the default name is other operators'.
-        settings.persistence.finalizer = f"{GROUP}/unused"
-        settings.queueing.idle_timeout = 0.05
-        settings.networking.connect_timeout = 5
-        settings.networking.request_timeout = 60
-        settings.networking.error_backoffs = (0.5, 1, 2)
-        settings.watching.chunk_size = 500
-        settings.watching.server_timeout = 300
-        settings.watching.client_timeout = 310
-        settings.watching.inactivity_timeout = self._silence
-        for kind in LABELLED:
-            settings.watching.label_selectors[_selector(kind)] = f"{MANAGED_BY}={MANAGER}"
-        await kopf.operator(
-            registry=registry,
-            settings=settings,
-            standalone=True,
-            clusterwide=not self._namespaces,
-            namespaces=self._namespaces,
-            stop_flag=stop,
-        )
+def _registry(on_change: Callable[[str, Any, bool], None]) -> kopf.OperatorRegistry:
+    registry = kopf.OperatorRegistry()
+
+    def subscribe(kind: str) -> None:
+        @kopf.on.event(*_selector(kind), registry=registry, id=kind)
+        async def on_event(event: kopf.RawEvent, **_: Any) -> None:
+            if event["type"] is not None or kind == "Pod":  # None: part of a listing
+                on_change(kind, event["object"], event["type"] == "DELETED")
+
+    for kind in WATCHED:
+        subscribe(kind)
+    return registry
+
+
+def _settings(silence: float) -> kopf.OperatorSettings:
+    settings = kopf.OperatorSettings()
+    settings.scanning.disabled = True
+    settings.posting.enabled = False
+    settings.process.ultimate_exiting_timeout = None
+    # kopf strips its finalizer from what it watches, and the default name is other operators'.
+    settings.persistence.finalizer = f"{GROUP}/unused"
+    settings.queueing.idle_timeout = 0.05
+    settings.networking.connect_timeout = 5
+    settings.networking.request_timeout = 60
+    settings.networking.error_backoffs = (0.5, 1)
+    settings.watching.chunk_size = 500
+    settings.watching.server_timeout = 300
+    settings.watching.client_timeout = 310
+    settings.watching.inactivity_timeout = silence
+    for kind in LABELLED:
+        settings.watching.label_selectors[_selector(kind)] = f"{MANAGED_BY}={MANAGER}"
+    return settings
 
 
 def _selector(kind: str) -> tuple[str, str, str]:
@@ -174,8 +205,8 @@ class _Relay:
             return await send(request)
         self.asked |= {path}
         kind, watching = self._scopes[path][0], "watch" in request.url.query
-        if kind not in KINDS:
-            request.headers["Accept"] = _METADATA.format("" if watching else "List")
+        if kind in REFERENCED:
+            request.headers["Accept"] = _METADATA if watching else _NO_ITEMS
         response = await send(request)
         if not watching and response.status == 200:
             page = json.loads(await response.read())

@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import signal
-import sys
 import urllib.request
 
 import pytest
@@ -12,9 +10,9 @@ import yaml
 from lakestream_operator.controller.election import Election
 from lakestream_operator.controller.kube import Credentials, Kube, KubeError
 from lakestream_operator.resources import Key
-from tests.support.kubernetes import CHART, SYSTEM, as_list, namespace
+from tests.support.kubernetes import CHART, SYSTEM, OperatorProcess, as_list, namespace
 from tests.support.manifests import HOME, cluster, stream, user
-from tests.support.waiting import eventually, free_port
+from tests.support.waiting import eventually
 from tests.support.world import writes
 
 LEASE = ("Lease", "lakestream-operator")
@@ -237,34 +235,13 @@ async def test_the_chart_grants_no_more_than_is_used(operator_kubeconfig, key):
 
 
 async def test_the_command_serves_probes_and_metrics_and_gives_up_its_lease_on_sigterm(idle_world):
-    world, port = idle_world, free_port()
-    flags = {
-        "--kubeconfig": world.operator_kubeconfig,
-        "--namespace": SYSTEM,
-        "--image": "lakestream:1",
-        "--admin-address": f"127.0.0.1:{world.http_port}",
-        "--metrics-port": port,
-    }
-    command = [sys.executable, "-m", "lakestream_operator", "operator"]
-    process = await asyncio.create_subprocess_exec(
-        *command, *(f"{k}={v}" for k, v in flags.items())
-    )
-
-    def get(path):
-        with urllib.request.urlopen(f"http://127.0.0.1:{port}{path}", timeout=60) as response:
-            return response.read().decode()
-
-    try:
+    world = idle_world
+    with OperatorProcess(world.plane, world.http_port) as operator:
         await world.apply(cluster())
         await world.cluster_ready()
-        for path in ("/healthz", "/readyz"):
-            await eventually(lambda: asyncio.to_thread(get, path), ignoring=(OSError,))  # noqa: B023
-        metrics = await asyncio.to_thread(get, "/metrics")
-        assert 'lakestream_operator_writes_total{kind="StatefulSet"}' in metrics
-        process.send_signal(signal.SIGTERM)
-        assert await process.wait() == 0
+        with urllib.request.urlopen(f"http://127.0.0.1:{operator.port}/metrics") as page:  # noqa: ASYNC210
+            assert b'lakestream_operator_writes_total{kind="StatefulSet"}' in page.read()
+        operator.process.terminate()
+        assert operator.process.wait() == 0
         assert await holder(world) is None
-    finally:
-        if process.returncode is None:
-            process.kill()
-            await process.wait()
+        assert "Traceback" not in operator.log()
