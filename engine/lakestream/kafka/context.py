@@ -79,10 +79,13 @@ class Context:
             raise Disconnect("it is not logged in")
         return access
 
+    def all_nodes(self) -> Sequence[Node]:
+        """Never empty. A client knows of every zone's, so that it can outlive its own zone's."""
+        return self.listener.live() or [self.listener.node]
+
     def nodes(self) -> Sequence[Node]:
-        """The brokers that this client is told about. Never empty."""
-        live = self.listener.live() or [self.listener.node]
-        return routing.in_zone(live, routing.zone_of(self.client_id))
+        """The brokers that this client is sent to. Never empty."""
+        return routing.in_zone(self.all_nodes(), routing.zone_of(self.client_id))
 
     def node_for(self, key: str) -> Node:
         nodes = {node.id: node for node in self.nodes()}

@@ -1,4 +1,4 @@
-"""Which brokers a client is told about, and which of them it is sent to.
+"""Which broker a client is sent to.
 
 Any broker serves any request. A leader is named only so that the readers and writers of a
 partition meet at one cache.

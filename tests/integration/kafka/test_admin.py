@@ -135,8 +135,12 @@ def test_alter_configs_replaces_all_and_takes_effect(a, topic):
     assert a.produce(topic, large).error_code == Code.MESSAGE_TOO_LARGE
 
 
-def test_broker_configs_are_read_only(a):
-    assert configs(a, "0", BROKER)["message.max.bytes"].read_only
+def test_broker_configs_are_read_only(cluster, a):
+    listeners = configs(a, "0", BROKER)["advertised.listeners"]
+    assert (listeners.value, listeners.read_only) == (
+        f"INTERNAL://{cluster.brokers[0].address}",
+        True,
+    )
     refused = amend(a, "0", (SET, "num.partitions", "2"), kind=BROKER)
     assert refused.error_code == Code.INVALID_REQUEST
 
@@ -195,7 +199,7 @@ def test_a_client_stays_in_its_zone_if_that_has_brokers(cluster, a, zone, ids):
     a.create_topic(name := unique(), partitions=64)
     with Wire(cluster.brokers[0].address, client_id=f"app,zone_id={zone}") as wire:
         reply = wire.call("Metadata", 12, topics=[{"name": name}])
-        assert {each.node_id for each in reply.brokers} == ids
+        assert {each.node_id: each.rack for each in reply.brokers} == {0: "a", 1: "b"}
         assert {partition.leader_id for partition in reply.topics[0].partitions} == ids
         assert wire.call("FindCoordinator", 3, key="group").node_id in ids
 

@@ -8,6 +8,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from aiokafka import AIOKafkaProducer
 
 from lakestream.kafka.errors import Code
 from tests.support.batches import client_batch, client_records
@@ -82,6 +83,16 @@ async def test_everything_works_through_one_address(embedded_stores, reached):
             loop = asyncio.get_running_loop()
             read = await asyncio.to_thread(use, lambda: loop.call_soon_threadsafe(cut))
     assert read == (values, [b"later"])
+
+
+async def test_a_client_falls_back_when_its_zone_loses_its_last_broker(embedded_stores):
+    with running_cluster(embedded_stores) as cluster:
+        cluster.edit(lambda draft: draft.create_topic("default", "t"))
+        own = cluster.brokers[1]
+        async with AIOKafkaProducer(bootstrap_servers=own.address, client_id="zone_id=b") as client:
+            await client.send_and_wait("t", b"in the zone")
+            await asyncio.to_thread(own.stop)
+            assert (await client.send_and_wait("t", b"outside")).offset == 1
 
 
 def test_a_stopping_broker_leaves_metadata_flushes_and_answers(embedded_stores):

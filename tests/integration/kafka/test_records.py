@@ -3,12 +3,12 @@
 import time
 
 import pytest
-from tests.support.brokers import running_cluster, unique
 
 from lakestream.api.sequences import Producer, Remembered
 from lakestream.kafka.errors import Code
 from lakestream.metadata import producers
 from tests.support.batches import client_batch, client_records, resealed
+from tests.support.brokers import running_cluster, unique
 from tests.support.stores import Stores
 from tests.support.wire import Wire, fetch_fields, produce_fields
 
@@ -194,7 +194,12 @@ def test_timestamps_outside_the_topics_window_are_refused(a):
 
 def test_a_compacted_topic_refuses_a_record_without_a_key(a):
     a.create_topic(topic := unique(), config={"cleanup.policy": "compact"})
-    assert a.produce(topic, GOOD).error_code == Code.INVALID_RECORD
+    refused = a.produce(
+        topic, client_batch([(1, key, b"v", ()) for key in (b"", None, b"k", None)])
+    )
+    assert refused.error_code == Code.INVALID_RECORD
+    assert [each.batch_index for each in refused.record_errors] == [1, 3]
+    assert a.produce(topic, BAD_BATCHES["inner record"][0]).record_errors == []
 
 
 def test_an_oversized_first_batch_is_granted_once_in_the_order_asked(a, b, topic, settle):

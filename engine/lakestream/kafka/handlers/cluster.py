@@ -32,13 +32,12 @@ async def metadata(context: Context, request: Message, version: int) -> Reply:
         keys = list(dict.fromkeys(topic.name or _id_or_blank(topic) for topic in request.topics))
         if request.allow_auto_topic_creation and view.catalog.settings.auto_create_topics:
             view = await _create_missing(context, view, keys)
-    nodes = context.nodes()
-    node_ids = tuple(node.id for node in nodes)
+    node_ids = tuple(node.id for node in context.nodes())
     with_operations = request.include_topic_authorized_operations
     return {
         "brokers": [
             {"node_id": node.id, "host": node.host, "port": node.port, "rack": node.rack}
-            for node in nodes
+            for node in context.all_nodes()
         ],
         "cluster_id": context.engine.cluster_id,
         "controller_id": min(node_ids),
@@ -126,13 +125,12 @@ async def describe_cluster(context: Context, request: Message, version: int) -> 
             else Code.UNSUPPORTED_ENDPOINT_TYPE,
             "error_message": "the cluster has only broker endpoints",
         }
-    nodes = context.nodes()
     return {
         "cluster_id": context.engine.cluster_id,
-        "controller_id": min(node.id for node in nodes),
+        "controller_id": min(node.id for node in context.nodes()),
         "brokers": [
             {"broker_id": node.id, "host": node.host, "port": node.port, "rack": node.rack}
-            for node in nodes
+            for node in context.all_nodes()
         ],
         "cluster_authorized_operations": _cluster_operations(request),
     }

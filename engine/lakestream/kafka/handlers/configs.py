@@ -87,10 +87,16 @@ def _entries(context: Context, view: View, request: Message, resource: Message) 
         raise Refusal(Code.INVALID_REQUEST, "only topics and brokers have configs")
     if not name:  # The cluster's dynamic defaults.
         return []
-    if not (name.isascii() and name.isdigit()):
-        raise Refusal(Code.INVALID_REQUEST, f"{name[:80]!r} is not a broker id")
+    node = next((node for node in context.all_nodes() if str(node.id) == name), None)
+    if node is None:
+        raise Refusal(Code.INVALID_REQUEST, f"{name[:80]!r} is not the id of a live broker")
     settings, limits = view.catalog.settings, context.broker.limits
     configs = (
+        (
+            "advertised.listeners",
+            f"{context.listener.name.upper()}://{node.host}:{node.port}",
+            "string",
+        ),
         ("auto.create.topics.enable", str(settings.auto_create_topics).lower(), "boolean"),
         ("broker.id", name, "int"),
         ("connections.max.idle.ms", int(limits.idle_seconds * 1000), "long"),

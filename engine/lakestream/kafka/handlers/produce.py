@@ -6,9 +6,10 @@ their place among the connection's other requests.
 """
 
 import asyncio
+import itertools
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -27,7 +28,7 @@ from lakestream.kafka.context import Context
 from lakestream.kafka.errors import Code, Refusal, code_of, failure
 from lakestream.kafka.handlers.targets import TopicKey, View, view_of
 from lakestream.records import batches
-from lakestream.records.columns import decode_runs
+from lakestream.records.columns import Columns, decode_runs
 
 # A batch's length, magic and attributes.
 _PEEK = struct.Struct(">8xi4xb4xh")
@@ -37,10 +38,19 @@ _EXPANSION = {0: 1, 1: 1032, 2: 22, 3: 255}
 _WORST_EXPANSION = 2**15
 _INLINE_BYTES = 8 * MIB
 _VALIDATORS = ThreadPoolExecutor(2, thread_name_prefix="validate")
+_MAX_NAMED_RECORDS = 1000  # In one answer.
 _NOTHING = memoryview(b"")
 _NO_TRANSACTIONS = Code.TRANSACTIONAL_ID_AUTHORIZATION_FAILED
 
 _ERRORS = Counter("lakestream_kafka_produce_errors_total", "Batches that got an error.", ["error"])
+
+
+class _BadRecords(Refusal):
+    """Names the records at fault, so that a client can send the others again."""
+
+    def __init__(self, code: Code, message: str, indexes: Iterable[int]) -> None:
+        super().__init__(code, message)
+        self.indexes = list(itertools.islice(indexes, _MAX_NAMED_RECORDS))
 
 
 @dataclass(slots=True)
@@ -54,20 +64,37 @@ class _Append:
     checked: Sequence[Batch] = ()  # Empty unless it is valid.
 
     def validate(self) -> None:
+        if len(self.data) >= _PEEK.size:
+            length, magic, _ = _PEEK.unpack_from(self.data)
+            if magic == 2 and 0 < length < len(self.data) - 12:
+                raise InvalidRecord("a partition takes exactly one batch in a request")
+        limit, compact = self.settings.max_batch_bytes, self.settings.compact
         try:
-            if len(self.data) >= _PEEK.size:
-                length, magic, _ = _PEEK.unpack_from(self.data)
-                if magic == 2 and 0 < length < len(self.data) - 12:
-                    raise InvalidRecord("a partition takes exactly one batch in a request")
-            checked = batches.validate(
-                self.data,
-                max_batch_bytes=self.settings.max_batch_bytes,
-                require_keys=self.settings.compact,
-            )
-            _check_timestamps(self.data, checked[0], self.settings)
-            self.checked = checked
-        except LakestreamError as error:
-            _refuse(self.reply, error)
+            checked = batches.validate(self.data, max_batch_bytes=limit, require_keys=compact)
+        except InvalidRecord as error:
+            if not compact:
+                raise
+            batches.validate(self.data, max_batch_bytes=limit)
+            keyless = (n for n, present in enumerate(self._columns().keys[0]) if not present)
+            raise _BadRecords(Code.INVALID_RECORD, str(error), keyless) from None
+        self._check_timestamps(checked[0])
+        self.checked = checked
+
+    def _check_timestamps(self, batch: Batch) -> None:
+        past, future = self.settings.max_past_ms, self.settings.max_future_ms
+        if self.settings.log_append_time or past == future == INT64_MAX:
+            return
+        now = time.time_ns() // 1_000_000
+        if past >= now and batch.max_timestamp <= now + future:
+            return
+        stamps = memoryview(self._columns().timestamps).cast("q")
+        outside = (n for n, at in enumerate(stamps) if 0 <= at < now - past or at > now + future)
+        message = "a timestamp lies outside the topic's message.timestamp.*.max.ms"
+        if (refusal := _BadRecords(Code.INVALID_TIMESTAMP, message, outside)).indexes:
+            raise refusal
+
+    def _columns(self) -> Columns:
+        return next(decode_runs(self.data, len(self.data)))[1]
 
     def work(self) -> int:
         if len(self.data) < _PEEK.size:
@@ -76,29 +103,22 @@ class _Append:
         return len(self.data) * _EXPANSION.get(codec, _WORST_EXPANSION)
 
 
-def _check_timestamps(data: memoryview, batch: Batch, settings: TopicSettings) -> None:
-    if settings.log_append_time or settings.max_past_ms == settings.max_future_ms == INT64_MAX:
-        return
-    now = time.time_ns() // 1_000_000
-    if batch.max_timestamp - now > settings.max_future_ms:
-        message = f"a timestamp lies more than {settings.max_future_ms} ms in the future"
-        raise Refusal(Code.INVALID_TIMESTAMP, message)
-    if settings.max_past_ms < now:
-        for _, columns in decode_runs(data, len(data)):
-            stamps = memoryview(columns.timestamps).cast("q")
-            if any(0 <= stamp < now - settings.max_past_ms for stamp in stamps):
-                message = f"a timestamp lies more than {settings.max_past_ms} ms in the past"
-                raise Refusal(Code.INVALID_TIMESTAMP, message)
-
-
 def _refuse(reply: dict[str, object], error: BaseException) -> None:
     reply.update(failure(error))
     _ERRORS.labels(code_of(error).name).inc()
 
 
 def _validate_all(appends: list[_Append]) -> None:
+    allowance = _MAX_NAMED_RECORDS
     for append in appends:
-        append.validate()
+        try:
+            append.validate()
+        except LakestreamError as error:
+            _refuse(append.reply, error)
+            if isinstance(error, _BadRecords):
+                named = error.indexes[:allowance]
+                append.reply["record_errors"] = [{"batch_index": index} for index in named]
+                allowance -= len(named)
 
 
 async def produce(context: Context, request: Message, version: int) -> asyncio.Future[Reply | None]:
