@@ -16,7 +16,6 @@ from lakestream.api.logs import Extent, IndexEntry, LogState, Tier
 from lakestream.api.sequences import Producer, Remembered, Turn, Verdict, judge, remember
 from lakestream.metadata import dialect, index, logs, objects, producers
 from lakestream.metadata.logs import LogRow
-from lakestream.metadata.tables import writers
 
 CHANNEL = "lakestream_appends"
 _MAX_NOTICE = 7900  # PostgreSQL refuses 8000 bytes.
@@ -67,11 +66,15 @@ def commit(
     producers.save(connection, assignment.producers)
     packed = b"".join(_OUTCOME.pack(*outcome) for outcome in outcomes)
     ends = ",".join(f"{row.id}:{row.end_offset}" for row in assignment.moved.values())
-    _record(connection, writer, sequence, now, packed, ends if len(ends) < _MAX_NOTICE else "")
+    values = {"id": writer, "sequence": sequence, "now": now, "outcomes": packed}
+    connection.execute(
+        _record(connection), values | {"ends": ends if len(ends) < _MAX_NOTICE else ""}
+    )
     return outcomes
 
 
-def _lock_writer(connection: sa.Connection) -> sa.TextClause:
+@dialect.built_once
+def _lock_writer(connection: sa.Connection) -> sa.Executable:
     return sa.text(
         "INSERT INTO writers (id, outcomes) VALUES (:id, '') "
         "ON CONFLICT (id) DO UPDATE SET id = excluded.id "
@@ -79,14 +82,15 @@ def _lock_writer(connection: sa.Connection) -> sa.TextClause:
     )
 
 
-def _record(
-    connection: sa.Connection, writer: str, sequence: int, now: int, outcomes: bytes, ends: str
-) -> None:
-    statement = writers.update().where(writers.c.id == writer)
-    statement = statement.values(sequence=sequence, commit_time=now, outcomes=outcomes)
-    if dialect.is_postgresql(connection):
-        statement = statement.returning(sa.func.pg_notify(CHANNEL, ends))
-    connection.execute(statement)
+@dialect.built_once
+def _record(connection: sa.Connection) -> sa.Executable:
+    notice = (
+        f" RETURNING pg_notify('{CHANNEL}', :ends)" if dialect.is_postgresql(connection) else ""
+    )
+    return sa.text(
+        "UPDATE writers SET sequence = :sequence, commit_time = :now, outcomes = :outcomes "
+        f"WHERE id = :id{notice}"
+    )
 
 
 class _Assignment:

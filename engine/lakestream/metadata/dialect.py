@@ -1,13 +1,13 @@
 """What PostgreSQL and SQLite spell differently. No statement here costs a round trip a row."""
 
 import functools
-import json
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
+_T = TypeVar("_T")
 _NOW_MS = {
     "postgresql": "(extract(epoch FROM clock_timestamp()) * 1000)::bigint",
     "sqlite": "CAST(round((julianday('now') - 2440587.5) * 86400000) AS INTEGER)",
@@ -37,10 +37,33 @@ def among(
     connection: sa.Connection, column: sa.ColumnElement[Any], values: Collection[Any]
 ) -> sa.ColumnElement[bool]:
     """`column IN values` with one parameter, however many integers or strings there are."""
+    return among_parameter(connection, column, None, list(values))
+
+
+def among_parameter(
+    connection: sa.Connection,
+    column: sa.ColumnElement[Any],
+    name: str | None,
+    value: list[Any] | None = None,
+) -> sa.ColumnElement[bool]:
+    """`among`, for a list that is given by name when the statement runs."""
+    kind = postgresql.ARRAY(column.type) if is_postgresql(connection) else sa.JSON()
+    parameter = sa.bindparam(name, value, type_=kind, required=value is None)
     if is_postgresql(connection):
-        return column == sa.any_(sa.literal(list(values), postgresql.ARRAY(column.type)))
-    each = sa.func.json_each(json.dumps(list(values))).table_valued("value")
-    return column.in_(sa.select(each.c.value))
+        return column == sa.any_(parameter)
+    return column.in_(sa.select(sa.func.json_each(parameter).table_valued("value").c.value))
+
+
+def built_once(build: Callable[[sa.Connection], _T]) -> Callable[[sa.Connection], _T]:
+    """For the statements of each append and fetch: building one costs more than running it."""
+    statements: dict[str, _T] = {}
+
+    def statement(connection: sa.Connection) -> _T:
+        if connection.dialect.name not in statements:
+            statements[connection.dialect.name] = build(connection)
+        return statements[connection.dialect.name]
+
+    return statement
 
 
 def put_rows(

@@ -39,23 +39,22 @@ class LogRow(NamedTuple):
 
 
 _ROWS = sa.select(*(logs.c[name] for name in LogRow._fields)).order_by(logs.c.id)
+_CHOSEN = dialect.built_once(lambda c: _ROWS.where(dialect.among_parameter(c, logs.c.id, "ids")))
+_LOCKED = dialect.built_once(lambda c: _CHOSEN(c).with_for_update())
 
 
-def _rows(connection: sa.Connection, query: sa.Select[Any]) -> dict[int, LogRow]:
-    return {row[0]: LogRow._make(row) for row in connection.execute(query)}
+def _rows(connection: sa.Connection, query: sa.Select[Any], **values: Any) -> dict[int, LogRow]:
+    return {row[0]: LogRow._make(row) for row in connection.execute(query, values).all()}
 
 
 def load(connection: sa.Connection, ids: Collection[int] | None = None) -> dict[int, LogRow]:
     if ids is None:
         return _rows(connection, _ROWS)
-    return _rows(connection, _ROWS.where(dialect.among(connection, logs.c.id, ids)))
+    return _rows(connection, _CHOSEN(connection), ids=list(ids))
 
 
 def lock(connection: sa.Connection, ids: Collection[int]) -> dict[int, LogRow]:
-    if not ids:
-        return {}
-    wanted = dialect.among(connection, logs.c.id, ids)
-    return _rows(connection, _ROWS.where(wanted).with_for_update())
+    return _rows(connection, _LOCKED(connection), ids=list(ids)) if ids else {}
 
 
 def save(connection: sa.Connection, rows: Collection[LogRow], *columns: str) -> None:

@@ -16,6 +16,9 @@ from lakestream.metadata.tables import log_index, objects
 
 MAX_KEY_AGE_MS = 10 * 60_000  # An older key is never published...
 TOMBSTONE_MS = 12 * 60_000  # ...so its tombstone need not be kept much longer.
+_CLAIM = dialect.built_once(
+    lambda c: dialect.insert(c, objects).on_conflict_do_nothing().returning(objects.c.key)
+)
 
 
 class ObjectState(IntEnum):
@@ -90,6 +93,5 @@ def _claim(
 ) -> set[str]:
     if not keys:
         return set()
-    statement = dialect.insert(connection, objects).on_conflict_do_nothing()
     rows = [{"key": key, "state": int(state), "since": now} for key in sorted(keys)]
-    return set(connection.scalars(statement.returning(objects.c.key), rows))
+    return set(connection.scalars(_CLAIM(connection), rows))

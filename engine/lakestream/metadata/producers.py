@@ -11,19 +11,26 @@ from lakestream.metadata.tables import producers
 
 _BATCH = struct.Struct(">iiqq")
 _COLUMNS = ("log_id", "producer_id", "epoch", "append_time", "batches")
+_ALL = sa.select(*(producers.c[name] for name in _COLUMNS))
+_OF_LOGS = dialect.built_once(
+    lambda c: _ALL.where(dialect.among_parameter(c, producers.c.log_id, "logs"))
+)
+_CHOSEN = dialect.built_once(
+    lambda c: _OF_LOGS(c).where(dialect.among_parameter(c, producers.c.producer_id, "ids"))
+)
 
 
 def load(
     connection: sa.Connection, log_ids: Collection[int], ids: Collection[int] | None = None
 ) -> dict[tuple[int, int], Producer]:
     """By log id and producer id."""
-    query = sa.select(*(producers.c[name] for name in _COLUMNS))
-    query = query.where(dialect.among(connection, producers.c.log_id, log_ids))
-    if ids is not None:
-        query = query.where(dialect.among(connection, producers.c.producer_id, ids))
+    if ids is None:
+        rows = connection.execute(_OF_LOGS(connection), {"logs": list(log_ids)})
+    else:
+        rows = connection.execute(_CHOSEN(connection), {"logs": list(log_ids), "ids": list(ids)})
     return {
         (log_id, producer_id): Producer(epoch, tuple(map(Remembered._make, _BATCH.iter_unpack(b))))
-        for log_id, producer_id, epoch, _, b in connection.execute(query)
+        for log_id, producer_id, epoch, _, b in rows
     }
 
 
