@@ -108,7 +108,7 @@ def merge(kind, folder, options):
 def upsert(options):
     """The median of three merges of random keys into a table in random order."""
     results = {}
-    for kind in SINKS:
+    for kind in options.sinks:
         with tempfile.TemporaryDirectory() as folder:
             rng = np.random.default_rng(1)
             ids = rng.permutation(options.rows)
@@ -118,8 +118,10 @@ def upsert(options):
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 results[kind] = pool.apply(merge, (kind, folder, options))
             assert count(kind, folder) == (options.rows, options.rows)
-    ratio = results["ICEBERG"]["seconds"] / results["DELTA"]["seconds"]
-    return {**results, "iceberg_over_delta": round(ratio, 2)}
+    if len(results) == len(SINKS):
+        ratio = results["ICEBERG"]["seconds"] / results["DELTA"]["seconds"]
+        results["iceberg_over_delta"] = round(ratio, 2)
+    return results
 
 
 def commits(options):

@@ -233,6 +233,27 @@ def test_partitioning_changes_only_by_a_rebuild(lake):
     assert [path.parent.name for path in lake.live()] == ["__partition=0"]
 
 
+@pytest.mark.parametrize(
+    ("kind", "values"),
+    [
+        (pa.bool_(), [True, False]),
+        (pa.int64(), [-(2**63), 2**63 - 1]),
+        (pa.decimal128(5, 2), [Decimal("-0.05"), Decimal("-1.50"), Decimal("100.00")]),
+        (pa.date32(), [date(1, 1, 1), date(9999, 12, 31)]),
+        (pa.timestamp("us"), [datetime.fromisoformat("1969-12-31T23:59:59.000001")]),
+        (pa.timestamp("us", "UTC"), [datetime(2026, 3, 1, 0, 0, 0, 1, UTC)]),
+        (pa.string(), [" a+b=c%2F", "null", "ż\n'\\", ".."]),
+    ],
+    ids=lambda value: str(value) if isinstance(value, pa.DataType) else "",
+)
+def test_partition_values_come_back_exactly(lake, kind, values):
+    table = lake.create(schema_of(("p", kind)), partition_by=by("p"))
+    commit(table, {"p": [*values, None]})
+    assert [row["p"] for row in lake.query()] == [*values, None]
+    assert table.newest(9)["p"].to_pylist()[::-1] == [*values, None]
+    table.upkeep()
+
+
 @pytest.mark.parametrize("column", ["../x", "blob", "missing"])
 def test_a_column_that_cannot_name_a_folder_is_refused(lake, column):
     with pytest.raises(TableUnusable, match=r"table\.partitionBy"):

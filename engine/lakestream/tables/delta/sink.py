@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import deltalake
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from lakestream.api.policy import TableIdentifier
 from lakestream.tables import lakehouse
@@ -15,6 +16,7 @@ from lakestream.tables.delta.table import ADVANCE, DeltaTable, commit_options
 from lakestream.tables.sink import Connection, Layout, Sink, Table
 
 PREFIX = "tables/delta"
+_NULL_PARTITIONS = ["", "__HIVE_DEFAULT_PARTITION__"]
 
 
 class DeltaSink(Sink):
@@ -28,7 +30,7 @@ class DeltaSink(Sink):
     def load(self, name: TableIdentifier, layout: Layout) -> DeltaTable | None:
         place = self._place(name)
         handle = place.open()
-        return handle and DeltaTable(lambda: place, handle, layout, self._chores)
+        return DeltaTable(lambda: place, handle, layout, self._chores) if handle else None
 
     def create(self, name: TableIdentifier, schema: pa.Schema, layout: Layout, claim: str) -> Table:
         place = self._place(name)
@@ -53,6 +55,16 @@ class DeltaSink(Sink):
 
     def refuse_name(self, name: str) -> str | None:
         return None if name else "a Delta column needs a name"
+
+    def refuse_rows(self, rows: pa.Table, layout: Layout) -> list[tuple[pa.ChunkedArray, str]]:
+        return [
+            (
+                pc.is_in(rows[name], pa.array(_NULL_PARTITIONS)),
+                f"Delta would read this value of the partition column {name!r} as null",
+            )
+            for name in (field.column for field in layout.partition_by)
+            if name in rows.column_names and pa.types.is_string(rows[name].type)
+        ]
 
     def _place(self, name: TableIdentifier) -> Place:
         lakehouse.check_folder_names(name.namespace, name.name)

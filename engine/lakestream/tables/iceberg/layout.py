@@ -193,4 +193,4 @@ def use_schema(old: TableMetadata, schema: Schema) -> list[update.TableUpdate]:
             same = known.schema_id == old.current_schema_id
             return [] if same else [update.SetCurrentSchemaUpdate(schema_id=known.schema_id)]
     added = schema.model_copy(update={"schema_id": max(s.schema_id for s in old.schemas) + 1})
-    return [update.AddSchemaUpdate(schema=added), update.SetCurrentSchemaUpdate(schema_id=-1)]
+    return [update.AddSchemaUpdate(schema_=added), update.SetCurrentSchemaUpdate(schema_id=-1)]

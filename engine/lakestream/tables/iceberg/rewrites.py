@@ -52,7 +52,7 @@ def _due(state: State, contents: Contents) -> Iterator[list[DataFile]]:
             small[kin].append(file)
             newest[kin] = max(newest[kin], entry.sequence_number or 0)
     for key, files in small.items():
-        if metadata.last_sequence_number - newest[key] >= _SETTLED_AFTER:
+        if metadata.next_sequence_number() - newest[key] > _SETTLED_AFTER:
             yield from _bins(files, target)
             continue
         tiers = defaultdict(list)

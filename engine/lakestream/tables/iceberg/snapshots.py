@@ -113,7 +113,7 @@ def write_snapshot(state: State, edit: Edit, notes: Mapping[str, str]) -> Snapsh
     location = state.new_location("metadata", "-list.avro")
     parent_id = parent.snapshot_id if parent else None
     with write_manifest_list(
-        2, files.new_output(location), snapshot_id, parent_id, sequence, "gzip"
+        2, files.new_output(location), snapshot_id, parent_id, sequence, "deflate"
     ) as writer:
         if listed := written + [manifest for manifest in manifests if manifest not in reopened]:
             writer.add_manifests(listed)
@@ -148,7 +148,7 @@ def _write_manifests(
     spec, schema = state.metadata.specs()[spec_id], state.metadata.schema()
     for start in range(0, len(entries), _MAX_MANIFEST):
         output = state.files.new_output(state.new_location("metadata", ".avro"))
-        with opened(spec, schema, output, snapshot_id, "gzip") as writer:
+        with opened(spec, schema, output, snapshot_id, "deflate") as writer:
             for entry in entries[start : start + _MAX_MANIFEST]:
                 if entry.snapshot_id is None:
                     writer.add(entry)

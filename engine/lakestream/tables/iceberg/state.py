@@ -43,7 +43,7 @@ class State:
         A commit takes the sequence number after the one it built on, or fails.
         """
         match = re.search(rf"/{self._tag}-(\d+)-[0-9a-f]{{16}}[a-z.-]+$", location)
-        return match is not None and int(match[1]) <= self.metadata.last_sequence_number
+        return match is not None and int(match[1]) < self.metadata.next_sequence_number()
 
     @property
     def _tag(self) -> str:
