@@ -220,7 +220,7 @@ class _Pass:
             self._tables.claim(wanted)
         except Refused as problem:
             # The last good policy stays. A new stream waits, rather than fill the wrong table.
-            name = resource.metadata.name if resource else setter
+            name = wanted.owner.policy if wanted.owner else ""
             last = wanted
             if resource:
                 last = _with(stream, stream.policy if stream.id else _NO_TABLE, name)
@@ -228,7 +228,7 @@ class _Pass:
                 self._tables.claim(last)
             except Refused:
                 # Without a resource of its own, the stream tries again in every pass.
-                last = _with(stream, _NO_TABLE, name if resource else OPERATOR)
+                last = _with(stream, _NO_TABLE, name or OPERATOR)
             return last, resource, problem.verdict
         return wanted, resource, None
 
