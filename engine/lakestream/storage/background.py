@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +15,8 @@ _R = TypeVar("_R")
 _Args = TypeVarTuple("_Args")
 
 log = logging.getLogger(__name__)
-_THREADS = ThreadPoolExecutor(min(4, os.cpu_count() or 1), "storage")
+# Each can hold several copies of a decompressed batch. More cores are used by more pods.
+_THREADS = ThreadPoolExecutor(2, "storage")
 
 
 async def compute(act: Callable[[*_Args], _T], *args: *_Args) -> _T:
@@ -74,3 +74,24 @@ async def each(items: Iterable[_T], act: Callable[[_T], Awaitable[_R]], at_once:
     finally:
         await stop(*workers)
     return [results[place] for place in range(len(results))]
+
+
+class Allowance:
+    """Bytes that work under way may hold, given out in turn. One alone may exceed it."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._used = limit, 0
+        self._turn, self._freed = asyncio.Lock(), asyncio.Event()
+
+    @contextlib.asynccontextmanager
+    async def of(self, size: int) -> AsyncIterator[None]:
+        async with self._turn:
+            while self._used and self._used + size > self._limit:
+                self._freed.clear()
+                await self._freed.wait()
+            self._used += size
+        try:
+            yield
+        finally:
+            self._used -= size
+            self._freed.set()

@@ -13,8 +13,8 @@ class EngineOptions:
     sequence_gap_timeout: float = 15
     pending_bytes: int = 48 * MIB  # Appends that wait for their commit.
     inline_bytes: int = 256 * MIB  # LowLatency batches in the metadata store, for the cluster.
-    tail_cache_bytes: int = 48 * MIB
-    replay_cache_bytes: int = 48 * MIB
+    tail_cache_bytes: int = 32 * MIB
+    replay_cache_bytes: int = 32 * MIB
     row_group_bytes: int = 900 * 1024  # One group fills a default fetch of a partition.
     compaction_bytes: int = 96 * MIB  # WAL bytes that a compactor holds at once.
     merged_bytes: int = 256 * MIB

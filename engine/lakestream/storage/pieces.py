@@ -1,6 +1,5 @@
 """The unit of reading: a WAL or inline entry, or one row group. No byte is used unchecked."""
 
-import asyncio
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -14,13 +13,14 @@ from lakestream.metadata.objects import time_of
 from lakestream.objects.store import ObjectStore
 from lakestream.records import arrow, batches
 from lakestream.storage import parquet
-from lakestream.storage.background import compute
+from lakestream.storage.background import Allowance, compute
 from lakestream.storage.caches import ReplayCache, TailCache
 from lakestream.storage.options import EngineOptions
 from lakestream.storage.pairing import Pairing
 
 _TAIL_AGE_MS = 60_000
-_REPLAY_READS = 8
+_REPLAY_READ_BYTES = 16 * MIB
+_REQUEST_COST = MIB // 2  # Also bounds the number of small reads at once.
 CHUNK_BYTES = 8 * MIB
 
 
@@ -82,7 +82,7 @@ class Pieces:
         self.tail_cache = TailCache(options.tail_cache_bytes)
         self.replay_cache = ReplayCache(options.replay_cache_bytes)
         self._objects, self._pairing = objects, pairing
-        self._replay_reads = asyncio.Semaphore(_REPLAY_READS)
+        self._replay_reads = Allowance(_REPLAY_READ_BYTES)
 
     async def load(self, piece: Piece) -> "memoryview | pa.Table":
         """Stamped batches, or the rows of a row group."""
@@ -114,7 +114,7 @@ class Pieces:
             _check(entry, rest, entry.checksum, entry.start, entry.end)
             return parquet.read_footer(key, rest)
 
-        async with self._replay_reads:
+        async with self._replay_reads.of(max(length + group.plain_size, _REQUEST_COST)):
             data = await self._objects.get_range(key, group.position, length)
             _check(entry, data[: group.length], group.checksum, piece.start, piece.end)
             described = await self.replay_cache.get(key, footer)
@@ -123,6 +123,6 @@ class Pieces:
     async def _old(self, entry: IndexEntry) -> memoryview:
         assert entry.key
         start, end = span_of(entry)
-        async with self._replay_reads:
+        async with self._replay_reads.of(max(2 * (end - start), _REQUEST_COST)):
             data = await self._objects.get_range(entry.key, start, end - start)
-        return stamped(entry, data, start)
+            return stamped(entry, data, start)

@@ -24,7 +24,7 @@ Loaded = list[tuple[Piece, "memoryview | pa.Table"]]
 
 _MAX_REPLAYED_BATCH = MIB
 # A piece is loaded whole, however little of it a fetch takes.
-_SPARE_BYTES = 16 * MIB
+_SPARE_BYTES = 4 * MIB
 
 
 class LogReader:

@@ -2,8 +2,7 @@
 
 import asyncio
 import tempfile
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from itertools import islice
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 
 import pyarrow as pa
 
@@ -23,10 +22,20 @@ _READ_AHEAD = 8
 async def row_groups(
     engine: Engine, pieces: Iterable[Piece]
 ) -> AsyncIterator[tuple[Piece, pa.Table]]:
-    remaining = iter(pieces)
-    while some := list(islice(remaining, _READ_AHEAD)):
+    for some in _read_together(pieces):
         for pair in zip(some, await each(some, engine.pieces.read_group, len(some)), strict=True):
             yield pair
+
+
+def _read_together(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    some: list[Piece] = []
+    for piece in pieces:
+        some.append(piece)
+        if len(some) == _READ_AHEAD or sum(p.plain_size for p in some) >= _READ_AHEAD * MIB:
+            yield some
+            some = []
+    if some:
+        yield some
 
 
 async def rewrite(
