@@ -48,7 +48,8 @@ JSON_SCHEMA = {
 JSON_ROW = {"id": 1, "at": "2026-01-01T00:00:00Z", "lines": [{"price": 1.5}], "either": "a"}
 PROTO = """syntax = "proto3"; import "google/protobuf/timestamp.proto";
     message A { enum E { X = 0; Y = 1; } uint64 id = 1; repeated E e = 2; map<string, A> m = 3; }
-    message B { message C { oneof o { string s = 1; google.protobuf.Timestamp t = 2; } } C c = 1; }"""
+    message B { message C { oneof o { string s = 1; google.protobuf.Timestamp t = 2; } } C c = 1; }
+    """
 CONNECT = {
     "type": "struct",
     "fields": [

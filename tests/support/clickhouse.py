@@ -53,13 +53,14 @@ class ClickHouse(Server):
 
     def read(self, database, table):
         """As a user would: with FINAL where rows are replaced."""
-        place = f"database = unhex('{database.encode().hex()}') AND table = unhex('{table.encode().hex()}')"
+        place = f"database = {_text(database)} AND table = {_text(table)}"
         comments = dict(self.query(f"SELECT name, comment FROM system.columns WHERE {place}"))
         if not comments:
             return None
         final = "FINAL" if "__row_version" in comments else ""
         data = self.execute(
-            f"SELECT * EXCEPT '^__row_(version|deleted)$' FROM {quoted(database)}.{quoted(table)} {final}"
+            "SELECT * EXCEPT '^__row_(version|deleted)$'"
+            f" FROM {quoted(database)}.{quoted(table)} {final}"
             " SETTINGS output_format_parquet_string_as_string = 0\n FORMAT Parquet"
         )
         rows = pq.read_table(io.BytesIO(data)).to_pylist(maps_as_pydicts="strict")
@@ -80,6 +81,10 @@ class ClickHouse(Server):
 
 def quoted(name):
     return "`" + name.replace("\\", "\\\\").replace("`", "\\`") + "`"
+
+
+def _text(name):
+    return f"unhex('{name.encode().hex()}')"
 
 
 def _with_text(value, path, binary):

@@ -1,7 +1,7 @@
 """chdb, the ClickHouse engine, behind the part of ClickHouse's HTTP interface that is used.
 
-It also has `/fault/<name>`: with `down` it drops every connection, with `mute` it does so once,
-after the next insert of rows, and `none` ends either.
+It also has `/fault/<name>`: with `down` it drops every connection, with `mute` it does so from
+the answer to the next insert of rows, and `none` ends either.
 """
 
 import base64
@@ -48,7 +48,7 @@ class Front(BaseHTTPRequestHandler):
                 and statement.startswith(b"INSERT")
                 and b"`__key`" in statement
             ):
-                Front.fault, self.close_connection = "none", True
+                Front.fault, self.close_connection = "down", True
             else:
                 self.answer(200, result)
 

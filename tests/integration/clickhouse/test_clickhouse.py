@@ -46,7 +46,7 @@ ORDERS = "database = '$db' AND table = 'orders'"
 
 async def problem(lake):
     status = await lake.status()
-    return status.state, status.message
+    return status.state, status.message.partition("; retention")[0]
 
 
 async def test_types_come_from_the_schema_and_come_back(lake, sql):
