@@ -84,7 +84,7 @@ class RemoteCluster:
             )
         return answer
 
-    def _run(self, *arguments: str) -> str:
+    def _run(self, *arguments: str) -> bytes:
         """Runs `lakestream` beside a compactor, which alone holds the catalogs' secrets."""
         pod = self._pod("broker" if self.cluster.is_embedded else "compactor")
         with _explained(f"run a command in pod {pod}"):
@@ -96,18 +96,19 @@ class RemoteCluster:
                 command=["lakestream", *arguments],
                 stdout=True,
                 stderr=True,
+                binary=True,  # As text, a letter that is split over two frames is lost.
                 _preload_content=False,
             )
             session.run_forever(_COMMAND_TIMEOUT)
             if session.is_open():
                 session.close()
                 raise Failure(f"pod {pod} gave no answer in {_COMMAND_TIMEOUT} s")
-            output, errors = session.read_stdout(0), session.read_stderr(0)
+            output, errors = session.read_stdout(0), session.read_stderr(0).decode(errors="replace")
             outcome = json.loads(session.read_channel(sockets.ws_client.ERROR_CHANNEL) or "{}")
         if outcome.get("status") != "Success":
             lines = errors.strip().splitlines() or [outcome.get("message", "the connection broke")]
             raise Failure(lines[-1].removeprefix("lakestream: "))
-        return str(output)
+        return bytes(output)
 
     def _find(self, namespace: str | None, name: str | None, home: str) -> LakestreamCluster:
         """The only cluster that fits, looking beyond the context's namespace if that has none."""
@@ -162,6 +163,8 @@ def _explained(action: str) -> Iterator[None]:
     try:
         yield
     except client.ApiException as error:
+        if isinstance(error.__context__, KeyboardInterrupt):  # The client wraps even that.
+            raise error.__context__ from None
         cause = str(error.reason).partition(" -+-+- ")[0]  # What follows is the whole response.
         raise Failure(f"cannot {action}: {cause}") from None
     except urllib3.exceptions.MaxRetryError as error:
