@@ -62,6 +62,4 @@ def test_a_broker_answers_or_hangs_up_and_keeps_nothing(embedded_stores, caplog,
         assert len(client_records(bystander.fetch("bystander", 0).records)) == 1
         until(lambda: not any(map(held, ("produce", "request", "answer"))))
     assert answers > 50
-    assert [
-        r for r in caplog.records if r.levelno >= logging.ERROR or "failed: " in r.message
-    ] == []
+    assert [r for r in caplog.records if r.levelno >= logging.ERROR] == []

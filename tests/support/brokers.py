@@ -22,6 +22,7 @@ from prometheus_client import REGISTRY
 from lakestream.kafka.limits import Limits
 from lakestream.roles.broker import running_broker
 from lakestream.roles.settings import BrokerSettings
+from lakestream.storage import members
 from lakestream.storage.collection import collect
 from lakestream.storage.compaction import Compaction
 from tests.support.servers import Server
@@ -141,18 +142,15 @@ class Cluster:
     def wait_for_each_other(self):
         running = self._running()
         for broker in running:
-            until(lambda b=broker: b.run(_live_brokers) == len(running))
-
-
-async def _live_brokers(engine):
-    await engine.members.refresh()
-    return len(engine.members.brokers)
+            until(lambda b=broker: len(b.engine.members.brokers) == len(running))
 
 
 @contextlib.contextmanager
 def running_cluster(stores, count=2, **arguments):
     """`arguments` go to each ThreadBroker."""
     with contextlib.ExitStack() as stack:
+        # These brokers always leave in good order, so a busy machine need not make one look dead.
+        stack.enter_context(pytest.MonkeyPatch.context()).setattr(members, "_LIFETIME_MS", 600_000)
         brokers = [
             stack.enter_context(
                 ThreadBroker(stores, **{"id": n, "zone": "abc"[n % 3], **arguments})

@@ -123,9 +123,12 @@ def code_of(error: BaseException) -> Code:
     if isinstance(error, Refusal):
         return error.code
     code = next((_CODES[kind] for kind in type(error).__mro__ if kind in _CODES), None)
-    if code is None or isinstance(error, errors.DamagedObject | errors.StoreUnavailable):
-        complain(log, type(error).__name__, "A Kafka request failed: %r", error)
-    return code or Code.UNKNOWN_SERVER_ERROR
+    if code is None:
+        log.error("A Kafka request failed", exc_info=error)
+        return Code.UNKNOWN_SERVER_ERROR
+    if isinstance(error, errors.DamagedObject | errors.StoreUnavailable):
+        complain(log, type(error).__name__, "A Kafka request failed: %s", error)
+    return code
 
 
 def read_code_of(error: BaseException) -> Code:

@@ -11,7 +11,7 @@ class Limits:
     other_request_bytes: int = 8 * MIB
     login_request_bytes: int = 8 * KIB
     # A Fetch answer stops here, unless its first batch alone is larger.
-    fetch_bytes: int = 16 * MIB
+    fetch_bytes: int = 8 * MIB
     fetch_wait_seconds: float = 30
     # Requests that one connection may have waiting for their answers.
     pipelined: int = 1024
@@ -24,7 +24,7 @@ class Limits:
 
     # The memory budget is split, so that a slow store cannot stop heartbeats and fetches, nor
     # slow consumers the producers, nor strangers anyone who has logged in.
-    produce_memory: int = 64 * MIB
+    produce_memory: int = 48 * MIB
     request_memory: int = 24 * MIB
     answer_memory: int = 36 * MIB
     login_memory: int = 4 * MIB

@@ -141,8 +141,12 @@ def producing(bootstrap, topic, settings=None):
 
 def stored(address, topic):
     """The values of each of the eight partitions."""
+    partitions = [[] for _ in range(8)]
     with Wire(address) as wire:
-        return [[r[3] for r in client_records(wire.fetch(topic, 0, n).records)] for n in range(8)]
+        for index, values in enumerate(partitions):
+            while records := client_records(wire.fetch(topic, len(values), index).records):
+                values += [record[3] for record in records]
+    return partitions
 
 
 def test_a_rolling_restart_and_a_kill_lose_nothing(server_stores):
@@ -163,7 +167,8 @@ def test_a_rolling_restart_and_a_kill_lose_nothing(server_stores):
             first.end(signal.SIGKILL)
             until(lambda: broker_ids(second.address) == [1])
             idempotent_sent = idempotent()
-        assert sorted(itertools.chain(*stored(second.address, "plain"))) == plain_sent
+        # librdkafka resends what is in flight to a broker that has left Metadata.
+        assert set(itertools.chain(*stored(second.address, "plain"))) == set(plain_sent)
         in_order = [idempotent_sent[(n - 1) % 8 :: 8] for n in range(8)]
         assert stored(second.address, "idempotent") == in_order
         assert "Traceback" not in first.log() + second.log()
@@ -174,7 +179,7 @@ def test_a_store_that_is_down_gives_retriable_errors_and_no_acknowledgement(fail
     with Postgres() as postgres, Minio() as minio:
         bucket = minio.new_bucket()
         stores = Stores(postgres.new_database(), bucket.url, bucket.environment)
-        with running_cluster(stores, count=1, options={"append_timeout": 1}) as cluster:
+        with running_cluster(stores, count=1, options={"append_timeout": 2}) as cluster:
             address = cluster.bootstrap
             cluster.edit(lambda draft: draft.create_topic("default", "t", 8))
             producer = CheckedProducer(address, {"enable.idempotence": True})

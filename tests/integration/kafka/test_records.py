@@ -6,6 +6,7 @@ import pytest
 
 from lakestream.api.sequences import Producer, Remembered
 from lakestream.kafka.errors import Code
+from lakestream.kafka.limits import Limits
 from lakestream.metadata import producers
 from tests.support.batches import client_batch, client_records, resealed
 from tests.support.brokers import running_cluster, unique
@@ -18,7 +19,9 @@ EARLIEST, LATEST, NEWEST = -2, -1, -3
 @pytest.fixture(scope="module")
 def cluster(postgres, minio):
     bucket, database = minio.new_bucket(), postgres.new_database()
-    with running_cluster(Stores(database, bucket.url, bucket.environment)) as cluster:
+    stores = Stores(database, bucket.url, bucket.environment)
+    # A Fetch that should have been woken then fails its test, and does not merely come late.
+    with running_cluster(stores, limits=Limits(fetch_wait_seconds=600)) as cluster:
         yield cluster
     postgres.drop_database(database)
 

@@ -21,6 +21,8 @@ from lakestream.kafka.context import Context
 from lakestream.kafka.errors import Code, Refusal, read_code_of
 from lakestream.kafka.handlers.targets import TopicKey, view_of
 
+_COPIES = 3  # While an answer is made: as stored, with its offsets, and joined.
+
 _BYTES = Counter("lakestream_kafka_fetched_bytes_total", "Bytes of batches in Fetch answers.")
 
 
@@ -98,10 +100,11 @@ async def _read(context: Context, plan: _Plan, max_bytes: int) -> list[Fetched]:
         max(max_bytes, 0),
         sum(want.max_bytes for want in plan.wants),
         context.broker.limits.fetch_bytes,
-        max((hold.budget.limit - hold.budget.used) // 2, MIB),
+        max((hold.budget.limit - hold.budget.used) // 4, MIB),
     )
     # A partition's row group is loaded whole, however little of it is sent.
-    hold.charge(max(allowance, plan.largest_batch, min(len(plan.wants), 16) * MIB // 4))
+    loaded = max(allowance, plan.largest_batch, min(len(plan.wants), 16) * MIB // 8)
+    hold.charge(_COPIES * loaded)
     try:
         return await context.engine.reader.fetch(plan.wants, allowance)
     except StoreUnavailable as error:

@@ -7,8 +7,10 @@ their place among the connection's other requests.
 
 import asyncio
 import itertools
+import math
 import struct
 import time
+from collections import deque
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -33,11 +35,12 @@ from lakestream.records.columns import Columns, decode_runs
 # A batch's length, magic and attributes.
 _PEEK = struct.Struct(">8xi4xb4xh")
 # How far each codec can expand its input. Validation that may have more than `_INLINE_BYTES` to
-# read leaves the event loop; the number of threads bounds the memory for decompression.
+# read leaves the event loop; requests take turns on one thread, so one batch is inflated at a time.
 _EXPANSION = {0: 1, 1: 1032, 2: 22, 3: 255}
 _WORST_EXPANSION = 2**15
 _INLINE_BYTES = 8 * MIB
-_VALIDATORS = ThreadPoolExecutor(2, thread_name_prefix="validate")
+_VALIDATOR = ThreadPoolExecutor(1, thread_name_prefix="validate")
+_TURN_SECONDS = 0.02
 _MAX_NAMED_RECORDS = 1000  # In one answer.
 _NOTHING = memoryview(b"")
 _NO_TRANSACTIONS = Code.TRANSACTIONAL_ID_AUTHORIZATION_FAILED
@@ -108,17 +111,30 @@ def _refuse(reply: dict[str, object], error: BaseException) -> None:
     _ERRORS.labels(code_of(error).name).inc()
 
 
-def _validate_all(appends: list[_Append]) -> None:
-    allowance = _MAX_NAMED_RECORDS
-    for append in appends:
-        try:
-            append.validate()
-        except LakestreamError as error:
-            _refuse(append.reply, error)
-            if isinstance(error, _BadRecords):
-                named = error.indexes[:allowance]
-                append.reply["record_errors"] = [{"batch_index": index} for index in named]
-                allowance -= len(named)
+async def _validate_all(appends: list[_Append]) -> None:
+    queue, allowance = deque(appends), _MAX_NAMED_RECORDS
+
+    def take_turn(until: float) -> None:
+        nonlocal allowance
+        while queue:
+            append = queue.popleft()
+            try:
+                append.validate()
+            except LakestreamError as error:
+                _refuse(append.reply, error)
+                if isinstance(error, _BadRecords):
+                    named = error.indexes[:allowance]
+                    append.reply["record_errors"] = [{"batch_index": index} for index in named]
+                    allowance -= len(named)
+            if time.monotonic() > until:
+                return
+
+    if sum(append.work() for append in appends) <= _INLINE_BYTES:
+        take_turn(math.inf)
+    while queue:
+        await asyncio.get_running_loop().run_in_executor(
+            _VALIDATOR, lambda: take_turn(time.monotonic() + _TURN_SECONDS)
+        )
 
 
 async def produce(context: Context, request: Message, version: int) -> asyncio.Future[Reply | None]:
@@ -135,10 +151,7 @@ async def produce(context: Context, request: Message, version: int) -> asyncio.F
         }
         for key, parts in topics
     ]
-    if sum(append.work() for append in appends) > _INLINE_BYTES:
-        await asyncio.get_running_loop().run_in_executor(_VALIDATORS, _validate_all, appends)
-    else:
-        _validate_all(appends)
+    await _validate_all(appends)
     valid = [append for append in appends if append.checked]
     if valid:
         await context.engine.writer.room(

@@ -1,6 +1,7 @@
 """From the topics that a request names to streams and logs, if the caller may use them."""
 
 import asyncio
+import contextlib
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from lakestream.api.users import Operation
 from lakestream.kafka.context import Context
 from lakestream.kafka.errors import Code, Refusal
 
-_REFRESH_SECONDS = 5
+_REFRESH_SECONDS = 10
 # Bits of Kafka's `authorized_operations`. Its DescribeConfigs and AlterConfigs follow ours.
 _OPERATION_BITS = {
     Operation.READ: 1 << 3,
@@ -85,12 +86,11 @@ class View(NamedTuple):
 async def fresh_view(context: Context) -> View:
     """Shows what any broker has acknowledged or, in an outage, what this one last knew."""
     catalog = context.engine.catalog
-    try:
-        async with asyncio.timeout(_REFRESH_SECONDS):
-            await catalog.refresh()
-    except (StoreUnavailable, TimeoutError):
-        return View(catalog.current, context.access, stale=True)
-    return View(catalog.current, context.access)
+    if not context.engine.outage:
+        with contextlib.suppress(StoreUnavailable, TimeoutError):
+            async with asyncio.timeout(_REFRESH_SECONDS):
+                return View(await catalog.refresh(), context.access)
+    return View(catalog.current, context.access, stale=True)
 
 
 async def view_of(context: Context, wanted: Iterable[tuple[TopicKey, Sequence[int]]]) -> View:
