@@ -75,6 +75,8 @@ async def _to_the_end(client: Callable[..., list[bytes]], *arguments: object) ->
     work = asyncio.create_task(asyncio.to_thread(client, *arguments))
     try:
         return await asyncio.shield(work)
+    except kafka.errors.KafkaError as error:
+        raise Failure(f"the Kafka client failed: {error}") from None
     finally:
         await asyncio.wait([work])
 
@@ -92,8 +94,6 @@ def _produce(bootstrap: str) -> list[bytes]:
         ]
         for answer in answers:
             answer.get(_PATIENCE)
-    except kafka.errors.KafkaError as error:
-        raise Failure(f"the producer failed: {error}") from None
     finally:
         producer.close(5)
     return values
@@ -109,8 +109,6 @@ def _consume(bootstrap: str, count: int) -> list[bytes]:
     )
     try:
         return [record.value for record in itertools.islice(consumer, count)]
-    except kafka.errors.KafkaError as error:
-        raise Failure(f"the consumer failed: {error}") from None
     finally:
         consumer.close()
 

@@ -17,6 +17,8 @@ from tests.support.manifests import ROOT, as_yaml, baseline, catalog, cluster, s
 from tests.support.orders import assert_replays, assert_table_has, produce_orders
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.timeout(1200)
+
 QUICKSTART = ROOT / "examples/quickstart"
 
 
