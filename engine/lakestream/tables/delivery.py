@@ -38,7 +38,7 @@ from lakestream.tables.sink import Offsets, Sink, TableUnusable
 
 log = logging.getLogger(__name__)
 
-_TURN_SECONDS = 30
+_TURN_SECONDS = 10
 _PROBE_BYTES = 1 << 20
 _STOPPED = "stopped at"
 

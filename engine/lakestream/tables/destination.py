@@ -96,8 +96,10 @@ class Destination:
         if self.claim is None:
             self._layout = replace(self._layout, key=key)
             claim = self._new_claim(lineage=lineage, key=key)
-            make = self._sink.replace if self._table else self._sink.create
-            self._table = make(self._name, schema, self._layout, claim.text())
+            if self._table:
+                self._replace(schema, self._layout, claim)
+            else:
+                self._table = self._sink.create(self._name, schema, self._layout, claim.text())
             self.claim, self.outdated, self._arranged = claim, False, True
             return
         self._use_key(key)
@@ -119,7 +121,7 @@ class Destination:
         """For a rebuild that has no rows yet. The first of them will give the columns."""
         claim = self._new_claim(provisional=True)
         schema = plain_schema(self._open_table.schema)
-        self._table = self._sink.replace(self._name, schema, Layout(), claim.text())
+        self._replace(schema, Layout(), claim)
         self.outdated = False
 
     def lookup(self, keys: pa.Table, schema: pa.Schema) -> pa.Table:
@@ -165,10 +167,19 @@ class Destination:
         if key == self._layout.key or self._wanted.write_mode == WriteMode.APPEND:
             return
         self._layout = replace(self._layout, key=key)
+        self._reload()
+        self._arranged = False
+
+    def _replace(self, schema: pa.Schema, layout: Layout, claim: Claim) -> None:
+        # A worker that stalled must not empty what its successor has filled.
+        self._reload()
+        self._table = self._sink.replace(self._name, schema, layout, claim.text())
+
+    def _reload(self) -> None:
         earlier = self._open_table.claim
-        self._table, self._arranged = self._sink.load(self._name, self._layout), False
+        self._table = self._sink.load(self._name, self._layout)
         if self._table is None or self._table.claim != earlier:
-            raise CommitConflict(f"{self} was replaced while it was being opened")
+            raise CommitConflict(f"{self} was replaced by another worker")
 
     def _adopt(
         self, claim: Claim | None, adopt: bool, in_use: Callable[[Claim], bool], seen_before: bool

@@ -123,35 +123,44 @@ async def test_a_crash_at_each_step_of_a_commit_that_evolves(lake, mode):
     assert (await lake.status()).dead_letters == chance + 1
 
 
-@pytest.mark.parametrize("mode", ["APPEND", "UPSERT"])
-@pytest.mark.parametrize("stalls_in", ["orders", "orders_dlt"])
-async def test_two_workers_commit_one_range(lake, embedded_stores, mode, stalls_in):
-    """One stalls just before a commit, loses its lease, and wakes when the other is further on."""
-    key = {"primaryKey": ["id"]} if mode == "UPSERT" else {}
-    await lake.declare(framework={"writeMode": mode, **LOGGED}, **key)
-    await lake.deliver({"id": 1, "v": "a"}, b"bad")
-    await lake.produce({"id": 1, "v": "b"}, b"worse", {"id": 2, "v": "c"})
-    await lake.compact()
-    stalled, wake, commit = threading.Event(), threading.Event(), Destination.commit
+@contextlib.asynccontextmanager
+async def stalled_worker(lake, stores, table, step):
+    """It stalls just before that step on that table, loses its lease, and wakes at the end."""
+    stalled, wake, act = threading.Event(), threading.Event(), getattr(Destination, step)
 
-    def stalling(table, *args):
-        if str(table).endswith(stalls_in) and not stalled.is_set():
+    def stalling(place, *args):
+        if str(place).endswith(table) and not stalled.is_set():
             stalled.set()
             wake.wait()
-        commit(table, *args)
+        act(place, *args)
 
-    async with embedded_stores.open() as engine:
-        slow = Materializer(engine, lake.registry, interval=1, secrets=lake.secrets)
-        with mock.patch.object(Destination, "commit", stalling):
+    await lake.compact()
+    async with (
+        stores.open() as engine,
+        contextlib.aclosing(
+            Materializer(engine, lake.registry, interval=1, secrets=lake.secrets)
+        ) as slow,
+    ):
+        with mock.patch.object(Destination, step, stalling):
             sleeper = asyncio.create_task(slow.run_once())
             try:
                 await eventually(stalled.is_set)
                 await engine.metadata.write(lambda connection: connection.execute(leases.delete()))
-                await lake.deliver({"id": 1, "v": "d"}, record(None, b"2"))
+                yield
             finally:
                 wake.set()
                 await sleeper
-                await slow.aclose()
+
+
+@pytest.mark.parametrize("mode", ["APPEND", "UPSERT"])
+@pytest.mark.parametrize("stalls_in", ["orders", "orders_dlt"])
+async def test_two_workers_commit_one_range(lake, embedded_stores, mode, stalls_in):
+    key = {"primaryKey": ["id"]} if mode == "UPSERT" else {}
+    await lake.declare(framework={"writeMode": mode, **LOGGED}, **key)
+    await lake.deliver({"id": 1, "v": "a"}, b"bad")
+    await lake.produce({"id": 1, "v": "b"}, b"worse", {"id": 2, "v": "c"})
+    async with stalled_worker(lake, embedded_stores, stalls_in, "commit"):
+        await lake.deliver({"id": 1, "v": "d"}, record(None, b"2"))
 
     await lake.deliver({"id": 3, "v": "e"})
     expected = ["a", "b", "c", "d", None, "e"] if mode == "APPEND" else ["d", "e"]
@@ -159,3 +168,15 @@ async def test_two_workers_commit_one_range(lake, embedded_stores, mode, stalls_
     assert await lake.letters("payload") == [b"bad", b"worse"]
     status = await lake.status()
     assert (status.state, status.dead_letters) == ("RUNNING", 2)
+
+
+@pytest.mark.parametrize("rebuilding", [False, True])
+async def test_two_workers_begin_one_table(lake, embedded_stores, rebuilding):
+    await lake.declare(framework=LOGGED)
+    await lake.produce({"id": 1})
+    if rebuilding:
+        await lake.deliver()
+        await lake.set_policy(framework=LOGGED, rebuildToken="1")
+    async with stalled_worker(lake, embedded_stores, "orders", "prepare"):
+        await lake.deliver({"id": 2})
+    assert await lake.column("id") == [1, 2]
