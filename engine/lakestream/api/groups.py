@@ -26,7 +26,7 @@ MAX_SESSION_TIMEOUT_MS = 30 * 60_000
 MAX_GROUPS_OF_NAMESPACE = 10_000
 MAX_NAME_BYTES = 1024
 MAX_MEMBERS = 5_000
-MAX_GROUP_BYTES = 8 * 2**20  # For all subscriptions, and again for all assignments.
+MAX_GROUP_BYTES = 4 * 2**20  # For all subscriptions, and again for all assignments.
 MAX_PROTOCOLS = 32
 # A new group waits this long after each arrival, so members that start together rebalance once.
 GATHERING_MS = 1_000

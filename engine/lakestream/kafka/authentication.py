@@ -12,11 +12,13 @@ import logging
 import secrets
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from prometheus_client import Counter
 
 from lakestream.api.access import Access
+from lakestream.api.errors import LakestreamError
 from lakestream.api.users import ITERATIONS, User, Verifier, salt_from
 from lakestream.kafka import scram
 from lakestream.kafka.apis import Api, Rule
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 TOKEN_SECONDS = 3600
+_CATCH_UP_SECONDS = 1
 WRONG_CREDENTIALS = "Authentication failed: wrong user name or password"
 
 FAILURES = Counter(
@@ -69,39 +72,52 @@ class Authenticator:
         decoy = User(name, "", Verifier(salt, ITERATIONS, secrets.token_bytes(64), bytes(64)))
         return self._catalog.current.users.get(name, decoy)
 
+    async def catch_up(self) -> None:
+        """Learns of a user that was just declared through another broker, if the store answers."""
+        with suppress(LakestreamError, TimeoutError):
+            async with asyncio.timeout(_CATCH_UP_SECONDS):
+                await self._catalog.refresh()
+
     async def attempt(
-        self, protocol: str, address: str, user: User, proves: Callable[[], Awaitable[bool]]
+        self, protocol: str, address: str, name: str, proven: Callable[[], Awaitable[User | None]]
     ) -> Access | None:
         """Raises `Throttled` when the attempt was not looked at."""
 
         async def check() -> Access | None:
-            return self.still(user) if await proves() else None
+            user = await proven()
+            return self.still(user) if user else None
 
-        access = await self._throttle.attempt(address, user.name, check)
+        access = await self._throttle.attempt(address, name, check)
         if access is None:
             FAILURES.labels(protocol).inc()
             # A name that is nobody's may be a password in the wrong field.
-            name = user.name if user.name in self._catalog.current.users else "an unknown user"
-            logger.info("Refused a %s login as %s from %s", protocol, name, address)
+            shown = name if name in self._catalog.current.users else "an unknown user"
+            logger.info("Refused a %s login as %s from %s", protocol, shown, address)
         return access
 
     async def by_password(self, address: str, name: str, password: bytes) -> Access | None:
-        user = self.candidate(name)
-        fingerprint = self._sign(b"password", user.verifier.stored_key, password)
+        def fingerprint(user: User) -> bytes:
+            return self._sign(b"password", user.verifier.stored_key, password)
 
-        async def proves() -> bool:
-            if not hmac.compare_digest(self._accepted.get(name, b""), fingerprint):
+        async def proven() -> User | None:
+            user = self.candidate(name)
+            if not hmac.compare_digest(self._accepted.get(name, b""), fingerprint(user)):
+                await self.catch_up()
+                user = self.candidate(name)
                 async with self._deriving:
                     if not await asyncio.to_thread(user.verifier.accepts, password):
-                        return False
-                self._accepted[name] = fingerprint
-            return True
+                        return None
+                self._accepted[name] = fingerprint(user)
+            return user
 
-        return await self.attempt("http", address, user, proves)
+        return await self.attempt("http", address, name, proven)
 
-    def issue_token(self, name: str) -> str:
-        """A bearer token that any broker accepts until it expires or the password changes."""
-        return self._token(self.candidate(name), int(time.time()) + TOKEN_SECONDS)
+    def issue_token(self, user: User | None) -> str:
+        """A bearer token that any broker accepts until it expires or the password changes.
+
+        Without authentication nobody has proved anything, so the token is worth nothing.
+        """
+        return self._token(user, int(time.time()) + TOKEN_SECONDS) if user else "anonymous"
 
     def by_token(self, token: str) -> Access | None:
         try:
@@ -176,6 +192,7 @@ class Login:
     async def exchange(self, message: bytes | memoryview) -> bytes | None:
         """The answer to one of SCRAM's messages, or None if the login has failed."""
         if self._challenged is None:
+            await self._authenticator.catch_up()
             answer = self._challenge(bytes(message))
         else:
             answer = await self._conclude(*self._challenged, bytes(message))
@@ -195,11 +212,11 @@ class Login:
     async def _conclude(self, exchange: scram.Exchange, user: User, message: bytes) -> bytes | None:
         answer = exchange.conclude(user.verifier, message)
 
-        async def proves() -> bool:
-            return answer is not None
+        async def proven() -> User | None:
+            return user if answer else None
 
         try:
-            access = await self._authenticator.attempt("kafka", self._address, user, proves)
+            access = await self._authenticator.attempt("kafka", self._address, user.name, proven)
         except Throttled:
             # Clients give up after a refusal, and come back after a closed connection.
             raise Disconnect("too many logins from its address have failed") from None

@@ -83,13 +83,15 @@ def commit(connection: sa.Connection, commits: Sequence[Commit]) -> list[Refusal
     return refusals
 
 
-def fetch(connection: sa.Connection, name: str) -> tuple[str | None, dict[int, Committed]]:
+def fetch(
+    connection: sa.Connection, name: str, log_ids: Collection[int] | None = None
+) -> tuple[str | None, dict[int, Committed]]:
     """The group's namespace, or None if there is no such group, and its offsets by log id."""
-    query = (
-        sa.select(groups.c.namespace, offsets)
-        .outerjoin(offsets, offsets.c.group_name == groups.c.name)
-        .where(groups.c.name == name)
-    )
+    wanted = offsets.c.group_name == groups.c.name
+    if log_ids is not None:
+        wanted &= among(connection, offsets.c.log_id, log_ids)
+    query = sa.select(groups.c.namespace, offsets).select_from(groups.outerjoin(offsets, wanted))
+    query = query.where(groups.c.name == name)
     rows = connection.execute(query).all()
     return rows[0].namespace if rows else None, {
         row.log_id: Committed(row.position, row.leader_epoch, row.note.decode())

@@ -63,16 +63,18 @@ class Gate:
             return _oauth_error(400, "unsupported_grant_type", "Use client_credentials")
         in_form = form.get("client_id", ""), form.get("client_secret", "").encode()
         name, password = _basic(request) or in_form
+        access: Access | None = self._authenticator.anyone()
         if self._authenticator.required:
             address = request.remote or ""
             try:
-                known = password and await self._authenticator.by_password(address, name, password)
+                check = self._authenticator.by_password
+                access = await check(address, name, password) if password else None
             except Throttled:
                 return _oauth_error(429, "invalid_client", "Too many failed logins; try later")
-            if not known:
-                return _oauth_error(401, "invalid_client", WRONG_CREDENTIALS)
+        if access is None:
+            return _oauth_error(401, "invalid_client", WRONG_CREDENTIALS)
         grant = {
-            "access_token": self._authenticator.issue_token(name),
+            "access_token": self._authenticator.issue_token(access.user),
             "token_type": "bearer",
             "expires_in": TOKEN_SECONDS,
             "issued_token_type": "urn:ietf:params:oauth:token-type:access_token",

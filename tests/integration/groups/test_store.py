@@ -163,6 +163,17 @@ async def test_a_delayed_commit_does_not_replace_one_that_overtook_it(held):
     assert await outcome(commit(300, 3, age=0), commit(51, 1, age=5000)) == ([None, retry], 300)
 
 
+async def test_a_fetch_reads_only_the_offsets_that_it_names(held):
+    first, second = (await held.topic("orders", 2)).log_ids
+    await held.commit(Claim(ANYONE, "g"), {first: 1, second: 2})
+    assert await held.store.read(offsets.fetch, "g", [second]) == (
+        "default",
+        {second: Committed(2)},
+    )
+    assert await held.store.read(offsets.fetch, "g", []) == ("default", {})
+    assert await held.store.read(offsets.fetch, "absent", [first]) == (None, {})
+
+
 async def test_offsets_go_with_their_topic(held):
     kept, purged, retired = [await held.topic(name) for name in ("kept", "purged", "retired")]
     await held.commit(Claim(ANYONE, "g"), {s.log_ids[0]: 0 for s in (kept, purged, retired)})

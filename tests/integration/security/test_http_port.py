@@ -107,8 +107,11 @@ async def test_without_a_token_v1_is_shut(engine, token):
 async def test_without_authentication_callers_are_of_the_clusters_namespace(engine):
     async with serving(engine, required=False) as port:
         assert await port.ask("/registry/me") == (200, ["default", 0])
-        _, granted = await port.grant(client_id="anyone", client_secret="anything")
-        assert await port.status("/iceberg/me", f"Bearer {granted['access_token']}") == 200
+        _, granted = await port.grant(client_id=NAME, client_secret="anything")
+        bearer = f"Bearer {granted['access_token']}"
+        assert await port.status("/iceberg/me", bearer) == 200
+    async with serving(engine, required=True) as port:
+        assert await port.status("/iceberg/me", bearer) == 401
 
 
 @pytest.mark.parametrize("path", ["/registry/me", "/iceberg/me"])

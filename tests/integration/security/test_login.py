@@ -5,12 +5,12 @@ import base64
 import pytest
 from kafka.net.sasl.scram import ScramClient
 
-from lakestream.kafka import throttle
+from lakestream.kafka import authentication, throttle
 from lakestream.kafka.errors import Code
 from tests.support.brokers import running_cluster
 from tests.support.security import MECHANISM, log_in, password_of, try_login, user
 from tests.support.stores import Stores
-from tests.support.waiting import until
+from tests.support.waiting import DEADLINE, until
 from tests.support.wire import Wire, framed
 
 
@@ -111,6 +111,12 @@ def test_rotation_and_deletion_close_open_connections_on_every_broker(
     assert try_login(connect(), name)[1].error_code == Code.SASL_AUTHENTICATION_FAILED
     if change == "rotate":
         assert logged_in(1, "new").call("Metadata", 12, topics=[]).brokers
+
+
+def test_a_new_user_logs_in_on_another_broker_at_once(cluster, connect, monkeypatch):
+    monkeypatch.setattr(authentication, "_CATCH_UP_SECONDS", DEADLINE)
+    cluster.brokers[0].edit(lambda draft: draft.put_user(user("shop.new")))
+    assert try_login(connect(1), "shop.new")[1].error_code == 0
 
 
 def test_changed_rules_apply_to_an_open_connection(cluster, connect, name):

@@ -159,9 +159,9 @@ def test_kcat_logs_in(tenants):
     assert "Topic authorization failed" in tenants.kcat("bank", *patient, "-L", "-t", "shop").stdout
 
 
-def test_a_wrong_password_is_named_as_the_cause(tenants):
+def test_a_failed_login_is_named_as_the_cause(tenants):
     errors = []
-    producer = confluent_kafka.Producer(tenants.librdkafka("shop", "guess"), error_cb=errors.append)
+    producer = confluent_kafka.Producer(tenants.librdkafka("nobody"), error_cb=errors.append)
     until(lambda: producer.poll(0.1) and "wrong user name or password" in repr(errors))
     producer.close()
 

@@ -113,7 +113,7 @@ def test_the_protocol_is_the_shared_one_that_most_prefer():
         (applicant(), "connect", Refusal.INCONSISTENT_GROUP_PROTOCOL),
         (applicant(session=5_999), "consumer", Refusal.INVALID_SESSION_TIMEOUT),
         (applicant(session=1_800_001), "consumer", Refusal.INVALID_SESSION_TIMEOUT),
-        (applicant(metadata=bytes(8 * 2**20)), "consumer", Refusal.GROUP_MAX_SIZE_REACHED),
+        (applicant(metadata=bytes(4 * 2**20)), "consumer", Refusal.GROUP_MAX_SIZE_REACHED),
     ],
     ids=["protocol", "none", "type", "short", "long", "large"],
 )

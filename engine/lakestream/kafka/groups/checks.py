@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from lakestream.api.access import Access
-from lakestream.api.errors import StoreUnavailable
+from lakestream.api.errors import Closed, MustStop, StoreUnavailable
 from lakestream.api.groups import Group, Refusal, Refused, State, is_name
 from lakestream.api.users import Operation
 from lakestream.kafka.errors import Code
@@ -24,7 +24,7 @@ def outcome() -> Iterator[Outcome]:
         yield result
     except Refused as error:
         result.code = Code[error.refusal.name]
-    except StoreUnavailable:
+    except (StoreUnavailable, MustStop, Closed):
         # Every client answers this by finding a coordinator and trying again.
         result.code = Code.COORDINATOR_NOT_AVAILABLE
 

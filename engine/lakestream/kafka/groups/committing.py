@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from lakestream.kafka.context import Context
 
 _NO_OFFSET = Committed(-1)
+_ANSWER_BYTES = 16 * 2**20
+_ENTRY_BYTES = 300  # What Python spends on one partition of an answer.
 
 # For each topic of a request and each of its partitions: the log, or why there is none.
 _Targets = list[list[int | Code]]
@@ -94,30 +96,41 @@ async def offset_commit(context: "Context", request: Message, version: int) -> R
 
 async def offset_fetch(context: "Context", request: Message, version: int) -> Reply:
     if version < 8:
-        return await _fetch(context, request.group_id, request.topics, version)
-    asked = {group.group_id: group.topics for group in request.groups}
-    return {
-        "groups": [
-            {"group_id": name, **await _fetch(context, name, topics, version)}
-            for name, topics in asked.items()
-        ]
-    }
+        return await _fetch(context, request.group_id, request.topics)
+    answers, size = [], 0
+    for name, topics in {group.group_id: group.topics for group in request.groups}.items():
+        answer: Reply = {"error_code": Code.COORDINATOR_LOAD_IN_PROGRESS}
+        # Bounds the answer. Clients ask again for the groups that are left with that code.
+        if size < _ANSWER_BYTES:
+            answer = await _fetch(context, name, topics)
+            size += sum(
+                _ENTRY_BYTES + len(p["metadata"]) for t in answer["topics"] for p in t["partitions"]
+            )
+        answers.append({"group_id": name, **answer})
+    return {"groups": answers}
 
 
-async def _fetch(
-    context: "Context", name: str, topics: Sequence[Message] | None, version: int
-) -> Reply:
+async def _fetch(context: "Context", name: str, topics: Sequence[Message] | None) -> Reply:
     access = context.access
     asked: dict[str, dict[int, None]] = {}
     for topic in topics or ():
         asked.setdefault(topic.name, {}).update(dict.fromkeys(topic.partition_indexes))
     with outcome() as result:
         check_name(access, Operation.DESCRIBE, name)
-        owner, committed = await context.engine.metadata.read(offsets.fetch, name)
-        check_owner(access, Operation.DESCRIBE, name, owner)
         # A stale catalog would say "no offset" for a new topic, and the consumer would reset.
-        await context.engine.catalog.refresh()
-        catalog = context.engine.catalog.current
+        catalog = await context.engine.catalog.refresh()
+        wanted = (
+            None
+            if topics is None
+            else [
+                log
+                for topic_name, partitions in asked.items()
+                for log in _log(catalog, access, Operation.DESCRIBE, topic_name, list(partitions))
+                if not isinstance(log, Code)
+            ]
+        )
+        owner, committed = await context.engine.metadata.read(offsets.fetch, name, wanted)
+        check_owner(access, Operation.DESCRIBE, name, owner)
         if topics is None:
             asked = _committed_partitions(catalog, access, committed)
         answers = []

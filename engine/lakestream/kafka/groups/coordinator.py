@@ -15,12 +15,13 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from lakestream.api.errors import StoreUnavailable
+from lakestream.api.errors import LakestreamError
 from lakestream.api.groups import Group, Refusal, Refused
 from lakestream.api.offsets import Claim, Commit
 from lakestream.kafka.groups import metrics
 from lakestream.kafka.groups.batcher import Batcher
 from lakestream.metadata import groups, offsets
+from lakestream.storage.background import repeat, running, stop
 
 if TYPE_CHECKING:
     from lakestream.storage.engine import Engine
@@ -71,6 +72,7 @@ class GroupCoordinator:
         self._store = engine.metadata
         self._desks: dict[str, _Desk] = {}
         self._released = False
+        self._ticked_at = 0.0
         self._parking = asyncio.Event()
         self._transactions = asyncio.Semaphore(_TRANSACTIONS)
         self._heartbeats: Batcher[Claim, Refusal | None] = Batcher(
@@ -118,7 +120,7 @@ class GroupCoordinator:
                 try:
                     await self._turn(name, desk, visits, due)
                 except Exception as error:
-                    if not isinstance(error, StoreUnavailable):
+                    if not isinstance(error, LakestreamError):
                         logger.exception("Cannot change group %r", name)
                     for visit in visits:
                         visit.fail(error)
@@ -158,25 +160,32 @@ class GroupCoordinator:
             desk.parked.append(visit)
             self._parking.set()
 
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        try:
+            async with running(
+                self._heartbeats.run(),
+                self._commits.run(),
+                repeat("watching consumer groups", BUSY_POLL, self._watch),
+                repeat("measuring groups' lag", metrics.LAG_INTERVAL, self._measure),
+            ):
+                yield
+        finally:
+            self.release()
+            await stop(*(desk.task for desk in self._desks.values() if desk.task))
+
+    async def _measure(self) -> None:
+        metrics.publish(await self._store.read(groups.summaries))
+
     async def _watch(self) -> None:
-        ticked_at = 0.0
-        while True:
-            try:
-                if await self._poll() and time.monotonic() - ticked_at >= groups.TICK_MS / 1000:
-                    await self._store.write(groups.tick)
-                    ticked_at = time.monotonic()
-            except StoreUnavailable as error:
-                logger.debug("Groups wait for the metadata store: %s", error)
-                await asyncio.sleep(IDLE_POLL)
-            except Exception:
-                logger.exception("Cannot look for groups' deadlines")
-                await asyncio.sleep(IDLE_POLL)
-            self._parking.clear()
-            if not any(desk.parked for desk in self._desks.values()):
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(IDLE_POLL):
-                        await self._parking.wait()
-            await asyncio.sleep(BUSY_POLL)
+        self._parking.clear()
+        if not any(desk.parked for desk in self._desks.values()):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(IDLE_POLL):
+                    await self._parking.wait()
+        if await self._poll() and time.monotonic() - self._ticked_at >= groups.TICK_MS / 1000:
+            await self._store.write(groups.tick)
+            self._ticked_at = time.monotonic()
 
     async def _poll(self) -> bool:
         """Wakes the desks that have work, and says whether any group has members."""
@@ -197,18 +206,5 @@ class GroupCoordinator:
 @asynccontextmanager
 async def running_coordinator(engine: "Engine") -> AsyncIterator[GroupCoordinator]:
     coordinator = GroupCoordinator(engine)
-    loops = (
-        coordinator._heartbeats.run(),
-        coordinator._commits.run(),
-        coordinator._watch(),
-        metrics.follow_lag(engine),
-    )
-    tasks = [asyncio.create_task(loop) for loop in loops]
-    try:
+    async with coordinator.running():
         yield coordinator
-    finally:
-        coordinator.release()
-        tasks += [desk.task for desk in coordinator._desks.values() if desk.task]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)

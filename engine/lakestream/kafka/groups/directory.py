@@ -51,7 +51,7 @@ async def list_groups(context: "Context", request: Message, version: int) -> Rep
     if request.types_filter and _TYPE not in {kind.lower() for kind in request.types_filter}:
         return {}
     # Clients ask each broker they know and join the answers, so each lists its own share.
-    known_to_client = any(node.id == context.node_id for node in context.nodes())
+    known_to_client = any(node.id == context.node_id for node in context.all_nodes())
     with outcome() as result:
         listed = [
             {

@@ -1,19 +1,13 @@
 """What groups tell Prometheus and the log."""
 
-import asyncio
 import heapq
 import logging
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from prometheus_client import Counter, Gauge
 
-from lakestream.api.errors import StoreUnavailable
 from lakestream.api.groups import GroupSummary, State
 from lakestream.metadata import groups
-
-if TYPE_CHECKING:
-    from lakestream.storage.engine import Engine
 
 logger = logging.getLogger(__name__)
 
@@ -59,14 +53,3 @@ def publish(summaries: Iterable[GroupSummary]) -> None:
     LAG.clear()
     for summary in heapq.nlargest(MAX_LAG_SERIES, known, key=lambda s: (s.lag, s.members)):
         LAG.labels(summary.namespace, summary.name).set(summary.lag)
-
-
-async def follow_lag(engine: "Engine") -> None:
-    while True:
-        try:
-            publish(await engine.metadata.read(groups.summaries))
-        except StoreUnavailable as error:
-            logger.debug("Groups' lag waits for the metadata store: %s", error)
-        except Exception:
-            logger.exception("Cannot work out groups' lag")
-        await asyncio.sleep(LAG_INTERVAL)
