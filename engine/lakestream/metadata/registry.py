@@ -142,7 +142,7 @@ def subject(connection: sa.Connection, name: str) -> Subject | None:
     ).all()
     if not rows:
         return None
-    found = tuple(Version(*row[2:]) for row in rows if row.version is not None)
+    found = tuple(Version._make(row[2:]) for row in rows if row.version is not None)
     return Subject(name, rows[0].namespace, rows[0].compatibility, found)
 
 
@@ -266,4 +266,5 @@ def _forget_if_empty(connection: sa.Connection, name: str) -> None:
 
 def _id_at(connection: sa.Connection, name: str, number: int) -> int | None:
     chosen = (versions.c.subject == name) & (versions.c.version == number)
-    return connection.scalar(sa.select(versions.c.schema_id).where(chosen))
+    found: int | None = connection.scalar(sa.select(versions.c.schema_id).where(chosen))
+    return found

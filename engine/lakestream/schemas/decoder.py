@@ -15,6 +15,7 @@ from lakestream.schemas.errors import InvalidSchema
 from lakestream.schemas.framing import FIRST_MESSAGE, UNFRAMED, Values
 from lakestream.schemas.json import connect
 from lakestream.schemas.json.inference import infer
+from lakestream.schemas.limits import MAX_COLUMNS
 from lakestream.schemas.names import Names
 from lakestream.schemas.registry import Registered, SchemaRegistry, value_subject
 from lakestream.schemas.rows import BadRecord, Decoded, Run
@@ -22,6 +23,7 @@ from lakestream.schemas.scalars import BINARY
 from lakestream.schemas.shapes import PAYLOAD, Field, Struct
 
 _RAW = Struct((Field(PAYLOAD, BINARY),))
+_TOO_WIDE = f"its schema would take the table past {MAX_COLUMNS} columns"
 _NOT_FRAMED = (
     "the value lacks Confluent framing (a zero byte and a schema id); for bare values set the"
     " Stream's schema.framing to None, or its schema.type to JSON"
@@ -169,8 +171,13 @@ class _Batch:
     def finish(self, names: Names) -> Decoded:
         runs = []
         for pieces, schema_id, version in sorted(self.runs, key=lambda run: run[0][0].positions[0]):
-            schema = _schema(pieces[0].shape, names)
             positions = np.concatenate([piece.positions for piece in pieces])
+            # Each schema is within the limit, but a table gathers the columns of them all.
+            added = names.unnamed(pieces[0].shape.type)
+            if added and names.width() + added > MAX_COLUMNS:
+                self.bad += (BadRecord(position, _TOO_WIDE) for position in positions.tolist())
+                continue
+            schema = _schema(pieces[0].shape, names)
             columns = [
                 pa.chunked_array([_viewed(piece.rows.field(n), column.type) for piece in pieces])
                 for n, column in enumerate(schema)

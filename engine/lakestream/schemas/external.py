@@ -113,7 +113,7 @@ class ExternalRegistry:
 
     async def by_version(self, subject: str, version: int, namespace: str) -> Definition | None:
         source = await self._source(Reference("", subject, version))
-        return source and await self._checked(source, f"version {version} of {subject}")
+        return await self._checked(source, f"version {version} of {subject}") if source else None
 
     async def declare(self, subject: str, namespace: str, definition: Definition) -> int:
         await asyncio.to_thread(definitions.parse, definition)
@@ -128,8 +128,8 @@ class ExternalRegistry:
             if answer.error_code == 42201:
                 raise InvalidSchema(self._shown(answer.message))
             if answer.error_code not in _NOT_FOUND:
-                break
-        raise self._unavailable(f"it answered {status}: {answer.message}")
+                raise self._unavailable(f"it answered {status}: {answer.message}")
+        raise self._unavailable("it has no place to register a schema")
 
     async def _by_id(self, schema_id: int) -> Definition | None:
         definition = self._known.get(schema_id)

@@ -69,6 +69,23 @@ class Names:
             return pa.list_(self.apply(arrow.value_type))
         return arrow
 
+    def width(self) -> int:
+        """How many of the names are those of columns without members."""
+        return sum(below.width() or 1 for _, below in self._columns.values())
+
+    def unnamed(self, arrow: pa.DataType) -> int:
+        """How many columns without members `apply` would name."""
+        if pa.types.is_map(arrow):
+            return self.unnamed(arrow.item_type)
+        if pa.types.is_list(arrow):
+            return self.unnamed(arrow.value_type)
+        return sum(
+            self._columns[field.name][1].unnamed(field.type)
+            if field.name in self._columns
+            else Names().unnamed(field.type) or 1
+            for field in (arrow if pa.types.is_struct(arrow) else ())
+        )
+
     def _adopt(self, arrow: pa.DataType) -> None:
         if pa.types.is_struct(arrow):
             for column in arrow:

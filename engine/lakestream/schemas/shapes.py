@@ -8,7 +8,7 @@ raise for values that `read` accepts.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -72,6 +72,10 @@ class Struct:
     @cached_property
     def by_name(self) -> dict[str, Field]:
         return {member.name: member for member in self.fields}
+
+    @cached_property
+    def width(self) -> int:
+        return sum(width(member.shape) for member in self.fields) or 1
 
     def read(self, value: Any) -> tuple[Any, ...]:
         if self.prepare:
@@ -174,14 +178,16 @@ def members(shape: Shape) -> list[Shape]:
 
 def width(shape: Shape) -> int:
     """How many columns without members it has."""
-    return sum(map(width, members(shape))) or 1
+    if isinstance(shape, Scalar):
+        return 1
+    return shape.width if isinstance(shape, Struct) else sum(map(width, members(shape)))
 
 
 @dataclass
 class ColumnBudget:
     """Stops a small schema from unfolding into a huge one by reusing its named types."""
 
-    steps: int = field(default=8 * MAX_COLUMNS)
+    steps: int = 8 * MAX_COLUMNS
 
     def step(self, depth: int) -> None:
         self.steps -= 1

@@ -2,13 +2,16 @@
 
 import contextlib
 import json
+from unittest import mock
 
 import pyarrow as pa
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
+from lakestream.api.errors import StoreUnavailable
 from lakestream.api.streams import SchemaType, StreamSchema
+from lakestream.metadata import registry as registry_rows
 from lakestream.schemas.decoder import StreamDecoder
 from lakestream.schemas.errors import (
     ForeignSubject,
@@ -114,6 +117,17 @@ async def test_a_table_cannot_show_another_namespaces_schema(embedded_engine):
         assert "no schema" in bad.reason
         with pytest.raises(ForeignSubject, match="payroll-value belongs to another namespace"):
             await declare(registry, V1, topic="payroll")
+
+
+async def test_an_outage_of_the_built_in_registry_is_raised(embedded_engine):
+    async with open_registry(embedded_engine.metadata) as registry:
+        value = framed(await declare(registry, V1), b"\2")
+        with (
+            mock.patch.object(registry_rows, "places", side_effect=StoreUnavailable("down")),
+            pytest.raises(RegistryUnavailable, match="down"),
+        ):
+            await decoded(registry, [value])
+        assert outcomes(await decoded(registry, [value])) == [{"id": 1}]
 
 
 PASSWORD = "marker-password"

@@ -116,3 +116,13 @@ def test_a_change_event_is_read_in_bulk_and_named_as_the_table_is():
     decoded = decode("JSON", None, [wrapped(schema, event)] * 100, columns, envelope=True)
     assert outcomes(decoded) == [event | {"after": {"ID__2": 1, "price": Decimal("0.001")}}] * 100
     assert parsed_singly() == before
+
+
+def test_schemas_together_cannot_widen_a_table_past_the_limit():
+    columns = pa.schema({f"c{n}": pa.int64() for n in range(4095)})
+    values = [wrapped(struct(**{name: {"type": "int64"}}), {name: 1}) for name in ("a", "b", "c0")]
+    assert outcomes(decode("JSON", None, values, columns)) == [
+        {"a": 1},
+        "its schema would take the table past 4096 columns",
+        {"c0": 1},
+    ]

@@ -140,7 +140,7 @@ def _learn(shape: Shape, value: Any, depth: int) -> Shape:
     if type(value) is not (list if isinstance(shape, List) else dict):
         raise expected("an array" if isinstance(shape, List) else "an object", value)
     item = shape.item
-    for element in value if type(value) is list else value.values():
+    for element in value.values() if isinstance(value, dict) else value:
         item = _learn(item, element, depth + 1)
     return shape if item is shape.item else replace(shape, item=item)
 

@@ -181,7 +181,7 @@ class _StandIn:
         if is_map_entry(field.message_type):
             entry = owner.nested_type.add(name=f"F{field.number}Entry")
             entry.options.map_entry = True
-            own.type, own.type_name = F.TYPE_MESSAGE, f".{owner.name}.{entry.name}"
+            own.type, own.type_name = own.TYPE_MESSAGE, f".{owner.name}.{entry.name}"
             parts = field.message_type.fields_by_number
             if set(parts) != {1, 2} or parts[1].type not in _SCALARS:
                 raise InvalidSchema(f"the map {field.name} is malformed")

@@ -83,7 +83,7 @@ def _bytes_paths(type_: pa.DataType, path: Path) -> Iterator[Path]:
 
 def parse(name: str, declared: str, comment: str) -> pa.Field | None:
     """None for a type that this sink never declares."""
-    paths = {()} if comment == _BYTES else set()
+    paths: set[Path] = {()} if comment == _BYTES else set()
     try:
         if comment.startswith(f"{_BYTES} [["):
             paths = set(map(tuple, json.loads(comment.removeprefix(_BYTES))))
@@ -105,7 +105,8 @@ def _parse(name: str, text: str, at: int, path: Path, binary: set[Path]) -> tupl
             type_ = TIMESTAMP if leaf[0].startswith("DateTime64(") else _LEAVES[leaf[0]]
         return pa.field(name, type_, nullable=False), leaf.end()
 
-    form, at, parts = opening[1], opening.end(), []
+    form, at = opening[1], opening.end()
+    parts: list[pa.Field] = []
     while True:
         member = {"Array": "element", "Map": "value" if parts else "key"}.get(form)
         if form == "Tuple":
