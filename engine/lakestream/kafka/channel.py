@@ -61,7 +61,7 @@ class Channel:
 
     def take(self, limit: int) -> bytes:
         """Up to `limit` bytes that have arrived, possibly none. EOFError after the last."""
-        pieces = []
+        pieces: list[bytes] = []
         with contextlib.suppress(*_NOT_READY):
             while limit:
                 piece = self.socket.recv(min(limit, _TLS_RECORD_BYTES) if self._tls else limit)
@@ -75,7 +75,12 @@ class Channel:
 
     async def writable(self) -> None:
         ready = self._loop.create_future()
-        self._loop.add_writer(self._descriptor, lambda: ready.done() or ready.set_result(None))
+
+        def wake() -> None:
+            if not ready.done():
+                ready.set_result(None)
+
+        self._loop.add_writer(self._descriptor, wake)
         try:
             await ready
         finally:
@@ -99,7 +104,10 @@ class Channel:
 
         Closing with unread input resets the connection, which can destroy answers in flight.
         """
-        self._tls = None  # shutdown() leaves the bare socket
+        if self._tls:
+            with contextlib.suppress(OSError):
+                self._tls.unwrap()  # Says goodbye, and does not wait for the reply.
+            self._tls = None  # After shutdown() it is a plain socket.
         self.socket.shutdown(socket.SHUT_WR)
         with contextlib.suppress(EOFError):
             while True:

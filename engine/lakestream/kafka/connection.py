@@ -227,7 +227,8 @@ class Connection:
             request, elements = codec.decode(
                 f"{api.name}Request", header.version, frame, header.end
             )
-            hold.charge(_REQUEST_COST + elements * _ELEMENT_COST)
+            # A login has no arrays: its elements are tagged fields, which are not kept.
+            hold.charge(_REQUEST_COST + (0 if api.before_login else elements * _ELEMENT_COST))
         context.client_id = header.client_id.decode(errors="replace")
         received_at = self._frames.active_at
         if not api.pipelined:
@@ -239,6 +240,7 @@ class Connection:
         self, api: Api, header: Header, subject: Message, received_at: float
     ) -> deque[Chunk]:
         """`subject` is the request or, for a pipelined API, the future of its reply."""
+        reply: Any
         if not api.pipelined:
             reply = await api.handler(self._context, subject, header.version)
         else:

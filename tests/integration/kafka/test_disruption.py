@@ -10,9 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from aiokafka import AIOKafkaProducer
 
+from lakestream.api.errors import InvalidArgument
 from lakestream.kafka.errors import Code
 from tests.support.batches import client_batch, client_records
-from tests.support.brokers import BrokerProcess, held, running_cluster
+from tests.support.brokers import BrokerProcess, ThreadBroker, held, running_cluster
 from tests.support.clients import CheckedProducer, consume, produce
 from tests.support.servers import Minio, Postgres
 from tests.support.stores import Stores
@@ -197,3 +198,13 @@ def test_a_store_that_is_down_gives_retriable_errors_and_no_acknowledgement(fail
                 assert producer.delivered == 1
             producer.flush()
             assert stored(address, "t")[0] == [b"before", b"during"]
+
+
+def test_a_broker_that_cannot_listen_says_which_flag_to_change(embedded_stores):
+    with ThreadBroker(embedded_stores) as first:
+        for flag in ("kafka", "external", "http"):
+            second = ThreadBroker(embedded_stores, **{f"{flag}_port": first.ports.kafka})
+            with pytest.raises(InvalidArgument, match=f"choose another --{flag}-port"):
+                second.start()
+    with pytest.raises(InvalidArgument, match="is not host:port"):
+        ThreadBroker(embedded_stores, external_port=0, external_address="kafka.example").start()

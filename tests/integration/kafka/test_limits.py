@@ -13,6 +13,7 @@ from prometheus_client import REGISTRY
 from lakestream.api.units import KIB, MIB
 from lakestream.kafka import codec, table
 from lakestream.kafka.errors import Code
+from lakestream.kafka.handlers.edits import MAX_CHANGES
 from lakestream.kafka.limits import Limits
 from tests.support.batches import client_batch, client_records
 from tests.support.brokers import ThreadBroker, held
@@ -211,3 +212,29 @@ def test_before_login_time_size_and_apis_are_limited(start):
         assert wire.call("ApiVersions", 3).error_code == Code.NONE
         wire.socket.sendall(frame)
         assert wire.is_closed_by_broker()
+
+
+def test_a_partition_that_is_named_twice_is_read_once(a, topic):
+    a.produce(topic, batch(10))
+    fields = fetch_fields(topic, {0: 0})
+    fields["topics"] *= 2
+    first, again = (each.partitions[0] for each in a.call("Fetch", 12, **fields).responses)
+    assert (len(client_records(first.records)), again.error_code) == (1, Code.INVALID_REQUEST)
+
+
+def test_a_request_with_too_many_changes_makes_none(a):
+    names = [f"many-{number}" for number in range(MAX_CHANGES + 1)]
+    topics = [{"name": name, "num_partitions": 1, "replication_factor": 1} for name in names]
+    outcomes = a.call("CreateTopics", 7, topics=topics).topics
+    assert {each.error_message for each in outcomes} == {"a request makes at most 10000 changes"}
+    assert a.fetch(names[0], 0).error_code == Code.UNKNOWN_TOPIC_OR_PARTITION
+
+
+def test_a_parked_request_that_is_large_gives_way_to_others(start):
+    connect = start(request_memory=64 * KIB, stall_seconds=1, fetch_wait_seconds=600)
+    connect.broker.edit(lambda draft: draft.create_topic("default", "t", 500))
+    fields = fetch_fields("t", dict.fromkeys(range(500), 0), max_wait_ms=600_000)
+    for count in (1, 2):
+        connect().send("Fetch", 12, **fields)
+        until(lambda count=count: held("request") > count * 128 * KIB)
+    assert connect().call("ApiVersions", 0).error_code == Code.NONE

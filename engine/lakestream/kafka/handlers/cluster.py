@@ -13,6 +13,7 @@ from lakestream.kafka.apis import Api, Rule
 from lakestream.kafka.codec import Message, Reply
 from lakestream.kafka.context import Context
 from lakestream.kafka.errors import Code, Refusal
+from lakestream.kafka.handlers.edits import MAX_CHANGES
 from lakestream.kafka.handlers.targets import TopicKey, View, fresh_view
 from lakestream.kafka.schemas import NO_UUID
 
@@ -64,7 +65,7 @@ async def _create_missing(context: Context, view: View, keys: Sequence[TopicKey]
         return view
 
     def create(draft: Draft) -> None:
-        for name in names:
+        for name in names[:MAX_CHANGES]:
             # Another client was first, or the cluster is full and the topic stays unknown.
             with contextlib.suppress(LakestreamError):
                 draft.create_topic(view.access.namespace, name, draft.settings.default_partitions)

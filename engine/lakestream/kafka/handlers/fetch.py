@@ -6,7 +6,7 @@ the limits. Clients rotate that order, which is what keeps every partition movin
 
 import asyncio
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from prometheus_client import Counter
 
@@ -69,7 +69,8 @@ async def _plan(context: Context, request: Message, version: int) -> tuple[list[
     ]
     view = await view_of(context, ((key, [p.partition for p in parts]) for key, parts in topics))
     responses: list[Reply] = []
-    wants, wanted = [], []
+    wants: dict[int, Want] = {}
+    wanted = []
     largest_batch, refused = 0, False
     for key, parts in topics:
         replies: list[dict[str, object]] = []
@@ -81,13 +82,15 @@ async def _plan(context: Context, request: Message, version: int) -> tuple[list[
             replies.append(reply)
             try:
                 stream, log_id = view.partition(Operation.READ, key, part.partition)
+                if log_id in wants:
+                    raise Refusal(Code.INVALID_REQUEST, "the request names it more than once")
             except Refusal as refusal:
                 reply["error_code"], refused = refusal.code, True
                 continue
             largest_batch = max(largest_batch, TopicSettings.of(stream.config).max_batch_bytes)
-            wants.append(Want(log_id, part.fetch_offset, max(part.partition_max_bytes, 0)))
+            wants[log_id] = Want(log_id, part.fetch_offset, max(part.partition_max_bytes, 0))
             wanted.append(reply)
-    return responses, _Plan(wants, wanted, largest_batch, refused)
+    return responses, _Plan(list(wants.values()), wanted, largest_batch, refused)
 
 
 async def _read(context: Context, plan: _Plan, max_bytes: int) -> list[Fetched]:
@@ -126,8 +129,9 @@ def _suffices(found: list[Fetched], min_bytes: int) -> bool:
 
 async def _grown(context: Context, ends: dict[int, int], seconds: float) -> bool:
     grown = asyncio.ensure_future(context.engine.reader.wait(ends, seconds))
+    either: list[asyncio.Future[Any]] = [grown, context.broker.draining]
     try:
-        await asyncio.wait([grown, context.broker.draining], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         return grown.done() and grown.result()
     finally:
         grown.cancel()
