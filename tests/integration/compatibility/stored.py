@@ -1,6 +1,6 @@
 """Stored clusters: one folder for each format, which no later release may change.
 
-To store the format that this tree writes:  python -m tests.integration.compatibility.stored format-N
+To store what this tree writes: python -m tests.integration.compatibility.stored format-N
 """
 
 import asyncio
