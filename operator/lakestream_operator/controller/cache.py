@@ -7,6 +7,7 @@ needs it, and kept until a watch says that it changed.
 import math
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lakestream.storage.background import each
 from lakestream_operator.controller.kube import Kube
@@ -20,6 +21,14 @@ Wake = Callable[[Key], None]
 _READERS = 8
 
 
+class Conclusion(NamedTuple):
+    """What the last pass made of one generation of a resource. None leaves a part alone."""
+
+    verdict: Verdict | None
+    generation: int
+    holds_finalizer: bool | None
+
+
 @dataclass(slots=True, eq=False)
 class Entry:
     """One resource, for as long as its uid lasts."""
@@ -28,10 +37,8 @@ class Entry:
     version: str
     finalizers: list[str]
     status: Body
-    # What the last plan concluded, and when a status was last written.
-    verdict: Verdict | None = None
-    generation: int = 0
-    holds_finalizer: bool | None = None
+    conclusion: Conclusion = Conclusion(None, 0, None)
+    settled: bool = False  # the object says what the conclusion does
     written_at: float = -math.inf
 
 
@@ -86,7 +93,7 @@ class Resources:
             self._remove(key)
             entry.resource = parse(body)
             self._index(entry)
-        entry.version = metadata["resourceVersion"]
+        entry.version, entry.settled = metadata["resourceVersion"], False
         entry.finalizers = metadata.get("finalizers", [])
         entry.status = body.get("status", {})
 

@@ -10,7 +10,7 @@ import logging
 import time
 from datetime import UTC, datetime
 
-from lakestream_operator.controller.cache import Entry, Resources, Wake
+from lakestream_operator.controller.cache import Conclusion, Entry, Resources, Wake
 from lakestream_operator.controller.kube import Kube, KubeError
 from lakestream_operator.plan.verdicts import (
     COUNTER_SECONDS,
@@ -49,20 +49,23 @@ class StatusWriter:
         verdict: Verdict | None,
         holds_finalizer: bool | None = None,
     ) -> None:
-        """`planned` is the version of the resource that was judged. None leaves a part alone."""
-        entry.verdict, entry.generation = verdict, planned.metadata.generation
-        entry.holds_finalizer = holds_finalizer
+        """`planned` is the version of the resource that was judged."""
+        conclusion = Conclusion(verdict, planned.metadata.generation, holds_finalizer)
+        if conclusion == entry.conclusion and entry.settled:
+            return
+        entry.conclusion, entry.settled = conclusion, False
         if entry in self._writing or entry in self._news:
             return
-        status = _status_due(entry)
-        if _finalizers_due(entry) is not None or (
+        status = _new_status(entry)
+        if _new_finalizers(entry) is not None or (
             status and not only_counters_differ(status, entry.status)
         ):
             self._counters.pop(entry, None)
             self._news[entry] = None
-        elif status:
+        elif status and not _must_wait(entry, status):
             self._counters[entry] = None
         else:
+            entry.settled = status is None
             return
         self._work.set()
 
@@ -93,13 +96,15 @@ class StatusWriter:
     async def _write(self, entry: Entry) -> None:
         key, written = entry.resource.key, None
         # A pass may leave new conclusions during a write. Each is tried once.
-        while written != (written := (entry.verdict, entry.generation, entry.holds_finalizer)):
+        while written != entry.conclusion:
+            written = entry.conclusion
             # The finalizer goes first: Ready promises that deleting will do what the spec says.
-            finalizers = _finalizers_due(entry)
+            finalizers = _new_finalizers(entry)
             if finalizers is not None and self._resources.is_current(entry):
                 patch = {"metadata": {"resourceVersion": entry.version, "finalizers": finalizers}}
                 self._accept(entry, await self._kube.merge(key, patch))
-            if (status := _status_due(entry)) and self._resources.is_current(entry):
+            status = _new_status(entry)
+            if status and not _must_wait(entry, status) and self._resources.is_current(entry):
                 before = ready_condition(entry.status)
                 steps: list[Body] = [
                     {"op": "test", "path": "/metadata/uid", "value": entry.resource.metadata.uid},
@@ -159,24 +164,27 @@ def ready_condition(status: Body) -> Body:
     return next((each for each in status.get("conditions", ()) if each["type"] == "Ready"), {})
 
 
-def _finalizers_due(entry: Entry) -> list[str] | None:
-    wanted, metadata = entry.holds_finalizer, entry.resource.metadata
+def _new_finalizers(entry: Entry) -> list[str] | None:
+    (_, generation, wanted), metadata = entry.conclusion, entry.resource.metadata
     if wanted is None or wanted == (FINALIZER in entry.finalizers):
         return None
     # A later version may need the finalizer that an earlier one did not.
-    if entry.generation != metadata.generation:
+    if generation != metadata.generation:
         return None
     if wanted:
         return None if metadata.deletion_timestamp else [*entry.finalizers, FINALIZER]
     return [name for name in entry.finalizers if name != FINALIZER]
 
 
-def _status_due(entry: Entry) -> Body | None:
+def _new_status(entry: Entry) -> Body | None:
+    verdict, generation, _ = entry.conclusion
     leaving = entry.resource.metadata.deletion_timestamp and FINALIZER not in entry.finalizers
-    if entry.verdict is None or leaving:
+    if verdict is None or leaving:
         return None
-    status = status_of(entry.verdict, entry.status, entry.generation, datetime.now(UTC))
-    if status == entry.status:
-        return None
+    status = status_of(verdict, entry.status, generation, datetime.now(UTC))
+    return None if status == entry.status else status
+
+
+def _must_wait(entry: Entry, status: Body) -> bool:
     recent = time.monotonic() - entry.written_at < COUNTER_SECONDS
-    return None if recent and only_counters_differ(status, entry.status) else status
+    return recent and only_counters_differ(status, entry.status)

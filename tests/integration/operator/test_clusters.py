@@ -65,7 +65,7 @@ async def test_a_cluster_is_reconciling_until_its_pods_are_up_and_then_tells_its
     }
 
     async def reasons():
-        return {event["reason"] for event in await world.all("Event")} >= {"RollingOut", "Ready"}
+        return {event["reason"] for event in await world.all("Event")} >= {"RollingOut", "Applied"}
 
     await eventually(reasons)
     wait = ("-n", HOME, "wait", "--for=condition=Ready", "lsc/demo")

@@ -71,7 +71,7 @@ def test_kubectl_knows_the_category_the_short_names_and_the_fields(plane):
     served = plane.served()
     assert {each["kind"] for each in served if "lakestream" in each["categories"]} == set(KINDS)
     assert all(each["shortNames"] for each in served)
-    assert "may only grow" in plane.kubectl("explain", "lss.spec.partitions").stdout
+    assert "May only grow" in plane.kubectl("explain", "lss.spec.partitions").stdout
 
 
 def test_the_kustomization_fits_a_client_side_apply_and_installs_what_the_chart_does(plane):
