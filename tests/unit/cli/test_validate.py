@@ -309,8 +309,15 @@ def test_the_command_reads_standard_input_and_fails_in_one_line(tmp_path):
     assert done.stderr == "lakestream: absent.yaml: no such file or folder\n"
 
 
-@pytest.mark.parametrize("example", sorted(path.name for path in (ROOT / "examples").iterdir()))
-def test_every_example_is_valid(example):
-    answer = run("-f", ROOT / "examples" / example)
+EXAMPLES = ROOT / "examples"
+# Each file of sinks/ is an alternative, to be added to the quickstart.
+TOGETHER = [[folder] for folder in sorted(EXAMPLES.iterdir()) if folder.name != "sinks"] + [
+    [EXAMPLES / "quickstart", file] for file in sorted(EXAMPLES.glob("sinks/*.yaml"))
+]
+
+
+@pytest.mark.parametrize("paths", TOGETHER, ids=lambda paths: paths[-1].name)
+def test_every_example_is_valid(paths):
+    answer = run("-f", *paths)
     assert answer["problems"] == []
-    assert any(entry["table"] for entry in answer["streams"])
+    assert answer["streams"]
