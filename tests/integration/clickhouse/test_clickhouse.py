@@ -271,6 +271,10 @@ async def test_a_table_is_adopted_only_if_it_keeps_every_row(lake, sql):
 
     await sql(f"CREATE OR REPLACE TABLE $db.orders {columns} ENGINE = MergeTree ORDER BY id")
     await lake.deliver()
+    state, message = await problem(lake)
+    assert (state, "turn nullabilityRelax" in message) == ("SUSPENDED", True)
+    await lake.set_policy(adoptExisting=True, evolution={"nullabilityRelax": False})
+    await lake.deliver()
     assert await sql("SELECT id, v, twice, __offset FROM $db.orders") == [[1, "a", 2, 0]]
     assert await lake.letters("__offset") == [1]
     ((engine,),) = await sql(f"SELECT engine_full FROM system.tables WHERE {ORDERS}")

@@ -15,7 +15,7 @@ from clickhouse_connect.driver.exceptions import ClickHouseError
 from lakestream.tables.sink import TIMEOUT, CommitConflict, SinkUnavailable, TableUnusable
 
 _PORTS = {"http": 8123, "https": 8443}
-_TABLE_ALREADY_EXISTS = "57"
+_TABLE_ALREADY_EXISTS, _ALTER_OF_COLUMN_IS_FORBIDDEN = "57", "524"
 _UNSAFE = re.compile(r"""[\x00-\x1f\x7f\\'"`;]""")
 
 # A user's profile may set these otherwise.
@@ -99,7 +99,13 @@ class Server:
             code = re.search(r"Code: (\d+)", text)
             if code and code[1] == _TABLE_ALREADY_EXISTS:
                 raise CommitConflict("the table was created meanwhile") from None
-            raise SinkUnavailable(f"ClickHouse: {text[code.start() if code else 0 :]}") from None
+            cause = f"ClickHouse: {text[code.start() if code else 0 :]}"
+            if code and code[1] == _ALTER_OF_COLUMN_IS_FORBIDDEN:
+                raise TableUnusable(
+                    "evolution: a column that orders or partitions the table cannot change; turn"
+                    f" nullabilityRelax and widenType off, or set a new rebuildToken ({cause})"
+                ) from None
+            raise SinkUnavailable(cause) from None
 
     def _connect(self) -> Any:
         try:
