@@ -53,6 +53,7 @@ class Capabilities(Value, frozen=True):
     transforms: frozenset[Transform] = frozenset()
     compressions: frozenset[Compression] = frozenset()
     table_fields: frozenset[str] = frozenset()  # Of TABLE_FIELDS.
+    sorts_keyed_freely: bool = True  # A keyed table may be sorted by columns outside its key.
     atomic: bool = True  # Rows and offsets are stored in one commit.
     connection_keys: frozenset[str] | None = None  # None: any.
     required_keys: frozenset[str] = frozenset()
@@ -99,6 +100,7 @@ BUILT_IN: dict[str, Capabilities] = {
         transforms=_TRANSFORMS,
         compressions=frozenset({Compression.ZSTD, Compression.LZ4, Compression.UNCOMPRESSED}),
         table_fields=frozenset({SORT_BY, ROW_RETENTION}),
+        sorts_keyed_freely=False,
         atomic=False,
         connection_keys=frozenset({"dsn", "user", "password"}),
         required_keys=frozenset({"dsn"}),
@@ -295,3 +297,8 @@ def _beyond(
     for field in TABLE_FIELDS:
         if fields.get(field, ()) != () and field not in able.table_fields:
             yield Refusal(field, f"{sink} has no such setting")
+    keyed = fields.get("framework.writeMode", WriteMode.APPEND) != WriteMode.APPEND
+    key = fields.get("primaryKey", ())
+    outside = any(order.column not in key for order in fields.get(SORT_BY, ()))
+    if keyed and key and outside and not able.sorts_keyed_freely:
+        yield Refusal(SORT_BY, f"{sink} sorts a keyed table only by columns of its primaryKey")

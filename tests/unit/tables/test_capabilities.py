@@ -12,6 +12,11 @@ def policy(**fields):
     return msgspec.convert(fields, MaterializationPolicy)
 
 
+def keyed_and_sorted_by(column):
+    order = [{"column": column, "direction": "ASC", "nullsFirst": False}]
+    return {"primaryKey": ["id"], "framework": {"writeMode": "UPSERT"}, "table": {"sortBy": order}}
+
+
 def partition(transform, **more):
     return {"table": {"partitionBy": [{"column": "c", "transform": transform, **more}]}}
 
@@ -52,6 +57,9 @@ def partition(transform, **more):
         ),
         ("DELTA", {"table": {"retention": {"maxSnapshots": 5}}}, ["table.retention.maxSnapshots"]),
         ("CLICKHOUSE", {"table": {"compression": "GZIP"}}, ["table.compression"]),
+        ("CLICKHOUSE", keyed_and_sorted_by("id"), []),
+        ("CLICKHOUSE", keyed_and_sorted_by("v"), ["table.sortBy"]),
+        ("ICEBERG", keyed_and_sorted_by("v"), []),
         ("NONE", {"catalogRef": "none", "primaryKey": ["id"]}, ["primaryKey"]),
         ("THIRD_PARTY", {"evolution": {"narrowType": True}}, []),
     ],
