@@ -140,7 +140,9 @@ class _Front:
                 return _refusal(api, 413, too_large)
             except TimeoutError:
                 return _refusal(api, 408, f"The request body took more than {BODY_SECONDS} s")
-            except (ConnectionError, HttpProcessingError, web.RequestPayloadError):
+            except (ConnectionError, HttpProcessingError, web.RequestPayloadError) as error:
+                # The request keeps this error, whose frames would keep the body in a cycle.
+                error.__traceback__ = None
                 return _refusal(api, 400, "The request body is cut short or malformed")
             return await handler(request)
 

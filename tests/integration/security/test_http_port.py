@@ -3,12 +3,15 @@
 import asyncio
 import base64
 import contextlib
+import gc
 import logging
 import time
+import tracemalloc
 
 import aiohttp
 import pytest
 from aiohttp import web
+from prometheus_client import REGISTRY
 
 from lakestream.kafka import authentication, throttle
 from lakestream.kafka.authentication import Authenticator
@@ -188,6 +191,35 @@ async def test_a_body_that_never_comes_is_given_up_on(port, monkeypatch):
     monkeypatch.setattr(listener, "BODY_SECONDS", 0.01)
     head = f"Host: x\r\nAuthorization: {basic()}\r\nContent-Length: 100000"
     assert await port.raw(f"POST /registry/me HTTP/1.1\r\n{head}\r\n\r\n") == 408
+
+
+@pytest.mark.parametrize(("ending", "status"), [("abandoned", "400"), ("complete", "200")])
+async def test_a_body_is_freed_without_waiting_for_the_cycle_collector(port, ending, status):
+    def answered():
+        labels = {"api": "registry", "status": status}
+        return REGISTRY.get_sample_value("lakestream_http_requests_total", labels) or 0
+
+    size = listener.MAX_BODY_BYTES
+    head = f"Host: x\r\nAuthorization: {basic()}\r\nContent-Length: {size}"
+    request = f"POST /registry/me HTTP/1.1\r\n{head}\r\n\r\n".encode()
+    request += bytes(size - (ending == "abandoned"))
+    with contextlib.ExitStack() as stack:
+        stack.callback(gc.enable)
+        stack.callback(tracemalloc.stop)
+        gc.disable()
+        tracemalloc.start()
+        for _ in range(6):
+            before = answered()
+            _, writer = await asyncio.open_connection("127.0.0.1", port.port)
+            stack.callback(writer.close)
+            writer.write(request)
+            if ending == "abandoned":
+                writer.write_eof()
+            await eventually(lambda before=before: answered() > before)
+        snapshot = tracemalloc.take_snapshot().filter_traces(
+            [tracemalloc.Filter(True, "*aiohttp*")]
+        )
+    assert sum(trace.size for trace in snapshot.traces) < 2 * size
 
 
 async def test_connections_past_the_limit_are_told_so(port, monkeypatch):

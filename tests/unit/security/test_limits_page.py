@@ -17,6 +17,7 @@ ROWS = {
         "MAX_DECOMPRESSED_BYTES": "Batch, decompressed",
     },
     "lakestream.records.batches": {
+        "MAX_RECORD_BYTES": "Record, decompressed",
         "MAX_RECORDS": "Records in a batch",
         "MAX_HEADERS": "Headers in a batch",
     },
