@@ -23,6 +23,6 @@ RUN pip install --no-cache-dir --no-deps --no-build-isolation --root /package .
 FROM dependencies
 COPY --from=build /package /
 USER 65532:65532
-ENV HOME=/tmp PYTHONUNBUFFERED=1
+ENV USER=lakestream HOME=/tmp PYTHONUNBUFFERED=1
 EXPOSE 8080 9090 9092 9094
 ENTRYPOINT ["lakestream"]

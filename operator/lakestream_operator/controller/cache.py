@@ -6,7 +6,7 @@ needs it, and kept until a watch says that it changed.
 
 import math
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lakestream.storage.background import each
@@ -24,9 +24,9 @@ _READERS = 8
 class Conclusion(NamedTuple):
     """What the last pass made of one generation of a resource. None leaves a part alone."""
 
-    verdict: Verdict | None
-    generation: int
-    holds_finalizer: bool | None
+    verdict: Verdict | None = None
+    generation: int = 0
+    holds_finalizer: bool | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -37,7 +37,7 @@ class Entry:
     version: str
     finalizers: list[str]
     status: Body
-    conclusion: Conclusion = Conclusion(None, 0, None)
+    conclusion: Conclusion = field(default_factory=Conclusion)
     settled: bool = False  # the object says what the conclusion does
     written_at: float = -math.inf
 

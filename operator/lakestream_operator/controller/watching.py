@@ -14,7 +14,7 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import aiohttp
 import kopf
@@ -125,6 +125,7 @@ class Watches:
                 registry=registry,
                 settings=_settings(self._silence),
                 standalone=True,
+                identity=cast(Any, MANAGER),  # else it wants a user name, and a pod may have none
                 clusterwide=not self._namespaces,
                 namespaces=self._namespaces,
             )
