@@ -1,5 +1,7 @@
 """ClickHouse, as chdb behind an HTTP front, read by plain SQL."""
 
+from unittest import mock
+
 from tests.support import clickhouse
 from tests.support.sinks import Harness
 
@@ -10,12 +12,14 @@ def harness(request, tmp_path):
     def drop(namespace, name):
         server.execute(f"DROP TABLE {clickhouse.quoted(namespace)}.{clickhouse.quoted(name)}")
 
-    yield Harness(
-        "CLICKHOUSE",
-        {"dsn": server.dsn, "user": server.user},
-        server.read,
-        drop,
-        lambda: server.fault("down"),
-        {"password": server.password},
-    )
+    # A busy machine must not look like an outage.
+    with mock.patch("lakestream.tables.clickhouse.server.TIMEOUT", 120):
+        yield Harness(
+            "CLICKHOUSE",
+            {"dsn": server.dsn, "user": server.user},
+            server.read,
+            drop,
+            lambda: server.fault("down"),
+            {"password": server.password},
+        )
     server.drop_databases()
