@@ -33,7 +33,8 @@ _CACHED_BYTES = 32 * MAX_SCHEMA_BYTES
 _NOT_FOUND = (40401, 40402, 40403)  # subject, version, schema
 
 FAILURES = Counter(
-    "lakestream_registry_failures_total", "Calls to an external registry with no usable answer."
+    "lakestream_external_registry_failures_total",
+    "Calls to an external registry with no usable answer.",
 )
 
 

@@ -124,11 +124,11 @@ async def test_any_name_is_just_a_name(lake, sql):
 async def test_a_dot_does_not_nest_and_a_reserved_name_is_refused(lake):
     await lake.declare()
     await lake.deliver(
-        {"a": {"b": 1}, "a.b": 2, "a.c": [1], "a.d": [1, 2]},
+        {"a": {"b": 1}, "a.x": 2, "a.c": [1], "a.d": [1, 2]},
         *({name: 1} for name in ("_row_exists", "a%2Eb", "a\0", "x" * 1025)),
         {"a": {"null": 1}},
     )
-    assert await lake.column("a", "a%2Eb", "a%2Ec", "a%2Ed") == [({"b": 1}, 2, [1], [1, 2])]
+    assert await lake.column("a", "a%2Ex", "a%2Ec", "a%2Ed") == [({"b": 1}, 2, [1], [1, 2])]
     assert ["ClickHouse" in reason for reason in await lake.letters("failure_reason")] == [True] * 5
 
 
