@@ -6,12 +6,12 @@ import secrets
 import threading
 
 from confluent_kafka import Producer
-from tests.support.members import Confluent
-from tests.support.orders import assert_replays, produce_orders
 
 from tests.support import manifests
 from tests.support.kubernetes import CHART, SYSTEM, run
 from tests.support.live import PATIENCE
+from tests.support.members import Confluent
+from tests.support.orders import assert_replays, produce_orders
 from tests.support.waiting import until
 
 HERE = {"clusterRef": {"name": "demo"}}
@@ -104,8 +104,9 @@ def test_brokers_know_their_zone_and_keep_serving_while_the_operator_is_down(qui
         until(lambda: not system.get("pods")["items"], timeout=PATIENCE, pause=1)
         quickstart.kubectl("delete", "pod", "demo-broker-1")
         sent = produce_orders(quickstart.bootstrap, 100, topic="alone")
-        quickstart.wait(
-            "statefulset/demo-broker", lambda b: b["status"].get("readyReplicas") == 2, "to heal"
+        until(lambda: "demo-broker-1" in quickstart.pods(), timeout=PATIENCE, pause=1)
+        quickstart.kubectl(
+            "wait", "--for=condition=Ready", "pod/demo-broker-1", f"--timeout={PATIENCE}s"
         )
         assert_replays(quickstart.bootstrap, sent, topic="alone")
         after = quickstart.pods()

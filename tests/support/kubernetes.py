@@ -73,7 +73,7 @@ class ControlPlane:
     @contextlib.asynccontextmanager
     async def api(self):
         credentials = Credentials(str(self.kubeconfig))
-        async with credentials.session() as session:
+        async with credentials.session(timeout=300) as session:
             yield Api(credentials.server, session)
 
 
@@ -85,15 +85,20 @@ class Api:
         self.kube = Kube(server, session)
 
     async def call(self, method, path, body=None, content_type="application/json", **query):
-        async with self._session.request(
-            method,
-            self._server + path,
-            data=body and json.dumps(body),
-            params={"fieldManager": "person", **query},
-            headers={"Content-Type": content_type},
-        ) as response:
-            answer = await response.json()
-        if response.status >= 300:
+        async def attempt():
+            async with self._session.request(
+                method,
+                self._server + path,
+                data=body and json.dumps(body),
+                params={"fieldManager": "person", **query},
+                headers={"Content-Type": content_type},
+            ) as response:
+                # "Ask again", as kubectl does, while a kind's storage is starting.
+                assert response.status not in (429, 503)
+                return response.status, await response.json()
+
+        status, answer = await eventually(attempt)
+        if status >= 300:
             raise Refusal(answer["message"])
         return answer
 

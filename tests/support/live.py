@@ -3,6 +3,7 @@
 import contextlib
 import json
 import subprocess
+import threading
 
 import boto3
 
@@ -87,12 +88,26 @@ class Namespace:
     @contextlib.contextmanager
     def port_forward(self, target, port):
         command = [*self._kubectl, "port-forward", "--address=127.0.0.1", target, str(port)]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-            try:
-                assert process.stdout.readline().startswith("Forwarding from")
-                yield f"localhost:{port}"
-            finally:
-                process.terminate()
+        listening, stop = threading.Event(), threading.Event()
+
+        def forward():
+            # kubectl ends the whole tunnel when one of its connections is reset.
+            while not stop.is_set():
+                with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+                    if process.stdout.readline().startswith("Forwarding from"):
+                        listening.set()
+                    while not stop.wait(0.2) and process.poll() is None:
+                        pass
+                    process.terminate()
+
+        thread = threading.Thread(target=forward)
+        thread.start()
+        try:
+            assert listening.wait(PATIENCE)
+            yield f"localhost:{port}"
+        finally:
+            stop.set()
+            thread.join()
 
     def describe(self):
         """What a failed test prints."""

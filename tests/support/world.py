@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 from dataclasses import replace
 
+import aiohttp
 from prometheus_client import REGISTRY
 
 from lakestream.roles.broker import running_broker
@@ -40,7 +41,7 @@ class World(Api):
     @contextlib.asynccontextmanager
     async def opened(cls, plane, operator_kubeconfig, engine, folder):
         credentials = Credentials(str(plane.kubeconfig))
-        async with credentials.session() as session:
+        async with credentials.session(timeout=300) as session:
             world = cls(credentials.server, session)
             world.plane, world.engine, world.folder = plane, engine, folder
             world.operator_kubeconfig = operator_kubeconfig
@@ -91,7 +92,7 @@ class World(Api):
         async with contextlib.AsyncExitStack() as broker:
             while True:
                 await asyncio.sleep(0.1)
-                with contextlib.suppress(KubeError, Refusal, OSError):
+                with contextlib.suppress(KubeError, Refusal, OSError, aiohttp.ClientError):
                     if not self.pods_run or not (brokers := await self.all("StatefulSet")):
                         continue
                     settings = await self._broker_settings(brokers[0]["spec"]["template"]["spec"])

@@ -35,7 +35,7 @@ class AdminConnection:
             url = urlsplit(url)._replace(netloc=self._address(cluster.key)).geturl()
         if self._open is None or self._open[0] != (url, login):
             await self.close()
-            api = HttpAdminApi(url, login.token, login.trust and _tls_context(login.trust))
+            api = HttpAdminApi(url, login.token, _tls_context(login.trust))
             self._open = (url, login), api, AdminClient(api)
         return self._open[2]
 
@@ -45,7 +45,9 @@ class AdminConnection:
             await api.close()
 
 
-def _tls_context(trust: Trust) -> ssl.SSLContext:
+def _tls_context(trust: Trust | None) -> ssl.SSLContext | None:
+    if trust is None:
+        return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     if trust.names_the_service:
@@ -60,7 +62,7 @@ def _tls_context(trust: Trust) -> ssl.SSLContext:
 
 async def complaints_of(pods: Sequence[Body]) -> dict[tuple[str, str], str]:
     """What /readyz says in each container that runs but is not ready, by pod and container."""
-    found = {}
+    found: dict[tuple[str, str], str] = {}
 
     async def ask(pod: str, container: str, address: str, port: int) -> None:
         url = URL.build(scheme="http", host=address, port=port, path="/readyz")

@@ -116,7 +116,12 @@ class Election:
         """Spares the next leader the wait."""
         with contextlib.suppress(KubeError, TimeoutError):
             async with asyncio.timeout(self._duration / 3):
-                lease = await self._kube.get(self._key)
-                if lease and lease.get("spec", {}).get("holderIdentity") == self._identity:
-                    del lease["spec"]["holderIdentity"]
-                    await self._kube.replace(lease)
+                while lease := await self._kube.get(self._key):
+                    if lease.get("spec", {}).pop("holderIdentity", None) != self._identity:
+                        return
+                    try:
+                        await self._kube.replace(lease)
+                        return
+                    except KubeError as error:
+                        if error.status != 409:  # a cancelled renewal may have arrived after all
+                            raise

@@ -91,7 +91,8 @@ class Reconciler:
         blocked = None if cluster.suspended else await self._apply_workloads(cluster, observed, now)
         login = workloads.admin_login(cluster, observed, now)
 
-        secrets, objections = await self._tenant_secrets(cluster, declared, login and login.trust)
+        trust = login.trust if login else None
+        secrets, objections = await self._tenant_secrets(cluster, declared, trust)
         client = None
         if login and health.brokers_ready(cluster, observed):
             client = await self._admin.client(cluster, login)
@@ -113,7 +114,7 @@ class Reconciler:
             blocked
             or unshared
             or health.pods_verdict(cluster, observed, pods, await complaints_of(pods))
-            or _engine_verdict(plan.verdicts[cluster.key], client and client.error)
+            or _engine_verdict(plan.verdicts[cluster.key], client.error if client else None)
         )
         details = health.cluster_details(
             cluster, observed, plan.version or own.status.get("version")

@@ -65,10 +65,11 @@ class Watches:
         self._namespaces = namespaces
         self._observer = observer
         self._silence = silence
+        spaces: Sequence[str | None] = namespaces
         self._scopes = {
             collection_path(kind, namespace): (kind, namespace)
             for kind in WATCHED
-            for namespace in namespaces or [None]
+            for namespace in spaces or [None]
         }
         self._unlisted = set(self._scopes)
         self.complete = asyncio.Event()

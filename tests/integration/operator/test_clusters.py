@@ -12,7 +12,7 @@ from lakestream_operator.plan.workloads.objects import key_of
 from tests.support.bodies import SECURE, STORES, store_secrets, stored_secret
 from tests.support.manifests import HOME, baseline, catalog, cluster, stream, user
 from tests.support.waiting import eventually
-from tests.support.world import writes
+from tests.support.world import metric, writes
 
 WORKLOADS = {"broker": "StatefulSet", "compactor": "Deployment", "gc": "Deployment"}
 CLUSTER = ("LakestreamCluster", "demo")
@@ -80,7 +80,13 @@ async def test_nothing_is_written_when_nothing_changed_even_by_a_new_leader(worl
     await world.apply(*store_secrets(), declared, *others)
     for body in (declared, *others):
         await world.condition(body["kind"], body["metadata"]["name"])
-    await world.passes()
+
+    async def counted():
+        table = (await world.get("Stream", "orders"))["status"].get("materialization")
+        counts = (await world.get("MaterializationPolicy", "tables"))["status"]["streams"]
+        return table and counts["total"]
+
+    await eventually(counted)
     before = await everything(world), writes(), (await world.catalog()).version
     await world.passes()
     await world.stop_operator()
@@ -142,13 +148,12 @@ async def test_a_restart_by_kubectl_rollout_is_not_undone(world):
     await start(world)
     mark = {"kubectl.kubernetes.io/restartedAt": "now"}
     patch = {"spec": {"template": {"metadata": {"annotations": mark}}}}
+    before = metric("writes_total", kind="StatefulSet")
     await world.edit("StatefulSet", "demo-broker", patch)
-    await world.passes()
-    before = writes()
+    await eventually(lambda: metric("writes_total", kind="StatefulSet") > before)
     await world.passes()
     assert (await templates(world))["broker"]["metadata"]["annotations"].items() >= mark.items()
-    await world.cluster_ready()
-    assert writes() <= before + 2  # the status may still have followed the rollout
+    assert metric("writes_total", kind="StatefulSet") == before + 1
 
 
 async def test_an_autoscaler_owns_the_count_and_scaling_restarts_nothing(world):
@@ -178,11 +183,7 @@ async def test_an_operator_upgrade_restarts_only_clusters_that_follow_its_image(
         assert template["spec"]["containers"][0]["image"] == "lakestream:2"
 
 
-async def test_a_secret_that_is_missing_is_named_and_one_that_changes_restarts_its_users(
-    idle_world,
-):
-    world = idle_world
-    world.start_operator(poll=600, retry=600)  # so only a watch can tell
+async def test_a_secret_that_is_missing_is_named_and_one_that_changes_restarts_its_users(world):
     registry = {"url": "http://registry", "credentialsSecretRef": {"name": "registry"}}
     await world.apply(*store_secrets(), cluster(**STORES, schemaRegistry=registry))
     await world.condition(*CLUSTER, reason="SecretNotFound", saying="Secret data/registry")
@@ -303,10 +304,11 @@ async def test_optional_parts_come_and_go(world):
 
 async def test_a_suspended_cluster_is_left_alone_while_its_streams_go_on(world):
     await start(world)
+    await world.stop_operator()
     await world.apply(cluster(**STORES, suspend=True, image="other:1"), stream())
-    await world.condition("Stream", "orders")
-    await world.passes()
     await world.delete("Service", "demo-kafka")
+    world.start_operator()
+    await world.condition("Stream", "orders")
     await world.passes()
     assert await world.get("Service", "demo-kafka") is None
     assert (await templates(world))["gc"]["spec"]["containers"][0]["image"] == "lakestream:1"

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import threading
 import urllib.request
 
 import pytest
@@ -12,7 +13,7 @@ from lakestream_operator.controller.kube import Credentials, Kube, KubeError
 from lakestream_operator.resources import Key
 from tests.support.kubernetes import CHART, SYSTEM, OperatorProcess, as_list, namespace
 from tests.support.manifests import HOME, cluster, stream, user
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, until
 from tests.support.world import writes
 
 LEASE = ("Lease", "lakestream-operator")
@@ -96,11 +97,7 @@ async def test_a_leader_whose_lease_is_taken_stops_and_writes_nothing_more(world
     await eventually(lambda: not replica.leading)
     before = writes()
     await world.apply(stream())
-
-    async def campaigned():
-        return await world.get("Stream", "orders") and replica.unready() is None
-
-    await eventually(campaigned)
+    await eventually(lambda: "kopf" not in [thread.name for thread in threading.enumerate()])
     assert (writes(), await holder(world)) == (before, "another")
     await world.edit(*LEASE, {"spec": {"holderIdentity": None}}, SYSTEM)
     await world.condition("Stream", "orders")
@@ -182,8 +179,8 @@ async def test_what_vanished_while_the_watches_were_refused_is_noticed(world, ca
         await world.passes()
         try:
             await bind([])
-            await world.delete("Service", "demo-kafka")
-            await eventually(lambda: "forbidden" in caplog.text)
+            may_list = ("auth", "can-i", "list", "streamusers", "--token", world.plane.token())
+            until(lambda: world.plane.kubectl(*may_list, check=False).stdout == "no\n")
             link.reset()
             await eventually(lambda: "cannot watch the Kubernetes API" in caplog.text)
             await world.delete("StreamUser", "app")

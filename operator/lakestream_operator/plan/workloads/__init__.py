@@ -150,7 +150,7 @@ def _budget(cluster: LakestreamCluster) -> Body:
 def _workload(
     cluster: LakestreamCluster, component: str, replicas: int | None, image: str, observed: Observed
 ) -> Body:
-    spec = {
+    spec: Body = {
         "replicas": replicas,
         "selector": {"matchLabels": selector(cluster, component)},
         "template": pods.pod_template(cluster, component, image, observed),

@@ -152,9 +152,9 @@ def values_of(live: Body | None) -> dict[str, bytes]:
     """The data of a Secret or a ConfigMap."""
     if live is None:
         return {}
-    encoded, plain = live.get("data") or {}, {}
-    if live["kind"] == "ConfigMap":
-        encoded, plain = live.get("binaryData") or {}, encoded
+    is_secret = live["kind"] == "Secret"
+    encoded = live.get("data" if is_secret else "binaryData") or {}
+    plain = {} if is_secret else live.get("data") or {}
     decoded = {name: base64.b64decode(value or "") for name, value in encoded.items()}
     return decoded | {name: text.encode() for name, text in plain.items()}
 

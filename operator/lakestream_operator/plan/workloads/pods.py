@@ -53,7 +53,7 @@ _RESTRICTED = {
 # A pod cannot read its node's labels, so the operator copies the zone onto it. The wait is
 # bounded: with the operator down, a broker starts without a zone.
 _AWAIT_ZONE = (
-    f"for _ in $(seq 50); do grep -q '^{ZONE}=' /pod/annotations && break; sleep 0.2; done"
+    f"for _ in $(seq 100); do grep -q '^{ZONE}=' /pod/annotations && break; sleep 0.2; done"
 )
 
 
