@@ -26,8 +26,8 @@ logger = logging.getLogger(__name__)
 
 _LONGEST_PASS_SECONDS = 600
 
-_PASSES = Counter("lakestream_operator_passes_total", "Passes over a cluster", ["result"])
-_PASS_SECONDS = Histogram("lakestream_operator_pass_seconds", "The duration of a pass")
+_PASSES = Counter("lakestream_operator_passes_total", "Passes over a cluster", ["outcome"])
+_PASS_SECONDS = Histogram("lakestream_operator_pass_duration_seconds", "The duration of a pass")
 _RESOURCES = Gauge("lakestream_operator_resources", "Resources by Ready", ["kind", "ready"])
 
 
@@ -89,12 +89,12 @@ class _Queue:
 
     async def _pass(self, refresh: bool) -> bool:
         """Returns whether to look again soon."""
-        result = "error"
+        outcome = "error"
         try:
             with _PASS_SECONDS.time():
                 async with asyncio.timeout(_LONGEST_PASS_SECONDS):
                     waiting = await self.reconciler.reconcile(refresh=refresh)
-            result = "success"
+            outcome = "success"
             return waiting
         except KubeError as error:
             level = logging.DEBUG if error.status == 409 else logging.WARNING
@@ -102,7 +102,7 @@ class _Queue:
         except Exception:
             logger.exception("%s: a pass failed and will be repeated", self._key)
         finally:
-            _PASSES.labels(result).inc()
+            _PASSES.labels(outcome).inc()
         return True
 
 
