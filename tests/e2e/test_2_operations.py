@@ -119,7 +119,7 @@ def test_brokers_know_their_zone_and_keep_serving_while_the_operator_is_down(qui
 
 def test_a_wrong_password_bucket_or_image_shows_in_words(quickstart, new_namespace):
     space, uri = new_namespace("wrong"), quickstart.new_database("wrong")
-    spec = quickstart.stores("s3://no-such-bucket") | {
+    spec = quickstart.stores("s3://late") | {
         "broker": {"replicas": 1},
         "compactor": {"replicas": 0},
     }
@@ -128,10 +128,10 @@ def test_a_wrong_password_bucket_or_image_shows_in_words(quickstart, new_namespa
         manifests.secret("db", uri=uri.replace("@", "marker@")),
         manifests.cluster(**spec),
     )
+    space.says("lsc/demo", "NoSuchBucket")
+    quickstart.s3_client().create_bucket(Bucket="late")
     space.says("lsc/demo", "password authentication failed")
     assert "marker" not in space.kubectl("get", "lsc,events,pods", "-o", "json") + space.describe()
-    space.apply(manifests.secret("db", uri=uri))
-    space.says("lsc/demo", "NoSuchBucket")
     space.apply(manifests.cluster(**spec, image="Not an image"))
     space.says("lsc/demo", "cannot get image Not an image")
 

@@ -216,7 +216,7 @@ async def test_a_wrong_image_bucket_or_password_shows_on_the_cluster_in_words(wo
     await broker_is(state={"waiting": {"reason": "ImagePullBackOff", "message": "not found"}})
     await world.condition(*CLUSTER, reason="ImageUnavailable", saying="typo:1: not found")
     await broker_is(state={"terminated": {"exitCode": 1, "message": "NoSuchBucket: lake"}})
-    await world.condition(*CLUSTER, reason="PodFailing", saying="NoSuchBucket: lake")
+    await world.condition(*CLUSTER, reason="PodNotReady", saying="NoSuchBucket: lake")
     await world.delete("Pod", "demo-broker-0")
     await world.cluster_ready()
 

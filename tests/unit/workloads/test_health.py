@@ -42,12 +42,12 @@ def crashed(**terminated):
             "ImageUnavailable",
             "cannot get image typo:1",
         ),
-        (crashed(message="starting\nNoSuchBucket: lake\n"), "PodFailing", "stopped: NoSuchBucket"),
-        (crashed(reason="OOMKilled"), "PodFailing", "ran out of memory"),
-        (crashed(), "PodFailing", "exit code 1"),
+        (crashed(message="starting\nNoSuchBucket: lake\n"), "PodNotReady", "stopped: NoSuchBucket"),
+        (crashed(reason="OOMKilled"), "PodNotReady", "ran out of memory"),
+        (crashed(), "PodNotReady", "exit code 1"),
         (
             pod(state={"waiting": {"reason": "CreateContainerConfigError", "message": "no key"}}),
-            "PodFailing",
+            "PodNotReady",
             "cannot start: no key",
         ),
         (

@@ -136,11 +136,11 @@ def _faults(pod: Body, complaints: Mapping[tuple[str, str], str]) -> Iterator[tu
             cause = waiting.get("message") or waiting["reason"]
             yield "ImageUnavailable", f"pod {name} cannot get image {container['image']}: {cause}"
         elif waiting.get("reason") in _START_FAULTS:
-            yield "PodFailing", f"{who} cannot start: {waiting.get('message')}"
+            yield "PodNotReady", f"{who} cannot start: {waiting.get('message')}"
         elif (complaint := complaints.get((name, container["name"]), "starting")) != "starting":
             yield "PodNotReady", f"{who} is not ready: {complaint}"
         elif ended and ended["exitCode"]:
-            yield "PodFailing", f"{who} stopped: {_last_words(ended)}"
+            yield "PodNotReady", f"{who} stopped: {_last_words(ended)}"
 
 
 def _last_words(ended: Body) -> str:
