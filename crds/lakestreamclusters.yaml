@@ -518,6 +518,10 @@ spec:
                     description: Expose the cluster without TLS and authentication.
                     type: boolean
                 type: object
+                x-kubernetes-validations:
+                - fieldPath: .nodePort
+                  message: nodePort needs serviceType NodePort or LoadBalancer
+                  rule: '!has(self.nodePort) || has(self.serviceType) && self.serviceType != ''ClusterIP'''
               security:
                 description: TLS and authentication. Both are off by default.
                 properties:

@@ -1,5 +1,5 @@
-# Sends the quickstart's orders to a Delta table. With no connection.warehouse, it lives in the
-# cluster's object store, at tables/delta/lakestream/orders.
+# Sends the topic payments to a Delta table. With no connection.warehouse, it lives in the
+# cluster's object store, at tables/delta/lakestream/payments.
 apiVersion: lakestream.io/v1alpha1
 kind: TableCatalog
 metadata:
@@ -10,11 +10,20 @@ spec:
   type: DELTA
 ---
 apiVersion: lakestream.io/v1alpha1
-kind: MaterializationPolicy
+kind: Stream
 metadata:
-  name: orders
+  name: payments
   namespace: lakestream
 spec:
   clusterRef: {name: demo}
-  streamRef: {name: orders}
+  schema: {type: JSON}
+---
+apiVersion: lakestream.io/v1alpha1
+kind: MaterializationPolicy
+metadata:
+  name: payments
+  namespace: lakestream
+spec:
+  clusterRef: {name: demo}
+  streamRef: {name: payments}
   catalogRef: delta

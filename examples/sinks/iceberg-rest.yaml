@@ -1,4 +1,4 @@
-# Sends the quickstart's orders to an Iceberg REST catalog that takes OAuth2, such as Polaris.
+# Sends the topic shipments to an Iceberg REST catalog that takes OAuth2, such as Polaris.
 apiVersion: v1
 kind: Secret
 metadata:
@@ -25,13 +25,22 @@ spec:
     credential: {secretKeyRef: {name: polaris, key: credential}}
 ---
 apiVersion: lakestream.io/v1alpha1
-kind: MaterializationPolicy
+kind: Stream
 metadata:
-  name: orders
+  name: shipments
   namespace: lakestream
 spec:
   clusterRef: {name: demo}
-  streamRef: {name: orders}
+  schema: {type: JSON}
+---
+apiVersion: lakestream.io/v1alpha1
+kind: MaterializationPolicy
+metadata:
+  name: shipments
+  namespace: lakestream
+spec:
+  clusterRef: {name: demo}
+  streamRef: {name: shipments}
   catalogRef: polaris
   table:
     partitionBy: [{column: __timestamp, transform: DAY}]

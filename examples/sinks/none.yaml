@@ -1,4 +1,4 @@
-# Keeps the quickstart's orders as a topic only: compacted objects, and no table.
+# Keeps clicks as a topic only: compacted objects, and no table.
 apiVersion: lakestream.io/v1alpha1
 kind: TableCatalog
 metadata:
@@ -9,11 +9,19 @@ spec:
   type: NONE
 ---
 apiVersion: lakestream.io/v1alpha1
-kind: MaterializationPolicy
+kind: Stream
 metadata:
-  name: orders
+  name: clicks
   namespace: lakestream
 spec:
   clusterRef: {name: demo}
-  streamRef: {name: orders}
+---
+apiVersion: lakestream.io/v1alpha1
+kind: MaterializationPolicy
+metadata:
+  name: clicks
+  namespace: lakestream
+spec:
+  clusterRef: {name: demo}
+  streamRef: {name: clicks}
   catalogRef: none

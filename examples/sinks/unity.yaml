@@ -1,4 +1,4 @@
-# Sends the quickstart's orders to the external Delta table main.lakestream.orders.
+# Sends the topic invoices to the external Delta table main.lakestream.invoices.
 apiVersion: v1
 kind: Secret
 metadata:
@@ -23,11 +23,20 @@ spec:
     token: {secretKeyRef: {name: unity, key: token}}
 ---
 apiVersion: lakestream.io/v1alpha1
-kind: MaterializationPolicy
+kind: Stream
 metadata:
-  name: orders
+  name: invoices
   namespace: lakestream
 spec:
   clusterRef: {name: demo}
-  streamRef: {name: orders}
+  schema: {type: JSON}
+---
+apiVersion: lakestream.io/v1alpha1
+kind: MaterializationPolicy
+metadata:
+  name: invoices
+  namespace: lakestream
+spec:
+  clusterRef: {name: demo}
+  streamRef: {name: invoices}
   catalogRef: unity

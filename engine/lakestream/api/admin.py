@@ -104,6 +104,7 @@ class Update(Value, frozen=True):
     progress: dict[str, Progress]  # By stream id.
     catalog_statuses: dict[str, CatalogStatus]
     refusals: dict[int, Refusal] = {}  # By position in the request.
+    broker_hosts: tuple[str, ...] = ()  # Of every live broker on these stores.
 
 
 class ApplyRequest(Value, frozen=True):
@@ -122,6 +123,7 @@ class Report:
     catalog_statuses: Mapping[str, CatalogStatus] = field(default_factory=dict)
     # The changes that were refused since the last full look, by their JSON.
     refusals: Mapping[bytes, Refusal] = field(default_factory=dict)
+    broker_hosts: tuple[str, ...] = ()
 
     def refusal_of(self, change: Change) -> Refusal | None:
         return self.refusals.get(msgspec.json.encode(change)) if self.refusals else None
@@ -149,7 +151,13 @@ class Report:
             refusals = {**self.refusals}
             refusals |= {msgspec.json.encode(sent[i]): why for i, why in update.refusals.items()}
         return Report(
-            catalog, update.known, update.release, progress, update.catalog_statuses, refusals
+            catalog,
+            update.known,
+            update.release,
+            progress,
+            update.catalog_statuses,
+            refusals,
+            update.broker_hosts,
         )
 
 

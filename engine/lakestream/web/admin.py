@@ -4,6 +4,7 @@ Tables are not read here: their libraries and secrets belong to the compactor.
 """
 
 import asyncio
+import logging
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -22,6 +23,10 @@ from lakestream.storage.background import stop
 from lakestream.storage.engine import Engine
 from lakestream.storage.members import release
 
+logger = logging.getLogger(__name__)
+
+# So many declared schemas are looked for in the registry at a time, and then none for so long.
+_AUDIT_SIZE, _AUDIT_PAUSE = 50, 10
 # How long the other changes of a request wait for a schema's registration.
 _REGISTRATION_WAIT = 0.5
 _REGISTERING = admin.Refusal("RegisteringSchema", "waiting for the schema registry", retriable=True)
@@ -39,9 +44,16 @@ class Admin:
         self._engine, self._registry = engine, registry
         self._registrations: dict[tuple[str, str | None], _Registration] = {}
         self._turns = asyncio.Semaphore(4)
+        self._audit: asyncio.Task[None] | None = None
+        self._unaudited: list[str] = []  # Stream ids.
 
     async def state(self, known: admin.Known) -> admin.Update:
         catalog = await self._engine.catalog.refresh()
+        if self._audit is None or self._audit.done():
+            self._unaudited = self._unaudited or [
+                stream.id for stream in catalog.streams.values() if _declares_schema(stream)
+            ]
+            self._audit = asyncio.create_task(self._restore_schemas()) if self._unaudited else None
         return await self._update(catalog, known, everything=True, refusals={})
 
     async def apply(self, request: admin.ApplyRequest) -> admin.Update:
@@ -57,7 +69,8 @@ class Admin:
         return await self._update(self._engine.catalog.current, request.known, everything, refusals)
 
     async def close(self) -> None:
-        await stop(*(registration.attempt for registration in self._registrations.values()))
+        attempts = (registration.attempt for registration in self._registrations.values())
+        await stop(*attempts, *filter(None, [self._audit]))
 
     async def _update(
         self,
@@ -81,7 +94,23 @@ class Admin:
             await _progress(engine, catalog, streams if everything else changed),
             await engine.metadata.read(materializations.catalog_statuses, catalog),
             refusals,
+            tuple(member.host for member in engine.members.live if member.role == "broker"),
         )
+
+    async def _restore_schemas(self) -> None:
+        """Registers again what was deleted from the registry, or is new to another registry."""
+        ids, self._unaudited = self._unaudited[:_AUDIT_SIZE], self._unaudited[_AUDIT_SIZE:]
+        for id_ in ids:
+            stream = self._engine.catalog.current.by_id.get(id_)
+            if stream and _declares_schema(stream) and (refusal := await self._attempt(stream)):
+                logger.warning(
+                    "topic %s: cannot confirm that its Stream's schema is registered: %s",
+                    stream.topic,
+                    refusal.message,
+                )
+                if refusal.retriable:
+                    break
+        await asyncio.sleep(_AUDIT_PAUSE)
 
     async def _register_schemas(self, changes: list[admin.Change]) -> dict[int, admin.Refusal]:
         """A slow registry holds back only the streams that need it: it is called in the background,
@@ -134,6 +163,10 @@ class Admin:
             return None
 
         return asyncio.create_task(register())
+
+
+def _declares_schema(stream: Stream) -> bool:
+    return bool(stream.schema.definition and stream.owner and "schema" in stream.owner.fields)
 
 
 async def overview(engine: Engine) -> Overview:

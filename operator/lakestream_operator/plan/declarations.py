@@ -186,7 +186,8 @@ def _secret(secrets: Secrets, namespace: str, ref: KeyRef, path: FieldPath) -> s
         message = f"Secret {namespace}/{ref.name} {lack}"
         raise refused("SecretNotFound", path, message, Health.RECONCILING)
     try:
-        return secret[ref.key].decode()
+        # A Secret made from a file ends in a line break that is no part of the value.
+        return secret[ref.key].decode().rstrip("\r\n")
     except UnicodeDecodeError:
         message = f"key {ref.key} of Secret {namespace}/{ref.name} is not UTF-8 text"
         raise refused("InvalidSecret", path, message) from None

@@ -1,6 +1,6 @@
 """One pass's changes to an engine, tried on a copy of its catalog as they are planned."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Generic, TypeVar
 
 from lakestream.api import admin
@@ -16,8 +16,10 @@ APPLYING = Verdict(Health.RECONCILING, "Applying", "Waiting for the cluster to t
 
 
 class Edit:
-    def __init__(self, report: admin.Report) -> None:
+    def __init__(self, report: admin.Report, unseen: Collection[str] = ()) -> None:
         self.report = report
+        # The namespaces whose resources cannot be seen. What they once declared stays.
+        self.unseen = unseen
         # The catalog as it will be once `changes` are applied.
         self.draft = Draft(report.catalog, max(report.catalog.by_log, default=0) + 1)
         self.changes: list[admin.Change] = []

@@ -4,17 +4,19 @@ The engine's catalog is the only memory: it holds each incumbent and each last g
 plan is the same after a restart of the operator, in `lakestream dev` and in `lakestream validate`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lakestream.api import admin, streams, users
+from lakestream.api.catalog import Catalog
 from lakestream_operator.plan import declarations
 from lakestream_operator.plan.declarations import Secrets
 from lakestream_operator.plan.edit import READY, Declared, Edit
 from lakestream_operator.plan.policies import add_table_states, check_baseline, plan_baselines
 from lakestream_operator.plan.streams import StreamPlanner
 from lakestream_operator.plan.verdicts import Health, Refused, Verdict, refused
+from lakestream_operator.plan.workloads.objects import host_of, part
 from lakestream_operator.resources import (
     KINDS,
     Invalid,
@@ -44,7 +46,9 @@ class EnginePlan:
 class Planner:
     """Plans for one cluster. It remembers only what spares it work on unchanged objects."""
 
-    def __init__(self) -> None:
+    def __init__(self, watched: Collection[str] = ()) -> None:
+        """`watched` are the only namespaces whose resources it is shown; none for all."""
+        self._watched = watched
         self._streams = StreamPlanner()
 
     def plan(
@@ -55,7 +59,8 @@ class Planner:
         report: admin.Report | None,
     ) -> EnginePlan:
         """`report` is None while the engine has not answered."""
-        edit = Edit(report or admin.Report())
+        known = report or admin.Report()
+        edit = Edit(known, self._unseen(cluster, known.catalog))
         kinds, turned_away = _sort(edit, cluster, resources)
         catalogs: Declared[TableCatalog] = kinds[TableCatalog.kind]
         policies: Declared[MaterializationPolicy] = kinds[MaterializationPolicy.kind]
@@ -64,7 +69,7 @@ class Planner:
         _plan_users(edit, kinds[StreamUser.kind], secrets)
         if not cluster.suspended:
             edit.verdicts[cluster.key] = _plan_settings(edit, cluster)
-        plan_baselines(edit, cluster, policies, turned_away)
+        kept = plan_baselines(edit, cluster, policies, turned_away)
         overridable = {
             name: catalog.spec.allowed_overrides
             for (namespace, name), catalog in (catalogs.held | catalogs.active).items()
@@ -72,8 +77,13 @@ class Planner:
         }
         finalizers = self._streams.plan(edit, kinds[Stream.kind], policies, overridable)
         add_table_states(edit, policies)
+        for key, reason in kept.items():
+            if (verdict := edit.verdicts.get(key)) and verdict.health is Health.READY:
+                edit.verdicts[key] = replace(reason, details=verdict.details)
 
-        if report is None:
+        if incumbent := _incumbent(cluster, known):
+            _stand_back(edit, cluster, incumbent)
+        elif report is None:
             _await_engine(edit, cluster)
             leaving = kinds[Stream.kind].deleting
             finalizers |= {
@@ -81,6 +91,12 @@ class Planner:
             }
         release = edit.report.release
         return EnginePlan(edit.changes, edit.verdicts, catalog_secrets, finalizers, release)
+
+    def _unseen(self, cluster: LakestreamCluster, catalog: Catalog) -> set[str]:
+        if not self._watched:
+            return set()
+        names = {*catalog.namespaces, *(user.namespace for user in catalog.users.values())}
+        return {name for name in names if name not in self._watched and cluster.allows(name)}
 
 
 def without_cluster(resource: Resource | Invalid) -> Verdict:
@@ -132,6 +148,31 @@ def _await_engine(edit: Edit, cluster: LakestreamCluster) -> None:
             edit.verdicts[key] = waiting
 
 
+def _domain(cluster: LakestreamCluster) -> str:
+    return host_of(part(cluster, "peers"))
+
+
+def _incumbent(cluster: LakestreamCluster, report: admin.Report) -> str | None:
+    """The domain of another cluster that has these stores, for as long as a broker of it runs."""
+    domain = report.catalog.settings.broker_domain
+    running = any(host.endswith(f".{domain}") for host in report.broker_hosts)
+    return domain if domain and running and domain != _domain(cluster) else None
+
+
+def _stand_back(edit: Edit, cluster: LakestreamCluster, incumbent: str) -> None:
+    """Each cluster would withdraw the other's users, catalogs and policies."""
+    edit.changes.clear()
+    message = f"{cluster.key} shares its stores with another cluster"
+    edit.verdicts = dict.fromkeys(
+        edit.verdicts, Verdict(Health.RECONCILING, "ClusterNotReady", message, details={})
+    )
+    message = (
+        f"spec.metadataStore: these stores belong to the cluster whose brokers run at {incumbent}; "
+        "delete one of the two, or give this one a database and a prefix of its own"
+    )
+    edit.verdicts[cluster.key] = Verdict(Health.RECONCILING, "StoresInUse", message)
+
+
 def _plan_settings(edit: Edit, cluster: LakestreamCluster) -> Verdict:
     spec, current = cluster.spec, edit.draft.settings
     given = spec.default_materialization
@@ -148,6 +189,7 @@ def _plan_settings(edit: Edit, cluster: LakestreamCluster) -> Verdict:
         gc_paused=spec.gc.paused,
         materialization=default,
         declared_catalogs=current.declared_catalogs,
+        broker_domain=_domain(cluster),
     )
     outcome = READY if wanted == current else edit.make(admin.SetSettings(wanted))
     return objection or outcome
@@ -204,5 +246,6 @@ def _plan_users(edit: Edit, declared: Declared[StreamUser], secrets: Secrets) ->
         details = {"username": name, "secretName": resource.secret_name}
         edit.verdicts[resource.key] = replace(objection or outcome, details=details)
     for name, user in known.items():
-        if (user.namespace, name.removeprefix(f"{user.namespace}.")) not in declared:
+        resource_name = user.namespace, name.removeprefix(f"{user.namespace}.")
+        if resource_name not in declared and user.namespace not in edit.unseen:
             edit.make(admin.SetUser(name, None))

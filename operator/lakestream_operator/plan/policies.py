@@ -1,8 +1,14 @@
-"""Which policy each namespace and stream gets, and who may write which table."""
+"""Which policy each namespace and stream gets, and who may write which table.
 
+A policy whose resource is gone is withdrawn, unless the one beneath it would then delete rows.
+"""
+
+import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+
+from msgspec import structs
 
 from lakestream.api import admin, capabilities, resolution
 from lakestream.api.catalog import Catalog
@@ -14,7 +20,7 @@ from lakestream.api.streams import Namespace, Stream
 from lakestream_operator.plan.declarations import declared_policy, refuse_fields
 from lakestream_operator.plan.edit import READY, Declared, Edit, oldest
 from lakestream_operator.plan.verdicts import Health, Refused, Verdict, refused
-from lakestream_operator.resources import LakestreamCluster, MaterializationPolicy
+from lakestream_operator.resources import Key, LakestreamCluster, MaterializationPolicy
 from lakestream_operator.resources.parsing import FieldPath, suggestion
 
 # Owns a policy that the operator set in order to stop tables. No resource can have this name.
@@ -28,14 +34,18 @@ def plan_baselines(
     cluster: LakestreamCluster,
     policies: Declared[MaterializationPolicy],
     turned_away: Collection[str],
-) -> None:
-    """`turned_away` are the namespaces whose resources the cluster does not allow."""
+) -> dict[Key, Verdict]:
+    """`turned_away` are the namespaces whose resources the cluster does not allow.
+
+    Returns the Streams for whose tables' sake a baseline outlasts its resource.
+    """
     claims = defaultdict(list)
+    kept: dict[Key, Verdict] = {}
     for policy in policies.active.values():
         if policy.spec.stream_ref is None:
             claims[policy.metadata.namespace].append(policy)
     declared = {name for name, known in edit.draft.namespaces.items() if known.policy_owner}
-    for name in sorted({*claims, *declared, *turned_away}):
+    for name in sorted({*claims, *declared, *turned_away}.difference(edit.unseen)):
         current = edit.draft.namespaces.get(name, Namespace(name))
         if not cluster.allows(name):
             # An empty baseline, so that the cluster's default does not take the streams over.
@@ -54,7 +64,8 @@ def plan_baselines(
                 message = f"MaterializationPolicy {owner} is already this namespace's baseline"
                 edit.verdicts[policy.key] = refused("BaselineConflict", ("spec",), message).verdict
         if not owner:
-            _set_baseline(edit, current, None, "")
+            kept |= _withdraw_baseline(edit, current)
+    return kept
 
 
 def check_baseline(catalog: Catalog, policy: Policy, namespace: str | None, at: FieldPath) -> None:
@@ -107,6 +118,11 @@ class Tables:
         path = ("spec", "tableIdentifier") if own and own.table_identifier else ("spec",)
         name, target = resolved.catalog.name, resolved.table.namespace
         _require_access(self._draft, name, stream.namespace, target, path)
+
+    def must_keep_policy(self, stream: Stream, name: str) -> Verdict | None:
+        """Why the stream's own policy stays, although its resource `name` is gone."""
+        bare = structs.replace(stream, policy=None)
+        return _loss(name, _resolved(self._draft, stream), _resolved(self._draft, bare))
 
     def claim(self, stream: Stream) -> None:
         """Takes the stream's table for it. What this refuses must not stay in the engine."""
@@ -191,6 +207,46 @@ def _plan_baseline(edit: Edit, current: Namespace, resource: MaterializationPoli
         _set_baseline(edit, current, last, name)
         return problem.verdict
     return _set_baseline(edit, current, policy, name)
+
+
+def _withdraw_baseline(edit: Edit, current: Namespace) -> dict[Key, Verdict]:
+    before, losses = edit.draft, {}
+    if current.materialization and before.settings.materialization:
+        after = before.after({("namespaces", current.name): None}, before.version)
+        for stream in before.streams.values():
+            if stream.namespace == current.name and (
+                loss := _loss(
+                    current.policy_owner, _resolved(before, stream), _resolved(after, stream)
+                )
+            ):
+                losses[Key("Stream", current.name, stream.owner.name if stream.owner else "")] = (
+                    loss
+                )
+    if not losses:
+        _set_baseline(edit, current, None, "")
+    return losses
+
+
+def _loss(name: str, before: Resolution | None, after: Resolution | None) -> Verdict | None:
+    """Whether going from policy `name` to the one beneath it deletes rows of the same table."""
+    if before is None or after is None or _table(before) != _table(after):
+        return None
+    if after.policy.rebuild_token not in (None, "", before.policy.rebuild_token):
+        field = "rebuildToken"
+    elif _row_retention(after.policy) < _row_retention(before.policy):
+        field = "table.retention.rowRetentionMs"
+    else:
+        return None
+    message = (
+        f"MaterializationPolicy {name} is gone but still applies, since the {field} that would "
+        f"take its place deletes rows of {after.full_name}; declare the policy that you want"
+    )
+    return Verdict(Health.RECONCILING, "PolicyKept", message)
+
+
+def _row_retention(policy: Policy) -> float:
+    retention = policy.table.retention if policy.table else None
+    return (retention.row_retention_ms if retention else None) or math.inf
 
 
 def _set_baseline(edit: Edit, current: Namespace, policy: Policy | None, owner: str) -> Verdict:

@@ -109,8 +109,7 @@ class _Pass:
             return False
         if (stream.owner.name, stream.owner.uid) != (resource.metadata.name, resource.metadata.uid):
             return False
-        held = (r for r in self._declared.held.values() if isinstance(r, Stream))
-        heirs = (*self._claims.get(resource.topic, ()), *held)
+        heirs = (*self._claims.get(resource.topic, ()), *self._declared.held.values())
         if any((r.metadata.namespace, r.topic) == (namespace, resource.topic) for r in heirs):
             return False
         self._edit.make(admin.DropStream(stream.id, stream.version))
@@ -190,7 +189,7 @@ class _Pass:
 
     def _plan_unclaimed(self, stream: streams.Stream) -> None:
         """A topic whose Stream is gone, suspended or refused. Its policy has a life of its own."""
-        if stream.owner is None:
+        if stream.owner is None or stream.namespace in self._edit.unseen:
             return
         name = stream.namespace, stream.owner.name
         resource = self._declared.active.get(name) or self._declared.held.get(name)
@@ -207,7 +206,7 @@ class _Pass:
         """The stream with the policy it is to have, that policy's resource, and what is wrong."""
         if stream.owner is None:
             return stream, None, None
-        setter = stream.owner.policy
+        setter, kept = stream.owner.policy, None
         resource = self._policy_winner(stream, stream.owner)
         if resource:
             wanted = _with(stream, declared_policy(resource.spec), resource.metadata.name)
@@ -215,6 +214,8 @@ class _Pass:
             wanted = stream
         else:
             wanted = _with(stream, None, "")
+            if kept := self._tables.must_keep_policy(stream, setter):
+                wanted = stream
         try:
             self._tables.check(wanted)
             self._tables.claim(wanted)
@@ -230,7 +231,7 @@ class _Pass:
                 # Without a resource of its own, the stream tries again in every pass.
                 last = _with(stream, _NO_TABLE, name or OPERATOR)
             return last, resource, problem.verdict
-        return wanted, resource, None
+        return wanted, resource, kept
 
     def _keeps_policy(self, namespace: str, owner: streams.Owner) -> bool:
         name = namespace, owner.policy

@@ -204,6 +204,15 @@ class External(Model):
     allow_insecure: StrictBool = False
     """Expose the cluster without TLS and authentication."""
 
+    rules = (
+        Rule(
+            "nodePort",
+            "nodePort needs serviceType NodePort or LoadBalancer",
+            "!has(self.nodePort) || has(self.serviceType) && self.serviceType != 'ClusterIP'",
+            lambda self: self.node_port is None or self.service_type != "ClusterIP",
+        ),
+    )
+
 
 class Tls(Model):
     secret_name: Name | None = None

@@ -54,6 +54,7 @@ class Invalid:
     cluster_key: Key
     suspended: bool
     problems: tuple[Problem, ...]
+    topic: str = ""  # The one that a Stream claims.
 
     def secret_keys(self) -> Iterator[tuple[str, str]]:
         return iter(())
@@ -137,6 +138,7 @@ def _invalid(kind: str, body: dict[str, Any], problems: list[Problem]) -> Invali
         key if kind == LakestreamCluster.kind else cluster,
         _at(body, "spec", "suspend") is True,
         tuple(dict.fromkeys(problems)),
+        (text("spec", "topicName") or key.name) if kind == Stream.kind else "",
     )
 
 

@@ -8,6 +8,7 @@ import pytest
 from lakestream.api import admin
 from lakestream.api.policy import TableCatalog
 from lakestream.api.status import CatalogStatus, MaterializationState, MaterializationStatus
+from lakestream_operator.plan.engine import Planner
 from lakestream_operator.plan.verdicts import Health
 from tests.support.manifests import HOME, baseline, catalog, cluster, policy, stream, user
 
@@ -49,6 +50,68 @@ async def test_removing_a_policy_or_a_catalog_withdraws_it(operator):
     assert operator.table() is None
     await operator.remove(catalog())
     assert list(operator.catalog.table_catalogs) == [theirs.name]
+
+
+def keeping_rows(milliseconds):
+    return {"table": {"retention": {"rowRetentionMs": milliseconds}}}
+
+
+@pytest.mark.parametrize("of_namespace", [False, True])
+@pytest.mark.parametrize(
+    ("own", "beneath", "loses_rows"),
+    [
+        ({"rebuildToken": "2"}, {"rebuildToken": "1"}, True),
+        (keeping_rows(9000), keeping_rows(1000), True),
+        ({"rebuildToken": "2"}, {}, False),
+        (keeping_rows(1000), keeping_rows(9000), False),
+    ],
+)
+async def test_a_missing_policy_never_deletes_rows(
+    operator, of_namespace, own, beneath, loses_rows
+):
+    if of_namespace:
+        make, lower = baseline, cluster(defaultMaterialization={"catalogRef": "lake", **beneath})
+    else:
+        make, lower = policy, baseline(**beneath)
+
+    def effective():
+        return operator.catalog.resolve(operator.topic()).policy
+
+    await operator.apply(catalog(), stream(), lower, make(**own))
+    before = effective()
+    await operator.remove(make())
+    operator.restart()
+    await operator.apply()
+    assert (effective() == before) is loses_rows
+    assert operator.reasons(stream()) == ["PolicyKept" if loses_rows else "Applied"]
+    await operator.apply(make(**beneath))
+    assert (effective() != before, operator.reasons(stream())) == (True, ["Applied"])
+    await operator.remove(make())
+    assert (operator.reasons(stream()), operator.topic().policy) == (["Applied"], None)
+    assert operator.catalog.namespaces[HOME].policy_owner == ("" if of_namespace else "tables")
+
+
+async def test_a_namespace_that_is_no_longer_watched_keeps_all_until_it_is_withdrawn(operator):
+    operator.secrets["shop", "app-lakestream"] = {"password": b"secret"}
+    grants = [{"namespace": "bank", "operations": ["Read"]}]
+    tenant = [make(namespace="shop") for make in (baseline, policy, user)]
+    tenant.append(stream(namespace="shop", grants=grants))
+    await operator.apply(catalog(), *tenant)
+    version = operator.catalog.version
+    operator.planner = Planner(watched=[HOME])
+    await operator.remove(*tenant)
+    assert operator.catalog.version == version
+    await operator.apply(cluster())
+    assert (operator.table(), operator.catalog.users, operator.topic().grants) == (None, {}, {})
+
+
+@pytest.mark.parametrize("ending", [b"\n", b"\r\n"])
+async def test_the_line_break_of_a_secret_made_from_a_file_is_not_part_of_it(operator, ending):
+    operator.secrets[HOME, "polaris"] = {"token": b"secret" + ending}
+    app = user(passwordSecretRef=TOKEN["token"]["secretKeyRef"])
+    await operator.apply(catalog(connection=REST, connectionFrom=TOKEN), app)
+    assert operator.catalog.users["data.app"].verifier.accepts(b"secret")
+    assert operator.plan.catalog_secrets == {"lake": {"token": "secret"}}
 
 
 async def test_a_policy_outlasts_its_stream_resource(operator):

@@ -310,14 +310,14 @@ def test_the_command_reads_standard_input_and_fails_in_one_line(tmp_path):
 
 
 EXAMPLES = ROOT / "examples"
-# Each file of sinks/ is an alternative, to be added to the quickstart.
-TOGETHER = [[folder] for folder in sorted(EXAMPLES.iterdir()) if folder.name != "sinks"] + [
-    [EXAMPLES / "quickstart", file] for file in sorted(EXAMPLES.glob("sinks/*.yaml"))
-]
 
 
-@pytest.mark.parametrize("paths", TOGETHER, ids=lambda paths: paths[-1].name)
-def test_every_example_is_valid(paths):
-    answer = run("-f", *paths)
+@pytest.mark.parametrize(
+    "path",
+    [EXAMPLES, *sorted(EXAMPLES.iterdir()), *sorted(EXAMPLES.glob("sinks/*.yaml"))],
+    ids=lambda path: path.name,
+)
+def test_every_example_is_valid(path):
+    answer = run("-f", path)
     assert answer["problems"] == []
     assert answer["streams"]
