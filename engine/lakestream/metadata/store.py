@@ -31,7 +31,7 @@ SECONDS = Histogram(
     "Transactions on the metadata store.",
     ["kind"],
 )
-ERRORS = Counter("lakestream_metadata_errors_total", "Transactions that the store failed.")
+FAILURES = Counter("lakestream_metadata_failures_total", "Transactions that the store failed.", ["kind"])
 
 # Seconds: the whole call, and the longest pause inside a transaction.
 _LIMITS = {"read": (30, 0), "write": (30, 10), "commit": (8, 4)}
@@ -115,7 +115,7 @@ class MetadataStore:
             # The timer outlives a cancelled caller, so the thread always comes free.
             return await asyncio.shield(running)
         except StoreUnavailable:
-            ERRORS.inc()
+            FAILURES.labels(kind).inc()
             raise
         except MustStop as failure:
             if self.identity:

@@ -11,8 +11,8 @@ from lakestream.api.errors import StoreUnavailable
 SECONDS = Histogram(
     "lakestream_object_store_call_duration_seconds", "Calls to the object store.", ["call"]
 )
-ERRORS = Counter(
-    "lakestream_object_store_errors_total", "Calls to the object store that failed.", ["call"]
+FAILURES = Counter(
+    "lakestream_object_store_failures_total", "Calls to the object store that failed.", ["call"]
 )
 
 
@@ -22,7 +22,7 @@ def measured(call: str) -> Iterator[None]:
     try:
         yield
     except StoreUnavailable:
-        ERRORS.labels(call).inc()
+        FAILURES.labels(call).inc()
         raise
     finally:
         SECONDS.labels(call).observe(time.perf_counter() - started)

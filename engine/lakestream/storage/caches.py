@@ -10,7 +10,7 @@ from prometheus_client import Counter
 
 _T = TypeVar("_T")
 
-LOOKUPS = Counter("lakestream_cache_lookups_total", "Cache lookups.", ["cache", "result"])
+LOOKUPS = Counter("lakestream_cache_lookups_total", "Cache lookups.", ["cache", "outcome"])
 
 
 class _Cache(Generic[_T]):

@@ -26,7 +26,7 @@ from lakestream.records import batches
 from lakestream.storage import parquet
 from lakestream.storage.background import compute, each
 from lakestream.storage.engine import Engine
-from lakestream.storage.pieces import span_of, stamped, tables_of
+from lakestream.storage.pieces import DAMAGED, span_of, stamped, tables_of
 from lakestream.storage.retention import waits_for_table
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,6 @@ _SMALL_ENTRY = 64 * 1024
 BYTES = Counter("lakestream_compacted_bytes_total", "Bytes of batches that became Parquet.")
 LAG = Gauge("lakestream_compaction_lag_seconds", "Age of the oldest record not yet compacted.")
 BACKLOG = Gauge("lakestream_compaction_backlog_bytes", "Bytes not yet compacted, in the cluster.")
-DAMAGED = Counter("lakestream_damaged_objects_total", "Reads that met a missing or corrupt object.")
 
 Source = tuple[IndexEntry, memoryview]
 
@@ -59,7 +58,9 @@ class Compaction:
         """One pass, if a record has waited that many seconds or a window's worth has gathered."""
         engine = self._engine
         rows = list((await engine.metadata.read(logs.waiting)).values())
-        LAG.set(self._age(rows))
+        # The lag goes on growing between passes, so that a pass which hangs does not hide it.
+        since = time.monotonic() - self._age(rows) if rows else None
+        LAG.set_function(lambda: 0 if since is None else time.monotonic() - since)
         BACKLOG.set(sum(row.waiting_bytes for row in rows))
         self._paused_until = {i: t for i, t in self._paused_until.items() if t > time.monotonic()}
         rows = [row for row in rows if row.id not in self._paused_until]

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 
 import sqlalchemy as sa
 from msgspec.structs import replace
+from prometheus_client import Gauge
 
 from lakestream.api.errors import LakestreamError
 from lakestream.metadata import members
@@ -18,6 +19,8 @@ from lakestream.storage.background import repeat, running
 
 _BEAT_INTERVAL = 1
 _LIFETIME_MS = 3000
+
+ROLE = Gauge("lakestream_role_info", "1 for each role that this process runs.", ["role", "version"])
 
 
 @functools.cache
@@ -52,6 +55,7 @@ class Members:
             self.live = await self._metadata.write(renew)
 
         await beat()
+        ROLE.labels(member.role, member.version).set(1)
         try:
             async with running(repeat(f"the {member.role}'s heartbeat", _BEAT_INTERVAL, beat)):
                 yield

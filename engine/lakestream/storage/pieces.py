@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import google_crc32c
 import pyarrow as pa
+from prometheus_client import Counter
 
 from lakestream.api.errors import DamagedObject
 from lakestream.api.logs import IndexEntry, Tier
@@ -22,6 +23,8 @@ _TAIL_AGE_MS = 60_000
 _REPLAY_READ_BYTES = 16 * MIB
 _REQUEST_COST = MIB // 2  # Also bounds the number of small reads at once.
 CHUNK_BYTES = 8 * MIB
+
+DAMAGED = Counter("lakestream_damaged_reads_total", "Reads that met a missing or corrupt object.")
 
 
 class Piece(NamedTuple):

@@ -17,7 +17,7 @@ from lakestream.metadata import index, reads
 from lakestream.metadata.store import MetadataStore
 from lakestream.records import arrow, batches
 from lakestream.storage.parquet import numbers, plain_size
-from lakestream.storage.pieces import Piece, Pieces, pieces_of, tables_of
+from lakestream.storage.pieces import DAMAGED, Piece, Pieces, pieces_of, tables_of
 from lakestream.storage.tail import Tail
 
 Loaded = list[tuple[Piece, "memoryview | pa.Table"]]
@@ -44,7 +44,8 @@ class LogReader:
         fetched = await self._fetch(wants, max_bytes)
         if any(isinstance(one.error, errors.MissingObject) for one in fetched):
             # It may have been compacted and collected since the index was read.
-            return await self._fetch(wants, max_bytes)
+            fetched = await self._fetch(wants, max_bytes)
+        DAMAGED.inc(sum(isinstance(one.error, errors.DamagedObject) for one in fetched))
         return fetched
 
     async def records(
