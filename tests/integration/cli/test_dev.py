@@ -1,6 +1,7 @@
 """`demo`, `dev`, `status` and `show` as processes, the way the README runs them."""
 
 import json
+import re
 import socket
 import ssl
 import urllib.error
@@ -32,6 +33,12 @@ def test_the_demo_goes_from_manifests_to_a_table_and_leaves_nothing_behind(shell
     assert "lake.lakestream.orders, exactly once" in printed
     assert ["1000", "anchor", "1"] in [line.split()[:3] for line in printed.splitlines()]
     assert list(shell.folder.iterdir()) == []
+
+    def form(text):
+        return re.sub(r"\d{4}-[\d:.T-]+Z|─+", "", text).split()
+
+    (sample,) = re.findall(r"```text\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    assert form(sample) == form(printed.partition("\nNext,")[0])
 
 
 def test_the_demos_copy_of_the_quickstart_is_current():
