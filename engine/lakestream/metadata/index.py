@@ -101,6 +101,12 @@ def sizes(connection: sa.Connection, log_ids: Collection[int]) -> dict[int, int]
     return dict.fromkeys(log_ids, 0) | {log_id: int(size) for log_id, size in rows}
 
 
+def size_from(connection: sa.Connection, log_id: int, start: int) -> int:
+    """Of the entries that lie wholly at or above the offset."""
+    above = (index.c.log_id == log_id, index.c.end_offset > start, index.c.start_offset >= start)
+    return int(connection.scalar(sa.select(sa.func.sum(index.c.size)).where(*above)) or 0)
+
+
 def summaries(connection: sa.Connection) -> dict[int, tuple[int, int, int]]:
     """For each log with entries: its size, its oldest append time and its first entry's end."""
     query = sa.select(

@@ -44,6 +44,7 @@ class MetadataStore:
         self.url = url
         self.identity: Identity | None = None  # Set once the stores are paired.
         self.failure: MustStop | None = None
+        self.changed = False  # Since the watermark last rose.
         self._pool = pool_for(url)
         self.is_postgresql = self._pool.dialect.name == "postgresql"
         self._threads = {
@@ -66,6 +67,14 @@ class MetadataStore:
     ) -> _T:
         """`act` runs again after a deadlock, so it must change nothing but the database."""
         return await self._call("write", lambda connection: act(connection, *args, **kw))
+
+    async def write_for_good(
+        self, act: Callable[Concatenate[sa.Connection, _P], _T], *args: _P.args, **kw: _P.kwargs
+    ) -> _T:
+        """A write that a restore must not undo unnoticed, such as one that issues an id."""
+        result = await self.write(act, *args, **kw)
+        self.changed = True
+        return result
 
     async def commit(
         self, act: Callable[Concatenate[sa.Connection, _P], _T], *args: _P.args, **kw: _P.kwargs

@@ -4,13 +4,22 @@ import sqlalchemy as sa
 
 from lakestream.api.errors import StreamPermanentlyDeleted
 from lakestream.api.logs import LogState
-from lakestream.metadata import index, logs
+from lakestream.metadata import index, leases, logs
+from lakestream.metadata.leases import Lease
 
 
 def trim(
-    connection: sa.Connection, log_id: int, offset: int, *, erase: bool, for_table: bool = False
+    connection: sa.Connection,
+    log_id: int,
+    offset: int,
+    *,
+    erase: bool,
+    for_table: bool = False,
+    lease: Lease | None = None,
 ) -> int:
     """With `erase`, entries wholly below the offset go now; with `for_table`, none it needs."""
+    if lease:
+        leases.check(connection, lease)
     row = logs.lock(connection, [log_id]).get(log_id)
     if row is None or row.state == LogState.PURGED:
         raise StreamPermanentlyDeleted(f"the stream of log {log_id} was dropped")

@@ -30,7 +30,7 @@ async def running_gc(engine: Engine, settings: GcSettings) -> AsyncIterator[None
         async with engine.leases.hold("gc") as lease:
             if lease is None:
                 return
-            await apply_retention(engine)
+            await apply_retention(engine, lease)
             await engine.metadata.write(offsets.expire)
             if time.monotonic() >= next_listing:
                 await find_orphans(engine, orphan_age)

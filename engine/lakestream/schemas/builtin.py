@@ -127,7 +127,7 @@ class BuiltinRegistry:
                 f"the schema is incompatible with subject {shorten(subject.name)}, whose level is"
                 f" {await self.level(subject)}: {'; '.join(problems)}"
             )
-        version = await self._metadata.write(
+        version = await self._metadata.write_for_good(
             rows.add_version,
             subject,
             candidate.source,

@@ -15,7 +15,7 @@ from collections.abc import Callable
 import pyarrow as pa
 from prometheus_client import Counter, Gauge
 
-from lakestream.api.errors import DamagedObject
+from lakestream.api.errors import DamagedObject, LeaseLost, StoreUnavailable
 from lakestream.api.logs import IndexEntry
 from lakestream.api.units import MIB
 from lakestream.metadata import logs, rewrites
@@ -33,8 +33,10 @@ log = logging.getLogger(__name__)
 
 SHARDS = 16
 _MAX_WINDOW_ENTRIES = 20_000
+_MAX_WINDOW_DIVISOR = 256
 _INLINE_DUE_BYTES = 16 * MIB
 _DAMAGE_PAUSE = 60
+_CLOCK_SLACK_MS = 10_000
 _SMALL_ENTRY = 64 * 1024
 
 BYTES = Counter("lakestream_compacted_bytes_total", "Bytes of batches that became Parquet.")
@@ -53,6 +55,7 @@ class Compaction:
         """`advanced` hears of the logs whose compacted frontier this process has moved."""
         self._engine, self._advanced = engine, advanced
         self._paused_until: dict[int, float] = {}
+        self._window_divisor = 1
 
     async def run(self, older_than: float = 0) -> None:
         """One pass, if a record has waited that many seconds or a window's worth has gathered."""
@@ -77,17 +80,29 @@ class Compaction:
                 if not held:
                     return
                 log_ids = {log_id for lease in held for log_id in shards.pop(lease.name)}
-                began = engine.pairing.now()
-                while await self._compact_window(held, log_ids, began):
-                    pass
+                await self._compact(held, log_ids)
+
+    async def _compact(self, held: list[Lease], log_ids: set[int]) -> None:
+        """A window too large to be built or uploaded in time would fail for ever, so it shrinks."""
+        began, more = self._engine.pairing.now(), True
+        while more:
+            try:
+                more = await self._compact_window(held, log_ids, began)
+            except (StoreUnavailable, LeaseLost):
+                self._window_divisor = min(self._window_divisor * 4, _MAX_WINDOW_DIVISOR)
+                raise
+            self._window_divisor = max(self._window_divisor // 2, 1)
 
     def _age(self, rows: list[LogRow]) -> float:
         now = self._engine.pairing.now()
         return max(0, now - min((r.waiting_since or now for r in rows), default=now)) / 1000
 
     def _is_due(self, rows: list[LogRow], older_than: float) -> bool:
+        # A time in the future is from before the clock was set back.
+        ahead = min(row.waiting_since for row in rows) - self._engine.pairing.now()
         return (
             self._age(rows) >= older_than
+            or ahead > _CLOCK_SLACK_MS
             or not all(row.waiting_bytes for row in rows)
             or sum(row.waiting_bytes for row in rows) >= self._engine.options.compaction_bytes
             or sum(row.inline_bytes for row in rows) >= _INLINE_DUE_BYTES
@@ -99,7 +114,7 @@ class Compaction:
         entries, more = await engine.metadata.read(
             rewrites.oldest_uncompacted,
             log_ids - self._paused_until.keys(),
-            engine.options.compaction_bytes,
+            math.ceil(engine.options.compaction_bytes / self._window_divisor),
             _MAX_WINDOW_ENTRIES,
         )
         sources = await self._read(entries)
@@ -108,7 +123,7 @@ class Compaction:
         engine.pairing.note_change()
         BYTES.inc(sum(entry.size for entry in written))
         self._advanced({entry.log_id for entry in written} if more else set(log_ids))
-        return more and entries[-1].append_time <= began + 1000
+        return more and all(entry.append_time <= began + 1000 for entry in entries[-1:])
 
     async def _read(self, entries: list[IndexEntry]) -> dict[int, list[Source]]:
         """The batches of each log, up to its first damaged entry."""

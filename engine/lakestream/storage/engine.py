@@ -62,7 +62,9 @@ class Engine:
 
     async def new_producer_id(self) -> int:
         while (producer_id := next(self._producer_ids, None)) is None:
-            row = await self.metadata.write(cluster.advance, next_producer_id=_PRODUCER_ID_BLOCK)
+            row = await self.metadata.write_for_good(
+                cluster.advance, next_producer_id=_PRODUCER_ID_BLOCK
+            )
             end = row.next_producer_id
             self._producer_ids = iter(range(end - _PRODUCER_ID_BLOCK, end))
         return producer_id

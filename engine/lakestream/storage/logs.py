@@ -18,10 +18,10 @@ class Logs:
 
         Without `erase` their entries stay until the next retention pass.
         """
-        return await self._metadata.write(trims.trim, log_id, offset, erase=erase)
+        return await self._metadata.write_for_good(trims.trim, log_id, offset, erase=erase)
 
     async def fence(self, log_id: int) -> None:
-        await self._metadata.write(logs.close, [log_id], LogState.FENCED)
+        await self._metadata.write_for_good(logs.close, [log_id], LogState.FENCED)
 
     async def set_materialized(self, offsets: Mapping[int, int]) -> None:
         """Retention and key compaction stop at these offsets while the stream has a table."""

@@ -51,7 +51,6 @@ class Pairing:
     def __init__(self, metadata: MetadataStore, objects: ObjectStore) -> None:
         self._metadata, self._objects = metadata, objects
         self._clock_offset = 0.0
-        self._changed = False
         self._advanced = -float(WATERMARK_INTERVAL)
         self._advancing = asyncio.Lock()
 
@@ -84,16 +83,16 @@ class Pairing:
 
     def note_change(self) -> None:
         """Something was committed that a restore must not lose unnoticed."""
-        self._changed = True
+        self._metadata.changed = True
 
     async def record_changes(self, *, at_once: bool = False) -> None:
         due = at_once or time.monotonic() - self._advanced >= WATERMARK_INTERVAL
-        if self._changed and due:
+        if self._metadata.changed and due:
             await self.advance()
 
     async def advance(self) -> None:
         async with self._advancing:
-            changed, self._changed = self._changed, False
+            changed, self._metadata.changed = self._metadata.changed, False
             try:
                 marker = await self._required_marker()
                 await self._metadata.read_cluster(marker.identity)
@@ -101,7 +100,7 @@ class Pairing:
                 self._saw(row)
                 await write_marker(self._objects, row)
             except BaseException as error:
-                self._changed |= changed
+                self._metadata.changed |= changed
                 if isinstance(error, StoresNotPaired):
                     self._metadata.failure = error
                 raise

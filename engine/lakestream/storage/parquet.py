@@ -12,8 +12,10 @@ import google_crc32c
 import numpy as np
 import pyarrow as pa
 
+from lakestream.api.errors import DamagedObject
 from lakestream.api.logs import Extent, IndexEntry, RowGroup, Tier
 from lakestream.metadata.cluster import FORMAT, check_format
+from lakestream.objects.store import ObjectStore
 from lakestream.records.arrow import SCHEMA
 
 _FIXED_ROW_BYTES = 32  # The numeric columns, which a batch holds once or not at all.
@@ -155,6 +157,20 @@ def read_footer(key: str, data: memoryview) -> Footer:
     metadata = pq.read_metadata(pa.BufferReader(data))
     check_format(int(metadata.metadata[b"lakestream.format"]), f"object {key}")
     return Footer(metadata, 10 * len(data))
+
+
+async def read_log_and_end(objects: ObjectStore, key: str) -> tuple[int, int]:
+    """What an object that no index describes says of itself."""
+    size = await objects.size(key)
+    # A file ends with its footer, the footer's length, and four bytes of magic.
+    trailer = await objects.get_range(key, max(size - 8, 0), 8)
+    length = min(int.from_bytes(trailer[:4], "little") + 8, size)
+    data = await objects.get_range(key, size - length, max(length, 1))
+    try:
+        described = read_footer(key, data).metadata.metadata
+        return int(described[b"lakestream.log"]), int(described[b"lakestream.end"])
+    except (OSError, ValueError, KeyError, TypeError):
+        raise DamagedObject(key, "has no footer that can be read") from None
 
 
 def read_group(entry: IndexEntry, number: int, footer: Footer, data: memoryview) -> pa.Table:

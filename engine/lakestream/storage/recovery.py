@@ -2,6 +2,7 @@
 
 An offset that the lost commits issued is in a WAL object that the database does not know, or below
 the log end that GC recorded before it deleted that object. So the sum of the two is past them all.
+Inline batches leave no such trace: a log that had any also leaps past what the database could hold.
 Every step can be repeated: the watermark, which lets the roles start, moves last.
 """
 
@@ -12,12 +13,13 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from lakestream.api.errors import DamagedObject, MissingObject, StoresNotPaired
+from lakestream.api.topics import TopicSettings
 from lakestream.api.units import MIB
 from lakestream.metadata import cluster, logs, migrations, objects, recovery
 from lakestream.metadata.cluster import ClusterRow
 from lakestream.metadata.store import MetadataStore
 from lakestream.objects import open_object_store
-from lakestream.storage import wal
+from lakestream.storage import parquet, wal
 from lakestream.storage.background import each
 from lakestream.storage.collection import LOG_ENDS
 from lakestream.storage.documents import read_document, write_document
@@ -28,6 +30,8 @@ from lakestream.storage.verification import Damage, verify
 SET_ASIDE = "set-aside"
 # More ids and versions than can be issued between two writes of the marker.
 _LEAP = 10_000_000
+# More records than the bound on inline bytes lets wait for compaction.
+_INLINE_LEAP = 1_000_000_000
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ async def plan_recovery(engine: Engine) -> Plan | None:
         cluster.check_identity(row.identity if row else None, found.identity._replace(watermark=0))
     if row is None or (found and row.identity.watermark >= found.watermark):
         return None
-    await engine.catalog.refresh()
+    catalog = await engine.catalog.refresh()
     missing = [damage async for damage in verify(engine) if damage.cause == "is missing"]
     if found is None and missing:
         raise StoresNotPaired(
@@ -86,9 +90,14 @@ async def plan_recovery(engine: Engine) -> Plan | None:
 
     await each([key for key in unknown if key.startswith("wal/")], count, 8)
     recorded = await _recorded_ends(engine)
+    compacted = await _compacted_ends(engine, unknown)
     moves = {}
     for log_id, log in (await engine.metadata.read(logs.load)).items():
         end = max(log.end_offset, recorded.get(log_id, 0)) + unindexed[log_id]
+        stream = catalog.by_log.get(log_id)
+        # A stream may have become LowLatency after the backup.
+        if compacted[log_id] > end or (stream and TopicSettings.of(stream.config).low_latency):
+            end = max(end, compacted[log_id] + unindexed[log_id]) + _INLINE_LEAP
         if end > log.end_offset:
             moves[log_id] = log.end_offset, end
     marker = found or Marker(*row.identity, row.next_log_id, row.next_producer_id)
@@ -119,6 +128,19 @@ async def _recorded_ends(engine: Engine) -> dict[int, int]:
         return await read_document(engine.objects, LOG_ENDS, dict[int, int])
     except MissingObject:
         return {}
+
+
+async def _compacted_ends(engine: Engine, keys: list[str]) -> Counter[int]:
+    """For each log, the highest end among these objects."""
+    ends: Counter[int] = Counter()
+
+    async def look(key: str) -> None:
+        with contextlib.suppress(DamagedObject):
+            log_id, end = await parquet.read_log_and_end(engine.objects, key)
+            ends[log_id] = max(ends[log_id], end)
+
+    await each([key for key in keys if key.endswith(".parquet")], look, 8)
+    return ends
 
 
 async def _set_aside(engine: Engine, key: str) -> None:

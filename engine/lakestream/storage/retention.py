@@ -9,6 +9,8 @@ from lakestream.api.policy import CatalogType
 from lakestream.api.streams import Stream
 from lakestream.api.topics import TopicSettings
 from lakestream.metadata import dialect, index, logs, trims
+from lakestream.metadata.leases import Lease
+from lakestream.metadata.logs import LogRow
 from lakestream.storage.engine import Engine
 from lakestream.storage.pieces import Piece, pieces_of
 
@@ -36,7 +38,7 @@ def expired_until(pieces: Iterable[Piece], size: int, settings: TopicSettings, n
     return offset
 
 
-async def apply_retention(engine: Engine) -> None:
+async def apply_retention(engine: Engine, lease: Lease | None = None) -> None:
     """Trims every log, and unindexes what lies below a marker. Only the trim takes a log's lock."""
     summaries = await engine.metadata.read(index.summaries)
     rows = await engine.metadata.read(logs.load)
@@ -50,21 +52,30 @@ async def apply_retention(engine: Engine) -> None:
         exceeded = (
             0 <= settings.retention_ms <= now - oldest or 0 <= settings.retention_bytes < size
         )
-        if not (settings.delete and exceeded) and first_end > row.start_offset:
-            continue
-        for_table = waits_for_table(catalog, stream)
-        with contextlib.suppress(NoSuchStream):
-            start = row.start_offset
-            while entries := await engine.logs.entries(log_id, limit=_PAGE):
-                expired = expired_until(pieces_of(entries), size, settings, now)
-                if for_table:
-                    expired = min(expired, row.materialized_offset)
-                offset = min(max(expired, start), entries[-1].end)
-                if offset <= start and offset < entries[0].end:
-                    break
-                start = await engine.metadata.write(
-                    trims.trim, log_id, offset, erase=True, for_table=for_table
-                )
-                if start < entries[-1].end:
-                    break
-                size -= sum(entry.size for entry in entries)
+        if (settings.delete and exceeded) or first_end <= row.start_offset:
+            with contextlib.suppress(NoSuchStream):
+                await _trim_expired(engine, lease, row, now)
+
+
+async def _trim_expired(engine: Engine, lease: Lease | None, row: LogRow, now: int) -> None:
+    """A pass can be long, so each trim goes by the log's size and settings as they are then."""
+    start = row.start_offset
+    while entries := await engine.logs.entries(row.id, limit=_PAGE):
+        catalog = engine.catalog.current
+        if (stream := catalog.by_log.get(row.id)) is None:
+            return
+        settings, for_table = TopicSettings.of(stream.config), waits_for_table(catalog, stream)
+        size = sum(entry.size for entry in entries)
+        if len(entries) == _PAGE:
+            size += await engine.metadata.read(index.size_from, row.id, entries[-1].end)
+        expired = expired_until(pieces_of(entries), size, settings, now)
+        if for_table:
+            expired = min(expired, row.materialized_offset)
+        offset = min(max(expired, start), entries[-1].end)
+        if offset <= start and offset < entries[0].end:
+            return
+        start = await engine.metadata.write(
+            trims.trim, row.id, offset, erase=True, for_table=for_table, lease=lease
+        )
+        if start < entries[-1].end or len(entries) < _PAGE:
+            return

@@ -1,6 +1,8 @@
 """GC, the sharing of work by lease, and `verify`."""
 
 import asyncio
+import contextlib
+import random
 import sqlite3
 import threading
 
@@ -8,10 +10,10 @@ import pytest
 import sqlalchemy as sa
 
 from lakestream import DamagedObject, Record, StreamCatalog
-from lakestream.api.errors import LeaseLost
+from lakestream.api.errors import LeaseLost, StoreUnavailable
 from lakestream.metadata import dialect, index, leases, objects, tables
 from lakestream.storage.collection import collect, find_orphans
-from lakestream.storage.compaction import SHARDS
+from lakestream.storage.compaction import SHARDS, Compaction
 from lakestream.storage.retention import apply_retention
 from tests.support.batches import client_batch
 from tests.support.lifecycle import HOUR, compact, damage, objects_after_gc, offsets, open_log
@@ -103,13 +105,10 @@ async def test_gc_scans_outside_the_lock_that_appends_take(embedded_engine):
         if threading.current_thread().name.startswith("metadata-write") and not many:
             written.append((statement, parameters))
 
-    sa.event.listen(sa.Engine, "before_cursor_execute", record)
-    try:
-        await apply_retention(engine)
-        await find_orphans(engine, older_than=0)
-        assert await objects_after_gc(engine) == []
-    finally:
-        sa.event.remove(sa.Engine, "before_cursor_execute", record)
+    sa.event.listen(engine.metadata._pool, "before_cursor_execute", record)
+    await apply_retention(engine)
+    await find_orphans(engine, older_than=0)
+    assert await objects_after_gc(engine) == []
     database = sqlite3.connect(engine.metadata_url.removeprefix("sqlite:///"))
     scans = [
         statement
@@ -180,6 +179,34 @@ async def test_a_backlog_is_compacted_a_window_at_a_time(embedded_stores):
             await log.append(Record(bytes(10_000)))
         await compact(engine)
         assert [entry.records for entry in await engine.logs.entries(log.id)] == [2, 2, 2]
+
+
+@pytest.mark.parametrize("too_slow", [StoreUnavailable, LeaseLost])
+async def test_a_window_that_is_never_done_in_time_is_made_smaller(embedded_stores, too_slow):
+    async with embedded_stores.open(compaction_bytes=100_000, flush_interval=0) as engine:
+        log, put = await open_log(engine), engine.objects.put
+        for n in range(8):
+            await log.append(Record(random.Random(n).randbytes(10_000)))
+
+        async def slow(key, data):
+            if len(data) > 50_000:
+                raise too_slow("it took too long")
+            await put(key, data)
+
+        engine.objects.put, compaction = slow, Compaction(engine)
+        for _ in range(20):
+            with contextlib.suppress(too_slow):
+                await compaction.run()
+        assert (await engine.reader.bounds([log.id]))[log.id].compacted == 8
+
+
+async def test_compaction_goes_on_after_the_clock_was_set_back(embedded_engine):
+    engine = embedded_engine
+    log = await open_log(engine)
+    await log.append(Record(b"v"))
+    await backdate(engine, tables.logs.c.waiting_since, -DAY)
+    await Compaction(engine).run(older_than=30)
+    assert len(await keys_in(engine, "compacted")) == 1
 
 
 @pytest.mark.parametrize("compacted", [False, True], ids=["wal", "parquet"])

@@ -3,7 +3,9 @@
 import pytest
 
 from lakestream import OffsetOutOfRange, Record
+from lakestream.api.errors import LeaseLost
 from lakestream.api.logs import Want
+from lakestream.metadata import dialect, leases
 from lakestream.records import batches
 from lakestream.storage.retention import apply_retention
 from lakestream.storage.upkeep import tend
@@ -53,6 +55,51 @@ async def test_retention_by_size_keeps_at_least_that_much(engine, compacted):
     await apply_retention(engine)
     assert await offsets(log) == list(range(30, 50))
     assert len(await objects_after_gc(engine)) == 2
+
+
+def after_the_survey(engine, act):
+    """Runs `act` once, when retention has sized up every log and is about to trim."""
+    read = engine.metadata.read
+
+    async def reading(what, *arguments, **keywords):
+        if what is dialect.now_ms:
+            engine.metadata.read = read
+            await act()
+        return await read(what, *arguments, **keywords)
+
+    engine.metadata.read = reading
+
+
+async def test_retention_by_size_does_not_count_what_went_during_its_pass(engine):
+    log = await open_log(engine, {"retention.bytes": "2000"})
+    for _ in range(5):
+        await append_ten(engine, log, False)
+    after_the_survey(engine, lambda: log.hard_trim(20))
+    await apply_retention(engine)
+    assert await offsets(log) == list(range(30, 50))
+
+
+async def test_a_retention_that_is_raised_during_a_pass_holds(embedded_engine):
+    engine = embedded_engine
+    log = await open_log(engine, {"retention.bytes": "0"})
+    await append_ten(engine, log, False)
+
+    def keep_all(draft):
+        draft.update_stream(draft.streams["shop/orders"], config={})
+
+    after_the_survey(engine, lambda: engine.catalog.edit(keep_all))
+    await apply_retention(engine)
+    assert await log.get_first_offset() == 0
+
+
+async def test_a_gc_that_wakes_after_a_takeover_trims_nothing(engine):
+    log = await open_log(engine, {"retention.bytes": "0"})
+    await append_ten(engine, log, False)
+    async with engine.leases.hold("gc") as lease:
+        after_the_survey(engine, lambda: engine.metadata.write(leases.release, [lease.token]))
+        with pytest.raises(LeaseLost):
+            await apply_retention(engine, lease)
+    assert await log.get_first_offset() == 0
 
 
 async def test_retention_trims_inside_a_compacted_object(embedded_stores):

@@ -1,19 +1,24 @@
 """Log guarantees 9 and 10, damaged objects and a full disk."""
 
 import asyncio
+import contextlib
 import dataclasses
 import os
 import resource
 import signal
+import sqlite3
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from lakestream.api import errors
 from lakestream.api.logs import Want
 from lakestream.metadata import cluster, migrations, tables
+from lakestream.metadata.registry import Source, Subject
 from lakestream.objects import folder_of
+from lakestream.schemas.builtin import BuiltinRegistry
 from lakestream.storage.collection import collect, find_orphans
 from lakestream.storage.compaction import Compaction
 from lakestream.storage.pairing import MARKER
@@ -168,6 +173,67 @@ async def test_a_pg_dump_is_restored_and_recovered(server_stores, postgres):
         assert [damage async for damage in verify(engine, deep=True)] == []
 
 
+def backup(stores, path):
+    """The stores as they will be once the database is restored from a copy made now."""
+    source = sqlite3.connect(stores.metadata.removeprefix("sqlite:///"))
+    with contextlib.closing(source), contextlib.closing(sqlite3.connect(path)) as copy:
+        source.backup(copy)
+    return dataclasses.replace(stores, metadata=f"sqlite:///{path}")
+
+
+@pytest.mark.parametrize("profile_in_backup", ["LowLatency", "Standard"])
+async def test_recovery_passes_the_offsets_that_only_the_database_held(
+    embedded_stores, tmp_path, profile_in_backup
+):
+    async with embedded_stores.open() as engine:
+        [log_id] = await new_logs(engine, 1, {"lakestream.profile": profile_in_backup})
+        [untouched] = await new_logs(engine, topic="other")
+        await append(engine, log_id, b"kept")
+        restored = backup(embedded_stores, tmp_path / "backup.db")
+        if profile_in_backup == "Standard":
+            inline = {"lakestream.profile": "LowLatency"}
+            await engine.catalog.edit(lambda d: d.update_stream(d.topics["orders"], config=inline))
+            await append(engine, log_id, b"lost", b"lost")
+            await Compaction(engine).run()
+        issued = (await append(engine, log_id, b"lost")).offset
+    async with open_unpaired(metadata=restored.metadata, storage=restored.storage) as engine:
+        await recover(engine, await plan_recovery(engine))
+    async with restored.open() as engine:
+        following = (await append(engine, log_id, b"new")).offset
+        assert following > issued
+        await Compaction(engine).run()
+        assert await read_all(engine, log_id) == [(0, b"kept"), (following, b"new")]
+        assert (await append(engine, untouched, b"first")).offset == 0
+
+
+async def register_a_schema(engine, _):
+    registry = BuiltinRegistry(engine.metadata)
+    candidate = await registry.candidate(Source("AVRO", '"string"'))
+    await registry.register(Subject("orders-value", "shop"), candidate)
+
+
+UNREPEATABLE = {
+    "a producer id": lambda engine, _: engine.new_producer_id(),
+    "a schema id": register_a_schema,
+    "a trim": lambda engine, log_id: engine.logs.trim(log_id, 1),
+    "a fence": lambda engine, log_id: engine.logs.fence(log_id),
+}
+
+
+@pytest.mark.parametrize("lost", UNREPEATABLE)
+async def test_a_restore_is_noticed_although_it_loses_no_record(embedded_stores, tmp_path, lost):
+    async with embedded_stores.open() as engine:
+        [log_id] = await new_logs(engine)
+        await append(engine, log_id, b"x")
+    restored = backup(embedded_stores, tmp_path / "backup.db")
+    await opens(embedded_stores)
+    await opens(restored)
+    async with embedded_stores.open() as engine:
+        await UNREPEATABLE[lost](engine, log_id)
+    with pytest.raises(errors.StoresNotPaired, match="as after a restore"):
+        await opens(restored)
+
+
 def flip(path):
     data = bytearray(path.read_bytes())
     data[len(data) // 20 if path.suffix else -10] ^= 1
@@ -223,6 +289,7 @@ async def test_verify_finds_ranges_that_overlap(embedded_engine):
 async def fill_the_disk(folder, profile):
     """Runs in a process of its own, where no file may grow past a limit for a while."""
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
     stores = Stores.embedded(folder)
     async with stores.open() as engine, stores.open(append_timeout=1) as impatient:
         [log_id] = await new_logs(engine, 1, {"lakestream.profile": profile})
@@ -232,7 +299,8 @@ async def fill_the_disk(folder, profile):
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096, unlimited[1]))
         with pytest.raises(errors.StoreUnavailable):
             await append(impatient, log_id, bytes(20_000))
-        resource.setrlimit(resource.RLIMIT_FSIZE, unlimited)
+        # Behind an upload that was given up, whose thread would otherwise find room after all.
+        await asyncio.to_thread(resource.setrlimit, resource.RLIMIT_FSIZE, unlimited)
         await append(engine, log_id, b"after")
 
 

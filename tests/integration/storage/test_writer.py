@@ -1,4 +1,5 @@
 import asyncio
+from unittest.mock import AsyncMock
 
 import pytest
 import sqlalchemy as sa
@@ -204,10 +205,12 @@ async def test_order_holds_while_a_stream_changes_lanes(engine):
 async def test_inline_bytes_are_bounded_and_compaction_frees_them(stores):
     async with stores.open(inline_bytes=10_000) as engine:
         [log_id] = await new_logs(engine, 1, LOW_LATENCY)
+        # The engine's own check could fall beside a commit, and be off by it for a second.
+        check, engine.writer.check_inline_backlog = engine.writer.check_inline_backlog, AsyncMock()
 
         async def tier_of_next():
             await append(engine, log_id, bytes(4000))
-            await engine.writer.check_inline_backlog()
+            await check()
             return (await engine.logs.last_entry(log_id)).tier
 
         assert [await tier_of_next() for _ in range(3)] == [Tier.INLINE, Tier.INLINE, Tier.WAL]
