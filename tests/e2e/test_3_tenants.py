@@ -3,17 +3,16 @@
 import asyncio
 import ssl
 
-import pytest
 import requests
 from aiokafka import AIOKafkaProducer
 from confluent_kafka import Consumer, KafkaError, Producer
-from tests.support.members import Confluent
-from tests.support.orders import order, produce_orders
 
 from tests.support import duck, manifests
 from tests.support.bodies import SECURE
 from tests.support.kubernetes import run
 from tests.support.live import PATIENCE
+from tests.support.members import Confluent
+from tests.support.orders import order, produce_orders
 from tests.support.waiting import until
 
 PLATFORM = {"clusterRef": {"name": "demo", "namespace": "platform"}}
@@ -68,7 +67,13 @@ class Tenant:
             "kcat", "-F", file, "-C", "-t", self.name, "-e", "-q", "-m", 60
         ).stdout.splitlines()
 
-    def refusal(self, group, topic):
+    def refusal_to_write(self, topic):
+        producer, errors = Producer(self.settings), []
+        producer.produce(topic, b"{}", on_delivery=lambda error, _: errors.append(error))
+        assert producer.flush(PATIENCE) == 0
+        return errors[0].code()
+
+    def refusal_to_read(self, group, topic):
         consumer = Consumer(self.settings | {"group.id": group, "auto.offset.reset": "earliest"})
         try:
             consumer.subscribe([topic])
@@ -126,10 +131,13 @@ def test_each_tenant_uses_its_own_topics_groups_and_tables_and_no_other(
 
     for tenant, other in ((shop, finance), (finance, shop)):
         assert list(Producer(tenant.settings).list_topics(timeout=60).topics) == [tenant.name]
-        assert tenant.refusal(tenant.name, other.name) == KafkaError.TOPIC_AUTHORIZATION_FAILED
-        assert tenant.refusal(other.name, tenant.name) == KafkaError.GROUP_AUTHORIZATION_FAILED
-        with pytest.raises(AssertionError, match="TOPIC_AUTHORIZATION_FAILED"):
-            produce_orders(tenant.bootstrap, 1, tenant.settings, topic=other.name)
+        assert (
+            tenant.refusal_to_read(tenant.name, other.name) == KafkaError.TOPIC_AUTHORIZATION_FAILED
+        )
+        assert (
+            tenant.refusal_to_read(other.name, tenant.name) == KafkaError.GROUP_AUTHORIZATION_FAILED
+        )
+        assert tenant.refusal_to_write(other.name) == KafkaError.TOPIC_AUTHORIZATION_FAILED
         assert tenant.get(f"{iceberg}/v1/namespaces").json()["namespaces"] == [[tenant.name]]
         assert tenant.get(table_of(other)).status_code in (403, 404)
     assert requests.get(table_of(shop), verify=shop.ca_file, timeout=60).status_code == 401
