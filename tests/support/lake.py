@@ -79,7 +79,9 @@ class Lake:
 
     async def declare(self, topic="orders", partitions=1, schema="JSON", config=None, **policy):
         """`policy` is spelled as in the resource."""
-        schema = msgspec.convert({"type": schema} if isinstance(schema, str) else schema, StreamSchema)
+        schema = msgspec.convert(
+            {"type": schema} if isinstance(schema, str) else schema, StreamSchema
+        )
         await self.engine.catalog.edit(
             lambda draft: draft.create_topic(
                 self.namespace, topic, partitions, config, schema=schema, policy=_policy(policy)
@@ -158,7 +160,9 @@ class Lake:
 
     async def catalog_status(self, name="lake"):
         catalog = self.engine.catalog.current
-        return (await self.engine.metadata.read(materializations.catalog_statuses, catalog)).get(name)
+        return (await self.engine.metadata.read(materializations.catalog_statuses, catalog)).get(
+            name
+        )
 
     async def bounds(self, topic="orders", partition=0):
         log_id = self.stream(topic).log_ids[partition]

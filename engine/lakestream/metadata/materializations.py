@@ -57,6 +57,8 @@ class Progress(Value, frozen=True):
     table: str
     target: str  # A digest of where the table is. With another, all of this starts afresh.
     rebuild_token: str = ""
+    token_level: int = 0  # Who gives that token: 0 the cluster, 1 the namespace, 2 the stream.
+    inheriting: bool = False  # The table is yet to take a token that asks for no rebuild.
     generation: str = ""  # Of the table, once there has been one.
     key: tuple[str, ...] = ()
     start_rule: str = ""
@@ -187,7 +189,9 @@ def catalog_statuses(connection: sa.Connection, catalog: Catalog) -> dict[str, C
 def _progress(connection: sa.Connection, stream_ids: Collection[str]) -> dict[str, Progress]:
     m = materializations.c
     query = sa.select(m.stream_id, m.body).where(dialect.among(connection, m.stream_id, stream_ids))
-    return {id_: msgspec.json.decode(body, type=Progress) for id_, body in connection.execute(query)}
+    return {
+        id_: msgspec.json.decode(body, type=Progress) for id_, body in connection.execute(query)
+    }
 
 
 def _checks(connection: sa.Connection, catalog: Catalog) -> dict[str, tuple[str, int]]:

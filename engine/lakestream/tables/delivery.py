@@ -117,7 +117,12 @@ class Delivery:
             adopt=self._wanted.adopt,
             in_use=lambda claim: self._in_use(claim, self._job.table.table),
             seen_before=bool(known.generation),
+            inherit=known.inheriting,
         )
+        if known.inheriting:
+            with contextlib.suppress(TableUnusable):  # Then that table is not this stream's.
+                await self._open_letters(adopt=False)
+            ledger.note(inheriting=False)
         if table.claim is None:
             ledger.note(offsets={})
             if known.rebuild_token:
@@ -246,7 +251,10 @@ class Delivery:
         if shaped.key:
             if self._wanted.mode == WriteMode.CDC:
                 rows = merging.keep_unchanged(
-                    rows, shaped.key, lambda keys: table.lookup(keys, shaped.schema)
+                    writes,
+                    shaped.deletes,
+                    shaped.key,
+                    lambda keys: table.lookup(keys, shaped.schema),
                 )
             writes = Placed(rows, writes.positions)
             rows, deletes = merging.last_changes(writes, shaped.deletes, shaped.key)
@@ -292,6 +300,7 @@ class Delivery:
                 len(self._stream.log_ids),
                 adopt=adopt and self._wanted.adopt,
                 in_use=lambda other: self._in_use(other, name),
+                inherit=self._ledger.progress.inheriting,
             )
             self._letters = destination
         return self._letters
@@ -309,7 +318,7 @@ class Delivery:
             if (other.namespace, other.logical_name) != (claim.namespace, claim.topic):
                 continue
             table = table_of(catalog, other)
-            if table and table.catalog.name == self._job.table.catalog.name:
+            if table and _same_catalog(table, self._job.table):
                 theirs = dead_letters.table_name(table.table) if claim.dead_letters else table.table
                 if theirs == name:
                     return True
@@ -319,3 +328,9 @@ class Delivery:
         catalog = self._engine.catalog.current
         stream = catalog.by_id.get(self._stream.id)
         return stream != self._stream or table_of(catalog, self._stream) != self._job.table
+
+
+def _same_catalog(one: Resolution, other: Resolution) -> bool:
+    """Two TableCatalogs may lead to one place, as all that use the built-in catalog do."""
+    first, second = ((r.catalog.type, r.connection) for r in (one, other))
+    return one.catalog.name == other.catalog.name or first == second

@@ -60,8 +60,12 @@ class Destination:
         adopt: bool,
         in_use: Callable[[Claim], bool],
         seen_before: bool = False,
+        inherit: bool = False,
     ) -> None:
-        """`in_use` says whether the stream of another claim still writes this table."""
+        """`in_use` says whether the stream of another claim still writes this table.
+
+        With `inherit`, the table takes the wanted rebuild token and keeps its rows.
+        """
         self._table = self._sink.load(self._name, self._layout)
         if self._table is None:
             if seen_before:
@@ -71,7 +75,16 @@ class Destination:
         if claim is None or _writer(claim) != _writer(wanted):
             claim = self._adopt(claim, adopt, in_use, seen_before)
             self._table.set_claim(claim.text())
+        if inherit and claim.rebuild_token != wanted.rebuild_token:
+            claim = msgspec.structs.replace(claim, rebuild_token=wanted.rebuild_token)
+            self._table.set_claim(claim.text())
         self.outdated = wanted.rebuild_token not in ("", claim.rebuild_token)
+        if self.outdated and seen_before:
+            # This token's rebuild is done, so either the table or the metadata store went back.
+            raise TableUnusable(
+                f"{self} was rolled back or rebuilt elsewhere, and has another rebuildToken "
+                f"({claim.rebuild_token!r}); set that one to go on with it, or {_REFILL}"
+            )
         if self.outdated or claim.provisional:
             return
         if claim.write_mode != wanted.write_mode:
@@ -97,7 +110,7 @@ class Destination:
             self._layout = replace(self._layout, key=key)
             claim = self._new_claim(lineage=lineage, key=key)
             if self._table:
-                self._replace(schema, self._layout, claim)
+                self._table = self._sink.replace(self._table, schema, self._layout, claim.text())
             else:
                 self._table = self._sink.create(self._name, schema, self._layout, claim.text())
             self.claim, self.outdated, self._arranged = claim, False, True
@@ -121,7 +134,7 @@ class Destination:
         """For a rebuild that has no rows yet. The first of them will give the columns."""
         claim = self._new_claim(provisional=True)
         schema = plain_schema(self._open_table.schema)
-        self._replace(schema, Layout(), claim)
+        self._table = self._sink.replace(self._open_table, schema, Layout(), claim.text())
         self.outdated = False
 
     def lookup(self, keys: pa.Table, schema: pa.Schema) -> pa.Table:
@@ -169,11 +182,6 @@ class Destination:
         self._layout = replace(self._layout, key=key)
         self._reload()
         self._arranged = False
-
-    def _replace(self, schema: pa.Schema, layout: Layout, claim: Claim) -> None:
-        # A worker that stalled must not empty what its successor has filled.
-        self._reload()
-        self._table = self._sink.replace(self._name, schema, layout, claim.text())
 
     def _reload(self) -> None:
         earlier = self._open_table.claim

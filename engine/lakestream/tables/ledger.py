@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from lakestream.api.catalog import Catalog
 from lakestream.api.logs import Bounds
 from lakestream.api.policy import StartPosition
 from lakestream.api.resolution import Resolution
@@ -24,7 +25,34 @@ _HOUR_MS = 3_600_000
 
 def settings_of(stream: Stream, table: Resolution) -> str:
     """A digest of everything declared that bears on a stream's table."""
-    return digest(stream.schema, stream.log_ids, table)
+    return digest(stream.schema, stream.log_ids, stream.policy, table)
+
+
+def _token_level(catalog: Catalog, stream: Stream) -> int:
+    if stream.policy and stream.policy.rebuild_token is not None:
+        return 2
+    namespace = catalog.namespaces.get(stream.namespace)
+    return int(namespace is not None and namespace.materialization is not None)
+
+
+def _continued(known: Progress | None, table: Resolution, level: int) -> Progress:
+    """What still holds of the progress that was saved, under the policy as it is now."""
+    target = digest(table.catalog.name, table.policy.connection_overrides or {}, table.table)
+    token = table.policy.rebuild_token or ""
+    fresh = Progress(table.full_name, target, token, level, version=known.version if known else 0)
+    if known is None:
+        return fresh
+    new_token = token not in ("", known.rebuild_token)
+    if known.target != target:
+        # Under the same name it may be the same table, which may hold part of the pending block.
+        same_name = known.table.endswith(f".{table.table.namespace}.{table.table.name}")
+        return replace(fresh, pending=known.pending) if same_name and not new_token else fresh
+    if not new_token:
+        return replace(known, token_level=level)
+    if level < known.token_level and known.generation:
+        # Nobody set this token: it shows because the one that hid it was removed.
+        return replace(known, rebuild_token=token, token_level=level, inheriting=True)
+    return fresh
 
 
 class Ledger:
@@ -43,11 +71,7 @@ class Ledger:
         self._table = table
         self._skew = now_ms - time.monotonic() * 1000
         self._ends: dict[int, int] = {}
-        target = digest(table.catalog.name, table.policy.connection_overrides or {}, table.table)
-        token = table.policy.rebuild_token or ""
-        if known is None or known.target != target or token not in ("", known.rebuild_token):
-            known = Progress(table.full_name, target, token, version=known.version if known else 0)
-        self.progress = known
+        self.progress = _continued(known, table, _token_level(engine.catalog.current, stream))
 
     @classmethod
     async def open(
@@ -72,11 +96,12 @@ class Ledger:
         return bounds
 
     async def fix_origin(self, wanted: Directives, bounds: Mapping[int, Bounds]) -> None:
-        """Settles the start position once, and has retention wait there, before any sink is asked."""
+        """Settles the start position once, and has retention wait there, before a sink is asked."""
         rule = f"{wanted.start} {wanted.start_at}"
-        if self.progress.start_rule == rule or self.progress.offsets or self.progress.pending:
+        known = self.progress
+        if known.start_rule == rule or known.offsets or (known.start_rule and known.pending):
             return
-        origin = {p: await self._origin(wanted, p, known) for p, known in bounds.items()}
+        origin = {p: await self._origin(wanted, p, found) for p, found in bounds.items()}
         await self.save(start_rule=rule, origin=origin)
 
     def settle(self, **changes: Any) -> None:

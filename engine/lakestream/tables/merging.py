@@ -17,7 +17,9 @@ from lakestream.tables.shaping import Placed
 # What Debezium sends for a value that did not change and that the source's log left out.
 UNCHANGED = b"__debezium_unavailable_value"
 _AS_UUID = str(uuid.UUID(bytes=hashlib.md5(UNCHANGED, usedforsecurity=False).digest(), version=3))
-_AS_TEXT = pa.array([UNCHANGED, base64.b64encode(UNCHANGED), b'{"%s":"%s"}' % (UNCHANGED, UNCHANGED)])
+_AS_TEXT = pa.array(
+    [UNCHANGED, base64.b64encode(UNCHANGED), b'{"%s":"%s"}' % (UNCHANGED, UNCHANGED)]
+)
 
 
 def last_changes(
@@ -35,12 +37,17 @@ def last_changes(
 
 
 def keep_unchanged(
-    rows: pa.Table, key: Sequence[str], lookup: Callable[[pa.Table], pa.Table]
+    writes: Placed,
+    deletes: Placed | None,
+    key: Sequence[str],
+    lookup: Callable[[pa.Table], pa.Table],
 ) -> pa.Table:
-    """Puts each key's previous value, or null, where a row has Debezium's placeholder.
+    """Puts the row's previous value, or null, where it has Debezium's placeholder.
 
-    `rows` are in the order of their records; `lookup` gives the table's rows in the same schema.
+    A record that both deletes and writes moves a row to another key, and the value moves with it.
+    `lookup` gives the table's rows in the schema of `writes`.
     """
+    rows = writes.rows
     marked = {
         name: marks
         for name in rows.column_names
@@ -49,20 +56,31 @@ def keep_unchanged(
     }
     if not marked:
         return rows
+    deletes = deletes or Placed(rows.slice(0, 0), writes.positions[:0])
+    _, moved, left = np.intersect1d(writes.positions, deletes.positions, return_indices=True)
     needy = rows.select(key).filter(np.logical_or.reduce(list(marked.values())))
+    needy = pa.concat_tables([needy, deletes.rows.select(key).take(left).cast(needy.schema)])
     held = lookup(needy.group_by(list(key), use_threads=False).aggregate([]))
-    groups = _groups([held, rows], key)
-    order = np.argsort(groups, kind="stable")
+
+    # The versions of rows are numbered: those held, those written, the deletions, and "none".
+    groups = _groups([held, rows, deletes.rows], key)
+    ranks = np.concatenate(
+        [np.full(len(held), -1), writes.positions * 2 + 1, deletes.positions * 2]
+    )
+    order = np.lexsort((ranks, groups))
+    first, last, none = len(held), len(held) + len(rows), len(groups)
+    previous = np.full(none, none)
+    previous[order[1:]] = np.where(groups[order[1:]] == groups[order[:-1]], order[:-1], none)
+    previous[first + moved] = previous[last + left]
     for name, marks in marked.items():
-        real = np.concatenate([np.ones(len(held), bool), ~marks])[order]
-        nearest = np.maximum.accumulate(np.where(real, np.arange(len(order)), -1))
-        found = (nearest >= 0) & (groups[order][nearest] == groups[order])
-        sources = np.empty_like(order)
-        sources[order] = np.where(found, order[nearest], -1)
-        sources = sources[len(held) :]
+        sources = np.arange(none + 1)
+        sources[first:last][marks] = previous[first:last][marks]
+        while not np.array_equal(further := sources[sources], sources):
+            sources = further
+        sources = sources[first:last]
         values = pa.chunked_array([*held[name].chunks, *rows[name].chunks])
         index = rows.schema.get_field_index(name)
-        filled = values.take(pa.array(sources, mask=sources < 0))
+        filled = values.take(pa.array(sources, mask=sources >= last))
         rows = rows.set_column(index, rows.schema.field(index), filled)
     return rows
 

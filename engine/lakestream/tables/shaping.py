@@ -216,6 +216,9 @@ class _Shaper:
         if keys is None:
             return [Run(np.sort(asked), pa.table({}))]
         runs, plain = [], [position for position, _ in keys.bad]
+        # The text `null` decodes as no key at all.
+        has_key = mask_of(whole(self._block.records["key"].is_valid()))
+        plain += keys.nulls[has_key[asked[keys.nulls]]].tolist()
         for run in keys.runs:
             rows = run.rows
             if len(fields) == 1 and rows.column_names == ["payload"]:

@@ -223,10 +223,11 @@ class Sink(ABC):
         """Create the table, and its namespace if need be; `CommitConflict` if it exists."""
 
     @abstractmethod
-    def replace(
-        self, name: TableIdentifier, schema: pa.Schema, layout: Layout, claim: str
-    ) -> Table:
-        """Empty an existing table and give it this schema and layout.
+    def replace(self, table: Table, schema: pa.Schema, layout: Layout, claim: str) -> Table:
+        """Empty a loaded table and give it this schema and layout.
+
+        Like a commit, it raises `CommitConflict` if the table changed since it was loaded: a
+        worker that stalled must not empty what its successor has filled.
 
         The claim is stored last or atomically: an interrupted call is repeated while the old
         claim stands. Offsets may be kept or dropped; the next `source` is a new one.

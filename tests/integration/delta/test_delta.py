@@ -107,11 +107,24 @@ def test_upkeep_does_not_carry_a_writer_into_a_rebuilt_table(lake):
         commit(stale, orders([n]))
     stale.upkeep()
     change = change_for(stale, orders([9]))
-    lake.sink.replace(NAME, ORDERS, Layout(), "again")
+    lake.sink.replace(lake.load(), ORDERS, Layout(), "again")
     stale._handle.update_incremental()  # As OPTIMIZE and VACUUM do when they end.
     with pytest.raises(CommitConflict):
         stale.commit(change)
     assert lake.query() == []
+
+
+def test_a_rebuild_that_is_cut_short_does_not_pass_for_a_full_table(lake, monkeypatch):
+    commit(lake.create(partition_by=by("note")), orders([1]))
+    with monkeypatch.context() as patch, pytest.raises(AttributeError):
+        patch.delattr("deltalake.table.TableAlterer.set_table_properties")
+        lake.sink.replace(lake.load(), ORDERS, Layout(), "again")
+    with pytest.raises(TableUnusable, match="rolled back"):
+        lake.load().offsets(SOURCE, 1)
+
+    table = lake.sink.replace(lake.load(), ORDERS, Layout(), "again")
+    commit(table, orders([2]), source="second")
+    assert (lake.ids(), lake.load().partition_columns) == ([2], [])
 
 
 def test_a_merge_takes_any_column_name(lake):
@@ -227,7 +240,7 @@ def test_partitioning_changes_only_by_a_rebuild(lake):
         with pytest.raises(TableUnusable, match=r"table\.partitionBy.*rebuildToken"):
             lake.arranged(partition_by=partitions)
 
-    table = lake.sink.replace(NAME, ORDERS, Layout(partition_by=by("__partition")), "again")
+    table = lake.sink.replace(lake.load(), ORDERS, Layout(partition_by=by("__partition")), "again")
     commit(table, orders([2]), source="second")
     assert (lake.ids(), lake.load().claim) == ([2], "again")
     assert [path.parent.name for path in lake.live()] == ["__partition=0"]
@@ -332,7 +345,7 @@ def test_a_restore_stops_the_table_until_it_is_undone(lake):
     lake.theirs().restore(3)
     with pytest.raises(TableUnusable, match="rolled back"):
         lake.load().offsets(SOURCE, 1)
-    assert lake.sink.replace(NAME, ORDERS, Layout(), "again").offsets("second", 1) == {}
+    assert lake.sink.replace(lake.load(), ORDERS, Layout(), "again").offsets("second", 1) == {}
 
 
 def test_another_writers_table_is_adopted_as_it_is(lake, tmp_path):

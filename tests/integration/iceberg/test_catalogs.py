@@ -96,7 +96,7 @@ def test_a_table_lives_its_whole_life_in_the_catalog(kind, request, s3, open_sin
     assert len([key for key in s3.list() if key.endswith(".parquet")]) == 2
     assert sink.load(NAME, layout).offsets(SOURCE, 1) == {0: 5}
 
-    commit(sink.replace(NAME, ORDERS, layout, "again"), orders([9]), source="second")
+    commit(sink.replace(table, ORDERS, layout, "again"), orders([9]), source="second")
     assert read(values, s3) == [(9, "n")]
     assert sink.load(NAME, layout).claim == "again"
 

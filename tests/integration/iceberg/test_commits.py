@@ -139,7 +139,7 @@ def test_a_rebuild_is_one_commit_with_a_new_schema_and_layout(lake):
     before = lake.theirs()
 
     schema = schema_of(pa.field("id", pa.string(), False))
-    table = lake.sink.replace(NAME, schema, Layout(key=("id",)), "again")
+    table = lake.sink.replace(lake.load(), schema, Layout(key=("id",)), "again")
     assert lake.theirs().metadata.metadata_log[-1].metadata_file == before.metadata_location
     assert (lake.load().claim, lake.load().schema, lake.query()) == ("again", schema, [])
     assert table.offsets("second", 1) == {}

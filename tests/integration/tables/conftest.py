@@ -1,4 +1,4 @@
-"""A test that takes `lake` runs on every sink that has a harness; one that takes `iceberg` on that."""
+"""A test that takes `lake` runs on every sink with a harness; one that takes `iceberg`, on that."""
 
 import importlib
 from pathlib import Path

@@ -20,7 +20,10 @@ async def test_the_worked_example_in_the_manual(iceberg):
     topic = stream["spec"]["topicName"]
     fields = {k: v for k, v in policy["spec"].items() if k not in ("clusterRef", "streamRef")}
     await iceberg.declare(topic, schema="REGISTRY", **fields)
-    events = [line.split(None, 1) for line in re.search(r"```text\n(.*?)```", example, re.S)[1].splitlines()]
+    events = [
+        line.split(None, 1)
+        for line in re.search(r"```text\n(.*?)```", example, re.S)[1].splitlines()
+    ]
     await iceberg.deliver(
         *(record(json.loads(value), json.loads(key)) for key, value in events), topic=topic
     )
@@ -72,7 +75,9 @@ async def test_avro_events_with_avro_keys(iceberg):
     await iceberg.declare(schema="REGISTRY", **DEBEZIUM)
     fields = [{"name": "id", "type": "int"}, {"name": "v", "type": "string"}]
     row = {"type": "record", "name": "Value", "fields": fields}
-    value = await iceberg.avro(("before", ["null", row]), ("after", ["null", "Value"]), ("op", "string"))
+    value = await iceberg.avro(
+        ("before", ["null", row]), ("after", ["null", "Value"]), ("op", "string")
+    )
     key = await iceberg.avro(("id", "int"), name="Key", part="key")
     await iceberg.deliver(
         *(record(value(op="c", after={"id": n, "v": "a"}), key(id=n)) for n in (1, 2)),
@@ -86,7 +91,9 @@ async def test_the_placeholder_never_reaches_the_table(iceberg):
     await iceberg.declare(**DEBEZIUM)
     real = {"text": "t", "texts": ["a"], "numbers": [1]}
     missing = {"text": UNCHANGED, "texts": [UNCHANGED], "numbers": list(UNCHANGED.encode())}
-    await iceberg.deliver(change("c", after={"id": 1, **real}), change("u", after={"id": 2, **missing}))
+    await iceberg.deliver(
+        change("c", after={"id": 1, **real}), change("u", after={"id": 2, **missing})
+    )
     await iceberg.deliver(*[change("u", after={"id": 1, "new": 1, **missing})] * 2)
     assert await iceberg.column("id", *real) == [(2, None, None, None), (1, *real.values())]
 
@@ -142,3 +149,17 @@ async def test_flat_rows_carry_their_operation(iceberg):
     assert await iceberg.by_id() == {1: "b", 3: "a"}
     unknown, missing = await iceberg.letters("failure_reason")
     assert ("'destroy'" in unknown, "operationField" in missing) == (True, True)
+
+
+async def test_an_unchanged_value_moves_with_its_row_and_dies_with_it(iceberg):
+    def row(email, v):
+        return {"id": 1, "email": email, "v": v}
+
+    await iceberg.declare(**DEBEZIUM, primaryKey=["email"])
+    await iceberg.deliver(change("c", after=row("a", "long")), change("c", after=row("x", "gone")))
+    await iceberg.deliver(
+        change("u", before=row("a", None), after=row("b", UNCHANGED)),
+        change("d", before=row("x", None)),
+        change("c", after=row("x", UNCHANGED)),
+    )
+    assert await iceberg.column("email", "v") == [("b", "long"), ("x", None)]

@@ -13,6 +13,7 @@ from lakestream.api.capabilities import BUILT_IN
 from lakestream.metadata import materializations
 from lakestream.metadata.tables import leases
 from lakestream.tables import destination
+from lakestream.tables.catalogs import sink_class
 from lakestream.tables.destination import Destination
 from lakestream.tables.materializer import Materializer
 from tests.support.lake import record
@@ -124,15 +125,15 @@ async def test_a_crash_at_each_step_of_a_commit_that_evolves(lake, mode):
 
 
 @contextlib.asynccontextmanager
-async def stalled_worker(lake, stores, table, step):
+async def stalled_worker(lake, stores, table, step, owner=Destination):
     """It stalls just before that step on that table, loses its lease, and wakes at the end."""
-    stalled, wake, act = threading.Event(), threading.Event(), getattr(Destination, step)
+    stalled, wake, act = threading.Event(), threading.Event(), getattr(owner, step)
 
     def stalling(place, *args):
         if str(place).endswith(table) and not stalled.is_set():
             stalled.set()
             wake.wait()
-        act(place, *args)
+        return act(place, *args)
 
     await lake.compact()
     async with (
@@ -141,7 +142,7 @@ async def stalled_worker(lake, stores, table, step):
             Materializer(engine, lake.registry, interval=1, secrets=lake.secrets)
         ) as slow,
     ):
-        with mock.patch.object(Destination, step, stalling):
+        with mock.patch.object(owner, step, stalling):
             sleeper = asyncio.create_task(slow.run_once())
             try:
                 await eventually(stalled.is_set)
@@ -180,3 +181,37 @@ async def test_two_workers_begin_one_table(lake, embedded_stores, rebuilding):
     async with stalled_worker(lake, embedded_stores, "orders", "prepare"):
         await lake.deliver({"id": 2})
     assert await lake.column("id") == [1, 2]
+
+
+async def test_a_worker_that_stalls_in_a_rebuild_empties_nothing(lake, embedded_stores):
+    await lake.declare()
+    await lake.deliver({"id": 1})
+    await lake.set_policy(rebuildToken="1")
+    async with stalled_worker(lake, embedded_stores, "", "replace", sink_class(lake.harness.type)):
+        await lake.deliver({"id": 2})
+    assert await lake.column("id") == [1, 2]
+
+
+async def test_an_interrupted_block_is_not_doubled_by_another_way_to_the_table(lake):
+    def without_offsets(*fields, make=destination.Change):
+        change = make(*fields)
+        atomic = BUILT_IN[lake.harness.type].atomic
+        return change if atomic else dataclasses.replace(change, end=change.start)
+
+    def crashing(*args, commit=Destination.commit):
+        commit(*args)
+        raise Crash
+
+    await lake.declare(framework=LOGGED)
+    await lake.deliver({"id": 1})
+    with (
+        mock.patch.object(destination, "Change", without_offsets),
+        mock.patch.object(Destination, "commit", crashing),
+    ):
+        await lake.deliver({"id": 2})
+    await lake.add_catalog(
+        "again", lake.harness.type, lake.harness.connection, lake.harness.secrets
+    )
+    await lake.set_policy(catalogRef="again", framework=LOGGED)
+    await lake.deliver({"id": 3})
+    assert await lake.column("id") == [1, 2, 3]

@@ -4,6 +4,8 @@ import pyarrow as pa
 import pytest
 from pyiceberg.catalog.sql import SqlCatalog
 
+from lakestream.api.policy import MaterializationPolicy
+from lakestream.api.streams import Namespace
 from tests.support import duck
 from tests.support.lake import Lake
 from tests.support.stores import Stores
@@ -25,7 +27,9 @@ async def outside(iceberg, connection):
 
 def ids(catalog):
     scan = duck.iceberg_scan(catalog.load_table("sales.orders").metadata_location)
-    return [id_ for (id_,) in duck.connect().execute(f"SELECT id FROM {scan} ORDER BY 1").fetchall()]
+    return [
+        id_ for (id_,) in duck.connect().execute(f"SELECT id FROM {scan} ORDER BY 1").fetchall()
+    ]
 
 
 async def test_adopt_existing_keeps_the_rows_and_columns_it_finds(iceberg, outside):
@@ -89,3 +93,59 @@ async def test_a_table_registered_again_at_an_older_state_suspends(iceberg, outs
     await iceberg.deliver({"id": 3})
     assert "partition 0 went from offset 2 to 1" in (await iceberg.status()).message
     assert ids(outside) == [1]
+
+
+async def test_a_table_restored_to_before_its_rebuild_is_not_emptied_again(iceberg, outside):
+    await iceberg.declare(**NAME, rebuildToken="1")
+    await iceberg.deliver({"id": 1})
+    backup = outside.load_table("sales.orders").metadata_location
+    latest = {"startPosition": "LATEST"}
+    await iceberg.set_policy(**NAME, rebuildToken="2", framework=latest)
+    await iceberg.deliver()
+    await iceberg.deliver({"id": 2})
+    outside.drop_table("sales.orders")
+    outside.register_table("sales.orders", backup)
+    await iceberg.deliver({"id": 3})
+    assert ids(outside) == [1]
+    assert (await iceberg.status()).state == "SUSPENDED"
+
+    await iceberg.set_policy(**NAME, rebuildToken="1", framework=latest)
+    await iceberg.deliver()
+    assert ids(outside) == [1, 2, 3]
+
+
+async def test_a_token_that_shows_when_another_is_removed_rebuilds_nothing(iceberg):
+    async def set_baseline(token):
+        policy = MaterializationPolicy("lake", rebuild_token=token)
+        namespace = Namespace(iceberg.namespace, materialization=policy)
+        await iceberg.engine.catalog.edit(lambda draft: draft.put_namespace(namespace))
+
+    await set_baseline("all")
+    await iceberg.declare(rebuildToken="own")
+    await iceberg.deliver({"id": 1}, b"bad")
+    await iceberg.engine.logs.trim(iceberg.stream().log_ids[0], 2)
+    await iceberg.update(policy=None)
+    await iceberg.deliver({"id": 2})
+    assert await iceberg.column("id") == [1, 2]
+
+    await iceberg.drop()
+    await iceberg.declare()
+    await iceberg.deliver({"id": 3}, b"worse")
+    assert sorted(await iceberg.column("id")) == [1, 2, 3]
+    assert sorted(await iceberg.letters("payload")) == [b"bad", b"worse"]
+
+    await set_baseline("all, again")
+    await iceberg.deliver()
+    assert await iceberg.column("id") == [3]
+
+
+async def test_a_live_table_is_not_adopted_through_a_second_catalog(iceberg):
+    await iceberg.declare()
+    await iceberg.deliver({"id": 1})
+    await iceberg.add_catalog("twin", "ICEBERG")
+    name = {"namespace": iceberg.namespace, "name": "orders"}
+    await iceberg.declare("rival", catalogRef="twin", tableIdentifier=name, adoptExisting=True)
+    await iceberg.deliver({"id": 99}, topic="rival")
+    await iceberg.deliver({"id": 2})
+    assert await iceberg.column("id") == [1, 2]
+    assert "belongs to the stream" in (await iceberg.status("rival")).message

@@ -92,7 +92,11 @@ async def test_another_table_is_filled_from_the_start_and_the_first_is_left(iceb
 
 
 async def test_connection_overrides(iceberg, tmp_path, db):
-    connection = {"type": "sql", "uri": f"sqlite:///{tmp_path}/c.db", "warehouse": f"file://{tmp_path}/a"}
+    connection = {
+        "type": "sql",
+        "uri": f"sqlite:///{tmp_path}/c.db",
+        "warehouse": f"file://{tmp_path}/a",
+    }
     await iceberg.add_catalog("sql", "ICEBERG", connection)
     overrides = {"warehouse": f"file://{tmp_path}/finance"}
     await iceberg.declare(catalogRef="sql", connectionOverrides=overrides)
@@ -265,7 +269,9 @@ async def test_a_primary_key_changes_only_with_a_rebuild(iceberg):
     await iceberg.deliver({"id": 1, "v": "a"}, {"id": 1, "v": "b"})
     wider = {**UPSERT, "primaryKey": ["id", "v"]}
     await iceberg.set_policy(**wider)
-    await iceberg.deliver({"id": 1, "v": "a"}, {"id": 2, "v": "a"}, record(None, {"v": "a", "id": 2}))
+    await iceberg.deliver(
+        {"id": 1, "v": "a"}, {"id": 2, "v": "a"}, record(None, {"v": "a", "id": 2})
+    )
     assert (await suspended(iceberg)).startswith("primaryKey: ")
 
     await iceberg.set_policy(**wider, rebuildToken="wider")

@@ -139,3 +139,11 @@ async def test_slices_of_a_block_agree_on_names_and_a_block_that_grows_wide_is_c
         (5, None, 3.0, None),
     ]
     assert await iceberg.letters("__offset") == [3]
+
+
+async def test_a_tombstone_names_a_text_key_that_looks_like_json(iceberg):
+    await iceberg.declare(**UPSERT)
+    ids = ["123", "007", "1.50", "true", "null", "[1]", "a b"]
+    await iceberg.deliver(*({"id": id_, "v": "x"} for id_ in [*ids, "kept"]))
+    await iceberg.deliver(*(record(None, id_.encode()) for id_ in ids))
+    assert await iceberg.column("id") == ["kept"]

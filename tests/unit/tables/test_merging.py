@@ -2,7 +2,7 @@
 
 import numpy as np
 import pyarrow as pa
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from lakestream.tables.merging import UNCHANGED, keep_unchanged, last_changes
@@ -31,11 +31,27 @@ def test_the_last_change_of_each_key_is_kept(events):
     assert {(row["a"], row["b"]): row["v"] for row in kept} == dict(events)
 
 
-@given(st.dictionaries(KEYS, VALUES), st.lists(st.tuples(KEYS, VALUES | st.just(SAME))))
-def test_a_placeholder_takes_the_previous_value_of_its_key(held, events):
-    filled = keep_unchanged(table_of(events), ["a", "b"], lambda keys: table_of(held.items()))
-    state, expected = dict(held), []
-    for key, value in events:
-        state[key] = state.get(key) if value == SAME else value
-        expected.append(state[key])
-    assert filled["v"].to_pylist() == expected
+CHANGES = st.tuples(KEYS, VALUES | st.sampled_from([SAME, SAME, DELETE]), st.none() | KEYS)
+
+
+@given(st.dictionaries(KEYS, VALUES), st.lists(CHANGES))
+@example({(0, ""): "p"}, [((0, ""), DELETE, None), ((0, ""), SAME, None)])
+@example({(0, ""): "p"}, [((1, ""), SAME, (0, "")), ((2, ""), SAME, (1, ""))])
+def test_a_placeholder_takes_the_previous_value_of_its_row(held, changes):
+    state, expected, writes, deletes = dict(held), [], {}, {}
+    for position, (key, value, moved_from) in enumerate(changes):
+        old = moved_from or key
+        previous = state.pop(old, None)
+        if value == DELETE or old != key:
+            deletes[position] = (old, None)
+        if value != DELETE:
+            writes[position] = (key, value)
+            state[key] = previous if value == SAME else value
+            expected.append(state[key])
+
+    def lookup(keys):
+        asked = {(row["a"], row["b"]) for row in keys.to_pylist()}
+        return table_of(pair for pair in held.items() if pair[0] in asked)
+
+    parts = (Placed(table_of(p.values()), np.array(list(p), np.int64)) for p in (writes, deletes))
+    assert keep_unchanged(*parts, ["a", "b"], lookup)["v"].to_pylist() == expected

@@ -55,9 +55,13 @@ def shaped_blocks(policy, stream):
     decoder = StreamDecoder(None, topic="t", namespace="n", schema=schema, envelope=wanted.debezium)
     for pairs in stream:
         texts = [[None if part is None else json.dumps(part) for part in pair] for pair in pairs]
-        rows = [{"offset": n, "timestamp": 0, "key": k, "value": v} for n, (k, v) in enumerate(texts)]
+        rows = [
+            {"offset": n, "timestamp": 0, "key": k, "value": v} for n, (k, v) in enumerate(texts)
+        ]
         records = pa.Table.from_pylist(rows, SCHEMA.append(pa.field("partition", pa.int32())))
-        records = records.set_column(len(SCHEMA), "partition", pa.repeat(pa.scalar(0, "int32"), len(rows)))
+        records = records.set_column(
+            len(SCHEMA), "partition", pa.repeat(pa.scalar(0, "int32"), len(rows))
+        )
         block = Block(records, {0: 0}, {0: len(rows)})
         with mock.patch.object(shaping, "SLICE", 3):
             shaping_it = shaping.shape(block, decoder, table, Lineage(), wanted, SINK, may_cut=True)

@@ -37,12 +37,11 @@ class ClickHouseSink(Sink):
         return ClickHouseTable(self._server, name, layout, state) if state else None
 
     def create(self, name: TableIdentifier, schema: pa.Schema, layout: Layout, claim: str) -> Table:
-        return self._make("CREATE TABLE", name, schema, layout, claim)
+        return self._make(name, schema, layout, claim)
 
-    def replace(
-        self, name: TableIdentifier, schema: pa.Schema, layout: Layout, claim: str
-    ) -> Table:
-        return self._make("CREATE OR REPLACE TABLE", name, schema, layout, claim)
+    def replace(self, table: Table, schema: pa.Schema, layout: Layout, claim: str) -> Table:
+        assert isinstance(table, ClickHouseTable)
+        return self._make(table.name, schema, layout, claim, old=table)
 
     def arrange(self, table: Table) -> None:
         assert isinstance(table, ClickHouseTable)
@@ -75,7 +74,12 @@ class ClickHouseSink(Sink):
         self._server.close()
 
     def _make(
-        self, verb: str, name: TableIdentifier, schema: pa.Schema, layout: Layout, claim: str
+        self,
+        name: TableIdentifier,
+        schema: pa.Schema,
+        layout: Layout,
+        claim: str,
+        old: ClickHouseTable | None = None,
     ) -> Table:
         body = definition(schema, layout, claim, self.connection.properties)
         # Asked first, since a user who may not create databases is refused even IF NOT EXISTS.
@@ -84,6 +88,9 @@ class ClickHouseSink(Sink):
         ):
             self._server.execute(f"CREATE DATABASE IF NOT EXISTS {identifier(name.namespace)}")
         create_offsets(self._server, name.namespace)
+        if old:
+            old.check_unchanged()
+        verb = "CREATE OR REPLACE TABLE" if old else "CREATE TABLE"
         self._server.execute(
             f"{verb} {qualified(name.namespace, name.name)} {body}", max_table_size_to_drop=0
         )

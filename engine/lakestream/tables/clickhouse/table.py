@@ -81,7 +81,7 @@ def create_offsets(server: Server, database: str) -> None:
 class ClickHouseTable(Table):
     def __init__(self, server: Server, name: TableIdentifier, layout: Layout, state: State) -> None:
         self._server = server
-        self._name = name
+        self.name = name
         self._layout = layout
         self._sql = qualified(name.namespace, name.name)
         self._offsets = qualified(name.namespace, OFFSETS)
@@ -109,10 +109,10 @@ class ClickHouseTable(Table):
         return self._applied.claim if self._applied else None
 
     def set_claim(self, claim: str) -> None:
-        self._check_unchanged()
+        self.check_unchanged()
         if self._applied is None:
             self._check_engine()
-            create_offsets(self._server, self._name.namespace)
+            create_offsets(self._server, self.name.namespace)
             settings = ", ".join(f"{name} = {value}" for name, value in LEAST_SETTINGS.items())
             self._alter(f"MODIFY SETTING {settings}")
         self._note(replace(self._applied or Applied(claim), claim=claim))
@@ -120,7 +120,7 @@ class ClickHouseTable(Table):
     def offsets(self, source: str, partitions: int) -> Offsets:
         found = self._server.rows(
             f"SELECT partition, toString(max(next_offset)) FROM {self._offsets}"
-            f" WHERE table = {literal(self._name.name)} AND source = {literal(source)}"
+            f" WHERE table = {literal(self.name.name)} AND source = {literal(source)}"
             " GROUP BY partition"
         )
         return {partition: int(offset) for partition, offset in found}
@@ -139,7 +139,7 @@ class ClickHouseTable(Table):
         )
         if arranged == applied:
             return
-        self._check_unchanged()
+        self.check_unchanged()
         if wanted.compression != applied.compression:
             codec = clauses.codec(wanted.compression)
             self._alter(*(f"MODIFY COLUMN {types.quoted(n)} {codec}" for n in self._schema.names))
@@ -151,7 +151,7 @@ class ClickHouseTable(Table):
         self._note(arranged)
 
     def evolve(self, steps: Sequence[Step], schema: pa.Schema) -> None:
-        self._check_unchanged()
+        self.check_unchanged()
         renames = [step for step in steps if isinstance(step, RenameColumn)]
         self._alter(
             *(f"RENAME COLUMN {types.quoted(r.path[0])} TO {types.quoted(r.name)}" for r in renames)
@@ -168,7 +168,7 @@ class ClickHouseTable(Table):
         self._become(list(schema))
 
     def commit(self, change: Change) -> None:
-        self._check_unchanged()
+        self.check_unchanged()
         if self.offsets(change.source, len(change.end)) != dict(change.start):
             raise CommitConflict("another worker has moved the offsets")
         rows = change.rows
@@ -184,7 +184,7 @@ class ClickHouseTable(Table):
         moved = {p: offset for p, offset in change.end.items() if change.start.get(p) != offset}
         if moved:
             places = {
-                "table": [self._name.name] * len(moved),
+                "table": [self.name.name] * len(moved),
                 "source": [change.source] * len(moved),
             }
             offsets = {"partition": list(moved), "next_offset": list(moved.values())}
@@ -242,13 +242,13 @@ class ClickHouseTable(Table):
     def _alter(self, *commands: str) -> None:
         if commands:
             self._server.execute(f"ALTER TABLE {self._sql} {', '.join(commands)}")
-            state = State.read(self._server, self._name)
+            state = State.read(self._server, self.name)
             if state is None or state.uuid != self._state.uuid:
                 raise CommitConflict("the table was replaced meanwhile")
             self._adopt_state(state)
 
-    def _check_unchanged(self) -> None:
-        if State.read(self._server, self._name) != self._state:
+    def check_unchanged(self) -> None:
+        if State.read(self._server, self.name) != self._state:
             raise CommitConflict("the table was altered meanwhile")
 
     def _check_engine(self) -> None:

@@ -34,15 +34,13 @@ class DeltaSink(Sink):
 
     def create(self, name: TableIdentifier, schema: pa.Schema, layout: Layout, claim: str) -> Table:
         place = self._place(name)
-        handle = self._start(place, schema, layout, {CLAIM: claim}, replace=False)
+        handle = self._start(place, schema, layout, {CLAIM: claim})
         return DeltaTable(lambda: place, handle, layout, self._chores)
 
-    def replace(
-        self, name: TableIdentifier, schema: pa.Schema, layout: Layout, claim: str
-    ) -> Table:
-        place = self._place(name)
-        handle = self._start(place, schema, layout, {CLAIM: claim}, replace=True)
-        return DeltaTable(lambda: place, handle, layout, self._chores)
+    def replace(self, table: Table, schema: pa.Schema, layout: Layout, claim: str) -> Table:
+        assert isinstance(table, DeltaTable)
+        table.refill(schema, layout, self._properties(layout, {CLAIM: claim}))
+        return table
 
     def arrange(self, table: Table) -> None:
         assert isinstance(table, DeltaTable)
@@ -72,29 +70,23 @@ class DeltaSink(Sink):
         warehouse = values.get("warehouse", f"{own}/{PREFIX}").rstrip("/")
         return place_at(f"{warehouse}/{name.namespace}/{name.name}", values)
 
+    def _properties(self, layout: Layout, own: Mapping[str, str]) -> dict[str, str]:
+        return {**initial_properties(layout, self.connection.properties), **own}
+
     def _start(
-        self,
-        place: Place,
-        schema: pa.Schema,
-        layout: Layout,
-        properties: Mapping[str, str],
-        *,
-        replace: bool,
+        self, place: Place, schema: pa.Schema, layout: Layout, properties: Mapping[str, str]
     ) -> deltalake.DeltaTable:
-        """One commit that leaves an empty table with this schema, layout and properties."""
-        old = place.open() if replace else None
-        version = old.version() + 1 if old else 0
+        """One commit that makes an empty table with this schema, layout and properties."""
         with translated_errors():
             handle = deltalake.DeltaTable.create(
                 place.uri,
                 schema,
-                mode="overwrite" if replace else "error",
+                mode="error",
                 partition_by=partition_columns(layout, schema) or None,
-                configuration=initial_properties(layout, self.connection.properties)
-                | {**properties},
+                configuration=self._properties(layout, properties),
                 storage_options=dict(place.options),
                 raise_if_key_not_exists=False,
-                **commit_options({ADVANCE: version}),
+                **commit_options({ADVANCE: 0}),
             )
-            place.make_durable(version, handle.version())
+            place.make_durable(0, handle.version())
         return handle

@@ -32,13 +32,18 @@ from lakestream.tables.ordering import newest_rows
 from lakestream.tables.sink import Change, CommitConflict, Layout, Offsets, Step, TableUnusable
 
 ADVANCE = "lakestream/version"
+_EMPTIED = "lakestream.emptied"  # marks the first of a rebuild's two commits
 _DELETED = "__lakestream_deleted"
 
 
-def commit_options(transactions: Mapping[str, int] | None = None) -> dict[str, Any]:
+def commit_options(
+    transactions: Mapping[str, int] | None = None, notes: dict[str, str] | None = None
+) -> dict[str, Any]:
     listed = [Transaction(name, value) for name, value in (transactions or {}).items()]
     return {
-        "commit_properties": CommitProperties(max_commit_retries=0, app_transactions=listed),
+        "commit_properties": CommitProperties(
+            max_commit_retries=0, app_transactions=listed, custom_metadata=notes
+        ),
         "post_commithook_properties": PostCommitHookProperties(cleanup_expired_logs=False),
     }
 
@@ -88,6 +93,22 @@ class DeltaTable(sink.Table):
         with self._writing() as handle:
             handle.alter.set_table_properties(properties, False, **commit_options())
 
+    def refill(self, schema: pa.Schema, layout: Layout, properties: dict[str, str]) -> None:
+        """Two commits, since delta-rs replaces a table in one only on top of whatever it finds."""
+        partitions = layouts.partition_columns(layout, schema)
+        with self._writing() as handle:
+            write_deltalake(
+                handle,
+                schema.empty_table(),
+                mode="overwrite",
+                schema_mode="overwrite",
+                partition_by=partitions,
+                **commit_options(notes={_EMPTIED: "true"}),
+            )
+            options = commit_options({ADVANCE: handle.version() + 1})
+            handle.alter.set_table_properties(properties, False, **options)
+        self._layout, self._claim = layout, properties[CLAIM]
+
     def arrange(self, catalog: Mapping[str, str]) -> None:
         partitions = self.partition_columns
         if changed := layouts.rearrangement(self.properties, partitions, self._layout, catalog):
@@ -114,7 +135,11 @@ class DeltaTable(sink.Table):
         if advance is None or advance >= version:
             return False
         for entry in self._handle.history(version - advance):
-            if entry.get("operation") == "RESTORE" and advance < entry["version"] <= version:
+            if not advance < entry["version"] <= version:
+                continue
+            if _EMPTIED in entry:
+                return True
+            if entry.get("operation") == "RESTORE":
                 # One that names a time, not a version, is taken to have gone too far.
                 target = str(entry["operationParameters"].get("version"))
                 version = int(target) if target.isdecimal() else -1

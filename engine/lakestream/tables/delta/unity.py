@@ -144,21 +144,15 @@ class UnitySink(DeltaSink):
                 "remove it, or register it and set adoptExisting"
             )
         properties = {CLAIM: claim, _NOTE: "{}"}
-        handle = self._start(place, schema, layout, properties, replace=left is not None)
-        table = self._table(entry, handle, layout)
+        table = self._table(entry, left or self._start(place, schema, layout, properties), layout)
+        if left:
+            table.refill(schema, layout, self._properties(layout, properties))
         entry.follow(table)
         return table
 
-    def replace(
-        self, name: TableIdentifier, schema: pa.Schema, layout: Layout, claim: str
-    ) -> Table:
-        if (old := self.load(name, layout)) is None:
-            raise CommitConflict("the table was dropped")
-        properties = {CLAIM: claim, _NOTE: old.properties.get(_NOTE, "")}
-        place = old.entry.place(self.connection)
-        table = self._table(
-            old.entry, self._start(place, schema, layout, properties, replace=True), layout
-        )
+    def replace(self, table: Table, schema: pa.Schema, layout: Layout, claim: str) -> Table:
+        assert isinstance(table, _UnityTable)
+        super().replace(table, schema, layout, claim)
         table.entry.follow(table)
         return table
 

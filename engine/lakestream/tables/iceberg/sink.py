@@ -17,7 +17,7 @@ from lakestream.tables.iceberg.layout import (
 from lakestream.tables.iceberg.schema import to_iceberg
 from lakestream.tables.iceberg.state import CLAIM, Catalog, State
 from lakestream.tables.iceberg.table import IcebergTable
-from lakestream.tables.sink import CommitConflict, Connection, Layout, Sink, Table
+from lakestream.tables.sink import Connection, Layout, Sink, Table
 
 
 class IcebergSink(Sink):
@@ -47,13 +47,9 @@ class IcebergSink(Sink):
         )
         return self._table(state, layout)
 
-    def replace(
-        self, name: TableIdentifier, schema: pa.Schema, layout: Layout, claim: str
-    ) -> Table:
-        table = self.load(name, layout)
-        if table is None:
-            raise CommitConflict("the table was dropped")
-        table.refill(schema, claim)
+    def replace(self, table: Table, schema: pa.Schema, layout: Layout, claim: str) -> Table:
+        assert isinstance(table, IcebergTable)
+        table.refill(schema, layout, claim)
         return table
 
     def arrange(self, table: Table) -> None:
