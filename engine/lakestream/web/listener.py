@@ -20,12 +20,14 @@ from prometheus_client import Counter
 from lakestream.kafka.authentication import Authenticator
 from lakestream.kafka.throttle import Throttled
 from lakestream.web.caller import ACCESS
+from lakestream.web.connections import Connection, Connections
 from lakestream.web.gate import MAX_TOKEN_REQUEST_BYTES, Gate
 
 logger = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 4 * 2**20
 MAX_ADMIN_BODY_BYTES = 32 * 2**20
+MAX_HEAD_BYTES = 32 * 1024
 MAX_CONNECTIONS = 1024
 IDLE_SECONDS = 75
 BODY_SECONDS = 30
@@ -54,7 +56,8 @@ async def listening(
     gate = Gate(authenticator, admin_token)
     mounts = {"v1": admin, "registry": registry, "iceberg": iceberg}
     applications = {api: web.Application() if app is None else app for api, app in mounts.items()}
-    root = web.Application(middlewares=[_Front(gate, applications).handle])
+    connections = Connections()
+    root = web.Application(middlewares=[_Front(gate, applications, connections).handle])
     root.router.add_post(_TOKEN_PATH, gate.issue_token)
     for api, application in applications.items():
         root.add_subapp(f"/{api}", application)
@@ -71,7 +74,8 @@ async def listening(
 
     def connect() -> asyncio.Protocol:
         assert runner.server is not None
-        return runner.server() if len(runner.server.connections) < MAX_CONNECTIONS else _Full()
+        has_room = connections.make_room(MAX_CONNECTIONS)
+        return Connection(connections, runner.server()) if has_room else _Full()
 
     try:
         server = await asyncio.get_running_loop().create_server(
@@ -86,28 +90,45 @@ async def listening(
 
 
 class _Front:
-    def __init__(self, gate: Gate, applications: dict[str, web.Application]) -> None:
+    def __init__(
+        self, gate: Gate, applications: dict[str, web.Application], connections: Connections
+    ) -> None:
         self._gate = gate
+        self._connections = connections
         self._apis = {application: api for api, application in applications.items()}
         self._large_bodies = asyncio.Semaphore(_LARGE_BODIES)
 
     @web.middleware
     async def handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         api = next((self._apis[app] for app in request.match_info.apps if app in self._apis), "")
-        status = 500
+        connection = self._connections.open.get(request.protocol)
+        if connection is None:
+            return _refusal(api, 400, "The connection is closed")
+        status, answer_bytes = 500, 0
         try:
-            response = await self._admit(api, request, handler)
+            response = await self._admit(api, request, handler, connection)
             status = response.status
+            answer_bytes = 0 if api == "v1" else response.content_length or 0
             return response
         except web.HTTPException as error:
             status = error.status
             raise
         finally:
+            connection.accounted_for(request.content, answer_bytes)
             REQUESTS.labels(api or "other", status).inc()
 
-    async def _admit(self, api: str, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _admit(
+        self, api: str, request: web.Request, handler: Handler, connection: Connection
+    ) -> web.StreamResponse:
+        head_bytes = _head_bytes(request)
+        # A head that is refused stays charged, since aiohttp keeps it.
+        connection.began(head_bytes if head_bytes <= MAX_HEAD_BYTES else 0)
+        if head_bytes > MAX_HEAD_BYTES:
+            return _refusal(
+                api, 431, f"A request's headers may hold at most {MAX_HEAD_BYTES} bytes"
+            )
         if not api:
-            return await self._serve(api, request, handler, MAX_TOKEN_REQUEST_BYTES)
+            return await self._serve(api, request, handler, connection, MAX_TOKEN_REQUEST_BYTES)
         try:
             access = await (self._gate.admin if api == "v1" else self._gate.user)(request)
         except Throttled:
@@ -115,12 +136,12 @@ class _Front:
         if access is None:
             needed = "the admin token" if api == "v1" else "a valid user name and password"
             return _refusal(api, 401, f"This needs {needed}")
-        request[ACCESS] = access
+        request[ACCESS], connection.logged_in = access, True
         limit = MAX_ADMIN_BODY_BYTES if api == "v1" else MAX_BODY_BYTES
-        return await self._serve(api, request, handler, limit)
+        return await self._serve(api, request, handler, connection, limit)
 
     async def _serve(
-        self, api: str, request: web.Request, handler: Handler, limit: int
+        self, api: str, request: web.Request, handler: Handler, connection: Connection, limit: int
     ) -> web.StreamResponse:
         if not request.body_exists:
             return await handler(request)
@@ -135,6 +156,7 @@ class _Front:
                 async with asyncio.timeout(BODY_SECONDS):
                     if api != "v1" and (request.content_length or limit) > _SMALL_BODY_BYTES:
                         await stack.enter_async_context(self._large_bodies)
+                    connection.accounted_for(request.content)
                     await request.read()
             except web.HTTPRequestEntityTooLarge:
                 return _refusal(api, 413, too_large)
@@ -145,6 +167,11 @@ class _Front:
                 error.__traceback__ = None
                 return _refusal(api, 400, "The request body is cut short or malformed")
             return await handler(request)
+
+
+def _head_bytes(request: web.Request) -> int:
+    line = f"{request.method} {request.raw_path} HTTP/1.1\r\n\r\n"
+    return len(line) + sum(len(name) + len(value) + 4 for name, value in request.raw_headers)
 
 
 def _refusal(api: str, status: int, message: str) -> web.Response:

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import contextlib
 import gc
+import itertools
 import logging
 import time
 import tracemalloc
@@ -15,7 +16,7 @@ from prometheus_client import REGISTRY
 
 from lakestream.kafka import authentication, throttle
 from lakestream.kafka.authentication import Authenticator
-from lakestream.web import listener
+from lakestream.web import connections, listener
 from lakestream.web.caller import access_of
 from tests.support.security import password_of, user
 from tests.support.waiting import eventually
@@ -31,6 +32,16 @@ def basic(name=NAME, password=None):
 
 async def whoami(request):
     return web.json_response([access_of(request).namespace, len(await request.read())])
+
+
+async def large(request):
+    return web.Response(body=bytes(2**18))
+
+
+async def closed(reader):
+    with contextlib.suppress(ConnectionError):
+        await asyncio.wait_for(reader.read(), 60)
+    return True
 
 
 class Port:
@@ -61,6 +72,7 @@ async def serving(engine, required=True, token=TOKEN):
     applications = {name: web.Application() for name in ("admin", "registry", "iceberg")}
     for application in applications.values():
         application.router.add_route("*", "/me", whoami)
+        application.router.add_get("/large", large)
     async with (
         listener.listening(
             host="127.0.0.1",
@@ -224,7 +236,7 @@ async def test_a_body_is_freed_without_waiting_for_the_cycle_collector(port, end
 
 async def test_connections_past_the_limit_are_told_so(port, monkeypatch):
     monkeypatch.setattr(listener, "MAX_CONNECTIONS", 1)
-    assert await port.status("/registry/me") == 401
+    assert await port.status("/registry/me", basic()) == 200
     assert await port.raw("") == 503
     await port.session.close()
 
@@ -232,6 +244,56 @@ async def test_connections_past_the_limit_are_told_so(port, monkeypatch):
         return await port.raw("GET /registry/me HTTP/1.1\r\nHost: x\r\n\r\n") == 401
 
     await eventually(served, ignoring=(ConnectionError, IndexError))
+
+
+async def test_a_peer_that_has_not_logged_in_makes_room_for_one_that_does(port, monkeypatch):
+    monkeypatch.setattr(listener, "MAX_CONNECTIONS", 1)
+    reader, writer = await asyncio.open_connection("127.0.0.1", port.port)
+    with contextlib.closing(writer):
+        writer.write(b"GET /v1/me HTTP/1.1\r\nHost: x\r\n\r\n")
+        assert b"401" in await reader.readline()
+        assert await port.status("/v1/me", f"Bearer {TOKEN}") == 200
+        assert await closed(reader)
+
+
+async def test_a_head_past_the_limit_is_refused(port):
+    headers = {f"X-{n}": "x" * 8000 for n in range(5)}
+    status, body = await port.ask("/registry/me", basic(), headers=headers)
+    assert (status, str(listener.MAX_HEAD_BYTES) in body["message"]) == (431, True)
+
+
+@pytest.mark.parametrize(
+    "hoard",
+    [
+        "GET /v1/me HTTP/1.1\r\n" + f"X: {'x' * 8000}\r\n" * 32,
+        f"GET /registry/large HTTP/1.1\r\nHost: x\r\nAuthorization: {basic()}\r\n\r\n",
+    ],
+    ids=["heads that never end", "answers"],
+)
+async def test_connections_share_one_budget_and_those_that_hold_most_go(port, monkeypatch, hoard):
+    monkeypatch.setattr(connections, "MEMORY_BYTES", 2**20)
+    with contextlib.ExitStack() as stack:
+        endings = []
+        for _ in range(8):
+            reader, writer = await asyncio.open_connection("127.0.0.1", port.port)
+            stack.callback(writer.close)
+            writer.write(hoard.encode())
+            endings.append(asyncio.create_task(closed(reader)))
+            stack.callback(endings[-1].cancel)
+        for ending in itertools.islice(asyncio.as_completed(endings), 4):
+            assert await ending
+        assert await port.status("/registry/me", basic()) == 200
+
+
+async def test_ordinary_requests_leave_nothing_charged(port, monkeypatch):
+    monkeypatch.setattr(connections, "MEMORY_BYTES", 2**15)
+    reader, writer = await asyncio.open_connection("127.0.0.1", port.port)
+    with contextlib.closing(writer):
+        for authorization in (basic(), "none") * 25:
+            head = f"Host: x\r\nX: {'x' * 4000}\r\nAuthorization: {authorization}"
+            request = f"POST /registry/me HTTP/1.1\r\n{head}\r\nContent-Length: 4000\r\n\r\n"
+            writer.write(request.encode() + bytes(4000))
+            await reader.readuntil(b"}" if authorization == "none" else b"4000]")
 
 
 async def test_a_malformed_header_is_not_quoted_in_the_log(port, caplog):

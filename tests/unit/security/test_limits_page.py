@@ -78,10 +78,14 @@ ROWS = {
     "lakestream.web.listener": {
         "MAX_BODY_BYTES": "Body under `/registry` and `/iceberg`",
         "MAX_ADMIN_BODY_BYTES": "Body under `/v1`",
+        "MAX_HEAD_BYTES": "Request line and headers",
         "BODY_SECONDS": "Time to send a body",
         "MAX_CONNECTIONS": "HTTP connections of a broker",
         "HANDSHAKE_SECONDS": "Time for the TLS handshake",
         "IDLE_SECONDS": "Idle time of an HTTP connection",
+    },
+    "lakestream.web.connections": {
+        "MEMORY_BYTES": "HTTP headers, waiting bodies and answers",
     },
     "lakestream.web.gate": {
         "MAX_TOKEN_REQUEST_BYTES": "Body of a token request",
