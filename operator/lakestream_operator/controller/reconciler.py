@@ -63,7 +63,7 @@ class Reconciler:
         self.objects = Objects(shared.kube, wake)
         self._children = Children(shared.kube, self.objects)
         self._admin = AdminConnection(shared.admin_address)
-        self._planner = Planner()
+        self._planner = Planner(shared.namespaces)
 
     async def reconcile(self, *, refresh: bool) -> bool:
         """Returns whether the cluster waits for something that no watch will report."""
@@ -154,15 +154,22 @@ class Reconciler:
         for user in users:
             if user.suspended or user.metadata.deletion_timestamp:
                 continue
+            key = credentials.user_secret_key(user)
             try:
                 body = credentials.user_secret(user, cluster, observed, trust)
+                objection = await self._ensure(body, observed)
             except Blocked as blocked:
-                if blocked.verdict.reason == "NameTaken":
-                    objections[user.key] = blocked.verdict
-                    del observed[credentials.user_secret_key(user)]
-            else:
-                if refusal := await self._ensure(body, observed):
-                    objections[user.key] = refusal
+                # The engine's plan explains a missing password itself.
+                objection = blocked.verdict if blocked.verdict.reason == "NameTaken" else None
+                if objection:
+                    del observed[key]
+            except KubeError as error:
+                if error.status == 0:
+                    raise
+                # A webhook that fails in one tenant's namespace must not hold up the others.
+                objection = Verdict(Health.RECONCILING, "ApplyRefused", str(error))
+            if objection:
+                objections[user.key] = objection
         secrets = {(key.namespace, key.name): values_of(body) for key, body in observed.items()}
         return secrets, objections
 

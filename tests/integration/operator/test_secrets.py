@@ -12,7 +12,7 @@ from prometheus_client import generate_latest
 
 from lakestream_operator.controller.cache import Objects
 from lakestream_operator.controller.children import Children
-from lakestream_operator.controller.kube import KubeError
+from lakestream_operator.controller.kube import Kube, KubeError
 from lakestream_operator.controller.watching import WATCHED
 from lakestream_operator.plan.workloads import certificates
 from tests.support.bodies import SECURE, STORES, store_secrets, stored_secret
@@ -100,6 +100,23 @@ async def test_a_secret_that_appears_between_the_read_and_the_write_is_not_overw
         await children.ensure(stored_secret("raced", value="ours"), live=None)
     assert refusal.value.status == 409
     assert await world.values("raced") == {"value": b"theirs"}
+
+
+async def test_a_user_whose_secret_cannot_be_written_holds_up_nothing_else(world, monkeypatch):
+    apply = Kube.apply
+
+    async def behind_a_broken_webhook(self, body):
+        if body["metadata"]["namespace"] == "shop":
+            raise KubeError(500, "failed calling webhook")
+        return await apply(self, body)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Kube, "apply", behind_a_broken_webhook)
+        await world.apply(user("app", "shop"), cluster(allowedNamespaces=["shop"]), user())
+        await world.condition("StreamUser", "app", "shop", reason="ApplyRefused", saying="webhook")
+        await world.condition("StreamUser", "app")
+        await world.cluster_ready()
+    await world.condition("StreamUser", "app", "shop")
 
 
 async def served_certificate(world):
