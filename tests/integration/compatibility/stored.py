@@ -6,11 +6,13 @@ To store what this tree writes: python -m tests.integration.compatibility.stored
 import asyncio
 import contextlib
 import os
+import re
 import shutil
 import sqlite3
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -60,8 +62,17 @@ def restored(folder, database, postgres, minio, scratch):
             _postgres_tool("psql", "-v", "ON_ERROR_STOP=1", "-f", dump, stores.metadata)
         for path in filter(Path.is_file, objects.rglob("*")):
             key = path.relative_to(objects).as_posix()
-            minio.client().put_object(Bucket=bucket.name, Key=key, Body=path.read_bytes())
+            minio.client().put_object(Bucket=bucket.name, Key=key, Body=_before_now(path))
         yield stores
+
+
+def _before_now(path):
+    """DuckDB fails on a table whose commits lie ahead of this machine's clock."""
+    if not path.name.endswith(".metadata.json"):
+        return path.read_bytes()
+    times = rb'(?:(?<="timestamp-ms":)|(?<="last-updated-ms":))[0-9]+'
+    latest = int(time.time() - 60) * 1000
+    return re.sub(times, lambda found: b"%d" % min(int(found[0]), latest), path.read_bytes())
 
 
 @contextlib.contextmanager
