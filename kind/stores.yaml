@@ -104,6 +104,7 @@ spec:
             timeoutSeconds: 5
           resources:
             requests: {cpu: 50m, memory: 128Mi}
+            limits: {cpu: 500m} # this version can spin while idle
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
