@@ -55,6 +55,7 @@ class Refusal(enum.Enum):
     INVALID_SESSION_TIMEOUT = enum.auto()
     NON_EMPTY_GROUP = enum.auto()
     NOT_COORDINATOR = enum.auto()
+    OFFSET_METADATA_TOO_LARGE = enum.auto()
     POLICY_VIOLATION = enum.auto()
     REBALANCE_IN_PROGRESS = enum.auto()
     UNKNOWN_MEMBER_ID = enum.auto()

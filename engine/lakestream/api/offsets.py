@@ -12,6 +12,9 @@ from lakestream.api.groups import Refusal, State, stranger
 from lakestream.api.users import Operation
 
 MAX_METADATA_BYTES = 4096
+# One OffsetFetch returns all of a group's. Short ones, as Kafka Streams writes, are not counted.
+MAX_GROUP_METADATA_BYTES = 4 * 2**20
+UNCOUNTED_METADATA_BYTES = 64
 RETENTION_MS = 7 * 24 * 3_600_000
 
 

@@ -105,6 +105,7 @@ class Connection:
                     call.started.add_done_callback(lambda _, hold=call.hold: hold.release())  # type: ignore[misc]
                 else:
                     call.hold.release()
+            self._calls.clear()  # They refer back to this connection, and hold whole requests.
 
     def drain(self) -> None:
         """Takes no further request, answers those it has, and closes."""

@@ -7,7 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from lakestream.api.logs import Extent, IndexEntry, RowGroup, Tier, Want
-from lakestream.api.units import INT64_MAX
+from lakestream.api.units import INT64_MAX, MIB
 from lakestream.metadata import dialect
 from lakestream.metadata.tables import log_index as index
 
@@ -32,27 +32,42 @@ SELECT {columns} FROM (
 ) AS counted WHERE ahead < {budget} ORDER BY end_offset
 """
 _NAMES = ", ".join(_COLUMNS)
+# About the memory that an entry takes once it is loaded. `_cost` must give the same.
+_COST = "600 + coalesce(length(inline), 0) + 4 * coalesce(length(row_groups), 0)"
+_FOLLOWING_BYTES = 8 * MIB
 _FOLLOWING_ONE = _FOLLOWING.format(columns=_NAMES, log="?", offset="?", budget="?")
 _FOLLOWING_EACH = _FOLLOWING.format(columns=_NAMES, log="w.log", offset="w.at", budget="w.budget")
 _FOLLOWING_MANY = f"""
-SELECT w.place, entry.*
-FROM unnest(%b::bigint[], %b::bigint[], %b::bigint[]) WITH ORDINALITY AS w(log, at, budget, place),
-LATERAL ({_FOLLOWING_EACH}) AS entry ORDER BY w.place, entry.end_offset
+SELECT place, {_NAMES} FROM (
+    SELECT w.place, entry.*, sum({_COST}) OVER (ORDER BY w.place, end_offset) - ({_COST}) AS spent
+    FROM unnest(%b::bigint[], %b::bigint[], %b::bigint[])
+        WITH ORDINALITY AS w(log, at, budget, place),
+    LATERAL ({_FOLLOWING_EACH}) AS entry
+) AS costed WHERE spent < %b ORDER BY place, end_offset
 """
 
 
 def following(connection: sa.Connection, wants: Sequence[Want]) -> list[list[IndexEntry]]:
+    """The entries of the first wants: those past a fixed amount of memory are left out."""
+    found: list[list[IndexEntry]] = []
     if not dialect.is_postgresql(connection):
-        return [
-            [_entry(row) for row in connection.exec_driver_sql(_FOLLOWING_ONE, tuple(want))]
-            for want in wants
-        ]
-    found: list[list[IndexEntry]] = [[] for _ in wants]
-    if wants:
-        arrays = tuple(map(list, zip(*wants, strict=True)))
-        for place, *row in connection.exec_driver_sql(_FOLLOWING_MANY, arrays):
+        spent = 0
+        while len(found) < len(wants) and spent < _FOLLOWING_BYTES:
+            rows = connection.exec_driver_sql(_FOLLOWING_ONE, tuple(wants[len(found)]))
+            found.append([_entry(row) for row in rows])
+            spent += sum(map(_cost, found[-1]))
+    elif wants:
+        found, place = [[] for _ in wants], 0
+        arguments = (*map(list, zip(*wants, strict=True)), _FOLLOWING_BYTES)
+        for place, *row in connection.exec_driver_sql(_FOLLOWING_MANY, arguments):
             found[place - 1].append(_entry(row))
+        if sum(_cost(entry) for entries in found for entry in entries) >= _FOLLOWING_BYTES:
+            del found[place:]
     return found
+
+
+def _cost(entry: IndexEntry) -> int:
+    return 600 + len(entry.inline or b"") + 4 * _ROW_GROUP.size * len(entry.groups)
 
 
 def between(

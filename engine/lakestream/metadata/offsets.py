@@ -6,7 +6,14 @@ import sqlalchemy as sa
 
 from lakestream.api.access import Access
 from lakestream.api.groups import Refusal, Refused, State, is_name
-from lakestream.api.offsets import Claim, Commit, Committed, Standing
+from lakestream.api.offsets import (
+    MAX_GROUP_METADATA_BYTES,
+    UNCOUNTED_METADATA_BYTES,
+    Claim,
+    Commit,
+    Committed,
+    Standing,
+)
 from lakestream.metadata.dialect import among, now_ms, put_rows
 from lakestream.metadata.groups import (
     LIVE_LOG,
@@ -54,6 +61,7 @@ def commit(connection: sa.Connection, commits: Sequence[Commit]) -> list[Refusal
     delayed = [each for each, age in zip(commits, ages, strict=True) if age > OVERTAKING_MS]
     latest = _latest_commits(connection, delayed)
     refusals, rows = [], {}
+    notes: dict[str, dict[int, int]] = {}
     for each, age in zip(commits, ages, strict=True):
         keys = [(each.claim.group, log_id) for log_id in each.offsets]
         refusal = _refuses(connection, standings[each.claim.group], each.claim)
@@ -62,6 +70,8 @@ def commit(connection: sa.Connection, commits: Sequence[Commit]) -> list[Refusal
             c != each.connection_id and now - at < age - OVERTAKING_MS for at, c in rivals
         ):
             refusal = Refusal.COORDINATOR_LOAD_IN_PROGRESS
+        if not refusal and not _admit_notes(connection, notes, each):
+            refusal = Refusal.OFFSET_METADATA_TOO_LARGE
         refusals.append(refusal)
         if not refusal:
             for key, (offset, epoch, metadata) in zip(keys, each.offsets.values(), strict=True):
@@ -149,6 +159,28 @@ def _found_groups(connection: sa.Connection, claims: Sequence[Claim]) -> None:
         for name in sorted(founders.keys() - set(connection.execute(known).scalars())):
             if not is_full(connection, namespace := founders[name].access.namespace):
                 create_empty(connection, name, namespace, now_ms(connection))
+
+
+def _admit_notes(
+    connection: sa.Connection, notes: dict[str, dict[int, int]], commit: Commit
+) -> bool:
+    """`notes` has the sizes of groups' long metadata by log id, as this transaction leaves them."""
+    name = commit.claim.group
+    sizes = {log_id: len(each.metadata.encode()) for log_id, each in commit.offsets.items()}
+    counted = {log_id: size for log_id, size in sizes.items() if size > UNCOUNTED_METADATA_BYTES}
+    if not counted:
+        return True
+    if name not in notes:
+        length = sa.func.length(offsets.c.note)
+        query = sa.select(offsets.c.log_id, length).where(
+            offsets.c.group_name == name, length > UNCOUNTED_METADATA_BYTES
+        )
+        notes[name] = dict(connection.execute(query).all())
+    after = {log_id: size for log_id, size in notes[name].items() if log_id not in sizes} | counted
+    if sum(after.values()) > MAX_GROUP_METADATA_BYTES:
+        return False
+    notes[name] = after
+    return True
 
 
 def _latest_commits(

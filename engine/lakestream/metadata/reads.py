@@ -7,7 +7,8 @@ import sqlalchemy as sa
 from lakestream.api.logs import Bounds, IndexEntry, LogState, Want
 from lakestream.metadata import index, logs
 
-Located = tuple[Bounds | None, list[IndexEntry]]
+# The entries are None for a log that was not looked at, since those before it had so many.
+Located = tuple[Bounds | None, list[IndexEntry] | None]
 
 
 def bounds(connection: sa.Connection, log_ids: Sequence[int]) -> dict[int, Bounds]:
@@ -25,9 +26,11 @@ def locate(connection: sa.Connection, wants: Sequence[Want], *, raised: bool) ->
             offset = max(want.offset, log.start) if raised else want.offset
             if offset < log.end:
                 asked[place] = Want(want.log_id, offset, max(want.max_bytes, 1))
-    found = dict(zip(asked, index.following(connection, list(asked.values())), strict=True))
+    found = dict(zip(asked, index.following(connection, list(asked.values())), strict=False))
     # What looks like a gap may be a trim that came between the two statements.
-    holes = [w.log_id for at, w in asked.items() if not found[at] or found[at][0].start > w.offset]
+    holes = [
+        asked[at].log_id for at, run in found.items() if not run or run[0].start > asked[at].offset
+    ]
     if holes:
         later = bounds(connection, holes)
         for log_id in set(holes):
@@ -37,7 +40,7 @@ def locate(connection: sa.Connection, wants: Sequence[Want], *, raised: bool) ->
                 del known[log_id]
     located: list[Located] = []
     for place, want in enumerate(wants):
-        log, entries = known.get(want.log_id), found.get(place, [])
+        log, entries = known.get(want.log_id), found.get(place, None if place in asked else [])
         if log and entries:
             log = log._replace(end=max(log.end, log.start, entries[-1].end))
         located.append((log, entries))

@@ -1,6 +1,7 @@
 """Queued appends, and the lane through which they are committed and answered."""
 
 import asyncio
+import gc
 import itertools
 import time
 import uuid
@@ -91,13 +92,23 @@ class Lane:
     async def _send(self, live: list[Pending]) -> list[Outcome]:
         self._sequence += 1
         batch = [pending.append for pending in live]
-        while True:
-            try:
-                return await self._metadata.commit(appends.commit, self._id, self._sequence, batch)
-            except errors.StoreUnavailable:
-                if max(pending.deadline for pending in live) < time.monotonic():
-                    raise
-                await asyncio.sleep(RETRY_PAUSE)
+        failed = False
+        try:
+            while True:
+                try:
+                    return await self._metadata.commit(
+                        appends.commit, self._id, self._sequence, batch
+                    )
+                except errors.StoreUnavailable:
+                    failed = True
+                    if max(pending.deadline for pending in live) < time.monotonic():
+                        raise
+                    await asyncio.sleep(RETRY_PAUSE)
+        finally:
+            if failed:
+                # The errors' tracebacks hold the batch in cycles, and the collector counts objects,
+                # not bytes: a long outage would fill the pod before it ran.
+                asyncio.get_running_loop().call_later(RETRY_PAUSE, gc.collect)
 
     def _answer(self, live: list[Pending], outcomes: list[Outcome]) -> dict[int, int]:
         ends: dict[int, int] = {}

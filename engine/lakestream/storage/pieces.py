@@ -21,6 +21,7 @@ from lakestream.storage.pairing import Pairing
 
 _TAIL_AGE_MS = 60_000
 _REPLAY_READ_BYTES = 16 * MIB
+_TAIL_READ_BYTES = 32 * MIB
 _REQUEST_COST = MIB // 2  # Also bounds the number of small reads at once.
 CHUNK_BYTES = 8 * MIB
 
@@ -86,6 +87,7 @@ class Pieces:
         self.replay_cache = ReplayCache(options.replay_cache_bytes)
         self._objects, self._pairing = objects, pairing
         self._replay_reads = Allowance(_REPLAY_READ_BYTES)
+        self._tail_reads, self._object_bytes = Allowance(_TAIL_READ_BYTES), options.flush_size
 
     async def load(self, piece: Piece) -> "memoryview | pa.Table":
         """Stamped batches, or the rows of a row group."""
@@ -96,7 +98,7 @@ class Pieces:
             return await self.replay_cache.get((key, piece.number), lambda: self.read_group(piece))
         recent = (time_of(key) or 0) > self._pairing.now() - _TAIL_AGE_MS
         if key in self.tail_cache or (recent and self.tail_cache.admits(key)):
-            data = await self.tail_cache.get(key, lambda: self._objects.get(key))
+            data = await self.tail_cache.get(key, lambda: self._whole(entry))
             try:
                 return stamped(entry, data)
             except DamagedObject:
@@ -122,6 +124,12 @@ class Pieces:
             _check(entry, data[: group.length], group.checksum, piece.start, piece.end)
             described = await self.replay_cache.get(key, footer)
             return await compute(parquet.read_group, entry, piece.number, described, data)
+
+    async def _whole(self, entry: IndexEntry) -> memoryview:
+        """The index does not hold a WAL object's size, so it counts as a full one."""
+        assert entry.key
+        async with self._tail_reads.of(max(span_of(entry)[1], self._object_bytes)):
+            return await self._objects.get(entry.key)
 
     async def _old(self, entry: IndexEntry) -> memoryview:
         assert entry.key

@@ -90,7 +90,7 @@ class LogReader:
             room = min(want.max_bytes, max_bytes - planned)
             has_room = not held or (room > 0 and held < max_bytes + _SPARE_BYTES)
             in_range = bounds and want.offset >= bounds.start
-            plans.append(_plan(entries, want.offset, room) if has_room and in_range else [])
+            plans.append(_plan(entries or [], want.offset, room) if has_room and in_range else [])
             held += sum(piece.plain_size for piece in plans[-1])
             planned += min(sum(_size_from(p, want.offset) for p in plans[-1]), max(room, 0))
         loads = iter(await asyncio.gather(*(self._load(plan) for plan in plans if plan)))
@@ -108,7 +108,7 @@ class LogReader:
             elif loaded:
                 room = min(want.max_bytes, max_bytes - used)
                 data, following = _batches(loaded, want.offset, bounds.start, room, not used)
-            elif not entries and want.offset < bounds.end:
+            elif entries == [] and want.offset < bounds.end:
                 data, following = _encoded(arrow.SCHEMA.empty_table(), MIB, bounds.end), bounds.end
             used += len(data)
             fetched.append(Fetched(bounds, data, following, None if loaded else error))
@@ -122,7 +122,7 @@ class LogReader:
         if bounds is None:
             raise _gone(log_id)
         start, end = max(start, bounds.start), min(end, bounds.end)
-        plan = [piece for piece in _plan(entries, start, max_bytes) if piece.start < end]
+        plan = [piece for piece in _plan(entries or [], start, max_bytes) if piece.start < end]
         if start >= end or not plan:
             # Entries that all lie below `start` were overtaken by a trim: the next call sees it.
             overtaken = entries and entries[-1].end <= start

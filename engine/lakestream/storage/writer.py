@@ -250,7 +250,8 @@ class WalWriter:
                     patience *= 2
                     failure = errors.StoreUnavailable("the object store does not answer")
                 except errors.StoreUnavailable as error:
-                    failure = error
+                    # A copy: its traceback would keep this frame, and so `data`, in a cycle.
+                    failure = errors.StoreUnavailable(str(error))
                 except Exception as error:
                     return error
                 if time.monotonic() + RETRY_PAUSE >= deadline:

@@ -6,6 +6,7 @@ What a caller may not read looks as if it were not there.
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -14,6 +15,7 @@ from aiohttp import web
 
 from lakestream.api.errors import StoreUnavailable
 from lakestream.api.users import Operation
+from lakestream.kafka.errors import complain
 from lakestream.metadata import registry as rows
 from lakestream.metadata.registry import Place, Reference, Source, Stale, Subject, Version
 from lakestream.schemas import definitions
@@ -25,6 +27,8 @@ from lakestream.web.subjects import SubjectAccess
 
 if TYPE_CHECKING:
     from lakestream.storage.engine import Engine
+
+log = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 _CONTENT_TYPE = "application/vnd.schemaregistry.v1+json"
@@ -119,7 +123,8 @@ async def _answer(act: Callable[[], Awaitable[Any]]) -> web.Response:
         except rows.StillReferenced:
             code, message = 42206, "Another schema refers to it; delete that one first"
         except (StoreUnavailable, RegistryUnavailable) as error:
-            code, message = 50301, str(error)
+            complain(log, "registry", "A schema registry request failed: %s", error)
+            code, message = 50301, "The broker cannot use its stores; its log has the cause"
         return web.json_response(
             {"error_code": code, "message": message},
             status=int(str(code)[:3]),

@@ -174,6 +174,18 @@ async def test_a_fetch_reads_only_the_offsets_that_it_names(held):
     assert await held.store.read(offsets.fetch, "absent", [first]) == (None, {})
 
 
+async def test_a_groups_offsets_hold_a_bounded_amount_of_metadata(held):
+    def noted(log_ids, size):
+        return Commit(Claim(ANYONE, "g"), dict.fromkeys(log_ids, Committed(1, -1, "x" * size)))
+
+    too_large, fitting = Refusal.OFFSET_METADATA_TOO_LARGE, range(1024)
+    commits = [noted(fitting, 4096), noted([2000], 65)]
+    assert await held.store.write(offsets.commit, commits) == [None, too_large]
+    commits = [noted([2000], 65), noted([2001], 64), noted([0], 4096)]
+    assert await held.store.write(offsets.commit, commits) == [too_large, None, None]
+    assert set(await held.positions("g")) == {*fitting, 2001}
+
+
 async def test_offsets_go_with_their_topic(held):
     kept, purged, retired = [await held.topic(name) for name in ("kept", "purged", "retired")]
     await held.commit(Claim(ANYONE, "g"), {s.log_ids[0]: 0 for s in (kept, purged, retired)})

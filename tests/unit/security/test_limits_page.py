@@ -70,6 +70,7 @@ ROWS = {
     },
     "lakestream.api.offsets": {
         "MAX_METADATA_BYTES": "Metadata of a committed offset",
+        "MAX_GROUP_METADATA_BYTES": "Metadata of a group's offsets, counting those above 64 bytes",
         "RETENTION_MS": "Life of an empty group's offsets",
     },
     "lakestream.kafka.groups.metrics": {
