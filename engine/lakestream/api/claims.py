@@ -23,6 +23,7 @@ class Claim(Value, frozen=True):
     stream_id: str  # The incarnation that began this generation.
     dead_letters: bool = False
     rebuild_token: str = ""
+    former_tokens: tuple[str, ...] = ()  # Going back to one of them rebuilds nothing.
     write_mode: WriteMode = WriteMode.APPEND
     key: tuple[str, ...] = ()
     provisional: bool = False  # Emptied for a rebuild; its columns wait for the first rows.

@@ -119,6 +119,10 @@ class Delivery:
             seen_before=bool(known.generation),
             inherit=known.inheriting,
         )
+        if table.claim and known.rebuild_token in table.claim.former_tokens:
+            # The dead letters go by the same token as the table.
+            token = table.claim.rebuild_token
+            self._claim = msgspec.structs.replace(self._claim, rebuild_token=token)
         if known.inheriting:
             with contextlib.suppress(TableUnusable):  # Then that table is not this stream's.
                 await self._open_letters(adopt=False)

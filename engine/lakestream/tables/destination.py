@@ -32,6 +32,7 @@ from lakestream.tables.sink import (
     TableUnusable,
 )
 
+_FORMER_TOKENS = 20
 _REFILL = "set a new rebuildToken to fill it again"
 
 
@@ -76,11 +77,13 @@ class Destination:
             claim = self._adopt(claim, adopt, in_use, seen_before)
             self._table.set_claim(claim.text())
         if inherit and claim.rebuild_token != wanted.rebuild_token:
-            claim = msgspec.structs.replace(claim, rebuild_token=wanted.rebuild_token)
+            claim = msgspec.structs.replace(
+                claim, rebuild_token=wanted.rebuild_token, former_tokens=self._former_tokens()
+            )
             self._table.set_claim(claim.text())
-        self.outdated = wanted.rebuild_token not in ("", claim.rebuild_token)
+        self.outdated = wanted.rebuild_token not in ("", claim.rebuild_token, *claim.former_tokens)
         if self.outdated and seen_before:
-            # This token's rebuild is done, so either the table or the metadata store went back.
+            # This token's rebuild is done, so the table went back, or another has replaced it.
             raise TableUnusable(
                 f"{self} was rolled back or rebuilt elsewhere, and has another rebuildToken "
                 f"({claim.rebuild_token!r}); set that one to go on with it, or {_REFILL}"
@@ -173,7 +176,20 @@ class Destination:
         return f"{self._wanted.stream_id}-{self.claim.generation}"
 
     def _new_claim(self, **fields: object) -> Claim:
-        return msgspec.structs.replace(self._wanted, generation=uuid.uuid4().hex[:12], **fields)
+        generation, former = uuid.uuid4().hex[:12], self._former_tokens()
+        return msgspec.structs.replace(
+            self._wanted, generation=generation, former_tokens=former, **fields
+        )
+
+    def _former_tokens(self) -> tuple[str, ...]:
+        """Those that the table has had, if it is this stream's, but for the one it is to get."""
+        old = read_claim(self._table.claim) if self._table else None
+        if old is None or _writer(old) != _writer(self._wanted):
+            return ()
+        tokens = (*old.former_tokens, old.rebuild_token)
+        return tuple(t for t in tokens if t not in ("", self._wanted.rebuild_token))[
+            -_FORMER_TOKENS:
+        ]
 
     def _use_key(self, key: tuple[str, ...]) -> None:
         """Debezium's key is known only from the claim, or from the records."""

@@ -139,6 +139,19 @@ async def test_a_token_that_shows_when_another_is_removed_rebuilds_nothing(icebe
     assert await iceberg.column("id") == [3]
 
 
+async def test_going_back_to_a_former_token_rebuilds_nothing(iceberg):
+    await iceberg.declare(rebuildToken="1")
+    await iceberg.deliver({"id": 1})
+    await iceberg.set_policy(rebuildToken="2")
+    await iceberg.deliver(b"bad")
+    await iceberg.engine.logs.trim(iceberg.stream().log_ids[0], 2)
+    for id_, token in ((2, "1"), (3, "2")):
+        await iceberg.set_policy(rebuildToken=token)
+        await iceberg.deliver({"id": id_}, b"worse")
+    assert await iceberg.column("id") == [1, 2, 3]
+    assert await iceberg.letters("payload") == [b"bad", b"worse", b"worse"]
+
+
 async def test_a_live_table_is_not_adopted_through_a_second_catalog(iceberg):
     await iceberg.declare()
     await iceberg.deliver({"id": 1})
