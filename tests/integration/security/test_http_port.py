@@ -14,9 +14,10 @@ import pytest
 from aiohttp import web
 from prometheus_client import REGISTRY
 
+from lakestream.api.errors import StoreUnavailable
 from lakestream.kafka import authentication, throttle
 from lakestream.kafka.authentication import Authenticator
-from lakestream.web import connections, listener
+from lakestream.web import connections, listener, registry
 from lakestream.web.caller import access_of
 from tests.support.security import password_of, user
 from tests.support.waiting import eventually
@@ -302,3 +303,11 @@ async def test_a_malformed_header_is_not_quoted_in_the_log(port, caplog):
     assert await port.raw(request) == 400
     assert "malformed HTTP request" in caplog.text
     assert TOKEN not in caplog.text
+
+
+async def test_the_registry_does_not_show_a_tenant_what_a_store_said():
+    async def outage():
+        raise StoreUnavailable("no route to db.internal")
+
+    response = await registry._answer(outage)
+    assert (response.status, "db.internal" in response.text) == (503, False)
