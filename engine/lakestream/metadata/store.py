@@ -31,7 +31,9 @@ SECONDS = Histogram(
     "Transactions on the metadata store.",
     ["kind"],
 )
-FAILURES = Counter("lakestream_metadata_failures_total", "Transactions that the store failed.", ["kind"])
+FAILURES = Counter(
+    "lakestream_metadata_failures_total", "Transactions that the store failed.", ["kind"]
+)
 
 # Seconds: the whole call, and the longest pause inside a transaction.
 _LIMITS = {"read": (30, 0), "write": (30, 10), "commit": (8, 4)}
