@@ -25,9 +25,9 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: sudo apt-get update -qq && sudo apt-get install -y -qq kcat
+      - run: sudo apt-get update -qq && sudo apt-get install -y -qq kcat prometheus
       - run: make lint helm-lint
-      - run: make test
+      - run: make test package-check chaos
 
   e2e:
     runs-on: ubuntu-latest

@@ -2,11 +2,10 @@
 
 import urllib.request
 
-from tests.support.members import Aiokafka, Confluent
-
 from tests.support import manifests
 from tests.support.kubernetes import run
 from tests.support.live import PATIENCE
+from tests.support.members import Aiokafka, Confluent
 from tests.support.orders import assert_replays, assert_table_has, order, produce_orders
 from tests.support.waiting import until
 

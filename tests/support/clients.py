@@ -3,8 +3,8 @@
 import time
 
 from confluent_kafka import Consumer, Producer, TopicPartition
-from tests.support.brokers import unique
 
+from tests.support.brokers import unique
 from tests.support.waiting import DEADLINE
 
 

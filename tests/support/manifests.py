@@ -1,4 +1,4 @@
-"""Small resources, as the bodies that kubectl would send. They refer to cluster `demo` in `data`."""
+"""Small resources, as kubectl would send them. They refer to cluster `demo` in `data`."""
 
 from pathlib import Path
 

@@ -20,6 +20,7 @@ class _Cache(Generic[_T]):
         self._capacity, self._used = capacity, 0
         self._items: OrderedDict[Any, tuple[_T, int]] = OrderedDict()
         self._reads: dict[Hashable, asyncio.Task[_T]] = {}
+        self._unused: set[Hashable] = set()
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._items or key in self._reads
@@ -27,10 +28,17 @@ class _Cache(Generic[_T]):
     def discard(self, key: Hashable) -> None:
         self._used -= self._items.pop(key, (None, 0))[1]
 
+    def drop_unused(self) -> None:
+        """Drops what nobody has asked for since the last call."""
+        for key in self._unused:
+            self.discard(key)
+        self._unused = set(self._items)
+
     async def get(self, key: Hashable, read: Callable[[], Coroutine[Any, Any, _T]]) -> _T:
         LOOKUPS.labels(self.name, "hit" if key in self else "miss").inc()
         if key in self._items:
             self._items.move_to_end(key)
+            self._unused.discard(key)
             return self._items[key][0]
         if key not in self._reads:
             self._reads[key] = asyncio.create_task(read())
@@ -72,6 +80,10 @@ class TailCache(_Cache[memoryview]):
         super().__init__(capacity)
         self._by_age: list[Any] = []
         self._evicted = ""
+
+    def drop_unused(self) -> None:
+        super().drop_unused()
+        self._by_age = sorted(self._items)
 
     def admits(self, key: str) -> bool:
         return key > self._evicted

@@ -101,9 +101,10 @@ class Lane:
                     )
                 except errors.StoreUnavailable:
                     failed = True
+                    await asyncio.sleep(RETRY_PAUSE)
+                    # After the pause: a process frozen for long may have lost its writer's row.
                     if max(pending.deadline for pending in live) < time.monotonic():
                         raise
-                    await asyncio.sleep(RETRY_PAUSE)
         finally:
             if failed:
                 # The errors' tracebacks hold the batch in cycles, and the collector counts objects,

@@ -102,6 +102,7 @@ async def open_engine(
             engine.writer.commit_objects(),
             engine.writer.commit_inline(),
             engine.tail.follow(),
+            engine.pieces.expire_caches(),
             repeat("reading the cluster's state", 1, engine._follow_cluster),
             repeat("recording the watermark", 1, engine.pairing.record_changes),
             repeat("renewing leases", options.lease_duration / 4, engine.leases.renew),

@@ -1,5 +1,6 @@
 """The unit of reading: a WAL or inline entry, or one row group. No byte is used unchecked."""
 
+import asyncio
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -88,6 +89,13 @@ class Pieces:
         self._objects, self._pairing = objects, pairing
         self._replay_reads = Allowance(_REPLAY_READ_BYTES)
         self._tail_reads, self._object_bytes = Allowance(_TAIL_READ_BYTES), options.flush_size
+
+    async def expire_caches(self) -> None:
+        """Runs for good, so that a quiet process gives back what it no longer reads."""
+        while True:
+            await asyncio.sleep(_TAIL_AGE_MS / 1000)
+            self.tail_cache.drop_unused()
+            self.replay_cache.drop_unused()
 
     async def load(self, piece: Piece) -> "memoryview | pa.Table":
         """Stamped batches, or the rows of a row group."""

@@ -1,6 +1,6 @@
 import pytest
-from tests.support.brokers import running_cluster, unique
 
+from tests.support.brokers import running_cluster, unique
 from tests.support.stores import Stores
 from tests.support.wire import Wire
 

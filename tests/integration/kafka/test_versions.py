@@ -6,11 +6,11 @@ import pytest
 from kafka.record.legacy_records import LegacyRecordBatchBuilder
 from kio.index import load_request_schema, load_response_schema
 from kio.serial import entity_reader
-from tests.support.brokers import unique
 
 from lakestream.kafka import codec, table
 from lakestream.kafka.errors import Code
 from tests.support.batches import client_batch, client_records
+from tests.support.brokers import unique
 from tests.support.messages import kio_bytes, kio_schema, sample
 from tests.support.wire import Wire, fetch_fields, framed, produce_fields, request_frame
 

@@ -48,7 +48,10 @@ def test_resolution(case):
     def at(path):
         return functools.reduce(lambda value, key: (value or {}).get(key), path.split("."), policy)
 
-    assert (resolution.catalog.name, at("tableIdentifier")) == (expected["catalog"], expected["table"])
+    assert (resolution.catalog.name, at("tableIdentifier")) == (
+        expected["catalog"],
+        expected["table"],
+    )
     wanted = expected.get("effective", {}) | dict.fromkeys(expected.get("absent", ()))
     assert {path: at(path) for path in wanted} == wanted
 
