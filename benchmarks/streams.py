@@ -41,8 +41,8 @@ async def measure(plane, stores, count):
     everything = as_list(*(manifests.stream(name) for name in names))
 
     async with plane.api() as api:
-        await api.apply(namespace(HOME), namespace("alone"), manifests.cluster(**STORES))
-        await api.apply(*store_secrets())
+        plane.kubectl(*create, input=as_list(namespace(HOME), namespace("alone")))
+        await api.apply(*store_secrets(), manifests.cluster(**STORES))
         started = time.perf_counter()
         plane.kubectl(*create, input=everything.replace(f'"{HOME}"', '"alone"'))
         alone = time.perf_counter() - started
