@@ -2,11 +2,15 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Callable
+from typing import Any
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, disable_created_metrics, generate_latest
 
 from lakestream.api.errors import InvalidArgument
+
+# Anyone may connect here, so a connection must hold little.
+_SMALL_REQUESTS: dict[str, Any] = {"max_headers": 24, "max_field_size": 2048, "read_bufsize": 4096}
 
 
 @contextlib.asynccontextmanager
@@ -30,7 +34,7 @@ async def probes(host: str, port: int, not_ready: Callable[[], str | None]) -> A
     application.add_routes(
         [web.get("/metrics", metrics), web.get("/healthz", health), web.get("/readyz", readiness)]
     )
-    runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
+    runner = web.AppRunner(application, access_log=None, shutdown_timeout=1, **_SMALL_REQUESTS)
     await runner.setup()
     try:
         try:

@@ -209,3 +209,10 @@ def test_transactions_are_refused_and_not_advertised(a):
     assert not keys & {24, 25, 26, 27, 28, 65, 66}
     refused = a.call("InitProducerId", 4, transactional_id="t")
     assert (refused.error_code, refused.producer_id) == (53, -1)
+
+
+def test_a_small_request_cannot_ask_for_the_same_configs_again_and_again(a, topic):
+    resource = {"resource_type": TOPIC, "resource_name": topic}
+    results = a.call("DescribeConfigs", 4, resources=[resource] * 2).results
+    found = [(result.error_code, bool(result.configs)) for result in results]
+    assert found == [(Code.NONE, True), (Code.INVALID_REQUEST, False)]

@@ -60,12 +60,16 @@ def _entry(name: str, value: str | None, creation: bool, synonyms: bool, notes: 
 async def describe_configs(context: Context, request: Message, version: int) -> Reply:
     view = await fresh_view(context)
     results = []
+    seen: set[tuple[int, str]] = set()
     for position, resource in enumerate(request.resources):
         result = {"resource_type": resource.resource_type, "resource_name": resource.resource_name}
         try:
             if position >= MAX_CHANGES:
                 message = f"a request describes at most {MAX_CHANGES} resources"
                 raise Refusal(Code.INVALID_REQUEST, message)
+            if (key := (resource.resource_type, resource.resource_name)) in seen:
+                raise Refusal(Code.INVALID_REQUEST, "the request names it more than once")
+            seen.add(key)
             entries = _entries(context, view, request, resource)
         except LakestreamError as error:
             results.append(result | failure(error))
