@@ -10,7 +10,7 @@ demo: .venv/.product  ## Run the quickstart on the embedded engine
 	$(BIN)/lakestream demo
 
 test: .venv/.dev  ## Unit and integration tests; ARGS goes to pytest
-	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal $(ARGS)
+	PYTHONHASHSEED=0 $(BIN)/pytest -q -n $(WORKERS) --dist worksteal $(ARGS)
 
 lint: .venv/.dev  ## ruff, import-linter and mypy
 	$(BIN)/ruff check .

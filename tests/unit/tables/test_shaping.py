@@ -101,7 +101,9 @@ def test_no_keyed_record_stalls_the_table_without_saying_why(stream, policy):
             assert not set(shaped.writes.positions.tolist()) & set(shaped.bad)
             if shaped.key and shaped.deletes:
                 empty = shaped.schema.empty_table()
-                merging.keep_unchanged(shaped.writes.rows, shaped.key, lambda _, none=empty: none)
+                merging.keep_unchanged(
+                    shaped.writes, shaped.deletes, shaped.key, lambda _, none=empty: none
+                )
                 for part in merging.last_changes(shaped.writes, shaped.deletes, shaped.key):
                     assert part is None or not any(part[name].null_count for name in shaped.key)
     except TableUnusable as error:
