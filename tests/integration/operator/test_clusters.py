@@ -68,7 +68,7 @@ async def test_a_cluster_is_reconciling_until_its_pods_are_up_and_then_tells_its
         return {event["reason"] for event in await world.all("Event")} >= {"RollingOut", "Applied"}
 
     await eventually(reasons)
-    wait = ("-n", HOME, "wait", "--for=condition=Ready", "lsc/demo")
+    wait = ("-n", HOME, "wait", "--for=condition=Ready", "--timeout=120s", "lsc/demo")
     await asyncio.to_thread(world.plane.kubectl, *wait)
 
 

@@ -16,6 +16,7 @@ async def test_the_operator_exports_what_the_manual_and_the_queries_name(idle_wo
                 page = answer.read().decode()
             names = {monitoring.family_of(each.name) for each in monitoring.samples_on(page)}
             assert names >= metrics.keys()
+            assert monitoring.values_not_on(page, metrics) <= {"error"}  # takes a fault to appear
             return page
 
         page = await eventually(scrape)
@@ -23,5 +24,4 @@ async def test_the_operator_exports_what_the_manual_and_the_queries_name(idle_wo
     assert {name: types[name] for name in types if name.startswith("lakestream_operator_")} == {
         name: metric.type for name, metric in metrics.items()
     }
-    assert monitoring.values_not_on(page, metrics) <= {"error"}  # takes a fault to appear
     monitoring.promtool("check", "metrics", input=page)

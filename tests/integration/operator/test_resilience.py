@@ -14,7 +14,7 @@ from lakestream_operator.resources import Key
 from tests.support.kubernetes import CHART, SYSTEM, OperatorProcess, as_list, namespace
 from tests.support.manifests import HOME, cluster, stream, user
 from tests.support.waiting import eventually, until
-from tests.support.world import writes
+from tests.support.world import metric, writes
 
 LEASE = ("Lease", "lakestream-operator")
 
@@ -89,18 +89,34 @@ async def test_one_of_two_replicas_works_and_the_other_takes_over_when_it_leaves
     assert await holder(world) == second.identity
 
 
-async def test_a_leader_whose_lease_is_taken_stops_and_writes_nothing_more(world):
+async def test_a_leader_whose_lease_is_taken_stops_and_writes_nothing_more(world, monkeypatch):
     (replica,) = world.operators
+    get, reads = Kube.get, []
+
+    def watched(self, key):
+        if self is not world.kube:
+            reads.append(key.kind)
+        return get(self, key)
+
     await world.apply(cluster())
     await world.cluster_ready()
     await world.edit(*LEASE, {"spec": {"holderIdentity": "another"}}, SYSTEM)
     await eventually(lambda: not replica.leading)
-    before = writes()
+    before, passes = writes(), metric("pass_duration_seconds_count")
+    monkeypatch.setattr(Kube, "get", watched)
     await world.apply(stream())
+    await world.delete("Service", "demo-kafka")
+    # It goes on campaigning, for as long as a leader would take to make several passes.
+    await eventually(lambda: reads.count("Lease") >= 10)
     await eventually(lambda: "kopf" not in [thread.name for thread in threading.enumerate()])
     assert (writes(), await holder(world)) == (before, "another")
+    assert (set(reads), metric("pass_duration_seconds_count")) == ({"Lease"}, passes)
+    assert (await world.get("Stream", "orders"))["status"] == {"observedGeneration": -1}
+    assert await world.get("Service", "demo-kafka") is None
+
     await world.edit(*LEASE, {"spec": {"holderIdentity": None}}, SYSTEM)
     await world.condition("Stream", "orders")
+    assert await world.get("Service", "demo-kafka")
 
 
 async def test_a_leader_that_is_cut_off_has_stopped_before_the_next_one_starts(idle_world):

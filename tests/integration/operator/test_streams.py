@@ -84,7 +84,9 @@ async def test_a_finalizer_waits_for_a_cluster_that_is_down_but_not_for_one_that
     await world.edit("LakestreamCluster", "demo", {"spec": {"broker": {"replicas": 0}}})
 
     async def stopped():
-        return (await world.get("LakestreamCluster", "demo"))["status"]["readyReplicas"] == 0
+        # The status from before the brokers first came up has no ready replica either.
+        scaled = await world.condition("LakestreamCluster", "demo", reason="ScaledToZero")
+        return scaled["status"]["readyReplicas"] == 0
 
     async def finalizers():
         return (await world.get("Stream", "orders", "shop"))["metadata"]["finalizers"]
