@@ -35,11 +35,12 @@ def run(seed, folder, count, seconds_between):
             history.faults = faults.inflict(cluster, workload, choose, count, seconds_between)
             healed = time.monotonic()
             until(
-                lambda: any(w.sent > healed and w.offset for w in history.writes[-500:]),
+                lambda: any(w.sent > healed and w.offset for w in history.writes),
                 timeout=PATIENCE,
                 what="a write after the last fault",
             )
             workload.stop_writing()
+            until(lambda: _appends_have_ended(cluster), timeout=PATIENCE, ignoring=OSError)
             cluster.run(
                 lambda engine: eventually(lambda: _at_rest(engine, history), timeout=PATIENCE)
             )
@@ -48,6 +49,12 @@ def run(seed, folder, count, seconds_between):
         cluster.run(lambda engine: _record_logs(engine, history))
         _record_tables(cluster, history)
     return history
+
+
+def _appends_have_ended(cluster):
+    """A request that its producer gave up on can still be stored, while a broker holds it."""
+    name = "lakestream_kafka_buffered_bytes"
+    return not any(broker.metric(name, budget="produce") for broker in cluster.brokers)
 
 
 async def _at_rest(engine, history):

@@ -155,5 +155,7 @@ def test_losing_a_groups_broker_loses_neither_the_group_nor_a_commit(server_stor
         topic.add_one_to_each_partition()
         for group, (first, second) in pairs.items():
             topic.wait_until_committed(group)
+            # A client commits from a thread of its own, which can be ahead of the one that reads.
+            until(lambda a=first, b=second: len(a.values + b.values) >= len(topic.values))
             assert sorted(first.values + second.values) == topic.values
             assert topic.members_of(group) == identities[group]

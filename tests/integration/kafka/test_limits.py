@@ -151,8 +151,7 @@ def test_readers_that_stop_reading_are_closed_when_others_need_their_memory(star
     for _ in range(8):
         sleeper = connect()
         sleeper.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-        for _ in range(40):
-            sleeper.send("Fetch", 12, **fetch_fields("t", {0: 0}))
+        sleeper.socket.sendall(request_frame("Fetch", 12, fetch_fields("t", {0: 0})) * 40)
 
     def some_were_closed():
         assert wire.call("Metadata", 1, topics=None).topics
