@@ -37,6 +37,8 @@ class History:
     reads: list[Read] = field(default_factory=list)
     # Each look at a group's committed offset, in the order taken.
     commits: list[tuple[str, Partition, int]] = field(default_factory=list)
+    # Commits of a lower offset than the group had, which the client asked for and saw succeed.
+    rewinds: set[tuple[str, Partition, int]] = field(default_factory=set)
     # At rest: each partition's trim marker and (offset, id) pairs, and the tables.
     starts: dict[Partition, int] = field(default_factory=dict)
     logs: dict[Partition, list[tuple[int, int]]] = field(default_factory=dict)
@@ -132,7 +134,8 @@ def _offsets(history):
 def _groups(history):
     highest = {}
     for group, partition, offset in history.commits:
-        if offset < highest.get((group, partition), -1):
+        went_back = offset < highest.get((group, partition), -1)
+        if went_back and (group, partition, offset) not in history.rewinds:
             yield "commit went back", (group, partition, highest[group, partition], offset)
         highest[group, partition] = offset
     delivered = {read[:3] for read in history.reads}

@@ -18,6 +18,7 @@ def test_nothing_acknowledged_is_lost_or_doubled(seed, tmp_path):
     print(
         f"seed {seed}: {len(history.faults)} faults, {dict(outcomes)}, {len(history.reads)} reads"
     )
+    print(f"offsets that a client itself moved back: {len(history.rewinds)}")
     breaches = check(history)
     kinds = collections.Counter(kind for kind, _ in breaches)
     assert not kinds, f"such as {dict(breaches[::-1])}"

@@ -44,6 +44,7 @@ class Workload:
         self._ids = itertools.count()
         self._writing, self._reading = threading.Event(), threading.Event()
         self._doomed_generation = 0
+        self._committed = {}
         self.failures = []
         history.groups = {group: set(KEPT_TOPICS) for group in GROUPS}
         history.expiring_topics = {"brief"}
@@ -133,15 +134,26 @@ class Workload:
         )
         consumer.subscribe(list(PARTITIONS))
         while self._reading.is_set():
-            messages = [message for message in consumer.consume(500, 0.3) if not message.error()]
+            # One at a time: librdkafka's batch call is not safe across a rebalance.
+            messages, deadline = [], time.monotonic() + 0.3
+            while time.monotonic() < deadline:
+                if (message := consumer.poll(0.1)) is not None and not message.error():
+                    messages.append(message)
             self._history.reads += [
                 Read(group, (m.topic(), m.partition()), m.offset(), json.loads(m.value())["id"])
                 for m in messages
             ]
             if messages:
                 with contextlib.suppress(KafkaException):
-                    consumer.commit(asynchronous=False)
+                    self._commit(consumer, group)
         consumer.close()
+
+    def _commit(self, consumer, group):
+        before = dict(self._committed)
+        for done in consumer.commit(asynchronous=False):
+            place = group, (done.topic, done.partition)
+            if not done.error and 0 <= done.offset < before.get(place, -1):
+                self._history.rewinds.add((*place, done.offset))
 
     def _watch_commits(self, group):
         consumer = Consumer(self._client | {"group.id": group, "enable.auto.commit": False})
@@ -152,6 +164,7 @@ class Workload:
                     if not found.error:
                         position = (found.topic, found.partition), max(found.offset, -1)
                         self._history.commits.append((group, *position))
+                        self._committed[group, position[0]] = position[1]
             time.sleep(0.1)
         consumer.close()
 

@@ -40,6 +40,13 @@ def test_a_sound_history_passes():
     assert check(sound()) == []
 
 
+def test_a_client_may_itself_move_its_offset_back():
+    history = sound()
+    history.commits.append(("billing", P, 3))
+    history.rewinds.add(("billing", P, 3))
+    assert check(history) == []
+
+
 @pytest.mark.parametrize(
     ("kind", "damage"),
     [
