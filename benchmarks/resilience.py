@@ -43,7 +43,6 @@ def resume(options):
         newest[message.topic(), message.partition()] = float(message.key())
 
     def write(stop):
-        producer = Producer({"bootstrap.servers": cluster.bootstrap, "enable.idempotence": True})
         for topic, number in itertools.cycle(partitions):
             value = b'{"id": 1, "key": 1}'
             producer.produce(topic, value, str(time.monotonic()), number, on_delivery=note)
@@ -57,8 +56,11 @@ def resume(options):
         until(lambda: all(newest[partition] > moment for partition in partitions), timeout=120)
         return time.monotonic() - moment
 
-    def broker_dies(run):
-        broker = cluster.brokers[run % 3]
+    def broker_dies():
+        # One that the producer is writing to: the death of any other costs it nothing.
+        leader = producer.list_topics("orders", 60).topics["orders"].partitions[0].leader
+        broker = cluster.brokers[leader]
+        seconds_to_resume()
         broker.wanted = False
         broker.signal(signal.SIGKILL)
         seconds = seconds_to_resume()
@@ -80,19 +82,21 @@ def resume(options):
 
     faults = {
         "A broker is killed": broker_dies,
-        "PostgreSQL returns after 10 s": lambda _: outage(cluster.postgres),
-        "MinIO returns after 10 s": lambda _: outage(cluster.minio),
-        "The network to PostgreSQL returns after 10 s": lambda _: black_hole("database"),
-        "The network to MinIO returns after 10 s": lambda _: black_hole("bucket"),
+        "PostgreSQL returns after 10 s": lambda: outage(cluster.postgres),
+        "MinIO returns after 10 s": lambda: outage(cluster.minio),
+        "The network to PostgreSQL returns after 10 s": lambda: black_hole("database"),
+        "The network to MinIO returns after 10 s": lambda: black_hole("bucket"),
     }
-    with started() as cluster, rig.beside(write):
-        for name, fault in faults.items():
-            samples = []
-            for run in range(options.runs):
-                seconds_to_resume()
-                time.sleep(2)
-                samples.append(fault(run))
-            print(f"| {name} | {rig.summary(samples)} |", flush=True)
+    with started() as cluster:
+        producer = Producer({"bootstrap.servers": cluster.bootstrap, "enable.idempotence": True})
+        with rig.beside(write):
+            for name, fault in faults.items():
+                samples = []
+                for _ in range(options.runs):
+                    seconds_to_resume()
+                    time.sleep(2)
+                    samples.append(fault())
+                print(f"| {name} | {rig.summary(samples)} |", flush=True)
 
 
 def soak(options):
