@@ -17,17 +17,17 @@ class StreamSummary(Value, frozen=True):
     namespace: str
     name: str  # Its topic, if it has one.
     partitions: int
-    acknowledged: int
+    appended: int  # These four are named as in a Stream's status.
     compacted: int
     materialized: int | None
-    table: MaterializationStatus | None
+    materialization: MaterializationStatus | None
 
 
 class Overview(Value, frozen=True):
     """What `lakestream status` shows."""
 
     cluster_id: str
-    release: str
+    version: str
     brokers: list[BrokerSummary]
     streams: list[StreamSummary]
     groups: list[GroupSummary]

@@ -8,7 +8,7 @@ import contextlib
 import logging
 import socket
 import ssl
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from typing import NamedTuple
 
@@ -21,8 +21,9 @@ from lakestream.kafka.routing import EXTERNAL_NODE_ID, Node
 from lakestream.kafka.server import Server, bind
 from lakestream.kafka.tls import server_context
 from lakestream.metadata.members import Member
+from lakestream.roles.ports import binding
+from lakestream.roles.registry import registry_of
 from lakestream.roles.settings import BrokerSettings
-from lakestream.schemas.registry import open_registry
 from lakestream.storage.engine import Engine
 from lakestream.web import admin, iceberg, registry
 from lakestream.web.listener import listening
@@ -69,7 +70,7 @@ async def running_broker(
 
 
 def _serve_internal(server: Server, engine: Engine, settings: BrokerSettings) -> Node:
-    with _binding(settings.host, settings.kafka_port, "--kafka-port"):
+    with binding(settings.host, settings.kafka_port, "--kafka-port"):
         bound = bind(settings.host, settings.kafka_port)
     host = settings.advertised_host or settings.host
     host = socket.gethostname() if host in _EVERY_ADDRESS else host
@@ -87,7 +88,7 @@ def _serve_external(server: Server, settings: BrokerSettings) -> int | None:
     if settings.external_port is None:
         return None
     advertised = _host_and_port(settings.external_address) if settings.external_address else None
-    with _binding(settings.host, settings.external_port, "--external-port"):
+    with binding(settings.host, settings.external_port, "--external-port"):
         bound = bind(settings.host, settings.external_port)
     port: int = bound.getsockname()[1]
     node = Node(EXTERNAL_NODE_ID, *(advertised or ("localhost", port)))
@@ -109,9 +110,7 @@ async def _serve_http(
     tls: ssl.SSLContext | None,
     authenticator: Authenticator,
 ) -> int:
-    other = settings.registry
-    where = (other.url, other.username, other.password) if other else ()
-    schemas = await stack.enter_async_context(open_registry(engine.metadata, *where))
+    schemas = await stack.enter_async_context(registry_of(engine, settings.registry))
     listener = listening(
         host=settings.host,
         port=settings.http_port,
@@ -124,15 +123,5 @@ async def _serve_http(
             engine, external_storage_endpoint=settings.external_storage_endpoint
         ),
     )
-    with _binding(settings.host, settings.http_port, "--http-port"):
+    with binding(settings.host, settings.http_port, "--http-port"):
         return await stack.enter_async_context(listener)
-
-
-@contextlib.contextmanager
-def _binding(host: str, port: int, flag: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InvalidArgument(
-            f"cannot listen on {host}:{port} ({error.strerror}); choose another {flag}"
-        ) from None

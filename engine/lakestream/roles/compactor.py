@@ -7,8 +7,8 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from lakestream.metadata.members import Member
+from lakestream.roles.registry import registry_of
 from lakestream.roles.settings import CompactorSettings
-from lakestream.schemas.registry import open_registry
 from lakestream.storage import upkeep
 from lakestream.storage.background import repeat, running
 from lakestream.storage.compaction import Compaction
@@ -18,9 +18,8 @@ from lakestream.tables.materializer import Materializer
 
 @contextlib.asynccontextmanager
 async def running_compactor(engine: Engine, settings: CompactorSettings) -> AsyncIterator[None]:
-    interval, external = settings.interval, settings.registry
-    login = (external.url, external.username, external.password) if external else ()
-    async with open_registry(engine.metadata, *login) as registry:
+    interval = settings.interval
+    async with registry_of(engine, settings.registry) as registry:
         tables = Materializer(engine, registry, interval=interval, secrets=settings.catalog_secrets)
         compaction = Compaction(engine, tables.wake)
         poll = min(1.0, interval / 2)

@@ -2,7 +2,11 @@
 
 import json
 import logging
+import sys
 from datetime import UTC, datetime
+from types import TracebackType
+
+log = logging.getLogger(__name__)
 
 
 class _Json(logging.Formatter):
@@ -27,3 +31,17 @@ def configure_logging(log_format: str) -> None:
     logging.captureWarnings(True)
     for package in ("lakestream", "lakestream_operator"):
         logging.getLogger(package).setLevel(logging.INFO)
+    if log_format == "json":
+        sys.excepthook = _log_crash
+
+
+def log_last_words(cause: str) -> None:
+    """Why the process ends, as one line in the form of its log."""
+    if any(isinstance(handler.formatter, _Json) for handler in logging.root.handlers):
+        log.error("%s", cause)
+    else:
+        print(f"lakestream: {cause}", file=sys.stderr)
+
+
+def _log_crash(kind: type[BaseException], error: BaseException, at: TracebackType | None) -> None:
+    log.error("%s: %s", kind.__name__, error, exc_info=(kind, error, at))

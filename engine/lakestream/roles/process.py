@@ -8,7 +8,6 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import uvloop
@@ -16,9 +15,11 @@ import uvloop
 from lakestream.api.errors import LakestreamError, StoreUnavailable
 from lakestream.roles.logs import configure_logging
 from lakestream.roles.memory import settle
+from lakestream.roles.probes import probes
+from lakestream.roles.settings import ProcessSettings
 from lakestream.roles.trust import trusting
 from lakestream.storage.background import stop
-from lakestream.storage.engine import Engine, EngineOptions, open_engine
+from lakestream.storage.engine import Engine, open_engine
 
 log = logging.getLogger(__name__)
 
@@ -29,27 +30,17 @@ _TERMINATION_LOG = Path("/dev/termination-log")
 _POD_PATIENCE = 20
 
 
-@dataclass(frozen=True)
-class ProcessSettings:
-    metadata: str = field(repr=False)
-    storage: str
-    host: str = "127.0.0.1"
-    metrics_port: int = 9090
-    log_format: str = "text"
-    trusted_cas: Path | None = None
-    options: EngineOptions = field(default_factory=EngineOptions)
-
-
 def run(settings: ProcessSettings, role: Role) -> None:
     """Returns after SIGTERM or SIGINT. Raises the reason why the role cannot start or go on."""
     configure_logging(settings.log_format)
     try:
         with trusting(settings.trusted_cas):
             uvloop.run(_Process(settings, role).serve())
-    except LakestreamError as error:
-        if _TERMINATION_LOG.exists():
+    except Exception as error:
+        if _TERMINATION_LOG.exists():  # The cluster's status quotes it.
+            bug = "" if isinstance(error, LakestreamError) else f"{type(error).__name__}: "
             with contextlib.suppress(OSError):
-                _TERMINATION_LOG.write_text(str(error))
+                _TERMINATION_LOG.write_text(f"{bug}{error}")
         raise
 
 
@@ -61,17 +52,11 @@ class _Process:
         self._signalled = asyncio.Event()
 
     async def serve(self) -> None:
-        from lakestream.roles.probes import probes
-
         loop = asyncio.get_running_loop()
         working = asyncio.create_task(self._work())
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._on_signal, working)
-        try:
-            async with probes(self._settings.host, self._settings.metrics_port, self._not_ready):
-                await asyncio.wait([working])
-        finally:
-            await stop(working)
+        await asyncio.wait([working])
         if not working.cancelled():
             working.result()
 
@@ -79,6 +64,7 @@ class _Process:
         if self._signalled.is_set():
             os._exit(1)  # Asked twice. Nothing that was acknowledged depends on a clean exit.
         self._signalled.set()
+        log.info("Stopping; a second signal ends the process at once")
         if self._engine is None:
             working.cancel()
 
@@ -86,11 +72,16 @@ class _Process:
         return self._engine.outage if self._engine else self._state
 
     async def _work(self) -> None:
-        async with contextlib.AsyncExitStack() as stack:
+        host = self._settings.host
+        async with (
+            probes(host, self._settings.metrics_port, self._not_ready) as port,
+            contextlib.AsyncExitStack() as stack,
+        ):
             engine = await self._open(stack)
             await stack.enter_async_context(self._role(engine))
             self._engine = engine
             settle()
+            log.info("Running in cluster %s; metrics at %s:%d", engine.cluster_id, host, port)
             failure = asyncio.create_task(engine.failure())
             signalled = asyncio.create_task(self._signalled.wait())
             await asyncio.wait([failure, signalled], return_when=asyncio.FIRST_COMPLETED)

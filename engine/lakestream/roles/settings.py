@@ -3,6 +3,19 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from lakestream.storage.options import EngineOptions
+
+
+@dataclass(frozen=True)
+class ProcessSettings:
+    metadata: str = field(repr=False)
+    storage: str
+    host: str = "127.0.0.1"
+    metrics_port: int = 9090
+    log_format: str = "text"
+    trusted_cas: Path | None = None
+    options: EngineOptions = field(default_factory=EngineOptions)
+
 
 @dataclass(frozen=True)
 class RegistrySettings:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from lakestream.roles.settings import BrokerSettings, ProcessSettings
 from lakestream_operator.cli import flags
 from lakestream_operator.cli.failure import Failure
 from lakestream_operator.cli.flags import LogFormats, flag
@@ -28,8 +29,11 @@ FILES = typer.Option(
     metavar="PATH",
     help="A manifest, a folder of them at any depth, or - for standard input. May be repeated.",
 )
+# What a shell makes of `-f *.yaml`.
+MoreFiles = Annotated[list[Path] | None, typer.Argument(hidden=True, metavar="PATH")]
 ManifestNamespace = Annotated[
-    str, typer.Option("--namespace", "-n", help="The namespace of manifests that name none.")
+    str,
+    typer.Option("--namespace", "-n", help="For the manifests that name none.", metavar="NAME"),
 ]
 OutputFormat = Annotated[Output, typer.Option("--output", "-o", help="The form of the result.")]
 Metadata = Annotated[str | None, flags.METADATA]
@@ -66,6 +70,7 @@ def demo() -> None:
 
 def dev(
     files: Annotated[list[Path] | None, FILES] = None,
+    more: MoreFiles = None,
     namespace: ManifestNamespace = "default",
     data_dir: DataDir = None,
     metadata: Metadata = None,
@@ -94,9 +99,8 @@ def dev(
       lakestream dev
       lakestream dev -f examples/quickstart --data-dir /tmp/lake --kafka-port 19092
     """
-    from lakestream.roles.process import ProcessSettings
-    from lakestream.roles.settings import BrokerSettings
-    from lakestream_operator.cli.dev import DevCluster, Overrides, serve
+    from lakestream_operator.cli.dev import DevCluster, serve
+    from lakestream_operator.cli.dev_settings import Overrides
     from lakestream_operator.cli.following import FollowedFiles
 
     folder = DataFolder(data_dir or DEFAULT_PATH)
@@ -108,7 +112,7 @@ def dev(
         None if interval is None else flags.interval_of(interval),
         None if grace_period is None else flags.grace_period_of(grace_period),
     )
-    followed = FollowedFiles(files or [], namespace)
+    followed = FollowedFiles([*(files or ()), *(more or ())], namespace)
     with folder.held():
         settings = ProcessSettings(*stores, host, metrics_port, log_format, trusted_cas)
         serve(DevCluster(followed, folder, overrides), settings)
@@ -116,8 +120,7 @@ def dev(
 
 def validate(
     files: Annotated[list[Path], FILES],
-    # What a shell makes of `-f *.yaml`.
-    more: Annotated[list[Path] | None, typer.Argument(hidden=True, metavar="PATH...")] = None,
+    more: MoreFiles = None,
     namespace: ManifestNamespace = "default",
     output: OutputFormat = Output.TEXT,
 ) -> None:
@@ -168,7 +171,9 @@ def status(
 
 def show(
     stream: Annotated[str, typer.Argument(help="A topic, or the name of its Stream.")],
-    rows: Annotated[int, typer.Option(min=1, max=MAX_SHOWN_ROWS, help="How many rows.")] = 10,
+    rows: Annotated[
+        int, typer.Option(min=1, max=MAX_SHOWN_ROWS, help="How many rows.", metavar="N")
+    ] = 10,
     output: OutputFormat = Output.TEXT,
     data_dir: DataDir = None,
     metadata: Metadata = None,

@@ -4,6 +4,8 @@ import asyncio
 import itertools
 import json
 import logging
+import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -17,7 +19,8 @@ from lakestream.roles.settings import BrokerSettings
 from lakestream.storage.engine import Engine, open_engine
 from lakestream.web.admin import overview
 from lakestream_operator.cli import display
-from lakestream_operator.cli.dev import DevCluster, Overrides
+from lakestream_operator.cli.dev import DevCluster
+from lakestream_operator.cli.dev_settings import Overrides
 from lakestream_operator.cli.failure import Failure
 from lakestream_operator.cli.folder import DataFolder
 from lakestream_operator.cli.following import FollowedFiles
@@ -43,7 +46,7 @@ def run_demo() -> None:
 
 async def _demo(files: FollowedFiles, folder: DataFolder) -> None:
     cluster = DevCluster(files, folder, Overrides(BrokerSettings(kafka_port=0, http_port=0), 1))
-    options = cluster.engine_options()
+    options = cluster.settings.engine_options()
     async with (
         open_engine(
             metadata=folder.metadata_url, storage=folder.storage_url, options=options
@@ -67,7 +70,15 @@ async def _demo(files: FollowedFiles, folder: DataFolder) -> None:
     last = sorted(preview.rows, key=lambda row: row["id"])[-5:]
     shown = [name for name in preview.columns if name not in ("__key", "__headers")]
     display.console().print(display.rows_view(shown, last))
-    print("\nNext, keep a cluster running for your own clients: lakestream dev")
+    print(f"\nNext, keep a cluster running for your own clients: {_command()} dev")
+
+
+def _command() -> str:
+    """How this user starts the program. `make demo` does not put it on the PATH."""
+    started = sys.argv[0]
+    if Path(started).name != "lakestream":
+        return f"{sys.executable} -m lakestream_operator"
+    return "lakestream" if shutil.which("lakestream") == started else started
 
 
 async def _to_the_end(client: Callable[..., list[bytes]], *arguments: object) -> list[bytes]:
@@ -117,6 +128,6 @@ async def _materialized(engine: Engine, count: int) -> None:
     deadline = time.monotonic() + _PATIENCE
     while (stream := (await overview(engine)).streams[0]).materialized != count:
         if time.monotonic() > deadline:
-            cause = stream.table.message if stream.table else "it has no policy"
+            cause = stream.materialization.message if stream.materialization else "it has no policy"
             raise Failure(f"the table did not fill within {_PATIENCE} s: {cause}")
         await asyncio.sleep(0.1)

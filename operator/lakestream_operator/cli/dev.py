@@ -3,36 +3,28 @@
 import asyncio
 import contextlib
 import logging
-import os
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, replace
-from datetime import UTC, datetime
-from pathlib import Path
+from dataclasses import replace
 
-from lakestream.api import units
 from lakestream.roles import process
 from lakestream.roles.broker import running_broker
 from lakestream.roles.compactor import running_compactor
 from lakestream.roles.gc import running_gc
+from lakestream.roles.registry import registry_of
 from lakestream.roles.settings import (
-    BrokerSettings,
-    CompactorSettings,
-    GcSettings,
-    RegistrySettings,
+    ProcessSettings,
 )
-from lakestream.schemas.registry import open_registry
 from lakestream.storage.background import repeat, running
-from lakestream.storage.engine import Engine, EngineOptions
+from lakestream.storage.engine import Engine
 from lakestream.web.admin import Admin
-from lakestream_operator.cli.failure import Failure
+from lakestream_operator.cli.dev_settings import DevSettings, Overrides
 from lakestream_operator.cli.folder import DataFolder
 from lakestream_operator.cli.following import FollowedFiles
 from lakestream_operator.cli.validate import findings_of
 from lakestream_operator.controller.admin import AdminClient, converge
 from lakestream_operator.plan.engine import Planner, without_cluster
 from lakestream_operator.plan.verdicts import Health, Verdict
-from lakestream_operator.plan.workloads import certificates
-from lakestream_operator.resources import Key, LakestreamCluster, StreamUser
+from lakestream_operator.resources import Key, StreamUser
 
 log = logging.getLogger(__name__)
 
@@ -40,64 +32,40 @@ _POLL_INTERVAL = 0.5
 _LOOK_INTERVAL = 2
 
 
-@dataclass(frozen=True)
-class Overrides:
-    """The flags. A time that is given wins over the LakestreamCluster's."""
-
-    broker: BrokerSettings
-    interval: float | None = None
-    grace_period: float | None = None
-
-
 class DevCluster:
     def __init__(self, files: FollowedFiles, folder: DataFolder, overrides: Overrides) -> None:
-        self._files, self._folder, self._overrides = files, folder, overrides
+        self._files, self._folder = files, folder
         self._planner = Planner()
         self._problems: dict[Key, Verdict] = {}
-        self._started_with = _needs_restart(files.cluster)
-        self.broker, self.compactor, self.gc = self._settings()
-
-    def engine_options(self) -> EngineOptions:
-        broker, options = self._files.cluster.spec.broker, EngineOptions()
-        return replace(
-            options,
-            flush_interval=_seconds(None, broker.flush_interval, options.flush_interval),
-            flush_size=units.byte_count(broker.flush_size or options.flush_size),
-        )
-
-    def trusted_cas(self) -> Path | None:
-        """Those of the cluster's `trustedCAs` that are among the files."""
-        cluster, manifests = self._files.cluster, self._files.manifests
-        found: dict[str, bytes] = {}
-        for index, entry in enumerate(cluster.spec.trusted_cas):
-            sources = manifests.secrets if entry.secret_key_ref else manifests.config_maps
-            if ref := entry.secret_key_ref or entry.config_map_key_ref:
-                values = sources.get((cluster.metadata.namespace, ref.name), {})
-                found |= {f"{index}.pem": values[ref.key]} if ref.key in values else {}
-        self._folder.write("trusted", found)
-        return self._folder.secret("trusted") if found else None
+        self.settings = DevSettings(files, folder, overrides)
 
     @contextlib.asynccontextmanager
     async def running(self, engine: Engine) -> AsyncIterator[None]:
-        """`broker` then holds the ports that were bound."""
-        external = self.broker.registry
-        login = (external.url, external.username, external.password) if external else ()
+        """`settings.broker` then holds the ports that were bound."""
+        settings = self.settings
         async with contextlib.AsyncExitStack() as stack:
-            registry = await stack.enter_async_context(open_registry(engine.metadata, *login))
+            registry = await stack.enter_async_context(
+                registry_of(engine, settings.broker.registry)
+            )
             admin = Admin(engine, registry)
             stack.push_async_callback(admin.close)
             client = AdminClient(admin)
             await self._apply(client)  # First, so that the first client finds its topic and user.
-            ports = await stack.enter_async_context(running_broker(engine, self.broker))
-            self.broker = replace(self.broker, kafka_port=ports.kafka, http_port=ports.http)
-            await stack.enter_async_context(running_compactor(engine, self.compactor))
-            await stack.enter_async_context(running_gc(engine, self.gc))
+            ports = await stack.enter_async_context(running_broker(engine, settings.broker))
+            settings.broker = replace(
+                settings.broker,
+                kafka_port=ports.kafka,
+                external_port=ports.external,
+                http_port=ports.http,
+            )
+            await stack.enter_async_context(running_compactor(engine, settings.compactor))
+            await stack.enter_async_context(running_gc(engine, settings.gc))
             turn = asyncio.Lock()
 
             async def reload() -> None:
                 async with turn:
                     if await asyncio.to_thread(self._files.reload):
-                        self._take_cluster_edits()
+                        settings.take_cluster_edits()
                         await self._apply(client)
 
             async def look() -> None:
@@ -112,11 +80,12 @@ class DevCluster:
 
     @property
     def bootstrap_servers(self) -> str:
-        host = "localhost" if self.broker.host in ("0.0.0.0", "::", "") else self.broker.host
-        return f"{f'[{host}]' if ':' in host else host}:{self.broker.kafka_port}"
+        broker = self.settings.broker
+        host = "localhost" if broker.host in ("0.0.0.0", "::", "") else broker.host
+        return f"{f'[{host}]' if ':' in host else host}:{broker.kafka_port}"
 
     def announcement(self) -> str:
-        broker, folder = self.broker, self._folder
+        broker, folder = self.settings.broker, self._folder
         host = self.bootstrap_servers.rpartition(":")[0]
         http = f"{'https' if broker.tls_dir else 'http'}://{host}:{broker.http_port}"
         facts = {
@@ -125,6 +94,8 @@ class DevCluster:
             "Iceberg REST": f"{http}/iceberg",
             "Data": folder.path,
         }
+        if broker.external_port:
+            facts["Kafka, external"] = f"localhost:{broker.external_port}"
         if broker.tls_dir:
             facts["CA certificate"] = broker.tls_dir / "ca.crt"
         for user in self._users() if broker.authentication else ():
@@ -161,98 +132,21 @@ class DevCluster:
             log.info("%s is ready", key)
         self._problems = problems
 
-    def _take_cluster_edits(self) -> None:
-        if _needs_restart(self._files.cluster) != self._started_with:
-            log.warning(
-                "The edits of %s's security, registry and times apply at the next start",
-                self._files.cluster.key,
-            )
-        elif self.broker.tls_dir:
-            self._certificate()
-
-    def _settings(self) -> tuple[BrokerSettings, CompactorSettings, GcSettings]:
-        spec, given, registry = self._files.cluster.spec, self._overrides, self._registry()
-        token = os.environ.get("LAKESTREAM_ADMIN_TOKEN", "").strip()
-        broker = replace(
-            given.broker,
-            admin_token=token or self._folder.generated("admin", "token").decode(),
-            tls_dir=self._certificate() if spec.security.tls else None,
-            authentication=spec.security.authentication != "NONE",
-            registry=registry,
-        )
-        compactor = CompactorSettings(
-            _seconds(given.interval, spec.compactor.interval, CompactorSettings.interval),
-            self._folder.catalog_secrets,
-            registry,
-        )
-        gc = GcSettings(
-            _seconds(given.interval, spec.gc.interval, GcSettings.interval),
-            _seconds(given.grace_period, spec.gc.grace_period, GcSettings.grace_period),
-        )
-        return broker, compactor, gc
-
-    def _registry(self) -> RegistrySettings | None:
-        external = self._files.cluster.spec.schema_registry
-        if external is None or external.credentials_secret_ref is None:
-            return RegistrySettings(external.url) if external else None
-        name = external.credentials_secret_ref.name
-        login = self._secret(name)
-        if not {"username", "password"} <= login.keys():
-            raise Failure(f"spec.schemaRegistry needs Secret {name}, with username and password")
-        texts = (login[key].decode(errors="replace") for key in ("username", "password"))
-        return RegistrySettings(external.url, *texts)
-
-    def _certificate(self) -> Path:
-        """The named Secret's if it is among the files, else one from the folder's own CA."""
-        folder, tls = self._folder, self._files.cluster.spec.security.tls
-        files = self._secret(tls.secret_name) if tls and tls.secret_name else {}
-        if files:
-            try:
-                certificates.load_pair({"tls.crt": b"", "tls.key": b""} | files)
-            except ValueError as error:
-                raise Failure(f"spec.security.tls.secretName: {error}") from None
-            files = {
-                key: files.get(key, files["tls.crt"]) for key in ("tls.crt", "tls.key", "ca.crt")
-            }
-        else:
-            now, host = datetime.now(UTC), self._overrides.broker.host
-            folder.write("authority", certificates.authority(folder.read("authority"), "dev", now))
-            hosts = list(dict.fromkeys(filter(None, ("localhost", "127.0.0.1", "::1", host))))
-            signer = folder.read("authority")
-            files = certificates.server_certificate(folder.read("tls"), signer, hosts, now)
-        folder.write("tls", files)
-        return folder.secret("tls")
-
-    def _secret(self, name: str) -> dict[str, bytes]:
-        return self._files.manifests.secrets.get((self._files.cluster.metadata.namespace, name), {})
-
     def _users(self) -> list[StreamUser]:
         return [r for r in self._files.manifests.resources.values() if isinstance(r, StreamUser)]
 
 
-def serve(cluster: DevCluster, settings: process.ProcessSettings) -> None:
+def serve(cluster: DevCluster, settings: ProcessSettings) -> None:
     @contextlib.asynccontextmanager
     async def role(engine: Engine) -> AsyncIterator[None]:
         async with cluster.running(engine):
             print(cluster.announcement(), flush=True)
             yield
 
-    trusted = settings.trusted_cas or cluster.trusted_cas()
-    process.run(replace(settings, options=cluster.engine_options(), trusted_cas=trusted), role)
-
-
-def _seconds(flag: float | None, declared: str | None, default: float) -> float:
-    if flag is not None:
-        return flag
-    return units.seconds(declared) if declared else default
+    trusted = settings.trusted_cas or cluster.settings.trusted_cas()
+    options = cluster.settings.engine_options()
+    process.run(replace(settings, options=options, trusted_cas=trusted), role)
 
 
 def _secret_of(user: StreamUser) -> str:
     return f"users/{user.username}"
-
-
-def _needs_restart(cluster: LakestreamCluster) -> tuple[object, ...]:
-    spec = cluster.spec
-    times = spec.compactor.interval, spec.gc.interval, spec.gc.grace_period
-    flushing = spec.broker.flush_interval, spec.broker.flush_size
-    return spec.security, spec.schema_registry, spec.trusted_cas, times, flushing

@@ -1,5 +1,6 @@
 """The flags that several commands share. Each is also a LAKESTREAM_* variable."""
 
+import re
 from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
@@ -36,6 +37,13 @@ def within(name: str, text: str, read: Callable[[str], _T], low: str, high: str)
     if not read(low) <= value <= read(high):
         raise InvalidArgument(f"--{name} is {text}; it must be from {low} to {high}")
     return value
+
+
+def http_url(name: str, text: str | None) -> str | None:
+    """It does not quote the value, which may hold a password."""
+    if text and not re.fullmatch(r"https?://[^\s/@]+(/\S*)?", text):
+        raise InvalidArgument(f"--{name} must be http://HOST or https://HOST, with no login in it")
+    return text or None
 
 
 def interval_of(text: str) -> float:

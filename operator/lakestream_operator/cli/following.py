@@ -7,8 +7,9 @@ import logging
 import sys
 from pathlib import Path
 
+from lakestream_operator.cli.documents import STDIN
 from lakestream_operator.cli.failure import Failure
-from lakestream_operator.cli.manifests import STDIN, Manifests, manifest_files, read_manifests
+from lakestream_operator.cli.manifests import Manifests, manifest_files, read_manifests
 from lakestream_operator.cli.validate import findings_of
 from lakestream_operator.plan.engine import invalid
 from lakestream_operator.plan.rehearsal import open_cluster

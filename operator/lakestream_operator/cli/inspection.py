@@ -88,7 +88,8 @@ async def preview_of(engine: "Engine", name: str, limit: int, secrets: Path | No
 def print_status(target: Target, *, watch: bool, as_json: bool) -> None:
     console = display.console()
     if not watch:
-        overview = target.overview()
+        with display.waiting("Looking at the cluster"):
+            overview = target.overview()
         if as_json:
             print(_json(overview, 2))
         else:

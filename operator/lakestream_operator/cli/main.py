@@ -1,13 +1,16 @@
 """The `lakestream` command. A command imports what it needs when it runs, so roles start fast."""
 
 import io
+import os
 import sys
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 from lakestream.api.errors import LakestreamError
+from lakestream.roles.logs import log_last_words
 from lakestream_operator.cli import commands, operator, roles, stores
+from lakestream_operator.cli.failure import printable
 
 app = typer.Typer(
     help="Diskless Kafka whose topics are also lakehouse tables. Start with: lakestream demo",
@@ -40,8 +43,26 @@ def _options(
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # For locales that lack a user's letters.
+        # A locale may lack a user's letters. A write that fails must fail here, not at the exit.
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
         app(prog_name="lakestream")
     except LakestreamError as failure:
-        sys.exit(f"lakestream: {' '.join(str(failure).split())}")
+        _fail(str(failure))
+    except OSError as error:  # A full disk, or a file of another user's.
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    finally:
+        _drop_unwritable_output()
+
+
+def _fail(cause: str) -> NoReturn:
+    log_last_words(printable(" ".join(cause.split())))
+    sys.exit(1)
+
+
+def _drop_unwritable_output() -> None:
+    """Python would complain of it as it exits, for example after `| head`."""
+    try:
+        print(end="", flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

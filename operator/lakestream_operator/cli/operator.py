@@ -45,7 +45,7 @@ def operator(
     metrics_port: flags.MetricsPort = 9090,
     log_format: flags.LogFormat = LogFormats.TEXT,
 ) -> None:
-    """Run clusters, streams, tables and users as Kubernetes resources declare them.
+    """Run what the resources in Kubernetes declare.
 
     The chart runs this command. Outside Kubernetes, it needs a way to the brokers.
 

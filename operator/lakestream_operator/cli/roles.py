@@ -2,9 +2,10 @@
 
 import os
 import re
+from contextlib import AbstractAsyncContextManager
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -15,16 +16,27 @@ from lakestream.roles.settings import (
     BrokerSettings,
     CompactorSettings,
     GcSettings,
+    ProcessSettings,
     RegistrySettings,
 )
 from lakestream.storage.options import EngineOptions
 from lakestream_operator.cli import flags
 from lakestream_operator.cli.flags import LogFormats, flag
 
+if TYPE_CHECKING:
+    from lakestream.roles.process import Role
+    from lakestream.storage.engine import Engine
+
 MAX_BROKER_ID = 999_999
 
 RegistryUrl = Annotated[
-    str | None, flag("schema-registry-url", "An external schema registry.", metavar="URL")
+    str | None,
+    flag(
+        "schema-registry-url",
+        "An external schema registry. Its login is in LAKESTREAM_SCHEMA_REGISTRY_USERNAME and"
+        " _PASSWORD.",
+        metavar="URL",
+    ),
 ]
 
 
@@ -44,10 +56,13 @@ def broker(
     ],
     metadata: flags.Metadata,
     storage: flags.Storage,
-    zone: Annotated[str | None, flag("zone", "The zone whose clients it serves.")] = None,
+    zone: Annotated[
+        str | None, flag("zone", "The zone whose clients it serves.", metavar="NAME")
+    ] = None,
     host: flags.Host = "127.0.0.1",
     advertised_host: Annotated[
-        str | None, flag("advertised-host", "The name under which clients reach it.")
+        str | None,
+        flag("advertised-host", "The name under which clients reach it.", metavar="HOST"),
     ] = None,
     kafka_port: flags.KafkaPort = 9092,
     external_port: flags.ExternalPort = None,
@@ -85,7 +100,12 @@ def broker(
     Example:
       lakestream broker --id 0 --metadata postgresql://db/lake --storage s3://lake/demo
     """
-    options = engine_options(flush_interval, flush_size)
+    if external_address and external_port is None:
+        raise InvalidArgument("--external-address needs --external-port")
+    options = EngineOptions(
+        flush_interval=flags.within("flush-interval", flush_interval, units.seconds, "1ms", "10s"),
+        flush_size=flags.within("flush-size", flush_size, units.byte_count, "1", "32Mi"),
+    )
     settings = BrokerSettings(
         id=_ordinal(broker_id),
         zone=zone or None,
@@ -98,16 +118,21 @@ def broker(
         admin_token=os.environ.get("LAKESTREAM_ADMIN_TOKEN", "").strip() or None,
         tls_dir=tls_dir,
         authentication=authentication is Authentication.SCRAM,
-        external_storage_endpoint=external_storage_endpoint,
+        external_storage_endpoint=flags.http_url(
+            "external-storage-endpoint", external_storage_endpoint
+        ),
         registry=_registry(schema_registry_url),
     )
 
-    def role(engine: Any) -> Any:
+    def role(engine: "Engine") -> AbstractAsyncContextManager[object]:
         from lakestream.roles.broker import running_broker
 
         return running_broker(engine, settings)
 
-    _run(role, metadata, storage, host, metrics_port, log_format, trusted_cas, options)
+    _run(
+        role,
+        ProcessSettings(metadata, storage, host, metrics_port, log_format, trusted_cas, options),
+    )
 
 
 def compactor(
@@ -136,12 +161,12 @@ def compactor(
         flags.interval_of(interval), catalog_secrets, _registry(schema_registry_url)
     )
 
-    def role(engine: Any) -> Any:
+    def role(engine: "Engine") -> AbstractAsyncContextManager[object]:
         from lakestream.roles.compactor import running_compactor
 
         return running_compactor(engine, settings)
 
-    _run(role, metadata, storage, host, metrics_port, log_format, trusted_cas, EngineOptions())
+    _run(role, ProcessSettings(metadata, storage, host, metrics_port, log_format, trusted_cas))
 
 
 def gc(
@@ -166,19 +191,12 @@ def gc(
     """
     settings = GcSettings(flags.interval_of(interval), flags.grace_period_of(grace_period))
 
-    def role(engine: Any) -> Any:
+    def role(engine: "Engine") -> AbstractAsyncContextManager[object]:
         from lakestream.roles.gc import running_gc
 
         return running_gc(engine, settings)
 
-    _run(role, metadata, storage, host, metrics_port, log_format, trusted_cas, EngineOptions())
-
-
-def engine_options(flush_interval: str, flush_size: str) -> EngineOptions:
-    return EngineOptions(
-        flush_interval=flags.within("flush-interval", flush_interval, units.seconds, "1ms", "10s"),
-        flush_size=flags.within("flush-size", flush_size, units.byte_count, "1", "32Mi"),
-    )
+    _run(role, ProcessSettings(metadata, storage, host, metrics_port, log_format, trusted_cas))
 
 
 def _ordinal(text: str) -> int:
@@ -192,11 +210,13 @@ def _ordinal(text: str) -> int:
 
 def _registry(url: str | None) -> RegistrySettings | None:
     login = (os.environ.get(f"LAKESTREAM_SCHEMA_REGISTRY_{n}") for n in ("USERNAME", "PASSWORD"))
+    url = flags.http_url("schema-registry-url", url)
     return RegistrySettings(url, *login) if url else None
 
 
-def _run(role: Any, *settings: Any) -> None:
+def _run(role: "Role", settings: ProcessSettings) -> None:
+    """The engine is imported after the allocators are set, and a role after its trusted CAs."""
     tune_allocators()
     from lakestream.roles import process
 
-    process.run(process.ProcessSettings(*settings), role)
+    process.run(settings, role)

@@ -83,16 +83,20 @@ async def _verify(metadata: str, storage: str, deep: bool) -> None:
 
 async def _recover(metadata: str, storage: str, yes: bool) -> None:
     from lakestream.storage import recovery
+    from lakestream_operator.cli.display import waiting
 
     async with recovery.open_unpaired(metadata=metadata, storage=storage) as engine:
-        plan = await recovery.plan_recovery(engine)
+        with waiting("Comparing the database with the objects"):
+            plan = await recovery.plan_recovery(engine)
         if plan is None:
+            await recovery.paired(engine)  # Two empty stores are a mistyped URL.
             print("The stores are paired. There is nothing to recover.")
             return
         print("\n".join(_described(plan, engine.catalog.current, recovery.SET_ASIDE)), flush=True)
         if not yes and not (sys.stdin.isatty() and typer.confirm("Go on?")):
             raise Failure("nothing was changed; add --yes to carry out this plan")
-        await recovery.recover(engine, plan)
+        with waiting("Recovering"):
+            await recovery.recover(engine, plan)
     print("Recovered. The roles can start again.")
 
 

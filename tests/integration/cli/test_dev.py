@@ -1,9 +1,11 @@
 """`demo`, `dev`, `status` and `show` as processes, the way the README runs them."""
 
 import json
+import os
 import re
 import socket
 import ssl
+import subprocess
 import urllib.error
 import urllib.request
 from importlib import resources
@@ -16,6 +18,7 @@ from lakestream_operator.cli.manifests import read_manifests
 from tests.support.clients import consume, produce
 from tests.support.manifests import ROOT, as_yaml, baseline, catalog, cluster, stream, user
 from tests.support.orders import assert_replays, assert_table_has, produce_orders
+from tests.support.shell import COMMAND
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.timeout(1200)
@@ -63,8 +66,8 @@ def test_the_quickstart_takes_orders_to_a_table_and_replays_them_after_a_restart
             status = until(caught_up)[0]
         assert watcher.returncode == 130
         (orders,) = status["streams"]
-        assert (orders["acknowledged"], orders["compacted"]) == (100_000, 100_000)
-        assert orders["table"]["table"] == "lake.lakestream.orders"
+        assert (orders["appended"], orders["compacted"]) == (100_000, 100_000)
+        assert orders["materialization"]["table"] == "lake.lakestream.orders"
 
     shown = json.loads(shell.output("show", "orders", "--rows=3", "-o", "json"))
     assert list(shown["columns"])[:4] == ["id", "customer", "cents", "__partition"]
@@ -74,8 +77,8 @@ def test_the_quickstart_takes_orders_to_a_table_and_replays_them_after_a_restart
         assert (row["__key"], row["id"]) == (key.decode(), json.loads(value)["id"])
     printed = shell.output("status")
     assert "No broker is running" in printed
-    assert ["lakestream/orders", "6", *["100,000"] * 3] in [
-        line.split()[:5] for line in printed.splitlines()
+    assert ["lakestream/orders", *["100,000"] * 3] in [
+        line.split()[:4] for line in printed.splitlines()
     ]
     assert "did you mean orders?" in shell.failure("show", "order")
 
@@ -148,3 +151,37 @@ def test_expected_failures_are_one_line(shell):
     assert "holds no cluster" in shell.failure("status", "--data-dir=absent")
     assert "cannot use the kubeconfig" in shell.failure("show", "orders")
     assert not (shell.folder / "absent").exists()
+    empty = "--metadata=sqlite:///empty.db", "--storage=file://empty"
+    assert "must be http://HOST" in shell.failure("compactor", *empty, "--schema-registry-url=nope")
+    assert "needs --external-port" in shell.failure(
+        "broker", "--id=0", *empty, "--external-address=localhost:1"
+    )
+
+
+def test_recover_does_not_call_two_empty_stores_a_pair(shell):
+    (shell.folder / "empty.db").touch()
+    stores = "--metadata=sqlite:///empty.db", "--storage=file://empty"
+    assert "holds no cluster" in shell.failure("recover", *stores)
+
+
+def test_a_json_log_ends_in_json(shell):
+    stores = "--metadata=sqlite:///lake.db", "--storage=nowhere"
+    line = json.loads(shell.failure("gc", *stores, "--metrics-port=0", "--log-format=json"))
+    assert line["level"] == "error"
+    assert "storage URL" in line["message"]
+
+
+def test_output_that_cannot_be_written_is_a_failure_and_no_traceback(shell):
+    def validate(output):
+        command = [*COMMAND, "validate", "-f", QUICKSTART]
+        buffered = shell.environment | {"PYTHONUNBUFFERED": ""}
+        done = subprocess.run(
+            command, stdout=output, stderr=subprocess.PIPE, env=buffered, text=True
+        )
+        return done.returncode, done.stderr
+
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as unread, open("/dev/full", "w") as full:
+        assert validate(unread) == (1, "")
+        assert validate(full) == (1, "lakestream: [Errno 28] No space left on device\n")

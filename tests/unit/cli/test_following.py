@@ -1,7 +1,7 @@
 import pytest
 
 from lakestream.roles.settings import BrokerSettings, RegistrySettings
-from lakestream_operator.cli.dev import DevCluster, Overrides
+from lakestream_operator.cli.dev_settings import DevSettings, Overrides
 from lakestream_operator.cli.failure import Failure
 from lakestream_operator.cli.folder import DataFolder
 from lakestream_operator.cli.following import FollowedFiles
@@ -72,12 +72,12 @@ def test_tunables_and_secrets_come_from_the_files_and_flags_win(tmp_path):
         tmp_path, declared, secret("tls", **pair), secret("login", username="u", password="p")
     )
     folder = DataFolder(tmp_path / ".data")
-    dev = DevCluster(files, folder, Overrides(BrokerSettings()))
+    dev = DevSettings(files, folder, Overrides(BrokerSettings()))
     options = dev.engine_options()
     assert (options.flush_interval, options.flush_size) == (0.05, 2**20)
     assert (dev.compactor.interval, dev.gc.interval, dev.gc.grace_period) == (3, 60, 60)
     assert dev.broker.registry == RegistrySettings("http://127.0.0.1:1", "u", "p")
     assert (dev.broker.tls_dir / "tls.key").read_text() == pair["tls.key"]
     assert [file.read_text() for file in dev.trusted_cas().iterdir()] == [pair["tls.crt"]]
-    dev = DevCluster(files, folder, Overrides(BrokerSettings(), interval=1, grace_period=0))
+    dev = DevSettings(files, folder, Overrides(BrokerSettings(), interval=1, grace_period=0))
     assert (dev.compactor.interval, dev.gc.interval, dev.gc.grace_period) == (1, 1, 0)
