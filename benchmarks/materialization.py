@@ -1,186 +1,242 @@
-"""From a compacted log to an Iceberg table, in one process on SQLite and a folder.
+"""From the log to an Iceberg table, with real roles on PostgreSQL and MinIO. DuckDB reads it.
 
-python -m benchmarks.materialization throughput --format json|avro|protobuf [--mode UPSERT]
+python -m benchmarks.materialization [--runs 3] [MEASURE...]
+python -m benchmarks.materialization throughput --format avro --mode UPSERT
 python -m benchmarks.materialization backlog --records 10000000
-python -m benchmarks.materialization freshness --interval 2
 python -m benchmarks.materialization idle --streams 10000
 """
 
 import argparse
 import asyncio
+import collections
 import contextlib
+import functools
 import json
 import random
 import struct
-import tempfile
 import time
-from pathlib import Path
 
 import fastavro
-import psutil
 
+from benchmarks import rig
 from benchmarks.decoding import AVRO, PROTO, order
+from benchmarks.rig import cpu_seconds, on_engine
 from lakestream.api.policy import Framework, MaterializationPolicy, TableCatalog, WriteMode
 from lakestream.api.records import Record
-from lakestream.api.streams import Namespace, SchemaType, StreamSchema
-from lakestream.api.topics import TopicSettings
+from lakestream.api.streams import SchemaType, StreamSchema
 from lakestream.records import batches
-from lakestream.roles.compactor import running_compactor
-from lakestream.roles.settings import CompactorSettings
 from lakestream.schemas.definitions import Definition
 from lakestream.schemas.registry import open_registry
-from lakestream.storage.compaction import Compaction
-from lakestream.storage.engine import EngineOptions, open_engine
-from lakestream.tables.catalogs import sink_class
-from lakestream.tables.materializer import Materializer
+from tests.support import duck
 from tests.support.decoding import avro, message_class
+from tests.support.logs import queue
+from tests.support.roles import RoleProcess
+from tests.support.waiting import eventually, until
 
+FORMATS = {"json": "JSON", "avro": "Avro", "protobuf": "Protobuf"}
 BATCH = 5000
-DISTINCT = 200_000
+DISTINCT = 200_000  # Then the orders repeat.
 
 
-async def encoder(registry, kind):
+@functools.cache
+def orders():
+    rng = random.Random(1)
+    return [order(rng, number) for number in range(DISTINCT)]
+
+
+@functools.cache
+def bodies(kind):
     if kind == "json":
-        return lambda value: json.dumps(value, separators=(",", ":")).encode()
-    text = PROTO if kind == "protobuf" else json.dumps(AVRO)
-    schema_id = await registry.declare("orders-value", "shop", Definition(kind.upper(), text))
-    frame = struct.pack(">bi", 0, schema_id)
-    if kind == "protobuf":
-        message = message_class(PROTO)
-        return lambda value: frame + b"\0" + message(**value).SerializeToString()
-    parsed = fastavro.parse_schema(AVRO)
-    return lambda value: frame + avro(parsed, value)
+        return [json.dumps(value, separators=(",", ":")).encode() for value in orders()]
+    if kind == "avro":
+        parsed = fastavro.parse_schema(AVRO)
+        return [avro(parsed, value) for value in orders()]
+    message = message_class(PROTO)
+    return [b"\0" + message(**value).SerializeToString() for value in orders()]
 
 
-async def declare(engine, topics, partitions=1, schema=SchemaType.JSON, mode=WriteMode.APPEND):
+@functools.cache
+def batch(kind, frame, first):
+    numbers = range(first, first + BATCH)
+    return batches.encode([Record(frame + bodies(kind)[n], b"%d" % n) for n in numbers])
+
+
+def policy(mode=WriteMode.APPEND):
     key = None if mode == WriteMode.APPEND else ("id",)
-    policy = MaterializationPolicy("lake", primary_key=key, framework=Framework(write_mode=mode))
+    return MaterializationPolicy("lake", primary_key=key, framework=Framework(write_mode=mode))
+
+
+async def declare(engine, topics, partitions, kind="json", **fields):
+    schema = StreamSchema(SchemaType.JSON if kind == "json" else SchemaType.REGISTRY)
 
     def edit(draft):
         draft.put_table_catalog(TableCatalog("lake", "ICEBERG"))
-        draft.put_namespace(Namespace("shop", materialization=policy))
-        return [
-            draft.create_topic("shop", t, partitions, schema=StreamSchema(schema)) for t in topics
-        ]
+        return [draft.create_topic("shop", t, partitions, schema=schema, **fields) for t in topics]
 
     return await engine.catalog.edit(edit)
 
 
-async def append(engine, log_id, data):
-    found = batches.validate(data, max_batch_bytes=len(data))
-    await engine.writer.append(log_id, data, found, settings=TopicSettings.of({}))
-
-
-@contextlib.asynccontextmanager
-async def measured():
-    result, process = {"peak_mib": 0}, psutil.Process()
-
-    async def watch():
-        while True:
-            result["peak_mib"] = max(result["peak_mib"], process.memory_info().rss >> 20)
-            await asyncio.sleep(0.02)
-
-    watcher, wall, cpu = asyncio.create_task(watch()), time.perf_counter(), time.process_time()
-    yield result
-    watcher.cancel()
-    result["seconds"] = round(time.perf_counter() - wall, 2)
-    result["cpu_seconds"] = round(time.process_time() - cpu, 2)
-
-
-async def throughput(engine, options):
-    """Ten-field orders; the same 200,000 repeat."""
-    schema = SchemaType.JSON if options.format == "json" else SchemaType.REGISTRY
-    (stream,) = await declare(engine, ["orders"], options.partitions, schema, options.mode)
-    async with open_registry(engine.metadata) as registry:
-        encode, rng = await encoder(registry, options.format), random.Random(1)
-        pool = [
-            batches.encode(
-                [Record(encode(order(rng, n)), b"%d" % n) for n in range(at, at + BATCH)]
+async def fill(engine, stream, kind, count):
+    frame = b""
+    if kind != "json":
+        definition = Definition(kind.upper(), PROTO if kind == "protobuf" else json.dumps(AVRO))
+        async with open_registry(engine.metadata) as registry:
+            schema_id = await registry.declare(f"{stream.topic}-value", "shop", definition)
+        frame = struct.pack(">bi", 0, schema_id)
+    for first in range(0, count, 20 * BATCH):
+        appends = [
+            queue(
+                engine,
+                stream.log_ids[at // BATCH % len(stream.log_ids)],
+                batch(kind, frame, at % DISTINCT),
             )
-            for at in range(0, min(options.records, DISTINCT), BATCH)
+            for at in range(first, min(first + 20 * BATCH, count), BATCH)
         ]
-        count = options.records // BATCH
-        for n in range(count):
-            await append(engine, stream.log_ids[n % options.partitions], pool[n % len(pool)])
-        sink_class("ICEBERG")
-        async with measured() as compaction:
-            await Compaction(engine).run()
-        async with (
-            contextlib.aclosing(Materializer(engine, registry, interval=1)) as tables,
-            measured() as table,
-        ):
-            await tables.run_once()
-    bounds = await engine.reader.bounds(stream.log_ids)
-    assert sum(known.materialized for known in bounds.values()) == count * BATCH
-    rate = round(count * BATCH / table["cpu_seconds"])
-    return {"records_per_cpu_second": rate, "table": table, "compaction": compaction}
+        await asyncio.gather(*appends)
 
 
-async def backlog(engine, options):
-    """The peak memory of a compactor that finds four streams' records all still in the WAL."""
-    streams = await declare(engine, "abcd", options.partitions, mode=options.mode)
+async def reached(engine, streams, frontier):
     log_ids = [log_id for stream in streams for log_id in stream.log_ids]
-    encode, rng = await encoder(None, "json"), random.Random(1)
-    data = batches.encode([Record(encode(order(rng, n)), b"%d" % n) for n in range(BATCH)])
-    for n in range(options.records // BATCH):
-        await append(engine, log_ids[n % len(log_ids)], data)
-    async with measured() as result, running_compactor(engine, CompactorSettings(1)):
-        while any(b.materialized < b.end for b in (await engine.reader.bounds(log_ids)).values()):
-            await asyncio.sleep(0.2)
-    return {"backlog_mib": options.records // BATCH * len(data) >> 20, **result}
+
+    async def everywhere():
+        bounds = await engine.reader.bounds(log_ids)
+        return all(getattr(known, frontier) == known.end for known in bounds.values())
+
+    await eventually(everywhere, timeout=600)
 
 
-async def freshness(engine, options):
-    """Seconds from an acknowledgement to the commit that holds the record."""
-    (stream,) = await declare(engine, ["orders"])
-    (log_id,), delays = stream.log_ids, []
-
-    async def follow(offset):
-        await append(engine, log_id, batches.encode([Record(b'{"n":1}')]))
-        acknowledged = time.perf_counter()
-        while (await engine.reader.bounds([log_id]))[log_id].materialized <= offset:
-            await asyncio.sleep(0.05)
-        delays.append(time.perf_counter() - acknowledged)
-
-    async with running_compactor(engine, CompactorSettings(options.interval)):
-        await follow(0)
-        async with asyncio.TaskGroup() as group:
-            for offset in range(1, 41):
-                group.create_task(follow(offset))
-                await asyncio.sleep(options.interval / 7)
-    return {"interval": options.interval, "worst_seconds": round(max(delays[1:]), 2)}
+def lake(broker):
+    db = duck.connect(s3=broker.stores.environment)
+    return contextlib.closing(duck.attach(db, f"http://127.0.0.1:{broker.http_port}/iceberg"))
 
 
-async def idle(engine, options):
-    """What a compactor uses while no stream has records."""
-    await declare(engine, [f"topic-{n}" for n in range(options.streams)])
-    async with running_compactor(engine, CompactorSettings(options.interval)):
-        await asyncio.sleep(5)
-        async with measured() as result:
-            await asyncio.sleep(2 * options.interval)
-    return {"interval": options.interval, **result}
+def check(db, topic, count, mode):
+    kept = count if mode == WriteMode.APPEND else min(count, DISTINCT)
+    sent = [orders()[number % DISTINCT] for number in range(kept)]
+    found = db.execute(
+        f"SELECT count(*), sum(id), sum(quantity), sum(length(customer)) FROM lake.shop.{topic}"
+    ).fetchone()
+    assert found == (
+        kept,
+        sum(value["id"] for value in sent),
+        sum(value["quantity"] for value in sent),
+        sum(len(value["customer"]) for value in sent),
+    ), found
 
 
-async def main():
+def throughput(servers, options):
+    """The compactor's CPU time. A stream gets its policy once it is compacted, to part the two."""
+
+    async def spent(engine, topic, kind, count):
+        (stream,) = await declare(engine, [topic], options.partitions, kind)
+        started = cpu_seconds(compactor)
+        await fill(engine, stream, kind, count)
+        await reached(engine, [stream], "compacted")
+        compacted = cpu_seconds(compactor)
+        await engine.catalog.edit(lambda d: d.update_stream(stream, policy=policy(options.mode)))
+        await reached(engine, [stream], "materialized")
+        return compacted - started, cpu_seconds(compactor) - compacted
+
+    async def warm(engine, kind):
+        await spent(engine, f"{kind}_imports", kind, BATCH)
+        return await spent(engine, kind, kind, options.records)
+
+    with (
+        servers.lakestream() as broker,
+        RoleProcess("compactor", broker.stores, INTERVAL="1s") as compactor,
+        lake(broker) as db,
+    ):
+        for kind in [options.format] if options.format else FORMATS:
+            compacting, writing = on_engine(broker.stores, functools.partial(warm, kind=kind))
+            check(db, kind, options.records, options.mode)
+            figure = f"{FORMATS[kind]}, records a CPU second"
+            yield f"Compacted log to Iceberg, {figure}", options.records / writing
+            yield (
+                f"WAL to compacted log and Iceberg, {figure}",
+                (options.records / (compacting + writing)),
+            )
+        yield "Compactor peak, MiB", rig.peak_mib(compactor)
+
+
+def freshness(servers, options):
+    """From a client's send, which is before its acknowledgement, to a query that gives the row."""
+    waits = {}
+
+    def query(stop):
+        while not stop.wait(0.2):
+            rows = db.execute(f'SELECT "at" FROM lake.shop.fresh WHERE "at" > {begun}').fetchall()
+            now = time.monotonic()
+            assert len(set(rows)) == len(rows)
+            waits.update({at: now - at for (at,) in rows if at not in waits})
+
+    with (
+        servers.lakestream() as broker,
+        RoleProcess("compactor", broker.stores, INTERVAL=f"{options.interval}s"),
+        lake(broker) as db,
+    ):
+        streams = on_engine(broker.stores, lambda e: declare(e, ["fresh"], 16, policy=policy()))
+        rig.trickle(broker, "fresh", 0.1)  # DuckDB remembers that a table was not there.
+        on_engine(broker.stores, lambda engine: reached(engine, streams, "materialized"))
+        begun = time.monotonic()
+        with rig.beside(query):
+            sent = len(rig.trickle(broker, "fresh", 3 * options.interval))
+            until(lambda: len(waits) == sent)
+    figure = f"Sent to queryable at an interval of {options.interval} s"
+    yield f"{figure}, p50, s", rig.percentile(waits.values(), 0.5)
+    yield f"{figure}, p99, s", rig.percentile(waits.values(), 0.99)
+
+
+def backlog(servers, options):
+    """A compactor that finds four streams' records all still in the WAL."""
+
+    async def filled(engine):
+        streams = await declare(engine, "abcd", options.partitions, policy=policy(options.mode))
+        for stream in streams:
+            await fill(engine, stream, "json", options.records // 4)
+        return streams
+
+    with servers.lakestream() as broker, lake(broker) as db:
+        streams = on_engine(broker.stores, filled)
+        with RoleProcess("compactor", broker.stores, INTERVAL="1s") as compactor:
+            on_engine(broker.stores, lambda engine: reached(engine, streams, "materialized"))
+            yield f"Compactor peak with {options.records:,} records, MiB", rig.peak_mib(compactor)
+        for stream in streams:
+            check(db, stream.topic, options.records // 4, options.mode)
+
+
+def idle(servers, options):
+    topics = [f"topic-{number}" for number in range(options.streams)]
+    with servers.stores() as stores:
+        on_engine(stores, lambda engine: declare(engine, topics, 1, policy=policy()))
+        with RoleProcess("compactor", stores, INTERVAL=f"{options.interval}s") as compactor:
+            time.sleep(options.interval)
+            before = cpu_seconds(compactor)
+            time.sleep(2 * options.interval)
+            share = (cpu_seconds(compactor) - before) / (2 * options.interval)
+    yield f"Compactor with {options.streams:,} idle tables, % of a core", 100 * share
+
+
+def main():
+    known = {measure.__name__: measure for measure in (throughput, freshness, backlog, idle)}
     parser = argparse.ArgumentParser(description=__doc__)
-    runs = {run.__name__: run for run in (throughput, backlog, freshness, idle)}
-    parser.add_argument("run", choices=runs)
-    parser.add_argument("--format", choices=["json", "avro", "protobuf"], default="json")
+    parser.add_argument("measures", nargs="*", metavar="MEASURE", help=", ".join(known))
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--format", choices=FORMATS)
     parser.add_argument("--mode", type=WriteMode, default=WriteMode.APPEND)
-    parser.add_argument("--records", type=int, default=4_000_000)
+    parser.add_argument("--records", type=int, default=2_000_000, help="a multiple of 20,000")
     parser.add_argument("--partitions", type=int, default=4)
     parser.add_argument("--streams", type=int, default=10_000)
-    parser.add_argument("--interval", type=float, default=5)
+    parser.add_argument("--interval", type=int, default=5)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "objects").mkdir()
-        async with open_engine(
-            metadata=f"sqlite:///{folder}/metadata.db",
-            storage=f"file://{folder}/objects",
-            options=EngineOptions(flush_interval=0.005),
-        ) as engine:
-            print(json.dumps(await runs[options.run](engine, options)))
+    with rig.Rig() as servers:
+        for name in options.measures or ("throughput", "freshness"):
+            samples = collections.defaultdict(list)
+            for _ in range(options.runs):
+                for figure, value in known[name](servers, options):
+                    samples[figure].append(value)
+            for figure, values in samples.items():
+                print(f"| {figure} | {rig.summary(values)} |", flush=True)
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    main()

@@ -146,18 +146,31 @@ def subject(connection: sa.Connection, name: str) -> Subject | None:
     return Subject(name, rows[0].namespace, rows[0].compatibility, found)
 
 
-def places(connection: sa.Connection, ids: Collection[int] | None = None) -> list[Place]:
+def places(
+    connection: sa.Connection,
+    ids: Collection[int] | None = None,
+    *,
+    after: Place | None = None,
+    limit: int | None = None,
+) -> list[Place]:
     """Where those schemas are registered; where all are, if `ids` is None."""
     chosen = sa.true() if ids is None else among(connection, versions.c.schema_id, ids)
-    return [Place(*row) for row in connection.execute(_PLACES.where(chosen))]
+    return _page(connection, chosen, after, limit)
 
 
-def referrers(connection: sa.Connection, name: str, numbers: Collection[int]) -> list[Place]:
+def referrers(
+    connection: sa.Connection,
+    name: str,
+    numbers: Collection[int],
+    *,
+    after: Place | None = None,
+    limit: int | None = None,
+) -> list[Place]:
     """The versions whose schemas refer to those versions of the subject."""
     ids = sa.select(references.c.schema_id).where(
         references.c.subject == name, among(connection, references.c.version, numbers)
     )
-    return [Place(*row) for row in connection.execute(_PLACES.where(versions.c.schema_id.in_(ids)))]
+    return _page(connection, versions.c.schema_id.in_(ids), after, limit)
 
 
 def source(connection: sa.Connection, schema_id: int) -> Source | None:
@@ -246,6 +259,17 @@ def skip_schema_ids(connection: sa.Connection, count: int = _IDS_SKIPPED_BY_RECO
     """Gives the last id taken. After a restore, records may carry ids that the database lost."""
     step = state.update().values(last_schema_id=state.c.last_schema_id + count)
     return int(connection.execute(step.returning(state.c.last_schema_id)).scalar_one())
+
+
+def _page(
+    connection: sa.Connection,
+    chosen: sa.ColumnElement[bool],
+    after: Place | None,
+    limit: int | None,
+) -> list[Place]:
+    if after:
+        chosen &= sa.tuple_(versions.c.subject, versions.c.version) > (after.subject, after.version)
+    return [Place(*row) for row in connection.execute(_PLACES.where(chosen).limit(limit))]
 
 
 def _take_turn(connection: sa.Connection, read: Subject) -> None:

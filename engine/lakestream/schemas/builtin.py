@@ -2,10 +2,11 @@
 
 import asyncio
 import hashlib
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from typing import TypeVar
 
 import msgspec
 from cachetools import LRUCache
@@ -28,7 +29,9 @@ from lakestream.schemas.limits import MAX_SCHEMA_BYTES, MAX_VERSIONS
 from lakestream.schemas.references import resolve
 from lakestream.schemas.registry import Registered
 
-_CACHED_BYTES = 32 * MAX_SCHEMA_BYTES
+_T = TypeVar("_T")
+_SMALL_BYTES = 64 << 10
+_CACHED_BYTES = 8 * MAX_SCHEMA_BYTES
 
 REGISTERED = Counter("lakestream_registry_versions_total", "Schema versions registered.")
 
@@ -62,6 +65,7 @@ class BuiltinRegistry:
         self._known: LRUCache[int, Definition] = LRUCache(_CACHED_BYTES, Definition.size)
         # Parsing holds the interpreter and may start protoc: a flood of schemas takes turns.
         self._parsers = asyncio.Semaphore(2)
+        self._large_parser = asyncio.Lock()
 
     async def has_subject(self, subject: str, namespace: str) -> bool:
         with _as_outage():
@@ -111,8 +115,7 @@ class BuiltinRegistry:
             referred_ids.append(found[-1].schema_id)
         source = replace(source, references=tuple(pinned))
         definition = await resolve(source, self._source_at)
-        async with self._parsers:
-            content = await asyncio.to_thread(definitions.fingerprint, definition)
+        content = await self._parsing(definitions.fingerprint, definition)
         identity = msgspec.json.encode([source.format, content, pinned])
         return Candidate(source, definition, hashlib.sha256(identity).hexdigest(), referred_ids)
 
@@ -153,9 +156,7 @@ class BuiltinRegistry:
             if not level.startswith("BACKWARD"):
                 checks.append((old, new, f"version {number} cannot read what it writes"))
             for reader, writer, direction in checks:
-                async with self._parsers:
-                    found = await asyncio.to_thread(definitions.unreadable, reader, writer)
-                if found:
+                if found := await self._parsing(definitions.unreadable, reader, writer):
                     return [f"{direction} ({problem})" for problem in found[:5]]
         return []
 
@@ -181,9 +182,14 @@ class BuiltinRegistry:
 
     async def serialized(self, schema_id: int) -> str:
         """A Protobuf schema as a base64 descriptor."""
-        definition = await self.definition(schema_id)
-        async with self._parsers:
-            return str((await asyncio.to_thread(definitions.parse, definition)).serialized())
+        parsed = await self._parsing(definitions.parse, await self.definition(schema_id))
+        return str(parsed.serialized())
+
+    async def _parsing(self, act: Callable[..., _T], *given: Definition) -> _T:
+        """Large schemas go one at a time, which bounds memory and leaves a turn to small ones."""
+        large = sum(definition.size() for definition in given) > _SMALL_BYTES
+        async with self._large_parser if large else nullcontext(), self._parsers:
+            return await asyncio.to_thread(act, *given)
 
     async def _source_at(self, reference: Reference) -> Source | None:
         return await self._metadata.read(rows.source_at, reference.subject, reference.version)

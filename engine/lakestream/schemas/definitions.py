@@ -6,9 +6,13 @@ Nothing here touches a store. Each format's code is imported when it is first ne
 from __future__ import annotations
 
 import hashlib
+import threading
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
+
+from cachetools import LRUCache, cached
 
 from lakestream.api.streams import SchemaType
 from lakestream.schemas.avro import schema as avro
@@ -24,6 +28,7 @@ if TYPE_CHECKING:
 
 # A Stream's name for each format, and a registry's.
 FORMATS = {SchemaType.AVRO: "AVRO", SchemaType.JSON_SCHEMA: "JSON", SchemaType.PROTOBUF: "PROTOBUF"}
+_CACHED_TEXT_BYTES = MAX_SCHEMA_BYTES * 3 // 2
 
 
 @dataclass(frozen=True)
@@ -52,9 +57,13 @@ def check_size(source: str, imports: int = 0, imported_bytes: int = 0) -> None:
 
 def parse(definition: Definition) -> Any:
     """An `AvroType`, a `JsonSchema` or a `ProtobufSchema`."""
-    # A parsed schema is many times the size of its text, so few of the large ones are kept.
-    small = definition.size() < MAX_SCHEMA_BYTES // 32
-    return (_parse_small if small else _parse_large)(definition)
+    return _sized(definition)[1]
+
+
+# A parsed schema takes about twenty times the room of its text.
+@cached(LRUCache(_CACHED_TEXT_BYTES, itemgetter(0)), lock=threading.Lock())
+def _sized(definition: Definition) -> tuple[int, Any]:
+    return max(definition.size(), _CACHED_TEXT_BYTES // 256), _parse(definition)
 
 
 def _parse(definition: Definition) -> Any:
@@ -72,10 +81,6 @@ def _parse(definition: Definition) -> Any:
         return ProtobufSchema(definition.text, imports)
     except UnicodeError:
         raise InvalidSchema("it is not valid Unicode") from None
-
-
-_parse_small = lru_cache(maxsize=128)(_parse)
-_parse_large = lru_cache(maxsize=2)(_parse)
 
 
 @lru_cache(maxsize=128)

@@ -2,7 +2,7 @@
 
 MAX_SCHEMA_BYTES = 1 << 20
 MAX_REFERENCES = 100  # direct and indirect
-MAX_REFERENCED_BYTES = 8 << 20
+MAX_REFERENCED_BYTES = 2 << 20
 MAX_SUBJECT_LENGTH = 512
 MAX_VERSIONS = 10_000  # of one subject
 MAX_COMPARISONS = 200_000  # pairs of types in one compatibility check

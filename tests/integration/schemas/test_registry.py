@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import itertools
 import json
 
 import aiohttp
@@ -17,6 +18,7 @@ from google.protobuf import message_factory
 from lakestream.api.streams import SchemaType, StreamSchema
 from lakestream.metadata import registry as rows
 from lakestream.schemas.decoder import StreamDecoder
+from lakestream.schemas.definitions import Definition
 from lakestream.schemas.protobuf.schema import ProtobufSchema
 from lakestream.schemas.registry import open_registry, register_definition
 from tests.support.decoding import accounted, column, message_class, outcomes, record
@@ -305,3 +307,14 @@ async def test_a_bad_request_is_refused_with_its_cause(url, path, body, code, ca
         assert await (await session.get(f"{url}/subjects")).read() == b"[]"
     assert (answer.status, found["error_code"]) == (422, code)
     assert cause in found["message"]
+
+
+async def test_places_are_read_a_page_at_a_time(engine):
+    async with open_registry(engine.metadata) as registry:
+        for subject, field in itertools.product("ba", "xy"):
+            schema = record() | {"fields": [{"name": field, "type": "long", "default": 0}]}
+            await registry.declare(subject, "shop", Definition("AVRO", json.dumps(schema)))
+    first = await engine.metadata.read(rows.places, limit=3)
+    rest = await engine.metadata.read(rows.places, after=first[-1], limit=3)
+    assert [(p.subject, p.version) for p in first] == [("a", 1), ("a", 2), ("b", 1)]
+    assert [(p.subject, p.version) for p in rest] == [("b", 2)]
