@@ -4,6 +4,8 @@ CHART := charts/lakestream-operator
 HELM = $$($(BIN)/python -m tests.support.programs helm)
 
 kind-up:  ## Run the quickstart on a kind cluster; needs docker, kind, kubectl and helm
+	@for tool in docker kind kubectl helm; do \
+	  command -v $$tool >/dev/null || { echo "make $@ needs $$tool on the PATH" >&2; exit 1; }; done
 	kind get clusters | grep -qx lakestream || kind create cluster --config kind/cluster.yaml
 	docker build --tag lakestream:dev .
 	kind load docker-image --name lakestream lakestream:dev

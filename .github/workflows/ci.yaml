@@ -27,7 +27,7 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: sudo apt-get update -qq && sudo apt-get install -y -qq kcat prometheus
       - run: make lint helm-lint
-      - run: make test package-check chaos
+      - run: make demo test package-check chaos
 
   e2e:
     runs-on: ubuntu-latest

@@ -8,9 +8,9 @@ import os
 
 import pytest
 
-from tests.support.kubernetes import SYSTEM, run
+from tests.support.kubernetes import SYSTEM
 from tests.support.live import QUICKSTART, Namespace, Quickstart
-from tests.support.manifests import ROOT
+from tests.support.reader import Reader, steps
 
 CONTEXT = os.environ.get("E2E_KUBE_CONTEXT")
 
@@ -31,11 +31,16 @@ def pytest_runtest_makereport(item):
 
 
 @pytest.fixture(scope="session")
-def quickstart():
+def reader(tmp_path_factory):
     if not CONTEXT:
         pytest.fail("set E2E_KUBE_CONTEXT to the context of a cluster to spare", pytrace=False)
-    printed = run(ROOT / "kind/deploy.sh", env=os.environ | {"KUBE_CONTEXT": CONTEXT}).stdout
-    assert "Lakestream is ready" in printed
+    return Reader(CONTEXT, tmp_path_factory.mktemp("reader"))
+
+
+@pytest.fixture(scope="session")
+def quickstart(reader):
+    _with_kind, _with_docker, deploy, _forward, _look = steps("Install")
+    assert "Lakestream is ready" in reader.type(deploy.replace("REGISTRY/", ""))
     installed = Quickstart(CONTEXT)
     installed.admit_tests()
     return installed

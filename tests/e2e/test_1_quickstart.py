@@ -2,16 +2,36 @@
 
 import urllib.request
 
-from tests.support import manifests
+from tests.support import duck, manifests
 from tests.support.kubernetes import run
 from tests.support.live import PATIENCE
 from tests.support.members import Aiokafka, Confluent
 from tests.support.orders import assert_replays, assert_table_has, order, produce_orders
+from tests.support.reader import steps
 from tests.support.waiting import until
 
 
+def test_the_page_leads_to_a_row_in_duckdb(quickstart, reader):
+    *_, forward, look = steps("Install")
+    (produce_and_consume,) = steps("Produce and consume")
+    (print_key,), (sql,) = steps("Query the table"), steps("Query the table", "sql")
+    assert "orders" in reader.type(look)
+
+    def rows():
+        with duck.connect() as db:
+            return db.execute(sql.replace("THE KEY", reader.type(print_key).strip())).fetchall()
+
+    with reader.forwarding(forward):
+        assert '"customer": "ada"' in reader.type(produce_and_consume)
+        found = until(rows, timeout=PATIENCE, ignoring=duck.duckdb.Error, pause=1)
+    assert found == [(1, "ada", 42.5, 0)]
+
+
 def test_orders_reach_the_table_once_and_outlive_the_wal_and_every_pod(quickstart, system):
-    status = quickstart.ready("lsc/demo")["status"]
+    json = {"schema": {"type": "JSON"}, "clusterRef": {"name": "demo"}}
+    quickstart.apply(manifests.stream("bulk", partitions=6, **json))
+    quickstart.ready("stream/bulk")
+    status, bulk = quickstart.ready("lsc/demo")["status"], {"table": "lakestream.bulk"}
     bootstrap, s3 = status["bootstrapServers"], quickstart.s3_client()
 
     def keys(folder):
@@ -20,20 +40,20 @@ def test_orders_reach_the_table_once_and_outlive_the_wal_and_every_pod(quickstar
     sent = {}
     for ordinal in range(2):
         with quickstart.port_forward(f"pod/demo-broker-{ordinal}", 9094) as broker:
-            sent |= produce_orders(broker, 50_000, first=len(sent))
+            sent |= produce_orders(broker, 50_000, topic="bulk", first=len(sent))
     assert len(sent) == 100_000
-    assert_table_has(status["icebergUrl"], sent, quickstart.s3, timeout=PATIENCE)
+    assert_table_has(status["icebergUrl"], sent, quickstart.s3, timeout=PATIENCE, **bulk)
     until(lambda: not keys("wal"), timeout=PATIENCE, what="the WAL to go", pause=1)
     assert keys("compacted")
     counted = {"appended": 100_000, "compacted": 100_000, "materialized": 100_000}
-    quickstart.wait("stream/orders", lambda b: b["status"]["records"] == counted, "to count")
+    quickstart.wait("stream/bulk", lambda b: b["status"]["records"] == counted, "to count")
 
     before = quickstart.pods()
     system.kubectl("delete", "pods", "--all", "--wait=false")
     quickstart.kubectl("delete", "pods", "--all")
     quickstart.replaced(before)
-    assert_replays(bootstrap, sent, timeout=PATIENCE)
-    assert_table_has(status["icebergUrl"], sent, quickstart.s3, timeout=PATIENCE)
+    assert_replays(bootstrap, sent, topic="bulk", timeout=PATIENCE)
+    assert_table_has(status["icebergUrl"], sent, quickstart.s3, timeout=PATIENCE, **bulk)
 
 
 def test_a_group_works_through_port_forward(quickstart):

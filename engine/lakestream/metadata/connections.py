@@ -24,9 +24,15 @@ _LIBPQ_DEFAULTS = {
 }
 
 
-def pool_for(url: str) -> sa.Engine:
+def sqlite_file(url: str) -> Path | None:
     if url.startswith("sqlite:///") and url not in ("sqlite:///", "sqlite:///:memory:"):
-        return _sqlite(Path(url.removeprefix("sqlite:///")))
+        return Path(url.removeprefix("sqlite:///"))
+    return None
+
+
+def pool_for(url: str) -> sa.Engine:
+    if file := sqlite_file(url):
+        return _sqlite(file)
     if url.startswith(("postgresql://", "postgres://")):
         return _postgresql(url)
     raise InvalidArgument("the metadata URL must be sqlite:///FILE or postgresql://HOST/DATABASE")
@@ -75,7 +81,7 @@ def _sqlite(path: Path) -> sa.Engine:
     try:
         _create_in_wal_mode(path)
     except (OSError, sqlite3.Error) as error:
-        raise StoreUnavailable(f"cannot create the database {path}: {error}") from error
+        raise StoreUnavailable(f"cannot open the database {path}: {error}") from error
     return sa.create_engine(
         "sqlite://",
         creator=connect,

@@ -17,6 +17,7 @@ from lakestream.api.topics import TopicSettings
 from lakestream.api.units import MIB
 from lakestream.metadata import cluster, logs, migrations, objects, recovery
 from lakestream.metadata.cluster import ClusterRow
+from lakestream.metadata.connections import sqlite_file
 from lakestream.metadata.store import MetadataStore
 from lakestream.objects import open_object_store
 from lakestream.storage import parquet, wal
@@ -49,6 +50,13 @@ async def open_unpaired(*, metadata: str, storage: str) -> AsyncIterator[Engine]
     objects = open_object_store(storage)
     async with contextlib.aclosing(MetadataStore(metadata)) as store:
         yield Engine(store, objects, storage, EngineOptions())
+
+
+def open_existing(*, metadata: str, storage: str) -> contextlib.AbstractAsyncContextManager[Engine]:
+    """`open_unpaired` for a URL that a person typed: it creates no SQLite file."""
+    if (file := sqlite_file(metadata)) and not file.exists():
+        raise StoresNotPaired(f"there is no database at {file}")
+    return open_unpaired(metadata=metadata, storage=storage)
 
 
 async def paired(engine: Engine) -> None:

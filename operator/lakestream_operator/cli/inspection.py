@@ -61,9 +61,9 @@ class Stores:
     @contextlib.asynccontextmanager
     async def _opened(self) -> AsyncIterator["Engine"]:
         from lakestream.metadata import cluster
-        from lakestream.storage.recovery import open_unpaired, paired
+        from lakestream.storage.recovery import open_existing, paired
 
-        async with open_unpaired(metadata=self.metadata, storage=self.storage) as engine:
+        async with open_existing(metadata=self.metadata, storage=self.storage) as engine:
             await paired(engine)
             row, _ = await engine.metadata.read(cluster.inspect)
             engine.cluster_id = row.identity.cluster_id if row else ""

@@ -60,9 +60,9 @@ async def _verify(metadata: str, storage: str, deep: bool) -> None:
     from rich.progress import Progress
 
     from lakestream.storage import verification
-    from lakestream.storage.recovery import open_unpaired, paired
+    from lakestream.storage.recovery import open_existing, paired
 
-    async with open_unpaired(metadata=metadata, storage=storage) as engine:
+    async with open_existing(metadata=metadata, storage=storage) as engine:
         await paired(engine)
         catalog, found = await engine.catalog.refresh(), []
         console = Console(stderr=True)
@@ -85,7 +85,7 @@ async def _recover(metadata: str, storage: str, yes: bool) -> None:
     from lakestream.storage import recovery
     from lakestream_operator.cli.display import waiting
 
-    async with recovery.open_unpaired(metadata=metadata, storage=storage) as engine:
+    async with recovery.open_existing(metadata=metadata, storage=storage) as engine:
         with waiting("Comparing the database with the objects"):
             plan = await recovery.plan_recovery(engine)
         if plan is None:

@@ -17,6 +17,7 @@ from confluent_kafka.admin import AdminClient
 from lakestream_operator.cli.manifests import read_manifests
 from tests.support.clients import consume, produce
 from tests.support.manifests import ROOT, as_yaml, baseline, catalog, cluster, stream, user
+from tests.support.manual import README, blocks
 from tests.support.orders import assert_replays, assert_table_has, produce_orders
 from tests.support.shell import COMMAND
 from tests.support.waiting import until
@@ -40,7 +41,7 @@ def test_the_demo_goes_from_manifests_to_a_table_and_leaves_nothing_behind(shell
     def form(text):
         return re.sub(r"\d{4}-[\d:.T-]+Z|─+", "", text).split()
 
-    (sample,) = re.findall(r"```text\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    (sample,) = blocks(README, "text")
     assert form(sample) == form(printed.partition("\nNext,")[0])
 
 
@@ -159,8 +160,10 @@ def test_expected_failures_are_one_line(shell):
 
 
 def test_recover_does_not_call_two_empty_stores_a_pair(shell):
-    (shell.folder / "empty.db").touch()
     stores = "--metadata=sqlite:///empty.db", "--storage=file://empty"
+    assert "there is no database at empty.db" in shell.failure("recover", *stores)
+    assert list(shell.folder.iterdir()) == []
+    (shell.folder / "empty.db").touch()
     assert "holds no cluster" in shell.failure("recover", *stores)
 
 

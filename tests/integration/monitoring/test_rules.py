@@ -13,6 +13,7 @@ from lakestream_operator.plan.workloads.network import pod_monitor
 from lakestream_operator.plan.workloads.objects import part
 from tests.support import monitoring
 from tests.support.manifests import ROOT
+from tests.support.manual import blocks
 from tests.support.monitoring import ALERTS, MANUAL, promtool
 from tests.support.programs import program
 
@@ -28,7 +29,7 @@ def production_cluster():
 def test_every_alert_fires_when_it_should_and_only_then(tmp_path):
     (command,) = re.findall(r"^sed .*", MANUAL, re.M)
     (tmp_path / "monitoring").symlink_to(ROOT / "monitoring")
-    subprocess.run(command, shell=True, cwd=tmp_path, check=True)
+    subprocess.run(f"RUNBOOK=docs/monitoring.md; {command}", shell=True, cwd=tmp_path, check=True)
     promtool("check", "rules", "--lint-fatal", tmp_path / "rules.yaml")
     promtool("test", "rules", shutil.copy(CASES, tmp_path))
     cases = yaml.safe_load(CASES.read_text())["tests"]
@@ -87,6 +88,17 @@ def test_the_kustomization_gives_the_rule_and_the_dashboard():
     assert built.keys() == {"ConfigMap", "PrometheusRule"}
     assert built["PrometheusRule"]["spec"] == monitoring.RULE["spec"]
     assert json.loads(built["ConfigMap"]["data"]["lakestream.json"]) == monitoring.DASHBOARD
+
+
+def test_the_manuals_overlay_makes_every_runbook_url_a_link(tmp_path):
+    (overlay,) = blocks(ROOT / "docs/monitoring.md", "yaml")
+    (tmp_path / "lakestream-operator").symlink_to(ROOT)
+    (folder := tmp_path / "overlay").mkdir()
+    (folder / "kustomization.yaml").write_text(overlay)
+    built = subprocess.check_output([program("kubectl"), "kustomize", folder], text=True)
+    page = yaml.safe_load(overlay)["commonAnnotations"]["runbook"]
+    links = [f"{page}#{alert['alert'].lower()}" for alert in ALERTS]
+    assert re.findall(r"runbook_url: (.*)", built) == links
 
 
 def test_the_example_autoscalers_aim_at_the_clusters_workloads():

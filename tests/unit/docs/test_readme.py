@@ -1,25 +1,16 @@
 """The README and the manual, as a reader follows them."""
 
 import re
+import shlex
 import subprocess
 
 import pytest
+import typer
 from typer.testing import CliRunner
 
 from lakestream_operator.cli.main import app
 from tests.support.manifests import ROOT
-
-README = ROOT / "README.md"
-PAGES = [README, *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/**/*.md"))]
-FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.M | re.S)
-
-
-def blocks(page, language):
-    return [text for kind, text in FENCED.findall(page.read_text()) if kind == language]
-
-
-def prose(page):
-    return FENCED.sub("", page.read_text())
+from tests.support.manual import PAGES, README, blocks, prose
 
 
 def links(page):
@@ -61,3 +52,16 @@ def test_every_make_target_that_a_page_names_exists():
     rules = subprocess.run(["make", "-qp", "clean"], cwd=ROOT, capture_output=True, text=True)
     assert {"demo", "test"} <= named
     assert named - set(re.findall(r"^([\w-]+):", rules.stdout, re.M)) == set()
+
+
+def test_every_example_in_a_page_or_in_help_has_flags_that_its_command_takes():
+    commands = typer.main.get_command(app).commands
+    texts = [block for page in PAGES for kind in ("sh", "console") for block in blocks(page, kind)]
+    texts += [span for page in PAGES for span in re.findall(r"`([^`\n]*)`", prose(page))]
+    texts += [command.help.partition("Example")[2] for command in commands.values()]
+    examples = re.findall(r"(?:^ *|[$|] |bin/)lakestream ([a-z].*)", "\n".join(texts), re.M)
+    for name, *arguments in (shlex.split(example, comments=True) for example in examples):
+        known = {"--help", *(flag for option in commands[name].params for flag in option.opts)}
+        assert {word for word in arguments if re.match(r"--?\w", word)} <= known, (name, arguments)
+    for name, command in commands.items():
+        assert f"lakestream {name}" in command.help.partition("Example")[2]
