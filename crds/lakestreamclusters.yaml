@@ -90,12 +90,13 @@ spec:
                     pattern: ^https?://[^\s/@]+(/\S*)?$
                     type: string
                   externalEndpoint:
-                    description: 'The address that Iceberg REST tells its readers. Default: `endpoint`.'
+                    description: 'For `s3://`, the address that Iceberg REST tells its readers. Default:
+                      `endpoint`.'
                     maxLength: 2048
                     pattern: ^https?://[^\s/@]+(/\S*)?$
                     type: string
                   region:
-                    description: The bucket's region.
+                    description: For `s3://`, the bucket's region.
                     maxLength: 1024
                     minLength: 1
                     type: string
@@ -118,6 +119,12 @@ spec:
                 - fieldPath: .url
                   message: 'url cannot change: the cluster''s data is there'
                   rule: self.url == oldSelf.url
+                - fieldPath: .externalEndpoint
+                  message: externalEndpoint is only for an s3:// url
+                  rule: '!has(self.externalEndpoint) || self.url.startsWith(''s3:'')'
+                - fieldPath: .region
+                  message: region is only for an s3:// url
+                  rule: '!has(self.region) || self.url.startsWith(''s3:'')'
               metadataStore:
                 description: The PostgreSQL database.
                 properties:
@@ -375,7 +382,7 @@ spec:
                     pattern: ^(([0-9]{1,19}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                     type: string
                   paused:
-                    description: Stops deleting objects.
+                    description: Stops retention and the deletion of objects.
                     type: boolean
                   pod:
                     description: Settings of the GC pod.
@@ -451,7 +458,8 @@ spec:
                     maxLength: 253
                     type: string
                   annotations:
-                    description: 'For the ServiceAccount that the operator creates: IRSA or Workload Identity.'
+                    description: 'For the ServiceAccount that the operator creates: IRSA or Workload Identity.
+                      A change replaces the pods.'
                     additionalProperties:
                       type: string
                     type: object
@@ -494,7 +502,7 @@ spec:
                     description: 'The one `host:port` behind which every broker answers. Default: `localhost:9094`,
                       which makes `kubectl port-forward` work.'
                     maxLength: 300
-                    pattern: ^[^\s/]+:[0-9]{1,5}$
+                    pattern: ^[^\s/]+:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])$
                     type: string
                   serviceType:
                     description: 'Default: ClusterIP. The others need TLS and authentication, or `allowInsecure`.'
@@ -886,6 +894,26 @@ spec:
               message: an embedded cluster has one compactor; to scale, use objectStore and metadataStore
               rule: has(self.objectStore) || !has(self.compactor) || !has(self.compactor.replicas) ||
                 self.compactor.replicas == 1
+            - fieldPath: .compactor.pod
+              message: 'an embedded cluster is one pod: compactor.pod takes only resources, env, volumes
+                and volumeMounts; set the rest under broker.pod'
+              rule: has(self.objectStore) || !has(self.compactor) || !has(self.compactor.pod) || (!has(self.compactor.pod.nodeSelector)
+                || size(dyn(self.compactor.pod.nodeSelector)) == 0) && (!has(self.compactor.pod.tolerations)
+                || size(dyn(self.compactor.pod.tolerations)) == 0) && (!has(self.compactor.pod.affinity)
+                || size(dyn(self.compactor.pod.affinity)) == 0) && (!has(self.compactor.pod.topologySpreadConstraints)
+                || size(dyn(self.compactor.pod.topologySpreadConstraints)) == 0) && (!has(self.compactor.pod.priorityClassName)
+                || size(dyn(self.compactor.pod.priorityClassName)) == 0) && (!has(self.compactor.pod.labels)
+                || size(dyn(self.compactor.pod.labels)) == 0) && (!has(self.compactor.pod.annotations)
+                || size(dyn(self.compactor.pod.annotations)) == 0)
+            - fieldPath: .gc.pod
+              message: 'an embedded cluster is one pod: gc.pod takes only resources, env, volumes and
+                volumeMounts; set the rest under broker.pod'
+              rule: has(self.objectStore) || !has(self.gc) || !has(self.gc.pod) || (!has(self.gc.pod.nodeSelector)
+                || size(dyn(self.gc.pod.nodeSelector)) == 0) && (!has(self.gc.pod.tolerations) || size(dyn(self.gc.pod.tolerations))
+                == 0) && (!has(self.gc.pod.affinity) || size(dyn(self.gc.pod.affinity)) == 0) && (!has(self.gc.pod.topologySpreadConstraints)
+                || size(dyn(self.gc.pod.topologySpreadConstraints)) == 0) && (!has(self.gc.pod.priorityClassName)
+                || size(dyn(self.gc.pod.priorityClassName)) == 0) && (!has(self.gc.pod.labels) || size(dyn(self.gc.pod.labels))
+                == 0) && (!has(self.gc.pod.annotations) || size(dyn(self.gc.pod.annotations)) == 0)
             - fieldPath: .external.serviceType
               message: NodePort and LoadBalancer need security.tls and security.authentication, or external.allowInsecure
               rule: '!has(self.external) || !has(self.external.serviceType) || self.external.serviceType

@@ -204,8 +204,8 @@ spec:
             runbook_url: docs/monitoring.md#lakestreamoperatordown
         - alert: LakestreamReconcilesFailing
           expr: |
-            sum by (namespace) (rate(lakestream_operator_passes_total{outcome="error"}[5m]))
-            / sum by (namespace) (rate(lakestream_operator_passes_total[5m])) > 0.1
+            sum by (namespace) (rate(lakestream_operator_reconciles_total{outcome="error"}[5m]))
+            / sum by (namespace) (rate(lakestream_operator_reconciles_total[5m])) > 0.1
           for: 15m
           labels: {severity: warning}
           annotations:

@@ -77,8 +77,8 @@ class World(Api):
 
     async def passes(self, count=3):
         """Waits until whole passes have run, so that what did not happen can be asserted."""
-        start = metric("passes_total", outcome="success")
-        await eventually(lambda: metric("passes_total", outcome="success") > start + count)
+        start = metric("reconciles_total", outcome="success")
+        await eventually(lambda: metric("reconciles_total", outcome="success") > start + count)
 
     async def cluster_ready(self):
         return await self.condition("LakestreamCluster", "demo")

@@ -1,17 +1,20 @@
 """The admin API's messages, and what each change does to a catalog.
 
-A change states a whole entry, so repeating one is harmless. A change of a stream names the version
-that it was planned on, so it cannot undo an edit that its sender has not seen.
+Repeating a change is harmless. A change of a stream names the version that it was planned on, so it
+cannot undo an edit that its sender has not seen. An entry that has other writers too is changed
+only in the `fields` that the change names, so an older sender resets nothing that is new.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from lakestream.api import skew
 from lakestream.api.catalog import Catalog, Changes, Draft
-from lakestream.api.errors import LakestreamError
+from lakestream.api.errors import InvalidArgument, LakestreamError
 from lakestream.api.policy import MaterializationPolicy, TableCatalog
 from lakestream.api.status import CatalogStatus, MaterializationStatus
 from lakestream.api.streams import ClusterSettings, Namespace, Stream
@@ -19,6 +22,11 @@ from lakestream.api.users import User
 from lakestream.api.values import Value
 
 MAX_CHANGES = 2000
+# The kinds of refusal that a sender can tell apart. A later release may have more.
+SCHEMA, UNSUPPORTED = "schema", "unsupported"
+
+_OF_SETTINGS = ("namespace", "autoCreateTopics", "defaultPartitions", "gcPaused", "materialization")
+_OF_A_STREAM = ("config", "schema", "properties", "policy", "grants", "owner")
 
 
 class Outdated(LakestreamError):
@@ -27,8 +35,14 @@ class Outdated(LakestreamError):
     retriable = True
 
 
+class _Unsupported(LakestreamError):
+    def __init__(self, fields: Collection[str]) -> None:
+        super().__init__(f"the brokers' release cannot set {', '.join(fields)[:500]}")
+
+
 class SetSettings(Value, frozen=True, tag=True):
     settings: ClusterSettings
+    fields: tuple[str, ...]
 
 
 class SetBaseline(Value, frozen=True, tag=True):
@@ -48,10 +62,11 @@ class SetUser(Value, frozen=True, tag=True):
 
 
 class SetStream(Value, frozen=True, tag=True):
-    """`stream` is a reported one with edited fields or, without an id, a topic to create."""
+    """`stream` is a reported one with edited `fields` or, without an id, a topic to create."""
 
     stream: Stream
     partitions: int
+    fields: tuple[str, ...] = ()
 
 
 class DropStream(Value, frozen=True, tag=True):
@@ -62,16 +77,17 @@ class DropStream(Value, frozen=True, tag=True):
 
 
 Change = SetSettings | SetBaseline | SetTableCatalog | SetUser | SetStream | DropStream
+_CHANGE_DECODER = msgspec.json.Decoder(Change)
 
 
 class Refusal(Value, frozen=True):
-    reason: str  # The error's class.
     message: str
     retriable: bool = False
+    kind: str = ""
 
     @staticmethod
-    def of(error: LakestreamError) -> "Refusal":
-        return Refusal(type(error).__name__, str(error), error.retriable)
+    def of(error: LakestreamError, kind: str = "") -> "Refusal":
+        return Refusal(str(error), error.retriable, kind)
 
 
 class Progress(Value, frozen=True):
@@ -104,11 +120,15 @@ class Update(Value, frozen=True):
     progress: dict[str, Progress]  # By stream id.
     catalog_statuses: dict[str, CatalogStatus]
     refusals: dict[int, Refusal] = {}  # By position in the request.
-    broker_hosts: tuple[str, ...] = ()  # Of every live broker on these stores.
 
 
 class ApplyRequest(Value, frozen=True):
     changes: list[Change]
+    known: Known = Known()
+
+
+class _UnreadRequest(Value, frozen=True, forbid_unknown_fields=True):
+    changes: list[msgspec.Raw]
     known: Known = Known()
 
 
@@ -123,17 +143,16 @@ class Report:
     catalog_statuses: Mapping[str, CatalogStatus] = field(default_factory=dict)
     # The changes that were refused since the last full look, by their JSON.
     refusals: Mapping[bytes, Refusal] = field(default_factory=dict)
-    broker_hosts: tuple[str, ...] = ()
 
     def refusal_of(self, change: Change) -> Refusal | None:
         return self.refusals.get(msgspec.json.encode(change)) if self.refusals else None
 
     def after(self, update: Update, sent: list[Change] | None = None) -> "Report | None":
-        """None if `update` does not fit this report, as after a database restore."""
+        """None if `update` does not fit this report: after a database restore, or from another
+        release, which may see other fields in streams that have not changed."""
         old, known = self.catalog, update.known
-        if old.streams and (
-            known.cluster_id != self.known.cluster_id or known.version < old.version
-        ):
+        same_source = (known.cluster_id, update.release) == (self.known.cluster_id, self.release)
+        if old.streams and (not same_source or known.version < old.version):
             return None
         edits: Changes = {("cluster", "settings"): update.settings}
         for kind in ("namespaces", "table_catalogs", "users"):
@@ -157,27 +176,40 @@ class Report:
             progress,
             update.catalog_statuses,
             refusals,
-            update.broker_hosts,
         )
 
 
-def apply_all(draft: Draft, changes: Iterable[tuple[int, Change]]) -> dict[int, Refusal]:
-    """One refused change does not stop the others."""
-    refusals = {}
-    for position, change in changes:
-        try:
-            apply(draft, change)
-        except LakestreamError as error:
-            refusals[position] = Refusal.of(error)
-    return refusals
+def read_request(body: bytes) -> tuple[list[Change | Refusal], Known]:
+    """An `ApplyRequest`. A change that this release does not wholly understand is refused alone."""
+    request = msgspec.json.decode(body, type=_UnreadRequest)
+    if len(request.changes) > MAX_CHANGES:
+        raise InvalidArgument(f"a request holds at most {MAX_CHANGES} changes")
+    return [_read_change(bytes(text)) for text in request.changes], request.known
 
 
-def apply(draft: Draft, change: Change) -> None:
+def _read_change(text: bytes) -> Change | Refusal:
+    try:
+        change: Change = _CHANGE_DECODER.decode(text)
+    except msgspec.ValidationError as error:
+        return Refusal(f"the brokers' release cannot read the change: {error}", kind=UNSUPPORTED)
+    if unknown := skew.unknown_fields(text, change):
+        return Refusal.of(_Unsupported(unknown), UNSUPPORTED)
+    return change
+
+
+def apply(draft: Draft, change: Change) -> Refusal | None:
+    """A change that is refused leaves the draft as it was."""
+    try:
+        _apply(draft, change)
+    except LakestreamError as error:
+        return Refusal.of(error, UNSUPPORTED if isinstance(error, _Unsupported) else "")
+    return None
+
+
+def _apply(draft: Draft, change: Change) -> None:
     match change:
-        case SetSettings(settings):
-            draft.set_settings(
-                replace(settings, declared_catalogs=draft.settings.declared_catalogs)
-            )
+        case SetSettings(settings, fields):
+            draft.set_settings(replace(draft.settings, **_chosen(settings, fields, _OF_SETTINGS)))
         case SetBaseline(name, policy, owner):
             namespace = draft.namespaces.get(name, Namespace(name))
             draft.put_namespace(replace(namespace, materialization=policy, policy_owner=owner))
@@ -194,24 +226,32 @@ def apply(draft: Draft, change: Change) -> None:
                 draft.put_user(user)
             else:
                 draft.remove_user(name)
-        case SetStream(stream, partitions):
-            _set_stream(draft, stream, partitions)
+        case SetStream():
+            _set_stream(draft, change)
         case DropStream(id_, version):
             if id_ in draft.by_id:
                 stream = _as_planned(draft, id_, version)
                 draft.drop_stream(stream.namespace, stream.name, purge=True)
 
 
-def _set_stream(draft: Draft, stream: Stream, partitions: int) -> None:
-    declared = ("config", "schema", "properties", "policy", "grants", "owner")
-    fields = {name: getattr(stream, name) for name in declared}
+def _set_stream(draft: Draft, change: SetStream) -> None:
+    stream = change.stream
     if stream.id:
+        fields = _chosen(stream, change.fields, _OF_A_STREAM)
         current = _as_planned(draft, stream.id, stream.version)
-        draft.update_stream(current, partitions=partitions, **fields)
+        draft.update_stream(current, partitions=change.partitions, **fields)
     elif stream.topic in draft.topics:
         raise Outdated(f"topic {stream.topic} was created meanwhile")
     else:
-        draft.create_topic(stream.namespace, stream.topic or "", partitions, **fields)
+        fields = _chosen(stream, _OF_A_STREAM, _OF_A_STREAM)
+        draft.create_topic(stream.namespace, stream.topic or "", change.partitions, **fields)
+
+
+def _chosen(value: Value, fields: Collection[str], settable: Collection[str]) -> dict[str, Any]:
+    if others := [name for name in fields if name not in settable]:
+        raise _Unsupported(others)
+    attributes = skew.attributes(value)
+    return {attributes[name]: getattr(value, attributes[name]) for name in fields}
 
 
 def _as_planned(draft: Draft, id_: str, version: int) -> Stream:

@@ -116,9 +116,10 @@ class Catalog:
 class Draft(Catalog):
     """A catalog that is being edited; reading it shows the edits so far."""
 
-    def __init__(self, base: Catalog, next_log_id: int = 1) -> None:
+    def __init__(self, base: Catalog, next_log_id: int | None = None) -> None:
+        """A draft that is only tried out, and never stored, needs no `next_log_id`."""
         super().__init__(base.version + 1, **base._copied())
-        self.next_log_id = next_log_id
+        self.next_log_id = next_log_id or max(base.by_log, default=0) + 1
         self.changes: Changes = {}
         self.new_logs: list[int] = []
         self.retired_logs: list[int] = []
@@ -212,7 +213,11 @@ class Draft(Catalog):
         return self._put("streams", full_name, None)
 
     def _store(self, stream: Stream, partitions: int) -> Stream:
-        config = topics.checked_config(stream.config)
+        # What is stored already may be a newer release's, and is not judged again.
+        stored = self.streams.get(stream.full_name)
+        before = stored.config if stored else {}
+        edited = {name: value for name, value in stream.config.items() if before.get(name) != value}
+        config = stream.config | topics.checked_config(edited)
         added = partitions - len(stream.log_ids)
         if not 1 <= partitions <= topics.MAX_PARTITIONS:
             raise topics.InvalidPartitions(
@@ -230,7 +235,7 @@ class Draft(Catalog):
         self.next_log_id += added
         self.new_logs.extend(new_logs)
         stream = replace(stream, config=config, log_ids=(*stream.log_ids, *new_logs))
-        if stream != self.streams.get(stream.full_name):
+        if stream != stored:
             stream = replace(stream, version=self.version)
             self._put("streams", stream.full_name, stream)
         return stream

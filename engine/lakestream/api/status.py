@@ -13,7 +13,7 @@ class MaterializationState(StrEnum):
     PAUSED = "PAUSED"
 
 
-class MaterializationStatus(Value, frozen=True):
+class MaterializationStatus(Value, frozen=True, omit_defaults=False):
     state: MaterializationState
     table: str
     lag_seconds: int = 0  # The age of the oldest record that the table lacks.

@@ -85,4 +85,3 @@ class ClusterSettings(Value, frozen=True):
     gc_paused: bool = False
     materialization: MaterializationPolicy | None = None
     declared_catalogs: tuple[str, ...] = ()  # The table catalogs that go with their resources.
-    broker_domain: str = ""  # Of the LakestreamCluster whose resources the catalog follows.

@@ -6,8 +6,11 @@ from typing import TypeVar
 import msgspec
 import sqlalchemy as sa
 
+from lakestream.api import skew
 from lakestream.api.catalog import ENTRY_TYPES, Catalog, Changes, Draft
+from lakestream.api.errors import FormatTooNew
 from lakestream.api.logs import LogState
+from lakestream.api.values import Value
 from lakestream.metadata import dialect, logs
 from lakestream.metadata.tables import catalog_entries as entries
 from lakestream.metadata.tables import cluster
@@ -36,7 +39,7 @@ def refreshed(connection: sa.Connection, known: Catalog) -> Catalog:
         changes = dict.fromkeys(entry for entry in held if entry not in present)
     for _, _, kind, key, body in rows:
         if body is not None and kind in ENTRY_TYPES:
-            changes[kind, key] = msgspec.json.decode(body, type=ENTRY_TYPES[kind])
+            changes[kind, key] = _decoded(kind, key, body)
     return known.after(changes, version)
 
 
@@ -51,8 +54,9 @@ def edit(
     if not draft.changes:
         return base, result
     counters = {"catalog_version": draft.version, "next_log_id": draft.next_log_id}
+    stored = _bodies(connection, [(k, key) for k, key in draft.changes if key in getattr(base, k)])
     written = [
-        (kind, key, draft.version, msgspec.json.encode(value).decode())
+        (kind, key, draft.version, skew.rewritten(stored.get((kind, key)), value))
         for (kind, key), value in draft.changes.items()
         if value is not None
     ]
@@ -68,3 +72,22 @@ def edit(
     logs.close(connection, draft.retired_logs, LogState.RETIRED)
     logs.close(connection, draft.purged_logs, LogState.PURGED)
     return base.after(draft.changes, draft.version), result
+
+
+def _decoded(kind: str, key: str, body: str) -> Value:
+    try:
+        return msgspec.json.decode(body, type=ENTRY_TYPES[kind])
+    except msgspec.ValidationError as error:
+        raise FormatTooNew(
+            f"this release cannot read the catalog's entry {key} ({error}): upgrade Lakestream"
+        ) from None
+
+
+def _bodies(connection: sa.Connection, wanted: list[tuple[str, str]]) -> dict[tuple[str, str], str]:
+    if not wanted:
+        return {}
+    query = sa.select(entries.c.kind, entries.c.key, entries.c.body).where(
+        entries.c.kind.in_({kind for kind, _ in wanted}),
+        dialect.among(connection, entries.c.key, [key for _, key in wanted]),
+    )
+    return {(kind, key): body for kind, key, body in connection.execute(query)}

@@ -1,5 +1,6 @@
 """The client of a cluster's admin API, and the loop that brings its engine to a plan."""
 
+import importlib.metadata
 import logging
 import ssl
 from collections.abc import Collection, Iterator
@@ -18,6 +19,7 @@ from lakestream_operator.resources import Invalid, LakestreamCluster, Resource
 
 log = logging.getLogger(__name__)
 
+_DISTRIBUTION = "lakestream-operator"
 _TIMEOUT = aiohttp.ClientTimeout(total=60, connect=5)
 _REQUEST_BYTES = 8 * 2**20
 # A change can clear the way for another: a dropped topic frees its table, say.
@@ -35,7 +37,7 @@ class AdminApi(Protocol):
 
     async def state(self, known: admin.Known) -> admin.Update: ...
 
-    async def apply(self, request: admin.ApplyRequest) -> admin.Update: ...
+    async def apply(self, changes: list[admin.Change], known: admin.Known) -> admin.Update: ...
 
 
 class AdminClient:
@@ -57,7 +59,7 @@ class AdminClient:
     async def apply(self, changes: list[admin.Change]) -> admin.Report:
         report = self.last or await self.report()
         for batch in _batches(changes):
-            update = await self.api.apply(admin.ApplyRequest(batch, report.known))
+            update = await self.api.apply(batch, report.known)
             self.last = report = report.after(update, batch) or await self.report()
         return report
 
@@ -66,7 +68,12 @@ class HttpAdminApi:
     def __init__(self, url: str, token: str, tls: ssl.SSLContext | None = None) -> None:
         self._url = url.rstrip("/")
         self._session = aiohttp.ClientSession(
-            headers={"Authorization": f"Bearer {token}", "Content-Type": "application/json"},
+            headers={
+                "Authorization": f"Bearer {token}",
+                "Content-Type": "application/json",
+                # So that a later release can answer in words that this one knows.
+                "User-Agent": f"{_DISTRIBUTION}/{importlib.metadata.version(_DISTRIBUTION)}",
+            },
             connector=aiohttp.TCPConnector(ssl=tls or True),
             timeout=_TIMEOUT,
         )
@@ -75,8 +82,9 @@ class HttpAdminApi:
         query = {"cluster": known.cluster_id, "since": str(known.version)}
         return await self._call("GET", "/v1/state", query=query)
 
-    async def apply(self, request: admin.ApplyRequest) -> admin.Update:
-        return await self._call("POST", "/v1/apply", body=msgspec.json.encode(request))
+    async def apply(self, changes: list[admin.Change], known: admin.Known) -> admin.Update:
+        body = msgspec.json.encode(admin.ApplyRequest(changes, known))
+        return await self._call("POST", "/v1/apply", body=body)
 
     async def close(self) -> None:
         await self._session.close()
@@ -100,8 +108,11 @@ class HttpAdminApi:
                 text = answer[:500].decode(errors="replace")
                 raise AdminUnavailable(f"{url} answered {response.status}: {text}")
             return msgspec.json.decode(answer, type=admin.Update)
+        except msgspec.ValidationError as error:
+            message = f"{url} has an answer of a newer release ({error}); upgrade the operator"
+            raise AdminUnavailable(message) from None
         except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
-            raise AdminUnavailable(f"{url}: {error or 'no answer in time'}") from None
+            raise AdminUnavailable(f"{url}: {str(error) or 'no answer in time'}") from None
 
 
 async def converge(

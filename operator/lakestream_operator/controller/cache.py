@@ -19,6 +19,7 @@ from lakestream_operator.resources import Invalid, Key, Resource, parse
 Wake = Callable[[Key], None]
 
 _READERS = 8
+_REMEMBERED_DELETIONS = 10_000
 
 
 class Conclusion(NamedTuple):
@@ -47,6 +48,9 @@ class Resources:
         self._wake = wake
         self._entries: dict[Key, Entry] = {}
         self._by_cluster: dict[Key, dict[Key, Entry]] = {}
+        # An absent resource has no version of its own to hold a late event against.
+        self._listed_at: dict[tuple[str, str | None], int] = {}
+        self._deleted_at: dict[Key, int] = {}
 
     def __iter__(self) -> Iterator[Entry]:
         return iter(self._entries.values())
@@ -61,7 +65,16 @@ class Resources:
     def is_current(self, entry: Entry) -> bool:
         return self._entries.get(entry.resource.key) is entry
 
-    def listed(self, kind: str, namespace: str | None, bodies: Sequence[Body]) -> None:
+    def listed(
+        self, kind: str, namespace: str | None, bodies: Sequence[Body], version: str
+    ) -> None:
+        self._listed_at[kind, namespace] = int(version)
+        # After a restore of etcd, versions start again from lower ones.
+        self._deleted_at = {
+            key: at
+            for key, at in self._deleted_at.items()
+            if key.kind != kind or namespace not in (None, key.namespace)
+        }
         present = {key_of(body) for body in bodies}
         for key in list(self._entries):
             if key.kind == kind and namespace in (None, key.namespace) and key not in present:
@@ -70,14 +83,22 @@ class Resources:
             self._store(body)
 
     def changed(self, body: Body, deleted: bool = False) -> None:
-        """An event or the answer to a write, which may arrive in either order."""
-        key, metadata = key_of(body), body["metadata"]
+        """An event or the answer to a write. They may arrive in either order, after a newer
+        listing, or after the events of a later object with the same name."""
+        key, version = key_of(body), int(body["metadata"]["resourceVersion"])
         entry = self._entries.get(key)
         if deleted:
-            if entry and entry.resource.metadata.uid == metadata["uid"]:
+            if entry and entry.resource.metadata.uid == body["metadata"]["uid"]:
                 self._remove(key)
-        elif entry is None or int(metadata["resourceVersion"]) > int(entry.version):
+            self._deleted_at[key] = max(version, self._deleted_at.pop(key, 0))
+            if len(self._deleted_at) > _REMEMBERED_DELETIONS:
+                del self._deleted_at[next(iter(self._deleted_at))]
+        elif version > (int(entry.version) if entry else self._absent_at(key)):
             self._store(body)
+
+    def _absent_at(self, key: Key) -> int:
+        listings = (self._listed_at.get((key.kind, scope), 0) for scope in (None, key.namespace))
+        return max(self._deleted_at.get(key, 0), *listings)
 
     def _store(self, body: Body) -> None:
         key, metadata = key_of(body), body["metadata"]

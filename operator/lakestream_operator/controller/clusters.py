@@ -26,8 +26,10 @@ logger = logging.getLogger(__name__)
 
 _LONGEST_PASS_SECONDS = 600
 
-_PASSES = Counter("lakestream_operator_passes_total", "Passes over a cluster", ["outcome"])
-_PASS_SECONDS = Histogram("lakestream_operator_pass_duration_seconds", "The duration of a pass")
+_PASSES = Counter("lakestream_operator_reconciles_total", "Passes over a cluster", ["outcome"])
+_PASS_SECONDS = Histogram(
+    "lakestream_operator_reconcile_duration_seconds", "The duration of a pass"
+)
 _RESOURCES = Gauge("lakestream_operator_resources", "Resources by Ready", ["kind", "ready"])
 
 
@@ -140,9 +142,11 @@ class Clusters:
                 key = await self._newcomers.get()
                 tasks.create_task(self._queues[key].run(partial(self._queues.pop, key)))
 
-    def listed(self, kind: str, namespace: str | None, bodies: Sequence[Body]) -> None:
+    def listed(
+        self, kind: str, namespace: str | None, bodies: Sequence[Body], version: str
+    ) -> None:
         if kind in KINDS:
-            self._resources.listed(kind, namespace, bodies)
+            self._resources.listed(kind, namespace, bodies, version)
         else:
             for queue in self._queues.values():
                 queue.reconciler.objects.relisted(kind)

@@ -14,6 +14,7 @@ from urllib.parse import quote
 
 import aiohttp
 import kubernetes
+import yaml
 from prometheus_client import Counter
 
 from lakestream.api.errors import LakestreamError
@@ -50,6 +51,11 @@ class Credentials:
                 self.namespace = chosen["context"].get("namespace", "default")
         except kubernetes.config.ConfigException as error:
             raise KubeError(0, f"cannot find credentials for Kubernetes: {error}") from None
+        except OSError as error:
+            raise KubeError(0, f"cannot read {error.filename}: {error.strerror}") from None
+        except (yaml.YAMLError, ValueError, TypeError, AttributeError, KeyError):
+            # The error would quote the file, which holds credentials.
+            raise KubeError(0, f"{kubeconfig or '~/.kube/config'} is not a kubeconfig") from None
         self.server: str = config.host.rstrip("/")
 
     def session(

@@ -17,15 +17,15 @@ from lakestream_operator.controller.kube import Kube, KubeError
 from lakestream_operator.controller.statuses import FINALIZER, StatusWriter
 from lakestream_operator.plan import workloads
 from lakestream_operator.plan.engine import EnginePlan, Planner, invalid, without_cluster
-from lakestream_operator.plan.verdicts import Health, Verdict
-from lakestream_operator.plan.workloads import credentials, health
+from lakestream_operator.plan.verdicts import Health, Reason, Refused, Verdict
+from lakestream_operator.plan.workloads import credentials, health, suspension
 from lakestream_operator.plan.workloads.credentials import Trust
 from lakestream_operator.plan.workloads.objects import (
     COMPONENT,
-    Blocked,
     Body,
     Installation,
     key_of,
+    part,
     selector,
     values_of,
 )
@@ -78,6 +78,10 @@ class Reconciler:
             assert isinstance(cluster, Invalid)
             self._report_invalid(own, cluster, declared)
             return False
+        if cluster.suspended:
+            token = part(cluster, "token")
+            found = await self.objects.read([token])
+            cluster = suspension.as_last_applied(cluster, found.get(token))
         return await self._converge(own, cluster, declared, refresh)
 
     async def close(self) -> None:
@@ -121,7 +125,7 @@ class Reconciler:
         )
         self._shared.statuses.submit(own, cluster, replace(verdict, details=details))
         return verdict.health is Health.RECONCILING or any(
-            each.reason == "Checking" for each in plan.verdicts.values()
+            each.reason is Reason.CHECKING_CATALOG for each in plan.verdicts.values()
         )
 
     async def _apply_workloads(
@@ -158,16 +162,16 @@ class Reconciler:
             try:
                 body = credentials.user_secret(user, cluster, observed, trust)
                 objection = await self._ensure(body, observed)
-            except Blocked as blocked:
+            except Refused as blocked:
                 # The engine's plan explains a missing password itself.
-                objection = blocked.verdict if blocked.verdict.reason == "NameTaken" else None
+                objection = blocked.verdict if blocked.verdict.reason is Reason.NAME_TAKEN else None
                 if objection:
                     del observed[key]
             except KubeError as error:
                 if error.status == 0:
                     raise
                 # A webhook that fails in one tenant's namespace must not hold up the others.
-                objection = Verdict(Health.RECONCILING, "ApplyRefused", str(error))
+                objection = Verdict(Reason.APPLY_FAILED, str(error))
             if objection:
                 objections[user.key] = objection
         secrets = {(key.namespace, key.name): values_of(body) for key, body in observed.items()}
@@ -178,7 +182,7 @@ class Reconciler:
     ) -> Verdict | None:
         try:
             body = credentials.catalog_secret(cluster, plan.catalog_secrets, observed)
-        except Blocked as blocked:
+        except Refused as blocked:
             return blocked.verdict
         return await self._ensure(body, observed)
 
@@ -190,12 +194,12 @@ class Reconciler:
         except KubeError as error:
             if error.status == 404 and key.kind == "PodMonitor":
                 message = "spec.monitoring.podMonitor: install the Prometheus operator's CRDs"
-                return Verdict(Health.RECONCILING, "PodMonitorUnavailable", message)
+                return Verdict(Reason.APPLY_FAILED, message)
             # A pod setting of the wrong type comes back as a 500.
             if error.status in (400, 422) or "failed to create typed patch object" in str(error):
-                return Verdict(Health.STALLED, "ApplyRefused", str(error))
+                return Verdict(Reason.APPLY_REFUSED, str(error))
             if error.status in (403, 413):
-                return Verdict(Health.RECONCILING, "ApplyRefused", str(error))
+                return Verdict(Reason.APPLY_FAILED, str(error))
             raise
         return None
 
@@ -234,14 +238,14 @@ class Reconciler:
             )
 
     def _report_invalid(self, own: Entry, cluster: Invalid, declared: Declared) -> None:
-        self._shared.statuses.submit(own, cluster, invalid(cluster))
+        self._shared.statuses.submit(own, cluster, None if cluster.suspended else invalid(cluster))
         message = f"{cluster.key} is not valid"
-        waiting = Verdict(Health.RECONCILING, "ClusterNotReady", message, provisional=True)
+        waiting = Verdict(Reason.CLUSTER_NOT_READY, message, provisional=True)
         for entry, resource in declared.items():
             self._shared.statuses.submit(entry, resource, None if resource.suspended else waiting)
 
 
 def _engine_verdict(settings: Verdict, error: str | None) -> Verdict:
     if error:
-        return Verdict(Health.RECONCILING, "BrokersUnreachable", f"the admin API: {error}")
+        return Verdict(Reason.BROKERS_UNREACHABLE, f"the admin API: {error}")
     return replace(settings, provisional=False)

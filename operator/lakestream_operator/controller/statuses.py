@@ -14,6 +14,7 @@ from lakestream_operator.controller.cache import Conclusion, Entry, Resources, W
 from lakestream_operator.controller.kube import Kube, KubeError
 from lakestream_operator.plan.verdicts import (
     COUNTER_SECONDS,
+    Reason,
     Verdict,
     only_counters_differ,
     status_of,
@@ -122,7 +123,7 @@ class StatusWriter:
         if all(before.get(name) == after[name] for name in ("status", "reason")):
             return
         key, now = resource.key, timestamp(datetime.now(UTC))
-        fine = after["status"] == "True" or after["reason"] == "RollingOut"
+        fine = after["status"] == "True" or after["reason"] == Reason.ROLLING_OUT
         level = logging.DEBUG if fine else logging.INFO
         logger.log(level, "%s: %s: %s", key, after["reason"], after["message"])
         if self._events.full():

@@ -47,8 +47,10 @@ HandOver = Callable[..., None]
 
 
 class Observer(Protocol):
-    def listed(self, kind: str, namespace: str | None, bodies: Sequence[Body]) -> None:
-        """All that exist, for our own kinds. For the others only the fact counts."""
+    def listed(
+        self, kind: str, namespace: str | None, bodies: Sequence[Body], version: str
+    ) -> None:
+        """All that exist at `version`, for our own kinds. For the others only the fact counts."""
 
     def changed(self, kind: str, body: Body, deleted: bool) -> None: ...
 
@@ -106,8 +108,8 @@ class Watches:
         finally:
             ended.cancel()
 
-    def _listed(self, path: str, bodies: Sequence[Body]) -> None:
-        self._observer.listed(*self._scopes[path], bodies)
+    def _listed(self, path: str, bodies: Sequence[Body], version: str) -> None:
+        self._observer.listed(*self._scopes[path], bodies, version)
         self._unlisted.discard(path)
         if not self._unlisted:
             self.complete.set()
@@ -191,7 +193,7 @@ class _Relay:
     def __init__(
         self,
         scopes: dict[str, tuple[str, str | None]],
-        on_listing: Callable[[str, list[Body]], None],
+        on_listing: Callable[[str, list[Body], str], None],
     ) -> None:
         self._scopes = scopes
         self._on_listing = on_listing
@@ -219,5 +221,5 @@ class _Relay:
                 body["metadata"].pop("annotations", None)
                 self._pages[path].append(body)
             if not page["metadata"].get("continue"):
-                self._on_listing(path, self._pages.pop(path))
+                self._on_listing(path, self._pages.pop(path), page["metadata"]["resourceVersion"])
         return response

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from lakestream.api import capabilities, policy, streams, topics, units, users
 from lakestream.api.errors import InvalidArgument
 from lakestream_operator import resources
-from lakestream_operator.plan.verdicts import Health, Refused, Verdict, refused
+from lakestream_operator.plan.verdicts import Reason, Refused, Verdict, refused
 from lakestream_operator.resources.base import KeyRef
 from lakestream_operator.resources.parsing import FieldPath, suggestion
 from lakestream_operator.resources.policy import Baseline
@@ -66,7 +66,7 @@ def declared_stream(resource: resources.Stream) -> DeclaredStream:
         topics.check_topic_name(resource.topic)
     if streams.LOGICAL_NAME in spec.properties:
         path = ("spec", "properties", streams.LOGICAL_NAME)
-        raise refused("InvalidSpec", path, "is always the topic's name; use topicName")
+        raise refused(Reason.INVALID_SPEC, path, "is always the topic's name; use topicName")
     config, schema, grants = _config(resource), None, None
     if spec.value_schema:
         given = spec.value_schema.model_dump(exclude_none=True)
@@ -99,14 +99,14 @@ def declared_catalog(
     spec, namespace = resource.spec, resource.metadata.namespace
     if resource.cluster_key.namespace != namespace:
         message = "a TableCatalog must be in its cluster's namespace"
-        raise refused("InvalidSpec", ("metadata", "namespace"), message)
+        raise refused(Reason.INVALID_SPEC, ("metadata", "namespace"), message)
     # Any other name is a third party's sink, unless it is a slip of the pen.
     if spec.type not in capabilities.BUILT_IN and (
         hint := suggestion(spec.type, capabilities.BUILT_IN, cutoff=0.8)
     ):
-        raise refused("InvalidSpec", ("spec", "type"), f"unknown type{hint}")
+        raise refused(Reason.INVALID_SPEC, ("spec", "type"), f"unknown type{hint}")
     for key in spec.connection.keys() & spec.connection_from.keys():
-        raise refused("InvalidSpec", ("spec", "connection", key), "is also in connectionFrom")
+        raise refused(Reason.INVALID_SPEC, ("spec", "connection", key), "is also in connectionFrom")
     hidden = {k: v for k, v in spec.connection.items() if capabilities.secrets_in(k, v)}
     access: dict[str, tuple[str, ...]] = {}
     for entry in spec.access:
@@ -136,7 +136,7 @@ def declared_verifier(
     path = ("spec", "passwordSecretRef")
     password = _secret(secrets, resource.metadata.namespace, resource.password_ref, path)
     if not password:
-        raise refused("InvalidSecret", path, "the password is empty")
+        raise refused(Reason.INVALID_SECRET, path, "the password is empty")
     return _verifier(password, f"{cluster_id}/{resource.metadata.uid}/{resource.username}")
 
 
@@ -144,7 +144,7 @@ def refuse_fields(prefix: FieldPath, refusals: Iterable[capabilities.Refusal]) -
     """Raises, if a sink refuses any field."""
     problems = [resources.Problem((*prefix, *_steps(r.field)), r.reason) for r in refusals]
     if problems:
-        raise Refused(Verdict.about(Health.STALLED, "FieldRefused", *problems))
+        raise Refused(Verdict.about(Reason.FIELD_REFUSED, *problems))
 
 
 # The same seed gives the same salt, so an unchanged password is no change to the engine.
@@ -173,7 +173,7 @@ def _config(resource: resources.Stream) -> dict[str, str]:
         except InvalidArgument as error:
             problems.append(resources.Problem(("spec", "config", key), str(error)))
     if problems:
-        raise Refused(Verdict.about(Health.STALLED, "InvalidSpec", *problems))
+        raise Refused(Verdict.about(Reason.INVALID_SPEC, *problems))
     return config
 
 
@@ -184,13 +184,13 @@ def _secret(secrets: Secrets, namespace: str, ref: KeyRef, path: FieldPath) -> s
     if secret is None or ref.key not in secret:
         lack = "does not exist" if secret is None else f"has no key {ref.key}"
         message = f"Secret {namespace}/{ref.name} {lack}"
-        raise refused("SecretNotFound", path, message, Health.RECONCILING)
+        raise refused(Reason.SECRET_NOT_FOUND, path, message)
     try:
         # A Secret made from a file ends in a line break that is no part of the value.
         return secret[ref.key].decode().rstrip("\r\n")
     except UnicodeDecodeError:
         message = f"key {ref.key} of Secret {namespace}/{ref.name} is not UTF-8 text"
-        raise refused("InvalidSecret", path, message) from None
+        raise refused(Reason.INVALID_SECRET, path, message) from None
 
 
 def _steps(field: str) -> FieldPath:
@@ -211,4 +211,4 @@ def _at(*path: str) -> Iterator[None]:
     try:
         yield
     except InvalidArgument as error:
-        raise refused("InvalidSpec", path, str(error)) from None
+        raise refused(Reason.INVALID_SPEC, path, str(error)) from None

@@ -5,14 +5,13 @@ from typing import Generic, TypeVar
 
 from lakestream.api import admin
 from lakestream.api.catalog import Draft
-from lakestream.api.errors import LakestreamError
-from lakestream_operator.plan.verdicts import Health, Verdict
-from lakestream_operator.resources import Invalid, Key, Problem, Resource
+from lakestream_operator.plan.verdicts import Reason, Verdict
+from lakestream_operator.resources import Invalid, Key, Resource
 
 _R = TypeVar("_R", bound=Resource)
 
-READY = Verdict(Health.READY, "Applied", "The cluster has this resource as it is declared")
-APPLYING = Verdict(Health.RECONCILING, "Applying", "Waiting for the cluster to take the change")
+READY = Verdict(Reason.APPLIED, "The cluster has this resource as it is declared")
+APPLYING = Verdict(Reason.APPLYING, "Waiting for the cluster to take the change")
 
 
 class Edit:
@@ -21,24 +20,30 @@ class Edit:
         # The namespaces whose resources cannot be seen. What they once declared stays.
         self.unseen = unseen
         # The catalog as it will be once `changes` are applied.
-        self.draft = Draft(report.catalog, max(report.catalog.by_log, default=0) + 1)
+        self.draft = Draft(report.catalog)
         self.changes: list[admin.Change] = []
         self.verdicts: dict[Key, Verdict] = {}
 
     def make(self, change: admin.Change) -> Verdict:
         """Plans a change, unless the engine has just refused it or would."""
-        refusal = self.report.refusal_of(change)
+        refusal = self.report.refusal_of(change) or admin.apply(self.draft, change)
         if refusal is None:
-            try:
-                admin.apply(self.draft, change)
-            except LakestreamError as error:
-                refusal = admin.Refusal.of(error)
-            else:
-                self.changes.append(change)
-                return APPLYING
-        health = Health.RECONCILING if refusal.retriable else Health.STALLED
-        path = ("spec", "schema", "definition") if "Schema" in refusal.reason else ()
-        return Verdict.about(health, refusal.reason, Problem(path, refusal.message))
+            self.changes.append(change)
+            return APPLYING
+        return _verdict_of(refusal)
+
+
+def _verdict_of(refusal: admin.Refusal) -> Verdict:
+    if refusal.kind == admin.UNSUPPORTED:
+        return Verdict.at(
+            Reason.BROKER_TOO_OLD, (), f"{refusal.message}; upgrade the cluster's image"
+        )
+    if refusal.kind == admin.SCHEMA:
+        reason = Reason.REGISTRY_UNAVAILABLE if refusal.retriable else Reason.SCHEMA_REFUSED
+        return Verdict.at(reason, ("spec", "schema", "definition"), refusal.message)
+    return Verdict.at(
+        Reason.APPLYING if refusal.retriable else Reason.CHANGE_REFUSED, (), refusal.message
+    )
 
 
 class Declared(Generic[_R]):

@@ -8,15 +8,16 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from lakestream.api import admin, streams, users
+from msgspec import structs
+
+from lakestream.api import admin, skew, users
 from lakestream.api.catalog import Catalog
 from lakestream_operator.plan import declarations
 from lakestream_operator.plan.declarations import Secrets
 from lakestream_operator.plan.edit import READY, Declared, Edit
 from lakestream_operator.plan.policies import add_table_states, check_baseline, plan_baselines
 from lakestream_operator.plan.streams import StreamPlanner
-from lakestream_operator.plan.verdicts import Health, Refused, Verdict, refused
-from lakestream_operator.plan.workloads.objects import host_of, part
+from lakestream_operator.plan.verdicts import Health, Reason, Refused, Verdict
 from lakestream_operator.resources import (
     KINDS,
     Invalid,
@@ -66,7 +67,7 @@ class Planner:
         policies: Declared[MaterializationPolicy] = kinds[MaterializationPolicy.kind]
 
         catalog_secrets = _plan_catalogs(edit, cluster, catalogs, secrets)
-        _plan_users(edit, kinds[StreamUser.kind], secrets)
+        _plan_users(edit, cluster, kinds[StreamUser.kind], secrets)
         if not cluster.suspended:
             edit.verdicts[cluster.key] = _plan_settings(edit, cluster)
         kept = plan_baselines(edit, cluster, policies, turned_away)
@@ -81,9 +82,7 @@ class Planner:
             if (verdict := edit.verdicts.get(key)) and verdict.health is Health.READY:
                 edit.verdicts[key] = replace(reason, details=verdict.details)
 
-        if incumbent := _incumbent(cluster, known):
-            _stand_back(edit, cluster, incumbent)
-        elif report is None:
+        if report is None:
             _await_engine(edit, cluster)
             leaving = kinds[Stream.kind].deleting
             finalizers |= {
@@ -101,14 +100,13 @@ class Planner:
 
 def without_cluster(resource: Resource | Invalid) -> Verdict:
     message = f"{resource.cluster_key} does not exist"
-    verdict = refused(
-        "ClusterNotFound", ("spec", "clusterRef"), message, Health.RECONCILING
-    ).verdict
-    return replace(verdict, details={})
+    return replace(
+        Verdict.at(Reason.CLUSTER_NOT_FOUND, ("spec", "clusterRef"), message), details={}
+    )
 
 
 def invalid(resource: Invalid) -> Verdict:
-    return Verdict.about(Health.STALLED, "InvalidSpec", *resource.problems)
+    return Verdict.about(Reason.INVALID_SPEC, *resource.problems)
 
 
 def _sort(
@@ -123,8 +121,8 @@ def _sort(
         if not cluster.allows(key.namespace):
             turned_away.add(key.namespace)
             message = f"{cluster.key} does not list {key.namespace} in allowedNamespaces"
-            problem = refused("NamespaceNotAllowed", ("spec", "clusterRef"), message)
-            edit.verdicts[key] = replace(problem.verdict, details={})
+            verdict = Verdict.at(Reason.NAMESPACE_NOT_ALLOWED, ("spec", "clusterRef"), message)
+            edit.verdicts[key] = replace(verdict, details={})
         elif resource.metadata.deletion_timestamp:
             if isinstance(resource, Resource):
                 declared.deleting.append(resource)
@@ -141,36 +139,15 @@ def _sort(
 def _await_engine(edit: Edit, cluster: LakestreamCluster) -> None:
     """The plan was made against an empty engine: only what is wrong in itself still stands."""
     message = f"Waiting for {cluster.key} to answer"
-    waiting = Verdict(Health.RECONCILING, "ClusterNotReady", message, provisional=True)
+    waiting = Verdict(Reason.CLUSTER_NOT_READY, message, provisional=True)
     edit.changes.clear()
     for key, verdict in edit.verdicts.items():
-        if verdict.reason not in ("InvalidSpec", "NamespaceNotAllowed", "SecretNotFound"):
+        if verdict.reason not in (
+            Reason.INVALID_SPEC,
+            Reason.NAMESPACE_NOT_ALLOWED,
+            Reason.SECRET_NOT_FOUND,
+        ):
             edit.verdicts[key] = waiting
-
-
-def _domain(cluster: LakestreamCluster) -> str:
-    return host_of(part(cluster, "peers"))
-
-
-def _incumbent(cluster: LakestreamCluster, report: admin.Report) -> str | None:
-    """The domain of another cluster that has these stores, for as long as a broker of it runs."""
-    domain = report.catalog.settings.broker_domain
-    running = any(host.endswith(f".{domain}") for host in report.broker_hosts)
-    return domain if domain and running and domain != _domain(cluster) else None
-
-
-def _stand_back(edit: Edit, cluster: LakestreamCluster, incumbent: str) -> None:
-    """Each cluster would withdraw the other's users, catalogs and policies."""
-    edit.changes.clear()
-    message = f"{cluster.key} shares its stores with another cluster"
-    edit.verdicts = dict.fromkeys(
-        edit.verdicts, Verdict(Health.RECONCILING, "ClusterNotReady", message, details={})
-    )
-    message = (
-        f"spec.metadataStore: these stores belong to the cluster whose brokers run at {incumbent}; "
-        "delete one of the two, or give this one a database and a prefix of its own"
-    )
-    edit.verdicts[cluster.key] = Verdict(Health.RECONCILING, "StoresInUse", message)
 
 
 def _plan_settings(edit: Edit, cluster: LakestreamCluster) -> Verdict:
@@ -182,16 +159,16 @@ def _plan_settings(edit: Edit, cluster: LakestreamCluster) -> Verdict:
             check_baseline(edit.draft, default, None, ("spec", "defaultMaterialization"))
     except Refused as problem:
         default, objection = current.materialization, problem.verdict
-    wanted = streams.ClusterSettings(
+    wanted = structs.replace(
+        current,
         namespace=cluster.metadata.namespace,
         auto_create_topics=spec.kafka.auto_create_topics,
         default_partitions=spec.kafka.default_partitions,
         gc_paused=spec.gc.paused,
         materialization=default,
-        declared_catalogs=current.declared_catalogs,
-        broker_domain=_domain(cluster),
     )
-    outcome = READY if wanted == current else edit.make(admin.SetSettings(wanted))
+    fields = skew.differing(current, wanted)
+    outcome = edit.make(admin.SetSettings(wanted, fields)) if fields else READY
     return objection or outcome
 
 
@@ -213,9 +190,9 @@ def _plan_catalogs(
         if not adopted or wanted != edit.draft.table_catalogs.get(name):
             verdict = edit.make(admin.SetTableCatalog(name, wanted))
         elif status and not status.reachable:
-            verdict = Verdict(Health.RECONCILING, "Unreachable", status.message)
+            verdict = Verdict(Reason.CATALOG_UNREACHABLE, status.message)
         elif status is None and (wanted.connection or wanted.secret_keys):
-            verdict = Verdict(Health.RECONCILING, "Checking", "Waiting for a compactor to reach it")
+            verdict = Verdict(Reason.CHECKING_CATALOG, "Waiting for a compactor to reach it")
         else:
             verdict = READY
         edit.verdicts[resource.key] = verdict
@@ -225,8 +202,13 @@ def _plan_catalogs(
     return {name: hidden for name, hidden in values.items() if hidden != {}}
 
 
-def _plan_users(edit: Edit, declared: Declared[StreamUser], secrets: Secrets) -> None:
-    known = edit.report.catalog.users
+def _plan_users(
+    edit: Edit, cluster: LakestreamCluster, declared: Declared[StreamUser], secrets: Secrets
+) -> None:
+    known, ready = edit.report.catalog.users, READY
+    if cluster.spec.security.authentication == "NONE":
+        message = f"The login is kept, but {cluster.key} lets anyone in: it has no authentication"
+        ready = replace(READY, message=message)
     for resource in declared.active.values():
         name, current = resource.username, known.get(resource.username)
         objection = None
@@ -242,7 +224,7 @@ def _plan_users(edit: Edit, declared: Declared[StreamUser], secrets: Secrets) ->
             verifier, objection = current.verifier, problem.verdict
         rules = declarations.declared_rules(resource)
         wanted = users.User(name, resource.metadata.namespace, verifier, rules)
-        outcome = READY if wanted == current else edit.make(admin.SetUser(name, wanted))
+        outcome = ready if wanted == current else edit.make(admin.SetUser(name, wanted))
         details = {"username": name, "secretName": resource.secret_name}
         edit.verdicts[resource.key] = replace(objection or outcome, details=details)
     for name, user in known.items():

@@ -19,7 +19,7 @@ from lakestream.api.status import MaterializationState
 from lakestream.api.streams import Namespace, Stream
 from lakestream_operator.plan.declarations import declared_policy, refuse_fields
 from lakestream_operator.plan.edit import READY, Declared, Edit, oldest
-from lakestream_operator.plan.verdicts import Health, Refused, Verdict, refused
+from lakestream_operator.plan.verdicts import Health, Reason, Refused, Verdict, refused
 from lakestream_operator.resources import Key, LakestreamCluster, MaterializationPolicy
 from lakestream_operator.resources.parsing import FieldPath, suggestion
 
@@ -62,7 +62,7 @@ def plan_baselines(
                 edit.verdicts[policy.key] = _plan_baseline(edit, current, policy)
             else:
                 message = f"MaterializationPolicy {owner} is already this namespace's baseline"
-                edit.verdicts[policy.key] = refused("BaselineConflict", ("spec",), message).verdict
+                edit.verdicts[policy.key] = Verdict.at(Reason.POLICY_CONFLICT, ("spec",), message)
         if not owner:
             kept |= _withdraw_baseline(edit, current)
     return kept
@@ -81,7 +81,7 @@ def check_baseline(catalog: Catalog, policy: Policy, namespace: str | None, at: 
             resolution.expand(template, Stream("any", "any", properties=dict.fromkeys(keys, "any")))
         except InvalidArgument as error:
             path = (*at, "tableNaming", "tableNameTemplate")
-            raise refused("InvalidSpec", path, str(error)) from None
+            raise refused(Reason.INVALID_SPEC, path, str(error)) from None
     if namespace is not None:
         target = resolution.portable(prefix or namespace)
         path = (*at, "tableNaming", "tableNamespacePrefix") if prefix else (*at, "catalogRef")
@@ -107,7 +107,7 @@ class Tables:
         try:
             resolved = self._draft.resolve(stream)
         except InvalidArgument as error:
-            raise refused("TableNameInvalid", ("spec",), str(error)) from None
+            raise refused(Reason.INVALID_TABLE_NAME, ("spec",), str(error)) from None
         if resolved is None:
             return
         if own:
@@ -134,7 +134,9 @@ class Tables:
         for key in resolved.policy.connection_overrides or ():
             if allowed is not None and key not in allowed:
                 message = f"TableCatalog {name} does not list it in allowedOverrides"
-                raise refused("OverrideNotAllowed", ("spec", "connectionOverrides", key), message)
+                raise refused(
+                    Reason.OVERRIDE_NOT_ALLOWED, ("spec", "connectionOverrides", key), message
+                )
         table = _table(resolved)
         before = self._before.by_id.get(stream.id)
         if table is None or (before and _table(_resolved(self._before, before)) == table):
@@ -155,7 +157,7 @@ class Tables:
             )
             explicit = stream.policy and stream.policy.table_identifier
             path = ("spec", "tableIdentifier") if explicit else ("spec",)
-            raise refused("TableConflict", path, message)
+            raise refused(Reason.TABLE_CONFLICT, path, message)
 
 
 def add_table_states(edit: Edit, policies: Declared[MaterializationPolicy]) -> None:
@@ -177,7 +179,7 @@ def add_table_states(edit: Edit, policies: Declared[MaterializationPolicy]) -> N
     for name, policy in policies.active.items():
         verdict = edit.verdicts[policy.key]
         if verdict.health is Health.READY:
-            suspended = Verdict(Health.STALLED, "TableSuspended", stopped.get(name, ""))
+            suspended = Verdict(Reason.TABLE_SUSPENDED, stopped.get(name, ""))
             verdict = _missing_topic(edit.draft, policy) or (
                 suspended if name in stopped else READY
             )
@@ -194,7 +196,7 @@ def _missing_topic(catalog: Catalog, policy: MaterializationPolicy) -> Verdict |
         return None
     path = ("spec", "framework", "errorHandling", "dlqTopic")
     message = f"namespace {namespace} has no topic {handling.dlq_topic}; declare a Stream for it"
-    return refused("TopicNotFound", path, message, Health.RECONCILING).verdict
+    return Verdict.at(Reason.TOPIC_NOT_FOUND, path, message)
 
 
 def _plan_baseline(edit: Edit, current: Namespace, resource: MaterializationPolicy) -> Verdict:
@@ -241,7 +243,7 @@ def _loss(name: str, before: Resolution | None, after: Resolution | None) -> Ver
         f"MaterializationPolicy {name} is gone but still applies, since the {field} that would "
         f"take its place deletes rows of {after.full_name}; declare the policy that you want"
     )
-    return Verdict(Health.RECONCILING, "PolicyKept", message)
+    return Verdict(Reason.POLICY_KEPT, message)
 
 
 def _row_retention(policy: Policy) -> float:
@@ -264,7 +266,7 @@ def _require_catalog(catalog: Catalog, policy: Policy, at: FieldPath) -> None:
             if name
             else "is needed, since this namespace has no baseline that names a catalog"
         )
-        raise refused("CatalogNotFound", (*at, "catalogRef"), message, Health.RECONCILING)
+        raise refused(Reason.CATALOG_NOT_FOUND, (*at, "catalogRef"), message)
 
 
 def _require_access(
@@ -275,7 +277,7 @@ def _require_access(
             f"TableCatalog {name} does not let namespace {namespace} write to the table namespace "
             f"{target}; add it to the catalog's spec.access"
         )
-        raise refused("AccessDenied", at, message)
+        raise refused(Reason.ACCESS_DENIED, at, message)
 
 
 def _resolved(catalog: Catalog, stream: Stream) -> Resolution | None:

@@ -82,7 +82,8 @@ def _rehearse_cluster(
         if verdict.health is not Health.READY:
             rehearsal.problems.setdefault(key, verdict)
     for resource in members:
-        if isinstance(resource, Stream) and plan.verdicts.get(resource.key, _NONE).details:
+        outcome = plan.verdicts.get(resource.key)
+        if isinstance(resource, Stream) and outcome and outcome.details:
             try:
                 resolved = report.catalog.resolve(report.catalog.topics[resource.topic])
             except InvalidArgument:
@@ -91,20 +92,21 @@ def _rehearse_cluster(
             rehearsal.tables[resource.key] = resolved.full_name if resolved and writes else None
 
 
-_NONE = Verdict(Health.READY, "")
-
-
 def _after(report: admin.Report, changes: list[admin.Change]) -> admin.Report:
-    draft = Draft(report.catalog, max(report.catalog.by_log, default=0) + 1)
-    refusals = dict(report.refusals)
+    draft, refusals = Draft(report.catalog), dict(report.refusals)
     for change in changes:
-        try:
-            if isinstance(change, admin.SetStream) and change.stream.schema.definition:
-                from lakestream.schemas.definitions import check_definition
-
-                check_definition(change.stream.schema.type, change.stream.schema.definition)
-            admin.apply(draft, change)
-        except LakestreamError as error:
-            refusals[msgspec.json.encode(change)] = admin.Refusal.of(error)
+        if refusal := _schema_refusal(change) or admin.apply(draft, change):
+            refusals[msgspec.json.encode(change)] = refusal
     reachable = dict.fromkeys(draft.table_catalogs, CatalogStatus(reachable=True))
     return admin.Report(draft, catalog_statuses=reachable, refusals=refusals)
+
+
+def _schema_refusal(change: admin.Change) -> admin.Refusal | None:
+    if isinstance(change, admin.SetStream) and change.stream.schema.definition:
+        from lakestream.schemas.definitions import check_definition
+
+        try:
+            check_definition(change.stream.schema.type, change.stream.schema.definition)
+        except LakestreamError as error:
+            return admin.Refusal.of(error, admin.SCHEMA)
+    return None

@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from lakestream.api import admin, streams
+from lakestream.api import admin, skew, streams
 from lakestream.api.policy import MaterializationPolicy as Policy
 from lakestream_operator.plan.declarations import declared_policy, declared_stream, released
 from lakestream_operator.plan.edit import READY, Declared, Edit, oldest, seniority
 from lakestream_operator.plan.policies import OPERATOR, Tables
-from lakestream_operator.plan.verdicts import Health, Refused, Verdict, refused, timestamp
+from lakestream_operator.plan.verdicts import Health, Reason, Refused, Verdict, timestamp
 from lakestream_operator.resources import Key, MaterializationPolicy, Stream
 
-_DELETING = Verdict(Health.RECONCILING, "Deleting", "Waiting for the cluster to drop the topic")
+_DELETING = Verdict(Reason.DELETING, "Waiting for the cluster to drop the topic")
 _NO_TABLE = Policy(enabled=False)
 
 
@@ -151,8 +151,8 @@ class _Pass:
                 same = loser.metadata.namespace == namespace
                 holder = f"Stream {name}" if same else "another namespace"
                 message = f"topic {topic} belongs to {holder}; choose another topicName"
-                problem = refused("TopicConflict", ("spec", "topicName"), message)
-                self._edit.verdicts[loser.key] = dataclasses.replace(problem.verdict, details={})
+                verdict = Verdict.at(Reason.TOPIC_CONFLICT, ("spec", "topicName"), message)
+                self._edit.verdicts[loser.key] = dataclasses.replace(verdict, details={})
         return winner
 
     def _plan_stream(self, resource: Stream) -> None:
@@ -179,7 +179,7 @@ class _Pass:
             verdict = objection
         if declared.partitions and declared.partitions < existing:
             message = f"topic {topic} has {existing} partitions, and they only grow"
-            verdict = refused("TooFewPartitions", ("spec", "partitions"), message).verdict
+            verdict = Verdict.at(Reason.TOO_FEW_PARTITIONS, ("spec", "partitions"), message)
         verdicts[resource.key] = dataclasses.replace(verdict, details=details)
         by_policy = wanted.owner and wanted.owner.policy
         if current and verdict is READY and not objection and bool(policy) == bool(by_policy):
@@ -252,14 +252,15 @@ class _Pass:
             if loser is not winner:
                 name = winner.metadata.name if winner else owner.policy
                 message = f"Stream {owner.name} already has MaterializationPolicy {name}"
-                problem = refused("PolicyConflict", ("spec", "streamRef"), message)
-                self._edit.verdicts[loser.key] = problem.verdict
+                verdict = Verdict.at(Reason.POLICY_CONFLICT, ("spec", "streamRef"), message)
+                self._edit.verdicts[loser.key] = verdict
         return winner
 
     def _set(self, current: streams.Stream | None, wanted: streams.Stream, count: int) -> Verdict:
         if current and wanted == current and count == len(current.log_ids):
             return READY
-        return self._edit.make(admin.SetStream(wanted, count))
+        fields = skew.differing(current, wanted) if current else ()
+        return self._edit.make(admin.SetStream(wanted, count, fields))
 
     def _explain_waiting_policies(self) -> None:
         for name, policies in self._policies_of.items():
@@ -280,10 +281,12 @@ def _following(outcome: Verdict, stream: Stream) -> Verdict:
 
 def _waiting(stream: tuple[str, str], exists: bool) -> Verdict:
     reason, lack = (
-        ("StreamNotReady", "is not ready") if exists else ("StreamNotFound", "does not exist")
+        (Reason.STREAM_NOT_READY, "is not ready")
+        if exists
+        else (Reason.STREAM_NOT_FOUND, "does not exist")
     )
     message = f"Stream {'/'.join(stream)} {lack}"
-    return refused(reason, ("spec", "streamRef"), message, Health.RECONCILING).verdict
+    return Verdict.at(reason, ("spec", "streamRef"), message)
 
 
 def _details(stream: streams.Stream, progress: admin.Progress | None) -> dict[str, Any]:

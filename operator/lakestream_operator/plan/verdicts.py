@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from enum import Enum
-from typing import Any
+from enum import Enum, StrEnum
+from typing import Any, Self
 
 from lakestream_operator.resources.parsing import FieldPath, Problem
 
@@ -18,10 +18,64 @@ class Health(Enum):
     STALLED = "Stalled"  # stays until someone edits a resource
 
 
+class Reason(StrEnum):
+    """Every reason that a condition can have. Programs match on them, so none is ever renamed."""
+
+    health: Health
+
+    def __new__(cls, word: str, health: Health) -> Self:
+        reason = str.__new__(cls, word)
+        reason._value_, reason.health = word, health
+        return reason
+
+    APPLIED = "Applied", Health.READY
+
+    APPLYING = "Applying", Health.RECONCILING
+    DELETING = "Deleting", Health.RECONCILING
+    ROLLING_OUT = "RollingOut", Health.RECONCILING
+    IMAGE_UNAVAILABLE = "ImageUnavailable", Health.RECONCILING
+    UNSCHEDULABLE = "Unschedulable", Health.RECONCILING
+    POD_NOT_READY = "PodNotReady", Health.RECONCILING
+    BROKERS_UNREACHABLE = "BrokersUnreachable", Health.RECONCILING
+    BROKER_TOO_OLD = "BrokerTooOld", Health.RECONCILING
+    APPLY_FAILED = "ApplyFailed", Health.RECONCILING
+    NAME_TAKEN = "NameTaken", Health.RECONCILING
+    CLUSTER_NOT_FOUND = "ClusterNotFound", Health.RECONCILING
+    CLUSTER_NOT_READY = "ClusterNotReady", Health.RECONCILING
+    STREAM_NOT_FOUND = "StreamNotFound", Health.RECONCILING
+    STREAM_NOT_READY = "StreamNotReady", Health.RECONCILING
+    TOPIC_NOT_FOUND = "TopicNotFound", Health.RECONCILING
+    CATALOG_NOT_FOUND = "CatalogNotFound", Health.RECONCILING
+    CHECKING_CATALOG = "CheckingCatalog", Health.RECONCILING
+    CATALOG_UNREACHABLE = "CatalogUnreachable", Health.RECONCILING
+    REGISTRY_UNAVAILABLE = "RegistryUnavailable", Health.RECONCILING
+    SECRET_NOT_FOUND = "SecretNotFound", Health.RECONCILING
+    CONFIG_MAP_NOT_FOUND = "ConfigMapNotFound", Health.RECONCILING
+    SERVICE_ACCOUNT_NOT_FOUND = "ServiceAccountNotFound", Health.RECONCILING
+    INVALID_CERTIFICATE = "InvalidCertificate", Health.RECONCILING
+    POLICY_KEPT = "PolicyKept", Health.RECONCILING
+
+    INVALID_SPEC = "InvalidSpec", Health.STALLED
+    INVALID_SECRET = "InvalidSecret", Health.STALLED
+    INVALID_TABLE_NAME = "InvalidTableName", Health.STALLED
+    FIELD_REFUSED = "FieldRefused", Health.STALLED
+    SCHEMA_REFUSED = "SchemaRefused", Health.STALLED
+    CHANGE_REFUSED = "ChangeRefused", Health.STALLED
+    APPLY_REFUSED = "ApplyRefused", Health.STALLED
+    SCALED_TO_ZERO = "ScaledToZero", Health.STALLED
+    TOO_FEW_PARTITIONS = "TooFewPartitions", Health.STALLED
+    NAMESPACE_NOT_ALLOWED = "NamespaceNotAllowed", Health.STALLED
+    ACCESS_DENIED = "AccessDenied", Health.STALLED
+    OVERRIDE_NOT_ALLOWED = "OverrideNotAllowed", Health.STALLED
+    TOPIC_CONFLICT = "TopicConflict", Health.STALLED
+    TABLE_CONFLICT = "TableConflict", Health.STALLED
+    POLICY_CONFLICT = "PolicyConflict", Health.STALLED
+    TABLE_SUSPENDED = "TableSuspended", Health.STALLED
+
+
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    health: Health
-    reason: str
+    reason: Reason
     message: str = ""
     # Status fields, by their names in the CRD. None keeps those that the status already has.
     details: Mapping[str, Any] | None = None
@@ -30,21 +84,29 @@ class Verdict:
     # Reached without an answer from the engine: it does not overturn an earlier Ready.
     provisional: bool = False
 
+    @property
+    def health(self) -> Health:
+        return self.reason.health
+
     @staticmethod
-    def about(health: Health, reason: str, *problems: Problem) -> "Verdict":
-        return Verdict(health, reason, "; ".join(map(str, problems)), problems=problems)
+    def about(reason: Reason, *problems: Problem) -> "Verdict":
+        return Verdict(reason, "; ".join(map(str, problems)), problems=problems)
+
+    @staticmethod
+    def at(reason: Reason, path: FieldPath, message: str) -> "Verdict":
+        return Verdict.about(reason, Problem(path, message))
 
 
 class Refused(Exception):
-    """A resource cannot be applied as it stands."""
+    """A resource cannot be applied as things stand."""
 
     def __init__(self, verdict: Verdict) -> None:
         super().__init__(verdict.message)
         self.verdict = verdict
 
 
-def refused(reason: str, path: FieldPath, message: str, health: Health = Health.STALLED) -> Refused:
-    return Refused(Verdict.about(health, reason, Problem(path, message)))
+def refused(reason: Reason, path: FieldPath, message: str) -> Refused:
+    return Refused(Verdict.at(reason, path, message))
 
 
 def status_of(
@@ -63,7 +125,7 @@ def status_of(
         {
             "type": name,
             "status": state,
-            "reason": verdict.reason,
+            "reason": verdict.reason.value,
             "message": verdict.message[:_MAX_MESSAGE_LENGTH],
             "observedGeneration": generation,
             "lastTransitionTime": before[name].get("lastTransitionTime", timestamp(now))

@@ -29,6 +29,7 @@ API_VERSION = f"{GROUP}/{VERSION}"
 DURATION = units.DURATION_PATTERN.strip("^$")
 SIZE = units.SIZE_PATTERN.strip("^$")
 LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+PORT = r"([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])"
 INT32_MAX = 2**31 - 1
 
 

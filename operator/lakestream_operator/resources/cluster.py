@@ -8,6 +8,7 @@ from pydantic import Field, StrictBool, StrictInt
 from lakestream.api import units
 from lakestream_operator.resources.base import (
     LABEL,
+    PORT,
     Column,
     Count,
     Duration,
@@ -39,20 +40,31 @@ class Embedded(Model):
     """The volume's StorageClass. Default: the Kubernetes cluster's."""
 
 
+def _only_for_s3(field: str, attribute: str) -> Rule:
+    return Rule(
+        field,
+        f"{field} is only for an s3:// url",
+        f"!has(self.{field}) || self.url.startsWith('s3:')",
+        lambda self: getattr(self, attribute) is None or self.url.startswith("s3:"),
+    )
+
+
 class ObjectStore(Model):
     url: Annotated[str, Field(max_length=1024, pattern=r"^(s3|gs|az)://[^\s/@?#]+(/[^\s?#]*)?$")]
     """The bucket and prefix: `s3://`, `gs://` or `az://`. Immutable."""
     endpoint: Url | None = None
     """The store's address. Default: the provider's own."""
     external_endpoint: Url | None = None
-    """The address that Iceberg REST tells its readers. Default: `endpoint`."""
+    """For `s3://`, the address that Iceberg REST tells its readers. Default: `endpoint`."""
     region: Text | None = None
-    """The bucket's region."""
+    """For `s3://`, the bucket's region."""
     credentials_secret_ref: LocalRef | None = None
     """A Secret whose keys become environment variables. Absent: the pod's identity."""
 
     rules = (
         Rule("url", "url cannot change: the cluster's data is there", "self.url == oldSelf.url"),
+        _only_for_s3("externalEndpoint", "external_endpoint"),
+        _only_for_s3("region", "region"),
     )
 
 
@@ -158,7 +170,7 @@ class Gc(Model):
     """How long an unreferenced object is kept, and so how far back a database restore is whole.
     Default: 1h."""
     paused: StrictBool = False
-    """Stops deleting objects."""
+    """Stops retention and the deletion of objects."""
     pod: Pod = Pod()
     """Settings of the GC pod."""
 
@@ -169,7 +181,8 @@ class ServiceAccount(Model):
     name: Annotated[str, Field(max_length=253)] = ""
     """An existing ServiceAccount for the pods. Default: the operator creates one."""
     annotations: dict[str, str] = {}
-    """For the ServiceAccount that the operator creates: IRSA or Workload Identity."""
+    """For the ServiceAccount that the operator creates: IRSA or Workload Identity. A change
+    replaces the pods."""
 
     rules = (
         Rule(
@@ -190,7 +203,7 @@ class Kafka(Model):
 
 
 class External(Model):
-    advertised_address: Annotated[str, Field(max_length=300, pattern=r"^[^\s/]+:[0-9]{1,5}$")] = (
+    advertised_address: Annotated[str, Field(max_length=300, pattern=rf"^[^\s/]+:{PORT}$")] = (
         "localhost:9094"
     )
     """The one `host:port` behind which every broker answers. Default: `localhost:9094`, which
@@ -247,6 +260,23 @@ class SchemaRegistry(Model):
 
 
 AllowedNamespace = Annotated[str, Field(max_length=63, pattern=rf"^(\*|{LABEL})$")]
+
+
+def _shares_the_brokers_pod(role: str) -> Rule:
+    of_a_container = ("resources", "env", "volumes", "volume_mounts")
+    of_a_pod = {name: f.alias for name, f in Pod.model_fields.items() if name not in of_a_container}
+    paths = (f"self.{role}.pod.{field}" for field in of_a_pod.values())
+    unset = " && ".join(f"(!has({path}) || size(dyn({path})) == 0)" for path in paths)
+    return Rule(
+        f"{role}.pod",
+        f"an embedded cluster is one pod: {role}.pod takes only resources, env, volumes and"
+        " volumeMounts; set the rest under broker.pod",
+        f"has(self.objectStore) || !has(self.{role}) || !has(self.{role}.pod) || {unset}",
+        lambda self: (
+            self.object_store is not None
+            or not any(getattr(getattr(self, role).pod, name) for name in of_a_pod)
+        ),
+    )
 
 
 class ClusterSpec(Model):
@@ -320,6 +350,8 @@ class ClusterSpec(Model):
             " || self.compactor.replicas == 1",
             lambda self: self.object_store is not None or self.compactor.replicas == 1,
         ),
+        _shares_the_brokers_pod("compactor"),
+        _shares_the_brokers_pod("gc"),
         Rule(
             "external.serviceType",
             "NodePort and LoadBalancer need security.tls and security.authentication,"

@@ -12,6 +12,7 @@ from pydantic_core import ErrorDetails
 from lakestream_operator.resources.base import (
     DURATION,
     LABEL,
+    PORT,
     Key,
     Metadata,
     Model,
@@ -167,7 +168,7 @@ _PATTERNS = {
     "s3|gs|az": "an s3://, gs:// or az:// address without credentials",
     r"\*?$": "a name, with * only at its end",
     "[a-zA-Z0-9._-]": "a topic name: letters, digits, ., _ and -",
-    ":[0-9]": "host:port",
+    PORT: "host:port, with a port from 1 to 65535",
     "[A-Z0-9_]": "ICEBERG, DELTA, DELTA_UC, CLICKHOUSE, NONE or an installed sink, in upper case",
 }
 

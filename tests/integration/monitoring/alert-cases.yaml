@@ -279,13 +279,13 @@ tests:
               runbook_url: docs/monitoring.md#lakestreamoperatordown
   - interval: 1m
     input_series:
-      - series: 'lakestream_operator_passes_total{namespace="bad", outcome="error"}'
+      - series: 'lakestream_operator_reconciles_total{namespace="bad", outcome="error"}'
         values: 0+5x30
-      - series: 'lakestream_operator_passes_total{namespace="good", outcome="error"}'
+      - series: 'lakestream_operator_reconciles_total{namespace="good", outcome="error"}'
         values: 0+1x30
-      - series: 'lakestream_operator_passes_total{namespace="bad", outcome="success"}'
+      - series: 'lakestream_operator_reconciles_total{namespace="bad", outcome="success"}'
         values: 0+20x30
-      - series: 'lakestream_operator_passes_total{namespace="good", outcome="success"}'
+      - series: 'lakestream_operator_reconciles_total{namespace="good", outcome="success"}'
         values: 0+20x30
     alert_rule_test:
       - {alertname: LakestreamReconcilesFailing, eval_time: 14m}

@@ -278,7 +278,7 @@ async def test_optional_parts_come_and_go(world):
     await start(world, external={"serviceType": "NodePort", "allowInsecure": True})
     assert (await world.get("Service", "demo-external"))["spec"]["ports"][0]["nodePort"]
     await world.apply(cluster(**STORES, monitoring={"podMonitor": {"enabled": True}}))
-    await world.condition(*CLUSTER, reason="PodMonitorUnavailable")
+    await world.condition(*CLUSTER, reason="ApplyFailed", saying="podMonitor")
     await world.gone("Service", "demo-external")
 
     anything = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
@@ -314,6 +314,25 @@ async def test_a_suspended_cluster_is_left_alone_while_its_streams_go_on(world):
     assert (await templates(world))["gc"]["spec"]["containers"][0]["image"] == "lakestream:1"
     await start(world)
     assert await world.get("Service", "demo-kafka")
+
+
+async def test_a_suspended_cluster_keeps_its_tenants_and_its_security_until_it_resumes(world):
+    await start(world, allowedNamespaces=["shop"])
+    await world.apply(user(namespace="shop"))
+    await world.condition("StreamUser", "app", "shop")
+    await world.stop_operator()
+    edits = {"allowedNamespaces": ["finance"], "security": SECURE}
+    await world.apply(cluster(**STORES, **edits, suspend=True))
+    await world.apply(stream(namespace="shop"), user(namespace="finance"))
+    world.start_operator()
+    await world.condition("Stream", "orders", "shop")
+    await world.condition("StreamUser", "app", "finance", reason="NamespaceNotAllowed")
+    assert list((await world.catalog()).users) == ["shop.app"]
+    assert await world.get("Secret", "app-lakestream", "finance") is None
+
+    await start(world, **edits)
+    await world.condition("StreamUser", "app", "finance")
+    assert list((await world.catalog()).users) == ["finance.app"]
 
 
 async def test_a_recreated_cluster_adopts_its_volume_and_its_topics(world):

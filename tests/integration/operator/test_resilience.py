@@ -102,7 +102,7 @@ async def test_a_leader_whose_lease_is_taken_stops_and_writes_nothing_more(world
     await world.cluster_ready()
     await world.edit(*LEASE, {"spec": {"holderIdentity": "another"}}, SYSTEM)
     await eventually(lambda: not replica.leading)
-    before, passes = writes(), metric("pass_duration_seconds_count")
+    before, passes = writes(), metric("reconcile_duration_seconds_count")
     monkeypatch.setattr(Kube, "get", watched)
     await world.apply(stream())
     await world.delete("Service", "demo-kafka")
@@ -110,7 +110,7 @@ async def test_a_leader_whose_lease_is_taken_stops_and_writes_nothing_more(world
     await eventually(lambda: reads.count("Lease") >= 10)
     await eventually(lambda: "kopf" not in [thread.name for thread in threading.enumerate()])
     assert (writes(), await holder(world)) == (before, "another")
-    assert (set(reads), metric("pass_duration_seconds_count")) == ({"Lease"}, passes)
+    assert (set(reads), metric("reconcile_duration_seconds_count")) == ({"Lease"}, passes)
     assert (await world.get("Stream", "orders"))["status"] == {"observedGeneration": -1}
     assert await world.get("Service", "demo-kafka") is None
 

@@ -113,7 +113,7 @@ async def test_a_user_whose_secret_cannot_be_written_holds_up_nothing_else(world
     with monkeypatch.context() as patch:
         patch.setattr(Kube, "apply", behind_a_broken_webhook)
         await world.apply(user("app", "shop"), cluster(allowedNamespaces=["shop"]), user())
-        await world.condition("StreamUser", "app", "shop", reason="ApplyRefused", saying="webhook")
+        await world.condition("StreamUser", "app", "shop", reason="ApplyFailed", saying="webhook")
         await world.condition("StreamUser", "app")
         await world.cluster_ready()
     await world.condition("StreamUser", "app", "shop")

@@ -194,7 +194,7 @@ async def test_catalog_access_overrides_tables_and_baselines_are_guarded(world):
         "TableConflict": to_table("b", "shop"),
         "AccessDenied": to_table("c", "finance"),
         "OverrideNotAllowed": policy("d", "shop", connectionOverrides={"warehouse": "x"}),
-        "BaselineConflict": baseline("second", "shop"),
+        "PolicyConflict": baseline("second", "shop"),
     }
     await world.apply(*refused.values())
     for reason, body in refused.items():

@@ -1,41 +1,21 @@
 """The admin API over HTTP, and its client when the engine or the registry is in trouble."""
 
 import asyncio
-import contextlib
 
 import aiohttp
 import pytest
 
 from lakestream.api import admin
 from lakestream.api.streams import Stream
-from lakestream.kafka.authentication import Authenticator
 from lakestream.schemas.errors import RegistryUnavailable
-from lakestream.schemas.registry import open_registry
-from lakestream.web.admin import Admin, application
-from lakestream.web.listener import listening
+from lakestream.web.admin import Admin
 from lakestream_operator.controller.admin import AdminClient, AdminUnavailable, HttpAdminApi
+from tests.support.admin import TOKEN, serving
 from tests.support.manifests import HOME, baseline, catalog, stream, user
 from tests.support.stores import Stores
 from tests.support.waiting import eventually, free_port
 
-TOKEN = "the-admin-token"
 AVRO = {"type": "AVRO", "definition": '"string"'}
-
-
-@contextlib.asynccontextmanager
-async def serving(engine, port=0):
-    async with (
-        open_registry(engine.metadata) as registry,
-        listening(
-            host="127.0.0.1",
-            port=port,
-            tls=None,
-            admin_token=TOKEN,
-            authenticator=Authenticator(engine, required=False, secret=None),
-            admin=application(engine, registry),
-        ) as bound,
-    ):
-        yield f"http://127.0.0.1:{bound}"
 
 
 def create(topic, partitions=1):
@@ -53,10 +33,10 @@ async def test_a_refused_change_stops_no_other_and_every_broker_sees_the_rest(st
     ):
         changes = [create("a"), create("no spaces"), create("b", 0), create("a"), create("c", 3)]
         report = await AdminClient(api).apply(changes)
-        refusals = [report.refusal_of(change) for change in changes[1:]]
-        assert [refusal and refusal.reason for refusal in refusals] == [
-            *("InvalidTopicName", "InvalidPartitions", "Outdated", None)
-        ]
+        name, count, repeated, last = (report.refusal_of(change) for change in changes[1:])
+        assert ("not a topic name" in name.message, name.retriable) == (True, False)
+        assert ("partitions is 0" in count.message, count.retriable) == (True, False)
+        assert (repeated.retriable, last) == (True, None)
         seen = await AdminClient(other_api).report()
         assert seen.catalog.topics == report.catalog.topics
         assert {name: len(s.log_ids) for name, s in seen.catalog.topics.items()} == {"a": 1, "c": 3}
@@ -66,7 +46,7 @@ async def test_a_refused_change_stops_no_other_and_every_broker_sees_the_rest(st
     ("path", "body", "words"),
     [
         ("apply", b"{", "truncated"),
-        ("apply", b'{"changes": [{"type": "Format"}]}', "changes[0].type"),
+        ("apply", b'{"changes": [], "dryRun": true}', "dryRun"),
         ("apply", b'{"changes": [{"type": "SetUser", "name": "\xff"}]}', ""),
         (
             "apply",
@@ -112,15 +92,15 @@ async def test_an_outage_holds_edits_and_deletions_until_the_engine_is_back(oper
 async def test_a_lost_answer_is_resolved_by_looking(operator, monkeypatch):
     apply = operator.api.apply
 
-    async def unanswered(request):
-        await apply(request)
+    async def unanswered(changes, known):
+        await apply(changes, known)
         raise AdminUnavailable("the connection broke")
 
     await operator.apply()
     with monkeypatch.context() as patch:
         patch.setattr(operator.api, "apply", unanswered)
         await operator.apply(doomed := stream(deletionPolicy="Delete"))
-        patch.setattr(operator.api, "state", lambda known: unanswered(admin.ApplyRequest([])))
+        patch.setattr(operator.api, "state", lambda known: unanswered([], known))
         await operator.delete(doomed)
         assert operator.topic()
         assert operator.holds_finalizer(doomed)
@@ -156,7 +136,7 @@ async def test_a_registry_that_hangs_or_fails_delays_only_the_streams_that_need_
 
     operator.client.api = api = Admin(operator.engine, registry := Registry())
     await operator.apply(stream(schema=AVRO), stream("plain"))
-    assert operator.reasons(stream(), stream("plain")) == ["RegisteringSchema", "Applied"]
+    assert operator.reasons(stream(), stream("plain")) == ["Applying", "Applied"]
     registry.answering.set()
     await eventually(lambda: reason_is("RegistryUnavailable"))
     assert operator.topic() is None

@@ -7,13 +7,9 @@ import pytest
 from lakestream.api.logs import LogState
 from lakestream.api.streams import LOGICAL_NAME, SchemaType
 from lakestream.metadata import registry as subjects
-from lakestream.metadata.members import Member
-from lakestream.web import admin
-from lakestream_operator.controller.admin import AdminClient, converge
+from lakestream.web import declared_schemas
 from lakestream_operator.plan import streams as planning
-from lakestream_operator.plan.engine import Planner
 from lakestream_operator.plan.verdicts import Health
-from lakestream_operator.resources import parse
 from lakestream_operator.resources.stream import StreamStatus
 from tests.support.manifests import HOME, baseline, catalog, cluster, policy, stream, user
 from tests.support.waiting import eventually
@@ -88,9 +84,9 @@ async def test_one_edit_among_many_is_all_that_is_worked_out_and_sent(operator, 
     assert len(operator.catalog.topics) == 2500
     declare, apply, worked_out, traffic = planning.declared_stream, operator.api.apply, set(), []
 
-    async def watched(request):
-        update = await apply(request)
-        traffic.append((len(request.changes), len(update.streams), len(update.progress)))
+    async def watched(changes, known):
+        update = await apply(changes, known)
+        traffic.append((len(changes), len(update.streams), len(update.progress)))
         return update
 
     monkeypatch.setattr(operator.api, "apply", watched)
@@ -275,7 +271,7 @@ async def test_an_inline_schema_is_registered_and_an_incompatible_edit_is_refuse
 
     first = stream(schema=avro(id="long"))
     await eventually(lambda: settles_on(first, "Applied"))
-    await eventually(lambda: settles_on(stream(schema=avro(id="string")), "IncompatibleSchema"))
+    await eventually(lambda: settles_on(stream(schema=avro(id="string")), "SchemaRefused"))
     verdict = operator.verdict(first)
     assert (verdict.health, verdict.message.split(":")[0]) == (
         Health.STALLED,
@@ -293,8 +289,8 @@ async def test_a_declared_schema_that_was_deleted_from_the_registry_comes_back(
         subject = await metadata.read(subjects.subject, f"{topic}-value")
         return subject and subject.visible() and subject
 
-    monkeypatch.setattr(admin, "_AUDIT_PAUSE", 0)
-    monkeypatch.setattr(admin, "_AUDIT_SIZE", 1)
+    monkeypatch.setattr(declared_schemas, "_AUDIT_PAUSE", 0)
+    monkeypatch.setattr(declared_schemas, "_AUDIT_SIZE", 1)
     metadata, names = operator.engine.metadata, ("a", "b", "c")
     operator.put(*(stream(name, schema=avro(id="long")) for name in names))
     for name in names:
@@ -303,27 +299,3 @@ async def test_a_declared_schema_that_was_deleted_from_the_registry_comes_back(
         await metadata.write(subjects.delete_versions, subject, numbers, False)
     for name in names:
         await eventually(lambda name=name: registered(name))
-
-
-async def test_a_second_cluster_on_the_same_stores_changes_nothing_while_the_first_runs(operator):
-    def second():
-        client = AdminClient(operator.api)
-        return converge(Planner(), client, other, [theirs], {}, refresh=True)
-
-    def run_brokers(*names):
-        hosts = (f"{name}-broker-0.{name}-broker.{HOME}.svc" for name in names)
-        operator.engine.members.live = [Member("broker", 0, host) for host in hosts]
-
-    other, theirs = parse(cluster("other")), parse(stream("theirs", clusterRef={"name": "other"}))
-    operator.secrets[HOME, "app-lakestream"] = {"password": b"secret"}
-    run_brokers("demo", "other")
-    await operator.apply(catalog(), baseline(), stream(grants=GRANT), user())
-    version, verdicts = operator.catalog.version, (await second()).verdicts
-    assert operator.catalog.version == version
-    assert verdicts[other.key].reason == "StoresInUse"
-    assert f"demo-broker.{HOME}.svc" in verdicts[other.key].message
-    assert verdicts[theirs.key].reason == "ClusterNotReady"
-    await operator.apply()
-    assert operator.reasons(cluster(), stream()) == ["Applied"] * 2
-    run_brokers("other")
-    assert {verdict.reason for verdict in (await second()).verdicts.values()} == {"Applied"}

@@ -147,7 +147,7 @@ async def test_the_incumbent_baseline_and_policy_win(operator):
     older = baseline("older", metadata={"creationTimestamp": "0"}, catalogRef="other")
     second = policy("second", of="orders", tableIdentifier=MARTS)
     await operator.apply(older, second)
-    assert operator.reasons(older, second) == ["BaselineConflict", "PolicyConflict"]
+    assert operator.reasons(older, second) == ["PolicyConflict"] * 2
     assert operator.table() == "lake.data.orders"
     await operator.remove(baseline())
     assert operator.table() == "other.data.orders"
@@ -230,7 +230,7 @@ async def test_a_catalog_whose_secret_goes_missing_keeps_working(operator):
     )
     operator.secrets[HOME, "polaris"] = {"token": b"t"}
     await operator.apply()
-    assert operator.reasons(lake) == ["Checking"]
+    assert operator.reasons(lake) == ["CheckingCatalog"]
     operator.secrets[HOME, "polaris"] = {}
     await operator.apply()
     assert "has no key token" in operator.verdict(lake).message
@@ -249,7 +249,7 @@ async def test_what_the_compactor_reports_shows_on_the_resources(operator):
     )
     await operator.apply(refresh=False)
     assert operator.reasons(catalog(), stream(), policy()) == [
-        *("Unreachable", "Applied", "TableSuspended")
+        *("CatalogUnreachable", "Applied", "TableSuspended")
     ]
     details = operator.verdict(stream()).details
     assert details["records"] == {"appended": 9, "compacted": 8, "materialized": 7}
@@ -299,3 +299,11 @@ async def test_the_clusters_live_settings_reach_the_engine_unless_it_is_suspende
     assert settings.auto_create_topics
     assert settings.gc_paused
     assert operator.table("later") == "lake.data.later"
+
+
+async def test_a_user_says_so_when_its_cluster_asks_nobody_to_log_in(operator):
+    operator.secrets[HOME, "app-lakestream"] = {"password": b"secret"}
+    await operator.apply(user(access=READ))
+    assert "has no authentication" in operator.verdict(user()).message
+    await operator.apply(cluster(security={"authentication": "SCRAM-SHA-512"}))
+    assert "authentication" not in operator.verdict(user()).message

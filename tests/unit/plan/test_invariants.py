@@ -49,8 +49,8 @@ def settle(planner, known, report):
         plan = planner.plan(known[CLUSTER], others, {}, report)
         if not plan.changes:
             return plan, report, Planner().plan(known[CLUSTER], others[::-1], {}, report)
-        draft = Draft(report.catalog, max(report.catalog.by_log, default=0) + 1)
-        assert admin.apply_all(draft, enumerate(plan.changes)) == {}
+        draft = Draft(report.catalog)
+        assert not any(admin.apply(draft, change) for change in plan.changes)
         report = admin.Report(draft)
     raise AssertionError(f"the plan does not settle: {plan.changes}")
 
@@ -102,4 +102,4 @@ def test_any_history_settles_the_same_with_or_without_a_restart():
                     now.resolve(s) for s in now.by_id.values() if s.namespace == "shop"
                 ), where
             reasons |= {verdict.reason for verdict in plan.verdicts.values()}
-    assert {"TopicConflict", "TableConflict", "PolicyConflict", "BaselineConflict"} <= reasons
+    assert {"TopicConflict", "TableConflict", "PolicyConflict"} <= reasons

@@ -1,12 +1,13 @@
+import re
 from datetime import UTC, datetime
 
 from lakestream_operator.plan.engine import Planner, without_cluster
-from lakestream_operator.plan.verdicts import Health, Verdict, only_counters_differ, status_of
+from lakestream_operator.plan.verdicts import Reason, Verdict, only_counters_differ, status_of
 from lakestream_operator.resources import parse
-from tests.support.manifests import cluster, stream
+from tests.support.manifests import ROOT, cluster, stream
 
 NOON, LATER = (datetime(2026, 1, 1, hour, tzinfo=UTC) for hour in (12, 13))
-READY = Verdict(Health.READY, "Applied", details={"partitions": 1})
+READY = Verdict(Reason.APPLIED, details={"partitions": 1})
 
 
 def states(status):
@@ -20,9 +21,9 @@ def test_an_unchanged_verdict_gives_an_unchanged_status():
 
 
 def test_conditions_follow_kstatus_and_keep_their_transition_times():
-    waiting = status_of(Verdict(Health.RECONCILING, "A"), status_of(READY, {}, 1, NOON), 2, NOON)
+    waiting = status_of(Verdict(Reason.APPLYING), status_of(READY, {}, 1, NOON), 2, NOON)
     assert states(waiting) == {"Ready": ("False", "12"), "Reconciling": ("True", "12")}
-    stalled = status_of(Verdict(Health.STALLED, "B"), waiting, 2, LATER)
+    stalled = status_of(Verdict(Reason.INVALID_SPEC), waiting, 2, LATER)
     assert states(stalled) == {"Ready": ("False", "12"), "Stalled": ("True", "13")}
     assert stalled["partitions"] == 1
     assert states(status_of(READY, stalled, 2, LATER)) == {"Ready": ("True", "13")}
@@ -47,3 +48,10 @@ def test_counters_are_told_from_news():
     assert only_counters_differ(status(1, "RUNNING"), status(2, "RUNNING"))
     assert not only_counters_differ(status(1, "RUNNING"), status(1, "SUSPENDED"))
     assert not only_counters_differ(status(1, "RUNNING"), status(1, "RUNNING") | {"partitions": 2})
+
+
+def test_the_manual_lists_every_reason_with_its_condition():
+    table = (ROOT / "docs/operations.md").read_text().partition("| Reason |")[2].split("\n\n")[0]
+    rows = [line.split(" | ") for line in table.splitlines()[2:]]
+    listed = {name: row[1] for row in rows for name in re.findall(r"`(\w+)`", row[0])}
+    assert listed == {reason.value: reason.health.value for reason in Reason}

@@ -4,8 +4,9 @@ import pytest
 from cryptography import x509
 from cryptography.x509.verification import PolicyBuilder, Store
 
+from lakestream_operator.plan.verdicts import Refused
 from lakestream_operator.plan.workloads import certificates, credentials
-from lakestream_operator.plan.workloads.objects import Blocked, key_of, values_of
+from lakestream_operator.plan.workloads.objects import key_of, values_of
 from lakestream_operator.resources import parse
 from tests.support import manifests
 from tests.support.bodies import stored_secret
@@ -109,5 +110,5 @@ def test_a_given_certificate_needs_neither_ca_crt_nor_the_services_name():
     ids=["certificate", "key", "pair", "authority", "expired"],
 )
 def test_an_unusable_given_certificate_says_why(change, days, cause):
-    with pytest.raises(Blocked, match=f"in Secret data/given, {cause}"):
+    with pytest.raises(Refused, match=f"in Secret data/given, {cause}"):
         trust(values_of(issue()[1]) | change, days)

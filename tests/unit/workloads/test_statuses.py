@@ -2,7 +2,7 @@ import asyncio
 
 from lakestream_operator.controller import statuses
 from lakestream_operator.controller.cache import Resources
-from lakestream_operator.plan.verdicts import Health, Verdict
+from lakestream_operator.plan.verdicts import Reason, Verdict
 from tests.support import manifests
 from tests.support.waiting import eventually
 
@@ -29,11 +29,11 @@ def stored(name, version=1):
 async def test_counters_wait_their_turn_and_news_overtakes_them(monkeypatch):
     kube, resources = Recorder(), Resources(lambda key: None)
     writer = statuses.StatusWriter(kube, resources, lambda key: None)
-    resources.listed("Stream", None, [stored("a"), stored("b")])
+    resources.listed("Stream", None, [stored("a"), stored("b")], "1")
     a, b = resources
 
-    def conclude(entry, records, reason="Ready"):
-        verdict = Verdict(Health.READY, reason, details={"records": records})
+    def conclude(entry, records, reason=Reason.APPLIED):
+        verdict = Verdict(reason, details={"records": records})
         writer.submit(entry, entry.resource, verdict)
 
     running = asyncio.create_task(writer.run())
@@ -47,7 +47,7 @@ async def test_counters_wait_their_turn_and_news_overtakes_them(monkeypatch):
 
     monkeypatch.setattr(statuses, "COUNTER_SECONDS", 0)
     conclude(a, 2)
-    conclude(b, 2, reason="Changed")
+    conclude(b, 2, reason=Reason.APPLYING)
     await eventually(lambda: len(kube.written) > 3)
     assert kube.written[2:] == [("b", 2), ("a", 2)]
     running.cancel()

@@ -3,9 +3,9 @@ from datetime import UTC, datetime
 
 import pytest
 
-from lakestream_operator.plan.verdicts import Health
+from lakestream_operator.plan.verdicts import Refused
 from lakestream_operator.plan.workloads import credentials, plan_workloads, reads
-from lakestream_operator.plan.workloads.objects import Blocked, Installation, key_of, values_of
+from lakestream_operator.plan.workloads.objects import Installation, key_of, values_of
 from lakestream_operator.resources import Key, parse
 from tests.support import manifests
 from tests.support.bodies import SECURE, STORES, store_secrets, stored_secret
@@ -88,18 +88,18 @@ def test_an_embedded_cluster_is_one_pod_on_a_volume_that_outlives_it():
     assert "ownerReferences" not in claim["metadata"]
 
 
-def test_a_pod_setting_that_an_embedded_cluster_cannot_honour_is_refused_by_name():
-    blocked = Namespace().plan(gc={"pod": {"nodeSelector": {"disk": "ssd"}}}).blocked
-    assert blocked.health is Health.STALLED
-    assert blocked.message.startswith("spec.gc.pod.nodeSelector:")
-
-
 @pytest.mark.parametrize("spec", [{}, STORES, STORES | {"security": SECURE}])
 def test_planning_again_changes_nothing_and_copies_no_label_of_the_parent(spec):
     namespace = Namespace()
     first = namespace.plan(**spec).objects
     assert namespace.plan(**spec).objects == first
     assert "argocd" not in json.dumps(first)
+
+
+def test_every_role_names_the_cluster_whose_stores_it_holds():
+    for template in Namespace().templates(**STORES).values():
+        owner = variables(template["spec"]["containers"][0])["LAKESTREAM_OWNER"]
+        assert owner == "LakestreamCluster data/demo"
 
 
 def test_no_secret_value_is_in_a_workload():
@@ -120,6 +120,7 @@ def test_no_secret_value_is_in_a_workload():
         ({"compactor": {"interval": "1s"}}, {"compactor"}),
         ({"gc": {"gracePeriod": "2h"}}, {"gc"}),
         ({"schemaRegistry": {"url": "http://registry"}}, {"broker", "compactor"}),
+        ({"serviceAccount": {"annotations": {"role": "new"}}}, {"broker", "compactor", "gc"}),
         ({"image": "lakestream:2"}, {"broker", "compactor", "gc"}),
     ],
 )
@@ -361,7 +362,7 @@ def test_a_given_password_loses_its_line_ending_and_stays_text_in_the_jaas_line(
 
 def test_a_users_secret_does_not_replace_somebody_elses():
     theirs = stored_secret("app-lakestream", "shop", password="theirs")
-    with pytest.raises(Blocked, match="does not belong to this StreamUser"):
+    with pytest.raises(Refused, match="does not belong to this StreamUser"):
         credentials.user_secret(user(), cluster(), {key_of(theirs): theirs}, None)
 
 

@@ -3,12 +3,11 @@
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from lakestream_operator.plan.verdicts import Health, Verdict
-from lakestream_operator.plan.workloads import credentials, network, pods
+from lakestream_operator.plan.verdicts import Reason, Refused, Verdict, refused
+from lakestream_operator.plan.workloads import credentials, network, pods, suspension
 from lakestream_operator.plan.workloads.credentials import Trust
 from lakestream_operator.plan.workloads.objects import (
     PARTS,
-    Blocked,
     Body,
     Installation,
     Observed,
@@ -71,7 +70,7 @@ def plan_workloads(
             plan.objects.append(body)
 
     try:
-        want(credentials.token_secret(cluster, observed))
+        want(suspension.with_record(credentials.token_secret(cluster, observed), cluster))
         want(*credentials.tls_secrets(cluster, observed, now))
         with_secrets = {**observed, **{key_of(body): body for body in plan.objects}}
         credentials.trust_of(cluster, with_secrets, now)
@@ -87,7 +86,7 @@ def plan_workloads(
         want(*network.services(cluster), *workloads)
         if cluster.spec.monitoring.pod_monitor.enabled:
             want(network.pod_monitor(cluster))
-    except Blocked as blocked:
+    except Refused as blocked:
         plan.blocked = blocked.verdict
         return plan
     in_use = {*map(key_of, plan.objects), credentials.tls_key(cluster)}
@@ -102,7 +101,7 @@ def admin_login(cluster: LakestreamCluster, observed: Observed, now: datetime) -
     try:
         token = values_of(owned(observed, part(cluster, "token"), cluster)).get("token")
         trust = credentials.trust_of(cluster, observed, now)
-    except Blocked:
+    except Refused:
         return None
     return AdminLogin(token.decode(errors="replace").strip(), trust) if token else None
 
@@ -110,16 +109,16 @@ def admin_login(cluster: LakestreamCluster, observed: Observed, now: datetime) -
 def _image(cluster: LakestreamCluster, installation: Installation) -> str:
     if image := cluster.spec.image or installation.image:
         return image
-    message = "spec.image: needed, since the operator was started without --image"
-    raise Blocked("ImageUnknown", message, Health.STALLED)
+    message = "needed, since the operator was started without --image"
+    raise refused(Reason.INVALID_SPEC, ("spec", "image"), message)
 
 
 def _account(cluster: LakestreamCluster, observed: Observed) -> list[Body]:
     account = cluster.spec.service_account
     if account.name:
         if (key := Key("ServiceAccount", cluster.metadata.namespace, account.name)) not in observed:
-            message = f"spec.serviceAccount.name: {key} does not exist"
-            raise Blocked("ServiceAccountNotFound", message)
+            path = ("spec", "serviceAccount", "name")
+            raise refused(Reason.SERVICE_ACCOUNT_NOT_FOUND, path, f"{key} does not exist")
         return []
     body = child(cluster, part(cluster, "account"), automountServiceAccountToken=False)
     body["metadata"] |= without_empty({"annotations": dict(account.annotations)})

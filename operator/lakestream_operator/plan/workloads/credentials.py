@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
+from lakestream_operator.plan.verdicts import Reason, Refused, Verdict
 from lakestream_operator.plan.workloads import certificates
 from lakestream_operator.plan.workloads.objects import (
-    Blocked,
     Body,
     Observed,
     bootstrap_servers,
@@ -76,7 +76,8 @@ def trust_of(cluster: LakestreamCluster, observed: Observed, now: datetime) -> T
             certificates.covers(certificate, host_of(part(cluster, "bootstrap"))),
         )
     except ValueError as error:
-        raise Blocked("CertificateInvalid", f"{_TLS_FIELD}: in {key}, {error}") from None
+        message = f"{_TLS_FIELD}: in {key}, {error}"
+        raise Refused(Verdict(Reason.INVALID_CERTIFICATE, message)) from None
 
 
 def catalog_secret(

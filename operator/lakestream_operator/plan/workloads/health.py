@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from lakestream_operator.plan.verdicts import Health, Verdict
+from lakestream_operator.plan.verdicts import Reason, Verdict
 from lakestream_operator.plan.workloads import components
 from lakestream_operator.plan.workloads.objects import (
     COMPONENT,
@@ -32,7 +32,7 @@ def pods_verdict(
     """
     wanted = components(cluster)
     if not wanted["broker"]:
-        return Verdict(Health.STALLED, "ScaledToZero", "spec.broker.replicas is 0")
+        return Verdict(Reason.SCALED_TO_ZERO, "spec.broker.replicas is 0")
     progress = [
         message
         for component in wanted
@@ -40,8 +40,8 @@ def pods_verdict(
     ]
     for pod in _staying(pods):
         for reason, message in _faults(pod, complaints):
-            return Verdict(Health.RECONCILING, reason, message)
-    return Verdict(Health.RECONCILING, "RollingOut", "; ".join(progress)) if progress else None
+            return Verdict(reason, message)
+    return Verdict(Reason.ROLLING_OUT, "; ".join(progress)) if progress else None
 
 
 def unready_containers(pods: Sequence[Body]) -> Iterator[tuple[str, str, str, int]]:
@@ -118,11 +118,14 @@ def _rollout(component: str, workload: Body | None) -> str | None:
     return f"{component} pods: {wanted} wanted, {updated} up to date, {ready} of {existing} ready"
 
 
-def _faults(pod: Body, complaints: Mapping[tuple[str, str], str]) -> Iterator[tuple[str, str]]:
+def _faults(pod: Body, complaints: Mapping[tuple[str, str], str]) -> Iterator[tuple[Reason, str]]:
     name, status = pod["metadata"]["name"], pod.get("status", {})
     for condition in status.get("conditions", ()):
         if condition.get("reason") == "Unschedulable":
-            yield "Unschedulable", f"pod {name} cannot be scheduled: {condition.get('message')}"
+            yield (
+                Reason.UNSCHEDULABLE,
+                f"pod {name} cannot be scheduled: {condition.get('message')}",
+            )
     for container in (
         *status.get("initContainerStatuses", ()),
         *status.get("containerStatuses", ()),
@@ -134,13 +137,16 @@ def _faults(pod: Body, complaints: Mapping[tuple[str, str], str]) -> Iterator[tu
         ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
         if waiting.get("reason") in _IMAGE_FAULTS:
             cause = waiting.get("message") or waiting["reason"]
-            yield "ImageUnavailable", f"pod {name} cannot get image {container['image']}: {cause}"
+            yield (
+                Reason.IMAGE_UNAVAILABLE,
+                f"pod {name} cannot get image {container['image']}: {cause}",
+            )
         elif waiting.get("reason") in _START_FAULTS:
-            yield "PodNotReady", f"{who} cannot start: {waiting.get('message')}"
+            yield Reason.POD_NOT_READY, f"{who} cannot start: {waiting.get('message')}"
         elif (complaint := complaints.get((name, container["name"]), "starting")) != "starting":
-            yield "PodNotReady", f"{who} is not ready: {complaint}"
+            yield Reason.POD_NOT_READY, f"{who} is not ready: {complaint}"
         elif ended and ended["exitCode"]:
-            yield "PodNotReady", f"{who} stopped: {_last_words(ended)}"
+            yield Reason.POD_NOT_READY, f"{who} stopped: {_last_words(ended)}"
 
 
 def _last_words(ended: Body) -> str:

@@ -38,7 +38,7 @@ def services(cluster: LakestreamCluster) -> list[Body]:
         body = service("external", ["external"], type=external.service_type)
         if external.annotations:
             body["metadata"]["annotations"] = dict(external.annotations)
-        if external.node_port and external.service_type != "ClusterIP":
+        if external.node_port:
             body["spec"]["ports"][0]["nodePort"] = external.node_port
         made.append(body)
     return made

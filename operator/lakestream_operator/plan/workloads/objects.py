@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lakestream_operator.plan.verdicts import Health, Verdict
+from lakestream_operator.plan.verdicts import Reason, Refused, Verdict
 from lakestream_operator.resources import API_VERSION, KINDS, Key, LakestreamCluster, Resource
 
 Body = dict[str, Any]
@@ -69,14 +69,6 @@ class Installation:
 
     image: str | None
     namespace: str
-
-
-class Blocked(Exception):
-    """Something outside the resource must change before it can go on."""
-
-    def __init__(self, reason: str, message: str, health: Health = Health.RECONCILING) -> None:
-        super().__init__(message)
-        self.verdict = Verdict(health, reason, message)
 
 
 def part(cluster: LakestreamCluster, name: str) -> Key:
@@ -140,11 +132,8 @@ def owned(observed: Observed, key: Key, owner: Resource) -> Body | None:
     """The live object, if there is one. Somebody else's is neither read nor overwritten."""
     live = observed.get(key)
     if live is not None and not is_owned(live, owner):
-        raise Blocked(
-            "NameTaken",
-            f"{key} exists and does not belong to this {owner.kind}; "
-            "delete it, or use another name",
-        )
+        message = f"{key} exists and does not belong to this {owner.kind}"
+        raise Refused(Verdict(Reason.NAME_TAKEN, f"{message}; delete it, or use another name"))
     return live
 
 
@@ -161,12 +150,13 @@ def values_of(live: Body | None) -> dict[str, bytes]:
 
 def required_values(observed: Observed, key: Key, field: str, *names: str) -> dict[str, bytes]:
     """The named values, or all, of the Secret or ConfigMap that `field` refers to."""
+    reason = Reason.SECRET_NOT_FOUND if key.kind == "Secret" else Reason.CONFIG_MAP_NOT_FOUND
     if key not in observed:
-        raise Blocked(f"{key.kind}NotFound", f"{field}: {key} does not exist")
+        raise Refused(Verdict(reason, f"{field}: {key} does not exist"))
     values = values_of(observed[key])
     for name in names:
         if not values.get(name):
-            raise Blocked(f"{key.kind}KeyNotFound", f"{field}: {key} has no value for {name}")
+            raise Refused(Verdict(reason, f"{field}: {key} has no value for {name}"))
     return {name: values[name] for name in names} if names else values
 
 

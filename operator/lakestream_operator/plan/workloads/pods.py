@@ -4,11 +4,12 @@ A template holds only what its pods read at start: no replica count and no opera
 nothing else restarts them. Secret values reach a pod by reference; the template has their digest.
 """
 
+import hashlib
 import hmac
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from lakestream_operator.plan.verdicts import Health
+from lakestream_operator.plan.verdicts import Reason, Refused, Verdict
 from lakestream_operator.plan.workloads import certificates
 from lakestream_operator.plan.workloads.credentials import tls_key
 from lakestream_operator.plan.workloads.objects import (
@@ -17,7 +18,6 @@ from lakestream_operator.plan.workloads.objects import (
     KAFKA_PORT,
     MANAGED_BY,
     MANAGER,
-    Blocked,
     Body,
     Observed,
     host_of,
@@ -44,7 +44,6 @@ _REQUESTS = {
     "gc": {"cpu": "20m", "memory": "128Mi"},
 }
 _EMBEDDED_METRICS = {"metrics": 9090, "metrics-compact": 9091, "metrics-gc": 9093}
-_OF_A_CONTAINER = ("resources", "env", "volumes", "volume_mounts")
 _RESTRICTED = {
     "allowPrivilegeEscalation": False,
     "readOnlyRootFilesystem": True,
@@ -109,7 +108,6 @@ def live_files(cluster: LakestreamCluster, component: str) -> list[Key]:
 def pod_template(
     cluster: LakestreamCluster, component: str, image: str, observed: Observed
 ) -> Body:
-    _refuse_settings_without_a_pod(cluster)
     roles, settings = roles_in(cluster, component), _settings(cluster, component)
     spread = {
         "maxSkew": 1,
@@ -159,18 +157,6 @@ def _has_zone(cluster: LakestreamCluster, role: str) -> bool:
     return role == "broker" and not cluster.is_embedded
 
 
-def _refuse_settings_without_a_pod(cluster: LakestreamCluster) -> None:
-    for role in ("compactor", "gc") if cluster.is_embedded else ():
-        for name, field in Pod.model_fields.items():
-            if name not in _OF_A_CONTAINER and getattr(_settings(cluster, role), name):
-                raise Blocked(
-                    "InvalidSpec",
-                    f"spec.{role}.pod.{field.alias}: an embedded cluster is one pod; "
-                    "set it under spec.broker.pod",
-                    Health.STALLED,
-                )
-
-
 def _trusted_cas(cluster: LakestreamCluster) -> Iterator[Input]:
     for index, ca in enumerate(cluster.spec.trusted_cas):
         for kind, ref in (("Secret", ca.secret_key_ref), ("ConfigMap", ca.config_map_key_ref)):
@@ -181,7 +167,9 @@ def _trusted_cas(cluster: LakestreamCluster) -> Iterator[Input]:
 
 def _digest(cluster: LakestreamCluster, inputs: list[Input], observed: Observed) -> str:
     """Keyed by each Secret's uid, so that a reader of pods cannot test guesses of a password."""
-    digest = b""
+    # A cloud identity is injected when a pod is created, so a new one needs new pods.
+    identity = sorted(cluster.spec.service_account.annotations.items())
+    digest = hashlib.sha256(repr(identity).encode()).digest()
     for field, key, names, optional in inputs:
         if optional:
             values = {name: values_of(observed.get(key)).get(name, b"") for name in names}
@@ -196,7 +184,7 @@ def _digest(cluster: LakestreamCluster, inputs: list[Input], observed: Observed)
             certificates.normalised(values_of(observed[key]), name)
         except ValueError:
             message = f"{field}: {name} in {key} holds no PEM certificate"
-            raise Blocked("CertificateInvalid", message) from None
+            raise Refused(Verdict(Reason.INVALID_CERTIFICATE, message)) from None
     return digest.hex()[:32]
 
 
@@ -252,6 +240,7 @@ def _environment(cluster: LakestreamCluster, role: str, metrics_port: int) -> di
     if store and spec.metadata_store:
         url = spec.metadata_store.url_secret_ref
         own |= {"METADATA": _from_secret(url.name, url.key), "STORAGE": store.url}
+        own["OWNER"] = str(cluster.key)
         provider = _provider_variables(store.url, store.endpoint, store.region)
     if registry and role != "gc":
         own["SCHEMA_REGISTRY_URL"] = registry.url

@@ -1,0 +1,34 @@
+"""What stays in force while a cluster is suspended.
+
+Its other resources are still applied, and they depend on who is allowed and on how the brokers are
+reached. So the admin token's Secret, without which nothing is applied, records those fields.
+"""
+
+import json
+
+from pydantic import ValidationError
+
+from lakestream_operator.plan.workloads.objects import Body, is_owned
+from lakestream_operator.resources import GROUP, LakestreamCluster
+from lakestream_operator.resources.cluster import ClusterSpec
+
+_APPLIED = f"{GROUP}/applied"
+_FIELDS = {"allowed_namespaces", "security"}
+
+
+def with_record(token: Body, cluster: LakestreamCluster) -> Body:
+    fields = cluster.spec.model_dump(include=_FIELDS, by_alias=True, exclude_none=True)
+    annotations = {_APPLIED: json.dumps(fields, sort_keys=True)}
+    return token | {"metadata": token["metadata"] | {"annotations": annotations}}
+
+
+def as_last_applied(cluster: LakestreamCluster, token: Body | None) -> LakestreamCluster:
+    """The cluster without the edits of those fields since it was suspended."""
+    if token is None or not is_owned(token, cluster):
+        return cluster
+    try:
+        applied = ClusterSpec.model_validate_json(token["metadata"]["annotations"][_APPLIED])
+    except (KeyError, ValidationError):
+        return cluster
+    spec = cluster.spec.model_copy(update={name: getattr(applied, name) for name in _FIELDS})
+    return cluster.model_copy(update={"spec": spec})
