@@ -228,7 +228,7 @@ spec:
                     description: 'Drop the column of a removed field. Default: false.'
                     type: boolean
                   narrowType:
-                    description: 'Allow a narrower type. Default: false.'
+                    description: 'Allow a narrower type. Default: false; every built-in sink refuses true.'
                     type: boolean
                   renameColumn:
                     description: 'Rename the column of a renamed field. Default: false.'
@@ -237,7 +237,8 @@ spec:
                     description: 'Order the columns as the newest schema does. Default: false.'
                     type: boolean
                   nullabilityTighten:
-                    description: 'Allow an optional field to become required. Default: false.'
+                    description: 'Allow an optional field to become required. Default: false; every built-in
+                      sink refuses true.'
                     type: boolean
                 type: object
               table:
@@ -253,7 +254,8 @@ spec:
                           minLength: 1
                           type: string
                         transform:
-                          description: How the partition value is derived from the column.
+                          description: How the partition value is derived from the column. Every built-in
+                            sink refuses EXPRESSION.
                           enum:
                           - IDENTITY
                           - BUCKET

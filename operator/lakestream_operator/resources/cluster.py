@@ -313,7 +313,8 @@ class ClusterSpec(Model):
     allowed_namespaces: tuple[AllowedNamespace, ...] = ()
     """The other namespaces whose resources may refer to this cluster; `*` for all."""
     default_materialization: Baseline | None = None
-    """Stands in, whole, where a namespace has no baseline MaterializationPolicy."""
+    """Stands in, whole, where a namespace has no baseline MaterializationPolicy. It has a
+    baseline's fields and rules, without `clusterRef`, `enabled` and `suspend`."""
     suspend: StrictBool = False
     """The operator leaves this resource alone; data keeps flowing."""
 

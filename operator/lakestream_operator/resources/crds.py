@@ -1,9 +1,6 @@
 """Generates crds/ and docs/resources.md from the models: `make crds`."""
 
-import json
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import yaml
 from pydantic.json_schema import GenerateJsonSchema
@@ -12,8 +9,7 @@ from pydantic_core import core_schema
 from lakestream_operator.resources.base import GROUP, VERSION, Column, Model, Resource, Rule
 from lakestream_operator.resources.cluster import DEFAULT_BROKERS, LakestreamCluster
 from lakestream_operator.resources.parsing import KINDS
-
-Schema = dict[str, Any]
+from lakestream_operator.resources.reference import Schema, reference
 
 _READY = '.status.conditions[?(@.type=="Ready")]'
 _LAST_COLUMNS = (
@@ -26,7 +22,8 @@ _LAST_COLUMNS = (
 
 def generated_files() -> dict[str, str]:
     """The text of each generated file, by its path in the repository."""
-    files = {"docs/resources.md": "\n".join(_reference())}
+    schemas = {model: _object_schema(model) for model in KINDS.values()}
+    files = {"docs/resources.md": reference(schemas)}
     for model in KINDS.values():
         text = yaml.safe_dump(definition(model), sort_keys=False, width=100)
         files[f"crds/{model.plural}.yaml"] = f"# Generated from the models by `make crds`.\n{text}"
@@ -146,76 +143,6 @@ def _object_schema(model: type[Resource]) -> Schema:
         spec["properties"]["broker"]["default"] = {"replicas": DEFAULT_BROKERS}
         spec["properties"]["broker"]["properties"]["replicas"]["default"] = DEFAULT_BROKERS
     return schema
-
-
-_PREFACE = f"""\
-# Resource reference
-
-<!-- Generated from the models by `make crds`. -->
-
-Every kind has `apiVersion: {GROUP}/{VERSION}` and is namespaced. `kubectl get lakestream` lists
-them all, and `kubectl explain` shows these descriptions. Durations read as `200ms`, `30s`, `1h30m`
-or `7d`. Sizes are Kubernetes quantities or plain byte counts.
-
-The API server enforces each kind's rules, and `lakestream validate` checks them offline, except
-those that compare with an earlier version.
-"""
-
-
-def _reference() -> Iterator[str]:
-    yield _PREFACE
-    for model in KINDS.values():
-        schema = _object_schema(model)
-        yield f"## {model.kind}\n\n{schema['description']} Short name: `{model.short_name}`.\n"
-        seen: dict[str, str] = {}
-        for part in ("spec", "status"):
-            yield f"| `{part}` field | Type | Meaning |\n|---|---|---|"
-            yield from _rows(schema["properties"][part], "", seen)
-            yield ""
-        yield "Rules:\n"
-        yield from (f"- {message}." for message in dict.fromkeys(_rules(schema, "")))
-        yield ""
-
-
-def _rows(schema: Schema, prefix: str, seen: dict[str, str]) -> Iterator[str]:
-    for name, field in schema.get("properties", {}).items():
-        inner, suffix = _element(field)
-        required = ", required" if name in schema.get("required", ()) else ""
-        meaning = field.get("description", "")
-        fields = inner.get("properties", {})
-        first = seen.setdefault(json.dumps(fields), prefix + name)
-        repeated = len(fields) > 2 and first != prefix + name
-        if repeated:
-            meaning += f" Has the fields of `{first}`."
-        yield f"| `{prefix}{name}` | {_type(field)}{required} | {meaning} |"
-        if not repeated:
-            yield from _rows(inner, f"{prefix}{name}{suffix}.", seen)
-
-
-def _rules(schema: Schema, path: str) -> Iterator[str]:
-    for rule in schema.get("x-kubernetes-validations", ()):
-        yield (f"`{path}`: " if path else "") + rule["message"]
-    for name, field in schema.get("properties", {}).items():
-        inner, suffix = _element(field)
-        yield from _rules(inner, f"{path}.{name}{suffix}".removeprefix("."))
-
-
-def _element(field: Schema) -> tuple[Schema, str]:
-    if "items" in field:
-        return field["items"], "[]"
-    if "additionalProperties" in field:
-        return field["additionalProperties"], ".<key>"
-    return field, ""
-
-
-def _type(field: Schema) -> str:
-    if "enum" in field:
-        return ", ".join(f"`{value}`" for value in field["enum"])
-    if "items" in field:
-        return f"list of {_type(field['items'])}"
-    if "additionalProperties" in field:
-        return "map"
-    return str(field.get("type", "size"))
 
 
 if __name__ == "__main__":

@@ -132,13 +132,14 @@ class Evolution(Model):
     drop_column: StrictBool | None = None
     """Drop the column of a removed field. Default: false."""
     narrow_type: StrictBool | None = None
-    """Allow a narrower type. Default: false."""
+    """Allow a narrower type. Default: false; every built-in sink refuses true."""
     rename_column: StrictBool | None = None
     """Rename the column of a renamed field. Default: false."""
     reorder_columns: StrictBool | None = None
     """Order the columns as the newest schema does. Default: false."""
     nullability_tighten: StrictBool | None = None
-    """Allow an optional field to become required. Default: false."""
+    """Allow an optional field to become required. Default: false; every built-in sink refuses
+    true."""
 
 
 class PartitionField(Model):
@@ -147,7 +148,8 @@ class PartitionField(Model):
     transform: Literal[
         "IDENTITY", "BUCKET", "TRUNCATE", "YEAR", "MONTH", "DAY", "HOUR", "EXPRESSION"
     ]
-    """How the partition value is derived from the column."""
+    """How the partition value is derived from the column. Every built-in sink refuses
+    EXPRESSION."""
     parameter: Text | None = None
     """The number of buckets for BUCKET, or the width for TRUNCATE, as a string."""
 

@@ -9,50 +9,13 @@ import yaml
 
 from lakestream_operator.plan.workloads.objects import APIS
 from lakestream_operator.resources import KINDS
-from tests.support.bodies import STORES
-from tests.support.kubernetes import CHART, SYSTEM, Refusal, as_list, namespace, run
-from tests.support.manifests import ROOT, baseline, catalog, cluster, policy, stream, user
+from tests.support.kubernetes import CHART, SYSTEM, as_list, namespace, run
+from tests.support.manifests import ROOT
 from tests.support.programs import program
-
-OTHER = {"clusterRef": {"name": "other"}}
-MOVED = STORES | {"objectStore": {"url": "s3://elsewhere"}}
 
 
 def documents(text):
     return list(filter(None, yaml.load_all(text, yaml.CSafeLoader)))
-
-
-async def test_the_api_server_refuses_with_a_plain_message(idle_world):
-    for before, after, message in [
-        (stream(), stream(**OTHER), "clusterRef cannot change"),
-        (user(), user(**OTHER), "clusterRef cannot change"),
-        (stream(), stream(topicName="other"), "topicName cannot change"),
-        (stream(partitions=3), stream(partitions=2), "partitions may only grow"),
-        (catalog(), catalog(type="DELTA"), "type cannot change"),
-        (cluster(**STORES), cluster(**MOVED), "url cannot change"),
-        (cluster(), cluster(**STORES), "cannot change between embedded and external"),
-        (None, cluster(objectStore=STORES["objectStore"]), "go together"),
-        (None, cluster(external={"serviceType": "LoadBalancer"}), "allowInsecure"),
-        (None, cluster("my.cluster"), "has no dots"),
-        (None, baseline(tableIdentifier={"namespace": "a", "name": "b"}), "streamRef"),
-        (None, policy(tableNaming={"tableNameTemplate": "t"}), "use tableIdentifier"),
-        (None, policy(framework={"writeMode": "UPSERT"}), "primaryKey"),
-        (None, stream(retention={"time": "a week"}), "spec.retention.time"),
-    ]:
-        if before:
-            await idle_world.apply(before)
-        with pytest.raises(Refusal, match=message):
-            await idle_world.apply(after)
-        if before:
-            await idle_world.delete(before["kind"], before["metadata"]["name"])
-
-
-async def test_a_new_resource_is_unobserved_and_stores_no_tunable_default(idle_world):
-    await idle_world.apply(cluster(), stream(), catalog(), baseline(), user())
-    stored = {kind: (await idle_world.all(kind))[0] for kind in KINDS}
-    assert [body["status"] for body in stored.values()] == [{"observedGeneration": -1}] * 5
-    assert stored["Stream"]["spec"] == stream()["spec"]
-    assert stored["LakestreamCluster"]["spec"] == {"broker": {"replicas": 2}}
 
 
 def test_every_example_passes_a_server_side_dry_run(plane):

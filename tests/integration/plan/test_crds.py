@@ -9,7 +9,6 @@ import pytest
 import yaml
 
 from lakestream_operator.cli.failure import Failure
-from lakestream_operator.cli.manifests import manifest_files
 from lakestream_operator.cli.remote import RemoteCluster
 from lakestream_operator.resources import KINDS, Invalid, parse
 from lakestream_operator.resources.base import Model
@@ -68,7 +67,7 @@ def api():
         for file in (ROOT / "crds").glob("*.yaml"):
             answer = api.call("POST", CRDS, yaml.safe_load(file.read_text()))
             assert answer["kind"] == "CustomResourceDefinition", answer["message"]
-        for name in (HOME, "lakestream", "streaming", "shop", "finance"):
+        for name in (HOME, "finance"):
             api.call("POST", "/api/v1/namespaces", {"metadata": {"name": name}})
         for body in (cluster(), stream(), catalog(), baseline(), user()):
             until(lambda body=body: "items" in api.call("GET", api.path(body)), ignoring=ValueError)
@@ -257,22 +256,6 @@ def test_kubectl_get_shows_a_streams_table(api):
     assert [row[name] for name in ("Cluster", "Partitions", "Table", "State", "Ready")] == [
         *("demo", 6, "lake.data.shown", "RUNNING", "True")
     ]
-
-
-def test_every_example_passes_a_server_side_dry_run(api):
-    files = manifest_files([ROOT / "examples"])
-    bodies = [body for file in files for body in yaml.safe_load_all(file.read_text()) if body]
-    ours = [body for body in bodies if body.get("kind") in KINDS]
-    assert {body["kind"] for body in ours} == set(KINDS)
-    for body in ours:
-        api.call(
-            "POST", "/api/v1/namespaces", {"metadata": {"name": body["metadata"]["namespace"]}}
-        )
-        assert api.refusal(body) is None
-    for body in (body for body in bodies if body.get("kind") == "HorizontalPodAutoscaler"):
-        path = "/apis/autoscaling/v2/namespaces/streaming/horizontalpodautoscalers"
-        answer = api.call("POST", f"{path}?dryRun=All&fieldValidation=Strict", body)
-        assert answer["kind"] == body["kind"], answer
 
 
 def test_status_finds_its_cluster_from_the_kubeconfig_or_says_why_not(api, monkeypatch):

@@ -5,12 +5,17 @@ from pathlib import Path
 
 import pytest
 
+from lakestream import Record, StreamCatalog
 from lakestream.api import admin
 from lakestream.api.policy import TableCatalog
 from lakestream.api.status import CatalogStatus, MaterializationState, MaterializationStatus
+from lakestream.roles.gc import running_gc
+from lakestream.roles.settings import GcSettings
 from lakestream_operator.plan.engine import Planner
 from lakestream_operator.plan.verdicts import Health
+from tests.support.lifecycle import HOUR, age
 from tests.support.manifests import HOME, baseline, catalog, cluster, policy, stream, user
+from tests.support.waiting import eventually
 
 MARTS = {"namespace": "marts", "name": "all"}
 TOKEN = {"token": {"secretKeyRef": {"name": "polaris", "key": "token"}}}
@@ -307,3 +312,22 @@ async def test_a_user_says_so_when_its_cluster_asks_nobody_to_log_in(operator):
     assert "has no authentication" in operator.verdict(user()).message
     await operator.apply(cluster(security={"authentication": "SCRAM-SHA-512"}))
     assert "authentication" not in operator.verdict(user()).message
+
+
+async def test_a_paused_gc_applies_no_retention_until_it_is_resumed(operator, monkeypatch):
+    await operator.apply(cluster(gc={"paused": True}), stream(retention={"time": "1h"}))
+    engine, topic = operator.engine, operator.topic()
+    log = await StreamCatalog(engine).open_log(topic.full_name)
+    await log.append([Record(b"old")])
+    await age(engine, log.id, 2 * HOUR)
+    refresh, passes = engine.catalog.refresh, []
+    monkeypatch.setattr(engine.catalog, "refresh", lambda: passes.append(1) or refresh())
+
+    async def trimmed():
+        return await log.get_first_offset() == 1
+
+    async with running_gc(engine, GcSettings(interval=0.01)):
+        await eventually(lambda: len(passes) > 5)
+        assert not await trimmed()
+        await operator.apply(cluster())
+        await eventually(trimmed)

@@ -77,7 +77,7 @@ def test_each_role_has_its_own_workload_with_external_stores():
 
 def test_an_embedded_cluster_is_one_pod_on_a_volume_that_outlives_it():
     namespace = Namespace()
-    (template,) = namespace.templates(embedded={"size": "3Gi"}).values()
+    (template,) = namespace.templates(embedded={"size": "3Gi", "storageClassName": "fast"}).values()
     containers = template["spec"]["containers"]
     assert [container["args"] for container in containers] == [["broker"], ["compactor"], ["gc"]]
     ports = [port["containerPort"] for container in containers for port in container["ports"]]
@@ -85,6 +85,7 @@ def test_an_embedded_cluster_is_one_pod_on_a_volume_that_outlives_it():
     assert namespace["StatefulSet", "demo-broker"]["spec"]["replicas"] == 1
     claim = namespace["PersistentVolumeClaim", "demo-data"]
     assert claim["spec"]["resources"]["requests"] == {"storage": "3Gi"}
+    assert claim["spec"]["storageClassName"] == "fast"
     assert "ownerReferences" not in claim["metadata"]
 
 
@@ -237,6 +238,31 @@ def test_what_is_turned_off_is_pruned():
         ("Service", "demo-external"),
         ("PodMonitor", "demo-lakestream"),
     }
+
+
+def test_the_pods_run_as_the_annotated_account_or_as_the_one_that_is_named():
+    namespace = Namespace(
+        {"kind": "ServiceAccount", "metadata": {"name": "mine", "namespace": "data"}}
+    )
+
+    def accounts(**account):
+        templates = namespace.templates(**STORES, serviceAccount=account).values()
+        return {template["spec"]["serviceAccountName"] for template in templates}
+
+    assert accounts(annotations={"role": "lake"}) == {"demo-lakestream"}
+    made = namespace["ServiceAccount", "demo-lakestream"]
+    assert made["metadata"]["annotations"] == {"role": "lake"}
+    assert accounts(name="mine") == {"mine"}
+
+
+def test_the_pod_monitor_has_its_labels_and_every_roles_port():
+    namespace = Namespace()
+    monitoring = {"podMonitor": {"enabled": True, "labels": {"release": "prometheus"}}}
+    (template,) = namespace.templates(monitoring=monitoring).values()
+    monitor = namespace["PodMonitor", "demo-lakestream"]
+    assert monitor["metadata"]["labels"]["release"] == "prometheus"
+    ports = [{"port": each["ports"][-1]["name"]} for each in template["spec"]["containers"]]
+    assert monitor["spec"]["podMetricsEndpoints"] == ports
 
 
 def test_pod_settings_reach_the_pod_but_cannot_change_its_selector():
