@@ -7,11 +7,12 @@ import argparse
 import asyncio
 import collections
 import dataclasses
-import io
+import functools
 import multiprocessing
 import random
 import struct
 import time
+import uuid
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -26,8 +27,11 @@ from lakestream.api.units import GIB
 from lakestream.metadata import appends, logs
 from lakestream.metadata.objects import new_name
 from lakestream.records import batches
+from lakestream.records.arrow import SCHEMA
 from lakestream.storage.collection import collect
 from lakestream.storage.compaction import Compaction
+from lakestream.storage.parquet import WRITE_OPTIONS
+from lakestream.storage.pieces import pieces_of
 from tests.support.logs import append
 from tests.support.proxy import Mode, Proxies
 from tests.support.roles import RoleProcess
@@ -65,7 +69,7 @@ def peer(servers, options):
         rate, cpu, count = produce(tansu, topic, 16, seconds=options.seconds)
         yield "Tansu: produce, MiB/s", rate
         yield "Tansu: broker CPU, s/GiB", cpu
-        yield "Tansu: replay, MiB/s", replay(tansu, topic, 16, count)
+        yield from _replayed("Tansu: replay", servers, tansu, topic, count)
         waits = trickle(tansu, new_topic(tansu), options.seconds)
         yield "Tansu: acknowledgement p99, ms", percentile(waits, 0.99)
         yield "Tansu: end to end p99, ms", _end_to_end(tansu, tansu, new_topic(tansu), options)
@@ -80,7 +84,9 @@ def throughput(servers, options):
         yield "PUTs/GiB", (broker.metric(_CALLS, call="put") - puts) / (count * 1024 / GIB)
         yield "Broker peak while producing, MiB", rig.peak_mib(broker)
         on_engine(broker.stores, _compact)
-        yield "Replay from Parquet, MiB/s", replay(broker, topic, 16, count)
+        gets = broker.metric(_CALLS, call="get")
+        yield from _replayed("Replay from Parquet", servers, broker, topic, count)
+        yield "Replay, GETs/GiB", (broker.metric(_CALLS, call="get") - gets) / (count * 1024 / GIB)
         yield "Broker peak after the replay, MiB", rig.peak_mib(broker)
         quiet = new_topic(broker)
         yield (
@@ -94,6 +100,18 @@ def throughput(servers, options):
             with rig.beside(lambda stop: trickle(broker, quiet, 0, until=stop)) as waits:
                 pool.submit(replay, there, topic, 16, count).result()
         yield "Acknowledgement p99 during a replay, ms", percentile(waits[0], 0.99)
+
+
+def _replayed(name, servers, broker, topic, count):
+    with servers.cpu(broker) as used:
+        rate = replay(broker, topic, 16, count)
+    yield f"{name}, MiB/s", rate
+    yield from _for_each_gib(name, used, count)
+
+
+def _for_each_gib(name, used, records):
+    for party, seconds in used.items():
+        yield f"{name}: {party} CPU, s/GiB", seconds / (records * 1024 / GIB)
 
 
 async def _compact(engine):
@@ -176,30 +194,42 @@ async def _append_elsewhere(engine, topic):
 
 
 def compaction(servers, options):
+    """One pass, store calls included, beside pyarrow writing the same files from ready tables."""
+
+    async def both(engine):
+        started = time.process_time()
+        await Compaction(engine).run()
+        ours, alone = time.process_time() - started, 0
+        for log_id in engine.catalog.current.topics[topic].log_ids:
+            for entry in await engine.logs.entries(log_id):
+                groups = await engine.pieces.read_groups(list(pieces_of([entry])))
+                started = time.process_time()
+                with pq.ParquetWriter(pa.BufferOutputStream(), SCHEMA, **WRITE_OPTIONS) as writer:
+                    for group in groups:
+                        writer.write_table(group)
+                alone += time.process_time() - started
+        return ours, alone
+
+    with servers.lakestream() as broker:
+        topic, values = new_topic(broker), text_values()
+        _, _, count = produce(broker, topic, 16, records=400 * 1024, values=values)
+        ours, alone = on_engine(broker.stores, both)
+        replay(broker, topic, 16, count, values)
+    yield "Compaction, MiB a CPU second", 400 / ours
+    yield "pyarrow alone, MiB a CPU second", 400 / alone
+    yield "Compaction, % of pyarrow alone", 100 * alone / ours
+
+
+def growth(servers, options):
     values = text_values()
-    table = pa.table({"value": pa.array(values * 8, pa.binary())})
-    started = time.process_time()
-    pq.write_table(
-        table,
-        io.BytesIO(),
-        compression="zstd",
-        compression_level=1,
-        use_dictionary=False,
-        write_statistics=False,
-    )
-    yield "pyarrow alone, MiB a CPU second", 128 / (time.process_time() - started)
     for size in (150, 1500):
         with servers.lakestream() as broker:
             topic = new_topic(broker)
             rate, _, count = produce(broker, topic, 16, records=size * 1024, values=values)
             with RoleProcess("compactor", broker.stores, INTERVAL="1s") as compactor:
-                cpu, started = rig.cpu_seconds(compactor), time.perf_counter()
+                started = time.perf_counter()
                 until(lambda c=compactor, n=count: c.metric(_COMPACTED) > n * 1024, timeout=600)
                 yield f"{size} MiB: compaction, s", time.perf_counter() - started
-                yield (
-                    f"{size} MiB: compaction, MiB a CPU second",
-                    size / (rig.cpu_seconds(compactor) - cpu),
-                )
                 if size > 1000:
                     until(
                         lambda c=compactor: c.metric("lakestream_merged_objects_total") >= 128,
@@ -212,12 +242,25 @@ def compaction(servers, options):
 
 
 def partitions(servers, options):
+    """librdkafka walks all partitions of a topic that it writes to, so the layout matters."""
+    rates = []
+    for topics, width in ((1, 16), (1, 10_000), (100, 100)):
+        name, active = f"{topics} x {width:,} partitions", min(width, 100)
+        with servers.lakestream() as broker:
+            *_, topic = (new_topic(broker, width) for _ in range(topics))
+            with servers.cpu(broker) as used:
+                rate, _, count = produce(broker, topic, active, seconds=options.seconds)
+            rates.append(rate)
+            yield f"{name}, {active} active: produce, MiB/s", rate
+            yield f"{name}: % of the 16-partition rate", 100 * rate / rates[0]
+            yield from _for_each_gib(name, used, count)
+            yield f"{name}: broker peak, MiB", rig.peak_mib(broker)
+            replay(broker, topic, active, count)
+
+
+def idle(servers, options):
     with servers.lakestream() as broker:
-        topic = new_topic(broker, 10_000)
-        rate, _, count = produce(broker, topic, 100, seconds=options.seconds)
-        yield "10,000 partitions, 100 active: produce, MiB/s", rate
-        yield "10,000 partitions: broker peak, MiB", rig.peak_mib(broker)
-        replay(broker, topic, 100, count)
+        produce(broker, new_topic(broker, 10_000), 100, records=10_000)
         on_engine(broker.stores, _compact)
         with (
             RoleProcess("compactor", broker.stores) as compactor,
@@ -300,36 +343,42 @@ def small_requests(servers, options):
 
 
 def commits(servers, options):
-    """The commit alone, from two writers, with one batch for each of its partitions."""
-
-    async def rate(engine, width):
-        stream = await engine.catalog.edit(lambda d: d.create_topic("b", f"w{width}", 2 * width))
-        deadline = time.monotonic() + options.seconds / 2
-
-        async def writer(number):
-            done, log_ids = 0, stream.log_ids[number::2]
-            while time.monotonic() < deadline:
-                done, key = done + 1, f"wal/{new_name(engine.pairing.now())}"
-                batch = [appends.Append(i, b"x", 1, 0, False, None, 0, key) for i in log_ids]
-                outcomes = await engine.metadata.commit(
-                    appends.commit, f"{width}{number}", done, batch
-                )
-                assert {outcome.offset for outcome in outcomes} == {done - 1}
-            return done
-
-        return sum(await asyncio.gather(writer(0), writer(1))) / (options.seconds / 2)
-
-    with servers.stores() as stores:
+    """The commit alone, from four processes, with one batch for each of its partitions."""
+    spawn = multiprocessing.get_context("spawn")
+    with servers.stores() as stores, ProcessPoolExecutor(4, spawn) as pool:
         for width in (16, 100, 1000):
-            yield (
-                f"Commits a second, {width} partitions each",
-                on_engine(stores, lambda e, w=width: rate(e, w)),
-            )
+            on_engine(stores, lambda e, w=width: e.catalog.edit(lambda d: _wide_topic(d, w)))
+            writer = functools.partial(_commit_for, stores, width, options.seconds / 2)
+            list(pool.map(functools.partial(_commit_for, stores, width, 0.2), range(4)))
+            cpu = rig.cpu_seconds(servers.postgres)
+            done = sum(pool.map(writer, range(4)))
+            cpu = rig.cpu_seconds(servers.postgres) - cpu
+            yield f"Commits of {width} partitions, a second", done / (options.seconds / 2)
+            yield f"Commits of {width} partitions, a PostgreSQL CPU second", done / cpu
+
+
+def _wide_topic(draft, width):
+    return draft.create_topic("bench", f"w{width}", 4 * width)
+
+
+def _commit_for(stores, width, seconds, number):
+    async def writer(engine):
+        log_ids = engine.catalog.current.topics[f"w{width}"].log_ids[number::4]
+        first = (await engine.reader.bounds(log_ids))[log_ids[0]].end
+        done, name, deadline = 0, uuid.uuid4().hex, time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            done, key = done + 1, f"wal/{new_name(engine.pairing.now())}"
+            batch = [appends.Append(i, b"x", 1, 0, False, None, 0, key) for i in log_ids]
+            outcomes = await engine.metadata.commit(appends.commit, name, done, batch)
+            assert {outcome.offset for outcome in outcomes} == {first + done - 1}
+        return done
+
+    return on_engine(stores, writer)
 
 
 MEASURES = (
-    *(limit, peer, throughput, low_latency, tail, compaction),
-    *(partitions, start, slow_store, small_requests, commits),
+    *(limit, peer, throughput, low_latency, tail, compaction, growth),
+    *(partitions, idle, start, slow_store, small_requests, commits),
 )
 
 

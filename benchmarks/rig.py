@@ -42,6 +42,18 @@ class Rig(contextlib.ExitStack):
         self.postgres.drop_database(url)
         self.empty(bucket)
 
+    @contextlib.contextmanager
+    def cpu(self, broker):
+        """Yields a dictionary that gets the CPU seconds of each party to the block."""
+        servers = {"broker": broker, "MinIO": self.minio, "PostgreSQL": self.postgres}
+
+        def now():
+            return {"client": time.process_time()} | {n: cpu_seconds(s) for n, s in servers.items()}
+
+        used, before = {}, now()
+        yield used
+        used |= {name: seconds - before[name] for name, seconds in now().items()}
+
     def empty(self, bucket):
         keys = [{"Key": key} for key in bucket.list()]
         for at in range(0, len(keys), 1000):
@@ -101,7 +113,13 @@ def new_topic(server, partitions=16, config=None):
 
 
 def cpu_seconds(server):
-    return sum(psutil.Process(server.process.pid).cpu_times()[:2])
+    """Its children's too, whether they live or have ended."""
+    parent = psutil.Process(server.process.pid)
+    seconds = sum(parent.cpu_times()[:4])
+    for child in parent.children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            seconds += sum(child.cpu_times()[:2])
+    return seconds
 
 
 def peak_mib(server):

@@ -33,6 +33,8 @@ SCHEMA = pa.schema(
 
 _INT32_MAX = 2**31 - 1
 _CHUNK_BYTES = 64 * 1024 * 1024
+_INTEGERS = {width: np.dtype(f"i{width}") for width in (2, 4, 8)}
+_NO_CELLS: Binary = b"", bytes(4), b""
 
 
 def to_arrow(stamped: Bytes) -> pa.Table:
@@ -71,20 +73,20 @@ def _record_batch(run: list[Header], columns: Columns) -> pa.RecordBatch:
         children=[pairs],
     )
     arrays = [
-        _numbers(offsets),
-        _numbers(timestamps),
+        _integers(offsets),
+        _integers(timestamps),
         _array(pa.binary(), columns.keys),
         _array(pa.binary(), columns.values),
         headers,
-        _numbers(each_row("producer_id", np.int64)),
-        _numbers(each_row("producer_epoch", np.int16)),
-        _numbers(np.where(bases < 0, -1, sequences).astype(np.int32)),
-        _numbers(flags),
+        _integers(each_row("producer_id", np.int64)),
+        _integers(each_row("producer_epoch", np.int16)),
+        _integers(np.where(bases < 0, -1, sequences).astype(np.int32)),
+        _integers(flags),
     ]
     return pa.RecordBatch.from_arrays(arrays, schema=SCHEMA)
 
 
-def _numbers(values: NDArray[Any]) -> pa.Array:
+def _integers(values: NDArray[Any]) -> pa.Array:
     # `pa.array` would import pandas wherever that is installed.
     kind = pa.from_numpy_dtype(values.dtype)
     return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values)])
@@ -97,10 +99,11 @@ def _array(kind: pa.DataType, column: Binary) -> pa.Array:
 
 
 def from_arrow(table: pa.Table, *, max_batch_bytes: int, next_offset: int | None = None) -> bytes:
-    """Stamped, uncompressed batches for rows in offset order. Only a lone record exceeds the limit.
+    """Stamped, uncompressed batches for rows of `SCHEMA`, in offset order.
 
-    With `next_offset`, the last batch reaches to the offset before it, so that a consumer moves
-    past records that key compaction removed. That batch is empty if no row can open it.
+    Only a lone record exceeds the limit. With `next_offset`, the last batch reaches to the offset
+    before it, so that a consumer moves past records that key compaction removed. That batch is
+    empty if no row can open it.
     """
     built: list[tuple[Header, Bytes]] = []
     for chunk in table.to_batches():
@@ -117,21 +120,19 @@ def from_arrow(table: pa.Table, *, max_batch_bytes: int, next_offset: int | None
 
 
 def _encode(chunk: pa.RecordBatch, max_body_bytes: int) -> Iterator[tuple[Header, Bytes]]:
-    offsets, timestamps, producers, epochs, sequences, flags = (
-        _numpy(chunk.column(name), SCHEMA.field(name).type)
-        for name in ("offset", "timestamp", "producer_id", "producer_epoch", "sequence", "flags")
+    columns = chunk.columns
+    keys, values, headers = columns[2:5]
+    offsets, timestamps, producers, epochs, sequences, flags = map(
+        numbers, columns[:2] + columns[5:]
     )
-    headers = _cast(chunk.column("headers"), SCHEMA.field("headers").type)
-    header_offsets = _numpy(headers.offsets, pa.int32())
-    pairs = headers.values[header_offsets[0] : header_offsets[-1]]
+    pairs = headers.values
     encoder = _kernel.Encoder(
         offsets.data,
         timestamps.data,
-        _binary(chunk.column("key")),
-        _binary(chunk.column("value")),
-        (header_offsets - header_offsets[0]).data,
-        _binary(pairs.field("name")),
-        _binary(pairs.field("value")),
+        _binary(keys),
+        _binary(values),
+        numbers(headers.offsets).data,
+        *(map(_binary, pairs.flatten()) if len(pairs) else (_NO_CELLS, _NO_CELLS)),
     )
     # Rows share a batch while one header can describe them all.
     origins = np.where(sequences < 0, -1, (sequences - offsets) & _INT32_MAX)
@@ -157,22 +158,18 @@ def _encode(chunk: pa.RecordBatch, max_body_bytes: int) -> Iterator[tuple[Header
             first = following
 
 
-def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
-    # A cast loads pyarrow.compute, which is slow to import.
-    return array if array.type == kind else array.cast(kind)
-
-
-def _numpy(array: pa.Array, kind: pa.DataType) -> NDArray[Any]:
-    array = _cast(array, kind)
-    dtype = np.dtype(f"i{kind.byte_width}")
-    return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
+def numbers(column: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
+    """Integers without nulls; `to_numpy` would import pandas wherever that is installed."""
+    dtype = _INTEGERS[column.type.byte_width]
+    if isinstance(column, pa.Array):
+        return np.frombuffer(
+            column.buffers()[1], dtype, len(column), column.offset * dtype.itemsize
+        )
+    parts = [numbers(chunk) for chunk in column.chunks if len(chunk)]
+    return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, dtype), *parts])
 
 
 def _binary(array: pa.Array) -> Binary:
-    if array.type != pa.string():
-        array = _cast(array, pa.binary())
-    if not len(array):
-        return b"", bytes(4), b""
     validity, offsets, data = array.buffers()
     start, end = array.offset, array.offset + len(array)
     present = b"\x01" * len(array)

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Hashable
 from typing import Any, Generic, TypeVar
 
+import pyarrow as pa
 from prometheus_client import Counter
 
 _T = TypeVar("_T")
@@ -69,6 +70,15 @@ class ReplayCache(_Cache[Any]):
     """Row groups, footers and old WAL ranges; the least recently used goes first."""
 
     name = "replay"
+
+    def _size(self, value: Any) -> int:
+        # A slice keeps the whole of its buffers.
+        is_table = isinstance(value, pa.Table)
+        return 1024 + value.get_total_buffer_size() if is_table else super()._size(value)
+
+    def demote(self, key: Hashable) -> None:
+        if key in self._items:
+            self._items.move_to_end(key, last=False)
 
 
 class TailCache(_Cache[memoryview]):

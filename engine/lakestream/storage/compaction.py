@@ -37,7 +37,7 @@ _MAX_WINDOW_DIVISOR = 256
 _INLINE_DUE_BYTES = 16 * MIB
 _DAMAGE_PAUSE = 60
 _CLOCK_SLACK_MS = 10_000
-_SMALL_ENTRY = 64 * 1024
+_RUN_BYTES = 2 * MIB
 
 BYTES = Counter("lakestream_compacted_bytes_total", "Bytes of batches that became Parquet.")
 LAG = Gauge("lakestream_compaction_lag_seconds", "Age of the oldest record not yet compacted.")
@@ -202,7 +202,7 @@ def _runs(sources: list[Source]) -> list[tuple[memoryview, int]]:
     for place, (entry, data) in enumerate(sources, 1):
         parts.append(data)
         size += len(data)
-        if size >= _SMALL_ENTRY or place == len(sources):
+        if size >= _RUN_BYTES or place == len(sources):
             runs.append(
                 (data if len(parts) == 1 else memoryview(b"".join(parts)), entry.append_time)
             )

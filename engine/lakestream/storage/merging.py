@@ -13,8 +13,6 @@ from lakestream.storage.options import EngineOptions
 
 # An object goes only once all of it has expired, so it may span only this share of the retention.
 _RETENTION_SHARE = 8
-# The index row lists every row group; highly compressible records must not swell it.
-_MAX_PLAIN_RATIO = 4
 
 
 def merges(
@@ -28,14 +26,12 @@ def merges(
     plain_sizes = [sum(group.plain_size for group in entry.groups) for entry in entries]
     first = 0
     while first < len(entries):
-        end, stored, size, plain = first, 0, 0, 0
+        end, size, plain = first, 0, 0
         while end < len(entries):
             entry = entries[end]
-            stored, size = stored + entry.stored_size, size + entry.size
-            plain += plain_sizes[end]
+            size, plain = size + entry.size, plain + plain_sizes[end]
             if (
-                stored > options.merged_bytes
-                or plain > options.merged_bytes * _MAX_PLAIN_RATIO
+                plain > options.merged_bytes
                 or size > share(settings.retention_bytes)
                 or entry.append_time - entries[first].first_append_time
                 > share(settings.retention_ms)

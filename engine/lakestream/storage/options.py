@@ -14,10 +14,12 @@ class EngineOptions:
     pending_bytes: int = 48 * MIB  # Appends that wait for their commit.
     inline_bytes: int = 256 * MIB  # LowLatency batches in the metadata store, for the cluster.
     tail_cache_bytes: int = 32 * MIB
-    replay_cache_bytes: int = 32 * MIB
+    replay_cache_bytes: int = 24 * MIB
+    read_ahead_bytes: int = 24 * MIB
     row_group_bytes: int = 900 * 1024  # One group fills a default fetch of a partition.
     compaction_bytes: int = 96 * MIB  # WAL bytes that a compactor holds at once.
-    merged_bytes: int = 256 * MIB
+    # Uncompressed. An object's index row and footer grow with it, and each is read whole.
+    merged_bytes: int = 64 * MIB
     merge_files: int = 8
     key_map_bytes: int = 96 * MIB
     lease_duration: float = 6

@@ -9,19 +9,22 @@ from collections.abc import Callable
 from typing import IO, Any, NamedTuple
 
 import google_crc32c
-import numpy as np
 import pyarrow as pa
 
 from lakestream.api.errors import DamagedObject
 from lakestream.api.logs import Extent, IndexEntry, RowGroup, Tier
+from lakestream.api.units import MIB
 from lakestream.metadata.cluster import FORMAT, check_format
 from lakestream.objects.store import ObjectStore
-from lakestream.records.arrow import SCHEMA
+from lakestream.records.arrow import SCHEMA, numbers
 
+_SINK_BYTES = 2 * MIB
 _FIXED_ROW_BYTES = 32  # The numeric columns, which a batch holds once or not at all.
-_WRITE_OPTIONS = {
-    "compression": "zstd",
-    "compression_level": 1,
+# The numbers are already packed, and each compressed page has a fixed cost.
+_COMPRESSED = ("key", "value", "headers.list.element.name", "headers.list.element.value")
+WRITE_OPTIONS = {
+    "compression": dict.fromkeys(_COMPRESSED, "zstd"),
+    "compression_level": dict.fromkeys(_COMPRESSED, 1),
     "use_dictionary": ["producer_id", "producer_epoch", "flags"],
     "column_encoding": dict.fromkeys(("offset", "timestamp", "sequence"), "DELTA_BINARY_PACKED"),
     "write_statistics": ["offset", "timestamp"],
@@ -34,13 +37,6 @@ _WRITE_OPTIONS = {
 class Footer(NamedTuple):
     metadata: Any
     nbytes: int
-
-
-def numbers(table: pa.Table, column: str) -> "np.ndarray[Any, np.dtype[np.int64]]":
-    """An int64 column without nulls; `to_numpy` would import pandas wherever that is installed."""
-    chunks = (chunk for chunk in table[column].chunks if len(chunk))
-    parts = [np.frombuffer(c.buffers()[1], np.int64, len(c), c.offset * 8) for c in chunks]
-    return np.concatenate([np.empty(0, np.int64), *parts])
 
 
 def plain_size(table: pa.Table) -> int:
@@ -61,7 +57,9 @@ class Builder:
 
         self._file, self._log_id, self._group_bytes = file, log_id, group_bytes
         self._written = written
-        self._writer = pq.ParquetWriter(file, SCHEMA, **_WRITE_OPTIONS)
+        # Each write to a Python file has to win the GIL, and a row group makes dozens.
+        self._sink = pa.BufferedOutputStream(pa.PythonFile(file, "w"), _SINK_BYTES)
+        self._writer = pq.ParquetWriter(self._sink, SCHEMA, **WRITE_OPTIONS)
         self._in_use = threading.Lock()
         self._groups: list[RowGroup] = []
         self._open: list[pa.Table] = []
@@ -123,7 +121,9 @@ class Builder:
     def close(self) -> None:
         """Lets go of the file, once a thread that was left writing to it has finished."""
         with self._in_use:
-            self._writer.close()
+            if not self._sink.closed:
+                self._writer.close()
+                self._sink.detach()
 
     def _close_group(self) -> None:
         if not self._open:
@@ -136,14 +136,14 @@ class Builder:
         position = self._groups[-1].position + self._groups[-1].length if self._groups else 0
         self._groups.append(
             RowGroup(
-                end=int(numbers(table, "offset")[-1]) + 1,
+                end=int(numbers(table["offset"])[-1]) + 1,
                 records=table.num_rows,
                 size=self._size,
                 plain_size=self._plain_size,
-                max_timestamp=int(numbers(table, "timestamp").max()),
+                max_timestamp=int(numbers(table["timestamp"]).max()),
                 append_time=self._append_time,
                 position=position,
-                length=self._file.tell() - position,
+                length=self._sink.tell() - position,
                 checksum=0,
             )
         )
@@ -177,9 +177,9 @@ def read_group(entry: IndexEntry, number: int, footer: Footer, data: memoryview)
     import pyarrow.parquet as pq
 
     window = _Window(data, entry.groups[number].position, entry.stored_size)
-    file = pq.ParquetFile(window, metadata=footer.metadata, pre_buffer=False)
-    table = file.read_row_group(number, use_threads=False)
-    return pa.Table.from_arrays(table.columns, schema=SCHEMA)
+    reader = pq.ParquetReader()
+    reader.open(window, metadata=footer.metadata, pre_buffer=False)
+    return reader.read_row_group(number, use_threads=False).replace_schema_metadata()
 
 
 class _Window(io.RawIOBase):

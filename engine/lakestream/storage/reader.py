@@ -16,7 +16,8 @@ from lakestream.api.units import INT64_MAX, MIB
 from lakestream.metadata import index, reads
 from lakestream.metadata.store import MetadataStore
 from lakestream.records import arrow, batches
-from lakestream.storage.parquet import numbers, plain_size
+from lakestream.records.arrow import numbers
+from lakestream.storage.parquet import plain_size
 from lakestream.storage.pieces import DAMAGED, Piece, Pieces, pieces_of, tables_of
 from lakestream.storage.tail import Tail
 
@@ -90,7 +91,12 @@ class LogReader:
             room = min(want.max_bytes, max_bytes - planned)
             has_room = not held or (room > 0 and held < max_bytes + _SPARE_BYTES)
             in_range = bounds and want.offset >= bounds.start
-            plans.append(_plan(entries or [], want.offset, room) if has_room and in_range else [])
+            plan = _plan(entries or [], want.offset, room) if has_room and in_range else []
+            # A row group that would fit a later answer is not cut up to fill this one.
+            is_cut = plan and room < _size_from(plan[0], want.offset) <= min(
+                want.max_bytes, max_bytes
+            )
+            plans.append([] if is_cut and plan[0].entry.groups else plan)
             held += sum(piece.plain_size for piece in plans[-1])
             planned += min(sum(_size_from(p, want.offset) for p in plans[-1]), max(room, 0))
         loads = iter(await asyncio.gather(*(self._load(plan) for plan in plans if plan)))
@@ -108,6 +114,7 @@ class LogReader:
             elif loaded:
                 room = min(want.max_bytes, max_bytes - used)
                 data, following = _batches(loaded, want.offset, bounds.start, room, not used)
+                self._moved_on(loaded, following)
             elif entries == [] and want.offset < bounds.end:
                 data, following = _encoded(arrow.SCHEMA.empty_table(), MIB, bounds.end), bounds.end
             used += len(data)
@@ -135,11 +142,17 @@ class LogReader:
             for table in tables_of(content):
                 if size >= max(max_bytes, 1):
                     whole = pa.concat_tables(tables)
-                    return whole, int(numbers(whole, "offset")[-1]) + 1
+                    return whole, int(numbers(whole["offset"])[-1]) + 1
                 if (table := _between(table, start, end)).num_rows:
                     tables.append(table)
                     size += plain_size(table)
+        self._moved_on(loaded, end)
         return pa.concat_tables(tables), min(loaded[-1][0].end, end)
+
+    def _moved_on(self, loaded: Loaded, offset: int) -> None:
+        for piece, _ in loaded:
+            if piece.end <= offset:
+                self._pieces.passed(piece)
 
     async def _load(self, plan: list[Piece]) -> tuple[Loaded, Exception | None]:
         """The pieces up to the first that fails, and that failure."""
@@ -156,7 +169,7 @@ class LogReader:
     async def _times(self, piece: Piece, start: int) -> list[tuple[np.ndarray, np.ndarray]]:
         content = await self._pieces.load(piece)
         tables = (_between(table, start, INT64_MAX) for table in tables_of(content))
-        return [(numbers(t, "offset"), numbers(t, "timestamp")) for t in tables if t.num_rows]
+        return [(numbers(t["offset"]), numbers(t["timestamp"])) for t in tables if t.num_rows]
 
     async def _required_bounds(self, log_id: int) -> Bounds:
         if bounds := (await self.bounds([log_id])).get(log_id):
@@ -173,12 +186,11 @@ def _size_from(piece: Piece, offset: int) -> int:
 
 
 def _plan(entries: list[IndexEntry], offset: int, room: int) -> list[Piece]:
-    """The pieces that fill `room`, and at least one. A row group is not opened for a sliver."""
+    """The pieces that fill `room`, and at least one. No other row group is opened in part."""
     plan: list[Piece] = []
     size = 0
     for piece in pieces_of(entries, offset):
-        needed = piece.plain_size // 2 if piece.entry.groups else 0
-        if plan and size + needed >= room and size >= room // 2:
+        if plan and size + (piece.plain_size if piece.entry.groups else 1) > room:
             break
         plan.append(piece)
         size += _size_from(piece, offset)
@@ -186,7 +198,7 @@ def _plan(entries: list[IndexEntry], offset: int, room: int) -> list[Piece]:
 
 
 def _between(table: pa.Table, start: int, end: int) -> pa.Table:
-    first, last = np.searchsorted(numbers(table, "offset"), [start, end]).tolist()
+    first, last = np.searchsorted(numbers(table["offset"]), [start, end]).tolist()
     return table.slice(first, last - first)
 
 
@@ -215,9 +227,18 @@ def _batches(loaded: Loaded, offset: int, marker: int, room: int, first: bool) -
                 left = piece._replace(end=batch.last_offset + 1, plain_size=plain_size(rest))
                 return _batches([(left, rest)], offset, marker, room, first)
             if len(part) > room and (parts or not first):
-                return b"".join(parts), offset
+                return _joined(parts), offset
             parts.append(part)
             room, offset = room - len(part), batch.last_offset + 1
         if not whole:
             break
-    return b"".join(parts), offset
+    return _joined(parts), offset
+
+
+def _joined(parts: list[memoryview]) -> bytes:
+    """Without a copy when the parts are all of one buffer, as a row group's batches are."""
+    whole = parts[0].obj if parts else None
+    is_whole = isinstance(whole, bytes) and len(whole) == sum(map(len, parts))
+    if is_whole and all(part.obj is whole for part in parts):
+        return whole  # type: ignore[return-value]
+    return b"".join(parts)

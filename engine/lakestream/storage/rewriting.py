@@ -11,29 +11,32 @@ from lakestream.api.units import MIB
 from lakestream.metadata import rewrites
 from lakestream.metadata.leases import Lease
 from lakestream.storage import parquet
-from lakestream.storage.background import compute, each
+from lakestream.storage.background import compute
 from lakestream.storage.compaction import compacted_key
 from lakestream.storage.engine import Engine
 from lakestream.storage.pieces import Piece, pieces_of
 
-_READ_AHEAD = 8
+_READ_BYTES = 4 * MIB
 
 
 async def row_groups(
     engine: Engine, pieces: Iterable[Piece]
 ) -> AsyncIterator[tuple[Piece, pa.Table]]:
     for some in _read_together(pieces):
-        for pair in zip(some, await each(some, engine.pieces.read_group, len(some)), strict=True):
+        for pair in zip(some, await engine.pieces.read_groups(some), strict=True):
             yield pair
 
 
 def _read_together(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     some: list[Piece] = []
     for piece in pieces:
-        some.append(piece)
-        if len(some) == _READ_AHEAD or sum(p.plain_size for p in some) >= _READ_AHEAD * MIB:
+        if some and (
+            piece.entry.key != some[0].entry.key
+            or sum(p.plain_size for p in some) + piece.plain_size > _READ_BYTES
+        ):
             yield some
             some = []
+        some.append(piece)
     if some:
         yield some
 

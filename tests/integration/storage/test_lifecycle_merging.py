@@ -49,8 +49,8 @@ def test_objects_grow_toward_the_target_and_never_past_it():
     rng = random.Random(0)
     sizes = [rng.choice([KIB, 100 * KIB, 10 * MIB]) for _ in range(1000)]
     left, _ = merged(sizes)
-    assert max(left) <= 256 * MIB
-    assert len(left) <= 16 + 3 * sum(sizes) / (256 * MIB)
+    assert max(left) <= 64 * MIB
+    assert len(left) <= 16 + 3 * sum(sizes) / (64 * MIB)
 
 
 def test_a_burst_does_not_shield_the_trickle_before_it():

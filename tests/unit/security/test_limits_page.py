@@ -33,6 +33,7 @@ ROWS = {
         "pending_bytes": "Appends that wait for their commit",
         "tail_cache_bytes": "Cache of recent records",
         "replay_cache_bytes": "Cache for replay",
+        "read_ahead_bytes": "Read-ahead for replay",
     },
     "lakestream.metadata.cursors": {
         "MAX_RANGES": "Separate acknowledged ranges of a cursor",
