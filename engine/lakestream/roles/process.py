@@ -20,6 +20,7 @@ from lakestream.roles.settings import ProcessSettings
 from lakestream.roles.trust import trusting
 from lakestream.storage.background import stop
 from lakestream.storage.engine import Engine, open_engine
+from lakestream.storage.ownership import owning
 
 log = logging.getLogger(__name__)
 
@@ -78,6 +79,8 @@ class _Process:
             contextlib.AsyncExitStack() as stack,
         ):
             engine = await self._open(stack)
+            if owner := os.environ.get("LAKESTREAM_OWNER"):
+                await stack.enter_async_context(owning(engine.metadata, owner))
             await stack.enter_async_context(self._role(engine))
             self._engine = engine
             settle()
