@@ -79,7 +79,7 @@ class _Process:
             contextlib.AsyncExitStack() as stack,
         ):
             engine = await self._open(stack)
-            if owner := os.environ.get("LAKESTREAM_OWNER"):
+            if owner := self._settings.owner:
                 await stack.enter_async_context(owning(engine.metadata, owner))
             await stack.enter_async_context(self._role(engine))
             self._engine = engine

@@ -15,6 +15,7 @@ class ProcessSettings:
     log_format: str = "text"
     trusted_cas: Path | None = None
     options: EngineOptions = field(default_factory=EngineOptions)
+    owner: str | None = None  # It does not run beside the processes of another.
 
 
 @dataclass(frozen=True)

@@ -114,7 +114,11 @@ def dev(
     )
     followed = FollowedFiles([*(files or ()), *(more or ())], namespace)
     with folder.held():
-        settings = ProcessSettings(*stores, host, metrics_port, log_format, trusted_cas)
+        # On the stores of a running cluster, it would withdraw all that its own files lack.
+        owner = "lakestream dev" if metadata else None
+        settings = ProcessSettings(
+            *stores, host, metrics_port, log_format, trusted_cas, owner=owner
+        )
         serve(DevCluster(followed, folder, overrides), settings)
 
 

@@ -11,9 +11,7 @@ from lakestream.roles.broker import running_broker
 from lakestream.roles.compactor import running_compactor
 from lakestream.roles.gc import running_gc
 from lakestream.roles.registry import registry_of
-from lakestream.roles.settings import (
-    ProcessSettings,
-)
+from lakestream.roles.settings import ProcessSettings
 from lakestream.storage.background import repeat, running
 from lakestream.storage.engine import Engine
 from lakestream.web.admin import Admin

@@ -3,6 +3,7 @@
 import os
 import re
 from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -219,4 +220,4 @@ def _run(role: "Role", settings: ProcessSettings) -> None:
     tune_allocators()
     from lakestream.roles import process
 
-    process.run(settings, role)
+    process.run(replace(settings, owner=os.environ.get("LAKESTREAM_OWNER")), role)

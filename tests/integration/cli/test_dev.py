@@ -167,6 +167,16 @@ def test_recover_does_not_call_two_empty_stores_a_pair(shell):
     assert "holds no cluster" in shell.failure("recover", *stores)
 
 
+def test_dev_keeps_off_the_stores_of_a_running_cluster(shell):
+    stores = "--metadata=sqlite:///lake.db", "--storage=file://objects"
+    shell.environment["LAKESTREAM_OWNER"] = "LakestreamCluster data/main"
+    with shell.started("gc", *stores, "--metrics-port=0") as (_, log):
+        until(lambda: "Running in cluster" in log(), timeout=120)
+        del shell.environment["LAKESTREAM_OWNER"]
+        refusal = shell.failure("dev", *stores, *shell.port_flags)
+    assert "in use by LakestreamCluster data/main" in refusal
+
+
 def test_a_json_log_ends_in_json(shell):
     stores = "--metadata=sqlite:///lake.db", "--storage=nowhere"
     line = json.loads(shell.failure("gc", *stores, "--metrics-port=0", "--log-format=json"))
