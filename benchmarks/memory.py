@@ -1,27 +1,36 @@
 """A broker process's peak memory under abuse, against a pod's limit of 512 MiB. Linux only.
 
-    python -m benchmarks.memory [--seconds 15] [--connections 200] [--tls]
+    python -m benchmarks.memory [--seconds 15] [--connections 200] [--tls] [--only WORD]
 
-One broker meets each load in turn and then all at once, so its caches stay full. The store is made
-slow by stopping MinIO for most of every three seconds. Exits with 1 if the peak is past the limit
-or the broker no longer answers.
+One broker meets each load in turn and then all at once for three times as long, so its caches
+stay full. The store is made slow by stopping MinIO for most of every three seconds. A pod is also
+charged for its sockets' queues, so their largest total is added. Exits with 1 if the sum is past
+the limit, or if the broker no longer answers.
 """
 
 import argparse
 import asyncio
 import contextlib
 import itertools
+import json
 import os
 import random
 import re
+import resource
 import signal
+import struct
 import tempfile
+import time
 from collections import Counter
 from pathlib import Path
 
 import uvloop
 
 from benchmarks.raw import Raw
+from lakestream.api.sequences import Producer, Remembered
+from lakestream.kafka.limits import Limits
+from lakestream.metadata import groups, producers
+from lakestream.storage.background import stop
 from lakestream.storage.compaction import Compaction
 from lakestream.web.listener import MAX_BODY_BYTES
 from tests.support.batches import client_batch
@@ -34,6 +43,8 @@ from tests.support.wire import Wire, fetch_fields, produce_fields, request_frame
 MIB = 2**20
 LIMIT = 512 * MIB
 PARTITIONS = 16
+MANY = 10_000  # Topics, groups and producers.
+CROWD = 1500  # Connections that cost their client next to nothing.
 
 
 def batch(record_bytes, count, compression="none"):
@@ -47,13 +58,15 @@ class Loads:
         self.broker, self.minio, self.tls, self.connections = broker, minio, tls, connections
         self.done = Counter()
 
-    async def clients(self, count, behave, address=None):
+    async def clients(self, count, behave, port=None, plain=False):
         """Clients that come back whenever the broker hangs up on them."""
+
+        address, tls = f"127.0.0.1:{port or self.broker.port}", None if plain else self.tls
 
         async def client():
             while True:
                 with contextlib.suppress(OSError, EOFError):
-                    connection = await Raw.open(address or self.broker.address, self.tls)
+                    connection = await Raw.open(address, tls)
                     with contextlib.closing(connection):
                         await behave(connection)
                 self.done["hang-ups"] += 1
@@ -127,15 +140,97 @@ class Loads:
 
         await self.clients(16, behave)
 
-    async def unfinished_bodies(self):
-        head = f"POST /registry/subjects/s HTTP/1.1\r\nHost: x\r\nContent-Length: {MAX_BODY_BYTES}"
-        request = f"{head}\r\n\r\n".encode() + bytes(MAX_BODY_BYTES - 1)
+    async def senders(self, count, data, port=None, plain=False):
+        """Clients that send this and then neither send nor read."""
 
         async def behave(connection):
-            connection.writer.write(request)
-            await connection.reader.read(1)
+            connection.writer.transport.pause_reading()
+            connection.writer.write(data)
+            await connection.closed_by_peer()
 
-        await self.clients(self.connections, behave, f"127.0.0.1:{self.broker.http_port}")
+        await self.clients(count, behave, port, plain)
+
+    async def unread_listings(self):
+        topics = [{"resource_type": 2, "resource_name": name} for name in many("topic")]
+        requests = [
+            ("Metadata", 9, {"topics": None}),
+            ("DescribeLogDirs", 2, {"topics": None}),
+            ("DescribeConfigs", 4, {"resources": topics, "include_documentation": True}),
+            ("DescribeProducers", 0, {"topics": [{"name": "flood", "partition_indexes": [0]}]}),
+            ("ListGroups", 4, {}),
+        ]
+        count = self.connections // len(requests)
+        await asyncio.gather(*(self.senders(count, request_frame(*each) * 8) for each in requests))
+
+    async def unfinished_bodies(self):
+        request = post("/registry/subjects/s", bytes(MAX_BODY_BYTES))[:-1]
+        await self.senders(self.connections, request, self.broker.http_port)
+
+    async def large_schemas(self):
+        numbers = itertools.count()
+
+        async def behave(connection):
+            number = next(numbers)
+            fields = [{"name": f"f{n}", "type": ["null", "int"]} for n in range(24_000)]
+            schema = json.dumps({"type": "record", "name": f"R{number}", "fields": fields})
+            body = json.dumps({"schema": schema}).encode()
+            connection.writer.write(post(f"/registry/subjects/s{number}/versions", body))
+            self.done["1 MB schemas"] += b" 200 " in await connection.reader.readline()
+
+        await self.clients(8, behave, self.broker.http_port)
+
+    async def queued_headers(self):
+        request = b"GET /metrics HTTP/1.1\r\nHost: x\r\n" + b"X:\r\n" * 120 + b"\r\n"
+        await asyncio.gather(
+            self.senders(CROWD, request * 64, self.broker.http_port),
+            self.senders(CROWD, request[:-2], self.broker.metrics_port, plain=True),
+        )
+
+    async def probes(self):
+        async def behave(connection):
+            connection.writer.write(b"GET /healthz HTTP/1.1\r\nHost: x\r\n\r\n")
+            answered = b" 200 " in await connection.reader.readline()
+            self.done["probes" if answered else "FAILED probes"] += 1
+
+        await self.clients(1, behave, self.broker.metrics_port, plain=True)
+
+    async def stalled_handshakes(self):
+        """The largest ClientHello that OpenSSL takes, but for its last record."""
+        hello = b"\x01" + (8 * 2**14 - 4).to_bytes(3) + bytes(7 * 2**14 - 4)
+        records = b"".join(
+            b"\x16\x03\x01\x40\x00" + hello[at : at + 2**14] for at in range(0, len(hello), 2**14)
+        )
+        ports = (self.broker.port, self.broker.http_port) if self.tls else ()
+        await asyncio.gather(*(self.senders(CROWD, records, port, plain=True) for port in ports))
+        await asyncio.Event().wait()
+
+    async def full_house(self):
+        """Each connection stops in the middle of a request, or of a TLS record."""
+
+        async def behave(connection):
+            await connection.call("ApiVersions", 0)
+            start = b"\x17\x03\x03\x40\x00" if self.tls else struct.pack(">ih", MIB, 3)
+            os.write(connection.writer.get_extra_info("socket").fileno(), start + bytes(16_000))
+            self.done["connections"] += 1
+            await connection.closed_by_peer()
+
+        await self.clients(Limits.connections - 5 * self.connections, behave)
+
+
+def many(prefix):
+    return [f"{prefix}-{number}" for number in range(MANY)]
+
+
+def post(path, body):
+    return f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
+
+
+def queued_in_sockets(broker):
+    ports = {
+        f"0100007F:{port:04X}" for port in (broker.port, broker.http_port, broker.metrics_port)
+    }
+    rows = map(str.split, Path("/proc/net/tcp").read_text().splitlines()[1:])
+    return sum(int(size, 16) for row in rows if row[1] in ports for size in row[4].split(":"))
 
 
 def peak_since_last_asked(broker):
@@ -146,7 +241,7 @@ def peak_since_last_asked(broker):
 
 
 async def prepare(stores, broker, tls):
-    """One topic whose records are all in Parquet."""
+    """One topic whose records are all in Parquet, and much to list."""
     records = batch(1000, 1000)
     with Wire(broker.address, tls=tls) as wire:
         for topic in ("compacted", "flood"):
@@ -160,6 +255,17 @@ async def prepare(stores, broker, tls):
         logs = engine.catalog.current.topics["compacted"].log_ids
         while any(b.compacted < b.end for b in (await engine.reader.bounds(logs)).values()):
             await Compaction(engine).run()
+        await engine.catalog.edit(lambda d: [d.create_topic("default", t) for t in many("topic")])
+        state = Producer(0, (Remembered(0, 0, 0, time.time_ns() // 10**6),) * 5)
+        log = engine.catalog.current.topics["flood"].log_ids[0]
+        await engine.metadata.write(producers.save, {(log, n): state for n in range(MANY)})
+        await engine.metadata.write(found_groups)
+
+
+def found_groups(connection):
+    groups.create_empty(connection, "group", "default", 0)
+    row = connection.execute(groups.groups.select()).one()._asdict()
+    connection.execute(groups.groups.insert(), [row | {"name": n} for n in many("g" * 1000)[1:]])
 
 
 async def measure(options, stores, broker, minio, tls):
@@ -173,27 +279,41 @@ async def measure(options, stores, broker, minio, tls):
         "replay from both tiers": [loads.replaying_readers],
         "readers that hardly read": [loads.slow_readers],
         "HTTP bodies that never end": [loads.unfinished_bodies],
+        "listings that nobody reads": [loads.unread_listings],
+        "large schemas": [loads.large_schemas],
+        "crowds on both HTTP ports": [loads.queued_headers, loads.probes],
+        "handshakes that never end": [loads.stalled_handshakes],
+        "every Kafka connection": [loads.full_house],
     }
     stages["all at once"] = list(dict.fromkeys(itertools.chain(*stages.values())))
     peaks = [peak_since_last_asked(broker)]
+    print(f"{'MiB':<30}process  sockets\n{'prepared':<30}{peaks[0] / MIB:7.0f}")
     for name, stage in stages.items():
+        if options.only not in name:
+            continue
         loads.done.clear()
         tasks = [asyncio.create_task(load()) for load in stage]
-        failed, _ = await asyncio.wait(tasks, timeout=options.seconds)
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
-        for task in failed:
-            task.result()
-        peaks.append(peak_since_last_asked(broker))
+        deadline, queued = time.monotonic() + options.seconds * (3 if len(stage) > 2 else 1), 0
+        while time.monotonic() < deadline:
+            failed, _ = await asyncio.wait(tasks, timeout=1)
+            for task in failed:
+                task.result()
+            queued = max(queued, await asyncio.to_thread(queued_in_sockets, broker))
+        await stop(*tasks)
+        await asyncio.to_thread(catch_up, broker, tls)
+        process = peak_since_last_asked(broker)
+        peaks.append(process + queued)
         done = ", ".join(f"{count} {what}" for what, count in loads.done.items())
-        print(f"{name:<30}{peaks[-1] / MIB:5.0f} MiB  {done}", flush=True)
+        print(f"{name:<30}{process / MIB:7.0f}{queued / MIB:9.0f}  {done}", flush=True)
+    print(f"peak {max(peaks) / MIB:.0f} of {LIMIT // MIB} MiB")
+    return max(peaks) <= LIMIT
+
+
+def catch_up(broker, tls):
+    """Returns once the broker has worked off what a load left behind, and takes records."""
     with Wire(broker.address, tls=tls) as wire:
         wire.socket.settimeout(300)
-        answers = wire.produce("flood", batch(10, 1)).error_code == 0
-    peak = max(*peaks, peak_since_last_asked(broker))
-    print(f"peak {peak / MIB:.0f} of {LIMIT // MIB} MiB; still takes records: {answers}")
-    return answers and peak <= LIMIT
+        assert wire.produce("flood", batch(10, 1)).error_code == 0
 
 
 def main():
@@ -201,7 +321,9 @@ def main():
     parser.add_argument("--seconds", type=float, default=15, help="for each load")
     parser.add_argument("--connections", type=int, default=200, help="for each load")
     parser.add_argument("--tls", action="store_true")
+    parser.add_argument("--only", default="", help="the loads with this in their name")
     options = parser.parse_args()
+    resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
     with tempfile.TemporaryDirectory() as folder, Postgres() as database, Minio() as minio:
         bucket, authority = minio.new_bucket(), Authority(Path(folder))
         stores = Stores(database.new_database(), bucket.url, bucket.environment)

@@ -1,9 +1,12 @@
 """A Kafka connection so light that one process can play thousands of clients."""
 
 import asyncio
+import socket
 
 from lakestream.kafka import codec
 from tests.support.wire import request_frame
+
+_ESTABLISHED = b"\x01"
 
 
 class Raw:
@@ -23,6 +26,14 @@ class Raw:
     async def receive(self, api, version):
         frame = await self.reader.readexactly(int.from_bytes(await self.reader.readexactly(4)))
         return codec.decode(f"{api}Response", version, memoryview(frame), 4)[0]
+
+    async def closed_by_peer(self):
+        """Reads nothing."""
+        connected = self.writer.get_extra_info("socket")
+        while not self.writer.is_closing():
+            if connected.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1) != _ESTABLISHED:
+                return
+            await asyncio.sleep(2)
 
     def close(self):
         self.writer.transport.abort()

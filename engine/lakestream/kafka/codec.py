@@ -13,21 +13,23 @@ A function is generated for each message and version from Kafka's own definition
 import functools
 import itertools
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
 from lakestream.kafka import schemas
 from lakestream.kafka.schemas import Field
+from lakestream.net.channel import Chunk
 
 # A decoded message: its fields are attributes in snake case. One that the version lacks has its
 # default.
 Message = Any
 # A message to encode, keyed by the same names. A missing key takes its default.
 Reply = Mapping[str, Any]
-Chunk = bytes | bytearray | memoryview
+
+_T = TypeVar("_T")
 
 MAX_ELEMENTS = 100_000
 _MAX_STRING_BYTES = 2**15 - 1
@@ -56,6 +58,19 @@ class Header(NamedTuple):
     correlation_id: int
     client_id: bytes
     end: int
+
+
+class Rows(Generic[_T]):
+    """An array of a reply whose elements are made one at a time, as they are encoded."""
+
+    def __init__(self, items: Collection[_T], make: Callable[[_T], Reply]) -> None:
+        self._items, self._make = items, make
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __iter__(self) -> Iterator[Reply]:
+        return map(self._make, self._items)
 
 
 def key_of(api: str) -> int:

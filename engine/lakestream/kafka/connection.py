@@ -26,11 +26,12 @@ from lakestream.api.units import KIB
 from lakestream.kafka import codec, table
 from lakestream.kafka.apis import Api
 from lakestream.kafka.budget import Budget, Hold
-from lakestream.kafka.channel import Channel
-from lakestream.kafka.codec import Chunk, Header, Malformed, Message
+from lakestream.kafka.codec import Header, Malformed, Message
 from lakestream.kafka.context import Context
-from lakestream.kafka.errors import Disconnect, complain
+from lakestream.kafka.errors import Disconnect
 from lakestream.kafka.frames import Frames
+from lakestream.net.channel import Channel, Chunk
+from lakestream.net.complaints import complain
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ log = logging.getLogger(__name__)
 _REQUEST_COST = 2 * KIB
 _ELEMENT_COST = 384
 _LARGE_REQUEST = 64 * KIB
+_CLIENT_ID_BYTES = KIB  # It stays with the connection, where no budget counts it.
 # How long a peer that is leaving is waited for.
 _PARTING_SECONDS = 2
 
@@ -99,7 +101,7 @@ class Connection:
             responder.cancel()
             await asyncio.wait([receiver, responder])
             self._channel.close()
-            self._context.answer_hold.release()
+            self._release_answer()
             for call in self._calls:
                 if call.started:
                     call.started.add_done_callback(lambda _, hold=call.hold: hold.release())  # type: ignore[misc]
@@ -180,7 +182,11 @@ class Connection:
 
     async def _receive(self) -> None:
         login, calls = self._context.login, self._calls
-        await self._channel.handshake()
+        try:
+            await self._channel.handshake()
+        except TimeoutError:
+            self.drop("tls", "its TLS handshake took too long while others waited")
+            return
         self._secured = True
         self._logged_in = login.access() is not None
         while True:
@@ -230,7 +236,7 @@ class Connection:
             )
             # A login has no arrays: its elements are tagged fields, which are not kept.
             hold.charge(_REQUEST_COST + (0 if api.before_login else elements * _ELEMENT_COST))
-        context.client_id = header.client_id.decode(errors="replace")
+        context.client_id = header.client_id[:_CLIENT_ID_BYTES].decode(errors="replace")
         received_at = self._frames.active_at
         if not api.pipelined:
             return _Call(hold, partial(self._answer, api, header, request, received_at))
@@ -258,13 +264,20 @@ class Connection:
             raise Disconnect("its login failed")
         return deque([len(answer).to_bytes(4) + answer])
 
+    def _release_answer(self) -> None:
+        self._context.answer_hold.release()
+        self._context.listing_hold.release()
+
     async def _respond(self) -> None:
         context, calls = self._context, self._calls
         while True:
             while not calls:
                 self._called.clear()
                 await self._called.wait()
-            await self._frames.write(await calls[0].answer(), context.answer_hold)
+            chunks = await calls[0].answer()
+            hold = context.answer_hold if context.answer_hold.size else context.listing_hold
+            await self._frames.write(chunks, hold)
+            self._release_answer()
             calls.popleft().hold.release()
             self._logged_in = self._logged_in or context.login.access() is not None
             self._answered.set()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from lakestream.kafka import routing
 from lakestream.kafka.budget import Budget, Hold
 from lakestream.kafka.errors import Disconnect
-from lakestream.kafka.limits import Limits
+from lakestream.kafka.limits import OVERSPENT, SMALL_ANSWER, Limits
 from lakestream.kafka.routing import Node
 from lakestream.storage.writer import WriteSession
 
@@ -37,6 +37,7 @@ class Broker:
         self.produce_budget = Budget("produce", limits.produce_memory)
         self.request_budget = Budget("request", limits.request_memory)
         self.answer_budget = Budget("answer", limits.answer_memory)
+        self.listing_budget = Budget("listing", limits.listing_memory)
         self.login_budget = Budget("login", limits.login_memory)
         # A search by time decodes stored records.
         self.searches = asyncio.Semaphore(4)
@@ -67,8 +68,9 @@ class Context:
         self.client_id = ""
         self.login = broker.authenticator.login(client_host)
         self.session = WriteSession()
-        # Memory for the answer being made. It is released once that is sent.
+        # Memory for the answer being made: a Fetch's, and any other's. It is released once sent.
         self.answer_hold = Hold(broker.answer_budget)
+        self.listing_hold = Hold(broker.listing_budget)
         # Set to close the connection once the requests already read are answered.
         self.closing = False
 
@@ -78,6 +80,17 @@ class Context:
         if access is None:
             raise Disconnect("it is not logged in")
         return access
+
+    async def reserve(self, size: int) -> None:
+        """Waits for memory for an answer that its request's size does not bound.
+
+        `size` is the most that making it can hold.
+        """
+        hold = self.listing_hold
+        budget = hold.budget
+        if hold.size + size > SMALL_ANSWER or budget.used > OVERSPENT * budget.limit:
+            await hold.room()
+        hold.charge(min(size, budget.limit))
 
     def all_nodes(self) -> Sequence[Node]:
         """Never empty. A client knows of every zone's, so that it can outlive its own zone's."""

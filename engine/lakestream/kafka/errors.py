@@ -2,9 +2,9 @@
 
 import enum
 import logging
-import time
 
 from lakestream.api import errors, topics
+from lakestream.net.complaints import complain
 
 log = logging.getLogger(__name__)
 
@@ -107,16 +107,6 @@ _CODES: dict[type, Code] = {
     topics.InvalidTopicConfig: Code.INVALID_CONFIG,
     topics.InvalidTopicName: Code.INVALID_TOPIC_EXCEPTION,
 }
-_COMPLAINT_SECONDS = 5
-_complained_at: dict[str, float] = {}
-
-
-def complain(logger: logging.Logger, kind: str, message: str, *arguments: object) -> None:
-    """Warns of each kind of trouble every few seconds at most, so no client can flood the log."""
-    now = time.monotonic()
-    if now - _complained_at.get(kind, -_COMPLAINT_SECONDS) >= _COMPLAINT_SECONDS:
-        _complained_at[kind] = now
-        logger.warning(message, *arguments)
 
 
 def code_of(error: BaseException) -> Code:

@@ -10,9 +10,10 @@ from collections import deque
 
 from lakestream.api.units import KIB, MIB
 from lakestream.kafka.budget import Budget, Hold
-from lakestream.kafka.channel import Channel
-from lakestream.kafka.codec import Chunk, Malformed
+from lakestream.kafka.codec import Malformed
 from lakestream.kafka.errors import Disconnect
+from lakestream.kafka.limits import OVERSPENT, SMALL_ANSWER
+from lakestream.net.channel import Channel, Chunk
 
 _READ_AHEAD = 8 * KIB
 _PIECE_BYTES = MIB
@@ -77,8 +78,8 @@ class Frames:
         self._channel.give(chunks)
         if chunks:
             budget = hold.budget
-            # Answers other than records are made without a reservation, so that they never wait.
-            if not hold.size and budget.used > 2 * budget.limit:
+            # Small answers and those of rebalances are made without waiting for memory.
+            if hold.size <= SMALL_ANSWER and budget.used > OVERSPENT * budget.limit:
                 raise Disconnect("it reads slowly, and the memory for answers is spent")
             hold.resize(sum(map(_pinned, chunks)))
             self._writing = budget, time.monotonic()
@@ -87,7 +88,6 @@ class Frames:
                 self._channel.give(chunks)
                 self.active_at = time.monotonic()
             self._writing = None
-        hold.release()
         self.active_at = time.monotonic()
 
 

@@ -4,6 +4,10 @@ from dataclasses import dataclass
 
 from lakestream.api.units import KIB, MIB
 
+# Answers up to this size go ahead of those that wait for memory, until it is overspent so often.
+SMALL_ANSWER = 64 * KIB
+OVERSPENT = 3
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -13,6 +17,8 @@ class Limits:
     # A Fetch answer stops here, unless its first batch alone is larger.
     fetch_bytes: int = 8 * MIB
     fetch_wait_seconds: float = 30
+    # Of topics, configs, groups, offsets or producers.
+    listing_bytes: int = 16 * MIB
     # Requests that one connection may have waiting for their answers.
     pipelined: int = 1024
 
@@ -27,6 +33,7 @@ class Limits:
     produce_memory: int = 48 * MIB
     request_memory: int = 24 * MIB
     answer_memory: int = 36 * MIB
+    listing_memory: int = 12 * MIB
     login_memory: int = 4 * MIB
 
     # How long a broker that has left Metadata serves on, until the others have noticed.

@@ -4,11 +4,13 @@ Any broker serves any request. A leader is named only so that the readers and wr
 partition meet at one cache.
 """
 
-import functools
 import hashlib
 import re
+import threading
 from collections.abc import Sequence
 from typing import NamedTuple
+
+from cachetools import LRUCache, cached
 
 # Clients accept a new leader at an equal epoch, so it never has to change.
 LEADER_EPOCH = 0
@@ -41,6 +43,7 @@ def choose(key: str, node_ids: Sequence[int]) -> int:
     return max(node_ids, key=lambda node: hashlib.blake2s(f"{node}/{key}".encode()).digest())
 
 
-@functools.lru_cache(maxsize=16_384)
+# Bounded by partitions, since topics of any size come and go.
+@cached(LRUCache(2**20, lambda leaders: len(leaders) + 40), lock=threading.Lock())
 def leaders(topic_id: str, partitions: int, node_ids: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(choose(f"{topic_id}/{index}", node_ids) for index in range(partitions))

@@ -1,41 +1,27 @@
 """The Kafka ports: accepting connections, watching over them, and draining them."""
 
 import asyncio
-import logging
 import socket
-import ssl
 import time
+from functools import partial
 
 from prometheus_client import Gauge
 
-from lakestream.kafka.channel import Channel
 from lakestream.kafka.connection import Connection, report_drop
 from lakestream.kafka.context import Broker, Context, Listener
-from lakestream.kafka.errors import complain
-
-log = logging.getLogger(__name__)
+from lakestream.net.channel import Channel
+from lakestream.net.ports import Acceptor
+from lakestream.net.tls import Tls
 
 _CONNECTIONS = Gauge("lakestream_kafka_connections", "Open Kafka connections.", ["listener"])
-_BACKLOG = 1024
 _CHECK_SECONDS = 1
-_ACCEPT_PAUSE_SECONDS = 0.1
-
-
-def bind(host: str, port: int) -> socket.socket:
-    """A listening socket. `::` takes IPv4 clients too."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    listening = socket.create_server(
-        (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::"
-    )
-    listening.setblocking(False)
-    return listening
 
 
 class Server:
-    def __init__(self, broker: Broker, tls: ssl.SSLContext | None) -> None:
+    def __init__(self, broker: Broker, tls: Tls | None) -> None:
         self._broker = broker
         self._tls = tls
-        self._sockets: list[socket.socket] = []
+        self._acceptors: list[Acceptor] = []
         self._connections: dict[Connection, asyncio.Task[None]] = {}  # Oldest first.
         self._loop = asyncio.get_running_loop()
         self._timer = self._loop.call_later(_CHECK_SECONDS, self._check)
@@ -45,14 +31,12 @@ class Server:
         return bool(self._connections)
 
     def listen(self, listening: socket.socket, listener: Listener) -> None:
-        self._sockets.append(listening)
-        self._watch(listening, listener)
+        self._acceptors.append(Acceptor(listening, partial(self._admit, listener)))
 
     async def drain(self) -> None:
         """Stops accepting and reading, answers what was read, and closes every connection."""
-        while self._sockets:
-            with self._sockets.pop() as listening:
-                self._loop.remove_reader(listening.fileno())
+        while self._acceptors:
+            self._acceptors.pop().close()
         for connection in self._connections:
             connection.drain()
         self._broker.draining.set_result(None)
@@ -65,24 +49,7 @@ class Server:
             flush.cancel()
             await asyncio.gather(flush, return_exceptions=True)  # Producers were told of failures.
 
-    def _watch(self, listening: socket.socket, listener: Listener) -> None:
-        if listening in self._sockets:
-            self._loop.add_reader(listening.fileno(), self._accept, listening, listener)
-
-    def _accept(self, listening: socket.socket, listener: Listener) -> None:
-        for _ in range(64):
-            try:
-                connected, address = listening.accept()
-            except (BlockingIOError, ConnectionError):
-                return
-            except OSError as error:
-                complain(log, "accept", "Cannot accept Kafka connections: %s", error)
-                self._loop.remove_reader(listening.fileno())
-                self._loop.call_later(_ACCEPT_PAUSE_SECONDS, self._watch, listening, listener)
-                return
-            self._admit(connected, address[0].removeprefix("::ffff:"), listener)
-
-    def _admit(self, connected: socket.socket, client_host: str, listener: Listener) -> None:
+    def _admit(self, listener: Listener, connected: socket.socket, client_host: str) -> None:
         limit = self._broker.limits.connections
         if len(self._connections) >= limit:
             # Peers that never log in must not keep out those who would.
@@ -93,11 +60,7 @@ class Server:
                 report_drop(client_host, "limit", detail)
                 return
             stranger.drop("limit", detail)
-        try:
-            channel = Channel(connected, self._tls)
-        except OSError:  # The peer has already left.
-            connected.close()
-            return
+        channel = Channel(connected, self._tls)
         connection = Connection(
             channel, Context(self._broker, listener, client_host, channel.socket)
         )

@@ -66,9 +66,14 @@ class Throttle:
                 if self._clock() + wait - arrived_at > MAX_WAIT:
                     raise Throttled
                 await self._sleep(wait)
-            if (result := await check()) is not None:
+            result = None
+            try:
+                result = await check()
+            finally:
+                if result is None:  # Also for one who hung up because success comes sooner.
+                    history.fail(self._clock())
+            if result is not None:
                 return result
-            history.fail(self._clock())
         of_address = self._history(address, None)
         of_address.fail(self._clock())
         if delay := of_address.delay(FREE_FAILURES_OF_ADDRESS):

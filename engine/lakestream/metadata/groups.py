@@ -94,6 +94,13 @@ class Change(NamedTuple):
     rebalances: int = 0
 
 
+class Listed(NamedTuple):
+    name: str
+    namespace: str
+    state: State
+    protocol_type: str
+
+
 class Survey(NamedTuple):
     revisions: dict[str, int]
     due: list[str]
@@ -185,16 +192,29 @@ def tick(connection: sa.Connection) -> None:
     )
 
 
-def names(connection: sa.Connection) -> list[tuple[str, str, State, str]]:
-    """Each group's name, namespace, state and protocol type."""
-    query = sa.select(groups.c.name, groups.c.namespace, groups.c.state, groups.c.protocol_type)
-    rows = connection.execute(query.order_by(groups.c.name))
-    return [(name, namespace, State(state), kind) for name, namespace, state, kind in rows]
+def listed(
+    connection: sa.Connection, namespace: str | None, after: str, limit: int
+) -> list[Listed]:
+    """A page of the namespace's groups, or of all, by name."""
+    query = sa.select(*groups.c[Listed._fields]).where(groups.c.name > after)
+    if namespace is not None:
+        query = query.where(groups.c.namespace == namespace)
+    rows = connection.execute(query.order_by(groups.c.name).limit(limit))
+    return [Listed(name, owner, State(state), kind) for name, owner, state, kind in rows]
 
 
-def summaries(connection: sa.Connection) -> list[GroupSummary]:
-    """Every group, by name, with its members and lag."""
-    counts = sa.select(members.c.group_name, sa.func.count()).group_by(members.c.group_name)
+def census(connection: sa.Connection) -> dict[State, int]:
+    query = sa.select(groups.c.state, sa.func.count()).group_by(groups.c.state)
+    return {State(state): count for state, count in connection.execute(query)}
+
+
+def summaries(connection: sa.Connection, furthest_behind: int | None = None) -> list[GroupSummary]:
+    """Groups with their members and lag: all by name, or so many of those furthest behind."""
+    counts = (
+        sa.select(members.c.group_name, sa.func.count().label("members"))
+        .group_by(members.c.group_name)
+        .subquery()
+    )
     position = offsets.c.position
     behind = sa.case(
         (position < 0, 0),
@@ -203,15 +223,23 @@ def summaries(connection: sa.Connection) -> list[GroupSummary]:
         else_=logs.c.end_offset - position,
     )
     lags = (
-        sa.select(offsets.c.group_name, sa.func.sum(behind))
+        sa.select(offsets.c.group_name, sa.func.sum(behind).label("lag"))
         .join(logs, sa.and_(logs.c.id == offsets.c.log_id, LIVE_LOG))
         .group_by(offsets.c.group_name)
+        .subquery()
     )
-    count = dict(connection.execute(counts).all())
-    lag = {name: int(total) for name, total in connection.execute(lags)}
+    size, lag = sa.func.coalesce(counts.c.members, 0), sa.func.coalesce(lags.c.lag, 0)
+    query = (
+        sa.select(*groups.c[Listed._fields], size.label("members"), lag.label("lag"))
+        .outerjoin_from(groups, counts, counts.c.group_name == groups.c.name)
+        .outerjoin(lags, lags.c.group_name == groups.c.name)
+    )
+    if furthest_behind is not None:
+        query = query.order_by(lag.desc(), size.desc()).limit(furthest_behind)
+    rows = connection.execute(query.order_by(groups.c.name))
     return [
-        GroupSummary(name, namespace, state, kind, count.get(name, 0), lag.get(name, 0))
-        for name, namespace, state, kind in names(connection)
+        GroupSummary(r.name, r.namespace, State(r.state), r.protocol_type, r.members, int(r.lag))
+        for r in rows
     ]
 
 

@@ -100,14 +100,14 @@ def fetch(
     wanted = offsets.c.group_name == groups.c.name
     if log_ids is not None:
         wanted &= among(connection, offsets.c.log_id, log_ids)
-    query = sa.select(groups.c.namespace, offsets).select_from(groups.outerjoin(offsets, wanted))
-    query = query.where(groups.c.name == name)
-    rows = connection.execute(query).all()
-    return rows[0].namespace if rows else None, {
-        row.log_id: Committed(row.position, row.leader_epoch, row.note.decode())
-        for row in rows
-        if row.log_id is not None
-    }
+    query = sa.select(groups.c.namespace, *offsets.c["log_id", "position", "leader_epoch", "note"])
+    query = query.select_from(groups.outerjoin(offsets, wanted)).where(groups.c.name == name)
+    owner, committed = None, {}
+    for namespace, log_id, position, leader_epoch, note in connection.execute(query):
+        owner = namespace
+        if log_id is not None:
+            committed[log_id] = Committed(position, leader_epoch, note.decode())
+    return owner, committed
 
 
 def delete(

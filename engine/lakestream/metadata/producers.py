@@ -1,7 +1,8 @@
 """What each log remembers of its idempotent producers. Its row's lock covers these rows."""
 
 import struct
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -21,13 +22,21 @@ _CHOSEN = dialect.built_once(
 
 
 def load(
-    connection: sa.Connection, log_ids: Collection[int], ids: Collection[int] | None = None
+    connection: sa.Connection, log_ids: Collection[int], ids: Collection[int]
 ) -> dict[tuple[int, int], Producer]:
     """By log id and producer id."""
-    if ids is None:
-        rows = connection.execute(_OF_LOGS(connection), {"logs": list(log_ids)})
-    else:
-        rows = connection.execute(_CHOSEN(connection), {"logs": list(log_ids), "ids": list(ids)})
+    return _states(
+        connection.execute(_CHOSEN(connection), {"logs": list(log_ids), "ids": list(ids)})
+    )
+
+
+def of_logs(
+    connection: sa.Connection, log_ids: Collection[int], limit: int
+) -> dict[tuple[int, int], Producer]:
+    return _states(connection.execute(_OF_LOGS(connection).limit(limit), {"logs": list(log_ids)}))
+
+
+def _states(rows: Iterable[Any]) -> dict[tuple[int, int], Producer]:
     return {
         (log_id, producer_id): Producer(epoch, tuple(map(Remembered._make, _BATCH.iter_unpack(b))))
         for log_id, producer_id, epoch, _, b in rows

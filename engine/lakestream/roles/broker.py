@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 import logging
 import socket
-import ssl
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from typing import NamedTuple
@@ -18,9 +17,10 @@ from lakestream.kafka.context import Broker, Listener
 from lakestream.kafka.groups import running_coordinator
 from lakestream.kafka.limits import Limits
 from lakestream.kafka.routing import EXTERNAL_NODE_ID, Node
-from lakestream.kafka.server import Server, bind
-from lakestream.kafka.tls import server_context
+from lakestream.kafka.server import Server
 from lakestream.metadata.members import Member
+from lakestream.net.ports import bind
+from lakestream.net.tls import Tls
 from lakestream.roles.ports import binding
 from lakestream.roles.registry import registry_of
 from lakestream.roles.settings import BrokerSettings
@@ -45,7 +45,7 @@ async def running_broker(
 ) -> AsyncIterator[Ports]:
     """Yields the ports that were bound. Leaving answers every request that was read."""
     limits = limits or Limits()
-    tls = server_context(settings.tls_dir) if settings.tls_dir else None
+    tls = Tls(settings.tls_dir) if settings.tls_dir else None
     authenticator = Authenticator(
         engine, required=settings.authentication, secret=settings.admin_token
     )
@@ -107,7 +107,7 @@ async def _serve_http(
     stack: AsyncExitStack,
     engine: Engine,
     settings: BrokerSettings,
-    tls: ssl.SSLContext | None,
+    tls: Tls | None,
     authenticator: Authenticator,
 ) -> int:
     schemas = await stack.enter_async_context(registry_of(engine, settings.registry))

@@ -2,15 +2,16 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Callable
-from typing import Any
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, disable_created_metrics, generate_latest
 
-from lakestream.api.errors import InvalidArgument
+from lakestream.api.units import MIB
+from lakestream.roles.ports import binding
+from lakestream.web.connections import Capacity, serving
 
-# Anyone may connect here, so a connection must hold little.
-_SMALL_REQUESTS: dict[str, Any] = {"max_headers": 24, "max_field_size": 2048, "read_bufsize": 4096}
+# Anyone may connect here. A newcomer always gets in, so the kubelet's probes do.
+CAPACITY = Capacity(connections=256, memory=4 * MIB)
 
 
 @contextlib.asynccontextmanager
@@ -34,15 +35,9 @@ async def probes(host: str, port: int, not_ready: Callable[[], str | None]) -> A
     application.add_routes(
         [web.get("/metrics", metrics), web.get("/healthz", health), web.get("/readyz", readiness)]
     )
-    runner = web.AppRunner(application, access_log=None, shutdown_timeout=1, **_SMALL_REQUESTS)
-    await runner.setup()
-    try:
-        try:
-            await web.TCPSite(runner, host, port).start()
-        except OSError as error:
-            raise InvalidArgument(
-                f"cannot listen on {host}:{port} ({error.strerror}); choose another --metrics-port"
-            ) from None
-        yield runner.addresses[0][1]
-    finally:
-        await runner.cleanup()
+    async with contextlib.AsyncExitStack() as stack:
+        with binding(host, port, "--metrics-port"):
+            bound = await stack.enter_async_context(
+                serving(application, host, port, None, CAPACITY)
+            )
+        yield bound

@@ -3,9 +3,8 @@
 from collections.abc import Collection, Mapping
 
 from lakestream.api.logs import IndexEntry, LogState
-from lakestream.api.sequences import Producer
 from lakestream.api.units import INT64_MAX
-from lakestream.metadata import index, logs, producers, trims
+from lakestream.metadata import index, logs, trims
 from lakestream.metadata.store import MetadataStore
 
 
@@ -38,7 +37,3 @@ class Logs:
 
     async def sizes(self, log_ids: Collection[int]) -> dict[int, int]:
         return await self._metadata.read(index.sizes, log_ids)
-
-    async def producers(self, log_id: int) -> dict[int, Producer]:
-        states = await self._metadata.read(producers.load, [log_id])
-        return {producer_id: state for (_, producer_id), state in states.items()}

@@ -1,98 +1,287 @@
-"""The HTTP port's connections, and the memory that they hold together.
+"""The connections of an HTTP port, and the memory that they hold together.
 
 aiohttp limits each header and each queue, but their product is far more than a pod has, and most of
-it can be filled without logging in. So a connection is charged for what it has sent that no request
-accounts for, and for its last answer, which aiohttp keeps until the next. Past the budget, those
-that hold most are closed.
+it can be filled without logging in. So a connection is charged for all that it has sent, and for
+its last answer, which aiohttp keeps until the next. It counts from the moment it is accepted, and
+its transport buffers nothing.
 """
 
 import asyncio
+import contextlib
 import logging
-from typing import cast
+import socket
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 from aiohttp import StreamReader, web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
 
-from lakestream.api.units import MIB
-from lakestream.kafka.errors import complain
+from lakestream.api.units import KIB
+from lakestream.net.channel import Channel, Chunk
+from lakestream.net.complaints import complain
+from lakestream.net.ports import Acceptor, bind
+from lakestream.net.tls import Tls
+from lakestream.web.pool import Pool, Share
 
 log = logging.getLogger(__name__)
 
-MEMORY_BYTES = 24 * MIB
+HANDSHAKE_SECONDS = 10
+IDLE_SECONDS = 75
+_PIECE_BYTES = 16 * KIB
+_LINE_COST = 256  # What aiohttp spends on a header, however short.
+_SHORTEST_LINE = 4
+_LEAVING_AT_ONCE = 16
 
 
-class Connections:
-    def __init__(self) -> None:
-        self.held = 0
-        self.open: dict[web.RequestHandler, Connection] = {}  # Oldest first.
-
-    def make_room(self, limit: int) -> bool:
-        """Peers that never log in must not keep out those who would."""
-        if len(self.open) < limit:
-            return True
-        stranger = next((each for each in self.open.values() if not each.logged_in), None)
-        if stranger:
-            stranger.drop(f"the broker has {limit} HTTP connections, its limit")
-        return stranger is not None
+@dataclass(frozen=True)
+class Capacity:
+    connections: int
+    memory: int
 
 
-class Connection(asyncio.Protocol):
-    """Stands between a transport and aiohttp's handler."""
+@contextlib.asynccontextmanager
+async def serving(
+    application: web.Application, host: str, port: int, tls: Tls | None, capacity: Capacity
+) -> AsyncIterator[int]:
+    """Serves until the block ends, and yields the port."""
+    application.middlewares.insert(0, _accounted)
+    runner = web.AppRunner(
+        application,
+        access_log=None,
+        logger=log,
+        auto_decompress=False,
+        keepalive_timeout=IDLE_SECONDS,
+        read_bufsize=_PIECE_BYTES,
+        shutdown_timeout=5,
+    )
+    await runner.setup()
+    assert runner.server is not None
+    connections = _Connections(runner.server, tls, capacity)
+    try:
+        listening = bind(host, port)
+        with contextlib.closing(Acceptor(listening, connections.admit)):
+            yield listening.getsockname()[1]
+    finally:
+        try:
+            await runner.cleanup()
+        finally:
+            await connections.close()
 
-    def __init__(self, connections: Connections, handler: web.RequestHandler) -> None:
+
+class _Connections:
+    def __init__(self, server: web.Server, tls: Tls | None, capacity: Capacity) -> None:
+        self.pool = Pool(capacity.memory)
+        self.open: dict[Connection, None] = {}  # By their last request, oldest first.
+        self.tasks: set[asyncio.Task[None]] = set()
+        self._server, self._tls, self._limit = server, tls, capacity.connections
+
+    def admit(self, connected: socket.socket, client_host: str) -> None:
+        channel = Channel(connected, self._tls)
+        if len(self.open) >= self._limit:
+            # Neither strangers nor a user with every connection may keep a newcomer out.
+            strangers = [each for each in self.open if not each.logged_in]
+            leaving = strangers if len(strangers) > self._limit // 4 else self.open
+            next(iter(leaving)).drop(f"the port has {self._limit} connections, its limit")
+        Connection(self, channel, client_host, self._server())
+
+    async def settled(self) -> None:
+        """An evicted connection's memory is free only some turns of the loop later."""
+        while len(self.tasks) - len(self.open) > _LEAVING_AT_ONCE:
+            await asyncio.sleep(0)
+
+    async def close(self) -> None:
+        for connection in list(self.open):
+            connection.abort()
+        await asyncio.gather(*self.tasks, return_exceptions=True)
+
+
+class Connection(asyncio.Transport):
+    """aiohttp's transport, and the account of what aiohttp holds for it."""
+
+    def __init__(
+        self, port: _Connections, channel: Channel, client_host: str, handler: web.RequestHandler
+    ) -> None:
+        super().__init__({"peername": (client_host, 0)})
         self.logged_in = False
-        self._all, self._handler = connections, handler
-        self._received = self._answer = self._held = 0
+        self.trusted = False  # It is charged nothing.
+        self._port, self._channel, self._handler = port, channel, handler
+        self._share = Share(port.pool, self._evict)
+        # What has arrived since the current request's head, in bytes and in lines.
+        self._received = self._lines = 0
         self._body: StreamReader | None = None
+        self._head_cost = 0
+        self._answer_bytes: int | None = None
+        self._waiting: asyncio.Task[Any] | None = None
+        self._may_read = asyncio.Event()
+        self._may_read.set()
+        self._unsent: deque[Chunk] = deque()
+        self._sender: asyncio.Task[None] | None = None
+        self._closing = False
+        self._task = asyncio.create_task(self._serve())
+        self._task.add_done_callback(self._ended)
+        port.open[self] = None
+        port.tasks.add(self._task)
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-        self._all.open[self._handler] = self
-        self._handler.connection_made(transport)
-
-    def connection_lost(self, error: Exception | None) -> None:
-        self._forget()
-        self._handler.connection_lost(error)
-
-    def data_received(self, data: bytes) -> None:
-        self._received += len(data)
-        self._handler.data_received(data)
+    def began(self, request: web.BaseRequest) -> None:
+        """The request before this one has been let go."""
+        head = head_bytes(request)
+        self._received = max(self._received - self._body_bytes() - head, 0)
+        self._head_cost = 2 * head + _LINE_COST * len(request.raw_headers)
+        self._body, self._answer_bytes = request.content, None
+        self._port.open[self] = self._port.open.pop(self)
+        self._share.resize(0)
         self._count()
 
-    def pause_writing(self) -> None:
-        self._handler.pause_writing()
-
-    def resume_writing(self) -> None:
-        self._handler.resume_writing()
-
-    def began(self, head_bytes: int) -> None:
-        """A request is being handled, so the one before it has been let go."""
-        self._received -= head_bytes + (self._body.total_bytes if self._body else 0)
-        self._body, self._answer = None, 0
+    def answered(self, size: int) -> None:
+        """What is left of the request's body will be discarded."""
+        self._answer_bytes = size
         self._count()
 
-    def accounted_for(self, body: StreamReader, answer_bytes: int = 0) -> None:
-        """The request's body is bounded elsewhere, or is being discarded."""
-        self._body, self._answer = body, answer_bytes
-        self._count()
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """The block is cancelled when the connection ends: nothing else bounds those who wait."""
+        if self._closing:
+            raise asyncio.CancelledError
+        self._waiting = asyncio.current_task()
+        try:
+            yield
+        finally:
+            self._waiting = None
 
     def drop(self, why: str) -> None:
-        peer = (self._transport.get_extra_info("peername") or ("a client",))[0]
+        peer = self.get_extra_info("peername")[0]
         complain(log, "http", "Closed the HTTP connection of %s: %s", peer, why)
-        self._forget()
-        self._transport.abort()
+        self.abort()
 
-    def _forget(self) -> None:
-        if self._all.open.pop(self._handler, None):
-            self._all.held -= self._held
+    def write(self, data: Chunk) -> None:
+        if self._closing:
+            return
+        self._unsent.append(data)
+        if self._sender is None and not self._flush():
+            self._handler.pause_writing()
+            self._sender = asyncio.create_task(self._send())
+
+    def pause_reading(self) -> None:
+        self._may_read.clear()
+
+    def resume_reading(self) -> None:
+        self._may_read.set()
+
+    def is_closing(self) -> bool:
+        return self._closing
+
+    def close(self) -> None:
+        """aiohttp closes only once its answers have been sent, or when it gives up on them."""
+        if not self._closing:
+            self._channel.say_goodbye()
+            self.abort()
+
+    def abort(self) -> None:
+        self._closing = True
+        self._port.open.pop(self, None)
+        self._share.resize(0)
+        self._unsent.clear()
+        for task in filter(None, (self._waiting, self._sender, self._task)):
+            task.cancel()
+
+    async def _serve(self) -> None:
+        try:
+            async with asyncio.timeout(HANDSHAKE_SECONDS):
+                await self._channel.handshake()
+            self._handler.connection_made(self)
+            while True:
+                await self._may_read.wait()
+                await self._channel.readable()
+                await self._port.settled()
+                if data := self._channel.take(_PIECE_BYTES):
+                    self._received += len(data)
+                    self._lines += data.count(b"\n")
+                    self._handler.data_received(data)
+                    self._count()
+                del data
+        except (EOFError, OSError):
+            pass
+        except Exception:
+            log.exception("An HTTP connection failed")
+
+    def _ended(self, task: "asyncio.Task[None]") -> None:
+        self.abort()
+        self._port.tasks.discard(task)
+        self._channel.close()
+        self._handler.connection_lost(None)
+        self._body = None
+        del self._handler  # Or what it holds would wait for the cycle collector.
+
+    def _flush(self) -> bool:
+        """Whether nothing is left to send."""
+        try:
+            self._channel.give(self._unsent)
+        except OSError:
+            self.abort()
+        return not self._unsent
+
+    async def _send(self) -> None:
+        try:
+            while not self._flush():
+                async with asyncio.timeout(IDLE_SECONDS):
+                    await self._channel.writable()
+        except TimeoutError:
+            self.abort()
+        else:
+            self._sender = None
+            self._handler.resume_writing()
+
+    def _evict(self) -> None:
+        self.drop("it has held the most of the memory for HTTP, which is spent")
+
+    def _body_bytes(self) -> int:
+        return self._body.total_bytes if self._body else 0
 
     def _count(self) -> None:
-        everyone = self._all
-        if self._handler not in everyone.open:
-            return
-        unexplained = max(self._received - (self._body.total_bytes if self._body else 0), 0)
-        # No single answer is too large to be sent.
-        held = unexplained + min(self._answer, MEMORY_BYTES // 2)
-        everyone.held, self._held = everyone.held + held - self._held, held
-        while everyone.held > MEMORY_BYTES:
-            largest = max(everyone.open.values(), key=lambda each: each._held)
-            largest.drop("it holds the most of the memory for HTTP, which is spent")
+        body = self._body_bytes()
+        ahead = max(self._received - body, 0)  # Heads of requests to come.
+        self._lines = min(self._lines, ahead // _SHORTEST_LINE)
+        current = body if self._answer_bytes is None else self._answer_bytes
+        held = self._head_cost + current + ahead + _LINE_COST * self._lines
+        self._share.resize(0 if self.trusted or self._closing else held)
+
+
+def connection_of(request: web.BaseRequest) -> Connection:
+    connection = request.transport
+    if not isinstance(connection, Connection) or connection.is_closing():
+        raise web.HTTPBadRequest(text="The connection is closed")
+    return connection
+
+
+@web.middleware
+async def _accounted(request: web.Request, handler: Handler) -> web.StreamResponse:
+    connection, size = connection_of(request), 0
+    connection.began(request)
+    try:
+        response = await handler(request)
+        size = response.content_length or 0
+        if "Transfer-Encoding" in request.headers:
+            response.force_close()  # The framing of its chunks would stay charged.
+        return response
+    finally:
+        connection.answered(size)
+
+
+def head_bytes(request: web.BaseRequest) -> int:
+    line = f"{request.method} {request.raw_path} HTTP/1.1\r\n\r\n"
+    return len(line) + sum(len(name) + len(value) + 4 for name, value in request.raw_headers)
+
+
+def _without_request_text(record: logging.LogRecord) -> bool:
+    """aiohttp quotes the line that it cannot parse, and that may be the Authorization header."""
+    error = record.exc_info[1] if record.exc_info else None
+    if isinstance(error, HttpProcessingError):
+        log.debug("Refused a malformed HTTP request: %s", type(error).__name__)
+        return False
+    return True
+
+
+log.addFilter(_without_request_text)

@@ -7,17 +7,18 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 from aiohttp import web
 
 from lakestream.api.errors import StoreUnavailable
+from lakestream.api.units import MIB
 from lakestream.api.users import Operation
-from lakestream.kafka.errors import complain
 from lakestream.metadata import registry as rows
 from lakestream.metadata.registry import Place, Reference, Source, Stale, Subject, Version
+from lakestream.net.complaints import complain
 from lakestream.schemas import definitions
 from lakestream.schemas.builtin import BuiltinRegistry, Candidate, Level, unknown_reference
 from lakestream.schemas.errors import IncompatibleSchema, InvalidSchema, RegistryUnavailable
@@ -34,6 +35,9 @@ _T = TypeVar("_T")
 _CONTENT_TYPE = "application/vnd.schemaregistry.v1+json"
 _READ = Operation.DESCRIBE
 _LARGEST = 2**31 - 1
+_PAGE = 1000
+MAX_LISTING_BYTES = 4 * MIB
+_ENTRY_BYTES = 64  # Besides a subject's name.
 
 
 class _Refusal(Exception):
@@ -140,33 +144,33 @@ class _Call:
         self._access = SubjectAccess(access_of(request), engine.catalog.current)
 
     async def schema(self) -> dict[str, Any]:
-        return await self._shown((await self._places(deleted=True))[0].schema_id)
+        return await self._shown(await self._schema_id())
 
     async def schema_text(self) -> bytes:
         return str((await self.schema())["schema"]).encode()
 
     async def schema_subjects(self) -> list[str]:
-        places = await self._places(self._flag("deleted"))
-        return self._page(list(dict.fromkeys(place.subject for place in places)))
+        return await self._listing(place.subject async for place in self._places_of_schema())
 
     async def schema_versions(self) -> list[dict[str, Any]]:
-        places = await self._places(self._flag("deleted"))
-        return self._page([{"subject": p.subject, "version": p.version} for p in places])
+        found = await self._listing((p.subject, p.version) async for p in self._places_of_schema())
+        return [{"subject": subject, "version": version} for subject, version in found]
 
     async def subjects(self) -> list[str]:
         prefix = self._request.query.get("subjectPrefix", "").removeprefix(":*:")
-        live: dict[str, bool] = {}
-        for place in self._readable(await self._store.read(rows.places)):
-            if place.subject.startswith(prefix):
-                live[place.subject] = live.get(place.subject, False) or not place.deleted
-        return self._page(sorted(name for name in live if self._listed(not live[name])))
+
+        def wanted(name: str, deleted: bool) -> bool:
+            return name.startswith(prefix) and self._listed(deleted)
+
+        subjects = _subjects_of(self._readable(rows.places))
+        return await self._listing(name async for name, gone in subjects if wanted(name, gone))
 
     async def versions(self) -> list[int]:
         subject = await self._subject(_READ)
         numbers = [version.number for version in subject.versions if self._listed(version.deleted)]
         if not numbers:
             raise _no_subject(subject.name)
-        return self._page(numbers)
+        return self._part(numbers)
 
     async def version(self) -> dict[str, Any]:
         try:
@@ -183,8 +187,8 @@ class _Call:
     async def referenced_by(self) -> list[int]:
         subject = await self._subject(_READ)
         number = self._version(subject, deleted=True).number
-        places = self._readable(await self._store.read(rows.referrers, subject.name, [number]))
-        return self._page(sorted({place.schema_id for place in places if not place.deleted}))
+        places = self._readable(rows.referrers, subject.name, [number])
+        return self._part(sorted({place.schema_id async for place in places if not place.deleted}))
 
     async def look_up(self) -> dict[str, Any]:
         subject = await self._subject(_READ)
@@ -292,11 +296,12 @@ class _Call:
         number = _number(self._request.match_info["version"])
         waiting = [(self._name(), number)] if number else []
         for name, version in waiting:
-            places = await self._store.read(rows.referrers, name, [version])
-            if self._readable(places):
-                return True
-            above = {(place.subject, place.version) for place in places} - set(waiting)
-            waiting += list(above)[: MAX_REFERENCES - len(waiting)]
+            async for place in self._paged(rows.referrers, name, [version]):
+                if self._access.allows(_READ, place.subject, place.namespace):
+                    return True
+                above = place.subject, place.version
+                if len(waiting) < MAX_REFERENCES and above not in waiting:
+                    waiting.append(above)
         return False
 
     def _version(self, subject: Subject, deleted: bool) -> Version:
@@ -311,15 +316,54 @@ class _Call:
             raise _Refusal(40402, f"Version {asked} not found")
         return found[-1]
 
-    async def _places(self, deleted: bool) -> list[Place]:
+    async def _schema_id(self) -> int:
+        """Of the path, if the caller may read that schema."""
         schema_id = _number(self._request.match_info["id"])
-        places = self._readable(await self._store.read(rows.places, [schema_id]))
-        if not places:
+        if await anext(self._readable(rows.places, [schema_id]), None) is None:
             raise _Refusal(40403, f"Schema {schema_id} not found")
-        return [place for place in places if deleted or not place.deleted]
+        return schema_id
 
-    def _readable(self, places: list[Place]) -> list[Place]:
-        return [p for p in places if self._access.allows(_READ, p.subject, p.namespace)]
+    async def _places_of_schema(self) -> AsyncIterator[Place]:
+        async for place in self._readable(rows.places, [await self._schema_id()]):
+            if self._flag("deleted") or not place.deleted:
+                yield place
+
+    def _readable(self, find: Callable[..., list[Place]], *where: object) -> AsyncIterator[Place]:
+        allows = self._access.allows
+        return (p async for p in self._paged(find, *where) if allows(_READ, p.subject, p.namespace))
+
+    async def _paged(
+        self, find: Callable[..., list[Place]], *where: object
+    ) -> AsyncIterator[Place]:
+        """By subject and version. Tenants decide how many there are."""
+        after = None
+        while True:
+            page = await self._store.read(find, *where, after=after, limit=_PAGE)
+            for place in page:
+                yield place
+            if len(page) < _PAGE:
+                return
+            after = page[-1]
+
+    async def _listing(self, entries: AsyncIterator[_T]) -> list[_T]:
+        """The part that `offset` and `limit` ask for. Equal neighbours count once."""
+        offset, limit = self._range()
+        kept: list[_T] = []
+        skipped, size, last = 0, 0, None
+        async for entry in entries:
+            if entry == last:
+                continue
+            last = entry
+            if skipped < offset:
+                skipped += 1
+                continue
+            kept.append(entry)
+            size += _ENTRY_BYTES + len(str(entry))
+            if size > MAX_LISTING_BYTES:
+                raise _Refusal(422, "The listing is too long: page it with `offset` and `limit`")
+            if len(kept) == limit:
+                break
+        return kept
 
     async def _candidate(self) -> Candidate:
         body = await self._body(_SchemaBody, 42201)
@@ -366,9 +410,26 @@ class _Call:
             return deleted
         return not deleted or self._flag("deleted")
 
-    def _page(self, items: list[_T]) -> list[_T]:
-        offset, limit = (_number(self._request.query.get(name, "")) for name in ("offset", "limit"))
-        return items[offset:][: limit or None]
+    def _part(self, numbers: list[int]) -> list[int]:
+        offset, limit = self._range()
+        return numbers[offset:][: limit or None]
+
+    def _range(self) -> tuple[int, int]:
+        """The offset, and the limit or 0."""
+        query = self._request.query
+        return _number(query.get("offset", "")), _number(query.get("limit", ""))
+
+
+async def _subjects_of(places: AsyncIterator[Place]) -> AsyncIterator[tuple[str, bool]]:
+    """Each subject's name, and whether all its versions are deleted."""
+    name, deleted = "", True
+    async for place in places:
+        if name and name != place.subject:
+            yield name, deleted
+            deleted = True
+        name, deleted = place.subject, deleted and place.deleted
+    if name:
+        yield name, deleted
 
 
 def _number(text: str) -> int:

@@ -219,7 +219,18 @@ async def test_lag_adds_up_what_is_left_to_read(held):
     assert summaries == [GroupSummary("g", "default", State.STABLE, "consumer", 2, 7)]
 
 
-def test_the_lag_metric_keeps_only_the_groups_furthest_behind():
-    metrics.publish(GroupSummary(f"g{n}", "shop", State.EMPTY, "", 0, n) for n in range(1000))
+async def test_the_lag_metric_keeps_only_the_groups_furthest_behind(held, monkeypatch):
+    monkeypatch.setattr(metrics, "MAX_LAG_SERIES", 2)
+    (log,) = (await held.topic("orders")).log_ids
+    data = batches.encode([Record(value=b"x")] * 10)
+    checked = batches.validate(data, max_batch_bytes=2**20)
+    await held.engine.writer.append(log, data, checked, settings=TopicSettings.of({}))
+    for name, position in {"a": 9, "b": 1, "c": 10, "d": 4}.items():
+        await held.commit(Claim(ANYONE, name), {log: position})
+    await metrics.measure(held.store)
     (family,) = metrics.LAG.collect()
-    assert sorted(sample.value for sample in family.samples) == list(range(800, 1000))
+    assert {each.labels["group"]: each.value for each in family.samples} == {"b": 9, "d": 6}
+    (family,) = metrics.GROUPS.collect()
+    assert {each.labels["state"]: each.value for each in family.samples if each.value} == {
+        "Empty": 4
+    }

@@ -1,6 +1,9 @@
+import contextlib
+
 import pytest
 
-from tests.support.brokers import running_cluster, unique
+from lakestream.kafka.limits import Limits
+from tests.support.brokers import ThreadBroker, running_cluster, unique
 from tests.support.stores import Stores
 from tests.support.wire import Wire
 
@@ -22,6 +25,24 @@ def a(cluster):
 def b(cluster):
     with Wire(cluster.brokers[1].address) as wire:
         yield wire
+
+
+@pytest.fixture
+def start(embedded_stores):
+    """Starts a broker with the given limits. It returns a function that connects to it."""
+    with contextlib.ExitStack() as stack:
+
+        def start(settings=None, **limits):
+            broker = ThreadBroker(embedded_stores, limits=Limits(**limits), **(settings or {}))
+            stack.enter_context(broker)
+
+            def connect():
+                return stack.enter_context(Wire(broker.address))
+
+            connect.broker = broker
+            return connect
+
+        yield start
 
 
 @pytest.fixture

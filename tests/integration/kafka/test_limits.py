@@ -1,7 +1,6 @@
 """Bad frames, time limits and back-pressure. Memory is read from the broker's own accounts."""
 
 import asyncio
-import contextlib
 import socket
 import struct
 import threading
@@ -16,7 +15,7 @@ from lakestream.kafka.errors import Code
 from lakestream.kafka.handlers.edits import MAX_CHANGES
 from lakestream.kafka.limits import Limits
 from tests.support.batches import client_batch, client_records
-from tests.support.brokers import ThreadBroker, held
+from tests.support.brokers import held
 from tests.support.waiting import until
 from tests.support.wire import Wire, fetch_fields, framed, produce_fields, request_frame
 
@@ -45,24 +44,6 @@ def dropped(reason):
 
 def batch(size):
     return client_batch([(1, None, bytes(size), ())])
-
-
-@pytest.fixture
-def start(embedded_stores):
-    """Starts a broker with the given limits. It returns a function that connects to it."""
-    with contextlib.ExitStack() as stack:
-
-        def start(settings=None, **limits):
-            broker = ThreadBroker(embedded_stores, limits=Limits(**limits), **(settings or {}))
-            stack.enter_context(broker)
-
-            def connect():
-                return stack.enter_context(Wire(broker.address))
-
-            connect.broker = broker
-            return connect
-
-        yield start
 
 
 @pytest.mark.parametrize("name", BAD_FRAMES)

@@ -17,8 +17,12 @@ from prometheus_client import REGISTRY
 from lakestream.api.errors import StoreUnavailable
 from lakestream.kafka import authentication, throttle
 from lakestream.kafka.authentication import Authenticator
-from lakestream.web import connections, listener, registry
+from lakestream.net.tls import Tls
+from lakestream.roles import probes
+from lakestream.web import listener, registry
 from lakestream.web.caller import access_of
+from lakestream.web.connections import Capacity
+from tests.support.registry import serving_registry
 from tests.support.security import password_of, user
 from tests.support.waiting import eventually
 
@@ -31,12 +35,24 @@ def basic(name=NAME, password=None):
     return "Basic " + base64.b64encode(pair.encode()).decode()
 
 
+def head(path="/registry/me", method="GET", name=NAME, length=0):
+    fields = f"Host: x\r\nAuthorization: {basic(name)}\r\nContent-Length: {length}"
+    return f"{method} {path} HTTP/1.1\r\n{fields}\r\n\r\n"
+
+
 async def whoami(request):
+    while "stall" in request.query and request.transport:
+        await asyncio.sleep(0.01)
     return web.json_response([access_of(request).namespace, len(await request.read())])
 
 
 async def large(request):
-    return web.Response(body=bytes(2**18))
+    return web.Response(body=bytes(int(request.query.get("bytes", 2**18))))
+
+
+def answered(code):
+    labels = {"api": "registry", "code": str(code)}
+    return REGISTRY.get_sample_value("lakestream_http_requests_total", labels) or 0
 
 
 async def closed(reader):
@@ -61,6 +77,12 @@ class Port:
         form = {"grant_type": "client_credentials", **form}
         return await self.ask("/iceberg/v1/oauth/tokens", authorization, "POST", data=form)
 
+    async def connect(self, stack, text=""):
+        reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
+        stack.callback(writer.close)
+        writer.write(text.encode())
+        return reader, writer
+
     async def raw(self, text):
         reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
         with contextlib.closing(writer):
@@ -69,16 +91,16 @@ class Port:
 
 
 @contextlib.asynccontextmanager
-async def serving(engine, required=True, token=TOKEN):
+async def serving(engine, required=True, token=TOKEN, tls=None, handler=whoami):
     applications = {name: web.Application() for name in ("admin", "registry", "iceberg")}
     for application in applications.values():
-        application.router.add_route("*", "/me", whoami)
+        application.router.add_route("*", "/me", handler)
         application.router.add_get("/large", large)
     async with (
         listener.listening(
             host="127.0.0.1",
             port=0,
-            tls=None,
+            tls=tls,
             admin_token=token,
             authenticator=Authenticator(engine, required=required, secret=token),
             **applications,
@@ -96,6 +118,19 @@ async def engine(embedded_engine):
 
 @pytest.fixture
 async def port(engine):
+    async with serving(engine) as port:
+        yield port
+
+
+@pytest.fixture
+async def stack():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+async def small_port(engine, monkeypatch):
+    monkeypatch.setattr(listener, "CAPACITY", Capacity(connections=16, memory=2**20))
     async with serving(engine) as port:
         yield port
 
@@ -208,10 +243,6 @@ async def test_a_body_that_never_comes_is_given_up_on(port, monkeypatch):
 
 @pytest.mark.parametrize(("ending", "status"), [("abandoned", "400"), ("complete", "200")])
 async def test_a_body_is_freed_without_waiting_for_the_cycle_collector(port, ending, status):
-    def answered():
-        labels = {"api": "registry", "status": status}
-        return REGISTRY.get_sample_value("lakestream_http_requests_total", labels) or 0
-
     size = listener.MAX_BODY_BYTES
     head = f"Host: x\r\nAuthorization: {basic()}\r\nContent-Length: {size}"
     request = f"POST /registry/me HTTP/1.1\r\n{head}\r\n\r\n".encode()
@@ -222,39 +253,91 @@ async def test_a_body_is_freed_without_waiting_for_the_cycle_collector(port, end
         gc.disable()
         tracemalloc.start()
         for _ in range(6):
-            before = answered()
+            before = answered(status)
             _, writer = await asyncio.open_connection("127.0.0.1", port.port)
             stack.callback(writer.close)
             writer.write(request)
             if ending == "abandoned":
                 writer.write_eof()
-            await eventually(lambda before=before: answered() > before)
+            await eventually(lambda before=before: answered(status) > before)
         snapshot = tracemalloc.take_snapshot().filter_traces(
             [tracemalloc.Filter(True, "*aiohttp*")]
         )
     assert sum(trace.size for trace in snapshot.traces) < 2 * size
 
 
-async def test_connections_past_the_limit_are_told_so(port, monkeypatch):
-    monkeypatch.setattr(listener, "MAX_CONNECTIONS", 1)
-    assert await port.status("/registry/me", basic()) == 200
-    assert await port.raw("") == 503
-    await port.session.close()
-
-    async def served():
-        return await port.raw("GET /registry/me HTTP/1.1\r\nHost: x\r\n\r\n") == 401
-
-    await eventually(served, ignoring=(ConnectionError, IndexError))
+async def test_at_the_connection_limit_strangers_make_room_before_users(small_port, stack):
+    reader, writer = await small_port.connect(stack, head())
+    await reader.readuntil(b"]")
+    strangers = [(await small_port.connect(stack))[0] for _ in range(32)]
+    assert all([await closed(each) for each in strangers[:17]])
+    writer.write(head().encode())
+    assert b"200 OK" in await reader.readuntil(b"]")
 
 
-async def test_a_peer_that_has_not_logged_in_makes_room_for_one_that_does(port, monkeypatch):
-    monkeypatch.setattr(listener, "MAX_CONNECTIONS", 1)
-    reader, writer = await asyncio.open_connection("127.0.0.1", port.port)
-    with contextlib.closing(writer):
-        writer.write(b"GET /v1/me HTTP/1.1\r\nHost: x\r\n\r\n")
-        assert b"401" in await reader.readline()
-        assert await port.status("/v1/me", f"Bearer {TOKEN}") == 200
-        assert await closed(reader)
+async def test_a_user_with_every_connection_does_not_keep_the_operator_out(small_port, stack):
+    readers = []
+    for _ in range(16):
+        readers.append((await small_port.connect(stack, head()))[0])
+        await readers[-1].readuntil(b"]")
+    assert await small_port.status("/v1/me", f"Bearer {TOKEN}") == 200
+    assert await closed(readers[0])
+
+
+async def test_a_connection_counts_before_its_tls_handshake(
+    engine, authority, tmp_path, monkeypatch, stack
+):
+    monkeypatch.setattr(listener, "CAPACITY", Capacity(connections=4, memory=2**20))
+    monkeypatch.setattr("lakestream.web.connections.HANDSHAKE_SECONDS", 600)
+    async with serving(engine, tls=Tls(authority.issue_into(tmp_path))) as port:
+        stalled = [(await port.connect(stack, "\x16\x03\x01"))[0] for _ in range(8)]
+        assert all([await closed(each) for each in stalled[:4]])
+        url = f"https://127.0.0.1:{port.port}/registry/large?bytes={2**23}"
+        secured = {"headers": {"Authorization": basic()}, "ssl": authority.client_context()}
+        async with aiohttp.ClientSession() as session, session.get(url, **secured) as response:
+            assert await response.read() == bytes(2**23)
+
+
+async def test_probes_get_through_while_strangers_fill_the_metrics_port(monkeypatch, stack):
+    monkeypatch.setattr(probes, "CAPACITY", Capacity(connections=8, memory=2**20))
+    async with probes.probes("127.0.0.1", 0, lambda: None) as number:
+        port = Port(None, number)
+        strangers = [(await port.connect(stack, "GET /metrics"))[0] for _ in range(24)]
+        assert all([await closed(each) for each in strangers[:16]])
+        assert await port.raw("GET /readyz HTTP/1.1\r\nHost: x\r\n\r\n") == 200
+
+
+async def test_slow_uploads_hold_up_no_other(port, stack):
+    for _ in range(4 * listener.TURNS):
+        await port.connect(stack, head(method="POST", length=2**20) + "x" * 2**16)
+    assert await port.ask("/registry/me", basic(), "POST", data=bytes(2**20)) == (
+        200,
+        ["shop", 2**20],
+    )
+
+
+async def test_handlers_take_turns_and_no_namespace_gets_them_all(engine, stack):
+    await engine.catalog.edit(lambda draft: draft.put_user(user("bank.teller")))
+    entered, released = [], asyncio.Event()
+
+    async def slow_for_the_shop(request):
+        if access_of(request).namespace == "shop":
+            entered.append(request)
+            await released.wait()
+        return await whoami(request)
+
+    async with serving(engine, handler=slow_for_the_shop) as port:
+        left = answered(400)
+        clients = [await port.connect(stack, head()) for _ in range(8)]
+        await eventually(lambda: len(entered) == listener.TURNS_OF_NAMESPACE)
+        assert await port.status("/registry/me", basic("bank.teller")) == 200
+        for _, writer in clients:
+            writer.close()
+        # Those that waited are let go, and those that had begun are not cut short.
+        await eventually(lambda: answered(400) - left == 8 - listener.TURNS_OF_NAMESPACE)
+        done = answered(200)
+        released.set()
+        await eventually(lambda: answered(200) - done == listener.TURNS_OF_NAMESPACE)
 
 
 async def test_a_head_past_the_limit_is_refused(port):
@@ -263,36 +346,35 @@ async def test_a_head_past_the_limit_is_refused(port):
     assert (status, str(listener.MAX_HEAD_BYTES) in body["message"]) == (431, True)
 
 
-@pytest.mark.parametrize(
-    "hoard",
-    [
-        "GET /v1/me HTTP/1.1\r\n" + f"X: {'x' * 8000}\r\n" * 32,
-        f"GET /registry/large HTTP/1.1\r\nHost: x\r\nAuthorization: {basic()}\r\n\r\n",
-    ],
-    ids=["heads that never end", "answers"],
-)
-async def test_connections_share_one_budget_and_those_that_hold_most_go(port, monkeypatch, hoard):
-    monkeypatch.setattr(connections, "MEMORY_BYTES", 2**20)
-    with contextlib.ExitStack() as stack:
-        endings = []
-        for _ in range(8):
-            reader, writer = await asyncio.open_connection("127.0.0.1", port.port)
-            stack.callback(writer.close)
-            writer.write(hoard.encode())
-            endings.append(asyncio.create_task(closed(reader)))
-            stack.callback(endings[-1].cancel)
-        for ending in itertools.islice(asyncio.as_completed(endings), 4):
-            assert await ending
-        assert await port.status("/registry/me", basic()) == 200
+HOARDS = {
+    "heads that never end": "GET /v1/me HTTP/1.1\r\n" + f"X: {'x' * 8000}\r\n" * 32,
+    "bodies that never end": head(method="POST", length=2**20) + "x" * 2**18,
+    "answers": head("/registry/large"),
+    "queued requests with many short headers": head("/registry/me?stall")
+    + ("GET /v1/me HTTP/1.1\r\nHost: x\r\n" + "X:\r\n" * 120 + "\r\n") * 10,
+}
 
 
-async def test_ordinary_requests_leave_nothing_charged(port, monkeypatch):
-    monkeypatch.setattr(connections, "MEMORY_BYTES", 2**15)
-    reader, writer = await asyncio.open_connection("127.0.0.1", port.port)
-    with contextlib.closing(writer):
-        for authorization in (basic(), "none") * 25:
-            head = f"Host: x\r\nX: {'x' * 4000}\r\nAuthorization: {authorization}"
-            request = f"POST /registry/me HTTP/1.1\r\n{head}\r\nContent-Length: 4000\r\n\r\n"
+@pytest.mark.parametrize("hoard", HOARDS)
+async def test_connections_share_one_budget_and_hoarders_go(small_port, stack, monkeypatch, hoard):
+    monkeypatch.setattr(listener, "BODY_SECONDS", 600)
+    endings = []
+    for _ in range(8):
+        reader, _ = await small_port.connect(stack, HOARDS[hoard])
+        endings.append(asyncio.create_task(closed(reader)))
+        stack.callback(endings[-1].cancel)
+    for ending in itertools.islice(asyncio.as_completed(endings), 4):
+        assert await ending
+    assert await small_port.status("/iceberg/me", basic()) == 200
+
+
+async def test_ordinary_requests_leave_nothing_charged(engine, monkeypatch, stack):
+    monkeypatch.setattr(listener, "CAPACITY", Capacity(connections=16, memory=2**16))
+    async with serving(engine) as port:
+        clients = [await port.connect(stack) for _ in range(3)]
+        for authorization, (reader, writer) in itertools.product((basic(), "none") * 25, clients):
+            fields = f"Host: x\r\nX: {'x' * 4000}\r\nAuthorization: {authorization}"
+            request = f"POST /registry/me HTTP/1.1\r\n{fields}\r\nContent-Length: 4000\r\n\r\n"
             writer.write(request.encode() + bytes(4000))
             await reader.readuntil(b"}" if authorization == "none" else b"4000]")
 
@@ -311,3 +393,20 @@ async def test_the_registry_does_not_show_a_tenant_what_a_store_said():
 
     response = await registry._answer(outage)
     assert (response.status, "db.internal" in response.text) == (503, False)
+
+
+async def test_a_registry_listing_is_read_in_pages_and_has_a_cap(engine, monkeypatch):
+    monkeypatch.setattr(registry, "_PAGE", 2)
+    monkeypatch.setattr(registry, "MAX_LISTING_BYTES", 200)
+    async with serving_registry(engine) as url, aiohttp.ClientSession() as session:
+
+        async def ask(path, **body):
+            async with session.request("POST" if body else "GET", url + path, json=body) as answer:
+                return await answer.json(content_type=None)
+
+        for subject, schema in itertools.product("abcd", ('"int"', '"long"', '"double"')):
+            await ask(f"/subjects/{subject}/versions", schema=schema)
+        for listing in ("/subjects", "/schemas/ids/2/subjects"):
+            assert "page it with" in (await ask(listing))["message"]
+            assert await ask(f"{listing}?limit=3") == ["a", "b", "c"]
+            assert await ask(f"{listing}?offset=1") == ["b", "c", "d"]

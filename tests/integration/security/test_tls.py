@@ -6,7 +6,7 @@ import ssl
 import pytest
 
 from lakestream.api.errors import InvalidArgument
-from lakestream.kafka.tls import server_context
+from lakestream.net.tls import Tls
 from tests.support.brokers import running_cluster
 from tests.support.security import Authority
 from tests.support.waiting import DEADLINE
@@ -67,4 +67,4 @@ def test_a_bad_pair_at_start_is_refused_by_file_name(authority, tmp_path, damage
     else:
         key.write_bytes(b"text" if damage == "not PEM" else authority.issue()[1])
     with pytest.raises(InvalidArgument, match=r"tls\.key must be a PEM certificate"):
-        server_context(tmp_path)
+        Tls(tmp_path)

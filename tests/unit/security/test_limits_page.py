@@ -52,13 +52,16 @@ ROWS = {
         "produce_memory": "Produce requests",
         "request_memory": "Other requests",
         "login_memory": "Requests before login",
-        "answer_memory": "Answers",
+        "answer_memory": "Fetch answers",
+        "listing_memory": "Other answers",
+        "listing_bytes": "Listing of configs, groups, offsets or producers",
     },
     "lakestream.kafka.codec": {
         "MAX_ELEMENTS": "Array elements in a request",
     },
     "lakestream.kafka.handlers.edits": {
         "MAX_CHANGES": "Topics or resources changed by a request",
+        "MAX_TOPICS_BYTES": "Topics of a cluster, at about 1 KiB each and 170 bytes for a config",
     },
     "lakestream.api.groups": {
         "MAX_NAME_BYTES": "Group id or instance id",
@@ -82,12 +85,27 @@ ROWS = {
         "MAX_ADMIN_BODY_BYTES": "Body under `/v1`",
         "MAX_HEAD_BYTES": "Request line and headers",
         "BODY_SECONDS": "Time to send a body",
-        "MAX_CONNECTIONS": "HTTP connections of a broker",
+        "TURNS": "Reads, or other calls, that `/registry` or `/iceberg` works on at once",
+        "TURNS_OF_NAMESPACE": "Those of one namespace",
+    },
+    "lakestream.web.connections": {
         "HANDSHAKE_SECONDS": "Time for the TLS handshake",
         "IDLE_SECONDS": "Idle time of an HTTP connection",
     },
-    "lakestream.web.connections": {
-        "MEMORY_BYTES": "HTTP headers, waiting bodies and answers",
+    "lakestream.web.listener:CAPACITY": {
+        "connections": "HTTP connections of a broker",
+        "memory": "HTTP headers, bodies and answers",
+    },
+    "lakestream.roles.probes:CAPACITY": {
+        "connections": "Connections to the metrics port",
+        "memory": "The same on the metrics port",
+    },
+    "lakestream.net.handshakes": {
+        "MAX_HANDSHAKES": "TLS handshakes under way, on all ports together",
+        "PATIENCE_SECONDS": "Time over one of them, while others wait",
+    },
+    "lakestream.web.registry": {
+        "MAX_LISTING_BYTES": "Listing under `/registry`, at 64 bytes and its name for each entry",
     },
     "lakestream.web.gate": {
         "MAX_TOKEN_REQUEST_BYTES": "Body of a token request",
@@ -119,7 +137,7 @@ ROWS = {
     "lakestream_operator.resources.cluster": {
         "MAX_NAME_LENGTH": "Characters in a cluster's name",
     },
-    "lakestream_operator.cli.manifests": {
+    "lakestream_operator.cli.documents": {
         "MAX_FILE_BYTES": "File given to `dev` or `validate`",
         "MAX_DEPTH": "Depth of a document",
         "MAX_EXPANSION": "Values that a document's aliases add",

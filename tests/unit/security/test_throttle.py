@@ -35,6 +35,17 @@ async def test_delays_double_up_to_a_ceiling():
     assert waits == [0, 0, 0, 0.1, 0.2, 0.4, 0.8, 1.6, 3, 3]
 
 
+async def test_hanging_up_before_the_verdict_counts_as_a_failure():
+    guesses = Guesses()
+    for _ in range(limits.FREE_FAILURES):
+        never = asyncio.Event().wait
+        attempt = asyncio.create_task(guesses.throttle.attempt("here", "shop.checkout", never))
+        await asyncio.sleep(0)
+        attempt.cancel()
+        await asyncio.wait([attempt])
+    assert await guesses.wait_for() == limits.FIRST_DELAY
+
+
 async def test_a_right_password_waits_as_long_as_a_wrong_one_but_only_once():
     guesses = Guesses()
     for _ in range(9):

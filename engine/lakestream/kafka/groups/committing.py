@@ -1,13 +1,20 @@
 """OffsetCommit, OffsetFetch and OffsetDelete."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 from lakestream.api.access import Access
 from lakestream.api.catalog import Catalog
-from lakestream.api.offsets import MAX_METADATA_BYTES, RETENTION_MS, Claim, Commit, Committed
+from lakestream.api.offsets import (
+    MAX_GROUP_METADATA_BYTES,
+    MAX_METADATA_BYTES,
+    RETENTION_MS,
+    Claim,
+    Commit,
+    Committed,
+)
 from lakestream.api.users import Operation
-from lakestream.kafka.codec import Message, Reply
+from lakestream.kafka.codec import Message, Reply, Rows
 from lakestream.kafka.errors import Code
 from lakestream.kafka.groups.checks import check_name, check_owner, outcome
 from lakestream.kafka.groups.staleness import age_of_request
@@ -17,15 +24,16 @@ if TYPE_CHECKING:
     from lakestream.kafka.context import Context
 
 _NO_OFFSET = Committed(-1)
-_ANSWER_BYTES = 16 * 2**20
-_ENTRY_BYTES = 300  # What Python spends on one partition of an answer.
+_ENTRY_BYTES = 200  # What Python spends on one partition of an answer.
 
 # For each topic of a request and each of its partitions: the log, or why there is none.
 _Targets = list[list[int | Code]]
+# Each topic's partitions, once and in order.
+_Asked = dict[str, dict[int, None]]
 
 
 def _log(
-    catalog: Catalog, access: Access, operation: Operation, topic: str, partitions: Sequence[int]
+    catalog: Catalog, access: Access, operation: Operation, topic: str, partitions: Collection[int]
 ) -> list[int | Code]:
     stream = catalog.topics.get(topic)
     if not access.topic(operation, topic, stream):
@@ -97,53 +105,23 @@ async def offset_commit(context: "Context", request: Message, version: int) -> R
 async def offset_fetch(context: "Context", request: Message, version: int) -> Reply:
     if version < 8:
         return await _fetch(context, request.group_id, request.topics)
-    answers, size = [], 0
+    answers = []
     for name, topics in {group.group_id: group.topics for group in request.groups}.items():
         answer: Reply = {"error_code": Code.COORDINATOR_LOAD_IN_PROGRESS}
         # Bounds the answer. Clients ask again for the groups that are left with that code.
-        if size < _ANSWER_BYTES:
+        if context.listing_hold.size < context.broker.limits.listing_bytes:
             answer = await _fetch(context, name, topics)
-            size += sum(
-                _ENTRY_BYTES + len(p["metadata"]) for t in answer["topics"] for p in t["partitions"]
-            )
         answers.append({"group_id": name, **answer})
     return {"groups": answers}
 
 
 async def _fetch(context: "Context", name: str, topics: Sequence[Message] | None) -> Reply:
-    access = context.access
-    asked: dict[str, dict[int, None]] = {}
+    asked: _Asked = {}
     for topic in topics or ():
         asked.setdefault(topic.name, {}).update(dict.fromkeys(topic.partition_indexes))
     with outcome() as result:
-        check_name(access, Operation.DESCRIBE, name)
-        # A stale catalog would say "no offset" for a new topic, and the consumer would reset.
-        catalog = await context.engine.catalog.refresh()
-        wanted = (
-            None
-            if topics is None
-            else [
-                log
-                for topic_name, partitions in asked.items()
-                for log in _log(catalog, access, Operation.DESCRIBE, topic_name, list(partitions))
-                if not isinstance(log, Code)
-            ]
-        )
-        owner, committed = await context.engine.metadata.read(offsets.fetch, name, wanted)
-        check_owner(access, Operation.DESCRIBE, name, owner)
-        if topics is None:
-            asked = _committed_partitions(catalog, access, committed)
-        answers = []
-        for topic_name, partitions in asked.items():
-            logs = _log(catalog, access, Operation.DESCRIBE, topic_name, list(partitions))
-            entries = [
-                _entry(partition, _NO_OFFSET, log)
-                if log is Code.TOPIC_AUTHORIZATION_FAILED
-                else _entry(partition, committed.get(-1 if isinstance(log, Code) else log))
-                for partition, log in zip(partitions, logs, strict=True)
-            ]
-            answers.append({"name": topic_name, "partitions": entries})
-        return {"topics": answers}
+        check_name(context.access, Operation.DESCRIBE, name)
+        return {"topics": await _offsets(context, name, None if topics is None else asked)}
     # Version 1 has no error of its own, and some clients read only the partitions' in any version.
     failed = [
         {"name": topic_name, "partitions": [_entry(p, None, result.code) for p in partitions]}
@@ -152,9 +130,48 @@ async def _fetch(context: "Context", name: str, topics: Sequence[Message] | None
     return {"error_code": result.code, "topics": failed}
 
 
+async def _offsets(context: "Context", name: str, asked: _Asked | None) -> list[Reply]:
+    """Of the partitions that are asked for, or of all that have one."""
+    access, engine, hold = context.access, context.engine, context.listing_hold
+    # A stale catalog would say "no offset" for a new topic, and the consumer would reset.
+    await engine.catalog.refresh()
+    count = len(engine.catalog.current.by_log) if asked is None else sum(map(len, asked.values()))
+    held = hold.size
+    notes = min(count * MAX_METADATA_BYTES, MAX_GROUP_METADATA_BYTES)
+    await context.reserve(count * _ENTRY_BYTES + notes)
+    catalog = engine.catalog.current
+
+    def logs_of(topic: str, partitions: Collection[int]) -> list[int | Code]:
+        return _log(catalog, access, Operation.DESCRIBE, topic, partitions)
+
+    def answer(topic: str, partitions: Collection[int]) -> Reply:
+        def entry(target: tuple[int, int | Code]) -> Reply:
+            partition, log = target
+            if log is Code.TOPIC_AUTHORIZATION_FAILED:
+                return _entry(partition, None, log)
+            return _entry(partition, None if isinstance(log, Code) else committed.get(log))
+
+        targets = list(zip(partitions, logs_of(topic, partitions), strict=True))
+        return {"name": topic, "partitions": Rows(targets, entry)}
+
+    wanted = None
+    if asked is not None:
+        logs = (log for topic in asked.items() for log in logs_of(*topic))
+        wanted = [log for log in logs if not isinstance(log, Code)]
+    try:
+        owner, committed = await engine.metadata.read(offsets.fetch, name, wanted)
+    finally:
+        hold.resize(held)
+    check_owner(access, Operation.DESCRIBE, name, owner)
+    hold.charge(sum(_ENTRY_BYTES + len(each.metadata) for each in committed.values()))
+    if asked is None:
+        asked = _committed_partitions(catalog, access, committed)
+    return [answer(*topic) for topic in asked.items()]
+
+
 def _committed_partitions(
     catalog: Catalog, access: Access, committed: dict[int, Committed]
-) -> dict[str, dict[int, None]]:
+) -> _Asked:
     streams = {s.topic: s for log in committed if (s := catalog.by_log.get(log)) and s.topic}
     return {
         topic: dict.fromkeys(p for p, log in enumerate(stream.log_ids) if log in committed)

@@ -175,7 +175,7 @@ class GroupCoordinator:
             await stop(*(desk.task for desk in self._desks.values() if desk.task))
 
     async def _measure(self) -> None:
-        metrics.publish(await self._store.read(groups.summaries))
+        await metrics.measure(self._store)
 
     async def _watch(self) -> None:
         self._parking.clear()

@@ -3,18 +3,21 @@
 from typing import TYPE_CHECKING
 
 from lakestream.api.access import Access
-from lakestream.api.groups import MAX_GROUP_BYTES, Group, State
+from lakestream.api.groups import MAX_GROUP_BYTES, Group, Refusal, Refused, State
 from lakestream.api.users import Operation
-from lakestream.kafka.codec import Message, Reply
+from lakestream.kafka.codec import Message, Reply, Rows
 from lakestream.kafka.errors import Code
 from lakestream.kafka.groups.checks import check_group, check_name, outcome
 from lakestream.metadata import groups
+from lakestream.metadata.groups import Listed
 
 if TYPE_CHECKING:
     from lakestream.kafka.context import Context
 
 _GROUP, _TRANSACTION = 0, 1
 _TYPE = "classic"
+_PAGE = 1000
+_ENTRY_BYTES = 300  # What Python spends on a group or a member, besides its texts.
 _OPERATION_BITS = {Operation.READ: 3, Operation.DELETE: 6, Operation.DESCRIBE: 8}
 
 
@@ -52,46 +55,76 @@ async def list_groups(context: "Context", request: Message, version: int) -> Rep
         return {}
     # Clients ask each broker they know and join the answers, so each lists its own share.
     known_to_client = any(node.id == context.node_id for node in context.all_nodes())
+    namespace, limit = (
+        access.namespace if access.user else None,
+        context.broker.limits.listing_bytes,
+    )
+    listed: list[Listed] = []
+    size, after = 0, ""
+    await context.reserve(limit)
     with outcome() as result:
-        listed = [
-            {
-                "group_id": name,
-                "protocol_type": protocol_type,
-                "group_state": state.value,
-                "group_type": _TYPE,
-            }
-            for name, owner, state, protocol_type in await context.engine.metadata.read(
-                groups.names
-            )
-            if access.group(Operation.DESCRIBE, name, owner)
-            and (not states or state.lower() in states)
-            and (not known_to_client or context.node_for(name).id == context.node_id)
-        ]
-        return {"groups": listed}
+        while True:
+            page = await context.engine.metadata.read(groups.listed, namespace, after, _PAGE)
+            for group in page:
+                if (
+                    access.group(Operation.DESCRIBE, group.name, group.namespace)
+                    and (not states or group.state.lower() in states)
+                    and (not known_to_client or context.node_for(group.name).id == context.node_id)
+                ):
+                    listed.append(group)
+                    size += _ENTRY_BYTES + len(group.name) + len(group.protocol_type)
+            if size > limit:
+                raise Refused(Refusal.POLICY_VIOLATION)
+            if len(page) < _PAGE:
+                return {"groups": Rows(listed, _listing)}
+            after = page[-1].name
     return {"error_code": result.code}
+
+
+def _listing(group: Listed) -> Reply:
+    return {
+        "group_id": group.name,
+        "protocol_type": group.protocol_type,
+        "group_state": group.state.value,
+        "group_type": _TYPE,
+    }
 
 
 async def describe_groups(context: "Context", request: Message, version: int) -> Reply:
     described, size = [], 0
     for name in dict.fromkeys(request.groups):
-        if size > MAX_GROUP_BYTES:
-            # Bounds the answer. Clients ask again for the groups that get this code.
-            described.append({"group_id": name, "error_code": Code.COORDINATOR_LOAD_IN_PROGRESS})
-            continue
-        access, entry = context.access, {}
-        with outcome() as result:
-            check_name(access, Operation.DESCRIBE, name)
-            group, _ = await context.engine.metadata.read(groups.load, name)
-            check_group(access, Operation.DESCRIBE, name, group)
-            entry = dict(_description(group))
-            size += sum(m.size + len(m.assignment) for m in group.members.values())
-            if request.include_authorized_operations:
-                entry["authorized_operations"] = _operations(access, name)
-            if group.state is State.DEAD and version >= 6:
-                result.code = Code.GROUP_ID_NOT_FOUND
-                entry["error_message"] = f"Group {name} not found."
-        described.append({"group_id": name, "error_code": result.code, **entry})
+        # Bounds the answer. Clients ask again for the groups that get this code.
+        entry: Reply = {"error_code": Code.COORDINATOR_LOAD_IN_PROGRESS}
+        if size <= MAX_GROUP_BYTES:
+            with outcome() as result:
+                entry, added = await _describe(context, request, version, name)
+                size += added
+            if result.code:
+                entry = {"error_code": result.code}
+            context.listing_hold.resize(size)
+        described.append({"group_id": name, **entry})
     return {"groups": described}
+
+
+async def _describe(
+    context: "Context", request: Message, version: int, name: str
+) -> tuple[Reply, int]:
+    """A group's part of the answer, and its size."""
+    access = context.access
+    check_name(access, Operation.DESCRIBE, name)
+    await context.reserve(MAX_GROUP_BYTES)
+    group, _ = await context.engine.metadata.read(groups.load, name)
+    check_group(access, Operation.DESCRIBE, name, group)
+    entry = dict(_description(group))
+    if request.include_authorized_operations:
+        entry["authorized_operations"] = _operations(access, name)
+    if group.state is State.DEAD and version >= 6:
+        entry |= {"error_code": Code.GROUP_ID_NOT_FOUND, "error_message": "Group not found."}
+    size = sum(
+        _ENTRY_BYTES + member.size + len(member.assignment) + len(member.instance_id or "")
+        for member in group.members.values()
+    )
+    return entry, size + len(group.protocol_type)
 
 
 def _description(group: Group) -> Reply:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from lakestream.api.groups import Group, Member, Refusal, Refused, State, is_name
 from lakestream.api.offsets import Claim
 from lakestream.api.users import Operation
-from lakestream.kafka.codec import Message, Reply
+from lakestream.kafka.codec import Message, Reply, Rows
 from lakestream.kafka.errors import Code
 from lakestream.kafka.groups.checks import check_group, check_name, outcome
 from lakestream.kafka.groups.coordinator import Later
@@ -74,15 +74,17 @@ def _joined(group: Group, member_id: str, version: int) -> Reply:
     returned = group.state is State.STABLE
     if returned and version < 9:
         return reply | {"leader": f"{member_id}-previous"}
-    members = [
-        {
+    protocol = group.protocol or ""
+
+    def described(identity: str) -> Reply:
+        member = group.members[identity]
+        return {
             "member_id": identity,
             "group_instance_id": member.instance_id,
-            "metadata": member.protocols[group.protocol or ""],
+            "metadata": member.protocols[protocol],
         }
-        for identity, member in group.members.items()
-    ]
-    return reply | {"members": members, "skip_assignment": returned}
+
+    return reply | {"members": Rows(group.members, described), "skip_assignment": returned}
 
 
 async def sync_group(context: "Context", request: Message, version: int) -> Reply:

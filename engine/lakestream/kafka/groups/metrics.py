@@ -1,13 +1,12 @@
 """What groups tell Prometheus and the log."""
 
-import heapq
 import logging
-from collections.abc import Iterable
 
 from prometheus_client import Counter, Gauge
 
-from lakestream.api.groups import GroupSummary, State
+from lakestream.api.groups import State
 from lakestream.metadata import groups
+from lakestream.metadata.store import MetadataStore
 
 logger = logging.getLogger(__name__)
 
@@ -45,11 +44,12 @@ def record(name: str, change: groups.Change) -> None:
         )
 
 
-def publish(summaries: Iterable[GroupSummary]) -> None:
-    known = list(summaries)
+async def measure(store: MetadataStore) -> None:
+    counts = await store.read(groups.census)
+    furthest_behind = await store.read(groups.summaries, MAX_LAG_SERIES)
     for state in State:
         if state is not State.DEAD:
-            GROUPS.labels(state.value).set(sum(summary.state is state for summary in known))
+            GROUPS.labels(state.value).set(counts.get(state, 0))
     LAG.clear()
-    for summary in heapq.nlargest(MAX_LAG_SERIES, known, key=lambda s: (s.lag, s.members)):
+    for summary in furthest_behind:
         LAG.labels(summary.namespace, summary.name).set(summary.lag)

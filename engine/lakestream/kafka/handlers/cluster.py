@@ -6,33 +6,41 @@ from collections.abc import Sequence
 from lakestream.api import topics
 from lakestream.api.catalog import Draft
 from lakestream.api.errors import LakestreamError, StoreUnavailable
-from lakestream.api.streams import Stream
 from lakestream.api.users import Operation
 from lakestream.kafka import routing
 from lakestream.kafka.apis import Api, Rule
-from lakestream.kafka.codec import Message, Reply
+from lakestream.kafka.codec import Message, Reply, Rows
 from lakestream.kafka.context import Context
 from lakestream.kafka.errors import Code, Refusal
-from lakestream.kafka.handlers.edits import MAX_CHANGES
-from lakestream.kafka.handlers.targets import TopicKey, View, fresh_view
+from lakestream.kafka.handlers.edits import MAX_CHANGES, Edit
+from lakestream.kafka.handlers.targets import TopicKey, View, view_with_room
 from lakestream.kafka.schemas import NO_UUID
 
 _NOT_ASKED = -(2**31)
 # Describe, DescribeConfigs and IdempotentWrite: what every user may do on the cluster.
 _CLUSTER_OPERATIONS = 1 << 8 | 1 << 10 | 1 << 12
 _BROKER_ENDPOINTS, _CONTROLLER_ENDPOINTS = 1, 2
+_TOPIC_BYTES, _PARTITION_BYTES = 100, 34  # In an answer.
 
 
 async def metadata(context: Context, request: Message, version: int) -> Reply:
     everything = request.topics is None or (version == 0 and not request.topics)
-    view = await fresh_view(context) if everything or request.topics else None
-    keys: list[TopicKey] = []
-    if view and everything:
+    keys = list(dict.fromkeys(topic.name or _id_or_blank(topic) for topic in request.topics or ()))
+
+    def answer_bytes(view: View) -> int:
+        if everything:
+            catalog = view.catalog
+            return _TOPIC_BYTES * len(catalog.topics) + _PARTITION_BYTES * len(catalog.by_log)
+        return _PARTITION_BYTES * sum(len(s.log_ids) for s in map(view.find, keys) if s)
+
+    if not everything and not keys:
+        view = View(context.engine.catalog.current, context.access)
+    else:
+        view = await view_with_room(context, answer_bytes)
+    if everything:
         keys = sorted(stream.topic or "" for stream in view.visible())
-    elif view:
-        keys = list(dict.fromkeys(topic.name or _id_or_blank(topic) for topic in request.topics))
-        if request.allow_auto_topic_creation and view.catalog.settings.auto_create_topics:
-            view = await _create_missing(context, view, keys)
+    elif request.allow_auto_topic_creation and view.catalog.settings.auto_create_topics:
+        view = await _create_missing(context, view, keys)
     node_ids = tuple(node.id for node in context.nodes())
     with_operations = request.include_topic_authorized_operations
     return {
@@ -42,7 +50,7 @@ async def metadata(context: Context, request: Message, version: int) -> Reply:
         ],
         "cluster_id": context.engine.cluster_id,
         "controller_id": min(node_ids),
-        "topics": [_topic(view, key, node_ids, with_operations) for key in keys if view],
+        "topics": Rows(keys, lambda key: _topic(view, key, node_ids, with_operations)),
         "cluster_authorized_operations": _cluster_operations(request),
     }
 
@@ -65,10 +73,11 @@ async def _create_missing(context: Context, view: View, keys: Sequence[TopicKey]
         return view
 
     def create(draft: Draft) -> None:
+        edit = Edit(draft, view.access)
         for name in names[:MAX_CHANGES]:
             # Another client was first, or the cluster is full and the topic stays unknown.
             with contextlib.suppress(LakestreamError):
-                draft.create_topic(view.access.namespace, name, draft.settings.default_partitions)
+                edit.create_topic(name, draft.settings.default_partitions, {})
 
     try:
         await context.engine.catalog.edit(create)
@@ -85,32 +94,23 @@ def _topic(view: View, key: TopicKey, node_ids: tuple[int, ...], with_operations
             return {"error_code": refusal.code, "name": None, "topic_id": key}
         code = refusal.code if topics.is_topic_name(key) else Code.INVALID_TOPIC_EXCEPTION
         return {"error_code": code, "name": key}
+    leaders = routing.leaders(stream.id, len(stream.log_ids), node_ids)
     return {
         "name": stream.topic,
         "topic_id": topics.topic_id_bytes(stream.id),
-        "partitions": _Partitions(stream, node_ids),
+        "partitions": Rows(range(len(leaders)), lambda index: _partition(index, leaders[index])),
         "topic_authorized_operations": view.operations(stream) if with_operations else _NOT_ASKED,
     }
 
 
-class _Partitions:
-    """A topic's partitions, made one at a time as they are encoded."""
-
-    def __init__(self, stream: Stream, node_ids: tuple[int, ...]) -> None:
-        self._leaders = routing.leaders(stream.id, len(stream.log_ids), node_ids)
-
-    def __len__(self) -> int:
-        return len(self._leaders)
-
-    def __getitem__(self, index: int) -> Reply:
-        leader = self._leaders[index]
-        return {
-            "partition_index": index,
-            "leader_id": leader,
-            "leader_epoch": routing.LEADER_EPOCH,
-            "replica_nodes": (leader,),
-            "isr_nodes": (leader,),
-        }
+def _partition(index: int, leader: int) -> Reply:
+    return {
+        "partition_index": index,
+        "leader_id": leader,
+        "leader_epoch": routing.LEADER_EPOCH,
+        "replica_nodes": (leader,),
+        "isr_nodes": (leader,),
+    }
 
 
 def _cluster_operations(request: Message) -> int:

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 
 from lakestream.api import topics
-from lakestream.api.catalog import Draft
 from lakestream.api.errors import LakestreamError
 from lakestream.api.topics import CONFIGS, InvalidTopicConfig
 from lakestream.api.users import Operation
@@ -12,13 +11,14 @@ from lakestream.kafka.apis import Api, Rule
 from lakestream.kafka.codec import Message, Reply
 from lakestream.kafka.context import Context
 from lakestream.kafka.errors import Code, Refusal, failure
-from lakestream.kafka.handlers.edits import MAX_CHANGES, edit_each
-from lakestream.kafka.handlers.targets import View, fresh_view
+from lakestream.kafka.handlers.edits import MAX_CHANGES, Edit, edit_each
+from lakestream.kafka.handlers.targets import View, view_with_room
 
 _TOPIC, _BROKER = 2, 4
 _SET_ON_TOPIC, _SET_ON_BROKER, _DEFAULT = 1, 4, 5
 _SET, _DELETE, _APPEND, _SUBTRACT = range(4)
 _TYPES = {"boolean": 1, "string": 2, "int": 3, "long": 5, "double": 6, "list": 7}
+_RESOURCE_BYTES = 2000  # In a usual answer.
 _INERT = "Accepted, and without effect: there are no disks and no replicas."
 
 
@@ -39,10 +39,13 @@ def describe(
     notes: bool = False,
 ) -> list[Reply]:
     """Every topic config. CreateTopics answers with fewer fields than DescribeConfigs."""
-    return [_entry(name, config.get(name), creation, synonyms, notes) for name in CONFIGS]
+    form = creation, synonyms, notes
+    return [
+        _entry(name, config[name], *form) if name in config else _default_entry(name, None, *form)
+        for name in CONFIGS
+    ]
 
 
-@functools.lru_cache(maxsize=4096)
 def _entry(name: str, value: str | None, creation: bool, synonyms: bool, notes: bool) -> Reply:
     known = CONFIGS[name]
     sources = [] if value is None else [(value, _SET_ON_TOPIC)]
@@ -57,16 +60,24 @@ def _entry(name: str, value: str | None, creation: bool, synonyms: bool, notes: 
     }
 
 
+_default_entry = functools.cache(_entry)
+
+
+def _size(entry: Reply) -> int:
+    """In an answer."""
+    text = len(entry["name"]) + len(entry["value"]) + 8
+    return text * (1 + len(entry.get("synonyms", ()))) + len(entry["documentation"] or "")
+
+
 async def describe_configs(context: Context, request: Message, version: int) -> Reply:
-    view = await fresh_view(context)
-    results = []
+    view = await view_with_room(context, lambda _: _RESOURCE_BYTES * len(request.resources))
+    results, left = [], context.broker.limits.listing_bytes
     seen: set[tuple[int, str]] = set()
     for position, resource in enumerate(request.resources):
         result = {"resource_type": resource.resource_type, "resource_name": resource.resource_name}
         try:
-            if position >= MAX_CHANGES:
-                message = f"a request describes at most {MAX_CHANGES} resources"
-                raise Refusal(Code.INVALID_REQUEST, message)
+            if position >= MAX_CHANGES or left < 0:
+                raise Refusal(Code.INVALID_REQUEST, "the answer is full: ask for fewer resources")
             if (key := (resource.resource_type, resource.resource_name)) in seen:
                 raise Refusal(Code.INVALID_REQUEST, "the request names it more than once")
             seen.add(key)
@@ -76,6 +87,7 @@ async def describe_configs(context: Context, request: Message, version: int) -> 
             continue
         if asked := set(resource.configuration_keys or ()):
             entries = [entry for entry in entries if entry["name"] in asked]
+        left -= sum(map(_size, entries))
         results.append(result | {"error_message": None, "configs": entries})
     return {"results": results}
 
@@ -135,14 +147,14 @@ async def _alter(
     request: Message,
     new_config: Callable[[Mapping[str, str], list[Message]], dict[str, str]],
 ) -> Reply:
-    def alter(draft: Draft, view: View, resource: Message) -> Reply:
+    def alter(edit: Edit, resource: Message) -> Reply:
         if resource.resource_type != _TOPIC:
             message = "only topics are configured through Kafka; see the LakestreamCluster"
             raise Refusal(Code.INVALID_REQUEST, message)
-        stream = view.stream(Operation.ALTER, resource.resource_name)
+        stream = edit.view.stream(Operation.ALTER, resource.resource_name)
         if len({entry.name for entry in resource.configs}) < len(resource.configs):
             raise Refusal(Code.INVALID_REQUEST, "the request names a config more than once")
-        draft.update_stream(stream, config=new_config(stream.config, resource.configs))
+        edit.configure(stream, new_config(stream.config, resource.configs))
         return {}
 
     keys = [(each.resource_type, each.resource_name) for each in request.resources]

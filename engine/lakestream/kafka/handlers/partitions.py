@@ -1,23 +1,30 @@
 """Questions about single partitions, and DeleteRecords. Each is answered from the database."""
 
-from collections.abc import Awaitable, Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from typing import NamedTuple, TypeVar
 
 from lakestream.api.errors import LakestreamError, NoSuchStream, OffsetOutOfRange, StoreUnavailable
 from lakestream.api.logs import Bounds
+from lakestream.api.sequences import Producer
+from lakestream.api.streams import Stream
 from lakestream.api.users import Operation
 from lakestream.kafka import routing
 from lakestream.kafka.apis import Api, Rule
-from lakestream.kafka.codec import Message, Reply
+from lakestream.kafka.codec import Message, Reply, Rows
 from lakestream.kafka.context import Context
 from lakestream.kafka.errors import Code, Refusal, read_code_of
-from lakestream.kafka.handlers.targets import fresh_view
+from lakestream.kafka.handlers.targets import View, fresh_view, view_with_room
 from lakestream.kafka.routing import LEADER_EPOCH
+from lakestream.metadata import producers
 from lakestream.storage.background import each
 
 _LATEST, _EARLIEST, _NEWEST_RECORD, _EARLIEST_LOCAL = -1, -2, -3, -4
 _CONCURRENT_LOOKUPS = 4
 _LOG_DIR = "lakestream"
+# What Python spends on each, on the way from the store to an answer.
+_PARTITION_BYTES, _PRODUCER_BYTES = 300, 800
+
+_T = TypeVar("_T")
 
 
 class _Asked(NamedTuple):
@@ -29,11 +36,12 @@ async def _answer_each(
     context: Context,
     operation: Operation,
     topics: Iterable[tuple[str, Iterable[_Asked]]],
-    answer: Callable[[int, Bounds, int], Awaitable[Reply]],
+    load: Callable[[Collection[int]], Awaitable[Mapping[int, _T]]],
+    answer: Callable[[int, _T, int], Awaitable[Reply]],
     failed: Reply,
     fields: tuple[str, str] = ("name", "partition_index"),
 ) -> Reply:
-    """`answer` gets a partition's log id, its bounds and the argument it was asked with.
+    """`answer` gets a partition's log id, what `load` found for it, and its argument.
 
     `failed` is the rest of a reply that holds an error. `fields` names the topic and the index.
     """
@@ -57,18 +65,20 @@ async def _answer_each(
                 seen.add(log_id)
                 work.append((reply, log_id, argument))
 
+    del view  # Requests that wait must not each keep another snapshot alive.
+
     async def fill(item: tuple[dict[str, object], int, int]) -> None:
         reply, log_id, argument = item
         try:
-            if log_id not in bounds:
+            if log_id not in loaded:
                 raise NoSuchStream("the topic was deleted")
-            reply.update(await answer(log_id, bounds[log_id], argument))
+            reply.update(await answer(log_id, loaded[log_id], argument))
         except LakestreamError as error:
             reply["error_code"] = read_code_of(error)
 
     try:
-        bounds = await context.engine.reader.bounds(seen) if seen else {}
-    except StoreUnavailable as error:
+        loaded = await load(seen) if seen else {}
+    except (StoreUnavailable, Refusal) as error:
         for reply, *_ in work:
             reply["error_code"] = read_code_of(error)
     else:
@@ -98,7 +108,7 @@ async def list_offsets(context: Context, request: Message, version: int) -> Repl
         (topic.name, (_Asked(p.partition_index, p.timestamp) for p in topic.partitions))
         for topic in request.topics
     )
-    return await _answer_each(context, Operation.DESCRIBE, topics, look_up, {})
+    return await _answer_each(context, Operation.DESCRIBE, topics, reader.bounds, look_up, {})
 
 
 async def offset_for_leader_epoch(context: Context, request: Message, version: int) -> Reply:
@@ -106,7 +116,8 @@ async def offset_for_leader_epoch(context: Context, request: Message, version: i
         return {"leader_epoch": LEADER_EPOCH, "end_offset": bounds.end}
 
     topics = ((t.topic, (_Asked(p.partition) for p in t.partitions)) for t in request.topics)
-    return await _answer_each(context, Operation.DESCRIBE, topics, end, {}, ("topic", "partition"))
+    bounds, fields = context.engine.reader.bounds, ("topic", "partition")
+    return await _answer_each(context, Operation.DESCRIBE, topics, bounds, end, {}, fields)
 
 
 async def delete_records(context: Context, request: Message, version: int) -> Reply:
@@ -120,65 +131,79 @@ async def delete_records(context: Context, request: Message, version: int) -> Re
         (topic.name, (_Asked(p.partition_index, p.offset) for p in topic.partitions))
         for topic in request.topics
     )
-    return await _answer_each(context, Operation.DELETE, topics, trim, {"low_watermark": -1})
+    bounds, failed = context.engine.reader.bounds, {"low_watermark": -1}
+    return await _answer_each(context, Operation.DELETE, topics, bounds, trim, failed)
 
 
 async def describe_producers(context: Context, request: Message, version: int) -> Reply:
-    async def producers(log_id: int, _bounds: Bounds, _argument: int) -> Reply:
-        states = await context.engine.logs.producers(log_id)
-        active = [
-            {
-                "producer_id": producer_id,
-                "producer_epoch": state.epoch,
-                "last_sequence": state.batches[-1].last_sequence,
-                "last_timestamp": state.batches[-1].append_time,
-                "coordinator_epoch": -1,
-            }
-            for producer_id, state in sorted(states.items())
-        ]
-        return {"active_producers": active}
+    size = context.broker.limits.listing_bytes
+    most = size // _PRODUCER_BYTES
+
+    async def load(log_ids: Collection[int]) -> dict[int, dict[int, Producer]]:
+        await context.reserve(size)
+        states = await context.engine.metadata.read(producers.of_logs, log_ids, most + 1)
+        if len(states) > most:
+            raise Refusal(Code.POLICY_VIOLATION, "the partitions have too many producers to list")
+        by_log: dict[int, dict[int, Producer]] = {log_id: {} for log_id in log_ids}
+        for (log_id, producer_id), state in sorted(states.items()):
+            by_log[log_id][producer_id] = state
+        return by_log
+
+    async def active(_log_id: int, states: dict[int, Producer], _argument: int) -> Reply:
+        return {"active_producers": Rows(states.items(), lambda item: _producer(*item))}
 
     topics = ((topic.name, map(_Asked, topic.partition_indexes)) for topic in request.topics)
-    return await _answer_each(context, Operation.READ, topics, producers, {})
+    return await _answer_each(context, Operation.READ, topics, load, active, {})
+
+
+def _producer(producer_id: int, state: Producer) -> Reply:
+    return {
+        "producer_id": producer_id,
+        "producer_epoch": state.epoch,
+        "last_sequence": state.batches[-1].last_sequence,
+        "last_timestamp": state.batches[-1].append_time,
+        "coordinator_epoch": -1,
+    }
 
 
 async def describe_log_dirs(context: Context, request: Message, version: int) -> Reply:
     """A broker lists the partitions that it leads, so that sizes add up over the cluster."""
-    view = await fresh_view(context)
-    node_ids = tuple(node.id for node in context.nodes())
     wanted: dict[str | None, set[int]] = {}
     for topic in request.topics or ():
         wanted.setdefault(topic.topic, set()).update(topic.partitions)
-    led = {
-        stream.topic: [
-            (index, stream.log_ids[index])
-            for index, leader in enumerate(
-                routing.leaders(stream.id, len(stream.log_ids), node_ids)
-            )
-            if leader == context.node_id
-            and (request.topics is None or index in wanted[stream.topic])
-        ]
+
+    def answer_bytes(view: View) -> int:
+        asked = sum(map(len, wanted.values()))
+        return _PARTITION_BYTES * (len(view.catalog.by_log) if request.topics is None else asked)
+
+    view = await view_with_room(context, answer_bytes)
+    node_ids = tuple(node.id for node in context.nodes())
+
+    def led_here(stream: Stream) -> list[int]:
+        leaders = routing.leaders(stream.id, len(stream.log_ids), node_ids)
+        asked = range(len(leaders)) if request.topics is None else wanted[stream.topic]
+        return [i for i, leader in enumerate(leaders) if leader == context.node_id and i in asked]
+
+    led = [
+        (stream, indexes)
         for stream in view.visible()
-        if request.topics is None or stream.topic in wanted
-    }
+        if (request.topics is None or stream.topic in wanted) and (indexes := led_here(stream))
+    ]
     try:
         sizes = await context.engine.logs.sizes(
-            [log_id for logs in led.values() for _, log_id in logs]
+            [s.log_ids[i] for s, indexes in led for i in indexes]
         )
     except StoreUnavailable as error:
         return {"results": [{"error_code": read_code_of(error), "log_dir": _LOG_DIR}]}
-    topics = [
-        {
-            "name": name,
-            "partitions": [
-                {"partition_index": index, "partition_size": sizes.get(log_id, 0)}
-                for index, log_id in logs
-            ],
-        }
-        for name, logs in led.items()
-        if logs
-    ]
-    return {"results": [{"log_dir": _LOG_DIR, "topics": topics}]}
+
+    def described(stream: Stream, indexes: list[int]) -> Reply:
+        partitions = [
+            {"partition_index": index, "partition_size": sizes[stream.log_ids[index]]}
+            for index in indexes
+        ]
+        return {"name": stream.topic, "partitions": partitions}
+
+    return {"results": [{"log_dir": _LOG_DIR, "topics": Rows(led, lambda each: described(*each))}]}
 
 
 APIS = (

@@ -5,6 +5,7 @@ writer has committed it. A request's batches are queued without a pause between 
 their place among the connection's other requests.
 """
 
+import array
 import asyncio
 import itertools
 import math
@@ -25,7 +26,7 @@ from lakestream.api.topics import TopicSettings
 from lakestream.api.units import INT64_MAX, MIB
 from lakestream.api.users import Operation
 from lakestream.kafka.apis import Api, Rule
-from lakestream.kafka.codec import Message, Reply
+from lakestream.kafka.codec import Message, Reply, Rows
 from lakestream.kafka.context import Context
 from lakestream.kafka.errors import Code, Refusal, code_of, failure
 from lakestream.kafka.handlers.targets import TopicKey, View, view_of
@@ -41,7 +42,7 @@ _WORST_EXPANSION = 2**15
 _INLINE_BYTES = 8 * MIB
 _VALIDATOR = ThreadPoolExecutor(1, thread_name_prefix="validate")
 _TURN_SECONDS = 0.02
-_MAX_NAMED_RECORDS = 1000  # In one answer.
+_MAX_NAMED_RECORDS = 1000  # In one answer, where each takes four bytes until it is sent.
 _NOTHING = memoryview(b"")
 _NO_TRANSACTIONS = Code.TRANSACTIONAL_ID_AUTHORIZATION_FAILED
 
@@ -53,7 +54,7 @@ class _BadRecords(Refusal):
 
     def __init__(self, code: Code, message: str, indexes: Iterable[int]) -> None:
         super().__init__(code, message)
-        self.indexes = list(itertools.islice(indexes, _MAX_NAMED_RECORDS))
+        self.indexes = array.array("i", itertools.islice(indexes, _MAX_NAMED_RECORDS))
 
 
 @dataclass(slots=True)
@@ -124,7 +125,9 @@ async def _validate_all(appends: list[_Append]) -> None:
                 _refuse(append.reply, error)
                 if isinstance(error, _BadRecords):
                     named = error.indexes[:allowance]
-                    append.reply["record_errors"] = [{"batch_index": index} for index in named]
+                    append.reply["record_errors"] = Rows(
+                        named, lambda index: {"batch_index": index}
+                    )
                     allowance -= len(named)
             if time.monotonic() > until:
                 return

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from lakestream.api.access import Access
@@ -91,6 +91,15 @@ async def fresh_view(context: Context) -> View:
             async with asyncio.timeout(_REFRESH_SECONDS):
                 return View(await catalog.refresh(), context.access)
     return View(catalog.current, context.access, stale=True)
+
+
+async def view_with_room(context: Context, answer_bytes: Callable[[View], int]) -> View:
+    """A fresh view, once there is memory for the answer that will be made from it."""
+    view = await fresh_view(context)
+    size, stale = answer_bytes(view), view.stale
+    del view  # Waiters must not each keep another snapshot alive.
+    await context.reserve(size)
+    return View(context.engine.catalog.current, context.access, stale)
 
 
 async def view_of(context: Context, wanted: Iterable[tuple[TopicKey, Sequence[int]]]) -> View:

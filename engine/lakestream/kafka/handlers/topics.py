@@ -1,26 +1,24 @@
 """CreateTopics, CreatePartitions and DeleteTopics."""
 
 from lakestream.api import topics
-from lakestream.api.catalog import Draft
 from lakestream.api.users import Operation
 from lakestream.kafka.apis import Api, Rule
 from lakestream.kafka.codec import Message, Reply
 from lakestream.kafka.context import Context
 from lakestream.kafka.errors import Code, Refusal
 from lakestream.kafka.handlers.configs import config_values, describe
-from lakestream.kafka.handlers.edits import edit_each
-from lakestream.kafka.handlers.targets import TopicKey, View
+from lakestream.kafka.handlers.edits import Edit, edit_each
+from lakestream.kafka.handlers.targets import TopicKey
 
 _DEFAULT = -1
 
 
 async def create_topics(context: Context, request: Message, version: int) -> Reply:
-    def create(draft: Draft, view: View, topic: Message) -> Reply:
-        view.require(Operation.CREATE, topic.name, None)
-        stream = draft.create_topic(
-            view.access.namespace,
+    def create(edit: Edit, topic: Message) -> Reply:
+        edit.view.require(Operation.CREATE, topic.name, None)
+        stream = edit.create_topic(
             topic.name,
-            _partition_count(topic, draft.settings.default_partitions),
+            _partition_count(topic, edit.draft.settings.default_partitions),
             config_values(topic.configs),
         )
         created = {
@@ -51,15 +49,15 @@ def _partition_count(topic: Message, default: int) -> int:
 
 
 async def create_partitions(context: Context, request: Message, version: int) -> Reply:
-    def grow(draft: Draft, view: View, topic: Message) -> Reply:
-        stream = view.stream(Operation.ALTER, topic.name)
+    def grow(edit: Edit, topic: Message) -> Reply:
+        stream = edit.view.stream(Operation.ALTER, topic.name)
         added = topic.count - len(stream.log_ids)
         if added == 0:
             raise topics.InvalidPartitions(f"{topic.name} already has {topic.count} partitions")
         if added > 0 and topic.assignments and len(topic.assignments) != added:
             message = f"there are {len(topic.assignments)} assignments for {added} new partitions"
             raise Refusal(Code.INVALID_REPLICA_ASSIGNMENT, message)
-        draft.update_stream(stream, partitions=topic.count)
+        edit.draft.update_stream(stream, partitions=topic.count)
         return {}
 
     names = [topic.name for topic in request.topics]
@@ -68,15 +66,15 @@ async def create_partitions(context: Context, request: Message, version: int) ->
 
 
 async def delete_topics(context: Context, request: Message, version: int) -> Reply:
-    def delete(draft: Draft, view: View, key: TopicKey) -> Reply:
-        stream = view.stream(Operation.DELETE, key)
+    def delete(edit: Edit, key: TopicKey) -> Reply:
+        stream = edit.view.stream(Operation.DELETE, key)
         if stream.owner:
             raise Refusal(
                 Code.POLICY_VIOLATION,
                 f"topic {stream.topic} belongs to the Stream {stream.namespace}/"
                 f"{stream.owner.name}; delete that resource, with deletionPolicy: Delete",
             )
-        draft.drop_stream(stream.namespace, stream.name, purge=True)
+        edit.draft.drop_stream(stream.namespace, stream.name, purge=True)
         return {"name": stream.topic, "topic_id": topics.topic_id_bytes(stream.id)}
 
     keys: list[TopicKey] = [*request.topic_names]

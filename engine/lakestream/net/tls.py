@@ -12,6 +12,7 @@ from pathlib import Path
 from prometheus_client import Counter
 
 from lakestream.api.errors import InvalidArgument
+from lakestream.net.handshakes import Handshakes
 
 logger = logging.getLogger(__name__)
 
@@ -20,13 +21,15 @@ RELOADS = Counter(
 )
 
 
-def server_context(folder: Path | str) -> ssl.SSLContext:
-    """A context that serves `tls.crt` and `tls.key` of the folder, and follows their renewal."""
-    certificate = _Certificate(Path(folder))
-    context = certificate.context
-    # OpenSSL calls this on every handshake, also when the client names no server.
-    context.sni_callback = certificate.serve
-    return context
+class Tls:
+    """Serves `tls.crt` and `tls.key` of the folder, and follows their renewal."""
+
+    def __init__(self, folder: Path) -> None:
+        certificate = _Certificate(folder)
+        self.context = certificate.context
+        # OpenSSL calls this on every handshake, also when the client names no server.
+        self.context.sni_callback = certificate.serve
+        self.handshakes = Handshakes()
 
 
 class _Certificate:
@@ -61,6 +64,7 @@ class _Certificate:
     def _load(self) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.minimum_version = ssl.TLSVersion.TLSv1_2
+        context.options |= ssl.OP_NO_RENEGOTIATION  # It would be a handshake out of turn.
         try:
             # Without a password, OpenSSL would ask for an encrypted key's on the terminal.
             context.load_cert_chain(self._chain, self._key, password="")

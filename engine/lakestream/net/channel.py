@@ -11,7 +11,9 @@ import socket
 import ssl
 from collections import deque
 
-from lakestream.kafka.codec import Chunk
+from lakestream.net.tls import Tls
+
+Chunk = bytes | bytearray | memoryview
 
 _TLS_RECORD_BYTES = 16 * 1024
 _CHUNKS_PER_SEND = 512
@@ -19,11 +21,12 @@ _NOT_READY = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
 class Channel:
-    def __init__(self, connected: socket.socket, tls: ssl.SSLContext | None) -> None:
+    def __init__(self, connected: socket.socket, tls: Tls | None) -> None:
         connected.setblocking(False)
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        self._tls = tls and tls.wrap_socket(
+        self._handshakes = tls and tls.handshakes
+        self._tls = tls and tls.context.wrap_socket(
             connected, server_side=True, do_handshake_on_connect=False
         )
         self.socket = self._tls or connected
@@ -33,14 +36,20 @@ class Channel:
         self._watching = False
 
     async def handshake(self) -> None:
-        while self._tls:
-            try:
-                return self._tls.do_handshake()
-            except ssl.SSLWantReadError:
-                await self.readable()
-            except ssl.SSLWantWriteError:
-                await self.writable()
-        return None
+        """TimeoutError if the peer takes long while others wait for their turn."""
+        if not (self._tls and self._handshakes):
+            return
+        await self.readable()
+        async with self._handshakes.turn():
+            while True:
+                try:
+                    self._tls.do_handshake()
+                except ssl.SSLWantReadError:
+                    await self.readable()
+                except ssl.SSLWantWriteError:
+                    await self.writable()
+                else:
+                    return
 
     def readable(self) -> asyncio.Future[None]:
         """Done when `take` may have something. Waiting gives the other connections a turn."""
@@ -84,7 +93,8 @@ class Channel:
         try:
             await ready
         finally:
-            self._loop.remove_writer(self._descriptor)
+            if self.socket.fileno() >= 0:  # Once closed, the number may be another socket's.
+                self._loop.remove_writer(self._descriptor)
 
     def give(self, chunks: deque[Chunk]) -> None:
         """Sends what the kernel takes now, and removes it from `chunks`."""
@@ -99,15 +109,19 @@ class Channel:
                 if sent:
                     chunks[0] = memoryview(chunks[0])[sent:]
 
+    def say_goodbye(self) -> None:
+        """Tells a TLS peer that the stream ends here, and does not wait for its reply."""
+        if self._tls:
+            with contextlib.suppress(OSError, ValueError):
+                self._tls.unwrap()
+
     async def linger(self) -> None:
         """Ends the stream and waits for the peer to do so.
 
         Closing with unread input resets the connection, which can destroy answers in flight.
         """
-        if self._tls:
-            with contextlib.suppress(OSError):
-                self._tls.unwrap()  # Says goodbye, and does not wait for the reply.
-            self._tls = None  # After shutdown() it is a plain socket.
+        self.say_goodbye()
+        self._tls = None  # After shutdown() it is a plain socket.
         self.socket.shutdown(socket.SHUT_WR)
         with contextlib.suppress(EOFError):
             while True:
@@ -115,7 +129,7 @@ class Channel:
                 self.take(256 * 1024)
 
     def close(self) -> None:
-        if self._watching:
-            self._watching = False
-            self._loop.remove_reader(self._descriptor)
+        self._watching = False
+        self._loop.remove_reader(self._descriptor)
+        self._loop.remove_writer(self._descriptor)
         self.socket.close()

@@ -1,0 +1,1 @@
+"""Sockets and TLS within fixed memory, for every port that a role serves."""

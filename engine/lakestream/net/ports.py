@@ -1,0 +1,63 @@
+"""Listening on a port."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Callable
+
+from lakestream.net.complaints import complain
+
+log = logging.getLogger(__name__)
+
+_BACKLOG = 1024
+# Few, so that a newcomer is served before a flood of others has pushed it out.
+_ACCEPTS_AT_ONCE = 16
+_PAUSE_SECONDS = 0.1
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """A listening socket. `::` takes IPv4 clients too."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listening = socket.create_server(
+        (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::"
+    )
+    listening.setblocking(False)
+    return listening
+
+
+class Acceptor:
+    """Gives `admit` each new connection and its peer's address, until it is closed."""
+
+    def __init__(
+        self, listening: socket.socket, admit: Callable[[socket.socket, str], None]
+    ) -> None:
+        self._listening, self._admit = listening, admit
+        self._loop = asyncio.get_running_loop()
+        self._pause: asyncio.TimerHandle | None = None
+        self._watch()
+
+    def close(self) -> None:
+        if self._pause:
+            self._pause.cancel()
+        self._loop.remove_reader(self._listening.fileno())
+        self._listening.close()
+
+    def _watch(self) -> None:
+        self._loop.add_reader(self._listening.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        for _ in range(_ACCEPTS_AT_ONCE):
+            try:
+                connected, address = self._listening.accept()
+            except (BlockingIOError, ConnectionError):
+                return
+            except OSError as error:
+                port = self._listening.getsockname()[1]
+                complain(log, "accept", "Cannot accept connections on port %d: %s", port, error)
+                self._loop.remove_reader(self._listening.fileno())
+                self._pause = self._loop.call_later(_PAUSE_SECONDS, self._watch)
+                return
+            try:
+                self._admit(connected, address[0].removeprefix("::ffff:"))
+            except OSError:  # The peer has already left.
+                connected.close()

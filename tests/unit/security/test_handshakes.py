@@ -1,0 +1,44 @@
+import asyncio
+
+import pytest
+
+from lakestream.net import handshakes
+
+
+@pytest.fixture
+def turns(monkeypatch):
+    monkeypatch.setattr(handshakes, "MAX_HANDSHAKES", 1)
+    return handshakes.Handshakes()
+
+
+async def test_the_newest_goes_first_and_one_that_left_loses_no_turn(turns):
+    served = []
+
+    async def shake(name):
+        async with turns.turn():
+            served.append(name)
+
+    async with turns.turn():
+        waiters = {name: asyncio.create_task(shake(name)) for name in "abcde"}
+        await asyncio.sleep(0)
+        waiters["e"].cancel()  # Before its turn.
+    waiters["d"].cancel()  # With the turn in its hand.
+    await asyncio.wait(waiters.values())
+    await shake("late")
+    assert served == ["c", "b", "a", "late"]
+
+
+async def test_a_slow_handshake_is_ended_only_when_another_waits(turns, monkeypatch):
+    monkeypatch.setattr(handshakes, "PATIENCE_SECONDS", 0)
+
+    async def stall():
+        async with turns.turn():
+            await asyncio.Event().wait()
+
+    stalled = asyncio.create_task(stall())
+    for _ in range(20):
+        await asyncio.sleep(0)
+    assert not stalled.done()
+    async with turns.turn():
+        with pytest.raises(TimeoutError):
+            await stalled
