@@ -35,15 +35,13 @@ class Edit:
 
 def _verdict_of(refusal: admin.Refusal) -> Verdict:
     if refusal.kind == admin.UNSUPPORTED:
-        return Verdict.at(
-            Reason.BROKER_TOO_OLD, (), f"{refusal.message}; upgrade the cluster's image"
-        )
+        message = f"{refusal.message}; upgrade the cluster's image"
+        return Verdict.at(Reason.BROKER_TOO_OLD, (), message)
     if refusal.kind == admin.SCHEMA:
         reason = Reason.REGISTRY_UNAVAILABLE if refusal.retriable else Reason.SCHEMA_REFUSED
         return Verdict.at(reason, ("spec", "schema", "definition"), refusal.message)
-    return Verdict.at(
-        Reason.APPLYING if refusal.retriable else Reason.CHANGE_REFUSED, (), refusal.message
-    )
+    reason = Reason.APPLYING if refusal.retriable else Reason.CHANGE_REFUSED
+    return Verdict.at(reason, (), refusal.message)
 
 
 class Declared(Generic[_R]):

@@ -140,13 +140,10 @@ def _await_engine(edit: Edit, cluster: LakestreamCluster) -> None:
     """The plan was made against an empty engine: only what is wrong in itself still stands."""
     message = f"Waiting for {cluster.key} to answer"
     waiting = Verdict(Reason.CLUSTER_NOT_READY, message, provisional=True)
+    standing = Reason.INVALID_SPEC, Reason.NAMESPACE_NOT_ALLOWED, Reason.SECRET_NOT_FOUND
     edit.changes.clear()
     for key, verdict in edit.verdicts.items():
-        if verdict.reason not in (
-            Reason.INVALID_SPEC,
-            Reason.NAMESPACE_NOT_ALLOWED,
-            Reason.SECRET_NOT_FOUND,
-        ):
+        if verdict.reason not in standing:
             edit.verdicts[key] = waiting
 
 

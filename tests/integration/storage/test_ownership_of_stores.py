@@ -6,6 +6,7 @@ import pytest
 
 from lakestream.metadata import ownership
 from lakestream.storage.ownership import StoresInUse, owning
+from tests.support.roles import RoleProcess
 
 NEVER = 3600
 
@@ -45,3 +46,13 @@ async def test_a_process_that_wakes_to_find_another_owner_stops(stores):
             seen = await other.metadata.write(ownership.claim, "second", seen)
         async with asyncio.timeout(120):
             assert "in use by second" in str(await one.failure())
+
+
+def test_a_second_clusters_broker_stops_at_its_start_and_names_the_first(embedded_stores):
+    with RoleProcess("gc", embedded_stores, OWNER="LakestreamCluster data/first") as first:
+        second = RoleProcess("broker", embedded_stores, OWNER="LakestreamCluster data/second")
+        with pytest.raises(RuntimeError, match="exited") as ended, second:
+            pass
+        assert "in use by LakestreamCluster data/first" in str(ended.value)
+        assert "serves Kafka" not in str(ended.value)
+        assert first.answers()
