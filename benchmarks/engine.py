@@ -390,14 +390,7 @@ def main():
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=6)
     options = parser.parse_args()
-    with rig.Rig() as servers:
-        for name in options.measures or known:
-            samples = collections.defaultdict(list)
-            for _ in range(options.runs):
-                for figure, value in known[name](servers, options):
-                    samples[figure].append(value)
-            for figure, values in samples.items():
-                print(f"| {figure} | {rig.summary(values)} |", flush=True)
+    rig.report([known[name] for name in options.measures or known], options)
 
 
 if __name__ == "__main__":

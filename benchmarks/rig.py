@@ -1,6 +1,7 @@
 """The servers, clients and meters of the engine's benchmarks. Everything runs on loopback."""
 
 import asyncio
+import collections
 import contextlib
 import os
 import random
@@ -136,6 +137,18 @@ def summary(samples):
     low, median, high = min(samples), statistics.median(samples), max(samples)
     shown = [f"{v:,.0f}" if median >= 100 else f"{v:.3g}" for v in (median, low, high)]
     return shown[0] if shown[1] == shown[2] else "{} ({} to {})".format(*shown)
+
+
+def report(measures, options):
+    """Each measure yields (figure, value) pairs. Prints a table row for each figure."""
+    with Rig() as servers:
+        for measure in measures:
+            samples = collections.defaultdict(list)
+            for _ in range(options.runs):
+                for figure, value in measure(servers, options):
+                    samples[figure].append(value)
+            for figure, values in samples.items():
+                print(f"| {figure} | {summary(values)} |", flush=True)
 
 
 def produce(server, topic, partitions, *, seconds=None, records=None, values=RANDOM_VALUES):

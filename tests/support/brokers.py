@@ -22,7 +22,6 @@ from prometheus_client import REGISTRY
 from lakestream.kafka.limits import Limits
 from lakestream.roles.broker import running_broker
 from lakestream.roles.settings import BrokerSettings
-from lakestream.storage import members
 from lakestream.storage.collection import collect
 from lakestream.storage.compaction import Compaction
 from tests.support.servers import Server
@@ -52,7 +51,8 @@ class ThreadBroker:
         self.address = f"127.0.0.1:{self.settings.kafka_port}"
         self.url = f"http{'s' if self.settings.tls_dir else ''}://127.0.0.1:{ports['http_port']}"
         self.engine = self.ports = None
-        self._stores, self._options = stores, options or {}
+        # It always leaves in good order, so a busy machine need not make it look dead.
+        self._stores, self._options = stores, {"member_lifetime": 600} | (options or {})
         self._limits = dataclasses.replace(limits or Limits(), farewell_seconds=0)
         self._thread = None
 
@@ -149,8 +149,6 @@ class Cluster:
 def running_cluster(stores, count=2, **arguments):
     """`arguments` go to each ThreadBroker."""
     with contextlib.ExitStack() as stack:
-        # These brokers always leave in good order, so a busy machine need not make one look dead.
-        stack.enter_context(pytest.MonkeyPatch.context()).setattr(members, "_LIFETIME_MS", 600_000)
         brokers = [
             stack.enter_context(
                 ThreadBroker(stores, **{"id": n, "zone": "abc"[n % 3], **arguments})

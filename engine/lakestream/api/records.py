@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-NO_PRODUCER = -1
-
 
 @dataclass(frozen=True, slots=True)
 class Record:

@@ -1,6 +1,8 @@
-"""The base of the values that are stored or sent as JSON."""
+"""Bytes, and the base of the values that are stored or sent as JSON."""
 
 import msgspec
+
+Bytes = bytes | bytearray | memoryview
 
 
 class Value(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):

@@ -14,6 +14,7 @@ import sqlalchemy as sa
 from lakestream.api.errors import StoreUnavailable
 from lakestream.api.logs import Extent, IndexEntry, LogState, Tier
 from lakestream.api.sequences import Producer, Remembered, Turn, Verdict, judge, remember
+from lakestream.api.values import Bytes
 from lakestream.metadata import dialect, index, logs, objects, producers
 from lakestream.metadata.logs import LogRow
 
@@ -28,7 +29,7 @@ _MOVED = (
 
 class Append(NamedTuple):
     log_id: int
-    data: bytes | bytearray | memoryview
+    data: Bytes
     records: int
     max_timestamp: int
     log_append_time: bool

@@ -15,8 +15,9 @@ from obstore.store import AzureStore, GCSStore, S3Store
 
 from lakestream.api.errors import InvalidArgument, MissingObject, StoreUnavailable
 from lakestream.api.units import MIB
+from lakestream.api.values import Bytes
 from lakestream.objects.calls import measured
-from lakestream.objects.store import Bytes, Listed, checked_key
+from lakestream.objects.store import Listed, checked_key
 
 # Short, since the engine's own loops try again and know their deadlines.
 _RETRIES: Any = {

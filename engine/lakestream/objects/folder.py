@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import IO, TypeVar
 
 from lakestream.api.errors import MissingObject, StoreUnavailable
+from lakestream.api.values import Bytes
 from lakestream.objects.calls import measured
-from lakestream.objects.store import Bytes, Listed, checked_key
+from lakestream.objects.store import Listed, checked_key
 
 _T = TypeVar("_T")
 _PAGE = 1000

@@ -8,8 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from typing import IO, NamedTuple, Protocol
 
 from lakestream.api.errors import InvalidArgument
-
-Bytes = bytes | bytearray | memoryview
+from lakestream.api.values import Bytes
 
 
 class Listed(NamedTuple):

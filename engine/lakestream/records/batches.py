@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from lakestream.api.errors import BatchTooLarge, InvalidRecord, UnsupportedBatch
 from lakestream.api.records import Batch, Record
+from lakestream.api.values import Bytes
 from lakestream.records import _kernel
 from lakestream.records.columns import Binary, Columns, decode_runs
 from lakestream.records.framing import (
@@ -23,7 +24,6 @@ from lakestream.records.framing import (
     LOG_APPEND_TIME,
     SIZE,
     TRANSACTIONAL,
-    Bytes,
     Frame,
     Header,
     frames,

@@ -7,9 +7,8 @@ from typing import NamedTuple
 import google_crc32c
 
 from lakestream.api.errors import CorruptBatch, UnsupportedBatch
+from lakestream.api.values import Bytes
 from lakestream.records.compression import decompress
-
-Bytes = bytes | bytearray | memoryview
 
 LAYOUT = struct.Struct(">qiibIhiqqqhii")
 SIZE = LAYOUT.size

@@ -43,7 +43,7 @@ class Engine:
         self.pairing = Pairing(metadata, objects)
         self.catalog = CatalogCache(metadata, self.pairing)
         self.leases = Leases(metadata, options.lease_duration)
-        self.members = Members(metadata)
+        self.members = Members(metadata, options.member_lifetime)
         self.logs = Logs(metadata)
         self.tail = Tail(metadata)
         self.pieces = Pieces(objects, self.pairing, options)

@@ -32,8 +32,5 @@ class Logs:
         """The entries that overlap the range, trimmed or not, without their inline bytes."""
         return await self._metadata.read(index.between, log_id, start, end, limit)
 
-    async def last_entry(self, log_id: int) -> IndexEntry | None:
-        return await self._metadata.read(index.last, log_id)
-
     async def sizes(self, log_ids: Collection[int]) -> dict[int, int]:
         return await self._metadata.read(index.sizes, log_ids)

@@ -18,7 +18,6 @@ from lakestream.metadata.store import MetadataStore
 from lakestream.storage.background import repeat, running
 
 _BEAT_INTERVAL = 1
-_LIFETIME_MS = 3000
 
 ROLE = Gauge("lakestream_role_info", "1 for each role that this process runs.", ["role", "version"])
 
@@ -29,9 +28,9 @@ def release() -> str:
 
 
 class Members:
-    def __init__(self, metadata: MetadataStore) -> None:
+    def __init__(self, metadata: MetadataStore, lifetime: float) -> None:
         self.live: list[Member] = []  # As of the last beat or refresh.
-        self._metadata = metadata
+        self._metadata, self._lifetime_ms = metadata, int(lifetime * 1000)
 
     @property
     def brokers(self) -> list[Member]:
@@ -48,7 +47,7 @@ class Members:
         member_id, member = uuid.uuid4().hex, replace(member, version=release(), format=FORMAT)
 
         def renew(connection: sa.Connection) -> list[Member]:
-            members.beat(connection, member_id, member, _LIFETIME_MS)
+            members.beat(connection, member_id, member, self._lifetime_ms)
             return list(members.live(connection).values())
 
         async def beat() -> None:

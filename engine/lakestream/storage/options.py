@@ -23,3 +23,4 @@ class EngineOptions:
     merge_files: int = 8
     key_map_bytes: int = 96 * MIB
     lease_duration: float = 6
+    member_lifetime: float = 3  # How long after its last heartbeat a process counts as alive.

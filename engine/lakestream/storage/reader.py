@@ -15,17 +15,13 @@ from lakestream.api.logs import Bounds, Fetched, IndexEntry, Want
 from lakestream.api.units import INT64_MAX, MIB
 from lakestream.metadata import index, reads
 from lakestream.metadata.store import MetadataStore
-from lakestream.records import arrow, batches
+from lakestream.records import arrow
 from lakestream.records.arrow import numbers
+from lakestream.storage import answers
+from lakestream.storage.answers import Loaded, between
 from lakestream.storage.parquet import plain_size
 from lakestream.storage.pieces import DAMAGED, Piece, Pieces, pieces_of, tables_of
 from lakestream.storage.tail import Tail
-
-Loaded = list[tuple[Piece, "memoryview | pa.Table"]]
-
-_MAX_REPLAYED_BATCH = MIB
-# A piece is loaded whole, however little of it a fetch takes.
-_SPARE_BYTES = 4 * MIB
 
 
 class LogReader:
@@ -84,21 +80,8 @@ class LogReader:
         return min(found, key=lambda record: (-record[1], record[0]), default=None)
 
     async def _fetch(self, wants: Sequence[Want], max_bytes: int) -> list[Fetched]:
-        located = await self._metadata.read(reads.locate, wants, raised=False)
-        plans: list[list[Piece]] = []
-        planned = held = 0
-        for want, (bounds, entries) in zip(wants, located, strict=True):
-            room = min(want.max_bytes, max_bytes - planned)
-            has_room = not held or (room > 0 and held < max_bytes + _SPARE_BYTES)
-            in_range = bounds and want.offset >= bounds.start
-            plan = _plan(entries or [], want.offset, room) if has_room and in_range else []
-            # A row group that would fit a later answer is not cut up to fill this one.
-            is_cut = plan and room < _size_from(plan[0], want.offset) <= min(
-                want.max_bytes, max_bytes
-            )
-            plans.append([] if is_cut and plan[0].entry.groups else plan)
-            held += sum(piece.plain_size for piece in plans[-1])
-            planned += min(sum(_size_from(p, want.offset) for p in plans[-1]), max(room, 0))
+        located = await self._metadata.read(reads.locate, wants, max_bytes, raised=False)
+        plans = answers.plan_fetch(wants, located, max_bytes)
         loads = iter(await asyncio.gather(*(self._load(plan) for plan in plans if plan)))
 
         fetched, used = [], 0
@@ -113,10 +96,12 @@ class LogReader:
                 )
             elif loaded:
                 room = min(want.max_bytes, max_bytes - used)
-                data, following = _batches(loaded, want.offset, bounds.start, room, not used)
+                data, following = answers.batches_of(
+                    loaded, want.offset, bounds.start, room, not used
+                )
                 self._moved_on(loaded, following)
             elif entries == [] and want.offset < bounds.end:
-                data, following = _encoded(arrow.SCHEMA.empty_table(), MIB, bounds.end), bounds.end
+                data, following = answers.gap_until(bounds.end), bounds.end
             used += len(data)
             fetched.append(Fetched(bounds, data, following, None if loaded else error))
         return fetched
@@ -125,11 +110,17 @@ class LogReader:
         self, log_id: int, start: int, end: int, max_bytes: int
     ) -> tuple[pa.Table, int]:
         want = Want(log_id, start, max_bytes)
-        [(bounds, entries)] = await self._metadata.read(reads.locate, [want], raised=True)
+        [(bounds, entries)] = await self._metadata.read(
+            reads.locate, [want], max_bytes, raised=True
+        )
         if bounds is None:
             raise _gone(log_id)
         start, end = max(start, bounds.start), min(end, bounds.end)
-        plan = [piece for piece in _plan(entries or [], start, max_bytes) if piece.start < end]
+        plan = [
+            piece
+            for piece in answers.plan_log(entries or [], start, max_bytes)
+            if piece.start < end
+        ]
         if start >= end or not plan:
             # Entries that all lie below `start` were overtaken by a trim: the next call sees it.
             overtaken = entries and entries[-1].end <= start
@@ -143,7 +134,7 @@ class LogReader:
                 if size >= max(max_bytes, 1):
                     whole = pa.concat_tables(tables)
                     return whole, int(numbers(whole["offset"])[-1]) + 1
-                if (table := _between(table, start, end)).num_rows:
+                if (table := between(table, start, end)).num_rows:
                     tables.append(table)
                     size += plain_size(table)
         self._moved_on(loaded, end)
@@ -168,7 +159,7 @@ class LogReader:
 
     async def _times(self, piece: Piece, start: int) -> list[tuple[np.ndarray, np.ndarray]]:
         content = await self._pieces.load(piece)
-        tables = (_between(table, start, INT64_MAX) for table in tables_of(content))
+        tables = (between(table, start, INT64_MAX) for table in tables_of(content))
         return [(numbers(t["offset"]), numbers(t["timestamp"])) for t in tables if t.num_rows]
 
     async def _required_bounds(self, log_id: int) -> Bounds:
@@ -179,66 +170,3 @@ class LogReader:
 
 def _gone(log_id: int) -> Exception:
     return errors.StreamPermanentlyDeleted(f"the stream of log {log_id} was dropped")
-
-
-def _size_from(piece: Piece, offset: int) -> int:
-    return piece.plain_size * (piece.end - max(offset, piece.start)) // (piece.end - piece.start)
-
-
-def _plan(entries: list[IndexEntry], offset: int, room: int) -> list[Piece]:
-    """The pieces that fill `room`, and at least one. No other row group is opened in part."""
-    plan: list[Piece] = []
-    size = 0
-    for piece in pieces_of(entries, offset):
-        if plan and size + (piece.plain_size if piece.entry.groups else 1) > room:
-            break
-        plan.append(piece)
-        size += _size_from(piece, offset)
-    return plan
-
-
-def _between(table: pa.Table, start: int, end: int) -> pa.Table:
-    first, last = np.searchsorted(numbers(table["offset"]), [start, end]).tolist()
-    return table.slice(first, last - first)
-
-
-def _encoded(table: pa.Table, room: int, next_offset: int | None) -> bytes:
-    limit = max(128, min(room, _MAX_REPLAYED_BATCH))
-    return arrow.from_arrow(table, max_batch_bytes=limit, next_offset=next_offset)
-
-
-def _batches(loaded: Loaded, offset: int, marker: int, room: int, first: bool) -> tuple[bytes, int]:
-    """The batches from the one that holds `offset`, and the offset after the last."""
-    parts: list[memoryview] = []
-    for piece, content in loaded:
-        whole = True
-        if not isinstance(content, memoryview):
-            rows = _between(content, offset, INT64_MAX)
-            most = 1 + 2 * max(room, 0) * content.num_rows // max(piece.plain_size, 1)
-            whole = rows.num_rows <= most
-            content = memoryview(_encoded(rows.slice(0, most), room, piece.end if whole else None))
-        for batch in batches.headers(content):
-            if batch.last_offset < offset:
-                continue
-            part = content[batch.position : batch.position + batch.size]
-            if batch.base_offset < marker:
-                # It holds trimmed records: what is left of it is sent like a row group.
-                rest = _between(arrow.to_arrow(part), offset, INT64_MAX)
-                left = piece._replace(end=batch.last_offset + 1, plain_size=plain_size(rest))
-                return _batches([(left, rest)], offset, marker, room, first)
-            if len(part) > room and (parts or not first):
-                return _joined(parts), offset
-            parts.append(part)
-            room, offset = room - len(part), batch.last_offset + 1
-        if not whole:
-            break
-    return _joined(parts), offset
-
-
-def _joined(parts: list[memoryview]) -> bytes:
-    """Without a copy when the parts are all of one buffer, as a row group's batches are."""
-    whole = parts[0].obj if parts else None
-    is_whole = isinstance(whole, bytes) and len(whole) == sum(map(len, parts))
-    if is_whole and all(part.obj is whole for part in parts):
-        return whole  # type: ignore[return-value]
-    return b"".join(parts)

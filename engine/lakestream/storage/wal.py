@@ -8,9 +8,9 @@ from typing import NamedTuple
 import google_crc32c
 
 from lakestream.api.errors import DamagedObject
+from lakestream.api.values import Bytes
 from lakestream.metadata.appends import Append
 from lakestream.metadata.cluster import FORMAT, check_format
-from lakestream.objects.store import Bytes
 
 _MAGIC = b"LSWL"
 _HEADER = struct.Struct(">4sII")  # magic, format, sections

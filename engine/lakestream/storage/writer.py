@@ -20,11 +20,12 @@ from lakestream.api.records import Batch
 from lakestream.api.sequences import Turn
 from lakestream.api.topics import TopicSettings
 from lakestream.api.units import KIB, MIB
+from lakestream.api.values import Bytes
 from lakestream.metadata import logs
 from lakestream.metadata.appends import Append
 from lakestream.metadata.objects import new_name
 from lakestream.metadata.store import MetadataStore
-from lakestream.objects.store import Bytes, ObjectStore
+from lakestream.objects.store import ObjectStore
 from lakestream.records.batches import corrected
 from lakestream.storage import wal
 from lakestream.storage.caches import TailCache

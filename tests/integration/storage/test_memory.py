@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import weakref
+from unittest.mock import Mock
 
 import pytest
 
@@ -66,3 +67,15 @@ async def test_what_a_failed_commit_left_in_a_cycle_is_freed(embedded_engine, mo
         await eventually(lambda: errors[0]() is None)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(("max_bytes", "queries", "served"), [(2500, 1, 2), (2**20, 2, 30)])
+async def test_later_logs_are_looked_up_only_when_the_first_leave_room(
+    engine, monkeypatch, max_bytes, queries, served
+):
+    log_ids = await new_logs(engine, 30)
+    await asyncio.gather(*(append(engine, log_id, bytes(1000)) for log_id in log_ids))
+    monkeypatch.setattr(index, "following", following := Mock(wraps=index.following))
+    fetched = await engine.reader.fetch([Want(log_id, 0, 2**20) for log_id in log_ids], max_bytes)
+    assert [each.next_offset for each in fetched] == [1] * served + [0] * (30 - served)
+    assert following.call_count == queries

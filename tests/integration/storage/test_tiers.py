@@ -21,7 +21,7 @@ async def test_records_stay_the_same_through_every_tier(stores, profile):
             values = [f"{round_}-{n}".encode() * 50 for n in range(30)]
             await asyncio.gather(*(append(engine, log_id, *values) for log_id in log_ids))
             sent += values
-            fresh = await engine.logs.last_entry(log_ids[0])
+            fresh = (await engine.logs.entries(log_ids[0]))[-1]
             assert fresh.tier is (Tier.WAL if profile == "Standard" else Tier.INLINE)
             assert await read_all(engine, log_ids[0]) == list(enumerate(sent))
             await Compaction(engine).run()

@@ -211,7 +211,7 @@ async def test_inline_bytes_are_bounded_and_compaction_frees_them(stores):
         async def tier_of_next():
             await append(engine, log_id, bytes(4000))
             await check()
-            return (await engine.logs.last_entry(log_id)).tier
+            return (await engine.logs.entries(log_id))[-1].tier
 
         assert [await tier_of_next() for _ in range(3)] == [Tier.INLINE, Tier.INLINE, Tier.WAL]
         await Compaction(engine).run()
