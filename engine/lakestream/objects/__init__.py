@@ -1,5 +1,6 @@
 """Object stores: a folder, S3 and its kin."""
 
+import re
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -18,6 +19,8 @@ def open_object_store(url: str) -> ObjectStore:
         )
     if "@" in parts.netloc or parts.query or parts.fragment:
         raise InvalidArgument("the storage URL takes a bucket and a path; keys go in variables")
+    if not re.fullmatch(r"[\w.-]+", parts.netloc, re.ASCII):
+        raise InvalidArgument("the storage URL's bucket may hold letters, digits, '.', '_' and '-'")
     if prefix := parts.path.strip("/"):
         checked_key(prefix)
     from lakestream.objects.bucket import BucketStore

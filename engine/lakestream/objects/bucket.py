@@ -16,6 +16,7 @@ from obstore.store import AzureStore, GCSStore, S3Store
 from lakestream.api.errors import InvalidArgument, MissingObject, StoreUnavailable
 from lakestream.api.units import MIB
 from lakestream.api.values import Bytes
+from lakestream.objects import aws
 from lakestream.objects.calls import measured
 from lakestream.objects.store import Listed, checked_key
 
@@ -112,12 +113,16 @@ def _connect(url: str) -> S3Store | GCSStore | AzureStore:
         "timeout": timedelta(seconds=30),
     }
     if bundle := os.environ.get("AWS_CA_BUNDLE"):
-        options["root_certificate"] = Path(bundle).read_bytes()
+        try:
+            options["root_certificate"] = Path(bundle).read_bytes()
+        except OSError as error:
+            raise ValueError(f"AWS_CA_BUNDLE names {bundle}: {error.strerror}") from None
     common: Any = {"client_options": options, "retry_config": _RETRIES}
     if url.startswith("gs:"):
         return GCSStore.from_url(url, **common)
     if url.startswith("az:"):
         return AzureStore.from_url(url, **common)
+    aws.clean_variables()
     environment = os.environ.get
     config: Any = {"region": environment("AWS_REGION") or environment("AWS_DEFAULT_REGION")}
     config["endpoint"] = environment("AWS_ENDPOINT_URL_S3") or environment("AWS_ENDPOINT_URL")

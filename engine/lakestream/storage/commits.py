@@ -19,7 +19,6 @@ from lakestream.metadata.store import MetadataStore
 
 RECORDS = Counter("lakestream_appended_records_total", "Records acknowledged.", ["tier"])
 BYTES = Counter("lakestream_appended_bytes_total", "Bytes of batches acknowledged.", ["tier"])
-FAILURES = Counter("lakestream_append_failures_total", "Appends that failed.", ["error"])
 STAGES = Histogram("lakestream_append_stage_duration_seconds", "Stages of an append.", ["stage"])
 
 RETRY_PAUSE = 0.25
@@ -52,7 +51,6 @@ class Pending:
         return self.after is not None and not self.after.done
 
     def fail(self, error: Exception) -> None:
-        FAILURES.labels(type(error).__name__).inc()
         self.session.broken |= isinstance(error, errors.StoreUnavailable | errors.MustStop)
         if not self.answer.done():
             self.answer.set_exception(error)

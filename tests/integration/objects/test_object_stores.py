@@ -75,8 +75,34 @@ async def test_keys_come_from_the_aws_credential_chain(s3, monkeypatch, tmp_path
     assert s3.list() == ["a"]
 
 
-@pytest.mark.parametrize("url", ["/data", "http://bucket", "s3://", "s3://key:secret@bucket"])
+@pytest.mark.parametrize(
+    "url", ["/data", "http://bucket", "s3://", "s3://key:secret@bucket", "s3://a b"]
+)
 def test_a_url_that_is_no_store_is_refused_without_being_repeated(url):
     with pytest.raises(InvalidArgument, match="storage URL") as raised:
         open_object_store(url)
+    assert "secret" not in str(raised.value)
+
+
+async def test_variables_that_end_in_a_newline_work_like_clean_ones(s3, monkeypatch):
+    for name, value in s3.environment.items():
+        monkeypatch.setenv(name, value if "METADATA" in name else f"{value}\r\n")
+    await open_object_store(s3.url).put("a", b"1")
+    assert s3.list() == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("AWS_ENDPOINT_URL", "127.0.0.1:9000"),
+        ("AWS_ENDPOINT_URL_S3", "http://127.0.0.1:9000/a b"),
+        ("AWS_REGION", "us east"),
+        ("AWS_SESSION_TOKEN", "secret\nsecret"),
+        ("AWS_CA_BUNDLE", "/no/such/file"),
+    ],
+)
+def test_a_variable_that_cannot_work_is_named(s3, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(InvalidArgument, match=name) as raised:
+        open_object_store(s3.url)
     assert "secret" not in str(raised.value)

@@ -1,0 +1,31 @@
+"""The AWS_* variables. The S3 client puts them into URLs and headers, and panics on a bad one."""
+
+import os
+import re
+
+from lakestream.api.errors import InvalidArgument
+
+_ENDPOINT = (
+    r"https?://(\[[0-9a-fA-F:.]+\]|[\w.-]+)(:[0-9]{1,5})?(/[\w.~/-]*)?",
+    "a URL such as http://minio:9000",
+)
+_REGION = r"[\w.-]+", "a region such as eu-west-1"
+_KEY = r"[ -~]+", "one line of ASCII text"
+_FORMS = {
+    "AWS_ENDPOINT_URL": _ENDPOINT,
+    "AWS_ENDPOINT_URL_S3": _ENDPOINT,
+    "AWS_REGION": _REGION,
+    "AWS_DEFAULT_REGION": _REGION,
+    "AWS_ACCESS_KEY_ID": _KEY,
+    "AWS_SECRET_ACCESS_KEY": (r".+", "one line of text"),
+    "AWS_SESSION_TOKEN": _KEY,
+}
+
+
+def clean_variables() -> None:
+    """A Secret made from a file ends in a newline. It goes in place, for the sinks' clients too."""
+    for name, (pattern, form) in _FORMS.items():
+        if name in os.environ:
+            value = os.environ[name] = os.environ[name].strip()
+            if value and not re.fullmatch(pattern, value, re.ASCII):
+                raise InvalidArgument(f"{name} must be {form}")
