@@ -17,13 +17,17 @@ def test_the_page_leads_to_a_row_in_duckdb(quickstart, reader):
     (print_key,), (sql,) = steps("Query the table"), steps("Query the table", "sql")
     assert "orders" in reader.type(look)
 
+    # A reset connection ends a forward, so each command gets new ones.
+    for command in produce_and_consume.splitlines():
+        with reader.forwarding(forward):
+            printed = reader.type(command)
+    assert '"customer": "ada"' in printed
+
     def rows():
-        with duck.connect() as db:
+        with reader.forwarding(forward), duck.connect() as db:
             return db.execute(sql.replace("THE KEY", reader.type(print_key).strip())).fetchall()
 
-    with reader.forwarding(forward):
-        assert '"customer": "ada"' in reader.type(produce_and_consume)
-        found = until(rows, timeout=PATIENCE, ignoring=duck.duckdb.Error, pause=1)
+    found = until(rows, timeout=PATIENCE, ignoring=duck.duckdb.Error, pause=1)
     assert found == [(1, "ada", 42.5, 0)]
 
 

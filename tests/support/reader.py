@@ -39,6 +39,7 @@ class Reader:
             finally:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(shell.pid, signal.SIGTERM)
+                shell.stdout.read()  # Until every kubectl has gone, and its ports are free.
 
 
 def steps(heading, language="sh"):
