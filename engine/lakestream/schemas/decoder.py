@@ -34,6 +34,7 @@ class StreamDecoder:
     """`columns` are the table's: they fix plain JSON's types and keep names as they are.
 
     With `envelope`, values are change events whose `before` and `after` have those columns.
+    What the registry has confirmed is not asked again, so a decoder is for a short while only.
     Every call may raise `RegistryUnavailable`, or `ForeignSubject`.
     """
 
@@ -52,6 +53,8 @@ class StreamDecoder:
         self._schema = schema
         self._envelope = envelope
         self._names: Names | None = None
+        self._has_subject = False
+        self._known: dict[str, dict[int, Registered]] = {}
 
     async def values(self, column: pa.Array, columns: pa.Schema | None = None) -> Decoded:
         values, batch = _begin(column)
@@ -79,9 +82,10 @@ class StreamDecoder:
 
     async def _add_values(self, batch: "_Batch", values: Values, columns: pa.Schema | None) -> None:
         kind, subject = self._schema.type, value_subject(self._topic)
-        by_subject = kind is SchemaType.REGISTRY
-        if by_subject and not await self._registry.has_subject(subject, self._namespace):
-            kind = SchemaType.JSON if self._envelope else SchemaType.NONE
+        if kind is SchemaType.REGISTRY and not self._has_subject:
+            self._has_subject = await self._registry.has_subject(subject, self._namespace)
+            if not self._has_subject:
+                kind = SchemaType.JSON if self._envelope else SchemaType.NONE
         if kind is SchemaType.NONE:
             rows = pa.StructArray.from_arrays([values.data], [PAYLOAD])
             batch.add([Piece(_RAW, values.positions, rows)])
@@ -100,7 +104,10 @@ class StreamDecoder:
         groups = await asyncio.to_thread(framing.by_schema_id, values)
         unframed = groups.pop(UNFRAMED, None)
         if groups:
-            known = await self._registry.by_ids(groups.keys(), subject, self._namespace)
+            known = self._known.get(subject, {})
+            if not groups.keys() <= known.keys():
+                known = await self._registry.by_ids(groups.keys(), subject, self._namespace)
+                self._known[subject] = known
             await asyncio.to_thread(batch.add_registered, groups, known)
         return unframed
 

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from lakestream.schemas.avro.binary import Cursor
 from lakestream.schemas.errors import BadValue
 from lakestream.schemas.limits import MAX_COLUMN_DEPTH
-from lakestream.schemas.rows import Positions
+from lakestream.schemas.rows import Positions, spans
 
 _HEADER = 5
 _TO_THE_END = 2**31 - 1
@@ -47,11 +47,12 @@ class Values:
 
 def _leading_bytes(values: pa.Array, count: int) -> npt.NDArray[np.int64]:
     """The first `count` bytes of each value as a big-endian number; -1 for a shorter value."""
-    _, offset_buffer, data_buffer = values.buffers()
-    offsets = np.frombuffer(offset_buffer, np.int32, len(values) + 1, values.offset * 4)
+    first = values[0].as_py()[:count]
+    if len(first) == count and not pc.starts_with(values, first).false_count:
+        return np.full(len(values), int.from_bytes(first), np.int64)
+    offsets, data = spans(values)
     long_enough = np.diff(offsets) >= count
     starts = offsets[:-1][long_enough]
-    data = np.frombuffer(data_buffer or b"", np.uint8)
     found = np.zeros(len(starts), np.int64)
     for place in range(count):
         found = found << 8 | data[starts + place]
@@ -74,15 +75,17 @@ def by_schema_id(values: Values) -> dict[int, Values]:
 
 def by_message(bodies: Values) -> Iterator[tuple[tuple[int, ...] | None, Values]]:
     """The Protobuf messages under each path; under None, those whose path cannot be read."""
-    pairs = _leading_bytes(bodies.data, 2)
-    # (path, its length in bytes) for the usual forms, and one by one for the rest.
-    forms: dict[tuple[tuple[int, ...] | None, int], list[int]] = defaultdict(list)
     lone_zero = _leading_bytes(bodies.data, 1) == 0
     if lone_zero.any():
         yield FIRST_MESSAGE, bodies.take(np.flatnonzero(lone_zero)).skip(1)
+    if lone_zero.all():
+        return
+    pairs = _leading_bytes(bodies.data, 2)
     one_index = pairs & ~0x7E == 0x0200
     for pair in np.unique(pairs[one_index]).tolist():
         yield ((pair & 0xFF) >> 1,), bodies.take(np.flatnonzero(pairs == pair)).skip(2)
+    # Other forms are read one by one, and grouped by the path and its length in bytes.
+    forms: dict[tuple[tuple[int, ...] | None, int], list[int]] = defaultdict(list)
     rest = np.flatnonzero(~lone_zero & ~one_index)
     for index, body in zip(rest.tolist(), bodies.data.take(rest).to_pylist(), strict=True):
         forms[_message_path(body)].append(index)

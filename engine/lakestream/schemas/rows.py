@@ -10,6 +10,15 @@ import pyarrow as pa
 Positions: TypeAlias = npt.NDArray[np.int64]
 
 
+def spans(values: pa.Array) -> tuple[npt.NDArray[np.int32], npt.NDArray[np.uint8]]:
+    """Where each value of a binary array begins and the last ends, and the bytes. No copies."""
+    _, offsets, data = values.buffers()
+    return (
+        np.frombuffer(offsets, np.int32, len(values) + 1, values.offset * 4),
+        np.frombuffer(data or b"", np.uint8),
+    )
+
+
 class BadRecord(NamedTuple):
     position: int
     reason: str

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakestream.schemas.errors import BadValue
+from lakestream.schemas.rows import spans
 from lakestream.schemas.shapes import Scalar, expected
 
 MAX_PRECISION = 38
@@ -207,15 +208,12 @@ def decimal(precision: int, scale: int) -> Scalar:
 
 
 def _unscaled_decimals(arrow: pa.DataType, array: pa.Array) -> pa.Array:
-    filled = array.fill_null(b"\0")
-    _, offset_buffer, data_buffer = filled.buffers()
-    offsets = np.frombuffer(offset_buffer, np.int32, len(filled) + 1, filled.offset * 4)
+    offsets, data = spans(array.fill_null(b"\0"))
     lengths = np.diff(offsets)
     if not len(lengths) or lengths.min() < 1 or lengths.max() > 16:
         if len(lengths):
             raise BadValue("a decimal has an unusual length")
         return pa.array([], arrow)
-    data = np.frombuffer(data_buffer, np.uint8)
     signs = np.where(data[offsets[:-1]] >= 0x80, 0xFF, 0).astype(np.uint8)
     little_endian = np.repeat(signs, 16).reshape(-1, 16)
     for place in range(lengths.max()):

@@ -64,6 +64,8 @@ class Struct:
     closed: bool = False  # an undeclared member is an error
     # Turns the parser's value into the dict, where it is not one: a member of a union, say.
     prepare: Callable[[Any], Any] | None = None
+    # The bulk parser's name for each field, where it may give them in another order.
+    bulk_names: tuple[str, ...] = ()
 
     @cached_property
     def type(self) -> pa.DataType:
@@ -101,8 +103,11 @@ class Struct:
     def read_array(self, array: pa.Array) -> pa.Array:
         if not self.fields:
             return array
-        columns = []
-        for member, column in zip(self.fields, array.flatten(), strict=True):
+        columns, given = [], array.flatten()
+        if self.bulk_names:
+            by_name = dict(zip(array.type.names, given, strict=True))
+            given = [by_name[name] for name in self.bulk_names]
+        for member, column in zip(self.fields, given, strict=True):
             if member.required and column.null_count > array.null_count:
                 raise BadValue("a required field is missing")
             columns.append(member.shape.read_array(column))

@@ -21,6 +21,7 @@ class Share:
 class Budget:
     def __init__(self) -> None:
         self._shares: set[Share] = set()
+        self._used_much = False
 
     @contextlib.contextmanager
     def share(self) -> Iterator[Share]:
@@ -31,5 +32,10 @@ class Budget:
             yield share
         finally:
             self._shares.remove(share)
-            if share.size > _LEAST:
-                pa.default_memory_pool().release_unused()
+            self._used_much |= share.size > _LEAST
+
+    def release(self) -> None:
+        """Gives freed memory back. After every block, the next would have to fault it in again."""
+        if self._used_much:
+            self._used_much = False
+            pa.default_memory_pool().release_unused()

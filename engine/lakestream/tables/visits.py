@@ -63,6 +63,8 @@ class Visitor:
             except Exception as error:
                 with contextlib.suppress(LeaseLost):
                     return await self._failed(table, ledger, error, failures)
+            finally:
+                self._budget.release()
         return Outcome.BUSY
 
     async def _deliver(

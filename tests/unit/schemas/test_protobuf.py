@@ -173,10 +173,11 @@ def test_proto2_has_presence_groups_and_enums_that_lose_nothing():
     ]
 
 
-def delimited(number, body):
-    def varint(n):
-        return bytes([n]) if n < 128 else bytes([n & 127 | 128]) + varint(n >> 7)
+def varint(n):
+    return bytes([n]) if n < 128 else bytes([n & 127 | 128]) + varint(n >> 7)
 
+
+def delimited(number, body):
     return varint(number << 3 | 2) + varint(len(body)) + body
 
 
@@ -288,3 +289,61 @@ def test_both_parsers_agree_on_messages_their_merges_and_damage(orders, rng):
     assert taken_in_bulk(codec, [*written, b"".join(written)])
     for _ in range(5):
         taken_in_bulk(codec, [mutate(rng, rng.choice(written)), *written])
+
+
+KINDS = "int32 int64 uint32 uint64 sint32 sint64 bool fixed32 sfixed64 float double string bytes"
+FLAT_FIELDS = " ".join(
+    f"{kind} a{n} = {2 * n + 1}; optional {kind} b{n} = {2 * n + 2};"
+    for n, kind in enumerate(KINDS.split())
+)
+FLAT = f'syntax = "proto3"; enum E {{ A = 0; }} message M {{ E e = 27; {FLAT_FIELDS} }}'
+WIRE_FIELDS = st.builds(
+    lambda number, typed: varint(number << 3 | typed[0]) + typed[1],
+    st.integers(1, 30),
+    st.one_of(
+        st.tuples(st.just(0), st.integers(0, 2**64 - 1).map(varint)),
+        st.tuples(st.just(1), st.binary(min_size=8, max_size=8)),
+        st.tuples(st.just(2), TEXT.map(lambda text: varint(len(text.encode())) + text.encode())),
+        st.tuples(st.just(5), st.binary(min_size=4, max_size=4)),
+    ),
+)
+
+
+@settings(max_examples=80)
+@given(
+    st.lists(st.lists(WIRE_FIELDS, max_size=40).map(b"".join), min_size=1, max_size=3),
+    st.integers(0, 2**32).map(random.Random),
+)
+def test_both_parsers_agree_on_a_flat_message_with_any_fields_in_any_wire_type(written, rng):
+    codec = definitions.codec(Definition("PROTOBUF", FLAT), (0,))
+    assert taken_in_bulk(codec, [*written, b"".join(written)])
+    for _ in range(5):
+        taken_in_bulk(codec, [mutate(rng, rng.choice(written)), *written])
+
+
+@pytest.mark.parametrize("size", [0, 125, 126, 16_380, 16_381, 2**21])
+def test_the_bulk_parser_takes_messages_of_any_length(size):
+    codec = definitions.codec(Definition("PROTOBUF", "message M { optional bytes b = 1; }"), (0,))
+    assert taken_in_bulk(codec, [b"", delimited(1, bytes(size)), delimited(1, b"x")])
+
+
+def test_the_highest_field_number_is_read_without_the_bulk_parser():
+    text = f'syntax = "proto3"; message M {{ string s = {2**29 - 1}; }}'
+    before = parsed_singly()
+    assert outcomes(decode("PROTOBUF", text, [delimited(2**29 - 1, b"far")])) == [{"s": "far"}]
+    assert parsed_singly() - before == 1
+
+
+def test_fields_that_are_not_declared_in_the_order_of_their_numbers_keep_their_values():
+    text = """syntax = "proto3"; message M {
+        message Pair { string second = 2; string first = 1; }
+        string c = 7; string a = 1; Pair pair = 9; repeated Pair pairs = 3; string b = 2;
+        map<string, Pair> named = 8; }"""
+    pair = {"second": "2nd", "first": "1st"}
+    fields = {"c": "c", "a": "a", "pair": pair, "pairs": [pair], "b": "b", "named": {"k": pair}}
+    flat = 'syntax = "proto3"; message M { string second = 2; string first = 1; }'
+    for definition, value in (flat, pair), (text, fields):
+        data, before = message_class(definition)(**value).SerializeToString(), parsed_singly()
+        decoded = decode("PROTOBUF", definition, [data])
+        assert outcomes(decoded) == [value]
+        assert (list(types(decoded)), parsed_singly()) == (list(value), before)

@@ -8,14 +8,17 @@ from operator import attrgetter
 from typing import Any
 
 import msgspec
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakestream.schemas.errors import BadValue
+from lakestream.schemas.rows import spans
 from lakestream.schemas.shapes import List, Map, Scalar, Shape, Struct, members
 
 _PYTHON_TYPES = {pa.bool_(): bool, pa.int64(): int, pa.float64(): float, pa.string(): str}
+
+# Each column takes a pass over the objects, so they must fit in the processor's cache.
+_AT_ONCE = 1024
 
 # Numbers that may be rounded on their way to a double: of over 17 digits, or very small.
 _DOUBTFUL_NUMBER = "|".join(
@@ -46,14 +49,16 @@ def bulk_parser(row: Struct) -> Callable[[pa.Array], pa.Array] | None:
         return None
     decode, has_doubles = msgspec.json.Decoder(plan.python).decode, _has_doubles(row)
 
-    def parse_all(values: pa.Array) -> pa.Array:
+    def parse_some(values: pa.Array) -> pa.Array:
         objects = list(map(decode, values.to_pylist()))
         values.cast(pa.string())  # UTF-8, also in the fields that were skipped
         if has_doubles and _has_doubtful_number(values):
             raise BadValue("a number needs a closer look")
         return plan.to_arrow(objects)
 
-    return parse_all
+    return lambda values: pa.concat_arrays(
+        [parse_some(values.slice(start, _AT_ONCE)) for start in range(0, len(values), _AT_ONCE)]
+    )
 
 
 def _plan(shape: Shape) -> _Plan:
@@ -124,9 +129,8 @@ def _has_doubles(shape: Shape) -> bool:
 
 def _has_doubtful_number(values: pa.Array) -> bool:
     # The pattern is slow. Most text has neither 18 of `./0-9` in a row, nor `e-` between digits.
-    _, offset_buffer, data_buffer = values.buffers()
-    offsets = np.frombuffer(offset_buffer, np.int32, len(values) + 1, values.offset * 4)
-    text = np.frombuffer(data_buffer, np.uint8)[offsets[0] : offsets[-1]]
+    offsets, data = spans(values)
+    text = data[offsets[0] : offsets[-1]]
     numeric = run = text - ord(".") <= ord("9") - ord(".")
     for step in 1, 2, 4, 8, 2:
         run = run[step:] & run[:-step]

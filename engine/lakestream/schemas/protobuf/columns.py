@@ -2,8 +2,8 @@
 
 Both parsers work on a stand-in for the user's message that has the same encoding: a proto3 tree
 with no enums, well-known types or recursion, whose meaning the shapes then give. For the bulk
-parser, protobuf's own library first checks and rewrites the values, so ptars sees only canonical
-input.
+parser, protobuf's own library first checks the values. It also rewrites them, so that ptars sees
+only canonical input, unless the message is flat: then nothing merges, and the last value wins.
 """
 
 import json
@@ -120,6 +120,8 @@ _WRAPPERS = {
         )
     ),
 }
+# For each message, ptars reserves 16 bytes times its highest field number, or aborts the process.
+_BULK_FIELD_NUMBERS = 1 << 20
 _AS_JSON = ("google.protobuf.Struct", "google.protobuf.Value", "google.protobuf.ListValue")
 
 
@@ -140,11 +142,17 @@ def codec(schema: ProtobufSchema, path: tuple[int, ...]) -> FixedCodec:
         raise InvalidSchema(str(error)[:300]) from None
     one, many = (pool.FindMessageTypeByName(name) for name in ("M0", "Batch"))
     parse = partial(_parse, message_factory.GetMessageClass(one), _unpacker(one, builder.names))
-    if not builder.suits_bulk or not row.fields:
+    numbers = sum(max((f.number for f in m.field), default=0) for m in builder.file.message_type)
+    if not builder.suits_bulk or not row.fields or numbers > _BULK_FIELD_NUMBERS:
         return FixedCodec(row, parse)
     handler = ptars.HandlerPool([file]).get_for_message(many)
-    return FixedCodec(
-        row, parse, partial(_parse_all, message_factory.GetMessageClass(many), handler)
+    batch_class = message_factory.GetMessageClass(many)
+    return FixedCodec(row, parse, partial(_parse_all, batch_class, handler, _is_flat(one)))
+
+
+def _is_flat(message: Any) -> bool:
+    return all(len(oneof.fields) == 1 for oneof in message.oneofs) and not any(
+        field.message_type or field.is_repeated for field in message.fields
     )
 
 
@@ -170,7 +178,7 @@ class _StandIn:
         for index in oneofs.values():
             own.oneof_decl.add(name=f"o{index}")
         self.names[own.name] = [field.name for field in message.fields]
-        return Struct(tuple(fields))
+        return Struct(tuple(fields), bulk_names=tuple(field.name for field in own.field))
 
     def _field(
         self, field: Any, owner: DescriptorProto, depth: int, around: tuple[str, ...]
@@ -228,8 +236,8 @@ def _meaning(message: Any, struct: Struct) -> Shape:
         )
     signature = " ".join(f"{member.name}:{member.shape.type}" for member in struct.fields)
     known = _WELL_KNOWN.get((name, signature))
-    if known is None or known.read_all:
-        return known or struct
+    if known is None:
+        return struct
     return replace(known, read_all=lambda a: known.read_array(struct.read_array(a)))
 
 
@@ -288,15 +296,18 @@ def _parse(message_class: Any, unpack: Callable[[Any], Any], data: bytes) -> Any
         raise BadValue("it is not a valid Protobuf message of this type") from None
 
 
-def _parse_all(batch_class: Any, handler: Any, values: pa.Array) -> pa.Array:
-    # One message with a repeated field. Each length is a varint padded to five bytes.
-    lengths = pc.binary_length(values).to_numpy().astype(np.int64)
-    heads = np.empty((len(values), 6), np.uint8)
-    heads[:, 0] = 0x0A
-    for place in range(5):
-        heads[:, 1 + place] = lengths >> 7 * place & 0x7F | (0x80 if place < 4 else 0)
-    prefixes = pa.Array.from_buffers(pa.binary(6), len(values), [None, pa.py_buffer(heads)])
+def _parse_all(batch_class: Any, handler: Any, flat: bool, values: pa.Array) -> pa.Array:
+    # One message with a repeated field. Each length is a varint, padded to that of the longest.
+    lengths = pc.binary_length(values).to_numpy()
+    size = int(lengths.max()).bit_length() // 7 + 1
+    heads = np.full((len(values), 1 + size), 0x0A, np.uint8)
+    for place in range(size):
+        heads[:, 1 + place] = lengths >> 7 * place & 0x7F | (0x80 if place < size - 1 else 0)
+    prefixes = pa.Array.from_buffers(pa.binary(1 + size), len(values), [None, pa.py_buffer(heads)])
     joined = pc.binary_join_element_wise(prefixes.cast(pa.binary()), values, b"")
-    batch = batch_class.FromString(joined.buffers()[2].to_pybytes())
-    batch.DiscardUnknownFields()
-    return handler.list_to_record_batch([batch.SerializeToString()]).column(0).values
+    data = joined.buffers()[2].to_pybytes()
+    batch = batch_class.FromString(data)
+    if not flat:
+        batch.DiscardUnknownFields()
+        data = batch.SerializeToString()
+    return handler.list_to_record_batch([data]).column(0).values

@@ -10,17 +10,19 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterable
-from functools import lru_cache
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+from cachetools import LRUCache, cached
 from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSet
 from google.protobuf.descriptor_pool import DescriptorPool
 from google.protobuf.message import DecodeError
 
 from lakestream.schemas.errors import InvalidSchema, RegistryUnavailable, shorten
-from lakestream.schemas.limits import MAX_COLUMN_DEPTH
+from lakestream.schemas.limits import MAX_COLUMN_DEPTH, MAX_SCHEMA_BYTES
 
 _FILE = "lakestream-schema.proto"
 _COMPILE_SECONDS = 60
@@ -143,7 +145,11 @@ def _from_base64(source: str) -> FileDescriptorProto | None:
         raise InvalidSchema("it is neither .proto text nor a descriptor in base64") from None
 
 
-@lru_cache(maxsize=64)
+@cached(
+    LRUCache(4 * MAX_SCHEMA_BYTES, lambda compiled: 1024 + len(compiled)),
+    key=lambda source, imports: (sha256(source.encode()).digest(), sha256(imports).digest()),
+    lock=threading.Lock(),
+)
 def _compile(source: str, imports: bytes) -> bytes:
     try:
         with tempfile.TemporaryDirectory(prefix="lakestream-protoc-") as name:
