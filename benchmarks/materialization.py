@@ -223,7 +223,7 @@ def main():
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--format", choices=FORMATS)
     parser.add_argument("--mode", type=WriteMode, default=WriteMode.APPEND)
-    parser.add_argument("--records", type=int, default=2_000_000, help="a multiple of 20,000")
+    parser.add_argument("--records", type=int, default=1_500_000, help="a multiple of 20,000")
     parser.add_argument("--partitions", type=int, default=4)
     parser.add_argument("--streams", type=int, default=10_000)
     parser.add_argument("--interval", type=int, default=5)

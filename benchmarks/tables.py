@@ -69,7 +69,7 @@ def visit(sink, layout, rows):
     """What the compactor does with a table each time: the seconds until the commit, and in all."""
     started = time.perf_counter()
     table = sink.load(NAME, layout) or sink.create(NAME, rows.schema, layout, "benchmark")
-    sink.arrange(table)
+    table.arrange()
     start = table.offsets(SOURCE, 1)
     table.commit(Change(SOURCE, start, {0: start.get(0, 0) + len(rows)}, rows))
     committed = time.perf_counter()

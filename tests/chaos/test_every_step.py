@@ -1,4 +1,7 @@
-"""Each piece of work is stopped at each of its store calls, and another process finishes it."""
+"""Each piece of work is stopped at each of its store calls, and another process finishes it.
+
+Other sinks, first commits, evolution and rival workers are in tests/integration/tables.
+"""
 
 import contextlib
 import functools
@@ -35,7 +38,7 @@ class Died(Exception):
 
 
 class Tripwire:
-    """Dying beside a read leaves what dying beside a write leaves, so it is not tried."""
+    """A death comes just after a write: any other leaves what one of those leaves."""
 
     def __init__(self, engine, step, fault):
         self.tripped, self._left, self._fault = False, step, fault
@@ -54,8 +57,7 @@ class Tripwire:
         if not counted or self._left != -1:
             return await call(*arguments, **keywords)
         self.tripped = True
-        if self._fault != "dies before":
-            await call(*arguments, **keywords)
+        await call(*arguments, **keywords)
         raise StoreUnavailable("no reply") if self._fault == "loses the reply" else Died
 
 
@@ -131,7 +133,7 @@ async def quiet_engine(stores):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("fault", ["dies before", "dies after", "loses the reply"])
+@pytest.mark.parametrize("fault", ["dies", "loses the reply"])
 @pytest.mark.parametrize("stage", STAGES)
 async def test_a_fault_at_any_step_loses_and_doubles_nothing(
     stage, fault, embedded_stores, request, tmp_path, tmp_path_factory

@@ -8,7 +8,8 @@ from datetime import UTC, datetime, timedelta
 import pyarrow as pa
 
 from lakestream.api.policy import TableIdentifier
-from lakestream.tables.sink import Change, Connection
+from lakestream.tables.lakehouse import ClusterConnection
+from lakestream.tables.sink import Change
 
 NAME = TableIdentifier(namespace="shop", name="orders")
 SOURCE = "first"
@@ -74,9 +75,7 @@ def keys_of(s3):
 def outside(values, properties=None, storage="file:///unused"):
     """The connection of a catalog that does not use the cluster's stores."""
     unused = dict.fromkeys(("metadata", "objects", "loop"))
-    return Connection(
-        "lake", values, properties or {}, **unused, metadata_url="", storage_url=storage
-    )
+    return ClusterConnection("lake", values, properties or {}, **unused, storage_url=storage)
 
 
 class Background:
@@ -104,13 +103,12 @@ class Background:
 
     def connection(self, engine, properties=None):
         """The connection of a catalog in the cluster's own stores."""
-        return Connection(
+        return ClusterConnection(
             catalog="lake",
             values={},
             properties=properties or {},
             metadata=engine.metadata,
             objects=engine.objects,
             loop=self.loop,
-            metadata_url=engine.metadata_url,
             storage_url=engine.storage_url,
         )

@@ -64,6 +64,8 @@ class Progress(Value, frozen=True):
     start_rule: str = ""
     origin: dict[int, int] = {}  # Where to go on from while the table holds no offsets.
     offsets: dict[int, int] = {}
+    # The offsets under a former target that may be this same table, until the table is opened.
+    hold: dict[int, int] = {}
     pending: Pending | None = None
     version: int = 0
     state: State = State.PENDING

@@ -1,6 +1,6 @@
 """What can be asked of a log or done to it, apart from appending and reading records."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from lakestream.api.logs import IndexEntry, LogState
 from lakestream.api.units import INT64_MAX
@@ -21,10 +21,6 @@ class Logs:
 
     async def fence(self, log_id: int) -> None:
         await self._metadata.write_for_good(logs.close, [log_id], LogState.FENCED)
-
-    async def set_materialized(self, offsets: Mapping[int, int]) -> None:
-        """Retention and key compaction stop at these offsets while the stream has a table."""
-        await self._metadata.write(logs.set_materialized, offsets)
 
     async def entries(
         self, log_id: int, start: int = 0, end: int = INT64_MAX, limit: int | None = None

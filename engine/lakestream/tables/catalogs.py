@@ -20,6 +20,7 @@ from lakestream.api.policy import CatalogType, TableCatalog
 from lakestream.metadata.materializations import digest
 from lakestream.storage.engine import Engine
 from lakestream.tables.calls import call
+from lakestream.tables.lakehouse import ClusterConnection
 from lakestream.tables.sink import Connection, Sink, SinkError, SinkUnavailable, TableUnusable
 
 ENTRY_POINTS = "lakestream.sinks"
@@ -143,16 +144,16 @@ class Catalogs:
                 self._secrets.update((secret, *spellings))
 
     def _connection(self, catalog: TableCatalog, values: dict[str, str]) -> Connection:
-        engine = self._engine
-        return Connection(
-            catalog=catalog.name,
-            values=values,
-            properties=catalog.properties,
-            metadata=engine.metadata,
+        if catalog.type not in _BUILT_IN:
+            return Connection(catalog.name, values, catalog.properties)
+        return ClusterConnection(
+            catalog.name,
+            values,
+            catalog.properties,
+            metadata=self._engine.metadata,
+            objects=self._engine.objects,
             loop=asyncio.get_running_loop(),
-            objects=engine.objects,
-            metadata_url=engine.metadata_url,
-            storage_url=engine.storage_url,
+            storage_url=self._engine.storage_url,
         )
 
     async def _release(self, held: _Open | None) -> None:

@@ -119,6 +119,7 @@ class Delivery:
             seen_before=bool(known.generation),
             inherit=known.inheriting,
         )
+        ledger.note(hold={})
         if table.claim and known.rebuild_token in table.claim.former_tokens:
             # The dead letters go by the same token as the table.
             token = table.claim.rebuild_token
@@ -290,6 +291,15 @@ class Delivery:
             await dead_letters.forward(self._engine, self._stream, self._wanted.dlq_topic, letters)
         await call(dead_letters.store, destination, self._sink, block, letters, version)
         self._committed = True
+        position, reason = min(bad.items())
+        log.warning(
+            "%s: %d bad record(s) went to %s; the first is at %s: %.300s",
+            self._job.table.full_name,
+            len(bad),
+            destination,
+            block.place(position),
+            reason,
+        )
 
     async def _open_letters(self, adopt: bool = True) -> Destination:
         if self._letters is None:

@@ -113,7 +113,7 @@ class Destination:
             self._layout = replace(self._layout, key=key)
             claim = self._new_claim(lineage=lineage, key=key)
             if self._table:
-                self._table = self._sink.replace(self._table, schema, self._layout, claim.text())
+                self._table.replace(schema, self._layout, claim.text())
             else:
                 self._table = self._sink.create(self._name, schema, self._layout, claim.text())
             self.claim, self.outdated, self._arranged = claim, False, True
@@ -130,14 +130,22 @@ class Destination:
     def arrange(self) -> None:
         if not self._arranged:
             self.check_columns(self._open_table.schema)
-            self._sink.arrange(self._open_table)
+            self._open_table.arrange()
             self._arranged = True
+
+    def check_columns(self, schema: pa.Schema, sort_key: Sequence[str] = ()) -> None:
+        for name in sort_key:
+            if name not in schema.names or kind(schema.field(name).type):
+                raise TableUnusable(f"primaryKey: the stream's records have no plain {name!r}")
+        for name, field in named_columns(self._layout).items():
+            if name not in schema.names and name.split(".")[0] not in schema.names:
+                raise TableUnusable(f"{field}: the stream's records have no field {name!r}")
 
     def empty(self) -> None:
         """For a rebuild that has no rows yet. The first of them will give the columns."""
         claim = self._new_claim(provisional=True)
         schema = plain_schema(self._open_table.schema)
-        self._table = self._sink.replace(self._open_table, schema, Layout(), claim.text())
+        self._open_table.replace(schema, Layout(), claim.text())
         self.outdated = False
 
     def lookup(self, keys: pa.Table, schema: pa.Schema) -> pa.Table:
@@ -225,14 +233,6 @@ class Destination:
         adopted = self._new_claim()
         # Under the same generation, a stream that wrote here before finds its offsets again.
         return msgspec.structs.replace(adopted, generation=(claim or adopted).generation)
-
-    def check_columns(self, schema: pa.Schema, sort_key: Sequence[str] = ()) -> None:
-        for name in sort_key:
-            if name not in schema.names or kind(schema.field(name).type):
-                raise TableUnusable(f"primaryKey: the stream's records have no plain {name!r}")
-        for name, field in named_columns(self._layout).items():
-            if name not in schema.names and name.split(".")[0] not in schema.names:
-                raise TableUnusable(f"{field}: the stream's records have no field {name!r}")
 
 
 def _writer(claim: Claim) -> tuple[str, str, str, bool]:

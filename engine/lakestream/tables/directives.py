@@ -38,7 +38,6 @@ class Directives:
     switches: frozenset[str]  # The evolution switches that are on.
     base_version: int | None
     adopt: bool
-    rebuild_token: str
     layout: Layout  # Its key is empty where Debezium's record keys are to give it.
     sort_key: tuple[str, ...]  # APPEND's primaryKey, where the sink does not sort.
 
@@ -79,7 +78,6 @@ def directives_of(policy: MaterializationPolicy, able: capabilities.Capabilities
         ),
         base_version=policy.base_schema_version,
         adopt=bool(policy.adopt_existing),
-        rebuild_token=policy.rebuild_token or "",
         layout=layout if sorts else replace(layout, sort_by=()),
         sort_key=() if sorts else tuple(field.column for field in layout.sort_by),
     )

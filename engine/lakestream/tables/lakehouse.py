@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import re
 import time
 from collections.abc import Hashable
+from dataclasses import dataclass, field
 
 import pyarrow as pa
 
+from lakestream.metadata.store import MetadataStore
 from lakestream.objects import folder_of
-from lakestream.tables.sink import TableUnusable
+from lakestream.objects.store import ObjectStore
+from lakestream.tables.sink import Connection, TableUnusable
 
 FILE_SIZE = 256 * 2**20
 SNAPSHOT_RETENTION_MS = DAY_MS = 86_400_000
@@ -76,6 +80,16 @@ def stored_type(leaf: pa.DataType) -> pa.DataType:
     if pa.types.is_large_binary(leaf):
         return pa.binary()
     return leaf
+
+
+@dataclass(frozen=True)
+class ClusterConnection(Connection):
+    """What the built-in sinks get: with the cluster's own stores, for a catalog that names none."""
+
+    metadata: MetadataStore = field(repr=False)
+    objects: ObjectStore = field(repr=False)
+    loop: asyncio.AbstractEventLoop = field(repr=False)  # on which to await those two
+    storage_url: str = field(repr=False)
 
 
 class Chores:

@@ -46,7 +46,9 @@ def _continued(known: Progress | None, table: Resolution, level: int) -> Progres
     if known.target != target:
         # Under the same name it may be the same table, which may hold part of the pending block.
         same_name = known.table.endswith(f".{table.table.namespace}.{table.table.name}")
-        return replace(fresh, pending=known.pending) if same_name and not new_token else fresh
+        if not same_name or new_token:
+            return fresh
+        return replace(fresh, pending=known.pending, hold=known.offsets or known.hold)
     if not new_token:
         return replace(known, token_level=level)
     if level < known.token_level and known.generation:
@@ -131,7 +133,9 @@ class Ledger:
 
     async def save(self, **changes: Any) -> None:
         self.note(**changes)
-        log_ids, position = self._stream.log_ids, self.position
+        log_ids, position, hold = self._stream.log_ids, self.position, self.progress.hold
+        if hold:
+            position = {p: min(offset, hold.get(p, 0)) for p, offset in position.items()}
         await self._engine.metadata.write(
             materializations.save,
             self._lease,

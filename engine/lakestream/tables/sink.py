@@ -13,7 +13,6 @@ Invariants:
 
 from __future__ import annotations
 
-import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,8 +23,6 @@ import pyarrow as pa
 if TYPE_CHECKING:
     from lakestream.api.capabilities import Capabilities
     from lakestream.api.policy import PartitionField, SortField, TableIdentifier
-    from lakestream.metadata.store import MetadataStore
-    from lakestream.objects.store import ObjectStore
 
 TIMEOUT = 20.0
 
@@ -56,12 +53,6 @@ class Connection:
     catalog: str
     values: Mapping[str, str] = field(repr=False)  # connection, then secrets, then overrides
     properties: Mapping[str, str]  # set on the tables that the sink creates
-    # The cluster's own stores, for a catalog whose connection is empty.
-    metadata: MetadataStore = field(repr=False)
-    loop: asyncio.AbstractEventLoop = field(repr=False)  # on which to await `metadata`
-    objects: ObjectStore = field(repr=False)
-    metadata_url: str = field(repr=False)
-    storage_url: str = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -169,6 +160,24 @@ class Table(ABC):
         """
 
     @abstractmethod
+    def replace(self, schema: pa.Schema, layout: Layout, claim: str) -> None:
+        """Empty the table and give it this schema and layout.
+
+        Like a commit, it raises `CommitConflict` if the table changed since it was loaded: a
+        worker that stalled must not empty what its successor has filled.
+
+        The claim is stored last or atomically: an interrupted call is repeated while the old
+        claim stands. Offsets may be kept or dropped; the next `source` is a new one.
+        """
+
+    def arrange(self) -> None:  # noqa: B027
+        """Bring the table to the layout it was loaded with. Called before its first commit.
+
+        Writes nothing if nothing differs. Raises `TableUnusable`, naming the policy's field, if
+        the format cannot make the change on a live table.
+        """
+
+    @abstractmethod
     def evolve(self, steps: Sequence[Step], schema: pa.Schema) -> None:
         """Apply steps that the sink's capabilities allow; `schema` is the result.
 
@@ -193,8 +202,7 @@ class Table(ABC):
     def newest(self, limit: int) -> pa.Table:
         """The current rows with the highest `__timestamp`, then `__offset`; newest first."""
 
-    @abstractmethod
-    def upkeep(self) -> None:
+    def upkeep(self) -> None:  # noqa: B027
         """Merge small files, expire history and old rows. Called after commits, and hourly.
 
         It decides for itself what is due, and is cheap when nothing is.
@@ -221,25 +229,6 @@ class Sink(ABC):
     @abstractmethod
     def create(self, name: TableIdentifier, schema: pa.Schema, layout: Layout, claim: str) -> Table:
         """Create the table, and its namespace if need be; `CommitConflict` if it exists."""
-
-    @abstractmethod
-    def replace(self, table: Table, schema: pa.Schema, layout: Layout, claim: str) -> Table:
-        """Empty a loaded table and give it this schema and layout.
-
-        Like a commit, it raises `CommitConflict` if the table changed since it was loaded: a
-        worker that stalled must not empty what its successor has filled.
-
-        The claim is stored last or atomically: an interrupted call is repeated while the old
-        claim stands. Offsets may be kept or dropped; the next `source` is a new one.
-        """
-
-    @abstractmethod
-    def arrange(self, table: Table) -> None:
-        """Bring a table to the layout it was loaded with. Called before its first commit.
-
-        Writes nothing if nothing differs. Raises `TableUnusable`, naming the policy's field, if
-        the format cannot make the change on a live table.
-        """
 
     def stored_type(self, leaf: pa.DataType) -> pa.DataType:
         """The type in which values of a type without members are kept: uint64 as a decimal, say.

@@ -8,12 +8,14 @@ from unittest import mock
 
 import pytest
 
+from lakestream.storage.retention import apply_retention
 from lakestream.tables.clickhouse import server as connection
 from lakestream.tables.clickhouse import table as clickhouse_table
 from lakestream.tables.preview import preview
 from tests.integration.tables.harnesses.clickhouse import harness
 from tests.support import clickhouse
 from tests.support.lake import DEBEZIUM, T0, UPSERT, Lake, change, record
+from tests.support.stalling import stalled_worker
 
 AT_ONCE = {"commit": {"maxRetries": 0}}
 DAY = 86_400_000
@@ -143,6 +145,25 @@ async def test_a_lost_answer_adds_no_row_even_across_a_restart(lake, server):
         await asyncio.to_thread(server.restart)
         await lake.deliver({"id": 8})
     assert await lake.column("id") == list(range(9))
+
+
+@pytest.mark.parametrize("statement", ["CREATE TABLE `", "EXCHANGE", "DROP"])
+async def test_a_worker_that_stalls_in_a_rebuild_empties_nothing(
+    lake, sql, embedded_stores, statement
+):
+    await lake.declare(config={"retention.ms": "0"})
+    await lake.deliver({"id": 1})
+    await lake.set_policy(rebuildToken="1")
+    async with stalled_worker(
+        lake, embedded_stores, connection.Server, "execute", lambda _, s: s.startswith(statement)
+    ):
+        await lake.deliver({"id": 2})
+        await apply_retention(lake.engine)
+        assert (await lake.bounds()).start == 2
+        tables = await sql("SELECT name FROM system.tables WHERE database = '$db' ORDER BY name")
+        assert tables == [["__lakestream_offsets"], ["orders"]]
+    assert await lake.column("id") == [1, 2]
+    assert await sql("SELECT name FROM system.tables WHERE database = '$db' ORDER BY 1") == tables
 
 
 async def test_the_layout_is_applied(lake, sql):

@@ -27,6 +27,7 @@ from tests.support.commits import (
     outside,
     schema_of,
 )
+from tests.support.waiting import free_port
 
 DAY_MS = 86_400_000
 
@@ -52,7 +53,8 @@ class Lake:
         return self.sink.load(NAME, Layout(**layout))
 
     def arranged(self, **layout):
-        self.sink.arrange(table := self.load(**layout))
+        table = self.load(**layout)
+        table.arrange()
         return table
 
     def theirs(self):
@@ -107,7 +109,7 @@ def test_upkeep_does_not_carry_a_writer_into_a_rebuilt_table(lake):
         commit(stale, orders([n]))
     stale.upkeep()
     change = change_for(stale, orders([9]))
-    lake.sink.replace(lake.load(), ORDERS, Layout(), "again")
+    lake.load().replace(ORDERS, Layout(), "again")
     stale._handle.update_incremental()  # As OPTIMIZE and VACUUM do when they end.
     with pytest.raises(CommitConflict):
         stale.commit(change)
@@ -118,11 +120,12 @@ def test_a_rebuild_that_is_cut_short_does_not_pass_for_a_full_table(lake, monkey
     commit(lake.create(partition_by=by("note")), orders([1]))
     with monkeypatch.context() as patch, pytest.raises(AttributeError):
         patch.delattr("deltalake.table.TableAlterer.set_table_properties")
-        lake.sink.replace(lake.load(), ORDERS, Layout(), "again")
+        lake.load().replace(ORDERS, Layout(), "again")
     with pytest.raises(TableUnusable, match="rolled back"):
         lake.load().offsets(SOURCE, 1)
 
-    table = lake.sink.replace(lake.load(), ORDERS, Layout(), "again")
+    table = lake.load()
+    table.replace(ORDERS, Layout(), "again")
     commit(table, orders([2]), source="second")
     assert (lake.ids(), lake.load().partition_columns) == ([2], [])
 
@@ -240,7 +243,8 @@ def test_partitioning_changes_only_by_a_rebuild(lake):
         with pytest.raises(TableUnusable, match=r"table\.partitionBy.*rebuildToken"):
             lake.arranged(partition_by=partitions)
 
-    table = lake.sink.replace(lake.load(), ORDERS, Layout(partition_by=by("__partition")), "again")
+    table = lake.load()
+    table.replace(ORDERS, Layout(partition_by=by("__partition")), "again")
     commit(table, orders([2]), source="second")
     assert (lake.ids(), lake.load().claim) == ([2], "again")
     assert [path.parent.name for path in lake.live()] == ["__partition=0"]
@@ -345,7 +349,9 @@ def test_a_restore_stops_the_table_until_it_is_undone(lake):
     lake.theirs().restore(3)
     with pytest.raises(TableUnusable, match="rolled back"):
         lake.load().offsets(SOURCE, 1)
-    assert lake.sink.replace(lake.load(), ORDERS, Layout(), "again").offsets("second", 1) == {}
+    table = lake.load()
+    table.replace(ORDERS, Layout(), "again")
+    assert table.offsets("second", 1) == {}
 
 
 def test_another_writers_table_is_adopted_as_it_is(lake, tmp_path):
@@ -354,7 +360,7 @@ def test_another_writers_table_is_adopted_as_it_is(lake, tmp_path):
     table = lake.load()
     assert table.claim is None
     table.set_claim("ours")
-    lake.sink.arrange(table)
+    table.arrange()
     commit(table, orders([2, 3], "b"))
     assert sorted(lake.ids()) == [1, 2, 3]
     assert {path.parent.name for path in lake.live()} == {"note=a", "note=b"}
@@ -368,9 +374,13 @@ def test_a_commit_in_a_folder_is_synced(lake, monkeypatch):
 
 
 @pytest.mark.parametrize("keys", ["the cluster's", "its own"])
-def test_tables_on_s3(s3, monkeypatch, keys):
+@pytest.mark.parametrize("variable", ["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"])
+def test_tables_on_s3(s3, monkeypatch, keys, variable):
     connection, prefix = outside({}, storage=f"{s3.url}/lakestream"), "lakestream/tables/delta"
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    monkeypatch.setenv(variable, s3.endpoint)
     if keys == "its own":
+        monkeypatch.setenv(variable, f"http://127.0.0.1:{free_port()}")
         connection, prefix = outside({"warehouse": f"{s3.url}/delta", **keys_of(s3)}), "delta"
         monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "that of another store")
         monkeypatch.setenv("AWS_SESSION_TOKEN", "that of another store")

@@ -75,7 +75,7 @@ def test_the_schema_and_an_external_table_are_created(unity, open_sink, tmp_path
     assert json.loads(info.columns[0].type_json)["type"] == "long"
     assert ids(unity) == [1]
 
-    sink.arrange(sink.load(NAME, layout))
+    sink.load(NAME, layout).arrange()
     assert unity.tables[FULL_NAME] is info
 
 
@@ -102,7 +102,8 @@ def test_columns_follow_the_table_and_grants_survive(unity, open_sink, interrupt
     unity.fails = lambda *call: False
     if interrupted:
         sink = open_sink()
-        sink.arrange(table := sink.load(NAME, Layout()))
+        table = sink.load(NAME, Layout())
+        table.arrange()
     commit(table, orders([2]))
 
     info = unity.tables[FULL_NAME]
@@ -117,7 +118,8 @@ def test_an_interrupted_creation_is_finished(unity, open_sink):
     with pytest.raises(SinkUnavailable):
         sink.create(NAME, ORDERS, Layout(), CLAIM)
     unity.fails = lambda *call: False
-    sink.arrange(table := sink.load(NAME, Layout()))
+    table = sink.load(NAME, Layout())
+    table.arrange()
     commit(table, orders([1]))
     assert ids(unity) == [1]
 

@@ -34,7 +34,7 @@ class Lake:
 
     def arranged(self, **layout):
         table = self.load(**layout)
-        self.sink.arrange(table)
+        table.arrange()
         return table
 
     def theirs(self):

@@ -87,7 +87,7 @@ def test_a_table_lives_its_whole_life_in_the_catalog(kind, request, s3, open_sin
 
     buckets = (PartitionField(column="id", transform=Transform.BUCKET, parameter="2"),)
     table = sink.load(NAME, Layout(key=("id",), max_snapshots=1, partition_by=buckets))
-    sink.arrange(table)
+    table.arrange()
     extra = pa.field("extra", pa.string())
     table.evolve([AddColumn((), extra)], ORDERS.insert(2, extra))
     commit(table, orders([2], "new"), [{"id": 3}])
@@ -96,7 +96,8 @@ def test_a_table_lives_its_whole_life_in_the_catalog(kind, request, s3, open_sin
     assert len([key for key in s3.list() if key.endswith(".parquet")]) == 2
     assert sink.load(NAME, layout).offsets(SOURCE, 1) == {0: 5}
 
-    commit(sink.replace(table, ORDERS, layout, "again"), orders([9]), source="second")
+    table.replace(ORDERS, layout, "again")
+    commit(table, orders([9]), source="second")
     assert read(values, s3) == [(9, "n")]
     assert sink.load(NAME, layout).claim == "again"
 

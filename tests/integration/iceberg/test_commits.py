@@ -139,7 +139,8 @@ def test_a_rebuild_is_one_commit_with_a_new_schema_and_layout(lake):
     before = lake.theirs()
 
     schema = schema_of(pa.field("id", pa.string(), False))
-    table = lake.sink.replace(lake.load(), schema, Layout(key=("id",)), "again")
+    table = lake.load()
+    table.replace(schema, Layout(key=("id",)), "again")
     assert lake.theirs().metadata.metadata_log[-1].metadata_file == before.metadata_location
     assert (lake.load().claim, lake.load().schema, lake.query()) == ("again", schema, [])
     assert table.offsets("second", 1) == {}
@@ -169,7 +170,7 @@ def test_an_adopted_table_keeps_its_rows_and_its_own_settings(lake):
     table = lake.load(key=("id",))
     assert table.claim is None
     table.set_claim("ours")
-    lake.sink.arrange(table)
+    table.arrange()
     commit(table, orders([7, 8, 2], "ours"))
 
     assert sorted(lake.values_of("id")) == [(1,), (2,), (7,), (8,)]

@@ -3,6 +3,7 @@
 import pytest
 
 from lakestream import InvalidRecord, Record
+from lakestream.metadata.logs import set_materialized
 from lakestream.storage.retention import apply_retention
 from lakestream.storage.upkeep import tend
 from tests.support.lifecycle import (
@@ -101,7 +102,7 @@ async def test_key_compaction_waits_for_a_table(embedded_engine):
     await give_table(engine)
     await put(engine, log, "aaaa")
     for materialized, left in ((0, [0, 1, 2, 3]), (2, [1, 2, 3]), (4, [3])):
-        await engine.logs.set_materialized({log.id: materialized})
+        await engine.metadata.write(set_materialized, {log.id: materialized})
         await tend(engine)
         assert await offsets(log) == left
 

@@ -6,6 +6,7 @@ from lakestream import OffsetOutOfRange, Record
 from lakestream.api.errors import LeaseLost
 from lakestream.api.logs import Want
 from lakestream.metadata import dialect, leases
+from lakestream.metadata.logs import set_materialized
 from lakestream.records import batches
 from lakestream.storage.retention import apply_retention
 from lakestream.storage.upkeep import tend
@@ -134,7 +135,7 @@ async def test_retention_waits_for_a_table_but_a_deletion_does_not(embedded_engi
     await age(engine, log.id, HOUR)
     await apply_retention(engine)
     assert await log.get_first_offset() == 0
-    await engine.logs.set_materialized({log.id: 4})
+    await engine.metadata.write(set_materialized, {log.id: 4})
     await apply_retention(engine)
     assert await log.get_first_offset() == 4
     assert await log.hard_trim(7) == 7

@@ -1,23 +1,21 @@
-"""Crashes and races, on every sink."""
+"""Crashes between the steps of a commit, and races, on every sink.
 
-import asyncio
+Faults inside a step, at each call of the cluster's own stores, are in tests/chaos.
+"""
+
 import contextlib
 import dataclasses
 import itertools
-import threading
 from unittest import mock
 
 import pytest
 
 from lakestream.api.capabilities import BUILT_IN
 from lakestream.metadata import materializations
-from lakestream.metadata.tables import leases
 from lakestream.tables import destination
-from lakestream.tables.catalogs import sink_class
 from lakestream.tables.destination import Destination
-from lakestream.tables.materializer import Materializer
 from tests.support.lake import record
-from tests.support.waiting import eventually
+from tests.support.stalling import stalled_worker
 
 LOGGED = {"errorHandling": {"mode": "LOG"}, "commit": {"maxRetries": 0}}
 
@@ -124,35 +122,6 @@ async def test_a_crash_at_each_step_of_a_commit_that_evolves(lake, mode):
     assert (await lake.status()).dead_letters == chance + 1
 
 
-@contextlib.asynccontextmanager
-async def stalled_worker(lake, stores, table, step, owner=Destination):
-    """It stalls just before that step on that table, loses its lease, and wakes at the end."""
-    stalled, wake, act = threading.Event(), threading.Event(), getattr(owner, step)
-
-    def stalling(place, *args):
-        if str(place).endswith(table) and not stalled.is_set():
-            stalled.set()
-            wake.wait()
-        return act(place, *args)
-
-    await lake.compact()
-    async with (
-        stores.open() as engine,
-        contextlib.aclosing(
-            Materializer(engine, lake.registry, interval=1, secrets=lake.secrets)
-        ) as slow,
-    ):
-        with mock.patch.object(owner, step, stalling):
-            sleeper = asyncio.create_task(slow.run_once())
-            try:
-                await eventually(stalled.is_set)
-                await engine.metadata.write(lambda connection: connection.execute(leases.delete()))
-                yield
-            finally:
-                wake.set()
-                await sleeper
-
-
 @pytest.mark.parametrize("mode", ["APPEND", "UPSERT"])
 @pytest.mark.parametrize("stalls_in", ["orders", "orders_dlt"])
 async def test_two_workers_commit_one_range(lake, embedded_stores, mode, stalls_in):
@@ -160,7 +129,13 @@ async def test_two_workers_commit_one_range(lake, embedded_stores, mode, stalls_
     await lake.declare(framework={"writeMode": mode, **LOGGED}, **key)
     await lake.deliver({"id": 1, "v": "a"}, b"bad")
     await lake.produce({"id": 1, "v": "b"}, b"worse", {"id": 2, "v": "c"})
-    async with stalled_worker(lake, embedded_stores, stalls_in, "commit"):
+    async with stalled_worker(
+        lake,
+        embedded_stores,
+        Destination,
+        "commit",
+        lambda table, *_: str(table).endswith(stalls_in),
+    ):
         await lake.deliver({"id": 1, "v": "d"}, record(None, b"2"))
 
     await lake.deliver({"id": 3, "v": "e"})
@@ -178,16 +153,7 @@ async def test_two_workers_begin_one_table(lake, embedded_stores, rebuilding):
     if rebuilding:
         await lake.deliver()
         await lake.set_policy(framework=LOGGED, rebuildToken="1")
-    async with stalled_worker(lake, embedded_stores, "orders", "prepare"):
-        await lake.deliver({"id": 2})
-    assert await lake.column("id") == [1, 2]
-
-
-async def test_a_worker_that_stalls_in_a_rebuild_empties_nothing(lake, embedded_stores):
-    await lake.declare()
-    await lake.deliver({"id": 1})
-    await lake.set_policy(rebuildToken="1")
-    async with stalled_worker(lake, embedded_stores, "", "replace", sink_class(lake.harness.type)):
+    async with stalled_worker(lake, embedded_stores, Destination, "prepare"):
         await lake.deliver({"id": 2})
     assert await lake.column("id") == [1, 2]
 

@@ -201,6 +201,25 @@ async def test_start_position_counts_only_while_the_table_holds_no_offsets(icebe
     assert await iceberg.column("id") == [0, 1, 2, 3]
 
 
+async def test_another_way_to_a_table_keeps_what_it_lacks_until_it_is_opened(iceberg):
+    latest = {"startPosition": "LATEST", "commit": {"maxRetries": 0}}
+    await iceberg.declare(config={"retention.ms": "0"}, framework=latest)
+    await iceberg.deliver()
+    await iceberg.deliver({"id": 0})
+    await iceberg.produce({"id": 1})
+    with iceberg.harness.outage():
+        for name in ("second", "third"):
+            await iceberg.add_catalog(name, "ICEBERG")
+            await iceberg.set_policy(catalogRef=name, framework=latest)
+            await iceberg.deliver()
+            await apply_retention(iceberg.engine)
+            assert (await iceberg.bounds()).start == 1
+    await iceberg.deliver({"id": 2})
+    await apply_retention(iceberg.engine)
+    assert await iceberg.column("id") == [0, 1, 2]
+    assert (await iceberg.bounds()).start == 3
+
+
 async def test_skip_counts_and_passes(iceberg):
     await iceberg.declare(framework={"errorHandling": {"mode": "SKIP"}})
     await iceberg.deliver(b"bad")

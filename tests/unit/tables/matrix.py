@@ -51,8 +51,9 @@ def _cell(sink, field):
 
 
 def current_page():
-    lines = [["Field", *BUILT_IN], ["---"] * (len(BUILT_IN) + 1)]
-    lines += [[f"`{field}`", *(_cell(sink, field) for sink in BUILT_IN)] for field in FIELDS]
+    sinks = [sink for sink in BUILT_IN if sink != "NONE"]
+    lines = [["Field", *sinks], ["---"] * (len(sinks) + 1)]
+    lines += [[f"`{field}`", *(_cell(sink, field) for sink in sinks)] for field in FIELDS]
     return _BETWEEN.sub("".join(f"| {' | '.join(line)} |\n" for line in lines), PAGE.read_text())
 
 

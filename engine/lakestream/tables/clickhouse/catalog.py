@@ -7,7 +7,7 @@ from lakestream.tables.clickhouse import types
 from lakestream.tables.clickhouse.layout import definition
 from lakestream.tables.clickhouse.server import Server, identifier, literal
 from lakestream.tables.clickhouse.table import (
-    OFFSETS,
+    OWN_PREFIX,
     ClickHouseTable,
     State,
     create_offsets,
@@ -31,21 +31,25 @@ class ClickHouseSink(Sink):
         self._server.rows("SELECT 1")
 
     def load(self, name: TableIdentifier, layout: Layout) -> Table | None:
-        if name.name == OFFSETS:
-            raise TableUnusable(f"tableIdentifier: the name {OFFSETS} is reserved")
+        if name.name.startswith(OWN_PREFIX):
+            raise TableUnusable(f"tableIdentifier: names that start with {OWN_PREFIX} are reserved")
         state = State.read(self._server, name)
-        return ClickHouseTable(self._server, name, layout, state) if state else None
+        properties = self.connection.properties
+        return ClickHouseTable(self._server, name, layout, properties, state) if state else None
 
     def create(self, name: TableIdentifier, schema: pa.Schema, layout: Layout, claim: str) -> Table:
-        return self._make(name, schema, layout, claim)
-
-    def replace(self, table: Table, schema: pa.Schema, layout: Layout, claim: str) -> Table:
-        assert isinstance(table, ClickHouseTable)
-        return self._make(table.name, schema, layout, claim, old=table)
-
-    def arrange(self, table: Table) -> None:
-        assert isinstance(table, ClickHouseTable)
-        table.arrange()
+        body = definition(schema, layout, claim, self.connection.properties)
+        # Asked first, since a user who may not create databases is refused even IF NOT EXISTS.
+        if not self._server.rows(
+            f"SELECT 1 FROM system.databases WHERE name = {literal(name.namespace)}"
+        ):
+            self._server.execute(f"CREATE DATABASE IF NOT EXISTS {identifier(name.namespace)}")
+        create_offsets(self._server, name.namespace)
+        self._server.execute(f"CREATE TABLE {qualified(name.namespace, name.name)} {body}")
+        table = self.load(name, layout)
+        if table is None or table.claim != claim:
+            raise CommitConflict("the table was replaced meanwhile")
+        return table
 
     def stored_type(self, leaf: pa.DataType) -> pa.DataType:
         if pa.types.is_timestamp(leaf):
@@ -72,29 +76,3 @@ class ClickHouseSink(Sink):
 
     def close(self) -> None:
         self._server.close()
-
-    def _make(
-        self,
-        name: TableIdentifier,
-        schema: pa.Schema,
-        layout: Layout,
-        claim: str,
-        old: ClickHouseTable | None = None,
-    ) -> Table:
-        body = definition(schema, layout, claim, self.connection.properties)
-        # Asked first, since a user who may not create databases is refused even IF NOT EXISTS.
-        if not self._server.rows(
-            f"SELECT 1 FROM system.databases WHERE name = {literal(name.namespace)}"
-        ):
-            self._server.execute(f"CREATE DATABASE IF NOT EXISTS {identifier(name.namespace)}")
-        create_offsets(self._server, name.namespace)
-        if old:
-            old.check_unchanged()
-        verb = "CREATE OR REPLACE TABLE" if old else "CREATE TABLE"
-        self._server.execute(
-            f"{verb} {qualified(name.namespace, name.name)} {body}", max_table_size_to_drop=0
-        )
-        table = self.load(name, layout)
-        if table is None or table.claim != claim:
-            raise CommitConflict("the table was replaced meanwhile")
-        return table

@@ -10,11 +10,13 @@ There are no transactions, so exactly-once rests on three things:
 from __future__ import annotations
 
 import base64
-from collections.abc import Sequence
+import secrets
+from collections.abc import Mapping, Sequence
+from hashlib import sha256
 from typing import NamedTuple
 
 import pyarrow as pa
-from msgspec.structs import replace
+from msgspec import structs
 
 from lakestream.api.policy import TableIdentifier
 from lakestream.tables.clickhouse import layout as clauses
@@ -30,12 +32,14 @@ from lakestream.tables.sink import (
     Layout,
     Offsets,
     RenameColumn,
+    SinkUnavailable,
     Step,
     Table,
     TableUnusable,
 )
 
-OFFSETS = "__lakestream_offsets"
+OWN_PREFIX = "__lakestream_"
+_OFFSETS = f"{OWN_PREFIX}offsets"
 
 # Under the server's block size: it would split more, and not the same way each time.
 _ROWS_PER_INSERT = 1_000_000
@@ -71,7 +75,7 @@ def qualified(database: str, table: str) -> str:
 
 def create_offsets(server: Server, database: str) -> None:
     server.execute(
-        f"CREATE TABLE IF NOT EXISTS {qualified(database, OFFSETS)}"
+        f"CREATE TABLE IF NOT EXISTS {qualified(database, _OFFSETS)}"
         " (table String, source String, partition Int32, next_offset Int64)"
         " ENGINE = ReplacingMergeTree(next_offset) ORDER BY (table, source, partition)"
         " SETTINGS fsync_after_insert = 1, fsync_part_directory = 1"
@@ -79,12 +83,21 @@ def create_offsets(server: Server, database: str) -> None:
 
 
 class ClickHouseTable(Table):
-    def __init__(self, server: Server, name: TableIdentifier, layout: Layout, state: State) -> None:
+    def __init__(
+        self,
+        server: Server,
+        name: TableIdentifier,
+        layout: Layout,
+        properties: Mapping[str, str],
+        state: State,
+    ) -> None:
         self._server = server
-        self.name = name
+        self._name = name
         self._layout = layout
+        self._properties = properties
         self._sql = qualified(name.namespace, name.name)
-        self._offsets = qualified(name.namespace, OFFSETS)
+        self._offsets = qualified(name.namespace, _OFFSETS)
+        self._spare_prefix = f"{OWN_PREFIX}spare_{sha256(name.name.encode()).hexdigest()[:24]}_"
         self._adopt_state(state)
 
     def _adopt_state(self, state: State) -> None:
@@ -109,21 +122,48 @@ class ClickHouseTable(Table):
         return self._applied.claim if self._applied else None
 
     def set_claim(self, claim: str) -> None:
-        self.check_unchanged()
+        self._check_unchanged()
         if self._applied is None:
             self._check_engine()
-            create_offsets(self._server, self.name.namespace)
+            create_offsets(self._server, self._name.namespace)
             settings = ", ".join(f"{name} = {value}" for name, value in LEAST_SETTINGS.items())
             self._alter(f"MODIFY SETTING {settings}")
-        self._note(replace(self._applied or Applied(claim), claim=claim))
+        self._note(structs.replace(self._applied or Applied(claim), claim=claim))
 
     def offsets(self, source: str, partitions: int) -> Offsets:
         found = self._server.rows(
             f"SELECT partition, toString(max(next_offset)) FROM {self._offsets}"
-            f" WHERE table = {literal(self.name.name)} AND source = {literal(source)}"
+            f" WHERE table = {literal(self._name.name)} AND source = {literal(source)}"
             " GROUP BY partition"
         )
         return {partition: int(offset) for partition, offset in found}
+
+    def replace(self, schema: pa.Schema, layout: Layout, claim: str) -> None:
+        """Exchanges the table with an empty spare, which also stands for the right to do so.
+
+        Each worker makes its spare, drops those of all others, and only then checks the table.
+        So one that stalls after its check has lost its spare before a successor can go on.
+        """
+        body = clauses.definition(schema, layout, claim, self._properties)
+        name = self._spare_prefix + secrets.token_hex(8)
+        spare = qualified(self._name.namespace, name)
+        self._drop_spares()  # Or a user who may not drop tables would add one at each try.
+        create_offsets(self._server, self._name.namespace)
+        self._server.execute(f"CREATE TABLE {spare} {body}")
+        try:
+            self._drop_spares(but=name)
+            self._check_unchanged()
+            self._server.execute(f"EXCHANGE TABLES {spare} AND {self._sql}")
+        except SinkUnavailable:
+            self._check_unchanged()
+            raise
+        finally:
+            self._drop(name)
+        self._layout = layout
+        if state := State.read(self._server, self._name):
+            self._adopt_state(state)
+        if self.claim != claim:
+            raise CommitConflict("the table was replaced meanwhile")
 
     def arrange(self) -> None:
         applied, wanted = self._applied or Applied(""), self._layout
@@ -134,12 +174,12 @@ class ClickHouseTable(Table):
         ]:
             if before != now:
                 raise TableUnusable(f"{field}: ClickHouse cannot change it on a table; {_REFILL}")
-        arranged = replace(
+        arranged = structs.replace(
             applied, compression=wanted.compression, row_retention_ms=wanted.row_retention_ms
         )
         if arranged == applied:
             return
-        self.check_unchanged()
+        self._check_unchanged()
         if wanted.compression != applied.compression:
             codec = clauses.codec(wanted.compression)
             self._alter(*(f"MODIFY COLUMN {types.quoted(n)} {codec}" for n in self._schema.names))
@@ -151,7 +191,7 @@ class ClickHouseTable(Table):
         self._note(arranged)
 
     def evolve(self, steps: Sequence[Step], schema: pa.Schema) -> None:
-        self.check_unchanged()
+        self._check_unchanged()
         renames = [step for step in steps if isinstance(step, RenameColumn)]
         self._alter(
             *(f"RENAME COLUMN {types.quoted(r.path[0])} TO {types.quoted(r.name)}" for r in renames)
@@ -168,7 +208,7 @@ class ClickHouseTable(Table):
         self._become(list(schema))
 
     def commit(self, change: Change) -> None:
-        self.check_unchanged()
+        self._check_unchanged()
         if self.offsets(change.source, len(change.end)) != dict(change.start):
             raise CommitConflict("another worker has moved the offsets")
         rows = change.rows
@@ -184,7 +224,7 @@ class ClickHouseTable(Table):
         moved = {p: offset for p, offset in change.end.items() if change.start.get(p) != offset}
         if moved:
             places = {
-                "table": [self.name.name] * len(moved),
+                "table": [self._name.name] * len(moved),
                 "source": [change.source] * len(moved),
             }
             offsets = {"partition": list(moved), "next_offset": list(moved.values())}
@@ -206,7 +246,19 @@ class ClickHouseTable(Table):
         return self._select(f"ORDER BY {TIMESTAMP} DESC, {OFFSET} DESC LIMIT {limit:d}")
 
     def upkeep(self) -> None:
-        """The server merges parts and applies the TTL by itself."""
+        """The server merges parts and applies the TTL by itself. A crash may leave a spare."""
+        self._drop_spares()
+
+    def _drop_spares(self, but: str = "") -> None:
+        for (name,) in self._server.rows(
+            f"SELECT name FROM system.tables WHERE database = {literal(self._name.namespace)}"
+            f" AND startsWith(name, {literal(self._spare_prefix)}) AND name != {literal(but)}"
+        ):
+            self._drop(name)
+
+    def _drop(self, spare: str) -> None:
+        statement = f"DROP TABLE IF EXISTS {qualified(self._name.namespace, spare)}"
+        self._server.execute(statement, max_table_size_to_drop=0)
 
     def _select(self, clause: str) -> pa.Table:
         names = ", ".join(map(types.quoted, self._schema.names))
@@ -242,13 +294,13 @@ class ClickHouseTable(Table):
     def _alter(self, *commands: str) -> None:
         if commands:
             self._server.execute(f"ALTER TABLE {self._sql} {', '.join(commands)}")
-            state = State.read(self._server, self.name)
+            state = State.read(self._server, self._name)
             if state is None or state.uuid != self._state.uuid:
                 raise CommitConflict("the table was replaced meanwhile")
             self._adopt_state(state)
 
-    def check_unchanged(self) -> None:
-        if State.read(self._server, self.name) != self._state:
+    def _check_unchanged(self) -> None:
+        if State.read(self._server, self._name) != self._state:
             raise CommitConflict("the table was altered meanwhile")
 
     def _check_engine(self) -> None:

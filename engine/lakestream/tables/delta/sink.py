@@ -13,16 +13,17 @@ from lakestream.tables import lakehouse
 from lakestream.tables.delta.layout import CLAIM, initial_properties, partition_columns
 from lakestream.tables.delta.storage import Place, place_at, translated_errors
 from lakestream.tables.delta.table import ADVANCE, DeltaTable, commit_options
-from lakestream.tables.sink import Connection, Layout, Sink, Table
+from lakestream.tables.sink import Layout, Sink, Table
 
 PREFIX = "tables/delta"
 _NULL_PARTITIONS = ["", "__HIVE_DEFAULT_PARTITION__"]
 
 
 class DeltaSink(Sink):
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: lakehouse.ClusterConnection) -> None:
         super().__init__(connection)
         self._chores = lakehouse.Chores()
+        self._own_warehouse = f"{connection.storage_url.rstrip('/')}/{PREFIX}"
 
     def check(self) -> None:
         self._place(TableIdentifier(namespace="lakestream", name="check")).open()
@@ -30,21 +31,12 @@ class DeltaSink(Sink):
     def load(self, name: TableIdentifier, layout: Layout) -> DeltaTable | None:
         place = self._place(name)
         handle = place.open()
-        return DeltaTable(lambda: place, handle, layout, self._chores) if handle else None
+        return self._table_at(place, handle, layout) if handle else None
 
     def create(self, name: TableIdentifier, schema: pa.Schema, layout: Layout, claim: str) -> Table:
         place = self._place(name)
         handle = self._start(place, schema, layout, {CLAIM: claim})
-        return DeltaTable(lambda: place, handle, layout, self._chores)
-
-    def replace(self, table: Table, schema: pa.Schema, layout: Layout, claim: str) -> Table:
-        assert isinstance(table, DeltaTable)
-        table.refill(schema, layout, self._properties(layout, {CLAIM: claim}))
-        return table
-
-    def arrange(self, table: Table) -> None:
-        assert isinstance(table, DeltaTable)
-        table.arrange(self.connection.properties)
+        return self._table_at(place, handle, layout)
 
     def stored_type(self, leaf: pa.DataType) -> pa.DataType:
         if pa.types.is_time(leaf) or leaf == pa.uuid():
@@ -66,12 +58,12 @@ class DeltaSink(Sink):
 
     def _place(self, name: TableIdentifier) -> Place:
         lakehouse.check_folder_names(name.namespace, name.name)
-        values, own = self.connection.values, self.connection.storage_url.rstrip("/")
-        warehouse = values.get("warehouse", f"{own}/{PREFIX}").rstrip("/")
+        values = self.connection.values
+        warehouse = values.get("warehouse", self._own_warehouse).rstrip("/")
         return place_at(f"{warehouse}/{name.namespace}/{name.name}", values)
 
-    def _properties(self, layout: Layout, own: Mapping[str, str]) -> dict[str, str]:
-        return {**initial_properties(layout, self.connection.properties), **own}
+    def _table_at(self, place: Place, handle: deltalake.DeltaTable, layout: Layout) -> DeltaTable:
+        return DeltaTable(lambda: place, handle, layout, self.connection.properties, self._chores)
 
     def _start(
         self, place: Place, schema: pa.Schema, layout: Layout, properties: Mapping[str, str]
@@ -83,7 +75,10 @@ class DeltaSink(Sink):
                 schema,
                 mode="error",
                 partition_by=partition_columns(layout, schema) or None,
-                configuration=self._properties(layout, properties),
+                configuration={
+                    **initial_properties(layout, self.connection.properties),
+                    **properties,
+                },
                 storage_options=dict(place.options),
                 raise_if_key_not_exists=False,
                 **commit_options({ADVANCE: 0}),

@@ -23,7 +23,6 @@ from lakestream.objects import folder_of
 from lakestream.tables.sink import TIMEOUT, CommitConflict, SinkUnavailable, TableUnusable
 
 _S3_OPTIONS = {
-    "s3.endpoint": "aws_endpoint_url",
     "s3.region": "aws_region",
     "s3.access-key-id": "aws_access_key_id",
     "s3.secret-access-key": "aws_secret_access_key",
@@ -82,7 +81,12 @@ def place_at(url: str, values: Mapping[str, str], vended: Mapping[str, str] | No
     if url.startswith("s3"):
         env = os.environ.get
         options |= {option: values[key] for key, option in _S3_OPTIONS.items() if key in values}
-        endpoint = options.get("aws_endpoint_url") or env("AWS_ENDPOINT_URL") or ""
+        endpoint = (
+            values.get("s3.endpoint") or env("AWS_ENDPOINT_URL_S3") or env("AWS_ENDPOINT_URL") or ""
+        )
+        if endpoint:
+            # Under both names, or the variable of the other name could win.
+            options |= {"aws_endpoint_url": endpoint, "aws_endpoint_url_s3": endpoint}
         options["aws_allow_http"] = str(endpoint.startswith("http:")).lower()
         if endpoint and not env("AWS_REGION"):
             options.setdefault("aws_region", env("AWS_DEFAULT_REGION") or "us-east-1")

@@ -58,6 +58,7 @@ class DeltaTable(sink.Table):
         locate: Callable[[], Place],
         handle: deltalake.DeltaTable,
         layout: Layout,
+        catalog_properties: Mapping[str, str],
         chores: Chores,
     ) -> None:
         """`locate` gives the table's place with credentials that are good for a while."""
@@ -65,6 +66,7 @@ class DeltaTable(sink.Table):
         self._place = locate()
         self._handle = handle
         self._layout = layout
+        self._catalog_properties = catalog_properties
         self._chores = chores
         self._claim = self.properties.get(CLAIM)
         self._read: dict[tuple[int, str], int | None] = {}  # transactions, by version and name
@@ -93,8 +95,12 @@ class DeltaTable(sink.Table):
         with self._writing() as handle:
             handle.alter.set_table_properties(properties, False, **commit_options())
 
-    def refill(self, schema: pa.Schema, layout: Layout, properties: dict[str, str]) -> None:
+    def replace(self, schema: pa.Schema, layout: Layout, claim: str) -> None:
+        self.refill(schema, layout, {CLAIM: claim})
+
+    def refill(self, schema: pa.Schema, layout: Layout, own: Mapping[str, str]) -> None:
         """Two commits, since delta-rs replaces a table in one only on top of whatever it finds."""
+        properties = {**layouts.initial_properties(layout, self._catalog_properties), **own}
         partitions = layouts.partition_columns(layout, schema)
         with self._writing() as handle:
             write_deltalake(
@@ -109,8 +115,8 @@ class DeltaTable(sink.Table):
             handle.alter.set_table_properties(properties, False, **options)
         self._layout, self._claim = layout, properties[CLAIM]
 
-    def arrange(self, catalog: Mapping[str, str]) -> None:
-        partitions = self.partition_columns
+    def arrange(self) -> None:
+        partitions, catalog = self.partition_columns, self._catalog_properties
         if changed := layouts.rearrangement(self.properties, partitions, self._layout, catalog):
             self.set_properties(changed)
 

@@ -9,9 +9,10 @@ registration was interrupted, and the next writer finishes it.
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import deltalake
 import pyarrow as pa
@@ -99,21 +100,30 @@ class _UnityTable(DeltaTable):
     def __init__(
         self,
         entry: _Entry,
-        locate: Callable[[], Place],
+        connection: Connection,
         handle: deltalake.DeltaTable,
         layout: Layout,
         chores: lakehouse.Chores,
     ) -> None:
-        super().__init__(locate, handle, layout, chores)
-        self.entry = entry
+        locate = functools.partial(entry.place, connection)
+        super().__init__(locate, handle, layout, connection.properties, chores)
+        self._entry = entry
+
+    def replace(self, schema: pa.Schema, layout: Layout, claim: str) -> None:
+        super().replace(schema, layout, claim)
+        self._entry.follow(self)
+
+    def arrange(self) -> None:
+        self._entry.follow(self)
+        super().arrange()
 
     def evolve(self, steps: Sequence[Step], schema: pa.Schema) -> None:
         super().evolve(steps, schema)
-        self.entry.follow(self)
+        self._entry.follow(self)
 
 
 class UnitySink(DeltaSink):
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: lakehouse.ClusterConnection) -> None:
         super().__init__(connection)
         self._catalog = connection.values["catalog"]
         self._api = UnityApi(connection.values["uri"], connection.values.get("token"))
@@ -146,20 +156,9 @@ class UnitySink(DeltaSink):
         properties = {CLAIM: claim, _NOTE: "{}"}
         table = self._table(entry, left or self._start(place, schema, layout, properties), layout)
         if left:
-            table.refill(schema, layout, self._properties(layout, properties))
+            table.refill(schema, layout, properties)
         entry.follow(table)
         return table
-
-    def replace(self, table: Table, schema: pa.Schema, layout: Layout, claim: str) -> Table:
-        assert isinstance(table, _UnityTable)
-        super().replace(table, schema, layout, claim)
-        table.entry.follow(table)
-        return table
-
-    def arrange(self, table: Table) -> None:
-        assert isinstance(table, _UnityTable)
-        table.entry.follow(table)
-        super().arrange(table)
 
     def refuse_name(self, name: str) -> str | None:
         if len(name) > _NAME_LENGTH:
@@ -170,9 +169,7 @@ class UnitySink(DeltaSink):
         self._api.close()
 
     def _table(self, entry: _Entry, handle: deltalake.DeltaTable, layout: Layout) -> _UnityTable:
-        return _UnityTable(
-            entry, lambda: entry.place(self.connection), handle, layout, self._chores
-        )
+        return _UnityTable(entry, self.connection, handle, layout, self._chores)
 
     def _catalog_info(self) -> Json:
         if (info := self._api.get("catalogs", self._catalog)) is None:

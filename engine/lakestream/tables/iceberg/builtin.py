@@ -23,7 +23,8 @@ from lakestream.api.policy import TableIdentifier
 from lakestream.metadata import iceberg as pointers
 from lakestream.tables.iceberg.files import PREFIX, ClusterFiles, wait_on
 from lakestream.tables.iceberg.state import CLAIM, State
-from lakestream.tables.sink import CommitConflict, Connection
+from lakestream.tables.lakehouse import ClusterConnection
+from lakestream.tables.sink import CommitConflict
 
 _VERSIONED = re.compile(r"/(\d+)-[0-9a-f-]{36}\.metadata\.json$")
 
@@ -31,7 +32,7 @@ _VERSIONED = re.compile(r"/(\d+)-[0-9a-f-]{36}\.metadata\.json$")
 class BuiltInCatalog:
     removes_schemas = True
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: ClusterConnection) -> None:
         self._store = connection.metadata
         self._loop = connection.loop
         self._files = ClusterFiles(connection)

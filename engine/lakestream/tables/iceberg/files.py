@@ -22,8 +22,8 @@ from pyiceberg.io.pyarrow import PyArrowFileIO
 from pyiceberg.typedef import Properties
 
 from lakestream.objects.folder import write_durably
-from lakestream.tables.lakehouse import readable_url
-from lakestream.tables.sink import TIMEOUT, Connection, SinkUnavailable, TableUnusable
+from lakestream.tables.lakehouse import ClusterConnection, readable_url
+from lakestream.tables.sink import TIMEOUT, SinkUnavailable, TableUnusable
 
 _T = TypeVar("_T")
 
@@ -127,7 +127,7 @@ def wait_on(loop: asyncio.AbstractEventLoop, call: Coroutine[Any, Any, _T]) -> _
 class ClusterFiles(Files):
     """Reaches nothing outside `PREFIX`."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: ClusterConnection) -> None:
         super().__init__()
         self._objects = connection.objects
         self._loop = connection.loop

@@ -17,11 +17,11 @@ from lakestream.tables.iceberg.layout import (
 from lakestream.tables.iceberg.schema import to_iceberg
 from lakestream.tables.iceberg.state import CLAIM, Catalog, State
 from lakestream.tables.iceberg.table import IcebergTable
-from lakestream.tables.sink import Connection, Layout, Sink, Table
+from lakestream.tables.sink import Layout, Sink, Table
 
 
 class IcebergSink(Sink):
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: lakehouse.ClusterConnection) -> None:
         super().__init__(connection)
         self._catalog: Catalog = (ExternalCatalog if connection.values else BuiltInCatalog)(
             connection
@@ -46,15 +46,6 @@ class IcebergSink(Sink):
             {**AT_CREATION, **properties, "format-version": "2", CLAIM: claim},
         )
         return self._table(state, layout)
-
-    def replace(self, table: Table, schema: pa.Schema, layout: Layout, claim: str) -> Table:
-        assert isinstance(table, IcebergTable)
-        table.refill(schema, layout, claim)
-        return table
-
-    def arrange(self, table: Table) -> None:
-        assert isinstance(table, IcebergTable)
-        table.arrange()
 
     def stored_type(self, leaf: pa.DataType) -> pa.DataType:
         return lakehouse.stored_type(leaf)

@@ -133,7 +133,7 @@ class IcebergTable(sink.Table):
         if updates := use_schema(metadata, evolved):
             self._commit(updates)
 
-    def refill(self, schema: pa.Schema, layout: Layout, claim: str) -> None:
+    def replace(self, schema: pa.Schema, layout: Layout, claim: str) -> None:
         """Empty the table and give it a new schema, layout and claim, in one commit."""
         metadata, self._layout = self._begin().metadata, layout
         # A column keeps its id only with its type: older snapshots are still read by it.
