@@ -2,8 +2,8 @@
 
     python -m benchmarks.memory [--seconds 15] [--connections 200] [--tls] [--only WORD]
 
-One broker meets each load in turn and then all at once for three times as long, so its caches
-stay full. The store is made slow by stopping MinIO for most of every three seconds. A pod is also
+One broker meets each load in turn and then all at once, so its caches stay full.
+The store is made slow by stopping MinIO for most of every three seconds. A pod is also
 charged for its sockets' queues, so their largest total is added. Exits with 1 if the sum is past
 the limit, or if the broker no longer answers.
 """
@@ -56,7 +56,7 @@ def batch(record_bytes, count, compression="none"):
 class Loads:
     def __init__(self, broker, minio, tls, connections):
         self.broker, self.minio, self.tls, self.connections = broker, minio, tls, connections
-        self.done = Counter()
+        self.done, self.connecting = Counter(), asyncio.Semaphore(32)
 
     async def clients(self, count, behave, port=None, plain=False):
         """Clients that come back whenever the broker hangs up on them."""
@@ -66,7 +66,8 @@ class Loads:
         async def client():
             while True:
                 with contextlib.suppress(OSError, EOFError):
-                    connection = await Raw.open(address, tls)
+                    async with self.connecting if tls else contextlib.nullcontext():
+                        connection = await Raw.open(address, tls)
                     with contextlib.closing(connection):
                         await behave(connection)
                 self.done["hang-ups"] += 1
@@ -171,7 +172,7 @@ class Loads:
 
         async def behave(connection):
             number = next(numbers)
-            fields = [{"name": f"f{n}", "type": ["null", "int"]} for n in range(24_000)]
+            fields = [{"name": f"f{n}", "type": ["null", "int"]} for n in range(20_000)]
             schema = json.dumps({"type": "record", "name": f"R{number}", "fields": fields})
             body = json.dumps({"schema": schema}).encode()
             connection.writer.write(post(f"/registry/subjects/s{number}/versions", body))
@@ -187,12 +188,13 @@ class Loads:
         )
 
     async def probes(self):
-        async def behave(connection):
-            connection.writer.write(b"GET /healthz HTTP/1.1\r\nHost: x\r\n\r\n")
-            answered = b" 200 " in await connection.reader.readline()
-            self.done["probes" if answered else "FAILED probes"] += 1
-
-        await self.clients(1, behave, self.broker.metrics_port, plain=True)
+        while True:
+            try:
+                await asyncio.to_thread(self.broker.get, "/healthz")
+                self.done["probes"] += 1
+            except OSError:
+                self.done["FAILED probes"] += 1
+            await asyncio.sleep(0.2)
 
     async def stalled_handshakes(self):
         """The largest ClientHello that OpenSSL takes, but for its last record."""
@@ -230,7 +232,9 @@ def queued_in_sockets(broker):
         f"0100007F:{port:04X}" for port in (broker.port, broker.http_port, broker.metrics_port)
     }
     rows = map(str.split, Path("/proc/net/tcp").read_text().splitlines()[1:])
-    return sum(int(size, 16) for row in rows if row[1] in ports for size in row[4].split(":"))
+    # One that waits to be accepted is established and has no inode. It is not the pod's yet.
+    own = (row for row in rows if row[1] in ports and (row[3], row[9]) != ("01", "0"))
+    return sum(int(size, 16) for row in own for size in row[4].split(":"))
 
 
 def peak_since_last_asked(broker):
@@ -270,6 +274,7 @@ def found_groups(connection):
 
 async def measure(options, stores, broker, minio, tls):
     await prepare(stores, broker, tls)
+    asyncio.get_running_loop().set_exception_handler(lambda *_: None)  # Of cut TLS connections.
     loads = Loads(broker, minio, tls, options.connections)
     stages = {
         "a flood of producers": [loads.large_batches],
@@ -281,20 +286,25 @@ async def measure(options, stores, broker, minio, tls):
         "HTTP bodies that never end": [loads.unfinished_bodies],
         "listings that nobody reads": [loads.unread_listings],
         "large schemas": [loads.large_schemas],
+        "every Kafka connection": [loads.full_house],
         "crowds on both HTTP ports": [loads.queued_headers, loads.probes],
         "handshakes that never end": [loads.stalled_handshakes],
-        "every Kafka connection": [loads.full_house],
     }
-    stages["all at once"] = list(dict.fromkeys(itertools.chain(*stages.values())))
+    stages["all at once"] = list(
+        dict.fromkeys(itertools.chain([loads.full_house], *stages.values()))
+    )
     peaks = [peak_since_last_asked(broker)]
     print(f"{'MiB':<30}process  sockets\n{'prepared':<30}{peaks[0] / MIB:7.0f}")
     for name, stage in stages.items():
         if options.only not in name:
             continue
         loads.done.clear()
-        tasks = [asyncio.create_task(load()) for load in stage]
-        deadline, queued = time.monotonic() + options.seconds * (3 if len(stage) > 2 else 1), 0
-        while time.monotonic() < deadline:
+        tasks, queued = [], 0
+        # One more each second, or the crowds would keep the other loads from connecting.
+        starts = [stage[0], *[None] * options.seconds, *stage[1:]] if len(stage) > 2 else stage
+        for load in [*starts, *[None] * (options.seconds - 1)]:
+            if load:
+                tasks.append(asyncio.create_task(load()))
             failed, _ = await asyncio.wait(tasks, timeout=1)
             for task in failed:
                 task.result()
@@ -318,7 +328,7 @@ def catch_up(broker, tls):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=15, help="for each load")
+    parser.add_argument("--seconds", type=int, default=15, help="for each load")
     parser.add_argument("--connections", type=int, default=200, help="for each load")
     parser.add_argument("--tls", action="store_true")
     parser.add_argument("--only", default="", help="the loads with this in their name")

@@ -27,6 +27,10 @@ class Budget:
     def contended(self) -> bool:
         return bool(self._waiters)
 
+    def set_limit(self, limit: int) -> None:
+        self.limit = limit
+        self._wake()
+
     def _admits(self, hold: "Hold") -> bool:
         if self.used < self.limit:
             return True

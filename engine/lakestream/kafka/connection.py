@@ -30,6 +30,7 @@ from lakestream.kafka.codec import Header, Malformed, Message
 from lakestream.kafka.context import Context
 from lakestream.kafka.errors import Disconnect
 from lakestream.kafka.frames import Frames
+from lakestream.kafka.limits import SMALL_ANSWER
 from lakestream.net.channel import Channel, Chunk
 from lakestream.net.complaints import complain
 
@@ -81,13 +82,14 @@ class Connection:
         self._dropped = False
         self._opened_at = time.monotonic()
         self._secured = False
-        self._has_spoken = False
+        self._requests = 0
         self._logged_in = False
+        self._wide: bool | None = None  # Decided at its first large request.
 
     @property
-    def evictable(self) -> bool:
+    def is_stranger(self) -> bool:
         """Whether the peer has yet to send a request, or to log in."""
-        return not self._dropped and not (self._has_spoken and self._logged_in)
+        return not self._ended.is_set() and not (self._requests and self._logged_in)
 
     async def serve(self) -> None:
         receiver, responder = (self._start(work) for work in (self._receive, self._respond))
@@ -101,6 +103,7 @@ class Connection:
             responder.cancel()
             await asyncio.wait([receiver, responder])
             self._channel.close()
+            self._context.broker.wide_connections -= bool(self._wide)
             self._release_answer()
             for call in self._calls:
                 if call.started:
@@ -195,18 +198,29 @@ class Connection:
                 self._answered.clear()
                 await self._answered.wait()
             hold = Hold(self._budget_for(size, key))
+            if size > _LARGE_REQUEST and self._wide is None:
+                self._settle_width()
             try:
                 calls.append(await self._call(await self._frames.read(size, hold), hold))
             except BaseException:
                 hold.release()
                 raise
-            self._has_spoken = True
+            self._requests += 1
             self._called.set()
+
+    def _settle_width(self) -> None:
+        broker = self._context.broker
+        self._wide = broker.wide_connections < self._limits.wide_connections
+        broker.wide_connections += self._wide
+        if not self._wide:
+            self._channel.narrow()
 
     def _budget_for(self, size: int, key: int) -> Budget:
         """Refuses a frame that is too large, before any of it is read."""
         broker, limits = self._context.broker, self._limits
         if not self._logged_in:
+            if self._requests >= limits.login_requests:
+                raise Disconnect(f"it has not logged in after {self._requests} requests")
             what, limit, budget = "before login", limits.login_request_bytes, broker.login_budget
         elif key == table.PRODUCE.key:
             what, limit, budget = "for Produce", limits.produce_request_bytes, broker.produce_budget
@@ -276,7 +290,10 @@ class Connection:
                 await self._called.wait()
             chunks = await calls[0].answer()
             hold = context.answer_hold if context.answer_hold.size else context.listing_hold
-            await self._frames.write(chunks, hold)
+            # Small answers and those of rebalances are made without waiting for memory.
+            reserved = hold is context.answer_hold or hold.size > SMALL_ANSWER
+            may_wait = reserved or hold.budget.used <= self._limits.overspent
+            await self._frames.write(chunks, hold, may_wait=may_wait)
             self._release_answer()
             calls.popleft().hold.release()
             self._logged_in = self._logged_in or context.login.access() is not None

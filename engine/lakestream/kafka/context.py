@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from lakestream.kafka import routing
 from lakestream.kafka.budget import Budget, Hold
 from lakestream.kafka.errors import Disconnect
-from lakestream.kafka.limits import OVERSPENT, SMALL_ANSWER, Limits
+from lakestream.kafka.limits import SMALL_ANSWER, Limits
+from lakestream.kafka.pressure import Pressure
 from lakestream.kafka.routing import Node
 from lakestream.storage.writer import WriteSession
 
@@ -39,6 +40,10 @@ class Broker:
         self.answer_budget = Budget("answer", limits.answer_memory)
         self.listing_budget = Budget("listing", limits.listing_memory)
         self.login_budget = Budget("login", limits.login_memory)
+        self.pressure = Pressure(
+            limits.process_memory, (self.produce_budget, self.answer_budget, self.listing_budget)
+        )
+        self.wide_connections = 0
         # A search by time decodes stored records.
         self.searches = asyncio.Semaphore(4)
         self.draining: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -87,10 +92,9 @@ class Context:
         `size` is the most that making it can hold.
         """
         hold = self.listing_hold
-        budget = hold.budget
-        if hold.size + size > SMALL_ANSWER or budget.used > OVERSPENT * budget.limit:
+        if hold.size + size > SMALL_ANSWER or hold.budget.used > self.broker.limits.overspent:
             await hold.room()
-        hold.charge(min(size, budget.limit))
+        hold.charge(min(size, hold.budget.limit))
 
     def all_nodes(self) -> Sequence[Node]:
         """Never empty. A client knows of every zone's, so that it can outlive its own zone's."""

@@ -12,7 +12,6 @@ from lakestream.api.units import KIB, MIB
 from lakestream.kafka.budget import Budget, Hold
 from lakestream.kafka.codec import Malformed
 from lakestream.kafka.errors import Disconnect
-from lakestream.kafka.limits import OVERSPENT, SMALL_ANSWER
 from lakestream.net.channel import Channel, Chunk
 
 _READ_AHEAD = 8 * KIB
@@ -73,16 +72,14 @@ class Frames:
         self.active_at = time.monotonic()
         return memoryview(b"".join(pieces))
 
-    async def write(self, chunks: deque[Chunk], hold: Hold) -> None:
+    async def write(self, chunks: deque[Chunk], hold: Hold, *, may_wait: bool) -> None:
         """`hold` has what the handler reserved for this answer, if anything."""
         self._channel.give(chunks)
         if chunks:
-            budget = hold.budget
-            # Small answers and those of rebalances are made without waiting for memory.
-            if hold.size <= SMALL_ANSWER and budget.used > OVERSPENT * budget.limit:
+            if not may_wait:
                 raise Disconnect("it reads slowly, and the memory for answers is spent")
             hold.resize(sum(map(_pinned, chunks)))
-            self._writing = budget, time.monotonic()
+            self._writing = hold.budget, time.monotonic()
             while chunks:
                 await self._channel.writable()
                 self._channel.give(chunks)

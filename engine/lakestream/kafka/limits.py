@@ -4,9 +4,7 @@ from dataclasses import dataclass
 
 from lakestream.api.units import KIB, MIB
 
-# Answers up to this size go ahead of those that wait for memory, until it is overspent so often.
-SMALL_ANSWER = 64 * KIB
-OVERSPENT = 3
+SMALL_ANSWER = 64 * KIB  # Goes ahead of those that wait for memory.
 
 
 @dataclass(frozen=True)
@@ -23,6 +21,11 @@ class Limits:
     pipelined: int = 1024
 
     connections: int = 4096
+    strangers: int = 256  # Connections that have not logged in or spoken yet.
+    stranger_seconds: float = 3  # After which one gives way to another.
+    # Senders of large requests whose receive queue the kernel may grow, to several MiB.
+    wide_connections: int = 8
+    login_requests: int = 16
     login_seconds: float = 30
     idle_seconds: float = 600
     # While others wait for memory, a peer may take this long over one request or answer.
@@ -34,7 +37,10 @@ class Limits:
     request_memory: int = 24 * MIB
     answer_memory: int = 36 * MIB
     listing_memory: int = 12 * MIB
+    overspent: int = 48 * MIB  # Of `listing_memory`, by answers that went ahead.
     login_memory: int = 4 * MIB
+    # While the process is larger, Produce requests and answers get a sixth of their budgets.
+    process_memory: int = 320 * MIB
 
     # How long a broker that has left Metadata serves on, until the others have noticed.
     farewell_seconds: float = 1.5

@@ -11,6 +11,7 @@ from lakestream.kafka.connection import Connection, report_drop
 from lakestream.kafka.context import Broker, Context, Listener
 from lakestream.net.channel import Channel
 from lakestream.net.ports import Acceptor
+from lakestream.net.strangers import Strangers
 from lakestream.net.tls import Tls
 
 _CONNECTIONS = Gauge("lakestream_kafka_connections", "Open Kafka connections.", ["listener"])
@@ -22,16 +23,21 @@ class Server:
         self._broker = broker
         self._tls = tls
         self._acceptors: list[Acceptor] = []
-        self._connections: dict[Connection, asyncio.Task[None]] = {}  # Oldest first.
+        self._connections: dict[Connection, asyncio.Task[None]] = {}
+        self._strangers: Strangers[Connection] = Strangers(
+            broker.limits.strangers, broker.limits.stranger_seconds
+        )
         self._loop = asyncio.get_running_loop()
         self._timer = self._loop.call_later(_CHECK_SECONDS, self._check)
+        self._watching_memory = asyncio.create_task(broker.pressure.watch())
 
     @property
     def has_connections(self) -> bool:
         return bool(self._connections)
 
     def listen(self, listening: socket.socket, listener: Listener) -> None:
-        self._acceptors.append(Acceptor(listening, partial(self._admit, listener)))
+        admit = partial(self._admit, listener)
+        self._acceptors.append(Acceptor(listening, admit, self._strangers.admits_another))
 
     async def drain(self) -> None:
         """Stops accepting and reading, answers what was read, and closes every connection."""
@@ -46,24 +52,27 @@ class Server:
             await asyncio.gather(*self._connections.values())
         finally:
             self._timer.cancel()
+            self._watching_memory.cancel()
             flush.cancel()
             await asyncio.gather(flush, return_exceptions=True)  # Producers were told of failures.
 
     def _admit(self, listener: Listener, connected: socket.socket, client_host: str) -> None:
-        limit = self._broker.limits.connections
-        if len(self._connections) >= limit:
-            # Peers that never log in must not keep out those who would.
-            detail = f"the broker has {limit} connections, its limit"
-            stranger = next((each for each in self._connections if each.evictable), None)
-            if stranger is None:
+        limits = self._broker.limits
+        # Peers that never log in must not keep out those who would.
+        if stranger := self._strangers.in_the_way():
+            stranger.drop("limit", f"{limits.strangers} connections have not logged in, the limit")
+        elif len(self._connections) >= limits.connections:
+            why = f"the broker has {limits.connections} connections, its limit"
+            if (stranger := self._strangers.oldest()) is None:
                 connected.close()
-                report_drop(client_host, "limit", detail)
+                report_drop(client_host, "limit", why)
                 return
-            stranger.drop("limit", detail)
+            stranger.drop("limit", why)
         channel = Channel(connected, self._tls)
         connection = Connection(
             channel, Context(self._broker, listener, client_host, channel.socket)
         )
+        self._strangers.add(connection)
         self._connections[connection] = asyncio.create_task(self._serve(connection, listener))
 
     async def _serve(self, connection: Connection, listener: Listener) -> None:
@@ -72,6 +81,7 @@ class Server:
                 await connection.serve()
         finally:
             del self._connections[connection]
+            self._strangers.discard(connection)
 
     def _check(self) -> None:
         self._timer = self._loop.call_later(_CHECK_SECONDS, self._check)

@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import socket
 import ssl
+import struct
 from collections import deque
 
 from lakestream.net.tls import Tls
@@ -17,6 +18,10 @@ Chunk = bytes | bytearray | memoryview
 
 _TLS_RECORD_BYTES = 16 * 1024
 _CHUNKS_PER_SEND = 512
+# A pod is charged for the kernel's queues, which would grow to several MiB for each peer that is
+# held back or does not read. Linux doubles the first figure.
+_RECEIVE_BYTES = 64 * 1024
+_UNSENT_BYTES = 128 * 1024
 _NOT_READY = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
@@ -25,6 +30,8 @@ class Channel:
         connected.setblocking(False)
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        if hasattr(socket, "TCP_NOTSENT_LOWAT"):
+            connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
         self._handshakes = tls and tls.handshakes
         self._tls = tls and tls.context.wrap_socket(
             connected, server_side=True, do_handshake_on_connect=False
@@ -34,6 +41,11 @@ class Channel:
         self._loop = asyncio.get_running_loop()
         self._reader: asyncio.Future[None] | None = None
         self._watching = False
+        self._blocked = False
+
+    def narrow(self) -> None:
+        """Keeps the receive queue from growing. Bulk transfers then cost a third more CPU."""
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _RECEIVE_BYTES)
 
     async def handshake(self) -> None:
         """TimeoutError if the peer takes long while others wait for their turn."""
@@ -108,6 +120,7 @@ class Channel:
                     sent -= len(chunks.popleft())
                 if sent:
                     chunks[0] = memoryview(chunks[0])[sent:]
+        self._blocked = bool(chunks)
 
     def say_goodbye(self) -> None:
         """Tells a TLS peer that the stream ends here, and does not wait for its reply."""
@@ -132,4 +145,7 @@ class Channel:
         self._watching = False
         self._loop.remove_reader(self._descriptor)
         self._loop.remove_writer(self._descriptor)
+        if self._blocked:  # Or the kernel would go on holding what the peer does not read.
+            with contextlib.suppress(OSError):
+                self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self.socket.close()

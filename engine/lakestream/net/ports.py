@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 _BACKLOG = 1024
 # Few, so that a newcomer is served before a flood of others has pushed it out.
 _ACCEPTS_AT_ONCE = 16
-_PAUSE_SECONDS = 0.1
+_PAUSE_SECONDS = 0.05
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -26,12 +26,15 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 class Acceptor:
-    """Gives `admit` each new connection and its peer's address, until it is closed."""
+    """Gives `admit` each new connection and its peer's address, while the port is `ready`."""
 
     def __init__(
-        self, listening: socket.socket, admit: Callable[[socket.socket, str], None]
+        self,
+        listening: socket.socket,
+        admit: Callable[[socket.socket, str], None],
+        ready: Callable[[], bool],
     ) -> None:
-        self._listening, self._admit = listening, admit
+        self._listening, self._admit, self._ready = listening, admit, ready
         self._loop = asyncio.get_running_loop()
         self._pause: asyncio.TimerHandle | None = None
         self._watch()
@@ -45,8 +48,15 @@ class Acceptor:
     def _watch(self) -> None:
         self._loop.add_reader(self._listening.fileno(), self._accept)
 
+    def _rest(self) -> None:
+        self._loop.remove_reader(self._listening.fileno())
+        self._pause = self._loop.call_later(_PAUSE_SECONDS, self._watch)
+
     def _accept(self) -> None:
         for _ in range(_ACCEPTS_AT_ONCE):
+            if not self._ready():
+                self._rest()
+                return
             try:
                 connected, address = self._listening.accept()
             except (BlockingIOError, ConnectionError):
@@ -54,8 +64,7 @@ class Acceptor:
             except OSError as error:
                 port = self._listening.getsockname()[1]
                 complain(log, "accept", "Cannot accept connections on port %d: %s", port, error)
-                self._loop.remove_reader(self._listening.fileno())
-                self._pause = self._loop.call_later(_PAUSE_SECONDS, self._watch)
+                self._rest()
                 return
             try:
                 self._admit(connected, address[0].removeprefix("::ffff:"))

@@ -10,8 +10,8 @@ from lakestream.api.units import MIB
 from lakestream.roles.ports import binding
 from lakestream.web.connections import Capacity, serving
 
-# Anyone may connect here. A newcomer always gets in, so the kubelet's probes do.
-CAPACITY = Capacity(connections=256, memory=4 * MIB)
+# Anyone may connect here. The oldest soon gives way, so the kubelet's probes get in.
+CAPACITY = Capacity(connections=256, strangers=256, memory=4 * MIB, stranger_seconds=0.1)
 
 
 @contextlib.asynccontextmanager

@@ -23,6 +23,7 @@ from lakestream.api.units import KIB
 from lakestream.net.channel import Channel, Chunk
 from lakestream.net.complaints import complain
 from lakestream.net.ports import Acceptor, bind
+from lakestream.net.strangers import Strangers
 from lakestream.net.tls import Tls
 from lakestream.web.pool import Pool, Share
 
@@ -39,7 +40,9 @@ _LEAVING_AT_ONCE = 16
 @dataclass(frozen=True)
 class Capacity:
     connections: int
+    strangers: int  # Connections that have not logged in.
     memory: int
+    stranger_seconds: float = 0  # After which one gives way to another.
 
 
 @contextlib.asynccontextmanager
@@ -62,7 +65,8 @@ async def serving(
     connections = _Connections(runner.server, tls, capacity)
     try:
         listening = bind(host, port)
-        with contextlib.closing(Acceptor(listening, connections.admit)):
+        acceptor = Acceptor(listening, connections.admit, connections.strangers.admits_another)
+        with contextlib.closing(acceptor):
             yield listening.getsockname()[1]
     finally:
         try:
@@ -75,16 +79,19 @@ class _Connections:
     def __init__(self, server: web.Server, tls: Tls | None, capacity: Capacity) -> None:
         self.pool = Pool(capacity.memory)
         self.open: dict[Connection, None] = {}  # By their last request, oldest first.
+        self.strangers: Strangers[Connection] = Strangers(
+            capacity.strangers, capacity.stranger_seconds
+        )
         self.tasks: set[asyncio.Task[None]] = set()
-        self._server, self._tls, self._limit = server, tls, capacity.connections
+        self._server, self._tls, self._capacity = server, tls, capacity
 
     def admit(self, connected: socket.socket, client_host: str) -> None:
         channel = Channel(connected, self._tls)
-        if len(self.open) >= self._limit:
-            # Neither strangers nor a user with every connection may keep a newcomer out.
-            strangers = [each for each in self.open if not each.logged_in]
-            leaving = strangers if len(strangers) > self._limit // 4 else self.open
-            next(iter(leaving)).drop(f"the port has {self._limit} connections, its limit")
+        # Neither strangers nor a user with every connection may keep a newcomer out.
+        if stranger := self.strangers.in_the_way():
+            stranger.drop(f"{self._capacity.strangers} connections have not logged in, the limit")
+        elif len(self.open) >= self._capacity.connections:
+            next(iter(self.open)).drop(f"the port has {len(self.open)} connections, its limit")
         Connection(self, channel, client_host, self._server())
 
     async def settled(self) -> None:
@@ -105,7 +112,7 @@ class Connection(asyncio.Transport):
         self, port: _Connections, channel: Channel, client_host: str, handler: web.RequestHandler
     ) -> None:
         super().__init__({"peername": (client_host, 0)})
-        self.logged_in = False
+        self.is_stranger = True
         self.trusted = False  # It is charged nothing.
         self._port, self._channel, self._handler = port, channel, handler
         self._share = Share(port.pool, self._evict)
@@ -123,6 +130,7 @@ class Connection(asyncio.Transport):
         self._task = asyncio.create_task(self._serve())
         self._task.add_done_callback(self._ended)
         port.open[self] = None
+        port.strangers.add(self)
         port.tasks.add(self._task)
 
     def began(self, request: web.BaseRequest) -> None:
@@ -182,6 +190,7 @@ class Connection(asyncio.Transport):
     def abort(self) -> None:
         self._closing = True
         self._port.open.pop(self, None)
+        self._port.strangers.discard(self)
         self._share.resize(0)
         self._unsent.clear()
         for task in filter(None, (self._waiting, self._sender, self._task)):

@@ -24,7 +24,7 @@ from lakestream.web.caller import ACCESS
 from lakestream.web.connections import Capacity, connection_of, head_bytes, serving
 from lakestream.web.gate import MAX_TOKEN_REQUEST_BYTES, Gate
 
-CAPACITY = Capacity(connections=1024, memory=24 * MIB)
+CAPACITY = Capacity(connections=1024, strangers=128, memory=16 * MIB, stranger_seconds=3)
 MAX_BODY_BYTES = 4 * MIB
 MAX_ADMIN_BODY_BYTES = 32 * MIB
 MAX_HEAD_BYTES = 32 * KIB
@@ -115,7 +115,7 @@ class _Front:
         async with AsyncExitStack() as stack:
             with connection.waiting():
                 access = request[ACCESS] = await self._log_in(api, request)
-                connection.logged_in, connection.trusted = True, api == "v1"
+                connection.is_stranger, connection.trusted = False, api == "v1"
                 limit = MAX_ADMIN_BODY_BYTES if connection.trusted else MAX_BODY_BYTES
                 request = await _with_body(request, limit)
                 if not connection.trusted:

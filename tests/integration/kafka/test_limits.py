@@ -14,8 +14,10 @@ from lakestream.kafka import codec, table
 from lakestream.kafka.errors import Code
 from lakestream.kafka.handlers.edits import MAX_CHANGES
 from lakestream.kafka.limits import Limits
+from lakestream.net.channel import Channel
 from tests.support.batches import client_batch, client_records
 from tests.support.brokers import held
+from tests.support.security import log_in, user
 from tests.support.waiting import until
 from tests.support.wire import Wire, fetch_fields, framed, produce_fields, request_frame
 
@@ -123,6 +125,17 @@ def test_a_flood_onto_a_stuck_store_waits_within_the_budget_and_loses_nothing(st
     until(lambda: held("produce") == 0)
 
 
+def test_only_a_few_senders_of_large_requests_keep_a_growing_socket_queue(start, monkeypatch):
+    narrowed, narrow = [], Channel.narrow
+    monkeypatch.setattr(Channel, "narrow", lambda self: narrowed.append(narrow(self)))
+    connect = start(wide_connections=1)
+    first, second, small = connect(), connect(), connect()
+    first.create_topic("t")
+    for wire, size in [(small, 10), (first, 100 * KIB), (second, 100 * KIB)] * 2:
+        assert wire.produce("t", batch(size)).error_code == Code.NONE
+    assert len(narrowed) == 1
+
+
 def test_readers_that_stop_reading_are_closed_when_others_need_their_memory(start):
     connect = start(answer_memory=4 * MIB, stall_seconds=2)
     wire = connect()
@@ -171,6 +184,32 @@ def test_at_the_connection_limit_a_silent_peer_makes_room_and_a_client_does_not(
     assert first.call("ApiVersions", 0).error_code == second.call("ApiVersions", 0).error_code == 0
     second.socket.close()
     until(lambda: not refused())
+
+
+def test_peers_that_do_not_log_in_are_few_and_get_few_answers(start):
+    connect = start(
+        {"authentication": True},
+        strangers=2,
+        stranger_seconds=0,
+        login_requests=3,
+        login_seconds=600,
+    )
+    connect.broker.edit(lambda draft: draft.put_user(user("shop.app")))
+    client = log_in(connect(), "shop.app")
+    assert client.call("Metadata", 1, topics=[]).brokers
+    oldest, _, newest = connect(), connect(), connect()
+    assert oldest.is_closed_by_broker()
+    for _ in range(3):
+        assert newest.call("ApiVersions", 0).error_code == Code.NONE
+    newest.send("ApiVersions", 0)
+    assert newest.is_closed_by_broker()
+    assert client.call("Metadata", 1, topics=[]).brokers
+
+
+def test_a_crowd_of_clients_waits_to_be_accepted_instead_of_pushing_itself_out(start):
+    connect = start(strangers=2, stranger_seconds=600)
+    crowd = [connect() for _ in range(8)]
+    assert [wire.call("ApiVersions", 0).error_code for wire in crowd] == [Code.NONE] * 8
 
 
 def test_an_idle_connection_is_closed_and_a_waiting_one_is_not(start):

@@ -130,7 +130,7 @@ async def stack():
 
 @pytest.fixture
 async def small_port(engine, monkeypatch):
-    monkeypatch.setattr(listener, "CAPACITY", Capacity(connections=16, memory=2**20))
+    monkeypatch.setattr(listener, "CAPACITY", Capacity(connections=16, strangers=12, memory=2**20))
     async with serving(engine) as port:
         yield port
 
@@ -270,7 +270,7 @@ async def test_at_the_connection_limit_strangers_make_room_before_users(small_po
     reader, writer = await small_port.connect(stack, head())
     await reader.readuntil(b"]")
     strangers = [(await small_port.connect(stack))[0] for _ in range(32)]
-    assert all([await closed(each) for each in strangers[:17]])
+    assert all([await closed(each) for each in strangers[:20]])
     writer.write(head().encode())
     assert b"200 OK" in await reader.readuntil(b"]")
 
@@ -287,7 +287,7 @@ async def test_a_user_with_every_connection_does_not_keep_the_operator_out(small
 async def test_a_connection_counts_before_its_tls_handshake(
     engine, authority, tmp_path, monkeypatch, stack
 ):
-    monkeypatch.setattr(listener, "CAPACITY", Capacity(connections=4, memory=2**20))
+    monkeypatch.setattr(listener, "CAPACITY", Capacity(connections=16, strangers=4, memory=2**20))
     monkeypatch.setattr("lakestream.web.connections.HANDSHAKE_SECONDS", 600)
     async with serving(engine, tls=Tls(authority.issue_into(tmp_path))) as port:
         stalled = [(await port.connect(stack, "\x16\x03\x01"))[0] for _ in range(8)]
@@ -299,7 +299,7 @@ async def test_a_connection_counts_before_its_tls_handshake(
 
 
 async def test_probes_get_through_while_strangers_fill_the_metrics_port(monkeypatch, stack):
-    monkeypatch.setattr(probes, "CAPACITY", Capacity(connections=8, memory=2**20))
+    monkeypatch.setattr(probes, "CAPACITY", Capacity(connections=8, strangers=8, memory=2**20))
     async with probes.probes("127.0.0.1", 0, lambda: None) as number:
         port = Port(None, number)
         strangers = [(await port.connect(stack, "GET /metrics"))[0] for _ in range(24)]
@@ -369,7 +369,7 @@ async def test_connections_share_one_budget_and_hoarders_go(small_port, stack, m
 
 
 async def test_ordinary_requests_leave_nothing_charged(engine, monkeypatch, stack):
-    monkeypatch.setattr(listener, "CAPACITY", Capacity(connections=16, memory=2**16))
+    monkeypatch.setattr(listener, "CAPACITY", Capacity(connections=16, strangers=16, memory=2**16))
     async with serving(engine) as port:
         clients = [await port.connect(stack) for _ in range(3)]
         for authorization, (reader, writer) in itertools.product((basic(), "none") * 25, clients):
