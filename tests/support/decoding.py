@@ -102,7 +102,3 @@ def _comparable(rows):
         return "NaN" if value != value else value
 
     return normal(rows.to_pylist(maps_as_pydicts="strict"))
-
-
-def parsed_singly():
-    return conversion.DECODED.labels("single")._value.get()

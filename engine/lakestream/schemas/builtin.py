@@ -10,7 +10,6 @@ from typing import TypeVar
 
 import msgspec
 from cachetools import LRUCache
-from prometheus_client import Counter
 
 from lakestream.api.errors import StoreUnavailable
 from lakestream.metadata import registry as rows
@@ -32,8 +31,6 @@ from lakestream.schemas.registry import Registered
 _T = TypeVar("_T")
 _SMALL_BYTES = 64 << 10
 _CACHED_BYTES = 8 * MAX_SCHEMA_BYTES
-
-REGISTERED = Counter("lakestream_registry_versions_total", "Schema versions registered.")
 
 
 class Level(StrEnum):
@@ -130,15 +127,13 @@ class BuiltinRegistry:
                 f"the schema is incompatible with subject {shorten(subject.name)}, whose level is"
                 f" {await self.level(subject)}: {'; '.join(problems)}"
             )
-        version = await self._metadata.write_for_good(
+        return await self._metadata.write_for_good(
             rows.add_version,
             subject,
             candidate.source,
             candidate.fingerprint,
             candidate.referred_ids,
         )
-        REGISTERED.inc()
-        return version
 
     async def conflicts(
         self, subject: Subject, candidate: Candidate, against: Version | None = None

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import pyarrow as pa
-from prometheus_client import Counter
 
 from lakestream.schemas.errors import BadValue
 from lakestream.schemas.limits import CELLS_PER_BYTE, FREE_CELLS
@@ -17,12 +16,6 @@ from lakestream.schemas.rows import BadRecord, Positions
 from lakestream.schemas.shapes import List, Map, Shape, Struct, members, width
 
 _STRETCHES = (8192, 512, 32)
-
-DECODED = Counter(
-    "lakestream_decoded_records_total",
-    "Records parsed, by path: bulk, or the slower single.",
-    ["path"],
-)
 
 
 class Codec(Protocol):
@@ -66,12 +59,10 @@ def _stretches(codec: Codec, values: pa.Array, positions: Positions, level: int)
         stretch, places = values.slice(start, size), positions[start : start + size]
         parse_all = None if _can_swell(codec.shape) else codec.parse_all
         if parse_all and (rows := _in_bulk(codec.shape, parse_all, stretch)) is not None:
-            DECODED.labels("bulk").inc(len(rows))
             yield Piece(codec.shape, places, rows)
         elif level + 1 < len(_STRETCHES) and (parse_all or level == 0):
             yield from _stretches(codec, stretch, places, level + 1)
         else:
-            DECODED.labels("single").inc(len(stretch))
             yield _one_by_one(codec, stretch, places)
 
 

@@ -9,8 +9,6 @@ import time
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-import pyarrow as pa
-
 from lakestream.metadata.store import MetadataStore
 from lakestream.objects import folder_of
 from lakestream.objects.store import ObjectStore
@@ -21,7 +19,6 @@ SNAPSHOT_RETENTION_MS = DAY_MS = 86_400_000
 # This many files of a size become one, so that a row is rewritten log(n) times.
 FAN_IN = 8
 _TINY_FILE = 2**16
-_PRECISION = 38
 _NOT_IN_A_PATH = re.compile(r"[/\\?#%\x00-\x1f\x7f]|^\.*$")
 
 
@@ -57,29 +54,6 @@ def readable_url(storage_url: str) -> str:
         container, slash, path = rest.partition("/")
         return f"abfss://{container}@{account}.dfs.core.windows.net{slash}{path}"
     return f"{scheme}://{rest}"
-
-
-def stored_type(leaf: pa.DataType) -> pa.DataType:
-    if pa.types.is_timestamp(leaf):
-        return pa.timestamp("us", "UTC" if leaf.tz else None)
-    if pa.types.is_time(leaf):
-        return pa.time64("us")
-    if pa.types.is_date(leaf):
-        return pa.date32()
-    if pa.types.is_decimal(leaf):
-        fits = 0 <= leaf.scale <= leaf.precision <= _PRECISION
-        return pa.decimal128(leaf.precision, leaf.scale) if fits else pa.string()
-    if leaf == pa.uint64():
-        return pa.decimal128(20, 0)
-    if leaf == pa.uint32() or pa.types.is_duration(leaf):
-        return pa.int64()
-    if pa.types.is_integer(leaf) and leaf.bit_width < 32:
-        return pa.int32()
-    if pa.types.is_large_string(leaf):
-        return pa.string()
-    if pa.types.is_large_binary(leaf):
-        return pa.binary()
-    return leaf
 
 
 @dataclass(frozen=True)

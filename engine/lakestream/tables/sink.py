@@ -231,10 +231,11 @@ class Sink(ABC):
         """Create the table, and its namespace if need be; `CommitConflict` if it exists."""
 
     def stored_type(self, leaf: pa.DataType) -> pa.DataType:
-        """The type in which values of a type without members are kept: uint64 as a decimal, say.
+        """The type in which values of a type without members are kept: a time as text, say.
 
-        The materializer converts (`pa.uuid()` to text as well), and a value that would not
-        survive exactly is a bad record.
+        Records give bool, int32, int64, float32, float64, string, binary, decimal128, date32,
+        time64[us] and timestamp[us], in UTC or without a zone. The materializer converts, and a
+        value that would not survive exactly is a bad record.
         """
         return leaf
 

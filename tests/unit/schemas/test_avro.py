@@ -17,7 +17,6 @@ from tests.support.decoding import (
     avro,
     decode,
     outcomes,
-    parsed_singly,
     record,
     taken_in_bulk,
     types,
@@ -188,14 +187,13 @@ def test_a_key_that_a_map_repeats_keeps_its_last_value():
     assert outcomes(decode("AVRO", schema, [b"\4\2a\2\2a\4\0"])) == [{"f": {"a": 2}}]
 
 
-def test_one_bad_record_leaves_the_rest_to_the_bulk_parser():
+def test_one_bad_record_leaves_the_rest_to_the_bulk_parser(singly):
     values = [long(n) + b"\2a" for n in range(100_000)]
     values[61_234] += b"!"
-    before = parsed_singly()
     decoded = decode("AVRO", record(n="long", s="string"), values)
     assert [bad.position for bad in decoded.bad] == [61_234]
     assert decoded.runs[0].rows["n"].to_pylist() == decoded.runs[0].positions.tolist()
-    assert parsed_singly() - before == 32
+    assert len(singly) == 32
 
 
 def doubling(levels):

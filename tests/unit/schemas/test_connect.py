@@ -5,7 +5,7 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
-from tests.support.decoding import decode, outcomes, parsed_singly, types
+from tests.support.decoding import decode, outcomes, types
 
 CONNECT, DEBEZIUM = "org.apache.kafka.connect.data.", "io.debezium.time."
 SECOND = datetime(1970, 1, 1, 0, 0, 1, tzinfo=UTC)
@@ -107,15 +107,14 @@ def test_a_value_that_only_has_those_names_is_plain_json(value):
     assert outcomes(decode("JSON", None, [json.dumps(value)])) == [value]
 
 
-def test_a_change_event_is_read_in_bulk_and_named_as_the_table_is():
+def test_a_change_event_is_read_in_bulk_and_named_as_the_table_is(singly):
     image = struct(ID={"type": "int64", "optional": False}, price=MONEY) | {"optional": True}
     schema = struct(before=image, after=image, op={"type": "string"})
     event = {"before": None, "after": {"ID": 1, "price": "AQ=="}, "op": "c"}
-    before = parsed_singly()
     columns = pa.schema({"id": pa.int64()})
     decoded = decode("JSON", None, [wrapped(schema, event)] * 100, columns, envelope=True)
     assert outcomes(decoded) == [event | {"after": {"ID__2": 1, "price": Decimal("0.001")}}] * 100
-    assert parsed_singly() == before
+    assert singly == []
 
 
 def test_schemas_together_cannot_widen_a_table_past_the_limit():

@@ -210,3 +210,19 @@ def test_both_parsers_agree_on_values_and_damage(events, rng):
     assert taken_in_bulk(codec, written)
     for _ in range(20):
         taken_in_bulk(codec, [mutate(rng, rng.choice(written), EDGES), *written])
+
+
+def test_lists_and_maps_keep_their_rows_in_a_long_stretch(singly):
+    members = {
+        "list": {"type": "array", "items": {"properties": {"n": INTEGER}}},
+        "map": {"type": "object", "additionalProperties": STRING},
+    }
+    rows = [
+        {"list": [{"n": n}] * (n % 3) if n % 7 else None, "map": {"k": str(n)} if n % 5 else None}
+        for n in range(2500)
+    ]
+    assert (
+        outcomes(decode("JSON_SCHEMA", {"properties": members}, list(map(json.dumps, rows))))
+        == rows
+    )
+    assert singly == []

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from lakestream.schemas import conversion
 from lakestream.schemas.json import inference
-from tests.support.decoding import decode, outcomes, parsed_singly, types
+from tests.support.decoding import decode, outcomes, types
 
 
 def plain(*values, columns=None, envelope=False):
@@ -200,14 +200,13 @@ def test_before_and_after_share_the_tables_columns():
     assert outcomes(decoded)[1]["before"] == {"id": None, "ID__2": 1, "price": 1.5}
 
 
-def test_one_bad_record_leaves_the_rest_to_the_bulk_parser():
+def test_one_bad_record_leaves_the_rest_to_the_bulk_parser(singly):
     values = [b'{"n": %d, "x": 0.5, "none": null, "l": [null]}' % n for n in range(100_000)]
     values[61_234] = b'{"n": "one", "other": 1}'
-    before = parsed_singly()
     decoded = decode("JSON", None, values)
     assert [bad.position for bad in decoded.bad] == [61_234]
     assert decoded.runs[0].rows["n"].to_pylist() == decoded.runs[0].positions.tolist()
-    assert parsed_singly() - before == 32 + 32  # the first stretch shows the types
+    assert len(singly) == 32 + 32  # the first stretch shows the types
 
 
 NUMBERS = st.one_of(

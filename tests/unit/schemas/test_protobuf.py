@@ -17,7 +17,6 @@ from tests.support.decoding import (
     decode,
     message_class,
     outcomes,
-    parsed_singly,
     taken_in_bulk,
     types,
 )
@@ -206,15 +205,14 @@ def test_a_value_that_cannot_be_kept_exactly_is_a_bad_record(data, reason):
     assert reason in row(data)
 
 
-def test_one_bad_record_leaves_the_rest_to_the_bulk_parser():
+def test_one_bad_record_leaves_the_rest_to_the_bulk_parser(singly):
     text = 'syntax = "proto3"; message M { fixed32 n = 1; }'
     values = [b"\x0d" + n.to_bytes(4, "little") for n in range(100_000)]
     values[61_234] = b"\x0d\x01"
-    before = parsed_singly()
     decoded = decode("PROTOBUF", text, values)
     assert [bad.position for bad in decoded.bad] == [61_234]
     assert decoded.runs[0].rows["n"].to_pylist() == decoded.runs[0].positions.tolist()
-    assert parsed_singly() - before == 32
+    assert len(singly) == 32
 
 
 DOUBLING = "".join(f"message T{n} {{ T{n + 1} a = 1; T{n + 1} b = 2; }}" for n in range(30))
@@ -327,14 +325,13 @@ def test_the_bulk_parser_takes_messages_of_any_length(size):
     assert taken_in_bulk(codec, [b"", delimited(1, bytes(size)), delimited(1, b"x")])
 
 
-def test_the_highest_field_number_is_read_without_the_bulk_parser():
+def test_the_highest_field_number_is_read_without_the_bulk_parser(singly):
     text = f'syntax = "proto3"; message M {{ string s = {2**29 - 1}; }}'
-    before = parsed_singly()
     assert outcomes(decode("PROTOBUF", text, [delimited(2**29 - 1, b"far")])) == [{"s": "far"}]
-    assert parsed_singly() - before == 1
+    assert len(singly) == 1
 
 
-def test_fields_that_are_not_declared_in_the_order_of_their_numbers_keep_their_values():
+def test_fields_that_are_not_declared_in_the_order_of_their_numbers_keep_their_values(singly):
     text = """syntax = "proto3"; message M {
         message Pair { string second = 2; string first = 1; }
         string c = 7; string a = 1; Pair pair = 9; repeated Pair pairs = 3; string b = 2;
@@ -343,7 +340,7 @@ def test_fields_that_are_not_declared_in_the_order_of_their_numbers_keep_their_v
     fields = {"c": "c", "a": "a", "pair": pair, "pairs": [pair], "b": "b", "named": {"k": pair}}
     flat = 'syntax = "proto3"; message M { string second = 2; string first = 1; }'
     for definition, value in (flat, pair), (text, fields):
-        data, before = message_class(definition)(**value).SerializeToString(), parsed_singly()
+        data = message_class(definition)(**value).SerializeToString()
         decoded = decode("PROTOBUF", definition, [data])
         assert outcomes(decoded) == [value]
-        assert (list(types(decoded)), parsed_singly()) == (list(value), before)
+        assert (list(types(decoded)), singly) == (list(value), [])

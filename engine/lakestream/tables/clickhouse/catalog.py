@@ -54,9 +54,7 @@ class ClickHouseSink(Sink):
     def stored_type(self, leaf: pa.DataType) -> pa.DataType:
         if pa.types.is_timestamp(leaf):
             return types.TIMESTAMP  # without a zone, the server would show it in its own
-        if pa.types.is_fixed_size_binary(leaf):
-            return pa.binary()
-        return pa.string() if pa.types.is_time(leaf) or leaf == pa.uuid() else leaf
+        return pa.string() if pa.types.is_time(leaf) else leaf
 
     def stored_range(self, leaf: pa.DataType) -> tuple[int, int] | None:
         if self._server.holds_any_year:

@@ -39,9 +39,7 @@ class DeltaSink(Sink):
         return self._table_at(place, handle, layout)
 
     def stored_type(self, leaf: pa.DataType) -> pa.DataType:
-        if pa.types.is_time(leaf) or leaf == pa.uuid():
-            return pa.string()
-        return pa.binary() if pa.types.is_fixed_size_binary(leaf) else lakehouse.stored_type(leaf)
+        return pa.string() if pa.types.is_time(leaf) else leaf
 
     def refuse_name(self, name: str) -> str | None:
         return None if name else "a Delta column needs a name"

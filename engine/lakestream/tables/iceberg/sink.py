@@ -47,9 +47,6 @@ class IcebergSink(Sink):
         )
         return self._table(state, layout)
 
-    def stored_type(self, leaf: pa.DataType) -> pa.DataType:
-        return lakehouse.stored_type(leaf)
-
     def refuse_name(self, name: str) -> str | None:
         return None if name else "an Iceberg column needs a name"
 

@@ -16,7 +16,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
-from prometheus_client import Counter
 from pyiceberg.table import update
 from pyiceberg.table.refs import MAIN_BRANCH, SnapshotRefType
 from pyiceberg.table.snapshots import Operation, ancestors_of
@@ -44,13 +43,6 @@ log = logging.getLogger(__name__)
 _OFFSETS = "lakestream.offsets."  # and the source
 _ADVANCE = "lakestream.sequence-number"  # of the last snapshot that moved an offset
 _SWEEP_SECONDS = 6 * 3600
-
-DELETED_FILES = Counter(
-    "lakestream_iceberg_deleted_files_total", "Files that upkeep deleted", ["reason"]
-)
-REWRITTEN_BYTES = Counter(
-    "lakestream_iceberg_rewritten_bytes_total", "Bytes of data files that upkeep wrote"
-)
 
 
 class IcebergTable(sink.Table):
@@ -218,7 +210,6 @@ class IcebergTable(sink.Table):
     def _rewrite(self, edit: Edit | None) -> bool:
         if edit:
             self._snapshot(edit, self._carried_offsets(), [])
-            REWRITTEN_BYTES.inc(sum(file.file_size_in_bytes for file in edit.added))
         return edit is not None
 
     def _carried_offsets(self) -> dict[str, str]:
@@ -255,8 +246,6 @@ class IcebergTable(sink.Table):
                 self._state.name,
                 type(error).__name__,
             )
-        else:
-            DELETED_FILES.labels(reason).inc(len(locations))
 
     def _begin(self) -> State:
         check_writable(self._state.metadata)
