@@ -109,7 +109,10 @@ class Loads:
         await self.flood(self.connections, batch(10, 1), "tiny batches")
 
     async def compressed_batches(self):
-        await self.flood(8, batch(MIB, 60, "zstd"), "batches that inflate to 60 MiB")
+        floods = (
+            self.flood(4, batch(MIB, 60, each), "60 MiB batches") for each in ("zstd", "gzip")
+        )
+        await asyncio.gather(*floods)
 
     async def slow_store(self):
         try:

@@ -87,9 +87,17 @@ class Connection:
         self._wide: bool | None = None  # Decided at its first large request.
 
     @property
+    def ended(self) -> bool:
+        return self._ended.is_set()
+
+    @property
+    def active_at(self) -> float:
+        return self._frames.active_at
+
+    @property
     def is_stranger(self) -> bool:
         """Whether the peer has yet to send a request, or to log in."""
-        return not self._ended.is_set() and not (self._requests and self._logged_in)
+        return not self.ended and not (self._requests and self._logged_in)
 
     async def serve(self) -> None:
         receiver, responder = (self._start(work) for work in (self._receive, self._respond))

@@ -10,7 +10,6 @@ from lakestream.kafka import routing
 from lakestream.kafka.budget import Budget, Hold
 from lakestream.kafka.errors import Disconnect
 from lakestream.kafka.limits import SMALL_ANSWER, Limits
-from lakestream.kafka.pressure import Pressure
 from lakestream.kafka.routing import Node
 from lakestream.storage.writer import WriteSession
 
@@ -40,9 +39,6 @@ class Broker:
         self.answer_budget = Budget("answer", limits.answer_memory)
         self.listing_budget = Budget("listing", limits.listing_memory)
         self.login_budget = Budget("login", limits.login_memory)
-        self.pressure = Pressure(
-            limits.process_memory, (self.produce_budget, self.answer_budget, self.listing_budget)
-        )
         self.wide_connections = 0
         # A search by time decodes stored records.
         self.searches = asyncio.Semaphore(4)

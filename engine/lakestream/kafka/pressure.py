@@ -1,38 +1,45 @@
-"""Tightens the budgets while the process as a whole is large.
+"""Keeps the process as a whole within its pod's memory.
 
 Each budget suits its own load at full speed. Together with the caches and thousands of connections
-they would pass a pod's 512 MiB, so above a mark throughput gives way.
+they would pass 512 MiB. So as the process nears its limit, first throughput gives way, and then
+connections. What is left free is for a batch that is inflated and for the kernel's socket queues.
 """
 
 import asyncio
+import contextlib
 import ctypes
 import itertools
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from lakestream.api.units import MIB
 from lakestream.kafka.budget import Budget
 
-_CHECK_SECONDS = 0.1
+TIGHTEN_AT_FREE = 192 * MIB
+SHED_AT_FREE = 144 * MIB
 _TIGHTENED = 1 / 6
+_CHECK_SECONDS = 0.1
 _TRIM_EVERY = 5  # Checks.
 _PAGES = Path("/proc/self/statm")
+_CGROUP_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")  # Versions 2 and 1.
+_UNLIMITED = 2**60
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
-class Pressure:
-    def __init__(self, mark: int, budgets: Sequence[Budget]) -> None:
-        self._mark = mark
-        self._limits = {budget: budget.limit for budget in budgets}
-
-    async def watch(self) -> None:
-        for check in itertools.count():
-            if _trim and check % _TRIM_EVERY == 0 and resident_bytes() > self._mark:
-                _trim(0)  # The allocator keeps what was freed in the middle of its heap.
-            share = _TIGHTENED if resident_bytes() > self._mark else 1
-            for budget, limit in self._limits.items():
-                budget.set_limit(int(limit * share))
-            await asyncio.sleep(_CHECK_SECONDS)
+async def relieve(limit: int, budgets: Sequence[Budget], shed: Callable[[], None]) -> None:
+    """Runs until it is cancelled. `shed` closes some connections."""
+    full = {budget: budget.limit for budget in budgets}
+    for check in itertools.count():
+        free = limit - resident_bytes()
+        if _trim and check % _TRIM_EVERY == 0 and free < TIGHTEN_AT_FREE:
+            _trim(0)  # The allocator keeps what was freed in the middle of its heap.
+            free = limit - resident_bytes()
+        for budget, size in full.items():
+            budget.set_limit(int(size * _TIGHTENED) if free < TIGHTEN_AT_FREE else size)
+        if free < SHED_AT_FREE:
+            shed()
+        await asyncio.sleep(_CHECK_SECONDS)
 
 
 def resident_bytes() -> int:
@@ -41,3 +48,12 @@ def resident_bytes() -> int:
         return int(_PAGES.read_bytes().split()[1]) * mmap.PAGESIZE
     except OSError:
         return 0
+
+
+def container_limit(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """0 if there is none."""
+    for name in _CGROUP_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            limit = int((cgroup / name).read_text())
+            return limit if limit < _UNLIMITED else 0
+    return 0

@@ -1,12 +1,14 @@
 """The Kafka ports: accepting connections, watching over them, and draining them."""
 
 import asyncio
+import heapq
 import socket
 import time
 from functools import partial
 
 from prometheus_client import Gauge
 
+from lakestream.kafka import pressure
 from lakestream.kafka.connection import Connection, report_drop
 from lakestream.kafka.context import Broker, Context, Listener
 from lakestream.net.channel import Channel
@@ -16,6 +18,7 @@ from lakestream.net.tls import Tls
 
 _CONNECTIONS = Gauge("lakestream_kafka_connections", "Open Kafka connections.", ["listener"])
 _CHECK_SECONDS = 1
+_SHED_AT_ONCE = 128
 
 
 class Server:
@@ -29,7 +32,9 @@ class Server:
         )
         self._loop = asyncio.get_running_loop()
         self._timer = self._loop.call_later(_CHECK_SECONDS, self._check)
-        self._watching_memory = asyncio.create_task(broker.pressure.watch())
+        memory = max(broker.limits.process_memory, pressure.container_limit())
+        budgets = broker.produce_budget, broker.answer_budget, broker.listing_budget
+        self._relief = asyncio.create_task(pressure.relieve(memory, budgets, self._shed))
 
     @property
     def has_connections(self) -> bool:
@@ -52,7 +57,7 @@ class Server:
             await asyncio.gather(*self._connections.values())
         finally:
             self._timer.cancel()
-            self._watching_memory.cancel()
+            self._relief.cancel()
             flush.cancel()
             await asyncio.gather(flush, return_exceptions=True)  # Producers were told of failures.
 
@@ -82,6 +87,12 @@ class Server:
         finally:
             del self._connections[connection]
             self._strangers.discard(connection)
+
+    def _shed(self) -> None:
+        live = [each for each in self._connections if not each.ended]
+        count = min(len(live) - self._broker.limits.kept_connections, _SHED_AT_ONCE)
+        for connection in heapq.nsmallest(count, live, key=lambda each: each.active_at):
+            connection.drop("memory", "the broker is short of memory, and it was idle longest")
 
     def _check(self) -> None:
         self._timer = self._loop.call_later(_CHECK_SECONDS, self._check)

@@ -10,7 +10,7 @@ import pytest
 from prometheus_client import REGISTRY
 
 from lakestream.api.units import KIB, MIB
-from lakestream.kafka import codec, table
+from lakestream.kafka import codec, pressure, table
 from lakestream.kafka.errors import Code
 from lakestream.kafka.handlers.edits import MAX_CHANGES
 from lakestream.kafka.limits import Limits
@@ -210,6 +210,18 @@ def test_a_crowd_of_clients_waits_to_be_accepted_instead_of_pushing_itself_out(s
     connect = start(strangers=2, stranger_seconds=600)
     crowd = [connect() for _ in range(8)]
     assert [wire.call("ApiVersions", 0).error_code for wire in crowd] == [Code.NONE] * 8
+
+
+def test_a_broker_that_is_short_of_memory_closes_the_idlest_and_serves_the_rest(start, monkeypatch):
+    connect = start(kept_connections=2)
+    oldest, idlest, newest = connect(), connect(), connect()
+    for wire in (idlest, oldest, newest):
+        wire.call("ApiVersions", 0)
+    monkeypatch.setattr(pressure, "resident_bytes", lambda: 2**60)
+    assert idlest.is_closed_by_broker()
+    oldest.create_topic("t")
+    assert oldest.produce("t", batch(1000 * KIB)).base_offset == 0
+    assert len(client_records(newest.fetch("t", 0).records)) == 1
 
 
 def test_an_idle_connection_is_closed_and_a_waiting_one_is_not(start):

@@ -1,13 +1,7 @@
 import asyncio
 import random
-import sys
 
-import psutil
-import pytest
-
-from lakestream.kafka import pressure
 from lakestream.kafka.budget import Budget, Hold
-from lakestream.storage.background import running
 
 
 async def settle():
@@ -71,26 +65,3 @@ async def test_half_read_requests_never_deadlock_or_pass_the_bound():
     await asyncio.gather(*(request(rng.randint(1, 8)) for _ in range(300)))
     assert budget.used == 0
     assert 1000 < peak <= 1000 + 100 + 800
-
-
-async def test_budgets_are_tight_while_the_process_is_large_and_then_wake_their_waiters(
-    monkeypatch,
-):
-    resident, budget = 101, Budget("test", 600)
-    monkeypatch.setattr(pressure, "resident_bytes", lambda: resident)
-    async with running(pressure.Pressure(100, [budget]).watch()):
-        await settle()
-        assert budget.limit == 100
-        for _ in range(2):
-            await take(Hold(budget), 100)
-        waiter = asyncio.create_task(take(Hold(budget), 1))
-        await settle()
-        assert not waiter.done()
-        resident = 100
-        await waiter
-        assert budget.limit == 600
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_the_size_of_the_process_is_in_bytes():
-    assert pressure.resident_bytes() == pytest.approx(psutil.Process().memory_info().rss, rel=0.5)

@@ -56,11 +56,16 @@ ROWS = {
         "request_memory": "Other requests",
         "login_memory": "Requests before login",
         "wide_connections": "Senders of large requests whose socket queue may grow",
-        "process_memory": "The whole process",
+        "process_memory": "The whole process, unless its container's limit is higher",
+        "kept_connections": "Kafka connections that are kept all the same",
         "overspent": "Other answers, with the small ones",
         "answer_memory": "Fetch answers",
         "listing_memory": "Other answers",
         "listing_bytes": "Listing of configs, groups, offsets or producers",
+    },
+    "lakestream.kafka.pressure": {
+        "TIGHTEN_AT_FREE": "Free memory for full speed",
+        "SHED_AT_FREE": "Free memory for all connections",
     },
     "lakestream.kafka.codec": {
         "MAX_ELEMENTS": "Array elements in a request",

@@ -1,0 +1,50 @@
+import asyncio
+import sys
+
+import psutil
+import pytest
+
+from lakestream.api.units import GIB
+from lakestream.kafka import pressure
+from lakestream.kafka.budget import Budget, Hold
+from lakestream.storage.background import running
+from tests.support.waiting import eventually
+
+
+async def test_throughput_gives_way_before_connections_and_comes_back(monkeypatch):
+    free, budget, shed = pressure.SHED_AT_FREE, Budget("test", 600), asyncio.Event()
+    monkeypatch.setattr(pressure, "resident_bytes", lambda: GIB - free)
+    async with running(pressure.relieve(GIB, [budget], shed.set)):
+        await eventually(lambda: budget.limit == 100)
+        for hold in (Hold(budget), Hold(budget)):
+            await hold.room()
+            hold.charge(100)
+        waiter = asyncio.create_task(Hold(budget).room())
+        await asyncio.sleep(0)
+        assert (waiter.done(), shed.is_set()) == (False, False)
+        free -= 1
+        await shed.wait()
+        free = pressure.TIGHTEN_AT_FREE
+        await waiter
+        assert budget.limit == 600
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_size_of_the_process_is_in_bytes():
+    assert pressure.resident_bytes() == pytest.approx(psutil.Process().memory_info().rss, rel=0.5)
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "limit"),
+    [
+        ("memory.max", "2147483648\n", 2 * GIB),
+        ("memory.max", "max\n", 0),
+        ("memory/memory.limit_in_bytes", "2147483648\n", 2 * GIB),
+        ("memory/memory.limit_in_bytes", "9223372036854771712\n", 0),
+        ("other", "1", 0),
+    ],
+)
+def test_the_containers_limit_is_read_from_either_kind_of_cgroup(tmp_path, file, text, limit):
+    (tmp_path / "memory").mkdir()
+    (tmp_path / file).write_text(text)
+    assert pressure.container_limit(tmp_path) == limit
