@@ -10,6 +10,7 @@ from lakestream.records import _kernel
 
 MAX_DECOMPRESSED_BYTES = 64 * 1024 * 1024
 
+_GZIP_STEP_BYTES = 4 * 1024 * 1024
 _XERIAL_MAGIC = b"\x82SNAPPY\x00"
 _XERIAL_HEADER_SIZE = 16
 _LZ4_MAGIC = b"\x04\x22\x4d\x18"
@@ -36,12 +37,22 @@ def _too_large() -> BatchTooLarge:
 
 def _gzip(data: memoryview) -> memoryview:
     stream = zlib.decompressobj(wbits=31)
-    body = stream.decompress(data, MAX_DECOMPRESSED_BYTES + 1)
-    if len(body) > MAX_DECOMPRESSED_BYTES:
-        raise _too_large()
+    # zlib holds its output twice while it joins it, so a large one is taken in steps.
+    step = stream.decompress(data, _GZIP_STEP_BYTES)
+    body = memoryview(step)
+    if not stream.eof:
+        whole, size = memoryview(_kernel.uninitialized(MAX_DECOMPRESSED_BYTES)), 0
+        while step:
+            if size + len(step) > len(whole):
+                raise _too_large()
+            whole[size : size + len(step)], size = step, size + len(step)
+            step = (
+                b"" if stream.eof else stream.decompress(stream.unconsumed_tail, _GZIP_STEP_BYTES)
+            )
+        body = whole[:size]
     if not stream.eof or stream.unused_data:
         raise ValueError("expected exactly one whole member")
-    return memoryview(body)
+    return body
 
 
 def _snappy(data: memoryview) -> memoryview:

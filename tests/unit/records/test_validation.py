@@ -1,3 +1,4 @@
+import gzip
 import struct
 import subprocess
 import sys
@@ -200,3 +201,13 @@ def test_encode_names_what_a_record_may_hold(fields):
 def test_batches_do_not_load_arrow():
     code = "import sys, lakestream.records.batches; sys.exit('pyarrow' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("size", [4 * 2**20, 8 * 2**20, 9 * 2**20 + 1, 64 * 2**20])
+def test_gzip_is_inflated_whole_across_its_steps(size):
+    plain = (b"0123456" * (size // 7 + 1))[:size]
+    packed = gzip.compress(plain, 1)
+    assert bytes(compression.decompress(1, memoryview(packed))) == plain
+    for broken in (packed[:-1], packed + b"x"):
+        with pytest.raises(CorruptBatch):
+            compression.decompress(1, memoryview(broken))
