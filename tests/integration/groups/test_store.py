@@ -1,7 +1,10 @@
 """Groups in SQLite and PostgreSQL, on a database clock that the test sets."""
 
 import asyncio
+import contextlib
+import gc
 import math
+import weakref
 
 import pytest
 
@@ -10,9 +13,11 @@ from lakestream.api.groups import GATHERING_MS, GroupSummary, Member, Refusal, S
 from lakestream.api.offsets import RETENTION_MS, Claim, Commit, Committed
 from lakestream.api.records import Record
 from lakestream.api.topics import TopicSettings
-from lakestream.kafka.groups import metrics
+from lakestream.kafka.groups import GroupCoordinator, metrics
 from lakestream.metadata import groups, offsets
 from lakestream.records import batches
+from lakestream.storage.background import stop
+from tests.support.waiting import eventually
 
 SESSION = 10_000
 ANYONE = Access("default")
@@ -234,3 +239,24 @@ async def test_the_lag_metric_keeps_only_the_groups_furthest_behind(held, monkey
     assert {each.labels["state"]: each.value for each in family.samples if each.value} == {
         "Empty": 4
     }
+
+
+async def test_requests_whose_clients_left_are_let_go_while_the_store_is_stuck(embedded_engine):
+    class Request:
+        """Stands for a step, and for a commit."""
+
+    # It is not running, so nothing leaves its queue of commits.
+    coordinator, requests = GroupCoordinator(embedded_engine), [Request(), Request()]
+    alive = weakref.WeakSet(requests)
+    async with contextlib.AsyncExitStack() as stuck:
+        for _ in range(2):
+            await stuck.enter_async_context(coordinator._transactions)
+        callers = [
+            asyncio.create_task(coordinator.visit("g", requests.pop(), str)),
+            asyncio.create_task(coordinator.commit(requests.pop())),
+        ]
+        await asyncio.sleep(0)
+        await stop(*callers)
+        del callers
+        await eventually(lambda: gc.collect() >= 0 and not alive)
+    await eventually(lambda: not coordinator._desks)

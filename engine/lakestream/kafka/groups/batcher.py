@@ -1,6 +1,7 @@
 """Turns many small calls into few transactions."""
 
 import asyncio
+import itertools
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Generic, TypeVar
 
@@ -19,34 +20,38 @@ class Batcher(Generic[T, R]):
     def __init__(self, apply: Callable[[list[T]], Awaitable[Sequence[R]]], pause: float) -> None:
         self._apply = apply
         self._pause = pause
-        self._queue: list[tuple[T, asyncio.Future[R]]] = []
+        self._queue: dict[asyncio.Future[R], T] = {}
         self._arrived = asyncio.Event()
 
     async def submit(self, item: T) -> R:
         future: asyncio.Future[R] = asyncio.get_running_loop().create_future()
-        self._queue.append((item, future))
+        self._queue[future] = item
         self._arrived.set()
-        return await future
+        try:
+            return await future
+        finally:
+            self._queue.pop(future, None)  # No budget counts it once its caller has left.
 
     async def run(self) -> None:
         while True:
             await self._arrived.wait()
             self._arrived.clear()
             while self._queue:
-                taken, self._queue = self._queue[:_MAX_BATCH], self._queue[_MAX_BATCH:]
-                if batch := [entry for entry in taken if not entry[1].done()]:
-                    await self._flush(batch)
-                if 1 < len(taken) < _MAX_BATCH:
+                if 1 < await self._flush() < _MAX_BATCH:
                     await asyncio.sleep(self._pause)
 
-    async def _flush(self, batch: list[tuple[T, asyncio.Future[R]]]) -> None:
+    async def _flush(self) -> int:
+        """Applies the next batch, and gives its size."""
+        taken = {f: self._queue.pop(f) for f in list(itertools.islice(self._queue, _MAX_BATCH))}
+        futures = [future for future in taken if not future.done()]
         try:
-            results = await self._apply([item for item, _ in batch])
+            results = await self._apply([taken[future] for future in futures]) if futures else ()
         except Exception as error:
-            for _, future in batch:
+            for future in futures:
                 if not future.done():
                     future.set_exception(error)
         else:
-            for (_, future), result in zip(batch, results, strict=True):
+            for future, result in zip(futures, results, strict=True):
                 if not future.done():
                     future.set_result(result)
+        return len(taken)

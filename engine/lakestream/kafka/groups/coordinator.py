@@ -95,8 +95,15 @@ class GroupCoordinator:
         if self._released:
             raise Refused(Refusal.NOT_COORDINATOR)
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._wake(name).queued.append(_Visit(step, answer, future))
-        return await future
+        desk = self._wake(name)
+        desk.queued.append(_Visit(step, answer, future))
+        try:
+            return await future
+        except asyncio.CancelledError:
+            # No budget counts the request once its client has left.
+            desk.queued = [visit for visit in desk.queued if visit.future is not future]
+            desk.parked = [visit for visit in desk.parked if visit.future is not future]
+            raise
 
     def release(self) -> None:
         """Sends parked requests to another broker. Their members keep their places."""

@@ -37,7 +37,7 @@ def record(name: str, change: groups.Change) -> None:
         REBALANCES.inc(change.rebalances)
         group = change.group
         logger.info(
-            "Group %r is at generation %d with %d members",
+            "Group %r is at generation %d; members: %d",
             name,
             group.generation,
             len(group.members),
