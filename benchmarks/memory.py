@@ -19,6 +19,7 @@ import re
 import resource
 import signal
 import struct
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -45,6 +46,15 @@ LIMIT = 512 * MIB
 PARTITIONS = 16
 MANY = 10_000  # Topics, groups and producers.
 CROWD = 1500  # Connections that cost their client next to nothing.
+
+
+class LimitedBroker(BrokerProcess):
+    """It is told of the limit that a container would have."""
+
+    def command(self):
+        told = f"from lakestream.kafka import pressure; pressure.container_limit = lambda: {LIMIT}"
+        main = "from lakestream_operator.cli.main import main; main()"
+        return [sys.executable, "-c", f"{told}; {main}", "broker"]
 
 
 def batch(record_bytes, count, compression="none"):
@@ -342,7 +352,7 @@ def main():
         stores = Stores(database.new_database(), bucket.url, bucket.environment)
         secured = {"TLS_DIR": authority.issue_into(Path(folder))} if options.tls else {}
         tls = authority.client_context() if options.tls else None
-        with BrokerProcess(stores, **secured) as broker:
+        with LimitedBroker(stores, **secured) as broker:
             raise SystemExit(not uvloop.run(measure(options, stores, broker, minio, tls)))
 
 

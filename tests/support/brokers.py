@@ -53,10 +53,7 @@ class ThreadBroker:
         self.engine = self.ports = None
         # It always leaves in good order, so a busy machine need not make it look dead.
         self._stores, self._options = stores, {"member_lifetime": 600} | (options or {})
-        # The size of the process says nothing about a broker that shares it with the tests.
-        self._limits = dataclasses.replace(
-            limits or Limits(), farewell_seconds=0, process_memory=2**50
-        )
+        self._limits = dataclasses.replace(limits or Limits(), farewell_seconds=0)
         self._thread = None
 
     def start(self):

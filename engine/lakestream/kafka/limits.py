@@ -39,8 +39,8 @@ class Limits:
     listing_memory: int = 12 * MIB
     overspent: int = 48 * MIB  # Of `listing_memory`, by answers that went ahead.
     login_memory: int = 4 * MIB
-    # The whole process stays within this, or within its container's limit if that is higher.
-    process_memory: int = 512 * MIB
+    # What the whole process must stay within. None without a limit, or beside other roles.
+    process_memory: int | None = None
     kept_connections: int = 1024  # So many are not closed for that.
 
     # How long a broker that has left Metadata serves on, until the others have noticed.

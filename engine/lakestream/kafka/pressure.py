@@ -1,4 +1,4 @@
-"""Keeps the process as a whole within its pod's memory.
+"""Keeps the process as a whole within its container's memory limit.
 
 Each budget suits its own load at full speed. Together with the caches and thousands of connections
 they would pass 512 MiB. So as the process nears its limit, first throughput gives way, and then
@@ -27,13 +27,17 @@ _UNLIMITED = 2**60
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
-async def relieve(limit: int, budgets: Sequence[Budget], shed: Callable[[], None]) -> None:
-    """Runs until it is cancelled. `shed` closes some connections."""
+async def relieve(
+    limit: int, budgets: Sequence[Budget], uncache: Callable[[], None], shed: Callable[[], None]
+) -> None:
+    """Runs until it is cancelled. `uncache` drops what is not in use; `shed` closes connections."""
     full = {budget: budget.limit for budget in budgets}
     for check in itertools.count():
         free = limit - resident_bytes()
-        if _trim and check % _TRIM_EVERY == 0 and free < TIGHTEN_AT_FREE:
-            _trim(0)  # The allocator keeps what was freed in the middle of its heap.
+        if check % _TRIM_EVERY == 0 and free < TIGHTEN_AT_FREE:
+            uncache()
+            if _trim:
+                _trim(0)  # The allocator keeps what was freed in the middle of its heap.
             free = limit - resident_bytes()
         for budget, size in full.items():
             budget.set_limit(int(size * _TIGHTENED) if free < TIGHTEN_AT_FREE else size)
@@ -50,10 +54,9 @@ def resident_bytes() -> int:
         return 0
 
 
-def container_limit(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """0 if there is none."""
+def container_limit(cgroup: Path = Path("/sys/fs/cgroup")) -> int | None:
     for name in _CGROUP_LIMITS:
         with contextlib.suppress(OSError, ValueError):
             limit = int((cgroup / name).read_text())
-            return limit if limit < _UNLIMITED else 0
-    return 0
+            return limit if limit < _UNLIMITED else None
+    return None

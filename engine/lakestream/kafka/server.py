@@ -32,9 +32,7 @@ class Server:
         )
         self._loop = asyncio.get_running_loop()
         self._timer = self._loop.call_later(_CHECK_SECONDS, self._check)
-        memory = max(broker.limits.process_memory, pressure.container_limit())
-        budgets = broker.produce_budget, broker.answer_budget, broker.listing_budget
-        self._relief = asyncio.create_task(pressure.relieve(memory, budgets, self._shed))
+        self._relief = asyncio.create_task(self._relieve())
 
     @property
     def has_connections(self) -> bool:
@@ -87,6 +85,12 @@ class Server:
         finally:
             del self._connections[connection]
             self._strangers.discard(connection)
+
+    async def _relieve(self) -> None:
+        broker = self._broker
+        if memory := broker.limits.process_memory:
+            budgets = broker.produce_budget, broker.answer_budget, broker.listing_budget
+            await pressure.relieve(memory, budgets, broker.engine.pieces.drop_unused, self._shed)
 
     def _shed(self) -> None:
         live = [each for each in self._connections if not each.ended]

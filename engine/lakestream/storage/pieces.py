@@ -104,9 +104,13 @@ class Pieces:
         """Runs for good, so that a quiet process gives back what it no longer reads."""
         while True:
             await asyncio.sleep(_TAIL_AGE_MS / 1000)
-            self.tail_cache.drop_unused()
-            self.replay_cache.drop_unused()
-            self._read_ahead.drop_abandoned()
+            self.drop_unused()
+
+    def drop_unused(self) -> None:
+        """Drops what nobody has asked for since the last call."""
+        self.tail_cache.drop_unused()
+        self.replay_cache.drop_unused()
+        self._read_ahead.drop_abandoned()
 
     async def load(self, piece: Piece) -> "memoryview | pa.Table":
         """Stamped batches, or the rows of a row group."""

@@ -5,6 +5,7 @@ import socket
 import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 from prometheus_client import REGISTRY
@@ -213,7 +214,7 @@ def test_a_crowd_of_clients_waits_to_be_accepted_instead_of_pushing_itself_out(s
 
 
 def test_a_broker_that_is_short_of_memory_closes_the_idlest_and_serves_the_rest(start, monkeypatch):
-    connect = start(kept_connections=2)
+    connect = start(kept_connections=2, process_memory=2**50)
     oldest, idlest, newest = connect(), connect(), connect()
     for wire in (idlest, oldest, newest):
         wire.call("ApiVersions", 0)
@@ -222,6 +223,12 @@ def test_a_broker_that_is_short_of_memory_closes_the_idlest_and_serves_the_rest(
     oldest.create_topic("t")
     assert oldest.produce("t", batch(1000 * KIB)).base_offset == 0
     assert len(client_records(newest.fetch("t", 0).records)) == 1
+
+
+def test_a_broker_with_no_memory_limit_of_its_own_gives_up_nothing(start, monkeypatch):
+    monkeypatch.setattr(pressure, "relieve", relieve := mock.AsyncMock())
+    assert start()().call("ApiVersions", 0).error_code == Code.NONE
+    relieve.assert_not_called()
 
 
 def test_an_idle_connection_is_closed_and_a_waiting_one_is_not(start):

@@ -14,14 +14,15 @@ from tests.support.waiting import eventually
 async def test_throughput_gives_way_before_connections_and_comes_back(monkeypatch):
     free, budget, shed = pressure.SHED_AT_FREE, Budget("test", 600), asyncio.Event()
     monkeypatch.setattr(pressure, "resident_bytes", lambda: GIB - free)
-    async with running(pressure.relieve(GIB, [budget], shed.set)):
+    uncached = asyncio.Event()
+    async with running(pressure.relieve(GIB, [budget], uncached.set, shed.set)):
         await eventually(lambda: budget.limit == 100)
         for hold in (Hold(budget), Hold(budget)):
             await hold.room()
             hold.charge(100)
         waiter = asyncio.create_task(Hold(budget).room())
         await asyncio.sleep(0)
-        assert (waiter.done(), shed.is_set()) == (False, False)
+        assert (uncached.is_set(), waiter.done(), shed.is_set()) == (True, False, False)
         free -= 1
         await shed.wait()
         free = pressure.TIGHTEN_AT_FREE
@@ -38,10 +39,10 @@ def test_the_size_of_the_process_is_in_bytes():
     ("file", "text", "limit"),
     [
         ("memory.max", "2147483648\n", 2 * GIB),
-        ("memory.max", "max\n", 0),
+        ("memory.max", "max\n", None),
         ("memory/memory.limit_in_bytes", "2147483648\n", 2 * GIB),
-        ("memory/memory.limit_in_bytes", "9223372036854771712\n", 0),
-        ("other", "1", 0),
+        ("memory/memory.limit_in_bytes", "9223372036854771712\n", None),
+        ("other", "1", None),
     ],
 )
 def test_the_containers_limit_is_read_from_either_kind_of_cgroup(tmp_path, file, text, limit):

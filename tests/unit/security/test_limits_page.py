@@ -56,7 +56,6 @@ ROWS = {
         "request_memory": "Other requests",
         "login_memory": "Requests before login",
         "wide_connections": "Senders of large requests whose socket queue may grow",
-        "process_memory": "The whole process, unless its container's limit is higher",
         "kept_connections": "Kafka connections that are kept all the same",
         "overspent": "Other answers, with the small ones",
         "answer_memory": "Fetch answers",
