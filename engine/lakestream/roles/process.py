@@ -15,7 +15,6 @@ import uvloop
 from lakestream.api.errors import LakestreamError, StoreUnavailable
 from lakestream.roles.logs import configure_logging
 from lakestream.roles.memory import settle
-from lakestream.roles.probes import probes
 from lakestream.roles.settings import ProcessSettings
 from lakestream.roles.trust import trusting
 from lakestream.storage.background import stop
@@ -73,6 +72,8 @@ class _Process:
         return self._engine.outage if self._engine else self._state
 
     async def _work(self) -> None:
+        from lakestream.roles.probes import probes  # aiohttp reads the trusted CAs on import.
+
         host = self._settings.host
         async with (
             probes(host, self._settings.metrics_port, self._not_ready) as port,

@@ -126,9 +126,11 @@ def broker(
     )
 
     def role(engine: "Engine") -> AbstractAsyncContextManager[object]:
+        from lakestream.kafka.limits import Limits
+        from lakestream.kafka.pressure import container_limit
         from lakestream.roles.broker import running_broker
 
-        return running_broker(engine, settings)
+        return running_broker(engine, settings, Limits(process_memory=container_limit()))
 
     _run(
         role,
