@@ -6,6 +6,7 @@ Only two answers are taken as facts: a schema that parses, and the registry's ow
 
 import asyncio
 import base64
+import ssl
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
@@ -76,7 +77,11 @@ async def connect(
         secrets = [token, password]
     base = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
     timeout = aiohttp.ClientTimeout(total=_TIMEOUT_SECONDS)
-    async with aiohttp.ClientSession(headers=headers, timeout=timeout) as session:
+    # aiohttp's own context is made on import, which may be before the cluster's CAs are trusted.
+    connector = aiohttp.TCPConnector(ssl=parts.scheme != "https" or ssl.create_default_context())
+    async with aiohttp.ClientSession(
+        connector=connector, headers=headers, timeout=timeout
+    ) as session:
         yield ExternalRegistry(session, base, secrets)
 
 
