@@ -73,7 +73,9 @@ def _postgresql(url: str) -> sa.Engine:
 def _sqlite(path: Path) -> sa.Engine:
     def connect() -> sqlite3.Connection:
         # The store begins each transaction itself.
-        connection = sqlite3.connect(path, 20, isolation_level=None, check_same_thread=False)
+        connection = sqlite3.connect(
+            path, timeout=20, isolation_level=None, check_same_thread=False
+        )
         connection.execute("PRAGMA synchronous = FULL")
         connection.execute("PRAGMA journal_size_limit = 67108864")
         return connection
@@ -100,7 +102,7 @@ def _create_in_wal_mode(path: Path) -> None:
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)
-        connection = sqlite3.connect(path, 20)
+        connection = sqlite3.connect(path, timeout=20)
         try:
             connection.execute("PRAGMA journal_mode = WAL")
         finally:
