@@ -5,6 +5,7 @@ import contextlib
 import http.server
 import json
 import signal
+import ssl
 import subprocess
 import threading
 
@@ -17,7 +18,7 @@ from lakestream.api import admin
 from lakestream.api.errors import StoreUnavailable
 from lakestream.api.policy import MaterializationPolicy, TableCatalog
 from lakestream.api.records import Record
-from lakestream.api.streams import Stream
+from lakestream.api.streams import SchemaType, Stream, StreamSchema
 from lakestream.metadata.store import MetadataStore
 from lakestream.records import batches
 from tests.support.brokers import ADMIN_TOKEN, BrokerProcess
@@ -92,9 +93,11 @@ def test_a_store_with_an_unknown_certificate_stops_the_role(stores, tmp_path, un
 
 
 class Echo(http.server.BaseHTTPRequestHandler):
-    """A catalog that refuses every request, and quotes it."""
+    """A catalog and a registry that refuse every request, and quote it."""
 
     def do_GET(self):
+        self.server.credentials.add(self.headers["Authorization"])
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
         error = {"message": f"denied: {self.headers['Authorization']}", "type": "E", "code": 403}
         body = json.dumps({"error": error}).encode()
         self.send_response(403)
@@ -102,19 +105,30 @@ class Echo(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
 
+    do_POST = do_GET
+
     def log_message(self, *_):
         pass
 
 
 @pytest.fixture
-def echoing_catalog():
-    with http.server.HTTPServer(("127.0.0.1", 0), Echo) as server:
+def echo(authority, tmp_path):
+    """Only `trustedCAs` vouches for it."""
+    folder, tls = authority.issue_into(tmp_path / "echo"), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(folder / "tls.crt", folder / "tls.key")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Echo) as server:
+        server.socket = tls.wrap_socket(
+            server.socket, server_side=True, do_handshake_on_connect=False
+        )
+        server.url, server.credentials = f"https://127.0.0.1:{server.server_port}", set()
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
+        yield server
         server.shutdown()
 
 
-def test_no_secret_shows_anywhere(stores, database, authority, echoing_catalog, tmp_path):
+def test_trusted_cas_reach_every_peer_and_no_secret_shows(
+    stores, database, authority, echo, tmp_path
+):
     password, mistyped, catalog_token, registry_password = markers = [
         f"marker-{what}-3f9c" for what in ("password", "mistyped", "catalog", "registry")
     ]
@@ -125,12 +139,14 @@ def test_no_secret_shows_anywhere(stores, database, authority, echoing_catalog, 
     (tmp_path / "lake.json").write_text(json.dumps({"token": catalog_token}))
     shared = {
         "TRUSTED_CAS": authority.file.parent,
-        "SCHEMA_REGISTRY_URL": echoing_catalog,
+        "SCHEMA_REGISTRY_URL": echo.url,
         "SCHEMA_REGISTRY_USERNAME": "lakestream",
         "SCHEMA_REGISTRY_PASSWORD": registry_password,
     }
-    markers += [base64.b64encode(f"lakestream:{registry_password}".encode()).decode()]
-    connection = {"type": "rest", "uri": echoing_catalog}
+    markers += [
+        registry_login := base64.b64encode(f"lakestream:{registry_password}".encode()).decode()
+    ]
+    connection = {"type": "rest", "uri": echo.url}
     policy = MaterializationPolicy("lake")
     changes = [
         admin.SetUser("shop.app", user("shop.app", password=password)),
@@ -166,6 +182,11 @@ def test_no_secret_shows_anywhere(stores, database, authority, echoing_catalog, 
         assert ask("GET", "/v1/status", mistyped).status_code == 401
         assert ask("GET", "/iceberg/v1/namespaces", auth=("shop.app", password)).ok
         until(lambda: "denied" in ask("GET", "/v1/state", ADMIN_TOKEN).text)
+        schema = StreamSchema(SchemaType.AVRO, '"string"')
+        declared = admin.SetStream(Stream("shop", "", topic="typed", schema=schema), 1)
+        body = msgspec.json.encode(admin.ApplyRequest([declared]))
+        until(lambda: "403" in ask("POST", "/v1/apply", ADMIN_TOKEN, data=body).text)
+        assert {f"Bearer {catalog_token}", f"Basic {registry_login}"} <= echo.credentials
         ask("GET", "/v1/status", ADMIN_TOKEN)
         with database.down():
             assert ask("GET", "/v1/status", ADMIN_TOKEN).status_code == 503
@@ -178,6 +199,6 @@ def test_no_secret_shows_anywhere(stores, database, authority, echoing_catalog, 
     assert "Refused a kafka login as shop.app" in seen["broker's log"]
     # The server logs every statement with its parameters: all that the store was ever sent.
     seen["the metadata store"] = database.log()
-    assert echoing_catalog in database.log() or echoing_catalog.encode().hex() in database.log()
+    assert echo.url in database.log() or echo.url.encode().hex() in database.log()
     spellings = [spelled for marker in markers for spelled in (marker, marker.encode().hex())]
     assert [(where, m) for where, text in seen.items() for m in spellings if m in text] == []
