@@ -38,7 +38,7 @@ def _too_large() -> BatchTooLarge:
 def _gzip(data: memoryview) -> memoryview:
     stream = zlib.decompressobj(wbits=31)
     # zlib holds its output twice while it joins it, so a large one is taken in steps.
-    step = stream.decompress(data, _GZIP_STEP_BYTES)
+    step = stream.decompress(data, min(_GZIP_STEP_BYTES, MAX_DECOMPRESSED_BYTES))
     body = memoryview(step)
     if not stream.eof:
         whole, size = memoryview(_kernel.uninitialized(MAX_DECOMPRESSED_BYTES)), 0
