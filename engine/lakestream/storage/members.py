@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.metadata
+import logging
 import uuid
 from collections.abc import AsyncIterator
 
@@ -16,6 +17,8 @@ from lakestream.metadata.cluster import FORMAT
 from lakestream.metadata.members import Member
 from lakestream.metadata.store import MetadataStore
 from lakestream.storage.background import repeat, running
+
+log = logging.getLogger(__name__)
 
 _BEAT_INTERVAL = 1
 
@@ -46,12 +49,22 @@ class Members:
     async def join(self, member: Member) -> AsyncIterator[None]:
         member_id, member = uuid.uuid4().hex, replace(member, version=release(), format=FORMAT)
 
+        shared_beats = 0
+
         def renew(connection: sa.Connection) -> list[Member]:
             members.beat(connection, member_id, member, self._lifetime_ms)
             return list(members.live(connection).values())
 
         async def beat() -> None:
+            nonlocal shared_beats
             self.live = await self._metadata.write(renew)
+            twins = [m for m in self.live if m.role == "broker" and m.broker_id == member.broker_id]
+            shared_beats = shared_beats + 1 if len(twins) > 1 else 0
+            # A predecessor that was killed is still listed for its lifetime.
+            if shared_beats == self._lifetime_ms // (1000 * _BEAT_INTERVAL) + 2:
+                log.warning(
+                    "Another live broker has id %d: give each its own --id", member.broker_id
+                )
 
         await beat()
         ROLE.labels(member.role, member.version).set(1)

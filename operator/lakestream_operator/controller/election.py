@@ -50,6 +50,7 @@ class Election:
             await self._release()
 
     async def _campaign(self) -> float:
+        logger.info("waiting for %s", self._key)
         while True:
             with contextlib.suppress(_Lost):
                 if valid_until := await self._claim():

@@ -124,7 +124,8 @@ class StatusWriter:
             return
         key, now = resource.key, timestamp(datetime.now(UTC))
         fine = after["status"] == "True" or after["reason"] == Reason.ROLLING_OUT
-        level = logging.DEBUG if fine else logging.INFO
+        # Thousands of resources may be fine from the start.
+        level = logging.DEBUG if fine and not before else logging.INFO
         logger.log(level, "%s: %s: %s", key, after["reason"], after["message"])
         if self._events.full():
             self._events.get_nowait()
