@@ -45,6 +45,7 @@ MIB = 2**20
 LIMIT = 512 * MIB
 PARTITIONS = 16
 MANY = 10_000  # Topics, groups and producers.
+PROBE_SECONDS = 5  # The kubelet's timeout.
 CROWD = 1500  # Connections that cost their client next to nothing.
 
 
@@ -202,11 +203,11 @@ class Loads:
 
     async def probes(self):
         while True:
-            try:
+            started, outcome = time.monotonic(), "probes FAILED"
+            with contextlib.suppress(OSError):
                 await asyncio.to_thread(self.broker.get, "/healthz")
-                self.done["probes"] += 1
-            except OSError:
-                self.done["FAILED probes"] += 1
+                outcome = "probes" if time.monotonic() - started < PROBE_SECONDS else "probes LATE"
+            self.done[outcome] += 1
             await asyncio.sleep(0.2)
 
     async def stalled_handshakes(self):

@@ -39,6 +39,11 @@ def held(budget):
     return REGISTRY.get_sample_value("lakestream_kafka_buffered_bytes", {"budget": budget})
 
 
+def dropped(reason):
+    name = "lakestream_kafka_dropped_connections_total"
+    return REGISTRY.get_sample_value(name, {"reason": reason}) or 0
+
+
 class ThreadBroker:
     """A broker with an engine and an event loop of its own. It keeps its ports over a restart.
 

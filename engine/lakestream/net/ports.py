@@ -10,8 +10,8 @@ from lakestream.net.complaints import complain
 log = logging.getLogger(__name__)
 
 _BACKLOG = 1024
-# Few, so that a newcomer is served before a flood of others has pushed it out.
-_ACCEPTS_AT_ONCE = 16
+# Far below a port's limit, so that a newcomer is served before a flood has pushed it out.
+_ACCEPTS_AT_ONCE = 64
 _PAUSE_SECONDS = 0.05
 
 

@@ -11,7 +11,7 @@ from lakestream.roles.ports import binding
 from lakestream.web.connections import Capacity, serving
 
 # Anyone may connect here. The oldest soon gives way, so the kubelet's probes get in.
-CAPACITY = Capacity(connections=256, strangers=256, memory=4 * MIB, stranger_seconds=0.1)
+CAPACITY = Capacity(connections=512, strangers=512, memory=4 * MIB, stranger_seconds=0.1)
 
 
 @contextlib.asynccontextmanager

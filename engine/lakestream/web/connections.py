@@ -34,7 +34,6 @@ IDLE_SECONDS = 75
 _PIECE_BYTES = 16 * KIB
 _LINE_COST = 256  # What aiohttp spends on a header, however short.
 _SHORTEST_LINE = 4
-_LEAVING_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -78,6 +77,7 @@ async def serving(
 class _Connections:
     def __init__(self, server: web.Server, tls: Tls | None, capacity: Capacity) -> None:
         self.pool = Pool(capacity.memory)
+        self.evicted_bytes = 0  # That are not free yet.
         self.open: dict[Connection, None] = {}  # By their last request, oldest first.
         self.strangers: Strangers[Connection] = Strangers(
             capacity.strangers, capacity.stranger_seconds
@@ -96,7 +96,7 @@ class _Connections:
 
     async def settled(self) -> None:
         """An evicted connection's memory is free only some turns of the loop later."""
-        while len(self.tasks) - len(self.open) > _LEAVING_AT_ONCE:
+        while self.evicted_bytes > self.pool.limit:
             await asyncio.sleep(0)
 
     async def close(self) -> None:
@@ -119,7 +119,7 @@ class Connection(asyncio.Transport):
         # What has arrived since the current request's head, in bytes and in lines.
         self._received = self._lines = 0
         self._body: StreamReader | None = None
-        self._head_cost = 0
+        self._head_cost = self._evicted_bytes = 0
         self._answer_bytes: int | None = None
         self._waiting: asyncio.Task[Any] | None = None
         self._may_read = asyncio.Event()
@@ -219,6 +219,7 @@ class Connection(asyncio.Transport):
     def _ended(self, task: "asyncio.Task[None]") -> None:
         self.abort()
         self._port.tasks.discard(task)
+        self._port.evicted_bytes -= self._evicted_bytes
         self._channel.close()
         self._handler.connection_lost(None)
         self._body = None
@@ -243,7 +244,9 @@ class Connection(asyncio.Transport):
             self._sender = None
             self._handler.resume_writing()
 
-    def _evict(self) -> None:
+    def _evict(self, size: int) -> None:
+        self._evicted_bytes = size
+        self._port.evicted_bytes += size
         self.drop("it has held the most of the memory for HTTP, which is spent")
 
     def _body_bytes(self) -> int:

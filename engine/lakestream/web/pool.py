@@ -16,9 +16,9 @@ class Pool:
 
 
 class Share:
-    """`evict` has to free what the share stands for."""
+    """`evict` gets the share's size, and has to free what it stands for."""
 
-    def __init__(self, pool: Pool, evict: Callable[[], None]) -> None:
+    def __init__(self, pool: Pool, evict: Callable[[int], None]) -> None:
         self._pool, self._evict = pool, evict
         self._size, self._hoarded, self._resized_at = 0, 0.0, 0.0
 
@@ -35,8 +35,9 @@ class Share:
         pool._shares[self] = None
         while pool.used > pool.limit:
             hoarder = max(pool._shares, key=lambda share: share._hoarded_by(now))
+            held = hoarder._size
             hoarder.resize(0)
-            hoarder._evict()
+            hoarder._evict(held)
 
     def _hoarded_by(self, now: float) -> float:
         return self._hoarded + self._size * (now - self._resized_at)

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
-from prometheus_client import REGISTRY
 
 from lakestream.api.units import KIB, MIB
 from lakestream.kafka import codec, pressure, table
@@ -17,7 +16,7 @@ from lakestream.kafka.handlers.edits import MAX_CHANGES
 from lakestream.kafka.limits import Limits
 from lakestream.net.channel import Channel
 from tests.support.batches import client_batch, client_records
-from tests.support.brokers import held
+from tests.support.brokers import dropped, held
 from tests.support.security import log_in, user
 from tests.support.waiting import until
 from tests.support.wire import Wire, fetch_fields, framed, produce_fields, request_frame
@@ -38,11 +37,6 @@ BAD_FRAMES = {
     "HTTP": b"GET / HTTP/1.1\r\n\r\n",
     "TLS": b"\x16\x03\x01\x02\x00\x01\x00\x01",
 }
-
-
-def dropped(reason):
-    name = "lakestream_kafka_dropped_connections_total"
-    return REGISTRY.get_sample_value(name, {"reason": reason}) or 0
 
 
 def batch(size):

@@ -12,7 +12,7 @@ from lakestream.kafka.errors import Code
 from lakestream.kafka.groups import directory
 from lakestream.kafka.handlers import edits
 from lakestream.metadata import producers
-from tests.support.brokers import held
+from tests.support.brokers import dropped, held
 from tests.support.waiting import until
 from tests.support.wire import request_frame
 
@@ -68,6 +68,16 @@ def test_every_listing_waits_for_memory_that_stalled_readers_hold(start):
     answers = {api: asker.receive() for api, asker in askers.items()}
     assert len(answers["Metadata"].topics[0].partitions) == 2000
     assert len(answers["OffsetFetch"].groups[0].topics[0].partitions) == 300
+    until(lambda: held("listing") == 0)
+
+
+def test_a_reader_that_leaves_small_answers_unread_is_closed_once_memory_is_overspent(start):
+    connect = start(overspent=-1)
+    connect().create_topic("t", 1000)
+    sleeper, before = connect(), dropped("refused")
+    sleeper.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    sleeper.socket.sendall(request_frame("Metadata", 9, {"topics": None}) * 400)
+    until(lambda: dropped("refused") > before)
     until(lambda: held("listing") == 0)
 
 

@@ -1,15 +1,18 @@
 """The certificate that each port serves, and its renewal while the broker runs."""
 
+import select
 import socket
 import ssl
 
 import pytest
 
 from lakestream.api.errors import InvalidArgument
+from lakestream.kafka.limits import Limits
+from lakestream.net import handshakes
 from lakestream.net.tls import Tls
-from tests.support.brokers import running_cluster
+from tests.support.brokers import ThreadBroker, running_cluster
 from tests.support.security import Authority
-from tests.support.waiting import DEADLINE
+from tests.support.waiting import DEADLINE, until
 from tests.support.wire import Wire
 
 
@@ -57,6 +60,23 @@ def test_every_port_follows_a_renewal_and_outlasts_a_bad_one(
             with pytest.raises(ssl.SSLCertVerificationError):
                 served()
             assert connected.call("ApiVersions", 3).error_code == 0
+
+
+def test_a_stalled_handshake_gives_its_turn_to_a_client_of_any_port(
+    embedded_stores, authority, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(handshakes, "MAX_HANDSHAKES", 1)
+    monkeypatch.setattr(handshakes, "PATIENCE_SECONDS", 0.01)
+    settings = {"tls_dir": authority.issue_into(tmp_path), "limits": Limits(login_seconds=600)}
+    with ThreadBroker(embedded_stores, **settings) as broker, Wire(broker.address) as stalled:
+        stalled.socket.sendall(b"\x16\x03\x01")
+
+        def displaced():
+            assert served_name(authority, broker.ports.http) == "server"
+            return select.select([stalled.socket], [], [], 0)[0]
+
+        until(displaced)
+        assert stalled.is_closed_by_broker()
 
 
 @pytest.mark.parametrize("damage", ["missing", "not PEM", "another key"])
