@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from lakestream.metadata import dialect
 from lakestream.metadata.tables import leases
 
-_NAME = "owner"
+LEASE = "owner"
 
 
 class Tenure(NamedTuple):
@@ -21,9 +21,9 @@ def claim(connection: sa.Connection, owner: str, abandoned: Tenure | None) -> Te
     if abandoned:
         available |= (leases.c.token == abandoned.owner) & (leases.c.expires == abandoned.renewed)
     terms = {"token": owner, "expires": dialect.now(connection)}
-    statement = dialect.insert(connection, leases).values(name=_NAME, **terms)
+    statement = dialect.insert(connection, leases).values(name=LEASE, **terms)
     connection.execute(
         statement.on_conflict_do_update(index_elements=["name"], set_=terms, where=available)
     )
-    current = sa.select(leases.c.token, leases.c.expires).where(leases.c.name == _NAME)
+    current = sa.select(leases.c.token, leases.c.expires).where(leases.c.name == LEASE)
     return Tenure(*connection.execute(current).one())

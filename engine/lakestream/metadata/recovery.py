@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import sqlalchemy as sa
 
-from lakestream.metadata import cluster, index, logs, registry, tables
+from lakestream.metadata import cluster, index, logs, ownership, registry, tables
 from lakestream.metadata.cluster import ClusterRow
 
 
@@ -18,7 +18,8 @@ def resume(
     connection.execute(tables.cluster.update().values(dict(counters)))
     # A process that outlived the restore reads the whole catalog again.
     connection.execute(tables.catalog_entries.update().values(version=counters["catalog_version"]))
-    for table in (tables.leases, tables.members, tables.writers):
+    connection.execute(tables.leases.delete().where(tables.leases.c.name != ownership.LEASE))
+    for table in (tables.members, tables.writers):
         connection.execute(table.delete())
     # What they remember is behind what producers have sent; one that is unknown starts afresh.
     connection.execute(tables.producers.delete())

@@ -31,7 +31,7 @@ def _read_together(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     some: list[Piece] = []
     for piece in pieces:
         if some and (
-            piece.entry.key != some[0].entry.key
+            (piece.entry.key, piece.number) != (some[-1].entry.key, some[-1].number + 1)
             or sum(p.plain_size for p in some) + piece.plain_size > _READ_BYTES
         ):
             yield some

@@ -1,6 +1,7 @@
 """Producing and reading through two brokers on PostgreSQL and MinIO, from both tiers."""
 
 import time
+from unittest import mock
 
 import pytest
 
@@ -8,6 +9,7 @@ from lakestream.api.sequences import Producer, Remembered
 from lakestream.kafka.errors import Code
 from lakestream.kafka.limits import Limits
 from lakestream.metadata import producers
+from lakestream.storage.reader import LogReader
 from tests.support.batches import client_batch, client_records, resealed
 from tests.support.brokers import running_cluster, unique
 from tests.support.stores import Stores
@@ -241,6 +243,17 @@ def test_a_waiting_fetch_is_woken_once_it_has_its_minimum(a, b, topic):
     for partition in (0, 1):
         a.produce(topic, batch(bytes(1000)), partition)
     assert [len(values(each)) for each in b.receive().responses[0].partitions] == [1, 1]
+
+
+def test_a_fetch_does_not_wait_while_a_partition_that_it_left_out_has_records(a, topic):
+    for partition in (0, 1):
+        a.produce(topic, batch(bytes(1000)), partition)
+    limits = {"min_bytes": 1400, "max_bytes": 1500, "max_wait_ms": 600_000}
+    waits = mock.patch.object(LogReader, "wait", autospec=True, side_effect=LogReader.wait)
+    with waits as wait:
+        a.send("Fetch", 12, **fetch_fields(topic, {0: 0, 1: 0}, **limits))
+        assert [len(values(each)) for each in a.receive().responses[0].partitions] == [1, 0]
+    assert not wait.called
 
 
 def test_pipelined_requests_keep_their_order(a, topic):

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from lakestream.metadata import ownership
+from lakestream.metadata import ownership, recovery
 from lakestream.storage.ownership import StoresInUse, owning
 from tests.support.roles import RoleProcess
 
@@ -27,6 +27,12 @@ async def test_a_newcomer_adopts_stores_that_were_left(engine):
     await engine.metadata.write(ownership.claim, "first", None)
     async with of(engine, "second", patience=0):
         assert (await engine.metadata.write(ownership.claim, "first", None)).owner == "second"
+
+
+async def test_a_recovery_keeps_the_owner(engine):
+    await engine.metadata.write(ownership.claim, "first", None)
+    await engine.metadata.write(recovery.resume, {"catalog_version": 100}, {}, [])
+    assert (await engine.metadata.write(ownership.claim, "second", None)).owner == "first"
 
 
 async def test_a_lease_that_was_renewed_meanwhile_is_not_taken(engine):

@@ -116,13 +116,12 @@ async def _read(context: Context, plan: _Plan, max_bytes: int) -> list[Fetched]:
 
 def _suffices(found: list[Fetched], min_bytes: int) -> bool:
     """An outage is reported only at the maximum wait, since some clients ask again at once."""
-    size = 0
+    size = sum(len(each.batches) for each in found)
     for each in found:
-        size += len(each.batches)
         if each.error:
             if not isinstance(each.error, StoreUnavailable):
                 return True
-        elif each.bounds is None or (each.batches and each.next_offset < each.bounds.end):
+        elif each.bounds is None or (size and each.next_offset < each.bounds.end):
             return True  # Waiting cannot add to an answer that a limit has cut short.
     return size >= min_bytes
 
