@@ -179,7 +179,7 @@ def freshness(servers, options):
         on_engine(broker.stores, lambda engine: reached(engine, streams, "materialized"))
         begun = time.monotonic()
         with rig.beside(query):
-            sent = len(rig.trickle(broker, "fresh", 3 * options.interval))
+            sent = len(rig.trickle(broker, "fresh", 2 * options.interval))
             until(lambda: len(waits) == sent)
     figure = f"Sent to queryable at an interval of {options.interval} s"
     yield f"{figure}, p50, s", rig.percentile(waits.values(), 0.5)
@@ -223,7 +223,7 @@ def main():
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--format", choices=FORMATS)
     parser.add_argument("--mode", type=WriteMode, default=WriteMode.APPEND)
-    parser.add_argument("--records", type=int, default=1_500_000, help="a multiple of 20,000")
+    parser.add_argument("--records", type=int, default=1_200_000, help="a multiple of 20,000")
     parser.add_argument("--partitions", type=int, default=4)
     parser.add_argument("--streams", type=int, default=10_000)
     parser.add_argument("--interval", type=int, default=5)

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec.structs import astuple
 
 from lakestream.schemas.errors import BadValue
 from lakestream.schemas.rows import spans
@@ -17,7 +18,7 @@ from lakestream.schemas.shapes import List, Map, Scalar, Shape, Struct, members
 
 _PYTHON_TYPES = {pa.bool_(): bool, pa.int64(): int, pa.float64(): float, pa.string(): str}
 
-# Each column takes a pass over the objects, so they must fit in the processor's cache.
+# So that the objects are still in the processor's cache when they become columns.
 _AT_ONCE = 1024
 
 # Numbers that may be rounded on their way to a double: of over 17 digits, or very small.
@@ -49,16 +50,15 @@ def bulk_parser(row: Struct) -> Callable[[pa.Array], pa.Array] | None:
         return None
     decode, has_doubles = msgspec.json.Decoder(plan.python).decode, _has_doubles(row)
 
-    def parse_some(values: pa.Array) -> pa.Array:
-        objects = list(map(decode, values.to_pylist()))
-        values.cast(pa.string())  # UTF-8, also in the fields that were skipped
+    def parse_all(values: pa.Array) -> pa.Array:
+        values.cast(pa.string())  # UTF-8, also in the fields that are skipped
         if has_doubles and _has_doubtful_number(values):
             raise BadValue("a number needs a closer look")
-        return plan.to_arrow(objects)
+        texts = values.to_pylist()
+        parts = (texts[start : start + _AT_ONCE] for start in range(0, len(texts), _AT_ONCE))
+        return pa.concat_arrays([plan.to_arrow(list(map(decode, part))) for part in parts])
 
-    return lambda values: pa.concat_arrays(
-        [parse_some(values.slice(start, _AT_ONCE)) for start in range(0, len(values), _AT_ONCE)]
-    )
+    return parse_all
 
 
 def _plan(shape: Shape) -> _Plan:
@@ -85,12 +85,18 @@ def _plan(shape: Shape) -> _Plan:
         )
     except ValueError:  # a name that needs escaping
         raise _OneByOne from None
+    leaves = [member for member in members(shape) if isinstance(member, Scalar)]
+    if len(leaves) == len(below):
+        wire = pa.struct((f"f{number}", leaf.wire) for number, leaf in enumerate(leaves))
+        return _Plan(python, partial(_flat_structs, wire))
     return _Plan(python, partial(_structs, below, python()))
 
 
+def _flat_structs(wire: pa.DataType, objects: list[Any]) -> pa.Array:
+    return pa.array([None if found is None else astuple(found) for found in objects], wire)
+
+
 def _structs(below: list[_Plan], empty: Any, objects: list[Any]) -> pa.Array:
-    if not below:
-        return pa.array([None if found is None else () for found in objects], pa.struct([]))
     mask = _null_mask(objects)
     if mask is not None:
         objects = [empty if found is None else found for found in objects]
