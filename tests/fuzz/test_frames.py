@@ -60,6 +60,8 @@ def test_a_broker_answers_or_hangs_up_and_keeps_nothing(embedded_stores, caplog,
                 answers += not wire.is_closed_by_broker()
         assert bystander.produce("bystander", RECORDS).error_code == Code.NONE
         assert len(client_records(bystander.fetch("bystander", 0).records)) == 1
-        until(lambda: not any(map(held, ("produce", "request", "answer", "listing"))))
+        until(
+            lambda: not any(map(held, ("produce", "request", "small_request", "answer", "listing")))
+        )
     assert answers > 50
     assert [r for r in caplog.records if r.levelno >= logging.ERROR] == []

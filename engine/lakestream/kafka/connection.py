@@ -30,7 +30,7 @@ from lakestream.kafka.codec import Header, Malformed, Message
 from lakestream.kafka.context import Context
 from lakestream.kafka.errors import Disconnect
 from lakestream.kafka.frames import Frames
-from lakestream.kafka.limits import SMALL_ANSWER
+from lakestream.kafka.limits import SMALL_ANSWER, SMALL_REQUEST
 from lakestream.net.channel import Channel, Chunk
 from lakestream.net.complaints import complain
 
@@ -142,6 +142,8 @@ class Connection:
             self.drop("stalled", "it holds memory for too long while others wait for it")
         elif now - frames.active_at > limits.idle_seconds and (frames.blocked or not self._calls):
             self.drop("idle", f"it was idle for {limits.idle_seconds:g} s")
+        elif self._calls and not self._calls[0].started and self._channel.was_reset():
+            self._abandon()  # Nothing is read while a request waits, so nothing else would notice.
 
     def _parked_for(self, now: float) -> float:
         """How long a large JoinGroup or Fetch has been waiting on memory that others need."""
@@ -233,7 +235,8 @@ class Connection:
         elif key == table.PRODUCE.key:
             what, limit, budget = "for Produce", limits.produce_request_bytes, broker.produce_budget
         else:
-            what, limit, budget = "for this API", limits.other_request_bytes, broker.request_budget
+            what, limit = "for this API", limits.other_request_bytes
+            budget = broker.request_budget if size > SMALL_REQUEST else broker.small_request_budget
         if size > limit:
             raise Disconnect(f"it sent a request of {size} bytes; the limit {what} is {limit}")
         return budget

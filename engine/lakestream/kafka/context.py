@@ -36,6 +36,7 @@ class Broker:
         self.limits = limits
         self.produce_budget = Budget("produce", limits.produce_memory)
         self.request_budget = Budget("request", limits.request_memory)
+        self.small_request_budget = Budget("small_request", limits.small_request_memory)
         self.answer_budget = Budget("answer", limits.answer_memory)
         self.listing_budget = Budget("listing", limits.listing_memory)
         self.login_budget = Budget("login", limits.login_memory)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from lakestream.api.units import KIB, MIB
 
+SMALL_REQUEST = 512  # Such as a heartbeat.
 SMALL_ANSWER = 64 * KIB  # Goes ahead of those that wait for memory.
 
 
@@ -16,7 +17,7 @@ class Limits:
     fetch_bytes: int = 8 * MIB
     fetch_wait_seconds: float = 30
     # Of topics, configs, groups, offsets or producers.
-    listing_bytes: int = 16 * MIB
+    listing_bytes: int = 12 * MIB
     # Requests that one connection may have waiting for their answers.
     pipelined: int = 1024
 
@@ -32,9 +33,10 @@ class Limits:
     stall_seconds: float = 10
 
     # The memory budget is split, so that a slow store cannot stop heartbeats and fetches, nor
-    # slow consumers the producers, nor strangers anyone who has logged in.
+    # slow consumers the producers, nor large requests the small, nor strangers anyone.
     produce_memory: int = 48 * MIB
     request_memory: int = 24 * MIB
+    small_request_memory: int = 12 * MIB
     answer_memory: int = 36 * MIB
     listing_memory: int = 12 * MIB
     overspent: int = 48 * MIB  # Of `listing_memory`, by answers that went ahead.

@@ -8,6 +8,7 @@ connections. What is left free is for a batch that is inflated and for the kerne
 import asyncio
 import contextlib
 import ctypes
+import gc
 import itertools
 import mmap
 from collections.abc import Callable, Sequence
@@ -20,7 +21,7 @@ TIGHTEN_AT_FREE = 192 * MIB
 SHED_AT_FREE = 144 * MIB
 _TIGHTENED = 1 / 6
 _CHECK_SECONDS = 0.1
-_TRIM_EVERY = 5  # Checks.
+_TRIM_EVERY, _COLLECT_EVERY = 5, 15  # Checks.
 _PAGES = Path("/proc/self/statm")
 _CGROUP_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")  # Versions 2 and 1.
 _UNLIMITED = 2**60
@@ -36,6 +37,8 @@ async def relieve(
         free = limit - resident_bytes()
         if check % _TRIM_EVERY == 0 and free < TIGHTEN_AT_FREE:
             uncache()
+            if check % _COLLECT_EVERY == 0:
+                gc.collect()  # Closed connections leave cycles.
             if _trim:
                 _trim(0)  # The allocator keeps what was freed in the middle of its heap.
             free = limit - resident_bytes()

@@ -47,6 +47,11 @@ class Channel:
         """Keeps the receive queue from growing. Bulk transfers then cost a third more CPU."""
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _RECEIVE_BYTES)
 
+    def was_reset(self) -> bool:
+        with contextlib.suppress(OSError):
+            return bool(self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))
+        return True
+
     async def handshake(self) -> None:
         """TimeoutError if the peer takes long while others wait for their turn."""
         if not (self._tls and self._handshakes):

@@ -105,7 +105,7 @@ def test_a_stopping_broker_leaves_metadata_flushes_and_answers(embedded_stores):
                 wire.call("ApiVersions", 0)
             consumer.send("Fetch", 12, **fetch_fields("t", {1: 0}, max_wait_ms=600_000))
             producer.send("Produce", 9, **produce_fields("t", batch(b"buffered")))
-            until(lambda: held("produce") and held("request"))
+            until(lambda: held("produce") and held("small_request"))
             leaving.stop()
             assert producer.receive().responses[0].partition_responses[0].base_offset == 0
             assert consumer.receive().responses[0].partitions[0].error_code == Code.NONE

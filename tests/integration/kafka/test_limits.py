@@ -269,4 +269,19 @@ def test_a_parked_request_that_is_large_gives_way_to_others(start):
     for count in (1, 2):
         connect().send("Fetch", 12, **fields)
         until(lambda count=count: held("request") > count * 128 * KIB)
+    assert connect().call("Metadata", 1, topics=[{"name": "t"}] * 500).topics
+
+
+def test_large_requests_hold_up_no_small_one_and_go_with_their_client(start):
+    connect = start(request_memory=64 * KIB, stall_seconds=600, fetch_wait_seconds=600)
+    connect.broker.edit(lambda draft: draft.create_topic("default", "t", 500))
+    fields = fetch_fields("t", dict.fromkeys(range(500), 0), max_wait_ms=600_000)
+    parked = [connect(), connect()]
+    for count, wire in enumerate(parked, 1):
+        wire.socket.sendall(request_frame("Fetch", 12, fields) * 2)
+        until(lambda count=count: held("request") > count * 128 * KIB)
     assert connect().call("ApiVersions", 0).error_code == Code.NONE
+    for wire in parked:
+        wire.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        wire.socket.close()
+    until(lambda: held("request") == 0)

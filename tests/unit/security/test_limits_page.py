@@ -54,6 +54,7 @@ ROWS = {
         "fetch_wait_seconds": "Fetch wait",
         "produce_memory": "Produce requests",
         "request_memory": "Other requests",
+        "small_request_memory": "Those of at most 512 bytes, such as heartbeats",
         "login_memory": "Requests before login",
         "wide_connections": "Senders of large requests whose socket queue may grow",
         "kept_connections": "Kafka connections that are kept all the same",
