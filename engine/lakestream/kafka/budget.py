@@ -2,13 +2,15 @@
 
 A budget is checked before memory is taken and charged with what was really taken. Invariants:
 
-- Waiters are served in order of arrival.
+- Waiters are served in the order in which they began to take memory, so requests that are half
+  read finish before new ones start.
 - When it is spent, one hold at a time may overdraw it. Half-read requests can therefore never
   block each other for good, and the total stays below the limit plus two requests.
 """
 
 import asyncio
-from collections import deque
+import bisect
+import itertools
 
 from prometheus_client import Gauge
 
@@ -20,7 +22,8 @@ class Budget:
         self.limit = limit
         self.used = 0
         self._overdrawn_by: Hold | None = None
-        self._waiters: deque[asyncio.Future[None]] = deque()
+        self._waiters: list[Hold] = []
+        self._tickets = itertools.count()
         _HELD.labels(name).set_function(lambda: self.used)
 
     @property
@@ -40,35 +43,36 @@ class Budget:
 
     def _wake(self) -> None:
         has_room = self.used < self.limit or self._overdrawn_by is None
-        if has_room and self._waiters and not self._waiters[0].done():
-            self._waiters[0].set_result(None)
+        turn = self._waiters[0]._turn if has_room and self._waiters else None
+        if turn and not turn.done():
+            turn.set_result(None)
 
 
 class Hold:
     """One request's or one answer's share of a budget."""
 
-    __slots__ = ("budget", "size")
+    __slots__ = ("_ticket", "_turn", "budget", "size")
 
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
-        self.size = 0
+        self.size = self._ticket = 0
+        self._turn: asyncio.Future[None] | None = None
 
     async def room(self) -> None:
         """Returns when more may be taken. Charge it before the next await."""
         budget = self.budget
         waiters = budget._waiters
+        if not self.size:
+            self._ticket = next(budget._tickets)
         if budget._overdrawn_by is self or (not waiters and budget._admits(self)):
             return
-        loop = asyncio.get_running_loop()
-        turn = loop.create_future()
-        waiters.append(turn)
+        bisect.insort(waiters, self, key=lambda hold: hold._ticket)
         try:
-            await turn
-            while not budget._admits(self):
-                turn = waiters[0] = loop.create_future()
-                await turn
+            while not (waiters[0] is self and budget._admits(self)):
+                self._turn = asyncio.get_running_loop().create_future()
+                await self._turn
         finally:
-            waiters.remove(turn)
+            waiters.remove(self)
             budget._wake()
 
     def charge(self, size: int) -> None:

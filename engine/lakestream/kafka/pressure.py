@@ -18,7 +18,7 @@ from lakestream.api.units import MIB
 from lakestream.kafka.budget import Budget
 
 TIGHTEN_AT_FREE = 192 * MIB
-SHED_AT_FREE = 144 * MIB
+SHED_AT_FREE = 176 * MIB
 _TIGHTENED = 1 / 6
 _CHECK_SECONDS = 0.1
 _TRIM_EVERY, _COLLECT_EVERY = 5, 15  # Checks.

@@ -50,6 +50,26 @@ async def test_waiters_are_served_in_order_and_one_that_left_is_skipped():
     assert served == ["b", "c", "late"]
 
 
+async def test_a_request_that_has_begun_goes_before_new_ones():
+    budget, served = Budget("test", 100), []
+    begun, others = Hold(budget), [Hold(budget), Hold(budget)]
+    for hold, size in zip([begun, *others], (1, 100, 100), strict=True):
+        await take(hold, size)
+
+    async def wait(name, hold):
+        await take(hold, 1)
+        served.append(name)
+
+    waiters = [
+        asyncio.create_task(wait(*each)) for each in [("new", Hold(budget)), ("begun", begun)]
+    ]
+    await settle()
+    for hold in others:
+        hold.release()
+    await asyncio.wait(waiters)
+    assert served == ["begun", "new"]
+
+
 async def test_half_read_requests_never_deadlock_or_pass_the_bound():
     budget, rng, peak = Budget("test", 1000), random.Random(1), 0
 
