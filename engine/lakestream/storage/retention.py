@@ -18,12 +18,17 @@ _PAGE = 2000
 
 
 def waits_for_table(catalog: Catalog, stream: Stream) -> bool:
-    """A table whose name cannot be resolved is still wanted."""
+    """A table whose name cannot be resolved, or whose catalog is missing, is still wanted."""
     try:
         resolution = catalog.resolve(stream)
     except InvalidArgument:
         return True
-    return resolution is not None and resolution.catalog.type != CatalogType.NONE
+    if resolution:
+        return resolution.catalog.type != CatalogType.NONE
+    own, baseline = stream.policy, catalog.baseline(stream.namespace)
+    if own and own.enabled is False:
+        return False
+    return any(policy and policy.catalog_ref for policy in (own, baseline))
 
 
 def expired_until(pieces: Iterable[Piece], size: int, settings: TopicSettings, now: int) -> int:

@@ -48,7 +48,8 @@ def _continued(known: Progress | None, table: Resolution, level: int) -> Progres
         same_name = known.table.endswith(f".{table.table.namespace}.{table.table.name}")
         if not same_name or new_token:
             return fresh
-        return replace(fresh, pending=known.pending, hold=known.offsets or known.hold)
+        hold = known.offsets or known.hold or known.origin
+        return replace(fresh, pending=known.pending, hold=hold)
     if not new_token:
         return replace(known, token_level=level)
     if level < known.token_level and known.generation:

@@ -220,6 +220,32 @@ async def test_another_way_to_a_table_keeps_what_it_lacks_until_it_is_opened(ice
     assert (await iceberg.bounds()).start == 3
 
 
+async def test_another_way_to_a_table_keeps_its_start_before_the_first_commit(iceberg):
+    latest = {"startPosition": "LATEST", "commit": {"maxRetries": 0}}
+    await iceberg.declare(config={"retention.ms": "0"}, framework=latest)
+    await iceberg.deliver()
+    await iceberg.produce({"id": 0})
+    with iceberg.harness.outage():
+        await iceberg.add_catalog("second", "ICEBERG")
+        await iceberg.set_policy(catalogRef="second", framework=latest)
+        await iceberg.deliver()
+        await apply_retention(iceberg.engine)
+    assert (await iceberg.bounds()).start == 0
+
+
+async def test_retention_waits_while_a_policy_names_a_catalog_that_is_gone(iceberg):
+    await iceberg.declare(config={"retention.ms": "0"})
+    await iceberg.deliver({"id": 0})
+    await iceberg.produce({"id": 1})
+    [name] = iceberg.engine.catalog.current.table_catalogs
+    await iceberg.engine.catalog.edit(lambda draft: draft.remove_table_catalog(name))
+    await apply_retention(iceberg.engine)
+    assert (await iceberg.bounds()).start == 1
+    await iceberg.set_policy(enabled=False)
+    await apply_retention(iceberg.engine)
+    assert (await iceberg.bounds()).start == 2
+
+
 async def test_skip_counts_and_passes(iceberg):
     await iceberg.declare(framework={"errorHandling": {"mode": "SKIP"}})
     await iceberg.deliver(b"bad")
