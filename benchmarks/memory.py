@@ -1,6 +1,7 @@
 """A broker process's peak memory under abuse, against a pod's limit of 512 MiB. Linux only.
 
     python -m benchmarks.memory [--seconds 15] [--connections 200] [--tls] [--only WORD]
+                                [--cgroup FOLDER]
 
 One broker meets each load in turn and then all at once, so its caches stay full.
 The store is made slow by stopping MinIO for most of every three seconds. A pod is also
@@ -52,10 +53,16 @@ CROWD = 1500  # Connections that cost their client next to nothing.
 class LimitedBroker(BrokerProcess):
     """It is told of the limit that a container would have."""
 
+    def __init__(self, stores, cgroup, **variables):
+        super().__init__(stores, **variables)
+        self.cgroup = cgroup
+
     def command(self):
         told = f"from lakestream.kafka import pressure; pressure.container_limit = lambda: {LIMIT}"
         main = "from lakestream_operator.cli.main import main; main()"
-        return [sys.executable, "-c", f"{told}; {main}", "broker"]
+        python = [sys.executable, "-c", f"{told}; {main}", "broker"]
+        joining = ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', self.cgroup]
+        return joining + python if self.cgroup else python
 
 
 def batch(record_bytes, count, compression="none"):
@@ -346,6 +353,7 @@ def main():
     parser.add_argument("--connections", type=int, default=200, help="for each load")
     parser.add_argument("--tls", action="store_true")
     parser.add_argument("--only", default="", help="the loads with this in their name")
+    parser.add_argument("--cgroup", default="", help="a cgroup for the broker, with a real limit")
     options = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
     with tempfile.TemporaryDirectory() as folder, Postgres() as database, Minio() as minio:
@@ -353,7 +361,7 @@ def main():
         stores = Stores(database.new_database(), bucket.url, bucket.environment)
         secured = {"TLS_DIR": authority.issue_into(Path(folder))} if options.tls else {}
         tls = authority.client_context() if options.tls else None
-        with LimitedBroker(stores, **secured) as broker:
+        with LimitedBroker(stores, options.cgroup, **secured) as broker:
             raise SystemExit(not uvloop.run(measure(options, stores, broker, minio, tls)))
 
 

@@ -11,6 +11,7 @@ Invariants:
 import asyncio
 import contextlib
 import logging
+import math
 import ssl
 import time
 from collections import deque
@@ -31,6 +32,7 @@ from lakestream.kafka.context import Context
 from lakestream.kafka.errors import Disconnect
 from lakestream.kafka.frames import Frames
 from lakestream.kafka.limits import SMALL_ANSWER, SMALL_REQUEST
+from lakestream.kafka.pressure import DESIGNED_FOR
 from lakestream.net.channel import Channel, Chunk
 from lakestream.net.complaints import complain
 
@@ -91,8 +93,9 @@ class Connection:
         return self._ended.is_set()
 
     @property
-    def active_at(self) -> float:
-        return self._frames.active_at
+    def activity(self) -> tuple[bool, float]:
+        """Lowest for the most idle. One that waits for an answer, as in a rebalance, is not."""
+        return bool(self._calls) and not self._frames.blocked, self._frames.active_at
 
     @property
     def is_stranger(self) -> bool:
@@ -209,7 +212,7 @@ class Connection:
                 await self._answered.wait()
             hold = Hold(self._budget_for(size, key))
             if size > _LARGE_REQUEST and self._wide is None:
-                self._settle_width()
+                self._settle_width(key)
             try:
                 calls.append(await self._call(await self._frames.read(size, hold), hold))
             except BaseException:
@@ -218,9 +221,12 @@ class Connection:
             self._requests += 1
             self._called.set()
 
-    def _settle_width(self) -> None:
-        broker = self._context.broker
-        self._wide = broker.wide_connections < self._limits.wide_connections
+    def _settle_width(self, key: int) -> None:
+        broker, memory = self._context.broker, self._limits.process_memory
+        slots = (
+            self._limits.wide_connections * max(memory / DESIGNED_FOR, 1) if memory else math.inf
+        )
+        self._wide = key == table.PRODUCE.key and broker.wide_connections < slots
         broker.wide_connections += self._wide
         if not self._wide:
             self._channel.narrow()

@@ -24,7 +24,7 @@ class Limits:
     connections: int = 4096
     strangers: int = 256  # Connections that have not logged in or spoken yet.
     stranger_seconds: float = 3  # After which one gives way to another.
-    # Senders of large requests whose receive queue the kernel may grow, to several MiB.
+    # For each 512 MiB of `process_memory`: producers whose receive queue may grow to several MiB.
     wide_connections: int = 8
     login_requests: int = 16
     login_seconds: float = 30

@@ -10,13 +10,18 @@ import contextlib
 import ctypes
 import gc
 import itertools
+import logging
 import mmap
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from lakestream.api.units import MIB
 from lakestream.kafka.budget import Budget
+from lakestream.net.complaints import complain
 
+log = logging.getLogger(__name__)
+
+DESIGNED_FOR = 512 * MIB  # Under a lower limit the two margins shrink in proportion.
 TIGHTEN_AT_FREE = 192 * MIB
 SHED_AT_FREE = 176 * MIB
 _TIGHTENED = 1 / 6
@@ -33,18 +38,23 @@ async def relieve(
 ) -> None:
     """Runs until it is cancelled. `uncache` drops what is not in use; `shed` closes connections."""
     full = {budget: budget.limit for budget in budgets}
+    share = min(limit / DESIGNED_FOR, 1)
+    tighten_at, shed_at = share * TIGHTEN_AT_FREE, share * SHED_AT_FREE
     for check in itertools.count():
         free = limit - resident_bytes()
-        if check % _TRIM_EVERY == 0 and free < TIGHTEN_AT_FREE:
+        if check % _TRIM_EVERY == 0 and free < tighten_at:
             uncache()
             if check % _COLLECT_EVERY == 0:
                 gc.collect()  # Closed connections leave cycles.
             if _trim:
                 _trim(0)  # The allocator keeps what was freed in the middle of its heap.
             free = limit - resident_bytes()
+        if free < tighten_at:
+            advice = "Serving more slowly, near the memory limit of %d MiB; raise the limit"
+            complain(log, "memory", advice, limit // MIB)
         for budget, size in full.items():
-            budget.set_limit(int(size * _TIGHTENED) if free < TIGHTEN_AT_FREE else size)
-        if free < SHED_AT_FREE:
+            budget.set_limit(int(size * _TIGHTENED) if free < tighten_at else size)
+        if free < shed_at:
             shed()
         await asyncio.sleep(_CHECK_SECONDS)
 

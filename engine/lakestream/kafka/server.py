@@ -95,7 +95,7 @@ class Server:
     def _shed(self) -> None:
         live = [each for each in self._connections if not each.ended]
         count = min(len(live) - self._broker.limits.kept_connections, _SHED_AT_ONCE)
-        for connection in heapq.nsmallest(count, live, key=lambda each: each.active_at):
+        for connection in heapq.nsmallest(count, live, key=lambda each: each.activity):
             connection.drop("memory", "the broker is short of memory, and it was idle longest")
 
     def _check(self) -> None:

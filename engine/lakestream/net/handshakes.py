@@ -1,20 +1,24 @@
 """Turns at the TLS handshake, during which a stranger can make OpenSSL hold 200 KiB.
 
-The newest arrival gets the next turn, so peers that stall form no queue in front of a client.
+Turns go in order of arrival, so a crowd that reconnects is served to the last. Once peers stall,
+the newest goes first, so that they form no queue in front of a client.
 """
 
 import asyncio
+from collections import OrderedDict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 MAX_HANDSHAKES = 64
 PATIENCE_SECONDS = 2
+_WARY_SECONDS = 10
 
 
 class Handshakes:
     def __init__(self) -> None:
         self._running = 0
-        self._waiting: dict[asyncio.Future[None], None] = {}  # Oldest first.
+        self._wary_until = 0.0
+        self._waiting: OrderedDict[asyncio.Future[None], None] = OrderedDict()  # Oldest first.
 
     @asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
@@ -26,6 +30,7 @@ class Handshakes:
         def check() -> None:
             nonlocal timer
             if self._waiting:
+                self._wary_until = loop.time() + _WARY_SECONDS
                 limit.reschedule(loop.time())
             else:
                 timer = loop.call_later(PATIENCE_SECONDS, check)
@@ -54,8 +59,9 @@ class Handshakes:
             raise
 
     def _pass_on(self) -> None:
+        is_wary = asyncio.get_running_loop().time() < self._wary_until
         while self._waiting:
-            granted, _ = self._waiting.popitem()
+            granted, _ = self._waiting.popitem(last=is_wary)
             if not granted.cancelled():
                 granted.set_result(None)
                 return

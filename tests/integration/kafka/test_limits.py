@@ -120,15 +120,19 @@ def test_a_flood_onto_a_stuck_store_waits_within_the_budget_and_loses_nothing(st
     until(lambda: held("produce") == 0)
 
 
-def test_only_a_few_senders_of_large_requests_keep_a_growing_socket_queue(start, monkeypatch):
+@pytest.mark.parametrize(("memory", "count"), [(512 * MIB, 1), (1024 * MIB, 0), (None, 0)])
+def test_under_a_memory_limit_few_producers_keep_a_growing_socket_queue(
+    start, monkeypatch, memory, count
+):
+    monkeypatch.setattr(pressure, "resident_bytes", lambda: 0)  # The tests share this process.
     narrowed, narrow = [], Channel.narrow
     monkeypatch.setattr(Channel, "narrow", lambda self: narrowed.append(narrow(self)))
-    connect = start(wide_connections=1)
+    connect = start(wide_connections=1, process_memory=memory)
     first, second, small = connect(), connect(), connect()
     first.create_topic("t")
     for wire, size in [(small, 10), (first, 100 * KIB), (second, 100 * KIB)] * 2:
         assert wire.produce("t", batch(size)).error_code == Code.NONE
-    assert len(narrowed) == 1
+    assert len(narrowed) == count
 
 
 def test_readers_that_stop_reading_are_closed_when_others_need_their_memory(start):

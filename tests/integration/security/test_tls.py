@@ -75,7 +75,8 @@ def test_a_stalled_handshake_gives_its_turn_to_a_client_of_any_port(
             assert served_name(authority, broker.ports.http) == "server"
             return select.select([stalled.socket], [], [], 0)[0]
 
-        until(displaced)
+        # The client may get the only turn first, and then it is the one that is cut off.
+        until(displaced, ignoring=(OSError,))
         assert stalled.is_closed_by_broker()
 
 

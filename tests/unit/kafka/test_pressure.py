@@ -4,7 +4,7 @@ import sys
 import psutil
 import pytest
 
-from lakestream.api.units import GIB
+from lakestream.api.units import GIB, MIB
 from lakestream.kafka import pressure
 from lakestream.kafka.budget import Budget, Hold
 from lakestream.storage.background import running
@@ -28,6 +28,21 @@ async def test_throughput_gives_way_before_connections_and_comes_back(monkeypatc
         free = pressure.TIGHTEN_AT_FREE
         await waiter
         assert budget.limit == 600
+
+
+async def test_a_small_limit_has_smaller_margins_and_says_when_it_slows(monkeypatch, caplog):
+    budget, sizes, limits = Budget("test", 600), [150 * MIB, 150 * MIB, 165 * MIB], []
+
+    def resident():
+        limits.append(budget.limit)
+        return sizes.pop(0) if len(sizes) > 1 else sizes[0]
+
+    monkeypatch.setattr(pressure, "resident_bytes", resident)
+    monkeypatch.setattr(pressure, "complain", lambda log, _, *words: log.warning(*words))
+    async with running(pressure.relieve(256 * MIB, [budget], lambda: None, pytest.fail)):
+        await eventually(lambda: budget.limit == 100)
+    assert limits[:3] == [600, 600, 600]
+    assert "near the memory limit of 256 MiB" in caplog.text
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

@@ -11,7 +11,7 @@ def turns(monkeypatch):
     return handshakes.Handshakes()
 
 
-async def test_the_newest_goes_first_and_one_that_left_loses_no_turn(turns):
+async def test_the_oldest_goes_first_and_one_that_left_loses_no_turn(turns):
     served = []
 
     async def shake(name):
@@ -21,11 +21,11 @@ async def test_the_newest_goes_first_and_one_that_left_loses_no_turn(turns):
     async with turns.turn():
         waiters = {name: asyncio.create_task(shake(name)) for name in "abcde"}
         await asyncio.sleep(0)
-        waiters["e"].cancel()  # Before its turn.
-    waiters["d"].cancel()  # With the turn in its hand.
+        waiters["a"].cancel()  # Before its turn.
+    waiters["b"].cancel()  # With the turn in its hand.
     await asyncio.wait(waiters.values())
     await shake("late")
-    assert served == ["c", "b", "a", "late"]
+    assert served == ["c", "d", "e", "late"]
 
 
 async def test_a_slow_handshake_is_ended_only_when_another_waits(turns, monkeypatch):
@@ -42,3 +42,17 @@ async def test_a_slow_handshake_is_ended_only_when_another_waits(turns, monkeypa
     async with turns.turn():
         with pytest.raises(TimeoutError):
             await stalled
+
+
+async def test_after_a_stall_the_newest_goes_first(turns, monkeypatch):
+    monkeypatch.setattr(handshakes, "PATIENCE_SECONDS", 0)
+    served = []
+
+    async def shake(name):
+        async with turns.turn():
+            served.append(name)
+            if name == "stalled":
+                await asyncio.Event().wait()
+
+    await asyncio.gather(*map(shake, ["stalled", "a", "b", "c"]), return_exceptions=True)
+    assert served == ["stalled", "c", "b", "a"]

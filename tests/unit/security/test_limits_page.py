@@ -56,7 +56,7 @@ ROWS = {
         "request_memory": "Other requests",
         "small_request_memory": "Those of at most 512 bytes, such as heartbeats",
         "login_memory": "Requests before login",
-        "wide_connections": "Senders of large requests whose socket queue may grow",
+        "wide_connections": "Producers with a growing socket queue, for each 512 MiB of a limit",
         "kept_connections": "Kafka connections that are kept all the same",
         "overspent": "Other answers, with the small ones",
         "answer_memory": "Fetch answers",
