@@ -114,15 +114,31 @@ def _for_each_gib(name, used, records):
         yield f"{name}: {party} CPU, s/GiB", seconds / (records * 1024 / GIB)
 
 
+def side_by_side(servers, options):
+    """The three in turn, so that a machine whose speed drifts treats them alike."""
+    found = dict([*limit(servers, options), *peer(servers, options), *throughput(servers, options)])
+    yield from found.items()
+    for ours, theirs in (
+        ("Produce, MiB/s", "The limit: plain 4 MiB PUTs, MiB/s"),
+        ("Produce, MiB/s", "Tansu: produce, MiB/s"),
+        ("Broker CPU, s/GiB", "Tansu: broker CPU, s/GiB"),
+        ("Replay from Parquet, MiB/s", "Tansu: replay, MiB/s"),
+    ):
+        if theirs in found:
+            yield f"{ours.split(',')[0]} / {theirs.split(',')[0]}", found[ours] / found[theirs]
+
+
 async def _compact(engine):
     await Compaction(engine).run()
     await collect(engine, 0)
 
 
 def low_latency(servers, options):
-    with servers.lakestream() as broker, RoleProcess("broker", broker.stores, 1, ZONE="b") as other:
-        broker.variables["LAKESTREAM_ZONE"] = "a"
-        broker.restart()
+    with (
+        servers.stores() as stores,
+        RoleProcess("broker", stores, 0, ZONE="a") as broker,
+        RoleProcess("broker", stores, 1, ZONE="b") as other,
+    ):
         near, far = _in_zone(broker, "a"), _in_zone(other, "b")
         waits = trickle(near, new_topic(broker, 16, LOW_LATENCY), options.seconds)
         yield "Acknowledgement p99, LowLatency, ms", percentile(waits, 0.99)
@@ -377,7 +393,7 @@ def _commit_for(stores, width, seconds, number):
 
 
 MEASURES = (
-    *(limit, peer, throughput, low_latency, tail, compaction, growth),
+    *(side_by_side, low_latency, tail, compaction, growth),
     *(partitions, idle, start, slow_store, small_requests, commits),
 )
 

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import gc
 import os
 import random
 import statistics
@@ -182,9 +183,19 @@ def reader(server, topic, partitions):
     return contextlib.closing(consumer)
 
 
+@contextlib.contextmanager
+def _uncollected():
+    """Searching the messages for cycles would be half of a consumer's CPU time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 def replay(server, topic, partitions, count, values=RANDOM_VALUES):
     """Reads back all that `produce` sent, checks a sample of it byte for byte, and gives MiB/s."""
-    with reader(server, topic, partitions) as consumer:
+    with reader(server, topic, partitions) as consumer, _uncollected():
         seen, started = 0, time.perf_counter()
         while seen < count:
             assert time.perf_counter() - started < 600, f"only {seen} of {count} records arrived"
