@@ -8,7 +8,6 @@ each also commits its own partition every 5 s.
 
 import argparse
 import asyncio
-import contextlib
 import random
 import resource
 import statistics
@@ -17,10 +16,10 @@ import tempfile
 import time
 from pathlib import Path
 
-import psutil
 import uvloop
 
 from benchmarks.raw import Raw
+from benchmarks.rig import cpu_seconds
 from lakestream.kafka.errors import Code
 from tests.support.brokers import BrokerProcess
 from tests.support.servers import Postgres
@@ -103,14 +102,6 @@ async def carry_on(member, periods, seconds, latencies):
         if code := await getattr(member, name)():
             raise SystemExit(f"a {name} got {Code(code).name}")
         latencies[name].append(1000 * (time.monotonic() - sent))
-
-
-def cpu_seconds(server):
-    root, total = psutil.Process(server.process.pid), 0
-    for process in (root, *root.children()):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            total += sum(process.cpu_times()[:4])
-    return total
 
 
 async def measure(options, database, brokers):

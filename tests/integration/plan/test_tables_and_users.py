@@ -11,6 +11,7 @@ from lakestream.api.policy import TableCatalog
 from lakestream.api.status import CatalogStatus, MaterializationState, MaterializationStatus
 from lakestream.roles.gc import running_gc
 from lakestream.roles.settings import GcSettings
+from lakestream.storage.retention import waits_for_table
 from lakestream_operator.plan.engine import Planner
 from lakestream_operator.plan.verdicts import Health
 from tests.support.lifecycle import HOUR, age
@@ -55,6 +56,18 @@ async def test_removing_a_policy_or_a_catalog_withdraws_it(operator):
     assert operator.table() is None
     await operator.remove(catalog())
     assert list(operator.catalog.table_catalogs) == [theirs.name]
+
+
+async def test_retention_waits_for_a_removed_catalog_until_its_policy_goes_too(operator):
+    def waits():
+        [only] = operator.catalog.streams.values()
+        return waits_for_table(operator.catalog, only)
+
+    await operator.apply(catalog(), baseline(), stream())
+    await operator.remove(catalog())
+    assert (operator.catalog.table_catalogs, waits()) == ({}, True)
+    await operator.remove(baseline())
+    assert not waits()
 
 
 def keeping_rows(milliseconds):
