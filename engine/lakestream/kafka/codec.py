@@ -19,9 +19,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
+from lakestream.api.values import Bytes
 from lakestream.kafka import schemas
 from lakestream.kafka.schemas import Field
-from lakestream.net.channel import Chunk
 
 # A decoded message: its fields are attributes in snake case. One that the version lacks has its
 # default.
@@ -101,12 +101,12 @@ def decode(name: str, version: int, frame: memoryview, start: int) -> tuple[Mess
     return message, MAX_ELEMENTS - left
 
 
-def encode(name: str, version: int, message: Reply) -> list[Chunk]:
+def encode(name: str, version: int, message: Reply) -> list[Bytes]:
     """What follows the fixed part of a header."""
     return _encoder(name, version)(message, bytearray())
 
 
-def encode_response(api: str, version: int, correlation_id: int, reply: Reply) -> list[Chunk]:
+def encode_response(api: str, version: int, correlation_id: int, reply: Reply) -> list[Bytes]:
     """A whole frame, with its length."""
     head = bytearray(_REPLY_HEADER.size)
     chunks = _encoder(f"{api}Response", version)(reply, head)
@@ -358,7 +358,7 @@ def _decoder(name: str, version: int) -> Callable[[memoryview, int, int], tuple[
 
 
 @functools.cache
-def _encoder(name: str, version: int) -> Callable[[Reply, bytearray], list[Chunk]]:
+def _encoder(name: str, version: int) -> Callable[[Reply, bytearray], list[Bytes]]:
     source = _Encoder(name, version)
     with source.block("def run(message, out)"):
         source.line("chunks = [out]")

@@ -24,6 +24,7 @@ from prometheus_client import Counter, Histogram
 
 from lakestream.api.errors import MustStop, StoreUnavailable
 from lakestream.api.units import KIB
+from lakestream.api.values import Bytes
 from lakestream.kafka import codec, table
 from lakestream.kafka.apis import Api
 from lakestream.kafka.budget import Budget, Hold
@@ -33,7 +34,7 @@ from lakestream.kafka.errors import Disconnect
 from lakestream.kafka.frames import Frames
 from lakestream.kafka.limits import SMALL_ANSWER, SMALL_REQUEST
 from lakestream.kafka.pressure import DESIGNED_FOR
-from lakestream.net.channel import Channel, Chunk
+from lakestream.net.channel import Channel
 from lakestream.net.complaints import complain
 
 log = logging.getLogger(__name__)
@@ -67,7 +68,7 @@ def report_drop(client_host: str, reason: str, detail: str) -> None:
 @dataclass(slots=True)
 class _Call:
     hold: Hold
-    answer: Callable[[], Awaitable[deque[Chunk]]]
+    answer: Callable[[], Awaitable[deque[Bytes]]]
     started: asyncio.Future[Any] | None = None  # Set when it is pipelined.
 
 
@@ -276,7 +277,7 @@ class Connection:
 
     async def _answer(
         self, api: Api, header: Header, subject: Message, received_at: float
-    ) -> deque[Chunk]:
+    ) -> deque[Bytes]:
         """`subject` is the request or, for a pipelined API, the future of its reply."""
         reply: Any
         if not api.pipelined:
@@ -288,7 +289,7 @@ class Connection:
             return deque()
         return deque(codec.encode_response(api.name, header.version, header.correlation_id, reply))
 
-    async def _exchange(self, token: bytes) -> deque[Chunk]:
+    async def _exchange(self, token: bytes) -> deque[Bytes]:
         """After SaslHandshake v0, tokens travel in bare frames."""
         answer = await self._context.login.exchange(token)
         if answer is None:

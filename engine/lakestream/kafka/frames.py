@@ -9,10 +9,11 @@ import time
 from collections import deque
 
 from lakestream.api.units import KIB, MIB
+from lakestream.api.values import Bytes
 from lakestream.kafka.budget import Budget, Hold
 from lakestream.kafka.codec import Malformed
 from lakestream.kafka.errors import Disconnect
-from lakestream.net.channel import Channel, Chunk
+from lakestream.net.channel import Channel
 
 _READ_AHEAD = 8 * KIB
 _PIECE_BYTES = MIB
@@ -72,7 +73,7 @@ class Frames:
         self.active_at = time.monotonic()
         return memoryview(b"".join(pieces))
 
-    async def write(self, chunks: deque[Chunk], hold: Hold, *, may_wait: bool) -> None:
+    async def write(self, chunks: deque[Bytes], hold: Hold, *, may_wait: bool) -> None:
         """`hold` has what the handler reserved for this answer, if anything."""
         self._channel.give(chunks)
         if chunks:
@@ -88,6 +89,6 @@ class Frames:
         self.active_at = time.monotonic()
 
 
-def _pinned(chunk: Chunk) -> int:
+def _pinned(chunk: Bytes) -> int:
     """A view keeps its whole buffer alive."""
     return memoryview(chunk.obj).nbytes if isinstance(chunk, memoryview) else len(chunk)

@@ -12,9 +12,8 @@ import ssl
 import struct
 from collections import deque
 
+from lakestream.api.values import Bytes
 from lakestream.net.tls import Tls
-
-Chunk = bytes | bytearray | memoryview
 
 _TLS_RECORD_BYTES = 16 * 1024
 _CHUNKS_PER_SEND = 512
@@ -113,7 +112,7 @@ class Channel:
             if self.socket.fileno() >= 0:  # Once closed, the number may be another socket's.
                 self._loop.remove_writer(self._descriptor)
 
-    def give(self, chunks: deque[Chunk]) -> None:
+    def give(self, chunks: deque[Bytes]) -> None:
         """Sends what the kernel takes now, and removes it from `chunks`."""
         with contextlib.suppress(*_NOT_READY):
             while chunks:

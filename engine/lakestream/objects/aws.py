@@ -22,6 +22,11 @@ _FORMS = {
 }
 
 
+def s3_endpoint() -> str:
+    """Empty for Amazon's own."""
+    return os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL") or ""
+
+
 def clean_variables() -> None:
     """A Secret made from a file ends in a newline. It goes in place, for the sinks' clients too."""
     for name, (pattern, form) in _FORMS.items():

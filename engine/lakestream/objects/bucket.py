@@ -125,7 +125,7 @@ def _connect(url: str) -> S3Store | GCSStore | AzureStore:
     aws.clean_variables()
     environment = os.environ.get
     config: Any = {"region": environment("AWS_REGION") or environment("AWS_DEFAULT_REGION")}
-    config["endpoint"] = environment("AWS_ENDPOINT_URL_S3") or environment("AWS_ENDPOINT_URL")
+    config["endpoint"] = aws.s3_endpoint()
     # Hashing each body again costs a CPU second a GiB; the index holds a checksum for every read.
     config["unsigned_payload"] = True
     if not environment("AWS_ACCESS_KEY_ID"):

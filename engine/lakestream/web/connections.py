@@ -20,7 +20,8 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from lakestream.api.units import KIB
-from lakestream.net.channel import Channel, Chunk
+from lakestream.api.values import Bytes
+from lakestream.net.channel import Channel
 from lakestream.net.complaints import complain
 from lakestream.net.ports import Acceptor, bind
 from lakestream.net.strangers import Strangers
@@ -124,7 +125,7 @@ class Connection(asyncio.Transport):
         self._waiting: asyncio.Task[Any] | None = None
         self._may_read = asyncio.Event()
         self._may_read.set()
-        self._unsent: deque[Chunk] = deque()
+        self._unsent: deque[Bytes] = deque()
         self._sender: asyncio.Task[None] | None = None
         self._closing = False
         self._task = asyncio.create_task(self._serve())
@@ -164,7 +165,7 @@ class Connection(asyncio.Transport):
         complain(log, "http", "Closed the HTTP connection of %s: %s", peer, why)
         self.abort()
 
-    def write(self, data: Chunk) -> None:
+    def write(self, data: Bytes) -> None:
         if self._closing:
             return
         self._unsent.append(data)

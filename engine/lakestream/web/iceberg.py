@@ -17,6 +17,7 @@ from lakestream.api.streams import Stream
 from lakestream.api.users import Operation
 from lakestream.metadata import iceberg as pointers
 from lakestream.metadata.iceberg import Pointer
+from lakestream.objects.aws import s3_endpoint
 from lakestream.storage.engine import Engine
 from lakestream.web.caller import access_of
 
@@ -60,7 +61,7 @@ def _storage_config(storage_url: str, external_endpoint: str | None) -> dict[str
     if not storage_url.startswith("s3:"):
         return {}
     env = os.environ.get
-    endpoint = external_endpoint or env("AWS_ENDPOINT_URL_S3") or env("AWS_ENDPOINT_URL")
+    endpoint = external_endpoint or s3_endpoint()
     region = env("AWS_REGION") or env("AWS_DEFAULT_REGION") or ("us-east-1" if endpoint else None)
     config = {"s3.region": region, "client.region": region} if region else {}
     if endpoint:

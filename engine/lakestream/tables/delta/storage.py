@@ -20,6 +20,7 @@ from deltalake.exceptions import (
 )
 
 from lakestream.objects import folder_of
+from lakestream.objects.aws import s3_endpoint
 from lakestream.tables.sink import TIMEOUT, CommitConflict, SinkUnavailable, TableUnusable
 
 _S3_OPTIONS = {
@@ -81,9 +82,7 @@ def place_at(url: str, values: Mapping[str, str], vended: Mapping[str, str] | No
     if url.startswith("s3"):
         env = os.environ.get
         options |= {option: values[key] for key, option in _S3_OPTIONS.items() if key in values}
-        endpoint = (
-            values.get("s3.endpoint") or env("AWS_ENDPOINT_URL_S3") or env("AWS_ENDPOINT_URL") or ""
-        )
+        endpoint = values.get("s3.endpoint") or s3_endpoint()
         if endpoint:
             # Under both names, or the variable of the other name could win.
             options |= {"aws_endpoint_url": endpoint, "aws_endpoint_url_s3": endpoint}

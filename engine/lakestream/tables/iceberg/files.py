@@ -21,6 +21,7 @@ from pyiceberg.io import FileIO, InputFile, InputStream, OutputFile, OutputStrea
 from pyiceberg.io.pyarrow import PyArrowFileIO
 from pyiceberg.typedef import Properties
 
+from lakestream.objects.aws import s3_endpoint
 from lakestream.objects.folder import write_durably
 from lakestream.tables.lakehouse import ClusterConnection, readable_url
 from lakestream.tables.sink import TIMEOUT, SinkUnavailable, TableUnusable
@@ -245,7 +246,7 @@ def _with_defaults(properties: Properties) -> Properties:
     env = os.environ.get
     defaults = {"s3.connect-timeout": str(TIMEOUT / 4), "s3.request-timeout": str(TIMEOUT / 3)}
     if not {"s3.access-key-id", "client.access-key-id"} & properties.keys():
-        defaults["s3.endpoint"] = env("AWS_ENDPOINT_URL_S3") or env("AWS_ENDPOINT_URL") or ""
+        defaults["s3.endpoint"] = s3_endpoint()
     merged = {**{k: v for k, v in defaults.items() if v}, **properties}
     # Given no region, PyIceberg asks Amazon for it, whatever the endpoint.
     if "s3.endpoint" in merged and "client.region" not in merged:
