@@ -65,10 +65,19 @@ def program(name):
     found = _installed(name)
     if isinstance(found, Path):
         return found
+    _go_without(found)
+
+
+def system_program(name):
+    """The path of a program that the system must provide. Without it, as for `program`."""
+    return shutil.which(name) or _go_without(f"{name} is not on the PATH")
+
+
+def _go_without(reason):
     if os.environ.get("CI", "").lower() == "true":
-        pytest.fail(found, pytrace=False)
-    warnings.warn(f"TESTS SKIPPED: {found}", stacklevel=2)
-    pytest.skip(found)
+        pytest.fail(reason, pytrace=False)
+    warnings.warn(f"TESTS SKIPPED: {reason}", stacklevel=3)
+    pytest.skip(reason)
 
 
 if __name__ == "__main__":
