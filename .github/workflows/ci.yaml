@@ -26,8 +26,28 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: sudo apt-get update -qq && sudo apt-get install -y -qq kcat prometheus
+      - run: .ci/bare-machine make .venv/.dev
       - run: make lint helm-lint
-      - run: make demo test package-check chaos
+      - run: .ci/readme
+      - run: make package-check chaos
+
+  ecosystem:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - uses: actions/setup-java@v4
+        with:
+          distribution: temurin
+          java-version: "17"
+      - uses: actions/setup-go@v5
+        with:
+          go-version: stable
+      - run: sudo apt-get update -qq && sudo apt-get install -y -qq maven
+      - run: make test-ecosystem ARGS='-m "not long"'
 
   e2e:
     runs-on: ubuntu-latest

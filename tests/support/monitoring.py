@@ -1,17 +1,15 @@
 """The metrics as the manual lists them, as queries use them, and as processes export them."""
 
 import json
-import os
 import re
-import shutil
 import subprocess
 from typing import NamedTuple
 
-import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.manifests import ROOT
+from tests.support.programs import system_program
 
 MANUAL = (ROOT / "docs/monitoring.md").read_text()
 RULE = yaml.safe_load((ROOT / "monitoring/alerts.yaml").read_text())
@@ -86,10 +84,7 @@ def values_not_on(page, metrics):
 
 
 def promtool(*arguments, **options):
-    if not shutil.which("promtool"):  # conda-forge's Prometheus lacks it.
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(
-            "promtool is not installed"
-        )
-    done = subprocess.run(["promtool", *arguments], capture_output=True, text=True, **options)
+    program = system_program("promtool")  # conda-forge's Prometheus lacks it.
+    done = subprocess.run([program, *arguments], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

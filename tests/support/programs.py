@@ -63,9 +63,7 @@ def _installed(name):
 def program(name):
     """The path of a program in PACKAGES. Without it the test is skipped, or fails when CI=true."""
     found = _installed(name)
-    if isinstance(found, Path):
-        return found
-    _go_without(found)
+    return found if isinstance(found, Path) else _go_without(found)
 
 
 def system_program(name):

@@ -13,6 +13,7 @@ from lakestream.kafka import routing
 from lakestream.records import batches
 from tests.support.brokers import BrokerProcess, ThreadBroker
 from tests.support.members import Aiokafka, Confluent, Cooperative, KafkaPython
+from tests.support.programs import system_program
 from tests.support.waiting import DEADLINE, until
 from tests.support.wire import Wire
 
@@ -91,9 +92,11 @@ def test_a_static_member_restarts_without_disturbing_the_other(pair, topic, name
 
 
 def test_kcat_resumes_where_it_left_off(pair, topic, name):
+    kcat = system_program("kcat")
+
     def read_to_the_end():
         settings = ["-X", "auto.offset.reset=earliest", "-X", "fetch.wait.max.ms=50"]
-        command = ["kcat", "-b", pair.bootstrap, *settings, "-q", "-e", "-G", name, name]
+        command = [kcat, "-b", pair.bootstrap, *settings, "-q", "-e", "-G", name, name]
         done = subprocess.run(command, capture_output=True, timeout=2 * DEADLINE, check=True)
         return sorted(done.stdout.split())
 

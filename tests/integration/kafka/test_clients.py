@@ -1,7 +1,6 @@
 """Four real clients, unconfigured but for the bootstrap address, against two brokers."""
 
 import os
-import shutil
 import subprocess
 
 import aiokafka
@@ -13,6 +12,7 @@ from confluent_kafka import admin
 from lakestream.records.framing import CODEC, frames
 from tests.support.brokers import unique
 from tests.support.clients import consume, produce
+from tests.support.programs import system_program
 from tests.support.waiting import DEADLINE, until
 
 CODECS = {"gzip": 1, "snappy": 2, "lz4": 3, "zstd": 4}
@@ -26,11 +26,10 @@ def stored_codecs(wire, topic):
 
 @pytest.fixture(scope="module")
 def kcat(cluster):
-    if not shutil.which("kcat"):
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("kcat is not installed")
+    program = system_program("kcat")
 
     def run(*arguments, stdin=b""):
-        command = ["kcat", "-b", cluster.bootstrap, "-m", str(DEADLINE), *arguments]
+        command = [program, "-b", cluster.bootstrap, "-m", str(DEADLINE), *arguments]
         environment = {**os.environ, "KCAT_CONFIG": os.devnull}
         done = subprocess.run(
             command, input=stdin, capture_output=True, timeout=120, env=environment

@@ -22,6 +22,7 @@ from tests.support import duck
 from tests.support.brokers import running_cluster
 from tests.support.clients import consume, produce
 from tests.support.members import Aiokafka, KafkaPython
+from tests.support.programs import system_program
 from tests.support.security import MECHANISM, password_of, user
 from tests.support.stores import Stores
 from tests.support.waiting import DEADLINE, eventually, until
@@ -63,7 +64,7 @@ class Tenants:
 
     def kcat(self, tenant, *arguments, password=None):
         settings = [f"-X{key}={value}" for key, value in self.librdkafka(tenant, password).items()]
-        command = ["kcat", "-b", self.bootstrap, *settings, *arguments]
+        command = [system_program("kcat"), "-b", self.bootstrap, *settings, *arguments]
         return subprocess.run(command, capture_output=True, text=True, timeout=2 * DEADLINE)
 
     def registry(self, tenant, password=None):
