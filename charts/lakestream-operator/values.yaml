@@ -27,6 +27,8 @@ podMonitor:
 
 resources:
   requests: {cpu: 50m, memory: 128Mi}
+# Replaces the default, which is runAsNonRoot and the runtime's seccomp profile, with no user id.
+podSecurityContext: {}
 nodeSelector: {}
 tolerations: []
 affinity: {}

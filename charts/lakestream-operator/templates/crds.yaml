@@ -4,5 +4,7 @@
 {{- range $path, $_ := .Files.Glob "files/crds/*.yaml" }}
 ---
 {{ $.Files.Get $path | replace "\r\n" "\n" | replace "\nmetadata:\n" $keep }}
+{{- else }}
+{{- fail "the chart has no CRDs under files/crds: use a whole copy of it, or install them yourself and set crds.install=false" }}
 {{- end }}
 {{- end }}

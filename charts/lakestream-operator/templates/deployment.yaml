@@ -19,8 +19,12 @@ spec:
       serviceAccountName: {{ include "operator.name" . }}
       enableServiceLinks: false
       securityContext:
+        {{- with .Values.podSecurityContext }}
+        {{- toYaml . | nindent 8 }}
+        {{- else }}
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
+        {{- end }}
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname

@@ -1,4 +1,4 @@
-"""Generates crds/ and docs/resources.md from the models: `make crds`."""
+"""Generates crds/, the chart's copy and docs/resources.md from the models: `make crds`."""
 
 from pathlib import Path
 
@@ -11,6 +11,8 @@ from lakestream_operator.resources.cluster import DEFAULT_BROKERS, LakestreamClu
 from lakestream_operator.resources.parsing import KINDS
 from lakestream_operator.resources.reference import Schema, reference
 
+# The chart has a copy and not a link, since Flux leaves links out of a GitRepository's artifact.
+_FOLDERS = ("crds", "charts/lakestream-operator/files/crds")
 _READY = '.status.conditions[?(@.type=="Ready")]'
 _LAST_COLUMNS = (
     Column("Ready", f"{_READY}.status"),
@@ -26,7 +28,8 @@ def generated_files() -> dict[str, str]:
     files = {"docs/resources.md": reference(schemas)}
     for model in KINDS.values():
         text = yaml.safe_dump(definition(model), sort_keys=False, width=100)
-        files[f"crds/{model.plural}.yaml"] = f"# Generated from the models by `make crds`.\n{text}"
+        text = f"# Generated from the models by `make crds`.\n{text}"
+        files |= {f"{folder}/{model.plural}.yaml": text for folder in _FOLDERS}
     return files
 
 
@@ -147,5 +150,5 @@ def _object_schema(model: type[Resource]) -> Schema:
 
 if __name__ == "__main__":
     for name, content in generated_files().items():
-        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(content)

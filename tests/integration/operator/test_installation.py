@@ -3,6 +3,7 @@
 import json
 import shutil
 import tomllib
+from pathlib import Path
 
 import pytest
 import yaml
@@ -79,6 +80,32 @@ def test_helm_upgrades_the_crds_and_keeps_them_on_uninstall(plane, tmp_path):
     plane.helm("uninstall", *release)
     kept = plane.kubectl("get", "crd", "tablecatalogs.copy.example.com", "-o", "json").stdout
     assert json.loads(kept)["spec"]["names"]["categories"] == ["upgraded"]
+
+
+def test_a_copy_of_the_chart_without_links_has_the_crds_and_one_without_crds_fails(plane, tmp_path):
+    """Flux packs only the regular files of a GitRepository."""
+
+    def links(folder, names):
+        return [name for name in names if Path(folder, name).is_symlink()]
+
+    chart = shutil.copytree(CHART, tmp_path / "chart", ignore=links)
+    rendered = documents(plane.helm("template", chart).stdout)
+    definitions = [body for body in rendered if body["kind"] == "CustomResourceDefinition"]
+    assert {body["spec"]["names"]["kind"] for body in definitions} == set(KINDS)
+
+    shutil.rmtree(chart / "files")
+    refused = plane.helm("template", chart, check=False)
+    assert refused.returncode and "no CRDs under files/crds" in refused.stderr
+    plane.helm("template", chart, "--set", "crds.install=false")
+
+
+def test_the_operators_pod_names_no_user_unless_it_is_given_one(plane):
+    def context(*values):
+        rendered = plane.helm("template", CHART, "-s", "templates/deployment.yaml", *values).stdout
+        return yaml.safe_load(rendered)["spec"]["template"]["spec"]["securityContext"]
+
+    assert context() == {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+    assert context("--set", "podSecurityContext.runAsUser=1234") == {"runAsUser": 1234}
 
 
 def test_the_values_schema_refuses_a_misspelt_value(plane):
