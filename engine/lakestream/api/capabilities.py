@@ -118,7 +118,7 @@ _SECRET_KEY = re.compile(
 )
 _URL_PASSWORD = re.compile(r"://[^/@:]*:([^/]+)@|[?&]password=([^&]+)")
 # What a policy says when it makes no table.
-_ROUTING = {"catalogRef", "enabled", "tableNaming", "tableIdentifier"}
+_ROUTING = {"catalogRef", "enabled", "tableNaming", "tableIdentifier", "topics"}
 _LEAST = {
     "baseSchemaVersion": 1,
     "framework.startOffset": 0,
