@@ -16,7 +16,7 @@ from lakestream.api import skew
 from lakestream.api.catalog import Catalog, Changes, Draft
 from lakestream.api.errors import InvalidArgument, LakestreamError
 from lakestream.api.policy import MaterializationPolicy, TableCatalog
-from lakestream.api.status import CatalogStatus, MaterializationStatus
+from lakestream.api.status import CatalogStatus, MaterializationStatus, Notice
 from lakestream.api.streams import ClusterSettings, Namespace, Stream
 from lakestream.api.users import User
 from lakestream.api.values import Value
@@ -97,6 +97,7 @@ class Progress(Value, frozen=True):
     compacted: int = 0
     materialized: int = 0
     table: MaterializationStatus | None = None
+    notices: tuple[Notice, ...] = ()
 
 
 class Known(Value, frozen=True):

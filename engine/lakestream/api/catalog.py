@@ -12,8 +12,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from lakestream.api import errors, topics
-from lakestream.api.policy import MaterializationPolicy, TableCatalog
-from lakestream.api.resolution import Resolution, resolve
+from lakestream.api.policy import CatalogType, MaterializationPolicy, TableCatalog
+from lakestream.api.resolution import Resolution, excludes, resolve
 from lakestream.api.streams import (
     LOGICAL_NAME,
     ClusterSettings,
@@ -83,6 +83,23 @@ class Catalog:
     def resolve(self, stream: Stream) -> Resolution | None:
         return resolve(stream, self.baseline(stream.namespace), self.table_catalogs)
 
+    def intended(self, stream: Stream) -> Resolution | None:
+        """The table that the stream's policies ask for, whether or not its catalog is there yet."""
+        baseline = self.baseline(stream.namespace)
+        names = (policy.catalog_ref for policy in (stream.policy, baseline) if policy)
+        catalogs = {n: self.table_catalogs.get(n) or TableCatalog(n, "") for n in names if n}
+        found = resolve(stream, baseline, catalogs)
+        return None if found is None or found.catalog.type == CatalogType.NONE else found
+
+    def opts_out(self, stream: Stream) -> bool:
+        """Whether a policy says in so many words that the stream is to have no table."""
+        own, baseline = stream.policy, self.baseline(stream.namespace)
+        if own.enabled is False if own else excludes(baseline, stream):
+            return True
+        name = (own and own.catalog_ref) or (baseline and baseline.catalog_ref)
+        known = self.table_catalogs.get(name or "")
+        return known is not None and known.type == CatalogType.NONE
+
     def after(self, changes: Changes, version: int) -> "Catalog":
         catalog = Catalog(version, **self._copied())
         for (kind, key), value in changes.items():
@@ -121,6 +138,7 @@ class Draft(Catalog):
         super().__init__(base.version + 1, **base._copied())
         self.next_log_id = next_log_id or max(base.by_log, default=0) + 1
         self.changes: Changes = {}
+        self.from_resources = False  # Then the edit may be a slip, and the safeguards apply.
         self.new_logs: list[int] = []
         self.retired_logs: list[int] = []
         self.purged_logs: list[int] = []

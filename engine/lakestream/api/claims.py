@@ -28,6 +28,7 @@ class Claim(Value, frozen=True):
     key: tuple[str, ...] = ()
     provisional: bool = False  # Emptied for a rebuild; its columns wait for the first rows.
     lineage: Lineage = Lineage()
+    adopted: bool | None = None  # It may hold rows of other writers. None: not recorded.
 
     def text(self) -> str:
         return msgspec.json.encode(self).decode()

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lakestream.api.groups import GroupSummary
-from lakestream.api.status import MaterializationStatus
+from lakestream.api.status import MaterializationStatus, Notice
 from lakestream.api.values import Value
 
 
@@ -21,6 +21,7 @@ class StreamSummary(Value, frozen=True):
     compacted: int
     materialized: int | None
     materialization: MaterializationStatus | None
+    notices: tuple[Notice, ...] = ()
 
 
 class Overview(Value, frozen=True):

@@ -148,6 +148,13 @@ class TableLayout(Value, frozen=True):
     compression: Compression | None = None
 
 
+class TopicFilter(Value, frozen=True):
+    """The topics that a baseline is for. In a pattern, `*` matches any run of characters."""
+
+    include: tuple[str, ...] | None = None
+    exclude: tuple[str, ...] | None = None
+
+
 class MaterializationPolicy(Value, frozen=True):
     catalog_ref: str | None = None
     enabled: bool | None = None
@@ -161,3 +168,14 @@ class MaterializationPolicy(Value, frozen=True):
     framework: Framework | None = None
     evolution: Evolution | None = None
     table: TableLayout | None = None
+    topics: TopicFilter | None = None
+    allow_row_loss: str | None = None
+
+
+# Stands in for a policy that cannot be applied. No catalog can be declared under this name, so the
+# stream gets no table, and retention waits as it does for any catalog that is missing.
+WAITING = MaterializationPolicy(catalog_ref="(waiting)")
+
+
+def retention_of(policy: MaterializationPolicy) -> TableRetention:
+    return (policy.table and policy.table.retention) or TableRetention()

@@ -1,5 +1,7 @@
 """Which table a stream becomes, and under which effective policy."""
 
+import fnmatch
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -46,11 +48,13 @@ def resolve(
     stream: Stream, baseline: MaterializationPolicy | None, catalogs: Mapping[str, TableCatalog]
 ) -> Resolution | None:
     """`baseline` is the namespace's policy or, where it has none, the cluster's default."""
+    if stream.policy is None and not _falls_to(baseline, stream):
+        return None
     own = stream.policy or MaterializationPolicy()
     base = replace(
         baseline or MaterializationPolicy(), table_identifier=None, connection_overrides={}
     )
-    policy = _merge(base, replace(own, table_naming=None))
+    policy = _merge(base, replace(own, table_naming=None, topics=None))
     catalog = catalogs.get(policy.catalog_ref or "")
     if own.enabled is False or catalog is None:
         return None
@@ -64,6 +68,22 @@ def resolve(
         )
     table = TableIdentifier(portable(derived.namespace), portable(derived.name))
     return Resolution(catalog, replace(policy, table_identifier=derived), table)
+
+
+def excludes(baseline: MaterializationPolicy | None, stream: Stream) -> bool:
+    """Whether the baseline's `topics.exclude` names the stream."""
+    patterns = baseline.topics.exclude if baseline and baseline.topics else None
+    return _matches(patterns or (), stream)
+
+
+def asked_for(baseline: MaterializationPolicy | None, stream: Stream) -> bool:
+    """Whether somebody has named this stream, as an internal topic needs for a table.
+
+    A pattern that ends in `*` names whatever comes, and so does not count.
+    """
+    patterns = baseline.topics.include if baseline and baseline.topics else None
+    names = tuple(pattern for pattern in patterns or () if not pattern.endswith("*"))
+    return bool(stream.policy or (stream.owner and stream.owner.name) or _matches(names, stream))
 
 
 def may_write(catalog: TableCatalog, namespace: str, table_namespace: str) -> bool:
@@ -103,6 +123,28 @@ def expand(template: str, stream: Stream) -> str:
     if not name.strip():
         raise InvalidArgument("tableNameTemplate gives a blank table name")
     return name
+
+
+def _falls_to(baseline: MaterializationPolicy | None, stream: Stream) -> bool:
+    """Whether a stream with no policy of its own takes the baseline."""
+    if baseline is None or excludes(baseline, stream):
+        return False
+    if any(hold.catalog not in ("", baseline.catalog_ref) for hold in stream.holds):
+        return False
+    if stream.internal_to and not asked_for(baseline, stream):
+        return False
+    included = baseline.topics.include if baseline.topics else None
+    return included is None or _matches(included, stream)
+
+
+def _matches(patterns: tuple[str, ...], stream: Stream) -> bool:
+    return bool(patterns and _compiled(patterns).match(stream.topic or stream.logical_name))
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(patterns: tuple[str, ...]) -> re.Pattern[str]:
+    only_stars = (re.sub(r"[\[?]", r"[\g<0>]", pattern) for pattern in patterns)
+    return re.compile("|".join(map(fnmatch.translate, only_stars)))
 
 
 def _merge(base: _V, own: _V) -> _V:

@@ -22,8 +22,23 @@ class MaterializationStatus(Value, frozen=True, omit_defaults=False):
     last_commit_ms: int | None = None
     message: str = ""
     missed: int = 0  # Offsets that were deleted from the log before they reached the table.
+    rebuild_refused: bool = False
 
 
 class CatalogStatus(Value, frozen=True):
     reachable: bool
     message: str = ""
+
+
+class NoticeKind(StrEnum):
+    TABLE_HELD = "TableHeld"
+    RECORDS_EXPIRING = "RecordsExpiring"
+    TABLE_EXPIRING = "TableExpiring"
+    INTERNAL_TOPIC = "InternalTopic"
+
+
+class Notice(Value, frozen=True):
+    """Something that the engine holds back for a stream, and what will come of it."""
+
+    kind: str  # A NoticeKind. A later release may have more.
+    message: str

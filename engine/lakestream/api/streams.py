@@ -41,6 +41,30 @@ class Owner(Value, frozen=True):
     policy: str = ""  # The resource that has set the stream's policy. It can outlast `name`.
 
 
+class FormerSchema(Value, frozen=True):
+    """The definition that bare values were written with, up to an edit of it."""
+
+    schema: StreamSchema
+    ends: tuple[int, ...]  # Of each partition, at the time of the edit.
+
+
+class TableHold(Value, frozen=True):
+    """Keeps the records that a table lacks while the table's policy is absent."""
+
+    table: str
+    own: bool  # The absent policy is the stream's own, not a baseline.
+    offsets: tuple[int, ...]  # For each partition, the first that the table lacks.
+    until_ms: int
+    catalog: str = ""  # If set, a baseline that names another catalog does not take the stream.
+
+
+class DeferredConfig(Value, frozen=True):
+    """Topic configs as they were before an edit that deletes more, and how long they still hold."""
+
+    former: dict[str, str]
+    until_ms: int
+
+
 class Stream(Value, frozen=True):
     namespace: str
     name: str
@@ -55,6 +79,11 @@ class Stream(Value, frozen=True):
     grants: dict[str, tuple[Operation, ...]] = {}  # By namespace.
     owner: Owner | None = None
     version: int = 0  # The catalog version of its last change.
+    # The engine keeps the rest by itself.
+    former_schemas: tuple[FormerSchema, ...] = ()  # Oldest first.
+    holds: tuple[TableHold, ...] = ()
+    deferred: DeferredConfig | None = None
+    internal_to: str = ""  # The program whose own state this topic is, once that is known.
 
     @property
     def full_name(self) -> str:
@@ -85,3 +114,4 @@ class ClusterSettings(Value, frozen=True):
     gc_paused: bool = False
     materialization: MaterializationPolicy | None = None
     declared_catalogs: tuple[str, ...] = ()  # The table catalogs that go with their resources.
+    grace_period_ms: int = 3_600_000  # As GC was last started with.

@@ -1,12 +1,12 @@
 """The catalog's entries. Edits take turns on the cluster row, and each raises its version."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import sqlalchemy as sa
 
-from lakestream.api import skew
+from lakestream.api import safeguards, skew
 from lakestream.api.catalog import ENTRY_TYPES, Catalog, Changes, Draft
 from lakestream.api.errors import FormatTooNew
 from lakestream.api.logs import LogState
@@ -53,6 +53,7 @@ def edit(
     result = change(draft)
     if not draft.changes:
         return base, result
+    _protect(connection, base, draft)
     counters = {"catalog_version": draft.version, "next_log_id": draft.next_log_id}
     stored = _bodies(connection, [(k, key) for k, key in draft.changes if key in getattr(base, k)])
     written = [
@@ -72,6 +73,19 @@ def edit(
     logs.close(connection, draft.retired_logs, LogState.RETIRED)
     logs.close(connection, draft.purged_logs, LogState.PURGED)
     return base.after(draft.changes, draft.version), result
+
+
+def _protect(connection: sa.Connection, base: Catalog, draft: Draft) -> None:
+    streams = safeguards.at_risk(base, draft)
+    if not streams:
+        return
+    had = [base.streams[stream.full_name].log_ids for stream in streams]
+    rows = logs.load(connection, [log_id for log_ids in had for log_id in log_ids])
+    now_ms = dialect.now_ms(connection)
+    for stream, log_ids in zip(streams, had, strict=True):
+        bounds = [rows[log_id].bounds for log_id in log_ids]
+        fields: dict[str, Any] = safeguards.protected(base, draft, stream, bounds, now_ms)
+        draft.update_stream(stream, **fields)
 
 
 def _decoded(kind: str, key: str, body: str) -> Value:

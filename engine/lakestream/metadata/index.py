@@ -122,6 +122,14 @@ def size_from(connection: sa.Connection, log_id: int, start: int) -> int:
     return int(connection.scalar(sa.select(sa.func.sum(index.c.size)).where(*above)) or 0)
 
 
+def count_from(connection: sa.Connection, log_id: int, start: int) -> tuple[int, int]:
+    """The first offset and the number of records of the entries that end above `start`."""
+    totals = sa.select(sa.func.min(index.c.start_offset), sa.func.sum(index.c.records))
+    query = totals.where(index.c.log_id == log_id, index.c.end_offset > start)
+    first, records = connection.execute(query).one()
+    return start if first is None else first, int(records or 0)
+
+
 def summaries(connection: sa.Connection) -> dict[int, tuple[int, int, int]]:
     """For each log with entries: its size, its oldest append time and its first entry's end."""
     query = sa.select(

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 
 from lakestream.api.catalog import Catalog
 from lakestream.api.errors import InvalidArgument
-from lakestream.api.policy import CatalogType
+from lakestream.api.policy import CatalogType, TableRetention
 from lakestream.api.resolution import Resolution
 from lakestream.api.status import CatalogStatus, MaterializationState, MaterializationStatus
 from lakestream.api.streams import Stream
@@ -53,6 +53,14 @@ class Pending(Value, frozen=True):
     gap: str = ""
 
 
+class DeferredRetention(Value, frozen=True):
+    """An edit of a table's retention that deletes more, while it waits for the grace period."""
+
+    wanted: TableRetention
+    until_ms: int
+    rows: int | None = None  # That it will delete, once they have been counted.
+
+
 class Progress(Value, frozen=True):
     table: str
     target: str  # A digest of where the table is. With another, all of this starts afresh.
@@ -75,6 +83,12 @@ class Progress(Value, frozen=True):
     missed: int = 0
     gap: str = ""
     last_commit_ms: int | None = None
+    first: dict[int, int] = {}  # The table has nothing from below these offsets.
+    # The progress under the last token, until the rebuild has emptied the table.
+    superseded: "Progress | None" = None
+    rebuild_refused: bool = False
+    retention: TableRetention | None = None  # As it was last applied.
+    deferred: DeferredRetention | None = None
 
 
 class Visit(NamedTuple):
@@ -99,7 +113,22 @@ def table_of(catalog: Catalog, stream: Stream) -> Resolution | None:
 
 def load(connection: sa.Connection, stream_id: str) -> tuple[Progress | None, int]:
     """The stream's progress, and the time."""
-    return _progress(connection, [stream_id]).get(stream_id), dialect.now_ms(connection)
+    return progress_of(connection, [stream_id]).get(stream_id), dialect.now_ms(connection)
+
+
+def progress_of(connection: sa.Connection, stream_ids: Collection[str]) -> dict[str, Progress]:
+    m = materializations.c
+    query = sa.select(m.stream_id, m.body).where(dialect.among(connection, m.stream_id, stream_ids))
+    return {
+        id_: msgspec.json.decode(body, type=Progress) for id_, body in connection.execute(query)
+    }
+
+
+def deferring(connection: sa.Connection) -> dict[str, Progress]:
+    """The progress of the streams that have an edit of their table's retention waiting."""
+    m = materializations.c
+    ids = connection.scalars(sa.select(m.stream_id).where(m.body.contains('"deferred":')))
+    return progress_of(connection, ids.all())
 
 
 def save(
@@ -161,7 +190,7 @@ def stream_statuses(
     resolved = [(s, table) for s in streams if (table := table_of(catalog, s))]
     if not resolved:
         return {}
-    known = _progress(connection, [stream.id for stream, _ in resolved])
+    known = progress_of(connection, [stream.id for stream, _ in resolved])
     behind = lags(connection, [log_id for stream, _ in resolved for log_id in stream.log_ids])
     checked = _checks(connection, catalog)
     return {
@@ -185,14 +214,6 @@ def catalog_statuses(connection: sa.Connection, catalog: Catalog) -> dict[str, C
     return {
         name: CatalogStatus(not failure, failure)
         for name, (failure, _) in _checks(connection, catalog).items()
-    }
-
-
-def _progress(connection: sa.Connection, stream_ids: Collection[str]) -> dict[str, Progress]:
-    m = materializations.c
-    query = sa.select(m.stream_id, m.body).where(dialect.among(connection, m.stream_id, stream_ids))
-    return {
-        id_: msgspec.json.decode(body, type=Progress) for id_, body in connection.execute(query)
     }
 
 
@@ -227,4 +248,5 @@ def _status(
         last_commit_ms=progress.last_commit_ms,
         message="; ".join(note for note in (*notes, progress.gap) if note),
         missed=progress.missed,
+        rebuild_refused=progress.rebuild_refused and state == State.SUSPENDED,
     )

@@ -13,6 +13,7 @@ from lakestream.storage.background import repeat, running
 from lakestream.storage.collection import collect, find_orphans
 from lakestream.storage.engine import Engine
 from lakestream.storage.retention import apply_retention
+from lakestream.storage.safeguards import publish_grace_period
 
 LAST_PASS = Gauge("lakestream_gc_last_pass_timestamp_seconds", "When GC last finished a pass.")
 
@@ -21,10 +22,13 @@ LAST_PASS = Gauge("lakestream_gc_last_pass_timestamp_seconds", "When GC last fin
 async def running_gc(engine: Engine, settings: GcSettings) -> AsyncIterator[None]:
     # However short the grace period, an upload that is still within its deadline is no orphan.
     orphan_age = max(settings.grace_period, engine.options.append_timeout)
-    next_listing = 0.0
+    next_listing, published = 0.0, False
 
     async def one_pass() -> None:
-        nonlocal next_listing
+        nonlocal next_listing, published
+        if not published:
+            await publish_grace_period(engine, settings.grace_period)
+            published = True
         if (await engine.catalog.refresh()).settings.gc_paused:
             return
         async with engine.leases.hold("gc") as lease:

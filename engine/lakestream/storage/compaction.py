@@ -17,6 +17,7 @@ from prometheus_client import Counter, Gauge
 
 from lakestream.api.errors import DamagedObject, LeaseLost, StoreUnavailable
 from lakestream.api.logs import IndexEntry
+from lakestream.api.safeguards import waits_for_table
 from lakestream.api.units import MIB
 from lakestream.metadata import logs, rewrites
 from lakestream.metadata.leases import Lease
@@ -27,7 +28,6 @@ from lakestream.storage import parquet
 from lakestream.storage.background import compute, each
 from lakestream.storage.engine import Engine
 from lakestream.storage.pieces import DAMAGED, span_of, stamped, tables_of
-from lakestream.storage.retention import waits_for_table
 
 log = logging.getLogger(__name__)
 

@@ -3,32 +3,17 @@
 import contextlib
 from collections.abc import Iterable
 
-from lakestream.api.catalog import Catalog
-from lakestream.api.errors import InvalidArgument, NoSuchStream
-from lakestream.api.policy import CatalogType
-from lakestream.api.streams import Stream
+from lakestream.api.errors import NoSuchStream
+from lakestream.api.safeguards import deletable_below, settings_in_force, waits_for_table
 from lakestream.api.topics import TopicSettings
 from lakestream.metadata import dialect, index, logs, trims
 from lakestream.metadata.leases import Lease
 from lakestream.metadata.logs import LogRow
+from lakestream.storage import safeguards
 from lakestream.storage.engine import Engine
 from lakestream.storage.pieces import Piece, pieces_of
 
 _PAGE = 2000
-
-
-def waits_for_table(catalog: Catalog, stream: Stream) -> bool:
-    """A table whose name cannot be resolved, or whose catalog is missing, is still wanted."""
-    try:
-        resolution = catalog.resolve(stream)
-    except InvalidArgument:
-        return True
-    if resolution:
-        return resolution.catalog.type != CatalogType.NONE
-    own, baseline = stream.policy, catalog.baseline(stream.namespace)
-    if own and own.enabled is False:
-        return False
-    return any(policy and policy.catalog_ref for policy in (own, baseline))
 
 
 def expired_until(pieces: Iterable[Piece], size: int, settings: TopicSettings, now: int) -> int:
@@ -45,6 +30,7 @@ def expired_until(pieces: Iterable[Piece], size: int, settings: TopicSettings, n
 
 async def apply_retention(engine: Engine, lease: Lease | None = None) -> None:
     """Trims every log, and unindexes what lies below a marker. Only the trim takes a log's lock."""
+    await safeguards.release(engine)
     summaries = await engine.metadata.read(index.summaries)
     rows = await engine.metadata.read(logs.load)
     catalog = await engine.catalog.refresh()
@@ -53,7 +39,7 @@ async def apply_retention(engine: Engine, lease: Lease | None = None) -> None:
         stream, row = catalog.by_log.get(log_id), rows.get(log_id)
         if stream is None or row is None:
             continue
-        settings = TopicSettings.of(stream.config)
+        settings = settings_in_force(stream)
         exceeded = (
             0 <= settings.retention_ms <= now - oldest or 0 <= settings.retention_bytes < size
         )
@@ -69,13 +55,12 @@ async def _trim_expired(engine: Engine, lease: Lease | None, row: LogRow, now: i
         catalog = engine.catalog.current
         if (stream := catalog.by_log.get(row.id)) is None:
             return
-        settings, for_table = TopicSettings.of(stream.config), waits_for_table(catalog, stream)
+        settings, for_table = settings_in_force(stream), waits_for_table(catalog, stream)
         size = sum(entry.size for entry in entries)
         if len(entries) == _PAGE:
             size += await engine.metadata.read(index.size_from, row.id, entries[-1].end)
         expired = expired_until(pieces_of(entries), size, settings, now)
-        if for_table:
-            expired = min(expired, row.materialized_offset)
+        expired = min(expired, deletable_below(catalog, stream, row.id, row.bounds))
         offset = min(max(expired, start), entries[-1].end)
         if offset <= start and offset < entries[0].end:
             return

@@ -7,6 +7,7 @@ from prometheus_client import Counter
 
 from lakestream.api.catalog import Catalog
 from lakestream.api.errors import DamagedObject
+from lakestream.api.safeguards import deletable_below, settings_in_force
 from lakestream.api.topics import TopicSettings
 from lakestream.metadata import dialect, logs, rewrites
 from lakestream.metadata.leases import Lease
@@ -15,7 +16,6 @@ from lakestream.storage import key_compaction
 from lakestream.storage.compaction import SHARDS, report_damage
 from lakestream.storage.engine import Engine
 from lakestream.storage.merging import merges
-from lakestream.storage.retention import waits_for_table
 from lakestream.storage.rewriting import rewrite
 
 MERGED = Counter("lakestream_merged_objects_total", "Compacted objects merged into larger ones.")
@@ -28,7 +28,7 @@ async def tend(engine: Engine) -> None:
     keyed = [
         log_id
         for stream in catalog.streams.values()
-        if TopicSettings.of(stream.config).compact
+        if settings_in_force(stream).compact
         for log_id in stream.log_ids
     ]
     if keyed:
@@ -59,8 +59,8 @@ def _terms(catalog: Catalog, row: LogRow) -> tuple[TopicSettings, int]:
     stream = catalog.by_log.get(row.id)
     if stream is None:
         return TopicSettings.of({"retention.ms": "-1"}), 0
-    held = row.materialized_offset if waits_for_table(catalog, stream) else row.compacted_offset
-    return TopicSettings.of(stream.config), min(held, row.compacted_offset)
+    held = deletable_below(catalog, stream, row.id, row.bounds)
+    return settings_in_force(stream), min(held, row.compacted_offset)
 
 
 async def _tend_log(engine: Engine, lease: Lease, log_id: int) -> None:

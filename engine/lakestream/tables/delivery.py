@@ -19,19 +19,19 @@ import msgspec
 
 from lakestream.api.claims import Claim, Lineage
 from lakestream.api.logs import Bounds
-from lakestream.api.policy import ErrorMode, TableIdentifier, WriteMode
+from lakestream.api.policy import ErrorMode, TableIdentifier, WriteMode, retention_of
 from lakestream.api.resolution import Resolution
 from lakestream.api.status import MaterializationState as State
 from lakestream.api.streams import Stream
 from lakestream.metadata.materializations import Pending, digest, table_of
-from lakestream.schemas.decoder import StreamDecoder
 from lakestream.storage.engine import Engine
-from lakestream.tables import dead_letters, merging, metrics
+from lakestream.tables import dead_letters, merging, metrics, rebuilds
 from lakestream.tables.blocks import Block, first_offsets, read_block
 from lakestream.tables.budget import Budget, Share
 from lakestream.tables.calls import call
 from lakestream.tables.destination import Destination
 from lakestream.tables.directives import Directives
+from lakestream.tables.former_schemas import Decoders
 from lakestream.tables.ledger import Ledger
 from lakestream.tables.shaping import Placed, Shaped, most_rows, shape
 from lakestream.tables.sink import Offsets, Sink, TableUnusable
@@ -53,7 +53,7 @@ class Job:
 
 class Delivery:
     def __init__(
-        self, engine: Engine, job: Job, ledger: Ledger, sink: Sink, decoder: StreamDecoder
+        self, engine: Engine, job: Job, ledger: Ledger, sink: Sink, decoders: Decoders
     ) -> None:
         self._engine = engine
         self._job = job
@@ -61,7 +61,7 @@ class Delivery:
         self._wanted = job.wanted
         self._ledger = ledger
         self._sink = sink
-        self._decoder = decoder
+        self._decoders = decoders
         self._claim = Claim(
             cluster=engine.cluster_id,
             namespace=job.stream.namespace,
@@ -71,6 +71,7 @@ class Delivery:
             rebuild_token=ledger.progress.rebuild_token,
             write_mode=job.wanted.mode,
             key=job.wanted.layout.key,
+            adopted=False,
         )
         key = job.wanted.layout.key or (ledger.progress.key if job.wanted.debezium else ())
         layout = replace(job.wanted.layout, key=key)
@@ -94,6 +95,7 @@ class Delivery:
         if self._table.outdated:
             await ledger.save()
             await call(self._table.empty)
+            ledger.note(superseded=None)
         elif self._table.claim and self._table.held:
             await call(self._table.arrange)
         return False
@@ -129,9 +131,7 @@ class Delivery:
                 await self._open_letters(adopt=False)
             ledger.note(inheriting=False)
         if table.claim is None:
-            ledger.note(offsets={})
-            if known.rebuild_token:
-                await self._empty_letters()
+            await self._begin()
             return
         if table.claim.generation == known.generation:
             for partition, offset in known.offsets.items():
@@ -144,8 +144,64 @@ class Delivery:
             # The table has its start behind it; a recreated topic goes in whole.
             ledger.note(origin={partition: known.start for partition, known in bounds.items()})
         ledger.note(
-            generation=table.claim.generation, key=table.claim.key, offsets=dict(table.held)
+            generation=table.claim.generation,
+            key=table.claim.key,
+            offsets=dict(table.held),
+            superseded=None,
+            rebuild_refused=False,
         )
+        await self._count_expiring()
+
+    async def _begin(self) -> None:
+        """Prepares to make the table, or to empty it."""
+        ledger, table = self._ledger, self._table
+        ledger.note(offsets={})
+        letters = None
+        if ledger.progress.rebuild_token:
+            with contextlib.suppress(TableUnusable):  # Then that table is not this stream's.
+                letters = await self._open_letters(adopt=False)
+        # Who asks to fill a dropped table again has given up what it had.
+        if table.outdated:
+            await self._refuse_loss(table)
+        elif letters and letters.outdated and not self._had_table():
+            await self._refuse_loss(letters)
+        if letters and letters.outdated:
+            await call(letters.empty)  # A rebuild judges every record anew.
+        if not table.outdated:
+            ledger.note(superseded=None)
+        if not ledger.progress.dead_letters:
+            # There are no rows yet that a mistyped retention could delete.
+            retention = retention_of(self._job.table.policy)
+            self._wanted = self._wanted.with_retention(retention)
+            table.set_retention(retention)
+            ledger.note(retention=retention, deferred=None, first=dict(ledger.position))
+
+    def _had_table(self) -> bool:
+        old = self._ledger.progress.superseded
+        return bool(old and old.generation)
+
+    async def _refuse_loss(self, outdated: Destination) -> None:
+        ledger, claim = self._ledger, outdated.stored_claim
+        token, missing = ledger.progress.rebuild_token, ""
+        if claim and self._job.table.policy.allow_row_loss != token:
+            # Retention has waited since the origin was saved, so these bounds will last.
+            bounds, adopts = await ledger.bounds(), self._wanted.adopt
+            missing = await rebuilds.missing_rows(
+                self._engine, self._stream, claim, ledger.progress, bounds, adopts
+            )
+        ledger.note(rebuild_refused=bool(missing))
+        if missing:
+            raise TableUnusable(
+                f"rebuildToken: the rebuild would lose rows of {outdated}, since {missing}; go "
+                f"back to the last token to keep them, or set allowRowLoss: {token!r}"
+            )
+
+    async def _count_expiring(self) -> None:
+        """Counts, once, the rows that a deferred edit of the retention will delete."""
+        deferred = self._ledger.progress.deferred
+        if deferred and deferred.rows is None and (age := deferred.wanted.row_retention_ms):
+            rows = await call(self._table.rows_before, max(deferred.until_ms - age, 0))
+            self._ledger.note(deferred=msgspec.structs.replace(deferred, rows=rows))
 
     def _recover(self) -> None:
         """A block that was interrupted is repeated as it was, if part of it may have arrived."""
@@ -185,7 +241,7 @@ class Delivery:
             self._engine.reader.records,
             self._stream.log_ids,
             repeated.start if repeated else self._ledger.position,
-            repeated.end if repeated else goal,
+            repeated.end if repeated else self._decoders.clip(self._ledger.position, goal),
             max_bytes=None if repeated else share.size,
             max_records=None if repeated else most,
             merged=wanted.keyed or wanted.errors == ErrorMode.SUSPEND,
@@ -197,9 +253,8 @@ class Delivery:
             wanted = replace(wanted, layout=replace(wanted.layout, key=claim.key))
         lineage = claim.lineage if claim else Lineage()
         table = self._table.schema
-        return await shape(
-            block, self._decoder, table, lineage, wanted, self._sink, may_cut=may_cut
-        )
+        decoder = await self._decoders.of(block.start, block.end)
+        return await shape(block, decoder, table, lineage, wanted, self._sink, may_cut=may_cut)
 
     def _stop(self, shaped: Shaped) -> tuple[int, str] | None:
         """The first record that the table must not pass, and why."""
@@ -239,6 +294,7 @@ class Delivery:
                 offsets=dict(self._table.held),
                 generation=self._table.claim.generation,
                 key=shaped.key,
+                superseded=None,
                 last_commit_ms=ledger.now_ms,
                 state=State.RUNNING,
                 message="",
@@ -318,13 +374,6 @@ class Delivery:
             )
             self._letters = destination
         return self._letters
-
-    async def _empty_letters(self) -> None:
-        """A rebuild judges every record anew."""
-        with contextlib.suppress(TableUnusable):  # Then that table is not this stream's.
-            letters = await self._open_letters(adopt=False)
-            if letters.outdated:
-                await call(letters.empty)
 
     def _in_use(self, claim: Claim, name: TableIdentifier) -> bool:
         catalog = self._engine.catalog.current

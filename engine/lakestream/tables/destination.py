@@ -16,7 +16,7 @@ import msgspec
 import pyarrow as pa
 
 from lakestream.api.claims import Claim, Lineage, read_claim
-from lakestream.api.policy import TableIdentifier, WriteMode
+from lakestream.api.policy import TableIdentifier, TableRetention, WriteMode
 from lakestream.metadata.materializations import digest
 from lakestream.tables.columns import kind, plain_schema
 from lakestream.tables.evolution import named_columns
@@ -53,6 +53,18 @@ class Destination:
     @property
     def schema(self) -> pa.Schema | None:
         return plain_schema(self._table.schema) if self._table and self.claim else None
+
+    @property
+    def stored_claim(self) -> Claim | None:
+        """The claim that the table bears, even if it is to be emptied."""
+        return read_claim(self._table.claim) if self._table else None
+
+    def set_retention(self, retention: TableRetention) -> None:
+        """For a table that is yet to be made or emptied."""
+        self._layout = replace(self._layout, **msgspec.structs.asdict(retention))
+
+    def rows_before(self, timestamp_ms: int) -> int | None:
+        return self._open_table.rows_before(timestamp_ms)
 
     def open(
         self,
@@ -191,7 +203,7 @@ class Destination:
 
     def _former_tokens(self) -> tuple[str, ...]:
         """Those that the table has had, if it is this stream's, but for the one it is to get."""
-        old = read_claim(self._table.claim) if self._table else None
+        old = self.stored_claim
         if old is None or _writer(old) != _writer(self._wanted):
             return ()
         tokens = (*old.former_tokens, old.rebuild_token)
@@ -230,7 +242,7 @@ class Destination:
             raise TableUnusable(f"{self} was replaced, and now {whose}; choose another table")
         if not adopt:
             raise TableUnusable(f"{self} exists and {whose}; set adoptExisting to write into it")
-        adopted = self._new_claim()
+        adopted = self._new_claim(adopted=True)
         # Under the same generation, a stream that wrote here before finds its offsets again.
         return msgspec.structs.replace(adopted, generation=(claim or adopted).generation)
 

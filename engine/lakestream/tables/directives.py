@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+import msgspec
+
 from lakestream.api import capabilities
 from lakestream.api.policy import (
     Cdc,
@@ -16,6 +18,7 @@ from lakestream.api.policy import (
     TableLayout,
     TableRetention,
     WriteMode,
+    retention_of,
 )
 from lakestream.tables.sink import Layout
 
@@ -44,6 +47,9 @@ class Directives:
     @property
     def keyed(self) -> bool:
         return self.mode != WriteMode.APPEND
+
+    def with_retention(self, retention: TableRetention) -> "Directives":
+        return replace(self, layout=replace(self.layout, **msgspec.structs.asdict(retention)))
 
 
 def directives_of(policy: MaterializationPolicy, able: capabilities.Capabilities) -> Directives:
@@ -94,7 +100,7 @@ def retries_of(policy: MaterializationPolicy) -> tuple[int, float]:
 
 def _layout(policy: MaterializationPolicy, mode: WriteMode) -> Layout:
     table = policy.table or TableLayout()
-    retention = table.retention or TableRetention()
+    retention = retention_of(policy)
     key, sort_by = policy.primary_key or (), table.sort_by or ()
     if mode == WriteMode.APPEND:
         # Every row is kept, so the key only orders them.

@@ -8,19 +8,21 @@ from msgspec.structs import replace
 
 from lakestream.api.catalog import Catalog
 from lakestream.api.logs import Bounds
-from lakestream.api.policy import StartPosition
+from lakestream.api.policy import StartPosition, TableRetention, retention_of
 from lakestream.api.resolution import Resolution
 from lakestream.api.status import MaterializationState as State
 from lakestream.api.streams import Stream
 from lakestream.metadata import materializations
 from lakestream.metadata.leases import Lease
-from lakestream.metadata.materializations import Progress, digest
+from lakestream.metadata.materializations import DeferredRetention, Progress, digest
 from lakestream.storage.engine import Engine
 from lakestream.tables import metrics
 from lakestream.tables.directives import Directives
 from lakestream.tables.sink import Offsets
 
 _HOUR_MS = 3_600_000
+_CENTURY_MS = 100 * 365 * 24 * _HOUR_MS
+_EVERYTHING = {0: 0}  # As a hold: a partition that it does not name is held from its start too.
 
 
 def settings_of(stream: Stream, table: Resolution) -> str:
@@ -42,12 +44,15 @@ def _continued(known: Progress | None, table: Resolution, level: int) -> Progres
     fresh = Progress(table.full_name, target, token, level, version=known.version if known else 0)
     if known is None:
         return fresh
+    if known.superseded and token != known.rebuild_token and known.target == target:
+        # The token that asked for a rebuild is gone before the table was emptied.
+        known = replace(known.superseded, version=known.version)
     new_token = token not in ("", known.rebuild_token)
     if known.target != target:
         # Under the same name it may be the same table, which may hold part of the pending block.
         same_name = known.table.endswith(f".{table.table.namespace}.{table.table.name}")
         if not same_name or new_token:
-            return fresh
+            return replace(fresh, hold=_EVERYTHING)
         hold = known.offsets or known.hold or known.origin
         return replace(fresh, pending=known.pending, hold=hold)
     if not new_token:
@@ -55,7 +60,22 @@ def _continued(known: Progress | None, table: Resolution, level: int) -> Progres
     if level < known.token_level and known.generation:
         # Nobody set this token: it shows because the one that hid it was removed.
         return replace(known, rebuild_token=token, token_level=level, inheriting=True)
-    return fresh
+    return replace(fresh, superseded=known, retention=known.retention)
+
+
+def _gentler(former: TableRetention, wanted: TableRetention) -> TableRetention:
+    """The retention that deletes only what both would."""
+
+    def longer(one: int | None, other: int | None) -> int | None:
+        return None if one is None or other is None else max(one, other)
+
+    ages = former.snapshot_retention_ms, wanted.snapshot_retention_ms
+    return TableRetention(
+        # Left unset, this one is not unlimited but the sink's default.
+        _CENTURY_MS if ages.count(None) == 1 else longer(*ages),
+        longer(former.max_snapshots, wanted.max_snapshots),
+        longer(former.row_retention_ms, wanted.row_retention_ms),
+    )
 
 
 class Ledger:
@@ -107,6 +127,22 @@ class Ledger:
         origin = {p: await self._origin(wanted, p, found) for p, found in bounds.items()}
         await self.save(start_rule=rule, origin=origin)
 
+    def retention_in_force(self) -> TableRetention:
+        """The table's retention. A resource's edit that deletes more waits for the grace period."""
+        known, wanted = self.progress, retention_of(self._table.policy)
+        settings = self._engine.catalog.current.settings
+        # With no progress, the table may be there all the same, and have been kept any way.
+        former = known.retention or (wanted if known.generation else TableRetention())
+        gentler, deferred = _gentler(former, wanted), known.deferred
+        if deferred is None or deferred.wanted != wanted:
+            deferred = DeferredRetention(wanted, self.now_ms + settings.grace_period_ms)
+        by_resources = self._table.catalog.name in settings.declared_catalogs
+        if gentler == wanted or not by_resources or deferred.until_ms <= self.now_ms:
+            self.note(retention=wanted, deferred=None)
+            return wanted
+        self.note(retention=former, deferred=deferred)
+        return gentler
+
     def settle(self, **changes: Any) -> None:
         """Counts the pending block, which has reached the table."""
         progress, block = self.progress, self.progress.pending
@@ -134,8 +170,8 @@ class Ledger:
 
     async def save(self, **changes: Any) -> None:
         self.note(**changes)
-        log_ids, position, hold = self._stream.log_ids, self.position, self.progress.hold
-        if hold:
+        log_ids, position, old = self._stream.log_ids, self.position, self.progress.superseded
+        for hold in filter(None, (self.progress.hold, (old.offsets or old.origin) if old else {})):
             position = {p: min(offset, hold.get(p, 0)) for p, offset in position.items()}
         await self._engine.metadata.write(
             materializations.save,
@@ -158,10 +194,12 @@ class Ledger:
 
     def _due(self) -> int:
         """A table at rest gets its upkeep ever more rarely, unless its rows expire."""
-        progress, layout = self.progress, self._table.policy.table
+        progress = self.progress
         if progress.state in (State.DEGRADED, State.SUSPENDED) or progress.pending:
             return 0
-        if layout and layout.retention and layout.retention.row_retention_ms:
+        if progress.deferred:
+            return min(progress.deferred.until_ms, self.now_ms + _HOUR_MS)
+        if retention_of(self._table.policy).row_retention_ms:
             return self.now_ms + _HOUR_MS
         idle = self.now_ms - (progress.last_commit_ms or 0)
         return self.now_ms + min(max(idle, _HOUR_MS), 24 * _HOUR_MS)

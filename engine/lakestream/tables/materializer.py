@@ -30,6 +30,7 @@ from lakestream.storage.engine import Engine
 from lakestream.tables import health, metrics
 from lakestream.tables.catalogs import Catalogs
 from lakestream.tables.directives import retries_of
+from lakestream.tables.internal_topics import program_by_name
 from lakestream.tables.ledger import settings_of
 from lakestream.tables.visits import Outcome, Visitor
 
@@ -249,7 +250,11 @@ def _is_due(declared: _Declared, visit: Visit | None, behind: dict[int, bool]) -
         # Until it has a record, only a start to fix or a table to empty makes a visit worth it.
         fixed = framework.start_position != StartPosition.LATEST
         waits = fixed and not declared.table.policy.rebuild_token
-        return not waits or any(log_id in behind for log_id in log_ids)
+        return (
+            not waits
+            or bool(program_by_name(declared.stream))
+            or any(log_id in behind for log_id in log_ids)
+        )
     if visit.settings != declared.settings:
         return True
     return not framework.paused and (visit.due or any(map(behind.get, log_ids)))

@@ -202,6 +202,13 @@ class Table(ABC):
     def newest(self, limit: int) -> pa.Table:
         """The current rows with the highest `__timestamp`, then `__offset`; newest first."""
 
+    def rows_before(self, timestamp_ms: int) -> int | None:
+        """How many rows have an earlier `__timestamp`; None if the sink cannot tell.
+
+        The status shows it while a shorter `rowRetentionMs` waits to take effect.
+        """
+        return None
+
     def upkeep(self) -> None:  # noqa: B027
         """Merge small files, expire history and old rows. Called after commits, and hourly.
 

@@ -3,23 +3,26 @@
 import contextlib
 import logging
 import traceback
+from collections.abc import Mapping
+from dataclasses import replace
 from enum import Enum, auto
 
 from lakestream.api.capabilities import refused_in_policy
 from lakestream.api.errors import LakestreamError, LeaseLost, MustStop
-from lakestream.api.resolution import Resolution, may_write
+from lakestream.api.logs import Bounds
+from lakestream.api.resolution import Resolution, asked_for, may_write
 from lakestream.api.status import MaterializationState as State
-from lakestream.api.streams import Stream
+from lakestream.api.streams import Framing, Stream
 from lakestream.metadata.materializations import table_of
-from lakestream.schemas.decoder import StreamDecoder
 from lakestream.schemas.errors import ForeignSubject, InvalidSchema
 from lakestream.schemas.registry import SchemaRegistry
 from lakestream.storage.engine import Engine
-from lakestream.tables import metrics
+from lakestream.tables import internal_topics, metrics
 from lakestream.tables.budget import Budget
 from lakestream.tables.catalogs import Catalogs, capabilities_of
 from lakestream.tables.delivery import Delivery, Job
 from lakestream.tables.directives import directives_of, retries_of
+from lakestream.tables.former_schemas import Decoders
 from lakestream.tables.ledger import Ledger
 from lakestream.tables.sink import CommitConflict, SinkError, TableUnusable
 
@@ -71,20 +74,22 @@ class Visitor:
         self, stream: Stream, table: Resolution, ledger: Ledger, idle: bool
     ) -> Outcome:
         bounds = await ledger.bounds()
+        if await self._is_internal(stream, ledger, bounds):
+            return Outcome.DONE
+        if stream.schema.framing is Framing.NONE:
+            # These bounds may hold records of a definition that came after this one.
+            await self._engine.catalog.refresh()
+            if self._engine.catalog.current.by_id.get(stream.id) != stream:
+                return Outcome.MORE
         job = await _job(stream, table)
         await ledger.fix_origin(job.wanted, bounds)
         if job.wanted.paused:
             await ledger.save(state=State.PAUSED, message="")
             return Outcome.DONE
-        decoder = StreamDecoder(
-            self._registry,
-            topic=stream.topic or stream.logical_name,
-            namespace=stream.namespace,
-            schema=stream.schema,
-            envelope=job.wanted.debezium,
-        )
+        job = replace(job, wanted=job.wanted.with_retention(ledger.retention_in_force()))
+        decoders = Decoders(self._registry, stream, job.wanted.debezium)
         async with self._catalogs.using(table.catalog, table.policy.connection_overrides) as sink:
-            delivery = Delivery(self._engine, job, ledger, sink, decoder)
+            delivery = Delivery(self._engine, job, ledger, sink, decoders)
             more = await delivery.run(bounds, self._budget)
             progress, message = ledger.progress, ""
             try:
@@ -99,6 +104,20 @@ class Visitor:
         started = progress.generation or progress.dead_letters or progress.skipped
         await ledger.save(state=State.RUNNING if started else State.PENDING, message=message)
         return Outcome.MORE if more else Outcome.DONE
+
+    async def _is_internal(
+        self, stream: Stream, ledger: Ledger, bounds: Mapping[int, Bounds]
+    ) -> bool:
+        """Marks a topic that no baseline should give a table. A table that exists goes on."""
+        engine, program = self._engine, ""
+        baseline = engine.catalog.current.baseline(stream.namespace)
+        if not ledger.progress.version and not asked_for(baseline, stream):
+            program = await internal_topics.program_of(engine, stream, bounds)
+        if program != stream.internal_to:
+            await engine.catalog.edit(lambda d: d.update_stream(stream, internal_to=program))
+        if program:
+            log.info("topic %s is internal to %s, and gets no table", stream.topic, program)
+        return bool(program)
 
     async def _failed(
         self, table: Resolution, ledger: Ledger, error: Exception, failures: int

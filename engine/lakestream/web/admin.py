@@ -18,6 +18,7 @@ from lakestream.metadata import groups, materializations
 from lakestream.schemas.registry import SchemaRegistry
 from lakestream.storage.engine import Engine
 from lakestream.storage.members import release
+from lakestream.storage.notices import Notices
 from lakestream.web.declared_schemas import DeclaredSchemas
 
 
@@ -25,6 +26,7 @@ class Admin:
     def __init__(self, engine: Engine, registry: SchemaRegistry) -> None:
         self._engine = engine
         self._schemas = DeclaredSchemas(engine.catalog, registry)
+        self.notices = Notices(engine)
 
     async def state(self, known: admin.Known) -> admin.Update:
         catalog = await self._engine.catalog.refresh()
@@ -40,6 +42,7 @@ class Admin:
         refusals |= await self._schemas.register(read)
 
         def edit(draft: Draft) -> dict[int, admin.Refusal]:
+            draft.from_resources = True
             outcomes = {i: admin.apply(draft, read[i]) for i in read if i not in refusals}
             return {i: refusal for i, refusal in outcomes.items() if refusal}
 
@@ -71,16 +74,18 @@ class Admin:
             catalog.users,
             {stream.id: stream.version for stream in streams},
             changed,
-            await _progress(engine, catalog, streams if everything else changed),
+            await _progress(engine, self.notices, catalog, streams if everything else changed),
             await engine.metadata.read(materializations.catalog_statuses, catalog),
             refusals,
         )
 
 
-async def overview(engine: Engine) -> Overview:
+async def overview(engine: Engine, notices: Notices | None = None) -> Overview:
     catalog = await engine.catalog.refresh()
     await engine.members.refresh()
-    progress = await _progress(engine, catalog, catalog.streams.values())
+    progress = await _progress(
+        engine, notices or Notices(engine), catalog, catalog.streams.values()
+    )
     streams = [
         StreamSummary(
             stream.namespace,
@@ -90,6 +95,7 @@ async def overview(engine: Engine) -> Overview:
             reached.compacted,
             reached.materialized if reached.table else None,
             reached.table,
+            reached.notices,
         )
         for stream, reached in zip(catalog.streams.values(), progress.values(), strict=True)
     ]
@@ -113,7 +119,7 @@ def application(engine: Engine, registry: SchemaRegistry) -> web.Application:
         return _json(await calls.apply(*admin.read_request(await request.read())))
 
     async def status(request: web.Request) -> web.Response:
-        return _json(await overview(engine))
+        return _json(await overview(engine, calls.notices))
 
     app = web.Application(middlewares=[_errors_as_messages])
     app.add_routes(
@@ -124,10 +130,11 @@ def application(engine: Engine, registry: SchemaRegistry) -> web.Application:
 
 
 async def _progress(
-    engine: Engine, catalog: Catalog, streams: Collection[Stream]
+    engine: Engine, notices: Notices, catalog: Catalog, streams: Collection[Stream]
 ) -> dict[str, admin.Progress]:
     tables = await engine.metadata.read(materializations.stream_statuses, catalog, streams)
     bounds = await engine.reader.bounds([log for stream in streams for log in stream.log_ids])
+    said = await notices.of(catalog, streams, bounds)
     progress = {}
     for stream in streams:
         logs = [bounds[log_id] for log_id in stream.log_ids if log_id in bounds]
@@ -136,6 +143,7 @@ async def _progress(
             sum(log.compacted for log in logs),
             sum(log.materialized for log in logs),
             tables.get(stream.id),
+            said[stream.id],
         )
     return progress
 

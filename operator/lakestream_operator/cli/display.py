@@ -39,6 +39,11 @@ def overview_view(overview: Overview) -> RenderableType:
         "",
         _streams_view(overview.streams) if overview.streams else "No streams.",
         *(_text(note) for stream in overview.streams if (note := _note(stream))),
+        *(
+            _text(f"{stream.namespace}/{stream.name}: {notice.message}")
+            for stream in overview.streams
+            for notice in stream.notices
+        ),
         "",
         _table(("Group", "Namespace", "State", "Members", "Lag"), groups)
         if groups

@@ -7,6 +7,7 @@ next edit. News is written before counters, and Events last.
 import asyncio
 import collections
 import logging
+import re
 import time
 from datetime import UTC, datetime
 
@@ -14,6 +15,7 @@ from lakestream_operator.controller.cache import Conclusion, Entry, Resources, W
 from lakestream_operator.controller.kube import Kube, KubeError
 from lakestream_operator.plan.verdicts import (
     COUNTER_SECONDS,
+    WARNINGS,
     Reason,
     Verdict,
     only_counters_differ,
@@ -120,10 +122,12 @@ class StatusWriter:
             self._resources.changed(body)
 
     def _announce(self, resource: Resource | Invalid, before: Body, after: Body) -> None:
-        if all(before.get(name) == after[name] for name in ("status", "reason")):
+        warns = after["reason"] in WARNINGS
+        same = all(before.get(name) == after[name] for name in ("status", "reason"))
+        if same and not (warns and _gist(before["message"]) != _gist(after["message"])):
             return
         key, now = resource.key, timestamp(datetime.now(UTC))
-        fine = after["status"] == "True" or after["reason"] == Reason.ROLLING_OUT
+        fine = (after["status"] == "True" and not warns) or after["reason"] == Reason.ROLLING_OUT
         # Thousands of resources may be fine from the start.
         level = logging.DEBUG if fine and not before else logging.INFO
         logger.log(level, "%s: %s: %s", key, after["reason"], after["message"])
@@ -164,6 +168,11 @@ class StatusWriter:
 
 def ready_condition(status: Body) -> Body:
     return next((each for each in status.get("conditions", ()) if each["type"] == "Ready"), {})
+
+
+def _gist(message: str) -> str:
+    """A count that moves is no news."""
+    return re.sub(r"[0-9,]+", "", message)
 
 
 def _new_finalizers(entry: Entry) -> list[str] | None:

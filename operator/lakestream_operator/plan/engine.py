@@ -15,6 +15,7 @@ from lakestream.api.catalog import Catalog
 from lakestream_operator.plan import declarations
 from lakestream_operator.plan.declarations import Secrets
 from lakestream_operator.plan.edit import READY, Declared, Edit
+from lakestream_operator.plan.notices import add_notices
 from lakestream_operator.plan.policies import add_table_states, check_baseline, plan_baselines
 from lakestream_operator.plan.streams import StreamPlanner
 from lakestream_operator.plan.verdicts import Health, Reason, Refused, Verdict
@@ -81,6 +82,7 @@ class Planner:
         for key, reason in kept.items():
             if (verdict := edit.verdicts.get(key)) and verdict.health is Health.READY:
                 edit.verdicts[key] = replace(reason, details=verdict.details)
+        add_notices(edit, cluster.key)
 
         if report is None:
             _await_engine(edit, cluster)

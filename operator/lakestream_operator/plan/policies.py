@@ -1,9 +1,8 @@
 """Which policy each namespace and stream gets, and who may write which table.
 
-A policy whose resource is gone is withdrawn, unless the one beneath it would then delete rows.
+A policy whose resource is gone is withdrawn, unless `withdrawal` objects.
 """
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -13,10 +12,13 @@ from msgspec import structs
 from lakestream.api import admin, capabilities, resolution
 from lakestream.api.catalog import Catalog
 from lakestream.api.errors import InvalidArgument
+from lakestream.api.policy import WAITING
 from lakestream.api.policy import MaterializationPolicy as Policy
 from lakestream.api.resolution import Resolution
+from lakestream.api.safeguards import intended_table
 from lakestream.api.status import MaterializationState
 from lakestream.api.streams import Namespace, Stream
+from lakestream_operator.plan import withdrawal
 from lakestream_operator.plan.declarations import declared_policy, refuse_fields
 from lakestream_operator.plan.edit import READY, Declared, Edit, oldest
 from lakestream_operator.plan.verdicts import Health, Reason, Refused, Verdict, refused
@@ -99,7 +101,7 @@ class Tables:
     def check(self, stream: Stream) -> None:
         """Whether the stream's policy, over its baseline, can be honoured."""
         own = stream.policy
-        if own and own.enabled is False:
+        if own and (own.enabled is False or own == WAITING):
             return
         if own:
             baseline = self._draft.baseline(stream.namespace)
@@ -119,10 +121,16 @@ class Tables:
         name, target = resolved.catalog.name, resolved.table.namespace
         _require_access(self._draft, name, stream.namespace, target, path)
 
-    def must_keep_policy(self, stream: Stream, name: str) -> Verdict | None:
-        """Why the stream's own policy stays, although its resource `name` is gone."""
-        bare = structs.replace(stream, policy=None)
-        return _loss(name, _resolved(self._draft, stream), _resolved(self._draft, bare))
+    def withdraw(self, stream: Stream, name: str) -> tuple[Policy | None, Verdict | None]:
+        """The stream's own policy once its resource `name` is gone, and why any stays."""
+        if stream.policy in (None, WAITING):
+            return None, None
+        # A NONE catalog may have gone in the same pass.
+        if self._draft.opts_out(stream) or self._before.opts_out(stream):
+            return Policy(enabled=False), withdrawal.opt_out_kept(name)
+        beneath = intended_table(self._draft, structs.replace(stream, policy=None))
+        kept = withdrawal.objection(name, self._draft, stream, beneath)
+        return stream.policy if kept else None, kept
 
     def claim(self, stream: Stream) -> None:
         """Takes the stream's table for it. What this refuses must not stay in the engine."""
@@ -171,11 +179,16 @@ def add_table_states(edit: Edit, policies: Declared[MaterializationPolicy]) -> N
     for stream_id, progress in edit.report.progress.items():
         if progress.table and (stream := catalog.by_id.get(stream_id)):
             own = stream.namespace, stream.owner.policy if stream.owner else ""
-            for name in own, (stream.namespace, catalog.namespaces[stream.namespace].policy_owner):
+            baseline = stream.namespace, catalog.namespaces[stream.namespace].policy_owner
+            for name in own, baseline:
                 total[name] += 1
                 running[name] += progress.table.state is MaterializationState.RUNNING
             if progress.table.state is MaterializationState.SUSPENDED:
                 stopped[own] = progress.table.message
+            if progress.table.rebuild_refused and not (
+                stream.policy and stream.policy.rebuild_token
+            ):
+                stopped[baseline] = progress.table.message
     for name, policy in policies.active.items():
         verdict = edit.verdicts[policy.key]
         if verdict.health is Health.READY:
@@ -212,43 +225,21 @@ def _plan_baseline(edit: Edit, current: Namespace, resource: MaterializationPoli
 
 
 def _withdraw_baseline(edit: Edit, current: Namespace) -> dict[Key, Verdict]:
-    before, losses = edit.draft, {}
-    if current.materialization and before.settings.materialization:
+    before, name, kept = edit.draft, current.policy_owner, {}
+    # One that names no catalog only stood in for a baseline that could not be applied.
+    declared = current.materialization and current.materialization.catalog_ref
+    if declared and before.settings.materialization:
         after = before.after({("namespaces", current.name): None}, before.version)
         for stream in before.streams.values():
             if stream.namespace == current.name and (
-                loss := _loss(
-                    current.policy_owner, _resolved(before, stream), _resolved(after, stream)
-                )
+                verdict := withdrawal.objection(name, before, stream, intended_table(after, stream))
             ):
-                losses[Key("Stream", current.name, stream.owner.name if stream.owner else "")] = (
-                    loss
+                kept[Key("Stream", current.name, stream.owner.name if stream.owner else "")] = (
+                    verdict
                 )
-    if not losses:
+    if not kept:
         _set_baseline(edit, current, None, "")
-    return losses
-
-
-def _loss(name: str, before: Resolution | None, after: Resolution | None) -> Verdict | None:
-    """Whether going from policy `name` to the one beneath it deletes rows of the same table."""
-    if before is None or after is None or _table(before) != _table(after):
-        return None
-    if after.policy.rebuild_token not in (None, "", before.policy.rebuild_token):
-        field = "rebuildToken"
-    elif _row_retention(after.policy) < _row_retention(before.policy):
-        field = "table.retention.rowRetentionMs"
-    else:
-        return None
-    message = (
-        f"MaterializationPolicy {name} is gone but still applies, since the {field} that would "
-        f"take its place deletes rows of {after.full_name}; declare the policy that you want"
-    )
-    return Verdict(Reason.POLICY_KEPT, message)
-
-
-def _row_retention(policy: Policy) -> float:
-    retention = policy.table.retention if policy.table else None
-    return (retention.row_retention_ms if retention else None) or math.inf
+    return kept
 
 
 def _set_baseline(edit: Edit, current: Namespace, policy: Policy | None, owner: str) -> Verdict:

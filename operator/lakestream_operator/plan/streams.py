@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from lakestream.api import admin, skew, streams
+from lakestream.api.policy import WAITING
 from lakestream.api.policy import MaterializationPolicy as Policy
 from lakestream_operator.plan.declarations import declared_policy, declared_stream, released
 from lakestream_operator.plan.edit import READY, Declared, Edit, oldest, seniority
@@ -21,7 +22,6 @@ from lakestream_operator.plan.verdicts import Health, Reason, Refused, Verdict, 
 from lakestream_operator.resources import Key, MaterializationPolicy, Stream
 
 _DELETING = Verdict(Reason.DELETING, "Waiting for the cluster to drop the topic")
-_NO_TABLE = Policy(enabled=False)
 
 
 class _Settled(NamedTuple):
@@ -176,7 +176,9 @@ class _Pass:
         if policy:
             verdicts[policy.key] = objection or _following(outcome, resource)
         elif objection and outcome.health is not Health.STALLED:
-            verdict = objection
+            verdict = (
+                objection if outcome is READY or objection.health is not Health.READY else outcome
+            )
         if declared.partitions and declared.partitions < existing:
             message = f"topic {topic} has {existing} partitions, and they only grow"
             verdict = Verdict.at(Reason.TOO_FEW_PARTITIONS, ("spec", "partitions"), message)
@@ -210,12 +212,11 @@ class _Pass:
         resource = self._policy_winner(stream, stream.owner)
         if resource:
             wanted = _with(stream, declared_policy(resource.spec), resource.metadata.name)
-        elif not setter or self._keeps_policy(stream.namespace, stream.owner):
+        elif not setter or self._keeps_policy(stream, setter):
             wanted = stream
         else:
-            wanted = _with(stream, None, "")
-            if kept := self._tables.must_keep_policy(stream, setter):
-                wanted = stream
+            left, kept = self._tables.withdraw(stream, setter)
+            wanted = _with(stream, left, setter if left else "")
         try:
             self._tables.check(wanted)
             self._tables.claim(wanted)
@@ -224,18 +225,24 @@ class _Pass:
             name = wanted.owner.policy if wanted.owner else ""
             last = wanted
             if resource:
-                last = _with(stream, stream.policy if stream.id else _NO_TABLE, name)
+                last = _with(stream, stream.policy if stream.id else WAITING, name)
             try:
                 self._tables.claim(last)
             except Refused:
                 # Without a resource of its own, the stream tries again in every pass.
-                last = _with(stream, _NO_TABLE, name or OPERATOR)
+                last = _with(stream, WAITING, name or OPERATOR)
             return last, resource, problem.verdict
         return wanted, resource, kept
 
-    def _keeps_policy(self, namespace: str, owner: streams.Owner) -> bool:
-        name = namespace, owner.policy
-        return name in self._policies.held or (name in self._policies.active and not owner.name)
+    def _keeps_policy(self, stream: streams.Stream, setter: str) -> bool:
+        """A policy stays with its topic until it names the Stream of another, as in a rename."""
+        name = stream.namespace, setter
+        policy = self._policies.active.get(name)
+        if policy is None or policy.spec.stream_ref is None:
+            return name in self._policies.held
+        named = stream.namespace, policy.spec.stream_ref.name
+        resource = self._declared.active.get(named) or self._declared.held.get(named)
+        return resource is None or resource.topic in ("", stream.topic)
 
     def _policy_winner(
         self, stream: streams.Stream, owner: streams.Owner

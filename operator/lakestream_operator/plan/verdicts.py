@@ -29,10 +29,14 @@ class Reason(StrEnum):
         return reason
 
     APPLIED = "Applied", Health.READY
+    OPT_OUT_KEPT = "OptOutKept", Health.READY
+    TABLE_HELD = "TableHeld", Health.READY
+    DELETION_PENDING = "DeletionPending", Health.READY
 
     APPLYING = "Applying", Health.RECONCILING
     DELETING = "Deleting", Health.RECONCILING
     ROLLING_OUT = "RollingOut", Health.RECONCILING
+    ADDRESS_PENDING = "AddressPending", Health.RECONCILING
     IMAGE_UNAVAILABLE = "ImageUnavailable", Health.RECONCILING
     UNSCHEDULABLE = "Unschedulable", Health.RECONCILING
     POD_NOT_READY = "PodNotReady", Health.RECONCILING
@@ -71,6 +75,10 @@ class Reason(StrEnum):
     TABLE_CONFLICT = "TableConflict", Health.STALLED
     POLICY_CONFLICT = "PolicyConflict", Health.STALLED
     TABLE_SUSPENDED = "TableSuspended", Health.STALLED
+
+
+# The resource is Ready, but data will go unless somebody acts.
+WARNINGS = (Reason.TABLE_HELD, Reason.DELETION_PENDING)
 
 
 @dataclass(frozen=True, slots=True)

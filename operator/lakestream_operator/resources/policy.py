@@ -20,7 +20,6 @@ from lakestream_operator.resources.base import (
     Status,
     Text,
     TopicName,
-    immutable,
 )
 
 
@@ -198,6 +197,20 @@ class TableLayout(Model):
     """The Parquet codec. Default: ZSTD."""
 
 
+TopicPatterns = Annotated[
+    tuple[Annotated[str, Field(max_length=249, pattern=r"^[a-zA-Z0-9._*-]+$")], ...],
+    Field(max_length=256),
+]
+
+
+class Topics(Model):
+    include: TopicPatterns | None = None
+    """Only these topics get a table; `*` matches any run of characters. Default: all. An internal
+    topic, such as Kafka Connect's, counts only for a pattern that does not end in `*`."""
+    exclude: TopicPatterns | None = None
+    """These topics get none, even if `include` matches them."""
+
+
 def _is_keyless(policy: "Baseline") -> bool:
     framework = policy.framework or Framework()
     flat = framework.cdc is not None and framework.cdc.format == "FLAT"
@@ -211,6 +224,8 @@ class Baseline(Model):
     """The TableCatalog, in the cluster's namespace, that holds the table."""
     table_naming: TableNaming | None = None
     """How tables are named; for a baseline only. Default: `<namespace>.<topic>`."""
+    topics: Topics | None = None
+    """The topics that get a table without a policy of their own; for a baseline only."""
     primary_key: Annotated[tuple[Text, ...], Field(max_length=32)] | None = None
     """Value fields, or `__key`. For DEBEZIUM, by default the record key's fields."""
     base_schema_version: Positive | None = None
@@ -220,6 +235,9 @@ class Baseline(Model):
     rebuild_token: Annotated[str, Field(max_length=253)] | None = None
     """A new value refills the table from `startPosition`. A live table's `writeMode` or
     `primaryKey` changes only together with it."""
+    allow_row_loss: Annotated[str, Field(max_length=253)] | None = None
+    """The `rebuildToken` whose rebuild may drop rows that the log cannot refill. Any other such
+    rebuild is refused."""
     framework: Framework | None = None
     """How records are written."""
     evolution: Evolution | None = None
@@ -255,9 +273,10 @@ class PolicySpec(Baseline):
     """The cluster. Immutable."""
     stream_ref: LocalRef | None = None
     """The Stream that this policy is for; its fields override the baseline's. Absent: this is the
-    baseline for every topic of the namespace. Immutable."""
+    baseline for every topic of the namespace. It can be changed, but neither added nor removed."""
     enabled: StrictBool | None = None
-    """False gives the stream no table, whatever the baseline says. Needs `streamRef`."""
+    """False gives the stream no table, whatever the baseline says, until another policy names
+    the stream. Needs `streamRef`."""
     table_identifier: TableIdentifier | None = None
     """The exact table. Needs `streamRef`."""
     connection_overrides: dict[str, str] | None = None
@@ -268,7 +287,11 @@ class PolicySpec(Baseline):
     rules = (
         *Baseline.rules,
         CLUSTER_REF_IS_IMMUTABLE,
-        immutable("streamRef"),
+        Rule(
+            "streamRef",
+            "streamRef cannot be added or removed; create another resource instead",
+            "has(self.streamRef) == has(oldSelf.streamRef)",
+        ),
         _needs_stream("tableIdentifier", "table_identifier"),
         _needs_stream("connectionOverrides", "connection_overrides"),
         Rule(
@@ -282,6 +305,12 @@ class PolicySpec(Baseline):
             "tableNaming is for a namespace's baseline; with streamRef, use tableIdentifier",
             "!has(self.streamRef) || !has(self.tableNaming)",
             lambda self: self.stream_ref is None or self.table_naming is None,
+        ),
+        Rule(
+            "topics",
+            "topics is for a namespace's baseline; with streamRef, use enabled",
+            "!has(self.streamRef) || !has(self.topics)",
+            lambda self: self.stream_ref is None or self.topics is None,
         ),
         Rule(
             "catalogRef",

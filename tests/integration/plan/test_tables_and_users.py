@@ -139,7 +139,7 @@ async def test_a_policy_outlasts_its_stream_resource(operator):
     await operator.apply(stream())
     assert (operator.table(), operator.reasons(policy())) == (None, ["Applied"])
     await operator.remove(stream(), policy())
-    assert (operator.table(), operator.topic().owner) == ("lake.data.orders", None)
+    assert operator.table() is None
 
 
 async def test_a_policy_applies_while_its_stream_is_suspended(operator):

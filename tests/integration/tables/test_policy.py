@@ -153,7 +153,7 @@ async def test_key_compaction_waits_for_a_rebuild_that_cannot_start(iceberg):
     assert await iceberg.column("v") == [0, 1, 2]
 
     await tend(iceberg.engine)
-    await iceberg.set_policy(rebuildToken="2")
+    await iceberg.set_policy(rebuildToken="2", allowRowLoss="2")
     await iceberg.deliver()
     assert await iceberg.column("v") == [2]
     assert (await iceberg.status()).missed == 0

@@ -621,6 +621,29 @@ spec:
                     required:
                     - tableNameTemplate
                     type: object
+                  topics:
+                    description: The topics that get a table without a policy of their own; for a baseline
+                      only.
+                    properties:
+                      include:
+                        description: 'Only these topics get a table; `*` matches any run of characters.
+                          Default: all. An internal topic, such as Kafka Connect''s, counts only for a
+                          pattern that does not end in `*`.'
+                        items:
+                          maxLength: 249
+                          pattern: ^[a-zA-Z0-9._*-]+$
+                          type: string
+                        maxItems: 256
+                        type: array
+                      exclude:
+                        description: These topics get none, even if `include` matches them.
+                        items:
+                          maxLength: 249
+                          pattern: ^[a-zA-Z0-9._*-]+$
+                          type: string
+                        maxItems: 256
+                        type: array
+                    type: object
                   primaryKey:
                     description: Value fields, or `__key`. For DEBEZIUM, by default the record key's fields.
                     items:
@@ -639,6 +662,11 @@ spec:
                   rebuildToken:
                     description: A new value refills the table from `startPosition`. A live table's `writeMode`
                       or `primaryKey` changes only together with it.
+                    maxLength: 253
+                    type: string
+                  allowRowLoss:
+                    description: The `rebuildToken` whose rebuild may drop rows that the log cannot refill.
+                      Any other such rebuild is refused.
                     maxLength: 253
                     type: string
                   framework:

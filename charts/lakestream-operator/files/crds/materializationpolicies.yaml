@@ -89,6 +89,29 @@ spec:
                 required:
                 - tableNameTemplate
                 type: object
+              topics:
+                description: The topics that get a table without a policy of their own; for a baseline
+                  only.
+                properties:
+                  include:
+                    description: 'Only these topics get a table; `*` matches any run of characters. Default:
+                      all. An internal topic, such as Kafka Connect''s, counts only for a pattern that
+                      does not end in `*`.'
+                    items:
+                      maxLength: 249
+                      pattern: ^[a-zA-Z0-9._*-]+$
+                      type: string
+                    maxItems: 256
+                    type: array
+                  exclude:
+                    description: These topics get none, even if `include` matches them.
+                    items:
+                      maxLength: 249
+                      pattern: ^[a-zA-Z0-9._*-]+$
+                      type: string
+                    maxItems: 256
+                    type: array
+                type: object
               primaryKey:
                 description: Value fields, or `__key`. For DEBEZIUM, by default the record key's fields.
                 items:
@@ -107,6 +130,11 @@ spec:
               rebuildToken:
                 description: A new value refills the table from `startPosition`. A live table's `writeMode`
                   or `primaryKey` changes only together with it.
+                maxLength: 253
+                type: string
+              allowRowLoss:
+                description: The `rebuildToken` whose rebuild may drop rows that the log cannot refill.
+                  Any other such rebuild is refused.
                 maxLength: 253
                 type: string
               framework:
@@ -355,7 +383,8 @@ spec:
                 type: object
               streamRef:
                 description: 'The Stream that this policy is for; its fields override the baseline''s.
-                  Absent: this is the baseline for every topic of the namespace. Immutable.'
+                  Absent: this is the baseline for every topic of the namespace. It can be changed, but
+                  neither added nor removed.'
                 properties:
                   name:
                     description: The name of an object in this resource's namespace.
@@ -366,7 +395,8 @@ spec:
                 - name
                 type: object
               enabled:
-                description: False gives the stream no table, whatever the baseline says. Needs `streamRef`.
+                description: False gives the stream no table, whatever the baseline says, until another
+                  policy names the stream. Needs `streamRef`.
                 type: boolean
               tableIdentifier:
                 description: The exact table. Needs `streamRef`.
@@ -407,9 +437,8 @@ spec:
               message: clusterRef cannot change; create another resource instead
               rule: self.clusterRef == oldSelf.clusterRef
             - fieldPath: .streamRef
-              message: streamRef cannot change; create another resource instead
-              rule: 'has(self.streamRef) ? has(oldSelf.streamRef) && self.streamRef == oldSelf.streamRef
-                : !has(oldSelf.streamRef)'
+              message: streamRef cannot be added or removed; create another resource instead
+              rule: has(self.streamRef) == has(oldSelf.streamRef)
             - fieldPath: .tableIdentifier
               message: 'tableIdentifier needs streamRef: it cannot be part of a namespace''s baseline'
               rule: has(self.streamRef) || !has(self.tableIdentifier)
@@ -422,6 +451,9 @@ spec:
             - fieldPath: .tableNaming
               message: tableNaming is for a namespace's baseline; with streamRef, use tableIdentifier
               rule: '!has(self.streamRef) || !has(self.tableNaming)'
+            - fieldPath: .topics
+              message: topics is for a namespace's baseline; with streamRef, use enabled
+              rule: '!has(self.streamRef) || !has(self.topics)'
             - fieldPath: .catalogRef
               message: a namespace's baseline needs catalogRef
               rule: has(self.streamRef) || has(self.catalogRef)
