@@ -51,9 +51,16 @@ class Candidate:
     definition: Definition
     fingerprint: str
     referred_ids: list[int]
+    # Differs from `fingerprint` where an id of its own tells how Protobuf messages are counted.
+    plain_fingerprint: str
 
     def among(self, versions: list[Version]) -> Version | None:
-        return next((v for v in reversed(versions) if v.fingerprint == self.fingerprint), None)
+        """The version that a lookup finds."""
+        return _last(versions, self.fingerprint) or _last(versions, self.plain_fingerprint)
+
+
+def _last(versions: list[Version], fingerprint: str) -> Version | None:
+    return next((v for v in reversed(versions) if v.fingerprint == fingerprint), None)
 
 
 class BuiltinRegistry:
@@ -98,7 +105,7 @@ class BuiltinRegistry:
                 except Stale:
                     continue
 
-    async def candidate(self, source: Source) -> Candidate:
+    async def candidate(self, source: Source, normalize: bool = False) -> Candidate:
         """Raises `InvalidSchema`. A reference to version -1 is pinned to the latest."""
         definitions.check_size(source.text, len(source.references))
         pinned, referred_ids = [], []
@@ -112,13 +119,19 @@ class BuiltinRegistry:
             referred_ids.append(found[-1].schema_id)
         source = replace(source, references=tuple(pinned))
         definition = await resolve(source, self._source_at)
+        if normalize:
+            text = await self._parsing(definitions.normalized, definition)
+            source, definition = replace(source, text=text), replace(definition, text=text)
         content = await self._parsing(definitions.fingerprint, definition)
         identity = msgspec.json.encode([source.format, content, pinned])
-        return Candidate(source, definition, hashlib.sha256(identity).hexdigest(), referred_ids)
+        plain = own = hashlib.sha256(identity).hexdigest()
+        if await self._parsing(definitions.settles_indexes, definition):
+            own = hashlib.sha256(identity + b"counts map entries").hexdigest()
+        return Candidate(source, definition, own, referred_ids, plain)
 
     async def register(self, subject: Subject, candidate: Candidate) -> Version:
         """Raises `Stale` if the subject is no longer as it was read."""
-        if existing := candidate.among(subject.visible()):
+        if existing := _last(subject.visible(), candidate.fingerprint):
             return existing
         if len(subject.versions) >= MAX_VERSIONS:
             raise InvalidSchema(f"the subject has {MAX_VERSIONS} versions; delete some permanently")

@@ -165,13 +165,12 @@ class _Batch:
                 continue
             definition, version = known[schema_id]
             for path, messages in _by_message(definition, bodies):
-                if path is None:
-                    self.refuse(messages, "the Protobuf message indexes are malformed")
+                if isinstance(path, str):
+                    self.refuse(messages, path)
                     continue
                 try:
-                    self.add_typed(
-                        definitions.codec(definition, path), messages, schema_id, version
-                    )
+                    codec = definitions.codec(definition, path, framed=True)
+                    self.add_typed(codec, messages, schema_id, version)
                 except InvalidSchema as error:
                     self.refuse(messages, f"schema {schema_id} cannot be used: {error}")
 
@@ -197,11 +196,21 @@ class _Batch:
 
 def _by_message(
     definition: Definition, bodies: Values
-) -> Iterator[tuple[tuple[int, ...] | None, Values]]:
-    if definition.format == "PROTOBUF":
-        yield from framing.by_message(bodies)
-    else:
+) -> Iterator[tuple[tuple[int, ...] | str, Values]]:
+    """The bodies under the path of their message, or under why they have none."""
+    if definition.format != "PROTOBUF":
         yield FIRST_MESSAGE, bodies
+        return
+    for written, messages in framing.by_message(bodies):
+        if written is None:
+            yield "the Protobuf message indexes are malformed", messages
+            continue
+        try:
+            schema = definitions.parse(definition)
+        except InvalidSchema as error:
+            yield f"its schema cannot be used: {error}", messages
+            continue
+        yield from schema.identify(written, messages)
 
 
 def _schema(row: Struct, names: Names) -> pa.Schema:

@@ -84,14 +84,14 @@ def _parse(definition: Definition) -> Any:
 
 
 @lru_cache(maxsize=128)
-def codec(definition: Definition, message: tuple[int, ...]) -> Codec:
-    """`message` is the path to a Protobuf message in its file."""
+def codec(definition: Definition, message: tuple[int, ...], framed: bool = False) -> Codec:
+    """`message` is the path to a Protobuf message in its file's descriptor."""
     schema = parse(definition)
     try:
         if definition.format == "AVRO":
             from lakestream.schemas.avro.columns import codec as avro_codec
 
-            return avro_codec(schema)
+            return avro_codec(schema, framed)
         if definition.format == "JSON":
             from lakestream.schemas.json.columns import codec as json_codec
 
@@ -112,6 +112,20 @@ def fingerprint(definition: Definition) -> str:
     if definition.format == "AVRO" and type(document) is dict and len(document) == 1:
         document = document["type"]
     return hashlib.sha256(text.canonical(document)).hexdigest()
+
+
+def settles_indexes(definition: Definition) -> bool:
+    """Whether it tells which Protobuf message a value is, where an equal text might not."""
+    return definition.format == "PROTOBUF" and bool(parse(definition).settles_indexes())
+
+
+def normalized(definition: Definition) -> str:
+    """The text for `normalize=true`, under which Java does not count the entries of maps."""
+    if not settles_indexes(definition):
+        return definition.text
+    from lakestream.schemas.protobuf.indexes import with_map_fields
+
+    return with_map_fields(definition.text, parse(definition).file)
 
 
 def unreadable(reader: Definition, writer: Definition) -> list[str]:

@@ -223,13 +223,15 @@ class _Shaper:
             rows = run.rows
             if len(fields) == 1 and rows.column_names == ["payload"]:
                 if rows["payload"].type == pa.binary():
-                    plain += run.positions.tolist()
+                    field = self._schema.field(fields[0])
+                    runs.append(_plain_keys(asked[run.positions], rows["payload"], field))
                     continue
                 rows = rows.rename_columns(fields)
             if set(fields) <= set(rows.column_names):
                 runs.append(Run(asked[run.positions], rows.select(fields)))
         if len(fields) == 1 and plain:
-            runs.append(self._plain_keys(asked[plain], self._schema.field(fields[0])))
+            texts = self._block.records["key"].take(asked[plain])
+            runs.append(_plain_keys(asked[plain], texts, self._schema.field(fields[0])))
         named = np.concatenate([_NO_POSITIONS, *(run.positions for run in runs)])
         self._events.blame(
             np.setdiff1d(asked, named),
@@ -238,12 +240,13 @@ class _Shaper:
         )
         return [_ascending(run) for run in runs]
 
-    def _plain_keys(self, positions: Positions, field: pa.Field) -> Run:
-        """Keys that are the value of the one key column, as text or as a JSON scalar."""
-        keys = whole(self._block.records["key"].take(positions))
-        if field.type != pa.binary():
-            keys = cast_or_null(pa.array(map(_text, keys.to_pylist()), pa.string()), field.type)
-        return part_of(Run(positions, pa.table({field.name: keys})), mask_of(pc.is_valid(keys)))
+
+def _plain_keys(positions: Positions, given: pa.ChunkedArray, field: pa.Field) -> Run:
+    """Keys that are the value of the one key column, as text or as a JSON scalar."""
+    keys = whole(given)
+    if field.type != pa.binary():
+        keys = cast_or_null(pa.array(map(_text, keys.to_pylist()), pa.string()), field.type)
+    return part_of(Run(positions, pa.table({field.name: keys})), mask_of(pc.is_valid(keys)))
 
 
 def _ascending(run: Run) -> Run:

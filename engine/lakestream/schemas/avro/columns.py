@@ -71,11 +71,13 @@ _RECURSIVE = Scalar(
 )
 
 
-def codec(root: AvroType) -> FixedCodec:
+def codec(root: AvroType, framed: bool = False) -> FixedCodec:
     shape = _shape(root, ColumnBudget(), 0, ())
     if not isinstance(shape, Struct):
         row = Struct((Field(PAYLOAD, shape),), prepare=lambda value: {PAYLOAD: value})
-        return FixedCodec(checked_row(row), parser(root))
+        # Confluent's serializers write a value that is just bytes without Avro's length.
+        raw = framed and root.kind == "bytes"
+        return FixedCodec(checked_row(row), scalars.unchanged if raw else parser(root))
     checked_row(shape)
     try:
         # A null value fails its stretch, as only the one-by-one path can report it.

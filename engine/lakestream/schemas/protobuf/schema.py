@@ -11,10 +11,10 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cachetools import LRUCache, cached
 from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSet
@@ -23,6 +23,10 @@ from google.protobuf.message import DecodeError
 
 from lakestream.schemas.errors import InvalidSchema, RegistryUnavailable, shorten
 from lakestream.schemas.limits import MAX_COLUMN_DEPTH, MAX_SCHEMA_BYTES
+from lakestream.schemas.protobuf import indexes
+
+if TYPE_CHECKING:
+    from lakestream.schemas.framing import Values
 
 _FILE = "lakestream-schema.proto"
 _COMPILE_SECONDS = 60
@@ -57,10 +61,15 @@ class ProtobufSchema:
         """`imports` are names and texts, each after those that it uses."""
         self._pool = DescriptorPool()
         self._files: dict[str, FileDescriptorProto] = {}
+        self._implied: dict[str, set[indexes.Path]] = {}  # What each file's text leaves out.
         for name, source in imports:
             self._add(name, source)
         self.file = self._add(_FILE, definition)
         self.descriptor = self._pool.FindFileByName(_FILE)
+        self._indexed = self.file
+        if not self.file.message_type and len(self.file.public_dependency) == 1:
+            # Java's serializer takes such a file for the one that it passes on.
+            self._indexed = self._files[self.file.dependency[self.file.public_dependency[0]]]
 
     def serialized(self) -> str:
         return base64.b64encode(self.file.SerializeToString(deterministic=True)).decode()
@@ -79,14 +88,39 @@ class ProtobufSchema:
                     field.ClearField("json_name")
         return file.SerializeToString(deterministic=True)
 
-    def message(self, path: tuple[int, ...]) -> Any:
-        """The descriptor at a path of indexes, or None. The entries of maps are not counted."""
-        declared, names = list(self.file.message_type), [self.file.package]
+    def settles_indexes(self) -> bool:
+        """Whether its spelling says how messages are counted, where `map<K, V>` would not."""
+        return not self._implied.get(_FILE) and indexes.has_entry_before_message(self.file)
+
+    def identify(
+        self, written: tuple[int, ...], values: "Values"
+    ) -> Iterator[tuple[indexes.Path | str, "Values"]]:
+        """Values with these indexes, under their message's path or under why they have none."""
+        implied = self._implied.get(self._indexed.name, ())
+        paths = list(indexes.readings(self._indexed.message_type, implied, written))
+        if len(paths) < 2:
+            index = ".".join(map(str, written))
+            none = f"its schema does not fit: it has no message at index {index}"
+            yield paths[0] if paths else none, values
+            return
+        messages = [self.message(path) for path in paths]
+        names = " or ".join(shorten(message.full_name) for message in messages[:5])
+        unclear = (
+            f"its message may be {names}, since serializers differ on whether a map counts in"
+            " message indexes; let the serializer register its own schema, without normalizing,"
+            " or declare nested messages before map fields"
+        )
+        for fitting, chosen in indexes.by_fit(messages, values.data.to_pylist()).items():
+            yield paths[fitting[0]] if len(fitting) == 1 else unclear, values.take(chosen)
+
+    def message(self, path: indexes.Path) -> Any:
+        """The descriptor at a path, or None."""
+        declared, names = self._indexed.message_type, [self._indexed.package]
         for index in path:
             if not 0 <= index < len(declared):
                 return None
             names.append(declared[index].name)
-            declared = [m for m in declared[index].nested_type if not m.options.map_entry]
+            declared = declared[index].nested_type
         return self._pool.FindMessageTypeByName(".".join(filter(None, names)))
 
     def _add(self, name: str, source: str) -> FileDescriptorProto:
@@ -97,7 +131,8 @@ class ProtobufSchema:
             self._add_known(wanted)
         if file is None:
             imports = FileDescriptorSet(file=self._files.values()).SerializeToString()
-            file = FileDescriptorProto.FromString(_compile(source, imports))
+            file = FileDescriptorProto.FromString(_compile(indexes.for_protoc(source), imports))
+            self._implied[name] = indexes.restore_entries(file)
         file.name = name
         return self._link(file)
 
