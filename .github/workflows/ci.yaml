@@ -46,7 +46,7 @@ jobs:
       - uses: actions/setup-go@v5
         with:
           go-version: stable
-      - run: sudo apt-get update -qq && sudo apt-get install -y -qq maven
+      - run: sudo apt-get update -qq && sudo apt-get install -y -qq maven pgbouncer
       - run: make test-ecosystem ARGS='-m "not long"'
 
   e2e:
