@@ -11,3 +11,12 @@ spec:
   postgresql:
     # An acknowledged record survives a failover only if its commit reached a standby.
     synchronous: {method: any, number: 1}
+  serviceAccountTemplate:
+    metadata:
+      annotations:
+        # The role trusts the ServiceAccount streaming/main-db, and reaches only the backups' bucket.
+        eks.amazonaws.com/role-arn: arn:aws:iam::111122223333:role/lakestream-main-db
+  plugins:
+    - name: barman-cloud.cloudnative-pg.io
+      isWALArchiver: true
+      parameters: {barmanObjectName: main-db}
