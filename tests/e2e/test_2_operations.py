@@ -136,6 +136,44 @@ def test_a_wrong_password_bucket_or_image_shows_in_words(quickstart, new_namespa
     space.says("lsc/demo", "cannot get image Not an image")
 
 
+def test_a_cluster_under_any_user_id_is_corrected_repointed_and_replaced(quickstart, new_namespace):
+    space, uri = new_namespace("moving"), quickstart.new_database("moving")
+    quickstart.s3_client().create_bucket(Bucket="moving")
+    # As OpenShift assigns it: an id that the image does not know, in the root group.
+    user = {"runAsUser": 1000680000, "runAsGroup": 0, "runAsNonRoot": True}
+    pod = {"securityContext": user | {"seccompProfile": {"type": "RuntimeDefault"}}}
+    roles = {"broker": {"replicas": 1, "pod": pod}, "compactor": {"pod": pod}, "gc": {"pod": pod}}
+    spec = quickstart.stores("s3://moving/right") | roles
+    space.apply(
+        manifests.secret("s3", **quickstart.values("s3")),
+        manifests.secret("db", uri=uri),
+        manifests.cluster(**quickstart.stores("s3://moving/wrnog") | roles),
+        manifests.stream(**HERE),
+    )
+    space.ready("lsc/demo")
+    space.apply(manifests.cluster(**spec))
+    bootstrap = space.ready("lsc/demo")["status"]["bootstrapServers"]
+    assert space.kubectl("exec", "demo-broker-0", "--", "id", "-u").strip() == "1000680000"
+    sent = produce_orders(bootstrap, 100)
+
+    # Another name of the same server, which the operator cannot tell from a restored copy.
+    def stamps():
+        pods = space.get("pods")["items"]
+        running = (pod for pod in pods if pod["status"]["phase"] in ("Pending", "Running"))
+        return {pod["metadata"]["annotations"]["lakestream.io/stores"] for pod in running}
+
+    seen = [stamps()]
+    space.apply(manifests.secret("db", uri=uri.replace(".svc", ".svc.cluster.local")))
+    until(lambda: seen.append(stamps()) or seen[-1] - seen[0], timeout=PATIENCE, pause=0.2)
+    assert max(map(len, seen)) == 1
+    space.ready("lsc/demo")
+
+    space.apply(manifests.cluster("heir", **spec, takeOverFrom="moving/demo"))
+    space.says("lsc/heir", "in use by LakestreamCluster moving/demo")
+    space.kubectl("delete", "lsc/demo")
+    assert_replays(space.ready("lsc/heir")["status"]["bootstrapServers"], sent, timeout=PATIENCE)
+
+
 def test_an_embedded_cluster_keeps_its_data_when_recreated_and_its_namespace_can_go(new_namespace):
     space = new_namespace("embedded")
     cluster = manifests.cluster(compactor={"interval": "1s"})

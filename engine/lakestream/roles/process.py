@@ -12,7 +12,7 @@ from pathlib import Path
 
 import uvloop
 
-from lakestream.api.errors import LakestreamError, StoreUnavailable
+from lakestream.api.errors import LakestreamError, StoresNotPaired, StoreUnavailable
 from lakestream.roles.logs import configure_logging
 from lakestream.roles.memory import settle
 from lakestream.roles.settings import ProcessSettings
@@ -20,6 +20,7 @@ from lakestream.roles.trust import trusting
 from lakestream.storage.background import stop
 from lakestream.storage.engine import Engine, open_engine
 from lakestream.storage.ownership import owning
+from lakestream.storage.relocation import leave_unused_bucket
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +82,7 @@ class _Process:
         ):
             engine = await self._open(stack)
             if owner := self._settings.owner:
-                await stack.enter_async_context(owning(engine.metadata, owner))
+                await stack.enter_async_context(owning(engine.metadata, owner, self._waits))
             await stack.enter_async_context(self._role(engine))
             self._engine = engine
             settle()
@@ -94,7 +95,22 @@ class _Process:
         if engine.metadata.failure:
             raise engine.metadata.failure
 
+    def _waits(self, cause: str) -> None:
+        if cause != self._state:
+            log.warning("Waiting for the stores: %s", cause)
+        self._state = cause
+
     async def _open(self, stack: contextlib.AsyncExitStack) -> Engine:
+        settings = self._settings
+        try:
+            return await self._open_patiently(stack)
+        except StoresNotPaired:
+            if settings.owner is None:
+                raise
+        await leave_unused_bucket(settings.metadata, settings.storage, settings.owner.name)
+        return await self._open_patiently(stack)
+
+    async def _open_patiently(self, stack: contextlib.AsyncExitStack) -> Engine:
         settings = self._settings
         in_pod = "KUBERNETES_SERVICE_HOST" in os.environ
         deadline = time.monotonic() + (_POD_PATIENCE if in_pod else 0)
@@ -110,7 +126,5 @@ class _Process:
             except StoreUnavailable as error:
                 if time.monotonic() >= deadline:
                     raise
-                if str(error) != self._state:
-                    log.warning("Waiting for the stores: %s", error)
-                self._state = str(error)
+                self._waits(str(error))
                 await asyncio.sleep(1)

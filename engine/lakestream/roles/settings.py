@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from lakestream.api.owners import Owner
 from lakestream.storage.options import EngineOptions
 
 
@@ -15,7 +16,7 @@ class ProcessSettings:
     log_format: str = "text"
     trusted_cas: Path | None = None
     options: EngineOptions = field(default_factory=EngineOptions)
-    owner: str | None = None  # It does not run beside the processes of another.
+    owner: Owner | None = None  # It does not run beside the processes of another.
 
 
 @dataclass(frozen=True)

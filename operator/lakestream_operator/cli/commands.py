@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from lakestream.api.owners import DEV, Owner
 from lakestream.roles.settings import BrokerSettings, ProcessSettings
 from lakestream_operator.cli import flags
 from lakestream_operator.cli.failure import Failure
@@ -114,8 +115,9 @@ def dev(
     )
     followed = FollowedFiles([*(files or ()), *(more or ())], namespace)
     with folder.held():
-        # On the stores of a running cluster, it would withdraw all that its own files lack.
-        owner = "lakestream dev" if metadata else None
+        # On the stores of a cluster, it would withdraw all that its own files lack.
+        predecessor = followed.cluster.spec.take_over_from
+        owner = Owner(DEV, take_over_from=predecessor) if metadata else None
         settings = ProcessSettings(
             *stores, host, metrics_port, log_format, trusted_cas, owner=owner
         )

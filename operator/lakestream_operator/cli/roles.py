@@ -12,6 +12,8 @@ import typer
 
 from lakestream.api import units
 from lakestream.api.errors import InvalidArgument
+from lakestream.api.owners import Owner
+from lakestream.metadata.address import database_digest
 from lakestream.roles.memory import tune_allocators
 from lakestream.roles.settings import (
     BrokerSettings,
@@ -222,4 +224,21 @@ def _run(role: "Role", settings: ProcessSettings) -> None:
     tune_allocators()
     from lakestream.roles import process
 
-    process.run(replace(settings, owner=os.environ.get("LAKESTREAM_OWNER")), role)
+    _check_database(settings.metadata)
+    process.run(replace(settings, owner=_owner()), role)
+
+
+def _owner() -> Owner | None:
+    variables = ("OWNER", "OWNER_UID", "TAKE_OVER_FROM")
+    name, uid, predecessor = (os.environ.get(f"LAKESTREAM_{each}") for each in variables)
+    return Owner(name, uid, predecessor) if name else None
+
+
+def _check_database(url: str) -> None:
+    """A container that restarts reads its Secret again, perhaps before the operator has."""
+    expected = os.environ.get("LAKESTREAM_METADATA_DIGEST")
+    if expected and database_digest(url) != expected:
+        raise InvalidArgument(
+            "the metadata URL names another database than this pod was made for; the operator"
+            " replaces every pod, unless it is down or the cluster is suspended"
+        )

@@ -8,7 +8,8 @@ from lakestream_operator.cli.failure import Failure
 from lakestream_operator.cli.manifests import Finding, Manifests, read_manifests
 from lakestream_operator.plan.rehearsal import rehearse
 from lakestream_operator.plan.verdicts import Verdict
-from lakestream_operator.resources import API_VERSION, Key, Problem
+from lakestream_operator.plan.workloads.network import missing_address
+from lakestream_operator.resources import API_VERSION, Key, LakestreamCluster, Problem
 
 
 def validate(paths: list[Path], namespace: str, *, as_json: bool) -> bool:
@@ -17,7 +18,11 @@ def validate(paths: list[Path], namespace: str, *, as_json: bool) -> bool:
     if not manifests.resources and not manifests.findings:
         raise Failure(f"found no {API_VERSION} resources in {', '.join(map(str, paths))}")
     rehearsal = rehearse(manifests.resources.values())
-    findings = [*manifests.findings, *findings_of(manifests, rehearsal.problems)]
+    problems = dict(rehearsal.problems)
+    for key, resource in manifests.resources.items():
+        if isinstance(resource, LakestreamCluster) and (verdict := missing_address(resource)):
+            problems.setdefault(key, verdict)
+    findings = [*manifests.findings, *findings_of(manifests, problems)]
     findings.sort(key=lambda finding: (finding.file, finding.line))
     tables = sorted(rehearsal.tables.items())
     if as_json:

@@ -17,6 +17,7 @@ from lakestream_operator.controller.cache import Resources
 from lakestream_operator.controller.kube import Credentials, Kube, KubeError
 from lakestream_operator.controller.reconciler import Reconciler, Shared
 from lakestream_operator.controller.statuses import StatusWriter, ready_condition
+from lakestream_operator.controller.volumes import Volumes
 from lakestream_operator.controller.watching import Watches
 from lakestream_operator.controller.zones import Zones
 from lakestream_operator.plan.workloads.objects import INSTANCE, Body, Installation
@@ -127,6 +128,7 @@ class Clusters:
             settings.admin_address,
         )
         self._zones = Zones(kube)
+        self._volumes = Volumes(kube)
         self._queues: dict[Key, _Queue] = {}
         self._newcomers: asyncio.Queue[Key] = asyncio.Queue()
         self.watches = Watches(credentials, settings.namespaces, self, settings.pace.silence)
@@ -135,6 +137,7 @@ class Clusters:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.watches.run())
             tasks.create_task(self._zones.run())
+            tasks.create_task(self._volumes.run())
             await self.watches.complete.wait()
             tasks.create_task(self._shared.statuses.run())
             tasks.create_task(self._count())
@@ -150,6 +153,8 @@ class Clusters:
         else:
             for queue in self._queues.values():
                 queue.reconciler.objects.relisted(kind)
+        if kind == "PersistentVolumeClaim":
+            self._volumes.notice(namespace)
 
     def changed(self, kind: str, body: Body, deleted: bool) -> None:
         if kind in KINDS:

@@ -18,7 +18,7 @@ from lakestream_operator.controller.statuses import FINALIZER, StatusWriter
 from lakestream_operator.plan import workloads
 from lakestream_operator.plan.engine import EnginePlan, Planner, invalid, without_cluster
 from lakestream_operator.plan.verdicts import Health, Reason, Refused, Verdict
-from lakestream_operator.plan.workloads import credentials, health, suspension
+from lakestream_operator.plan.workloads import credentials, health, network, suspension
 from lakestream_operator.plan.workloads.credentials import Trust
 from lakestream_operator.plan.workloads.objects import (
     COMPONENT,
@@ -92,6 +92,7 @@ class Reconciler:
     ) -> bool:
         now = datetime.now(UTC)
         observed = await self.objects.read(workloads.reads(cluster))
+        cluster = network.with_address(cluster, observed)
         blocked = None if cluster.suspended else await self._apply_workloads(cluster, observed, now)
         login = workloads.admin_login(cluster, observed, now)
 
@@ -117,11 +118,14 @@ class Reconciler:
         verdict = (
             blocked
             or unshared
+            or network.missing_address(cluster)
             or health.pods_verdict(cluster, observed, pods, await complaints_of(pods))
+            or network.pending_address(cluster)
             or _engine_verdict(plan.verdicts[cluster.key], client.error if client else None)
         )
+        verdict = health.with_scale_note(verdict, cluster)
         details = health.cluster_details(
-            cluster, observed, plan.version or own.status.get("version")
+            cluster, observed, client.last if client else None, own.status
         )
         self._shared.statuses.submit(own, cluster, replace(verdict, details=details))
         return verdict.health is Health.RECONCILING or any(
@@ -131,7 +135,8 @@ class Reconciler:
     async def _apply_workloads(
         self, cluster: LakestreamCluster, observed: dict[Key, Body], now: datetime
     ) -> Verdict | None:
-        plan = workloads.plan_workloads(cluster, observed, self._shared.installation, now)
+        pods = await self.objects.pods(cluster.metadata.namespace, selector(cluster))
+        plan = workloads.plan_workloads(cluster, observed, self._shared.installation, now, pods)
         first = None
         for body in plan.objects:
             if refusal := await self._ensure(body, observed):

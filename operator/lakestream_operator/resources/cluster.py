@@ -51,7 +51,8 @@ def _only_for_s3(field: str, attribute: str) -> Rule:
 
 class ObjectStore(Model):
     url: Annotated[str, Field(max_length=1024, pattern=r"^(s3|gs|az)://[^\s/@?#]+(/[^\s?#]*)?$")]
-    """The bucket and prefix: `s3://`, `gs://` or `az://`. Immutable."""
+    """The bucket and prefix: `s3://`, `gs://` or `az://`. It can be corrected until the cluster
+    holds data."""
     endpoint: Url | None = None
     """The store's address. Default: the provider's own."""
     external_endpoint: Url | None = None
@@ -62,7 +63,6 @@ class ObjectStore(Model):
     """A Secret whose keys become environment variables. Absent: the pod's identity."""
 
     rules = (
-        Rule("url", "url cannot change: the cluster's data is there", "self.url == oldSelf.url"),
         _only_for_s3("externalEndpoint", "external_endpoint"),
         _only_for_s3("region", "region"),
     )
@@ -102,6 +102,9 @@ class Pod(Model):
     """As in a Pod. Default: spread over zones."""
     priority_class_name: str = ""
     """As in a Pod."""
+    security_context: Opaque | None = None
+    """As in a Pod; it replaces the default whole. Default: user, group and fsGroup 65532, with the
+    runtime's seccomp profile. On OpenShift, give `{}`."""
     labels: dict[str, str] = {}
     """More labels for the pods."""
     annotations: dict[str, str] = {}
@@ -206,8 +209,8 @@ class External(Model):
     advertised_address: Annotated[str, Field(max_length=300, pattern=rf"^[^\s/]+:{PORT}$")] = (
         "localhost:9094"
     )
-    """The one `host:port` behind which every broker answers. Default: `localhost:9094`, which
-    makes `kubectl port-forward` work."""
+    """The one `host:port` behind which every broker answers. A NodePort needs it. Default: a
+    LoadBalancer's own address, else `localhost:9094`, which makes `kubectl port-forward` work."""
     service_type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
     """Default: ClusterIP. The others need TLS and authentication, or `allowInsecure`."""
     node_port: Annotated[StrictInt, Field(ge=1, le=65535)] | None = None
@@ -259,6 +262,7 @@ class SchemaRegistry(Model):
     """A Secret with the keys `username` and `password`."""
 
 
+ClusterName = Annotated[str, Field(max_length=127, pattern=rf"^{LABEL}/{LABEL}$")]
 AllowedNamespace = Annotated[str, Field(max_length=63, pattern=rf"^(\*|{LABEL})$")]
 
 
@@ -286,6 +290,9 @@ class ClusterSpec(Model):
     """The bucket. Together with `metadataStore`, it gives each role its own pods."""
     metadata_store: MetadataStore | None = None
     """The PostgreSQL database."""
+    take_over_from: ClusterName | None = None
+    """The `namespace/name` of the LakestreamCluster that had these stores. This one takes them once
+    no pod of that one has run for 30 s, and then withdraws the users and policies that it lacks."""
     trusted_cas: Annotated[tuple[TrustedCa, ...], Field(max_length=64, alias="trustedCAs")] = ()
     """Certificates to trust, beside the system's, for every outgoing TLS connection."""
     image: Text | None = None
@@ -337,6 +344,13 @@ class ClusterSpec(Model):
             "a cluster cannot change between embedded and external stores; create another one",
             "has(self.objectStore) == has(oldSelf.objectStore)",
         ),
+        Rule(
+            "takeOverFrom",
+            "takeOverFrom needs objectStore and metadataStore; an embedded cluster adopts only the"
+            " volume of its own name",
+            "!has(self.takeOverFrom) || has(self.objectStore)",
+            lambda self: self.take_over_from is None or self.object_store is not None,
+        ),
         # /scale needs a stored count, so an embedded cluster carries the default one too.
         Rule(
             "broker.replicas",
@@ -383,12 +397,16 @@ class ClusterSpec(Model):
 class ClusterStatus(Status):
     bootstrap_servers: str | None = None
     """The Kafka address inside Kubernetes."""
+    external_address: str | None = None
+    """The Kafka address that a NodePort or a LoadBalancer advertises."""
     schema_registry_url: str | None = None
     """The schema registry's address."""
     iceberg_url: str | None = None
     """The Iceberg REST address of the built-in catalog."""
     version: str | None = None
     """The version that the brokers run."""
+    holds_data: bool | None = None
+    """Whether a record was ever stored. From then on, `objectStore.url` cannot change."""
     replicas: int | None = None
     """The brokers that exist."""
     ready_replicas: int | None = None
@@ -420,6 +438,15 @@ class LakestreamCluster(Resource):
                 and "." not in self.metadata.name
                 and len(self.metadata.name) <= MAX_NAME_LENGTH
             ),
+        ),
+        # Brokers that have answered are taken to hold data until the status says otherwise.
+        Rule(
+            "spec.objectStore.url",
+            "url cannot change: the cluster's data is there",
+            "!has(self.spec.objectStore) || !has(oldSelf.spec.objectStore)"
+            " || self.spec.objectStore.url == oldSelf.spec.objectStore.url || !has(oldSelf.status)"
+            " || (has(oldSelf.status.holdsData) ? !oldSelf.status.holdsData"
+            " : !has(oldSelf.status.version))",
         ),
     )
 

@@ -59,6 +59,7 @@ async def test_a_cluster_is_reconciling_until_its_pods_are_up_and_then_tells_its
         "schemaRegistryUrl": "http://demo-kafka.data.svc:8080/registry",
         "icebergUrl": "http://demo-kafka.data.svc:8080/iceberg",
         "version": "0.1.0",
+        "holdsData": False,
         "replicas": 2,
         "readyReplicas": 2,
         "selector": "app.kubernetes.io/instance=demo,app.kubernetes.io/component=broker",
@@ -275,7 +276,8 @@ async def test_a_pod_setting_that_kubernetes_refuses_stalls_the_cluster_but_not_
 
 
 async def test_optional_parts_come_and_go(world):
-    await start(world, external={"serviceType": "NodePort", "allowInsecure": True})
+    external = {"serviceType": "NodePort", "advertisedAddress": "node:30094", "allowInsecure": True}
+    await start(world, external=external)
     assert (await world.get("Service", "demo-external"))["spec"]["ports"][0]["nodePort"]
     await world.apply(cluster(**STORES, monitoring={"podMonitor": {"enabled": True}}))
     await world.condition(*CLUSTER, reason="ApplyFailed", saying="podMonitor")

@@ -79,11 +79,14 @@ def framework(**fields):
 
 
 BREAK_A_RULE = [
+    policy(topics={"include": ["orders"]}),
     cluster("a.b"),
     cluster("x" * 41),
     cluster(objectStore=STORES["objectStore"]),
     cluster(metadataStore=STORES["metadataStore"]),
     cluster(embedded={}, **STORES),
+    cluster(takeOverFrom="data/earlier"),
+    cluster(gc={"pod": {"securityContext": {"runAsUser": 1000}}}),
     cluster(broker={"replicas": 3}),
     cluster(compactor={"replicas": 2}),
     cluster(compactor={"pod": {"nodeSelector": {"disk": "ssd"}}}),
@@ -213,14 +216,33 @@ def test_both_accept_what_is_sound(api):
         (stream("d"), {"clusterRef": {"name": "other"}}, "clusterRef cannot change"),
         (user("e"), {"clusterRef": {"namespace": "other"}}, "clusterRef cannot change"),
         (catalog("f"), {"type": "DELTA"}, "type cannot change"),
-        (policy("g"), {"streamRef": {"name": "other"}}, "streamRef cannot change"),
+        (policy("g"), {"streamRef": None}, "streamRef cannot be added or removed"),
         (cluster("h"), STORES, "cannot change between embedded and external"),
-        (cluster("i", **STORES), {"objectStore": {"url": "s3://other"}}, "url cannot change"),
     ],
 )
 def test_an_edit_that_would_strand_data_is_refused(api, body, edit, words):
     _, path = api.create(body)
     assert words in api.call("PATCH", path, {"spec": edit})["message"]
+    assert api.call("PATCH", path, {"spec": {"suspend": True}})["spec"]["suspend"]
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "may_change"),
+    [
+        ("never-ran", {}, True),
+        ("empty", {"version": "0.1.0", "holdsData": False}, True),
+        ("used", {"version": "0.1.0", "holdsData": True}, False),
+        ("ran-under-an-earlier-operator", {"version": "0.1.0"}, False),
+    ],
+)
+def test_a_bucket_changes_only_while_it_holds_no_data(api, name, status, may_change):
+    _, path = api.create(cluster(name, **STORES))
+    api.call("PATCH", f"{path}/status", {"status": status})
+    answer = api.call("PATCH", path, {"spec": {"objectStore": {"url": "s3://other"}}})
+    if may_change:
+        assert answer["spec"]["objectStore"]["url"] == "s3://other"
+    else:
+        assert "url cannot change" in answer["message"]
     assert api.call("PATCH", path, {"spec": {"suspend": True}})["spec"]["suspend"]
 
 

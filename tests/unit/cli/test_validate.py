@@ -105,6 +105,16 @@ def test_a_file_as_people_save_it_gives_the_same_result(check, tmp_path, form):
     assert saved == read_manifests([tmp_path]).resources
 
 
+def test_a_node_port_needs_an_address_and_a_load_balancer_does_not(check):
+    def exposed(service_type):
+        return cluster(external={"serviceType": service_type, "allowInsecure": True})
+
+    (problem,) = check(exposed("NodePort"))["problems"]
+    assert problem["field"] == "spec.external"
+    assert "needs advertisedAddress" in problem["message"]
+    assert check(exposed("LoadBalancer"))["valid"]
+
+
 def test_every_problem_has_its_file_line_and_field(check, tmp_path):
     answer = check(
         "apiVersion: lakestream.io/v1alpha1\r\n"

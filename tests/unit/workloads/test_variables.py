@@ -25,8 +25,10 @@ EVERYTHING = STORES | {
     "gc": {"interval": "2m", "gracePeriod": "3h"},
     "external": {"advertisedAddress": "kafka.example.com:443"},
     "security": SECURE,
+    "takeOverFrom": "data/earlier",
     "schemaRegistry": {"url": "http://registry", "credentialsSecretRef": {"name": "registry"}},
 }
+OWNER = {"OWNER", "OWNER_UID", "TAKE_OVER_FROM", "METADATA_DIGEST"}
 LOGIN = {"SCHEMA_REGISTRY_USERNAME", "SCHEMA_REGISTRY_PASSWORD"}
 
 
@@ -38,7 +40,9 @@ def set_variables(monkeypatch, role, spec):
         stored_secret("ca", **certificates.authority({}, "test", NOW)),
     ]
     observed = {key_of(s): s | {"metadata": s["metadata"] | {"uid": "u"}} for s in secrets}
-    plan = plan_workloads(parse(cluster(**spec)), observed, Installation("image", "system"), NOW)
+    body = cluster(**spec)
+    body["metadata"]["uid"] = "u"
+    plan = plan_workloads(parse(body), observed, Installation("image", "system"), NOW)
     (workload,) = (
         body
         for body in plan.objects
@@ -64,14 +68,14 @@ def set_variables(monkeypatch, role, spec):
                 "tls_dir": "/etc/lakestream/tls",
                 "schema_registry_url": "http://registry",
             },
-            {"OWNER", "ADMIN_TOKEN", *LOGIN},
+            {*OWNER, "ADMIN_TOKEN", *LOGIN},
         ),
         (
             "compactor",
             {"interval": "5s", "schema_registry_url": "http://registry"},
-            {"OWNER", *LOGIN},
+            {*OWNER, *LOGIN},
         ),
-        ("gc", {"interval": "2m", "grace_period": "3h"}, {"OWNER"}),
+        ("gc", {"interval": "2m", "grace_period": "3h"}, OWNER),
     ],
 )
 def test_a_role_reads_every_variable_of_its_pod(monkeypatch, role, expected, without_a_flag):

@@ -37,6 +37,8 @@ class Namespace:
         observed = {key: self.objects[key] for key in reads(subject) if key in self.objects}
         plan = plan_workloads(subject, observed, operator, NOW)
         self.put(*plan.objects)
+        for key in plan.unwanted:
+            del self.objects[key]
         return plan
 
     def templates(self, **spec):
@@ -94,7 +96,7 @@ def test_planning_again_changes_nothing_and_copies_no_label_of_the_parent(spec):
     namespace = Namespace()
     first = namespace.plan(**spec).objects
     assert namespace.plan(**spec).objects == first
-    assert "argocd" not in json.dumps(first)
+    assert "argocd.argoproj.io/instance" not in json.dumps(first)
 
 
 def test_every_role_names_the_cluster_whose_stores_it_holds():
@@ -140,7 +142,7 @@ def test_an_operator_upgrade_restarts_nothing_under_a_pinned_image():
 @pytest.mark.parametrize(
     ("changed", "expected"),
     [
-        (stored_secret("db", uri="postgresql://new"), {"broker", "compactor", "gc"}),
+        (stored_secret("db", uri="postgresql://app:new@db/app"), {"broker", "compactor", "gc"}),
         (stored_secret("s3", AWS_ACCESS_KEY_ID="new"), {"broker", "compactor", "gc"}),
         (stored_secret("db", uri="postgresql://app:marker-db@db/app", other="new"), set()),
         (stored_secret("registry", username="a", password="new"), {"broker", "compactor"}),
@@ -159,6 +161,61 @@ def test_a_changed_secret_restarts_only_the_pods_that_use_it(changed, expected):
     assert restarted(before, namespace.templates(**spec)) == expected
 
 
+@pytest.mark.parametrize(
+    ("url", "stops"),
+    [
+        ("postgresql://app:rotated@db/app", False),
+        ("postgres://v-app-2:rotated@db:5432/app?sslmode=verify-full\n", False),
+        ("postgresql:///app?host=db&user=app&password=rotated", False),
+        ("postgresql://app:rotated@db", False),
+        ("postgresql://app:marker-db@restored/app", True),
+        ("postgresql://app:marker-db@db:5433/app", True),
+        ("postgresql://app:marker-db@db/restored", True),
+        ("postgresql://restored:marker-db@db", True),
+        ("postgresql://app:marker-db@db/app?host=restored", True),
+        ("postgresql://app:marker-db@db/app?dbname=restored", True),
+        ("postgresql://app:marker-db@db/app?options=-csearch_path%3Drestored", True),
+    ],
+)
+def test_only_a_url_of_another_database_stops_every_workload(url, stops):
+    namespace = Namespace()
+    namespace.plan(**STORES)
+    namespace.put(stored_secret("db", uri=url))
+    stopped = {key.name for key in namespace.plan(**STORES).unwanted}
+    assert stopped == ({"demo-broker", "demo-compactor", "demo-gc"} if stops else set())
+
+
+@pytest.mark.parametrize("edited", [False, True])
+def test_the_first_releases_pods_roll_unless_their_database_may_be_another(edited):
+    namespace = Namespace()
+    for template in namespace.templates(**STORES).values():
+        del template["metadata"]["annotations"]["lakestream.io/stores"]
+    if edited:
+        namespace.put(stored_secret("db", uri="postgresql://restored/app"))
+    assert len(namespace.plan(**STORES).unwanted) == (3 if edited else 0)
+
+
+def test_a_role_with_a_metadata_url_of_its_own_is_not_held_to_the_secrets():
+    pooled = {"name": "LAKESTREAM_METADATA", "value": "postgresql://pooler/app"}
+    templates = Namespace().templates(**STORES, gc={"pod": {"env": [pooled]}})
+    assert {
+        name
+        for name, template in templates.items()
+        if "LAKESTREAM_METADATA_DIGEST" in variables(template["spec"]["containers"][0])
+    } == {"demo-broker", "demo-compactor"}
+
+
+def test_a_security_context_replaces_the_default_whole_for_its_role():
+    spec = STORES | {
+        "broker": {"pod": {"securityContext": {}}},
+        "compactor": {"pod": {"securityContext": {"runAsUser": 1000680000}}},
+    }
+    pods = {name: each["spec"] for name, each in Namespace().templates(**spec).items()}
+    assert "65532" not in json.dumps(pods["demo-broker"])
+    assert pods["demo-compactor"]["securityContext"] == {"runAsUser": 1000680000}
+    assert pods["demo-gc"]["securityContext"]["runAsUser"] == 65532
+
+
 def test_a_new_admin_token_restarts_the_brokers_alone():
     namespace = Namespace()
     before = namespace.templates(**STORES)
@@ -168,7 +225,7 @@ def test_a_new_admin_token_restarts_the_brokers_alone():
 
 def test_trusted_cas_come_from_secrets_and_config_maps_and_reach_every_role():
     namespace = Namespace()
-    namespace.plan(security=SECURE)
+    namespace.plan(**STORES, security=SECURE)
     pem = values_of(namespace["Secret", "demo-lakestream-ca"])["ca.crt"]
     bundle = stored_secret("bundle") | {"kind": "ConfigMap", "data": {"all": pem.decode()}}
     namespace.put(stored_secret("ca", crt=pem), bundle)
@@ -197,6 +254,11 @@ def test_trusted_cas_come_from_secrets_and_config_maps_and_reach_every_role():
         (
             {"metadataStore": {"urlSecretRef": {"name": "db", "key": "url"}}},
             "spec.metadataStore.urlSecretRef: Secret data/db has no value for url",
+        ),
+        (
+            {"metadataStore": {"urlSecretRef": {"name": "db", "key": "other"}}},
+            "spec.metadataStore.urlSecretRef: in Secret data/db, the metadata URL must begin with"
+            " postgresql://",
         ),
         (
             {"trustedCAs": [{"secretKeyRef": {"name": "db", "key": "uri"}}]},

@@ -80,7 +80,8 @@ spec:
                 description: The bucket. Together with `metadataStore`, it gives each role its own pods.
                 properties:
                   url:
-                    description: 'The bucket and prefix: `s3://`, `gs://` or `az://`. Immutable.'
+                    description: 'The bucket and prefix: `s3://`, `gs://` or `az://`. It can be corrected
+                      until the cluster holds data.'
                     maxLength: 1024
                     pattern: ^(s3|gs|az)://[^\s/@?#]+(/[^\s?#]*)?$
                     type: string
@@ -116,9 +117,6 @@ spec:
                 - url
                 type: object
                 x-kubernetes-validations:
-                - fieldPath: .url
-                  message: 'url cannot change: the cluster''s data is there'
-                  rule: self.url == oldSelf.url
                 - fieldPath: .externalEndpoint
                   message: externalEndpoint is only for an s3:// url
                   rule: '!has(self.externalEndpoint) || self.url.startsWith(''s3:'')'
@@ -149,6 +147,13 @@ spec:
                 required:
                 - urlSecretRef
                 type: object
+              takeOverFrom:
+                description: The `namespace/name` of the LakestreamCluster that had these stores. This
+                  one takes them once no pod of that one has run for 30 s, and then withdraws the users
+                  and policies that it lacks.
+                maxLength: 127
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?/[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                type: string
               trustedCAs:
                 description: Certificates to trust, beside the system's, for every outgoing TLS connection.
                 items:
@@ -247,6 +252,11 @@ spec:
                       priorityClassName:
                         description: As in a Pod.
                         type: string
+                      securityContext:
+                        description: 'As in a Pod; it replaces the default whole. Default: user, group
+                          and fsGroup 65532, with the runtime''s seccomp profile. On OpenShift, give `{}`.'
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
                       labels:
                         description: More labels for the pods.
                         additionalProperties:
@@ -333,6 +343,11 @@ spec:
                       priorityClassName:
                         description: As in a Pod.
                         type: string
+                      securityContext:
+                        description: 'As in a Pod; it replaces the default whole. Default: user, group
+                          and fsGroup 65532, with the runtime''s seccomp profile. On OpenShift, give `{}`.'
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
                       labels:
                         description: More labels for the pods.
                         additionalProperties:
@@ -415,6 +430,11 @@ spec:
                       priorityClassName:
                         description: As in a Pod.
                         type: string
+                      securityContext:
+                        description: 'As in a Pod; it replaces the default whole. Default: user, group
+                          and fsGroup 65532, with the runtime''s seccomp profile. On OpenShift, give `{}`.'
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
                       labels:
                         description: More labels for the pods.
                         additionalProperties:
@@ -499,8 +519,9 @@ spec:
                 description: The listener on port 9094, for clients outside Kubernetes.
                 properties:
                   advertisedAddress:
-                    description: 'The one `host:port` behind which every broker answers. Default: `localhost:9094`,
-                      which makes `kubectl port-forward` work.'
+                    description: 'The one `host:port` behind which every broker answers. A NodePort needs
+                      it. Default: a LoadBalancer''s own address, else `localhost:9094`, which makes `kubectl
+                      port-forward` work.'
                     maxLength: 300
                     pattern: ^[^\s/]+:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])$
                     type: string
@@ -919,6 +940,10 @@ spec:
               rule: '!has(self.embedded) || !has(self.objectStore)'
             - message: a cluster cannot change between embedded and external stores; create another one
               rule: has(self.objectStore) == has(oldSelf.objectStore)
+            - fieldPath: .takeOverFrom
+              message: takeOverFrom needs objectStore and metadataStore; an embedded cluster adopts only
+                the volume of its own name
+              rule: '!has(self.takeOverFrom) || has(self.objectStore)'
             - fieldPath: .broker.replicas
               message: an embedded cluster is one pod; to scale, use objectStore and metadataStore
               rule: has(self.objectStore) || self.broker.replicas <= 2
@@ -934,7 +959,8 @@ spec:
                 || size(dyn(self.compactor.pod.tolerations)) == 0) && (!has(self.compactor.pod.affinity)
                 || size(dyn(self.compactor.pod.affinity)) == 0) && (!has(self.compactor.pod.topologySpreadConstraints)
                 || size(dyn(self.compactor.pod.topologySpreadConstraints)) == 0) && (!has(self.compactor.pod.priorityClassName)
-                || size(dyn(self.compactor.pod.priorityClassName)) == 0) && (!has(self.compactor.pod.labels)
+                || size(dyn(self.compactor.pod.priorityClassName)) == 0) && (!has(self.compactor.pod.securityContext)
+                || size(dyn(self.compactor.pod.securityContext)) == 0) && (!has(self.compactor.pod.labels)
                 || size(dyn(self.compactor.pod.labels)) == 0) && (!has(self.compactor.pod.annotations)
                 || size(dyn(self.compactor.pod.annotations)) == 0)
             - fieldPath: .gc.pod
@@ -944,7 +970,8 @@ spec:
                 || size(dyn(self.gc.pod.nodeSelector)) == 0) && (!has(self.gc.pod.tolerations) || size(dyn(self.gc.pod.tolerations))
                 == 0) && (!has(self.gc.pod.affinity) || size(dyn(self.gc.pod.affinity)) == 0) && (!has(self.gc.pod.topologySpreadConstraints)
                 || size(dyn(self.gc.pod.topologySpreadConstraints)) == 0) && (!has(self.gc.pod.priorityClassName)
-                || size(dyn(self.gc.pod.priorityClassName)) == 0) && (!has(self.gc.pod.labels) || size(dyn(self.gc.pod.labels))
+                || size(dyn(self.gc.pod.priorityClassName)) == 0) && (!has(self.gc.pod.securityContext)
+                || size(dyn(self.gc.pod.securityContext)) == 0) && (!has(self.gc.pod.labels) || size(dyn(self.gc.pod.labels))
                 == 0) && (!has(self.gc.pod.annotations) || size(dyn(self.gc.pod.annotations)) == 0)
             - fieldPath: .external.serviceType
               message: NodePort and LoadBalancer need security.tls and security.authentication, or external.allowInsecure
@@ -997,6 +1024,9 @@ spec:
               bootstrapServers:
                 description: The Kafka address inside Kubernetes.
                 type: string
+              externalAddress:
+                description: The Kafka address that a NodePort or a LoadBalancer advertises.
+                type: string
               schemaRegistryUrl:
                 description: The schema registry's address.
                 type: string
@@ -1006,6 +1036,10 @@ spec:
               version:
                 description: The version that the brokers run.
                 type: string
+              holdsData:
+                description: Whether a record was ever stored. From then on, `objectStore.url` cannot
+                  change.
+                type: boolean
               replicas:
                 description: The brokers that exist.
                 type: integer
@@ -1023,3 +1057,8 @@ spec:
         - message: a cluster's name starts with a letter and has no dots and at most 40 characters, since
             Services are named after it
           rule: self.metadata.name.matches('^[a-z][-a-z0-9]{0,39}$')
+        - fieldPath: .spec.objectStore.url
+          message: 'url cannot change: the cluster''s data is there'
+          rule: '!has(self.spec.objectStore) || !has(oldSelf.spec.objectStore) || self.spec.objectStore.url
+            == oldSelf.spec.objectStore.url || !has(oldSelf.status) || (has(oldSelf.status.holdsData)
+            ? !oldSelf.status.holdsData : !has(oldSelf.status.version))'

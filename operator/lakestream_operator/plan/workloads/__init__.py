@@ -1,16 +1,19 @@
 """From a LakestreamCluster and what exists, to the Kubernetes objects that should exist."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
 from lakestream_operator.plan.verdicts import Reason, Refused, Verdict, refused
-from lakestream_operator.plan.workloads import credentials, network, pods, suspension
+from lakestream_operator.plan.workloads import credentials, network, pods, stores, suspension
 from lakestream_operator.plan.workloads.credentials import Trust
 from lakestream_operator.plan.workloads.objects import (
+    NEVER_PRUNED,
     PARTS,
     Body,
     Installation,
     Observed,
+    annotated,
     child,
     is_owned,
     key_of,
@@ -59,9 +62,13 @@ def components(cluster: LakestreamCluster) -> dict[str, int | None]:
 
 
 def plan_workloads(
-    cluster: LakestreamCluster, observed: Observed, installation: Installation, now: datetime
+    cluster: LakestreamCluster,
+    observed: Observed,
+    installation: Installation,
+    now: datetime,
+    live_pods: Sequence[Body] = (),
 ) -> Workloads:
-    """While something blocks the plan, running pods are left as they are and nothing is pruned."""
+    """While a reference is at fault, running pods are left as they are and nothing is pruned."""
     plan = Workloads()
 
     def want(*bodies: Body) -> None:
@@ -83,7 +90,11 @@ def plan_workloads(
         if cluster.is_embedded:
             want(_volume(cluster))
         want(network.network_policy(cluster, installation), _budget(cluster))
-        want(*network.services(cluster), *workloads)
+        want(*network.services(cluster))
+        if leaving := list(stores.on_other_stores(workloads, observed, live_pods)):
+            plan.unwanted = [k for k in leaving if k.kind != "Pod" and owned(observed, k, cluster)]
+            raise Refused(_stopping(leaving))
+        want(*workloads)
         if cluster.spec.monitoring.pod_monitor.enabled:
             want(network.pod_monitor(cluster))
     except Refused as blocked:
@@ -106,6 +117,15 @@ def admin_login(cluster: LakestreamCluster, observed: Observed, now: datetime) -
     return AdminLogin(token.decode(errors="replace").strip(), trust) if token else None
 
 
+def _stopping(leaving: Sequence[Key]) -> Verdict:
+    names = ", ".join(f"{key.kind} {key.name}" for key in leaving)
+    message = (
+        "what was made for another database, another bucket or an earlier cluster of this name"
+        f" must be gone before new pods start: {names}"
+    )
+    return Verdict(Reason.ROLLING_OUT, message)
+
+
 def _image(cluster: LakestreamCluster, installation: Installation) -> str:
     if image := cluster.spec.image or installation.image:
         return image
@@ -121,8 +141,7 @@ def _account(cluster: LakestreamCluster, observed: Observed) -> list[Body]:
             raise refused(Reason.SERVICE_ACCOUNT_NOT_FOUND, path, f"{key} does not exist")
         return []
     body = child(cluster, part(cluster, "account"), automountServiceAccountToken=False)
-    body["metadata"] |= without_empty({"annotations": dict(account.annotations)})
-    return [body]
+    return [annotated(body, account.annotations)]
 
 
 def _volume(cluster: LakestreamCluster) -> Body:
@@ -134,7 +153,7 @@ def _volume(cluster: LakestreamCluster) -> Body:
     }
     body = child(cluster, part(cluster, "volume"), spec=without_empty(spec))
     del body["metadata"]["ownerReferences"]  # the data outlives the cluster
-    return body
+    return annotated(body, NEVER_PRUNED)
 
 
 def _budget(cluster: LakestreamCluster) -> Body:

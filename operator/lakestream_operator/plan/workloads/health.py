@@ -1,19 +1,24 @@
 """What a cluster's workloads and pods say about whether it can be used."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from lakestream_operator.plan.verdicts import Reason, Verdict
+from lakestream.api.admin import Report
+from lakestream_operator.plan.verdicts import Health, Reason, Verdict
 from lakestream_operator.plan.workloads import components
+from lakestream_operator.plan.workloads.network import external_address
 from lakestream_operator.plan.workloads.objects import (
     COMPONENT,
     INSTANCE,
     Body,
     Observed,
     bootstrap_servers,
+    has_ended,
     http_url,
     part,
 )
+from lakestream_operator.plan.workloads.pods import storage_of
 from lakestream_operator.resources import LakestreamCluster
 
 _IMAGE_FAULTS = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
@@ -66,10 +71,12 @@ def brokers_ready(cluster: LakestreamCluster, observed: Observed) -> int:
 
 
 def cluster_details(
-    cluster: LakestreamCluster, observed: Observed, version: str | None
+    cluster: LakestreamCluster, observed: Observed, report: Report | None, before: Body
 ) -> dict[str, Any]:
+    """The status fields. `before` has those that stay while the brokers give no `report`."""
     details = {
         "bootstrapServers": bootstrap_servers(cluster),
+        "externalAddress": external_address(cluster),
         "schemaRegistryUrl": cluster.spec.schema_registry.url
         if cluster.spec.schema_registry
         else f"{http_url(cluster)}/registry",
@@ -77,8 +84,28 @@ def cluster_details(
         "replicas": _broker_status(cluster, observed).get("replicas", 0),
         "readyReplicas": brokers_ready(cluster, observed),
         "selector": f"{INSTANCE}={cluster.metadata.name},{COMPONENT}=broker",
+        "version": report.release if report else before.get("version"),
+        "holdsData": _holds_data(cluster, observed, report, before.get("holdsData")),
     }
-    return details | ({"version": version} if version else {})
+    return {name: value for name, value in details.items() if value is not None}
+
+
+def with_scale_note(verdict: Verdict, cluster: LakestreamCluster) -> Verdict:
+    """The API server refuses more than 2 brokers. It cannot tell 2 from the default it stores."""
+    if verdict.health is Health.READY and cluster.is_embedded and cluster.spec.broker.replicas > 1:
+        note = "An embedded cluster is one pod and cannot be scaled"
+        return replace(verdict, message=f"{verdict.message}. {note}")
+    return verdict
+
+
+def _holds_data(
+    cluster: LakestreamCluster, observed: Observed, report: Report | None, before: bool | None
+) -> bool | None:
+    store, brokers = cluster.spec.object_store, observed.get(part(cluster, "broker"))
+    # Brokers that are still on an earlier URL must not fix the new one.
+    if before or not (report and store and brokers) or storage_of(brokers) != store.url:
+        return before
+    return any(progress.appended for progress in report.progress.values())
 
 
 def _broker_status(cluster: LakestreamCluster, observed: Observed) -> Body:
@@ -87,12 +114,8 @@ def _broker_status(cluster: LakestreamCluster, observed: Observed) -> Body:
 
 
 def _staying(pods: Sequence[Body]) -> list[Body]:
-    """An evicted pod lingers as Failed, although another has taken its place."""
     staying = [
-        pod
-        for pod in pods
-        if "deletionTimestamp" not in pod["metadata"]
-        and pod.get("status", {}).get("phase") not in ("Failed", "Succeeded")
+        pod for pod in pods if "deletionTimestamp" not in pod["metadata"] and not has_ended(pod)
     ]
     return sorted(staying, key=lambda pod: pod["metadata"]["name"])
 

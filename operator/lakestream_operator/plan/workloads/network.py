@@ -1,5 +1,6 @@
 """How a cluster's pods are reached, and by whom."""
 
+from lakestream_operator.plan.verdicts import Reason, Verdict
 from lakestream_operator.plan.workloads.objects import (
     EXTERNAL_PORT,
     HTTP_PORT,
@@ -8,7 +9,10 @@ from lakestream_operator.plan.workloads.objects import (
     NAME,
     Body,
     Installation,
+    Observed,
+    annotated,
     child,
+    is_owned,
     part,
     selector,
     without_empty,
@@ -36,12 +40,62 @@ def services(cluster: LakestreamCluster) -> list[Body]:
     if "external" in cluster.spec.model_fields_set:
         external = cluster.spec.external
         body = service("external", ["external"], type=external.service_type)
-        if external.annotations:
-            body["metadata"]["annotations"] = dict(external.annotations)
         if external.node_port:
             body["spec"]["ports"][0]["nodePort"] = external.node_port
-        made.append(body)
+        made.append(annotated(body, external.annotations))
     return made
+
+
+def with_address(cluster: LakestreamCluster, observed: Observed) -> LakestreamCluster:
+    """The cluster as if it declared its LoadBalancer's address, where it declares none."""
+    service = observed.get(part(cluster, "external"))
+    if not (_lacks_address(cluster, "LoadBalancer") and service and is_owned(service, cluster)):
+        return cluster
+    for ingress in service.get("status", {}).get("loadBalancer", {}).get("ingress", ()):
+        if host := ingress.get("hostname") or ingress.get("ip"):
+            address = f"[{host}]:{EXTERNAL_PORT}" if ":" in host else f"{host}:{EXTERNAL_PORT}"
+            external = cluster.spec.external.model_copy(update={"advertised_address": address})
+            spec = cluster.spec.model_copy(update={"external": external})
+            return cluster.model_copy(update={"spec": spec})
+    return cluster
+
+
+def missing_address(cluster: LakestreamCluster) -> Verdict | None:
+    """No object says under which of the nodes' addresses clients reach a NodePort."""
+    if not _lacks_address(cluster, "NodePort"):
+        return None
+    port = cluster.spec.external.node_port or "PORT"
+    message = (
+        "a NodePort needs advertisedAddress, or its clients are sent on to localhost: give the"
+        f" address under which they reach the nodes, as in nodes.example.com:{port}"
+    )
+    return Verdict.at(Reason.INVALID_SPEC, ("spec", "external"), message)
+
+
+def pending_address(cluster: LakestreamCluster) -> Verdict | None:
+    """For a cluster that has been through `with_address`."""
+    if not _lacks_address(cluster, "LoadBalancer"):
+        return None
+    message = (
+        f"{part(cluster, 'external')} has no address yet; if that lasts, see its Events, or set"
+        " spec.external.advertisedAddress"
+    )
+    return Verdict(Reason.ADDRESS_PENDING, message)
+
+
+def external_address(cluster: LakestreamCluster) -> str | None:
+    """What a NodePort or a LoadBalancer advertises, once that is known."""
+    external = cluster.spec.external
+    is_known = external.service_type != "ClusterIP" and _has_address(cluster)
+    return external.advertised_address if is_known else None
+
+
+def _has_address(cluster: LakestreamCluster) -> bool:
+    return "advertised_address" in cluster.spec.external.model_fields_set
+
+
+def _lacks_address(cluster: LakestreamCluster, service_type: str) -> bool:
+    return cluster.spec.external.service_type == service_type and not _has_address(cluster)
 
 
 def network_policy(cluster: LakestreamCluster, installation: Installation) -> Body:

@@ -1,6 +1,6 @@
 """The names, labels and ownership of the Kubernetes objects that a cluster is made of.
 
-An object carries none of its owner's labels, so a GitOps tool never takes it for its own.
+An object carries none of its owner's labels, so that a GitOps tool does not take it for its own.
 """
 
 import base64
@@ -9,7 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from lakestream_operator.plan.verdicts import Reason, Refused, Verdict
-from lakestream_operator.resources import API_VERSION, KINDS, Key, LakestreamCluster, Resource
+from lakestream_operator.resources import (
+    API_VERSION,
+    GROUP,
+    KINDS,
+    Key,
+    LakestreamCluster,
+    Resource,
+)
 
 Body = dict[str, Any]
 Observed = Mapping[Key, Body]
@@ -19,6 +26,14 @@ MANAGED_BY = "app.kubernetes.io/managed-by"
 NAME = "app.kubernetes.io/name"
 INSTANCE = "app.kubernetes.io/instance"
 COMPONENT = "app.kubernetes.io/component"
+INPUTS = f"{GROUP}/inputs"
+
+# With label tracking, Argo CD takes an object that has no owner for part of the Application that
+# its INSTANCE label names, and prunes it. A volume has no owner, nor has an orphaned Secret.
+NEVER_PRUNED = {
+    "argocd.argoproj.io/sync-options": "Prune=false,Delete=false",
+    "argocd.argoproj.io/compare-options": "IgnoreExtraneous",
+}
 
 KAFKA_PORT = 9092
 EXTERNAL_PORT = 9094
@@ -116,6 +131,16 @@ def child(owner: Resource, key: Key, component: str | None = None, **content: An
     return {"apiVersion": APIS[key.kind][0], "kind": key.kind, "metadata": metadata, **content}
 
 
+def annotated(body: Body, annotations: Mapping[str, str]) -> Body:
+    merged = body["metadata"].get("annotations", {}) | dict(annotations)
+    return body | {"metadata": body["metadata"] | without_empty({"annotations": merged})}
+
+
+def has_ended(pod: Body) -> bool:
+    """An evicted pod lingers as Failed, although another has taken its place."""
+    return pod.get("status", {}).get("phase") in ("Failed", "Succeeded")
+
+
 def is_owned(live: Body, owner: Resource) -> bool:
     """By name, not uid: a resource that was recreated or restored adopts what it left behind."""
     for reference in live["metadata"].get("ownerReferences", ()):
@@ -164,7 +189,7 @@ def secret(
     owner: Resource, key: Key, values: Mapping[str, bytes], component: str | None = None
 ) -> Body:
     data = {name: base64.b64encode(value).decode() for name, value in values.items()}
-    return child(owner, key, component, data=data)
+    return annotated(child(owner, key, component, data=data), NEVER_PRUNED)
 
 
 def without_empty(body: Mapping[str, Any]) -> Body:

@@ -10,11 +10,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from lakestream_operator.plan.verdicts import Reason, Refused, Verdict
-from lakestream_operator.plan.workloads import certificates
+from lakestream_operator.plan.workloads import certificates, stores
 from lakestream_operator.plan.workloads.credentials import tls_key
 from lakestream_operator.plan.workloads.objects import (
     EXTERNAL_PORT,
     HTTP_PORT,
+    INPUTS,
     KAFKA_PORT,
     MANAGED_BY,
     MANAGER,
@@ -34,9 +35,16 @@ ROLES = ("broker", "compactor", "gc")
 BROKER_PORTS = {"kafka": KAFKA_PORT, "external": EXTERNAL_PORT, "http": HTTP_PORT}
 ZONE_LABEL = "topology.kubernetes.io/zone"
 ZONE = "lakestream.io/zone"
-INPUTS = "lakestream.io/inputs"
 
 _USER = 65532
+_AS_USER = {
+    "runAsNonRoot": True,
+    "runAsUser": _USER,
+    "runAsGroup": _USER,
+    "fsGroup": _USER,
+    "fsGroupChangePolicy": "OnRootMismatch",
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
 _FILES = "/etc/lakestream"
 _REQUESTS = {
     "broker": {"cpu": "100m", "memory": "256Mi"},
@@ -105,10 +113,17 @@ def live_files(cluster: LakestreamCluster, component: str) -> list[Key]:
     return files + ([part(cluster, "catalogs")] if "compactor" in roles else [])
 
 
+def storage_of(workload: Body) -> str | None:
+    """The storage URL that a workload's pods are given."""
+    variables = workload["spec"]["template"]["spec"]["containers"][0].get("env", ())
+    return next((v.get("value") for v in variables if v["name"] == "LAKESTREAM_STORAGE"), None)
+
+
 def pod_template(
     cluster: LakestreamCluster, component: str, image: str, observed: Observed
 ) -> Body:
     roles, settings = roles_in(cluster, component), _settings(cluster, component)
+    context, database = settings.security_context, stores.database_of(cluster, observed)
     spread = {
         "maxSkew": 1,
         "whenUnsatisfiable": "ScheduleAnyway",
@@ -120,17 +135,10 @@ def pod_template(
         "automountServiceAccountToken": False,
         # A Service's variables would collide with LAKESTREAM_*.
         "enableServiceLinks": False,
-        "securityContext": {
-            "runAsNonRoot": True,
-            "runAsUser": _USER,
-            "runAsGroup": _USER,
-            "fsGroup": _USER,
-            "fsGroupChangePolicy": "OnRootMismatch",
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
+        "securityContext": _AS_USER if context is None else context,
         "imagePullSecrets": [{"name": ref.name} for ref in cluster.spec.image_pull_secrets],
         "initContainers": [_zone_container(image)] if _has_zone(cluster, component) else [],
-        "containers": [_container(cluster, role, image) for role in roles],
+        "containers": [_container(cluster, role, image, database) for role in roles],
         "volumes": _by("name", [v for role in roles for v in _volumes(cluster, role)]),
         "nodeSelector": dict(settings.node_selector),
         "tolerations": list(settings.tolerations),
@@ -143,7 +151,8 @@ def pod_template(
         "labels": settings.labels | selector(cluster, component) | {MANAGED_BY: MANAGER},
         "annotations": {"kubectl.kubernetes.io/default-container": component}
         | settings.annotations
-        | {INPUTS: _digest(cluster, inputs, observed)},
+        | {INPUTS: _digest(cluster, inputs, observed)}
+        | stores.stamp(cluster, database),
     }
     return {"metadata": metadata, "spec": without_empty(spec)}
 
@@ -188,14 +197,17 @@ def _digest(cluster: LakestreamCluster, inputs: list[Input], observed: Observed)
     return digest.hex()[:32]
 
 
-def _container(cluster: LakestreamCluster, role: str, image: str) -> Body:
+def _container(cluster: LakestreamCluster, role: str, image: str, database: str | None) -> Body:
     settings, store = _settings(cluster, role), cluster.spec.object_store
     named = list(metrics_ports(cluster).items())
     metrics, metrics_port = named[ROLES.index(role) if cluster.is_embedded else 0]
     ports = (BROKER_PORTS if role == "broker" else {}) | {metrics: metrics_port}
+    environment = _environment(cluster, role, metrics_port)
+    if all(variable.get("name") != "LAKESTREAM_METADATA" for variable in settings.env):
+        environment["LAKESTREAM_METADATA_DIGEST"] = database
     variables = [
         {"name": name, **({"valueFrom": value} if isinstance(value, dict) else {"value": value})}
-        for name, value in without_empty(_environment(cluster, role, metrics_port)).items()
+        for name, value in without_empty(environment).items()
     ]
     credentials = store and store.credentials_secret_ref
 
@@ -240,7 +252,8 @@ def _environment(cluster: LakestreamCluster, role: str, metrics_port: int) -> di
     if store and spec.metadata_store:
         url = spec.metadata_store.url_secret_ref
         own |= {"METADATA": _from_secret(url.name, url.key), "STORAGE": store.url}
-        own["OWNER"] = str(cluster.key)
+        own |= {"OWNER": str(cluster.key), "OWNER_UID": cluster.metadata.uid}
+        own["TAKE_OVER_FROM"] = spec.take_over_from
         provider = _provider_variables(store.url, store.endpoint, store.region)
     if registry and role != "gc":
         own["SCHEMA_REGISTRY_URL"] = registry.url

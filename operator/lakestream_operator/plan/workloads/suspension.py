@@ -8,7 +8,7 @@ import json
 
 from pydantic import ValidationError
 
-from lakestream_operator.plan.workloads.objects import Body, is_owned
+from lakestream_operator.plan.workloads.objects import Body, annotated, is_owned
 from lakestream_operator.resources import GROUP, LakestreamCluster
 from lakestream_operator.resources.cluster import ClusterSpec
 
@@ -18,8 +18,7 @@ _FIELDS = {"allowed_namespaces", "security"}
 
 def with_record(token: Body, cluster: LakestreamCluster) -> Body:
     fields = cluster.spec.model_dump(include=_FIELDS, by_alias=True, exclude_none=True)
-    annotations = {_APPLIED: json.dumps(fields, sort_keys=True)}
-    return token | {"metadata": token["metadata"] | {"annotations": annotations}}
+    return annotated(token, {_APPLIED: json.dumps(fields, sort_keys=True)})
 
 
 def as_last_applied(cluster: LakestreamCluster, token: Body | None) -> LakestreamCluster:

@@ -1,0 +1,27 @@
+"""Which database a metadata URL leads to, whatever the login and the settings in it."""
+
+import hashlib
+
+from lakestream.api.errors import InvalidArgument
+
+
+def database_digest(url: str) -> str:
+    """The same for two URLs that differ only in, say, their password or `sslmode`."""
+    from psycopg import ProgrammingError, conninfo
+
+    if not url.startswith(("postgresql://", "postgres://")):
+        raise InvalidArgument("the metadata URL must begin with postgresql://")
+    try:
+        settings = conninfo.conninfo_to_dict(url.strip())
+    except (ProgrammingError, UnicodeError):
+        # libpq's message quotes the URL, password and all.
+        raise InvalidArgument(
+            "libpq cannot read the metadata URL; percent-encode any special character in it"
+        ) from None
+    address = (
+        *(settings.get(name) for name in ("host", "hostaddr", "service")),
+        settings.get("port") or "5432",
+        settings.get("dbname") or settings.get("user"),
+        settings.get("options"),  # A search_path in it picks the schema.
+    )
+    return hashlib.sha256(repr(address).encode()).hexdigest()[:16]

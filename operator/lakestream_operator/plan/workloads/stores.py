@@ -1,0 +1,73 @@
+"""Keeps a cluster's pods on one pair of stores.
+
+Pods on a database and on its restored copy would both hand out the same offsets, so a rolling
+update must never lead from one to the other. Each pod template is stamped with the stores that it
+was made for, and every pod with another stamp stops before a new one starts. The stamp includes the
+cluster's uid, since a recreated cluster's pods would wait for ever beside those that it adopted.
+"""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+
+from lakestream.api.errors import InvalidArgument
+from lakestream.metadata.address import database_digest
+from lakestream_operator.plan.verdicts import Reason, Refused, Verdict
+from lakestream_operator.plan.workloads.objects import (
+    COMPONENT,
+    INPUTS,
+    Body,
+    Observed,
+    has_ended,
+    key_of,
+    required_values,
+)
+from lakestream_operator.resources import GROUP, Key, LakestreamCluster
+
+STORES = f"{GROUP}/stores"
+
+_FIELD = "spec.metadataStore.urlSecretRef"
+
+
+def database_of(cluster: LakestreamCluster, observed: Observed) -> str | None:
+    """A digest of the database's address. None for an embedded cluster."""
+    if cluster.spec.metadata_store is None:
+        return None
+    ref = cluster.spec.metadata_store.url_secret_ref
+    key = Key("Secret", cluster.metadata.namespace, ref.name)
+    url = required_values(observed, key, _FIELD, ref.key)[ref.key]
+    try:
+        return database_digest(url.decode(errors="replace"))
+    except InvalidArgument as error:
+        message = f"{_FIELD}: in {key}, {error}"
+        raise Refused(Verdict(Reason.INVALID_SECRET, message)) from None
+
+
+def stamp(cluster: LakestreamCluster, database: str | None) -> dict[str, str]:
+    """The annotation for a pod template. An embedded cluster's one pod needs none."""
+    if cluster.spec.object_store is None:
+        return {}
+    stores = cluster.metadata.uid, cluster.spec.object_store.url, database
+    return {STORES: hashlib.sha256(repr(stores).encode()).hexdigest()[:16]}
+
+
+def on_other_stores(
+    workloads: Sequence[Body], observed: Observed, pods: Sequence[Body]
+) -> Iterator[Key]:
+    """The live workloads and pods that must be gone before the planned `workloads` are applied."""
+    for workload in workloads:
+        planned = workload["spec"]["template"]["metadata"]
+        live = observed.get(key_of(workload))
+        if live and _differs(live["spec"]["template"]["metadata"], planned):
+            yield key_of(workload)
+        for pod in pods:
+            metadata = pod["metadata"]
+            is_its = metadata["labels"].get(COMPONENT) == planned["labels"][COMPONENT]
+            if is_its and not has_ended(pod) and _differs(metadata, planned):
+                yield Key("Pod", metadata["namespace"], metadata["name"])
+
+
+def _differs(live: Body, planned: Body) -> bool:
+    has, wanted = live.get("annotations", {}), planned["annotations"]
+    # Without a stamp, a pod's stores are known to be the same only while all of its inputs are.
+    telling = STORES if STORES in has else INPUTS
+    return STORES in wanted and has.get(telling) != wanted[telling]
