@@ -11,7 +11,9 @@ from tests.support.commits import NAME, ORDERS, SOURCE, change_for, commit, orde
 
 
 def their_rows(lake, ids):
-    return change_for(lake.load(), orders(ids, "theirs")).rows
+    """Their offsets are not among ours, since readers order equal ones as they like."""
+    rows = {"id": ids, "note": ["theirs"] * len(ids), "__offset": [100 + n for n in ids]}
+    return change_for(lake.load(), rows).rows
 
 
 def expire_all_but_current(lake):

@@ -56,6 +56,18 @@ def test_equality_deletes_stop_whatever_would_have_to_read_them(lake):
         commit(lake.load(key=("id",)), orders([0]))
 
 
+def test_manifests_with_equality_deletes_are_not_merged(lake):
+    table = lake.create()
+    commit(table, orders([0]))
+    (file,) = lake.data_files()
+    for _ in range(8):
+        add_delete_file(table, file, 0, DataFileContent.EQUALITY_DELETES)
+    theirs = lake.theirs()
+    before = set(theirs.current_snapshot().manifests(theirs.io))
+    commit(table, orders([1]))
+    assert before < set(lake.theirs().current_snapshot().manifests(theirs.io))
+
+
 @pytest.mark.parametrize(
     ("properties", "kept"),
     [({"gc.enabled": "false"}, 4), ({"history.expire.min-snapshots-to-keep": "3"}, 3)],

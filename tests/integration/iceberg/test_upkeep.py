@@ -1,3 +1,5 @@
+import contextlib
+import math
 import random
 
 import pyarrow as pa
@@ -6,12 +8,11 @@ import pytest
 from pyiceberg.catalog.sql import SqlCatalog
 
 from lakestream.api.policy import PartitionField, SortDirection, SortField, Transform
-from lakestream.tables.iceberg import rewrites
+from lakestream.tables.iceberg import rewrites, snapshots
 from lakestream.tables.iceberg.files import CatalogFiles
 from lakestream.tables.sink import AddColumn, CommitConflict
-from tests.support.commits import SOURCE, commit, days_ago, orders
-
-DAY_MS = 86_400_000
+from tests.support.commits import SOURCE, commit, days_ago, orders, schema_of
+from tests.support.iceberg_tables import DAY_MS, as_the_release_wrote
 
 
 def test_a_table_stays_small_however_many_commits_it_takes(lake):
@@ -155,6 +156,75 @@ def test_files_that_could_not_be_deleted_go_with_the_next_sweep(lake, monkeypatc
     assert lake.on_disk() > lake.referenced()
 
     lake.restarted().load().upkeep()
+    assert lake.on_disk() == lake.referenced()
+
+
+@pytest.mark.parametrize("release", [False, True], ids=["written now", "written by the release"])
+def test_nans_are_counted(lake, release):
+    point = pa.struct([("y", pa.float32()), ("z", pa.float64())])
+    schema = schema_of(("list", pa.list_(pa.float64())), ("x", pa.float64()), ("at", point))
+    table = lake.create(schema, max_snapshots=1)
+    points = [{"y": math.nan, "z": 1}, None, {"y": 1}, {"y": math.nan}]
+    with as_the_release_wrote() if release else contextlib.nullcontext():
+        commit(table, {"list": [[math.nan]] * 4, "x": [1, math.nan, 2, None], "at": points})
+    (written,) = lake.data_files()
+    if release:
+        table.upkeep()
+
+    (file,), name = lake.data_files(), lake.theirs().schema().find_column_name
+    members = {} if release else {"at.y": 2, "at.z": 0}  # They have no bounds to mislead.
+    assert {name(n): c for n, c in file.nan_value_counts.items()} == {"x": 1, **members}
+    assert (file.file_path, file.upper_bounds) == (written.file_path, written.upper_bounds)
+    before = lake.on_disk()
+    table.upkeep()
+    assert lake.on_disk() == before == lake.referenced()
+
+
+def test_booleans_that_the_release_wrote_are_written_again_once(lake):
+    table = lake.create(schema_of(("flag", pa.bool_())))
+    with as_the_release_wrote():
+        commit(table, {"flag": [True, None, False]})
+    for _ in range(2):
+        table.upkeep()
+    (file,) = lake.data_files()
+    footer = pq.read_metadata(file.file_path.removeprefix("file://"))
+    assert "PLAIN" in footer.row_group(0).column(0).encodings
+    assert (lake.values_of("flag"), len(lake.snapshot_ids())) == ([(True,), (None,), (False,)], 2)
+
+
+def test_the_rows_before_a_time_are_counted_without_the_deleted(lake):
+    table = lake.create(key=("id",))
+    for ages in ([30, 20, 21], [15, 14, 5], [2, 1]):
+        commit(table, {"id": ages, "__timestamp": [days_ago(age) for age in ages]})
+    commit(table, deletes=[{"id": 20}, {"id": 14}])
+    assert table.rows_before(int(days_ago(10).timestamp() * 1000)) == 3
+
+
+def test_a_sweep_reads_no_snapshot_of_a_commit_that_left_nothing(lake, monkeypatch):
+    table = lake.create()
+    for n in range(20):
+        stale = lake.load()
+        commit(table, orders([n]))
+        table.upkeep()
+        if n == 10:
+            with pytest.raises(CommitConflict):
+                commit(stale, orders([n]))
+    snapshots.manifests_of.cache_clear()
+    reads, read = [], CatalogFiles.read
+    monkeypatch.setattr(CatalogFiles, "read", lambda *a: reads.append(a[1]) or read(*a))
+    lake.restarted().load().upkeep()
+    # The current snapshot, the oldest, and the one that the failed commit lost to.
+    assert len([path for path in reads if path.endswith("-list.avro")]) == 3
+    assert lake.on_disk() == lake.referenced()
+
+
+def test_upkeep_goes_on_with_credentials_that_may_not_list(lake, monkeypatch, caplog):
+    table = lake.create(max_snapshots=1)
+    monkeypatch.setattr(CatalogFiles, "list", _raising(PermissionError))
+    for n in range(3):
+        commit(table, orders([n]))
+        table.upkeep()
+    assert caplog.text.count("could not list") == 1
     assert lake.on_disk() == lake.referenced()
 
 

@@ -15,7 +15,7 @@ from pyiceberg.partitioning import PartitionSpec
 from pyiceberg.schema import Schema
 from pyiceberg.table.metadata import TableMetadata, TableMetadataUtil, new_table_metadata
 from pyiceberg.table.sorting import SortOrder
-from pyiceberg.table.update import TableRequirement, TableUpdate, update_table_metadata
+from pyiceberg.table.update import TableRequirement, TableUpdate
 
 from lakestream.api.claims import read_claim
 from lakestream.api.errors import MissingObject
@@ -23,6 +23,7 @@ from lakestream.api.policy import TableIdentifier
 from lakestream.metadata import iceberg as pointers
 from lakestream.tables.iceberg.files import PREFIX, ClusterFiles, wait_on
 from lakestream.tables.iceberg.state import CLAIM, State
+from lakestream.tables.iceberg.updates import apply_updates
 from lakestream.tables.lakehouse import ClusterConnection
 from lakestream.tables.sink import CommitConflict
 
@@ -89,10 +90,7 @@ class BuiltInCatalog:
     def commit(
         self, state: State, requirements: Sequence[TableRequirement], updates: Sequence[TableUpdate]
     ) -> State:
-        # Validating the result is cheaper than the deep copy that PyIceberg makes otherwise.
-        metadata = update_table_metadata(
-            state.metadata, tuple(updates), True, state.metadata_location
-        )
+        metadata = apply_updates(state.metadata, state.metadata_location, updates)
         version = _version(state.metadata_location) or 0
         after = self._written(state.name, metadata, version + 1)
         expected = self._files.key(state.metadata_location)

@@ -10,12 +10,16 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from pyiceberg.catalog import Catalog
+from pyiceberg.catalog import Catalog, MetastoreCatalog
 from pyiceberg.io import FileIO
-from pyiceberg.typedef import EMPTY_DICT, Properties
+from pyiceberg.table import StagedTable, Table
+from pyiceberg.table.locations import load_location_provider
+from pyiceberg.table.update import TableRequirement, TableUpdate
+from pyiceberg.typedef import EMPTY_DICT, Identifier, Properties
 
 from lakestream.tables.iceberg.files import CatalogFiles
-from lakestream.tables.sink import TIMEOUT, TableUnusable
+from lakestream.tables.iceberg.updates import apply_updates
+from lakestream.tables.sink import TIMEOUT, CommitConflict, TableUnusable
 
 _BY_URI = {"http": "rest", "thrift": "hive", "sqlite": "sql", "postgres": "sql"}
 
@@ -27,6 +31,28 @@ class _OwnFiles:
         self, properties: Properties = EMPTY_DICT, location: str | None = None
     ) -> FileIO:
         return CatalogFiles({**self.properties, **properties})
+
+
+class _OwnUpdates(_OwnFiles, MetastoreCatalog):
+    """For the catalogs that keep only a pointer, where the client writes the metadata."""
+
+    def _update_and_stage_table(
+        self,
+        current_table: Table | None,
+        table_identifier: Identifier,
+        requirements: tuple[TableRequirement, ...],
+        updates: tuple[TableUpdate, ...],
+    ) -> StagedTable:
+        if current_table is None:
+            raise CommitConflict("the table was dropped")
+        for requirement in requirements:
+            requirement.validate(current_table.metadata)
+        metadata = apply_updates(current_table.metadata, current_table.metadata_location, updates)
+        version = self._parse_metadata_version(current_table.metadata_location) + 1
+        locations = load_location_provider(metadata.location, metadata.properties)
+        location = locations.new_table_metadata_file_location(version)
+        files = self._load_file_io(metadata.properties, location)
+        return StagedTable(table_identifier, metadata, location, files, self)
 
 
 def catalog_type(values: Mapping[str, str]) -> str:
@@ -77,7 +103,7 @@ def _sql(name: str, values: dict[str, Any]) -> Catalog:
 
     milliseconds = int(TIMEOUT * 1000)
 
-    class Client(_OwnFiles, SqlCatalog):
+    class Client(_OwnUpdates, SqlCatalog):
         def _init_catalog(self) -> None:
             if self.engine.dialect.name == "postgresql":
                 bound = f"SET LOCAL statement_timeout = {milliseconds}"
@@ -101,7 +127,7 @@ def _glue(name: str, values: dict[str, Any]) -> Catalog:
     import botocore.session
     from pyiceberg.catalog.glue import GlueCatalog
 
-    class Client(_OwnFiles, GlueCatalog):
+    class Client(_OwnUpdates, GlueCatalog):
         pass
 
     session = botocore.session.Session()
@@ -142,7 +168,7 @@ def _hive(name: str, values: dict[str, Any]) -> Catalog:
                     if not untried:
                         raise
 
-    class Client(_OwnFiles, hive.HiveCatalog):
+    class Client(_OwnUpdates, hive.HiveCatalog):
         @property
         def _client(self) -> Link:
             """PyIceberg's own is one socket, which threads cannot share."""

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,11 +18,12 @@ from pyiceberg.manifest import DataFile, DataFileContent, FileFormat, ManifestEn
 from pyiceberg.schema import Schema
 from pyiceberg.transforms import IdentityTransform
 
-from lakestream.tables.iceberg.schema import project
+from lakestream.tables.iceberg.schema import find_column, position_of, project, to_arrow
 from lakestream.tables.iceberg.snapshots import entries_of, manifests_of
 from lakestream.tables.iceberg.state import State
-from lakestream.tables.iceberg.writer import FILE_PATH_ID
+from lakestream.tables.iceberg.writer import FILE_PATH_ID, count_nans
 from lakestream.tables.matching import KeySet
+from lakestream.tables.ordering import newest_rows
 from lakestream.tables.sink import TableUnusable
 
 PIECE_BYTES = 16 * 2**20
@@ -76,10 +77,15 @@ class Contents:
                 found.append(batch["pos"].filter(mine).to_numpy())
         return np.unique(np.concatenate(found))
 
-    def rows(self, file: DataFile, piece_bytes: int = PIECE_BYTES) -> Iterator[pa.Table]:
-        """The rows that are not deleted."""
+    def rows(
+        self,
+        file: DataFile,
+        piece_bytes: int = PIECE_BYTES,
+        fields: Sequence[types.NestedField] = (),
+    ) -> Iterator[pa.Table]:
+        """The rows that are not deleted, with all columns unless `fields` names some."""
         deleted, start = self.deleted(file), 0
-        for piece in self._pieces(file, self.schema.fields, piece_bytes):
+        for piece in self._pieces(file, fields or self.schema.fields, piece_bytes):
             first, last = np.searchsorted(deleted, [start, start + piece.num_rows])
             live = np.ones(piece.num_rows, bool)
             live[deleted[first:last] - start] = False
@@ -117,6 +123,43 @@ class Contents:
         for file, positions in found.items():
             yield file, np.concatenate(positions)
 
+    def take(self, file: DataFile, names: Collection[str], positions: np.ndarray) -> pa.Table:
+        """Some columns of the rows at these ascending positions."""
+        fields = [field for field in self.schema.fields if field.name in names]
+        found, start = [], 0
+        for piece in self._pieces(file, fields, PIECE_BYTES) if fields else ():
+            first, last = np.searchsorted(positions, [start, start + piece.num_rows])
+            found.append(piece.take(positions[first:last] - start))
+            start += piece.num_rows
+            if last == len(positions):
+                break
+        return pa.concat_tables(found) if found else pa.table({})
+
+    def newest(self, limit: int) -> pa.Table:
+        """The rows with the highest `__timestamp`, then `__offset`."""
+        best = to_arrow(self.schema).empty_table()
+        column = find_column(self.schema, "__timestamp")
+        latest = {}
+        for file in self.files:
+            bound = self.bounds(file, column.field_id)[1] if column else None
+            latest[file] = float("inf") if bound is None else bound
+        for file in sorted(latest, key=latest.__getitem__, reverse=True):
+            if best.num_rows >= limit:
+                last = best["__timestamp"][-1].value if column and limit else float("inf")
+                if last is not None and latest[file] < last:
+                    break
+            best = newest_rows(best, self.rows(file), limit)
+        return best
+
+    def nan_counts(self, file: DataFile, field_ids: Collection[int]) -> dict[int, int]:
+        """Counted from the file's rows, the deleted ones too."""
+        columns = {position_of(self.schema.fields, field_id)[0] for field_id in field_ids}
+        fields = [self.schema.fields[n] for n in sorted(columns)]
+        counts = Counter(dict.fromkeys(field_ids, 0))
+        for piece in self._pieces(file, fields, PIECE_BYTES):
+            counts.update(count_nans(piece, fields, field_ids))
+        return dict(counts)
+
     def bounds(self, file: DataFile, field_id: int) -> tuple[Any, Any]:
         """No value of the column is below the first or above the second; None is unknown."""
         kind = self.schema.find_type(field_id)
@@ -129,6 +172,23 @@ class Contents:
         pieces = self._pieces(file, [column], PIECE_BYTES)
         values = (pc.min(piece.column(0).cast(pa.int64())).as_py() for piece in pieces)
         return min((value for value in values if value is not None), default=None)
+
+    def count_before(self, column: types.NestedField, value: int) -> int:
+        """How many rows have a lower raw value in a timestamp column."""
+        count = 0
+        for file in self.files:
+            lower, upper = self.bounds(file, column.field_id)
+            if lower is not None and lower >= value:
+                continue
+            nulls = (file.null_value_counts or {}).get(column.field_id)
+            if upper is not None and upper < value and nulls == 0:
+                count += file.record_count - len(self.deleted(file))
+                continue
+            for piece in self.rows(file, fields=[column]):
+                count += pc.sum(
+                    pc.less(piece.column(0).cast(pa.int64()), value), min_count=0
+                ).as_py()
+        return count
 
     def _overlaps(self, file: DataFile, field_id: int, keys: dict[str, Any]) -> bool:
         lower, upper = self.bounds(file, field_id)

@@ -31,6 +31,8 @@ _T = TypeVar("_T")
 PREFIX = "tables/iceberg/"
 SMALL_BYTES = 2**20  # such a file is read with one request
 SPOOL_BYTES = 16 * 2**20  # a larger one is written through a temporary file
+_AZURE = ("abfs", "abfss", "wasb", "wasbs")
+_AZURE_LOGINS = ("adls.account-key", "adls.client-id", "adls.client-secret", "adls.tenant-id")
 
 
 class Files(FileIO):
@@ -203,10 +205,18 @@ class CatalogFiles(Files):
     def __init__(self, properties: Properties) -> None:
         super().__init__(properties)
         self._arrow = PyArrowFileIO(_with_defaults(properties))
+        self._accounts: dict[str, PyArrowFileIO] = {}  # of Azure, by host
 
     def _find(self, location: str) -> tuple[pa.fs.FileSystem, str]:
         scheme, host, path = self._arrow.parse_location(location, self._arrow.properties)
-        return self._arrow.fs_by_scheme(scheme, host), path
+        if scheme not in _AZURE or "@" not in host:
+            return self._arrow.fs_by_scheme(scheme, host), path
+        # PyIceberg would take all of container@account.dfs.core.windows.net for the container.
+        path = path.removeprefix(host)
+        container, _, host = host.partition("@")
+        if host not in self._accounts:
+            self._accounts[host] = PyArrowFileIO(_for_account(self._arrow.properties, host))
+        return self._accounts[host].fs_by_scheme(scheme, host), container + path
 
     def read(self, location: str) -> bytes:
         system, path = self._find(location)
@@ -239,6 +249,18 @@ class CatalogFiles(Files):
             system, path = self._find(location)
             with contextlib.suppress(FileNotFoundError):
                 system.delete_file(path)
+
+
+def _for_account(properties: Properties, host: str) -> Properties:
+    """Catalogs name a vended SAS token for the account's host, or for the account alone."""
+    account = host.partition(".")[0]
+    named = (f"adls.sas-token.{host}", f"adls.sas-token.{account}", "adls.sas-token")
+    merged = {**properties, "adls.account-name": account}
+    if token := next((properties[name] for name in named if properties.get(name)), None):
+        # Arrow takes one kind of credential, and appends a token to the URL as it is.
+        merged = {name: value for name, value in merged.items() if name not in _AZURE_LOGINS}
+        merged["adls.sas-token"] = "?" + token.removeprefix("?")
+    return merged
 
 
 def _with_defaults(properties: Properties) -> Properties:

@@ -1,54 +1,44 @@
-"""Upkeep of history: which snapshots expire, and which files nothing refers to any more.
+"""A table's history, and the files that nothing in it refers to any more.
 
 Files are deleted only after the commit that forgot them. What that misses, the sweep finds.
+A table may keep many thousands of snapshots, so neither reads them all.
 """
 
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Collection, Iterable
 
 from pyiceberg.manifest import ManifestFile
 from pyiceberg.table.metadata import TableMetadata
-from pyiceberg.table.snapshots import Snapshot, ancestors_of
+from pyiceberg.table.snapshots import Snapshot
 
-from lakestream.tables.iceberg import layout
-from lakestream.tables.iceberg.snapshots import entries_of, manifests_of
+from lakestream.tables.iceberg.snapshots import LIST_SUFFIX, entries_of, manifests_of
 from lakestream.tables.iceberg.state import State
 
-DEFAULT_MAX_SNAPSHOTS = 100
+
+def sequence_of(snapshot: Snapshot) -> int:
+    return snapshot.sequence_number or 0
 
 
-def _in_order(metadata: TableMetadata) -> list[Snapshot]:
-    return sorted(metadata.snapshots, key=lambda snapshot: snapshot.sequence_number or 0)
+def in_order(metadata: TableMetadata) -> list[Snapshot]:
+    return sorted(metadata.snapshots, key=sequence_of)
+
+
+def ancestors(metadata: TableMetadata, snapshot_id: int | None) -> list[Snapshot]:
+    """The snapshot, its parent and so on. PyIceberg's own walk searches the list at each step."""
+    by_id: dict[int | None, Snapshot] = {s.snapshot_id: s for s in metadata.snapshots}
+    line = []
+    while (snapshot := by_id.pop(snapshot_id, None)) is not None:
+        line.append(snapshot)
+        snapshot_id = snapshot.parent_snapshot_id
+    return line
 
 
 def may_delete(metadata: TableMetadata) -> bool:
     """False for a table whose files belong to another, such as Spark's `snapshot` makes."""
     return metadata.properties.get("gc.enabled", "true").lower() == "true"
-
-
-def expired_snapshots(metadata: TableMetadata, now_ms: int, limit: int | None) -> list[int]:
-    """Tags, and the history of branches other than main, are left alone."""
-    snapshots = _in_order(metadata)
-    least = max(1, layout.number(metadata.properties, layout.MIN_SNAPSHOTS))
-    limit = limit or DEFAULT_MAX_SNAPSHOTS
-    # A tenth goes at once, so that not every commit is followed by an expiry.
-    surplus = len(snapshots) - (limit - limit // 10) if len(snapshots) > limit else 0
-    cutoff = now_ms - layout.number(metadata.properties, layout.SNAPSHOT_AGE)
-    # A snapshot's age counts from when it stopped being the newest: it had readers until then.
-    due = [
-        snapshot.snapshot_id
-        for n, snapshot in enumerate(snapshots[:-least])
-        if n < surplus or snapshots[n + 1].timestamp_ms <= cutoff
-    ]
-    pinned = {ref.snapshot_id for ref in metadata.refs.values()}
-    if due and len(metadata.refs) > 1:
-        main = {s.snapshot_id for s in ancestors_of(metadata.current_snapshot(), metadata)}
-        branches = (ref for ref in metadata.refs.values() if ref.snapshot_ref_type == "branch")
-        heads = (metadata.snapshot_by_id(ref.snapshot_id) for ref in branches)
-        pinned |= {s.snapshot_id for head in heads for s in ancestors_of(head, metadata)} - main
-    return [snapshot_id for snapshot_id in due if snapshot_id not in pinned]
 
 
 def unused_schemas(metadata: TableMetadata, expired: Collection[int]) -> list[int]:
@@ -60,9 +50,11 @@ def unused_schemas(metadata: TableMetadata, expired: Collection[int]) -> list[in
 
 def released_files(before: TableMetadata, after: State) -> list[str]:
     """The files under the table's folders that only the expired snapshots needed."""
-    kept, line = _in_order(after.metadata), _in_order(before)
+    kept, line = in_order(after.metadata), in_order(before)
     ids = {snapshot.snapshot_id for snapshot in kept}
     expired = [snapshot for snapshot in line if snapshot.snapshot_id not in ids]
+    if not expired:
+        return []
     straight = (
         line[: len(expired)] == expired
         and [s.snapshot_id for s in line[len(expired) :]] == [s.snapshot_id for s in kept]
@@ -70,7 +62,8 @@ def released_files(before: TableMetadata, after: State) -> list[str]:
     )
     # Along one line of history, nothing that was dropped comes back. So the oldest survivor
     # speaks for the rest, and a file that outlived its manifest is in one written since.
-    needed = _manifests(after, kept[:1] if straight else kept)
+    older = [s for s in kept if sequence_of(s) <= sequence_of(expired[-1])]
+    needed = _manifests(after, kept[:1] if straight else [*older, *_entry_points(after)])
     dead = _manifests(after, expired) - needed
     heirs = needed - _manifests(after, expired[:1]) if straight else needed
     released = _files(after, dead) - _files(after, heirs) if dead else set()
@@ -80,21 +73,64 @@ def released_files(before: TableMetadata, after: State) -> list[str]:
     return [location for location in released if location.startswith(folders)]
 
 
-def unreferenced_files(state: State) -> list[str]:
-    """What lies in the table's folders and is no part of it, or not yet."""
-    metadata = state.metadata
-    manifests = _manifests(state, metadata.snapshots)
+def listed_files(state: State) -> list[str]:
+    """What lies in the table's folders, but for the metadata files that the table names."""
+    logged = (entry.metadata_file for entry in state.metadata.metadata_log)
+    known = {_name(location) for location in (state.metadata_location, *logged)}
+    listed = (state.files.list(state.folder(kind)) for kind in ("data", "metadata"))
+    return [path for paths in listed for path in paths if _name(path) not in known]
+
+
+def stray_files(state: State, listed: Iterable[str]) -> list[str]:
+    """Those that were written for a commit that is over, and that no snapshot refers to."""
+    commits = {
+        path: sequence
+        for path in listed
+        if (sequence := state.written_for(path)) is not None
+        and sequence < state.metadata.next_sequence_number()
+    }
+    # A commit that left just the files that its snapshot counts had no failed attempt.
+    lists = Counter(n for path, n in commits.items() if path.endswith(LIST_SUFFIX))
+    parquet = Counter(n for path, n in commits.items() if path.endswith(".parquet"))
+    own = {sequence_of(s): s for s in state.metadata.snapshots if _is_own(state, s)}
+    tidy = {n for n, s in own.items() if lists[n] == 1 and parquet[n] == _added_files(s)}
+    doubtful = {path: n for path, n in commits.items() if n not in tidy}
+    if not doubtful:
+        return []
+    holders = [*_entry_points(state), *(own[n] for n in own.keys() & doubtful.values())]
+    manifests = _manifests(state, holders)
     known = {
-        state.metadata_location,
-        *(entry.metadata_file for entry in metadata.metadata_log),
-        *(snapshot.manifest_list for snapshot in metadata.snapshots),
+        *(snapshot.manifest_list for snapshot in state.metadata.snapshots),
         *(manifest.manifest_path for manifest in manifests),
         *_files(state, manifests),
     }
-    # Another writer may spell the same folder differently: s3a:// or file:/, say.
-    names = {location.rpartition("/")[2] for location in known}
-    listed = (state.files.list(state.folder(kind)) for kind in ("data", "metadata"))
-    return [path for paths in listed for path in paths if path.rpartition("/")[2] not in names]
+    names = {_name(location) for location in known}
+    return [path for path in doubtful if _name(path) not in names]
+
+
+def _entry_points(state: State) -> list[Snapshot]:
+    """The snapshots by which a file that an expired one added can be in the kept history.
+
+    A snapshot of ours holds only what its parent held and what was written for it. Another
+    writer's may bring any file back, as a cherry-pick does.
+    """
+    snapshots = state.metadata.snapshots
+    ids = {snapshot.snapshot_id for snapshot in snapshots}
+    return [s for s in snapshots if s.parent_snapshot_id not in ids or not _is_own(state, s)]
+
+
+def _is_own(state: State, snapshot: Snapshot) -> bool:
+    return state.written_for(snapshot.manifest_list) == snapshot.sequence_number
+
+
+def _added_files(snapshot: Snapshot) -> int:
+    summary = snapshot.summary.additional_properties if snapshot.summary else {}
+    return sum(int(summary.get(name, 0)) for name in ("added-data-files", "added-delete-files"))
+
+
+def _name(location: str) -> str:
+    """Another writer may spell the same folder differently: s3a:// or file:/, say."""
+    return location.rpartition("/")[2]
 
 
 def _manifests(state: State, snapshots: Iterable[Snapshot]) -> set[ManifestFile]:

@@ -1,7 +1,7 @@
 """A policy's layout as Iceberg's partition spec, sort order and table properties.
 
 Only what was declared is managed. The table remembers what that was, so that a setting which
-leaves the policy leaves the table, while one that somebody else made stays.
+leaves the policy leaves the table, while one that somebody else made stays or comes back.
 """
 
 from __future__ import annotations
@@ -28,20 +28,31 @@ CODEC_LEVEL = "write.parquet.compression-level"
 FILE_SIZE = "write.target-file-size-bytes"
 ROW_GROUP_ROWS = "write.parquet.row-group-limit"
 SNAPSHOT_AGE = "history.expire.max-snapshot-age-ms"
+REF_AGE = "history.expire.max-ref-age-ms"
 MIN_SNAPSHOTS = "history.expire.min-snapshots-to-keep"
 DELETE_OLD_METADATA = "write.metadata.delete-after-commit.enabled"
+ORIGIN = "lakestream.origin"  # "created" or "adopted"
 _DECLARED = "lakestream.declared"
+_OVERRIDDEN = "lakestream.overridden"  # the values that declared ones took the place of
 _PARTITION_BY, _SORT_BY = "table.partitionBy", "table.sortBy"
 
 _NUMBERS = {
     CODEC_LEVEL: 1,
     FILE_SIZE: lakehouse.FILE_SIZE,
     ROW_GROUP_ROWS: 2**20,
-    SNAPSHOT_AGE: lakehouse.SNAPSHOT_RETENTION_MS,
+    SNAPSHOT_AGE: 5 * lakehouse.DAY_MS,  # These three are Iceberg's own defaults.
+    REF_AGE: 2**63 - 1,
     MIN_SNAPSHOTS: 1,
 }
 _CODECS = ("zstd", "snappy", "gzip", "lz4", "brotli", "uncompressed")
 AT_CREATION = {DELETE_OLD_METADATA: "true", "write.metadata.previous-versions-max": "10"}
+
+
+def was_created_here(properties: Mapping[str, str]) -> bool:
+    """A table from before `ORIGIN` was written is known by the settings that it was made with."""
+    if ORIGIN in properties:
+        return properties[ORIGIN] == "created"
+    return AT_CREATION.items() <= properties.items()
 
 
 def number(properties: Mapping[str, str], name: str) -> int:
@@ -157,9 +168,15 @@ def rearrangement(
         updates += _use_spec(old, partition_spec(layout, schema, old))
     if whole or layout.sort_by or _SORT_BY in before:
         updates += _use_order(old, sort_order(layout, schema))
+    theirs = json.loads(old.properties.get(_OVERRIDDEN, "{}"))
+    taken = (properties.keys() & old.properties.keys()) - before - {_DECLARED}
+    theirs |= {name: old.properties[name] for name in sorted(taken)}
+    if overridden := {name: value for name, value in theirs.items() if name in properties}:
+        properties[_OVERRIDDEN] = json.dumps(overridden)
+    properties = theirs | properties
     if changed := {k: v for k, v in properties.items() if old.properties.get(k) != v}:
         updates.append(update.SetPropertiesUpdate(updates=changed))
-    if removals := sorted((before - properties.keys()) & old.properties.keys()):
+    if removals := sorted(({*before, _OVERRIDDEN} - properties.keys()) & old.properties.keys()):
         updates.append(update.RemovePropertiesUpdate(removals=removals))
     return updates
 

@@ -1,4 +1,4 @@
-"""Upkeep of data files: merges small ones, and drops deleted and expired rows."""
+"""Upkeep of data files: merges small ones, drops deleted and expired rows, and mends metrics."""
 
 from __future__ import annotations
 
@@ -8,15 +8,16 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyiceberg.manifest import DataFile
+from pyiceberg.manifest import DATA_FILE_TYPE, DataFile
 from pyiceberg.table.snapshots import Operation
+from pyiceberg.types import BooleanType
 
 from lakestream.tables.iceberg import layout
 from lakestream.tables.iceberg.contents import PIECE_BYTES, Contents
-from lakestream.tables.iceberg.schema import find_column
+from lakestream.tables.iceberg.schema import find_column, inexact_ids
 from lakestream.tables.iceberg.snapshots import Edit
 from lakestream.tables.iceberg.state import State
-from lakestream.tables.iceberg.writer import Writer
+from lakestream.tables.iceberg.writer import DATA_SUFFIX, Writer
 from lakestream.tables.lakehouse import FAN_IN, file_tier, row_cutoffs
 from lakestream.tables.ordering import merge_sorted, sort_rows
 from lakestream.tables.sink import TableUnusable
@@ -25,6 +26,8 @@ _MAX_INPUTS = 64
 _SETTLED_AFTER = 100  # commits; then a partition's last small files are merged, however few
 _DELETED_SHARE = 0.3
 _BUDGET = 2**29  # bytes read by one upkeep, so that commits do not wait long
+_MAX_DESCRIBED = 256
+_NAN_COUNTS = [field.name for field in DATA_FILE_TYPE[2].fields].index("nan_value_counts")
 
 
 def merge_files(state: State, contents: Contents) -> Edit | None:
@@ -42,10 +45,13 @@ def _due(state: State, contents: Contents) -> Iterator[list[DataFile]]:
     target = layout.number(metadata.properties, layout.FILE_SIZE)
     small: dict[object, list[DataFile]] = defaultdict(list)
     newest: dict[object, int] = defaultdict(int)
+    booleans = {f.field_id for f in contents.schema.fields if f.field_type == BooleanType()}
     for entry in contents.entries:
         file = entry.data_file
         deleted = sum(deletes.record_count for deletes in contents.delete_files(file))
-        if deleted > _DELETED_SHARE * file.record_count:
+        # Spark cannot read a boolean column as the first release wrote it.
+        outdated = _from_first_release(state, file) and booleans & set(file.column_sizes or ())
+        if outdated or deleted > _DELETED_SHARE * file.record_count:
             yield [file]
         elif 2 * file.file_size_in_bytes < target and file.spec_id == metadata.default_spec_id:
             kin = (file.partition, file.sort_order_id == metadata.default_sort_order_id)
@@ -61,6 +67,11 @@ def _due(state: State, contents: Contents) -> Iterator[list[DataFile]]:
         for peers in tiers.values():
             if len(peers) >= FAN_IN or sum(f.file_size_in_bytes for f in peers) >= target:
                 yield from _bins(peers, target)
+
+
+def _from_first_release(state: State, file: DataFile) -> bool:
+    path = file.file_path
+    return not path.endswith(DATA_SUFFIX) and state.written_for(path) is not None
 
 
 def _bins(files: Sequence[DataFile], target: int) -> Iterator[list[DataFile]]:
@@ -94,6 +105,23 @@ def expire_rows(state: State, contents: Contents, retention_ms: int) -> Edit | N
     if edit.added:
         edit.operation = Operation.OVERWRITE
     return edit if edit.removed else None
+
+
+def add_nan_counts(state: State, contents: Contents) -> Edit | None:
+    """Describes anew the files that the first release gave bounds but no count of NaNs."""
+    inexact = set(inexact_ids(contents.schema.fields))
+    edit, spent = Edit(Operation.REPLACE), 0
+    for file in contents.files if inexact else ():
+        if file.nan_value_counts or not _from_first_release(state, file):
+            continue
+        if bounded := inexact.intersection(file.lower_bounds or ()):
+            described = DataFile(*(file[n] for n in range(len(file))))
+            described[_NAN_COUNTS] = contents.nan_counts(file, bounded)
+            edit.described[file] = described
+            spent += file.file_size_in_bytes
+            if spent >= _BUDGET or len(edit.described) == _MAX_DESCRIBED:
+                break
+    return edit if edit.described else None
 
 
 def _rewrite(

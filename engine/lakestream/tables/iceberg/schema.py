@@ -149,6 +149,15 @@ def is_inexact(field: NestedField) -> bool:
     return isinstance(field.field_type, types.FloatType | types.DoubleType)
 
 
+def inexact_ids(fields: Sequence[NestedField]) -> Iterator[int]:
+    """The floating-point columns and struct members. Those in lists and maps get no metrics."""
+    for field in fields:
+        if is_inexact(field):
+            yield field.field_id
+        elif isinstance(field.field_type, StructType):
+            yield from inexact_ids(field.field_type.fields)
+
+
 def find_column(schema: Schema, name: str) -> NestedField | None:
     """The column of that name, or else the struct member that the dots in it lead to."""
     kind: IcebergType = schema.as_struct()

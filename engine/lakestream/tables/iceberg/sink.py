@@ -10,6 +10,7 @@ from lakestream.tables.iceberg.builtin import BuiltInCatalog
 from lakestream.tables.iceberg.external import ExternalCatalog
 from lakestream.tables.iceberg.layout import (
     AT_CREATION,
+    ORIGIN,
     declared_properties,
     partition_spec,
     sort_order,
@@ -43,7 +44,7 @@ class IcebergSink(Sink):
             columns,
             partition_spec(layout, columns, None),
             sort_order(layout, columns),
-            {**AT_CREATION, **properties, "format-version": "2", CLAIM: claim},
+            {**AT_CREATION, **properties, "format-version": "2", ORIGIN: "created", CLAIM: claim},
         )
         return self._table(state, layout)
 

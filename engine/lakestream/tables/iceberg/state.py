@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
+from urllib.parse import urlsplit
 
 from pyiceberg.partitioning import PartitionSpec
 from pyiceberg.schema import Schema
@@ -18,6 +19,7 @@ from lakestream.api.policy import TableIdentifier
 from lakestream.tables.iceberg.files import Files
 
 CLAIM = "lakestream.claim"
+_NAMED = re.compile(r"/(ls[0-9a-f]{12})-(\d+)-[0-9a-f]{16}[a-z.-]+$")
 
 
 @dataclass(frozen=True)
@@ -37,13 +39,18 @@ class State:
         sequence = self.metadata.next_sequence_number()
         return f"{self.folder(kind)}/{self._tag}-{sequence}-{secrets.token_hex(8)}{suffix}"
 
-    def is_settled(self, location: str) -> bool:
-        """Whether `new_location` named this file for a commit that can no longer succeed.
+    def written_for(self, location: str) -> int | None:
+        """The sequence number of the commit for which `new_location` named a file, if it did.
 
         A commit takes the sequence number after the one it built on, or fails.
         """
-        match = re.search(rf"/{self._tag}-(\d+)-[0-9a-f]{{16}}[a-z.-]+$", location)
-        return match is not None and int(match[1]) < self.metadata.next_sequence_number()
+        match = _NAMED.search(location)
+        return int(match[2]) if match and match[1] == self._tag else None
+
+    @property
+    def in_s3_tables(self) -> bool:
+        """S3 Tables lets no client list or delete files. It removes unreferenced ones itself."""
+        return urlsplit(self.metadata.location).netloc.endswith("--table-s3")
 
     @property
     def _tag(self) -> str:

@@ -3,7 +3,7 @@
 Invariants:
 - Every commit asserts the table, snapshot, schema and spec it builds on, and is sent once.
 - Offsets are written with the rows, both to the snapshot's summary and to the table's properties.
-  The properties outlive the snapshots; comparing the two shows a rollback.
+  The properties outlive the snapshots, and a rollback leaves them as they are.
 - A keyed table deletes by position, with at most one delete file of ours for each data file.
 """
 
@@ -12,36 +12,37 @@ from __future__ import annotations
 import json
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 from pyiceberg.table import update
 from pyiceberg.table.refs import MAIN_BRANCH, SnapshotRefType
-from pyiceberg.table.snapshots import Operation, ancestors_of
+from pyiceberg.table.snapshots import Operation, Snapshot
 
 from lakestream.tables import sink
-from lakestream.tables.iceberg import history, rewrites, snapshots
+from lakestream.tables.iceberg import expiry, history, rewrites, rollbacks, snapshots
 from lakestream.tables.iceberg.contents import Contents
 from lakestream.tables.iceberg.layout import (
     DELETE_OLD_METADATA,
+    ORIGIN,
     check_writable,
     rearrangement,
     use_schema,
 )
+from lakestream.tables.iceberg.rollbacks import ADVANCE, NOTICED, PROPERTIES
 from lakestream.tables.iceberg.schema import find_column, to_arrow, to_iceberg
 from lakestream.tables.iceberg.snapshots import Edit
 from lakestream.tables.iceberg.state import CLAIM, Catalog, State
+from lakestream.tables.iceberg.updates import apply_updates
 from lakestream.tables.iceberg.writer import Writer
 from lakestream.tables.lakehouse import Chores
 from lakestream.tables.matching import KeySet
-from lakestream.tables.ordering import newest_rows
 from lakestream.tables.sink import Change, Layout, Offsets, Step, TableUnusable
 
 log = logging.getLogger(__name__)
 
 _OFFSETS = "lakestream.offsets."  # and the source
-_ADVANCE = "lakestream.sequence-number"  # of the last snapshot that moved an offset
 _SWEEP_SECONDS = 6 * 3600
 
 
@@ -70,37 +71,37 @@ class IcebergTable(sink.Table):
 
     def set_claim(self, claim: str) -> None:
         # With a snapshot, so that whoever loaded the table under the old claim conflicts.
-        self._begin()
-        self._snapshot(Edit(Operation.APPEND), self._carried_offsets(), [_set({CLAIM: claim})])
+        state = self._begin()
+        properties = {CLAIM: claim} if self.claim else {CLAIM: claim, ORIGIN: "adopted"}
+        notes = self._carried_notes(intact=not rollbacks.rolled_back(state))
+        self._snapshot(Edit(Operation.APPEND), notes, [_set(properties)])
 
     def offsets(self, source: str, partitions: int) -> Offsets:
         metadata = self._state.metadata
-        if self._rolled_back():
+        if self._notice_rollback():
             raise TableUnusable(
                 "the table was rolled back or replaced, and no longer holds rows that were "
                 f"committed: restore the snapshot with sequence number "
-                f"{metadata.properties[_ADVANCE]}, or set a new rebuildToken"
+                f"{metadata.properties[ADVANCE]}, or set a new rebuildToken; to go on "
+                f"without those rows, unset the table property {ADVANCE}"
             )
         name = _OFFSETS + source
-        summaries = (s.summary for s in ancestors_of(metadata.current_snapshot(), metadata))
+        summaries = (s.summary for s in history.ancestors(metadata, metadata.current_snapshot_id))
         text = metadata.properties.get(name) or next(
             (found for summary in summaries if summary and (found := summary.get(name))), "{}"
         )
         return {int(partition): offset for partition, offset in json.loads(text).items()}
 
-    def _rolled_back(self) -> bool:
-        metadata = self._state.metadata
-        if _ADVANCE not in metadata.properties:
-            return False
-        advance = int(metadata.properties[_ADVANCE])
-        for snapshot in ancestors_of(metadata.current_snapshot(), metadata):
-            if (snapshot.sequence_number or 0) <= advance:
-                return snapshot.sequence_number != advance
-        # The line ends early. Either that snapshot has expired, or it is no ancestor.
-        tagged = {ref.snapshot_id for ref in metadata.refs.values()}
-        return metadata.current_snapshot_id is None or any(
-            s.sequence_number == advance and s.snapshot_id not in tagged for s in metadata.snapshots
-        )
+    def _notice_rollback(self) -> bool:
+        """Keeps the finding in the table, since other engines may go on to erase the evidence."""
+        properties, found = self._state.metadata.properties, rollbacks.rolled_back(self._state)
+        if found and properties.get(NOTICED) != properties[ADVANCE]:
+            self._begin()
+            self._commit([_set({NOTICED: properties[ADVANCE]})])
+        elif not found and NOTICED in properties:
+            self._begin()
+            self._commit([update.RemovePropertiesUpdate(removals=[NOTICED])])
+        return found
 
     def arrange(self) -> None:
         metadata = self._state.metadata
@@ -135,40 +136,50 @@ class IcebergTable(sink.Table):
         )
         updates = use_schema(metadata, fresh)
         updates += rearrangement(metadata, fresh, self._layout, self._properties, whole=True)
-        if stale := [k for k in metadata.properties if k == _ADVANCE or k.startswith(_OFFSETS)]:
+        if stale := [k for k in metadata.properties if k.startswith((_OFFSETS, *PROPERTIES))]:
             updates.append(update.RemovePropertiesUpdate(removals=stale))
-        after = update.update_table_metadata(metadata, tuple(updates))
-        edit = Edit(Operation.DELETE, from_empty=True)
-        self._snapshot(edit, {}, [*updates, _set({CLAIM: claim})], after.current_schema_id)
+        after = apply_updates(metadata, self._state.metadata_location, updates)
+        empty = snapshots.write_snapshot(self._state, Edit(Operation.DELETE, from_empty=True), {})
+        empty = empty.model_copy(update={"schema_id": after.current_schema_id})
+        self._publish(empty, [*updates, _set({CLAIM: claim})])
 
     def commit(self, change: Change) -> None:
         writer = Writer(self._begin())
         edit = Edit(Operation.APPEND)
+        deleted: list[rollbacks.Row] = []
         if key := list(self._layout.key):
             keys = change.rows.select(key)
             if change.deletes is not None:
                 keys = pa.concat_tables([keys, change.deletes.select(key).cast(keys.schema)])
-            self._delete(keys, writer, edit)
+            deleted = self._delete(keys, writer, edit, sampled=not change.rows.num_rows)
         if edit.added or edit.removed:
             edit.operation = Operation.OVERWRITE if change.rows.num_rows else Operation.DELETE
         edit.added += writer.rows(change.rows)
         end = json.dumps(dict(sorted(change.end.items())), separators=(",", ":"))
         notes = {_OFFSETS + change.source: end}
-        sequence = str(self._state.metadata.next_sequence_number())
-        self._snapshot(edit, notes, [_set({**notes, _ADVANCE: sequence})])
+        snapshot = snapshots.write_snapshot(self._state, edit, notes)
+        witnesses = rollbacks.after_commit(self._state, snapshot, change.rows, deleted)
+        self._publish(snapshot, [_set({**notes, **witnesses.properties()})])
 
-    def _delete(self, keys: pa.Table, writer: Writer, edit: Edit) -> None:
+    def _delete(
+        self, keys: pa.Table, writer: Writer, edit: Edit, *, sampled: bool
+    ) -> list[rollbacks.Row]:
+        """With `sampled`, gives a few of the rows that it deleted."""
         contents = Contents(self._state)
+        sample: list[rollbacks.Row] = []
         for file, positions in contents.find(keys):
             before = contents.deleted(file)
             after = np.union1d(before, positions)
             if len(after) == len(before):
                 continue
+            if sampled and not sample:
+                sample = rollbacks.sample_at(contents, file, np.setdiff1d(after, before))
             edit.removed.update(contents.delete_files(file))
             if len(after) == file.record_count:
                 edit.removed.add(file)
             else:
                 edit.added.append(writer.deletes(file, after))
+        return sample
 
     def lookup(self, keys: pa.Table) -> pa.Table:
         contents, wanted = Contents(self._begin()), KeySet(keys)
@@ -177,30 +188,31 @@ class IcebergTable(sink.Table):
         return pa.concat_tables([self.schema.empty_table(), *found])
 
     def newest(self, limit: int) -> pa.Table:
-        contents, best = Contents(self._state), self.schema.empty_table()
+        return Contents(self._state).newest(limit)
+
+    def rows_before(self, timestamp_ms: int) -> int | None:
+        contents = Contents(self._begin())
         column = find_column(contents.schema, "__timestamp")
-        latest = {}
-        for file in contents.files:
-            bound = contents.bounds(file, column.field_id)[1] if column else None
-            latest[file] = float("inf") if bound is None else bound
-        for file in sorted(latest, key=latest.__getitem__, reverse=True):
-            if best.num_rows >= limit:
-                last = best["__timestamp"][-1].value if column and limit else float("inf")
-                if last is not None and latest[file] < last:
-                    break
-            best = newest_rows(best, contents.rows(file), limit)
-        return best
+        if column is None or contents.unreadable:
+            return None
+        return contents.count_before(column, timestamp_ms * 1000)
 
     def upkeep(self) -> None:
-        # Expiry would erase both the evidence of a rollback and the way back.
-        if self._rolled_back():
+        # Expiry would erase the way back.
+        if self._notice_rollback():
             return
         contents = Contents(self._begin())
         if (retention := self._layout.row_retention_ms) is not None and self._rewrite(
             rewrites.expire_rows(self._state, contents, retention)
         ):
             contents = Contents(self._state)
+        if witnesses := rollbacks.renewed(self._state, contents):
+            self._commit([_set(witnesses.properties())])
+        if snapshots.damaged_manifests(self._state):
+            self._rewrite(Edit(Operation.REPLACE))
         if not contents.unreadable:
+            if self._rewrite(rewrites.add_nan_counts(self._state, contents)):
+                contents = Contents(self._state)
             self._rewrite(rewrites.merge_files(self._state, contents))
         if history.may_delete(self._state.metadata):
             self._expire()
@@ -209,30 +221,53 @@ class IcebergTable(sink.Table):
 
     def _rewrite(self, edit: Edit | None) -> bool:
         if edit:
-            self._snapshot(edit, self._carried_offsets(), [])
+            self._snapshot(edit, self._carried_notes(intact=True), [])
         return edit is not None
 
-    def _carried_offsets(self) -> dict[str, str]:
-        current = self._state.metadata.current_snapshot()
+    def _carried_notes(self, *, intact: bool) -> dict[str, str]:
+        """For a snapshot that moves no offset. `intact`: it descends from the last that did."""
+        metadata = self._state.metadata
+        current = metadata.current_snapshot()
         notes = current.summary.additional_properties if current and current.summary else {}
-        return {name: text for name, text in notes.items() if name.startswith(_OFFSETS)}
+        carried = {name: text for name, text in notes.items() if name.startswith(_OFFSETS)}
+        if intact and ADVANCE in metadata.properties:
+            carried[ADVANCE] = metadata.properties[ADVANCE]
+        return carried
 
     def _expire(self) -> None:
-        before, now_ms = self._state.metadata, int(time.time() * 1000)
-        if expired := history.expired_snapshots(before, now_ms, self._layout.max_snapshots):
-            updates: list[update.TableUpdate] = [update.RemoveSnapshotsUpdate(snapshot_ids=expired)]
-            if self._catalog.removes_schemas and (
-                unused := history.unused_schemas(before, expired)
-            ):
-                updates.append(update.RemoveSchemasUpdate(schema_ids=unused))
-            self._commit(updates)
+        before, limit = self._state.metadata, self._layout.max_snapshots
+        # S3 Tables expires by a setting that is not in the table, unless the table has its own.
+        if self._state.in_s3_tables and limit is None and not expiry.states_retention(before):
+            return
+        if (due := expiry.due(before, int(time.time() * 1000), limit)) is None:
+            return
+        updates: list[update.TableUpdate] = [
+            update.RemoveSnapshotRefUpdate(ref_name=name) for name in due.refs
+        ]
+        if due.snapshots:
+            updates.append(update.RemoveSnapshotsUpdate(snapshot_ids=due.snapshots))
+        if self._catalog.removes_schemas and (
+            unused := history.unused_schemas(before, set(due.snapshots))
+        ):
+            updates.append(update.RemoveSchemasUpdate(schema_ids=unused))
+        self._commit(updates, before.refs.keys() - {MAIN_BRANCH})
+        if not self._state.in_s3_tables:
             self._remove(history.released_files(before, self._state), "expired")
 
     def _sweep(self) -> None:
         state = self._state
-        strays = history.unreferenced_files(state)
-        settled = [location for location in strays if state.is_settled(location)]
-        self._remove(settled + self._catalog.stray_metadata(state, strays), "stray")
+        try:
+            listed = [] if state.in_s3_tables else history.listed_files(state)
+        except OSError as error:
+            listed = []
+            log.warning(
+                "could not list the files of Iceberg table %s (%s); the table is intact, and "
+                "the next sweep tries again: check that its credentials may list",
+                state.name,
+                type(error).__name__,
+            )
+        strays = history.stray_files(state, listed) + self._catalog.stray_metadata(state, listed)
+        self._remove(strays, "stray")
         self._chores.done(state.metadata.table_uuid)
 
     def _remove(self, locations: Sequence[str], reason: str) -> None:
@@ -253,15 +288,11 @@ class IcebergTable(sink.Table):
         return self._state
 
     def _snapshot(
-        self,
-        edit: Edit,
-        notes: Mapping[str, str],
-        updates: Sequence[update.TableUpdate],
-        schema_id: int | None = None,
+        self, edit: Edit, notes: Mapping[str, str], updates: Sequence[update.TableUpdate]
     ) -> None:
-        snapshot = snapshots.write_snapshot(self._state, edit, notes)
-        if schema_id is not None:
-            snapshot = snapshot.model_copy(update={"schema_id": schema_id})
+        self._publish(snapshots.write_snapshot(self._state, edit, notes), updates)
+
+    def _publish(self, snapshot: Snapshot, updates: Sequence[update.TableUpdate]) -> None:
         main = self._state.metadata.refs.get(MAIN_BRANCH)
         move = update.SetSnapshotRefUpdate(
             ref_name=MAIN_BRANCH,
@@ -281,7 +312,8 @@ class IcebergTable(sink.Table):
                 raise
             self._state = now
 
-    def _commit(self, updates: Sequence[update.TableUpdate]) -> None:
+    def _commit(self, updates: Sequence[update.TableUpdate], refs: Iterable[str] = ()) -> None:
+        """`refs` are those besides main that must not have moved."""
         before = self._state.metadata
         requirements: list[update.TableRequirement] = [
             update.AssertTableUUID(uuid=before.table_uuid),
@@ -289,10 +321,15 @@ class IcebergTable(sink.Table):
             update.AssertCurrentSchemaId(current_schema_id=before.current_schema_id),
             update.AssertLastAssignedFieldId(last_assigned_field_id=before.last_column_id),
             update.AssertDefaultSpecId(default_spec_id=before.default_spec_id),
+            *(
+                update.AssertRefSnapshotId(ref=r, snapshot_id=before.refs[r].snapshot_id)
+                for r in refs
+            ),
         ]
         self._state = self._catalog.commit(self._state, requirements, updates)
         after = self._state.metadata
-        if after.properties.get(DELETE_OLD_METADATA, "").lower() == "true":
+        deletes = after.properties.get(DELETE_OLD_METADATA, "").lower() == "true"
+        if deletes and not self._state.in_s3_tables:
             logs = [{entry.metadata_file for entry in m.metadata_log} for m in (before, after)]
             self._remove(list(logs[0] - logs[1]), "expired")
 

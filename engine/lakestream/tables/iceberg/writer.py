@@ -5,7 +5,8 @@ from __future__ import annotations
 import io
 import itertools
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -23,11 +24,12 @@ from pyiceberg.utils.decimal import unscaled_to_decimal
 
 from lakestream.tables.iceberg import layout, partitions
 from lakestream.tables.iceberg.files import SPOOL_BYTES
-from lakestream.tables.iceberg.schema import position_of, to_arrow
+from lakestream.tables.iceberg.schema import inexact_ids, position_of, to_arrow
 from lakestream.tables.iceberg.state import State
-from lakestream.tables.ordering import SortKey, sort_rows
+from lakestream.tables.ordering import SortKey, member, sort_rows
 
 ROW_GROUP_BYTES = 32 * 2**20  # as Arrow holds it
+DATA_SUFFIX = "-data.parquet"  # The first release wrote ".parquet" alone, and pages of version 2.
 FILE_PATH_ID, POSITION_ID = 2147483546, 2147483545
 _DELETES = pa.schema(
     [
@@ -46,13 +48,16 @@ class Writer:
         self._schema = state.metadata.schema()
         self._spec = state.metadata.spec()
         self._arrow = to_arrow(self._schema, ids=True)
+        self._inexact = list(inexact_ids(self._schema.fields))
         properties = state.metadata.properties
         self._plan = list(compute_statistics_plan(self._schema, properties).values())
         self.target_size = layout.number(properties, layout.FILE_SIZE)
         self._group_rows = max(1, layout.number(properties, layout.ROW_GROUP_ROWS))
         codec = layout.codec(properties)
         levelled = codec in ("zstd", "gzip", "brotli")
-        self._compression = {
+        self._options = {
+            # In pages of version 2, booleans are in an encoding that Spark cannot read.
+            "data_page_version": "1.0",
             "compression": "none" if codec == "uncompressed" else codec,
             "compression_level": layout.number(properties, layout.CODEC_LEVEL)
             if levelled
@@ -84,6 +89,7 @@ class Writer:
         groups = self._row_groups(pieces)
         for first in groups:
             footers: list[pq.FileMetaData] = []
+            nans: Counter[int] = Counter()
             with tempfile.SpooledTemporaryFile(SPOOL_BYTES) as out:
                 with pq.ParquetWriter(
                     out,
@@ -92,21 +98,22 @@ class Writer:
                     store_decimal_as_integer=True,
                     store_schema=False,
                     metadata_collector=footers,
-                    **self._compression,
+                    **self._options,
                 ) as parquet:
                     for group in itertools.chain([first], groups):
                         before = out.tell()
                         parquet.write_table(group.cast(self._arrow), self._group_rows)
+                        nans.update(count_nans(group, self._schema.fields, self._inexact))
                         if 2 * out.tell() - before > self.target_size:
                             break
                 yield self._store(
                     out,
-                    ".parquet",
+                    DATA_SUFFIX,
                     self._spec.spec_id,
                     content=DataFileContent.DATA,
                     partition=partition,
                     sort_order_id=self.order_id if in_order else None,
-                    **self._metrics(footers[0]),
+                    **self._metrics(footers[0], nans),
                 )
 
     def deletes(self, file: DataFile, positions: np.ndarray) -> DataFile:
@@ -117,7 +124,7 @@ class Writer:
             out,
             use_dictionary=["file_path"],
             store_schema=False,
-            **self._compression,
+            **self._options,
         )
         ends = [to_bytes(types.LongType(), int(positions[end])) for end in (0, -1)]
         return self._store(
@@ -163,7 +170,7 @@ class Writer:
         if held:
             yield pa.concat_tables(held)
 
-    def _metrics(self, footer: pq.FileMetaData) -> dict[str, Any]:
+    def _metrics(self, footer: pq.FileMetaData, nans: Mapping[int, int]) -> dict[str, Any]:
         """Leaves are matched by position: PyIceberg goes by dotted paths, which can collide."""
         groups = [footer.row_group(n) for n in range(footer.num_row_groups)]
         sizes, values, nulls, lower, upper = {}, {}, {}, {}, {}
@@ -199,10 +206,24 @@ class Writer:
             "column_sizes": sizes,
             "value_counts": values,
             "null_value_counts": nulls,
+            # Bounds leave NaN out. Without a count, Java takes them to hold for every row.
+            "nan_value_counts": {n: count for n, count in nans.items() if n in values},
             "lower_bounds": lower,
             "upper_bounds": upper,
             "split_offsets": [c.dictionary_page_offset or c.data_page_offset for c in starts],
         }
+
+
+def count_nans(
+    rows: pa.Table, fields: Sequence[types.NestedField], field_ids: Iterable[int]
+) -> dict[int, int]:
+    """`fields` are the columns of `rows`."""
+    return {
+        field_id: pc.sum(
+            pc.is_nan(member(rows, position_of(fields, field_id))), min_count=0
+        ).as_py()
+        for field_id in field_ids
+    }
 
 
 def _bound(raw: Any, kind: types.PrimitiveType) -> Any:
