@@ -41,22 +41,36 @@ class Remembered(NamedTuple):
 class Producer(NamedTuple):
     epoch: int
     batches: tuple[Remembered, ...]  # Oldest first, never empty.
+    outdated: bool = False  # Restored from a backup: later batches may have been acknowledged.
 
     def retried(self, turn: Turn, records: int) -> Remembered | None:
         same = (b for b in self.batches if b[:2] == (turn.first_sequence, records))
         return next(same, None) if turn.epoch == self.epoch else None
 
 
-def judge(producer: Producer | None, turn: Turn, records: int) -> Verdict:
-    if producer is None:
-        return Verdict.STORED if turn.first_sequence == 0 else Verdict.UNKNOWN_PRODUCER
-    if turn.epoch < producer.epoch:
+def precedes(turn: Turn, other: Turn) -> bool:
+    """Within one epoch of one producer, where sequences wrap around."""
+    ahead = (other.first_sequence - turn.first_sequence) % _SEQUENCES
+    return turn.epoch == other.epoch and 0 < ahead < _SEQUENCES // 2
+
+
+def judge(producer: Producer | None, turn: Turn, records: int, oldest: bool = False) -> Verdict:
+    """`oldest` says that the producer has no earlier batch under way.
+
+    As in Kafka, a producer that the log has forgotten may then go on from any sequence.
+    """
+    expected = 0
+    if producer and turn.epoch < producer.epoch:
         return Verdict.STALE_EPOCH
-    if producer.retried(turn, records):
-        return Verdict.DUPLICATE
-    following = (producer.batches[-1].last_sequence + 1) % _SEQUENCES
-    expected = following if turn.epoch == producer.epoch else 0
-    return Verdict.STORED if turn.first_sequence == expected else Verdict.GAP
+    if producer and turn.epoch == producer.epoch:
+        if producer.retried(turn, records):
+            return Verdict.DUPLICATE
+        expected = (producer.batches[-1].last_sequence + 1) % _SEQUENCES
+    if turn.first_sequence == expected:
+        return Verdict.STORED
+    if producer and not producer.outdated:
+        return Verdict.GAP
+    return Verdict.STORED if oldest else Verdict.UNKNOWN_PRODUCER
 
 
 def remember(producer: Producer | None, epoch: int, batch: Remembered) -> Producer:

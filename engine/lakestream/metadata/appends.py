@@ -37,6 +37,7 @@ class Append(NamedTuple):
     session: int
     key: str | None = None  # The WAL object that holds it at `position`; None keeps it inline.
     position: int = 0
+    oldest: bool = False  # Its producer has no earlier batch under way.
 
 
 class Outcome(NamedTuple):
@@ -122,7 +123,7 @@ class _Assignment:
         verdict, producer = Verdict.STORED, None
         if turn := append.turn:
             producer = self._known.get((row.id, turn.producer_id))
-            verdict = judge(producer, turn, append.records)
+            verdict = judge(producer, turn, append.records, append.oldest)
             if producer and (first := producer.retried(turn, append.records)):
                 return Outcome(verdict, first.offset, first.append_time, row.start_offset)
         if row.state == LogState.FENCED:

@@ -37,15 +37,30 @@ def of_logs(
 
 
 def _states(rows: Iterable[Any]) -> dict[tuple[int, int], Producer]:
-    return {
-        (log_id, producer_id): Producer(epoch, tuple(map(Remembered._make, _BATCH.iter_unpack(b))))
-        for log_id, producer_id, epoch, _, b in rows
-    }
+    states = {}
+    for log_id, producer_id, epoch, _, packed in rows:
+        batches = list(map(Remembered._make, _BATCH.iter_unpack(packed)))
+        real = tuple(batch for batch in batches if batch.records)
+        states[log_id, producer_id] = Producer(epoch, real, outdated=not batches[-1].records)
+    return states
+
+
+def outdate(connection: sa.Connection, damaged_logs: Collection[int]) -> None:
+    """After a restore, any producer may be further than its row says.
+
+    The rows still tell a retry from a new batch, except in logs that have lost records. A batch of
+    no records at a row's end is the mark.
+    """
+    connection.execute(
+        producers.delete().where(dialect.among(connection, producers.c.log_id, damaged_logs))
+    )
+    marked = producers.c.batches.op("||")(bytes(_BATCH.size))
+    connection.execute(producers.update().values(batches=sa.cast(marked, sa.LargeBinary)))
 
 
 def save(connection: sa.Connection, states: Mapping[tuple[int, int], Producer]) -> None:
     rows = [
         (*key, epoch, batches[-1].append_time, b"".join(_BATCH.pack(*batch) for batch in batches))
-        for key, (epoch, batches) in states.items()
+        for key, (epoch, batches, _) in states.items()
     ]
     dialect.put_rows(connection, producers, _COLUMNS, rows, replace=True)

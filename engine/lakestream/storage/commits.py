@@ -16,13 +16,15 @@ from lakestream.api.sequences import Verdict
 from lakestream.metadata import appends
 from lakestream.metadata.appends import Append, Outcome
 from lakestream.metadata.store import MetadataStore
+from lakestream.storage.sequence_gaps import SequenceGaps
 
 RECORDS = Counter("lakestream_appended_records_total", "Records acknowledged.", ["tier"])
 BYTES = Counter("lakestream_appended_bytes_total", "Bytes of batches acknowledged.", ["tier"])
 STAGES = Histogram("lakestream_append_stage_duration_seconds", "Stages of an append.", ["stage"])
 
 RETRY_PAUSE = 0.25
-_MAX_GAPS = 100_000
+# An unknown producer is told to resend only after this, so that an earlier batch can overtake.
+_OVERTAKING_PAUSE = 0.5
 
 
 class WriteSession:
@@ -52,18 +54,21 @@ class Pending:
 
     def fail(self, error: Exception) -> None:
         self.session.broken |= isinstance(error, errors.StoreUnavailable | errors.MustStop)
-        if not self.answer.done():
-            self.answer.set_exception(error)
-            self.answer.exception()  # Nobody need listen: `acks=0`, or a closed connection.
+        _reject(self.answer, error)
+
+
+def _reject(answer: "asyncio.Future[Appended]", error: Exception) -> None:
+    if not answer.done():
+        answer.set_exception(error)
+        answer.exception()  # Nobody need listen: `acks=0`, or a closed connection.
 
 
 class Lane:
     """One commit at a time. It is sent again until its outcome is known or its time is up."""
 
-    def __init__(self, metadata: MetadataStore, tier: str, gap_timeout: float) -> None:
-        self._metadata, self._tier, self._gap_timeout = metadata, tier, gap_timeout
+    def __init__(self, metadata: MetadataStore, tier: str, gaps: SequenceGaps) -> None:
+        self._metadata, self._tier, self._gaps = metadata, tier, gaps
         self._id, self._sequence = uuid.uuid4().hex, 0
-        self._gaps: dict[tuple[int, int], tuple[float, float]] = {}  # First and last refusal.
 
     async def commit(self, queued: Sequence[Pending]) -> dict[int, int]:
         """Answers every append, and gives the new end of each log that moved."""
@@ -89,7 +94,7 @@ class Lane:
 
     async def _send(self, live: list[Pending]) -> list[Outcome]:
         self._sequence += 1
-        batch = [pending.append for pending in live]
+        batch = self._gaps.marked([pending.append for pending in live])
         failed = False
         try:
             while True:
@@ -115,13 +120,18 @@ class Lane:
         for pending, outcome in zip(live, outcomes, strict=True):
             append = pending.append
             if outcome.verdict > Verdict.DUPLICATE:
-                pending.fail(self._refusal(append, Verdict(outcome.verdict)))
+                refusal = self._refusal(append, Verdict(outcome.verdict))
+                if outcome.verdict == Verdict.UNKNOWN_PRODUCER:
+                    loop = asyncio.get_running_loop()
+                    loop.call_later(_OVERTAKING_PAUSE, _reject, pending.answer, refusal)
+                else:
+                    pending.fail(refusal)
                 continue
             if outcome.verdict == Verdict.STORED:
                 ends[append.log_id] = outcome.offset + append.records
                 records, size = records + append.records, size + len(append.data)
-            if self._gaps and append.turn:
-                self._gaps.pop((append.log_id, append.turn.producer_id), None)
+            if append.turn:
+                self._gaps.note_stored(append.log_id, append.turn)
             if not pending.answer.done():
                 pending.answer.set_result(Appended(*outcome[1:]))
         RECORDS.labels(self._tier).inc(records)
@@ -141,18 +151,9 @@ class Lane:
         batch = f"producer {producer_id} sent epoch {epoch}, sequence {sequence} to {log}"
         if verdict is Verdict.STALE_EPOCH:
             return errors.StaleProducerEpoch(f"{batch}, which has seen a newer epoch")
-        if self._gap_may_close((append.log_id, producer_id)):
-            return errors.SequenceGap(f"{batch} ahead of an earlier batch")
         if verdict is Verdict.UNKNOWN_PRODUCER:
-            return errors.UnknownProducer(f"{batch}, which does not know it")
+            self._gaps.note_unknown(append.log_id, append.turn)
+            return errors.SequenceGap(f"{batch}, which does not know it yet: send it again")
+        if self._gaps.may_close(append.log_id, append.turn):
+            return errors.SequenceGap(f"{batch} ahead of an earlier batch")
         return errors.OutOfOrderSequence(f"{batch}, which expects another sequence")
-
-    def _gap_may_close(self, producer: tuple[int, int]) -> bool:
-        now = time.monotonic()
-        first, last = self._gaps.pop(producer, (now, now))
-        # After a silence it is another gap: the last one closed through another broker.
-        first = now if now - last > max(self._gap_timeout, 5) else first
-        self._gaps[producer] = first, now
-        if len(self._gaps) > _MAX_GAPS:
-            del self._gaps[next(iter(self._gaps))]
-        return now - first < self._gap_timeout

@@ -32,6 +32,7 @@ from lakestream.storage.caches import TailCache
 from lakestream.storage.commits import RETRY_PAUSE, STAGES, Lane, Pending, WriteSession
 from lakestream.storage.options import EngineOptions
 from lakestream.storage.pairing import Pairing
+from lakestream.storage.sequence_gaps import SequenceGaps
 from lakestream.storage.tail import Tail
 
 __all__ = ["WalWriter", "WriteSession"]
@@ -65,6 +66,7 @@ class WalWriter:
     ) -> None:
         self._metadata, self._objects, self._pairing = metadata, objects, pairing
         self._tail, self._cache, self._options = tail, cache, options
+        self._gaps = SequenceGaps(options.sequence_gap_timeout)
         self._closed = False
         self._last: dict[int, Pending] = {}
         self._pending_bytes = 0
@@ -139,7 +141,7 @@ class WalWriter:
         return answer
 
     async def flush(self) -> None:
-        """Returns once everything appended before it has its answer."""
+        """Returns once everything appended before it is stored or turned down."""
         self._seal()
         last = list(self._last.values())
         await self._until(lambda: all(pending.done for pending in last))
@@ -156,7 +158,7 @@ class WalWriter:
             self._inline_stale = age > MAX_INLINE_AGE_MS
 
     async def commit_objects(self) -> None:
-        lane = Lane(self._metadata, "wal", self._options.sequence_gap_timeout)
+        lane = Lane(self._metadata, "wal", self._gaps)
         while True:
             await self._until(lambda: bool(self._sealed) and _ready(self._sealed[0]))
             group = []
@@ -178,7 +180,7 @@ class WalWriter:
             await self._commit(lane, uploaded)
 
     async def commit_inline(self) -> None:
-        lane = Lane(self._metadata, "inline", self._options.sequence_gap_timeout)
+        lane = Lane(self._metadata, "inline", self._gaps)
         while True:
             ready, waiting, blocked_logs = [], [], set()
             for pending in self._inline:

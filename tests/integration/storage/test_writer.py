@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from lakestream.api import errors
 from lakestream.api.logs import Tier
-from lakestream.metadata import logs, objects, tables
+from lakestream.metadata import logs, objects, producers, tables
 from lakestream.storage.compaction import Compaction
 from lakestream.storage.writer import MAX_INLINE_APPEND, WriteSession
 from tests.support.batches import client_batch
@@ -137,25 +137,74 @@ async def test_a_retry_is_stored_once_through_any_broker_and_after_a_trim(stores
 
 
 @pytest.mark.parametrize(
-    ("timeout", "gap", "unknown"),
-    [
-        (600, errors.SequenceGap, errors.SequenceGap),
-        (0, errors.OutOfOrderSequence, errors.UnknownProducer),
-    ],
+    ("timeout", "gap"), [(600, errors.SequenceGap), (0, errors.OutOfOrderSequence)]
 )
-async def test_a_gap_is_retriable_for_a_bounded_time(embedded_stores, timeout, gap, unknown):
+async def test_a_gap_is_retriable_for_a_bounded_time(embedded_stores, timeout, gap):
     async with embedded_stores.open(sequence_gap_timeout=timeout) as engine:
         [log_id] = await new_logs(engine)
         await queue(engine, log_id, numbered(0, epoch=1))
         for batch, error in (
             (numbered(2, epoch=1), gap),
             (numbered(1, epoch=2), gap),
-            (numbered(3, producer=8), unknown),
             (numbered(1, epoch=0), errors.StaleProducerEpoch),
         ):
             with pytest.raises(error):
                 await queue(engine, log_id, batch)
         assert (await queue(engine, log_id, numbered(0, epoch=2))).offset == 1
+
+
+async def outcomes(engine, log_id, *sequences):
+    """Of batches that are sent together: each one's offset, or None if it is to be sent again."""
+    answers = [queue(engine, log_id, numbered(sequence)) for sequence in sequences]
+    found = await asyncio.gather(*answers, return_exceptions=True)
+    return [None if isinstance(each, errors.SequenceGap) else each.offset for each in found]
+
+
+@pytest.mark.parametrize("config", [None, LOW_LATENCY], ids=["standard", "low-latency"])
+async def test_a_forgotten_producer_goes_on_at_its_first_retry(embedded_engine, config):
+    [log_id] = await new_logs(embedded_engine, config=config)
+    assert await outcomes(embedded_engine, log_id, 5, 6, 7) == [None] * 3
+    assert await outcomes(embedded_engine, log_id, 5, 6, 7, 5, 9) == [0, 1, 2, 0, None]
+
+
+@pytest.mark.parametrize("first", [0, 5, 2**31 - 1], ids=["new", "forgotten", "wrapping"])
+async def test_an_unknown_producers_batches_keep_their_order_across_brokers(embedded_stores, first):
+    second = (first + 2) % 2**31
+    async with embedded_stores.open() as slow, embedded_stores.open() as other:
+        [log_id] = await new_logs(slow)
+        await other.catalog.refresh()
+        uploads = HeldUploads(slow)
+        stuck = queue(slow, log_id, numbered(first, 2))
+        assert await outcomes(other, log_id, second, second + 1) == [None, None]
+        assert await outcomes(other, log_id, second + 1) == [None]
+        # The producer gives the slow broker up, and resends in order until all is stored.
+        for _ in range(2):
+            resent = [numbered(first, 2), numbered(second), numbered(second + 1)]
+            answers = [queue(other, log_id, batch) for batch in resent]
+            await asyncio.gather(*answers, return_exceptions=True)
+        assert [answer.result().offset for answer in answers] == [0, 2, 3]
+        (await uploads.gate(0)).set_result(None)
+        assert (await stuck).offset == 0
+        values = [int(value) for _, value in await read_all(other, log_id)]
+        assert values == [first, first + 1, second, second + 1]
+
+
+async def test_a_forgotten_producer_may_give_its_oldest_batch_up(embedded_stores):
+    async with embedded_stores.open(sequence_gap_timeout=0) as engine:
+        [log_id] = await new_logs(engine)
+        assert [await outcomes(engine, log_id, n) for n in (5, 6, 6)] == [[None], [None], [0]]
+
+
+async def test_a_restored_log_knows_a_retry_and_takes_a_later_sequence(engine):
+    kept, damaged = await new_logs(engine, 2)
+    for log_id in (kept, damaged):
+        assert await outcomes(engine, log_id, 0, 1) == [0, 1]
+    for _ in range(2):
+        await engine.metadata.write(producers.outdate, [damaged])
+    assert await outcomes(engine, damaged, 0) == [2]
+    assert await outcomes(engine, kept, 1, 8) == [1, None]
+    assert await outcomes(engine, kept, 8) == [2]
+    assert [await outcomes(engine, kept, 20) for _ in range(2)] == [[None], [None]]
 
 
 async def test_appends_wait_for_room_while_the_store_is_slow(embedded_stores):
