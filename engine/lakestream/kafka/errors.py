@@ -1,4 +1,8 @@
-"""Kafka's error codes, and which of them each of the engine's errors becomes."""
+"""Kafka's error codes, and which of them each of the engine's errors becomes.
+
+Each client has its own list, for each API, of the codes that it retries. So an outage has no one
+code: each handler names one that is on all of those lists, or else closes the connection.
+"""
 
 import enum
 import logging
@@ -16,6 +20,7 @@ class Code(enum.IntEnum):
     CORRUPT_MESSAGE = 2
     UNKNOWN_TOPIC_OR_PARTITION = 3
     LEADER_NOT_AVAILABLE = 5
+    NOT_LEADER_OR_FOLLOWER = 6
     REQUEST_TIMED_OUT = 7
     MESSAGE_TOO_LARGE = 10
     OFFSET_METADATA_TOO_LARGE = 12
@@ -44,6 +49,7 @@ class Code(enum.IntEnum):
     INVALID_REPLICATION_FACTOR = 38
     INVALID_REPLICA_ASSIGNMENT = 39
     INVALID_CONFIG = 40
+    NOT_CONTROLLER = 41
     INVALID_REQUEST = 42
     UNSUPPORTED_FOR_MESSAGE_FORMAT = 43
     POLICY_VIOLATION = 44
@@ -53,7 +59,6 @@ class Code(enum.IntEnum):
     TRANSACTIONAL_ID_AUTHORIZATION_FAILED = 53
     KAFKA_STORAGE_ERROR = 56
     SASL_AUTHENTICATION_FAILED = 58
-    UNKNOWN_PRODUCER_ID = 59
     NON_EMPTY_GROUP = 68
     GROUP_ID_NOT_FOUND = 69
     FETCH_SESSION_ID_NOT_FOUND = 70
@@ -81,6 +86,14 @@ class Refusal(errors.LakestreamError):
         self.code = code
 
 
+class StaleCatalog(Refusal):
+    """The catalog lacks a topic or partition, and could not be refreshed. It may exist."""
+
+    def __init__(self) -> None:
+        super().__init__(Code.LEADER_NOT_AVAILABLE, "the metadata store does not answer")
+
+
+_OUTAGES = errors.StoreUnavailable | errors.MustStop | errors.Closed
 _CODES: dict[type, Code] = {
     errors.AlreadyExists: Code.TOPIC_ALREADY_EXISTS,
     errors.BatchTooLarge: Code.MESSAGE_TOO_LARGE,
@@ -101,7 +114,6 @@ _CODES: dict[type, Code] = {
     errors.StaleProducerEpoch: Code.INVALID_PRODUCER_EPOCH,
     # Retriable, and the outcome is unknown.
     errors.StoreUnavailable: Code.REQUEST_TIMED_OUT,
-    errors.UnknownProducer: Code.UNKNOWN_PRODUCER_ID,
     errors.UnsupportedBatch: Code.UNSUPPORTED_FOR_MESSAGE_FORMAT,
     topics.InvalidPartitions: Code.INVALID_PARTITIONS,
     topics.InvalidTopicConfig: Code.INVALID_CONFIG,
@@ -109,27 +121,27 @@ _CODES: dict[type, Code] = {
 }
 
 
-def code_of(error: BaseException) -> Code:
+def code_of(error: BaseException, outage: Code | None = None) -> Code:
+    """`outage` replaces Produce's codes for a store that is down."""
     if isinstance(error, Refusal):
-        return error.code
+        return outage if outage and isinstance(error, StaleCatalog) else error.code
     code = next((_CODES[kind] for kind in type(error).__mro__ if kind in _CODES), None)
     if code is None:
         log.error("A Kafka request failed", exc_info=error)
         return Code.UNKNOWN_SERVER_ERROR
     if isinstance(error, errors.DamagedObject | errors.StoreUnavailable):
         complain(log, type(error).__name__, "A Kafka request failed: %s", error)
-    return code
+    return outage if outage and isinstance(error, _OUTAGES) else code
 
 
-def read_code_of(error: BaseException) -> Code:
-    """For Fetch and the offset lookups, where clients do not expect a timeout."""
-    code = code_of(error)
-    return Code.KAFKA_STORAGE_ERROR if code is Code.REQUEST_TIMED_OUT else code
+def partition_code_of(error: BaseException) -> Code:
+    """For Fetch and the other requests to a partition's leader, apart from Produce."""
+    return code_of(error, Code.NOT_LEADER_OR_FOLLOWER)
 
 
-def failure(error: BaseException) -> dict[str, object]:
+def failure(error: BaseException, outage: Code | None = None) -> dict[str, object]:
     """The error fields of a reply. What a store said is for the log, not for a tenant."""
-    code = code_of(error)
-    hidden = code in (Code.KAFKA_STORAGE_ERROR, Code.REQUEST_TIMED_OUT, Code.UNKNOWN_SERVER_ERROR)
+    code = code_of(error, outage)
+    hidden = isinstance(error, _OUTAGES) or code is Code.UNKNOWN_SERVER_ERROR
     message = "the broker cannot use its stores; its log has the cause" if hidden else str(error)
     return {"error_code": code, "error_message": message}

@@ -305,6 +305,17 @@ def test_an_unusable_group_id_is_refused(client, name, bad):
     }
 
 
+@pytest.mark.parametrize(("committed", "fetched"), [(-1, -1), (0, 0), (1, -1), (7, -1)])
+def test_no_leader_epoch_above_ours_is_handed_back(client, name, committed, fetched):
+    member = client()
+    offset = {"committed_offset": 5, "committed_leader_epoch": committed}
+    member.call("OffsetCommit", topics=[{"name": name, "partitions": [offset]}])
+    for asked in (None, [{"name": name, "partition_indexes": [0]}]):
+        (group,) = member.call("OffsetFetch", groups=[{"group_id": name, "topics": asked}]).groups
+        (found,) = group.topics[0].partitions
+        assert (found.committed_offset, found.committed_leader_epoch) == (5, fetched)
+
+
 def test_a_transaction_coordinator_is_refused_for_good(client):
     found = client().wire.call("FindCoordinator", 3, key="payments", key_type=1)
     assert found.error_code == Code.TRANSACTIONAL_ID_AUTHORIZATION_FAILED
@@ -325,7 +336,7 @@ def test_a_group_rides_out_a_database_outage_and_a_brokers_shutdown(embedded_sto
         with database.down():
             assert a.heartbeat() == b.commit({0: 2})[0] == Code.COORDINATOR_NOT_AVAILABLE
             fetched = a.call("OffsetFetch", groups=[{"group_id": "orders", "topics": None}])
-            assert fetched.groups[0].error_code == Code.COORDINATOR_NOT_AVAILABLE
+            assert fetched.groups[0].error_code == Code.COORDINATOR_LOAD_IN_PROGRESS
         until(lambda: a.heartbeat() == b.heartbeat() == 0 and b.committed() == {0: (1, "")})
 
         a.start_join()

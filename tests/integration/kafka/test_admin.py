@@ -165,6 +165,17 @@ def test_delete_records_checks_its_offset(a, topic):
     assert [delete(n) for n in (6, -2, 3, 1, -1)] == [refused, refused, (0, 3), (0, 3), (0, 5)]
 
 
+@pytest.mark.parametrize(
+    ("policy", "code", "start"), [("compact", Code.POLICY_VIOLATION, 0), ("compact,delete", 0, 1)]
+)
+def test_delete_records_needs_delete_in_the_cleanup_policy(a, b, policy, code, start):
+    a.create_topic(topic := unique(), config={"cleanup.policy": policy})
+    a.produce(topic, client_batch([(1, b"k", b"v", ())]))
+    asked = [{"name": topic, "partitions": [{"offset": -1}]}]
+    assert b.call("DeleteRecords", 2, topics=asked).topics[0].partitions[0].error_code == code
+    assert a.list_offset(topic, -2).offset == start
+
+
 def test_topics_are_created_on_demand_only_if_both_sides_want_it(cluster, a):
     def auto_create(on):
         cluster.edit(

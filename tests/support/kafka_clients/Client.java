@@ -7,6 +7,7 @@ import org.apache.kafka.clients.admin.*;
 import org.apache.kafka.clients.consumer.*;
 import org.apache.kafka.clients.producer.*;
 import org.apache.kafka.common.TopicPartition;
+import org.apache.kafka.common.config.ConfigResource;
 import org.apache.kafka.common.serialization.*;
 
 /** Apache Kafka's Java clients with their defaults. __init__.py describes the commands. */
@@ -55,23 +56,40 @@ public class Client {
       case "commit":
         consumer(name).commitSync();
         return List.of();
-      case "commit-at":
-        var epoch = Optional.of(Integer.parseInt(args.get(3)));
-        var offset = new OffsetAndMetadata(Long.parseLong(args.get(2)), epoch, "");
-        admin().alterConsumerGroupOffsets(name, Map.of(first(args.get(1)), offset)).all().get();
-        return List.of();
-      case "committed":
-        var partition = first(args.get(1));
-        return List.of(consumer(name).committed(Set.of(partition)).get(partition).offset());
-      case "end-offset":
-        return List.copyOf(consumer(args.get(1)).endOffsets(Set.of(first(name))).values());
-      case "delete-records":
+      case "delete-records": // TOPIC OFFSET
         var before = RecordsToDelete.beforeOffset(Long.parseLong(args.get(1)));
         admin().deleteRecords(Map.of(first(name), before)).all().get();
+        return List.of();
+      case "administer": // TOPIC GROUP
+        administer(name, args.get(1));
         return List.of();
       default:
         throw new IllegalArgumentException("no command " + command);
     }
+  }
+
+  /** One call of each kind, on a new topic and on the offsets of a new group. */
+  static void administer(String topic, String group) throws Exception {
+    var partition = first(topic);
+    var resource = new ConfigResource(ConfigResource.Type.TOPIC, topic);
+    var edit = new AlterConfigOp(new ConfigEntry("retention.ms", "9000000"), AlterConfigOp.OpType.SET);
+    admin().createTopics(List.of(new NewTopic(topic, 1, (short) 1))).all().get();
+    admin().createPartitions(Map.of(topic, NewPartitions.increaseTo(2))).all().get();
+    admin().incrementalAlterConfigs(Map.of(resource, List.of(edit))).all().get();
+    admin().describeConfigs(List.of(resource)).all().get();
+    admin().describeTopics(List.of(topic)).allTopicNames().get();
+    admin().listOffsets(Map.of(partition, OffsetSpec.latest())).all().get();
+    admin().describeProducers(List.of(partition)).all().get();
+    admin().deleteRecords(Map.of(partition, RecordsToDelete.beforeOffset(0))).all().get();
+    for (var dir : admin().describeLogDirs(List.of(0)).allDescriptions().get().get(0).values())
+      if (dir.error() != null) throw dir.error();
+    admin().alterConsumerGroupOffsets(group, Map.of(partition, new OffsetAndMetadata(0))).all().get();
+    admin().listConsumerGroupOffsets(group).all().get();
+    admin().listConsumerGroups().all().get();
+    admin().describeConsumerGroups(List.of(group)).all().get();
+    admin().deleteConsumerGroupOffsets(group, Set.of(partition)).all().get();
+    admin().deleteConsumerGroups(List.of(group)).all().get();
+    admin().deleteTopics(List.of(topic)).all().get();
   }
 
   static TopicPartition first(String topic) {

@@ -1,4 +1,4 @@
-"""Kafka clients of other languages with their default settings, each a process that takes commands.
+"""Kafka clients with their default settings, each a process that takes commands.
 
 with client("java", bootstrap) as java:
     java.call("produce", "orders", "a", "b")
@@ -15,8 +15,11 @@ that its answer repeats. Commands run side by side.
 """
 
 import contextlib
+import functools
+import hashlib
 import itertools
 import subprocess
+import sys
 import tempfile
 import threading
 from concurrent.futures import Future
@@ -24,10 +27,17 @@ from pathlib import Path
 
 from tests.support.apache_kafka import LOGGER
 from tests.support.jvm import KAFKA, java
+from tests.support.programs import cache_folder, system_program
 from tests.support.waiting import DEADLINE
 
 _HERE = Path(__file__).parent
-_JAVA = {"java": KAFKA, "java-3.8": "3.8.1"}
+JAVA = {"java": KAFKA, "java-3.8": "3.8.1"}
+GO = ("franz-go", "sarama", "kafka-go")
+_GO_MODULES = (
+    "github.com/twmb/franz-go@v1.22.3",
+    "github.com/IBM/sarama@v1.62.0",
+    "github.com/segmentio/kafka-go@v0.4.51",
+)
 
 
 class ClientError(Exception):
@@ -64,8 +74,28 @@ class Client:
             answer.set_exception(RuntimeError(f"the client exited:\n{self.log()[-3000:]}"))
 
 
+@functools.cache
+def _go_program():
+    """main.go, built in the user's cache with the modules that it names."""
+    source = (_HERE / "main.go").read_text()
+    digest = hashlib.sha256(f"{source}{_GO_MODULES}".encode()).hexdigest()[:8]
+    built = cache_folder() / f"go-clients-{digest}"
+    if not built.exists():
+        built.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=built.parent) as folder:
+            Path(folder, "main.go").write_text(source)
+            for step in (["mod", "init", "clients"], ["get", *_GO_MODULES], ["build", "-mod=mod"]):
+                subprocess.run([system_program("go"), *step], cwd=folder, check=True)
+            Path(folder, "clients").rename(built)
+    return built
+
+
 def _command(name):
-    artifacts = (f"org.apache.kafka:kafka-clients:{_JAVA[name]}", LOGGER)
+    if name in GO:
+        return [_go_program(), name]
+    if name == "librdkafka":
+        return [sys.executable, _HERE / "librdkafka.py"]
+    artifacts = (f"org.apache.kafka:kafka-clients:{JAVA[name]}", LOGGER)
     return java(artifacts, _HERE / "Client.java", heap="256m")
 
 

@@ -17,16 +17,18 @@ class Outcome:
 
 
 @contextmanager
-def outcome() -> Iterator[Outcome]:
-    """Ends the block at a refusal or an outage, and keeps its code."""
+def outcome(outage: Code = Code.COORDINATOR_NOT_AVAILABLE) -> Iterator[Outcome]:
+    """Ends the block at a refusal or an outage, and keeps its code.
+
+    Clients answer the default code by finding a coordinator and trying again.
+    """
     result = Outcome()
     try:
         yield result
     except Refused as error:
         result.code = Code[error.refusal.name]
     except (StoreUnavailable, MustStop, Closed):
-        # Every client answers this by finding a coordinator and trying again.
-        result.code = Code.COORDINATOR_NOT_AVAILABLE
+        result.code = outage
 
 
 def check_name(access: Access, operation: Operation, name: str) -> None:

@@ -18,6 +18,7 @@ from lakestream.kafka.codec import Message, Reply, Rows
 from lakestream.kafka.errors import Code
 from lakestream.kafka.groups.checks import check_name, check_owner, outcome
 from lakestream.kafka.groups.staleness import age_of_request
+from lakestream.kafka.routing import LEADER_EPOCH
 from lakestream.metadata import offsets
 
 if TYPE_CHECKING:
@@ -119,7 +120,8 @@ async def _fetch(context: "Context", name: str, topics: Sequence[Message] | None
     asked: _Asked = {}
     for topic in topics or ():
         asked.setdefault(topic.name, {}).update(dict.fromkeys(topic.partition_indexes))
-    with outcome() as result:
+    # Java before 3.9 and librdkafka hand COORDINATOR_NOT_AVAILABLE to the application.
+    with outcome(Code.COORDINATOR_LOAD_IN_PROGRESS) as result:
         check_name(context.access, Operation.DESCRIBE, name)
         return {"topics": await _offsets(context, name, None if topics is None else asked)}
     # Version 1 has no error of its own, and some clients read only the partitions' in any version.
@@ -185,7 +187,8 @@ def _entry(partition: int, committed: Committed | None, code: Code = Code.NONE) 
     return {
         "partition_index": partition,
         "committed_offset": offset,
-        "committed_leader_epoch": leader_epoch,
+        # A later epoch is another cluster's. Java would wait for our Metadata to reach it.
+        "committed_leader_epoch": leader_epoch if leader_epoch <= LEADER_EPOCH else -1,
         "metadata": metadata,
         "error_code": code,
     }

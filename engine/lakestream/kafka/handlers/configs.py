@@ -10,7 +10,7 @@ from lakestream.api.users import Operation
 from lakestream.kafka.apis import Api, Rule
 from lakestream.kafka.codec import Message, Reply
 from lakestream.kafka.context import Context
-from lakestream.kafka.errors import Code, Refusal, failure
+from lakestream.kafka.errors import Code, Disconnect, Refusal, StaleCatalog, failure
 from lakestream.kafka.handlers.edits import MAX_CHANGES, Edit, edit_each
 from lakestream.kafka.handlers.targets import View, view_with_room
 
@@ -82,6 +82,8 @@ async def describe_configs(context: Context, request: Message, version: int) -> 
                 raise Refusal(Code.INVALID_REQUEST, "the request names it more than once")
             seen.add(key)
             entries = _entries(context, view, request, resource)
+        except StaleCatalog as error:
+            raise Disconnect(str(error)) from None  # No client retries an error code here.
         except LakestreamError as error:
             results.append(result | failure(error))
             continue
@@ -158,7 +160,10 @@ async def _alter(
         return {}
 
     keys = [(each.resource_type, each.resource_name) for each in request.resources]
-    outcomes = await edit_each(context, request.resources, keys, alter, request.validate_only)
+    # Java 3 retries no error code here.
+    outcomes = await edit_each(
+        context, request.resources, keys, alter, request.validate_only, outage=None
+    )
     return {
         "responses": [
             {"resource_type": kind, "resource_name": name, **outcome}

@@ -61,8 +61,12 @@ async def edit_each(
     keys: Sequence[Key],
     change: Callable[[Edit, Item], Reply],
     validate_only: bool = False,
+    outage: Code | None = Code.NOT_CONTROLLER,
 ) -> dict[Key, Reply]:
-    """The reply fields of each item, by its key. Access is checked inside the transaction."""
+    """The reply fields of each item, by its key. Access is checked inside the transaction.
+
+    Without an `outage` code, an outage closes the connection.
+    """
     if len(items) > MAX_CHANGES:
         refusal = Refusal(Code.INVALID_REQUEST, f"a request makes at most {MAX_CHANGES} changes")
         return dict.fromkeys(keys, failure(refusal))
@@ -86,5 +90,7 @@ async def edit_each(
         else:
             await catalog.edit(apply)
     except StoreUnavailable as error:
-        return dict.fromkeys(keys, failure(error))
+        if outage is None:
+            raise
+        return dict.fromkeys(keys, failure(error, outage))
     return outcomes

@@ -18,7 +18,7 @@ from lakestream.api.users import Operation
 from lakestream.kafka.apis import Api, Rule
 from lakestream.kafka.codec import Message, Reply
 from lakestream.kafka.context import Context
-from lakestream.kafka.errors import Code, Refusal, read_code_of
+from lakestream.kafka.errors import Code, Refusal, partition_code_of
 from lakestream.kafka.handlers.targets import TopicKey, view_of
 
 _COPIES = 3  # While an answer is made: as stored, with its offsets, and joined.
@@ -85,7 +85,7 @@ async def _plan(context: Context, request: Message, version: int) -> tuple[list[
                 if log_id in wants:
                     raise Refusal(Code.INVALID_REQUEST, "the request names it more than once")
             except Refusal as refusal:
-                reply["error_code"], refused = refusal.code, True
+                reply["error_code"], refused = partition_code_of(refusal), True
                 continue
             largest_batch = max(largest_batch, TopicSettings.of(stream.config).max_batch_bytes)
             wants[log_id] = Want(log_id, part.fetch_offset, max(part.partition_max_bytes, 0))
@@ -138,7 +138,7 @@ async def _grown(context: Context, ends: dict[int, int], seconds: float) -> bool
 
 def _fill(reply: dict[str, object], found: Fetched) -> None:
     if found.error or found.bounds is None:
-        reply["error_code"] = read_code_of(found.error or NoSuchStream())
+        reply["error_code"] = partition_code_of(found.error or NoSuchStream())
     if found.bounds:
         reply["high_watermark"] = reply["last_stable_offset"] = found.bounds.end
         reply["log_start_offset"] = found.bounds.start

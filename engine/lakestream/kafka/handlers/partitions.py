@@ -7,12 +7,13 @@ from lakestream.api.errors import LakestreamError, NoSuchStream, OffsetOutOfRang
 from lakestream.api.logs import Bounds
 from lakestream.api.sequences import Producer
 from lakestream.api.streams import Stream
+from lakestream.api.topics import TopicSettings
 from lakestream.api.users import Operation
 from lakestream.kafka import routing
 from lakestream.kafka.apis import Api, Rule
 from lakestream.kafka.codec import Message, Reply, Rows
 from lakestream.kafka.context import Context
-from lakestream.kafka.errors import Code, Refusal, read_code_of
+from lakestream.kafka.errors import Code, Refusal, StaleCatalog, partition_code_of
 from lakestream.kafka.handlers.targets import View, fresh_view, view_with_room
 from lakestream.kafka.routing import LEADER_EPOCH
 from lakestream.metadata import producers
@@ -40,10 +41,12 @@ async def _answer_each(
     answer: Callable[[int, _T, int], Awaitable[Reply]],
     failed: Reply,
     fields: tuple[str, str] = ("name", "partition_index"),
+    check: Callable[[View, Stream], None] = lambda view, stream: None,
 ) -> Reply:
     """`answer` gets a partition's log id, what `load` found for it, and its argument.
 
     `failed` is the rest of a reply that holds an error. `fields` names the topic and the index.
+    `check` may refuse a topic.
     """
     view = await fresh_view(context)
     name_field, index_field = fields
@@ -56,11 +59,12 @@ async def _answer_each(
         for index, argument in asked:
             replies.append(reply := {index_field: index, **failed})
             try:
-                _, log_id = view.partition(operation, name, index)
+                stream, log_id = view.partition(operation, name, index)
+                check(view, stream)
                 if log_id in seen:
                     raise Refusal(Code.INVALID_REQUEST, "the request names it more than once")
             except Refusal as refusal:
-                reply["error_code"] = refusal.code
+                reply["error_code"] = partition_code_of(refusal)
             else:
                 seen.add(log_id)
                 work.append((reply, log_id, argument))
@@ -74,13 +78,13 @@ async def _answer_each(
                 raise NoSuchStream("the topic was deleted")
             reply.update(await answer(log_id, loaded[log_id], argument))
         except LakestreamError as error:
-            reply["error_code"] = read_code_of(error)
+            reply["error_code"] = partition_code_of(error)
 
     try:
         loaded = await load(seen) if seen else {}
     except (StoreUnavailable, Refusal) as error:
         for reply, *_ in work:
-            reply["error_code"] = read_code_of(error)
+            reply["error_code"] = partition_code_of(error)
     else:
         await each(work, fill, _CONCURRENT_LOOKUPS)
     return {"topics": results}
@@ -132,7 +136,17 @@ async def delete_records(context: Context, request: Message, version: int) -> Re
         for topic in request.topics
     )
     bounds, failed = context.engine.reader.bounds, {"low_watermark": -1}
-    return await _answer_each(context, Operation.DELETE, topics, bounds, trim, failed)
+    return await _answer_each(
+        context, Operation.DELETE, topics, bounds, trim, failed, check=_check_cleanup_policy
+    )
+
+
+def _check_cleanup_policy(view: View, stream: Stream) -> None:
+    if view.stale:
+        raise StaleCatalog  # The policy may have changed.
+    settings = TopicSettings.of(stream.config)
+    if settings.compact and not settings.delete:
+        raise Refusal(Code.POLICY_VIOLATION, "the topic's cleanup.policy does not include delete")
 
 
 async def describe_producers(context: Context, request: Message, version: int) -> Reply:
@@ -189,12 +203,8 @@ async def describe_log_dirs(context: Context, request: Message, version: int) ->
         for stream in view.visible()
         if (request.topics is None or stream.topic in wanted) and (indexes := led_here(stream))
     ]
-    try:
-        sizes = await context.engine.logs.sizes(
-            [s.log_ids[i] for s, indexes in led for i in indexes]
-        )
-    except StoreUnavailable as error:
-        return {"results": [{"error_code": read_code_of(error), "log_dir": _LOG_DIR}]}
+    # No client retries an error here, so an outage closes the connection.
+    sizes = await context.engine.logs.sizes([s.log_ids[i] for s, indexes in led for i in indexes])
 
     def described(stream: Stream, indexes: list[int]) -> Reply:
         partitions = [

@@ -12,7 +12,7 @@ from lakestream.api.streams import Stream
 from lakestream.api.topics import topic_id_text
 from lakestream.api.users import Operation
 from lakestream.kafka.context import Context
-from lakestream.kafka.errors import Code, Refusal
+from lakestream.kafka.errors import Code, Refusal, StaleCatalog
 
 _REFRESH_SECONDS = 10
 # Bits of Kafka's `authorized_operations`. Its DescribeConfigs and AlterConfigs follow ours.
@@ -54,7 +54,7 @@ class View(NamedTuple):
         elif stream and self.may(Operation.DESCRIBE, stream):
             self.require(operation, stream.topic or "", stream)
         else:
-            raise Refusal(Code.UNKNOWN_TOPIC_ID, "there is no topic with this id")
+            raise self._unknown("there is no topic with this id", Code.UNKNOWN_TOPIC_ID)
         if stream is None:
             raise self._unknown(f"topic {key[:260]!r} does not exist")
         return stream
@@ -77,10 +77,8 @@ class View(NamedTuple):
     def operations(self, stream: Stream) -> int:
         return sum(bits for each, bits in _OPERATION_BITS.items() if self.may(each, stream))
 
-    def _unknown(self, message: str) -> Refusal:
-        if self.stale:
-            return Refusal(Code.LEADER_NOT_AVAILABLE, "the metadata store does not answer")
-        return Refusal(Code.UNKNOWN_TOPIC_OR_PARTITION, message)
+    def _unknown(self, message: str, code: Code = Code.UNKNOWN_TOPIC_OR_PARTITION) -> Refusal:
+        return StaleCatalog() if self.stale else Refusal(code, message)
 
 
 async def fresh_view(context: Context) -> View:

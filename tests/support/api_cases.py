@@ -1,0 +1,115 @@
+"""One request of each Kafka API, valid in every version, and what a user needs for it."""
+
+import re
+from collections import namedtuple
+
+from lakestream.api.records import Record
+from lakestream.api.users import Operation
+from lakestream.kafka.errors import Code
+from lakestream.records import batches
+
+READ, WRITE, CREATE, DELETE, DESCRIBE, ALTER = Operation
+BATCH = batches.encode([Record(b"intruder")])
+
+# The topic and the group under test share a name.
+Target = namedtuple("Target", "name id")
+# `needs` is what a user must hold, all of it. `gets` is the code of a request that is allowed.
+Case = namedtuple("Case", "needs request gets", defaults=[Code.NONE])
+
+
+def topics(name, key="partitions", **partition):
+    return [{"name": name, key: [partition]}]
+
+
+def member(**fields):
+    return lambda t: {"group_id": t.name, "member_id": "nobody", **fields}
+
+
+def configs(**config):
+    return lambda t: {"resources": [{"resource_type": 2, "resource_name": t.name, **config}]}
+
+
+def offset_fetch(t):
+    wanted = [{"name": t.name, "partition_indexes": [0]}]
+    group = {"group_id": t.name, "topics": wanted}
+    return {**group, "groups": [group]}
+
+
+RETENTION = [{"name": "retention.ms", "value": "1"}]
+BEFORE_LOGIN = {"ApiVersions", "SaslHandshake", "SaslAuthenticate"}
+CASES = {
+    "DescribeCluster": Case({}, lambda t: {}),
+    "ConsumerGroupHeartbeat": Case({}, member(), Code.UNSUPPORTED_VERSION),
+    "InitProducerId": Case({}, lambda t: {"transactional_id": None}),
+    "Produce": Case(
+        {"topic": WRITE},
+        lambda t: {
+            "acks": -1,
+            "timeout_ms": 60_000,
+            "topic_data": [
+                {"name": t.name, "topic_id": t.id, "partition_data": [{"records": BATCH}]}
+            ],
+        },
+    ),
+    "Fetch": Case(
+        {"topic": READ},
+        lambda t: {"topics": [{"topic": t.name, "topic_id": t.id, "partitions": [{}]}]},
+    ),
+    "ListOffsets": Case({"topic": DESCRIBE}, lambda t: {"topics": topics(t.name, timestamp=-1)}),
+    "Metadata": Case({"topic": DESCRIBE}, lambda t: {"topics": [{"name": t.name}]}),
+    "OffsetForLeaderEpoch": Case(
+        {"topic": DESCRIBE}, lambda t: {"topics": [{"topic": t.name, "partitions": [{}]}]}
+    ),
+    "DescribeProducers": Case(
+        {"topic": READ}, lambda t: {"topics": [{"name": t.name, "partition_indexes": [0]}]}
+    ),
+    "CreateTopics": Case(
+        {"topic": CREATE},
+        lambda t: {"topics": [{"name": t.name, "num_partitions": 1, "replication_factor": 1}]},
+        Code.TOPIC_ALREADY_EXISTS,
+    ),
+    "DeleteTopics": Case(
+        {"topic": DELETE},
+        lambda t: {"topic_names": [t.name], "topics": [{"name": None, "topic_id": t.id}]},
+    ),
+    "DeleteRecords": Case({"topic": DELETE}, lambda t: {"topics": topics(t.name, offset=1)}),
+    "CreatePartitions": Case(
+        {"topic": ALTER}, lambda t: {"topics": [{"name": t.name, "count": 2, "assignments": None}]}
+    ),
+    "DescribeConfigs": Case({"topic": DESCRIBE}, configs(configuration_keys=None)),
+    "AlterConfigs": Case({"topic": ALTER}, configs(configs=RETENTION)),
+    "IncrementalAlterConfigs": Case({"topic": ALTER}, configs(configs=RETENTION)),
+    "FindCoordinator": Case(
+        {"group": DESCRIBE}, lambda t: {"key": t.name, "coordinator_keys": [t.name]}
+    ),
+    "JoinGroup": Case(
+        {"group": READ},
+        member(member_id="", session_timeout_ms=6000, protocol_type="x", protocols=[{"name": "y"}]),
+        Code.MEMBER_ID_REQUIRED,
+    ),
+    "SyncGroup": Case({"group": READ}, member(), Code.UNKNOWN_MEMBER_ID),
+    "Heartbeat": Case({"group": READ}, member(), Code.UNKNOWN_MEMBER_ID),
+    "LeaveGroup": Case({"group": READ}, member(members=[{}]), Code.UNKNOWN_MEMBER_ID),
+    "OffsetCommit": Case(
+        {"group": READ, "topic": READ},
+        lambda t: {"group_id": t.name, "topics": topics(t.name, committed_offset=0)},
+    ),
+    "OffsetFetch": Case({"group": DESCRIBE, "topic": DESCRIBE}, offset_fetch),
+    "OffsetDelete": Case(
+        {"group": DELETE, "topic": READ}, lambda t: {"group_id": t.name, "topics": topics(t.name)}
+    ),
+    "DescribeGroups": Case({"group": DESCRIBE}, lambda t: {"groups": [t.name]}),
+    "DeleteGroups": Case({"group": DELETE}, lambda t: {"groups_names": [t.name]}),
+}
+# These refuse nothing, and leave out what the caller may not describe.
+LISTINGS = {
+    "Metadata": Case({"topic": DESCRIBE}, lambda t: {"topics": None}),
+    "DescribeLogDirs": Case({"topic": DESCRIBE}, lambda t: {"topics": None}),
+    "ListGroups": Case({"group": DESCRIBE}, lambda t: {}),
+}
+
+
+def codes(reply):
+    """Every error code anywhere in an answer."""
+    found = re.findall(r"error_code=(-?\d+)", repr(reply))
+    return {Code(int(code)) for code in found} - {Code.NONE}
