@@ -1,6 +1,14 @@
-"""Objects in S3, Google Cloud Storage or Azure Blob Storage."""
+"""Objects in S3, Google Cloud Storage or Azure Blob Storage.
 
+S3 checks each upload against a checksum that is sent with it. The client can send none to the other
+two, and some of S3's kin refuse it: there the upload is compared with what the store then holds.
+"""
+
+import asyncio
 import contextlib
+import hashlib
+import io
+import logging
 import os
 import re
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -10,7 +18,7 @@ from typing import IO, Any
 from urllib.parse import urlsplit
 
 import obstore
-from obstore.exceptions import BaseError
+from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 from obstore.store import AzureStore, GCSStore, S3Store
 
 from lakestream.api.errors import InvalidArgument, MissingObject, StoreUnavailable
@@ -18,7 +26,9 @@ from lakestream.api.units import MIB
 from lakestream.api.values import Bytes
 from lakestream.objects import aws
 from lakestream.objects.calls import measured
-from lakestream.objects.store import Listed, checked_key
+from lakestream.objects.store import Listed, Versioned, checked_key
+
+log = logging.getLogger(__name__)
 
 # Short, since the engine's own loops try again and know their deadlines.
 _RETRIES: Any = {
@@ -31,11 +41,19 @@ _RETRIES: Any = {
     },
 }
 _PART_SIZE = 8 * MIB
+# A gateway's 404 has neither. Azure answers for each key of a batch of deletions with no body.
+_NO_SUCH_KEY = re.compile(r"<Code>(NoSuchKey|BlobNotFound)</Code>|Bulk delete .* \(code: 404\)")
+_NOT_IMPLEMENTED = re.compile(r"status code: 501|<Code>NotImplemented</Code>")
+_NOT_UNDERSTOOD = re.compile(rf"{_NOT_IMPLEMENTED.pattern}|<Code>Invalid(Argument|Request)</Code>")
+
+_Store = S3Store | GCSStore | AzureStore
 
 
 class BucketStore:
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
+        self._sends_checksums = self.url.startswith("s3:")
+        self._conditional = True
         try:
             self._store = _connect(self.url)
         except (BaseError, ValueError) as error:
@@ -43,19 +61,41 @@ class BucketStore:
 
     async def put(self, key: str, data: Bytes) -> None:
         with self._call("put", key):
-            await obstore.put_async(self._store, key, data, use_multipart=False)
+            await self._upload(key, data)
 
     async def put_file(self, key: str, file: IO[bytes]) -> None:
-        file.seek(0)
         with self._call("put", key):
-            await obstore.put_async(
-                self._store, key, file, chunk_size=_PART_SIZE, max_concurrency=3
-            )
+            await self._upload(key, file)
+
+    async def replace(self, key: str, data: bytes, seen: Versioned | None) -> bool:
+        if self._conditional and (seen is None or seen.version):
+            with self._call("put", key):
+                try:
+                    await self._upload(key, data, seen.version if seen else "create")
+                    return True
+                except (AlreadyExistsError, PreconditionError) as error:
+                    # Some stores match no ETag at all, not even the one that they gave.
+                    if "status code: 412" not in str(error) or not await self._unchanged(key, seen):
+                        return False
+                except BaseError as error:
+                    if not _NOT_IMPLEMENTED.search(str(error)):
+                        raise
+        await self.put(key, data)
+        if self._conditional:
+            log.warning("%s refuses conditional writes, so %s is overwritten", self.url, key)
+        self._conditional = False
+        return True
 
     async def get(self, key: str) -> memoryview:
         with self._call("get", key):
             reply = await obstore.get_async(self._store, key)
             return memoryview(await reply.bytes_async())
+
+    async def get_versioned(self, key: str) -> Versioned:
+        with self._call("get", key):
+            reply = await obstore.get_async(self._store, key)
+            version = _version(reply.meta)
+            return Versioned(memoryview(await reply.bytes_async()), version)
 
     async def get_range(self, key: str, position: int, length: int) -> memoryview:
         try:
@@ -70,7 +110,10 @@ class BucketStore:
 
     async def size(self, key: str) -> int:
         with self._call("head", key):
-            return (await obstore.head_async(self._store, key))["size"]
+            with contextlib.suppress(FileNotFoundError):
+                return (await obstore.head_async(self._store, key))["size"]
+            # The answer to a HEAD has no body that would say whose 404 it is.
+            return (await obstore.get_async(self._store, key)).meta["size"]
 
     async def list(self, folder: str) -> AsyncIterator[Sequence[Listed]]:
         pages = obstore.list(self._store, folder, chunk_size=1000)
@@ -93,6 +136,31 @@ class BucketStore:
                 for key in keys:
                     await self.delete([key])
 
+    async def _upload(self, key: str, body: Bytes | IO[bytes], mode: Any = None) -> None:
+        store, checked = self._store, self._sends_checksums
+        try:
+            sent = await _send(store, key, body, mode)
+        except BaseError as error:
+            if not (checked and isinstance(store, S3Store) and _NOT_UNDERSTOOD.search(str(error))):
+                raise
+            store, checked = _connect(self.url, checksums=False), False
+            sent = await _send(store, key, body, mode)
+            if self._sends_checksums:
+                log.warning("%s refuses checksums, so uploads are read back", self.url)
+            self._store, self._sends_checksums = store, False
+        if not checked and not await _arrived_whole(store, key, body, sent):
+            if mode:
+                # Left as it is, it would stop its readers. Fails if another writer came between.
+                await _send(store, key, body, _version(sent))
+            raise OSError("the upload was damaged on its way")
+
+    async def _unchanged(self, key: str, seen: Versioned | None) -> bool:
+        try:
+            current = await self.get_versioned(key)
+        except MissingObject:
+            return False
+        return seen is not None and current.version == seen.version
+
     @contextlib.contextmanager
     def _call(self, call: str, key: str) -> Iterator[None]:
         checked_key(key)
@@ -101,12 +169,45 @@ class BucketStore:
                 yield
             except (BaseError, OSError, ValueError) as error:
                 missing = isinstance(error, FileNotFoundError) and call not in ("put", "list")
-                if missing and not re.search("NoSuchBucket|ContainerNotFound", str(error)):
+                if missing and _NO_SUCH_KEY.search(str(error)):
                     raise MissingObject(key) from None
                 raise StoreUnavailable(f"cannot {call} {self.url}/{key}: {_cause(error)}") from None
 
 
-def _connect(url: str) -> S3Store | GCSStore | AzureStore:
+async def _send(store: _Store, key: str, body: Bytes | IO[bytes], mode: Any) -> Any:
+    if isinstance(body, bytes | bytearray | memoryview):
+        return await obstore.put_async(store, key, body, mode=mode, use_multipart=False)
+    body.seek(0)
+    return await obstore.put_async(store, key, body, chunk_size=_PART_SIZE, max_concurrency=3)
+
+
+async def _arrived_whole(store: _Store, key: str, body: Bytes | IO[bytes], sent: Any) -> bool:
+    file = io.BytesIO(body) if isinstance(body, bytes | bytearray | memoryview) else body
+
+    def md5() -> str:
+        file.seek(0)
+        digest = hashlib.md5(usedforsecurity=False)
+        while part := file.read(MIB):
+            digest.update(part)
+        return digest.hexdigest()
+
+    # The ETag of an upload in one part is its MD5, except on Azure and with one's own keys.
+    e_tag = (sent["e_tag"] or "").strip('"')
+    if len(e_tag) == 32 and e_tag == await asyncio.to_thread(md5):
+        return True
+    reply = await obstore.get_async(store, key)
+    file.seek(0)
+    async for part in reply.stream(MIB):
+        if file.read(len(part)) != bytes(part):
+            return False
+    return not file.read(1)
+
+
+def _version(meta: Any) -> dict[str, str]:
+    return {name: meta[name] for name in ("e_tag", "version") if meta[name]}
+
+
+def _connect(url: str, *, checksums: bool = True) -> _Store:
     options: Any = {
         "allow_http": True,
         "connect_timeout": timedelta(seconds=5),
@@ -126,8 +227,10 @@ def _connect(url: str) -> S3Store | GCSStore | AzureStore:
     environment = os.environ.get
     config: Any = {"region": environment("AWS_REGION") or environment("AWS_DEFAULT_REGION")}
     config["endpoint"] = aws.s3_endpoint()
-    # Hashing each body again costs a CPU second a GiB; the index holds a checksum for every read.
+    # Signing each body's SHA-256 costs a CPU second a GiB, and this checksum next to nothing.
     config["unsigned_payload"] = True
+    if checksums:
+        config["checksum_algorithm"] = environment("AWS_CHECKSUM_ALGORITHM") or "crc64nvme"
     if not environment("AWS_ACCESS_KEY_ID"):
         common["credential_provider"] = _aws_credential_chain(config)
     parts = urlsplit(url)
@@ -153,6 +256,8 @@ def _cause(error: Exception) -> str:
     text = str(error)
     if code := re.search(r"<Code>(.*?)</Code>(?:\s*<Message>(.*?)</Message>)?", text):
         return f"{code[1]}: {code[2]}" if code[2] else code[1]
+    if "status code: 404" in text:
+        return "something other than the store, such as a gateway, answered 404 Not Found"
     first = re.sub(r"(https?://[^\s?]+)\?\S+", r"\1", text.split("\n", 1)[0])
     reasons = re.findall(r"Connection refused|dns error|InvalidCertificate\(\s*\w+", text)
     return " ".join([first[:300], *(f"({' '.join(r.split())})" for r in reasons[:1])])

@@ -2,6 +2,9 @@
 
 import asyncio
 import contextlib
+import errno
+import fcntl
+import functools
 import itertools
 import os
 import shutil
@@ -13,7 +16,8 @@ from typing import IO, TypeVar
 from lakestream.api.errors import MissingObject, StoreUnavailable
 from lakestream.api.values import Bytes
 from lakestream.objects.calls import measured
-from lakestream.objects.store import Listed, checked_key
+from lakestream.objects.space import Reserve
+from lakestream.objects.store import Listed, Versioned, checked_key
 
 _T = TypeVar("_T")
 _PAGE = 1000
@@ -22,18 +26,27 @@ _PAGE = 1000
 class FolderStore:
     def __init__(self, root: Path) -> None:
         self.root = root
+        self._reserve = Reserve(root / ".reserve")
 
     async def put(self, key: str, data: Bytes) -> None:
-        await self._call("put", key, lambda path: write_durably(path, lambda out: out.write(data)))
+        await self._call(
+            "put", key, lambda path: self._write(path, len(data), lambda out: out.write(data))
+        )
 
     async def put_file(self, key: str, file: IO[bytes]) -> None:
+        size = file.seek(0, os.SEEK_END)
         file.seek(0)
-        await self._call(
-            "put", key, lambda path: write_durably(path, lambda out: shutil.copyfileobj(file, out))
-        )
+        copy = functools.partial(shutil.copyfileobj, file)
+        await self._call("put", key, lambda path: self._write(path, size, copy))
+
+    async def replace(self, key: str, data: bytes, seen: Versioned | None) -> bool:
+        return await self._call("put", key, lambda path: self._replace(path, data, seen))
 
     async def get(self, key: str) -> memoryview:
         return memoryview(await self._call("get", key, Path.read_bytes))
+
+    async def get_versioned(self, key: str) -> Versioned:
+        return Versioned(await self.get(key), None)
 
     async def get_range(self, key: str, position: int, length: int) -> memoryview:
         def read(path: Path) -> bytes:
@@ -54,6 +67,27 @@ class FolderStore:
     async def delete(self, keys: Sequence[str]) -> None:
         for key in keys:
             await self._call("delete", key, lambda path: path.unlink(missing_ok=True))
+
+    def _write(self, path: Path, size: int, write: Callable[[IO[bytes]], object]) -> None:
+        _make_folder(self.root)
+        self._reserve.keep()
+        self._reserve.require_room(size)
+        write_durably(path, write)
+
+    def _replace(self, path: Path, data: bytes, seen: Versioned | None) -> bool:
+        """Nothing is deleted before GC has written its documents, so they may use the reserve."""
+        _make_folder(path.parent)
+        self._reserve.keep()
+        with locked(path.parent):
+            if (path.read_bytes() if path.exists() else None) != (seen.data if seen else None):
+                return False
+            while True:
+                try:
+                    write_durably(path, lambda out: out.write(data))
+                    return True
+                except OSError as error:
+                    if error.errno != errno.ENOSPC or not self._reserve.draw(len(data)):
+                        raise
 
     def _walk(self, top: Path) -> Iterator[Listed]:
         for folder, _, names in os.walk(top):
@@ -86,6 +120,17 @@ def write_durably(path: Path, write: Callable[[IO[bytes]], object]) -> None:
     finally:
         partial.unlink(missing_ok=True)
     _sync(path.parent)
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Processes take turns in the block."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _make_folder(folder: Path) -> None:

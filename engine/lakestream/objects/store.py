@@ -1,11 +1,11 @@
 """What the engine needs of an object store.
 
-A put is atomic, and durable once it returns. A missing object raises `MissingObject`, and any other
-failure `StoreUnavailable`.
+A put is atomic, and durable and undamaged once it returns. `MissingObject` is raised only on the
+store's own word, and any other failure raises `StoreUnavailable`.
 """
 
 from collections.abc import AsyncIterator, Sequence
-from typing import IO, NamedTuple, Protocol
+from typing import IO, Any, NamedTuple, Protocol
 
 from lakestream.api.errors import InvalidArgument
 from lakestream.api.values import Bytes
@@ -16,13 +16,26 @@ class Listed(NamedTuple):
     size: int
 
 
+class Versioned(NamedTuple):
+    data: memoryview
+    version: Any  # Means something only to the store that gave it.
+
+
 class ObjectStore(Protocol):
     async def put(self, key: str, data: Bytes) -> None: ...
 
     async def put_file(self, key: str, file: IO[bytes]) -> None:
         """Uploads the whole file without holding it in memory."""
 
+    async def replace(self, key: str, data: bytes, seen: Versioned | None) -> bool:
+        """Writes a small object if it is still as `seen`, or absent for None, and says whether.
+
+        A store that has no conditional writes always writes.
+        """
+
     async def get(self, key: str) -> memoryview: ...
+
+    async def get_versioned(self, key: str) -> Versioned: ...
 
     async def get_range(self, key: str, position: int, length: int) -> memoryview:
         """Gives fewer bytes where the object ends sooner."""

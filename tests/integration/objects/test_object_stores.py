@@ -36,6 +36,14 @@ async def test_objects_are_kept_under_their_prefix(root):
             await call("wal/1")
 
 
+async def test_an_object_is_replaced_only_as_it_was_seen(root):
+    store = open_object_store(root)
+    assert [await store.replace("a", data, None) for data in (b"1", b"2")] == [True, False]
+    seen = await store.get_versioned("a")
+    assert [await store.replace("a", data, seen) for data in (b"3", b"4")] == [True, False]
+    assert (seen.data, await store.get("a")) == (b"1", b"3")
+
+
 async def test_a_file_of_several_parts_arrives_whole(root):
     store, data = open_object_store(root), random.Random(1).randbytes(17 << 20)
     await store.put_file("big", io.BytesIO(data))
