@@ -69,7 +69,21 @@ class Proxy:
     def set(self, mode):
         self.mode = mode
         if mode is Mode.CUT:
-            self._loop.call_soon_threadsafe(lambda: [t.abort() for t in list(self._transports)])
+            self._loop.call_soon_threadsafe(self._reset)
+
+    def lead_to(self, port, *, reset=True):
+        """As a Service does after a failover. Without `reset`, open connections stay."""
+
+        async def switch():
+            self._target = port
+            if reset:
+                self._reset()
+
+        asyncio.run_coroutine_threadsafe(switch(), self._loop).result()
+
+    def _reset(self):
+        for transport in list(self._transports):
+            transport.abort()
 
     async def _serve(self, from_client, to_client):
         ends = {to_client.transport}

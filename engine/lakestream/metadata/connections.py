@@ -1,6 +1,5 @@
 """Connections to PostgreSQL and SQLite, set up so that a commit is durable."""
 
-import fcntl
 import os
 import sqlite3
 from pathlib import Path
@@ -9,6 +8,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from lakestream.api.errors import InvalidArgument, StoreUnavailable
+from lakestream.objects.folder import locked
+from lakestream.objects.space import Reserve
 
 POOL_SIZE = 8
 # By `sslmode`, the file of authorities for a URL that names none. With `require` there is none,
@@ -22,12 +23,18 @@ _LIBPQ_DEFAULTS = {
     "keepalives_count": "3",
     "tcp_user_timeout": "15000",
 }
+# A write in a read-only transaction, and BEGIN READ WRITE on a standby.
+_READ_ONLY_STATES = ("25006", "0A000")
 
 
 def sqlite_file(url: str) -> Path | None:
     if url.startswith("sqlite:///") and url not in ("sqlite:///", "sqlite:///:memory:"):
         return Path(url.removeprefix("sqlite:///"))
     return None
+
+
+def reserve_of(file: Path) -> Reserve:
+    return Reserve(file.absolute().with_name(f"{file.name}-reserve"))
 
 
 def pool_for(url: str) -> sa.Engine:
@@ -49,6 +56,9 @@ def libpq_settings(url: str) -> dict[str, Any]:
         raise InvalidArgument(
             "libpq cannot read the metadata URL; percent-encode any special character in it"
         ) from None
+    settings.setdefault(
+        "target_session_attrs", os.environ.get("PGTARGETSESSIONATTRS", "read-write")
+    )
     if roots := ROOT_CERTIFICATES.get(settings.get("sslmode", os.environ.get("PGSSLMODE", ""))):
         settings.setdefault("sslrootcert", os.environ.get("PGSSLROOTCERT", roots))
     return settings
@@ -58,16 +68,33 @@ def _postgresql(url: str) -> sa.Engine:
     import psycopg
 
     settings = libpq_settings(url)
-    return sa.create_engine(
-        "postgresql+psycopg://",
+
+    def connect() -> psycopg.Connection[Any]:
         # No prepared statements: PgBouncer may hand each transaction to another backend.
-        creator=lambda: psycopg.connect(prepare_threshold=None, **settings),
+        connection = psycopg.connect(prepare_threshold=None, **settings)
+        # That backend may be listening for somebody else, and psycopg would keep every notice.
+        connection.add_notify_handler(lambda _: None)
+        if settings["target_session_attrs"] in ("read-write", "primary"):
+            # Or it may be a standby's by now, whose old rows would look like a restore.
+            connection.read_only = False
+        return connection
+
+    def discard_if_read_only(failure: sa.engine.ExceptionContext) -> None:
+        """As after a lost connection, every connection of the pool is then made anew."""
+        if getattr(failure.original_exception, "sqlstate", None) in _READ_ONLY_STATES:
+            failure.is_disconnect = True
+
+    pool = sa.create_engine(
+        "postgresql+psycopg://",
+        creator=connect,
         pool_size=POOL_SIZE,
         max_overflow=-1,
         pool_use_lifo=True,
         hide_parameters=True,
         isolation_level="READ COMMITTED",
     )
+    sa.event.listen(pool, "handle_error", discard_if_read_only)
+    return pool
 
 
 def _sqlite(path: Path) -> sa.Engine:
@@ -78,6 +105,8 @@ def _sqlite(path: Path) -> sa.Engine:
         )
         connection.execute("PRAGMA synchronous = FULL")
         connection.execute("PRAGMA journal_size_limit = 67108864")
+        # Debian's build zeroes freed pages, so deleting would need as much room as it frees.
+        connection.execute("PRAGMA secure_delete = FAST")
         return connection
 
     try:
@@ -99,13 +128,13 @@ def _create_in_wal_mode(path: Path) -> None:
     """Changing the journal mode does not wait for a lock, so processes take turns by another."""
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        fcntl.flock(folder, fcntl.LOCK_EX)
+    with locked(path.parent):
+        reserve_of(path).draw()
         connection = sqlite3.connect(path, timeout=20)
         try:
+            if not path.stat().st_size:
+                # So that the pages of deleted LowLatency batches can go back to the volume.
+                connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
             connection.execute("PRAGMA journal_mode = WAL")
         finally:
             connection.close()
-    finally:
-        os.close(folder)

@@ -9,9 +9,10 @@ import asyncio
 import contextlib
 import os
 import socket
+import sqlite3
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -21,7 +22,7 @@ from prometheus_client import Counter, Histogram
 from lakestream.api.errors import Closed, MustStop, StoresNotPaired, StoreUnavailable
 from lakestream.metadata import cluster
 from lakestream.metadata.cluster import ClusterRow, Identity, check_identity
-from lakestream.metadata.connections import POOL_SIZE, pool_for
+from lakestream.metadata.connections import POOL_SIZE, pool_for, reserve_of, sqlite_file
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -38,6 +39,7 @@ FAILURES = Counter(
 # Seconds: the whole call, and the longest pause inside a transaction.
 _LIMITS = {"read": (30, 0), "write": (30, 10), "commit": (8, 4)}
 _RETRIED_STATES = ("40001", "40P01")
+_RELEASED_PAGES = 256
 _IDENTITY = "cluster_id, format, watermark FROM cluster"
 
 
@@ -47,7 +49,9 @@ class MetadataStore:
         self.identity: Identity | None = None  # Set once the stores are paired.
         self.failure: MustStop | None = None
         self.changed = False  # Since the watermark last rose.
+        self.check_fence: Callable[[], Awaitable[None]] = _unfenced
         self._pool = pool_for(url)
+        self._reserve = reserve_of(file) if (file := sqlite_file(url)) else None
         self.is_postgresql = self._pool.dialect.name == "postgresql"
         self._threads = {
             "read": ThreadPoolExecutor(4, "metadata-read"),
@@ -82,7 +86,22 @@ class MetadataStore:
         self, act: Callable[Concatenate[sa.Connection, _P], _T], *args: _P.args, **kw: _P.kwargs
     ) -> _T:
         """A write that producers wait for: it has threads of its own and tighter limits."""
-        return await self._call("commit", lambda connection: act(connection, *args, **kw))
+        if self._reserve:
+            # Less than an upload needs, so that an object that was stored can be committed.
+            self._reserve.require_room(0, share=0.5)
+        # Before, so that a recovery finds the objects of every offset that a reader may see.
+        await self.check_fence()
+        result = await self._call("commit", lambda connection: act(connection, *args, **kw))
+        # After, so that a process that was frozen meanwhile acknowledges nothing.
+        await self.check_fence()
+        return result
+
+    async def keep_room(self) -> None:
+        """On a tight volume, keeps SQLite's reserve and gives its unused pages back."""
+        if reserve := self._reserve:
+            await asyncio.to_thread(reserve.keep)
+            while reserve.is_nearly_full() and await self._call("read", self._release_pages):
+                pass
 
     async def read_cluster(self, expected: Identity | None = None) -> ClusterRow:
         """The cluster's row, checked as a write would check it, or against `expected`."""
@@ -154,10 +173,36 @@ class MetadataStore:
                 stale = error.connection_invalidated and not committing
                 if attempts < 3 and (stale or _state(error) in _RETRIED_STATES):
                     continue
+                if kind != "commit" and self._made_room(error, committing):
+                    continue
                 translated = self._translated(error, line)
                 if translated is None:
                     raise
                 raise translated from None
+
+    def _release_pages(self, connection: sa.Connection) -> bool:
+        """A few at a time, since each step needs room in SQLite's journal."""
+        unused = connection.exec_driver_sql("PRAGMA freelist_count").scalar_one()
+        releases = connection.exec_driver_sql("PRAGMA auto_vacuum").scalar_one()
+        if not releases or unused < _RELEASED_PAGES:
+            return False
+        connection.rollback()
+        steps = f"PRAGMA incremental_vacuum({_RELEASED_PAGES}); PRAGMA wal_checkpoint(PASSIVE)"
+        driver: Any = connection.connection.driver_connection
+        try:
+            with self._turn:
+                driver.executescript(steps)  # `execute` would stop after one page.
+        except sqlite3.OperationalError as error:
+            raise sa.exc.OperationalError(steps, None, error) from None
+        return True
+
+    def _made_room(self, error: sa.exc.DBAPIError, committing: bool) -> bool:
+        """Whether SQLite failed for want of space, changed nothing, and has more now."""
+        code = getattr(error.orig, "sqlite_errorcode", 0) & 0xFF
+        unwritten = () if committing else (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
+        return bool(
+            self._reserve and code in (sqlite3.SQLITE_FULL, *unwritten) and self._reserve.draw()
+        )
 
     def _begin(self, connection: sa.Connection, kind: str) -> None:
         expected = self.identity
@@ -174,6 +219,9 @@ class MetadataStore:
                 # `off` would acknowledge before the disk has the commit; stronger settings stay.
                 "set_config('synchronous_commit', "
                 "replace(current_setting('synchronous_commit'), 'off', 'on'), true)",
+                # BEGIN READ WRITE must not override an administrator who has stopped all writes.
+                "set_config('transaction_read_only', "
+                "current_setting('default_transaction_read_only'), true)",
             ]
         else:
             connection.exec_driver_sql("BEGIN IMMEDIATE")
@@ -193,6 +241,10 @@ class MetadataStore:
         if isinstance(error, mistakes) and _state(error) != "42501":
             return None
         return StoreUnavailable(f"the metadata store failed: {cause}")
+
+
+async def _unfenced() -> None:
+    """A store that is paired with no object store has no fence."""
 
 
 def _state(error: sa.exc.DBAPIError) -> str | None:
