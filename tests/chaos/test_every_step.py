@@ -29,8 +29,8 @@ from tests.support.logs import append, keys_in, queue, read_all
 
 ROUNDS = 8
 RETRIED = client_batch([(1, b"k", b'{"id": 100}', [])], producer=(1, 0, 0))
-_READS = {"metadata": ["read"], "objects": ["get", "get_range"]}
-_WRITES = {"metadata": ["write", "commit"], "objects": ["put", "put_file", "delete"]}
+_READS = {"metadata": ["read"], "objects": ["get", "get_versioned", "get_range"]}
+_WRITES = {"metadata": ["write", "commit"], "objects": ["put", "put_file", "replace", "delete"]}
 
 
 class Died(Exception):

@@ -9,6 +9,8 @@ from lakestream.metadata import dialect, migrations
 from lakestream.metadata.tables import cluster
 
 FORMAT = 1
+# What a recovery adds to each counter: more than can be issued between two writes of the marker.
+LEAP = 10_000_000
 
 
 class Identity(NamedTuple):
@@ -37,6 +39,11 @@ def check_identity(found: Identity | None, expected: Identity) -> None:
             f"{expected.cluster_id}: correct the metadata URL or the storage URL"
         )
     check_format(max(found.format, expected.format), "this cluster")
+    if expected.watermark - found.watermark > LEAP // 2:
+        raise StoresNotPaired(
+            "the database is behind the object store, where a recovery has fenced it off: use the "
+            "database that was recovered or, if there is none, run `lakestream recover`"
+        )
     if found.watermark < expected.watermark:
         raise StoresNotPaired(
             f"the database is behind the object store (watermark {found.watermark}, not "
@@ -73,6 +80,14 @@ def initialise(connection: sa.Connection, cluster_id: str) -> ClusterRow:
         .on_conflict_do_nothing()
     )
     return advance(connection)
+
+
+def raise_watermark(connection: sa.Connection, unless_past: int | None) -> ClusterRow | None:
+    """None if another process has raised it past `unless_past`."""
+    statement = cluster.update().values(watermark=cluster.c.watermark + 1)
+    if unless_past is not None:
+        statement = statement.where(cluster.c.watermark <= unless_past)
+    return load(connection) if connection.execute(statement).rowcount else None
 
 
 def advance(connection: sa.Connection, /, **steps: int) -> ClusterRow:

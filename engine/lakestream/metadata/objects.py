@@ -61,6 +61,12 @@ def unknown(connection: sa.Connection, keys: Collection[str]) -> set[str]:
     return set(keys) - set(connection.scalars(query))
 
 
+def tombstoned(connection: sa.Connection, keys: Collection[str]) -> set[str]:
+    """Those of the keys that are still to be deleted."""
+    query = sa.select(objects.c.key).where(dialect.among(connection, objects.c.key, keys))
+    return set(connection.scalars(query.where(objects.c.state == int(ObjectState.TOMBSTONED))))
+
+
 def unreferenced(connection: sa.Connection, limit: int) -> list[str]:
     """The published objects that have lost their last reference."""
     alone = ~sa.exists().where(log_index.c.object_key == objects.c.key)

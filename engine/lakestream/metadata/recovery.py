@@ -1,11 +1,27 @@
-"""The one transaction that lets a restored database go on."""
+"""The transactions that let a restored database go on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import sqlalchemy as sa
 
-from lakestream.metadata import cluster, index, logs, ownership, registry, tables
+from lakestream.api.errors import StoreUnavailable
+from lakestream.metadata import cluster, dialect, index, logs, objects, ownership, registry, tables
 from lakestream.metadata.cluster import ClusterRow
+
+
+def indexed(connection: sa.Connection, keys: Collection[str]) -> list[str]:
+    """Those of the keys that an index row names."""
+    key = tables.log_index.c.object_key
+    query = sa.select(key).where(dialect.among(connection, key, keys)).distinct()
+    return list(connection.scalars(query))
+
+
+def repoint(connection: sa.Connection, key: str, copy: str) -> None:
+    """Makes the index name an object's copy in its place."""
+    if not objects.publish(connection, [copy], dialect.now_ms(connection)):
+        raise StoreUnavailable(f"copying {key} took too long")
+    rows = tables.log_index.update().where(tables.log_index.c.object_key == key)
+    connection.execute(rows.values(object_key=copy))
 
 
 def resume(
@@ -18,7 +34,9 @@ def resume(
     connection.execute(tables.cluster.update().values(dict(counters)))
     # A process that outlived the restore reads the whole catalog again.
     connection.execute(tables.catalog_entries.update().values(version=counters["catalog_version"]))
-    connection.execute(tables.leases.delete().where(tables.leases.c.name != ownership.LEASE))
+    connection.execute(
+        tables.leases.delete().where(~tables.leases.c.name.startswith(ownership.LEASE))
+    )
     for table in (tables.members, tables.writers):
         connection.execute(table.delete())
     # What they remember is behind what producers have sent; one that is unknown starts afresh.

@@ -2,17 +2,23 @@
 
 Before it deletes, it checks the pairing against the object store and records every log's end there:
 a restored database then stops it, and a recovery knows the offsets that the deleted objects held.
+It also names there what it will delete, and only then looks for a recovery's fence. So either it
+sees the fence, or the recovery sees the names, however long the deletion is then held up.
 """
+
+import contextlib
 
 from prometheus_client import Counter
 
+from lakestream.api.errors import DamagedObject, LeaseLost
 from lakestream.metadata import dialect, expiry, logs, objects
 from lakestream.metadata.objects import ObjectState as State
-from lakestream.storage.documents import write_document
+from lakestream.storage.documents import decode_document, find_document, replace_document
 from lakestream.storage.engine import Engine
 from lakestream.storage.pairing import DATA_FOLDERS
 
 LOG_ENDS = "log-ends.json"
+DELETIONS = "deletions.json"
 _PAGE = 20_000
 
 DELETED = Counter("lakestream_gc_deleted_objects_total", "Objects that GC deleted.")
@@ -37,10 +43,7 @@ async def collect(
         await write(objects.move, keys, State.DELETED, None)
     deleted = 0
     while keys := await read(objects.resting, _PAGE, State.TOMBSTONED, 0):
-        await engine.pairing.advance()
-        rows = await read(logs.load)
-        ends = {row.id: row.end_offset for row in rows.values() if row.end_offset}
-        await write_document(engine.objects, LOG_ENDS, ends)
+        await _announce(engine, keys)
         await engine.objects.delete(keys)
         await write(objects.move, keys, State.TOMBSTONED, State.DELETED)
         DELETED.inc(len(keys))
@@ -48,6 +51,24 @@ async def collect(
         if len(keys) < _PAGE:
             break
     return deleted
+
+
+async def _announce(engine: Engine, keys: list[str]) -> None:
+    store, read = engine.objects, engine.metadata.read
+    seen = {name: await find_document(store, name) for name in (LOG_ENDS, DELETIONS)}
+    await engine.pairing.advance()
+    named = set(keys)
+    if earlier := seen[DELETIONS]:
+        with contextlib.suppress(DamagedObject):
+            # The process that named them may yet wake.
+            named |= await read(
+                objects.tombstoned, decode_document(DELETIONS, earlier.data, list[str])
+            )
+    ends = {row.id: row.end_offset for row in (await read(logs.load)).values() if row.end_offset}
+    for name, body in ((LOG_ENDS, ends), (DELETIONS, sorted(named))):
+        if not await replace_document(store, name, body, seen[name]):
+            raise LeaseLost(f"another process has written {name}")
+    await engine.pairing.check_marker()
 
 
 async def find_orphans(engine: Engine, older_than: float) -> None:

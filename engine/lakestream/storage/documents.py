@@ -5,9 +5,9 @@ from typing import TypeVar
 import google_crc32c
 import msgspec
 
-from lakestream.api.errors import DamagedObject
+from lakestream.api.errors import DamagedObject, MissingObject
 from lakestream.metadata.cluster import FORMAT, check_format
-from lakestream.objects.store import ObjectStore
+from lakestream.objects.store import ObjectStore, Versioned
 
 _T = TypeVar("_T")
 
@@ -19,14 +19,35 @@ class _Envelope(msgspec.Struct):
 
 
 async def write_document(objects: ObjectStore, key: str, value: object) -> None:
-    body = msgspec.json.encode(value)
-    envelope = _Envelope(FORMAT, google_crc32c.value(body), msgspec.Raw(body))
-    await objects.put(key, msgspec.json.encode(envelope))
+    await objects.put(key, _encode(value))
+
+
+async def replace_document(
+    objects: ObjectStore, key: str, value: object, seen: Versioned | None
+) -> bool:
+    """False if another writer has changed it since `find_document` gave `seen`."""
+    return await objects.replace(key, _encode(value), seen)
 
 
 async def read_document(objects: ObjectStore, key: str, kind: type[_T]) -> _T:
+    return decode_document(key, await objects.get(key), kind)
+
+
+async def find_document(objects: ObjectStore, key: str) -> Versioned | None:
     try:
-        envelope = msgspec.json.decode(await objects.get(key), type=_Envelope)
+        return await objects.get_versioned(key)
+    except MissingObject:
+        return None
+
+
+def _encode(value: object) -> bytes:
+    body = msgspec.json.encode(value)
+    return msgspec.json.encode(_Envelope(FORMAT, google_crc32c.value(body), msgspec.Raw(body)))
+
+
+def decode_document(key: str, data: memoryview, kind: type[_T]) -> _T:
+    try:
+        envelope = msgspec.json.decode(data, type=_Envelope)
     except msgspec.DecodeError as error:
         raise DamagedObject(key, f"cannot be read ({error})") from None
     check_format(envelope.format, f"object {key}")

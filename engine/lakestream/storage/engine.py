@@ -38,9 +38,10 @@ class Engine:
         storage_url: str,
         options: EngineOptions,
     ) -> None:
+        self.pairing = Pairing(metadata, objects)
+        self.unfenced_objects, objects = objects, self.pairing.objects
         self.metadata, self.objects, self.options = metadata, objects, options
         self.metadata_url, self.storage_url = metadata.url, storage_url
-        self.pairing = Pairing(metadata, objects)
         self.catalog = CatalogCache(metadata, self.pairing)
         self.leases = Leases(metadata, options.lease_duration)
         self.members = Members(metadata, options.member_lifetime)
@@ -98,9 +99,14 @@ async def open_engine(
         engine = Engine(store, objects, storage, options)
         engine.cluster_id = await engine.pairing.establish()
         await engine.catalog.refresh()
+        room = (
+            [] if store.is_postgresql else [repeat("keeping room for SQLite", 1, store.keep_room)]
+        )
         async with running(
+            *room,
             engine.writer.commit_objects(),
             engine.writer.commit_inline(),
+            engine.pairing.fence.stay_ahead(),
             engine.tail.follow(),
             engine.pieces.expire_caches(),
             repeat("reading the cluster's state", 1, engine._follow_cluster),

@@ -3,34 +3,49 @@
 An offset that the lost commits issued is in a WAL object that the database does not know, or below
 the log end that GC recorded before it deleted that object. So the sum of the two is past them all.
 Inline batches leave no such trace: a log that had any also leaps past what the database could hold.
+Processes may still use the database that the backup came from, so they are fenced off first, and
+what they acknowledged until then is counted too.
 Every step can be repeated: the watermark, which lets the roles start, moves last.
 """
 
+import asyncio
 import contextlib
+import posixpath
+import secrets
 import tempfile
 from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from typing import TypeVar
 
-from lakestream.api.errors import DamagedObject, MissingObject, StoresNotPaired
+from msgspec.structs import replace
+
+from lakestream.api.errors import DamagedObject, MissingObject, StoresNotPaired, StoreUnavailable
 from lakestream.api.topics import TopicSettings
 from lakestream.api.units import MIB
-from lakestream.metadata import cluster, logs, migrations, objects, recovery
-from lakestream.metadata.cluster import ClusterRow
+from lakestream.metadata import cluster, dialect, logs, members, migrations, objects, recovery
+from lakestream.metadata.cluster import LEAP, ClusterRow
 from lakestream.metadata.connections import sqlite_file
 from lakestream.metadata.store import MetadataStore
 from lakestream.objects import open_object_store
-from lakestream.storage import parquet, wal
+from lakestream.storage import fence, parquet, wal
 from lakestream.storage.background import each
-from lakestream.storage.collection import LOG_ENDS
-from lakestream.storage.documents import read_document, write_document
+from lakestream.storage.collection import DELETIONS, LOG_ENDS
+from lakestream.storage.documents import (
+    find_document,
+    read_document,
+    replace_document,
+    write_document,
+)
 from lakestream.storage.engine import Engine, EngineOptions
-from lakestream.storage.pairing import DATA_FOLDERS, MARKER, Marker, read_marker, write_marker
+from lakestream.storage.pairing import DATA_FOLDERS, MARKER, Marker, marker_in, read_marker
 from lakestream.storage.verification import Damage, verify
 
+_T = TypeVar("_T")
+
 SET_ASIDE = "set-aside"
-# More ids and versions than can be issued between two writes of the marker.
-_LEAP = 10_000_000
+_FENCE_ATTEMPTS = 3
+_CLOCK_RATE_SLACK = 1.05
 # More records than the bound on inline bytes lets wait for compaction.
 _INLINE_LEAP = 1_000_000_000
 
@@ -68,15 +83,84 @@ async def paired(engine: Engine) -> None:
     cluster.check_identity(row.identity if row else None, marker.identity)
 
 
-async def plan_recovery(engine: Engine) -> Plan | None:
-    """None when the stores are paired as they are. Changes nothing."""
+async def plan_recovery(engine: Engine, *, of_a_copy: bool = False) -> Plan | None:
+    """None when the stores are paired as they are. Changes nothing.
+
+    A copy that lacks nothing is paired, and so is its original. `of_a_copy` plans for it anyway.
+    """
     found = await read_marker(engine.objects)
     row, _ = await engine.metadata.read(cluster.inspect)
     if found:
         # An empty or foreign database cannot be mended: only the watermark may differ.
         cluster.check_identity(row.identity if row else None, found.identity._replace(watermark=0))
-    if row is None or (found and row.identity.watermark >= found.watermark):
+    if row is None or (found and row.identity.watermark >= found.watermark and not of_a_copy):
         return None
+    return await _survey(engine, row, found)
+
+
+async def has_live_roles(engine: Engine) -> bool:
+    return bool(await engine.metadata.read(members.live))
+
+
+async def recover(engine: Engine, plan: Plan) -> Plan:
+    """Gives the plan as it was carried out, with what was acknowledged since `plan` was made."""
+    for _ in range(_FENCE_ATTEMPTS):
+        barrier = await _put_up_fence(engine, plan)
+        await asyncio.sleep(fence.FENCE_TIMEOUT * _CLOCK_RATE_SLACK)
+        if not await _stands(engine, barrier):
+            continue
+        await _rescue_from_gc(engine)
+        row, _ = await engine.metadata.read(cluster.inspect)
+        assert row
+        final = await _survey(engine, row, replace(barrier, watermark=plan.marker.watermark))
+        ends = {log_id: end for log_id, (_, end) in final.moves.items()}
+        await write_document(engine.objects, LOG_ENDS, await _recorded_ends(engine) | ends)
+        await each(final.unknown, lambda key: _set_aside(engine, key), 4)
+        if await _stands(engine, barrier):
+            await _resume(engine, final, ends, barrier.watermark + 1)
+            return final
+    raise StoresNotPaired(
+        f"a process that uses another database keeps overwriting {MARKER}: stop it, and run "
+        "`lakestream recover` again"
+    )
+
+
+async def _put_up_fence(engine: Engine, plan: Plan) -> Marker:
+    """Puts the marker ahead of every database, this one included."""
+    for _ in range(10 * _FENCE_ATTEMPTS):
+        stored = await find_document(engine.objects, MARKER)
+        marker = marker_in(stored) or plan.marker
+        # By the clock too: with the marker lost, the leaps of earlier recoveries are not known.
+        highest = max(marker.watermark, plan.row.identity.watermark, plan.row.now)
+        # Two recoveries at once must not take each other's fence for their own.
+        barrier = replace(marker, watermark=highest + LEAP + secrets.randbelow(LEAP))
+        if await replace_document(engine.objects, MARKER, barrier, stored):
+            return barrier
+    raise StoreUnavailable(f"cannot write {MARKER}: it is refused each time")
+
+
+async def _stands(engine: Engine, barrier: Marker) -> bool:
+    """False if a writer that sets no condition has overwritten the fence."""
+    marker = await read_marker(engine.objects)
+    if marker and marker.watermark > barrier.watermark:
+        raise StoresNotPaired("another `lakestream recover` has begun on this object store")
+    return marker == barrier
+
+
+async def _rescue_from_gc(engine: Engine) -> None:
+    """The other side's GC may still delete what it has named, so the index takes copies."""
+
+    async def rescue(key: str) -> None:
+        name = objects.new_name(await engine.metadata.read(dialect.now_ms))
+        copy = f"{posixpath.dirname(key)}/{name}{posixpath.splitext(key)[1]}"
+        if await _copy(engine, key, copy):
+            await engine.metadata.write(recovery.repoint, key, copy)
+
+    named = await _read_or_empty(engine, DELETIONS, list[str])
+    await each(await engine.metadata.read(recovery.indexed, named), rescue, 4)
+
+
+async def _survey(engine: Engine, row: ClusterRow, found: Marker | None) -> Plan:
     catalog = await engine.catalog.refresh()
     missing = [damage async for damage in verify(engine) if damage.cause == "is missing"]
     if found is None and missing:
@@ -108,34 +192,36 @@ async def plan_recovery(engine: Engine) -> Plan | None:
             end = max(end, compacted[log_id] + unindexed[log_id]) + _INLINE_LEAP
         if end > log.end_offset:
             moves[log_id] = log.end_offset, end
-    marker = found or Marker(*row.identity, row.next_log_id, row.next_producer_id)
+    marker = found or Marker.of(row)
     return Plan(row, marker, moves, sorted(unknown), missing)
 
 
-async def recover(engine: Engine, plan: Plan) -> None:
-    ends = {log_id: end for log_id, (_, end) in plan.moves.items()}
-    await write_document(engine.objects, LOG_ENDS, await _recorded_ends(engine) | ends)
-    await each(plan.unknown, lambda key: _set_aside(engine, key), 4)
+async def _resume(engine: Engine, plan: Plan, ends: dict[int, int], watermark: int) -> None:
     row, marker = plan.row, plan.marker
-    version = max(row.catalog_version + _LEAP, row.now)
+    version = max(row.catalog_version + LEAP, row.now)
     counters = {
-        "watermark": max(row.identity.watermark, marker.watermark) + _LEAP,
-        "next_log_id": max(row.next_log_id, marker.next_log_id) + _LEAP,
-        "next_producer_id": max(row.next_producer_id, marker.next_producer_id) + _LEAP,
+        "watermark": watermark,
+        "next_log_id": max(row.next_log_id, marker.next_log_id) + LEAP,
+        "next_producer_id": max(row.next_producer_id, marker.next_producer_id) + LEAP,
         "catalog_version": version,
         "catalog_removal_version": version,
     }
     lost = [(damage.log_id, damage.start, damage.end) for damage in plan.missing]
     await engine.metadata.write(migrations.migrate)
-    resumed = await engine.metadata.write(recovery.resume, counters, ends, lost)
-    await write_marker(engine.objects, resumed)
+    await engine.metadata.write(recovery.resume, counters, ends, lost)
+    await engine.pairing.establish()
+    await engine.pairing.advance()
 
 
 async def _recorded_ends(engine: Engine) -> dict[int, int]:
+    return await _read_or_empty(engine, LOG_ENDS, dict[int, int])
+
+
+async def _read_or_empty(engine: Engine, key: str, kind: type[_T]) -> _T:
     try:
-        return await read_document(engine.objects, LOG_ENDS, dict[int, int])
+        return await read_document(engine.objects, key, kind)
     except MissingObject:
-        return {}
+        return kind()
 
 
 async def _compacted_ends(engine: Engine, keys: list[str]) -> Counter[int]:
@@ -152,9 +238,18 @@ async def _compacted_ends(engine: Engine, keys: list[str]) -> Counter[int]:
 
 
 async def _set_aside(engine: Engine, key: str) -> None:
+    if await _copy(engine, key, f"{SET_ASIDE}/{key}"):
+        await engine.unfenced_objects.delete([key])
+
+
+async def _copy(engine: Engine, key: str, target: str) -> bool:
+    """False if the other side's GC has deleted it."""
     step = 16 * MIB
     with tempfile.SpooledTemporaryFile(step) as file:
-        for position in range(0, await engine.objects.size(key), step):
-            file.write(await engine.objects.get_range(key, position, step))
-        await engine.objects.put_file(f"{SET_ASIDE}/{key}", file)
-    await engine.objects.delete([key])
+        try:
+            for position in range(0, await engine.objects.size(key), step):
+                file.write(await engine.objects.get_range(key, position, step))
+        except MissingObject:
+            return False
+        await engine.objects.put_file(target, file)
+    return True

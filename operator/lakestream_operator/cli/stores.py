@@ -45,6 +45,8 @@ def recover(
 ) -> None:
     """Go on after a database restore. Shows its plan before it acts.
 
+    Roles that still use the database from which the backup came are stopped first.
+
     \b
     Example:
       lakestream recover --metadata postgresql://db/lake --storage s3://lake/demo
@@ -88,24 +90,34 @@ async def _recover(metadata: str, storage: str, yes: bool) -> None:
     async with recovery.open_existing(metadata=metadata, storage=storage) as engine:
         with waiting("Comparing the database with the objects"):
             plan = await recovery.plan_recovery(engine)
+            if plan is None:
+                await recovery.paired(engine)  # Two empty stores are a mistyped URL.
+                unused = not await recovery.has_live_roles(engine)
+                if unused and yes:
+                    plan = await recovery.plan_recovery(engine, of_a_copy=True)
         if plan is None:
-            await recovery.paired(engine)  # Two empty stores are a mistyped URL.
             print("The stores are paired. There is nothing to recover.")
+            if unused:
+                print("If this database is a copy, add --yes to fence off the original's roles.")
             return
-        print("\n".join(_described(plan, engine.catalog.current, recovery.SET_ASIDE)), flush=True)
+        print(
+            f"The database is at watermark {plan.row.identity.watermark}; "
+            f"the object store has seen {plan.marker.watermark}. The plan:"
+        )
+        print("- roles that use another copy of the database are fenced off, and stop")
+        planned = _described(plan, engine.catalog.current, recovery.SET_ASIDE)
+        print("\n".join(planned), flush=True)
         if not yes and not (sys.stdin.isatty() and typer.confirm("Go on?")):
             raise Failure("nothing was changed; add --yes to carry out this plan")
-        with waiting("Recovering"):
-            await recovery.recover(engine, plan)
+        with waiting("Fencing off other roles, and recovering"):
+            plan = await recovery.recover(engine, plan)
+        if (done := _described(plan, engine.catalog.current, recovery.SET_ASIDE)) != planned:
+            print("The object store changed before the fence held. What was done:", *done, sep="\n")
     print("Recovered. The roles can start again.")
 
 
 def _described(plan: "Plan", catalog: Catalog, set_aside: str) -> list[str]:
     lines = [
-        f"The database is at watermark {plan.row.identity.watermark}; "
-        f"the object store has seen {plan.marker.watermark}. The plan:"
-    ]
-    lines += [
         f"- {_log_name(catalog, log_id)}: the records from offset {old} on are lost "
         f"(at most {new - old}); writing goes on at {new}"
         for log_id, (old, new) in plan.moves.items()

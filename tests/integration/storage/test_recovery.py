@@ -19,6 +19,7 @@ from lakestream.metadata import cluster, migrations, tables
 from lakestream.metadata.registry import Source, Subject
 from lakestream.objects import folder_of
 from lakestream.schemas.builtin import BuiltinRegistry
+from lakestream.storage import fence
 from lakestream.storage.collection import collect, find_orphans
 from lakestream.storage.compaction import Compaction
 from lakestream.storage.pairing import MARKER
@@ -28,11 +29,25 @@ from tests.support.logs import append, keys_in, new_logs, read_all
 from tests.support.programs import program
 from tests.support.stores import Stores
 
+SHORT_FENCE = 1
+# The command, with a fence that holds as soon as the tests' does.
+_MAIN = f"""
+from lakestream.storage import fence
+from lakestream_operator.cli.main import main
+fence.FENCE_TIMEOUT = {SHORT_FENCE}
+main()
+"""
+
+
+@pytest.fixture(autouse=True)
+def short_fence(monkeypatch):
+    monkeypatch.setattr(fence, "FENCE_TIMEOUT", SHORT_FENCE)
+
 
 def lakestream(stores, *arguments):
     variables = {"LAKESTREAM_METADATA": stores.metadata, "LAKESTREAM_STORAGE": stores.storage}
     return subprocess.run(
-        [sys.executable, "-m", "lakestream_operator", *arguments],
+        [sys.executable, "-c", _MAIN, *arguments],
         env=os.environ | stores.environment | variables,
         stdin=subprocess.DEVNULL,
         capture_output=True,

@@ -1,0 +1,93 @@
+"""Lets a recovery stop the processes of a database that it cannot reach.
+
+A process commits and acknowledges appends, and deletes objects, only within `FENCE_TIMEOUT` of
+asking for the marker and finding that its database is not behind. A recovery puts the marker ahead
+of every database and waits that long. So a process that was frozen or cut off needs no telling.
+
+An idle process does not ask. A busy one asks in the background, so that no append waits for it.
+"""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import Any
+
+from lakestream.api.errors import LakestreamError, StoreUnavailable
+from lakestream.api.values import Bytes
+from lakestream.objects.store import ObjectStore
+
+# Every release that shares a cluster with this one must agree on it.
+FENCE_TIMEOUT: float = 15
+_BUSY_SECONDS = 60
+_ANSWER_SECONDS = 6
+# On Linux, the monotonic clock stands still while the machine is suspended.
+_CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
+
+
+def _now() -> float:
+    return time.clock_gettime(_CLOCK)
+
+
+class Fence:
+    def __init__(self, check_marker: Callable[[], Awaitable[object]]) -> None:
+        """`check_marker` reads the marker inside `reading`, and raises unless it is ours."""
+        self._check_marker = check_marker
+        self._asked = self._needed = -math.inf
+        self._turn, self._busy = asyncio.Lock(), asyncio.Event()
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Around a check of the marker. Its answer may be as old as the request."""
+        asked = _now()
+        yield
+        self._asked = max(self._asked, asked)
+
+    def prepare(self) -> None:
+        """Says that `check` will soon be called."""
+        self._needed = _now()
+        self._busy.set()
+
+    async def check(self) -> None:
+        """Returns if no recovery can have begun its work by now."""
+        self.prepare()
+        while _now() - self._asked >= FENCE_TIMEOUT:
+            await self._renew(FENCE_TIMEOUT)
+
+    async def stay_ahead(self) -> None:
+        while True:
+            await self._busy.wait()
+            with contextlib.suppress(LakestreamError):  # Whoever is held up by it hears why.
+                await self._renew(FENCE_TIMEOUT / 3)
+            await asyncio.sleep(FENCE_TIMEOUT / 15)
+            if _now() - self._needed > _BUSY_SECONDS:
+                self._busy.clear()
+
+    async def _renew(self, older_than: float) -> None:
+        try:
+            async with asyncio.timeout(_ANSWER_SECONDS), self._turn:
+                if _now() - self._asked >= older_than:
+                    await self._check_marker()
+        except TimeoutError:
+            raise StoreUnavailable(
+                "the stores do not answer, so it is not known that they are still paired"
+            ) from None
+
+
+class FencedStore:
+    """An object store in which a process that a recovery has fenced off deletes nothing."""
+
+    def __init__(self, store: ObjectStore, fence: Fence) -> None:
+        self._store, self._fence = store, fence
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._store, name)
+
+    async def put(self, key: str, data: Bytes) -> None:
+        self._fence.prepare()
+        await self._store.put(key, data)
+
+    async def delete(self, keys: Sequence[str]) -> None:
+        await self._fence.check()
+        await self._store.delete(keys)
