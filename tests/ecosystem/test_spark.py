@@ -13,13 +13,17 @@ from pyiceberg.manifest import ManifestContent, ManifestWriterV2
 from pyiceberg.table.snapshots import Operation
 
 from lakestream.api.policy import PartitionField, Transform
-from lakestream.kafka.authentication import Authenticator
 from lakestream.tables.iceberg import snapshots
 from lakestream.tables.sink import AddColumn, DropColumn, RenameColumn, TableUnusable, WidenColumn
-from lakestream.web import iceberg
-from lakestream.web.listener import listening
 from tests.support.commits import SOURCE, Background, commit, orders, schema_of
-from tests.support.iceberg_tables import DAY_MS, HOUR_MS, Clock, SqlLake, as_the_release_wrote
+from tests.support.iceberg_tables import (
+    DAY_MS,
+    HOUR_MS,
+    Clock,
+    SqlLake,
+    as_the_release_wrote,
+    serve,
+)
 from tests.support.lake import UPSERT, Lake
 from tests.support.sinks import Harness
 from tests.support.spark import Spark, SparkError
@@ -74,19 +78,7 @@ def adopt(spark, lake, properties="'a' = 'b'", **layout):
 def test_streams_are_read_through_the_built_in_catalog(spark, embedded_stores, tmp_path):
     with Background() as background:
         run, engine = background.run, background.enter(embedded_stores.open())
-        app = iceberg.application(engine)
-        anyone = Authenticator(engine, required=False, secret="secret")
-        port = background.enter(
-            listening(
-                host="127.0.0.1",
-                port=0,
-                tls=None,
-                admin_token=None,
-                authenticator=anyone,
-                iceberg=app,
-            )
-        )
-        spark.attach(type="rest", uri=f"http://127.0.0.1:{port}/iceberg")
+        spark.attach(type="rest", uri=serve(background, engine))
         lake = background.enter(
             Lake.open(engine, Harness("ICEBERG", {}, None, None, None), tmp_path)
         )

@@ -8,8 +8,11 @@ from unittest import mock
 import polars
 from pyiceberg.catalog.sql import SqlCatalog
 
+from lakestream.kafka.authentication import Authenticator
 from lakestream.tables.iceberg import IcebergSink, writer
 from lakestream.tables.sink import Layout
+from lakestream.web import iceberg
+from lakestream.web.listener import listening
 from tests.support import duck
 from tests.support.commits import NAME, ORDERS, outside
 
@@ -43,6 +46,21 @@ def as_the_release_wrote():
         mock.patch.object(writer.pq, "ParquetWriter", pages_v2),
     ):
         yield
+
+
+def serve(background, engine, *, authenticated=False, **options):
+    """Serves the built-in catalog, and gives its URL."""
+    port = background.enter(
+        listening(
+            host="127.0.0.1",
+            port=0,
+            tls=None,
+            admin_token=None,
+            authenticator=Authenticator(engine, required=authenticated, secret="secret"),
+            iceberg=iceberg.application(engine, **options),
+        )
+    )
+    return f"http://127.0.0.1:{port}/iceberg"
 
 
 class SqlLake:

@@ -14,34 +14,18 @@ from pyiceberg.exceptions import NoSuchNamespaceError, NoSuchTableError
 from lakestream.api.claims import Claim
 from lakestream.api.policy import TableIdentifier
 from lakestream.api.users import Operation, Rule, User, Verifier
-from lakestream.kafka.authentication import Authenticator
 from lakestream.metadata import iceberg as pointers
 from lakestream.tables.iceberg import IcebergSink, files
 from lakestream.tables.sink import CommitConflict, Layout, TableUnusable
-from lakestream.web import iceberg
-from lakestream.web.listener import listening
 from tests.support import duck
 from tests.support.commits import NAME, ORDERS, SOURCE, commit, orders
+from tests.support.iceberg_tables import serve
 
 
 def claim(namespace="shop", topic="orders"):
     return Claim(
         cluster="c", namespace=namespace, topic=topic, generation="g", stream_id="s"
     ).text()
-
-
-def serve(background, engine, *, authenticated=False, **options):
-    port = background.enter(
-        listening(
-            host="127.0.0.1",
-            port=0,
-            tls=None,
-            admin_token=None,
-            authenticator=Authenticator(engine, required=authenticated, secret="secret"),
-            iceberg=iceberg.application(engine, **options),
-        )
-    )
-    return f"http://127.0.0.1:{port}/iceberg"
 
 
 @pytest.fixture

@@ -18,8 +18,9 @@ from pyiceberg.table.snapshots import Operation, Snapshot
 
 from lakestream.tables.iceberg.contents import Contents
 from lakestream.tables.iceberg.history import ancestors, sequence_of
-from lakestream.tables.iceberg.schema import to_arrow
+from lakestream.tables.iceberg.schema import find_column, to_arrow
 from lakestream.tables.iceberg.state import State
+from lakestream.tables.ordering import newest_rows
 
 ADVANCE = "lakestream.sequence-number"  # of the last snapshot that moved an offset
 WITNESSES = "lakestream.witnesses"
@@ -94,7 +95,7 @@ def renewed(state: State, contents: Contents) -> Witnesses | None:
         _nothing_deleted_since(state, old.sequence) or _holds_any(contents, old.present)
     ):
         return None
-    new = msgspec.structs.replace(old, present=sample(contents.newest(1)))
+    new = msgspec.structs.replace(old, present=_newest(contents))
     return None if new == known else new
 
 
@@ -109,6 +110,18 @@ def sample(rows: pa.Table) -> list[Row]:
 
 def sample_at(contents: Contents, file: DataFile, positions: np.ndarray) -> list[Row]:
     return sample(contents.take(file, _COLUMNS, positions[:_SAMPLE]))
+
+
+def _newest(contents: Contents) -> list[Row]:
+    """The likeliest row to be from the last commit. At most one file is read for it."""
+    fields = [field for field in contents.schema.fields if field.name in _COLUMNS]
+    column = find_column(contents.schema, "__timestamp")
+    ends = {f: contents.bounds(f, column.field_id)[1] for f in contents.files} if column else {}
+    file = max((f for f in ends if ends[f] is not None), key=ends.__getitem__, default=None)
+    if file is None:
+        return []
+    none = to_arrow(contents.schema).empty_table().select([field.name for field in fields])
+    return sample(newest_rows(none, contents.rows(file, fields=fields), 1))
 
 
 def _witnesses(state: State) -> Witnesses | None:
