@@ -167,6 +167,16 @@ spec:
               A table of {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }}
               in {{ $labels.catalog }} is {{ $labels.state }}.
             runbook_url: docs/monitoring.md#lakestreamtablestopped
+        - alert: LakestreamTablePolicyMissing
+          expr: |
+            max by (namespace, app_kubernetes_io_instance) (lakestream_held_tables) > 0
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: >-
+              A table of {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }}
+              has lost its policy, and the records that it lacks are kept for only seven days.
+            runbook_url: docs/monitoring.md#lakestreamtablepolicymissing
         - alert: LakestreamCatalogUnreachable
           expr: |
             min by (namespace, app_kubernetes_io_instance, catalog) (lakestream_table_catalog_up) == 0

@@ -111,6 +111,8 @@ class Catalogs:
         return printable[:_MAX_MESSAGE] or type(error).__name__
 
     def blank(self, text: str) -> str:
+        # Arrow's Azure errors quote a URL with its SAS token, which a catalog may have vended.
+        text = re.sub(r"(?<=[?&]sig=)[^&\s'\"]+", "***", text)
         for secret in sorted(self._secrets, key=len, reverse=True):
             # Blanking a short secret inside every word would both garble and reveal it.
             edge = r"\b" if len(secret) < 6 and secret.isalnum() else ""

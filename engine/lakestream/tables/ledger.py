@@ -47,6 +47,8 @@ def _continued(known: Progress | None, table: Resolution, level: int) -> Progres
     if known.superseded and token != known.rebuild_token and known.target == target:
         # The token that asked for a rebuild is gone before the table was emptied.
         known = replace(known.superseded, version=known.version)
+    if not token and not known.generation:
+        known = replace(known, rebuild_token="")  # No table has taken it.
     new_token = token not in ("", known.rebuild_token)
     if known.target != target:
         # Under the same name it may be the same table, which may hold part of the pending block.

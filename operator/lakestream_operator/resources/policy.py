@@ -22,6 +22,8 @@ from lakestream_operator.resources.base import (
     TopicName,
 )
 
+MAX_PATTERNS = 256
+
 
 def _timestamp(text: str) -> str:
     try:
@@ -177,9 +179,10 @@ class SortField(Model):
 
 class TableRetention(Model):
     snapshot_retention_ms: NonNegative | None = None
-    """How long old snapshots are kept. Default: one day."""
+    """How long a replaced snapshot is kept. Default: the table's own setting; else six hours for
+    an Iceberg table that Lakestream created, and the format's default for any other."""
     max_snapshots: Positive | None = None
-    """The most snapshots kept. Default: 100."""
+    """The most snapshots kept, whatever their age. Default: no limit."""
     row_retention_ms: Positive | None = None
     """How long rows are kept, by `__timestamp`. Default: forever."""
 
@@ -199,7 +202,7 @@ class TableLayout(Model):
 
 TopicPatterns = Annotated[
     tuple[Annotated[str, Field(max_length=249, pattern=r"^[a-zA-Z0-9._*-]+$")], ...],
-    Field(max_length=256),
+    Field(max_length=MAX_PATTERNS),
 ]
 
 

@@ -228,6 +228,23 @@ tests:
               runbook_url: docs/monitoring.md#lakestreamtablestopped
   - interval: 1m
     input_series:
+      - series: 'lakestream_held_tables{namespace="data", app_kubernetes_io_instance="bad"}'
+        values: 1x30
+      - series: 'lakestream_held_tables{namespace="data", app_kubernetes_io_instance="good"}'
+        values: 1x2 0x30
+    alert_rule_test:
+      - {alertname: LakestreamTablePolicyMissing, eval_time: 9m}
+      - alertname: LakestreamTablePolicyMissing
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: data, app_kubernetes_io_instance: bad}
+            exp_annotations:
+              summary: >-
+                A table of data/bad has lost its policy, and the records that it lacks are kept for
+                only seven days.
+              runbook_url: docs/monitoring.md#lakestreamtablepolicymissing
+  - interval: 1m
+    input_series:
       - series: 'lakestream_table_catalog_up{namespace="data", app_kubernetes_io_instance="bad", catalog="lake"}'
         values: 0x30
       - series: 'lakestream_table_catalog_up{namespace="data", app_kubernetes_io_instance="good", catalog="lake"}'

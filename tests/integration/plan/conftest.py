@@ -2,12 +2,16 @@ import itertools
 
 import pytest
 
+from lakestream.metadata import dialect
 from lakestream.schemas.registry import open_registry
+from lakestream.storage.pairing import Pairing
 from lakestream.web.admin import Admin
 from lakestream_operator.controller.admin import AdminClient, converge
 from lakestream_operator.plan.engine import Planner
 from lakestream_operator.resources import Key, parse
-from tests.support.manifests import cluster
+from tests.integration.tables.harnesses import iceberg
+from tests.support.lake import Lake
+from tests.support.manifests import HOME, catalog, cluster
 
 
 def key_of(body):
@@ -81,3 +85,22 @@ async def operator(embedded_engine):
         api = Admin(embedded_engine, registry)
         yield Operator(embedded_engine, api)
         await api.close()
+
+
+@pytest.fixture
+async def lake(request, operator, tmp_path):
+    """The Iceberg tables of the operator's cluster, whose TableCatalog is already applied."""
+    for harness in iceberg.harness(request, tmp_path):
+        async with Lake.open(operator.engine, harness, tmp_path) as opened:
+            opened.namespace = HOME
+            await operator.apply(catalog())
+            yield opened
+
+
+@pytest.fixture
+def wait(monkeypatch):
+    """Moves the database's clock on by so many milliseconds."""
+    now_ms, now, waited = dialect.now_ms, Pairing.now, []
+    monkeypatch.setattr(Pairing, "now", lambda pairing: now(pairing) + sum(waited))
+    monkeypatch.setattr(dialect, "now_ms", lambda connection: now_ms(connection) + sum(waited))
+    return waited.append

@@ -4,6 +4,7 @@ import json
 from datetime import UTC, datetime
 from unittest import mock
 
+from lakestream.metadata import iceberg as pointers
 from lakestream.schemas.errors import RegistryUnavailable
 from lakestream.tables import shaping
 from lakestream.tables.destination import Destination
@@ -147,3 +148,12 @@ async def test_a_tombstone_names_a_text_key_that_looks_like_json(iceberg):
     await iceberg.deliver(*({"id": id_, "v": "x"} for id_ in [*ids, "kept"]))
     await iceberg.deliver(*(record(None, id_.encode()) for id_ in ids))
     assert await iceberg.column("id") == ["kept"]
+
+
+async def test_a_vended_signature_stays_out_of_the_status(iceberg):
+    await iceberg.declare(framework={"commit": {"maxRetries": 0}})
+    error = OSError("GetProperties for 'https://a/b?sv=1&sig=se%2Bcret&sp=r' failed")
+    with mock.patch.object(pointers, "create", side_effect=error):
+        await iceberg.deliver({"id": 1})
+    message = (await iceberg.status()).message
+    assert ("sig=***&sp=r" in message, "cret" in message) == (True, False)

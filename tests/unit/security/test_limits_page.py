@@ -147,6 +147,9 @@ ROWS = {
     "lakestream.tables.iceberg.partitions": {
         "MAX_PARTITIONS_PER_COMMIT": "Iceberg partitions in one commit",
     },
+    "lakestream_operator.resources.policy": {
+        "MAX_PATTERNS": "Patterns in `topics.include`, and in `topics.exclude`",
+    },
     "lakestream_operator.resources.cluster": {
         "MAX_NAME_LENGTH": "Characters in a cluster's name",
     },

@@ -339,11 +339,13 @@ spec:
                     description: How long snapshots and rows are kept.
                     properties:
                       snapshotRetentionMs:
-                        description: 'How long old snapshots are kept. Default: one day.'
+                        description: 'How long a replaced snapshot is kept. Default: the table''s own
+                          setting; else six hours for an Iceberg table that Lakestream created, and the
+                          format''s default for any other.'
                         minimum: 0
                         type: integer
                       maxSnapshots:
-                        description: 'The most snapshots kept. Default: 100.'
+                        description: 'The most snapshots kept, whatever their age. Default: no limit.'
                         minimum: 1
                         type: integer
                       rowRetentionMs:

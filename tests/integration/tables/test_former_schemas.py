@@ -1,0 +1,87 @@
+"""A bare value is read with the definition that was in force when it was appended."""
+
+import io
+import json
+
+import fastavro
+import pytest
+
+from lakestream.api.streams import Framing, SchemaType, StreamSchema
+
+
+def avro(*names):
+    fields = [{"name": name, "type": "long"} for name in names]
+    return {"type": "record", "name": "Pair", "fields": fields}
+
+
+def written(schema, **value):
+    out = io.BytesIO()
+    fastavro.schemaless_writer(out, schema, value)
+    return out.getvalue()
+
+
+def bare(definition):
+    if isinstance(definition, dict):
+        return StreamSchema(SchemaType.AVRO, json.dumps(definition), Framing.NONE)
+    text = f'syntax = "proto3"; message Pair {{ {definition} }}'
+    return StreamSchema(SchemaType.PROTOBUF, text, Framing.NONE)
+
+
+async def rebuilt(lake, *names):
+    await lake.set_policy(rebuildToken="again")
+    await lake.deliver()
+    return await lake.column(*names)
+
+
+async def test_swapped_fields_keep_their_values_in_a_rebuild_too(iceberg):
+    ab, ba = avro("a", "b"), avro("b", "a")
+    await iceberg.declare(partitions=2, schema=bare(ab))
+    await iceberg.produce(written(ab, a=1, b=2))
+    await iceberg.produce(written(ab, a=7, b=8), partition=1)
+    await iceberg.update(schema=bare(ba), partitions=3)
+    await iceberg.produce(written(ba, a=3, b=4))
+    await iceberg.produce(written(ba, a=9, b=10), partition=2)
+    await iceberg.update(schema=StreamSchema(SchemaType.JSON))
+    await iceberg.deliver({"a": 5, "b": 6})
+    rows = [(1, 2), (3, 4), (5, 6), (7, 8), (9, 10)]
+    assert await iceberg.column("a", "b") == rows
+    assert await rebuilt(iceberg, "a", "b") == rows
+
+
+async def test_producers_may_change_before_the_definition(iceberg):
+    ab, abc = avro("a", "b"), avro("a", "b", "c")
+    await iceberg.declare(schema=bare(ab), framework={"errorHandling": {"mode": "SUSPEND"}})
+    await iceberg.deliver(written(ab, a=1, b=2), written(abc, a=3, b=4, c=5), written(ab, a=6, b=7))
+    assert (await iceberg.status()).state == "SUSPENDED"
+    await iceberg.update(schema=bare(abc))
+    await iceberg.deliver()
+    assert await iceberg.column("a", "c") == [(1, None), (3, 5), (6, None)]
+
+
+@pytest.mark.parametrize(
+    ("edited", "row"),
+    [
+        ("int64 b = 1; int64 a = 2; int64 c = 3;", {"a": 1, "b": 2}),
+        ("int64 a = 1; int64 b = 2; int64 c = 3;", {"a": 1, "b": 2, "c": 3}),
+    ],
+    ids=["renumbered", "only added to"],
+)
+async def test_a_protobuf_definition(iceberg, edited, row):
+    await iceberg.declare(schema=bare("int64 a = 1; int64 b = 2;"))
+    await iceberg.produce(bytes.fromhex("080110021803"))
+    await iceberg.update(schema=bare(edited))
+    await iceberg.deliver()
+    [found] = await iceberg.rows()
+    assert {name: value for name, value in found.items() if name in "abc"} == row
+
+
+async def test_only_definitions_that_stored_records_need_are_kept(iceberg):
+    first, second, third = (bare(avro(name)) for name in "abc")
+    await iceberg.declare(schema=first)
+    await iceberg.produce(b"\x02")
+    for schema in (second, third):
+        await iceberg.update(schema=schema)
+    assert [former.schema for former in iceberg.stream().former_schemas] == [first]
+    await iceberg.engine.logs.trim(iceberg.stream().log_ids[0], 1)
+    await iceberg.update(schema=second)
+    assert iceberg.stream().former_schemas == ()
