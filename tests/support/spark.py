@@ -34,15 +34,16 @@ class SparkError(Exception):
 
 
 class Spark:
-    def __init__(self, folder):
+    def __init__(self, folder, artifacts=(), settings=None):
+        """`artifacts` and `settings` are added to those for Iceberg."""
         self._log = folder / "spark.log"
         command = java(
-            ARTIFACTS,
+            (*ARTIFACTS, *artifacts),
             *(
                 f"--add-opens=java.base/{name}=ALL-UNNAMED"
                 for name in (*_OPENED, "sun.util.calendar")
             ),
-            *(f"-Dspark.{name}={value}" for name, value in _SETTINGS.items()),
+            *(f"-Dspark.{name}={value}" for name, value in (_SETTINGS | (settings or {})).items()),
             f"-Djava.io.tmpdir={folder}",
             Path(__file__).with_name("SparkShell.java"),
             heap="1g",
