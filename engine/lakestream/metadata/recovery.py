@@ -5,7 +5,17 @@ from collections.abc import Collection, Mapping, Sequence
 import sqlalchemy as sa
 
 from lakestream.api.errors import StoreUnavailable
-from lakestream.metadata import cluster, dialect, index, logs, objects, ownership, registry, tables
+from lakestream.metadata import (
+    cluster,
+    dialect,
+    index,
+    logs,
+    objects,
+    ownership,
+    producers,
+    registry,
+    tables,
+)
 from lakestream.metadata.cluster import ClusterRow
 
 
@@ -39,8 +49,7 @@ def resume(
     )
     for table in (tables.members, tables.writers):
         connection.execute(table.delete())
-    # What they remember is behind what producers have sent; one that is unknown starts afresh.
-    connection.execute(tables.producers.delete())
+    producers.outdate(connection, {log_id for log_id, _, _ in lost})
     registry.skip_schema_ids(connection)
     rows = logs.lock(connection, {*ends, *(log_id for log_id, _, _ in lost)})
     for log_id, start, end in lost:
