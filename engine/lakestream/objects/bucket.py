@@ -1,13 +1,6 @@
-"""Objects in S3, Google Cloud Storage or Azure Blob Storage.
+"""Objects in S3, Google Cloud Storage or Azure Blob Storage."""
 
-S3 checks each upload against a checksum that is sent with it. The client can send none to the other
-two, and some of S3's kin refuse it: there the upload is compared with what the store then holds.
-"""
-
-import asyncio
 import contextlib
-import hashlib
-import io
 import logging
 import os
 import re
@@ -22,11 +15,11 @@ from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 from obstore.store import AzureStore, GCSStore, S3Store
 
 from lakestream.api.errors import InvalidArgument, MissingObject, StoreUnavailable
-from lakestream.api.units import MIB
 from lakestream.api.values import Bytes
 from lakestream.objects import aws
 from lakestream.objects.calls import measured
 from lakestream.objects.store import Listed, Versioned, checked_key
+from lakestream.objects.uploads import NOT_IMPLEMENTED, Client, Uploads, version_of
 
 log = logging.getLogger(__name__)
 
@@ -40,45 +33,42 @@ _RETRIES: Any = {
         "base": 2,
     },
 }
-_PART_SIZE = 8 * MIB
 # A gateway's 404 has neither. Azure answers for each key of a batch of deletions with no body.
 _NO_SUCH_KEY = re.compile(r"<Code>(NoSuchKey|BlobNotFound)</Code>|Bulk delete .* \(code: 404\)")
-_NOT_IMPLEMENTED = re.compile(r"status code: 501|<Code>NotImplemented</Code>")
-_NOT_UNDERSTOOD = re.compile(rf"{_NOT_IMPLEMENTED.pattern}|<Code>Invalid(Argument|Request)</Code>")
-
-_Store = S3Store | GCSStore | AzureStore
 
 
 class BucketStore:
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
-        self._sends_checksums = self.url.startswith("s3:")
         self._conditional = True
         try:
             self._store = _connect(self.url)
         except (BaseError, ValueError) as error:
             raise InvalidArgument(f"cannot use {url}: {_cause(error)}") from None
+        self._uploads = Uploads(
+            self._store, lambda headers: _connect(self.url, checksums=False, headers=headers)
+        )
 
     async def put(self, key: str, data: Bytes) -> None:
         with self._call("put", key):
-            await self._upload(key, data)
+            await self._uploads.send(key, data)
 
     async def put_file(self, key: str, file: IO[bytes]) -> None:
         with self._call("put", key):
-            await self._upload(key, file)
+            await self._uploads.send(key, file)
 
     async def replace(self, key: str, data: bytes, seen: Versioned | None) -> bool:
         if self._conditional and (seen is None or seen.version):
             with self._call("put", key):
                 try:
-                    await self._upload(key, data, seen.version if seen else "create")
+                    await self._uploads.send(key, data, seen.version if seen else "create")
                     return True
                 except (AlreadyExistsError, PreconditionError) as error:
                     # Some stores match no ETag at all, not even the one that they gave.
                     if "status code: 412" not in str(error) or not await self._unchanged(key, seen):
                         return False
                 except BaseError as error:
-                    if not _NOT_IMPLEMENTED.search(str(error)):
+                    if not NOT_IMPLEMENTED.search(str(error)):
                         raise
         await self.put(key, data)
         if self._conditional:
@@ -94,7 +84,7 @@ class BucketStore:
     async def get_versioned(self, key: str) -> Versioned:
         with self._call("get", key):
             reply = await obstore.get_async(self._store, key)
-            version = _version(reply.meta)
+            version = version_of(reply.meta)
             return Versioned(memoryview(await reply.bytes_async()), version)
 
     async def get_range(self, key: str, position: int, length: int) -> memoryview:
@@ -136,24 +126,6 @@ class BucketStore:
                 for key in keys:
                     await self.delete([key])
 
-    async def _upload(self, key: str, body: Bytes | IO[bytes], mode: Any = None) -> None:
-        store, checked = self._store, self._sends_checksums
-        try:
-            sent = await _send(store, key, body, mode)
-        except BaseError as error:
-            if not (checked and isinstance(store, S3Store) and _NOT_UNDERSTOOD.search(str(error))):
-                raise
-            store, checked = _connect(self.url, checksums=False), False
-            sent = await _send(store, key, body, mode)
-            if self._sends_checksums:
-                log.warning("%s refuses checksums, so uploads are read back", self.url)
-            self._store, self._sends_checksums = store, False
-        if not checked and not await _arrived_whole(store, key, body, sent):
-            if mode:
-                # Left as it is, it would stop its readers. Fails if another writer came between.
-                await _send(store, key, body, _version(sent))
-            raise OSError("the upload was damaged on its way")
-
     async def _unchanged(self, key: str, seen: Versioned | None) -> bool:
         try:
             current = await self.get_versioned(key)
@@ -174,45 +146,14 @@ class BucketStore:
                 raise StoreUnavailable(f"cannot {call} {self.url}/{key}: {_cause(error)}") from None
 
 
-async def _send(store: _Store, key: str, body: Bytes | IO[bytes], mode: Any) -> Any:
-    if isinstance(body, bytes | bytearray | memoryview):
-        return await obstore.put_async(store, key, body, mode=mode, use_multipart=False)
-    body.seek(0)
-    return await obstore.put_async(store, key, body, chunk_size=_PART_SIZE, max_concurrency=3)
-
-
-async def _arrived_whole(store: _Store, key: str, body: Bytes | IO[bytes], sent: Any) -> bool:
-    file = io.BytesIO(body) if isinstance(body, bytes | bytearray | memoryview) else body
-
-    def md5() -> str:
-        file.seek(0)
-        digest = hashlib.md5(usedforsecurity=False)
-        while part := file.read(MIB):
-            digest.update(part)
-        return digest.hexdigest()
-
-    # The ETag of an upload in one part is its MD5, except on Azure and with one's own keys.
-    e_tag = (sent["e_tag"] or "").strip('"')
-    if len(e_tag) == 32 and e_tag == await asyncio.to_thread(md5):
-        return True
-    reply = await obstore.get_async(store, key)
-    file.seek(0)
-    async for part in reply.stream(MIB):
-        if file.read(len(part)) != bytes(part):
-            return False
-    return not file.read(1)
-
-
-def _version(meta: Any) -> dict[str, str]:
-    return {name: meta[name] for name in ("e_tag", "version") if meta[name]}
-
-
-def _connect(url: str, *, checksums: bool = True) -> _Store:
+def _connect(url: str, *, checksums: bool = True, headers: dict[str, str] | None = None) -> Client:
     options: Any = {
         "allow_http": True,
         "connect_timeout": timedelta(seconds=5),
         "timeout": timedelta(seconds=30),
     }
+    if headers:
+        options["default_headers"] = headers
     if bundle := os.environ.get("AWS_CA_BUNDLE"):
         try:
             options["root_certificate"] = Path(bundle).read_bytes()

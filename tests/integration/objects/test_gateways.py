@@ -53,10 +53,25 @@ def damaging(times, then=None):
     left = [times]
 
     async def rule(call):
-        if call.method == "PUT" and call.body and left[0]:
+        if call.method == "PUT" and call.body and left[0] and "probe" not in call.path:
             left[0] -= 1
             call.body = bytes([call.body[0] ^ 1]) + call.body[1:]
         return await then(call) if then else None
+
+    return rule
+
+
+def store_that_checks_nothing(md5_e_tags):
+    held = {}
+
+    async def rule(call):
+        if call.method == "POST":
+            return web.Response(text="<DeleteResult/>")
+        if call.method == "PUT":
+            held[call.path] = call.body
+        e_tag = hashlib.md5(held[call.path]).hexdigest() if md5_e_tags else "0x8D"
+        headers = {"ETag": f'"{e_tag}"', "Last-Modified": "Thu, 01 Jan 2026 00:00:00 GMT"}
+        return web.Response(headers=headers, body=held[call.path] if call.method == "GET" else b"")
 
     return rule
 
@@ -141,18 +156,32 @@ async def test_a_store_that_refuses_checksums_is_used_and_still_checked(gateway,
         await store.put_file("b", io.BytesIO(data))
 
 
+async def test_a_store_that_ignores_checksums_is_found_out(gateway, s3):
+    """As SeaweedFS does. This one is a fake."""
+    gateway.rule = damaging(1, store_that_checks_nothing(md5_e_tags=True))
+    store = open_object_store(s3.url)
+    with pytest.raises(StoreUnavailable, match="damaged on its way"):
+        await store.put("a", b"records")
+    await store.put("b", b"records")
+    assert gateway.count("PUT", "probe") == 1
+
+
+async def test_a_store_that_checks_gets_one_request_for_an_upload(gateway, s3):
+    store, signed = open_object_store(s3.url), []
+    gateway.rule = lambda call: asyncio.sleep(0, signed.append(call.headers["authorization"]))
+    await store.put("first", b"x")
+    # Amazon answers 403 to an x-amz header that is not signed.
+    assert ["x-amz-checksum-crc64nvme" in each for each in signed] == [True, True]
+    gateway.calls.clear()
+    with mock.patch.object(hashlib, "md5", side_effect=AssertionError):
+        await store.put("second", b"x")
+    assert (len(gateway.calls), s3.list()) == (1, ["first", "second"])
+
+
 @pytest.mark.parametrize("scheme", ["gs", "az"])
 async def test_uploads_to_google_and_azure_are_compared(gateway, scheme):
-    held = {}
-
-    async def fake(call):
-        if call.method == "PUT":
-            held[call.path] = call.body
-        e_tag = hashlib.md5(held[call.path]).hexdigest() if scheme == "gs" else "0x8D"
-        headers = {"ETag": f'"{e_tag}"', "Last-Modified": "Thu, 01 Jan 2026 00:00:00 GMT"}
-        return web.Response(headers=headers, body=held[call.path] if call.method == "GET" else b"")
-
-    store, gateway.rule = open_object_store(f"{scheme}://lake"), damaging(1, fake)
+    gateway.rule = damaging(1, store_that_checks_nothing(md5_e_tags=scheme == "gs"))
+    store = open_object_store(f"{scheme}://lake")
     with pytest.raises(StoreUnavailable, match="damaged on its way"):
         await store.put("a", b"records")
     await store.put("b", b"records")
@@ -178,7 +207,7 @@ async def test_of_the_busy_processes_one_writes_the_marker(gateway, server_store
     conditions = []
 
     async def rule(call):
-        if call.method == "PUT":
+        if call.method == "PUT" and call.path.endswith(MARKER):
             conditions.append("if-match" in call.headers)
 
     async with AsyncExitStack() as stack:

@@ -1,0 +1,110 @@
+"""Uploads to a bucket that are known to have arrived undamaged.
+
+S3 checks each against a checksum that is sent with it. The client can send none to Google or Azure,
+and some of S3's kin refuse or ignore it. There an upload is compared with what arrived.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import io
+import logging
+import re
+from collections.abc import Callable
+from typing import IO, Any
+
+import obstore
+from obstore.exceptions import BaseError
+from obstore.store import AzureStore, GCSStore, S3Store
+
+from lakestream.api.units import MIB
+from lakestream.api.values import Bytes
+
+log = logging.getLogger(__name__)
+
+Client = S3Store | GCSStore | AzureStore
+
+NOT_IMPLEMENTED = re.compile(r"status code: 501|<Code>NotImplemented</Code>")
+_NOT_UNDERSTOOD = re.compile(rf"{NOT_IMPLEMENTED.pattern}|<Code>Invalid(Argument|Request)</Code>")
+_MISMATCH = re.compile(r"<Code>\w*(Checksum|Digest)")
+_REFUSED = re.compile(r"status code: (400|403|501)")
+_PROBE = "checksum-probe"
+_WRONG_CHECKSUM = {"x-amz-checksum-crc64nvme": "AAAAAAAAAAE="}
+_PART_SIZE = 8 * MIB
+
+
+class Uploads:
+    def __init__(self, client: Client, plain_client: Callable[[dict[str, str]], Client]) -> None:
+        """`plain_client` makes a client that sends those headers, and no checksum of its own."""
+        self._client, self._plain_client = client, plain_client
+        self._sends_checksums = self._must_probe = isinstance(client, S3Store)
+        self._store_checks = False
+
+    async def send(self, key: str, body: Bytes | IO[bytes], mode: Any = None) -> None:
+        """`mode` is the client's condition on what the key holds."""
+        if self._must_probe:
+            await self._probe()
+        client, with_checksum = self._client, self._sends_checksums
+        try:
+            sent = await _put(client, key, body, mode)
+        except BaseError as error:
+            if not (with_checksum and _NOT_UNDERSTOOD.search(str(error))):
+                raise
+            client, with_checksum = await asyncio.to_thread(self._plain_client, {}), False
+            sent = await _put(client, key, body, mode)
+            self._client, self._sends_checksums, self._must_probe = client, False, False
+        if (with_checksum and self._store_checks) or await _arrived_whole(client, key, body, sent):
+            return
+        if mode:
+            # Left as it is, it would stop its readers. This fails if another writer came between.
+            await _put(client, key, body, version_of(sent))
+        raise OSError("the upload was damaged on its way")
+
+    async def _probe(self) -> None:
+        """Sends a wrong checksum. Until the store has noticed one, uploads are compared."""
+        self._must_probe = False
+        try:
+            client = await asyncio.to_thread(self._plain_client, _WRONG_CHECKSUM)
+            await obstore.put_async(client, _PROBE, b"probe")
+        except BaseException as error:
+            self._store_checks = bool(_MISMATCH.search(str(error)))
+            self._must_probe = not _REFUSED.search(str(error))
+            if not isinstance(error, BaseError | OSError):
+                raise
+        else:
+            log.info("The object store ignores checksums, so each upload is compared instead")
+            with contextlib.suppress(BaseError, OSError):
+                await obstore.delete_async(self._client, _PROBE)
+
+
+def version_of(meta: Any) -> dict[str, str]:
+    return {name: meta[name] for name in ("e_tag", "version") if meta[name]}
+
+
+async def _put(client: Client, key: str, body: Bytes | IO[bytes], mode: Any) -> Any:
+    if isinstance(body, Bytes):
+        return await obstore.put_async(client, key, body, mode=mode, use_multipart=False)
+    body.seek(0)
+    return await obstore.put_async(client, key, body, chunk_size=_PART_SIZE, max_concurrency=3)
+
+
+async def _arrived_whole(client: Client, key: str, body: Bytes | IO[bytes], sent: Any) -> bool:
+    file = io.BytesIO(body) if isinstance(body, Bytes) else body
+
+    def md5() -> str:
+        file.seek(0)
+        digest = hashlib.md5(usedforsecurity=False)
+        while part := file.read(MIB):
+            digest.update(part)
+        return digest.hexdigest()
+
+    # The ETag of an upload in one part is its MD5, except on Azure and with one's own keys.
+    e_tag = (sent["e_tag"] or "").strip('"')
+    if len(e_tag) == 32 and e_tag == await asyncio.to_thread(md5):
+        return True
+    reply = await obstore.get_async(client, key)
+    file.seek(0)
+    async for part in reply.stream(MIB):
+        if file.read(len(part)) != bytes(part):
+            return False
+    return not file.read(1)
