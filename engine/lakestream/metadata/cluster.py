@@ -8,7 +8,8 @@ from lakestream.api.errors import FormatTooNew, StoresNotPaired
 from lakestream.metadata import dialect, migrations
 from lakestream.metadata.tables import cluster
 
-FORMAT = 1
+# The newest format of a cluster that this release reads. Each kind of object has its own number.
+FORMAT = 2
 # What a recovery adds to each counter: more than can be issued between two writes of the marker.
 LEAP = 10_000_000
 
@@ -38,7 +39,7 @@ def check_identity(found: Identity | None, expected: Identity) -> None:
             f"the database belongs to cluster {found.cluster_id}, but the object store to cluster "
             f"{expected.cluster_id}: correct the metadata URL or the storage URL"
         )
-    check_format(max(found.format, expected.format), "this cluster")
+    check_format(max(found.format, expected.format), FORMAT, "this cluster")
     if expected.watermark - found.watermark > LEAP // 2:
         raise StoresNotPaired(
             "the database is behind the object store, where a recovery has fenced it off: use the "
@@ -51,10 +52,10 @@ def check_identity(found: Identity | None, expected: Identity) -> None:
         )
 
 
-def check_format(found: int, of: str) -> None:
-    if found > FORMAT:
+def check_format(found: int, newest: int, of: str) -> None:
+    if found > newest:
         raise FormatTooNew(
-            f"{of} has format {found}, and this release reads up to {FORMAT}: upgrade Lakestream"
+            f"{of} has format {found}, and this release reads up to {newest}: upgrade Lakestream"
         )
 
 

@@ -6,9 +6,10 @@ import google_crc32c
 import msgspec
 
 from lakestream.api.errors import DamagedObject, MissingObject
-from lakestream.metadata.cluster import FORMAT, check_format
+from lakestream.metadata.cluster import check_format
 from lakestream.objects.store import ObjectStore, Versioned
 
+FORMAT = 1
 _T = TypeVar("_T")
 
 
@@ -50,7 +51,7 @@ def decode_document(key: str, data: memoryview, kind: type[_T]) -> _T:
         envelope = msgspec.json.decode(data, type=_Envelope)
     except msgspec.DecodeError as error:
         raise DamagedObject(key, f"cannot be read ({error})") from None
-    check_format(envelope.format, f"object {key}")
+    check_format(envelope.format, FORMAT, f"object {key}")
     if google_crc32c.value(bytes(envelope.body)) != envelope.crc32c:
         raise DamagedObject(key, "fails its checksum")
     return msgspec.json.decode(envelope.body, type=kind)

@@ -14,10 +14,11 @@ import pyarrow as pa
 from lakestream.api.errors import DamagedObject
 from lakestream.api.logs import Extent, IndexEntry, RowGroup, Tier
 from lakestream.api.units import MIB
-from lakestream.metadata.cluster import FORMAT, check_format
+from lakestream.metadata.cluster import check_format
 from lakestream.objects.store import ObjectStore
 from lakestream.records.arrow import SCHEMA, numbers
 
+FORMAT = 1
 _SINK_BYTES = 2 * MIB
 _FIXED_ROW_BYTES = 32  # The numeric columns, which a batch holds once or not at all.
 # The numbers are already packed, and each compressed page has a fixed cost.
@@ -155,7 +156,7 @@ def read_footer(key: str, data: memoryview) -> Footer:
     import pyarrow.parquet as pq
 
     metadata = pq.read_metadata(pa.BufferReader(data))
-    check_format(int(metadata.metadata[b"lakestream.format"]), f"object {key}")
+    check_format(int(metadata.metadata[b"lakestream.format"]), FORMAT, f"object {key}")
     return Footer(metadata, 10 * len(data))
 
 

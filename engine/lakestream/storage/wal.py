@@ -10,8 +10,9 @@ import google_crc32c
 from lakestream.api.errors import DamagedObject
 from lakestream.api.values import Bytes
 from lakestream.metadata.appends import Append
-from lakestream.metadata.cluster import FORMAT, check_format
+from lakestream.metadata.cluster import check_format
 
+FORMAT = 1
 _MAGIC = b"LSWL"
 _HEADER = struct.Struct(">4sII")  # magic, format, sections
 _SECTION = struct.Struct(">qII")  # log id, length, records
@@ -43,7 +44,7 @@ def sections(key: str, data: Bytes) -> list[Section]:
     if (google_crc32c.value(body),) != _CHECKSUM.unpack(data[-_CHECKSUM.size :]):
         raise DamagedObject(key, "fails its checksum")
     _, version, count = _HEADER.unpack_from(body)
-    check_format(version, f"object {key}")
+    check_format(version, FORMAT, f"object {key}")
     directory = body[_HEADER.size :][: count * _SECTION.size]
     if len(directory) == count * _SECTION.size:
         found = list(map(Section._make, _SECTION.iter_unpack(directory)))

@@ -5,7 +5,6 @@ from confluent_kafka import TopicPartition
 
 import lakestream
 from lakestream.api.logs import Tier
-from lakestream.metadata.cluster import FORMAT
 from lakestream.storage.verification import verify
 from tests.integration.compatibility import stored
 from tests.support.clients import consume, produce
@@ -29,7 +28,7 @@ async def assert_whole(stores):
 
 
 @pytest.mark.parametrize("database", stored.DATABASES)
-@pytest.mark.parametrize("number", range(1, FORMAT + 1))
+@pytest.mark.parametrize("number", [1])
 def test_a_stored_cluster_opens_whole_and_goes_on(number, database, postgres, minio, tmp_path):
     folder = stored.HERE / f"format-{number}"
     with stored.restored(folder, database, postgres, minio, tmp_path) as stores:

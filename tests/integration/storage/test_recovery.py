@@ -138,7 +138,7 @@ async def test_a_newer_schema_is_used_and_a_newer_format_is_not(stores):
         await append(engine, (await new_logs(engine))[0], b"x")
         await engine.metadata.write(cluster.advance, format=1)
         assert "upgrade Lakestream" in str(await engine.failure())
-    with pytest.raises(errors.FormatTooNew, match="format 2"):
+    with pytest.raises(errors.FormatTooNew, match="format 3"):
         await opens(stores)
 
 
