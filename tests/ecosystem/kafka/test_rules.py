@@ -3,17 +3,20 @@
 import sqlite3
 import subprocess
 import sys
+import threading
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 from confluent_kafka.admin import AdminClient, NewTopic
+from prometheus_client import REGISTRY
 
+from lakestream.kafka import routing
 from lakestream.storage.collection import collect
-from tests.support.brokers import ThreadBroker, unique
+from tests.support.brokers import ThreadBroker, running_cluster, unique
 from tests.support.clients import consume
 from tests.support.kafka_clients import ClientError, client
-from tests.support.waiting import DEADLINE, until
+from tests.support.waiting import DEADLINE, eventually, until
 from tests.support.wire import Wire
 
 IDEMPOTENT = [
@@ -30,6 +33,12 @@ def create(bootstrap, topic, config=None):
     return topic
 
 
+def recreate(bootstrap, topic):
+    admin = AdminClient({"bootstrap.servers": bootstrap})
+    admin.delete_topics([topic])[topic].result(DEADLINE)
+    create(bootstrap, topic)
+
+
 def stored(bootstrap, topic, count, end=None):
     """The topic's records, of which there must be no more than `count`."""
     values = consume(bootstrap, topic, count, offsets={0: 0})
@@ -44,14 +53,12 @@ def java(bootstrap):
         yield app
 
 
-@pytest.mark.parametrize("name", IDEMPOTENT[:-1])  # franz-go stops at a topic's new id.
+@pytest.mark.parametrize("name", IDEMPOTENT[:-1])  # franz-go stops at a new topic id, on Kafka too.
 def test_a_producer_goes_on_in_a_recreated_topic(bootstrap, name):
     topic = create(bootstrap, unique())
     with client(name, bootstrap) as app:
         app.call("produce", topic, "a", "b")
-        admin = AdminClient({"bootstrap.servers": bootstrap})
-        admin.delete_topics([topic])[topic].result(DEADLINE)
-        create(bootstrap, topic)
+        recreate(bootstrap, topic)
         app.call("produce", topic, "c", "d")
         app.call("produce", topic, "e")
     assert stored(bootstrap, topic, 3) == ["c", "d", "e"]
@@ -83,6 +90,42 @@ def test_a_producer_goes_on_after_it_expired_and_after_a_recovery(embedded_store
         app.call("produce", topic, *values)
         # The offset of the lost record is not issued again.
         assert stored(broker.address, topic, 121, end=122) == ["first", *values, *values]
+
+
+@pytest.mark.long
+def test_a_new_producers_second_batch_waits_for_its_first(embedded_stores, monkeypatch):
+    def refusals():
+        labels = {"error": "NOT_ENOUGH_REPLICAS"}
+        return REGISTRY.get_sample_value("lakestream_kafka_produce_errors_total", labels) or 0
+
+    with running_cluster(embedded_stores) as cluster, client("java", cluster.bootstrap) as app:
+        slow = cluster.brokers[0]
+        on_slow = {cluster.edit(lambda draft: draft.create_topic("default", "t")).id}
+        monkeypatch.setattr(routing, "leaders", lambda id, *_: (0 if id in on_slow else 1,))
+        app.call("produce", create(cluster.bootstrap, "other"), "x")
+        held, released, put = threading.Event(), threading.Event(), slow.engine.objects.put
+
+        async def slow_put(key, *rest, **options):
+            if key.startswith("wal/"):
+                held.set()
+                await eventually(released.is_set)
+            return await put(key, *rest, **options)
+
+        monkeypatch.setattr(slow.engine.objects, "put", slow_put)
+        first = app.begin("produce", "t", "first")
+        assert held.wait(DEADLINE)
+        # An error for another topic has Java learn of the new leader.
+        on_slow.clear()
+        recreate(cluster.bootstrap, "other")
+        app.call("produce", "other", "x")
+        before = refusals()
+        second = app.begin("produce", "t", "second")
+        until(lambda: refusals() > before or second.done())
+        for _ in range(10):  # Time for Java to resend it, if it would.
+            app.call("produce", "other", "x")
+        released.set()
+        assert first.result(DEADLINE) == second.result(DEADLINE) == []
+        assert stored(cluster.bootstrap, "t", 2) == ["first", "second"]
 
 
 def test_records_of_a_compacted_topic_cannot_be_deleted(bootstrap, java):

@@ -316,6 +316,15 @@ def test_no_leader_epoch_above_ours_is_handed_back(client, name, committed, fetc
         assert (found.committed_offset, found.committed_leader_epoch) == (5, fetched)
 
 
+def test_offsets_can_be_set_at_once_in_a_topic_that_another_broker_recreated(client, name):
+    other, member = client().wire, client()
+    for offset in range(3):
+        assert member.committed(0) == {0: (offset - 1, "")}
+        other.call("DeleteTopics", 5, topic_names=[name])
+        other.create_topic(name)
+        assert member.commit({0: offset}) == [0]
+
+
 def test_a_transaction_coordinator_is_refused_for_good(client):
     found = client().wire.call("FindCoordinator", 3, key="payments", key_type=1)
     assert found.error_code == Code.TRANSACTIONAL_ID_AUTHORIZATION_FAILED

@@ -43,7 +43,12 @@ def _log(
     return [logs[p] if 0 <= p < len(logs) else Code.UNKNOWN_TOPIC_OR_PARTITION for p in partitions]
 
 
-async def _targets(context: "Context", topics: Sequence[Message]) -> _Targets:
+async def _targets(context: "Context", topics: Sequence[Message], member: bool) -> _Targets:
+    """Only a member has had the catalog refreshed for it, when it fetched its offsets.
+
+    Anyone else may mean a topic that was recreated through another broker a moment ago.
+    """
+
     def resolve() -> _Targets:
         catalog, access = context.engine.catalog.current, context.access
         return [
@@ -52,7 +57,7 @@ async def _targets(context: "Context", topics: Sequence[Message]) -> _Targets:
         ]
 
     targets = resolve()
-    if any(target is Code.UNKNOWN_TOPIC_OR_PARTITION for row in targets for target in row):
+    if not member or any(Code.UNKNOWN_TOPIC_OR_PARTITION is t for row in targets for t in row):
         await context.engine.catalog.refresh()
         targets = resolve()
     return targets
@@ -83,7 +88,7 @@ async def offset_commit(context: "Context", request: Message, version: int) -> R
     age, targets = age_of_request(context.socket), None
     with outcome() as result:
         check_name(access, Operation.READ, name)
-        targets = await _targets(context, request.topics)
+        targets = await _targets(context, request.topics, member=generation >= 0)
         committed = {}
         for topic, row in zip(request.topics, targets, strict=True):
             for index, partition in enumerate(topic.partitions):
@@ -198,7 +203,7 @@ async def offset_delete(context: "Context", request: Message, version: int) -> R
     access, name = context.access, request.group_id
     with outcome() as result:
         check_name(access, Operation.DELETE, name)
-        targets = await _targets(context, request.topics)
+        targets = await _targets(context, request.topics, member=False)
         logs: dict[str, list[int]] = {}
         for topic, row in zip(request.topics, targets, strict=True):
             logs.setdefault(topic.name, []).extend(t for t in row if not isinstance(t, Code))
