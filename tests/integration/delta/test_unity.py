@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+from unittest import mock
 
 import boto3
+import deltalake
 import pyarrow as pa
 import pytest
 from unitycatalog.client.models import Privilege, TableType
@@ -11,7 +13,15 @@ from unitycatalog.client.models import Privilege, TableType
 from lakestream.api.claims import Claim
 from lakestream.api.policy import PartitionField, TableIdentifier, Transform
 from lakestream.tables.delta import UnitySink
-from lakestream.tables.sink import AddColumn, CommitConflict, Layout, SinkUnavailable, TableUnusable
+from lakestream.tables.delta.unity_api import UnityApi
+from lakestream.tables.sink import (
+    AddColumn,
+    CommitConflict,
+    Layout,
+    SinkUnavailable,
+    TableUnusable,
+    WidenColumn,
+)
 from tests.support import duck
 from tests.support.commits import NAME, ORDERS, SOURCE, commit, orders, outside, schema_of
 from tests.support.unity import Unity, aws_credentials
@@ -41,6 +51,10 @@ def open_sink(unity):
 def ids(unity, db=None):
     scan = duck.delta_scan(unity.tables[FULL_NAME].storage_location)
     return [row["id"] for row in duck.rows(db or duck.shared("delta"), f"FROM {scan} ORDER BY id")]
+
+
+def comments(unity):
+    return {c.name: c.comment for c in unity.tables[FULL_NAME].columns if c.comment}
 
 
 def test_the_schema_and_an_external_table_are_created(unity, open_sink, tmp_path):
@@ -94,6 +108,7 @@ def test_columns_follow_the_table_and_grants_survive(unity, open_sink, interrupt
     commit(table, orders([1]))
     unity.grants[FULL_NAME] = {"analysts": [Privilege.SELECT]}
     unity.tables[FULL_NAME].comment = "Orders"
+    unity.tables[FULL_NAME].columns[1].comment = "Left by the customer"
 
     table = open_sink().load(NAME, Layout())
     unity.fails = lambda *call: call == interrupted
@@ -108,8 +123,44 @@ def test_columns_follow_the_table_and_grants_survive(unity, open_sink, interrupt
 
     info = unity.tables[FULL_NAME]
     assert (info.columns[-1].name, info.comment) == ("extra", "Orders")
+    assert comments(unity) == {"note": "Left by the customer"}
     assert unity.grants[FULL_NAME] == {"analysts": [Privilege.SELECT]}
     assert (ids(unity), table.offsets(SOURCE, 1)) == ([1, 2], {0: 2})
+
+
+def test_column_comments_outlive_a_wider_type_and_a_rebuild(unity, open_sink):
+    schema = schema_of(("id", pa.int32()), ("note", pa.string()))
+    commit(open_sink().create(NAME, schema, Layout(), CLAIM), orders([1]))
+    unity.tables[FULL_NAME].columns[0].comment = "From the catalog"
+    # Spark keeps a comment in the Delta schema.
+    theirs = deltalake.DeltaTable(unity.tables[FULL_NAME].storage_location)
+    theirs.alter.set_column_metadata("note", {"comment": "From Spark"})
+    both = {"id": "From the catalog", "note": "From Spark"}
+
+    table = open_sink().load(NAME, Layout())
+    table.evolve([WidenColumn(("id",), pa.int64())], None)
+    assert (unity.tables[FULL_NAME].columns[0].type_text, comments(unity)) == ("bigint", both)
+    table.replace(schema, Layout(), CLAIM)
+    assert (unity.tables[FULL_NAME].columns[0].type_text, comments(unity)) == ("int", both)
+
+
+@pytest.mark.parametrize("guard", ["row_filter", "mask"])
+def test_an_entry_that_hides_data_is_not_made_again_without_that(unity, open_sink, guard):
+    open_sink().create(NAME, ORDERS, Layout(), CLAIM)
+    entry, get = unity.tables[FULL_NAME], UnityApi.get
+
+    def as_databricks(api, kind, name):
+        """The open API's models have neither field."""
+        found = get(api, kind, name)
+        if kind == "tables":
+            (found["columns"][1] if guard == "mask" else found)[guard] = {"function_name": "f"}
+        return found
+
+    with mock.patch.object(UnityApi, "get", as_databricks):
+        table = open_sink().load(NAME, Layout())
+    with pytest.raises(TableUnusable, match="row filter or column masks"):
+        table.evolve([EXTRA], None)
+    assert unity.tables[FULL_NAME] is entry
 
 
 def test_an_interrupted_creation_is_finished(unity, open_sink):

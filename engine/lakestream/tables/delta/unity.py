@@ -24,7 +24,14 @@ from lakestream.tables.delta.layout import CLAIM
 from lakestream.tables.delta.sink import DeltaSink
 from lakestream.tables.delta.storage import Place, place_at
 from lakestream.tables.delta.table import DeltaTable
-from lakestream.tables.delta.unity_api import Json, UnityApi, columns_of, same_columns
+from lakestream.tables.delta.unity_api import (
+    Json,
+    UnityApi,
+    columns_of,
+    comments_of,
+    same_columns,
+    with_comments,
+)
 from lakestream.tables.sink import (
     CommitConflict,
     Connection,
@@ -67,11 +74,7 @@ class _Entry:
         columns = columns_of(table.schema, table.partition_columns)
         note = table.properties.get(_NOTE)
         if self.info and not same_columns(self.info.get("columns") or (), columns):
-            if not note:
-                kept = {
-                    key: self.info[key] for key in ("comment", "properties") if self.info.get(key)
-                }
-                note = json.dumps({**kept, "grants": self._api.grants(self._full_name)})
+            note = note or json.dumps(self._to_keep(self.info))
             # Also when it is there already: of two writers, only one gets past this commit.
             table.set_properties({_NOTE: note})
             self._api.delete_table(self._full_name)
@@ -80,6 +83,7 @@ class _Entry:
             return
         kept = json.loads(note)
         grants = kept.pop("grants", ())
+        columns = with_comments(columns, kept.pop("columns", {}))
         if self.info is None:
             self._ensure_schema()
             external = {"table_type": "EXTERNAL", "data_source_format": "DELTA"}
@@ -88,6 +92,17 @@ class _Entry:
         if grants:
             self._api.grant(self._full_name, grants)
         table.set_properties({_NOTE: ""})
+
+    def _to_keep(self, info: Json) -> Json:
+        """What users have given the entry, and the next one must have."""
+        listed = info.get("columns") or ()
+        if info.get("row_filter") or any(column.get("mask") for column in listed):
+            raise TableUnusable(
+                "the table's columns have changed, and registering it again would remove its row "
+                "filter or column masks: change the columns in the catalog, or remove those"
+            )
+        kept = {key: info[key] for key in ("comment", "properties") if info.get(key)}
+        return {**kept, "columns": comments_of(listed), "grants": self._api.grants(self._full_name)}
 
     def _ensure_schema(self) -> None:
         catalog, schema = self._names["catalog_name"], self._names["schema_name"]

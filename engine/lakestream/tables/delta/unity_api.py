@@ -121,6 +121,8 @@ def columns_of(schema: pa.Schema, partitions: Sequence[str]) -> list[Json]:
             "position": position,
             "nullable": field["nullable"],
         }
+        if comment := field["metadata"].get("comment"):
+            column["comment"] = comment
         if name == "decimal":
             decimal = schema.field(position).type
             column |= {"type_precision": decimal.precision, "type_scale": decimal.scale}
@@ -128,6 +130,17 @@ def columns_of(schema: pa.Schema, partitions: Sequence[str]) -> list[Json]:
             column["partition_index"] = partitions.index(field["name"])
         columns.append(column)
     return columns
+
+
+def comments_of(listed: Sequence[Json]) -> dict[str, str]:
+    return {column["name"]: column["comment"] for column in listed if column.get("comment")}
+
+
+def with_comments(columns: Sequence[Json], comments: Mapping[str, str]) -> list[Json]:
+    return [
+        {**column, "comment": comments[column["name"]]} if column["name"] in comments else column
+        for column in columns
+    ]
 
 
 def same_columns(listed: Sequence[Json], wanted: Sequence[Json]) -> bool:
