@@ -3,14 +3,13 @@ import random
 import socket
 from datetime import UTC, date, datetime
 from decimal import Decimal
-from pathlib import Path
 
 import deltalake
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lakestream.api.policy import Compression, PartitionField, TableIdentifier, Transform
+from lakestream.api.policy import Compression, TableIdentifier
 from lakestream.tables import sink
 from lakestream.tables.delta import DeltaSink, storage
 from lakestream.tables.sink import CommitConflict, Layout, SinkUnavailable, TableUnusable
@@ -27,56 +26,15 @@ from tests.support.commits import (
     outside,
     schema_of,
 )
+from tests.support.delta import DeltaFolder, by
 from tests.support.waiting import free_port
 
 DAY_MS = 86_400_000
 
 
-def by(*columns):
-    return tuple(PartitionField(column=c, transform=Transform.IDENTITY) for c in columns)
-
-
-class Lake:
-    def __init__(self, folder):
-        self.folder = folder / "shop/orders"
-        self.values = {"warehouse": f"file://{folder}"}
-        self.restarted()
-
-    def restarted(self, properties=None):
-        self.sink = DeltaSink(outside(self.values, properties))
-        return self
-
-    def create(self, schema=ORDERS, **layout):
-        return self.sink.create(NAME, schema, Layout(**layout), "claim")
-
-    def load(self, **layout):
-        return self.sink.load(NAME, Layout(**layout))
-
-    def arranged(self, **layout):
-        table = self.load(**layout)
-        table.arrange()
-        return table
-
-    def theirs(self):
-        return deltalake.DeltaTable(self.folder)
-
-    def query(self, columns="* EXCLUDE (__partition, __offset, __timestamp)"):
-        scan = duck.delta_scan(self.folder)
-        return duck.rows(duck.shared("delta"), f"SELECT {columns} FROM {scan} ORDER BY __offset")
-
-    def ids(self):
-        return [row["id"] for row in self.query()]
-
-    def live(self):
-        return {Path(path) for path in self.theirs().file_uris()}
-
-    def on_disk(self):
-        return set(self.folder.rglob("part-*.parquet"))
-
-
 @pytest.fixture
 def lake(tmp_path):
-    return Lake(tmp_path)
+    return DeltaFolder(tmp_path)
 
 
 def test_offsets_are_application_transactions(lake):
@@ -304,13 +262,12 @@ def test_upkeep_merges_checkpoints_and_vacuums(lake):
     # Once the files and the log are old, a sweep leaves only what the table needs.
     stray = lake.folder / "part-left-by-a-failed-commit.parquet"
     stray.write_bytes(b"")
-    lake.restarted().load().upkeep()
+    lake.restarted().load(snapshot_retention_ms=0).upkeep()
     assert stray.exists()
-    for path in lake.folder.rglob("*"):
-        os.utime(path, (days_ago(3).timestamp(),) * 2)
-    lake.restarted().load().upkeep()
+    lake.age(days=3)
+    lake.restarted().load(snapshot_retention_ms=0).upkeep()
     assert lake.on_disk() == lake.live()
-    assert not (lake.folder / "_delta_log" / f"{1:020}.json").exists()
+    assert not lake.entry(1).exists()
     assert (lake.ids(), lake.load().offsets(SOURCE, 1)) == (list(range(20)), {0: 20})
 
 
@@ -331,6 +288,7 @@ def test_old_rows_expire_and_the_newest_are_shown(lake):
         commit(table, {"id": ages, "__timestamp": [days_ago(age) for age in ages]})
     assert table.newest(2)["id"].to_pylist() == [1, 2]
     assert table.newest(99)["id"].to_pylist() == [1, 2, 5, 15, 20, 30]
+    assert table.rows_before(int(days_ago(15).timestamp() * 1000)) == 2
     table.upkeep()
     assert lake.ids() == [1, 2, 5]
 
@@ -355,7 +313,7 @@ def test_a_restore_stops_the_table_until_it_is_undone(lake):
 
 
 def test_another_writers_table_is_adopted_as_it_is(lake, tmp_path):
-    rows = change_for(Lake(tmp_path / "other").create(), orders([1], "a")).rows
+    rows = change_for(DeltaFolder(tmp_path / "other").create(), orders([1], "a")).rows
     deltalake.write_deltalake(lake.folder, rows, partition_by="note")
     table = lake.load()
     assert table.claim is None

@@ -11,29 +11,15 @@ import pyarrow as pa
 from deltalake import WriterProperties
 
 from lakestream.tables import lakehouse
+from lakestream.tables.delta import retention
 from lakestream.tables.sink import Layout, TableUnusable
 
 CLAIM = "lakestream.claim"
 FILE_SIZE = "delta.targetFileSize"
-FILE_RETENTION = "delta.deletedFileRetentionDuration"
-_LOG_RETENTION = "delta.logRetentionDuration"
 _OFFSET_RETENTION = "delta.setTransactionRetentionDuration"
 _DECLARED = "lakestream.declared"
 _PARTITION_BY = "table.partitionBy"
-_UNIT_MS = {"millisecond": 1, "second": 1000, "minute": 60_000, "hour": 3_600_000}
-_UNIT_MS |= {"day": lakehouse.DAY_MS, "week": 7 * lakehouse.DAY_MS}
-
-
-def _retention(milliseconds: int) -> dict[str, str]:
-    # A writer that slept past the log's retention could commit a version that had been removed.
-    return {
-        FILE_RETENTION: f"interval {milliseconds} milliseconds",
-        _LOG_RETENTION: f"interval {max(milliseconds, lakehouse.DAY_MS)} milliseconds",
-    }
-
-
 _DEFAULTS = {
-    **_retention(lakehouse.SNAPSHOT_RETENTION_MS),
     FILE_SIZE: str(lakehouse.FILE_SIZE),
     "delta.checkpointInterval": "10",
     "delta.dataSkippingNumIndexedCols": "-1",  # __timestamp may come after the 32nd column.
@@ -43,14 +29,6 @@ _DEFAULTS = {
 def file_size(properties: Mapping[str, str]) -> int:
     text = properties.get(FILE_SIZE, "")
     return int(text) if text.isdecimal() else lakehouse.FILE_SIZE
-
-
-def file_retention_ms(properties: Mapping[str, str]) -> int:
-    text = properties.get(FILE_RETENTION, "interval 1 week").lower()
-    match = re.fullmatch(rf"interval (\d+) ({'|'.join(_UNIT_MS)})s?", text)
-    if not match:
-        raise TableUnusable(f"the table property {FILE_RETENTION} must read like 'interval 7 days'")
-    return int(match[1]) * _UNIT_MS[match[2]]
 
 
 def check_writable(properties: Mapping[str, str]) -> None:
@@ -63,32 +41,47 @@ def _declared(layout: Layout, catalog: Mapping[str, str]) -> dict[str, str]:
     if layout.target_file_size_bytes is not None:
         properties[FILE_SIZE] = str(layout.target_file_size_bytes)
     if layout.snapshot_retention_ms is not None:
-        properties |= _retention(layout.snapshot_retention_ms)
+        properties |= retention.for_age(layout.snapshot_retention_ms)
     check_writable(properties)
-    file_retention_ms(properties)
+    retention.check_durations(properties)
+    properties |= retention.respelled(properties)
     if not re.fullmatch("[1-9][0-9]*", properties.get(FILE_SIZE, "1")):
         raise TableUnusable(f"the table property {FILE_SIZE} must be a number of bytes")
     names = [*properties, *([_PARTITION_BY] if layout.partition_by else [])]
     return {**properties, _DECLARED: json.dumps(sorted(names))}
 
 
-def initial_properties(layout: Layout, catalog: Mapping[str, str]) -> dict[str, str]:
-    return {**_DEFAULTS, **_declared(layout, catalog)}
+def initial_properties(
+    properties: Mapping[str, str], layout: Layout, catalog: Mapping[str, str]
+) -> dict[str, str]:
+    """The properties to set on a new table, or on an emptied one that has these."""
+    return {**_DEFAULTS, **_settings(properties, layout, catalog)}
 
 
 def rearrangement(
     properties: Mapping[str, str], partitions: list[str], layout: Layout, catalog: Mapping[str, str]
 ) -> dict[str, str]:
-    """The properties to set. Only what is or was declared is touched; delta-rs unsets none."""
-    before = json.loads(properties.get(_DECLARED, "[]"))
+    """The properties to set on a table that keeps its rows."""
     wanted = [field.column for field in layout.partition_by]
-    if wanted != partitions and (wanted or _PARTITION_BY in before):
+    if wanted != partitions and (wanted or _PARTITION_BY in _declared_before(properties)):
         raise TableUnusable(
             f"{_PARTITION_BY}: a Delta table's partitioning changes only with a new rebuildToken"
         )
-    settings = {name: _DEFAULTS[name] for name in before if name in _DEFAULTS}
-    settings |= _declared(layout, catalog)
+    settings = _settings(properties, layout, catalog)
     return {name: value for name, value in settings.items() if properties.get(name) != value}
+
+
+def _settings(
+    properties: Mapping[str, str], layout: Layout, catalog: Mapping[str, str]
+) -> dict[str, str]:
+    """Only what is or was declared is touched; delta-rs unsets no property."""
+    before, declared = _declared_before(properties), _declared(layout, catalog)
+    withdrawn = {name: _DEFAULTS[name] for name in before if name in _DEFAULTS}
+    return withdrawn | retention.undeclared(properties, before, declared) | declared
+
+
+def _declared_before(properties: Mapping[str, str]) -> list[str]:
+    return list(json.loads(properties.get(_DECLARED, "[]")))
 
 
 def partition_columns(layout: Layout, schema: pa.Schema) -> list[str]:

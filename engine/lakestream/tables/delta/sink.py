@@ -10,9 +10,10 @@ import pyarrow.compute as pc
 
 from lakestream.api.policy import TableIdentifier
 from lakestream.tables import lakehouse
+from lakestream.tables.delta.history import commit_options
 from lakestream.tables.delta.layout import CLAIM, initial_properties, partition_columns
 from lakestream.tables.delta.storage import Place, place_at, translated_errors
-from lakestream.tables.delta.table import ADVANCE, DeltaTable, commit_options
+from lakestream.tables.delta.table import ADVANCE, DeltaTable
 from lakestream.tables.sink import Layout, Sink, Table
 
 PREFIX = "tables/delta"
@@ -74,7 +75,7 @@ class DeltaSink(Sink):
                 mode="error",
                 partition_by=partition_columns(layout, schema) or None,
                 configuration={
-                    **initial_properties(layout, self.connection.properties),
+                    **initial_properties({}, layout, self.connection.properties),
                     **properties,
                 },
                 storage_options=dict(place.options),

@@ -6,7 +6,8 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
@@ -18,6 +19,7 @@ from deltalake.exceptions import (
     DeltaProtocolError,
     TableNotFoundError,
 )
+from deltalake.fs import DeltaStorageHandler
 
 from lakestream.objects import folder_of
 from lakestream.objects.aws import s3_endpoint
@@ -29,6 +31,7 @@ _S3_OPTIONS = {
     "s3.secret-access-key": "aws_secret_access_key",
     "s3.session-token": "aws_session_token",
 }
+_PARALLEL_DELETES = 8
 _CONFLICT = re.compile(r"commit transaction: \d+$|concurrent|already exists", re.IGNORECASE)
 
 
@@ -43,6 +46,17 @@ class Place:
                 return deltalake.DeltaTable(self.uri, version, dict(self.options))
             except TableNotFoundError:
                 return None
+
+    def delete(self, paths: Iterable[str]) -> None:
+        """Deletes files, given by their paths below the table's folder."""
+        files = DeltaStorageHandler(self.uri, dict(self.options))
+
+        def delete_one(path: str) -> None:
+            with contextlib.suppress(FileNotFoundError):
+                files.delete_file(path)
+
+        with ThreadPoolExecutor(_PARALLEL_DELETES) as pool:
+            list(pool.map(delete_one, paths))
 
     def make_durable(self, first_version: int, last_version: int) -> None:
         """delta-rs does not sync what it writes to a folder."""

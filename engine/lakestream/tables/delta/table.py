@@ -4,13 +4,15 @@ Invariants:
 - Offsets are application transactions, one for each partition. They are read from the handle that
   then commits, with retries off, so the commit succeeds only on the version that was checked.
   delta-rs does not check them itself, and some of its calls move a handle to the newest version.
-- One more transaction holds the version of the last such commit. A RESTORE leaves transactions
-  as they are, so it is found by reading the history since that version.
+- One more transaction holds the version of the last such commit. The log is read from around
+  that version for commits that were undone, and what is found is noted in the table's properties,
+  which outlive the log's entries.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,12 +20,13 @@ from typing import Any
 
 import deltalake
 import pyarrow as pa
-from deltalake import CommitProperties, PostCommitHookProperties, Transaction, write_deltalake
+from deltalake import write_deltalake
 
 from lakestream.tables import sink
 from lakestream.tables.delta import layout as layouts
-from lakestream.tables.delta import upkeep
+from lakestream.tables.delta import retention, upkeep
 from lakestream.tables.delta.columns import stepped
+from lakestream.tables.delta.history import EMPTIED, CommitChain, rolled_back
 from lakestream.tables.delta.layout import CLAIM
 from lakestream.tables.delta.storage import Place, translated_errors
 from lakestream.tables.lakehouse import Chores
@@ -32,20 +35,9 @@ from lakestream.tables.ordering import newest_rows
 from lakestream.tables.sink import Change, CommitConflict, Layout, Offsets, Step, TableUnusable
 
 ADVANCE = "lakestream/version"
-_EMPTIED = "lakestream.emptied"  # marks the first of a rebuild's two commits
+_RESTORED = "lakestream.restored"
+_OVERWRITTEN = "lakestream.overwritten"
 _DELETED = "__lakestream_deleted"
-
-
-def commit_options(
-    transactions: Mapping[str, int] | None = None, notes: dict[str, str] | None = None
-) -> dict[str, Any]:
-    listed = [Transaction(name, value) for name, value in (transactions or {}).items()]
-    return {
-        "commit_properties": CommitProperties(
-            max_commit_retries=0, app_transactions=listed, custom_metadata=notes
-        ),
-        "post_commithook_properties": PostCommitHookProperties(cleanup_expired_logs=False),
-    }
 
 
 def _quoted(name: str) -> str:
@@ -92,27 +84,36 @@ class DeltaTable(sink.Table):
         self._claim = claim
 
     def set_properties(self, properties: dict[str, str]) -> None:
-        with self._writing() as handle:
-            handle.alter.set_table_properties(properties, False, **commit_options())
+        with self._writing():
+            self._commit_properties(properties)
+
+    def _commit_properties(
+        self, properties: dict[str, str], transactions: Mapping[str, int] | None = None
+    ) -> None:
+        with self._chain.commit(self._handle, transactions) as options:
+            self._handle.alter.set_table_properties(properties, False, **options)
 
     def replace(self, schema: pa.Schema, layout: Layout, claim: str) -> None:
         self.refill(schema, layout, {CLAIM: claim})
 
     def refill(self, schema: pa.Schema, layout: Layout, own: Mapping[str, str]) -> None:
         """Two commits, since delta-rs replaces a table in one only on top of whatever it finds."""
-        properties = {**layouts.initial_properties(layout, self._catalog_properties), **own}
+        properties = layouts.initial_properties(self.properties, layout, self._catalog_properties)
+        properties |= {name: "" for name in (_RESTORED, _OVERWRITTEN) if name in self.properties}
+        properties |= own
         partitions = layouts.partition_columns(layout, schema)
+        self._chain = CommitChain()
         with self._writing() as handle:
-            write_deltalake(
-                handle,
-                schema.empty_table(),
-                mode="overwrite",
-                schema_mode="overwrite",
-                partition_by=partitions,
-                **commit_options(notes={_EMPTIED: "true"}),
-            )
-            options = commit_options({ADVANCE: handle.version() + 1})
-            handle.alter.set_table_properties(properties, False, **options)
+            with self._chain.commit(handle, notes={EMPTIED: "true"}) as options:
+                write_deltalake(
+                    handle,
+                    schema.empty_table(),
+                    mode="overwrite",
+                    schema_mode="overwrite",
+                    partition_by=partitions,
+                    **options,
+                )
+            self._commit_properties(properties, {ADVANCE: handle.version() + 1})
         self._layout, self._claim = layout, properties[CLAIM]
 
     def arrange(self) -> None:
@@ -122,11 +123,8 @@ class DeltaTable(sink.Table):
 
     def offsets(self, source: str, partitions: int) -> Offsets:
         with self._reading():
-            if self._restored():
-                raise TableUnusable(
-                    "the table was rolled back, and no longer holds rows that were committed: "
-                    f"restore version {self._transaction(ADVANCE)}, or set a new rebuildToken"
-                )
+            if loss := self._loss():
+                raise TableUnusable(loss)
             held = {n: self._transaction(f"lakestream/{source}/{n}") for n in range(partitions)}
         return {partition: offset for partition, offset in held.items() if offset is not None}
 
@@ -136,20 +134,34 @@ class DeltaTable(sink.Table):
             self._read[key] = self._handle.transaction_version(name)
         return self._read[key]
 
-    def _restored(self) -> bool:
-        advance, version = self._transaction(ADVANCE), self._handle.version()
-        if advance is None or advance >= version:
-            return False
-        for entry in self._handle.history(version - advance):
-            if not advance < entry["version"] <= version:
-                continue
-            if _EMPTIED in entry:
-                return True
-            if entry.get("operation") == "RESTORE":
-                # One that names a time, not a version, is taken to have gone too far.
-                target = str(entry["operationParameters"].get("version"))
-                version = int(target) if target.isdecimal() else -1
-        return version < advance
+    @functools.cached_property
+    def _chain(self) -> CommitChain:
+        return CommitChain.read(self._handle, self._transaction(ADVANCE))
+
+    def _loss(self) -> str | None:
+        """How the table has lost rows that were committed, if it has, and what to do."""
+        advance = self._transaction(ADVANCE)
+        if (overwritten := self._chain.overwritten) is not None:
+            self._chain = CommitChain()  # From here on, only the property tells of the loss.
+            self.set_properties({_OVERWRITTEN: str(overwritten)})
+        if version := self.properties.get(_OVERWRITTEN):
+            return (
+                f"another writer overwrote version {version} of the table's log, so rows may be "
+                "missing or doubled: set a new rebuildToken, or remove the table property "
+                f"{_OVERWRITTEN} to go on with the table as it is"
+            )
+        restored = advance is not None and rolled_back(self._handle, advance)
+        noted = self.properties.get(_RESTORED) == str(advance)
+        if restored is None:
+            restored = noted
+        if restored != noted:
+            self.set_properties({_RESTORED: str(advance) if restored else ""})
+        if restored:
+            return (
+                "the table was rolled back, and no longer holds rows that were committed: "
+                f"restore version {advance}, or set a new rebuildToken"
+            )
+        return None
 
     def evolve(self, steps: Sequence[Step], schema: pa.Schema) -> None:
         added = wanted = self.schema
@@ -161,10 +173,12 @@ class DeltaTable(sink.Table):
             before = list(self.schema)
             if grown := [field for field in added if field not in before]:
                 fields = deltalake.Schema.from_arrow(pa.schema(grown)).fields
-                handle.alter.add_columns(fields, **commit_options())
+                with self._chain.commit(handle) as options:
+                    handle.alter.add_columns(fields, **options)
             for step in steps:
                 if isinstance(step, sink.RelaxColumn) and len(step.path) == 1:
-                    handle.alter.drop_column_not_null(step.path[0], **commit_options())
+                    with self._chain.commit(handle) as options:
+                        handle.alter.drop_column_not_null(step.path[0], **options)
             if self.schema != wanted:
                 self._rewrite(wanted)
 
@@ -174,11 +188,11 @@ class DeltaTable(sink.Table):
         assert source is not None
         batches = (batch for piece in _rows(source, schema) for batch in piece.to_batches())
         # The write pulls from inside delta-rs's runtime, where a scan may not run.
-        with ThreadPoolExecutor(1) as thread:
+        with ThreadPoolExecutor(1) as thread, self._chain.commit(self._handle) as options:
             steps = (thread.submit(next, batches, None).result() for _ in itertools.count())
             pulled = itertools.takewhile(lambda batch: batch is not None, steps)
             rows = pa.RecordBatchReader.from_batches(schema, pulled)
-            self._write(rows, commit_options(), mode="overwrite", schema_mode="overwrite")
+            self._write(rows, options, mode="overwrite", schema_mode="overwrite")
 
     def commit(self, change: Change) -> None:
         if self.offsets(change.source, max(change.end, default=-1) + 1) != change.start:
@@ -186,13 +200,13 @@ class DeltaTable(sink.Table):
         with self._writing() as handle:
             version = handle.version() + 1
             moved = {f"lakestream/{change.source}/{n}": end for n, end in change.end.items()}
-            options = commit_options({**moved, ADVANCE: version})
-            if self._layout.key and (change.rows.num_rows or change.deletes is not None):
-                self._merge(change, options)
-            # A merge that changes nothing commits nothing, and the offsets must still move.
-            if handle.version() < version:
-                rows = change.rows.slice(0, 0) if self._layout.key else change.rows
-                self._write(rows, options, mode="append")
+            with self._chain.commit(handle, {**moved, ADVANCE: version}) as options:
+                if self._layout.key and (change.rows.num_rows or change.deletes is not None):
+                    self._merge(change, options)
+                # A merge that changes nothing commits nothing, and the offsets must still move.
+                if handle.version() < version:
+                    rows = change.rows.slice(0, 0) if self._layout.key else change.rows
+                    self._write(rows, options, mode="append")
             self._read = {(version, name): n for name, n in {**moved, ADVANCE: version}.items()}
 
     def _write(self, rows: Any, options: dict[str, Any], **mode: Any) -> None:
@@ -249,11 +263,17 @@ class DeltaTable(sink.Table):
             rows = _rows(handle, self.schema, upkeep.holding_the_newest(handle, limit))
             return newest_rows(self.schema.empty_table(), rows, limit)
 
+    def rows_before(self, timestamp_ms: int) -> int:
+        with self._reading() as handle:
+            return upkeep.count_before(handle, timestamp_ms * 1000)
+
     def upkeep(self) -> None:
+        with self._reading():
+            if self._loss():
+                return  # A vacuum would erase the way back.
+        self.arrange()  # A table that gets no rows must have its retention too.
         with self._writing() as handle:
-            # A vacuum would erase the way back.
-            if not self._restored():
-                upkeep.tend(handle, self._layout, self._chores, commit_options())
+            upkeep.tend(handle, self._place, self._layout, self._chores, self._chain)
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[deltalake.DeltaTable]:
@@ -271,6 +291,9 @@ class DeltaTable(sink.Table):
                 raise CommitConflict("the table was claimed anew")
             layouts.check_writable(self.properties)
             before = handle.version()
+            # First, since the checkpoint after any commit drops tombstones by these durations.
+            if durations := retention.respelled(self.properties):
+                self._commit_properties(durations)
             yield handle
             self._place.make_durable(before + 1, handle.version())
 

@@ -5,19 +5,29 @@ Checkpoints are written by delta-rs after every tenth commit.
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from datetime import UTC, datetime, timedelta
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import deltalake
 import pyarrow as pa
 
 from lakestream.tables.delta import layout as layouts
+from lakestream.tables.delta import retention
+from lakestream.tables.delta.history import CommitChain, commit_options
+from lakestream.tables.delta.storage import Place
 from lakestream.tables.lakehouse import FAN_IN, Chores, file_tier, row_cutoffs
-from lakestream.tables.sink import Layout
+from lakestream.tables.sink import CommitConflict, Layout
 
 _HOUR_MS = 3_600_000
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+# Where Delta's writers put files: in partition folders, under a random prefix of two characters, or
+# with the change feed. Trino gives its data files no extension.
+_TABLE_FILE = re.compile(
+    r"(_change_data/)?([A-Za-z0-9]{2}/|([^/]+=[^/]*/)*)"
+    r"([^/]+\.parquet|deletion_vector_[^/]+\.bin|[0-9]{8}_[^/.]+)"
+)
 
 
 class _File(NamedTuple):
@@ -54,33 +64,62 @@ def holding_the_newest(handle: deltalake.DeltaTable, limit: int) -> str | None:
     return None
 
 
+def count_before(handle: deltalake.DeltaTable, microseconds: int) -> int:
+    predicate = f"__timestamp < {_timestamp(max(0, microseconds))}"
+    return sum(batch.num_rows for batch in handle.scan(["__timestamp"], predicate))
+
+
 def tend(
-    handle: deltalake.DeltaTable, layout: Layout, chores: Chores, options: dict[str, Any]
+    handle: deltalake.DeltaTable, place: Place, layout: Layout, chores: Chores, chain: CommitChain
 ) -> None:
     metadata, files = handle.metadata(), _files(handle)
-    writing = {"writer_properties": layouts.writer_properties(layout), **options}
+    writing = layouts.writer_properties(layout)
     hourly = chores.is_due((metadata.id, "hourly"), _HOUR_MS / 1000)
 
     if layout.row_retention_ms is not None:
         cutoff, overdue = row_cutoffs(layout.row_retention_ms)
         if any(hourly if file.oldest is None else file.oldest < overdue for file in files):
-            handle.delete(f"__timestamp < {_timestamp(cutoff)}", **writing)
+            with chain.commit(handle) as options:
+                handle.delete(f"__timestamp < {_timestamp(cutoff)}", writing, **options)
             files = _files(handle)
 
     if size := _merge_size(files, layouts.file_size(metadata.configuration)):
-        handle.optimize.compact(target_size=size, max_concurrent_tasks=1, **writing)
+        last = chain.last
+        with chain.commit(handle) as options:
+            merged = handle.optimize.compact(
+                target_size=size, max_concurrent_tasks=1, writer_properties=writing, **options
+            )
+        if not merged["numFilesRemoved"]:
+            chain.last = last  # It made no commit, though the handle may have moved to another's.
 
-    # A vacuum commits before it deletes, so a handle that is out of date deletes nothing.
-    retention_ms = layouts.file_retention_ms(metadata.configuration)
+    retention.check_durations(metadata.configuration)
+    retention_ms = retention.duration_ms(metadata.configuration, retention.FILE_RETENTION)
     if retention_ms < _HOUR_MS and chores.is_due((metadata.id, "vacuum"), retention_ms / 1000):
-        handle.vacuum(dry_run=False, **options)
+        # It commits before it deletes, so a handle that is out of date deletes nothing.
+        handle.vacuum(dry_run=False, **commit_options())
         chores.done((metadata.id, "vacuum"))
     if hourly:
-        # This one also takes files that no commit names, so it spares those being written.
-        hours = max(1, -(-retention_ms // _HOUR_MS))
-        handle.vacuum(hours, dry_run=False, full=True, **options)
-        handle.cleanup_metadata()
+        _delete_unused_files(handle, place)
+        if metadata.configuration.get("delta.enableExpiredLogCleanup", "").lower() != "false":
+            handle.cleanup_metadata()
         chores.done((metadata.id, "hourly"))
+
+
+def _delete_unused_files(handle: deltalake.DeltaTable, place: Place) -> None:
+    """Deletes the table's files that were replaced, or that a failed commit left.
+
+    The full VACUUM of delta-rs only names them here. It would also delete all else that it finds,
+    such as the Iceberg metadata that UniForm and XTable keep in `metadata/`.
+    """
+    version, properties = handle.version(), handle.metadata().configuration
+    retention_ms = retention.duration_ms(properties, retention.FILE_RETENTION)
+    hours = max(1, -(-retention_ms // _HOUR_MS))  # An hour spares the files being written.
+    unused = [p for p in handle.vacuum(hours, dry_run=True, full=True) if _TABLE_FILE.fullmatch(p)]
+    if unused:
+        handle.update_incremental()
+        if handle.version() != version:
+            raise CommitConflict("the table was changed by another writer")
+        place.delete(unused)
 
 
 def _merge_size(files: list[_File], target: int) -> int | None:

@@ -1,0 +1,125 @@
+"""What a Delta table's log tells of commits that other engines have undone.
+
+A RESTORE leaves application transactions as they are, and so does the loss of any commit but the
+newest. Spark can cause such a loss on S3, where it writes a log entry without a condition. So the
+commits made here form a chain, each naming the one before, and the log is read for a missing link.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import deltalake
+import msgspec
+from deltalake import CommitProperties, PostCommitHookProperties, Transaction
+
+EMPTIED = "lakestream.emptied"  # marks the first of a rebuild's two commits
+_LINK = "lakestream.link"
+# Each load reads this many entries before the last commit of rows.
+_RECENT_VERSIONS = 10
+# This often, all entries are read that were younger than this at the last such reading.
+_AUDIT_MS = 3_600_000
+
+Entry = dict[str, Any]
+
+
+class Link(msgspec.Struct, frozen=True, rename="camel"):
+    """What a commit notes in its commit info."""
+
+    version: int  # the one it asked for; delta-rs may move an OPTIMIZE to a later one
+    follows: int | None  # `version` of the link before; None starts a chain
+    audit_from: int  # the version at which the next audit begins
+    audited_at: int
+
+
+def commit_options(
+    transactions: Mapping[str, int] | None = None, notes: dict[str, str] | None = None
+) -> dict[str, Any]:
+    listed = [Transaction(name, value) for name, value in (transactions or {}).items()]
+    return {
+        "commit_properties": CommitProperties(
+            max_commit_retries=0, app_transactions=listed, custom_metadata=notes
+        ),
+        "post_commithook_properties": PostCommitHookProperties(cleanup_expired_logs=False),
+    }
+
+
+class CommitChain:
+    """The end of a table's chain, to which a writer adds its commits."""
+
+    def __init__(self, last: Link | None = None, overwritten: int | None = None) -> None:
+        self.last = last
+        self.overwritten = overwritten  # the version of a commit that the log has lost
+
+    @classmethod
+    def read(cls, handle: deltalake.DeltaTable, advance: int | None) -> CommitChain:
+        """`advance` is the version of the last commit of rows."""
+        recent = (handle.version() if advance is None else advance) - _RECENT_VERSIONS
+        entries, now = _since(handle, recent), _now_ms()
+        last = next(_links(entries), None)
+        if last is None:
+            return cls()
+        if now - last.audited_at >= _AUDIT_MS:
+            if last.audit_from < recent:
+                entries = _since(handle, last.audit_from)
+            settled = [e["version"] for e in entries if e.get("timestamp", now) < now - _AUDIT_MS]
+            start = max([last.audit_from, *settled])
+            last = msgspec.structs.replace(last, audit_from=start, audited_at=now)
+        links = {link.version: link for link in _links(entries)}
+        link = last
+        while link.follows is not None and link.follows >= entries[-1]["version"]:
+            if link.follows not in links:
+                return cls(last, overwritten=link.follows)
+            link = links[link.follows]
+        return cls(last)
+
+    @contextlib.contextmanager
+    def commit(
+        self,
+        handle: deltalake.DeltaTable,
+        transactions: Mapping[str, int] | None = None,
+        notes: Mapping[str, str] | None = None,
+    ) -> Iterator[dict[str, Any]]:
+        """Gives the options for at most one commit through `handle`."""
+        version = handle.version() + 1
+        link = Link(version, None, version, _now_ms())
+        if self.last:
+            link = msgspec.structs.replace(self.last, version=version, follows=self.last.version)
+        text = msgspec.json.encode(link).decode()
+        yield commit_options(transactions, {**(notes or {}), _LINK: text})
+        if handle.version() >= version:
+            self.last = link
+
+
+def rolled_back(handle: deltalake.DeltaTable, advance: int) -> bool | None:
+    """Whether the table went back to before that version; None if the log no longer tells."""
+    entries, version = _since(handle, advance + 1), handle.version()
+    for entry in entries:
+        if not advance < entry["version"] <= version:
+            continue
+        if EMPTIED in entry:
+            return True
+        if entry.get("operation") == "RESTORE":
+            # One that names a time, not a version, is taken to have gone too far.
+            target = str(entry["operationParameters"].get("version"))
+            version = int(target) if target.isdecimal() else -1
+    if version <= advance:
+        return version < advance
+    return False if len(entries) == handle.version() - advance else None
+
+
+def _since(handle: deltalake.DeltaTable, first: int) -> list[Entry]:
+    """The commit infos from this version on, newest first."""
+    count = handle.version() - max(first, 0) + 1
+    return list(handle.history(count)) if count > 0 else []
+
+
+def _links(entries: list[Entry]) -> Iterator[Link]:
+    return (msgspec.json.decode(entry[_LINK], type=Link) for entry in entries if _LINK in entry)
+
+
+def _now_ms() -> int:
+    return int(time.time() * 1000)
