@@ -1,21 +1,31 @@
 """A ClickHouse server for tests, and a reader of its tables that shares no code with the sink."""
 
+import asyncio
 import contextlib
+import fcntl
 import functools
 import http.client
 import io
 import json
+import subprocess
 import sys
 
 import pyarrow.parquet as pq
 
 from tests.support import clickhouse_front
+from tests.support.programs import cache_folder
 from tests.support.servers import Server
 from tests.support.waiting import until
 
 
 class ClickHouse(Server):
     user, password = clickhouse_front.USER, clickhouse_front.PASSWORD
+
+    def __init__(self, engine=None):
+        """`engine` is a version of chdb-core to run in place of the pinned one."""
+        super().__init__()
+        if engine:
+            self.variables["PYTHONPATH"] = str(_installed(engine))
 
     @property
     def dsn(self):
@@ -77,6 +87,36 @@ class ClickHouse(Server):
         for (name,) in self.query("SELECT name FROM system.databases WHERE engine = 'Atomic'"):
             if name not in ("system", "default"):
                 self.execute(f"DROP DATABASE {quoted(name)} SYNC")
+
+
+def _installed(version):
+    folder = cache_folder() / f"chdb-core-{version}"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with open(f"{folder}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / ".complete").exists():
+            install = ["install", "--quiet", "--no-deps", "--upgrade", "--target", folder]
+            subprocess.run(
+                [sys.executable, "-m", "pip", *install, f"chdb-core=={version}"], check=True
+            )
+            (folder / ".complete").touch()
+    return folder
+
+
+def sql_of(lake, server):
+    """The function that runs a statement, in which `$db` stands for the lake's database."""
+
+    async def run(statement):
+        statement = statement.replace("$db", lake.namespace)
+        ask = server.query if statement.startswith("SELECT") else server.execute
+        return await asyncio.to_thread(ask, statement)
+
+    return run
+
+
+async def problem(lake):
+    status = await lake.status()
+    return status.state, status.message.partition("; retention")[0]
 
 
 def quoted(name):

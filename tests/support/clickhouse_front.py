@@ -13,6 +13,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 USER, PASSWORD = "lakestream", "marker pässword"
 LOGIN = "Basic " + base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()
+DATA = "data?config-file=config.xml"
 ARROW_INSERT = b" FORMAT ArrowStream\n"
 # Parameters of the interface itself; the others are settings.
 TRANSPORT = {"query", "query_id", "database", "wait_end_of_query", "client_protocol_version"}
@@ -55,7 +56,7 @@ class Front(BaseHTTPRequestHandler):
     def run(self, parameters, body):
         import chdb
 
-        session = chdb.connect("data")
+        session = chdb.connect(DATA)
         try:
             settings = [f"{k} = '{v}'" for k, v in parameters.items() if k not in TRANSPORT]
             if settings:
@@ -73,6 +74,8 @@ class Front(BaseHTTPRequestHandler):
     def answer(self, status, body, code=None):
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
+        if self.close_connection:
+            self.send_header("Connection", "close")
         if code:
             self.send_header("X-ClickHouse-Exception-Code", code)
         self.end_headers()
@@ -85,5 +88,9 @@ class Front(BaseHTTPRequestHandler):
 if __name__ == "__main__":
     import chdb
 
-    with chdb.connect("data"):  # The engine stops when its last session closes.
+    # chdb has no server id, so two fronts on one host differ only in this name.
+    name = f"<display_name>chdb-{sys.argv[1]}</display_name>"
+    backups = f"<backups><allowed_path>{Path.cwd()}/backups</allowed_path></backups>"
+    Path("config.xml").write_text(f"<clickhouse>{name}{backups}</clickhouse>")
+    with chdb.connect(DATA):  # The engine stops when its last session closes.
         ThreadingHTTPServer(("127.0.0.1", int(sys.argv[1])), Front).serve_forever()

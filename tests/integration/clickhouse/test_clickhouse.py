@@ -12,43 +12,16 @@ from lakestream.storage.retention import apply_retention
 from lakestream.tables.clickhouse import server as connection
 from lakestream.tables.clickhouse import table as clickhouse_table
 from lakestream.tables.preview import preview
-from tests.integration.tables.harnesses.clickhouse import harness
-from tests.support import clickhouse
-from tests.support.lake import DEBEZIUM, T0, UPSERT, Lake, change, record
+from tests.support.clickhouse import problem
+from tests.support.lake import DEBEZIUM, T0, UPSERT, change, record
 from tests.support.stalling import stalled_worker
 
 AT_ONCE = {"commit": {"maxRetries": 0}}
 DAY = 86_400_000
 
 
-@pytest.fixture
-def server():
-    return clickhouse.shared()
-
-
-@pytest.fixture
-async def lake(request, embedded_engine, tmp_path):
-    for described in harness(request, tmp_path):
-        async with Lake.open(embedded_engine, described, tmp_path) as opened:
-            yield opened
-
-
-@pytest.fixture
-def sql(lake, server):
-    async def run(statement):
-        statement = statement.replace("$db", lake.namespace)
-        ask = server.query if statement.startswith("SELECT") else server.execute
-        return await asyncio.to_thread(ask, statement)
-
-    return run
-
-
 ORDERS = "database = '$db' AND table = 'orders'"
-
-
-async def problem(lake):
-    status = await lake.status()
-    return status.state, status.message.partition("; retention")[0]
+STORED = "default_kind != 'EPHEMERAL'"
 
 
 async def test_types_come_from_the_schema_and_come_back(lake, sql):
@@ -128,10 +101,11 @@ async def test_a_dot_does_not_nest_and_a_reserved_name_is_refused(lake):
     await lake.deliver(
         {"a": {"b": 1}, "a.x": 2, "a.c": [1], "a.d": [1, 2]},
         *({name: 1} for name in ("_row_exists", "a%2Eb", "a\0", "x" * 1025)),
+        *({name: "x"} for name in ("_part_offset", "_part_granule_offset", "_distance")),
         {"a": {"null": 1}},
     )
     assert await lake.column("a", "a%2Ex", "a%2Ec", "a%2Ed") == [({"b": 1}, 2, [1], [1, 2])]
-    assert ["ClickHouse" in reason for reason in await lake.letters("failure_reason")] == [True] * 5
+    assert ["ClickHouse" in reason for reason in await lake.letters("failure_reason")] == [True] * 8
 
 
 async def test_a_lost_answer_adds_no_row_even_across_a_restart(lake, server):
@@ -194,7 +168,7 @@ async def test_the_layout_is_applied(lake, sql):
     ]
     partitions = await sql(f"SELECT partition FROM system.parts WHERE {ORDERS} ORDER BY 1")
     assert partitions == [["(2026010100,'a',0)"], ["(2026010100,NULL,NULL)"]]
-    codecs = f"SELECT DISTINCT compression_codec FROM system.columns WHERE {ORDERS}"
+    codecs = f"SELECT DISTINCT compression_codec FROM system.columns WHERE {ORDERS} AND {STORED}"
     assert await sql(codecs) == [["CODEC(ZSTD(1))"]]
     ((engine,),) = await sql(f"SELECT engine_full FROM system.tables WHERE {ORDERS}")
     assert "index_granularity = 64" in engine

@@ -4,28 +4,29 @@ import pyarrow as pa
 
 from lakestream.api.policy import TableIdentifier
 from lakestream.tables.clickhouse import types
-from lakestream.tables.clickhouse.layout import definition
-from lakestream.tables.clickhouse.server import Server, identifier, literal
-from lakestream.tables.clickhouse.table import (
-    OWN_PREFIX,
-    ClickHouseTable,
-    State,
-    create_offsets,
-    qualified,
-)
+from lakestream.tables.clickhouse.layout import check_partitions, definition
+from lakestream.tables.clickhouse.offsets import OWN_PREFIX, OffsetsTable
+from lakestream.tables.clickhouse.server import Server, identifier, literal, qualified
+from lakestream.tables.clickhouse.table import ClickHouseTable, State
+from lakestream.tables.lakehouse import Chores
 from lakestream.tables.sink import CommitConflict, Connection, Layout, Sink, Table, TableUnusable
 
 _DAY = 86_400_000_000
 _DAY_1900, _DAY_2300 = -25_567, 120_530
 _MAX_NAME_BYTES = 1024
-# Names that MergeTree keeps for columns and subcolumns of its own.
-_RESERVED = ("_row_exists", "_block_number", "_block_offset", "null")
+# Names that MergeTree keeps for columns and subcolumns of its own. It accepts a column with one of
+# the last three, and then crashes when the table is read.
+_RESERVED = (
+    *("_row_exists", "_block_number", "_block_offset", "null"),
+    *("_part_offset", "_part_granule_offset", "_distance"),
+)
 
 
 class ClickHouseSink(Sink):
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
         self._server = Server(connection.values)
+        self._chores = Chores()
 
     def check(self) -> None:
         self._server.rows("SELECT 1")
@@ -34,17 +35,22 @@ class ClickHouseSink(Sink):
         if name.name.startswith(OWN_PREFIX):
             raise TableUnusable(f"tableIdentifier: names that start with {OWN_PREFIX} are reserved")
         state = State.read(self._server, name)
+        # A table that seems to be missing may be on another server, and must not be made twice.
+        self._server.check_alone(at_once=state is None)
+        if state is None:
+            return None
         properties = self.connection.properties
-        return ClickHouseTable(self._server, name, layout, properties, state) if state else None
+        return ClickHouseTable(self._server, name, layout, properties, state, self._chores)
 
     def create(self, name: TableIdentifier, schema: pa.Schema, layout: Layout, claim: str) -> Table:
         body = definition(schema, layout, claim, self.connection.properties)
+        check_partitions(layout, self._server)
         # Asked first, since a user who may not create databases is refused even IF NOT EXISTS.
         if not self._server.rows(
             f"SELECT 1 FROM system.databases WHERE name = {literal(name.namespace)}"
         ):
             self._server.execute(f"CREATE DATABASE IF NOT EXISTS {identifier(name.namespace)}")
-        create_offsets(self._server, name.namespace)
+        OffsetsTable(self._server, name).create()
         self._server.execute(f"CREATE TABLE {qualified(name.namespace, name.name)} {body}")
         table = self.load(name, layout)
         if table is None or table.claim != claim:

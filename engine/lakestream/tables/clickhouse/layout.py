@@ -1,6 +1,7 @@
 """A policy's layout as the clauses of a MergeTree table."""
 
 import re
+import secrets
 from collections.abc import Mapping
 
 import msgspec
@@ -8,12 +9,14 @@ import pyarrow as pa
 
 from lakestream.api.policy import PartitionField, SortDirection, SortField, Transform
 from lakestream.tables.clickhouse import types
-from lakestream.tables.clickhouse.server import literal
+from lakestream.tables.clickhouse.offsets import OWN_PREFIX
+from lakestream.tables.clickhouse.server import Server, literal
 from lakestream.tables.columns import METADATA_NAMES, TIMESTAMP, kind, members, with_members
 from lakestream.tables.evolution import named_columns
 from lakestream.tables.sink import Layout, TableUnusable
 
 VERSION, DELETED = "__row_version", "__row_deleted"
+FENCE_PREFIX = f"{OWN_PREFIX}fence_"
 
 # A repeated insert is recognised while fewer than this many parts have been inserted after it.
 DEDUPLICATION_WINDOW = 10_000
@@ -35,6 +38,9 @@ _BY_TIME = {
 }
 _WIDEST = {pa.int32(): pa.int64(), pa.float32(): pa.float64()}
 _LAST_SECOND = 2**32 - 1
+_ROW_TIME = f"toUnixTimestamp64Milli({TIMESTAMP})"
+# Earlier servers leave out the partitions that a WHERE excludes before they apply FINAL.
+_FINAL_SPANS_PARTITIONS = (26, 3)
 
 
 class Applied(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
@@ -45,6 +51,7 @@ class Applied(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
     sort_by: tuple[SortField, ...] = ()
     compression: str | None = None
     row_retention_ms: int | None = None
+    expired_before_ms: int = 0  # older rows may have gone under an earlier retention
 
     @classmethod
     def read(cls, comment: str) -> "Applied | None":
@@ -72,8 +79,30 @@ def codec(compression: str | None) -> str:
 
 def time_to_live(retention_ms: int) -> str:
     # A TTL is a 32-bit time, which would wrap around, and its zero means none.
-    end = f"intDiv(toUnixTimestamp64Milli({TIMESTAMP}) + {min(retention_ms, 2**53)} + 999, 1000)"
+    end = f"intDiv({_ROW_TIME} + {min(retention_ms, 2**53)} + 999, 1000)"
     return f"TTL toDateTime(least(greatest({end}, 1), {_LAST_SECOND}))"
+
+
+def has_own_ttl(engine_full: str) -> bool:
+    return " TTL " in engine_full and _ROW_TIME in engine_full
+
+
+def fence() -> str:
+    """A column that stores nothing, and that no other table has.
+
+    An insert that names it fails on any table but the one that it was meant for.
+    """
+    return f"{FENCE_PREFIX}{secrets.token_hex(6)} UInt8 EPHEMERAL"
+
+
+def check_partitions(layout: Layout, server: Server) -> None:
+    outside = [field.column for field in layout.partition_by if field.column not in layout.key]
+    if layout.key and outside and (version := server.version) < _FINAL_SPANS_PARTITIONS:
+        raise TableUnusable(
+            f"table.partitionBy: {outside[0]!r} is not in the primaryKey, so ClickHouse"
+            f" {version[0]}.{version[1]} would show replaced and deleted rows even under FINAL;"
+            " upgrade it to 26.3, or partition by columns of the key and set a new rebuildToken"
+        )
 
 
 def definition(schema: pa.Schema, layout: Layout, claim: str, properties: Mapping[str, str]) -> str:
@@ -84,6 +113,8 @@ def definition(schema: pa.Schema, layout: Layout, claim: str, properties: Mappin
     if layout.key:
         columns += f"{VERSION} UInt64", f"{DELETED} UInt8"
         engine = f"ReplacingMergeTree({VERSION}, {DELETED})"
+    columns.append(fence())
+    expiring = layout.row_retention_ms if not layout.key else None  # See expiry.py.
     if any(field.direction == SortDirection.DESC for field in layout.sort_by):
         settings["allow_experimental_reverse_key"] = "1"
     partitions = [_partition(field, schema) for field in layout.partition_by]
@@ -94,7 +125,7 @@ def definition(schema: pa.Schema, layout: Layout, claim: str, properties: Mappin
         f"({', '.join(columns)}) ENGINE = {engine}"
         + (f" PARTITION BY ({', '.join(partitions)})" if partitions else "")
         + f" ORDER BY ({', '.join(_order(layout, schema))})"
-        + (f" {time_to_live(layout.row_retention_ms)}" if layout.row_retention_ms else "")
+        + (f" {time_to_live(expiring)}" if expiring else "")
         + f" SETTINGS {', '.join(f'{name} = {value}' for name, value in settings.items())}"
         + f" COMMENT {applied.sql()}"
     )

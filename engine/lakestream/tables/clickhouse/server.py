@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +18,11 @@ from lakestream.tables.sink import TIMEOUT, CommitConflict, SinkUnavailable, Tab
 _PORTS = {"http": 8123, "https": 8443}
 _TABLE_ALREADY_EXISTS, _ALTER_OF_COLUMN_IS_FORBIDDEN = "57", "524"
 _UNSAFE = re.compile(r"""[\x00-\x1f\x7f\\'"`;]""")
+# A balancer that chooses between two servers at random passes this many probes once in 2,048 tries.
+_PROBES = 12
+_PROBE_SECONDS = 300
+_WHO = "SELECT concat(displayName(), ' (', hostName(), ', ', toString(serverUUID()), ')')"
+_IN_THE_CLOUD = "SELECT 1 FROM system.settings WHERE name = 'cloud_mode' AND value = '1'"
 
 # A user's profile may set these otherwise.
 _SETTINGS = {
@@ -34,6 +40,10 @@ _SETTINGS = {
 
 def identifier(name: str) -> str:
     return f"`{_escaped(name)}`"
+
+
+def qualified(database: str, table: str) -> str:
+    return f"{identifier(database)}.{identifier(table)}"
 
 
 def literal(text: str) -> str:
@@ -61,6 +71,33 @@ class Server:
         self._lock = threading.Lock()
         self._client: Any = None
         self.holds_any_year = False  # else 1900 to 2299; known once connected
+        self._probe_due = 0.0
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        """The year and month of the server's release. Asked each time, since it may be upgraded."""
+        ((text,),) = self.rows("SELECT version()")
+        return tuple(map(int, text.split(".")[:2]))
+
+    def now_ms(self) -> int:
+        ((now,),) = self.rows("SELECT toUnixTimestamp64Milli(now64())")
+        return int(now)
+
+    def check_alone(self, *, at_once: bool = False) -> None:
+        """Raises if new connections reach different servers. Looks only every few minutes."""
+        if not at_once and time.monotonic() < self._probe_due:
+            return
+        with self._connected() as client:
+            closing = {"fmt": "TabSeparatedRaw", "transport_settings": {"Connection": "close"}}
+            servers = {client.raw_query(_WHO, **closing).decode().strip() for _ in range(_PROBES)}
+        # The replicas of ClickHouse Cloud share all their tables.
+        if len(servers) > 1 and not self.rows(_IN_THE_CLOUD):
+            self._probe_due = 0.0
+            raise TableUnusable(
+                "connection.dsn: it reaches several servers, which would each get some of the rows:"
+                f" {', '.join(sorted(servers))}; give the address of one"
+            )
+        self._probe_due = time.monotonic() + _PROBE_SECONDS
 
     def execute(self, statement: str, **settings: object) -> None:
         with self._connected() as client:

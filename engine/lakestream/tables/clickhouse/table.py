@@ -1,10 +1,13 @@
 """One ClickHouse table.
 
-There are no transactions, so exactly-once rests on three things:
+There are no transactions, so exactly-once rests on these things:
 - Rows are inserted under the change's token, and the server drops an insert that it has seen.
 - Offsets are written after the rows, and read as a maximum, so a late writer cannot lower them.
 - Every write first checks that the table is as it was loaded. That turns away a writer who is
   later than the server's memory of tokens.
+- An insert names the table's fence column, so one that stalls after that check cannot land in a
+  table that has taken this one's place.
+- Offsets count only while the table bears out their witness.
 """
 
 from __future__ import annotations
@@ -19,12 +22,20 @@ import pyarrow as pa
 from msgspec import structs
 
 from lakestream.api.policy import TableIdentifier
+from lakestream.tables.clickhouse import expiry, types
 from lakestream.tables.clickhouse import layout as clauses
-from lakestream.tables.clickhouse import types
 from lakestream.tables.clickhouse.layout import DELETED, LEAST_SETTINGS, VERSION, Applied
-from lakestream.tables.clickhouse.server import Server, arrow_stream, identifier, literal
+from lakestream.tables.clickhouse.offsets import (
+    OWN_PREFIX,
+    Committed,
+    Contents,
+    OffsetsTable,
+    Witness,
+)
+from lakestream.tables.clickhouse.server import Server, arrow_stream, literal, qualified
 from lakestream.tables.columns import OFFSET, TIMESTAMP
 from lakestream.tables.fitting import whole
+from lakestream.tables.lakehouse import Chores
 from lakestream.tables.sink import (
     Change,
     CommitConflict,
@@ -38,12 +49,10 @@ from lakestream.tables.sink import (
     TableUnusable,
 )
 
-OWN_PREFIX = "__lakestream_"
-_OFFSETS = f"{OWN_PREFIX}offsets"
-
 # Under the server's block size: it would split more, and not the same way each time.
 _ROWS_PER_INSERT = 1_000_000
 _KEYS_PER_LOOKUP = 10_000
+_HOUR_MS = 3_600_000
 _REFILL = "set a new rebuildToken to fill the table again"
 
 
@@ -69,19 +78,6 @@ class State(NamedTuple):
         return cls(*found[0]) if found else None
 
 
-def qualified(database: str, table: str) -> str:
-    return f"{identifier(database)}.{identifier(table)}"
-
-
-def create_offsets(server: Server, database: str) -> None:
-    server.execute(
-        f"CREATE TABLE IF NOT EXISTS {qualified(database, _OFFSETS)}"
-        " (table String, source String, partition Int32, next_offset Int64)"
-        " ENGINE = ReplacingMergeTree(next_offset) ORDER BY (table, source, partition)"
-        " SETTINGS fsync_after_insert = 1, fsync_part_directory = 1"
-    )
-
-
 class ClickHouseTable(Table):
     def __init__(
         self,
@@ -90,21 +86,31 @@ class ClickHouseTable(Table):
         layout: Layout,
         properties: Mapping[str, str],
         state: State,
+        chores: Chores,
     ) -> None:
         self._server = server
         self._name = name
         self._layout = layout
         self._properties = properties
+        self._chores = chores
         self._sql = qualified(name.namespace, name.name)
-        self._offsets = qualified(name.namespace, _OFFSETS)
+        self._offsets = OffsetsTable(server, name)
         self._spare_prefix = f"{OWN_PREFIX}spare_{sha256(name.name.encode()).hexdigest()[:24]}_"
         self._adopt_state(state)
 
     def _adopt_state(self, state: State) -> None:
         self._state = state
         self._applied = Applied.read(state.comment)
+        names = [column[0] for column in state.columns]
+        self._contents = Contents(self._server, self._sql, state.uuid, names)
         versioned = f"{VERSION}, {DELETED})" in state.engine_full
         self._replacing = versioned and state.engine.endswith("ReplacingMergeTree")
+        fences = (
+            name
+            for name, _, _, default, _ in state.columns
+            if default == "EPHEMERAL" and name.startswith(clauses.FENCE_PREFIX)
+        )
+        self._fence = next(fences, None)
         # A column that the server computes, or whose type has no equal here, keeps its default.
         fields = [
             types.parse(name, declared, comment)
@@ -125,18 +131,41 @@ class ClickHouseTable(Table):
         self._check_unchanged()
         if self._applied is None:
             self._check_engine()
-            create_offsets(self._server, self._name.namespace)
+            self._offsets.create()
             settings = ", ".join(f"{name} = {value}" for name, value in LEAST_SETTINGS.items())
             self._alter(f"MODIFY SETTING {settings}")
         self._note(structs.replace(self._applied or Applied(claim), claim=claim))
 
     def offsets(self, source: str, partitions: int) -> Offsets:
-        found = self._server.rows(
-            f"SELECT partition, toString(max(next_offset)) FROM {self._offsets}"
-            f" WHERE table = {literal(self._name.name)} AND source = {literal(source)}"
-            " GROUP BY partition"
-        )
-        return {partition: int(offset) for partition, offset in found}
+        return self._committed(source).offsets
+
+    def _committed(self, source: str) -> Committed:
+        committed = self._offsets.read(source)
+        self._check_rows(committed.witness)
+        return committed
+
+    def _check_rows(self, witness: Witness | None) -> None:
+        if witness is None or self._contents.bear_out(witness):
+            return
+        engine = self._state.engine_full
+        if (
+            witness.uuid == self._state.uuid
+            and " TTL " in engine
+            and not clauses.has_own_ttl(engine)
+        ):
+            return  # Nothing tells what a TTL of another's making has removed.
+        if witness.timestamp_ms > self._expired_before_ms():
+            self._check_unchanged()
+            raise TableUnusable(
+                "the table was truncated, or restored from an older backup, and no longer holds"
+                f" rows that were committed; restore them, or {_REFILL}"
+            )
+
+    def _expired_before_ms(self) -> int:
+        """Rows up to this time may have gone by the retention, as it is or ever was."""
+        applied, now = self._applied or Applied(""), self._server.now_ms()
+        ages = (applied.row_retention_ms, self._layout.row_retention_ms)
+        return max([applied.expired_before_ms or -(2**63), *(now - age for age in ages if age)])
 
     def replace(self, schema: pa.Schema, layout: Layout, claim: str) -> None:
         """Exchanges the table with an empty spare, which also stands for the right to do so.
@@ -145,10 +174,11 @@ class ClickHouseTable(Table):
         So one that stalls after its check has lost its spare before a successor can go on.
         """
         body = clauses.definition(schema, layout, claim, self._properties)
+        clauses.check_partitions(layout, self._server)
         name = self._spare_prefix + secrets.token_hex(8)
         spare = qualified(self._name.namespace, name)
         self._drop_spares()  # Or a user who may not drop tables would add one at each try.
-        create_offsets(self._server, self._name.namespace)
+        self._offsets.create()
         self._server.execute(f"CREATE TABLE {spare} {body}")
         try:
             self._drop_spares(but=name)
@@ -174,6 +204,10 @@ class ClickHouseTable(Table):
         ]:
             if before != now:
                 raise TableUnusable(f"{field}: ClickHouse cannot change it on a table; {_REFILL}")
+        clauses.check_partitions(wanted, self._server)
+        if self._replacing and clauses.has_own_ttl(self._state.engine_full):
+            self._check_unchanged()
+            self._alter("REMOVE TTL")  # Release 0.1.0 gave keyed tables one.
         arranged = structs.replace(
             applied, compression=wanted.compression, row_retention_ms=wanted.row_retention_ms
         )
@@ -184,11 +218,17 @@ class ClickHouseTable(Table):
             codec = clauses.codec(wanted.compression)
             self._alter(*(f"MODIFY COLUMN {types.quoted(n)} {codec}" for n in self._schema.names))
         if wanted.row_retention_ms != applied.row_retention_ms:
-            if wanted.row_retention_ms:
-                self._alter(f"MODIFY {clauses.time_to_live(wanted.row_retention_ms)}")
-            elif " TTL " in self._state.engine_full:
-                self._alter("REMOVE TTL")
+            if not self._replacing:
+                self._set_ttl(wanted.row_retention_ms)
+            if applied.row_retention_ms:
+                arranged = structs.replace(arranged, expired_before_ms=self._expired_before_ms())
         self._note(arranged)
+
+    def _set_ttl(self, retention_ms: int | None) -> None:
+        if retention_ms:
+            self._alter(f"MODIFY {clauses.time_to_live(retention_ms)}")
+        elif " TTL " in self._state.engine_full:
+            self._alter("REMOVE TTL")
 
     def evolve(self, steps: Sequence[Step], schema: pa.Schema) -> None:
         self._check_unchanged()
@@ -209,26 +249,28 @@ class ClickHouseTable(Table):
 
     def commit(self, change: Change) -> None:
         self._check_unchanged()
-        if self.offsets(change.source, len(change.end)) != dict(change.start):
+        offsets, witness = self._committed(change.source)
+        if offsets != dict(change.start):
             raise CommitConflict("another worker has moved the offsets")
         rows = change.rows
         if self._replacing and not self._layout.key:
             raise TableUnusable("framework.writeMode: the table replaces rows, so it cannot APPEND")
         if self._replacing:
             rows = _versioned(rows, change.deletes, change.version)
+        if len(rows):
+            self._insert(rows, change.token)
+            earlier = witness
+            witness = self._contents.witness(rows, change.version)
+            self._check_rows(earlier)  # Or these rows would hide a TRUNCATE just before them.
+        self._offsets.write(change, witness)
+
+    def _insert(self, rows: pa.Table, token: str) -> None:
+        if self._fence is None:
+            self._alter(f"ADD COLUMN {clauses.fence()}")
+        rows = rows.append_column(self._fence, pa.repeat(pa.scalar(0, pa.uint8()), len(rows)))
         for start in range(0, len(rows), _ROWS_PER_INSERT):
             stored = _stored(rows.slice(start, _ROWS_PER_INSERT))
-            self._server.insert(
-                self._sql, stored, insert_deduplication_token=f"{change.token}-{start}"
-            )
-        moved = {p: offset for p, offset in change.end.items() if change.start.get(p) != offset}
-        if moved:
-            places = {
-                "table": [self._name.name] * len(moved),
-                "source": [change.source] * len(moved),
-            }
-            offsets = {"partition": list(moved), "next_offset": list(moved.values())}
-            self._server.insert(self._offsets, pa.table(places | offsets))
+            self._server.insert(self._sql, stored, insert_deduplication_token=f"{token}-{start}")
 
     def lookup(self, keys: pa.Table) -> pa.Table:
         fields = [self._schema.field(name) for name in keys.column_names]
@@ -245,9 +287,21 @@ class ClickHouseTable(Table):
     def newest(self, limit: int) -> pa.Table:
         return self._select(f"ORDER BY {TIMESTAMP} DESC, {OFFSET} DESC LIMIT {limit:d}")
 
+    def rows_before(self, timestamp_ms: int) -> int:
+        older = expiry.older_than(max(0, timestamp_ms))
+        ((count,),) = self._server.rows(f"SELECT count() FROM {self._current_rows} WHERE {older}")
+        return int(count)
+
     def upkeep(self) -> None:
-        """The server merges parts and applies the TTL by itself. A crash may leave a spare."""
+        """The server merges parts and applies a TTL by itself. A crash may leave a spare."""
         self._drop_spares()
+        self.arrange()  # A table that gets no rows must have its retention too.
+        key, retention_ms = self._layout.key, self._layout.row_retention_ms
+        if key and retention_ms:
+            job, pause_ms = (self._state.uuid, retention_ms), expiry.period_ms(retention_ms)
+            if self._chores.is_due(job, min(pause_ms, _HOUR_MS) / 1000):
+                self._chores.done(job)  # First, since a deletion that times out goes on.
+                expiry.expire_rows(self._server, self._sql, key, retention_ms)
 
     def _drop_spares(self, but: str = "") -> None:
         for (name,) in self._server.rows(
@@ -260,10 +314,13 @@ class ClickHouseTable(Table):
         statement = f"DROP TABLE IF EXISTS {qualified(self._name.namespace, spare)}"
         self._server.execute(statement, max_table_size_to_drop=0)
 
+    @property
+    def _current_rows(self) -> str:
+        return f"{self._sql} FINAL" if self._replacing else self._sql
+
     def _select(self, clause: str) -> pa.Table:
         names = ", ".join(map(types.quoted, self._schema.names))
-        final = "FINAL" if self._replacing else ""
-        found = self._server.arrow(f"SELECT {names} FROM {self._sql} {final} {clause}")
+        found = self._server.arrow(f"SELECT {names} FROM {self._current_rows} {clause}")
         columns = [
             types.reshaped(whole(column), field.type, str).cast(field.type)
             for column, field in zip(found.columns, self._schema, strict=True)

@@ -7,8 +7,10 @@ from tests.support.sinks import Harness
 
 
 def harness(request, tmp_path):
-    server = clickhouse.shared()
+    return harness_of(clickhouse.shared())
 
+
+def harness_of(server):
     def drop(namespace, name):
         server.execute(f"DROP TABLE {clickhouse.quoted(namespace)}.{clickhouse.quoted(name)}")
 
