@@ -102,14 +102,18 @@ async def test_an_idle_process_acknowledges_and_deletes_nothing_more(
     assert await keys_in(old, "tables") == ["tables/file"]
 
 
-async def test_a_process_cut_off_from_the_bucket_acknowledges_nothing(old, back_up):
+async def test_a_process_cut_off_from_the_bucket_acknowledges_nothing(old, back_up, monkeypatch):
+    """It has just read the marker, so only the recovery's wait keeps it from going on."""
+    monkeypatch.setattr(fence, "FENCE_TIMEOUT", 2)
     log_id = await one_record(old, "LowLatency")
+    second = await back_up()
+    await old.pairing.check_marker()
 
     async def unreachable(_):
         raise StoreUnavailable("cut off")
 
     old.objects.get_versioned = unreachable
-    await recovered(await back_up(), of_a_copy=True)
+    await recovered(second, of_a_copy=True)
     with pytest.raises(StoreUnavailable):
         await append(old, log_id, b"lost")
 

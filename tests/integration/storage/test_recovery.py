@@ -188,6 +188,20 @@ async def test_a_pg_dump_is_restored_and_recovered(server_stores, postgres):
         assert [damage async for damage in verify(engine, deep=True)] == []
 
 
+async def test_a_copy_that_lacks_nothing_is_fenced_from_its_original_when_asked(
+    embedded_stores, tmp_path
+):
+    await opens(embedded_stores)
+    copy = backup(embedded_stores, tmp_path / "copy.db")
+    asked = await asyncio.to_thread(lakestream, copy, "recover")
+    assert (asked.returncode, "add --yes" in asked.stdout) == (0, True)
+    await opens(embedded_stores)
+    assert "Recovered" in (await asyncio.to_thread(lakestream, copy, "recover", "--yes")).stdout
+    await opens(copy)
+    with pytest.raises(errors.StoresNotPaired, match="fenced it off"):
+        await opens(embedded_stores)
+
+
 def backup(stores, path):
     """The stores as they will be once the database is restored from a copy made now."""
     source = sqlite3.connect(stores.metadata.removeprefix("sqlite:///"))
