@@ -163,6 +163,7 @@ _EXPECTED = {
 _PATTERNS = {
     f"{DURATION}|unlimited": "a duration such as 12h or 7d, or unlimited",
     DURATION: "a duration such as 200ms, 30s, 1h30m or 7d",
+    f"{LABEL}/{LABEL}": "a cluster's namespace and name, as in streaming/main",
     LABEL: "a Kubernetes name: lower-case letters, digits and -",
     "https?": "an http:// or https:// address without credentials",
     "s3|gs|az": "an s3://, gs:// or az:// address without credentials",

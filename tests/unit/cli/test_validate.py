@@ -105,6 +105,11 @@ def test_a_file_as_people_save_it_gives_the_same_result(check, tmp_path, form):
     assert saved == read_manifests([tmp_path]).resources
 
 
+def test_take_over_from_without_a_namespace_is_told_its_form(check):
+    (problem,) = check(cluster(takeOverFrom="main"))["problems"]
+    assert problem["message"] == "must be a cluster's namespace and name, as in streaming/main"
+
+
 def test_a_node_port_needs_an_address_and_a_load_balancer_does_not(check):
     def exposed(service_type):
         return cluster(external={"serviceType": service_type, "allowInsecure": True})
