@@ -168,6 +168,10 @@ def test_a_cluster_under_any_user_id_is_corrected_repointed_and_replaced(quickst
     assert max(map(len, seen)) == 1
     space.ready("lsc/demo")
 
+    space.kubectl("delete", "lsc/demo")
+    space.apply(manifests.cluster(**spec))
+    space.ready("lsc/demo")
+
     space.apply(manifests.cluster("heir", **spec, takeOverFrom="moving/demo"))
     space.says("lsc/heir", "in use by LakestreamCluster moving/demo")
     space.kubectl("delete", "lsc/demo")

@@ -92,6 +92,8 @@ async def test_a_recovery_keeps_the_owner(engine):
     await has_run(engine, FIRST)
     await engine.metadata.write(recovery.resume, {"catalog_version": 100}, {}, [])
     assert await engine.metadata.read(ownership.holder) == FIRST.name
+    lease = ownership.uid_lease(FIRST.name)
+    assert (await engine.metadata.write(ownership.claim, TWIN.uid, None, lease)).owner == FIRST.uid
 
 
 async def test_a_lease_that_was_renewed_meanwhile_is_not_taken(engine):

@@ -101,7 +101,7 @@ async def test_each_kind_of_store_is_called_at_its_endpoint(monkeypatch, scheme,
 
     async def absent(request):
         calls.append((request.path, request.headers.get("Authorization", "")))
-        return web.Response(status=404)
+        return web.Response(status=404, text="<Error><Code>NoSuchKey</Code></Error>")
 
     async with RawTestServer(absent) as server:
         endpoint = f"http://127.0.0.1:{server.port}"
