@@ -129,7 +129,9 @@ def test_all_clients_go_on_after_a_store_was_stopped(failing, monkeypatch):
     )
     with Postgres() as postgres, Minio() as minio, contextlib.ExitStack() as stack:
         bucket = minio.new_bucket()
-        stores = Stores(postgres.new_database(), bucket.url, bucket.environment)
+        for variable in bucket.environment.items():
+            monkeypatch.setenv(*variable)
+        stores = Stores(postgres.new_database(), bucket.url)
         # Without a cache, reading needs the object store.
         options = {"append_timeout": 3, "tail_cache_bytes": 1, "replay_cache_bytes": 1}
         cluster = stack.enter_context(running_cluster(stores, options=options))

@@ -13,6 +13,7 @@ from prometheus_client import REGISTRY
 
 from lakestream.kafka import routing
 from lakestream.storage.collection import collect
+from tests.support.batches import client_batch
 from tests.support.brokers import ThreadBroker, running_cluster, unique
 from tests.support.clients import consume
 from tests.support.kafka_clients import ClientError, client
@@ -79,6 +80,9 @@ def test_a_producer_goes_on_after_it_expired_and_after_a_recovery(embedded_store
         app.call("produce", topic, *values)
         assert stored(broker.address, topic, 61) == ["first", *values]
 
+        unanswered = client_batch([(1, None, b"once", ())], producer=(10**6, 0, 0))
+        with Wire(broker.address) as wire:
+            assert wire.produce(create(broker.address, "resent"), unanswered).base_offset == 0
         database.backup(backup)
         app.call("produce", topic, "lost")
         broker.stop()
@@ -90,6 +94,8 @@ def test_a_producer_goes_on_after_it_expired_and_after_a_recovery(embedded_store
         app.call("produce", topic, *values)
         # The offset of the lost record is not issued again.
         assert stored(broker.address, topic, 121, end=122) == ["first", *values, *values]
+        with Wire(broker.address) as wire:
+            assert wire.produce("resent", unanswered).base_offset == 0
 
 
 @pytest.mark.long
