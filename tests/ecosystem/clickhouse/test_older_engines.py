@@ -1,5 +1,7 @@
 """The two ClickHouse engines on either side of 26.3, which changed what FINAL shows."""
 
+from unittest import mock
+
 import pytest
 
 from tests.integration.tables.harnesses.clickhouse import harness_of
@@ -11,7 +13,8 @@ pytestmark = pytest.mark.long
 
 @pytest.fixture
 def server(request):
-    with ClickHouse(request.param) as started:
+    # These versions of chdb never finish a DROP ... SYNC, and the server is thrown away anyway.
+    with ClickHouse(request.param) as started, mock.patch.object(started, "drop_databases"):
         yield started
 
 
