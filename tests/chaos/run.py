@@ -24,15 +24,22 @@ PATIENCE = 300
 
 
 def run(seed, folder, count, seconds_between):
+    def inflict(cluster, workload, history):
+        choose = random.Random(seed)
+        history.faults = faults.inflict(cluster, workload, choose, count, seconds_between)
+
+    return under_load(Cluster, inflict, seed, folder)
+
+
+def under_load(make_cluster, disturb, seed, folder):
     history = History()
     with contextlib.ExitStack() as stack:
-        cluster = Cluster(stack, folder)
+        cluster = make_cluster(stack, folder)
         stack.callback(_keep_logs, cluster, folder)
         until(lambda: all(node.answers() for node in cluster.nodes), timeout=PATIENCE)
         with Workload(cluster.bootstrap, history, seed) as workload:
             until(lambda: history.reads, timeout=PATIENCE, what="the first record")
-            choose = random.Random(seed)
-            history.faults = faults.inflict(cluster, workload, choose, count, seconds_between)
+            disturb(cluster, workload, history)
             healed = time.monotonic()
             until(
                 lambda: any(w.sent > healed and w.offset for w in history.writes),

@@ -77,10 +77,6 @@ class OutOfOrderSequence(LakestreamError):
     """A sequence gap did not close in time."""
 
 
-class UnknownProducer(LakestreamError):
-    """The log knows nothing of this producer, and its sequence does not start at 0."""
-
-
 class StaleProducerEpoch(LakestreamError):
     """The producer has written with a newer epoch."""
 
@@ -113,6 +109,12 @@ class MissingObject(DamagedObject):
 
 class LeaseLost(LakestreamError):
     """Another worker has taken the work over."""
+
+    retriable = True
+
+
+class OlderProcesses(LakestreamError):
+    """The edit needs a format that some running process cannot read."""
 
     retriable = True
 

@@ -11,7 +11,7 @@ from lakestream.api.catalog import ENTRY_TYPES, Catalog, Changes, Draft
 from lakestream.api.errors import FormatTooNew
 from lakestream.api.logs import LogState
 from lakestream.api.values import Value
-from lakestream.metadata import dialect, logs
+from lakestream.metadata import dialect, formats, logs
 from lakestream.metadata.tables import catalog_entries as entries
 from lakestream.metadata.tables import cluster
 
@@ -54,6 +54,7 @@ def edit(
     if not draft.changes:
         return base, result
     _protect(connection, base, draft)
+    formats.require(connection, formats.needed_for(draft.changes))
     counters = {"catalog_version": draft.version, "next_log_id": draft.next_log_id}
     stored = _bodies(connection, [(k, key) for k, key in draft.changes if key in getattr(base, k)])
     written = [

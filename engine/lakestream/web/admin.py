@@ -11,7 +11,7 @@ from aiohttp.typedefs import Handler
 
 from lakestream.api import admin
 from lakestream.api.catalog import Catalog, Draft
-from lakestream.api.errors import InvalidArgument, LakestreamError
+from lakestream.api.errors import InvalidArgument, LakestreamError, OlderProcesses
 from lakestream.api.overview import BrokerSummary, Overview, StreamSummary
 from lakestream.api.streams import Stream
 from lakestream.metadata import groups, materializations
@@ -40,13 +40,7 @@ class Admin:
         refusals = {i: each for i, each in enumerate(changes) if isinstance(each, admin.Refusal)}
         read = {i: each for i, each in enumerate(changes) if not isinstance(each, admin.Refusal)}
         refusals |= await self._schemas.register(read)
-
-        def edit(draft: Draft) -> dict[int, admin.Refusal]:
-            draft.from_resources = True
-            outcomes = {i: admin.apply(draft, read[i]) for i in read if i not in refusals}
-            return {i: refusal for i, refusal in outcomes.items() if refusal}
-
-        refusals |= await self._engine.catalog.edit(edit)
+        refusals |= await self._edit({i: read[i] for i in read if i not in refusals})
         # Any of these can give streams a table, or take it away.
         wide = admin.SetSettings | admin.SetBaseline | admin.SetTableCatalog
         everything = any(isinstance(change, wide) for change in changes)
@@ -54,6 +48,21 @@ class Admin:
 
     async def close(self) -> None:
         await self._schemas.close()
+
+    async def _edit(self, changes: dict[int, admin.Change]) -> dict[int, admin.Refusal]:
+        def edit(draft: Draft) -> dict[int, admin.Refusal]:
+            draft.from_resources = True
+            outcomes = {i: admin.apply(draft, change) for i, change in changes.items()}
+            return {i: refusal for i, refusal in outcomes.items() if refusal}
+
+        try:
+            return await self._engine.catalog.edit(edit)
+        except OlderProcesses as error:
+            if len(changes) == 1:
+                return dict.fromkeys(changes, admin.Refusal.of(error, admin.UNSUPPORTED))
+        # Only the changes that need the newer format wait for it.
+        items, half = list(changes.items()), len(changes) // 2
+        return await self._edit(dict(items[:half])) | await self._edit(dict(items[half:]))
 
     async def _update(
         self,
