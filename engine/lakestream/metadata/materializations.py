@@ -41,6 +41,14 @@ checks = sa.Table(
 )
 
 
+class RecordKeys(Value, frozen=True):
+    """What a stream's Debezium events have shown of their record keys."""
+
+    shared: bool = False  # Several rows have one key, so it names none of them.
+    # The changes of key of which the table has one half: see `tables.key_changes`.
+    awaited: dict[str, tuple[str, ...] | None] = {}
+
+
 class Pending(Value, frozen=True):
     """A block whose commit has begun. Whoever finds it finishes exactly this block."""
 
@@ -51,6 +59,7 @@ class Pending(Value, frozen=True):
     skipped: int = 0
     missed: int = 0
     gap: str = ""
+    record_keys: RecordKeys = RecordKeys()
 
 
 class DeferredRetention(Value, frozen=True):
@@ -89,6 +98,7 @@ class Progress(Value, frozen=True):
     rebuild_refused: bool = False
     retention: TableRetention | None = None  # As it was last applied.
     deferred: DeferredRetention | None = None
+    record_keys: RecordKeys = RecordKeys()
 
 
 class Visit(NamedTuple):

@@ -31,9 +31,10 @@ from lakestream.tables.budget import Budget, Share
 from lakestream.tables.calls import call
 from lakestream.tables.destination import Destination
 from lakestream.tables.directives import Directives
+from lakestream.tables.following import follow
 from lakestream.tables.former_schemas import Decoders
 from lakestream.tables.ledger import Ledger
-from lakestream.tables.shaping import Placed, Shaped, most_rows, shape
+from lakestream.tables.shaping import Shaped, most_rows, shape
 from lakestream.tables.sink import Offsets, Sink, TableUnusable
 
 log = logging.getLogger(__name__)
@@ -254,7 +255,10 @@ class Delivery:
         lineage = claim.lineage if claim else Lineage()
         table = self._table.schema
         decoder = await self._decoders.of(block.start, block.end)
-        return await shape(block, decoder, table, lineage, wanted, self._sink, may_cut=may_cut)
+        known = self._ledger.progress.record_keys
+        return await shape(
+            block, decoder, table, lineage, wanted, self._sink, may_cut=may_cut, record_keys=known
+        )
 
     def _stop(self, shaped: Shaped) -> tuple[int, str] | None:
         """The first record that the table must not pass, and why."""
@@ -278,7 +282,16 @@ class Delivery:
             self._table.check_columns(shaped.schema, self._wanted.sort_key)
         missed, gap = await self._gap(block)
         dead, skipped = (len(shaped.bad), 0) if logged else (0, len(shaped.bad))
-        pending = Pending(dict(block.start), dict(block.end), version, dead, skipped, missed, gap)
+        pending = Pending(
+            dict(block.start),
+            dict(block.end),
+            version,
+            dead,
+            skipped,
+            missed,
+            gap,
+            shaped.record_keys,
+        )
         await ledger.save(pending=pending, version=version)
         if dead:
             await self._log(block, shaped.bad, version)
@@ -309,15 +322,9 @@ class Delivery:
         table, block, writes, deletes = self._table, shaped.block, shaped.writes, None
         table.prepare(shaped.schema, shaped.steps, shaped.lineage, shaped.key)
         rows = writes.rows
-        if shaped.key:
-            if self._wanted.mode == WriteMode.CDC:
-                rows = merging.keep_unchanged(
-                    writes,
-                    shaped.deletes,
-                    shaped.key,
-                    lambda keys: table.lookup(keys, shaped.schema),
-                )
-            writes = Placed(rows, writes.positions)
+        if shaped.key and self._wanted.mode == WriteMode.CDC:
+            rows, deletes = follow(shaped, lambda k: table.lookup(k, shaped.schema), self._sink)
+        elif shaped.key:
             rows, deletes = merging.last_changes(writes, shaped.deletes, shaped.key)
         elif names := self._wanted.sort_key:
             rows = rows.sort_by([(rows.schema.get_field_index(n), "ascending") for n in names])

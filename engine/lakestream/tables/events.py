@@ -12,15 +12,27 @@ from lakestream.tables.columns import KEY, kind
 from lakestream.tables.directives import Directives
 from lakestream.tables.fitting import Mask, mask_of, whole
 
-_WRITE, _DELETE, _TRUNCATE, _UNKNOWN = range(4)
+_WRITE, _UPDATE, _DELETE, _TRUNCATE, _UNKNOWN = range(5)
 _OPERATIONS = {
-    **dict.fromkeys(("c", "create", "i", "insert", "r", "read", "u", "update", "upsert"), _WRITE),
+    **dict.fromkeys(("c", "create", "i", "insert", "r", "read", "upsert"), _WRITE),
+    **dict.fromkeys(("u", "update"), _UPDATE),
     **dict.fromkeys(("d", "delete"), _DELETE),
     **dict.fromkeys(("t", "truncate"), _TRUNCATE),
     # As in the field __deleted, which Debezium adds when it flattens events.
     "false": _WRITE,
     "true": _DELETE,
 }
+
+
+@dataclass(frozen=True)
+class Placed:
+    """Rows, each with the position of its record in the block."""
+
+    rows: pa.Table
+    positions: Positions
+
+    def part(self, chosen: Mask) -> "Placed":
+        return self if chosen.all() else Placed(self.rows.filter(chosen), self.positions[chosen])
 
 
 @dataclass
@@ -33,6 +45,10 @@ class Events:
     by_key: list[Positions] = field(default_factory=list)
     # Those of `by_key` that only repeat a deletion, and so need not name a row.
     repeats: list[int] = field(default_factory=list)
+    updates: list[int] = field(default_factory=list)
+    # Debezium's deletes with all of `before`, and each event's place in PostgreSQL's log.
+    befores: list[Run] = field(default_factory=list)
+    lsns: list[Placed] = field(default_factory=list)
     truncate: int | None = None
     bad: dict[int, str] = field(default_factory=dict)
 
@@ -45,6 +61,9 @@ class Events:
         self.deletes += later.deletes
         self.by_key += later.by_key
         self.repeats += later.repeats
+        self.updates += later.updates
+        self.befores += later.befores
+        self.lsns += later.lsns
         self.truncate = later.truncate if self.truncate is None else self.truncate
         self.bad |= later.bad
 
@@ -95,16 +114,20 @@ def _read_changes(run: Run, wanted: Directives, events: Events) -> None:
     truncates = run.positions[operations == _TRUNCATE]
     if len(truncates) and (events.truncate is None or truncates[0] < events.truncate):
         events.truncate = int(truncates[0])
-    writes, deletes = operations == _WRITE, operations == _DELETE
+    writes, deletes = np.isin(operations, (_WRITE, _UPDATE)), operations == _DELETE
+    events.updates += run.positions[operations == _UPDATE].tolist()
     key = [name for name in wanted.layout.key if name != KEY]
     if wanted.debezium:
         (before, _), (after, has_after) = _image(run, "before"), _image(run, "after")
         events.blame(run.positions[writes & ~has_after], "the change event has no row in 'after'")
         writes &= has_after
+        events.lsns += _lsns(run)
     else:
         before = after = run
     if writes.any():
         events.writes.append(part_of(after, writes))
+    if deletes.any():
+        events.befores.append(part_of(before, deletes))
 
     named = np.full(len(run.positions), set(key) <= set(before.rows.column_names))
     moved = np.zeros_like(named)
@@ -134,6 +157,13 @@ def _operations(run: Run, name: str, events: Events) -> Positions:
     reason = f"the record has no operation in the field {name!r} (framework.cdc.operationField)"
     events.blame(run.positions[operations == _UNKNOWN], reason)
     return operations
+
+
+def _lsns(run: Run) -> list[Placed]:
+    source = run.rows.schema.field("source").type if "source" in run.rows.column_names else None
+    if source is None or kind(source) != "struct" or source.get_field_index("lsn") < 0:
+        return []
+    return [Placed(pa.table({"lsn": pc.struct_field(run.rows["source"], "lsn")}), run.positions)]
 
 
 def _image(run: Run, name: str) -> tuple[Run, Mask]:

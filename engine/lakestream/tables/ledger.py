@@ -155,6 +155,7 @@ class Ledger:
             skipped=progress.skipped + block.skipped,
             missed=progress.missed + block.missed,
             gap=block.gap or progress.gap,
+            record_keys=block.record_keys,
             **changes,
         )
         for outcome, count in (

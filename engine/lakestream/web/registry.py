@@ -380,7 +380,7 @@ class _Call:
             referred = await self._stored(_checked_name(reference.subject))
             if not self._access.allows(_READ, referred.name, referred.namespace):
                 raise unknown_reference(reference)
-        return await self._registry.candidate(source)
+        return await self._registry.candidate(source, self._flag("normalize"))
 
     async def _described(self, subject: Subject, version: Version) -> dict[str, Any]:
         place = {"subject": subject.name, "version": version.number, "id": version.schema_id}

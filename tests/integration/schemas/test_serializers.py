@@ -12,8 +12,6 @@ from confluent_kafka.schema_registry.avro import AvroSerializer
 from confluent_kafka.schema_registry.protobuf import ProtobufSerializer
 from google.protobuf import message_factory
 
-from lakestream.metadata.registry import Source
-from lakestream.schemas.builtin import BuiltinRegistry
 from lakestream.schemas.protobuf.schema import ProtobufSchema
 from tests.integration.schemas.test_registry import VALUE, as_client, table_rows
 from tests.support.decoding import decode, framed, outcomes
@@ -127,11 +125,15 @@ async def test_a_group_is_counted_like_a_map(embedded_engine, url):
     assert await table_rows(embedded_engine, values) == [ROWS[0]] * 2
 
 
-async def test_normalizing_turns_javas_entries_into_maps(embedded_engine):
-    registry = BuiltinRegistry(embedded_engine.metadata)
-    normal = await registry.candidate(Source("PROTOBUF", FROM_JAVA), normalize=True)
-    assert "map<string, string> labels = 1;" in normal.source.text
-    assert normal.fingerprint == (await registry.candidate(Source("PROTOBUF", EVENTS))).fingerprint
+async def test_normalizing_turns_javas_entries_into_maps(url):
+    def normalize(client):
+        schema = Schema(FROM_JAVA, "PROTOBUF")
+        id_ = client.register_schema("orders-value", schema, normalize_schemas=True)
+        return id_, client.get_latest_version("orders-value").schema.schema_str
+
+    id_, text = await as_client(url, normalize)
+    assert "map<string, string> labels = 1;" in text
+    assert await register(url, EVENTS) == id_
 
 
 async def test_a_file_that_only_passes_on_another_has_its_messages(embedded_engine, url):

@@ -1,0 +1,109 @@
+"""Debezium events that name a row only partly, on every sink."""
+
+import pytest
+
+from tests.support.debezium import UNCHANGED, SourceTable
+from tests.support.lake import DEBEZIUM, change, record
+
+
+async def table(lake):
+    assert (await lake.status()).state == "RUNNING"
+    return sorted(await lake.column("id", "tenant", "notes"))
+
+
+@pytest.mark.parametrize("default", [0, 5, None])
+async def test_a_delete_finds_its_row_whatever_before_has_for_the_rest_of_the_key(lake, default):
+    source = SourceTable(default)
+    await lake.declare(primaryKey=["tenant", "id"], **DEBEZIUM)
+    await lake.deliver(*(r for n in (1, 2, 3) for r in source.insert(n, 7, "long")))
+    await lake.deliver(
+        *source.delete(1),
+        *source.insert(4, 7, "long"),
+        *source.delete(4),
+        *source.update(2, tenant=8),
+    )
+    assert await table(lake) == [(2, 8, "long"), (3, 7, "long")]
+
+
+@pytest.mark.parametrize("key", [None, ["tenant", "id"], ["tenant"]])
+async def test_an_unchanged_value_follows_a_change_of_the_source_key(lake, key):
+    source = SourceTable()
+    await lake.declare(partitions=2, primaryKey=key, **DEBEZIUM)
+    await lake.deliver(*(r for n in (1, 2, 3, 4) for r in source.insert(n, n, f"long {n}")))
+    # The partitions each have one half: delete or insert first, in one commit or in two.
+    one, two, three, four = (source.update(n, id=n + 10) for n in (1, 2, 3, 4))
+    await lake.produce(two[2], four[2], partition=1)
+    await lake.produce(*one[:2], *two[:2], *three[:2])
+    await lake.deliver(one[2], partition=1)
+    await lake.produce(*four[:2])
+    await lake.deliver(three[2], partition=1)
+    assert await table(lake) == [(n + 10, n, f"long {n}") for n in (1, 2, 3, 4)]
+
+
+async def test_an_insert_that_overtook_its_rows_last_update_gets_that_value(lake):
+    source = SourceTable()
+    await lake.declare(partitions=2, **DEBEZIUM)
+    await lake.deliver(*source.insert(1, 7, "old"), *source.insert(3, 7, "doomed"))
+    late = source.update(1, notes="new")
+    one, three = source.update(1, id=2), source.update(3, id=4)
+    await lake.deliver(one[2], three[2], *source.delete(4), partition=1)
+    await lake.deliver(*late, *one[:2], *three[:2])
+    assert await table(lake) == [(2, 7, "new")]
+
+
+async def test_a_change_of_key_that_is_sent_again_keeps_the_value(iceberg):
+    source = SourceTable()
+    await iceberg.declare(**DEBEZIUM)
+    await iceberg.deliver(*source.insert(1, 7, "long"))
+    moved = source.update(1, id=2)
+    for records in (moved, moved, moved[:1], moved[1:], moved[2:]):
+        await iceberg.deliver(*records)
+        assert await table(iceberg) == [(2, 7, "long")]
+
+
+async def test_a_record_key_that_rows_share_deletes_none_of_the_others(iceberg):
+    """`message.key.columns: tenant`. Connect sends the last events again after a crash."""
+
+    def event(op, id_):
+        row = {"id": id_, "tenant": 7, "notes": "long"}
+        return change(op, *((row, None) if op == "d" else (None, row)), key={"tenant": 7})
+
+    await iceberg.declare(primaryKey=["tenant", "id"], **DEBEZIUM)
+    await iceberg.deliver(event("c", 1), event("c", 2))
+    for _ in range(2):
+        await iceberg.deliver(event("u", 2), event("d", 2))
+    assert await table(iceberg) == [(1, 7, "long")]
+
+
+async def test_a_replica_identity_on_the_primary_key_leaves_the_record_key_blank(iceberg):
+    await iceberg.declare(primaryKey=["tenant"], **DEBEZIUM)
+    await iceberg.deliver(*(r for n in (0, 1) for r in SourceTable().insert(n, n + 7, "long")))
+    await iceberg.deliver(change("d", before={"id": 0, "tenant": 8}))
+    assert await table(iceberg) == [(0, 7, "long")]
+
+
+async def test_flattened_events_follow_their_rows_too(iceberg):
+    def row(op, id_, tenant, notes, *headers):
+        value = {"id": id_, "tenant": tenant, "notes": notes, "__op": op}
+        return record(value, {"id": id_}, headers=headers)
+
+    framework = {"writeMode": "CDC", "cdc": {"format": "FLAT", "operationField": "__op"}}
+    await iceberg.declare(primaryKey=["tenant", "id"], framework=framework)
+    await iceberg.deliver(row("c", 1, 7, "long"), row("c", 2, 7, "long"))
+    await iceberg.deliver(
+        row("d", 2, 0, None), record(None, {"id": 1}, headers=[("__debezium.newkey", b'{"id":3}')])
+    )
+    await iceberg.deliver(row("c", 3, 7, UNCHANGED, ("__debezium.oldkey", b'{"id":1}')))
+    assert await table(iceberg) == [(3, 7, "long")]
+
+
+@pytest.mark.parametrize("header", [b"", b"[1]", b'{"id":"x"}', b'{"id":null}', b"\xff"])
+async def test_a_header_that_cannot_be_read_stops_nothing(iceberg, header):
+    await iceberg.declare(**DEBEZIUM)
+    old, new = {"id": 1, "tenant": 7, "notes": "a"}, {"id": 2, "tenant": 7, "notes": "b"}
+    await iceberg.deliver(
+        change("c", after=old),
+        record({"op": "d", "before": old}, {"id": 1}, headers=[("__debezium.newkey", header)]),
+        record({"op": "c", "after": new}, {"id": 2}, headers=[("__debezium.oldkey", header)]),
+    )
+    assert await table(iceberg) == [(2, 7, "b")]
