@@ -67,12 +67,15 @@ class Mirrored:
 
         async def equal():
             await self._lake.deliver()
-            found = await self._lake.column(*names, table=self._topic.replace(".", "_"))
+            found = await self.column(*names)
             assert sorted(found, key=lambda row: row[:-1]) == expected
             return True
 
         await eventually(equal, timeout=PATIENCE)
         assert (await self._lake.status(self._topic)).state == "RUNNING"
+
+    async def column(self, *names):
+        return await self._lake.column(*names, table=self._topic.replace(".", "_"))
 
     async def _run(self, statement):
         return await asyncio.to_thread(self._source.execute, statement.replace("@", self._name))
@@ -124,3 +127,25 @@ async def test_the_old_key_is_read_from_its_header_whatever_its_types(source, la
     await table.after(f"INSERT INTO @ VALUES ({old}, repeat('long', 1000))", compare="id")
     await table.after(f"UPDATE @ SET ({names}) = ({new})", compare="id")
     await table.after(f"UPDATE @ SET ({names}) = ({old})", compare="id")
+
+
+async def test_each_kind_of_placeholder_keeps_its_value(source, lake):
+    large = {
+        "a jsonb": "to_jsonb(repeat('x', 3000))",
+        "b bytea": "repeat('x', 3000)::bytea",
+        "c text[]": "array_fill('x'::text, '{999}')",
+        "d bigint[]": "array_fill(1, '{999}')",
+        "e date[]": "array_fill('2026-01-01'::date, '{999}')",
+        "f uuid[]": "array_fill(gen_random_uuid(), '{999}')",
+    }
+    table, names = Mirrored(source, lake), [column.split()[0] for column in large]
+    await table.create(", ".join(["id int PRIMARY KEY", "tenant int", *large]), 1)
+    await table.after(
+        *(f"ALTER TABLE @ ALTER {name} SET STORAGE EXTERNAL" for name in names),
+        f"INSERT INTO @ VALUES (1, 7, {', '.join(large.values())}, repeat('long', 1000))",
+    )
+    (inserted,) = await table.column(*names)
+    await table.after("UPDATE @ SET tenant = 8")
+    (updated,) = await table.column(*names)
+    assert None not in inserted
+    assert updated == inserted

@@ -157,6 +157,8 @@ def _placeholders(column: pa.Array) -> Mask:
         bounds = column.offsets.to_numpy()
         items = column.values.field(0) if kind(column.type) == "map" else column.values
         sizes = np.diff(bounds) * mask_of(column.is_valid())
+        if items.type == pa.date32():
+            items = items.view(pa.int32())
         if pa.types.is_integer(items.type):
             rows = np.flatnonzero(sizes == len(UNCHANGED))
             for index, byte in enumerate(UNCHANGED):

@@ -1,5 +1,7 @@
 """Debezium events that name a row only partly, on every sink."""
 
+from datetime import date
+
 import pytest
 
 from tests.support.debezium import UNCHANGED, SourceTable
@@ -107,3 +109,14 @@ async def test_a_header_that_cannot_be_read_stops_nothing(iceberg, header):
         record({"op": "c", "after": new}, {"id": 2}, headers=[("__debezium.oldkey", header)]),
     )
     assert await table(iceberg) == [(2, 7, "b")]
+
+
+async def test_the_placeholder_of_an_array_of_dates_keeps_them(lake):
+    await lake.declare(schema="REGISTRY", **DEBEZIUM)
+    days = {"type": "array", "items": {"type": "int", "logicalType": "date"}}
+    fields = [{"name": "id", "type": "int"}, {"name": "days", "type": days}]
+    row = {"type": "record", "name": "Value", "fields": fields}
+    event = await lake.avro(("after", row), ("op", "string"))
+    for op, values in (("c", [1]), ("u", list(UNCHANGED.encode()))):
+        await lake.deliver(record(event(op=op, after={"id": 1, "days": values}), {"id": 1}))
+    assert await lake.column("days") == [[date(1970, 1, 2)]]
