@@ -45,9 +45,7 @@ class BucketStore:
             self._store = _connect(self.url)
         except (BaseError, ValueError) as error:
             raise InvalidArgument(f"cannot use {url}: {_cause(error)}") from None
-        self._uploads = Uploads(
-            self._store, lambda headers: _connect(self.url, checksums=False, headers=headers)
-        )
+        self._uploads = Uploads(self._store)
 
     async def put(self, key: str, data: Bytes) -> None:
         with self._call("put", key):
@@ -146,14 +144,12 @@ class BucketStore:
                 raise StoreUnavailable(f"cannot {call} {self.url}/{key}: {_cause(error)}") from None
 
 
-def _connect(url: str, *, checksums: bool = True, headers: dict[str, str] | None = None) -> Client:
+def _connect(url: str) -> Client:
     options: Any = {
         "allow_http": True,
         "connect_timeout": timedelta(seconds=5),
         "timeout": timedelta(seconds=30),
     }
-    if headers:
-        options["default_headers"] = headers
     if bundle := os.environ.get("AWS_CA_BUNDLE"):
         try:
             options["root_certificate"] = Path(bundle).read_bytes()
@@ -170,8 +166,7 @@ def _connect(url: str, *, checksums: bool = True, headers: dict[str, str] | None
     config["endpoint"] = aws.s3_endpoint()
     # Signing each body's SHA-256 costs a CPU second a GiB, and this checksum next to nothing.
     config["unsigned_payload"] = True
-    if checksums:
-        config["checksum_algorithm"] = environment("AWS_CHECKSUM_ALGORITHM") or "crc64nvme"
+    config["checksum_algorithm"] = environment("AWS_CHECKSUM_ALGORITHM") or "crc64nvme"
     if not environment("AWS_ACCESS_KEY_ID"):
         common["credential_provider"] = _aws_credential_chain(config)
     parts = urlsplit(url)

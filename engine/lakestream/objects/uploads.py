@@ -10,7 +10,6 @@ import hashlib
 import io
 import logging
 import re
-from collections.abc import Callable
 from typing import IO, Any
 
 import obstore
@@ -34,10 +33,13 @@ _PART_SIZE = 8 * MIB
 
 
 class Uploads:
-    def __init__(self, client: Client, plain_client: Callable[[dict[str, str]], Client]) -> None:
-        """`plain_client` makes a client that sends those headers, and no checksum of its own."""
-        self._client, self._plain_client = client, plain_client
+    def __init__(self, client: Client) -> None:
+        self._client = self._plain = self._wrong = client
         self._sends_checksums = self._must_probe = isinstance(client, S3Store)
+        if isinstance(client, S3Store):
+            # Now, since a client reads its keys from the environment when it is made.
+            self._plain = _without_checksums(client, {})
+            self._wrong = _without_checksums(client, _WRONG_CHECKSUM)
         self._store_checks = False
 
     async def send(self, key: str, body: Bytes | IO[bytes], mode: Any = None) -> None:
@@ -50,7 +52,7 @@ class Uploads:
         except BaseError as error:
             if not (with_checksum and _NOT_UNDERSTOOD.search(str(error))):
                 raise
-            client, with_checksum = await asyncio.to_thread(self._plain_client, {}), False
+            client, with_checksum = self._plain, False
             sent = await _put(client, key, body, mode)
             self._client, self._sends_checksums, self._must_probe = client, False, False
         if (with_checksum and self._store_checks) or await _arrived_whole(client, key, body, sent):
@@ -64,8 +66,7 @@ class Uploads:
         """Sends a wrong checksum. Until the store has noticed one, uploads are compared."""
         self._must_probe = False
         try:
-            client = await asyncio.to_thread(self._plain_client, _WRONG_CHECKSUM)
-            await obstore.put_async(client, _PROBE, b"probe")
+            await obstore.put_async(self._wrong, _PROBE, b"probe")
         except BaseException as error:
             self._store_checks = bool(_MISMATCH.search(str(error)))
             self._must_probe = not _REFUSED.search(str(error))
@@ -79,6 +80,18 @@ class Uploads:
 
 def version_of(meta: Any) -> dict[str, str]:
     return {name: meta[name] for name in ("e_tag", "version") if meta[name]}
+
+
+def _without_checksums(client: S3Store, headers: dict[str, str]) -> S3Store:
+    config: Any = {k: v for k, v in client.config.items() if k != "checksum_algorithm"}
+    options: Any = {**(client.client_options or {}), "default_headers": headers}
+    return S3Store(
+        prefix=client.prefix,
+        config=config,
+        client_options=options,
+        retry_config=client.retry_config,
+        credential_provider=client.credential_provider,
+    )
 
 
 async def _put(client: Client, key: str, body: Bytes | IO[bytes], mode: Any) -> Any:

@@ -146,8 +146,12 @@ async def no_checksums(call):
 
 
 @pytest.mark.parametrize("size", [10, 9 << 20])
-async def test_a_store_that_refuses_checksums_is_used_and_still_checked(gateway, s3, size):
+async def test_a_store_that_refuses_checksums_is_used_and_still_checked(
+    gateway, s3, size, monkeypatch
+):
     store, data = open_object_store(s3.url), random.Random(1).randbytes(size)
+    # The keys are those that were set when the store was opened.
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "another")
     gateway.rule = no_checksums
     await store.put_file("a", io.BytesIO(data))
     assert await store.get("a") == data
