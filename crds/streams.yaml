@@ -181,6 +181,11 @@ spec:
                     - Confluent
                     - None
                     type: string
+                  retroactive:
+                    description: 'Corrects a wrong `definition`: bare values that were appended under
+                      earlier ones are read with this one too. Remove it with the next edit of the definition.
+                      Default: false.'
+                    type: boolean
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .definition

@@ -40,6 +40,14 @@ class Resolution(Value, frozen=True):
         return self.catalog.connection | (self.policy.connection_overrides or {})
 
     @property
+    def place(self) -> str:
+        """What decides who can read the table."""
+        overrides = sorted((self.policy.connection_overrides or {}).items())
+        return f"{self.catalog.name}.{self.table.namespace}" + (
+            f" {overrides}" if overrides else ""
+        )
+
+    @property
     def full_name(self) -> str:
         return f"{self.catalog.name}.{self.table.namespace}.{self.table.name}"
 
@@ -67,7 +75,9 @@ def resolve(
             expand(naming.table_name_template, stream),
         )
     table = TableIdentifier(portable(derived.namespace), portable(derived.name))
-    return Resolution(catalog, replace(policy, table_identifier=derived), table)
+    found = Resolution(catalog, replace(policy, table_identifier=derived), table)
+    confined = stream.confinement if stream.policy is None else None
+    return None if confined and confined.place != found.place else found
 
 
 def excludes(baseline: MaterializationPolicy | None, stream: Stream) -> bool:
@@ -129,7 +139,7 @@ def _falls_to(baseline: MaterializationPolicy | None, stream: Stream) -> bool:
     """Whether a stream with no policy of its own takes the baseline."""
     if baseline is None or excludes(baseline, stream):
         return False
-    if any(hold.catalog not in ("", baseline.catalog_ref) for hold in stream.holds):
+    if stream.confinement and not stream.confinement.place:
         return False
     if stream.internal_to and not asked_for(baseline, stream):
         return False

@@ -2,7 +2,8 @@
 
 A resource may be absent, late or mistyped. So a table whose policy goes keeps its hold on the log
 for seven days, and topic configs that delete more wait for the grace period. Both are kept on the
-stream in the catalog, and count until GC removes them.
+stream in the catalog, and count until GC removes them. A stream whose policy goes is also confined
+to where that policy kept it, until a policy takes that one's place.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,14 +14,17 @@ from lakestream.api import topics
 from lakestream.api.catalog import Catalog, Draft
 from lakestream.api.errors import InvalidArgument
 from lakestream.api.logs import Bounds
-from lakestream.api.policy import WAITING
+from lakestream.api.policy import WAITING, MaterializationPolicy
 from lakestream.api.resolution import Resolution
 from lakestream.api.streams import (
+    Confinement,
     DeferredConfig,
     FormerSchema,
     Framing,
+    PolicyLevel,
     SchemaType,
     Stream,
+    StreamSchema,
     TableHold,
 )
 from lakestream.api.topics import TopicSettings
@@ -36,7 +40,9 @@ def at_risk(before: Catalog, draft: Draft) -> list[Stream]:
     """The streams that were there before the edit, and whose records it may bear on."""
     names = {key for kind, key in draft.changes if kind == "streams"}
     if draft.from_resources:
-        spaces = {n for n in before.namespaces if before.baseline(n) != draft.baseline(n)}
+        spaces = {key for kind, key in draft.changes if kind == "namespaces"}
+        if before.settings.materialization != draft.settings.materialization:
+            spaces.update(before.namespaces)
         names.update(n for n, each in draft.streams.items() if each.namespace in spaces)
     return [draft.streams[n] for n in sorted(names) if n in draft.streams and n in before.streams]
 
@@ -46,16 +52,17 @@ def protected(
 ) -> dict[str, object]:
     """The fields that the edited stream needs. `bounds` are those of the logs that it had."""
     old = before.streams[stream.full_name]
-    until_ms = now_ms + draft.settings.grace_period_ms
-    fields: dict[str, object] = {
-        "former_schemas": _former_schemas(old, stream, bounds),
-        "deferred": _deferred(old, stream, until_ms)
-        if draft.from_resources
-        else _kept(old, stream),
+    fields: dict[str, object] = {"former_schemas": _former_schemas(old, stream, bounds)}
+    if not draft.from_resources:
+        return fields | {"deferred": _kept(old, stream)}
+    config = _reverted(stream) if _is_declared(old) and not _is_declared(stream) else stream.config
+    edit = _PolicyEdit(before, draft, old, stream)
+    return fields | {
+        "config": config,
+        "deferred": _deferred(old, config, now_ms + draft.settings.grace_period_ms),
+        "holds": edit.holds(bounds, now_ms),
+        "confinement": edit.confinement(),
     }
-    if draft.from_resources:
-        fields["holds"] = _holds(before, draft, stream, bounds, now_ms)
-    return fields
 
 
 def settings_in_force(stream: Stream) -> TopicSettings:
@@ -92,43 +99,78 @@ def intended_table(catalog: Catalog, stream: Stream) -> Resolution | None:
         return None
 
 
-def _holds(
-    before: Catalog, draft: Draft, stream: Stream, bounds: Sequence[Bounds], now_ms: int
-) -> tuple[TableHold, ...]:
-    old, namespace = before.streams[stream.full_name], stream.namespace
-    had, has = intended_table(before, old), intended_table(draft, stream)
-    own_changed, own_gone = stream.policy != old.policy, stream.policy in (None, WAITING)
-    baseline_gone = _has_baseline(before, namespace) and not _has_baseline(draft, namespace)
-    baseline_set = not baseline_gone and before.baseline(namespace) != draft.baseline(namespace)
-    settled = has is not None or draft.opts_out(stream)
+def _policies(catalog: Catalog, stream: Stream) -> dict[PolicyLevel, MaterializationPolicy]:
+    """Those that are declared for the stream, without the ones that only stand in."""
+    namespace = catalog.namespaces.get(stream.namespace)
+    baselines = {
+        PolicyLevel.CLUSTER: catalog.settings.materialization,
+        PolicyLevel.NAMESPACE: namespace.materialization if namespace else None,
+    }
+    found = {level: each for level, each in baselines.items() if each and each.catalog_ref}
+    if stream.policy and stream.policy != WAITING:
+        found[PolicyLevel.STREAM] = stream.policy
+    return found
 
-    def is_replaced(hold: TableHold) -> bool:
+
+class _PolicyEdit:
+    """What one edit does to a stream's policies."""
+
+    def __init__(self, before: Catalog, draft: Draft, old: Stream, stream: Stream) -> None:
+        self._old, self._stream = old, stream
+        self._had, self._has = intended_table(before, old), intended_table(draft, stream)
+        were, are = _policies(before, old), _policies(draft, stream)
+        self._level = max(were, default=PolicyLevel.CLUSTER)  # Of the policy that had the say.
+        self._gone = max(were.keys() - are.keys(), default=None)
+        self._is_settled = self._has is not None or draft.opts_out(stream)
+        self._declared = max((level for level in are if are[level] != were.get(level)), default=-1)
+
+    def holds(self, bounds: Sequence[Bounds], now_ms: int) -> tuple[TableHold, ...]:
+        had, has = self._had and self._had.full_name, self._has and self._has.full_name
         # A hold on the table that is wanted again lasts until a compactor has gone back to it.
-        if not settled or (has and has.full_name == hold.table):
-            return False
-        return (own_changed and not own_gone) or (baseline_set and not hold.own)
-
-    holds = [hold for hold in stream.holds if not is_replaced(hold)]
-    if had is None or (has and has.full_name == had.full_name):
+        holds = [
+            hold
+            for hold in self._stream.holds
+            if hold.table == has or not (self._is_settled and self._declared >= hold.level)
+        ]
+        replaced = self._is_settled and (self._gone is None or self._declared >= self._gone)
+        if had and had != has and not replaced and all(hold.table != had for hold in holds):
+            offsets = tuple(log.materialized for log in bounds)
+            level = self._level if self._gone is None else self._gone
+            holds.append(TableHold(had, level, offsets, now_ms + HOLD_MS))
         return tuple(holds)
-    own = own_changed and own_gone
-    inherited = baseline_gone and not (own_changed and not own_gone) and stream.policy is None
-    if (own or inherited or not settled) and all(hold.table != had.full_name for hold in holds):
-        chosen = old.policy.catalog_ref if own and old.policy and has is None else None
-        offsets = tuple(log.materialized for log in bounds)
-        holds.append(TableHold(had.full_name, own, offsets, now_ms + HOLD_MS, chosen or ""))
-    return tuple(holds)
+
+    def confinement(self) -> Confinement | None:
+        known, had, own = self._stream.confinement, self._had, self._old.policy
+        if known:
+            return None if self._declared >= known.level or self._has else known
+        if self._gone != self._level or self._declared >= self._level:
+            return None
+        if had is None:
+            opted_out = self._level == PolicyLevel.NAMESPACE and not self._stream.internal_to
+            return Confinement(self._level) if opted_out else None
+        chose = own and (own.catalog_ref or own.table_identifier or own.connection_overrides)
+        stays = self._has and self._has.place == had.place
+        return Confinement(self._level, had.place) if chose and not stays else None
 
 
-def _has_baseline(catalog: Catalog, namespace: str) -> bool:
-    known = catalog.namespaces.get(namespace)
-    return bool(known and known.materialization and known.materialization.catalog_ref)
+def _is_declared(stream: Stream) -> bool:
+    return bool(stream.owner and stream.owner.name)
 
 
-def _deferred(old: Stream, stream: Stream, until_ms: int) -> DeferredConfig | None:
+def _reverted(stream: Stream) -> dict[str, str]:
+    """The config without the edit that still waits: its Stream has gone, and so has the edit."""
+    former = stream.deferred.former if stream.deferred else {}
+    return {
+        name: value
+        for name, value in (stream.config | former).items()
+        if name not in former or value != topics.CONFIGS[name].default
+    }
+
+
+def _deferred(old: Stream, config: Mapping[str, str], until_ms: int) -> DeferredConfig | None:
     in_force = old.config | (old.deferred.former if old.deferred else {})
-    former = _tightened(in_force, stream.config)
-    if old.deferred and not _tightened(old.config, stream.config):
+    former = _tightened(in_force, config)
+    if old.deferred and not _tightened(old.config, config):
         until_ms = old.deferred.until_ms
     return DeferredConfig(former, until_ms) if former else None
 
@@ -169,16 +211,23 @@ def _former_schemas(
         return stream.former_schemas
     history = list(stream.former_schemas)
     ends = tuple(log.end for log in bounds)
-    # JSON names its fields, and a framed value its schema. These say nothing of themselves.
-    opaque = old.schema.type in (SchemaType.AVRO, SchemaType.PROTOBUF)
     written = any(end > (_at(history[-1].ends, p) if history else 0) for p, end in enumerate(ends))
-    if opaque and old.schema.framing is Framing.NONE and written:
+    if written and (_is_opaque(old.schema) or (_is_opaque(stream.schema) and _decodes(old.schema))):
         history.append(FormerSchema(old.schema, ends))
     return tuple(
         former
         for former in history
         if any(end > log.start for end, log in zip(former.ends, bounds, strict=False))
     )
+
+
+def _is_opaque(schema: StreamSchema) -> bool:
+    """JSON names its fields, and a framed value its schema. These say nothing of themselves."""
+    return schema.framing is Framing.NONE and schema.type in (SchemaType.AVRO, SchemaType.PROTOBUF)
+
+
+def _decodes(schema: StreamSchema) -> bool:
+    return schema.type is not SchemaType.NONE
 
 
 def _at(offsets: Sequence[int], partition: int) -> int:

@@ -34,6 +34,7 @@ class NoticeKind(StrEnum):
     TABLE_HELD = "TableHeld"
     RECORDS_EXPIRING = "RecordsExpiring"
     TABLE_EXPIRING = "TableExpiring"
+    CONFINED = "Confined"
     INTERNAL_TOPIC = "InternalTopic"
 
 

@@ -1,6 +1,6 @@
 """Namespaces, streams and the cluster's live settings, as the catalog keeps them."""
 
-from enum import StrEnum
+from enum import IntEnum, StrEnum
 
 from lakestream.api.policy import MaterializationPolicy
 from lakestream.api.users import Operation
@@ -28,6 +28,7 @@ class StreamSchema(Value, frozen=True):
     type: SchemaType = SchemaType.REGISTRY
     definition: str | None = None
     framing: Framing = Framing.CONFLUENT
+    retroactive: bool = False  # It also reads what was appended under earlier definitions.
 
 
 class Owner(Value, frozen=True):
@@ -41,8 +42,14 @@ class Owner(Value, frozen=True):
     policy: str = ""  # The resource that has set the stream's policy. It can outlast `name`.
 
 
+class PolicyLevel(IntEnum):
+    CLUSTER = 0
+    NAMESPACE = 1
+    STREAM = 2
+
+
 class FormerSchema(Value, frozen=True):
-    """The definition that bare values were written with, up to an edit of it."""
+    """How values were written up to an edit of the schema, where they do not say so themselves."""
 
     schema: StreamSchema
     ends: tuple[int, ...]  # Of each partition, at the time of the edit.
@@ -52,10 +59,16 @@ class TableHold(Value, frozen=True):
     """Keeps the records that a table lacks while the table's policy is absent."""
 
     table: str
-    own: bool  # The absent policy is the stream's own, not a baseline.
+    level: PolicyLevel  # Of the absent policy.
     offsets: tuple[int, ...]  # For each partition, the first that the table lacks.
     until_ms: int
-    catalog: str = ""  # If set, a baseline that names another catalog does not take the stream.
+
+
+class Confinement(Value, frozen=True):
+    """Where an absent policy kept a stream's records. No policy beneath it takes them elsewhere."""
+
+    level: PolicyLevel
+    place: str = ""  # As `Resolution.place` gives it; none for a stream that had no table.
 
 
 class DeferredConfig(Value, frozen=True):
@@ -82,6 +95,7 @@ class Stream(Value, frozen=True):
     # The engine keeps the rest by itself.
     former_schemas: tuple[FormerSchema, ...] = ()  # Oldest first.
     holds: tuple[TableHold, ...] = ()
+    confinement: Confinement | None = None
     deferred: DeferredConfig | None = None
     internal_to: str = ""  # The program whose own state this topic is, once that is known.
 

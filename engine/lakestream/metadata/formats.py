@@ -12,7 +12,9 @@ from lakestream.metadata.tables import cluster
 def needed_for(changes: Changes) -> int:
     """The lowest format in which every process acts on these catalog entries."""
     for entry in changes.values():
-        if isinstance(entry, Stream) and (entry.holds or entry.deferred or entry.former_schemas):
+        if isinstance(entry, Stream) and (
+            entry.holds or entry.confinement or entry.deferred or entry.former_schemas
+        ):
             return 2
         baseline = entry.materialization if isinstance(entry, Namespace | ClusterSettings) else None
         if baseline and baseline.topics:

@@ -67,6 +67,7 @@ class DeferredRetention(Value, frozen=True):
 
     wanted: TableRetention
     until_ms: int
+    stream_version: int  # With another, the policy may have gone and come back meanwhile.
     rows: int | None = None  # That it will delete, once they have been counted.
 
 
@@ -96,6 +97,7 @@ class Progress(Value, frozen=True):
     # The progress under the last token, until the rebuild has emptied the table.
     superseded: "Progress | None" = None
     rebuild_refused: bool = False
+    declared_rule: str = ""  # The start rule of the last visit, which need not have counted.
     retention: TableRetention | None = None  # As it was last applied.
     deferred: DeferredRetention | None = None
     record_keys: RecordKeys = RecordKeys()
@@ -121,9 +123,12 @@ def table_of(catalog: Catalog, stream: Stream) -> Resolution | None:
     return None if resolution is None or resolution.catalog.type == CatalogType.NONE else resolution
 
 
-def load(connection: sa.Connection, stream_id: str) -> tuple[Progress | None, int]:
-    """The stream's progress, and the time."""
-    return progress_of(connection, [stream_id]).get(stream_id), dialect.now_ms(connection)
+def load(connection: sa.Connection, stream_id: str) -> tuple[Progress | None, str, int]:
+    """The stream's progress, the digest of the settings that it was saved under, and the time."""
+    m = materializations.c
+    row = connection.execute(sa.select(m.body, m.settings).where(m.stream_id == stream_id)).first()
+    progress = msgspec.json.decode(row.body, type=Progress) if row else None
+    return progress, row.settings if row else "", dialect.now_ms(connection)
 
 
 def progress_of(connection: sa.Connection, stream_ids: Collection[str]) -> dict[str, Progress]:

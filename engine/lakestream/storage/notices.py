@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from datetime import UTC, datetime
 
 import sqlalchemy as sa
+from msgspec.structs import replace
 
 from lakestream.api.catalog import Catalog
 from lakestream.api.logs import Bounds, IndexEntry
@@ -45,7 +46,7 @@ class Notices:
                 *self._of_config(stream),
                 *_of_table(catalog, stream, tables.get(stream.id)),
                 *_of_holds(catalog, stream, ends),
-                *_of_internal_topic(catalog, stream),
+                *_of_no_table(catalog, stream),
             )
             for stream in streams
         }
@@ -151,9 +152,20 @@ def _of_holds(catalog: Catalog, stream: Stream, ends: dict[int, int]) -> Iterato
             )
 
 
-def _of_internal_topic(catalog: Catalog, stream: Stream) -> Iterator[Notice]:
-    if stream.internal_to and intended_table(catalog, stream) is None:
+def _of_no_table(catalog: Catalog, stream: Stream) -> Iterator[Notice]:
+    """Why a baseline passes over the stream."""
+    confinement = stream.confinement
+    if not (stream.internal_to or confinement) or intended_table(catalog, stream):
+        return
+    if stream.internal_to:
         yield Notice(NoticeKind.INTERNAL_TOPIC, f"internal to {stream.internal_to}, so no table")
+    elif confinement and intended_table(catalog, replace(stream, confinement=None)):
+        kept = f"in {confinement.place.split()[0]}" if confinement.place else "out of tables"
+        yield Notice(
+            NoticeKind.CONFINED,
+            f"a policy that is gone kept topic {stream.logical_name} {kept}, so it gets no table "
+            "elsewhere; a policy with streamRef gives it one",
+        )
 
 
 def _moment(ms: int) -> str:

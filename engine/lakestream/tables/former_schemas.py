@@ -22,6 +22,9 @@ class Decoders:
 
     def __init__(self, registry: SchemaRegistry, stream: Stream, envelope: bool) -> None:
         self._stream = stream
+        schemas = [*(former.schema for former in stream.former_schemas), stream.schema]
+        first = max((place for place, each in enumerate(schemas) if each.retroactive), default=0)
+        self._history = stream.former_schemas[first:]
         self._make = partial(
             _Decoder,
             registry,
@@ -33,7 +36,7 @@ class Decoders:
 
     def clip(self, start: Offsets, goal: Offsets) -> Offsets:
         """How far a block from `start` may go."""
-        for former in self._stream.former_schemas:
+        for former in self._history:
             ends = dict(enumerate(former.ends))
             if any(start[p] < min(goal[p], ends.get(p, 0)) for p in goal):
                 return {p: min(goal[p], ends.get(p, 0)) for p in goal}
@@ -41,7 +44,7 @@ class Decoders:
 
     async def of(self, start: Offsets, end: Offsets) -> StreamDecoder:
         """The decoder of the block between these offsets."""
-        history = self._stream.former_schemas
+        history = self._history
         for place, former in enumerate(history):
             if any(start[p] < min(end[p], last) for p, last in enumerate(former.ends) if p in end):
                 if await asyncio.to_thread(_only_adds, former.schema, self._stream.schema):

@@ -102,7 +102,12 @@ class Ledger:
     async def open(
         cls, engine: Engine, lease: Lease, stream: Stream, table: Resolution
     ) -> "Ledger":
-        known, now_ms = await engine.metadata.read(materializations.load, stream.id)
+        known, settings, now_ms = await engine.metadata.read(materializations.load, stream.id)
+        if known and known.retention is None and settings == settings_of(stream, table):
+            # Nothing was edited since the table was last written.
+            known = replace(
+                known, retention=retention_of(table.policy) if known.generation else None
+            )
         return cls(engine, lease, stream, table, known, now_ms)
 
     @property
@@ -123,6 +128,7 @@ class Ledger:
     async def fix_origin(self, wanted: Directives, bounds: Mapping[int, Bounds]) -> None:
         """Settles the start position once, and has retention wait there, before a sink is asked."""
         rule = f"{wanted.start} {wanted.start_at}"
+        self.note(declared_rule=rule)
         known = self.progress
         if known.start_rule == rule or known.offsets or (known.start_rule and known.pending):
             return
@@ -133,11 +139,11 @@ class Ledger:
         """The table's retention. A resource's edit that deletes more waits for the grace period."""
         known, wanted = self.progress, retention_of(self._table.policy)
         settings = self._engine.catalog.current.settings
-        # With no progress, the table may be there all the same, and have been kept any way.
-        former = known.retention or (wanted if known.generation else TableRetention())
+        # If none is recorded, the table may be there all the same, and have been kept any way.
+        former, version = known.retention or TableRetention(), self._stream.version
         gentler, deferred = _gentler(former, wanted), known.deferred
-        if deferred is None or deferred.wanted != wanted:
-            deferred = DeferredRetention(wanted, self.now_ms + settings.grace_period_ms)
+        if deferred is None or (deferred.wanted, deferred.stream_version) != (wanted, version):
+            deferred = DeferredRetention(wanted, self.now_ms + settings.grace_period_ms, version)
         by_resources = self._table.catalog.name in settings.declared_catalogs
         if gentler == wanted or not by_resources or deferred.until_ms <= self.now_ms:
             self.note(retention=wanted, deferred=None)

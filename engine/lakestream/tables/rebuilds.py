@@ -4,11 +4,12 @@ from collections.abc import Mapping
 
 from lakestream.api.claims import Claim
 from lakestream.api.logs import Bounds
-from lakestream.api.policy import WriteMode
+from lakestream.api.policy import StartPosition, WriteMode
 from lakestream.api.streams import Stream
 from lakestream.metadata import index
 from lakestream.metadata.materializations import Progress
 from lakestream.storage.engine import Engine
+from lakestream.tables.columns import KEY
 
 _NAMED_PARTITIONS = 5
 
@@ -30,8 +31,11 @@ async def missing_rows(
         return f"it has rows of an earlier topic {stream.logical_name}, which was deleted"
     known = progress.superseded or Progress("", "")
     described = claim.dead_letters or known.generation == claim.generation
-    # LATEST was set for the table's beginning. For its rebuild it means a later offset.
-    moved = known.start_rule == progress.start_rule and known.start_rule.startswith("LATEST")
+    # A start that comes with the token is meant to pass over rows. An older one may not be.
+    rule = progress.start_rule
+    moved = rule == (known.declared_rule or known.start_rule) and (
+        rule != known.start_rule or rule.startswith(StartPosition.LATEST)
+    )
     gaps = []
     for partition, log in bounds.items():
         first = known.first.get(partition, 0) if described else 0
@@ -39,8 +43,8 @@ async def missing_rows(
         refilled = max(log.start, progress.origin.get(partition, 0) if moved else 0)
         if first < min(refilled, held):
             gaps.append(f"offsets {first} to {min(refilled, held) - 1} of partition {partition}")
-        # An upsert table has only each key's last record, which key compaction keeps.
-        elif first < held and claim.write_mode != WriteMode.UPSERT:
+        # Such a table has only the last record of each record key, which key compaction keeps.
+        elif first < held and (claim.write_mode, claim.key) != (WriteMode.UPSERT, (KEY,)):
             log_id = stream.log_ids[partition]
             start, records = await engine.metadata.read(index.count_from, log_id, first)
             if (lost := log.end - min(start, first) - records) > 0:
@@ -49,5 +53,6 @@ async def missing_rows(
         return ""
     if (more := len(gaps) - _NAMED_PARTITIONS) > 0:
         gaps[_NAMED_PARTITIONS:] = [f"offsets of {more} more partitions"]
-    source = "startPosition LATEST passes over" if moved else "the log no longer has"
+    skips = moved and any(progress.origin.get(p, 0) > log.start for p, log in bounds.items())
+    source = f"startPosition {rule.split()[0]} passes over" if skips else "the log no longer has"
     return f"{source} {', '.join(gaps)}"

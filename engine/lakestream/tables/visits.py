@@ -10,6 +10,7 @@ from enum import Enum, auto
 from lakestream.api.capabilities import refused_in_policy
 from lakestream.api.errors import LakestreamError, LeaseLost, MustStop
 from lakestream.api.logs import Bounds
+from lakestream.api.policy import TableRetention
 from lakestream.api.resolution import Resolution, asked_for, may_write
 from lakestream.api.status import MaterializationState as State
 from lakestream.api.streams import Framing, Stream
@@ -84,7 +85,9 @@ class Visitor:
         job = await _job(stream, table)
         await ledger.fix_origin(job.wanted, bounds)
         if job.wanted.paused:
-            await ledger.save(state=State.PAUSED, message="")
+            # A paused table deletes nothing, and an edit's grace period begins when it goes on.
+            retention = ledger.progress.retention or TableRetention()
+            await ledger.save(state=State.PAUSED, message="", retention=retention, deferred=None)
             return Outcome.DONE
         job = replace(job, wanted=job.wanted.with_retention(ledger.retention_in_force()))
         decoders = Decoders(self._registry, stream, job.wanted.debezium)

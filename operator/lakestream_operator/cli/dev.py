@@ -21,7 +21,7 @@ from lakestream_operator.cli.following import FollowedFiles
 from lakestream_operator.cli.validate import findings_of
 from lakestream_operator.controller.admin import AdminClient, converge
 from lakestream_operator.plan.engine import Planner, without_cluster
-from lakestream_operator.plan.verdicts import WARNINGS, Health, Verdict
+from lakestream_operator.plan.verdicts import Health, Verdict
 from lakestream_operator.resources import Key, StreamUser
 
 log = logging.getLogger(__name__)
@@ -121,7 +121,7 @@ class DevCluster:
         problems = {
             key: replace(verdict, details=None)
             for key, verdict in verdicts.items()
-            if verdict.health is not Health.READY or verdict.reason in WARNINGS
+            if verdict.health is not Health.READY or verdict.warns
         }
         news = {key: new for key, new in problems.items() if new != self._problems.get(key)}
         for finding in findings_of(self._files.manifests, news):

@@ -15,7 +15,6 @@ from lakestream_operator.controller.cache import Conclusion, Entry, Resources, W
 from lakestream_operator.controller.kube import Kube, KubeError
 from lakestream_operator.plan.verdicts import (
     COUNTER_SECONDS,
-    WARNINGS,
     Reason,
     Verdict,
     only_counters_differ,
@@ -108,21 +107,23 @@ class StatusWriter:
                 self._accept(entry, await self._kube.merge(key, patch))
             status = _new_status(entry)
             if status and not _must_wait(entry, status) and self._resources.is_current(entry):
-                before = ready_condition(entry.status)
+                before, verdict = ready_condition(entry.status), entry.conclusion.verdict
+                warns = verdict is not None and verdict.warns
                 steps: list[Body] = [
                     {"op": "test", "path": "/metadata/uid", "value": entry.resource.metadata.uid},
                     {"op": "add", "path": "/status", "value": status},
                 ]
                 self._accept(entry, await self._kube.patch_status(key, steps))
                 entry.written_at = time.monotonic()
-                self._announce(entry.resource, before, ready_condition(status))
+                self._announce(entry.resource, before, ready_condition(status), warns)
 
     def _accept(self, entry: Entry, body: Body) -> None:
         if self._resources.is_current(entry):
             self._resources.changed(body)
 
-    def _announce(self, resource: Resource | Invalid, before: Body, after: Body) -> None:
-        warns = after["reason"] in WARNINGS
+    def _announce(
+        self, resource: Resource | Invalid, before: Body, after: Body, warns: bool
+    ) -> None:
         same = all(before.get(name) == after[name] for name in ("status", "reason"))
         if same and not (warns and _gist(before["message"]) != _gist(after["message"])):
             return

@@ -12,6 +12,7 @@ from msgspec import structs
 
 from lakestream.api import admin, skew, users
 from lakestream.api.catalog import Catalog
+from lakestream.api.policy import CatalogType
 from lakestream_operator.plan import declarations
 from lakestream_operator.plan.declarations import Secrets
 from lakestream_operator.plan.edit import READY, Declared, Edit
@@ -81,7 +82,9 @@ class Planner:
         add_table_states(edit, policies)
         for key, reason in kept.items():
             if (verdict := edit.verdicts.get(key)) and verdict.health is Health.READY:
-                edit.verdicts[key] = replace(reason, details=verdict.details)
+                # One tenant's slip does not make the cluster unready.
+                said = replace(verdict, message=reason.message) if key == cluster.key else reason
+                edit.verdicts[key] = replace(said, details=verdict.details)
         add_notices(edit, cluster.key)
 
         if report is None:
@@ -196,9 +199,22 @@ def _plan_catalogs(
             verdict = READY
         edit.verdicts[resource.key] = verdict
     for name in edit.report.catalog.settings.declared_catalogs:
-        if name not in values:
+        if name not in values and not _keeps_out_of_tables(edit.draft, name):
             edit.make(admin.SetTableCatalog(name, None))
     return {name: hidden for name, hidden in values.items() if hidden != {}}
+
+
+def _keeps_out_of_tables(catalog: Catalog, name: str) -> bool:
+    """A NONE catalog outlasts its resource while a policy names it, or that would be no opt-out."""
+    known = catalog.table_catalogs.get(name)
+    if known is None or known.type != CatalogType.NONE:
+        return False
+    policies = (
+        catalog.settings.materialization,
+        *(namespace.materialization for namespace in catalog.namespaces.values()),
+        *(stream.policy for stream in catalog.streams.values()),
+    )
+    return any(policy and policy.catalog_ref == name for policy in policies)
 
 
 def _plan_users(

@@ -8,19 +8,21 @@ from lakestream.api.status import Notice, NoticeKind
 from lakestream.api.streams import Stream
 from lakestream_operator import resources
 from lakestream_operator.plan.edit import Edit
-from lakestream_operator.plan.verdicts import Health, Reason
+from lakestream_operator.plan.verdicts import Health, Reason, Verdict
 from lakestream_operator.resources import Key
 
 _SHOWN = 3
+# The most pressing first.
 _REASONS: dict[str, Reason] = {
-    NoticeKind.TABLE_HELD: Reason.TABLE_HELD,
     NoticeKind.RECORDS_EXPIRING: Reason.DELETION_PENDING,
     NoticeKind.TABLE_EXPIRING: Reason.DELETION_PENDING,
+    NoticeKind.TABLE_HELD: Reason.TABLE_HELD,
+    NoticeKind.CONFINED: Reason.OPT_OUT_KEPT,
 }
 
 
 def add_notices(edit: Edit, cluster: Key) -> None:
-    """A resource that is not Ready has something more pressing to say."""
+    """A resource that is not Ready keeps its reason, and says this as well."""
     catalog, found = edit.report.catalog, defaultdict(list)
     for stream_id, progress in edit.report.progress.items():
         for notice in progress.notices:
@@ -28,13 +30,20 @@ def add_notices(edit: Edit, cluster: Key) -> None:
                 for key in _concerned(catalog, stream, notice, cluster):
                     found[key].append(notice)
     for key, notices in found.items():
-        if (verdict := edit.verdicts.get(key)) and verdict.health is Health.READY:
-            notices.sort(key=lambda notice: notice.kind == NoticeKind.TABLE_HELD)
-            said = [notice.message for notice in notices[:_SHOWN]]
-            if len(notices) > _SHOWN:
-                said.append(f"`lakestream status` lists {len(notices) - _SHOWN:,} more")
-            reason = _REASONS[notices[0].kind]
-            edit.verdicts[key] = replace(verdict, reason=reason, message=". ".join(said))
+        if verdict := edit.verdicts.get(key):
+            edit.verdicts[key] = _with_notices(verdict, notices)
+
+
+def _with_notices(verdict: Verdict, notices: list[Notice]) -> Verdict:
+    notices = sorted(notices, key=lambda notice: list(_REASONS).index(notice.kind))
+    said = [notice.message for notice in notices[:_SHOWN]]
+    if len(notices) > _SHOWN:
+        said.append(f"`lakestream status` lists {len(notices) - _SHOWN:,} more")
+    reason = _REASONS[notices[0].kind]
+    warns = reason is not Reason.OPT_OUT_KEPT
+    if verdict.health is not Health.READY:
+        reason, said = verdict.reason, [verdict.message, *said]
+    return replace(verdict, reason=reason, message=". ".join(said), warns=warns)
 
 
 def _concerned(catalog: Catalog, stream: Stream, notice: Notice, cluster: Key) -> list[Key]:

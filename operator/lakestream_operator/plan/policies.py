@@ -39,7 +39,8 @@ def plan_baselines(
 ) -> dict[Key, Verdict]:
     """`turned_away` are the namespaces whose resources the cluster does not allow.
 
-    Returns the Streams for whose tables' sake a baseline outlasts its resource.
+    Returns the Streams for whose tables' sake a baseline outlasts its resource. The cluster speaks
+    for topics that have none.
     """
     claims = defaultdict(list)
     kept: dict[Key, Verdict] = {}
@@ -66,7 +67,7 @@ def plan_baselines(
                 message = f"MaterializationPolicy {owner} is already this namespace's baseline"
                 edit.verdicts[policy.key] = Verdict.at(Reason.POLICY_CONFLICT, ("spec",), message)
         if not owner:
-            kept |= _withdraw_baseline(edit, current)
+            kept |= _withdraw_baseline(edit, current, cluster.key)
     return kept
 
 
@@ -94,7 +95,7 @@ class Tables:
     """Who writes which table. A stream that already writes one is never turned out of it."""
 
     def __init__(self, edit: Edit, allowed_overrides: Mapping[str, Collection[str]]) -> None:
-        self._before, self._draft = edit.report.catalog, edit.draft
+        self._report, self._before, self._draft = edit.report, edit.report.catalog, edit.draft
         self._allowed_overrides = allowed_overrides
         self._writers: dict[_Table, Stream] | None = None
 
@@ -121,15 +122,18 @@ class Tables:
         name, target = resolved.catalog.name, resolved.table.namespace
         _require_access(self._draft, name, stream.namespace, target, path)
 
+    def had_table(self, stream: Stream) -> bool:
+        before = self._before.by_id.get(stream.id)
+        return bool(before and intended_table(self._before, before))
+
     def withdraw(self, stream: Stream, name: str) -> tuple[Policy | None, Verdict | None]:
         """The stream's own policy once its resource `name` is gone, and why any stays."""
-        if stream.policy in (None, WAITING):
+        if stream.policy in (None, WAITING) or name == OPERATOR:
             return None, None
-        # A NONE catalog may have gone in the same pass.
-        if self._draft.opts_out(stream) or self._before.opts_out(stream):
+        if self._draft.opts_out(stream):
             return Policy(enabled=False), withdrawal.opt_out_kept(name)
         beneath = intended_table(self._draft, structs.replace(stream, policy=None))
-        kept = withdrawal.objection(name, self._draft, stream, beneath)
+        kept = withdrawal.objection(name, self._draft, stream, beneath, self._report)
         return stream.policy if kept else None, kept
 
     def claim(self, stream: Stream) -> None:
@@ -224,19 +228,15 @@ def _plan_baseline(edit: Edit, current: Namespace, resource: MaterializationPoli
     return _set_baseline(edit, current, policy, name)
 
 
-def _withdraw_baseline(edit: Edit, current: Namespace) -> dict[Key, Verdict]:
+def _withdraw_baseline(edit: Edit, current: Namespace, cluster: Key) -> dict[Key, Verdict]:
     before, name, kept = edit.draft, current.policy_owner, {}
-    # One that names no catalog only stood in for a baseline that could not be applied.
-    declared = current.materialization and current.materialization.catalog_ref
-    if declared and before.settings.materialization:
+    if current.materialization and before.settings.materialization:
         after = before.after({("namespaces", current.name): None}, before.version)
-        for stream in before.streams.values():
-            if stream.namespace == current.name and (
-                verdict := withdrawal.objection(name, before, stream, intended_table(after, stream))
-            ):
-                kept[Key("Stream", current.name, stream.owner.name if stream.owner else "")] = (
-                    verdict
-                )
+        for stream in (s for s in before.streams.values() if s.namespace == current.name):
+            beneath = intended_table(after, stream)
+            if verdict := withdrawal.objection(name, before, stream, beneath, edit.report):
+                declared = stream.owner and stream.owner.name
+                kept[Key("Stream", current.name, declared) if declared else cluster] = verdict
     if not kept:
         _set_baseline(edit, current, None, "")
     return kept

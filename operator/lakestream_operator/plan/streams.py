@@ -70,6 +70,11 @@ class _Pass:
         self._claims: dict[str, list[Stream]] = defaultdict(list)
         for resource in declared.active.values():
             self._claims[resource.topic].append(resource)
+        # The name of a Stream that claims the topic, by namespace and topic, applied or not.
+        self._claimants = {
+            (r.metadata.namespace, r.topic): r.metadata.name
+            for r in (*declared.held.values(), *declared.active.values())
+        }
         self._policies_of: dict[tuple[str, str], list[MaterializationPolicy]] = defaultdict(list)
         for policy in policies.active.values():
             if ref := policy.spec.stream_ref:
@@ -87,7 +92,7 @@ class _Pass:
         for resource in sorted((winner for _, winner in unsettled if winner), key=seniority):
             self._plan_stream(resource)
         for topic, stream in self._topics.items():
-            if stream.owner and not self._claims.get(topic) and topic not in erased:
+            if not self._claims.get(topic) and topic not in erased:
                 self._plan_unclaimed(stream)
         for topic, winner in unsettled:
             if winner is None and topic in self._topics:
@@ -191,25 +196,30 @@ class _Pass:
 
     def _plan_unclaimed(self, stream: streams.Stream) -> None:
         """A topic whose Stream is gone, suspended or refused. Its policy has a life of its own."""
-        if stream.owner is None or stream.namespace in self._edit.unseen:
+        claimant = self._claimants.get((stream.namespace, stream.topic or ""), "")
+        if not (stream.owner or claimant) or stream.namespace in self._edit.unseen:
             return
-        name = stream.namespace, stream.owner.name
+        name = stream.namespace, stream.owner.name if stream.owner else ""
         resource = self._declared.active.get(name) or self._declared.held.get(name)
         moved = isinstance(resource, Stream) and resource.topic != stream.topic
         kept = stream if resource and not moved else released(stream)
-        wanted, policy, objection = self._with_policy(kept)
+        wanted, policy, objection = self._with_policy(kept, claimant)
         outcome = self._set(stream, wanted, len(stream.log_ids))
         if policy:
             self._edit.verdicts[policy.key] = objection or outcome
 
     def _with_policy(
-        self, stream: streams.Stream
+        self, stream: streams.Stream, claimant: str = ""
     ) -> tuple[streams.Stream, MaterializationPolicy | None, Verdict | None]:
-        """The stream with the policy it is to have, that policy's resource, and what is wrong."""
-        if stream.owner is None:
+        """The stream with the policy it is to have, that policy's resource, and what is wrong.
+
+        A topic that no Stream owns takes the policy of a `claimant` that cannot be applied.
+        """
+        owner = stream.owner or streams.Owner("")
+        setter, kept = owner.policy, None
+        resource = self._policy_winner(stream, replace(owner, name=owner.name or claimant))
+        if stream.owner is None and resource is None:
             return stream, None, None
-        setter, kept = stream.owner.policy, None
-        resource = self._policy_winner(stream, stream.owner)
         if resource:
             wanted = _with(stream, declared_policy(resource.spec), resource.metadata.name)
         elif not setter or self._keeps_policy(stream, setter):
@@ -221,11 +231,12 @@ class _Pass:
             self._tables.check(wanted)
             self._tables.claim(wanted)
         except Refused as problem:
-            # The last good policy stays. A new stream waits, rather than fill the wrong table.
+            # The last good policy stays. With no table yet, it waits rather than fill a wrong one.
             name = wanted.owner.policy if wanted.owner else ""
             last = wanted
             if resource:
-                last = _with(stream, stream.policy if stream.id else WAITING, name)
+                goes_on = stream.policy or self._tables.had_table(stream)
+                last = _with(stream, stream.policy if goes_on else WAITING, name)
             try:
                 self._tables.claim(last)
             except Refused:

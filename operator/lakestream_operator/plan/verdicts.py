@@ -77,10 +77,6 @@ class Reason(StrEnum):
     TABLE_SUSPENDED = "TableSuspended", Health.STALLED
 
 
-# The resource is Ready, but data will go unless somebody acts.
-WARNINGS = (Reason.TABLE_HELD, Reason.DELETION_PENDING)
-
-
 @dataclass(frozen=True, slots=True)
 class Verdict:
     reason: Reason
@@ -91,6 +87,8 @@ class Verdict:
     problems: tuple[Problem, ...] = ()
     # Reached without an answer from the engine: it does not overturn an earlier Ready.
     provisional: bool = False
+    # Data will go unless somebody acts, even if the resource is Ready.
+    warns: bool = False
 
     @property
     def health(self) -> Health:

@@ -5,9 +5,15 @@ It may not if that would copy records to where they were kept from, or delete wh
 
 import math
 
-from lakestream.api import capabilities
+from lakestream.api import admin, capabilities
 from lakestream.api.catalog import Catalog
-from lakestream.api.policy import ErrorMode, MaterializationPolicy, retention_of
+from lakestream.api.policy import (
+    ErrorMode,
+    Framework,
+    MaterializationPolicy,
+    StartPosition,
+    retention_of,
+)
 from lakestream.api.resolution import Resolution
 from lakestream.api.safeguards import intended_table
 from lakestream.api.streams import Stream
@@ -23,16 +29,18 @@ def opt_out_kept(name: str) -> Verdict:
 
 
 def objection(
-    name: str, before: Catalog, stream: Stream, after: Resolution | None
+    name: str, before: Catalog, stream: Stream, after: Resolution | None, report: admin.Report
 ) -> Verdict | None:
     """Why policy `name` stays in force for the stream, when `after` would take its place."""
     current = intended_table(before, stream)
-    if after is None:
+    if after is None or current is None:
         return None
-    if current is None:
-        return opt_out_kept(name)
-    if current.catalog.name != after.catalog.name:
+    status = report.progress.get(stream.id, admin.Progress()).table
+    has_begun = current.table == after.table and status and status.last_commit_ms
+    if current.place != after.place:
         effect = f"the policy that would take its place copies the topic to {after.full_name}"
+    elif not has_begun and _start(current.policy) not in (None, _start(after.policy)):
+        effect = f"the policy that would take its place copies older records to {after.full_name}"
     elif current.table == after.table and (field := _deleting_field(current.policy, after.policy)):
         effect = f"the {field} that would take its place deletes data of {after.full_name}"
     else:
@@ -42,6 +50,14 @@ def objection(
         "declare the policy that you want"
     )
     return Verdict(Reason.POLICY_KEPT, message)
+
+
+def _start(policy: MaterializationPolicy) -> tuple[object, ...] | None:
+    """None for a table that takes all that the log has."""
+    framework = policy.framework or Framework()
+    if framework.start_position in (None, StartPosition.EARLIEST):
+        return None
+    return framework.start_position, framework.start_offset, framework.start_timestamp
 
 
 def _deleting_field(before: MaterializationPolicy, after: MaterializationPolicy) -> str | None:

@@ -55,6 +55,9 @@ class Schema(Model):
     """The schema's text. It is registered under `<topic>-value`."""
     framing: Literal["Confluent", "None"] | None = None
     """Confluent (default), or None for bare values that are read with `definition`."""
+    retroactive: StrictBool | None = None
+    """Corrects a wrong `definition`: bare values that were appended under earlier ones are read
+    with this one too. Remove it with the next edit of the definition. Default: false."""
 
     rules = (
         Rule(

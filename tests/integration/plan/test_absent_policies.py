@@ -3,13 +3,16 @@
 import itertools
 
 import pytest
+from msgspec.structs import replace
 from prometheus_client import REGISTRY
 
+from lakestream.api.policy import MaterializationPolicy as Policy
 from lakestream.api.safeguards import HOLD_MS
 from lakestream.metadata.materializations import table_of
 from lakestream.storage.retention import apply_retention
 from lakestream.storage.upkeep import tend
 from lakestream.web.admin import overview
+from lakestream_operator.plan.policies import OPERATOR
 from tests.support.lake import record
 from tests.support.lifecycle import HOUR
 from tests.support.logs import read_all
@@ -39,7 +42,7 @@ async def test_an_opt_out_outlasts_its_resources_in_any_order(operator, opt_out)
         operator.restart()
         await operator.apply(stream())
         assert table_of(operator.catalog, operator.topic()) is None
-        assert operator.reasons(stream())[0] in ("OptOutKept", "PolicyKept", "CatalogNotFound")
+        assert operator.reasons(stream()) == ["OptOutKept"]
     await operator.apply(policy("wanted", of="orders", catalogRef="lake"))
     assert (operator.table(), operator.reasons(stream())) == ("lake.data.orders", ["Applied"])
 
@@ -80,17 +83,83 @@ async def test_a_refused_policy_is_no_opt_out(operator):
     assert (operator.table(), operator.reasons(stream())) == ("lake.data.orders", ["Applied"])
 
 
-async def test_a_pruned_policy_does_not_send_its_topic_to_another_catalog(operator):
-    own = policy(catalogRef="vault")
-    await operator.apply(catalog(), catalog("vault"), baseline(), stream(), own)
+@pytest.mark.parametrize(
+    "spec",
+    [
+        {"catalogRef": "vault"},
+        {"tableIdentifier": {"namespace": "restricted", "name": "cards"}},
+        {"connectionOverrides": {"warehouse": "restricted"}},
+    ],
+)
+async def test_a_pruned_policy_does_not_send_its_topic_to_other_readers(operator, wait, spec):
+    own, lake = policy(**{"catalogRef": "lake"} | spec), catalog(allowedOverrides=["warehouse"])
+    await operator.apply(lake, catalog("vault"), baseline(), stream(), own)
+    before = table_of(operator.catalog, operator.topic())
     await operator.remove(own)
-    assert (operator.table(), operator.reasons(stream())) == ("vault.data.orders", ["PolicyKept"])
+    assert table_of(operator.catalog, operator.topic()) == before
+    assert operator.reasons(stream()) == ["PolicyKept"]
 
     await operator.remove(baseline())
     await operator.apply(baseline())
     assert (operator.table(), operator.reasons(stream())) == (None, ["TableHeld"])
-    await operator.apply(own)
-    assert operator.table() == "vault.data.orders"
+    wait(HOLD_MS)
+    await apply_retention(operator.engine)
+    await operator.apply()
+    assert (operator.table(), operator.reasons(stream())) == (None, ["OptOutKept"])
+    await operator.apply(policy())
+    assert (operator.table(), operator.reasons(stream())) == ("lake.data.orders", ["Applied"])
+
+
+async def test_a_pruned_start_position_does_not_copy_what_it_passed_over(operator, lake):
+    await operator.apply(stream(**JSON))
+    await lake.deliver({"id": 0})
+    await operator.apply(baseline(), policy(framework={"startPosition": "LATEST"}))
+    await lake.deliver()
+    await operator.remove(policy())
+    await lake.deliver({"id": 1})
+    await operator.apply()
+    assert (await lake.column("id"), operator.reasons(stream())) == ([1], ["Applied"])
+
+
+async def test_a_baselines_opt_out_outlasts_a_late_default_and_a_turned_away_namespace(operator):
+    choosy = baseline(namespace="shop", topics={"exclude": ["orders"]}, framework={"paused": True})
+    await operator.apply(catalog(), choosy, stream(namespace="shop"), stream("sales", "shop"))
+    await operator.remove(choosy)
+    for platform in (DEFAULT, cluster(defaultMaterialization={"catalogRef": "lake"}), DEFAULT):
+        await operator.apply(platform)
+        assert operator.table() is None
+    assert table_of(operator.catalog, operator.topic("sales")).policy.framework is None
+    await operator.apply(baseline(namespace="shop"))
+    assert operator.table() == "lake.shop.orders"
+
+
+@pytest.mark.parametrize(
+    "commit",
+    [
+        [stream(), policy(catalogRef="late")],
+        [stream(config={"retension.ms": 1}), policy(enabled=False)],
+        [stream(partitions="many"), policy(enabled=False)],
+    ],
+)
+async def test_a_slip_beside_a_new_baseline_does_not_expose_an_existing_topic(operator, commit):
+    await operator.engine.catalog.edit(lambda draft: draft.create_topic(HOME, "orders"))
+    await operator.apply(catalog(), baseline(), *commit)
+    assert operator.table() is None
+
+
+async def test_what_the_operator_itself_switched_off_is_no_opt_out(operator):
+    await operator.apply(catalog(), baseline(), stream())
+    topic = operator.topic()
+    stopped = {"policy": Policy(enabled=False), "owner": replace(topic.owner, policy=OPERATOR)}
+    await operator.engine.catalog.edit(lambda draft: draft.update_stream(topic, **stopped))
+    await operator.apply()
+    assert (operator.table(), operator.reasons(stream())) == ("lake.data.orders", ["Applied"])
+
+
+async def test_an_edit_of_the_baseline_moves_a_stream_that_inherits_from_it(operator):
+    await operator.apply(catalog(), catalog("other"), baseline(), stream(), policy())
+    await operator.apply(baseline(catalogRef="other"))
+    assert (operator.table(), operator.reasons(stream())) == ("other.data.orders", ["Applied"])
 
 
 async def pause_behind(operator, lake, make, framework=None, **spec):
@@ -127,6 +196,9 @@ async def test_a_paused_table_lacks_nothing_after_etcd_is_lost(
     for arrival in (catalog(), SHORT_LIVED):
         await operator.apply(arrival)
         assert await start_after_retention(lake) == 1
+    retrying = {"catalogRef": "lake", "framework": {"commit": {"maxRetries": 9}}}
+    await operator.apply(cluster(defaultMaterialization=retrying))
+    assert await start_after_retention(lake) == 1
     await operator.apply(paused)
     await apply_retention(lake.engine)  # Before any compactor has seen the policy again.
     assert await start_after_retention(lake) == 1

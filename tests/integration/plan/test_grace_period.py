@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from lakestream.metadata import materializations
 from lakestream.roles.gc import running_gc
 from lakestream.roles.settings import GcSettings
 from lakestream.storage.retention import apply_retention
@@ -99,6 +100,24 @@ async def test_a_removed_field_and_an_adopting_stream_wait_too(operator, lake, w
     assert (await left(lake), operator.reasons(adopter)) == (3, ["DeletionPending"])
 
 
+async def test_pruning_the_stream_that_made_a_slip_reverts_it(operator, lake, wait):
+    await operator.engine.catalog.edit(lambda draft: draft.create_topic(lake.namespace, "orders"))
+    await fill(lake)
+    await operator.apply(stream(retention={"time": "6s"}))
+    await operator.remove(stream())
+    wait(2 * HOUR)
+    assert (await left(lake), operator.topic().config) == (3, {})
+
+
+async def test_another_problem_does_not_hide_the_warning(operator, lake):
+    await operator.apply(stream(partitions=2))
+    await fill(lake)
+    await operator.apply(stream(partitions=1, retention={"time": "6s"}))
+    verdict = operator.verdict(stream())
+    assert (verdict.reason, verdict.warns) == ("TooFewPartitions", True)
+    assert "deletes 3 of the records" in verdict.message
+
+
 async def test_a_config_that_a_client_sets_acts_at_once(operator, lake):
     await operator.apply(stream(**WEEK))
     await fill(lake)
@@ -166,6 +185,42 @@ async def test_a_table_that_gets_a_policy_again_waits_and_a_new_one_does_not(ope
     await operator.apply(policy(**keeping(30)))
     await lake.deliver(record({"id": 3}, at=old + 99 * HOUR))
     assert await lake.column("id") == [1, 2, 3]
+
+
+async def with_an_old_row(operator, lake):
+    await operator.apply(stream(schema={"type": "JSON"}), policy(catalogRef="lake"))
+    await lake.deliver(record({"id": 1}, at=int(time.time() * 1000) - HOUR))
+
+
+async def test_a_table_whose_retention_was_never_recorded_waits_too(operator, lake):
+    await with_an_old_row(operator, lake)
+    rows = materializations.materializations
+
+    def as_the_release_stored_it(connection):
+        body = json.loads(connection.execute(rows.select()).one().body)
+        del body["retention"]
+        connection.execute(rows.update().values(body=json.dumps(body)))
+
+    await lake.engine.metadata.write(as_the_release_stored_it)
+    await operator.apply(policy(**keeping(30)))
+    await lake.deliver(record({"id": 2}, at=0))
+    assert await lake.column("id") == [1, 2]
+
+
+@pytest.mark.parametrize("between", ["absent", "paused"])
+async def test_a_slip_that_comes_again_waits_again(operator, lake, wait, between):
+    await with_an_old_row(operator, lake)
+    await operator.apply(slip := policy(**keeping(30)))
+    await lake.deliver()
+    if between == "absent":
+        await operator.remove(slip)
+    else:
+        await operator.apply(policy(catalogRef="lake", framework={"paused": True}))
+    await lake.deliver()
+    wait(24 * HOUR)
+    await operator.apply(slip)
+    await lake.deliver(record({"id": 2}, at=0))
+    assert await lake.column("id") == [1, 2]
 
 
 @pytest.mark.parametrize("retention", [{"maxSnapshots": 1}, {"snapshotRetentionMs": 0}])

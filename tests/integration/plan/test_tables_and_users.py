@@ -47,7 +47,8 @@ async def test_a_missing_reference_is_named_and_fills_no_wrong_table_meanwhile(o
 async def test_removing_a_policy_or_a_catalog_withdraws_it(operator):
     theirs = TableCatalog("from-the-library", "DELTA")
     await operator.engine.catalog.edit(lambda draft: draft.put_table_catalog(theirs))
-    await operator.apply(catalog(), baseline(), stream(), policy(tableIdentifier=MARTS))
+    renamed = policy(tableIdentifier={"namespace": HOME, "name": "sales"})
+    await operator.apply(catalog(), baseline(), stream(), renamed)
     assert operator.verdict(baseline()).details == {"streams": {"total": 1, "running": 0}}
     operator.restart()
     await operator.remove(policy())
@@ -179,7 +180,7 @@ async def test_the_incumbent_keeps_its_table_until_it_lets_go(operator):
     await operator.apply(late := policy("older", tableIdentifier=MARTS))
     assert "lake.marts.all is already written by topic orders" in operator.verdict(late).message
     assert (operator.table(), operator.table("older")) == ("lake.marts.all", "lake.data.older")
-    await operator.remove(policy())
+    await operator.apply(policy())
     assert (operator.table(), operator.table("older")) == ("lake.data.orders", "lake.marts.all")
 
 

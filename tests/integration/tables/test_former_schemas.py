@@ -5,6 +5,7 @@ import json
 
 import fastavro
 import pytest
+from msgspec.structs import replace
 
 from lakestream.api.streams import Framing, SchemaType, StreamSchema
 
@@ -85,3 +86,31 @@ async def test_only_definitions_that_stored_records_need_are_kept(iceberg):
     await iceberg.engine.logs.trim(iceberg.stream().log_ids[0], 1)
     await iceberg.update(schema=second)
     assert iceberg.stream().former_schemas == ()
+
+
+async def test_json_from_before_a_bare_definition_stays_json(iceberg):
+    await iceberg.declare()
+    await iceberg.produce({"a": 1, "b": 2})
+    await iceberg.update(schema=bare(avro("a", "b")))
+    await iceberg.deliver(written(avro("a", "b"), a=3, b=4))
+    assert await iceberg.column("a", "b") == [(1, 2), (3, 4)]
+
+
+async def test_values_from_before_the_first_definition_are_read_with_it(iceberg):
+    await iceberg.declare(schema="REGISTRY")
+    await iceberg.deliver(written(avro("a", "b"), a=1, b=2))
+    schema = bare(avro("a", "b"))
+    await iceberg.register("AVRO", schema.definition)
+    await iceberg.update(schema=schema)
+    assert await rebuilt(iceberg, "a", "b") == [(1, 2)]
+
+
+async def test_a_retroactive_definition_corrects_a_wrong_one(iceberg):
+    ab, ba = avro("a", "b"), avro("b", "a")
+    await iceberg.declare(schema=bare(ba))
+    await iceberg.deliver(written(ab, a=1, b=2))
+    await iceberg.update(schema=replace(bare(ab), retroactive=True))
+    await iceberg.produce(written(ab, a=3, b=4))
+    await iceberg.update(schema=bare(ba))
+    await iceberg.produce(written(ba, a=5, b=6))
+    assert await rebuilt(iceberg, "a", "b") == [(1, 2), (3, 4), (5, 6)]

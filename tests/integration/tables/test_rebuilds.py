@@ -76,15 +76,39 @@ async def test_a_start_of_latest_does_not_empty_a_table_unasked(iceberg):
     assert (await iceberg.column("id"), (await iceberg.status()).state) == ([1], "RUNNING")
 
 
-@pytest.mark.parametrize(("policy", "rows"), [({}, ["a", "b"]), (UPSERT, ["b"])])
-async def test_key_compaction_takes_rows_only_of_an_append_table(iceberg, policy, rows):
+@pytest.mark.parametrize(
+    ("policy", "rows", "refused"),
+    [({}, [1, 2], True), (UPSERT, [1, 2], True), (UPSERT | {"primaryKey": ["__key"]}, [2], False)],
+)
+async def test_key_compaction_spares_only_a_table_keyed_as_the_log_is(
+    iceberg, policy, rows, refused
+):
     await iceberg.declare(config=COMPACTED, **policy)
-    await iceberg.deliver(*(record({"id": 1, "v": v}, {"id": 1}) for v in "ab"))
+    await iceberg.deliver(*(record({"id": n}, b"customer") for n in (1, 2)))
     await tend(iceberg.engine)
     await iceberg.set_policy(**policy, rebuildToken="1")
     await iceberg.deliver()
-    assert await iceberg.column("v") == rows
-    assert (await iceberg.status()).rebuild_refused is not bool(policy)
+    assert (await iceberg.column("id"), (await iceberg.status()).rebuild_refused) == (rows, refused)
+
+
+@pytest.mark.parametrize(
+    "start", [{"startPosition": "LATEST"}, {"startPosition": "OFFSET", "startOffset": 1}]
+)
+async def test_only_a_start_that_comes_with_the_token_may_pass_over_rows(iceberg, start):
+    await iceberg.declare()
+    await iceberg.deliver({"id": 0})
+    await iceberg.set_policy(framework=start)
+    await iceberg.deliver()
+    await iceberg.set_policy(framework=start, rebuildToken="1")
+    await iceberg.deliver()
+    assert "passes over offsets 0 to 0" in await refusal(iceberg)
+
+    await iceberg.set_policy()
+    await iceberg.deliver()
+    await iceberg.set_policy(framework=start, rebuildToken="1")
+    await iceberg.deliver()
+    await iceberg.deliver({"id": 1})
+    assert await iceberg.column("id") == [1]
 
 
 async def test_the_rows_of_an_earlier_topic_are_kept(iceberg):
