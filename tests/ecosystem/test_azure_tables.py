@@ -67,6 +67,8 @@ def test_a_vended_token_writes_reads_lists_and_deletes(tmp_path, caplog):
         emulator = {
             **{f"adls.{api}-storage-authority": at for api in ("blob", "dfs")},
             **{f"adls.{api}-storage-scheme": "http" for api in ("blob", "dfs")},
+            # A wrong key: with no credential, Azure's library would ask the metadata service.
+            "adls.account-key": "dW51c2Vk",
         }
         vended = {f"adls.sas-token.{HOST}": sas_token()}
         own = {"py-io-impl": "lakestream.tables.iceberg.files.CatalogFiles", **emulator, **vended}

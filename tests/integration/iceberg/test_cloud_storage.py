@@ -82,6 +82,8 @@ def test_a_sas_token_goes_to_its_account(name):
         properties = {
             **{f"adls.{api}-storage-authority": f"127.0.0.1:{port}" for api in ("blob", "dfs")},
             **{f"adls.{api}-storage-scheme": "http" for api in ("blob", "dfs")},
+            # With no credential at all, Azure's library would ask the machine's metadata service.
+            "adls.account-key": "dW51c2Vk",
             "adls.sas-token.other.dfs.core.windows.net": "sig=another",
             f"adls.sas-token{name}": "sig=secret",
         }
