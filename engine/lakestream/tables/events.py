@@ -46,6 +46,7 @@ class Events:
     # Those of `by_key` that only repeat a deletion, and so need not name a row.
     repeats: list[int] = field(default_factory=list)
     updates: list[int] = field(default_factory=list)
+    in_place: list[int] = field(default_factory=list)  # Their `before` has the key of `after`.
     # Debezium's deletes with all of `before`, and each event's place in PostgreSQL's log.
     befores: list[Run] = field(default_factory=list)
     lsns: list[Placed] = field(default_factory=list)
@@ -62,6 +63,7 @@ class Events:
         self.by_key += later.by_key
         self.repeats += later.repeats
         self.updates += later.updates
+        self.in_place += later.in_place
         self.befores += later.befores
         self.lsns += later.lsns
         self.truncate = later.truncate if self.truncate is None else self.truncate
@@ -135,6 +137,8 @@ def _read_changes(run: Run, wanted: Directives, events: Events) -> None:
         named &= mask_of(whole(before.rows[name]).is_valid())
         if wanted.debezium and name in after.rows.column_names and not kind(after.rows[name].type):
             moved |= mask_of(whole(pc.not_equal(before.rows[name], after.rows[name])))
+    if wanted.debezium:
+        events.in_place += run.positions[named & writes & ~moved].tolist()
     # An update that changes the key leaves no row under the old one.
     if (chosen := named & (deletes | (writes & moved))).any():
         events.deletes.append(part_of(replace(before, rows=before.rows.select(key)), chosen))

@@ -32,6 +32,7 @@ from lakestream.tables.source_rows import (
     SourceRows,
     key_changes_of,
     keys_are_shared,
+    may_have_moved,
     reaches_beyond,
 )
 
@@ -225,11 +226,12 @@ class _Shaper:
         changes, awaited = key_changes_of(
             self._headers, writes, removals, names, events.lsns, known.awaited
         )
-        updates = [*(events.updates if partial else ()), *changes.late_inserts]
+        updates = may_have_moved(writes, events, self._key, names) if partial else _NO_POSITIONS
         if not partial:
             removals = removals.part(np.isin(removals.positions, list(self._headers(NEW_KEY))))
-        updating = np.intersect1d(updates, writes.positions)
-        source = SourceRows(names, removals, updating, changes, None in known.awaited.values())
+        updating = np.intersect1d([*updates, *changes.late_inserts], writes.positions)
+        awaiting = None in known.awaited.values()
+        source = SourceRows(names, removals, events.befores, updating, changes, awaiting)
         return source, RecordKeys(awaited=dict(awaited))
 
     def _removals(self, keys: Decoded | None, names: tuple[str, ...]) -> Placed:

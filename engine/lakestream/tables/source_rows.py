@@ -8,17 +8,18 @@ defaults. `message.key.columns` can make keys that several rows share; those nam
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakestream.schemas.rows import Positions
+from lakestream.schemas.rows import Positions, Run
 from lakestream.tables import key_changes
-from lakestream.tables.columns import HEADERS, KEY, POSITION
+from lakestream.tables.columns import HEADERS, KEY, METADATA_NAMES, POSITION, kind
 from lakestream.tables.events import Events, Placed
-from lakestream.tables.fitting import Mask, mask_of, whole
+from lakestream.tables.fitting import Mask, whole
 from lakestream.tables.key_changes import NEW_KEY, OLD_KEY, Awaited, Half, KeyChanges, headers_named
 from lakestream.tables.matching import KeySet
 from lakestream.tables.merging import Heirs, Lookup, groups_of, placeholders_in
@@ -30,13 +31,23 @@ _NONE = -1
 class SourceRows:
     key: tuple[str, ...]  # The columns of the record's key.
     removals: Placed  # Those columns and the position columns of deletes that may be partial.
+    befores: Sequence[Run]  # All that deletes say of their rows.
     updates: Positions  # Writes that may have changed the primaryKey without saying so.
     changes: KeyChanges
     awaiting: bool  # Whether the table may have a row that waits for its insert.
 
 
 def reaches_beyond(key: Sequence[str], record_key: Sequence[str]) -> bool:
-    return not set(key) <= {*record_key, KEY}
+    return bool(_beyond(key, record_key))
+
+
+def may_have_moved(
+    writes: Placed, events: Events, key: Sequence[str], source: Sequence[str]
+) -> Positions:
+    """The updates whose `before` does not show that the primaryKey stayed as it was."""
+    stayed = writes.part(np.isin(writes.positions, events.in_place))
+    logged = ~_blank(stayed.rows, _beyond(key, source))
+    return np.setdiff1d(_indexes(events.updates), stayed.positions[logged])
 
 
 def keys_are_shared(
@@ -114,8 +125,9 @@ def by_record_key(
     rows = _Rows({*writers, *removers, *arrived}, set(headers_named(held[HEADERS], NEW_KEY)))
     for version, (row, owner) in enumerate(zip(held_rows, held_owners, strict=True)):
         rows.add(row, owner, version)
-    beyond = [name for name in key if name not in (*source.key, KEY)]
-    claims = _by_position(deletes, deleted, _blank(deletes.rows, beyond).tolist())
+    claims = _by_position(deletes, deleted, _blank(deletes.rows, _beyond(key, source.key)).tolist())
+    befores = _Befores(source.befores, held, writes.rows, {*key, *source.key})
+    late = set(source.changes.late_inserts)
     writing = _by_position(writes, written, writers, updating.tolist(), range(len(written)))
     removing = _by_position(removals, removers, blank.tolist())
 
@@ -126,9 +138,10 @@ def by_record_key(
         row, writer, update, number = writing.get(position, (_NONE, _NONE, False, 0))
         if position in removing:
             owner, blank_key = removing[position]
-            lost = rows.delete(owner, blank_key, claimed, vague)
+            in_full = partial(befores.in_full, position)
+            lost = rows.delete(owner, blank_key, claimed, vague, in_full)
         elif update:
-            lost = rows.update(writer, row, claimed)
+            lost = rows.update(writer, row, claimed, exact=position in late or not vague)
             if lost:
                 (heirs[position],) = lost.values()
         else:
@@ -152,6 +165,34 @@ def by_record_key(
         pa.Table.from_arrays([*keys.columns, *places.columns], schema=deletes.rows.schema),
         Heirs(_indexes(heirs), Placed(former, _indexes(heirs))),
     )
+
+
+class _Befores:
+    """Tells a `before` that the source logged from one that Debezium filled in."""
+
+    def __init__(
+        self, runs: Sequence[Run], held: pa.Table, written: pa.Table, keys: set[str]
+    ) -> None:
+        self._places = {p: (r.rows, n) for r in runs for n, p in enumerate(r.positions.tolist())}
+        self._held, self._written = held, written
+        # False is too common a value to be a sign of anything.
+        plain = (f.name for f in written.schema if f.type != pa.bool_())
+        self._names = [name for name in plain if name not in keys and name not in METADATA_NAMES]
+
+    def in_full(self, position: int, version: int) -> bool:
+        """Whether it has more values than it lacks of that row's. Filled in, it has defaults."""
+        if position not in self._places:
+            return False
+        before, at = self._places[position]
+        held = len(self._held)
+        rows, n = (self._held, version) if version < held else (self._written, version - held)
+        surplus = 0
+        for name in self._names:
+            if name in before.column_names and not _is_blank(before[name][at]):
+                surplus += 1
+            elif not _is_blank(rows[name][n]):
+                surplus -= 1
+        return surplus > 0
 
 
 class _Rows:
@@ -185,21 +226,30 @@ class _Rows:
             self._remove(owner, [row])
         return {} if row == _NONE else {row: _NONE}
 
-    def delete(self, owner: int, blank_key: bool, claimed: int, vague: bool) -> dict[int, int]:
+    def delete(
+        self, owner: int, blank_key: bool, claimed: int, vague: bool, in_full: Callable[[int], bool]
+    ) -> dict[int, int]:
         own = self._rows[owner]
         if claimed in own:
             return self._remove(owner, [claimed])
         if blank_key and not vague and self._owners[claimed]:
             # A replica identity that is another index leaves the record's key blank instead.
             return self.clear(claimed)
-        return self._remove(owner, list(own) if vague or len(own) == 1 else [])
+        if vague and len(own) == 1:
+            return self._remove(owner, list(own))
+        # A `before` that was logged in full is of a row that is gone, and these are its siblings.
+        unnamed = (vague or len(own) == 1) and not any(map(in_full, own.values()))
+        return self._remove(owner, list(own) if unnamed else [])
 
-    def update(self, owner: int, row: int, claimed: int) -> dict[int, int]:
+    def update(self, owner: int, row: int, claimed: int, *, exact: bool) -> dict[int, int]:
+        """`exact`: the event says where its row was, so the only other candidate is a stand-in."""
         own = self._rows[owner]
         if claimed in own or row in own:
             return self._remove(owner, [claimed if claimed in own else row])
         # If the row stands under a record key that is not in play, it is that key which changed.
         moved = len(own) == 1 and self._owners[row] <= self._active
+        if exact and self._stand_ins.isdisjoint(own.values()):
+            moved = False
         return self._remove(owner, list(own) if moved else [])
 
     def drop_stand_ins(self, owner: int) -> dict[int, int]:
@@ -210,6 +260,10 @@ class _Rows:
         for row in rows:
             self._owners[row].remove(owner)
         return {row: self._rows[owner].pop(row) for row in rows}
+
+
+def _beyond(key: Sequence[str], record_key: Sequence[str]) -> list[str]:
+    return [name for name in key if name not in (*record_key, KEY)]
 
 
 def _indexes(numbers: Iterable[Any]) -> Positions:
@@ -232,8 +286,12 @@ def _blank(rows: pa.Table, names: Sequence[str]) -> Mask:
     """Which rows have in all these columns what Debezium gives for a value that was not logged."""
     blank = np.ones(len(rows), bool)
     for name in names:
-        values = whole(rows[name])
-        if pa.types.is_temporal(values.type):
-            values = values.view(pa.int64() if values.type.bit_width == 64 else pa.int32())
-        blank &= mask_of(pa.array([not value for value in values.to_pylist()], pa.bool_()))
+        blank &= np.fromiter(map(_is_blank, whole(rows[name])), bool, len(rows))
     return blank
+
+
+def _is_blank(value: pa.Scalar) -> bool:
+    if pa.types.is_temporal(value.type):
+        return not value.value
+    # Nested values may hold times that Python has no type for.
+    return not value.is_valid or not (len(value) if kind(value.type) else value.as_py())

@@ -63,18 +63,25 @@ async def test_a_change_of_key_that_is_sent_again_keeps_the_value(iceberg):
         assert await table(iceberg) == [(2, 7, "long")]
 
 
+def by_tenant(op, id_):
+    row = {"id": id_, "tenant": 7, "notes": "long"}
+    return change(op, *((row, None) if op == "d" else (None, row)), key={"tenant": 7})
+
+
 async def test_a_record_key_that_rows_share_deletes_none_of_the_others(iceberg):
     """`message.key.columns: tenant`. Connect sends the last events again after a crash."""
-
-    def event(op, id_):
-        row = {"id": id_, "tenant": 7, "notes": "long"}
-        return change(op, *((row, None) if op == "d" else (None, row)), key={"tenant": 7})
-
     await iceberg.declare(primaryKey=["tenant", "id"], **DEBEZIUM)
-    await iceberg.deliver(event("c", 1), event("c", 2))
+    await iceberg.deliver(by_tenant("c", 1), by_tenant("c", 2))
     for _ in range(2):
-        await iceberg.deliver(event("u", 2), event("d", 2))
+        await iceberg.deliver(by_tenant("u", 2), by_tenant("d", 2))
     assert await table(iceberg) == [(1, 7, "long")]
+
+
+async def test_a_delete_that_is_sent_again_spares_a_row_of_an_earlier_commit(lake):
+    await lake.declare(primaryKey=["tenant", "id"], **DEBEZIUM)
+    for op, id_ in (("c", 1), ("c", 2), ("d", 2), ("d", 2)):
+        await lake.deliver(by_tenant(op, id_))
+    assert await table(lake) == [(1, 7, "long")]
 
 
 async def test_a_replica_identity_on_the_primary_key_leaves_the_record_key_blank(iceberg):

@@ -6,6 +6,7 @@ import json
 
 import msgspec
 import pyarrow as pa
+import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
@@ -22,6 +23,7 @@ from lakestream.tables.following import follow
 from lakestream.tables.iceberg import IcebergSink
 from lakestream.tables.shaping import shape
 from tests.support.debezium import SourceTable
+from tests.support.lake import change, record
 
 SINK = IcebergSink.__new__(IcebergSink)  # Only its rules for types and names are used.
 KEYS_WITH_ID = st.sampled_from([["id"], ["tenant", "id"], ["__key"]])
@@ -30,7 +32,7 @@ KEYS = KEYS_WITH_ID | st.just(["tenant"])
 few = settings(max_examples=30, phases=[Phase.generate])
 
 
-def table_after(blocks, key):
+def table_after(blocks, key, lookups=None):
     policy = {"primaryKey": key, "framework": {"writeMode": "CDC"}}
     wanted = directives_of(msgspec.convert(policy, MaterializationPolicy), BUILT_IN["ICEBERG"])
     plain = StreamSchema(SchemaType.JSON)
@@ -52,6 +54,8 @@ def table_after(blocks, key):
 
         def lookup(keys, schema=schema, rows=rows):
             asked = keys.to_pylist()
+            if lookups is not None:
+                lookups.append(asked)
             found = [r for r in rows.values() if {n: r[n] for n in keys.column_names} in asked]
             return pa.Table.from_pylist(found, schema)
 
@@ -129,3 +133,62 @@ def test_no_order_and_no_commits_add_or_lose_a_row(history, key, data):
     first, records, expected = history
     found = table_after([first, *cut(data, interleaved(data, records))], key)
     assert [row[:2] for row in found] == [row[:2] for row in expected]
+
+
+def by_tenant(op, id_, tenant=7, header=None):
+    """As with `message.key.columns: tenant` and REPLICA IDENTITY FULL."""
+    row = {"id": id_, "tenant": tenant, "notes": f"n{id_}"}
+    event = {"op": op, "before": None if op == "c" else row, "after": None if op == "d" else row}
+    headers = [(f"__debezium.{header[0]}", b'{"tenant":%d}' % header[1])] if header else []
+    return record(event, {"tenant": tenant}, headers=headers)
+
+
+# The commits after one that inserts row 1 for tenant 7, and the ids that tenant then has.
+SIBLINGS = {
+    "a delete is sent again": ([[("c", 2)], [("d", 2)], [("d", 2)]], [1]),
+    "twice in one commit": ([[("c", 2)], [("d", 2), ("d", 2)]], [1]),
+    "an unknown row is deleted": ([[("d", 2)]], [1]),
+    "an unknown row 0 is deleted": ([[("c", 2)], [("d", 0)]], [1, 2]),
+    "an unknown row is updated": ([[("u", 2)]], [1, 2]),
+    "a row comes from another tenant": (
+        [[("c", 2, 8)], [("d", 2, 8, ("newkey", 7))], [("c", 2, 7, ("oldkey", 8))]],
+        [1, 2],
+    ),
+}
+
+
+@pytest.mark.parametrize("key", [["id"], ["tenant", "id"]], ids="+".join)
+@pytest.mark.parametrize("case", SIBLINGS)
+def test_a_row_outlives_the_events_of_others_with_its_record_key(case, key):
+    commits, ids = SIBLINGS[case]
+    blocks = [[by_tenant(*event) for event in commit] for commit in [[("c", 1)], *commits]]
+    assert table_after(blocks, key) == [(n, 7, f"n{n}") for n in ids]
+
+
+@pytest.mark.parametrize("op", ["d", "u"])
+def test_an_unknown_row_with_a_null_is_not_taken_for_its_sibling(op):
+    row = {"id": 1, "tenant": 7, "notes": "a", "state": "paid", "at": 1, "tags": ["x"]}
+    other = row | {"id": 2, "notes": None}
+    after = other | {"id": 3} if op == "u" else None
+    events = [change("c", None, row, {"tenant": 7}), change(op, other, after, {"tenant": 7})]
+    assert (1, 7, "a") in table_after([events[:1], events[1:]], ["id"])
+
+
+@pytest.mark.parametrize(
+    ("tenant", "others"),
+    [
+        (0, {"notes": "default", "state": "new"}),
+        (5, {"notes": "", "state": "new"}),
+        (5, {"notes": None, "state": "new"}),
+    ],
+)
+def test_the_defaults_of_other_columns_do_not_hide_a_deleted_row(tenant, others):
+    inserted = change("c", after={"id": 1, "tenant": 7, "notes": "a", "state": "paid"})
+    deleted = change("d", before={"id": 1, "tenant": tenant, **others})
+    assert table_after([[inserted], [deleted]], ["tenant", "id"]) == []
+
+
+def test_an_update_that_shows_its_key_unchanged_reads_nothing_from_the_table():
+    row, lookups = {"id": 1, "tenant": 7, "notes": "a"}, []
+    blocks = [[change("c", after=row)], [change("u", row, row | {"notes": "b"})]]
+    assert (table_after(blocks, ["tenant", "id"], lookups), lookups) == ([(1, 7, "b")], [])
