@@ -42,7 +42,9 @@ class Reserve:
             if free > 2 * _TIGHT and lacking < reserve:
                 self._ballast.unlink()
             elif lacking > 0 and lacking + reserve <= free < _TIGHT:
-                with self._ballast.open("ab") as file:
+                self._ballast.touch()
+                with self._ballast.open("r+b") as file:
+                    file.seek(reserve - lacking)  # Another writer may be doing the same.
                     file.write(bytes(lacking))
 
     def draw(self, size: int = 0) -> bool:
