@@ -37,15 +37,15 @@ def reserve_of(file: Path) -> Reserve:
     return Reserve(file.absolute().with_name(f"{file.name}-reserve"))
 
 
-def pool_for(url: str) -> sa.Engine:
+def pool_for(url: str, session: str) -> sa.Engine:
     if file := sqlite_file(url):
         return _sqlite(file)
     if url.startswith(("postgresql://", "postgres://")):
-        return _postgresql(url)
+        return _postgresql(url, session)
     raise InvalidArgument("the metadata URL must be sqlite:///FILE or postgresql://HOST/DATABASE")
 
 
-def libpq_settings(url: str) -> dict[str, Any]:
+def libpq_settings(url: str, session: str = "read-write") -> dict[str, Any]:
     """libpq reads the URL itself, so `sslmode` and the rest mean what they mean to it."""
     from psycopg import ProgrammingError, conninfo
 
@@ -56,18 +56,16 @@ def libpq_settings(url: str) -> dict[str, Any]:
         raise InvalidArgument(
             "libpq cannot read the metadata URL; percent-encode any special character in it"
         ) from None
-    settings.setdefault(
-        "target_session_attrs", os.environ.get("PGTARGETSESSIONATTRS", "read-write")
-    )
+    settings.setdefault("target_session_attrs", os.environ.get("PGTARGETSESSIONATTRS", session))
     if roots := ROOT_CERTIFICATES.get(settings.get("sslmode", os.environ.get("PGSSLMODE", ""))):
         settings.setdefault("sslrootcert", os.environ.get("PGSSLROOTCERT", roots))
     return settings
 
 
-def _postgresql(url: str) -> sa.Engine:
+def _postgresql(url: str, session: str) -> sa.Engine:
     import psycopg
 
-    settings = libpq_settings(url)
+    settings = libpq_settings(url, session)
 
     def connect() -> psycopg.Connection[Any]:
         # No prepared statements: PgBouncer may hand each transaction to another backend.

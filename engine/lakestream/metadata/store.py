@@ -44,13 +44,13 @@ _IDENTITY = "cluster_id, format, watermark FROM cluster"
 
 
 class MetadataStore:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, read_only_will_do: bool = False) -> None:
         self.url = url
         self.identity: Identity | None = None  # Set once the stores are paired.
         self.failure: MustStop | None = None
         self.changed = False  # Since the watermark last rose.
         self.check_fence: Callable[[], Awaitable[None]] = _unfenced
-        self._pool = pool_for(url)
+        self._pool = pool_for(url, "primary" if read_only_will_do else "read-write")
         self._reserve = reserve_of(file) if (file := sqlite_file(url)) else None
         self.is_postgresql = self._pool.dialect.name == "postgresql"
         self._threads = {
@@ -105,6 +105,8 @@ class MetadataStore:
 
     async def read_cluster(self, expected: Identity | None = None) -> ClusterRow:
         """The cluster's row, checked as a write would check it, or against `expected`."""
+        # Commits wait for a check against the marker, so it must not queue behind readers.
+        threads = "commit" if expected else "read"
         expected = expected or self.identity
         assert expected
 
@@ -114,7 +116,7 @@ class MetadataStore:
             assert row
             return row
 
-        return await self.read(checked)
+        return await self._call("read", checked, threads)
 
     async def aclose(self) -> None:
         self._closed = True
@@ -126,20 +128,22 @@ class MetadataStore:
 
         await asyncio.to_thread(release)
 
-    async def _call(self, kind: str, act: Callable[[sa.Connection], _T]) -> _T:
+    async def _call(self, kind: str, act: Callable[[sa.Connection], _T], threads: str = "") -> _T:
+        """`threads` names another kind, whose threads and time limit are used."""
+        threads = threads or kind
         if self._closed:
             raise Closed("the engine is closed")
         if self.failure:
             raise self.failure
         loop, line, started = asyncio.get_running_loop(), _Line(), time.perf_counter()
-        timer = loop.call_later(_LIMITS[kind][0], line.cut)
+        timer = loop.call_later(_LIMITS[threads][0], line.cut)
 
         def finish(running: "asyncio.Future[_T]") -> None:
             timer.cancel()
             if not running.cancelled():
                 running.exception()
 
-        running = loop.run_in_executor(self._threads[kind], self._run, kind, act, line)
+        running = loop.run_in_executor(self._threads[threads], self._run, kind, act, line)
         running.add_done_callback(finish)
         try:
             # The timer outlives a cancelled caller, so the thread always comes free.

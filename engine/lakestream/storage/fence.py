@@ -46,7 +46,12 @@ class Fence:
 
     def prepare(self) -> None:
         """Says that `check` will soon be called."""
-        self._needed = _now()
+        self._needed = max(self._needed, _now())
+        self._busy.set()
+
+    def prepare_for_good(self) -> None:
+        """Says that `check` may be called at any time, with no upload to hide the wait behind."""
+        self._needed = math.inf
         self._busy.set()
 
     async def check(self) -> None:

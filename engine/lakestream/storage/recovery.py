@@ -63,7 +63,7 @@ class Plan:
 async def open_unpaired(*, metadata: str, storage: str) -> AsyncIterator[Engine]:
     """An engine that runs nothing in the background, and checks no pairing."""
     objects = open_object_store(storage)
-    async with contextlib.aclosing(MetadataStore(metadata)) as store:
+    async with contextlib.aclosing(MetadataStore(metadata, read_only_will_do=True)) as store:
         yield Engine(store, objects, storage, EngineOptions())
 
 
@@ -104,6 +104,8 @@ async def has_live_roles(engine: Engine) -> bool:
 
 async def recover(engine: Engine, plan: Plan) -> Plan:
     """Gives the plan as it was carried out, with what was acknowledged since `plan` was made."""
+    # A login that cannot write would stop every role, and then fail to let them start again.
+    await engine.metadata.write(cluster.advance, next_log_id=0)
     for _ in range(_FENCE_ATTEMPTS):
         barrier = await _put_up_fence(engine, plan)
         await asyncio.sleep(fence.FENCE_TIMEOUT * _CLOCK_RATE_SLACK)

@@ -206,6 +206,7 @@ class WalWriter:
     def _queue(self, pending: Pending) -> None:
         size = len(pending.append.data)
         if pending.inline:
+            self._pairing.fence.prepare_for_good()
             self._inline.append(pending)
             self._inline_pending += size + _OVERHEAD
             self._wake()

@@ -4,10 +4,14 @@ import asyncio
 import dataclasses
 
 import pytest
+import sqlalchemy as sa
 
 from lakestream.api.errors import StoreUnavailable
 from lakestream.metadata import cluster
 from lakestream.storage import engine as engines
+from lakestream.storage.pairing import read_marker
+from lakestream.storage.recovery import open_existing, paired, plan_recovery, recover
+from lakestream.storage.verification import verify
 from tests.support.databases import Standby
 from tests.support.logs import append, new_logs, read_all
 from tests.support.proxy import Proxies
@@ -84,3 +88,18 @@ async def test_a_refused_write_discards_the_whole_pool(primary, embedded_stores)
             primary.execute("ALTER SYSTEM RESET default_transaction_read_only")
             primary.execute("SELECT pg_reload_conf()")
         assert not before & await eventually(backends, ignoring=(StoreUnavailable,))
+
+
+async def test_a_read_only_login_can_inspect_but_fences_nobody_off(primary, embedded_stores):
+    stores = dataclasses.replace(embedded_stores, metadata=primary.new_database())
+    async with stores.open() as engine:
+        await append(engine, (await new_logs(engine))[0], b"x")
+    name = sa.make_url(stores.metadata).database
+    primary.execute(f'ALTER DATABASE "{name}" SET default_transaction_read_only = on')
+    async with open_existing(metadata=stores.metadata, storage=stores.storage) as engine:
+        await paired(engine)
+        assert [damage async for damage in verify(engine)] == []
+        before = await read_marker(engine.objects)
+        with pytest.raises(StoreUnavailable, match="read-only"):
+            await recover(engine, await plan_recovery(engine, of_a_copy=True))
+        assert await read_marker(engine.objects) == before

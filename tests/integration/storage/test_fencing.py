@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import itertools
+import threading
+from unittest import mock
 
 import pytest
 
@@ -201,3 +203,26 @@ async def test_a_fence_that_is_overwritten_is_put_up_again_or_recovery_refuses(
     with pytest.raises(StoresNotPaired):
         async with (second if times is None else server_stores).open():
             pass
+
+
+async def test_readers_that_take_every_thread_do_not_hold_up_an_append(embedded_engine):
+    log_id, done = await one_record(embedded_engine), threading.Event()
+    reads = asyncio.gather(
+        *(embedded_engine.metadata.read(lambda _: done.wait()) for _ in range(16))
+    )
+    try:
+        await asyncio.sleep(fence.FENCE_TIMEOUT)
+        assert (await append(embedded_engine, log_id, b"x")).offset == 1
+    finally:
+        done.set()
+        await reads
+
+
+async def test_a_seldom_low_latency_writer_keeps_reading_the_marker(embedded_engine, monkeypatch):
+    """Or else each of its appends would wait for the object store."""
+    monkeypatch.setattr(fence, "_BUSY_SECONDS", 0)
+    await one_record(embedded_engine, "LowLatency")
+    reads = embedded_engine.objects.get_versioned = mock.AsyncMock(
+        wraps=embedded_engine.objects.get_versioned
+    )
+    await eventually(lambda: reads.await_count >= 5)
