@@ -5,10 +5,11 @@ import time
 
 import pyarrow as pa
 import pytest
+from deltalake import write_deltalake
 
 from lakestream.tables.delta import history
-from lakestream.tables.sink import AddColumn, Layout, TableUnusable
-from tests.support.commits import ORDERS, SOURCE, commit, orders
+from lakestream.tables.sink import AddColumn, CommitConflict, Layout, TableUnusable
+from tests.support.commits import ORDERS, SOURCE, change_for, commit, orders
 from tests.support.delta import DeltaFolder
 
 
@@ -106,6 +107,23 @@ def test_other_writers_commits_and_an_expired_log_are_no_loss(lake, monkeypatch)
     for number in (9, 11):
         commit(lake.load(), orders([number]))
     assert lake.ids() == [1, 3, 5, 7, 9, 11]
+
+
+def test_nor_is_an_optimize_that_meets_another_writer(lake):
+    table = lake.create()
+    for number in range(8):
+        commit(table, orders([number]))
+    lake.theirs().alter.set_table_description("changed meanwhile")
+    with pytest.raises(CommitConflict):
+        table.upkeep()
+
+    table = lake.load()
+    write_deltalake(lake.folder, change_for(table, orders([8])).rows, mode="append")
+    table.upkeep()  # It is committed one version later than it asked for.
+    assert next(lake.theirs().history(1))["operation"] == "OPTIMIZE"
+    for number in (9, 10):
+        commit(lake.load(), orders([number]))
+    assert sorted(lake.ids()) == list(range(11))
 
 
 @pytest.mark.parametrize("undone", [False, True])

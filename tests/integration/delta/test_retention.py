@@ -54,6 +54,18 @@ def test_with_nothing_declared_files_stay_a_week_and_the_log_thirty_days(lake, o
     assert lake.ids() == [0, 1, 2]
 
 
+def test_an_old_file_stays_a_week_from_when_it_was_replaced(lake):
+    table = lake.create()
+    for number in range(8):
+        commit(table, orders([number]))
+    replaced = lake.live()
+    table.upkeep()
+    lake.theirs().create_checkpoint()
+    lake.age(days=20)
+    lake.restarted().load().upkeep()
+    assert replaced <= lake.on_disk() - lake.live()
+
+
 def test_a_century_keeps_everything(lake):
     with_history(lake, lake.create())
     assert kept_after(lake, 10_000, snapshot_retention_ms=36_525 * DAY_MS) == (True, True)

@@ -32,7 +32,9 @@ _S3_OPTIONS = {
     "s3.session-token": "aws_session_token",
 }
 _PARALLEL_DELETES = 8
-_CONFLICT = re.compile(r"commit transaction: \d+$|concurrent|already exists", re.IGNORECASE)
+_CONFLICT = re.compile(
+    r"commit transaction: \d+$|concurrent|already exists|changed since last commit", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
