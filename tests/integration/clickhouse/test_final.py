@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 
+from lakestream.tables.clickhouse import server as connection
 from lakestream.tables.clickhouse.layout import time_to_live
 from lakestream.tables.clickhouse.server import Server
 from lakestream.tables.lakehouse import Chores
@@ -40,6 +41,17 @@ async def test_an_expired_change_does_not_bring_back_what_it_replaced(
     await sql("OPTIMIZE TABLE $db.orders")
     assert (await problem(lake), await lake.by_id()) == (("RUNNING", ""), {3: "last", 4: "first"})
     assert await sql("SELECT id FROM $db.orders ORDER BY id") == [[3], [4]]
+
+
+async def test_nor_does_it_for_a_user_whose_profile_sets_final(lake, upkeep_is_due):
+    with mock.patch.object(connection, "_SETTINGS", {"final": 1} | connection._SETTINGS):
+        await lake.declare(**UPSERT, table=BY_DAY | A_MONTH)
+        await lake.deliver(aged(1, {"id": 1, "v": "first"}), aged(1, {"id": 2, "v": "first"}))
+        await lake.deliver(aged(60, {"id": 1, "v": "late"}))
+        assert await lake.by_id() == {2: "first"}
+        await lake.deliver(aged(0, None, b"2"))
+        await lake.deliver(aged(0, {"id": 3, "v": "new"}))
+    assert (await problem(lake), await lake.by_id()) == (("RUNNING", ""), {3: "new"})
 
 
 async def test_nor_does_an_expiry_that_is_cut_short(lake, upkeep_is_due):

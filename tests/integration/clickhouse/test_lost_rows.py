@@ -49,11 +49,17 @@ async def test_an_insert_that_stalls_across_a_rebuild_adds_nothing(
     assert (await problem(lake), await lake.column("id")) == (RUNNING, [1, 2, 3])
 
 
-@pytest.mark.parametrize("policy", [{}, UPSERT], ids=["append", "upsert"])
+@pytest.mark.parametrize(
+    ("policy", "more"),
+    [({}, {}), (UPSERT, {}), ({}, {"_part": "hides the server's column"})],
+    ids=["append", "upsert", "a field named _part"],
+)
 @pytest.mark.parametrize("when", ["at rest", "before an insert", "after an insert"])
-async def test_a_truncate_suspends_the_stream_until_a_rebuild(lake, server, sql, policy, when):
+async def test_a_truncate_suspends_the_stream_until_a_rebuild(
+    lake, server, sql, policy, more, when
+):
     await lake.declare(**policy)
-    await lake.deliver({"id": 1})
+    await lake.deliver({"id": 1, **more})
     truncate, insert = f"TRUNCATE TABLE {lake.namespace}.orders", Server.insert
 
     def racing(*arguments, **settings):
@@ -76,13 +82,25 @@ async def test_a_truncate_suspends_the_stream_until_a_rebuild(lake, server, sql,
     assert (await problem(lake), await lake.column("id")) == (RUNNING, [1, 2, 3])
 
 
-async def test_so_it_does_when_a_field_hides_a_column_of_the_server(lake, sql):
-    await lake.declare()
-    await lake.deliver({"id": 1})
-    await lake.deliver({"id": 2, "_part": "text"})
-    assert (await problem(lake), await lake.column("id")) == (RUNNING, [1, 2])
+async def test_so_it_does_when_only_the_last_commit_has_expired(lake, sql):
+    now = round(time.time() * 1000)
+    await lake.declare(table={"retention": {"rowRetentionMs": DAY}})
+    for number, age in enumerate([0, 10 * DAY, 10 * DAY]):
+        await lake.deliver(record({"id": number}, at=now - age))
+    await sql("ALTER TABLE $db.orders MATERIALIZE TTL SETTINGS mutations_sync = 1")
+    await lake.deliver(record({"id": 3}, at=now - 10 * DAY))
+    assert await problem(lake) == RUNNING
     await sql("TRUNCATE TABLE $db.orders")
-    await lake.deliver({"id": 3})
+    await lake.deliver(record({"id": 4}, at=now))
+    await assert_loss_is_noticed(lake)
+
+
+async def test_so_it_does_when_a_name_only_looks_like_a_ttl(lake, sql):
+    order = {"column": "dns TTL seconds", "direction": "ASC", "nullsFirst": False}
+    await lake.declare(table={"sortBy": [order]})
+    await lake.deliver({"id": 1, "dns TTL seconds": 60})
+    await sql("TRUNCATE TABLE $db.orders")
+    await lake.deliver({"id": 2})
     await assert_loss_is_noticed(lake)
 
 
@@ -114,10 +132,11 @@ async def test_only_a_backup_that_lacks_rows_suspends_the_stream(lake, sql):
     assert (await problem(lake), await lake.column("id")) == (RUNNING, [1, 2, 3])
 
 
-async def test_merges_a_restart_and_deleting_some_rows_are_no_loss(lake, server, sql):
+@pytest.mark.parametrize("field", ["note", "_part"])
+async def test_merges_a_restart_and_deleting_some_rows_are_no_loss(lake, server, sql, field):
     await lake.declare(table={"partitionBy": [{"column": "v", "transform": "IDENTITY"}]})
     for number, part in enumerate("aabbc"):
-        await lake.deliver({"id": number, "v": part})
+        await lake.deliver({"id": number, "v": part, field: "text"})
     await sql("OPTIMIZE TABLE $db.orders FINAL")
     await sql("ALTER TABLE $db.orders DROP PARTITION 'a'")
     await sql("DELETE FROM $db.orders WHERE id = 4")
@@ -126,13 +145,20 @@ async def test_merges_a_restart_and_deleting_some_rows_are_no_loss(lake, server,
     assert (await problem(lake), await lake.column("id")) == (RUNNING, [2, 3, 5])
 
 
-@pytest.mark.parametrize("by", ["the policy", "a policy since lifted", "the owner's TTL"])
+OWNERS_TTLS = {
+    "an age": "toDateTime(__timestamp) + INTERVAL 1 DAY",
+    "an age in whole days": "toDate(__timestamp) + INTERVAL 1 WEEK",
+    "a condition": "toDateTime(__timestamp) + INTERVAL 1 YEAR, toDate(__timestamp) WHERE id = 1",
+}
+
+
+@pytest.mark.parametrize("by", ["the policy", "a policy since lifted", *OWNERS_TTLS])
 async def test_a_table_that_expiry_has_emptied_goes_on(lake, sql, by):
     now = round(time.time() * 1000)
     await lake.declare()
     await lake.deliver(record({"id": 1}, at=now - 10 * DAY))
-    if by == "the owner's TTL":
-        await sql("ALTER TABLE $db.orders MODIFY TTL toDateTime(__timestamp) + INTERVAL 1 DAY")
+    if by in OWNERS_TTLS:
+        await sql(f"ALTER TABLE $db.orders MODIFY TTL {OWNERS_TTLS[by]}")
     else:
         await lake.set_policy(table={"retention": {"rowRetentionMs": DAY}})
         await lake.deliver()
@@ -144,7 +170,7 @@ async def test_a_table_that_expiry_has_emptied_goes_on(lake, sql, by):
     await lake.deliver(record({"id": 2}, at=now))
     assert (await problem(lake), await lake.column("id")) == (RUNNING, [2])
 
-    if by != "the owner's TTL":
+    if by != "a condition":
         await sql("TRUNCATE TABLE $db.orders")
         await lake.deliver(record({"id": 3}, at=now))
         await assert_loss_is_noticed(lake)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from lakestream.tables.clickhouse import types
 from lakestream.tables.clickhouse.layout import VERSION
-from lakestream.tables.clickhouse.server import Server
+from lakestream.tables.clickhouse.server import Server, literal
 from lakestream.tables.columns import TIMESTAMP
 from lakestream.tables.lakehouse import DAY_MS
 
@@ -20,6 +20,16 @@ def period_ms(retention_ms: int) -> int:
 
 def older_than(timestamp_ms: int) -> str:
     return f"{TIMESTAMP} < fromUnixTimestamp64Milli(toInt64({timestamp_ms:d}))"
+
+
+def is_past(server: Server, ttl: str, timestamp_ms: int, declared: str) -> bool:
+    """Whether a row of this time has expired under a TTL that names no other column.
+
+    `declared` is the type of `__timestamp`, whose zone says when a day begins.
+    """
+    time = f"CAST(fromUnixTimestamp64Milli(toInt64({timestamp_ms:d})), {literal(declared)})"
+    row = f"SELECT {time} AS {TIMESTAMP}"
+    return bool(server.rows(f"SELECT 1 FROM ({row}) WHERE {ttl} <= now64()"))
 
 
 def expire_rows(server: Server, table: str, key: Sequence[str], retention_ms: int) -> None:
@@ -39,7 +49,8 @@ def expire_rows(server: Server, table: str, key: Sequence[str], retention_ms: in
         f" GROUP BY {names}) AS expired USING ({names}) WHERE {VERSION} < __lakestream_last"
     )
     if server.rows(f"{replaced} LIMIT 1"):
-        _delete(server, table, f"({names}, {VERSION}) IN ({replaced})")
+        # A mutation runs under the server's default profile, and not with this client's settings.
+        _delete(server, table, f"({names}, {VERSION}) IN ({replaced} SETTINGS final = 0)")
     _delete(server, table, expired)
 
 

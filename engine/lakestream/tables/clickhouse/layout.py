@@ -39,6 +39,10 @@ _BY_TIME = {
 _WIDEST = {pa.int32(): pa.int64(), pa.float32(): pa.float64()}
 _LAST_SECOND = 2**32 - 1
 _ROW_TIME = f"toUnixTimestamp64Milli({TIMESTAMP})"
+_QUOTED = re.compile(r"`(?:[^`\\]|\\.)*`|'(?:[^'\\]|\\.)*'")
+_PLAIN_AGE = re.compile(
+    rf"({TIMESTAMP}|toDate(Time)?\({TIMESTAMP}\)) \+ toInterval[A-Za-z]+\([0-9]+\)"
+)
 # Earlier servers leave out the partitions that a WHERE excludes before they apply FINAL.
 _FINAL_SPANS_PARTITIONS = (26, 3)
 
@@ -83,8 +87,19 @@ def time_to_live(retention_ms: int) -> str:
     return f"TTL toDateTime(least(greatest({end}, 1), {_LAST_SECOND}))"
 
 
-def has_own_ttl(engine_full: str) -> bool:
-    return " TTL " in engine_full and _ROW_TIME in engine_full
+def ttl_of(engine_full: str) -> str:
+    """The table's TTL, with its quoted names and texts emptied; empty if it has none."""
+    found = re.search(" TTL (.*?)( SETTINGS |$)", _QUOTED.sub("''", engine_full))
+    return found[1] if found else ""
+
+
+def is_own_ttl(ttl: str) -> bool:
+    return _ROW_TIME in ttl
+
+
+def is_plain_age(ttl: str) -> bool:
+    """Whether the TTL only adds an interval to `__timestamp`, so that a row's time decides it."""
+    return bool(_PLAIN_AGE.fullmatch(ttl))
 
 
 def fence() -> str:

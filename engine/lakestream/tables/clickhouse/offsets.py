@@ -20,9 +20,10 @@ from lakestream.tables.sink import Change, Offsets
 
 OWN_PREFIX = "__lakestream_"
 _OFFSETS = f"{OWN_PREFIX}offsets"
+_PART = f"{OWN_PREFIX}part"
 # A part is named <partition>_<first block>_<last block>_<level>. Each insert gets higher block
 # numbers than all before it, and a merged part spans those of its sources.
-_FIRST_BLOCK, _LAST_BLOCK = (f"toInt64(splitByChar('_', _part)[{n}])" for n in (2, 3))
+_FIRST_BLOCK, _LAST_BLOCK = (f"toInt64(splitByChar('_', {{}})[{n}])" for n in (2, 3))
 
 
 class Witness(msgspec.Struct, frozen=True, rename="camel"):
@@ -34,29 +35,39 @@ class Witness(msgspec.Struct, frozen=True, rename="camel"):
     partition: int
     offset: int
     timestamp_ms: int
+    earlier_ms: int = 0  # the latest time of an earlier commit's row, unless rows are replaced
+
+    @property
+    def latest_ms(self) -> int:
+        return max(self.timestamp_ms, self.earlier_ms or self.timestamp_ms)
 
 
 class Contents:
     """Takes and checks the witnesses of one table."""
 
-    def __init__(self, server: Server, table: str, uuid: str, columns: Collection[str]) -> None:
+    def __init__(
+        self, server: Server, name: TableIdentifier, uuid: str, columns: Collection[str]
+    ) -> None:
         self._server = server
-        self._table = table
+        self._table = qualified(name.namespace, name.name)
         self._uuid = uuid
-        # A field of one of these names hides the server's column. Then all rows count as one part.
-        hidden = "_part" in columns or "_part_offset" in columns
-        self._first_block, self._last_block = ("0", "0") if hidden else (_FIRST_BLOCK, _LAST_BLOCK)
-        self._one_row_a_part = "0" if hidden else "_part_offset = 0"
+        self._first_block = _FIRST_BLOCK.format("_part")
+        self._parts = f"SELECT _part AS {_PART} FROM {self._table} WHERE _part_offset = 0"
+        if "_part" in columns or "_part_offset" in columns:  # A field hides the server's column.
+            index = f"mergeTreeIndex({literal(name.namespace)}, {literal(name.name)})"
+            self._first_block = "_block_number"
+            self._parts = f"SELECT part_name AS {_PART} FROM {index}"
 
-    def witness(self, rows: pa.Table, version: int) -> Witness:
+    def witness(self, rows: pa.Table, version: int, earlier_ms: int) -> Witness:
         """To be called once `rows` are inserted."""
         times = rows[TIMESTAMP].cast(pa.int64())
         at = pc.index(times, pc.max(times)).as_py()
-        ((block,),) = self._server.rows(
-            f"SELECT max({self._last_block}) FROM {self._table} WHERE {self._one_row_a_part}"
-        )
+        last_block = _LAST_BLOCK.format(_PART)
+        ((block,),) = self._server.rows(f"SELECT max({last_block}) FROM ({self._parts})")
         place = rows[PARTITION][at].as_py(), rows[OFFSET][at].as_py()
-        return Witness(version, self._uuid, int(block), *place, times[at].as_py() // 1000)
+        return Witness(
+            version, self._uuid, int(block), *place, times[at].as_py() // 1000, earlier_ms
+        )
 
     def bear_out(self, witness: Witness) -> bool:
         """Whether the table has some of the parts that it had, or else has the row.

@@ -27,6 +27,7 @@ _IN_THE_CLOUD = "SELECT 1 FROM system.settings WHERE name = 'cloud_mode' AND val
 # A user's profile may set these otherwise.
 _SETTINGS = {
     "async_insert": 0,
+    "final": 0,
     "flatten_nested": 0,
     "input_format_null_as_default": 1,
     "insert_deduplicate": 1,

@@ -102,7 +102,8 @@ class ClickHouseTable(Table):
         self._state = state
         self._applied = Applied.read(state.comment)
         names = [column[0] for column in state.columns]
-        self._contents = Contents(self._server, self._sql, state.uuid, names)
+        self._contents = Contents(self._server, self._name, state.uuid, names)
+        self._ttl = clauses.ttl_of(state.engine_full)
         versioned = f"{VERSION}, {DELETED})" in state.engine_full
         self._replacing = versioned and state.engine.endswith("ReplacingMergeTree")
         fences = (
@@ -147,14 +148,17 @@ class ClickHouseTable(Table):
     def _check_rows(self, witness: Witness | None) -> None:
         if witness is None or self._contents.bear_out(witness):
             return
-        engine = self._state.engine_full
-        if (
-            witness.uuid == self._state.uuid
-            and " TTL " in engine
-            and not clauses.has_own_ttl(engine)
-        ):
-            return  # Nothing tells what a TTL of another's making has removed.
-        if witness.timestamp_ms > self._expired_before_ms():
+        # A restored table is known only by the last commit's row.
+        same = witness.uuid == self._state.uuid
+        latest_ms = witness.latest_ms if same else witness.timestamp_ms
+        if self._ttl and not clauses.is_own_ttl(self._ttl):
+            if clauses.is_plain_age(self._ttl):
+                declared = next(c[1] for c in self._state.columns if c[0] == TIMESTAMP)
+                if expiry.is_past(self._server, self._ttl, latest_ms, declared):
+                    return
+            elif same:
+                return  # Nothing tells what such a TTL has removed.
+        if latest_ms > self._expired_before_ms():
             self._check_unchanged()
             raise TableUnusable(
                 "the table was truncated, or restored from an older backup, and no longer holds"
@@ -205,7 +209,7 @@ class ClickHouseTable(Table):
             if before != now:
                 raise TableUnusable(f"{field}: ClickHouse cannot change it on a table; {_REFILL}")
         clauses.check_partitions(wanted, self._server)
-        if self._replacing and clauses.has_own_ttl(self._state.engine_full):
+        if self._replacing and clauses.is_own_ttl(self._ttl):
             self._check_unchanged()
             self._alter("REMOVE TTL")  # Release 0.1.0 gave keyed tables one.
         arranged = structs.replace(
@@ -227,7 +231,7 @@ class ClickHouseTable(Table):
     def _set_ttl(self, retention_ms: int | None) -> None:
         if retention_ms:
             self._alter(f"MODIFY {clauses.time_to_live(retention_ms)}")
-        elif " TTL " in self._state.engine_full:
+        elif self._ttl:
             self._alter("REMOVE TTL")
 
     def evolve(self, steps: Sequence[Step], schema: pa.Schema) -> None:
@@ -259,8 +263,11 @@ class ClickHouseTable(Table):
             rows = _versioned(rows, change.deletes, change.version)
         if len(rows):
             self._insert(rows, change.token)
-            earlier = witness
-            witness = self._contents.witness(rows, change.version)
+            earlier, earlier_ms = witness, 0
+            if earlier and not self._replacing:
+                # A row dated far ahead may be deleted, and must not be expected for ever.
+                earlier_ms = min(earlier.latest_ms, self._server.now_ms())
+            witness = self._contents.witness(rows, change.version, earlier_ms)
             self._check_rows(earlier)  # Or these rows would hide a TRUNCATE just before them.
         self._offsets.write(change, witness)
 
