@@ -7,6 +7,7 @@ import threading
 from unittest import mock
 
 import pytest
+from confluent_kafka import Consumer, TopicPartition
 
 from lakestream.api.errors import LakestreamError, StoresNotPaired, StoreUnavailable
 from lakestream.storage import fence
@@ -14,6 +15,7 @@ from lakestream.storage.collection import collect
 from lakestream.storage.documents import write_document
 from lakestream.storage.pairing import MARKER, read_marker
 from lakestream.storage.recovery import open_unpaired, plan_recovery, recover
+from tests.support.brokers import ThreadBroker
 from tests.support.databases import restored_copy
 from tests.support.lifecycle import compact, damage
 from tests.support.logs import append, keys_in, new_logs, read_all
@@ -226,3 +228,18 @@ async def test_a_seldom_low_latency_writer_keeps_reading_the_marker(embedded_eng
         wraps=embedded_engine.objects.get_versioned
     )
     await eventually(lambda: reads.await_count >= 5)
+
+
+async def test_a_broker_that_serves_only_consumers_stops_too(server_stores, back_up, monkeypatch):
+    with ThreadBroker(server_stores) as broker:
+        monkeypatch.setattr(fence, "_BUSY_SECONDS", 0)
+        broker.edit(lambda draft: draft.create_topic("default", "orders"))
+        await asyncio.to_thread(broker.run, lambda e: e.pairing.record_changes(at_once=True))
+        await eventually(lambda: not broker.engine.pairing.fence._busy.is_set())
+        await recovered(await back_up(), of_a_copy=True)
+        assert broker.engine.metadata.failure is None
+
+        consumer = Consumer({"bootstrap.servers": broker.address, "group.id": "readers"})
+        consumer.commit(offsets=[TopicPartition("orders", 0, 0)])
+        assert "fenced it off" in str(await eventually(lambda: broker.engine.metadata.failure))
+        consumer.close()

@@ -101,6 +101,8 @@ async def offset_commit(context: "Context", request: Message, version: int) -> R
                 epoch = partition.committed_leader_epoch
                 committed[row[index]] = Committed(partition.committed_offset, epoch, metadata)
         if committed:
+            # A broker that serves only consumers must learn of a recovery too. Nothing waits here.
+            context.engine.pairing.fence.prepare()
             retention = request.retention_time_ms if request.retention_time_ms > 0 else RETENTION_MS
             await context.groups.commit(
                 Commit(claim, committed, retention, context.connection_id, age)
