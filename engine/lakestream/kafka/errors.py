@@ -103,7 +103,8 @@ _CODES: dict[type, Code] = {
     errors.InvalidArgument: Code.INVALID_REQUEST,
     errors.InvalidBatch: Code.INVALID_RECORD,
     errors.LogFenced: Code.POLICY_VIOLATION,
-    errors.MustStop: Code.KAFKA_STORAGE_ERROR,
+    # It can come after a commit, so the outcome is unknown.
+    errors.MustStop: Code.REQUEST_TIMED_OUT,
     errors.NoSuchStream: Code.UNKNOWN_TOPIC_OR_PARTITION,
     errors.NotStored: Code.KAFKA_STORAGE_ERROR,
     errors.OffsetOutOfRange: Code.OFFSET_OUT_OF_RANGE,

@@ -10,16 +10,20 @@ import pytest
 from confluent_kafka import Consumer, TopicPartition
 
 from lakestream.api.errors import LakestreamError, StoresNotPaired, StoreUnavailable
+from lakestream.api.sequences import Verdict
+from lakestream.kafka.errors import Code
 from lakestream.storage import fence
 from lakestream.storage.collection import collect
 from lakestream.storage.documents import write_document
 from lakestream.storage.pairing import MARKER, read_marker
 from lakestream.storage.recovery import open_unpaired, plan_recovery, recover
+from tests.support.batches import client_batch
 from tests.support.brokers import ThreadBroker
 from tests.support.databases import restored_copy
 from tests.support.lifecycle import compact, damage
 from tests.support.logs import append, keys_in, new_logs, read_all
 from tests.support.waiting import eventually
+from tests.support.wire import Wire
 
 PROFILES = ["Standard", "LowLatency"]
 
@@ -243,3 +247,23 @@ async def test_a_broker_that_serves_only_consumers_stops_too(server_stores, back
         consumer.commit(offsets=[TopicPartition("orders", 0, 0)])
         assert "fenced it off" in str(await eventually(lambda: broker.engine.metadata.failure))
         consumer.close()
+
+
+def test_a_batch_that_was_stored_as_the_broker_stopped_is_not_called_absent(server_stores):
+    with ThreadBroker(server_stores) as broker, Wire(broker.address) as wire:
+        wire.create_topic("orders")
+        engine, call, stored = broker.engine, broker.engine.metadata._call, []
+
+        async def commit_and_lose_the_marker(kind, *arguments):
+            outcome = await call(kind, *arguments)
+            if kind == "commit":
+                stored.extend(outcome)
+                await engine.unfenced_objects.delete([MARKER])
+                await asyncio.sleep(fence.FENCE_TIMEOUT)
+            return outcome
+
+        engine.metadata._call = commit_and_lose_the_marker
+        answer = wire.produce("orders", client_batch([(0, None, b"kept", [])]))
+        assert [outcome.verdict for outcome in stored] == [Verdict.STORED]
+        assert isinstance(engine.metadata.failure, StoresNotPaired)
+        assert answer.error_code == Code.REQUEST_TIMED_OUT
