@@ -116,7 +116,7 @@ def test_groups_whose_offsets_pass_the_cap_are_left_for_the_next_request(start):
 def test_producers_past_the_cap_are_refused(start, asked, code):
     connect = start(listing_bytes=4 * KIB)
     logs = connect.broker.edit(lambda draft: draft.create_topic("default", "t", 2)).log_ids
-    state = Producer(0, (Remembered(0, 0, 0, 1),))
+    state = Producer(0, (Remembered(first_sequence=0, records=1, offset=0, append_time=1),))
     states = {(log, producer): state for log in logs for producer in range(4)}
     connect.broker.run(lambda engine: engine.metadata.write(producers.save, states))
     topics = [{"name": "t", "partition_indexes": asked}]

@@ -115,8 +115,8 @@ async def test_a_table_restored_to_before_its_rebuild_is_not_emptied_again(icebe
 
 
 async def test_a_token_that_shows_when_another_is_removed_rebuilds_nothing(iceberg):
-    async def set_baseline(token):
-        policy = MaterializationPolicy("lake", rebuild_token=token)
+    async def set_baseline(token, **fields):
+        policy = MaterializationPolicy("lake", rebuild_token=token, **fields)
         namespace = Namespace(iceberg.namespace, materialization=policy)
         await iceberg.engine.catalog.edit(lambda draft: draft.put_namespace(namespace))
 
@@ -135,6 +135,10 @@ async def test_a_token_that_shows_when_another_is_removed_rebuilds_nothing(icebe
     assert sorted(await iceberg.letters("payload")) == [b"bad", b"worse"]
 
     await set_baseline("all, again")
+    await iceberg.deliver()
+    assert "rows of an earlier topic" in (await iceberg.status()).message
+    assert sorted(await iceberg.column("id")) == [1, 2, 3]
+    await set_baseline("all, again", allow_row_loss="all, again")
     await iceberg.deliver()
     assert await iceberg.column("id") == [3]
 

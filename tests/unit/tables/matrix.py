@@ -17,6 +17,7 @@ COMMON = {
     "baseSchemaVersion": 1,
     "adoptExisting": True,
     "rebuildToken": "1",
+    "allowRowLoss": "1",
     "framework.cdc": {"format": "DEBEZIUM", "operationField": "op"},
     "framework.paused": True,
     "framework.startPosition": "LATEST",

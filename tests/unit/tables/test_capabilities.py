@@ -128,7 +128,7 @@ def test_the_matrix_has_a_row_for_every_field():
             else:
                 yield prefix + field.encode_name
 
-    routing = ("catalogRef", "enabled", "tableNaming", "tableIdentifier")
+    routing = ("catalogRef", "enabled", "topics", "tableNaming", "tableIdentifier")
     with_start_position = ("framework.startOffset", "framework.startTimestamp")
     covered = (*matrix.FIELDS, *routing, *with_start_position)
     every = list(names(msgspec.inspect.type_info(MaterializationPolicy)))
