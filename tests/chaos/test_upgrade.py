@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,10 @@ asyncio.run(main())
 @pytest.fixture
 def released(tmp_path_factory):
     """A folder for PYTHONPATH."""
+    if subprocess.run(["git", "cat-file", "-e", RELEASE], cwd=ROOT).returncode:
+        reason = "this checkout lacks the first release's commit: run `git fetch --unshallow`"
+        warnings.warn(f"TESTS SKIPPED: {reason}", stacklevel=1)
+        pytest.skip(reason)
     source, target = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("released")
     archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
     subprocess.run(["tar", "-x", "-C", source], input=archive, check=True)
