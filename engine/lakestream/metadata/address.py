@@ -1,23 +1,29 @@
 """Which database a metadata URL leads to, whatever the login and the settings in it."""
 
 import hashlib
+from typing import Any
 
 from lakestream.api.errors import InvalidArgument
 
 
-def database_digest(url: str) -> str:
-    """The same for two URLs that differ only in, say, their password or `sslmode`."""
+def settings_in(url: str) -> dict[str, Any]:
+    """libpq reads the URL itself, so `sslmode` and the rest mean what they mean to it."""
     from psycopg import ProgrammingError, conninfo
 
-    if not url.startswith(("postgresql://", "postgres://")):
-        raise InvalidArgument("the metadata URL must begin with postgresql://")
     try:
-        settings = conninfo.conninfo_to_dict(url.strip())
+        return conninfo.conninfo_to_dict(url.strip())
     except (ProgrammingError, UnicodeError):
         # libpq's message quotes the URL, password and all.
         raise InvalidArgument(
             "libpq cannot read the metadata URL; percent-encode any special character in it"
         ) from None
+
+
+def database_digest(url: str) -> str:
+    """The same for two URLs that differ only in, say, their password or `sslmode`."""
+    if not url.startswith(("postgresql://", "postgres://")):
+        raise InvalidArgument("the metadata URL must begin with postgresql://")
+    settings = settings_in(url)
     address = (
         *(settings.get(name) for name in ("host", "hostaddr", "service")),
         settings.get("port") or "5432",

@@ -8,6 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from lakestream.api.errors import InvalidArgument, StoreUnavailable
+from lakestream.metadata.address import settings_in
 from lakestream.objects.folder import locked
 from lakestream.objects.space import Reserve
 
@@ -46,16 +47,8 @@ def pool_for(url: str, session: str) -> sa.Engine:
 
 
 def libpq_settings(url: str, session: str = "read-write") -> dict[str, Any]:
-    """libpq reads the URL itself, so `sslmode` and the rest mean what they mean to it."""
-    from psycopg import ProgrammingError, conninfo
-
-    try:
-        settings: dict[str, Any] = _LIBPQ_DEFAULTS | conninfo.conninfo_to_dict(url.strip())
-    except ProgrammingError:
-        # libpq's message quotes the URL, password and all.
-        raise InvalidArgument(
-            "libpq cannot read the metadata URL; percent-encode any special character in it"
-        ) from None
+    """The URL's settings, with our defaults for those that it leaves out."""
+    settings: dict[str, Any] = _LIBPQ_DEFAULTS | settings_in(url)
     settings.setdefault("target_session_attrs", os.environ.get("PGTARGETSESSIONATTRS", session))
     if roots := ROOT_CERTIFICATES.get(settings.get("sslmode", os.environ.get("PGSSLMODE", ""))):
         settings.setdefault("sslrootcert", os.environ.get("PGSSLROOTCERT", roots))

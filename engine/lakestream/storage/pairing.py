@@ -52,6 +52,13 @@ def marker_in(stored: Versioned | None) -> Marker | None:
         raise StoresNotPaired(f"{error}; remove it and run `lakestream recover`") from None
 
 
+async def holds_data(objects: ObjectStore) -> bool:
+    for folder in DATA_FOLDERS:
+        async for _ in objects.list(folder):
+            return True
+    return False
+
+
 class Pairing:
     def __init__(self, metadata: MetadataStore, objects: ObjectStore) -> None:
         self.fence = Fence(self.check_marker)
@@ -73,7 +80,9 @@ class Pairing:
         with self.fence.reading():
             marker = await read_marker(self.objects)
             row, migrated = await self._metadata.read(cluster.inspect)
-            if marker is None and (row.identity.watermark if row else await self._holds_data()):
+            if marker is None and (
+                row.identity.watermark if row else await holds_data(self.objects)
+            ):
                 # Another process may have initialised both between the two reads.
                 marker = _required(await read_marker(self.objects))
                 row, migrated = await self._metadata.read(cluster.inspect)
@@ -159,12 +168,6 @@ class Pairing:
         if known is None or row.identity.watermark >= known.watermark:
             self._metadata.identity = row.identity
         self._clock_offset = row.now - time.monotonic() * 1000
-
-    async def _holds_data(self) -> bool:
-        for folder in DATA_FOLDERS:
-            async for _ in self.objects.list(folder):
-                return True
-        return False
 
 
 def _required(marker: Marker | None) -> Marker:

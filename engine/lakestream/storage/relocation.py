@@ -5,7 +5,7 @@ import contextlib
 from lakestream.metadata import cluster, relocation
 from lakestream.metadata.store import MetadataStore
 from lakestream.objects import open_object_store
-from lakestream.storage.pairing import DATA_FOLDERS, read_marker
+from lakestream.storage.pairing import holds_data, read_marker
 
 
 async def leave_unused_bucket(metadata: str, storage: str, owner: str) -> None:
@@ -16,7 +16,5 @@ async def leave_unused_bucket(metadata: str, storage: str, owner: str) -> None:
         row, _ = await store.read(cluster.inspect)
         if row is None or not row.identity.watermark or await read_marker(objects):
             return
-        for folder in DATA_FOLDERS:
-            async for _ in objects.list(folder):
-                return
-        await store.write(relocation.unpair, row.identity.cluster_id, owner)
+        if not await holds_data(objects):
+            await store.write(relocation.unpair, row.identity.cluster_id, owner)

@@ -15,7 +15,8 @@ from lakestream.objects.store import ObjectStore
 from lakestream.tables.sink import Connection, TableUnusable
 
 FILE_SIZE = 256 * 2**20
-DAY_MS = 86_400_000
+HOUR_MS = 3_600_000
+DAY_MS = 24 * HOUR_MS
 # This many files of a size become one, so that a row is rewritten log(n) times.
 FAN_IN = 8
 _TINY_FILE = 2**16

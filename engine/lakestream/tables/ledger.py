@@ -18,10 +18,10 @@ from lakestream.metadata.materializations import DeferredRetention, Progress, di
 from lakestream.storage.engine import Engine
 from lakestream.tables import metrics
 from lakestream.tables.directives import Directives
+from lakestream.tables.lakehouse import HOUR_MS
 from lakestream.tables.sink import Offsets
 
-_HOUR_MS = 3_600_000
-_CENTURY_MS = 100 * 365 * 24 * _HOUR_MS
+_CENTURY_MS = 100 * 365 * 24 * HOUR_MS
 _EVERYTHING = {0: 0}  # As a hold: a partition that it does not name is held from its start too.
 
 
@@ -207,8 +207,8 @@ class Ledger:
         if progress.state in (State.DEGRADED, State.SUSPENDED) or progress.pending:
             return 0
         if progress.deferred:
-            return min(progress.deferred.until_ms, self.now_ms + _HOUR_MS)
+            return min(progress.deferred.until_ms, self.now_ms + HOUR_MS)
         if retention_of(self._table.policy).row_retention_ms:
-            return self.now_ms + _HOUR_MS
+            return self.now_ms + HOUR_MS
         idle = self.now_ms - (progress.last_commit_ms or 0)
-        return self.now_ms + min(max(idle, _HOUR_MS), 24 * _HOUR_MS)
+        return self.now_ms + min(max(idle, HOUR_MS), 24 * HOUR_MS)

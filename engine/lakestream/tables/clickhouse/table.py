@@ -35,7 +35,7 @@ from lakestream.tables.clickhouse.offsets import (
 from lakestream.tables.clickhouse.server import Server, arrow_stream, literal, qualified
 from lakestream.tables.columns import OFFSET, TIMESTAMP
 from lakestream.tables.fitting import whole
-from lakestream.tables.lakehouse import Chores
+from lakestream.tables.lakehouse import HOUR_MS, Chores
 from lakestream.tables.sink import (
     Change,
     CommitConflict,
@@ -52,7 +52,6 @@ from lakestream.tables.sink import (
 # Under the server's block size: it would split more, and not the same way each time.
 _ROWS_PER_INSERT = 1_000_000
 _KEYS_PER_LOOKUP = 10_000
-_HOUR_MS = 3_600_000
 _REFILL = "set a new rebuildToken to fill the table again"
 
 
@@ -306,7 +305,7 @@ class ClickHouseTable(Table):
         key, retention_ms = self._layout.key, self._layout.row_retention_ms
         if key and retention_ms:
             job, pause_ms = (self._state.uuid, retention_ms), expiry.period_ms(retention_ms)
-            if self._chores.is_due(job, min(pause_ms, _HOUR_MS) / 1000):
+            if self._chores.is_due(job, min(pause_ms, HOUR_MS) / 1000):
                 self._chores.done(job)  # First, since a deletion that times out goes on.
                 expiry.expire_rows(self._server, self._sql, key, retention_ms)
 

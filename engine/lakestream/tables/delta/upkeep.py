@@ -17,10 +17,9 @@ from lakestream.tables.delta import layout as layouts
 from lakestream.tables.delta import retention
 from lakestream.tables.delta.history import CommitChain, commit_options
 from lakestream.tables.delta.storage import Place
-from lakestream.tables.lakehouse import FAN_IN, Chores, file_tier, row_cutoffs
+from lakestream.tables.lakehouse import FAN_IN, HOUR_MS, Chores, file_tier, row_cutoffs
 from lakestream.tables.sink import CommitConflict, Layout
 
-_HOUR_MS = 3_600_000
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 # Where Delta's writers put files: in partition folders, under a random prefix of two characters, or
 # with the change feed. Trino gives its data files no extension.
@@ -74,7 +73,7 @@ def tend(
 ) -> None:
     metadata, files = handle.metadata(), _files(handle)
     writing = layouts.writer_properties(layout)
-    hourly = chores.is_due((metadata.id, "hourly"), _HOUR_MS / 1000)
+    hourly = chores.is_due((metadata.id, "hourly"), HOUR_MS / 1000)
 
     if layout.row_retention_ms is not None:
         cutoff, overdue = row_cutoffs(layout.row_retention_ms)
@@ -94,7 +93,7 @@ def tend(
 
     retention.check_durations(metadata.configuration)
     retention_ms = retention.duration_ms(metadata.configuration, retention.FILE_RETENTION)
-    if retention_ms < _HOUR_MS and chores.is_due((metadata.id, "vacuum"), retention_ms / 1000):
+    if retention_ms < HOUR_MS and chores.is_due((metadata.id, "vacuum"), retention_ms / 1000):
         # It commits before it deletes, so a handle that is out of date deletes nothing.
         handle.vacuum(dry_run=False, **commit_options())
         chores.done((metadata.id, "vacuum"))
@@ -113,7 +112,7 @@ def _delete_unused_files(handle: deltalake.DeltaTable, place: Place) -> None:
     """
     version, properties = handle.version(), handle.metadata().configuration
     retention_ms = retention.duration_ms(properties, retention.FILE_RETENTION)
-    hours = max(1, -(-retention_ms // _HOUR_MS))  # An hour spares the files being written.
+    hours = max(1, -(-retention_ms // HOUR_MS))  # An hour spares the files being written.
     unused = [p for p in handle.vacuum(hours, dry_run=True, full=True) if _TABLE_FILE.fullmatch(p)]
     if unused:
         handle.update_incremental()

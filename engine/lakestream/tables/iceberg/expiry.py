@@ -16,11 +16,10 @@ from pyiceberg.table.snapshots import Snapshot
 
 from lakestream.tables.iceberg import layout
 from lakestream.tables.iceberg.history import ancestors, in_order
-from lakestream.tables.lakehouse import DAY_MS
+from lakestream.tables.lakehouse import DAY_MS, HOUR_MS
 
-_HOUR_MS = DAY_MS // 24
 # Each commit rewrites the list of snapshots, so a busy table that states no age keeps a short one.
-_OWN_AGE_MS = 6 * _HOUR_MS
+_OWN_AGE_MS = 6 * HOUR_MS
 _KEPT_FOR_A_DAY = 100
 
 
@@ -75,7 +74,7 @@ def _expired(
         for n, (successor, snapshot) in enumerate(itertools.pairwise(line), 1):
             default = DAY_MS if n < (limit or _KEPT_FOR_A_DAY) else _OWN_AGE_MS
             age = stated or (default if own else table_age)
-            slack = min(age // 10, _HOUR_MS) if patient else 0
+            slack = min(age // 10, HOUR_MS) if patient else 0
             if now_ms - max(successor.timestamp_ms, snapshot.timestamp_ms) >= age + slack:
                 return
             yield snapshot

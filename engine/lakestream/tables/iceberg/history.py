@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from pyiceberg.manifest import ManifestFile
 from pyiceberg.table.metadata import TableMetadata
@@ -20,6 +20,10 @@ from lakestream.tables.iceberg.state import State
 
 def sequence_of(snapshot: Snapshot) -> int:
     return snapshot.sequence_number or 0
+
+
+def summary_of(snapshot: Snapshot | None) -> Mapping[str, str]:
+    return snapshot.summary.additional_properties if snapshot and snapshot.summary else {}
 
 
 def in_order(metadata: TableMetadata) -> list[Snapshot]:
@@ -124,7 +128,7 @@ def _is_own(state: State, snapshot: Snapshot) -> bool:
 
 
 def _added_files(snapshot: Snapshot) -> int:
-    summary = snapshot.summary.additional_properties if snapshot.summary else {}
+    summary = summary_of(snapshot)
     return sum(int(summary.get(name, 0)) for name in ("added-data-files", "added-delete-files"))
 
 

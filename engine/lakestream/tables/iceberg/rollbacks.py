@@ -8,7 +8,7 @@ deleted.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import msgspec
 import numpy as np
@@ -17,7 +17,7 @@ from pyiceberg.manifest import DataFile
 from pyiceberg.table.snapshots import Operation, Snapshot
 
 from lakestream.tables.iceberg.contents import Contents
-from lakestream.tables.iceberg.history import ancestors, sequence_of
+from lakestream.tables.iceberg.history import ancestors, sequence_of, summary_of
 from lakestream.tables.iceberg.schema import find_column, to_arrow
 from lakestream.tables.iceberg.state import State
 from lakestream.tables.ordering import newest_rows
@@ -52,7 +52,7 @@ def rolled_back(state: State) -> bool:
     for snapshot in line:
         if sequence_of(snapshot) <= advance:
             return snapshot.sequence_number != advance
-        if _summary(snapshot).get(ADVANCE) == str(advance):
+        if summary_of(snapshot).get(ADVANCE) == str(advance):
             return False
     # The line ends early. Either that snapshot has expired, or it is no ancestor.
     if not line:
@@ -137,7 +137,7 @@ def _nothing_deleted_since(state: State, sequence: int) -> bool:
     """Whether the line shows that the commit added rows, and that they are all still there."""
     for snapshot in ancestors(state.metadata, state.metadata.current_snapshot_id):
         if snapshot.sequence_number == sequence:
-            return "added-records" in _summary(snapshot)
+            return "added-records" in summary_of(snapshot)
         if not snapshot.summary or snapshot.summary.operation not in (
             Operation.APPEND,
             Operation.REPLACE,
@@ -156,7 +156,3 @@ def _holds_any(contents: Contents, rows: Sequence[Row]) -> bool:
         np.setdiff1d(positions, contents.deleted(file)).size
         for file, positions in contents.find(keys)
     )
-
-
-def _summary(snapshot: Snapshot) -> Mapping[str, str]:
-    return snapshot.summary.additional_properties if snapshot.summary else {}

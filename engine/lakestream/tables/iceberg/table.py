@@ -227,8 +227,7 @@ class IcebergTable(sink.Table):
     def _carried_notes(self, *, intact: bool) -> dict[str, str]:
         """For a snapshot that moves no offset. `intact`: it descends from the last that did."""
         metadata = self._state.metadata
-        current = metadata.current_snapshot()
-        notes = current.summary.additional_properties if current and current.summary else {}
+        notes = history.summary_of(metadata.current_snapshot())
         carried = {name: text for name, text in notes.items() if name.startswith(_OFFSETS)}
         if intact and ADVANCE in metadata.properties:
             carried[ADVANCE] = metadata.properties[ADVANCE]
