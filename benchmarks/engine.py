@@ -24,14 +24,15 @@ from benchmarks import rig
 from benchmarks.rig import new_topic, on_engine, percentile, produce, replay, trickle
 from lakestream.api.records import Record
 from lakestream.api.units import GIB
-from lakestream.metadata import appends, logs
-from lakestream.metadata.objects import new_name
+from lakestream.metadata.log import append as appends
+from lakestream.metadata.log import rows as logs
+from lakestream.metadata.log.objects import new_name
 from lakestream.records import batches
 from lakestream.records.arrow import SCHEMA
-from lakestream.storage.collection import collect
-from lakestream.storage.compaction import Compaction
-from lakestream.storage.parquet import WRITE_OPTIONS
-from lakestream.storage.pieces import pieces_of
+from lakestream.storage.compaction.wal_to_parquet import Compaction
+from lakestream.storage.formats.parquet import WRITE_OPTIONS
+from lakestream.storage.gc.collector import collect
+from lakestream.storage.read.loader import pieces_of
 from tests.support.logs import append
 from tests.support.proxy import Mode, Proxies
 from tests.support.roles import RoleProcess

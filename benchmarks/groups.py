@@ -20,7 +20,7 @@ import uvloop
 
 from benchmarks.raw import Raw
 from benchmarks.rig import cpu_seconds
-from lakestream.kafka.errors import Code
+from lakestream.kafka.wire.errors import Code
 from tests.support.brokers import BrokerProcess
 from tests.support.servers import Postgres
 from tests.support.stores import Stores

@@ -29,12 +29,13 @@ from pathlib import Path
 import uvloop
 
 from benchmarks.raw import Raw
-from lakestream.api.sequences import Producer, Remembered
+from lakestream.api.idempotence import Producer, Remembered
+from lakestream.groups.sql import groups
 from lakestream.kafka.limits import Limits
-from lakestream.metadata import groups, producers
-from lakestream.storage.background import stop
-from lakestream.storage.compaction import Compaction
-from lakestream.web.listener import MAX_BODY_BYTES
+from lakestream.metadata.log import producers
+from lakestream.runtime.tasks import stop
+from lakestream.storage.compaction.wal_to_parquet import Compaction
+from lakestream.web.server import MAX_BODY_BYTES
 from tests.support.batches import client_batch
 from tests.support.brokers import BrokerProcess
 from tests.support.security import Authority

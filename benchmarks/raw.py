@@ -3,7 +3,7 @@
 import asyncio
 import socket
 
-from lakestream.kafka import codec
+from lakestream.kafka.wire import codec
 from tests.support.wire import request_frame
 
 _ESTABLISHED = b"\x01"

@@ -11,7 +11,7 @@ import asyncio
 import time
 
 from benchmarks.rig import Rig, cpu_seconds, peak_mib, summary
-from lakestream_operator.controller.kube import collection_path
+from lakestream_operator.kube.client import collection_path
 from tests.support import manifests
 from tests.support.bodies import STORES, ready_condition, store_secrets
 from tests.support.brokers import BrokerProcess

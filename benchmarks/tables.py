@@ -20,8 +20,8 @@ import psutil
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakestream.tables.catalogs import sink_class
 from lakestream.tables.sink import Change, Layout
+from lakestream.tables.sinks.pool import sink_class
 from tests.support import duck
 from tests.support.commits import NAME, SOURCE, Background
 from tests.support.stores import Stores

@@ -67,5 +67,5 @@ Produce a record, read it back, and watch it reach the table:
   kcat -b localhost:9094 -C -t orders -e
   kubectl --context $context -n lakestream get streams --watch
 
-docs/quickstart.md goes on to query the table with DuckDB.
+docs/start/quickstart.md goes on to query the table with DuckDB.
 EOF

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
+from tests.support.security import Authority
 from tests.support.servers import Minio, Postgres
 from tests.support.stores import Stores
 
@@ -94,3 +95,8 @@ async def embedded_engine(embedded_stores):
 async def server_engine(server_stores):
     async with server_stores.open() as opened:
         yield opened
+
+
+@pytest.fixture(scope="session")
+def authority(tmp_path_factory):
+    return Authority(tmp_path_factory.mktemp("ca"))

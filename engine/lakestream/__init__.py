@@ -10,11 +10,11 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from lakestream.storage.library import *  # noqa: F403
+    from lakestream.library import *  # noqa: F403
 else:
 
     def _library() -> object:
-        return importlib.import_module("lakestream.storage.library")
+        return importlib.import_module("lakestream.library")
 
     def __getattr__(name: str) -> object:
         # `from lakestream import api` asks here first, and must not load the library.

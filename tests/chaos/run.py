@@ -7,16 +7,17 @@ import time
 
 import sqlalchemy as sa
 
-from lakestream.metadata import logs, tables
-from lakestream.storage.collection import collect, find_orphans
-from lakestream.storage.retention import apply_retention
-from lakestream.storage.verification import verify
+from lakestream.metadata import schema as tables
+from lakestream.metadata.log import rows as logs
+from lakestream.repair.verify import verify
+from lakestream.storage.gc.collector import collect, find_orphans
+from lakestream.storage.gc.retention import apply_retention
 from tests.chaos import faults
 from tests.chaos.cluster import NAMESPACE, PARTITIONS, Cluster
 from tests.chaos.history import History
 from tests.chaos.workload import GROUPS, KEPT_TOPICS, Workload
-from tests.integration.tables.harnesses.iceberg import metadata_location
 from tests.support import duck
+from tests.support.harnesses.iceberg import metadata_location
 from tests.support.logs import keys_in, read_all
 from tests.support.waiting import eventually, until
 

@@ -1,6 +1,6 @@
 """Each piece of work is stopped at each of its store calls, and another process finishes it.
 
-Other sinks, first commits, evolution and rival workers are in tests/integration/tables.
+Other sinks, first commits, evolution and rival workers are in tests/engine/tables.
 """
 
 import contextlib
@@ -12,18 +12,18 @@ import pytest
 
 from lakestream.api.errors import LakestreamError, StoreUnavailable
 from lakestream.api.streams import StreamSchema
-from lakestream.metadata import tables
+from lakestream.metadata import schema as tables
 from lakestream.objects import folder_of
-from lakestream.storage.background import running
-from lakestream.storage.collection import collect, find_orphans
-from lakestream.storage.compaction import Compaction
-from lakestream.storage.recovery import open_unpaired
-from lakestream.storage.retention import apply_retention
-from lakestream.storage.upkeep import tend
-from lakestream.storage.verification import verify
-from lakestream.tables.materializer import Materializer
-from tests.integration.tables.harnesses import iceberg
+from lakestream.repair.recover import open_unpaired
+from lakestream.repair.verify import verify
+from lakestream.runtime.tasks import running
+from lakestream.storage.compaction.maintenance import tend
+from lakestream.storage.compaction.wal_to_parquet import Compaction
+from lakestream.storage.gc.collector import collect, find_orphans
+from lakestream.storage.gc.retention import apply_retention
+from lakestream.tables.delivery.scheduler import Materializer
 from tests.support.batches import client_batch
+from tests.support.harnesses import iceberg
 from tests.support.lake import Lake, record
 from tests.support.logs import append, keys_in, queue, read_all
 

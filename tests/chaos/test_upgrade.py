@@ -13,8 +13,8 @@ import pytest
 
 from lakestream.api import admin
 from lakestream.api.policy import MaterializationPolicy, TopicFilter
-from lakestream.metadata import cluster as cluster_row
-from lakestream.schemas.registry import open_registry
+from lakestream.metadata.cluster import identity as cluster_row
+from lakestream.schemas.source import open_registry
 from lakestream.web.admin import Admin
 from tests.chaos.cluster import Cluster, Node
 from tests.chaos.history import check

@@ -1,4 +1,4 @@
-"""The end of docs/quickstart.md. It runs last, since it removes the installation."""
+"""The end of docs/start/quickstart.md. It runs last, since it removes the installation."""
 
 from tests.support.reader import steps
 

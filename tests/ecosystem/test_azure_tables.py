@@ -11,8 +11,8 @@ import pytest
 import requests
 from pyiceberg.catalog.sql import SqlCatalog
 
-from lakestream.tables.iceberg import IcebergSink
 from lakestream.tables.sink import Layout
+from lakestream.tables.sinks.iceberg.sink import IcebergSink
 from tests.support.commits import NAME, ORDERS, commit, orders, outside
 from tests.support.iceberg_catalogs import RestCatalogServer, json_server, serving
 from tests.support.programs import cache_folder, system_program
@@ -71,7 +71,11 @@ def test_a_vended_token_writes_reads_lists_and_deletes(tmp_path, caplog):
             "adls.account-key": "dW51c2Vk",
         }
         vended = {f"adls.sas-token.{HOST}": sas_token()}
-        own = {"py-io-impl": "lakestream.tables.iceberg.files.CatalogFiles", **emulator, **vended}
+        own = {
+            "py-io-impl": "lakestream.tables.sinks.iceberg.files.CatalogFiles",
+            **emulator,
+            **vended,
+        }
         uri, warehouse = f"sqlite:///{tmp_path}/rest.db", f"abfss://lake@{HOST}/tables"
         catalog = stack.enter_context(SqlCatalog("server", uri=uri, warehouse=warehouse, **own))
         server = RestCatalogServer(catalog)

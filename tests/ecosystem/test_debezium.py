@@ -8,9 +8,9 @@ import contextlib
 
 import pytest
 
-from tests.integration.tables.harnesses import iceberg
 from tests.support.brokers import ThreadBroker, unique
 from tests.support.connect import LOGICAL, PATIENCE, ConnectWorker, debezium_postgres
+from tests.support.harnesses import iceberg
 from tests.support.lake import Lake
 from tests.support.servers import Postgres
 from tests.support.stores import Stores

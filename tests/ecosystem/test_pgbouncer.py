@@ -9,9 +9,9 @@ import psycopg
 import pytest
 
 from lakestream.api.errors import StoreUnavailable
-from lakestream.metadata import notices
-from lakestream.metadata.appends import CHANNEL
-from lakestream.storage.background import running
+from lakestream.metadata.log import notifications
+from lakestream.metadata.log.append import CHANNEL
+from lakestream.runtime.tasks import running
 from tests.support.databases import PgBouncer, Standby
 from tests.support.logs import append, new_logs, read_all
 from tests.support.proxy import Proxies
@@ -61,7 +61,10 @@ async def test_notices_that_another_client_asked_for_are_not_kept(server, embedd
 async def test_in_session_mode_notices_arrive(server, embedded_stores):
     with PgBouncer(server, "session") as pooler:
         stores, heard = behind(pooler, embedded_stores, server.new_database()), []
-        async with stores.open() as engine, running(notices.listen(stores.metadata, heard.append)):
+        async with (
+            stores.open() as engine,
+            running(notifications.listen(stores.metadata, heard.append)),
+        ):
             [log_id] = await new_logs(engine)
 
             async def told():

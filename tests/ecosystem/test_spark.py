@@ -13,8 +13,8 @@ from pyiceberg.manifest import ManifestContent, ManifestWriterV2
 from pyiceberg.table.snapshots import Operation
 
 from lakestream.api.policy import PartitionField, Transform
-from lakestream.tables.iceberg import snapshots
 from lakestream.tables.sink import AddColumn, DropColumn, RenameColumn, TableUnusable, WidenColumn
+from lakestream.tables.sinks.iceberg import snapshots
 from tests.support.commits import SOURCE, Background, commit, orders, schema_of
 from tests.support.iceberg_tables import (
     DAY_MS,

@@ -6,8 +6,8 @@ import socket
 
 import pytest
 
-from lakestream.kafka import codec
-from lakestream.kafka.errors import Code
+from lakestream.kafka.wire import codec
+from lakestream.kafka.wire.errors import Code
 from tests.fuzz.mutation import mutate, rounds
 from tests.support.batches import client_batch, client_records
 from tests.support.brokers import ThreadBroker, held

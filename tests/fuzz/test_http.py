@@ -6,7 +6,7 @@ import re
 import select
 import socket
 
-from lakestream.web import listener
+from lakestream.web import server as listener
 from tests.fuzz.mutation import mutate, rounds
 from tests.support.brokers import ADMIN_TOKEN, ThreadBroker
 from tests.support.waiting import DEADLINE

@@ -7,11 +7,11 @@ import pytest
 
 from lakestream import DamagedObject, Record
 from lakestream.api.errors import FormatTooNew
-from lakestream.metadata.appends import Append
-from lakestream.storage import wal
-from lakestream.storage.documents import read_document, write_document
-from lakestream.storage.pairing import Marker
-from lakestream.storage.pieces import Pieces, pieces_of, tables_of
+from lakestream.metadata.log.append import Append
+from lakestream.storage.cluster.pairing import Marker
+from lakestream.storage.formats import wal
+from lakestream.storage.formats.checked_json import read_document, write_document
+from lakestream.storage.read.loader import Pieces, pieces_of, tables_of
 from tests.fuzz.mutation import mutate, rounds
 from tests.support.batches import client_batch
 from tests.support.lifecycle import compact, open_log

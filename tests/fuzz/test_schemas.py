@@ -13,7 +13,7 @@ from lakestream.schemas import definitions
 from lakestream.schemas.decoder import StreamDecoder
 from lakestream.schemas.definitions import Definition
 from lakestream.schemas.errors import InvalidSchema
-from lakestream.schemas.registry import Registered
+from lakestream.schemas.source import Registered
 from tests.fuzz.mutation import EDGES, mutate, rounds
 from tests.support.decoding import accounted, avro, column, framed, message_class, outcomes, record
 

@@ -2,10 +2,10 @@
 
 import contextlib
 
-from lakestream.kafka.authentication import Authenticator
-from lakestream.schemas.registry import open_registry
+from lakestream.kafka.login import Authenticator
+from lakestream.schemas.source import open_registry
 from lakestream.web.admin import application
-from lakestream.web.listener import listening
+from lakestream.web.server import listening
 
 TOKEN = "the-admin-token"
 

@@ -5,7 +5,7 @@ from collections import namedtuple
 
 from lakestream.api.records import Record
 from lakestream.api.users import Operation
-from lakestream.kafka.errors import Code
+from lakestream.kafka.wire.errors import Code
 from lakestream.records import batches
 
 READ, WRITE, CREATE, DELETE, DESCRIBE, ALTER = Operation

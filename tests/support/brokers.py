@@ -22,8 +22,8 @@ from prometheus_client import REGISTRY
 from lakestream.kafka.limits import Limits
 from lakestream.roles.broker import running_broker
 from lakestream.roles.settings import BrokerSettings
-from lakestream.storage.collection import collect
-from lakestream.storage.compaction import Compaction
+from lakestream.storage.compaction.wal_to_parquet import Compaction
+from lakestream.storage.gc.collector import collect
 from tests.support.servers import Server
 from tests.support.waiting import DEADLINE, eventually, free_port, until
 

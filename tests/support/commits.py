@@ -8,8 +8,8 @@ from datetime import UTC, datetime, timedelta
 import pyarrow as pa
 
 from lakestream.api.policy import TableIdentifier
-from lakestream.tables.lakehouse import ClusterConnection
 from lakestream.tables.sink import Change
+from lakestream.tables.toolkit.files import ClusterConnection
 
 NAME = TableIdentifier(namespace="shop", name="orders")
 SOURCE = "first"

@@ -11,7 +11,8 @@ import pyarrow as pa
 from google.protobuf import message_factory
 
 from lakestream.api.streams import Framing, SchemaType, StreamSchema
-from lakestream.schemas import conversion, definitions
+from lakestream.schemas import definitions
+from lakestream.schemas.columns import convert
 from lakestream.schemas.decoder import StreamDecoder
 from lakestream.schemas.definitions import Definition
 
@@ -80,11 +81,11 @@ def framed(schema_id, body):
 def taken_in_bulk(codec, values):
     """Whether the bulk path takes the values. If it does, it must agree with the other path."""
     data = column(values)
-    rows = conversion._in_bulk(codec.shape, codec.parse_all, data)
+    rows = convert._in_bulk(codec.shape, codec.parse_all, data)
     if rows is None:
         return False
     rows.validate(full=True)
-    (plain,) = conversion.convert(replace(codec, parse_all=None), data, np.arange(len(data)))
+    (plain,) = convert.convert(replace(codec, parse_all=None), data, np.arange(len(data)))
     assert (plain.bad, plain.nulls) == ([], [])
     assert rows.type == plain.rows.type
     assert _comparable(rows) == _comparable(plain.rows)

@@ -6,8 +6,8 @@ from pathlib import Path
 import deltalake
 
 from lakestream.api.policy import PartitionField, Transform
-from lakestream.tables.delta import DeltaSink
 from lakestream.tables.sink import Layout
+from lakestream.tables.sinks.delta.sink import DeltaSink
 from tests.support import duck
 from tests.support.commits import NAME, ORDERS, days_ago, outside
 

@@ -8,11 +8,12 @@ from unittest import mock
 import polars
 from pyiceberg.catalog.sql import SqlCatalog
 
-from lakestream.kafka.authentication import Authenticator
-from lakestream.tables.iceberg import IcebergSink, writer
+from lakestream.kafka.login import Authenticator
 from lakestream.tables.sink import Layout
+from lakestream.tables.sinks.iceberg import writer
+from lakestream.tables.sinks.iceberg.sink import IcebergSink
 from lakestream.web import iceberg
-from lakestream.web.listener import listening
+from lakestream.web.server import listening
 from tests.support import duck
 from tests.support.commits import NAME, ORDERS, outside
 

@@ -6,8 +6,8 @@ import json
 import subprocess
 import sys
 
-from lakestream_operator.controller.kube import Credentials, Kube, collection_path
-from lakestream_operator.plan.workloads.objects import APIS, key_of, values_of
+from lakestream_operator.kube.client import Credentials, Kube, collection_path
+from lakestream_operator.plan.workloads.naming import APIS, key_of, values_of
 from lakestream_operator.resources import Key
 from tests.support.bodies import ready_condition
 from tests.support.manifests import HOME, ROOT

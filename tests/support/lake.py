@@ -14,11 +14,11 @@ import msgspec
 from lakestream.api.policy import MaterializationPolicy, TableCatalog
 from lakestream.api.records import Record
 from lakestream.api.streams import StreamSchema
-from lakestream.metadata import materializations
 from lakestream.schemas.definitions import Definition
-from lakestream.schemas.registry import open_registry
-from lakestream.storage.compaction import Compaction
-from lakestream.tables.materializer import Materializer
+from lakestream.schemas.source import open_registry
+from lakestream.storage.compaction.wal_to_parquet import Compaction
+from lakestream.tables import sql as materializations
+from lakestream.tables.delivery.scheduler import Materializer
 from tests.support.logs import append
 
 T0 = 1_767_225_600_000  # 2026-01-01

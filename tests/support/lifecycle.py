@@ -1,10 +1,11 @@
 """Single steps of the storage lifecycle, and a way to let time pass without waiting."""
 
 from lakestream import MaterializationPolicy, StreamCatalog, TableCatalog
-from lakestream.metadata import index, logs
-from lakestream.storage.collection import collect
-from lakestream.storage.compaction import Compaction
-from lakestream.storage.verification import verify
+from lakestream.metadata.log import index
+from lakestream.metadata.log import rows as logs
+from lakestream.repair.verify import verify
+from lakestream.storage.compaction.wal_to_parquet import Compaction
+from lakestream.storage.gc.collector import collect
 from tests.support.logs import keys_in
 
 HOUR = 3_600_000

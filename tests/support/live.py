@@ -7,7 +7,7 @@ import threading
 
 import boto3
 
-from lakestream_operator.plan.workloads.objects import values_of
+from lakestream_operator.plan.workloads.naming import values_of
 from tests.support.bodies import ready_condition
 from tests.support.kubernetes import as_list, namespace, run
 from tests.support.waiting import until

@@ -5,10 +5,11 @@ import io
 from kio.index import UnknownEntity
 from kio.serial import entity_writer
 
-from lakestream.kafka import schemas, table
+from lakestream.kafka.handlers import apis
+from lakestream.kafka.wire import definitions
 
 VERSIONS = [
-    (api, version) for api in table.APIS for version in range(api.min_version, api.max_version + 1)
+    (api, version) for api in apis.APIS for version in range(api.min_version, api.max_version + 1)
 ]
 
 
@@ -36,7 +37,7 @@ def sample(rng, name, version, choices=None):
             if version in field.versions and not field.tagged
         }
 
-    return struct(schemas.load(name).fields)
+    return struct(definitions.load(name).fields)
 
 
 def as_dict(message, like):

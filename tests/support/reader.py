@@ -1,4 +1,4 @@
-"""Someone who follows docs/quickstart.md, typing what the page shows."""
+"""Someone who follows docs/start/quickstart.md, typing what the page shows."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from tests.support.kubernetes import run
 from tests.support.manifests import ROOT
 from tests.support.manual import blocks
 
-PAGE = ROOT / "docs/quickstart.md"
+PAGE = ROOT / "docs/start/quickstart.md"
 
 
 class Reader:

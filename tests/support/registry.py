@@ -2,9 +2,9 @@
 
 import contextlib
 
-from lakestream.kafka.authentication import Authenticator
+from lakestream.kafka.login import Authenticator
 from lakestream.web import registry
-from lakestream.web.listener import listening
+from lakestream.web.server import listening
 
 
 @contextlib.asynccontextmanager

@@ -1,6 +1,6 @@
 """What the behaviour suite needs to know of a sink.
 
-Each file in tests/integration/tables/harnesses/ describes one sink, and is found by being there.
+Each file in tests/support/harnesses/ describes one sink, and is found by being there.
 It defines `harness(request, tmp_path)`, a generator that yields a `Harness` for one test and then
 cleans up. `request.getfixturevalue` gives it any fixture, and it may define module-level state for
 a server that outlives a test. The cluster's own stores are the fixture `embedded_stores`.

@@ -5,8 +5,8 @@ import contextlib
 import threading
 from unittest import mock
 
-from lakestream.metadata.tables import leases
-from lakestream.tables.materializer import Materializer
+from lakestream.metadata.schema import leases
+from lakestream.tables.delivery.scheduler import Materializer
 from tests.support.waiting import eventually
 
 

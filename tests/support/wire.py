@@ -4,7 +4,7 @@ import socket
 import struct
 from collections import deque
 
-from lakestream.kafka import codec
+from lakestream.kafka.wire import codec
 from tests.support.waiting import DEADLINE
 
 

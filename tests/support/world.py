@@ -13,11 +13,11 @@ from prometheus_client import REGISTRY
 
 from lakestream.roles.broker import running_broker
 from lakestream.roles.settings import BrokerSettings
-from lakestream_operator.controller.clusters import Pace, Settings
-from lakestream_operator.controller.kube import Credentials, KubeError
+from lakestream_operator.controller.manager import Pace, Settings
 from lakestream_operator.controller.replica import Replica
-from lakestream_operator.controller.watching import WATCHED
-from lakestream_operator.plan.workloads.objects import APIS, Installation
+from lakestream_operator.kube.client import Credentials, KubeError
+from lakestream_operator.kube.watch import WATCHED
+from lakestream_operator.plan.workloads.naming import APIS, Installation
 from tests.support.kubernetes import SYSTEM, Api, Refusal
 from tests.support.manifests import HOME
 from tests.support.waiting import eventually, free_port

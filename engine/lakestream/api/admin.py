@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from lakestream.api import skew
+from lakestream.api import unknown_fields
 from lakestream.api.catalog import Catalog, Changes, Draft
 from lakestream.api.errors import InvalidArgument, LakestreamError
 from lakestream.api.policy import MaterializationPolicy, TableCatalog
@@ -193,7 +193,7 @@ def _read_change(text: bytes) -> Change | Refusal:
         change: Change = _CHANGE_DECODER.decode(text)
     except msgspec.ValidationError as error:
         return Refusal(f"the brokers' release cannot read the change: {error}", kind=UNSUPPORTED)
-    if unknown := skew.unknown_fields(text, change):
+    if unknown := unknown_fields.unknown_fields(text, change):
         return Refusal.of(_Unsupported(unknown), UNSUPPORTED)
     return change
 
@@ -251,7 +251,7 @@ def _set_stream(draft: Draft, change: SetStream) -> None:
 def _chosen(value: Value, fields: Collection[str], settable: Collection[str]) -> dict[str, Any]:
     if others := [name for name in fields if name not in settable]:
         raise _Unsupported(others)
-    attributes = skew.attributes(value)
+    attributes = unknown_fields.attributes(value)
     return {attributes[name]: getattr(value, attributes[name]) for name in fields}
 
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from lakestream.api.groups import GroupSummary
 from lakestream.api.status import MaterializationStatus, Notice
 from lakestream.api.values import Value
+from lakestream.groups.classic import GroupSummary
 
 
 class BrokerSummary(Value, frozen=True):

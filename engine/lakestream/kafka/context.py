@@ -7,16 +7,16 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from lakestream.kafka import routing
-from lakestream.kafka.budget import Budget, Hold
-from lakestream.kafka.errors import Disconnect
 from lakestream.kafka.limits import SMALL_ANSWER, Limits
 from lakestream.kafka.routing import Node
-from lakestream.storage.writer import WriteSession
+from lakestream.kafka.wire.errors import Disconnect
+from lakestream.runtime.budget import Budget, Hold
+from lakestream.storage.write.writer import WriteSession
 
 if TYPE_CHECKING:
     from lakestream.api.access import Access
-    from lakestream.kafka.authentication import Authenticator
-    from lakestream.kafka.groups import GroupCoordinator
+    from lakestream.kafka.handlers.groups import GroupCoordinator
+    from lakestream.kafka.login import Authenticator
     from lakestream.storage.engine import Engine
 
 

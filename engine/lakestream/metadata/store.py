@@ -20,8 +20,8 @@ import sqlalchemy as sa
 from prometheus_client import Counter, Histogram
 
 from lakestream.api.errors import Closed, MustStop, StoresNotPaired, StoreUnavailable
-from lakestream.metadata import cluster
-from lakestream.metadata.cluster import ClusterRow, Identity, check_identity
+from lakestream.metadata.cluster import identity
+from lakestream.metadata.cluster.identity import ClusterRow, Identity, check_identity
 from lakestream.metadata.connections import POOL_SIZE, pool_for, reserve_of, sqlite_file
 
 _P = ParamSpec("_P")
@@ -111,7 +111,7 @@ class MetadataStore:
         assert expected
 
         def checked(connection: sa.Connection) -> ClusterRow:
-            row = cluster.load(connection)
+            row = identity.load(connection)
             check_identity(row.identity if row else None, expected)
             assert row
             return row

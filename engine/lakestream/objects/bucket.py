@@ -17,7 +17,7 @@ from obstore.store import AzureStore, GCSStore, S3Store
 from lakestream.api.errors import InvalidArgument, MissingObject, StoreUnavailable
 from lakestream.api.values import Bytes
 from lakestream.objects import aws
-from lakestream.objects.calls import measured
+from lakestream.objects.metrics import measured
 from lakestream.objects.store import Listed, Versioned, checked_key
 from lakestream.objects.uploads import NOT_IMPLEMENTED, Client, Uploads, version_of
 

@@ -15,7 +15,7 @@ from typing import IO, TypeVar
 
 from lakestream.api.errors import MissingObject, StoreUnavailable
 from lakestream.api.values import Bytes
-from lakestream.objects.calls import measured
+from lakestream.objects.metrics import measured
 from lakestream.objects.space import Reserve
 from lakestream.objects.store import Listed, Versioned, checked_key
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from lakestream.api.values import Bytes
 from lakestream.records import _kernel
 from lakestream.records.columns import Binary, Columns, decode_runs
-from lakestream.records.framing import CODEC, LOG_APPEND_TIME, SIZE, Header, seal
+from lakestream.records.header import CODEC, LOG_APPEND_TIME, SIZE, Header, seal
 
 _HEADER = pa.struct([pa.field("name", pa.string(), nullable=False), pa.field("value", pa.binary())])
 

@@ -17,7 +17,7 @@ from lakestream.api.records import Batch, Record
 from lakestream.api.values import Bytes
 from lakestream.records import _kernel
 from lakestream.records.columns import Binary, Columns, decode_runs
-from lakestream.records.framing import (
+from lakestream.records.header import (
     CODEC,
     CONTROL,
     LAYOUT,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from lakestream.api.errors import CorruptBatch
 from lakestream.api.values import Bytes
 from lakestream.records import _kernel
-from lakestream.records.framing import Header, frames
+from lakestream.records.header import Header, frames
 
 # A `present` byte for each row, rows + 1 int32 offsets, and the data that they point into.
 Binary = tuple[Bytes, Bytes, Bytes]

@@ -12,21 +12,20 @@ from contextlib import AsyncExitStack
 from typing import NamedTuple
 
 from lakestream.api.errors import InvalidArgument
-from lakestream.kafka.authentication import Authenticator
 from lakestream.kafka.context import Broker, Listener
-from lakestream.kafka.groups import running_coordinator
+from lakestream.kafka.handlers.groups import running_coordinator
 from lakestream.kafka.limits import Limits
+from lakestream.kafka.login import Authenticator
 from lakestream.kafka.routing import EXTERNAL_NODE_ID, Node
-from lakestream.kafka.server import Server
-from lakestream.metadata.members import Member
-from lakestream.net.ports import bind
+from lakestream.kafka.server.server import Server
+from lakestream.metadata.cluster.processes import Member
+from lakestream.net.acceptor import bind, binding
 from lakestream.net.tls import Tls
-from lakestream.roles.ports import binding
-from lakestream.roles.registry import registry_of
+from lakestream.registry import registry_of
 from lakestream.roles.settings import BrokerSettings
 from lakestream.storage.engine import Engine
 from lakestream.web import admin, iceberg, registry
-from lakestream.web.listener import listening
+from lakestream.web.server import listening
 
 log = logging.getLogger(__name__)
 

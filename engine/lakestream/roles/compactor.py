@@ -6,14 +6,14 @@ Compaction, upkeep and tables run side by side, and none waits for another.
 import contextlib
 from collections.abc import AsyncIterator
 
-from lakestream.metadata.members import Member
-from lakestream.roles.registry import registry_of
+from lakestream.metadata.cluster.processes import Member
+from lakestream.registry import registry_of
 from lakestream.roles.settings import CompactorSettings
-from lakestream.storage import upkeep
-from lakestream.storage.background import repeat, running
-from lakestream.storage.compaction import Compaction
+from lakestream.runtime.tasks import repeat, running
+from lakestream.storage.compaction import maintenance
+from lakestream.storage.compaction.wal_to_parquet import Compaction
 from lakestream.storage.engine import Engine
-from lakestream.tables.materializer import Materializer
+from lakestream.tables.delivery.scheduler import Materializer
 
 
 @contextlib.asynccontextmanager
@@ -28,7 +28,9 @@ async def running_compactor(engine: Engine, settings: CompactorSettings) -> Asyn
             contextlib.aclosing(tables),
             running(
                 repeat("compaction", poll, lambda: compaction.run(older_than=interval - poll)),
-                repeat("the upkeep of compacted objects", interval, lambda: upkeep.tend(engine)),
+                repeat(
+                    "the upkeep of compacted objects", interval, lambda: maintenance.tend(engine)
+                ),
                 tables.run(),
             ),
         ):

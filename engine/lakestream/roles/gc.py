@@ -6,14 +6,14 @@ from collections.abc import AsyncIterator
 
 from prometheus_client import Gauge
 
-from lakestream.metadata import offsets
-from lakestream.metadata.members import Member
+from lakestream.groups.sql import offsets
+from lakestream.metadata.cluster.processes import Member
 from lakestream.roles.settings import GcSettings
-from lakestream.storage.background import repeat, running
-from lakestream.storage.collection import collect, find_orphans
+from lakestream.runtime.tasks import repeat, running
 from lakestream.storage.engine import Engine
-from lakestream.storage.retention import apply_retention
-from lakestream.storage.safeguards import publish_grace_period
+from lakestream.storage.gc.collector import collect, find_orphans
+from lakestream.storage.gc.retention import apply_retention
+from lakestream.storage.gc.safeguards import publish_grace_period
 
 LAST_PASS = Gauge("lakestream_gc_last_pass_timestamp_seconds", "When GC last finished a pass.")
 

@@ -13,14 +13,14 @@ from pathlib import Path
 import uvloop
 
 from lakestream.api.errors import LakestreamError, StoresNotPaired, StoreUnavailable
-from lakestream.roles.logs import configure_logging
-from lakestream.roles.memory import settle
 from lakestream.roles.settings import ProcessSettings
-from lakestream.roles.trust import trusting
-from lakestream.storage.background import stop
+from lakestream.roles.trusted_cas import trusting
+from lakestream.runtime.logging import configure_logging
+from lakestream.runtime.memory import settle
+from lakestream.runtime.tasks import stop
+from lakestream.storage.cluster.owner import owning
+from lakestream.storage.cluster.relocation import leave_unused_bucket
 from lakestream.storage.engine import Engine, open_engine
-from lakestream.storage.ownership import owning
-from lakestream.storage.relocation import leave_unused_bucket
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ class _Process:
         return self._engine.outage if self._engine else self._state
 
     async def _work(self) -> None:
-        from lakestream.roles.probes import probes  # aiohttp reads the trusted CAs on import.
+        from lakestream.net.probes import probes  # aiohttp reads the trusted CAs on import.
 
         host = self._settings.host
         async with (

@@ -8,19 +8,19 @@ import numpy as np
 import pyarrow as pa
 
 from lakestream.api.streams import Framing, SchemaType, StreamSchema
-from lakestream.schemas import definitions, framing
-from lakestream.schemas.conversion import Codec, Piece, convert
+from lakestream.schemas import confluent_framing, definitions
+from lakestream.schemas.columns.convert import Codec, Piece, convert
+from lakestream.schemas.columns.decoded import BadRecord, Decoded, Run
+from lakestream.schemas.columns.names import Names
+from lakestream.schemas.columns.scalars import BINARY
+from lakestream.schemas.columns.types import PAYLOAD, Field, Struct
+from lakestream.schemas.confluent_framing import FIRST_MESSAGE, UNFRAMED, Values
 from lakestream.schemas.definitions import FORMATS, Definition
 from lakestream.schemas.errors import InvalidSchema
-from lakestream.schemas.framing import FIRST_MESSAGE, UNFRAMED, Values
 from lakestream.schemas.json import connect
 from lakestream.schemas.json.inference import infer
 from lakestream.schemas.limits import MAX_COLUMNS
-from lakestream.schemas.names import Names
-from lakestream.schemas.registry import Registered, SchemaRegistry, value_subject
-from lakestream.schemas.rows import BadRecord, Decoded, Run
-from lakestream.schemas.scalars import BINARY
-from lakestream.schemas.shapes import PAYLOAD, Field, Struct
+from lakestream.schemas.source import Registered, SchemaRegistry, value_subject
 
 _RAW = Struct((Field(PAYLOAD, BINARY),))
 _TOO_WIDE = f"its schema would take the table past {MAX_COLUMNS} columns"
@@ -101,7 +101,7 @@ class StreamDecoder:
 
     async def _add_framed(self, batch: "_Batch", values: Values, subject: str) -> Values | None:
         """Gives back the values that are not framed."""
-        groups = await asyncio.to_thread(framing.by_schema_id, values)
+        groups = await asyncio.to_thread(confluent_framing.by_schema_id, values)
         unframed = groups.pop(UNFRAMED, None)
         if groups:
             known = self._known.get(subject, {})
@@ -201,7 +201,7 @@ def _by_message(
     if definition.format != "PROTOBUF":
         yield FIRST_MESSAGE, bodies
         return
-    for written, messages in framing.by_message(bodies):
+    for written, messages in confluent_framing.by_message(bodies):
         if written is None:
             yield "the Protobuf message indexes are malformed", messages
             continue

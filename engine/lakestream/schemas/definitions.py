@@ -24,7 +24,7 @@ from lakestream.schemas.json.schema import JsonSchema
 from lakestream.schemas.limits import MAX_REFERENCED_BYTES, MAX_REFERENCES, MAX_SCHEMA_BYTES
 
 if TYPE_CHECKING:
-    from lakestream.schemas.conversion import Codec
+    from lakestream.schemas.columns.convert import Codec
 
 # A Stream's name for each format, and a registry's.
 FORMATS = {SchemaType.AVRO: "AVRO", SchemaType.JSON_SCHEMA: "JSON", SchemaType.PROTOBUF: "PROTOBUF"}

@@ -1,4 +1,4 @@
-"""What a schema or a value may hold. docs/limits.md lists the same numbers."""
+"""What a schema or a value may hold. docs/reference/limits.md lists the same numbers."""
 
 MAX_SCHEMA_BYTES = 1 << 20
 MAX_REFERENCES = 100  # direct and indirect

@@ -6,21 +6,21 @@ import time
 from collections.abc import AsyncIterator, Iterator
 
 from lakestream.api.errors import LakestreamError, MustStop, StoreUnavailable
-from lakestream.metadata import cluster
+from lakestream.metadata.cluster import identity
 from lakestream.metadata.store import MetadataStore
 from lakestream.objects import open_object_store
 from lakestream.objects.store import ObjectStore
-from lakestream.storage.background import repeat, running
-from lakestream.storage.catalogs import CatalogCache
-from lakestream.storage.leases import Leases
+from lakestream.runtime.tasks import repeat, running
+from lakestream.storage.cluster.catalog_cache import CatalogCache
+from lakestream.storage.cluster.leases import Leases
+from lakestream.storage.cluster.pairing import Pairing
+from lakestream.storage.cluster.processes import Members
 from lakestream.storage.logs import Logs
-from lakestream.storage.members import Members
 from lakestream.storage.options import EngineOptions
-from lakestream.storage.pairing import Pairing
-from lakestream.storage.pieces import Pieces
-from lakestream.storage.reader import LogReader
-from lakestream.storage.tail import Tail
-from lakestream.storage.writer import WalWriter
+from lakestream.storage.read.loader import Pieces
+from lakestream.storage.read.reader import LogReader
+from lakestream.storage.read.tail import Tail
+from lakestream.storage.write.writer import WalWriter
 
 __all__ = ["Engine", "EngineOptions", "open_engine"]
 
@@ -64,7 +64,7 @@ class Engine:
     async def new_producer_id(self) -> int:
         while (producer_id := next(self._producer_ids, None)) is None:
             row = await self.metadata.write_for_good(
-                cluster.advance, next_producer_id=_PRODUCER_ID_BLOCK
+                identity.advance, next_producer_id=_PRODUCER_ID_BLOCK
             )
             end = row.next_producer_id
             self._producer_ids = iter(range(end - _PRODUCER_ID_BLOCK, end))

@@ -4,7 +4,8 @@ from collections.abc import Collection
 
 from lakestream.api.logs import IndexEntry, LogState
 from lakestream.api.units import INT64_MAX
-from lakestream.metadata import index, logs, trims
+from lakestream.metadata.log import index, trim
+from lakestream.metadata.log import rows as logs
 from lakestream.metadata.store import MetadataStore
 
 
@@ -17,7 +18,7 @@ class Logs:
 
         Without `erase` their entries stay until the next retention pass.
         """
-        return await self._metadata.write_for_good(trims.trim, log_id, offset, erase=erase)
+        return await self._metadata.write_for_good(trim.trim, log_id, offset, erase=erase)
 
     async def fence(self, log_id: int) -> None:
         await self._metadata.write_for_good(logs.close, [log_id], LogState.FENCED)

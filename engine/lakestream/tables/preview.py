@@ -4,15 +4,15 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from lakestream.api.claims import read_claim
 from lakestream.api.errors import StoreUnavailable
 from lakestream.api.streams import Stream
-from lakestream.metadata.materializations import table_of
 from lakestream.storage.engine import Engine
-from lakestream.tables.calls import call
-from lakestream.tables.catalogs import Catalogs
-from lakestream.tables.columns import plain_schema
+from lakestream.tables.claim import read_claim
 from lakestream.tables.sink import Layout, Sink
+from lakestream.tables.sinks.pool import Catalogs
+from lakestream.tables.sinks.threads import call
+from lakestream.tables.sql import table_of
+from lakestream.tables.toolkit.columns import plain_schema
 
 
 async def preview(

@@ -9,17 +9,18 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from lakestream.admin.declared_schemas import DeclaredSchemas
+from lakestream.admin.notices import Notices
 from lakestream.api import admin
 from lakestream.api.catalog import Catalog, Draft
 from lakestream.api.errors import InvalidArgument, LakestreamError, OlderProcesses
 from lakestream.api.overview import BrokerSummary, Overview, StreamSummary
 from lakestream.api.streams import Stream
-from lakestream.metadata import groups, materializations
-from lakestream.schemas.registry import SchemaRegistry
+from lakestream.groups.sql import groups
+from lakestream.schemas.source import SchemaRegistry
+from lakestream.storage.cluster.processes import release
 from lakestream.storage.engine import Engine
-from lakestream.storage.members import release
-from lakestream.storage.notices import Notices
-from lakestream.web.declared_schemas import DeclaredSchemas
+from lakestream.tables import sql as materializations
 
 
 class Admin:

@@ -15,11 +15,11 @@ from aiohttp.typedefs import Handler
 from lakestream.api.errors import DamagedObject, MissingObject, StoreUnavailable
 from lakestream.api.streams import Stream
 from lakestream.api.users import Operation
-from lakestream.metadata import iceberg as pointers
-from lakestream.metadata.iceberg import Pointer
 from lakestream.objects.aws import s3_endpoint
 from lakestream.storage.engine import Engine
-from lakestream.web.caller import access_of
+from lakestream.tables.sinks.iceberg import sql as pointers
+from lakestream.tables.sinks.iceberg.sql import Pointer
+from lakestream.web.auth import access_of
 
 _NAMESPACES = "/namespaces"
 _NAMESPACE = "/namespaces/{namespace}"

@@ -16,15 +16,15 @@ from aiohttp import web
 from lakestream.api.errors import StoreUnavailable
 from lakestream.api.units import MIB
 from lakestream.api.users import Operation
-from lakestream.metadata import registry as rows
-from lakestream.metadata.registry import Place, Reference, Source, Stale, Subject, Version
-from lakestream.net.complaints import complain
+from lakestream.registry import sql as rows
+from lakestream.registry.access import SubjectAccess
+from lakestream.registry.builtin import BuiltinRegistry, Candidate, Level, unknown_reference
+from lakestream.registry.sql import Place, Reference, Source, Stale, Subject, Version
+from lakestream.runtime.logging import warn_rate_limited
 from lakestream.schemas import definitions
-from lakestream.schemas.builtin import BuiltinRegistry, Candidate, Level, unknown_reference
 from lakestream.schemas.errors import IncompatibleSchema, InvalidSchema, RegistryUnavailable
 from lakestream.schemas.limits import MAX_REFERENCES, MAX_SUBJECT_LENGTH
-from lakestream.web.caller import access_of
-from lakestream.web.subjects import SubjectAccess
+from lakestream.web.auth import access_of
 
 if TYPE_CHECKING:
     from lakestream.storage.engine import Engine
@@ -127,7 +127,7 @@ async def _answer(act: Callable[[], Awaitable[Any]]) -> web.Response:
         except rows.StillReferenced:
             code, message = 42206, "Another schema refers to it; delete that one first"
         except (StoreUnavailable, RegistryUnavailable) as error:
-            complain(log, "registry", "A schema registry request failed: %s", error)
+            warn_rate_limited(log, "registry", "A schema registry request failed: %s", error)
             code, message = 50301, "The broker cannot use its stores; its log has the cause"
         return web.json_response(
             {"error_code": code, "message": message},

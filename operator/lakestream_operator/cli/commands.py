@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from lakestream.api.owners import DEV, Owner
+from lakestream.cli import flags
+from lakestream.cli.failure import Failure
+from lakestream.cli.flags import LogFormats, flag
 from lakestream.roles.settings import BrokerSettings, ProcessSettings
-from lakestream_operator.cli import flags
-from lakestream_operator.cli.failure import Failure
-from lakestream_operator.cli.flags import LogFormats, flag
-from lakestream_operator.cli.folder import DEFAULT_PATH, DataFolder
+from lakestream_operator.dev.data_folder import DEFAULT_PATH, DataFolder
 
 if TYPE_CHECKING:
-    from lakestream_operator.cli.inspection import Target
+    from lakestream_operator.cli.status import Target
 
 MAX_SHOWN_ROWS = 1000
 
@@ -100,9 +100,9 @@ def dev(
       lakestream dev
       lakestream dev -f examples/quickstart --data-dir /tmp/lake --kafka-port 19092
     """
-    from lakestream_operator.cli.dev import DevCluster, serve
-    from lakestream_operator.cli.dev_settings import Overrides
-    from lakestream_operator.cli.following import FollowedFiles
+    from lakestream_operator.dev.cluster import DevCluster, serve
+    from lakestream_operator.dev.file_watcher import FollowedFiles
+    from lakestream_operator.dev.settings import Overrides
 
     folder = DataFolder(data_dir or DEFAULT_PATH)
     stores = _both(metadata, storage) or (folder.metadata_url, folder.storage_url)
@@ -140,7 +140,7 @@ def validate(
       lakestream validate -f examples/quickstart
       kustomize build clusters/prod | lakestream validate -f - -o json
     """
-    from lakestream_operator.cli.validate import validate
+    from lakestream_operator.manifests.validate import validate
 
     if not validate([*files, *(more or ())], namespace, as_json=output is Output.JSON):
         raise typer.Exit(1)
@@ -167,8 +167,8 @@ def status(
       lakestream status --watch
       lakestream status -n lakestream --cluster demo -o json
     """
-    from lakestream.roles.trust import trusting
-    from lakestream_operator.cli.inspection import print_status
+    from lakestream.roles.trusted_cas import trusting
+    from lakestream_operator.cli.status import print_status
 
     with trusting(trusted_cas):
         target = _target(data_dir, _both(metadata, storage), None, context, namespace, cluster)
@@ -202,8 +202,8 @@ def show(
       lakestream show orders
       lakestream show orders -n lakestream --rows 100 -o json
     """
-    from lakestream.roles.trust import trusting
-    from lakestream_operator.cli.inspection import print_table
+    from lakestream.roles.trusted_cas import trusting
+    from lakestream_operator.cli.status import print_table
 
     with trusting(trusted_cas):
         stores = _both(metadata, storage)
@@ -223,7 +223,7 @@ def _target(
     catalog_secrets: Path | None,
     *on_kubernetes: str | None,
 ) -> "Target":
-    from lakestream_operator.cli.inspection import Stores
+    from lakestream_operator.cli.status import Stores
 
     folder = DataFolder(data_dir or DEFAULT_PATH)
     if any(on_kubernetes) and data_dir:

@@ -14,17 +14,17 @@ from pathlib import Path
 
 import kafka
 
-from lakestream.roles.logs import configure_logging
+from lakestream.cli import display
+from lakestream.cli.failure import Failure
 from lakestream.roles.settings import BrokerSettings
+from lakestream.runtime.logging import configure_logging
 from lakestream.storage.engine import Engine, open_engine
 from lakestream.web.admin import overview
-from lakestream_operator.cli import display
-from lakestream_operator.cli.dev import DevCluster
-from lakestream_operator.cli.dev_settings import Overrides
-from lakestream_operator.cli.failure import Failure
-from lakestream_operator.cli.folder import DataFolder
-from lakestream_operator.cli.following import FollowedFiles
-from lakestream_operator.cli.inspection import preview_of
+from lakestream_operator.cli.status import preview_of
+from lakestream_operator.dev.cluster import DevCluster
+from lakestream_operator.dev.data_folder import DataFolder
+from lakestream_operator.dev.file_watcher import FollowedFiles
+from lakestream_operator.dev.settings import Overrides
 
 TOPIC = "orders"
 ORDERS = 1000

@@ -8,9 +8,10 @@ from typing import Annotated, NoReturn
 import typer
 
 from lakestream.api.errors import LakestreamError
-from lakestream.roles.logs import log_last_words
-from lakestream_operator.cli import commands, operator, roles, stores
-from lakestream_operator.cli.failure import printable
+from lakestream.cli import repair, roles
+from lakestream.cli.failure import printable
+from lakestream.runtime.logging import log_last_words
+from lakestream_operator.cli import commands, operator
 
 app = typer.Typer(
     help="Diskless Kafka whose topics are also lakehouse tables. Start with: lakestream demo",
@@ -20,7 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for module in (commands, operator, roles, stores):
+for module in (commands, operator, roles, repair):
     module.register(app)
 
 

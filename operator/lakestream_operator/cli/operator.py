@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from lakestream_operator.cli import flags
-from lakestream_operator.cli.failure import Failure
-from lakestream_operator.cli.flags import LogFormats, flag
+from lakestream.cli import flags
+from lakestream.cli.failure import Failure
+from lakestream.cli.flags import LogFormats, flag
 
 
 def register(app: typer.Typer) -> None:
@@ -56,11 +56,11 @@ def operator(
     """
     import uvloop
 
-    from lakestream.roles.logs import configure_logging
-    from lakestream_operator.controller.clusters import Settings
-    from lakestream_operator.controller.kube import Credentials
+    from lakestream.runtime.logging import configure_logging
+    from lakestream_operator.controller.manager import Settings
     from lakestream_operator.controller.replica import Replica
-    from lakestream_operator.plan.workloads.objects import Installation
+    from lakestream_operator.kube.client import Credentials
+    from lakestream_operator.plan.workloads.naming import Installation
     from lakestream_operator.resources import Key
     from lakestream_operator.resources.base import LABEL
 

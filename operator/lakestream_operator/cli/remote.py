@@ -17,8 +17,8 @@ from kubernetes import client, config
 from kubernetes import stream as sockets
 
 from lakestream.api.overview import Overview, TablePreview
-from lakestream_operator.cli.failure import Failure
-from lakestream_operator.plan.workloads import objects
+from lakestream.cli.failure import Failure
+from lakestream_operator.plan.workloads import naming as objects
 from lakestream_operator.resources import GROUP, VERSION, LakestreamCluster, parse
 
 _TIMEOUT = 20

@@ -8,11 +8,11 @@ from urllib.parse import urlsplit
 import aiohttp
 from yarl import URL
 
-from lakestream_operator.controller.admin import AdminClient, HttpAdminApi
-from lakestream_operator.plan.workloads import AdminLogin
+from lakestream_operator.admin_client import AdminClient, HttpAdminApi
 from lakestream_operator.plan.workloads.credentials import Trust
 from lakestream_operator.plan.workloads.health import unready_containers
-from lakestream_operator.plan.workloads.objects import Body, http_url
+from lakestream_operator.plan.workloads.naming import Body, http_url
+from lakestream_operator.plan.workloads.planner import AdminLogin
 from lakestream_operator.resources import Key, LakestreamCluster
 
 # The host:port of a cluster's admin API, for an operator that cannot reach its Service.

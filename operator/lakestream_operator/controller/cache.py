@@ -9,11 +9,11 @@ from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from lakestream.storage.background import each
-from lakestream_operator.controller.kube import Kube
-from lakestream_operator.controller.watching import LABELLED, REFERENCED
-from lakestream_operator.plan.verdicts import Verdict
-from lakestream_operator.plan.workloads.objects import MANAGED_BY, MANAGER, Body, key_of
+from lakestream.runtime.tasks import each
+from lakestream_operator.kube.client import Kube
+from lakestream_operator.kube.watch import LABELLED, REFERENCED
+from lakestream_operator.plan.conditions import Verdict
+from lakestream_operator.plan.workloads.naming import MANAGED_BY, MANAGER, Body, key_of
 from lakestream_operator.resources import Invalid, Key, Resource, parse
 
 Wake = Callable[[Key], None]

@@ -9,18 +9,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
-from lakestream_operator.controller.admin import converge
+from lakestream_operator.admin_client import converge
+from lakestream_operator.controller.apply import Children
 from lakestream_operator.controller.brokers import Address, AdminConnection, complaints_of
 from lakestream_operator.controller.cache import Entry, Objects, Resources
-from lakestream_operator.controller.children import Children
-from lakestream_operator.controller.kube import Kube, KubeError
-from lakestream_operator.controller.statuses import FINALIZER, StatusWriter
-from lakestream_operator.plan import workloads
-from lakestream_operator.plan.engine import EnginePlan, Planner, invalid, without_cluster
-from lakestream_operator.plan.verdicts import Health, Reason, Refused, Verdict
-from lakestream_operator.plan.workloads import credentials, health, network, suspension
+from lakestream_operator.controller.status_writer import FINALIZER, StatusWriter
+from lakestream_operator.kube.client import Kube, KubeError
+from lakestream_operator.plan.conditions import Health, Reason, Refused, Verdict
+from lakestream_operator.plan.engine.planner import EnginePlan, Planner, invalid, without_cluster
+from lakestream_operator.plan.workloads import credentials, health, network, planner, suspension
 from lakestream_operator.plan.workloads.credentials import Trust
-from lakestream_operator.plan.workloads.objects import (
+from lakestream_operator.plan.workloads.naming import (
     COMPONENT,
     Body,
     Installation,
@@ -91,10 +90,10 @@ class Reconciler:
         self, own: Entry, cluster: LakestreamCluster, declared: Declared, refresh: bool
     ) -> bool:
         now = datetime.now(UTC)
-        observed = await self.objects.read(workloads.reads(cluster))
+        observed = await self.objects.read(planner.reads(cluster))
         cluster = network.with_address(cluster, observed)
         blocked = None if cluster.suspended else await self._apply_workloads(cluster, observed, now)
-        login = workloads.admin_login(cluster, observed, now)
+        login = planner.admin_login(cluster, observed, now)
 
         trust = login.trust if login else None
         secrets, objections = await self._tenant_secrets(cluster, declared, trust)
@@ -136,7 +135,7 @@ class Reconciler:
         self, cluster: LakestreamCluster, observed: dict[Key, Body], now: datetime
     ) -> Verdict | None:
         pods = await self.objects.pods(cluster.metadata.namespace, selector(cluster))
-        plan = workloads.plan_workloads(cluster, observed, self._shared.installation, now, pods)
+        plan = planner.plan_workloads(cluster, observed, self._shared.installation, now, pods)
         first = None
         for body in plan.objects:
             if refusal := await self._ensure(body, observed):

@@ -5,11 +5,11 @@ import secrets
 import signal
 import socket
 
-from lakestream.roles.probes import probes
-from lakestream_operator.controller.clusters import Clusters, Settings
-from lakestream_operator.controller.election import Election
-from lakestream_operator.controller.kube import Credentials, Kube
-from lakestream_operator.plan.workloads.objects import MANAGER
+from lakestream.net.probes import probes
+from lakestream_operator.controller.manager import Clusters, Settings
+from lakestream_operator.kube.client import Credentials, Kube
+from lakestream_operator.kube.election import Election
+from lakestream_operator.plan.workloads.naming import MANAGER
 from lakestream_operator.resources import Key
 
 

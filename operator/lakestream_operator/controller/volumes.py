@@ -6,8 +6,8 @@ A volume outlives its cluster, and a suspended cluster's is not planned.
 import asyncio
 import logging
 
-from lakestream_operator.controller.kube import Kube, KubeError
-from lakestream_operator.plan.workloads.objects import MANAGED_BY, MANAGER, NEVER_PRUNED
+from lakestream_operator.kube.client import Kube, KubeError
+from lakestream_operator.plan.workloads.naming import MANAGED_BY, MANAGER, NEVER_PRUNED
 from lakestream_operator.resources import Key
 
 logger = logging.getLogger(__name__)

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 
-from lakestream_operator.controller.kube import Kube, KubeError
-from lakestream_operator.plan.workloads.objects import COMPONENT, Body
+from lakestream_operator.kube.client import Kube, KubeError
+from lakestream_operator.plan.workloads.naming import COMPONENT, Body
 from lakestream_operator.plan.workloads.pods import ZONE, ZONE_LABEL
 from lakestream_operator.resources import Key
 

@@ -4,8 +4,8 @@ from unittest import mock
 
 import pytest
 
-from tests.integration.tables.harnesses.clickhouse import harness_of
 from tests.support.clickhouse import ClickHouse, problem, sql_of
+from tests.support.harnesses.clickhouse import harness_of
 from tests.support.lake import UPSERT, Lake, record
 
 pytestmark = pytest.mark.long

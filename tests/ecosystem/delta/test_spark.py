@@ -9,8 +9,8 @@ from unittest import mock
 
 import pytest
 
-from lakestream.tables.delta import DeltaSink
 from lakestream.tables.sink import Layout, TableUnusable
+from lakestream.tables.sinks.delta.sink import DeltaSink
 from tests.support.commits import NAME, ORDERS, SOURCE, commit, keys_of, orders, outside
 from tests.support.delta import DeltaFolder
 from tests.support.proxy import Proxies, Proxy

@@ -7,7 +7,7 @@ import inspect
 import pytest
 
 from lakestream.api.errors import StoreUnavailable
-from lakestream.kafka import table
+from lakestream.kafka.handlers import apis
 from tests.support.brokers import running_cluster
 from tests.support.clients import produce
 from tests.support.kafka_clients import GO, JAVA, client
@@ -58,9 +58,9 @@ def watch(monkeypatch, names, around):
 
         return dataclasses.replace(api, handler=handler)
 
-    for api in table.APIS:
+    for api in apis.APIS:
         if api.name in names:
-            monkeypatch.setitem(table.BY_KEY, api.key, watched(api))
+            monkeypatch.setitem(apis.BY_KEY, api.key, watched(api))
 
 
 @pytest.fixture

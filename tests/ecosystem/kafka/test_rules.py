@@ -12,7 +12,7 @@ from confluent_kafka.admin import AdminClient, NewTopic
 from prometheus_client import REGISTRY
 
 from lakestream.kafka import routing
-from lakestream.storage.collection import collect
+from lakestream.storage.gc.collector import collect
 from tests.support.batches import client_batch
 from tests.support.brokers import ThreadBroker, running_cluster, unique
 from tests.support.clients import consume

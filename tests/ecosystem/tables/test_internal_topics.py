@@ -12,10 +12,10 @@ import pytest
 from lakestream.api.policy import MaterializationPolicy
 from lakestream.api.streams import Namespace
 from lakestream.web.admin import overview
-from tests.integration.tables.harnesses import iceberg
 from tests.support.apache_kafka import LOGGER, ApacheKafka, tool
 from tests.support.brokers import ThreadBroker
 from tests.support.connect import LOGICAL, PATIENCE, ConnectWorker, debezium_postgres
+from tests.support.harnesses import iceberg
 from tests.support.jvm import KAFKA, java
 from tests.support.lake import Lake, record
 from tests.support.servers import Postgres

@@ -7,12 +7,12 @@ from lakestream.api import topics
 from lakestream.api.errors import LakestreamError
 from lakestream.api.topics import CONFIGS, InvalidTopicConfig
 from lakestream.api.users import Operation
-from lakestream.kafka.apis import Api, Rule
-from lakestream.kafka.codec import Message, Reply
 from lakestream.kafka.context import Context
-from lakestream.kafka.errors import Code, Disconnect, Refusal, StaleCatalog, failure
-from lakestream.kafka.handlers.edits import MAX_CHANGES, Edit, edit_each
-from lakestream.kafka.handlers.targets import View, view_with_room
+from lakestream.kafka.handlers.catalog_edits import MAX_CHANGES, Edit, edit_each
+from lakestream.kafka.handlers.spec import Api, Rule
+from lakestream.kafka.handlers.topic_view import View, view_with_room
+from lakestream.kafka.wire.codec import Message, Reply
+from lakestream.kafka.wire.errors import Code, Disconnect, Refusal, StaleCatalog, failure
 
 _TOPIC, _BROKER = 2, 4
 _SET_ON_TOPIC, _SET_ON_BROKER, _DEFAULT = 1, 4, 5

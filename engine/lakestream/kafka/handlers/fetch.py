@@ -15,11 +15,11 @@ from lakestream.api.logs import Fetched, Want
 from lakestream.api.topics import TopicSettings
 from lakestream.api.units import MIB
 from lakestream.api.users import Operation
-from lakestream.kafka.apis import Api, Rule
-from lakestream.kafka.codec import Message, Reply
 from lakestream.kafka.context import Context
-from lakestream.kafka.errors import Code, Refusal, partition_code_of
-from lakestream.kafka.handlers.targets import TopicKey, view_of
+from lakestream.kafka.handlers.spec import Api, Rule
+from lakestream.kafka.handlers.topic_view import TopicKey, view_of
+from lakestream.kafka.wire.codec import Message, Reply
+from lakestream.kafka.wire.errors import Code, Refusal, partition_code_of
 
 _COPIES = 3  # While an answer is made: as stored, with its offsets, and joined.
 

@@ -4,20 +4,20 @@ from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
 from lakestream.api.errors import LakestreamError, NoSuchStream, OffsetOutOfRange, StoreUnavailable
+from lakestream.api.idempotence import Producer
 from lakestream.api.logs import Bounds
-from lakestream.api.sequences import Producer
 from lakestream.api.streams import Stream
 from lakestream.api.topics import TopicSettings
 from lakestream.api.users import Operation
 from lakestream.kafka import routing
-from lakestream.kafka.apis import Api, Rule
-from lakestream.kafka.codec import Message, Reply, Rows
 from lakestream.kafka.context import Context
-from lakestream.kafka.errors import Code, Refusal, StaleCatalog, partition_code_of
-from lakestream.kafka.handlers.targets import View, fresh_view, view_with_room
+from lakestream.kafka.handlers.spec import Api, Rule
+from lakestream.kafka.handlers.topic_view import View, fresh_view, view_with_room
 from lakestream.kafka.routing import LEADER_EPOCH
-from lakestream.metadata import producers
-from lakestream.storage.background import each
+from lakestream.kafka.wire.codec import Message, Reply, Rows
+from lakestream.kafka.wire.errors import Code, Refusal, StaleCatalog, partition_code_of
+from lakestream.metadata.log import producers
+from lakestream.runtime.tasks import each
 
 _LATEST, _EARLIEST, _NEWEST_RECORD, _EARLIEST_LOCAL = -1, -2, -3, -4
 _CONCURRENT_LOOKUPS = 4

@@ -25,11 +25,11 @@ from lakestream.api.records import Batch
 from lakestream.api.topics import TopicSettings
 from lakestream.api.units import INT64_MAX, MIB
 from lakestream.api.users import Operation
-from lakestream.kafka.apis import Api, Rule
-from lakestream.kafka.codec import Message, Reply, Rows
 from lakestream.kafka.context import Context
-from lakestream.kafka.errors import Code, Refusal, code_of, failure
-from lakestream.kafka.handlers.targets import TopicKey, View, view_of
+from lakestream.kafka.handlers.spec import Api, Rule
+from lakestream.kafka.handlers.topic_view import TopicKey, View, view_of
+from lakestream.kafka.wire.codec import Message, Reply, Rows
+from lakestream.kafka.wire.errors import Code, Refusal, code_of, failure
 from lakestream.records import batches
 from lakestream.records.columns import Columns, decode_runs
 

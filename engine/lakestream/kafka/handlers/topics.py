@@ -2,13 +2,13 @@
 
 from lakestream.api import topics
 from lakestream.api.users import Operation
-from lakestream.kafka.apis import Api, Rule
-from lakestream.kafka.codec import Message, Reply
 from lakestream.kafka.context import Context
-from lakestream.kafka.errors import Code, Refusal
+from lakestream.kafka.handlers.catalog_edits import Edit, edit_each
 from lakestream.kafka.handlers.configs import config_values, describe
-from lakestream.kafka.handlers.edits import Edit, edit_each
-from lakestream.kafka.handlers.targets import TopicKey
+from lakestream.kafka.handlers.spec import Api, Rule
+from lakestream.kafka.handlers.topic_view import TopicKey
+from lakestream.kafka.wire.codec import Message, Reply
+from lakestream.kafka.wire.errors import Code, Refusal
 
 _DEFAULT = -1
 

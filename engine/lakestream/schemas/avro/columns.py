@@ -15,12 +15,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyruhvro
 
-from lakestream.schemas import scalars
 from lakestream.schemas.avro.binary import Cursor, parser
 from lakestream.schemas.avro.schema import AvroField, AvroType, member_names
-from lakestream.schemas.conversion import FixedCodec
-from lakestream.schemas.errors import BadValue
-from lakestream.schemas.shapes import (
+from lakestream.schemas.columns import scalars
+from lakestream.schemas.columns.convert import FixedCodec
+from lakestream.schemas.columns.types import (
     PAYLOAD,
     ColumnBudget,
     Field,
@@ -32,6 +31,7 @@ from lakestream.schemas.shapes import (
     checked_row,
     unique_fields,
 )
+from lakestream.schemas.errors import BadValue
 
 _SCALARS = {
     "boolean": scalars.BOOLEAN,

@@ -1,7 +1,7 @@
 """Schema resolution, as the Avro specification defines it."""
 
 from lakestream.schemas.avro.schema import NAMED, AvroType
-from lakestream.schemas.comparison import Comparison, at, below
+from lakestream.schemas.compatibility import Comparison, at, below
 from lakestream.schemas.errors import shorten
 
 _PROMOTIONS = {

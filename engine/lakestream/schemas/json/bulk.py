@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import astuple
 
+from lakestream.schemas.columns.decoded import spans
+from lakestream.schemas.columns.types import List, Map, Scalar, Shape, Struct, members
 from lakestream.schemas.errors import BadValue
-from lakestream.schemas.rows import spans
-from lakestream.schemas.shapes import List, Map, Scalar, Shape, Struct, members
 
 _PYTHON_TYPES = {pa.bool_(): bool, pa.int64(): int, pa.float64(): float, pa.string(): str}
 

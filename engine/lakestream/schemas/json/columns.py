@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from lakestream.schemas import scalars
-from lakestream.schemas.conversion import FixedCodec
+from lakestream.schemas.columns import scalars
+from lakestream.schemas.columns.convert import FixedCodec
+from lakestream.schemas.columns.types import ColumnBudget, Field, List, Map, Scalar, Shape, Struct
 from lakestream.schemas.errors import BadValue, shorten
 from lakestream.schemas.json import connect
 from lakestream.schemas.json.schema import JsonSchema, Node, allowed_values, branches, types_of
 from lakestream.schemas.json.values import JSON_TEXT, NUMBER, typed_codec
 from lakestream.schemas.limits import MAX_TEXT_DEPTH
-from lakestream.schemas.shapes import ColumnBudget, Field, List, Map, Scalar, Shape, Struct
 
 _FORMATS = {
     "date": scalars.ISO_DATE,

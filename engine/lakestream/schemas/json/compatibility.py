@@ -7,7 +7,7 @@ value stand under that name. Without it, most schemas could never gain a field.
 from fractions import Fraction
 from typing import Any
 
-from lakestream.schemas.comparison import Comparison, at, below
+from lakestream.schemas.compatibility import Comparison, at, below
 from lakestream.schemas.errors import shorten
 from lakestream.schemas.json import text
 from lakestream.schemas.json.schema import (

@@ -11,14 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakestream.schemas import scalars
-from lakestream.schemas.conversion import FixedCodec
-from lakestream.schemas.errors import BadValue, InvalidSchema, shorten
-from lakestream.schemas.framing import Values
-from lakestream.schemas.json import text
-from lakestream.schemas.json.values import NUMBER, in_base64, typed_codec
-from lakestream.schemas.limits import MAX_SCHEMA_BYTES
-from lakestream.schemas.shapes import (
+from lakestream.schemas.columns import scalars
+from lakestream.schemas.columns.convert import FixedCodec
+from lakestream.schemas.columns.types import (
     ColumnBudget,
     Field,
     List,
@@ -28,6 +23,11 @@ from lakestream.schemas.shapes import (
     Struct,
     unique_fields,
 )
+from lakestream.schemas.confluent_framing import Values
+from lakestream.schemas.errors import BadValue, InvalidSchema, shorten
+from lakestream.schemas.json import text
+from lakestream.schemas.json.values import NUMBER, in_base64, typed_codec
+from lakestream.schemas.limits import MAX_SCHEMA_BYTES
 
 
 class _Wrapper(msgspec.Struct, forbid_unknown_fields=True, gc=False):

@@ -11,16 +11,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lakestream.schemas import scalars
-from lakestream.schemas.conversion import FixedCodec, Piece, convert
-from lakestream.schemas.errors import BadValue
-from lakestream.schemas.framing import Values
-from lakestream.schemas.json import text
-from lakestream.schemas.json.bulk import bulk_parser
-from lakestream.schemas.json.values import NUMBER
-from lakestream.schemas.limits import MAX_COLUMN_DEPTH, MAX_INFERRED_COLUMNS
-from lakestream.schemas.names import ROW_IMAGES, field_name, value_columns
-from lakestream.schemas.shapes import (
+from lakestream.schemas.columns import scalars
+from lakestream.schemas.columns.convert import FixedCodec, Piece, convert
+from lakestream.schemas.columns.names import ROW_IMAGES, field_name, value_columns
+from lakestream.schemas.columns.types import (
     Field,
     List,
     Map,
@@ -31,6 +25,12 @@ from lakestream.schemas.shapes import (
     null_mask,
     width,
 )
+from lakestream.schemas.confluent_framing import Values
+from lakestream.schemas.errors import BadValue
+from lakestream.schemas.json import text
+from lakestream.schemas.json.bulk import bulk_parser
+from lakestream.schemas.json.values import NUMBER
+from lakestream.schemas.limits import MAX_COLUMN_DEPTH, MAX_INFERRED_COLUMNS
 
 
 def _all_null(array: pa.Array) -> pa.Array:

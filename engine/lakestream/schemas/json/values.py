@@ -7,12 +7,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from lakestream.schemas import scalars
-from lakestream.schemas.conversion import FixedCodec
-from lakestream.schemas.errors import BadValue
-from lakestream.schemas.json import text
-from lakestream.schemas.json.bulk import bulk_parser
-from lakestream.schemas.shapes import (
+from lakestream.schemas.columns import scalars
+from lakestream.schemas.columns.convert import FixedCodec
+from lakestream.schemas.columns.types import (
     PAYLOAD,
     Field,
     Scalar,
@@ -21,6 +18,9 @@ from lakestream.schemas.shapes import (
     checked_row,
     expected,
 )
+from lakestream.schemas.errors import BadValue
+from lakestream.schemas.json import text
+from lakestream.schemas.json.bulk import bulk_parser
 
 _DOUBLE_DIGITS = 17
 _WHOLE_DOUBLES = 2**53

@@ -25,12 +25,9 @@ from google.protobuf.descriptor_pb2 import DescriptorProto, FileDescriptorProto
 from google.protobuf.descriptor_pool import DescriptorPool
 from google.protobuf.message import DecodeError
 
-from lakestream.schemas import scalars
-from lakestream.schemas.conversion import FixedCodec
-from lakestream.schemas.errors import BadValue, InvalidSchema
-from lakestream.schemas.protobuf.compatibility import is_map_entry
-from lakestream.schemas.protobuf.schema import ProtobufSchema
-from lakestream.schemas.shapes import (
+from lakestream.schemas.columns import scalars
+from lakestream.schemas.columns.convert import FixedCodec
+from lakestream.schemas.columns.types import (
     ColumnBudget,
     Field,
     List,
@@ -40,6 +37,9 @@ from lakestream.schemas.shapes import (
     Struct,
     checked_row,
 )
+from lakestream.schemas.errors import BadValue, InvalidSchema
+from lakestream.schemas.protobuf.compatibility import is_map_entry
+from lakestream.schemas.protobuf.schema import ProtobufSchema
 
 _UINT64 = Scalar(pa.decimal128(20, 0), Decimal, read_all=lambda a: a.cast(pa.decimal128(20, 0)))
 _SCALARS = {

@@ -4,7 +4,7 @@ from typing import Any
 
 from google.protobuf.descriptor import FieldDescriptor as F
 
-from lakestream.schemas.comparison import Comparison, at, below
+from lakestream.schemas.compatibility import Comparison, at, below
 from lakestream.schemas.errors import shorten
 
 _PLAIN_INTEGERS = (F.TYPE_INT32, F.TYPE_UINT32, F.TYPE_INT64, F.TYPE_UINT64)

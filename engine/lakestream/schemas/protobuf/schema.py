@@ -26,7 +26,7 @@ from lakestream.schemas.limits import MAX_COLUMN_DEPTH, MAX_SCHEMA_BYTES
 from lakestream.schemas.protobuf import indexes
 
 if TYPE_CHECKING:
-    from lakestream.schemas.framing import Values
+    from lakestream.schemas.confluent_framing import Values
 
 _FILE = "lakestream-schema.proto"
 _COMPILE_SECONDS = 60

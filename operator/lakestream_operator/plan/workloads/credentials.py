@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
-from lakestream_operator.plan.verdicts import Reason, Refused, Verdict
+from lakestream_operator.plan.conditions import Reason, Refused, Verdict
 from lakestream_operator.plan.workloads import certificates
-from lakestream_operator.plan.workloads.objects import (
+from lakestream_operator.plan.workloads.naming import (
     Body,
     Observed,
     bootstrap_servers,

@@ -5,10 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from lakestream.api.admin import Report
-from lakestream_operator.plan.verdicts import Health, Reason, Verdict
-from lakestream_operator.plan.workloads import components
-from lakestream_operator.plan.workloads.network import external_address
-from lakestream_operator.plan.workloads.objects import (
+from lakestream_operator.plan.conditions import Health, Reason, Verdict
+from lakestream_operator.plan.workloads.naming import (
     COMPONENT,
     INSTANCE,
     Body,
@@ -18,6 +16,8 @@ from lakestream_operator.plan.workloads.objects import (
     http_url,
     part,
 )
+from lakestream_operator.plan.workloads.network import external_address
+from lakestream_operator.plan.workloads.planner import components
 from lakestream_operator.plan.workloads.pods import storage_of
 from lakestream_operator.resources import LakestreamCluster
 

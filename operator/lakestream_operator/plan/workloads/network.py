@@ -1,7 +1,7 @@
 """How a cluster's pods are reached, and by whom."""
 
-from lakestream_operator.plan.verdicts import Reason, Verdict
-from lakestream_operator.plan.workloads.objects import (
+from lakestream_operator.plan.conditions import Reason, Verdict
+from lakestream_operator.plan.workloads.naming import (
     EXTERNAL_PORT,
     HTTP_PORT,
     KAFKA_PORT,

@@ -9,10 +9,10 @@ import hmac
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from lakestream_operator.plan.verdicts import Reason, Refused, Verdict
+from lakestream_operator.plan.conditions import Reason, Refused, Verdict
 from lakestream_operator.plan.workloads import certificates, stores
 from lakestream_operator.plan.workloads.credentials import tls_key
-from lakestream_operator.plan.workloads.objects import (
+from lakestream_operator.plan.workloads.naming import (
     EXTERNAL_PORT,
     HTTP_PORT,
     INPUTS,

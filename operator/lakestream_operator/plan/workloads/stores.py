@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 
 from lakestream.api.errors import InvalidArgument
 from lakestream.metadata.address import database_digest
-from lakestream_operator.plan.verdicts import Reason, Refused, Verdict
-from lakestream_operator.plan.workloads.objects import (
+from lakestream_operator.plan.conditions import Reason, Refused, Verdict
+from lakestream_operator.plan.workloads.naming import (
     COMPONENT,
     INPUTS,
     Body,

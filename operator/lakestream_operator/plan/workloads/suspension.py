@@ -8,7 +8,7 @@ import json
 
 from pydantic import ValidationError
 
-from lakestream_operator.plan.workloads.objects import Body, annotated, is_owned
+from lakestream_operator.plan.workloads.naming import Body, annotated, is_owned
 from lakestream_operator.resources import GROUP, LakestreamCluster
 from lakestream_operator.resources.cluster import ClusterSpec
 

@@ -1,0 +1,1 @@
+"""Applies an operator's changes to the catalog and reports on the cluster, without HTTP."""

@@ -1,0 +1,173 @@
+"""Says what the safeguards hold back for each stream, and how much will go when they end."""
+
+import time
+from collections.abc import Collection, Iterator, Mapping
+from datetime import UTC, datetime
+
+import sqlalchemy as sa
+from msgspec.structs import replace
+
+from lakestream.api.catalog import Catalog
+from lakestream.api.logs import Bounds, IndexEntry
+from lakestream.api.policy import TableRetention, retention_of
+from lakestream.api.safeguards import intended_table, settings_in_force
+from lakestream.api.status import Notice, NoticeKind
+from lakestream.api.streams import Stream
+from lakestream.api.topics import TopicSettings
+from lakestream.metadata.log import index
+from lakestream.storage.engine import Engine
+from lakestream.storage.gc.retention import expired_until
+from lakestream.storage.gc.safeguards import lacking
+from lakestream.storage.read.loader import pieces_of
+from lakestream.tables import sql as materializations
+from lakestream.tables.sql import Progress
+
+# Counting reads a stream's whole index, so a count is used for this long,
+_COUNT_SECONDS = 30
+# and one call spends at most about this long on new ones.
+_COUNTING_SECONDS = 2
+_REVERT = "revert the edit to keep them"
+
+
+class Notices:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        # By stream id and version: when it was counted, and the records that will go.
+        self._counts: dict[tuple[str, int], tuple[float, int]] = {}
+
+    async def of(
+        self, catalog: Catalog, streams: Collection[Stream], bounds: Mapping[int, Bounds]
+    ) -> dict[str, tuple[Notice, ...]]:
+        """By stream id."""
+        await self._count(catalog, [stream for stream in streams if stream.deferred], bounds)
+        tables = await self._engine.metadata.read(materializations.deferring)
+        ends = {log_id: log.end for log_id, log in bounds.items()}
+        return {
+            stream.id: (
+                *self._of_config(stream),
+                *_of_table(catalog, stream, tables.get(stream.id)),
+                *_of_holds(catalog, stream, ends),
+                *_of_no_table(catalog, stream),
+            )
+            for stream in streams
+        }
+
+    async def _count(
+        self, catalog: Catalog, streams: list[Stream], bounds: Mapping[int, Bounds]
+    ) -> None:
+        self._counts = {
+            (id_, version): count
+            for (id_, version), count in self._counts.items()
+            if id_ in catalog.by_id and catalog.by_id[id_].version == version
+        }
+
+        def counted_at(stream: Stream) -> float:
+            return self._counts.get((stream.id, stream.version), (-_COUNT_SECONDS, 0))[0]
+
+        began = time.monotonic()
+        for stream in sorted(streams, key=counted_at):
+            now = time.monotonic()
+            if now - counted_at(stream) < _COUNT_SECONDS or now - began > _COUNTING_SECONDS:
+                return
+            records = await self._engine.metadata.read(_expiring, stream, bounds)
+            self._counts[stream.id, stream.version] = now, records
+
+    def _of_config(self, stream: Stream) -> Iterator[Notice]:
+        counted = self._counts.get((stream.id, stream.version))
+        if stream.deferred is None or counted is None or not counted[1]:
+            return
+        names = ", ".join(stream.deferred.former)
+        bound = "up to " if TopicSettings.of(stream.config).compact else ""
+        yield Notice(
+            NoticeKind.RECORDS_EXPIRING,
+            f"at {_moment(stream.deferred.until_ms)} the edit of {names} deletes {bound}"
+            f"{counted[1]:,} of the records that topic {stream.logical_name} has now; {_REVERT}",
+        )
+
+
+def _expiring(connection: sa.Connection, stream: Stream, bounds: Mapping[int, Bounds]) -> int:
+    """The records that the deferred configs would delete, and those in force would not."""
+    assert stream.deferred
+    wanted, in_force = TopicSettings.of(stream.config), settings_in_force(stream)
+    total = 0
+    for log_id in stream.log_ids:
+        if (log := bounds.get(log_id)) is None or log.start == log.end:
+            continue
+        entries = index.between(connection, log_id, log.start)
+        spared, gone = (
+            _expired(entries, settings, stream.deferred.until_ms) for settings in (in_force, wanted)
+        )
+        if wanted.compact and _compaction_terms(wanted) != _compaction_terms(in_force):
+            gone = log.end
+        for piece in pieces_of(entries, max(spared, log.start)):
+            if piece.end <= gone:
+                entry = piece.entry
+                records = entry.groups[piece.number].records if entry.groups else entry.records
+                total += min(records, piece.end - log.start)
+    return total
+
+
+def _expired(entries: list[IndexEntry], settings: TopicSettings, at_ms: int) -> int:
+    return expired_until(pieces_of(entries), sum(entry.size for entry in entries), settings, at_ms)
+
+
+def _compaction_terms(settings: TopicSettings) -> tuple[bool, int, int]:
+    return settings.compact, settings.delete_retention_ms, settings.min_compaction_lag_ms
+
+
+def _of_table(catalog: Catalog, stream: Stream, progress: Progress | None) -> Iterator[Notice]:
+    if progress is None or progress.deferred is None:
+        return
+    table, deferred = intended_table(catalog, stream), progress.deferred
+    wanted, former = deferred.wanted, progress.retention or TableRetention()
+    if table is None or retention_of(table.policy) != wanted:
+        return  # Reverted, and no compactor has seen that yet.
+    losses = []
+    if wanted.row_retention_ms not in (None, former.row_retention_ms) and deferred.rows != 0:
+        cutoff = _moment(deferred.until_ms - (wanted.row_retention_ms or 0))
+        amount = "the" if deferred.rows is None else f"{deferred.rows:,}"
+        losses.append(f"{amount} rows from before {cutoff}")
+    if wanted.snapshot_retention_ms != former.snapshot_retention_ms:
+        age = wanted.snapshot_retention_ms
+        losses.append(f"the snapshots older than {'the default' if age is None else f'{age:,} ms'}")
+    if wanted.max_snapshots not in (None, former.max_snapshots):
+        losses.append(f"all but the newest {wanted.max_snapshots:,} snapshots")
+    if losses and (progress.generation or progress.dead_letters):
+        yield Notice(
+            NoticeKind.TABLE_EXPIRING,
+            f"at {_moment(deferred.until_ms)} the edit of table.retention deletes "
+            f"{' and '.join(losses)} in {progress.table}; {_REVERT}",
+        )
+
+
+def _of_holds(catalog: Catalog, stream: Stream, ends: dict[int, int]) -> Iterator[Notice]:
+    for hold in stream.holds:
+        wanted = intended_table(catalog, stream)
+        if wanted is None or wanted.full_name != hold.table:
+            behind = "the records that it lacks" if lacking(hold, stream, ends) else "new records"
+            yield Notice(
+                NoticeKind.TABLE_HELD,
+                f"no policy gives table {hold.table} any more, so retention and key compaction "
+                f"keep {behind} until {_moment(hold.until_ms)}; restore the policy, or declare "
+                "the one that the stream is to have, such as one with enabled: false",
+            )
+
+
+def _of_no_table(catalog: Catalog, stream: Stream) -> Iterator[Notice]:
+    """Why a baseline passes over the stream."""
+    confinement = stream.confinement
+    if not (stream.internal_to or confinement) or intended_table(catalog, stream):
+        return
+    if stream.internal_to:
+        yield Notice(NoticeKind.INTERNAL_TOPIC, f"internal to {stream.internal_to}, so no table")
+    elif confinement and intended_table(catalog, replace(stream, confinement=None)):
+        kept = f"in {confinement.place.split()[0]}" if confinement.place else "out of tables"
+        yield Notice(
+            NoticeKind.CONFINED,
+            f"a policy that is gone kept topic {stream.logical_name} {kept}, so it gets no table "
+            "elsewhere; a policy with streamRef gives it one",
+        )
+
+
+def _moment(ms: int) -> str:
+    return datetime.fromtimestamp(max(ms, 0) / 1000, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

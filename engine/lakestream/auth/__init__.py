@@ -1,0 +1,1 @@
+"""Checks users' passwords, for the Kafka port and the HTTP port alike."""

@@ -1,0 +1,1 @@
+"""The engine's commands: `broker`, `compactor`, `gc`, `verify` and `recover`."""

@@ -1,0 +1,147 @@
+"""A cluster's state and a table's rows, laid out for a terminal."""
+
+import json
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+from rich import box
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.table import Table
+from rich.text import Text
+
+from lakestream.api.overview import Overview, StreamSummary, TablePreview
+from lakestream.cli.failure import printable
+
+_STYLES = {"RUNNING": "green", "DEGRADED": "yellow", "SUSPENDED": "red"}
+_CELL_LENGTH = 60
+_UNBOUNDED = 10_000
+
+
+def console() -> Console:
+    """Only a terminal has a width; what goes to a pipe is never wrapped."""
+    return Console(width=None if sys.stdout.isatty() else _UNBOUNDED, markup=False, highlight=False)
+
+
+def waiting(what: str) -> AbstractContextManager[object]:
+    """A spinner, for as long as the block runs."""
+    terminal = Console(stderr=True)
+    return terminal.status(_text(what)) if terminal.is_terminal else nullcontext()
+
+
+def overview_view(overview: Overview) -> RenderableType:
+    brokers = [(b.id, b.address, b.zone) for b in overview.brokers]
+    groups = [(g.name, g.namespace, g.state.value, g.members, g.lag) for g in overview.groups]
+    return Group(
+        _text(f"Cluster {overview.cluster_id}, Lakestream {overview.version}"),
+        "",
+        _table(("Broker", "Address", "Zone"), brokers) if brokers else "No broker is running.",
+        "",
+        _streams_view(overview.streams) if overview.streams else "No streams.",
+        *(_text(note) for stream in overview.streams if (note := _note(stream))),
+        *(
+            _text(f"{stream.namespace}/{stream.name}: {notice.message}")
+            for stream in overview.streams
+            for notice in stream.notices
+        ),
+        "",
+        _table(("Group", "Namespace", "State", "Members", "Lag"), groups)
+        if groups
+        else "No consumer groups.",
+    )
+
+
+def preview_view(preview: TablePreview) -> RenderableType:
+    return Group(
+        _text(f"Table {preview.table}"),
+        "",
+        _table(("Column", "Type"), preview.columns.items()),
+        "",
+        rows_view(list(preview.columns), preview.rows) if preview.rows else "No rows.",
+    )
+
+
+def rows_view(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> RenderableType:
+    """A line for each row or, where that is too wide, for each value."""
+    cells = [[_cell(row[name]) for name in columns] for row in rows]
+    upright = _table(("Column", "Value"), ())
+    for row in cells:
+        for name, cell in zip(columns, row, strict=True):
+            upright.add_row(_text(name), _text(cell))
+        upright.add_section()
+    return _FirstThatFits(_table(columns, cells), upright)
+
+
+class _FirstThatFits:
+    """Of several layouts, the first that the terminal need not wrap, else the last."""
+
+    def __init__(self, *layouts: Table) -> None:
+        self._layouts = layouts
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        *wider, last = self._layouts
+        unbounded = options.update_width(_UNBOUNDED)
+        fitting = (
+            t for t in wider if console.measure(t, options=unbounded).maximum <= options.max_width
+        )
+        yield next(fitting, last)
+
+
+def _streams_view(streams: Sequence[StreamSummary]) -> RenderableType:
+    """A narrow terminal goes without the last columns."""
+    headings = (
+        "Stream",
+        "Acknowledged",
+        "Compacted",
+        "In table",
+        "Lag",
+        "State",
+        "Partitions",
+        "Table",
+    )
+    rows = [_stream_row(stream) for stream in streams]
+    return _FirstThatFits(*(_table(headings[:n], (row[:n] for row in rows)) for n in (8, 7, 6)))
+
+
+def _stream_row(stream: StreamSummary) -> list[object]:
+    name, status = f"{stream.namespace}/{stream.name}", stream.materialization
+    row = [name, stream.appended, stream.compacted, stream.materialized]
+    if status is None:
+        return [*row, None, None, stream.partitions, None]
+    state = Text(status.state.value, _STYLES.get(status.state.value, ""))
+    return [*row, f"{status.lag_seconds}s", state, stream.partitions, status.table]
+
+
+def _note(stream: StreamSummary) -> str | None:
+    """What the stream's table lacks, and why."""
+    if (status := stream.materialization) is None:
+        return None
+    counts = {
+        "dead letters": status.dead_letters,
+        "skipped": status.skipped,
+        "missed": status.missed,
+    }
+    facts = [f"{what}: {count:,}" for what, count in counts.items() if count]
+    said = "; ".join(filter(None, [*facts, status.message]))
+    return f"{stream.namespace}/{stream.name}: {said}" if said else None
+
+
+def _cell(value: object) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _CELL_LENGTH else text[: _CELL_LENGTH - 3] + "..."
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for heading in headings:
+        table.add_column(_text(heading), overflow="fold")
+    for row in rows:
+        table.add_row(*map(_text, row))
+    return table
+
+
+def _text(value: object) -> Text:
+    if isinstance(value, Text):
+        return value
+    plain = "-" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
+    return Text(printable(plain))

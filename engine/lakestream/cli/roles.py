@@ -1,0 +1,244 @@
+"""`lakestream broker`, `compactor` and `gc`: one role in one process."""
+
+import os
+import re
+from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from lakestream.api import units
+from lakestream.api.errors import InvalidArgument
+from lakestream.api.owners import Owner
+from lakestream.cli import flags
+from lakestream.cli.flags import LogFormats, flag
+from lakestream.metadata.address import database_digest
+from lakestream.roles.settings import (
+    BrokerSettings,
+    CompactorSettings,
+    GcSettings,
+    ProcessSettings,
+    RegistrySettings,
+)
+from lakestream.runtime.memory import tune_allocators
+from lakestream.storage.options import EngineOptions
+
+if TYPE_CHECKING:
+    from lakestream.roles.process import Role
+    from lakestream.storage.engine import Engine
+
+MAX_BROKER_ID = 999_999
+
+RegistryUrl = Annotated[
+    str | None,
+    flag(
+        "schema-registry-url",
+        "An external schema registry. Its login is in LAKESTREAM_SCHEMA_REGISTRY_USERNAME and"
+        " _PASSWORD.",
+        metavar="URL",
+    ),
+]
+
+
+class Authentication(StrEnum):
+    NONE = "NONE"
+    SCRAM = "SCRAM-SHA-512"
+
+
+def register(app: typer.Typer) -> None:
+    for command in (broker, compactor, gc):
+        app.command()(command)
+
+
+def broker(
+    broker_id: Annotated[
+        str, flag("id", "A number that no other broker has, or a name ending in one.", metavar="N")
+    ],
+    metadata: flags.Metadata,
+    storage: flags.Storage,
+    zone: Annotated[
+        str | None, flag("zone", "The zone whose clients it serves.", metavar="NAME")
+    ] = None,
+    host: flags.Host = "127.0.0.1",
+    advertised_host: Annotated[
+        str | None,
+        flag("advertised-host", "The name under which clients reach it.", metavar="HOST"),
+    ] = None,
+    kafka_port: flags.KafkaPort = 9092,
+    external_port: flags.ExternalPort = None,
+    external_address: Annotated[
+        str | None,
+        flag("external-address", "Where clients reach the external port.", metavar="HOST:PORT"),
+    ] = None,
+    http_port: flags.HttpPort = 8080,
+    metrics_port: flags.MetricsPort = 9090,
+    flush_interval: Annotated[
+        str, flag("flush-interval", "The longest a batch is buffered.", metavar="DURATION")
+    ] = "200ms",
+    flush_size: Annotated[
+        str, flag("flush-size", "The size at which the buffer is written.", metavar="SIZE")
+    ] = "4Mi",
+    tls_dir: Annotated[
+        Path | None, flag("tls-dir", "Serve TLS with its tls.crt and tls.key.", metavar="FOLDER")
+    ] = None,
+    authentication: Annotated[
+        Authentication, flag("authentication", "How clients log in; also turns on ACLs.")
+    ] = Authentication.NONE,
+    external_storage_endpoint: Annotated[
+        str | None,
+        flag("external-storage-endpoint", "Where Iceberg readers reach S3.", metavar="URL"),
+    ] = None,
+    schema_registry_url: RegistryUrl = None,
+    trusted_cas: flags.TrustedCAs = None,
+    log_format: flags.LogFormat = LogFormats.TEXT,
+) -> None:
+    """Serve Kafka clients and the HTTP APIs.
+
+    The admin API opens only with the token in LAKESTREAM_ADMIN_TOKEN.
+
+    \b
+    Example:
+      lakestream broker --id 0 --metadata postgresql://db/lake --storage s3://lake/demo
+    """
+    if external_address and external_port is None:
+        raise InvalidArgument("--external-address needs --external-port")
+    options = EngineOptions(
+        flush_interval=flags.within("flush-interval", flush_interval, units.seconds, "1ms", "10s"),
+        flush_size=flags.within("flush-size", flush_size, units.byte_count, "1", "32Mi"),
+    )
+    settings = BrokerSettings(
+        id=_ordinal(broker_id),
+        zone=zone or None,
+        host=host,
+        advertised_host=advertised_host,
+        kafka_port=kafka_port,
+        external_port=external_port,
+        external_address=external_address,
+        http_port=http_port,
+        admin_token=os.environ.get("LAKESTREAM_ADMIN_TOKEN", "").strip() or None,
+        tls_dir=tls_dir,
+        authentication=authentication is Authentication.SCRAM,
+        external_storage_endpoint=flags.http_url(
+            "external-storage-endpoint", external_storage_endpoint
+        ),
+        registry=_registry(schema_registry_url),
+    )
+
+    def role(engine: "Engine") -> AbstractAsyncContextManager[object]:
+        from lakestream.kafka.limits import Limits
+        from lakestream.kafka.server.pressure import container_limit
+        from lakestream.roles.broker import running_broker
+
+        return running_broker(engine, settings, Limits(process_memory=container_limit()))
+
+    _run(
+        role,
+        ProcessSettings(metadata, storage, host, metrics_port, log_format, trusted_cas, options),
+    )
+
+
+def compactor(
+    metadata: flags.Metadata,
+    storage: flags.Storage,
+    interval: Annotated[
+        str, flag("interval", "The longest a record waits for a pass.", metavar="DURATION")
+    ] = "30s",
+    catalog_secrets: Annotated[
+        Path | None,
+        flag("catalog-secrets", "Secret connection values, in <catalog>.json.", metavar="FOLDER"),
+    ] = None,
+    schema_registry_url: RegistryUrl = None,
+    host: flags.Host = "127.0.0.1",
+    metrics_port: flags.MetricsPort = 9090,
+    trusted_cas: flags.TrustedCAs = None,
+    log_format: flags.LogFormat = LogFormats.TEXT,
+) -> None:
+    """Turn WAL objects into Parquet and tables.
+
+    \b
+    Example:
+      lakestream compactor --metadata postgresql://db/lake --storage s3://lake/demo --interval 5s
+    """
+    settings = CompactorSettings(
+        flags.interval_of(interval), catalog_secrets, _registry(schema_registry_url)
+    )
+
+    def role(engine: "Engine") -> AbstractAsyncContextManager[object]:
+        from lakestream.roles.compactor import running_compactor
+
+        return running_compactor(engine, settings)
+
+    _run(role, ProcessSettings(metadata, storage, host, metrics_port, log_format, trusted_cas))
+
+
+def gc(
+    metadata: flags.Metadata,
+    storage: flags.Storage,
+    interval: Annotated[
+        str, flag("interval", "The time between passes.", metavar="DURATION")
+    ] = "1m",
+    grace_period: Annotated[
+        str, flag("grace-period", "How long an unused object is kept.", metavar="DURATION")
+    ] = "1h",
+    host: flags.Host = "127.0.0.1",
+    metrics_port: flags.MetricsPort = 9090,
+    trusted_cas: flags.TrustedCAs = None,
+    log_format: flags.LogFormat = LogFormats.TEXT,
+) -> None:
+    """Apply retention, and delete the objects that nothing points to.
+
+    \b
+    Example:
+      lakestream gc --metadata postgresql://db/lake --storage s3://lake/demo --grace-period 6h
+    """
+    settings = GcSettings(flags.interval_of(interval), flags.grace_period_of(grace_period))
+
+    def role(engine: "Engine") -> AbstractAsyncContextManager[object]:
+        from lakestream.roles.gc import running_gc
+
+        return running_gc(engine, settings)
+
+    _run(role, ProcessSettings(metadata, storage, host, metrics_port, log_format, trusted_cas))
+
+
+def _ordinal(text: str) -> int:
+    match = re.fullmatch(r"(?:.+-)?([0-9]{1,9})", text)
+    if not match or int(match[1]) > MAX_BROKER_ID:
+        raise InvalidArgument(
+            f"--id is {text!r}; it must be a number up to {MAX_BROKER_ID}, or a name ending in -N"
+        )
+    return int(match[1])
+
+
+def _registry(url: str | None) -> RegistrySettings | None:
+    login = (os.environ.get(f"LAKESTREAM_SCHEMA_REGISTRY_{n}") for n in ("USERNAME", "PASSWORD"))
+    url = flags.http_url("schema-registry-url", url)
+    return RegistrySettings(url, *login) if url else None
+
+
+def _run(role: "Role", settings: ProcessSettings) -> None:
+    """The engine is imported after the allocators are set, and a role after its trusted CAs."""
+    tune_allocators()
+    from lakestream.roles import process
+
+    _check_database(settings.metadata)
+    process.run(replace(settings, owner=_owner()), role)
+
+
+def _owner() -> Owner | None:
+    variables = ("OWNER", "OWNER_UID", "TAKE_OVER_FROM")
+    name, uid, predecessor = (os.environ.get(f"LAKESTREAM_{each}") for each in variables)
+    return Owner(name, uid, predecessor) if name else None
+
+
+def _check_database(url: str) -> None:
+    """A container that restarts reads its Secret again, perhaps before the operator has."""
+    expected = os.environ.get("LAKESTREAM_METADATA_DIGEST")
+    if expected and database_digest(url) != expected:
+        raise InvalidArgument(
+            "the metadata URL names another database than this pod was made for; the operator"
+            " replaces every pod, unless it is down or the cluster is suspended"
+        )

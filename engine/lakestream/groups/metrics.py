@@ -1,0 +1,55 @@
+"""What groups tell Prometheus and the log."""
+
+import logging
+
+from prometheus_client import Counter, Gauge
+
+from lakestream.groups.classic import State
+from lakestream.groups.sql import groups
+from lakestream.metadata.store import MetadataStore
+
+logger = logging.getLogger(__name__)
+
+MAX_LAG_SERIES = 200
+LAG_INTERVAL = 15.0
+
+REBALANCES = Counter("lakestream_group_rebalances_total", "Generations that groups have begun.")
+EXPELLED = Counter("lakestream_group_members_expelled_total", "Members removed by a timeout.")
+GROUPS = Gauge("lakestream_groups", "Groups of the whole cluster, by state.", ["state"])
+LAG = Gauge(
+    "lakestream_group_lag_records",
+    f"Offsets that a group has yet to commit, for the {MAX_LAG_SERIES} groups furthest behind. "
+    "Every broker reports the whole cluster.",
+    ["owner", "group"],
+)
+
+
+def record(name: str, change: groups.Change) -> None:
+    if change.expelled:
+        EXPELLED.inc(len(change.expelled))
+        logger.info(
+            "Group %r expelled %d members that missed their session or rebalance timeout: %r",
+            name,
+            len(change.expelled),
+            change.expelled[:5],
+        )
+    if change.rebalances > 0:
+        REBALANCES.inc(change.rebalances)
+        group = change.group
+        logger.info(
+            "Group %r is at generation %d; members: %d",
+            name,
+            group.generation,
+            len(group.members),
+        )
+
+
+async def measure(store: MetadataStore) -> None:
+    counts = await store.read(groups.census)
+    furthest_behind = await store.read(groups.summaries, MAX_LAG_SERIES)
+    for state in State:
+        if state is not State.DEAD:
+            GROUPS.labels(state.value).set(counts.get(state, 0))
+    LAG.clear()
+    for summary in furthest_behind:
+        LAG.labels(summary.namespace, summary.name).set(summary.lag)

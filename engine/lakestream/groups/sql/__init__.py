@@ -1,0 +1,1 @@
+"""Keeps consumer groups and their offsets in the metadata store."""

@@ -1,0 +1,298 @@
+"""Consumer groups in the metadata store.
+
+A group is one row, changed only under its lock, that holds its whole state as a document. The
+other columns and the rows of `group_members` repeat the little that heartbeats, commits and the
+search for due deadlines need, so that those never read the document.
+
+Groups are locked in name order and their other rows are written under that lock. The two writers
+that hold no such lock, heartbeats and expiry, skip locked rows and so never wait.
+"""
+
+import secrets
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import sqlalchemy as sa
+
+from lakestream.api.access import Access
+from lakestream.api.logs import LogState
+from lakestream.api.users import Operation
+from lakestream.groups.classic import (
+    MAX_GROUPS_OF_NAMESPACE,
+    Group,
+    GroupSummary,
+    Refusal,
+    Refused,
+    State,
+)
+from lakestream.metadata.dialect import among, insert, now_ms, put_rows
+from lakestream.metadata.schema import SCHEMA, logs
+
+# Brokers mark the time this often while any group has members. A longer silence was an outage of
+# the store or of all brokers, in which no member could be heard.
+TICK_MS = 1_000
+OUTAGE_MS = 3_000
+_DUE_AT_ONCE = 100
+
+groups = sa.Table(
+    "groups",
+    SCHEMA,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("namespace", sa.Text, nullable=False, index=True),
+    sa.Column("state", sa.Text, nullable=False),
+    sa.Column("protocol_type", sa.Text, nullable=False),
+    sa.Column("generation", sa.Integer, nullable=False),
+    sa.Column("revision", sa.BigInteger, nullable=False),  # Random, so it never comes back.
+    sa.Column("changed_at", sa.BigInteger, nullable=False),
+    sa.Column("due_at", sa.BigInteger, index=True),
+    sa.Column("document", sa.LargeBinary, nullable=False),
+)
+members = sa.Table(
+    "group_members",
+    SCHEMA,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("group_name", sa.Text, nullable=False, index=True),
+    sa.Column("instance_id", sa.Text),
+    sa.Column("session_timeout_ms", sa.Integer),  # Null while the member is parked.
+    sa.Column("heard_at", sa.BigInteger, nullable=False),  # Unindexed, so updates stay in place.
+)
+offsets = sa.Table(
+    "group_offsets",
+    SCHEMA,
+    sa.Column("group_name", sa.Text, primary_key=True),
+    sa.Column("log_id", sa.BigInteger, primary_key=True),
+    sa.Column("position", sa.BigInteger, nullable=False),
+    sa.Column("leader_epoch", sa.Integer, nullable=False),
+    sa.Column("note", sa.LargeBinary, nullable=False),
+    sa.Column("committed_at", sa.BigInteger, nullable=False),
+    sa.Column("retention_ms", sa.BigInteger, nullable=False),
+    sa.Column("connection_id", sa.BigInteger, nullable=False),
+)
+clock = sa.Table(
+    "group_clock",
+    SCHEMA,
+    sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("ticked_at", sa.BigInteger, nullable=False),
+    sa.Column("resumed_at", sa.BigInteger, nullable=False),
+)
+
+LIVE_LOG = logs.c.state < int(LogState.RETIRED)
+
+# Changes a group at a time, or raises Refused. It may be run again on a fresher state.
+Step = Callable[[Group, int], None]
+
+_MemberRow = tuple[str, str, str | None, int | None, int]
+_decode = msgspec.msgpack.Decoder(Group).decode
+
+
+class Change(NamedTuple):
+    group: Group
+    revision: int | None
+    refusals: list[Refusal | None]  # One for each step.
+    expelled: Sequence[str] = ()
+    rebalances: int = 0
+
+
+class Listed(NamedTuple):
+    name: str
+    namespace: str
+    state: State
+    protocol_type: str
+
+
+class Survey(NamedTuple):
+    revisions: dict[str, int]
+    due: list[str]
+    has_members: bool
+
+
+def load(connection: sa.Connection, name: str, lock: bool = False) -> tuple[Group, int | None]:
+    """A group and its revision; a dead group and None if there is no such group."""
+    query = sa.select(groups.c.document, groups.c.revision).where(groups.c.name == name)
+    row = connection.execute(query.with_for_update() if lock else query).first()
+    return (_decode(row.document), row.revision) if row else (Group(), None)
+
+
+def change(connection: sa.Connection, name: str, steps: Sequence[Step], advance: bool) -> Change:
+    """Takes the steps in order, and then, if asked, acts on the group's deadlines."""
+    while True:
+        group, revision = load(connection, name, lock=True)
+        now = now_ms(connection)
+        document, generation = msgspec.msgpack.encode(group), group.generation
+        before = _member_rows(name, group)
+        refusals = [_attempt(step, group, now) for step in steps]
+        expelled = _advance(connection, name, group, now) if advance else []
+        if msgspec.msgpack.encode(group) == document:
+            return Change(group, revision, refusals)
+        row = _row(group, now)
+        if revision is not None:
+            connection.execute(groups.update().where(groups.c.name == name), row)
+        elif is_full(connection, group.namespace):
+            return Change(Group(), None, [r or Refusal.POLICY_VIOLATION for r in refusals])
+        elif not _create(connection, name, row):
+            continue  # Another broker has just created it.
+        _save_members(connection, before, _member_rows(name, group))
+        return Change(group, row["revision"], refusals, expelled, group.generation - generation)
+
+
+def create_empty(connection: sa.Connection, name: str, namespace: str, now: int) -> None:
+    _create(connection, name, _row(Group(namespace, State.EMPTY), now))
+
+
+def is_full(connection: sa.Connection, namespace: str) -> bool:
+    query = sa.select(sa.func.count()).where(groups.c.namespace == namespace)
+    return connection.execute(query).scalar_one() >= MAX_GROUPS_OF_NAMESPACE
+
+
+def lock_for_deletion(connection: sa.Connection, access: Access, name: str) -> Group:
+    group, revision = load(connection, name, lock=True)
+    if revision is None:
+        raise Refused(Refusal.GROUP_ID_NOT_FOUND)
+    if not access.group(Operation.DELETE, name, group.namespace):
+        raise Refused(Refusal.GROUP_AUTHORIZATION_FAILED)
+    return group
+
+
+def delete(connection: sa.Connection, access: Access, name: str) -> None:
+    if lock_for_deletion(connection, access, name).state is not State.EMPTY:
+        raise Refused(Refusal.NON_EMPTY_GROUP)
+    connection.execute(offsets.delete().where(offsets.c.group_name == name))
+    connection.execute(groups.delete().where(groups.c.name == name))
+
+
+def survey(connection: sa.Connection, watched: Sequence[str]) -> Survey:
+    """The revisions of the watched groups, and the groups that have a deadline due."""
+    now = now_ms(connection)
+    timeout = members.c.session_timeout_ms
+    silent = sa.select(members.c.group_name).where(
+        timeout <= now - members.c.heard_at, timeout <= now - _resumed_at(connection, now)
+    )
+    late = sa.select(groups.c.name).where(groups.c.due_at <= now)
+    due = connection.execute(sa.union(late, silent).limit(_DUE_AT_ONCE)).scalars().all()
+    revisions = sa.select(groups.c.name, groups.c.revision).where(
+        among(connection, groups.c.name, watched)
+    )
+    return Survey(
+        dict(connection.execute(revisions).all()) if watched else {},
+        list(due),
+        connection.execute(sa.select(members.c.id).limit(1)).first() is not None,
+    )
+
+
+def tick(connection: sa.Connection) -> None:
+    now = now_ms(connection)
+    after_outage = sa.case((clock.c.ticked_at < now - OUTAGE_MS, now), else_=clock.c.resumed_at)
+    connection.execute(
+        insert(connection, clock)
+        .values(id=1, ticked_at=now, resumed_at=now)
+        .on_conflict_do_update(
+            index_elements=[clock.c.id], set_={"ticked_at": now, "resumed_at": after_outage}
+        )
+    )
+
+
+def listed(
+    connection: sa.Connection, namespace: str | None, after: str, limit: int
+) -> list[Listed]:
+    """A page of the namespace's groups, or of all, by name."""
+    query = sa.select(*groups.c[Listed._fields]).where(groups.c.name > after)
+    if namespace is not None:
+        query = query.where(groups.c.namespace == namespace)
+    rows = connection.execute(query.order_by(groups.c.name).limit(limit))
+    return [Listed(name, owner, State(state), kind) for name, owner, state, kind in rows]
+
+
+def census(connection: sa.Connection) -> dict[State, int]:
+    query = sa.select(groups.c.state, sa.func.count()).group_by(groups.c.state)
+    return {State(state): count for state, count in connection.execute(query)}
+
+
+def summaries(connection: sa.Connection, furthest_behind: int | None = None) -> list[GroupSummary]:
+    """Groups with their members and lag: all by name, or so many of those furthest behind."""
+    counts = (
+        sa.select(members.c.group_name, sa.func.count().label("members"))
+        .group_by(members.c.group_name)
+        .subquery()
+    )
+    position = offsets.c.position
+    behind = sa.case(
+        (position < 0, 0),
+        (position >= logs.c.end_offset, 0),
+        (position < logs.c.start_offset, logs.c.end_offset - logs.c.start_offset),
+        else_=logs.c.end_offset - position,
+    )
+    lags = (
+        sa.select(offsets.c.group_name, sa.func.sum(behind).label("lag"))
+        .join(logs, sa.and_(logs.c.id == offsets.c.log_id, LIVE_LOG))
+        .group_by(offsets.c.group_name)
+        .subquery()
+    )
+    size, lag = sa.func.coalesce(counts.c.members, 0), sa.func.coalesce(lags.c.lag, 0)
+    query = (
+        sa.select(*groups.c[Listed._fields], size.label("members"), lag.label("lag"))
+        .outerjoin_from(groups, counts, counts.c.group_name == groups.c.name)
+        .outerjoin(lags, lags.c.group_name == groups.c.name)
+    )
+    if furthest_behind is not None:
+        query = query.order_by(lag.desc(), size.desc()).limit(furthest_behind)
+    rows = connection.execute(query.order_by(groups.c.name))
+    return [
+        GroupSummary(r.name, r.namespace, State(r.state), r.protocol_type, r.members, int(r.lag))
+        for r in rows
+    ]
+
+
+def _attempt(step: Step, group: Group, now: int) -> Refusal | None:
+    try:
+        step(group, now)
+    except Refused as error:
+        return error.refusal
+    return None
+
+
+def _advance(connection: sa.Connection, name: str, group: Group, now: int) -> list[str]:
+    if group.state is State.DEAD:
+        return []
+    query = sa.select(members.c.id, members.c.heard_at).where(members.c.group_name == name)
+    heartbeats = dict(connection.execute(query).all())
+    return group.advance(now, heartbeats, _resumed_at(connection, now))
+
+
+def _resumed_at(connection: sa.Connection, now: int) -> int:
+    """When the last outage ended: now, if no broker has ticked since."""
+    row = connection.execute(sa.select(clock.c.ticked_at, clock.c.resumed_at)).first()
+    return int(row.resumed_at) if row and now - row.ticked_at <= OUTAGE_MS else now
+
+
+def _row(group: Group, now: int) -> dict[str, Any]:
+    return {
+        "namespace": group.namespace,
+        "state": group.state.value,
+        "protocol_type": group.protocol_type,
+        "generation": group.generation,
+        "revision": secrets.randbits(63),
+        "changed_at": now,
+        "due_at": group.due_at(),
+        "document": msgspec.msgpack.encode(group),
+    }
+
+
+def _create(connection: sa.Connection, name: str, row: dict[str, Any]) -> bool:
+    statement = insert(connection, groups).values(name=name, **row).on_conflict_do_nothing()
+    return connection.execute(statement.returning(groups.c.name)).first() is not None
+
+
+def _member_rows(name: str, group: Group) -> set[_MemberRow]:
+    return {
+        (i, name, m.instance_id, None if m.parked else m.session_timeout_ms, m.heard_at)
+        for i, m in group.members.items()
+    }
+
+
+def _save_members(
+    connection: sa.Connection, before: set[_MemberRow], after: set[_MemberRow]
+) -> None:
+    if gone := {row[0] for row in before} - {row[0] for row in after}:
+        connection.execute(members.delete().where(among(connection, members.c.id, gone)))
+    put_rows(connection, members, tuple(members.c.keys()), list(after - before), replace=True)

@@ -1,0 +1,1 @@
+"""Accepts Kafka connections, and admits, orders and answers their requests."""

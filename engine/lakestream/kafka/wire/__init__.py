@@ -1,0 +1,1 @@
+"""Encodes and decodes Kafka's messages. It does no I/O and knows no server."""

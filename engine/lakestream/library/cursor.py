@@ -1,0 +1,154 @@
+"""A position in a log, and what has been acknowledged there.
+
+A read never returns an acknowledged record. An offset that was trimmed, or whose record key
+compaction removed, needs no acknowledgement. A cursor holds back neither of the two.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Mapping
+from types import MappingProxyType
+
+from lakestream.api.errors import Closed, InvalidArgument
+from lakestream.api.records import Record
+from lakestream.api.units import INT64_MAX
+from lakestream.library.handles import Handle, check_range
+from lakestream.library.reading import DEFAULT_BYTES, DEFAULT_RECORDS, LogView, offset_of
+from lakestream.library.values import ReadResult
+from lakestream.metadata.log import cursors
+from lakestream.metadata.log.cursors import Acks, Range
+
+
+class LogCursor(Handle):
+    def __init__(
+        self, log: LogView, name: str, acks: Acks, parent: Handle, *, durable: bool
+    ) -> None:
+        super().__init__(f"cursor {name!r} of log {log.id}", parent)
+        self._log, self._name, self._acks, self._durable = log, name, acks, durable
+        self._position = acks.mark_delete + 1
+        self._moving, self._acknowledging = asyncio.Lock(), asyncio.Lock()
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def read_offset(self) -> int:
+        return max(self._position, self._acks.mark_delete + 1)
+
+    @property
+    def mark_delete_offset(self) -> int:
+        """Every offset up to and including it is acknowledged."""
+        return self._acks.mark_delete
+
+    @property
+    def properties(self) -> Mapping[str, int]:
+        return MappingProxyType(self._acks.properties)
+
+    def is_offset_individually_deleted(self, offset: int) -> bool:
+        """Whether it is acknowledged although an earlier offset is not."""
+        return offset > self._acks.mark_delete and self._acks.covers(offset)
+
+    async def seek(self, offset: int) -> None:
+        self._check_open()
+        check_range("offset", offset, 0)
+        async with self._moving:
+            await self._log.check_offset(offset - 1)
+            self._position = offset
+
+    async def read_entries(
+        self,
+        *,
+        end: int = INT64_MAX,
+        max_records: int = DEFAULT_RECORDS,
+        max_bytes: int = DEFAULT_BYTES,
+        skip: Callable[[Record], bool] | None = None,
+    ) -> ReadResult:
+        """Moves on past what it returns and what `skip` passes over. It acknowledges neither."""
+
+        def unwanted(record: Record) -> bool:
+            return self._acks.covers(offset_of(record)) or bool(skip and skip(record))
+
+        self._check_open()
+        async with self._moving:
+            result = await self._log.read(self.read_offset, end, max_records, max_bytes, unwanted)
+            self._position = result.next_offset
+            return result
+
+    async def __aiter__(self) -> AsyncIterator[Record]:
+        """The records up to the end of the log. Leaving the loop early passes over none."""
+        while True:
+            self._check_open()
+            expected = self.read_offset
+            result = await self._log.read(expected)
+            for record in result.records:
+                self._check_open()
+                if self.read_offset != expected:
+                    break  # The loop's body has moved the cursor.
+                self._position = expected = offset_of(record) + 1
+                if not self._acks.covers(offset_of(record)):
+                    yield record
+            if not result.entries:
+                return
+
+    async def has_more_entries(self) -> bool:
+        self._check_open()
+        return await self._first_missing(self._acks, self.read_offset) is not None
+
+    async def first_non_deleted_offset(self) -> int | None:
+        """The oldest record that is not acknowledged, if there is one."""
+        self._check_open()
+        return await self._first_missing(self._acks, 0)
+
+    async def get_number_of_entries_in_backlog(self) -> int:
+        """How many records are not acknowledged, whether or not they have been read."""
+        self._check_open()
+        acks, total = self._acks, 0
+        async for entry in self._log.index(acks.mark_delete + 1):
+            for start, end in acks.missing(entry.offset, entry.end):
+                if entry.record_count == entry.end - entry.offset:
+                    total += end - start
+                elif (start, end) == (entry.offset, entry.end):
+                    total += entry.record_count
+                else:
+                    total += await self._log.count(start, end)
+        return total
+
+    async def mark_delete(self, offset: int, properties: Mapping[str, int] | None = None) -> None:
+        """Acknowledges everything up to and including `offset`, and replaces the properties."""
+        check_range("offset", offset, -1)
+        for name, value in (properties or {}).items():
+            if not isinstance(name, str) or not name.isprintable():
+                raise InvalidArgument(f"{name!r:.80} is not a property name: use printable text")
+            check_range(f"property {name[:80]!r}", value, -INT64_MAX - 1)
+        numbers = None if properties is None else {k: int(v) for k, v in properties.items()}
+        await self._acknowledge((0, offset + 1), numbers)
+
+    async def individual_delete(self, offset: int, count: int = 1) -> None:
+        """Acknowledges `count` offsets from `offset` on."""
+        check_range("offset", offset, 0)
+        check_range("count", count, 1)
+        await self._acknowledge((offset, offset + count), None)
+
+    async def _acknowledge(self, acked: Range, properties: Mapping[str, int] | None) -> None:
+        self._check_open()
+        async with self._acknowledging:
+            await self._log.check_offset(acked[1] - 1)
+            ranges, acks = [acked], self._acks.plus([acked])
+            if acks.ranges:
+                # The mark also passes offsets without a record, which nobody would acknowledge.
+                last = acks.ranges[-1][1]
+                first = await self._first_missing(acks, 0, last)
+                ranges.append((0, last if first is None else first))
+            if not self._durable:
+                self._acks = self._acks.plus(ranges, properties)
+            elif stored := await self._log.engine.metadata.write(
+                cursors.acknowledge, self._log.id, self._name, ranges, properties
+            ):
+                self._acks = stored
+            else:
+                raise Closed(f"{self._label} was deleted")
+
+    async def _first_missing(self, acks: Acks, start: int, end: int = INT64_MAX) -> int | None:
+        start = max(start, acks.mark_delete + 1)
+        found = await self._log.read(start, end, 1, skip=lambda r: acks.covers(offset_of(r)))
+        return found.entries[0].offset if found.entries else None

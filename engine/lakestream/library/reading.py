@@ -1,0 +1,140 @@
+"""Reads of one log as records. What a read returns does not depend on the tier that holds them."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass
+
+from lakestream.api.errors import OffsetOutOfRange, StreamPermanentlyDeleted
+from lakestream.api.logs import Bounds, LogState, Want
+from lakestream.api.records import Record
+from lakestream.api.units import INT64_MAX, KIB, MIB
+from lakestream.library.handles import check_range
+from lakestream.library.values import EntryMetadata, LogEntry, ReadResult
+from lakestream.records import batches
+from lakestream.storage.engine import Engine
+from lakestream.storage.read.loader import pieces_of
+
+DEFAULT_RECORDS = 1000
+DEFAULT_BYTES = MIB
+
+_INDEX_PAGE = 500
+_WAIT_SECONDS = 0.5  # Also how soon a waiting reader notices that its handle was closed.
+
+
+@dataclass(frozen=True)
+class LogView:
+    engine: Engine
+    id: int
+
+    async def bounds(self) -> Bounds:
+        if found := (await self.engine.reader.bounds([self.id])).get(self.id):
+            return found
+        raise self._dropped()
+
+    async def read(
+        self,
+        start: int,
+        end: int = INT64_MAX,
+        max_records: int = DEFAULT_RECORDS,
+        max_bytes: int = DEFAULT_BYTES,
+        skip: Callable[[Record], bool] | None = None,
+    ) -> ReadResult:
+        """Stops only at a limit or at the end, so an empty result means that nothing is left."""
+        check_range("start", start, 0)
+        check_range("end", end, 0)
+        check_range("max_records", max_records, 1)
+        check_range("max_bytes", max_bytes, 1)
+        fetch_bytes = max(16 * KIB, min(max_bytes, max_records * KIB, 8 * MIB))
+        entries: list[LogEntry] = []
+        while True:
+            want = Want(self.id, start, fetch_bytes)
+            [fetched] = await self.engine.reader.fetch([want], fetch_bytes)
+            if fetched.error and entries:
+                return ReadResult(tuple(entries), start)  # The next read meets the error.
+            if fetched.bounds and start < fetched.bounds.start:
+                start = fetched.bounds.start
+                continue
+            if fetched.error or not fetched.bounds:
+                raise fetched.error or self._dropped()
+            # Records appended meanwhile are left to the next read, so that this one ends.
+            end = min(end, fetched.bounds.end)
+            for batch in batches.headers(fetched.batches):
+                taken: list[Record] = []
+                stopped_at = None
+                data = memoryview(fetched.batches)[batch.position : batch.position + batch.size]
+                for record in batches.decode(data):
+                    offset = offset_of(record)
+                    if not start <= offset < end or (skip and skip(record)):
+                        continue
+                    max_records, max_bytes = max_records - 1, max_bytes - _size(record)
+                    if max_bytes < 0 and (taken or entries):
+                        stopped_at = offset
+                        break
+                    taken.append(record)
+                    if not max_records:
+                        stopped_at = offset + 1
+                        break
+                if taken:
+                    entries.append(LogEntry(tuple(taken), offset_of(taken[0])))
+                if stopped_at is not None:
+                    return ReadResult(tuple(entries), stopped_at)
+            start = max(start, min(fetched.next_offset, end))
+            if start >= end:
+                return ReadResult(tuple(entries), start)
+
+    async def wait(self, offset: int) -> None:
+        """Returns when the log may have grown past the offset."""
+        if await self.engine.reader.wait({self.id: offset}, _WAIT_SECONDS):
+            bounds = await self.bounds()
+            if bounds.state >= LogState.RETIRED and offset >= bounds.end:
+                raise self._dropped()
+
+    async def index(
+        self, start: int = 0, end: int = INT64_MAX
+    ) -> AsyncGenerator[EntryMetadata, None]:
+        """The entries that overlap the range, cut at the trim marker."""
+        marker = (await self.bounds()).start
+        start, limit = max(start, marker), 1
+        while start < end and (page := await self.engine.logs.entries(self.id, start, end, limit)):
+            seen = start if limit > 1 else marker  # A merge may redraw entries between pages.
+            for piece in pieces_of(page, start):
+                if piece.start >= end:
+                    return
+                groups = piece.entry.groups
+                count = groups[piece.number].records if groups else piece.entry.records
+                first = max(piece.start, seen)
+                if count == piece.end - piece.start:
+                    count = piece.end - first
+                elif first > piece.start:
+                    count = await self.count(first, piece.end)
+                yield EntryMetadata(first, piece.end, count, piece.size, piece.append_time)
+            start, limit = page[-1].end, _INDEX_PAGE
+
+    async def first_entry(self, start: int, end: int) -> EntryMetadata | None:
+        async with contextlib.aclosing(self.index(start, end)) as entries:
+            return await anext(entries, None)
+
+    async def count(self, start: int, end: int) -> int:
+        """Reads the records, for a range in which some offsets have none."""
+        total = 0
+        while start < end:
+            table, start = await self.engine.reader.records(self.id, start, end)
+            total += table.num_rows
+        return total
+
+    async def check_offset(self, offset: int) -> None:
+        if offset >= (end := (await self.bounds()).end):
+            raise OffsetOutOfRange(f"offset {offset} is beyond the log's last, {end - 1}")
+
+    def _dropped(self) -> StreamPermanentlyDeleted:
+        return StreamPermanentlyDeleted(f"the stream of log {self.id} was dropped")
+
+
+def offset_of(record: Record) -> int:
+    assert record.offset is not None
+    return record.offset
+
+
+def _size(record: Record) -> int:
+    headers = sum(len(name.encode()) + len(value or b"") for name, value in record.headers)
+    return len(record.key or b"") + len(record.value or b"") + headers

@@ -1,0 +1,1 @@
+"""SQL for what the whole cluster shares: its identity, catalog, leases and processes."""

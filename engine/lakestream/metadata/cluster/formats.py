@@ -1,0 +1,39 @@
+"""Raises a cluster's format before it stores what an older release would ignore."""
+
+import sqlalchemy as sa
+
+from lakestream.api.catalog import Changes
+from lakestream.api.errors import OlderProcesses
+from lakestream.api.streams import ClusterSettings, Namespace, Stream
+from lakestream.metadata.cluster import processes
+from lakestream.metadata.schema import cluster
+
+
+def needed_for(changes: Changes) -> int:
+    """The lowest format in which every process acts on these catalog entries."""
+    for entry in changes.values():
+        if isinstance(entry, Stream) and (
+            entry.holds or entry.confinement or entry.deferred or entry.former_schemas
+        ):
+            return 2
+        baseline = entry.materialization if isinstance(entry, Namespace | ClusterSettings) else None
+        if baseline and baseline.topics:
+            return 2
+    return 1
+
+
+def require(connection: sa.Connection, number: int) -> None:
+    """Raises `OlderProcesses` while a live process cannot read that format."""
+    if connection.execute(sa.select(cluster.c.format)).scalar_one() >= number:
+        return
+    older = {
+        f"broker {member.broker_id}" if member.role == "broker" else f"a {member.role}"
+        for member in processes.live(connection).values()
+        if member.format < number
+    }
+    if older:
+        raise OlderProcesses(
+            f"the change needs format {number}, and these still run an older release: "
+            f"{', '.join(sorted(older))}"
+        )
+    connection.execute(cluster.update().values(format=number))

@@ -1,0 +1,1 @@
+"""SQL for logs: their offsets, index entries, producers and objects."""

@@ -1,0 +1,111 @@
+"""Swapping index entries for compacted ones, each swap in one transaction under a lease."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from lakestream.api.errors import LeaseLost
+from lakestream.api.logs import IndexEntry, LogState, Tier
+from lakestream.metadata import dialect
+from lakestream.metadata.cluster import leases
+from lakestream.metadata.cluster.leases import Lease
+from lakestream.metadata.log import index, objects
+from lakestream.metadata.log import rows as logs
+from lakestream.metadata.log.rows import LogRow
+from lakestream.metadata.schema import log_index
+from lakestream.metadata.schema import logs as log_rows
+
+_OF_ITS_LOG = log_index.c.log_id == log_rows.c.id
+_UNCOMPACTED = log_index.c.end_offset > log_rows.c.compacted_offset
+
+
+def oldest_uncompacted(
+    connection: sa.Connection, log_ids: Collection[int], max_bytes: int, max_entries: int
+) -> tuple[list[IndexEntry], bool]:
+    """A prefix of each log, cut at one moment so that logs share objects; and if there is more."""
+    chosen = (_OF_ITS_LOG, _UNCOMPACTED, dialect.among(connection, log_rows.c.id, log_ids))
+    order = (log_index.c.append_time, log_index.c.end_offset, log_index.c.log_id)
+    heads = sa.select(*order, log_index.c.size).where(*chosen).order_by(*order)
+    rows = connection.execute(heads.limit(max_entries + 1)).all()
+    count = size = 0
+    while count < min(len(rows), max_entries) and size < max_bytes:
+        size += rows[count].size
+        count += 1
+    if not count:
+        return [], False
+    last = sa.tuple_(*(sa.literal(value, sa.BigInteger) for value in rows[count - 1][:3]))
+    query = index.ENTRIES.where(*chosen, sa.tuple_(*order) <= last).order_by(*order)
+    return index.entries_of(connection, query), count < len(rows)
+
+
+def publish_compacted(
+    connection: sa.Connection,
+    held: Collection[Lease],
+    log_ids: Collection[int],
+    entries: Sequence[IndexEntry],
+) -> None:
+    """Each entry replaces the uncompacted ones that it covers. Every log is brought up to date."""
+    leases.check_all(connection, held)
+    _publish(connection, entries)
+    rows = {i: row for i, row in logs.lock(connection, log_ids).items() if _is_live(row)}
+    entries = [
+        e for e in entries if e.log_id in rows and e.start >= rows[e.log_id].compacted_offset
+    ]
+    for entry in entries:
+        rows[entry.log_id] = rows[entry.log_id]._replace(compacted_offset=entry.end)
+    logs.save(connection, rows.values(), "compacted_offset")
+
+    mine = dialect.among(connection, log_index.c.log_id, rows)
+    frontier = sa.select(log_rows.c.compacted_offset).where(_OF_ITS_LOG).scalar_subquery()
+    covered = (log_index.c.tier != int(Tier.PARQUET), log_index.c.end_offset <= frontier)
+    connection.execute(log_index.delete().where(mine, *covered))
+    index.add(connection, entries)
+
+    inline = sa.case((log_index.c.tier == int(Tier.INLINE), log_index.c.size), else_=0)
+    totals = (
+        sa.func.sum(log_index.c.size),
+        sa.func.sum(inline),
+        sa.func.min(log_index.c.append_time),
+    )
+    query = sa.select(log_index.c.log_id, *totals).where(mine, _OF_ITS_LOG, _UNCOMPACTED)
+    left = {row[0]: row[1:] for row in connection.execute(query.group_by(log_index.c.log_id))}
+    for log_id, row in rows.items():
+        waiting, inline_bytes, since = map(int, left.get(log_id, (0, 0, 0)))
+        rows[log_id] = row._replace(
+            # With nothing left, the frontier also passes what a trim or a recovery skipped.
+            compacted_offset=row.compacted_offset if waiting else row.end_offset,
+            waiting_bytes=waiting,
+            waiting_since=since,
+            inline_bytes=inline_bytes,
+        )
+    columns = ("compacted_offset", "waiting_bytes", "waiting_since", "inline_bytes")
+    logs.save(connection, rows.values(), *columns)
+
+
+def publish_rewritten(
+    connection: sa.Connection, lease: Lease, old: Sequence[IndexEntry], new: IndexEntry | None
+) -> None:
+    """`old` are neighbouring Parquet entries; `new` is None when no record of them is left."""
+    leases.check(connection, lease)
+    log_id = old[0].log_id
+    _publish(connection, [new] if new else [])
+    row = logs.lock(connection, [log_id]).get(log_id)
+    if row and _is_live(row):
+        index.remove(connection, log_id, old[0].start, old[-1].end)
+        index.add(connection, [new] if new else [])
+
+
+def record_upkeep(connection: sa.Connection, /, lease: Lease, log_id: int, **columns: Any) -> None:
+    leases.check(connection, lease)
+    connection.execute(log_rows.update().where(log_rows.c.id == log_id).values(columns))
+
+
+def _is_live(row: LogRow) -> bool:
+    return row.state != LogState.PURGED
+
+
+def _publish(connection: sa.Connection, entries: Sequence[IndexEntry]) -> None:
+    keys = {entry.key for entry in entries if entry.key}
+    if refused := keys - objects.publish(connection, keys, dialect.now_ms(connection)):
+        raise LeaseLost(f"object {min(refused)} took so long that it was given up")

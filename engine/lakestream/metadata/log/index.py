@@ -1,0 +1,190 @@
+"""The index: where each offset range of a log is stored."""
+
+import struct
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from lakestream.api.logs import Extent, IndexEntry, RowGroup, Tier, Want
+from lakestream.api.units import INT64_MAX, MIB
+from lakestream.metadata import dialect
+from lakestream.metadata.schema import log_index as index
+
+_EXTENT = struct.Struct(">qI")
+_ROW_GROUP = struct.Struct(">qIqqqqqII")
+_COLUMNS = (
+    *("log_id", "start_offset", "end_offset", "tier", "records", "size", "max_timestamp"),
+    *("first_append_time", "append_time", "log_append_time", "object_key", "extents", "checksum"),
+    *("row_groups", "inline"),
+)
+ENTRIES = sa.select(*(index.c[name] for name in _COLUMNS))
+_WITHOUT_INLINE = sa.select(*(index.c[name] for name in _COLUMNS[:-1]), sa.null())
+
+# The entries from an offset on, up to the one that fills the byte budget. The first may be mostly
+# behind the offset, so it does not count.
+_FOLLOWING = """
+SELECT {columns} FROM (
+    SELECT *, sum(size) OVER run - size - first_value(size) OVER run AS ahead FROM (
+        SELECT * FROM log_index WHERE log_id = {log} AND end_offset > {offset}
+        ORDER BY end_offset LIMIT 256
+    ) AS near WINDOW run AS (ORDER BY end_offset)
+) AS counted WHERE ahead < {budget} ORDER BY end_offset
+"""
+_NAMES = ", ".join(_COLUMNS)
+# About the memory that an entry takes once it is loaded. `_cost` must give the same.
+_COST = "600 + coalesce(length(inline), 0) + 4 * coalesce(length(row_groups), 0)"
+_FOLLOWING_BYTES = 8 * MIB
+_FOLLOWING_ONE = _FOLLOWING.format(columns=_NAMES, log="?", offset="?", budget="?")
+_FOLLOWING_EACH = _FOLLOWING.format(columns=_NAMES, log="w.log", offset="w.at", budget="w.budget")
+_FOLLOWING_MANY = f"""
+SELECT place, {_NAMES} FROM (
+    SELECT w.place, entry.*, sum({_COST}) OVER (ORDER BY w.place, end_offset) - ({_COST}) AS spent
+    FROM unnest(%b::bigint[], %b::bigint[], %b::bigint[])
+        WITH ORDINALITY AS w(log, at, budget, place),
+    LATERAL ({_FOLLOWING_EACH}) AS entry
+) AS costed WHERE spent < %b ORDER BY place, end_offset
+"""
+
+
+def following(connection: sa.Connection, wants: Sequence[Want]) -> list[list[IndexEntry]]:
+    """The entries of the first wants: those past a fixed amount of memory are left out."""
+    found: list[list[IndexEntry]] = []
+    if not dialect.is_postgresql(connection):
+        spent = 0
+        while len(found) < len(wants) and spent < _FOLLOWING_BYTES:
+            rows = connection.exec_driver_sql(_FOLLOWING_ONE, tuple(wants[len(found)]))
+            found.append([_entry(row) for row in rows])
+            spent += sum(map(_cost, found[-1]))
+    elif wants:
+        found, place = [[] for _ in wants], 0
+        arguments = (*map(list, zip(*wants, strict=True)), _FOLLOWING_BYTES)
+        for place, *row in connection.exec_driver_sql(_FOLLOWING_MANY, arguments):
+            found[place - 1].append(_entry(row))
+        if sum(_cost(entry) for entries in found for entry in entries) >= _FOLLOWING_BYTES:
+            del found[place:]
+    return found
+
+
+def _cost(entry: IndexEntry) -> int:
+    return 600 + len(entry.inline or b"") + 4 * _ROW_GROUP.size * len(entry.groups)
+
+
+def between(
+    connection: sa.Connection,
+    log_id: int,
+    start: int = 0,
+    end: int = INT64_MAX,
+    limit: int | None = None,
+    *,
+    inline: bool = False,
+) -> list[IndexEntry]:
+    """The entries that overlap the range; their inline bytes only when asked for."""
+    query = (ENTRIES if inline else _WITHOUT_INLINE).where(
+        index.c.log_id == log_id, index.c.end_offset > start, index.c.start_offset < end
+    )
+    return entries_of(connection, query.order_by(index.c.end_offset).limit(limit))
+
+
+def last(connection: sa.Connection, log_id: int, below: int = INT64_MAX) -> IndexEntry | None:
+    query = _WITHOUT_INLINE.where(index.c.log_id == log_id, index.c.start_offset < below)
+    return next(
+        iter(entries_of(connection, query.order_by(index.c.end_offset.desc()).limit(1))), None
+    )
+
+
+def reaching_time(
+    connection: sa.Connection, log_id: int, start: int, timestamp: int
+) -> IndexEntry | None:
+    """The first entry after `start` that holds a record at or after the timestamp."""
+    query = ENTRIES.where(
+        index.c.log_id == log_id, index.c.end_offset > start, index.c.max_timestamp >= timestamp
+    )
+    return next(iter(entries_of(connection, query.order_by(index.c.end_offset).limit(1))), None)
+
+
+def newest(connection: sa.Connection, log_id: int, start: int) -> list[IndexEntry]:
+    """The two entries with the highest timestamps: one may owe its own to a trimmed record."""
+    query = ENTRIES.where(index.c.log_id == log_id, index.c.end_offset > start)
+    order = (index.c.max_timestamp.desc(), index.c.end_offset)
+    return entries_of(connection, query.order_by(*order).limit(2))
+
+
+def sizes(connection: sa.Connection, log_ids: Collection[int]) -> dict[int, int]:
+    query = sa.select(index.c.log_id, sa.func.sum(index.c.size)).group_by(index.c.log_id)
+    rows = connection.execute(query.where(dialect.among(connection, index.c.log_id, log_ids)))
+    return dict.fromkeys(log_ids, 0) | {log_id: int(size) for log_id, size in rows}
+
+
+def size_from(connection: sa.Connection, log_id: int, start: int) -> int:
+    """Of the entries that lie wholly at or above the offset."""
+    above = (index.c.log_id == log_id, index.c.end_offset > start, index.c.start_offset >= start)
+    return int(connection.scalar(sa.select(sa.func.sum(index.c.size)).where(*above)) or 0)
+
+
+def count_from(connection: sa.Connection, log_id: int, start: int) -> tuple[int, int]:
+    """The first offset and the number of records of the entries that end above `start`."""
+    totals = sa.select(sa.func.min(index.c.start_offset), sa.func.sum(index.c.records))
+    query = totals.where(index.c.log_id == log_id, index.c.end_offset > start)
+    first, records = connection.execute(query).one()
+    return start if first is None else first, int(records or 0)
+
+
+def summaries(connection: sa.Connection) -> dict[int, tuple[int, int, int]]:
+    """For each log with entries: its size, its oldest append time and its first entry's end."""
+    query = sa.select(
+        index.c.log_id,
+        sa.func.sum(index.c.size),
+        sa.func.min(index.c.first_append_time),
+        sa.func.min(index.c.end_offset),
+    )
+    rows = connection.execute(query.group_by(index.c.log_id))
+    return {log_id: (int(size), oldest, first_end) for log_id, size, oldest, first_end in rows}
+
+
+def add(connection: sa.Connection, entries: Iterable[IndexEntry]) -> None:
+    rows = [
+        (
+            *entry[:3],
+            int(entry.tier),
+            *entry[4:11],
+            b"".join(_EXTENT.pack(*extent) for extent in entry.extents),
+            entry.checksum,
+            b"".join(_ROW_GROUP.pack(*group) for group in entry.groups),
+            entry.inline,
+        )
+        for entry in entries
+    ]
+    dialect.put_rows(connection, index, _COLUMNS, rows)
+
+
+def remove(connection: sa.Connection, log_id: int, start: int, end: int) -> tuple[int, int]:
+    """Removes the entries that end in (start, end]; gives their uncompacted and inline bytes."""
+    inside = (index.c.log_id == log_id, index.c.end_offset > start, index.c.end_offset <= end)
+    rows = connection.execute(
+        index.delete().where(*inside).returning(index.c.tier, index.c.size)
+    ).all()
+    return (
+        sum(size for tier, size in rows if tier != Tier.PARQUET),
+        sum(size for tier, size in rows if tier == Tier.INLINE),
+    )
+
+
+def entries_of(connection: sa.Connection, query: sa.Select[Any]) -> list[IndexEntry]:
+    return [_entry(row) for row in connection.execute(query)]
+
+
+def _entry(row: Sequence[Any]) -> IndexEntry:
+    return IndexEntry._make(
+        (
+            *row[:3],
+            Tier(row[3]),
+            *row[4:9],
+            bool(row[9]),
+            row[10],
+            tuple(map(Extent._make, _EXTENT.iter_unpack(row[11]))),
+            row[12],
+            tuple(map(RowGroup._make, _ROW_GROUP.iter_unpack(row[13]))),
+            row[14],
+        )
+    )

@@ -1,0 +1,93 @@
+"""Listening on a port."""
+
+import asyncio
+import contextlib
+import errno
+import logging
+import os
+import socket
+from collections.abc import Callable, Iterator
+
+from lakestream.api.errors import InvalidArgument
+from lakestream.runtime.logging import warn_rate_limited
+
+log = logging.getLogger(__name__)
+
+_BACKLOG = 1024
+# Far below a port's limit, so that a newcomer is served before a flood has pushed it out.
+_ACCEPTS_AT_ONCE = 64
+_PAUSE_SECONDS = 0.05
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """A listening socket. `::` takes IPv4 clients too."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listening = socket.create_server(
+        (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::"
+    )
+    listening.setblocking(False)
+    return listening
+
+
+class Acceptor:
+    """Gives `admit` each new connection and its peer's address, while the port is `ready`."""
+
+    def __init__(
+        self,
+        listening: socket.socket,
+        admit: Callable[[socket.socket, str], None],
+        ready: Callable[[], bool],
+    ) -> None:
+        self._listening, self._admit, self._ready = listening, admit, ready
+        self._loop = asyncio.get_running_loop()
+        self._pause: asyncio.TimerHandle | None = None
+        self._watch()
+
+    def close(self) -> None:
+        if self._pause:
+            self._pause.cancel()
+        self._loop.remove_reader(self._listening.fileno())
+        self._listening.close()
+
+    def _watch(self) -> None:
+        self._loop.add_reader(self._listening.fileno(), self._accept)
+
+    def _rest(self) -> None:
+        self._loop.remove_reader(self._listening.fileno())
+        self._pause = self._loop.call_later(_PAUSE_SECONDS, self._watch)
+
+    def _accept(self) -> None:
+        for _ in range(_ACCEPTS_AT_ONCE):
+            if not self._ready():
+                self._rest()
+                return
+            try:
+                connected, address = self._listening.accept()
+            except (BlockingIOError, ConnectionError):
+                return
+            except OSError as error:
+                port = self._listening.getsockname()[1]
+                warn_rate_limited(
+                    log, "accept", "Cannot accept connections on port %d: %s", port, error
+                )
+                self._rest()
+                return
+            try:
+                self._admit(connected, address[0].removeprefix("::ffff:"))
+            except OSError:  # The peer has already left.
+                connected.close()
+
+
+@contextlib.contextmanager
+def binding(host: str, port: int, flag: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        unknown = isinstance(error, socket.gaierror)
+        # The standard library's own text repeats the address.
+        cause = os.strerror(error.errno) if error.errno and not unknown else error.strerror or error
+        if unknown or error.errno in (None, errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+            flag = "--host"
+        raise InvalidArgument(
+            f"cannot listen on {host}:{port} ({cause}); choose another {flag}"
+        ) from None

@@ -1,0 +1,300 @@
+"""The connections of an HTTP port, and the memory that they hold together.
+
+aiohttp limits each header and each queue, but their product is far more than a pod has, and most of
+it can be filled without logging in. So a connection is charged for all that it has sent, and for
+its last answer, which aiohttp keeps until the next. It counts from the moment it is accepted, and
+its transport buffers nothing.
+"""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from aiohttp import StreamReader, web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
+
+from lakestream.api.units import KIB
+from lakestream.api.values import Bytes
+from lakestream.net.acceptor import Acceptor, bind
+from lakestream.net.channel import Channel
+from lakestream.net.prelogin import Strangers
+from lakestream.net.tls import Tls
+from lakestream.runtime.evicting_budget import Pool, Share
+from lakestream.runtime.logging import warn_rate_limited
+
+log = logging.getLogger(__name__)
+
+HANDSHAKE_SECONDS = 10
+IDLE_SECONDS = 75
+_PIECE_BYTES = 16 * KIB
+_LINE_COST = 256  # What aiohttp spends on a header, however short.
+_SHORTEST_LINE = 4
+
+
+@dataclass(frozen=True)
+class Capacity:
+    connections: int
+    strangers: int  # Connections that have not logged in.
+    memory: int
+    stranger_seconds: float = 0  # After which one gives way to another.
+
+
+@contextlib.asynccontextmanager
+async def serving(
+    application: web.Application, host: str, port: int, tls: Tls | None, capacity: Capacity
+) -> AsyncIterator[int]:
+    """Serves until the block ends, and yields the port."""
+    application.middlewares.insert(0, _accounted)
+    runner = web.AppRunner(
+        application,
+        access_log=None,
+        logger=log,
+        auto_decompress=False,
+        keepalive_timeout=IDLE_SECONDS,
+        read_bufsize=_PIECE_BYTES,
+        shutdown_timeout=5,
+    )
+    await runner.setup()
+    assert runner.server is not None
+    connections = _Connections(runner.server, tls, capacity)
+    try:
+        listening = bind(host, port)
+        acceptor = Acceptor(listening, connections.admit, connections.strangers.admits_another)
+        with contextlib.closing(acceptor):
+            yield listening.getsockname()[1]
+    finally:
+        try:
+            await runner.cleanup()
+        finally:
+            await connections.close()
+
+
+class _Connections:
+    def __init__(self, server: web.Server, tls: Tls | None, capacity: Capacity) -> None:
+        self.pool = Pool(capacity.memory)
+        self.evicted_bytes = 0  # That are not free yet.
+        self.open: dict[Connection, None] = {}  # By their last request, oldest first.
+        self.strangers: Strangers[Connection] = Strangers(
+            capacity.strangers, capacity.stranger_seconds
+        )
+        self.tasks: set[asyncio.Task[None]] = set()
+        self._server, self._tls, self._capacity = server, tls, capacity
+
+    def admit(self, connected: socket.socket, client_host: str) -> None:
+        channel = Channel(connected, self._tls)
+        # Neither strangers nor a user with every connection may keep a newcomer out.
+        if stranger := self.strangers.in_the_way():
+            stranger.drop(f"{self._capacity.strangers} connections have not logged in, the limit")
+        elif len(self.open) >= self._capacity.connections:
+            next(iter(self.open)).drop(f"the port has {len(self.open)} connections, its limit")
+        Connection(self, channel, client_host, self._server())
+
+    async def settled(self) -> None:
+        """An evicted connection's memory is free only some turns of the loop later."""
+        while self.evicted_bytes > self.pool.limit:
+            await asyncio.sleep(0)
+
+    async def close(self) -> None:
+        for connection in list(self.open):
+            connection.abort()
+        await asyncio.gather(*self.tasks, return_exceptions=True)
+
+
+class Connection(asyncio.Transport):
+    """aiohttp's transport, and the account of what aiohttp holds for it."""
+
+    def __init__(
+        self, port: _Connections, channel: Channel, client_host: str, handler: web.RequestHandler
+    ) -> None:
+        super().__init__({"peername": (client_host, 0)})
+        self.is_stranger = True
+        self.trusted = False  # It is charged nothing.
+        self._port, self._channel, self._handler = port, channel, handler
+        self._share = Share(port.pool, self._evict)
+        # What has arrived since the current request's head, in bytes and in lines.
+        self._received = self._lines = 0
+        self._body: StreamReader | None = None
+        self._head_cost = self._evicted_bytes = 0
+        self._answer_bytes: int | None = None
+        self._waiting: asyncio.Task[Any] | None = None
+        self._may_read = asyncio.Event()
+        self._may_read.set()
+        self._unsent: deque[Bytes] = deque()
+        self._sender: asyncio.Task[None] | None = None
+        self._closing = False
+        self._task = asyncio.create_task(self._serve())
+        self._task.add_done_callback(self._ended)
+        port.open[self] = None
+        port.strangers.add(self)
+        port.tasks.add(self._task)
+
+    def began(self, request: web.BaseRequest) -> None:
+        """The request before this one has been let go."""
+        head = head_bytes(request)
+        self._received = max(self._received - self._body_bytes() - head, 0)
+        self._head_cost = 2 * head + _LINE_COST * len(request.raw_headers)
+        self._body, self._answer_bytes = request.content, None
+        self._port.open[self] = self._port.open.pop(self)
+        self._share.resize(0)
+        self._count()
+
+    def answered(self, size: int) -> None:
+        """What is left of the request's body will be discarded."""
+        self._answer_bytes = size
+        self._count()
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """The block is cancelled when the connection ends: nothing else bounds those who wait."""
+        if self._closing:
+            raise asyncio.CancelledError
+        self._waiting = asyncio.current_task()
+        try:
+            yield
+        finally:
+            self._waiting = None
+
+    def drop(self, why: str) -> None:
+        peer = self.get_extra_info("peername")[0]
+        warn_rate_limited(log, "http", "Closed the HTTP connection of %s: %s", peer, why)
+        self.abort()
+
+    def write(self, data: Bytes) -> None:
+        if self._closing:
+            return
+        self._unsent.append(data)
+        if self._sender is None and not self._flush():
+            self._handler.pause_writing()
+            self._sender = asyncio.create_task(self._send())
+
+    def pause_reading(self) -> None:
+        self._may_read.clear()
+
+    def resume_reading(self) -> None:
+        self._may_read.set()
+
+    def is_closing(self) -> bool:
+        return self._closing
+
+    def close(self) -> None:
+        """aiohttp closes only once its answers have been sent, or when it gives up on them."""
+        if not self._closing:
+            self._channel.say_goodbye()
+            self.abort()
+
+    def abort(self) -> None:
+        self._closing = True
+        self._port.open.pop(self, None)
+        self._port.strangers.discard(self)
+        self._share.resize(0)
+        self._unsent.clear()
+        for task in filter(None, (self._waiting, self._sender, self._task)):
+            task.cancel()
+
+    async def _serve(self) -> None:
+        try:
+            async with asyncio.timeout(HANDSHAKE_SECONDS):
+                await self._channel.handshake()
+            self._handler.connection_made(self)
+            while True:
+                await self._may_read.wait()
+                await self._channel.readable()
+                await self._port.settled()
+                if data := self._channel.take(_PIECE_BYTES):
+                    self._received += len(data)
+                    self._lines += data.count(b"\n")
+                    self._handler.data_received(data)
+                    self._count()
+                del data
+        except (EOFError, OSError):
+            pass
+        except Exception:
+            log.exception("An HTTP connection failed")
+
+    def _ended(self, task: "asyncio.Task[None]") -> None:
+        self.abort()
+        self._port.tasks.discard(task)
+        self._port.evicted_bytes -= self._evicted_bytes
+        self._channel.close()
+        self._handler.connection_lost(None)
+        self._body = None
+        del self._handler  # Or what it holds would wait for the cycle collector.
+
+    def _flush(self) -> bool:
+        """Whether nothing is left to send."""
+        try:
+            self._channel.give(self._unsent)
+        except OSError:
+            self.abort()
+        return not self._unsent
+
+    async def _send(self) -> None:
+        try:
+            while not self._flush():
+                async with asyncio.timeout(IDLE_SECONDS):
+                    await self._channel.writable()
+        except TimeoutError:
+            self.abort()
+        else:
+            self._sender = None
+            self._handler.resume_writing()
+
+    def _evict(self, size: int) -> None:
+        self._evicted_bytes = size
+        self._port.evicted_bytes += size
+        self.drop("it has held the most of the memory for HTTP, which is spent")
+
+    def _body_bytes(self) -> int:
+        return self._body.total_bytes if self._body else 0
+
+    def _count(self) -> None:
+        body = self._body_bytes()
+        ahead = max(self._received - body, 0)  # Heads of requests to come.
+        self._lines = min(self._lines, ahead // _SHORTEST_LINE)
+        current = body if self._answer_bytes is None else self._answer_bytes
+        held = self._head_cost + current + ahead + _LINE_COST * self._lines
+        self._share.resize(0 if self.trusted or self._closing else held)
+
+
+def connection_of(request: web.BaseRequest) -> Connection:
+    connection = request.transport
+    if not isinstance(connection, Connection) or connection.is_closing():
+        raise web.HTTPBadRequest(text="The connection is closed")
+    return connection
+
+
+@web.middleware
+async def _accounted(request: web.Request, handler: Handler) -> web.StreamResponse:
+    connection, size = connection_of(request), 0
+    connection.began(request)
+    try:
+        response = await handler(request)
+        size = response.content_length or 0
+        if "Transfer-Encoding" in request.headers:
+            response.force_close()  # The framing of its chunks would stay charged.
+        return response
+    finally:
+        connection.answered(size)
+
+
+def head_bytes(request: web.BaseRequest) -> int:
+    line = f"{request.method} {request.raw_path} HTTP/1.1\r\n\r\n"
+    return len(line) + sum(len(name) + len(value) + 4 for name, value in request.raw_headers)
+
+
+def _without_request_text(record: logging.LogRecord) -> bool:
+    """aiohttp quotes the line that it cannot parse, and that may be the Authorization header."""
+    error = record.exc_info[1] if record.exc_info else None
+    if isinstance(error, HttpProcessingError):
+        log.debug("Refused a malformed HTTP request: %s", type(error).__name__)
+        return False
+    return True
+
+
+log.addFilter(_without_request_text)

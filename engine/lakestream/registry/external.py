@@ -1,0 +1,206 @@
+"""A client of another registry with Confluent's API.
+
+Only two answers are taken as facts: a schema that parses, and the registry's own error code for
+"not found". All else is an outage. Only schemas are cached, since an id never changes its meaning.
+"""
+
+import asyncio
+import base64
+import ssl
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+from urllib.parse import quote, unquote, urlsplit
+
+import aiohttp
+import msgspec
+from cachetools import LRUCache
+from prometheus_client import Counter
+from yarl import URL
+
+from lakestream.registry.references import resolve
+from lakestream.registry.sql import Reference, Source
+from lakestream.schemas import definitions
+from lakestream.schemas.definitions import FORMATS, Definition
+from lakestream.schemas.errors import IncompatibleSchema, InvalidSchema, RegistryUnavailable
+from lakestream.schemas.limits import MAX_SCHEMA_BYTES
+from lakestream.schemas.source import Registered
+
+_T = TypeVar("_T")
+_TIMEOUT_SECONDS = 20
+_AT_ONCE = 8
+_MAX_ANSWER_BYTES = 8 * MAX_SCHEMA_BYTES
+_CACHED_BYTES = 32 * MAX_SCHEMA_BYTES
+_NOT_FOUND = (40401, 40402, 40403)  # subject, version, schema
+
+FAILURES = Counter(
+    "lakestream_external_registry_failures_total",
+    "Calls to an external registry with no usable answer.",
+)
+
+
+class _Schema(msgspec.Struct, rename="camel"):
+    schema: str
+    schema_type: str | None = None
+    references: list[Reference] | None = None
+
+    def source(self) -> Source:
+        return Source(self.schema_type or "AVRO", self.schema, tuple(self.references or ()))
+
+
+class _Version(msgspec.Struct):
+    subject: str
+    version: int
+
+
+class _Id(msgspec.Struct):
+    id: int
+
+
+class _Error(msgspec.Struct):
+    error_code: int
+    message: str = ""
+
+
+@asynccontextmanager
+async def connect(
+    url: str, username: str | None, password: str | None
+) -> AsyncIterator["ExternalRegistry"]:
+    parts = urlsplit(url)
+    username = username or unquote(parts.username or "")
+    password = password or unquote(parts.password or "")
+    headers = {"Accept": "application/vnd.schemaregistry.v1+json, application/json"}
+    secrets = []
+    if username or password:
+        token = base64.b64encode(f"{username}:{password}".encode()).decode()
+        headers["Authorization"] = f"Basic {token}"
+        secrets = [token, password]
+    base = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
+    timeout = aiohttp.ClientTimeout(total=_TIMEOUT_SECONDS)
+    # aiohttp's own context is made on import, which may be before the cluster's CAs are trusted.
+    connector = aiohttp.TCPConnector(ssl=parts.scheme != "https" or ssl.create_default_context())
+    async with aiohttp.ClientSession(
+        connector=connector, headers=headers, timeout=timeout
+    ) as session:
+        yield ExternalRegistry(session, base, secrets)
+
+
+class ExternalRegistry:
+    def __init__(self, session: aiohttp.ClientSession, url: str, secrets: list[str]) -> None:
+        self._session = session
+        self._url = url
+        self._secrets = secrets
+        self._known: LRUCache[int, Definition] = LRUCache(_CACHED_BYTES, Definition.size)
+
+    async def has_subject(self, subject: str, namespace: str) -> bool:
+        return bool(await self._get(f"{_path(subject)}/versions?deleted=true", list[int]))
+
+    async def by_ids(
+        self, ids: Collection[int], subject: str, namespace: str
+    ) -> dict[int, Registered]:
+        found: dict[int, Registered] = {}
+        waiting = iter(ids)
+
+        async def work() -> None:
+            for schema_id in waiting:
+                if definition := await self._by_id(schema_id):
+                    path = f"/schemas/ids/{schema_id}/versions?deleted=true"
+                    places = await self._get(path, list[_Version]) or ()
+                    versions = [place.version for place in places if place.subject == subject]
+                    found[schema_id] = Registered(definition, max(versions, default=None))
+
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for _ in range(min(len(ids), _AT_ONCE)):
+                    tasks.create_task(work())
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        return found
+
+    async def by_version(self, subject: str, version: int, namespace: str) -> Definition | None:
+        source = await self._source(Reference("", subject, version))
+        return await self._checked(source, f"version {version} of {subject}") if source else None
+
+    async def declare(self, subject: str, namespace: str, definition: Definition) -> int:
+        await asyncio.to_thread(definitions.parse, definition)
+        body = {"schema": definition.text, "schemaType": definition.format}
+        # A lookup first: it needs no right to write.
+        for path in _path(subject), f"{_path(subject)}/versions":
+            status, answer = await self._call("POST", path, _Id, body)
+            if isinstance(answer, _Id):
+                return answer.id
+            if status == 409:
+                raise IncompatibleSchema(self._shown(answer.message))
+            if answer.error_code == 42201:
+                raise InvalidSchema(self._shown(answer.message))
+            if answer.error_code not in _NOT_FOUND:
+                raise self._unavailable(f"it answered {status}: {answer.message}")
+        raise self._unavailable("it has no place to register a schema")
+
+    async def _by_id(self, schema_id: int) -> Definition | None:
+        definition = self._known.get(schema_id)
+        if definition is None and (found := await self._get(f"/schemas/ids/{schema_id}", _Schema)):
+            definition = await self._checked(found.source(), f"schema {schema_id}")
+            self._known[schema_id] = definition
+        return definition
+
+    async def _source(self, reference: Reference) -> Source | None:
+        path = f"{_path(reference.subject)}/versions/{reference.version}?deleted=true"
+        found = await self._get(path, _Schema)
+        return found.source() if found else None
+
+    async def _checked(self, source: Source, name: str) -> Definition:
+        try:
+            if source.format not in FORMATS.values():
+                raise InvalidSchema("its type is unknown")
+            definition = await resolve(source, self._source)
+            await asyncio.to_thread(definitions.parse, definition)
+        except InvalidSchema as error:
+            raise self._unavailable(f"its {name} cannot be used: {error}") from None
+        return definition
+
+    async def _get(self, path: str, kind: type[_T]) -> _T | None:
+        status, answer = await self._call("GET", path, kind)
+        if not isinstance(answer, _Error):
+            return answer
+        if status == 404 and answer.error_code in _NOT_FOUND:
+            return None
+        raise self._unavailable(f"it answered {status}: {answer.message}")
+
+    async def _call(
+        self, method: str, path: str, kind: type[_T], body: Any = None
+    ) -> tuple[int, _T | _Error]:
+        data = bytearray()
+        try:
+            url = URL(str(URL(self._url)).rstrip("/") + path, encoded=True)
+            async with self._session.request(method, url, json=body) as response:
+                async for chunk in response.content.iter_any():
+                    data += chunk
+                    if len(data) > _MAX_ANSWER_BYTES:
+                        raise self._unavailable(f"an answer is over {_MAX_ANSWER_BYTES} bytes")
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            raise self._unavailable(str(error) or "no answer in time") from None
+        if response.status in (401, 403):
+            raise self._unavailable(f"it answered {response.status}; check its credentials")
+        try:
+            if response.status == 200:
+                return 200, msgspec.json.decode(data, type=kind)
+            return response.status, msgspec.json.decode(data, type=_Error)
+        except (ValueError, RecursionError):
+            cause = f"it answered {response.status} with something that a registry would not say"
+            raise self._unavailable(cause) from None
+
+    def _unavailable(self, cause: str) -> RegistryUnavailable:
+        FAILURES.inc()
+        return RegistryUnavailable(
+            f"the schema registry at {self._url} failed: {self._shown(cause)}"
+        )
+
+    def _shown(self, message: str) -> str:
+        for secret in filter(None, self._secrets):
+            message = message.replace(secret, "***")
+        return message[:1000]
+
+
+def _path(subject: str) -> str:
+    return f"/subjects/{quote(subject, safe='')}"

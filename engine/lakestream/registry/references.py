@@ -1,0 +1,36 @@
+"""Gathers the schemas that a schema refers to, directly or not."""
+
+from collections.abc import Awaitable, Callable, Iterable
+
+from lakestream.registry.sql import Reference, Source
+from lakestream.schemas.definitions import Definition, check_size
+from lakestream.schemas.errors import InvalidSchema, shorten
+
+
+async def resolve(
+    source: Source, fetch: Callable[[Reference], Awaitable[Source | None]]
+) -> Definition:
+    imports: list[tuple[str, str]] = []
+    seen: set[Reference] = set()
+    size = 0
+
+    async def gather(references: Iterable[Reference]) -> None:
+        nonlocal size
+        for reference in references:
+            if reference in seen:
+                continue
+            seen.add(reference)
+            check_size("", len(seen), size)
+            found = await fetch(reference)
+            if found is None or found.format != source.format:
+                raise InvalidSchema(
+                    f"it refers to version {reference.version} of {shorten(reference.subject)},"
+                    f" and there is no such {source.format} schema"
+                )
+            size += len(found.text)
+            await gather(found.references)
+            imports.append((reference.name, found.text))
+
+    check_size(source.text)
+    await gather(source.references)
+    return Definition(source.format, source.text, tuple(imports))

@@ -1,0 +1,294 @@
+"""The built-in schema registry's rows.
+
+- An id stands for one schema for ever, and is not issued again after that schema is erased.
+- Writers take turns on one row. Each passes the subject as it read it, and raises `Stale` if that
+  has changed, so that slow checks run outside the transaction.
+- A version that a schema refers to cannot be erased before that schema is.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import msgspec
+import sqlalchemy as sa
+
+from lakestream.metadata.dialect import among, put_rows
+from lakestream.metadata.schema import SCHEMA
+
+CLUSTER_WIDE = ""  # in place of a namespace, for the default that all namespaces share
+_IDS_SKIPPED_BY_RECOVERY = 1_000_000
+
+state = sa.Table(
+    "registry_state",
+    SCHEMA,
+    sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("last_schema_id", sa.Integer, nullable=False),
+)
+schemas = sa.Table(
+    "registry_schemas",
+    SCHEMA,
+    sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("fingerprint", sa.Text, nullable=False, unique=True),
+    sa.Column("format", sa.Text, nullable=False),
+    sa.Column("text", sa.Text, nullable=False),
+)
+references = sa.Table(
+    "registry_references",
+    SCHEMA,
+    sa.Column("schema_id", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("position", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("subject", sa.Text, nullable=False),
+    sa.Column("version", sa.Integer, nullable=False),
+    sa.Index("registry_references_target", "subject", "version"),
+)
+subjects = sa.Table(
+    "registry_subjects",
+    SCHEMA,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("namespace", sa.Text),
+    sa.Column("compatibility", sa.Text),
+)
+versions = sa.Table(
+    "registry_versions",
+    SCHEMA,
+    sa.Column("subject", sa.Text, primary_key=True),
+    sa.Column("version", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("schema_id", sa.Integer, nullable=False),
+    sa.Column("deleted", sa.Boolean, nullable=False),
+    sa.Index("registry_versions_schema", "schema_id"),
+)
+defaults = sa.Table(
+    "registry_defaults",
+    SCHEMA,
+    sa.Column("namespace", sa.Text, primary_key=True),
+    sa.Column("compatibility", sa.Text, nullable=False),
+)
+
+
+class Reference(msgspec.Struct, frozen=True):
+    name: str
+    subject: str
+    version: int
+
+
+@dataclass(frozen=True)
+class Source:
+    """A schema as it was registered."""
+
+    format: str
+    text: str
+    references: tuple[Reference, ...] = ()
+
+
+class Version(NamedTuple):
+    number: int
+    schema_id: int
+    deleted: bool
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    # None if it was made without authentication before its topic: it is then the topic's.
+    namespace: str | None
+    compatibility: str | None = None
+    versions: tuple[Version, ...] = ()  # ascending
+
+    def visible(self, deleted: bool = False) -> list[Version]:
+        return [version for version in self.versions if deleted or not version.deleted]
+
+
+class Place(NamedTuple):
+    """A version of a subject, and who owns it."""
+
+    subject: str
+    namespace: str | None
+    version: int
+    schema_id: int
+    deleted: bool
+
+
+class Stale(Exception):
+    """The subject, or a version that is referred to, changed after it was read."""
+
+
+class StillReferenced(Exception):
+    """Another schema refers to a version that was to be deleted."""
+
+
+_PLACES = (
+    sa.select(
+        versions.c.subject, subjects.c.namespace, *versions.c["version", "schema_id", "deleted"]
+    )
+    .join_from(versions, subjects, versions.c.subject == subjects.c.name)
+    .order_by(versions.c.subject, versions.c.version)
+)
+
+
+def subject(connection: sa.Connection, name: str) -> Subject | None:
+    rows = connection.execute(
+        sa.select(
+            *subjects.c["namespace", "compatibility"],
+            *versions.c["version", "schema_id", "deleted"],
+            schemas.c.fingerprint,
+        )
+        .outerjoin_from(subjects, versions, versions.c.subject == subjects.c.name)
+        .outerjoin(schemas, schemas.c.id == versions.c.schema_id)
+        .where(subjects.c.name == name)
+        .order_by(versions.c.version)
+    ).all()
+    if not rows:
+        return None
+    found = tuple(Version._make(row[2:]) for row in rows if row.version is not None)
+    return Subject(name, rows[0].namespace, rows[0].compatibility, found)
+
+
+def places(
+    connection: sa.Connection,
+    ids: Collection[int] | None = None,
+    *,
+    after: Place | None = None,
+    limit: int | None = None,
+) -> list[Place]:
+    """Where those schemas are registered; where all are, if `ids` is None."""
+    chosen = sa.true() if ids is None else among(connection, versions.c.schema_id, ids)
+    return _page(connection, chosen, after, limit)
+
+
+def referrers(
+    connection: sa.Connection,
+    name: str,
+    numbers: Collection[int],
+    *,
+    after: Place | None = None,
+    limit: int | None = None,
+) -> list[Place]:
+    """The versions whose schemas refer to those versions of the subject."""
+    ids = sa.select(references.c.schema_id).where(
+        references.c.subject == name, among(connection, references.c.version, numbers)
+    )
+    return _page(connection, versions.c.schema_id.in_(ids), after, limit)
+
+
+def source(connection: sa.Connection, schema_id: int) -> Source | None:
+    referred = connection.execute(
+        sa.select(*references.c["name", "subject", "version"])
+        .where(references.c.schema_id == schema_id)
+        .order_by(references.c.position)
+    ).all()
+    query = sa.select(schemas.c.format, schemas.c.text).where(schemas.c.id == schema_id)
+    row = connection.execute(query).first()
+    return Source(row.format, row.text, tuple(Reference(*r) for r in referred)) if row else None
+
+
+def source_at(connection: sa.Connection, name: str, number: int) -> Source | None:
+    schema_id = _id_at(connection, name, number)
+    return None if schema_id is None else source(connection, schema_id)
+
+
+def default_levels(connection: sa.Connection, namespace: str | None) -> dict[str, str]:
+    """The namespace's default and the cluster's, where they are set."""
+    chosen = defaults.c.namespace.in_([namespace or CLUSTER_WIDE, CLUSTER_WIDE])
+    found = connection.execute(defaults.select().where(chosen))
+    return {row.namespace: row.compatibility for row in found}
+
+
+def set_default_level(connection: sa.Connection, namespace: str, level: str | None) -> None:
+    if level is None:
+        connection.execute(defaults.delete().where(defaults.c.namespace == namespace))
+    else:
+        put_rows(connection, defaults, tuple(defaults.c.keys()), [(namespace, level)], replace=True)
+
+
+def set_level(connection: sa.Connection, read: Subject, level: str | None) -> None:
+    _take_turn(connection, read)
+    connection.execute(
+        subjects.update().where(subjects.c.name == read.name), {"compatibility": level}
+    )
+    _forget_if_empty(connection, read.name)
+
+
+def add_version(
+    connection: sa.Connection,
+    read: Subject,
+    new: Source,
+    fingerprint: str,
+    referred_ids: list[int],
+) -> Version:
+    """`referred_ids` are the schemas that `new.references` stood for when it was checked."""
+    _take_turn(connection, read)
+    if [_id_at(connection, r.subject, r.version) for r in new.references] != referred_ids:
+        raise Stale
+    schema_id = connection.scalar(
+        sa.select(schemas.c.id).where(schemas.c.fingerprint == fingerprint)
+    )
+    if schema_id is None:
+        schema_id = skip_schema_ids(connection, 1)
+        connection.execute(schemas.insert().values((schema_id, fingerprint, new.format, new.text)))
+        rows = [(schema_id, n, r.name, r.subject, r.version) for n, r in enumerate(new.references)]
+        put_rows(connection, references, tuple(references.c.keys()), rows)
+    number = read.versions[-1].number + 1 if read.versions else 1
+    connection.execute(versions.insert().values((read.name, number, schema_id, False)))
+    return Version(number, schema_id, False, fingerprint)
+
+
+def delete_versions(
+    connection: sa.Connection, read: Subject, numbers: list[int], permanent: bool
+) -> None:
+    _take_turn(connection, read)
+    for place in referrers(connection, read.name, numbers):
+        goes_too = place.subject == read.name and place.version in numbers
+        if not goes_too and (permanent or not place.deleted):
+            raise StillReferenced
+    chosen = (versions.c.subject == read.name) & among(connection, versions.c.version, numbers)
+    if not permanent:
+        connection.execute(versions.update().where(chosen), {"deleted": True})
+        return
+    ids = set(connection.scalars(versions.delete().where(chosen).returning(versions.c.schema_id)))
+    ids -= {place.schema_id for place in places(connection, ids)}
+    connection.execute(references.delete().where(among(connection, references.c.schema_id, ids)))
+    connection.execute(schemas.delete().where(among(connection, schemas.c.id, ids)))
+    if len(numbers) == len(read.versions):
+        connection.execute(subjects.delete().where(subjects.c.name == read.name))
+
+
+def skip_schema_ids(connection: sa.Connection, count: int = _IDS_SKIPPED_BY_RECOVERY) -> int:
+    """Gives the last id taken. After a restore, records may carry ids that the database lost."""
+    step = state.update().values(last_schema_id=state.c.last_schema_id + count)
+    return int(connection.execute(step.returning(state.c.last_schema_id)).scalar_one())
+
+
+def _page(
+    connection: sa.Connection,
+    chosen: sa.ColumnElement[bool],
+    after: Place | None,
+    limit: int | None,
+) -> list[Place]:
+    if after:
+        chosen &= sa.tuple_(versions.c.subject, versions.c.version) > (after.subject, after.version)
+    return [Place(*row) for row in connection.execute(_PLACES.where(chosen).limit(limit))]
+
+
+def _take_turn(connection: sa.Connection, read: Subject) -> None:
+    """Also creates the subject, if `read` stands for one that is not stored yet."""
+    connection.execute(sa.select(state.c.id).with_for_update())
+    stored = subject(connection, read.name)
+    if (stored or Subject(read.name, read.namespace)) != read:
+        raise Stale
+    if stored is None:
+        connection.execute(subjects.insert().values(name=read.name, namespace=read.namespace))
+
+
+def _forget_if_empty(connection: sa.Connection, name: str) -> None:
+    used = sa.exists().where(versions.c.subject == name)
+    unset = subjects.c.compatibility.is_(None)
+    connection.execute(subjects.delete().where(subjects.c.name == name, unset, ~used))
+
+
+def _id_at(connection: sa.Connection, name: str, number: int) -> int | None:
+    chosen = (versions.c.subject == name) & (versions.c.version == number)
+    found: int | None = connection.scalar(sa.select(versions.c.schema_id).where(chosen))
+    return found

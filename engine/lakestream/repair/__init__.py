@@ -1,0 +1,1 @@
+"""Checks a cluster's stores, and brings them back in step after a restore."""

@@ -1,0 +1,105 @@
+"""Checks the index against itself and against the objects."""
+
+from collections.abc import AsyncIterator, Callable
+from typing import NamedTuple
+
+from lakestream.api.errors import DamagedObject
+from lakestream.api.logs import IndexEntry, LogState, Tier
+from lakestream.metadata.log import index
+from lakestream.metadata.log import rows as logs
+from lakestream.metadata.log.rows import LogRow
+from lakestream.runtime.tasks import each
+from lakestream.storage.compaction.rewrite import row_groups
+from lakestream.storage.engine import Engine
+from lakestream.storage.formats import wal
+from lakestream.storage.read.loader import pieces_of, stamped
+
+_PAGE = 256
+
+
+class Damage(NamedTuple):
+    log_id: int
+    start: int
+    end: int
+    key: str | None
+    cause: str
+
+    def describe(self, log_name: str) -> str:
+        place = f"object {self.key}" if self.key else "the index entry"
+        return f"{log_name}, offsets {self.start} to {self.end - 1}: {place} {self.cause}"
+
+
+async def verify(
+    engine: Engine, *, deep: bool = False, progress: Callable[[int, int], None] = lambda *_: None
+) -> AsyncIterator[Damage]:
+    """Safe beside running roles. `progress` hears how many logs of how many are done."""
+    rows = await engine.metadata.read(logs.load)
+    checker = _Checker(engine, deep)
+    for done, row in enumerate(rows.values(), 1):
+        if row.state != LogState.PURGED:
+            async for damage in checker.check_log(row):
+                yield damage
+        progress(done, len(rows))
+
+
+class _Checker:
+    def __init__(self, engine: Engine, deep: bool) -> None:
+        self._engine, self._deep = engine, deep
+        self._sizes: dict[str, int] = {}  # Of the WAL objects seen, which logs share.
+
+    async def check_log(self, row: LogRow) -> AsyncIterator[Damage]:
+        read, position = self._engine.metadata.read, row.start_offset
+        while entries := await read(
+            index.between, row.id, position, row.end_offset, _PAGE, inline=True
+        ):
+            # Pages share an entry, so that neighbours are always compared as of one moment.
+            for before, entry in zip([None, *entries], entries, strict=False):
+                if before and entry.start < before.end:
+                    yield _damage(entry, f"overlaps the entry that ends at {before.end - 1}")
+            last_page = len(entries) < _PAGE
+            entries = entries if last_page else entries[:-1]
+            for damage in await each(entries, self._check, 4):
+                if damage:
+                    yield damage
+            if last_page:
+                break
+            position = entries[-1].end
+        last = await read(index.last, row.id)
+        now = (await read(logs.load, [row.id])).get(row.id)
+        if last and now and last.end > now.end_offset:
+            yield _damage(last, f"lies beyond the log's end, {now.end_offset}")
+
+    async def _check(self, entry: IndexEntry) -> Damage | None:
+        try:
+            await self._read(entry)
+        except DamagedObject as error:
+            current = await self._engine.logs.entries(entry.log_id, entry.start, entry.end)
+            if any(other.key == entry.key for other in current):
+                return _damage(entry, error.cause)
+        return None
+
+    async def _read(self, entry: IndexEntry) -> None:
+        objects, key = self._engine.objects, entry.key
+        if key is None:
+            stamped(entry, memoryview(entry.inline or b""))
+            return
+        seen = key in self._sizes
+        size = self._sizes[key] if seen else await objects.size(key)
+        if size < entry.stored_size:
+            raise DamagedObject(key, f"is cut short: it has {size} of {entry.stored_size} bytes")
+        if entry.tier is Tier.PARQUET:
+            self._engine.pieces.replay_cache.discard(key)
+            async for _ in row_groups(self._engine, pieces_of([entry]) if self._deep else ()):
+                pass
+            return
+        if self._deep:
+            start, end = entry.extents[0].position, entry.stored_size
+            stamped(entry, await objects.get_range(key, start, end - start), start)
+            if not seen:
+                self._sizes[key] = size
+                wal.sections(key, await objects.get(key))
+        self._sizes[key] = size
+
+
+def _damage(entry: IndexEntry, cause: str) -> Damage:
+    return Damage(entry.log_id, entry.start, entry.end, entry.key, cause)

@@ -1,0 +1,1 @@
+"""Column types, and the conversion of decoded values to Arrow, for every format."""

@@ -1,0 +1,44 @@
+"""This process's copy of the catalog."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
+from lakestream.api.catalog import Catalog, Draft
+from lakestream.metadata.cluster import catalog
+from lakestream.metadata.store import MetadataStore
+from lakestream.storage.cluster.pairing import Pairing
+
+_T = TypeVar("_T")
+
+
+class CatalogCache:
+    def __init__(self, metadata: MetadataStore, pairing: Pairing) -> None:
+        self.current = Catalog()
+        self._metadata, self._pairing = metadata, pairing
+        self._reading, self._editing = asyncio.Lock(), asyncio.Lock()
+        self._begun = self._finished = 0
+
+    async def refresh(self) -> Catalog:
+        """Holds every edit that was committed before the call. Callers that wait share a read."""
+        called_after = self._begun
+        async with self._reading:
+            if self._finished <= called_after:
+                self._begun += 1
+                self._keep(await self._metadata.read(catalog.refreshed, self.current))
+                self._finished = self._begun
+        return self.current
+
+    async def edit(self, change: Callable[[Draft], _T]) -> _T:
+        """`change` runs on a thread, perhaps twice; if it raises, nothing is changed."""
+        async with self._editing:
+            before = self.current
+            after, result = await self._metadata.write(catalog.edit, before, change)
+            self._keep(after)
+            if after is not before:
+                self._pairing.note_change()
+            return result
+
+    def _keep(self, snapshot: Catalog) -> None:
+        if snapshot.version > self.current.version:
+            self.current = snapshot

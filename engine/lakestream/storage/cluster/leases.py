@@ -1,0 +1,40 @@
+"""Holding leases for the length of some work."""
+
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+
+from lakestream.api.errors import LakestreamError
+from lakestream.metadata.cluster import leases
+from lakestream.metadata.cluster.leases import Lease
+from lakestream.metadata.store import MetadataStore
+
+
+class Leases:
+    def __init__(self, metadata: MetadataStore, duration: float) -> None:
+        self._metadata = metadata
+        self._duration_ms = int(duration * 1000)
+        self._tokens: set[str] = set()
+
+    @contextlib.asynccontextmanager
+    async def hold(self, name: str) -> AsyncIterator[Lease | None]:
+        """None while another worker holds it."""
+        async with self.hold_some([name], 1) as held:
+            yield held[0] if held else None
+
+    @contextlib.asynccontextmanager
+    async def hold_some(self, names: Sequence[str], limit: int) -> AsyncIterator[list[Lease]]:
+        held = await self._metadata.write(leases.claim, names, limit, self._duration_ms)
+        tokens = {lease.token for lease in held}
+        self._tokens |= tokens
+        try:
+            yield held
+        finally:
+            self._tokens -= tokens
+            # A lease that cannot be released expires.
+            with contextlib.suppress(LakestreamError):
+                if tokens:
+                    await self._metadata.write(leases.release, tokens)
+
+    async def renew(self) -> None:
+        if self._tokens:
+            await self._metadata.write(leases.renew, list(self._tokens), self._duration_ms)

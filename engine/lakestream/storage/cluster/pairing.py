@@ -1,0 +1,179 @@
+"""Keeps a database and an object store paired.
+
+The marker object names the cluster and a watermark that the database has reached. The database's
+watermark rises first, so the marker is always read first: a database below it went back in time.
+The marker is replaced only as it was read, so it never goes back, and a recovery's fence stays up.
+"""
+
+import asyncio
+import math
+import time
+import uuid
+
+from lakestream.api.errors import DamagedObject, StoresNotPaired, StoreUnavailable
+from lakestream.api.values import Value
+from lakestream.metadata.cluster import identity
+from lakestream.metadata.cluster.identity import ClusterRow, Identity
+from lakestream.metadata.store import MetadataStore
+from lakestream.objects.store import ObjectStore, Versioned
+from lakestream.storage.cluster.fence import Fence, FencedStore
+from lakestream.storage.formats.checked_json import decode_document, find_document, replace_document
+
+MARKER = "cluster.json"
+DATA_FOLDERS = ("wal", "compacted")
+WATERMARK_INTERVAL: float = 5
+_ATTEMPTS = 8
+
+
+class Marker(Value, frozen=True):
+    cluster_id: str
+    format: int
+    watermark: int
+    next_log_id: int
+    next_producer_id: int
+
+    @classmethod
+    def of(cls, row: ClusterRow) -> "Marker":
+        return cls(*row.identity, row.next_log_id, row.next_producer_id)
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(self.cluster_id, self.format, self.watermark)
+
+
+async def read_marker(objects: ObjectStore) -> Marker | None:
+    return marker_in(await find_document(objects, MARKER))
+
+
+def marker_in(stored: Versioned | None) -> Marker | None:
+    try:
+        return decode_document(MARKER, stored.data, Marker) if stored else None
+    except DamagedObject as error:
+        raise StoresNotPaired(f"{error}; remove it and run `lakestream recover`") from None
+
+
+async def holds_data(objects: ObjectStore) -> bool:
+    for folder in DATA_FOLDERS:
+        async for _ in objects.list(folder):
+            return True
+    return False
+
+
+class Pairing:
+    def __init__(self, metadata: MetadataStore, objects: ObjectStore) -> None:
+        self.fence = Fence(self.check_marker)
+        self.objects: ObjectStore = FencedStore(objects, self.fence)
+        self._metadata = metadata
+        metadata.check_fence = self.fence.check
+        self._clock_offset = 0.0
+        self._rose = -math.inf  # When the database's watermark was last seen to rise.
+        self._recorded = 0  # The marker's watermark, as last read or written.
+        self._owed = 0  # A marker with this watermark covers the changes of this process.
+        self._advancing = asyncio.Lock()
+
+    def now(self) -> int:
+        """About the database's clock, whatever this machine's says."""
+        return int(time.monotonic() * 1000 + self._clock_offset)
+
+    async def establish(self) -> str:
+        """Initialises empty stores and migrates older ones. Gives the cluster's id."""
+        with self.fence.reading():
+            marker = await read_marker(self.objects)
+            row, migrated = await self._metadata.read(identity.inspect)
+            if marker is None and (
+                row.identity.watermark if row else await holds_data(self.objects)
+            ):
+                # Another process may have initialised both between the two reads.
+                marker = _required(await read_marker(self.objects))
+                row, migrated = await self._metadata.read(identity.inspect)
+            if marker:
+                identity.check_identity(row.identity if row else None, marker.identity)
+            if row is None or not migrated:
+                row = await self._metadata.write(identity.initialise, uuid.uuid4().hex)
+            self._saw(row)
+            if marker is None:
+                await replace_document(self.objects, MARKER, Marker.of(row), None)
+                await self.advance()
+        return row.identity.cluster_id
+
+    async def check(self) -> ClusterRow:
+        """Checks the database against what this process has seen of it."""
+        changed, self._metadata.changed = self._metadata.changed, False
+        try:
+            row = await self._metadata.read_cluster()
+        except BaseException:
+            self._metadata.changed |= changed
+            raise
+        if changed:
+            self._owed = max(self._owed, row.identity.watermark + 1)
+        self._saw(row)
+        return row
+
+    async def check_marker(self) -> Versioned | None:
+        """Checks the database against the object store, and gives the marker as it is stored."""
+        with self.fence.reading():
+            stored = await find_document(self.objects, MARKER)
+            try:
+                marker = _required(marker_in(stored))
+            except StoresNotPaired as error:
+                self._metadata.failure = error
+                raise
+            self._saw(await self._metadata.read_cluster(marker.identity))
+        # A store without conditional writes, or an older release, can put the marker back.
+        self._owed, self._recorded = max(self._owed, self._recorded), marker.watermark
+        return stored
+
+    def note_change(self) -> None:
+        """Something was committed that a restore must not lose unnoticed."""
+        self._metadata.changed = True
+
+    async def record_changes(self, *, at_once: bool = False) -> None:
+        """Of the processes that are due, the one that raises the watermark writes for all."""
+        if at_once and self._metadata.changed:
+            await self.check()
+        due = at_once or time.monotonic() - self._rose >= WATERMARK_INTERVAL
+        if not due or self._owed <= self._recorded:
+            return
+        assert self._metadata.identity
+        unless_past = None if at_once else self._metadata.identity.watermark
+        async with self._advancing:
+            stored = await self.check_marker()
+            if self._owed > self._recorded:
+                await self._raise_watermark(stored, unless_past)
+
+    async def advance(self) -> None:
+        """Once it returns, a restore that loses anything committed before the call is noticed."""
+        async with self._advancing:
+            await self._raise_watermark(await self.check_marker(), None)
+
+    async def _raise_watermark(self, stored: Versioned | None, unless_past: int | None) -> None:
+        for _ in range(_ATTEMPTS):
+            row = await self._metadata.write(identity.raise_watermark, unless_past)
+            if row is None:
+                return
+            self._saw(row)
+            if await replace_document(self.objects, MARKER, Marker.of(row), stored):
+                self._recorded = row.identity.watermark
+                return
+            stored, unless_past = await self.check_marker(), None
+            # An equal one may come from a copy of this database, which must be left behind.
+            if self._recorded > row.identity.watermark:
+                return
+        raise StoreUnavailable(f"cannot write {MARKER}: it was refused {_ATTEMPTS} times")
+
+    def _saw(self, row: ClusterRow) -> None:
+        known = self._metadata.identity
+        if known and row.identity.watermark > known.watermark:
+            self._rose = time.monotonic()
+        if known is None or row.identity.watermark >= known.watermark:
+            self._metadata.identity = row.identity
+        self._clock_offset = row.now - time.monotonic() * 1000
+
+
+def _required(marker: Marker | None) -> Marker:
+    if marker is None:
+        raise StoresNotPaired(
+            f"the stores are in use, but the object store has no {MARKER}: correct the storage "
+            "URL or, if only that object was lost, run `lakestream recover`"
+        )
+    return marker

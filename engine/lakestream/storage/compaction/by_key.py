@@ -1,0 +1,111 @@
+"""Key compaction: of the records with one key, only the latest stays, at its own offset.
+
+A round maps the keys of a bounded range above the cleaned offset, and then rewrites every object
+below that range's end that holds a superseded record. A tombstone goes in a later round than the
+records it deletes, `delete.retention.ms` after them, so a reader that saw those also sees it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from lakestream.api.logs import IndexEntry
+from lakestream.api.topics import TopicSettings
+from lakestream.metadata.cluster.leases import Lease
+from lakestream.metadata.log import compaction
+from lakestream.metadata.log.rows import LogRow
+from lakestream.runtime.tasks import compute
+from lakestream.storage.compaction.rewrite import rewrite, row_groups
+from lakestream.storage.engine import Engine
+from lakestream.storage.read.loader import Piece, pieces_of
+
+_KEY_OVERHEAD = 130  # What a Python dictionary spends on an entry.
+
+
+@dataclass
+class _Round:
+    end: int
+    expired_below: int
+    latest: dict[bytes, int] = field(default_factory=dict)
+    key_bytes: int = 0
+    tombstones_left: bool = False
+
+    def learn(self, table: pa.Table, start: int) -> None:
+        for key, offset in zip(table["key"].to_pylist(), table["offset"].to_pylist(), strict=True):
+            if key is not None and start <= offset < self.end:
+                self.key_bytes += 0 if key in self.latest else len(key) + _KEY_OVERHEAD
+                self.latest[key] = offset
+
+    def kept(self, table: pa.Table) -> pa.Table:
+        columns = table["key"], table["offset"], table["value"].is_null()
+        mask = []
+        for key, offset, tombstone in zip(*(c.to_pylist() for c in columns), strict=True):
+            # A record without a key is from before the topic was compacted, and has no successor.
+            keep = key is None or self.latest.get(key, offset) <= offset
+            if keep and tombstone and key is not None and offset < self.end:
+                keep = offset >= self.expired_below
+                self.tombstones_left |= keep
+            mask.append(keep)
+        return table.filter(mask)
+
+
+def may_be_due(row: LogRow, settings: TopicSettings, limit: int, now: int) -> bool:
+    return max(row.cleaned_offset, row.start_offset) < limit or _tombstones_due(row, settings, now)
+
+
+async def compact_keys(
+    engine: Engine, lease: Lease, row: LogRow, settings: TopicSettings, limit: int, now: int
+) -> bool:
+    """One round on the records below `limit`. Says whether another should follow at once."""
+    cleaned = max(row.cleaned_offset, row.start_offset)
+    entries = await engine.logs.entries(row.id, row.start_offset, row.compacted_offset)
+    pieces = [piece for piece in pieces_of(entries, row.start_offset) if piece.start < limit]
+    aged = now - settings.min_compaction_lag_ms
+    dirty = [p for p in pieces if cleaned < min(p.end, limit) and p.append_time <= aged]
+    expiring = _tombstones_due(row, settings, now)
+    if not expiring and not _dirty_enough(pieces, dirty, cleaned, settings, now):
+        return False
+
+    # A table that went back to rebuild still needs the tombstones above it.
+    expired_below = min(row.tombstone_offset, limit) if expiring else 0
+    this = _Round(min(dirty[-1].end, limit) if dirty else cleaned, expired_below)
+    more = False
+    async for piece, table in row_groups(engine, dirty):
+        await compute(this.learn, table, cleaned)
+        if this.key_bytes >= engine.options.key_map_bytes and piece.end < this.end:
+            this.end, more = piece.end, True
+            break
+    for entry in entries:
+        if entry.start < this.end and await _loses_records(engine, entry, row.start_offset, this):
+            await rewrite(engine, lease, [entry], row.start_offset, this.kept)
+
+    progress = {"cleaned_offset": this.end, "merged_offset": 0}
+    if not this.tombstones_left:
+        progress |= {"tombstone_offset": 0, "tombstone_time": 0}
+    elif expiring or not row.tombstone_time:
+        progress |= {"tombstone_offset": this.end, "tombstone_time": engine.pairing.now()}
+    await engine.metadata.write(compaction.record_upkeep, lease, row.id, **progress)
+    return more
+
+
+def _tombstones_due(row: LogRow, settings: TopicSettings, now: int) -> bool:
+    return 0 < row.tombstone_time <= now - settings.delete_retention_ms
+
+
+def _dirty_enough(
+    pieces: Sequence[Piece], dirty: Sequence[Piece], cleaned: int, settings: TopicSettings, now: int
+) -> bool:
+    if not dirty:
+        return False
+    clean_size = sum(piece.size for piece in pieces if piece.end <= cleaned)
+    dirty_size = sum(piece.size for piece in dirty)
+    overdue = now - dirty[0].entry.first_append_time >= settings.max_compaction_lag_ms
+    return overdue or dirty_size >= settings.min_dirty_ratio * (clean_size + dirty_size)
+
+
+async def _loses_records(engine: Engine, entry: IndexEntry, marker: int, this: _Round) -> bool:
+    async for _, table in row_groups(engine, pieces_of([entry], marker)):
+        if (await compute(this.kept, table)).num_rows < table.num_rows:
+            return True
+    return False

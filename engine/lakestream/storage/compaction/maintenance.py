@@ -1,0 +1,93 @@
+"""Upkeep of compacted objects: key compaction, then merging. One worker tends a log at a time."""
+
+import contextlib
+from collections import defaultdict
+
+from prometheus_client import Counter
+
+from lakestream.api.catalog import Catalog
+from lakestream.api.errors import DamagedObject
+from lakestream.api.safeguards import deletable_below, settings_in_force
+from lakestream.api.topics import TopicSettings
+from lakestream.metadata import dialect
+from lakestream.metadata.cluster.leases import Lease
+from lakestream.metadata.log import compaction
+from lakestream.metadata.log import rows as logs
+from lakestream.metadata.log.rows import LogRow
+from lakestream.storage.compaction import by_key
+from lakestream.storage.compaction.merge_policy import merges
+from lakestream.storage.compaction.rewrite import rewrite
+from lakestream.storage.compaction.wal_to_parquet import SHARDS, report_damage
+from lakestream.storage.engine import Engine
+
+MERGED = Counter("lakestream_merged_objects_total", "Compacted objects merged into larger ones.")
+
+
+async def tend(engine: Engine) -> None:
+    """One pass over the logs that no other worker is tending."""
+    catalog = await engine.catalog.refresh()
+    due = set(await engine.metadata.read(logs.unmerged))
+    keyed = [
+        log_id
+        for stream in catalog.streams.values()
+        if settings_in_force(stream).compact
+        for log_id in stream.log_ids
+    ]
+    if keyed:
+        now = await engine.metadata.read(dialect.now_ms)
+        for row in (await engine.metadata.read(logs.load, keyed)).values():
+            if by_key.may_be_due(row, *_terms(catalog, row), now):
+                due.add(row.id)
+    shards: dict[int, list[int]] = defaultdict(list)
+    for log_id in sorted(due):
+        shards[log_id % SHARDS].append(log_id)
+    for shard, log_ids in shards.items():
+        async with engine.leases.hold(f"upkeep/{shard}") as lease:
+            for log_id in log_ids if lease else ():
+                assert lease
+                try:
+                    with contextlib.suppress(_Gone):
+                        await _tend_log(engine, lease, log_id)
+                except DamagedObject as error:
+                    report_damage("upkeep", log_id, error)
+
+
+class _Gone(Exception):
+    pass
+
+
+def _terms(catalog: Catalog, row: LogRow) -> tuple[TopicSettings, int]:
+    """The log's settings, and the offset that key compaction may not pass."""
+    stream = catalog.by_log.get(row.id)
+    if stream is None:
+        return TopicSettings.of({"retention.ms": "-1"}), 0
+    held = deletable_below(catalog, stream, row.id, row.bounds)
+    return settings_in_force(stream), min(held, row.compacted_offset)
+
+
+async def _tend_log(engine: Engine, lease: Lease, log_id: int) -> None:
+    async def look() -> tuple[LogRow, TopicSettings, int]:
+        row = (await engine.metadata.read(logs.load, [log_id])).get(log_id)
+        if row is None:
+            raise _Gone
+        return row, *_terms(engine.catalog.current, row)
+
+    row, settings, limit = await look()
+    more = settings.compact
+    while more:
+        now = await engine.metadata.read(dialect.now_ms)
+        more = await by_key.compact_keys(engine, lease, row, settings, limit, now)
+        row, settings, limit = await look()
+        more = more and settings.compact
+    if row.merged_offset >= row.compacted_offset:
+        return
+    entries = await engine.logs.entries(log_id, row.start_offset, row.compacted_offset)
+    # Cleaned and dirty records stay apart, so that the dirty share of a log is known.
+    edge = row.cleaned_offset if settings.compact else 0
+    for side in ([e for e in entries if e.end <= edge], [e for e in entries if e.end > edge]):
+        for run in merges(side, settings, engine.options):
+            await rewrite(engine, lease, run, row.start_offset)
+            MERGED.inc(len(run))
+    await engine.metadata.write(
+        compaction.record_upkeep, lease, log_id, merged_offset=row.compacted_offset
+    )

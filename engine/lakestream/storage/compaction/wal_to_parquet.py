@@ -1,0 +1,227 @@
+"""Turns WAL and inline entries into compacted objects.
+
+Logs are shared out in shards, each claimed by lease for one pass. A pass works through windows of
+bounded size; within a window each WAL object is read once for all of its logs. What is due is read
+from the database, so any compactor takes over from one that died.
+"""
+
+import io
+import logging
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable
+
+import pyarrow as pa
+from prometheus_client import Counter, Gauge
+
+from lakestream.api.errors import DamagedObject, LeaseLost, StoreUnavailable
+from lakestream.api.logs import IndexEntry
+from lakestream.api.safeguards import waits_for_table
+from lakestream.api.units import MIB
+from lakestream.metadata.cluster.leases import Lease
+from lakestream.metadata.log import compaction
+from lakestream.metadata.log import rows as logs
+from lakestream.metadata.log.objects import new_name
+from lakestream.metadata.log.rows import LogRow
+from lakestream.records import batches
+from lakestream.runtime.tasks import compute, each
+from lakestream.storage.engine import Engine
+from lakestream.storage.formats import parquet
+from lakestream.storage.read.loader import DAMAGED, span_of, stamped, tables_of
+
+log = logging.getLogger(__name__)
+
+SHARDS = 16
+_MAX_WINDOW_ENTRIES = 20_000
+_MAX_WINDOW_DIVISOR = 256
+_INLINE_DUE_BYTES = 16 * MIB
+_DAMAGE_PAUSE = 60
+_CLOCK_SLACK_MS = 10_000
+_RUN_BYTES = 2 * MIB
+
+BYTES = Counter("lakestream_compacted_bytes_total", "Bytes of batches that became Parquet.")
+LAG = Gauge("lakestream_compaction_lag_seconds", "Age of the oldest record not yet compacted.")
+BACKLOG = Gauge("lakestream_compaction_backlog_bytes", "Bytes not yet compacted, in the cluster.")
+
+Source = tuple[IndexEntry, memoryview]
+
+
+def compacted_key(engine: Engine, log_id: int) -> str:
+    return f"compacted/{log_id}/{new_name(engine.pairing.now())}.parquet"
+
+
+class Compaction:
+    def __init__(self, engine: Engine, advanced: Callable[[set[int]], None] = lambda _: None):
+        """`advanced` hears of the logs whose compacted frontier this process has moved."""
+        self._engine, self._advanced = engine, advanced
+        self._paused_until: dict[int, float] = {}
+        self._window_divisor = 1
+
+    async def run(self, older_than: float = 0) -> None:
+        """One pass, if a record has waited that many seconds or a window's worth has gathered."""
+        engine = self._engine
+        rows = list((await engine.metadata.read(logs.waiting)).values())
+        # The lag goes on growing between passes, so that a pass which hangs does not hide it.
+        since = time.monotonic() - self._age(rows) if rows else None
+        LAG.set_function(lambda: 0 if since is None else time.monotonic() - since)
+        BACKLOG.set(sum(row.waiting_bytes for row in rows))
+        self._paused_until = {i: t for i, t in self._paused_until.items() if t > time.monotonic()}
+        rows = [row for row in rows if row.id not in self._paused_until]
+        if not rows or not self._is_due(rows, older_than):
+            return
+        shards: dict[str, list[int]] = defaultdict(list)
+        for row in sorted(rows, key=lambda row: row.waiting_since):
+            shards[f"compaction/{row.id % SHARDS}"].append(row.id)
+        workers = max(1, sum(member.role == "compactor" for member in engine.members.live))
+        share = math.ceil(len(shards) / workers)
+        # Taking a share at a time leaves the rest to the others, and comes back if they did not.
+        while shards:
+            async with engine.leases.hold_some(list(shards), share) as held:
+                if not held:
+                    return
+                log_ids = {log_id for lease in held for log_id in shards.pop(lease.name)}
+                await self._compact(held, log_ids)
+
+    async def _compact(self, held: list[Lease], log_ids: set[int]) -> None:
+        """A window too large to be built or uploaded in time would fail for ever, so it shrinks."""
+        began, more = self._engine.pairing.now(), True
+        while more:
+            try:
+                more = await self._compact_window(held, log_ids, began)
+            except (StoreUnavailable, LeaseLost):
+                self._window_divisor = min(self._window_divisor * 4, _MAX_WINDOW_DIVISOR)
+                raise
+            self._window_divisor = max(self._window_divisor // 2, 1)
+
+    def _age(self, rows: list[LogRow]) -> float:
+        now = self._engine.pairing.now()
+        return max(0, now - min((r.waiting_since or now for r in rows), default=now)) / 1000
+
+    def _is_due(self, rows: list[LogRow], older_than: float) -> bool:
+        # A time in the future is from before the clock was set back.
+        ahead = min(row.waiting_since for row in rows) - self._engine.pairing.now()
+        return (
+            self._age(rows) >= older_than
+            or ahead > _CLOCK_SLACK_MS
+            or not all(row.waiting_bytes for row in rows)
+            or sum(row.waiting_bytes for row in rows) >= self._engine.options.compaction_bytes
+            or sum(row.inline_bytes for row in rows) >= _INLINE_DUE_BYTES
+        )
+
+    async def _compact_window(self, held: list[Lease], log_ids: set[int], began: int) -> bool:
+        """Whether records from before the pass began may be left."""
+        engine = self._engine
+        entries, more = await engine.metadata.read(
+            compaction.oldest_uncompacted,
+            log_ids - self._paused_until.keys(),
+            math.ceil(engine.options.compaction_bytes / self._window_divisor),
+            _MAX_WINDOW_ENTRIES,
+        )
+        sources = await self._read(entries)
+        written = await each(list(sources), lambda log_id: self._write(sources.pop(log_id)), 8)
+        await engine.metadata.write(compaction.publish_compacted, held, log_ids, written)
+        engine.pairing.note_change()
+        BYTES.inc(sum(entry.size for entry in written))
+        self._advanced({entry.log_id for entry in written} if more else set(log_ids))
+        return more and all(entry.append_time <= began + 1000 for entry in entries[-1:])
+
+    async def _read(self, entries: list[IndexEntry]) -> dict[int, list[Source]]:
+        """The batches of each log, up to its first damaged entry."""
+        by_object: dict[str | None, list[IndexEntry]] = defaultdict(list)
+        for entry in entries:
+            by_object[entry.key].append(entry)
+        found: dict[tuple[int, int], memoryview | DamagedObject] = {}
+
+        async def read(key: str | None) -> None:
+            inside, data, start = by_object[key], memoryview(b""), 0
+            if key:
+                start, end = min(span_of(e)[0] for e in inside), max(span_of(e)[1] for e in inside)
+                try:
+                    data = await self._engine.objects.get_range(key, start, end - start)
+                except DamagedObject as error:
+                    found.update({(entry.log_id, entry.end): error for entry in inside})
+                    return
+            for entry in inside:
+                try:
+                    source = memoryview(entry.inline) if entry.inline else data
+                    found[entry.log_id, entry.end] = stamped(entry, source, start)
+                except DamagedObject as error:
+                    found[entry.log_id, entry.end] = error
+
+        await each(by_object, read, 8)
+        sources: dict[int, list[Source]] = defaultdict(list)
+        for entry in entries:
+            content = found[entry.log_id, entry.end]
+            if entry.log_id in self._paused_until:
+                continue
+            if isinstance(content, DamagedObject):
+                self._paused_until[entry.log_id] = time.monotonic() + _DAMAGE_PAUSE
+                report_damage("compaction", entry.log_id, content)
+            else:
+                sources[entry.log_id].append((entry, content))
+        return sources
+
+    async def _write(self, sources: list[Source]) -> IndexEntry:
+        engine, first, last = self._engine, sources[0][0], sources[-1][0]
+        key, file = compacted_key(engine, first.log_id), io.BytesIO()
+        groups: list[pa.Table] = []
+        room = 0
+
+        def keep(group: pa.Table) -> None:
+            # For the table, which reads these records next.
+            nonlocal room
+            if room > 0:
+                groups.append(group)
+                room -= group.nbytes
+
+        def build() -> IndexEntry | None:
+            builder = parquet.Builder(file, first.log_id, engine.options.row_group_bytes, keep)
+            for data, append_time in _runs(sources):
+                records, size = sum(b.record_count for b in batches.headers(data)), len(data)
+                for table in tables_of(data):
+                    share = size * table.num_rows // records
+                    builder.add(table, share, append_time)
+                    records, size = records - table.num_rows, size - share
+            return builder.finish(key, first.start, last.end, first.append_time)
+
+        if _has_table(engine, first.log_id):
+            room = engine.options.replay_cache_bytes // 4
+        entry = await compute(build)
+        assert entry
+        await engine.objects.put(key, file.getvalue())
+        for number, group in enumerate(groups):
+            engine.pieces.replay_cache.keep((key, number), group)
+        return entry
+
+
+def _runs(sources: list[Source]) -> list[tuple[memoryview, int]]:
+    """Small entries are joined, since each conversion to Arrow has a fixed cost."""
+    runs: list[tuple[memoryview, int]] = []
+    parts: list[memoryview] = []
+    size = 0
+    for place, (entry, data) in enumerate(sources, 1):
+        parts.append(data)
+        size += len(data)
+        if size >= _RUN_BYTES or place == len(sources):
+            runs.append(
+                (data if len(parts) == 1 else memoryview(b"".join(parts)), entry.append_time)
+            )
+            parts, size = [], 0
+    return runs
+
+
+def _has_table(engine: Engine, log_id: int) -> bool:
+    stream = engine.catalog.current.by_log.get(log_id)
+    return stream is not None and waits_for_table(engine.catalog.current, stream)
+
+
+def report_damage(work: str, log_id: int, error: DamagedObject) -> None:
+    DAMAGED.inc()
+    log.error(
+        "%s of log %d has stopped: %s. Restore the object, or delete the records up to its end; "
+        "`lakestream verify --deep` lists all damage",
+        work,
+        log_id,
+        error,
+    )

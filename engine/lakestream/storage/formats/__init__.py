@@ -1,0 +1,1 @@
+"""The byte layouts of what is kept in the object store."""

@@ -1,0 +1,1 @@
+"""Applies retention, and deletes the objects that nothing points to."""

@@ -1,0 +1,68 @@
+"""Ends the holds and deferrals of `api.safeguards` once they have served."""
+
+from msgspec.structs import replace
+from prometheus_client import Gauge
+
+from lakestream.api.catalog import Catalog, Draft
+from lakestream.api.safeguards import intended_table
+from lakestream.api.streams import Stream, TableHold
+from lakestream.metadata import dialect
+from lakestream.metadata.log import rows as logs
+from lakestream.storage.engine import Engine
+from lakestream.tables import sql as materializations
+from lakestream.tables.sql import Progress
+
+HELD = Gauge(
+    "lakestream_held_tables",
+    "Tables whose policy is gone, and for which retention keeps records that they lack.",
+)
+
+
+async def publish_grace_period(engine: Engine, seconds: float) -> None:
+    """Brokers and compactors defer edits by it, and only GC is started with it."""
+    period = round(seconds * 1000)
+    if (await engine.catalog.refresh()).settings.grace_period_ms != period:
+        await engine.catalog.edit(
+            lambda draft: draft.set_settings(replace(draft.settings, grace_period_ms=period))
+        )
+
+
+async def release(engine: Engine) -> None:
+    """Removes what has run out, and the holds of tables that are being written again."""
+    catalog = await engine.catalog.refresh()
+    guarded = [stream for stream in catalog.streams.values() if stream.holds or stream.deferred]
+    if not guarded:
+        HELD.set(0)
+        return
+    read = engine.metadata.read
+    progress = await read(materializations.progress_of, [stream.id for stream in guarded])
+    now_ms = await read(dialect.now_ms)
+
+    def edit(draft: Draft) -> None:
+        for stream in guarded:
+            if draft.by_id.get(stream.id) == stream:
+                known = progress.get(stream.id)
+                holds = [h for h in stream.holds if _lasts(h, draft, stream, known, now_ms)]
+                waits = stream.deferred and now_ms < stream.deferred.until_ms
+                deferred = stream.deferred if waits else None
+                draft.update_stream(stream, holds=tuple(holds), deferred=deferred)
+
+    await engine.catalog.edit(edit)
+    held = [stream for stream in engine.catalog.current.streams.values() if stream.holds]
+    rows = await read(logs.load, [log_id for stream in held for log_id in stream.log_ids])
+    ends = {log_id: row.end_offset for log_id, row in rows.items()}
+    HELD.set(sum(lacking(hold, stream, ends) > 0 for stream in held for hold in stream.holds))
+
+
+def lacking(hold: TableHold, stream: Stream, ends: dict[int, int]) -> int:
+    """How many offsets the held table is behind. `ends` is by log id."""
+    return sum(ends.get(log_id, 0) for log_id in stream.log_ids) - sum(hold.offsets)
+
+
+def _lasts(
+    hold: TableHold, catalog: Catalog, stream: Stream, progress: Progress | None, now_ms: int
+) -> bool:
+    wanted = intended_table(catalog, stream)
+    # Until a compactor has gone back to the table, the logs' own marks are another table's.
+    resumed = wanted and wanted.full_name == hold.table == (progress or hold).table
+    return now_ms < hold.until_ms and not resumed

@@ -1,0 +1,1 @@
+"""The read path: from an offset to record batches, through the index and the caches."""

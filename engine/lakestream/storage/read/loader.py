@@ -1,0 +1,204 @@
+"""The unit of reading: a WAL or inline entry, or one row group. No byte is used unchecked."""
+
+import asyncio
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import google_crc32c
+import pyarrow as pa
+from prometheus_client import Counter
+
+from lakestream.api.errors import DamagedObject
+from lakestream.api.logs import IndexEntry, Tier
+from lakestream.api.units import MIB
+from lakestream.metadata.log.objects import time_of
+from lakestream.objects.store import ObjectStore
+from lakestream.records import arrow, batches
+from lakestream.runtime.tasks import Allowance, compute
+from lakestream.storage.cluster.pairing import Pairing
+from lakestream.storage.formats import parquet
+from lakestream.storage.options import EngineOptions
+from lakestream.storage.read.caches import ReplayCache, TailCache
+from lakestream.storage.read.read_ahead import ReadAhead
+
+_TAIL_AGE_MS = 60_000
+_REPLAY_READ_BYTES = 16 * MIB
+_TAIL_READ_BYTES = 32 * MIB
+_REQUEST_COST = MIB // 2  # Also bounds the number of small reads at once.
+# Up to here, handing a row group to a thread costs more than decoding it.
+_INLINE_DECODE_BYTES = MIB
+CHUNK_BYTES = 8 * MIB
+
+DAMAGED = Counter("lakestream_damaged_reads_total", "Reads that met a missing or corrupt object.")
+
+
+class Piece(NamedTuple):
+    entry: IndexEntry
+    number: int  # Of the row group.
+    start: int
+    end: int
+    size: int
+    plain_size: int
+    max_timestamp: int
+    append_time: int
+
+
+def pieces_of(entries: Iterable[IndexEntry], after: int = 0) -> Iterator[Piece]:
+    """The pieces that end after the offset."""
+    for entry in entries:
+        if entry.tier is not Tier.PARQUET and entry.end > after:
+            times = entry.max_timestamp, entry.append_time
+            yield Piece(entry, 0, entry.start, entry.end, entry.size, entry.size, *times)
+        start = entry.start
+        for number, group in enumerate(entry.groups):
+            if group.end > after:
+                yield Piece(entry, number, start, group.end, *group[2:6])
+            start = group.end
+
+
+def span_of(entry: IndexEntry) -> tuple[int, int]:
+    """Where a WAL entry's first extent starts and its last one ends."""
+    return entry.extents[0].position, sum(entry.extents[-1])
+
+
+def stamped(entry: IndexEntry, data: memoryview, position: int = 0) -> memoryview:
+    """The batches of a WAL or inline entry, from the bytes of its object at `position`."""
+    parts = [data[at - position : at - position + length] for at, length in entry.extents] or [data]
+    joined = parts[0] if len(parts) == 1 else memoryview(b"".join(parts))
+    _check(entry, joined, entry.checksum, entry.start, entry.end)
+    time = entry.append_time if entry.log_append_time else None
+    return memoryview(batches.stamp(joined, entry.start, time))
+
+
+def _check(entry: IndexEntry, data: memoryview, checksum: int, start: int, end: int) -> None:
+    if google_crc32c.value(data) != checksum:
+        raise DamagedObject(
+            entry.key or "(inline)",
+            f"fails its checksum for offsets {start} to {end - 1} of log {entry.log_id}",
+        )
+
+
+def _decoded(footer: parquet.Footer, piece: Piece, data: memoryview) -> pa.Table:
+    _check(piece.entry, data, piece.entry.groups[piece.number].checksum, piece.start, piece.end)
+    return parquet.read_group(piece.entry, piece.number, footer, data)
+
+
+def tables_of(content: "memoryview | pa.Table") -> Iterator[pa.Table]:
+    if isinstance(content, memoryview):
+        yield from arrow.chunks(content, max_bytes=CHUNK_BYTES)
+    else:
+        yield content
+
+
+class Pieces:
+    def __init__(self, objects: ObjectStore, pairing: Pairing, options: EngineOptions) -> None:
+        self.tail_cache = TailCache(options.tail_cache_bytes)
+        self.replay_cache = ReplayCache(options.replay_cache_bytes)
+        self._read_ahead = ReadAhead(options.read_ahead_bytes)
+        self._objects, self._pairing = objects, pairing
+        self._replay_reads = Allowance(_REPLAY_READ_BYTES)
+        self._tail_reads, self._object_bytes = Allowance(_TAIL_READ_BYTES), options.flush_size
+
+    async def expire_caches(self) -> None:
+        """Runs for good, so that a quiet process gives back what it no longer reads."""
+        while True:
+            await asyncio.sleep(_TAIL_AGE_MS / 1000)
+            self.drop_unused()
+
+    def drop_unused(self) -> None:
+        """Drops what nobody has asked for since the last call."""
+        self.tail_cache.drop_unused()
+        self.replay_cache.drop_unused()
+        self._read_ahead.drop_abandoned()
+
+    async def load(self, piece: Piece) -> "memoryview | pa.Table":
+        """Stamped batches, or the rows of a row group."""
+        entry, key = piece.entry, piece.entry.key
+        if key is None:
+            return stamped(entry, memoryview(entry.inline or b""))
+        if entry.tier is Tier.PARQUET:
+            return await self.replay_cache.get((key, piece.number), lambda: self._group(piece))
+        recent = (time_of(key) or 0) > self._pairing.now() - _TAIL_AGE_MS
+        if key in self.tail_cache or (recent and self.tail_cache.admits(key)):
+            data = await self.tail_cache.get(key, lambda: self._whole(entry))
+            try:
+                return stamped(entry, data)
+            except DamagedObject:
+                self.tail_cache.discard(key)
+                raise
+        return await self.replay_cache.get((key, entry.log_id, entry.end), lambda: self._old(entry))
+
+    def passed(self, piece: Piece) -> None:
+        """Its reader has moved on, so it may leave the cache first, and the next is expected."""
+        if piece.entry.tier is Tier.PARQUET:
+            self._read_ahead.expect(piece.entry.log_id, piece.end)
+            self.replay_cache.demote((piece.entry.key, piece.number))
+
+    async def read_groups(self, run: Sequence[Piece]) -> list[pa.Table]:
+        """Neighbouring row groups of one object, in one request and past the caches."""
+        entry, first, last = run[0].entry, run[0].number, run[-1].number
+        size = sum(entry.groups[piece.number].length + piece.plain_size for piece in run)
+        async with self._replay_reads.of(max(size, _REQUEST_COST)):
+            stored, footer = await self._stored(entry, first, last)
+            return await compute(lambda: [*map(partial(_decoded, footer), run, stored)])
+
+    async def _group(self, piece: Piece) -> pa.Table:
+        entry, key = piece.entry, piece.entry.key
+        assert key
+        early = await self._read_ahead.take(key, piece.number)
+        claims = self._read_ahead.claim(entry, piece.number, piece.start) if early is None else []
+        size = entry.groups[piece.number].length + piece.plain_size
+        try:
+            async with self._replay_reads.of(max(size, _REQUEST_COST)):
+                if early is None:
+                    last = piece.number + len(claims)
+                    (data, *later), footer = await self._stored(entry, piece.number, last)
+                    for claim, group in zip(claims, later, strict=True):
+                        claim.set_result(bytes(group))  # A view would keep the whole reply.
+                else:
+                    data, footer = memoryview(early), await self._footer(entry)
+                if piece.plain_size <= _INLINE_DECODE_BYTES:
+                    return _decoded(footer, piece, data)
+                return await compute(_decoded, footer, piece, data)
+        finally:
+            for claim in claims:
+                if not claim.done():
+                    claim.set_result(None)
+
+    async def _stored(
+        self, entry: IndexEntry, first: int, last: int
+    ) -> tuple[list[memoryview], parquet.Footer]:
+        """The unchecked bytes of each group from `first` to `last`."""
+        assert entry.key
+        groups = entry.groups[first : last + 1]
+        start, end = groups[0].position, groups[-1].position + groups[-1].length
+        # The footer follows the last group, so a small file takes one request.
+        with_footer = last == len(entry.groups) - 1 and entry.key not in self.replay_cache
+        length = (entry.stored_size if with_footer else end) - start
+        data = await self._objects.get_range(entry.key, start, length)
+        footer = await self._footer(entry, data[end - start :])
+        return [data[group.position - start :][: group.length] for group in groups], footer
+
+    async def _footer(self, entry: IndexEntry, at_hand: memoryview | None = None) -> parquet.Footer:
+        async def read() -> parquet.Footer:
+            assert entry.key
+            data = at_hand or await self._objects.get_range(entry.key, *entry.extents[0])
+            _check(entry, data, entry.checksum, entry.start, entry.end)
+            return parquet.read_footer(entry.key, data)
+
+        footer: parquet.Footer = await self.replay_cache.get(entry.key, read)
+        return footer
+
+    async def _whole(self, entry: IndexEntry) -> memoryview:
+        """The index does not hold a WAL object's size, so it counts as a full one."""
+        assert entry.key
+        async with self._tail_reads.of(max(span_of(entry)[1], self._object_bytes)):
+            return await self._objects.get(entry.key)
+
+    async def _old(self, entry: IndexEntry) -> memoryview:
+        assert entry.key
+        start, end = span_of(entry)
+        async with self._replay_reads.of(max(2 * (end - start), _REQUEST_COST)):
+            data = await self._objects.get_range(entry.key, start, end - start)
+            return stamped(entry, data, start)

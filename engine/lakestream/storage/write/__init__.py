@@ -1,0 +1,1 @@
+"""The write path: validate, buffer, upload, commit and answer."""

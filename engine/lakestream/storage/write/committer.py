@@ -1,0 +1,159 @@
+"""Queued appends, and the lane through which they are committed and answered."""
+
+import asyncio
+import gc
+import itertools
+import time
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from prometheus_client import Counter, Histogram
+
+from lakestream.api import errors
+from lakestream.api.idempotence import Verdict
+from lakestream.api.logs import Appended
+from lakestream.metadata.log import append
+from lakestream.metadata.log.append import Append, Outcome
+from lakestream.metadata.store import MetadataStore
+from lakestream.storage.write.sequence_gaps import SequenceGaps
+
+RECORDS = Counter("lakestream_appended_records_total", "Records acknowledged.", ["tier"])
+BYTES = Counter("lakestream_appended_bytes_total", "Bytes of batches acknowledged.", ["tier"])
+STAGES = Histogram("lakestream_append_stage_duration_seconds", "Stages of an append.", ["stage"])
+
+RETRY_PAUSE = 0.25
+# An unknown producer is told to resend only after this, so that an earlier batch can overtake.
+_OVERTAKING_PAUSE = 0.5
+
+
+class WriteSession:
+    """One connection's appends. Once one of them fails for good, those after it fail too."""
+
+    _ids = itertools.count()
+
+    def __init__(self) -> None:
+        self.id = next(self._ids)
+        self.broken = False
+
+
+@dataclass(slots=True, eq=False)
+class Pending:
+    append: Append
+    session: WriteSession
+    answer: "asyncio.Future[Appended]"
+    deadline: float
+    inline: bool
+    # The append before it in its log, where that one went through the other lane.
+    after: "Pending | None" = None
+    done: bool = False
+
+    @property
+    def blocked(self) -> bool:
+        return self.after is not None and not self.after.done
+
+    def fail(self, error: Exception) -> None:
+        self.session.broken |= isinstance(error, errors.StoreUnavailable | errors.MustStop)
+        _reject(self.answer, error)
+
+
+def _reject(answer: "asyncio.Future[Appended]", error: Exception) -> None:
+    if not answer.done():
+        answer.set_exception(error)
+        answer.exception()  # Nobody need listen: `acks=0`, or a closed connection.
+
+
+class Lane:
+    """One commit at a time. It is sent again until its outcome is known or its time is up."""
+
+    def __init__(self, metadata: MetadataStore, tier: str, gaps: SequenceGaps) -> None:
+        self._metadata, self._tier, self._gaps = metadata, tier, gaps
+        self._id, self._sequence = uuid.uuid4().hex, 0
+
+    async def commit(self, queued: Sequence[Pending]) -> dict[int, int]:
+        """Answers every append, and gives the new end of each log that moved."""
+        live = []
+        for pending in queued:
+            if pending.session.broken:
+                pending.fail(errors.NotStored("an earlier append of this connection failed"))
+            elif pending.deadline < time.monotonic():
+                pending.fail(errors.NotStored("the stores did not get to this append in time"))
+            else:
+                live.append(pending)
+        if not live:
+            return {}
+        try:
+            with STAGES.labels("commit").time():
+                outcomes = await self._send(live)
+        except Exception as error:
+            for pending in live:
+                pending.session.broken = True
+                pending.fail(error)
+            return {}
+        return self._answer(live, outcomes)
+
+    async def _send(self, live: list[Pending]) -> list[Outcome]:
+        self._sequence += 1
+        batch = self._gaps.marked([pending.append for pending in live])
+        failed = False
+        try:
+            while True:
+                try:
+                    return await self._metadata.commit(
+                        append.commit, self._id, self._sequence, batch
+                    )
+                except errors.StoreUnavailable:
+                    failed = True
+                    await asyncio.sleep(RETRY_PAUSE)
+                    # After the pause: a process frozen for long may have lost its writer's row.
+                    if max(pending.deadline for pending in live) < time.monotonic():
+                        raise
+        finally:
+            if failed:
+                # The errors' tracebacks hold the batch in cycles, and the collector counts objects,
+                # not bytes: a long outage would fill the pod before it ran.
+                asyncio.get_running_loop().call_later(RETRY_PAUSE, gc.collect)
+
+    def _answer(self, live: list[Pending], outcomes: list[Outcome]) -> dict[int, int]:
+        ends: dict[int, int] = {}
+        records = size = 0
+        for pending, outcome in zip(live, outcomes, strict=True):
+            append = pending.append
+            if outcome.verdict > Verdict.DUPLICATE:
+                refusal = self._refusal(append, Verdict(outcome.verdict))
+                if outcome.verdict == Verdict.UNKNOWN_PRODUCER:
+                    loop = asyncio.get_running_loop()
+                    loop.call_later(_OVERTAKING_PAUSE, _reject, pending.answer, refusal)
+                else:
+                    pending.fail(refusal)
+                continue
+            if outcome.verdict == Verdict.STORED:
+                ends[append.log_id] = outcome.offset + append.records
+                records, size = records + append.records, size + len(append.data)
+            if append.turn:
+                self._gaps.note_stored(append.log_id, append.turn)
+            if not pending.answer.done():
+                pending.answer.set_result(Appended(*outcome[1:]))
+        RECORDS.labels(self._tier).inc(records)
+        BYTES.labels(self._tier).inc(size)
+        return ends
+
+    def _refusal(self, append: Append, verdict: Verdict) -> Exception:
+        log = f"log {append.log_id}"
+        if verdict is Verdict.FENCED:
+            return errors.LogFenced(f"{log} is fenced")
+        if verdict is Verdict.DROPPED:
+            return errors.PartitionLifecycleFenced(f"the stream of {log} was dropped")
+        if verdict in (Verdict.OBJECT_REFUSED, Verdict.SKIPPED):
+            return errors.NotStored("a WAL object took so long that it was given up")
+        assert append.turn
+        producer_id, epoch, sequence = append.turn
+        batch = f"producer {producer_id} sent epoch {epoch}, sequence {sequence} to {log}"
+        if verdict is Verdict.STALE_EPOCH:
+            return errors.StaleProducerEpoch(f"{batch}, which has seen a newer epoch")
+        if verdict is Verdict.UNKNOWN_PRODUCER:
+            self._gaps.note_unknown(append.log_id, append.turn)
+            return errors.SequenceGap(f"{batch}, which does not know it yet: send it again")
+        if self._gaps.may_close(append.log_id, append.turn):
+            return errors.SequenceGap(f"{batch} ahead of an earlier batch")
+        return errors.OutOfOrderSequence(f"{batch}, which expects another sequence")

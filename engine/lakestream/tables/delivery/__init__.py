@@ -1,0 +1,1 @@
+"""Commits each stream's records to its table exactly once."""

@@ -1,0 +1,123 @@
+"""Where bad records go: once to `<table>_dlt`, and at least once to a topic."""
+
+import asyncio
+from collections.abc import Iterator, Mapping
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lakestream.api.policy import TableIdentifier
+from lakestream.api.records import Record
+from lakestream.api.streams import Stream
+from lakestream.api.topics import TopicSettings
+from lakestream.records import batches
+from lakestream.storage.engine import Engine
+from lakestream.tables.delivery.claimed_table import Destination
+from lakestream.tables.prepare.block import Block
+from lakestream.tables.prepare.prepare import metadata_of
+from lakestream.tables.sink import AddColumn, Sink, SinkUnavailable
+from lakestream.tables.sql import digest
+from lakestream.tables.toolkit import columns
+
+REASON_HEADER = "lakestream.error.reason"
+_BATCH_BYTES = 512 << 10
+_MAX_REASON = 1000
+
+
+def table_name(table: TableIdentifier) -> TableIdentifier:
+    return TableIdentifier(table.namespace, f"{table.name}_dlt")
+
+
+def letters_of(block: Block, bad: Mapping[int, str]) -> pa.Table:
+    """The bad records of a block, with the further column `reason`."""
+    positions = sorted(bad)
+    reasons = [bad[position][:_MAX_REASON].encode(errors="replace") for position in positions]
+    return block.records.take(positions).append_column("reason", pa.array(reasons, pa.string()))
+
+
+def store(
+    destination: Destination,
+    sink: Sink,
+    block: Block,
+    letters: pa.Table,
+    version: int,
+) -> None:
+    """Blocks on the sink. The table's own offsets tell whether the block has been here before."""
+    schema = columns.stored_schema(columns.DEAD_LETTERS, sink)
+    known = destination.schema
+    missing = [f.with_nullable(True) for f in schema if known and f.name not in known.names]
+    steps = [AddColumn((), field) for field in missing]
+    destination.prepare(pa.schema([*known, *missing]) if known else schema, steps)
+    rows = _rows(letters, schema, sink)
+    if any(destination.held.get(p, 0) > offset for p, offset in block.start.items()):
+        places = rows.select(columns.POSITION)
+        held = set(_places(destination.lookup(places, places.schema)))
+        rows = rows.filter([place not in held for place in _places(places)])
+    if len(rows):
+        # Named by its rows: under another policy, the same block has other dead letters.
+        destination.commit(rows, None, block.end, digest(list(_places(rows))), version)
+
+
+async def forward(engine: Engine, stream: Stream, topic: str, letters: pa.Table) -> None:
+    queue = engine.catalog.current.topics.get(topic)
+    if queue is None or queue.namespace != stream.namespace:
+        raise SinkUnavailable(
+            f"framework.errorHandling.dlqTopic: namespace {stream.namespace} has no topic {topic}"
+        )
+    appends = []
+    for partition, records in _batches(stream, letters):
+        data = await asyncio.to_thread(batches.encode, records)
+        checked = batches.validate(data, max_batch_bytes=len(data))
+        await engine.writer.room(len(data))
+        log_id = queue.log_ids[partition % len(queue.log_ids)]
+        settings = TopicSettings.of(queue.config)
+        appends.append(engine.writer.append(log_id, data, checked, settings=settings))
+    for outcome in await asyncio.gather(*appends, return_exceptions=True):
+        if isinstance(outcome, BaseException):
+            raise outcome
+
+
+def _rows(letters: pa.Table, schema: pa.Schema, sink: Sink) -> pa.Table:
+    given = metadata_of(letters) | {
+        "payload": letters["value"],
+        "failure_reason": letters["reason"],
+    }
+    arrays = [given[field.name].cast(field.type) for field in schema]
+    index = schema.get_field_index(columns.TIMESTAMP)
+    if limits := sink.stored_range(arrays[index].type):
+        # Its time may be the very thing that the table cannot hold.
+        raw = pc.max_element_wise(arrays[index].cast(pa.int64()), limits[0])
+        arrays[index] = pc.min_element_wise(raw, limits[1]).cast(arrays[index].type)
+    return pa.Table.from_arrays(arrays, schema=schema)
+
+
+def _places(rows: pa.Table) -> Iterator[tuple[int, ...]]:
+    return zip(*(rows[n].cast(pa.int64()).to_pylist() for n in columns.POSITION), strict=True)
+
+
+def _batches(stream: Stream, letters: pa.Table) -> Iterator[tuple[int, list[Record]]]:
+    records: list[Record] = []
+    partition = size = 0
+    for chunk in letters.sort_by("partition").to_batches(1000):
+        for letter in chunk.to_pylist():
+            headers = [(header["name"], header["value"]) for header in letter["headers"] or ()]
+            # A letter that failed again stays in its table, so that queues cannot form a loop.
+            if any(name == REASON_HEADER for name, _ in headers):
+                continue
+            headers += [
+                (REASON_HEADER, letter["reason"].encode()),
+                ("lakestream.error.topic", stream.logical_name.encode()),
+                ("lakestream.error.partition", b"%d" % letter["partition"]),
+                ("lakestream.error.offset", b"%d" % letter["offset"]),
+            ]
+            parts = (letter["value"], letter["key"], *(value for _, value in headers))
+            length = sum(len(part or b"") + 32 for part in parts)
+            if records and (letter["partition"] != partition or size + length > _BATCH_BYTES):
+                yield partition, records
+                records, size = [], 0
+            records.append(
+                Record(letter["value"], letter["key"], tuple(headers), letter["timestamp"])
+            )
+            partition, size = letter["partition"], size + length
+    if records:
+        yield partition, records

@@ -1,0 +1,1 @@
+"""Turns a block of records into rows and deletions. It writes nothing."""

@@ -1,0 +1,130 @@
+"""Debezium sends a change of a source row's key as a delete and an insert; this pairs them.
+
+Each has the other's key in a header. They may be in different partitions, and so in different
+blocks in either order: the one that comes first is remembered until its partner does.
+"""
+
+import base64
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lakestream.schemas.errors import BadValue
+from lakestream.schemas.json.connect import VARIABLE_DECIMAL
+from lakestream.tables.sql import digest
+from lakestream.tables.toolkit.cast import whole
+
+OLD_KEY, NEW_KEY = "__debezium.oldkey", "__debezium.newkey"
+_REMEMBERED = 1000  # A compacted topic has halves whose partners never come.
+
+Key = tuple[pa.Scalar, ...]
+# By the name of a change: the columns that its insert left unchanged, or None for its delete.
+Awaited = Mapping[str, tuple[str, ...] | None]
+
+
+class Half(NamedTuple):
+    position: int
+    name: str  # The same for both halves of one change.
+    old: Key | None  # None where the header cannot be read.
+    new: Key | None
+    unchanged: tuple[str, ...] = ()
+
+
+@dataclass
+class KeyChanges:
+    # Inserts, each with the position before which the old key has the row's previous values.
+    inserts: list[tuple[Half, int]] = field(default_factory=list)
+    # Deletes whose insert is yet to come, and the inserts of such earlier deletes.
+    early_deletes: list[Half] = field(default_factory=list)
+    late_inserts: list[int] = field(default_factory=list)
+    # Deletes whose insert the table already has, with that insert's unchanged columns.
+    late_deletes: list[Half] = field(default_factory=list)
+
+
+def headers_named(headers: pa.ChunkedArray, name: str) -> dict[int, bytes]:
+    """The value of that header, by the position of each record that has one."""
+    lists = whole(headers)
+    names, values = lists.flatten().flatten()
+    chosen = pc.and_(pc.equal(names, name), values.is_valid())
+    if not chosen.true_count:
+        return {}
+    positions = pc.list_parent_indices(lists).filter(chosen)
+    return dict(zip(positions.to_pylist(), values.filter(chosen).to_pylist(), strict=True))
+
+
+def key_in_header(header: bytes, names: tuple[str, ...], own: Key) -> Key | None:
+    """As Connect's default header converter or its JsonConverter wrote it, typed like `own`."""
+    try:
+        given = json.loads(header, strict=False, parse_float=Decimal)
+        if given.keys() == {"schema", "payload"}:
+            given = given["payload"]
+        return tuple(_typed(given[name], like) for name, like in zip(names, own, strict=True))
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError):
+        return None
+    except (BadValue, pa.ArrowException):
+        return None
+
+
+def half(
+    position: int, old: Key | None, new: Key | None, lsn: int | None, unchanged: tuple[str, ...]
+) -> Half:
+    """`lsn` is the place in PostgreSQL's log. It tells apart changes between the same two keys."""
+    keys = [str(value.as_py()) for value in (*old, *new)] if old and new else []
+    return Half(position, digest(keys, lsn)[:16], old, new, unchanged)
+
+
+def pair(deletes: list[Half], inserts: list[Half], awaited: Awaited) -> tuple[KeyChanges, Awaited]:
+    """Also gives what is awaited after this block. Debezium may send a half more than once."""
+    changes, later = KeyChanges(), dict(awaited)
+    by_name = defaultdict(list)
+    for delete in deletes:
+        by_name[delete.name].append(delete)
+    for insert in inserts:
+        if partners := by_name.get(insert.name):
+            nearest = min(partners, key=lambda delete: abs(delete.position - insert.position))
+            changes.inserts.append((insert._replace(old=nearest.old), nearest.position))
+            later.pop(insert.name, None)
+        elif awaited.get(insert.name, ()) is None:
+            changes.late_inserts.append(insert.position)
+            later.pop(insert.name, None)
+        else:
+            changes.inserts.append((insert, insert.position))
+            later[insert.name] = insert.unchanged
+    paired = {insert.name for insert in inserts}
+    for name, (delete, *_) in by_name.items():
+        if name in paired or delete.new is None:
+            continue
+        if (unchanged := awaited.get(name)) is None:
+            changes.early_deletes.append(delete)
+            later[name] = None
+        else:
+            changes.late_deletes.append(delete._replace(unchanged=unchanged))
+            del later[name]
+    return changes, dict(list(later.items())[-_REMEMBERED:])
+
+
+def _typed(value: Any, like: pa.Scalar) -> pa.Scalar:
+    type_, types = like.type, pa.types
+    if type(value) is dict:
+        value = VARIABLE_DECIMAL.read(value)
+    elif type(value) is str and types.is_binary(type_):
+        value = base64.b64decode(value, validate=True)
+    elif type(value) is str and types.is_decimal(type_):
+        digits = int.from_bytes(base64.b64decode(value, validate=True), signed=True)
+        value = Decimal(f"{digits}e{-type_.scale}")
+    elif type(value) is str and types.is_temporal(type_):
+        return pa.scalar(value).cast(type_)
+    elif type(value) is int and types.is_timestamp(type_):
+        # A header does not give the unit; the wrong one is off by decades.
+        value = min(value, value * 1000, key=lambda micros: abs(micros - like.value))
+    elif types.is_floating(type_):
+        value = float(value)
+    if value is None or (type(value) is Decimal and not types.is_decimal(type_)):
+        raise ValueError
+    return pa.scalar(value, type_)

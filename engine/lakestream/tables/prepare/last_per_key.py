@@ -1,0 +1,172 @@
+"""Reduces a keyed block to the last change of each key."""
+
+import base64
+import hashlib
+import uuid
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lakestream.schemas.columns.decoded import Positions
+from lakestream.tables.prepare.write_modes import Placed
+from lakestream.tables.toolkit.cast import Mask, mask_of, whole
+from lakestream.tables.toolkit.columns import METADATA_NAMES, kind
+
+# What Debezium sends for a value that did not change and that the source's log left out.
+UNCHANGED = b"__debezium_unavailable_value"
+_AS_UUID = str(uuid.UUID(bytes=hashlib.md5(UNCHANGED, usedforsecurity=False).digest(), version=3))
+_AS_TEXT = pa.array(
+    [UNCHANGED, base64.b64encode(UNCHANGED), b'{"%s":"%s"}' % (UNCHANGED, UNCHANGED)]
+)
+_HELD = -(2**62)  # The rank of what the table holds, before that of any position.
+
+# Gives the table's rows that equal one of these in their columns, and maybe others.
+Lookup = Callable[[pa.Table], pa.Table]
+
+
+class Heirs(NamedTuple):
+    """Writes that go on from another key's row, as it was before some position."""
+
+    positions: Positions
+    of: Placed
+
+    def among(self, positions: Positions) -> "Heirs":
+        chosen = np.isin(self.positions, positions)
+        return Heirs(self.positions[chosen], self.of.part(chosen))
+
+
+def last_changes(
+    writes: Placed, deletes: Placed | None, key: Sequence[str]
+) -> tuple[pa.Table, pa.Table | None]:
+    """The rows and deletions that no later record of the same key replaces."""
+    parts = [writes, deletes] if deletes else [writes]
+    groups = groups_of([part.rows for part in parts], key)
+    ranks = np.concatenate([part.positions * 2 + (part is writes) for part in parts])
+    best = np.full(len(groups), _HELD)
+    np.maximum.at(best, groups, ranks)
+    last, count = best[groups] == ranks, len(writes.positions)
+    rows = writes.rows if last[:count].all() else writes.rows.filter(last[:count])
+    return rows, deletes.rows.filter(last[count:]) if deletes and last[count:].any() else None
+
+
+def keep_unchanged(
+    writes: Placed,
+    deletes: Placed | None,
+    key: Sequence[str],
+    lookup: Lookup,
+    heirs: Sequence[Heirs] = (),
+) -> pa.Table:
+    """Puts the row's previous value, or null, where it has Debezium's placeholder.
+
+    A record that both deletes and writes moves a row to another key, and the value moves with it.
+    """
+    rows = writes.rows
+    marked = placeholders_in(rows, key)
+    if not marked:
+        return rows
+    deletes = deletes or Placed(rows.slice(0, 0), writes.positions[:0])
+    _, moved, left = np.intersect1d(writes.positions, deletes.positions, return_indices=True)
+    in_need = np.logical_or.reduce(list(marked.values()))
+    needy = rows.select(key).filter(in_need)
+    held = lookup(pa.concat_tables([needy, deletes.rows.select(key).take(left).cast(needy.schema)]))
+    heirs = [each.among(writes.positions[in_need]) for each in heirs]
+    heirs = [each for each in heirs if len(each.positions)]
+    held = pa.concat_tables([held, *(lookup(each.of.rows) for each in heirs)])
+
+    # The versions of rows are numbered: those held, those written, the deletions, and "none".
+    groups = groups_of([held, rows, deletes.rows], key)
+    ranks = np.concatenate(
+        [np.full(len(held), _HELD), writes.positions * 2 + 1, deletes.positions * 2]
+    )
+    order = np.lexsort((ranks, groups))
+    first, last, none = len(held), len(held) + len(rows), len(groups)
+    previous = np.full(none, none)
+    previous[order[1:]] = np.where(groups[order[1:]] == groups[order[:-1]], order[:-1], none)
+    previous[first + moved] = previous[last + left]
+    for each in heirs:
+        found = last_written(held, writes, each.of)
+        places = first + np.searchsorted(writes.positions, each.positions)
+        previous[places[found >= 0]] = found[found >= 0]
+    for name, marks in marked.items():
+        sources = np.arange(none + 1)
+        sources[first:last][marks] = previous[first:last][marks]
+        for _ in range(none.bit_length()):
+            if np.array_equal(further := sources[sources], sources):
+                break
+            sources = further
+        sources = sources[first:last]
+        # Heirs can form a circle, in which nobody has a value.
+        unknown = (sources >= last) | np.isin(sources, first + np.flatnonzero(marks))
+        values = pa.chunked_array([*held[name].chunks, *rows[name].chunks])
+        index = rows.schema.get_field_index(name)
+        filled = values.take(pa.array(sources, mask=unknown))
+        rows = rows.set_column(index, rows.schema.field(index), filled)
+    return rows
+
+
+def last_written(held: pa.Table, writes: Placed, wanted: Placed) -> Positions:
+    """For each wanted key, its last row before that position, deleted since or not.
+
+    Rows are numbered through `held` and then `writes`; -1 stands for none.
+    """
+    groups = groups_of([held, writes.rows, wanted.rows], wanted.rows.column_names)
+    ranks = np.concatenate(
+        [np.full(len(held), _HELD), writes.positions * 2 + 1, wanted.positions * 2]
+    )
+    order, count = np.lexsort((ranks, groups)), len(held) + len(writes.positions)
+    nearest = np.empty_like(order)
+    nearest[order] = order[np.maximum.accumulate(np.where(order < count, np.arange(len(order)), 0))]
+    found = nearest[count:]
+    return np.where((found < count) & (groups[found] == groups[count:]), found, -1)
+
+
+def placeholders_in(rows: pa.Table, key: Sequence[str]) -> dict[str, Mask]:
+    """For each column that has Debezium's placeholder, the rows that do."""
+    return {
+        name: marks
+        for name in rows.column_names
+        if name not in key and name not in METADATA_NAMES
+        if (marks := _placeholders(whole(rows[name]))).any()
+    }
+
+
+def groups_of(tables: Sequence[pa.Table], key: Sequence[str]) -> Positions:
+    """For the rows of all the tables, numbers below their count that are equal for equal keys."""
+    groups = np.zeros(sum(map(len, tables)), np.int64)
+    for index, name in enumerate(key):
+        chunks = [chunk for table in tables for chunk in table[name].chunks]
+        codes = _codes(whole(pa.chunked_array(chunks, tables[-1][name].type)))
+        groups = _codes(pa.array(groups * len(groups) + codes)) if index else codes
+    return groups
+
+
+def _codes(values: pa.Array) -> Positions:
+    return np.asarray(values.dictionary_encode("encode").indices.to_numpy(), np.int64)
+
+
+def _placeholders(column: pa.Array) -> Mask:
+    marks = np.zeros(len(column), bool)
+    if column.type in (pa.string(), pa.binary()):
+        sizes = pc.binary_length(column)
+        if pc.any(pc.is_in(sizes, pc.binary_length(_AS_TEXT))).as_py():
+            return mask_of(pc.is_in(column.view(pa.binary()), _AS_TEXT))
+    elif kind(column.type) in ("list", "map"):
+        bounds = column.offsets.to_numpy()
+        items = column.values.field(0) if kind(column.type) == "map" else column.values
+        sizes = np.diff(bounds) * mask_of(column.is_valid())
+        if items.type == pa.date32():
+            items = items.view(pa.int32())
+        if pa.types.is_integer(items.type):
+            rows = np.flatnonzero(sizes == len(UNCHANGED))
+            for index, byte in enumerate(UNCHANGED):
+                rows = rows[mask_of(pc.equal(items.take(bounds[rows] + index), byte))]
+            marks[rows] = True
+        elif items.type in (pa.string(), pa.binary()):
+            rows = np.flatnonzero(sizes == 1)
+            only = items.take(bounds[rows])
+            as_uuid = mask_of(pc.equal(only.view(pa.binary()), _AS_UUID.encode()))
+            marks[rows] = _placeholders(only) | as_uuid
+    return marks

@@ -1,0 +1,304 @@
+"""Which row of the source table each Debezium event is about.
+
+The record's key names it. The policy's primaryKey may have other columns, whose old values
+PostgreSQL does not log by default: an update then has no `before`, and a delete's has zeros and
+defaults. `message.key.columns` can make keys that several rows share; those name nothing.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lakestream.schemas.columns.decoded import Positions, Run
+from lakestream.tables.prepare import key_changes
+from lakestream.tables.prepare.key_changes import (
+    NEW_KEY,
+    OLD_KEY,
+    Awaited,
+    Half,
+    KeyChanges,
+    headers_named,
+)
+from lakestream.tables.prepare.last_per_key import Heirs, Lookup, groups_of, placeholders_in
+from lakestream.tables.prepare.write_modes import Events, Placed
+from lakestream.tables.toolkit.cast import Mask, whole
+from lakestream.tables.toolkit.columns import HEADERS, KEY, METADATA_NAMES, POSITION, kind
+from lakestream.tables.toolkit.keys import KeySet
+
+_NONE = -1
+
+
+@dataclass(frozen=True)
+class SourceRows:
+    key: tuple[str, ...]  # The columns of the record's key.
+    removals: Placed  # Those columns and the position columns of deletes that may be partial.
+    befores: Sequence[Run]  # All that deletes say of their rows.
+    updates: Positions  # Writes that may have changed the primaryKey without saying so.
+    changes: KeyChanges
+    awaiting: bool  # Whether the table may have a row that waits for its insert.
+
+
+def reaches_beyond(key: Sequence[str], record_key: Sequence[str]) -> bool:
+    return bool(_beyond(key, record_key))
+
+
+def may_have_moved(
+    writes: Placed, events: Events, key: Sequence[str], source: Sequence[str]
+) -> Positions:
+    """The updates whose `before` does not show that the primaryKey stayed as it was."""
+    stayed = writes.part(np.isin(writes.positions, events.in_place))
+    logged = ~_blank(stayed.rows, _beyond(key, source))
+    return np.setdiff1d(_indexes(events.updates), stayed.positions[logged])
+
+
+def keys_are_shared(
+    writes: Placed, events: Events, removals: Placed, key: Sequence[str], source: Sequence[str]
+) -> bool:
+    """Whether different rows were inserted under a record key that has no other event."""
+    if not len(writes.positions):
+        return False
+    owners, count = groups_of([writes.rows, removals.rows], source), len(writes.positions)
+    updated = np.isin(writes.positions, events.updates)
+    quiet = ~np.isin(owners[:count], np.concatenate([owners[:count][updated], owners[count:]]))
+    pairs = groups_of([writes.rows], list(dict.fromkeys([*source, *key])))
+    return len(np.unique(pairs[quiet])) > len(np.unique(owners[:count][quiet]))
+
+
+def key_changes_of(
+    headers: Callable[[str], dict[int, bytes]],
+    writes: Placed,
+    removals: Placed,
+    source: tuple[str, ...],
+    lsns: Sequence[Placed],
+    awaited: Awaited,
+) -> tuple[KeyChanges, Awaited]:
+    """Also gives the halves that are awaited after this block."""
+    if not headers(OLD_KEY) and not headers(NEW_KEY):
+        return KeyChanges(), awaited
+    lsn_at = {
+        position: lsn
+        for part in lsns
+        for position, lsn in zip(part.positions.tolist(), part.rows[0].to_pylist(), strict=True)
+    }
+
+    def halves(placed: Placed, header: str) -> list[Half]:
+        found, texts = [], headers(header)
+        chosen = placed.part(np.isin(placed.positions, list(texts)))
+        marked = placeholders_in(chosen.rows, source)
+        keys = zip(*(whole(chosen.rows[name]) for name in source), strict=True)
+        for row, (position, own) in enumerate(zip(chosen.positions.tolist(), keys, strict=True)):
+            other = key_changes.key_in_header(texts[position], source, own)
+            old, new = (own, other) if header == NEW_KEY else (other, own)
+            unchanged = tuple(name for name, marks in marked.items() if marks[row])
+            if other or lsn_at.get(position) is not None:
+                found.append(key_changes.half(position, old, new, lsn_at.get(position), unchanged))
+        return found
+
+    return key_changes.pair(halves(removals, NEW_KEY), halves(writes, OLD_KEY), awaited)
+
+
+class Outcome(NamedTuple):
+    kept: Mask  # The writes that stand at the block's end.
+    deletes: pa.Table
+    heirs: Heirs  # Each update, with the record key and primaryKey that its row had.
+
+
+def by_record_key(
+    writes: Placed, deletes: Placed, source: SourceRows, key: Sequence[str], lookup: Lookup
+) -> Outcome:
+    """Plays a block through for a primaryKey that is not the record's key."""
+    removals, updating = source.removals, np.isin(writes.positions, source.updates)
+    blank = _blank(removals.rows, source.key)
+    updates = writes.part(updating).rows
+    # Any write may come under a key to which a row was moved, while its insert is awaited.
+    asking = writes.rows if source.awaiting else updates
+    held = lookup(_stacked([asking, removals.rows], source.key))
+    unowned = deletes.part(np.isin(deletes.positions, removals.positions[blank]))
+    others = _stacked([updates, unowned.rows], key)
+    if len(others := others.filter(pc.invert(KeySet(held.select(key)).holds(others)))):
+        held = pa.concat_tables([held, lookup(others)])
+
+    # Record keys are numbered as owners, primaryKeys as rows, and versions through these tables.
+    named, owning = [held, writes.rows, deletes.rows], [held, writes.rows, removals.rows]
+    held_rows, written, deleted = _split(groups_of(named, key), named)
+    held_owners, writers, removers = _split(groups_of(owning, source.key), owning)
+    arrived = (held_owners[version] for version in headers_named(held[HEADERS], OLD_KEY))
+    rows = _Rows({*writers, *removers, *arrived}, set(headers_named(held[HEADERS], NEW_KEY)))
+    for version, (row, owner) in enumerate(zip(held_rows, held_owners, strict=True)):
+        rows.add(row, owner, version)
+    claims = _by_position(deletes, deleted, _blank(deletes.rows, _beyond(key, source.key)).tolist())
+    befores = _Befores(source.befores, held, writes.rows, {*key, *source.key})
+    late = set(source.changes.late_inserts)
+    writing = _by_position(writes, written, writers, updating.tolist(), range(len(written)))
+    removing = _by_position(removals, removers, blank.tolist())
+
+    gone: dict[int, int] = {}  # The position of each row's last deletion.
+    heirs: dict[int, int] = {}
+    for position in sorted({*claims, *writing, *removing}):
+        claimed, vague = claims.get(position, (_NONE, True))
+        row, writer, update, number = writing.get(position, (_NONE, _NONE, False, 0))
+        if position in removing:
+            owner, blank_key = removing[position]
+            in_full = partial(befores.in_full, position)
+            lost = rows.delete(owner, blank_key, claimed, vague, in_full)
+        elif update:
+            lost = rows.update(writer, row, claimed, exact=position in late or not vague)
+            if lost:
+                (heirs[position],) = lost.values()
+        else:
+            lost = rows.clear(claimed)
+        if row != _NONE:
+            lost |= rows.drop_stand_ins(writer)
+            rows.add(row, writer, len(held) + number)
+        gone |= dict.fromkeys(lost, position)
+
+    standing = rows.standing()
+    gone = {row: position for row, position in gone.items() if row not in standing}
+    somewhere = {row: index for index, row in enumerate([*held_rows, *written, *deleted])}
+    events = [writes, deletes, removals]
+    at = {p: n for n, p in enumerate(np.concatenate([e.positions for e in events]).tolist())}
+    keys = _stacked(named, key).take(_indexes(somewhere[row] for row in gone))
+    places = _stacked([e.rows for e in events], POSITION).take(_indexes(map(at.get, gone.values())))
+    both = list(dict.fromkeys([*source.key, *key]))
+    former = _stacked([held, writes.rows], both).take(_indexes(heirs.values()))
+    return Outcome(
+        np.isin(np.arange(len(written)) + len(held), list(standing.values())),
+        pa.Table.from_arrays([*keys.columns, *places.columns], schema=deletes.rows.schema),
+        Heirs(_indexes(heirs), Placed(former, _indexes(heirs))),
+    )
+
+
+class _Befores:
+    """Tells a `before` that the source logged from one that Debezium filled in."""
+
+    def __init__(
+        self, runs: Sequence[Run], held: pa.Table, written: pa.Table, keys: set[str]
+    ) -> None:
+        self._places = {p: (r.rows, n) for r in runs for n, p in enumerate(r.positions.tolist())}
+        self._held, self._written = held, written
+        # False is too common a value to be a sign of anything.
+        plain = (f.name for f in written.schema if f.type != pa.bool_())
+        self._names = [name for name in plain if name not in keys and name not in METADATA_NAMES]
+
+    def in_full(self, position: int, version: int) -> bool:
+        """Whether it has more values than it lacks of that row's. Filled in, it has defaults."""
+        if position not in self._places:
+            return False
+        before, at = self._places[position]
+        held = len(self._held)
+        rows, n = (self._held, version) if version < held else (self._written, version - held)
+        surplus = 0
+        for name in self._names:
+            if name in before.column_names and not _is_blank(before[name][at]):
+                surplus += 1
+            elif not _is_blank(rows[name][n]):
+                surplus -= 1
+        return surplus > 0
+
+
+class _Rows:
+    """The rows that each record key has at one point of a block, with their versions.
+
+    Partitions overtake each other, so two record keys may have one row for a while. An event
+    claims the row that its `before` names, and is vague if that looks filled in. What removes
+    rows gives them back with their versions.
+    """
+
+    def __init__(self, active: set[int], stand_ins: set[int]) -> None:
+        self._active = active  # The record keys with events in the block, or new from a change.
+        self._stand_ins = stand_ins  # Versions that an early delete moved to their key.
+        self._rows: dict[int, dict[int, int]] = defaultdict(dict)
+        self._owners: dict[int, set[int]] = defaultdict(set)
+
+    def add(self, row: int, owner: int, version: int) -> None:
+        self._rows[owner][row] = version
+        self._owners[row].add(owner)
+
+    def standing(self) -> dict[int, int]:
+        """The newest version of each row."""
+        return {
+            row: max(self._rows[owner][row] for owner in owners)
+            for row, owners in self._owners.items()
+            if owners
+        }
+
+    def clear(self, row: int) -> dict[int, int]:
+        for owner in list(self._owners[row]):
+            self._remove(owner, [row])
+        return {} if row == _NONE else {row: _NONE}
+
+    def delete(
+        self, owner: int, blank_key: bool, claimed: int, vague: bool, in_full: Callable[[int], bool]
+    ) -> dict[int, int]:
+        own = self._rows[owner]
+        if claimed in own:
+            return self._remove(owner, [claimed])
+        if blank_key and not vague and self._owners[claimed]:
+            # A replica identity that is another index leaves the record's key blank instead.
+            return self.clear(claimed)
+        if vague and len(own) == 1:
+            return self._remove(owner, list(own))
+        # A `before` that was logged in full is of a row that is gone, and these are its siblings.
+        unnamed = (vague or len(own) == 1) and not any(map(in_full, own.values()))
+        return self._remove(owner, list(own) if unnamed else [])
+
+    def update(self, owner: int, row: int, claimed: int, *, exact: bool) -> dict[int, int]:
+        """`exact`: the event says where its row was, so the only other candidate is a stand-in."""
+        own = self._rows[owner]
+        if claimed in own or row in own:
+            return self._remove(owner, [claimed if claimed in own else row])
+        # If the row stands under a record key that is not in play, it is that key which changed.
+        moved = len(own) == 1 and self._owners[row] <= self._active
+        if exact and self._stand_ins.isdisjoint(own.values()):
+            moved = False
+        return self._remove(owner, list(own) if moved else [])
+
+    def drop_stand_ins(self, owner: int) -> dict[int, int]:
+        own = self._rows[owner].items()
+        return self._remove(owner, [row for row, version in own if version in self._stand_ins])
+
+    def _remove(self, owner: int, rows: list[int]) -> dict[int, int]:
+        for row in rows:
+            self._owners[row].remove(owner)
+        return {row: self._rows[owner].pop(row) for row in rows}
+
+
+def _beyond(key: Sequence[str], record_key: Sequence[str]) -> list[str]:
+    return [name for name in key if name not in (*record_key, KEY)]
+
+
+def _indexes(numbers: Iterable[Any]) -> Positions:
+    return np.fromiter(numbers, np.int64)
+
+
+def _split(numbers: Positions, tables: Sequence[pa.Table]) -> list[list[int]]:
+    return [part.tolist() for part in np.split(numbers, np.cumsum([len(t) for t in tables[:-1]]))]
+
+
+def _by_position(placed: Placed, *values: Sequence[Any]) -> dict[int, Any]:
+    return dict(zip(placed.positions.tolist(), zip(*values, strict=True), strict=True))
+
+
+def _stacked(tables: Sequence[pa.Table], names: Sequence[str]) -> pa.Table:
+    return pa.concat_tables([t.select(names) for t in tables], promote_options="default")
+
+
+def _blank(rows: pa.Table, names: Sequence[str]) -> Mask:
+    """Which rows have in all these columns what Debezium gives for a value that was not logged."""
+    blank = np.ones(len(rows), bool)
+    for name in names:
+        blank &= np.fromiter(map(_is_blank, whole(rows[name])), bool, len(rows))
+    return blank
+
+
+def _is_blank(value: pa.Scalar) -> bool:
+    if pa.types.is_temporal(value.type):
+        return not value.value
+    # Nested values may hold times that Python has no type for.
+    return not value.is_valid or not (len(value) if kind(value.type) else value.as_py())

@@ -1,0 +1,179 @@
+"""What each decoded record asks of a table, by write mode: a row, a deletion, or a stop."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lakestream.api.policy import WriteMode
+from lakestream.schemas.columns.decoded import Decoded, Positions, Run
+from lakestream.tables.toolkit.cast import Mask, mask_of, whole
+from lakestream.tables.toolkit.columns import KEY, kind
+from lakestream.tables.toolkit.settings import Directives
+
+_WRITE, _UPDATE, _DELETE, _TRUNCATE, _UNKNOWN = range(5)
+_OPERATIONS = {
+    **dict.fromkeys(("c", "create", "i", "insert", "r", "read", "upsert"), _WRITE),
+    **dict.fromkeys(("u", "update"), _UPDATE),
+    **dict.fromkeys(("d", "delete"), _DELETE),
+    **dict.fromkeys(("t", "truncate"), _TRUNCATE),
+    # As in the field __deleted, which Debezium adds when it flattens events.
+    "false": _WRITE,
+    "true": _DELETE,
+}
+
+
+@dataclass(frozen=True)
+class Placed:
+    """Rows, each with the position of its record in the block."""
+
+    rows: pa.Table
+    positions: Positions
+
+    def part(self, chosen: Mask) -> "Placed":
+        return self if chosen.all() else Placed(self.rows.filter(chosen), self.positions[chosen])
+
+
+@dataclass
+class Events:
+    """Positions are those of the block. Where a record does both, its deletion comes first."""
+
+    writes: list[Run] = field(default_factory=list)
+    deletes: list[Run] = field(default_factory=list)  # They hold the key's fields, if they can.
+    # Deletions of the row that the record's key names.
+    by_key: list[Positions] = field(default_factory=list)
+    # Those of `by_key` that only repeat a deletion, and so need not name a row.
+    repeats: list[int] = field(default_factory=list)
+    updates: list[int] = field(default_factory=list)
+    in_place: list[int] = field(default_factory=list)  # Their `before` has the key of `after`.
+    # Debezium's deletes with all of `before`, and each event's place in PostgreSQL's log.
+    befores: list[Run] = field(default_factory=list)
+    lsns: list[Placed] = field(default_factory=list)
+    truncate: int | None = None
+    bad: dict[int, str] = field(default_factory=dict)
+
+    def blame(self, positions: Positions, reason: str) -> None:
+        for position in positions.tolist():
+            self.bad.setdefault(position, reason)
+
+    def extend(self, later: "Events") -> None:
+        self.writes += later.writes
+        self.deletes += later.deletes
+        self.by_key += later.by_key
+        self.repeats += later.repeats
+        self.updates += later.updates
+        self.in_place += later.in_place
+        self.befores += later.befores
+        self.lsns += later.lsns
+        self.truncate = later.truncate if self.truncate is None else self.truncate
+        self.bad |= later.bad
+
+
+def events_of(decoded: Decoded, wanted: Directives, start: int) -> Events:
+    """`start` is the position in the block of the first record that was decoded."""
+    events = Events(bad={start + position: reason for position, reason in decoded.bad})
+    base = wanted.base_version or 0
+    for decoded_run in decoded.runs:
+        run = replace(decoded_run, positions=decoded_run.positions + start)
+        if (run.version or base) < base:
+            reason = f"its schema version {run.version} is below baseSchemaVersion {base}"
+            events.blame(run.positions, reason)
+        elif wanted.mode == WriteMode.CDC:
+            _read_changes(run, wanted, events)
+        else:
+            events.writes.append(run)
+    if len(nulls := decoded.nulls + start):
+        if wanted.keyed:
+            events.by_key.append(nulls)
+        else:
+            events.writes.append(Run(nulls, pa.table({})))
+        if wanted.debezium:
+            events.repeats += nulls.tolist()
+    if wanted.keyed and not wanted.layout.key:
+        for run in events.writes:
+            events.blame(run.positions, "the record's key has no fields; set primaryKey")
+        return Events(bad=events.bad, truncate=events.truncate)
+    return events
+
+
+def row_schema(envelope: pa.Schema) -> pa.Schema:
+    """The columns of the rows in Debezium events of this schema."""
+    if "after" in envelope.names and kind(envelope.field("after").type) == "struct":
+        return pa.schema(list(envelope.field("after").type))
+    return pa.schema([])
+
+
+def part_of(run: Run, chosen: Mask) -> Run:
+    if chosen.all():
+        return run
+    rows = run.rows.filter(chosen) if run.rows.num_columns else run.rows
+    return replace(run, positions=run.positions[chosen], rows=rows)
+
+
+def _read_changes(run: Run, wanted: Directives, events: Events) -> None:
+    operations = _operations(run, wanted.operation_field, events)
+    truncates = run.positions[operations == _TRUNCATE]
+    if len(truncates) and (events.truncate is None or truncates[0] < events.truncate):
+        events.truncate = int(truncates[0])
+    writes, deletes = np.isin(operations, (_WRITE, _UPDATE)), operations == _DELETE
+    events.updates += run.positions[operations == _UPDATE].tolist()
+    key = [name for name in wanted.layout.key if name != KEY]
+    if wanted.debezium:
+        (before, _), (after, has_after) = _image(run, "before"), _image(run, "after")
+        events.blame(run.positions[writes & ~has_after], "the change event has no row in 'after'")
+        writes &= has_after
+        events.lsns += _lsns(run)
+    else:
+        before = after = run
+    if writes.any():
+        events.writes.append(part_of(after, writes))
+    if deletes.any():
+        events.befores.append(part_of(before, deletes))
+
+    named = np.full(len(run.positions), set(key) <= set(before.rows.column_names))
+    moved = np.zeros_like(named)
+    for name in key if named.any() else ():
+        named &= mask_of(whole(before.rows[name]).is_valid())
+        if wanted.debezium and name in after.rows.column_names and not kind(after.rows[name].type):
+            moved |= mask_of(whole(pc.not_equal(before.rows[name], after.rows[name])))
+    if wanted.debezium:
+        events.in_place += run.positions[named & writes & ~moved].tolist()
+    # An update that changes the key leaves no row under the old one.
+    if (chosen := named & (deletes | (writes & moved))).any():
+        events.deletes.append(part_of(replace(before, rows=before.rows.select(key)), chosen))
+    if (chosen := deletes & ~named).any():
+        events.by_key.append(run.positions[chosen])
+
+
+def _operations(run: Run, name: str, events: Events) -> Positions:
+    operations = np.full(len(run.positions), _UNKNOWN)
+    column = whole(run.rows[name]) if name in run.rows.column_names else None
+    if column is not None and column.type in (pa.string(), pa.bool_()):
+        codes = column.cast(pa.string()).fill_null("").dictionary_encode()
+        texts, indices = codes.dictionary.to_pylist(), codes.indices.to_numpy()
+        meanings = [_OPERATIONS.get(text.strip().lower(), _UNKNOWN) for text in texts]
+        operations = np.array(meanings)[indices]
+        for row in np.flatnonzero(operations == _UNKNOWN):
+            if text := texts[indices[row]]:
+                reason = f"the field {name!r} holds the unknown operation {text[:40]!r}"
+                events.bad.setdefault(int(run.positions[row]), reason)
+    reason = f"the record has no operation in the field {name!r} (framework.cdc.operationField)"
+    events.blame(run.positions[operations == _UNKNOWN], reason)
+    return operations
+
+
+def _lsns(run: Run) -> list[Placed]:
+    source = run.rows.schema.field("source").type if "source" in run.rows.column_names else None
+    if source is None or kind(source) != "struct" or source.get_field_index("lsn") < 0:
+        return []
+    return [Placed(pa.table({"lsn": pc.struct_field(run.rows["source"], "lsn")}), run.positions)]
+
+
+def _image(run: Run, name: str) -> tuple[Run, Mask]:
+    """The rows in `before` or `after`, and which records have one."""
+    if name not in run.rows.column_names or kind(run.rows[name].type) != "struct":
+        return replace(run, rows=pa.table({})), np.zeros(len(run.positions), bool)
+    image = whole(run.rows[name])
+    rows = pa.Table.from_arrays(image.flatten(), schema=pa.schema(list(image.type)))
+    return replace(run, rows=rows), mask_of(image.is_valid())

@@ -1,0 +1,128 @@
+"""The table `__lakestream_offsets`, which says how far each table of a database has been filled.
+
+The rows are elsewhere, and can go without it: by a TRUNCATE, or the restore of an older backup. So
+with the offsets goes a witness, by which the rows are recognised.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lakestream.api.policy import TableIdentifier
+from lakestream.tables.sink import Change, Offsets
+from lakestream.tables.sinks.clickhouse.server import Server, literal, qualified
+from lakestream.tables.toolkit.columns import OFFSET, PARTITION, TIMESTAMP
+
+OWN_PREFIX = "__lakestream_"
+_OFFSETS = f"{OWN_PREFIX}offsets"
+_PART = f"{OWN_PREFIX}part"
+# A part is named <partition>_<first block>_<last block>_<level>. Each insert gets higher block
+# numbers than all before it, and a merged part spans those of its sources.
+_FIRST_BLOCK, _LAST_BLOCK = (f"toInt64(splitByChar('_', {{}})[{n}])" for n in (2, 3))
+
+
+class Witness(msgspec.Struct, frozen=True, rename="camel"):
+    """The table as the last commit of rows left it, and that commit's row that expires last."""
+
+    version: int
+    uuid: str
+    block: int
+    partition: int
+    offset: int
+    timestamp_ms: int
+    earlier_ms: int = 0  # the latest time of an earlier commit's row, unless rows are replaced
+
+    @property
+    def latest_ms(self) -> int:
+        return max(self.timestamp_ms, self.earlier_ms or self.timestamp_ms)
+
+
+class Contents:
+    """Takes and checks the witnesses of one table."""
+
+    def __init__(
+        self, server: Server, name: TableIdentifier, uuid: str, columns: Collection[str]
+    ) -> None:
+        self._server = server
+        self._table = qualified(name.namespace, name.name)
+        self._uuid = uuid
+        self._first_block = _FIRST_BLOCK.format("_part")
+        self._parts = f"SELECT _part AS {_PART} FROM {self._table} WHERE _part_offset = 0"
+        if "_part" in columns or "_part_offset" in columns:  # A field hides the server's column.
+            index = f"mergeTreeIndex({literal(name.namespace)}, {literal(name.name)})"
+            self._first_block = "_block_number"
+            self._parts = f"SELECT part_name AS {_PART} FROM {index}"
+
+    def witness(self, rows: pa.Table, version: int, earlier_ms: int) -> Witness:
+        """To be called once `rows` are inserted."""
+        times = rows[TIMESTAMP].cast(pa.int64())
+        at = pc.index(times, pc.max(times)).as_py()
+        last_block = _LAST_BLOCK.format(_PART)
+        ((block,),) = self._server.rows(f"SELECT max({last_block}) FROM ({self._parts})")
+        place = rows[PARTITION][at].as_py(), rows[OFFSET][at].as_py()
+        return Witness(
+            version, self._uuid, int(block), *place, times[at].as_py() // 1000, earlier_ms
+        )
+
+    def bear_out(self, witness: Witness) -> bool:
+        """Whether the table has some of the parts that it had, or else has the row.
+
+        So deleting some rows or partitions is no loss, and nor is the restore of a whole backup.
+        """
+        tests = [f"{PARTITION} = {witness.partition} AND {OFFSET} = {witness.offset}"]
+        if witness.uuid == self._uuid:
+            tests.insert(0, f"{self._first_block} <= {witness.block}")  # It reads no column.
+        return any(
+            self._server.rows(f"SELECT 1 FROM {self._table} WHERE {test} LIMIT 1") for test in tests
+        )
+
+
+class Committed(NamedTuple):
+    offsets: Offsets
+    witness: Witness | None
+
+
+class OffsetsTable:
+    """One table's rows of `__lakestream_offsets`."""
+
+    def __init__(self, server: Server, name: TableIdentifier) -> None:
+        self._server = server
+        self._table = name.name
+        self._sql = qualified(name.namespace, _OFFSETS)
+        self._takes_witnesses = False
+
+    def create(self) -> None:
+        self._server.execute(
+            f"CREATE TABLE IF NOT EXISTS {self._sql}"
+            " (table String, source String, partition Int32, next_offset Int64)"
+            " ENGINE = ReplacingMergeTree(next_offset) ORDER BY (table, source, partition)"
+            " SETTINGS fsync_after_insert = 1, fsync_part_directory = 1"
+        )
+
+    def read(self, source: str) -> Committed:
+        found = self._server.rows(
+            f"SELECT partition, next_offset, COLUMNS('^witness$') FROM {self._sql} FINAL"
+            f" WHERE table = {literal(self._table)} AND source = {literal(source)}"
+        )
+        texts = [text for row in found for text in row[2:]]
+        self._takes_witnesses |= bool(texts)
+        witnesses = [msgspec.json.decode(text, type=Witness) for text in texts if text]
+        newest = max(witnesses, key=lambda witness: witness.version, default=None)
+        return Committed({row[0]: int(row[1]) for row in found}, newest)
+
+    def write(self, change: Change, witness: Witness | None) -> None:
+        moved = {p: offset for p, offset in change.end.items() if change.start.get(p) != offset}
+        if not moved:
+            return
+        if not self._takes_witnesses:
+            self._server.execute(f"ALTER TABLE {self._sql} ADD COLUMN IF NOT EXISTS witness String")
+            self._takes_witnesses = True
+        text = msgspec.json.encode(witness).decode() if witness else ""
+        same = {"table": self._table, "source": change.source, "witness": text}
+        rows = [{**same, "partition": p, "next_offset": offset} for p, offset in moved.items()]
+        self._server.insert(self._sql, pa.Table.from_pylist(rows))

@@ -1,0 +1,1 @@
+"""The Delta Lake sinks: tables by path, and external tables of a Unity Catalog."""

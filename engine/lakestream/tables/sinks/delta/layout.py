@@ -1,0 +1,109 @@
+"""A policy's layout as a Delta table's partition columns and properties."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import pyarrow as pa
+from deltalake import WriterProperties
+
+from lakestream.tables.sink import Layout, TableUnusable
+from lakestream.tables.sinks.delta import retention
+from lakestream.tables.toolkit import files as lakehouse
+
+CLAIM = "lakestream.claim"
+FILE_SIZE = "delta.targetFileSize"
+_OFFSET_RETENTION = "delta.setTransactionRetentionDuration"
+_DECLARED = "lakestream.declared"
+_PARTITION_BY = "table.partitionBy"
+_DEFAULTS = {
+    FILE_SIZE: str(lakehouse.FILE_SIZE),
+    "delta.checkpointInterval": "10",
+    "delta.dataSkippingNumIndexedCols": "-1",  # __timestamp may come after the 32nd column.
+}
+
+
+def file_size(properties: Mapping[str, str]) -> int:
+    text = properties.get(FILE_SIZE, "")
+    return int(text) if text.isdecimal() else lakehouse.FILE_SIZE
+
+
+def check_writable(properties: Mapping[str, str]) -> None:
+    if _OFFSET_RETENTION in properties:
+        raise TableUnusable(f"the table property {_OFFSET_RETENTION} would expire its offsets")
+
+
+def _declared(layout: Layout, catalog: Mapping[str, str]) -> dict[str, str]:
+    properties = dict(catalog)
+    if layout.target_file_size_bytes is not None:
+        properties[FILE_SIZE] = str(layout.target_file_size_bytes)
+    if layout.snapshot_retention_ms is not None:
+        properties |= retention.for_age(layout.snapshot_retention_ms)
+    check_writable(properties)
+    retention.check_durations(properties)
+    properties |= retention.respelled(properties)
+    if not re.fullmatch("[1-9][0-9]*", properties.get(FILE_SIZE, "1")):
+        raise TableUnusable(f"the table property {FILE_SIZE} must be a number of bytes")
+    names = [*properties, *([_PARTITION_BY] if layout.partition_by else [])]
+    return {**properties, _DECLARED: json.dumps(sorted(names))}
+
+
+def initial_properties(
+    properties: Mapping[str, str], layout: Layout, catalog: Mapping[str, str]
+) -> dict[str, str]:
+    """The properties to set on a new table, or on an emptied one that has these."""
+    return {**_DEFAULTS, **_settings(properties, layout, catalog)}
+
+
+def rearrangement(
+    properties: Mapping[str, str], partitions: list[str], layout: Layout, catalog: Mapping[str, str]
+) -> dict[str, str]:
+    """The properties to set on a table that keeps its rows."""
+    wanted = [field.column for field in layout.partition_by]
+    if wanted != partitions and (wanted or _PARTITION_BY in _declared_before(properties)):
+        raise TableUnusable(
+            f"{_PARTITION_BY}: a Delta table's partitioning changes only with a new rebuildToken"
+        )
+    settings = _settings(properties, layout, catalog)
+    return {name: value for name, value in settings.items() if properties.get(name) != value}
+
+
+def _settings(
+    properties: Mapping[str, str], layout: Layout, catalog: Mapping[str, str]
+) -> dict[str, str]:
+    """Only what is or was declared is touched; delta-rs unsets no property."""
+    before, declared = _declared_before(properties), _declared(layout, catalog)
+    withdrawn = {name: _DEFAULTS[name] for name in before if name in _DEFAULTS}
+    return withdrawn | retention.undeclared(properties, before, declared) | declared
+
+
+def _declared_before(properties: Mapping[str, str]) -> list[str]:
+    return list(json.loads(properties.get(_DECLARED, "[]")))
+
+
+def partition_columns(layout: Layout, schema: pa.Schema) -> list[str]:
+    names = [field.column for field in layout.partition_by]
+    for name in names:
+        if name not in schema.names:
+            raise TableUnusable(f"{_PARTITION_BY} names {name!r}, which is not a top-level column")
+        kind = schema.field(name).type
+        if pa.types.is_nested(kind) or pa.types.is_floating(kind) or pa.types.is_binary(kind):
+            raise TableUnusable(
+                f"{_PARTITION_BY}: column {name!r} is {kind}, which cannot name a folder"
+            )
+        if not re.fullmatch(r"\w[\w .-]*", name, re.ASCII):
+            raise TableUnusable(f"{_PARTITION_BY}: the name {name!r} cannot be part of a folder's")
+    return names
+
+
+def writer_properties(layout: Layout) -> WriterProperties:
+    name = str(layout.compression or "ZSTD")
+    codec: Any = "LZ4_RAW" if name == "LZ4" else name
+    return WriterProperties(
+        compression=codec,
+        compression_level=1 if name in ("ZSTD", "GZIP") else None,
+        statistics_truncate_length=64,
+    )

@@ -1,0 +1,131 @@
+"""Upkeep of a Delta table, decided from the sizes and statistics of its files.
+
+Checkpoints are written by delta-rs after every tenth commit.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
+
+import deltalake
+import pyarrow as pa
+
+from lakestream.tables.sink import CommitConflict, Layout
+from lakestream.tables.sinks.delta import layout as layouts
+from lakestream.tables.sinks.delta import retention
+from lakestream.tables.sinks.delta.history import CommitChain, commit_options
+from lakestream.tables.sinks.delta.storage import Place
+from lakestream.tables.toolkit.files import FAN_IN, HOUR_MS, Chores, file_tier, row_cutoffs
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+# Where Delta's writers put files: in partition folders, under a random prefix of two characters, or
+# with the change feed. Trino gives its data files no extension.
+_TABLE_FILE = re.compile(
+    r"(_change_data/)?([A-Za-z0-9]{2}/|([^/]+=[^/]*/)*)"
+    r"([^/]+\.parquet|deletion_vector_[^/]+\.bin|[0-9]{8}_[^/.]+)"
+)
+
+
+class _File(NamedTuple):
+    partition: str
+    size: int
+    rows: int | None
+    oldest: int | None  # __timestamp, in microseconds
+
+
+def _files(handle: deltalake.DeltaTable) -> list[_File]:
+    adds = pa.table(handle.get_add_actions(flatten=True))
+    names = [name for name in adds.column_names if name.startswith("partition.")]
+    partitions = [str(row) for row in adds.select(names).to_pylist()] if names else [""] * len(adds)
+    oldest = [None] * len(adds)
+    for name in {"min.__timestamp", "partition.__timestamp"} & set(adds.column_names):
+        oldest = adds[name].cast(pa.int64()).to_pylist()
+    sizes, rows = adds["size_bytes"].to_pylist(), adds["num_records"].to_pylist()
+    return list(map(_File, partitions, sizes, rows, oldest))
+
+
+def _timestamp(microseconds: int) -> str:
+    return f"'{(_EPOCH + timedelta(microseconds=microseconds)).isoformat()}'"
+
+
+def holding_the_newest(handle: deltalake.DeltaTable, limit: int) -> str | None:
+    """A predicate that at least the `limit` newest rows satisfy, and most files do not."""
+    if handle.protocol().min_reader_version > 2 and "deletionVectors" in str(handle.protocol()):
+        return None  # Row counts would include deleted rows.
+    dated = [(file.oldest, file.rows or 0) for file in _files(handle) if file.oldest is not None]
+    for oldest, rows in sorted(dated, reverse=True):
+        limit -= rows
+        if limit <= 0:
+            return f"__timestamp >= {_timestamp(oldest)}"
+    return None
+
+
+def count_before(handle: deltalake.DeltaTable, microseconds: int) -> int:
+    predicate = f"__timestamp < {_timestamp(max(0, microseconds))}"
+    return sum(batch.num_rows for batch in handle.scan(["__timestamp"], predicate))
+
+
+def tend(
+    handle: deltalake.DeltaTable, place: Place, layout: Layout, chores: Chores, chain: CommitChain
+) -> None:
+    metadata, files = handle.metadata(), _files(handle)
+    writing = layouts.writer_properties(layout)
+    hourly = chores.is_due((metadata.id, "hourly"), HOUR_MS / 1000)
+
+    if layout.row_retention_ms is not None:
+        cutoff, overdue = row_cutoffs(layout.row_retention_ms)
+        if any(hourly if file.oldest is None else file.oldest < overdue for file in files):
+            with chain.commit(handle) as options:
+                handle.delete(f"__timestamp < {_timestamp(cutoff)}", writing, **options)
+            files = _files(handle)
+
+    if size := _merge_size(files, layouts.file_size(metadata.configuration)):
+        last = chain.last
+        with chain.commit(handle) as options:
+            merged = handle.optimize.compact(
+                target_size=size, max_concurrent_tasks=1, writer_properties=writing, **options
+            )
+        if not merged["numFilesRemoved"]:
+            chain.last = last  # It made no commit, though the handle may have moved to another's.
+
+    retention.check_durations(metadata.configuration)
+    retention_ms = retention.duration_ms(metadata.configuration, retention.FILE_RETENTION)
+    if retention_ms < HOUR_MS and chores.is_due((metadata.id, "vacuum"), retention_ms / 1000):
+        # It commits before it deletes, so a handle that is out of date deletes nothing.
+        handle.vacuum(dry_run=False, **commit_options())
+        chores.done((metadata.id, "vacuum"))
+    if hourly:
+        _delete_unused_files(handle, place)
+        if metadata.configuration.get("delta.enableExpiredLogCleanup", "").lower() != "false":
+            handle.cleanup_metadata()
+        chores.done((metadata.id, "hourly"))
+
+
+def _delete_unused_files(handle: deltalake.DeltaTable, place: Place) -> None:
+    """Deletes the table's files that were replaced, or that a failed commit left.
+
+    The full VACUUM of delta-rs only names them here. It would also delete all else that it finds,
+    such as the Iceberg metadata that UniForm and XTable keep in `metadata/`.
+    """
+    version, properties = handle.version(), handle.metadata().configuration
+    retention_ms = retention.duration_ms(properties, retention.FILE_RETENTION)
+    hours = max(1, -(-retention_ms // HOUR_MS))  # An hour spares the files being written.
+    unused = [p for p in handle.vacuum(hours, dry_run=True, full=True) if _TABLE_FILE.fullmatch(p)]
+    if unused:
+        handle.update_incremental()
+        if handle.version() != version:
+            raise CommitConflict("the table was changed by another writer")
+        place.delete(unused)
+
+
+def _merge_size(files: list[_File], target: int) -> int | None:
+    """OPTIMIZE rewrites every file under the size it is given, so it gets the least that helps."""
+    tiers = defaultdict(list)
+    for file in files:
+        if 2 * file.size < target:
+            tiers[file.partition, file_tier(file.size)].append(file.size)
+    due = [sum(sizes) for sizes in tiers.values() if len(sizes) >= FAN_IN or sum(sizes) >= target]
+    return min(target, 2 * max(due)) if due else None

@@ -1,0 +1,305 @@
+"""A Delta table that receives a stream.
+
+Invariants:
+- Offsets are application transactions, one for each partition. They are read from the handle that
+  then commits, with retries off, so the commit succeeds only on the version that was checked.
+  delta-rs does not check them itself, and some of its calls move a handle to the newest version.
+- One more transaction holds the version of the last such commit. The log is read from around
+  that version for commits that were undone, and what is found is noted in the table's properties,
+  which outlive the log's entries.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import deltalake
+import pyarrow as pa
+from deltalake import write_deltalake
+
+from lakestream.tables import sink
+from lakestream.tables.sink import Change, CommitConflict, Layout, Offsets, Step, TableUnusable
+from lakestream.tables.sinks.delta import layout as layouts
+from lakestream.tables.sinks.delta import maintenance, retention
+from lakestream.tables.sinks.delta.columns import stepped
+from lakestream.tables.sinks.delta.history import EMPTIED, CommitChain, rolled_back
+from lakestream.tables.sinks.delta.layout import CLAIM
+from lakestream.tables.sinks.delta.storage import Place, translated_errors
+from lakestream.tables.toolkit.files import Chores
+from lakestream.tables.toolkit.keys import KeySet
+from lakestream.tables.toolkit.ordering import newest_rows
+
+ADVANCE = "lakestream/version"
+_RESTORED = "lakestream.restored"
+_OVERWRITTEN = "lakestream.overwritten"
+_DELETED = "__lakestream_deleted"
+
+
+def _quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+class DeltaTable(sink.Table):
+    def __init__(
+        self,
+        locate: Callable[[], Place],
+        handle: deltalake.DeltaTable,
+        layout: Layout,
+        catalog_properties: Mapping[str, str],
+        chores: Chores,
+    ) -> None:
+        """`locate` gives the table's place with credentials that are good for a while."""
+        self._locate = locate
+        self._place = locate()
+        self._handle = handle
+        self._layout = layout
+        self._catalog_properties = catalog_properties
+        self._chores = chores
+        self._claim = self.properties.get(CLAIM)
+        self._read: dict[tuple[int, str], int | None] = {}  # transactions, by version and name
+
+    @property
+    def properties(self) -> Mapping[str, str]:
+        return self._handle.metadata().configuration
+
+    @property
+    def partition_columns(self) -> list[str]:
+        return self._handle.metadata().partition_columns
+
+    @property
+    def schema(self) -> pa.Schema:
+        return pa.schema(self._handle.schema().to_arrow())
+
+    @property
+    def claim(self) -> str | None:
+        return self._claim
+
+    def set_claim(self, claim: str) -> None:
+        self.set_properties({CLAIM: claim})
+        self._claim = claim
+
+    def set_properties(self, properties: dict[str, str]) -> None:
+        with self._writing():
+            self._commit_properties(properties)
+
+    def _commit_properties(
+        self, properties: dict[str, str], transactions: Mapping[str, int] | None = None
+    ) -> None:
+        with self._chain.commit(self._handle, transactions) as options:
+            self._handle.alter.set_table_properties(properties, False, **options)
+
+    def replace(self, schema: pa.Schema, layout: Layout, claim: str) -> None:
+        self.refill(schema, layout, {CLAIM: claim})
+
+    def refill(self, schema: pa.Schema, layout: Layout, own: Mapping[str, str]) -> None:
+        """Two commits, since delta-rs replaces a table in one only on top of whatever it finds."""
+        properties = layouts.initial_properties(self.properties, layout, self._catalog_properties)
+        properties |= {name: "" for name in (_RESTORED, _OVERWRITTEN) if name in self.properties}
+        properties |= own
+        partitions = layouts.partition_columns(layout, schema)
+        self._chain = CommitChain()
+        with self._writing() as handle:
+            with self._chain.commit(handle, notes={EMPTIED: "true"}) as options:
+                write_deltalake(
+                    handle,
+                    schema.empty_table(),
+                    mode="overwrite",
+                    schema_mode="overwrite",
+                    partition_by=partitions,
+                    **options,
+                )
+            self._commit_properties(properties, {ADVANCE: handle.version() + 1})
+        self._layout, self._claim = layout, properties[CLAIM]
+
+    def arrange(self) -> None:
+        partitions, catalog = self.partition_columns, self._catalog_properties
+        if changed := layouts.rearrangement(self.properties, partitions, self._layout, catalog):
+            self.set_properties(changed)
+
+    def offsets(self, source: str, partitions: int) -> Offsets:
+        with self._reading():
+            if loss := self._loss():
+                raise TableUnusable(loss)
+            held = {n: self._transaction(f"lakestream/{source}/{n}") for n in range(partitions)}
+        return {partition: offset for partition, offset in held.items() if offset is not None}
+
+    def _transaction(self, name: str) -> int | None:
+        key = (self._handle.version(), name)
+        if key not in self._read:
+            self._read[key] = self._handle.transaction_version(name)
+        return self._read[key]
+
+    @functools.cached_property
+    def _chain(self) -> CommitChain:
+        return CommitChain.read(self._handle, self._transaction(ADVANCE))
+
+    def _loss(self) -> str | None:
+        """How the table has lost rows that were committed, if it has, and what to do."""
+        advance = self._transaction(ADVANCE)
+        if (overwritten := self._chain.overwritten) is not None:
+            self._chain = CommitChain()  # From here on, only the property tells of the loss.
+            self.set_properties({_OVERWRITTEN: str(overwritten)})
+        if version := self.properties.get(_OVERWRITTEN):
+            return (
+                f"another writer overwrote version {version} of the table's log, so rows may be "
+                "missing or doubled: set a new rebuildToken, or remove the table property "
+                f"{_OVERWRITTEN} to go on with the table as it is"
+            )
+        restored = advance is not None and rolled_back(self._handle, advance)
+        noted = self.properties.get(_RESTORED) == str(advance)
+        if restored is None:
+            restored = noted
+        if restored != noted:
+            self.set_properties({_RESTORED: str(advance) if restored else ""})
+        if restored:
+            return (
+                "the table was rolled back, and no longer holds rows that were committed: "
+                f"restore version {advance}, or set a new rebuildToken"
+            )
+        return None
+
+    def evolve(self, steps: Sequence[Step], schema: pa.Schema) -> None:
+        added = wanted = self.schema
+        for step in steps:
+            wanted = stepped(wanted, step)
+            if isinstance(step, sink.AddColumn):
+                added = stepped(added, step)
+        with self._writing() as handle:
+            before = list(self.schema)
+            if grown := [field for field in added if field not in before]:
+                fields = deltalake.Schema.from_arrow(pa.schema(grown)).fields
+                with self._chain.commit(handle) as options:
+                    handle.alter.add_columns(fields, **options)
+            for step in steps:
+                if isinstance(step, sink.RelaxColumn) and len(step.path) == 1:
+                    with self._chain.commit(handle) as options:
+                        handle.alter.drop_column_not_null(step.path[0], **options)
+            if self.schema != wanted:
+                self._rewrite(wanted)
+
+    def _rewrite(self, schema: pa.Schema) -> None:
+        """delta-rs has no type widening, so the files are rewritten, in one commit."""
+        source = self._place.open(self._handle.version())
+        assert source is not None
+        batches = (batch for piece in _rows(source, schema) for batch in piece.to_batches())
+        # The write pulls from inside delta-rs's runtime, where a scan may not run.
+        with ThreadPoolExecutor(1) as thread, self._chain.commit(self._handle) as options:
+            steps = (thread.submit(next, batches, None).result() for _ in itertools.count())
+            pulled = itertools.takewhile(lambda batch: batch is not None, steps)
+            rows = pa.RecordBatchReader.from_batches(schema, pulled)
+            self._write(rows, options, mode="overwrite", schema_mode="overwrite")
+
+    def commit(self, change: Change) -> None:
+        if self.offsets(change.source, max(change.end, default=-1) + 1) != change.start:
+            raise CommitConflict("the table's offsets were moved by another writer")
+        with self._writing() as handle:
+            version = handle.version() + 1
+            moved = {f"lakestream/{change.source}/{n}": end for n, end in change.end.items()}
+            with self._chain.commit(handle, {**moved, ADVANCE: version}) as options:
+                if self._layout.key and (change.rows.num_rows or change.deletes is not None):
+                    self._merge(change, options)
+                # A merge that changes nothing commits nothing, and the offsets must still move.
+                if handle.version() < version:
+                    rows = change.rows.slice(0, 0) if self._layout.key else change.rows
+                    self._write(rows, options, mode="append")
+            self._read = {(version, name): n for name, n in {**moved, ADVANCE: version}.items()}
+
+    def _write(self, rows: Any, options: dict[str, Any], **mode: Any) -> None:
+        write_deltalake(
+            self._handle,
+            rows,
+            partition_by=self.partition_columns or None,
+            target_file_size=layouts.file_size(self.properties),
+            writer_properties=layouts.writer_properties(self._layout),
+            **mode,
+            **options,
+        )
+
+    def _merge(self, change: Change, options: dict[str, Any]) -> None:
+        parts = [(change.rows, False)]
+        if change.deletes is not None:
+            parts.append((change.deletes.select(self._layout.key), True))
+        source = pa.concat_tables(
+            [rows.append_column(_DELETED, pa.repeat(gone, rows.num_rows)) for rows, gone in parts],
+            promote_options="default",
+        )
+        nullable = pa.schema(field.with_nullable(True) for field in source.schema)
+        schema = self.schema
+        equals = {True: "IS NOT DISTINCT FROM", False: "="}
+        same_key = " AND ".join(
+            f"(target.{_quoted(name)} {equals[schema.field(name).nullable]} source.{_quoted(name)})"
+            for name in self._layout.key
+        )
+        columns = {_quoted(name): f"source.{_quoted(name)}" for name in schema.names}
+        (
+            self._handle.merge(
+                pa.table(source.columns, schema=nullable),
+                same_key,
+                source_alias="source",
+                target_alias="target",
+                streamed_exec=False,  # Lets the range of the keys rule files out.
+                writer_properties=layouts.writer_properties(self._layout),
+                **options,
+            )
+            .when_matched_delete(f"source.{_DELETED}")
+            .when_matched_update(columns)
+            .when_not_matched_insert(columns, f"NOT source.{_DELETED}")
+            .execute()
+        )
+
+    def lookup(self, keys: pa.Table) -> pa.Table:
+        wanted, schema = KeySet(keys), self.schema
+        with self._reading() as handle:
+            found = [piece.filter(wanted.holds(piece)) for piece in _rows(handle, schema)]
+        return pa.concat_tables([schema.empty_table(), *found])
+
+    def newest(self, limit: int) -> pa.Table:
+        with self._reading() as handle:
+            rows = _rows(handle, self.schema, maintenance.holding_the_newest(handle, limit))
+            return newest_rows(self.schema.empty_table(), rows, limit)
+
+    def rows_before(self, timestamp_ms: int) -> int:
+        with self._reading() as handle:
+            return maintenance.count_before(handle, timestamp_ms * 1000)
+
+    def upkeep(self) -> None:
+        with self._reading():
+            if self._loss():
+                return  # A vacuum would erase the way back.
+        self.arrange()  # A table that gets no rows must have its retention too.
+        with self._writing() as handle:
+            maintenance.tend(handle, self._place, self._layout, self._chores, self._chain)
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[deltalake.DeltaTable]:
+        if (place := self._locate()) != self._place:
+            if (handle := place.open(self._handle.version())) is None:
+                raise CommitConflict("the table was dropped")
+            self._place, self._handle = place, handle
+        with translated_errors():
+            yield self._handle
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[deltalake.DeltaTable]:
+        with self._reading() as handle:
+            if self.properties.get(CLAIM) != self._claim:
+                raise CommitConflict("the table was claimed anew")
+            layouts.check_writable(self.properties)
+            before = handle.version()
+            # First, since the checkpoint after any commit drops tombstones by these durations.
+            if durations := retention.respelled(self.properties):
+                self._commit_properties(durations)
+            yield handle
+            self._place.make_durable(before + 1, handle.version())
+
+
+def _rows(
+    handle: deltalake.DeltaTable, schema: pa.Schema, predicate: str | None = None
+) -> Iterator[pa.Table]:
+    for batch in handle.scan(predicate=predicate):
+        yield pa.table(batch).select(schema.names).cast(schema)

@@ -1,0 +1,214 @@
+"""External Delta tables of a Unity Catalog.
+
+The Delta log is the truth, and the catalog's entry follows it. The API cannot alter a table, so a
+change of columns deletes the entry and makes it again. What the entry held is first noted in the
+Delta table, so a table that is missing from the catalog with such a note was not dropped: its
+registration was interrupted, and the next writer finishes it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import re
+from collections.abc import Sequence
+
+import deltalake
+import pyarrow as pa
+
+from lakestream.api.policy import TableIdentifier
+from lakestream.tables.claim import read_claim
+from lakestream.tables.sink import (
+    CommitConflict,
+    Connection,
+    Layout,
+    SinkUnavailable,
+    Step,
+    Table,
+    TableUnusable,
+)
+from lakestream.tables.sinks.delta.layout import CLAIM
+from lakestream.tables.sinks.delta.sink import DeltaSink
+from lakestream.tables.sinks.delta.storage import Place, place_at
+from lakestream.tables.sinks.delta.table import DeltaTable
+from lakestream.tables.sinks.delta.unity_api import (
+    Json,
+    UnityApi,
+    columns_of,
+    comments_of,
+    same_columns,
+    with_comments,
+)
+from lakestream.tables.toolkit import files as lakehouse
+
+_NOTE = "lakestream.unity.registering"
+_NAME_LENGTH = 255
+
+
+class _Entry:
+    """A table's entry in the catalog, which may not exist yet."""
+
+    def __init__(self, api: UnityApi, catalog: str, name: TableIdentifier) -> None:
+        for part in (name.namespace, name.name):
+            if re.search("[. ]", part) or len(part) > _NAME_LENGTH:
+                raise TableUnusable(f"{part!r} cannot be part of a table's name in Unity Catalog")
+        lakehouse.check_folder_names(name.namespace, name.name)
+        self._api = api
+        self._names = {"catalog_name": catalog, "schema_name": name.namespace, "name": name.name}
+        self._full_name = ".".join(self._names.values())
+        self.info = api.get("tables", self._full_name)
+        self.location: str = self.info.get("storage_location", "") if self.info else ""
+
+    def place(self, connection: Connection) -> Place:
+        if self.location.startswith(("/", "file:")):
+            return place_at(self.location, {})
+        if self.info:
+            request = {"table_id": self.info["table_id"], "operation": "READ_WRITE"}
+        else:
+            request = {"url": self.location, "operation": "PATH_CREATE_TABLE"}
+        vended = self._api.credentials("table" if self.info else "path", request)
+        return place_at(self.location, connection.values, vended)
+
+    def follow(self, table: DeltaTable) -> None:
+        columns = columns_of(table.schema, table.partition_columns)
+        note = table.properties.get(_NOTE)
+        if self.info and not same_columns(self.info.get("columns") or (), columns):
+            note = note or json.dumps(self._to_keep(self.info))
+            # Also when it is there already: of two writers, only one gets past this commit.
+            table.set_properties({_NOTE: note})
+            self._api.delete_table(self._full_name)
+            self.info = None
+        if not note:
+            return
+        kept = json.loads(note)
+        grants = kept.pop("grants", ())
+        columns = with_comments(columns, kept.pop("columns", {}))
+        if self.info is None:
+            self._ensure_schema()
+            external = {"table_type": "EXTERNAL", "data_source_format": "DELTA"}
+            body = {**self._names, **external, "storage_location": self.location, **kept}
+            self.info = self._api.post("tables", {**body, "columns": columns})
+        if grants:
+            self._api.grant(self._full_name, grants)
+        table.set_properties({_NOTE: ""})
+
+    def _to_keep(self, info: Json) -> Json:
+        """What users have given the entry, and the next one must have."""
+        listed = info.get("columns") or ()
+        if info.get("row_filter") or any(column.get("mask") for column in listed):
+            raise TableUnusable(
+                "the table's columns have changed, and registering it again would remove its row "
+                "filter or column masks: change the columns in the catalog, or remove those"
+            )
+        kept = {key: info[key] for key in ("comment", "properties") if info.get(key)}
+        return {**kept, "columns": comments_of(listed), "grants": self._api.grants(self._full_name)}
+
+    def _ensure_schema(self) -> None:
+        catalog, schema = self._names["catalog_name"], self._names["schema_name"]
+        if self._api.get("schemas", f"{catalog}.{schema}") is None:
+            with contextlib.suppress(CommitConflict):
+                self._api.post("schemas", {"name": schema, "catalog_name": catalog})
+
+
+class _UnityTable(DeltaTable):
+    def __init__(
+        self,
+        entry: _Entry,
+        connection: Connection,
+        handle: deltalake.DeltaTable,
+        layout: Layout,
+        chores: lakehouse.Chores,
+    ) -> None:
+        locate = functools.partial(entry.place, connection)
+        super().__init__(locate, handle, layout, connection.properties, chores)
+        self._entry = entry
+
+    def replace(self, schema: pa.Schema, layout: Layout, claim: str) -> None:
+        super().replace(schema, layout, claim)
+        self._entry.follow(self)
+
+    def arrange(self) -> None:
+        self._entry.follow(self)
+        super().arrange()
+
+    def evolve(self, steps: Sequence[Step], schema: pa.Schema) -> None:
+        super().evolve(steps, schema)
+        self._entry.follow(self)
+
+
+class UnitySink(DeltaSink):
+    def __init__(self, connection: lakehouse.ClusterConnection) -> None:
+        super().__init__(connection)
+        self._catalog = connection.values["catalog"]
+        self._api = UnityApi(connection.values["uri"], connection.values.get("token"))
+
+    def check(self) -> None:
+        self._catalog_info()
+
+    def load(self, name: TableIdentifier, layout: Layout) -> _UnityTable | None:
+        entry = self._entry(name)
+        handle = entry.place(self.connection).open()
+        if entry.info and handle is None:
+            raise TableUnusable(f"the catalog lists the table, but {entry.location} holds none")
+        if handle is None or not (entry.info or handle.metadata().configuration.get(_NOTE)):
+            return None
+        return self._table(entry, handle, layout)
+
+    def create(self, name: TableIdentifier, schema: pa.Schema, layout: Layout, claim: str) -> Table:
+        entry = self._entry(name)
+        place = entry.place(self.connection)
+        # Dropping an external table leaves its files. They are read before the catalog is asked
+        # again, so that a registration that ends meanwhile shows in one or the other.
+        left = place.open()
+        if left and (left.metadata().configuration.get(_NOTE) or self._entry(name).info):
+            raise CommitConflict("the table exists")
+        if left and not _same_stream(left.metadata().configuration.get(CLAIM), claim):
+            raise TableUnusable(
+                f"{entry.location} holds a Delta table that the catalog does not list: "
+                "remove it, or register it and set adoptExisting"
+            )
+        properties = {CLAIM: claim, _NOTE: "{}"}
+        table = self._table(entry, left or self._start(place, schema, layout, properties), layout)
+        if left:
+            table.refill(schema, layout, properties)
+        entry.follow(table)
+        return table
+
+    def refuse_name(self, name: str) -> str | None:
+        if len(name) > _NAME_LENGTH:
+            return f"Unity Catalog takes names of at most {_NAME_LENGTH} characters"
+        return super().refuse_name(name)
+
+    def close(self) -> None:
+        self._api.close()
+
+    def _table(self, entry: _Entry, handle: deltalake.DeltaTable, layout: Layout) -> _UnityTable:
+        return _UnityTable(entry, self.connection, handle, layout, self._chores)
+
+    def _catalog_info(self) -> Json:
+        if (info := self._api.get("catalogs", self._catalog)) is None:
+            raise SinkUnavailable(f"Unity Catalog has no catalog {self._catalog!r}: create it")
+        return info
+
+    def _entry(self, name: TableIdentifier) -> _Entry:
+        entry = _Entry(self._api, self._catalog, name)
+        if entry.info is None:
+            catalog = self._catalog_info()
+            root = self.connection.values.get("warehouse") or catalog.get("storage_root")
+            if not root:
+                raise TableUnusable("the catalog has no storage root: set connection.warehouse")
+            entry.location = f"{root.rstrip('/')}/{name.namespace}/{name.name}"
+        elif (entry.info.get("table_type"), entry.info.get("data_source_format")) != (
+            "EXTERNAL",
+            "DELTA",
+        ):
+            raise TableUnusable("the name belongs to a table that is not an external Delta table")
+        return entry
+
+
+def _same_stream(*texts: str | None) -> bool:
+    old, new = (read_claim(text) for text in texts)
+    if old is None or new is None:
+        return False
+    return (old.cluster, old.namespace, old.topic) == (new.cluster, new.namespace, new.topic)

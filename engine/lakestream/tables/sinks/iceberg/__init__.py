@@ -1,0 +1,1 @@
+"""The Iceberg sink. PyIceberg supplies catalogs and file formats; commits are built here."""

@@ -1,0 +1,274 @@
+"""The rows of a table's current snapshot, read a piece of one file at a time."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from pyiceberg import types
+from pyiceberg.conversions import from_bytes
+from pyiceberg.io.pyarrow import pyarrow_to_schema
+from pyiceberg.manifest import DataFile, DataFileContent, FileFormat, ManifestEntry
+from pyiceberg.schema import Schema
+from pyiceberg.transforms import IdentityTransform
+
+from lakestream.tables.sink import TableUnusable
+from lakestream.tables.sinks.iceberg.schema import find_column, position_of, project, to_arrow
+from lakestream.tables.sinks.iceberg.snapshots import entries_of, manifests_of
+from lakestream.tables.sinks.iceberg.state import State
+from lakestream.tables.sinks.iceberg.writer import FILE_PATH_ID, count_nans
+from lakestream.tables.toolkit.keys import KeySet
+from lakestream.tables.toolkit.ordering import newest_rows
+
+PIECE_BYTES = 16 * 2**20
+_BOUNDED = (types.IntegerType, types.LongType, types.StringType, types.BinaryType)
+_NO_POSITIONS = np.empty(0, np.int64)
+
+
+class Contents:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self.schema = state.metadata.schema()
+        self.entries: list[ManifestEntry] = []  # of the data files
+        self.unreadable: str | None = None  # what the table holds that only another engine reads
+        self._own: dict[str, list[DataFile]] = defaultdict(list)
+        self._shared: dict[tuple[int, Any], list[DataFile]] = defaultdict(list)
+        for manifest in manifests_of(state.files, state.metadata.current_snapshot()):
+            for entry in entries_of(state.files, manifest):
+                self._index(entry)
+
+    def _index(self, entry: ManifestEntry) -> None:
+        file = entry.data_file
+        if file.file_format != FileFormat.PARQUET:
+            self.unreadable = f"{file.file_format.name} files"
+        if file.content == DataFileContent.DATA:
+            self.entries.append(entry)
+        elif file.content == DataFileContent.EQUALITY_DELETES:
+            self.unreadable = "equality deletes"
+        elif (path := (file.lower_bounds or {}).get(FILE_PATH_ID)) and path == (
+            file.upper_bounds or {}
+        ).get(FILE_PATH_ID):
+            self._own[path.decode()].append(file)
+        else:
+            self._shared[file.spec_id, file.partition].append(file)
+
+    @property
+    def files(self) -> list[DataFile]:
+        return [entry.data_file for entry in self.entries]
+
+    def delete_files(self, file: DataFile) -> Sequence[DataFile]:
+        """The delete files that speak of no other file."""
+        return self._own.get(file.file_path, ())
+
+    def deleted(self, file: DataFile) -> np.ndarray:
+        """The positions of a file's deleted rows, ascending."""
+        found = [_NO_POSITIONS]
+        for deletes in self.delete_files(file):
+            found.append(self._open(deletes).read(["pos"], use_threads=False)["pos"].to_numpy())
+        for deletes in self._shared.get((file.spec_id, file.partition), ()):
+            for batch in self._open(deletes).iter_batches(columns=["file_path", "pos"]):
+                mine = pc.equal(batch["file_path"], file.file_path)
+                found.append(batch["pos"].filter(mine).to_numpy())
+        return np.unique(np.concatenate(found))
+
+    def rows(
+        self,
+        file: DataFile,
+        piece_bytes: int = PIECE_BYTES,
+        fields: Sequence[types.NestedField] = (),
+    ) -> Iterator[pa.Table]:
+        """The rows that are not deleted, with all columns unless `fields` names some."""
+        deleted, start = self.deleted(file), 0
+        for piece in self._pieces(file, fields or self.schema.fields, piece_bytes):
+            first, last = np.searchsorted(deleted, [start, start + piece.num_rows])
+            live = np.ones(piece.num_rows, bool)
+            live[deleted[first:last] - start] = False
+            start += piece.num_rows
+            yield piece if first == last else piece.filter(live)
+
+    def find(self, keys: pa.Table) -> Iterator[tuple[DataFile, np.ndarray]]:
+        """Each file with one of these keys, and the positions, of deleted rows too."""
+        if not keys.num_rows:
+            return
+        fields = [field for field in self.schema.fields if field.name in keys.column_names]
+        wanted = KeySet(keys)
+        ranges = {
+            field.field_id: pc.min_max(keys[field.name]).as_py()
+            for field in fields
+            if isinstance(field.field_type, _BOUNDED) and not keys[field.name].null_count
+        }
+        # Hashing the keys costs as much as probing as many rows, so small files go together.
+        batch: list[tuple[DataFile, int, pa.Table]] = []
+        found: dict[DataFile, list[np.ndarray]] = defaultdict(list)
+        files = [f for f in self.files if all(self._overlaps(f, i, r) for i, r in ranges.items())]
+        size = 0
+        for file in files:
+            start = 0
+            for piece in self._pieces(file, fields, PIECE_BYTES):
+                batch.append((file, start, piece))
+                start += piece.num_rows
+                size += piece.nbytes
+                if size >= PIECE_BYTES:
+                    _probe(wanted, batch, found)
+                    batch, size = [], 0
+                    for done in [other for other in found if other != file]:
+                        yield done, np.concatenate(found.pop(done))
+        _probe(wanted, batch, found)
+        for file, positions in found.items():
+            yield file, np.concatenate(positions)
+
+    def take(self, file: DataFile, names: Collection[str], positions: np.ndarray) -> pa.Table:
+        """Some columns of the rows at these ascending positions."""
+        fields = [field for field in self.schema.fields if field.name in names]
+        found, start = [], 0
+        for piece in self._pieces(file, fields, PIECE_BYTES) if fields else ():
+            first, last = np.searchsorted(positions, [start, start + piece.num_rows])
+            found.append(piece.take(positions[first:last] - start))
+            start += piece.num_rows
+            if last == len(positions):
+                break
+        return pa.concat_tables(found) if found else pa.table({})
+
+    def newest(self, limit: int) -> pa.Table:
+        """The rows with the highest `__timestamp`, then `__offset`."""
+        best = to_arrow(self.schema).empty_table()
+        column = find_column(self.schema, "__timestamp")
+        latest = {}
+        for file in self.files:
+            bound = self.bounds(file, column.field_id)[1] if column else None
+            latest[file] = float("inf") if bound is None else bound
+        for file in sorted(latest, key=latest.__getitem__, reverse=True):
+            if best.num_rows >= limit:
+                last = best["__timestamp"][-1].value if column and limit else float("inf")
+                if last is not None and latest[file] < last:
+                    break
+            best = newest_rows(best, self.rows(file), limit)
+        return best
+
+    def nan_counts(self, file: DataFile, field_ids: Collection[int]) -> dict[int, int]:
+        """Counted from the file's rows, the deleted ones too."""
+        columns = {position_of(self.schema.fields, field_id)[0] for field_id in field_ids}
+        fields = [self.schema.fields[n] for n in sorted(columns)]
+        counts = Counter(dict.fromkeys(field_ids, 0))
+        for piece in self._pieces(file, fields, PIECE_BYTES):
+            counts.update(count_nans(piece, fields, field_ids))
+        return dict(counts)
+
+    def bounds(self, file: DataFile, field_id: int) -> tuple[Any, Any]:
+        """No value of the column is below the first or above the second; None is unknown."""
+        kind = self.schema.find_type(field_id)
+        assert isinstance(kind, types.PrimitiveType)
+        lower, upper = ((b or {}).get(field_id) for b in (file.lower_bounds, file.upper_bounds))
+        return _decoded(kind, lower), _decoded(kind, upper)
+
+    def least(self, file: DataFile, column: types.NestedField) -> int | None:
+        """The least raw value of a timestamp column, for a file that does not state it."""
+        pieces = self._pieces(file, [column], PIECE_BYTES)
+        values = (pc.min(piece.column(0).cast(pa.int64())).as_py() for piece in pieces)
+        return min((value for value in values if value is not None), default=None)
+
+    def count_before(self, column: types.NestedField, value: int) -> int:
+        """How many rows have a lower raw value in a timestamp column."""
+        count = 0
+        for file in self.files:
+            lower, upper = self.bounds(file, column.field_id)
+            if lower is not None and lower >= value:
+                continue
+            nulls = (file.null_value_counts or {}).get(column.field_id)
+            if upper is not None and upper < value and nulls == 0:
+                count += file.record_count - len(self.deleted(file))
+                continue
+            for piece in self.rows(file, fields=[column]):
+                count += pc.sum(
+                    pc.less(piece.column(0).cast(pa.int64()), value), min_count=0
+                ).as_py()
+        return count
+
+    def _overlaps(self, file: DataFile, field_id: int, keys: dict[str, Any]) -> bool:
+        lower, upper = self.bounds(file, field_id)
+        return (lower is None or lower <= keys["max"]) and (upper is None or upper >= keys["min"])
+
+    def _open(self, file: DataFile) -> pq.ParquetFile:
+        if self.unreadable:
+            raise TableUnusable(
+                f"the table holds {self.unreadable} from another writer: "
+                "compact it into plain Parquet files with that writer"
+            )
+        source = self._state.files.open(file.file_path, file.file_size_in_bytes)
+        return pq.ParquetFile(source, pre_buffer=False)
+
+    def _pieces(
+        self, file: DataFile, fields: Sequence[types.NestedField], piece_bytes: int
+    ) -> Iterator[pa.Table]:
+        parquet = self._open(file)
+        stored: Schema = pyarrow_to_schema(
+            parquet.schema_arrow,
+            self._state.metadata.name_mapping(),
+            downcast_ns_timestamp_to_us=True,
+        )
+        ids = {field.field_id for field in fields}
+        # A file with none of the columns still has to give its rows.
+        read = [field for field in stored.fields if field.field_id in ids] or stored.fields[:1]
+        ends = list(itertools.accumulate(_leaves(field.field_type) for field in stored.fields))
+        leaves = [
+            leaf
+            for field, start, end in zip(stored.fields, [0, *ends], ends, strict=False)
+            if field in read
+            for leaf in range(start, end)
+        ]
+        # Files that were adopted from a Hive table leave out their partition columns.
+        spec = self._state.metadata.specs()[file.spec_id]
+        constants = {
+            field.source_id: file.partition[n]
+            for n, field in enumerate(spec.fields)
+            if isinstance(field.transform, IdentityTransform)
+        }
+        was, wanted = types.StructType(*read), types.StructType(*fields)
+        for n in range(parquet.num_row_groups):
+            group = parquet.metadata.row_group(n)
+            size = sum(group.column(leaf).total_uncompressed_size for leaf in leaves)
+            width = max(size // max(1, group.num_rows), 8 * len(leaves))
+            for batch in parquet.reader.iter_batches(
+                max(1, piece_bytes // width), [n], leaves, use_threads=False
+            ):
+                rows = project(batch.to_struct_array(), was, wanted, constants)
+                yield pa.Table.from_struct_array(rows)
+
+
+def _probe(
+    wanted: KeySet,
+    batch: Sequence[tuple[DataFile, int, pa.Table]],
+    found: dict[DataFile, list[np.ndarray]],
+) -> None:
+    if not batch:
+        return
+    hits = wanted.holds(pa.concat_tables(piece for _, _, piece in batch)).to_numpy()
+    at = 0
+    for file, start, piece in batch:
+        if len(positions := np.flatnonzero(hits[at : at + piece.num_rows])):
+            found[file].append(positions + start)
+        at += piece.num_rows
+
+
+def _decoded(kind: types.PrimitiveType, bound: bytes | None) -> Any:
+    if bound is None:
+        return None
+    if isinstance(kind, types.LongType):  # four bytes, if the column was widened since
+        return int.from_bytes(bound, "little", signed=True)
+    return from_bytes(kind, bound)
+
+
+def _leaves(kind: types.IcebergType) -> int:
+    if isinstance(kind, types.StructType):
+        return sum(_leaves(field.field_type) for field in kind.fields)
+    if isinstance(kind, types.ListType):
+        return _leaves(kind.element_type)
+    if isinstance(kind, types.MapType):
+        return _leaves(kind.key_type) + _leaves(kind.value_type)
+    return 1

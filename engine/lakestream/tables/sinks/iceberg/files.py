@@ -1,0 +1,277 @@
+"""Where a table's files are kept: the cluster's object store, or wherever a catalog says.
+
+A write is durable when it returns, in a folder too.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import io
+import os
+import shutil
+from abc import abstractmethod
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+import pyarrow as pa
+import pyarrow.fs
+from pyiceberg.io import FileIO, InputFile, InputStream, OutputFile, OutputStream
+from pyiceberg.io.pyarrow import PyArrowFileIO
+from pyiceberg.typedef import Properties
+
+from lakestream.objects.aws import s3_endpoint
+from lakestream.objects.folder import write_durably
+from lakestream.tables.sink import TIMEOUT, SinkUnavailable, TableUnusable
+from lakestream.tables.toolkit.files import ClusterConnection, readable_url
+
+_T = TypeVar("_T")
+
+PREFIX = "tables/iceberg/"
+SMALL_BYTES = 2**20  # such a file is read with one request
+SPOOL_BYTES = 16 * 2**20  # a larger one is written through a temporary file
+_AZURE = ("abfs", "abfss", "wasb", "wasbs")
+_AZURE_LOGINS = ("adls.account-key", "adls.client-id", "adls.client-secret", "adls.tenant-id")
+
+
+class Files(FileIO):
+    """PyIceberg's view of it moves whole files, which suits metadata."""
+
+    @abstractmethod
+    def read(self, location: str) -> bytes: ...
+
+    @abstractmethod
+    def open(self, location: str, size: int) -> pa.NativeFile: ...
+
+    @abstractmethod
+    def write(self, location: str, content: IO[bytes]) -> None: ...
+
+    @abstractmethod
+    def list(self, folder: str) -> Iterator[str]: ...
+
+    @abstractmethod
+    def remove(self, locations: Sequence[str]) -> None:
+        """A file that is already gone is no error."""
+
+    def new_input(self, location: str) -> InputFile:
+        return _WholeFile(self, location)
+
+    def new_output(self, location: str) -> OutputFile:
+        return _WholeFile(self, location)
+
+    def delete(self, location: str | InputFile | OutputFile) -> None:
+        self.remove([location if isinstance(location, str) else location.location])
+
+
+class _WholeFile(InputFile, OutputFile):
+    def __init__(self, files: Files, location: str) -> None:
+        super().__init__(location)
+        self._files = files
+        self._written: int | None = None
+
+    def __len__(self) -> int:
+        return len(self._files.read(self.location)) if self._written is None else self._written
+
+    def exists(self) -> bool:
+        try:
+            return len(self) >= 0
+        except FileNotFoundError:
+            return False
+
+    def open(self, seekable: bool = True) -> InputStream:
+        return io.BytesIO(self._files.read(self.location))
+
+    def to_input_file(self) -> InputFile:
+        return self
+
+    def create(self, overwrite: bool = False) -> OutputStream:
+        """Every name has a random part, so nothing is ever overwritten."""
+        return _Upload(self._store)
+
+    def _store(self, content: bytes) -> None:
+        self._files.write(self.location, io.BytesIO(content))
+        self._written = len(content)
+
+
+class _Upload:
+    def __init__(self, store: Callable[[bytes], None]) -> None:
+        self._store = store
+        self._buffer = io.BytesIO()
+
+    def write(self, b: bytes) -> int:
+        return self._buffer.write(b)
+
+    def tell(self) -> int:
+        return self._buffer.tell()
+
+    def close(self) -> None:
+        self._store(self._buffer.getvalue())
+
+    def __enter__(self) -> _Upload:
+        return self
+
+    def __exit__(self, exctype: object, excinst: object, exctb: object) -> None:
+        if exctype is None:
+            self.close()
+
+
+def wait_on(loop: asyncio.AbstractEventLoop, call: Coroutine[Any, Any, _T]) -> _T:
+    """Run a call of the cluster's stores from a sink's thread. Those bound their own time."""
+    future = asyncio.run_coroutine_threadsafe(call, loop)
+    while not future.done():
+        with contextlib.suppress(TimeoutError):
+            future.exception(timeout=1)
+        if not future.done() and not loop.is_running():
+            raise SinkUnavailable("the process is stopping")
+    return future.result()
+
+
+class ClusterFiles(Files):
+    """Reaches nothing outside `PREFIX`."""
+
+    def __init__(self, connection: ClusterConnection) -> None:
+        super().__init__()
+        self._objects = connection.objects
+        self._loop = connection.loop
+        self._root = readable_url(connection.storage_url) + "/"
+
+    def location(self, key: str) -> str:
+        return self._root + key
+
+    def key(self, location: str) -> str:
+        if not location.startswith(self._root + PREFIX):
+            raise TableUnusable(
+                f"the table has files at {location}, and the built-in catalog keeps its tables "
+                f"under {self._root}{PREFIX}"
+            )
+        return location.removeprefix(self._root)
+
+    def read(self, location: str) -> bytes:
+        return bytes(wait_on(self._loop, self._objects.get(self.key(location))))
+
+    def open(self, location: str, size: int) -> pa.NativeFile:
+        if size <= SMALL_BYTES:
+            return pa.BufferReader(self.read(location))
+        key = self.key(location)
+        ranges = _Ranges(lambda *at: wait_on(self._loop, self._objects.get_range(key, *at)), size)
+        return pa.PythonFile(ranges, "r")
+
+    def write(self, location: str, content: IO[bytes]) -> None:
+        size = content.seek(0, os.SEEK_END)
+        content.seek(0)
+        if size > SPOOL_BYTES:
+            wait_on(self._loop, self._objects.put_file(self.key(location), content))
+        else:
+            wait_on(self._loop, self._objects.put(self.key(location), content.read()))
+
+    def list(self, folder: str) -> Iterator[str]:
+        async def keys() -> Sequence[str]:
+            return [
+                item.key async for page in self._objects.list(self.key(folder)) for item in page
+            ]
+
+        return map(self.location, wait_on(self._loop, keys()))
+
+    def remove(self, locations: Sequence[str]) -> None:
+        if locations:
+            wait_on(self._loop, self._objects.delete([self.key(path) for path in locations]))
+
+
+class _Ranges(io.RawIOBase):
+    def __init__(self, fetch: Callable[[int, int], memoryview], size: int) -> None:
+        self._fetch = fetch
+        self._size = size
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = (0, self._position, self._size)[whence] + offset
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        left = self._size - self._position
+        size = left if size < 0 else min(size, left)
+        data = bytes(self._fetch(self._position, size)) if size > 0 else b""
+        self._position += len(data)
+        return data
+
+
+class CatalogFiles(Files):
+    """Storage that PyIceberg's properties describe: s3.endpoint, gcs.oauth2.token and so on."""
+
+    def __init__(self, properties: Properties) -> None:
+        super().__init__(properties)
+        self._arrow = PyArrowFileIO(_with_defaults(properties))
+        self._accounts: dict[str, PyArrowFileIO] = {}  # of Azure, by host
+
+    def _find(self, location: str) -> tuple[pa.fs.FileSystem, str]:
+        scheme, host, path = self._arrow.parse_location(location, self._arrow.properties)
+        if scheme not in _AZURE or "@" not in host:
+            return self._arrow.fs_by_scheme(scheme, host), path
+        # PyIceberg would take all of container@account.dfs.core.windows.net for the container.
+        path = path.removeprefix(host)
+        container, _, host = host.partition("@")
+        if host not in self._accounts:
+            self._accounts[host] = PyArrowFileIO(_for_account(self._arrow.properties, host))
+        return self._accounts[host].fs_by_scheme(scheme, host), container + path
+
+    def read(self, location: str) -> bytes:
+        system, path = self._find(location)
+        with system.open_input_stream(path, compression=None) as file:
+            return bytes(file.read())
+
+    def open(self, location: str, size: int) -> pa.NativeFile:
+        if size <= SMALL_BYTES:
+            return pa.BufferReader(self.read(location))
+        system, path = self._find(location)
+        return system.open_input_file(path)
+
+    def write(self, location: str, content: IO[bytes]) -> None:
+        system, path = self._find(location)
+        content.seek(0)
+        if system.type_name == "local":
+            write_durably(Path(path), lambda out: shutil.copyfileobj(content, out))
+        else:
+            with system.open_output_stream(path, compression=None) as out:
+                shutil.copyfileobj(content, out, SMALL_BYTES)
+
+    def list(self, folder: str) -> Iterator[str]:
+        system, path = self._find(folder)
+        for info in system.get_file_info(pa.fs.FileSelector(path, allow_not_found=True)):
+            if info.is_file:
+                yield f"{folder}/{info.base_name}"
+
+    def remove(self, locations: Sequence[str]) -> None:
+        for location in locations:
+            system, path = self._find(location)
+            with contextlib.suppress(FileNotFoundError):
+                system.delete_file(path)
+
+
+def _for_account(properties: Properties, host: str) -> Properties:
+    """Catalogs name a vended SAS token for the account's host, or for the account alone."""
+    account = host.partition(".")[0]
+    named = (f"adls.sas-token.{host}", f"adls.sas-token.{account}", "adls.sas-token")
+    merged = {**properties, "adls.account-name": account}
+    if token := next((properties[name] for name in named if properties.get(name)), None):
+        # Arrow takes one kind of credential, and appends a token to the URL as it is.
+        merged = {name: value for name, value in merged.items() if name not in _AZURE_LOGINS}
+        merged["adls.sas-token"] = "?" + token.removeprefix("?")
+    return merged
+
+
+def _with_defaults(properties: Properties) -> Properties:
+    """Without keys of its own, a catalog's S3 is that of the process's AWS_* variables."""
+    env = os.environ.get
+    defaults = {"s3.connect-timeout": str(TIMEOUT / 4), "s3.request-timeout": str(TIMEOUT / 3)}
+    if not {"s3.access-key-id", "client.access-key-id"} & properties.keys():
+        defaults["s3.endpoint"] = s3_endpoint()
+    merged = {**{k: v for k, v in defaults.items() if v}, **properties}
+    # Given no region, PyIceberg asks Amazon for it, whatever the endpoint.
+    if "s3.endpoint" in merged and "client.region" not in merged:
+        merged.setdefault("s3.region", env("AWS_REGION") or "us-east-1")
+    # A table's properties arrive here too, and must not name code to load.
+    return {name: value for name, value in merged.items() if not name.endswith("impl")}

@@ -1,0 +1,221 @@
+"""Reads manifests, and writes the snapshot that follows a table's current one.
+
+PyIceberg's own snapshot producers write no delete manifests and retry by themselves.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from cachetools import LRUCache, cached
+from pyiceberg.manifest import (
+    DataFile,
+    DataFileContent,
+    ManifestContent,
+    ManifestEntry,
+    ManifestEntryStatus,
+    ManifestFile,
+    ManifestWriterV2,
+    data_file_with_partition,
+    manifest_entry_schema_with_data_file,
+    read_manifest_list,
+    write_manifest_list,
+)
+from pyiceberg.schema import Schema
+from pyiceberg.table.snapshots import (
+    Operation,
+    Snapshot,
+    Summary,
+    UpdateMetrics,
+    update_snapshot_summaries,
+)
+from pyiceberg.typedef import TableVersion
+from pyiceberg.types import IntegerType, ListType, StructType
+
+from lakestream.tables.sinks.iceberg.files import Files
+from lakestream.tables.sinks.iceberg.state import State
+from lakestream.tables.sinks.iceberg.updates import next_timestamp_ms
+from lakestream.tables.toolkit.files import FAN_IN, tier
+
+LIST_SUFFIX = "-list.avro"
+_DELETES_SUFFIX = "-deletes.avro"
+_FULL_MANIFEST = FAN_IN**3
+_MAX_MANIFEST = FAN_IN**4
+_CACHED_ENTRIES = 10_000
+
+_Kind = tuple[ManifestContent, int]  # what one manifest may hold: a content and a spec id
+
+
+@dataclass
+class Edit:
+    operation: Operation
+    added: list[DataFile] = field(default_factory=list)
+    removed: set[DataFile] = field(default_factory=set)
+    described: dict[DataFile, DataFile] = field(default_factory=dict)  # with other metrics
+    from_empty: bool = False
+
+
+@cached(
+    LRUCache(_CACHED_ENTRIES, lambda items: len(items) + 1),
+    key=lambda _, snapshot: snapshot and snapshot.manifest_list,
+    lock=threading.Lock(),
+)
+def manifests_of(files: Files, snapshot: Snapshot | None) -> Sequence[ManifestFile]:
+    return tuple(read_manifest_list(files.new_input(snapshot.manifest_list))) if snapshot else ()
+
+
+@cached(
+    LRUCache(_CACHED_ENTRIES, lambda items: len(items) + 1),
+    key=lambda _, manifest: manifest.manifest_path,
+    lock=threading.Lock(),
+)
+def entries_of(files: Files, manifest: ManifestFile) -> Sequence[ManifestEntry]:
+    """The live entries."""
+    return manifest.fetch_manifest_entry(files) if _holds_files(manifest) else ()
+
+
+def _holds_files(manifest: ManifestFile) -> bool:
+    return manifest.has_added_files() or manifest.has_existing_files()
+
+
+def _has_equality_deletes(files: Files, manifest: ManifestFile) -> bool:
+    return manifest.content == ManifestContent.DELETES and any(
+        entry.data_file.content == DataFileContent.EQUALITY_DELETES
+        for entry in entries_of(files, manifest)
+    )
+
+
+def damaged_manifests(state: State) -> set[ManifestFile]:
+    """Those in which the first release wrote `equality_ids` as longs. Any snapshot mends them."""
+    return {
+        manifest
+        for manifest in manifests_of(state.files, state.metadata.current_snapshot())
+        if state.written_for(manifest.manifest_path) is not None
+        and not manifest.manifest_path.endswith(_DELETES_SUFFIX)
+        and _has_equality_deletes(state.files, manifest)
+    }
+
+
+class _DeleteManifestWriter(ManifestWriterV2):
+    def _with_partition(self, format_version: TableVersion) -> Schema:
+        """`equality_ids` are ints. PyIceberg makes them longs, which Java cannot read."""
+        ints = {"field_type": ListType(136, IntegerType(), element_required=True)}
+        columns = data_file_with_partition(self._spec.partition_type(self._schema), format_version)
+        fields = (
+            f.model_copy(update=ints) if f.name == "equality_ids" else f for f in columns.fields
+        )
+        return manifest_entry_schema_with_data_file(format_version, StructType(*fields))
+
+    def content(self) -> ManifestContent:
+        return ManifestContent.DELETES
+
+    @property
+    def _meta(self) -> dict[str, str]:
+        return {**super()._meta, "content": "deletes"}
+
+
+def write_snapshot(state: State, edit: Edit, notes: Mapping[str, str]) -> Snapshot:
+    metadata, files = state.metadata, state.files
+    parent = metadata.current_snapshot()
+    snapshot_id, sequence = metadata.new_snapshot_id(), metadata.next_sequence_number()
+    base = None if edit.from_empty else parent
+    manifests = [manifest for manifest in manifests_of(files, base) if _holds_files(manifest)]
+    # Manifests with equality deletes are another writer's to change, whatever else they hold.
+    frozen = {manifest for manifest in manifests if _has_equality_deletes(files, manifest)}
+    staying = {entry.data_file for manifest in frozen for entry in entries_of(files, manifest)}
+    edit = replace(edit, removed=edit.removed - staying)
+    writable = [manifest for manifest in manifests if manifest not in frozen]
+    reopened = _crowded(writable) | damaged_manifests(state)
+    if changed := edit.removed | edit.described.keys():
+        reopened |= {
+            manifest
+            for manifest in writable
+            if any(entry.data_file in changed for entry in entries_of(files, manifest))
+        }
+
+    entries: dict[_Kind, list[ManifestEntry]] = defaultdict(list)
+    for file in edit.added:
+        data = file.content == DataFileContent.DATA
+        entries[ManifestContent.DATA if data else ManifestContent.DELETES, file.spec_id].append(
+            ManifestEntry.from_args(status=ManifestEntryStatus.ADDED, data_file=file)
+        )
+    for manifest in manifests:
+        if manifest in reopened:
+            entries[manifest.content, manifest.partition_spec_id] += entries_of(files, manifest)
+    written = [
+        manifest
+        for kind, group in entries.items()
+        for manifest in _write_manifests(state, snapshot_id, kind, group, edit)
+    ]
+
+    location = state.new_location("metadata", LIST_SUFFIX)
+    parent_id = parent.snapshot_id if parent else None
+    with write_manifest_list(
+        2, files.new_output(location), snapshot_id, parent_id, sequence, "deflate"
+    ) as writer:
+        if listed := written + [manifest for manifest in manifests if manifest not in reopened]:
+            writer.add_manifests(listed)
+    return Snapshot(
+        snapshot_id=snapshot_id,
+        parent_snapshot_id=parent_id,
+        sequence_number=sequence,
+        timestamp_ms=next_timestamp_ms(metadata),
+        manifest_list=location,
+        summary=_summary(edit, base, notes),
+        schema_id=metadata.current_schema_id,
+    )
+
+
+def _crowded(manifests: Sequence[ManifestFile]) -> set[ManifestFile]:
+    tiers = defaultdict(list)
+    for manifest in manifests:
+        count = (manifest.added_files_count or 0) + (manifest.existing_files_count or 0)
+        if 0 < count < _FULL_MANIFEST:
+            tiers[manifest.content, manifest.partition_spec_id, tier(count)].append(manifest)
+    return {manifest for group in tiers.values() if len(group) >= FAN_IN for manifest in group}
+
+
+def _write_manifests(
+    state: State,
+    snapshot_id: int,
+    kind: _Kind,
+    entries: Sequence[ManifestEntry],
+    edit: Edit,
+) -> Iterator[ManifestFile]:
+    content, spec_id = kind
+    data = content == ManifestContent.DATA
+    opened, suffix = (
+        (ManifestWriterV2, ".avro") if data else (_DeleteManifestWriter, _DELETES_SUFFIX)
+    )
+    spec, schema = state.metadata.specs()[spec_id], state.metadata.schema()
+    for start in range(0, len(entries), _MAX_MANIFEST):
+        output = state.files.new_output(state.new_location("metadata", suffix))
+        with opened(spec, schema, output, snapshot_id, "deflate") as writer:
+            for entry in entries[start : start + _MAX_MANIFEST]:
+                if entry.snapshot_id is None:
+                    writer.add(entry)
+                elif entry.data_file in edit.removed:
+                    writer.delete(entry)
+                elif described := edit.described.get(entry.data_file):
+                    restated = ManifestEntry(*(entry[n] for n in range(len(entry))))
+                    restated.data_file = described
+                    writer.existing(restated)
+                else:
+                    writer.existing(entry)
+        yield writer.to_manifest_file()
+
+
+def _summary(edit: Edit, base: Snapshot | None, notes: Mapping[str, str]) -> Summary:
+    metrics = UpdateMetrics()
+    for file in edit.added:
+        metrics.add_file(file)
+    for file in edit.removed:
+        metrics.remove_file(file)
+    # PyIceberg keeps no totals for a `replace`.
+    counted = update_snapshot_summaries(
+        Summary(Operation.OVERWRITE, **metrics.to_dict()), base.summary if base else None
+    )
+    return Summary(edit.operation, **counted.additional_properties, **notes)

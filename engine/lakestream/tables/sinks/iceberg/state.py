@@ -1,0 +1,89 @@
+"""One version of a table, and the catalog that swaps it for the next."""
+
+from __future__ import annotations
+
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+from urllib.parse import urlsplit
+
+from pyiceberg.partitioning import PartitionSpec
+from pyiceberg.schema import Schema
+from pyiceberg.table.metadata import TableMetadata
+from pyiceberg.table.sorting import SortOrder
+from pyiceberg.table.update import TableRequirement, TableUpdate
+
+from lakestream.api.policy import TableIdentifier
+from lakestream.tables.sinks.iceberg.files import Files
+
+CLAIM = "lakestream.claim"
+_NAMED = re.compile(r"/(ls[0-9a-f]{12})-(\d+)-[0-9a-f]{16}[a-z.-]+$")
+
+
+@dataclass(frozen=True)
+class State:
+    name: TableIdentifier
+    metadata: TableMetadata
+    metadata_location: str
+    files: Files
+
+    def folder(self, kind: str) -> str:
+        """Where new files of a kind go: `data` or `metadata`."""
+        default = f"{self.metadata.location.rstrip('/')}/{kind}"
+        return self.metadata.properties.get(f"write.{kind}.path", default).rstrip("/")
+
+    def new_location(self, kind: str, suffix: str) -> str:
+        """A file name that tells which table, and which of its commits, it was written for."""
+        sequence = self.metadata.next_sequence_number()
+        return f"{self.folder(kind)}/{self._tag}-{sequence}-{secrets.token_hex(8)}{suffix}"
+
+    def written_for(self, location: str) -> int | None:
+        """The sequence number of the commit for which `new_location` named a file, if it did.
+
+        A commit takes the sequence number after the one it built on, or fails.
+        """
+        match = _NAMED.search(location)
+        return int(match[2]) if match and match[1] == self._tag else None
+
+    @property
+    def in_s3_tables(self) -> bool:
+        """S3 Tables lets no client list or delete files. It removes unreferenced ones itself."""
+        return urlsplit(self.metadata.location).netloc.endswith("--table-s3")
+
+    @property
+    def _tag(self) -> str:
+        return f"ls{self.metadata.table_uuid.hex[-12:]}"
+
+
+class Catalog(Protocol):
+    @property
+    def removes_schemas(self) -> bool: ...
+
+    def check(self) -> None: ...
+
+    def load(self, name: TableIdentifier) -> State | None: ...
+
+    def create(
+        self,
+        name: TableIdentifier,
+        schema: Schema,
+        spec: PartitionSpec,
+        order: SortOrder,
+        properties: Mapping[str, str],
+    ) -> State:
+        """Raises `CommitConflict` if the table exists."""
+
+    def commit(
+        self, state: State, requirements: Sequence[TableRequirement], updates: Sequence[TableUpdate]
+    ) -> State:
+        """One attempt. Raises `CommitConflict` if a requirement does not hold."""
+
+    def renew(self, state: State) -> State:
+        """The same version, with storage credentials that are good for a while."""
+
+    def stray_metadata(self, state: State, locations: Sequence[str]) -> list[str]:
+        """Of files that the table does not refer to, the metadata that it never will."""
+
+    def close(self) -> None: ...

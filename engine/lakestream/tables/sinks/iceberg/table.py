@@ -1,0 +1,337 @@
+"""An Iceberg table that receives a stream.
+
+Invariants:
+- Every commit asserts the table, snapshot, schema and spec it builds on, and is sent once.
+- Offsets are written with the rows, both to the snapshot's summary and to the table's properties.
+  The properties outlive the snapshots, and a rollback leaves them as they are.
+- A keyed table deletes by position, with at most one delete file of ours for each data file.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import time
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+from pyiceberg.table import update
+from pyiceberg.table.refs import MAIN_BRANCH, SnapshotRefType
+from pyiceberg.table.snapshots import Operation, Snapshot
+
+from lakestream.tables import sink
+from lakestream.tables.sink import Change, Layout, Offsets, Step, TableUnusable
+from lakestream.tables.sinks.iceberg import expiry, history, rewrites, rollbacks, snapshots
+from lakestream.tables.sinks.iceberg.contents import Contents
+from lakestream.tables.sinks.iceberg.layout import (
+    DELETE_OLD_METADATA,
+    ORIGIN,
+    check_writable,
+    rearrangement,
+    use_schema,
+)
+from lakestream.tables.sinks.iceberg.rollbacks import ADVANCE, NOTICED, PROPERTIES
+from lakestream.tables.sinks.iceberg.schema import find_column, to_arrow, to_iceberg
+from lakestream.tables.sinks.iceberg.snapshots import Edit
+from lakestream.tables.sinks.iceberg.state import CLAIM, Catalog, State
+from lakestream.tables.sinks.iceberg.updates import apply_updates
+from lakestream.tables.sinks.iceberg.writer import Writer
+from lakestream.tables.toolkit.files import Chores
+from lakestream.tables.toolkit.keys import KeySet
+
+log = logging.getLogger(__name__)
+
+_OFFSETS = "lakestream.offsets."  # and the source
+_SWEEP_SECONDS = 6 * 3600
+
+
+class IcebergTable(sink.Table):
+    def __init__(
+        self,
+        catalog: Catalog,
+        state: State,
+        layout: Layout,
+        properties: Mapping[str, str],
+        chores: Chores,
+    ) -> None:
+        self._catalog = catalog
+        self._state = state
+        self._layout = layout
+        self._properties = properties
+        self._chores = chores
+
+    @property
+    def schema(self) -> pa.Schema:
+        return to_arrow(self._state.metadata.schema())
+
+    @property
+    def claim(self) -> str | None:
+        return self._state.metadata.properties.get(CLAIM)
+
+    def set_claim(self, claim: str) -> None:
+        # With a snapshot, so that whoever loaded the table under the old claim conflicts.
+        state = self._begin()
+        properties = {CLAIM: claim} if self.claim else {CLAIM: claim, ORIGIN: "adopted"}
+        notes = self._carried_notes(intact=not rollbacks.rolled_back(state))
+        self._snapshot(Edit(Operation.APPEND), notes, [_set(properties)])
+
+    def offsets(self, source: str, partitions: int) -> Offsets:
+        metadata = self._state.metadata
+        if self._notice_rollback():
+            raise TableUnusable(
+                "the table was rolled back or replaced, and no longer holds rows that were "
+                f"committed: restore the snapshot with sequence number "
+                f"{metadata.properties[ADVANCE]}, or set a new rebuildToken; to go on "
+                f"without those rows, unset the table property {ADVANCE}"
+            )
+        name = _OFFSETS + source
+        summaries = (s.summary for s in history.ancestors(metadata, metadata.current_snapshot_id))
+        text = metadata.properties.get(name) or next(
+            (found for summary in summaries if summary and (found := summary.get(name))), "{}"
+        )
+        return {int(partition): offset for partition, offset in json.loads(text).items()}
+
+    def _notice_rollback(self) -> bool:
+        """Keeps the finding in the table, since other engines may go on to erase the evidence."""
+        properties, found = self._state.metadata.properties, rollbacks.rolled_back(self._state)
+        if found and properties.get(NOTICED) != properties[ADVANCE]:
+            self._begin()
+            self._commit([_set({NOTICED: properties[ADVANCE]})])
+        elif not found and NOTICED in properties:
+            self._begin()
+            self._commit([update.RemovePropertiesUpdate(removals=[NOTICED])])
+        return found
+
+    def arrange(self) -> None:
+        metadata = self._state.metadata
+        if updates := rearrangement(metadata, metadata.schema(), self._layout, self._properties):
+            self._begin()
+            self._commit(updates)
+
+    def evolve(self, steps: Sequence[Step], schema: pa.Schema) -> None:
+        metadata = self._begin().metadata
+        evolved = to_iceberg(
+            schema, self._layout.key, metadata.schema(), metadata.last_column_id, steps
+        )
+        manifests = snapshots.manifests_of(self._state.files, metadata.current_snapshot())
+        specs = {metadata.default_spec_id, *(m.partition_spec_id for m in manifests)}
+        needed = {field.source_id for spec in specs for field in metadata.specs()[spec].fields}
+        needed |= {field.source_id for field in metadata.sort_order().fields}
+        for field_id in needed - evolved.field_ids:
+            raise TableUnusable(
+                f"evolution.dropColumn: the table's files are partitioned or sorted by column "
+                f"{metadata.schema().find_column_name(field_id)!r}; set a new rebuildToken"
+            )
+        if updates := use_schema(metadata, evolved):
+            self._commit(updates)
+
+    def replace(self, schema: pa.Schema, layout: Layout, claim: str) -> None:
+        """Empty the table and give it a new schema, layout and claim, in one commit."""
+        metadata, self._layout = self._begin().metadata, layout
+        # A column keeps its id only with its type: older snapshots are still read by it.
+        changed = [sink.DropColumn((old.name,)) for old in self.schema if old not in list(schema)]
+        fresh = to_iceberg(
+            schema, self._layout.key, metadata.schema(), metadata.last_column_id, changed
+        )
+        updates = use_schema(metadata, fresh)
+        updates += rearrangement(metadata, fresh, self._layout, self._properties, whole=True)
+        if stale := [k for k in metadata.properties if k.startswith((_OFFSETS, *PROPERTIES))]:
+            updates.append(update.RemovePropertiesUpdate(removals=stale))
+        after = apply_updates(metadata, self._state.metadata_location, updates)
+        empty = snapshots.write_snapshot(self._state, Edit(Operation.DELETE, from_empty=True), {})
+        empty = empty.model_copy(update={"schema_id": after.current_schema_id})
+        self._publish(empty, [*updates, _set({CLAIM: claim})])
+
+    def commit(self, change: Change) -> None:
+        writer = Writer(self._begin())
+        edit = Edit(Operation.APPEND)
+        deleted: list[rollbacks.Row] = []
+        if key := list(self._layout.key):
+            keys = change.rows.select(key)
+            if change.deletes is not None:
+                keys = pa.concat_tables([keys, change.deletes.select(key).cast(keys.schema)])
+            deleted = self._delete(keys, writer, edit, sampled=not change.rows.num_rows)
+        if edit.added or edit.removed:
+            edit.operation = Operation.OVERWRITE if change.rows.num_rows else Operation.DELETE
+        edit.added += writer.rows(change.rows)
+        end = json.dumps(dict(sorted(change.end.items())), separators=(",", ":"))
+        notes = {_OFFSETS + change.source: end}
+        snapshot = snapshots.write_snapshot(self._state, edit, notes)
+        witnesses = rollbacks.after_commit(self._state, snapshot, change.rows, deleted)
+        self._publish(snapshot, [_set({**notes, **witnesses.properties()})])
+
+    def _delete(
+        self, keys: pa.Table, writer: Writer, edit: Edit, *, sampled: bool
+    ) -> list[rollbacks.Row]:
+        """With `sampled`, gives a few of the rows that it deleted."""
+        contents = Contents(self._state)
+        sample: list[rollbacks.Row] = []
+        for file, positions in contents.find(keys):
+            before = contents.deleted(file)
+            after = np.union1d(before, positions)
+            if len(after) == len(before):
+                continue
+            if sampled and not sample:
+                sample = rollbacks.sample_at(contents, file, np.setdiff1d(after, before))
+            edit.removed.update(contents.delete_files(file))
+            if len(after) == file.record_count:
+                edit.removed.add(file)
+            else:
+                edit.added.append(writer.deletes(file, after))
+        return sample
+
+    def lookup(self, keys: pa.Table) -> pa.Table:
+        contents, wanted = Contents(self._begin()), KeySet(keys)
+        pieces = (piece for file, _ in contents.find(keys) for piece in contents.rows(file))
+        found = [piece.filter(wanted.holds(piece)) for piece in pieces]
+        return pa.concat_tables([self.schema.empty_table(), *found])
+
+    def newest(self, limit: int) -> pa.Table:
+        return Contents(self._state).newest(limit)
+
+    def rows_before(self, timestamp_ms: int) -> int | None:
+        contents = Contents(self._begin())
+        column = find_column(contents.schema, "__timestamp")
+        if column is None or contents.unreadable:
+            return None
+        return contents.count_before(column, timestamp_ms * 1000)
+
+    def upkeep(self) -> None:
+        # Expiry would erase the way back.
+        if self._notice_rollback():
+            return
+        contents = Contents(self._begin())
+        if (retention := self._layout.row_retention_ms) is not None and self._rewrite(
+            rewrites.expire_rows(self._state, contents, retention)
+        ):
+            contents = Contents(self._state)
+        if witnesses := rollbacks.renewed(self._state, contents):
+            self._commit([_set(witnesses.properties())])
+        if snapshots.damaged_manifests(self._state):
+            self._rewrite(Edit(Operation.REPLACE))
+        if not contents.unreadable:
+            if self._rewrite(rewrites.add_nan_counts(self._state, contents)):
+                contents = Contents(self._state)
+            self._rewrite(rewrites.merge_files(self._state, contents))
+        if history.may_delete(self._state.metadata):
+            self._expire()
+            if self._chores.is_due(self._state.metadata.table_uuid, _SWEEP_SECONDS):
+                self._sweep()
+
+    def _rewrite(self, edit: Edit | None) -> bool:
+        if edit:
+            self._snapshot(edit, self._carried_notes(intact=True), [])
+        return edit is not None
+
+    def _carried_notes(self, *, intact: bool) -> dict[str, str]:
+        """For a snapshot that moves no offset. `intact`: it descends from the last that did."""
+        metadata = self._state.metadata
+        notes = history.summary_of(metadata.current_snapshot())
+        carried = {name: text for name, text in notes.items() if name.startswith(_OFFSETS)}
+        if intact and ADVANCE in metadata.properties:
+            carried[ADVANCE] = metadata.properties[ADVANCE]
+        return carried
+
+    def _expire(self) -> None:
+        before, limit = self._state.metadata, self._layout.max_snapshots
+        # S3 Tables expires by a setting that is not in the table, unless the table has its own.
+        if self._state.in_s3_tables and limit is None and not expiry.states_retention(before):
+            return
+        if (due := expiry.due(before, int(time.time() * 1000), limit)) is None:
+            return
+        updates: list[update.TableUpdate] = [
+            update.RemoveSnapshotRefUpdate(ref_name=name) for name in due.refs
+        ]
+        if due.snapshots:
+            updates.append(update.RemoveSnapshotsUpdate(snapshot_ids=due.snapshots))
+        if self._catalog.removes_schemas and (
+            unused := history.unused_schemas(before, set(due.snapshots))
+        ):
+            updates.append(update.RemoveSchemasUpdate(schema_ids=unused))
+        self._commit(updates, before.refs.keys() - {MAIN_BRANCH})
+        if not self._state.in_s3_tables:
+            self._remove(history.released_files(before, self._state), "expired")
+
+    def _sweep(self) -> None:
+        state = self._state
+        try:
+            listed = [] if state.in_s3_tables else history.listed_files(state)
+        except OSError as error:
+            listed = []
+            log.warning(
+                "could not list the files of Iceberg table %s (%s); the table is intact, and "
+                "the next sweep tries again: check that its credentials may list",
+                state.name,
+                type(error).__name__,
+            )
+        strays = history.stray_files(state, listed) + self._catalog.stray_metadata(state, listed)
+        self._remove(strays, "stray")
+        self._chores.done(state.metadata.table_uuid)
+
+    def _remove(self, locations: Sequence[str], reason: str) -> None:
+        try:
+            self._state.files.remove(locations)
+        except Exception as error:
+            log.warning(
+                "could not delete %s files of Iceberg table %s (%s); the table is intact, and "
+                "the next sweep tries again: check that its credentials may delete",
+                reason,
+                self._state.name,
+                type(error).__name__,
+            )
+
+    def _begin(self) -> State:
+        check_writable(self._state.metadata)
+        self._state = self._catalog.renew(self._state)
+        return self._state
+
+    def _snapshot(
+        self, edit: Edit, notes: Mapping[str, str], updates: Sequence[update.TableUpdate]
+    ) -> None:
+        self._publish(snapshots.write_snapshot(self._state, edit, notes), updates)
+
+    def _publish(self, snapshot: Snapshot, updates: Sequence[update.TableUpdate]) -> None:
+        main = self._state.metadata.refs.get(MAIN_BRANCH)
+        move = update.SetSnapshotRefUpdate(
+            ref_name=MAIN_BRANCH,
+            type=SnapshotRefType.BRANCH,
+            snapshot_id=snapshot.snapshot_id,
+            max_ref_age_ms=main and main.max_ref_age_ms,
+            max_snapshot_age_ms=main and main.max_snapshot_age_ms,
+            min_snapshots_to_keep=main and main.min_snapshots_to_keep,
+        )
+        try:
+            self._commit([*updates, update.AddSnapshotUpdate(snapshot=snapshot), move])
+        except Exception:
+            # The reply may have been lost, or a proxy's repeat may have conflicted with the
+            # original. If this cannot tell either, the offsets will when the table is next loaded.
+            now = self._catalog.load(self._state.name)
+            if now is None or now.metadata.current_snapshot_id != snapshot.snapshot_id:
+                raise
+            self._state = now
+
+    def _commit(self, updates: Sequence[update.TableUpdate], refs: Iterable[str] = ()) -> None:
+        """`refs` are those besides main that must not have moved."""
+        before = self._state.metadata
+        requirements: list[update.TableRequirement] = [
+            update.AssertTableUUID(uuid=before.table_uuid),
+            update.AssertRefSnapshotId(ref=MAIN_BRANCH, snapshot_id=before.current_snapshot_id),
+            update.AssertCurrentSchemaId(current_schema_id=before.current_schema_id),
+            update.AssertLastAssignedFieldId(last_assigned_field_id=before.last_column_id),
+            update.AssertDefaultSpecId(default_spec_id=before.default_spec_id),
+            *(
+                update.AssertRefSnapshotId(ref=r, snapshot_id=before.refs[r].snapshot_id)
+                for r in refs
+            ),
+        ]
+        self._state = self._catalog.commit(self._state, requirements, updates)
+        after = self._state.metadata
+        deletes = after.properties.get(DELETE_OLD_METADATA, "").lower() == "true"
+        if deletes and not self._state.in_s3_tables:
+            logs = [{entry.metadata_file for entry in m.metadata_log} for m in (before, after)]
+            self._remove(list(logs[0] - logs[1]), "expired")
+
+
+def _set(properties: dict[str, str]) -> update.SetPropertiesUpdate:
+    return update.SetPropertiesUpdate(updates=properties)

@@ -1,0 +1,194 @@
+"""Puts decoded values into a table's types. A value is kept exactly, or its row is at fault."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lakestream.tables.sink import Path, Sink
+from lakestream.tables.toolkit.columns import dotted, kind, leaves
+
+Mask: TypeAlias = npt.NDArray[np.bool_]
+
+
+class Fault(NamedTuple):
+    rows: Mask
+    reason: str
+
+
+def mask_of(condition: pa.Array) -> Mask:
+    """Null counts as false."""
+    return np.asarray(condition.fill_null(False).to_numpy(zero_copy_only=False), dtype=bool)
+
+
+def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    if not isinstance(column, pa.ChunkedArray):
+        return column
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+class Fitter:
+    """`refused` says why evolution did not make room at a path. With `discard`, values for which
+    the table has no column are left out instead of being faults."""
+
+    def __init__(
+        self, sink: Sink, refused: Mapping[Path, str] | None = None, discard: bool = False
+    ) -> None:
+        self._sink = sink
+        self._refused = refused or {}
+        self._discard = discard
+
+    def columns(
+        self,
+        given: Mapping[str, pa.Array],
+        fields: Iterable[pa.Field],
+        count: int,
+        path: Path = (),
+    ) -> tuple[list[pa.Array], list[Fault]]:
+        """One array for each field. What the arrays hold in a row at fault is unspecified."""
+        arrays, faults, spare = [], [], dict(given)
+        for field in fields:
+            column = spare.pop(field.name, None)
+            if column is None:
+                column = pa.nulls(count, field.type)
+            array, found = self._field(column, field, (*path, field.name))
+            arrays.append(array)
+            faults += found
+        for name, column in spare.items():
+            if column.null_count < count and not self._discard:
+                reason = f"the table has no column {dotted((*path, name))}"
+                faults.append(self._fault(column.is_valid(), reason, (*path, name)))
+        return arrays, faults
+
+    def _field(self, column: pa.Array, field: pa.Field, path: Path) -> tuple[pa.Array, list[Fault]]:
+        array, faults = self._array(column, field.type, path)
+        if column.null_count and not field.nullable:
+            reason = f"the column {dotted(path)} needs a value"
+            faults.append(self._fault(column.is_null(), reason, path))
+        return array, faults
+
+    def _array(
+        self, column: pa.Array, type_: pa.DataType, path: Path
+    ) -> tuple[pa.Array, list[Fault]]:
+        if column.type == type_ and not any(map(self._sink.stored_range, leaves(type_))):
+            return column, []
+        if column.null_count == len(column):
+            return pa.nulls(len(column), type_), []
+        array = whole(column)
+        shape = kind(type_)
+        if shape != kind(array.type):
+            return self._mismatch(array, type_, path)
+        if shape == "struct":
+            return self._struct(array, type_, path)
+        return self._leaf(array, type_, path) if shape is None else self._list(array, type_, path)
+
+    def _struct(
+        self, array: pa.Array, type_: pa.DataType, path: Path
+    ) -> tuple[pa.Array, list[Fault]]:
+        given = dict(zip((field.name for field in array.type), array.flatten(), strict=True))
+        children, faults = self.columns(given, type_, len(array), path)
+        present = mask_of(array.is_valid())
+        return (
+            pa.StructArray.from_arrays(children, fields=list(type_), mask=array.is_null()),
+            [Fault(rows & present, reason) for rows, reason in faults],
+        )
+
+    def _list(
+        self, array: pa.Array, type_: pa.DataType, path: Path
+    ) -> tuple[pa.Array, list[Fault]]:
+        bounds = array.offsets.to_numpy()
+        entries = array.values.slice(bounds[0], bounds[-1] - bounds[0])
+        bounds = (bounds - bounds[0]).astype(np.int32)
+        if kind(type_) == "map":
+            keys, faults = self._array(entries.field(0), type_.key_type, (*path, "key"))
+            if keys.null_count:
+                return self._mismatch(array, type_, path)
+            items, found = self._field(entries.field(1), type_.item_field, (*path, "value"))
+            faults += found
+            fitted = pa.MapArray.from_arrays(bounds, keys, items, type_, mask=array.is_null())
+        else:
+            items, faults = self._field(entries, type_.value_field, (*path, "element"))
+            fitted = pa.ListArray.from_arrays(bounds, items, type_, mask=array.is_null())
+        present = mask_of(array.is_valid())
+        return fitted, [
+            Fault((np.diff(np.append(0, np.cumsum(rows))[bounds]) > 0) & present, reason)
+            for rows, reason in faults
+        ]
+
+    def _leaf(
+        self, array: pa.Array, type_: pa.DataType, path: Path
+    ) -> tuple[pa.Array, list[Fault]]:
+        if not _related(array.type, type_) and self._sink.stored_type(array.type) != type_:
+            return self._mismatch(array, type_, path)
+        fitted = array if array.type == type_ else cast_or_null(array, type_)
+        lost = mask_of(array.is_valid()) & mask_of(fitted.is_null())
+        if pa.types.is_floating(array.type) and array.type != type_:
+            back = cast_or_null(fitted, array.type)
+            lost |= mask_of(pc.not_equal(back, array)) & ~mask_of(pc.is_nan(array))
+        if limits := self._sink.stored_range(type_):
+            raw = fitted.view(pa.int64() if type_.bit_width == 64 else pa.int32()).cast(pa.int64())
+            lost |= mask_of(pc.or_(pc.less(raw, limits[0]), pc.greater(raw, limits[1])))
+        if not lost.any():
+            return fitted, []
+        reason = f"the value of {dotted(path)} cannot be stored exactly as {type_}"
+        return fitted, [self._fault(pa.array(lost), reason, path)]
+
+    def _mismatch(
+        self, array: pa.Array, type_: pa.DataType, path: Path
+    ) -> tuple[pa.Array, list[Fault]]:
+        theirs, ours = kind(array.type) or array.type, kind(type_) or type_
+        reason = f"{dotted(path)} is {theirs} in the record and {ours} in the table"
+        return pa.nulls(len(array), type_), [self._fault(array.is_valid(), reason, path)]
+
+    def _fault(self, rows: pa.Array, reason: str, path: Path) -> Fault:
+        why = self._refused.get(path)
+        return Fault(mask_of(whole(rows)), f"{reason} ({why})" if why else reason)
+
+
+def in_schema(rows: pa.Table, schema: pa.Schema, sink: Sink) -> pa.Table:
+    """Rows that are known to fit, in the order and spelling of types that a table reports."""
+    given = dict(zip(rows.column_names, rows.columns, strict=True))
+    arrays, faults = Fitter(sink).columns(given, schema, len(rows))
+    for fault in faults:
+        if fault.rows.any():
+            raise TypeError(f"the table does not have the columns it was given: {fault.reason}")
+    return pa.Table.from_arrays(arrays, schema=schema)
+
+
+def cast_or_null(array: pa.Array, type_: pa.DataType) -> pa.Array:
+    """Null where Arrow's checked cast refuses a value."""
+    if pa.types.is_integer(array.type) and pa.types.is_decimal(type_):
+        # Arrow judges this cast by the types alone.
+        array = array.cast(pa.decimal128(20, 0))
+    try:
+        return array.cast(type_)
+    except pa.ArrowNotImplementedError:
+        return pa.nulls(len(array), type_)
+    except pa.ArrowInvalid:
+        if len(array) == 1:
+            return pa.nulls(1, type_)
+        half = len(array) // 2
+        return pa.concat_arrays(
+            [cast_or_null(part, type_) for part in (array[:half], array[half:])]
+        )
+
+
+def _related(given: pa.DataType, wanted: pa.DataType) -> bool:
+    """Whether a value can mean the same in both types."""
+    types = pa.types
+    if types.is_timestamp(given) and types.is_timestamp(wanted):
+        return (given.tz is None) == (wanted.tz is None)
+    if types.is_decimal(given) and types.is_floating(wanted):
+        return False
+    families = (
+        (types.is_integer, types.is_floating, types.is_decimal),
+        (types.is_string, types.is_binary, types.is_large_string, types.is_large_binary),
+        (types.is_binary, types.is_fixed_size_binary),
+        (types.is_time,),
+    )
+    return given == wanted or any(
+        all(any(test(type_) for test in family) for type_ in (given, wanted)) for family in families
+    )

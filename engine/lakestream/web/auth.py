@@ -1,0 +1,103 @@
+"""The credentials that each part of the HTTP port asks for.
+
+`/v1` takes the admin token and nothing else. `/registry` and `/iceberg` take a user's password as
+HTTP Basic, or a token that was issued for it, since most Iceberg REST clients speak only OAuth2.
+"""
+
+import base64
+import hmac
+from urllib.parse import parse_qsl
+
+from aiohttp import web
+
+from lakestream.api.access import Access
+from lakestream.auth.login_backoff import Throttle, Throttled
+from lakestream.kafka.login import FAILURES, TOKEN_SECONDS, WRONG_CREDENTIALS, Authenticator
+
+MAX_TOKEN_REQUEST_BYTES = 16 * 1024
+
+# Iceberg's Java client renews a token by exchange, and presents its password again for that.
+_GRANTS = ("client_credentials", "urn:ietf:params:oauth:grant-type:token-exchange")
+
+
+class Gate:
+    """Each method raises `Throttled` when the caller's address has failed too often."""
+
+    def __init__(self, authenticator: Authenticator, admin_token: str | None) -> None:
+        self._authenticator = authenticator
+        self._admin_token = (admin_token or "").strip().encode()
+        self._throttle = Throttle()
+
+    async def admin(self, request: web.Request) -> Access | None:
+        scheme, token = _authorization(request)
+        if scheme != "bearer" or not token:
+            return None
+
+        async def check() -> Access | None:
+            if hmac.compare_digest(token, self._admin_token):
+                return self._authenticator.anyone()
+            FAILURES.labels("admin").inc()
+            return None
+
+        return await self._throttle.attempt(request.remote or "", "", check)
+
+    async def user(self, request: web.Request) -> Access | None:
+        if not self._authenticator.required:
+            return self._authenticator.anyone()
+        scheme, value = _authorization(request)
+        if scheme == "bearer":
+            return self._authenticator.by_token(value.decode(errors="replace"))
+        if (credentials := _basic(request)) is None:
+            return None
+        return await self._authenticator.by_password(request.remote or "", *credentials)
+
+    async def issue_token(self, request: web.Request) -> web.Response:
+        """OAuth2's client credentials grant. The client id is the user's name."""
+        form = dict(parse_qsl((await request.read()).decode(errors="replace")))
+        if form.get("grant_type") not in _GRANTS:
+            return _oauth_error(400, "unsupported_grant_type", "Use client_credentials")
+        in_form = form.get("client_id", ""), form.get("client_secret", "").encode()
+        name, password = _basic(request) or in_form
+        access: Access | None = self._authenticator.anyone()
+        if self._authenticator.required:
+            address = request.remote or ""
+            try:
+                check = self._authenticator.by_password
+                access = await check(address, name, password) if password else None
+            except Throttled:
+                return _oauth_error(429, "invalid_client", "Too many failed logins; try later")
+        if access is None:
+            return _oauth_error(401, "invalid_client", WRONG_CREDENTIALS)
+        grant = {
+            "access_token": self._authenticator.issue_token(access.user),
+            "token_type": "bearer",
+            "expires_in": TOKEN_SECONDS,
+            "issued_token_type": "urn:ietf:params:oauth:token-type:access_token",
+        }
+        return web.json_response(grant, headers={"Cache-Control": "no-store"})
+
+
+def _authorization(request: web.Request) -> tuple[str, bytes]:
+    scheme, _, value = request.headers.get("Authorization", "").partition(" ")
+    return scheme.lower(), value.strip().encode(errors="surrogateescape")
+
+
+def _basic(request: web.Request) -> tuple[str, bytes] | None:
+    scheme, value = _authorization(request)
+    try:
+        name, colon, password = base64.b64decode(value).partition(b":")
+    except ValueError:
+        return None
+    return (name.decode(errors="replace"), password) if scheme == "basic" and colon else None
+
+
+def _oauth_error(status: int, error: str, description: str) -> web.Response:
+    return web.json_response({"error": error, "error_description": description}, status=status)
+
+
+ACCESS = web.RequestKey("access", Access)
+
+
+def access_of(request: web.Request) -> Access:
+    """What the caller may do. The listener has turned away those who may do nothing."""
+    return request[ACCESS]

@@ -1,0 +1,170 @@
+"""The client of a cluster's admin API, and the loop that brings its engine to a plan."""
+
+import importlib.metadata
+import logging
+import ssl
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from types import TracebackType
+from typing import Protocol, Self
+
+import aiohttp
+import msgspec
+
+from lakestream.api import admin
+from lakestream.api.errors import LakestreamError
+from lakestream_operator.plan.engine.convert import Secrets
+from lakestream_operator.plan.engine.planner import EnginePlan, Planner
+from lakestream_operator.resources import Invalid, LakestreamCluster, Resource
+
+log = logging.getLogger(__name__)
+
+_DISTRIBUTION = "lakestream-operator"
+_TIMEOUT = aiohttp.ClientTimeout(total=60, connect=5)
+_REQUEST_BYTES = 8 * 2**20
+# A change can clear the way for another: a dropped topic frees its table, say.
+_ROUNDS = 4
+
+
+class AdminUnavailable(LakestreamError):
+    """The admin API did not answer, or turned the request down."""
+
+    retriable = True
+
+
+class AdminApi(Protocol):
+    """The calls of `/v1`: over HTTP, or on an engine in this process."""
+
+    async def state(self, known: admin.Known) -> admin.Update: ...
+
+    async def apply(self, changes: list[admin.Change], known: admin.Known) -> admin.Update: ...
+
+
+class AdminClient:
+    """Keeps the engine's last report, so that only differences travel."""
+
+    def __init__(self, api: AdminApi) -> None:
+        self.api = api
+        self.last: admin.Report | None = None
+        self.error: str | None = None  # Why the last call failed, if it did.
+
+    async def report(self) -> admin.Report:
+        report = self.last and self.last.after(await self.api.state(self.last.known))
+        report = report or admin.Report().after(await self.api.state(admin.Known()))
+        if report is None:
+            raise AdminUnavailable("the engine's report contradicts itself")
+        self.last = report
+        return report
+
+    async def apply(self, changes: list[admin.Change]) -> admin.Report:
+        report = self.last or await self.report()
+        for batch in _batches(changes):
+            update = await self.api.apply(batch, report.known)
+            self.last = report = report.after(update, batch) or await self.report()
+        return report
+
+
+class HttpAdminApi:
+    def __init__(self, url: str, token: str, tls: ssl.SSLContext | None = None) -> None:
+        self._url = url.rstrip("/")
+        self._session = aiohttp.ClientSession(
+            headers={
+                "Authorization": f"Bearer {token}",
+                "Content-Type": "application/json",
+                # So that a later release can answer in words that this one knows.
+                "User-Agent": f"{_DISTRIBUTION}/{importlib.metadata.version(_DISTRIBUTION)}",
+            },
+            connector=aiohttp.TCPConnector(ssl=tls or True),
+            timeout=_TIMEOUT,
+        )
+
+    async def state(self, known: admin.Known) -> admin.Update:
+        query = {"cluster": known.cluster_id, "since": str(known.version)}
+        return await self._call("GET", "/v1/state", query=query)
+
+    async def apply(self, changes: list[admin.Change], known: admin.Known) -> admin.Update:
+        body = msgspec.json.encode(admin.ApplyRequest(changes, known))
+        return await self._call("POST", "/v1/apply", body=body)
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+    ) -> None:
+        await self.close()
+
+    async def _call(
+        self, method: str, path: str, query: dict[str, str] | None = None, body: bytes | None = None
+    ) -> admin.Update:
+        url = self._url + path
+        try:
+            async with self._session.request(method, url, params=query, data=body) as response:
+                answer = await response.read()
+            if response.status != 200:
+                text = answer[:500].decode(errors="replace")
+                raise AdminUnavailable(f"{url} answered {response.status}: {text}")
+            return msgspec.json.decode(answer, type=admin.Update)
+        except msgspec.ValidationError as error:
+            message = f"{url} has an answer of a newer release ({error}); upgrade the operator"
+            raise AdminUnavailable(message) from None
+        except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
+            raise AdminUnavailable(f"{url}: {str(error) or 'no answer in time'}") from None
+
+
+async def converge(
+    planner: Planner,
+    client: AdminClient | None,
+    cluster: LakestreamCluster,
+    resources: Collection[Resource | Invalid],
+    secrets: Secrets,
+    *,
+    refresh: bool,
+) -> EnginePlan:
+    """Applies the difference, and returns the plan that is left. `refresh` looks for drift too.
+
+    An engine that does not answer leaves changes in the plan, and its cause in `client.error`.
+    """
+    if client is not None:
+        try:
+            report = client.last
+            # A call that failed may still have been carried out.
+            if report is None or refresh or client.error:
+                report = await client.report()
+            client.error = None
+            plan = planner.plan(cluster, resources, secrets, report)
+            for _ in range(_ROUNDS):
+                if not plan.changes:
+                    break
+                plan = planner.plan(cluster, resources, secrets, await client.apply(plan.changes))
+            return plan
+        except LakestreamError as error:
+            if client.error != str(error):
+                log.warning(
+                    "%s: cannot apply its resources, and will retry: %s", cluster.key, error
+                )
+            client.error = str(error)
+    plan = planner.plan(cluster, resources, secrets, client.last if client else None)
+    # The report may be stale, so it cannot show that a topic is gone.
+    waiting = planner.plan(cluster, resources, secrets, None) if _any_leaving(resources) else plan
+    return replace(plan, finalizers=waiting.finalizers)
+
+
+def _any_leaving(resources: Collection[Resource | Invalid]) -> bool:
+    return any(resource.metadata.deletion_timestamp for resource in resources)
+
+
+def _batches(changes: list[admin.Change]) -> Iterator[list[admin.Change]]:
+    batch: list[admin.Change] = []
+    size = 0
+    for change in changes:
+        if len(batch) == admin.MAX_CHANGES or size > _REQUEST_BYTES:
+            yield batch
+            batch, size = [], 0
+        batch.append(change)
+        size += len(msgspec.json.encode(change))
+    if batch:
+        yield batch

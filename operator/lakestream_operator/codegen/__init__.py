@@ -1,0 +1,1 @@
+"""Generates the CRDs and the manual's reference tables from the models."""

@@ -1,0 +1,111 @@
+"""Brings an object to its planned state, with no request when it is there already."""
+
+import hashlib
+import json
+import logging
+from typing import Any
+
+from lakestream_operator.controller.cache import Objects
+from lakestream_operator.kube.client import Kube, KubeError
+from lakestream_operator.plan.workloads.naming import MANAGER, Body, key_of
+from lakestream_operator.resources import GROUP, Key
+
+logger = logging.getLogger(__name__)
+
+_PLANNED = f"{GROUP}/planned"
+# No live object has this version, so an apply that carries it can only create.
+_ONLY_CREATE = {"resourceVersion": "1"}
+
+
+class Children:
+    def __init__(self, kube: Kube, objects: Objects) -> None:
+        self._kube = kube
+        self._objects = objects
+        # What applying gave, so that the server's defaults are not taken for a difference.
+        self._applied: dict[Key, tuple[Body, Body]] = {}
+
+    async def ensure(self, planned: Body, live: Body | None) -> Body:
+        """Returns the object as it now is."""
+        key = key_of(planned)
+        if live and self._is_settled(key, planned, live):
+            return live
+        logger.info("%s %s", "updating" if live else "creating", key)
+        body = await self._objects.keep(key, self._write(key, planned, live))
+        assert body is not None
+        self._applied[key] = planned, _content(body)
+        return body
+
+    async def remove(self, live: Body) -> None:
+        key = key_of(live)
+        if "deletionTimestamp" not in live["metadata"]:
+            logger.info("deleting %s", key)
+            await self._objects.keep(key, self._kube.delete(key, live["metadata"]["uid"]))
+
+    def forget(self, but: set[Key]) -> None:
+        self._applied = {key: value for key, value in self._applied.items() if key in but}
+
+    def _is_settled(self, key: Key, planned: Body, live: Body) -> bool:
+        if "deletionTimestamp" in live["metadata"]:
+            return True  # it is made again once it has gone
+        if self._applied.get(key) == (planned, _content(live)):
+            return True
+        if _edited_by_others(live) or not _holds(live, _stamped(planned)):
+            return False
+        self._applied[key] = planned, _content(live)
+        return True
+
+    async def _write(self, key: Key, planned: Body, live: Body | None) -> Body:
+        body = _stamped(planned)
+        if live is None:
+            body["metadata"] |= _ONLY_CREATE
+        else:
+            # A Secret's plan was made from its content; the others need only be the same object.
+            guard = "resourceVersion" if key.kind == "Secret" else "uid"
+            body["metadata"][guard] = live["metadata"][guard]
+        if live is None or "spec" not in planned or not _edited_by_others(live):
+            return await self._kube.apply(body)
+        # An apply leaves the list items that others added, and may collide with them.
+        whole = {"metadata": {"uid": live["metadata"]["uid"]}, "spec": planned["spec"]}
+        try:
+            applied = await self._kube.apply(body)
+        except KubeError as error:
+            if error.status != 422:
+                raise
+            await self._kube.merge(key, whole)
+            return await self._kube.apply(body)
+        return applied if _holds(applied, body) else await self._kube.merge(key, whole)
+
+
+def _stamped(planned: Body) -> Body:
+    """The stamp shows a field that left the plan. It covers a Secret's keys, never its values."""
+    outline = planned | {"data": sorted(planned.get("data", ()))}
+    stamp = hashlib.sha256(json.dumps(outline, sort_keys=True).encode()).hexdigest()[:16]
+    annotations = planned["metadata"].get("annotations", {}) | {_PLANNED: stamp}
+    return planned | {"metadata": planned["metadata"] | {"annotations": annotations}}
+
+
+def _content(live: Body) -> Body:
+    metadata = live["metadata"]
+    kept = {
+        name: metadata.get(name) for name in ("uid", "labels", "annotations", "ownerReferences")
+    }
+    return live | {"metadata": kept, "status": None}
+
+
+def _edited_by_others(live: Body) -> bool:
+    return any(
+        entry["manager"] != MANAGER and "f:spec" in entry.get("fieldsV1", {})
+        for entry in live["metadata"].get("managedFields", ())
+        if live["kind"] != "PersistentVolumeClaim"  # binding fills in its spec
+    )
+
+
+def _holds(live: Any, planned: Any) -> bool:
+    """Whether `live` has all of `planned`, give or take fields that the server defaults."""
+    if isinstance(planned, dict):
+        found = live if isinstance(live, dict) else {}
+        return all(_holds(found.get(name), value) for name, value in planned.items())
+    if isinstance(planned, list):
+        items = live if isinstance(live, list) else []
+        return len(items) == len(planned) and all(map(_holds, items, planned))
+    return bool(live == planned or (live is None and not planned))

@@ -1,0 +1,89 @@
+"""The folder in which `lakestream dev` keeps a whole cluster."""
+
+import fcntl
+import json
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from lakestream.cli.failure import Failure
+
+DEFAULT_PATH = Path(".lakestream")
+
+
+@dataclass(frozen=True)
+class DataFolder:
+    path: Path
+
+    @property
+    def database(self) -> Path:
+        return self.path.absolute() / "metadata.db"
+
+    @property
+    def metadata_url(self) -> str:
+        return f"sqlite:///{self.database}"
+
+    @property
+    def storage_url(self) -> str:
+        return (self.path.absolute() / "objects").as_uri()
+
+    @property
+    def catalog_secrets(self) -> Path:
+        return self.path / "secrets" / "catalogs"
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Creates the folder, for one process at a time. The lock ends with the process."""
+        try:
+            (self.path / "secrets").mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock = (self.path / "lock").open("w")
+        except OSError as error:
+            raise Failure(
+                f"cannot use {self.path}: {error.strerror}; give another --data-dir"
+            ) from None
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                message = (
+                    f"another lakestream dev is using {self.path}; stop it, or give --data-dir"
+                )
+                raise Failure(message) from None
+            yield
+
+    def secret(self, name: str) -> Path:
+        """Where the values of a Secret that the operator would create are, a file for each key."""
+        return self.path / "secrets" / name
+
+    def read(self, name: str) -> dict[str, bytes]:
+        return {file.name: file.read_bytes() for file in self.secret(name).glob("[!.]*")}
+
+    def write(self, name: str, values: Mapping[str, bytes]) -> None:
+        """Each file changes in one step, since the roles read them as they run."""
+        folder, current = self.secret(name), self.read(name)
+        folder.mkdir(parents=True, exist_ok=True)
+        for key, value in values.items():
+            if current.get(key) != value:
+                (folder / ".new").write_bytes(value)
+                os.replace(folder / ".new", folder / key)
+        for key in current.keys() - values.keys():
+            (folder / key).unlink()
+
+    def generated(self, name: str, key: str) -> bytes:
+        """A random value that lasts as long as the folder."""
+        value = self.read(name).get(key) or secrets.token_hex(24).encode()
+        self.write(name, {key: value})
+        return value
+
+    def write_catalog_secrets(self, catalogs: Mapping[str, Mapping[str, str] | None]) -> None:
+        kept = self.read("catalogs")
+        files = {
+            f"{name}.json": kept.get(f"{name}.json")
+            if values is None
+            else json.dumps(values).encode()
+            for name, values in catalogs.items()
+        }
+        self.write("catalogs", {name: content for name, content in files.items() if content})

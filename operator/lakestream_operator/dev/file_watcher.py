@@ -1,0 +1,85 @@
+"""The manifests of `lakestream dev`, followed as they are edited.
+
+A file that stops being readable keeps what it declared, so a slip in an editor withdraws nothing.
+"""
+
+import logging
+import sys
+from pathlib import Path
+
+from lakestream.cli.failure import Failure
+from lakestream_operator.manifests.documents import STDIN
+from lakestream_operator.manifests.load import Manifests, manifest_files, read_manifests
+from lakestream_operator.manifests.validate import findings_of
+from lakestream_operator.plan.dry_run import open_cluster
+from lakestream_operator.plan.engine.planner import invalid
+from lakestream_operator.resources import Invalid, LakestreamCluster, Resource
+
+log = logging.getLogger(__name__)
+
+_Stamps = dict[Path, tuple[int, int, int]]
+
+
+class FollowedFiles:
+    def __init__(self, paths: list[Path], namespace: str) -> None:
+        """Refuses to begin on what `kubectl apply` would refuse."""
+        self._paths, self._namespace = paths, namespace
+        self._read = self._seen = self._stamps()
+        self.manifests = read_manifests(paths, namespace)
+        resources = self.manifests.resources
+        refused = {key: invalid(r) for key, r in resources.items() if isinstance(r, Invalid)}
+        if findings := [*self.manifests.findings, *findings_of(self.manifests, refused)]:
+            print(*findings, sep="\n", file=sys.stderr)
+            raise Failure("the manifests have problems; nothing was started")
+        self._declared = _only_cluster(self.manifests)
+
+    @property
+    def cluster(self) -> LakestreamCluster:
+        return self._declared or open_cluster(self.manifests.resources.values(), self._namespace)
+
+    def members(self) -> tuple[list[Resource | Invalid], list[Resource | Invalid]]:
+        """The resources of this cluster, and those that name another."""
+        rest = [
+            r for r in self.manifests.resources.values() if r.key.kind != LakestreamCluster.kind
+        ]
+        key = self._declared and self._declared.key
+        return (
+            [resource for resource in rest if key in (None, resource.cluster_key)],
+            [resource for resource in rest if key not in (None, resource.cluster_key)],
+        )
+
+    def reload(self) -> bool:
+        """Reads files that changed and then stood still until this call: a save takes steps."""
+        earlier, self._seen = self._seen, self._stamps()
+        if STDIN in self._paths or self._seen == self._read or self._seen != earlier:
+            return False
+        self._read = self._seen
+        old, new = self.manifests, read_manifests(self._paths, self._namespace)
+        broken = {finding.file for finding in new.findings}
+        for key, source in old.sources.items():
+            if source.file in broken and key not in new.resources:
+                new.resources[key], new.sources[key] = old.resources[key], source
+        if broken:
+            new.secrets = old.secrets | new.secrets
+        for key, resource in new.resources.items():
+            if isinstance(resource, Invalid) and key.kind == LakestreamCluster.kind:
+                new.findings += findings_of(new, {key: invalid(resource)})
+        for finding in new.findings:
+            log.warning("%s", finding)
+        self._declared = _only_cluster(new) or self._declared
+        self.manifests = new
+        log.info("Reloaded %d resources", len(new.resources))
+        return True
+
+    def _stamps(self) -> _Stamps:
+        files = manifest_files(path for path in self._paths if path != STDIN)
+        found = {file: file.stat() for file in files if file.exists()}
+        return {file: (s.st_mtime_ns, s.st_size, s.st_ino) for file, s in found.items()}
+
+
+def _only_cluster(manifests: Manifests) -> LakestreamCluster | None:
+    clusters = [r for r in manifests.resources.values() if isinstance(r, LakestreamCluster)]
+    if len(clusters) > 1:
+        names = ", ".join(cluster.metadata.name for cluster in clusters)
+        raise Failure(f"dev runs one LakestreamCluster, and the manifests have several: {names}")
+    return next(iter(clusters), None)

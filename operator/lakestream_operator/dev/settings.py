@@ -1,0 +1,137 @@
+"""What `lakestream dev` starts its roles with: the flags, the LakestreamCluster and the folder."""
+
+import logging
+import os
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from lakestream.api import units
+from lakestream.cli.failure import Failure
+from lakestream.roles.settings import (
+    BrokerSettings,
+    CompactorSettings,
+    GcSettings,
+    RegistrySettings,
+)
+from lakestream.storage.options import EngineOptions
+from lakestream_operator.dev.data_folder import DataFolder
+from lakestream_operator.dev.file_watcher import FollowedFiles
+from lakestream_operator.plan.workloads import certificates
+from lakestream_operator.resources import LakestreamCluster
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """The flags. A time that is given wins over the LakestreamCluster's."""
+
+    broker: BrokerSettings
+    interval: float | None = None
+    grace_period: float | None = None
+
+
+class DevSettings:
+    def __init__(self, files: FollowedFiles, folder: DataFolder, overrides: Overrides) -> None:
+        self._files, self._folder, self._overrides = files, folder, overrides
+        self._started_with = _needs_restart(files.cluster)
+        self.broker, self.compactor, self.gc = self._of_roles()
+
+    def engine_options(self) -> EngineOptions:
+        broker, options = self._files.cluster.spec.broker, EngineOptions()
+        return replace(
+            options,
+            flush_interval=_seconds(None, broker.flush_interval, options.flush_interval),
+            flush_size=units.byte_count(broker.flush_size or options.flush_size),
+        )
+
+    def trusted_cas(self) -> Path | None:
+        """Those of the cluster's `trustedCAs` that are among the files."""
+        cluster, manifests = self._files.cluster, self._files.manifests
+        found: dict[str, bytes] = {}
+        for index, entry in enumerate(cluster.spec.trusted_cas):
+            sources = manifests.secrets if entry.secret_key_ref else manifests.config_maps
+            if ref := entry.secret_key_ref or entry.config_map_key_ref:
+                values = sources.get((cluster.metadata.namespace, ref.name), {})
+                found |= {f"{index}.pem": values[ref.key]} if ref.key in values else {}
+        self._folder.write("trusted", found)
+        return self._folder.secret("trusted") if found else None
+
+    def take_cluster_edits(self) -> None:
+        if _needs_restart(self._files.cluster) != self._started_with:
+            log.warning(
+                "The edits of %s's security, registry and times apply at the next start",
+                self._files.cluster.key,
+            )
+        elif self.broker.tls_dir:
+            self._certificate()
+
+    def _of_roles(self) -> tuple[BrokerSettings, CompactorSettings, GcSettings]:
+        spec, given, registry = self._files.cluster.spec, self._overrides, self._registry()
+        token = os.environ.get("LAKESTREAM_ADMIN_TOKEN", "").strip()
+        broker = replace(
+            given.broker,
+            admin_token=token or self._folder.generated("admin", "token").decode(),
+            tls_dir=self._certificate() if spec.security.tls else None,
+            authentication=spec.security.authentication != "NONE",
+            registry=registry,
+        )
+        compactor = CompactorSettings(
+            _seconds(given.interval, spec.compactor.interval, CompactorSettings.interval),
+            self._folder.catalog_secrets,
+            registry,
+        )
+        gc = GcSettings(
+            _seconds(given.interval, spec.gc.interval, GcSettings.interval),
+            _seconds(given.grace_period, spec.gc.grace_period, GcSettings.grace_period),
+        )
+        return broker, compactor, gc
+
+    def _registry(self) -> RegistrySettings | None:
+        external = self._files.cluster.spec.schema_registry
+        if external is None or external.credentials_secret_ref is None:
+            return RegistrySettings(external.url) if external else None
+        name = external.credentials_secret_ref.name
+        login = self._secret(name)
+        if not {"username", "password"} <= login.keys():
+            raise Failure(f"spec.schemaRegistry needs Secret {name}, with username and password")
+        texts = (login[key].decode(errors="replace") for key in ("username", "password"))
+        return RegistrySettings(external.url, *texts)
+
+    def _certificate(self) -> Path:
+        """The named Secret's if it is among the files, else one from the folder's own CA."""
+        folder, tls = self._folder, self._files.cluster.spec.security.tls
+        files = self._secret(tls.secret_name) if tls and tls.secret_name else {}
+        if files:
+            try:
+                certificates.load_pair({"tls.crt": b"", "tls.key": b""} | files)
+            except ValueError as error:
+                raise Failure(f"spec.security.tls.secretName: {error}") from None
+            files = {
+                key: files.get(key, files["tls.crt"]) for key in ("tls.crt", "tls.key", "ca.crt")
+            }
+        else:
+            now, host = datetime.now(UTC), self._overrides.broker.host
+            folder.write("authority", certificates.authority(folder.read("authority"), "dev", now))
+            hosts = list(dict.fromkeys(filter(None, ("localhost", "127.0.0.1", "::1", host))))
+            signer = folder.read("authority")
+            files = certificates.server_certificate(folder.read("tls"), signer, hosts, now)
+        folder.write("tls", files)
+        return folder.secret("tls")
+
+    def _secret(self, name: str) -> dict[str, bytes]:
+        return self._files.manifests.secrets.get((self._files.cluster.metadata.namespace, name), {})
+
+
+def _seconds(flag: float | None, declared: str | None, default: float) -> float:
+    if flag is not None:
+        return flag
+    return units.seconds(declared) if declared else default
+
+
+def _needs_restart(cluster: LakestreamCluster) -> tuple[object, ...]:
+    spec = cluster.spec
+    times = spec.compactor.interval, spec.gc.interval, spec.gc.grace_period
+    flushing = spec.broker.flush_interval, spec.broker.flush_size
+    return spec.security, spec.schema_registry, spec.trusted_cas, times, flushing

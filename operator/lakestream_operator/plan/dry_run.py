@@ -1,0 +1,112 @@
+"""What a set of resources comes to, worked out on an empty engine that exists only in memory."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import msgspec
+
+from lakestream.api import admin
+from lakestream.api.catalog import Draft
+from lakestream.api.errors import InvalidArgument, LakestreamError
+from lakestream.api.status import CatalogStatus
+from lakestream_operator.plan.conditions import Health, Verdict
+from lakestream_operator.plan.engine.planner import Planner, invalid, without_cluster
+from lakestream_operator.resources import (
+    Invalid,
+    Key,
+    LakestreamCluster,
+    Resource,
+    Stream,
+    TableCatalog,
+)
+from lakestream_operator.resources.base import Metadata
+from lakestream_operator.resources.cluster import ClusterSpec, Kafka
+
+
+@dataclass
+class Rehearsal:
+    problems: dict[Key, Verdict] = field(default_factory=dict)
+    tables: dict[Key, str | None] = field(default_factory=dict)  # Of each Stream that has a topic.
+
+
+def open_cluster(resources: Iterable[Resource | Invalid], namespace: str) -> LakestreamCluster:
+    """Stands in for a LakestreamCluster: it allows every namespace, and creates topics."""
+    catalogs_first = sorted(resources, key=lambda r: r.key.kind != TableCatalog.kind)
+    homes = (resource.cluster_key.namespace for resource in catalogs_first)
+    return LakestreamCluster.model_construct(
+        metadata=Metadata.model_construct(name="dev", namespace=next(homes, namespace)),
+        spec=ClusterSpec.model_construct(
+            allowed_namespaces=("*",), kafka=Kafka.model_construct(auto_create_topics=True)
+        ),
+    )
+
+
+def rehearse(resources: Iterable[Resource | Invalid]) -> Rehearsal:
+    """Secrets are taken to exist. So is the cluster, when the resources include none at all."""
+    rehearsal = Rehearsal()
+    clusters: dict[Key, Resource | Invalid] = {}
+    members: dict[Key, list[Resource | Invalid]] = defaultdict(list)
+    for resource in map(_as_if_active, resources):
+        if isinstance(resource, Invalid):
+            rehearsal.problems[resource.key] = invalid(resource)
+        if resource.key.kind == LakestreamCluster.kind:
+            clusters[resource.key] = resource
+        else:
+            members[resource.cluster_key].append(resource)
+    for key in {*clusters, *members}:
+        cluster = clusters.get(key)
+        if cluster is None and clusters:
+            for resource in members[key]:
+                rehearsal.problems.setdefault(resource.key, without_cluster(resource))
+        elif isinstance(cluster, LakestreamCluster):
+            _rehearse_cluster(rehearsal, cluster, members[key])
+        else:
+            _rehearse_cluster(rehearsal, open_cluster([], key.namespace), members[key])
+    return rehearsal
+
+
+def _as_if_active(resource: Resource | Invalid) -> Resource | Invalid:
+    if isinstance(resource, Invalid) or not resource.suspended:
+        return resource
+    return resource.model_copy(update={"spec": resource.spec.model_copy(update={"suspend": False})})
+
+
+def _rehearse_cluster(
+    rehearsal: Rehearsal, cluster: LakestreamCluster, members: list[Resource | Invalid]
+) -> None:
+    planner, report = Planner(), admin.Report()
+    while (plan := planner.plan(cluster, members, None, report)).changes:
+        report = _after(report, plan.changes)
+    for key, verdict in plan.verdicts.items():
+        if verdict.health is not Health.READY:
+            rehearsal.problems.setdefault(key, verdict)
+    for resource in members:
+        outcome = plan.verdicts.get(resource.key)
+        if isinstance(resource, Stream) and outcome and outcome.details:
+            try:
+                resolved = report.catalog.resolve(report.catalog.topics[resource.topic])
+            except InvalidArgument:
+                continue
+            writes = resolved is not None and resolved.catalog.type != "NONE"
+            rehearsal.tables[resource.key] = resolved.full_name if resolved and writes else None
+
+
+def _after(report: admin.Report, changes: list[admin.Change]) -> admin.Report:
+    draft, refusals = Draft(report.catalog), dict(report.refusals)
+    for change in changes:
+        if refusal := _schema_refusal(change) or admin.apply(draft, change):
+            refusals[msgspec.json.encode(change)] = refusal
+    reachable = dict.fromkeys(draft.table_catalogs, CatalogStatus(reachable=True))
+    return admin.Report(draft, catalog_statuses=reachable, refusals=refusals)
+
+
+def _schema_refusal(change: admin.Change) -> admin.Refusal | None:
+    if isinstance(change, admin.SetStream) and change.stream.schema.definition:
+        from lakestream.schemas.definitions import check_definition
+
+        try:
+            check_definition(change.stream.schema.type, change.stream.schema.definition)
+        except LakestreamError as error:
+            return admin.Refusal.of(error, admin.SCHEMA)
+    return None

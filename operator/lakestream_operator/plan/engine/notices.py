@@ -1,0 +1,60 @@
+"""Puts what the engine holds back for a stream on the resources that can change it."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from lakestream.api.catalog import Catalog
+from lakestream.api.status import Notice, NoticeKind
+from lakestream.api.streams import Stream
+from lakestream_operator import resources
+from lakestream_operator.plan.conditions import Health, Reason, Verdict
+from lakestream_operator.plan.engine.changeset import Edit
+from lakestream_operator.resources import Key
+
+_SHOWN = 3
+# The most pressing first.
+_REASONS: dict[str, Reason] = {
+    NoticeKind.RECORDS_EXPIRING: Reason.DELETION_PENDING,
+    NoticeKind.TABLE_EXPIRING: Reason.DELETION_PENDING,
+    NoticeKind.TABLE_HELD: Reason.TABLE_HELD,
+    NoticeKind.CONFINED: Reason.OPT_OUT_KEPT,
+}
+
+
+def add_notices(edit: Edit, cluster: Key) -> None:
+    """A resource that is not Ready keeps its reason, and says this as well."""
+    catalog, found = edit.report.catalog, defaultdict(list)
+    for stream_id, progress in edit.report.progress.items():
+        for notice in progress.notices:
+            if notice.kind in _REASONS and (stream := catalog.by_id.get(stream_id)):
+                for key in _concerned(catalog, stream, notice, cluster):
+                    found[key].append(notice)
+    for key, notices in found.items():
+        if verdict := edit.verdicts.get(key):
+            edit.verdicts[key] = _with_notices(verdict, notices)
+
+
+def _with_notices(verdict: Verdict, notices: list[Notice]) -> Verdict:
+    notices = sorted(notices, key=lambda notice: list(_REASONS).index(notice.kind))
+    said = [notice.message for notice in notices[:_SHOWN]]
+    if len(notices) > _SHOWN:
+        said.append(f"`lakestream status` lists {len(notices) - _SHOWN:,} more")
+    reason = _REASONS[notices[0].kind]
+    warns = reason is not Reason.OPT_OUT_KEPT
+    if verdict.health is not Health.READY:
+        reason, said = verdict.reason, [verdict.message, *said]
+    return replace(verdict, reason=reason, message=". ".join(said), warns=warns)
+
+
+def _concerned(catalog: Catalog, stream: Stream, notice: Notice, cluster: Key) -> list[Key]:
+    owner, namespace, policy = stream.owner, stream.namespace, resources.MaterializationPolicy.kind
+    keys = [Key(resources.Stream.kind, namespace, owner.name)] if owner and owner.name else []
+    if notice.kind == NoticeKind.TABLE_HELD:
+        return keys or [cluster]
+    if notice.kind == NoticeKind.TABLE_EXPIRING:
+        baseline = catalog.namespaces[namespace].policy_owner
+        if owner and stream.policy and stream.policy.table and stream.policy.table.retention:
+            keys.append(Key(policy, namespace, owner.policy))
+        else:
+            keys.append(Key(policy, namespace, baseline) if baseline else cluster)
+    return keys

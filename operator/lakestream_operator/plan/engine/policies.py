@@ -1,0 +1,285 @@
+"""Which policy each namespace and stream gets, and who may write which table.
+
+A policy whose resource is gone is withdrawn, unless `withdrawal` objects.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from msgspec import structs
+
+from lakestream.api import admin, capabilities, resolution
+from lakestream.api.catalog import Catalog
+from lakestream.api.errors import InvalidArgument
+from lakestream.api.policy import WAITING
+from lakestream.api.policy import MaterializationPolicy as Policy
+from lakestream.api.resolution import Resolution
+from lakestream.api.safeguards import intended_table
+from lakestream.api.status import MaterializationState
+from lakestream.api.streams import Namespace, Stream
+from lakestream_operator.plan.conditions import Health, Reason, Refused, Verdict, refused
+from lakestream_operator.plan.engine import withdrawal
+from lakestream_operator.plan.engine.changeset import READY, Declared, Edit, oldest
+from lakestream_operator.plan.engine.convert import declared_policy, refuse_fields
+from lakestream_operator.resources import Key, LakestreamCluster, MaterializationPolicy
+from lakestream_operator.resources.parsing import FieldPath, suggestion
+
+# Owns a policy that the operator set in order to stop tables. No resource can have this name.
+OPERATOR = "(operator)"
+
+_Table = tuple[str, tuple[tuple[str, str], ...], str, str]
+
+
+def plan_baselines(
+    edit: Edit,
+    cluster: LakestreamCluster,
+    policies: Declared[MaterializationPolicy],
+    turned_away: Collection[str],
+) -> dict[Key, Verdict]:
+    """`turned_away` are the namespaces whose resources the cluster does not allow.
+
+    Returns the Streams for whose tables' sake a baseline outlasts its resource. The cluster speaks
+    for topics that have none.
+    """
+    claims = defaultdict(list)
+    kept: dict[Key, Verdict] = {}
+    for policy in policies.active.values():
+        if policy.spec.stream_ref is None:
+            claims[policy.metadata.namespace].append(policy)
+    declared = {name for name, known in edit.draft.namespaces.items() if known.policy_owner}
+    for name in sorted({*claims, *declared, *turned_away}.difference(edit.unseen)):
+        current = edit.draft.namespaces.get(name, Namespace(name))
+        if not cluster.allows(name):
+            # An empty baseline, so that the cluster's default does not take the streams over.
+            if name in edit.draft.namespaces:
+                _set_baseline(edit, current, Policy(), OPERATOR)
+            continue
+        owner = current.policy_owner
+        winner = next((p for p in claims[name] if p.metadata.name == owner), None)
+        if winner is None and (name, owner) not in policies.held:
+            winner = oldest(claims[name]) if claims[name] else None
+            owner = winner.metadata.name if winner else ""
+        for policy in claims[name]:
+            if policy is winner:
+                edit.verdicts[policy.key] = _plan_baseline(edit, current, policy)
+            else:
+                message = f"MaterializationPolicy {owner} is already this namespace's baseline"
+                edit.verdicts[policy.key] = Verdict.at(Reason.POLICY_CONFLICT, ("spec",), message)
+        if not owner:
+            kept |= _withdraw_baseline(edit, current, cluster.key)
+    return kept
+
+
+def check_baseline(catalog: Catalog, policy: Policy, namespace: str | None, at: FieldPath) -> None:
+    """`namespace` is None for the cluster's default, which stands in for any."""
+    _require_catalog(catalog, policy, at)
+    table_catalog = catalog.table_catalogs[policy.catalog_ref or ""]
+    refuse_fields(at, capabilities.refused_in_policy(table_catalog.type, policy))
+    prefix = None
+    if naming := policy.table_naming:
+        template, prefix = naming.table_name_template, naming.table_namespace_prefix
+        keys = (part.partition("}")[0] for part in template.split("${stream.property.")[1:])
+        try:
+            resolution.expand(template, Stream("any", "any", properties=dict.fromkeys(keys, "any")))
+        except InvalidArgument as error:
+            path = (*at, "tableNaming", "tableNameTemplate")
+            raise refused(Reason.INVALID_SPEC, path, str(error)) from None
+    if namespace is not None:
+        target = resolution.portable(prefix or namespace)
+        path = (*at, "tableNaming", "tableNamespacePrefix") if prefix else (*at, "catalogRef")
+        _require_access(catalog, table_catalog.name, namespace, target, path)
+
+
+class Tables:
+    """Who writes which table. A stream that already writes one is never turned out of it."""
+
+    def __init__(self, edit: Edit, allowed_overrides: Mapping[str, Collection[str]]) -> None:
+        self._report, self._before, self._draft = edit.report, edit.report.catalog, edit.draft
+        self._allowed_overrides = allowed_overrides
+        self._writers: dict[_Table, Stream] | None = None
+
+    def check(self, stream: Stream) -> None:
+        """Whether the stream's policy, over its baseline, can be honoured."""
+        own = stream.policy
+        if own and (own.enabled is False or own == WAITING):
+            return
+        if own:
+            baseline = self._draft.baseline(stream.namespace)
+            _require_catalog(self._draft, own if own.catalog_ref else baseline or own, ("spec",))
+        try:
+            resolved = self._draft.resolve(stream)
+        except InvalidArgument as error:
+            raise refused(Reason.INVALID_TABLE_NAME, ("spec",), str(error)) from None
+        if resolved is None:
+            return
+        if own:
+            sink = resolved.catalog
+            refuse_fields(
+                ("spec",), capabilities.refused_in_policy(sink.type, resolved.policy, own)
+            )
+        path = ("spec", "tableIdentifier") if own and own.table_identifier else ("spec",)
+        name, target = resolved.catalog.name, resolved.table.namespace
+        _require_access(self._draft, name, stream.namespace, target, path)
+
+    def had_table(self, stream: Stream) -> bool:
+        before = self._before.by_id.get(stream.id)
+        return bool(before and intended_table(self._before, before))
+
+    def withdraw(self, stream: Stream, name: str) -> tuple[Policy | None, Verdict | None]:
+        """The stream's own policy once its resource `name` is gone, and why any stays."""
+        if stream.policy in (None, WAITING) or name == OPERATOR:
+            return None, None
+        if self._draft.opts_out(stream):
+            return Policy(enabled=False), withdrawal.opt_out_kept(name)
+        beneath = intended_table(self._draft, structs.replace(stream, policy=None))
+        kept = withdrawal.objection(name, self._draft, stream, beneath, self._report)
+        return stream.policy if kept else None, kept
+
+    def claim(self, stream: Stream) -> None:
+        """Takes the stream's table for it. What this refuses must not stay in the engine."""
+        resolved = _resolved(self._draft, stream)
+        if resolved is None:
+            return
+        name = resolved.catalog.name
+        allowed = self._allowed_overrides.get(name)
+        for key in resolved.policy.connection_overrides or ():
+            if allowed is not None and key not in allowed:
+                message = f"TableCatalog {name} does not list it in allowedOverrides"
+                raise refused(
+                    Reason.OVERRIDE_NOT_ALLOWED, ("spec", "connectionOverrides", key), message
+                )
+        table = _table(resolved)
+        before = self._before.by_id.get(stream.id)
+        if table is None or (before and _table(_resolved(self._before, before)) == table):
+            return
+        if self._writers is None:
+            self._writers = {
+                written: writer
+                for writer in self._before.streams.values()
+                if (written := _table(_resolved(self._before, writer)))
+            }
+        writer = self._writers.setdefault(table, stream)
+        if writer is not stream:
+            same = writer.namespace == stream.namespace
+            other = f"topic {writer.logical_name}" if same else "a topic of another namespace"
+            message = (
+                f"table {resolved.full_name} is already written by {other}; "
+                "give this stream another with a policy's tableIdentifier"
+            )
+            explicit = stream.policy and stream.policy.table_identifier
+            path = ("spec", "tableIdentifier") if explicit else ("spec",)
+            raise refused(Reason.TABLE_CONFLICT, path, message)
+
+
+def add_table_states(edit: Edit, policies: Declared[MaterializationPolicy]) -> None:
+    """Gives each policy the state of its tables."""
+    if not policies.active:
+        return
+    catalog = edit.report.catalog
+    total: Counter[tuple[str, str]] = Counter()
+    running: Counter[tuple[str, str]] = Counter()
+    stopped = {}
+    for stream_id, progress in edit.report.progress.items():
+        if progress.table and (stream := catalog.by_id.get(stream_id)):
+            own = stream.namespace, stream.owner.policy if stream.owner else ""
+            baseline = stream.namespace, catalog.namespaces[stream.namespace].policy_owner
+            for name in own, baseline:
+                total[name] += 1
+                running[name] += progress.table.state is MaterializationState.RUNNING
+            if progress.table.state is MaterializationState.SUSPENDED:
+                stopped[own] = progress.table.message
+            if progress.table.rebuild_refused and not (
+                stream.policy and stream.policy.rebuild_token
+            ):
+                stopped[baseline] = progress.table.message
+    for name, policy in policies.active.items():
+        verdict = edit.verdicts[policy.key]
+        if verdict.health is Health.READY:
+            suspended = Verdict(Reason.TABLE_SUSPENDED, stopped.get(name, ""))
+            verdict = _missing_topic(edit.draft, policy) or (
+                suspended if name in stopped else READY
+            )
+        counts = {"total": total[name], "running": running[name]}
+        edit.verdicts[policy.key] = replace(verdict, details={"streams": counts})
+
+
+def _missing_topic(catalog: Catalog, policy: MaterializationPolicy) -> Verdict | None:
+    handling = policy.spec.framework and policy.spec.framework.error_handling
+    if not handling or not handling.dlq_topic:
+        return None
+    namespace, stream = policy.metadata.namespace, catalog.topics.get(handling.dlq_topic)
+    if stream and stream.namespace == namespace:
+        return None
+    path = ("spec", "framework", "errorHandling", "dlqTopic")
+    message = f"namespace {namespace} has no topic {handling.dlq_topic}; declare a Stream for it"
+    return Verdict.at(Reason.TOPIC_NOT_FOUND, path, message)
+
+
+def _plan_baseline(edit: Edit, current: Namespace, resource: MaterializationPolicy) -> Verdict:
+    policy, name = declared_policy(resource.spec), resource.metadata.name
+    try:
+        check_baseline(edit.draft, policy, current.name, ("spec",))
+    except Refused as problem:
+        # The last good baseline stays. A new namespace waits, rather than use the default.
+        last = current.materialization if current.name in edit.draft.namespaces else Policy()
+        _set_baseline(edit, current, last, name)
+        return problem.verdict
+    return _set_baseline(edit, current, policy, name)
+
+
+def _withdraw_baseline(edit: Edit, current: Namespace, cluster: Key) -> dict[Key, Verdict]:
+    before, name, kept = edit.draft, current.policy_owner, {}
+    if current.materialization and before.settings.materialization:
+        after = before.after({("namespaces", current.name): None}, before.version)
+        for stream in (s for s in before.streams.values() if s.namespace == current.name):
+            beneath = intended_table(after, stream)
+            if verdict := withdrawal.objection(name, before, stream, beneath, edit.report):
+                declared = stream.owner and stream.owner.name
+                kept[Key("Stream", current.name, declared) if declared else cluster] = verdict
+    if not kept:
+        _set_baseline(edit, current, None, "")
+    return kept
+
+
+def _set_baseline(edit: Edit, current: Namespace, policy: Policy | None, owner: str) -> Verdict:
+    if (current.materialization, current.policy_owner) == (policy, owner):
+        return READY
+    return edit.make(admin.SetBaseline(current.name, policy, owner))
+
+
+def _require_catalog(catalog: Catalog, policy: Policy, at: FieldPath) -> None:
+    name = policy.catalog_ref
+    if name not in catalog.table_catalogs:
+        message = (
+            f"TableCatalog {name} does not exist in the cluster's namespace, "
+            f"or is not applied yet{suggestion(name, catalog.table_catalogs)}"
+            if name
+            else "is needed, since this namespace has no baseline that names a catalog"
+        )
+        raise refused(Reason.CATALOG_NOT_FOUND, (*at, "catalogRef"), message)
+
+
+def _require_access(
+    catalog: Catalog, name: str, namespace: str, target: str, at: FieldPath
+) -> None:
+    if not resolution.may_write(catalog.table_catalogs[name], namespace, target):
+        message = (
+            f"TableCatalog {name} does not let namespace {namespace} write to the table namespace "
+            f"{target}; add it to the catalog's spec.access"
+        )
+        raise refused(Reason.ACCESS_DENIED, at, message)
+
+
+def _resolved(catalog: Catalog, stream: Stream) -> Resolution | None:
+    try:
+        return catalog.resolve(stream)
+    except InvalidArgument:
+        return None
+
+
+def _table(resolved: Resolution | None) -> _Table | None:
+    if resolved is None or resolved.catalog.type == "NONE":
+        return None
+    overrides = tuple(sorted((resolved.policy.connection_overrides or {}).items()))
+    return resolved.catalog.name, overrides, resolved.table.namespace, resolved.table.name

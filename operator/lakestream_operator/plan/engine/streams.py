@@ -1,0 +1,331 @@
+"""Which Stream owns each topic, and what the topic is to become.
+
+A topic is dropped only for a Stream that owns it, asks for it, and is being deleted. Nothing that
+is merely absent, suspended or refused erases data or resets a setting.
+"""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from lakestream.api import admin, streams, unknown_fields
+from lakestream.api.policy import WAITING
+from lakestream.api.policy import MaterializationPolicy as Policy
+from lakestream_operator.plan.conditions import Health, Reason, Refused, Verdict, timestamp
+from lakestream_operator.plan.engine.changeset import READY, Declared, Edit, oldest, seniority
+from lakestream_operator.plan.engine.convert import declared_policy, declared_stream, released
+from lakestream_operator.plan.engine.policies import OPERATOR, Tables
+from lakestream_operator.resources import Key, MaterializationPolicy, Stream
+
+_DELETING = Verdict(Reason.DELETING, "Waiting for the cluster to drop the topic")
+
+
+class _Settled(NamedTuple):
+    """These inputs needed no change and had no problem; while they last, nothing is worked out."""
+
+    resource: Stream
+    stream: streams.Stream
+    policy: MaterializationPolicy | None
+    baseline: Policy | None
+    progress: admin.Progress | None
+    verdict: Verdict
+
+
+class StreamPlanner:
+    def __init__(self) -> None:
+        self._settled: dict[str, _Settled] = {}
+        self._catalogs: object = None
+
+    def plan(
+        self,
+        edit: Edit,
+        declared: Declared[Stream],
+        policies: Declared[MaterializationPolicy],
+        allowed_overrides: Mapping[str, Collection[str]],
+    ) -> set[Key]:
+        """Returns the Streams that must hold the finalizer."""
+        catalogs = edit.draft.table_catalogs, allowed_overrides
+        earlier = self._settled if catalogs == self._catalogs else {}
+        step = _Pass(edit, declared, policies, Tables(edit, allowed_overrides))
+        finalizers = step.plan(earlier)
+        self._settled, self._catalogs = step.settled, catalogs
+        return finalizers
+
+
+class _Pass:
+    def __init__(
+        self,
+        edit: Edit,
+        declared: Declared[Stream],
+        policies: Declared[MaterializationPolicy],
+        tables: Tables,
+    ) -> None:
+        self.settled: dict[str, _Settled] = {}
+        self._edit, self._declared, self._policies, self._tables = edit, declared, policies, tables
+        self._topics = edit.report.catalog.topics
+        self._claims: dict[str, list[Stream]] = defaultdict(list)
+        for resource in declared.active.values():
+            self._claims[resource.topic].append(resource)
+        # The name of a Stream that claims the topic, by namespace and topic, applied or not.
+        self._claimants = {
+            (r.metadata.namespace, r.topic): r.metadata.name
+            for r in (*declared.held.values(), *declared.active.values())
+        }
+        self._policies_of: dict[tuple[str, str], list[MaterializationPolicy]] = defaultdict(list)
+        for policy in policies.active.values():
+            if ref := policy.spec.stream_ref:
+                self._policies_of[policy.metadata.namespace, ref.name].append(policy)
+
+    def plan(self, earlier: Mapping[str, _Settled]) -> set[Key]:
+        finalizers = {r.key for r in self._declared.deleting if self._drops(r)}
+        erased = {r.topic for r in self._declared.deleting if r.key in finalizers}
+        unsettled = []
+        for topic, claims in self._claims.items():
+            known = earlier.get(topic)
+            if topic not in erased and not (known and self._still_holds(known, claims)):
+                unsettled.append((topic, self._winner(topic, claims)))
+        # By age, because they may also compete for a table.
+        for resource in sorted((winner for _, winner in unsettled if winner), key=seniority):
+            self._plan_stream(resource)
+        for topic, stream in self._topics.items():
+            if not self._claims.get(topic) and topic not in erased:
+                self._plan_unclaimed(stream)
+        for topic, winner in unsettled:
+            if winner is None and topic in self._topics:
+                self._plan_unclaimed(self._topics[topic])
+        for topic in erased:
+            self._winner(topic, self._claims.get(topic, []))
+        self._explain_waiting_policies()
+        lasting = (*self._declared.active.values(), *self._declared.held.values())
+        return finalizers | {
+            r.key for r in lasting if isinstance(r, Stream) and r.spec.deletion_policy == "Delete"
+        }
+
+    def _drops(self, resource: Stream) -> bool:
+        """Whether a Stream that is being deleted still waits for its topic to go."""
+        stream, namespace = self._topics.get(resource.topic), resource.metadata.namespace
+        if resource.spec.deletion_policy != "Delete" or resource.suspended:
+            return False
+        if stream is None or stream.owner is None or stream.namespace != namespace:
+            return False
+        if (stream.owner.name, stream.owner.uid) != (resource.metadata.name, resource.metadata.uid):
+            return False
+        heirs = (*self._claims.get(resource.topic, ()), *self._declared.held.values())
+        if any((r.metadata.namespace, r.topic) == (namespace, resource.topic) for r in heirs):
+            return False
+        self._edit.make(admin.DropStream(stream.id, stream.version))
+        self._edit.verdicts[resource.key] = _DELETING
+        return True
+
+    def _still_holds(self, known: _Settled, claims: list[Stream]) -> bool:
+        resource, stream, policy, baseline, progress, verdict = known
+        key = resource.key
+        policies = self._policies_of.get(key[1:], ())
+        if (
+            len(claims) > 1
+            or claims[0] is not resource
+            or self._topics.get(resource.topic) is not stream
+            or self._edit.draft.baseline(stream.namespace) != baseline
+            or len(policies) != (policy is not None)
+            or any(other is not policy for other in policies)
+        ):
+            return False
+        if (now := self._edit.report.progress.get(stream.id)) != progress:
+            verdict = dataclasses.replace(verdict, details=_details(stream, now))
+            known = known._replace(progress=now, verdict=verdict)
+        self.settled[resource.topic], self._edit.verdicts[key] = known, verdict
+        if policy:
+            self._edit.verdicts[policy.key] = READY
+        return True
+
+    def _winner(self, topic: str, claims: list[Stream]) -> Stream | None:
+        """The Stream that gets the topic, if it is an active one. The others are told why not."""
+        stream = self._topics.get(topic)
+        eligible = [r for r in claims if not stream or r.metadata.namespace == stream.namespace]
+        owner = (stream.namespace, stream.owner.name) if stream and stream.owner else ("", "")
+        winner = next((r for r in eligible if r.key[1:] == owner), None)
+        if winner is None and eligible and owner not in self._declared.held:
+            winner = oldest(eligible)
+        namespace, name = winner.key[1:] if winner else owner
+        for loser in claims:
+            if loser is not winner:
+                same = loser.metadata.namespace == namespace
+                holder = f"Stream {name}" if same else "another namespace"
+                message = f"topic {topic} belongs to {holder}; choose another topicName"
+                verdict = Verdict.at(Reason.TOPIC_CONFLICT, ("spec", "topicName"), message)
+                self._edit.verdicts[loser.key] = dataclasses.replace(verdict, details={})
+        return winner
+
+    def _plan_stream(self, resource: Stream) -> None:
+        topic, verdicts = resource.topic, self._edit.verdicts
+        current = self._topics.get(topic)
+        progress = self._edit.report.progress.get(current.id) if current else None
+        details = _details(current, progress) if current else {}
+        try:
+            declared = declared_stream(resource)
+        except Refused as problem:
+            verdicts[resource.key] = dataclasses.replace(problem.verdict, details=details)
+            if current:
+                self._plan_unclaimed(current)
+            return
+        named = {streams.LOGICAL_NAME: topic}
+        new = streams.Stream(resource.metadata.namespace, topic, topic=topic, properties=named)
+        wanted, policy, objection = self._with_policy(declared.onto(current or new))
+        existing = len(current.log_ids) if current else 1
+        outcome = self._set(current, wanted, max(existing, declared.partitions or 1))
+        verdict = outcome
+        if policy:
+            verdicts[policy.key] = objection or _following(outcome, resource)
+        elif objection and outcome.health is not Health.STALLED:
+            verdict = (
+                objection if outcome is READY or objection.health is not Health.READY else outcome
+            )
+        if declared.partitions and declared.partitions < existing:
+            message = f"topic {topic} has {existing} partitions, and they only grow"
+            verdict = Verdict.at(Reason.TOO_FEW_PARTITIONS, ("spec", "partitions"), message)
+        verdicts[resource.key] = dataclasses.replace(verdict, details=details)
+        by_policy = wanted.owner and wanted.owner.policy
+        if current and verdict is READY and not objection and bool(policy) == bool(by_policy):
+            baseline = self._edit.draft.baseline(current.namespace)
+            inputs = resource, current, policy, baseline, progress
+            self.settled[topic] = _Settled(*inputs, verdicts[resource.key])
+
+    def _plan_unclaimed(self, stream: streams.Stream) -> None:
+        """A topic whose Stream is gone, suspended or refused. Its policy has a life of its own."""
+        claimant = self._claimants.get((stream.namespace, stream.topic or ""), "")
+        if not (stream.owner or claimant) or stream.namespace in self._edit.unseen:
+            return
+        name = stream.namespace, stream.owner.name if stream.owner else ""
+        resource = self._declared.active.get(name) or self._declared.held.get(name)
+        moved = isinstance(resource, Stream) and resource.topic != stream.topic
+        kept = stream if resource and not moved else released(stream)
+        wanted, policy, objection = self._with_policy(kept, claimant)
+        outcome = self._set(stream, wanted, len(stream.log_ids))
+        if policy:
+            self._edit.verdicts[policy.key] = objection or outcome
+
+    def _with_policy(
+        self, stream: streams.Stream, claimant: str = ""
+    ) -> tuple[streams.Stream, MaterializationPolicy | None, Verdict | None]:
+        """The stream with the policy it is to have, that policy's resource, and what is wrong.
+
+        A topic that no Stream owns takes the policy of a `claimant` that cannot be applied.
+        """
+        owner = stream.owner or streams.Owner("")
+        setter, kept = owner.policy, None
+        resource = self._policy_winner(stream, replace(owner, name=owner.name or claimant))
+        if stream.owner is None and resource is None:
+            return stream, None, None
+        if resource:
+            wanted = _with(stream, declared_policy(resource.spec), resource.metadata.name)
+        elif not setter or self._keeps_policy(stream, setter):
+            wanted = stream
+        else:
+            left, kept = self._tables.withdraw(stream, setter)
+            wanted = _with(stream, left, setter if left else "")
+        try:
+            self._tables.check(wanted)
+            self._tables.claim(wanted)
+        except Refused as problem:
+            # The last good policy stays. With no table yet, it waits rather than fill a wrong one.
+            name = wanted.owner.policy if wanted.owner else ""
+            last = wanted
+            if resource:
+                goes_on = stream.policy or self._tables.had_table(stream)
+                last = _with(stream, stream.policy if goes_on else WAITING, name)
+            try:
+                self._tables.claim(last)
+            except Refused:
+                # Without a resource of its own, the stream tries again in every pass.
+                last = _with(stream, WAITING, name or OPERATOR)
+            return last, resource, problem.verdict
+        return wanted, resource, kept
+
+    def _keeps_policy(self, stream: streams.Stream, setter: str) -> bool:
+        """A policy stays with its topic until it names the Stream of another, as in a rename."""
+        name = stream.namespace, setter
+        policy = self._policies.active.get(name)
+        if policy is None or policy.spec.stream_ref is None:
+            return name in self._policies.held
+        named = stream.namespace, policy.spec.stream_ref.name
+        resource = self._declared.active.get(named) or self._declared.held.get(named)
+        return resource is None or resource.topic in ("", stream.topic)
+
+    def _policy_winner(
+        self, stream: streams.Stream, owner: streams.Owner
+    ) -> MaterializationPolicy | None:
+        claims = self._policies_of.get((stream.namespace, owner.name), [])
+        winner = next((p for p in claims if p.metadata.name == owner.policy), None)
+        if (
+            winner is None
+            and claims
+            and (stream.namespace, owner.policy) not in self._policies.held
+        ):
+            winner = oldest(claims)
+        for loser in claims:
+            if loser is not winner:
+                name = winner.metadata.name if winner else owner.policy
+                message = f"Stream {owner.name} already has MaterializationPolicy {name}"
+                verdict = Verdict.at(Reason.POLICY_CONFLICT, ("spec", "streamRef"), message)
+                self._edit.verdicts[loser.key] = verdict
+        return winner
+
+    def _set(self, current: streams.Stream | None, wanted: streams.Stream, count: int) -> Verdict:
+        if current and wanted == current and count == len(current.log_ids):
+            return READY
+        fields = unknown_fields.differing(current, wanted) if current else ()
+        return self._edit.make(admin.SetStream(wanted, count, fields))
+
+    def _explain_waiting_policies(self) -> None:
+        for name, policies in self._policies_of.items():
+            for policy in policies:
+                if policy.key not in self._edit.verdicts:
+                    self._edit.verdicts[policy.key] = _waiting(name, name in self._declared)
+
+
+def _with(stream: streams.Stream, policy: Policy | None, setter: str) -> streams.Stream:
+    owner = replace(stream.owner or streams.Owner(""), policy=setter)
+    return replace(stream, policy=policy, owner=owner if owner.name or setter else None)
+
+
+def _following(outcome: Verdict, stream: Stream) -> Verdict:
+    """A policy travels with its stream, so it waits while the engine refuses that."""
+    return _waiting(stream.key[1:], True) if outcome.problems else outcome
+
+
+def _waiting(stream: tuple[str, str], exists: bool) -> Verdict:
+    reason, lack = (
+        (Reason.STREAM_NOT_READY, "is not ready")
+        if exists
+        else (Reason.STREAM_NOT_FOUND, "does not exist")
+    )
+    message = f"Stream {'/'.join(stream)} {lack}"
+    return Verdict.at(reason, ("spec", "streamRef"), message)
+
+
+def _details(stream: streams.Stream, progress: admin.Progress | None) -> dict[str, Any]:
+    progress = progress or admin.Progress()
+    records = {"appended": progress.appended, "compacted": progress.compacted}
+    details: dict[str, Any] = {
+        "topicName": stream.topic,
+        "topicId": stream.id,
+        "partitions": len(stream.log_ids),
+        "records": records,
+    }
+    if table := progress.table:
+        records["materialized"] = progress.materialized
+        details["materialization"] = {
+            "state": table.state.value,
+            "table": table.table,
+            "lagSeconds": table.lag_seconds,
+            "deadLetters": table.dead_letters,
+            "message": table.message,
+        }
+        if table.last_commit_ms is not None:
+            moment = datetime.fromtimestamp(table.last_commit_ms / 1000, UTC)
+            details["materialization"]["lastCommitTime"] = timestamp(moment)
+    return details

@@ -1,0 +1,77 @@
+"""Whether a policy whose resource is gone may give way to the one beneath it.
+
+It may not if that would copy records to where they were kept from, or delete what a table has.
+"""
+
+import math
+
+from lakestream.api import admin, capabilities
+from lakestream.api.catalog import Catalog
+from lakestream.api.policy import (
+    ErrorMode,
+    Framework,
+    MaterializationPolicy,
+    StartPosition,
+    retention_of,
+)
+from lakestream.api.resolution import Resolution
+from lakestream.api.safeguards import intended_table
+from lakestream.api.streams import Stream
+from lakestream_operator.plan.conditions import Reason, Verdict
+
+
+def opt_out_kept(name: str) -> Verdict:
+    message = (
+        f"MaterializationPolicy {name} no longer applies, and the stream still gets no table; "
+        "a policy with streamRef gives it one"
+    )
+    return Verdict(Reason.OPT_OUT_KEPT, message)
+
+
+def objection(
+    name: str, before: Catalog, stream: Stream, after: Resolution | None, report: admin.Report
+) -> Verdict | None:
+    """Why policy `name` stays in force for the stream, when `after` would take its place."""
+    current = intended_table(before, stream)
+    if after is None or current is None:
+        return None
+    status = report.progress.get(stream.id, admin.Progress()).table
+    has_begun = current.table == after.table and status and status.last_commit_ms
+    if current.place != after.place:
+        effect = f"the policy that would take its place copies the topic to {after.full_name}"
+    elif not has_begun and _start(current.policy) not in (None, _start(after.policy)):
+        effect = f"the policy that would take its place copies older records to {after.full_name}"
+    elif current.table == after.table and (field := _deleting_field(current.policy, after.policy)):
+        effect = f"the {field} that would take its place deletes data of {after.full_name}"
+    else:
+        return None
+    message = (
+        f"MaterializationPolicy {name} is gone but still applies, since {effect}; "
+        "declare the policy that you want"
+    )
+    return Verdict(Reason.POLICY_KEPT, message)
+
+
+def _start(policy: MaterializationPolicy) -> tuple[object, ...] | None:
+    """None for a table that takes all that the log has."""
+    framework = policy.framework or Framework()
+    if framework.start_position in (None, StartPosition.EARLIEST):
+        return None
+    return framework.start_position, framework.start_offset, framework.start_timestamp
+
+
+def _deleting_field(before: MaterializationPolicy, after: MaterializationPolicy) -> str | None:
+    if after.rebuild_token not in (None, "", before.rebuild_token):
+        return "rebuildToken"
+    old, new = retention_of(before), retention_of(after)
+    limits = {
+        capabilities.ROW_RETENTION: (old.row_retention_ms, new.row_retention_ms),
+        capabilities.MAX_SNAPSHOTS: (old.max_snapshots, new.max_snapshots),
+        capabilities.SNAPSHOT_RETENTION: (old.snapshot_retention_ms, new.snapshot_retention_ms),
+    }
+    for field, (was, becomes) in limits.items():
+        if becomes is not None and becomes < (math.inf if was is None else was):
+            return field
+    given, beneath = capabilities.fields_of(before), capabilities.fields_of(after)
+    choices = ("evolution.dropColumn", True), ("framework.errorHandling.mode", ErrorMode.SKIP)
+    return next((f for f, value in choices if beneath.get(f) == value != given.get(f)), None)

@@ -1,0 +1,178 @@
+"""From a LakestreamCluster and what exists, to the Kubernetes objects that should exist."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from lakestream_operator.plan.conditions import Reason, Refused, Verdict, refused
+from lakestream_operator.plan.workloads import credentials, network, pods, stores, suspension
+from lakestream_operator.plan.workloads.credentials import Trust
+from lakestream_operator.plan.workloads.naming import (
+    NEVER_PRUNED,
+    PARTS,
+    Body,
+    Installation,
+    Observed,
+    annotated,
+    child,
+    is_owned,
+    key_of,
+    owned,
+    part,
+    selector,
+    values_of,
+    without_empty,
+)
+from lakestream_operator.resources import Key, LakestreamCluster
+from lakestream_operator.resources.cluster import Embedded
+
+# Never the volume, which holds data; the catalogs' Secret follows the engine's plan.
+_OPTIONAL = ("authority", "certificate", "account", "external", "monitor")
+
+
+@dataclass
+class Workloads:
+    objects: list[Body] = field(default_factory=list)  # in the order to apply them
+    unwanted: list[Key] = field(default_factory=list)
+    blocked: Verdict | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class AdminLogin:
+    token: str = field(repr=False)
+    trust: Trust | None
+
+
+def reads(cluster: LakestreamCluster) -> set[Key]:
+    """Every object that `plan_workloads` looks for in `observed`."""
+    keys = {part(cluster, name) for name in PARTS}
+    keys |= {each.key for role in pods.ROLES for each in pods.inputs_of(cluster, role)}
+    if account := cluster.spec.service_account.name:
+        keys.add(Key("ServiceAccount", cluster.metadata.namespace, account))
+    return keys | set(filter(None, [credentials.tls_key(cluster)]))
+
+
+def components(cluster: LakestreamCluster) -> dict[str, int | None]:
+    """The cluster's workloads and their numbers of pods. None leaves that to an autoscaler."""
+    spec = cluster.spec
+    if cluster.is_embedded:
+        return {"broker": min(spec.broker.replicas, 1)}
+    compactors = spec.compactor.replicas if "replicas" in spec.compactor.model_fields_set else None
+    return {"broker": spec.broker.replicas, "compactor": compactors, "gc": 1}
+
+
+def plan_workloads(
+    cluster: LakestreamCluster,
+    observed: Observed,
+    installation: Installation,
+    now: datetime,
+    live_pods: Sequence[Body] = (),
+) -> Workloads:
+    """While a reference is at fault, running pods are left as they are and nothing is pruned."""
+    plan = Workloads()
+
+    def want(*bodies: Body) -> None:
+        for body in bodies:
+            owned(observed, key_of(body), cluster)
+            plan.objects.append(body)
+
+    try:
+        want(suspension.with_record(credentials.token_secret(cluster, observed), cluster))
+        want(*credentials.tls_secrets(cluster, observed, now))
+        with_secrets = {**observed, **{key_of(body): body for body in plan.objects}}
+        credentials.trust_of(cluster, with_secrets, now)
+        want(*_account(cluster, observed))
+        image = _image(cluster, installation)
+        workloads = [
+            _workload(cluster, component, replicas, image, with_secrets)
+            for component, replicas in components(cluster).items()
+        ]
+        if cluster.is_embedded:
+            want(_volume(cluster))
+        want(network.network_policy(cluster, installation), _budget(cluster))
+        want(*network.services(cluster))
+        if leaving := list(stores.on_other_stores(workloads, observed, live_pods)):
+            plan.unwanted = [k for k in leaving if k.kind != "Pod" and owned(observed, k, cluster)]
+            raise Refused(_stopping(leaving))
+        want(*workloads)
+        if cluster.spec.monitoring.pod_monitor.enabled:
+            want(network.pod_monitor(cluster))
+    except Refused as blocked:
+        plan.blocked = blocked.verdict
+        return plan
+    in_use = {*map(key_of, plan.objects), credentials.tls_key(cluster)}
+    in_use.add(Key("ServiceAccount", cluster.key.namespace, cluster.spec.service_account.name))
+    for key in (part(cluster, name) for name in _OPTIONAL):
+        if key not in in_use and key in observed and is_owned(observed[key], cluster):
+            plan.unwanted.append(key)
+    return plan
+
+
+def admin_login(cluster: LakestreamCluster, observed: Observed, now: datetime) -> AdminLogin | None:
+    try:
+        token = values_of(owned(observed, part(cluster, "token"), cluster)).get("token")
+        trust = credentials.trust_of(cluster, observed, now)
+    except Refused:
+        return None
+    return AdminLogin(token.decode(errors="replace").strip(), trust) if token else None
+
+
+def _stopping(leaving: Sequence[Key]) -> Verdict:
+    names = ", ".join(f"{key.kind} {key.name}" for key in leaving)
+    message = (
+        "what was made for another database, another bucket or an earlier cluster of this name"
+        f" must be gone before new pods start: {names}"
+    )
+    return Verdict(Reason.ROLLING_OUT, message)
+
+
+def _image(cluster: LakestreamCluster, installation: Installation) -> str:
+    if image := cluster.spec.image or installation.image:
+        return image
+    message = "needed, since the operator was started without --image"
+    raise refused(Reason.INVALID_SPEC, ("spec", "image"), message)
+
+
+def _account(cluster: LakestreamCluster, observed: Observed) -> list[Body]:
+    account = cluster.spec.service_account
+    if account.name:
+        if (key := Key("ServiceAccount", cluster.metadata.namespace, account.name)) not in observed:
+            path = ("spec", "serviceAccount", "name")
+            raise refused(Reason.SERVICE_ACCOUNT_NOT_FOUND, path, f"{key} does not exist")
+        return []
+    body = child(cluster, part(cluster, "account"), automountServiceAccountToken=False)
+    return [annotated(body, account.annotations)]
+
+
+def _volume(cluster: LakestreamCluster) -> Body:
+    embedded = cluster.spec.embedded or Embedded()
+    spec = {
+        "accessModes": ["ReadWriteOnce"],
+        "resources": {"requests": {"storage": embedded.size}},
+        "storageClassName": embedded.storage_class_name,
+    }
+    body = child(cluster, part(cluster, "volume"), spec=without_empty(spec))
+    del body["metadata"]["ownerReferences"]  # the data outlives the cluster
+    return annotated(body, NEVER_PRUNED)
+
+
+def _budget(cluster: LakestreamCluster) -> Body:
+    spec = {
+        "selector": {"matchLabels": selector(cluster, "broker")},
+        "maxUnavailable": 1,
+        "unhealthyPodEvictionPolicy": "AlwaysAllow",
+    }
+    return child(cluster, part(cluster, "budget"), "broker", spec=spec)
+
+
+def _workload(
+    cluster: LakestreamCluster, component: str, replicas: int | None, image: str, observed: Observed
+) -> Body:
+    spec: Body = {
+        "replicas": replicas,
+        "selector": {"matchLabels": selector(cluster, component)},
+        "template": pods.pod_template(cluster, component, image, observed),
+    }
+    if component == "broker":
+        spec |= {"serviceName": part(cluster, "peers").name, "podManagementPolicy": "Parallel"}
+    return child(cluster, part(cluster, component), component, spec=without_empty(spec))

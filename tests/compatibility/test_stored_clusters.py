@@ -1,0 +1,43 @@
+import asyncio
+
+import pytest
+from confluent_kafka import TopicPartition
+
+import lakestream
+from lakestream.api.logs import Tier
+from lakestream.repair.verify import verify
+from tests.compatibility import stored
+from tests.support.clients import consume, produce
+from tests.support.logs import queue
+from tests.support.waiting import until
+
+
+async def assert_whole(stores):
+    async with stores.open() as engine:
+        stream = engine.catalog.current.topics["orders"]
+        tiers = [entry.tier for entry in await engine.logs.entries(stream.log_ids[0])]
+        assert list(dict.fromkeys(tiers)) == [Tier.PARQUET, Tier.WAL, Tier.INLINE]
+        assert [damage async for damage in verify(engine, deep=True)] == []
+        assert (await queue(engine, stream.log_ids[0], stored.IDEMPOTENT)).offset == 3
+    async with lakestream.open(metadata=stores.metadata, storage=stores.storage) as catalog:
+        log = await catalog.open_log(stream.full_name)
+        records = [record async for record in log.records()]
+        assert [record.value for record in records] == stored.VALUES
+        assert [list(record.headers) for record in records[:4]] == [stored.HEADERS] * 4
+        assert [record.offset async for record in await log.open_cursor("audit")] == [3, 4]
+
+
+@pytest.mark.parametrize("database", stored.DATABASES)
+@pytest.mark.parametrize("number", [1])
+def test_a_stored_cluster_opens_whole_and_goes_on(number, database, postgres, minio, tmp_path):
+    folder = stored.HERE / f"format-{number}"
+    with stored.restored(folder, database, postgres, minio, tmp_path) as stores:
+        asyncio.run(assert_whole(stores))
+        with stored.running(folder, stores, tmp_path) as shell, stored.group(shell) as consumer:
+            assert consumer.committed([TopicPartition("orders", 0)], 60)[0].offset == 2
+            produce(shell.bootstrap, "orders", [b'{"id": 5}'])
+            assert consume(shell.bootstrap, "orders", 6, offsets={0: 0}) == [
+                *stored.VALUES,
+                b'{"id": 5}',
+            ]
+            until(lambda: stored.table_ids(shell, stores) == ([0, 2, 3, 4, 5], [b"not JSON"]))

@@ -1,0 +1,263 @@
+"""Groups in SQLite and PostgreSQL, on a database clock that the test sets."""
+
+import asyncio
+import contextlib
+import gc
+import math
+import weakref
+
+import pytest
+
+from lakestream.api.access import Access
+from lakestream.api.records import Record
+from lakestream.api.topics import TopicSettings
+from lakestream.groups import metrics
+from lakestream.groups.classic import GATHERING_MS, GroupSummary, Member, Refusal, State
+from lakestream.groups.offsets import RETENTION_MS, Claim, Commit, Committed
+from lakestream.groups.sql import groups, offsets
+from lakestream.kafka.handlers.groups import GroupCoordinator
+from lakestream.records import batches
+from lakestream.runtime.tasks import stop
+from tests.support.waiting import eventually
+
+SESSION = 10_000
+ANYONE = Access("default")
+
+
+class Groups:
+    def __init__(self, engine):
+        self.engine, self.store, self.now = engine, engine.metadata, 10**12
+
+    async def step(self, name, step):
+        return await self.store.write(groups.change, name, [step], False)
+
+    async def enter(self, name, member_id):
+        def step(group, now):
+            member = Member(None, "client", "/127.0.0.1", SESSION, 60_000, {"range": b""})
+            group.enter(member_id, member, "consumer", now)
+            group.namespace = "default"
+
+        return await self.step(name, step)
+
+    async def form(self, name, *member_ids):
+        for member_id in member_ids:
+            await self.enter(name, member_id)
+        await self.run(GATHERING_MS)
+        for member_id in member_ids:
+            await self.step(name, lambda group, now, i=member_id: group.sync(i, None, 1, {}, now))
+
+    async def run(self, ms, beating=()):
+        """Lets time pass as it does with a broker up; returns the members that were expelled."""
+        expelled = []
+        for _ in range(ms // groups.TICK_MS):
+            self.now += groups.TICK_MS
+            await self.store.write(groups.tick)
+            if beating:
+                await self.store.write(offsets.heartbeat, beating)
+            expelled += await self.sweep()
+        return expelled
+
+    async def sweep(self):
+        due = (await self.store.read(groups.survey, [])).due
+        changes = [await self.store.write(groups.change, name, [], True) for name in due]
+        return [member for change in changes for member in change.expelled]
+
+    async def commit(self, claim, positions, **options):
+        committed = {log_id: Committed(offset) for log_id, offset in positions.items()}
+        (refusal,) = await self.store.write(offsets.commit, [Commit(claim, committed, **options)])
+        return refusal
+
+    async def positions(self, name):
+        _, committed = await self.store.read(offsets.fetch, name)
+        return {log_id: each.offset for log_id, each in committed.items()}
+
+    async def topic(self, name, partitions=1):
+        return await self.engine.catalog.edit(lambda d: d.create_topic("default", name, partitions))
+
+    async def names(self):
+        return [summary.name for summary in await self.store.read(groups.summaries)]
+
+
+@pytest.fixture
+def held(engine, monkeypatch):
+    held = Groups(engine)
+    for module in (groups, offsets):
+        monkeypatch.setattr(module, "now_ms", lambda _: held.now)
+    return held
+
+
+def member(name, member_id, generation=1):
+    return Claim(ANYONE, name, member_id, None, generation)
+
+
+async def test_heartbeats_keep_a_member_and_an_outage_expels_nobody(held):
+    await held.form("g", "a", "b", "c")
+    held.now += 3_600_000
+    assert await held.sweep() == []
+    assert (await held.store.write(groups.change, "g", [], True)).expelled == []
+    beating = [member("g", "a"), member("g", "b")]
+    assert await held.run(SESSION, beating) == []
+    assert await held.run(groups.TICK_MS, beating) == ["c"]
+
+
+async def test_one_batch_answers_each_heartbeat_for_itself(held):
+    await held.form("calm", "a")
+    await held.form("moving", "b")
+    await held.enter("moving", "c")
+    expected = [
+        (member("calm", "a"), None),
+        (member("calm", "a", generation=0), Refusal.ILLEGAL_GENERATION),
+        (member("calm", "b"), Refusal.UNKNOWN_MEMBER_ID),
+        (member("calm", "nul\0'; --"), Refusal.UNKNOWN_MEMBER_ID),
+        (member("moving", "b"), Refusal.REBALANCE_IN_PROGRESS),
+        (member("absent", "a"), Refusal.UNKNOWN_MEMBER_ID),
+    ]
+    claims, refusals = map(list, zip(*expected, strict=True))
+    assert await held.store.write(offsets.heartbeat, claims) == refusals
+
+
+async def test_transactions_that_race_to_found_and_join_a_group_lose_no_member(held):
+    await asyncio.gather(*(held.enter(f"g{n // 10}", f"m{n}") for n in range(30)))
+    counts = {s.name: s.members for s in await held.store.read(groups.summaries)}
+    assert counts == {"g0": 10, "g1": 10, "g2": 10}
+    assert len((await held.store.read(groups.load, "g0"))[0].members) == 10
+
+
+async def test_offsets_expire_only_once_their_group_has_been_empty_for_long(held):
+    (log,) = (await held.topic("orders")).log_ids
+    await held.form("busy", "a")
+    await held.form("left", "b")
+    assert await held.commit(member("busy", "a"), {log: 1}) is None
+    assert await held.commit(member("left", "b"), {log: 2}) is None
+    assert await held.commit(Claim(ANYONE, "alone"), {log: 3}) is None
+    assert await held.commit(Claim(ANYONE, "brief"), {log: 4}, retention_ms=1000) is None
+    assert await held.commit(Claim(ANYONE, "forever"), {log: 5}, retention_ms=2**63 - 1) is None
+    held.now += RETENTION_MS - 1
+    await held.step("left", lambda group, now: group.leave([("b", None)], now))
+
+    async def after(ms):
+        held.now += ms
+        await held.store.write(offsets.expire)
+        return await held.names()
+
+    assert await after(0) == ["alone", "busy", "forever", "left"]
+    assert await after(1) == ["busy", "forever", "left"]
+    assert await after(RETENTION_MS) == ["busy", "forever"]
+    assert await held.positions("busy") == {log: 1}
+
+
+async def test_a_delayed_commit_does_not_replace_one_that_overtook_it(held):
+    (log,) = (await held.topic("orders")).log_ids
+    await held.form("g", "a")
+
+    def commit(offset, via, age):
+        return Commit(
+            member("g", "a"), {log: Committed(offset)}, connection_id=via, age_ms=lambda: age
+        )
+
+    async def outcome(*commits):
+        held.now += 1000
+        return await held.store.write(offsets.commit, commits), (await held.positions("g"))[log]
+
+    retry = Refusal.COORDINATOR_LOAD_IN_PROGRESS
+    assert await outcome(commit(200, via=2, age=0)) == ([None], 200)
+    assert await outcome(commit(100, via=1, age=5000)) == ([retry], 200)
+    assert await outcome(commit(100, via=1, age=math.inf)) == ([retry], 200)
+    # Slow, but next on the same connection; then slow, but sent after the last one.
+    assert await outcome(commit(201, via=2, age=5000)) == ([None], 201)
+    assert await outcome(commit(50, via=1, age=999)) == ([None], 50)
+    assert await outcome(commit(300, 3, age=0), commit(51, 1, age=5000)) == ([None, retry], 300)
+
+
+async def test_a_fetch_reads_only_the_offsets_that_it_names(held):
+    first, second = (await held.topic("orders", 2)).log_ids
+    await held.commit(Claim(ANYONE, "g"), {first: 1, second: 2})
+    assert await held.store.read(offsets.fetch, "g", [second]) == (
+        "default",
+        {second: Committed(2)},
+    )
+    assert await held.store.read(offsets.fetch, "g", []) == ("default", {})
+    assert await held.store.read(offsets.fetch, "absent", [first]) == (None, {})
+
+
+async def test_a_groups_offsets_hold_a_bounded_amount_of_metadata(held):
+    def noted(log_ids, size):
+        return Commit(Claim(ANYONE, "g"), dict.fromkeys(log_ids, Committed(1, -1, "x" * size)))
+
+    too_large, fitting = Refusal.OFFSET_METADATA_TOO_LARGE, range(1024)
+    commits = [noted(fitting, 4096), noted([2000], 65)]
+    assert await held.store.write(offsets.commit, commits) == [None, too_large]
+    commits = [noted([2000], 65), noted([2001], 64), noted([0], 4096)]
+    assert await held.store.write(offsets.commit, commits) == [too_large, None, None]
+    assert set(await held.positions("g")) == {*fitting, 2001}
+
+
+async def test_offsets_go_with_their_topic(held):
+    kept, purged, retired = [await held.topic(name) for name in ("kept", "purged", "retired")]
+    await held.commit(Claim(ANYONE, "g"), {s.log_ids[0]: 0 for s in (kept, purged, retired)})
+    for stream, purge in ((purged, True), (retired, False)):
+        await held.engine.catalog.edit(
+            lambda draft, s=stream, purge=purge: draft.drop_stream("default", s.name, purge=purge)
+        )
+    assert await held.store.write(offsets.expire) == 2
+    assert await held.positions("g") == {kept.log_ids[0]: 0}
+
+
+async def test_a_namespace_holds_a_bounded_number_of_groups(held, monkeypatch):
+    monkeypatch.setattr(groups, "MAX_GROUPS_OF_NAMESPACE", 1)
+    (log,) = (await held.topic("orders")).log_ids
+    assert (await held.enter("first", "a")).refusals == [None]
+    assert (await held.enter("second", "b")).refusals == [Refusal.POLICY_VIOLATION]
+    assert await held.commit(Claim(ANYONE, "third"), {log: 1}) is Refusal.POLICY_VIOLATION
+    assert await held.commit(Claim(Access("shop"), "fourth"), {log: 1}) is None
+    assert await held.names() == ["first", "fourth"]
+
+
+async def test_lag_adds_up_what_is_left_to_read(held):
+    logs = (await held.topic("orders", 3)).log_ids
+    data = batches.encode([Record(value=b"x")] * 10)
+    for log in logs:
+        checked = batches.validate(data, max_batch_bytes=2**20)
+        await held.engine.writer.append(log, data, checked, settings=TopicSettings.of({}))
+    await held.form("g", "a", "b")
+    await held.commit(member("g", "a"), dict(zip(logs, (3, 10, 99), strict=True)))
+    summaries = await held.store.read(groups.summaries)
+    assert summaries == [GroupSummary("g", "default", State.STABLE, "consumer", 2, 7)]
+
+
+async def test_the_lag_metric_keeps_only_the_groups_furthest_behind(held, monkeypatch):
+    monkeypatch.setattr(metrics, "MAX_LAG_SERIES", 2)
+    (log,) = (await held.topic("orders")).log_ids
+    data = batches.encode([Record(value=b"x")] * 10)
+    checked = batches.validate(data, max_batch_bytes=2**20)
+    await held.engine.writer.append(log, data, checked, settings=TopicSettings.of({}))
+    for name, position in {"a": 9, "b": 1, "c": 10, "d": 4}.items():
+        await held.commit(Claim(ANYONE, name), {log: position})
+    await metrics.measure(held.store)
+    (family,) = metrics.LAG.collect()
+    assert {each.labels["group"]: each.value for each in family.samples} == {"b": 9, "d": 6}
+    (family,) = metrics.GROUPS.collect()
+    assert {each.labels["state"]: each.value for each in family.samples if each.value} == {
+        "Empty": 4
+    }
+
+
+async def test_requests_whose_clients_left_are_let_go_while_the_store_is_stuck(embedded_engine):
+    class Request:
+        """Stands for a step, and for a commit."""
+
+    # It is not running, so nothing leaves its queue of commits.
+    coordinator, requests = GroupCoordinator(embedded_engine), [Request(), Request()]
+    alive = weakref.WeakSet(requests)
+    async with contextlib.AsyncExitStack() as stuck:
+        for _ in range(2):
+            await stuck.enter_async_context(coordinator._transactions)
+        callers = [
+            asyncio.create_task(coordinator.visit("g", requests.pop(), str)),
+            asyncio.create_task(coordinator.commit(requests.pop())),
+        ]
+        await asyncio.sleep(0)
+        await stop(*callers)
+        del callers
+        await eventually(lambda: gc.collect() >= 0 and not alive)
+    await eventually(lambda: not coordinator._desks)

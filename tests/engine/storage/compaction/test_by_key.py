@@ -1,0 +1,114 @@
+"""Key compaction, for cleanup.policy=compact and compact,delete."""
+
+import pytest
+
+from lakestream import InvalidRecord, Record
+from lakestream.metadata.log.rows import set_materialized
+from lakestream.storage.compaction.maintenance import tend
+from lakestream.storage.gc.retention import apply_retention
+from tests.support.lifecycle import (
+    HOUR,
+    age,
+    compact,
+    damage,
+    give_table,
+    objects_after_gc,
+    offsets,
+    open_log,
+)
+from tests.support.logs import read_all
+
+EAGER = {"cleanup.policy": "compact", "min.cleanable.dirty.ratio": "0"}
+
+
+async def put(engine, log, keys):
+    """A capital letter is the tombstone of its small one."""
+    await log.append(Record(None if k.isupper() else b"v", k.lower().encode()) for k in keys)
+    await compact(engine)
+    await tend(engine)
+
+
+async def test_the_latest_record_of_each_key_keeps_its_offset(engine):
+    log = await open_log(engine, EAGER)
+    await put(engine, log, "abca")
+    assert await offsets(log) == [1, 2, 3]
+    await put(engine, log, "bb")
+    await put(engine, log, "ca")
+    assert [offset for offset, _ in await read_all(engine, log.id)] == [5, 6, 7]
+    assert (await log.get_first_offset(), await log.get_message_count()) == (0, 3)
+    assert len(await objects_after_gc(engine)) == 2
+    assert await damage(engine) == []
+
+
+async def test_a_null_key_is_refused_and_an_empty_one_is_a_key(embedded_engine):
+    log = await open_log(embedded_engine, EAGER)
+    with pytest.raises(InvalidRecord, match="no key"):
+        await log.append([Record(b"v", b"k"), Record(b"v")])
+    await put(embedded_engine, log, ["", "a", ""])
+    assert await offsets(log) == [1, 2]
+
+
+async def test_a_tombstone_lasts_its_retention(engine):
+    log = await open_log(engine, EAGER | {"delete.retention.ms": str(3 * HOUR)})
+    await put(engine, log, "abA")
+    await age(engine, log.id, 2 * HOUR)
+    await put(engine, log, "B")
+    assert await offsets(log) == [2, 3]
+    await age(engine, log.id, 2 * HOUR)
+    await tend(engine)
+    assert await offsets(log) == [3]
+    await age(engine, log.id, 4 * HOUR)
+    await tend(engine)
+    # A consumer still reaches the end of a log that has lost every record.
+    assert await read_all(engine, log.id) == []
+    assert await objects_after_gc(engine) == []
+    assert (await log.append(Record(b"v", b"a"))).offset == 4
+
+
+async def test_a_record_stays_for_the_minimum_lag(embedded_engine):
+    engine = embedded_engine
+    log = await open_log(engine, EAGER | {"min.compaction.lag.ms": str(HOUR)})
+    await put(engine, log, "aa")
+    assert await offsets(log) == [0, 1]
+    await age(engine, log.id, 2 * HOUR)
+    await put(engine, log, "bb")
+    assert await offsets(log) == [1, 2, 3]
+
+
+async def test_a_little_dirt_waits_for_the_ratio_or_the_maximum_lag(embedded_engine):
+    engine = embedded_engine
+    log = await open_log(engine, {"cleanup.policy": "compact", "max.compaction.lag.ms": str(HOUR)})
+    await put(engine, log, "abcdefghijklmnopqrstuvwxyz")
+    await put(engine, log, "a")
+    assert await offsets(log) == list(range(27))
+    await age(engine, log.id, 2 * HOUR)
+    await tend(engine)
+    assert await offsets(log) == list(range(1, 27))
+
+
+async def test_compact_and_delete_both_apply(embedded_engine):
+    engine = embedded_engine
+    log = await open_log(engine, EAGER | {"cleanup.policy": "compact,delete"})
+    await put(engine, log, "ab")
+    await age(engine, log.id, 8 * 24 * HOUR)
+    await put(engine, log, "cc")
+    await apply_retention(engine)
+    assert await offsets(log) == [3]
+
+
+async def test_key_compaction_waits_for_a_table(embedded_engine):
+    engine = embedded_engine
+    log = await open_log(engine, EAGER)
+    await give_table(engine)
+    await put(engine, log, "aaaa")
+    for materialized, left in ((0, [0, 1, 2, 3]), (2, [1, 2, 3]), (4, [3])):
+        await engine.metadata.write(set_materialized, {log.id: materialized})
+        await tend(engine)
+        assert await offsets(log) == left
+
+
+async def test_more_keys_than_the_map_holds_take_several_rounds(embedded_stores):
+    async with embedded_stores.open(key_map_bytes=2000, row_group_bytes=300) as engine:
+        log = await open_log(engine, EAGER)
+        await put(engine, log, [f"key {n % 50}" for n in range(150)])
+        assert await offsets(log) == list(range(100, 150))

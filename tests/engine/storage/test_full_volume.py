@@ -1,0 +1,72 @@
+"""An embedded cluster on a small file system of its own, which really fills."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from lakestream import StreamCatalog
+from lakestream.api.errors import StoreUnavailable
+from lakestream.api.units import KIB, MIB
+from lakestream.storage.gc.collector import collect
+from tests.support.logs import append, new_logs, read_all
+from tests.support.programs import _go_without
+from tests.support.stores import Stores
+from tests.support.waiting import eventually
+
+SIZE = 48 * MIB
+
+
+def on_a_small_volume(folder, *command):
+    mount = f'mount -t tmpfs -o size={SIZE} volume "$0" && exec "$@"'
+    unshared = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, folder, *command]
+    return subprocess.run(unshared, capture_output=True, text=True)
+
+
+def take_the_rest(folder):
+    """As a Delta table does, which is written by another library."""
+    with contextlib.suppress(OSError), open(folder / "table", "ab", buffering=0) as file:
+        while True:
+            file.write(bytes(4 * KIB))
+    assert shutil.disk_usage(folder).free == 0
+
+
+async def fill_and_free(folder, profile):
+    stores = Stores.embedded(folder)
+    async with stores.open(append_timeout=2, flush_interval=0) as engine:
+        [big] = await new_logs(engine, 1, {"lakestream.profile": profile}, "big")
+        [small] = await new_logs(engine, topic="small")
+        await append(engine, small, b"kept")
+        count = 0
+        with pytest.raises(StoreUnavailable, match="is full"):
+            while True:
+                await append(engine, big, os.urandom(120 * KIB))
+                count += 1
+        assert count * 120 * KIB > SIZE / 2
+        assert len(await read_all(engine, big)) == count
+    take_the_rest(folder)
+    async with stores.open() as engine:
+        take_the_rest(folder)
+        stream = engine.catalog.current.topics["big"]
+        assert await StreamCatalog(engine).drop_stream(stream.full_name, purge=True)
+        take_the_rest(folder)
+        await collect(engine, 0)
+        await eventually(lambda: shutil.disk_usage(folder).free > SIZE / 8)
+        await append(engine, small, b"after")
+        assert await read_all(engine, small) == [(0, b"kept"), (1, b"after")]
+
+
+@pytest.mark.parametrize("profile", ["Standard", "LowLatency"])
+async def test_a_full_volume_restarts_and_is_freed_by_deleting(tmp_path, profile):
+    if not shutil.which("unshare") or on_a_small_volume(tmp_path, "true").returncode:
+        _go_without("`unshare` cannot mount a file system here")
+    script = (
+        f"import asyncio, pathlib; from {__name__} import fill_and_free;"
+        f"asyncio.run(fill_and_free(pathlib.Path({str(tmp_path)!r}), {profile!r}))"
+    )
+    ran = await asyncio.to_thread(on_a_small_volume, tmp_path, sys.executable, "-c", script)
+    assert ran.returncode == 0, ran.stderr[-3000:]

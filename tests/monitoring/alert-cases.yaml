@@ -1,0 +1,330 @@
+# For `promtool test rules`, beside the rules.yaml that test_rules.py takes from the alerts.
+# In each case `bad` is ill, and `good` has a harmless likeness of it and must stay silent.
+rule_files: [rules.yaml]
+evaluation_interval: 1m
+tests:
+  - interval: 1m
+    input_series:
+      - series: 'lakestream_role_info{namespace="data", app_kubernetes_io_instance="bad", role="broker"}'
+        values: 1x10 stale
+      - series: 'lakestream_role_info{namespace="data", app_kubernetes_io_instance="good", role="broker"}'
+        values: 1x120
+    alert_rule_test:
+      - {alertname: LakestreamBrokersDown, eval_time: 12m}
+      - alertname: LakestreamBrokersDown
+        eval_time: 14m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: data, app_kubernetes_io_instance: bad}
+            exp_annotations:
+              summary: data/bad has no broker.
+              runbook_url: docs/guides/monitoring.md#lakestreambrokersdown
+  - interval: 1m
+    input_series:
+      - series: 'lakestream_kafka_produce_errors_total{namespace="data", app_kubernetes_io_instance="bad", error="KAFKA_STORAGE_ERROR"}'
+        values: 0+5x30
+      - series: 'lakestream_kafka_produce_errors_total{namespace="data", app_kubernetes_io_instance="good", error="KAFKA_STORAGE_ERROR"}'
+        values: 0 5x30
+      - series: 'lakestream_kafka_produce_errors_total{namespace="data", app_kubernetes_io_instance="good", error="MESSAGE_TOO_LARGE"}'
+        values: 0+5x30
+    alert_rule_test:
+      - {alertname: LakestreamAppendsFailing, eval_time: 4m}
+      - alertname: LakestreamAppendsFailing
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: data, app_kubernetes_io_instance: bad}
+            exp_annotations:
+              summary: data/bad cannot store what producers send.
+              runbook_url: docs/guides/monitoring.md#lakestreamappendsfailing
+  - interval: 1m
+    input_series:
+      - series: 'lakestream_kafka_request_duration_seconds_bucket{namespace="data", app_kubernetes_io_instance="bad", api="Produce", le="2.5"}'
+        values: 0+90x30
+      - series: 'lakestream_kafka_request_duration_seconds_bucket{namespace="data", app_kubernetes_io_instance="good", api="Produce", le="2.5"}'
+        values: 0+100x30
+      - series: 'lakestream_kafka_request_duration_seconds_bucket{namespace="data", app_kubernetes_io_instance="bad", api="Produce", le="10.0"}'
+        values: 0+100x30
+      - series: 'lakestream_kafka_request_duration_seconds_bucket{namespace="data", app_kubernetes_io_instance="good", api="Produce", le="10.0"}'
+        values: 0+100x30
+      - series: 'lakestream_kafka_request_duration_seconds_bucket{namespace="data", app_kubernetes_io_instance="bad", api="Produce", le="+Inf"}'
+        values: 0+100x30
+      - series: 'lakestream_kafka_request_duration_seconds_bucket{namespace="data", app_kubernetes_io_instance="good", api="Produce", le="+Inf"}'
+        values: 0+100x30
+    alert_rule_test:
+      - {alertname: LakestreamProduceSlow, eval_time: 9m}
+      - alertname: LakestreamProduceSlow
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: data, app_kubernetes_io_instance: bad}
+            exp_annotations:
+              summary: data/bad takes over 2.5 s to acknowledge some writes.
+              runbook_url: docs/guides/monitoring.md#lakestreamproduceslow
+  - interval: 1m
+    input_series:
+      - series: 'lakestream_group_lag_records{namespace="data", app_kubernetes_io_instance="bad", owner="shop", group="billing"}'
+        values: 0+5000x60
+      - series: 'lakestream_group_lag_records{namespace="data", app_kubernetes_io_instance="good", owner="shop", group="billing"}'
+        values: 900000-5000x60
+    alert_rule_test:
+      - {alertname: LakestreamGroupFallingBehind, eval_time: 30m}
+      - alertname: LakestreamGroupFallingBehind
+        eval_time: 50m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: data, app_kubernetes_io_instance: bad, owner: shop, group: billing}
+            exp_annotations:
+              summary: Group billing of data/bad keeps falling behind.
+              runbook_url: docs/guides/monitoring.md#lakestreamgroupfallingbehind
+  - interval: 1m
+    input_series:
+      - series: 'lakestream_tls_reloads_total{namespace="data", app_kubernetes_io_instance="bad", outcome="failed"}'
+        values: 1x30
+      - series: 'lakestream_tls_reloads_total{namespace="data", app_kubernetes_io_instance="good", outcome="failed"}'
+        values: 1x30
+      - series: 'lakestream_tls_reloads_total{namespace="data", app_kubernetes_io_instance="good", outcome="loaded"}'
+        values: _ 1x30
+    alert_rule_test:
+      - {alertname: LakestreamCertificateNotLoaded, eval_time: 9m}
+      - alertname: LakestreamCertificateNotLoaded
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: data, app_kubernetes_io_instance: bad}
+            exp_annotations:
+              summary: data/bad could not load its new certificate.
+              runbook_url: docs/guides/monitoring.md#lakestreamcertificatenotloaded
+  - interval: 1m
+    input_series:
+      - series: 'lakestream_metadata_failures_total{namespace="data", app_kubernetes_io_instance="bad", kind="commit"}'
+        values: 0+10x30
+      - series: 'lakestream_metadata_failures_total{namespace="data", app_kubernetes_io_instance="good", kind="commit"}'
+        values: 0+1x30
+      - series: 'lakestream_metadata_transaction_duration_seconds_count{namespace="data", app_kubernetes_io_instance="bad", kind="commit"}'
+        values: 0+100x30
+      - series: 'lakestream_metadata_transaction_duration_seconds_count{namespace="data", app_kubernetes_io_instance="good", kind="commit"}'
+        values: 0+100x30
+    alert_rule_test:
+      - {alertname: LakestreamMetadataStoreFailing, eval_time: 4m}
+      - alertname: LakestreamMetadataStoreFailing
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: data, app_kubernetes_io_instance: bad}
+            exp_annotations:
+              summary: Over 5% of the database transactions of data/bad fail.
+              runbook_url: docs/guides/monitoring.md#lakestreammetadatastorefailing
+  - interval: 1m
+    input_series:
+      - series: 'lakestream_object_store_failures_total{namespace="data", app_kubernetes_io_instance="bad", call="put"}'
+        values: 0+10x30
+      - series: 'lakestream_object_store_failures_total{namespace="data", app_kubernetes_io_instance="good", call="put"}'
+        values: 0+1x30
+      - series: 'lakestream_object_store_call_duration_seconds_count{namespace="data", app_kubernetes_io_instance="bad", call="put"}'
+        values: 0+100x30
+      - series: 'lakestream_object_store_call_duration_seconds_count{namespace="data", app_kubernetes_io_instance="good", call="put"}'
+        values: 0+100x30
+    alert_rule_test:
+      - {alertname: LakestreamObjectStoreFailing, eval_time: 4m}
+      - alertname: LakestreamObjectStoreFailing
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: data, app_kubernetes_io_instance: bad}
+            exp_annotations:
+              summary: Over 5% of the object store calls of data/bad fail.
+              runbook_url: docs/guides/monitoring.md#lakestreamobjectstorefailing
+  - interval: 1m
+    input_series:
+      - series: 'lakestream_damaged_reads_total{namespace="data", app_kubernetes_io_instance="bad"}'
+        values: 0x5 1x10
+      - series: 'lakestream_damaged_reads_total{namespace="data", app_kubernetes_io_instance="good"}'
+        values: 0x15
+    alert_rule_test:
+      - {alertname: LakestreamObjectDamaged, eval_time: 5m}
+      - alertname: LakestreamObjectDamaged
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: data, app_kubernetes_io_instance: bad}
+            exp_annotations:
+              summary: data/bad has a missing or corrupt object.
+              runbook_url: docs/guides/monitoring.md#lakestreamobjectdamaged
+  - interval: 1m
+    input_series:
+      - series: 'lakestream_role_info{namespace="data", app_kubernetes_io_instance="bad", role="broker"}'
+        values: 1x120
+      - series: 'lakestream_role_info{namespace="data", app_kubernetes_io_instance="good", role="broker"}'
+        values: 1x120
+      - series: 'lakestream_role_info{namespace="data", app_kubernetes_io_instance="good", role="compactor"}'
+        values: 1x120
+    alert_rule_test:
+      - {alertname: LakestreamCompactorsDown, eval_time: 9m}
+      - alertname: LakestreamCompactorsDown
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: data, app_kubernetes_io_instance: bad}
+            exp_annotations:
+              summary: data/bad has no compactor.
+              runbook_url: docs/guides/monitoring.md#lakestreamcompactorsdown
+  - interval: 1m
+    input_series:
+      - series: 'lakestream_compaction_lag_seconds{namespace="data", app_kubernetes_io_instance="bad"}'
+        values: 0+60x30
+      - series: 'lakestream_compaction_lag_seconds{namespace="data", app_kubernetes_io_instance="good"}'
+        values: 30x30
+    alert_rule_test:
+      - {alertname: LakestreamCompactionBehind, eval_time: 25m}
+      - alertname: LakestreamCompactionBehind
+        eval_time: 27m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: data, app_kubernetes_io_instance: bad}
+            exp_annotations:
+              summary: data/bad has records that have waited over 15 minutes for compaction.
+              runbook_url: docs/guides/monitoring.md#lakestreamcompactionbehind
+  - interval: 1m
+    input_series:
+      - series: 'lakestream_role_info{namespace="data", app_kubernetes_io_instance="bad", role="broker"}'
+        values: 1x120
+      - series: 'lakestream_role_info{namespace="data", app_kubernetes_io_instance="good", role="broker"}'
+        values: 1x120
+      - series: 'lakestream_gc_last_pass_timestamp_seconds{namespace="data", app_kubernetes_io_instance="bad"}'
+        values: 0x120
+      - series: 'lakestream_gc_last_pass_timestamp_seconds{namespace="data", app_kubernetes_io_instance="good"}'
+        values: 0+60x120
+    alert_rule_test:
+      - {alertname: LakestreamGcStopped, eval_time: 89m}
+      - alertname: LakestreamGcStopped
+        eval_time: 91m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: data, app_kubernetes_io_instance: bad}
+            exp_annotations:
+              summary: GC of data/bad is not finishing its passes.
+              runbook_url: docs/guides/monitoring.md#lakestreamgcstopped
+  - interval: 1m
+    input_series:
+      - series: 'lakestream_table_lag_seconds{namespace="data", app_kubernetes_io_instance="bad", catalog="lake"}'
+        values: 0+60x30
+      - series: 'lakestream_table_lag_seconds{namespace="data", app_kubernetes_io_instance="good", catalog="lake"}'
+        values: 30x30
+    alert_rule_test:
+      - {alertname: LakestreamTableBehind, eval_time: 25m}
+      - alertname: LakestreamTableBehind
+        eval_time: 27m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: data, app_kubernetes_io_instance: bad, catalog: lake}
+            exp_annotations:
+              summary: A table of data/bad in lake is over 15 minutes behind.
+              runbook_url: docs/guides/monitoring.md#lakestreamtablebehind
+  - interval: 1m
+    input_series:
+      - series: 'lakestream_table_streams{namespace="data", app_kubernetes_io_instance="bad", catalog="lake", state="SUSPENDED"}'
+        values: 1x30
+      - series: 'lakestream_table_streams{namespace="data", app_kubernetes_io_instance="good", catalog="lake", state="SUSPENDED"}'
+        values: 0x30
+      - series: 'lakestream_table_streams{namespace="data", app_kubernetes_io_instance="good", catalog="lake", state="PAUSED"}'
+        values: 1x30
+    alert_rule_test:
+      - {alertname: LakestreamTableStopped, eval_time: 9m}
+      - alertname: LakestreamTableStopped
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: data, app_kubernetes_io_instance: bad, catalog: lake, state: SUSPENDED}
+            exp_annotations:
+              summary: A table of data/bad in lake is SUSPENDED.
+              runbook_url: docs/guides/monitoring.md#lakestreamtablestopped
+  - interval: 1m
+    input_series:
+      - series: 'lakestream_held_tables{namespace="data", app_kubernetes_io_instance="bad"}'
+        values: 1x30
+      - series: 'lakestream_held_tables{namespace="data", app_kubernetes_io_instance="good"}'
+        values: 1x2 0x30
+    alert_rule_test:
+      - {alertname: LakestreamTablePolicyMissing, eval_time: 9m}
+      - alertname: LakestreamTablePolicyMissing
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: data, app_kubernetes_io_instance: bad}
+            exp_annotations:
+              summary: >-
+                A table of data/bad has lost its policy, and the records that it lacks are kept for
+                only seven days.
+              runbook_url: docs/guides/monitoring.md#lakestreamtablepolicymissing
+  - interval: 1m
+    input_series:
+      - series: 'lakestream_table_catalog_up{namespace="data", app_kubernetes_io_instance="bad", catalog="lake"}'
+        values: 0x30
+      - series: 'lakestream_table_catalog_up{namespace="data", app_kubernetes_io_instance="good", catalog="lake"}'
+        values: 0x5 1x30
+    alert_rule_test:
+      - {alertname: LakestreamCatalogUnreachable, eval_time: 9m}
+      - alertname: LakestreamCatalogUnreachable
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: data, app_kubernetes_io_instance: bad, catalog: lake}
+            exp_annotations:
+              summary: data/bad cannot reach the table catalog lake.
+              runbook_url: docs/guides/monitoring.md#lakestreamcatalogunreachable
+  - interval: 1m
+    input_series:
+      - series: 'lakestream_table_records_total{namespace="data", app_kubernetes_io_instance="bad", catalog="lake", outcome="dead_letter"}'
+        values: _x20 1x10
+      - series: 'lakestream_table_records_total{namespace="data", app_kubernetes_io_instance="good", catalog="lake", outcome="dead_letter"}'
+        values: 3x30
+      - series: 'lakestream_table_records_total{namespace="data", app_kubernetes_io_instance="good", catalog="lake", outcome="applied"}'
+        values: 0+9x30
+    alert_rule_test:
+      - {alertname: LakestreamRecordsLeftOut, eval_time: 19m}
+      - alertname: LakestreamRecordsLeftOut
+        eval_time: 21m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: data, app_kubernetes_io_instance: bad, catalog: lake, outcome: dead_letter}
+            exp_annotations:
+              summary: Records of data/bad did not reach their table in lake (dead_letter).
+              runbook_url: docs/guides/monitoring.md#lakestreamrecordsleftout
+  - interval: 1m
+    input_series:
+      - series: 'lakestream_operator_leader{namespace="bad", pod="a"}'
+        values: 1x10 stale
+      - series: 'lakestream_operator_leader{namespace="good", pod="a"}'
+        values: 1x10 stale
+      - series: 'lakestream_operator_leader{namespace="bad", pod="b"}'
+        values: 0x30
+      - series: 'lakestream_operator_leader{namespace="good", pod="b"}'
+        values: 0x10 1x20
+    alert_rule_test:
+      - {alertname: LakestreamOperatorDown, eval_time: 15m}
+      - alertname: LakestreamOperatorDown
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: bad}
+            exp_annotations:
+              summary: No operator leads in bad.
+              runbook_url: docs/guides/monitoring.md#lakestreamoperatordown
+  - interval: 1m
+    input_series:
+      - series: 'lakestream_operator_reconciles_total{namespace="bad", outcome="error"}'
+        values: 0+5x30
+      - series: 'lakestream_operator_reconciles_total{namespace="good", outcome="error"}'
+        values: 0+1x30
+      - series: 'lakestream_operator_reconciles_total{namespace="bad", outcome="success"}'
+        values: 0+20x30
+      - series: 'lakestream_operator_reconciles_total{namespace="good", outcome="success"}'
+        values: 0+20x30
+    alert_rule_test:
+      - {alertname: LakestreamReconcilesFailing, eval_time: 14m}
+      - alertname: LakestreamReconcilesFailing
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: bad}
+            exp_annotations:
+              summary: Over 10% of the passes of the operator in bad fail.
+              runbook_url: docs/guides/monitoring.md#lakestreamreconcilesfailing
+  - interval: 1m
+    input_series:
+      - series: 'lakestream_operator_resources{namespace="bad", kind="Stream", ready="false"}'
+        values: 1x30
+      - series: 'lakestream_operator_resources{namespace="good", kind="Stream", ready="false"}'
+        values: 1x5 0x30
+    alert_rule_test:
+      - {alertname: LakestreamResourcesNotReady, eval_time: 14m}
+      - alertname: LakestreamResourcesNotReady
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: bad, kind: Stream}
+            exp_annotations:
+              summary: A Stream is not Ready.
+              runbook_url: docs/guides/monitoring.md#lakestreamresourcesnotready
