@@ -29,10 +29,10 @@ from lakestream.metadata.log import rows as logs
 from lakestream.metadata.log.objects import new_name
 from lakestream.records import batches
 from lakestream.records.arrow import SCHEMA
-from lakestream.storage.compaction.wal_to_parquet import Compaction
+from lakestream.roles.compactor import compaction_of
+from lakestream.roles.gc import collector_of
 from lakestream.storage.formats.parquet import WRITE_OPTIONS
-from lakestream.storage.gc.collector import collect
-from lakestream.storage.read.loader import pieces_of
+from lakestream.storage.read.loader import units_of
 from tests.support.logs import append
 from tests.support.proxy import Mode, Proxies
 from tests.support.roles import RoleProcess
@@ -130,8 +130,8 @@ def side_by_side(servers, options):
 
 
 async def _compact(engine):
-    await Compaction(engine).run()
-    await collect(engine, 0)
+    await compaction_of(engine).run()
+    await collector_of(engine).collect(0)
 
 
 def low_latency(servers, options):
@@ -215,11 +215,11 @@ def compaction(servers, options):
 
     async def both(engine):
         started = time.process_time()
-        await Compaction(engine).run()
+        await compaction_of(engine).run()
         ours, alone = time.process_time() - started, 0
         for log_id in engine.catalog.current.topics[topic].log_ids:
             for entry in await engine.logs.entries(log_id):
-                groups = await engine.pieces.read_groups(list(pieces_of([entry])))
+                groups = await engine.loader.read_groups(list(units_of([entry])))
                 started = time.process_time()
                 with pq.ParquetWriter(pa.BufferOutputStream(), SCHEMA, **WRITE_OPTIONS) as writer:
                     for group in groups:
@@ -384,9 +384,11 @@ def _commit_for(stores, width, seconds, number):
         first = (await engine.reader.bounds(log_ids))[log_ids[0]].end
         done, name, deadline = 0, uuid.uuid4().hex, time.monotonic() + seconds
         while time.monotonic() < deadline:
-            done, key = done + 1, f"wal/{new_name(engine.pairing.now())}"
+            done, key = done + 1, f"wal/{new_name(engine.clock.now_ms())}"
             batch = [appends.Append(i, b"x", 1, 0, False, None, 0, key) for i in log_ids]
-            outcomes = await engine.metadata.commit(appends.commit, name, done, batch)
+            outcomes = await engine.metadata.commit(
+                appends.commit, name, done, batch, watermark=False
+            )
             assert {outcome.offset for outcome in outcomes} == {first + done - 1}
         return done
 

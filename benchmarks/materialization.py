@@ -25,8 +25,8 @@ from lakestream.api.policy import Framework, MaterializationPolicy, TableCatalog
 from lakestream.api.records import Record
 from lakestream.api.streams import SchemaType, StreamSchema
 from lakestream.records import batches
+from lakestream.registry.connect import open_registry
 from lakestream.schemas.definitions import Definition
-from lakestream.schemas.source import open_registry
 from tests.support import duck
 from tests.support.decoding import avro, message_class
 from tests.support.logs import queue

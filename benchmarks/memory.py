@@ -29,12 +29,12 @@ from pathlib import Path
 import uvloop
 
 from benchmarks.raw import Raw
-from lakestream.api.idempotence import Producer, Remembered
+from lakestream.api.idempotence import Producer, RecentBatch
 from lakestream.groups.sql import groups
 from lakestream.kafka.limits import Limits
 from lakestream.metadata.log import producers
+from lakestream.roles.compactor import compaction_of
 from lakestream.runtime.tasks import stop
-from lakestream.storage.compaction.wal_to_parquet import Compaction
 from lakestream.web.server import MAX_BODY_BYTES
 from tests.support.batches import client_batch
 from tests.support.brokers import BrokerProcess
@@ -280,12 +280,14 @@ async def prepare(stores, broker, tls):
     async with stores.open() as engine:
         logs = engine.catalog.current.topics["compacted"].log_ids
         while any(b.compacted < b.end for b in (await engine.reader.bounds(logs)).values()):
-            await Compaction(engine).run()
+            await compaction_of(engine).run()
         await engine.catalog.edit(lambda d: [d.create_topic("default", t) for t in many("topic")])
-        state = Producer(0, (Remembered(0, 0, 0, time.time_ns() // 10**6),) * 5)
+        state = Producer(0, (RecentBatch(0, 0, 0, time.time_ns() // 10**6),) * 5)
         log = engine.catalog.current.topics["flood"].log_ids[0]
-        await engine.metadata.write(producers.save, {(log, n): state for n in range(MANY)})
-        await engine.metadata.write(found_groups)
+        await engine.metadata.write(
+            producers.save, {(log, n): state for n in range(MANY)}, watermark=False
+        )
+        await engine.metadata.write(found_groups, watermark=False)
 
 
 def found_groups(connection):

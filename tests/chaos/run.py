@@ -10,8 +10,7 @@ import sqlalchemy as sa
 from lakestream.metadata import schema as tables
 from lakestream.metadata.log import rows as logs
 from lakestream.repair.verify import verify
-from lakestream.storage.gc.collector import collect, find_orphans
-from lakestream.storage.gc.retention import apply_retention
+from lakestream.roles.gc import apply_retention, collector_of
 from tests.chaos import faults
 from tests.chaos.cluster import NAMESPACE, PARTITIONS, Cluster
 from tests.chaos.history import History
@@ -83,8 +82,8 @@ async def _at_rest(engine, history):
 async def _record_logs(engine, history):
     # With the roles stopped there is no upload in flight, so the grace period can be none.
     await apply_retention(engine)
-    await find_orphans(engine, -1)
-    await collect(engine, 0)
+    await collector_of(engine).find_orphans(-1)
+    await collector_of(engine).collect(0)
     catalog = engine.catalog.current
     for topic in PARTITIONS:
         for number, log_id in enumerate(catalog.topics[topic].log_ids):

@@ -16,11 +16,9 @@ from lakestream.metadata import schema as tables
 from lakestream.objects import folder_of
 from lakestream.repair.recover import open_unpaired
 from lakestream.repair.verify import verify
+from lakestream.roles.compactor import compaction_of, maintenance_of
+from lakestream.roles.gc import apply_retention, collector_of
 from lakestream.runtime.tasks import running
-from lakestream.storage.compaction.maintenance import tend
-from lakestream.storage.compaction.wal_to_parquet import Compaction
-from lakestream.storage.gc.collector import collect, find_orphans
-from lakestream.storage.gc.retention import apply_retention
 from lakestream.tables.delivery.scheduler import Materializer
 from tests.support.batches import client_batch
 from tests.support.harnesses import iceberg
@@ -75,16 +73,16 @@ async def commit_table(engine, lake):
 
 async def collect_garbage(engine, _):
     await apply_retention(engine)
-    await find_orphans(engine, -1)
-    await collect(engine, 0)
+    await collector_of(engine).find_orphans(-1)
+    await collector_of(engine).collect(0)
 
 
 STAGES = {
     "writer": write,
     "inline writer": write,
-    "compactor": lambda engine, _: Compaction(engine).run(),
+    "compactor": lambda engine, _: compaction_of(engine).run(),
     "table committer": commit_table,
-    "merger": lambda engine, _: tend(engine),
+    "merger": lambda engine, _: maintenance_of(engine).run(),
     "gc": collect_garbage,
 }
 
@@ -151,7 +149,9 @@ async def test_a_fault_at_any_step_loses_and_doubles_nothing(
                 await STAGES[stage](engine, lake)
         async with quiet_engine(embedded_stores) as lake.engine:
             expire = tables.leases.update().values(expires=0)
-            await lake.engine.metadata.write(lambda connection, e=expire: connection.execute(e))
+            await lake.engine.metadata.write(
+                lambda connection, e=expire: connection.execute(e), watermark=False
+            )
             for name in ("writer", "compactor", "table committer", "merger", "gc"):
                 await STAGES[name](lake.engine, lake)
             await assert_whole(lake)

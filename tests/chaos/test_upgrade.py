@@ -14,8 +14,8 @@ import pytest
 from lakestream.api import admin
 from lakestream.api.policy import MaterializationPolicy, TopicFilter
 from lakestream.metadata.cluster import identity as cluster_row
-from lakestream.schemas.source import open_registry
-from lakestream.web.admin import Admin
+from lakestream.registry.connect import open_registry
+from lakestream.roles.admin import admin_of
 from tests.chaos.cluster import Cluster, Node
 from tests.chaos.history import check
 from tests.chaos.run import PATIENCE, under_load
@@ -66,7 +66,7 @@ async def choose_topics(engine):
     choosy = MaterializationPolicy("lake", topics=TopicFilter(exclude=("secret",)))
     changes = [admin.SetBaseline("bank", choosy), admin.SetBaseline("farm")]
     async with open_registry(engine.metadata) as registry:
-        update = await Admin(engine, registry).apply(changes, admin.Known())
+        update = await admin_of(engine, registry).apply(changes, admin.Known())
     assert "farm" in update.namespaces
     row = await engine.metadata.read(cluster_row.load)
     return [refusal.message for refusal in update.refusals.values()], row.identity.format

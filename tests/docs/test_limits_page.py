@@ -57,7 +57,9 @@ ROWS = {
         "request_memory": "Other requests",
         "small_request_memory": "Those of at most 512 bytes, such as heartbeats",
         "login_memory": "Requests before login",
-        "wide_connections": "Producers with a growing socket queue, for each 512 MiB of a limit",
+        "large_buffer_connections": (
+            "Producers with a growing socket queue, for each 512 MiB of a limit"
+        ),
         "kept_connections": "Kafka connections that are kept all the same",
         "overspent": "Other answers, with the small ones",
         "answer_memory": "Fetch answers",

@@ -11,7 +11,7 @@ from lakestream.metadata.log.append import Append
 from lakestream.storage.cluster.pairing import Marker
 from lakestream.storage.formats import wal
 from lakestream.storage.formats.checked_json import read_document, write_document
-from lakestream.storage.read.loader import Pieces, pieces_of, tables_of
+from lakestream.storage.read.loader import ReadUnitLoader, tables_of, units_of
 from tests.fuzz.mutation import mutate, rounds
 from tests.support.batches import client_batch
 from tests.support.lifecycle import compact, open_log
@@ -64,8 +64,8 @@ async def test_a_read_gives_the_true_records_or_an_error(embedded_stores, compac
         store, valid = OneObject(), bytes(await engine.objects.get(entry.key))
 
         async def read(data):
-            store.data, pieces = data, Pieces(store, engine.pairing, engine.options)
-            contents = [await pieces.load(piece) for piece in pieces_of([entry])]
+            store.data, pieces = data, ReadUnitLoader(store, engine.pairing, engine.options)
+            contents = [await pieces.load(piece) for piece in units_of([entry])]
             return [row for c in contents for table in tables_of(c) for row in table.to_pylist()]
 
         expected, noticed = await read(valid), 0

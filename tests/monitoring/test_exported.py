@@ -11,7 +11,7 @@ from lakestream.api.errors import MissingObject
 from lakestream.api.policy import CatalogType, MaterializationPolicy, TableCatalog
 from lakestream.api.streams import SchemaType, StreamSchema
 from lakestream.kafka.wire.errors import Code
-from lakestream.storage.compaction.wal_to_parquet import Compaction
+from lakestream.roles.compactor import compaction_of
 from tests.support import monitoring
 from tests.support.logs import append, keys_in, new_logs, read_all
 from tests.support.manifests import ROOT
@@ -97,7 +97,7 @@ async def test_the_compaction_lag_grows_while_no_pass_runs(embedded_engine):
     def lag():
         return REGISTRY.get_sample_value("lakestream_compaction_lag_seconds")
 
-    compaction = Compaction(embedded_engine)
+    compaction = compaction_of(embedded_engine)
     (log_id,) = await new_logs(embedded_engine)
     await append(embedded_engine, log_id, b"waits")
     await compaction.run(older_than=3600)

@@ -2,8 +2,9 @@
 
 import contextlib
 
-from lakestream.kafka.login import Authenticator
-from lakestream.schemas.source import open_registry
+from lakestream.auth.authenticator import Authenticator
+from lakestream.registry.connect import open_registry
+from lakestream.roles.admin import admin_of
 from lakestream.web.admin import application
 from lakestream.web.server import listening
 
@@ -19,8 +20,8 @@ async def serving(engine, port=0):
             port=port,
             tls=None,
             admin_token=TOKEN,
-            authenticator=Authenticator(engine, required=False, secret=None),
-            admin=application(engine, registry),
+            authenticator=Authenticator(engine.catalog, required=False, secret=None),
+            admin=application(admin_of(engine, registry)),
         ) as bound,
     ):
         yield f"http://127.0.0.1:{bound}"

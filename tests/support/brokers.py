@@ -21,9 +21,9 @@ from prometheus_client import REGISTRY
 
 from lakestream.kafka.limits import Limits
 from lakestream.roles.broker import running_broker
+from lakestream.roles.compactor import compaction_of
+from lakestream.roles.gc import collector_of
 from lakestream.roles.settings import BrokerSettings
-from lakestream.storage.compaction.wal_to_parquet import Compaction
-from lakestream.storage.gc.collector import collect
 from tests.support.servers import Server
 from tests.support.waiting import DEADLINE, eventually, free_port, until
 
@@ -58,7 +58,7 @@ class ThreadBroker:
         self.engine = self.ports = None
         # It always leaves in good order, so a busy machine need not make it look dead.
         self._stores, self._options = stores, {"member_lifetime": 600} | (options or {})
-        self._limits = dataclasses.replace(limits or Limits(), farewell_seconds=0)
+        self._limits = dataclasses.replace(limits or Limits(), linger_seconds=0)
         self._thread = None
 
     def start(self):
@@ -135,19 +135,19 @@ class Cluster:
             log_ids = (await engine.catalog.refresh()).topics[topic].log_ids
 
             async def done():
-                await Compaction(engine).run()
+                await compaction_of(engine).run()
                 bounds = (await engine.reader.bounds(log_ids)).values()
                 return all(each.compacted == each.end for each in bounds)
 
             await eventually(done)
-            await collect(engine, 0)
+            await collector_of(engine).collect(0)
 
         self._running()[0].run(compact)
 
     def wait_for_each_other(self):
         running = self._running()
         for broker in running:
-            until(lambda b=broker: len(b.engine.members.brokers) == len(running))
+            until(lambda b=broker: len(b.engine.processes.brokers) == len(running))
 
 
 @contextlib.contextmanager

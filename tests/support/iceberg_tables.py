@@ -8,7 +8,7 @@ from unittest import mock
 import polars
 from pyiceberg.catalog.sql import SqlCatalog
 
-from lakestream.kafka.login import Authenticator
+from lakestream.auth.authenticator import Authenticator
 from lakestream.tables.sink import Layout
 from lakestream.tables.sinks.iceberg import writer
 from lakestream.tables.sinks.iceberg.sink import IcebergSink
@@ -57,7 +57,7 @@ def serve(background, engine, *, authenticated=False, **options):
             port=0,
             tls=None,
             admin_token=None,
-            authenticator=Authenticator(engine, required=authenticated, secret="secret"),
+            authenticator=Authenticator(engine.catalog, required=authenticated, secret="secret"),
             iceberg=iceberg.application(engine, **options),
         )
     )

@@ -14,9 +14,9 @@ import msgspec
 from lakestream.api.policy import MaterializationPolicy, TableCatalog
 from lakestream.api.records import Record
 from lakestream.api.streams import StreamSchema
+from lakestream.registry.connect import open_registry
+from lakestream.roles.compactor import compaction_of
 from lakestream.schemas.definitions import Definition
-from lakestream.schemas.source import open_registry
-from lakestream.storage.compaction.wal_to_parquet import Compaction
 from lakestream.tables import sql as materializations
 from lakestream.tables.delivery.scheduler import Materializer
 from tests.support.logs import append
@@ -129,7 +129,7 @@ class Lake:
         return write
 
     async def compact(self):
-        await Compaction(self.engine).run()
+        await compaction_of(self.engine).run()
 
     async def deliver(self, *values, **where):
         """Produces the values, if any, and brings every table up to date."""

@@ -4,8 +4,8 @@ from lakestream import MaterializationPolicy, StreamCatalog, TableCatalog
 from lakestream.metadata.log import index
 from lakestream.metadata.log import rows as logs
 from lakestream.repair.verify import verify
-from lakestream.storage.compaction.wal_to_parquet import Compaction
-from lakestream.storage.gc.collector import collect
+from lakestream.roles.compactor import compaction_of
+from lakestream.roles.gc import collector_of
 from tests.support.logs import keys_in
 
 HOUR = 3_600_000
@@ -15,7 +15,7 @@ async def compact(engine):
     """Passes until one gets no further, since a pass may leave the newest records to the next."""
     before = None
     while (waiting := await engine.metadata.read(logs.waiting)) and waiting != before:
-        await Compaction(engine).run()
+        await compaction_of(engine).run()
         before = waiting
 
 
@@ -39,11 +39,11 @@ async def age(engine, log_id, ms):
             row = row._replace(tombstone_time=row.tombstone_time - ms)
             logs.save(connection, [row], "tombstone_time")
 
-    await engine.metadata.write(shift)
+    await engine.metadata.write(shift, watermark=False)
 
 
 async def objects_after_gc(engine):
-    await collect(engine, grace_period=0)
+    await collector_of(engine).collect(grace_period=0)
     return await keys_in(engine, "wal") + await keys_in(engine, "compacted")
 
 

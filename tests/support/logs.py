@@ -1,9 +1,10 @@
 """Short ways to fill and read a log through the engine."""
 
-from lakestream.api.logs import Want
+from lakestream.api.logs import PartitionRead
 from lakestream.api.records import Record
 from lakestream.api.topics import TopicSettings
 from lakestream.records import batches
+from lakestream.storage.write.validation import ValidBatches
 
 
 async def new_logs(engine, partitions=1, config=None, topic="orders"):
@@ -14,7 +15,7 @@ async def new_logs(engine, partitions=1, config=None, topic="orders"):
 def queue(engine, log_id, data, session=None):
     settings = TopicSettings.of(engine.catalog.current.by_log[log_id].config)
     found = batches.validate(data, max_batch_bytes=1 << 30)
-    return engine.writer.append(log_id, data, found, settings=settings, session=session)
+    return engine.writer.append(log_id, ValidBatches(data, found, settings), session)
 
 
 def append(engine, log_id, *values, session=None):
@@ -27,7 +28,7 @@ async def read_all(engine, log_id, offset=None, max_bytes=1 << 20):
     bounds = (await engine.reader.bounds([log_id]))[log_id]
     offset, found = bounds.start if offset is None else offset, []
     while offset < bounds.end:
-        [fetched] = await engine.reader.fetch([Want(log_id, offset, max_bytes)], max_bytes)
+        [fetched] = await engine.reader.fetch([PartitionRead(log_id, offset, max_bytes)], max_bytes)
         if fetched.error:
             raise fetched.error
         assert fetched.next_offset > offset

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from lakestream.kafka.login import Authenticator
+from lakestream.auth.authenticator import Authenticator
 from lakestream.web import registry
 from lakestream.web.server import listening
 
@@ -15,7 +15,7 @@ async def serving_registry(engine, *, authentication=False):
         port=0,
         tls=None,
         admin_token=None,
-        authenticator=Authenticator(engine, required=authentication, secret="test"),
+        authenticator=Authenticator(engine.catalog, required=authentication, secret="test"),
         registry=registry.application(engine),
     ) as port:
         yield f"http://127.0.0.1:{port}/registry"

@@ -32,7 +32,9 @@ async def stalled_worker(lake, stores, owner, method, when=lambda *_: True):
             sleeper = asyncio.create_task(slow.run_once())
             try:
                 await eventually(stalled.is_set)
-                await engine.metadata.write(lambda connection: connection.execute(leases.delete()))
+                await engine.metadata.write(
+                    lambda connection: connection.execute(leases.delete()), watermark=False
+                )
                 yield
             finally:
                 wake.set()

@@ -13,7 +13,7 @@ from prometheus_client import REGISTRY
 
 from lakestream.roles.broker import running_broker
 from lakestream.roles.settings import BrokerSettings
-from lakestream_operator.controller.manager import Pace, Settings
+from lakestream_operator.controller.manager import Intervals, Settings
 from lakestream_operator.controller.replica import Replica
 from lakestream_operator.kube.client import Credentials, KubeError
 from lakestream_operator.kube.watch import WATCHED
@@ -24,7 +24,7 @@ from tests.support.waiting import eventually, free_port
 
 NAMESPACES = (HOME, "shop", "finance")
 # A lease that no load on the test machine can make its holder lose.
-QUICK = Pace(poll=0.3, retry=0.1, lease=300)
+QUICK = Intervals(poll=0.3, retry=0.1, lease=300)
 
 
 def metric(name, **labels):

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 import sqlalchemy as sa
 from msgspec.structs import replace
 
+from lakestream.admin.safeguards import lacking
 from lakestream.api.catalog import Catalog
 from lakestream.api.logs import Bounds, IndexEntry
 from lakestream.api.policy import TableRetention, retention_of
@@ -15,10 +16,9 @@ from lakestream.api.status import Notice, NoticeKind
 from lakestream.api.streams import Stream
 from lakestream.api.topics import TopicSettings
 from lakestream.metadata.log import index
-from lakestream.storage.engine import Engine
+from lakestream.metadata.store import MetadataStore
 from lakestream.storage.gc.retention import expired_until
-from lakestream.storage.gc.safeguards import lacking
-from lakestream.storage.read.loader import pieces_of
+from lakestream.storage.read.loader import units_of
 from lakestream.tables import sql as materializations
 from lakestream.tables.sql import Progress
 
@@ -30,8 +30,8 @@ _REVERT = "revert the edit to keep them"
 
 
 class Notices:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, metadata: MetadataStore) -> None:
+        self._metadata = metadata
         # By stream id and version: when it was counted, and the records that will go.
         self._counts: dict[tuple[str, int], tuple[float, int]] = {}
 
@@ -40,7 +40,7 @@ class Notices:
     ) -> dict[str, tuple[Notice, ...]]:
         """By stream id."""
         await self._count(catalog, [stream for stream in streams if stream.deferred], bounds)
-        tables = await self._engine.metadata.read(materializations.deferring)
+        tables = await self._metadata.read(materializations.deferring)
         ends = {log_id: log.end for log_id, log in bounds.items()}
         return {
             stream.id: (
@@ -69,7 +69,7 @@ class Notices:
             now = time.monotonic()
             if now - counted_at(stream) < _COUNT_SECONDS or now - began > _COUNTING_SECONDS:
                 return
-            records = await self._engine.metadata.read(_expiring, stream, bounds)
+            records = await self._metadata.read(_expiring, stream, bounds)
             self._counts[stream.id, stream.version] = now, records
 
     def _of_config(self, stream: Stream) -> Iterator[Notice]:
@@ -99,7 +99,7 @@ def _expiring(connection: sa.Connection, stream: Stream, bounds: Mapping[int, Bo
         )
         if wanted.compact and _compaction_terms(wanted) != _compaction_terms(in_force):
             gone = log.end
-        for piece in pieces_of(entries, max(spared, log.start)):
+        for piece in units_of(entries, max(spared, log.start)):
             if piece.end <= gone:
                 entry = piece.entry
                 records = entry.groups[piece.number].records if entry.groups else entry.records
@@ -108,7 +108,7 @@ def _expiring(connection: sa.Connection, stream: Stream, bounds: Mapping[int, Bo
 
 
 def _expired(entries: list[IndexEntry], settings: TopicSettings, at_ms: int) -> int:
-    return expired_until(pieces_of(entries), sum(entry.size for entry in entries), settings, at_ms)
+    return expired_until(units_of(entries), sum(entry.size for entry in entries), settings, at_ms)
 
 
 def _compaction_terms(settings: TopicSettings) -> tuple[bool, int, int]:

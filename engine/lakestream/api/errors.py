@@ -1,5 +1,11 @@
 """Every error that the engine raises on purpose. Each says whether trying again can help."""
 
+import array
+import itertools
+from collections.abc import Iterable
+
+MAX_NAMED_RECORDS = 1000
+
 
 class LakestreamError(Exception):
     """The base of all of them."""
@@ -57,6 +63,18 @@ class CorruptBatch(InvalidBatch):
 
 class InvalidRecord(InvalidBatch):
     """It is intact, but breaks a rule of the format or of the topic."""
+
+
+class BadRecords(InvalidRecord):
+    """Names the first records that break a topic's rule, so that a client can resend the others."""
+
+    def __init__(self, message: str, indexes: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.indexes = array.array("i", itertools.islice(indexes, MAX_NAMED_RECORDS))
+
+
+class BadTimestamps(BadRecords):
+    """Records whose timestamps are further from now than their topic allows."""
 
 
 class BatchTooLarge(InvalidBatch):

@@ -7,7 +7,7 @@ REMEMBERED_BATCHES = 5
 _SEQUENCES = 1 << 31
 
 
-class Verdict(IntEnum):
+class AppendStatus(IntEnum):
     STORED = 0
     DUPLICATE = 1
     GAP = 2
@@ -19,7 +19,7 @@ class Verdict(IntEnum):
     SKIPPED = 8  # An earlier append of its session was refused with its object.
 
 
-class Turn(NamedTuple):
+class ProducerSequence(NamedTuple):
     """A batch's place in its producer's order."""
 
     producer_id: int
@@ -27,7 +27,7 @@ class Turn(NamedTuple):
     first_sequence: int
 
 
-class Remembered(NamedTuple):
+class RecentBatch(NamedTuple):
     first_sequence: int
     records: int
     offset: int
@@ -40,39 +40,41 @@ class Remembered(NamedTuple):
 
 class Producer(NamedTuple):
     epoch: int
-    batches: tuple[Remembered, ...]  # Oldest first, never empty.
+    batches: tuple[RecentBatch, ...]  # Oldest first, never empty.
     outdated: bool = False  # Restored from a backup: later batches may have been acknowledged.
 
-    def retried(self, turn: Turn, records: int) -> Remembered | None:
+    def retried(self, turn: ProducerSequence, records: int) -> RecentBatch | None:
         same = (b for b in self.batches if b[:2] == (turn.first_sequence, records))
         return next(same, None) if turn.epoch == self.epoch else None
 
 
-def precedes(turn: Turn, other: Turn) -> bool:
+def precedes(turn: ProducerSequence, other: ProducerSequence) -> bool:
     """Within one epoch of one producer, where sequences wrap around."""
     ahead = (other.first_sequence - turn.first_sequence) % _SEQUENCES
     return turn.epoch == other.epoch and 0 < ahead < _SEQUENCES // 2
 
 
-def judge(producer: Producer | None, turn: Turn, records: int, oldest: bool = False) -> Verdict:
+def check_sequence(
+    producer: Producer | None, turn: ProducerSequence, records: int, oldest: bool = False
+) -> AppendStatus:
     """`oldest` says that the producer has no earlier batch under way.
 
     As in Kafka, a producer that the log has forgotten may then go on from any sequence.
     """
     expected = 0
     if producer and turn.epoch < producer.epoch:
-        return Verdict.STALE_EPOCH
+        return AppendStatus.STALE_EPOCH
     if producer and turn.epoch == producer.epoch:
         if producer.retried(turn, records):
-            return Verdict.DUPLICATE
+            return AppendStatus.DUPLICATE
         expected = (producer.batches[-1].last_sequence + 1) % _SEQUENCES
     if turn.first_sequence == expected:
-        return Verdict.STORED
+        return AppendStatus.STORED
     if producer and not producer.outdated:
-        return Verdict.GAP
-    return Verdict.STORED if oldest else Verdict.UNKNOWN_PRODUCER
+        return AppendStatus.GAP
+    return AppendStatus.STORED if oldest else AppendStatus.UNKNOWN_PRODUCER
 
 
-def remember(producer: Producer | None, epoch: int, batch: Remembered) -> Producer:
+def remember(producer: Producer | None, epoch: int, batch: RecentBatch) -> Producer:
     earlier = producer.batches if producer and producer.epoch == epoch else ()
     return Producer(epoch, (*earlier, batch)[-REMEMBERED_BATCHES:])

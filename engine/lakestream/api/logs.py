@@ -79,13 +79,13 @@ class Appended(NamedTuple):
     log_start: int
 
 
-class Want(NamedTuple):
+class PartitionRead(NamedTuple):
     log_id: int
     offset: int
     max_bytes: int
 
 
-class Fetched(NamedTuple):
+class PartitionData(NamedTuple):
     bounds: Bounds | None  # None when the log is gone.
     batches: bytes
     next_offset: int

@@ -1,10 +1,10 @@
 """A cluster at a glance, for people."""
 
+import enum
 from typing import Any
 
 from lakestream.api.status import MaterializationStatus, Notice
 from lakestream.api.values import Value
-from lakestream.groups.classic import GroupSummary
 
 
 class BrokerSummary(Value, frozen=True):
@@ -22,6 +22,23 @@ class StreamSummary(Value, frozen=True):
     materialized: int | None
     materialization: MaterializationStatus | None
     notices: tuple[Notice, ...] = ()
+
+
+class GroupState(enum.StrEnum):
+    DEAD = "Dead"  # The group does not exist.
+    EMPTY = "Empty"
+    PREPARING = "PreparingRebalance"
+    COMPLETING = "CompletingRebalance"
+    STABLE = "Stable"
+
+
+class GroupSummary(Value, frozen=True):
+    name: str
+    namespace: str
+    state: GroupState
+    protocol_type: str
+    members: int
+    lag: int  # Offsets between its commits and the ends of those partitions.
 
 
 class Overview(Value, frozen=True):

@@ -6,7 +6,7 @@ DEV = "lakestream dev"
 _CLUSTER = "LakestreamCluster "
 
 
-class Owner(Value, frozen=True):
+class StoresOwner(Value, frozen=True):
     name: str
     # Tells apart two that have one name: in two Kubernetes clusters, or one after the other.
     uid: str | None = None

@@ -45,7 +45,7 @@ class _History:
         return min(FIRST_DELAY * 2.0 ** min(self.failures - free, 16), MAX_DELAY)
 
 
-class Throttle:
+class LoginBackoff:
     def __init__(
         self,
         clock: Callable[[], float] = time.monotonic,

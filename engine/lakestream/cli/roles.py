@@ -12,17 +12,12 @@ import typer
 
 from lakestream.api import units
 from lakestream.api.errors import InvalidArgument
-from lakestream.api.owners import Owner
+from lakestream.api.owners import StoresOwner
 from lakestream.cli import flags
 from lakestream.cli.flags import LogFormats, flag
 from lakestream.metadata.address import database_digest
-from lakestream.roles.settings import (
-    BrokerSettings,
-    CompactorSettings,
-    GcSettings,
-    ProcessSettings,
-    RegistrySettings,
-)
+from lakestream.registry.settings import RegistrySettings
+from lakestream.roles.settings import BrokerSettings, CompactorSettings, GcSettings, ProcessSettings
 from lakestream.runtime.memory import tune_allocators
 from lakestream.storage.options import EngineOptions
 
@@ -228,10 +223,10 @@ def _run(role: "Role", settings: ProcessSettings) -> None:
     process.run(replace(settings, owner=_owner()), role)
 
 
-def _owner() -> Owner | None:
+def _owner() -> StoresOwner | None:
     variables = ("OWNER", "OWNER_UID", "TAKE_OVER_FROM")
     name, uid, predecessor = (os.environ.get(f"LAKESTREAM_{each}") for each in variables)
-    return Owner(name, uid, predecessor) if name else None
+    return StoresOwner(name, uid, predecessor) if name else None
 
 
 def _check_database(url: str) -> None:

@@ -19,7 +19,7 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
-from lakestream.api.values import Value
+from lakestream.api.overview import GroupState
 
 MIN_SESSION_TIMEOUT_MS = 6_000
 MAX_SESSION_TIMEOUT_MS = 30 * 60_000
@@ -32,15 +32,7 @@ MAX_PROTOCOLS = 32
 GATHERING_MS = 1_000
 
 
-class State(enum.StrEnum):
-    DEAD = "Dead"  # The group does not exist.
-    EMPTY = "Empty"
-    PREPARING = "PreparingRebalance"
-    COMPLETING = "CompletingRebalance"
-    STABLE = "Stable"
-
-
-class Refusal(enum.Enum):
+class GroupErrorCode(enum.Enum):
     """Why a step was refused, by the name of Kafka's error code."""
 
     COORDINATOR_LOAD_IN_PROGRESS = enum.auto()
@@ -61,24 +53,17 @@ class Refusal(enum.Enum):
     UNKNOWN_MEMBER_ID = enum.auto()
 
 
-class Refused(Exception):
-    def __init__(self, refusal: Refusal) -> None:
+class GroupError(Exception):
+    def __init__(self, refusal: GroupErrorCode) -> None:
         super().__init__(refusal.name)
         self.refusal = refusal
 
 
-def stranger(instance_is_held: bool) -> Refusal:
+def unknown_member_error(instance_is_held: bool) -> GroupErrorCode:
     """Why a client is not the member that it says it is."""
-    return Refusal.FENCED_INSTANCE_ID if instance_is_held else Refusal.UNKNOWN_MEMBER_ID
-
-
-class GroupSummary(Value, frozen=True):
-    name: str
-    namespace: str
-    state: State
-    protocol_type: str
-    members: int
-    lag: int  # Offsets between its commits and the ends of those partitions.
+    return (
+        GroupErrorCode.FENCED_INSTANCE_ID if instance_is_held else GroupErrorCode.UNKNOWN_MEMBER_ID
+    )
 
 
 class Member(msgspec.Struct):
@@ -102,7 +87,7 @@ class Member(msgspec.Struct):
 
 class Group(msgspec.Struct):
     namespace: str = ""
-    state: State = State.DEAD
+    state: GroupState = GroupState.DEAD
     generation: int = 0
     protocol_type: str = ""
     protocol: str | None = None
@@ -117,7 +102,7 @@ class Group(msgspec.Struct):
         member = self.members.get(member_id)
         if member is not None and instance_id in (None, member.instance_id):
             return member
-        raise Refused(stranger(self.holder_of(instance_id) is not None))
+        raise GroupError(unknown_member_error(self.holder_of(instance_id) is not None))
 
     def holder_of(self, instance_id: str | None) -> str | None:
         if instance_id is None:
@@ -128,8 +113,8 @@ class Group(msgspec.Struct):
         """Reserves an id, so that a client that retries its join does not become two members."""
         self._admit(new_id, applicant, protocol_type)
         self.invited[new_id] = now + applicant.session_timeout_ms
-        if self.state is State.DEAD:
-            self.state = State.EMPTY
+        if self.state is GroupState.DEAD:
+            self.state = GroupState.EMPTY
 
     def enter(self, new_id: str, applicant: Member, protocol_type: str, now: int) -> None:
         """Joins a client that has no id. A static one takes the place of its previous self."""
@@ -144,7 +129,7 @@ class Group(msgspec.Struct):
         topics = self._topics_of(previous)
         member = self._update(new_id, applicant, now)
         # While completing, the leader may be assigning to the old id.
-        settled = self.state is State.STABLE and protocol_type == self.protocol_type
+        settled = self.state is GroupState.STABLE and protocol_type == self.protocol_type
         if not (settled and self._vote() == self.protocol and topics == self._topics_of(member)):
             self._rebalance_with(member, protocol_type, now)
 
@@ -160,8 +145,8 @@ class Group(msgspec.Struct):
         member = self._update(member_id, applicant, now)
         changed = list(previous.protocols.items()) != list(member.protocols.items())
         # A leader rejoins a stable group when it has seen the subscribed topics change.
-        reassigns = self.state is State.STABLE and member_id == self.leader
-        if self.state is State.PREPARING or changed or reassigns:
+        reassigns = self.state is GroupState.STABLE and member_id == self.leader
+        if self.state is GroupState.PREPARING or changed or reassigns:
             self._rebalance_with(member, protocol_type, now)
 
     def sync(
@@ -174,10 +159,12 @@ class Group(msgspec.Struct):
     ) -> None:
         member = self.member(member_id, instance_id)
         if generation != self.generation:
-            raise Refused(Refusal.ILLEGAL_GENERATION)
-        if self.state is State.PREPARING and (member.synced or member.parked or not self.assigned):
-            raise Refused(Refusal.REBALANCE_IN_PROGRESS)
-        if self.state is State.COMPLETING and member_id == self.leader:
+            raise GroupError(GroupErrorCode.ILLEGAL_GENERATION)
+        if self.state is GroupState.PREPARING and (
+            member.synced or member.parked or not self.assigned
+        ):
+            raise GroupError(GroupErrorCode.REBALANCE_IN_PROGRESS)
+        if self.state is GroupState.COMPLETING and member_id == self.leader:
             self._assign(assignments, now)
         member.heard_at, member.synced, member.parked = now, True, not self.assigned
 
@@ -192,14 +179,16 @@ class Group(msgspec.Struct):
         member = self.member(member_id, instance_id)
         if generation == self.generation and self.assigned:
             return member.assignment
-        if generation == self.generation and self.state is State.COMPLETING:
+        if generation == self.generation and self.state is GroupState.COMPLETING:
             return None
-        raise Refused(Refusal.REBALANCE_IN_PROGRESS)
+        raise GroupError(GroupErrorCode.REBALANCE_IN_PROGRESS)
 
-    def leave(self, leavers: Sequence[tuple[str, str | None]], now: int) -> list[Refusal | None]:
+    def leave(
+        self, leavers: Sequence[tuple[str, str | None]], now: int
+    ) -> list[GroupErrorCode | None]:
         """Takes member and instance ids. An administrator names a static member by instance."""
         holders = {m.instance_id: i for i, m in self.members.items() if m.instance_id is not None}
-        refusals: list[Refusal | None] = []
+        refusals: list[GroupErrorCode | None] = []
         before = len(self.members)
         for named, instance_id in leavers:
             member_id = named or holders.get(instance_id or "", "")
@@ -207,7 +196,7 @@ class Group(msgspec.Struct):
             if member is not None and instance_id in (None, member.instance_id):
                 holders.pop(self.members.pop(member_id).instance_id or "", None)
             elif self.invited.pop(member_id, None) is None:
-                refusals.append(stranger(instance_id in holders))
+                refusals.append(unknown_member_error(instance_id in holders))
                 continue
             refusals.append(None)
         if len(self.members) < before:
@@ -230,14 +219,14 @@ class Group(msgspec.Struct):
             heard_at = max(member.heard_at, heartbeats.get(member_id, 0), resumed_at)
             if now >= heard_at + member.session_timeout_ms:
                 return True
-            if self.state is State.PREPARING:
+            if self.state is GroupState.PREPARING:
                 return overdue and member.instance_id is None
             return overdue and not member.synced
 
         expelled = [i for i, member in self.members.items() if gone(i, member)]
         for member_id in expelled:
             del self.members[member_id]
-        if self.state is State.PREPARING and overdue:
+        if self.state is GroupState.PREPARING and overdue:
             self._end_join_phase(now)
         elif expelled:
             self._start_join_phase(now)
@@ -249,7 +238,7 @@ class Group(msgspec.Struct):
         deadlines = list(self.invited.values())
         if self.gathering_until is not None:
             deadlines.append(self.gathering_until)
-        if self.state is State.PREPARING or not all(m.synced for m in self.members.values()):
+        if self.state is GroupState.PREPARING or not all(m.synced for m in self.members.values()):
             deadlines.append(self._phase_deadline())
         return min(deadlines, default=None)
 
@@ -269,7 +258,7 @@ class Group(msgspec.Struct):
 
     def _admit(self, member_id: str, applicant: Member, protocol_type: str) -> None:
         if not MIN_SESSION_TIMEOUT_MS <= applicant.session_timeout_ms <= MAX_SESSION_TIMEOUT_MS:
-            raise Refused(Refusal.INVALID_SESSION_TIMEOUT)
+            raise GroupError(GroupErrorCode.INVALID_SESSION_TIMEOUT)
         others = [member for i, member in self.members.items() if i != member_id]
         if (
             not is_name(protocol_type)
@@ -277,11 +266,11 @@ class Group(msgspec.Struct):
             or (self.members and protocol_type != self.protocol_type)
             or not any(all(name in m.protocols for m in others) for name in applicant.protocols)
         ):
-            raise Refused(Refusal.INCONSISTENT_GROUP_PROTOCOL)
+            raise GroupError(GroupErrorCode.INCONSISTENT_GROUP_PROTOCOL)
         seats = len(others) + len(self.invited) - (member_id in self.invited)
         size = applicant.size + sum(member.size for member in others)
         if seats >= MAX_MEMBERS or size > MAX_GROUP_BYTES:
-            raise Refused(Refusal.GROUP_MAX_SIZE_REACHED)
+            raise GroupError(GroupErrorCode.GROUP_MAX_SIZE_REACHED)
 
     def _add(self, member_id: str, applicant: Member, protocol_type: str, now: int) -> None:
         if not self.members or self.gathering_until is not None:
@@ -307,12 +296,12 @@ class Group(msgspec.Struct):
         self._end_join_phase_if_ready(now)
 
     def _start_join_phase(self, now: int) -> None:
-        if self.state is not State.PREPARING:
-            self.state, self.phase_started_at = State.PREPARING, now
+        if self.state is not GroupState.PREPARING:
+            self.state, self.phase_started_at = GroupState.PREPARING, now
             self._unpark(now)
 
     def _end_join_phase_if_ready(self, now: int) -> None:
-        if self.state is not State.PREPARING:
+        if self.state is not GroupState.PREPARING:
             return
         if self.gathering_until is not None and now >= self.gathering_until:
             self.gathering_until = None
@@ -328,9 +317,9 @@ class Group(msgspec.Struct):
         self.generation += 1
         self.assigned = False
         if not self.members:
-            self.state, self.protocol, self.leader = State.EMPTY, None, ""
+            self.state, self.protocol, self.leader = GroupState.EMPTY, None, ""
             return
-        self.state = State.COMPLETING
+        self.state = GroupState.COMPLETING
         self.leader = self.leader if self.leader in present else present[0]
         self.protocol = self._vote()
         self._unpark(now)
@@ -339,10 +328,10 @@ class Group(msgspec.Struct):
 
     def _assign(self, assignments: Mapping[str, bytes], now: int) -> None:
         if sum(map(len, assignments.values())) > MAX_GROUP_BYTES:
-            raise Refused(Refusal.GROUP_MAX_SIZE_REACHED)
+            raise GroupError(GroupErrorCode.GROUP_MAX_SIZE_REACHED)
         for member_id, member in self.members.items():
             member.assignment = assignments.get(member_id, b"")
-        self.state, self.assigned = State.STABLE, True
+        self.state, self.assigned = GroupState.STABLE, True
         self._unpark(now)
 
     def _unpark(self, now: int) -> None:

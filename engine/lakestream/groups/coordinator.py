@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from lakestream.api.errors import LakestreamError
 from lakestream.groups import metrics
-from lakestream.groups.classic import Group, Refusal, Refused
-from lakestream.groups.offsets import Claim, Commit
+from lakestream.groups.classic import Group, GroupError, GroupErrorCode
+from lakestream.groups.offsets import Commit, MemberIdentity
 from lakestream.groups.sql import groups, offsets
 from lakestream.runtime.batcher import Batcher
 from lakestream.runtime.tasks import repeat, running, stop
@@ -39,7 +39,7 @@ _TRANSACTIONS = 2
 _STEPS = 200  # For each transaction: the store cuts one that computes for long.
 
 
-class Later(enum.Enum):
+class NotYet(enum.Enum):
     """What a request's `answer` returns while it has none."""
 
     WAIT = enum.auto()
@@ -47,7 +47,7 @@ class Later(enum.Enum):
 
 
 @dataclass(slots=True)
-class _Visit:
+class _Request:
     step: groups.Step
     answer: Callable[[Group], Any]
     future: asyncio.Future[Any]
@@ -58,9 +58,9 @@ class _Visit:
 
 
 @dataclass(slots=True)
-class _Desk:
-    queued: list[_Visit] = field(default_factory=list)
-    parked: list[_Visit] = field(default_factory=list)
+class _GroupQueue:
+    queued: list[_Request] = field(default_factory=list)
+    parked: list[_Request] = field(default_factory=list)
     revision: int | None = None
     stale: bool = False
     due: bool = False
@@ -70,33 +70,35 @@ class _Desk:
 class GroupCoordinator:
     def __init__(self, engine: "Engine") -> None:
         self._store = engine.metadata
-        self._desks: dict[str, _Desk] = {}
+        self._desks: dict[str, _GroupQueue] = {}
         self._released = False
         self._ticked_at = 0.0
         self._parking = asyncio.Event()
         self._transactions = asyncio.Semaphore(_TRANSACTIONS)
-        self._heartbeats: Batcher[Claim, Refusal | None] = Batcher(
-            lambda claims: self._store.write(offsets.heartbeat, claims), HEARTBEAT_PAUSE
+        self._heartbeats: Batcher[MemberIdentity, GroupErrorCode | None] = Batcher(
+            lambda claims: self._store.write(offsets.heartbeat, claims, watermark=False),
+            HEARTBEAT_PAUSE,
         )
-        self._commits: Batcher[Commit, Refusal | None] = Batcher(
-            lambda commits: self._store.write(offsets.commit, commits), COMMIT_PAUSE
+        self._commits: Batcher[Commit, GroupErrorCode | None] = Batcher(
+            lambda commits: self._store.write(offsets.commit, commits, watermark=False),
+            COMMIT_PAUSE,
         )
 
-    async def heartbeat(self, claim: Claim) -> None:
+    async def heartbeat(self, claim: MemberIdentity) -> None:
         if refusal := await self._heartbeats.submit(claim):
-            raise Refused(refusal)
+            raise GroupError(refusal)
 
     async def commit(self, commit: Commit) -> None:
         if refusal := await self._commits.submit(commit):
-            raise Refused(refusal)
+            raise GroupError(refusal)
 
-    async def visit(self, name: str, step: groups.Step, answer: Callable[[Group], T | Later]) -> T:
+    async def visit(self, name: str, step: groups.Step, answer: Callable[[Group], T | NotYet]) -> T:
         """Takes the step under the group's lock, then waits for a state that has an answer."""
         if self._released:
-            raise Refused(Refusal.NOT_COORDINATOR)
+            raise GroupError(GroupErrorCode.NOT_COORDINATOR)
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         desk = self._wake(name)
-        desk.queued.append(_Visit(step, answer, future))
+        desk.queued.append(_Request(step, answer, future))
         try:
             return await future
         except asyncio.CancelledError:
@@ -110,15 +112,15 @@ class GroupCoordinator:
         self._released = True
         for desk in self._desks.values():
             for visit in desk.parked:
-                visit.fail(Refused(Refusal.NOT_COORDINATOR))
+                visit.fail(GroupError(GroupErrorCode.NOT_COORDINATOR))
 
-    def _wake(self, name: str) -> _Desk:
-        desk = self._desks.setdefault(name, _Desk())
+    def _wake(self, name: str) -> _GroupQueue:
+        desk = self._desks.setdefault(name, _GroupQueue())
         if desk.task is None:
             desk.task = asyncio.create_task(self._work(name, desk))
         return desk
 
-    async def _work(self, name: str, desk: _Desk) -> None:
+    async def _work(self, name: str, desk: _GroupQueue) -> None:
         while desk.queued or desk.stale or desk.due:
             async with self._transactions:
                 visits = [visit for visit in desk.queued[:_STEPS] if not visit.future.done()]
@@ -135,15 +137,15 @@ class GroupCoordinator:
         if not desk.parked:
             del self._desks[name]
 
-    async def _turn(self, name: str, desk: _Desk, visits: list[_Visit], due: bool) -> None:
+    async def _turn(self, name: str, desk: _GroupQueue, visits: list[_Request], due: bool) -> None:
         if visits or due:
             steps = [visit.step for visit in visits]
-            change = await self._store.write(groups.change, name, steps, due)
+            change = await self._store.write(groups.change, name, steps, due, watermark=False)
             metrics.record(name, change)
             group, desk.revision = change.group, change.revision
             for visit, refusal in zip(visits, change.refusals, strict=True):
                 if refusal:
-                    visit.fail(Refused(refusal))
+                    visit.fail(GroupError(refusal))
         else:
             group, desk.revision = await self._store.read(groups.load, name)
         waiting, desk.parked = [*desk.parked, *visits], []
@@ -151,17 +153,17 @@ class GroupCoordinator:
             if not visit.future.done():
                 self._answer(desk, visit, group)
 
-    def _answer(self, desk: _Desk, visit: _Visit, group: Group) -> None:
+    def _answer(self, desk: _GroupQueue, visit: _Request, group: Group) -> None:
         try:
             answer = visit.answer(group)
         except Exception as error:
             visit.fail(error)
             return
-        if not isinstance(answer, Later):
+        if not isinstance(answer, NotYet):
             visit.future.set_result(answer)
         elif self._released:
-            visit.fail(Refused(Refusal.NOT_COORDINATOR))
-        elif answer is Later.REPEAT:
+            visit.fail(GroupError(GroupErrorCode.NOT_COORDINATOR))
+        elif answer is NotYet.REPEAT:
             desk.queued.append(visit)
         else:
             desk.parked.append(visit)
@@ -191,7 +193,7 @@ class GroupCoordinator:
                 async with asyncio.timeout(IDLE_POLL):
                     await self._parking.wait()
         if await self._poll() and time.monotonic() - self._ticked_at >= groups.TICK_MS / 1000:
-            await self._store.write(groups.tick)
+            await self._store.write(groups.tick, watermark=False)
             self._ticked_at = time.monotonic()
 
     async def _poll(self) -> bool:

@@ -4,7 +4,7 @@ import logging
 
 from prometheus_client import Counter, Gauge
 
-from lakestream.groups.classic import State
+from lakestream.api.overview import GroupState
 from lakestream.groups.sql import groups
 from lakestream.metadata.store import MetadataStore
 
@@ -47,8 +47,8 @@ def record(name: str, change: groups.Change) -> None:
 async def measure(store: MetadataStore) -> None:
     counts = await store.read(groups.census)
     furthest_behind = await store.read(groups.summaries, MAX_LAG_SERIES)
-    for state in State:
-        if state is not State.DEAD:
+    for state in GroupState:
+        if state is not GroupState.DEAD:
             GROUPS.labels(state.value).set(counts.get(state, 0))
     LAG.clear()
     for summary in furthest_behind:

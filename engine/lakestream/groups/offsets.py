@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lakestream.api.access import Access
+from lakestream.api.overview import GroupState
 from lakestream.api.users import Operation
-from lakestream.groups.classic import Refusal, State, stranger
+from lakestream.groups.classic import GroupErrorCode, unknown_member_error
 
 MAX_METADATA_BYTES = 4096
 # One OffsetFetch returns all of a group's. Short ones, as Kafka Streams writes, are not counted.
@@ -25,7 +26,7 @@ class Committed(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Claim:
+class MemberIdentity:
     """Who a request says it is from. A consumer that assigns itself partitions is no member."""
 
     access: Access
@@ -37,7 +38,7 @@ class Claim:
 
 @dataclass(frozen=True, slots=True)
 class Commit:
-    claim: Claim
+    claim: MemberIdentity
     offsets: Mapping[int, Committed]  # By log id, so that a recreated topic starts with none.
     retention_ms: int = RETENTION_MS
     connection_id: int = 0  # One connection's commits are applied in the order sent.
@@ -45,26 +46,28 @@ class Commit:
 
 
 @dataclass(slots=True)
-class Standing:
+class GroupHeader:
     namespace: str | None
-    state: State
+    state: GroupState
     generation: int
     instances: dict[str, str | None]  # By member id: at least the members that claims name.
 
-    def refuses_heartbeat(self, claim: Claim) -> Refusal | None:
+    def refuses_heartbeat(self, claim: MemberIdentity) -> GroupErrorCode | None:
         if not claim.access.group(Operation.READ, claim.group, self.namespace):
-            return Refusal.GROUP_AUTHORIZATION_FAILED
+            return GroupErrorCode.GROUP_AUTHORIZATION_FAILED
         member_id, instance_id = claim.member_id, claim.instance_id
         if member_id not in self.instances or instance_id not in (None, self.instances[member_id]):
-            return stranger(instance_id is not None and instance_id in self.instances.values())
-        return None if claim.generation == self.generation else Refusal.ILLEGAL_GENERATION
+            return unknown_member_error(
+                instance_id is not None and instance_id in self.instances.values()
+            )
+        return None if claim.generation == self.generation else GroupErrorCode.ILLEGAL_GENERATION
 
-    def refuses_commit(self, claim: Claim) -> Refusal | None:
+    def refuses_commit(self, claim: MemberIdentity) -> GroupErrorCode | None:
         if not claim.access.group(Operation.READ, claim.group, self.namespace):
-            return Refusal.GROUP_AUTHORIZATION_FAILED
-        if claim.generation < 0 and self.state in (State.DEAD, State.EMPTY):
+            return GroupErrorCode.GROUP_AUTHORIZATION_FAILED
+        if claim.generation < 0 and self.state in (GroupState.DEAD, GroupState.EMPTY):
             return None
         if refusal := self.refuses_heartbeat(claim):
             return refusal
         # Members commit what they give up while preparing; after that the partitions are in flux.
-        return Refusal.REBALANCE_IN_PROGRESS if self.state is State.COMPLETING else None
+        return GroupErrorCode.REBALANCE_IN_PROGRESS if self.state is GroupState.COMPLETING else None

@@ -6,18 +6,29 @@ import socket
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from prometheus_client import Gauge
+
 from lakestream.kafka import routing
 from lakestream.kafka.limits import SMALL_ANSWER, Limits
+from lakestream.kafka.login import Login
 from lakestream.kafka.routing import Node
 from lakestream.kafka.wire.errors import Disconnect
-from lakestream.runtime.budget import Budget, Hold
+from lakestream.runtime.budget import Budget, Reservation
 from lakestream.storage.write.writer import WriteSession
 
 if TYPE_CHECKING:
     from lakestream.api.access import Access
+    from lakestream.auth.authenticator import Authenticator
     from lakestream.kafka.handlers.groups import GroupCoordinator
-    from lakestream.kafka.login import Authenticator
     from lakestream.storage.engine import Engine
+
+_HELD = Gauge("lakestream_kafka_buffered_bytes", "Bytes held for Kafka clients.", ["budget"])
+
+
+def _budget(name: str, limit: int) -> Budget:
+    budget = Budget(limit)
+    _HELD.labels(name).set_function(lambda: budget.used)
+    return budget
 
 
 class Broker:
@@ -34,13 +45,13 @@ class Broker:
         self.authenticator = authenticator
         self.groups = groups
         self.limits = limits
-        self.produce_budget = Budget("produce", limits.produce_memory)
-        self.request_budget = Budget("request", limits.request_memory)
-        self.small_request_budget = Budget("small_request", limits.small_request_memory)
-        self.answer_budget = Budget("answer", limits.answer_memory)
-        self.listing_budget = Budget("listing", limits.listing_memory)
-        self.login_budget = Budget("login", limits.login_memory)
-        self.wide_connections = 0
+        self.produce_budget = _budget("produce", limits.produce_memory)
+        self.request_budget = _budget("request", limits.request_memory)
+        self.small_request_budget = _budget("small_request", limits.small_request_memory)
+        self.answer_budget = _budget("answer", limits.answer_memory)
+        self.listing_budget = _budget("listing", limits.listing_memory)
+        self.login_budget = _budget("login", limits.login_memory)
+        self.large_buffer_connections = 0
         # A search by time decodes stored records.
         self.searches = asyncio.Semaphore(4)
         self.draining: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -68,11 +79,11 @@ class Context:
         self.connection_id = secrets.randbits(63)  # Unique in the cluster.
         self.socket = connected  # For its options only.
         self.client_id = ""
-        self.login = broker.authenticator.login(client_host)
+        self.login = Login(broker.authenticator, client_host)
         self.session = WriteSession()
         # Memory for the answer being made: a Fetch's, and any other's. It is released once sent.
-        self.answer_hold = Hold(broker.answer_budget)
-        self.listing_hold = Hold(broker.listing_budget)
+        self.answer_hold = Reservation(broker.answer_budget)
+        self.listing_hold = Reservation(broker.listing_budget)
         # Set to close the connection once the requests already read are answered.
         self.closing = False
 
@@ -90,7 +101,7 @@ class Context:
         """
         hold = self.listing_hold
         if hold.size + size > SMALL_ANSWER or hold.budget.used > self.broker.limits.overspent:
-            await hold.room()
+            await hold.wait()
         hold.charge(min(size, hold.budget.limit))
 
     def all_nodes(self) -> Sequence[Node]:

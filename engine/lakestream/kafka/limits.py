@@ -25,7 +25,7 @@ class Limits:
     strangers: int = 256  # Connections that have not logged in or spoken yet.
     stranger_seconds: float = 3  # After which one gives way to another.
     # For each 512 MiB of `process_memory`: producers whose receive queue may grow to several MiB.
-    wide_connections: int = 8
+    large_buffer_connections: int = 8
     login_requests: int = 16
     login_seconds: float = 30
     idle_seconds: float = 600
@@ -46,6 +46,6 @@ class Limits:
     kept_connections: int = 1024  # So many are not closed for that.
 
     # How long a broker that has left Metadata serves on, until the others have noticed.
-    farewell_seconds: float = 1.5
+    linger_seconds: float = 1.5
     # How long a broker that is shutting down waits for answers to be written and read.
     drain_seconds: float = 20

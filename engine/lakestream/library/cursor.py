@@ -142,7 +142,7 @@ class LogCursor(Handle):
             if not self._durable:
                 self._acks = self._acks.plus(ranges, properties)
             elif stored := await self._log.engine.metadata.write(
-                cursors.acknowledge, self._log.id, self._name, ranges, properties
+                cursors.acknowledge, self._log.id, self._name, ranges, properties, watermark=False
             ):
                 self._acks = stored
             else:

@@ -30,7 +30,9 @@ class Log(Handle):
     async def append(self, records: Record | Iterable[Record]) -> EntryMetadata:
         """Stores the records as one entry, all or none, and returns once they are durable."""
         self._check_open()
-        return (await writing.append(self._engine, {self.id: writing.listed(records)}))[self.id]
+        return (await writing.append(self._engine.logs, {self.id: writing.listed(records)}))[
+            self.id
+        ]
 
     async def read_entries(
         self,
@@ -155,7 +157,9 @@ class Log(Handle):
         self._check_cursor(name)
         check_range("mark_delete", mark_delete, -1)
         await self._view.check_offset(mark_delete)
-        acks = await self._engine.metadata.write(cursors.create, self.id, name, mark_delete)
+        acks = await self._engine.metadata.write(
+            cursors.create, self.id, name, mark_delete, watermark=False
+        )
         return LogCursor(self._view, name, acks, self, durable=True)
 
     async def open_ephemeral_cursor(self, name: str, start: int = 0) -> LogCursor:
@@ -175,7 +179,7 @@ class Log(Handle):
 
     async def delete_cursor(self, name: str) -> bool:
         self._check_cursor(name)
-        return await self._engine.metadata.write(cursors.delete, self.id, name)
+        return await self._engine.metadata.write(cursors.delete, self.id, name, watermark=False)
 
     async def _load_cursors(self, name: str | None) -> list[LogCursor]:
         found = await self._engine.metadata.read(cursors.load, self.id, name)

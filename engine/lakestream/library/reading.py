@@ -5,14 +5,14 @@ from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 
 from lakestream.api.errors import OffsetOutOfRange, StreamPermanentlyDeleted
-from lakestream.api.logs import Bounds, LogState, Want
+from lakestream.api.logs import Bounds, LogState, PartitionRead
 from lakestream.api.records import Record
 from lakestream.api.units import INT64_MAX, KIB, MIB
 from lakestream.library.handles import check_range
 from lakestream.library.values import EntryMetadata, LogEntry, ReadResult
 from lakestream.records import batches
 from lakestream.storage.engine import Engine
-from lakestream.storage.read.loader import pieces_of
+from lakestream.storage.read.loader import units_of
 
 DEFAULT_RECORDS = 1000
 DEFAULT_BYTES = MIB
@@ -47,7 +47,7 @@ class LogView:
         fetch_bytes = max(16 * KIB, min(max_bytes, max_records * KIB, 8 * MIB))
         entries: list[LogEntry] = []
         while True:
-            want = Want(self.id, start, fetch_bytes)
+            want = PartitionRead(self.id, start, fetch_bytes)
             [fetched] = await self.engine.reader.fetch([want], fetch_bytes)
             if fetched.error and entries:
                 return ReadResult(tuple(entries), start)  # The next read meets the error.
@@ -97,7 +97,7 @@ class LogView:
         start, limit = max(start, marker), 1
         while start < end and (page := await self.engine.logs.entries(self.id, start, end, limit)):
             seen = start if limit > 1 else marker  # A merge may redraw entries between pages.
-            for piece in pieces_of(page, start):
+            for piece in units_of(page, start):
                 if piece.start >= end:
                     return
                 groups = piece.entry.groups

@@ -54,7 +54,7 @@ class StreamWriter(_StreamHandle):
                 log_id = layout.log_ids[self._turn % layout.log_count]
             places.append((log_id, len(by_log[log_id])))
             by_log[log_id].append(record)
-        entries = await writing.append(self._engine, by_log) if by_log else {}
+        entries = await writing.append(self._engine.logs, by_log) if by_log else {}
         return [StreamPosition(log_id, entries[log_id].offset + place) for log_id, place in places]
 
 

@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, TypeVarTuple
 
 import sqlalchemy as sa
 from prometheus_client import Counter, Histogram
@@ -26,6 +26,8 @@ from lakestream.metadata.connections import POOL_SIZE, pool_for, reserve_of, sql
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+_Args = TypeVarTuple("_Args")
+Watermark = bool | Callable[[_T], bool]
 
 SECONDS = Histogram(
     "lakestream_metadata_transaction_duration_seconds",
@@ -69,29 +71,30 @@ class MetadataStore:
         return await self._call("read", lambda connection: act(connection, *args, **kw))
 
     async def write(
-        self, act: Callable[Concatenate[sa.Connection, _P], _T], *args: _P.args, **kw: _P.kwargs
+        self, act: Callable[[sa.Connection, *_Args], _T], *args: *_Args, watermark: Watermark[_T]
     ) -> _T:
-        """`act` runs again after a deadlock, so it must change nothing but the database."""
-        return await self._call("write", lambda connection: act(connection, *args, **kw))
+        """Runs `act` as a transaction. It runs again after a deadlock, so it must change nothing
+        but the database.
 
-    async def write_for_good(
-        self, act: Callable[Concatenate[sa.Connection, _P], _T], *args: _P.args, **kw: _P.kwargs
-    ) -> _T:
-        """A write that a restore must not undo unnoticed, such as one that issues an id."""
-        result = await self.write(act, *args, **kw)
-        self.changed = True
+        `watermark` says whether a restore that undoes this write must be noticed, as for one that
+        issues an id or hides records. If so, the cluster's watermark rises soon after. A function
+        decides it from the result.
+        """
+        result = await self._call("write", lambda connection: act(connection, *args))
+        self._note(watermark, result)
         return result
 
     async def commit(
-        self, act: Callable[Concatenate[sa.Connection, _P], _T], *args: _P.args, **kw: _P.kwargs
+        self, act: Callable[[sa.Connection, *_Args], _T], *args: *_Args, watermark: Watermark[_T]
     ) -> _T:
-        """A write that producers wait for: it has threads of its own and tighter limits."""
+        """A `write` that producers wait for: it has threads of its own and tighter limits."""
         if self._reserve:
             # Less than an upload needs, so that an object that was stored can be committed.
             self._reserve.require_room(0, share=0.5)
         # Before, so that a recovery finds the objects of every offset that a reader may see.
         await self.check_fence()
-        result = await self._call("commit", lambda connection: act(connection, *args, **kw))
+        result = await self._call("commit", lambda connection: act(connection, *args))
+        self._note(watermark, result)
         # After, so that a process that was frozen meanwhile acknowledges nothing.
         await self.check_fence()
         return result
@@ -128,6 +131,9 @@ class MetadataStore:
 
         await asyncio.to_thread(release)
 
+    def _note(self, watermark: Watermark[_T], result: _T) -> None:
+        self.changed |= watermark(result) if callable(watermark) else watermark
+
     async def _call(self, kind: str, act: Callable[[sa.Connection], _T], threads: str = "") -> _T:
         """`threads` names another kind, whose threads and time limit are used."""
         threads = threads or kind
@@ -135,7 +141,7 @@ class MetadataStore:
             raise Closed("the engine is closed")
         if self.failure:
             raise self.failure
-        loop, line, started = asyncio.get_running_loop(), _Line(), time.perf_counter()
+        loop, line, started = asyncio.get_running_loop(), _Canceller(), time.perf_counter()
         timer = loop.call_later(_LIMITS[threads][0], line.cut)
 
         def finish(running: "asyncio.Future[_T]") -> None:
@@ -158,7 +164,7 @@ class MetadataStore:
         finally:
             SECONDS.labels(kind).observe(time.perf_counter() - started)
 
-    def _run(self, kind: str, act: Callable[[sa.Connection], _T], line: "_Line") -> _T:
+    def _run(self, kind: str, act: Callable[[sa.Connection], _T], line: "_Canceller") -> _T:
         attempts = 0
         while True:
             attempts += 1
@@ -235,7 +241,7 @@ class MetadataStore:
         elif selected:
             connection.exec_driver_sql(f"SELECT {', '.join(selected)}")
 
-    def _translated(self, error: sa.exc.DBAPIError, line: "_Line") -> Exception | None:
+    def _translated(self, error: sa.exc.DBAPIError, line: "_Canceller") -> Exception | None:
         cause = " ".join(str(error.orig).split())[:400]
         if self.identity and (_state(error) == "42P01" or cause.startswith("no such table")):
             return StoresNotPaired(f"the database has lost its tables ({cause}); restore it")
@@ -255,7 +261,7 @@ def _state(error: sa.exc.DBAPIError) -> str | None:
     return getattr(error.orig, "sqlstate", None)
 
 
-class _Line:
+class _Canceller:
     """Lets the event loop cut the connection that a thread is blocked on."""
 
     def __init__(self) -> None:
@@ -267,7 +273,7 @@ class _Line:
         if self.is_cut:
             raise StoreUnavailable("the metadata store failed: no answer in time")
 
-    def using(self, connection: sa.Connection) -> "_Line":
+    def using(self, connection: sa.Connection) -> "_Canceller":
         self.check()
         if connection.dialect.name == "postgresql":
             self._driver = connection.connection.driver_connection

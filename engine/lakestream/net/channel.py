@@ -42,7 +42,7 @@ class Channel:
         self._watching = False
         self._blocked = False
 
-    def narrow(self) -> None:
+    def cap_receive_buffer(self) -> None:
         """Keeps the receive queue from growing. Bulk transfers then cost a third more CPU."""
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _RECEIVE_BYTES)
 

@@ -23,9 +23,9 @@ from lakestream.api.units import KIB
 from lakestream.api.values import Bytes
 from lakestream.net.acceptor import Acceptor, bind
 from lakestream.net.channel import Channel
-from lakestream.net.prelogin import Strangers
+from lakestream.net.prelogin import PreLoginConnections
 from lakestream.net.tls import Tls
-from lakestream.runtime.evicting_budget import Pool, Share
+from lakestream.runtime.evicting_budget import EvictingBudget, Share
 from lakestream.runtime.logging import warn_rate_limited
 
 log = logging.getLogger(__name__)
@@ -77,10 +77,10 @@ async def serving(
 
 class _Connections:
     def __init__(self, server: web.Server, tls: Tls | None, capacity: Capacity) -> None:
-        self.pool = Pool(capacity.memory)
+        self.pool = EvictingBudget(capacity.memory)
         self.evicted_bytes = 0  # That are not free yet.
         self.open: dict[Connection, None] = {}  # By their last request, oldest first.
-        self.strangers: Strangers[Connection] = Strangers(
+        self.strangers: PreLoginConnections[Connection] = PreLoginConnections(
             capacity.strangers, capacity.stranger_seconds
         )
         self.tasks: set[asyncio.Task[None]] = set()
@@ -113,7 +113,7 @@ class Connection(asyncio.Transport):
         self, port: _Connections, channel: Channel, client_host: str, handler: web.RequestHandler
     ) -> None:
         super().__init__({"peername": (client_host, 0)})
-        self.is_stranger = True
+        self.awaits_login = True
         self.trusted = False  # It is charged nothing.
         self._port, self._channel, self._handler = port, channel, handler
         self._share = Share(port.pool, self._evict)

@@ -10,13 +10,13 @@ from typing import Generic, Protocol, TypeVar
 
 class _Peer(Protocol):
     @property
-    def is_stranger(self) -> bool: ...
+    def awaits_login(self) -> bool: ...
 
 
 _P = TypeVar("_P", bound=_Peer)
 
 
-class Strangers(Generic[_P]):
+class PreLoginConnections(Generic[_P]):
     def __init__(self, limit: int, patience_seconds: float) -> None:
         self._limit, self._patience = limit, patience_seconds
         self._since: dict[_P, float] = {}  # Oldest first. Some have logged in since.
@@ -28,7 +28,7 @@ class Strangers(Generic[_P]):
         self._since.pop(peer, None)
 
     def oldest(self) -> _P | None:
-        self._since = {peer: since for peer, since in self._since.items() if peer.is_stranger}
+        self._since = {peer: since for peer, since in self._since.items() if peer.awaits_login}
         return next(iter(self._since), None)
 
     def in_the_way(self) -> _P | None:

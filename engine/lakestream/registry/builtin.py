@@ -140,12 +140,13 @@ class BuiltinRegistry:
                 f"the schema is incompatible with subject {shorten(subject.name)}, whose level is"
                 f" {await self.level(subject)}: {'; '.join(problems)}"
             )
-        return await self._metadata.write_for_good(
+        return await self._metadata.write(
             rows.add_version,
             subject,
             candidate.source,
             candidate.fingerprint,
             candidate.referred_ids,
+            watermark=True,
         )
 
     async def conflicts(

@@ -16,6 +16,7 @@ import tempfile
 from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -33,7 +34,7 @@ from lakestream.metadata.store import MetadataStore
 from lakestream.objects import open_object_store
 from lakestream.repair import sql as recovery
 from lakestream.repair.verify import Damage, verify
-from lakestream.runtime.tasks import each
+from lakestream.runtime.tasks import map_bounded
 from lakestream.storage.cluster import fence
 from lakestream.storage.cluster.pairing import DATA_FOLDERS, MARKER, Marker, marker_in, read_marker
 from lakestream.storage.engine import Engine, EngineOptions
@@ -110,7 +111,7 @@ async def has_live_roles(engine: Engine) -> bool:
 async def recover(engine: Engine, plan: Plan) -> Plan:
     """Gives the plan as it was carried out, with what was acknowledged since `plan` was made."""
     # A login that cannot write would stop every role, and then fail to let them start again.
-    await engine.metadata.write(identity.advance, next_log_id=0)
+    await engine.metadata.write(partial(identity.advance, next_log_id=0), watermark=False)
     for _ in range(_FENCE_ATTEMPTS):
         barrier = await _put_up_fence(engine, plan)
         await asyncio.sleep(fence.FENCE_TIMEOUT * _CLOCK_RATE_SLACK)
@@ -122,7 +123,7 @@ async def recover(engine: Engine, plan: Plan) -> Plan:
         final = await _survey(engine, row, replace(barrier, watermark=plan.marker.watermark))
         ends = {log_id: end for log_id, (_, end) in final.moves.items()}
         await write_document(engine.objects, LOG_ENDS, await _recorded_ends(engine) | ends)
-        await each(final.unknown, lambda key: _set_aside(engine, key), 4)
+        await map_bounded(final.unknown, lambda key: _set_aside(engine, key), 4)
         if await _stands(engine, barrier):
             await _resume(engine, final, ends, barrier.watermark + 1)
             return final
@@ -161,10 +162,10 @@ async def _rescue_from_gc(engine: Engine) -> None:
         name = objects.new_name(await engine.metadata.read(dialect.now_ms))
         copy = f"{posixpath.dirname(key)}/{name}{posixpath.splitext(key)[1]}"
         if await _copy(engine, key, copy):
-            await engine.metadata.write(recovery.repoint, key, copy)
+            await engine.metadata.write(recovery.repoint, key, copy, watermark=False)
 
     named = await _read_or_empty(engine, DELETIONS, list[str])
-    await each(await engine.metadata.read(recovery.indexed, named), rescue, 4)
+    await map_bounded(await engine.metadata.read(recovery.indexed, named), rescue, 4)
 
 
 async def _survey(engine: Engine, row: ClusterRow, found: Marker | None) -> Plan:
@@ -187,7 +188,7 @@ async def _survey(engine: Engine, row: ClusterRow, found: Marker | None) -> Plan
             for section in wal.sections(key, await engine.objects.get(key)):
                 unindexed[section.log_id] += section.records
 
-    await each([key for key in unknown if key.startswith("wal/")], count, 8)
+    await map_bounded([key for key in unknown if key.startswith("wal/")], count, 8)
     recorded = await _recorded_ends(engine)
     compacted = await _compacted_ends(engine, unknown)
     moves = {}
@@ -214,8 +215,8 @@ async def _resume(engine: Engine, plan: Plan, ends: dict[int, int], watermark: i
         "catalog_removal_version": version,
     }
     lost = [(damage.log_id, damage.start, damage.end) for damage in plan.missing]
-    await engine.metadata.write(migrations.migrate)
-    await engine.metadata.write(recovery.resume, counters, ends, lost)
+    await engine.metadata.write(migrations.migrate, watermark=False)
+    await engine.metadata.write(recovery.resume, counters, ends, lost, watermark=False)
     await engine.pairing.establish()
     await engine.pairing.advance()
 
@@ -240,7 +241,7 @@ async def _compacted_ends(engine: Engine, keys: list[str]) -> Counter[int]:
             log_id, end = await parquet.read_log_and_end(engine.objects, key)
             ends[log_id] = max(ends[log_id], end)
 
-    await each([key for key in keys if key.endswith(".parquet")], look, 8)
+    await map_bounded([key for key in keys if key.endswith(".parquet")], look, 8)
     return ends
 
 

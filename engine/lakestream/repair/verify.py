@@ -8,11 +8,10 @@ from lakestream.api.logs import IndexEntry, LogState, Tier
 from lakestream.metadata.log import index
 from lakestream.metadata.log import rows as logs
 from lakestream.metadata.log.rows import LogRow
-from lakestream.runtime.tasks import each
-from lakestream.storage.compaction.rewrite import row_groups
+from lakestream.runtime.tasks import map_bounded
 from lakestream.storage.engine import Engine
 from lakestream.storage.formats import wal
-from lakestream.storage.read.loader import pieces_of, stamped
+from lakestream.storage.read.loader import stamped, units_of
 
 _PAGE = 256
 
@@ -58,7 +57,7 @@ class _Checker:
                     yield _damage(entry, f"overlaps the entry that ends at {before.end - 1}")
             last_page = len(entries) < _PAGE
             entries = entries if last_page else entries[:-1]
-            for damage in await each(entries, self._check, 4):
+            for damage in await map_bounded(entries, self._check, 4):
                 if damage:
                     yield damage
             if last_page:
@@ -88,8 +87,8 @@ class _Checker:
         if size < entry.stored_size:
             raise DamagedObject(key, f"is cut short: it has {size} of {entry.stored_size} bytes")
         if entry.tier is Tier.PARQUET:
-            self._engine.pieces.replay_cache.discard(key)
-            async for _ in row_groups(self._engine, pieces_of([entry]) if self._deep else ()):
+            self._engine.loader.replay_cache.discard(key)
+            async for _ in self._engine.loader.row_groups(units_of([entry]) if self._deep else ()):
                 pass
             return
         if self._deep:

@@ -12,20 +12,18 @@ from contextlib import AsyncExitStack
 from typing import NamedTuple
 
 from lakestream.api.errors import InvalidArgument
+from lakestream.auth.authenticator import Authenticator
 from lakestream.kafka.context import Broker, Listener
 from lakestream.kafka.handlers.groups import running_coordinator
 from lakestream.kafka.limits import Limits
-from lakestream.kafka.login import Authenticator
 from lakestream.kafka.routing import EXTERNAL_NODE_ID, Node
 from lakestream.kafka.server.server import Server
-from lakestream.metadata.cluster.processes import Member
+from lakestream.metadata.cluster.processes import Process
 from lakestream.net.acceptor import bind, binding
 from lakestream.net.tls import Tls
-from lakestream.registry import registry_of
+from lakestream.roles.http import serve_http
 from lakestream.roles.settings import BrokerSettings
 from lakestream.storage.engine import Engine
-from lakestream.web import admin, iceberg, registry
-from lakestream.web.server import listening
 
 log = logging.getLogger(__name__)
 
@@ -46,24 +44,24 @@ async def running_broker(
     limits = limits or Limits()
     tls = Tls(settings.tls_dir) if settings.tls_dir else None
     authenticator = Authenticator(
-        engine, required=settings.authentication, secret=settings.admin_token
+        engine.catalog, required=settings.authentication, secret=settings.admin_token
     )
     async with AsyncExitStack() as stack:
-        http_port = await _serve_http(stack, engine, settings, tls, authenticator)
+        http_port = await serve_http(stack, engine, settings, tls, authenticator)
         groups = await stack.enter_async_context(running_coordinator(engine))
         server = Server(Broker(engine, authenticator, groups, limits), tls)
         stack.push_async_callback(server.drain)
         node = _serve_internal(server, engine, settings)
         external_port = _serve_external(server, settings)
 
-        async def farewell() -> None:
+        async def linger() -> None:
             # Until the others have noticed, they send clients here.
-            if server.has_connections and engine.members.brokers:
-                await asyncio.sleep(limits.farewell_seconds)
+            if server.has_connections and engine.processes.brokers:
+                await asyncio.sleep(limits.linger_seconds)
 
-        stack.push_async_callback(farewell)
-        member = Member("broker", node.id, node.host, node.port, node.rack)
-        await stack.enter_async_context(engine.members.join(member))
+        stack.push_async_callback(linger)
+        member = Process("broker", node.id, node.host, node.port, node.rack)
+        await stack.enter_async_context(engine.processes.join(member))
         log.info("Broker %d serves Kafka at %s:%d", node.id, node.host, node.port)
         yield Ports(node.port, external_port, http_port)
 
@@ -76,7 +74,7 @@ def _serve_internal(server: Server, engine: Engine, settings: BrokerSettings) ->
     node = Node(settings.id, host, bound.getsockname()[1], settings.zone)
 
     def live() -> list[Node]:
-        return [Node(m.broker_id, m.host, m.port, m.zone) for m in engine.members.brokers]
+        return [Node(m.broker_id, m.host, m.port, m.zone) for m in engine.processes.brokers]
 
     server.listen(bound, Listener("internal", node, live))
     return node
@@ -100,27 +98,3 @@ def _host_and_port(address: str) -> tuple[str, int]:
     if not (host and port.isascii() and port.isdigit() and len(port) < 6 and 0 < int(port) < 2**16):
         raise InvalidArgument(f"the external address {address[:300]!r} is not host:port")
     return host.strip("[]"), int(port)
-
-
-async def _serve_http(
-    stack: AsyncExitStack,
-    engine: Engine,
-    settings: BrokerSettings,
-    tls: Tls | None,
-    authenticator: Authenticator,
-) -> int:
-    schemas = await stack.enter_async_context(registry_of(engine, settings.registry))
-    listener = listening(
-        host=settings.host,
-        port=settings.http_port,
-        tls=tls,
-        admin_token=settings.admin_token,
-        authenticator=authenticator,
-        admin=admin.application(engine, schemas),
-        registry=registry.application(engine),
-        iceberg=iceberg.application(
-            engine, external_storage_endpoint=settings.external_storage_endpoint
-        ),
-    )
-    with binding(settings.host, settings.http_port, "--http-port"):
-        return await stack.enter_async_context(listener)

@@ -6,28 +6,39 @@ from collections.abc import AsyncIterator
 
 from prometheus_client import Gauge
 
+from lakestream.admin.safeguards import publish_grace_period, release_safeguards
 from lakestream.groups.sql import offsets
-from lakestream.metadata.cluster.processes import Member
+from lakestream.metadata.cluster.leases import Lease
+from lakestream.metadata.cluster.processes import Process
 from lakestream.roles.settings import GcSettings
 from lakestream.runtime.tasks import repeat, running
 from lakestream.storage.engine import Engine
-from lakestream.storage.gc.collector import collect, find_orphans
-from lakestream.storage.gc.retention import apply_retention
-from lakestream.storage.gc.safeguards import publish_grace_period
+from lakestream.storage.gc.collector import Collector
+from lakestream.storage.gc.retention import Retention
 
 LAST_PASS = Gauge("lakestream_gc_last_pass_timestamp_seconds", "When GC last finished a pass.")
+
+
+def collector_of(engine: Engine) -> Collector:
+    return Collector(engine.metadata, engine.objects, engine.pairing)
+
+
+async def apply_retention(engine: Engine, lease: Lease | None = None) -> None:
+    """Ends the safeguards that have served, and then trims the logs."""
+    await release_safeguards(engine.metadata, engine.catalog)
+    await Retention(engine.metadata, engine.catalog, engine.logs).apply(lease)
 
 
 @contextlib.asynccontextmanager
 async def running_gc(engine: Engine, settings: GcSettings) -> AsyncIterator[None]:
     # However short the grace period, an upload that is still within its deadline is no orphan.
     orphan_age = max(settings.grace_period, engine.options.append_timeout)
-    next_listing, published = 0.0, False
+    collector, next_listing, published = collector_of(engine), 0.0, False
 
     async def one_pass() -> None:
         nonlocal next_listing, published
         if not published:
-            await publish_grace_period(engine, settings.grace_period)
+            await publish_grace_period(engine.catalog, settings.grace_period)
             published = True
         if (await engine.catalog.refresh()).settings.gc_paused:
             return
@@ -35,15 +46,15 @@ async def running_gc(engine: Engine, settings: GcSettings) -> AsyncIterator[None
             if lease is None:
                 return
             await apply_retention(engine, lease)
-            await engine.metadata.write(offsets.expire)
+            await engine.metadata.write(offsets.expire, watermark=False)
             if time.monotonic() >= next_listing:
-                await find_orphans(engine, orphan_age)
+                await collector.find_orphans(orphan_age)
                 next_listing = time.monotonic() + settings.grace_period / 2
-            await collect(engine, settings.grace_period)
+            await collector.collect(settings.grace_period)
             LAST_PASS.set_to_current_time()
 
     async with (
-        engine.members.join(Member("gc")),
+        engine.processes.join(Process("gc")),
         running(repeat("garbage collection", settings.interval, one_pass)),
     ):
         yield

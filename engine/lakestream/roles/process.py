@@ -16,7 +16,7 @@ from lakestream.api.errors import LakestreamError, StoresNotPaired, StoreUnavail
 from lakestream.roles.settings import ProcessSettings
 from lakestream.roles.trusted_cas import trusting
 from lakestream.runtime.logging import configure_logging
-from lakestream.runtime.memory import settle
+from lakestream.runtime.memory import freeze_gc
 from lakestream.runtime.tasks import stop
 from lakestream.storage.cluster.owner import owning
 from lakestream.storage.cluster.relocation import leave_unused_bucket
@@ -70,7 +70,7 @@ class _Process:
             working.cancel()
 
     def _not_ready(self) -> str | None:
-        return self._engine.outage if self._engine else self._state
+        return self._engine.monitor.outage if self._engine else self._state
 
     async def _work(self) -> None:
         from lakestream.net.probes import probes  # aiohttp reads the trusted CAs on import.
@@ -85,9 +85,9 @@ class _Process:
                 await stack.enter_async_context(owning(engine.metadata, owner, self._waits))
             await stack.enter_async_context(self._role(engine))
             self._engine = engine
-            settle()
+            freeze_gc()
             log.info("Running in cluster %s; metrics at %s:%d", engine.cluster_id, host, port)
-            failure = asyncio.create_task(engine.failure())
+            failure = asyncio.create_task(engine.monitor.failure())
             signalled = asyncio.create_task(self._signalled.wait())
             await asyncio.wait([failure, signalled], return_when=asyncio.FIRST_COMPLETED)
             self._engine, self._state = None, str(engine.metadata.failure or "stopping")

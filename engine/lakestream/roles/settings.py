@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lakestream.api.owners import Owner
+from lakestream.api.owners import StoresOwner
+from lakestream.registry.settings import RegistrySettings
 from lakestream.storage.options import EngineOptions
 
 
@@ -16,16 +17,7 @@ class ProcessSettings:
     log_format: str = "text"
     trusted_cas: Path | None = None
     options: EngineOptions = field(default_factory=EngineOptions)
-    owner: Owner | None = None  # It does not run beside the processes of another.
-
-
-@dataclass(frozen=True)
-class RegistrySettings:
-    """An external schema registry."""
-
-    url: str
-    username: str | None = None
-    password: str | None = field(default=None, repr=False)
+    owner: StoresOwner | None = None  # It does not run beside the processes of another.
 
 
 @dataclass(frozen=True)

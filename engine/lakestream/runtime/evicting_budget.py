@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 
 
-class Pool:
+class EvictingBudget:
     def __init__(self, limit: int, clock: Callable[[], float] = time.monotonic) -> None:
         self.limit, self.used = limit, 0
         self._clock = clock
@@ -18,7 +18,7 @@ class Pool:
 class Share:
     """`evict` gets the share's size, and has to free what it stands for."""
 
-    def __init__(self, pool: Pool, evict: Callable[[int], None]) -> None:
+    def __init__(self, pool: EvictingBudget, evict: Callable[[int], None]) -> None:
         self._pool, self._evict = pool, evict
         self._size, self._hoarded, self._resized_at = 0, 0.0, 0.0
 

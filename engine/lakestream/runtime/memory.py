@@ -23,7 +23,7 @@ def tune_allocators() -> None:
         mallopt(_TRIM_THRESHOLD, 64 * MIB)
 
 
-def settle() -> None:
+def freeze_gc() -> None:
     """Start-up is over: what it made need never be searched for cycles, which stalls the loop."""
     gc.freeze()
     gc.set_threshold(20_000)

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 _THREADS = ThreadPoolExecutor(2, "storage")
 
 
-async def compute(act: Callable[[*_Args], _T], *args: *_Args) -> _T:
+async def run_cpu(act: Callable[[*_Args], _T], *args: *_Args) -> _T:
     """For work that needs a core and never waits."""
     return await asyncio.get_running_loop().run_in_executor(_THREADS, act, *args)
 
@@ -59,7 +59,9 @@ async def repeat(what: str, interval: float, act: Callable[[], Awaitable[object]
         await asyncio.sleep(max(interval - (time.monotonic() - started), interval / 10))
 
 
-async def each(items: Iterable[_T], act: Callable[[_T], Awaitable[_R]], at_once: int) -> list[_R]:
+async def map_bounded(
+    items: Iterable[_T], act: Callable[[_T], Awaitable[_R]], at_once: int
+) -> list[_R]:
     """The results in order. The first failure cancels the rest."""
     results: dict[int, _R] = {}
     queue = enumerate(items)
@@ -74,24 +76,3 @@ async def each(items: Iterable[_T], act: Callable[[_T], Awaitable[_R]], at_once:
     finally:
         await stop(*workers)
     return [results[place] for place in range(len(results))]
-
-
-class Allowance:
-    """Bytes that work under way may hold, given out in turn. One alone may exceed it."""
-
-    def __init__(self, limit: int) -> None:
-        self._limit, self._used = limit, 0
-        self._turn, self._freed = asyncio.Lock(), asyncio.Event()
-
-    @contextlib.asynccontextmanager
-    async def of(self, size: int) -> AsyncIterator[None]:
-        async with self._turn:
-            while self._used and self._used + size > self._limit:
-                self._freed.clear()
-                await self._freed.wait()
-            self._used += size
-        try:
-            yield
-        finally:
-            self._used -= size
-            self._freed.set()

@@ -1,11 +1,9 @@
 """What streams need of a schema registry, the built-in one or another."""
 
-from collections.abc import AsyncIterator, Collection
-from contextlib import asynccontextmanager
+from collections.abc import Collection
 from typing import NamedTuple, Protocol
 
 from lakestream.api.streams import StreamSchema
-from lakestream.metadata.store import MetadataStore
 from lakestream.schemas.definitions import FORMATS, Definition
 
 
@@ -31,24 +29,6 @@ class SchemaRegistry(Protocol):
 
     async def declare(self, subject: str, namespace: str, definition: Definition) -> int:
         """Registers the schema unless the subject has it, and gives its id."""
-
-
-@asynccontextmanager
-async def open_registry(
-    metadata: MetadataStore,
-    url: str | None = None,
-    username: str | None = None,
-    password: str | None = None,
-) -> AsyncIterator[SchemaRegistry]:
-    if not url:
-        from lakestream.registry.builtin import BuiltinRegistry
-
-        yield BuiltinRegistry(metadata)
-        return
-    from lakestream.registry.external import connect
-
-    async with connect(url, username, password) as registry:
-        yield registry
 
 
 async def register_definition(

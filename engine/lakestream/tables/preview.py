@@ -9,8 +9,8 @@ from lakestream.api.streams import Stream
 from lakestream.storage.engine import Engine
 from lakestream.tables.claim import read_claim
 from lakestream.tables.sink import Layout, Sink
-from lakestream.tables.sinks.pool import Catalogs
-from lakestream.tables.sinks.threads import call
+from lakestream.tables.sinks.pool import SinkPool
+from lakestream.tables.sinks.threads import run_in_own_thread
 from lakestream.tables.sql import table_of
 from lakestream.tables.toolkit.columns import plain_schema
 
@@ -35,10 +35,10 @@ async def preview(
         schema = plain_schema(found.schema)
         return found.newest(limit).select(schema.names).cast(schema)
 
-    catalogs = Catalogs(engine, secrets)
+    catalogs = SinkPool(engine, secrets)
     try:
         async with catalogs.using(table.catalog, table.policy.connection_overrides) as sink:
-            return await call(read, sink)
+            return await run_in_own_thread(read, sink)
     except Exception as error:
         cause = catalogs.describe(error)
         raise StoreUnavailable(f"{table.full_name} cannot be read: {cause}") from None

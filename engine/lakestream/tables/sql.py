@@ -52,7 +52,7 @@ class RecordKeys(Value, frozen=True):
     awaited: dict[str, tuple[str, ...] | None] = {}
 
 
-class Pending(Value, frozen=True):
+class PendingBlock(Value, frozen=True):
     """A block whose commit has begun. Whoever finds it finishes exactly this block."""
 
     start: dict[int, int]
@@ -87,7 +87,7 @@ class Progress(Value, frozen=True):
     offsets: dict[int, int] = {}
     # The offsets under a former target that may be this same table, until the table is opened.
     hold: dict[int, int] = {}
-    pending: Pending | None = None
+    pending: PendingBlock | None = None
     version: int = 0
     state: State = State.PENDING
     message: str = ""
@@ -106,7 +106,7 @@ class Progress(Value, frozen=True):
     record_keys: RecordKeys = RecordKeys()
 
 
-class Visit(NamedTuple):
+class LastAttempt(NamedTuple):
     settings: str  # A digest of the settings that it saw.
     state: State
     due: bool
@@ -171,13 +171,15 @@ def forget(connection: sa.Connection, stream_ids: Collection[str]) -> None:
     connection.execute(materializations.delete().where(gone))
 
 
-def survey(connection: sa.Connection) -> tuple[dict[str, Visit], dict[int, bool]]:
+def survey(connection: sa.Connection) -> tuple[dict[str, LastAttempt], dict[int, bool]]:
     """The last visit of each stream; and of each log that has had records, whether compaction is
     ahead of its table."""
     m, log = materializations.c, tables.logs.c
     now = dialect.now_ms(connection)
     visits = connection.execute(sa.select(m.stream_id, m.settings, m.state, m.due))
-    found = {id_: Visit(settings, State(state), due <= now) for id_, settings, state, due in visits}
+    found = {
+        id_: LastAttempt(settings, State(state), due <= now) for id_, settings, state, due in visits
+    }
     ahead = log.compacted_offset > log.materialized_offset
     written = connection.execute(sa.select(log.id, ahead).where(log.end_offset > 0))
     return found, {log_id: bool(behind) for log_id, behind in written}

@@ -11,8 +11,8 @@ from urllib.parse import parse_qsl
 from aiohttp import web
 
 from lakestream.api.access import Access
-from lakestream.auth.login_backoff import Throttle, Throttled
-from lakestream.kafka.login import FAILURES, TOKEN_SECONDS, WRONG_CREDENTIALS, Authenticator
+from lakestream.auth.authenticator import FAILURES, TOKEN_SECONDS, WRONG_CREDENTIALS, Authenticator
+from lakestream.auth.login_backoff import LoginBackoff, Throttled
 
 MAX_TOKEN_REQUEST_BYTES = 16 * 1024
 
@@ -26,7 +26,7 @@ class Gate:
     def __init__(self, authenticator: Authenticator, admin_token: str | None) -> None:
         self._authenticator = authenticator
         self._admin_token = (admin_token or "").strip().encode()
-        self._throttle = Throttle()
+        self._throttle = LoginBackoff()
 
     async def admin(self, request: web.Request) -> Access | None:
         scheme, token = _authorization(request)

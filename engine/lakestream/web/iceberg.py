@@ -31,7 +31,7 @@ _ENDPOINTS = [
 ]
 
 
-class _Refusal(Exception):
+class _HttpError(Exception):
     def __init__(self, status: int, kind: str, message: str) -> None:
         self.status = status
         self.error = {"message": message, "type": f"{kind}Exception", "code": status}
@@ -119,7 +119,7 @@ class _Catalog:
         name = _stored_name(request.match_info["table"])
         pointer = await self._engine.metadata.read(pointers.find, namespace, name)
         if pointer is None or not self._visible(request, [pointer]):
-            raise _Refusal(404, "NoSuchTable", f"Table does not exist: {namespace}.{name}")
+            raise _HttpError(404, "NoSuchTable", f"Table does not exist: {namespace}.{name}")
         return pointer
 
     async def _tables_of(self, request: web.Request, namespace: str) -> list[Pointer]:
@@ -128,7 +128,7 @@ class _Catalog:
             request, await self._engine.metadata.read(pointers.listed, namespace)
         )
         if not tables:
-            raise _Refusal(404, "NoSuchNamespace", f"Namespace does not exist: {namespace}")
+            raise _HttpError(404, "NoSuchNamespace", f"Namespace does not exist: {namespace}")
         return tables
 
     def _visible(self, request: web.Request, tables: Sequence[Pointer]) -> list[Pointer]:
@@ -147,26 +147,30 @@ class _Catalog:
 def _stored_name(name: str) -> str:
     """Namespaces here have one level; a client splits one that has dots in it."""
     if not name.replace("\x1f", "").isprintable():
-        raise _Refusal(400, "BadRequest", "A name cannot hold control characters")
+        raise _HttpError(400, "BadRequest", "A name cannot hold control characters")
     return name.replace("\x1f", ".")
 
 
 async def _unsupported(request: web.Request) -> web.Response:
     if request.method in ("GET", "HEAD"):
-        raise _Refusal(404, "NotFound", "This catalog serves namespaces and tables under /v1")
-    raise _Refusal(403, "Forbidden", "This catalog is read-only: its tables are written by streams")
+        raise _HttpError(404, "NotFound", "This catalog serves namespaces and tables under /v1")
+    raise _HttpError(
+        403, "Forbidden", "This catalog is read-only: its tables are written by streams"
+    )
 
 
 @web.middleware
 async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
-    except _Refusal as refused:
+    except _HttpError as refused:
         refusal = refused
     except StoreUnavailable:
-        refusal = _Refusal(503, "ServiceUnavailable", "A store is unavailable; try again")
+        refusal = _HttpError(503, "ServiceUnavailable", "A store is unavailable; try again")
     except (DamagedObject, msgspec.DecodeError):
-        refusal = _Refusal(500, "ServiceFailure", "The table's metadata file is missing or damaged")
+        refusal = _HttpError(
+            500, "ServiceFailure", "The table's metadata file is missing or damaged"
+        )
     return _json({"error": refusal.error}, refusal.status)
 
 

@@ -40,7 +40,7 @@ MAX_LISTING_BYTES = 4 * MIB
 _ENTRY_BYTES = 64  # Besides a subject's name.
 
 
-class _Refusal(Exception):
+class _HttpError(Exception):
     """The code is Confluent's: an HTTP status, with two more digits where it has them."""
 
     def __init__(self, code: int, message: str) -> None:
@@ -118,7 +118,7 @@ async def _answer(act: Callable[[], Awaitable[Any]]) -> web.Response:
             return web.Response(body=body, content_type=_CONTENT_TYPE)
         except Stale:
             continue  # another writer got there first
-        except _Refusal as error:
+        except _HttpError as error:
             code, message = error.code, str(error)
         except InvalidSchema as error:
             code, message = 42201, f"Invalid schema: {error}"
@@ -175,7 +175,7 @@ class _Call:
     async def version(self) -> dict[str, Any]:
         try:
             subject = await self._subject(_READ)
-        except _Refusal:
+        except _HttpError:
             if not await self._is_imported():
                 raise
             subject = await self._stored(self._name())
@@ -197,7 +197,7 @@ class _Call:
             raise _no_subject(subject.name)
         found = (await self._candidate()).among(versions)
         if found is None:
-            raise _Refusal(40403, "Schema not found")
+            raise _HttpError(40403, "Schema not found")
         return await self._described(subject, found)
 
     async def register(self) -> dict[str, Any]:
@@ -219,11 +219,11 @@ class _Call:
         if not subject.versions:
             raise _no_subject(subject.name)
         if permanent and subject.visible():
-            raise _Refusal(40405, "Delete the subject without permanent=true first")
+            raise _HttpError(40405, "Delete the subject without permanent=true first")
         numbers = [version.number for version in subject.visible(permanent)]
         if not numbers:
-            raise _Refusal(40404, "The subject is deleted; set permanent=true to erase it")
-        await self._store.write(rows.delete_versions, subject, numbers, permanent)
+            raise _HttpError(40404, "The subject is deleted; set permanent=true to erase it")
+        await self._store.write(rows.delete_versions, subject, numbers, permanent, watermark=False)
         return numbers
 
     async def delete_version(self) -> int:
@@ -231,10 +231,12 @@ class _Call:
         latest = self._request.match_info["version"] in ("latest", "-1")
         version = self._version(subject, deleted=permanent or not latest)
         if permanent and not version.deleted:
-            raise _Refusal(40407, "Delete the version without permanent=true first")
+            raise _HttpError(40407, "Delete the version without permanent=true first")
         if version.deleted and not permanent:
-            raise _Refusal(40406, "The version is deleted; set permanent=true to erase it")
-        await self._store.write(rows.delete_versions, subject, [version.number], permanent)
+            raise _HttpError(40406, "The version is deleted; set permanent=true to erase it")
+        await self._store.write(
+            rows.delete_versions, subject, [version.number], permanent, watermark=False
+        )
         return version.number
 
     async def level(self) -> dict[str, str]:
@@ -242,7 +244,9 @@ class _Call:
             return {"compatibilityLevel": await self._registry.default_level(self._scope())}
         subject = await self._subject(_READ)
         if subject.compatibility is None and not self._flag("defaultToGlobal"):
-            raise _Refusal(40408, f"Subject '{subject.name}' has no compatibility level of its own")
+            raise _HttpError(
+                40408, f"Subject '{subject.name}' has no compatibility level of its own"
+            )
         return {"compatibilityLevel": await self._registry.level(subject)}
 
     async def set_level(self) -> dict[str, str]:
@@ -250,9 +254,9 @@ class _Call:
         level = str(body.pop("compatibility", None) or body.get("compatibilityLevel")).upper()
         for name, value in body.items():
             if value and name != "compatibilityLevel":
-                raise _Refusal(42203, f"This registry has no setting {name[:80]}")
+                raise _HttpError(42203, f"This registry has no setting {name[:80]}")
         if level not in Level.__members__:
-            raise _Refusal(42203, f"The compatibility level must be one of {', '.join(Level)}")
+            raise _HttpError(42203, f"The compatibility level must be one of {', '.join(Level)}")
         await self._put_level(level)
         return {"compatibility": level}
 
@@ -262,15 +266,17 @@ class _Call:
         return before
 
     async def unknown(self) -> None:
-        raise _Refusal(404, f"This registry has no {self._request.method} for that path")
+        raise _HttpError(404, f"This registry has no {self._request.method} for that path")
 
     async def _put_level(self, level: str | None) -> None:
         if "subject" in self._request.match_info:
-            await self._store.write(rows.set_level, await self._subject(Operation.ALTER), level)
+            await self._store.write(
+                rows.set_level, await self._subject(Operation.ALTER), level, watermark=False
+            )
         elif self._access.may_alter_defaults():
-            await self._store.write(rows.set_default_level, self._scope(), level)
+            await self._store.write(rows.set_default_level, self._scope(), level, watermark=False)
         else:
-            raise _Refusal(40301, "Setting the namespace's default needs Alter on the topic *")
+            raise _HttpError(40301, "Setting the namespace's default needs Alter on the topic *")
 
     def _scope(self) -> str:
         access = self._access.access
@@ -289,7 +295,7 @@ class _Call:
             return subject
         if operation is _READ:
             raise _no_subject(subject.name)
-        raise _Refusal(40301, f"The user may not {operation} subject '{subject.name}'")
+        raise _HttpError(40301, f"The user may not {operation} subject '{subject.name}'")
 
     async def _is_imported(self) -> bool:
         """Whoever may read a schema may read the versions that it refers to."""
@@ -308,19 +314,19 @@ class _Call:
         asked, versions = self._request.match_info["version"], subject.visible(deleted)
         latest = asked in ("latest", "-1")
         if not latest and not _number(asked):
-            raise _Refusal(42202, f"A version is `latest` or a number from 1 to {_LARGEST}")
+            raise _HttpError(42202, f"A version is `latest` or a number from 1 to {_LARGEST}")
         if not versions:
             raise _no_subject(subject.name)
         found = versions if latest else [v for v in versions if v.number == int(asked)]
         if not found:
-            raise _Refusal(40402, f"Version {asked} not found")
+            raise _HttpError(40402, f"Version {asked} not found")
         return found[-1]
 
     async def _schema_id(self) -> int:
         """Of the path, if the caller may read that schema."""
         schema_id = _number(self._request.match_info["id"])
         if await anext(self._readable(rows.places, [schema_id]), None) is None:
-            raise _Refusal(40403, f"Schema {schema_id} not found")
+            raise _HttpError(40403, f"Schema {schema_id} not found")
         return schema_id
 
     async def _places_of_schema(self) -> AsyncIterator[Place]:
@@ -360,7 +366,7 @@ class _Call:
             kept.append(entry)
             size += _ENTRY_BYTES + len(str(entry))
             if size > MAX_LISTING_BYTES:
-                raise _Refusal(422, "The listing is too long: page it with `offset` and `limit`")
+                raise _HttpError(422, "The listing is too long: page it with `offset` and `limit`")
             if len(kept) == limit:
                 break
         return kept
@@ -400,7 +406,7 @@ class _Call:
             data = (await self._request.read()).removeprefix(b"\xef\xbb\xbf")
             return msgspec.json.decode(data, type=kind)
         except (ValueError, RecursionError) as error:
-            raise _Refusal(code, f"The request body is not valid: {error}") from None
+            raise _HttpError(code, f"The request body is not valid: {error}") from None
 
     def _flag(self, name: str) -> bool:
         return self._request.query.get(name, "").lower() == "true"
@@ -440,9 +446,9 @@ def _number(text: str) -> int:
 
 def _checked_name(name: str) -> str:
     if not 0 < len(name) <= MAX_SUBJECT_LENGTH or not name.isprintable():
-        raise _Refusal(42208, f"A name has 1 to {MAX_SUBJECT_LENGTH} printable characters")
+        raise _HttpError(42208, f"A name has 1 to {MAX_SUBJECT_LENGTH} printable characters")
     return name
 
 
-def _no_subject(name: str) -> _Refusal:
-    return _Refusal(40401, f"Subject '{name}' not found")
+def _no_subject(name: str) -> _HttpError:
+    return _HttpError(40401, f"Subject '{name}' not found")

@@ -17,8 +17,8 @@ from prometheus_client import Counter
 
 from lakestream.api.access import Access
 from lakestream.api.units import KIB, MIB
+from lakestream.auth.authenticator import Authenticator
 from lakestream.auth.login_backoff import Throttled
-from lakestream.kafka.login import Authenticator
 from lakestream.net.http import Capacity, connection_of, head_bytes, serving
 from lakestream.net.tls import Tls
 from lakestream.web.auth import ACCESS, MAX_TOKEN_REQUEST_BYTES, Gate
@@ -114,7 +114,7 @@ class _Front:
         async with AsyncExitStack() as stack:
             with connection.waiting():
                 access = request[ACCESS] = await self._log_in(api, request)
-                connection.is_stranger, connection.trusted = False, api == "v1"
+                connection.awaits_login, connection.trusted = False, api == "v1"
                 limit = MAX_ADMIN_BODY_BYTES if connection.trusted else MAX_BODY_BYTES
                 request = await _with_body(request, limit)
                 if not connection.trusted:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from lakestream.api.owners import DEV, Owner
+from lakestream.api.owners import DEV, StoresOwner
 from lakestream.cli import flags
 from lakestream.cli.failure import Failure
 from lakestream.cli.flags import LogFormats, flag
@@ -117,7 +117,7 @@ def dev(
     with folder.held():
         # On the stores of a cluster, it would withdraw all that its own files lack.
         predecessor = followed.cluster.spec.take_over_from
-        owner = Owner(DEV, take_over_from=predecessor) if metadata else None
+        owner = StoresOwner(DEV, take_over_from=predecessor) if metadata else None
         settings = ProcessSettings(
             *stores, host, metrics_port, log_format, trusted_cas, owner=owner
         )

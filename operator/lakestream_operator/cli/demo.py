@@ -16,10 +16,10 @@ import kafka
 
 from lakestream.cli import display
 from lakestream.cli.failure import Failure
+from lakestream.roles.admin import status_of
 from lakestream.roles.settings import BrokerSettings
 from lakestream.runtime.logging import configure_logging
 from lakestream.storage.engine import Engine, open_engine
-from lakestream.web.admin import overview
 from lakestream_operator.cli.status import preview_of
 from lakestream_operator.dev.cluster import DevCluster
 from lakestream_operator.dev.data_folder import DataFolder
@@ -126,7 +126,7 @@ def _consume(bootstrap: str, count: int) -> list[bytes]:
 
 async def _materialized(engine: Engine, count: int) -> None:
     deadline = time.monotonic() + _PATIENCE
-    while (stream := (await overview(engine)).streams[0]).materialized != count:
+    while (stream := (await status_of(engine).overview()).streams[0]).materialized != count:
         if time.monotonic() > deadline:
             cause = stream.materialization.message if stream.materialization else "it has no policy"
             raise Failure(f"the table did not fill within {_PATIENCE} s: {cause}")

@@ -43,11 +43,11 @@ class Stores:
     catalog_secrets: Path | None
 
     def overview(self) -> Overview:
-        from lakestream.web.admin import overview
+        from lakestream.roles.admin import status_of
 
         async def look() -> Overview:
             async with self._opened() as engine:
-                return await overview(engine)
+                return await status_of(engine).overview()
 
         return asyncio.run(look())
 
@@ -76,9 +76,9 @@ async def preview_of(engine: "Engine", name: str, limit: int, secrets: Path | No
     resolved = catalog.resolve(stream)
     if resolved is None or resolved.catalog.type == "NONE":
         raise Failure(f"{name} has no table; a MaterializationPolicy gives it one")
-    from lakestream.tables.preview import preview
+    from lakestream.roles.compactor import preview_table
 
-    rows = await preview(engine, stream, limit, secrets)
+    rows = await preview_table(engine, stream, limit, secrets)
     if rows is None:
         raise Failure(f"table {resolved.full_name} is not there yet; see lakestream status")
     columns = {column.name: str(column.type) for column in rows.schema}

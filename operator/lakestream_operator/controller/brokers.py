@@ -60,7 +60,7 @@ def _tls_context(trust: Trust | None) -> ssl.SSLContext | None:
     return context
 
 
-async def complaints_of(pods: Sequence[Body]) -> dict[tuple[str, str], str]:
+async def unready_reasons(pods: Sequence[Body]) -> dict[tuple[str, str], str]:
     """What /readyz says in each container that runs but is not ready, by pod and container."""
     found: dict[tuple[str, str], str] = {}
 

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from lakestream.runtime.tasks import each
+from lakestream.runtime.tasks import map_bounded
 from lakestream_operator.kube.client import Kube
 from lakestream_operator.kube.watch import LABELLED, REFERENCED
 from lakestream_operator.plan.conditions import Verdict
@@ -149,7 +149,9 @@ class Objects:
         self._used.update(keys)
         found = {key: self._known[key] for key in keys if key in self._known}
         missing = [key for key in keys if key not in found]
-        bodies = await each(missing, lambda key: self.keep(key, self._kube.get(key)), _READERS)
+        bodies = await map_bounded(
+            missing, lambda key: self.keep(key, self._kube.get(key)), _READERS
+        )
         found.update(zip(missing, bodies, strict=True))
         return {key: body for key, body in found.items() if body is not None}
 

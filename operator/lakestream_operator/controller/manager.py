@@ -14,7 +14,7 @@ from prometheus_client import Counter, Gauge, Histogram
 
 from lakestream_operator.controller.brokers import Address
 from lakestream_operator.controller.cache import Resources
-from lakestream_operator.controller.reconciler import Reconciler, Shared
+from lakestream_operator.controller.reconciler import Dependencies, Reconciler
 from lakestream_operator.controller.status_writer import StatusWriter, ready_condition
 from lakestream_operator.controller.volumes import Volumes
 from lakestream_operator.controller.zones import Zones
@@ -35,7 +35,7 @@ _RESOURCES = Gauge("lakestream_operator_resources", "Resources by Ready", ["kind
 
 
 @dataclass(frozen=True)
-class Pace:
+class Intervals:
     """Seconds."""
 
     poll: float = 10  # between looks at a cluster's engine, for drift and counters
@@ -51,13 +51,13 @@ class Settings:
     installation: Installation
     namespaces: Sequence[str] = ()  # none: all
     admin_address: Address | None = None
-    pace: Pace = Pace()
+    pace: Intervals = Intervals()
 
 
 class _Queue:
     """However often a cluster is woken during a pass, one more pass follows."""
 
-    def __init__(self, key: Key, shared: Shared, pace: Pace) -> None:
+    def __init__(self, key: Key, shared: Dependencies, pace: Intervals) -> None:
         self._key = key
         self._shared = shared
         self._pace = pace
@@ -113,13 +113,13 @@ def _soon(seconds: float) -> float:
     return time.monotonic() + seconds * random.uniform(0.8, 1.2)
 
 
-class Clusters:
+class Manager:
     """All that a leader does. It starts from nothing, and acts once it has seen everything."""
 
     def __init__(self, credentials: Credentials, kube: Kube, settings: Settings) -> None:
         self._pace = settings.pace
         self._resources = resources = Resources(self._wake)
-        self._shared = Shared(
+        self._shared = Dependencies(
             kube,
             resources,
             StatusWriter(kube, resources, self._wake),

@@ -11,11 +11,11 @@ from datetime import UTC, datetime
 
 from lakestream_operator.admin_client import converge
 from lakestream_operator.controller.apply import Children
-from lakestream_operator.controller.brokers import Address, AdminConnection, complaints_of
+from lakestream_operator.controller.brokers import Address, AdminConnection, unready_reasons
 from lakestream_operator.controller.cache import Entry, Objects, Resources
 from lakestream_operator.controller.status_writer import FINALIZER, StatusWriter
 from lakestream_operator.kube.client import Kube, KubeError
-from lakestream_operator.plan.conditions import Health, Reason, Refused, Verdict
+from lakestream_operator.plan.conditions import Health, Reason, SpecRejected, Verdict
 from lakestream_operator.plan.engine.planner import EnginePlan, Planner, invalid, without_cluster
 from lakestream_operator.plan.workloads import credentials, health, network, planner, suspension
 from lakestream_operator.plan.workloads.credentials import Trust
@@ -44,7 +44,7 @@ Declared = dict[Entry, Resource | Invalid]
 
 
 @dataclass(frozen=True)
-class Shared:
+class Dependencies:
     """What the passes of all clusters have in common."""
 
     kube: Kube
@@ -56,7 +56,7 @@ class Shared:
 
 
 class Reconciler:
-    def __init__(self, key: Key, shared: Shared, wake: Callable[[], None]) -> None:
+    def __init__(self, key: Key, shared: Dependencies, wake: Callable[[], None]) -> None:
         self._key = key
         self._shared = shared
         self.objects = Objects(shared.kube, wake)
@@ -118,7 +118,7 @@ class Reconciler:
             blocked
             or unshared
             or network.missing_address(cluster)
-            or health.pods_verdict(cluster, observed, pods, await complaints_of(pods))
+            or health.pods_verdict(cluster, observed, pods, await unready_reasons(pods))
             or network.pending_address(cluster)
             or _engine_verdict(plan.verdicts[cluster.key], client.error if client else None)
         )
@@ -166,7 +166,7 @@ class Reconciler:
             try:
                 body = credentials.user_secret(user, cluster, observed, trust)
                 objection = await self._ensure(body, observed)
-            except Refused as blocked:
+            except SpecRejected as blocked:
                 # The engine's plan explains a missing password itself.
                 objection = blocked.verdict if blocked.verdict.reason is Reason.NAME_TAKEN else None
                 if objection:
@@ -186,7 +186,7 @@ class Reconciler:
     ) -> Verdict | None:
         try:
             body = credentials.catalog_secret(cluster, plan.catalog_secrets, observed)
-        except Refused as blocked:
+        except SpecRejected as blocked:
             return blocked.verdict
         return await self._ensure(body, observed)
 

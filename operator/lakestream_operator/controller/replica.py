@@ -6,7 +6,7 @@ import signal
 import socket
 
 from lakestream.net.probes import probes
-from lakestream_operator.controller.manager import Clusters, Settings
+from lakestream_operator.controller.manager import Manager, Settings
 from lakestream_operator.kube.client import Credentials, Kube
 from lakestream_operator.kube.election import Election
 from lakestream_operator.plan.workloads.naming import MANAGER
@@ -18,7 +18,7 @@ class Replica:
         self._credentials = credentials
         self._settings = settings
         self._election: Election | None = None
-        self._clusters: Clusters | None = None
+        self._clusters: Manager | None = None
         self.identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
 
     async def serve(self, host: str, metrics_port: int) -> None:
@@ -36,7 +36,7 @@ class Replica:
         settings, pace = self._settings, self._settings.pace
 
         async def lead() -> None:
-            self._clusters = Clusters(self._credentials, kube, settings)
+            self._clusters = Manager(self._credentials, kube, settings)
             try:
                 await self._clusters.run()
             finally:

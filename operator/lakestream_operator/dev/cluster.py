@@ -6,15 +6,15 @@ import logging
 from collections.abc import AsyncIterator
 from dataclasses import replace
 
-from lakestream.registry import registry_of
+from lakestream.registry.connect import open_registry
 from lakestream.roles import process
+from lakestream.roles.admin import admin_of
 from lakestream.roles.broker import running_broker
 from lakestream.roles.compactor import running_compactor
 from lakestream.roles.gc import running_gc
 from lakestream.roles.settings import ProcessSettings
 from lakestream.runtime.tasks import repeat, running
 from lakestream.storage.engine import Engine
-from lakestream.web.admin import Admin
 from lakestream_operator.admin_client import AdminClient, converge
 from lakestream_operator.dev.data_folder import DataFolder
 from lakestream_operator.dev.file_watcher import FollowedFiles
@@ -43,9 +43,9 @@ class DevCluster:
         settings = self.settings
         async with contextlib.AsyncExitStack() as stack:
             registry = await stack.enter_async_context(
-                registry_of(engine, settings.broker.registry)
+                open_registry(engine.metadata, settings.broker.registry)
             )
-            admin = Admin(engine, registry)
+            admin = admin_of(engine, registry)
             stack.push_async_callback(admin.close)
             client = AdminClient(admin)
             await self._apply(client)  # First, so that the first client finds its topic and user.

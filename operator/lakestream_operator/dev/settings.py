@@ -8,12 +8,8 @@ from pathlib import Path
 
 from lakestream.api import units
 from lakestream.cli.failure import Failure
-from lakestream.roles.settings import (
-    BrokerSettings,
-    CompactorSettings,
-    GcSettings,
-    RegistrySettings,
-)
+from lakestream.registry.settings import RegistrySettings
+from lakestream.roles.settings import BrokerSettings, CompactorSettings, GcSettings
 from lakestream.storage.options import EngineOptions
 from lakestream_operator.dev.data_folder import DataFolder
 from lakestream_operator.dev.file_watcher import FollowedFiles

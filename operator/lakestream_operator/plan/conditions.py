@@ -103,7 +103,7 @@ class Verdict:
         return Verdict.about(reason, Problem(path, message))
 
 
-class Refused(Exception):
+class SpecRejected(Exception):
     """A resource cannot be applied as things stand."""
 
     def __init__(self, verdict: Verdict) -> None:
@@ -111,8 +111,8 @@ class Refused(Exception):
         self.verdict = verdict
 
 
-def refused(reason: Reason, path: FieldPath, message: str) -> Refused:
-    return Refused(Verdict.at(reason, path, message))
+def refused(reason: Reason, path: FieldPath, message: str) -> SpecRejected:
+    return SpecRejected(Verdict.at(reason, path, message))
 
 
 def status_of(

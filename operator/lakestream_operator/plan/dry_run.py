@@ -25,7 +25,7 @@ from lakestream_operator.resources.cluster import ClusterSpec, Kafka
 
 
 @dataclass
-class Rehearsal:
+class DryRun:
     problems: dict[Key, Verdict] = field(default_factory=dict)
     tables: dict[Key, str | None] = field(default_factory=dict)  # Of each Stream that has a topic.
 
@@ -42,9 +42,9 @@ def open_cluster(resources: Iterable[Resource | Invalid], namespace: str) -> Lak
     )
 
 
-def rehearse(resources: Iterable[Resource | Invalid]) -> Rehearsal:
+def rehearse(resources: Iterable[Resource | Invalid]) -> DryRun:
     """Secrets are taken to exist. So is the cluster, when the resources include none at all."""
-    rehearsal = Rehearsal()
+    rehearsal = DryRun()
     clusters: dict[Key, Resource | Invalid] = {}
     members: dict[Key, list[Resource | Invalid]] = defaultdict(list)
     for resource in map(_as_if_active, resources):
@@ -73,7 +73,7 @@ def _as_if_active(resource: Resource | Invalid) -> Resource | Invalid:
 
 
 def _rehearse_cluster(
-    rehearsal: Rehearsal, cluster: LakestreamCluster, members: list[Resource | Invalid]
+    rehearsal: DryRun, cluster: LakestreamCluster, members: list[Resource | Invalid]
 ) -> None:
     planner, report = Planner(), admin.Report()
     while (plan := planner.plan(cluster, members, None, report)).changes:

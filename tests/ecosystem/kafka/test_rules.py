@@ -12,7 +12,7 @@ from confluent_kafka.admin import AdminClient, NewTopic
 from prometheus_client import REGISTRY
 
 from lakestream.kafka import routing
-from lakestream.storage.gc.collector import collect
+from lakestream.roles.gc import collector_of
 from tests.support.batches import client_batch
 from tests.support.brokers import ThreadBroker, running_cluster, unique
 from tests.support.clients import consume
@@ -76,7 +76,7 @@ def test_a_producer_goes_on_after_it_expired_and_after_a_recovery(embedded_store
     ):
         topic = create(broker.address, unique())
         app.call("produce", topic, "first")
-        broker.run(lambda engine: collect(engine, 3600, producer_lifetime_ms=0))
+        broker.run(lambda engine: collector_of(engine).collect(3600, producer_lifetime_ms=0))
         app.call("produce", topic, *values)
         assert stored(broker.address, topic, 61) == ["first", *values]
 

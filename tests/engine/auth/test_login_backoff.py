@@ -5,13 +5,13 @@ import asyncio
 import pytest
 
 from lakestream.auth import login_backoff as limits
-from lakestream.auth.login_backoff import Throttle, Throttled
+from lakestream.auth.login_backoff import LoginBackoff, Throttled
 
 
 class Guesses:
     def __init__(self):
         self.now = 1000.0
-        self.throttle = Throttle(lambda: self.now, self.sleep)
+        self.throttle = LoginBackoff(lambda: self.now, self.sleep)
 
     async def sleep(self, seconds):
         await asyncio.sleep(0)

@@ -6,8 +6,8 @@ from lakestream.api.errors import InvalidArgument
 from lakestream.api.policy import MaterializationPolicy, TableCatalog, TableIdentifier
 from lakestream.api.streams import Namespace, Stream
 from lakestream.objects import open_object_store
-from lakestream.schemas.source import open_registry
-from lakestream.storage.compaction.wal_to_parquet import Compaction
+from lakestream.registry.connect import open_registry
+from lakestream.roles.compactor import compaction_of
 from lakestream.tables.delivery.scheduler import Materializer
 from tests.support.logs import append
 from tests.support.stores import Stores
@@ -40,7 +40,7 @@ async def test_no_stream_or_table_name_writes_outside_its_folder(tmp_path):
         await engine.catalog.edit(declare)
         for log_id in engine.catalog.current.by_log:
             await append(engine, log_id, b"x")
-        await Compaction(engine).run()
+        await compaction_of(engine).run()
         tables = Materializer(engine, registry, interval=0.05, secrets=None)
         await tables.run_once()
         await tables.aclose()

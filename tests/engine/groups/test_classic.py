@@ -8,8 +8,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
+from lakestream.api.overview import GroupState
 from lakestream.groups import classic
-from lakestream.groups.classic import GATHERING_MS, Group, Member, Refusal, Refused, State
+from lakestream.groups.classic import GATHERING_MS, Group, GroupError, GroupErrorCode, Member
 
 SESSION, REBALANCE = 10_000, 60_000
 
@@ -32,13 +33,13 @@ def stable(*names, static=False):
     group.advance(GATHERING_MS, {}, 0)
     for name in names:
         group.sync(name, None, 1, {n: n.encode() for n in names}, GATHERING_MS)
-    assert (group.state, group.generation, group.leader) == (State.STABLE, 1, names[0])
+    assert (group.state, group.generation, group.leader) == (GroupState.STABLE, 1, names[0])
     return group
 
 
 def refusal(group, step, *arguments):
     before = copy.deepcopy(group)
-    with pytest.raises(Refused) as raised:
+    with pytest.raises(GroupError) as raised:
         step(*arguments)
     assert group == before
     return raised.value.refusal
@@ -49,9 +50,13 @@ def test_members_that_start_together_share_the_first_generation():
     group.enter("a", applicant(), "consumer", 0)
     group.enter("b", applicant(), "consumer", GATHERING_MS - 1)
     group.advance(GATHERING_MS, {}, 0)
-    assert (group.state, group.due_at()) == (State.PREPARING, 2 * GATHERING_MS - 1)
+    assert (group.state, group.due_at()) == (GroupState.PREPARING, 2 * GATHERING_MS - 1)
     group.advance(group.due_at(), {}, 0)
-    assert (group.state, group.generation, set(group.members)) == (State.COMPLETING, 1, {"a", "b"})
+    assert (group.state, group.generation, set(group.members)) == (
+        GroupState.COMPLETING,
+        1,
+        {"a", "b"},
+    )
 
 
 def test_a_follower_waits_for_the_leaders_assignment():
@@ -72,7 +77,7 @@ def test_an_assignment_still_reaches_a_slow_follower_after_the_leader_has_rejoin
     group.sync("a", None, 2, {"b": b"give up 3"}, 2000)
     group.join("a", applicant(), "consumer", 2001)
     group.sync("b", None, 2, {}, 2002)
-    assert (group.state, group.assignment_of("b", None, 2)) == (State.PREPARING, b"give up 3")
+    assert (group.state, group.assignment_of("b", None, 2)) == (GroupState.PREPARING, b"give up 3")
     assert not group.members["b"].parked
 
 
@@ -82,13 +87,19 @@ def test_a_rebalance_before_the_assignment_sends_followers_back_to_join():
         group.join(name, applicant(), "consumer", 2000)
     group.sync("b", None, 2, {}, 2000)
     group.enter("c", applicant(), "consumer", 2001)
-    assert refusal(group, group.assignment_of, "b", None, 2) is Refusal.REBALANCE_IN_PROGRESS
-    assert refusal(group, group.sync, "a", None, 2, {}, 2002) is Refusal.REBALANCE_IN_PROGRESS
+    assert refusal(group, group.assignment_of, "b", None, 2) is GroupErrorCode.REBALANCE_IN_PROGRESS
+    assert (
+        refusal(group, group.sync, "a", None, 2, {}, 2002) is GroupErrorCode.REBALANCE_IN_PROGRESS
+    )
 
 
 @pytest.mark.parametrize(
     ("name", "metadata", "state"),
-    [("b", None, State.STABLE), ("b", b"other", State.PREPARING), ("a", None, State.PREPARING)],
+    [
+        ("b", None, GroupState.STABLE),
+        ("b", b"other", GroupState.PREPARING),
+        ("a", None, GroupState.PREPARING),
+    ],
 )
 def test_a_rejoin_rebalances_only_for_the_leader_or_a_change(name, metadata, state):
     group = stable("a", "b")
@@ -108,12 +119,12 @@ def test_the_protocol_is_the_shared_one_that_most_prefer():
 @pytest.mark.parametrize(
     ("member", "kind", "expected"),
     [
-        (applicant(protocols=("sticky",)), "consumer", Refusal.INCONSISTENT_GROUP_PROTOCOL),
-        (applicant(protocols=()), "consumer", Refusal.INCONSISTENT_GROUP_PROTOCOL),
-        (applicant(), "connect", Refusal.INCONSISTENT_GROUP_PROTOCOL),
-        (applicant(session=5_999), "consumer", Refusal.INVALID_SESSION_TIMEOUT),
-        (applicant(session=1_800_001), "consumer", Refusal.INVALID_SESSION_TIMEOUT),
-        (applicant(metadata=bytes(4 * 2**20)), "consumer", Refusal.GROUP_MAX_SIZE_REACHED),
+        (applicant(protocols=("sticky",)), "consumer", GroupErrorCode.INCONSISTENT_GROUP_PROTOCOL),
+        (applicant(protocols=()), "consumer", GroupErrorCode.INCONSISTENT_GROUP_PROTOCOL),
+        (applicant(), "connect", GroupErrorCode.INCONSISTENT_GROUP_PROTOCOL),
+        (applicant(session=5_999), "consumer", GroupErrorCode.INVALID_SESSION_TIMEOUT),
+        (applicant(session=1_800_001), "consumer", GroupErrorCode.INVALID_SESSION_TIMEOUT),
+        (applicant(metadata=bytes(4 * 2**20)), "consumer", GroupErrorCode.GROUP_MAX_SIZE_REACHED),
     ],
     ids=["protocol", "none", "type", "short", "long", "large"],
 )
@@ -128,28 +139,28 @@ def test_a_full_group_still_takes_its_own_members_back(monkeypatch):
     group = stable("a")
     group.invite("b", applicant(), "consumer", 2000)
     full = refusal(group, group.invite, "c", applicant(), "consumer", 2000)
-    assert full is Refusal.GROUP_MAX_SIZE_REACHED
+    assert full is GroupErrorCode.GROUP_MAX_SIZE_REACHED
     for name in "ba":
         group.join(name, applicant(), "consumer", 2000)
-    assert (group.state, len(group.members)) == (State.COMPLETING, 2)
+    assert (group.state, len(group.members)) == (GroupState.COMPLETING, 2)
 
 
 def test_an_invitation_holds_up_a_rebalance_until_it_lapses():
     group = stable("a")
     group.invite("b", applicant(), "consumer", 2000)
     group.join("a", applicant(), "consumer", 2000)
-    assert (group.state, group.due_at()) == (State.PREPARING, 2000 + SESSION)
+    assert (group.state, group.due_at()) == (GroupState.PREPARING, 2000 + SESSION)
     group.advance(2000 + SESSION, {}, 0)
-    assert group.state is State.COMPLETING
+    assert group.state is GroupState.COMPLETING
     late = refusal(group, group.join, "b", applicant(), "consumer", 2000 + SESSION)
-    assert late is Refusal.UNKNOWN_MEMBER_ID
+    assert late is GroupErrorCode.UNKNOWN_MEMBER_ID
 
 
 def test_a_silent_member_is_expelled_at_its_session_timeout():
     group, deadline = stable("a", "b"), GATHERING_MS + SESSION
     assert group.advance(deadline - 1, {}, 0) == []
     assert group.advance(deadline, {"a": deadline - 1}, 0) == ["b"]
-    assert group.state is State.PREPARING
+    assert group.state is GroupState.PREPARING
 
 
 def test_timeouts_start_afresh_after_an_outage():
@@ -166,7 +177,7 @@ def test_a_member_that_beats_but_never_rejoins_goes_at_the_rebalance_timeout():
     group.join("b", applicant(), "consumer", 2000)
     assert group.advance(deadline - 1, {"a": deadline - 1}, 0) == []
     assert group.advance(deadline, {"a": deadline}, 0) == ["a"]
-    assert (group.state, group.generation, group.leader) == (State.COMPLETING, 2, "b")
+    assert (group.state, group.generation, group.leader) == (GroupState.COMPLETING, 2, "b")
 
 
 def test_a_leader_that_beats_but_never_assigns_goes_at_the_rebalance_timeout():
@@ -175,20 +186,25 @@ def test_a_leader_that_beats_but_never_assigns_goes_at_the_rebalance_timeout():
         group.join(name, applicant(), "consumer", 2000)
     group.sync("b", None, 2, {}, 2000)
     assert group.advance(deadline, {"a": deadline}, 0) == ["a"]
-    assert (group.state, group.members["b"].heard_at) == (State.PREPARING, deadline)
+    assert (group.state, group.members["b"].heard_at) == (GroupState.PREPARING, deadline)
 
 
 def test_stale_generations_and_strangers_are_fenced():
     group = stable("a")
-    assert refusal(group, group.sync, "a", None, 0, {}, 2000) is Refusal.ILLEGAL_GENERATION
-    assert refusal(group, group.sync, "z", None, 1, {}, 2000) is Refusal.UNKNOWN_MEMBER_ID
+    assert refusal(group, group.sync, "a", None, 0, {}, 2000) is GroupErrorCode.ILLEGAL_GENERATION
+    assert refusal(group, group.sync, "z", None, 1, {}, 2000) is GroupErrorCode.UNKNOWN_MEMBER_ID
 
 
 def test_the_last_member_to_leave_empties_the_group():
     group = stable("a", "b")
     answers = group.leave([("a", None), ("z", None), ("b", None), ("a", None)], 2000)
-    assert answers == [None, Refusal.UNKNOWN_MEMBER_ID, None, Refusal.UNKNOWN_MEMBER_ID]
-    assert (group.state, group.generation, group.due_at()) == (State.EMPTY, 2, None)
+    assert answers == [
+        None,
+        GroupErrorCode.UNKNOWN_MEMBER_ID,
+        None,
+        GroupErrorCode.UNKNOWN_MEMBER_ID,
+    ]
+    assert (group.state, group.generation, group.due_at()) == (GroupState.EMPTY, 2, None)
 
 
 def test_a_static_member_returns_to_its_partitions_and_fences_its_old_self():
@@ -196,16 +212,16 @@ def test_a_static_member_returns_to_its_partitions_and_fences_its_old_self():
     fresh = applicant("pod-a", metadata=subscription("orders", tail=b"owns nothing"))
     group.enter("a2", fresh, "consumer", 2000)
     group.sync("a2", "pod-a", 1, {"a2": b"everything"}, 2000)
-    assert (group.state, group.generation, group.leader) == (State.STABLE, 1, "a2")
+    assert (group.state, group.generation, group.leader) == (GroupState.STABLE, 1, "a2")
     assert group.assignment_of("a2", "pod-a", 1) == b"a"
-    assert refusal(group, group.member, "a", "pod-a") is Refusal.FENCED_INSTANCE_ID
-    assert group.leave([("a", "pod-a")], 2000) == [Refusal.FENCED_INSTANCE_ID]
+    assert refusal(group, group.member, "a", "pod-a") is GroupErrorCode.FENCED_INSTANCE_ID
+    assert group.leave([("a", "pod-a")], 2000) == [GroupErrorCode.FENCED_INSTANCE_ID]
 
 
 def test_a_static_member_that_returns_with_other_topics_rebalances():
     group = stable("a", "b", static=True)
     group.enter("b2", applicant("pod-b", metadata=subscription("refunds")), "consumer", 2000)
-    assert group.state is State.PREPARING
+    assert group.state is GroupState.PREPARING
     assert group.subscribed_topics() == {"orders", "refunds"}
 
 
@@ -218,7 +234,10 @@ def test_a_static_member_keeps_its_seat_through_a_rebalance_but_does_not_lead():
 
 def test_an_administrator_removes_a_static_member_by_its_instance():
     group = stable("a", "b", static=True)
-    assert group.leave([("", "pod-b"), ("", "pod-z")], 2000) == [None, Refusal.UNKNOWN_MEMBER_ID]
+    assert group.leave([("", "pod-b"), ("", "pod-z")], 2000) == [
+        None,
+        GroupErrorCode.UNKNOWN_MEMBER_ID,
+    ]
     assert set(group.members) == {"a"}
 
 
@@ -248,7 +267,7 @@ class AnyOrder(RuleBasedStateMachine):
         before = copy.deepcopy(self.group)
         try:
             step(*arguments, self.now)
-        except Refused:
+        except GroupError:
             assert self.group == before
         assert self.group.generation - before.generation in (0, 1)
 
@@ -285,13 +304,13 @@ class AnyOrder(RuleBasedStateMachine):
     @invariant()
     def holds(self):
         group, members = self.group, self.group.members.values()
-        assert bool(members) == (group.state not in (State.DEAD, State.EMPTY))
+        assert bool(members) == (group.state not in (GroupState.DEAD, GroupState.EMPTY))
         instances = [m.instance_id for m in members if m.instance_id]
         assert len(instances) == len(set(instances))
-        if group.state in (State.COMPLETING, State.STABLE):
+        if group.state in (GroupState.COMPLETING, GroupState.STABLE):
             assert group.leader in group.members
             assert all(group.protocol in member.protocols for member in members)
-        if group.state is State.STABLE:
+        if group.state is GroupState.STABLE:
             assert not any(member.parked for member in members)
             (share,) = {member.assignment for member in members}
             assert self.given.setdefault(group.generation, share) == share

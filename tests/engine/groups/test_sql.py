@@ -9,15 +9,17 @@ import weakref
 import pytest
 
 from lakestream.api.access import Access
+from lakestream.api.overview import GroupState, GroupSummary
 from lakestream.api.records import Record
 from lakestream.api.topics import TopicSettings
 from lakestream.groups import metrics
-from lakestream.groups.classic import GATHERING_MS, GroupSummary, Member, Refusal, State
-from lakestream.groups.offsets import RETENTION_MS, Claim, Commit, Committed
+from lakestream.groups.classic import GATHERING_MS, GroupErrorCode, Member
+from lakestream.groups.offsets import RETENTION_MS, Commit, Committed, MemberIdentity
 from lakestream.groups.sql import groups, offsets
 from lakestream.kafka.handlers.groups import GroupCoordinator
 from lakestream.records import batches
 from lakestream.runtime.tasks import stop
+from tests.support.logs import queue
 from tests.support.waiting import eventually
 
 SESSION = 10_000
@@ -29,7 +31,7 @@ class Groups:
         self.engine, self.store, self.now = engine, engine.metadata, 10**12
 
     async def step(self, name, step):
-        return await self.store.write(groups.change, name, [step], False)
+        return await self.store.write(groups.change, name, [step], False, watermark=False)
 
     async def enter(self, name, member_id):
         def step(group, now):
@@ -51,20 +53,24 @@ class Groups:
         expelled = []
         for _ in range(ms // groups.TICK_MS):
             self.now += groups.TICK_MS
-            await self.store.write(groups.tick)
+            await self.store.write(groups.tick, watermark=False)
             if beating:
-                await self.store.write(offsets.heartbeat, beating)
+                await self.store.write(offsets.heartbeat, beating, watermark=False)
             expelled += await self.sweep()
         return expelled
 
     async def sweep(self):
         due = (await self.store.read(groups.survey, [])).due
-        changes = [await self.store.write(groups.change, name, [], True) for name in due]
+        changes = [
+            await self.store.write(groups.change, name, [], True, watermark=False) for name in due
+        ]
         return [member for change in changes for member in change.expelled]
 
     async def commit(self, claim, positions, **options):
         committed = {log_id: Committed(offset) for log_id, offset in positions.items()}
-        (refusal,) = await self.store.write(offsets.commit, [Commit(claim, committed, **options)])
+        (refusal,) = await self.store.write(
+            offsets.commit, [Commit(claim, committed, **options)], watermark=False
+        )
         return refusal
 
     async def positions(self, name):
@@ -87,14 +93,14 @@ def held(engine, monkeypatch):
 
 
 def member(name, member_id, generation=1):
-    return Claim(ANYONE, name, member_id, None, generation)
+    return MemberIdentity(ANYONE, name, member_id, None, generation)
 
 
 async def test_heartbeats_keep_a_member_and_an_outage_expels_nobody(held):
     await held.form("g", "a", "b", "c")
     held.now += 3_600_000
     assert await held.sweep() == []
-    assert (await held.store.write(groups.change, "g", [], True)).expelled == []
+    assert (await held.store.write(groups.change, "g", [], True, watermark=False)).expelled == []
     beating = [member("g", "a"), member("g", "b")]
     assert await held.run(SESSION, beating) == []
     assert await held.run(groups.TICK_MS, beating) == ["c"]
@@ -106,14 +112,14 @@ async def test_one_batch_answers_each_heartbeat_for_itself(held):
     await held.enter("moving", "c")
     expected = [
         (member("calm", "a"), None),
-        (member("calm", "a", generation=0), Refusal.ILLEGAL_GENERATION),
-        (member("calm", "b"), Refusal.UNKNOWN_MEMBER_ID),
-        (member("calm", "nul\0'; --"), Refusal.UNKNOWN_MEMBER_ID),
-        (member("moving", "b"), Refusal.REBALANCE_IN_PROGRESS),
-        (member("absent", "a"), Refusal.UNKNOWN_MEMBER_ID),
+        (member("calm", "a", generation=0), GroupErrorCode.ILLEGAL_GENERATION),
+        (member("calm", "b"), GroupErrorCode.UNKNOWN_MEMBER_ID),
+        (member("calm", "nul\0'; --"), GroupErrorCode.UNKNOWN_MEMBER_ID),
+        (member("moving", "b"), GroupErrorCode.REBALANCE_IN_PROGRESS),
+        (member("absent", "a"), GroupErrorCode.UNKNOWN_MEMBER_ID),
     ]
     claims, refusals = map(list, zip(*expected, strict=True))
-    assert await held.store.write(offsets.heartbeat, claims) == refusals
+    assert await held.store.write(offsets.heartbeat, claims, watermark=False) == refusals
 
 
 async def test_transactions_that_race_to_found_and_join_a_group_lose_no_member(held):
@@ -129,15 +135,18 @@ async def test_offsets_expire_only_once_their_group_has_been_empty_for_long(held
     await held.form("left", "b")
     assert await held.commit(member("busy", "a"), {log: 1}) is None
     assert await held.commit(member("left", "b"), {log: 2}) is None
-    assert await held.commit(Claim(ANYONE, "alone"), {log: 3}) is None
-    assert await held.commit(Claim(ANYONE, "brief"), {log: 4}, retention_ms=1000) is None
-    assert await held.commit(Claim(ANYONE, "forever"), {log: 5}, retention_ms=2**63 - 1) is None
+    assert await held.commit(MemberIdentity(ANYONE, "alone"), {log: 3}) is None
+    assert await held.commit(MemberIdentity(ANYONE, "brief"), {log: 4}, retention_ms=1000) is None
+    assert (
+        await held.commit(MemberIdentity(ANYONE, "forever"), {log: 5}, retention_ms=2**63 - 1)
+        is None
+    )
     held.now += RETENTION_MS - 1
     await held.step("left", lambda group, now: group.leave([("b", None)], now))
 
     async def after(ms):
         held.now += ms
-        await held.store.write(offsets.expire)
+        await held.store.write(offsets.expire, watermark=False)
         return await held.names()
 
     assert await after(0) == ["alone", "busy", "forever", "left"]
@@ -157,9 +166,11 @@ async def test_a_delayed_commit_does_not_replace_one_that_overtook_it(held):
 
     async def outcome(*commits):
         held.now += 1000
-        return await held.store.write(offsets.commit, commits), (await held.positions("g"))[log]
+        return await held.store.write(offsets.commit, commits, watermark=False), (
+            await held.positions("g")
+        )[log]
 
-    retry = Refusal.COORDINATOR_LOAD_IN_PROGRESS
+    retry = GroupErrorCode.COORDINATOR_LOAD_IN_PROGRESS
     assert await outcome(commit(200, via=2, age=0)) == ([None], 200)
     assert await outcome(commit(100, via=1, age=5000)) == ([retry], 200)
     assert await outcome(commit(100, via=1, age=math.inf)) == ([retry], 200)
@@ -171,7 +182,7 @@ async def test_a_delayed_commit_does_not_replace_one_that_overtook_it(held):
 
 async def test_a_fetch_reads_only_the_offsets_that_it_names(held):
     first, second = (await held.topic("orders", 2)).log_ids
-    await held.commit(Claim(ANYONE, "g"), {first: 1, second: 2})
+    await held.commit(MemberIdentity(ANYONE, "g"), {first: 1, second: 2})
     assert await held.store.read(offsets.fetch, "g", [second]) == (
         "default",
         {second: Committed(2)},
@@ -182,24 +193,32 @@ async def test_a_fetch_reads_only_the_offsets_that_it_names(held):
 
 async def test_a_groups_offsets_hold_a_bounded_amount_of_metadata(held):
     def noted(log_ids, size):
-        return Commit(Claim(ANYONE, "g"), dict.fromkeys(log_ids, Committed(1, -1, "x" * size)))
+        return Commit(
+            MemberIdentity(ANYONE, "g"), dict.fromkeys(log_ids, Committed(1, -1, "x" * size))
+        )
 
-    too_large, fitting = Refusal.OFFSET_METADATA_TOO_LARGE, range(1024)
+    too_large, fitting = GroupErrorCode.OFFSET_METADATA_TOO_LARGE, range(1024)
     commits = [noted(fitting, 4096), noted([2000], 65)]
-    assert await held.store.write(offsets.commit, commits) == [None, too_large]
+    assert await held.store.write(offsets.commit, commits, watermark=False) == [None, too_large]
     commits = [noted([2000], 65), noted([2001], 64), noted([0], 4096)]
-    assert await held.store.write(offsets.commit, commits) == [too_large, None, None]
+    assert await held.store.write(offsets.commit, commits, watermark=False) == [
+        too_large,
+        None,
+        None,
+    ]
     assert set(await held.positions("g")) == {*fitting, 2001}
 
 
 async def test_offsets_go_with_their_topic(held):
     kept, purged, retired = [await held.topic(name) for name in ("kept", "purged", "retired")]
-    await held.commit(Claim(ANYONE, "g"), {s.log_ids[0]: 0 for s in (kept, purged, retired)})
+    await held.commit(
+        MemberIdentity(ANYONE, "g"), {s.log_ids[0]: 0 for s in (kept, purged, retired)}
+    )
     for stream, purge in ((purged, True), (retired, False)):
         await held.engine.catalog.edit(
             lambda draft, s=stream, purge=purge: draft.drop_stream("default", s.name, purge=purge)
         )
-    assert await held.store.write(offsets.expire) == 2
+    assert await held.store.write(offsets.expire, watermark=False) == 2
     assert await held.positions("g") == {kept.log_ids[0]: 0}
 
 
@@ -207,9 +226,12 @@ async def test_a_namespace_holds_a_bounded_number_of_groups(held, monkeypatch):
     monkeypatch.setattr(groups, "MAX_GROUPS_OF_NAMESPACE", 1)
     (log,) = (await held.topic("orders")).log_ids
     assert (await held.enter("first", "a")).refusals == [None]
-    assert (await held.enter("second", "b")).refusals == [Refusal.POLICY_VIOLATION]
-    assert await held.commit(Claim(ANYONE, "third"), {log: 1}) is Refusal.POLICY_VIOLATION
-    assert await held.commit(Claim(Access("shop"), "fourth"), {log: 1}) is None
+    assert (await held.enter("second", "b")).refusals == [GroupErrorCode.POLICY_VIOLATION]
+    assert (
+        await held.commit(MemberIdentity(ANYONE, "third"), {log: 1})
+        is GroupErrorCode.POLICY_VIOLATION
+    )
+    assert await held.commit(MemberIdentity(Access("shop"), "fourth"), {log: 1}) is None
     assert await held.names() == ["first", "fourth"]
 
 
@@ -217,12 +239,11 @@ async def test_lag_adds_up_what_is_left_to_read(held):
     logs = (await held.topic("orders", 3)).log_ids
     data = batches.encode([Record(value=b"x")] * 10)
     for log in logs:
-        checked = batches.validate(data, max_batch_bytes=2**20)
-        await held.engine.writer.append(log, data, checked, settings=TopicSettings.of({}))
+        await queue(held.engine, log, data)
     await held.form("g", "a", "b")
     await held.commit(member("g", "a"), dict(zip(logs, (3, 10, 99), strict=True)))
     summaries = await held.store.read(groups.summaries)
-    assert summaries == [GroupSummary("g", "default", State.STABLE, "consumer", 2, 7)]
+    assert summaries == [GroupSummary("g", "default", GroupState.STABLE, "consumer", 2, 7)]
 
 
 async def test_the_lag_metric_keeps_only_the_groups_furthest_behind(held, monkeypatch):
@@ -232,7 +253,7 @@ async def test_the_lag_metric_keeps_only_the_groups_furthest_behind(held, monkey
     checked = batches.validate(data, max_batch_bytes=2**20)
     await held.engine.writer.append(log, data, checked, settings=TopicSettings.of({}))
     for name, position in {"a": 9, "b": 1, "c": 10, "d": 4}.items():
-        await held.commit(Claim(ANYONE, name), {log: position})
+        await held.commit(MemberIdentity(ANYONE, name), {log: position})
     await metrics.measure(held.store)
     (family,) = metrics.LAG.collect()
     assert {each.labels["group"]: each.value for each in family.samples} == {"b": 9, "d": 6}

@@ -129,7 +129,7 @@ def test_under_a_memory_limit_few_producers_keep_a_growing_socket_queue(
     monkeypatch.setattr(pressure, "resident_bytes", lambda: 0)  # The tests share this process.
     narrowed, narrow = [], Channel.narrow
     monkeypatch.setattr(Channel, "narrow", lambda self: narrowed.append(narrow(self)))
-    connect = start(wide_connections=1, process_memory=memory)
+    connect = start(large_buffer_connections=1, process_memory=memory)
     first, second, small = connect(), connect(), connect()
     first.create_topic("t")
     for wire, size in [(small, 10), (first, 100 * KIB), (second, 100 * KIB)] * 2:
@@ -226,7 +226,7 @@ def test_a_broker_that_is_short_of_memory_closes_the_idlest_and_serves_the_rest(
 
 
 def test_a_broker_with_no_memory_limit_of_its_own_gives_up_nothing(start, monkeypatch):
-    monkeypatch.setattr(pressure, "relieve", relieve := mock.AsyncMock())
+    monkeypatch.setattr(pressure, "watch_memory", relieve := mock.AsyncMock())
     assert start()().call("ApiVersions", 0).error_code == Code.NONE
     relieve.assert_not_called()
 

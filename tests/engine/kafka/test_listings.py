@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from lakestream.api.idempotence import Producer, Remembered
+from lakestream.api.idempotence import Producer, RecentBatch
 from lakestream.api.streams import ClusterSettings
 from lakestream.api.units import KIB
 from lakestream.kafka.handlers import catalog_edits
@@ -116,9 +116,11 @@ def test_groups_whose_offsets_pass_the_cap_are_left_for_the_next_request(start):
 def test_producers_past_the_cap_are_refused(start, asked, code):
     connect = start(listing_bytes=4 * KIB)
     logs = connect.broker.edit(lambda draft: draft.create_topic("default", "t", 2)).log_ids
-    state = Producer(0, (Remembered(first_sequence=0, records=1, offset=0, append_time=1),))
+    state = Producer(0, (RecentBatch(first_sequence=0, records=1, offset=0, append_time=1),))
     states = {(log, producer): state for log in logs for producer in range(4)}
-    connect.broker.run(lambda engine: engine.metadata.write(producers.save, states))
+    connect.broker.run(
+        lambda engine: engine.metadata.write(producers.save, states, watermark=False)
+    )
     topics = [{"name": "t", "partition_indexes": asked}]
     last = connect().call("DescribeProducers", 0, topics=topics).topics[0].partitions[-1]
     assert (last.error_code, len(last.active_producers)) == (code, 0 if code else 4)

@@ -6,21 +6,21 @@ import pytest
 
 from lakestream.api.units import GIB, MIB
 from lakestream.kafka.server import pressure
-from lakestream.runtime.budget import Budget, Hold
+from lakestream.runtime.budget import Budget, Reservation
 from lakestream.runtime.tasks import running
 from tests.support.waiting import eventually
 
 
 async def test_throughput_gives_way_before_connections_and_comes_back(monkeypatch):
-    free, budget, shed = pressure.SHED_AT_FREE, Budget("test", 600), asyncio.Event()
+    free, budget, shed = pressure.SHED_AT_FREE, Budget(600), asyncio.Event()
     monkeypatch.setattr(pressure, "resident_bytes", lambda: GIB - free)
     uncached = asyncio.Event()
-    async with running(pressure.relieve(GIB, [budget], uncached.set, shed.set)):
+    async with running(pressure.watch_memory(GIB, [budget], uncached.set, shed.set)):
         await eventually(lambda: budget.limit == 100)
-        for hold in (Hold(budget), Hold(budget)):
-            await hold.room()
+        for hold in (Reservation(budget), Reservation(budget)):
+            await hold.wait()
             hold.charge(100)
-        waiter = asyncio.create_task(Hold(budget).room())
+        waiter = asyncio.create_task(Reservation(budget).wait())
         await asyncio.sleep(0)
         assert (uncached.is_set(), waiter.done(), shed.is_set()) == (True, False, False)
         free -= 1
@@ -31,7 +31,7 @@ async def test_throughput_gives_way_before_connections_and_comes_back(monkeypatc
 
 
 async def test_a_small_limit_has_smaller_margins_and_says_when_it_slows(monkeypatch, caplog):
-    budget, sizes, limits = Budget("test", 600), [150 * MIB, 150 * MIB, 165 * MIB], []
+    budget, sizes, limits = Budget(600), [150 * MIB, 150 * MIB, 165 * MIB], []
 
     def resident():
         limits.append(budget.limit)
@@ -39,7 +39,7 @@ async def test_a_small_limit_has_smaller_margins_and_says_when_it_slows(monkeypa
 
     monkeypatch.setattr(pressure, "resident_bytes", resident)
     monkeypatch.setattr(pressure, "complain", lambda log, _, *words: log.warning(*words))
-    async with running(pressure.relieve(256 * MIB, [budget], lambda: None, pytest.fail)):
+    async with running(pressure.watch_memory(256 * MIB, [budget], lambda: None, pytest.fail)):
         await eventually(lambda: budget.limit == 100)
     assert limits[:3] == [600, 600, 600]
     assert "near the memory limit of 256 MiB" in caplog.text

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from lakestream.api.idempotence import Producer, Remembered
+from lakestream.api.idempotence import Producer, RecentBatch
 from lakestream.kafka.limits import Limits
 from lakestream.kafka.wire.errors import Code
 from lakestream.metadata.log import producers
@@ -332,8 +332,10 @@ def test_producers_and_sizes_are_described(a, b, topic, settle):
 def test_sequences_wrap_around(cluster, a, b, topic):
     producer, last = a.call("InitProducerId", 4, transactional_id=None).producer_id, 2**31 - 1
     log_id = cluster.edit(lambda draft: draft.topics[topic].log_ids[0])
-    state = {(log_id, producer): Producer(0, (Remembered(last - 2, 2, 0, 1),))}
-    cluster.brokers[0].run(lambda engine: engine.metadata.write(producers.save, state))
+    state = {(log_id, producer): Producer(0, (RecentBatch(last - 2, 2, 0, 1),))}
+    cluster.brokers[0].run(
+        lambda engine: engine.metadata.write(producers.save, state, watermark=False)
+    )
     across = batch(b"last", b"zero", producer=(producer, 0, last))
     assert a.produce(topic, across).base_offset == b.produce(topic, across).base_offset == 0
     assert b.produce(topic, batch(b"one", producer=(producer, 0, 1))).base_offset == 2

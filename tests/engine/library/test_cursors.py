@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from lakestream import Closed, InvalidArgument, OffsetOutOfRange, Record
-from lakestream.storage.compaction.maintenance import tend
+from lakestream.roles.compactor import maintenance_of
 from tests.support.lifecycle import compact
 
 
@@ -116,7 +116,7 @@ async def test_offsets_that_key_compaction_emptied_are_no_backlog(engine, catalo
     log = await catalog.open_log("shop/state")
     await log.append(Record(b"v", bytes([key])) for key in b"aabbccdd")
     await compact(engine)
-    await tend(engine)
+    await maintenance_of(engine).run()
     cursor = await log.open_cursor("c")
     for acknowledged, mark, backlog in ((5, 0, 3), (1, 2, 2), (3, 5, 1), (7, 7, 0)):
         await cursor.individual_delete(acknowledged)

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+from functools import partial
 
 import pytest
 import sqlalchemy as sa
@@ -10,7 +11,7 @@ from lakestream.api.errors import StoreUnavailable
 from lakestream.metadata.cluster import identity
 from lakestream.repair.recover import open_existing, paired, plan_recovery, recover
 from lakestream.repair.verify import verify
-from lakestream.storage import engine as engines
+from lakestream.storage.cluster import monitor
 from lakestream.storage.cluster.pairing import read_marker
 from tests.support.databases import Standby
 from tests.support.logs import append, new_logs, read_all
@@ -34,7 +35,7 @@ def sessions(server):
 async def test_commits_go_on_once_the_address_leads_to_a_primary_again(
     primary, embedded_stores, monkeypatch, lagging
 ):
-    monkeypatch.setattr(engines, "_OUTAGE_AFTER", 0)
+    monkeypatch.setattr(monitor, "_OUTAGE_AFTER_SECONDS", 0)
     url = primary.new_database()
     with Standby(primary) as standby, Proxies() as proxies:
         address = proxies.to(primary.port)
@@ -52,13 +53,13 @@ async def test_commits_go_on_once_the_address_leads_to_a_primary_again(
 
             address.lead_to(standby.port)
             during = append(engine, log_id, b"during")
-            await eventually(lambda: "read-only" in (engine.outage or ""))
+            await eventually(lambda: "read-only" in (engine.monitor.outage or ""))
             if lagging:
                 address.lead_to(primary.port, reset=False)
             else:
                 standby.execute("SELECT pg_promote()")
             await during
-            await eventually(lambda: engine.outage is None)
+            await eventually(lambda: engine.monitor.outage is None)
             assert await read_all(engine, log_id) == [(0, b"before"), (1, b"during")]
             assert sessions(standby if lagging else primary) == 0
 
@@ -76,7 +77,9 @@ async def test_a_refused_write_discards_the_whole_pool(primary, embedded_stores)
 
         async def refused():
             with pytest.raises(StoreUnavailable, match="read-only"):
-                await engine.metadata.write(identity.advance, next_log_id=1)
+                await engine.metadata.write(
+                    partial(identity.advance, next_log_id=1), watermark=False
+                )
             return True
 
         before = await backends()

@@ -220,7 +220,7 @@ async def test_of_the_busy_processes_one_writes_the_marker(gateway, server_store
         for engine in engines:
             await engine.pairing.establish()
         for engine in engines:
-            await engine.new_producer_id()
+            await engine.logs.new_producer_id()
         for engine in engines:
             await engine.pairing.check()
         gateway.rule = rule

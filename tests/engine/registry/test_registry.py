@@ -17,10 +17,11 @@ from google.protobuf import message_factory
 
 from lakestream.api.streams import SchemaType, StreamSchema
 from lakestream.registry import sql as rows
+from lakestream.registry.connect import open_registry
 from lakestream.schemas.decoder import StreamDecoder
 from lakestream.schemas.definitions import Definition
 from lakestream.schemas.protobuf.schema import ProtobufSchema
-from lakestream.schemas.source import open_registry, register_definition
+from lakestream.schemas.source import register_definition
 from tests.support.decoding import accounted, column, message_class, outcomes, record
 from tests.support.registry import serving_registry
 
@@ -184,7 +185,7 @@ async def test_versions_ids_and_deletion(engine):
 
     async with serving_registry(engine) as url:
         await as_client(url, act)
-        await engine.metadata.write(rows.skip_schema_ids)
+        await engine.metadata.write(rows.skip_schema_ids, watermark=False)
         assert await as_client(url, lambda c: c.register_schema("t", avro_schema())) > 1_000_000
 
 

@@ -10,13 +10,13 @@ import pytest
 from confluent_kafka import Consumer, TopicPartition
 
 from lakestream.api.errors import LakestreamError, StoresNotPaired, StoreUnavailable
-from lakestream.api.idempotence import Verdict
+from lakestream.api.idempotence import AppendStatus
 from lakestream.kafka.wire.errors import Code
 from lakestream.repair.recover import open_unpaired, plan_recovery, recover
+from lakestream.roles.gc import collector_of
 from lakestream.storage.cluster import fence
 from lakestream.storage.cluster.pairing import MARKER, read_marker
 from lakestream.storage.formats.checked_json import write_document
-from lakestream.storage.gc.collector import collect
 from tests.support.batches import client_batch
 from tests.support.brokers import ThreadBroker
 from tests.support.databases import restored_copy
@@ -87,7 +87,7 @@ async def test_what_a_busy_process_acknowledged_is_reported_and_passed(old, back
     by_then = list(acknowledged)
     await producing
     assert acknowledged == by_then
-    assert "fenced it off" in str(await old.failure())
+    assert "fenced it off" in str(await old.monitor.failure())
     lost_from, goes_on_at = plan.moves[log_id]
     assert lost_from <= min(acknowledged) and max(acknowledged) < goes_on_at
     async with second.open() as new:
@@ -154,7 +154,7 @@ async def test_a_deletion_that_was_held_up_takes_nothing_from_the_new_side(old, 
     second, [key] = await back_up(), await keys_in(old, "wal")
     await compact(old)
     deleting, wake = hold(old.unfenced_objects, "delete")
-    collecting = asyncio.create_task(collect(old, 0))
+    collecting = asyncio.create_task(collector_of(old).collect(0))
     await deleting.wait()
     plan = await recovered(second)
     wake.set()
@@ -264,6 +264,6 @@ def test_a_batch_that_was_stored_as_the_broker_stopped_is_not_called_absent(serv
 
         engine.metadata._call = commit_and_lose_the_marker
         answer = wire.produce("orders", client_batch([(0, None, b"kept", [])]))
-        assert [outcome.verdict for outcome in stored] == [Verdict.STORED]
+        assert [outcome.verdict for outcome in stored] == [AppendStatus.STORED]
         assert isinstance(engine.metadata.failure, StoresNotPaired)
         assert answer.error_code == Code.REQUEST_TIMED_OUT

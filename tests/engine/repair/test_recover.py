@@ -10,11 +10,12 @@ import sqlite3
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
 from lakestream.api import errors
-from lakestream.api.logs import Want
+from lakestream.api.logs import PartitionRead
 from lakestream.metadata import migrations
 from lakestream.metadata import schema as tables
 from lakestream.metadata.cluster import identity
@@ -23,10 +24,10 @@ from lakestream.registry.builtin import BuiltinRegistry
 from lakestream.registry.sql import Source, Subject
 from lakestream.repair.recover import open_unpaired, plan_recovery, recover
 from lakestream.repair.verify import verify
+from lakestream.roles.compactor import compaction_of
+from lakestream.roles.gc import collector_of
 from lakestream.storage.cluster import fence
 from lakestream.storage.cluster.pairing import MARKER
-from lakestream.storage.compaction.wal_to_parquet import Compaction
-from lakestream.storage.gc.collector import collect, find_orphans
 from tests.support.logs import append, keys_in, new_logs, read_all
 from tests.support.programs import program
 from tests.support.stores import Stores
@@ -120,26 +121,30 @@ async def test_a_lost_marker_is_written_again_only_by_recovery(embedded_stores, 
 async def test_a_running_process_stops_when_its_database_goes_back(engine):
     [log_id] = await new_logs(engine)
     await append(engine, log_id, b"x")
-    await Compaction(engine).run()
+    await compaction_of(engine).run()
     await engine.pairing.advance()
     before = await keys_in(engine, "wal")
-    await engine.metadata.write(lambda c: c.execute(tables.cluster.update().values(watermark=0)))
+    await engine.metadata.write(
+        lambda c: c.execute(tables.cluster.update().values(watermark=0)), watermark=False
+    )
     with pytest.raises(errors.StoresNotPaired, match="lakestream recover"):
-        await collect(engine, 0)
+        await collector_of(engine).collect(0)
     with pytest.raises(errors.StoresNotPaired):
         await append(engine, log_id, b"y")
-    assert isinstance(await engine.failure(), errors.StoresNotPaired)
+    assert isinstance(await engine.monitor.failure(), errors.StoresNotPaired)
     assert set(before) <= set(await keys_in(engine, "wal"))
 
 
 async def test_a_newer_schema_is_used_and_a_newer_format_is_not(stores):
     async with stores.open() as engine:
         newer = f"UPDATE {migrations.VERSION_TABLE} SET version_num = '9999'"
-        await engine.metadata.write(lambda connection: connection.exec_driver_sql(newer))
+        await engine.metadata.write(
+            lambda connection: connection.exec_driver_sql(newer), watermark=False
+        )
     async with stores.open() as engine:
         await append(engine, (await new_logs(engine))[0], b"x")
-        await engine.metadata.write(identity.advance, format=1)
-        assert "upgrade Lakestream" in str(await engine.failure())
+        await engine.metadata.write(partial(identity.advance, format=1), watermark=False)
+        assert "upgrade Lakestream" in str(await engine.monitor.failure())
     with pytest.raises(errors.FormatTooNew, match="format 3"):
         await opens(stores)
 
@@ -148,18 +153,18 @@ async def test_a_pg_dump_is_restored_and_recovered(server_stores, postgres):
     async with server_stores.open() as engine:
         kept, collected = await new_logs(engine, 2)
         await append(engine, kept, b"a", b"b")
-        await Compaction(engine).run()
+        await compaction_of(engine).run()
         await append(engine, collected, b"only in a WAL object")
         tools = program("postgres").parent
         dump = await asyncio.to_thread(
             subprocess.check_output, [tools / "pg_dump", "-Fc", server_stores.metadata]
         )
         await append(engine, kept, b"lost", b"lost")
-        await Compaction(engine).run()
-        await collect(engine, 0)
+        await compaction_of(engine).run()
+        await collector_of(engine).collect(0)
         issued = (await append(engine, kept, b"lost")).offset
         [forgotten] = await new_logs(engine, topic="later")
-        producer_id = await engine.new_producer_id()
+        producer_id = await engine.logs.new_producer_id()
     restored = dataclasses.replace(server_stores, metadata=postgres.new_database())
     await asyncio.to_thread(
         subprocess.run, [tools / "pg_restore", "-d", restored.metadata], input=dump, check=True
@@ -181,10 +186,10 @@ async def test_a_pg_dump_is_restored_and_recovered(server_stores, postgres):
         following = (await append(engine, kept, b"c")).offset
         assert following > issued
         assert (await new_logs(engine, topic="later"))[0] > forgotten
-        assert await engine.new_producer_id() > producer_id
-        await Compaction(engine).run()
-        await find_orphans(engine, 0)
-        await collect(engine, 0)
+        assert await engine.logs.new_producer_id() > producer_id
+        await compaction_of(engine).run()
+        await collector_of(engine).find_orphans(0)
+        await collector_of(engine).collect(0)
         assert await read_all(engine, kept) == [(0, b"a"), (1, b"b"), (following, b"c")]
         assert len(await keys_in(engine, "set-aside")) == 3
         assert [damage async for damage in verify(engine, deep=True)] == []
@@ -225,14 +230,14 @@ async def test_recovery_passes_the_offsets_that_only_the_database_held(
             inline = {"lakestream.profile": "LowLatency"}
             await engine.catalog.edit(lambda d: d.update_stream(d.topics["orders"], config=inline))
             await append(engine, log_id, b"lost", b"lost")
-            await Compaction(engine).run()
+            await compaction_of(engine).run()
         issued = (await append(engine, log_id, b"lost")).offset
     async with open_unpaired(metadata=restored.metadata, storage=restored.storage) as engine:
         await recover(engine, await plan_recovery(engine))
     async with restored.open() as engine:
         following = (await append(engine, log_id, b"new")).offset
         assert following > issued
-        await Compaction(engine).run()
+        await compaction_of(engine).run()
         assert await read_all(engine, log_id) == [(0, b"kept"), (following, b"new")]
         assert (await append(engine, untouched, b"first")).offset == 0
 
@@ -244,7 +249,7 @@ async def register_a_schema(engine, _):
 
 
 UNREPEATABLE = {
-    "a producer id": lambda engine, _: engine.new_producer_id(),
+    "a producer id": lambda engine, _: engine.logs.new_producer_id(),
     "a schema id": register_a_schema,
     "a trim": lambda engine, log_id: engine.logs.trim(log_id, 1),
     "a fence": lambda engine, log_id: engine.logs.fence(log_id),
@@ -279,14 +284,14 @@ async def test_a_damaged_object_fails_its_own_range_by_name(embedded_stores, com
         for value in (b"a", b"b", b"c"):
             await append(engine, log_id, value)
             if compacted:
-                await Compaction(engine).run()
+                await compaction_of(engine).run()
         await append(engine, neighbour, b"n")
         key = (await engine.logs.entries(log_id))[1].key
     harm(folder_of(embedded_stores.storage) / key)
 
     async with embedded_stores.open() as engine:
-        await Compaction(engine).run()
-        wants = [Want(log_id, offset, 10_000) for offset in range(3)]
+        await compaction_of(engine).run()
+        wants = [PartitionRead(log_id, offset, 10_000) for offset in range(3)]
         before, inside, after = await engine.reader.fetch(wants, 100_000)
         assert (before.next_offset, before.error, after.next_offset) == (1, None, 3)
         assert (inside.batches, inside.error.key) == (b"", key)
@@ -312,7 +317,9 @@ async def test_verify_finds_ranges_that_overlap(embedded_engine):
     for _ in range(2):
         await append(embedded_engine, log_id, b"a", b"b")
     stretch = tables.log_index.update().where(tables.log_index.c.start_offset == 2)
-    await embedded_engine.metadata.write(lambda c: c.execute(stretch.values(start_offset=1)))
+    await embedded_engine.metadata.write(
+        lambda c: c.execute(stretch.values(start_offset=1)), watermark=False
+    )
     [damage] = [damage async for damage in verify(embedded_engine)]
     assert (damage.start, damage.end, "overlaps" in damage.cause) == (1, 4, True)
 

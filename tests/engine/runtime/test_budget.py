@@ -1,7 +1,7 @@
 import asyncio
 import random
 
-from lakestream.runtime.budget import Budget, Hold
+from lakestream.runtime.budget import Budget, Reservation
 
 
 async def settle():
@@ -10,13 +10,13 @@ async def settle():
 
 
 async def take(hold, size):
-    await hold.room()
+    await hold.wait()
     hold.charge(size)
 
 
 async def spent_budget():
-    budget = Budget("test", 100)
-    holds = [Hold(budget), Hold(budget)]
+    budget = Budget(100)
+    holds = [Reservation(budget), Reservation(budget)]
     for hold in holds:
         await take(hold, 100)
     return budget, holds
@@ -24,7 +24,7 @@ async def spent_budget():
 
 async def test_only_one_hold_may_overdraw():
     budget, (_, overdrawn) = await spent_budget()
-    waiter = asyncio.create_task(take(Hold(budget), 1))
+    waiter = asyncio.create_task(take(Reservation(budget), 1))
     await take(overdrawn, 50)
     await settle()
     assert (budget.used, budget.contended, waiter.done()) == (250, True, False)
@@ -38,7 +38,7 @@ async def test_waiters_are_served_in_order_and_one_that_left_is_skipped():
     served = []
 
     async def wait(name):
-        await take(Hold(budget), 1)
+        await take(Reservation(budget), 1)
         served.append(name)
 
     waiters = [asyncio.create_task(wait(name)) for name in "abc"]
@@ -51,8 +51,8 @@ async def test_waiters_are_served_in_order_and_one_that_left_is_skipped():
 
 
 async def test_a_request_that_has_begun_goes_before_new_ones():
-    budget, served = Budget("test", 100), []
-    begun, others = Hold(budget), [Hold(budget), Hold(budget)]
+    budget, served = Budget(100), []
+    begun, others = Reservation(budget), [Reservation(budget), Reservation(budget)]
     for hold, size in zip([begun, *others], (1, 100, 100), strict=True):
         await take(hold, size)
 
@@ -61,7 +61,8 @@ async def test_a_request_that_has_begun_goes_before_new_ones():
         served.append(name)
 
     waiters = [
-        asyncio.create_task(wait(*each)) for each in [("new", Hold(budget)), ("begun", begun)]
+        asyncio.create_task(wait(*each))
+        for each in [("new", Reservation(budget)), ("begun", begun)]
     ]
     await settle()
     for hold in others:
@@ -71,11 +72,11 @@ async def test_a_request_that_has_begun_goes_before_new_ones():
 
 
 async def test_half_read_requests_never_deadlock_or_pass_the_bound():
-    budget, rng, peak = Budget("test", 1000), random.Random(1), 0
+    budget, rng, peak = Budget(1000), random.Random(1), 0
 
     async def request(pieces):
         nonlocal peak
-        hold = Hold(budget)
+        hold = Reservation(budget)
         for _ in range(pieces):
             await take(hold, 100)
             peak = max(peak, budget.used)

@@ -1,9 +1,9 @@
-from lakestream.runtime.evicting_budget import Pool, Share
+from lakestream.runtime.evicting_budget import EvictingBudget, Share
 
 
 def test_those_who_hoarded_longest_go_before_a_larger_newcomer():
     now, evicted = 0, []
-    pool = Pool(100, lambda: now)
+    pool = EvictingBudget(100, lambda: now)
     shares = {name: Share(pool, lambda _, name=name: evicted.append(name)) for name in "abcd"}
     for name, size in {"a": 25, "b": 25, "c": 25, "d": 40}.items():
         shares[name].resize(size)
@@ -13,7 +13,7 @@ def test_those_who_hoarded_longest_go_before_a_larger_newcomer():
 
 def test_a_share_that_was_given_back_starts_afresh():
     now, evicted = 0, []
-    pool = Pool(100, lambda: now)
+    pool = EvictingBudget(100, lambda: now)
     busy, stalled, late = (Share(pool, lambda _, n=n: evicted.append(n)) for n in range(3))
     busy.resize(50)
     stalled.resize(10)
@@ -27,5 +27,5 @@ def test_a_share_that_was_given_back_starts_afresh():
 
 def test_one_share_is_never_too_large():
     evicted = []
-    Share(Pool(100), evicted.append).resize(10_000)
+    Share(EvictingBudget(100), evicted.append).resize(10_000)
     assert not evicted

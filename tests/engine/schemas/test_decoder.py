@@ -12,6 +12,8 @@ from aiohttp.test_utils import TestServer as Server
 from lakestream.api.errors import StoreUnavailable
 from lakestream.api.streams import SchemaType, StreamSchema
 from lakestream.registry import sql as registry_rows
+from lakestream.registry.connect import open_registry
+from lakestream.registry.settings import RegistrySettings
 from lakestream.schemas.decoder import StreamDecoder
 from lakestream.schemas.errors import (
     ForeignSubject,
@@ -19,7 +21,7 @@ from lakestream.schemas.errors import (
     InvalidSchema,
     RegistryUnavailable,
 )
-from lakestream.schemas.source import open_registry, register_definition
+from lakestream.schemas.source import register_definition
 from tests.support.decoding import accounted, avro, column, framed, outcomes, record
 from tests.support.registry import serving_registry
 
@@ -34,7 +36,9 @@ async def registry(request, embedded_engine):
         url = None
         if request.param == "external":
             url = await stack.enter_async_context(serving_registry(embedded_engine))
-        yield await stack.enter_async_context(open_registry(embedded_engine.metadata, url))
+        yield await stack.enter_async_context(
+            open_registry(embedded_engine.metadata, RegistrySettings(url))
+        )
 
 
 async def declare(registry, schema, topic="orders", namespace="shop", kind=SchemaType.AVRO):
@@ -168,7 +172,9 @@ async def test_an_outage_or_rubbish_is_raised_and_not_remembered(status, body):
     app.router.add_get("/{path:.*}", answer)
     async with (
         Server(app, host="127.0.0.1") as server,
-        open_registry(None, f"http://me:{PASSWORD}@127.0.0.1:{server.port}/") as registry,
+        open_registry(
+            None, RegistrySettings(f"http://me:{PASSWORD}@127.0.0.1:{server.port}/")
+        ) as registry,
     ):
         for path in answers:
             with pytest.raises(RegistryUnavailable, match=r"at http://127\.0\.0\.1") as failure:

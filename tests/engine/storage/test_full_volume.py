@@ -12,7 +12,7 @@ import pytest
 from lakestream import StreamCatalog
 from lakestream.api.errors import StoreUnavailable
 from lakestream.api.units import KIB, MIB
-from lakestream.storage.gc.collector import collect
+from lakestream.roles.gc import collector_of
 from tests.support.logs import append, new_logs, read_all
 from tests.support.programs import _go_without
 from tests.support.stores import Stores
@@ -54,7 +54,7 @@ async def fill_and_free(folder, profile):
         stream = engine.catalog.current.topics["big"]
         assert await StreamCatalog(engine).drop_stream(stream.full_name, purge=True)
         take_the_rest(folder)
-        await collect(engine, 0)
+        await collector_of(engine).collect(0)
         await eventually(lambda: shutil.disk_usage(folder).free > SIZE / 8)
         await append(engine, small, b"after")
         assert await read_all(engine, small) == [(0, b"kept"), (1, b"after")]

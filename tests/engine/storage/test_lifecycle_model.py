@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 from lakestream import Record, StreamCatalog
-from lakestream.storage.compaction.maintenance import tend
-from lakestream.storage.gc.retention import apply_retention
+from lakestream.roles.compactor import maintenance_of
+from lakestream.roles.gc import apply_retention
 from tests.fuzz.mutation import SCALE, SEED
 from tests.support.lifecycle import HOUR, age, compact, damage, objects_after_gc
 from tests.support.logs import read_all
@@ -137,7 +137,7 @@ class Lifecycle(RuleBasedStateMachine):
 
     @rule()
     def merge_and_compact_keys(self):
-        self.run(tend(self.engine))
+        self.run(maintenance_of(self.engine).run())
         self.models["keyed"].compact_keys()
 
     @rule()
@@ -145,7 +145,7 @@ class Lifecycle(RuleBasedStateMachine):
         self.merge_and_compact_keys()
         for _ in range(2):  # Later tombstones start their wait when the earlier ones go.
             self.run(age(self.engine, self.logs["keyed"].id, MONTH))
-            self.run(tend(self.engine))
+            self.run(maintenance_of(self.engine).run())
         self.models["keyed"].expire_tombstones()
 
     @rule(kind=kinds, share=shares, hard=st.booleans())

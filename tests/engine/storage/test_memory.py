@@ -8,7 +8,7 @@ from unittest.mock import Mock
 import pytest
 
 from lakestream.api.errors import StoreUnavailable
-from lakestream.api.logs import Want
+from lakestream.api.logs import PartitionRead
 from lakestream.metadata.log import index
 from lakestream.storage.read import loader
 from tests.support.logs import append, new_logs
@@ -22,7 +22,9 @@ async def test_logs_past_the_entries_of_one_fetch_wait_and_skip_nothing(
     monkeypatch.setattr(index, "_FOLLOWING_BYTES", allowed)
     log_ids = await new_logs(engine, 4)
     await asyncio.gather(*(append(engine, log_id, b"a") for log_id in log_ids))
-    fetched = await engine.reader.fetch([Want(log_id, 0, 2**20) for log_id in log_ids], 2**20)
+    fetched = await engine.reader.fetch(
+        [PartitionRead(log_id, 0, 2**20) for log_id in log_ids], 2**20
+    )
     found = [(bool(each.batches), each.next_offset, each.error) for each in fetched]
     assert found == [(True, 1, None)] * served + [(False, 0, None)] * (4 - served)
 
@@ -44,7 +46,7 @@ async def test_few_of_another_brokers_objects_are_read_at_once(embedded_stores, 
                 under_way.discard(key)
 
         monkeypatch.setattr(reading.objects, "get", counted)
-        [fetched] = await reading.reader.fetch([Want(log_id, 0, 2**20)], 2**20)
+        [fetched] = await reading.reader.fetch([PartitionRead(log_id, 0, 2**20)], 2**20)
     assert fetched.next_offset == len(counts) == 20
     assert max(counts) <= 8
 
@@ -52,9 +54,9 @@ async def test_few_of_another_brokers_objects_are_read_at_once(embedded_stores, 
 async def test_what_a_failed_commit_left_in_a_cycle_is_freed(embedded_engine, monkeypatch):
     commit, errors = embedded_engine.metadata.commit, []
 
-    async def failing_once(*arguments):
+    async def failing_once(*arguments, **options):
         if errors:
-            return await commit(*arguments)
+            return await commit(*arguments, **options)
         error = StoreUnavailable("down")  # Its traceback holds this frame, which holds it.
         errors.append(weakref.ref(error))
         raise error
@@ -76,6 +78,8 @@ async def test_later_logs_are_looked_up_only_when_the_first_leave_room(
     log_ids = await new_logs(engine, 30)
     await asyncio.gather(*(append(engine, log_id, bytes(1000)) for log_id in log_ids))
     monkeypatch.setattr(index, "following", following := Mock(wraps=index.following))
-    fetched = await engine.reader.fetch([Want(log_id, 0, 2**20) for log_id in log_ids], max_bytes)
+    fetched = await engine.reader.fetch(
+        [PartitionRead(log_id, 0, 2**20) for log_id in log_ids], max_bytes
+    )
     assert [each.next_offset for each in fetched] == [1] * served + [0] * (30 - served)
     assert following.call_count == queries

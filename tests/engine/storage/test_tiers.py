@@ -3,12 +3,10 @@ import asyncio
 import pytest
 import sqlalchemy as sa
 
-from lakestream.api.logs import Tier, Want
+from lakestream.api.logs import PartitionRead, Tier
 from lakestream.repair.verify import verify
-from lakestream.storage.compaction.maintenance import tend
-from lakestream.storage.compaction.wal_to_parquet import Compaction
-from lakestream.storage.gc.collector import collect, find_orphans
-from lakestream.storage.gc.retention import apply_retention
+from lakestream.roles.compactor import compaction_of, maintenance_of
+from lakestream.roles.gc import apply_retention, collector_of
 from tests.support.logs import append, keys_in, new_logs, read_all
 
 
@@ -24,11 +22,11 @@ async def test_records_stay_the_same_through_every_tier(stores, profile):
             fresh = (await engine.logs.entries(log_ids[0]))[-1]
             assert fresh.tier is (Tier.WAL if profile == "Standard" else Tier.INLINE)
             assert await read_all(engine, log_ids[0]) == list(enumerate(sent))
-            await Compaction(engine).run()
-        await tend(engine)
+            await compaction_of(engine).run()
+        await maintenance_of(engine).run()
         await apply_retention(engine)
-        await find_orphans(engine, 0)
-        await collect(engine, 0)
+        await collector_of(engine).find_orphans(0)
+        await collector_of(engine).collect(0)
 
         assert await keys_in(engine, "wal") == []
         assert len(await keys_in(engine, "compacted")) == 2
@@ -46,23 +44,27 @@ async def test_a_waiting_reader_is_woken_by_another_process(stores):
         waiting = asyncio.create_task(reading.reader.wait({log_id: 0}, 60))
         await append(writing, log_id, b"a")
         assert await waiting
-        [fetched] = await reading.reader.fetch([Want(log_id, 0, 100)], 100)
+        [fetched] = await reading.reader.fetch([PartitionRead(log_id, 0, 100)], 100)
         assert fetched.next_offset == 1
 
 
 async def test_the_migrations_make_the_tables_that_the_code_expects(engine):
     import importlib
-    import pkgutil
+    from pathlib import Path
 
     from alembic.autogenerate import compare_metadata
     from alembic.migration import MigrationContext
 
-    from lakestream import metadata
+    import lakestream
     from lakestream.metadata.migrations import VERSION_TABLE
     from lakestream.metadata.schema import SCHEMA
 
-    for module in pkgutil.iter_modules(metadata.__path__, "lakestream.metadata."):
-        importlib.import_module(module.name)
+    package = Path(lakestream.__file__).parent
+    for file in package.rglob("*.py"):
+        if "sa.Table(" in file.read_text():
+            importlib.import_module(
+                ".".join(file.relative_to(package.parent).with_suffix("").parts)
+            )
 
     def differences(connection: sa.Connection):
         context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})

@@ -16,8 +16,8 @@ from prometheus_client import REGISTRY
 
 from lakestream.api.errors import StoreUnavailable
 from lakestream.auth import login_backoff
+from lakestream.auth.authenticator import Authenticator
 from lakestream.kafka import login
-from lakestream.kafka.login import Authenticator
 from lakestream.net import probes
 from lakestream.net.http import Capacity
 from lakestream.net.tls import Tls
@@ -104,7 +104,7 @@ async def serving(engine, required=True, token=TOKEN, tls=None, handler=whoami):
             port=0,
             tls=tls,
             admin_token=token,
-            authenticator=Authenticator(engine, required=required, secret=token),
+            authenticator=Authenticator(engine.catalog, required=required, secret=token),
             **applications,
         ) as port,
         aiohttp.ClientSession(f"http://127.0.0.1:{port}") as session,

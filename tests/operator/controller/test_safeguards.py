@@ -5,7 +5,7 @@ import asyncio
 from kafka import KafkaAdminClient
 from kafka.admin import ConfigResource
 
-from lakestream.storage.gc.retention import apply_retention
+from lakestream.roles.gc import apply_retention
 from tests.support.logs import append
 from tests.support.manifests import baseline, catalog, cluster, policy, stream
 from tests.support.waiting import eventually

@@ -1,7 +1,8 @@
 import pytest
 
 from lakestream.cli.failure import Failure
-from lakestream.roles.settings import BrokerSettings, RegistrySettings
+from lakestream.registry.settings import RegistrySettings
+from lakestream.roles.settings import BrokerSettings
 from lakestream_operator.dev.data_folder import DataFolder
 from lakestream_operator.dev.file_watcher import FollowedFiles
 from lakestream_operator.dev.settings import DevSettings, Overrides

@@ -17,15 +17,9 @@ import sqlalchemy as sa
 
 from lakestream.api.access import Access
 from lakestream.api.logs import LogState
+from lakestream.api.overview import GroupState, GroupSummary
 from lakestream.api.users import Operation
-from lakestream.groups.classic import (
-    MAX_GROUPS_OF_NAMESPACE,
-    Group,
-    GroupSummary,
-    Refusal,
-    Refused,
-    State,
-)
+from lakestream.groups.classic import MAX_GROUPS_OF_NAMESPACE, Group, GroupError, GroupErrorCode
 from lakestream.metadata.dialect import among, insert, now_ms, put_rows
 from lakestream.metadata.schema import SCHEMA, logs
 
@@ -89,7 +83,7 @@ _decode = msgspec.msgpack.Decoder(Group).decode
 class Change(NamedTuple):
     group: Group
     revision: int | None
-    refusals: list[Refusal | None]  # One for each step.
+    refusals: list[GroupErrorCode | None]  # One for each step.
     expelled: Sequence[str] = ()
     rebalances: int = 0
 
@@ -97,7 +91,7 @@ class Change(NamedTuple):
 class Listed(NamedTuple):
     name: str
     namespace: str
-    state: State
+    state: GroupState
     protocol_type: str
 
 
@@ -129,7 +123,7 @@ def change(connection: sa.Connection, name: str, steps: Sequence[Step], advance:
         if revision is not None:
             connection.execute(groups.update().where(groups.c.name == name), row)
         elif is_full(connection, group.namespace):
-            return Change(Group(), None, [r or Refusal.POLICY_VIOLATION for r in refusals])
+            return Change(Group(), None, [r or GroupErrorCode.POLICY_VIOLATION for r in refusals])
         elif not _create(connection, name, row):
             continue  # Another broker has just created it.
         _save_members(connection, before, _member_rows(name, group))
@@ -137,7 +131,7 @@ def change(connection: sa.Connection, name: str, steps: Sequence[Step], advance:
 
 
 def create_empty(connection: sa.Connection, name: str, namespace: str, now: int) -> None:
-    _create(connection, name, _row(Group(namespace, State.EMPTY), now))
+    _create(connection, name, _row(Group(namespace, GroupState.EMPTY), now))
 
 
 def is_full(connection: sa.Connection, namespace: str) -> bool:
@@ -148,15 +142,15 @@ def is_full(connection: sa.Connection, namespace: str) -> bool:
 def lock_for_deletion(connection: sa.Connection, access: Access, name: str) -> Group:
     group, revision = load(connection, name, lock=True)
     if revision is None:
-        raise Refused(Refusal.GROUP_ID_NOT_FOUND)
+        raise GroupError(GroupErrorCode.GROUP_ID_NOT_FOUND)
     if not access.group(Operation.DELETE, name, group.namespace):
-        raise Refused(Refusal.GROUP_AUTHORIZATION_FAILED)
+        raise GroupError(GroupErrorCode.GROUP_AUTHORIZATION_FAILED)
     return group
 
 
 def delete(connection: sa.Connection, access: Access, name: str) -> None:
-    if lock_for_deletion(connection, access, name).state is not State.EMPTY:
-        raise Refused(Refusal.NON_EMPTY_GROUP)
+    if lock_for_deletion(connection, access, name).state is not GroupState.EMPTY:
+        raise GroupError(GroupErrorCode.NON_EMPTY_GROUP)
     connection.execute(offsets.delete().where(offsets.c.group_name == name))
     connection.execute(groups.delete().where(groups.c.name == name))
 
@@ -200,12 +194,12 @@ def listed(
     if namespace is not None:
         query = query.where(groups.c.namespace == namespace)
     rows = connection.execute(query.order_by(groups.c.name).limit(limit))
-    return [Listed(name, owner, State(state), kind) for name, owner, state, kind in rows]
+    return [Listed(name, owner, GroupState(state), kind) for name, owner, state, kind in rows]
 
 
-def census(connection: sa.Connection) -> dict[State, int]:
+def census(connection: sa.Connection) -> dict[GroupState, int]:
     query = sa.select(groups.c.state, sa.func.count()).group_by(groups.c.state)
-    return {State(state): count for state, count in connection.execute(query)}
+    return {GroupState(state): count for state, count in connection.execute(query)}
 
 
 def summaries(connection: sa.Connection, furthest_behind: int | None = None) -> list[GroupSummary]:
@@ -238,21 +232,23 @@ def summaries(connection: sa.Connection, furthest_behind: int | None = None) -> 
         query = query.order_by(lag.desc(), size.desc()).limit(furthest_behind)
     rows = connection.execute(query.order_by(groups.c.name))
     return [
-        GroupSummary(r.name, r.namespace, State(r.state), r.protocol_type, r.members, int(r.lag))
+        GroupSummary(
+            r.name, r.namespace, GroupState(r.state), r.protocol_type, r.members, int(r.lag)
+        )
         for r in rows
     ]
 
 
-def _attempt(step: Step, group: Group, now: int) -> Refusal | None:
+def _attempt(step: Step, group: Group, now: int) -> GroupErrorCode | None:
     try:
         step(group, now)
-    except Refused as error:
+    except GroupError as error:
         return error.refusal
     return None
 
 
 def _advance(connection: sa.Connection, name: str, group: Group, now: int) -> list[str]:
-    if group.state is State.DEAD:
+    if group.state is GroupState.DEAD:
         return []
     query = sa.select(members.c.id, members.c.heard_at).where(members.c.group_name == name)
     heartbeats = dict(connection.execute(query).all())

@@ -5,14 +5,15 @@ from collections.abc import Collection, Mapping, Sequence
 import sqlalchemy as sa
 
 from lakestream.api.access import Access
-from lakestream.groups.classic import Refusal, Refused, State, is_name
+from lakestream.api.overview import GroupState
+from lakestream.groups.classic import GroupError, GroupErrorCode, is_name
 from lakestream.groups.offsets import (
     MAX_GROUP_METADATA_BYTES,
     UNCOUNTED_METADATA_BYTES,
-    Claim,
     Commit,
     Committed,
-    Standing,
+    GroupHeader,
+    MemberIdentity,
 )
 from lakestream.groups.sql.groups import (
     LIVE_LOG,
@@ -33,20 +34,22 @@ EMPTY_GROUP_MS = 10 * 60_000
 OVERTAKING_MS = 250
 
 
-def heartbeat(connection: sa.Connection, claims: Sequence[Claim]) -> list[Refusal | None]:
+def heartbeat(
+    connection: sa.Connection, claims: Sequence[MemberIdentity]
+) -> list[GroupErrorCode | None]:
     standings = _standings(connection, claims, lock=False)
     refusals = [standings[claim.group].refuses_heartbeat(claim) for claim in claims]
     heard = [claim for claim, refusal in zip(claims, refusals, strict=True) if refusal is None]
     _hear(connection, heard, now_ms(connection))
     rebalancing = {
-        name: Refusal.REBALANCE_IN_PROGRESS
+        name: GroupErrorCode.REBALANCE_IN_PROGRESS
         for name, standing in standings.items()
-        if standing.state is State.PREPARING
+        if standing.state is GroupState.PREPARING
     }
     return [r or rebalancing.get(claim.group) for claim, r in zip(claims, refusals, strict=True)]
 
 
-def commit(connection: sa.Connection, commits: Sequence[Commit]) -> list[Refusal | None]:
+def commit(connection: sa.Connection, commits: Sequence[Commit]) -> list[GroupErrorCode | None]:
     """The groups stay locked, so no commit of one generation lands after the next has begun.
 
     Within a generation, a commit never replaces one that came on another connection well after it
@@ -69,9 +72,9 @@ def commit(connection: sa.Connection, commits: Sequence[Commit]) -> list[Refusal
         if not refusal and any(
             c != each.connection_id and now - at < age - OVERTAKING_MS for at, c in rivals
         ):
-            refusal = Refusal.COORDINATOR_LOAD_IN_PROGRESS
+            refusal = GroupErrorCode.COORDINATOR_LOAD_IN_PROGRESS
         if not refusal and not _admit_notes(connection, notes, each):
-            refusal = Refusal.OFFSET_METADATA_TOO_LARGE
+            refusal = GroupErrorCode.OFFSET_METADATA_TOO_LARGE
         refusals.append(refusal)
         if not refusal:
             for key, (offset, epoch, metadata) in zip(keys, each.offsets.values(), strict=True):
@@ -116,7 +119,7 @@ def delete(
     """Takes logs by topic, and returns the topics that it left alone because members read them."""
     in_use = lock_for_deletion(connection, access, name).subscribed_topics()
     if in_use is None:
-        raise Refused(Refusal.NON_EMPTY_GROUP)
+        raise GroupError(GroupErrorCode.NON_EMPTY_GROUP)
     doomed = [log for topic in log_ids.keys() - in_use for log in log_ids[topic]]
     where = offsets.c.group_name == name, among(connection, offsets.c.log_id, doomed)
     connection.execute(offsets.delete().where(*where))
@@ -130,7 +133,7 @@ def expire(connection: sa.Connection) -> int:
     later, so a group with members never loses one.
     """
     now = now_ms(connection)
-    empty = groups.c.state == State.EMPTY.value
+    empty = groups.c.state == GroupState.EMPTY.value
     lapsed = sa.exists().where(
         groups.c.name == offsets.c.group_name,
         empty,
@@ -152,7 +155,7 @@ def expire(connection: sa.Connection) -> int:
     return count
 
 
-def _found_groups(connection: sa.Connection, claims: Sequence[Claim]) -> None:
+def _found_groups(connection: sa.Connection, claims: Sequence[MemberIdentity]) -> None:
     """A consumer that is no member founds its group by committing."""
     if founders := {claim.group: claim for claim in reversed(claims) if claim.generation < 0}:
         known = sa.select(groups.c.name).where(among(connection, groups.c.name, founders))
@@ -202,24 +205,26 @@ def _latest_commits(
     return {(name, log): (at, via) for name, log, at, via in connection.execute(query)}
 
 
-def _refuses(connection: sa.Connection, standing: Standing, claim: Claim) -> Refusal | None:
-    if (refusal := standing.refuses_commit(claim)) or standing.state is not State.DEAD:
+def _refuses(
+    connection: sa.Connection, standing: GroupHeader, claim: MemberIdentity
+) -> GroupErrorCode | None:
+    if (refusal := standing.refuses_commit(claim)) or standing.state is not GroupState.DEAD:
         return refusal
     # It was not founded, or was deleted a moment ago; then the client tries again.
     full = is_full(connection, claim.access.namespace)
-    return Refusal.POLICY_VIOLATION if full else Refusal.NOT_COORDINATOR
+    return GroupErrorCode.POLICY_VIOLATION if full else GroupErrorCode.NOT_COORDINATOR
 
 
 def _standings(
-    connection: sa.Connection, claims: Sequence[Claim], lock: bool
-) -> dict[str, Standing]:
-    standings = {claim.group: Standing(None, State.DEAD, -1, {}) for claim in claims}
+    connection: sa.Connection, claims: Sequence[MemberIdentity], lock: bool
+) -> dict[str, GroupHeader]:
+    standings = {claim.group: GroupHeader(None, GroupState.DEAD, -1, {}) for claim in claims}
     query = sa.select(groups.c.name, groups.c.namespace, groups.c.state, groups.c.generation)
     query = query.where(among(connection, groups.c.name, standings)).order_by(groups.c.name)
     for name, owner, state, generation in connection.execute(
         query.with_for_update() if lock else query
     ):
-        standings[name] = Standing(owner, State(state), generation, {})
+        standings[name] = GroupHeader(owner, GroupState(state), generation, {})
 
     ids = {claim.member_id for claim in claims if is_name(claim.member_id)}
     named = among(connection, members.c.id, ids)
@@ -235,7 +240,7 @@ def _standings(
     return standings
 
 
-def _hear(connection: sa.Connection, claims: Sequence[Claim], now: int) -> None:
+def _hear(connection: sa.Connection, claims: Sequence[MemberIdentity], now: int) -> None:
     """A row that another transaction holds is being heard or removed by it."""
     if claims:
         free = sa.select(members.c.id).where(

@@ -4,7 +4,7 @@ from lakestream.kafka import login
 from lakestream.kafka.context import Context
 from lakestream.kafka.handlers import configs, fetch, groups, partitions, produce, topics
 from lakestream.kafka.handlers import metadata as cluster
-from lakestream.kafka.handlers.spec import Api, Rule
+from lakestream.kafka.handlers.spec import ApiSpec, RequiredAcl
 from lakestream.kafka.wire.codec import Message, Reply
 from lakestream.kafka.wire.errors import Code
 
@@ -25,14 +25,18 @@ async def _consumer_group_heartbeat(context: Context, request: Message, version:
     }
 
 
-_REFUSALS = (Api("ConsumerGroupHeartbeat", 0, 1, _consumer_group_heartbeat, Rule.REFUSED),)
-API_VERSIONS = Api("ApiVersions", 0, 4, _api_versions, Rule.OPEN, before_login=True)
+_REFUSALS = (
+    ApiSpec("ConsumerGroupHeartbeat", 0, 1, _consumer_group_heartbeat, RequiredAcl.REFUSED),
+)
+API_VERSIONS = ApiSpec("ApiVersions", 0, 4, _api_versions, RequiredAcl.OPEN, before_login=True)
 # A version above ours is answered in version 0, from which the client learns what to send.
-NEWER_API_VERSIONS = Api("ApiVersions", 0, 0, _newer_api_versions, Rule.OPEN, before_login=True)
+NEWER_API_VERSIONS = ApiSpec(
+    "ApiVersions", 0, 0, _newer_api_versions, RequiredAcl.OPEN, before_login=True
+)
 PRODUCE = produce.PRODUCE
 
 _MODULES = (login, cluster, configs, fetch, groups, partitions, produce, topics)
-APIS: tuple[Api, ...] = tuple(
+APIS: tuple[ApiSpec, ...] = tuple(
     sorted(
         (API_VERSIONS, *_REFUSALS, *(api for module in _MODULES for api in module.APIS)),
         key=lambda api: api.key,

@@ -12,7 +12,7 @@ from lakestream.api.units import MIB
 from lakestream.kafka.context import Context
 from lakestream.kafka.handlers.topic_view import View
 from lakestream.kafka.wire.codec import Reply
-from lakestream.kafka.wire.errors import Code, Refusal, failure
+from lakestream.kafka.wire.errors import Code, KafkaError, failure
 
 MAX_CHANGES = 10_000
 # Every process holds all topics. Past this, clients add nothing; the operator still may.
@@ -47,7 +47,7 @@ class Edit:
     def _require_room(self, added: int) -> None:
         if added > 0 and self._bytes + added > MAX_TOPICS_BYTES:
             message = f"the cluster's topics and their configs fill {MAX_TOPICS_BYTES // MIB} MiB"
-            raise Refusal(Code.POLICY_VIOLATION, f"{message}, the limit; delete some")
+            raise KafkaError(Code.POLICY_VIOLATION, f"{message}, the limit; delete some")
 
 
 def _cost(name: str, config: Mapping[str, str]) -> int:
@@ -68,7 +68,7 @@ async def edit_each(
     Without an `outage` code, an outage closes the connection.
     """
     if len(items) > MAX_CHANGES:
-        refusal = Refusal(Code.INVALID_REQUEST, f"a request makes at most {MAX_CHANGES} changes")
+        refusal = KafkaError(Code.INVALID_REQUEST, f"a request makes at most {MAX_CHANGES} changes")
         return dict.fromkeys(keys, failure(refusal))
     access, catalog, mentions = context.access, context.engine.catalog, Counter(keys)
     outcomes: dict[Key, Reply] = {}
@@ -78,7 +78,7 @@ async def edit_each(
         for key, item in zip(keys, items, strict=True):
             try:
                 if mentions[key] > 1:
-                    raise Refusal(Code.INVALID_REQUEST, "the request names it more than once")
+                    raise KafkaError(Code.INVALID_REQUEST, "the request names it more than once")
                 outcomes[key] = {**_SUCCESS, **change(edit, item)}
             except LakestreamError as error:
                 outcomes[key] = failure(error)

@@ -9,10 +9,10 @@ from lakestream.api.topics import CONFIGS, InvalidTopicConfig
 from lakestream.api.users import Operation
 from lakestream.kafka.context import Context
 from lakestream.kafka.handlers.catalog_edits import MAX_CHANGES, Edit, edit_each
-from lakestream.kafka.handlers.spec import Api, Rule
+from lakestream.kafka.handlers.spec import ApiSpec, RequiredAcl
 from lakestream.kafka.handlers.topic_view import View, view_with_room
 from lakestream.kafka.wire.codec import Message, Reply
-from lakestream.kafka.wire.errors import Code, Disconnect, Refusal, StaleCatalog, failure
+from lakestream.kafka.wire.errors import Code, Disconnect, KafkaError, StaleCatalog, failure
 
 _TOPIC, _BROKER = 2, 4
 _SET_ON_TOPIC, _SET_ON_BROKER, _DEFAULT = 1, 4, 5
@@ -77,9 +77,11 @@ async def describe_configs(context: Context, request: Message, version: int) -> 
         result = {"resource_type": resource.resource_type, "resource_name": resource.resource_name}
         try:
             if position >= MAX_CHANGES or left < 0:
-                raise Refusal(Code.INVALID_REQUEST, "the answer is full: ask for fewer resources")
+                raise KafkaError(
+                    Code.INVALID_REQUEST, "the answer is full: ask for fewer resources"
+                )
             if (key := (resource.resource_type, resource.resource_name)) in seen:
-                raise Refusal(Code.INVALID_REQUEST, "the request names it more than once")
+                raise KafkaError(Code.INVALID_REQUEST, "the request names it more than once")
             seen.add(key)
             entries = _entries(context, view, request, resource)
         except StaleCatalog as error:
@@ -102,12 +104,12 @@ def _entries(context: Context, view: View, request: Message, resource: Message) 
             config, synonyms=request.include_synonyms, notes=request.include_documentation
         )
     if resource.resource_type != _BROKER:
-        raise Refusal(Code.INVALID_REQUEST, "only topics and brokers have configs")
+        raise KafkaError(Code.INVALID_REQUEST, "only topics and brokers have configs")
     if not name:  # The cluster's dynamic defaults.
         return []
     node = next((node for node in context.all_nodes() if str(node.id) == name), None)
     if node is None:
-        raise Refusal(Code.INVALID_REQUEST, f"{name[:80]!r} is not the id of a live broker")
+        raise KafkaError(Code.INVALID_REQUEST, f"{name[:80]!r} is not the id of a live broker")
     settings, limits = view.catalog.settings, context.broker.limits
     configs = (
         (
@@ -152,10 +154,10 @@ async def _alter(
     def alter(edit: Edit, resource: Message) -> Reply:
         if resource.resource_type != _TOPIC:
             message = "only topics are configured through Kafka; see the LakestreamCluster"
-            raise Refusal(Code.INVALID_REQUEST, message)
+            raise KafkaError(Code.INVALID_REQUEST, message)
         stream = edit.view.stream(Operation.ALTER, resource.resource_name)
         if len({entry.name for entry in resource.configs}) < len(resource.configs):
-            raise Refusal(Code.INVALID_REQUEST, "the request names a config more than once")
+            raise KafkaError(Code.INVALID_REQUEST, "the request names a config more than once")
         edit.configure(stream, new_config(stream.config, resource.configs))
         return {}
 
@@ -182,7 +184,7 @@ def _amended(current: Mapping[str, str], entries: list[Message]) -> dict[str, st
         elif operation == _SET:
             config |= config_values([entry])
         elif operation not in (_APPEND, _SUBTRACT):
-            raise Refusal(Code.INVALID_REQUEST, f"{operation} is not a config operation")
+            raise KafkaError(Code.INVALID_REQUEST, f"{operation} is not a config operation")
         elif known.rule.kind != "list":
             raise InvalidTopicConfig(f"{name} is not a list")
         else:
@@ -194,7 +196,7 @@ def _amended(current: Mapping[str, str], entries: list[Message]) -> dict[str, st
 
 
 APIS = (
-    Api("DescribeConfigs", 1, 4, describe_configs, Rule.TOPIC_DESCRIBE),
-    Api("AlterConfigs", 0, 2, alter_configs, Rule.TOPIC_ALTER),
-    Api("IncrementalAlterConfigs", 0, 1, incremental_alter_configs, Rule.TOPIC_ALTER),
+    ApiSpec("DescribeConfigs", 1, 4, describe_configs, RequiredAcl.TOPIC_DESCRIBE),
+    ApiSpec("AlterConfigs", 0, 2, alter_configs, RequiredAcl.TOPIC_ALTER),
+    ApiSpec("IncrementalAlterConfigs", 0, 1, incremental_alter_configs, RequiredAcl.TOPIC_ALTER),
 )

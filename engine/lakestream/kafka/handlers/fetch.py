@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 from prometheus_client import Counter
 
 from lakestream.api.errors import NoSuchStream, StoreUnavailable
-from lakestream.api.logs import Fetched, Want
+from lakestream.api.logs import PartitionData, PartitionRead
 from lakestream.api.topics import TopicSettings
 from lakestream.api.units import MIB
 from lakestream.api.users import Operation
 from lakestream.kafka.context import Context
-from lakestream.kafka.handlers.spec import Api, Rule
+from lakestream.kafka.handlers.spec import ApiSpec, RequiredAcl
 from lakestream.kafka.handlers.topic_view import TopicKey, view_of
 from lakestream.kafka.wire.codec import Message, Reply
-from lakestream.kafka.wire.errors import Code, Refusal, partition_code_of
+from lakestream.kafka.wire.errors import Code, KafkaError, partition_code_of
 
 _COPIES = 3  # While an answer is made: as stored, with its offsets, and joined.
 
@@ -27,7 +27,7 @@ _BYTES = Counter("lakestream_kafka_fetched_bytes_total", "Bytes of batches in Fe
 
 
 class _Plan(NamedTuple):
-    wants: list[Want]
+    wants: list[PartitionRead]
     replies: list[dict[str, object]]  # One for each want.
     largest_batch: int
     refused: bool
@@ -69,7 +69,7 @@ async def _plan(context: Context, request: Message, version: int) -> tuple[list[
     ]
     view = await view_of(context, ((key, [p.partition for p in parts]) for key, parts in topics))
     responses: list[Reply] = []
-    wants: dict[int, Want] = {}
+    wants: dict[int, PartitionRead] = {}
     wanted = []
     largest_batch, refused = 0, False
     for key, parts in topics:
@@ -83,22 +83,24 @@ async def _plan(context: Context, request: Message, version: int) -> tuple[list[
             try:
                 stream, log_id = view.partition(Operation.READ, key, part.partition)
                 if log_id in wants:
-                    raise Refusal(Code.INVALID_REQUEST, "the request names it more than once")
-            except Refusal as refusal:
+                    raise KafkaError(Code.INVALID_REQUEST, "the request names it more than once")
+            except KafkaError as refusal:
                 reply["error_code"], refused = partition_code_of(refusal), True
                 continue
             largest_batch = max(largest_batch, TopicSettings.of(stream.config).max_batch_bytes)
-            wants[log_id] = Want(log_id, part.fetch_offset, max(part.partition_max_bytes, 0))
+            wants[log_id] = PartitionRead(
+                log_id, part.fetch_offset, max(part.partition_max_bytes, 0)
+            )
             wanted.append(reply)
     return responses, _Plan(list(wants.values()), wanted, largest_batch, refused)
 
 
-async def _read(context: Context, plan: _Plan, max_bytes: int) -> list[Fetched]:
+async def _read(context: Context, plan: _Plan, max_bytes: int) -> list[PartitionData]:
     """Reserves memory first. While that is short, answers get smaller before they get later."""
     if not plan.wants:
         return []
     hold = context.answer_hold
-    await hold.room()
+    await hold.wait()
     allowance = min(
         max(max_bytes, 0),
         sum(want.max_bytes for want in plan.wants),
@@ -111,10 +113,10 @@ async def _read(context: Context, plan: _Plan, max_bytes: int) -> list[Fetched]:
     try:
         return await context.engine.reader.fetch(plan.wants, allowance)
     except StoreUnavailable as error:
-        return [Fetched(None, b"", want.offset, error) for want in plan.wants]
+        return [PartitionData(None, b"", want.offset, error) for want in plan.wants]
 
 
-def _suffices(found: list[Fetched], min_bytes: int) -> bool:
+def _suffices(found: list[PartitionData], min_bytes: int) -> bool:
     """An outage is reported only at the maximum wait, since some clients ask again at once."""
     size = sum(len(each.batches) for each in found)
     for each in found:
@@ -136,7 +138,7 @@ async def _grown(context: Context, ends: dict[int, int], seconds: float) -> bool
         grown.cancel()
 
 
-def _fill(reply: dict[str, object], found: Fetched) -> None:
+def _fill(reply: dict[str, object], found: PartitionData) -> None:
     if found.error or found.bounds is None:
         reply["error_code"] = partition_code_of(found.error or NoSuchStream())
     if found.bounds:
@@ -145,4 +147,4 @@ def _fill(reply: dict[str, object], found: Fetched) -> None:
         reply["records"] = found.batches
 
 
-APIS = (Api("Fetch", 4, 18, fetch, Rule.TOPIC_READ),)
+APIS = (ApiSpec("Fetch", 4, 18, fetch, RequiredAcl.TOPIC_READ),)

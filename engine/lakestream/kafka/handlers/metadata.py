@@ -10,11 +10,11 @@ from lakestream.api.users import Operation
 from lakestream.kafka import routing
 from lakestream.kafka.context import Context
 from lakestream.kafka.handlers.catalog_edits import MAX_CHANGES, Edit
-from lakestream.kafka.handlers.spec import Api, Rule
+from lakestream.kafka.handlers.spec import ApiSpec, RequiredAcl
 from lakestream.kafka.handlers.topic_view import TopicKey, View, view_with_room
 from lakestream.kafka.wire.codec import Message, Reply, Rows
 from lakestream.kafka.wire.definitions import NO_UUID
-from lakestream.kafka.wire.errors import Code, Refusal
+from lakestream.kafka.wire.errors import Code, KafkaError
 
 _NOT_ASKED = -(2**31)
 # Describe, DescribeConfigs and IdempotentWrite: what every user may do on the cluster.
@@ -89,7 +89,7 @@ async def _create_missing(context: Context, view: View, keys: Sequence[TopicKey]
 def _topic(view: View, key: TopicKey, node_ids: tuple[int, ...], with_operations: bool) -> Reply:
     try:
         stream = view.stream(Operation.DESCRIBE, key)
-    except Refusal as refusal:
+    except KafkaError as refusal:
         if isinstance(key, bytes):
             return {"error_code": refusal.code, "name": None, "topic_id": key}
         code = refusal.code if topics.is_topic_name(key) else Code.INVALID_TOPIC_EXCEPTION
@@ -138,6 +138,6 @@ async def describe_cluster(context: Context, request: Message, version: int) -> 
 
 
 APIS = (
-    Api("Metadata", 0, 13, metadata, Rule.TOPIC_DESCRIBE),
-    Api("DescribeCluster", 0, 2, describe_cluster, Rule.LOGGED_IN),
+    ApiSpec("Metadata", 0, 13, metadata, RequiredAcl.TOPIC_DESCRIBE),
+    ApiSpec("DescribeCluster", 0, 2, describe_cluster, RequiredAcl.LOGGED_IN),
 )

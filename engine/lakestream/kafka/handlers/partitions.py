@@ -11,13 +11,12 @@ from lakestream.api.topics import TopicSettings
 from lakestream.api.users import Operation
 from lakestream.kafka import routing
 from lakestream.kafka.context import Context
-from lakestream.kafka.handlers.spec import Api, Rule
+from lakestream.kafka.handlers.spec import ApiSpec, RequiredAcl
 from lakestream.kafka.handlers.topic_view import View, fresh_view, view_with_room
 from lakestream.kafka.routing import LEADER_EPOCH
 from lakestream.kafka.wire.codec import Message, Reply, Rows
-from lakestream.kafka.wire.errors import Code, Refusal, StaleCatalog, partition_code_of
-from lakestream.metadata.log import producers
-from lakestream.runtime.tasks import each
+from lakestream.kafka.wire.errors import Code, KafkaError, StaleCatalog, partition_code_of
+from lakestream.runtime.tasks import map_bounded
 
 _LATEST, _EARLIEST, _NEWEST_RECORD, _EARLIEST_LOCAL = -1, -2, -3, -4
 _CONCURRENT_LOOKUPS = 4
@@ -62,8 +61,8 @@ async def _answer_each(
                 stream, log_id = view.partition(operation, name, index)
                 check(view, stream)
                 if log_id in seen:
-                    raise Refusal(Code.INVALID_REQUEST, "the request names it more than once")
-            except Refusal as refusal:
+                    raise KafkaError(Code.INVALID_REQUEST, "the request names it more than once")
+            except KafkaError as refusal:
                 reply["error_code"] = partition_code_of(refusal)
             else:
                 seen.add(log_id)
@@ -82,11 +81,11 @@ async def _answer_each(
 
     try:
         loaded = await load(seen) if seen else {}
-    except (StoreUnavailable, Refusal) as error:
+    except (StoreUnavailable, KafkaError) as error:
         for reply, *_ in work:
             reply["error_code"] = partition_code_of(error)
     else:
-        await each(work, fill, _CONCURRENT_LOOKUPS)
+        await map_bounded(work, fill, _CONCURRENT_LOOKUPS)
     return {"topics": results}
 
 
@@ -146,7 +145,9 @@ def _check_cleanup_policy(view: View, stream: Stream) -> None:
         raise StaleCatalog  # The policy may have changed.
     settings = TopicSettings.of(stream.config)
     if settings.compact and not settings.delete:
-        raise Refusal(Code.POLICY_VIOLATION, "the topic's cleanup.policy does not include delete")
+        raise KafkaError(
+            Code.POLICY_VIOLATION, "the topic's cleanup.policy does not include delete"
+        )
 
 
 async def describe_producers(context: Context, request: Message, version: int) -> Reply:
@@ -155,9 +156,11 @@ async def describe_producers(context: Context, request: Message, version: int) -
 
     async def load(log_ids: Collection[int]) -> dict[int, dict[int, Producer]]:
         await context.reserve(size)
-        states = await context.engine.metadata.read(producers.of_logs, log_ids, most + 1)
+        states = await context.engine.logs.producers(log_ids, most + 1)
         if len(states) > most:
-            raise Refusal(Code.POLICY_VIOLATION, "the partitions have too many producers to list")
+            raise KafkaError(
+                Code.POLICY_VIOLATION, "the partitions have too many producers to list"
+            )
         by_log: dict[int, dict[int, Producer]] = {log_id: {} for log_id in log_ids}
         for (log_id, producer_id), state in sorted(states.items()):
             by_log[log_id][producer_id] = state
@@ -217,9 +220,9 @@ async def describe_log_dirs(context: Context, request: Message, version: int) ->
 
 
 APIS = (
-    Api("ListOffsets", 1, 11, list_offsets, Rule.TOPIC_DESCRIBE),
-    Api("DeleteRecords", 0, 2, delete_records, Rule.TOPIC_DELETE),
-    Api("OffsetForLeaderEpoch", 2, 4, offset_for_leader_epoch, Rule.TOPIC_DESCRIBE),
-    Api("DescribeLogDirs", 1, 5, describe_log_dirs, Rule.TOPIC_DESCRIBE),
-    Api("DescribeProducers", 0, 0, describe_producers, Rule.TOPIC_READ),
+    ApiSpec("ListOffsets", 1, 11, list_offsets, RequiredAcl.TOPIC_DESCRIBE),
+    ApiSpec("DeleteRecords", 0, 2, delete_records, RequiredAcl.TOPIC_DELETE),
+    ApiSpec("OffsetForLeaderEpoch", 2, 4, offset_for_leader_epoch, RequiredAcl.TOPIC_DESCRIBE),
+    ApiSpec("DescribeLogDirs", 1, 5, describe_log_dirs, RequiredAcl.TOPIC_DESCRIBE),
+    ApiSpec("DescribeProducers", 0, 0, describe_producers, RequiredAcl.TOPIC_READ),
 )

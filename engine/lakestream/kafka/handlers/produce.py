@@ -5,33 +5,34 @@ writer has committed it. A request's batches are queued without a pause between 
 their place among the connection's other requests.
 """
 
-import array
 import asyncio
-import itertools
 import math
 import struct
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
 from prometheus_client import Counter
 
-from lakestream.api.errors import InvalidRecord, LakestreamError, StoreUnavailable
+from lakestream.api.errors import (
+    MAX_NAMED_RECORDS,
+    BadRecords,
+    InvalidRecord,
+    LakestreamError,
+    StoreUnavailable,
+)
 from lakestream.api.logs import Appended
-from lakestream.api.records import Batch
 from lakestream.api.topics import TopicSettings
-from lakestream.api.units import INT64_MAX, MIB
+from lakestream.api.units import MIB
 from lakestream.api.users import Operation
 from lakestream.kafka.context import Context
-from lakestream.kafka.handlers.spec import Api, Rule
+from lakestream.kafka.handlers.spec import ApiSpec, RequiredAcl
 from lakestream.kafka.handlers.topic_view import TopicKey, View, view_of
 from lakestream.kafka.wire.codec import Message, Reply, Rows
-from lakestream.kafka.wire.errors import Code, Refusal, code_of, failure
-from lakestream.records import batches
-from lakestream.records.columns import Columns, decode_runs
+from lakestream.kafka.wire.errors import Code, KafkaError, code_of, failure
+from lakestream.storage.write.validation import ValidBatches, validate
 
 # A batch's length, magic and attributes.
 _PEEK = struct.Struct(">8xi4xb4xh")
@@ -42,19 +43,10 @@ _WORST_EXPANSION = 2**15
 _INLINE_BYTES = 8 * MIB
 _VALIDATOR = ThreadPoolExecutor(1, thread_name_prefix="validate")
 _TURN_SECONDS = 0.02
-_MAX_NAMED_RECORDS = 1000  # In one answer, where each takes four bytes until it is sent.
 _NOTHING = memoryview(b"")
 _NO_TRANSACTIONS = Code.TRANSACTIONAL_ID_AUTHORIZATION_FAILED
 
 _ERRORS = Counter("lakestream_kafka_produce_errors_total", "Batches that got an error.", ["error"])
-
-
-class _BadRecords(Refusal):
-    """Names the records at fault, so that a client can send the others again."""
-
-    def __init__(self, code: Code, message: str, indexes: Iterable[int]) -> None:
-        super().__init__(code, message)
-        self.indexes = array.array("i", itertools.islice(indexes, _MAX_NAMED_RECORDS))
 
 
 @dataclass(slots=True)
@@ -65,40 +57,14 @@ class _Append:
     log_id: int
     settings: TopicSettings
     data: memoryview
-    checked: Sequence[Batch] = ()  # Empty unless it is valid.
+    valid: ValidBatches | None = None
 
     def validate(self) -> None:
         if len(self.data) >= _PEEK.size:
             length, magic, _ = _PEEK.unpack_from(self.data)
             if magic == 2 and 0 < length < len(self.data) - 12:
                 raise InvalidRecord("a partition takes exactly one batch in a request")
-        limit, compact = self.settings.max_batch_bytes, self.settings.compact
-        try:
-            checked = batches.validate(self.data, max_batch_bytes=limit, require_keys=compact)
-        except InvalidRecord as error:
-            if not compact:
-                raise
-            batches.validate(self.data, max_batch_bytes=limit)
-            keyless = (n for n, present in enumerate(self._columns().keys[0]) if not present)
-            raise _BadRecords(Code.INVALID_RECORD, str(error), keyless) from None
-        self._check_timestamps(checked[0])
-        self.checked = checked
-
-    def _check_timestamps(self, batch: Batch) -> None:
-        past, future = self.settings.max_past_ms, self.settings.max_future_ms
-        if self.settings.log_append_time or past == future == INT64_MAX:
-            return
-        now = time.time_ns() // 1_000_000
-        if past >= now and batch.max_timestamp <= now + future:
-            return
-        stamps = memoryview(self._columns().timestamps).cast("q")
-        outside = (n for n, at in enumerate(stamps) if 0 <= at < now - past or at > now + future)
-        message = "a timestamp lies outside the topic's message.timestamp.*.max.ms"
-        if (refusal := _BadRecords(Code.INVALID_TIMESTAMP, message, outside)).indexes:
-            raise refusal
-
-    def _columns(self) -> Columns:
-        return next(decode_runs(self.data, len(self.data)))[1]
+        self.valid = validate(self.data, self.settings)
 
     def work(self) -> int:
         if len(self.data) < _PEEK.size:
@@ -113,7 +79,8 @@ def _refuse(reply: dict[str, object], error: BaseException) -> None:
 
 
 async def _validate_all(appends: list[_Append]) -> None:
-    queue, allowance = deque(appends), _MAX_NAMED_RECORDS
+    # A response names only so many records, since each takes memory until it is sent.
+    queue, allowance = deque(appends), MAX_NAMED_RECORDS
 
     def take_turn(until: float) -> None:
         nonlocal allowance
@@ -123,7 +90,7 @@ async def _validate_all(appends: list[_Append]) -> None:
                 append.validate()
             except LakestreamError as error:
                 _refuse(append.reply, error)
-                if isinstance(error, _BadRecords):
+                if isinstance(error, BadRecords):
                     named = error.indexes[:allowance]
                     append.reply["record_errors"] = Rows(
                         named, lambda index: {"batch_index": index}
@@ -155,9 +122,9 @@ async def produce(context: Context, request: Message, version: int) -> asyncio.F
         for key, parts in topics
     ]
     await _validate_all(appends)
-    valid = [append for append in appends if append.checked]
+    valid = [append for append in appends if append.valid]
     if valid:
-        await context.engine.writer.room(
+        await context.engine.writer.wait_for_capacity(
             sum(len(append.data) for append in valid),
             low_latency=all(append.settings.low_latency for append in valid),
         )
@@ -172,11 +139,11 @@ def _route(
     reply: dict[str, object] = {"index": part.index, "base_offset": -1}
     try:
         if request.acks not in (-1, 0, 1):
-            raise Refusal(Code.INVALID_REQUIRED_ACKS, "acks must be all, 1 or 0")
+            raise KafkaError(Code.INVALID_REQUIRED_ACKS, "acks must be all, 1 or 0")
         if request.transactional_id:
-            raise Refusal(_NO_TRANSACTIONS, "transactions are not supported")
+            raise KafkaError(_NO_TRANSACTIONS, "transactions are not supported")
         stream, log_id = view.partition(Operation.WRITE, key, part.index)
-    except Refusal as refusal:
+    except KafkaError as refusal:
         _refuse(reply, refusal)
     else:
         data = part.records or _NOTHING
@@ -207,14 +174,10 @@ def _commit(
             done.set_result(reply)
 
     for append in appends:
-        context.engine.writer.append(
-            append.log_id,
-            append.data,
-            append.checked,
-            settings=append.settings,
-            session=context.session,
-        ).add_done_callback(partial(settle, append))
-        append.data = _NOTHING  # The frame can go once the writer has its own copy.
+        assert append.valid
+        answer = context.engine.writer.append(append.log_id, append.valid, context.session)
+        answer.add_done_callback(partial(settle, append))
+        append.data, append.valid = _NOTHING, None  # The frame can go once the writer has its copy.
     if not appends:
         done.set_result(reply)
     return done
@@ -225,12 +188,12 @@ async def init_producer_id(context: Context, request: Message, version: int) -> 
     if request.transactional_id is not None:
         return {"error_code": _NO_TRANSACTIONS, "producer_epoch": -1}
     try:
-        return {"producer_id": await context.engine.new_producer_id()}
+        return {"producer_id": await context.engine.logs.new_producer_id()}
     except StoreUnavailable:
         return {"error_code": Code.COORDINATOR_LOAD_IN_PROGRESS, "producer_epoch": -1}
 
 
 # Versions 0 to 2 carry the old record formats, which are refused. They are advertised because
 # librdkafka before 2.11.1 turns compression off unless it sees version 0.
-PRODUCE = Api("Produce", 0, 13, produce, Rule.TOPIC_WRITE, pipelined=True)
-APIS = (PRODUCE, Api("InitProducerId", 0, 5, init_producer_id, Rule.LOGGED_IN))
+PRODUCE = ApiSpec("Produce", 0, 13, produce, RequiredAcl.TOPIC_WRITE, pipelined=True)
+APIS = (PRODUCE, ApiSpec("InitProducerId", 0, 5, init_producer_id, RequiredAcl.LOGGED_IN))

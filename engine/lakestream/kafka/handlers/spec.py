@@ -19,7 +19,7 @@ Outcome = Reply | asyncio.Future[Reply | None] | None
 Handler = Callable[["Context", Message, int], Awaitable[Outcome]]
 
 
-class Rule(enum.Enum):
+class RequiredAcl(enum.Enum):
     """What a caller needs. The handler enforces it for each topic or group that is named."""
 
     OPEN = "None"
@@ -37,12 +37,12 @@ class Rule(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Api:
+class ApiSpec:
     name: str
     min_version: int
     max_version: int
     handler: Handler
-    rule: Rule
+    rule: RequiredAcl
     # A pipelined handler returns the future of its reply as soon as it has taken effect, and the
     # connection's next pipelined request starts then. Any other request runs alone.
     pipelined: bool = False

@@ -12,7 +12,7 @@ from lakestream.api.streams import Stream
 from lakestream.api.topics import topic_id_text
 from lakestream.api.users import Operation
 from lakestream.kafka.context import Context
-from lakestream.kafka.wire.errors import Code, Refusal, StaleCatalog
+from lakestream.kafka.wire.errors import Code, KafkaError, StaleCatalog
 
 _REFRESH_SECONDS = 10
 # Bits of Kafka's `authorized_operations`. Its DescribeConfigs and AlterConfigs follow ours.
@@ -62,7 +62,7 @@ class View(NamedTuple):
     def require(self, operation: Operation, name: str, stream: Stream | None) -> None:
         if not self.access.topic(operation, name, stream):
             message = f"no rule allows {operation} on topic {name[:260]!r}"
-            raise Refusal(Code.TOPIC_AUTHORIZATION_FAILED, message)
+            raise KafkaError(Code.TOPIC_AUTHORIZATION_FAILED, message)
 
     def partition(self, operation: Operation, key: TopicKey, index: int) -> tuple[Stream, int]:
         """The topic's stream, and the partition's log id."""
@@ -77,14 +77,14 @@ class View(NamedTuple):
     def operations(self, stream: Stream) -> int:
         return sum(bits for each, bits in _OPERATION_BITS.items() if self.may(each, stream))
 
-    def _unknown(self, message: str, code: Code = Code.UNKNOWN_TOPIC_OR_PARTITION) -> Refusal:
-        return StaleCatalog() if self.stale else Refusal(code, message)
+    def _unknown(self, message: str, code: Code = Code.UNKNOWN_TOPIC_OR_PARTITION) -> KafkaError:
+        return StaleCatalog() if self.stale else KafkaError(code, message)
 
 
 async def fresh_view(context: Context) -> View:
     """Shows what any broker has acknowledged or, in an outage, what this one last knew."""
     catalog = context.engine.catalog
-    if not context.engine.outage:
+    if not context.engine.monitor.outage:
         with contextlib.suppress(StoreUnavailable, TimeoutError):
             async with asyncio.timeout(_REFRESH_SECONDS):
                 return View(await catalog.refresh(), context.access)

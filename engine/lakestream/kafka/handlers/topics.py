@@ -5,10 +5,10 @@ from lakestream.api.users import Operation
 from lakestream.kafka.context import Context
 from lakestream.kafka.handlers.catalog_edits import Edit, edit_each
 from lakestream.kafka.handlers.configs import config_values, describe
-from lakestream.kafka.handlers.spec import Api, Rule
+from lakestream.kafka.handlers.spec import ApiSpec, RequiredAcl
 from lakestream.kafka.handlers.topic_view import TopicKey
 from lakestream.kafka.wire.codec import Message, Reply
-from lakestream.kafka.wire.errors import Code, Refusal
+from lakestream.kafka.wire.errors import Code, KafkaError
 
 _DEFAULT = -1
 
@@ -37,14 +37,16 @@ async def create_topics(context: Context, request: Message, version: int) -> Rep
 
 def _partition_count(topic: Message, default: int) -> int:
     if topic.replication_factor < 1 and topic.replication_factor != _DEFAULT:
-        raise Refusal(Code.INVALID_REPLICATION_FACTOR, "a replication factor is positive, or -1")
+        raise KafkaError(Code.INVALID_REPLICATION_FACTOR, "a replication factor is positive, or -1")
     if not topic.assignments:
         return default if topic.num_partitions == _DEFAULT else int(topic.num_partitions)
     if (topic.num_partitions, topic.replication_factor) != (_DEFAULT, _DEFAULT):
-        raise Refusal(Code.INVALID_REQUEST, "give either replica assignments or counts, not both")
+        raise KafkaError(
+            Code.INVALID_REQUEST, "give either replica assignments or counts, not both"
+        )
     indexes = sorted(assignment.partition_index for assignment in topic.assignments)
     if indexes != list(range(len(indexes))):
-        raise Refusal(Code.INVALID_REPLICA_ASSIGNMENT, "partitions must be numbered from 0")
+        raise KafkaError(Code.INVALID_REPLICA_ASSIGNMENT, "partitions must be numbered from 0")
     return len(indexes)
 
 
@@ -56,7 +58,7 @@ async def create_partitions(context: Context, request: Message, version: int) ->
             raise topics.InvalidPartitions(f"{topic.name} already has {topic.count} partitions")
         if added > 0 and topic.assignments and len(topic.assignments) != added:
             message = f"there are {len(topic.assignments)} assignments for {added} new partitions"
-            raise Refusal(Code.INVALID_REPLICA_ASSIGNMENT, message)
+            raise KafkaError(Code.INVALID_REPLICA_ASSIGNMENT, message)
         edit.draft.update_stream(stream, partitions=topic.count)
         return {}
 
@@ -69,7 +71,7 @@ async def delete_topics(context: Context, request: Message, version: int) -> Rep
     def delete(edit: Edit, key: TopicKey) -> Reply:
         stream = edit.view.stream(Operation.DELETE, key)
         if stream.owner:
-            raise Refusal(
+            raise KafkaError(
                 Code.POLICY_VIOLATION,
                 f"topic {stream.topic} belongs to the Stream {stream.namespace}/"
                 f"{stream.owner.name}; delete that resource, with deletionPolicy: Delete",
@@ -90,7 +92,7 @@ async def delete_topics(context: Context, request: Message, version: int) -> Rep
 
 
 APIS = (
-    Api("CreateTopics", 2, 7, create_topics, Rule.TOPIC_CREATE),
-    Api("DeleteTopics", 1, 6, delete_topics, Rule.TOPIC_DELETE),
-    Api("CreatePartitions", 0, 3, create_partitions, Rule.TOPIC_ALTER),
+    ApiSpec("CreateTopics", 2, 7, create_topics, RequiredAcl.TOPIC_CREATE),
+    ApiSpec("DeleteTopics", 1, 6, delete_topics, RequiredAcl.TOPIC_DELETE),
+    ApiSpec("CreatePartitions", 0, 3, create_partitions, RequiredAcl.TOPIC_ALTER),
 )

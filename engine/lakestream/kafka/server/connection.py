@@ -27,7 +27,7 @@ from lakestream.api.units import KIB
 from lakestream.api.values import Bytes
 from lakestream.kafka.context import Context
 from lakestream.kafka.handlers import apis
-from lakestream.kafka.handlers.spec import Api
+from lakestream.kafka.handlers.spec import ApiSpec
 from lakestream.kafka.limits import SMALL_ANSWER, SMALL_REQUEST
 from lakestream.kafka.server.frames import Frames
 from lakestream.kafka.server.pressure import DESIGNED_FOR
@@ -35,7 +35,7 @@ from lakestream.kafka.wire import codec
 from lakestream.kafka.wire.codec import Header, Malformed, Message
 from lakestream.kafka.wire.errors import Disconnect
 from lakestream.net.channel import Channel
-from lakestream.runtime.budget import Budget, Hold
+from lakestream.runtime.budget import Budget, Reservation
 from lakestream.runtime.logging import warn_rate_limited
 
 log = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ def report_drop(client_host: str, reason: str, detail: str) -> None:
 
 @dataclass(slots=True)
 class _Call:
-    hold: Hold
+    hold: Reservation
     answer: Callable[[], Awaitable[deque[Bytes]]]
     started: asyncio.Future[Any] | None = None  # Set when it is pipelined.
 
@@ -100,7 +100,7 @@ class Connection:
         return bool(self._calls) and not self._frames.blocked, self._frames.active_at
 
     @property
-    def is_stranger(self) -> bool:
+    def awaits_login(self) -> bool:
         """Whether the peer has yet to send a request, or to log in."""
         return not self.ended and not (self._requests and self._logged_in)
 
@@ -116,7 +116,7 @@ class Connection:
             responder.cancel()
             await asyncio.wait([receiver, responder])
             self._channel.close()
-            self._context.broker.wide_connections -= bool(self._wide)
+            self._context.broker.large_buffer_connections -= bool(self._wide)
             self._release_answer()
             for call in self._calls:
                 if call.started:
@@ -212,9 +212,9 @@ class Connection:
             while calls and (not calls[-1].started or len(calls) >= self._limits.pipelined):
                 self._answered.clear()
                 await self._answered.wait()
-            hold = Hold(self._budget_for(size, key))
+            hold = Reservation(self._budget_for(size, key))
             if size > _LARGE_REQUEST and self._wide is None:
-                self._settle_width(key)
+                self._choose_receive_buffer(key)
             try:
                 calls.append(await self._call(await self._frames.read(size, hold), hold))
             except BaseException:
@@ -223,15 +223,17 @@ class Connection:
             self._requests += 1
             self._called.set()
 
-    def _settle_width(self, key: int) -> None:
+    def _choose_receive_buffer(self, key: int) -> None:
         broker, memory = self._context.broker, self._limits.process_memory
         slots = (
-            self._limits.wide_connections * max(memory / DESIGNED_FOR, 1) if memory else math.inf
+            self._limits.large_buffer_connections * max(memory / DESIGNED_FOR, 1)
+            if memory
+            else math.inf
         )
-        self._wide = key == apis.PRODUCE.key and broker.wide_connections < slots
-        broker.wide_connections += self._wide
+        self._wide = key == apis.PRODUCE.key and broker.large_buffer_connections < slots
+        broker.large_buffer_connections += self._wide
         if not self._wide:
-            self._channel.narrow()
+            self._channel.cap_receive_buffer()
 
     def _budget_for(self, size: int, key: int) -> Budget:
         """Refuses a frame that is too large, before any of it is read."""
@@ -249,7 +251,7 @@ class Connection:
             raise Disconnect(f"it sent a request of {size} bytes; the limit {what} is {limit}")
         return budget
 
-    async def _call(self, frame: memoryview, hold: Hold) -> _Call:
+    async def _call(self, frame: memoryview, hold: Reservation) -> _Call:
         context = self._context
         if context.login.expects_token:
             return _Call(hold, partial(self._exchange, bytes(frame)))
@@ -277,7 +279,7 @@ class Connection:
         return _Call(hold, partial(self._answer, api, header, started, received_at), started)
 
     async def _answer(
-        self, api: Api, header: Header, subject: Message, received_at: float
+        self, api: ApiSpec, header: Header, subject: Message, received_at: float
     ) -> deque[Bytes]:
         """`subject` is the request or, for a pipelined API, the future of its reply."""
         reply: Any

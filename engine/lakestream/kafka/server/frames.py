@@ -13,7 +13,7 @@ from lakestream.api.values import Bytes
 from lakestream.kafka.wire.codec import Malformed
 from lakestream.kafka.wire.errors import Disconnect
 from lakestream.net.channel import Channel
-from lakestream.runtime.budget import Budget, Hold
+from lakestream.runtime.budget import Budget, Reservation
 
 _READ_AHEAD = 8 * KIB
 _PIECE_BYTES = MIB
@@ -53,9 +53,9 @@ class Frames:
             raise Malformed(f"a frame claims {size} bytes")
         return size, key
 
-    async def read(self, size: int, hold: Hold) -> memoryview:
+    async def read(self, size: int, hold: Reservation) -> memoryview:
         """The frame that was announced."""
-        await hold.room()
+        await hold.wait()
         pieces = [self._buffered[4 : 4 + size]]
         self._buffered = self._buffered[4 + size :]
         hold.charge(len(pieces[0]))
@@ -65,7 +65,7 @@ class Frames:
             self._reading = hold.budget, (since := time.monotonic() - waited)
             await self._channel.readable()
             self._reading, waited = None, time.monotonic() - since
-            await hold.room()
+            await hold.wait()
             if piece := self._channel.take(min(missing, _PIECE_BYTES)):
                 pieces.append(piece)
                 hold.charge(len(piece) + _PIECE_COST)
@@ -73,7 +73,7 @@ class Frames:
         self.active_at = time.monotonic()
         return memoryview(b"".join(pieces))
 
-    async def write(self, chunks: deque[Bytes], hold: Hold, *, may_wait: bool) -> None:
+    async def write(self, chunks: deque[Bytes], hold: Reservation, *, may_wait: bool) -> None:
         """`hold` has what the handler reserved for this answer, if anything."""
         self._channel.give(chunks)
         if chunks:

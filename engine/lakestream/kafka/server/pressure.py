@@ -33,7 +33,7 @@ _UNLIMITED = 2**60
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
-async def relieve(
+async def watch_memory(
     limit: int, budgets: Sequence[Budget], uncache: Callable[[], None], shed: Callable[[], None]
 ) -> None:
     """Runs until it is cancelled. `uncache` drops what is not in use; `shed` closes connections."""

@@ -13,7 +13,7 @@ from lakestream.kafka.server import pressure
 from lakestream.kafka.server.connection import Connection, report_drop
 from lakestream.net.acceptor import Acceptor
 from lakestream.net.channel import Channel
-from lakestream.net.prelogin import Strangers
+from lakestream.net.prelogin import PreLoginConnections
 from lakestream.net.tls import Tls
 
 _CONNECTIONS = Gauge("lakestream_kafka_connections", "Open Kafka connections.", ["listener"])
@@ -27,7 +27,7 @@ class Server:
         self._tls = tls
         self._acceptors: list[Acceptor] = []
         self._connections: dict[Connection, asyncio.Task[None]] = {}
-        self._strangers: Strangers[Connection] = Strangers(
+        self._strangers: PreLoginConnections[Connection] = PreLoginConnections(
             broker.limits.strangers, broker.limits.stranger_seconds
         )
         self._loop = asyncio.get_running_loop()
@@ -90,7 +90,9 @@ class Server:
         broker = self._broker
         if memory := broker.limits.process_memory:
             budgets = broker.produce_budget, broker.answer_budget, broker.listing_budget
-            await pressure.relieve(memory, budgets, broker.engine.pieces.drop_unused, self._shed)
+            await pressure.watch_memory(
+                memory, budgets, broker.engine.loader.drop_unused, self._shed
+            )
 
     def _shed(self) -> None:
         live = [each for each in self._connections if not each.ended]

@@ -78,7 +78,7 @@ class Disconnect(Exception):
     """Closes the connection without an answer. The message is logged."""
 
 
-class Refusal(errors.LakestreamError):
+class KafkaError(errors.LakestreamError):
     """One topic or partition of a request gets this error code."""
 
     def __init__(self, code: Code, message: str) -> None:
@@ -86,7 +86,7 @@ class Refusal(errors.LakestreamError):
         self.code = code
 
 
-class StaleCatalog(Refusal):
+class StaleCatalog(KafkaError):
     """The catalog lacks a topic or partition, and could not be refreshed. It may exist."""
 
     def __init__(self) -> None:
@@ -96,6 +96,7 @@ class StaleCatalog(Refusal):
 _OUTAGES = errors.StoreUnavailable | errors.MustStop | errors.Closed
 _CODES: dict[type, Code] = {
     errors.AlreadyExists: Code.TOPIC_ALREADY_EXISTS,
+    errors.BadTimestamps: Code.INVALID_TIMESTAMP,
     errors.BatchTooLarge: Code.MESSAGE_TOO_LARGE,
     errors.Closed: Code.KAFKA_STORAGE_ERROR,
     errors.CorruptBatch: Code.CORRUPT_MESSAGE,
@@ -124,7 +125,7 @@ _CODES: dict[type, Code] = {
 
 def code_of(error: BaseException, outage: Code | None = None) -> Code:
     """`outage` replaces Produce's codes for a store that is down."""
-    if isinstance(error, Refusal):
+    if isinstance(error, KafkaError):
         return outage if outage and isinstance(error, StaleCatalog) else error.code
     code = next((_CODES[kind] for kind in type(error).__mro__ if kind in _CODES), None)
     if code is None:

@@ -8,7 +8,7 @@ from lakestream.metadata import dialect
 from lakestream.metadata.schema import members
 
 
-class Member(Value, frozen=True):
+class Process(Value, frozen=True):
     role: str
     broker_id: int = -1
     host: str = ""
@@ -18,7 +18,7 @@ class Member(Value, frozen=True):
     format: int = 0
 
 
-def beat(connection: sa.Connection, member_id: str, member: Member, duration_ms: int) -> None:
+def beat(connection: sa.Connection, member_id: str, member: Process, duration_ms: int) -> None:
     terms = {
         "expires": dialect.now(connection) + duration_ms,
         "body": msgspec.json.encode(member).decode(),
@@ -31,7 +31,7 @@ def leave(connection: sa.Connection, member_id: str) -> None:
     connection.execute(members.delete().where(members.c.id == member_id))
 
 
-def live(connection: sa.Connection) -> dict[str, Member]:
+def live(connection: sa.Connection) -> dict[str, Process]:
     query = sa.select(members.c.id, members.c.body).order_by(members.c.expires)
     rows = connection.execute(query.where(members.c.expires > dialect.now(connection)))
-    return {member_id: msgspec.json.decode(body, type=Member) for member_id, body in rows}
+    return {member_id: msgspec.json.decode(body, type=Process) for member_id, body in rows}

@@ -12,7 +12,14 @@ import google_crc32c
 import sqlalchemy as sa
 
 from lakestream.api.errors import StoreUnavailable
-from lakestream.api.idempotence import Producer, Remembered, Turn, Verdict, judge, remember
+from lakestream.api.idempotence import (
+    AppendStatus,
+    Producer,
+    ProducerSequence,
+    RecentBatch,
+    check_sequence,
+    remember,
+)
 from lakestream.api.logs import Extent, IndexEntry, LogState, Tier
 from lakestream.api.values import Bytes
 from lakestream.metadata import dialect
@@ -35,7 +42,7 @@ class Append(NamedTuple):
     records: int
     max_timestamp: int
     log_append_time: bool
-    turn: Turn | None
+    turn: ProducerSequence | None
     session: int
     key: str | None = None  # The WAL object that holds it at `position`; None keeps it inline.
     position: int = 0
@@ -114,27 +121,27 @@ class _Assignment:
 
     def assign(self, append: Append) -> Outcome:
         if append.session in self._broken:
-            return Outcome(Verdict.SKIPPED)
+            return Outcome(AppendStatus.SKIPPED)
         if append.key and append.key not in self._published:
             self._broken.add(append.session)
-            return Outcome(Verdict.OBJECT_REFUSED)
+            return Outcome(AppendStatus.OBJECT_REFUSED)
         row = self._rows.get(append.log_id)
         if row is None or row.state >= LogState.RETIRED:
-            return Outcome(Verdict.DROPPED)
+            return Outcome(AppendStatus.DROPPED)
         offset, time = self._ends[row.id], max(self._now, row.append_time)
-        verdict, producer = Verdict.STORED, None
+        verdict, producer = AppendStatus.STORED, None
         if turn := append.turn:
             producer = self._known.get((row.id, turn.producer_id))
-            verdict = judge(producer, turn, append.records, append.oldest)
+            verdict = check_sequence(producer, turn, append.records, append.oldest)
             if producer and (first := producer.retried(turn, append.records)):
                 return Outcome(verdict, first.offset, first.append_time, row.start_offset)
         if row.state == LogState.FENCED:
-            verdict = Verdict.FENCED
-        if verdict is not Verdict.STORED:
+            verdict = AppendStatus.FENCED
+        if verdict is not AppendStatus.STORED:
             return Outcome(verdict, log_start=row.start_offset)
         if turn:
             key = (row.id, turn.producer_id)
-            batch = Remembered(turn.first_sequence, append.records, offset, time)
+            batch = RecentBatch(turn.first_sequence, append.records, offset, time)
             self._known[key] = self.producers[key] = remember(producer, turn.epoch, batch)
         self._ends[row.id] += append.records
         runs = self._runs.setdefault(row.id, [])

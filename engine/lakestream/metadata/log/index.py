@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from lakestream.api.logs import Extent, IndexEntry, RowGroup, Tier, Want
+from lakestream.api.logs import Extent, IndexEntry, PartitionRead, RowGroup, Tier
 from lakestream.api.units import INT64_MAX, MIB
 from lakestream.metadata import dialect
 from lakestream.metadata.schema import log_index as index
@@ -47,7 +47,7 @@ SELECT place, {_NAMES} FROM (
 """
 
 
-def following(connection: sa.Connection, wants: Sequence[Want]) -> list[list[IndexEntry]]:
+def following(connection: sa.Connection, wants: Sequence[PartitionRead]) -> list[list[IndexEntry]]:
     """The entries of the first wants: those past a fixed amount of memory are left out."""
     found: list[list[IndexEntry]] = []
     if not dialect.is_postgresql(connection):

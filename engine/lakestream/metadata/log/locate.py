@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import sqlalchemy as sa
 
-from lakestream.api.logs import Bounds, IndexEntry, LogState, Want
+from lakestream.api.logs import Bounds, IndexEntry, LogState, PartitionRead
 from lakestream.metadata.log import index
 from lakestream.metadata.log import rows as logs
 
@@ -21,7 +21,7 @@ def bounds(connection: sa.Connection, log_ids: Sequence[int]) -> dict[int, Bound
 
 
 def locate(
-    connection: sa.Connection, wants: Sequence[Want], max_bytes: int, *, raised: bool
+    connection: sa.Connection, wants: Sequence[PartitionRead], max_bytes: int, *, raised: bool
 ) -> list[Located]:
     """With `raised`, an offset below the trim marker reads from the marker."""
     known = bounds(connection, [want.log_id for want in wants])
@@ -30,7 +30,7 @@ def locate(
         if log := known.get(want.log_id):
             offset = max(want.offset, log.start) if raised else want.offset
             if offset < log.end:
-                asked[place] = Want(want.log_id, offset, max(want.max_bytes, 1))
+                asked[place] = PartitionRead(want.log_id, offset, max(want.max_bytes, 1))
     found = dict(zip(asked, _following(connection, list(asked.values()), max_bytes), strict=False))
     # What looks like a gap may be a trim that came between the two statements.
     holes = [
@@ -53,7 +53,7 @@ def locate(
 
 
 def _following(
-    connection: sa.Connection, wants: list[Want], max_bytes: int
+    connection: sa.Connection, wants: list[PartitionRead], max_bytes: int
 ) -> list[list[IndexEntry]]:
     """A consumer that is behind on many logs fills its answer from the first few."""
     found = index.following(connection, wants[:_FIRST_LOGS])
@@ -62,6 +62,6 @@ def _following(
     return found
 
 
-def _available(want: Want, entries: list[IndexEntry]) -> int:
+def _available(want: PartitionRead, entries: list[IndexEntry]) -> int:
     shares = (e.size * (e.end - max(e.start, want.offset)) // (e.end - e.start) for e in entries)
     return min(sum(shares), want.max_bytes)

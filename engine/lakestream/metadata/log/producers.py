@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from lakestream.api.idempotence import Producer, Remembered
+from lakestream.api.idempotence import Producer, RecentBatch
 from lakestream.metadata import dialect
 from lakestream.metadata.schema import producers
 
@@ -39,7 +39,7 @@ def of_logs(
 def _states(rows: Iterable[Any]) -> dict[tuple[int, int], Producer]:
     states = {}
     for log_id, producer_id, epoch, _, packed in rows:
-        batches = list(map(Remembered._make, _BATCH.iter_unpack(packed)))
+        batches = list(map(RecentBatch._make, _BATCH.iter_unpack(packed)))
         real = tuple(batch for batch in batches if batch.records)
         states[log_id, producer_id] = Producer(epoch, real, outdated=not batches[-1].records)
     return states

@@ -7,15 +7,14 @@ from typing import TypeVar
 from lakestream.api.catalog import Catalog, Draft
 from lakestream.metadata.cluster import catalog
 from lakestream.metadata.store import MetadataStore
-from lakestream.storage.cluster.pairing import Pairing
 
 _T = TypeVar("_T")
 
 
 class CatalogCache:
-    def __init__(self, metadata: MetadataStore, pairing: Pairing) -> None:
+    def __init__(self, metadata: MetadataStore) -> None:
         self.current = Catalog()
-        self._metadata, self._pairing = metadata, pairing
+        self._metadata = metadata
         self._reading, self._editing = asyncio.Lock(), asyncio.Lock()
         self._begun = self._finished = 0
 
@@ -33,10 +32,10 @@ class CatalogCache:
         """`change` runs on a thread, perhaps twice; if it raises, nothing is changed."""
         async with self._editing:
             before = self.current
-            after, result = await self._metadata.write(catalog.edit, before, change)
+            after, result = await self._metadata.write(
+                catalog.edit, before, change, watermark=lambda edited: edited[0] is not before
+            )
             self._keep(after)
-            if after is not before:
-                self._pairing.note_change()
             return result
 
     def _keep(self, snapshot: Catalog) -> None:

@@ -23,7 +23,9 @@ class Leases:
 
     @contextlib.asynccontextmanager
     async def hold_some(self, names: Sequence[str], limit: int) -> AsyncIterator[list[Lease]]:
-        held = await self._metadata.write(leases.claim, names, limit, self._duration_ms)
+        held = await self._metadata.write(
+            leases.claim, names, limit, self._duration_ms, watermark=False
+        )
         tokens = {lease.token for lease in held}
         self._tokens |= tokens
         try:
@@ -33,8 +35,10 @@ class Leases:
             # A lease that cannot be released expires.
             with contextlib.suppress(LakestreamError):
                 if tokens:
-                    await self._metadata.write(leases.release, tokens)
+                    await self._metadata.write(leases.release, tokens, watermark=False)
 
     async def renew(self) -> None:
         if self._tokens:
-            await self._metadata.write(leases.renew, list(self._tokens), self._duration_ms)
+            await self._metadata.write(
+                leases.renew, list(self._tokens), self._duration_ms, watermark=False
+            )

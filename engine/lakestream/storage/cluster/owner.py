@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator, Callable
 import sqlalchemy as sa
 
 from lakestream.api.errors import MustStop, StoreUnavailable
-from lakestream.api.owners import Owner, cluster_of
+from lakestream.api.owners import StoresOwner, cluster_of
 from lakestream.metadata.cluster import owner as ownership
 from lakestream.metadata.cluster.owner import LEASE, Tenure
 from lakestream.metadata.store import MetadataStore
@@ -29,7 +29,7 @@ class StoresInUse(MustStop):
 @contextlib.asynccontextmanager
 async def owning(
     metadata: MetadataStore,
-    owner: Owner,
+    owner: StoresOwner,
     on_wait: Callable[[str], None],
     *,
     interval: float = 2,
@@ -54,7 +54,9 @@ async def owning(
         while True:
             abandoned = last if silent >= patience else None
             try:
-                seen = await metadata.write(ownership.claim, token, abandoned, lease)
+                seen = await metadata.write(
+                    ownership.claim, token, abandoned, lease, watermark=False
+                )
             except StoreUnavailable as error:
                 last = None  # The holder may have been unable to renew.
                 on_wait(str(error))
@@ -80,8 +82,12 @@ async def owning(
 
     for lease, token in tokens.items():
         await acquire(lease, token)
-    await metadata.write(renew)  # The first may have changed hands during a wait for the second.
+    await metadata.write(
+        renew, watermark=False
+    )  # The first may have changed hands during a wait for the second.
     async with running(
-        repeat("renewing the stores' lease", interval, lambda: metadata.write(renew))
+        repeat(
+            "renewing the stores' lease", interval, lambda: metadata.write(renew, watermark=False)
+        )
     ):
         yield

@@ -16,6 +16,7 @@ from lakestream.metadata.cluster import identity
 from lakestream.metadata.cluster.identity import ClusterRow, Identity
 from lakestream.metadata.store import MetadataStore
 from lakestream.objects.store import ObjectStore, Versioned
+from lakestream.storage.cluster.clock import DatabaseClock
 from lakestream.storage.cluster.fence import Fence, FencedStore
 from lakestream.storage.formats.checked_json import decode_document, find_document, replace_document
 
@@ -60,20 +61,16 @@ async def holds_data(objects: ObjectStore) -> bool:
 
 
 class Pairing:
-    def __init__(self, metadata: MetadataStore, objects: ObjectStore) -> None:
+    def __init__(self, metadata: MetadataStore, objects: ObjectStore, clock: DatabaseClock) -> None:
         self.fence = Fence(self.check_marker)
         self.objects: ObjectStore = FencedStore(objects, self.fence)
         self._metadata = metadata
         metadata.check_fence = self.fence.check
-        self._clock_offset = 0.0
+        self._clock = clock
         self._rose = -math.inf  # When the database's watermark was last seen to rise.
         self._recorded = 0  # The marker's watermark, as last read or written.
         self._owed = 0  # A marker with this watermark covers the changes of this process.
         self._advancing = asyncio.Lock()
-
-    def now(self) -> int:
-        """About the database's clock, whatever this machine's says."""
-        return int(time.monotonic() * 1000 + self._clock_offset)
 
     async def establish(self) -> str:
         """Initialises empty stores and migrates older ones. Gives the cluster's id."""
@@ -89,7 +86,9 @@ class Pairing:
             if marker:
                 identity.check_identity(row.identity if row else None, marker.identity)
             if row is None or not migrated:
-                row = await self._metadata.write(identity.initialise, uuid.uuid4().hex)
+                row = await self._metadata.write(
+                    identity.initialise, uuid.uuid4().hex, watermark=False
+                )
             self._saw(row)
             if marker is None:
                 await replace_document(self.objects, MARKER, Marker.of(row), None)
@@ -123,10 +122,6 @@ class Pairing:
         self._owed, self._recorded = max(self._owed, self._recorded), marker.watermark
         return stored
 
-    def note_change(self) -> None:
-        """Something was committed that a restore must not lose unnoticed."""
-        self._metadata.changed = True
-
     async def record_changes(self, *, at_once: bool = False) -> None:
         """Of the processes that are due, the one that raises the watermark writes for all."""
         if at_once and self._metadata.changed:
@@ -148,7 +143,7 @@ class Pairing:
 
     async def _raise_watermark(self, stored: Versioned | None, unless_past: int | None) -> None:
         for _ in range(_ATTEMPTS):
-            row = await self._metadata.write(identity.raise_watermark, unless_past)
+            row = await self._metadata.write(identity.raise_watermark, unless_past, watermark=False)
             if row is None:
                 return
             self._saw(row)
@@ -167,7 +162,7 @@ class Pairing:
             self._rose = time.monotonic()
         if known is None or row.identity.watermark >= known.watermark:
             self._metadata.identity = row.identity
-        self._clock_offset = row.now - time.monotonic() * 1000
+        self._clock.set(row.now)
 
 
 def _required(marker: Marker | None) -> Marker:

@@ -14,7 +14,7 @@ from prometheus_client import Gauge
 from lakestream.api.errors import LakestreamError
 from lakestream.metadata.cluster import processes
 from lakestream.metadata.cluster.identity import FORMAT
-from lakestream.metadata.cluster.processes import Member
+from lakestream.metadata.cluster.processes import Process
 from lakestream.metadata.store import MetadataStore
 from lakestream.runtime.tasks import repeat, running
 
@@ -30,34 +30,34 @@ def release() -> str:
     return importlib.metadata.version("lakestream-operator")
 
 
-class Members:
+class LiveProcesses:
     def __init__(self, metadata: MetadataStore, lifetime: float) -> None:
-        self.live: list[Member] = []  # As of the last beat or refresh.
+        self.live: list[Process] = []  # As of the last beat or refresh.
         self._metadata, self._lifetime_ms = metadata, int(lifetime * 1000)
 
     @property
-    def brokers(self) -> list[Member]:
+    def brokers(self) -> list[Process]:
         """In id order. A restarted broker replaces the one that had its id."""
         newest = {member.broker_id: member for member in self.live if member.role == "broker"}
         return [newest[broker_id] for broker_id in sorted(newest)]
 
-    async def refresh(self) -> list[Member]:
+    async def refresh(self) -> list[Process]:
         self.live = list((await self._metadata.read(processes.live)).values())
         return self.live
 
     @contextlib.asynccontextmanager
-    async def join(self, member: Member) -> AsyncIterator[None]:
+    async def join(self, member: Process) -> AsyncIterator[None]:
         member_id, member = uuid.uuid4().hex, replace(member, version=release(), format=FORMAT)
 
         shared_beats = 0
 
-        def renew(connection: sa.Connection) -> list[Member]:
+        def renew(connection: sa.Connection) -> list[Process]:
             processes.beat(connection, member_id, member, self._lifetime_ms)
             return list(processes.live(connection).values())
 
         async def beat() -> None:
             nonlocal shared_beats
-            self.live = await self._metadata.write(renew)
+            self.live = await self._metadata.write(renew, watermark=False)
             twins = [m for m in self.live if m.role == "broker" and m.broker_id == member.broker_id]
             shared_beats = shared_beats + 1 if len(twins) > 1 else 0
             # A predecessor that was killed is still listed for its lifetime.
@@ -74,4 +74,4 @@ class Members:
         finally:
             self.live = [other for other in self.live if other != member]
             with contextlib.suppress(LakestreamError):
-                await self._metadata.write(processes.leave, member_id)
+                await self._metadata.write(processes.leave, member_id, watermark=False)

@@ -17,4 +17,4 @@ async def leave_unused_bucket(metadata: str, storage: str, owner: str) -> None:
         if row is None or not row.identity.watermark or await read_marker(objects):
             return
         if not await holds_data(objects):
-            await store.write(relocation.unpair, row.identity.cluster_id, owner)
+            await store.write(relocation.unpair, row.identity.cluster_id, owner, watermark=False)

@@ -15,10 +15,13 @@ from lakestream.api.topics import TopicSettings
 from lakestream.metadata.cluster.leases import Lease
 from lakestream.metadata.log import compaction
 from lakestream.metadata.log.rows import LogRow
-from lakestream.runtime.tasks import compute
-from lakestream.storage.compaction.rewrite import rewrite, row_groups
-from lakestream.storage.engine import Engine
-from lakestream.storage.read.loader import Piece, pieces_of
+from lakestream.metadata.store import MetadataStore
+from lakestream.runtime.tasks import run_cpu
+from lakestream.storage.cluster.clock import DatabaseClock
+from lakestream.storage.compaction.rewrite import Rewriter
+from lakestream.storage.logs import Logs
+from lakestream.storage.options import EngineOptions
+from lakestream.storage.read.loader import ReadUnit, units_of
 
 _KEY_OVERHEAD = 130  # What a Python dictionary spends on an entry.
 
@@ -54,39 +57,58 @@ def may_be_due(row: LogRow, settings: TopicSettings, limit: int, now: int) -> bo
     return max(row.cleaned_offset, row.start_offset) < limit or _tombstones_due(row, settings, now)
 
 
-async def compact_keys(
-    engine: Engine, lease: Lease, row: LogRow, settings: TopicSettings, limit: int, now: int
-) -> bool:
-    """One round on the records below `limit`. Says whether another should follow at once."""
-    cleaned = max(row.cleaned_offset, row.start_offset)
-    entries = await engine.logs.entries(row.id, row.start_offset, row.compacted_offset)
-    pieces = [piece for piece in pieces_of(entries, row.start_offset) if piece.start < limit]
-    aged = now - settings.min_compaction_lag_ms
-    dirty = [p for p in pieces if cleaned < min(p.end, limit) and p.append_time <= aged]
-    expiring = _tombstones_due(row, settings, now)
-    if not expiring and not _dirty_enough(pieces, dirty, cleaned, settings, now):
+@dataclass
+class KeyCompaction:
+    """Removes the records of a compacted topic that a later one with their key supersedes."""
+
+    metadata: MetadataStore
+    clock: DatabaseClock
+    logs: Logs
+    rewriter: Rewriter
+    options: EngineOptions
+
+    async def run_round(
+        self, lease: Lease, row: LogRow, settings: TopicSettings, limit: int, now: int
+    ) -> bool:
+        """One round on the records below `limit`. Says whether another should follow at once."""
+        cleaned = max(row.cleaned_offset, row.start_offset)
+        entries = await self.logs.entries(row.id, row.start_offset, row.compacted_offset)
+        pieces = [piece for piece in units_of(entries, row.start_offset) if piece.start < limit]
+        aged = now - settings.min_compaction_lag_ms
+        dirty = [p for p in pieces if cleaned < min(p.end, limit) and p.append_time <= aged]
+        expiring = _tombstones_due(row, settings, now)
+        if not expiring and not _dirty_enough(pieces, dirty, cleaned, settings, now):
+            return False
+
+        # A table that went back to rebuild still needs the tombstones above it.
+        expired_below = min(row.tombstone_offset, limit) if expiring else 0
+        this = _Round(min(dirty[-1].end, limit) if dirty else cleaned, expired_below)
+        more = False
+        async for piece, table in self.rewriter.loader.row_groups(dirty):
+            await run_cpu(this.learn, table, cleaned)
+            if this.key_bytes >= self.options.key_map_bytes and piece.end < this.end:
+                this.end, more = piece.end, True
+                break
+        for entry in entries:
+            if entry.start < this.end and await self._loses_records(entry, row.start_offset, this):
+                await self.rewriter.rewrite(lease, [entry], row.start_offset, this.kept)
+
+        progress = {"cleaned_offset": this.end, "merged_offset": 0}
+        if not this.tombstones_left:
+            progress |= {"tombstone_offset": 0, "tombstone_time": 0}
+        elif expiring or not row.tombstone_time:
+            progress |= {"tombstone_offset": this.end, "tombstone_time": self.clock.now_ms()}
+        await self.metadata.write(
+            lambda connection: compaction.record_upkeep(connection, lease, row.id, **progress),
+            watermark=False,
+        )
+        return more
+
+    async def _loses_records(self, entry: IndexEntry, marker: int, this: _Round) -> bool:
+        async for _, table in self.rewriter.loader.row_groups(units_of([entry], marker)):
+            if (await run_cpu(this.kept, table)).num_rows < table.num_rows:
+                return True
         return False
-
-    # A table that went back to rebuild still needs the tombstones above it.
-    expired_below = min(row.tombstone_offset, limit) if expiring else 0
-    this = _Round(min(dirty[-1].end, limit) if dirty else cleaned, expired_below)
-    more = False
-    async for piece, table in row_groups(engine, dirty):
-        await compute(this.learn, table, cleaned)
-        if this.key_bytes >= engine.options.key_map_bytes and piece.end < this.end:
-            this.end, more = piece.end, True
-            break
-    for entry in entries:
-        if entry.start < this.end and await _loses_records(engine, entry, row.start_offset, this):
-            await rewrite(engine, lease, [entry], row.start_offset, this.kept)
-
-    progress = {"cleaned_offset": this.end, "merged_offset": 0}
-    if not this.tombstones_left:
-        progress |= {"tombstone_offset": 0, "tombstone_time": 0}
-    elif expiring or not row.tombstone_time:
-        progress |= {"tombstone_offset": this.end, "tombstone_time": engine.pairing.now()}
-    await engine.metadata.write(compaction.record_upkeep, lease, row.id, **progress)
-    return more
 
 
 def _tombstones_due(row: LogRow, settings: TopicSettings, now: int) -> bool:
@@ -94,7 +116,11 @@ def _tombstones_due(row: LogRow, settings: TopicSettings, now: int) -> bool:
 
 
 def _dirty_enough(
-    pieces: Sequence[Piece], dirty: Sequence[Piece], cleaned: int, settings: TopicSettings, now: int
+    pieces: Sequence[ReadUnit],
+    dirty: Sequence[ReadUnit],
+    cleaned: int,
+    settings: TopicSettings,
+    now: int,
 ) -> bool:
     if not dirty:
         return False
@@ -102,10 +128,3 @@ def _dirty_enough(
     dirty_size = sum(piece.size for piece in dirty)
     overdue = now - dirty[0].entry.first_append_time >= settings.max_compaction_lag_ms
     return overdue or dirty_size >= settings.min_dirty_ratio * (clean_size + dirty_size)
-
-
-async def _loses_records(engine: Engine, entry: IndexEntry, marker: int, this: _Round) -> bool:
-    async for _, table in row_groups(engine, pieces_of([entry], marker)):
-        if (await compute(this.kept, table)).num_rows < table.num_rows:
-            return True
-    return False

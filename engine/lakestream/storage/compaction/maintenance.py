@@ -2,6 +2,8 @@
 
 import contextlib
 from collections import defaultdict
+from dataclasses import dataclass
+from functools import partial
 
 from prometheus_client import Counter
 
@@ -14,42 +16,88 @@ from lakestream.metadata.cluster.leases import Lease
 from lakestream.metadata.log import compaction
 from lakestream.metadata.log import rows as logs
 from lakestream.metadata.log.rows import LogRow
-from lakestream.storage.compaction import by_key
+from lakestream.metadata.store import MetadataStore
+from lakestream.storage.cluster.catalog_cache import CatalogCache
+from lakestream.storage.cluster.leases import Leases
+from lakestream.storage.compaction.by_key import KeyCompaction, may_be_due
 from lakestream.storage.compaction.merge_policy import merges
-from lakestream.storage.compaction.rewrite import rewrite
+from lakestream.storage.compaction.rewrite import Rewriter
 from lakestream.storage.compaction.wal_to_parquet import SHARDS, report_damage
-from lakestream.storage.engine import Engine
+from lakestream.storage.logs import Logs
+from lakestream.storage.options import EngineOptions
 
 MERGED = Counter("lakestream_merged_objects_total", "Compacted objects merged into larger ones.")
 
 
-async def tend(engine: Engine) -> None:
-    """One pass over the logs that no other worker is tending."""
-    catalog = await engine.catalog.refresh()
-    due = set(await engine.metadata.read(logs.unmerged))
-    keyed = [
-        log_id
-        for stream in catalog.streams.values()
-        if settings_in_force(stream).compact
-        for log_id in stream.log_ids
-    ]
-    if keyed:
-        now = await engine.metadata.read(dialect.now_ms)
-        for row in (await engine.metadata.read(logs.load, keyed)).values():
-            if by_key.may_be_due(row, *_terms(catalog, row), now):
-                due.add(row.id)
-    shards: dict[int, list[int]] = defaultdict(list)
-    for log_id in sorted(due):
-        shards[log_id % SHARDS].append(log_id)
-    for shard, log_ids in shards.items():
-        async with engine.leases.hold(f"upkeep/{shard}") as lease:
-            for log_id in log_ids if lease else ():
-                assert lease
-                try:
-                    with contextlib.suppress(_Gone):
-                        await _tend_log(engine, lease, log_id)
-                except DamagedObject as error:
-                    report_damage("upkeep", log_id, error)
+@dataclass
+class Maintenance:
+    """Keeps compacted objects few, and free of superseded records."""
+
+    metadata: MetadataStore
+    catalog: CatalogCache
+    leases: Leases
+    logs: Logs
+    by_key: KeyCompaction
+    rewriter: Rewriter
+    options: EngineOptions
+
+    async def run(self) -> None:
+        """One pass over the logs that no other worker is tending."""
+        catalog = await self.catalog.refresh()
+        due = set(await self.metadata.read(logs.unmerged))
+        keyed = [
+            log_id
+            for stream in catalog.streams.values()
+            if settings_in_force(stream).compact
+            for log_id in stream.log_ids
+        ]
+        if keyed:
+            now = await self.metadata.read(dialect.now_ms)
+            for row in (await self.metadata.read(logs.load, keyed)).values():
+                if may_be_due(row, *_terms(catalog, row), now):
+                    due.add(row.id)
+        shards: dict[int, list[int]] = defaultdict(list)
+        for log_id in sorted(due):
+            shards[log_id % SHARDS].append(log_id)
+        for shard, log_ids in shards.items():
+            async with self.leases.hold(f"upkeep/{shard}") as lease:
+                for log_id in log_ids if lease else ():
+                    assert lease
+                    try:
+                        with contextlib.suppress(_Gone):
+                            await self._maintain(lease, log_id)
+                    except DamagedObject as error:
+                        report_damage("upkeep", log_id, error)
+
+    async def _maintain(self, lease: Lease, log_id: int) -> None:
+        async def look() -> tuple[LogRow, TopicSettings, int]:
+            row = (await self.metadata.read(logs.load, [log_id])).get(log_id)
+            if row is None:
+                raise _Gone
+            return row, *_terms(self.catalog.current, row)
+
+        row, settings, limit = await look()
+        more = settings.compact
+        while more:
+            now = await self.metadata.read(dialect.now_ms)
+            more = await self.by_key.run_round(lease, row, settings, limit, now)
+            row, settings, limit = await look()
+            more = more and settings.compact
+        if row.merged_offset >= row.compacted_offset:
+            return
+        entries = await self.logs.entries(log_id, row.start_offset, row.compacted_offset)
+        # Cleaned and dirty records stay apart, so that the dirty share of a log is known.
+        edge = row.cleaned_offset if settings.compact else 0
+        for side in ([e for e in entries if e.end <= edge], [e for e in entries if e.end > edge]):
+            for run in merges(side, settings, self.options):
+                await self.rewriter.rewrite(lease, run, row.start_offset)
+                MERGED.inc(len(run))
+        await self.metadata.write(
+            partial(compaction.record_upkeep, merged_offset=row.compacted_offset),
+            lease,
+            log_id,
+            watermark=False,
+        )
 
 
 class _Gone(Exception):
@@ -63,31 +111,3 @@ def _terms(catalog: Catalog, row: LogRow) -> tuple[TopicSettings, int]:
         return TopicSettings.of({"retention.ms": "-1"}), 0
     held = deletable_below(catalog, stream, row.id, row.bounds)
     return settings_in_force(stream), min(held, row.compacted_offset)
-
-
-async def _tend_log(engine: Engine, lease: Lease, log_id: int) -> None:
-    async def look() -> tuple[LogRow, TopicSettings, int]:
-        row = (await engine.metadata.read(logs.load, [log_id])).get(log_id)
-        if row is None:
-            raise _Gone
-        return row, *_terms(engine.catalog.current, row)
-
-    row, settings, limit = await look()
-    more = settings.compact
-    while more:
-        now = await engine.metadata.read(dialect.now_ms)
-        more = await by_key.compact_keys(engine, lease, row, settings, limit, now)
-        row, settings, limit = await look()
-        more = more and settings.compact
-    if row.merged_offset >= row.compacted_offset:
-        return
-    entries = await engine.logs.entries(log_id, row.start_offset, row.compacted_offset)
-    # Cleaned and dirty records stay apart, so that the dirty share of a log is known.
-    edge = row.cleaned_offset if settings.compact else 0
-    for side in ([e for e in entries if e.end <= edge], [e for e in entries if e.end > edge]):
-        for run in merges(side, settings, engine.options):
-            await rewrite(engine, lease, run, row.start_offset)
-            MERGED.inc(len(run))
-    await engine.metadata.write(
-        compaction.record_upkeep, lease, log_id, merged_offset=row.compacted_offset
-    )

@@ -11,10 +11,12 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import pyarrow as pa
 from prometheus_client import Counter, Gauge
 
+from lakestream.api.catalog import Catalog
 from lakestream.api.errors import DamagedObject, LeaseLost, StoreUnavailable
 from lakestream.api.logs import IndexEntry
 from lakestream.api.safeguards import waits_for_table
@@ -24,11 +26,17 @@ from lakestream.metadata.log import compaction
 from lakestream.metadata.log import rows as logs
 from lakestream.metadata.log.objects import new_name
 from lakestream.metadata.log.rows import LogRow
+from lakestream.metadata.store import MetadataStore
+from lakestream.objects.store import ObjectStore
 from lakestream.records import batches
-from lakestream.runtime.tasks import compute, each
-from lakestream.storage.engine import Engine
+from lakestream.runtime.tasks import map_bounded, run_cpu
+from lakestream.storage.cluster.catalog_cache import CatalogCache
+from lakestream.storage.cluster.clock import DatabaseClock
+from lakestream.storage.cluster.leases import Leases
+from lakestream.storage.cluster.processes import LiveProcesses
 from lakestream.storage.formats import parquet
-from lakestream.storage.read.loader import DAMAGED, span_of, stamped, tables_of
+from lakestream.storage.options import EngineOptions
+from lakestream.storage.read.loader import DAMAGED, ReadUnitLoader, span_of, stamped, tables_of
 
 log = logging.getLogger(__name__)
 
@@ -47,21 +55,29 @@ BACKLOG = Gauge("lakestream_compaction_backlog_bytes", "Bytes not yet compacted,
 Source = tuple[IndexEntry, memoryview]
 
 
-def compacted_key(engine: Engine, log_id: int) -> str:
-    return f"compacted/{log_id}/{new_name(engine.pairing.now())}.parquet"
+def compacted_key(log_id: int, now_ms: int) -> str:
+    return f"compacted/{log_id}/{new_name(now_ms)}.parquet"
 
 
+@dataclass
 class Compaction:
-    def __init__(self, engine: Engine, advanced: Callable[[set[int]], None] = lambda _: None):
-        """`advanced` hears of the logs whose compacted frontier this process has moved."""
-        self._engine, self._advanced = engine, advanced
-        self._paused_until: dict[int, float] = {}
-        self._window_divisor = 1
+    """Compacts the logs that are due. `advanced` hears of those whose frontier it has moved."""
+
+    metadata: MetadataStore
+    objects: ObjectStore
+    clock: DatabaseClock
+    catalog: CatalogCache
+    leases: Leases
+    processes: LiveProcesses
+    loader: ReadUnitLoader
+    options: EngineOptions
+    advanced: Callable[[set[int]], None]
+    _paused_until: dict[int, float] = field(default_factory=dict, init=False)
+    _window_divisor: int = field(default=1, init=False)
 
     async def run(self, older_than: float = 0) -> None:
         """One pass, if a record has waited that many seconds or a window's worth has gathered."""
-        engine = self._engine
-        rows = list((await engine.metadata.read(logs.waiting)).values())
+        rows = list((await self.metadata.read(logs.waiting)).values())
         # The lag goes on growing between passes, so that a pass which hangs does not hide it.
         since = time.monotonic() - self._age(rows) if rows else None
         LAG.set_function(lambda: 0 if since is None else time.monotonic() - since)
@@ -73,11 +89,11 @@ class Compaction:
         shards: dict[str, list[int]] = defaultdict(list)
         for row in sorted(rows, key=lambda row: row.waiting_since):
             shards[f"compaction/{row.id % SHARDS}"].append(row.id)
-        workers = max(1, sum(member.role == "compactor" for member in engine.members.live))
+        workers = max(1, sum(member.role == "compactor" for member in self.processes.live))
         share = math.ceil(len(shards) / workers)
         # Taking a share at a time leaves the rest to the others, and comes back if they did not.
         while shards:
-            async with engine.leases.hold_some(list(shards), share) as held:
+            async with self.leases.hold_some(list(shards), share) as held:
                 if not held:
                     return
                 log_ids = {log_id for lease in held for log_id in shards.pop(lease.name)}
@@ -85,7 +101,7 @@ class Compaction:
 
     async def _compact(self, held: list[Lease], log_ids: set[int]) -> None:
         """A window too large to be built or uploaded in time would fail for ever, so it shrinks."""
-        began, more = self._engine.pairing.now(), True
+        began, more = self.clock.now_ms(), True
         while more:
             try:
                 more = await self._compact_window(held, log_ids, began)
@@ -95,35 +111,37 @@ class Compaction:
             self._window_divisor = max(self._window_divisor // 2, 1)
 
     def _age(self, rows: list[LogRow]) -> float:
-        now = self._engine.pairing.now()
+        now = self.clock.now_ms()
         return max(0, now - min((r.waiting_since or now for r in rows), default=now)) / 1000
 
     def _is_due(self, rows: list[LogRow], older_than: float) -> bool:
         # A time in the future is from before the clock was set back.
-        ahead = min(row.waiting_since for row in rows) - self._engine.pairing.now()
+        ahead = min(row.waiting_since for row in rows) - self.clock.now_ms()
         return (
             self._age(rows) >= older_than
             or ahead > _CLOCK_SLACK_MS
             or not all(row.waiting_bytes for row in rows)
-            or sum(row.waiting_bytes for row in rows) >= self._engine.options.compaction_bytes
+            or sum(row.waiting_bytes for row in rows) >= self.options.compaction_bytes
             or sum(row.inline_bytes for row in rows) >= _INLINE_DUE_BYTES
         )
 
     async def _compact_window(self, held: list[Lease], log_ids: set[int], began: int) -> bool:
         """Whether records from before the pass began may be left."""
-        engine = self._engine
-        entries, more = await engine.metadata.read(
+        entries, more = await self.metadata.read(
             compaction.oldest_uncompacted,
             log_ids - self._paused_until.keys(),
-            math.ceil(engine.options.compaction_bytes / self._window_divisor),
+            math.ceil(self.options.compaction_bytes / self._window_divisor),
             _MAX_WINDOW_ENTRIES,
         )
         sources = await self._read(entries)
-        written = await each(list(sources), lambda log_id: self._write(sources.pop(log_id)), 8)
-        await engine.metadata.write(compaction.publish_compacted, held, log_ids, written)
-        engine.pairing.note_change()
+        written = await map_bounded(
+            list(sources), lambda log_id: self._write(sources.pop(log_id)), 8
+        )
+        await self.metadata.write(
+            compaction.publish_compacted, held, log_ids, written, watermark=True
+        )
         BYTES.inc(sum(entry.size for entry in written))
-        self._advanced({entry.log_id for entry in written} if more else set(log_ids))
+        self.advanced({entry.log_id for entry in written} if more else set(log_ids))
         return more and all(entry.append_time <= began + 1000 for entry in entries[-1:])
 
     async def _read(self, entries: list[IndexEntry]) -> dict[int, list[Source]]:
@@ -138,7 +156,7 @@ class Compaction:
             if key:
                 start, end = min(span_of(e)[0] for e in inside), max(span_of(e)[1] for e in inside)
                 try:
-                    data = await self._engine.objects.get_range(key, start, end - start)
+                    data = await self.objects.get_range(key, start, end - start)
                 except DamagedObject as error:
                     found.update({(entry.log_id, entry.end): error for entry in inside})
                     return
@@ -149,7 +167,7 @@ class Compaction:
                 except DamagedObject as error:
                     found[entry.log_id, entry.end] = error
 
-        await each(by_object, read, 8)
+        await map_bounded(by_object, read, 8)
         sources: dict[int, list[Source]] = defaultdict(list)
         for entry in entries:
             content = found[entry.log_id, entry.end]
@@ -163,8 +181,8 @@ class Compaction:
         return sources
 
     async def _write(self, sources: list[Source]) -> IndexEntry:
-        engine, first, last = self._engine, sources[0][0], sources[-1][0]
-        key, file = compacted_key(engine, first.log_id), io.BytesIO()
+        first, last = sources[0][0], sources[-1][0]
+        key, file = compacted_key(first.log_id, self.clock.now_ms()), io.BytesIO()
         groups: list[pa.Table] = []
         room = 0
 
@@ -176,7 +194,7 @@ class Compaction:
                 room -= group.nbytes
 
         def build() -> IndexEntry | None:
-            builder = parquet.Builder(file, first.log_id, engine.options.row_group_bytes, keep)
+            builder = parquet.Builder(file, first.log_id, self.options.row_group_bytes, keep)
             for data, append_time in _runs(sources):
                 records, size = sum(b.record_count for b in batches.headers(data)), len(data)
                 for table in tables_of(data):
@@ -185,13 +203,13 @@ class Compaction:
                     records, size = records - table.num_rows, size - share
             return builder.finish(key, first.start, last.end, first.append_time)
 
-        if _has_table(engine, first.log_id):
-            room = engine.options.replay_cache_bytes // 4
-        entry = await compute(build)
+        if _has_table(self.catalog.current, first.log_id):
+            room = self.options.replay_cache_bytes // 4
+        entry = await run_cpu(build)
         assert entry
-        await engine.objects.put(key, file.getvalue())
+        await self.objects.put(key, file.getvalue())
         for number, group in enumerate(groups):
-            engine.pieces.replay_cache.keep((key, number), group)
+            self.loader.replay_cache.keep((key, number), group)
         return entry
 
 
@@ -211,9 +229,9 @@ def _runs(sources: list[Source]) -> list[tuple[memoryview, int]]:
     return runs
 
 
-def _has_table(engine: Engine, log_id: int) -> bool:
-    stream = engine.catalog.current.by_log.get(log_id)
-    return stream is not None and waits_for_table(engine.catalog.current, stream)
+def _has_table(catalog: Catalog, log_id: int) -> bool:
+    stream = catalog.by_log.get(log_id)
+    return stream is not None and waits_for_table(catalog, stream)
 
 
 def report_damage(work: str, log_id: int, error: DamagedObject) -> None:

@@ -7,6 +7,7 @@ sees the fence, or the recovery sees the names, however long the deletion is the
 """
 
 import contextlib
+from dataclasses import dataclass
 
 from prometheus_client import Counter
 
@@ -15,8 +16,9 @@ from lakestream.metadata import dialect
 from lakestream.metadata.log import expiry, objects
 from lakestream.metadata.log import rows as logs
 from lakestream.metadata.log.objects import ObjectState as State
-from lakestream.storage.cluster.pairing import DATA_FOLDERS
-from lakestream.storage.engine import Engine
+from lakestream.metadata.store import MetadataStore
+from lakestream.objects.store import ObjectStore
+from lakestream.storage.cluster.pairing import DATA_FOLDERS, Pairing
 from lakestream.storage.formats.checked_json import decode_document, find_document, replace_document
 
 LOG_ENDS = "log-ends.json"
@@ -26,59 +28,68 @@ _PAGE = 20_000
 DELETED = Counter("lakestream_gc_deleted_objects_total", "Objects that GC deleted.")
 
 
-async def collect(
-    engine: Engine, grace_period: float, producer_lifetime_ms: int = expiry.PRODUCER_LIFETIME_MS
-) -> int:
-    """Deletes what nothing has pointed to for `grace_period` seconds, and gives their number."""
-    # Every scan is a read, and every write goes by key, so appends never wait for a scan.
-    read, write, grace_ms = engine.metadata.read, engine.metadata.write, int(grace_period * 1000)
-    while log_ids := await read(expiry.purged_logs):
-        await write(expiry.erase_logs, log_ids)
-    if log_ids := await read(expiry.logs_with_idle_producers, producer_lifetime_ms):
-        await write(expiry.expire_producers, log_ids, producer_lifetime_ms)
-    await write(expiry.forget_dead_processes)
-    while keys := await read(objects.unreferenced, _PAGE):
-        await write(objects.move, keys, State.PUBLISHED, State.UNREFERENCED)
-    while keys := await read(objects.resting, _PAGE, State.UNREFERENCED, grace_ms):
-        await write(objects.move, keys, State.UNREFERENCED, State.TOMBSTONED)
-    while keys := await read(objects.resting, _PAGE, State.DELETED, objects.TOMBSTONE_MS):
-        await write(objects.move, keys, State.DELETED, None)
-    deleted = 0
-    while keys := await read(objects.resting, _PAGE, State.TOMBSTONED, 0):
-        await _announce(engine, keys)
-        await engine.objects.delete(keys)
-        await write(objects.move, keys, State.TOMBSTONED, State.DELETED)
-        DELETED.inc(len(keys))
-        deleted += len(keys)
-        if len(keys) < _PAGE:
-            break
-    return deleted
+@dataclass
+class Collector:
+    """Deletes the objects that nothing points to, and the rows that have served."""
 
+    metadata: MetadataStore
+    objects: ObjectStore
+    pairing: Pairing
 
-async def _announce(engine: Engine, keys: list[str]) -> None:
-    store, read = engine.objects, engine.metadata.read
-    seen = {name: await find_document(store, name) for name in (LOG_ENDS, DELETIONS)}
-    await engine.pairing.advance()
-    named = set(keys)
-    if earlier := seen[DELETIONS]:
-        with contextlib.suppress(DamagedObject):
-            # The process that named them may yet wake.
-            named |= await read(
-                objects.tombstoned, decode_document(DELETIONS, earlier.data, list[str])
-            )
-    ends = {row.id: row.end_offset for row in (await read(logs.load)).values() if row.end_offset}
-    for name, body in ((LOG_ENDS, ends), (DELETIONS, sorted(named))):
-        if not await replace_document(store, name, body, seen[name]):
-            raise LeaseLost(f"another process has written {name}")
-    await engine.pairing.check_marker()
+    async def collect(
+        self, grace_period: float, producer_lifetime_ms: int = expiry.PRODUCER_LIFETIME_MS
+    ) -> int:
+        """Deletes what nothing has pointed to for `grace_period` seconds, and counts it."""
+        # Every scan is a read, and every write goes by key, so appends never wait for a scan.
+        read, write = self.metadata.read, self.metadata.write
+        grace_ms = int(grace_period * 1000)
+        while log_ids := await read(expiry.purged_logs):
+            await write(expiry.erase_logs, log_ids, watermark=False)
+        if log_ids := await read(expiry.logs_with_idle_producers, producer_lifetime_ms):
+            await write(expiry.expire_producers, log_ids, producer_lifetime_ms, watermark=False)
+        await write(expiry.forget_dead_processes, watermark=False)
+        while keys := await read(objects.unreferenced, _PAGE):
+            await write(objects.move, keys, State.PUBLISHED, State.UNREFERENCED, watermark=False)
+        while keys := await read(objects.resting, _PAGE, State.UNREFERENCED, grace_ms):
+            await write(objects.move, keys, State.UNREFERENCED, State.TOMBSTONED, watermark=False)
+        while keys := await read(objects.resting, _PAGE, State.DELETED, objects.TOMBSTONE_MS):
+            await write(objects.move, keys, State.DELETED, None, watermark=False)
+        deleted = 0
+        while keys := await read(objects.resting, _PAGE, State.TOMBSTONED, 0):
+            await self._announce(keys)
+            await self.objects.delete(keys)
+            await write(objects.move, keys, State.TOMBSTONED, State.DELETED, watermark=False)
+            DELETED.inc(len(keys))
+            deleted += len(keys)
+            if len(keys) < _PAGE:
+                break
+        return deleted
 
+    async def find_orphans(self, older_than: float) -> None:
+        """Tombstones the objects of that many seconds that were never published, for `collect`."""
+        limit = await self.metadata.read(dialect.now_ms) - older_than * 1000
+        for folder in DATA_FOLDERS:
+            async for page in self.objects.list(folder):
+                old = [key for key, _ in page if (objects.time_of(key) or limit + 1) <= limit]
+                if orphans := await self.metadata.read(objects.unpublished, old):
+                    await self.pairing.advance()
+                    await self.metadata.write(objects.tombstone_orphans, orphans, watermark=False)
 
-async def find_orphans(engine: Engine, older_than: float) -> None:
-    """Tombstones the objects of that many seconds that were never published, for `collect`."""
-    limit = await engine.metadata.read(dialect.now_ms) - older_than * 1000
-    for folder in DATA_FOLDERS:
-        async for page in engine.objects.list(folder):
-            old = [key for key, _ in page if (objects.time_of(key) or limit + 1) <= limit]
-            if orphans := await engine.metadata.read(objects.unpublished, old):
-                await engine.pairing.advance()
-                await engine.metadata.write(objects.tombstone_orphans, orphans)
+    async def _announce(self, keys: list[str]) -> None:
+        store, read = self.objects, self.metadata.read
+        seen = {name: await find_document(store, name) for name in (LOG_ENDS, DELETIONS)}
+        await self.pairing.advance()
+        named = set(keys)
+        if earlier := seen[DELETIONS]:
+            with contextlib.suppress(DamagedObject):
+                # The process that named them may yet wake.
+                named |= await read(
+                    objects.tombstoned, decode_document(DELETIONS, earlier.data, list[str])
+                )
+        ends = {
+            row.id: row.end_offset for row in (await read(logs.load)).values() if row.end_offset
+        }
+        for name, body in ((LOG_ENDS, ends), (DELETIONS, sorted(named))):
+            if not await replace_document(store, name, body, seen[name]):
+                raise LeaseLost(f"another process has written {name}")
+        await self.pairing.check_marker()

@@ -2,6 +2,8 @@
 
 import contextlib
 from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
 
 from lakestream.api.errors import NoSuchStream
 from lakestream.api.safeguards import deletable_below, settings_in_force, waits_for_table
@@ -11,14 +13,15 @@ from lakestream.metadata.cluster.leases import Lease
 from lakestream.metadata.log import index, trim
 from lakestream.metadata.log import rows as logs
 from lakestream.metadata.log.rows import LogRow
-from lakestream.storage.engine import Engine
-from lakestream.storage.gc import safeguards
-from lakestream.storage.read.loader import Piece, pieces_of
+from lakestream.metadata.store import MetadataStore
+from lakestream.storage.cluster.catalog_cache import CatalogCache
+from lakestream.storage.logs import Logs
+from lakestream.storage.read.loader import ReadUnit, units_of
 
 _PAGE = 2000
 
 
-def expired_until(pieces: Iterable[Piece], size: int, settings: TopicSettings, now: int) -> int:
+def expired_until(pieces: Iterable[ReadUnit], size: int, settings: TopicSettings, now: int) -> int:
     """The offset below which the log has expired. At least `retention.bytes` of `size` stay."""
     offset = 0
     for piece in pieces:
@@ -30,44 +33,53 @@ def expired_until(pieces: Iterable[Piece], size: int, settings: TopicSettings, n
     return offset
 
 
-async def apply_retention(engine: Engine, lease: Lease | None = None) -> None:
-    """Trims every log, and unindexes what lies below a marker. Only the trim takes a log's lock."""
-    await safeguards.release(engine)
-    summaries = await engine.metadata.read(index.summaries)
-    rows = await engine.metadata.read(logs.load)
-    catalog = await engine.catalog.refresh()
-    now = await engine.metadata.read(dialect.now_ms)
-    for log_id, (size, oldest, first_end) in summaries.items():
-        stream, row = catalog.by_log.get(log_id), rows.get(log_id)
-        if stream is None or row is None:
-            continue
-        settings = settings_in_force(stream)
-        exceeded = (
-            0 <= settings.retention_ms <= now - oldest or 0 <= settings.retention_bytes < size
-        )
-        if (settings.delete and exceeded) or first_end <= row.start_offset:
-            with contextlib.suppress(NoSuchStream):
-                await _trim_expired(engine, lease, row, now)
+@dataclass
+class Retention:
+    """Trims each log to what its topic's retention keeps."""
 
+    metadata: MetadataStore
+    catalog: CatalogCache
+    logs: Logs
 
-async def _trim_expired(engine: Engine, lease: Lease | None, row: LogRow, now: int) -> None:
-    """A pass can be long, so each trim goes by the log's size and settings as they are then."""
-    start = row.start_offset
-    while entries := await engine.logs.entries(row.id, limit=_PAGE):
-        catalog = engine.catalog.current
-        if (stream := catalog.by_log.get(row.id)) is None:
-            return
-        settings, for_table = settings_in_force(stream), waits_for_table(catalog, stream)
-        size = sum(entry.size for entry in entries)
-        if len(entries) == _PAGE:
-            size += await engine.metadata.read(index.size_from, row.id, entries[-1].end)
-        expired = expired_until(pieces_of(entries), size, settings, now)
-        expired = min(expired, deletable_below(catalog, stream, row.id, row.bounds))
-        offset = min(max(expired, start), entries[-1].end)
-        if offset <= start and offset < entries[0].end:
-            return
-        start = await engine.metadata.write(
-            trim.trim, row.id, offset, erase=True, for_table=for_table, lease=lease
-        )
-        if start < entries[-1].end or len(entries) < _PAGE:
-            return
+    async def apply(self, lease: Lease | None = None) -> None:
+        """Trims every log and unindexes what lies below its start. Only a trim locks a log."""
+        summaries = await self.metadata.read(index.summaries)
+        rows = await self.metadata.read(logs.load)
+        catalog = await self.catalog.refresh()
+        now = await self.metadata.read(dialect.now_ms)
+        for log_id, (size, oldest, first_end) in summaries.items():
+            stream, row = catalog.by_log.get(log_id), rows.get(log_id)
+            if stream is None or row is None:
+                continue
+            settings = settings_in_force(stream)
+            exceeded = (
+                0 <= settings.retention_ms <= now - oldest or 0 <= settings.retention_bytes < size
+            )
+            if (settings.delete and exceeded) or first_end <= row.start_offset:
+                with contextlib.suppress(NoSuchStream):
+                    await self._trim_expired(lease, row, now)
+
+    async def _trim_expired(self, lease: Lease | None, row: LogRow, now: int) -> None:
+        """A pass can be long, so each trim goes by the log's size and settings as they are then."""
+        start = row.start_offset
+        while entries := await self.logs.entries(row.id, limit=_PAGE):
+            catalog = self.catalog.current
+            if (stream := catalog.by_log.get(row.id)) is None:
+                return
+            settings, for_table = settings_in_force(stream), waits_for_table(catalog, stream)
+            size = sum(entry.size for entry in entries)
+            if len(entries) == _PAGE:
+                size += await self.metadata.read(index.size_from, row.id, entries[-1].end)
+            expired = expired_until(units_of(entries), size, settings, now)
+            expired = min(expired, deletable_below(catalog, stream, row.id, row.bounds))
+            offset = min(max(expired, start), entries[-1].end)
+            if offset <= start and offset < entries[0].end:
+                return
+            start = await self.metadata.write(
+                partial(trim.trim, erase=True, for_table=for_table, lease=lease),
+                row.id,
+                offset,
+                watermark=False,
+            )
+            if start < entries[-1].end or len(entries) < _PAGE:
+                return

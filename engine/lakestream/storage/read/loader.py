@@ -1,7 +1,7 @@
 """The unit of reading: a WAL or inline entry, or one row group. No byte is used unchecked."""
 
 import asyncio
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -15,8 +15,9 @@ from lakestream.api.units import MIB
 from lakestream.metadata.log.objects import time_of
 from lakestream.objects.store import ObjectStore
 from lakestream.records import arrow, batches
-from lakestream.runtime.tasks import Allowance, compute
-from lakestream.storage.cluster.pairing import Pairing
+from lakestream.runtime.budget import Budget
+from lakestream.runtime.tasks import run_cpu
+from lakestream.storage.cluster.clock import DatabaseClock
 from lakestream.storage.formats import parquet
 from lakestream.storage.options import EngineOptions
 from lakestream.storage.read.caches import ReplayCache, TailCache
@@ -25,6 +26,7 @@ from lakestream.storage.read.read_ahead import ReadAhead
 _TAIL_AGE_MS = 60_000
 _REPLAY_READ_BYTES = 16 * MIB
 _TAIL_READ_BYTES = 32 * MIB
+_SCAN_BYTES = 4 * MIB
 _REQUEST_COST = MIB // 2  # Also bounds the number of small reads at once.
 # Up to here, handing a row group to a thread costs more than decoding it.
 _INLINE_DECODE_BYTES = MIB
@@ -33,7 +35,7 @@ CHUNK_BYTES = 8 * MIB
 DAMAGED = Counter("lakestream_damaged_reads_total", "Reads that met a missing or corrupt object.")
 
 
-class Piece(NamedTuple):
+class ReadUnit(NamedTuple):
     entry: IndexEntry
     number: int  # Of the row group.
     start: int
@@ -44,16 +46,16 @@ class Piece(NamedTuple):
     append_time: int
 
 
-def pieces_of(entries: Iterable[IndexEntry], after: int = 0) -> Iterator[Piece]:
+def units_of(entries: Iterable[IndexEntry], after: int = 0) -> Iterator[ReadUnit]:
     """The pieces that end after the offset."""
     for entry in entries:
         if entry.tier is not Tier.PARQUET and entry.end > after:
             times = entry.max_timestamp, entry.append_time
-            yield Piece(entry, 0, entry.start, entry.end, entry.size, entry.size, *times)
+            yield ReadUnit(entry, 0, entry.start, entry.end, entry.size, entry.size, *times)
         start = entry.start
         for number, group in enumerate(entry.groups):
             if group.end > after:
-                yield Piece(entry, number, start, group.end, *group[2:6])
+                yield ReadUnit(entry, number, start, group.end, *group[2:6])
             start = group.end
 
 
@@ -79,7 +81,7 @@ def _check(entry: IndexEntry, data: memoryview, checksum: int, start: int, end: 
         )
 
 
-def _decoded(footer: parquet.Footer, piece: Piece, data: memoryview) -> pa.Table:
+def _decoded(footer: parquet.Footer, piece: ReadUnit, data: memoryview) -> pa.Table:
     _check(piece.entry, data, piece.entry.groups[piece.number].checksum, piece.start, piece.end)
     return parquet.read_group(piece.entry, piece.number, footer, data)
 
@@ -91,14 +93,14 @@ def tables_of(content: "memoryview | pa.Table") -> Iterator[pa.Table]:
         yield content
 
 
-class Pieces:
-    def __init__(self, objects: ObjectStore, pairing: Pairing, options: EngineOptions) -> None:
+class ReadUnitLoader:
+    def __init__(self, objects: ObjectStore, clock: DatabaseClock, options: EngineOptions) -> None:
         self.tail_cache = TailCache(options.tail_cache_bytes)
         self.replay_cache = ReplayCache(options.replay_cache_bytes)
         self._read_ahead = ReadAhead(options.read_ahead_bytes)
-        self._objects, self._pairing = objects, pairing
-        self._replay_reads = Allowance(_REPLAY_READ_BYTES)
-        self._tail_reads, self._object_bytes = Allowance(_TAIL_READ_BYTES), options.flush_size
+        self._objects, self._clock = objects, clock
+        self._replay_reads = Budget(_REPLAY_READ_BYTES)
+        self._tail_reads, self._object_bytes = Budget(_TAIL_READ_BYTES), options.flush_size
 
     async def expire_caches(self) -> None:
         """Runs for good, so that a quiet process gives back what it no longer reads."""
@@ -112,14 +114,14 @@ class Pieces:
         self.replay_cache.drop_unused()
         self._read_ahead.drop_abandoned()
 
-    async def load(self, piece: Piece) -> "memoryview | pa.Table":
+    async def load(self, piece: ReadUnit) -> "memoryview | pa.Table":
         """Stamped batches, or the rows of a row group."""
         entry, key = piece.entry, piece.entry.key
         if key is None:
             return stamped(entry, memoryview(entry.inline or b""))
         if entry.tier is Tier.PARQUET:
             return await self.replay_cache.get((key, piece.number), lambda: self._group(piece))
-        recent = (time_of(key) or 0) > self._pairing.now() - _TAIL_AGE_MS
+        recent = (time_of(key) or 0) > self._clock.now_ms() - _TAIL_AGE_MS
         if key in self.tail_cache or (recent and self.tail_cache.admits(key)):
             data = await self.tail_cache.get(key, lambda: self._whole(entry))
             try:
@@ -129,28 +131,36 @@ class Pieces:
                 raise
         return await self.replay_cache.get((key, entry.log_id, entry.end), lambda: self._old(entry))
 
-    def passed(self, piece: Piece) -> None:
+    def passed(self, piece: ReadUnit) -> None:
         """Its reader has moved on, so it may leave the cache first, and the next is expected."""
         if piece.entry.tier is Tier.PARQUET:
             self._read_ahead.expect(piece.entry.log_id, piece.end)
             self.replay_cache.demote((piece.entry.key, piece.number))
 
-    async def read_groups(self, run: Sequence[Piece]) -> list[pa.Table]:
+    async def row_groups(
+        self, units: Iterable[ReadUnit]
+    ) -> AsyncIterator[tuple[ReadUnit, pa.Table]]:
+        """Scans row groups past the caches, a few MiB at a time."""
+        for run in _read_together(units):
+            for pair in zip(run, await self.read_groups(run), strict=True):
+                yield pair
+
+    async def read_groups(self, run: Sequence[ReadUnit]) -> list[pa.Table]:
         """Neighbouring row groups of one object, in one request and past the caches."""
         entry, first, last = run[0].entry, run[0].number, run[-1].number
         size = sum(entry.groups[piece.number].length + piece.plain_size for piece in run)
-        async with self._replay_reads.of(max(size, _REQUEST_COST)):
+        async with self._replay_reads.holding(max(size, _REQUEST_COST)):
             stored, footer = await self._stored(entry, first, last)
-            return await compute(lambda: [*map(partial(_decoded, footer), run, stored)])
+            return await run_cpu(lambda: [*map(partial(_decoded, footer), run, stored)])
 
-    async def _group(self, piece: Piece) -> pa.Table:
+    async def _group(self, piece: ReadUnit) -> pa.Table:
         entry, key = piece.entry, piece.entry.key
         assert key
         early = await self._read_ahead.take(key, piece.number)
         claims = self._read_ahead.claim(entry, piece.number, piece.start) if early is None else []
         size = entry.groups[piece.number].length + piece.plain_size
         try:
-            async with self._replay_reads.of(max(size, _REQUEST_COST)):
+            async with self._replay_reads.holding(max(size, _REQUEST_COST)):
                 if early is None:
                     last = piece.number + len(claims)
                     (data, *later), footer = await self._stored(entry, piece.number, last)
@@ -160,7 +170,7 @@ class Pieces:
                     data, footer = memoryview(early), await self._footer(entry)
                 if piece.plain_size <= _INLINE_DECODE_BYTES:
                     return _decoded(footer, piece, data)
-                return await compute(_decoded, footer, piece, data)
+                return await run_cpu(_decoded, footer, piece, data)
         finally:
             for claim in claims:
                 if not claim.done():
@@ -193,12 +203,26 @@ class Pieces:
     async def _whole(self, entry: IndexEntry) -> memoryview:
         """The index does not hold a WAL object's size, so it counts as a full one."""
         assert entry.key
-        async with self._tail_reads.of(max(span_of(entry)[1], self._object_bytes)):
+        async with self._tail_reads.holding(max(span_of(entry)[1], self._object_bytes)):
             return await self._objects.get(entry.key)
 
     async def _old(self, entry: IndexEntry) -> memoryview:
         assert entry.key
         start, end = span_of(entry)
-        async with self._replay_reads.of(max(2 * (end - start), _REQUEST_COST)):
+        async with self._replay_reads.holding(max(2 * (end - start), _REQUEST_COST)):
             data = await self._objects.get_range(entry.key, start, end - start)
             return stamped(entry, data, start)
+
+
+def _read_together(pieces: Iterable[ReadUnit]) -> Iterator[list[ReadUnit]]:
+    some: list[ReadUnit] = []
+    for piece in pieces:
+        if some and (
+            (piece.entry.key, piece.number) != (some[-1].entry.key, some[-1].number + 1)
+            or sum(p.plain_size for p in some) + piece.plain_size > _SCAN_BYTES
+        ):
+            yield some
+            some = []
+        some.append(piece)
+    if some:
+        yield some

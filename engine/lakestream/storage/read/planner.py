@@ -5,30 +5,30 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from lakestream.api.logs import IndexEntry, Want
+from lakestream.api.logs import IndexEntry, PartitionRead
 from lakestream.api.units import INT64_MAX, MIB
 from lakestream.metadata.log.locate import Located
 from lakestream.records import arrow, batches
 from lakestream.records.arrow import numbers
 from lakestream.storage.formats.parquet import plain_size
-from lakestream.storage.read.loader import Piece, pieces_of
+from lakestream.storage.read.loader import ReadUnit, units_of
 
-Loaded = list[tuple[Piece, "memoryview | pa.Table"]]
+Loaded = list[tuple[ReadUnit, "memoryview | pa.Table"]]
 
 _MAX_REPLAYED_BATCH = MIB
 # A piece is loaded whole, however little of it a fetch takes.
 _SPARE_BYTES = 4 * MIB
 
 
-def _size_from(piece: Piece, offset: int) -> int:
+def _size_from(piece: ReadUnit, offset: int) -> int:
     return piece.plain_size * (piece.end - max(offset, piece.start)) // (piece.end - piece.start)
 
 
 def plan_fetch(
-    wants: Sequence[Want], located: Sequence[Located], max_bytes: int
-) -> list[list[Piece]]:
+    wants: Sequence[PartitionRead], located: Sequence[Located], max_bytes: int
+) -> list[list[ReadUnit]]:
     """The pieces to load for each want, in order, until the answer is full."""
-    plans: list[list[Piece]] = []
+    plans: list[list[ReadUnit]] = []
     planned = held = 0
     for want, (bounds, entries) in zip(wants, located, strict=True):
         room = min(want.max_bytes, max_bytes - planned)
@@ -45,11 +45,11 @@ def plan_fetch(
     return plans
 
 
-def plan_log(entries: list[IndexEntry], offset: int, room: int) -> list[Piece]:
+def plan_log(entries: list[IndexEntry], offset: int, room: int) -> list[ReadUnit]:
     """The pieces that fill `room`, and at least one. No other row group is opened in part."""
-    plan: list[Piece] = []
+    plan: list[ReadUnit] = []
     size = 0
-    for piece in pieces_of(entries, offset):
+    for piece in units_of(entries, offset):
         if plan and size + (piece.plain_size if piece.entry.groups else 1) > room:
             break
         plan.append(piece)

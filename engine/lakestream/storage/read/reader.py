@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from lakestream.api import errors
-from lakestream.api.logs import Bounds, Fetched, IndexEntry, Want
+from lakestream.api.logs import Bounds, IndexEntry, PartitionData, PartitionRead
 from lakestream.api.units import INT64_MAX, MIB
 from lakestream.metadata.log import index, locate
 from lakestream.metadata.store import MetadataStore
@@ -19,13 +19,13 @@ from lakestream.records import arrow
 from lakestream.records.arrow import numbers
 from lakestream.storage.formats.parquet import plain_size
 from lakestream.storage.read import planner
-from lakestream.storage.read.loader import DAMAGED, Piece, Pieces, pieces_of, tables_of
+from lakestream.storage.read.loader import DAMAGED, ReadUnit, ReadUnitLoader, tables_of, units_of
 from lakestream.storage.read.planner import Loaded, between
 from lakestream.storage.read.tail import Tail
 
 
 class LogReader:
-    def __init__(self, metadata: MetadataStore, pieces: Pieces, tail: Tail) -> None:
+    def __init__(self, metadata: MetadataStore, pieces: ReadUnitLoader, tail: Tail) -> None:
         self._metadata, self._pieces, self._tail = metadata, pieces, tail
 
     async def bounds(self, log_ids: Collection[int]) -> dict[int, Bounds]:
@@ -36,7 +36,7 @@ class LogReader:
         """Whether a log grew past its position, or was dropped, within `timeout` seconds."""
         return await self._tail.wait(positions, timeout)
 
-    async def fetch(self, wants: Sequence[Want], max_bytes: int) -> list[Fetched]:
+    async def fetch(self, wants: Sequence[PartitionRead], max_bytes: int) -> list[PartitionData]:
         """Whole batches within both limits; only the very first may exceed them."""
         fetched = await self._fetch(wants, max_bytes)
         if any(isinstance(one.error, errors.MissingObject) for one in fetched):
@@ -58,7 +58,7 @@ class LogReader:
         """The offset and timestamp of the first record at or after the time."""
         start = (await self._required_bounds(log_id)).start
         while entry := await self._metadata.read(index.reaching_time, log_id, start, timestamp):
-            for piece in pieces_of([entry], start):
+            for piece in units_of([entry], start):
                 if piece.max_timestamp < timestamp:
                     continue
                 for offsets, times in await self._times(piece, start):
@@ -71,7 +71,7 @@ class LogReader:
         """The offset and timestamp of the first record with the highest timestamp."""
         start = (await self._required_bounds(log_id)).start
         entries: list[IndexEntry] = await self._metadata.read(index.newest, log_id, start)
-        candidates = sorted(pieces_of(entries, start), key=lambda p: (-p.max_timestamp, p.start))
+        candidates = sorted(units_of(entries, start), key=lambda p: (-p.max_timestamp, p.start))
         found = []
         # Only the piece that holds the trim marker can have lost its newest record.
         for piece in candidates[:2]:
@@ -79,7 +79,7 @@ class LogReader:
                 found.append((int(offsets[times.argmax()]), int(times.max())))
         return min(found, key=lambda record: (-record[1], record[0]), default=None)
 
-    async def _fetch(self, wants: Sequence[Want], max_bytes: int) -> list[Fetched]:
+    async def _fetch(self, wants: Sequence[PartitionRead], max_bytes: int) -> list[PartitionData]:
         located = await self._metadata.read(locate.locate, wants, max_bytes, raised=False)
         plans = planner.plan_fetch(wants, located, max_bytes)
         loads = iter(await asyncio.gather(*(self._load(plan) for plan in plans if plan)))
@@ -103,13 +103,13 @@ class LogReader:
             elif entries == [] and want.offset < bounds.end:
                 data, following = planner.gap_until(bounds.end), bounds.end
             used += len(data)
-            fetched.append(Fetched(bounds, data, following, None if loaded else error))
+            fetched.append(PartitionData(bounds, data, following, None if loaded else error))
         return fetched
 
     async def _records(
         self, log_id: int, start: int, end: int, max_bytes: int
     ) -> tuple[pa.Table, int]:
-        want = Want(log_id, start, max_bytes)
+        want = PartitionRead(log_id, start, max_bytes)
         [(bounds, entries)] = await self._metadata.read(
             locate.locate, [want], max_bytes, raised=True
         )
@@ -145,7 +145,7 @@ class LogReader:
             if piece.end <= offset:
                 self._pieces.passed(piece)
 
-    async def _load(self, plan: list[Piece]) -> tuple[Loaded, Exception | None]:
+    async def _load(self, plan: list[ReadUnit]) -> tuple[Loaded, Exception | None]:
         """The pieces up to the first that fails, and that failure."""
         contents = await asyncio.gather(*map(self._pieces.load, plan), return_exceptions=True)
         loaded: Loaded = []
@@ -157,7 +157,7 @@ class LogReader:
             loaded.append((piece, content))
         return loaded, None
 
-    async def _times(self, piece: Piece, start: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    async def _times(self, piece: ReadUnit, start: int) -> list[tuple[np.ndarray, np.ndarray]]:
         content = await self._pieces.load(piece)
         tables = (between(table, start, INT64_MAX) for table in tables_of(content))
         return [(numbers(t["offset"]), numbers(t["timestamp"])) for t in tables if t.num_rows]

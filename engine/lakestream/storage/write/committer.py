@@ -11,18 +11,19 @@ from dataclasses import dataclass
 from prometheus_client import Counter, Histogram
 
 from lakestream.api import errors
-from lakestream.api.idempotence import Verdict
+from lakestream.api.idempotence import AppendStatus
 from lakestream.api.logs import Appended
 from lakestream.metadata.log import append
 from lakestream.metadata.log.append import Append, Outcome
 from lakestream.metadata.store import MetadataStore
+from lakestream.runtime.backoff import Backoff
 from lakestream.storage.write.sequence_gaps import SequenceGaps
 
 RECORDS = Counter("lakestream_appended_records_total", "Records acknowledged.", ["tier"])
 BYTES = Counter("lakestream_appended_bytes_total", "Bytes of batches acknowledged.", ["tier"])
 STAGES = Histogram("lakestream_append_stage_duration_seconds", "Stages of an append.", ["stage"])
 
-RETRY_PAUSE = 0.25
+RETRY = Backoff(0.25, factor=1)
 # An unknown producer is told to resend only after this, so that an earlier batch can overtake.
 _OVERTAKING_PAUSE = 0.5
 
@@ -38,14 +39,14 @@ class WriteSession:
 
 
 @dataclass(slots=True, eq=False)
-class Pending:
+class QueuedAppend:
     append: Append
     session: WriteSession
     answer: "asyncio.Future[Appended]"
     deadline: float
     inline: bool
     # The append before it in its log, where that one went through the other lane.
-    after: "Pending | None" = None
+    after: "QueuedAppend | None" = None
     done: bool = False
 
     @property
@@ -63,14 +64,18 @@ def _reject(answer: "asyncio.Future[Appended]", error: Exception) -> None:
         answer.exception()  # Nobody need listen: `acks=0`, or a closed connection.
 
 
-class Lane:
+def _stored_any(outcomes: list[Outcome]) -> bool:
+    return any(outcome.verdict == AppendStatus.STORED for outcome in outcomes)
+
+
+class Committer:
     """One commit at a time. It is sent again until its outcome is known or its time is up."""
 
     def __init__(self, metadata: MetadataStore, tier: str, gaps: SequenceGaps) -> None:
         self._metadata, self._tier, self._gaps = metadata, tier, gaps
         self._id, self._sequence = uuid.uuid4().hex, 0
 
-    async def commit(self, queued: Sequence[Pending]) -> dict[int, int]:
+    async def commit(self, queued: Sequence[QueuedAppend]) -> dict[int, int]:
         """Answers every append, and gives the new end of each log that moved."""
         live = []
         for pending in queued:
@@ -92,7 +97,7 @@ class Lane:
             return {}
         return self._answer(live, outcomes)
 
-    async def _send(self, live: list[Pending]) -> list[Outcome]:
+    async def _send(self, live: list[QueuedAppend]) -> list[Outcome]:
         self._sequence += 1
         batch = self._gaps.marked([pending.append for pending in live])
         failed = False
@@ -100,11 +105,11 @@ class Lane:
             while True:
                 try:
                     return await self._metadata.commit(
-                        append.commit, self._id, self._sequence, batch
+                        append.commit, self._id, self._sequence, batch, watermark=_stored_any
                     )
                 except errors.StoreUnavailable:
                     failed = True
-                    await asyncio.sleep(RETRY_PAUSE)
+                    await RETRY.sleep()
                     # After the pause: a process frozen for long may have lost its writer's row.
                     if max(pending.deadline for pending in live) < time.monotonic():
                         raise
@@ -112,22 +117,22 @@ class Lane:
             if failed:
                 # The errors' tracebacks hold the batch in cycles, and the collector counts objects,
                 # not bytes: a long outage would fill the pod before it ran.
-                asyncio.get_running_loop().call_later(RETRY_PAUSE, gc.collect)
+                asyncio.get_running_loop().call_later(RETRY.first, gc.collect)
 
-    def _answer(self, live: list[Pending], outcomes: list[Outcome]) -> dict[int, int]:
+    def _answer(self, live: list[QueuedAppend], outcomes: list[Outcome]) -> dict[int, int]:
         ends: dict[int, int] = {}
         records = size = 0
         for pending, outcome in zip(live, outcomes, strict=True):
             append = pending.append
-            if outcome.verdict > Verdict.DUPLICATE:
-                refusal = self._refusal(append, Verdict(outcome.verdict))
-                if outcome.verdict == Verdict.UNKNOWN_PRODUCER:
+            if outcome.verdict > AppendStatus.DUPLICATE:
+                refusal = self._refusal(append, AppendStatus(outcome.verdict))
+                if outcome.verdict == AppendStatus.UNKNOWN_PRODUCER:
                     loop = asyncio.get_running_loop()
                     loop.call_later(_OVERTAKING_PAUSE, _reject, pending.answer, refusal)
                 else:
                     pending.fail(refusal)
                 continue
-            if outcome.verdict == Verdict.STORED:
+            if outcome.verdict == AppendStatus.STORED:
                 ends[append.log_id] = outcome.offset + append.records
                 records, size = records + append.records, size + len(append.data)
             if append.turn:
@@ -138,20 +143,20 @@ class Lane:
         BYTES.labels(self._tier).inc(size)
         return ends
 
-    def _refusal(self, append: Append, verdict: Verdict) -> Exception:
+    def _refusal(self, append: Append, verdict: AppendStatus) -> Exception:
         log = f"log {append.log_id}"
-        if verdict is Verdict.FENCED:
+        if verdict is AppendStatus.FENCED:
             return errors.LogFenced(f"{log} is fenced")
-        if verdict is Verdict.DROPPED:
+        if verdict is AppendStatus.DROPPED:
             return errors.PartitionLifecycleFenced(f"the stream of {log} was dropped")
-        if verdict in (Verdict.OBJECT_REFUSED, Verdict.SKIPPED):
+        if verdict in (AppendStatus.OBJECT_REFUSED, AppendStatus.SKIPPED):
             return errors.NotStored("a WAL object took so long that it was given up")
         assert append.turn
         producer_id, epoch, sequence = append.turn
         batch = f"producer {producer_id} sent epoch {epoch}, sequence {sequence} to {log}"
-        if verdict is Verdict.STALE_EPOCH:
+        if verdict is AppendStatus.STALE_EPOCH:
             return errors.StaleProducerEpoch(f"{batch}, which has seen a newer epoch")
-        if verdict is Verdict.UNKNOWN_PRODUCER:
+        if verdict is AppendStatus.UNKNOWN_PRODUCER:
             self._gaps.note_unknown(append.log_id, append.turn)
             return errors.SequenceGap(f"{batch}, which does not know it yet: send it again")
         if self._gaps.may_close(append.log_id, append.turn):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from cachetools import LRUCache
 
-from lakestream.api.idempotence import Turn, precedes
+from lakestream.api.idempotence import ProducerSequence, precedes
 from lakestream.metadata.log.append import Append
 
 _MAX_PRODUCERS = 100_000
@@ -24,9 +24,9 @@ class SequenceGaps:
         # The times of the first and the last refusal.
         self._gaps: LRUCache[_Key, tuple[float, float]] = LRUCache(_MAX_PRODUCERS)
         # The earliest batch of an unknown producer, and when it was refused.
-        self._earliest: LRUCache[_Key, tuple[Turn, float]] = LRUCache(_MAX_PRODUCERS)
+        self._earliest: LRUCache[_Key, tuple[ProducerSequence, float]] = LRUCache(_MAX_PRODUCERS)
 
-    def may_close(self, log_id: int, turn: Turn) -> bool:
+    def may_close(self, log_id: int, turn: ProducerSequence) -> bool:
         """Notes a gap in a known producer's sequence, and says whether it is still young."""
         key, now = (log_id, turn.producer_id), time.monotonic()
         first, last = self._gaps.get(key, (now, now))
@@ -35,14 +35,14 @@ class SequenceGaps:
         self._gaps[key] = first, now
         return now - first < self._timeout
 
-    def note_unknown(self, log_id: int, turn: Turn) -> None:
+    def note_unknown(self, log_id: int, turn: ProducerSequence) -> None:
         key, now = (log_id, turn.producer_id), time.monotonic()
         earliest, since = self._earliest.get(key, (turn, now))
         # A producer may give a batch up, and then the next one is its oldest.
         if not precedes(earliest, turn) or now - since > self._timeout:
             self._earliest[key] = turn, now
 
-    def note_stored(self, log_id: int, turn: Turn) -> None:
+    def note_stored(self, log_id: int, turn: ProducerSequence) -> None:
         for refusals in (self._gaps, self._earliest):
             refusals.pop((log_id, turn.producer_id), None)
 

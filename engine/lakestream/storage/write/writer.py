@@ -11,29 +11,35 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 from lakestream.api import errors
-from lakestream.api.idempotence import Turn
+from lakestream.api.idempotence import ProducerSequence
 from lakestream.api.logs import Appended
-from lakestream.api.records import Batch
-from lakestream.api.topics import TopicSettings
 from lakestream.api.units import KIB, MIB
-from lakestream.api.values import Bytes
 from lakestream.metadata.log import rows as logs
 from lakestream.metadata.log.append import Append
 from lakestream.metadata.log.objects import new_name
 from lakestream.metadata.store import MetadataStore
 from lakestream.objects.store import ObjectStore
 from lakestream.records.batches import corrected
-from lakestream.storage.cluster.pairing import Pairing
+from lakestream.runtime.budget import Budget
+from lakestream.storage.cluster.clock import DatabaseClock
+from lakestream.storage.cluster.fence import Fence
 from lakestream.storage.formats import wal
 from lakestream.storage.options import EngineOptions
 from lakestream.storage.read.caches import TailCache
 from lakestream.storage.read.tail import Tail
-from lakestream.storage.write.committer import RETRY_PAUSE, STAGES, Lane, Pending, WriteSession
+from lakestream.storage.write.committer import (
+    RETRY,
+    STAGES,
+    Committer,
+    QueuedAppend,
+    WriteSession,
+)
 from lakestream.storage.write.sequence_gaps import SequenceGaps
+from lakestream.storage.write.validation import ValidBatches
 
 __all__ = ["WalWriter", "WriteSession"]
 
@@ -50,7 +56,7 @@ _FIRST_UPLOAD_TIMEOUT = 6
 class _Sealed(NamedTuple):
     key: str
     data: bytes
-    queued: list[Pending]
+    queued: list[QueuedAppend]
     upload: "asyncio.Task[Exception | None]"
 
 
@@ -59,62 +65,46 @@ class WalWriter:
         self,
         metadata: MetadataStore,
         objects: ObjectStore,
-        pairing: Pairing,
+        clock: DatabaseClock,
+        fence: Fence,
         tail: Tail,
         cache: TailCache,
         options: EngineOptions,
     ) -> None:
-        self._metadata, self._objects, self._pairing = metadata, objects, pairing
+        self._metadata, self._objects, self._clock, self._fence = metadata, objects, clock, fence
         self._tail, self._cache, self._options = tail, cache, options
         self._gaps = SequenceGaps(options.sequence_gap_timeout)
         self._closed = False
-        self._last: dict[int, Pending] = {}
-        self._pending_bytes = 0
+        self._last: dict[int, QueuedAppend] = {}
+        self._budget = Budget(options.pending_bytes)
         self._progress = asyncio.Event()
-        self._waiting_for_room: deque[object] = deque()
 
-        self._buffer: list[Pending] = []
+        self._buffer: list[QueuedAppend] = []
         self._buffered_bytes = 0
         self._timer: asyncio.TimerHandle | None = None
         self._sealed: deque[_Sealed] = deque()
 
-        self._inline: list[Pending] = []
+        self._inline: list[QueuedAppend] = []
         self._inline_pending = 0
         self._inline_stored = 0
         self._inline_stale = self._inline_wanted = False
 
-    async def room(self, size: int, *, low_latency: bool = False) -> None:
+    async def wait_for_capacity(self, size: int, *, low_latency: bool = False) -> None:
         """Waits, first come first served, until the bytes fit. Append straight after it."""
-
-        def fits() -> bool:
-            used = self._pending_bytes
-            return not used or used + size <= self._options.pending_bytes
-
-        if (low_latency and self._fits_inline(size)) or (not self._waiting_for_room and fits()):
+        if (low_latency and self._fits_inline(size)) or self._budget.has_room(size):
             return
-        ticket = object()
-        self._waiting_for_room.append(ticket)
-        try:
-            self._seal()
-            await self._until(lambda: self._waiting_for_room[0] is ticket and fits())
-        finally:
-            self._waiting_for_room.remove(ticket)
-            self._wake()
+        self._seal()
+        await self._budget.wait_for(size)
 
     def append(
-        self,
-        log_id: int,
-        data: Bytes,
-        batches: Sequence[Batch],
-        *,
-        settings: TopicSettings,
-        session: WriteSession | None = None,
+        self, log_id: int, valid: ValidBatches, session: WriteSession | None = None
     ) -> "asyncio.Future[Appended]":
-        """`batches` is what validating `data` gave. Leave `data` unchanged until the answer."""
+        """Queues the batches. The future is done once they are committed, or are turned down."""
+        data, batches, settings = valid
         session = session or WriteSession()
         answer: asyncio.Future[Appended] = asyncio.get_running_loop().create_future()
         head = batches[0]
-        turn = Turn(*head[4:7]) if head.producer_id >= 0 else None
+        turn = ProducerSequence(*head[4:7]) if head.producer_id >= 0 else None
         append = Append(
             log_id,
             corrected(data, batches),
@@ -129,7 +119,7 @@ class WalWriter:
         self._inline_wanted |= settings.low_latency
         inline = settings.low_latency and not in_buffer and self._fits_inline(len(data))
         deadline = time.monotonic() + self._options.append_timeout
-        pending = Pending(append, session, answer, deadline, inline)
+        pending = QueuedAppend(append, session, answer, deadline, inline)
         if self._closed:
             pending.fail(errors.Closed("the engine is closed"))
         elif len(batches) > 1 and any(batch.producer_id >= 0 for batch in batches):
@@ -154,17 +144,17 @@ class WalWriter:
         if self._inline_wanted:
             self._inline_wanted = False
             self._inline_stored, since = await self._metadata.read(logs.inline_backlog)
-            age = self._pairing.now() - since if since else 0
+            age = self._clock.now_ms() - since if since else 0
             self._inline_stale = age > MAX_INLINE_AGE_MS
 
     async def commit_objects(self) -> None:
-        lane = Lane(self._metadata, "wal", self._gaps)
+        lane = Committer(self._metadata, "wal", self._gaps)
         while True:
             await self._until(lambda: bool(self._sealed) and _ready(self._sealed[0]))
             group = []
             while self._sealed and _ready(self._sealed[0]):
                 group.append(self._sealed.popleft())
-            uploaded: list[Pending] = []
+            uploaded: list[QueuedAppend] = []
             for sealed in group:
                 if failure := sealed.upload.result():
                     log.warning("WAL object %s was not stored: %s", sealed.key, failure)
@@ -180,7 +170,7 @@ class WalWriter:
             await self._commit(lane, uploaded)
 
     async def commit_inline(self) -> None:
-        lane = Lane(self._metadata, "inline", self._gaps)
+        lane = Committer(self._metadata, "inline", self._gaps)
         while True:
             ready, waiting, blocked_logs = [], [], set()
             for pending in self._inline:
@@ -203,17 +193,17 @@ class WalWriter:
             and not self._inline_stale
         )
 
-    def _queue(self, pending: Pending) -> None:
+    def _queue(self, pending: QueuedAppend) -> None:
         size = len(pending.append.data)
         if pending.inline:
-            self._pairing.fence.prepare_for_good()
+            self._fence.prepare_for_good()
             self._inline.append(pending)
             self._inline_pending += size + _OVERHEAD
             self._wake()
             return
         self._buffer.append(pending)
         self._buffered_bytes += size
-        self._pending_bytes += size + _OVERHEAD
+        self._budget.charge(size + _OVERHEAD)
         full = self._buffered_bytes >= self._options.flush_size
         if full or len(self._buffer) >= _MAX_BUFFERED_APPENDS:
             self._seal()
@@ -230,7 +220,7 @@ class WalWriter:
         waited = time.monotonic() - (queued[0].deadline - self._options.append_timeout)
         STAGES.labels("buffer").observe(waited)
         queued.sort(key=lambda pending: pending.append.log_id)
-        key = f"wal/{new_name(self._pairing.now())}"
+        key = f"wal/{new_name(self._clock.now_ms())}"
         data, positions = wal.encode([pending.append for pending in queued])
         view = memoryview(data)
         for pending, position in zip(queued, positions, strict=True):
@@ -258,17 +248,15 @@ class WalWriter:
                     failure = errors.StoreUnavailable(str(error))
                 except Exception as error:
                     return error
-                if time.monotonic() + RETRY_PAUSE >= deadline:
+                if not await RETRY.sleep(deadline=deadline):
                     return failure
-                await asyncio.sleep(RETRY_PAUSE)
 
-    async def _commit(self, lane: Lane, queued: list[Pending]) -> None:
+    async def _commit(self, lane: Committer, queued: list[QueuedAppend]) -> None:
         if ends := await lane.commit(queued):
-            self._pairing.note_change()
             self._tail.heard(ends)
         self._finish(queued)
 
-    def _finish(self, queued: list[Pending]) -> None:
+    def _finish(self, queued: list[QueuedAppend]) -> None:
         for pending in queued:
             pending.done, pending.after = True, None
             size = len(pending.append.data)
@@ -276,7 +264,7 @@ class WalWriter:
                 self._inline_pending -= size + _OVERHEAD
                 self._inline_stored += size
             else:
-                self._pending_bytes -= size + _OVERHEAD
+                self._budget.refund(size + _OVERHEAD)
             if self._last.get(pending.append.log_id) is pending:
                 del self._last[pending.append.log_id]
         self._wake()

@@ -18,12 +18,12 @@ from lakestream.schemas.errors import ForeignSubject, InvalidSchema
 from lakestream.schemas.source import SchemaRegistry
 from lakestream.storage.engine import Engine
 from lakestream.tables.delivery import internal_topics, metrics
-from lakestream.tables.delivery.block_budget import Budget
+from lakestream.tables.delivery.block_budget import BlockBudget
 from lakestream.tables.delivery.commit_loop import Delivery, Job
-from lakestream.tables.delivery.progress import Ledger
+from lakestream.tables.delivery.progress import ProgressTracker
 from lakestream.tables.prepare.former_schemas import Decoders
 from lakestream.tables.sink import CommitConflict, SinkError, TableUnusable
-from lakestream.tables.sinks.pool import Catalogs, capabilities_of
+from lakestream.tables.sinks.pool import SinkPool, capabilities_of
 from lakestream.tables.sql import table_of
 from lakestream.tables.toolkit.settings import directives_of, retries_of
 
@@ -38,12 +38,12 @@ class Outcome(Enum):
     STOPPED = auto()  # DEGRADED or SUSPENDED.
 
 
-class Visitor:
-    def __init__(self, engine: Engine, registry: SchemaRegistry, catalogs: Catalogs) -> None:
+class DeliveryAttempt:
+    def __init__(self, engine: Engine, registry: SchemaRegistry, catalogs: SinkPool) -> None:
         self._engine = engine
         self._registry = registry
         self._catalogs = catalogs
-        self._budget = Budget()
+        self._budget = BlockBudget()
 
     async def visit(self, stream_id: str, failures: int, idle: bool) -> Outcome:
         """`failures` counts the failed visits just before. Raises only if the stores do."""
@@ -57,7 +57,7 @@ class Visitor:
             table = table_of(catalog, stream) if stream else None
             if stream is None or table is None:
                 return Outcome.DONE
-            ledger = await Ledger.open(self._engine, lease, stream, table)
+            ledger = await ProgressTracker.open(self._engine, lease, stream, table)
             try:
                 return await self._deliver(stream, table, ledger, idle)
             except MustStop:
@@ -72,7 +72,7 @@ class Visitor:
         return Outcome.BUSY
 
     async def _deliver(
-        self, stream: Stream, table: Resolution, ledger: Ledger, idle: bool
+        self, stream: Stream, table: Resolution, ledger: ProgressTracker, idle: bool
     ) -> Outcome:
         bounds = await ledger.bounds()
         if await self._is_internal(stream, ledger, bounds):
@@ -109,7 +109,7 @@ class Visitor:
         return Outcome.MORE if more else Outcome.DONE
 
     async def _is_internal(
-        self, stream: Stream, ledger: Ledger, bounds: Mapping[int, Bounds]
+        self, stream: Stream, ledger: ProgressTracker, bounds: Mapping[int, Bounds]
     ) -> bool:
         """Marks a topic that no baseline should give a table. A table that exists goes on."""
         engine, program = self._engine, ""
@@ -123,7 +123,7 @@ class Visitor:
         return bool(program)
 
     async def _failed(
-        self, table: Resolution, ledger: Ledger, error: Exception, failures: int
+        self, table: Resolution, ledger: ProgressTracker, error: Exception, failures: int
     ) -> Outcome:
         message, before = self._catalogs.describe(error), ledger.progress
         state, kind = State.DEGRADED, "unavailable"

@@ -18,7 +18,7 @@ class Share:
         self.size = size  # Its holder corrects it once the block is read.
 
 
-class Budget:
+class BlockBudget:
     def __init__(self) -> None:
         self._shares: set[Share] = set()
         self._used_much = False

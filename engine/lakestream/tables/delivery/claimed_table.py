@@ -28,7 +28,7 @@ from lakestream.tables.sink import (
     TableUnusable,
 )
 from lakestream.tables.sql import digest
-from lakestream.tables.toolkit.cast import Fitter, in_schema
+from lakestream.tables.toolkit.cast import Caster, in_schema
 from lakestream.tables.toolkit.columns import kind, plain_schema
 from lakestream.tables.toolkit.evolution import named_columns
 
@@ -36,7 +36,7 @@ _FORMER_TOKENS = 20
 _REFILL = "set a new rebuildToken to fill it again"
 
 
-class Destination:
+class ClaimedTable:
     """`wanted` is the claim that a new table gets, but for its generation."""
 
     def __init__(self, sink: Sink, name: TableIdentifier, layout: Layout, wanted: Claim) -> None:
@@ -164,7 +164,7 @@ class Destination:
         """The rows that have these keys, and maybe others, with the columns of `schema`."""
         found = self._open_table.lookup(keys)
         given = dict(zip(found.column_names, found.columns, strict=True))
-        arrays, _ = Fitter(self._sink, discard=True).columns(given, schema, len(found))
+        arrays, _ = Caster(self._sink, discard=True).columns(given, schema, len(found))
         return pa.Table.from_arrays(arrays, schema=schema)
 
     def commit(

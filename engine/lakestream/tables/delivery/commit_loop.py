@@ -25,18 +25,18 @@ from lakestream.api.streams import Stream
 from lakestream.storage.engine import Engine
 from lakestream.tables.claim import Claim, Lineage
 from lakestream.tables.delivery import dead_letters, metrics, rebuild
-from lakestream.tables.delivery.block_budget import Budget, Share
-from lakestream.tables.delivery.claimed_table import Destination
-from lakestream.tables.delivery.progress import Ledger
+from lakestream.tables.delivery.block_budget import BlockBudget, Share
+from lakestream.tables.delivery.claimed_table import ClaimedTable
+from lakestream.tables.delivery.progress import ProgressTracker
 from lakestream.tables.prepare import last_per_key
 from lakestream.tables.prepare.block import Block, first_offsets, read_block
 from lakestream.tables.prepare.former_schemas import Decoders
-from lakestream.tables.prepare.prepare import Shaped, most_rows, shape
+from lakestream.tables.prepare.prepare import PreparedBlock, most_rows, prepare
 from lakestream.tables.prepare.row_moves import follow
 from lakestream.tables.sink import Offsets, Sink, TableUnusable
-from lakestream.tables.sinks.threads import call
-from lakestream.tables.sql import Pending, digest, table_of
-from lakestream.tables.toolkit.settings import Directives
+from lakestream.tables.sinks.threads import run_in_own_thread
+from lakestream.tables.sql import PendingBlock, digest, table_of
+from lakestream.tables.toolkit.settings import EffectivePolicy
 
 log = logging.getLogger(__name__)
 
@@ -49,13 +49,13 @@ _STOPPED = "stopped at"
 class Job:
     stream: Stream
     table: Resolution
-    wanted: Directives
+    wanted: EffectivePolicy
     atomic: bool
 
 
 class Delivery:
     def __init__(
-        self, engine: Engine, job: Job, ledger: Ledger, sink: Sink, decoders: Decoders
+        self, engine: Engine, job: Job, ledger: ProgressTracker, sink: Sink, decoders: Decoders
     ) -> None:
         self._engine = engine
         self._job = job
@@ -77,11 +77,11 @@ class Delivery:
         )
         key = job.wanted.layout.key or (ledger.progress.key if job.wanted.debezium else ())
         layout = replace(job.wanted.layout, key=key)
-        self._table = Destination(sink, job.table.table, layout, self._claim)
-        self._letters: Destination | None = None
+        self._table = ClaimedTable(sink, job.table.table, layout, self._claim)
+        self._letters: ClaimedTable | None = None
         self._committed = False
 
-    async def run(self, bounds: Mapping[int, Bounds], budget: Budget) -> bool:
+    async def run(self, bounds: Mapping[int, Bounds], budget: BlockBudget) -> bool:
         """Whether records are left that were ready. Raises `TableUnusable` to suspend."""
         await self._open(bounds)
         self._recover()
@@ -96,10 +96,10 @@ class Delivery:
                 await self._advance(goal, share)
         if self._table.outdated:
             await ledger.save()
-            await call(self._table.empty)
+            await run_in_own_thread(self._table.empty)
             ledger.note(superseded=None)
         elif self._table.claim and self._table.held:
-            await call(self._table.arrange)
+            await run_in_own_thread(self._table.arrange)
         return False
 
     async def upkeep(self, idle: bool) -> None:
@@ -107,15 +107,15 @@ class Delivery:
         if idle and self._ledger.progress.dead_letters:
             await self._open_letters()
         if idle or self._committed:
-            await call(self._table.upkeep)
+            await run_in_own_thread(self._table.upkeep)
             if self._letters:
-                await call(self._letters.upkeep)
+                await run_in_own_thread(self._letters.upkeep)
 
     async def _open(self, bounds: Mapping[int, Bounds]) -> None:
         """Loads the table, and brings what is remembered into line with it."""
         ledger, table = self._ledger, self._table
         known = ledger.progress
-        await call(
+        await run_in_own_thread(
             table.open,
             len(bounds),
             adopt=self._wanted.adopt,
@@ -168,7 +168,7 @@ class Delivery:
         elif letters and letters.outdated and not self._had_table():
             await self._refuse_loss(letters)
         if letters and letters.outdated:
-            await call(letters.empty)  # A rebuild judges every record anew.
+            await run_in_own_thread(letters.empty)  # A rebuild judges every record anew.
         if not table.outdated:
             ledger.note(superseded=None)
         if not ledger.progress.dead_letters:
@@ -182,7 +182,7 @@ class Delivery:
         old = self._ledger.progress.superseded
         return bool(old and old.generation)
 
-    async def _refuse_loss(self, outdated: Destination) -> None:
+    async def _refuse_loss(self, outdated: ClaimedTable) -> None:
         ledger, claim = self._ledger, outdated.stored_claim
         token, missing = ledger.progress.rebuild_token, ""
         if claim and self._job.table.policy.allow_row_loss != token:
@@ -202,7 +202,7 @@ class Delivery:
         """Counts, once, the rows that a deferred edit of the retention will delete."""
         deferred = self._ledger.progress.deferred
         if deferred and deferred.rows is None and (age := deferred.wanted.row_retention_ms):
-            rows = await call(self._table.rows_before, max(deferred.until_ms - age, 0))
+            rows = await run_in_own_thread(self._table.rows_before, max(deferred.until_ms - age, 0))
             self._ledger.note(deferred=msgspec.structs.replace(deferred, rows=rows))
 
     def _recover(self) -> None:
@@ -236,7 +236,7 @@ class Delivery:
             self._ledger.note(pending=None)
             raise TableUnusable(stop)
 
-    async def _read(self, goal: Offsets, repeated: Pending | None, share: Share) -> Block:
+    async def _read(self, goal: Offsets, repeated: PendingBlock | None, share: Share) -> Block:
         wanted, schema = self._wanted, self._table.schema
         most = wanted.batch_size if schema is None else min(wanted.batch_size, most_rows(schema))
         return await read_block(
@@ -249,7 +249,7 @@ class Delivery:
             merged=wanted.keyed or wanted.errors == ErrorMode.SUSPEND,
         )
 
-    async def _shape(self, block: Block, may_cut: bool) -> Shaped:
+    async def _shape(self, block: Block, may_cut: bool) -> PreparedBlock:
         claim, wanted = self._table.claim, self._wanted
         if claim and claim.key:
             wanted = replace(wanted, layout=replace(wanted.layout, key=claim.key))
@@ -257,11 +257,11 @@ class Delivery:
         table = self._table.schema
         decoder = await self._decoders.of(block.start, block.end)
         known = self._ledger.progress.record_keys
-        return await shape(
+        return await prepare(
             block, decoder, table, lineage, wanted, self._sink, may_cut=may_cut, record_keys=known
         )
 
-    def _stop(self, shaped: Shaped) -> tuple[int, str] | None:
+    def _stop(self, shaped: PreparedBlock) -> tuple[int, str] | None:
         """The first record that the table must not pass, and why."""
         stops = []
         if shaped.truncate is not None:
@@ -274,7 +274,7 @@ class Delivery:
         position, cause = min(stops)
         return position, f"{_STOPPED} {shaped.block.place(position)}: {cause}"
 
-    async def _commit(self, shaped: Shaped, repeated: Pending | None) -> None:
+    async def _commit(self, shaped: PreparedBlock, repeated: PendingBlock | None) -> None:
         block = shaped.block
         ledger, logged = self._ledger, self._wanted.errors == ErrorMode.LOG
         version = repeated.version if repeated else max(ledger.progress.version + 1, ledger.now_ms)
@@ -283,7 +283,7 @@ class Delivery:
             self._table.check_columns(shaped.schema, self._wanted.sort_key)
         missed, gap = await self._gap(block)
         dead, skipped = (len(shaped.bad), 0) if logged else (0, len(shaped.bad))
-        pending = Pending(
+        pending = PendingBlock(
             dict(block.start),
             dict(block.end),
             version,
@@ -301,7 +301,7 @@ class Delivery:
             ledger.settle(origin=pending.end)
         else:
             with metrics.COMMITS.labels(self._job.table.catalog.name).time():
-                await call(self._write, shaped, version)
+                await run_in_own_thread(self._write, shaped, version)
             assert self._table.claim is not None
             self._committed = True
             ledger.settle(
@@ -319,7 +319,7 @@ class Delivery:
             log.warning("%s: %s", self._job.table.full_name, gap)
         await ledger.save()
 
-    def _write(self, shaped: Shaped, version: int) -> None:
+    def _write(self, shaped: PreparedBlock, version: int) -> None:
         table, block, writes, deletes = self._table, shaped.block, shaped.writes, None
         table.prepare(shaped.schema, shaped.steps, shaped.lineage, shaped.key)
         rows = writes.rows
@@ -353,7 +353,9 @@ class Delivery:
         destination = await self._open_letters()
         if self._wanted.dlq_topic:
             await dead_letters.forward(self._engine, self._stream, self._wanted.dlq_topic, letters)
-        await call(dead_letters.store, destination, self._sink, block, letters, version)
+        await run_in_own_thread(
+            dead_letters.store, destination, self._sink, block, letters, version
+        )
         self._committed = True
         position, reason = min(bad.items())
         log.warning(
@@ -365,15 +367,15 @@ class Delivery:
             reason,
         )
 
-    async def _open_letters(self, adopt: bool = True) -> Destination:
+    async def _open_letters(self, adopt: bool = True) -> ClaimedTable:
         if self._letters is None:
             name = dead_letters.table_name(self._job.table.table)
             layout = replace(self._wanted.layout, key=(), partition_by=(), sort_by=())
             claim = msgspec.structs.replace(
                 self._claim, dead_letters=True, write_mode=WriteMode.APPEND, key=()
             )
-            destination = Destination(self._sink, name, layout, claim)
-            await call(
+            destination = ClaimedTable(self._sink, name, layout, claim)
+            await run_in_own_thread(
                 destination.open,
                 len(self._stream.log_ids),
                 adopt=adopt and self._wanted.adopt,

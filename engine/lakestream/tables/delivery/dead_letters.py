@@ -1,6 +1,5 @@
 """Where bad records go: once to `<table>_dlt`, and at least once to a topic."""
 
-import asyncio
 from collections.abc import Iterator, Mapping
 
 import pyarrow as pa
@@ -9,10 +8,8 @@ import pyarrow.compute as pc
 from lakestream.api.policy import TableIdentifier
 from lakestream.api.records import Record
 from lakestream.api.streams import Stream
-from lakestream.api.topics import TopicSettings
-from lakestream.records import batches
 from lakestream.storage.engine import Engine
-from lakestream.tables.delivery.claimed_table import Destination
+from lakestream.tables.delivery.claimed_table import ClaimedTable
 from lakestream.tables.prepare.block import Block
 from lakestream.tables.prepare.prepare import metadata_of
 from lakestream.tables.sink import AddColumn, Sink, SinkUnavailable
@@ -21,6 +18,7 @@ from lakestream.tables.toolkit import columns
 
 REASON_HEADER = "lakestream.error.reason"
 _BATCH_BYTES = 512 << 10
+_ROUND_BYTES = 8 << 20  # Of letters that are held as Python objects at once.
 _MAX_REASON = 1000
 
 
@@ -36,7 +34,7 @@ def letters_of(block: Block, bad: Mapping[int, str]) -> pa.Table:
 
 
 def store(
-    destination: Destination,
+    destination: ClaimedTable,
     sink: Sink,
     block: Block,
     letters: pa.Table,
@@ -64,17 +62,15 @@ async def forward(engine: Engine, stream: Stream, topic: str, letters: pa.Table)
         raise SinkUnavailable(
             f"framework.errorHandling.dlqTopic: namespace {stream.namespace} has no topic {topic}"
         )
-    appends = []
-    for partition, records in _batches(stream, letters):
-        data = await asyncio.to_thread(batches.encode, records)
-        checked = batches.validate(data, max_batch_bytes=len(data))
-        await engine.writer.room(len(data))
-        log_id = queue.log_ids[partition % len(queue.log_ids)]
-        settings = TopicSettings.of(queue.config)
-        appends.append(engine.writer.append(log_id, data, checked, settings=settings))
-    for outcome in await asyncio.gather(*appends, return_exceptions=True):
-        if isinstance(outcome, BaseException):
-            raise outcome
+    appends: list[tuple[int, list[Record]]] = []
+    gathered = 0
+    for partition, records, size in _batches(stream, letters):
+        appends.append((queue.log_ids[partition % len(queue.log_ids)], records))
+        if (gathered := gathered + size) >= _ROUND_BYTES:
+            await engine.logs.append_records(appends, waive_rules=True)
+            appends, gathered = [], 0
+    if appends:
+        await engine.logs.append_records(appends, waive_rules=True)
 
 
 def _rows(letters: pa.Table, schema: pa.Schema, sink: Sink) -> pa.Table:
@@ -95,7 +91,7 @@ def _places(rows: pa.Table) -> Iterator[tuple[int, ...]]:
     return zip(*(rows[n].cast(pa.int64()).to_pylist() for n in columns.POSITION), strict=True)
 
 
-def _batches(stream: Stream, letters: pa.Table) -> Iterator[tuple[int, list[Record]]]:
+def _batches(stream: Stream, letters: pa.Table) -> Iterator[tuple[int, list[Record], int]]:
     records: list[Record] = []
     partition = size = 0
     for chunk in letters.sort_by("partition").to_batches(1000):
@@ -113,11 +109,11 @@ def _batches(stream: Stream, letters: pa.Table) -> Iterator[tuple[int, list[Reco
             parts = (letter["value"], letter["key"], *(value for _, value in headers))
             length = sum(len(part or b"") + 32 for part in parts)
             if records and (letter["partition"] != partition or size + length > _BATCH_BYTES):
-                yield partition, records
+                yield partition, records, size
                 records, size = [], 0
             records.append(
                 Record(letter["value"], letter["key"], tuple(headers), letter["timestamp"])
             )
             partition, size = letter["partition"], size + length
     if records:
-        yield partition, records
+        yield partition, records, size

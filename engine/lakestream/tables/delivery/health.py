@@ -8,22 +8,22 @@ from lakestream.api.status import CatalogStatus
 from lakestream.storage.engine import Engine
 from lakestream.tables import sql as materializations
 from lakestream.tables.delivery import metrics
-from lakestream.tables.sinks.pool import Catalogs
-from lakestream.tables.sinks.threads import call
+from lakestream.tables.sinks.pool import SinkPool
+from lakestream.tables.sinks.threads import run_in_own_thread
 
 log = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 30.0
 
 
-async def check(engine: Engine, catalogs: Catalogs, catalog: TableCatalog) -> None:
+async def check(engine: Engine, catalogs: SinkPool, catalog: TableCatalog) -> None:
     """Returns only when the sink does, so that a hung catalog has one check and not many."""
 
     async def reach() -> str:
         try:
             if catalog.type != CatalogType.NONE:
                 async with catalogs.using(catalog) as sink:
-                    await call(sink.check)
+                    await run_in_own_thread(sink.check)
         except Exception as error:
             return catalogs.describe(error)
         return ""
@@ -48,4 +48,6 @@ async def _record(engine: Engine, catalog: TableCatalog, failure: str) -> None:
     if failure and (before is None or before.reachable):
         log.warning("table catalog %s cannot be reached: %s", catalog.name, failure)
     settings = materializations.digest(catalog)
-    await engine.metadata.write(materializations.record_check, catalog.name, settings, failure)
+    await engine.metadata.write(
+        materializations.record_check, catalog.name, settings, failure, watermark=False
+    )

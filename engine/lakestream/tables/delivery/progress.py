@@ -19,7 +19,7 @@ from lakestream.tables.delivery import metrics
 from lakestream.tables.sink import Offsets
 from lakestream.tables.sql import DeferredRetention, Progress, digest
 from lakestream.tables.toolkit.files import HOUR_MS
-from lakestream.tables.toolkit.settings import Directives
+from lakestream.tables.toolkit.settings import EffectivePolicy
 
 _CENTURY_MS = 100 * 365 * 24 * HOUR_MS
 _EVERYTHING = {0: 0}  # As a hold: a partition that it does not name is held from its start too.
@@ -80,7 +80,7 @@ def _gentler(former: TableRetention, wanted: TableRetention) -> TableRetention:
     )
 
 
-class Ledger:
+class ProgressTracker:
     def __init__(
         self,
         engine: Engine,
@@ -101,7 +101,7 @@ class Ledger:
     @classmethod
     async def open(
         cls, engine: Engine, lease: Lease, stream: Stream, table: Resolution
-    ) -> "Ledger":
+    ) -> "ProgressTracker":
         known, settings, now_ms = await engine.metadata.read(materializations.load, stream.id)
         if known and known.retention is None and settings == settings_of(stream, table):
             # Nothing was edited since the table was last written.
@@ -125,7 +125,7 @@ class Ledger:
         self._ends = {partition: known.end for partition, known in bounds.items()}
         return bounds
 
-    async def fix_origin(self, wanted: Directives, bounds: Mapping[int, Bounds]) -> None:
+    async def fix_origin(self, wanted: EffectivePolicy, bounds: Mapping[int, Bounds]) -> None:
         """Settles the start position once, and has retention wait there, before a sink is asked."""
         rule = f"{wanted.start} {wanted.start_at}"
         self.note(declared_rule=rule)
@@ -190,9 +190,10 @@ class Ledger:
             settings_of(self._stream, self._table),
             self._due(),
             {log_ids[p]: min(position[p], end) for p, end in self._ends.items()},
+            watermark=False,
         )
 
-    async def _origin(self, wanted: Directives, partition: int, bounds: Bounds) -> int:
+    async def _origin(self, wanted: EffectivePolicy, partition: int, bounds: Bounds) -> int:
         if wanted.start == StartPosition.LATEST:
             return bounds.end
         if wanted.start == StartPosition.TIMESTAMP:

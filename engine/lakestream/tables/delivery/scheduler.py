@@ -27,11 +27,11 @@ from lakestream.schemas.source import SchemaRegistry
 from lakestream.storage.engine import Engine
 from lakestream.tables import sql as materializations
 from lakestream.tables.delivery import health, metrics
-from lakestream.tables.delivery.attempt import Outcome, Visitor
+from lakestream.tables.delivery.attempt import DeliveryAttempt, Outcome
 from lakestream.tables.delivery.internal_topics import program_by_name
 from lakestream.tables.delivery.progress import settings_of
-from lakestream.tables.sinks.pool import Catalogs
-from lakestream.tables.sql import Visit, digest, table_of
+from lakestream.tables.sinks.pool import SinkPool
+from lakestream.tables.sql import LastAttempt, digest, table_of
 from lakestream.tables.toolkit.settings import retries_of
 
 log = logging.getLogger(__name__)
@@ -69,8 +69,8 @@ class Materializer:
     ) -> None:
         self._engine = engine
         self._interval = interval
-        self._catalogs = Catalogs(engine, secrets)
-        self._visitor = Visitor(engine, registry, self._catalogs)
+        self._catalogs = SinkPool(engine, secrets)
+        self._visitor = DeliveryAttempt(engine, registry, self._catalogs)
         self._declared: dict[str, _Declared] = {}
         self._version = -1
         self._work: dict[str, _Work] = {}
@@ -127,7 +127,7 @@ class Materializer:
         if gone := visits.keys() - catalog.by_id.keys():
             await self._engine.catalog.refresh()
             gone -= self._engine.catalog.current.by_id.keys()
-            await self._engine.metadata.write(materializations.forget, gone)
+            await self._engine.metadata.write(materializations.forget, gone, watermark=False)
         await self._measure(visits, behind)
         return [
             (declared, bool(visit and visit.due))
@@ -191,7 +191,7 @@ class Materializer:
                 self._checks[key] = float("inf")
                 self._start(check(key))
 
-    async def _measure(self, visits: dict[str, Visit], behind: dict[int, bool]) -> None:
+    async def _measure(self, visits: dict[str, LastAttempt], behind: dict[int, bool]) -> None:
         states: Counter[tuple[str, State]] = Counter()
         watched: dict[int, str] = {}
         for stream_id, (stream, table, _) in self._declared.items():
@@ -244,7 +244,7 @@ def _framework(table: Resolution) -> Framework:
     return table.policy.framework or Framework()
 
 
-def _is_due(declared: _Declared, visit: Visit | None, behind: dict[int, bool]) -> bool:
+def _is_due(declared: _Declared, visit: LastAttempt | None, behind: dict[int, bool]) -> bool:
     log_ids, framework = declared.stream.log_ids, _framework(declared.table)
     if visit is None:
         # Until it has a record, only a start to fix or a table to empty makes a visit worth it.

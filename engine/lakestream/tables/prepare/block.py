@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from lakestream.runtime.tasks import each
+from lakestream.runtime.tasks import map_bounded
 from lakestream.tables.sink import Offsets
 
 # (log id, start, end, max bytes) -> the records, and the offset to go on from
@@ -71,7 +71,7 @@ async def read_block(
             stop = min(stop, offset + max_records)
         return await _read_log(read, log_ids[partition], offset, stop, shares[partition])
 
-    results = await each(shares, read_one, _READS_AT_ONCE)
+    results = await map_bounded(shares, read_one, _READS_AT_ONCE)
     parts, end = {}, dict(start)
     for partition, (records, following) in zip(shares, results, strict=True):
         end[partition] = following

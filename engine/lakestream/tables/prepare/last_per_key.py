@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakestream.schemas.columns.decoded import Positions
-from lakestream.tables.prepare.write_modes import Placed
+from lakestream.tables.prepare.write_modes import RowsWithPositions
 from lakestream.tables.toolkit.cast import Mask, mask_of, whole
 from lakestream.tables.toolkit.columns import METADATA_NAMES, kind
 
@@ -31,7 +31,7 @@ class Heirs(NamedTuple):
     """Writes that go on from another key's row, as it was before some position."""
 
     positions: Positions
-    of: Placed
+    of: RowsWithPositions
 
     def among(self, positions: Positions) -> "Heirs":
         chosen = np.isin(self.positions, positions)
@@ -39,7 +39,7 @@ class Heirs(NamedTuple):
 
 
 def last_changes(
-    writes: Placed, deletes: Placed | None, key: Sequence[str]
+    writes: RowsWithPositions, deletes: RowsWithPositions | None, key: Sequence[str]
 ) -> tuple[pa.Table, pa.Table | None]:
     """The rows and deletions that no later record of the same key replaces."""
     parts = [writes, deletes] if deletes else [writes]
@@ -53,8 +53,8 @@ def last_changes(
 
 
 def keep_unchanged(
-    writes: Placed,
-    deletes: Placed | None,
+    writes: RowsWithPositions,
+    deletes: RowsWithPositions | None,
     key: Sequence[str],
     lookup: Lookup,
     heirs: Sequence[Heirs] = (),
@@ -67,7 +67,7 @@ def keep_unchanged(
     marked = placeholders_in(rows, key)
     if not marked:
         return rows
-    deletes = deletes or Placed(rows.slice(0, 0), writes.positions[:0])
+    deletes = deletes or RowsWithPositions(rows.slice(0, 0), writes.positions[:0])
     _, moved, left = np.intersect1d(writes.positions, deletes.positions, return_indices=True)
     in_need = np.logical_or.reduce(list(marked.values()))
     needy = rows.select(key).filter(in_need)
@@ -107,7 +107,7 @@ def keep_unchanged(
     return rows
 
 
-def last_written(held: pa.Table, writes: Placed, wanted: Placed) -> Positions:
+def last_written(held: pa.Table, writes: RowsWithPositions, wanted: RowsWithPositions) -> Positions:
     """For each wanted key, its last row before that position, deleted since or not.
 
     Rows are numbered through `held` and then `writes`; -1 stands for none.

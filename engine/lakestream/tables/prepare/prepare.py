@@ -27,14 +27,20 @@ from lakestream.tables.prepare.source_rows import (
     may_have_moved,
     reaches_beyond,
 )
-from lakestream.tables.prepare.write_modes import Events, Placed, events_of, part_of, row_schema
+from lakestream.tables.prepare.write_modes import (
+    Events,
+    RowsWithPositions,
+    events_of,
+    part_of,
+    row_schema,
+)
 from lakestream.tables.sink import Layout, Sink, Step, TableUnusable
 from lakestream.tables.sql import RecordKeys
 from lakestream.tables.toolkit import columns
-from lakestream.tables.toolkit.cast import Fault, Fitter, Mask, cast_or_null, mask_of, whole
+from lakestream.tables.toolkit.cast import Caster, CastError, Mask, cast_or_null, mask_of, whole
 from lakestream.tables.toolkit.columns import KEY, METADATA_NAMES, POSITION, kind
 from lakestream.tables.toolkit.evolution import Evolved, evolve, superseded
-from lakestream.tables.toolkit.settings import Directives
+from lakestream.tables.toolkit.settings import EffectivePolicy
 
 _NO_POSITIONS: Positions = np.empty(0, np.int64)
 _KEYS_TO_TRY = 100
@@ -45,14 +51,14 @@ _FLATTENED = ("__op", "__deleted")
 
 
 @dataclass(frozen=True)
-class Shaped:
+class PreparedBlock:
     block: Block
     schema: pa.Schema
     steps: list[Step]
     lineage: Lineage
     layout: Layout
-    writes: Placed  # In the block's order.
-    deletes: Placed | None
+    writes: RowsWithPositions  # In the block's order.
+    deletes: RowsWithPositions | None
     bad: dict[int, str]
     truncate: int | None
     source: SourceRows | None  # Where the record's key says more than the primaryKey does.
@@ -63,17 +69,17 @@ class Shaped:
         return self.layout.key
 
 
-async def shape(
+async def prepare(
     block: Block,
     decoder: StreamDecoder,
     table: pa.Schema | None,
     lineage: Lineage,
-    wanted: Directives,
+    wanted: EffectivePolicy,
     sink: Sink,
     *,
     may_cut: bool,
     record_keys: RecordKeys = RecordKeys(),  # noqa: B008
-) -> Shaped:
+) -> PreparedBlock:
     """`table` is None while there is no table to keep.
 
     Records are decoded a slice at a time, each with the columns that those before it gave. With
@@ -112,7 +118,11 @@ def most_rows(schema: pa.Schema) -> int:
 
 
 async def _source_key(
-    block: Block, decoder: StreamDecoder, schema: pa.Schema, wanted: Directives, known: RecordKeys
+    block: Block,
+    decoder: StreamDecoder,
+    schema: pa.Schema,
+    wanted: EffectivePolicy,
+    known: RecordKeys,
 ) -> tuple[str, ...]:
     """The columns of Debezium's record key, if they name a row."""
     flattened = wanted.mode == WriteMode.CDC and wanted.operation_field in _FLATTENED
@@ -129,7 +139,7 @@ def metadata_of(records: pa.Table) -> dict[str, pa.ChunkedArray]:
     return dict(zip(columns.METADATA.names, given, strict=True))
 
 
-async def _base_run(decoder: StreamDecoder, wanted: Directives) -> Run | None:
+async def _base_run(decoder: StreamDecoder, wanted: EffectivePolicy) -> Run | None:
     """A run without records, which gives a new table the base version's columns."""
     if wanted.base_version is None:
         return None
@@ -150,7 +160,7 @@ async def _key_fields(column: pa.ChunkedArray, decoder: StreamDecoder) -> tuple[
 
 class _Shaper:
     def __init__(
-        self, block: Block, events: Events, evolved: Evolved, wanted: Directives, sink: Sink
+        self, block: Block, events: Events, evolved: Evolved, wanted: EffectivePolicy, sink: Sink
     ) -> None:
         self._block = block
         self._events = events
@@ -162,7 +172,9 @@ class _Shaper:
         self._sink = sink
         self._headers = functools.cache(functools.partial(headers_named, block.records["headers"]))
 
-    def shape(self, keys: Decoded | None, source_key: tuple[str, ...], known: RecordKeys) -> Shaped:
+    def shape(
+        self, keys: Decoded | None, source_key: tuple[str, ...], known: RecordKeys
+    ) -> PreparedBlock:
         evolved, events = self._evolved, self._events
         for name in self._key:
             if name in self._schema.names and kind(self._schema.field(name).type):
@@ -199,7 +211,7 @@ class _Shaper:
             )
         for position in events.repeats:
             events.bad.pop(position, None)
-        return Shaped(
+        return PreparedBlock(
             self._block,
             self._schema,
             evolved.steps,
@@ -214,7 +226,11 @@ class _Shaper:
         )
 
     def _source_rows(
-        self, writes: Placed, keys: Decoded | None, names: tuple[str, ...], known: RecordKeys
+        self,
+        writes: RowsWithPositions,
+        keys: Decoded | None,
+        names: tuple[str, ...],
+        known: RecordKeys,
     ) -> tuple[SourceRows | None, RecordKeys]:
         events, partial = self._events, reaches_beyond(self._key, names)
         if not partial and not self._headers(OLD_KEY) and not self._headers(NEW_KEY):
@@ -234,10 +250,10 @@ class _Shaper:
         source = SourceRows(names, removals, events.befores, updating, changes, awaiting)
         return source, RecordKeys(awaited=dict(awaited))
 
-    def _removals(self, keys: Decoded | None, names: tuple[str, ...]) -> Placed:
+    def _removals(self, keys: Decoded | None, names: tuple[str, ...]) -> RowsWithPositions:
         """The record key of each delete that has one: from `before`, or else as it was sent."""
         events, schema = self._events, self._deletion_schema(names)
-        runs, parts = list(events.befores), [Placed(schema.empty_table(), _NO_POSITIONS)]
+        runs, parts = list(events.befores), [RowsWithPositions(schema.empty_table(), _NO_POSITIONS)]
         if keys:
             asked = np.concatenate(events.by_key)
             runs += (_ascending(Run(asked[run.positions], run.rows)) for run in keys.runs)
@@ -248,30 +264,32 @@ class _Shaper:
                 parts.append(placed.part(np.logical_and.reduce([good, *(~f.rows for f in faults)])))
         positions = np.concatenate([part.positions for part in parts])
         positions, first = np.unique(positions, return_index=True)
-        return Placed(pa.concat_tables(part.rows for part in parts).take(first), positions)
+        return RowsWithPositions(
+            pa.concat_tables(part.rows for part in parts).take(first), positions
+        )
 
     def _deletion_schema(self, key: tuple[str, ...]) -> pa.Schema:
         return pa.schema(self._schema.field(n).with_nullable(False) for n in (*key, *POSITION))
 
-    def _place(self, runs: list[Run], schema: pa.Schema) -> Placed:
+    def _place(self, runs: list[Run], schema: pa.Schema) -> RowsWithPositions:
         """The rows of bad records are still in it, so it may hold nulls where `schema` has none."""
         parts = [self._fit(run, schema) for run in runs if len(run.positions)]
         if len(parts) < 2:
-            return parts[0] if parts else Placed(schema.empty_table(), _NO_POSITIONS)
+            return parts[0] if parts else RowsWithPositions(schema.empty_table(), _NO_POSITIONS)
         positions = np.concatenate([part.positions for part in parts])
         rows = pa.concat_tables(part.rows for part in parts)
         if (np.diff(positions) >= 0).all():
-            return Placed(rows, positions)
+            return RowsWithPositions(rows, positions)
         order = np.argsort(positions, kind="stable")
-        return Placed(rows.take(order), positions[order])
+        return RowsWithPositions(rows.take(order), positions[order])
 
-    def _fit(self, run: Run, schema: pa.Schema) -> Placed:
+    def _fit(self, run: Run, schema: pa.Schema) -> RowsWithPositions:
         placed, faults = self._fitted(run, schema)
         for rows, reason in faults:
             self._events.blame(run.positions[rows], reason)
         return placed
 
-    def _fitted(self, run: Run, schema: pa.Schema) -> tuple[Placed, list[Fault]]:
+    def _fitted(self, run: Run, schema: pa.Schema) -> tuple[RowsWithPositions, list[CastError]]:
         records = self._block.records.drop_columns("value")
         first, last = int(run.positions.min()), int(run.positions.max())
         records = records.slice(first, last + 1 - first)
@@ -280,13 +298,13 @@ class _Shaper:
         given = {name: c for name, c in metadata_of(records).items() if name in schema.names}
         given |= dict(zip(run.rows.column_names, run.rows.columns, strict=True))
         discard = self._dropping and superseded(run, self._evolved.lineage)
-        fitter = Fitter(self._sink, self._evolved.refused, discard)
+        fitter = Caster(self._sink, self._evolved.refused, discard)
         # A sink may report a key column as nullable; a row still needs its key.
         fields = [f.with_nullable(f.nullable and f.name not in self._key) for f in schema]
         arrays, faults = fitter.columns(given, fields, len(run.positions))
-        return Placed(pa.Table.from_arrays(arrays, schema=schema), run.positions), faults
+        return RowsWithPositions(pa.Table.from_arrays(arrays, schema=schema), run.positions), faults
 
-    def _without_bad(self, placed: Placed) -> Placed:
+    def _without_bad(self, placed: RowsWithPositions) -> RowsWithPositions:
         if not self._events.bad:
             return placed
         return placed.part(~np.isin(placed.positions, np.fromiter(self._events.bad, np.int64)))

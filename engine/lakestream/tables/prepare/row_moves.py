@@ -21,16 +21,16 @@ from lakestream.tables.prepare.last_per_key import (
     last_changes,
     last_written,
 )
-from lakestream.tables.prepare.prepare import Shaped, metadata_of
+from lakestream.tables.prepare.prepare import PreparedBlock, metadata_of
 from lakestream.tables.prepare.source_rows import by_record_key
-from lakestream.tables.prepare.write_modes import Placed
+from lakestream.tables.prepare.write_modes import RowsWithPositions
 from lakestream.tables.sink import Sink
-from lakestream.tables.toolkit.cast import Fitter, mask_of, whole
+from lakestream.tables.toolkit.cast import Caster, mask_of, whole
 from lakestream.tables.toolkit.columns import HEADERS
 from lakestream.tables.toolkit.keys import KeySet
 
 
-def follow(shaped: Shaped, table: Lookup, sink: Sink) -> tuple[pa.Table, pa.Table | None]:
+def follow(shaped: PreparedBlock, table: Lookup, sink: Sink) -> tuple[pa.Table, pa.Table | None]:
     """The rows and deletions to commit for change events. No placeholder is left in them."""
     writes, deletes, key, source = shaped.writes, shaped.deletes, shaped.key, shaped.source
     lookup = partial(_once_each, table, shaped.schema)
@@ -40,7 +40,7 @@ def follow(shaped: Shaped, table: Lookup, sink: Sink) -> tuple[pa.Table, pa.Tabl
     moves = _Moves(shaped, source.key, lookup)
     heirs = moves.heirs(source.changes.inserts)
 
-    def play(writes: Placed) -> tuple[Placed, pa.Table, pa.Table | None]:
+    def play(writes: RowsWithPositions) -> tuple[RowsWithPositions, pa.Table, pa.Table | None]:
         """All the writes with their values, and what is left of them and of the deletions."""
         if set(key) == set(source.key):
             filled = replace(writes, rows=keep_unchanged(writes, deletes, key, lookup, heirs))
@@ -53,7 +53,9 @@ def follow(shaped: Shaped, table: Lookup, sink: Sink) -> tuple[pa.Table, pa.Tabl
     if len(mended := moves.mended(source.changes.late_deletes, filled)):
         # They stand before the block, whose own records may take values from them.
         positions = np.concatenate([np.arange(-len(mended), 0), writes.positions])
-        filled, rows, gone = play(Placed(pa.concat_tables([mended, writes.rows]), positions))
+        filled, rows, gone = play(
+            RowsWithPositions(pa.concat_tables([mended, writes.rows]), positions)
+        )
     if len(moved := moves.moved(source.changes.early_deletes, filled, sink)):
         for names in dict.fromkeys([key, source.key]):
             taken = lookup(moved.select(names))
@@ -66,7 +68,7 @@ def follow(shaped: Shaped, table: Lookup, sink: Sink) -> tuple[pa.Table, pa.Tabl
 
 
 class _Moves:
-    def __init__(self, shaped: Shaped, source_key: tuple[str, ...], lookup: Lookup) -> None:
+    def __init__(self, shaped: PreparedBlock, source_key: tuple[str, ...], lookup: Lookup) -> None:
         self._shaped = shaped
         self._names = source_key
         self._lookup = lookup
@@ -75,10 +77,12 @@ class _Moves:
         needy = [(half, before) for half, before in inserts if half.old and half.unchanged]
         if not needy:
             return []
-        old = Placed(self._keys([half.old for half, _ in needy]), np.array([n for _, n in needy]))
+        old = RowsWithPositions(
+            self._keys([half.old for half, _ in needy]), np.array([n for _, n in needy])
+        )
         return [Heirs(np.array([half.position for half, _ in needy]), old)]
 
-    def moved(self, deletes: Sequence[Half], writes: Placed, sink: Sink) -> pa.Table:
+    def moved(self, deletes: Sequence[Half], writes: RowsWithPositions, sink: Sink) -> pa.Table:
         """The rows that these deletes remove, under their new keys."""
         schema = self._shaped.schema
         if not deletes:
@@ -88,7 +92,7 @@ class _Moves:
         new = self._keys([half.new for half in deletes])
         given = dict(zip(rows.column_names, rows.columns, strict=True))
         given |= metadata_of(records) | dict(zip(self._names, new.columns, strict=True))
-        arrays, _ = Fitter(sink, discard=True).columns(given, schema, len(rows))
+        arrays, _ = Caster(sink, discard=True).columns(given, schema, len(rows))
         found = rows[self._names[0]].is_valid()
         moved = pa.Table.from_arrays(arrays, schema=schema).filter(found)
         good = np.ones(len(moved), bool)
@@ -96,7 +100,7 @@ class _Moves:
             good &= ~mask_of(whole(refused))
         return moved.filter(good)
 
-    def mended(self, deletes: Sequence[Half], writes: Placed) -> pa.Table:
+    def mended(self, deletes: Sequence[Half], writes: RowsWithPositions) -> pa.Table:
         """The table's rows whose insert took its values before the old key had its last ones."""
         deletes = [half for half in deletes if half.unchanged]
         if not deletes:
@@ -119,17 +123,21 @@ class _Moves:
             rows = rows.set_column(index, rows.schema.field(index), values)
         return rows.filter(found & changed)
 
-    def _departing(self, deletes: Sequence[Half], writes: Placed) -> tuple[pa.Table, pa.Table]:
+    def _departing(
+        self, deletes: Sequence[Half], writes: RowsWithPositions
+    ) -> tuple[pa.Table, pa.Table]:
         """For each delete, its row as it was then and as the table has it; or a row of nulls."""
         old = self._keys([half.old for half in deletes])
         held = self._held(old)
-        found = last_written(held, writes, Placed(old, np.array([h.position for h in deletes])))
+        found = last_written(
+            held, writes, RowsWithPositions(old, np.array([h.position for h in deletes]))
+        )
         return pa.concat_tables([held, writes.rows]).take(pa.array(found, mask=found < 0)), held
 
     def _held(self, keys: pa.Table) -> pa.Table:
         held = self._lookup(keys)
-        nothing = Placed(held.slice(0, 0), np.empty(0, np.int64))
-        found = last_written(held, nothing, Placed(keys, np.zeros(len(keys), np.int64)))
+        nothing = RowsWithPositions(held.slice(0, 0), np.empty(0, np.int64))
+        found = last_written(held, nothing, RowsWithPositions(keys, np.zeros(len(keys), np.int64)))
         return held.take(pa.array(found, mask=found < 0))
 
     def _keys(self, keys: Sequence[Key | None]) -> pa.Table:

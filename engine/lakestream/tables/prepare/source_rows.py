@@ -26,7 +26,7 @@ from lakestream.tables.prepare.key_changes import (
     headers_named,
 )
 from lakestream.tables.prepare.last_per_key import Heirs, Lookup, groups_of, placeholders_in
-from lakestream.tables.prepare.write_modes import Events, Placed
+from lakestream.tables.prepare.write_modes import Events, RowsWithPositions
 from lakestream.tables.toolkit.cast import Mask, whole
 from lakestream.tables.toolkit.columns import HEADERS, KEY, METADATA_NAMES, POSITION, kind
 from lakestream.tables.toolkit.keys import KeySet
@@ -37,7 +37,9 @@ _NONE = -1
 @dataclass(frozen=True)
 class SourceRows:
     key: tuple[str, ...]  # The columns of the record's key.
-    removals: Placed  # Those columns and the position columns of deletes that may be partial.
+    removals: (
+        RowsWithPositions  # Those columns and the position columns of deletes that may be partial.
+    )
     befores: Sequence[Run]  # All that deletes say of their rows.
     updates: Positions  # Writes that may have changed the primaryKey without saying so.
     changes: KeyChanges
@@ -49,7 +51,7 @@ def reaches_beyond(key: Sequence[str], record_key: Sequence[str]) -> bool:
 
 
 def may_have_moved(
-    writes: Placed, events: Events, key: Sequence[str], source: Sequence[str]
+    writes: RowsWithPositions, events: Events, key: Sequence[str], source: Sequence[str]
 ) -> Positions:
     """The updates whose `before` does not show that the primaryKey stayed as it was."""
     stayed = writes.part(np.isin(writes.positions, events.in_place))
@@ -58,7 +60,11 @@ def may_have_moved(
 
 
 def keys_are_shared(
-    writes: Placed, events: Events, removals: Placed, key: Sequence[str], source: Sequence[str]
+    writes: RowsWithPositions,
+    events: Events,
+    removals: RowsWithPositions,
+    key: Sequence[str],
+    source: Sequence[str],
 ) -> bool:
     """Whether different rows were inserted under a record key that has no other event."""
     if not len(writes.positions):
@@ -72,10 +78,10 @@ def keys_are_shared(
 
 def key_changes_of(
     headers: Callable[[str], dict[int, bytes]],
-    writes: Placed,
-    removals: Placed,
+    writes: RowsWithPositions,
+    removals: RowsWithPositions,
     source: tuple[str, ...],
-    lsns: Sequence[Placed],
+    lsns: Sequence[RowsWithPositions],
     awaited: Awaited,
 ) -> tuple[KeyChanges, Awaited]:
     """Also gives the halves that are awaited after this block."""
@@ -87,7 +93,7 @@ def key_changes_of(
         for position, lsn in zip(part.positions.tolist(), part.rows[0].to_pylist(), strict=True)
     }
 
-    def halves(placed: Placed, header: str) -> list[Half]:
+    def halves(placed: RowsWithPositions, header: str) -> list[Half]:
         found, texts = [], headers(header)
         chosen = placed.part(np.isin(placed.positions, list(texts)))
         marked = placeholders_in(chosen.rows, source)
@@ -110,7 +116,11 @@ class Outcome(NamedTuple):
 
 
 def by_record_key(
-    writes: Placed, deletes: Placed, source: SourceRows, key: Sequence[str], lookup: Lookup
+    writes: RowsWithPositions,
+    deletes: RowsWithPositions,
+    source: SourceRows,
+    key: Sequence[str],
+    lookup: Lookup,
 ) -> Outcome:
     """Plays a block through for a primaryKey that is not the record's key."""
     removals, updating = source.removals, np.isin(writes.positions, source.updates)
@@ -170,7 +180,7 @@ def by_record_key(
     return Outcome(
         np.isin(np.arange(len(written)) + len(held), list(standing.values())),
         pa.Table.from_arrays([*keys.columns, *places.columns], schema=deletes.rows.schema),
-        Heirs(_indexes(heirs), Placed(former, _indexes(heirs))),
+        Heirs(_indexes(heirs), RowsWithPositions(former, _indexes(heirs))),
     )
 
 
@@ -281,7 +291,7 @@ def _split(numbers: Positions, tables: Sequence[pa.Table]) -> list[list[int]]:
     return [part.tolist() for part in np.split(numbers, np.cumsum([len(t) for t in tables[:-1]]))]
 
 
-def _by_position(placed: Placed, *values: Sequence[Any]) -> dict[int, Any]:
+def _by_position(placed: RowsWithPositions, *values: Sequence[Any]) -> dict[int, Any]:
     return dict(zip(placed.positions.tolist(), zip(*values, strict=True), strict=True))
 
 

@@ -10,7 +10,7 @@ from lakestream.api.policy import WriteMode
 from lakestream.schemas.columns.decoded import Decoded, Positions, Run
 from lakestream.tables.toolkit.cast import Mask, mask_of, whole
 from lakestream.tables.toolkit.columns import KEY, kind
-from lakestream.tables.toolkit.settings import Directives
+from lakestream.tables.toolkit.settings import EffectivePolicy
 
 _WRITE, _UPDATE, _DELETE, _TRUNCATE, _UNKNOWN = range(5)
 _OPERATIONS = {
@@ -25,14 +25,18 @@ _OPERATIONS = {
 
 
 @dataclass(frozen=True)
-class Placed:
+class RowsWithPositions:
     """Rows, each with the position of its record in the block."""
 
     rows: pa.Table
     positions: Positions
 
-    def part(self, chosen: Mask) -> "Placed":
-        return self if chosen.all() else Placed(self.rows.filter(chosen), self.positions[chosen])
+    def part(self, chosen: Mask) -> "RowsWithPositions":
+        return (
+            self
+            if chosen.all()
+            else RowsWithPositions(self.rows.filter(chosen), self.positions[chosen])
+        )
 
 
 @dataclass
@@ -49,7 +53,7 @@ class Events:
     in_place: list[int] = field(default_factory=list)  # Their `before` has the key of `after`.
     # Debezium's deletes with all of `before`, and each event's place in PostgreSQL's log.
     befores: list[Run] = field(default_factory=list)
-    lsns: list[Placed] = field(default_factory=list)
+    lsns: list[RowsWithPositions] = field(default_factory=list)
     truncate: int | None = None
     bad: dict[int, str] = field(default_factory=dict)
 
@@ -70,7 +74,7 @@ class Events:
         self.bad |= later.bad
 
 
-def events_of(decoded: Decoded, wanted: Directives, start: int) -> Events:
+def events_of(decoded: Decoded, wanted: EffectivePolicy, start: int) -> Events:
     """`start` is the position in the block of the first record that was decoded."""
     events = Events(bad={start + position: reason for position, reason in decoded.bad})
     base = wanted.base_version or 0
@@ -111,7 +115,7 @@ def part_of(run: Run, chosen: Mask) -> Run:
     return replace(run, positions=run.positions[chosen], rows=rows)
 
 
-def _read_changes(run: Run, wanted: Directives, events: Events) -> None:
+def _read_changes(run: Run, wanted: EffectivePolicy, events: Events) -> None:
     operations = _operations(run, wanted.operation_field, events)
     truncates = run.positions[operations == _TRUNCATE]
     if len(truncates) and (events.truncate is None or truncates[0] < events.truncate):
@@ -163,11 +167,15 @@ def _operations(run: Run, name: str, events: Events) -> Positions:
     return operations
 
 
-def _lsns(run: Run) -> list[Placed]:
+def _lsns(run: Run) -> list[RowsWithPositions]:
     source = run.rows.schema.field("source").type if "source" in run.rows.column_names else None
     if source is None or kind(source) != "struct" or source.get_field_index("lsn") < 0:
         return []
-    return [Placed(pa.table({"lsn": pc.struct_field(run.rows["source"], "lsn")}), run.positions)]
+    return [
+        RowsWithPositions(
+            pa.table({"lsn": pc.struct_field(run.rows["source"], "lsn")}), run.positions
+        )
+    ]
 
 
 def _image(run: Run, name: str) -> tuple[Run, Mask]:

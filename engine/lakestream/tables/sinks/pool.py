@@ -19,7 +19,7 @@ from lakestream.api.errors import LakestreamError
 from lakestream.api.policy import CatalogType, TableCatalog
 from lakestream.storage.engine import Engine
 from lakestream.tables.sink import Connection, Sink, SinkError, SinkUnavailable, TableUnusable
-from lakestream.tables.sinks.threads import call
+from lakestream.tables.sinks.threads import run_in_own_thread
 from lakestream.tables.sql import digest
 from lakestream.tables.toolkit.files import ClusterConnection
 
@@ -53,7 +53,7 @@ def sink_class(type_: str) -> type[Sink]:
 
 
 async def capabilities_of(type_: str) -> Capabilities:
-    return BUILT_IN.get(type_) or (await call(sink_class, type_)).capabilities
+    return BUILT_IN.get(type_) or (await run_in_own_thread(sink_class, type_)).capabilities
 
 
 @dataclass
@@ -63,7 +63,7 @@ class _Open:
     users: int = 0
 
 
-class Catalogs:
+class SinkPool:
     """The open sinks. `secrets` is a folder with one JSON object for each catalog."""
 
     def __init__(self, engine: Engine, secrets: Path | None) -> None:
@@ -80,7 +80,7 @@ class Catalogs:
     ) -> AsyncIterator[Sink]:
         if refusals := refused_in_catalog(catalog, await capabilities_of(catalog.type)):
             raise TableUnusable(f"TableCatalog {catalog.name}: {'; '.join(map(str, refusals))}")
-        make = await call(sink_class, catalog.type)
+        make = await run_in_own_thread(sink_class, catalog.type)
         values = {**catalog.connection, **self._read_secrets(catalog), **(overrides or {})}
         settings = digest(catalog.type, catalog.properties, values)
         place = (catalog.name, digest(overrides or {}))
@@ -161,4 +161,4 @@ class Catalogs:
     async def _release(self, held: _Open | None) -> None:
         if held and not held.users:
             with contextlib.suppress(Exception):
-                await call(held.sink.close)
+                await run_in_own_thread(held.sink.close)

@@ -16,7 +16,7 @@ _GIVE_UP_SECONDS = 1800
 _STOP_SECONDS = 10
 
 
-async def call(act: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
+async def run_in_own_thread(act: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
     outcome: Future[_T] = Future()
 
     def run() -> None:

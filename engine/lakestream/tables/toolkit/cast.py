@@ -14,7 +14,7 @@ from lakestream.tables.toolkit.columns import dotted, kind, leaves
 Mask: TypeAlias = npt.NDArray[np.bool_]
 
 
-class Fault(NamedTuple):
+class CastError(NamedTuple):
     rows: Mask
     reason: str
 
@@ -30,7 +30,7 @@ def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
-class Fitter:
+class Caster:
     """`refused` says why evolution did not make room at a path. With `discard`, values for which
     the table has no column are left out instead of being faults."""
 
@@ -47,7 +47,7 @@ class Fitter:
         fields: Iterable[pa.Field],
         count: int,
         path: Path = (),
-    ) -> tuple[list[pa.Array], list[Fault]]:
+    ) -> tuple[list[pa.Array], list[CastError]]:
         """One array for each field. What the arrays hold in a row at fault is unspecified."""
         arrays, faults, spare = [], [], dict(given)
         for field in fields:
@@ -63,7 +63,9 @@ class Fitter:
                 faults.append(self._fault(column.is_valid(), reason, (*path, name)))
         return arrays, faults
 
-    def _field(self, column: pa.Array, field: pa.Field, path: Path) -> tuple[pa.Array, list[Fault]]:
+    def _field(
+        self, column: pa.Array, field: pa.Field, path: Path
+    ) -> tuple[pa.Array, list[CastError]]:
         array, faults = self._array(column, field.type, path)
         if column.null_count and not field.nullable:
             reason = f"the column {dotted(path)} needs a value"
@@ -72,7 +74,7 @@ class Fitter:
 
     def _array(
         self, column: pa.Array, type_: pa.DataType, path: Path
-    ) -> tuple[pa.Array, list[Fault]]:
+    ) -> tuple[pa.Array, list[CastError]]:
         if column.type == type_ and not any(map(self._sink.stored_range, leaves(type_))):
             return column, []
         if column.null_count == len(column):
@@ -87,18 +89,18 @@ class Fitter:
 
     def _struct(
         self, array: pa.Array, type_: pa.DataType, path: Path
-    ) -> tuple[pa.Array, list[Fault]]:
+    ) -> tuple[pa.Array, list[CastError]]:
         given = dict(zip((field.name for field in array.type), array.flatten(), strict=True))
         children, faults = self.columns(given, type_, len(array), path)
         present = mask_of(array.is_valid())
         return (
             pa.StructArray.from_arrays(children, fields=list(type_), mask=array.is_null()),
-            [Fault(rows & present, reason) for rows, reason in faults],
+            [CastError(rows & present, reason) for rows, reason in faults],
         )
 
     def _list(
         self, array: pa.Array, type_: pa.DataType, path: Path
-    ) -> tuple[pa.Array, list[Fault]]:
+    ) -> tuple[pa.Array, list[CastError]]:
         bounds = array.offsets.to_numpy()
         entries = array.values.slice(bounds[0], bounds[-1] - bounds[0])
         bounds = (bounds - bounds[0]).astype(np.int32)
@@ -114,13 +116,13 @@ class Fitter:
             fitted = pa.ListArray.from_arrays(bounds, items, type_, mask=array.is_null())
         present = mask_of(array.is_valid())
         return fitted, [
-            Fault((np.diff(np.append(0, np.cumsum(rows))[bounds]) > 0) & present, reason)
+            CastError((np.diff(np.append(0, np.cumsum(rows))[bounds]) > 0) & present, reason)
             for rows, reason in faults
         ]
 
     def _leaf(
         self, array: pa.Array, type_: pa.DataType, path: Path
-    ) -> tuple[pa.Array, list[Fault]]:
+    ) -> tuple[pa.Array, list[CastError]]:
         if not _related(array.type, type_) and self._sink.stored_type(array.type) != type_:
             return self._mismatch(array, type_, path)
         fitted = array if array.type == type_ else cast_or_null(array, type_)
@@ -138,20 +140,20 @@ class Fitter:
 
     def _mismatch(
         self, array: pa.Array, type_: pa.DataType, path: Path
-    ) -> tuple[pa.Array, list[Fault]]:
+    ) -> tuple[pa.Array, list[CastError]]:
         theirs, ours = kind(array.type) or array.type, kind(type_) or type_
         reason = f"{dotted(path)} is {theirs} in the record and {ours} in the table"
         return pa.nulls(len(array), type_), [self._fault(array.is_valid(), reason, path)]
 
-    def _fault(self, rows: pa.Array, reason: str, path: Path) -> Fault:
+    def _fault(self, rows: pa.Array, reason: str, path: Path) -> CastError:
         why = self._refused.get(path)
-        return Fault(mask_of(whole(rows)), f"{reason} ({why})" if why else reason)
+        return CastError(mask_of(whole(rows)), f"{reason} ({why})" if why else reason)
 
 
 def in_schema(rows: pa.Table, schema: pa.Schema, sink: Sink) -> pa.Table:
     """Rows that are known to fit, in the order and spelling of types that a table reports."""
     given = dict(zip(rows.column_names, rows.columns, strict=True))
-    arrays, faults = Fitter(sink).columns(given, schema, len(rows))
+    arrays, faults = Caster(sink).columns(given, schema, len(rows))
     for fault in faults:
         if fault.rows.any():
             raise TypeError(f"the table does not have the columns it was given: {fault.reason}")

@@ -28,7 +28,7 @@ from lakestream.tables.toolkit.columns import (
     stored_schema,
     with_members,
 )
-from lakestream.tables.toolkit.settings import Directives
+from lakestream.tables.toolkit.settings import EffectivePolicy
 
 Fields = list[pa.Field]
 
@@ -61,7 +61,11 @@ def superseded(run: Run, lineage: Lineage) -> bool:
 
 
 def evolve(
-    table: pa.Schema | None, lineage: Lineage, runs: Sequence[Run], wanted: Directives, sink: Sink
+    table: pa.Schema | None,
+    lineage: Lineage,
+    runs: Sequence[Run],
+    wanted: EffectivePolicy,
+    sink: Sink,
 ) -> Evolved:
     """`table` is None for a table that is yet to be made."""
     planner = _Planner(table is None, wanted, sink)
@@ -102,7 +106,7 @@ def evolve(
 
 
 class _Planner:
-    def __init__(self, creating: bool, wanted: Directives, sink: Sink) -> None:
+    def __init__(self, creating: bool, wanted: EffectivePolicy, sink: Sink) -> None:
         self._creating = creating
         self._wanted = wanted
         self._switches = wanted.switches

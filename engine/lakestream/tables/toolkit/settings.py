@@ -28,7 +28,7 @@ _RETRY_DELAY_MS = 1000
 
 
 @dataclass(frozen=True)
-class Directives:
+class EffectivePolicy:
     mode: WriteMode
     debezium: bool
     operation_field: str
@@ -48,11 +48,13 @@ class Directives:
     def keyed(self) -> bool:
         return self.mode != WriteMode.APPEND
 
-    def with_retention(self, retention: TableRetention) -> "Directives":
+    def with_retention(self, retention: TableRetention) -> "EffectivePolicy":
         return replace(self, layout=replace(self.layout, **msgspec.structs.asdict(retention)))
 
 
-def directives_of(policy: MaterializationPolicy, able: capabilities.Capabilities) -> Directives:
+def directives_of(
+    policy: MaterializationPolicy, able: capabilities.Capabilities
+) -> EffectivePolicy:
     """`policy` has no refused field."""
     framework = policy.framework or Framework()
     mode = framework.write_mode or WriteMode.APPEND
@@ -67,7 +69,7 @@ def directives_of(policy: MaterializationPolicy, able: capabilities.Capabilities
         start_at = capabilities.timestamp_ms(framework.start_timestamp or "")
     given = capabilities.fields_of(policy)
     layout, sorts = _layout(policy, mode), capabilities.SORT_BY in able.table_fields
-    return Directives(
+    return EffectivePolicy(
         mode=mode,
         debezium=mode == WriteMode.CDC and cdc.format != CdcFormat.FLAT,
         operation_field=cdc.operation_field or "op",

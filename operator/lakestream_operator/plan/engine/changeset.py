@@ -14,7 +14,7 @@ READY = Verdict(Reason.APPLIED, "The cluster has this resource as it is declared
 APPLYING = Verdict(Reason.APPLYING, "Waiting for the cluster to take the change")
 
 
-class Edit:
+class ChangeSet:
     def __init__(self, report: admin.Report, unseen: Collection[str] = ()) -> None:
         self.report = report
         # The namespaces whose resources cannot be seen. What they once declared stays.

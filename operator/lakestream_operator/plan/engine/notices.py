@@ -8,7 +8,7 @@ from lakestream.api.status import Notice, NoticeKind
 from lakestream.api.streams import Stream
 from lakestream_operator import resources
 from lakestream_operator.plan.conditions import Health, Reason, Verdict
-from lakestream_operator.plan.engine.changeset import Edit
+from lakestream_operator.plan.engine.changeset import ChangeSet
 from lakestream_operator.resources import Key
 
 _SHOWN = 3
@@ -21,7 +21,7 @@ _REASONS: dict[str, Reason] = {
 }
 
 
-def add_notices(edit: Edit, cluster: Key) -> None:
+def add_notices(edit: ChangeSet, cluster: Key) -> None:
     """A resource that is not Ready keeps its reason, and says this as well."""
     catalog, found = edit.report.catalog, defaultdict(list)
     for stream_id, progress in edit.report.progress.items():

@@ -13,9 +13,9 @@ from msgspec import structs
 from lakestream.api import admin, unknown_fields, users
 from lakestream.api.catalog import Catalog
 from lakestream.api.policy import CatalogType
-from lakestream_operator.plan.conditions import Health, Reason, Refused, Verdict
+from lakestream_operator.plan.conditions import Health, Reason, SpecRejected, Verdict
 from lakestream_operator.plan.engine import convert
-from lakestream_operator.plan.engine.changeset import READY, Declared, Edit
+from lakestream_operator.plan.engine.changeset import READY, ChangeSet, Declared
 from lakestream_operator.plan.engine.convert import Secrets
 from lakestream_operator.plan.engine.notices import add_notices
 from lakestream_operator.plan.engine.policies import (
@@ -67,7 +67,7 @@ class Planner:
     ) -> EnginePlan:
         """`report` is None while the engine has not answered."""
         known = report or admin.Report()
-        edit = Edit(known, self._unseen(cluster, known.catalog))
+        edit = ChangeSet(known, self._unseen(cluster, known.catalog))
         kinds, turned_away = _sort(edit, cluster, resources)
         catalogs: Declared[TableCatalog] = kinds[TableCatalog.kind]
         policies: Declared[MaterializationPolicy] = kinds[MaterializationPolicy.kind]
@@ -119,7 +119,7 @@ def invalid(resource: Invalid) -> Verdict:
 
 
 def _sort(
-    edit: Edit, cluster: LakestreamCluster, resources: Iterable[Resource | Invalid]
+    edit: ChangeSet, cluster: LakestreamCluster, resources: Iterable[Resource | Invalid]
 ) -> tuple[dict[str, Declared[Any]], set[str]]:
     """Also gives the namespaces that are not allowed. Their resources count as absent."""
     kinds: dict[str, Declared[Any]] = {kind: Declared() for kind in KINDS}
@@ -145,7 +145,7 @@ def _sort(
     return kinds, turned_away
 
 
-def _await_engine(edit: Edit, cluster: LakestreamCluster) -> None:
+def _await_engine(edit: ChangeSet, cluster: LakestreamCluster) -> None:
     """The plan was made against an empty engine: only what is wrong in itself still stands."""
     message = f"Waiting for {cluster.key} to answer"
     waiting = Verdict(Reason.CLUSTER_NOT_READY, message, provisional=True)
@@ -156,14 +156,14 @@ def _await_engine(edit: Edit, cluster: LakestreamCluster) -> None:
             edit.verdicts[key] = waiting
 
 
-def _plan_settings(edit: Edit, cluster: LakestreamCluster) -> Verdict:
+def _plan_settings(edit: ChangeSet, cluster: LakestreamCluster) -> Verdict:
     spec, current = cluster.spec, edit.draft.settings
     given = spec.default_materialization
     default, objection = convert.declared_policy(given) if given else None, None
     try:
         if default:
             check_baseline(edit.draft, default, None, ("spec", "defaultMaterialization"))
-    except Refused as problem:
+    except SpecRejected as problem:
         default, objection = current.materialization, problem.verdict
     wanted = structs.replace(
         current,
@@ -179,7 +179,7 @@ def _plan_settings(edit: Edit, cluster: LakestreamCluster) -> Verdict:
 
 
 def _plan_catalogs(
-    edit: Edit, cluster: LakestreamCluster, catalogs: Declared[TableCatalog], secrets: Secrets
+    edit: ChangeSet, cluster: LakestreamCluster, catalogs: Declared[TableCatalog], secrets: Secrets
 ) -> dict[str, dict[str, str] | None]:
     home = cluster.metadata.namespace
     values: dict[str, dict[str, str] | None] = {
@@ -188,7 +188,7 @@ def _plan_catalogs(
     for (_, name), resource in catalogs.active.items():
         try:
             wanted, values[name] = convert.declared_catalog(resource, secrets)
-        except Refused as problem:
+        except SpecRejected as problem:
             edit.verdicts[resource.key] = problem.verdict
             continue
         status = edit.report.catalog_statuses.get(name)
@@ -222,7 +222,7 @@ def _keeps_out_of_tables(catalog: Catalog, name: str) -> bool:
 
 
 def _plan_users(
-    edit: Edit, cluster: LakestreamCluster, declared: Declared[StreamUser], secrets: Secrets
+    edit: ChangeSet, cluster: LakestreamCluster, declared: Declared[StreamUser], secrets: Secrets
 ) -> None:
     known, ready = edit.report.catalog.users, READY
     if cluster.spec.security.authentication == "NONE":
@@ -233,7 +233,7 @@ def _plan_users(
         objection = None
         try:
             verifier = convert.declared_verifier(resource, secrets, edit.report.known.cluster_id)
-        except Refused as problem:
+        except SpecRejected as problem:
             if current is None:
                 edit.verdicts[resource.key] = problem.verdict
                 continue

@@ -18,9 +18,9 @@ from lakestream.api.resolution import Resolution
 from lakestream.api.safeguards import intended_table
 from lakestream.api.status import MaterializationState
 from lakestream.api.streams import Namespace, Stream
-from lakestream_operator.plan.conditions import Health, Reason, Refused, Verdict, refused
+from lakestream_operator.plan.conditions import Health, Reason, SpecRejected, Verdict, refused
 from lakestream_operator.plan.engine import withdrawal
-from lakestream_operator.plan.engine.changeset import READY, Declared, Edit, oldest
+from lakestream_operator.plan.engine.changeset import READY, ChangeSet, Declared, oldest
 from lakestream_operator.plan.engine.convert import declared_policy, refuse_fields
 from lakestream_operator.resources import Key, LakestreamCluster, MaterializationPolicy
 from lakestream_operator.resources.parsing import FieldPath, suggestion
@@ -32,7 +32,7 @@ _Table = tuple[str, tuple[tuple[str, str], ...], str, str]
 
 
 def plan_baselines(
-    edit: Edit,
+    edit: ChangeSet,
     cluster: LakestreamCluster,
     policies: Declared[MaterializationPolicy],
     turned_away: Collection[str],
@@ -94,7 +94,7 @@ def check_baseline(catalog: Catalog, policy: Policy, namespace: str | None, at: 
 class Tables:
     """Who writes which table. A stream that already writes one is never turned out of it."""
 
-    def __init__(self, edit: Edit, allowed_overrides: Mapping[str, Collection[str]]) -> None:
+    def __init__(self, edit: ChangeSet, allowed_overrides: Mapping[str, Collection[str]]) -> None:
         self._report, self._before, self._draft = edit.report, edit.report.catalog, edit.draft
         self._allowed_overrides = allowed_overrides
         self._writers: dict[_Table, Stream] | None = None
@@ -172,7 +172,7 @@ class Tables:
             raise refused(Reason.TABLE_CONFLICT, path, message)
 
 
-def add_table_states(edit: Edit, policies: Declared[MaterializationPolicy]) -> None:
+def add_table_states(edit: ChangeSet, policies: Declared[MaterializationPolicy]) -> None:
     """Gives each policy the state of its tables."""
     if not policies.active:
         return
@@ -216,11 +216,11 @@ def _missing_topic(catalog: Catalog, policy: MaterializationPolicy) -> Verdict |
     return Verdict.at(Reason.TOPIC_NOT_FOUND, path, message)
 
 
-def _plan_baseline(edit: Edit, current: Namespace, resource: MaterializationPolicy) -> Verdict:
+def _plan_baseline(edit: ChangeSet, current: Namespace, resource: MaterializationPolicy) -> Verdict:
     policy, name = declared_policy(resource.spec), resource.metadata.name
     try:
         check_baseline(edit.draft, policy, current.name, ("spec",))
-    except Refused as problem:
+    except SpecRejected as problem:
         # The last good baseline stays. A new namespace waits, rather than use the default.
         last = current.materialization if current.name in edit.draft.namespaces else Policy()
         _set_baseline(edit, current, last, name)
@@ -228,7 +228,7 @@ def _plan_baseline(edit: Edit, current: Namespace, resource: MaterializationPoli
     return _set_baseline(edit, current, policy, name)
 
 
-def _withdraw_baseline(edit: Edit, current: Namespace, cluster: Key) -> dict[Key, Verdict]:
+def _withdraw_baseline(edit: ChangeSet, current: Namespace, cluster: Key) -> dict[Key, Verdict]:
     before, name, kept = edit.draft, current.policy_owner, {}
     if current.materialization and before.settings.materialization:
         after = before.after({("namespaces", current.name): None}, before.version)
@@ -242,7 +242,9 @@ def _withdraw_baseline(edit: Edit, current: Namespace, cluster: Key) -> dict[Key
     return kept
 
 
-def _set_baseline(edit: Edit, current: Namespace, policy: Policy | None, owner: str) -> Verdict:
+def _set_baseline(
+    edit: ChangeSet, current: Namespace, policy: Policy | None, owner: str
+) -> Verdict:
     if (current.materialization, current.policy_owner) == (policy, owner):
         return READY
     return edit.make(admin.SetBaseline(current.name, policy, owner))

@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from lakestream.api import admin, streams, unknown_fields
 from lakestream.api.policy import WAITING
 from lakestream.api.policy import MaterializationPolicy as Policy
-from lakestream_operator.plan.conditions import Health, Reason, Refused, Verdict, timestamp
-from lakestream_operator.plan.engine.changeset import READY, Declared, Edit, oldest, seniority
+from lakestream_operator.plan.conditions import Health, Reason, SpecRejected, Verdict, timestamp
+from lakestream_operator.plan.engine.changeset import READY, ChangeSet, Declared, oldest, seniority
 from lakestream_operator.plan.engine.convert import declared_policy, declared_stream, released
 from lakestream_operator.plan.engine.policies import OPERATOR, Tables
 from lakestream_operator.resources import Key, MaterializationPolicy, Stream
@@ -42,7 +42,7 @@ class StreamPlanner:
 
     def plan(
         self,
-        edit: Edit,
+        edit: ChangeSet,
         declared: Declared[Stream],
         policies: Declared[MaterializationPolicy],
         allowed_overrides: Mapping[str, Collection[str]],
@@ -59,7 +59,7 @@ class StreamPlanner:
 class _Pass:
     def __init__(
         self,
-        edit: Edit,
+        edit: ChangeSet,
         declared: Declared[Stream],
         policies: Declared[MaterializationPolicy],
         tables: Tables,
@@ -167,7 +167,7 @@ class _Pass:
         details = _details(current, progress) if current else {}
         try:
             declared = declared_stream(resource)
-        except Refused as problem:
+        except SpecRejected as problem:
             verdicts[resource.key] = dataclasses.replace(problem.verdict, details=details)
             if current:
                 self._plan_unclaimed(current)
@@ -230,7 +230,7 @@ class _Pass:
         try:
             self._tables.check(wanted)
             self._tables.claim(wanted)
-        except Refused as problem:
+        except SpecRejected as problem:
             # The last good policy stays. With no table yet, it waits rather than fill a wrong one.
             name = wanted.owner.policy if wanted.owner else ""
             last = wanted
@@ -239,7 +239,7 @@ class _Pass:
                 last = _with(stream, stream.policy if goes_on else WAITING, name)
             try:
                 self._tables.claim(last)
-            except Refused:
+            except SpecRejected:
                 # Without a resource of its own, the stream tries again in every pass.
                 last = _with(stream, WAITING, name or OPERATOR)
             return last, resource, problem.verdict

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
-from lakestream_operator.plan.conditions import Reason, Refused, Verdict
+from lakestream_operator.plan.conditions import Reason, SpecRejected, Verdict
 from lakestream_operator.plan.workloads import certificates
 from lakestream_operator.plan.workloads.naming import (
     Body,
@@ -77,7 +77,7 @@ def trust_of(cluster: LakestreamCluster, observed: Observed, now: datetime) -> T
         )
     except ValueError as error:
         message = f"{_TLS_FIELD}: in {key}, {error}"
-        raise Refused(Verdict(Reason.INVALID_CERTIFICATE, message)) from None
+        raise SpecRejected(Verdict(Reason.INVALID_CERTIFICATE, message)) from None
 
 
 def catalog_secret(

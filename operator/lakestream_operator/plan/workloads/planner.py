@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from lakestream_operator.plan.conditions import Reason, Refused, Verdict, refused
+from lakestream_operator.plan.conditions import Reason, SpecRejected, Verdict, refused
 from lakestream_operator.plan.workloads import credentials, network, pods, stores, suspension
 from lakestream_operator.plan.workloads.credentials import Trust
 from lakestream_operator.plan.workloads.naming import (
@@ -93,11 +93,11 @@ def plan_workloads(
         want(*network.services(cluster))
         if leaving := list(stores.on_other_stores(workloads, observed, live_pods)):
             plan.unwanted = [k for k in leaving if k.kind != "Pod" and owned(observed, k, cluster)]
-            raise Refused(_stopping(leaving))
+            raise SpecRejected(_stopping(leaving))
         want(*workloads)
         if cluster.spec.monitoring.pod_monitor.enabled:
             want(network.pod_monitor(cluster))
-    except Refused as blocked:
+    except SpecRejected as blocked:
         plan.blocked = blocked.verdict
         return plan
     in_use = {*map(key_of, plan.objects), credentials.tls_key(cluster)}
@@ -112,7 +112,7 @@ def admin_login(cluster: LakestreamCluster, observed: Observed, now: datetime) -
     try:
         token = values_of(owned(observed, part(cluster, "token"), cluster)).get("token")
         trust = credentials.trust_of(cluster, observed, now)
-    except Refused:
+    except SpecRejected:
         return None
     return AdminLogin(token.decode(errors="replace").strip(), trust) if token else None
 

@@ -9,7 +9,7 @@ import hmac
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from lakestream_operator.plan.conditions import Reason, Refused, Verdict
+from lakestream_operator.plan.conditions import Reason, SpecRejected, Verdict
 from lakestream_operator.plan.workloads import certificates, stores
 from lakestream_operator.plan.workloads.credentials import tls_key
 from lakestream_operator.plan.workloads.naming import (
@@ -193,7 +193,7 @@ def _digest(cluster: LakestreamCluster, inputs: list[Input], observed: Observed)
             certificates.normalised(values_of(observed[key]), name)
         except ValueError:
             message = f"{field}: {name} in {key} holds no PEM certificate"
-            raise Refused(Verdict(Reason.INVALID_CERTIFICATE, message)) from None
+            raise SpecRejected(Verdict(Reason.INVALID_CERTIFICATE, message)) from None
     return digest.hex()[:32]
 
 

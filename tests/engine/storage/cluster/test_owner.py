@@ -6,7 +6,7 @@ import urllib.error
 import pytest
 
 from lakestream.api.errors import StoreUnavailable
-from lakestream.api.owners import DEV, Owner
+from lakestream.api.owners import DEV, StoresOwner
 from lakestream.metadata.address import database_digest
 from lakestream.metadata.cluster import owner
 from lakestream.repair import sql as recovery
@@ -14,10 +14,10 @@ from lakestream.storage.cluster.owner import StoresInUse, owning
 from tests.support.roles import RoleProcess
 
 NEVER = 10**6
-FIRST = Owner("LakestreamCluster data/first", "uid-1")
-TWIN = Owner(FIRST.name, "uid-2")
-SECOND = Owner("LakestreamCluster data/second", "uid-3")
-HEIR = Owner(SECOND.name, SECOND.uid, take_over_from="data/first")
+FIRST = StoresOwner("LakestreamCluster data/first", "uid-1")
+TWIN = StoresOwner(FIRST.name, "uid-2")
+SECOND = StoresOwner("LakestreamCluster data/second", "uid-3")
+HEIR = StoresOwner(SECOND.name, SECOND.uid, take_over_from="data/first")
 
 
 def of(engine, owner, patience=NEVER, on_wait=print):
@@ -37,7 +37,7 @@ async def test_one_owners_processes_run_together_and_keep_another_out(stores):
 
 
 @pytest.mark.parametrize(
-    "newcomer", [SECOND, Owner(SECOND.name, take_over_from="data/third"), Owner(DEV)]
+    "newcomer", [SECOND, StoresOwner(SECOND.name, take_over_from="data/third"), StoresOwner(DEV)]
 )
 async def test_another_name_does_not_get_stores_that_were_left(embedded_engine, newcomer):
     await has_run(embedded_engine, FIRST)
@@ -53,10 +53,10 @@ async def test_a_successor_waits_for_as_long_as_the_first_renews(engine, newcome
     class Metadata:
         """The first renews between any two of the newcomer's ten first looks."""
 
-        async def write(self, *arguments):
+        async def write(self, *arguments, watermark):
             for lease, token in leases.items() if len(looks) < 10 else ():
-                await engine.metadata.write(owner.claim, token, None, lease)
-            return await engine.metadata.write(*arguments)
+                await engine.metadata.write(owner.claim, token, None, lease, watermark=False)
+            return await engine.metadata.write(*arguments, watermark=watermark)
 
     async with owning(Metadata(), newcomer, looks.append, interval=0.02, patience=3):
         assert len(looks) == 10 + 3
@@ -68,39 +68,41 @@ async def test_an_outage_of_the_database_starts_the_wait_again(embedded_engine):
     looks = []
 
     class Metadata:
-        async def write(self, *arguments):
+        async def write(self, *arguments, watermark):
             if 3 <= len(looks) < 8:
                 raise StoreUnavailable("down")
-            return await embedded_engine.metadata.write(*arguments)
+            return await embedded_engine.metadata.write(*arguments, watermark=watermark)
 
     async with owning(Metadata(), HEIR, looks.append, interval=0.01, patience=3):
         assert (looks[3:8], len(looks)) == (["down"] * 5, 8 + 4)
 
 
 async def test_a_cluster_adopts_the_stores_that_dev_has_left(embedded_engine):
-    await has_run(embedded_engine, Owner(DEV))
+    await has_run(embedded_engine, StoresOwner(DEV))
     await has_run(embedded_engine, FIRST)
     assert await embedded_engine.metadata.read(owner.holder) == FIRST.name
 
 
 async def test_an_upgraded_process_starts_at_once_beside_those_that_know_no_uid(engine):
     waits = []
-    async with of(engine, Owner(FIRST.name)), of(engine, FIRST, on_wait=waits.append):
+    async with of(engine, StoresOwner(FIRST.name)), of(engine, FIRST, on_wait=waits.append):
         assert waits == []
 
 
 async def test_a_recovery_keeps_the_owner(engine):
     await has_run(engine, FIRST)
-    await engine.metadata.write(recovery.resume, {"catalog_version": 100}, {}, [])
+    await engine.metadata.write(recovery.resume, {"catalog_version": 100}, {}, [], watermark=False)
     assert await engine.metadata.read(owner.holder) == FIRST.name
     lease = owner.uid_lease(FIRST.name)
-    assert (await engine.metadata.write(owner.claim, TWIN.uid, None, lease)).owner == FIRST.uid
+    assert (
+        await engine.metadata.write(owner.claim, TWIN.uid, None, lease, watermark=False)
+    ).owner == FIRST.uid
 
 
 async def test_a_lease_that_was_renewed_meanwhile_is_not_taken(engine):
-    held = await engine.metadata.write(owner.claim, "first", None)
+    held = await engine.metadata.write(owner.claim, "first", None, watermark=False)
     earlier = held._replace(renewed=held.renewed - 1)
-    assert await engine.metadata.write(owner.claim, "second", earlier) == held
+    assert await engine.metadata.write(owner.claim, "second", earlier, watermark=False) == held
 
 
 @pytest.mark.parametrize("lease", [owner.LEASE, owner.uid_lease(FIRST.name)])
@@ -110,11 +112,11 @@ async def test_a_process_that_wakes_to_find_another_owner_stops(stores, lease):
         stores.open() as other,
         owning(one.metadata, FIRST, print, interval=0.3),
     ):
-        seen = await other.metadata.write(owner.claim, "second", None, lease)
+        seen = await other.metadata.write(owner.claim, "second", None, lease, watermark=False)
         while seen.owner != "second":
-            seen = await other.metadata.write(owner.claim, "second", seen, lease)
+            seen = await other.metadata.write(owner.claim, "second", seen, lease, watermark=False)
         async with asyncio.timeout(120):
-            assert "has taken them over" in str(await one.failure())
+            assert "has taken them over" in str(await one.monitor.failure())
 
 
 class Waiting(RoleProcess):

@@ -8,7 +8,7 @@ import pytest
 
 from lakestream.api.errors import StoresNotPaired
 from lakestream.metadata.cluster import owner
-from lakestream.metadata.cluster.processes import Member
+from lakestream.metadata.cluster.processes import Process
 from lakestream.storage.cluster.relocation import leave_unused_bucket
 from tests.support.clients import consume, produce
 from tests.support.logs import new_logs
@@ -22,7 +22,7 @@ async def test_an_empty_cluster_moves_with_its_topics_and_then_stays(server_stor
         replace(server_stores, storage=f"{server_stores.storage}-{name}") for name in "abc"
     )
     async with mistyped.open() as engine:
-        await engine.metadata.write(owner.claim, OWNER, None)
+        await engine.metadata.write(owner.claim, OWNER, None, watermark=False)
         await new_logs(engine, topic="orders")
 
     with RoleProcess("broker", corrected, OWNER=OWNER) as broker:
@@ -41,9 +41,9 @@ async def test_an_empty_cluster_does_not_move_past(obstacle, embedded_stores, tm
     moved = replace(embedded_stores, storage=f"file://{tmp_path}")
     async with embedded_stores.open() as engine, contextlib.AsyncExitStack() as stack:
         holder = "another" if obstacle == "another owner" else OWNER
-        await engine.metadata.write(owner.claim, holder, None)
+        await engine.metadata.write(owner.claim, holder, None, watermark=False)
         if obstacle == "a live process":
-            await stack.enter_async_context(engine.members.join(Member("gc")))
+            await stack.enter_async_context(engine.processes.join(Process("gc")))
         if obstacle == "data in the new bucket":
             (tmp_path / "wal").mkdir()
             (tmp_path / "wal/theirs").write_text("records")

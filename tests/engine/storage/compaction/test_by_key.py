@@ -4,8 +4,8 @@ import pytest
 
 from lakestream import InvalidRecord, Record
 from lakestream.metadata.log.rows import set_materialized
-from lakestream.storage.compaction.maintenance import tend
-from lakestream.storage.gc.retention import apply_retention
+from lakestream.roles.compactor import maintenance_of
+from lakestream.roles.gc import apply_retention
 from tests.support.lifecycle import (
     HOUR,
     age,
@@ -25,7 +25,7 @@ async def put(engine, log, keys):
     """A capital letter is the tombstone of its small one."""
     await log.append(Record(None if k.isupper() else b"v", k.lower().encode()) for k in keys)
     await compact(engine)
-    await tend(engine)
+    await maintenance_of(engine).run()
 
 
 async def test_the_latest_record_of_each_key_keeps_its_offset(engine):
@@ -55,10 +55,10 @@ async def test_a_tombstone_lasts_its_retention(engine):
     await put(engine, log, "B")
     assert await offsets(log) == [2, 3]
     await age(engine, log.id, 2 * HOUR)
-    await tend(engine)
+    await maintenance_of(engine).run()
     assert await offsets(log) == [3]
     await age(engine, log.id, 4 * HOUR)
-    await tend(engine)
+    await maintenance_of(engine).run()
     # A consumer still reaches the end of a log that has lost every record.
     assert await read_all(engine, log.id) == []
     assert await objects_after_gc(engine) == []
@@ -82,7 +82,7 @@ async def test_a_little_dirt_waits_for_the_ratio_or_the_maximum_lag(embedded_eng
     await put(engine, log, "a")
     assert await offsets(log) == list(range(27))
     await age(engine, log.id, 2 * HOUR)
-    await tend(engine)
+    await maintenance_of(engine).run()
     assert await offsets(log) == list(range(1, 27))
 
 
@@ -102,8 +102,8 @@ async def test_key_compaction_waits_for_a_table(embedded_engine):
     await give_table(engine)
     await put(engine, log, "aaaa")
     for materialized, left in ((0, [0, 1, 2, 3]), (2, [1, 2, 3]), (4, [3])):
-        await engine.metadata.write(set_materialized, {log.id: materialized})
-        await tend(engine)
+        await engine.metadata.write(set_materialized, {log.id: materialized}, watermark=False)
+        await maintenance_of(engine).run()
         assert await offsets(log) == left
 
 

@@ -9,7 +9,7 @@ from lakestream import Record
 from lakestream.api.logs import Extent, IndexEntry, RowGroup, Tier
 from lakestream.api.topics import TopicSettings
 from lakestream.api.units import KIB, MIB
-from lakestream.storage.compaction.maintenance import tend
+from lakestream.roles.compactor import maintenance_of
 from lakestream.storage.compaction.merge_policy import merges
 from lakestream.storage.options import EngineOptions
 from tests.support.lifecycle import HOUR, age, compact, damage, objects_after_gc, open_log
@@ -65,7 +65,7 @@ async def test_merging_keeps_the_records_and_frees_the_small_objects(engine):
         await compact(engine)
     before = [record async for record in log.records()]
     assert len(await objects_after_gc(engine)) == 8
-    await tend(engine)
+    await maintenance_of(engine).run()
     assert len(await objects_after_gc(engine)) == len(await engine.logs.entries(log.id)) == 1
     assert [record async for record in log.records()] == before
     assert await damage(engine) == []
@@ -79,7 +79,7 @@ async def test_a_merge_does_not_tie_old_records_to_new_ones(embedded_engine, apa
         await age(engine, log.id, apart)
         await log.append(Record(b"v"))
         await compact(engine)
-    await tend(engine)
+    await maintenance_of(engine).run()
     assert len(await engine.logs.entries(log.id)) == left
 
 

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from google_crc32c import value as crc
 
 from lakestream import Record
-from lakestream.storage.compaction.maintenance import tend
+from lakestream.roles.compactor import maintenance_of
 from tests.support import duck
 from tests.support.batches import client_batch
 from tests.support.lifecycle import compact, objects_after_gc, open_log
@@ -143,7 +143,7 @@ async def test_duckdb_queries_compacted_objects(stores, engine):
     for n in range(9):
         await log.append(Record(b"v%d" % n, b"k", (("h", b"%d" % n),), timestamp=n * 1000))
         await compact(engine)
-        await tend(engine)
+        await maintenance_of(engine).run()
     start = await log.soft_trim(1)
     files = [f"{stores.storage}/{entry.key}" for entry in await engine.logs.entries(log.id)]
     assert len(files) == 2

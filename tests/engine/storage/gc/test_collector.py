@@ -15,9 +15,9 @@ from lakestream.metadata import dialect
 from lakestream.metadata import schema as tables
 from lakestream.metadata.cluster import leases
 from lakestream.metadata.log import index, objects
-from lakestream.storage.compaction.wal_to_parquet import SHARDS, Compaction
-from lakestream.storage.gc.collector import collect, find_orphans
-from lakestream.storage.gc.retention import apply_retention
+from lakestream.roles.compactor import compaction_of
+from lakestream.roles.gc import apply_retention, collector_of
+from lakestream.storage.compaction.wal_to_parquet import SHARDS
 from tests.support.batches import client_batch
 from tests.support.lifecycle import HOUR, compact, damage, objects_after_gc, offsets, open_log
 from tests.support.logs import append, keys_in, new_logs, queue, read_all
@@ -33,7 +33,7 @@ async def count(engine, table):
 
 async def backdate(engine, column, ms):
     statement = column.table.update().values({column: column - ms})
-    await engine.metadata.write(lambda connection: connection.execute(statement))
+    await engine.metadata.write(lambda connection: connection.execute(statement), watermark=False)
 
 
 async def test_an_object_outlives_its_last_reference_by_the_grace_period(engine):
@@ -41,9 +41,9 @@ async def test_an_object_outlives_its_last_reference_by_the_grace_period(engine)
     await log.append(Record(b"v"))
     await backdate(engine, tables.objects.c.since, DAY)
     await compact(engine)
-    assert await collect(engine, grace_period=3600) == 0
+    assert await collector_of(engine).collect(grace_period=3600) == 0
     await backdate(engine, tables.objects.c.since, 2 * HOUR)
-    assert await collect(engine, grace_period=3600) == 1
+    assert await collector_of(engine).collect(grace_period=3600) == 1
     assert (await keys_in(engine, "wal"), await offsets(log)) == ([], [0])
 
 
@@ -64,8 +64,8 @@ async def test_orphans_go_and_can_never_be_published(engine):
     in_a_table = f"tables/{objects.new_name(now - DAY)}"
     for key in (*old, *spared, in_a_table):
         await engine.objects.put(key, b"x")
-    await find_orphans(engine, older_than=240)
-    assert await engine.metadata.write(objects.publish, old, now) == set()
+    await collector_of(engine).find_orphans(older_than=240)
+    assert await engine.metadata.write(objects.publish, old, now, watermark=False) == set()
     assert await objects_after_gc(engine) == spared
     assert await keys_in(engine, "tables") == [in_a_table]
 
@@ -75,7 +75,7 @@ async def test_no_table_keeps_rows_that_nothing_needs(engine):
     for log in (kept, purged):
         await queue(engine, log.id, client_batch([(0, None, b"v", ())], producer=(1, 0, 0)))
     await purged.open_cursor("c")
-    await engine.metadata.write(leases.claim, ["of a worker that died"], 1, 1000)
+    await engine.metadata.write(leases.claim, ["of a worker that died"], 1, 1000, watermark=False)
     await StreamCatalog(engine).drop_stream("shop/purged", purge=True)
     await kept.hard_trim(1)
     assert await objects_after_gc(engine) == []
@@ -91,7 +91,7 @@ async def test_no_table_keeps_rows_that_nothing_needs(engine):
     for column in expiring:
         assert await count(engine, column.table)
         await backdate(engine, column, 8 * DAY)
-    await collect(engine, grace_period=0)
+    await collector_of(engine).collect(grace_period=0)
     assert [await count(engine, column.table) for column in expiring] == [0, 0, 0, 0]
     assert (await kept.append(Record(b"v"))).offset == 1
 
@@ -110,7 +110,7 @@ async def test_gc_scans_outside_the_lock_that_appends_take(embedded_engine):
 
     sa.event.listen(engine.metadata._pool, "before_cursor_execute", record)
     await apply_retention(engine)
-    await find_orphans(engine, older_than=0)
+    await collector_of(engine).find_orphans(older_than=0)
     assert await objects_after_gc(engine) == []
     database = sqlite3.connect(engine.metadata_url.removeprefix("sqlite:///"))
     scans = [
@@ -137,7 +137,9 @@ async def test_compactors_at_once_compact_each_record_once(stores, engine):
 async def test_a_dead_compactors_work_passes_on_when_its_lease_ends(engine):
     log = await open_log(engine)
     await log.append(Record(b"v"))
-    await engine.metadata.write(leases.claim, [f"compaction/{log.id % SHARDS}"], 1, HOUR)
+    await engine.metadata.write(
+        leases.claim, [f"compaction/{log.id % SHARDS}"], 1, HOUR, watermark=False
+    )
     await compact(engine)
     assert await keys_in(engine, "compacted") == []
     await backdate(engine, tables.leases.c.expires, HOUR)
@@ -196,7 +198,7 @@ async def test_a_window_that_is_never_done_in_time_is_made_smaller(embedded_stor
                 raise too_slow("it took too long")
             await put(key, data)
 
-        engine.objects.put, compaction = slow, Compaction(engine)
+        engine.objects.put, compaction = slow, compaction_of(engine)
         for _ in range(20):
             with contextlib.suppress(too_slow):
                 await compaction.run()
@@ -208,7 +210,7 @@ async def test_compaction_goes_on_after_the_clock_was_set_back(embedded_engine):
     log = await open_log(engine)
     await log.append(Record(b"v"))
     await backdate(engine, tables.logs.c.waiting_since, -DAY)
-    await Compaction(engine).run(older_than=30)
+    await compaction_of(engine).run(older_than=30)
     assert len(await keys_in(engine, "compacted")) == 1
 
 
@@ -243,7 +245,7 @@ async def test_verify_finds_ranges_that_overlap(embedded_engine):
     log = await open_log(engine)
     await log.append([Record(b"v")] * 4)
     [entry] = await engine.logs.entries(log.id)
-    await engine.metadata.write(index.add, [entry._replace(end=2)])
+    await engine.metadata.write(index.add, [entry._replace(end=2)], watermark=False)
     [found] = await damage(engine, deep=False)
     assert found[:3] == (log.id, 0, 4)
     assert "overlaps" in found.cause

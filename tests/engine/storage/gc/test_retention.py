@@ -4,13 +4,13 @@ import pytest
 
 from lakestream import OffsetOutOfRange, Record
 from lakestream.api.errors import LeaseLost
-from lakestream.api.logs import Want
+from lakestream.api.logs import PartitionRead
 from lakestream.metadata import dialect
 from lakestream.metadata.cluster import leases
 from lakestream.metadata.log.rows import set_materialized
 from lakestream.records import batches
-from lakestream.storage.compaction.maintenance import tend
-from lakestream.storage.gc.retention import apply_retention
+from lakestream.roles.compactor import maintenance_of
+from lakestream.roles.gc import apply_retention
 from tests.support.lifecycle import (
     HOUR,
     age,
@@ -98,7 +98,9 @@ async def test_a_gc_that_wakes_after_a_takeover_trims_nothing(engine):
     log = await open_log(engine, {"retention.bytes": "0"})
     await append_ten(engine, log, False)
     async with engine.leases.hold("gc") as lease:
-        after_the_survey(engine, lambda: engine.metadata.write(leases.release, [lease.token]))
+        after_the_survey(
+            engine, lambda: engine.metadata.write(leases.release, [lease.token], watermark=False)
+        )
         with pytest.raises(LeaseLost):
             await apply_retention(engine, lease)
     assert await log.get_first_offset() == 0
@@ -136,7 +138,7 @@ async def test_retention_waits_for_a_table_but_a_deletion_does_not(embedded_engi
     await age(engine, log.id, HOUR)
     await apply_retention(engine)
     assert await log.get_first_offset() == 0
-    await engine.metadata.write(set_materialized, {log.id: 4})
+    await engine.metadata.write(set_materialized, {log.id: 4}, watermark=False)
     await apply_retention(engine)
     assert await log.get_first_offset() == 4
     assert await log.hard_trim(7) == 7
@@ -151,7 +153,9 @@ async def test_no_read_reaches_below_a_marker_inside_a_batch(engine, compacted):
     await log.soft_trim(2)
     reader = engine.reader
 
-    [below, at] = await reader.fetch([Want(log.id, 2, 10**6), Want(log.id, 3, 10**6)], 10**6)
+    [below, at] = await reader.fetch(
+        [PartitionRead(log.id, 2, 10**6), PartitionRead(log.id, 3, 10**6)], 10**6
+    )
     assert isinstance(below.error, OffsetOutOfRange)
     assert [record.offset for record in batches.decode(at.batches)] == [3, 4, 5]
     assert (await reader.records(log.id, 0))[0]["offset"].to_pylist() == [3, 4, 5]
@@ -160,6 +164,6 @@ async def test_no_read_reaches_below_a_marker_inside_a_batch(engine, compacted):
     assert await reader.newest_record(log.id) == (4, 50)
 
     await compact(engine)
-    await tend(engine)
+    await maintenance_of(engine).run()
     assert [offset for offset, _ in await read_all(engine, log.id)] == [3, 4, 5]
     assert await log.get_first_offset() == 3

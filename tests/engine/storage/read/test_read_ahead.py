@@ -6,7 +6,7 @@ import pytest
 
 from lakestream import Record
 from lakestream.api.errors import DamagedObject, StoreUnavailable
-from lakestream.api.logs import Want
+from lakestream.api.logs import PartitionRead
 from lakestream.api.units import KIB, MIB
 from lakestream.storage.read import read_ahead
 from tests.support.lifecycle import compact, open_log
@@ -37,7 +37,7 @@ def intercept(engine, monkeypatch, change=lambda position, data: data):
 
 
 async def fetch(engine, entry, offset):
-    [fetched] = await engine.reader.fetch([Want(entry.log_id, offset, GROUP + KIB)], MIB)
+    [fetched] = await engine.reader.fetch([PartitionRead(entry.log_id, offset, GROUP + KIB)], MIB)
     return fetched
 
 

@@ -9,7 +9,7 @@ from lakestream.api.logs import Tier
 from lakestream.metadata import schema as tables
 from lakestream.metadata.log import objects, producers
 from lakestream.metadata.log import rows as logs
-from lakestream.storage.compaction.wal_to_parquet import Compaction
+from lakestream.roles.compactor import compaction_of
 from lakestream.storage.write.writer import MAX_INLINE_APPEND, WriteSession
 from tests.support.batches import client_batch
 from tests.support.logs import append, keys_in, new_logs, queue, read_all
@@ -92,8 +92,8 @@ async def test_a_commit_whose_reply_is_lost_is_resolved(engine, config):
     [log_id] = await new_logs(engine, 1, config)
     commit, replies = engine.metadata.commit, []
 
-    async def losing(*arguments):
-        replies.append(await commit(*arguments))
+    async def losing(*arguments, **options):
+        replies.append(await commit(*arguments, **options))
         if len(replies) == 1:
             raise errors.StoreUnavailable("the connection broke")
         return replies[-1]
@@ -110,7 +110,7 @@ async def test_an_object_that_gc_tombstoned_is_never_published(engine):
 
     async def overtaken_by_gc(key, data):
         await put(key, data)
-        await engine.metadata.write(objects.tombstone_orphans, [key])
+        await engine.metadata.write(objects.tombstone_orphans, [key], watermark=False)
 
     engine.objects.put = overtaken_by_gc
     with pytest.raises(errors.NotStored):
@@ -119,9 +119,11 @@ async def test_an_object_that_gc_tombstoned_is_never_published(engine):
 
 
 async def test_a_key_older_than_the_tombstones_is_refused(engine):
-    now = engine.pairing.now()
+    now = engine.clock.now_ms()
     fresh, old = (f"wal/{objects.new_name(now - age)}" for age in (0, objects.TOMBSTONE_MS))
-    assert await engine.metadata.write(objects.publish, [fresh, old], now) == {fresh}
+    assert await engine.metadata.write(objects.publish, [fresh, old], now, watermark=False) == {
+        fresh
+    }
 
 
 async def test_a_retry_is_stored_once_through_any_broker_and_after_a_trim(stores):
@@ -134,7 +136,7 @@ async def test_a_retry_is_stored_once_through_any_broker_and_after_a_trim(stores
         assert [(await answer).offset for answer in again] == [0, 10, 10, first[4].offset]
         expected = [(n, b"%d" % n) for n in range(4, 12)]
         assert await read_all(one, log_id) == expected
-        await Compaction(one).run()
+        await compaction_of(one).run()
         assert await read_all(other, log_id) == expected
 
 
@@ -202,7 +204,7 @@ async def test_a_restored_log_knows_a_retry_and_takes_a_later_sequence(engine):
     for log_id in (kept, damaged):
         assert await outcomes(engine, log_id, 0, 1) == [0, 1]
     for _ in range(2):
-        await engine.metadata.write(producers.outdate, [damaged])
+        await engine.metadata.write(producers.outdate, [damaged], watermark=False)
     assert await outcomes(engine, damaged, 0) == [2]
     assert await outcomes(engine, kept, 1, 8) == [1, None]
     assert await outcomes(engine, kept, 8) == [2]
@@ -214,7 +216,7 @@ async def test_appends_wait_for_room_while_the_store_is_slow(embedded_stores):
         [log_id] = await new_logs(engine)
         uploads = HeldUploads(engine)
         answer = append(engine, log_id, bytes(8000))
-        waiting = asyncio.create_task(engine.writer.room(8000))
+        waiting = asyncio.create_task(engine.writer.wait_for_capacity(8000))
         gate = await uploads.gate(0)
         assert not waiting.done()
         gate.set_result(None)
@@ -228,7 +230,7 @@ async def test_low_latency_does_not_wait_for_another_streams_upload(stores):
         uploads = HeldUploads(engine)
         held = append(engine, slow, b"s")
         gate = await uploads.gate(0)
-        await engine.writer.room(100, low_latency=True)
+        await engine.writer.wait_for_capacity(100, low_latency=True)
         assert (await append(engine, fast, b"f")).offset == 0
         assert not held.done()
         gate.set_result(None)
@@ -265,13 +267,13 @@ async def test_inline_bytes_are_bounded_and_compaction_frees_them(stores):
             return (await engine.logs.entries(log_id))[-1].tier
 
         assert [await tier_of_next() for _ in range(3)] == [Tier.INLINE, Tier.INLINE, Tier.WAL]
-        await Compaction(engine).run()
+        await compaction_of(engine).run()
         inline_rows = sa.select(sa.func.count(tables.log_index.c.inline))
         assert await engine.metadata.read(lambda c: c.scalar(inline_rows)) == 0
         assert await engine.metadata.read(logs.inline_backlog) == (0, None)
 
         async def inline_again():
-            await Compaction(engine).run()
+            await compaction_of(engine).run()
             return await tier_of_next() is Tier.INLINE
 
         await eventually(inline_again)

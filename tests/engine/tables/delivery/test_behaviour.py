@@ -4,7 +4,7 @@ from datetime import UTC, date, datetime
 from decimal import Decimal
 
 from lakestream.api.streams import SchemaType, StreamSchema
-from lakestream.tables.preview import preview
+from lakestream.roles.compactor import preview_table
 from tests.support.lake import DEBEZIUM, T0, UPSERT, change, record
 
 UNCHANGED = "__debezium_unavailable_value"
@@ -271,10 +271,10 @@ async def test_of_two_streams_the_incumbent_keeps_the_table(lake):
 
 async def test_the_preview_shows_the_newest_rows(lake):
     await lake.declare(**UPSERT)
-    assert await preview(lake.engine, lake.stream(), secrets=lake.secrets) is None
+    assert await preview_table(lake.engine, lake.stream(), secrets=lake.secrets) is None
     await lake.deliver(*({"id": n, "v": "old"} for n in range(5)))
     await lake.deliver({"id": 0, "v": "new"}, record(None, b"4"))
-    newest = await preview(lake.engine, lake.stream(), 3, lake.secrets)
+    newest = await preview_table(lake.engine, lake.stream(), 3, lake.secrets)
     assert newest.select(["id", "v"]).to_pydict() == {"id": [0, 3, 2], "v": ["new", "old", "old"]}
 
 

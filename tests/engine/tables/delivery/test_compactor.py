@@ -13,12 +13,11 @@ from prometheus_client import REGISTRY
 
 from lakestream.api.policy import MaterializationPolicy
 from lakestream.api.streams import Namespace
-from lakestream.roles.compactor import running_compactor
+from lakestream.roles.compactor import preview_table, running_compactor
 from lakestream.roles.settings import CompactorSettings
 from lakestream.tables import sql as materializations
 from lakestream.tables.delivery import health, scheduler
-from lakestream.tables.delivery.attempt import Visitor
-from lakestream.tables.preview import preview
+from lakestream.tables.delivery.attempt import DeliveryAttempt
 from lakestream.tables.sink import SinkUnavailable
 from lakestream.tables.sinks.iceberg.sink import IcebergSink
 from tests.support import duck
@@ -193,7 +192,9 @@ async def test_streams_at_rest_are_not_visited(iceberg):
         draft.put_namespace(Namespace(iceberg.namespace, {}, MaterializationPolicy("lake")))
 
     await iceberg.engine.catalog.edit(declare)
-    with mock.patch.object(Visitor, "visit", autospec=True, side_effect=Visitor.visit) as visit:
+    with mock.patch.object(
+        DeliveryAttempt, "visit", autospec=True, side_effect=DeliveryAttempt.visit
+    ) as visit:
         await iceberg.deliver(b"x", topic="quiet_7")
         await iceberg.deliver()
     assert [call.args[1] for call in visit.call_args_list] == [iceberg.stream("quiet_7").id]
@@ -221,7 +222,9 @@ async def test_lag_and_metrics(iceberg):
     await iceberg.deliver({"id": 1}, {"id": 2}, b"bad")
     index = materializations.tables.log_index
     older = index.update().values(first_append_time=index.c.first_append_time - 3_600_000)
-    await iceberg.engine.metadata.write(lambda connection: connection.execute(older))
+    await iceberg.engine.metadata.write(
+        lambda connection: connection.execute(older), watermark=False
+    )
     await iceberg.deliver()
     assert 3600 <= (await iceberg.status()).lag_seconds < 4000
     assert 3600 <= sample("lag_seconds") < 4000
@@ -266,7 +269,7 @@ async def test_the_sink_in_the_manual_works_through_its_entry_point(iceberg, tmp
         1,
         2,
     ]
-    assert (await preview(iceberg.engine, iceberg.stream(), 1))["id"].to_pylist() == [2]
+    assert (await preview_table(iceberg.engine, iceberg.stream(), 1))["id"].to_pylist() == [2]
     assert (await iceberg.status()).dead_letters == 2
 
     await iceberg.set_policy(catalogRef="files", table={"compression": "ZSTD"})

@@ -13,7 +13,7 @@ import pytest
 from lakestream.api.capabilities import BUILT_IN
 from lakestream.tables import sql as materializations
 from lakestream.tables.delivery import claimed_table
-from lakestream.tables.delivery.claimed_table import Destination
+from lakestream.tables.delivery.claimed_table import ClaimedTable
 from tests.support.lake import record
 from tests.support.stalling import stalled_worker
 
@@ -70,8 +70,8 @@ class Worker:
 
         with (
             mock.patch.object(materializations, "save", self.before(materializations.save)),
-            mock.patch.object(Destination, "prepare", self.after(Destination.prepare)),
-            mock.patch.object(Destination, "commit", twice(Destination.commit)),
+            mock.patch.object(ClaimedTable, "prepare", self.after(ClaimedTable.prepare)),
+            mock.patch.object(ClaimedTable, "commit", twice(ClaimedTable.commit)),
             mock.patch.object(claimed_table, "Change", self.change),
             contextlib.suppress(Crash),
         ):
@@ -132,7 +132,7 @@ async def test_two_workers_commit_one_range(lake, embedded_stores, mode, stalls_
     async with stalled_worker(
         lake,
         embedded_stores,
-        Destination,
+        ClaimedTable,
         "commit",
         lambda table, *_: str(table).endswith(stalls_in),
     ):
@@ -153,7 +153,7 @@ async def test_two_workers_begin_one_table(lake, embedded_stores, rebuilding):
     if rebuilding:
         await lake.deliver()
         await lake.set_policy(framework=LOGGED, rebuildToken="1")
-    async with stalled_worker(lake, embedded_stores, Destination, "prepare"):
+    async with stalled_worker(lake, embedded_stores, ClaimedTable, "prepare"):
         await lake.deliver({"id": 2})
     assert await lake.column("id") == [1, 2]
 
@@ -164,7 +164,7 @@ async def test_an_interrupted_block_is_not_doubled_by_another_way_to_the_table(l
         atomic = BUILT_IN[lake.harness.type].atomic
         return change if atomic else dataclasses.replace(change, end=change.start)
 
-    def crashing(*args, commit=Destination.commit):
+    def crashing(*args, commit=ClaimedTable.commit):
         commit(*args)
         raise Crash
 
@@ -172,7 +172,7 @@ async def test_an_interrupted_block_is_not_doubled_by_another_way_to_the_table(l
     await lake.deliver({"id": 1})
     with (
         mock.patch.object(claimed_table, "Change", without_offsets),
-        mock.patch.object(Destination, "commit", crashing),
+        mock.patch.object(ClaimedTable, "commit", crashing),
     ):
         await lake.deliver({"id": 2})
     await lake.add_catalog(

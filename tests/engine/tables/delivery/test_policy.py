@@ -9,8 +9,8 @@ import pytest
 
 from lakestream.api.policy import MaterializationPolicy, TableNaming
 from lakestream.api.streams import Namespace
-from lakestream.storage.compaction.maintenance import tend
-from lakestream.storage.gc.retention import apply_retention
+from lakestream.roles.compactor import maintenance_of
+from lakestream.roles.gc import apply_retention
 from tests.support import duck
 from tests.support.harnesses.iceberg import metadata_location
 from tests.support.lake import T0, UPSERT, record, values_of
@@ -148,11 +148,11 @@ async def test_key_compaction_waits_for_a_rebuild_that_cannot_start(iceberg):
     await iceberg.set_policy(rebuildToken="1")
     with iceberg.harness.outage():
         await iceberg.deliver()
-    await tend(iceberg.engine)
+    await maintenance_of(iceberg.engine).run()
     await iceberg.deliver()
     assert await iceberg.column("v") == [0, 1, 2]
 
-    await tend(iceberg.engine)
+    await maintenance_of(iceberg.engine).run()
     await iceberg.set_policy(rebuildToken="2", allowRowLoss="2")
     await iceberg.deliver()
     assert await iceberg.column("v") == [2]

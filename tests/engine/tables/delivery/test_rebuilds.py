@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
-from lakestream.storage.compaction.maintenance import tend
-from lakestream.storage.gc.retention import apply_retention
+from lakestream.roles.compactor import maintenance_of
+from lakestream.roles.gc import apply_retention
 from lakestream.tables.sink import Layout
-from lakestream.tables.sinks.pool import Catalogs
+from lakestream.tables.sinks.pool import SinkPool
 from tests.support.lake import T0, UPSERT, record
 
 EXPIRING = {"retention.ms": "0"}
@@ -85,7 +85,7 @@ async def test_key_compaction_spares_only_a_table_keyed_as_the_log_is(
 ):
     await iceberg.declare(config=COMPACTED, **policy)
     await iceberg.deliver(*(record({"id": n}, b"customer") for n in (1, 2)))
-    await tend(iceberg.engine)
+    await maintenance_of(iceberg.engine).run()
     await iceberg.set_policy(**policy, rebuildToken="1")
     await iceberg.deliver()
     assert (await iceberg.column("id"), (await iceberg.status()).rebuild_refused) == (rows, refused)
@@ -150,7 +150,7 @@ async def test_a_sink_counts_the_rows_that_a_retention_would_delete(lake):
     await lake.declare(**UPSERT)
     await lake.deliver(*(record({"id": n}, at=T0 + n) for n in range(5)))
     await lake.deliver(record({"id": 0}, at=T0 + 9))
-    catalogs = Catalogs(lake.engine, lake.secrets)
+    catalogs = SinkPool(lake.engine, lake.secrets)
     table = lake.engine.catalog.current.resolve(lake.stream())
     async with catalogs.using(table.catalog, None) as sink:
         loaded = await asyncio.to_thread(sink.load, table.table, Layout(key=("id",)))

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from unittest import mock
 
 from lakestream.schemas.errors import RegistryUnavailable
-from lakestream.tables.delivery.claimed_table import Destination
+from lakestream.tables.delivery.claimed_table import ClaimedTable
 from lakestream.tables.prepare import prepare
 from lakestream.tables.sinks.iceberg import sql as pointers
 from tests.support.lake import T0, UPSERT, record
@@ -128,7 +128,7 @@ async def test_slices_of_a_block_agree_on_names_and_a_block_that_grows_wide_is_c
     await iceberg.declare()
     wide = {f"f{n}": n for n in range(10)}
     with mock.patch.object(
-        Destination, "commit", autospec=True, side_effect=Destination.commit
+        ClaimedTable, "commit", autospec=True, side_effect=ClaimedTable.commit
     ) as commit:
         await iceberg.deliver({"ID": 1}, None, {"id": 2.5}, {"ID": "bad"}, wide, {"id": 3})
     assert [len(call.args[1]) for call in commit.call_args_list] == [1, 3, 2]

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lakestream.records.arrow import SCHEMA
-from lakestream.tables.delivery.block_budget import Budget
+from lakestream.tables.delivery.block_budget import BlockBudget
 from lakestream.tables.prepare.block import read_block
 
 # Each record is the gap before its offset, and its timestamp.
@@ -68,7 +68,7 @@ def test_a_block_of_a_long_backlog_keeps_to_its_bytes():
 
 
 def test_tables_that_hang_leave_the_others_a_share():
-    budget = Budget()
+    budget = BlockBudget()
     with budget.share() as first, budget.share() as second:
         assert (first.size, second.size) == (48 << 20, 24 << 20)
         second.size = 100 << 20

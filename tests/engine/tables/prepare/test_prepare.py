@@ -64,7 +64,9 @@ def shaped_blocks(policy, stream):
         )
         block = Block(records, {0: 0}, {0: len(rows)})
         with mock.patch.object(prepare, "SLICE", 3):
-            shaping_it = prepare.shape(block, decoder, table, Lineage(), wanted, SINK, may_cut=True)
+            shaping_it = prepare.prepare(
+                block, decoder, table, Lineage(), wanted, SINK, may_cut=True
+            )
             shaped = asyncio.run(shaping_it)
         in_schema(shaped.writes.rows, shaped.schema, SINK).validate(full=True)
         if table is not None or len(shaped.writes.positions):

@@ -17,7 +17,7 @@ from lakestream.records.arrow import SCHEMA
 from lakestream.schemas.decoder import StreamDecoder
 from lakestream.tables.claim import Lineage
 from lakestream.tables.prepare.block import Block
-from lakestream.tables.prepare.prepare import shape
+from lakestream.tables.prepare.prepare import prepare
 from lakestream.tables.prepare.row_moves import follow
 from lakestream.tables.sinks.iceberg.sink import IcebergSink
 from lakestream.tables.sql import RecordKeys
@@ -47,7 +47,9 @@ def table_after(blocks, key, lookups=None):
         table = table.append_column("partition", pa.repeat(pa.scalar(0, "int32"), len(parts)))
         block = Block(table, {0: 0}, {0: len(parts)})
         shaped = asyncio.run(
-            shape(block, decoder, schema, Lineage(), wanted, SINK, may_cut=True, record_keys=known)
+            prepare(
+                block, decoder, schema, Lineage(), wanted, SINK, may_cut=True, record_keys=known
+            )
         )
         assert not shaped.bad
         schema, known = shaped.schema, shaped.record_keys

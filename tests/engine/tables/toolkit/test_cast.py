@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from lakestream.tables.toolkit.cast import Fitter
+from lakestream.tables.toolkit.cast import Caster
 
 SINK = SimpleNamespace(
     stored_type=lambda leaf: pa.string() if pa.types.is_time(leaf) else leaf,
@@ -65,7 +65,7 @@ INT, LONG = pa.int32(), pa.int64()
 def test_fitting(given, wanted, cases):
     # A slice, since offsets into nested arrays are easy to forget.
     column = pa.array([cases[-1][0], *(value for value, _ in cases)], given)[1:]
-    (array,), faults = Fitter(SINK).columns({"c": column}, [pa.field("c", wanted)], len(cases))
+    (array,), faults = Caster(SINK).columns({"c": column}, [pa.field("c", wanted)], len(cases))
     bad = np.logical_or.reduce([np.zeros(len(cases), bool), *(fault.rows for fault in faults)])
     assert array.type == wanted
     found = [

@@ -3,9 +3,9 @@ import itertools
 import pytest
 
 from lakestream.metadata import dialect
-from lakestream.schemas.source import open_registry
-from lakestream.storage.cluster.pairing import Pairing
-from lakestream.web.admin import Admin
+from lakestream.registry.connect import open_registry
+from lakestream.roles.admin import admin_of
+from lakestream.storage.cluster.clock import DatabaseClock
 from lakestream_operator.admin_client import AdminClient, converge
 from lakestream_operator.plan.engine.planner import Planner
 from lakestream_operator.resources import Key, parse
@@ -82,7 +82,7 @@ class Operator:
 @pytest.fixture
 async def operator(embedded_engine):
     async with open_registry(embedded_engine.metadata) as registry:
-        api = Admin(embedded_engine, registry)
+        api = admin_of(embedded_engine, registry)
         yield Operator(embedded_engine, api)
         await api.close()
 
@@ -100,7 +100,7 @@ async def lake(request, operator, tmp_path):
 @pytest.fixture
 def wait(monkeypatch):
     """Moves the database's clock on by so many milliseconds."""
-    now_ms, now, waited = dialect.now_ms, Pairing.now, []
-    monkeypatch.setattr(Pairing, "now", lambda pairing: now(pairing) + sum(waited))
+    now_ms, now, waited = dialect.now_ms, DatabaseClock.now_ms, []
+    monkeypatch.setattr(DatabaseClock, "now_ms", lambda clock: now(clock) + sum(waited))
     monkeypatch.setattr(dialect, "now_ms", lambda connection: now_ms(connection) + sum(waited))
     return waited.append

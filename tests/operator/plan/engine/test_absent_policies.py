@@ -8,10 +8,10 @@ from prometheus_client import REGISTRY
 
 from lakestream.api.policy import MaterializationPolicy as Policy
 from lakestream.api.safeguards import HOLD_MS
-from lakestream.storage.compaction.maintenance import tend
-from lakestream.storage.gc.retention import apply_retention
+from lakestream.roles.admin import status_of
+from lakestream.roles.compactor import maintenance_of
+from lakestream.roles.gc import apply_retention
 from lakestream.tables.sql import table_of
-from lakestream.web.admin import overview
 from lakestream_operator.plan.engine.policies import OPERATOR
 from tests.support.lake import record
 from tests.support.lifecycle import HOUR
@@ -217,7 +217,7 @@ async def test_a_hold_is_announced_and_ends_after_seven_days(operator, lake, wai
     assert REGISTRY.get_sample_value("lakestream_held_tables") == 1
     verdict = operator.verdict(SHORT_LIVED)
     assert (verdict.reason, "table lake.data.orders" in verdict.message) == ("TableHeld", True)
-    [summary] = (await overview(lake.engine)).streams
+    [summary] = (await status_of(lake.engine).overview()).streams
     assert [notice.message for notice in summary.notices] == [verdict.message]
 
     wait(HOUR)
@@ -274,11 +274,11 @@ async def test_key_compaction_waits_for_a_held_table(operator, lake):
     await operator.apply(stream(config=config), baseline(framework={"paused": True}))
     await lake.deliver(record(b"old", b"k"), record(b"new", b"k"))
     await operator.remove(baseline())
-    await tend(lake.engine)
+    await maintenance_of(lake.engine).run()
     log_id = operator.topic().log_ids[0]
     assert await read_all(lake.engine, log_id) == [(0, b"old"), (1, b"new")]
     await operator.apply(policy(enabled=False))
-    await tend(lake.engine)
+    await maintenance_of(lake.engine).run()
     assert await read_all(lake.engine, log_id) == [(1, b"new")]
 
 

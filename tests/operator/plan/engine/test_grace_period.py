@@ -6,10 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from lakestream.roles.gc import running_gc
+from lakestream.roles.compactor import maintenance_of
+from lakestream.roles.gc import apply_retention, running_gc
 from lakestream.roles.settings import GcSettings
-from lakestream.storage.compaction.maintenance import tend
-from lakestream.storage.gc.retention import apply_retention
 from lakestream.tables import sql as materializations
 from tests.support.harnesses.iceberg import metadata_location
 from tests.support.lake import record
@@ -46,7 +45,7 @@ async def fill(lake):
 
 async def left(lake):
     await apply_retention(lake.engine)
-    await tend(lake.engine)
+    await maintenance_of(lake.engine).run()
     start = (await lake.bounds()).start
     return len(await read_all(lake.engine, lake.stream().log_ids[0], start))
 
@@ -201,7 +200,7 @@ async def test_a_table_whose_retention_was_never_recorded_waits_too(operator, la
         del body["retention"]
         connection.execute(rows.update().values(body=json.dumps(body)))
 
-    await lake.engine.metadata.write(as_the_release_stored_it)
+    await lake.engine.metadata.write(as_the_release_stored_it, watermark=False)
     await operator.apply(policy(**keeping(30)))
     await lake.deliver(record({"id": 2}, at=0))
     assert await lake.column("id") == [1, 2]

@@ -296,6 +296,6 @@ async def test_a_declared_schema_that_was_deleted_from_the_registry_comes_back(
     for name in names:
         subject = await eventually(lambda name=name: registered(name))
         numbers = [version.number for version in subject.visible()]
-        await metadata.write(subjects.delete_versions, subject, numbers, False)
+        await metadata.write(subjects.delete_versions, subject, numbers, False, watermark=False)
     for name in names:
         await eventually(lambda name=name: registered(name))

@@ -2,8 +2,8 @@
 
 import pytest
 
-from lakestream.storage.compaction.maintenance import tend
-from lakestream.web.admin import overview
+from lakestream.roles.admin import status_of
+from lakestream.roles.compactor import maintenance_of
 from tests.support.lake import record
 from tests.support.logs import read_all
 from tests.support.manifests import HOME, baseline, catalog, policy, stream
@@ -39,7 +39,7 @@ async def create(lake, topics):
 
 
 async def with_tables(lake):
-    return {s.name for s in (await overview(lake.engine)).streams if s.materialized}
+    return {s.name for s in (await status_of(lake.engine).overview()).streams if s.materialized}
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ async def test_internal_topics_get_no_table(operator, lake, topics):
     await create(lake, INTERNAL | ORDINARY)
     assert await with_tables(lake) == ORDINARY.keys()
     assert await lake.rows("any_name") is None
-    said = {s.name: s.notices for s in (await overview(lake.engine)).streams}
+    said = {s.name: s.notices for s in (await status_of(lake.engine).overview()).streams}
     assert said["any-name"][0].message == "internal to Kafka Connect, so no table"
 
 
@@ -89,6 +89,6 @@ async def test_a_changelog_under_a_cdc_baseline_is_compacted(operator, lake):
     await operator.apply(baseline(framework={"writeMode": "CDC"}))
     await create(lake, {"app-counts-changelog": (COMPACTED, record(b"1", b"k"))})
     await lake.deliver(record(b"2", b"k"), topic="app-counts-changelog")
-    await tend(lake.engine)
+    await maintenance_of(lake.engine).run()
     log_id = lake.stream("app-counts-changelog").log_ids[0]
     assert await read_all(lake.engine, log_id) == [(1, b"2")]

@@ -42,7 +42,7 @@ async def store_as_a_later_release(engine, kind, edit):
             entries.update().where(entries.c.kind == kind).values(body=text, version=version)
         )
 
-    await engine.metadata.write(write)
+    await engine.metadata.write(write, watermark=False)
 
 
 def new_topic(name="a", **fields):
@@ -193,4 +193,4 @@ async def test_a_process_that_cannot_read_an_entry_stops_and_says_so(stores):
         await store_as_a_later_release(engine, "streams", lambda body: body.update(later))
         with pytest.raises(FormatTooNew, match=r"data/orders.*THRIFT.*upgrade"):
             await engine.catalog.refresh()
-        assert isinstance(await engine.failure(), FormatTooNew)
+        assert isinstance(await engine.monitor.failure(), FormatTooNew)

@@ -4,7 +4,7 @@ import pytest
 from cryptography import x509
 from cryptography.x509.verification import PolicyBuilder, Store
 
-from lakestream_operator.plan.conditions import Refused
+from lakestream_operator.plan.conditions import SpecRejected
 from lakestream_operator.plan.workloads import certificates, credentials
 from lakestream_operator.plan.workloads.naming import key_of, values_of
 from lakestream_operator.resources import parse
@@ -110,5 +110,5 @@ def test_a_given_certificate_needs_neither_ca_crt_nor_the_services_name():
     ids=["certificate", "key", "pair", "authority", "expired"],
 )
 def test_an_unusable_given_certificate_says_why(change, days, cause):
-    with pytest.raises(Refused, match=f"in Secret data/given, {cause}"):
+    with pytest.raises(SpecRejected, match=f"in Secret data/given, {cause}"):
         trust(values_of(issue()[1]) | change, days)

@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from lakestream_operator.plan.conditions import Refused
+from lakestream_operator.plan.conditions import SpecRejected
 from lakestream_operator.plan.workloads import credentials
 from lakestream_operator.plan.workloads.naming import Installation, key_of, values_of
 from lakestream_operator.plan.workloads.planner import plan_workloads, reads
@@ -451,7 +451,7 @@ def test_a_given_password_loses_its_line_ending_and_stays_text_in_the_jaas_line(
 
 def test_a_users_secret_does_not_replace_somebody_elses():
     theirs = stored_secret("app-lakestream", "shop", password="theirs")
-    with pytest.raises(Refused, match="does not belong to this StreamUser"):
+    with pytest.raises(SpecRejected, match="does not belong to this StreamUser"):
         credentials.user_secret(user(), cluster(), {key_of(theirs): theirs}, None)
 
 

@@ -3,8 +3,9 @@
 from typing import TYPE_CHECKING
 
 from lakestream.api.access import Access
+from lakestream.api.overview import GroupState
 from lakestream.api.users import Operation
-from lakestream.groups.classic import MAX_GROUP_BYTES, Group, Refusal, Refused, State
+from lakestream.groups.classic import MAX_GROUP_BYTES, Group, GroupError, GroupErrorCode
 from lakestream.groups.sql import groups
 from lakestream.groups.sql.groups import Listed
 from lakestream.kafka.handlers.groups.checks import check_group, check_name, outcome
@@ -74,7 +75,7 @@ async def list_groups(context: "Context", request: Message, version: int) -> Rep
                     listed.append(group)
                     size += _ENTRY_BYTES + len(group.name) + len(group.protocol_type)
             if size > limit:
-                raise Refused(Refusal.POLICY_VIOLATION)
+                raise GroupError(GroupErrorCode.POLICY_VIOLATION)
             if len(page) < _PAGE:
                 return {"groups": Rows(listed, _listing)}
             after = page[-1].name
@@ -118,7 +119,7 @@ async def _describe(
     entry = dict(_description(group))
     if request.include_authorized_operations:
         entry["authorized_operations"] = _operations(access, name)
-    if group.state is State.DEAD and version >= 6:
+    if group.state is GroupState.DEAD and version >= 6:
         entry |= {"error_code": Code.GROUP_ID_NOT_FOUND, "error_message": "Group not found."}
     size = sum(
         _ENTRY_BYTES + member.size + len(member.assignment) + len(member.instance_id or "")
@@ -128,7 +129,7 @@ async def _describe(
 
 
 def _description(group: Group) -> Reply:
-    protocol = group.protocol if group.state is State.STABLE else None
+    protocol = group.protocol if group.state is GroupState.STABLE else None
     members = [
         {
             "member_id": member_id,
@@ -165,5 +166,5 @@ async def _delete(context: "Context", name: str) -> Code:
     access = context.access
     with outcome() as result:
         check_name(access, Operation.DELETE, name)
-        await context.engine.metadata.write(groups.delete, access, name)
+        await context.engine.metadata.write(groups.delete, access, name, watermark=False)
     return result.code

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from lakestream.api.access import Access
 from lakestream.api.errors import Closed, MustStop, StoreUnavailable
+from lakestream.api.overview import GroupState
 from lakestream.api.users import Operation
-from lakestream.groups.classic import Group, Refusal, Refused, State, is_name
+from lakestream.groups.classic import Group, GroupError, GroupErrorCode, is_name
 from lakestream.kafka.wire.errors import Code
 
 
@@ -25,7 +26,7 @@ def outcome(outage: Code = Code.COORDINATOR_NOT_AVAILABLE) -> Iterator[Outcome]:
     result = Outcome()
     try:
         yield result
-    except Refused as error:
+    except GroupError as error:
         result.code = Code[error.refusal.name]
     except (StoreUnavailable, MustStop, Closed):
         result.code = outage
@@ -35,13 +36,15 @@ def check_name(access: Access, operation: Operation, name: str) -> None:
     """What can be refused without the store."""
     check_owner(access, operation, name, None)
     if not is_name(name):
-        raise Refused(Refusal.INVALID_GROUP_ID)
+        raise GroupError(GroupErrorCode.INVALID_GROUP_ID)
 
 
 def check_owner(access: Access, operation: Operation, name: str, owner: str | None) -> None:
     if not access.group(operation, name, owner):
-        raise Refused(Refusal.GROUP_AUTHORIZATION_FAILED)
+        raise GroupError(GroupErrorCode.GROUP_AUTHORIZATION_FAILED)
 
 
 def check_group(access: Access, operation: Operation, name: str, group: Group) -> None:
-    check_owner(access, operation, name, None if group.state is State.DEAD else group.namespace)
+    check_owner(
+        access, operation, name, None if group.state is GroupState.DEAD else group.namespace
+    )

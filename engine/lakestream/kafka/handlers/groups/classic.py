@@ -3,10 +3,11 @@
 import uuid
 from typing import TYPE_CHECKING
 
+from lakestream.api.overview import GroupState
 from lakestream.api.users import Operation
-from lakestream.groups.classic import Group, Member, Refusal, Refused, State, is_name
-from lakestream.groups.coordinator import Later
-from lakestream.groups.offsets import Claim
+from lakestream.groups.classic import Group, GroupError, GroupErrorCode, Member, is_name
+from lakestream.groups.coordinator import NotYet
+from lakestream.groups.offsets import MemberIdentity
 from lakestream.kafka.handlers.groups.checks import check_group, check_name, outcome
 from lakestream.kafka.wire.codec import Message, Reply, Rows
 from lakestream.kafka.wire.errors import Code
@@ -38,18 +39,18 @@ async def join_group(context: "Context", request: Message, version: int) -> Repl
             group.enter(member_id, applicant, request.protocol_type, now)
         group.namespace = group.namespace or access.namespace
 
-    def answer(group: Group) -> Reply | Later:
+    def answer(group: Group) -> Reply | NotYet:
         if by_invitation:
             return {"error_code": Code.MEMBER_ID_REQUIRED, "member_id": member_id}
         member = group.member(member_id, instance_id)
-        if group.state is State.PREPARING:
-            return Later.WAIT if member.parked else Later.REPEAT
+        if group.state is GroupState.PREPARING:
+            return NotYet.WAIT if member.parked else NotYet.REPEAT
         return _joined(group, member_id, version)
 
     with outcome() as result:
         check_name(access, Operation.READ, name)
         if instance_id is not None and not is_name(instance_id):
-            raise Refused(Refusal.INVALID_REQUEST)
+            raise GroupError(GroupErrorCode.INVALID_REQUEST)
         reply: Reply = await context.groups.visit(name, step, answer)
         return reply
     return {"error_code": result.code, "member_id": request.member_id}
@@ -71,7 +72,7 @@ def _joined(group: Group, member_id: str, version: int) -> Reply:
         return reply
     # A static leader that comes back to a stable group must not assign. Before version 9 the only
     # way to say so is to name another leader.
-    returned = group.state is State.STABLE
+    returned = group.state is GroupState.STABLE
     if returned and version < 9:
         return reply | {"leader": f"{member_id}-previous"}
     protocol = group.protocol or ""
@@ -99,12 +100,12 @@ async def sync_group(context: "Context", request: Message, version: int) -> Repl
             request.protocol_type not in (None, group.protocol_type)
             or request.protocol_name not in (None, group.protocol)
         ):
-            raise Refused(Refusal.INCONSISTENT_GROUP_PROTOCOL)
+            raise GroupError(GroupErrorCode.INCONSISTENT_GROUP_PROTOCOL)
         group.sync(*who, assignments, now)
 
-    def answer(group: Group) -> Reply | Later:
+    def answer(group: Group) -> Reply | NotYet:
         if (assignment := group.assignment_of(*who)) is None:
-            return Later.WAIT
+            return NotYet.WAIT
         return {
             "protocol_type": group.protocol_type,
             "protocol_name": group.protocol,
@@ -123,7 +124,9 @@ async def heartbeat(context: "Context", request: Message, version: int) -> Reply
     with outcome() as result:
         check_name(access, Operation.READ, name)
         await context.groups.heartbeat(
-            Claim(access, name, request.member_id, request.group_instance_id, request.generation_id)
+            MemberIdentity(
+                access, name, request.member_id, request.group_instance_id, request.generation_id
+            )
         )
     return {"error_code": result.code}
 

@@ -10,9 +10,9 @@ from lakestream.groups.offsets import (
     MAX_GROUP_METADATA_BYTES,
     MAX_METADATA_BYTES,
     RETENTION_MS,
-    Claim,
     Commit,
     Committed,
+    MemberIdentity,
 )
 from lakestream.groups.sql import offsets
 from lakestream.kafka.handlers.groups.checks import check_name, check_owner, outcome
@@ -84,7 +84,7 @@ def _codes(topics: Sequence[Message], targets: _Targets | None, code: Code) -> l
 async def offset_commit(context: "Context", request: Message, version: int) -> Reply:
     access, name = context.access, request.group_id
     generation = request.generation_id_or_member_epoch
-    claim = Claim(access, name, request.member_id, request.group_instance_id, generation)
+    claim = MemberIdentity(access, name, request.member_id, request.group_instance_id, generation)
     age, targets = age_of_request(context.socket), None
     with outcome() as result:
         check_name(access, Operation.READ, name)
@@ -209,7 +209,9 @@ async def offset_delete(context: "Context", request: Message, version: int) -> R
         logs: dict[str, list[int]] = {}
         for topic, row in zip(request.topics, targets, strict=True):
             logs.setdefault(topic.name, []).extend(t for t in row if not isinstance(t, Code))
-        in_use = await context.engine.metadata.write(offsets.delete, access, name, logs)
+        in_use = await context.engine.metadata.write(
+            offsets.delete, access, name, logs, watermark=False
+        )
         for topic, row in zip(request.topics, targets, strict=True):
             if topic.name in in_use:
                 row[:] = [t if isinstance(t, Code) else Code.GROUP_SUBSCRIBED_TO_TOPIC for t in row]

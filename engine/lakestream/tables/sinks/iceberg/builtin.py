@@ -65,7 +65,9 @@ class BuiltInCatalog:
         if version <= (_version(lost) or 0):
             raise MissingObject(key)
         state = self._read(name, newest)
-        swapped = wait_on(self._loop, self._store.write(pointers.swap, key, self._pointer(state)))
+        swapped = wait_on(
+            self._loop, self._store.write(pointers.swap, key, self._pointer(state), watermark=False)
+        )
         return state if swapped else self.load(name)
 
     def create(
@@ -82,7 +84,9 @@ class BuiltInCatalog:
         location = self._files.location(f"{PREFIX}{hints[0]}/{hints[1]}-{table_id.hex[-12:]}")
         metadata = new_table_metadata(schema, spec, order, location, dict(properties), table_id)
         state = self._written(name, metadata, 0)
-        if not wait_on(self._loop, self._store.write(pointers.create, self._pointer(state))):
+        if not wait_on(
+            self._loop, self._store.write(pointers.create, self._pointer(state), watermark=False)
+        ):
             self._files.remove([state.metadata_location])
             raise CommitConflict("the table exists")
         return state
@@ -95,7 +99,8 @@ class BuiltInCatalog:
         after = self._written(state.name, metadata, version + 1)
         expected = self._files.key(state.metadata_location)
         if not wait_on(
-            self._loop, self._store.write(pointers.swap, expected, self._pointer(after))
+            self._loop,
+            self._store.write(pointers.swap, expected, self._pointer(after), watermark=False),
         ):
             raise CommitConflict("the table was changed by another writer")
         return after

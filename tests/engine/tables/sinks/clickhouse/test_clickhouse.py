@@ -8,8 +8,8 @@ from unittest import mock
 
 import pytest
 
-from lakestream.storage.gc.retention import apply_retention
-from lakestream.tables.preview import preview
+from lakestream.roles.compactor import preview_table
+from lakestream.roles.gc import apply_retention
 from lakestream.tables.sinks.clickhouse import server as connection
 from lakestream.tables.sinks.clickhouse import table as clickhouse_table
 from tests.support.clickhouse import problem
@@ -58,7 +58,7 @@ async def test_types_come_from_the_schema_and_come_back(lake, sql):
     same |= {"opens": "09:00:00.000001", "local": noon}
     expected = [same | nested, same | {"part": {"raw": None}, "parts": {}}]
     assert await lake.column(*expected[0]) == [tuple(row.values()) for row in expected]
-    newest = await preview(lake.engine, lake.stream(), 2, lake.secrets)
+    newest = await preview_table(lake.engine, lake.stream(), 2, lake.secrets)
     assert newest.select(list(expected[0])).to_pylist(maps_as_pydicts="strict") == expected[::-1]
 
 

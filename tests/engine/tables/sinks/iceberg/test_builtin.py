@@ -133,7 +133,7 @@ def test_a_restored_database_finds_the_table_where_it_has_got_to(folder_engine, 
     for n in range(12):
         commit(table, orders([n]))
     latest = background.run(store.read(pointers.find, "shop", "orders"))
-    assert background.run(store.write(pointers.swap, latest.metadata_key, backup))
+    assert background.run(store.write(pointers.swap, latest.metadata_key, backup, watermark=False))
 
     assert sink.load(NAME, Layout()).offsets(SOURCE, 1) == {0: 12}
     assert background.run(store.read(pointers.find, "shop", "orders")) == latest

@@ -8,7 +8,8 @@ from lakestream.api.safeguards import intended_table
 from lakestream.api.streams import Stream, TableHold
 from lakestream.metadata import dialect
 from lakestream.metadata.log import rows as logs
-from lakestream.storage.engine import Engine
+from lakestream.metadata.store import MetadataStore
+from lakestream.storage.cluster.catalog_cache import CatalogCache
 from lakestream.tables import sql as materializations
 from lakestream.tables.sql import Progress
 
@@ -18,23 +19,23 @@ HELD = Gauge(
 )
 
 
-async def publish_grace_period(engine: Engine, seconds: float) -> None:
+async def publish_grace_period(cache: CatalogCache, seconds: float) -> None:
     """Brokers and compactors defer edits by it, and only GC is started with it."""
     period = round(seconds * 1000)
-    if (await engine.catalog.refresh()).settings.grace_period_ms != period:
-        await engine.catalog.edit(
+    if (await cache.refresh()).settings.grace_period_ms != period:
+        await cache.edit(
             lambda draft: draft.set_settings(replace(draft.settings, grace_period_ms=period))
         )
 
 
-async def release(engine: Engine) -> None:
+async def release_safeguards(metadata: MetadataStore, cache: CatalogCache) -> None:
     """Removes what has run out, and the holds of tables that are being written again."""
-    catalog = await engine.catalog.refresh()
+    catalog = await cache.refresh()
     guarded = [stream for stream in catalog.streams.values() if stream.holds or stream.deferred]
     if not guarded:
         HELD.set(0)
         return
-    read = engine.metadata.read
+    read = metadata.read
     progress = await read(materializations.progress_of, [stream.id for stream in guarded])
     now_ms = await read(dialect.now_ms)
 
@@ -47,8 +48,8 @@ async def release(engine: Engine) -> None:
                 deferred = stream.deferred if waits else None
                 draft.update_stream(stream, holds=tuple(holds), deferred=deferred)
 
-    await engine.catalog.edit(edit)
-    held = [stream for stream in engine.catalog.current.streams.values() if stream.holds]
+    await cache.edit(edit)
+    held = [stream for stream in cache.current.streams.values() if stream.holds]
     rows = await read(logs.load, [log_id for stream in held for log_id in stream.log_ids])
     ends = {log_id: row.end_offset for log_id, row in rows.items()}
     HELD.set(sum(lacking(hold, stream, ends) > 0 for stream in held for hold in stream.holds))

@@ -7,8 +7,8 @@ import pytest
 
 from lakestream.api import admin
 from lakestream.api.streams import Stream
+from lakestream.roles.admin import admin_of
 from lakestream.schemas.errors import RegistryUnavailable
-from lakestream.web.admin import Admin
 from lakestream_operator.admin_client import AdminClient, AdminUnavailable, HttpAdminApi
 from tests.support.admin import TOKEN, serving
 from tests.support.manifests import HOME, baseline, catalog, stream, user
@@ -112,7 +112,7 @@ async def test_other_stores_behind_the_same_address_get_everything_again(operato
     operator.secrets[HOME, "app-lakestream"] = {"password": b"secret"}
     await operator.apply(catalog(), baseline(), stream(), user())
     async with Stores.embedded(tmp_path).open() as operator.engine:
-        operator.client.api = Admin(operator.engine, None)
+        operator.client.api = admin_of(operator.engine, None)
         await operator.apply()
         assert (operator.table(), list(operator.catalog.users)) == (
             "lake.data.orders",
@@ -134,7 +134,7 @@ async def test_a_registry_that_hangs_or_fails_delays_only_the_streams_that_need_
         await operator.apply()
         return operator.reasons(stream()) == [reason]
 
-    operator.client.api = api = Admin(operator.engine, registry := Registry())
+    operator.client.api = api = admin_of(operator.engine, registry := Registry())
     await operator.apply(stream(schema=AVRO), stream("plain"))
     assert operator.reasons(stream(), stream("plain")) == ["Applying", "Applied"]
     registry.answering.set()

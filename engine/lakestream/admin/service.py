@@ -1,0 +1,86 @@
+"""Applies an operator's changes to the catalog, and answers with what has changed."""
+
+from collections.abc import Sequence
+
+from lakestream.admin.declared_schemas import DeclaredSchemas
+from lakestream.admin.status import ClusterStatus
+from lakestream.api import admin
+from lakestream.api.catalog import Catalog, Draft
+from lakestream.api.errors import OlderProcesses
+from lakestream.metadata.store import MetadataStore
+from lakestream.schemas.source import SchemaRegistry
+from lakestream.storage.cluster.catalog_cache import CatalogCache
+from lakestream.storage.cluster.processes import release
+from lakestream.tables import sql as materializations
+
+
+class Admin:
+    def __init__(
+        self,
+        metadata: MetadataStore,
+        catalog: CatalogCache,
+        status: ClusterStatus,
+        registry: SchemaRegistry,
+    ) -> None:
+        self._metadata, self._catalog, self.status = metadata, catalog, status
+        self._schemas = DeclaredSchemas(catalog, registry)
+
+    async def state(self, known: admin.Known) -> admin.Update:
+        catalog = await self._catalog.refresh()
+        self._schemas.audit()
+        return await self._update(catalog, known, everything=True, refusals={})
+
+    async def apply(
+        self, changes: Sequence[admin.Change | admin.Refusal], known: admin.Known
+    ) -> admin.Update:
+        """One transaction, in which each change stands or is refused by itself."""
+        refusals = {i: each for i, each in enumerate(changes) if isinstance(each, admin.Refusal)}
+        read = {i: each for i, each in enumerate(changes) if not isinstance(each, admin.Refusal)}
+        refusals |= await self._schemas.register(read)
+        refusals |= await self._edit({i: read[i] for i in read if i not in refusals})
+        # Any of these can give streams a table, or take it away.
+        wide = admin.SetSettings | admin.SetBaseline | admin.SetTableCatalog
+        everything = any(isinstance(change, wide) for change in changes)
+        return await self._update(self._catalog.current, known, everything, refusals)
+
+    async def close(self) -> None:
+        await self._schemas.close()
+
+    async def _edit(self, changes: dict[int, admin.Change]) -> dict[int, admin.Refusal]:
+        def edit(draft: Draft) -> dict[int, admin.Refusal]:
+            draft.from_resources = True
+            outcomes = {i: admin.apply(draft, change) for i, change in changes.items()}
+            return {i: refusal for i, refusal in outcomes.items() if refusal}
+
+        try:
+            return await self._catalog.edit(edit)
+        except OlderProcesses as error:
+            if len(changes) == 1:
+                return dict.fromkeys(changes, admin.Refusal.of(error, admin.UNSUPPORTED))
+        # Only the changes that need the newer format wait for it.
+        items, half = list(changes.items()), len(changes) // 2
+        return await self._edit(dict(items[:half])) | await self._edit(dict(items[half:]))
+
+    async def _update(
+        self,
+        catalog: Catalog,
+        known: admin.Known,
+        everything: bool,
+        refusals: dict[int, admin.Refusal],
+    ) -> admin.Update:
+        cluster_id, streams = self.status.cluster_id, catalog.streams.values()
+        since = known.version if known.cluster_id == cluster_id else 0
+        changed = [stream for stream in streams if stream.version > since]
+        return admin.Update(
+            admin.Known(cluster_id, catalog.version),
+            release(),
+            catalog.settings,
+            catalog.namespaces,
+            catalog.table_catalogs,
+            catalog.users,
+            {stream.id: stream.version for stream in streams},
+            changed,
+            await self.status.progress(catalog, streams if everything else changed),
+            await self._metadata.read(materializations.catalog_statuses, catalog),
+            refusals,
+        )

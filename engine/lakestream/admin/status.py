@@ -1,0 +1,74 @@
+"""Reports how far each stream has come, for its resource's status and for people."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from lakestream.admin.notices import Notices
+from lakestream.api import admin
+from lakestream.api.catalog import Catalog
+from lakestream.api.overview import BrokerSummary, Overview, StreamSummary
+from lakestream.api.streams import Stream
+from lakestream.groups.sql import groups
+from lakestream.metadata.store import MetadataStore
+from lakestream.storage.cluster.catalog_cache import CatalogCache
+from lakestream.storage.cluster.processes import LiveProcesses, release
+from lakestream.storage.read.reader import LogReader
+from lakestream.tables import sql as materializations
+
+
+@dataclass
+class ClusterStatus:
+    """Reads the state of a cluster. It changes nothing."""
+
+    cluster_id: str
+    metadata: MetadataStore
+    catalog: CatalogCache
+    reader: LogReader
+    processes: LiveProcesses
+    notices: Notices
+
+    async def overview(self) -> Overview:
+        catalog = await self.catalog.refresh()
+        await self.processes.refresh()
+        progress = await self.progress(catalog, catalog.streams.values())
+        streams = [
+            StreamSummary(
+                stream.namespace,
+                stream.topic or stream.name,
+                len(stream.log_ids),
+                reached.appended,
+                reached.compacted,
+                reached.materialized if reached.table else None,
+                reached.table,
+                reached.notices,
+            )
+            for stream, reached in zip(catalog.streams.values(), progress.values(), strict=True)
+        ]
+        return Overview(
+            self.cluster_id,
+            release(),
+            [
+                BrokerSummary(b.broker_id, f"{b.host}:{b.port}", b.zone)
+                for b in self.processes.brokers
+            ],
+            sorted(streams, key=lambda stream: (stream.namespace, stream.name)),
+            await self.metadata.read(groups.summaries),
+        )
+
+    async def progress(
+        self, catalog: Catalog, streams: Collection[Stream]
+    ) -> dict[str, admin.Progress]:
+        tables = await self.metadata.read(materializations.stream_statuses, catalog, streams)
+        bounds = await self.reader.bounds([log for stream in streams for log in stream.log_ids])
+        said = await self.notices.of(catalog, streams, bounds)
+        progress = {}
+        for stream in streams:
+            logs = [bounds[log_id] for log_id in stream.log_ids if log_id in bounds]
+            progress[stream.id] = admin.Progress(
+                sum(log.end for log in logs),
+                sum(log.compacted for log in logs),
+                sum(log.materialized for log in logs),
+                tables.get(stream.id),
+                said[stream.id],
+            )
+        return progress

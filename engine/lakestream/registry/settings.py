@@ -1,0 +1,12 @@
+"""Where an external schema registry is, and how to log in to it."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class RegistrySettings:
+    """An external schema registry."""
+
+    url: str
+    username: str | None = None
+    password: str | None = field(default=None, repr=False)

@@ -1,0 +1,61 @@
+"""Checks batches against the record format and their topic's rules, for every writer.
+
+A Kafka producer, the library and the dead-letter topic all come through `validate`, and its result
+is the only thing that `WalWriter` takes. Every byte is checked, inner records included, so nothing
+that was acknowledged can stall a compactor.
+"""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from lakestream.api.errors import BadRecords, BadTimestamps, InvalidRecord
+from lakestream.api.records import Batch
+from lakestream.api.topics import TopicSettings
+from lakestream.api.units import INT64_MAX
+from lakestream.api.values import Bytes
+from lakestream.records import batches
+from lakestream.records.columns import Columns, decode_runs
+
+
+class ValidBatches(NamedTuple):
+    """Batches that passed `validate`. Leave `data` unchanged until the append is answered."""
+
+    data: Bytes
+    batches: Sequence[Batch]
+    settings: TopicSettings
+
+
+def validate(data: Bytes, settings: TopicSettings) -> ValidBatches:
+    """Raises an `InvalidBatch` that names the cause, unless the topic takes every record."""
+    limit = settings.max_batch_bytes
+    try:
+        checked = batches.validate(data, max_batch_bytes=limit, require_keys=settings.compact)
+    except InvalidRecord as error:
+        if not settings.compact:
+            raise
+        batches.validate(data, max_batch_bytes=limit)  # Raises unless only keys are missing.
+        has_key = (present for run in _columns(data) for present in run.keys[0])
+        raise BadRecords(str(error), (n for n, has in enumerate(has_key) if not has)) from None
+    _check_timestamps(data, checked, settings)
+    return ValidBatches(data, checked, settings)
+
+
+def _check_timestamps(data: Bytes, checked: Sequence[Batch], settings: TopicSettings) -> None:
+    past, future = settings.max_past_ms, settings.max_future_ms
+    if settings.log_append_time or past == future == INT64_MAX:
+        return
+    now = time.time_ns() // 1_000_000
+    if past >= now and all(batch.max_timestamp <= now + future for batch in checked):
+        return
+    stamps = (at for run in _columns(data) for at in memoryview(run.timestamps).cast("q"))
+    outside = (n for n, at in enumerate(stamps) if 0 <= at < now - past or at > now + future)
+    error = BadTimestamps(
+        "a timestamp lies outside the topic's message.timestamp.*.max.ms", outside
+    )
+    if error.indexes:
+        raise error
+
+
+def _columns(data: Bytes) -> Iterator[Columns]:
+    return (columns for _, columns in decode_runs(data, len(data)))
