@@ -16,7 +16,6 @@ import msgspec
 import pyarrow as pa
 
 from lakestream.api.policy import TableIdentifier, TableRetention, WriteMode
-from lakestream.tables.claim import Claim, Lineage, read_claim
 from lakestream.tables.sink import (
     Change,
     CommitConflict,
@@ -29,6 +28,7 @@ from lakestream.tables.sink import (
 )
 from lakestream.tables.sql import digest
 from lakestream.tables.toolkit.cast import Caster, in_schema
+from lakestream.tables.toolkit.claim import Claim, Lineage, read_claim
 from lakestream.tables.toolkit.columns import kind, plain_schema
 from lakestream.tables.toolkit.evolution import named_columns
 

@@ -23,7 +23,6 @@ from lakestream.api.resolution import Resolution
 from lakestream.api.status import MaterializationState as State
 from lakestream.api.streams import Stream
 from lakestream.storage.engine import Engine
-from lakestream.tables.claim import Claim, Lineage
 from lakestream.tables.delivery import dead_letters, metrics, rebuild
 from lakestream.tables.delivery.block_budget import BlockBudget, Share
 from lakestream.tables.delivery.claimed_table import ClaimedTable
@@ -36,6 +35,7 @@ from lakestream.tables.prepare.row_moves import follow
 from lakestream.tables.sink import Offsets, Sink, TableUnusable
 from lakestream.tables.sinks.threads import run_in_own_thread
 from lakestream.tables.sql import PendingBlock, digest, table_of
+from lakestream.tables.toolkit.claim import Claim, Lineage
 from lakestream.tables.toolkit.settings import EffectivePolicy
 
 log = logging.getLogger(__name__)

@@ -7,8 +7,8 @@ from lakestream.api.policy import StartPosition, WriteMode
 from lakestream.api.streams import Stream
 from lakestream.metadata.log import index
 from lakestream.storage.engine import Engine
-from lakestream.tables.claim import Claim
 from lakestream.tables.sql import Progress
+from lakestream.tables.toolkit.claim import Claim
 from lakestream.tables.toolkit.columns import KEY
 
 _NAMED_PARTITIONS = 5

@@ -17,7 +17,6 @@ import pyarrow.compute as pc
 from lakestream.api.policy import WriteMode
 from lakestream.schemas.columns.decoded import Decoded, Positions, Run
 from lakestream.schemas.decoder import StreamDecoder
-from lakestream.tables.claim import Lineage
 from lakestream.tables.prepare.block import Block
 from lakestream.tables.prepare.key_changes import NEW_KEY, OLD_KEY, headers_named
 from lakestream.tables.prepare.source_rows import (
@@ -38,6 +37,7 @@ from lakestream.tables.sink import Layout, Sink, Step, TableUnusable
 from lakestream.tables.sql import RecordKeys
 from lakestream.tables.toolkit import columns
 from lakestream.tables.toolkit.cast import Caster, CastError, Mask, cast_or_null, mask_of, whole
+from lakestream.tables.toolkit.claim import Lineage
 from lakestream.tables.toolkit.columns import KEY, METADATA_NAMES, POSITION, kind
 from lakestream.tables.toolkit.evolution import Evolved, evolve, superseded
 from lakestream.tables.toolkit.settings import EffectivePolicy

@@ -17,8 +17,8 @@ import pyarrow as pa
 from lakestream.api.policy import WriteMode
 from lakestream.schemas.columns.decoded import Run
 from lakestream.tables import sink as sinks
-from lakestream.tables.claim import Lineage
 from lakestream.tables.sink import Layout, Path, Sink, Step
+from lakestream.tables.toolkit.claim import Lineage
 from lakestream.tables.toolkit.columns import (
     METADATA,
     METADATA_NAMES,

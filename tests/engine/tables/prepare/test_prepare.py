@@ -14,12 +14,12 @@ from lakestream.api.policy import MaterializationPolicy
 from lakestream.api.streams import SchemaType, StreamSchema
 from lakestream.records.arrow import SCHEMA
 from lakestream.schemas.decoder import StreamDecoder
-from lakestream.tables.claim import Lineage
 from lakestream.tables.prepare import last_per_key, prepare
 from lakestream.tables.prepare.block import Block
 from lakestream.tables.sink import TableUnusable
 from lakestream.tables.sinks.iceberg.sink import IcebergSink
 from lakestream.tables.toolkit.cast import in_schema
+from lakestream.tables.toolkit.claim import Lineage
 from lakestream.tables.toolkit.settings import directives_of
 
 SINK = IcebergSink.__new__(IcebergSink)  # Only its rules for types and names are used.

@@ -15,12 +15,12 @@ from lakestream.api.policy import MaterializationPolicy
 from lakestream.api.streams import SchemaType, StreamSchema
 from lakestream.records.arrow import SCHEMA
 from lakestream.schemas.decoder import StreamDecoder
-from lakestream.tables.claim import Lineage
 from lakestream.tables.prepare.block import Block
 from lakestream.tables.prepare.prepare import prepare
 from lakestream.tables.prepare.row_moves import follow
 from lakestream.tables.sinks.iceberg.sink import IcebergSink
 from lakestream.tables.sql import RecordKeys
+from lakestream.tables.toolkit.claim import Lineage
 from lakestream.tables.toolkit.settings import directives_of
 from tests.support.debezium import SourceTable
 from tests.support.lake import change, record

@@ -18,7 +18,6 @@ import deltalake
 import pyarrow as pa
 
 from lakestream.api.policy import TableIdentifier
-from lakestream.tables.claim import read_claim
 from lakestream.tables.sink import (
     CommitConflict,
     Connection,
@@ -41,6 +40,7 @@ from lakestream.tables.sinks.delta.unity_api import (
     with_comments,
 )
 from lakestream.tables.toolkit import files as lakehouse
+from lakestream.tables.toolkit.claim import read_claim
 
 _NOTE = "lakestream.unity.registering"
 _NAME_LENGTH = 255

@@ -19,12 +19,12 @@ from pyiceberg.table.update import TableRequirement, TableUpdate
 
 from lakestream.api.errors import MissingObject
 from lakestream.api.policy import TableIdentifier
-from lakestream.tables.claim import read_claim
 from lakestream.tables.sink import CommitConflict
 from lakestream.tables.sinks.iceberg import sql as pointers
 from lakestream.tables.sinks.iceberg.files import PREFIX, ClusterFiles, wait_on
 from lakestream.tables.sinks.iceberg.state import CLAIM, State
 from lakestream.tables.sinks.iceberg.updates import apply_updates
+from lakestream.tables.toolkit.claim import read_claim
 from lakestream.tables.toolkit.files import ClusterConnection
 
 _VERSIONED = re.compile(r"/(\d+)-[0-9a-f-]{36}\.metadata\.json$")

@@ -11,7 +11,6 @@ import pytest
 from unitycatalog.client.models import Privilege, TableType
 
 from lakestream.api.policy import PartitionField, TableIdentifier, Transform
-from lakestream.tables.claim import Claim
 from lakestream.tables.sink import (
     AddColumn,
     CommitConflict,
@@ -22,6 +21,7 @@ from lakestream.tables.sink import (
 )
 from lakestream.tables.sinks.delta.unity import UnitySink
 from lakestream.tables.sinks.delta.unity_api import UnityApi
+from lakestream.tables.toolkit.claim import Claim
 from tests.support import duck
 from tests.support.commits import NAME, ORDERS, SOURCE, commit, orders, outside, schema_of
 from tests.support.unity import Unity, aws_credentials

@@ -13,11 +13,11 @@ from pyiceberg.exceptions import NoSuchNamespaceError, NoSuchTableError
 
 from lakestream.api.policy import TableIdentifier
 from lakestream.api.users import Operation, Rule, User, Verifier
-from lakestream.tables.claim import Claim
 from lakestream.tables.sink import CommitConflict, Layout, TableUnusable
 from lakestream.tables.sinks.iceberg import files
 from lakestream.tables.sinks.iceberg import sql as pointers
 from lakestream.tables.sinks.iceberg.sink import IcebergSink
+from lakestream.tables.toolkit.claim import Claim
 from tests.support import duck
 from tests.support.commits import NAME, ORDERS, SOURCE, commit, orders
 from tests.support.iceberg_tables import serve
