@@ -11,14 +11,14 @@ UNITS = {"": 1, "KiB": 2**10, "MiB": 2**20, "s": 1, "min": 60, "days": 86_400}
 # For each holder of constants, the row that states each.
 ROWS = {
     "lakestream.api.topics": {
-        "MAX_BATCH_BYTES": "Batch as sent, at the highest `max.message.bytes`",
+        "MAX_BATCH_BYTES": "Size of a batch as sent (the highest `max.message.bytes`)",
         "MAX_PARTITIONS": "Partitions of a topic",
     },
     "lakestream.records.compression": {
-        "MAX_DECOMPRESSED_BYTES": "Batch, decompressed",
+        "MAX_DECOMPRESSED_BYTES": "Size of a batch after decompression",
     },
     "lakestream.records.batches": {
-        "MAX_RECORD_BYTES": "Record, decompressed",
+        "MAX_RECORD_BYTES": "Size of a record after decompression",
         "MAX_RECORDS": "Records in a batch",
         "MAX_HEADERS": "Headers in a batch",
     },
@@ -27,117 +27,145 @@ ROWS = {
         "MAX_NAME_LENGTH": "Characters in a stream's or namespace's name",
     },
     "lakestream.storage.write.writer": {
-        "MAX_INLINE_APPEND": "`LowLatency` append",
+        "MAX_INLINE_APPEND": (
+            "Size of an append that the `LowLatency` profile stores in the database"
+        ),
     },
     "lakestream.storage.options:EngineOptions": {
-        "inline_bytes": "`LowLatency` records in the metadata store",
-        "pending_bytes": "Appends that wait for their commit",
+        "inline_bytes": "`LowLatency` records that wait in the database for compaction",
+        "pending_bytes": "Memory for appends that wait for their commit",
         "tail_cache_bytes": "Cache of recent records",
-        "replay_cache_bytes": "Cache for replay",
-        "read_ahead_bytes": "Read-ahead for replay",
+        "replay_cache_bytes": "Cache of compacted records, for replay",
+        "read_ahead_bytes": "Memory for reading ahead during replay",
     },
     "lakestream.metadata.log.cursors": {
-        "MAX_RANGES": "Separate acknowledged ranges of a cursor",
+        "MAX_RANGES": "Separate acknowledged ranges of a library cursor",
     },
     "lakestream.kafka.limits:Limits": {
-        "produce_request_bytes": "Produce request",
-        "other_request_bytes": "Any other request",
-        "login_request_bytes": "Request before login",
-        "login_seconds": "Time to log in",
-        "stall_seconds": "Time over one request or answer, while others wait for memory",
+        "produce_request_bytes": "Size of a Produce request",
+        "other_request_bytes": "Size of a Kafka request other than Produce",
+        "login_request_bytes": "Size of a Kafka request before login",
+        "login_seconds": "Time for a Kafka connection to log in",
+        "stall_seconds": (
+            "Time to send a Kafka request or read its response, while other connections wait for "
+            "memory"
+        ),
         "idle_seconds": "Idle time of a Kafka connection",
         "connections": "Kafka connections of a broker",
-        "strangers": "Kafka connections that have not logged in, or sent nothing yet",
-        "stranger_seconds": "Time after which such a Kafka connection gives way",
-        "login_requests": "Requests before login, of one connection",
-        "pipelined": "Unanswered requests of a connection",
-        "fetch_bytes": "Fetch answer",
-        "fetch_wait_seconds": "Fetch wait",
-        "produce_memory": "Produce requests",
-        "request_memory": "Other requests",
-        "small_request_memory": "Those of at most 512 bytes, such as heartbeats",
-        "login_memory": "Requests before login",
-        "large_buffer_connections": (
-            "Producers with a growing socket queue, for each 512 MiB of a limit"
+        "strangers": "Kafka connections that have yet to log in or to send a request",
+        "stranger_seconds": (
+            "Time for a Kafka connection to log in or send a request, while new ones wait to be "
+            "accepted"
         ),
-        "kept_connections": "Kafka connections that are kept all the same",
-        "overspent": "Other answers, with the small ones",
-        "answer_memory": "Fetch answers",
-        "listing_memory": "Other answers",
-        "listing_bytes": "Listing of configs, groups, offsets or producers",
+        "login_requests": "Requests on a Kafka connection before login",
+        "pipelined": "Requests in flight on a Kafka connection",
+        "fetch_bytes": "Size of a Fetch response, unless its first batch is larger",
+        "fetch_wait_seconds": "Time that a Fetch waits for records",
+        "produce_memory": "Memory for Produce requests",
+        "request_memory": "Memory for Kafka requests above 512 bytes, other than Produce",
+        "small_request_memory": (
+            "Memory for Kafka requests of at most 512 bytes, such as heartbeats"
+        ),
+        "login_memory": "Memory for Kafka requests before login",
+        "large_buffer_connections": (
+            "Producer connections whose receive buffer may grow, for each 512 MiB of the "
+            "container's memory limit"
+        ),
+        "kept_connections": "Kafka connections that a broker keeps however little memory is free",
+        "overspent": (
+            "Memory for Kafka responses other than Fetch, including those of at most 64 KiB that "
+            "went ahead"
+        ),
+        "answer_memory": "Memory for Fetch responses",
+        "listing_memory": "Memory for Kafka responses other than Fetch",
+        "listing_bytes": "Size of a response that lists configs, groups, offsets or producers",
     },
     "lakestream.kafka.server.pressure": {
-        "TIGHTEN_AT_FREE": "Free memory for full speed",
-        "SHED_AT_FREE": "Free memory for all connections",
+        "TIGHTEN_AT_FREE": "Least free memory at which a broker runs at full speed",
+        "SHED_AT_FREE": "Least free memory at which a broker keeps every Kafka connection",
     },
     "lakestream.kafka.wire.codec": {
-        "MAX_ELEMENTS": "Array elements in a request",
+        "MAX_ELEMENTS": "Array elements in a Kafka request",
     },
     "lakestream.kafka.handlers.catalog_edits": {
-        "MAX_CHANGES": "Topics or resources changed by a request",
-        "MAX_TOPICS_BYTES": "Topics of a cluster, at about 1 KiB each and 170 bytes for a config",
+        "MAX_CHANGES": "Topics or config resources that one Kafka request changes",
+        "MAX_TOPICS_BYTES": "Metadata of all topics, at about 1 KiB a topic and 170 bytes a config",
     },
     "lakestream.groups.classic": {
-        "MAX_NAME_BYTES": "Group id or instance id",
-        "MAX_GROUPS_OF_NAMESPACE": "Groups of a namespace",
+        "MAX_NAME_BYTES": "Size of a group id or a group instance id",
+        "MAX_GROUPS_OF_NAMESPACE": "Consumer groups of a namespace",
         "MAX_MEMBERS": "Members of a group",
-        "MAX_GROUP_BYTES": "A group's subscriptions together, or its assignments",
-        "MAX_PROTOCOLS": "Assignors of a member",
+        "MAX_GROUP_BYTES": (
+            "Total size of a group's subscriptions, and separately of its assignments"
+        ),
+        "MAX_PROTOCOLS": "Assignors that a group member offers",
         "MIN_SESSION_TIMEOUT_MS": "Shortest session timeout",
         "MAX_SESSION_TIMEOUT_MS": "Longest session timeout",
     },
     "lakestream.groups.offsets": {
         "MAX_METADATA_BYTES": "Metadata of a committed offset",
-        "MAX_GROUP_METADATA_BYTES": "Metadata of a group's offsets, counting those above 64 bytes",
-        "RETENTION_MS": "Life of an empty group's offsets",
+        "MAX_GROUP_METADATA_BYTES": (
+            "Metadata of all of a group's offsets, counting only entries above 64 bytes"
+        ),
+        "RETENTION_MS": "Retention of an empty group's offsets",
     },
     "lakestream.groups.metrics": {
         "MAX_LAG_SERIES": "Groups in the lag metric",
     },
     "lakestream.web.server": {
-        "MAX_BODY_BYTES": "Body under `/registry` and `/iceberg`",
-        "MAX_ADMIN_BODY_BYTES": "Body under `/v1`",
-        "MAX_HEAD_BYTES": "Request line and headers",
-        "BODY_SECONDS": "Time to send a body",
-        "TURNS": "Reads, or other calls, that `/registry` or `/iceberg` works on at once",
-        "TURNS_OF_NAMESPACE": "Those of one namespace",
+        "MAX_BODY_BYTES": "Size of a request body under `/registry` or `/iceberg`",
+        "MAX_ADMIN_BODY_BYTES": "Size of a request body under `/v1`",
+        "MAX_HEAD_BYTES": "Size of an HTTP request's line and headers",
+        "BODY_SECONDS": "Time to send an HTTP request's body",
+        "TURNS": (
+            "Requests that `/registry` or `/iceberg` serves at once, with reads and writes counted"
+            " separately"
+        ),
+        "TURNS_OF_NAMESPACE": (
+            "Requests of one namespace that `/registry` or `/iceberg` serves at once, with reads "
+            "and writes counted separately"
+        ),
     },
     "lakestream.net.http": {
-        "HANDSHAKE_SECONDS": "Time for the TLS handshake",
+        "HANDSHAKE_SECONDS": "Time for a TLS handshake on the HTTP port",
         "IDLE_SECONDS": "Idle time of an HTTP connection",
     },
     "lakestream.web.server:CAPACITY": {
         "connections": "HTTP connections of a broker",
         "strangers": "HTTP connections that have not logged in",
-        "stranger_seconds": "Time after which such an HTTP connection gives way",
-        "memory": "HTTP headers, bodies and answers",
+        "stranger_seconds": (
+            "Time for an HTTP connection to log in, while new ones wait to be accepted"
+        ),
+        "memory": "Memory for requests and responses on the HTTP port",
     },
     "lakestream.net.probes:CAPACITY": {
         "connections": "Connections to the metrics port",
-        "memory": "The same on the metrics port",
+        "memory": "Memory for requests and responses on the metrics port",
     },
     "lakestream.net.handshakes": {
-        "MAX_HANDSHAKES": "TLS handshakes under way, on all ports together",
-        "PATIENCE_SECONDS": "Time over one of them, while others wait",
+        "MAX_HANDSHAKES": "TLS handshakes in progress, on all ports together",
+        "PATIENCE_SECONDS": "Time for a TLS handshake, while other handshakes wait",
     },
     "lakestream.web.registry": {
-        "MAX_LISTING_BYTES": "Listing under `/registry`, at 64 bytes and its name for each entry",
+        "MAX_LISTING_BYTES": (
+            "Size of a listing under `/registry`, at 64 bytes plus the name for each entry"
+        ),
     },
     "lakestream.web.auth": {
-        "MAX_TOKEN_REQUEST_BYTES": "Body of a token request",
+        "MAX_TOKEN_REQUEST_BYTES": "Size of an OAuth token request's body",
     },
     "lakestream.api.admin": {
-        "MAX_CHANGES": "Changes in an admin request",
+        "MAX_CHANGES": "Changes in an admin API request",
     },
     "lakestream.schemas.limits": {
-        "MAX_SCHEMA_BYTES": "Schema",
+        "MAX_SCHEMA_BYTES": "Size of a schema",
         "MAX_REFERENCES": "References of a schema, indirect ones included",
-        "MAX_REFERENCED_BYTES": "Those references together",
+        "MAX_REFERENCED_BYTES": "Total size of the schemas that a schema refers to",
         "MAX_SUBJECT_LENGTH": "Characters in a subject's name",
         "MAX_VERSIONS": "Versions of a subject",
-        "MAX_COMPARISONS": "Steps of a compatibility check",
-        "MAX_TEXT_DEPTH": "Depth of a schema's text, or of a value kept as JSON",
-        "MAX_COLUMN_DEPTH": "Depth of a column",
+        "MAX_COMPARISONS": "Pairs of types that a compatibility check compares",
+        "MAX_TEXT_DEPTH": "Nesting depth of a schema's text, or of a value that is stored as JSON",
+        "MAX_COLUMN_DEPTH": "Nesting depth of a column",
         "MAX_COLUMNS": "Columns from a schema, nested ones included",
         "MAX_INFERRED_COLUMNS": "Columns inferred from JSON",
     },
@@ -151,15 +179,17 @@ ROWS = {
         "MAX_PARTITIONS_PER_COMMIT": "Iceberg partitions in one commit",
     },
     "lakestream_operator.resources.policy": {
-        "MAX_PATTERNS": "Patterns in `topics.include`, and in `topics.exclude`",
+        "MAX_PATTERNS": (
+            "Patterns in a policy's `topics.include`, and separately in `topics.exclude`"
+        ),
     },
     "lakestream_operator.resources.cluster": {
-        "MAX_NAME_LENGTH": "Characters in a cluster's name",
+        "MAX_NAME_LENGTH": "Characters in a LakestreamCluster's name",
     },
     "lakestream_operator.manifests.documents": {
-        "MAX_FILE_BYTES": "File given to `dev` or `validate`",
-        "MAX_DEPTH": "Depth of a document",
-        "MAX_EXPANSION": "Values that a document's aliases add",
+        "MAX_FILE_BYTES": "Size of a file given to `dev` or `validate`",
+        "MAX_DEPTH": "Nesting depth of a YAML or JSON document",
+        "MAX_EXPANSION": "Values that YAML aliases add to a document",
     },
 }
 
@@ -177,3 +207,4 @@ def test_each_row_equals_its_constant():
         for name, what in names.items()
     ]
     assert sorted(stated) == sorted(enforced)
+    assert len(dict(stated)) == len(stated), "two rows have one name"
