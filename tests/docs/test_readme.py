@@ -65,3 +65,11 @@ def test_every_example_in_a_page_or_in_help_has_flags_that_its_command_takes():
         assert {word for word in arguments if re.match(r"--?\w", word)} <= known, (name, arguments)
     for name, command in commands.items():
         assert f"lakestream {name}" in command.help.partition("Example")[2]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_every_source_or_test_path_that_a_page_names_exists(page):
+    """A path is given from the repository's root, or from the root of one of its two packages."""
+    roots = (ROOT, ROOT / "engine/lakestream", ROOT / "operator/lakestream_operator")
+    paths = re.findall(r"`(tests/[\w./-]+|[\w/]+/\w+\.py)`", prose(page))
+    assert [path for path in paths if not any((root / path).exists() for root in roots)] == []
