@@ -1,4 +1,4 @@
-"""The engine's figures, on PostgreSQL and MinIO with real clients.
+"""Measures the engine, on PostgreSQL and MinIO with real clients.
 
 python -m benchmarks.engine [--tansu BINARY] [--runs 3] [--seconds 6] [MEASURE...]
 """
@@ -23,9 +23,9 @@ from confluent_kafka import Consumer
 from benchmarks import rig
 from benchmarks.rig import new_topic, on_engine, percentile, produce, replay, trickle
 from lakestream.api.records import Record
-from lakestream.api.units import GIB
-from lakestream.metadata.log import append as appends
+from lakestream.api.units import GIB, KIB
 from lakestream.metadata.log import rows as logs
+from lakestream.metadata.log.append import Append, commit
 from lakestream.metadata.log.objects import new_name
 from lakestream.records import batches
 from lakestream.records.arrow import SCHEMA
@@ -47,7 +47,7 @@ def text_values():
     """1 KiB of words, which zstd shrinks about three times."""
     choose = random.Random(1)
     words = [choose.randbytes(choose.randint(2, 4)).hex() for _ in range(600)]
-    return [" ".join(choose.choices(words, k=220)).encode()[:1024] for _ in range(16_384)]
+    return [" ".join(choose.choices(words, k=220)).encode()[:KIB] for _ in range(16_384)]
 
 
 def limit(servers, options):
@@ -82,12 +82,12 @@ def throughput(servers, options):
         rate, cpu, count = produce(broker, topic, 16, seconds=options.seconds)
         yield "Produce, MiB/s", rate
         yield "Broker CPU, s/GiB", cpu
-        yield "PUTs/GiB", (broker.metric(_CALLS, call="put") - puts) / (count * 1024 / GIB)
+        yield "PUTs/GiB", (broker.metric(_CALLS, call="put") - puts) / (count * KIB / GIB)
         yield "Broker peak while producing, MiB", rig.peak_mib(broker)
         on_engine(broker.stores, _compact)
         gets = broker.metric(_CALLS, call="get")
         yield from _replayed("Replay from Parquet", servers, broker, topic, count)
-        yield "Replay, GETs/GiB", (broker.metric(_CALLS, call="get") - gets) / (count * 1024 / GIB)
+        yield "Replay, GETs/GiB", (broker.metric(_CALLS, call="get") - gets) / (count * KIB / GIB)
         yield "Broker peak after the replay, MiB", rig.peak_mib(broker)
         quiet = new_topic(broker)
         yield (
@@ -112,11 +112,11 @@ def _replayed(name, servers, broker, topic, count):
 
 def _for_each_gib(name, used, records):
     for party, seconds in used.items():
-        yield f"{name}: {party} CPU, s/GiB", seconds / (records * 1024 / GIB)
+        yield f"{name}: {party} CPU, s/GiB", seconds / (records * KIB / GIB)
 
 
 def side_by_side(servers, options):
-    """The three in turn, so that a machine whose speed drifts treats them alike."""
+    """Measures plain PUTs, Tansu and Lakestream together, so that a machine's drift hits all."""
     found = dict([*limit(servers, options), *peer(servers, options), *throughput(servers, options)])
     yield from found.items()
     for ours, theirs in (
@@ -205,7 +205,7 @@ async def _append_elsewhere(engine, topic):
     """Twenty objects that neither broker wrote, each with a record for every partition."""
     for _ in range(20):
         log_ids = engine.catalog.current.topics[topic].log_ids
-        await asyncio.gather(*(append(engine, log_id, bytes(1024)) for log_id in log_ids))
+        await asyncio.gather(*(append(engine, log_id, bytes(KIB)) for log_id in log_ids))
         await asyncio.sleep(0.1)
     return 20 * 16
 
@@ -245,7 +245,7 @@ def growth(servers, options):
             rate, _, count = produce(broker, topic, 16, records=size * 1024, values=values)
             with RoleProcess("compactor", broker.stores, INTERVAL="1s") as compactor:
                 started = time.perf_counter()
-                until(lambda c=compactor, n=count: c.metric(_COMPACTED) > n * 1024, timeout=600)
+                until(lambda c=compactor, n=count: c.metric(_COMPACTED) > n * KIB, timeout=600)
                 yield f"{size} MiB: compaction, s", time.perf_counter() - started
                 if size > 1000:
                     until(
@@ -385,10 +385,8 @@ def _commit_for(stores, width, seconds, number):
         done, name, deadline = 0, uuid.uuid4().hex, time.monotonic() + seconds
         while time.monotonic() < deadline:
             done, key = done + 1, f"wal/{new_name(engine.clock.now_ms())}"
-            batch = [appends.Append(i, b"x", 1, 0, False, None, 0, key) for i in log_ids]
-            outcomes = await engine.metadata.commit(
-                appends.commit, name, done, batch, watermark=False
-            )
+            batch = [Append(i, b"x", 1, 0, False, None, 0, key) for i in log_ids]
+            outcomes = await engine.metadata.commit(commit, name, done, batch, watermark=False)
             assert {outcome.offset for outcome in outcomes} == {first + done - 1}
         return done
 

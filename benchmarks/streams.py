@@ -1,4 +1,4 @@
-"""How the operator scales with Streams, beside what `kubectl create` takes for the same objects.
+"""Measures how the operator scales with Streams, beside a plain `kubectl create` of the same.
 
     python -m benchmarks.streams [--streams 1000 10000]
 

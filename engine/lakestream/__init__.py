@@ -1,4 +1,4 @@
-"""Diskless Kafka whose topics are also lakehouse tables.
+"""Lakestream is diskless Kafka whose topics are also lakehouse tables. This is its library.
 
     async with lakestream.open(metadata=URL, storage=URL) as catalog:
         ...

@@ -64,8 +64,8 @@ async def test_a_read_gives_the_true_records_or_an_error(embedded_stores, compac
         store, valid = OneObject(), bytes(await engine.objects.get(entry.key))
 
         async def read(data):
-            store.data, pieces = data, ReadUnitLoader(store, engine.pairing, engine.options)
-            contents = [await pieces.load(piece) for piece in units_of([entry])]
+            store.data, loader = data, ReadUnitLoader(store, engine.clock, engine.options)
+            contents = [await loader.load(unit) for unit in units_of([entry])]
             return [row for c in contents for table in tables_of(c) for row in table.to_pylist()]
 
         expected, noticed = await read(valid), 0

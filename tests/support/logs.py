@@ -3,6 +3,7 @@
 from lakestream.api.logs import PartitionRead
 from lakestream.api.records import Record
 from lakestream.api.topics import TopicSettings
+from lakestream.api.units import GIB, MIB
 from lakestream.records import batches
 from lakestream.storage.write.validation import ValidBatches
 
@@ -14,7 +15,7 @@ async def new_logs(engine, partitions=1, config=None, topic="orders"):
 
 def queue(engine, log_id, data, session=None):
     settings = TopicSettings.of(engine.catalog.current.by_log[log_id].config)
-    found = batches.validate(data, max_batch_bytes=1 << 30)
+    found = batches.validate(data, max_batch_bytes=GIB)
     return engine.writer.append(log_id, ValidBatches(data, found, settings), session)
 
 
@@ -23,7 +24,7 @@ def append(engine, log_id, *values, session=None):
     return queue(engine, log_id, batches.encode(records), session)
 
 
-async def read_all(engine, log_id, offset=None, max_bytes=1 << 20):
+async def read_all(engine, log_id, offset=None, max_bytes=MIB):
     """(offset, value) pairs, as a Kafka consumer would get them."""
     bounds = (await engine.reader.bounds([log_id]))[log_id]
     offset, found = bounds.start if offset is None else offset, []

@@ -65,7 +65,8 @@ class Stores:
     @contextlib.asynccontextmanager
     async def open(self, **options):
         """An engine on these stores that flushes at once; `options` go to EngineOptions."""
-        from lakestream.storage.engine import EngineOptions, open_engine
+        from lakestream.storage.engine import open_engine
+        from lakestream.storage.options import EngineOptions
 
         options = EngineOptions(**{"flush_interval": 0.01, **options})
         async with open_engine(

@@ -1,4 +1,4 @@
-"""Idempotent producers: whether a batch is the next one, a retry, or out of turn."""
+"""Decides whether an idempotent producer's batch is the next one, a retry, or out of order."""
 
 from enum import IntEnum
 from typing import NamedTuple
@@ -8,6 +8,8 @@ _SEQUENCES = 1 << 31
 
 
 class AppendStatus(IntEnum):
+    """What a commit did with one append. The numbers are stored in the writer's row."""
+
     STORED = 0
     DUPLICATE = 1
     GAP = 2
@@ -28,6 +30,8 @@ class ProducerSequence(NamedTuple):
 
 
 class RecentBatch(NamedTuple):
+    """A stored batch, remembered so that a retry gets the same offset and time."""
+
     first_sequence: int
     records: int
     offset: int
@@ -39,36 +43,40 @@ class RecentBatch(NamedTuple):
 
 
 class Producer(NamedTuple):
+    """What one log remembers of one idempotent producer."""
+
     epoch: int
     batches: tuple[RecentBatch, ...]  # Oldest first, never empty.
     outdated: bool = False  # Restored from a backup: later batches may have been acknowledged.
 
-    def retried(self, turn: ProducerSequence, records: int) -> RecentBatch | None:
-        same = (b for b in self.batches if b[:2] == (turn.first_sequence, records))
-        return next(same, None) if turn.epoch == self.epoch else None
+    def retried(self, sequence: ProducerSequence, records: int) -> RecentBatch | None:
+        first = sequence.first_sequence
+        same = (b for b in self.batches if b.first_sequence == first and b.records == records)
+        return next(same, None) if sequence.epoch == self.epoch else None
 
 
-def precedes(turn: ProducerSequence, other: ProducerSequence) -> bool:
-    """Within one epoch of one producer, where sequences wrap around."""
-    ahead = (other.first_sequence - turn.first_sequence) % _SEQUENCES
-    return turn.epoch == other.epoch and 0 < ahead < _SEQUENCES // 2
+def precedes(sequence: ProducerSequence, other: ProducerSequence) -> bool:
+    """Whether `sequence` comes before `other` in the same epoch. Sequences wrap around."""
+    ahead = (other.first_sequence - sequence.first_sequence) % _SEQUENCES
+    return sequence.epoch == other.epoch and 0 < ahead < _SEQUENCES // 2
 
 
 def check_sequence(
-    producer: Producer | None, turn: ProducerSequence, records: int, oldest: bool = False
+    producer: Producer | None, sequence: ProducerSequence, records: int, oldest: bool = False
 ) -> AppendStatus:
-    """`oldest` says that the producer has no earlier batch under way.
+    """Decides what to do with a batch, given what the log remembers of its producer.
 
-    As in Kafka, a producer that the log has forgotten may then go on from any sequence.
+    `oldest` says that the producer has no earlier batch under way. As in Kafka, a producer that the
+    log has forgotten may then go on from any sequence.
     """
     expected = 0
-    if producer and turn.epoch < producer.epoch:
+    if producer and sequence.epoch < producer.epoch:
         return AppendStatus.STALE_EPOCH
-    if producer and turn.epoch == producer.epoch:
-        if producer.retried(turn, records):
+    if producer and sequence.epoch == producer.epoch:
+        if producer.retried(sequence, records):
             return AppendStatus.DUPLICATE
         expected = (producer.batches[-1].last_sequence + 1) % _SEQUENCES
-    if turn.first_sequence == expected:
+    if sequence.first_sequence == expected:
         return AppendStatus.STORED
     if producer and not producer.outdated:
         return AppendStatus.GAP

@@ -1,4 +1,4 @@
-"""A log's extent and its index.
+"""Describes a log (the storage of one partition): its offsets, and the index that locates them.
 
 Offset ranges are half open. The entries of one log never overlap, and may leave gaps. Every entry
 below `Bounds.compacted` is Parquet, and none above it is.
@@ -7,14 +7,20 @@ below `Bounds.compacted` is Parquet, and none above it is.
 from enum import IntEnum
 from typing import NamedTuple
 
+from lakestream.api.errors import StreamPermanentlyDeleted
+
 
 class Tier(IntEnum):
+    """Where an entry's records are: a shared WAL object, its own index row, or a Parquet object."""
+
     WAL = 0
     INLINE = 1
     PARQUET = 2
 
 
 class LogState(IntEnum):
+    """Whether a log takes appends, and if not, why. It only ever moves forward."""
+
     OPEN = 0
     FENCED = 1
     RETIRED = 2  # Its stream was dropped and its data kept.
@@ -22,18 +28,24 @@ class LogState(IntEnum):
 
 
 class Bounds(NamedTuple):
-    start: int  # The trim marker: the lowest offset that a read may return.
+    """The offsets that delimit a log, and its state."""
+
+    start: int  # The log start offset: the lowest offset that a read may return.
     end: int  # The next offset to be assigned.
-    compacted: int
-    materialized: int
+    compacted: int  # Records below it are in Parquet.
+    materialized: int  # Records below it are in the stream's table.
     state: LogState
 
 
 class Extent(NamedTuple):
-    """Bytes of an object."""
+    """A range of bytes in an object."""
 
     position: int
     length: int
+
+    @property
+    def end(self) -> int:
+        return self.position + self.length
 
 
 class RowGroup(NamedTuple):
@@ -51,6 +63,8 @@ class RowGroup(NamedTuple):
 
 
 class IndexEntry(NamedTuple):
+    """One row of the index: where a range of a log's offsets is stored."""
+
     log_id: int
     start: int
     end: int
@@ -69,24 +83,34 @@ class IndexEntry(NamedTuple):
 
     @property
     def stored_size(self) -> int:
-        """The size of a Parquet entry's object."""
-        return sum(self.extents[-1])
+        """Where its last extent ends. For a Parquet entry, that is the size of the object."""
+        return self.extents[-1].end
 
 
 class Appended(NamedTuple):
+    """The answer to an append: its first offset, its time, and the log's start offset."""
+
     offset: int
     append_time: int
     log_start: int
 
 
 class PartitionRead(NamedTuple):
+    """What a fetch asks of one log."""
+
     log_id: int
     offset: int
     max_bytes: int
 
 
 class PartitionData(NamedTuple):
+    """What a fetch found in one log."""
+
     bounds: Bounds | None  # None when the log is gone.
     batches: bytes
     next_offset: int
     error: Exception | None = None
+
+
+def dropped_error(log_id: int) -> StreamPermanentlyDeleted:
+    return StreamPermanentlyDeleted(f"the stream of log {log_id} was dropped")

@@ -1,4 +1,4 @@
-"""The Lakestream API: the engine as programs embed it. `lakestream` exports its names."""
+"""Lets a Python program use streams without a broker. `lakestream` exports these names."""
 
 from lakestream.api.errors import (
     AlreadyExists,

@@ -1,8 +1,9 @@
-"""The way in. Every call sees what any process had committed before it, and each edit is atomic."""
+"""Opens the stores, and manages their namespaces, streams and table policies."""
 
 import contextlib
 import copy
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from functools import partial
 from types import MappingProxyType
 from typing import Any, TypeVar
 
@@ -19,10 +20,12 @@ from lakestream.api.streams import Namespace, Stream, StreamSchema
 from lakestream.api.values import Value
 from lakestream.library.handles import Handle, check_range
 from lakestream.library.log import Log
+from lakestream.library.reading import LogView
 from lakestream.library.streams import StreamReader, StreamWriter
 from lakestream.library.values import StreamIdentifier, StreamLayout, StreamMetadata
-from lakestream.storage.engine import Engine, EngineOptions, open_engine
-from lakestream.tables import sql as materializations
+from lakestream.storage.engine import Engine, open_engine
+from lakestream.storage.options import EngineOptions
+from lakestream.tables import sql as tables_sql
 
 _T = TypeVar("_T")
 _V = TypeVar("_V", bound=Value)
@@ -33,7 +36,13 @@ StreamName = StreamIdentifier | str
 async def open(
     *, metadata: str, storage: str, flush_interval: float = EngineOptions.flush_interval
 ) -> AsyncIterator["StreamCatalog"]:
-    """Initialises empty stores. Appends gather for `flush_interval` seconds into one object."""
+    """Opens the stores for an `async with` block, and yields their catalog. It sets up empty ones.
+
+    `metadata` is `sqlite:///FILE` or `postgresql://HOST/DATABASE`, and `storage` is `file://FOLDER`
+    or `s3://BUCKET/PATH`. Appends gather into one object for `flush_interval` seconds, 0 to 10.
+    Raises `InvalidArgument`, `StoreUnavailable`, or `MustStop` if the stores are not a pair or are
+    too new.
+    """
     if not 0 <= flush_interval <= 10:
         raise InvalidArgument(f"flush_interval is {flush_interval}; it must be 0 to 10 seconds")
     options = EngineOptions(flush_interval=flush_interval)
@@ -45,17 +54,24 @@ async def open(
 
 
 class StreamCatalog(Handle):
-    """A stream is named by a `StreamIdentifier`, or as `namespace/name`."""
+    """Manages namespaces, streams and table policies, and opens the handles that read and write.
+
+    Each call is atomic, and sees what any process committed before it. A stream is named by a
+    `StreamIdentifier` or as `namespace/name`. A call that needs an absent stream raises
+    `NoSuchStream`, or `StreamPermanentlyDeleted` if it was dropped. See `Handle` for other errors.
+    """
 
     def __init__(self, engine: Engine) -> None:
         super().__init__("the catalog", None)
-        self._engine = engine
+        self._cache, self._metadata, self._logs = engine.catalog, engine.metadata, engine.logs
+        self._view_of = partial(LogView, engine.reader, engine.logs)
 
     # Namespaces
 
     async def create_namespace(
         self, name: str, properties: Mapping[str, str] | None = None
     ) -> Namespace:
+        """Creates a namespace and returns it. Raises `AlreadyExists` if the name is taken."""
         namespace = _checked(Namespace(name, dict(properties or {})))
 
         def create(draft: Draft) -> None:
@@ -67,22 +83,27 @@ class StreamCatalog(Handle):
         return copy.deepcopy(namespace)
 
     async def list_namespaces(self) -> list[str]:
+        """Returns the names of all namespaces, sorted."""
         return sorted((await self._snapshot()).namespaces)
 
     async def namespace_exists(self, name: str) -> bool:
+        """Returns whether a namespace has this name."""
         return name in (await self._snapshot()).namespaces
 
     async def load_namespace_metadata(self, name: str) -> Namespace:
+        """Returns the namespace with its properties and policy, or raises `NoSuchNamespace`."""
         return copy.deepcopy((await self._snapshot()).namespace(name))
 
     async def drop_namespace(self, name: str) -> bool:
+        """Drops a namespace and returns whether it existed, or raises `NamespaceNotEmpty`."""
         return await self._edit(lambda draft: draft.drop_namespace(name))
 
     async def set_namespace_properties(self, name: str, properties: Mapping[str, str]) -> None:
-        """Adds to the properties that it has."""
+        """Merges the properties into those of the namespace, or raises `NoSuchNamespace`."""
         await self._edit_namespace(name, lambda n: {"properties": {**n.properties, **properties}})
 
     async def remove_namespace_properties(self, name: str, keys: Iterable[str]) -> None:
+        """Removes those of the keys that the namespace has, or raises `NoSuchNamespace`."""
         gone = {keys} if isinstance(keys, str) else set(keys)
         await self._edit_namespace(
             name, lambda n: {"properties": {k: v for k, v in n.properties.items() if k not in gone}}
@@ -100,7 +121,10 @@ class StreamCatalog(Handle):
         properties: Mapping[str, str] | None = None,
         materialization: MaterializationPolicy | None = None,
     ) -> StreamMetadata:
-        """`config` holds Kafka topic configs, such as `retention.ms`."""
+        """Creates a stream and returns it. `config` holds topic configs, such as `retention.ms`.
+
+        Raises `NoSuchNamespace`, `AlreadyExists`, or `StreamPermanentlyDeleted` for a dropped name.
+        """
         check_range("partitions", partitions, 1)
         wanted = Stream(
             *StreamIdentifier.of(stream),
@@ -110,36 +134,38 @@ class StreamCatalog(Handle):
             policy=_checked_policy(materialization),
         )
         wanted = _checked(wanted)
-        return _metadata(await self._edit(lambda draft: draft.create_stream(wanted, partitions)))
+        return _describe(await self._edit(lambda draft: draft.create_stream(wanted, partitions)))
 
     async def load_stream(self, stream: StreamName) -> StreamMetadata:
-        return _metadata(await self._stream(stream))
+        """Returns the stream as it is now, or raises `NoSuchStream`."""
+        return _describe(await self._stream(stream))
 
     async def load_topic(self, topic: str) -> StreamMetadata:
-        """The stream that Kafka clients know by this name."""
+        """Returns the stream that Kafka clients know by this name, or raises `NoSuchStream`."""
         if found := (await self._snapshot()).topics.get(topic):
-            return _metadata(found)
+            return _describe(found)
         raise NoSuchStream(f"topic {topic!r} does not exist")
 
     async def stream_exists(self, stream: StreamName) -> bool:
+        """Returns whether the stream exists. One that was dropped does not."""
         return StreamIdentifier.of(stream).full_name in (await self._snapshot()).streams
 
     async def list_streams(self, namespace: str) -> list[StreamIdentifier]:
+        """Returns the namespace's streams, sorted by name, or raises `NoSuchNamespace`."""
         catalog = await self._snapshot()
         catalog.namespace(namespace)
-        names = (
-            stream.name for stream in catalog.streams.values() if stream.namespace == namespace
-        )
+        names = (each.name for each in catalog.streams.values() if each.namespace == namespace)
         return [StreamIdentifier(namespace, name) for name in sorted(names)]
 
     async def increase_partitions(self, stream: StreamName, total: int) -> StreamMetadata:
+        """Grows the stream to `total` partitions and returns it. Fewer is an `InvalidArgument`."""
         check_range("total", total, 1)
         return await self._edit_stream(stream, lambda _: {"partitions": total})
 
     async def replace_stream_properties(
         self, stream: StreamName, properties: Mapping[str, str], source_revision: int
     ) -> StreamMetadata:
-        """Changes nothing unless the revision is newer than the last one applied."""
+        """Replaces the properties if the revision is newer than the last. Returns the stream."""
         check_range("source_revision", source_revision, 0)
         fields = {
             "properties": _checked(Stream("", "", properties=dict(properties))).properties,
@@ -150,7 +176,7 @@ class StreamCatalog(Handle):
         )
 
     async def drop_stream(self, stream: StreamName, *, purge: bool = False) -> bool:
-        """Fences the identifier for good, and says whether a live stream had it.
+        """Fences the identifier for good, and returns whether a live stream had it.
 
         With `purge`, now or in a later call, GC erases the records. A table is never touched.
         """
@@ -158,31 +184,38 @@ class StreamCatalog(Handle):
         return await self._edit(lambda draft: draft.drop_stream(*name, purge=purge))
 
     async def get_layout(self, stream: StreamName) -> StreamLayout:
+        """Returns the ids of the stream's logs, in partition order."""
         return StreamLayout((await self._stream(stream)).log_ids)
 
     async def open_log(
         self, stream: StreamName, partition: int | None = None, *, log_id: int | None = None
     ) -> Log:
-        """By partition or by id; a stream with one partition needs neither."""
+        """Returns a handle on one log, by partition or by id. A stream's only log needs neither."""
         layout = await self.get_layout(stream)
         if log_id is not None and partition is None:
-            return Log(self._engine, layout.position(log_id, 0).log_id, self)
+            return Log(self._view_of(layout.position(log_id, 0).log_id), self._metadata, self)
         if log_id is not None or (partition is None and layout.log_count > 1):
             raise InvalidArgument(
                 f"name one of the stream's {layout.log_count} logs, by partition or by log_id"
             )
         check_range("partition", partition or 0, 0, layout.log_count - 1)
-        return Log(self._engine, layout.log_ids[partition or 0], self)
+        return Log(self._view_of(layout.log_ids[partition or 0]), self._metadata, self)
 
     async def open_writer(self, stream: StreamName) -> StreamWriter:
-        return StreamWriter(self._engine, await self._stream(stream), self)
+        """Returns a handle that routes records to the stream's partitions."""
+        return StreamWriter(self._cache, self._logs, await self._stream(stream), self)
 
     async def open_reader(self, stream: StreamName) -> StreamReader:
-        return StreamReader(self._engine, await self._stream(stream), self)
+        """Returns a handle that reads any of the stream's logs."""
+        return StreamReader(self._cache, self._view_of, await self._stream(stream), self)
 
     # Tables
 
     async def register_table_catalog(self, catalog: TableCatalog) -> None:
+        """Adds a table catalog, for policies to name in `catalog_ref`.
+
+        Raises `AlreadyExists`, or `InvalidArgument` for a secret or a setting that it cannot take.
+        """
         catalog = _checked(catalog)
         if refused := capabilities.refused_in_catalog(catalog):
             causes = "; ".join(f"{field}: {cause}" for field, cause in refused)
@@ -196,61 +229,69 @@ class StreamCatalog(Handle):
         await self._edit(register)
 
     async def unregister_table_catalog(self, name: str) -> bool:
+        """Forgets a table catalog, leaving its tables, and returns whether it was registered."""
         return await self._edit(lambda draft: draft.remove_table_catalog(name))
 
     async def get_table_catalog(self, name: str) -> TableCatalog | None:
+        """Returns the table catalog of this name, or None."""
         return copy.deepcopy((await self._snapshot()).table_catalogs.get(name))
 
     async def list_table_catalogs(self) -> list[TableCatalog]:
+        """Returns all table catalogs, sorted by name."""
         known = (await self._snapshot()).table_catalogs
         return [copy.deepcopy(known[name]) for name in sorted(known)]
 
     async def set_cluster_default_materialization(
         self, policy: MaterializationPolicy | None
     ) -> None:
-        """The policy of every namespace that has none of its own. None clears it."""
+        """Sets the table policy of every namespace that has none of its own. None clears it."""
         policy = _checked_policy(policy)
         await self._edit(lambda d: d.set_settings(replace(d.settings, materialization=policy)))
 
     async def cluster_default_materialization(self) -> MaterializationPolicy | None:
+        """Returns the cluster's default table policy, or None."""
         return copy.deepcopy((await self._snapshot()).settings.materialization)
 
     async def set_namespace_materialization(self, name: str, policy: MaterializationPolicy) -> None:
+        """Sets the table policy of the namespace's streams, or raises `NoSuchNamespace`."""
         await self._edit_namespace(name, lambda _: {"materialization": _checked_policy(policy)})
 
     async def clear_namespace_materialization(self, name: str) -> None:
+        """Puts the namespace back on the cluster's table policy, or raises `NoSuchNamespace`."""
         await self._edit_namespace(name, lambda _: {"materialization": None})
 
     async def set_stream_materialization(
         self, stream: StreamName, policy: MaterializationPolicy
     ) -> None:
+        """Sets the stream's own table policy, whose fields override those that it inherits."""
         await self._edit_stream(stream, lambda _: {"policy": _checked_policy(policy)})
 
     async def clear_stream_materialization(self, stream: StreamName) -> None:
+        """Removes the stream's own table policy, so that only the inherited one applies."""
         await self._edit_stream(stream, lambda _: {"policy": None})
 
     async def resolve_materialization(self, stream: StreamName) -> Resolution | None:
-        """The table catalog, table and effective policy; None if it is not materialized."""
+        """Returns the stream's table catalog, table and effective policy; None without a table."""
         catalog = await self._snapshot()
         return copy.deepcopy(catalog.resolve(catalog.stream(*StreamIdentifier.of(stream))))
 
     async def materialization_status(self, stream: StreamName) -> MaterializationStatus | None:
-        """What the compactors last reported of the stream's table; None if it has no table."""
+        """Returns what the compactors last reported of the stream's table, or None without one."""
         catalog = await self._snapshot()
         found = catalog.stream(*StreamIdentifier.of(stream))
-        known = await self._engine.metadata.read(materializations.stream_statuses, catalog, [found])
+        known = await self._metadata.read(tables_sql.stream_statuses, catalog, [found])
         return known.get(found.id)
 
     async def _snapshot(self) -> Catalog:
         self._check_open()
-        return await self._engine.catalog.refresh()
+        return await self._cache.refresh()
 
     async def _stream(self, stream: StreamName) -> Stream:
         return (await self._snapshot()).stream(*StreamIdentifier.of(stream))
 
     async def _edit(self, change: Callable[[Draft], _T]) -> _T:
         self._check_open()
-        return await self._engine.catalog.edit(change)
+        return await self._cache.edit(change)
 
     async def _edit_namespace(
         self, name: str, fields: Callable[[Namespace], dict[str, Any]]
@@ -268,11 +309,11 @@ class StreamCatalog(Handle):
             current = draft.stream(*StreamIdentifier.of(stream))
             return draft.update_stream(current, **fields(current))
 
-        return _metadata(await self._edit(change))
+        return _describe(await self._edit(change))
 
 
 def _checked(value: _V) -> _V:
-    """A copy, as it will be read back: one ill-typed value would keep every process from that."""
+    """Returns a copy as it will be read back. One ill-typed value would stop every reader."""
     try:
         # JSON would turn bytes and numeric keys into text, and so hide the mistake.
         plain = msgspec.convert(msgspec.to_builtins(value, builtin_types=(bytes,)), type(value))
@@ -296,7 +337,7 @@ def _checked_policy(policy: MaterializationPolicy | None) -> MaterializationPoli
     return policy
 
 
-def _metadata(stream: Stream) -> StreamMetadata:
+def _describe(stream: Stream) -> StreamMetadata:
     return StreamMetadata(
         identifier=StreamIdentifier(stream.namespace, stream.name),
         topic=stream.topic,

@@ -1,4 +1,4 @@
-"""A position in a log, and what has been acknowledged there.
+"""Tracks a reader's position in a log, and the offsets that it has acknowledged.
 
 A read never returns an acknowledged record. An offset that was trimmed, or whose record key
 compaction removed, needs no acknowledgement. A cursor holds back neither of the two.
@@ -16,39 +16,50 @@ from lakestream.library.reading import DEFAULT_BYTES, DEFAULT_RECORDS, LogView, 
 from lakestream.library.values import ReadResult
 from lakestream.metadata.log import cursors
 from lakestream.metadata.log.cursors import Acks, Range
+from lakestream.metadata.store import MetadataStore
 
 
 class LogCursor(Handle):
+    """A read position and a set of acknowledged offsets. Get one from `Log.open_cursor`.
+
+    To seek or acknowledge beyond the log's end raises `OffsetOutOfRange`. To acknowledge on a
+    cursor that was deleted raises `Closed`. Reads raise what those of `Log` do.
+    """
+
     def __init__(
-        self, log: LogView, name: str, acks: Acks, parent: Handle, *, durable: bool
+        self, log: LogView, name: str, acks: Acks, parent: Handle, store: MetadataStore | None
     ) -> None:
         super().__init__(f"cursor {name!r} of log {log.id}", parent)
-        self._log, self._name, self._acks, self._durable = log, name, acks, durable
+        self._log, self._name, self._acks, self._store = log, name, acks, store  # None: ephemeral.
         self._position = acks.mark_delete + 1
         self._moving, self._acknowledging = asyncio.Lock(), asyncio.Lock()
 
     @property
     def name(self) -> str:
+        """The name under which the cursor was opened."""
         return self._name
 
     @property
     def read_offset(self) -> int:
+        """The offset at which the next read starts."""
         return max(self._position, self._acks.mark_delete + 1)
 
     @property
     def mark_delete_offset(self) -> int:
-        """Every offset up to and including it is acknowledged."""
+        """The offset up to which, inclusive, everything is acknowledged."""
         return self._acks.mark_delete
 
     @property
     def properties(self) -> Mapping[str, int]:
+        """The properties that `mark_delete` last stored."""
         return MappingProxyType(self._acks.properties)
 
     def is_offset_individually_deleted(self, offset: int) -> bool:
-        """Whether it is acknowledged although an earlier offset is not."""
+        """Returns whether the offset is acknowledged although an earlier one is not."""
         return offset > self._acks.mark_delete and self._acks.covers(offset)
 
     async def seek(self, offset: int) -> None:
+        """Moves the read position. Acknowledged records are still passed over."""
         self._check_open()
         check_range("offset", offset, 0)
         async with self._moving:
@@ -63,7 +74,10 @@ class LogCursor(Handle):
         max_bytes: int = DEFAULT_BYTES,
         skip: Callable[[Record], bool] | None = None,
     ) -> ReadResult:
-        """Moves on past what it returns and what `skip` passes over. It acknowledges neither."""
+        """Returns the next records below `end` that are neither acknowledged nor `skip`ped.
+
+        The position moves past those that it returns or skips. Neither kind is acknowledged.
+        """
 
         def unwanted(record: Record) -> bool:
             return self._acks.covers(offset_of(record)) or bool(skip and skip(record))
@@ -75,7 +89,7 @@ class LogCursor(Handle):
             return result
 
     async def __aiter__(self) -> AsyncIterator[Record]:
-        """The records up to the end of the log. Leaving the loop early passes over none."""
+        """Yields the unacknowledged records up to the log's end. Leaving early skips none."""
         while True:
             self._check_open()
             expected = self.read_offset
@@ -91,16 +105,17 @@ class LogCursor(Handle):
                 return
 
     async def has_more_entries(self) -> bool:
+        """Returns whether an unacknowledged record lies at or after the read position."""
         self._check_open()
         return await self._first_missing(self._acks, self.read_offset) is not None
 
     async def first_non_deleted_offset(self) -> int | None:
-        """The oldest record that is not acknowledged, if there is one."""
+        """Returns the offset of the oldest record that is not acknowledged, or None."""
         self._check_open()
         return await self._first_missing(self._acks, 0)
 
     async def get_number_of_entries_in_backlog(self) -> int:
-        """How many records are not acknowledged, whether or not they have been read."""
+        """Returns how many records are not acknowledged, whether or not they have been read."""
         self._check_open()
         acks, total = self._acks, 0
         async for entry in self._log.index(acks.mark_delete + 1):
@@ -114,7 +129,7 @@ class LogCursor(Handle):
         return total
 
     async def mark_delete(self, offset: int, properties: Mapping[str, int] | None = None) -> None:
-        """Acknowledges everything up to and including `offset`, and replaces the properties."""
+        """Acknowledges all up to and including `offset`. Any `properties` replace the old ones."""
         check_range("offset", offset, -1)
         for name, value in (properties or {}).items():
             if not isinstance(name, str) or not name.isprintable():
@@ -124,7 +139,7 @@ class LogCursor(Handle):
         await self._acknowledge((0, offset + 1), numbers)
 
     async def individual_delete(self, offset: int, count: int = 1) -> None:
-        """Acknowledges `count` offsets from `offset` on."""
+        """Acknowledges `count` offsets. Past 10,000 separate ranges it raises `InvalidArgument`."""
         check_range("offset", offset, 0)
         check_range("count", count, 1)
         await self._acknowledge((offset, offset + count), None)
@@ -135,13 +150,13 @@ class LogCursor(Handle):
             await self._log.check_offset(acked[1] - 1)
             ranges, acks = [acked], self._acks.plus([acked])
             if acks.ranges:
-                # The mark also passes offsets without a record, which nobody would acknowledge.
+                # Also acknowledge the offsets that have no record, since no caller would.
                 last = acks.ranges[-1][1]
                 first = await self._first_missing(acks, 0, last)
                 ranges.append((0, last if first is None else first))
-            if not self._durable:
+            if self._store is None:
                 self._acks = self._acks.plus(ranges, properties)
-            elif stored := await self._log.engine.metadata.write(
+            elif stored := await self._store.write(
                 cursors.acknowledge, self._log.id, self._name, ranges, properties, watermark=False
             ):
                 self._acks = stored

@@ -1,18 +1,19 @@
-"""Reads of one log as records. What a read returns does not depend on the tier that holds them."""
+"""Reads one log as `Record`s. What a read returns does not depend on the tier that holds them."""
 
 import contextlib
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 
-from lakestream.api.errors import OffsetOutOfRange, StreamPermanentlyDeleted
-from lakestream.api.logs import Bounds, LogState, PartitionRead
+from lakestream.api.errors import OffsetOutOfRange
+from lakestream.api.logs import Bounds, LogState, PartitionRead, dropped_error
 from lakestream.api.records import Record
 from lakestream.api.units import INT64_MAX, KIB, MIB
 from lakestream.library.handles import check_range
 from lakestream.library.values import EntryMetadata, LogEntry, ReadResult
 from lakestream.records import batches
-from lakestream.storage.engine import Engine
+from lakestream.storage.logs import Logs
 from lakestream.storage.read.loader import units_of
+from lakestream.storage.read.reader import LogReader
 
 DEFAULT_RECORDS = 1000
 DEFAULT_BYTES = MIB
@@ -23,13 +24,14 @@ _WAIT_SECONDS = 0.5  # Also how soon a waiting reader notices that its handle wa
 
 @dataclass(frozen=True)
 class LogView:
-    engine: Engine
+    """The reads that logs, cursors and stream readers share."""
+
+    reader: LogReader
+    logs: Logs
     id: int
 
     async def bounds(self) -> Bounds:
-        if found := (await self.engine.reader.bounds([self.id])).get(self.id):
-            return found
-        raise self._dropped()
+        return await self.reader.bounds_of(self.id)
 
     async def read(
         self,
@@ -39,7 +41,7 @@ class LogView:
         max_bytes: int = DEFAULT_BYTES,
         skip: Callable[[Record], bool] | None = None,
     ) -> ReadResult:
-        """Stops only at a limit or at the end, so an empty result means that nothing is left."""
+        """Reads up to a limit or to the end, so an empty result means that nothing is left."""
         check_range("start", start, 0)
         check_range("end", end, 0)
         check_range("max_records", max_records, 1)
@@ -47,15 +49,15 @@ class LogView:
         fetch_bytes = max(16 * KIB, min(max_bytes, max_records * KIB, 8 * MIB))
         entries: list[LogEntry] = []
         while True:
-            want = PartitionRead(self.id, start, fetch_bytes)
-            [fetched] = await self.engine.reader.fetch([want], fetch_bytes)
+            read = PartitionRead(self.id, start, fetch_bytes)
+            [fetched] = await self.reader.fetch([read], fetch_bytes)
             if fetched.error and entries:
                 return ReadResult(tuple(entries), start)  # The next read meets the error.
             if fetched.bounds and start < fetched.bounds.start:
                 start = fetched.bounds.start
                 continue
             if fetched.error or not fetched.bounds:
-                raise fetched.error or self._dropped()
+                raise fetched.error or dropped_error(self.id)
             # Records appended meanwhile are left to the next read, so that this one ends.
             end = min(end, fetched.bounds.end)
             for batch in batches.headers(fetched.batches):
@@ -84,30 +86,30 @@ class LogView:
 
     async def wait(self, offset: int) -> None:
         """Returns when the log may have grown past the offset."""
-        if await self.engine.reader.wait({self.id: offset}, _WAIT_SECONDS):
+        if await self.reader.wait({self.id: offset}, _WAIT_SECONDS):
             bounds = await self.bounds()
             if bounds.state >= LogState.RETIRED and offset >= bounds.end:
-                raise self._dropped()
+                raise dropped_error(self.id)
 
     async def index(
         self, start: int = 0, end: int = INT64_MAX
     ) -> AsyncGenerator[EntryMetadata, None]:
-        """The entries that overlap the range, cut at the trim marker."""
-        marker = (await self.bounds()).start
-        start, limit = max(start, marker), 1
-        while start < end and (page := await self.engine.logs.entries(self.id, start, end, limit)):
-            seen = start if limit > 1 else marker  # A merge may redraw entries between pages.
-            for piece in units_of(page, start):
-                if piece.start >= end:
+        """Yields the entries that overlap the range, cut at the log's start offset."""
+        log_start = (await self.bounds()).start
+        start, limit = max(start, log_start), 1
+        while start < end and (page := await self.logs.entries(self.id, start, end, limit)):
+            seen = start if limit > 1 else log_start  # A merge may redraw entries between pages.
+            for unit in units_of(page, start):
+                if unit.start >= end:
                     return
-                groups = piece.entry.groups
-                count = groups[piece.number].records if groups else piece.entry.records
-                first = max(piece.start, seen)
-                if count == piece.end - piece.start:
-                    count = piece.end - first
-                elif first > piece.start:
-                    count = await self.count(first, piece.end)
-                yield EntryMetadata(first, piece.end, count, piece.size, piece.append_time)
+                groups = unit.entry.groups
+                count = groups[unit.number].records if groups else unit.entry.records
+                first = max(unit.start, seen)
+                if count == unit.end - unit.start:
+                    count = unit.end - first
+                elif first > unit.start:
+                    count = await self.count(first, unit.end)
+                yield EntryMetadata(first, unit.end, count, unit.size, unit.append_time)
             start, limit = page[-1].end, _INDEX_PAGE
 
     async def first_entry(self, start: int, end: int) -> EntryMetadata | None:
@@ -115,19 +117,16 @@ class LogView:
             return await anext(entries, None)
 
     async def count(self, start: int, end: int) -> int:
-        """Reads the records, for a range in which some offsets have none."""
+        """Counts records by reading them, for a range in which some offsets have none."""
         total = 0
         while start < end:
-            table, start = await self.engine.reader.records(self.id, start, end)
+            table, start = await self.reader.records(self.id, start, end)
             total += table.num_rows
         return total
 
     async def check_offset(self, offset: int) -> None:
         if offset >= (end := (await self.bounds()).end):
             raise OffsetOutOfRange(f"offset {offset} is beyond the log's last, {end - 1}")
-
-    def _dropped(self) -> StreamPermanentlyDeleted:
-        return StreamPermanentlyDeleted(f"the stream of log {self.id} was dropped")
 
 
 def offset_of(record: Record) -> int:

@@ -1,4 +1,4 @@
-"""What the library takes and gives. Every value is a frozen snapshot."""
+"""Defines the values that the library takes and returns. Each is a frozen snapshot."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,16 +11,19 @@ from lakestream.api.streams import StreamSchema
 
 
 class StreamIdentifier(NamedTuple):
+    """The name of a stream within its cluster."""
+
     namespace: str
     name: str
 
     @property
     def full_name(self) -> str:
+        """The identifier as `namespace/name`."""
         return f"{self.namespace}/{self.name}"
 
     @classmethod
     def of(cls, stream: "StreamIdentifier | str") -> "StreamIdentifier":
-        """Reads `namespace/name`."""
+        """Returns the identifier for `namespace/name`. Raises `InvalidArgument` without a slash."""
         if not isinstance(stream, str):
             return cls(*stream)
         namespace, slash, name = stream.partition("/")
@@ -30,20 +33,28 @@ class StreamIdentifier(NamedTuple):
 
 
 class StreamPosition(NamedTuple):
+    """Where a record is: its log, and its offset there."""
+
     log_id: int
     offset: int
 
 
 @dataclass(frozen=True, slots=True)
 class StreamLayout:
+    """The logs of a stream, one for each partition."""
+
     log_ids: tuple[int, ...]  # In partition order.
 
     @property
     def log_count(self) -> int:
+        """The number of partitions."""
         return len(self.log_ids)
 
     def resolve_for_write(self, routing_key: int | bytes) -> int:
-        """The log of a partition index, or of a record key as Kafka's Java client routes it."""
+        """Returns the log id for a partition, or for a key as Kafka's Java client routes it.
+
+        Raises `InvalidArgument` for anything else.
+        """
         if isinstance(routing_key, bytes | bytearray | memoryview):
             from kafka.partitioner.default import murmur2
 
@@ -56,6 +67,7 @@ class StreamLayout:
         return self.log_ids[routing_key]
 
     def position(self, log_id: int, offset: int) -> StreamPosition:
+        """Returns the position, or raises `InvalidArgument` if the log is not one of these."""
         if log_id not in self.log_ids:
             raise InvalidArgument(f"log {log_id} is not part of this stream")
         return StreamPosition(log_id, offset)
@@ -63,13 +75,15 @@ class StreamLayout:
 
 @dataclass(frozen=True, slots=True)
 class StreamMetadata:
+    """A stream as the catalog described it at one moment."""
+
     identifier: StreamIdentifier
     topic: str | None  # What Kafka clients call it.
     layout: StreamLayout
     config: Mapping[str, str]
     schema: StreamSchema
     properties: Mapping[str, str]
-    source_revision: int
+    source_revision: int  # The last that `replace_stream_properties` applied.
     materialization: MaterializationPolicy | None
     metadata_version: int
 
@@ -94,14 +108,18 @@ class LogEntry:
 
     @property
     def record_count(self) -> int:
+        """The number of records."""
         return len(self.records)
 
 
 @dataclass(frozen=True, slots=True)
 class ReadResult:
+    """What one read returned, and the offset at which the next should start."""
+
     entries: tuple[LogEntry, ...]
     next_offset: int
 
     @property
     def records(self) -> list[Record]:
+        """The records of all entries, in offset order."""
         return [record for entry in self.entries for record in entry.records]

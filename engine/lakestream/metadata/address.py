@@ -1,4 +1,4 @@
-"""Which database a metadata URL leads to, whatever the login and the settings in it."""
+"""Tells which database a metadata URL leads to, whatever the login and the settings in it."""
 
 import hashlib
 from typing import Any
@@ -7,7 +7,7 @@ from lakestream.api.errors import InvalidArgument
 
 
 def settings_in(url: str) -> dict[str, Any]:
-    """libpq reads the URL itself, so `sslmode` and the rest mean what they mean to it."""
+    """Parses the URL with libpq, so that `sslmode` and the rest mean what they mean to it."""
     from psycopg import ProgrammingError, conninfo
 
     try:
@@ -20,7 +20,7 @@ def settings_in(url: str) -> dict[str, Any]:
 
 
 def database_digest(url: str) -> str:
-    """The same for two URLs that differ only in, say, their password or `sslmode`."""
+    """A digest that URLs share if they differ only in, say, their password or `sslmode`."""
     if not url.startswith(("postgresql://", "postgres://")):
         raise InvalidArgument("the metadata URL must begin with postgresql://")
     settings = settings_in(url)

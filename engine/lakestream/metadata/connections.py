@@ -1,19 +1,21 @@
-"""Connections to PostgreSQL and SQLite, set up so that a commit is durable."""
+"""Opens connections to PostgreSQL and SQLite, set up so that a commit is durable."""
 
 import os
 import sqlite3
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
 
 from lakestream.api.errors import InvalidArgument, StoreUnavailable
+from lakestream.api.units import MIB
 from lakestream.metadata.address import settings_in
 from lakestream.objects.folder import locked
 from lakestream.objects.space import Reserve
 
 POOL_SIZE = 8
-# By `sslmode`, the file of authorities for a URL that names none. With `require` there is none,
+# By `sslmode`, the file of CA certificates for a URL that names none. With `require` there is none,
 # since libpq would then verify after all.
 ROOT_CERTIFICATES: dict[str, str] = {}
 _LIBPQ_DEFAULTS = {
@@ -26,6 +28,7 @@ _LIBPQ_DEFAULTS = {
 }
 # A write in a read-only transaction, and BEGIN READ WRITE on a standby.
 _READ_ONLY_STATES = ("25006", "0A000")
+_RELEASED_PAGES = 256
 
 
 def sqlite_file(url: str) -> Path | None:
@@ -34,11 +37,8 @@ def sqlite_file(url: str) -> Path | None:
     return None
 
 
-def reserve_of(file: Path) -> Reserve:
-    return Reserve(file.absolute().with_name(f"{file.name}-reserve"))
-
-
 def pool_for(url: str, session: str) -> sa.Engine:
+    """Returns a connection pool. `session` is the default for libpq's `target_session_attrs`."""
     if file := sqlite_file(url):
         return _sqlite(file)
     if url.startswith(("postgresql://", "postgres://")):
@@ -63,10 +63,10 @@ def _postgresql(url: str, session: str) -> sa.Engine:
     def connect() -> psycopg.Connection[Any]:
         # No prepared statements: PgBouncer may hand each transaction to another backend.
         connection = psycopg.connect(prepare_threshold=None, **settings)
-        # That backend may be listening for somebody else, and psycopg would keep every notice.
+        # That backend may be listening for somebody else, and psycopg would queue each NOTIFY.
         connection.add_notify_handler(lambda _: None)
         if settings["target_session_attrs"] in ("read-write", "primary"):
-            # Or it may be a standby's by now, whose old rows would look like a restore.
+            # A standby refuses BEGIN READ WRITE. Its old rows would look like a restore.
             connection.read_only = False
         return connection
 
@@ -95,7 +95,7 @@ def _sqlite(path: Path) -> sa.Engine:
             path, timeout=20, isolation_level=None, check_same_thread=False
         )
         connection.execute("PRAGMA synchronous = FULL")
-        connection.execute("PRAGMA journal_size_limit = 67108864")
+        connection.execute(f"PRAGMA journal_size_limit = {64 * MIB}")
         # Debian's build zeroes freed pages, so deleting would need as much room as it frees.
         connection.execute("PRAGMA secure_delete = FAST")
         return connection
@@ -116,11 +116,10 @@ def _sqlite(path: Path) -> sa.Engine:
 
 
 def _create_in_wal_mode(path: Path) -> None:
-    """Changing the journal mode does not wait for a lock, so processes take turns by another."""
-
+    """Changing the journal mode does not wait for SQLite's lock, so this locks the folder."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with locked(path.parent):
-        reserve_of(path).draw()
+        SqliteReserve(path).draw()
         connection = sqlite3.connect(path, timeout=20)
         try:
             if not path.stat().st_size:
@@ -129,3 +128,32 @@ def _create_in_wal_mode(path: Path) -> None:
             connection.execute("PRAGMA journal_mode = WAL")
         finally:
             connection.close()
+
+
+class SqliteReserve(Reserve):
+    """Keeps room on a SQLite file's volume, so that a full one can still be freed by deleting."""
+
+    def __init__(self, file: Path) -> None:
+        super().__init__(file.absolute().with_name(f"{file.name}-reserve"))
+
+    def draw_for(self, error: sa.exc.DBAPIError, committing: bool) -> bool:
+        """Whether SQLite failed for want of space, changed nothing, and has more now."""
+        code = getattr(error.orig, "sqlite_errorcode", 0) & 0xFF
+        unwritten = () if committing else (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
+        return code in (sqlite3.SQLITE_FULL, *unwritten) and self.draw()
+
+    def release_pages(self, connection: sa.Connection, lock: AbstractContextManager[Any]) -> bool:
+        """Gives back a few unused pages, if any. Few, since each step needs room in the journal."""
+        unused = connection.exec_driver_sql("PRAGMA freelist_count").scalar_one()
+        releases = connection.exec_driver_sql("PRAGMA auto_vacuum").scalar_one()
+        if not releases or unused < _RELEASED_PAGES:
+            return False
+        connection.rollback()
+        steps = f"PRAGMA incremental_vacuum({_RELEASED_PAGES}); PRAGMA wal_checkpoint(PASSIVE)"
+        driver: Any = connection.connection.driver_connection
+        try:
+            with lock:
+                driver.executescript(steps)  # `execute` would stop after one page.
+        except sqlite3.OperationalError as error:
+            raise sa.exc.OperationalError(steps, None, error) from None
+        return True

@@ -1,4 +1,4 @@
-"""What PostgreSQL and SQLite spell differently. No statement here costs a round trip a row."""
+"""Hides what PostgreSQL and SQLite spell differently. Nothing here costs a round trip per row."""
 
 import functools
 from collections.abc import Callable, Collection, Sequence
@@ -24,9 +24,8 @@ def now(connection: sa.Connection) -> sa.ColumnElement[int]:
 
 
 def now_ms(connection: sa.Connection) -> int:
-    return int(
-        connection.exec_driver_sql(f"SELECT {_NOW_MS[connection.dialect.name]}").scalar_one()
-    )
+    query = f"SELECT {_NOW_MS[connection.dialect.name]}"
+    return int(connection.exec_driver_sql(query).scalar_one())
 
 
 def insert(connection: sa.Connection, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
@@ -55,7 +54,7 @@ def among_parameter(
 
 
 def built_once(build: Callable[[sa.Connection], _T]) -> Callable[[sa.Connection], _T]:
-    """For the statements of each append and fetch: building one costs more than running it."""
+    """Caches a statement per dialect. On hot paths, building one costs more than running it."""
     statements: dict[str, _T] = {}
 
     def statement(connection: sa.Connection) -> _T:

@@ -1,4 +1,4 @@
-"""The tables of the catalog, the logs and their upkeep. Times are the database's, in ms."""
+"""Defines the SQL tables of the cluster and its logs. Times are the database's, in ms."""
 
 from typing import Any
 

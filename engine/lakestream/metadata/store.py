@@ -9,10 +9,9 @@ import asyncio
 import contextlib
 import os
 import socket
-import sqlite3
 import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Concatenate, ParamSpec, TypeVar, TypeVarTuple
 
@@ -22,7 +21,7 @@ from prometheus_client import Counter, Histogram
 from lakestream.api.errors import Closed, MustStop, StoresNotPaired, StoreUnavailable
 from lakestream.metadata.cluster import identity
 from lakestream.metadata.cluster.identity import ClusterRow, Identity, check_identity
-from lakestream.metadata.connections import POOL_SIZE, pool_for, reserve_of, sqlite_file
+from lakestream.metadata.connections import POOL_SIZE, SqliteReserve, pool_for, sqlite_file
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -38,22 +37,23 @@ FAILURES = Counter(
     "lakestream_metadata_failures_total", "Transactions that the store failed.", ["kind"]
 )
 
-# Seconds: the whole call, and the longest pause inside a transaction.
+# For each kind of call, in seconds: the whole call, and the longest pause inside a transaction.
 _LIMITS = {"read": (30, 0), "write": (30, 10), "commit": (8, 4)}
-_RETRIED_STATES = ("40001", "40P01")
-_RELEASED_PAGES = 256
+_RETRIED_STATES = ("40001", "40P01")  # A serialization failure and a deadlock.
 _IDENTITY = "cluster_id, format, watermark FROM cluster"
 
 
 class MetadataStore:
-    def __init__(self, url: str, *, read_only_will_do: bool = False) -> None:
+    """One process's access to the database: a pool, and threads for each kind of call."""
+
+    def __init__(self, url: str, *, allow_read_only: bool = False) -> None:
         self.url = url
         self.identity: Identity | None = None  # Set once the stores are paired.
-        self.failure: MustStop | None = None
-        self.changed = False  # Since the watermark last rose.
+        self.failure: MustStop | None = None  # Once set, every call raises it.
+        self.changed = False  # A write has asked for the watermark to rise.
         self.check_fence: Callable[[], Awaitable[None]] = _unfenced
-        self._pool = pool_for(url, "primary" if read_only_will_do else "read-write")
-        self._reserve = reserve_of(file) if (file := sqlite_file(url)) else None
+        self._pool = pool_for(url, "primary" if allow_read_only else "read-write")
+        self._reserve = SqliteReserve(file) if (file := sqlite_file(url)) else None
         self.is_postgresql = self._pool.dialect.name == "postgresql"
         self._threads = {
             "read": ThreadPoolExecutor(4, "metadata-read"),
@@ -61,20 +61,19 @@ class MetadataStore:
             "commit": ThreadPoolExecutor(2, "metadata-commit"),
         }
         # SQLite has one writer, and its own wait for the lock sleeps in steps.
-        self._turn = contextlib.nullcontext() if self.is_postgresql else threading.Lock()
+        self._write_lock = contextlib.nullcontext() if self.is_postgresql else threading.Lock()
         self._closed = False
 
     async def read(
         self, act: Callable[Concatenate[sa.Connection, _P], _T], *args: _P.args, **kw: _P.kwargs
     ) -> _T:
-        """On PostgreSQL each statement sees what was committed when it began."""
+        """Runs `act`, which only reads. On PostgreSQL each statement has its own snapshot."""
         return await self._call("read", lambda connection: act(connection, *args, **kw))
 
     async def write(
         self, act: Callable[[sa.Connection, *_Args], _T], *args: *_Args, watermark: Watermark[_T]
     ) -> _T:
-        """Runs `act` as a transaction. It runs again after a deadlock, so it must change nothing
-        but the database.
+        """Runs `act` as a transaction. A deadlock runs it again, so it must have no other effect.
 
         `watermark` says whether a restore that undoes this write must be noticed, as for one that
         issues an id or hides records. If so, the cluster's watermark rises soon after. A function
@@ -103,7 +102,8 @@ class MetadataStore:
         """On a tight volume, keeps SQLite's reserve and gives its unused pages back."""
         if reserve := self._reserve:
             await asyncio.to_thread(reserve.keep)
-            while reserve.is_nearly_full() and await self._call("read", self._release_pages):
+            release = reserve.release_pages
+            while reserve.is_nearly_full() and await self.read(release, self._write_lock):
                 pass
 
     async def read_cluster(self, expected: Identity | None = None) -> ClusterRow:
@@ -135,21 +135,21 @@ class MetadataStore:
         self.changed |= watermark(result) if callable(watermark) else watermark
 
     async def _call(self, kind: str, act: Callable[[sa.Connection], _T], threads: str = "") -> _T:
-        """`threads` names another kind, whose threads and time limit are used."""
+        """Runs `act` on a thread. `threads` may name another kind, to use its threads and limit."""
         threads = threads or kind
         if self._closed:
             raise Closed("the engine is closed")
         if self.failure:
             raise self.failure
-        loop, line, started = asyncio.get_running_loop(), _Canceller(), time.perf_counter()
-        timer = loop.call_later(_LIMITS[threads][0], line.cut)
+        loop, canceller, started = asyncio.get_running_loop(), _Canceller(), time.perf_counter()
+        timer = loop.call_later(_LIMITS[threads][0], canceller.cut)
 
         def finish(running: "asyncio.Future[_T]") -> None:
             timer.cancel()
             if not running.cancelled():
                 running.exception()
 
-        running = loop.run_in_executor(self._threads[threads], self._run, kind, act, line)
+        running = loop.run_in_executor(self._threads[threads], self._run, kind, act, canceller)
         running.add_done_callback(finish)
         try:
             # The timer outlives a cancelled caller, so the thread always comes free.
@@ -164,15 +164,15 @@ class MetadataStore:
         finally:
             SECONDS.labels(kind).observe(time.perf_counter() - started)
 
-    def _run(self, kind: str, act: Callable[[sa.Connection], _T], line: "_Canceller") -> _T:
+    def _run(self, kind: str, act: Callable[[sa.Connection], _T], canceller: "_Canceller") -> _T:
         attempts = 0
         while True:
             attempts += 1
             committing = False
             try:
-                line.check()
-                turn = contextlib.nullcontext() if kind == "read" else self._turn
-                with turn, self._pool.connect() as connection, line.using(connection):
+                canceller.check()
+                lock = contextlib.nullcontext() if kind == "read" else self._write_lock
+                with lock, self._pool.connect() as connection, canceller.using(connection):
                     self._begin(connection, kind)
                     result = act(connection)
                     committing = kind != "read"
@@ -183,36 +183,11 @@ class MetadataStore:
                 stale = error.connection_invalidated and not committing
                 if attempts < 3 and (stale or _state(error) in _RETRIED_STATES):
                     continue
-                if kind != "commit" and self._made_room(error, committing):
+                if kind != "commit" and self._reserve and self._reserve.draw_for(error, committing):
                     continue
-                translated = self._translated(error, line)
-                if translated is None:
-                    raise
-                raise translated from None
-
-    def _release_pages(self, connection: sa.Connection) -> bool:
-        """A few at a time, since each step needs room in SQLite's journal."""
-        unused = connection.exec_driver_sql("PRAGMA freelist_count").scalar_one()
-        releases = connection.exec_driver_sql("PRAGMA auto_vacuum").scalar_one()
-        if not releases or unused < _RELEASED_PAGES:
-            return False
-        connection.rollback()
-        steps = f"PRAGMA incremental_vacuum({_RELEASED_PAGES}); PRAGMA wal_checkpoint(PASSIVE)"
-        driver: Any = connection.connection.driver_connection
-        try:
-            with self._turn:
-                driver.executescript(steps)  # `execute` would stop after one page.
-        except sqlite3.OperationalError as error:
-            raise sa.exc.OperationalError(steps, None, error) from None
-        return True
-
-    def _made_room(self, error: sa.exc.DBAPIError, committing: bool) -> bool:
-        """Whether SQLite failed for want of space, changed nothing, and has more now."""
-        code = getattr(error.orig, "sqlite_errorcode", 0) & 0xFF
-        unwritten = () if committing else (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
-        return bool(
-            self._reserve and code in (sqlite3.SQLITE_FULL, *unwritten) and self._reserve.draw()
-        )
+                if translated := self._translated(error, canceller):
+                    raise translated from None
+                raise
 
     def _begin(self, connection: sa.Connection, kind: str) -> None:
         expected = self.identity
@@ -237,15 +212,17 @@ class MetadataStore:
             connection.exec_driver_sql("BEGIN IMMEDIATE")
         if expected:
             row = connection.exec_driver_sql(f"SELECT {', '.join([*selected, _IDENTITY])}").first()
-            check_identity(Identity(*row[-3:]) if row else None, expected)
+            found = Identity(row.cluster_id, row.format, row.watermark) if row else None
+            check_identity(found, expected)
         elif selected:
             connection.exec_driver_sql(f"SELECT {', '.join(selected)}")
 
-    def _translated(self, error: sa.exc.DBAPIError, line: "_Canceller") -> Exception | None:
+    def _translated(self, error: sa.exc.DBAPIError, canceller: "_Canceller") -> Exception | None:
+        """The error to raise for a failure of the database, or None for a bug in our SQL."""
         cause = " ".join(str(error.orig).split())[:400]
         if self.identity and (_state(error) == "42P01" or cause.startswith("no such table")):
             return StoresNotPaired(f"the database has lost its tables ({cause}); restore it")
-        if line.is_cut:
+        if canceller.is_cut:
             cause = "no answer in time"
         mistakes = (sa.exc.IntegrityError, sa.exc.DataError, sa.exc.ProgrammingError)
         if isinstance(error, mistakes) and _state(error) != "42501":
@@ -273,18 +250,16 @@ class _Canceller:
         if self.is_cut:
             raise StoreUnavailable("the metadata store failed: no answer in time")
 
-    def using(self, connection: sa.Connection) -> "_Canceller":
+    @contextlib.contextmanager
+    def using(self, connection: sa.Connection) -> Iterator[None]:
         self.check()
         if connection.dialect.name == "postgresql":
             self._driver = connection.connection.driver_connection
-        return self
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._driver = None
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._driver = None
 
     def cut(self) -> None:
         with self._lock:
@@ -292,6 +267,6 @@ class _Canceller:
             if self._driver is not None and not self._driver.closed:
                 with (
                     contextlib.suppress(Exception),
-                    socket.socket(fileno=os.dup(self._driver.fileno())) as line,
+                    socket.socket(fileno=os.dup(self._driver.fileno())) as duplicate,
                 ):
-                    line.shutdown(socket.SHUT_RDWR)
+                    duplicate.shutdown(socket.SHUT_RDWR)

@@ -1,11 +1,12 @@
-"""Going on after the database was restored from a backup.
+"""Lets a cluster go on after its database was restored from a backup, reusing no offset.
 
 An offset that the lost commits issued is in a WAL object that the database does not know, or below
 the log end that GC recorded before it deleted that object. So the sum of the two is past them all.
 Inline batches leave no such trace: a log that had any also leaps past what the database could hold.
+
 Processes may still use the database that the backup came from, so they are fenced off first, and
-what they acknowledged until then is counted too.
-Every step can be repeated: the watermark, which lets the roles start, moves last.
+what they acknowledged until then is counted too. Every step can be repeated: the watermark, which
+lets the roles start, moves last.
 """
 
 import asyncio
@@ -32,20 +33,15 @@ from lakestream.metadata.log import objects
 from lakestream.metadata.log import rows as logs
 from lakestream.metadata.store import MetadataStore
 from lakestream.objects import open_object_store
-from lakestream.repair import sql as recovery
+from lakestream.repair import sql
 from lakestream.repair.verify import Damage, verify
 from lakestream.runtime.tasks import map_bounded
 from lakestream.storage.cluster import fence
 from lakestream.storage.cluster.pairing import DATA_FOLDERS, MARKER, Marker, marker_in, read_marker
-from lakestream.storage.engine import Engine, EngineOptions
-from lakestream.storage.formats import parquet, wal
-from lakestream.storage.formats.checked_json import (
-    find_document,
-    read_document,
-    replace_document,
-    write_document,
-)
+from lakestream.storage.engine import Engine
+from lakestream.storage.formats import checked_json, parquet, wal
 from lakestream.storage.gc.collector import DELETIONS, LOG_ENDS
+from lakestream.storage.options import EngineOptions
 
 _T = TypeVar("_T")
 
@@ -58,18 +54,20 @@ _INLINE_LEAP = 1_000_000_000
 
 @dataclass(frozen=True)
 class Plan:
+    """What a recovery is going to do, for the person who confirms it."""
+
     row: ClusterRow
     marker: Marker
     moves: dict[int, tuple[int, int]]  # For each log, its end as restored and its new end.
-    unknown: list[str]
-    missing: list[Damage]
+    unknown: list[str]  # Objects that the database does not know. They are set aside.
+    missing: list[Damage]  # Entries whose objects are gone. They leave the index.
 
 
 @contextlib.asynccontextmanager
 async def open_unpaired(*, metadata: str, storage: str) -> AsyncIterator[Engine]:
-    """An engine that runs nothing in the background, and checks no pairing."""
+    """Opens an engine that runs nothing in the background, and checks no pairing."""
     objects = open_object_store(storage)
-    async with contextlib.aclosing(MetadataStore(metadata, read_only_will_do=True)) as store:
+    async with contextlib.aclosing(MetadataStore(metadata, allow_read_only=True)) as store:
         yield Engine(store, objects, storage, EngineOptions())
 
 
@@ -90,7 +88,7 @@ async def paired(engine: Engine) -> None:
 
 
 async def plan_recovery(engine: Engine, *, of_a_copy: bool = False) -> Plan | None:
-    """None when the stores are paired as they are. Changes nothing.
+    """Plans a recovery, changing nothing. Returns None if the stores are paired as they are.
 
     A copy that lacks nothing is paired, and so is its original. `of_a_copy` plans for it anyway.
     """
@@ -109,22 +107,23 @@ async def has_live_roles(engine: Engine) -> bool:
 
 
 async def recover(engine: Engine, plan: Plan) -> Plan:
-    """Gives the plan as it was carried out, with what was acknowledged since `plan` was made."""
+    """Carries the plan out, and returns it with what was acknowledged since it was made."""
     # A login that cannot write would stop every role, and then fail to let them start again.
     await engine.metadata.write(partial(identity.advance, next_log_id=0), watermark=False)
     for _ in range(_FENCE_ATTEMPTS):
-        barrier = await _put_up_fence(engine, plan)
+        barrier = await _raise_fence(engine, plan)
         await asyncio.sleep(fence.FENCE_TIMEOUT * _CLOCK_RATE_SLACK)
-        if not await _stands(engine, barrier):
+        if not await _fence_holds(engine, barrier):
             continue
         await _rescue_from_gc(engine)
         row, _ = await engine.metadata.read(identity.inspect)
         assert row
         final = await _survey(engine, row, replace(barrier, watermark=plan.marker.watermark))
         ends = {log_id: end for log_id, (_, end) in final.moves.items()}
-        await write_document(engine.objects, LOG_ENDS, await _recorded_ends(engine) | ends)
+        recorded = await _read_or_empty(engine, LOG_ENDS, dict[int, int])
+        await checked_json.write_document(engine.objects, LOG_ENDS, recorded | ends)
         await map_bounded(final.unknown, lambda key: _set_aside(engine, key), 4)
-        if await _stands(engine, barrier):
+        if await _fence_holds(engine, barrier):
             await _resume(engine, final, ends, barrier.watermark + 1)
             return final
     raise StoresNotPaired(
@@ -133,22 +132,22 @@ async def recover(engine: Engine, plan: Plan) -> Plan:
     )
 
 
-async def _put_up_fence(engine: Engine, plan: Plan) -> Marker:
+async def _raise_fence(engine: Engine, plan: Plan) -> Marker:
     """Puts the marker ahead of every database, this one included."""
     for _ in range(10 * _FENCE_ATTEMPTS):
-        stored = await find_document(engine.objects, MARKER)
+        stored = await checked_json.find_document(engine.objects, MARKER)
         marker = marker_in(stored) or plan.marker
         # By the clock too: with the marker lost, the leaps of earlier recoveries are not known.
         highest = max(marker.watermark, plan.row.identity.watermark, plan.row.now)
         # Two recoveries at once must not take each other's fence for their own.
         barrier = replace(marker, watermark=highest + LEAP + secrets.randbelow(LEAP))
-        if await replace_document(engine.objects, MARKER, barrier, stored):
+        if await checked_json.replace_document(engine.objects, MARKER, barrier, stored):
             return barrier
     raise StoreUnavailable(f"cannot write {MARKER}: it is refused each time")
 
 
-async def _stands(engine: Engine, barrier: Marker) -> bool:
-    """False if a writer that sets no condition has overwritten the fence."""
+async def _fence_holds(engine: Engine, barrier: Marker) -> bool:
+    """Whether the marker is still ours: a writer that sets no condition may overwrite it."""
     marker = await read_marker(engine.objects)
     if marker and marker.watermark > barrier.watermark:
         raise StoresNotPaired("another `lakestream recover` has begun on this object store")
@@ -156,16 +155,16 @@ async def _stands(engine: Engine, barrier: Marker) -> bool:
 
 
 async def _rescue_from_gc(engine: Engine) -> None:
-    """The other side's GC may still delete what it has named, so the index takes copies."""
+    """Indexes copies of the objects that the original database's GC may still delete."""
 
     async def rescue(key: str) -> None:
         name = objects.new_name(await engine.metadata.read(dialect.now_ms))
         copy = f"{posixpath.dirname(key)}/{name}{posixpath.splitext(key)[1]}"
         if await _copy(engine, key, copy):
-            await engine.metadata.write(recovery.repoint, key, copy, watermark=False)
+            await engine.metadata.write(sql.repoint, key, copy, watermark=False)
 
     named = await _read_or_empty(engine, DELETIONS, list[str])
-    await map_bounded(await engine.metadata.read(recovery.indexed, named), rescue, 4)
+    await map_bounded(await engine.metadata.read(sql.indexed, named), rescue, 4)
 
 
 async def _survey(engine: Engine, row: ClusterRow, found: Marker | None) -> Plan:
@@ -189,7 +188,7 @@ async def _survey(engine: Engine, row: ClusterRow, found: Marker | None) -> Plan
                 unindexed[section.log_id] += section.records
 
     await map_bounded([key for key in unknown if key.startswith("wal/")], count, 8)
-    recorded = await _recorded_ends(engine)
+    recorded = await _read_or_empty(engine, LOG_ENDS, dict[int, int])
     compacted = await _compacted_ends(engine, unknown)
     moves = {}
     for log_id, log in (await engine.metadata.read(logs.load)).items():
@@ -216,18 +215,14 @@ async def _resume(engine: Engine, plan: Plan, ends: dict[int, int], watermark: i
     }
     lost = [(damage.log_id, damage.start, damage.end) for damage in plan.missing]
     await engine.metadata.write(migrations.migrate, watermark=False)
-    await engine.metadata.write(recovery.resume, counters, ends, lost, watermark=False)
+    await engine.metadata.write(sql.resume, counters, ends, lost, watermark=False)
     await engine.pairing.establish()
     await engine.pairing.advance()
 
 
-async def _recorded_ends(engine: Engine) -> dict[int, int]:
-    return await _read_or_empty(engine, LOG_ENDS, dict[int, int])
-
-
 async def _read_or_empty(engine: Engine, key: str, kind: type[_T]) -> _T:
     try:
-        return await read_document(engine.objects, key, kind)
+        return await checked_json.read_document(engine.objects, key, kind)
     except MissingObject:
         return kind()
 
@@ -251,7 +246,7 @@ async def _set_aside(engine: Engine, key: str) -> None:
 
 
 async def _copy(engine: Engine, key: str, target: str) -> bool:
-    """False if the other side's GC has deleted it."""
+    """Copies an object. Returns False if the original database's GC has deleted it."""
     step = 16 * MIB
     with tempfile.SpooledTemporaryFile(step) as file:
         try:

@@ -1,22 +1,20 @@
-"""The transactions that let a restored database go on."""
+"""Holds the transactions that let a restored database go on."""
 
 from collections.abc import Collection, Mapping, Sequence
 
 import sqlalchemy as sa
 
 from lakestream.api.errors import StoreUnavailable
-from lakestream.metadata import dialect
-from lakestream.metadata import schema as tables
+from lakestream.metadata import dialect, schema
 from lakestream.metadata.cluster import identity, owner
-from lakestream.metadata.cluster.identity import ClusterRow
 from lakestream.metadata.log import index, objects, producers
 from lakestream.metadata.log import rows as logs
-from lakestream.registry import sql as registry
+from lakestream.registry import sql as registry_sql
 
 
 def indexed(connection: sa.Connection, keys: Collection[str]) -> list[str]:
     """Those of the keys that an index row names."""
-    key = tables.log_index.c.object_key
+    key = schema.log_index.c.object_key
     query = sa.select(key).where(dialect.among(connection, key, keys)).distinct()
     return list(connection.scalars(query))
 
@@ -25,7 +23,7 @@ def repoint(connection: sa.Connection, key: str, copy: str) -> None:
     """Makes the index name an object's copy in its place."""
     if not objects.publish(connection, [copy], dialect.now_ms(connection)):
         raise StoreUnavailable(f"copying {key} took too long")
-    rows = tables.log_index.update().where(tables.log_index.c.object_key == key)
+    rows = schema.log_index.update().where(schema.log_index.c.object_key == key)
     connection.execute(rows.values(object_key=copy))
 
 
@@ -34,16 +32,16 @@ def resume(
     counters: Mapping[str, int],
     ends: Mapping[int, int],
     lost: Sequence[tuple[int, int, int]],
-) -> ClusterRow:
+) -> identity.ClusterRow:
     """Raises the counters and log ends, and unindexes the `lost` (log, start, end) ranges."""
-    connection.execute(tables.cluster.update().values(dict(counters)))
+    connection.execute(schema.cluster.update().values(dict(counters)))
     # A process that outlived the restore reads the whole catalog again.
-    connection.execute(tables.catalog_entries.update().values(version=counters["catalog_version"]))
-    connection.execute(tables.leases.delete().where(~tables.leases.c.name.startswith(owner.LEASE)))
-    for table in (tables.members, tables.writers):
+    connection.execute(schema.catalog_entries.update().values(version=counters["catalog_version"]))
+    connection.execute(schema.leases.delete().where(~schema.leases.c.name.startswith(owner.LEASE)))
+    for table in (schema.members, schema.writers):
         connection.execute(table.delete())
     producers.outdate(connection, {log_id for log_id, _, _ in lost})
-    registry.skip_schema_ids(connection)
+    registry_sql.skip_schema_ids(connection)
     rows = logs.lock(connection, {*ends, *(log_id for log_id, _, _ in lost)})
     for log_id, start, end in lost:
         waiting, inline = index.remove(connection, log_id, start, end)

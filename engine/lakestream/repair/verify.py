@@ -7,7 +7,6 @@ from lakestream.api.errors import DamagedObject
 from lakestream.api.logs import IndexEntry, LogState, Tier
 from lakestream.metadata.log import index
 from lakestream.metadata.log import rows as logs
-from lakestream.metadata.log.rows import LogRow
 from lakestream.runtime.tasks import map_bounded
 from lakestream.storage.engine import Engine
 from lakestream.storage.formats import wal
@@ -17,6 +16,8 @@ _PAGE = 256
 
 
 class Damage(NamedTuple):
+    """A range of a log's offsets that cannot be read as the index says, and why."""
+
     log_id: int
     start: int
     end: int
@@ -31,7 +32,10 @@ class Damage(NamedTuple):
 async def verify(
     engine: Engine, *, deep: bool = False, progress: Callable[[int, int], None] = lambda *_: None
 ) -> AsyncIterator[Damage]:
-    """Safe beside running roles. `progress` hears how many logs of how many are done."""
+    """Yields all damage; `deep` also reads every byte. It is safe beside running roles.
+
+    `progress` is called with the number of logs done and the number in all.
+    """
     rows = await engine.metadata.read(logs.load)
     checker = _Checker(engine, deep)
     for done, row in enumerate(rows.values(), 1):
@@ -46,7 +50,7 @@ class _Checker:
         self._engine, self._deep = engine, deep
         self._sizes: dict[str, int] = {}  # Of the WAL objects seen, which logs share.
 
-    async def check_log(self, row: LogRow) -> AsyncIterator[Damage]:
+    async def check_log(self, row: logs.LogRow) -> AsyncIterator[Damage]:
         read, position = self._engine.metadata.read, row.start_offset
         while entries := await read(
             index.between, row.id, position, row.end_offset, _PAGE, inline=True

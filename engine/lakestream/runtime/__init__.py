@@ -1,1 +1,1 @@
-"""What every part of a process needs: tasks, byte budgets, backoff, memory and logging."""
+"""Provides what every part of a process needs: tasks, byte budgets, backoff, memory and logging."""

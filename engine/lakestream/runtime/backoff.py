@@ -1,4 +1,4 @@
-"""How long to wait before trying again. Every retry loop takes its pauses from a `Backoff`."""
+"""Says how long to wait before trying again. Every retry loop takes its pauses from a `Backoff`."""
 
 import asyncio
 import math

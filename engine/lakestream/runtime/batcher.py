@@ -1,4 +1,4 @@
-"""Turns many small calls into few transactions."""
+"""Gathers many small concurrent calls into a few batches, so that they share a transaction."""
 
 import asyncio
 import itertools
@@ -12,9 +12,9 @@ _MAX_BATCH = 1000
 
 
 class Batcher(Generic[T, R]):
-    """One batch runs at a time, and what arrives meanwhile is the next.
+    """Applies one batch at a time. What is submitted meanwhile makes up the next.
 
-    A pause follows a batch of several, so that a crowd shares more while a lone caller never waits.
+    It pauses after a batch of several, so that batches grow under load. A lone caller never waits.
     """
 
     def __init__(self, apply: Callable[[list[T]], Awaitable[Sequence[R]]], pause: float) -> None:
@@ -24,6 +24,7 @@ class Batcher(Generic[T, R]):
         self._arrived = asyncio.Event()
 
     async def submit(self, item: T) -> R:
+        """Returns the item's result or raises its batch's error, once `run` has applied it."""
         future: asyncio.Future[R] = asyncio.get_running_loop().create_future()
         self._queue[future] = item
         self._arrived.set()

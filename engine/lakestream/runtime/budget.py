@@ -1,4 +1,4 @@
-"""A limit on the bytes that work under way may hold. Work that does not fit waits its turn.
+"""Limits the bytes that work under way may hold. Work that does not fit waits in a queue.
 
 Waiters are served in the order in which they began to take memory, so requests that are half read
 finish before new ones start. There are two ways to wait:

@@ -1,7 +1,7 @@
-"""Memory that is taken without waiting, and taken back from those who have hoarded most.
+"""Limits memory without making anyone wait: past the limit, it evicts a holder.
 
-Hoarding is bytes times seconds, so a large request that moves along outlasts smaller ones that
-have stalled.
+The victim is the holder with the most bytes times seconds, so a large request that makes progress
+outlasts smaller ones that have stalled.
 """
 
 import time
@@ -9,6 +9,8 @@ from collections.abc import Callable
 
 
 class EvictingBudget:
+    """The limit that a set of `Share`s stays under together."""
+
     def __init__(self, limit: int, clock: Callable[[], float] = time.monotonic) -> None:
         self.limit, self.used = limit, 0
         self._clock = clock
@@ -16,28 +18,28 @@ class EvictingBudget:
 
 
 class Share:
-    """`evict` gets the share's size, and has to free what it stands for."""
+    """One holder's part of a budget. `evict` is called with its size, and must free that memory."""
 
-    def __init__(self, pool: EvictingBudget, evict: Callable[[int], None]) -> None:
-        self._pool, self._evict = pool, evict
-        self._size, self._hoarded, self._resized_at = 0, 0.0, 0.0
+    def __init__(self, budget: EvictingBudget, evict: Callable[[int], None]) -> None:
+        self._budget, self._evict = budget, evict
+        self._size, self._byte_seconds, self._resized_at = 0, 0.0, 0.0
 
     def resize(self, size: int) -> None:
-        """Size 0 also forgives the past."""
-        pool = self._pool
-        size = min(size, pool.limit // 2)  # No share is too large to be had.
-        now = pool._clock()
-        self._hoarded, self._resized_at = self._hoarded_by(now) if size else 0, now
-        pool.used, self._size = pool.used + size - self._size, size
+        """Sets the bytes held, and evicts until all fit. Size 0 also resets the byte-seconds."""
+        budget = self._budget
+        size = min(size, budget.limit // 2)  # No share is too large to be had.
+        now = budget._clock()
+        self._byte_seconds, self._resized_at = self._byte_seconds_at(now) if size else 0, now
+        budget.used, self._size = budget.used + size - self._size, size
         if not size:
-            pool._shares.pop(self, None)
+            budget._shares.pop(self, None)
             return
-        pool._shares[self] = None
-        while pool.used > pool.limit:
-            hoarder = max(pool._shares, key=lambda share: share._hoarded_by(now))
-            held = hoarder._size
-            hoarder.resize(0)
-            hoarder._evict(held)
+        budget._shares[self] = None
+        while budget.used > budget.limit:
+            victim = max(budget._shares, key=lambda share: share._byte_seconds_at(now))
+            held = victim._size
+            victim.resize(0)
+            victim._evict(held)
 
-    def _hoarded_by(self, now: float) -> float:
-        return self._hoarded + self._size * (now - self._resized_at)
+    def _byte_seconds_at(self, now: float) -> float:
+        return self._byte_seconds + self._size * (now - self._resized_at)

@@ -1,4 +1,4 @@
-"""The process's log: lines for a terminal, JSON for a pod."""
+"""Sets up the process's logging: plain lines for a terminal, JSON for a pod."""
 
 import json
 import logging
@@ -7,24 +7,24 @@ import time
 from datetime import UTC, datetime
 from types import TracebackType
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class _Json(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        line = {
+        fields = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             "logger": record.name,
             "message": record.getMessage(),
         }
         if record.exc_info:
-            line["traceback"] = self.formatException(record.exc_info)
-        return json.dumps(line)
+            fields["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(fields)
 
 
 def configure_logging(log_format: str) -> None:
-    """Other libraries speak only of warnings: below that, some print credentials."""
+    """Logs to stderr. Other libraries log only warnings: below that, some print credentials."""
     handler = logging.StreamHandler()
     text = logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%H:%M:%S")
     handler.setFormatter(_Json() if log_format == "json" else text)
@@ -37,15 +37,15 @@ def configure_logging(log_format: str) -> None:
 
 
 def log_last_words(cause: str) -> None:
-    """Why the process ends, as one line in the form of its log."""
+    """Reports why the process ends, as one line in the format of its logging."""
     if any(isinstance(handler.formatter, _Json) for handler in logging.root.handlers):
-        log.error("%s", cause)
+        logger.error("%s", cause)
     else:
         print(f"lakestream: {cause}", file=sys.stderr)
 
 
 def _log_crash(kind: type[BaseException], error: BaseException, at: TracebackType | None) -> None:
-    log.error("%s: %s", kind.__name__, error, exc_info=(kind, error, at))
+    logger.error("%s: %s", kind.__name__, error, exc_info=(kind, error, at))
 
 
 _QUIET_SECONDS = 5

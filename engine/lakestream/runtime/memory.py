@@ -1,4 +1,4 @@
-"""How a role's process manages its memory."""
+"""Tunes the C allocator and Python's garbage collector for a long-running process."""
 
 import ctypes
 import gc
@@ -10,7 +10,7 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 
 
 def tune_allocators() -> None:
-    """Call it before pyarrow is imported.
+    """Gives the process a single heap. Call it before pyarrow is imported.
 
     One heap for every thread and for Arrow keeps the peak near what is in use. Buffers of a few MiB
     come from that heap too, since mapping each afresh costs a page fault for every 4 KiB.
@@ -24,6 +24,6 @@ def tune_allocators() -> None:
 
 
 def freeze_gc() -> None:
-    """Start-up is over: what it made need never be searched for cycles, which stalls the loop."""
+    """Exempts what start-up made from the search for cycles, which stalls the event loop."""
     gc.freeze()
     gc.set_threshold(20_000)

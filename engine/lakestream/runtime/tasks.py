@@ -1,4 +1,4 @@
-"""Work that runs beside the event loop's callers: tasks, repeated passes and threads."""
+"""Runs work in the background: tasks tied to a block, periodic passes and threads."""
 
 import asyncio
 import contextlib
@@ -14,13 +14,13 @@ _T = TypeVar("_T")
 _R = TypeVar("_R")
 _Args = TypeVarTuple("_Args")
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 # Each can hold several copies of a decompressed batch. More cores are used by more pods.
 _THREADS = ThreadPoolExecutor(2, "storage")
 
 
 async def run_cpu(act: Callable[[*_Args], _T], *args: *_Args) -> _T:
-    """For work that needs a core and never waits."""
+    """Runs a function on the shared threads. It is for work that needs a core and never waits."""
     return await asyncio.get_running_loop().run_in_executor(_THREADS, act, *args)
 
 
@@ -32,6 +32,7 @@ async def stop(*tasks: "asyncio.Task[Any]") -> None:
 
 @contextlib.asynccontextmanager
 async def running(*work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    """Runs the coroutines as tasks for the length of the block, and then cancels them."""
     tasks = [asyncio.create_task(coroutine) for coroutine in work]
     try:
         yield
@@ -47,14 +48,16 @@ async def repeat(what: str, interval: float, act: Callable[[], Awaitable[object]
         try:
             await act()
             if last:
-                log.info("%s works again", what)
+                logger.info("%s works again", what)
             last = None
         except MustStop:
             return  # The engine reports it, and ends the process.
         except Exception as error:
             if str(error) != last:
                 expected = isinstance(error, LakestreamError)
-                log.warning("%s failed and will be retried: %s", what, error, exc_info=not expected)
+                logger.warning(
+                    "%s failed and will be retried: %s", what, error, exc_info=not expected
+                )
             last = str(error)
         await asyncio.sleep(max(interval - (time.monotonic() - started), interval / 10))
 
@@ -62,7 +65,7 @@ async def repeat(what: str, interval: float, act: Callable[[], Awaitable[object]
 async def map_bounded(
     items: Iterable[_T], act: Callable[[_T], Awaitable[_R]], at_once: int
 ) -> list[_R]:
-    """The results in order. The first failure cancels the rest."""
+    """Maps `at_once` items at a time, keeping their order. The first failure cancels the rest."""
     results: dict[int, _R] = {}
     queue = enumerate(items)
 

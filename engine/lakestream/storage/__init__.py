@@ -1,1 +1,1 @@
-"""Logs on the two stores: writing, reading and their whole lifecycle."""
+"""Keeps logs in the metadata store and the object store: writes, reads, compacts and deletes."""

@@ -25,8 +25,6 @@ from lakestream.storage.read.reader import LogReader
 from lakestream.storage.read.tail import Tail
 from lakestream.storage.write.writer import WalWriter
 
-__all__ = ["Engine", "EngineOptions", "open_engine"]
-
 
 class Engine:
     """The storage services of one process."""
@@ -68,19 +66,16 @@ async def open_engine(
         engine = Engine(store, objects, storage, options)
         engine.cluster_id = await engine.pairing.establish()
         await engine.catalog.refresh()
-        room = (
-            [] if store.is_postgresql else [repeat("keeping room for SQLite", 1, store.keep_room)]
-        )
 
         async def poll() -> None:
             await engine.monitor.poll()
             await engine.writer.check_inline_backlog()
 
         async with running(
-            *room,
+            repeat("keeping room for SQLite", 1, store.keep_room),
             engine.writer.commit_objects(),
             engine.writer.commit_inline(),
-            engine.pairing.fence.stay_ahead(),
+            engine.pairing.fence.renew_while_busy(),
             engine.tail.follow(),
             engine.loader.expire_caches(),
             repeat("reading the cluster's state", 1, poll),

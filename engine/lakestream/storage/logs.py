@@ -1,4 +1,4 @@
-"""The calls on a log that are not reads of its records: append, trim, fence and look up."""
+"""Offers the calls on a log that are not reads of its records: append, trim, fence and look up."""
 
 import asyncio
 import dataclasses
@@ -32,7 +32,7 @@ class StoredBatch(NamedTuple):
 
 
 class Logs:
-    """The door to logs for everything above storage, so that none of it needs SQL."""
+    """Lets everything above storage change and inspect logs without any SQL."""
 
     def __init__(self, metadata: MetadataStore, catalog: CatalogCache, writer: WalWriter) -> None:
         self._metadata, self._catalog, self._writer = metadata, catalog, writer
@@ -76,9 +76,8 @@ class Logs:
 
         Without `erase` their entries stay until the next retention pass.
         """
-        return await self._metadata.write(
-            partial(trim.trim, erase=erase), log_id, offset, watermark=True
-        )
+        transaction = partial(trim.trim, erase=erase)
+        return await self._metadata.write(transaction, log_id, offset, watermark=True)
 
     async def fence(self, log_id: int) -> None:
         await self._metadata.write(logs.close, [log_id], LogState.FENCED, watermark=True)

@@ -1,12 +1,14 @@
-"""What can be tuned when an engine is opened. Times are in seconds."""
+"""Lists what can be tuned when an engine is opened."""
 
 from dataclasses import dataclass
 
-from lakestream.api.units import MIB
+from lakestream.api.units import KIB, MIB
 
 
 @dataclass(frozen=True)
 class EngineOptions:
+    """The engine's intervals, in seconds, and its limits on memory and sizes."""
+
     flush_interval: float = 0.2
     flush_size: int = 4 * MIB
     append_timeout: float = 30
@@ -16,7 +18,7 @@ class EngineOptions:
     tail_cache_bytes: int = 32 * MIB
     replay_cache_bytes: int = 24 * MIB
     read_ahead_bytes: int = 24 * MIB
-    row_group_bytes: int = 900 * 1024  # One group fills a default fetch of a partition.
+    row_group_bytes: int = 900 * KIB  # One group fills a default fetch of a partition.
     compaction_bytes: int = 96 * MIB  # WAL bytes that a compactor holds at once.
     # Uncompressed. An object's index row and footer grow with it, and each is read whole.
     merged_bytes: int = 64 * MIB

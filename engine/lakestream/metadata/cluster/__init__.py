@@ -1,1 +1,1 @@
-"""SQL for what the whole cluster shares: its identity, catalog, leases and processes."""
+"""Holds the SQL for what the whole cluster shares: its identity, format, leases and processes."""

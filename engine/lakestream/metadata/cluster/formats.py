@@ -23,13 +23,13 @@ def needed_for(changes: Changes) -> int:
 
 
 def require(connection: sa.Connection, number: int) -> None:
-    """Raises `OlderProcesses` while a live process cannot read that format."""
+    """Raises the cluster's format to `number`. Refuses while a live process cannot read that."""
     if connection.execute(sa.select(cluster.c.format)).scalar_one() >= number:
         return
     older = {
-        f"broker {member.broker_id}" if member.role == "broker" else f"a {member.role}"
-        for member in processes.live(connection).values()
-        if member.format < number
+        f"broker {process.broker_id}" if process.role == "broker" else f"a {process.role}"
+        for process in processes.live(connection)
+        if process.format < number
     }
     if older:
         raise OlderProcesses(

@@ -1,4 +1,8 @@
-"""The one row that names the cluster, and its counters."""
+"""Keeps the one row that names the cluster and holds its counters.
+
+The watermark is a counter that `storage.cluster.pairing` copies to the object store's marker,
+`cluster.json`. A database whose watermark is below the marker's has been restored from a backup.
+"""
 
 from typing import NamedTuple
 
@@ -15,12 +19,16 @@ LEAP = 10_000_000
 
 
 class Identity(NamedTuple):
+    """What the database and the marker must agree on."""
+
     cluster_id: str
     format: int
     watermark: int
 
 
 class ClusterRow(NamedTuple):
+    """The cluster's row, and the database's time when it was read."""
+
     identity: Identity
     catalog_version: int
     next_log_id: int
@@ -29,6 +37,7 @@ class ClusterRow(NamedTuple):
 
 
 def check_identity(found: Identity | None, expected: Identity) -> None:
+    """Raises unless the database (`found`) holds the expected cluster and is not behind it."""
     if found is None:
         raise StoresNotPaired(
             f"the database is empty, but the object store belongs to cluster {expected.cluster_id}:"
@@ -68,7 +77,7 @@ def load(connection: sa.Connection) -> ClusterRow | None:
 
 
 def inspect(connection: sa.Connection) -> tuple[ClusterRow | None, bool]:
-    """The row of a database that may be empty, and whether its schema is up to date."""
+    """Returns the row, if the database has one yet, and whether its schema is up to date."""
     revision = migrations.revision(connection)
     return load(connection) if revision else None, revision >= migrations.NEWEST
 
@@ -84,7 +93,7 @@ def initialise(connection: sa.Connection, cluster_id: str) -> ClusterRow:
 
 
 def raise_watermark(connection: sa.Connection, unless_past: int | None) -> ClusterRow | None:
-    """None if another process has raised it past `unless_past`."""
+    """Adds one to the watermark, or returns None if it is already past `unless_past`."""
     statement = cluster.update().values(watermark=cluster.c.watermark + 1)
     if unless_past is not None:
         statement = statement.where(cluster.c.watermark <= unless_past)

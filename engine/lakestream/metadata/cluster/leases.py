@@ -1,4 +1,4 @@
-"""Leases. A token is never issued twice, and the transaction that publishes work checks it."""
+"""Gives work to one worker at a time. The transaction that publishes the work checks its lease."""
 
 import uuid
 from collections.abc import Collection, Sequence
@@ -12,6 +12,8 @@ from lakestream.metadata.schema import leases
 
 
 class Lease(NamedTuple):
+    """One claim of a name. A token is never issued twice, so a later claim invalidates this one."""
+
     name: str
     token: str
 
@@ -26,11 +28,11 @@ def claim(
     free = [name for name in names if name not in taken][:limit]
     if not free:
         return []
-    terms = {"token": uuid.uuid4().hex, "expires": now + duration_ms}
+    values = {"token": uuid.uuid4().hex, "expires": now + duration_ms}
     statement = (
         dialect.insert(connection, leases)
-        .values([{"name": name} | terms for name in sorted(free)])
-        .on_conflict_do_update(index_elements=["name"], set_=terms, where=leases.c.expires <= now)
+        .values([{"name": name} | values for name in sorted(free)])
+        .on_conflict_do_update(index_elements=["name"], set_=values, where=leases.c.expires <= now)
     )
     claimed = connection.execute(statement.returning(leases.c.name, leases.c.token))
     return [Lease(name, token) for name, token in claimed]
@@ -46,7 +48,7 @@ def release(connection: sa.Connection, tokens: Collection[str]) -> None:
 
 
 def check(connection: sa.Connection, lease: Lease) -> None:
-    """Keeps the lease from changing hands until the transaction ends."""
+    """Raises `LeaseLost`, or keeps the lease from changing hands until the transaction ends."""
     check_all(connection, [lease])
 
 

@@ -1,17 +1,25 @@
-"""Whose processes run on these stores: leases that all of the owner's processes renew."""
+"""Records which LakestreamCluster owns the stores, in leases that all of its processes renew."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from lakestream.api.errors import MustStop
 from lakestream.metadata import dialect
 from lakestream.metadata.schema import leases
 
-# It holds the owner's name. The lease `owner/NAME` holds the uid of the one that has that name.
+# This lease's token is the owner's name. That of the lease `owner/NAME` is the owner's uid.
 LEASE = "owner"
 
 
+class StoresInUse(MustStop):
+    """The stores belong to another owner."""
+
+
 class Tenure(NamedTuple):
+    """Who holds an owner's lease, and when it was last renewed."""
+
     owner: str
     renewed: int  # By the database's clock.
 
@@ -27,13 +35,26 @@ def claim(
     available = leases.c.token == owner
     if abandoned:
         available |= (leases.c.token == abandoned.owner) & (leases.c.expires == abandoned.renewed)
-    terms = {"token": owner, "expires": dialect.now(connection)}
-    statement = dialect.insert(connection, leases).values(name=lease, **terms)
+    values = {"token": owner, "expires": dialect.now(connection)}
+    statement = dialect.insert(connection, leases).values(name=lease, **values)
     connection.execute(
-        statement.on_conflict_do_update(index_elements=["name"], set_=terms, where=available)
+        statement.on_conflict_do_update(index_elements=["name"], set_=values, where=available)
     )
     current = sa.select(leases.c.token, leases.c.expires).where(leases.c.name == lease)
     return Tenure(*connection.execute(current).one())
+
+
+def renew(connection: sa.Connection, tokens: Mapping[str, str]) -> None:
+    """Renews each lease with its token, or raises `StoresInUse` if one has changed hands."""
+    for lease, token in tokens.items():
+        if (current := claim(connection, token, None, lease).owner) != token:
+            raise StoresInUse(f"{in_use(lease, current)}, which has taken them over")
+
+
+def in_use(lease: str, token: str) -> str:
+    name = lease.removeprefix(uid_lease(""))
+    who = token if lease == LEASE else f"another {name} (uid {token})"
+    return f"these stores are in use by {who}"
 
 
 def holder(connection: sa.Connection) -> str | None:

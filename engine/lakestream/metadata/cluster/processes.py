@@ -1,4 +1,4 @@
-"""The processes that are alive, and the newest format each can read."""
+"""Lists the cluster's live processes by their heartbeats, in the table `members`."""
 
 import msgspec
 import sqlalchemy as sa
@@ -9,6 +9,8 @@ from lakestream.metadata.schema import members
 
 
 class Process(Value, frozen=True):
+    """One role of one process. `format` is the newest cluster format that it can read."""
+
     role: str
     broker_id: int = -1
     host: str = ""
@@ -18,20 +20,24 @@ class Process(Value, frozen=True):
     format: int = 0
 
 
-def beat(connection: sa.Connection, member_id: str, member: Process, duration_ms: int) -> None:
-    terms = {
-        "expires": dialect.now(connection) + duration_ms,
-        "body": msgspec.json.encode(member).decode(),
+def beat(
+    connection: sa.Connection, process_id: str, process: Process, lifetime_ms: int
+) -> list[Process]:
+    """Records a heartbeat, and returns the live processes."""
+    values = {
+        "expires": dialect.now(connection) + lifetime_ms,
+        "body": msgspec.json.encode(process).decode(),
     }
-    statement = dialect.insert(connection, members).values(id=member_id, **terms)
-    connection.execute(statement.on_conflict_do_update(index_elements=["id"], set_=terms))
+    statement = dialect.insert(connection, members).values(id=process_id, **values)
+    connection.execute(statement.on_conflict_do_update(index_elements=["id"], set_=values))
+    return live(connection)
 
 
-def leave(connection: sa.Connection, member_id: str) -> None:
-    connection.execute(members.delete().where(members.c.id == member_id))
+def leave(connection: sa.Connection, process_id: str) -> None:
+    connection.execute(members.delete().where(members.c.id == process_id))
 
 
-def live(connection: sa.Connection) -> dict[str, Process]:
-    query = sa.select(members.c.id, members.c.body).order_by(members.c.expires)
-    rows = connection.execute(query.where(members.c.expires > dialect.now(connection)))
-    return {member_id: msgspec.json.decode(body, type=Process) for member_id, body in rows}
+def live(connection: sa.Connection) -> list[Process]:
+    query = sa.select(members.c.body).order_by(members.c.expires)
+    bodies = connection.scalars(query.where(members.c.expires > dialect.now(connection)))
+    return [msgspec.json.decode(body, type=Process) for body in bodies]

@@ -1,1 +1,1 @@
-"""SQL for logs: their offsets, index entries, producers and objects."""
+"""Holds the SQL for logs: their offsets, index entries, producers and objects."""

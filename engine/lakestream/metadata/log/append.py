@@ -1,4 +1,4 @@
-"""The transaction that makes appends durable and gives them their offsets.
+"""Commits appends: one transaction makes them durable and gives them their offsets.
 
 A writer has one commit in flight, and keeps its outcomes in its own row. Sending the same commit
 again, after a lost reply, waits on that row and then gets the same outcomes.
@@ -11,24 +11,17 @@ from typing import NamedTuple
 import google_crc32c
 import sqlalchemy as sa
 
+from lakestream.api import idempotence
 from lakestream.api.errors import StoreUnavailable
-from lakestream.api.idempotence import (
-    AppendStatus,
-    Producer,
-    ProducerSequence,
-    RecentBatch,
-    check_sequence,
-    remember,
-)
+from lakestream.api.idempotence import AppendStatus, Producer, ProducerSequence, RecentBatch
 from lakestream.api.logs import Extent, IndexEntry, LogState, Tier
 from lakestream.api.values import Bytes
 from lakestream.metadata import dialect
 from lakestream.metadata.log import index, objects, producers
 from lakestream.metadata.log import rows as logs
-from lakestream.metadata.log.rows import LogRow
 
 CHANNEL = "lakestream_appends"
-_MAX_NOTICE = 7900  # PostgreSQL refuses 8000 bytes.
+_MAX_NOTIFICATION = 7900  # PostgreSQL refuses 8000 bytes.
 _OUTCOME = struct.Struct(">Bqqq")
 _MOVED = (
     *("end_offset", "append_time", "appended_bytes"),
@@ -37,38 +30,42 @@ _MOVED = (
 
 
 class Append(NamedTuple):
+    """Batches for one log, as they go into a commit."""
+
     log_id: int
     data: Bytes
     records: int
     max_timestamp: int
     log_append_time: bool
-    turn: ProducerSequence | None
-    session: int
+    sequence: ProducerSequence | None
+    session: int  # The id of its `WriteSession`.
     key: str | None = None  # The WAL object that holds it at `position`; None keeps it inline.
     position: int = 0
     oldest: bool = False  # Its producer has no earlier batch under way.
 
 
 class Outcome(NamedTuple):
-    verdict: int
+    """What became of one append: an `AppendStatus` and, if it is stored, where and when."""
+
+    status: int
     offset: int = -1
     append_time: int = -1
     log_start: int = -1
 
 
 def commit(
-    connection: sa.Connection, writer: str, sequence: int, appends: Sequence[Append]
+    connection: sa.Connection, writer: str, number: int, appends: Sequence[Append]
 ) -> list[Outcome]:
-    """`appends` are in the order in which each log takes them."""
+    """Runs the writer's commit `number`. `appends` are in the order that each log takes them."""
     done, saved, now = connection.execute(_lock_writer(connection), {"id": writer}).one()
-    if done == sequence:
+    if done == number:
         return list(map(Outcome._make, _OUTCOME.iter_unpack(saved)))
-    if done > sequence:
+    if done > number:
         raise StoreUnavailable("a later commit of this writer has overtaken this one")
     published = objects.publish(connection, {a.key for a in appends if a.key}, now)
     rows = logs.lock(connection, {append.log_id for append in appends})
     known = {}
-    if ids := {append.turn.producer_id for append in appends if append.turn}:
+    if ids := {append.sequence.producer_id for append in appends if append.sequence}:
         known = producers.load(connection, rows, ids)
     assignment = _Assignment(rows, known, published, now)
     outcomes = [assignment.assign(append) for append in appends]
@@ -77,10 +74,9 @@ def commit(
     producers.save(connection, assignment.producers)
     packed = b"".join(_OUTCOME.pack(*outcome) for outcome in outcomes)
     ends = ",".join(f"{row.id}:{row.end_offset}" for row in assignment.moved.values())
-    values = {"id": writer, "sequence": sequence, "now": now, "outcomes": packed}
-    connection.execute(
-        _record(connection), values | {"ends": ends if len(ends) < _MAX_NOTICE else ""}
-    )
+    values = {"id": writer, "sequence": number, "now": now, "outcomes": packed}
+    values["ends"] = ends if len(ends) < _MAX_NOTIFICATION else ""
+    connection.execute(_record(connection), values)
     return outcomes
 
 
@@ -95,24 +91,26 @@ def _lock_writer(connection: sa.Connection) -> sa.Executable:
 
 @dialect.built_once
 def _record(connection: sa.Connection) -> sa.Executable:
-    notice = (
+    notify = (
         f" RETURNING pg_notify('{CHANNEL}', :ends)" if dialect.is_postgresql(connection) else ""
     )
     return sa.text(
         "UPDATE writers SET sequence = :sequence, commit_time = :now, outcomes = :outcomes "
-        f"WHERE id = :id{notice}"
+        f"WHERE id = :id{notify}"
     )
 
 
 class _Assignment:
+    """Works out one commit's offsets, index entries and producer states, without any I/O."""
+
     def __init__(
         self,
-        rows: dict[int, LogRow],
+        rows: dict[int, logs.LogRow],
         known: dict[tuple[int, int], Producer],
         published: set[str],
         now: int,
     ) -> None:
-        self.moved: dict[int, LogRow] = {}
+        self.moved: dict[int, logs.LogRow] = {}
         self.producers: dict[tuple[int, int], Producer] = {}
         self._rows, self._known, self._published, self._now = rows, known, published, now
         self._runs: dict[int, list[tuple[int, list[Append]]]] = {}
@@ -129,20 +127,21 @@ class _Assignment:
         if row is None or row.state >= LogState.RETIRED:
             return Outcome(AppendStatus.DROPPED)
         offset, time = self._ends[row.id], max(self._now, row.append_time)
-        verdict, producer = AppendStatus.STORED, None
-        if turn := append.turn:
-            producer = self._known.get((row.id, turn.producer_id))
-            verdict = check_sequence(producer, turn, append.records, append.oldest)
-            if producer and (first := producer.retried(turn, append.records)):
-                return Outcome(verdict, first.offset, first.append_time, row.start_offset)
+        status, producer = AppendStatus.STORED, None
+        if sequence := append.sequence:
+            producer = self._known.get((row.id, sequence.producer_id))
+            status = idempotence.check_sequence(producer, sequence, append.records, append.oldest)
+            if producer and (first := producer.retried(sequence, append.records)):
+                return Outcome(status, first.offset, first.append_time, row.start_offset)
         if row.state == LogState.FENCED:
-            verdict = AppendStatus.FENCED
-        if verdict is not AppendStatus.STORED:
-            return Outcome(verdict, log_start=row.start_offset)
-        if turn:
-            key = (row.id, turn.producer_id)
-            batch = RecentBatch(turn.first_sequence, append.records, offset, time)
-            self._known[key] = self.producers[key] = remember(producer, turn.epoch, batch)
+            status = AppendStatus.FENCED
+        if status is not AppendStatus.STORED:
+            return Outcome(status, log_start=row.start_offset)
+        if sequence:
+            key = (row.id, sequence.producer_id)
+            batch = RecentBatch(sequence.first_sequence, append.records, offset, time)
+            producer = idempotence.remember(producer, sequence.epoch, batch)
+            self._known[key] = self.producers[key] = producer
         self._ends[row.id] += append.records
         runs = self._runs.setdefault(row.id, [])
         head = runs[-1][1][0] if runs else None
@@ -150,7 +149,7 @@ class _Assignment:
             runs[-1][1].append(append)
         else:
             runs.append((offset, [append]))
-        return Outcome(verdict, offset, time, row.start_offset)
+        return Outcome(status, offset, time, row.start_offset)
 
     def entries(self) -> list[IndexEntry]:
         found: list[IndexEntry] = []
@@ -176,7 +175,7 @@ def _entry(start: int, run: list[Append], time: int) -> IndexEntry:
     extents: list[Extent] = []
     for append in run:
         checksum = google_crc32c.extend(checksum, append.data)
-        if extents and sum(extents[-1]) == append.position:
+        if extents and extents[-1].end == append.position:
             extents[-1] = Extent(extents[-1].position, extents[-1].length + len(append.data))
         elif head.key:
             extents.append(Extent(append.position, len(append.data)))

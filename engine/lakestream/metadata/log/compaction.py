@@ -1,7 +1,6 @@
-"""Swapping index entries for compacted ones, each swap in one transaction under a lease."""
+"""Replaces index entries with compacted ones, each time in one transaction under a lease."""
 
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
 
 import sqlalchemy as sa
 
@@ -9,10 +8,8 @@ from lakestream.api.errors import LeaseLost
 from lakestream.api.logs import IndexEntry, LogState, Tier
 from lakestream.metadata import dialect
 from lakestream.metadata.cluster import leases
-from lakestream.metadata.cluster.leases import Lease
 from lakestream.metadata.log import index, objects
 from lakestream.metadata.log import rows as logs
-from lakestream.metadata.log.rows import LogRow
 from lakestream.metadata.schema import log_index
 from lakestream.metadata.schema import logs as log_rows
 
@@ -23,7 +20,10 @@ _UNCOMPACTED = log_index.c.end_offset > log_rows.c.compacted_offset
 def oldest_uncompacted(
     connection: sa.Connection, log_ids: Collection[int], max_bytes: int, max_entries: int
 ) -> tuple[list[IndexEntry], bool]:
-    """A prefix of each log, cut at one moment so that logs share objects; and if there is more."""
+    """Returns the oldest entries that are not Parquet yet, and whether more are left.
+
+    Every log is cut at the same append time, so that a WAL object is read once for all of its logs.
+    """
     chosen = (_OF_ITS_LOG, _UNCOMPACTED, dialect.among(connection, log_rows.c.id, log_ids))
     order = (log_index.c.append_time, log_index.c.end_offset, log_index.c.log_id)
     heads = sa.select(*order, log_index.c.size).where(*chosen).order_by(*order)
@@ -34,18 +34,19 @@ def oldest_uncompacted(
         count += 1
     if not count:
         return [], False
-    last = sa.tuple_(*(sa.literal(value, sa.BigInteger) for value in rows[count - 1][:3]))
+    *position, _ = rows[count - 1]
+    last = sa.tuple_(*(sa.literal(value, sa.BigInteger) for value in position))
     query = index.ENTRIES.where(*chosen, sa.tuple_(*order) <= last).order_by(*order)
     return index.entries_of(connection, query), count < len(rows)
 
 
 def publish_compacted(
     connection: sa.Connection,
-    held: Collection[Lease],
+    held: Collection[leases.Lease],
     log_ids: Collection[int],
     entries: Sequence[IndexEntry],
 ) -> None:
-    """Each entry replaces the uncompacted ones that it covers. Every log is brought up to date."""
+    """Puts each entry in place of those that it covers, and recounts every log's backlog."""
     leases.check_all(connection, held)
     _publish(connection, entries)
     rows = {i: row for i, row in logs.lock(connection, log_ids).items() if _is_live(row)}
@@ -57,8 +58,8 @@ def publish_compacted(
     logs.save(connection, rows.values(), "compacted_offset")
 
     mine = dialect.among(connection, log_index.c.log_id, rows)
-    frontier = sa.select(log_rows.c.compacted_offset).where(_OF_ITS_LOG).scalar_subquery()
-    covered = (log_index.c.tier != int(Tier.PARQUET), log_index.c.end_offset <= frontier)
+    compacted = sa.select(log_rows.c.compacted_offset).where(_OF_ITS_LOG).scalar_subquery()
+    covered = (log_index.c.tier != int(Tier.PARQUET), log_index.c.end_offset <= compacted)
     connection.execute(log_index.delete().where(mine, *covered))
     index.add(connection, entries)
 
@@ -69,11 +70,12 @@ def publish_compacted(
         sa.func.min(log_index.c.append_time),
     )
     query = sa.select(log_index.c.log_id, *totals).where(mine, _OF_ITS_LOG, _UNCOMPACTED)
-    left = {row[0]: row[1:] for row in connection.execute(query.group_by(log_index.c.log_id))}
+    grouped = connection.execute(query.group_by(log_index.c.log_id))
+    left = {log_id: rest for log_id, *rest in grouped}
     for log_id, row in rows.items():
         waiting, inline_bytes, since = map(int, left.get(log_id, (0, 0, 0)))
         rows[log_id] = row._replace(
-            # With nothing left, the frontier also passes what a trim or a recovery skipped.
+            # With nothing left, this also passes what a trim or a recovery skipped.
             compacted_offset=row.compacted_offset if waiting else row.end_offset,
             waiting_bytes=waiting,
             waiting_since=since,
@@ -84,9 +86,12 @@ def publish_compacted(
 
 
 def publish_rewritten(
-    connection: sa.Connection, lease: Lease, old: Sequence[IndexEntry], new: IndexEntry | None
+    connection: sa.Connection,
+    lease: leases.Lease,
+    old: Sequence[IndexEntry],
+    new: IndexEntry | None,
 ) -> None:
-    """`old` are neighbouring Parquet entries; `new` is None when no record of them is left."""
+    """Replaces neighbouring Parquet entries with `new`, which is None if no record is left."""
     leases.check(connection, lease)
     log_id = old[0].log_id
     _publish(connection, [new] if new else [])
@@ -96,12 +101,14 @@ def publish_rewritten(
         index.add(connection, [new] if new else [])
 
 
-def record_upkeep(connection: sa.Connection, /, lease: Lease, log_id: int, **columns: Any) -> None:
+def record_progress(
+    connection: sa.Connection, lease: leases.Lease, log_id: int, columns: Mapping[str, int]
+) -> None:
     leases.check(connection, lease)
-    connection.execute(log_rows.update().where(log_rows.c.id == log_id).values(columns))
+    connection.execute(log_rows.update().where(log_rows.c.id == log_id).values(**columns))
 
 
-def _is_live(row: LogRow) -> bool:
+def _is_live(row: logs.LogRow) -> bool:
     return row.state != LogState.PURGED
 
 

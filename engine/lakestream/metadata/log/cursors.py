@@ -1,4 +1,4 @@
-"""Durable cursors. Acknowledgements merge under the row's lock, so none is ever taken back."""
+"""Stores the library's cursors. Acknowledgements merge under the row's lock, so none is lost."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,7 +19,7 @@ Range = tuple[int, int]  # Half open.
 
 
 class Acks(Value, frozen=True):
-    """Every offset up to `mark_delete`, and ascending `ranges` that touch nothing."""
+    """The acknowledged offsets: all up to `mark_delete`, and ascending, non-adjacent `ranges`."""
 
     mark_delete: int
     ranges: tuple[Range, ...] = ()
@@ -55,7 +55,7 @@ class Acks(Value, frozen=True):
 
 
 def create(connection: sa.Connection, log_id: int, name: str, mark_delete: int) -> Acks:
-    """Gives the cursor as it is, if it exists already."""
+    """Creates the cursor unless it exists, and returns its acknowledgements."""
     # The log's lock keeps a cursor from appearing after GC has erased the others.
     row = logs.lock(connection, [log_id]).get(log_id)
     if row is None or row.state >= LogState.RETIRED:
@@ -83,7 +83,7 @@ def acknowledge(
     ranges: list[Range],
     properties: Mapping[str, int] | None,
 ) -> Acks | None:
-    """None if the cursor has been deleted."""
+    """Adds the ranges and returns the result, or None if the cursor has been deleted."""
     chosen = (cursors.c.log_id == log_id, cursors.c.name == name)
     state = connection.scalar(sa.select(cursors.c.state).where(*chosen).with_for_update())
     if state is None:

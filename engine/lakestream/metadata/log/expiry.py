@@ -5,8 +5,7 @@ from collections.abc import Collection
 import sqlalchemy as sa
 
 from lakestream.api.logs import LogState
-from lakestream.metadata import dialect
-from lakestream.metadata import schema as tables
+from lakestream.metadata import dialect, schema
 from lakestream.metadata.log import rows as logs
 
 PRODUCER_LIFETIME_MS = 7 * 86_400_000
@@ -15,35 +14,35 @@ _PAGE = 10_000
 
 
 def purged_logs(connection: sa.Connection) -> list[int]:
-    purged = sa.select(tables.logs.c.id).where(tables.logs.c.state == int(LogState.PURGED))
+    purged = sa.select(schema.logs.c.id).where(schema.logs.c.state == int(LogState.PURGED))
     return list(connection.scalars(purged.limit(_PAGE)))
 
 
 def erase_logs(connection: sa.Connection, ids: Collection[int]) -> None:
-    """Erases a bounded part of what the logs left, and with the last part the logs."""
-    index = tables.log_index
+    """Deletes a page of the logs' index entries and, after the last page, their other rows."""
+    index = schema.log_index
     key = (index.c.log_id, index.c.end_offset)
     some = sa.select(*key).where(dialect.among(connection, index.c.log_id, ids)).limit(_PAGE)
     if connection.execute(index.delete().where(sa.tuple_(*key).in_(some))).rowcount == _PAGE:
         return
     logs.lock(connection, ids)
-    for column in (tables.producers.c.log_id, tables.cursors.c.log_id, tables.logs.c.id):
+    for column in (schema.producers.c.log_id, schema.cursors.c.log_id, schema.logs.c.id):
         connection.execute(column.table.delete().where(dialect.among(connection, column, ids)))
 
 
 def logs_with_idle_producers(connection: sa.Connection, lifetime_ms: int) -> list[int]:
-    idle = tables.producers.c.append_time < dialect.now_ms(connection) - lifetime_ms
-    return list(connection.scalars(sa.select(tables.producers.c.log_id).where(idle).distinct()))
+    idle = schema.producers.c.append_time < dialect.now_ms(connection) - lifetime_ms
+    return list(connection.scalars(sa.select(schema.producers.c.log_id).where(idle).distinct()))
 
 
 def expire_producers(connection: sa.Connection, log_ids: Collection[int], lifetime_ms: int) -> None:
     logs.lock(connection, log_ids)
-    idle = tables.producers.c.append_time < dialect.now_ms(connection) - lifetime_ms
-    chosen = dialect.among(connection, tables.producers.c.log_id, log_ids)
-    connection.execute(tables.producers.delete().where(chosen, idle))
+    idle = schema.producers.c.append_time < dialect.now_ms(connection) - lifetime_ms
+    chosen = dialect.among(connection, schema.producers.c.log_id, log_ids)
+    connection.execute(schema.producers.delete().where(chosen, idle))
 
 
 def forget_dead_processes(connection: sa.Connection) -> None:
     long_ago = dialect.now_ms(connection) - _DEAD_PROCESS_MS
-    for column in (tables.writers.c.commit_time, tables.leases.c.expires, tables.members.c.expires):
+    for column in (schema.writers.c.commit_time, schema.leases.c.expires, schema.members.c.expires):
         connection.execute(column.table.delete().where(column < long_ago))

@@ -1,4 +1,4 @@
-"""The index: where each offset range of a log is stored."""
+"""Reads and changes the index, which says where each offset range of a log is stored."""
 
 import struct
 from collections.abc import Collection, Iterable, Sequence
@@ -47,18 +47,18 @@ SELECT place, {_NAMES} FROM (
 """
 
 
-def following(connection: sa.Connection, wants: Sequence[PartitionRead]) -> list[list[IndexEntry]]:
-    """The entries of the first wants: those past a fixed amount of memory are left out."""
+def following(connection: sa.Connection, reads: Sequence[PartitionRead]) -> list[list[IndexEntry]]:
+    """Returns the entries that fill each read. Reads past a fixed amount of memory are left out."""
     found: list[list[IndexEntry]] = []
     if not dialect.is_postgresql(connection):
         spent = 0
-        while len(found) < len(wants) and spent < _FOLLOWING_BYTES:
-            rows = connection.exec_driver_sql(_FOLLOWING_ONE, tuple(wants[len(found)]))
+        while len(found) < len(reads) and spent < _FOLLOWING_BYTES:
+            rows = connection.exec_driver_sql(_FOLLOWING_ONE, tuple(reads[len(found)]))
             found.append([_entry(row) for row in rows])
             spent += sum(map(_cost, found[-1]))
-    elif wants:
-        found, place = [[] for _ in wants], 0
-        arguments = (*map(list, zip(*wants, strict=True)), _FOLLOWING_BYTES)
+    elif reads:
+        found, place = [[] for _ in reads], 0
+        arguments = (*map(list, zip(*reads, strict=True)), _FOLLOWING_BYTES)
         for place, *row in connection.exec_driver_sql(_FOLLOWING_MANY, arguments):
             found[place - 1].append(_entry(row))
         if sum(_cost(entry) for entries in found for entry in entries) >= _FOLLOWING_BYTES:
@@ -88,9 +88,7 @@ def between(
 
 def last(connection: sa.Connection, log_id: int, below: int = INT64_MAX) -> IndexEntry | None:
     query = _WITHOUT_INLINE.where(index.c.log_id == log_id, index.c.start_offset < below)
-    return next(
-        iter(entries_of(connection, query.order_by(index.c.end_offset.desc()).limit(1))), None
-    )
+    return _first(connection, query.order_by(index.c.end_offset.desc()))
 
 
 def reaching_time(
@@ -100,11 +98,11 @@ def reaching_time(
     query = ENTRIES.where(
         index.c.log_id == log_id, index.c.end_offset > start, index.c.max_timestamp >= timestamp
     )
-    return next(iter(entries_of(connection, query.order_by(index.c.end_offset).limit(1))), None)
+    return _first(connection, query.order_by(index.c.end_offset))
 
 
 def newest(connection: sa.Connection, log_id: int, start: int) -> list[IndexEntry]:
-    """The two entries with the highest timestamps: one may owe its own to a trimmed record."""
+    """The two entries with the highest timestamps. The first's may be that of a trimmed record."""
     query = ENTRIES.where(index.c.log_id == log_id, index.c.end_offset > start)
     order = (index.c.max_timestamp.desc(), index.c.end_offset)
     return entries_of(connection, query.order_by(*order).limit(2))
@@ -117,7 +115,7 @@ def sizes(connection: sa.Connection, log_ids: Collection[int]) -> dict[int, int]
 
 
 def size_from(connection: sa.Connection, log_id: int, start: int) -> int:
-    """Of the entries that lie wholly at or above the offset."""
+    """The total size of the entries that lie wholly at or above the offset."""
     above = (index.c.log_id == log_id, index.c.end_offset > start, index.c.start_offset >= start)
     return int(connection.scalar(sa.select(sa.func.sum(index.c.size)).where(*above)) or 0)
 
@@ -145,9 +143,9 @@ def summaries(connection: sa.Connection) -> dict[int, tuple[int, int, int]]:
 def add(connection: sa.Connection, entries: Iterable[IndexEntry]) -> None:
     rows = [
         (
-            *entry[:3],
-            int(entry.tier),
-            *entry[4:11],
+            *(entry.log_id, entry.start, entry.end, int(entry.tier), entry.records, entry.size),
+            *(entry.max_timestamp, entry.first_append_time, entry.append_time),
+            *(entry.log_append_time, entry.key),
             b"".join(_EXTENT.pack(*extent) for extent in entry.extents),
             entry.checksum,
             b"".join(_ROW_GROUP.pack(*group) for group in entry.groups),
@@ -174,17 +172,15 @@ def entries_of(connection: sa.Connection, query: sa.Select[Any]) -> list[IndexEn
     return [_entry(row) for row in connection.execute(query)]
 
 
+def _first(connection: sa.Connection, query: sa.Select[Any]) -> IndexEntry | None:
+    return next(iter(entries_of(connection, query.limit(1))), None)
+
+
 def _entry(row: Sequence[Any]) -> IndexEntry:
+    log_id, start, end, tier, *numbers, log_append_time, key, extents, crc, groups, inline = row
+    extents = tuple(map(Extent._make, _EXTENT.iter_unpack(extents)))
+    groups = tuple(map(RowGroup._make, _ROW_GROUP.iter_unpack(groups)))
+    location = key, extents, crc, groups, inline
     return IndexEntry._make(
-        (
-            *row[:3],
-            Tier(row[3]),
-            *row[4:9],
-            bool(row[9]),
-            row[10],
-            tuple(map(Extent._make, _EXTENT.iter_unpack(row[11]))),
-            row[12],
-            tuple(map(RowGroup._make, _ROW_GROUP.iter_unpack(row[13]))),
-            row[14],
-        )
+        (log_id, start, end, Tier(tier), *numbers, bool(log_append_time), *location)
     )

@@ -1,48 +1,50 @@
-"""Word of other processes' appends. It is a hint: reconnections drop notices.
+"""Hears of other processes' appends through LISTEN. It is only a hint: reconnecting loses some.
 
 Behind PgBouncer in transaction mode nobody listens. A LISTEN would stay with the backend and not
-with the listener, and PgBouncer logs a warning and drops that backend for each notice.
+with the listener, and PgBouncer logs a warning and drops that backend for each notification.
 """
 
-import asyncio
 import contextlib
 import logging
+import re
 import uuid
 from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING, Any
 
 from lakestream.metadata.connections import libpq_settings
 from lakestream.metadata.log.append import CHANNEL
+from lakestream.runtime.backoff import Backoff
 
 if TYPE_CHECKING:
     from psycopg import AsyncConnection
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _PROBE_SECONDS = 5
-_PROBE_AGAIN_SECONDS = 600
+_RECONNECT = Backoff(1, factor=1)
+_PROBE_AGAIN = Backoff(600, factor=1, jitter=0)
 
 
-async def listen(url: str, heard: Callable[[dict[int, int]], None]) -> None:
-    """Passes on the new end of each log, or nothing where a commit moved too many to list."""
+async def listen(url: str, on_append: Callable[[dict[int, int]], None]) -> None:
+    """Calls `on_append` with each log's new end, or with nothing if a commit moved too many."""
     import psycopg
 
     told = False
     while True:
-        pause = 1
+        pause = _RECONNECT
         with contextlib.suppress(psycopg.Error, OSError):
             async with _connected(url) as connection:
-                if await _gets_notices(connection, url):
+                if await _gets_notifications(connection, url):
                     await connection.execute(f"LISTEN {CHANNEL}")
-                    async for notice in connection.notifies():
-                        if notice.channel == CHANNEL:
-                            pairs = (pair.split(":") for pair in notice.payload.split(",") if pair)
-                            heard({int(log_id): int(end) for log_id, end in pairs})
+                    async for notification in connection.notifies():
+                        if notification.channel == CHANNEL:
+                            ends = re.findall(r"(\d+):(\d+)", notification.payload)
+                            on_append({int(log_id): int(end) for log_id, end in ends})
                 else:
                     if not told:
-                        log.info("The database's pooler passes on no notices, so readers poll")
-                    told, pause = True, _PROBE_AGAIN_SECONDS
-        await asyncio.sleep(pause)
+                        logger.info("The database's pooler passes on no notices, so readers poll")
+                    told, pause = True, _PROBE_AGAIN
+        await pause.sleep()
 
 
 @contextlib.asynccontextmanager
@@ -57,8 +59,8 @@ async def _connected(url: str) -> AsyncIterator["AsyncConnection[Any]"]:
         await connection.close()
 
 
-async def _gets_notices(connection: "AsyncConnection[Any]", url: str) -> bool:
-    """A pooler gives its clients process ids of its own. Its mode shows only by trying."""
+async def _gets_notifications(connection: "AsyncConnection[Any]", url: str) -> bool:
+    """Whether LISTEN works. A pooler, known by its made-up process ids, has to be tried."""
     backend = await (await connection.execute("SELECT pg_backend_pid()")).fetchone()
     if backend == (connection.info.backend_pid,):
         return True
@@ -66,9 +68,9 @@ async def _gets_notices(connection: "AsyncConnection[Any]", url: str) -> bool:
     await connection.execute(f"LISTEN {channel}")
     async with _connected(url) as other:
         await other.execute(f"NOTIFY {channel}")
-    notices = connection.notifies(timeout=_PROBE_SECONDS)
-    async with contextlib.aclosing(notices):
-        async for notice in notices:
-            if notice.channel == channel:
+    received = connection.notifies(timeout=_PROBE_SECONDS)
+    async with contextlib.aclosing(received):
+        async for notification in received:
+            if notification.channel == channel:
                 return True
     return False

@@ -1,4 +1,4 @@
-"""The life of each object: published, unreferenced, tombstoned, forgotten.
+"""Tracks each object of the object store from its publication to its deletion.
 
 An object gains references only in the transaction that publishes it. Publishing and tombstoning
 insert the same key, so exactly one of them wins.
@@ -16,15 +16,17 @@ from lakestream.metadata.schema import log_index, objects
 
 MAX_KEY_AGE_MS = 10 * 60_000  # An older key is never published...
 TOMBSTONE_MS = 12 * 60_000  # ...so its tombstone need not be kept much longer.
-_CLAIM = dialect.built_once(
+_INSERT_NEW = dialect.built_once(
     lambda c: dialect.insert(c, objects).on_conflict_do_nothing().returning(objects.c.key)
 )
 
 
 class ObjectState(IntEnum):
+    """The stages of an object's life, in order. Its row is removed some time after the last."""
+
     PUBLISHED = 0
-    UNREFERENCED = 1
-    TOMBSTONED = 2
+    UNREFERENCED = 1  # No index entry names it, and its grace period is running.
+    TOMBSTONED = 2  # GC is going to delete it.
     DELETED = 3
 
 
@@ -33,20 +35,20 @@ def new_name(now: int) -> str:
 
 
 def time_of(key: str) -> int | None:
-    """None for a name that this engine did not make."""
+    """When the object was named, in ms, or None for a name that this engine did not make."""
     match = re.match(r"([0-9]{13})-[0-9a-f]{20}", key.rpartition("/")[2])
     return int(match[1]) if match else None
 
 
 def publish(connection: sa.Connection, keys: Collection[str], now: int) -> set[str]:
-    """Gives the keys that may be referenced: those that are recent and not tombstoned."""
+    """Publishes the keys that are recent and not tombstoned. Only those returned may be indexed."""
     recent = [key for key in keys if (time_of(key) or 0) > now - MAX_KEY_AGE_MS]
-    return _claim(connection, recent, ObjectState.PUBLISHED, now)
+    return _insert_new(connection, recent, ObjectState.PUBLISHED, now)
 
 
 def tombstone_orphans(connection: sa.Connection, keys: Collection[str]) -> None:
-    """A key that is listed again after its deletion, from a late upload, is deleted again."""
-    _claim(connection, keys, ObjectState.TOMBSTONED, dialect.now_ms(connection))
+    """Marks unpublished objects for deletion, even one that a late upload has brought back."""
+    _insert_new(connection, keys, ObjectState.TOMBSTONED, dialect.now_ms(connection))
     move(connection, keys, ObjectState.DELETED, ObjectState.TOMBSTONED)
 
 
@@ -74,7 +76,7 @@ def unreferenced(connection: sa.Connection, limit: int) -> list[str]:
     return list(connection.scalars(query.limit(limit)))
 
 
-def resting(connection: sa.Connection, limit: int, state: ObjectState, for_ms: int) -> list[str]:
+def in_state(connection: sa.Connection, limit: int, state: ObjectState, for_ms: int) -> list[str]:
     """The objects that have been in the state for that long."""
     query = sa.select(objects.c.key).where(objects.c.state == int(state))
     if for_ms:
@@ -85,7 +87,7 @@ def resting(connection: sa.Connection, limit: int, state: ObjectState, for_ms: i
 def move(
     connection: sa.Connection, keys: Collection[str], old: ObjectState, new: ObjectState | None
 ) -> None:
-    """None forgets them."""
+    """Moves those of the keys that are in state `old` to `new`. None removes their rows."""
     chosen = (objects.c.state == int(old), dialect.among(connection, objects.c.key, keys))
     if new is None:
         connection.execute(objects.delete().where(*chosen))
@@ -94,10 +96,10 @@ def move(
         connection.execute(moved.where(*chosen))
 
 
-def _claim(
+def _insert_new(
     connection: sa.Connection, keys: Collection[str], state: ObjectState, now: int
 ) -> set[str]:
     if not keys:
         return set()
     rows = [{"key": key, "state": int(state), "since": now} for key in sorted(keys)]
-    return set(connection.scalars(_CLAIM(connection), rows))
+    return set(connection.scalars(_INSERT_NEW(connection), rows))

@@ -1,4 +1,4 @@
-"""What each log remembers of its idempotent producers. Its row's lock covers these rows."""
+"""Stores what each log remembers of its idempotent producers. The log's lock covers these rows."""
 
 import struct
 from collections.abc import Collection, Iterable, Mapping
@@ -24,10 +24,9 @@ _CHOSEN = dialect.built_once(
 def load(
     connection: sa.Connection, log_ids: Collection[int], ids: Collection[int]
 ) -> dict[tuple[int, int], Producer]:
-    """By log id and producer id."""
-    return _states(
-        connection.execute(_CHOSEN(connection), {"logs": list(log_ids), "ids": list(ids)})
-    )
+    """Returns the producers' states, by log id and producer id."""
+    values = {"logs": list(log_ids), "ids": list(ids)}
+    return _states(connection.execute(_CHOSEN(connection), values))
 
 
 def of_logs(
@@ -46,10 +45,10 @@ def _states(rows: Iterable[Any]) -> dict[tuple[int, int], Producer]:
 
 
 def outdate(connection: sa.Connection, damaged_logs: Collection[int]) -> None:
-    """After a restore, any producer may be further than its row says.
+    """Marks every producer as possibly further than its row says, as it is after a restore.
 
-    The rows still tell a retry from a new batch, except in logs that have lost records. A batch of
-    no records at a row's end is the mark.
+    The rows still tell a retry from a new batch, except in logs that have lost records. The mark is
+    a batch of no records at the row's end.
     """
     connection.execute(
         producers.delete().where(dialect.among(connection, producers.c.log_id, damaged_logs))

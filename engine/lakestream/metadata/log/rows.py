@@ -1,4 +1,4 @@
-"""The row of each log. Whoever changes several locks them first, in id order."""
+"""Reads and writes each log's row. Whoever changes several locks them first, in id order."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +11,8 @@ from lakestream.metadata.schema import logs
 
 
 class LogRow(NamedTuple):
+    """A row of the table `logs`: one log's offsets, and the counters that drive its compaction."""
+
     id: int
     state: int
     start_offset: int
@@ -69,7 +71,7 @@ def create(connection: sa.Connection, ids: Sequence[int]) -> None:
 
 
 def close(connection: sa.Connection, ids: Collection[int], state: LogState) -> None:
-    """A log's state only moves forward."""
+    """Moves the logs to `state`, except those that are further already."""
     rows = lock(connection, ids).values()
     save(connection, [row._replace(state=max(row.state, int(state))) for row in rows], "state")
 

@@ -1,11 +1,9 @@
-"""Moving a log's trim marker. It never goes back, and never past the log's end."""
+"""Moves a log's start offset. It never goes back, and never past the log's end."""
 
 import sqlalchemy as sa
 
-from lakestream.api.errors import StreamPermanentlyDeleted
-from lakestream.api.logs import LogState
+from lakestream.api.logs import LogState, dropped_error
 from lakestream.metadata.cluster import leases
-from lakestream.metadata.cluster.leases import Lease
 from lakestream.metadata.log import index
 from lakestream.metadata.log import rows as logs
 
@@ -17,14 +15,17 @@ def trim(
     *,
     erase: bool,
     for_table: bool = False,
-    lease: Lease | None = None,
+    lease: leases.Lease | None = None,
 ) -> int:
-    """With `erase`, entries wholly below the offset go now; with `for_table`, none it needs."""
+    """Hides the records below `offset`, and returns the new start offset.
+
+    `erase` also removes the entries wholly below it. `for_table` spares what the table still needs.
+    """
     if lease:
         leases.check(connection, lease)
     row = logs.lock(connection, [log_id]).get(log_id)
     if row is None or row.state == LogState.PURGED:
-        raise StreamPermanentlyDeleted(f"the stream of log {log_id} was dropped")
+        raise dropped_error(log_id)
     if for_table:
         offset = min(offset, max(row.materialized_offset, row.start_offset))
     offset = min(offset, row.end_offset)

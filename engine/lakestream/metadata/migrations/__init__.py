@@ -1,4 +1,4 @@
-"""Schema migrations. They only add, so the previous release runs beside a newer one."""
+"""Migrates the schema. Migrations only add, so the previous release runs beside a newer one."""
 
 import threading
 from pathlib import Path
@@ -16,7 +16,7 @@ NEWEST = max(path.name[:4] for path in _FOLDER.glob("versions/[0-9]*.py"))
 
 
 def revision(connection: sa.Connection) -> str:
-    """Empty for a database that was never migrated."""
+    """The database's revision, which is empty if it was never migrated."""
     if not sa.inspect(connection).has_table(VERSION_TABLE):
         return ""
     return str(connection.exec_driver_sql(f"SELECT version_num FROM {VERSION_TABLE}").scalar())

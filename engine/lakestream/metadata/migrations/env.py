@@ -1,4 +1,4 @@
-"""Alembic's entry point."""
+"""Alembic runs this file to apply the migrations, on the connection that `migrate` gives it."""
 
 from alembic import context
 

@@ -1,1 +1,1 @@
-"""One process's view of what the cluster shares: stores, clock, catalog and leases."""
+"""Holds one process's view of what the cluster shares: stores, clock, catalog and leases."""

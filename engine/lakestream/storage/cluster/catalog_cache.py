@@ -1,17 +1,19 @@
-"""This process's copy of the catalog."""
+"""Keeps this process's copy of the catalog."""
 
 import asyncio
 from collections.abc import Callable
 from typing import TypeVar
 
 from lakestream.api.catalog import Catalog, Draft
-from lakestream.metadata.cluster import catalog
+from lakestream.metadata import catalog
 from lakestream.metadata.store import MetadataStore
 
 _T = TypeVar("_T")
 
 
 class CatalogCache:
+    """Reads and edits the catalog. `current` is the latest snapshot, and never goes back."""
+
     def __init__(self, metadata: MetadataStore) -> None:
         self.current = Catalog()
         self._metadata = metadata
@@ -19,7 +21,7 @@ class CatalogCache:
         self._begun = self._finished = 0
 
     async def refresh(self) -> Catalog:
-        """Holds every edit that was committed before the call. Callers that wait share a read."""
+        """Returns a snapshot with every edit committed before the call. Waiters share a read."""
         called_after = self._begun
         async with self._reading:
             if self._finished <= called_after:
@@ -29,7 +31,7 @@ class CatalogCache:
         return self.current
 
     async def edit(self, change: Callable[[Draft], _T]) -> _T:
-        """`change` runs on a thread, perhaps twice; if it raises, nothing is changed."""
+        """Commits `change`, unless it raises. It runs on a thread, perhaps more than once."""
         async with self._editing:
             before = self.current
             after, result = await self._metadata.write(

@@ -1,4 +1,4 @@
-"""The metadata store's time, which all processes agree on whatever their machines' clocks say."""
+"""Tells the metadata store's time, which all processes agree on whatever their own clocks say."""
 
 import time
 

@@ -1,8 +1,9 @@
 """Lets a recovery stop the processes of a database that it cannot reach.
 
 A process commits and acknowledges appends, and deletes objects, only within `FENCE_TIMEOUT` of
-asking for the marker and finding that its database is not behind. A recovery puts the marker ahead
-of every database and waits that long. So a process that was frozen or cut off needs no telling.
+asking for the marker (`cluster.json`) and finding that its database is not behind. A recovery puts
+the marker ahead of every database and waits that long. So even a process that was frozen or cut off
+stops in time.
 
 An idle process does not ask. A busy one asks in the background, so that no append waits for it.
 """
@@ -31,15 +32,17 @@ def _now() -> float:
 
 
 class Fence:
+    """Tracks how recently this process has checked the marker."""
+
     def __init__(self, check_marker: Callable[[], Awaitable[object]]) -> None:
         """`check_marker` reads the marker inside `reading`, and raises unless it is ours."""
         self._check_marker = check_marker
         self._asked = self._needed = -math.inf
-        self._turn, self._busy = asyncio.Lock(), asyncio.Event()
+        self._renewing, self._busy = asyncio.Lock(), asyncio.Event()
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
-        """Around a check of the marker. Its answer may be as old as the request."""
+        """Wraps a check of the marker. If that passes, it counts from when it began."""
         asked = _now()
         yield
         self._asked = max(self._asked, asked)
@@ -49,21 +52,21 @@ class Fence:
         self._needed = max(self._needed, _now())
         self._busy.set()
 
-    def prepare_for_good(self) -> None:
+    def stay_prepared(self) -> None:
         """Says that `check` may be called at any time, with no upload to hide the wait behind."""
         self._needed = math.inf
         self._busy.set()
 
     async def check(self) -> None:
-        """Returns if no recovery can have begun its work by now."""
+        """Returns only when no recovery can have begun its work, checking the marker if need be."""
         self.prepare()
         while _now() - self._asked >= FENCE_TIMEOUT:
             await self._renew(FENCE_TIMEOUT)
 
-    async def stay_ahead(self) -> None:
+    async def renew_while_busy(self) -> None:
         while True:
             await self._busy.wait()
-            with contextlib.suppress(LakestreamError):  # Whoever is held up by it hears why.
+            with contextlib.suppress(LakestreamError):  # `check` raises it to whoever waits.
                 await self._renew(FENCE_TIMEOUT / 3)
             await asyncio.sleep(FENCE_TIMEOUT / 15)
             if _now() - self._needed > _BUSY_SECONDS:
@@ -71,7 +74,7 @@ class Fence:
 
     async def _renew(self, older_than: float) -> None:
         try:
-            async with asyncio.timeout(_ANSWER_SECONDS), self._turn:
+            async with asyncio.timeout(_ANSWER_SECONDS), self._renewing:
                 if _now() - self._asked >= older_than:
                     await self._check_marker()
         except TimeoutError:

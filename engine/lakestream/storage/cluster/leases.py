@@ -1,28 +1,32 @@
-"""Holding leases for the length of some work."""
+"""Holds leases for as long as some work takes."""
 
 import contextlib
 from collections.abc import AsyncIterator, Sequence
 
 from lakestream.api.errors import LakestreamError
 from lakestream.metadata.cluster import leases
-from lakestream.metadata.cluster.leases import Lease
 from lakestream.metadata.store import MetadataStore
 
 
 class Leases:
+    """The leases that this process holds. The engine calls `renew` for all of them."""
+
     def __init__(self, metadata: MetadataStore, duration: float) -> None:
         self._metadata = metadata
         self._duration_ms = int(duration * 1000)
         self._tokens: set[str] = set()
 
     @contextlib.asynccontextmanager
-    async def hold(self, name: str) -> AsyncIterator[Lease | None]:
-        """None while another worker holds it."""
+    async def hold(self, name: str) -> AsyncIterator[leases.Lease | None]:
+        """Holds the lease for the block. Yields None if another worker has it."""
         async with self.hold_some([name], 1) as held:
             yield held[0] if held else None
 
     @contextlib.asynccontextmanager
-    async def hold_some(self, names: Sequence[str], limit: int) -> AsyncIterator[list[Lease]]:
+    async def hold_some(
+        self, names: Sequence[str], limit: int
+    ) -> AsyncIterator[list[leases.Lease]]:
+        """Holds the first `limit` of the names that are free."""
         held = await self._metadata.write(
             leases.claim, names, limit, self._duration_ms, watermark=False
         )
@@ -38,7 +42,5 @@ class Leases:
                     await self._metadata.write(leases.release, tokens, watermark=False)
 
     async def renew(self) -> None:
-        if self._tokens:
-            await self._metadata.write(
-                leases.renew, list(self._tokens), self._duration_ms, watermark=False
-            )
+        if tokens := list(self._tokens):
+            await self._metadata.write(leases.renew, tokens, self._duration_ms, watermark=False)

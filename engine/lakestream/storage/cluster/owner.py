@@ -9,21 +9,16 @@ unrenewed, so an outage of the database hands nothing over.
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 
-import sqlalchemy as sa
-
-from lakestream.api.errors import MustStop, StoreUnavailable
+from lakestream.api.errors import StoreUnavailable
 from lakestream.api.owners import StoresOwner, cluster_of
-from lakestream.metadata.cluster import owner as ownership
-from lakestream.metadata.cluster.owner import LEASE, Tenure
+from lakestream.metadata.cluster import owner as sql
+from lakestream.metadata.cluster.owner import LEASE, StoresInUse, Tenure, in_use
 from lakestream.metadata.store import MetadataStore
 from lakestream.runtime.tasks import repeat, running
 
 _REMEDY = "give this one a database and a storage prefix of its own"
-
-
-class StoresInUse(MustStop):
-    """The stores belong to another owner."""
 
 
 @contextlib.asynccontextmanager
@@ -37,16 +32,12 @@ async def owning(
 ) -> AsyncIterator[None]:
     """Holds the stores for `owner`, and stops the engine if another takes them over.
 
-    It waits for a predecessor until `patience` looks in a row find its lease unrenewed, and tells
+    It waits for a predecessor until `patience` polls in a row find its lease unrenewed, and tells
     `on_wait` why. It raises `StoresInUse` for the stores of anybody else.
     """
     tokens = {LEASE: owner.name}
     if owner.uid:
-        tokens[ownership.uid_lease(owner.name)] = owner.uid
-
-    def in_use(lease: str, holder: str) -> str:
-        who = holder if lease == LEASE else f"another {owner.name} (uid {holder})"
-        return f"these stores are in use by {who}"
+        tokens[sql.uid_lease(owner.name)] = owner.uid
 
     async def acquire(lease: str, token: str) -> None:
         last: Tenure | None = None
@@ -54,9 +45,7 @@ async def owning(
         while True:
             abandoned = last if silent >= patience else None
             try:
-                seen = await metadata.write(
-                    ownership.claim, token, abandoned, lease, watermark=False
-                )
+                seen = await metadata.write(sql.claim, token, abandoned, lease, watermark=False)
             except StoreUnavailable as error:
                 last = None  # The holder may have been unable to renew.
                 on_wait(str(error))
@@ -75,19 +64,9 @@ async def owning(
                 )
             await asyncio.sleep(interval)
 
-    def renew(connection: sa.Connection) -> None:
-        for lease, token in tokens.items():
-            if (holder := ownership.claim(connection, token, None, lease).owner) != token:
-                raise StoresInUse(f"{in_use(lease, holder)}, which has taken them over")
-
     for lease, token in tokens.items():
         await acquire(lease, token)
-    await metadata.write(
-        renew, watermark=False
-    )  # The first may have changed hands during a wait for the second.
-    async with running(
-        repeat(
-            "renewing the stores' lease", interval, lambda: metadata.write(renew, watermark=False)
-        )
-    ):
+    renew_all = partial(metadata.write, sql.renew, tokens, watermark=False)
+    await renew_all()  # The first lease may have changed hands during a wait for the second.
+    async with running(repeat("renewing the stores' lease", interval, renew_all)):
         yield

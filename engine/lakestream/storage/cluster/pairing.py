@@ -1,8 +1,9 @@
-"""Keeps a database and an object store paired.
+"""Makes sure that the database and the object store belong together, and notices a restore.
 
-The marker object names the cluster and a watermark that the database has reached. The database's
-watermark rises first, so the marker is always read first: a database below it went back in time.
-The marker is replaced only as it was read, so it never goes back, and a recovery's fence stays up.
+The marker, the object `cluster.json`, names the cluster and a watermark: a counter that the
+database has reached. The database's watermark rises first, so the marker is always read first: a
+database below it went back in time. The marker is replaced only if it is still as it was read, so
+it never goes back, and a recovery's fence stays up.
 """
 
 import asyncio
@@ -27,6 +28,8 @@ _ATTEMPTS = 8
 
 
 class Marker(Value, frozen=True):
+    """The content of `cluster.json`. A recovery leaps past its counters."""
+
     cluster_id: str
     format: int
     watermark: int
@@ -61,15 +64,17 @@ async def holds_data(objects: ObjectStore) -> bool:
 
 
 class Pairing:
+    """Checks the two stores against each other, and raises the watermark in both."""
+
     def __init__(self, metadata: MetadataStore, objects: ObjectStore, clock: DatabaseClock) -> None:
         self.fence = Fence(self.check_marker)
         self.objects: ObjectStore = FencedStore(objects, self.fence)
         self._metadata = metadata
         metadata.check_fence = self.fence.check
         self._clock = clock
-        self._rose = -math.inf  # When the database's watermark was last seen to rise.
+        self._raised_at = -math.inf  # When the database's watermark was last seen to rise.
         self._recorded = 0  # The marker's watermark, as last read or written.
-        self._owed = 0  # A marker with this watermark covers the changes of this process.
+        self._needed = 0  # A marker with this watermark covers the changes of this process.
         self._advancing = asyncio.Lock()
 
     async def establish(self) -> str:
@@ -89,7 +94,7 @@ class Pairing:
                 row = await self._metadata.write(
                     identity.initialise, uuid.uuid4().hex, watermark=False
                 )
-            self._saw(row)
+            self._observe(row)
             if marker is None:
                 await replace_document(self.objects, MARKER, Marker.of(row), None)
                 await self.advance()
@@ -104,8 +109,8 @@ class Pairing:
             self._metadata.changed |= changed
             raise
         if changed:
-            self._owed = max(self._owed, row.identity.watermark + 1)
-        self._saw(row)
+            self._needed = max(self._needed, row.identity.watermark + 1)
+        self._observe(row)
         return row
 
     async def check_marker(self) -> Versioned | None:
@@ -117,27 +122,27 @@ class Pairing:
             except StoresNotPaired as error:
                 self._metadata.failure = error
                 raise
-            self._saw(await self._metadata.read_cluster(marker.identity))
+            self._observe(await self._metadata.read_cluster(marker.identity))
         # A store without conditional writes, or an older release, can put the marker back.
-        self._owed, self._recorded = max(self._owed, self._recorded), marker.watermark
+        self._needed, self._recorded = max(self._needed, self._recorded), marker.watermark
         return stored
 
     async def record_changes(self, *, at_once: bool = False) -> None:
-        """Of the processes that are due, the one that raises the watermark writes for all."""
+        """Raises the watermark if a write asked for it. One process does so for all."""
         if at_once and self._metadata.changed:
             await self.check()
-        due = at_once or time.monotonic() - self._rose >= WATERMARK_INTERVAL
-        if not due or self._owed <= self._recorded:
+        due = at_once or time.monotonic() - self._raised_at >= WATERMARK_INTERVAL
+        if not due or self._needed <= self._recorded:
             return
         assert self._metadata.identity
         unless_past = None if at_once else self._metadata.identity.watermark
         async with self._advancing:
             stored = await self.check_marker()
-            if self._owed > self._recorded:
+            if self._needed > self._recorded:
                 await self._raise_watermark(stored, unless_past)
 
     async def advance(self) -> None:
-        """Once it returns, a restore that loses anything committed before the call is noticed."""
+        """Raises the watermark now, so that a restore which loses any earlier commit is noticed."""
         async with self._advancing:
             await self._raise_watermark(await self.check_marker(), None)
 
@@ -146,7 +151,7 @@ class Pairing:
             row = await self._metadata.write(identity.raise_watermark, unless_past, watermark=False)
             if row is None:
                 return
-            self._saw(row)
+            self._observe(row)
             if await replace_document(self.objects, MARKER, Marker.of(row), stored):
                 self._recorded = row.identity.watermark
                 return
@@ -156,10 +161,10 @@ class Pairing:
                 return
         raise StoreUnavailable(f"cannot write {MARKER}: it was refused {_ATTEMPTS} times")
 
-    def _saw(self, row: ClusterRow) -> None:
+    def _observe(self, row: ClusterRow) -> None:
         known = self._metadata.identity
         if known and row.identity.watermark > known.watermark:
-            self._rose = time.monotonic()
+            self._raised_at = time.monotonic()
         if known is None or row.identity.watermark >= known.watermark:
             self._metadata.identity = row.identity
         self._clock.set(row.now)

@@ -1,4 +1,4 @@
-"""Key compaction: of the records with one key, only the latest stays, at its own offset.
+"""Compacts a topic by key: of the records with one key, only the latest stays, at its own offset.
 
 A round maps the keys of a bounded range above the cleaned offset, and then rewrites every object
 below that range's end that holds a superseded record. A tombstone goes in a later round than the
@@ -13,7 +13,7 @@ import pyarrow as pa
 from lakestream.api.logs import IndexEntry
 from lakestream.api.topics import TopicSettings
 from lakestream.metadata.cluster.leases import Lease
-from lakestream.metadata.log import compaction
+from lakestream.metadata.log.compaction import record_progress
 from lakestream.metadata.log.rows import LogRow
 from lakestream.metadata.store import MetadataStore
 from lakestream.runtime.tasks import run_cpu
@@ -70,43 +70,42 @@ class KeyCompaction:
     async def run_round(
         self, lease: Lease, row: LogRow, settings: TopicSettings, limit: int, now: int
     ) -> bool:
-        """One round on the records below `limit`. Says whether another should follow at once."""
+        """Cleans the records below `limit`. Says whether another round should follow at once."""
         cleaned = max(row.cleaned_offset, row.start_offset)
         entries = await self.logs.entries(row.id, row.start_offset, row.compacted_offset)
-        pieces = [piece for piece in units_of(entries, row.start_offset) if piece.start < limit]
+        units = [unit for unit in units_of(entries, row.start_offset) if unit.start < limit]
         aged = now - settings.min_compaction_lag_ms
-        dirty = [p for p in pieces if cleaned < min(p.end, limit) and p.append_time <= aged]
+        dirty = [u for u in units if cleaned < min(u.end, limit) and u.append_time <= aged]
         expiring = _tombstones_due(row, settings, now)
-        if not expiring and not _dirty_enough(pieces, dirty, cleaned, settings, now):
+        if not expiring and not _dirty_enough(units, dirty, cleaned, settings, now):
             return False
 
         # A table that went back to rebuild still needs the tombstones above it.
         expired_below = min(row.tombstone_offset, limit) if expiring else 0
-        this = _Round(min(dirty[-1].end, limit) if dirty else cleaned, expired_below)
+        round_ = _Round(min(dirty[-1].end, limit) if dirty else cleaned, expired_below)
         more = False
-        async for piece, table in self.rewriter.loader.row_groups(dirty):
-            await run_cpu(this.learn, table, cleaned)
-            if this.key_bytes >= self.options.key_map_bytes and piece.end < this.end:
-                this.end, more = piece.end, True
+        async for unit, table in self.rewriter.loader.row_groups(dirty):
+            await run_cpu(round_.learn, table, cleaned)
+            if round_.key_bytes >= self.options.key_map_bytes and unit.end < round_.end:
+                round_.end, more = unit.end, True
                 break
         for entry in entries:
-            if entry.start < this.end and await self._loses_records(entry, row.start_offset, this):
-                await self.rewriter.rewrite(lease, [entry], row.start_offset, this.kept)
+            if entry.start < round_.end and await self._loses_records(
+                entry, row.start_offset, round_
+            ):
+                await self.rewriter.rewrite(lease, [entry], row.start_offset, round_.kept)
 
-        progress = {"cleaned_offset": this.end, "merged_offset": 0}
-        if not this.tombstones_left:
+        progress = {"cleaned_offset": round_.end, "merged_offset": 0}
+        if not round_.tombstones_left:
             progress |= {"tombstone_offset": 0, "tombstone_time": 0}
         elif expiring or not row.tombstone_time:
-            progress |= {"tombstone_offset": this.end, "tombstone_time": self.clock.now_ms()}
-        await self.metadata.write(
-            lambda connection: compaction.record_upkeep(connection, lease, row.id, **progress),
-            watermark=False,
-        )
+            progress |= {"tombstone_offset": round_.end, "tombstone_time": self.clock.now_ms()}
+        await self.metadata.write(record_progress, lease, row.id, progress, watermark=False)
         return more
 
-    async def _loses_records(self, entry: IndexEntry, marker: int, this: _Round) -> bool:
-        async for _, table in self.rewriter.loader.row_groups(units_of([entry], marker)):
-            if (await run_cpu(this.kept, table)).num_rows < table.num_rows:
+    async def _loses_records(self, entry: IndexEntry, log_start: int, round_: _Round) -> bool:
+        async for _, table in self.rewriter.loader.row_groups(units_of([entry], log_start)):
+            if (await run_cpu(round_.kept, table)).num_rows < table.num_rows:
                 return True
         return False
 
@@ -116,7 +115,7 @@ def _tombstones_due(row: LogRow, settings: TopicSettings, now: int) -> bool:
 
 
 def _dirty_enough(
-    pieces: Sequence[ReadUnit],
+    units: Sequence[ReadUnit],
     dirty: Sequence[ReadUnit],
     cleaned: int,
     settings: TopicSettings,
@@ -124,7 +123,7 @@ def _dirty_enough(
 ) -> bool:
     if not dirty:
         return False
-    clean_size = sum(piece.size for piece in pieces if piece.end <= cleaned)
-    dirty_size = sum(piece.size for piece in dirty)
+    clean_size = sum(unit.size for unit in units if unit.end <= cleaned)
+    dirty_size = sum(unit.size for unit in dirty)
     overdue = now - dirty[0].entry.first_append_time >= settings.max_compaction_lag_ms
     return overdue or dirty_size >= settings.min_dirty_ratio * (clean_size + dirty_size)

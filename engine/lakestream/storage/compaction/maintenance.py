@@ -1,9 +1,7 @@
-"""Upkeep of compacted objects: key compaction, then merging. One worker tends a log at a time."""
+"""Maintains compacted objects: key compaction, then merging. A lease gives each log one worker."""
 
-import contextlib
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import partial
 
 from prometheus_client import Counter
 
@@ -13,8 +11,8 @@ from lakestream.api.safeguards import deletable_below, settings_in_force
 from lakestream.api.topics import TopicSettings
 from lakestream.metadata import dialect
 from lakestream.metadata.cluster.leases import Lease
-from lakestream.metadata.log import compaction
 from lakestream.metadata.log import rows as logs
+from lakestream.metadata.log.compaction import record_progress
 from lakestream.metadata.log.rows import LogRow
 from lakestream.metadata.store import MetadataStore
 from lakestream.storage.cluster.catalog_cache import CatalogCache
@@ -42,7 +40,7 @@ class Maintenance:
     options: EngineOptions
 
     async def run(self) -> None:
-        """One pass over the logs that no other worker is tending."""
+        """Makes one pass over the logs that are due, and whose shard no other worker holds."""
         catalog = await self.catalog.refresh()
         due = set(await self.metadata.read(logs.unmerged))
         keyed = [
@@ -54,57 +52,47 @@ class Maintenance:
         if keyed:
             now = await self.metadata.read(dialect.now_ms)
             for row in (await self.metadata.read(logs.load, keyed)).values():
-                if may_be_due(row, *_terms(catalog, row), now):
+                if may_be_due(row, *_settings_and_limit(catalog, row), now):
                     due.add(row.id)
         shards: dict[int, list[int]] = defaultdict(list)
         for log_id in sorted(due):
             shards[log_id % SHARDS].append(log_id)
         for shard, log_ids in shards.items():
+            # Every release must use this name, so that they exclude each other.
             async with self.leases.hold(f"upkeep/{shard}") as lease:
-                for log_id in log_ids if lease else ():
-                    assert lease
+                if lease is None:
+                    continue
+                for log_id in log_ids:
                     try:
-                        with contextlib.suppress(_Gone):
-                            await self._maintain(lease, log_id)
+                        await self._maintain(lease, log_id)
                     except DamagedObject as error:
                         report_damage("upkeep", log_id, error)
 
     async def _maintain(self, lease: Lease, log_id: int) -> None:
-        async def look() -> tuple[LogRow, TopicSettings, int]:
-            row = (await self.metadata.read(logs.load, [log_id])).get(log_id)
-            if row is None:
-                raise _Gone
-            return row, *_terms(self.catalog.current, row)
-
-        row, settings, limit = await look()
-        more = settings.compact
-        while more:
+        more = True
+        while row := (await self.metadata.read(logs.load, [log_id])).get(log_id):
+            settings, limit = _settings_and_limit(self.catalog.current, row)
+            if not (more and settings.compact):
+                await self._merge(lease, row, settings)
+                return
             now = await self.metadata.read(dialect.now_ms)
             more = await self.by_key.run_round(lease, row, settings, limit, now)
-            row, settings, limit = await look()
-            more = more and settings.compact
+
+    async def _merge(self, lease: Lease, row: LogRow, settings: TopicSettings) -> None:
         if row.merged_offset >= row.compacted_offset:
             return
-        entries = await self.logs.entries(log_id, row.start_offset, row.compacted_offset)
+        entries = await self.logs.entries(row.id, row.start_offset, row.compacted_offset)
         # Cleaned and dirty records stay apart, so that the dirty share of a log is known.
         edge = row.cleaned_offset if settings.compact else 0
         for side in ([e for e in entries if e.end <= edge], [e for e in entries if e.end > edge]):
             for run in merges(side, settings, self.options):
                 await self.rewriter.rewrite(lease, run, row.start_offset)
                 MERGED.inc(len(run))
-        await self.metadata.write(
-            partial(compaction.record_upkeep, merged_offset=row.compacted_offset),
-            lease,
-            log_id,
-            watermark=False,
-        )
+        progress = {"merged_offset": row.compacted_offset}
+        await self.metadata.write(record_progress, lease, row.id, progress, watermark=False)
 
 
-class _Gone(Exception):
-    pass
-
-
-def _terms(catalog: Catalog, row: LogRow) -> tuple[TopicSettings, int]:
+def _settings_and_limit(catalog: Catalog, row: LogRow) -> tuple[TopicSettings, int]:
     """The log's settings, and the offset that key compaction may not pass."""
     stream = catalog.by_log.get(row.id)
     if stream is None:

@@ -1,4 +1,4 @@
-"""Which small compacted objects to merge.
+"""Chooses which small compacted objects to merge.
 
 No input of a merge makes up more than two thirds of it, so the object that holds a byte grows by
 half each time, and the byte is rewritten only a logarithmic number of times.
@@ -18,7 +18,7 @@ _RETENTION_SHARE = 8
 def merges(
     entries: Sequence[IndexEntry], settings: TopicSettings, options: EngineOptions
 ) -> Iterator[Sequence[IndexEntry]]:
-    """Runs of neighbours among the Parquet entries of one log."""
+    """Yields the runs of neighbours to merge, among the Parquet entries of one log."""
 
     def share(retention: int) -> int:
         return retention // _RETENTION_SHARE if settings.delete and retention >= 0 else INT64_MAX

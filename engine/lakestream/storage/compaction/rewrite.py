@@ -35,27 +35,26 @@ class Rewriter:
         self,
         lease: Lease,
         old: Sequence[IndexEntry],
-        marker: int,
+        log_start: int,
         kept: Callable[[pa.Table], pa.Table] = lambda table: table,
     ) -> None:
-        """Row groups below the trim marker are left out, and so are the rows that `kept` drops."""
-        log_id, pieces = old[0].log_id, list(units_of(old, marker))
+        """Rewrites `old`, without row groups below `log_start` or the rows that `kept` drops."""
+        log_id, units = old[0].log_id, list(units_of(old, log_start))
 
-        def add(piece: ReadUnit, table: pa.Table) -> None:
+        def add(unit: ReadUnit, table: pa.Table) -> None:
             rest = kept(table)
-            size = piece.size * parquet.plain_size(rest) // parquet.plain_size(table)
-            builder.add(rest, size, piece.append_time)
+            size = unit.size * parquet.plain_size(rest) // parquet.plain_size(table)
+            builder.add(rest, size, unit.append_time)
 
         with tempfile.SpooledTemporaryFile(16 * MIB) as file:
             builder = parquet.Builder(file, log_id, self.options.row_group_bytes)
             try:
-                async for piece, table in self.loader.row_groups(pieces):
-                    await run_cpu(add, piece, table)
+                async for unit, table in self.loader.row_groups(units):
+                    await run_cpu(add, unit, table)
                 key = compacted_key(log_id, self.clock.now_ms())
-                start = pieces[0].start if pieces else old[0].start
-                new = await run_cpu(
-                    builder.finish, key, start, old[-1].end, old[0].first_append_time
-                )
+                start = units[0].start if units else old[0].start
+                end, first_append_time = old[-1].end, old[0].first_append_time
+                new = await run_cpu(builder.finish, key, start, end, first_append_time)
             finally:
                 await asyncio.to_thread(builder.close)
             if new:

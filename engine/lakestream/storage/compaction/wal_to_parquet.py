@@ -25,7 +25,6 @@ from lakestream.metadata.cluster.leases import Lease
 from lakestream.metadata.log import compaction
 from lakestream.metadata.log import rows as logs
 from lakestream.metadata.log.objects import new_name
-from lakestream.metadata.log.rows import LogRow
 from lakestream.metadata.store import MetadataStore
 from lakestream.objects.store import ObjectStore
 from lakestream.records import batches
@@ -36,9 +35,9 @@ from lakestream.storage.cluster.leases import Leases
 from lakestream.storage.cluster.processes import LiveProcesses
 from lakestream.storage.formats import parquet
 from lakestream.storage.options import EngineOptions
-from lakestream.storage.read.loader import DAMAGED, ReadUnitLoader, span_of, stamped, tables_of
+from lakestream.storage.read.loader import DAMAGED, ReadUnitLoader, stamped, tables_of
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 SHARDS = 16
 _MAX_WINDOW_ENTRIES = 20_000
@@ -61,7 +60,7 @@ def compacted_key(log_id: int, now_ms: int) -> str:
 
 @dataclass
 class Compaction:
-    """Compacts the logs that are due. `advanced` hears of those whose frontier it has moved."""
+    """Compacts the logs that are due, and tells `advanced` whose compacted offset has moved."""
 
     metadata: MetadataStore
     objects: ObjectStore
@@ -89,7 +88,7 @@ class Compaction:
         shards: dict[str, list[int]] = defaultdict(list)
         for row in sorted(rows, key=lambda row: row.waiting_since):
             shards[f"compaction/{row.id % SHARDS}"].append(row.id)
-        workers = max(1, sum(member.role == "compactor" for member in self.processes.live))
+        workers = max(1, sum(process.role == "compactor" for process in self.processes.live))
         share = math.ceil(len(shards) / workers)
         # Taking a share at a time leaves the rest to the others, and comes back if they did not.
         while shards:
@@ -100,7 +99,7 @@ class Compaction:
                 await self._compact(held, log_ids)
 
     async def _compact(self, held: list[Lease], log_ids: set[int]) -> None:
-        """A window too large to be built or uploaded in time would fail for ever, so it shrinks."""
+        """Compacts in windows, which shrink after a failure: a large one may always time out."""
         began, more = self.clock.now_ms(), True
         while more:
             try:
@@ -110,11 +109,11 @@ class Compaction:
                 raise
             self._window_divisor = max(self._window_divisor // 2, 1)
 
-    def _age(self, rows: list[LogRow]) -> float:
+    def _age(self, rows: list[logs.LogRow]) -> float:
         now = self.clock.now_ms()
         return max(0, now - min((r.waiting_since or now for r in rows), default=now)) / 1000
 
-    def _is_due(self, rows: list[LogRow], older_than: float) -> bool:
+    def _is_due(self, rows: list[logs.LogRow], older_than: float) -> bool:
         # A time in the future is from before the clock was set back.
         ahead = min(row.waiting_since for row in rows) - self.clock.now_ms()
         return (
@@ -126,7 +125,7 @@ class Compaction:
         )
 
     async def _compact_window(self, held: list[Lease], log_ids: set[int], began: int) -> bool:
-        """Whether records from before the pass began may be left."""
+        """Compacts and publishes a window. Says whether entries older than the pass remain."""
         entries, more = await self.metadata.read(
             compaction.oldest_uncompacted,
             log_ids - self._paused_until.keys(),
@@ -134,9 +133,7 @@ class Compaction:
             _MAX_WINDOW_ENTRIES,
         )
         sources = await self._read(entries)
-        written = await map_bounded(
-            list(sources), lambda log_id: self._write(sources.pop(log_id)), 8
-        )
+        written = await map_bounded(list(sources), lambda i: self._write(sources.pop(i)), 8)
         await self.metadata.write(
             compaction.publish_compacted, held, log_ids, written, watermark=True
         )
@@ -145,7 +142,7 @@ class Compaction:
         return more and all(entry.append_time <= began + 1000 for entry in entries[-1:])
 
     async def _read(self, entries: list[IndexEntry]) -> dict[int, list[Source]]:
-        """The batches of each log, up to its first damaged entry."""
+        """Reads the batches of each log, up to its first damaged entry."""
         by_object: dict[str | None, list[IndexEntry]] = defaultdict(list)
         for entry in entries:
             by_object[entry.key].append(entry)
@@ -154,7 +151,8 @@ class Compaction:
         async def read(key: str | None) -> None:
             inside, data, start = by_object[key], memoryview(b""), 0
             if key:
-                start, end = min(span_of(e)[0] for e in inside), max(span_of(e)[1] for e in inside)
+                start = min(entry.extents[0].position for entry in inside)
+                end = max(entry.stored_size for entry in inside)
                 try:
                     data = await self.objects.get_range(key, start, end - start)
                 except DamagedObject as error:
@@ -187,7 +185,7 @@ class Compaction:
         room = 0
 
         def keep(group: pa.Table) -> None:
-            # For the table, which reads these records next.
+            # Cache it for the stream's table, whose delivery reads these records next.
             nonlocal room
             if room > 0:
                 groups.append(group)
@@ -214,7 +212,7 @@ class Compaction:
 
 
 def _runs(sources: list[Source]) -> list[tuple[memoryview, int]]:
-    """Small entries are joined, since each conversion to Arrow has a fixed cost."""
+    """Joins small entries, since each conversion to Arrow has a fixed cost."""
     runs: list[tuple[memoryview, int]] = []
     parts: list[memoryview] = []
     size = 0
@@ -222,9 +220,8 @@ def _runs(sources: list[Source]) -> list[tuple[memoryview, int]]:
         parts.append(data)
         size += len(data)
         if size >= _RUN_BYTES or place == len(sources):
-            runs.append(
-                (data if len(parts) == 1 else memoryview(b"".join(parts)), entry.append_time)
-            )
+            joined = data if len(parts) == 1 else memoryview(b"".join(parts))
+            runs.append((joined, entry.append_time))
             parts, size = [], 0
     return runs
 
@@ -236,7 +233,7 @@ def _has_table(catalog: Catalog, log_id: int) -> bool:
 
 def report_damage(work: str, log_id: int, error: DamagedObject) -> None:
     DAMAGED.inc()
-    log.error(
+    logger.error(
         "%s of log %d has stopped: %s. Restore the object, or delete the records up to its end; "
         "`lakestream verify --deep` lists all damage",
         work,

@@ -1,1 +1,1 @@
-"""The byte layouts of what is kept in the object store."""
+"""Defines the byte layouts of what is kept in the object store."""

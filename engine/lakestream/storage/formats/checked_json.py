@@ -1,4 +1,4 @@
-"""Small JSON objects, each with its format and a checksum."""
+"""Reads and writes small JSON objects, such as `cluster.json`, with a format and a checksum."""
 
 from typing import TypeVar
 
@@ -26,7 +26,7 @@ async def write_document(objects: ObjectStore, key: str, value: object) -> None:
 async def replace_document(
     objects: ObjectStore, key: str, value: object, seen: Versioned | None
 ) -> bool:
-    """False if another writer has changed it since `find_document` gave `seen`."""
+    """Writes it and returns True, unless it has changed since `find_document` gave `seen`."""
     return await objects.replace(key, _encode(value), seen)
 
 

@@ -1,4 +1,4 @@
-"""The compacted object: plain Parquet, one row a record, read a row group at a time.
+"""Writes and reads compacted objects: plain Parquet, one row a record, a row group at a time.
 
 The row groups and the footer tile the file, and the index holds a checksum of each.
 """
@@ -36,11 +36,14 @@ WRITE_OPTIONS = {
 
 
 class Footer(NamedTuple):
+    """A parsed Parquet footer, and about how much memory it takes in a cache."""
+
     metadata: Any
     nbytes: int
 
 
 def plain_size(table: pa.Table) -> int:
+    """About the bytes that the records take as uncompressed batches."""
     return int(table.nbytes - _FIXED_ROW_BYTES * table.num_rows)
 
 
@@ -67,7 +70,7 @@ class Builder:
         self._plain_size = self._size = self._append_time = 0
 
     def add(self, table: pa.Table, size: int, append_time: int) -> None:
-        """`size` is what these records count toward `retention.bytes`."""
+        """Adds records. `size` is what they count toward `retention.bytes`."""
         row_bytes = plain_size(table) / max(table.num_rows, 1)
         while table.num_rows:
             fitting = int((self._group_bytes - self._plain_size) / row_bytes)
@@ -85,7 +88,7 @@ class Builder:
                 self._close_group()
 
     def finish(self, key: str, start: int, end: int, first_append_time: int) -> IndexEntry | None:
-        """The entry for offsets `start` to `end`, or None if there is no record."""
+        """Ends the file. Returns its entry for `start` to `end`, or None if it has no record."""
         self._close_group()
         described = {"format": FORMAT, "log": self._log_id, "start": start, "end": end}
         self._writer.add_key_value_metadata(
@@ -161,7 +164,7 @@ def read_footer(key: str, data: memoryview) -> Footer:
 
 
 async def read_log_and_end(objects: ObjectStore, key: str) -> tuple[int, int]:
-    """What an object that no index describes says of itself."""
+    """Reads the log id and end offset from the footer of an object that no index describes."""
     size = await objects.size(key)
     # A file ends with its footer, the footer's length, and four bytes of magic.
     trailer = await objects.get_range(key, max(size - 8, 0), 8)
@@ -184,7 +187,7 @@ def read_group(entry: IndexEntry, number: int, footer: Footer, data: memoryview)
 
 
 class _Window(io.RawIOBase):
-    """A file of which only one range is at hand."""
+    """Presents one range of an object to the Parquet reader as if it were the whole file."""
 
     def __init__(self, data: memoryview, start: int, size: int) -> None:
         self._data, self._start, self._size, self._at = data, start, size, 0

@@ -1,4 +1,4 @@
-"""The WAL object: a header, a directory, the producers' batches, and a checksum of all that."""
+"""Writes and checks WAL objects: a header, a directory, the producers' batches and a checksum."""
 
 import struct
 from collections.abc import Sequence
@@ -20,6 +20,8 @@ _CHECKSUM = struct.Struct(">I")
 
 
 class Section(NamedTuple):
+    """The directory's record of one append."""
+
     log_id: int
     length: int
     records: int

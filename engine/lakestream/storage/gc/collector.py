@@ -1,4 +1,4 @@
-"""Garbage collection. It goes by references, and lists only `wal/` and `compacted/`.
+"""Deletes the objects that the index no longer names. It lists only `wal/` and `compacted/`.
 
 Before it deletes, it checks the pairing against the object store and records every log's end there:
 a restored database then stops it, and a recovery knows the offsets that the deleted objects held.
@@ -30,7 +30,7 @@ DELETED = Counter("lakestream_gc_deleted_objects_total", "Objects that GC delete
 
 @dataclass
 class Collector:
-    """Deletes the objects that nothing points to, and the rows that have served."""
+    """Deletes the objects that nothing points to, and the rows that are no longer needed."""
 
     metadata: MetadataStore
     objects: ObjectStore
@@ -50,12 +50,12 @@ class Collector:
         await write(expiry.forget_dead_processes, watermark=False)
         while keys := await read(objects.unreferenced, _PAGE):
             await write(objects.move, keys, State.PUBLISHED, State.UNREFERENCED, watermark=False)
-        while keys := await read(objects.resting, _PAGE, State.UNREFERENCED, grace_ms):
+        while keys := await read(objects.in_state, _PAGE, State.UNREFERENCED, grace_ms):
             await write(objects.move, keys, State.UNREFERENCED, State.TOMBSTONED, watermark=False)
-        while keys := await read(objects.resting, _PAGE, State.DELETED, objects.TOMBSTONE_MS):
+        while keys := await read(objects.in_state, _PAGE, State.DELETED, objects.TOMBSTONE_MS):
             await write(objects.move, keys, State.DELETED, None, watermark=False)
         deleted = 0
-        while keys := await read(objects.resting, _PAGE, State.TOMBSTONED, 0):
+        while keys := await read(objects.in_state, _PAGE, State.TOMBSTONED, 0):
             await self._announce(keys)
             await self.objects.delete(keys)
             await write(objects.move, keys, State.TOMBSTONED, State.DELETED, watermark=False)
@@ -66,7 +66,7 @@ class Collector:
         return deleted
 
     async def find_orphans(self, older_than: float) -> None:
-        """Tombstones the objects of that many seconds that were never published, for `collect`."""
+        """Marks for `collect` the objects that are still unpublished after that many seconds."""
         limit = await self.metadata.read(dialect.now_ms) - older_than * 1000
         for folder in DATA_FOLDERS:
             async for page in self.objects.list(folder):
@@ -76,6 +76,7 @@ class Collector:
                     await self.metadata.write(objects.tombstone_orphans, orphans, watermark=False)
 
     async def _announce(self, keys: list[str]) -> None:
+        """Records the log ends and the keys in the object store, and then checks the fence."""
         store, read = self.objects, self.metadata.read
         seen = {name: await find_document(store, name) for name in (LOG_ENDS, DELETIONS)}
         await self.pairing.advance()
@@ -83,12 +84,10 @@ class Collector:
         if earlier := seen[DELETIONS]:
             with contextlib.suppress(DamagedObject):
                 # The process that named them may yet wake.
-                named |= await read(
-                    objects.tombstoned, decode_document(DELETIONS, earlier.data, list[str])
-                )
-        ends = {
-            row.id: row.end_offset for row in (await read(logs.load)).values() if row.end_offset
-        }
+                earlier_keys = decode_document(DELETIONS, earlier.data, list[str])
+                named |= await read(objects.tombstoned, earlier_keys)
+        rows = (await read(logs.load)).values()
+        ends = {row.id: row.end_offset for row in rows if row.end_offset}
         for name, body in ((LOG_ENDS, ends), (DELETIONS, sorted(named))):
             if not await replace_document(store, name, body, seen[name]):
                 raise LeaseLost(f"another process has written {name}")

@@ -1,4 +1,4 @@
-"""Retention by age and size. Age counts from the append, so an old timestamp expires nothing."""
+"""Applies retention by age and size. Age counts from the append, not from a record's timestamp."""
 
 import contextlib
 from collections.abc import Iterable
@@ -21,15 +21,15 @@ from lakestream.storage.read.loader import ReadUnit, units_of
 _PAGE = 2000
 
 
-def expired_until(pieces: Iterable[ReadUnit], size: int, settings: TopicSettings, now: int) -> int:
+def expired_until(units: Iterable[ReadUnit], size: int, settings: TopicSettings, now: int) -> int:
     """The offset below which the log has expired. At least `retention.bytes` of `size` stay."""
     offset = 0
-    for piece in pieces:
-        size -= piece.size
-        too_old = 0 <= settings.retention_ms <= now - piece.append_time
+    for unit in units:
+        size -= unit.size
+        too_old = 0 <= settings.retention_ms <= now - unit.append_time
         if not settings.delete or not (too_old or 0 <= settings.retention_bytes <= size):
             break
-        offset = piece.end
+        offset = unit.end
     return offset
 
 
@@ -52,10 +52,9 @@ class Retention:
             if stream is None or row is None:
                 continue
             settings = settings_in_force(stream)
-            exceeded = (
-                0 <= settings.retention_ms <= now - oldest or 0 <= settings.retention_bytes < size
-            )
-            if (settings.delete and exceeded) or first_end <= row.start_offset:
+            too_old = 0 <= settings.retention_ms <= now - oldest
+            too_large = 0 <= settings.retention_bytes < size
+            if (settings.delete and (too_old or too_large)) or first_end <= row.start_offset:
                 with contextlib.suppress(NoSuchStream):
                     await self._trim_expired(lease, row, now)
 
@@ -75,11 +74,7 @@ class Retention:
             offset = min(max(expired, start), entries[-1].end)
             if offset <= start and offset < entries[0].end:
                 return
-            start = await self.metadata.write(
-                partial(trim.trim, erase=True, for_table=for_table, lease=lease),
-                row.id,
-                offset,
-                watermark=False,
-            )
+            erase = partial(trim.trim, erase=True, for_table=for_table, lease=lease)
+            start = await self.metadata.write(erase, row.id, offset, watermark=False)
             if start < entries[-1].end or len(entries) < _PAGE:
                 return

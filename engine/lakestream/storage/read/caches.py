@@ -1,4 +1,4 @@
-"""Bounded caches of what was read. Callers that ask for the same thing share one read."""
+"""Caches what was read, within a size limit. Callers that ask for the same thing share one read."""
 
 import asyncio
 import heapq
@@ -67,7 +67,7 @@ class _Cache(Generic[_T]):
 
 
 class ReplayCache(_Cache[Any]):
-    """Row groups, footers and old WAL ranges; the least recently used goes first."""
+    """Keeps row groups, footers and old WAL ranges. The least recently used goes first."""
 
     name = "replay"
 
@@ -82,7 +82,7 @@ class ReplayCache(_Cache[Any]):
 
 
 class TailCache(_Cache[memoryview]):
-    """The newest WAL objects. The oldest goes first, so a lagging reader cannot evict the tail."""
+    """Keeps the newest WAL objects. The oldest goes first, so lagging readers evict no others."""
 
     name = "tail"
 
@@ -96,6 +96,7 @@ class TailCache(_Cache[memoryview]):
         self._by_age = sorted(self._items)
 
     def admits(self, key: str) -> bool:
+        """Whether the object is newer than all that were evicted. Keys sort by time."""
         return key > self._evicted
 
     def keep(self, key: Hashable, value: memoryview) -> None:

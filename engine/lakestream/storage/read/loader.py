@@ -1,4 +1,4 @@
-"""The unit of reading: a WAL or inline entry, or one row group. No byte is used unchecked."""
+"""Loads records from any tier through the caches. No byte is used before its checksum passes."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
@@ -36,6 +36,8 @@ DAMAGED = Counter("lakestream_damaged_reads_total", "Reads that met a missing or
 
 
 class ReadUnit(NamedTuple):
+    """The least that can be loaded: a whole WAL or inline entry, or one Parquet row group."""
+
     entry: IndexEntry
     number: int  # Of the row group.
     start: int
@@ -47,7 +49,7 @@ class ReadUnit(NamedTuple):
 
 
 def units_of(entries: Iterable[IndexEntry], after: int = 0) -> Iterator[ReadUnit]:
-    """The pieces that end after the offset."""
+    """Splits entries into their read units, leaving out those that end at or before `after`."""
     for entry in entries:
         if entry.tier is not Tier.PARQUET and entry.end > after:
             times = entry.max_timestamp, entry.append_time
@@ -55,17 +57,17 @@ def units_of(entries: Iterable[IndexEntry], after: int = 0) -> Iterator[ReadUnit
         start = entry.start
         for number, group in enumerate(entry.groups):
             if group.end > after:
-                yield ReadUnit(entry, number, start, group.end, *group[2:6])
+                sizes = group.size, group.plain_size
+                times = group.max_timestamp, group.append_time
+                yield ReadUnit(entry, number, start, group.end, *sizes, *times)
             start = group.end
 
 
-def span_of(entry: IndexEntry) -> tuple[int, int]:
-    """Where a WAL entry's first extent starts and its last one ends."""
-    return entry.extents[0].position, sum(entry.extents[-1])
-
-
 def stamped(entry: IndexEntry, data: memoryview, position: int = 0) -> memoryview:
-    """The batches of a WAL or inline entry, from the bytes of its object at `position`."""
+    """Checks a WAL or inline entry's bytes, and returns its batches with their offsets set.
+
+    `data` is the entry's object from `position` on, or its inline bytes.
+    """
     parts = [data[at - position : at - position + length] for at, length in entry.extents] or [data]
     joined = parts[0] if len(parts) == 1 else memoryview(b"".join(parts))
     _check(entry, joined, entry.checksum, entry.start, entry.end)
@@ -81,9 +83,9 @@ def _check(entry: IndexEntry, data: memoryview, checksum: int, start: int, end: 
         )
 
 
-def _decoded(footer: parquet.Footer, piece: ReadUnit, data: memoryview) -> pa.Table:
-    _check(piece.entry, data, piece.entry.groups[piece.number].checksum, piece.start, piece.end)
-    return parquet.read_group(piece.entry, piece.number, footer, data)
+def _decoded(footer: parquet.Footer, unit: ReadUnit, data: memoryview) -> pa.Table:
+    _check(unit.entry, data, unit.entry.groups[unit.number].checksum, unit.start, unit.end)
+    return parquet.read_group(unit.entry, unit.number, footer, data)
 
 
 def tables_of(content: "memoryview | pa.Table") -> Iterator[pa.Table]:
@@ -94,6 +96,8 @@ def tables_of(content: "memoryview | pa.Table") -> Iterator[pa.Table]:
 
 
 class ReadUnitLoader:
+    """Owns this process's read caches, and bounds the bytes of the reads in flight."""
+
     def __init__(self, objects: ObjectStore, clock: DatabaseClock, options: EngineOptions) -> None:
         self.tail_cache = TailCache(options.tail_cache_bytes)
         self.replay_cache = ReplayCache(options.replay_cache_bytes)
@@ -114,69 +118,70 @@ class ReadUnitLoader:
         self.replay_cache.drop_unused()
         self._read_ahead.drop_abandoned()
 
-    async def load(self, piece: ReadUnit) -> "memoryview | pa.Table":
-        """Stamped batches, or the rows of a row group."""
-        entry, key = piece.entry, piece.entry.key
+    async def load(self, unit: ReadUnit) -> "memoryview | pa.Table":
+        """Returns a WAL or inline entry's batches, or a row group's rows."""
+        entry, key = unit.entry, unit.entry.key
         if key is None:
             return stamped(entry, memoryview(entry.inline or b""))
         if entry.tier is Tier.PARQUET:
-            return await self.replay_cache.get((key, piece.number), lambda: self._group(piece))
+            return await self.replay_cache.get((key, unit.number), lambda: self._row_group(unit))
         recent = (time_of(key) or 0) > self._clock.now_ms() - _TAIL_AGE_MS
         if key in self.tail_cache or (recent and self.tail_cache.admits(key)):
-            data = await self.tail_cache.get(key, lambda: self._whole(entry))
+            data = await self.tail_cache.get(key, lambda: self._wal_object(entry))
             try:
                 return stamped(entry, data)
             except DamagedObject:
                 self.tail_cache.discard(key)
                 raise
-        return await self.replay_cache.get((key, entry.log_id, entry.end), lambda: self._old(entry))
+        read = partial(self._wal_range, entry)
+        return await self.replay_cache.get((key, entry.log_id, entry.end), read)
 
-    def passed(self, piece: ReadUnit) -> None:
-        """Its reader has moved on, so it may leave the cache first, and the next is expected."""
-        if piece.entry.tier is Tier.PARQUET:
-            self._read_ahead.expect(piece.entry.log_id, piece.end)
-            self.replay_cache.demote((piece.entry.key, piece.number))
+    def mark_consumed(self, unit: ReadUnit) -> None:
+        """Notes that a reader is past the unit: evicts it first, and expects a read of the next."""
+        if unit.entry.tier is Tier.PARQUET:
+            self._read_ahead.expect(unit.entry.log_id, unit.end)
+            self.replay_cache.demote((unit.entry.key, unit.number))
 
     async def row_groups(
         self, units: Iterable[ReadUnit]
     ) -> AsyncIterator[tuple[ReadUnit, pa.Table]]:
-        """Scans row groups past the caches, a few MiB at a time."""
+        """Scans row groups a few MiB at a time, without caching them."""
         for run in _read_together(units):
             for pair in zip(run, await self.read_groups(run), strict=True):
                 yield pair
 
     async def read_groups(self, run: Sequence[ReadUnit]) -> list[pa.Table]:
-        """Neighbouring row groups of one object, in one request and past the caches."""
+        """Reads neighbouring row groups of one object in one request, without caching them."""
         entry, first, last = run[0].entry, run[0].number, run[-1].number
-        size = sum(entry.groups[piece.number].length + piece.plain_size for piece in run)
+        size = sum(entry.groups[unit.number].length + unit.plain_size for unit in run)
         async with self._replay_reads.holding(max(size, _REQUEST_COST)):
-            stored, footer = await self._stored(entry, first, last)
+            stored, footer = await self._read_stored(entry, first, last)
             return await run_cpu(lambda: [*map(partial(_decoded, footer), run, stored)])
 
-    async def _group(self, piece: ReadUnit) -> pa.Table:
-        entry, key = piece.entry, piece.entry.key
+    async def _row_group(self, unit: ReadUnit) -> pa.Table:
+        entry, key = unit.entry, unit.entry.key
         assert key
-        early = await self._read_ahead.take(key, piece.number)
-        claims = self._read_ahead.claim(entry, piece.number, piece.start) if early is None else []
-        size = entry.groups[piece.number].length + piece.plain_size
+        early = await self._read_ahead.take(key, unit.number)
+        promises = self._read_ahead.reserve(entry, unit.number, unit.start) if early is None else []
+        size = entry.groups[unit.number].length + unit.plain_size
         try:
             async with self._replay_reads.holding(max(size, _REQUEST_COST)):
                 if early is None:
-                    last = piece.number + len(claims)
-                    (data, *later), footer = await self._stored(entry, piece.number, last)
-                    for claim, group in zip(claims, later, strict=True):
-                        claim.set_result(bytes(group))  # A view would keep the whole reply.
+                    last = unit.number + len(promises)
+                    (data, *later), footer = await self._read_stored(entry, unit.number, last)
+                    for promise, group in zip(promises, later, strict=True):
+                        promise.set_result(bytes(group))  # A view would keep the whole reply.
                 else:
                     data, footer = memoryview(early), await self._footer(entry)
-                if piece.plain_size <= _INLINE_DECODE_BYTES:
-                    return _decoded(footer, piece, data)
-                return await run_cpu(_decoded, footer, piece, data)
+                if unit.plain_size <= _INLINE_DECODE_BYTES:
+                    return _decoded(footer, unit, data)
+                return await run_cpu(_decoded, footer, unit, data)
         finally:
-            for claim in claims:
-                if not claim.done():
-                    claim.set_result(None)
+            for promise in promises:
+                if not promise.done():
+                    promise.set_result(None)
 
-    async def _stored(
+    async def _read_stored(
         self, entry: IndexEntry, first: int, last: int
     ) -> tuple[list[memoryview], parquet.Footer]:
         """The unchecked bytes of each group from `first` to `last`."""
@@ -200,29 +205,29 @@ class ReadUnitLoader:
         footer: parquet.Footer = await self.replay_cache.get(entry.key, read)
         return footer
 
-    async def _whole(self, entry: IndexEntry) -> memoryview:
-        """The index does not hold a WAL object's size, so it counts as a full one."""
+    async def _wal_object(self, entry: IndexEntry) -> memoryview:
+        """The index does not hold a WAL object's size, so the budget is charged for a full one."""
         assert entry.key
-        async with self._tail_reads.holding(max(span_of(entry)[1], self._object_bytes)):
+        async with self._tail_reads.holding(max(entry.stored_size, self._object_bytes)):
             return await self._objects.get(entry.key)
 
-    async def _old(self, entry: IndexEntry) -> memoryview:
+    async def _wal_range(self, entry: IndexEntry) -> memoryview:
         assert entry.key
-        start, end = span_of(entry)
+        start, end = entry.extents[0].position, entry.stored_size
         async with self._replay_reads.holding(max(2 * (end - start), _REQUEST_COST)):
             data = await self._objects.get_range(entry.key, start, end - start)
             return stamped(entry, data, start)
 
 
-def _read_together(pieces: Iterable[ReadUnit]) -> Iterator[list[ReadUnit]]:
-    some: list[ReadUnit] = []
-    for piece in pieces:
-        if some and (
-            (piece.entry.key, piece.number) != (some[-1].entry.key, some[-1].number + 1)
-            or sum(p.plain_size for p in some) + piece.plain_size > _SCAN_BYTES
+def _read_together(units: Iterable[ReadUnit]) -> Iterator[list[ReadUnit]]:
+    run: list[ReadUnit] = []
+    for unit in units:
+        if run and (
+            (unit.entry.key, unit.number) != (run[-1].entry.key, run[-1].number + 1)
+            or sum(u.plain_size for u in run) + unit.plain_size > _SCAN_BYTES
         ):
-            yield some
-            some = []
-        some.append(piece)
-    if some:
-        yield some
+            yield run
+            run = []
+        run.append(unit)
+    if run:
+        yield run

@@ -1,6 +1,6 @@
-"""The read path, over every tier.
+"""Reads a log's records, whichever tier holds them.
 
-Each read asks the database, so it sees every acknowledged record and the current trim marker. An
+Each read asks the database, so it sees every acknowledged record and the current start offset. An
 object that cannot be read fails only the read that needs it first: what lies before it is returned.
 """
 
@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from lakestream.api import errors
-from lakestream.api.logs import Bounds, IndexEntry, PartitionData, PartitionRead
+from lakestream.api.logs import Bounds, IndexEntry, PartitionData, PartitionRead, dropped_error
 from lakestream.api.units import INT64_MAX, MIB
 from lakestream.metadata.log import index, locate
 from lakestream.metadata.store import MetadataStore
@@ -20,35 +20,41 @@ from lakestream.records.arrow import numbers
 from lakestream.storage.formats.parquet import plain_size
 from lakestream.storage.read import planner
 from lakestream.storage.read.loader import DAMAGED, ReadUnit, ReadUnitLoader, tables_of, units_of
-from lakestream.storage.read.planner import Loaded, between
 from lakestream.storage.read.tail import Tail
 
 
 class LogReader:
-    def __init__(self, metadata: MetadataStore, pieces: ReadUnitLoader, tail: Tail) -> None:
-        self._metadata, self._pieces, self._tail = metadata, pieces, tail
+    """Serves Kafka fetches as record batches, and other readers as Arrow tables."""
+
+    def __init__(self, metadata: MetadataStore, loader: ReadUnitLoader, tail: Tail) -> None:
+        self._metadata, self._loader, self._tail = metadata, loader, tail
 
     async def bounds(self, log_ids: Collection[int]) -> dict[int, Bounds]:
-        """Leaves out a log that is gone."""
+        """Returns each log's bounds, leaving out a log that is gone."""
         return await self._metadata.read(locate.bounds, list(log_ids))
+
+    async def bounds_of(self, log_id: int) -> Bounds:
+        if bounds := (await self.bounds([log_id])).get(log_id):
+            return bounds
+        raise dropped_error(log_id)
 
     async def wait(self, positions: Mapping[int, int], timeout: float) -> bool:
         """Whether a log grew past its position, or was dropped, within `timeout` seconds."""
         return await self._tail.wait(positions, timeout)
 
-    async def fetch(self, wants: Sequence[PartitionRead], max_bytes: int) -> list[PartitionData]:
-        """Whole batches within both limits; only the very first may exceed them."""
-        fetched = await self._fetch(wants, max_bytes)
+    async def fetch(self, reads: Sequence[PartitionRead], max_bytes: int) -> list[PartitionData]:
+        """Returns whole batches within both limits. Only the very first batch may exceed them."""
+        fetched = await self._fetch(reads, max_bytes)
         if any(isinstance(one.error, errors.MissingObject) for one in fetched):
             # It may have been compacted and collected since the index was read.
-            fetched = await self._fetch(wants, max_bytes)
+            fetched = await self._fetch(reads, max_bytes)
         DAMAGED.inc(sum(isinstance(one.error, errors.DamagedObject) for one in fetched))
         return fetched
 
     async def records(
         self, log_id: int, start: int, end: int = INT64_MAX, max_bytes: int = 8 * MIB
     ) -> tuple[pa.Table, int]:
-        """About `max_bytes` of records from `start` or the trim marker, and the next offset."""
+        """Returns about `max_bytes` of untrimmed records from `start` on, and the next offset."""
         try:
             return await self._records(log_id, start, end, max_bytes)
         except errors.MissingObject:
@@ -56,12 +62,12 @@ class LogReader:
 
     async def offset_at_time(self, log_id: int, timestamp: int) -> tuple[int, int] | None:
         """The offset and timestamp of the first record at or after the time."""
-        start = (await self._required_bounds(log_id)).start
+        start = (await self.bounds_of(log_id)).start
         while entry := await self._metadata.read(index.reaching_time, log_id, start, timestamp):
-            for piece in units_of([entry], start):
-                if piece.max_timestamp < timestamp:
+            for unit in units_of([entry], start):
+                if unit.max_timestamp < timestamp:
                     continue
-                for offsets, times in await self._times(piece, start):
+                for offsets, times in await self._times(unit, start):
                     if len(matches := np.flatnonzero(times >= timestamp)):
                         return int(offsets[matches[0]]), int(times[matches[0]])
             start = entry.end
@@ -69,38 +75,38 @@ class LogReader:
 
     async def newest_record(self, log_id: int) -> tuple[int, int] | None:
         """The offset and timestamp of the first record with the highest timestamp."""
-        start = (await self._required_bounds(log_id)).start
+        start = (await self.bounds_of(log_id)).start
         entries: list[IndexEntry] = await self._metadata.read(index.newest, log_id, start)
-        candidates = sorted(units_of(entries, start), key=lambda p: (-p.max_timestamp, p.start))
+        candidates = sorted(units_of(entries, start), key=lambda u: (-u.max_timestamp, u.start))
         found = []
-        # Only the piece that holds the trim marker can have lost its newest record.
-        for piece in candidates[:2]:
-            for offsets, times in await self._times(piece, start):
+        # Only the unit that holds the start offset can have lost its newest record.
+        for unit in candidates[:2]:
+            for offsets, times in await self._times(unit, start):
                 found.append((int(offsets[times.argmax()]), int(times.max())))
         return min(found, key=lambda record: (-record[1], record[0]), default=None)
 
-    async def _fetch(self, wants: Sequence[PartitionRead], max_bytes: int) -> list[PartitionData]:
-        located = await self._metadata.read(locate.locate, wants, max_bytes, raised=False)
-        plans = planner.plan_fetch(wants, located, max_bytes)
+    async def _fetch(self, reads: Sequence[PartitionRead], max_bytes: int) -> list[PartitionData]:
+        located = await self._metadata.read(locate.locate, reads, max_bytes, clamp_to_start=False)
+        plans = planner.plan_fetch(reads, located, max_bytes)
         loads = iter(await asyncio.gather(*(self._load(plan) for plan in plans if plan)))
 
         fetched, used = [], 0
-        for want, (bounds, entries), plan in zip(wants, located, plans, strict=True):
+        for read, (bounds, entries), plan in zip(reads, located, plans, strict=True):
             loaded, error = next(loads) if plan else ([], None)
-            data, following = b"", want.offset
+            data, following = b"", read.offset
             if bounds is None:
-                error = _gone(want.log_id)
-            elif not bounds.start <= want.offset <= bounds.end:
+                error = dropped_error(read.log_id)
+            elif not bounds.start <= read.offset <= bounds.end:
                 error = errors.OffsetOutOfRange(
-                    f"offset {want.offset} is outside {bounds.start} to {bounds.end}"
+                    f"offset {read.offset} is outside {bounds.start} to {bounds.end}"
                 )
             elif loaded:
-                room = min(want.max_bytes, max_bytes - used)
+                room = min(read.max_bytes, max_bytes - used)
                 data, following = planner.batches_of(
-                    loaded, want.offset, bounds.start, room, not used
+                    loaded, read.offset, bounds.start, room, not used
                 )
-                self._moved_on(loaded, following)
-            elif entries == [] and want.offset < bounds.end:
+                self._mark_consumed(loaded, following)
+            elif entries == [] and read.offset < bounds.end:
                 data, following = planner.gap_until(bounds.end), bounds.end
             used += len(data)
             fetched.append(PartitionData(bounds, data, following, None if loaded else error))
@@ -109,18 +115,14 @@ class LogReader:
     async def _records(
         self, log_id: int, start: int, end: int, max_bytes: int
     ) -> tuple[pa.Table, int]:
-        want = PartitionRead(log_id, start, max_bytes)
+        read = PartitionRead(log_id, start, max_bytes)
         [(bounds, entries)] = await self._metadata.read(
-            locate.locate, [want], max_bytes, raised=True
+            locate.locate, [read], max_bytes, clamp_to_start=True
         )
         if bounds is None:
-            raise _gone(log_id)
+            raise dropped_error(log_id)
         start, end = max(start, bounds.start), min(end, bounds.end)
-        plan = [
-            piece
-            for piece in planner.plan_log(entries or [], start, max_bytes)
-            if piece.start < end
-        ]
+        plan = [u for u in planner.plan_log(entries or [], start, max_bytes) if u.start < end]
         if start >= end or not plan:
             # Entries that all lie below `start` were overtaken by a trim: the next call sees it.
             overtaken = entries and entries[-1].end <= start
@@ -134,39 +136,30 @@ class LogReader:
                 if size >= max(max_bytes, 1):
                     whole = pa.concat_tables(tables)
                     return whole, int(numbers(whole["offset"])[-1]) + 1
-                if (table := between(table, start, end)).num_rows:
+                if (table := planner.between(table, start, end)).num_rows:
                     tables.append(table)
                     size += plain_size(table)
-        self._moved_on(loaded, end)
+        self._mark_consumed(loaded, end)
         return pa.concat_tables(tables), min(loaded[-1][0].end, end)
 
-    def _moved_on(self, loaded: Loaded, offset: int) -> None:
-        for piece, _ in loaded:
-            if piece.end <= offset:
-                self._pieces.passed(piece)
+    def _mark_consumed(self, loaded: planner.Loaded, offset: int) -> None:
+        for unit, _ in loaded:
+            if unit.end <= offset:
+                self._loader.mark_consumed(unit)
 
-    async def _load(self, plan: list[ReadUnit]) -> tuple[Loaded, Exception | None]:
-        """The pieces up to the first that fails, and that failure."""
-        contents = await asyncio.gather(*map(self._pieces.load, plan), return_exceptions=True)
-        loaded: Loaded = []
-        for piece, content in zip(plan, contents, strict=True):
+    async def _load(self, plan: list[ReadUnit]) -> tuple[planner.Loaded, Exception | None]:
+        """The units up to the first that fails, and that failure."""
+        contents = await asyncio.gather(*map(self._loader.load, plan), return_exceptions=True)
+        loaded: planner.Loaded = []
+        for unit, content in zip(plan, contents, strict=True):
             if isinstance(content, errors.LakestreamError):
                 return loaded, content
             if isinstance(content, BaseException):
                 raise content
-            loaded.append((piece, content))
+            loaded.append((unit, content))
         return loaded, None
 
-    async def _times(self, piece: ReadUnit, start: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        content = await self._pieces.load(piece)
-        tables = (between(table, start, INT64_MAX) for table in tables_of(content))
+    async def _times(self, unit: ReadUnit, start: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        content = await self._loader.load(unit)
+        tables = (planner.between(table, start, INT64_MAX) for table in tables_of(content))
         return [(numbers(t["offset"]), numbers(t["timestamp"])) for t in tables if t.num_rows]
-
-    async def _required_bounds(self, log_id: int) -> Bounds:
-        if bounds := (await self.bounds([log_id])).get(log_id):
-            return bounds
-        raise _gone(log_id)
-
-
-def _gone(log_id: int) -> Exception:
-    return errors.StreamPermanentlyDeleted(f"the stream of log {log_id} was dropped")

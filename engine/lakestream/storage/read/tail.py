@@ -1,4 +1,4 @@
-"""Wakes the readers that wait at the end of a log. Notices are a hint; polling backs them."""
+"""Wakes the readers that wait at the end of a log."""
 
 import asyncio
 import contextlib
@@ -17,11 +17,13 @@ _MAX_REMEMBERED = 100_000
 
 
 class Tail:
+    """Learns of appends from this process's writer, from notifications and, always, by polling."""
+
     def __init__(self, metadata: MetadataStore) -> None:
         self._metadata = metadata
         self._ends: dict[int, int] = {}
         self._waiters: dict[int, dict[asyncio.Event, int]] = {}
-        self._wanted, self._poll_now = asyncio.Event(), asyncio.Event()
+        self._first_wait, self._poll_now = asyncio.Event(), asyncio.Event()
 
     async def wait(self, positions: Mapping[int, int], timeout: float) -> bool:
         """Whether a log grew past its position, or was dropped, within `timeout` seconds."""
@@ -30,7 +32,7 @@ class Tail:
         woken = asyncio.Event()
         for log_id, offset in positions.items():
             self._waiters.setdefault(log_id, {})[woken] = offset
-        self._wanted.set()
+        self._first_wait.set()
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(timeout):
@@ -42,7 +44,8 @@ class Tail:
                 if not self._waiters[log_id]:
                     del self._waiters[log_id]
 
-    def heard(self, ends: Mapping[int, int]) -> None:
+    def announce(self, ends: Mapping[int, int]) -> None:
+        """Takes the new ends of logs. An empty mapping means that some are unknown, so it polls."""
         if not ends:
             self._poll_now.set()
         if len(self._ends) > _MAX_REMEMBERED:
@@ -52,9 +55,11 @@ class Tail:
             self._wake(log_id, end)
 
     async def follow(self) -> None:
-        await self._wanted.wait()
+        await self._first_wait.wait()
         url = self._metadata.url
-        listening = [notifications.listen(url, self.heard)] if self._metadata.is_postgresql else []
+        listening = (
+            [notifications.listen(url, self.announce)] if self._metadata.is_postgresql else []
+        )
         async with running(*listening):
             while True:
                 with contextlib.suppress(TimeoutError):

@@ -1,1 +1,1 @@
-"""The write path: validate, buffer, upload, commit and answer."""
+"""Implements the write path: validate, buffer, upload, commit and answer."""

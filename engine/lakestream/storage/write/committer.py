@@ -1,4 +1,4 @@
-"""Queued appends, and the lane through which they are committed and answered."""
+"""Commits queued appends to the metadata store, and answers each with its offset or its error."""
 
 import asyncio
 import gc
@@ -40,12 +40,14 @@ class WriteSession:
 
 @dataclass(slots=True, eq=False)
 class QueuedAppend:
+    """An append from the moment at which the writer takes it until it is answered."""
+
     append: Append
     session: WriteSession
     answer: "asyncio.Future[Appended]"
     deadline: float
     inline: bool
-    # The append before it in its log, where that one went through the other lane.
+    # The append before it in its log, where that one goes through the other committer.
     after: "QueuedAppend | None" = None
     done: bool = False
 
@@ -65,100 +67,101 @@ def _reject(answer: "asyncio.Future[Appended]", error: Exception) -> None:
 
 
 def _stored_any(outcomes: list[Outcome]) -> bool:
-    return any(outcome.verdict == AppendStatus.STORED for outcome in outcomes)
+    return any(outcome.status == AppendStatus.STORED for outcome in outcomes)
 
 
 class Committer:
-    """One commit at a time. It is sent again until its outcome is known or its time is up."""
+    """Runs one commit at a time, and resends it until its outcome is known or its time is up."""
 
     def __init__(self, metadata: MetadataStore, tier: str, gaps: SequenceGaps) -> None:
         self._metadata, self._tier, self._gaps = metadata, tier, gaps
-        self._id, self._sequence = uuid.uuid4().hex, 0
+        self._id, self._number = uuid.uuid4().hex, 0
 
-    async def commit(self, queued: Sequence[QueuedAppend]) -> dict[int, int]:
+    async def commit(self, appends: Sequence[QueuedAppend]) -> dict[int, int]:
         """Answers every append, and gives the new end of each log that moved."""
         live = []
-        for pending in queued:
-            if pending.session.broken:
-                pending.fail(errors.NotStored("an earlier append of this connection failed"))
-            elif pending.deadline < time.monotonic():
-                pending.fail(errors.NotStored("the stores did not get to this append in time"))
+        for queued in appends:
+            if queued.session.broken:
+                queued.fail(errors.NotStored("an earlier append of this connection failed"))
+            elif queued.deadline < time.monotonic():
+                queued.fail(errors.NotStored("the stores did not get to this append in time"))
             else:
-                live.append(pending)
+                live.append(queued)
         if not live:
             return {}
         try:
             with STAGES.labels("commit").time():
                 outcomes = await self._send(live)
         except Exception as error:
-            for pending in live:
-                pending.session.broken = True
-                pending.fail(error)
+            for queued in live:
+                queued.session.broken = True
+                queued.fail(error)
             return {}
         return self._answer(live, outcomes)
 
     async def _send(self, live: list[QueuedAppend]) -> list[Outcome]:
-        self._sequence += 1
-        batch = self._gaps.marked([pending.append for pending in live])
+        self._number += 1
+        batch = self._gaps.flag_oldest([queued.append for queued in live])
         failed = False
         try:
             while True:
                 try:
                     return await self._metadata.commit(
-                        append.commit, self._id, self._sequence, batch, watermark=_stored_any
+                        append.commit, self._id, self._number, batch, watermark=_stored_any
                     )
                 except errors.StoreUnavailable:
                     failed = True
                     await RETRY.sleep()
                     # After the pause: a process frozen for long may have lost its writer's row.
-                    if max(pending.deadline for pending in live) < time.monotonic():
+                    if max(queued.deadline for queued in live) < time.monotonic():
                         raise
         finally:
             if failed:
-                # The errors' tracebacks hold the batch in cycles, and the collector counts objects,
+                # The errors' tracebacks hold the batch in cycles, and Python's GC counts objects,
                 # not bytes: a long outage would fill the pod before it ran.
                 asyncio.get_running_loop().call_later(RETRY.first, gc.collect)
 
     def _answer(self, live: list[QueuedAppend], outcomes: list[Outcome]) -> dict[int, int]:
         ends: dict[int, int] = {}
         records = size = 0
-        for pending, outcome in zip(live, outcomes, strict=True):
-            append = pending.append
-            if outcome.verdict > AppendStatus.DUPLICATE:
-                refusal = self._refusal(append, AppendStatus(outcome.verdict))
-                if outcome.verdict == AppendStatus.UNKNOWN_PRODUCER:
+        for queued, outcome in zip(live, outcomes, strict=True):
+            append = queued.append
+            if outcome.status > AppendStatus.DUPLICATE:
+                error = self._error_for(append, AppendStatus(outcome.status))
+                if outcome.status == AppendStatus.UNKNOWN_PRODUCER:
                     loop = asyncio.get_running_loop()
-                    loop.call_later(_OVERTAKING_PAUSE, _reject, pending.answer, refusal)
+                    loop.call_later(_OVERTAKING_PAUSE, _reject, queued.answer, error)
                 else:
-                    pending.fail(refusal)
+                    queued.fail(error)
                 continue
-            if outcome.verdict == AppendStatus.STORED:
+            if outcome.status == AppendStatus.STORED:
                 ends[append.log_id] = outcome.offset + append.records
                 records, size = records + append.records, size + len(append.data)
-            if append.turn:
-                self._gaps.note_stored(append.log_id, append.turn)
-            if not pending.answer.done():
-                pending.answer.set_result(Appended(*outcome[1:]))
+            if append.sequence:
+                self._gaps.note_stored(append.log_id, append.sequence)
+            if not queued.answer.done():
+                appended = Appended(outcome.offset, outcome.append_time, outcome.log_start)
+                queued.answer.set_result(appended)
         RECORDS.labels(self._tier).inc(records)
         BYTES.labels(self._tier).inc(size)
         return ends
 
-    def _refusal(self, append: Append, verdict: AppendStatus) -> Exception:
+    def _error_for(self, append: Append, status: AppendStatus) -> Exception:
         log = f"log {append.log_id}"
-        if verdict is AppendStatus.FENCED:
+        if status is AppendStatus.FENCED:
             return errors.LogFenced(f"{log} is fenced")
-        if verdict is AppendStatus.DROPPED:
+        if status is AppendStatus.DROPPED:
             return errors.PartitionLifecycleFenced(f"the stream of {log} was dropped")
-        if verdict in (AppendStatus.OBJECT_REFUSED, AppendStatus.SKIPPED):
+        if status in (AppendStatus.OBJECT_REFUSED, AppendStatus.SKIPPED):
             return errors.NotStored("a WAL object took so long that it was given up")
-        assert append.turn
-        producer_id, epoch, sequence = append.turn
-        batch = f"producer {producer_id} sent epoch {epoch}, sequence {sequence} to {log}"
-        if verdict is AppendStatus.STALE_EPOCH:
+        assert append.sequence
+        producer_id, epoch, first = append.sequence
+        batch = f"producer {producer_id} sent epoch {epoch}, sequence {first} to {log}"
+        if status is AppendStatus.STALE_EPOCH:
             return errors.StaleProducerEpoch(f"{batch}, which has seen a newer epoch")
-        if verdict is AppendStatus.UNKNOWN_PRODUCER:
-            self._gaps.note_unknown(append.log_id, append.turn)
+        if status is AppendStatus.UNKNOWN_PRODUCER:
+            self._gaps.note_unknown(append.log_id, append.sequence)
             return errors.SequenceGap(f"{batch}, which does not know it yet: send it again")
-        if self._gaps.may_close(append.log_id, append.turn):
+        if self._gaps.may_close(append.log_id, append.sequence):
             return errors.SequenceGap(f"{batch} ahead of an earlier batch")
         return errors.OutOfOrderSequence(f"{batch}, which expects another sequence")

@@ -1,4 +1,4 @@
-"""The catalog's entries. Edits take turns on the cluster row, and each raises its version."""
+"""Reads and edits the stored catalog. An edit locks the cluster row, and raises its version."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -21,6 +21,7 @@ _T = TypeVar("_T")
 
 
 def refreshed(connection: sa.Connection, known: Catalog) -> Catalog:
+    """Returns `known` brought up to date, reading only the entries that have changed."""
     versions = sa.select(cluster.c.catalog_version, cluster.c.catalog_removal_version)
     version, removal_version = connection.execute(versions).one()
     if version == known.version:
@@ -33,7 +34,7 @@ def refreshed(connection: sa.Connection, known: Catalog) -> Catalog:
         .select_from(cluster)
         .outerjoin(entries, changed | removals)
     ).all()
-    version, removal_version = rows[0][:2]
+    version, removal_version = rows[0].catalog_version, rows[0].catalog_removal_version
     changes: Changes = {}
     if removal_version > known.version:
         present = {(kind, key) for _, _, kind, key, _ in rows}
@@ -48,6 +49,7 @@ def refreshed(connection: sa.Connection, known: Catalog) -> Catalog:
 def edit(
     connection: sa.Connection, known: Catalog, change: Callable[[Draft], _T]
 ) -> tuple[Catalog, _T]:
+    """Applies `change` to a draft and stores it. Returns the new catalog and `change`'s result."""
     locked = sa.select(cluster.c.next_log_id).with_for_update()
     next_log_id = connection.execute(locked).scalar_one()
     base = refreshed(connection, known)
@@ -79,6 +81,7 @@ def edit(
 
 
 def _protect(connection: sa.Connection, base: Catalog, draft: Draft) -> None:
+    """Adds the safeguards that keep this edit from deleting records by accident."""
     streams = safeguards.at_risk(base, draft)
     if not streams:
         return
@@ -100,11 +103,11 @@ def _decoded(kind: str, key: str, body: str) -> Value:
         ) from None
 
 
-def _bodies(connection: sa.Connection, wanted: list[tuple[str, str]]) -> dict[tuple[str, str], str]:
-    if not wanted:
+def _bodies(connection: sa.Connection, names: list[tuple[str, str]]) -> dict[tuple[str, str], str]:
+    if not names:
         return {}
     query = sa.select(entries.c.kind, entries.c.key, entries.c.body).where(
-        entries.c.kind.in_({kind for kind, _ in wanted}),
-        dialect.among(connection, entries.c.key, [key for _, key in wanted]),
+        entries.c.kind.in_({kind for kind, _ in names}),
+        dialect.among(connection, entries.c.key, [key for _, key in names]),
     )
     return {(kind, key): body for kind, key, body in connection.execute(query)}
