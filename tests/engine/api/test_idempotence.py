@@ -25,7 +25,7 @@ def test_five_batches_are_remembered():
     producer = None
     for sequence in range(6):
         producer = remember(producer, 0, RecentBatch(sequence, 1, sequence, 0))
-    verdicts = [
+    statuses = [
         check_sequence(producer, ProducerSequence(1, 0, sequence), 1) for sequence in range(7)
     ]
-    assert verdicts == [AppendStatus.GAP, *[AppendStatus.DUPLICATE] * 5, AppendStatus.STORED]
+    assert statuses == [AppendStatus.GAP, *[AppendStatus.DUPLICATE] * 5, AppendStatus.STORED]

@@ -13,6 +13,7 @@ from lakestream import (
     Record,
     StreamPermanentlyDeleted,
 )
+from lakestream.api.units import GIB, MIB
 from tests.support.lifecycle import HOUR, age, compact, objects_after_gc, offsets
 
 
@@ -82,7 +83,7 @@ async def test_a_refused_append_stores_nothing(catalog, log):
         ([Record(b"v", timestamp=1.5)], InvalidRecord),
         ([Record(b"v", timestamp="now")], InvalidRecord),
         ([Record(b"v", headers={"id": b"1"})], InvalidRecord),
-        ([Record(bytes(2**20 + 100))], BatchTooLarge),
+        ([Record(bytes(MIB + 100))], BatchTooLarge),
     ]:
         with pytest.raises(error):
             await log.append(records)
@@ -112,7 +113,7 @@ async def test_reads_are_bounded_by_count_size_and_end(log, tiers):
 async def test_a_read_fills_its_limits_across_many_fetches(log, tiers):
     await asyncio.gather(*(log.append([Record(bytes(20_000))] * 40) for _ in range(3)))
     async for _ in tiers():
-        result = await log.read_entries(1, max_records=100, max_bytes=2**30)
+        result = await log.read_entries(1, max_records=100, max_bytes=GIB)
         assert read(result) == (list(range(1, 101)), 101)
         assert await offsets(log) == list(range(120))
 
@@ -250,3 +251,20 @@ async def test_a_writer_routes_by_index_by_key_and_in_turn(catalog):
         with pytest.raises(InvalidArgument):
             await call
     assert [(await reader.read(log_id)).next_offset for log_id in layout.log_ids] == ends
+
+
+@pytest.mark.parametrize(("side", "sign"), [("before", -1), ("after", 1)])
+async def test_timestamps_are_held_to_the_limits_of_the_topic(catalog, side, sign):
+    config = {f"message.timestamp.{side}.max.ms": str(HOUR)}
+    await catalog.create_stream("shop/carts", partitions=2, config=config)
+    log, writer = await catalog.open_log("shop/carts", 0), await catalog.open_writer("shop/carts")
+    keys = {writer.layout.resolve_for_write(b"%d" % n): b"%d" % n for n in range(20)}
+    here, there = (keys[log_id] for log_id in writer.layout.log_ids)
+    now = time.time_ns() // 1_000_000
+    near = Record(b"near", here, timestamp=now + sign * HOUR // 2)
+    far = Record(b"far", there, timestamp=now + sign * 2 * HOUR)
+    for store in (log.append, writer.write):
+        with pytest.raises(InvalidRecord, match=r"message\.timestamp"):
+            await store([near, far])
+    stored = await log.append([near, Record(b"other side", timestamp=now - sign * 2 * HOUR)])
+    assert (stored.offset, stored.end) == (0, 2)

@@ -264,6 +264,6 @@ def test_a_batch_that_was_stored_as_the_broker_stopped_is_not_called_absent(serv
 
         engine.metadata._call = commit_and_lose_the_marker
         answer = wire.produce("orders", client_batch([(0, None, b"kept", [])]))
-        assert [outcome.verdict for outcome in stored] == [AppendStatus.STORED]
+        assert [outcome.status for outcome in stored] == [AppendStatus.STORED]
         assert isinstance(engine.metadata.failure, StoresNotPaired)
         assert answer.error_code == Code.REQUEST_TIMED_OUT

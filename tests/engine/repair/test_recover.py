@@ -1,24 +1,18 @@
-"""Log guarantees 9 and 10, damaged objects and a full disk."""
+"""Recovering after a restore of the database, and finding damaged objects."""
 
 import asyncio
 import contextlib
 import dataclasses
 import os
-import resource
-import signal
 import sqlite3
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import pytest
 
 from lakestream.api import errors
 from lakestream.api.logs import PartitionRead
-from lakestream.metadata import migrations
-from lakestream.metadata import schema as tables
-from lakestream.metadata.cluster import identity
+from lakestream.metadata import schema
 from lakestream.objects import folder_of
 from lakestream.registry.builtin import BuiltinRegistry
 from lakestream.registry.sql import Source, Subject
@@ -30,12 +24,11 @@ from lakestream.storage.cluster import fence
 from lakestream.storage.cluster.pairing import MARKER
 from tests.support.logs import append, keys_in, new_logs, read_all
 from tests.support.programs import program
-from tests.support.stores import Stores
 
 SHORT_FENCE = 1
-# The command, with a fence that holds as soon as the tests' does.
+# The `lakestream` command, with the same short fence timeout as these tests.
 _MAIN = f"""
-from lakestream.storage import fence
+from lakestream.storage.cluster import fence
 from lakestream_operator.cli.main import main
 fence.FENCE_TIMEOUT = {SHORT_FENCE}
 main()
@@ -63,45 +56,6 @@ async def opens(stores):
         return engine.cluster_id
 
 
-async def test_processes_that_start_together_make_one_cluster(stores):
-    assert len(set(await asyncio.gather(*(opens(stores) for _ in range(4))))) == 1
-
-
-def test_two_processes_migrate_at_once(postgres_url):
-    script = (
-        "import asyncio, sys; import alembic.command\n"
-        "from lakestream.metadata import cluster, store\n"
-        "database = store.MetadataStore(sys.argv[1]); print(flush=True); input()\n"
-        "print(asyncio.run(database.write(cluster.initialise, sys.argv[2])).identity.cluster_id)"
-    )
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    both = [
-        subprocess.Popen([sys.executable, "-c", script, postgres_url, n], **pipes) for n in "ab"
-    ]
-    for process in both:
-        process.stdout.readline()
-    for process in both:
-        print(file=process.stdin, flush=True)
-    assert {process.communicate()[0] for process in both} in ({"a\n"}, {"b\n"})
-
-
-async def test_stores_that_do_not_belong_together_are_refused(tmp_path):
-    ours, theirs, empty = (Stores.embedded(tmp_path / name) for name in ("a", "b", "c"))
-    for stores in (ours, theirs):
-        async with stores.open() as engine:
-            await append(engine, (await new_logs(engine))[0], b"x")
-    for wrong, message in (
-        (dataclasses.replace(ours, metadata=empty.metadata), "the database is empty"),
-        (dataclasses.replace(ours, metadata=theirs.metadata), "belongs to cluster"),
-        (dataclasses.replace(ours, storage=empty.storage), f"has no {MARKER}"),
-    ):
-        with pytest.raises(errors.StoresNotPaired, match=message):
-            await opens(wrong)
-        async with open_unpaired(metadata=wrong.metadata, storage=wrong.storage) as engine:
-            with pytest.raises(errors.StoresNotPaired):
-                await plan_recovery(engine)
-
-
 async def test_a_lost_marker_is_written_again_only_by_recovery(embedded_stores, tmp_path):
     async with embedded_stores.open() as engine:
         [log_id] = await new_logs(engine)
@@ -116,37 +70,6 @@ async def test_a_lost_marker_is_written_again_only_by_recovery(embedded_stores, 
         await recover(engine, await plan_recovery(engine))
     async with embedded_stores.open() as engine:
         assert await read_all(engine, log_id) == [(0, b"x")]
-
-
-async def test_a_running_process_stops_when_its_database_goes_back(engine):
-    [log_id] = await new_logs(engine)
-    await append(engine, log_id, b"x")
-    await compaction_of(engine).run()
-    await engine.pairing.advance()
-    before = await keys_in(engine, "wal")
-    await engine.metadata.write(
-        lambda c: c.execute(tables.cluster.update().values(watermark=0)), watermark=False
-    )
-    with pytest.raises(errors.StoresNotPaired, match="lakestream recover"):
-        await collector_of(engine).collect(0)
-    with pytest.raises(errors.StoresNotPaired):
-        await append(engine, log_id, b"y")
-    assert isinstance(await engine.monitor.failure(), errors.StoresNotPaired)
-    assert set(before) <= set(await keys_in(engine, "wal"))
-
-
-async def test_a_newer_schema_is_used_and_a_newer_format_is_not(stores):
-    async with stores.open() as engine:
-        newer = f"UPDATE {migrations.VERSION_TABLE} SET version_num = '9999'"
-        await engine.metadata.write(
-            lambda connection: connection.exec_driver_sql(newer), watermark=False
-        )
-    async with stores.open() as engine:
-        await append(engine, (await new_logs(engine))[0], b"x")
-        await engine.metadata.write(partial(identity.advance, format=1), watermark=False)
-        assert "upgrade Lakestream" in str(await engine.monitor.failure())
-    with pytest.raises(errors.FormatTooNew, match="format 3"):
-        await opens(stores)
 
 
 async def test_a_pg_dump_is_restored_and_recovered(server_stores, postgres):
@@ -291,12 +214,12 @@ async def test_a_damaged_object_fails_its_own_range_by_name(embedded_stores, com
 
     async with embedded_stores.open() as engine:
         await compaction_of(engine).run()
-        wants = [PartitionRead(log_id, offset, 10_000) for offset in range(3)]
-        before, inside, after = await engine.reader.fetch(wants, 100_000)
+        reads = [PartitionRead(log_id, offset, 10_000) for offset in range(3)]
+        before, inside, after = await engine.reader.fetch(reads, 100_000)
         assert (before.next_offset, before.error, after.next_offset) == (1, None, 3)
         assert (inside.batches, inside.error.key) == (b"", key)
         assert (await engine.reader.bounds([neighbour]))[neighbour].compacted == 1
-        found = [damage[:4] async for damage in verify(engine, deep=True)]
+        found = [(d.log_id, d.start, d.end, d.key) async for d in verify(engine, deep=True)]
         assert found == [(log_id, 1, 2, key)]
 
 
@@ -316,41 +239,9 @@ async def test_verify_finds_ranges_that_overlap(embedded_engine):
     [log_id] = await new_logs(embedded_engine)
     for _ in range(2):
         await append(embedded_engine, log_id, b"a", b"b")
-    stretch = tables.log_index.update().where(tables.log_index.c.start_offset == 2)
+    stretch = schema.log_index.update().where(schema.log_index.c.start_offset == 2)
     await embedded_engine.metadata.write(
         lambda c: c.execute(stretch.values(start_offset=1)), watermark=False
     )
     [damage] = [damage async for damage in verify(embedded_engine)]
     assert (damage.start, damage.end, "overlaps" in damage.cause) == (1, 4, True)
-
-
-async def fill_the_disk(folder, profile):
-    """Runs in a process of its own, where no file may grow past a limit for a while."""
-    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
-    stores = Stores.embedded(folder)
-    async with stores.open() as engine, stores.open(append_timeout=1) as impatient:
-        [log_id] = await new_logs(engine, 1, {"lakestream.profile": profile})
-        await append(engine, log_id, b"before")
-        await impatient.catalog.refresh()
-        unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, unlimited[1]))
-        with pytest.raises(errors.StoreUnavailable):
-            await append(impatient, log_id, bytes(20_000))
-        # Behind an upload that was given up, whose thread would otherwise find room after all.
-        await asyncio.to_thread(resource.setrlimit, resource.RLIMIT_FSIZE, unlimited)
-        await append(engine, log_id, b"after")
-
-
-@pytest.mark.parametrize("profile", ["Standard", "LowLatency"])
-async def test_a_full_disk_refuses_writes_and_loses_nothing(tmp_path, profile):
-    script = (
-        f"import asyncio, pathlib, sys; from {__name__} import fill_the_disk;"
-        "asyncio.run(fill_the_disk(pathlib.Path(sys.argv[1]), sys.argv[2]))"
-    )
-    command = [sys.executable, "-c", script, tmp_path, profile]
-    ran = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)
-    assert ran.returncode == 0, ran.stderr
-    async with Stores.embedded(tmp_path).open() as engine:
-        assert await read_all(engine, 1) == [(0, b"before"), (1, b"after")]
-        assert len(await keys_in(engine, "wal")) == (2 if profile == "Standard" else 0)

@@ -1,6 +1,8 @@
 import asyncio
 import random
 
+import pytest
+
 from lakestream.runtime.budget import Budget, Reservation
 
 
@@ -9,20 +11,20 @@ async def settle():
         await asyncio.sleep(0)
 
 
-async def take(hold, size):
-    await hold.wait()
-    hold.charge(size)
+async def take(reservation, size):
+    await reservation.wait()
+    reservation.charge(size)
 
 
 async def spent_budget():
     budget = Budget(100)
-    holds = [Reservation(budget), Reservation(budget)]
-    for hold in holds:
-        await take(hold, 100)
-    return budget, holds
+    reservations = [Reservation(budget), Reservation(budget)]
+    for reservation in reservations:
+        await take(reservation, 100)
+    return budget, reservations
 
 
-async def test_only_one_hold_may_overdraw():
+async def test_only_one_reservation_may_overdraw():
     budget, (_, overdrawn) = await spent_budget()
     waiter = asyncio.create_task(take(Reservation(budget), 1))
     await take(overdrawn, 50)
@@ -34,7 +36,7 @@ async def test_only_one_hold_may_overdraw():
 
 
 async def test_waiters_are_served_in_order_and_one_that_left_is_skipped():
-    budget, holds = await spent_budget()
+    budget, reservations = await spent_budget()
     served = []
 
     async def wait(name):
@@ -43,8 +45,8 @@ async def test_waiters_are_served_in_order_and_one_that_left_is_skipped():
 
     waiters = [asyncio.create_task(wait(name)) for name in "abc"]
     await settle()
-    for hold in holds:
-        hold.release()
+    for reservation in reservations:
+        reservation.release()
     waiters[0].cancel()
     await wait("late")
     assert served == ["b", "c", "late"]
@@ -53,11 +55,11 @@ async def test_waiters_are_served_in_order_and_one_that_left_is_skipped():
 async def test_a_request_that_has_begun_goes_before_new_ones():
     budget, served = Budget(100), []
     begun, others = Reservation(budget), [Reservation(budget), Reservation(budget)]
-    for hold, size in zip([begun, *others], (1, 100, 100), strict=True):
-        await take(hold, size)
+    for reservation, size in zip([begun, *others], (1, 100, 100), strict=True):
+        await take(reservation, size)
 
-    async def wait(name, hold):
-        await take(hold, 1)
+    async def wait(name, reservation):
+        await take(reservation, 1)
         served.append(name)
 
     waiters = [
@@ -65,8 +67,8 @@ async def test_a_request_that_has_begun_goes_before_new_ones():
         for each in [("new", Reservation(budget)), ("begun", begun)]
     ]
     await settle()
-    for hold in others:
-        hold.release()
+    for reservation in others:
+        reservation.release()
     await asyncio.wait(waiters)
     assert served == ["begun", "new"]
 
@@ -74,15 +76,82 @@ async def test_a_request_that_has_begun_goes_before_new_ones():
 async def test_half_read_requests_never_deadlock_or_pass_the_bound():
     budget, rng, peak = Budget(1000), random.Random(1), 0
 
-    async def request(pieces):
+    async def request(chunks):
         nonlocal peak
-        hold = Reservation(budget)
-        for _ in range(pieces):
-            await take(hold, 100)
+        reservation = Reservation(budget)
+        for _ in range(chunks):
+            await take(reservation, 100)
             peak = max(peak, budget.used)
             await asyncio.sleep(0)
-        hold.release()
+        reservation.release()
 
     await asyncio.gather(*(request(rng.randint(1, 8)) for _ in range(300)))
     assert budget.used == 0
     assert 1000 < peak <= 1000 + 100 + 800
+
+
+def start(budget, size, served):
+    """A task that waits for the bytes, and then keeps them."""
+
+    async def work():
+        await budget.wait_for(size)
+        budget.charge(size)
+        served.append(size)
+
+    return asyncio.create_task(work())
+
+
+async def test_a_small_size_does_not_overtake_a_large_one_that_waits():
+    budget, served = Budget(100), []
+    budget.charge(60)
+    waiters = [start(budget, size, served) for size in (70, 10, 30)]
+    await settle()
+    assert (served, budget.has_room(1)) == ([], False)
+    budget.refund(60)
+    await settle()
+    assert served == [70, 10]
+    budget.refund(10)
+    await asyncio.wait(waiters)
+    assert (served, budget.used) == ([70, 10, 30], 100)
+
+
+async def test_more_than_the_limit_is_held_only_alone():
+    budget, served = Budget(100), []
+    async with budget.holding(1):
+        waiters = [start(budget, size, served) for size in (500, 1)]
+        await settle()
+        assert served == []
+    await settle()
+    assert (served, budget.used) == ([500], 500)
+    budget.refund(500)
+    await asyncio.wait(waiters)
+    assert served == [500, 1]
+
+
+@pytest.mark.parametrize("already_woken", [False, True])
+async def test_a_cancelled_waiter_takes_nothing_and_lets_the_next_one_in(already_woken):
+    budget, served = Budget(100), []
+    budget.charge(60)
+    first, second = (start(budget, size, served) for size in (70, 10))
+    await settle()
+    if already_woken:
+        budget.refund(30)
+    before = budget.used
+    first.cancel()
+    await second
+    assert (served, budget.used, budget.contended) == ([10], before + 10, False)
+
+
+async def test_holding_refunds_only_what_it_took_when_it_is_cancelled():
+    budget = Budget(100)
+
+    async def hold():
+        async with budget.holding(80):
+            await asyncio.Event().wait()
+
+    holder, waiter = asyncio.create_task(hold()), asyncio.create_task(hold())
+    await settle()
+    for task, used in ((waiter, 80), (holder, 0)):
+        task.cancel()
+        await settle()
+        assert (budget.used, budget.contended) == (used, False)

@@ -1,11 +1,14 @@
-"""An embedded cluster on a small file system of its own, which really fills."""
+"""An embedded cluster whose volume really fills, or whose files may not grow."""
 
 import asyncio
 import contextlib
 import os
+import resource
 import shutil
+import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -13,7 +16,7 @@ from lakestream import StreamCatalog
 from lakestream.api.errors import StoreUnavailable
 from lakestream.api.units import KIB, MIB
 from lakestream.roles.gc import collector_of
-from tests.support.logs import append, new_logs, read_all
+from tests.support.logs import append, keys_in, new_logs, read_all
 from tests.support.programs import _go_without
 from tests.support.stores import Stores
 from tests.support.waiting import eventually
@@ -70,3 +73,35 @@ async def test_a_full_volume_restarts_and_is_freed_by_deleting(tmp_path, profile
     )
     ran = await asyncio.to_thread(on_a_small_volume, tmp_path, sys.executable, "-c", script)
     assert ran.returncode == 0, ran.stderr[-3000:]
+
+
+async def fill_the_disk(folder, profile):
+    """Runs in a process of its own, where no file may grow past a limit for a while."""
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+    stores = Stores.embedded(folder)
+    async with stores.open() as engine, stores.open(append_timeout=1) as impatient:
+        [log_id] = await new_logs(engine, 1, {"lakestream.profile": profile})
+        await append(engine, log_id, b"before")
+        await impatient.catalog.refresh()
+        unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, unlimited[1]))
+        with pytest.raises(StoreUnavailable):
+            await append(impatient, log_id, bytes(20_000))
+        # Behind an upload that was given up, whose thread would otherwise find room after all.
+        await asyncio.to_thread(resource.setrlimit, resource.RLIMIT_FSIZE, unlimited)
+        await append(engine, log_id, b"after")
+
+
+@pytest.mark.parametrize("profile", ["Standard", "LowLatency"])
+async def test_a_full_disk_refuses_writes_and_loses_nothing(tmp_path, profile):
+    script = (
+        f"import asyncio, pathlib, sys; from {__name__} import fill_the_disk;"
+        "asyncio.run(fill_the_disk(pathlib.Path(sys.argv[1]), sys.argv[2]))"
+    )
+    command = [sys.executable, "-c", script, tmp_path, profile]
+    ran = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+    async with Stores.embedded(tmp_path).open() as engine:
+        assert await read_all(engine, 1) == [(0, b"before"), (1, b"after")]
+        assert len(await keys_in(engine, "wal")) == (2 if profile == "Standard" else 0)

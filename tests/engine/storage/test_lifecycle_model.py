@@ -1,4 +1,4 @@
-"""Any sequence of appends, reads and upkeep agrees with a list of records in memory."""
+"""Any sequence of appends, reads and maintenance agrees with a list of records in memory."""
 
 import asyncio
 import contextlib

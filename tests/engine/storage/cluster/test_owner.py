@@ -9,8 +9,9 @@ from lakestream.api.errors import StoreUnavailable
 from lakestream.api.owners import DEV, StoresOwner
 from lakestream.metadata.address import database_digest
 from lakestream.metadata.cluster import owner
+from lakestream.metadata.cluster.owner import StoresInUse
 from lakestream.repair import sql as recovery
-from lakestream.storage.cluster.owner import StoresInUse, owning
+from lakestream.storage.cluster.owner import owning
 from tests.support.roles import RoleProcess
 
 NEVER = 10**6
@@ -51,7 +52,7 @@ async def test_a_successor_waits_for_as_long_as_the_first_renews(engine, newcome
     looks = []
 
     class Metadata:
-        """The first renews between any two of the newcomer's ten first looks."""
+        """The first renews between any two of the newcomer's first ten polls."""
 
         async def write(self, *arguments, watermark):
             for lease, token in leases.items() if len(looks) < 10 else ():

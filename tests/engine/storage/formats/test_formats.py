@@ -88,7 +88,7 @@ def read_partition(stores, topic, partition):
         bodies = db.execute("SELECT body FROM catalog_entries WHERE kind = 'streams'")
         streams = [json.loads(body) for (body,) in bodies]
         [log_id] = [stream["logIds"][partition] for stream in streams if stream["topic"] == topic]
-        [marker] = db.execute("SELECT start_offset FROM logs WHERE id = ?", [log_id]).fetchone()
+        [log_start] = db.execute("SELECT start_offset FROM logs WHERE id = ?", [log_id]).fetchone()
         rows = db.execute("SELECT * FROM log_index WHERE log_id = ?", [log_id]).fetchall()
     for row in rows:
         data = row["inline"] if row["tier"] == 1 else (folder / row["object_key"]).read_bytes()
@@ -100,7 +100,7 @@ def read_partition(stores, topic, partition):
             data = b"".join(data[at : at + length] for at, length in extents)
         assert crc(data) == row["checksum"]
         found.update(enumerate(batch_records(data), row["start_offset"]))
-    return {offset: record for offset, record in found.items() if offset >= marker}
+    return {offset: record for offset, record in found.items() if offset >= log_start}
 
 
 async def test_the_page_is_enough_to_read_every_tier(embedded_stores):

@@ -1,4 +1,4 @@
-"""Retention by time and size, and the trim marker, in both tiers."""
+"""Retention by time and size, and the start offset, in both tiers."""
 
 import pytest
 
@@ -145,7 +145,7 @@ async def test_retention_waits_for_a_table_but_a_deletion_does_not(embedded_engi
 
 
 @in_both_tiers
-async def test_no_read_reaches_below_a_marker_inside_a_batch(engine, compacted):
+async def test_no_read_reaches_below_a_start_offset_inside_a_batch(engine, compacted):
     log = await open_log(engine)
     await log.append(Record(b"v", timestamp=time) for time in (90, 10, 20, 30, 50, 40))
     if compacted:

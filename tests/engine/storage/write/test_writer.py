@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from lakestream.api import errors
 from lakestream.api.logs import Tier
-from lakestream.metadata import schema as tables
+from lakestream.metadata import schema
 from lakestream.metadata.log import objects, producers
 from lakestream.metadata.log import rows as logs
 from lakestream.roles.compactor import compaction_of
@@ -236,7 +236,7 @@ async def test_low_latency_does_not_wait_for_another_streams_upload(stores):
         gate.set_result(None)
 
 
-async def test_order_holds_while_a_stream_changes_lanes(engine):
+async def test_order_holds_while_a_stream_changes_between_wal_and_inline(engine):
     [log_id] = await new_logs(engine)
     sent, answers = [], []
     for profile in ("LowLatency", "Standard", "LowLatency", "Standard", "LowLatency"):
@@ -268,7 +268,7 @@ async def test_inline_bytes_are_bounded_and_compaction_frees_them(stores):
 
         assert [await tier_of_next() for _ in range(3)] == [Tier.INLINE, Tier.INLINE, Tier.WAL]
         await compaction_of(engine).run()
-        inline_rows = sa.select(sa.func.count(tables.log_index.c.inline))
+        inline_rows = sa.select(sa.func.count(schema.log_index.c.inline))
         assert await engine.metadata.read(lambda c: c.scalar(inline_rows)) == 0
         assert await engine.metadata.read(logs.inline_backlog) == (0, None)
 

@@ -25,12 +25,12 @@ def entry(start, end, size):
     )
 
 
-def merged(sizes, tended_every=1):
+def merged(sizes, merge_every=1):
     """The objects that are left, and how often the most rewritten byte was rewritten."""
     entries, rewrites = [], [0] * len(sizes)
     for n, size in enumerate(sizes):
         entries.append(entry(n, n + 1, size))
-        if (n + 1) % tended_every:
+        if (n + 1) % merge_every:
             continue
         for run in list(merges(entries, TopicSettings.of(FOREVER), EngineOptions())):
             start, end, at = run[0].start, run[-1].end, entries.index(run[0])
@@ -54,7 +54,7 @@ def test_objects_grow_toward_the_target_and_never_past_it():
 
 
 def test_a_burst_does_not_shield_the_trickle_before_it():
-    left, _ = merged([KIB] * 199 + [50 * MIB], tended_every=200)
+    left, _ = merged([KIB] * 199 + [50 * MIB], merge_every=200)
     assert len(left) == 2
 
 

@@ -1,9 +1,11 @@
+"""A read returns the same records whichever tier holds them."""
+
 import asyncio
 
 import pytest
-import sqlalchemy as sa
 
-from lakestream.api.logs import PartitionRead, Tier
+from lakestream.api.logs import Tier
+from lakestream.api.units import MIB
 from lakestream.repair.verify import verify
 from lakestream.roles.compactor import compaction_of, maintenance_of
 from lakestream.roles.gc import apply_retention, collector_of
@@ -31,43 +33,7 @@ async def test_records_stay_the_same_through_every_tier(stores, profile):
         assert await keys_in(engine, "wal") == []
         assert len(await keys_in(engine, "compacted")) == 2
         assert [damage async for damage in verify(engine, deep=True)] == []
-        for max_bytes in (1, 3000, 1 << 20):
+        for max_bytes in (1, 3000, MIB):
             assert await read_all(engine, log_ids[1], 250, max_bytes) == list(enumerate(sent))[250:]
         table, following = await engine.reader.records(log_ids[0], 7, 200)
         assert (table["value"].to_pylist(), following) == (sent[7:200], 200)
-
-
-async def test_a_waiting_reader_is_woken_by_another_process(stores):
-    async with stores.open(flush_interval=0.01) as writing, stores.open() as reading:
-        [log_id] = await new_logs(writing)
-        assert not await reading.reader.wait({log_id: 0}, 0.01)
-        waiting = asyncio.create_task(reading.reader.wait({log_id: 0}, 60))
-        await append(writing, log_id, b"a")
-        assert await waiting
-        [fetched] = await reading.reader.fetch([PartitionRead(log_id, 0, 100)], 100)
-        assert fetched.next_offset == 1
-
-
-async def test_the_migrations_make_the_tables_that_the_code_expects(engine):
-    import importlib
-    from pathlib import Path
-
-    from alembic.autogenerate import compare_metadata
-    from alembic.migration import MigrationContext
-
-    import lakestream
-    from lakestream.metadata.migrations import VERSION_TABLE
-    from lakestream.metadata.schema import SCHEMA
-
-    package = Path(lakestream.__file__).parent
-    for file in package.rglob("*.py"):
-        if "sa.Table(" in file.read_text():
-            importlib.import_module(
-                ".".join(file.relative_to(package.parent).with_suffix("").parts)
-            )
-
-    def differences(connection: sa.Connection):
-        context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
-        return compare_metadata(context, SCHEMA)
-
-    assert await engine.metadata.read(differences) == []
