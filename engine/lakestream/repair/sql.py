@@ -1,15 +1,17 @@
-"""Holds the transactions that let a restored database go on."""
+"""Holds the transactions that let a restored database go on, and an unused one change buckets."""
 
+import uuid
 from collections.abc import Collection, Mapping, Sequence
 
 import sqlalchemy as sa
 
 from lakestream.api.errors import StoreUnavailable
 from lakestream.metadata import dialect, schema
-from lakestream.metadata.cluster import identity, owner
+from lakestream.metadata.cluster import identity, owner, processes
 from lakestream.metadata.log import index, objects, producers
 from lakestream.metadata.log import rows as logs
 from lakestream.registry import sql as registry_sql
+from lakestream.tables.sinks.iceberg.sql import pointers
 
 
 def indexed(connection: sa.Connection, keys: Collection[str]) -> list[str]:
@@ -52,3 +54,21 @@ def resume(
     moved = [r._replace(end_offset=max(r.end_offset, ends.get(r.id, 0))) for r in rows.values()]
     logs.save(connection, moved, "end_offset", "waiting_bytes", "inline_bytes")
     return identity.advance(connection)
+
+
+def unpair(connection: sa.Connection, cluster_id: str, name: str) -> bool:
+    """Frees the database from its bucket, if the cluster is empty, idle and owned by `name`.
+
+    Returns whether it did. The cluster gets a new id, so the old marker no longer fits it.
+    """
+    stored = (
+        sa.exists().where(schema.logs.c.end_offset > 0),
+        sa.exists().select_from(schema.objects),
+        sa.exists().select_from(pointers),
+    )
+    if owner.holder(connection) != name or processes.live(connection):
+        return False
+    unused = schema.cluster.update().where(
+        schema.cluster.c.cluster_id == cluster_id, *(~each for each in stored)
+    )
+    return connection.execute(unused.values(cluster_id=uuid.uuid4().hex, watermark=0)).rowcount > 0

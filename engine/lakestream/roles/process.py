@@ -13,13 +13,13 @@ from pathlib import Path
 import uvloop
 
 from lakestream.api.errors import LakestreamError, StoresNotPaired, StoreUnavailable
+from lakestream.repair.relocation import leave_unused_bucket
 from lakestream.roles.settings import ProcessSettings
 from lakestream.roles.trusted_cas import trusting
 from lakestream.runtime.logging import configure_logging
 from lakestream.runtime.memory import freeze_gc
 from lakestream.runtime.tasks import stop
 from lakestream.storage.cluster.owner import owning
-from lakestream.storage.cluster.relocation import leave_unused_bucket
 from lakestream.storage.engine import Engine, open_engine
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ import pytest
 from lakestream.api.errors import StoresNotPaired
 from lakestream.metadata.cluster import owner
 from lakestream.metadata.cluster.processes import Process
-from lakestream.storage.cluster.relocation import leave_unused_bucket
+from lakestream.repair.relocation import leave_unused_bucket
 from tests.support.clients import consume, produce
 from tests.support.logs import new_logs
 from tests.support.roles import RoleProcess

@@ -2,9 +2,10 @@
 
 import contextlib
 
-from lakestream.metadata.cluster import identity, relocation
+from lakestream.metadata.cluster import identity
 from lakestream.metadata.store import MetadataStore
 from lakestream.objects import open_object_store
+from lakestream.repair import sql
 from lakestream.storage.cluster.pairing import holds_data, read_marker
 
 
@@ -17,4 +18,4 @@ async def leave_unused_bucket(metadata: str, storage: str, owner: str) -> None:
         if row is None or not row.identity.watermark or await read_marker(objects):
             return
         if not await holds_data(objects):
-            await store.write(relocation.unpair, row.identity.cluster_id, owner, watermark=False)
+            await store.write(sql.unpair, row.identity.cluster_id, owner, watermark=False)
