@@ -15,6 +15,7 @@ from pyiceberg.table.snapshots import Operation
 from lakestream.api.policy import PartitionField, Transform
 from lakestream.tables.sink import AddColumn, DropColumn, RenameColumn, TableUnusable, WidenColumn
 from lakestream.tables.sinks.iceberg import snapshots
+from lakestream.tables.sinks.iceberg.pyiceberg_patches import DeleteManifestWriter
 from tests.support.commits import SOURCE, Background, commit, orders, schema_of
 from tests.support.iceberg_tables import (
     DAY_MS,
@@ -283,9 +284,7 @@ def test_equality_deletes_that_the_release_rewrote_are_mended(spark, lake, monke
     with monkeypatch.context() as release:
         release.setattr(snapshots, "_has_equality_deletes", lambda *_: False)
         release.setattr(snapshots, "_DELETES_SUFFIX", ".avro")
-        release.setattr(
-            snapshots._DeleteManifestWriter, "_with_partition", ManifestWriterV2._with_partition
-        )
+        release.setattr(DeleteManifestWriter, "_with_partition", ManifestWriterV2._with_partition)
         commit(lake.load(), orders([0]))
     with pytest.raises(SparkError, match="Long cannot be cast"):
         ids(spark)

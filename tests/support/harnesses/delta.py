@@ -5,7 +5,7 @@ from unittest import mock
 
 from lakestream.objects import folder_of
 from lakestream.tables.sink import SinkUnavailable
-from lakestream.tables.sinks.delta.storage import Place
+from lakestream.tables.sinks.delta.storage import TableStorage
 from tests.support import duck
 from tests.support.sinks import Harness
 
@@ -23,6 +23,8 @@ def harness(request, tmp_path):
         shutil.rmtree((warehouse / namespace / name).rename(tmp_path / "dropped"))
 
     def outage():
-        return mock.patch.object(Place, "open", side_effect=SinkUnavailable("the store is down"))
+        return mock.patch.object(
+            TableStorage, "open", side_effect=SinkUnavailable("the store is down")
+        )
 
     yield Harness("DELTA", {}, read, drop, outage)

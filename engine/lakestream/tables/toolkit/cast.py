@@ -19,6 +19,9 @@ class CastError(NamedTuple):
     reason: str
 
 
+_Result: TypeAlias = tuple[pa.Array, list[CastError]]
+
+
 def mask_of(condition: pa.Array) -> Mask:
     """Null counts as false."""
     return np.asarray(condition.fill_null(False).to_numpy(zero_copy_only=False), dtype=bool)
@@ -42,110 +45,94 @@ class Caster:
         self._discard = discard
 
     def columns(
-        self,
-        given: Mapping[str, pa.Array],
-        fields: Iterable[pa.Field],
-        count: int,
-        path: Path = (),
+        self, given: Mapping[str, pa.Array], fields: Iterable[pa.Field], count: int, path: Path = ()
     ) -> tuple[list[pa.Array], list[CastError]]:
         """One array for each field. What the arrays hold in a row at fault is unspecified."""
-        arrays, faults, spare = [], [], dict(given)
+        arrays, errors, unmatched = [], [], dict(given)
         for field in fields:
-            column = spare.pop(field.name, None)
+            column = unmatched.pop(field.name, None)
             if column is None:
                 column = pa.nulls(count, field.type)
             array, found = self._field(column, field, (*path, field.name))
             arrays.append(array)
-            faults += found
-        for name, column in spare.items():
+            errors += found
+        for name, column in unmatched.items():
             if column.null_count < count and not self._discard:
                 reason = f"the table has no column {dotted((*path, name))}"
-                faults.append(self._fault(column.is_valid(), reason, (*path, name)))
-        return arrays, faults
+                errors.append(self._error(column.is_valid(), reason, (*path, name)))
+        return arrays, errors
 
-    def _field(
-        self, column: pa.Array, field: pa.Field, path: Path
-    ) -> tuple[pa.Array, list[CastError]]:
-        array, faults = self._array(column, field.type, path)
+    def _field(self, column: pa.Array, field: pa.Field, path: Path) -> _Result:
+        array, errors = self._array(column, field.type, path)
         if column.null_count and not field.nullable:
             reason = f"the column {dotted(path)} needs a value"
-            faults.append(self._fault(column.is_null(), reason, path))
-        return array, faults
+            errors.append(self._error(column.is_null(), reason, path))
+        return array, errors
 
-    def _array(
-        self, column: pa.Array, type_: pa.DataType, path: Path
-    ) -> tuple[pa.Array, list[CastError]]:
+    def _array(self, column: pa.Array, type_: pa.DataType, path: Path) -> _Result:
         if column.type == type_ and not any(map(self._sink.stored_range, leaves(type_))):
             return column, []
         if column.null_count == len(column):
             return pa.nulls(len(column), type_), []
         array = whole(column)
-        shape = kind(type_)
-        if shape != kind(array.type):
+        nesting = kind(type_)
+        if nesting != kind(array.type):
             return self._mismatch(array, type_, path)
-        if shape == "struct":
+        if nesting == "struct":
             return self._struct(array, type_, path)
-        return self._leaf(array, type_, path) if shape is None else self._list(array, type_, path)
+        return self._leaf(array, type_, path) if nesting is None else self._list(array, type_, path)
 
-    def _struct(
-        self, array: pa.Array, type_: pa.DataType, path: Path
-    ) -> tuple[pa.Array, list[CastError]]:
+    def _struct(self, array: pa.Array, type_: pa.DataType, path: Path) -> _Result:
         given = dict(zip((field.name for field in array.type), array.flatten(), strict=True))
-        children, faults = self.columns(given, type_, len(array), path)
+        children, errors = self.columns(given, type_, len(array), path)
         present = mask_of(array.is_valid())
         return (
             pa.StructArray.from_arrays(children, fields=list(type_), mask=array.is_null()),
-            [CastError(rows & present, reason) for rows, reason in faults],
+            [CastError(rows & present, reason) for rows, reason in errors],
         )
 
-    def _list(
-        self, array: pa.Array, type_: pa.DataType, path: Path
-    ) -> tuple[pa.Array, list[CastError]]:
+    def _list(self, array: pa.Array, type_: pa.DataType, path: Path) -> _Result:
         bounds = array.offsets.to_numpy()
         entries = array.values.slice(bounds[0], bounds[-1] - bounds[0])
         bounds = (bounds - bounds[0]).astype(np.int32)
         if kind(type_) == "map":
-            keys, faults = self._array(entries.field(0), type_.key_type, (*path, "key"))
+            keys, errors = self._array(entries.field(0), type_.key_type, (*path, "key"))
             if keys.null_count:
                 return self._mismatch(array, type_, path)
             items, found = self._field(entries.field(1), type_.item_field, (*path, "value"))
-            faults += found
-            fitted = pa.MapArray.from_arrays(bounds, keys, items, type_, mask=array.is_null())
+            errors += found
+            cast = pa.MapArray.from_arrays(bounds, keys, items, type_, mask=array.is_null())
         else:
-            items, faults = self._field(entries, type_.value_field, (*path, "element"))
-            fitted = pa.ListArray.from_arrays(bounds, items, type_, mask=array.is_null())
+            items, errors = self._field(entries, type_.value_field, (*path, "element"))
+            cast = pa.ListArray.from_arrays(bounds, items, type_, mask=array.is_null())
         present = mask_of(array.is_valid())
-        return fitted, [
+        return cast, [
             CastError((np.diff(np.append(0, np.cumsum(rows))[bounds]) > 0) & present, reason)
-            for rows, reason in faults
+            for rows, reason in errors
         ]
 
-    def _leaf(
-        self, array: pa.Array, type_: pa.DataType, path: Path
-    ) -> tuple[pa.Array, list[CastError]]:
+    def _leaf(self, array: pa.Array, type_: pa.DataType, path: Path) -> _Result:
         if not _related(array.type, type_) and self._sink.stored_type(array.type) != type_:
             return self._mismatch(array, type_, path)
-        fitted = array if array.type == type_ else cast_or_null(array, type_)
-        lost = mask_of(array.is_valid()) & mask_of(fitted.is_null())
+        cast = array if array.type == type_ else cast_or_null(array, type_)
+        lost = mask_of(array.is_valid()) & mask_of(cast.is_null())
         if pa.types.is_floating(array.type) and array.type != type_:
-            back = cast_or_null(fitted, array.type)
+            back = cast_or_null(cast, array.type)
             lost |= mask_of(pc.not_equal(back, array)) & ~mask_of(pc.is_nan(array))
         if limits := self._sink.stored_range(type_):
-            raw = fitted.view(pa.int64() if type_.bit_width == 64 else pa.int32()).cast(pa.int64())
+            raw = cast.view(pa.int64() if type_.bit_width == 64 else pa.int32()).cast(pa.int64())
             lost |= mask_of(pc.or_(pc.less(raw, limits[0]), pc.greater(raw, limits[1])))
         if not lost.any():
-            return fitted, []
+            return cast, []
         reason = f"the value of {dotted(path)} cannot be stored exactly as {type_}"
-        return fitted, [self._fault(pa.array(lost), reason, path)]
+        return cast, [self._error(pa.array(lost), reason, path)]
 
-    def _mismatch(
-        self, array: pa.Array, type_: pa.DataType, path: Path
-    ) -> tuple[pa.Array, list[CastError]]:
+    def _mismatch(self, array: pa.Array, type_: pa.DataType, path: Path) -> _Result:
         theirs, ours = kind(array.type) or array.type, kind(type_) or type_
         reason = f"{dotted(path)} is {theirs} in the record and {ours} in the table"
-        return pa.nulls(len(array), type_), [self._fault(array.is_valid(), reason, path)]
+        return pa.nulls(len(array), type_), [self._error(array.is_valid(), reason, path)]
 
-    def _fault(self, rows: pa.Array, reason: str, path: Path) -> CastError:
+    def _error(self, rows: pa.Array, reason: str, path: Path) -> CastError:
         why = self._refused.get(path)
         return CastError(mask_of(whole(rows)), f"{reason} ({why})" if why else reason)
 
@@ -153,10 +140,10 @@ class Caster:
 def in_schema(rows: pa.Table, schema: pa.Schema, sink: Sink) -> pa.Table:
     """Rows that are known to fit, in the order and spelling of types that a table reports."""
     given = dict(zip(rows.column_names, rows.columns, strict=True))
-    arrays, faults = Caster(sink).columns(given, schema, len(rows))
-    for fault in faults:
-        if fault.rows.any():
-            raise TypeError(f"the table does not have the columns it was given: {fault.reason}")
+    arrays, errors = Caster(sink).columns(given, schema, len(rows))
+    for error in errors:
+        if error.rows.any():
+            raise TypeError(f"the table does not have the columns it was given: {error.reason}")
     return pa.Table.from_arrays(arrays, schema=schema)
 
 

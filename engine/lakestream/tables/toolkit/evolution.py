@@ -16,18 +16,11 @@ import pyarrow as pa
 
 from lakestream.api.policy import WriteMode
 from lakestream.schemas.columns.decoded import Run
-from lakestream.tables import sink as sinks
+from lakestream.tables import sink as contract
 from lakestream.tables.sink import Layout, Path, Sink, Step
+from lakestream.tables.toolkit import columns
 from lakestream.tables.toolkit.claim import Lineage
-from lakestream.tables.toolkit.columns import (
-    METADATA,
-    METADATA_NAMES,
-    kind,
-    members,
-    stored,
-    stored_schema,
-    with_members,
-)
+from lakestream.tables.toolkit.columns import METADATA, METADATA_NAMES, kind, members, with_members
 from lakestream.tables.toolkit.settings import EffectivePolicy
 
 Fields = list[pa.Field]
@@ -64,65 +57,65 @@ def evolve(
     table: pa.Schema | None,
     lineage: Lineage,
     runs: Sequence[Run],
-    wanted: EffectivePolicy,
+    policy: EffectivePolicy,
     sink: Sink,
 ) -> Evolved:
     """`table` is None for a table that is yet to be made."""
-    planner = _Planner(table is None, wanted, sink)
+    planner = _Planner(table is None, policy, sink)
     before = list(table or ())
-    lineage, renames = planner.follow(lineage, runs, {field.name for field in before})
+    lineage, renames = planner.advance_lineage(lineage, runs, {field.name for field in before})
     runs = [_renamed(run, lineage) for run in runs]
     named = [field.with_name(renames.get(field.name, field.name)) for field in before]
 
     planner.reserve([*named, *METADATA])
     fields = [field for field in named if field.name not in METADATA_NAMES]
     for run in runs:
-        adding = not ("dropColumn" in wanted.switches and superseded(run, lineage))
+        adding = not ("dropColumn" in policy.switches and superseded(run, lineage))
         fields = planner.grow(fields, list(run.rows.schema), (), adding)
     newest = next((run for run in runs if run.version == lineage.version), None)
-    if newest and "dropColumn" in wanted.switches:
+    if newest and "dropColumn" in policy.switches:
         fields = planner.shrink(fields, newest.rows.schema, lineage)
     fields = [planner.relax(field, runs) for field in fields]
     reordered = False
-    if newest and "reorderColumns" in wanted.switches:
+    if newest and "reorderColumns" in policy.switches:
         rank = {name: index for index, name in enumerate(newest.rows.column_names)}
         fields.sort(key=lambda field: rank.get(field.name, len(rank)))
         reordered = True
 
     known = {field.name: field for field in named}
-    for field in stored_schema(METADATA, sink):
+    for field in columns.stored_schema(METADATA, sink):
         fields.append(known.get(field.name, field.with_nullable(field.nullable or bool(before))))
     if table is None:
-        fields = [f.with_nullable(f.nullable and f.name not in wanted.layout.key) for f in fields]
+        fields = [f.with_nullable(f.nullable and f.name not in policy.layout.key) for f in fields]
         return Evolved(pa.schema(fields), [], lineage, runs, planner.refused)
 
     former = {new: old for old, new in renames.items()}
-    steps: list[Step] = [sinks.RenameColumn((old,), new) for old, new in renames.items()]
+    steps: list[Step] = [contract.RenameColumn((old,), new) for old, new in renames.items()]
     steps += _steps(named, fields, (), former)
     order = [field.name for field in fields]
     if reordered and (steps or order != list(known)):
-        steps.append(sinks.ReorderColumns(tuple(order)))
+        steps.append(contract.ReorderColumns(tuple(order)))
     return Evolved(pa.schema(fields), steps, lineage, runs, planner.refused)
 
 
 class _Planner:
-    def __init__(self, creating: bool, wanted: EffectivePolicy, sink: Sink) -> None:
+    def __init__(self, creating: bool, policy: EffectivePolicy, sink: Sink) -> None:
         self._creating = creating
-        self._wanted = wanted
-        self._switches = wanted.switches
+        self._policy = policy
+        self._switches = policy.switches
         self._sink = sink
-        names = named_columns(wanted.layout)
+        names = named_columns(policy.layout)
         self._pinned = {*names, *(name.split(".")[0] for name in names)}
-        self._spelled: dict[str, Path] = {}
+        self._dotted_paths: dict[str, Path] = {}
         self.refused: dict[Path, str] = {}
 
     def reserve(self, fields: Fields, path: Path = ()) -> None:
         for field in fields:
-            at = self._spelled[".".join((*path, field.name))] = (*path, field.name)
+            at = self._dotted_paths[".".join((*path, field.name))] = (*path, field.name)
             self.reserve(members(field.type), at)
 
-    def follow(
-        self, lineage: Lineage, runs: Sequence[Run], columns: set[str]
+    def advance_lineage(
+        self, lineage: Lineage, runs: Sequence[Run], existing: set[str]
     ) -> tuple[Lineage, dict[str, str]]:
         """The lineage after these runs, and the columns to rename."""
         version, schema_id = lineage.version, lineage.schema_id
@@ -140,15 +133,17 @@ class _Planner:
                     if number and field.name not in fields:
                         aliases += [name for name, known in fields.items() if known == number]
                     formers = [alias for alias in aliases if alias not in names]
-                    self._link(field.name, formers, latest, renamed)
+                    self._record_rename(field.name, formers, latest, renamed)
                 fields[field.name] = number
         renames: dict[str, str] = {}
         for old, new in renamed.items():
-            if old in columns and new not in columns and new not in renames.values():
+            if old in existing and new not in existing and new not in renames.values():
                 renames[old] = new
         return Lineage(version, schema_id, fields, renamed), renames
 
-    def _link(self, name: str, formers: list[str], latest: bool, renamed: dict[str, str]) -> None:
+    def _record_rename(
+        self, name: str, formers: list[str], latest: bool, renamed: dict[str, str]
+    ) -> None:
         if latest and renamed.get(name) not in self._pinned:
             renamed.pop(name, None)
         for former in formers:
@@ -176,20 +171,20 @@ class _Planner:
             if not first and switch not in self._switches:
                 self.refused[at] = f"evolution.{switch} is off"
             elif (type_ := self._new_type(field, at)) is not None:
-                required = first and self._creating and self._wanted.mode != WriteMode.CDC
+                required = first and self._creating and self._policy.mode != WriteMode.CDC
                 grown[field.name] = pa.field(field.name, type_, field.nullable or not required)
         return list(grown.values())
 
     def _new_type(self, field: pa.Field, path: Path) -> pa.DataType | None:
         """None if the sink cannot name the field, or any of its members."""
         why = self._sink.refuse_name(field.name)
-        if self._spelled.setdefault(".".join(path), path) != path:
+        if self._dotted_paths.setdefault(".".join(path), path) != path:
             why = "a nested field and a name with dots would be spelled alike"
         if why:
             self.refused[path] = why
             return None
         if kind(field.type) is None:
-            return stored(field.type, self._sink)
+            return columns.stored(field.type, self._sink)
         kept = [
             pa.field(member.name, type_)
             for member in members(field.type)
@@ -198,7 +193,7 @@ class _Planner:
         if not kept:
             self.refused[path] = next(reversed(self.refused.values()))
             return None
-        return with_members(stored(field.type, self._sink), kept)
+        return with_members(columns.stored(field.type, self._sink), kept)
 
     def _type(self, old: pa.DataType, new: pa.DataType, path: Path, adding: bool) -> pa.DataType:
         if kind(old) != kind(new):
@@ -226,7 +221,7 @@ class _Planner:
     def relax(self, field: pa.Field, runs: Sequence[Run]) -> pa.Field:
         if field.nullable:
             return field
-        if field.name in self._wanted.layout.key:
+        if field.name in self._policy.layout.key:
             self.refused[field.name,] = "it is in the primaryKey"
             return field
         schemas = (run.rows.schema for run in runs)
@@ -251,8 +246,8 @@ def _renamed(run: Run, lineage: Lineage) -> Run:
 def _shrunk(old: pa.DataType, new: pa.DataType) -> pa.DataType:
     if kind(old) is None or kind(old) != kind(new):
         return old
-    wanted = {member.name: member.type for member in members(new)}
-    kept = [m.with_type(_shrunk(m.type, wanted[m.name])) for m in members(old) if m.name in wanted]
+    types = {member.name: member.type for member in members(new)}
+    kept = [m.with_type(_shrunk(m.type, types[m.name])) for m in members(old) if m.name in types]
     return with_members(old, kept) if kept else old
 
 
@@ -261,14 +256,14 @@ def _steps(old: Fields, new: Fields, path: Path, former: dict[str, str]) -> Iter
     for field in new:
         known = before.pop(field.name, None)
         if known is None:
-            yield sinks.AddColumn(path, field)
+            yield contract.AddColumn(path, field)
             continue
         at = (*path, former.get(field.name, field.name))
         if field.nullable and not known.nullable:
-            yield sinks.RelaxColumn(at)
+            yield contract.RelaxColumn(at)
         if kind(field.type):
             yield from _steps(members(known.type), members(field.type), at, {})
         elif field.type != known.type:
-            yield sinks.WidenColumn(at, field.type)
+            yield contract.WidenColumn(at, field.type)
     for name in before:
-        yield sinks.DropColumn((*path, former.get(name, name)))
+        yield contract.DropColumn((*path, former.get(name, name)))

@@ -1,7 +1,5 @@
 """Finds the rows whose key is one of a given set. Null equals null."""
 
-from __future__ import annotations
-
 import pyarrow as pa
 import pyarrow.compute as pc
 

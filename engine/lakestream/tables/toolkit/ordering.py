@@ -1,7 +1,5 @@
 """Row order for sinks that write their own files. NaN is greater than every number."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lakestream.tables.toolkit.columns import OFFSET, TIMESTAMP
 from lakestream.tables.toolkit.keys import comparable
 
 
@@ -67,9 +66,7 @@ def merge_sorted(runs: Sequence[Iterator[pa.Table]], keys: Sequence[SortKey]) ->
 def newest_rows(best: pa.Table, pieces: Iterable[pa.Table], limit: int) -> pa.Table:
     """The `limit` newest rows of `best` and `pieces`, newest first."""
     names = best.column_names
-    keys = [
-        SortKey((names.index(n),), True, False) for n in ("__timestamp", "__offset") if n in names
-    ]
+    keys = [SortKey((names.index(n),), True, False) for n in (TIMESTAMP, OFFSET) if n in names]
     for piece in pieces:
         rows = pa.concat_tables([best, piece])
         best = rows.take(_sort_indices(rows, keys)[:limit]) if keys else rows.slice(0, limit)

@@ -7,7 +7,7 @@ its deletion, while an earlier version remains, and FINAL then shows that one ag
 from collections.abc import Sequence
 
 from lakestream.tables.sinks.clickhouse import types
-from lakestream.tables.sinks.clickhouse.layout import VERSION
+from lakestream.tables.sinks.clickhouse.ddl import VERSION
 from lakestream.tables.sinks.clickhouse.server import Server, literal
 from lakestream.tables.toolkit.columns import TIMESTAMP
 from lakestream.tables.toolkit.files import DAY_MS

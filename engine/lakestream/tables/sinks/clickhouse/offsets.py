@@ -4,8 +4,6 @@ The rows are elsewhere, and can go without it: by a TRUNCATE, or the restore of 
 with the offsets goes a witness, by which the rows are recognised.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -42,7 +40,7 @@ class Witness(msgspec.Struct, frozen=True, rename="camel"):
         return max(self.timestamp_ms, self.earlier_ms or self.timestamp_ms)
 
 
-class Contents:
+class Witnesses:
     """Takes and checks the witnesses of one table."""
 
     def __init__(
@@ -58,7 +56,7 @@ class Contents:
             self._first_block = "_block_number"
             self._parts = f"SELECT part_name AS {_PART} FROM {index}"
 
-    def witness(self, rows: pa.Table, version: int, earlier_ms: int) -> Witness:
+    def take(self, rows: pa.Table, version: int, earlier_ms: int) -> Witness:
         """To be called once `rows` are inserted."""
         times = rows[TIMESTAMP].cast(pa.int64())
         at = pc.index(times, pc.max(times)).as_py()
@@ -69,7 +67,7 @@ class Contents:
             version, self._uuid, int(block), *place, times[at].as_py() // 1000, earlier_ms
         )
 
-    def bear_out(self, witness: Witness) -> bool:
+    def confirm(self, witness: Witness) -> bool:
         """Whether the table has some of the parts that it had, or else has the row.
 
         So deleting some rows or partitions is no loss, and nor is the restore of a whole backup.

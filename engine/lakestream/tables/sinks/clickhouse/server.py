@@ -13,6 +13,7 @@ import clickhouse_connect
 import pyarrow as pa
 from clickhouse_connect.driver.exceptions import ClickHouseError
 
+from lakestream.api.units import MIB
 from lakestream.tables.sink import TIMEOUT, CommitConflict, SinkUnavailable, TableUnusable
 
 _PORTS = {"http": 8123, "https": 8443}
@@ -21,7 +22,7 @@ _UNSAFE = re.compile(r"""[\x00-\x1f\x7f\\'"`;]""")
 # A balancer that chooses between two servers at random passes this many probes once in 2,048 tries.
 _PROBES = 12
 _PROBE_SECONDS = 300
-_WHO = "SELECT concat(displayName(), ' (', hostName(), ', ', toString(serverUUID()), ')')"
+_SERVER_NAME = "SELECT concat(displayName(), ' (', hostName(), ', ', toString(serverUUID()), ')')"
 _IN_THE_CLOUD = "SELECT 1 FROM system.settings WHERE name = 'cloud_mode' AND value = '1'"
 
 # A user's profile may set these otherwise.
@@ -33,7 +34,7 @@ _SETTINGS = {
     "insert_deduplicate": 1,
     "max_insert_block_size": 1 << 20,
     "max_partitions_per_insert_block": 0,
-    "max_query_size": 64 << 20,
+    "max_query_size": 64 * MIB,
     "output_format_arrow_string_as_string": 0,
     "select_sequential_consistency": 1,
 }
@@ -84,13 +85,15 @@ class Server:
         ((now,),) = self.rows("SELECT toUnixTimestamp64Milli(now64())")
         return int(now)
 
-    def check_alone(self, *, at_once: bool = False) -> None:
+    def check_single_server(self, *, at_once: bool = False) -> None:
         """Raises if new connections reach different servers. Looks only every few minutes."""
         if not at_once and time.monotonic() < self._probe_due:
             return
         with self._connected() as client:
             closing = {"fmt": "TabSeparatedRaw", "transport_settings": {"Connection": "close"}}
-            servers = {client.raw_query(_WHO, **closing).decode().strip() for _ in range(_PROBES)}
+            servers = {
+                client.raw_query(_SERVER_NAME, **closing).decode().strip() for _ in range(_PROBES)
+            }
         # The replicas of ClickHouse Cloud share all their tables.
         if len(servers) > 1 and not self.rows(_IN_THE_CLOUD):
             self._probe_due = 0.0

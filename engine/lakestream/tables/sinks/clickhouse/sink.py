@@ -5,11 +5,11 @@ import pyarrow as pa
 from lakestream.api.policy import TableIdentifier
 from lakestream.tables.sink import CommitConflict, Connection, Layout, Sink, Table, TableUnusable
 from lakestream.tables.sinks.clickhouse import types
-from lakestream.tables.sinks.clickhouse.layout import check_partitions, definition
+from lakestream.tables.sinks.clickhouse.ddl import check_partitions, definition
 from lakestream.tables.sinks.clickhouse.offsets import OWN_PREFIX, OffsetsTable
 from lakestream.tables.sinks.clickhouse.server import Server, identifier, literal, qualified
-from lakestream.tables.sinks.clickhouse.table import ClickHouseTable, State
-from lakestream.tables.toolkit.files import Chores
+from lakestream.tables.sinks.clickhouse.table import ClickHouseTable, TableState
+from lakestream.tables.toolkit.maintenance import MaintenanceSchedule
 
 _DAY = 86_400_000_000
 _DAY_1900, _DAY_2300 = -25_567, 120_530
@@ -26,7 +26,7 @@ class ClickHouseSink(Sink):
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
         self._server = Server(connection.values)
-        self._chores = Chores()
+        self._schedule = MaintenanceSchedule()
 
     def check(self) -> None:
         self._server.rows("SELECT 1")
@@ -34,13 +34,13 @@ class ClickHouseSink(Sink):
     def load(self, name: TableIdentifier, layout: Layout) -> Table | None:
         if name.name.startswith(OWN_PREFIX):
             raise TableUnusable(f"tableIdentifier: names that start with {OWN_PREFIX} are reserved")
-        state = State.read(self._server, name)
+        state = TableState.read(self._server, name)
         # A table that seems to be missing may be on another server, and must not be made twice.
-        self._server.check_alone(at_once=state is None)
+        self._server.check_single_server(at_once=state is None)
         if state is None:
             return None
         properties = self.connection.properties
-        return ClickHouseTable(self._server, name, layout, properties, state, self._chores)
+        return ClickHouseTable(self._server, name, layout, properties, state, self._schedule)
 
     def create(self, name: TableIdentifier, schema: pa.Schema, layout: Layout, claim: str) -> Table:
         body = definition(schema, layout, claim, self.connection.properties)

@@ -10,62 +10,54 @@ There are no transactions, so exactly-once rests on these things:
 - Offsets count only while the table bears out their witness.
 """
 
-from __future__ import annotations
-
 import base64
 import secrets
 from collections.abc import Mapping, Sequence
 from hashlib import sha256
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import pyarrow as pa
 from msgspec import structs
 
 from lakestream.api.policy import TableIdentifier
-from lakestream.tables.sink import (
-    Change,
-    CommitConflict,
-    DropColumn,
-    Layout,
-    Offsets,
-    RenameColumn,
-    SinkUnavailable,
-    Step,
-    Table,
-    TableUnusable,
-)
-from lakestream.tables.sinks.clickhouse import expiry, types
-from lakestream.tables.sinks.clickhouse import layout as clauses
-from lakestream.tables.sinks.clickhouse.layout import DELETED, LEAST_SETTINGS, VERSION, Applied
-from lakestream.tables.sinks.clickhouse.offsets import (
-    OWN_PREFIX,
-    Committed,
-    Contents,
-    OffsetsTable,
-    Witness,
-)
+from lakestream.tables import sink
+from lakestream.tables.sink import Change, CommitConflict, Layout, Offsets, TableUnusable
+from lakestream.tables.sinks.clickhouse import ddl, expiry, offsets, types
+from lakestream.tables.sinks.clickhouse.ddl import DELETED, VERSION, TableComment
+from lakestream.tables.sinks.clickhouse.offsets import OWN_PREFIX, Committed, Witness
 from lakestream.tables.sinks.clickhouse.server import Server, arrow_stream, literal, qualified
 from lakestream.tables.toolkit.cast import whole
 from lakestream.tables.toolkit.columns import OFFSET, TIMESTAMP
-from lakestream.tables.toolkit.files import HOUR_MS, Chores
+from lakestream.tables.toolkit.files import HOUR_MS
+from lakestream.tables.toolkit.maintenance import MaintenanceSchedule
 
 # Under the server's block size: it would split more, and not the same way each time.
 _ROWS_PER_INSERT = 1_000_000
 _KEYS_PER_LOOKUP = 10_000
-_REFILL = "set a new rebuildToken to fill the table again"
+_REBUILD = "set a new rebuildToken to fill the table again"
 
 
-class State(NamedTuple):
+class Column(NamedTuple):
+    """A row of `system.columns`."""
+
+    name: str
+    type: str
+    comment: str
+    default_kind: str
+    is_in_sorting_key: str  # "1" or "0"
+
+
+class TableState(NamedTuple):
     """A table as the server describes it."""
 
     uuid: str
     engine: str
     engine_full: str
     comment: str
-    columns: list[list[str]]  # name, type, comment, kind of default, "1" if it orders the table
+    columns: list[Column]
 
     @classmethod
-    def read(cls, server: Server, name: TableIdentifier) -> State | None:
+    def read(cls, server: Server, name: TableIdentifier) -> Self | None:
         database, table = literal(name.namespace), literal(name.name)
         found = server.rows(
             "SELECT uuid, engine, engine_full, comment, ("
@@ -74,48 +66,47 @@ class State(NamedTuple):
             f" FROM system.columns WHERE database = {database} AND table = {table}"
             f") FROM system.tables WHERE database = {database} AND name = {table}"
         )
-        return cls(*found[0]) if found else None
+        if not found:
+            return None
+        uuid, engine, engine_full, comment, columns = found[0]
+        return cls(uuid, engine, engine_full, comment, [Column(*column) for column in columns])
 
 
-class ClickHouseTable(Table):
+class ClickHouseTable(sink.Table):
     def __init__(
         self,
         server: Server,
         name: TableIdentifier,
         layout: Layout,
         properties: Mapping[str, str],
-        state: State,
-        chores: Chores,
+        state: TableState,
+        schedule: MaintenanceSchedule,
     ) -> None:
         self._server = server
         self._name = name
         self._layout = layout
         self._properties = properties
-        self._chores = chores
+        self._schedule = schedule
         self._sql = qualified(name.namespace, name.name)
-        self._offsets = OffsetsTable(server, name)
+        self._offsets = offsets.OffsetsTable(server, name)
         self._spare_prefix = f"{OWN_PREFIX}spare_{sha256(name.name.encode()).hexdigest()[:24]}_"
-        self._adopt_state(state)
+        self._use_state(state)
 
-    def _adopt_state(self, state: State) -> None:
+    def _use_state(self, state: TableState) -> None:
         self._state = state
-        self._applied = Applied.read(state.comment)
-        names = [column[0] for column in state.columns]
-        self._contents = Contents(self._server, self._name, state.uuid, names)
-        self._ttl = clauses.ttl_of(state.engine_full)
+        self._comment = TableComment.read(state.comment)
+        names = [column.name for column in state.columns]
+        self._witnesses = offsets.Witnesses(self._server, self._name, state.uuid, names)
+        self._ttl = ddl.ttl_of(state.engine_full)
         versioned = f"{VERSION}, {DELETED})" in state.engine_full
         self._replacing = versioned and state.engine.endswith("ReplacingMergeTree")
-        fences = (
-            name
-            for name, _, _, default, _ in state.columns
-            if default == "EPHEMERAL" and name.startswith(clauses.FENCE_PREFIX)
-        )
-        self._fence = next(fences, None)
+        ephemeral = (column.name for column in state.columns if column.default_kind == "EPHEMERAL")
+        self._fence = next((name for name in ephemeral if name.startswith(ddl.FENCE_PREFIX)), None)
         # A column that the server computes, or whose type has no equal here, keeps its default.
         fields = [
-            types.parse(name, declared, comment)
-            for name, declared, comment, default, _ in state.columns
-            if name not in (VERSION, DELETED) and default in ("", "DEFAULT")
+            types.parse(column.name, column.type, column.comment)
+            for column in state.columns
+            if column.name not in (VERSION, DELETED) and column.default_kind in ("", "DEFAULT")
         ]
         self._schema = pa.schema(field for field in fields if field is not None)
 
@@ -125,34 +116,34 @@ class ClickHouseTable(Table):
 
     @property
     def claim(self) -> str | None:
-        return self._applied.claim if self._applied else None
+        return self._comment.claim if self._comment else None
 
     def set_claim(self, claim: str) -> None:
         self._check_unchanged()
-        if self._applied is None:
+        if self._comment is None:
             self._check_engine()
             self._offsets.create()
-            settings = ", ".join(f"{name} = {value}" for name, value in LEAST_SETTINGS.items())
+            settings = ", ".join(f"{name} = {n}" for name, n in ddl.MIN_SETTINGS.items())
             self._alter(f"MODIFY SETTING {settings}")
-        self._note(structs.replace(self._applied or Applied(claim), claim=claim))
+        self._set_comment(structs.replace(self._comment or TableComment(claim), claim=claim))
 
     def offsets(self, source: str, partitions: int) -> Offsets:
         return self._committed(source).offsets
 
     def _committed(self, source: str) -> Committed:
         committed = self._offsets.read(source)
-        self._check_rows(committed.witness)
+        self._check_witness(committed.witness)
         return committed
 
-    def _check_rows(self, witness: Witness | None) -> None:
-        if witness is None or self._contents.bear_out(witness):
+    def _check_witness(self, witness: Witness | None) -> None:
+        if witness is None or self._witnesses.confirm(witness):
             return
         # A restored table is known only by the last commit's row.
         same = witness.uuid == self._state.uuid
         latest_ms = witness.latest_ms if same else witness.timestamp_ms
-        if self._ttl and not clauses.is_own_ttl(self._ttl):
-            if clauses.is_plain_age(self._ttl):
-                declared = next(c[1] for c in self._state.columns if c[0] == TIMESTAMP)
+        if self._ttl and not ddl.is_own_ttl(self._ttl):
+            if ddl.is_plain_age(self._ttl):
+                declared = next(c.type for c in self._state.columns if c.name == TIMESTAMP)
                 if expiry.is_past(self._server, self._ttl, latest_ms, declared):
                     return
             elif same:
@@ -161,14 +152,14 @@ class ClickHouseTable(Table):
             self._check_unchanged()
             raise TableUnusable(
                 "the table was truncated, or restored from an older backup, and no longer holds"
-                f" rows that were committed; restore them, or {_REFILL}"
+                f" rows that were committed; restore them, or {_REBUILD}"
             )
 
     def _expired_before_ms(self) -> int:
         """Rows up to this time may have gone by the retention, as it is or ever was."""
-        applied, now = self._applied or Applied(""), self._server.now_ms()
-        ages = (applied.row_retention_ms, self._layout.row_retention_ms)
-        return max([applied.expired_before_ms or -(2**63), *(now - age for age in ages if age)])
+        comment, now = self._comment or TableComment(""), self._server.now_ms()
+        ages = (comment.row_retention_ms, self._layout.row_retention_ms)
+        return max([comment.expired_before_ms or -(2**63), *(now - age for age in ages if age)])
 
     def replace(self, schema: pa.Schema, layout: Layout, claim: str) -> None:
         """Exchanges the table with an empty spare, which also stands for the right to do so.
@@ -176,8 +167,8 @@ class ClickHouseTable(Table):
         Each worker makes its spare, drops those of all others, and only then checks the table.
         So one that stalls after its check has lost its spare before a successor can go on.
         """
-        body = clauses.definition(schema, layout, claim, self._properties)
-        clauses.check_partitions(layout, self._server)
+        body = ddl.definition(schema, layout, claim, self._properties)
+        ddl.check_partitions(layout, self._server)
         name = self._spare_prefix + secrets.token_hex(8)
         spare = qualified(self._name.namespace, name)
         self._drop_spares()  # Or a user who may not drop tables would add one at each try.
@@ -187,73 +178,69 @@ class ClickHouseTable(Table):
             self._drop_spares(but=name)
             self._check_unchanged()
             self._server.execute(f"EXCHANGE TABLES {spare} AND {self._sql}")
-        except SinkUnavailable:
+        except sink.SinkUnavailable:
             self._check_unchanged()
             raise
         finally:
             self._drop(name)
         self._layout = layout
-        if state := State.read(self._server, self._name):
-            self._adopt_state(state)
+        if state := TableState.read(self._server, self._name):
+            self._use_state(state)
         if self.claim != claim:
             raise CommitConflict("the table was replaced meanwhile")
 
     def arrange(self) -> None:
-        applied, wanted = self._applied or Applied(""), self._layout
+        comment, wanted = self._comment or TableComment(""), self._layout
         self._check_engine()
         for field, before, now in [
-            ("table.partitionBy", applied.partition_by, wanted.partition_by),
-            ("table.sortBy", applied.sort_by, wanted.sort_by),
+            ("table.partitionBy", comment.partition_by, wanted.partition_by),
+            ("table.sortBy", comment.sort_by, wanted.sort_by),
         ]:
             if before != now:
-                raise TableUnusable(f"{field}: ClickHouse cannot change it on a table; {_REFILL}")
-        clauses.check_partitions(wanted, self._server)
-        if self._replacing and clauses.is_own_ttl(self._ttl):
+                raise TableUnusable(f"{field}: ClickHouse cannot change it on a table; {_REBUILD}")
+        ddl.check_partitions(wanted, self._server)
+        if self._replacing and ddl.is_own_ttl(self._ttl):
             self._check_unchanged()
             self._alter("REMOVE TTL")  # Release 0.1.0 gave keyed tables one.
         arranged = structs.replace(
-            applied, compression=wanted.compression, row_retention_ms=wanted.row_retention_ms
+            comment, compression=wanted.compression, row_retention_ms=wanted.row_retention_ms
         )
-        if arranged == applied:
+        if arranged == comment:
             return
         self._check_unchanged()
-        if wanted.compression != applied.compression:
-            codec = clauses.codec(wanted.compression)
+        if wanted.compression != comment.compression:
+            codec = ddl.codec(wanted.compression)
             self._alter(*(f"MODIFY COLUMN {types.quoted(n)} {codec}" for n in self._schema.names))
-        if wanted.row_retention_ms != applied.row_retention_ms:
+        if wanted.row_retention_ms != comment.row_retention_ms:
             if not self._replacing:
                 self._set_ttl(wanted.row_retention_ms)
-            if applied.row_retention_ms:
+            if comment.row_retention_ms:
                 arranged = structs.replace(arranged, expired_before_ms=self._expired_before_ms())
-        self._note(arranged)
+        self._set_comment(arranged)
 
     def _set_ttl(self, retention_ms: int | None) -> None:
         if retention_ms:
-            self._alter(f"MODIFY {clauses.time_to_live(retention_ms)}")
+            self._alter(f"MODIFY {ddl.time_to_live(retention_ms)}")
         elif self._ttl:
             self._alter("REMOVE TTL")
 
-    def evolve(self, steps: Sequence[Step], schema: pa.Schema) -> None:
+    def evolve(self, steps: Sequence[sink.Step], schema: pa.Schema) -> None:
         self._check_unchanged()
-        renames = [step for step in steps if isinstance(step, RenameColumn)]
+        renames = [step for step in steps if isinstance(step, sink.RenameColumn)]
         self._alter(
             *(f"RENAME COLUMN {types.quoted(r.path[0])} TO {types.quoted(r.name)}" for r in renames)
         )
-        if any(isinstance(step, DropColumn) and len(step.path) > 1 for step in steps):
+        if any(isinstance(step, sink.DropColumn) and len(step.path) > 1 for step in steps):
             # Tuples with no name in common are converted by position: add first, then drop.
             known = {field.name: field.type for field in self._schema}
-            self._become(
-                [
-                    f.with_type(clauses.with_all_members(known.get(f.name, f.type), f.type))
-                    for f in schema
-                ]
-            )
-        self._become(list(schema))
+            both = [ddl.with_all_members(known.get(f.name, f.type), f.type) for f in schema]
+            self._alter_columns([f.with_type(type_) for f, type_ in zip(schema, both, strict=True)])
+        self._alter_columns(list(schema))
 
     def commit(self, change: Change) -> None:
         self._check_unchanged()
-        offsets, witness = self._committed(change.source)
-        if offsets != dict(change.start):
+        held, witness = self._committed(change.source)
+        if held != dict(change.start):
             raise CommitConflict("another worker has moved the offsets")
         rows = change.rows
         if self._replacing and not self._layout.key:
@@ -266,14 +253,15 @@ class ClickHouseTable(Table):
             if earlier and not self._replacing:
                 # A row dated far ahead may be deleted, and must not be expected for ever.
                 earlier_ms = min(earlier.latest_ms, self._server.now_ms())
-            witness = self._contents.witness(rows, change.version, earlier_ms)
-            self._check_rows(earlier)  # Or these rows would hide a TRUNCATE just before them.
+            witness = self._witnesses.take(rows, change.version, earlier_ms)
+            self._check_witness(earlier)  # Or these rows would hide a TRUNCATE just before them.
         self._offsets.write(change, witness)
 
     def _insert(self, rows: pa.Table, token: str) -> None:
         if self._fence is None:
-            self._alter(f"ADD COLUMN {clauses.fence()}")
-        rows = rows.append_column(self._fence, pa.repeat(pa.scalar(0, pa.uint8()), len(rows)))
+            self._alter(f"ADD COLUMN {ddl.fence()}")
+        assert self._fence is not None
+        rows = _with_flag(rows, self._fence, 0)
         for start in range(0, len(rows), _ROWS_PER_INSERT):
             stored = _stored(rows.slice(start, _ROWS_PER_INSERT))
             self._server.insert(self._sql, stored, insert_deduplication_token=f"{token}-{start}")
@@ -305,8 +293,8 @@ class ClickHouseTable(Table):
         key, retention_ms = self._layout.key, self._layout.row_retention_ms
         if key and retention_ms:
             job, pause_ms = (self._state.uuid, retention_ms), expiry.period_ms(retention_ms)
-            if self._chores.is_due(job, min(pause_ms, HOUR_MS) / 1000):
-                self._chores.done(job)  # First, since a deletion that times out goes on.
+            if self._schedule.is_due(job, min(pause_ms, HOUR_MS) / 1000):
+                self._schedule.mark_done(job)  # First, since a deletion that times out goes on.
                 expiry.expire_rows(self._server, self._sql, key, retention_ms)
 
     def _drop_spares(self, but: str = "") -> None:
@@ -333,9 +321,9 @@ class ClickHouseTable(Table):
         ]
         return pa.Table.from_arrays(columns, schema=self._schema)
 
-    def _become(self, fields: list[pa.Field]) -> None:
+    def _alter_columns(self, fields: list[pa.Field]) -> None:
         before = {field.name: field for field in self._schema}
-        taken = {types.field_name(column[0]) for column in self._state.columns}
+        taken = {types.field_name(column.name) for column in self._state.columns}
         commands, place = [], "FIRST"
         for field in fields:
             known = before.pop(field.name, None)
@@ -344,26 +332,26 @@ class ClickHouseTable(Table):
                     f"the column {field.name!r} is computed, or of a type that cannot be written"
                 )
             if known is None:
-                compression = self._applied.compression if self._applied else None
-                commands.append(f"ADD COLUMN {clauses.column(field, compression)} {place}")
-            elif clauses.column(known, None) != clauses.column(field, None):
-                commands.append(f"MODIFY COLUMN {clauses.column(field, None)}")
+                compression = self._comment.compression if self._comment else None
+                commands.append(f"ADD COLUMN {ddl.column(field, compression)} {place}")
+            elif ddl.column(known, None) != ddl.column(field, None):
+                commands.append(f"MODIFY COLUMN {ddl.column(field, None)}")
             place = f"AFTER {types.quoted(field.name)}"
         self._alter(*commands, *(f"DROP COLUMN {types.quoted(name)}" for name in before))
 
-    def _note(self, applied: Applied) -> None:
-        self._alter(f"MODIFY COMMENT {applied.sql()}")
+    def _set_comment(self, comment: TableComment) -> None:
+        self._alter(f"MODIFY COMMENT {comment.sql()}")
 
     def _alter(self, *commands: str) -> None:
         if commands:
             self._server.execute(f"ALTER TABLE {self._sql} {', '.join(commands)}")
-            state = State.read(self._server, self._name)
+            state = TableState.read(self._server, self._name)
             if state is None or state.uuid != self._state.uuid:
                 raise CommitConflict("the table was replaced meanwhile")
-            self._adopt_state(state)
+            self._use_state(state)
 
     def _check_unchanged(self) -> None:
-        if State.read(self._server, self._name) != self._state:
+        if TableState.read(self._server, self._name) != self._state:
             raise CommitConflict("the table was altered meanwhile")
 
     def _check_engine(self) -> None:
@@ -374,17 +362,23 @@ class ClickHouseTable(Table):
             if engine != "MergeTree" and not self._replacing:
                 raise TableUnusable(f"adoptExisting: the table is a {engine}, not a MergeTree")
             return
-        order = {types.field_name(column[0]) for column in self._state.columns if column[4] == "1"}
+        order = {
+            types.field_name(c.name) for c in self._state.columns if c.is_in_sorting_key == "1"
+        }
         if not self._replacing or order != set(self._layout.key):
             raise TableUnusable(
                 f"primaryKey: the table is not a ReplacingMergeTree({VERSION}, {DELETED}) that is"
-                f" ordered by {list(self._layout.key)}; {_REFILL}"
+                f" ordered by {list(self._layout.key)}; {_REBUILD}"
             )
+
+
+def _with_flag(rows: pa.Table, name: str, value: int) -> pa.Table:
+    return rows.append_column(name, pa.repeat(pa.scalar(value, pa.uint8()), len(rows)))
 
 
 def _versioned(rows: pa.Table, deletes: pa.Table | None, version: int) -> pa.Table:
     """A deletion is a row with the key and a flag. Its nulls become the columns' defaults."""
-    parts = [rows.append_column(DELETED, pa.repeat(pa.scalar(0, pa.uint8()), len(rows)))]
+    parts = [_with_flag(rows, DELETED, 0)]
     if deletes is not None and len(deletes):
         given = dict(zip(deletes.column_names, deletes.columns, strict=True))
         columns = {
@@ -393,9 +387,7 @@ def _versioned(rows: pa.Table, deletes: pa.Table | None, version: int) -> pa.Tab
             else pa.nulls(len(deletes), field.type)
             for field in rows.schema
         }
-        parts.append(
-            pa.table(columns | {DELETED: pa.repeat(pa.scalar(1, pa.uint8()), len(deletes))})
-        )
+        parts.append(_with_flag(pa.table(columns), DELETED, 1))
     both = pa.concat_tables(parts, promote_options="default")
     return both.append_column(VERSION, pa.repeat(pa.scalar(version, pa.uint64()), len(both)))
 

@@ -5,12 +5,10 @@ newest. Spark can cause such a loss on S3, where it writes a log entry without a
 commits made here form a chain, each naming the one before, and the log is read for a missing link.
 """
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 import deltalake
 import msgspec
@@ -23,10 +21,10 @@ _RECENT_VERSIONS = 10
 # This often, all entries are read that were younger than this at the last such reading.
 _AUDIT_MS = 3_600_000
 
-Entry = dict[str, Any]
+CommitInfo = dict[str, Any]
 
 
-class Link(msgspec.Struct, frozen=True, rename="camel"):
+class ChainLink(msgspec.Struct, frozen=True, rename="camel"):
     """What a commit notes in its commit info."""
 
     version: int  # the one it asked for; delta-rs may move an OPTIMIZE to a later one
@@ -36,12 +34,12 @@ class Link(msgspec.Struct, frozen=True, rename="camel"):
 
 
 def commit_options(
-    transactions: Mapping[str, int] | None = None, notes: dict[str, str] | None = None
+    transactions: Mapping[str, int] | None = None, metadata: dict[str, str] | None = None
 ) -> dict[str, Any]:
     listed = [Transaction(name, value) for name, value in (transactions or {}).items()]
     return {
         "commit_properties": CommitProperties(
-            max_commit_retries=0, app_transactions=listed, custom_metadata=notes
+            max_commit_retries=0, app_transactions=listed, custom_metadata=metadata
         ),
         "post_commithook_properties": PostCommitHookProperties(cleanup_expired_logs=False),
     }
@@ -50,14 +48,14 @@ def commit_options(
 class CommitChain:
     """The end of a table's chain, to which a writer adds its commits."""
 
-    def __init__(self, last: Link | None = None, overwritten: int | None = None) -> None:
+    def __init__(self, last: ChainLink | None = None, overwritten: int | None = None) -> None:
         self.last = last
         self.overwritten = overwritten  # the version of a commit that the log has lost
 
     @classmethod
-    def read(cls, handle: deltalake.DeltaTable, advance: int | None) -> CommitChain:
+    def read(cls, handle: deltalake.DeltaTable, last_commit: int | None) -> Self:
         """`advance` is the version of the last commit of rows."""
-        recent = (handle.version() if advance is None else advance) - _RECENT_VERSIONS
+        recent = (handle.version() if last_commit is None else last_commit) - _RECENT_VERSIONS
         entries, now = _since(handle, recent), _now_ms()
         last = next(_links(entries), None)
         if last is None:
@@ -65,8 +63,10 @@ class CommitChain:
         if now - last.audited_at >= _AUDIT_MS:
             if last.audit_from < recent:
                 entries = _since(handle, last.audit_from)
-            settled = [e["version"] for e in entries if e.get("timestamp", now) < now - _AUDIT_MS]
-            start = max([last.audit_from, *settled])
+            old_enough = [
+                e["version"] for e in entries if e.get("timestamp", now) < now - _AUDIT_MS
+            ]
+            start = max([last.audit_from, *old_enough])
             last = msgspec.structs.replace(last, audit_from=start, audited_at=now)
         links = {link.version: link for link in _links(entries)}
         link = last
@@ -81,24 +81,24 @@ class CommitChain:
         self,
         handle: deltalake.DeltaTable,
         transactions: Mapping[str, int] | None = None,
-        notes: Mapping[str, str] | None = None,
+        metadata: Mapping[str, str] | None = None,
     ) -> Iterator[dict[str, Any]]:
         """Gives the options for at most one commit through `handle`."""
         version = handle.version() + 1
-        link = Link(version, None, version, _now_ms())
+        link = ChainLink(version, None, version, _now_ms())
         if self.last:
             link = msgspec.structs.replace(self.last, version=version, follows=self.last.version)
         text = msgspec.json.encode(link).decode()
-        yield commit_options(transactions, {**(notes or {}), _LINK: text})
+        yield commit_options(transactions, {**(metadata or {}), _LINK: text})
         if handle.version() >= version:
             self.last = link
 
 
-def rolled_back(handle: deltalake.DeltaTable, advance: int) -> bool | None:
+def rolled_back(handle: deltalake.DeltaTable, last_commit: int) -> bool | None:
     """Whether the table went back to before that version; None if the log no longer tells."""
-    entries, version = _since(handle, advance + 1), handle.version()
+    entries, version = _since(handle, last_commit + 1), handle.version()
     for entry in entries:
-        if not advance < entry["version"] <= version:
+        if not last_commit < entry["version"] <= version:
             continue
         if EMPTIED in entry:
             return True
@@ -106,19 +106,21 @@ def rolled_back(handle: deltalake.DeltaTable, advance: int) -> bool | None:
             # One that names a time, not a version, is taken to have gone too far.
             target = str(entry["operationParameters"].get("version"))
             version = int(target) if target.isdecimal() else -1
-    if version <= advance:
-        return version < advance
-    return False if len(entries) == handle.version() - advance else None
+    if version <= last_commit:
+        return version < last_commit
+    return False if len(entries) == handle.version() - last_commit else None
 
 
-def _since(handle: deltalake.DeltaTable, first: int) -> list[Entry]:
+def _since(handle: deltalake.DeltaTable, first: int) -> list[CommitInfo]:
     """The commit infos from this version on, newest first."""
     count = handle.version() - max(first, 0) + 1
     return list(handle.history(count)) if count > 0 else []
 
 
-def _links(entries: list[Entry]) -> Iterator[Link]:
-    return (msgspec.json.decode(entry[_LINK], type=Link) for entry in entries if _LINK in entry)
+def _links(entries: list[CommitInfo]) -> Iterator[ChainLink]:
+    return (
+        msgspec.json.decode(entry[_LINK], type=ChainLink) for entry in entries if _LINK in entry
+    )
 
 
 def _now_ms() -> int:

@@ -1,7 +1,5 @@
 """A policy's layout as a Delta table's partition columns and properties."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Mapping
@@ -12,7 +10,7 @@ from deltalake import WriterProperties
 
 from lakestream.tables.sink import Layout, TableUnusable
 from lakestream.tables.sinks.delta import retention
-from lakestream.tables.toolkit import files as lakehouse
+from lakestream.tables.toolkit import files
 
 CLAIM = "lakestream.claim"
 FILE_SIZE = "delta.targetFileSize"
@@ -20,7 +18,7 @@ _OFFSET_RETENTION = "delta.setTransactionRetentionDuration"
 _DECLARED = "lakestream.declared"
 _PARTITION_BY = "table.partitionBy"
 _DEFAULTS = {
-    FILE_SIZE: str(lakehouse.FILE_SIZE),
+    FILE_SIZE: str(files.FILE_SIZE),
     "delta.checkpointInterval": "10",
     "delta.dataSkippingNumIndexedCols": "-1",  # __timestamp may come after the 32nd column.
 }
@@ -28,7 +26,7 @@ _DEFAULTS = {
 
 def file_size(properties: Mapping[str, str]) -> int:
     text = properties.get(FILE_SIZE, "")
-    return int(text) if text.isdecimal() else lakehouse.FILE_SIZE
+    return int(text) if text.isdecimal() else files.FILE_SIZE
 
 
 def check_writable(properties: Mapping[str, str]) -> None:
@@ -44,7 +42,7 @@ def _declared(layout: Layout, catalog: Mapping[str, str]) -> dict[str, str]:
         properties |= retention.for_age(layout.snapshot_retention_ms)
     check_writable(properties)
     retention.check_durations(properties)
-    properties |= retention.respelled(properties)
+    properties |= retention.normalized(properties)
     if not re.fullmatch("[1-9][0-9]*", properties.get(FILE_SIZE, "1")):
         raise TableUnusable(f"the table property {FILE_SIZE} must be a number of bytes")
     names = [*properties, *([_PARTITION_BY] if layout.partition_by else [])]
@@ -58,7 +56,7 @@ def initial_properties(
     return {**_DEFAULTS, **_settings(properties, layout, catalog)}
 
 
-def rearrangement(
+def layout_updates(
     properties: Mapping[str, str], partitions: list[str], layout: Layout, catalog: Mapping[str, str]
 ) -> dict[str, str]:
     """The properties to set on a table that keeps its rows."""
@@ -77,7 +75,7 @@ def _settings(
     """Only what is or was declared is touched; delta-rs unsets no property."""
     before, declared = _declared_before(properties), _declared(layout, catalog)
     withdrawn = {name: _DEFAULTS[name] for name in before if name in _DEFAULTS}
-    return withdrawn | retention.undeclared(properties, before, declared) | declared
+    return withdrawn | retention.restored_durations(properties, before, declared) | declared
 
 
 def _declared_before(properties: Mapping[str, str]) -> list[str]:

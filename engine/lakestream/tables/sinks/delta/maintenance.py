@@ -3,8 +3,6 @@
 Checkpoints are written by delta-rs after every tenth commit.
 """
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from datetime import UTC, datetime, timedelta
@@ -17,8 +15,14 @@ from lakestream.tables.sink import CommitConflict, Layout
 from lakestream.tables.sinks.delta import layout as layouts
 from lakestream.tables.sinks.delta import retention
 from lakestream.tables.sinks.delta.history import CommitChain, commit_options
-from lakestream.tables.sinks.delta.storage import Place
-from lakestream.tables.toolkit.files import FAN_IN, HOUR_MS, Chores, file_tier, row_cutoffs
+from lakestream.tables.sinks.delta.storage import TableStorage
+from lakestream.tables.toolkit.files import HOUR_MS
+from lakestream.tables.toolkit.maintenance import (
+    FAN_IN,
+    MaintenanceSchedule,
+    file_tier,
+    row_cutoffs,
+)
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 # Where Delta's writers put files: in partition folders, under a random prefix of two characters, or
@@ -51,7 +55,7 @@ def _timestamp(microseconds: int) -> str:
     return f"'{(_EPOCH + timedelta(microseconds=microseconds)).isoformat()}'"
 
 
-def holding_the_newest(handle: deltalake.DeltaTable, limit: int) -> str | None:
+def newest_predicate(handle: deltalake.DeltaTable, limit: int) -> str | None:
     """A predicate that at least the `limit` newest rows satisfy, and most files do not."""
     if handle.protocol().min_reader_version > 2 and "deletionVectors" in str(handle.protocol()):
         return None  # Row counts would include deleted rows.
@@ -68,12 +72,16 @@ def count_before(handle: deltalake.DeltaTable, microseconds: int) -> int:
     return sum(batch.num_rows for batch in handle.scan(["__timestamp"], predicate))
 
 
-def tend(
-    handle: deltalake.DeltaTable, place: Place, layout: Layout, chores: Chores, chain: CommitChain
+def maintain(
+    handle: deltalake.DeltaTable,
+    storage: TableStorage,
+    layout: Layout,
+    schedule: MaintenanceSchedule,
+    chain: CommitChain,
 ) -> None:
     metadata, files = handle.metadata(), _files(handle)
     writing = layouts.writer_properties(layout)
-    hourly = chores.is_due((metadata.id, "hourly"), HOUR_MS / 1000)
+    hourly = schedule.is_due((metadata.id, "hourly"), HOUR_MS / 1000)
 
     if layout.row_retention_ms is not None:
         cutoff, overdue = row_cutoffs(layout.row_retention_ms)
@@ -93,18 +101,18 @@ def tend(
 
     retention.check_durations(metadata.configuration)
     retention_ms = retention.duration_ms(metadata.configuration, retention.FILE_RETENTION)
-    if retention_ms < HOUR_MS and chores.is_due((metadata.id, "vacuum"), retention_ms / 1000):
+    if retention_ms < HOUR_MS and schedule.is_due((metadata.id, "vacuum"), retention_ms / 1000):
         # It commits before it deletes, so a handle that is out of date deletes nothing.
         handle.vacuum(dry_run=False, **commit_options())
-        chores.done((metadata.id, "vacuum"))
+        schedule.mark_done((metadata.id, "vacuum"))
     if hourly:
-        _delete_unused_files(handle, place)
+        _delete_unused_files(handle, storage)
         if metadata.configuration.get("delta.enableExpiredLogCleanup", "").lower() != "false":
             handle.cleanup_metadata()
-        chores.done((metadata.id, "hourly"))
+        schedule.mark_done((metadata.id, "hourly"))
 
 
-def _delete_unused_files(handle: deltalake.DeltaTable, place: Place) -> None:
+def _delete_unused_files(handle: deltalake.DeltaTable, storage: TableStorage) -> None:
     """Deletes the table's files that were replaced, or that a failed commit left.
 
     The full VACUUM of delta-rs only names them here. It would also delete all else that it finds,
@@ -118,7 +126,7 @@ def _delete_unused_files(handle: deltalake.DeltaTable, place: Place) -> None:
         handle.update_incremental()
         if handle.version() != version:
             raise CommitConflict("the table was changed by another writer")
-        place.delete(unused)
+        storage.delete(unused)
 
 
 def _merge_size(files: list[_File], target: int) -> int | None:

@@ -1,7 +1,5 @@
 """How long a Delta table keeps replaced files and log entries, as its properties say."""
 
-from __future__ import annotations
-
 import json
 import math
 import re
@@ -42,7 +40,7 @@ def check_durations(properties: Mapping[str, str]) -> None:
         duration_ms(properties, name)
 
 
-def respelled(properties: Mapping[str, str]) -> dict[str, str]:
+def normalized(properties: Mapping[str, str]) -> dict[str, str]:
     """The durations that delta-rs would misread, spelled so that it does not.
 
     It silently takes its default for '365 days', and one week for 'interval 1 week 2 days'.
@@ -65,7 +63,7 @@ def for_age(milliseconds: int) -> dict[str, str]:
     }
 
 
-def undeclared(
+def restored_durations(
     properties: Mapping[str, str], before: Collection[str], now: Collection[str]
 ) -> dict[str, str]:
     """The properties to set so that a duration that is not declared is the table's, or Delta's.

@@ -1,7 +1,5 @@
 """Delta tables at <warehouse>/<namespace>/<name>."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import deltalake
@@ -12,32 +10,33 @@ from lakestream.api.policy import TableIdentifier
 from lakestream.tables.sink import Layout, Sink, Table
 from lakestream.tables.sinks.delta.history import commit_options
 from lakestream.tables.sinks.delta.layout import CLAIM, initial_properties, partition_columns
-from lakestream.tables.sinks.delta.storage import Place, place_at, translated_errors
-from lakestream.tables.sinks.delta.table import ADVANCE, DeltaTable
-from lakestream.tables.toolkit import files as lakehouse
+from lakestream.tables.sinks.delta.storage import TableStorage, storage_at, translated_errors
+from lakestream.tables.sinks.delta.table import LAST_COMMIT, DeltaTable
+from lakestream.tables.toolkit.files import ClusterConnection, check_folder_names
+from lakestream.tables.toolkit.maintenance import MaintenanceSchedule
 
 PREFIX = "tables/delta"
 _NULL_PARTITIONS = ["", "__HIVE_DEFAULT_PARTITION__"]
 
 
 class DeltaSink(Sink):
-    def __init__(self, connection: lakehouse.ClusterConnection) -> None:
+    def __init__(self, connection: ClusterConnection) -> None:
         super().__init__(connection)
-        self._chores = lakehouse.Chores()
+        self._schedule = MaintenanceSchedule()
         self._own_warehouse = f"{connection.storage_url.rstrip('/')}/{PREFIX}"
 
     def check(self) -> None:
-        self._place(TableIdentifier(namespace="lakestream", name="check")).open()
+        self._storage(TableIdentifier(namespace="lakestream", name="check")).open()
 
     def load(self, name: TableIdentifier, layout: Layout) -> DeltaTable | None:
-        place = self._place(name)
-        handle = place.open()
-        return self._table_at(place, handle, layout) if handle else None
+        storage = self._storage(name)
+        handle = storage.open()
+        return self._table_at(storage, handle, layout) if handle else None
 
     def create(self, name: TableIdentifier, schema: pa.Schema, layout: Layout, claim: str) -> Table:
-        place = self._place(name)
-        handle = self._start(place, schema, layout, {CLAIM: claim})
-        return self._table_at(place, handle, layout)
+        storage = self._storage(name)
+        handle = self._create_at(storage, schema, layout, {CLAIM: claim})
+        return self._table_at(storage, handle, layout)
 
     def stored_type(self, leaf: pa.DataType) -> pa.DataType:
         return pa.string() if pa.types.is_time(leaf) else leaf
@@ -55,32 +54,39 @@ class DeltaSink(Sink):
             if name in rows.column_names and pa.types.is_string(rows[name].type)
         ]
 
-    def _place(self, name: TableIdentifier) -> Place:
-        lakehouse.check_folder_names(name.namespace, name.name)
+    def _storage(self, name: TableIdentifier) -> TableStorage:
+        check_folder_names(name.namespace, name.name)
         values = self.connection.values
         warehouse = values.get("warehouse", self._own_warehouse).rstrip("/")
-        return place_at(f"{warehouse}/{name.namespace}/{name.name}", values)
+        return storage_at(f"{warehouse}/{name.namespace}/{name.name}", values)
 
-    def _table_at(self, place: Place, handle: deltalake.DeltaTable, layout: Layout) -> DeltaTable:
-        return DeltaTable(lambda: place, handle, layout, self.connection.properties, self._chores)
+    def _table_at(
+        self, storage: TableStorage, handle: deltalake.DeltaTable, layout: Layout
+    ) -> DeltaTable:
+        return DeltaTable(
+            lambda: storage, handle, layout, self.connection.properties, self._schedule
+        )
 
-    def _start(
-        self, place: Place, schema: pa.Schema, layout: Layout, properties: Mapping[str, str]
+    def _create_at(
+        self,
+        storage: TableStorage,
+        schema: pa.Schema,
+        layout: Layout,
+        properties: Mapping[str, str],
     ) -> deltalake.DeltaTable:
         """One commit that makes an empty table with this schema, layout and properties."""
         with translated_errors():
+            partitions = partition_columns(layout, schema)
+            initial = initial_properties({}, layout, self.connection.properties)
             handle = deltalake.DeltaTable.create(
-                place.uri,
+                storage.uri,
                 schema,
                 mode="error",
-                partition_by=partition_columns(layout, schema) or None,
-                configuration={
-                    **initial_properties({}, layout, self.connection.properties),
-                    **properties,
-                },
-                storage_options=dict(place.options),
+                partition_by=partitions or None,
+                configuration={**initial, **properties},
+                storage_options=dict(storage.options),
                 raise_if_key_not_exists=False,
-                **commit_options({ADVANCE: 0}),
+                **commit_options({LAST_COMMIT: 0}),
             )
-            place.make_durable(0, handle.version())
+            storage.make_durable(0, handle.version())
         return handle

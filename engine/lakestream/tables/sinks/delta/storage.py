@@ -1,7 +1,5 @@
 """How delta-rs reaches a table, and what its errors mean."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os
@@ -13,12 +11,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import deltalake
-from deltalake.exceptions import (
-    CommitFailedError,
-    DeltaError,
-    DeltaProtocolError,
-    TableNotFoundError,
-)
+from deltalake import exceptions
 from deltalake.fs import DeltaStorageHandler
 
 from lakestream.objects import folder_of
@@ -38,7 +31,7 @@ _CONFLICT = re.compile(
 
 
 @dataclass(frozen=True)
-class Place:
+class TableStorage:
     uri: str  # a URL, or the path of a folder
     options: dict[str, str] = field(repr=False)
 
@@ -46,7 +39,7 @@ class Place:
         with translated_errors():
             try:
                 return deltalake.DeltaTable(self.uri, version, dict(self.options))
-            except TableNotFoundError:
+            except exceptions.TableNotFoundError:
                 return None
 
     def delete(self, paths: Iterable[str]) -> None:
@@ -83,10 +76,12 @@ class Place:
                     os.close(descriptor)
 
 
-def place_at(url: str, values: Mapping[str, str], vended: Mapping[str, str] | None = None) -> Place:
+def storage_at(
+    url: str, values: Mapping[str, str], vended: Mapping[str, str] | None = None
+) -> TableStorage:
     """`values` is the catalog's connection. Without keys, the AWS_* variables apply."""
     if url.startswith(("/", "file:")):
-        return Place(str(folder_of(re.sub("^file:/+", "/", url))), {})
+        return TableStorage(str(folder_of(re.sub("^file:/+", "/", url))), {})
     if not re.match("(s3a?|gs|az|abfss?)://.", url):
         raise TableUnusable("a Delta table's location must be a file, s3, gs, az or abfss URL")
     options = {
@@ -108,20 +103,21 @@ def place_at(url: str, values: Mapping[str, str], vended: Mapping[str, str] | No
     options |= vended or {}
     if "aws_access_key_id" in options and "AWS_SESSION_TOKEN" in os.environ:
         options.setdefault("aws_session_token", "")  # That token goes with other keys.
-    return Place(url, options)
+    return TableStorage(url, options)
 
 
 @contextlib.contextmanager
 def translated_errors() -> Iterator[None]:
     try:
         yield
-    except DeltaProtocolError as error:
+    except exceptions.DeltaProtocolError as error:
         raise TableUnusable(f"the Delta table cannot be written: {_cause(error)}") from None
-    except (DeltaError, OSError) as error:
-        committing = isinstance(error, CommitFailedError) or "at that location" in str(error)
-        if committing and _CONFLICT.search(str(error)):
+    except (exceptions.DeltaError, OSError) as error:
+        text = str(error)
+        committing = isinstance(error, exceptions.CommitFailedError) or "at that location" in text
+        if committing and _CONFLICT.search(text):
             raise CommitConflict("the table was changed by another writer") from None
-        if committing and re.search("unsupported|append.only", str(error), re.IGNORECASE):
+        if committing and re.search("unsupported|append.only", text, re.IGNORECASE):
             raise TableUnusable(f"the Delta table cannot be written: {_cause(error)}") from None
         raise SinkUnavailable(_cause(error)) from None
     except BaseException as error:

@@ -9,8 +9,6 @@ Invariants:
   which outlive the log's entries.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools
@@ -26,15 +24,15 @@ from lakestream.tables import sink
 from lakestream.tables.sink import Change, CommitConflict, Layout, Offsets, Step, TableUnusable
 from lakestream.tables.sinks.delta import layout as layouts
 from lakestream.tables.sinks.delta import maintenance, retention
-from lakestream.tables.sinks.delta.columns import stepped
 from lakestream.tables.sinks.delta.history import EMPTIED, CommitChain, rolled_back
 from lakestream.tables.sinks.delta.layout import CLAIM
-from lakestream.tables.sinks.delta.storage import Place, translated_errors
-from lakestream.tables.toolkit.files import Chores
+from lakestream.tables.sinks.delta.schema import apply_step
+from lakestream.tables.sinks.delta.storage import TableStorage, translated_errors
 from lakestream.tables.toolkit.keys import KeySet
+from lakestream.tables.toolkit.maintenance import MaintenanceSchedule
 from lakestream.tables.toolkit.ordering import newest_rows
 
-ADVANCE = "lakestream/version"
+LAST_COMMIT = "lakestream/version"
 _RESTORED = "lakestream.restored"
 _OVERWRITTEN = "lakestream.overwritten"
 _DELETED = "__lakestream_deleted"
@@ -47,21 +45,23 @@ def _quoted(name: str) -> str:
 class DeltaTable(sink.Table):
     def __init__(
         self,
-        locate: Callable[[], Place],
+        locate: Callable[[], TableStorage],
         handle: deltalake.DeltaTable,
         layout: Layout,
         catalog_properties: Mapping[str, str],
-        chores: Chores,
+        schedule: MaintenanceSchedule,
     ) -> None:
         """`locate` gives the table's place with credentials that are good for a while."""
         self._locate = locate
-        self._place = locate()
+        self._storage = locate()
         self._handle = handle
         self._layout = layout
         self._catalog_properties = catalog_properties
-        self._chores = chores
+        self._schedule = schedule
         self._claim = self.properties.get(CLAIM)
-        self._read: dict[tuple[int, str], int | None] = {}  # transactions, by version and name
+        self._transactions: dict[
+            tuple[int, str], int | None
+        ] = {}  # transactions, by version and name
 
     @property
     def properties(self) -> Mapping[str, str]:
@@ -94,9 +94,9 @@ class DeltaTable(sink.Table):
             self._handle.alter.set_table_properties(properties, False, **options)
 
     def replace(self, schema: pa.Schema, layout: Layout, claim: str) -> None:
-        self.refill(schema, layout, {CLAIM: claim})
+        self.replace_with(schema, layout, {CLAIM: claim})
 
-    def refill(self, schema: pa.Schema, layout: Layout, own: Mapping[str, str]) -> None:
+    def replace_with(self, schema: pa.Schema, layout: Layout, own: Mapping[str, str]) -> None:
         """Two commits, since delta-rs replaces a table in one only on top of whatever it finds."""
         properties = layouts.initial_properties(self.properties, layout, self._catalog_properties)
         properties |= {name: "" for name in (_RESTORED, _OVERWRITTEN) if name in self.properties}
@@ -104,7 +104,7 @@ class DeltaTable(sink.Table):
         partitions = layouts.partition_columns(layout, schema)
         self._chain = CommitChain()
         with self._writing() as handle:
-            with self._chain.commit(handle, notes={EMPTIED: "true"}) as options:
+            with self._chain.commit(handle, metadata={EMPTIED: "true"}) as options:
                 write_deltalake(
                     handle,
                     schema.empty_table(),
@@ -113,34 +113,34 @@ class DeltaTable(sink.Table):
                     partition_by=partitions,
                     **options,
                 )
-            self._commit_properties(properties, {ADVANCE: handle.version() + 1})
+            self._commit_properties(properties, {LAST_COMMIT: handle.version() + 1})
         self._layout, self._claim = layout, properties[CLAIM]
 
     def arrange(self) -> None:
         partitions, catalog = self.partition_columns, self._catalog_properties
-        if changed := layouts.rearrangement(self.properties, partitions, self._layout, catalog):
+        if changed := layouts.layout_updates(self.properties, partitions, self._layout, catalog):
             self.set_properties(changed)
 
     def offsets(self, source: str, partitions: int) -> Offsets:
         with self._reading():
-            if loss := self._loss():
+            if loss := self._data_loss():
                 raise TableUnusable(loss)
             held = {n: self._transaction(f"lakestream/{source}/{n}") for n in range(partitions)}
         return {partition: offset for partition, offset in held.items() if offset is not None}
 
     def _transaction(self, name: str) -> int | None:
         key = (self._handle.version(), name)
-        if key not in self._read:
-            self._read[key] = self._handle.transaction_version(name)
-        return self._read[key]
+        if key not in self._transactions:
+            self._transactions[key] = self._handle.transaction_version(name)
+        return self._transactions[key]
 
     @functools.cached_property
     def _chain(self) -> CommitChain:
-        return CommitChain.read(self._handle, self._transaction(ADVANCE))
+        return CommitChain.read(self._handle, self._transaction(LAST_COMMIT))
 
-    def _loss(self) -> str | None:
+    def _data_loss(self) -> str | None:
         """How the table has lost rows that were committed, if it has, and what to do."""
-        advance = self._transaction(ADVANCE)
+        last_commit = self._transaction(LAST_COMMIT)
         if (overwritten := self._chain.overwritten) is not None:
             self._chain = CommitChain()  # From here on, only the property tells of the loss.
             self.set_properties({_OVERWRITTEN: str(overwritten)})
@@ -150,25 +150,25 @@ class DeltaTable(sink.Table):
                 "missing or doubled: set a new rebuildToken, or remove the table property "
                 f"{_OVERWRITTEN} to go on with the table as it is"
             )
-        restored = advance is not None and rolled_back(self._handle, advance)
-        noted = self.properties.get(_RESTORED) == str(advance)
+        restored = last_commit is not None and rolled_back(self._handle, last_commit)
+        noted = self.properties.get(_RESTORED) == str(last_commit)
         if restored is None:
             restored = noted
         if restored != noted:
-            self.set_properties({_RESTORED: str(advance) if restored else ""})
+            self.set_properties({_RESTORED: str(last_commit) if restored else ""})
         if restored:
             return (
                 "the table was rolled back, and no longer holds rows that were committed: "
-                f"restore version {advance}, or set a new rebuildToken"
+                f"restore version {last_commit}, or set a new rebuildToken"
             )
         return None
 
     def evolve(self, steps: Sequence[Step], schema: pa.Schema) -> None:
         added = wanted = self.schema
         for step in steps:
-            wanted = stepped(wanted, step)
+            wanted = apply_step(wanted, step)
             if isinstance(step, sink.AddColumn):
-                added = stepped(added, step)
+                added = apply_step(added, step)
         with self._writing() as handle:
             before = list(self.schema)
             if grown := [field for field in added if field not in before]:
@@ -184,7 +184,7 @@ class DeltaTable(sink.Table):
 
     def _rewrite(self, schema: pa.Schema) -> None:
         """delta-rs has no type widening, so the files are rewritten, in one commit."""
-        source = self._place.open(self._handle.version())
+        source = self._storage.open(self._handle.version())
         assert source is not None
         batches = (batch for piece in _rows(source, schema) for batch in piece.to_batches())
         # The write pulls from inside delta-rs's runtime, where a scan may not run.
@@ -200,14 +200,16 @@ class DeltaTable(sink.Table):
         with self._writing() as handle:
             version = handle.version() + 1
             moved = {f"lakestream/{change.source}/{n}": end for n, end in change.end.items()}
-            with self._chain.commit(handle, {**moved, ADVANCE: version}) as options:
+            with self._chain.commit(handle, {**moved, LAST_COMMIT: version}) as options:
                 if self._layout.key and (change.rows.num_rows or change.deletes is not None):
                     self._merge(change, options)
                 # A merge that changes nothing commits nothing, and the offsets must still move.
                 if handle.version() < version:
                     rows = change.rows.slice(0, 0) if self._layout.key else change.rows
                     self._write(rows, options, mode="append")
-            self._read = {(version, name): n for name, n in {**moved, ADVANCE: version}.items()}
+            self._transactions = {
+                (version, name): n for name, n in {**moved, LAST_COMMIT: version}.items()
+            }
 
     def _write(self, rows: Any, options: dict[str, Any], **mode: Any) -> None:
         write_deltalake(
@@ -260,7 +262,7 @@ class DeltaTable(sink.Table):
 
     def newest(self, limit: int) -> pa.Table:
         with self._reading() as handle:
-            rows = _rows(handle, self.schema, maintenance.holding_the_newest(handle, limit))
+            rows = _rows(handle, self.schema, maintenance.newest_predicate(handle, limit))
             return newest_rows(self.schema.empty_table(), rows, limit)
 
     def rows_before(self, timestamp_ms: int) -> int:
@@ -269,18 +271,18 @@ class DeltaTable(sink.Table):
 
     def upkeep(self) -> None:
         with self._reading():
-            if self._loss():
+            if self._data_loss():
                 return  # A vacuum would erase the way back.
         self.arrange()  # A table that gets no rows must have its retention too.
         with self._writing() as handle:
-            maintenance.tend(handle, self._place, self._layout, self._chores, self._chain)
+            maintenance.maintain(handle, self._storage, self._layout, self._schedule, self._chain)
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[deltalake.DeltaTable]:
-        if (place := self._locate()) != self._place:
-            if (handle := place.open(self._handle.version())) is None:
+        if (storage := self._locate()) != self._storage:
+            if (handle := storage.open(self._handle.version())) is None:
                 raise CommitConflict("the table was dropped")
-            self._place, self._handle = place, handle
+            self._storage, self._handle = storage, handle
         with translated_errors():
             yield self._handle
 
@@ -292,10 +294,10 @@ class DeltaTable(sink.Table):
             layouts.check_writable(self.properties)
             before = handle.version()
             # First, since the checkpoint after any commit drops tombstones by these durations.
-            if durations := retention.respelled(self.properties):
+            if durations := retention.normalized(self.properties):
                 self._commit_properties(durations)
             yield handle
-            self._place.make_durable(before + 1, handle.version())
+            self._storage.make_durable(before + 1, handle.version())
 
 
 def _rows(

@@ -6,8 +6,6 @@ Delta table, so a table that is missing from the catalog with such a note was no
 registration was interrupted, and the next writer finishes it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import json
@@ -18,82 +16,79 @@ import deltalake
 import pyarrow as pa
 
 from lakestream.api.policy import TableIdentifier
+from lakestream.tables import sink
 from lakestream.tables.sink import (
     CommitConflict,
     Connection,
     Layout,
     SinkUnavailable,
-    Step,
-    Table,
     TableUnusable,
 )
+from lakestream.tables.sinks.delta import unity_api
 from lakestream.tables.sinks.delta.layout import CLAIM
 from lakestream.tables.sinks.delta.sink import DeltaSink
-from lakestream.tables.sinks.delta.storage import Place, place_at
+from lakestream.tables.sinks.delta.storage import TableStorage, storage_at
 from lakestream.tables.sinks.delta.table import DeltaTable
-from lakestream.tables.sinks.delta.unity_api import (
-    Json,
-    UnityApi,
-    columns_of,
-    comments_of,
-    same_columns,
-    with_comments,
-)
-from lakestream.tables.toolkit import files as lakehouse
+from lakestream.tables.sinks.delta.unity_api import Json, UnityApi
 from lakestream.tables.toolkit.claim import read_claim
+from lakestream.tables.toolkit.files import ClusterConnection, check_folder_names
+from lakestream.tables.toolkit.maintenance import MaintenanceSchedule
 
-_NOTE = "lakestream.unity.registering"
+_REGISTERING = "lakestream.unity.registering"
 _NAME_LENGTH = 255
+_EXTERNAL_DELTA = {"table_type": "EXTERNAL", "data_source_format": "DELTA"}
 
 
-class _Entry:
+class _CatalogEntry:
     """A table's entry in the catalog, which may not exist yet."""
 
     def __init__(self, api: UnityApi, catalog: str, name: TableIdentifier) -> None:
         for part in (name.namespace, name.name):
             if re.search("[. ]", part) or len(part) > _NAME_LENGTH:
                 raise TableUnusable(f"{part!r} cannot be part of a table's name in Unity Catalog")
-        lakehouse.check_folder_names(name.namespace, name.name)
+        check_folder_names(name.namespace, name.name)
         self._api = api
         self._names = {"catalog_name": catalog, "schema_name": name.namespace, "name": name.name}
         self._full_name = ".".join(self._names.values())
         self.info = api.get("tables", self._full_name)
         self.location: str = self.info.get("storage_location", "") if self.info else ""
 
-    def place(self, connection: Connection) -> Place:
+    def storage(self, connection: Connection) -> TableStorage:
         if self.location.startswith(("/", "file:")):
-            return place_at(self.location, {})
+            return storage_at(self.location, {})
         if self.info:
             request = {"table_id": self.info["table_id"], "operation": "READ_WRITE"}
         else:
             request = {"url": self.location, "operation": "PATH_CREATE_TABLE"}
         vended = self._api.credentials("table" if self.info else "path", request)
-        return place_at(self.location, connection.values, vended)
+        return storage_at(self.location, connection.values, vended)
 
-    def follow(self, table: DeltaTable) -> None:
-        columns = columns_of(table.schema, table.partition_columns)
-        note = table.properties.get(_NOTE)
-        if self.info and not same_columns(self.info.get("columns") or (), columns):
-            note = note or json.dumps(self._to_keep(self.info))
+    def sync(self, table: DeltaTable) -> None:
+        columns = unity_api.columns_of(table.schema, table.partition_columns)
+        saved = table.properties.get(_REGISTERING)
+        if self.info and not unity_api.same_columns(self.info.get("columns") or (), columns):
+            saved = saved or json.dumps(self._user_settings(self.info))
             # Also when it is there already: of two writers, only one gets past this commit.
-            table.set_properties({_NOTE: note})
+            table.set_properties({_REGISTERING: saved})
             self._api.delete_table(self._full_name)
             self.info = None
-        if not note:
+        if not saved:
             return
-        kept = json.loads(note)
+        kept = json.loads(saved)
         grants = kept.pop("grants", ())
-        columns = with_comments(columns, kept.pop("columns", {}))
+        comments = kept.pop("columns", {})
+        for column in columns:
+            if column["name"] in comments:
+                column["comment"] = comments[column["name"]]
         if self.info is None:
             self._ensure_schema()
-            external = {"table_type": "EXTERNAL", "data_source_format": "DELTA"}
-            body = {**self._names, **external, "storage_location": self.location, **kept}
+            body = {**self._names, **_EXTERNAL_DELTA, "storage_location": self.location, **kept}
             self.info = self._api.post("tables", {**body, "columns": columns})
         if grants:
             self._api.grant(self._full_name, grants)
-        table.set_properties({_NOTE: ""})
+        table.set_properties({_REGISTERING: ""})
 
-    def _to_keep(self, info: Json) -> Json:
+    def _user_settings(self, info: Json) -> Json:
         """What users have given the entry, and the next one must have."""
         listed = info.get("columns") or ()
         if info.get("row_filter") or any(column.get("mask") for column in listed):
@@ -102,7 +97,8 @@ class _Entry:
                 "filter or column masks: change the columns in the catalog, or remove those"
             )
         kept = {key: info[key] for key in ("comment", "properties") if info.get(key)}
-        return {**kept, "columns": comments_of(listed), "grants": self._api.grants(self._full_name)}
+        comments = {column["name"]: column["comment"] for column in listed if column.get("comment")}
+        return {**kept, "columns": comments, "grants": self._api.grants(self._full_name)}
 
     def _ensure_schema(self) -> None:
         catalog, schema = self._names["catalog_name"], self._names["schema_name"]
@@ -114,31 +110,31 @@ class _Entry:
 class _UnityTable(DeltaTable):
     def __init__(
         self,
-        entry: _Entry,
+        entry: _CatalogEntry,
         connection: Connection,
         handle: deltalake.DeltaTable,
         layout: Layout,
-        chores: lakehouse.Chores,
+        schedule: MaintenanceSchedule,
     ) -> None:
-        locate = functools.partial(entry.place, connection)
-        super().__init__(locate, handle, layout, connection.properties, chores)
+        locate = functools.partial(entry.storage, connection)
+        super().__init__(locate, handle, layout, connection.properties, schedule)
         self._entry = entry
 
     def replace(self, schema: pa.Schema, layout: Layout, claim: str) -> None:
         super().replace(schema, layout, claim)
-        self._entry.follow(self)
+        self._entry.sync(self)
 
     def arrange(self) -> None:
-        self._entry.follow(self)
+        self._entry.sync(self)
         super().arrange()
 
-    def evolve(self, steps: Sequence[Step], schema: pa.Schema) -> None:
+    def evolve(self, steps: Sequence[sink.Step], schema: pa.Schema) -> None:
         super().evolve(steps, schema)
-        self._entry.follow(self)
+        self._entry.sync(self)
 
 
 class UnitySink(DeltaSink):
-    def __init__(self, connection: lakehouse.ClusterConnection) -> None:
+    def __init__(self, connection: ClusterConnection) -> None:
         super().__init__(connection)
         self._catalog = connection.values["catalog"]
         self._api = UnityApi(connection.values["uri"], connection.values.get("token"))
@@ -148,31 +144,35 @@ class UnitySink(DeltaSink):
 
     def load(self, name: TableIdentifier, layout: Layout) -> _UnityTable | None:
         entry = self._entry(name)
-        handle = entry.place(self.connection).open()
+        handle = entry.storage(self.connection).open()
         if entry.info and handle is None:
             raise TableUnusable(f"the catalog lists the table, but {entry.location} holds none")
-        if handle is None or not (entry.info or handle.metadata().configuration.get(_NOTE)):
+        if handle is None or not (entry.info or handle.metadata().configuration.get(_REGISTERING)):
             return None
         return self._table(entry, handle, layout)
 
-    def create(self, name: TableIdentifier, schema: pa.Schema, layout: Layout, claim: str) -> Table:
+    def create(
+        self, name: TableIdentifier, schema: pa.Schema, layout: Layout, claim: str
+    ) -> sink.Table:
         entry = self._entry(name)
-        place = entry.place(self.connection)
+        storage = entry.storage(self.connection)
         # Dropping an external table leaves its files. They are read before the catalog is asked
         # again, so that a registration that ends meanwhile shows in one or the other.
-        left = place.open()
-        if left and (left.metadata().configuration.get(_NOTE) or self._entry(name).info):
+        left = storage.open()
+        if left and (left.metadata().configuration.get(_REGISTERING) or self._entry(name).info):
             raise CommitConflict("the table exists")
         if left and not _same_stream(left.metadata().configuration.get(CLAIM), claim):
             raise TableUnusable(
                 f"{entry.location} holds a Delta table that the catalog does not list: "
                 "remove it, or register it and set adoptExisting"
             )
-        properties = {CLAIM: claim, _NOTE: "{}"}
-        table = self._table(entry, left or self._start(place, schema, layout, properties), layout)
+        properties = {CLAIM: claim, _REGISTERING: "{}"}
+        table = self._table(
+            entry, left or self._create_at(storage, schema, layout, properties), layout
+        )
         if left:
-            table.refill(schema, layout, properties)
-        entry.follow(table)
+            table.replace_with(schema, layout, properties)
+        entry.sync(table)
         return table
 
     def refuse_name(self, name: str) -> str | None:
@@ -183,26 +183,25 @@ class UnitySink(DeltaSink):
     def close(self) -> None:
         self._api.close()
 
-    def _table(self, entry: _Entry, handle: deltalake.DeltaTable, layout: Layout) -> _UnityTable:
-        return _UnityTable(entry, self.connection, handle, layout, self._chores)
+    def _table(
+        self, entry: _CatalogEntry, handle: deltalake.DeltaTable, layout: Layout
+    ) -> _UnityTable:
+        return _UnityTable(entry, self.connection, handle, layout, self._schedule)
 
     def _catalog_info(self) -> Json:
         if (info := self._api.get("catalogs", self._catalog)) is None:
             raise SinkUnavailable(f"Unity Catalog has no catalog {self._catalog!r}: create it")
         return info
 
-    def _entry(self, name: TableIdentifier) -> _Entry:
-        entry = _Entry(self._api, self._catalog, name)
+    def _entry(self, name: TableIdentifier) -> _CatalogEntry:
+        entry = _CatalogEntry(self._api, self._catalog, name)
         if entry.info is None:
             catalog = self._catalog_info()
             root = self.connection.values.get("warehouse") or catalog.get("storage_root")
             if not root:
                 raise TableUnusable("the catalog has no storage root: set connection.warehouse")
             entry.location = f"{root.rstrip('/')}/{name.namespace}/{name.name}"
-        elif (entry.info.get("table_type"), entry.info.get("data_source_format")) != (
-            "EXTERNAL",
-            "DELTA",
-        ):
+        elif not _EXTERNAL_DELTA.items() <= entry.info.items():
             raise TableUnusable("the name belongs to a table that is not an external Delta table")
         return entry
 

@@ -1,7 +1,5 @@
 """The few calls of Unity Catalog's REST API that an external table needs."""
 
-from __future__ import annotations
-
 import json
 import re
 import time
@@ -108,9 +106,8 @@ class UnityApi:
 
 def columns_of(schema: pa.Schema, partitions: Sequence[str]) -> list[Json]:
     columns = []
-    for position, field in enumerate(
-        json.loads(deltalake.Schema.from_arrow(schema).to_json())["fields"]
-    ):
+    fields = json.loads(deltalake.Schema.from_arrow(schema).to_json())["fields"]
+    for position, field in enumerate(fields):
         kind = field["type"]
         name = kind["type"] if isinstance(kind, dict) else kind.partition("(")[0]
         column = {
@@ -132,21 +129,10 @@ def columns_of(schema: pa.Schema, partitions: Sequence[str]) -> list[Json]:
     return columns
 
 
-def comments_of(listed: Sequence[Json]) -> dict[str, str]:
-    return {column["name"]: column["comment"] for column in listed if column.get("comment")}
-
-
-def with_comments(columns: Sequence[Json], comments: Mapping[str, str]) -> list[Json]:
-    return [
-        {**column, "comment": comments[column["name"]]} if column["name"] in comments else column
-        for column in columns
-    ]
-
-
 def same_columns(listed: Sequence[Json], wanted: Sequence[Json]) -> bool:
     """Servers differ in how they spell a type, and leave out what is at its default."""
 
-    def essence(columns: Sequence[Json]) -> list[object]:
+    def normalized(columns: Sequence[Json]) -> list[object]:
         return [
             (
                 column["name"],
@@ -157,7 +143,7 @@ def same_columns(listed: Sequence[Json], wanted: Sequence[Json]) -> bool:
             for column in sorted(columns, key=lambda column: column.get("position") or 0)
         ]
 
-    return essence(listed) == essence(wanted)
+    return normalized(listed) == normalized(wanted)
 
 
 def _sql_type(kind: Any) -> str:

@@ -4,8 +4,6 @@ It keeps more than the specification asks in one way. A snapshot's age counts fr
 being the newest, since it had readers until then.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
@@ -43,9 +41,9 @@ def due(metadata: TableMetadata, now_ms: int, limit: int | None) -> Expiry | Non
     """
     refs = _expired_refs(metadata, now_ms)
     over = limit is not None and len(metadata.snapshots) > limit
-    if not refs and not over and not _expired(metadata, now_ms, refs, limit, patient=True):
+    if not refs and not over and not _expired(metadata, now_ms, refs, limit, with_slack=True):
         return None
-    snapshots = _expired(metadata, now_ms, refs, limit, patient=False)
+    snapshots = _expired(metadata, now_ms, refs, limit, with_slack=False)
     return Expiry(refs, snapshots) if refs or snapshots else None
 
 
@@ -61,20 +59,25 @@ def _expired_refs(metadata: TableMetadata, now_ms: int) -> list[str]:
 
 
 def _expired(
-    metadata: TableMetadata, now_ms: int, gone: Collection[str], limit: int | None, *, patient: bool
+    metadata: TableMetadata,
+    now_ms: int,
+    gone: Collection[str],
+    limit: int | None,
+    *,
+    with_slack: bool,
 ) -> list[int]:
     properties, snapshots = metadata.properties, in_order(metadata)
     least = max(1, layout.number(properties, layout.MIN_SNAPSHOTS))
     own = layout.SNAPSHOT_AGE not in properties and layout.was_created_here(properties)
 
-    def young(line: list[Snapshot], stated: int | None) -> Iterator[Snapshot]:
+    def unexpired(line: list[Snapshot], stated: int | None) -> Iterator[Snapshot]:
         """Of snapshots that followed one another, newest first, those within their age."""
         table_age = layout.number(properties, layout.SNAPSHOT_AGE)
         yield from line[:1]
         for n, (successor, snapshot) in enumerate(itertools.pairwise(line), 1):
             default = DAY_MS if n < (limit or _KEPT_FOR_A_DAY) else _OWN_AGE_MS
             age = stated or (default if own else table_age)
-            slack = min(age // 10, HOUR_MS) if patient else 0
+            slack = min(age // 10, HOUR_MS) if with_slack else 0
             if now_ms - max(successor.timestamp_ms, snapshot.timestamp_ms) >= age + slack:
                 return
             yield snapshot
@@ -90,10 +93,10 @@ def _expired(
             line = ancestors(metadata, ref.snapshot_id)
             on_a_branch.update(s.snapshot_id for s in line)
             pinned.update(s.snapshot_id for s in line[: ref.min_snapshots_to_keep or least])
-            within = (s.snapshot_id for s in young(line, ref.max_snapshot_age_ms))
+            within = (s.snapshot_id for s in unexpired(line, ref.max_snapshot_age_ms))
             (kept if name == MAIN_BRANCH else pinned).update(within)
     # Staged and rolled-back snapshots are on no branch, and go by the table's age.
-    kept.update({s.snapshot_id for s in young(snapshots[::-1], None)} - on_a_branch)
+    kept.update({s.snapshot_id for s in unexpired(snapshots[::-1], None)} - on_a_branch)
 
     if limit is not None and len(snapshots) > limit:
         # A tenth goes at once.

@@ -3,8 +3,6 @@
 A write is durable when it returns, in a folder too.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import io
@@ -13,7 +11,7 @@ import shutil
 from abc import abstractmethod
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, Self, TypeVar
 
 import pyarrow as pa
 import pyarrow.fs
@@ -21,6 +19,7 @@ from pyiceberg.io import FileIO, InputFile, InputStream, OutputFile, OutputStrea
 from pyiceberg.io.pyarrow import PyArrowFileIO
 from pyiceberg.typedef import Properties
 
+from lakestream.api.units import MIB
 from lakestream.objects.aws import s3_endpoint
 from lakestream.objects.folder import write_durably
 from lakestream.tables.sink import TIMEOUT, SinkUnavailable, TableUnusable
@@ -29,8 +28,8 @@ from lakestream.tables.toolkit.files import ClusterConnection, readable_url
 _T = TypeVar("_T")
 
 PREFIX = "tables/iceberg/"
-SMALL_BYTES = 2**20  # such a file is read with one request
-SPOOL_BYTES = 16 * 2**20  # a larger one is written through a temporary file
+SMALL_BYTES = MIB  # such a file is read with one request
+SPOOL_BYTES = 16 * MIB  # a larger one is written through a temporary file
 _AZURE = ("abfs", "abfss", "wasb", "wasbs")
 _AZURE_LOGINS = ("adls.account-key", "adls.client-id", "adls.client-secret", "adls.tenant-id")
 
@@ -41,8 +40,14 @@ class Files(FileIO):
     @abstractmethod
     def read(self, location: str) -> bytes: ...
 
+    def open(self, location: str, size: int) -> pa.NativeFile:
+        """Open a file of known size for random access."""
+        if size <= SMALL_BYTES:
+            return pa.BufferReader(self.read(location))
+        return self._open_large(location, size)
+
     @abstractmethod
-    def open(self, location: str, size: int) -> pa.NativeFile: ...
+    def _open_large(self, location: str, size: int) -> pa.NativeFile: ...
 
     @abstractmethod
     def write(self, location: str, content: IO[bytes]) -> None: ...
@@ -108,7 +113,7 @@ class _Upload:
     def close(self) -> None:
         self._store(self._buffer.getvalue())
 
-    def __enter__(self) -> _Upload:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, exctype: object, excinst: object, exctb: object) -> None:
@@ -150,11 +155,11 @@ class ClusterFiles(Files):
     def read(self, location: str) -> bytes:
         return bytes(wait_on(self._loop, self._objects.get(self.key(location))))
 
-    def open(self, location: str, size: int) -> pa.NativeFile:
-        if size <= SMALL_BYTES:
-            return pa.BufferReader(self.read(location))
+    def _open_large(self, location: str, size: int) -> pa.NativeFile:
         key = self.key(location)
-        ranges = _Ranges(lambda *at: wait_on(self._loop, self._objects.get_range(key, *at)), size)
+        ranges = _RangeReader(
+            lambda *at: wait_on(self._loop, self._objects.get_range(key, *at)), size
+        )
         return pa.PythonFile(ranges, "r")
 
     def write(self, location: str, content: IO[bytes]) -> None:
@@ -167,9 +172,8 @@ class ClusterFiles(Files):
 
     def list(self, folder: str) -> Iterator[str]:
         async def keys() -> Sequence[str]:
-            return [
-                item.key async for page in self._objects.list(self.key(folder)) for item in page
-            ]
+            pages = self._objects.list(self.key(folder))
+            return [item.key async for page in pages for item in page]
 
         return map(self.location, wait_on(self._loop, keys()))
 
@@ -178,7 +182,7 @@ class ClusterFiles(Files):
             wait_on(self._loop, self._objects.delete([self.key(path) for path in locations]))
 
 
-class _Ranges(io.RawIOBase):
+class _RangeReader(io.RawIOBase):
     def __init__(self, fetch: Callable[[int, int], memoryview], size: int) -> None:
         self._fetch = fetch
         self._size = size
@@ -223,9 +227,7 @@ class CatalogFiles(Files):
         with system.open_input_stream(path, compression=None) as file:
             return bytes(file.read())
 
-    def open(self, location: str, size: int) -> pa.NativeFile:
-        if size <= SMALL_BYTES:
-            return pa.BufferReader(self.read(location))
+    def _open_large(self, location: str, size: int) -> pa.NativeFile:
         system, path = self._find(location)
         return system.open_input_file(path)
 
@@ -265,13 +267,12 @@ def _for_account(properties: Properties, host: str) -> Properties:
 
 def _with_defaults(properties: Properties) -> Properties:
     """Without keys of its own, a catalog's S3 is that of the process's AWS_* variables."""
-    env = os.environ.get
     defaults = {"s3.connect-timeout": str(TIMEOUT / 4), "s3.request-timeout": str(TIMEOUT / 3)}
     if not {"s3.access-key-id", "client.access-key-id"} & properties.keys():
         defaults["s3.endpoint"] = s3_endpoint()
     merged = {**{k: v for k, v in defaults.items() if v}, **properties}
     # Given no region, PyIceberg asks Amazon for it, whatever the endpoint.
     if "s3.endpoint" in merged and "client.region" not in merged:
-        merged.setdefault("s3.region", env("AWS_REGION") or "us-east-1")
+        merged.setdefault("s3.region", os.environ.get("AWS_REGION") or "us-east-1")
     # A table's properties arrive here too, and must not name code to load.
     return {name: value for name, value in merged.items() if not name.endswith("impl")}

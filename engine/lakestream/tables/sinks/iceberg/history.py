@@ -4,8 +4,6 @@ Files are deleted only after the commit that forgot them. What that misses, the 
 A table may keep many thousands of snapshots, so neither reads them all.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
@@ -15,7 +13,7 @@ from pyiceberg.table.metadata import TableMetadata
 from pyiceberg.table.snapshots import Snapshot
 
 from lakestream.tables.sinks.iceberg.snapshots import LIST_SUFFIX, entries_of, manifests_of
-from lakestream.tables.sinks.iceberg.state import State
+from lakestream.tables.sinks.iceberg.state import TableState
 
 
 def sequence_of(snapshot: Snapshot) -> int:
@@ -52,14 +50,14 @@ def unused_schemas(metadata: TableMetadata, expired: Collection[int]) -> list[in
     return [n for n in ids[:-1] if n not in used and n != metadata.current_schema_id]
 
 
-def released_files(before: TableMetadata, after: State) -> list[str]:
+def released_files(before: TableMetadata, after: TableState) -> list[str]:
     """The files under the table's folders that only the expired snapshots needed."""
     kept, line = in_order(after.metadata), in_order(before)
     ids = {snapshot.snapshot_id for snapshot in kept}
     expired = [snapshot for snapshot in line if snapshot.snapshot_id not in ids]
     if not expired:
         return []
-    straight = (
+    linear = (
         line[: len(expired)] == expired
         and [s.snapshot_id for s in line[len(expired) :]] == [s.snapshot_id for s in kept]
         and all(b.parent_snapshot_id == a.snapshot_id for a, b in itertools.pairwise(line))
@@ -67,17 +65,17 @@ def released_files(before: TableMetadata, after: State) -> list[str]:
     # Along one line of history, nothing that was dropped comes back. So the oldest survivor
     # speaks for the rest, and a file that outlived its manifest is in one written since.
     older = [s for s in kept if sequence_of(s) <= sequence_of(expired[-1])]
-    needed = _manifests(after, kept[:1] if straight else [*older, *_entry_points(after)])
+    needed = _manifests(after, kept[:1] if linear else [*older, *_entry_points(after)])
     dead = _manifests(after, expired) - needed
-    heirs = needed - _manifests(after, expired[:1]) if straight else needed
-    released = _files(after, dead) - _files(after, heirs) if dead else set()
+    successors = needed - _manifests(after, expired[:1]) if linear else needed
+    released = _files(after, dead) - _files(after, successors) if dead else set()
     released |= {manifest.manifest_path for manifest in dead}
     released |= {snapshot.manifest_list for snapshot in expired}
     folders = (after.folder("data") + "/", after.folder("metadata") + "/")
     return [location for location in released if location.startswith(folders)]
 
 
-def listed_files(state: State) -> list[str]:
+def listed_files(state: TableState) -> list[str]:
     """What lies in the table's folders, but for the metadata files that the table names."""
     logged = (entry.metadata_file for entry in state.metadata.metadata_log)
     known = {_name(location) for location in (state.metadata_location, *logged)}
@@ -85,7 +83,7 @@ def listed_files(state: State) -> list[str]:
     return [path for paths in listed for path in paths if _name(path) not in known]
 
 
-def stray_files(state: State, listed: Iterable[str]) -> list[str]:
+def orphan_files(state: TableState, listed: Iterable[str]) -> list[str]:
     """Those that were written for a commit that is over, and that no snapshot refers to."""
     commits = {
         path: sequence
@@ -97,8 +95,8 @@ def stray_files(state: State, listed: Iterable[str]) -> list[str]:
     lists = Counter(n for path, n in commits.items() if path.endswith(LIST_SUFFIX))
     parquet = Counter(n for path, n in commits.items() if path.endswith(".parquet"))
     own = {sequence_of(s): s for s in state.metadata.snapshots if _is_own(state, s)}
-    tidy = {n for n, s in own.items() if lists[n] == 1 and parquet[n] == _added_files(s)}
-    doubtful = {path: n for path, n in commits.items() if n not in tidy}
+    clean = {n for n, s in own.items() if lists[n] == 1 and parquet[n] == _added_files(s)}
+    doubtful = {path: n for path, n in commits.items() if n not in clean}
     if not doubtful:
         return []
     holders = [*_entry_points(state), *(own[n] for n in own.keys() & doubtful.values())]
@@ -112,7 +110,7 @@ def stray_files(state: State, listed: Iterable[str]) -> list[str]:
     return [path for path in doubtful if _name(path) not in names]
 
 
-def _entry_points(state: State) -> list[Snapshot]:
+def _entry_points(state: TableState) -> list[Snapshot]:
     """The snapshots by which a file that an expired one added can be in the kept history.
 
     A snapshot of ours holds only what its parent held and what was written for it. Another
@@ -123,7 +121,7 @@ def _entry_points(state: State) -> list[Snapshot]:
     return [s for s in snapshots if s.parent_snapshot_id not in ids or not _is_own(state, s)]
 
 
-def _is_own(state: State, snapshot: Snapshot) -> bool:
+def _is_own(state: TableState, snapshot: Snapshot) -> bool:
     return state.written_for(snapshot.manifest_list) == snapshot.sequence_number
 
 
@@ -137,11 +135,11 @@ def _name(location: str) -> str:
     return location.rpartition("/")[2]
 
 
-def _manifests(state: State, snapshots: Iterable[Snapshot]) -> set[ManifestFile]:
+def _manifests(state: TableState, snapshots: Iterable[Snapshot]) -> set[ManifestFile]:
     return {manifest for snapshot in snapshots for manifest in manifests_of(state.files, snapshot)}
 
 
-def _files(state: State, manifests: Iterable[ManifestFile]) -> set[str]:
+def _files(state: TableState, manifests: Iterable[ManifestFile]) -> set[str]:
     return {
         e.data_file.file_path for manifest in manifests for e in entries_of(state.files, manifest)
     }

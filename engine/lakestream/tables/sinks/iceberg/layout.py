@@ -4,8 +4,6 @@ Only what was declared is managed. The table remembers what that was, so that a 
 leaves the policy leaves the table, while one that somebody else made stays or comes back.
 """
 
-from __future__ import annotations
-
 import itertools
 import json
 import re
@@ -20,8 +18,8 @@ from pyiceberg.table.sorting import NullOrder, SortDirection, SortField, SortOrd
 from pyiceberg.types import NestedField
 
 from lakestream.tables.sink import Layout, TableUnusable
-from lakestream.tables.sinks.iceberg.schema import find_column, is_inexact
-from lakestream.tables.toolkit import files as lakehouse
+from lakestream.tables.sinks.iceberg.schema import find_column, is_floating
+from lakestream.tables.toolkit import files
 
 CODEC = "write.parquet.compression-codec"
 CODEC_LEVEL = "write.parquet.compression-level"
@@ -38,9 +36,9 @@ _PARTITION_BY, _SORT_BY = "table.partitionBy", "table.sortBy"
 
 _NUMBERS = {
     CODEC_LEVEL: 1,
-    FILE_SIZE: lakehouse.FILE_SIZE,
+    FILE_SIZE: files.FILE_SIZE,
     ROW_GROUP_ROWS: 2**20,
-    SNAPSHOT_AGE: 5 * lakehouse.DAY_MS,  # These three are Iceberg's own defaults.
+    SNAPSHOT_AGE: 5 * files.DAY_MS,  # These three are Iceberg's own defaults.
     REF_AGE: 2**63 - 1,
     MIN_SNAPSHOTS: 1,
 }
@@ -95,7 +93,7 @@ def check_writable(metadata: TableMetadata) -> None:
     # PyIceberg reads a manifest's doubles as floats, so rewriting one would move its files.
     sources = {field.source_id for spec in metadata.partition_specs for field in spec.fields}
     schema = metadata.schema()
-    if sources and any(is_inexact(schema.find_field(n)) for n in sources & schema.field_ids):
+    if sources and any(is_floating(schema.find_field(n)) for n in sources & schema.field_ids):
         raise TableUnusable("the table is partitioned by a floating-point column")
 
 
@@ -120,7 +118,7 @@ def partition_spec(layout: Layout, schema: Schema, old: TableMetadata | None) ->
         kind = wanted.transform.lower()
         sized = kind in ("bucket", "truncate")
         transform = transforms.parse_transform(f"{kind}[{wanted.parameter}]" if sized else kind)
-        if not transform.can_transform(source.field_type) or is_inexact(source):
+        if not transform.can_transform(source.field_type) or is_floating(source):
             raise TableUnusable(
                 f"{_PARTITION_BY}: {wanted.transform} does not apply to column "
                 f"{wanted.column!r}, which is {source.field_type}"
@@ -152,22 +150,22 @@ def sort_order(layout: Layout, schema: Schema) -> SortOrder:
     return SortOrder(*fields, order_id=1 if fields else 0)
 
 
-def rearrangement(
+def layout_updates(
     old: TableMetadata,
     schema: Schema,
     layout: Layout,
     catalog: Mapping[str, str],
     *,
-    whole: bool = False,
+    replacing: bool = False,
 ) -> list[update.TableUpdate]:
     """The updates that bring a table to `layout`. With `whole`, no foreign spec or order stays."""
     properties = declared_properties(layout, catalog)
     before = set(json.loads(old.properties.get(_DECLARED, "[]")))
     updates: list[update.TableUpdate] = []
-    if whole or layout.partition_by or _PARTITION_BY in before:
-        updates += _use_spec(old, partition_spec(layout, schema, old))
-    if whole or layout.sort_by or _SORT_BY in before:
-        updates += _use_order(old, sort_order(layout, schema))
+    if replacing or layout.partition_by or _PARTITION_BY in before:
+        updates += _spec_updates(old, partition_spec(layout, schema, old))
+    if replacing or layout.sort_by or _SORT_BY in before:
+        updates += _order_updates(old, sort_order(layout, schema))
     theirs = json.loads(old.properties.get(_OVERRIDDEN, "{}"))
     taken = (properties.keys() & old.properties.keys()) - before - {_DECLARED}
     theirs |= {name: old.properties[name] for name in sorted(taken)}
@@ -181,7 +179,7 @@ def rearrangement(
     return updates
 
 
-def _use_spec(old: TableMetadata, spec: PartitionSpec) -> list[update.TableUpdate]:
+def _spec_updates(old: TableMetadata, spec: PartitionSpec) -> list[update.TableUpdate]:
     if spec.fields == old.spec().fields:
         return []
     for known in old.partition_specs:
@@ -191,7 +189,7 @@ def _use_spec(old: TableMetadata, spec: PartitionSpec) -> list[update.TableUpdat
     return [update.AddPartitionSpecUpdate(spec=added), update.SetDefaultSpecUpdate(spec_id=-1)]
 
 
-def _use_order(old: TableMetadata, order: SortOrder) -> list[update.TableUpdate]:
+def _order_updates(old: TableMetadata, order: SortOrder) -> list[update.TableUpdate]:
     if list(order.fields) == list(old.sort_order().fields):
         return []
     for known in old.sort_orders:
@@ -204,7 +202,7 @@ def _use_order(old: TableMetadata, order: SortOrder) -> list[update.TableUpdate]
     ]
 
 
-def use_schema(old: TableMetadata, schema: Schema) -> list[update.TableUpdate]:
+def schema_updates(old: TableMetadata, schema: Schema) -> list[update.TableUpdate]:
     for known in (old.schema(), *old.schemas):
         if known == schema:
             same = known.schema_id == old.current_schema_id

@@ -1,7 +1,5 @@
 """Splits rows by the table's partition spec."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,7 +25,7 @@ def _raw(values: pa.ChunkedArray) -> pa.ChunkedArray:
     return values
 
 
-def transformed(
+def _transformed(
     rows: pa.Table, schema: Schema, source_id: int, transform: transforms.Transform[Any, Any]
 ) -> pa.ChunkedArray:
     values = comparable(member(rows, position_of(schema.fields, source_id)))
@@ -44,7 +42,7 @@ def split(rows: pa.Table, schema: Schema, spec: PartitionSpec) -> Iterator[tuple
         yield Record(), rows
         return
     values = {
-        str(f.field_id): transformed(rows, schema, f.source_id, f.transform) for f in spec.fields
+        str(f.field_id): _transformed(rows, schema, f.source_id, f.transform) for f in spec.fields
     }
     groups = (
         pa.table({**values, "row": np.arange(rows.num_rows)})

@@ -1,30 +1,88 @@
-"""PyIceberg's catalog clients, each given the timeouts that it lacks.
+"""Every use of PyIceberg's private names is in this module, and is listed in `HOOKS`.
 
-They are built directly: `load_catalog` would mix in the host's own PyIceberg configuration.
+If PyIceberg renamed a method that is overridden here, the override would silently stop running.
+So importing this module fails, with the hook's name, when one is gone.
 """
 
-from __future__ import annotations
-
 import functools
-import os
-from collections.abc import Mapping
+import importlib.util
+from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
+from pyiceberg import manifest
 from pyiceberg.catalog import Catalog, MetastoreCatalog
 from pyiceberg.io import FileIO
+from pyiceberg.schema import Schema
 from pyiceberg.table import StagedTable, Table
 from pyiceberg.table.locations import load_location_provider
 from pyiceberg.table.update import TableRequirement, TableUpdate
-from pyiceberg.typedef import EMPTY_DICT, Identifier, Properties
+from pyiceberg.typedef import EMPTY_DICT, Identifier, Properties, TableVersion
+from pyiceberg.types import IntegerType, ListType, StructType
 
-from lakestream.tables.sink import TIMEOUT, CommitConflict, TableUnusable
+from lakestream.tables.sink import CommitConflict
 from lakestream.tables.sinks.iceberg.files import CatalogFiles
 from lakestream.tables.sinks.iceberg.updates import apply_updates
 
-_BY_URI = {"http": "rest", "thrift": "hive", "sqlite": "sql", "postgres": "sql"}
+_METASTORE = "_load_file_io _update_and_stage_table"
+HOOKS = {
+    "pyiceberg.manifest": "_with_partition _meta _spec _schema",
+    "pyiceberg.catalog": f"{_METASTORE} _parse_metadata_version",
+    "pyiceberg.catalog.rest": "_load_file_io _config_headers",
+    "pyiceberg.catalog.sql": f"{_METASTORE} _init_catalog",
+    "pyiceberg.catalog.glue": _METASTORE,
+    "pyiceberg.catalog.hive": f"{_METASTORE} _client _HiveClient _init_thrift_transport _transport"
+    " _uri _kerberos_auth _kerberos_service_name",
+    "thrift.transport.TTransport": "_TBufferedTransport__trans",
+}
 
 
-class _OwnFiles:
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+def _check_hooks() -> None:
+    """Read each module's code without running it: the four catalog clients would take 30 MiB."""
+    for module, hooks in HOOKS.items():
+        spec: Any = importlib.util.find_spec(module)
+        present = set(_names_in(spec.loader.get_code(module))) if spec else set()
+        if gone := [hook for hook in hooks.split() if hook not in present]:
+            raise ImportError(
+                f"{module} no longer has {', '.join(gone)}, which {__name__} relies on: "
+                "install the version of PyIceberg that Lakestream requires"
+            )
+
+
+_check_hooks()
+
+
+class DeleteManifestWriter(manifest.ManifestWriterV2):
+    """Writes a manifest of delete files. PyIceberg has a writer only for data files."""
+
+    def _with_partition(self, format_version: TableVersion) -> Schema:
+        """`equality_ids` are ints. PyIceberg makes them longs, which Java cannot read."""
+        ints = {"field_type": ListType(136, IntegerType(), element_required=True)}
+        partition = self._spec.partition_type(self._schema)
+        columns = manifest.data_file_with_partition(partition, format_version)
+        fields = (
+            f.model_copy(update=ints) if f.name == "equality_ids" else f for f in columns.fields
+        )
+        return manifest.manifest_entry_schema_with_data_file(format_version, StructType(*fields))
+
+    def content(self) -> manifest.ManifestContent:
+        return manifest.ManifestContent.DELETES
+
+    @property
+    def _meta(self) -> dict[str, str]:
+        return {**super()._meta, "content": "deletes"}
+
+
+class FileIOPatch:
+    """Makes a catalog client read and write through `CatalogFiles`."""
+
     properties: Properties
 
     def _load_file_io(
@@ -33,8 +91,8 @@ class _OwnFiles:
         return CatalogFiles({**self.properties, **properties})
 
 
-class _OwnUpdates(_OwnFiles, MetastoreCatalog):
-    """For the catalogs that keep only a pointer, where the client writes the metadata."""
+class MetastorePatch(FileIOPatch, MetastoreCatalog):
+    """Makes a SQL, Glue or Hive client, which writes the metadata itself, use `apply_updates`."""
 
     def _update_and_stage_table(
         self,
@@ -55,110 +113,46 @@ class _OwnUpdates(_OwnFiles, MetastoreCatalog):
         return StagedTable(table_identifier, metadata, location, files, self)
 
 
-def catalog_type(values: Mapping[str, str]) -> str:
-    uri = values.get("uri", "")
-    implied = next((kind for start, kind in _BY_URI.items() if uri.startswith(start)), "")
-    kind = values.get("type", implied).lower()
-    if kind not in _CLIENTS:
-        raise TableUnusable(f"connection.type must be one of {', '.join(_CLIENTS)}")
-    if kind != "glue" and not uri:
-        raise TableUnusable(f"a catalog of type {kind} needs connection.uri")
-    return kind
-
-
-def connect(name: str, values: Mapping[str, str]) -> Catalog:
-    # Some paths through PyIceberg go by this property and not by `_load_file_io`.
-    files = f"{CatalogFiles.__module__}.{CatalogFiles.__name__}"
-    return _CLIENTS[catalog_type(values)](name, {**values, "py-io-impl": files})
-
-
-def _rest(name: str, values: dict[str, Any]) -> Catalog:
+def rest_catalog_class(timeout: float) -> type[Catalog]:
+    """Return a REST client whose requests time out, including the first one for a token."""
     from pyiceberg.catalog.rest import RestCatalog
 
-    class Client(_OwnFiles, RestCatalog):
+    class Client(FileIOPatch, RestCatalog):
         def _config_headers(self, session: Any) -> None:
-            """The first thing done to a new session, before it fetches a token."""
             super()._config_headers(session)
-            session.request = functools.partial(session.request, timeout=TIMEOUT)
+            session.request = functools.partial(session.request, timeout=timeout)
 
-    if values.get("auth.type", "basic") not in ("basic", "noop"):
-        raise TableUnusable(
-            "connection.auth.type must be basic or noop; for OAuth2, give credential or token"
-        )
-    if values.setdefault("snapshot-loading-mode", "all") != "all":
-        raise TableUnusable("connection.snapshot-loading-mode must be all: upkeep needs each one")
-    # PyIceberg takes these two families as nested mappings.
-    for key in [key for key in values if key.startswith(("auth.", "ssl."))]:
-        *parents, leaf = key.split(".")
-        level = functools.reduce(lambda outer, part: outer.setdefault(part, {}), parents, values)
-        level[leaf] = values.pop(key)
-    if not {"auth", "credential", "token"} & values.keys():
-        values["auth"] = {"type": "noop"}  # Or it would send "Bearer None".
-    return Client(name, **values)
+    return Client
 
 
-def _sql(name: str, values: dict[str, Any]) -> Catalog:
-    import sqlalchemy as sa
+def sql_catalog_class(configure: Callable[[Any], None]) -> type[Catalog]:
+    """Return a SQL client that passes its SQLAlchemy engine to `configure` before any query."""
     from pyiceberg.catalog.sql import SqlCatalog
 
-    milliseconds = int(TIMEOUT * 1000)
-
-    class Client(_OwnUpdates, SqlCatalog):
+    class Client(MetastorePatch, SqlCatalog):
         def _init_catalog(self) -> None:
-            if self.engine.dialect.name == "postgresql":
-                bound = f"SET LOCAL statement_timeout = {milliseconds}"
-                sa.event.listen(self.engine, "begin", lambda link: link.exec_driver_sql(bound))
+            configure(self.engine)
             super()._init_catalog()
 
-    url = sa.make_url(values["uri"])
-    if url.drivername.startswith("postgres"):
-        limits = {
-            "connect_timeout": str(max(2, int(TIMEOUT))),
-            "tcp_user_timeout": str(milliseconds),
-            "keepalives_idle": "10",
-        }
-        url = url.set(drivername="postgresql+psycopg", query={**limits, **url.query})
-    uri = url.render_as_string(hide_password=False)
-    return Client(name, **{"pool_pre_ping": "true", **values, "uri": uri})
+    return Client
 
 
-def _glue(name: str, values: dict[str, Any]) -> Catalog:
-    import botocore.config
-    import botocore.session
-    from pyiceberg.catalog.glue import GlueCatalog
-
-    class Client(_OwnUpdates, GlueCatalog):
-        pass
-
-    session = botocore.session.Session()
-    session.set_default_client_config(
-        botocore.config.Config(connect_timeout=TIMEOUT / 4, read_timeout=TIMEOUT / 2)
-    )
-    # AWS_ENDPOINT_URL names the cluster's object store, which is not Glue.
-    session.set_config_variable("ignore_configured_endpoint_urls", True)
-    if endpoint := os.environ.get("AWS_ENDPOINT_URL_GLUE"):
-        values.setdefault("glue.endpoint", endpoint)
-    if region := os.environ.get("AWS_REGION"):
-        session.set_config_variable("region", region)
-    values["glue.max-retries"] = int(values.get("glue.max-retries", 1))
-    return Client(name, botocore_session=session, **values)
-
-
-def _hive(name: str, values: dict[str, Any]) -> Catalog:
+def hive_catalog_class(uris: str, ugi: str | None, timeout: float) -> type[Catalog]:
+    """Return a Hive client that times out, fails over between `uris`, and is safe for threads."""
     from pyiceberg.catalog import hive
     from thrift.transport.TTransport import TTransportException
 
-    class Link(hive._HiveClient):
-        """One conversation, with the first of the metastores that answers."""
+    class Connection(hive._HiveClient):
+        """Connects to the first metastore that answers."""
 
         def _init_thrift_transport(self) -> Any:
             transport = super()._init_thrift_transport()
             socket = getattr(transport, "transport", None) or transport._TBufferedTransport__trans
-            socket.setTimeout(TIMEOUT * 1000)
+            socket.setTimeout(timeout * 1000)
             return transport
 
         def __enter__(self) -> Any:
-            untried = values["uri"].split(",")
+            untried = uris.split(",")
             while True:
                 self._uri = untried.pop(0)
                 self._transport = self._init_thrift_transport()
@@ -168,19 +162,15 @@ def _hive(name: str, values: dict[str, Any]) -> Catalog:
                     if not untried:
                         raise
 
-    class Client(_OwnUpdates, hive.HiveCatalog):
+    class Client(MetastorePatch, hive.HiveCatalog):
         @property
-        def _client(self) -> Link:
-            """PyIceberg's own is one socket, which threads cannot share."""
-            shared = self._template
-            ugi = values.get("ugi")
-            return Link(shared._uri, ugi, shared._kerberos_auth, shared._kerberos_service_name)
+        def _client(self) -> Connection:
+            """Connect anew for each call: PyIceberg keeps one socket, which threads can't share."""
+            base = self._template
+            return Connection(base._uri, ugi, base._kerberos_auth, base._kerberos_service_name)
 
         @_client.setter
         def _client(self, client: hive._HiveClient) -> None:
             self._template = client
 
-    return Client(name, **{"lock-check-max-wait-time": str(TIMEOUT / 4), **values})
-
-
-_CLIENTS = {"rest": _rest, "sql": _sql, "glue": _glue, "hive": _hive}
+    return Client

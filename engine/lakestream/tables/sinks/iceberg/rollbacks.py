@@ -6,8 +6,6 @@ few of them as witnesses, by partition, offset and time: rows that it added, or 
 deleted.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import msgspec
@@ -16,18 +14,18 @@ import pyarrow as pa
 from pyiceberg.manifest import DataFile
 from pyiceberg.table.snapshots import Operation, Snapshot
 
-from lakestream.tables.sinks.iceberg.contents import Contents
 from lakestream.tables.sinks.iceberg.history import ancestors, sequence_of, summary_of
+from lakestream.tables.sinks.iceberg.reader import SnapshotReader
 from lakestream.tables.sinks.iceberg.schema import find_column, to_arrow
-from lakestream.tables.sinks.iceberg.state import State
+from lakestream.tables.sinks.iceberg.state import TableState
+from lakestream.tables.toolkit.columns import POSITION
 from lakestream.tables.toolkit.ordering import newest_rows
 
-ADVANCE = "lakestream.sequence-number"  # of the last snapshot that moved an offset
+LAST_COMMIT = "lakestream.sequence-number"  # of the last snapshot that moved an offset
 WITNESSES = "lakestream.witnesses"
-NOTICED = "lakestream.rolled-back"  # the ADVANCE that the table was found not to descend from
-PROPERTIES = (ADVANCE, WITNESSES, NOTICED)
+ROLLED_BACK = "lakestream.rolled-back"  # the ADVANCE that the table was found not to descend from
+PROPERTIES = (LAST_COMMIT, WITNESSES, ROLLED_BACK)
 
-_COLUMNS = ("__partition", "__offset", "__timestamp")
 _SAMPLE = 16
 
 Row = tuple[int, int, int]
@@ -40,40 +38,40 @@ class Witnesses(msgspec.Struct, frozen=True, omit_defaults=True):
     absent: list[Row] = []  # and none of these.
 
     def properties(self) -> dict[str, str]:
-        return {ADVANCE: str(self.sequence), WITNESSES: msgspec.json.encode(self).decode()}
+        return {LAST_COMMIT: str(self.sequence), WITNESSES: msgspec.json.encode(self).decode()}
 
 
-def rolled_back(state: State) -> bool:
+def rolled_back(state: TableState) -> bool:
     metadata = state.metadata
-    if ADVANCE not in metadata.properties:
+    if LAST_COMMIT not in metadata.properties:
         return False
-    advance, witnesses = int(metadata.properties[ADVANCE]), _witnesses(state)
+    last_commit, witnesses = int(metadata.properties[LAST_COMMIT]), _witnesses(state)
     line = ancestors(metadata, metadata.current_snapshot_id)
     for snapshot in line:
-        if sequence_of(snapshot) <= advance:
-            return snapshot.sequence_number != advance
-        if summary_of(snapshot).get(ADVANCE) == str(advance):
+        if sequence_of(snapshot) <= last_commit:
+            return snapshot.sequence_number != last_commit
+        if summary_of(snapshot).get(LAST_COMMIT) == str(last_commit):
             return False
     # The line ends early. Either that snapshot has expired, or it is no ancestor.
     if not line:
         return True
     if witnesses and witnesses.snapshot and line[-1].parent_snapshot_id == witnesses.snapshot:
         return False
-    if metadata.properties.get(NOTICED) == str(advance):
+    if metadata.properties.get(ROLLED_BACK) == str(last_commit):
         return True
     if witnesses and (witnesses.present or witnesses.absent):
-        contents = Contents(state)
-        if not contents.unreadable:
-            lost = bool(witnesses.present) and not _holds_any(contents, witnesses.present)
-            return lost or _holds_any(contents, witnesses.absent)
+        reader = SnapshotReader(state)
+        if not reader.unreadable:
+            lost = bool(witnesses.present) and not _holds_any(reader, witnesses.present)
+            return lost or _holds_any(reader, witnesses.absent)
     tagged = {ref.snapshot_id for ref in metadata.refs.values()}
     return any(
-        s.sequence_number == advance and s.snapshot_id not in tagged for s in metadata.snapshots
+        s.sequence_number == last_commit and s.snapshot_id not in tagged for s in metadata.snapshots
     )
 
 
 def after_commit(
-    state: State, snapshot: Snapshot, added: pa.Table, deleted: list[Row]
+    state: TableState, snapshot: Snapshot, added: pa.Table, deleted: list[Row]
 ) -> Witnesses:
     """`deleted` is needed only if no rows were added."""
     sequence = sequence_of(snapshot)
@@ -84,75 +82,72 @@ def after_commit(
     return Witnesses(sequence, snapshot.snapshot_id, present, deleted or old.absent)
 
 
-def renewed(state: State, contents: Contents) -> Witnesses | None:
+def renewed(state: TableState, reader: SnapshotReader) -> Witnesses | None:
     """New witnesses for a table that is not rolled back, if all of its own have been deleted."""
     metadata = state.metadata
-    if ADVANCE not in metadata.properties or contents.unreadable:
+    if LAST_COMMIT not in metadata.properties or reader.unreadable:
         return None
     known = _witnesses(state)
-    old = known or Witnesses(int(metadata.properties[ADVANCE]))
+    old = known or Witnesses(int(metadata.properties[LAST_COMMIT]))
     if old.present and (
-        _nothing_deleted_since(state, old.sequence) or _holds_any(contents, old.present)
+        _nothing_deleted_since(state, old.sequence) or _holds_any(reader, old.present)
     ):
         return None
-    new = msgspec.structs.replace(old, present=_newest(contents))
+    new = msgspec.structs.replace(old, present=_newest(reader))
     return None if new == known else new
 
 
 def sample(rows: pa.Table) -> list[Row]:
     """A few rows, spread evenly from the first to the last."""
-    if not rows.num_rows or not set(_COLUMNS) <= set(rows.column_names):
+    if not rows.num_rows or not set(POSITION) <= set(rows.column_names):
         return []
     picks = np.unique(np.linspace(0, rows.num_rows - 1, _SAMPLE, dtype=np.int64))
-    picked = rows.select(_COLUMNS).take(picks).drop_null()
+    picked = rows.select(POSITION).take(picks).drop_null()
     return list(zip(*(c.cast(pa.int64()).to_pylist() for c in picked.columns), strict=True))
 
 
-def sample_at(contents: Contents, file: DataFile, positions: np.ndarray) -> list[Row]:
-    return sample(contents.take(file, _COLUMNS, positions[:_SAMPLE]))
+def sample_at(reader: SnapshotReader, file: DataFile, positions: np.ndarray) -> list[Row]:
+    return sample(reader.take(file, POSITION, positions[:_SAMPLE]))
 
 
-def _newest(contents: Contents) -> list[Row]:
+def _newest(reader: SnapshotReader) -> list[Row]:
     """The likeliest row to be from the last commit. At most one file is read for it."""
-    fields = [field for field in contents.schema.fields if field.name in _COLUMNS]
-    column = find_column(contents.schema, "__timestamp")
-    ends = {f: contents.bounds(f, column.field_id)[1] for f in contents.files} if column else {}
+    fields = [field for field in reader.schema.fields if field.name in POSITION]
+    column = find_column(reader.schema, "__timestamp")
+    ends = {f: reader.bounds(f, column.field_id)[1] for f in reader.files} if column else {}
     file = max((f for f in ends if ends[f] is not None), key=ends.__getitem__, default=None)
     if file is None:
         return []
-    none = to_arrow(contents.schema).empty_table().select([field.name for field in fields])
-    return sample(newest_rows(none, contents.rows(file, fields=fields), 1))
+    none = to_arrow(reader.schema).empty_table().select([field.name for field in fields])
+    return sample(newest_rows(none, reader.rows(file, fields=fields), 1))
 
 
-def _witnesses(state: State) -> Witnesses | None:
+def _witnesses(state: TableState) -> Witnesses | None:
     properties = state.metadata.properties
     try:
         found = msgspec.json.decode(properties.get(WITNESSES, ""), type=Witnesses)
     except msgspec.DecodeError:
         return None
-    return found if str(found.sequence) == properties.get(ADVANCE) else None
+    return found if str(found.sequence) == properties.get(LAST_COMMIT) else None
 
 
-def _nothing_deleted_since(state: State, sequence: int) -> bool:
+def _nothing_deleted_since(state: TableState, sequence: int) -> bool:
     """Whether the line shows that the commit added rows, and that they are all still there."""
     for snapshot in ancestors(state.metadata, state.metadata.current_snapshot_id):
         if snapshot.sequence_number == sequence:
             return "added-records" in summary_of(snapshot)
-        if not snapshot.summary or snapshot.summary.operation not in (
-            Operation.APPEND,
-            Operation.REPLACE,
-        ):
+        operation = snapshot.summary.operation if snapshot.summary else None
+        if operation not in (Operation.APPEND, Operation.REPLACE):
             break
     return False
 
 
-def _holds_any(contents: Contents, rows: Sequence[Row]) -> bool:
-    schema = to_arrow(contents.schema)
-    if not rows or not set(_COLUMNS) <= set(schema.names):
+def _holds_any(reader: SnapshotReader, rows: Sequence[Row]) -> bool:
+    schema = to_arrow(reader.schema)
+    if not rows or not set(POSITION) <= set(schema.names):
         return False
-    columns = zip(_COLUMNS, zip(*rows, strict=True), strict=True)
+    columns = zip(POSITION, zip(*rows, strict=True), strict=True)
     keys = pa.table({name: pa.array(values, schema.field(name).type) for name, values in columns})
     return any(
-        np.setdiff1d(positions, contents.deleted(file)).size
-        for file, positions in contents.find(keys)
+        np.setdiff1d(positions, reader.deleted(file)).size for file, positions in reader.find(keys)
     )

@@ -3,8 +3,6 @@
 Fields are matched by id, never by a dotted name: a user's column may itself hold a dot.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -79,7 +77,14 @@ def _members(kind: IcebergType | None) -> Mapping[str, NestedField]:
     return {}
 
 
-class _Numbering:
+def leaf_count(kind: IcebergType) -> int:
+    """Return how many Parquet columns a value of this type takes."""
+    if kind.is_primitive:
+        return 1
+    return sum(leaf_count(member.field_type) for member in _members(kind).values())
+
+
+class _FieldIds:
     """Gives each field of a new schema the id it had in the old one, or an unused id."""
 
     def __init__(self, unused: Iterator[int], steps: Sequence[Step]) -> None:
@@ -132,12 +137,14 @@ def to_iceberg(
     steps: Sequence[Step] = (),
 ) -> Schema:
     """`wanted` as the successor of `old`, which `steps` turn into it."""
-    numbering = _Numbering(itertools.count(last_id + 1), steps)
-    fields = numbering.fields(list(wanted), old.as_struct() if old else None, ())
+    field_ids = _FieldIds(itertools.count(last_id + 1), steps)
+    fields = field_ids.fields(list(wanted), old.as_struct() if old else None, ())
     kept = old.identifier_field_ids if old and not key else ()
     identifiers = [field for field in fields if field.name in key or field.field_id in kept]
     # Iceberg lets only required fields of exact types identify a row.
-    valid = all(f.required and f.field_type.is_primitive and not is_inexact(f) for f in identifiers)
+    valid = all(
+        f.required and f.field_type.is_primitive and not is_floating(f) for f in identifiers
+    )
     ids = [field.field_id for field in identifiers] if valid else []
     try:
         return Schema(*fields, identifier_field_ids=ids)
@@ -145,17 +152,17 @@ def to_iceberg(
         raise TableUnusable(f"Iceberg cannot hold these columns: {error}") from None
 
 
-def is_inexact(field: NestedField) -> bool:
+def is_floating(field: NestedField) -> bool:
     return isinstance(field.field_type, types.FloatType | types.DoubleType)
 
 
-def inexact_ids(fields: Sequence[NestedField]) -> Iterator[int]:
+def floating_ids(fields: Sequence[NestedField]) -> Iterator[int]:
     """The floating-point columns and struct members. Those in lists and maps get no metrics."""
     for field in fields:
-        if is_inexact(field):
+        if is_floating(field):
             yield field.field_id
         elif isinstance(field.field_type, StructType):
-            yield from inexact_ids(field.field_type.fields)
+            yield from floating_ids(field.field_type.fields)
 
 
 def find_column(schema: Schema, name: str) -> NestedField | None:

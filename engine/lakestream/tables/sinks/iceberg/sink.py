@@ -1,33 +1,25 @@
 """Opens, creates and replaces Iceberg tables."""
 
-from __future__ import annotations
-
 import pyarrow as pa
 
 from lakestream.api.policy import TableIdentifier
 from lakestream.tables.sink import Layout, Sink, Table
-from lakestream.tables.sinks.iceberg.builtin import BuiltInCatalog
-from lakestream.tables.sinks.iceberg.external import ExternalCatalog
-from lakestream.tables.sinks.iceberg.layout import (
-    AT_CREATION,
-    ORIGIN,
-    declared_properties,
-    partition_spec,
-    sort_order,
-)
+from lakestream.tables.sinks.iceberg import layout as layouts
+from lakestream.tables.sinks.iceberg.catalogs.builtin import BuiltInCatalog
+from lakestream.tables.sinks.iceberg.catalogs.external import ExternalCatalog
 from lakestream.tables.sinks.iceberg.schema import to_iceberg
-from lakestream.tables.sinks.iceberg.state import CLAIM, Catalog, State
+from lakestream.tables.sinks.iceberg.state import CLAIM, Catalog, NewTable, TableState
 from lakestream.tables.sinks.iceberg.table import IcebergTable
-from lakestream.tables.toolkit import files as lakehouse
+from lakestream.tables.toolkit.files import ClusterConnection
+from lakestream.tables.toolkit.maintenance import MaintenanceSchedule
 
 
 class IcebergSink(Sink):
-    def __init__(self, connection: lakehouse.ClusterConnection) -> None:
+    def __init__(self, connection: ClusterConnection) -> None:
         super().__init__(connection)
-        self._catalog: Catalog = (ExternalCatalog if connection.values else BuiltInCatalog)(
-            connection
-        )
-        self._chores = lakehouse.Chores()
+        catalog = ExternalCatalog if connection.values else BuiltInCatalog
+        self._catalog: Catalog = catalog(connection)
+        self._schedule = MaintenanceSchedule()
 
     def check(self) -> None:
         self._catalog.check()
@@ -38,15 +30,12 @@ class IcebergSink(Sink):
 
     def create(self, name: TableIdentifier, schema: pa.Schema, layout: Layout, claim: str) -> Table:
         columns = to_iceberg(schema, layout.key)
-        properties = declared_properties(layout, self.connection.properties)
-        state = self._catalog.create(
-            name,
-            columns,
-            partition_spec(layout, columns, None),
-            sort_order(layout, columns),
-            {**AT_CREATION, **properties, "format-version": "2", ORIGIN: "created", CLAIM: claim},
-        )
-        return self._table(state, layout)
+        declared = layouts.declared_properties(layout, self.connection.properties)
+        own = {"format-version": "2", layouts.ORIGIN: "created", CLAIM: claim}
+        spec = layouts.partition_spec(layout, columns, None)
+        order = layouts.sort_order(layout, columns)
+        table = NewTable(columns, spec, order, layouts.AT_CREATION | declared | own)
+        return self._table(self._catalog.create(name, table), layout)
 
     def refuse_name(self, name: str) -> str | None:
         return None if name else "an Iceberg column needs a name"
@@ -54,5 +43,6 @@ class IcebergSink(Sink):
     def close(self) -> None:
         self._catalog.close()
 
-    def _table(self, state: State, layout: Layout) -> IcebergTable:
-        return IcebergTable(self._catalog, state, layout, self.connection.properties, self._chores)
+    def _table(self, state: TableState, layout: Layout) -> IcebergTable:
+        properties = self.connection.properties
+        return IcebergTable(self._catalog, state, layout, properties, self._schedule)

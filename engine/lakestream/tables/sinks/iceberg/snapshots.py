@@ -3,8 +3,6 @@
 PyIceberg's own snapshot producers write no delete manifests and retry by themselves.
 """
 
-from __future__ import annotations
-
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,26 +17,17 @@ from pyiceberg.manifest import (
     ManifestEntryStatus,
     ManifestFile,
     ManifestWriterV2,
-    data_file_with_partition,
-    manifest_entry_schema_with_data_file,
     read_manifest_list,
     write_manifest_list,
 )
-from pyiceberg.schema import Schema
-from pyiceberg.table.snapshots import (
-    Operation,
-    Snapshot,
-    Summary,
-    UpdateMetrics,
-    update_snapshot_summaries,
-)
-from pyiceberg.typedef import TableVersion
-from pyiceberg.types import IntegerType, ListType, StructType
+from pyiceberg.table import snapshots
+from pyiceberg.table.snapshots import Operation, Snapshot, Summary
 
 from lakestream.tables.sinks.iceberg.files import Files
-from lakestream.tables.sinks.iceberg.state import State
+from lakestream.tables.sinks.iceberg.pyiceberg_patches import DeleteManifestWriter
+from lakestream.tables.sinks.iceberg.state import TableState
 from lakestream.tables.sinks.iceberg.updates import next_timestamp_ms
-from lakestream.tables.toolkit.files import FAN_IN, tier
+from lakestream.tables.toolkit.maintenance import FAN_IN, tier
 
 LIST_SUFFIX = "-list.avro"
 _DELETES_SUFFIX = "-deletes.avro"
@@ -50,11 +39,11 @@ _Kind = tuple[ManifestContent, int]  # what one manifest may hold: a content and
 
 
 @dataclass
-class Edit:
+class FileChanges:
     operation: Operation
     added: list[DataFile] = field(default_factory=list)
     removed: set[DataFile] = field(default_factory=set)
-    described: dict[DataFile, DataFile] = field(default_factory=dict)  # with other metrics
+    new_metrics: dict[DataFile, DataFile] = field(default_factory=dict)  # with other metrics
     from_empty: bool = False
 
 
@@ -88,7 +77,7 @@ def _has_equality_deletes(files: Files, manifest: ManifestFile) -> bool:
     )
 
 
-def damaged_manifests(state: State) -> set[ManifestFile]:
+def damaged_manifests(state: TableState) -> set[ManifestFile]:
     """Those in which the first release wrote `equality_ids` as longs. Any snapshot mends them."""
     return {
         manifest
@@ -99,37 +88,19 @@ def damaged_manifests(state: State) -> set[ManifestFile]:
     }
 
 
-class _DeleteManifestWriter(ManifestWriterV2):
-    def _with_partition(self, format_version: TableVersion) -> Schema:
-        """`equality_ids` are ints. PyIceberg makes them longs, which Java cannot read."""
-        ints = {"field_type": ListType(136, IntegerType(), element_required=True)}
-        columns = data_file_with_partition(self._spec.partition_type(self._schema), format_version)
-        fields = (
-            f.model_copy(update=ints) if f.name == "equality_ids" else f for f in columns.fields
-        )
-        return manifest_entry_schema_with_data_file(format_version, StructType(*fields))
-
-    def content(self) -> ManifestContent:
-        return ManifestContent.DELETES
-
-    @property
-    def _meta(self) -> dict[str, str]:
-        return {**super()._meta, "content": "deletes"}
-
-
-def write_snapshot(state: State, edit: Edit, notes: Mapping[str, str]) -> Snapshot:
+def write_snapshot(state: TableState, changes: FileChanges, summary: Mapping[str, str]) -> Snapshot:
     metadata, files = state.metadata, state.files
     parent = metadata.current_snapshot()
     snapshot_id, sequence = metadata.new_snapshot_id(), metadata.next_sequence_number()
-    base = None if edit.from_empty else parent
+    base = None if changes.from_empty else parent
     manifests = [manifest for manifest in manifests_of(files, base) if _holds_files(manifest)]
     # Manifests with equality deletes are another writer's to change, whatever else they hold.
     frozen = {manifest for manifest in manifests if _has_equality_deletes(files, manifest)}
     staying = {entry.data_file for manifest in frozen for entry in entries_of(files, manifest)}
-    edit = replace(edit, removed=edit.removed - staying)
+    changes = replace(changes, removed=changes.removed - staying)
     writable = [manifest for manifest in manifests if manifest not in frozen]
-    reopened = _crowded(writable) | damaged_manifests(state)
-    if changed := edit.removed | edit.described.keys():
+    reopened = _mergeable(writable) | damaged_manifests(state)
+    if changed := changes.removed | changes.new_metrics.keys():
         reopened |= {
             manifest
             for manifest in writable
@@ -137,7 +108,7 @@ def write_snapshot(state: State, edit: Edit, notes: Mapping[str, str]) -> Snapsh
         }
 
     entries: dict[_Kind, list[ManifestEntry]] = defaultdict(list)
-    for file in edit.added:
+    for file in changes.added:
         data = file.content == DataFileContent.DATA
         entries[ManifestContent.DATA if data else ManifestContent.DELETES, file.spec_id].append(
             ManifestEntry.from_args(status=ManifestEntryStatus.ADDED, data_file=file)
@@ -148,7 +119,7 @@ def write_snapshot(state: State, edit: Edit, notes: Mapping[str, str]) -> Snapsh
     written = [
         manifest
         for kind, group in entries.items()
-        for manifest in _write_manifests(state, snapshot_id, kind, group, edit)
+        for manifest in _write_manifests(state, snapshot_id, kind, group, changes)
     ]
 
     location = state.new_location("metadata", LIST_SUFFIX)
@@ -164,12 +135,12 @@ def write_snapshot(state: State, edit: Edit, notes: Mapping[str, str]) -> Snapsh
         sequence_number=sequence,
         timestamp_ms=next_timestamp_ms(metadata),
         manifest_list=location,
-        summary=_summary(edit, base, notes),
+        summary=_summary(changes, base, summary),
         schema_id=metadata.current_schema_id,
     )
 
 
-def _crowded(manifests: Sequence[ManifestFile]) -> set[ManifestFile]:
+def _mergeable(manifests: Sequence[ManifestFile]) -> set[ManifestFile]:
     tiers = defaultdict(list)
     for manifest in manifests:
         count = (manifest.added_files_count or 0) + (manifest.existing_files_count or 0)
@@ -179,16 +150,16 @@ def _crowded(manifests: Sequence[ManifestFile]) -> set[ManifestFile]:
 
 
 def _write_manifests(
-    state: State,
+    state: TableState,
     snapshot_id: int,
     kind: _Kind,
     entries: Sequence[ManifestEntry],
-    edit: Edit,
+    changes: FileChanges,
 ) -> Iterator[ManifestFile]:
     content, spec_id = kind
     data = content == ManifestContent.DATA
     opened, suffix = (
-        (ManifestWriterV2, ".avro") if data else (_DeleteManifestWriter, _DELETES_SUFFIX)
+        (ManifestWriterV2, ".avro") if data else (DeleteManifestWriter, _DELETES_SUFFIX)
     )
     spec, schema = state.metadata.specs()[spec_id], state.metadata.schema()
     for start in range(0, len(entries), _MAX_MANIFEST):
@@ -197,9 +168,9 @@ def _write_manifests(
             for entry in entries[start : start + _MAX_MANIFEST]:
                 if entry.snapshot_id is None:
                     writer.add(entry)
-                elif entry.data_file in edit.removed:
+                elif entry.data_file in changes.removed:
                     writer.delete(entry)
-                elif described := edit.described.get(entry.data_file):
+                elif described := changes.new_metrics.get(entry.data_file):
                     restated = ManifestEntry(*(entry[n] for n in range(len(entry))))
                     restated.data_file = described
                     writer.existing(restated)
@@ -208,14 +179,14 @@ def _write_manifests(
         yield writer.to_manifest_file()
 
 
-def _summary(edit: Edit, base: Snapshot | None, notes: Mapping[str, str]) -> Summary:
-    metrics = UpdateMetrics()
-    for file in edit.added:
+def _summary(changes: FileChanges, base: Snapshot | None, summary: Mapping[str, str]) -> Summary:
+    metrics = snapshots.UpdateMetrics()
+    for file in changes.added:
         metrics.add_file(file)
-    for file in edit.removed:
+    for file in changes.removed:
         metrics.remove_file(file)
     # PyIceberg keeps no totals for a `replace`.
-    counted = update_snapshot_summaries(
+    counted = snapshots.update_snapshot_summaries(
         Summary(Operation.OVERWRITE, **metrics.to_dict()), base.summary if base else None
     )
-    return Summary(edit.operation, **counted.additional_properties, **notes)
+    return Summary(changes.operation, **counted.additional_properties, **summary)

@@ -1,12 +1,10 @@
 """One version of a table, and the catalog that swaps it for the next."""
 
-from __future__ import annotations
-
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 from urllib.parse import urlsplit
 
 from pyiceberg.partitioning import PartitionSpec
@@ -23,7 +21,7 @@ _NAMED = re.compile(r"/(ls[0-9a-f]{12})-(\d+)-[0-9a-f]{16}[a-z.-]+$")
 
 
 @dataclass(frozen=True)
-class State:
+class TableState:
     name: TableIdentifier
     metadata: TableMetadata
     metadata_location: str
@@ -57,33 +55,38 @@ class State:
         return f"ls{self.metadata.table_uuid.hex[-12:]}"
 
 
+class NewTable(NamedTuple):
+    """What a catalog needs to create a table."""
+
+    schema: Schema
+    spec: PartitionSpec
+    order: SortOrder
+    properties: dict[str, str]
+
+
 class Catalog(Protocol):
     @property
     def removes_schemas(self) -> bool: ...
 
     def check(self) -> None: ...
 
-    def load(self, name: TableIdentifier) -> State | None: ...
+    def load(self, name: TableIdentifier) -> TableState | None: ...
 
-    def create(
-        self,
-        name: TableIdentifier,
-        schema: Schema,
-        spec: PartitionSpec,
-        order: SortOrder,
-        properties: Mapping[str, str],
-    ) -> State:
+    def create(self, name: TableIdentifier, table: NewTable) -> TableState:
         """Raises `CommitConflict` if the table exists."""
 
     def commit(
-        self, state: State, requirements: Sequence[TableRequirement], updates: Sequence[TableUpdate]
-    ) -> State:
+        self,
+        state: TableState,
+        requirements: Sequence[TableRequirement],
+        updates: Sequence[TableUpdate],
+    ) -> TableState:
         """One attempt. Raises `CommitConflict` if a requirement does not hold."""
 
-    def renew(self, state: State) -> State:
+    def renew(self, state: TableState) -> TableState:
         """The same version, with storage credentials that are good for a while."""
 
-    def stray_metadata(self, state: State, locations: Sequence[str]) -> list[str]:
+    def orphan_metadata(self, state: TableState, locations: Sequence[str]) -> list[str]:
         """Of files that the table does not refer to, the metadata that it never will."""
 
     def close(self) -> None: ...

@@ -7,8 +7,6 @@ Invariants:
 - A keyed table deletes by position, with at most one delete file of ours for each data file.
 """
 
-from __future__ import annotations
-
 import json
 import logging
 import time
@@ -23,43 +21,37 @@ from pyiceberg.table.snapshots import Operation, Snapshot
 from lakestream.tables import sink
 from lakestream.tables.sink import Change, Layout, Offsets, Step, TableUnusable
 from lakestream.tables.sinks.iceberg import expiry, history, rewrites, rollbacks, snapshots
-from lakestream.tables.sinks.iceberg.contents import Contents
-from lakestream.tables.sinks.iceberg.layout import (
-    DELETE_OLD_METADATA,
-    ORIGIN,
-    check_writable,
-    rearrangement,
-    use_schema,
-)
-from lakestream.tables.sinks.iceberg.rollbacks import ADVANCE, NOTICED, PROPERTIES
+from lakestream.tables.sinks.iceberg import layout as layouts
+from lakestream.tables.sinks.iceberg.reader import SnapshotReader
+from lakestream.tables.sinks.iceberg.rollbacks import LAST_COMMIT, PROPERTIES, ROLLED_BACK
 from lakestream.tables.sinks.iceberg.schema import find_column, to_arrow, to_iceberg
-from lakestream.tables.sinks.iceberg.snapshots import Edit
-from lakestream.tables.sinks.iceberg.state import CLAIM, Catalog, State
+from lakestream.tables.sinks.iceberg.snapshots import FileChanges
+from lakestream.tables.sinks.iceberg.state import CLAIM, Catalog, TableState
 from lakestream.tables.sinks.iceberg.updates import apply_updates
 from lakestream.tables.sinks.iceberg.writer import Writer
-from lakestream.tables.toolkit.files import Chores
 from lakestream.tables.toolkit.keys import KeySet
+from lakestream.tables.toolkit.maintenance import MaintenanceSchedule
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _OFFSETS = "lakestream.offsets."  # and the source
-_SWEEP_SECONDS = 6 * 3600
+_ORPHAN_SWEEP_SECONDS = 6 * 3600
 
 
 class IcebergTable(sink.Table):
     def __init__(
         self,
         catalog: Catalog,
-        state: State,
+        state: TableState,
         layout: Layout,
         properties: Mapping[str, str],
-        chores: Chores,
+        schedule: MaintenanceSchedule,
     ) -> None:
         self._catalog = catalog
         self._state = state
         self._layout = layout
         self._properties = properties
-        self._chores = chores
+        self._schedule = schedule
 
     @property
     def schema(self) -> pa.Schema:
@@ -72,40 +64,42 @@ class IcebergTable(sink.Table):
     def set_claim(self, claim: str) -> None:
         # With a snapshot, so that whoever loaded the table under the old claim conflicts.
         state = self._begin()
-        properties = {CLAIM: claim} if self.claim else {CLAIM: claim, ORIGIN: "adopted"}
-        notes = self._carried_notes(intact=not rollbacks.rolled_back(state))
-        self._snapshot(Edit(Operation.APPEND), notes, [_set(properties)])
+        properties = {CLAIM: claim} if self.claim else {CLAIM: claim, layouts.ORIGIN: "adopted"}
+        summary = self._carried_summary(intact=not rollbacks.rolled_back(state))
+        empty = snapshots.write_snapshot(state, FileChanges(Operation.APPEND), summary)
+        self._publish(empty, [_set(properties)])
 
     def offsets(self, source: str, partitions: int) -> Offsets:
         metadata = self._state.metadata
-        if self._notice_rollback():
+        if self._check_rollback():
             raise TableUnusable(
                 "the table was rolled back or replaced, and no longer holds rows that were "
                 f"committed: restore the snapshot with sequence number "
-                f"{metadata.properties[ADVANCE]}, or set a new rebuildToken; to go on "
-                f"without those rows, unset the table property {ADVANCE}"
+                f"{metadata.properties[LAST_COMMIT]}, or set a new rebuildToken; to go on "
+                f"without those rows, unset the table property {LAST_COMMIT}"
             )
         name = _OFFSETS + source
         summaries = (s.summary for s in history.ancestors(metadata, metadata.current_snapshot_id))
         text = metadata.properties.get(name) or next(
-            (found for summary in summaries if summary and (found := summary.get(name))), "{}"
+            (found for s in summaries if s and (found := s.get(name))), "{}"
         )
         return {int(partition): offset for partition, offset in json.loads(text).items()}
 
-    def _notice_rollback(self) -> bool:
+    def _check_rollback(self) -> bool:
         """Keeps the finding in the table, since other engines may go on to erase the evidence."""
         properties, found = self._state.metadata.properties, rollbacks.rolled_back(self._state)
-        if found and properties.get(NOTICED) != properties[ADVANCE]:
+        if found and properties.get(ROLLED_BACK) != properties[LAST_COMMIT]:
             self._begin()
-            self._commit([_set({NOTICED: properties[ADVANCE]})])
-        elif not found and NOTICED in properties:
+            self._commit([_set({ROLLED_BACK: properties[LAST_COMMIT]})])
+        elif not found and ROLLED_BACK in properties:
             self._begin()
-            self._commit([update.RemovePropertiesUpdate(removals=[NOTICED])])
+            self._commit([update.RemovePropertiesUpdate(removals=[ROLLED_BACK])])
         return found
 
     def arrange(self) -> None:
         metadata = self._state.metadata
-        if updates := rearrangement(metadata, metadata.schema(), self._layout, self._properties):
+        schema, properties = metadata.schema(), self._properties
+        if updates := layouts.layout_updates(metadata, schema, self._layout, properties):
             self._begin()
             self._commit(updates)
 
@@ -123,7 +117,7 @@ class IcebergTable(sink.Table):
                 f"evolution.dropColumn: the table's files are partitioned or sorted by column "
                 f"{metadata.schema().find_column_name(field_id)!r}; set a new rebuildToken"
             )
-        if updates := use_schema(metadata, evolved):
+        if updates := layouts.schema_updates(metadata, evolved):
             self._commit(updates)
 
     def replace(self, schema: pa.Schema, layout: Layout, claim: str) -> None:
@@ -131,109 +125,110 @@ class IcebergTable(sink.Table):
         metadata, self._layout = self._begin().metadata, layout
         # A column keeps its id only with its type: older snapshots are still read by it.
         changed = [sink.DropColumn((old.name,)) for old in self.schema if old not in list(schema)]
-        fresh = to_iceberg(
-            schema, self._layout.key, metadata.schema(), metadata.last_column_id, changed
-        )
-        updates = use_schema(metadata, fresh)
-        updates += rearrangement(metadata, fresh, self._layout, self._properties, whole=True)
+        fresh = to_iceberg(schema, layout.key, metadata.schema(), metadata.last_column_id, changed)
+        updates = layouts.schema_updates(metadata, fresh)
+        updates += layouts.layout_updates(metadata, fresh, layout, self._properties, replacing=True)
         if stale := [k for k in metadata.properties if k.startswith((_OFFSETS, *PROPERTIES))]:
             updates.append(update.RemovePropertiesUpdate(removals=stale))
         after = apply_updates(metadata, self._state.metadata_location, updates)
-        empty = snapshots.write_snapshot(self._state, Edit(Operation.DELETE, from_empty=True), {})
+        empty = snapshots.write_snapshot(
+            self._state, FileChanges(Operation.DELETE, from_empty=True), {}
+        )
         empty = empty.model_copy(update={"schema_id": after.current_schema_id})
         self._publish(empty, [*updates, _set({CLAIM: claim})])
 
     def commit(self, change: Change) -> None:
         writer = Writer(self._begin())
-        edit = Edit(Operation.APPEND)
+        changes = FileChanges(Operation.APPEND)
         deleted: list[rollbacks.Row] = []
         if key := list(self._layout.key):
             keys = change.rows.select(key)
             if change.deletes is not None:
                 keys = pa.concat_tables([keys, change.deletes.select(key).cast(keys.schema)])
-            deleted = self._delete(keys, writer, edit, sampled=not change.rows.num_rows)
-        if edit.added or edit.removed:
-            edit.operation = Operation.OVERWRITE if change.rows.num_rows else Operation.DELETE
-        edit.added += writer.rows(change.rows)
+            deleted = self._delete(keys, writer, changes, sampled=not change.rows.num_rows)
+        if changes.added or changes.removed:
+            changes.operation = Operation.OVERWRITE if change.rows.num_rows else Operation.DELETE
+        changes.added += writer.rows(change.rows)
         end = json.dumps(dict(sorted(change.end.items())), separators=(",", ":"))
-        notes = {_OFFSETS + change.source: end}
-        snapshot = snapshots.write_snapshot(self._state, edit, notes)
+        summary = {_OFFSETS + change.source: end}
+        snapshot = snapshots.write_snapshot(self._state, changes, summary)
         witnesses = rollbacks.after_commit(self._state, snapshot, change.rows, deleted)
-        self._publish(snapshot, [_set({**notes, **witnesses.properties()})])
+        self._publish(snapshot, [_set({**summary, **witnesses.properties()})])
 
     def _delete(
-        self, keys: pa.Table, writer: Writer, edit: Edit, *, sampled: bool
+        self, keys: pa.Table, writer: Writer, changes: FileChanges, *, sampled: bool
     ) -> list[rollbacks.Row]:
         """With `sampled`, gives a few of the rows that it deleted."""
-        contents = Contents(self._state)
+        reader = SnapshotReader(self._state)
         sample: list[rollbacks.Row] = []
-        for file, positions in contents.find(keys):
-            before = contents.deleted(file)
+        for file, positions in reader.find(keys):
+            before = reader.deleted(file)
             after = np.union1d(before, positions)
             if len(after) == len(before):
                 continue
             if sampled and not sample:
-                sample = rollbacks.sample_at(contents, file, np.setdiff1d(after, before))
-            edit.removed.update(contents.delete_files(file))
+                sample = rollbacks.sample_at(reader, file, np.setdiff1d(after, before))
+            changes.removed.update(reader.delete_files(file))
             if len(after) == file.record_count:
-                edit.removed.add(file)
+                changes.removed.add(file)
             else:
-                edit.added.append(writer.deletes(file, after))
+                changes.added.append(writer.deletes(file, after))
         return sample
 
     def lookup(self, keys: pa.Table) -> pa.Table:
-        contents, wanted = Contents(self._begin()), KeySet(keys)
-        pieces = (piece for file, _ in contents.find(keys) for piece in contents.rows(file))
+        reader, wanted = SnapshotReader(self._begin()), KeySet(keys)
+        pieces = (piece for file, _ in reader.find(keys) for piece in reader.rows(file))
         found = [piece.filter(wanted.holds(piece)) for piece in pieces]
         return pa.concat_tables([self.schema.empty_table(), *found])
 
     def newest(self, limit: int) -> pa.Table:
-        return Contents(self._state).newest(limit)
+        return SnapshotReader(self._state).newest(limit)
 
     def rows_before(self, timestamp_ms: int) -> int | None:
-        contents = Contents(self._begin())
-        column = find_column(contents.schema, "__timestamp")
-        if column is None or contents.unreadable:
+        reader = SnapshotReader(self._begin())
+        column = find_column(reader.schema, "__timestamp")
+        if column is None or reader.unreadable:
             return None
-        return contents.count_before(column, timestamp_ms * 1000)
+        return reader.count_before(column, timestamp_ms * 1000)
 
     def upkeep(self) -> None:
         # Expiry would erase the way back.
-        if self._notice_rollback():
+        if self._check_rollback():
             return
-        contents = Contents(self._begin())
+        reader = SnapshotReader(self._begin())
         if (retention := self._layout.row_retention_ms) is not None and self._rewrite(
-            rewrites.expire_rows(self._state, contents, retention)
+            rewrites.expire_rows(self._state, reader, retention)
         ):
-            contents = Contents(self._state)
-        if witnesses := rollbacks.renewed(self._state, contents):
+            reader = SnapshotReader(self._state)
+        if witnesses := rollbacks.renewed(self._state, reader):
             self._commit([_set(witnesses.properties())])
         if snapshots.damaged_manifests(self._state):
-            self._rewrite(Edit(Operation.REPLACE))
-        if not contents.unreadable:
-            if self._rewrite(rewrites.add_nan_counts(self._state, contents)):
-                contents = Contents(self._state)
-            self._rewrite(rewrites.merge_files(self._state, contents))
+            self._rewrite(FileChanges(Operation.REPLACE))
+        if not reader.unreadable:
+            if self._rewrite(rewrites.add_nan_counts(self._state, reader)):
+                reader = SnapshotReader(self._state)
+            self._rewrite(rewrites.merge_files(self._state, reader))
         if history.may_delete(self._state.metadata):
-            self._expire()
-            if self._chores.is_due(self._state.metadata.table_uuid, _SWEEP_SECONDS):
-                self._sweep()
+            self._expire_snapshots()
+            if self._schedule.is_due(self._state.metadata.table_uuid, _ORPHAN_SWEEP_SECONDS):
+                self._remove_orphans()
 
-    def _rewrite(self, edit: Edit | None) -> bool:
-        if edit:
-            self._snapshot(edit, self._carried_notes(intact=True), [])
-        return edit is not None
+    def _rewrite(self, changes: FileChanges | None) -> bool:
+        if changes:
+            summary = self._carried_summary(intact=True)
+            self._publish(snapshots.write_snapshot(self._state, changes, summary), [])
+        return changes is not None
 
-    def _carried_notes(self, *, intact: bool) -> dict[str, str]:
+    def _carried_summary(self, *, intact: bool) -> dict[str, str]:
         """For a snapshot that moves no offset. `intact`: it descends from the last that did."""
         metadata = self._state.metadata
-        notes = history.summary_of(metadata.current_snapshot())
-        carried = {name: text for name, text in notes.items() if name.startswith(_OFFSETS)}
-        if intact and ADVANCE in metadata.properties:
-            carried[ADVANCE] = metadata.properties[ADVANCE]
+        summary = history.summary_of(metadata.current_snapshot())
+        carried = {name: text for name, text in summary.items() if name.startswith(_OFFSETS)}
+        if intact and LAST_COMMIT in metadata.properties:
+            carried[LAST_COMMIT] = metadata.properties[LAST_COMMIT]
         return carried
 
-    def _expire(self) -> None:
+    def _expire_snapshots(self) -> None:
         before, limit = self._state.metadata, self._layout.max_snapshots
         # S3 Tables expires by a setting that is not in the table, unless the table has its own.
         if self._state.in_s3_tables and limit is None and not expiry.states_retention(before):
@@ -253,27 +248,27 @@ class IcebergTable(sink.Table):
         if not self._state.in_s3_tables:
             self._remove(history.released_files(before, self._state), "expired")
 
-    def _sweep(self) -> None:
+    def _remove_orphans(self) -> None:
         state = self._state
         try:
             listed = [] if state.in_s3_tables else history.listed_files(state)
         except OSError as error:
             listed = []
-            log.warning(
+            logger.warning(
                 "could not list the files of Iceberg table %s (%s); the table is intact, and "
                 "the next sweep tries again: check that its credentials may list",
                 state.name,
                 type(error).__name__,
             )
-        strays = history.stray_files(state, listed) + self._catalog.stray_metadata(state, listed)
-        self._remove(strays, "stray")
-        self._chores.done(state.metadata.table_uuid)
+        orphans = history.orphan_files(state, listed) + self._catalog.orphan_metadata(state, listed)
+        self._remove(orphans, "stray")
+        self._schedule.mark_done(state.metadata.table_uuid)
 
     def _remove(self, locations: Sequence[str], reason: str) -> None:
         try:
             self._state.files.remove(locations)
         except Exception as error:
-            log.warning(
+            logger.warning(
                 "could not delete %s files of Iceberg table %s (%s); the table is intact, and "
                 "the next sweep tries again: check that its credentials may delete",
                 reason,
@@ -281,15 +276,10 @@ class IcebergTable(sink.Table):
                 type(error).__name__,
             )
 
-    def _begin(self) -> State:
-        check_writable(self._state.metadata)
+    def _begin(self) -> TableState:
+        layouts.check_writable(self._state.metadata)
         self._state = self._catalog.renew(self._state)
         return self._state
-
-    def _snapshot(
-        self, edit: Edit, notes: Mapping[str, str], updates: Sequence[update.TableUpdate]
-    ) -> None:
-        self._publish(snapshots.write_snapshot(self._state, edit, notes), updates)
 
     def _publish(self, snapshot: Snapshot, updates: Sequence[update.TableUpdate]) -> None:
         main = self._state.metadata.refs.get(MAIN_BRANCH)
@@ -320,14 +310,13 @@ class IcebergTable(sink.Table):
             update.AssertCurrentSchemaId(current_schema_id=before.current_schema_id),
             update.AssertLastAssignedFieldId(last_assigned_field_id=before.last_column_id),
             update.AssertDefaultSpecId(default_spec_id=before.default_spec_id),
-            *(
-                update.AssertRefSnapshotId(ref=r, snapshot_id=before.refs[r].snapshot_id)
-                for r in refs
-            ),
         ]
+        requirements += (
+            update.AssertRefSnapshotId(ref=r, snapshot_id=before.refs[r].snapshot_id) for r in refs
+        )
         self._state = self._catalog.commit(self._state, requirements, updates)
         after = self._state.metadata
-        deletes = after.properties.get(DELETE_OLD_METADATA, "").lower() == "true"
+        deletes = after.properties.get(layouts.DELETE_OLD_METADATA, "").lower() == "true"
         if deletes and not self._state.in_s3_tables:
             logs = [{entry.metadata_file for entry in m.metadata_log} for m in (before, after)]
             self._remove(list(logs[0] - logs[1]), "expired")

@@ -4,8 +4,6 @@ PyIceberg does the applying, but is not shown the history: it would copy each sn
 machine's clock, and leave gaps in the snapshot log.
 """
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from typing import TypeVar

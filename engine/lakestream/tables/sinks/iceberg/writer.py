@@ -1,7 +1,5 @@
 """Writes Parquet data files and position delete files, and describes them for a manifest."""
 
-from __future__ import annotations
-
 import io
 import itertools
 import tempfile
@@ -22,13 +20,14 @@ from pyiceberg.transforms import IdentityTransform
 from pyiceberg.typedef import Record
 from pyiceberg.utils.decimal import unscaled_to_decimal
 
+from lakestream.api.units import MIB
 from lakestream.tables.sinks.iceberg import layout, partitions
 from lakestream.tables.sinks.iceberg.files import SPOOL_BYTES
-from lakestream.tables.sinks.iceberg.schema import inexact_ids, position_of, to_arrow
-from lakestream.tables.sinks.iceberg.state import State
+from lakestream.tables.sinks.iceberg.schema import floating_ids, position_of, to_arrow
+from lakestream.tables.sinks.iceberg.state import TableState
 from lakestream.tables.toolkit.ordering import SortKey, member, sort_rows
 
-ROW_GROUP_BYTES = 32 * 2**20  # as Arrow holds it
+ROW_GROUP_BYTES = 32 * MIB  # as Arrow holds it
 DATA_SUFFIX = "-data.parquet"  # The first release wrote ".parquet" alone, and pages of version 2.
 FILE_PATH_ID, POSITION_ID = 2147483546, 2147483545
 _DELETES = pa.schema(
@@ -43,25 +42,24 @@ _SAMPLE_ROWS = 1024
 class Writer:
     """Writes the files of the commit that follows `state`."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: TableState) -> None:
         self._state = state
         self._schema = state.metadata.schema()
         self._spec = state.metadata.spec()
         self._arrow = to_arrow(self._schema, ids=True)
-        self._inexact = list(inexact_ids(self._schema.fields))
+        self._floating = list(floating_ids(self._schema.fields))
         properties = state.metadata.properties
         self._plan = list(compute_statistics_plan(self._schema, properties).values())
         self.target_size = layout.number(properties, layout.FILE_SIZE)
         self._group_rows = max(1, layout.number(properties, layout.ROW_GROUP_ROWS))
         codec = layout.codec(properties)
-        levelled = codec in ("zstd", "gzip", "brotli")
+        has_level = codec in ("zstd", "gzip", "brotli")
+        level = layout.number(properties, layout.CODEC_LEVEL) if has_level else None
         self._options = {
             # In pages of version 2, booleans are in an encoding that Spark cannot read.
             "data_page_version": "1.0",
             "compression": "none" if codec == "uncompressed" else codec,
-            "compression_level": layout.number(properties, layout.CODEC_LEVEL)
-            if levelled
-            else None,
+            "compression_level": level,
         }
         order = state.metadata.sort_order()
         plain = all(isinstance(field.transform, IdentityTransform) for field in order.fields)
@@ -94,7 +92,7 @@ class Writer:
                 with pq.ParquetWriter(
                     out,
                     self._arrow,
-                    use_dictionary=_repetitive(first),
+                    use_dictionary=_dictionary_columns(first),
                     store_decimal_as_integer=True,
                     store_schema=False,
                     metadata_collector=footers,
@@ -103,7 +101,7 @@ class Writer:
                     for group in itertools.chain([first], groups):
                         before = out.tell()
                         parquet.write_table(group.cast(self._arrow), self._group_rows)
-                        nans.update(count_nans(group, self._schema.fields, self._inexact))
+                        nans.update(count_nans(group, self._schema.fields, self._floating))
                         if 2 * out.tell() - before > self.target_size:
                             break
                 yield self._store(
@@ -143,10 +141,7 @@ class Writer:
         size = data.tell()
         self._state.files.write(location, data)
         file = DataFile.from_args(
-            file_path=location,
-            file_format=FileFormat.PARQUET,
-            file_size_in_bytes=size,
-            **fields,
+            file_path=location, file_format=FileFormat.PARQUET, file_size_in_bytes=size, **fields
         )
         file.spec_id = spec_id
         return file
@@ -218,12 +213,8 @@ def count_nans(
     rows: pa.Table, fields: Sequence[types.NestedField], field_ids: Iterable[int]
 ) -> dict[int, int]:
     """`fields` are the columns of `rows`."""
-    return {
-        field_id: pc.sum(
-            pc.is_nan(member(rows, position_of(fields, field_id))), min_count=0
-        ).as_py()
-        for field_id in field_ids
-    }
+    columns = {n: member(rows, position_of(fields, n)) for n in field_ids}
+    return {n: pc.sum(pc.is_nan(values), min_count=0).as_py() for n, values in columns.items()}
 
 
 def _bound(raw: Any, kind: types.PrimitiveType) -> Any:
@@ -233,7 +224,7 @@ def _bound(raw: Any, kind: types.PrimitiveType) -> Any:
     return raw.decode() if isinstance(kind, types.StringType) else raw
 
 
-def _repetitive(rows: pa.Table) -> list[str]:
+def _dictionary_columns(rows: pa.Table) -> list[str]:
     """The columns worth a dictionary. Building one that overflows doubles the cost of a column."""
     sample = rows.slice(0, _SAMPLE_ROWS)
     return [

@@ -7,7 +7,7 @@ from pyiceberg.manifest import DataFileContent
 from pyiceberg.table.snapshots import Operation
 
 from lakestream.tables.sink import TableUnusable
-from lakestream.tables.sinks.iceberg.snapshots import Edit
+from lakestream.tables.sinks.iceberg.snapshots import FileChanges, write_snapshot
 from lakestream.tables.sinks.iceberg.writer import Writer
 from tests.support.commits import change_for, commit, orders
 
@@ -17,7 +17,7 @@ def add_delete_file(table, file, position, content):
     deletes = Writer(table._state).deletes(file, np.array([position]))
     deletes.lower_bounds.clear()
     deletes[0] = content
-    table._snapshot(Edit(Operation.DELETE, [deletes]), {}, [])
+    table._publish(write_snapshot(table._state, FileChanges(Operation.DELETE, [deletes]), {}), [])
 
 
 def test_an_imported_file_is_merged_and_never_deleted(lake, tmp_path):

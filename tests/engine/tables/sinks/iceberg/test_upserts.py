@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from lakestream.api.policy import PartitionField, SortDirection, SortField, Transform
-from lakestream.tables.sinks.iceberg import contents
+from lakestream.tables.sinks.iceberg import reader
 from tests.support.commits import commit, orders, schema_of
 
 LAYOUTS = {
@@ -19,7 +19,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_three_readers_see_what_a_dict_would_hold(lake, layout, monkeypatch):
-    monkeypatch.setattr(contents, "PIECE_BYTES", 256)
+    monkeypatch.setattr(reader, "PIECE_BYTES", 256)
     table, model = lake.create(key=("id",), max_snapshots=3, **LAYOUTS[layout]), {}
     chance = random.Random(1)
     for step in range(20):

@@ -4,25 +4,20 @@ A commit writes a metadata file and then swaps the table's pointer from the file
 asserts all that a requirement could.
 """
 
-from __future__ import annotations
-
 import io
 import re
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from pyiceberg.partitioning import PartitionSpec
-from pyiceberg.schema import Schema
 from pyiceberg.table.metadata import TableMetadata, TableMetadataUtil, new_table_metadata
-from pyiceberg.table.sorting import SortOrder
 from pyiceberg.table.update import TableRequirement, TableUpdate
 
 from lakestream.api.errors import MissingObject
 from lakestream.api.policy import TableIdentifier
 from lakestream.tables.sink import CommitConflict
-from lakestream.tables.sinks.iceberg import sql as pointers
+from lakestream.tables.sinks.iceberg import sql
 from lakestream.tables.sinks.iceberg.files import PREFIX, ClusterFiles, wait_on
-from lakestream.tables.sinks.iceberg.state import CLAIM, State
+from lakestream.tables.sinks.iceberg.state import CLAIM, NewTable, TableState
 from lakestream.tables.sinks.iceberg.updates import apply_updates
 from lakestream.tables.toolkit.claim import read_claim
 from lakestream.tables.toolkit.files import ClusterConnection
@@ -39,22 +34,22 @@ class BuiltInCatalog:
         self._files = ClusterFiles(connection)
 
     def check(self) -> None:
-        wait_on(self._loop, self._store.read(pointers.find, "", ""))
+        wait_on(self._loop, self._store.read(sql.find, "", ""))
 
-    def load(self, name: TableIdentifier) -> State | None:
-        pointer = wait_on(self._loop, self._store.read(pointers.find, name.namespace, name.name))
+    def load(self, name: TableIdentifier) -> TableState | None:
+        pointer = wait_on(self._loop, self._store.read(sql.find, name.namespace, name.name))
         if pointer is None:
             return None
         try:
             return self._read(name, self._files.location(pointer.metadata_key))
         except MissingObject:
-            return self._caught_up(name, pointer.metadata_key)
+            return self._recover_pointer(name, pointer.metadata_key)
 
-    def _read(self, name: TableIdentifier, location: str) -> State:
+    def _read(self, name: TableIdentifier, location: str) -> TableState:
         metadata = TableMetadataUtil.parse_raw(self._files.read(location).decode())
-        return State(name, metadata, location, self._files)
+        return TableState(name, metadata, location, self._files)
 
-    def _caught_up(self, name: TableIdentifier, key: str) -> State | None:
+    def _recover_pointer(self, name: TableIdentifier, key: str) -> TableState | None:
         """A database that was restored points at a version that has been deleted since.
 
         Any later version holds rows and offsets that agree, so the newest takes its place.
@@ -65,64 +60,59 @@ class BuiltInCatalog:
         if version <= (_version(lost) or 0):
             raise MissingObject(key)
         state = self._read(name, newest)
-        swapped = wait_on(
-            self._loop, self._store.write(pointers.swap, key, self._pointer(state), watermark=False)
-        )
-        return state if swapped else self.load(name)
+        return state if self._swap(key, state) else self.load(name)
 
-    def create(
-        self,
-        name: TableIdentifier,
-        schema: Schema,
-        spec: PartitionSpec,
-        order: SortOrder,
-        properties: Mapping[str, str],
-    ) -> State:
+    def create(self, name: TableIdentifier, table: NewTable) -> TableState:
         table_id = uuid.uuid4()
         # The folder only hints at the name; the id keeps it apart from every other.
         hints = [re.sub(r"[^A-Za-z0-9_-]", "_", part)[:64] for part in (name.namespace, name.name)]
         location = self._files.location(f"{PREFIX}{hints[0]}/{hints[1]}-{table_id.hex[-12:]}")
-        metadata = new_table_metadata(schema, spec, order, location, dict(properties), table_id)
-        state = self._written(name, metadata, 0)
-        if not wait_on(
-            self._loop, self._store.write(pointers.create, self._pointer(state), watermark=False)
-        ):
+        schema, spec, order, properties = table
+        metadata = new_table_metadata(schema, spec, order, location, properties, table_id)
+        state = self._write_metadata(name, metadata, 0)
+        insert = self._store.write(sql.create, self._pointer(state), watermark=False)
+        if not wait_on(self._loop, insert):
             self._files.remove([state.metadata_location])
             raise CommitConflict("the table exists")
         return state
 
     def commit(
-        self, state: State, requirements: Sequence[TableRequirement], updates: Sequence[TableUpdate]
-    ) -> State:
+        self,
+        state: TableState,
+        requirements: Sequence[TableRequirement],
+        updates: Sequence[TableUpdate],
+    ) -> TableState:
         metadata = apply_updates(state.metadata, state.metadata_location, updates)
         version = _version(state.metadata_location) or 0
-        after = self._written(state.name, metadata, version + 1)
-        expected = self._files.key(state.metadata_location)
-        if not wait_on(
-            self._loop,
-            self._store.write(pointers.swap, expected, self._pointer(after), watermark=False),
-        ):
+        after = self._write_metadata(state.name, metadata, version + 1)
+        if not self._swap(self._files.key(state.metadata_location), after):
             raise CommitConflict("the table was changed by another writer")
         return after
 
-    def renew(self, state: State) -> State:
+    def renew(self, state: TableState) -> TableState:
         return state
 
-    def stray_metadata(self, state: State, locations: Sequence[str]) -> list[str]:
+    def orphan_metadata(self, state: TableState, locations: Sequence[str]) -> list[str]:
         current = _version(state.metadata_location) or 0
         return [path for path in locations if (v := _version(path)) is not None and v <= current]
 
     def close(self) -> None:
         pass
 
-    def _written(self, name: TableIdentifier, metadata: TableMetadata, version: int) -> State:
+    def _swap(self, expected_key: str, state: TableState) -> bool:
+        swap = self._store.write(sql.swap, expected_key, self._pointer(state), watermark=False)
+        return wait_on(self._loop, swap)
+
+    def _write_metadata(
+        self, name: TableIdentifier, metadata: TableMetadata, version: int
+    ) -> TableState:
         location = f"{metadata.location}/metadata/{version:05d}-{uuid.uuid4()}.metadata.json"
         self._files.write(location, io.BytesIO(metadata.model_dump_json().encode()))
-        return State(name, metadata, location, self._files)
+        return TableState(name, metadata, location, self._files)
 
-    def _pointer(self, state: State) -> pointers.Pointer:
+    def _pointer(self, state: TableState) -> sql.Pointer:
         claim = read_claim(state.metadata.properties.get(CLAIM))
-        return pointers.Pointer(
+        return sql.Pointer(
             state.name.namespace,
             state.name.name,
             self._files.key(state.metadata_location),

@@ -1,15 +1,14 @@
 """Steps of evolution, applied to an Arrow schema."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import pyarrow as pa
 
 from lakestream.tables.sink import AddColumn, Path, RelaxColumn, Step, TableUnusable, WidenColumn
+from lakestream.tables.toolkit.columns import members, with_members
 
 
-def stepped(schema: pa.Schema, step: Step) -> pa.Schema:
+def apply_step(schema: pa.Schema, step: Step) -> pa.Schema:
     """New columns come last: Delta adds nowhere else."""
     row = pa.field("", pa.struct(schema))
     if isinstance(step, AddColumn):
@@ -26,11 +25,5 @@ def stepped(schema: pa.Schema, step: Step) -> pa.Schema:
 def _edited(field: pa.Field, path: Path, edit: Callable[[pa.Field], pa.Field]) -> pa.Field:
     if not path:
         return edit(field)
-    kind, rest = field.type, path[1:]
-    if pa.types.is_map(kind):
-        return field.with_type(pa.map_(kind.key_field, _edited(kind.item_field, rest, edit)))
-    if pa.types.is_list(kind):
-        return field.with_type(pa.list_(_edited(kind.value_field, rest, edit)))
-    return field.with_type(
-        pa.struct(_edited(f, rest, edit) if f.name == path[0] else f for f in kind)
-    )
+    edited = [_edited(m, path[1:], edit) if m.name == path[0] else m for m in members(field.type)]
+    return field.with_type(with_members(field.type, edited))

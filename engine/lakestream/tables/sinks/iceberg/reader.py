@@ -1,7 +1,5 @@
 """The rows of a table's current snapshot, read a piece of one file at a time."""
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -18,45 +16,51 @@ from pyiceberg.manifest import DataFile, DataFileContent, FileFormat, ManifestEn
 from pyiceberg.schema import Schema
 from pyiceberg.transforms import IdentityTransform
 
+from lakestream.api.units import MIB
 from lakestream.tables.sink import TableUnusable
-from lakestream.tables.sinks.iceberg.schema import find_column, position_of, project, to_arrow
+from lakestream.tables.sinks.iceberg.schema import (
+    find_column,
+    leaf_count,
+    position_of,
+    project,
+    to_arrow,
+)
 from lakestream.tables.sinks.iceberg.snapshots import entries_of, manifests_of
-from lakestream.tables.sinks.iceberg.state import State
+from lakestream.tables.sinks.iceberg.state import TableState
 from lakestream.tables.sinks.iceberg.writer import FILE_PATH_ID, count_nans
 from lakestream.tables.toolkit.keys import KeySet
 from lakestream.tables.toolkit.ordering import newest_rows
 
-PIECE_BYTES = 16 * 2**20
+PIECE_BYTES = 16 * MIB
 _BOUNDED = (types.IntegerType, types.LongType, types.StringType, types.BinaryType)
 _NO_POSITIONS = np.empty(0, np.int64)
 
 
-class Contents:
-    def __init__(self, state: State) -> None:
+class SnapshotReader:
+    def __init__(self, state: TableState) -> None:
         self._state = state
         self.schema = state.metadata.schema()
         self.entries: list[ManifestEntry] = []  # of the data files
         self.unreadable: str | None = None  # what the table holds that only another engine reads
-        self._own: dict[str, list[DataFile]] = defaultdict(list)
-        self._shared: dict[tuple[int, Any], list[DataFile]] = defaultdict(list)
+        self._file_deletes: dict[str, list[DataFile]] = defaultdict(list)
+        self._partition_deletes: dict[tuple[int, Any], list[DataFile]] = defaultdict(list)
         for manifest in manifests_of(state.files, state.metadata.current_snapshot()):
             for entry in entries_of(state.files, manifest):
                 self._index(entry)
 
     def _index(self, entry: ManifestEntry) -> None:
         file = entry.data_file
+        path = (file.lower_bounds or {}).get(FILE_PATH_ID)
         if file.file_format != FileFormat.PARQUET:
             self.unreadable = f"{file.file_format.name} files"
         if file.content == DataFileContent.DATA:
             self.entries.append(entry)
         elif file.content == DataFileContent.EQUALITY_DELETES:
             self.unreadable = "equality deletes"
-        elif (path := (file.lower_bounds or {}).get(FILE_PATH_ID)) and path == (
-            file.upper_bounds or {}
-        ).get(FILE_PATH_ID):
-            self._own[path.decode()].append(file)
+        elif path and path == (file.upper_bounds or {}).get(FILE_PATH_ID):
+            self._file_deletes[path.decode()].append(file)
         else:
-            self._shared[file.spec_id, file.partition].append(file)
+            self._partition_deletes[file.spec_id, file.partition].append(file)
 
     @property
     def files(self) -> list[DataFile]:
@@ -64,14 +68,14 @@ class Contents:
 
     def delete_files(self, file: DataFile) -> Sequence[DataFile]:
         """The delete files that speak of no other file."""
-        return self._own.get(file.file_path, ())
+        return self._file_deletes.get(file.file_path, ())
 
     def deleted(self, file: DataFile) -> np.ndarray:
         """The positions of a file's deleted rows, ascending."""
         found = [_NO_POSITIONS]
         for deletes in self.delete_files(file):
             found.append(self._open(deletes).read(["pos"], use_threads=False)["pos"].to_numpy())
-        for deletes in self._shared.get((file.spec_id, file.partition), ()):
+        for deletes in self._partition_deletes.get((file.spec_id, file.partition), ()):
             for batch in self._open(deletes).iter_batches(columns=["file_path", "pos"]):
                 mine = pc.equal(batch["file_path"], file.file_path)
                 found.append(batch["pos"].filter(mine).to_numpy())
@@ -167,7 +171,7 @@ class Contents:
         lower, upper = ((b or {}).get(field_id) for b in (file.lower_bounds, file.upper_bounds))
         return _decoded(kind, lower), _decoded(kind, upper)
 
-    def least(self, file: DataFile, column: types.NestedField) -> int | None:
+    def min_value(self, file: DataFile, column: types.NestedField) -> int | None:
         """The least raw value of a timestamp column, for a file that does not state it."""
         pieces = self._pieces(file, [column], PIECE_BYTES)
         values = (pc.min(piece.column(0).cast(pa.int64())).as_py() for piece in pieces)
@@ -185,9 +189,8 @@ class Contents:
                 count += file.record_count - len(self.deleted(file))
                 continue
             for piece in self.rows(file, fields=[column]):
-                count += pc.sum(
-                    pc.less(piece.column(0).cast(pa.int64()), value), min_count=0
-                ).as_py()
+                older = pc.less(piece.column(0).cast(pa.int64()), value)
+                count += pc.sum(older, min_count=0).as_py()
         return count
 
     def _overlaps(self, file: DataFile, field_id: int, keys: dict[str, Any]) -> bool:
@@ -215,7 +218,7 @@ class Contents:
         ids = {field.field_id for field in fields}
         # A file with none of the columns still has to give its rows.
         read = [field for field in stored.fields if field.field_id in ids] or stored.fields[:1]
-        ends = list(itertools.accumulate(_leaves(field.field_type) for field in stored.fields))
+        ends = list(itertools.accumulate(leaf_count(field.field_type) for field in stored.fields))
         leaves = [
             leaf
             for field, start, end in zip(stored.fields, [0, *ends], ends, strict=False)
@@ -262,13 +265,3 @@ def _decoded(kind: types.PrimitiveType, bound: bytes | None) -> Any:
     if isinstance(kind, types.LongType):  # four bytes, if the column was widened since
         return int.from_bytes(bound, "little", signed=True)
     return from_bytes(kind, bound)
-
-
-def _leaves(kind: types.IcebergType) -> int:
-    if isinstance(kind, types.StructType):
-        return sum(_leaves(field.field_type) for field in kind.fields)
-    if isinstance(kind, types.ListType):
-        return _leaves(kind.element_type)
-    if isinstance(kind, types.MapType):
-        return _leaves(kind.key_type) + _leaves(kind.value_type)
-    return 1

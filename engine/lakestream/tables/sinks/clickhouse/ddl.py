@@ -3,6 +3,7 @@
 import re
 import secrets
 from collections.abc import Mapping
+from typing import Self
 
 import msgspec
 import pyarrow as pa
@@ -20,7 +21,7 @@ FENCE_PREFIX = f"{OWN_PREFIX}fence_"
 
 # A repeated insert is recognised while fewer than this many parts have been inserted after it.
 DEDUPLICATION_WINDOW = 10_000
-LEAST_SETTINGS = {
+MIN_SETTINGS = {
     "non_replicated_deduplication_window": DEDUPLICATION_WINDOW,
     "replicated_deduplication_window": DEDUPLICATION_WINDOW,
     "replicated_deduplication_window_seconds": 7 * 86_400,
@@ -47,7 +48,7 @@ _PLAIN_AGE = re.compile(
 _FINAL_SPANS_PARTITIONS = (26, 3)
 
 
-class Applied(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
+class TableComment(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
     """The table's comment. The server rewrites expressions, so a layout is compared with this."""
 
     claim: str = msgspec.field(name="lakestream")
@@ -58,7 +59,7 @@ class Applied(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
     expired_before_ms: int = 0  # older rows may have gone under an earlier retention
 
     @classmethod
-    def read(cls, comment: str) -> "Applied | None":
+    def read(cls, comment: str) -> Self | None:
         try:
             return msgspec.json.decode(comment, type=cls)
         except msgspec.DecodeError:
@@ -133,7 +134,7 @@ def definition(schema: pa.Schema, layout: Layout, claim: str, properties: Mappin
     if any(field.direction == SortDirection.DESC for field in layout.sort_by):
         settings["allow_experimental_reverse_key"] = "1"
     partitions = [_partition(field, schema) for field in layout.partition_by]
-    applied = Applied(
+    comment = TableComment(
         claim, layout.partition_by, layout.sort_by, layout.compression, layout.row_retention_ms
     )
     return (
@@ -142,7 +143,7 @@ def definition(schema: pa.Schema, layout: Layout, claim: str, properties: Mappin
         + f" ORDER BY ({', '.join(_order(layout, schema))})"
         + (f" {time_to_live(expiring)}" if expiring else "")
         + f" SETTINGS {', '.join(f'{name} = {value}' for name, value in settings.items())}"
-        + f" COMMENT {applied.sql()}"
+        + f" COMMENT {comment.sql()}"
     )
 
 
@@ -201,13 +202,13 @@ def _partition(field: PartitionField, schema: pa.Schema) -> str:
 
 
 def _settings(properties: Mapping[str, str]) -> dict[str, str]:
-    settings = {name: str(value) for name, value in LEAST_SETTINGS.items()}
+    settings = {name: str(value) for name, value in MIN_SETTINGS.items()}
     for name, value in properties.items():
         number = re.fullmatch("[0-9]{1,19}", value)
         if not re.fullmatch("[a-z][a-z0-9_]*", name):
             raise TableUnusable(f"properties.{name}: it is not the name of a MergeTree setting")
-        if name in LEAST_SETTINGS and (not number or int(value) < LEAST_SETTINGS[name]):
-            raise TableUnusable(f"properties.{name}: it must be at least {LEAST_SETTINGS[name]}")
+        if name in MIN_SETTINGS and (not number or int(value) < MIN_SETTINGS[name]):
+            raise TableUnusable(f"properties.{name}: it must be at least {MIN_SETTINGS[name]}")
         settings[name] = value if number else literal(value)
     return settings
 

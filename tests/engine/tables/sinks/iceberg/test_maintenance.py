@@ -65,7 +65,7 @@ def test_a_merged_file_is_sorted_throughout(lake, monkeypatch):
 
 
 def test_a_partition_that_is_no_longer_written_ends_as_one_file(lake, monkeypatch):
-    monkeypatch.setattr(rewrites, "_SETTLED_AFTER", 2)
+    monkeypatch.setattr(rewrites, "_IDLE_AFTER", 2)
     table = lake.create(partition_by=(PartitionField(column="note", transform=Transform.IDENTITY),))
     for n, note in enumerate(["old", "old", "new", "new"]):
         commit(table, orders([n], note))

@@ -5,10 +5,10 @@ from unittest import mock
 
 import pytest
 
-from lakestream.tables.sinks.clickhouse import server as connection
-from lakestream.tables.sinks.clickhouse.layout import time_to_live
+from lakestream.tables.sinks.clickhouse import server as clickhouse_server
+from lakestream.tables.sinks.clickhouse.ddl import time_to_live
 from lakestream.tables.sinks.clickhouse.server import Server
-from lakestream.tables.toolkit.files import Chores
+from lakestream.tables.toolkit.maintenance import MaintenanceSchedule
 from tests.support.clickhouse import problem
 from tests.support.lake import UPSERT, record
 
@@ -24,7 +24,7 @@ def aged(days, value, key=None):
 
 @pytest.fixture
 def upkeep_is_due():
-    with mock.patch.object(Chores, "is_due", return_value=True):
+    with mock.patch.object(MaintenanceSchedule, "is_due", return_value=True):
         yield
 
 
@@ -44,7 +44,9 @@ async def test_an_expired_change_does_not_bring_back_what_it_replaced(
 
 
 async def test_nor_does_it_for_a_user_whose_profile_sets_final(lake, upkeep_is_due):
-    with mock.patch.object(connection, "_SETTINGS", {"final": 1} | connection._SETTINGS):
+    with mock.patch.object(
+        clickhouse_server, "_SETTINGS", {"final": 1} | clickhouse_server._SETTINGS
+    ):
         await lake.declare(**UPSERT, table=BY_DAY | A_MONTH)
         await lake.deliver(aged(1, {"id": 1, "v": "first"}), aged(1, {"id": 2, "v": "first"}))
         await lake.deliver(aged(60, {"id": 1, "v": "late"}))

@@ -10,7 +10,7 @@ import pytest
 
 from lakestream.roles.compactor import preview_table
 from lakestream.roles.gc import apply_retention
-from lakestream.tables.sinks.clickhouse import server as connection
+from lakestream.tables.sinks.clickhouse import server as clickhouse_server
 from lakestream.tables.sinks.clickhouse import table as clickhouse_table
 from tests.support.clickhouse import problem
 from tests.support.lake import DEBEZIUM, T0, UPSERT, change, record
@@ -67,7 +67,7 @@ async def test_a_date_that_an_older_server_cannot_hold_is_a_dead_letter(lake):
     write = await lake.avro(("day", {"type": "int", "logicalType": "date"}))
     days = [date(1899, 12, 31), date(1900, 1, 1), date(2299, 12, 31), date(2300, 1, 1)]
     narrow = property(lambda _: False, lambda *_: None)
-    with mock.patch.object(connection.Server, "holds_any_year", narrow, create=True):
+    with mock.patch.object(clickhouse_server.Server, "holds_any_year", narrow, create=True):
         await lake.deliver(*(write(day=day) for day in days))
     assert (await lake.column("day"), await lake.letters("__offset")) == (days[1:3], [0, 3])
 
@@ -129,7 +129,11 @@ async def test_a_worker_that_stalls_in_a_rebuild_empties_nothing(
     await lake.deliver({"id": 1})
     await lake.set_policy(rebuildToken="1")
     async with stalled_worker(
-        lake, embedded_stores, connection.Server, "execute", lambda _, s: s.startswith(statement)
+        lake,
+        embedded_stores,
+        clickhouse_server.Server,
+        "execute",
+        lambda _, s: s.startswith(statement),
     ):
         await lake.deliver({"id": 2})
         await apply_retention(lake.engine)
@@ -281,7 +285,7 @@ async def test_a_bad_connection_says_why_without_the_secret_and_recovers(lake, f
     good = lake.harness
     with (
         socket.socket() as other,
-        mock.patch.object(connection, "TIMEOUT", 1 if fault == "silent" else 60),
+        mock.patch.object(clickhouse_server, "TIMEOUT", 1 if fault == "silent" else 60),
     ):
         other.bind(("127.0.0.1", 0))
         if fault == "silent":

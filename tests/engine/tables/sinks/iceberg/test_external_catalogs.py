@@ -12,7 +12,7 @@ from pyiceberg.exceptions import OAuthError, UnauthorizedError
 
 from lakestream.api.policy import PartitionField, TableIdentifier, Transform
 from lakestream.tables.sink import AddColumn, CommitConflict, Layout, TableUnusable
-from lakestream.tables.sinks.iceberg import external, pyiceberg_patches
+from lakestream.tables.sinks.iceberg.catalogs import clients, external
 from lakestream.tables.sinks.iceberg.sink import IcebergSink
 from tests.support import duck
 from tests.support.commits import NAME, ORDERS, SOURCE, commit, keys_of, orders, outside
@@ -156,7 +156,7 @@ def test_hive_falls_over_to_the_next_metastore(hive, open_sink):
 
 @pytest.mark.parametrize("kind", ["rest", "oauth2", "sql", "glue", "hive"])
 def test_a_catalog_that_never_answers_times_out(kind, open_sink, monkeypatch):
-    monkeypatch.setattr(pyiceberg_patches, "TIMEOUT", 0.2)
+    monkeypatch.setattr(clients, "TIMEOUT", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         at = f"127.0.0.1:{silent.getsockname()[1]}"
         values = {

@@ -1,25 +1,20 @@
 """A catalog that PyIceberg speaks to: REST, SQL, Glue or Hive."""
 
-from __future__ import annotations
-
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from pyiceberg import exceptions
 from pyiceberg.catalog import Catalog
-from pyiceberg.partitioning import PartitionSpec
-from pyiceberg.schema import Schema
 from pyiceberg.table import Table
-from pyiceberg.table.sorting import SortOrder
 from pyiceberg.table.update import TableRequirement, TableUpdate
 
 from lakestream.api.policy import TableIdentifier
 from lakestream.tables.sink import CommitConflict, Connection, TableUnusable
+from lakestream.tables.sinks.iceberg.catalogs.clients import catalog_type, connect
 from lakestream.tables.sinks.iceberg.files import Files
-from lakestream.tables.sinks.iceberg.pyiceberg_patches import catalog_type, connect
-from lakestream.tables.sinks.iceberg.state import State
+from lakestream.tables.sinks.iceberg.state import NewTable, TableState
 from lakestream.tables.toolkit.files import check_folder_names
 
 # Vended storage credentials last 15 minutes or more, and do not all say how long.
@@ -27,7 +22,7 @@ RENEW_SECONDS = 300.0
 
 
 @dataclass(frozen=True)
-class _Loaded(State):
+class _Loaded(TableState):
     handle: Table
     loaded_at: float
 
@@ -64,7 +59,7 @@ class ExternalCatalog:
         check_folder_names(*path)
         return path
 
-    def load(self, name: TableIdentifier) -> State | None:
+    def load(self, name: TableIdentifier) -> TableState | None:
         try:
             return _loaded(name, self._client.load_table(self._path(name)))
         except (exceptions.NoSuchTableError, exceptions.NoSuchNamespaceError):
@@ -74,22 +69,16 @@ class ExternalCatalog:
                 f"the name belongs to a table that is not Iceberg: {error}"
             ) from None
 
-    def create(
-        self,
-        name: TableIdentifier,
-        schema: Schema,
-        spec: PartitionSpec,
-        order: SortOrder,
-        properties: Mapping[str, str],
-    ) -> State:
+    def create(self, name: TableIdentifier, table: NewTable) -> TableState:
         path = self._path(name)
+        schema, spec, order, properties = table
         # Asking first lets a principal that may not create namespaces use one that exists.
         if not self._client.namespace_exists(path[:-1]):
             for depth in range(1, len(path)):
                 if not self._client.namespace_exists(path[:depth]):
                     self._client.create_namespace_if_not_exists(path[:depth])
         try:
-            table = self._client.create_table(path, schema, None, spec, order, dict(properties))
+            created = self._client.create_table(path, schema, None, spec, order, properties)
         except exceptions.TableAlreadyExistsError:
             raise CommitConflict("the table exists") from None
         except ValueError as error:
@@ -98,11 +87,14 @@ class ExternalCatalog:
             raise TableUnusable(
                 "the catalog has no place for it: set connection.warehouse"
             ) from None
-        return _loaded(name, table)
+        return _loaded(name, created)
 
     def commit(
-        self, state: State, requirements: Sequence[TableRequirement], updates: Sequence[TableUpdate]
-    ) -> State:
+        self,
+        state: TableState,
+        requirements: Sequence[TableRequirement],
+        updates: Sequence[TableUpdate],
+    ) -> TableState:
         assert isinstance(state, _Loaded)
         # Not through a Transaction, which would retry on top of whatever it found.
         try:
@@ -111,7 +103,7 @@ class ExternalCatalog:
             raise CommitConflict(str(error)) from None
         return replace(state, metadata=reply.metadata, metadata_location=reply.metadata_location)
 
-    def renew(self, state: State) -> State:
+    def renew(self, state: TableState) -> TableState:
         assert isinstance(state, _Loaded)
         if time.monotonic() - state.loaded_at < RENEW_SECONDS:
             return state
@@ -119,7 +111,7 @@ class ExternalCatalog:
             raise CommitConflict("the table was dropped")
         return replace(fresh, metadata=state.metadata, metadata_location=state.metadata_location)
 
-    def stray_metadata(self, state: State, locations: Sequence[str]) -> list[str]:
+    def orphan_metadata(self, state: TableState, locations: Sequence[str]) -> list[str]:
         return []  # The catalog names those files, and other writers have theirs in flight.
 
     def close(self) -> None:
