@@ -125,7 +125,7 @@ def upsert(options):
 
 
 def commits(options):
-    """1,000 rows a commit. Means over commits 2 to 18 and the last 17, so upkeep is in both."""
+    """1,000 rows a commit. Means of commits 2 to 18 and the last 17, each with maintenance."""
     results = {}
     for kind in options.sinks:
         rng = np.random.default_rng(1)

@@ -1,4 +1,4 @@
-"""For tests that call a sink directly, with no materializer between."""
+"""For tests that call a sink directly, with no compactor between."""
 
 import asyncio
 import contextlib

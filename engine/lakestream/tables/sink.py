@@ -1,7 +1,8 @@
-"""What a table format must do to receive streams.
+"""The contract that a sink implements so that streams can be written to its table format.
 
-A sink stores rows and offsets. Decoding, bad records, evolution rules, merge order and offset
-arithmetic are the materializer's, so a sink never sees a record it may have to turn down.
+Subclass `Sink` and `Table`; `lakestream.tables.toolkit` has optional helpers. A sink only stores
+rows and offsets. The compactor handles decoding, bad records, evolution rules, merge order and
+offset arithmetic, so a sink never sees a record that it may have to reject.
 
 Invariants:
 - Calls are synchronous and run on threads. A `Sink` is shared by threads; a `Table` never is.
@@ -11,18 +12,15 @@ Invariants:
 - An exception that is not one of those below counts as `SinkUnavailable`.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import pyarrow as pa
 
-if TYPE_CHECKING:
-    from lakestream.api.capabilities import Capabilities
-    from lakestream.api.policy import PartitionField, SortField, TableIdentifier
+from lakestream.api.capabilities import Capabilities
+from lakestream.api.policy import PartitionField, SortField, TableIdentifier
 
 TIMEOUT = 20.0
 
@@ -31,37 +29,37 @@ Offsets = Mapping[int, int]
 
 
 class SinkError(Exception):
-    """The message is shown in the stream's status, with the connection's secrets blanked."""
+    """Base of a sink's errors. The stream's status shows the message, with secrets blanked."""
 
 
 class SinkUnavailable(SinkError):
-    """An outage or refused credentials: the stream is DEGRADED, and the work is tried again."""
+    """Raised for an outage or refused credentials. The stream is DEGRADED, and work is retried."""
 
 
 class CommitConflict(SinkError):
-    """The table changed since it was loaded, and nothing was written: load it and look again."""
+    """Raised when the table changed since it was loaded. Nothing was written; it is reloaded."""
 
 
 class TableUnusable(SinkError):
-    """Trying again cannot help: the stream is SUSPENDED until its policy or its table changes."""
+    """Raised when no retry can help. The stream is SUSPENDED until its policy or table changes."""
 
 
 @dataclass(frozen=True)
 class Connection:
-    """One TableCatalog as a policy sees it."""
+    """The settings with which a sink reaches one TableCatalog, with a policy's overrides."""
 
-    catalog: str
-    values: Mapping[str, str] = field(repr=False)  # connection, then secrets, then overrides
+    catalog: str  # the TableCatalog's name
+    values: Mapping[str, str] = field(repr=False)  # overrides win over secrets over `connection`
     properties: Mapping[str, str]  # set on the tables that the sink creates
 
 
 @dataclass(frozen=True)
 class Layout:
-    """How the policy wants the rows kept. None leaves a setting to the sink."""
+    """How the policy wants the table's rows stored. None leaves a setting to the sink."""
 
     key: tuple[str, ...] = ()  # UPSERT and CDC: one row for each value of these columns
     partition_by: tuple[PartitionField, ...] = ()
-    sort_by: tuple[SortField, ...] = ()  # the sink sorts
+    sort_by: tuple[SortField, ...] = ()  # Rows arrive unsorted: the sink sorts them.
     compression: str | None = None  # ZSTD, SNAPPY, GZIP, LZ4, UNCOMPRESSED
     target_file_size_bytes: int | None = None
     snapshot_retention_ms: int | None = None
@@ -71,10 +69,12 @@ class Layout:
 
 @dataclass(frozen=True)
 class Change:
-    """One commit. Both tables may be empty: then only the offsets move."""
+    """The rows and offsets of one commit. With no rows and no deletes, only the offsets move."""
 
-    source: str  # names one stream incarnation in one filling of the table; [A-Za-z0-9_-]
-    start: Offsets  # what `Table.offsets` gave
+    source: (
+        str  # Whose offsets these are, in [A-Za-z0-9_-]. New for a recreated topic or a rebuild.
+    )
+    start: Offsets  # what `Table.offsets` returned
     end: Offsets  # has every partition of `start`
     # Has exactly `Table.schema`'s columns, in order, with plain (not large) string, binary and
     # list types. With a key: each row replaces the row of its key, and no key occurs twice.
@@ -88,41 +88,53 @@ class Change:
     version: int = 0  # higher than that of every earlier change of this table; under 2**63
 
 
-# Steps of evolution. A path names a column, then its members: a struct's by name, a list's as
-# "element", a map's as "value". Paths are those of the table before any of the steps.
+# The steps of schema evolution follow. A path names a column, then its members: a struct's by name,
+# a list's as "element", a map's as "value". Paths refer to the table before any of the steps.
 Path = tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class AddColumn:
+    """Add a column, or a member of a struct."""
+
     parent: Path  # () for a top-level column
     column: pa.Field  # always nullable
 
 
 @dataclass(frozen=True)
 class WidenColumn:
+    """Give a column a wider type, one that `Sink.can_widen` allowed."""
+
     path: Path
     type: pa.DataType
 
 
 @dataclass(frozen=True)
 class RelaxColumn:
+    """Make a required column nullable."""
+
     path: Path
 
 
 @dataclass(frozen=True)
 class DropColumn:
+    """Drop a column, or a member of a struct."""
+
     path: Path
 
 
 @dataclass(frozen=True)
 class RenameColumn:
+    """Rename a column, and keep its values."""
+
     path: Path
     name: str
 
 
 @dataclass(frozen=True)
 class ReorderColumns:
+    """Put the top-level columns in a new order."""
+
     names: tuple[str, ...]  # every top-level column, as named after the other steps
 
 
@@ -130,10 +142,12 @@ Step = AddColumn | WidenColumn | RelaxColumn | DropColumn | RenameColumn | Reord
 
 
 class Table(ABC):
+    """One table of a sink, in the state in which it was loaded or last written."""
+
     @property
     @abstractmethod
     def schema(self) -> pa.Schema:
-        """The columns, in types for which `Sink.stored_type` changes nothing.
+        """The table's columns, in types that `Sink.stored_type` leaves unchanged.
 
         Columns that the sink keeps for itself are left out. A field is nullable if the sink
         accepts a null for it.
@@ -142,18 +156,18 @@ class Table(ABC):
     @property
     @abstractmethod
     def claim(self) -> str | None:
-        """The text last given to `create`, `replace` or `set_claim`: who writes here, and how."""
+        """The text last given to `create`, `replace` or `set_claim`. It says who writes here."""
 
     @abstractmethod
     def set_claim(self, claim: str) -> None:
-        """Store the claim. On a table that has none, this is adoption.
+        """Store the claim. Storing one in a table that has none adopts that table.
 
         Raises `TableUnusable` if the table cannot be written under this sink's guarantees.
         """
 
     @abstractmethod
     def offsets(self, source: str, partitions: int) -> Offsets:
-        """What the table holds of `source`. Partitions never committed are left out.
+        """Return the committed offsets of `source`, leaving out partitions that have none.
 
         Raises `TableUnusable` if the table was rolled back. Nothing else raises for that, so
         that such a table can still be loaded and replaced.
@@ -171,7 +185,7 @@ class Table(ABC):
         """
 
     def arrange(self) -> None:  # noqa: B027
-        """Bring the table to the layout it was loaded with. Called before its first commit.
+        """Apply the layout that the table was loaded with. Called before its first commit.
 
         Writes nothing if nothing differs. Raises `TableUnusable`, naming the policy's field, if
         the format cannot make the change on a live table.
@@ -196,30 +210,30 @@ class Table(ABC):
 
     @abstractmethod
     def lookup(self, keys: pa.Table) -> pa.Table:
-        """The current rows that equal some row of `keys` in its columns. It may give more."""
+        """Return the current rows that equal a row of `keys` in its columns, and maybe more."""
 
     @abstractmethod
     def newest(self, limit: int) -> pa.Table:
-        """The current rows with the highest `__timestamp`, then `__offset`; newest first."""
+        """Return the current rows with the highest `__timestamp`, then `__offset`, newest first."""
 
     def rows_before(self, timestamp_ms: int) -> int | None:
-        """How many rows have an earlier `__timestamp`; None if the sink cannot tell.
+        """Count the rows with an earlier `__timestamp`, or return None if the sink cannot.
 
         The status shows it while a shorter `rowRetentionMs` waits to take effect.
         """
         return None
 
     def upkeep(self) -> None:  # noqa: B027
-        """Merge small files, expire history and old rows. Called after commits, and hourly.
+        """Run table maintenance: compact small files, and expire history and old rows.
 
-        It decides for itself what is due, and is cheap when nothing is.
+        Called after commits, and hourly. It decides what is due, and is cheap when nothing is.
         """
 
 
 class Sink(ABC):
-    """A catalog of tables. The constructor does no I/O."""
+    """Loads and creates the tables of one catalog. The constructor must do no I/O."""
 
-    # Only a sink from another package sets this; those of the built-in ones are in the api.
+    # A third party's sink sets this. Those of the built-in sinks are in `api.capabilities`.
     capabilities: ClassVar[Capabilities]
 
     def __init__(self, connection: Connection) -> None:
@@ -231,37 +245,37 @@ class Sink(ABC):
 
     @abstractmethod
     def load(self, name: TableIdentifier, layout: Layout) -> Table | None:
-        """The table as it is now, or None. Changes nothing: readers call it too."""
+        """Return the table as it is now, or None. It must change nothing: readers call it too."""
 
     @abstractmethod
     def create(self, name: TableIdentifier, schema: pa.Schema, layout: Layout, claim: str) -> Table:
-        """Create the table, and its namespace if need be; `CommitConflict` if it exists."""
+        """Create the table, and its namespace if needed. Raise `CommitConflict` if it exists."""
 
     def stored_type(self, leaf: pa.DataType) -> pa.DataType:
-        """The type in which values of a type without members are kept: a time as text, say.
+        """Return the type in which a primitive type is stored: text for a time of day, say.
 
         Records give bool, int32, int64, float32, float64, string, binary, decimal128, date32,
-        time64[us] and timestamp[us], in UTC or without a zone. The materializer converts, and a
+        time64[us] and timestamp[us], in UTC or without a zone. The compactor casts, and a
         value that would not survive exactly is a bad record.
         """
         return leaf
 
     def stored_range(self, leaf: pa.DataType) -> tuple[int, int] | None:
-        """The least and greatest raw value of a stored date or timestamp type, if it has limits."""
+        """Return the least and greatest raw value of a stored date or timestamp type, if any."""
         return None
 
     def can_widen(self, old: pa.DataType, new: pa.DataType) -> bool:
-        """Whether a column of one stored type can become another without a rewrite."""
+        """Return whether a column can go from one stored type to another without a rewrite."""
         if pa.types.is_decimal(old) and pa.types.is_decimal(new):
             return bool(old.scale == new.scale and old.precision < new.precision)
         return (old, new) in ((pa.int32(), pa.int64()), (pa.float32(), pa.float64()))
 
     def refuse_name(self, name: str) -> str | None:
-        """Why a column or struct member cannot have this name; None if it can."""
+        """Return why a column or struct member cannot have this name, or None if it can."""
         return None
 
     def refuse_rows(self, rows: pa.Table, layout: Layout) -> list[tuple[pa.ChunkedArray, str]]:
-        """Masks of the rows that the format would not give back as they are, each with why."""
+        """Return masks of the rows that would not read back unchanged, each with the reason."""
         return []
 
     def close(self) -> None:  # noqa: B027

@@ -116,7 +116,7 @@ def test_a_table_that_spark_set_to_keep_a_year_keeps_it(spark, tmp_path):
     assert spark.column(f"SELECT id FROM {theirs} VERSION AS OF {first}") == [0]
 
 
-def test_upkeep_leaves_deletion_vectors_that_are_in_use(spark, tmp_path):
+def test_maintenance_leaves_deletion_vectors_that_are_in_use(spark, tmp_path):
     lake = DeltaFolder(tmp_path)
     table, theirs = adopted(spark, lake, "'delta.enableDeletionVectors' = 'true'")
     commit(table, orders(range(100)))

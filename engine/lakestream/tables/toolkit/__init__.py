@@ -1,1 +1,1 @@
-"""What any sink, built in or not, may import beside `lakestream.tables.sink`."""
+"""Helpers that any sink, built in or from another package, may import beside `tables.sink`."""

@@ -1,4 +1,4 @@
-"""Puts decoded values into a table's types. A value is kept exactly, or its row is at fault."""
+"""Casts Arrow values to a table's types. A value is kept exactly, or its row gets an error."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias
@@ -15,6 +15,8 @@ Mask: TypeAlias = npt.NDArray[np.bool_]
 
 
 class CastError(NamedTuple):
+    """The rows that could not be cast for one reason. It is returned, not raised."""
+
     rows: Mask
     reason: str
 
@@ -23,19 +25,23 @@ _Result: TypeAlias = tuple[pa.Array, list[CastError]]
 
 
 def mask_of(condition: pa.Array) -> Mask:
-    """Null counts as false."""
+    """Convert a boolean array to a NumPy mask, in which null counts as false."""
     return np.asarray(condition.fill_null(False).to_numpy(zero_copy_only=False), dtype=bool)
 
 
 def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """Return a column as one contiguous array, copying only if it has several chunks."""
     if not isinstance(column, pa.ChunkedArray):
         return column
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
 class Caster:
-    """`refused` says why evolution did not make room at a path. With `discard`, values for which
-    the table has no column are left out instead of being faults."""
+    """Casts columns to a table's fields, within the sink's stored types and ranges.
+
+    `refused` says, by path, why schema evolution did not change a column; errors quote it. With
+    `discard`, a value for which the table has no column is dropped, and is no error.
+    """
 
     def __init__(
         self, sink: Sink, refused: Mapping[Path, str] | None = None, discard: bool = False
@@ -47,7 +53,7 @@ class Caster:
     def columns(
         self, given: Mapping[str, pa.Array], fields: Iterable[pa.Field], count: int, path: Path = ()
     ) -> tuple[list[pa.Array], list[CastError]]:
-        """One array for each field. What the arrays hold in a row at fault is unspecified."""
+        """Return an array for each field, and the errors. A failed row's values are arbitrary."""
         arrays, errors, unmatched = [], [], dict(given)
         for field in fields:
             column = unmatched.pop(field.name, None)
@@ -138,7 +144,7 @@ class Caster:
 
 
 def in_schema(rows: pa.Table, schema: pa.Schema, sink: Sink) -> pa.Table:
-    """Rows that are known to fit, in the order and spelling of types that a table reports."""
+    """Cast rows to exactly the order and types of `schema`. Raises `TypeError` if any fails."""
     given = dict(zip(rows.column_names, rows.columns, strict=True))
     arrays, errors = Caster(sink).columns(given, schema, len(rows))
     for error in errors:
@@ -148,7 +154,7 @@ def in_schema(rows: pa.Table, schema: pa.Schema, sink: Sink) -> pa.Table:
 
 
 def cast_or_null(array: pa.Array, type_: pa.DataType) -> pa.Array:
-    """Null where Arrow's checked cast refuses a value."""
+    """Cast an array, with null for each value that Arrow's checked cast refuses."""
     if pa.types.is_integer(array.type) and pa.types.is_decimal(type_):
         # Arrow judges this cast by the types alone.
         array = array.cast(pa.decimal128(20, 0))

@@ -1,4 +1,4 @@
-"""The columns that every table has, and walks over nested types."""
+"""The metadata columns that every table has, and helpers for walking nested Arrow types."""
 
 from collections.abc import Callable, Iterator
 
@@ -22,7 +22,7 @@ METADATA = pa.schema(
     ]
 )
 METADATA_NAMES = frozenset(METADATA.names)
-POSITION = (PARTITION, OFFSET, TIMESTAMP)
+POSITION = (PARTITION, OFFSET, TIMESTAMP)  # These identify the record that a row came from.
 DEAD_LETTERS = pa.schema([*METADATA, ("payload", pa.binary()), ("failure_reason", pa.string())])
 
 _PLAIN = {
@@ -34,7 +34,7 @@ _PLAIN = {
 
 
 def kind(type_: pa.DataType) -> str | None:
-    """ "struct", "list" or "map"; None for a type without members."""
+    """Return "struct", "list" or "map" for a nested type, and None for a primitive one."""
     if pa.types.is_struct(type_):
         return "struct"
     if pa.types.is_map(type_):
@@ -43,7 +43,7 @@ def kind(type_: pa.DataType) -> str | None:
 
 
 def members(type_: pa.DataType) -> list[pa.Field]:
-    """The members under the names that a `Path` gives them. A map's keys are not among them."""
+    """Return a type's members under the names that a `Path` uses. A map's key is left out."""
     match kind(type_):
         case "struct":
             return list(type_)
@@ -55,6 +55,7 @@ def members(type_: pa.DataType) -> list[pa.Field]:
 
 
 def with_members(type_: pa.DataType, fields: list[pa.Field]) -> pa.DataType:
+    """Return a nested type of the same kind with other members: the inverse of `members`."""
     match kind(type_):
         case "struct":
             return pa.struct(fields)
@@ -64,6 +65,7 @@ def with_members(type_: pa.DataType, fields: list[pa.Field]) -> pa.DataType:
 
 
 def leaves(type_: pa.DataType) -> Iterator[pa.DataType]:
+    """Yield the primitive types within a type, except those of map keys."""
     if kind(type_) is None:
         yield type_
     for member in members(type_):
@@ -71,16 +73,17 @@ def leaves(type_: pa.DataType) -> Iterator[pa.DataType]:
 
 
 def stored(type_: pa.DataType, sink: Sink) -> pa.DataType:
-    """The type of a new column. Its members are nullable, since its parents may be null."""
+    """Return the sink's type for a new column. Members are nullable, as a parent may be null."""
     return _mapped(type_, sink.stored_type, relax=True)
 
 
 def stored_schema(schema: pa.Schema, sink: Sink) -> pa.Schema:
+    """Apply `stored` to every column of a schema."""
     return pa.schema([pa.field(f.name, stored(f.type, sink), f.nullable) for f in schema])
 
 
 def plain_schema(schema: pa.Schema) -> pa.Schema:
-    """A table's columns, without the large types and the metadata that readers add."""
+    """Return a schema without the large types, view types and metadata that readers add."""
     return pa.schema(
         pa.field(f.name, _mapped(f.type, lambda leaf: _PLAIN.get(leaf, leaf), False), f.nullable)
         for f in schema
@@ -88,6 +91,7 @@ def plain_schema(schema: pa.Schema) -> pa.Schema:
 
 
 def dotted(path: Path) -> str:
+    """Format a path for an error message."""
     return repr(".".join(path)[:200])
 
 

@@ -1,4 +1,6 @@
-"""Which columns a table needs for a block of records, as far as the policy's switches allow.
+"""Plans the schema changes that a block of records needs, within the policy's evolution switches.
+
+The compactor calls `evolve`, and a sink receives the steps in `Table.evolve`.
 
 Invariants:
 - Only the newest registered schema drops, renames or reorders, so records of older versions can
@@ -28,15 +30,17 @@ Fields = list[pa.Field]
 
 @dataclass(frozen=True)
 class Evolved:
+    """The result of `evolve`: the new schema, and the steps that lead to it."""
+
     schema: pa.Schema
     steps: list[Step]
     lineage: Lineage
     runs: list[Run]  # With their columns named as in `schema`.
-    refused: dict[Path, str]
+    refused: dict[Path, str]  # Why a change that the records need was not made.
 
 
 def named_columns(layout: Layout) -> dict[str, str]:
-    """The columns that a layout needs, each with the policy's field that names it."""
+    """Return the columns that a layout needs, each with the policy field that names it."""
     return {
         **{field.column: "table.sortBy" for field in layout.sort_by},
         **{field.column: "table.partitionBy" for field in layout.partition_by},
@@ -45,6 +49,7 @@ def named_columns(layout: Layout) -> dict[str, str]:
 
 
 def superseded(run: Run, lineage: Lineage) -> bool:
+    """Return whether a run was written with an older schema than the table has already seen."""
     # Versions start again when a subject is deleted for good; ids do not.
     return (
         run.version is not None
@@ -60,7 +65,7 @@ def evolve(
     policy: EffectivePolicy,
     sink: Sink,
 ) -> Evolved:
-    """`table` is None for a table that is yet to be made."""
+    """Plan how the table's schema must change for `runs`. `table` is None for a new table."""
     planner = _Planner(table is None, policy, sink)
     before = list(table or ())
     lineage, renames = planner.advance_lineage(lineage, runs, {field.name for field in before})
@@ -110,6 +115,7 @@ class _Planner:
         self.refused: dict[Path, str] = {}
 
     def reserve(self, fields: Fields, path: Path = ()) -> None:
+        """Record existing dotted paths, so that no new field is spelled like one of them."""
         for field in fields:
             at = self._dotted_paths[".".join((*path, field.name))] = (*path, field.name)
             self.reserve(members(field.type), at)
@@ -117,7 +123,7 @@ class _Planner:
     def advance_lineage(
         self, lineage: Lineage, runs: Sequence[Run], existing: set[str]
     ) -> tuple[Lineage, dict[str, str]]:
-        """The lineage after these runs, and the columns to rename."""
+        """Return the lineage after these runs, and the columns to rename."""
         version, schema_id = lineage.version, lineage.schema_id
         fields, renamed = dict(lineage.fields), dict(lineage.renamed)
         for run in sorted((r for r in runs if r.version), key=lambda r: r.version or 0):
@@ -157,7 +163,7 @@ class _Planner:
                 renamed[name] = column
 
     def grow(self, fields: Fields, incoming: Fields, path: Path, adding: bool) -> Fields:
-        # The first schema that a table sees is no change.
+        # A table's first columns are not an evolution, so no switch applies to them.
         first = not path and not fields
         grown = {field.name: field for field in fields}
         for field in incoming:
@@ -176,7 +182,7 @@ class _Planner:
         return list(grown.values())
 
     def _new_type(self, field: pa.Field, path: Path) -> pa.DataType | None:
-        """None if the sink cannot name the field, or any of its members."""
+        """Return None if the sink refuses the field's name, or the names of all its members."""
         why = self._sink.refuse_name(field.name)
         if self._dotted_paths.setdefault(".".join(path), path) != path:
             why = "a nested field and a name with dots would be spelled alike"
@@ -209,7 +215,7 @@ class _Planner:
         return old
 
     def shrink(self, fields: Fields, newest: pa.Schema, lineage: Lineage) -> Fields:
-        """A column that no registered schema gave is not the schema's to drop."""
+        """Drop what the newest schema lacks, but no column that a registered schema never had."""
         kept = []
         for field in fields:
             if field.name in self._pinned or field.name not in lineage.fields:

@@ -1,18 +1,21 @@
-"""Finds the rows whose key is one of a given set. Null equals null."""
+"""Finds the rows whose key is in a given set, as `Table.lookup` must. Null equals null."""
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 
 def comparable(values: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Arrow neither hashes nor sorts extension types, such as UUIDs; their storage it does."""
+    """Unwrap an extension type such as UUID, which Arrow can neither hash nor sort."""
     if isinstance(values.type, pa.BaseExtensionType):
         return pa.chunked_array([c.storage for c in values.chunks], values.type.storage_type)
     return values
 
 
 class KeySet:
-    """Each column is numbered by its distinct values, and the numbers are folded pair by pair."""
+    """A set of keys, given as a table of one or more columns, against which rows are tested.
+
+    Each column's distinct values are numbered, and the numbers are combined one column at a time.
+    """
 
     def __init__(self, keys: pa.Table) -> None:
         self._columns = {name: comparable(keys[name]) for name in keys.column_names}
@@ -33,7 +36,7 @@ class KeySet:
         return codes
 
     def holds(self, rows: pa.Table) -> pa.ChunkedArray:
-        """For each row, whether its key is in the set."""
+        """Return, for each row, whether its key is in the set."""
         return self._codes(rows).is_valid()
 
 

@@ -6,35 +6,39 @@ from collections.abc import Hashable
 from lakestream.api.units import KIB
 from lakestream.tables.toolkit.files import DAY_MS
 
-# This many files of a size become one, so that a row is rewritten log(n) times.
+# Compact this many files of one size tier at a time, so that a row is rewritten log(n) times.
 FAN_IN = 8
 _TINY_FILE = 64 * KIB
 
 
 def tier(count: int) -> int:
+    """Return the size tier of a count. Each tier is `FAN_IN` times as large as the last."""
     return max(0, count.bit_length() - 1) // (FAN_IN.bit_length() - 1)
 
 
 def file_tier(size: int) -> int:
+    """Return the size tier of a file of this many bytes."""
     return tier(size // _TINY_FILE)
 
 
 def row_cutoffs(retention_ms: int) -> tuple[int, int]:
-    """In microseconds: the oldest time to keep, and the age at which a file is rewritten for it.
+    """Return two times in microseconds: rows before the first have expired, and a file is due for a
+    rewrite once it has a row before the second.
 
-    Without that slack, the file at the edge would be rewritten at every upkeep.
+    Without that slack, every maintenance run would rewrite the file that spans the cutoff.
     """
     cutoff = max(0, int(time.time() * 1000) - retention_ms)
     return cutoff * 1000, (cutoff - min(retention_ms // 10, DAY_MS)) * 1000
 
 
 class MaintenanceSchedule:
-    """When a sink last did each occasional job. A table is loaded anew too often to remember."""
+    """Remembers when each periodic job last ran. Keep it on the `Sink`, as tables get reloaded."""
 
     def __init__(self) -> None:
         self._done: dict[Hashable, float] = {}
 
     def is_due(self, job: Hashable, seconds: float) -> bool:
+        """Return whether the job has never run in this process, or last ran `seconds` ago."""
         return job not in self._done or time.monotonic() - self._done[job] >= seconds
 
     def mark_done(self, job: Hashable) -> None:

@@ -1,4 +1,4 @@
-"""Row order for sinks that write their own files. NaN is greater than every number."""
+"""Sorts and merges rows, for sinks that write their own files. NaN sorts above every number."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -12,12 +12,15 @@ from lakestream.tables.toolkit.keys import comparable
 
 
 class SortKey(NamedTuple):
+    """One term of a sort order."""
+
     path: tuple[int, ...]  # the position of a column, then of its struct members
     descending: bool
     nulls_first: bool
 
 
 def member(rows: pa.Table, path: Sequence[int]) -> pa.ChunkedArray:
+    """Return the column or struct member that these positions lead to."""
     column = rows.column(path[0])
     return pc.struct_field(column, list(path[1:])) if path[1:] else column
 
@@ -38,11 +41,12 @@ def _sort_indices(rows: pa.Table, keys: Sequence[SortKey]) -> pa.Array:
 
 
 def sort_rows(rows: pa.Table, keys: Sequence[SortKey]) -> pa.Table:
+    """Return the rows in the order of `keys`, or unchanged if there are none."""
     return rows.take(_sort_indices(rows, keys)) if keys else rows
 
 
 def merge_sorted(runs: Sequence[Iterator[pa.Table]], keys: Sequence[SortKey]) -> Iterator[pa.Table]:
-    """One sorted sequence from several, holding little more than a piece of each."""
+    """Merge sorted runs into one, holding little more than one piece of each in memory."""
     waiting: dict[int, pa.Table] = {}
     low = list(range(len(runs)))
     while True:
@@ -64,7 +68,7 @@ def merge_sorted(runs: Sequence[Iterator[pa.Table]], keys: Sequence[SortKey]) ->
 
 
 def newest_rows(best: pa.Table, pieces: Iterable[pa.Table], limit: int) -> pa.Table:
-    """The `limit` newest rows of `best` and `pieces`, newest first."""
+    """Return the `limit` newest rows of `best` and `pieces`, in the order of `Table.newest`."""
     names = best.column_names
     keys = [SortKey((names.index(n),), True, False) for n in (TIMESTAMP, OFFSET) if n in names]
     for piece in pieces:

@@ -1,4 +1,4 @@
-"""A value is kept exactly, or its row is at fault."""
+"""`Caster` keeps a value exactly, or reports an error for its row."""
 
 from datetime import date, datetime, time
 from decimal import Decimal
@@ -62,13 +62,11 @@ INT, LONG = pa.int32(), pa.int64()
         (pa.list_(LONG), LONG, [([1], BAD), (None, None)]),
     ],
 )
-def test_fitting(given, wanted, cases):
+def test_a_value_is_cast_exactly_or_its_row_fails(given, wanted, cases):
     # A slice, since offsets into nested arrays are easy to forget.
     column = pa.array([cases[-1][0], *(value for value, _ in cases)], given)[1:]
-    (array,), faults = Caster(SINK).columns({"c": column}, [pa.field("c", wanted)], len(cases))
-    bad = np.logical_or.reduce([np.zeros(len(cases), bool), *(fault.rows for fault in faults)])
+    (array,), errors = Caster(SINK).columns({"c": column}, [pa.field("c", wanted)], len(cases))
+    bad = np.logical_or.reduce([np.zeros(len(cases), bool), *(error.rows for error in errors)])
     assert array.type == wanted
-    found = [
-        BAD if at_fault else value for at_fault, value in zip(bad, array.to_pylist(), strict=True)
-    ]
+    found = [BAD if failed else value for failed, value in zip(bad, array.to_pylist(), strict=True)]
     assert found == [expected for _, expected in cases]

@@ -1,1 +1,1 @@
-"""The CLICKHOUSE sink."""
+"""The ClickHouse sink, which writes MergeTree tables over the HTTP interface."""

@@ -1,4 +1,4 @@
-"""A policy's layout as the clauses of a MergeTree table."""
+"""Turns a schema and a policy's layout into the DDL of a MergeTree table."""
 
 import re
 import secrets
@@ -49,7 +49,7 @@ _FINAL_SPANS_PARTITIONS = (26, 3)
 
 
 class TableComment(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
-    """The table's comment. The server rewrites expressions, so a layout is compared with this."""
+    """The claim and layout, kept as the table's comment since the server rewrites expressions."""
 
     claim: str = msgspec.field(name="lakestream")
     partition_by: tuple[PartitionField, ...] = ()
@@ -89,7 +89,7 @@ def time_to_live(retention_ms: int) -> str:
 
 
 def ttl_of(engine_full: str) -> str:
-    """The table's TTL, with its quoted names and texts emptied; empty if it has none."""
+    """Return a table's TTL expression with quoted names and texts emptied, or "" if it has none."""
     found = re.search(" TTL (.*?)( SETTINGS |$)", _QUOTED.sub("''", engine_full))
     return found[1] if found else ""
 
@@ -99,12 +99,12 @@ def is_own_ttl(ttl: str) -> bool:
 
 
 def is_plain_age(ttl: str) -> bool:
-    """Whether the TTL only adds an interval to `__timestamp`, so that a row's time decides it."""
+    """Return whether the TTL only adds an interval to `__timestamp`, so a row's time decides."""
     return bool(_PLAIN_AGE.fullmatch(ttl))
 
 
 def fence() -> str:
-    """A column that stores nothing, and that no other table has.
+    """Define a column that stores nothing, and whose name no other table has.
 
     An insert that names it fails on any table but the one that it was meant for.
     """
@@ -112,6 +112,7 @@ def fence() -> str:
 
 
 def check_partitions(layout: Layout, server: Server) -> None:
+    """Refuse to partition a keyed table outside its key, where FINAL would then be wrong."""
     outside = [field.column for field in layout.partition_by if field.column not in layout.key]
     if layout.key and outside and (version := server.version) < _FINAL_SPANS_PARTITIONS:
         raise TableUnusable(
@@ -122,7 +123,7 @@ def check_partitions(layout: Layout, server: Server) -> None:
 
 
 def definition(schema: pa.Schema, layout: Layout, claim: str, properties: Mapping[str, str]) -> str:
-    """What follows the name in CREATE TABLE."""
+    """Return what follows the table's name in CREATE TABLE."""
     schema = pa.schema(_for_keys(field, layout) for field in schema)
     columns = [column(field, layout.compression) for field in schema]
     engine, settings = "MergeTree", {"allow_nullable_key": "1", **_settings(properties)}
@@ -214,7 +215,7 @@ def _settings(properties: Mapping[str, str]) -> dict[str, str]:
 
 
 def with_all_members(old: pa.DataType, new: pa.DataType) -> pa.DataType:
-    """`new`, and the members that only `old` has."""
+    """Return `new`, with the members added that only `old` has."""
     if kind(old) is None or kind(old) != kind(new):
         return new
     before = {member.name: member for member in members(old)}

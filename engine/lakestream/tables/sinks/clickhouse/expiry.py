@@ -1,4 +1,4 @@
-"""Row retention on a keyed table.
+"""Applies row retention to a keyed table, with mutations.
 
 A TTL cannot do it. The server applies one part by part, so it may remove a key's newest version, or
 its deletion, while an earlier version remains, and FINAL then shows that one again.
@@ -14,7 +14,7 @@ from lakestream.tables.toolkit.files import DAY_MS
 
 
 def period_ms(retention_ms: int) -> int:
-    """The cutoff moves in steps of this size, since each step rewrites the parts that it meets."""
+    """Return the step in which the cutoff moves. Each step rewrites the parts that it touches."""
     return max(1, min(retention_ms // 10, DAY_MS))
 
 
@@ -23,7 +23,7 @@ def older_than(timestamp_ms: int) -> str:
 
 
 def is_past(server: Server, ttl: str, timestamp_ms: int, declared: str) -> bool:
-    """Whether a row of this time has expired under a TTL that names no other column.
+    """Return whether a row of this time has expired under a TTL that names no other column.
 
     `declared` is the type of `__timestamp`, whose zone says when a day begins.
     """
@@ -33,7 +33,7 @@ def is_past(server: Server, ttl: str, timestamp_ms: int, declared: str) -> bool:
 
 
 def expire_rows(server: Server, table: str, key: Sequence[str], retention_ms: int) -> None:
-    """Deletes what the expired rows have replaced, and only when that is done, those rows."""
+    """Delete the versions that expired rows have replaced, and only then the expired rows."""
     cutoff = server.now_ms() - retention_ms
     cutoff = max(0, cutoff - cutoff % period_ms(retention_ms))
     expired = older_than(cutoff)

@@ -1,7 +1,7 @@
-"""The table `__lakestream_offsets`, which says how far each table of a database has been filled.
+"""Keeps the committed offsets of a database's tables in its table `__lakestream_offsets`.
 
-The rows are elsewhere, and can go without it: by a TRUNCATE, or the restore of an older backup. So
-with the offsets goes a witness, by which the rows are recognised.
+A TRUNCATE or the restore of an older backup removes rows and leaves the offsets. So each commit
+also stores a witness, which shows later whether the table still has the committed rows.
 """
 
 from collections.abc import Collection
@@ -25,7 +25,7 @@ _FIRST_BLOCK, _LAST_BLOCK = (f"toInt64(splitByChar('_', {{}})[{n}])" for n in (2
 
 
 class Witness(msgspec.Struct, frozen=True, rename="camel"):
-    """The table as the last commit of rows left it, and that commit's row that expires last."""
+    """Identifies the table's parts after a commit of rows, and that commit's last row to expire."""
 
     version: int
     uuid: str
@@ -57,7 +57,7 @@ class Witnesses:
             self._parts = f"SELECT part_name AS {_PART} FROM {index}"
 
     def take(self, rows: pa.Table, version: int, earlier_ms: int) -> Witness:
-        """To be called once `rows` are inserted."""
+        """Return the witness of `rows`, which must already be inserted."""
         times = rows[TIMESTAMP].cast(pa.int64())
         at = pc.index(times, pc.max(times)).as_py()
         last_block = _LAST_BLOCK.format(_PART)
@@ -68,7 +68,7 @@ class Witnesses:
         )
 
     def confirm(self, witness: Witness) -> bool:
-        """Whether the table has some of the parts that it had, or else has the row.
+        """Return whether the table still has some of the witness's parts, or else its row.
 
         So deleting some rows or partitions is no loss, and nor is the restore of a whole backup.
         """
@@ -81,12 +81,14 @@ class Witnesses:
 
 
 class Committed(NamedTuple):
+    """A source's offsets, with the newest witness that was stored beside them."""
+
     offsets: Offsets
     witness: Witness | None
 
 
 class OffsetsTable:
-    """One table's rows of `__lakestream_offsets`."""
+    """Reads and writes one table's rows of `__lakestream_offsets`."""
 
     def __init__(self, server: Server, name: TableIdentifier) -> None:
         self._server = server

@@ -1,4 +1,4 @@
-"""ClickHouse's HTTP interface, and the quoting of all that users have named."""
+"""Talks to ClickHouse's HTTP interface, and quotes the names and texts that come from users."""
 
 import json
 import re
@@ -25,7 +25,7 @@ _PROBE_SECONDS = 300
 _SERVER_NAME = "SELECT concat(displayName(), ' (', hostName(), ', ', toString(serverUUID()), ')')"
 _IN_THE_CLOUD = "SELECT 1 FROM system.settings WHERE name = 'cloud_mode' AND value = '1'"
 
-# A user's profile may set these otherwise.
+# The sink relies on these, so they are sent with every query: a user's profile may differ.
 _SETTINGS = {
     "async_insert": 0,
     "final": 0,
@@ -57,7 +57,7 @@ def _escaped(text: str) -> str:
 
 
 def arrow_stream(rows: pa.Table) -> bytes:
-    """One batch, so that the server makes one block of it."""
+    """Serialize rows as a single Arrow batch, so that the server makes one block of them."""
     out = pa.BufferOutputStream()
     options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
     with pa.ipc.new_stream(out, rows.schema, options=options) as writer:
@@ -66,7 +66,7 @@ def arrow_stream(rows: pa.Table) -> bytes:
 
 
 class Server:
-    """Connects at the first call, and is shared by threads."""
+    """A client for one ClickHouse server. It connects at the first call, and threads share it."""
 
     def __init__(self, connection: Mapping[str, str]) -> None:
         self._connection = connection
@@ -86,7 +86,7 @@ class Server:
         return int(now)
 
     def check_single_server(self, *, at_once: bool = False) -> None:
-        """Raises if new connections reach different servers. Looks only every few minutes."""
+        """Raise if new connections reach different servers. It probes only every few minutes."""
         if not at_once and time.monotonic() < self._probe_due:
             return
         with self._connected() as client:

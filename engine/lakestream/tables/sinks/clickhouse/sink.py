@@ -1,4 +1,4 @@
-"""A ClickHouse server as a catalog of tables: a namespace is a database."""
+"""The entry point of the ClickHouse sink, which loads and creates tables."""
 
 import pyarrow as pa
 
@@ -11,7 +11,7 @@ from lakestream.tables.sinks.clickhouse.server import Server, identifier, litera
 from lakestream.tables.sinks.clickhouse.table import ClickHouseTable, TableState
 from lakestream.tables.toolkit.maintenance import MaintenanceSchedule
 
-_DAY = 86_400_000_000
+_DAY = 86_400_000_000  # microseconds
 _DAY_1900, _DAY_2300 = -25_567, 120_530
 _MAX_NAME_BYTES = 1024
 # Names that MergeTree keeps for columns and subcolumns of its own. It accepts a column with one of
@@ -23,6 +23,8 @@ _RESERVED = (
 
 
 class ClickHouseSink(Sink):
+    """Treats one ClickHouse server as a catalog, in which a namespace is a database."""
+
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
         self._server = Server(connection.values)

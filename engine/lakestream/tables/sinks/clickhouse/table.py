@@ -1,4 +1,4 @@
-"""One ClickHouse table.
+"""Commits rows and offsets to a ClickHouse table, and alters the table.
 
 There are no transactions, so exactly-once rests on these things:
 - Rows are inserted under the change's token, and the server drops an insert that it has seen.
@@ -7,7 +7,7 @@ There are no transactions, so exactly-once rests on these things:
   later than the server's memory of tokens.
 - An insert names the table's fence column, so one that stalls after that check cannot land in a
   table that has taken this one's place.
-- Offsets count only while the table bears out their witness.
+- Offsets count only while the table still confirms their witness.
 """
 
 import base64
@@ -73,6 +73,8 @@ class TableState(NamedTuple):
 
 
 class ClickHouseTable(sink.Table):
+    """A MergeTree table that receives a stream, or a ReplacingMergeTree if it has a key."""
+
     def __init__(
         self,
         server: Server,
@@ -136,6 +138,7 @@ class ClickHouseTable(sink.Table):
         return committed
 
     def _check_witness(self, witness: Witness | None) -> None:
+        """Raise `TableUnusable` if committed rows are gone, and no TTL or retention explains it."""
         if witness is None or self._witnesses.confirm(witness):
             return
         # A restored table is known only by the last commit's row.
@@ -156,13 +159,13 @@ class ClickHouseTable(sink.Table):
             )
 
     def _expired_before_ms(self) -> int:
-        """Rows up to this time may have gone by the retention, as it is or ever was."""
+        """Return the time up to which this or an earlier retention may have removed rows."""
         comment, now = self._comment or TableComment(""), self._server.now_ms()
         ages = (comment.row_retention_ms, self._layout.row_retention_ms)
         return max([comment.expired_before_ms or -(2**63), *(now - age for age in ages if age)])
 
     def replace(self, schema: pa.Schema, layout: Layout, claim: str) -> None:
-        """Exchanges the table with an empty spare, which also stands for the right to do so.
+        """Exchange the table with an empty spare table, which also serves as a lock.
 
         Each worker makes its spare, drops those of all others, and only then checks the table.
         So one that stalls after its check has lost its spare before a successor can go on.
@@ -287,7 +290,7 @@ class ClickHouseTable(sink.Table):
         return int(count)
 
     def upkeep(self) -> None:
-        """The server merges parts and applies a TTL by itself. A crash may leave a spare."""
+        """Drop spares that a crash left, and expire keyed rows. The server does the rest itself."""
         self._drop_spares()
         self.arrange()  # A table that gets no rows must have its retention too.
         key, retention_ms = self._layout.key, self._layout.row_retention_ms
@@ -355,7 +358,7 @@ class ClickHouseTable(sink.Table):
             raise CommitConflict("the table was altered meanwhile")
 
     def _check_engine(self) -> None:
-        """A table of another's making may merge rows away, or keep what it should replace."""
+        """Refuse an engine that would merge rows away, or keep rows that it should replace."""
         engine = self._state.engine.removeprefix("Replicated").removeprefix("Shared")
         if not self._layout.key:
             # A CDC stream may learn its key only from its records; it is checked again then.
@@ -377,7 +380,7 @@ def _with_flag(rows: pa.Table, name: str, value: int) -> pa.Table:
 
 
 def _versioned(rows: pa.Table, deletes: pa.Table | None, version: int) -> pa.Table:
-    """A deletion is a row with the key and a flag. Its nulls become the columns' defaults."""
+    """Add the version, and deletions as flagged rows, whose nulls become the columns' defaults."""
     parts = [_with_flag(rows, DELETED, 0)]
     if deletes is not None and len(deletes):
         given = dict(zip(deletes.column_names, deletes.columns, strict=True))

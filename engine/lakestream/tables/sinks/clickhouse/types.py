@@ -1,8 +1,8 @@
-"""Arrow types as ClickHouse types, and back.
+"""Converts types between Arrow and ClickHouse.
 
-- A list, map or struct cannot be null there: a null one is stored empty.
+- A list, map or struct cannot be null in ClickHouse: a null one is stored empty.
 - Text and bytes are both `String`, so a column's comment says which of its strings are bytes.
-- A dot in a name means nesting there, so it is stored as `%2E`, as ClickHouse's JSON type does.
+- A dot in a name means nesting, so it is stored as `%2E`, as ClickHouse's JSON type does.
 """
 
 import json
@@ -52,6 +52,7 @@ def quoted(name: str) -> str:
 
 
 def declaration(field: pa.Field) -> str:
+    """Return the ClickHouse type of a field."""
     type_ = field.type
     match kind(type_):
         case "struct":
@@ -66,6 +67,7 @@ def declaration(field: pa.Field) -> str:
 
 
 def comment(type_: pa.DataType) -> str:
+    """Return the column comment that says which of a type's strings are bytes."""
     paths = list(_bytes_paths(type_, ()))
     if not paths:
         return ""
@@ -82,7 +84,7 @@ def _bytes_paths(type_: pa.DataType, path: Path) -> Iterator[Path]:
 
 
 def parse(name: str, declared: str, comment: str) -> pa.Field | None:
-    """None for a type that this sink never declares."""
+    """Convert a column to an Arrow field, or to None if this sink never declares its type."""
     paths: set[Path] = {()} if comment == _BYTES else set()
     try:
         if comment.startswith(f"{_BYTES} [["):
@@ -141,7 +143,7 @@ def _unescaped(name: str) -> str:
 
 
 def reshaped(array: pa.Array, type_: pa.DataType, naming: Callable[[str], str]) -> pa.Array:
-    """The values in `type_`, members matched by position, with nothing left under a null."""
+    """Cast to `type_`, matching members by position, and emptying what lies under a null."""
     mask = array.is_null() if array.null_count else None
     match kind(type_):
         case "struct":

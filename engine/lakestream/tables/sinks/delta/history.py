@@ -1,4 +1,4 @@
-"""What a Delta table's log tells of commits that other engines have undone.
+"""Reads a Delta table's log to detect commits that another engine has undone.
 
 A RESTORE leaves application transactions as they are, and so does the loss of any commit but the
 newest. Spark can cause such a loss on S3, where it writes a log entry without a condition. So the
@@ -18,14 +18,14 @@ EMPTIED = "lakestream.emptied"  # marks the first of a rebuild's two commits
 _LINK = "lakestream.link"
 # Each load reads this many entries before the last commit of rows.
 _RECENT_VERSIONS = 10
-# This often, all entries are read that were younger than this at the last such reading.
+# An audit runs this often, and reads every entry that was younger than this at the last audit.
 _AUDIT_MS = 3_600_000
 
 CommitInfo = dict[str, Any]
 
 
 class ChainLink(msgspec.Struct, frozen=True, rename="camel"):
-    """What a commit notes in its commit info."""
+    """What each of our commits records in its commit info."""
 
     version: int  # the one it asked for; delta-rs may move an OPTIMIZE to a later one
     follows: int | None  # `version` of the link before; None starts a chain
@@ -36,6 +36,7 @@ class ChainLink(msgspec.Struct, frozen=True, rename="camel"):
 def commit_options(
     transactions: Mapping[str, int] | None = None, metadata: dict[str, str] | None = None
 ) -> dict[str, Any]:
+    """Return the keyword arguments for a delta-rs commit with no retries and no log cleanup."""
     listed = [Transaction(name, value) for name, value in (transactions or {}).items()]
     return {
         "commit_properties": CommitProperties(
@@ -46,7 +47,7 @@ def commit_options(
 
 
 class CommitChain:
-    """The end of a table's chain, to which a writer adds its commits."""
+    """Tracks the last link of a table's chain, and adds a link to each new commit."""
 
     def __init__(self, last: ChainLink | None = None, overwritten: int | None = None) -> None:
         self.last = last
@@ -54,7 +55,7 @@ class CommitChain:
 
     @classmethod
     def read(cls, handle: deltalake.DeltaTable, last_commit: int | None) -> Self:
-        """`advance` is the version of the last commit of rows."""
+        """Read and check the chain. `last_commit` is the version of the last commit of rows."""
         recent = (handle.version() if last_commit is None else last_commit) - _RECENT_VERSIONS
         entries, now = _since(handle, recent), _now_ms()
         last = next(_links(entries), None)
@@ -83,7 +84,7 @@ class CommitChain:
         transactions: Mapping[str, int] | None = None,
         metadata: Mapping[str, str] | None = None,
     ) -> Iterator[dict[str, Any]]:
-        """Gives the options for at most one commit through `handle`."""
+        """Yield the options for at most one commit through `handle`."""
         version = handle.version() + 1
         link = ChainLink(version, None, version, _now_ms())
         if self.last:
@@ -95,7 +96,7 @@ class CommitChain:
 
 
 def rolled_back(handle: deltalake.DeltaTable, last_commit: int) -> bool | None:
-    """Whether the table went back to before that version; None if the log no longer tells."""
+    """Return whether the table went back to before that version, or None if the log can't tell."""
     entries, version = _since(handle, last_commit + 1), handle.version()
     for entry in entries:
         if not last_commit < entry["version"] <= version:

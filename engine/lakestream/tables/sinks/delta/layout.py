@@ -1,4 +1,4 @@
-"""A policy's layout as a Delta table's partition columns and properties."""
+"""Turns a policy's layout into a Delta table's partition columns and properties."""
 
 import json
 import re
@@ -52,14 +52,14 @@ def _declared(layout: Layout, catalog: Mapping[str, str]) -> dict[str, str]:
 def initial_properties(
     properties: Mapping[str, str], layout: Layout, catalog: Mapping[str, str]
 ) -> dict[str, str]:
-    """The properties to set on a new table, or on an emptied one that has these."""
+    """Return the properties to set on a new table, or on an emptied one that has `properties`."""
     return {**_DEFAULTS, **_settings(properties, layout, catalog)}
 
 
 def layout_updates(
     properties: Mapping[str, str], partitions: list[str], layout: Layout, catalog: Mapping[str, str]
 ) -> dict[str, str]:
-    """The properties to set on a table that keeps its rows."""
+    """Return the properties to change on a table that keeps its rows."""
     wanted = [field.column for field in layout.partition_by]
     if wanted != partitions and (wanted or _PARTITION_BY in _declared_before(properties)):
         raise TableUnusable(
@@ -72,7 +72,7 @@ def layout_updates(
 def _settings(
     properties: Mapping[str, str], layout: Layout, catalog: Mapping[str, str]
 ) -> dict[str, str]:
-    """Only what is or was declared is touched; delta-rs unsets no property."""
+    """Touch only what is or was declared. delta-rs cannot unset a property, so it is reset."""
     before, declared = _declared_before(properties), _declared(layout, catalog)
     withdrawn = {name: _DEFAULTS[name] for name in before if name in _DEFAULTS}
     return withdrawn | retention.restored_durations(properties, before, declared) | declared

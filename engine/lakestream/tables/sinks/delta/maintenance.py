@@ -1,4 +1,4 @@
-"""Upkeep of a Delta table, decided from the sizes and statistics of its files.
+"""Maintains a Delta table, deciding what is due from the sizes and statistics of its files.
 
 Checkpoints are written by delta-rs after every tenth commit.
 """
@@ -56,7 +56,7 @@ def _timestamp(microseconds: int) -> str:
 
 
 def newest_predicate(handle: deltalake.DeltaTable, limit: int) -> str | None:
-    """A predicate that at least the `limit` newest rows satisfy, and most files do not."""
+    """Return a predicate that the `limit` newest rows satisfy, and that skips most files."""
     if handle.protocol().min_reader_version > 2 and "deletionVectors" in str(handle.protocol()):
         return None  # Row counts would include deleted rows.
     dated = [(file.oldest, file.rows or 0) for file in _files(handle) if file.oldest is not None]
@@ -79,6 +79,7 @@ def maintain(
     schedule: MaintenanceSchedule,
     chain: CommitChain,
 ) -> None:
+    """Run what is due: row expiry, OPTIMIZE, VACUUM and log cleanup."""
     metadata, files = handle.metadata(), _files(handle)
     writing = layouts.writer_properties(layout)
     hourly = schedule.is_due((metadata.id, "hourly"), HOUR_MS / 1000)
@@ -113,7 +114,7 @@ def maintain(
 
 
 def _delete_unused_files(handle: deltalake.DeltaTable, storage: TableStorage) -> None:
-    """Deletes the table's files that were replaced, or that a failed commit left.
+    """Delete the table's files that were replaced, or that a failed commit left.
 
     The full VACUUM of delta-rs only names them here. It would also delete all else that it finds,
     such as the Iceberg metadata that UniForm and XTable keep in `metadata/`.
@@ -130,7 +131,7 @@ def _delete_unused_files(handle: deltalake.DeltaTable, storage: TableStorage) ->
 
 
 def _merge_size(files: list[_File], target: int) -> int | None:
-    """OPTIMIZE rewrites every file under the size it is given, so it gets the least that helps."""
+    """Pick the least target size that helps, since OPTIMIZE rewrites every file below it."""
     tiers = defaultdict(list)
     for file in files:
         if 2 * file.size < target:

@@ -1,4 +1,4 @@
-"""How long a Delta table keeps replaced files and log entries, as its properties say."""
+"""Reads and sets the properties that say how long a Delta table keeps old files and log entries."""
 
 import json
 import math
@@ -14,7 +14,7 @@ LOG_RETENTION = "delta.logRetentionDuration"
 _DELTA_DEFAULTS = {FILE_RETENTION: "interval 7 days", LOG_RETENTION: "interval 30 days"}
 # Release 0.1.0 set both properties to exactly this when nothing was declared.
 _FIRST_DEFAULT = "interval 86400000 milliseconds"
-_DISPLACED = "lakestream.displaced"  # the table's own values, while declared ones stand for them
+_DISPLACED = "lakestream.displaced"  # the table's own values, which declared ones replaced
 
 _UNIT_MS = {"millisecond": 1, "second": 1000, "minute": 60_000, "hour": 3_600_000}
 _UNIT_MS |= {"day": DAY_MS, "week": 7 * DAY_MS}
@@ -28,6 +28,7 @@ def _interval(milliseconds: int) -> str:
 
 
 def duration_ms(properties: Mapping[str, str], name: str) -> int:
+    """Parse a retention property, or Delta's default for it, as Spark does."""
     text = properties.get(name, _DELTA_DEFAULTS[name])
     if not _AS_SPARK_READS.fullmatch(text):
         raise TableUnusable(f"the table property {name} must read like 'interval 7 days'")
@@ -41,7 +42,7 @@ def check_durations(properties: Mapping[str, str]) -> None:
 
 
 def normalized(properties: Mapping[str, str]) -> dict[str, str]:
-    """The durations that delta-rs would misread, spelled so that it does not.
+    """Return the durations that delta-rs would misread, in a spelling that it reads correctly.
 
     It silently takes its default for '365 days', and one week for 'interval 1 week 2 days'.
     """
@@ -55,7 +56,7 @@ def normalized(properties: Mapping[str, str]) -> dict[str, str]:
 
 
 def for_age(milliseconds: int) -> dict[str, str]:
-    """The properties that keep every version readable for this long."""
+    """Return the properties that keep every version readable for this long."""
     # A writer that slept past the log's retention could commit a version that had been removed.
     return {
         FILE_RETENTION: _interval(milliseconds),
@@ -66,7 +67,7 @@ def for_age(milliseconds: int) -> dict[str, str]:
 def restored_durations(
     properties: Mapping[str, str], before: Collection[str], now: Collection[str]
 ) -> dict[str, str]:
-    """The properties to set so that a duration that is not declared is the table's, or Delta's.
+    """Return the properties that reset an undeclared duration to the table's own, or Delta's.
 
     `before` and `now` name the properties that were declared, and those that are.
     """

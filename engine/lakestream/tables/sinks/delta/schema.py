@@ -1,4 +1,4 @@
-"""Steps of evolution, applied to an Arrow schema."""
+"""Applies steps of schema evolution to a Delta table's Arrow schema."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,7 @@ from lakestream.tables.toolkit.columns import members, with_members
 
 
 def apply_step(schema: pa.Schema, step: Step) -> pa.Schema:
-    """New columns come last: Delta adds nowhere else."""
+    """Return the schema after one step. New columns come last, as Delta adds nowhere else."""
     row = pa.field("", pa.struct(schema))
     if isinstance(step, AddColumn):
         row = _edited(row, step.parent, lambda f: f.with_type(pa.struct([*f.type, step.column])))

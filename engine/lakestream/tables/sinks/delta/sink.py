@@ -1,4 +1,4 @@
-"""Delta tables at <warehouse>/<namespace>/<name>."""
+"""The entry point of the Delta sink, which loads and creates tables by path."""
 
 from collections.abc import Mapping
 
@@ -20,6 +20,8 @@ _NULL_PARTITIONS = ["", "__HIVE_DEFAULT_PARTITION__"]
 
 
 class DeltaSink(Sink):
+    """Keeps each Delta table at <warehouse>/<namespace>/<name>."""
+
     def __init__(self, connection: ClusterConnection) -> None:
         super().__init__(connection)
         self._schedule = MaintenanceSchedule()
@@ -74,7 +76,7 @@ class DeltaSink(Sink):
         layout: Layout,
         properties: Mapping[str, str],
     ) -> deltalake.DeltaTable:
-        """One commit that makes an empty table with this schema, layout and properties."""
+        """Create an empty table with this schema, layout and properties, in one commit."""
         with translated_errors():
             partitions = partition_columns(layout, schema)
             initial = initial_properties({}, layout, self.connection.properties)

@@ -1,4 +1,4 @@
-"""How delta-rs reaches a table, and what its errors mean."""
+"""Gives delta-rs access to a table's storage, and translates its errors into a sink's."""
 
 import contextlib
 import json
@@ -32,6 +32,8 @@ _CONFLICT = re.compile(
 
 @dataclass(frozen=True)
 class TableStorage:
+    """A table's location, with the storage options that delta-rs needs to reach it."""
+
     uri: str  # a URL, or the path of a folder
     options: dict[str, str] = field(repr=False)
 
@@ -43,7 +45,7 @@ class TableStorage:
                 return None
 
     def delete(self, paths: Iterable[str]) -> None:
-        """Deletes files, given by their paths below the table's folder."""
+        """Delete files, given by their paths below the table's folder."""
         files = DeltaStorageHandler(self.uri, dict(self.options))
 
         def delete_one(path: str) -> None:
@@ -54,7 +56,7 @@ class TableStorage:
             list(pool.map(delete_one, paths))
 
     def make_durable(self, first_version: int, last_version: int) -> None:
-        """delta-rs does not sync what it writes to a folder."""
+        """Sync the files of these versions in a local folder, which delta-rs does not do."""
         if not self.uri.startswith("/"):
             return
         root, paths = Path(self.uri), []
@@ -79,7 +81,7 @@ class TableStorage:
 def storage_at(
     url: str, values: Mapping[str, str], vended: Mapping[str, str] | None = None
 ) -> TableStorage:
-    """`values` is the catalog's connection. Without keys, the AWS_* variables apply."""
+    """Combine a URL, a connection's `values` and vended credentials. AWS_* variables fill gaps."""
     if url.startswith(("/", "file:")):
         return TableStorage(str(folder_of(re.sub("^file:/+", "/", url))), {})
     if not re.match("(s3a?|gs|az|abfss?)://.", url):
@@ -108,6 +110,7 @@ def storage_at(
 
 @contextlib.contextmanager
 def translated_errors() -> Iterator[None]:
+    """Turn what delta-rs raises into `CommitConflict`, `TableUnusable` or `SinkUnavailable`."""
     try:
         yield
     except exceptions.DeltaProtocolError as error:
@@ -128,7 +131,7 @@ def translated_errors() -> Iterator[None]:
 
 
 def _cause(error: BaseException) -> str:
-    """One line, without the signed request that S3 echoes or the query that may hold a token."""
+    """Make one line, without the signed request that S3 echoes or a query that may hold a token."""
     text = " ".join(re.sub(r"\x1b\[[0-9;]*m|↳", "", str(error)).split())
     if code := re.search(r"<Code>(.*?)</Code>\s*(?:<Message>(.*?)</Message>)?", text):
         return f"the object store answered {code[1]}: {code[2] or ''}"

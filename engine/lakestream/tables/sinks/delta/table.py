@@ -1,4 +1,4 @@
-"""A Delta table that receives a stream.
+"""Commits rows and offsets to a Delta table, through delta-rs.
 
 Invariants:
 - Offsets are application transactions, one for each partition. They are read from the handle that
@@ -43,6 +43,8 @@ def _quoted(name: str) -> str:
 
 
 class DeltaTable(sink.Table):
+    """A Delta table that receives a stream."""
+
     def __init__(
         self,
         locate: Callable[[], TableStorage],
@@ -51,7 +53,7 @@ class DeltaTable(sink.Table):
         catalog_properties: Mapping[str, str],
         schedule: MaintenanceSchedule,
     ) -> None:
-        """`locate` gives the table's place with credentials that are good for a while."""
+        """`locate` returns the table's storage, with credentials that will last a while."""
         self._locate = locate
         self._storage = locate()
         self._handle = handle
@@ -59,9 +61,7 @@ class DeltaTable(sink.Table):
         self._catalog_properties = catalog_properties
         self._schedule = schedule
         self._claim = self.properties.get(CLAIM)
-        self._transactions: dict[
-            tuple[int, str], int | None
-        ] = {}  # transactions, by version and name
+        self._transactions: dict[tuple[int, str], int | None] = {}  # by version and name
 
     @property
     def properties(self) -> Mapping[str, str]:
@@ -97,7 +97,7 @@ class DeltaTable(sink.Table):
         self.replace_with(schema, layout, {CLAIM: claim})
 
     def replace_with(self, schema: pa.Schema, layout: Layout, own: Mapping[str, str]) -> None:
-        """Two commits, since delta-rs replaces a table in one only on top of whatever it finds."""
+        """Empty the table, then set `own`. In one commit, delta-rs would ignore any conflict."""
         properties = layouts.initial_properties(self.properties, layout, self._catalog_properties)
         properties |= {name: "" for name in (_RESTORED, _OVERWRITTEN) if name in self.properties}
         properties |= own
@@ -139,7 +139,7 @@ class DeltaTable(sink.Table):
         return CommitChain.read(self._handle, self._transaction(LAST_COMMIT))
 
     def _data_loss(self) -> str | None:
-        """How the table has lost rows that were committed, if it has, and what to do."""
+        """Return a message, with the remedy, if the table has lost rows that were committed."""
         last_commit = self._transaction(LAST_COMMIT)
         if (overwritten := self._chain.overwritten) is not None:
             self._chain = CommitChain()  # From here on, only the property tells of the loss.
@@ -272,7 +272,7 @@ class DeltaTable(sink.Table):
     def upkeep(self) -> None:
         with self._reading():
             if self._data_loss():
-                return  # A vacuum would erase the way back.
+                return  # A vacuum would delete the files of the version to restore.
         self.arrange()  # A table that gets no rows must have its retention too.
         with self._writing() as handle:
             maintenance.maintain(handle, self._storage, self._layout, self._schedule, self._chain)

@@ -1,8 +1,8 @@
-"""External Delta tables of a Unity Catalog.
+"""The sink for external Delta tables that are registered in a Unity Catalog.
 
-The Delta log is the truth, and the catalog's entry follows it. The API cannot alter a table, so a
-change of columns deletes the entry and makes it again. What the entry held is first noted in the
-Delta table, so a table that is missing from the catalog with such a note was not dropped: its
+The Delta log is the source of truth, and the catalog's entry follows it. The API cannot alter a
+table, so a change of columns deletes the entry and creates it again. What the entry held is first
+saved in a table property. So a table that has this property and no entry was not dropped: its
 registration was interrupted, and the next writer finishes it.
 """
 
@@ -64,11 +64,12 @@ class _CatalogEntry:
         return storage_at(self.location, connection.values, vended)
 
     def sync(self, table: DeltaTable) -> None:
+        """Register the table again if its columns changed, or finish an interrupted attempt."""
         columns = unity_api.columns_of(table.schema, table.partition_columns)
         saved = table.properties.get(_REGISTERING)
         if self.info and not unity_api.same_columns(self.info.get("columns") or (), columns):
             saved = saved or json.dumps(self._user_settings(self.info))
-            # Also when it is there already: of two writers, only one gets past this commit.
+            # Set it even if it is there already: of two writers, only one gets past this commit.
             table.set_properties({_REGISTERING: saved})
             self._api.delete_table(self._full_name)
             self.info = None
@@ -89,7 +90,7 @@ class _CatalogEntry:
         table.set_properties({_REGISTERING: ""})
 
     def _user_settings(self, info: Json) -> Json:
-        """What users have given the entry, and the next one must have."""
+        """Return the comments, properties and grants that the next entry must keep."""
         listed = info.get("columns") or ()
         if info.get("row_filter") or any(column.get("mask") for column in listed):
             raise TableUnusable(
@@ -134,6 +135,8 @@ class _UnityTable(DeltaTable):
 
 
 class UnitySink(DeltaSink):
+    """A Delta sink that finds tables through Unity Catalog, and keeps their entries current."""
+
     def __init__(self, connection: ClusterConnection) -> None:
         super().__init__(connection)
         self._catalog = connection.values["catalog"]

@@ -1,4 +1,4 @@
-"""The few calls of Unity Catalog's REST API that an external table needs."""
+"""Calls the parts of Unity Catalog's REST API that an external table needs."""
 
 import json
 import re
@@ -28,6 +28,8 @@ Json = dict[str, Any]
 
 
 class UnityApi:
+    """A client for one Unity Catalog server, which raises a sink's errors."""
+
     def __init__(self, uri: str, token: str | None) -> None:
         self._url = uri.rstrip("/").removesuffix(_ROOT) + _ROOT
         self._session = requests.Session()
@@ -52,7 +54,7 @@ class UnityApi:
         self._call("PATCH", f"permissions/table/{quote(name, safe='')}", {"changes": changes})
 
     def credentials(self, kind: str, request: Json) -> Mapping[str, str]:
-        """Storage options. They are renewed at half their life, so a write has the other half."""
+        """Return vended storage options, renewed at half their life to leave time for a write."""
         key, now = json.dumps(request), time.time()
         renew_at, options = self._vended.get(key, (0.0, {}))
         if now >= renew_at:
@@ -105,6 +107,7 @@ class UnityApi:
 
 
 def columns_of(schema: pa.Schema, partitions: Sequence[str]) -> list[Json]:
+    """Describe a schema as Unity Catalog's list of columns."""
     columns = []
     fields = json.loads(deltalake.Schema.from_arrow(schema).to_json())["fields"]
     for position, field in enumerate(fields):
@@ -130,7 +133,7 @@ def columns_of(schema: pa.Schema, partitions: Sequence[str]) -> list[Json]:
 
 
 def same_columns(listed: Sequence[Json], wanted: Sequence[Json]) -> bool:
-    """Servers differ in how they spell a type, and leave out what is at its default."""
+    """Compare columns loosely: servers spell types differently, and leave out defaults."""
 
     def normalized(columns: Sequence[Json]) -> list[object]:
         return [

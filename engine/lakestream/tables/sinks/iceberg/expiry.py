@@ -1,4 +1,4 @@
-"""Which snapshots and refs expire: the retention policy of Iceberg's specification.
+"""Decides which snapshots and refs expire, by the retention policy of Iceberg's specification.
 
 It keeps more than the specification asks in one way. A snapshot's age counts from when it stopped
 being the newest, since it had readers until then.
@@ -22,12 +22,14 @@ _KEPT_FOR_A_DAY = 100
 
 
 class Expiry(NamedTuple):
+    """The names of the refs, and the ids of the snapshots, to remove."""
+
     refs: list[str]
     snapshots: list[int]
 
 
 def states_retention(metadata: TableMetadata) -> bool:
-    """Whether the table or one of its refs says anything about how long snapshots stay."""
+    """Return whether the table or one of its refs says how long snapshots are kept."""
     return any(name.startswith("history.expire.") for name in metadata.properties) or any(
         name != MAIN_BRANCH or ref.max_snapshot_age_ms or ref.min_snapshots_to_keep
         for name, ref in metadata.refs.items()
@@ -35,9 +37,9 @@ def states_retention(metadata: TableMetadata) -> bool:
 
 
 def due(metadata: TableMetadata, now_ms: int, limit: int | None) -> Expiry | None:
-    """What is past its retention, once some of it is overdue, so that not every commit expires.
+    """Return all that is past its retention, but only once some of it is overdue.
 
-    `limit` is the policy's `maxSnapshots`.
+    The slack spares most commits an expiry. `limit` is the policy's `maxSnapshots`.
     """
     refs = _expired_refs(metadata, now_ms)
     over = limit is not None and len(metadata.snapshots) > limit
@@ -99,7 +101,7 @@ def _expired(
     kept.update({s.snapshot_id for s in unexpired(snapshots[::-1], None)} - on_a_branch)
 
     if limit is not None and len(snapshots) > limit:
-        # A tenth goes at once.
+        # Go a tenth below the limit, so that the next commits need no expiry.
         kept &= {s.snapshot_id for s in snapshots[-(limit - limit // 10) :]}
     kept |= pinned
     return [s.snapshot_id for s in snapshots if s.snapshot_id not in kept]

@@ -1,6 +1,6 @@
-"""Where a table's files are kept: the cluster's object store, or wherever a catalog says.
+"""Reads and writes a table's files, in the cluster's object store or where its catalog says.
 
-A write is durable when it returns, in a folder too.
+A write is durable when it returns, also in a local folder.
 """
 
 import asyncio
@@ -28,14 +28,14 @@ from lakestream.tables.toolkit.files import ClusterConnection, readable_url
 _T = TypeVar("_T")
 
 PREFIX = "tables/iceberg/"
-SMALL_BYTES = MIB  # such a file is read with one request
-SPOOL_BYTES = 16 * MIB  # a larger one is written through a temporary file
+SMALL_BYTES = MIB  # A file up to this size is read with one request.
+SPOOL_BYTES = 16 * MIB  # A larger file is written through a temporary file.
 _AZURE = ("abfs", "abfss", "wasb", "wasbs")
 _AZURE_LOGINS = ("adls.account-key", "adls.client-id", "adls.client-secret", "adls.tenant-id")
 
 
 class Files(FileIO):
-    """PyIceberg's view of it moves whole files, which suits metadata."""
+    """A table's storage. PyIceberg uses it as a `FileIO` of whole files, which suits metadata."""
 
     @abstractmethod
     def read(self, location: str) -> bytes: ...
@@ -57,7 +57,7 @@ class Files(FileIO):
 
     @abstractmethod
     def remove(self, locations: Sequence[str]) -> None:
-        """A file that is already gone is no error."""
+        """Delete the files. One that is already gone is no error."""
 
     def new_input(self, location: str) -> InputFile:
         return _WholeFile(self, location)
@@ -122,7 +122,7 @@ class _Upload:
 
 
 def wait_on(loop: asyncio.AbstractEventLoop, call: Coroutine[Any, Any, _T]) -> _T:
-    """Run a call of the cluster's stores from a sink's thread. Those bound their own time."""
+    """Run a call of the cluster's stores from a sink's thread. The stores have their timeouts."""
     future = asyncio.run_coroutine_threadsafe(call, loop)
     while not future.done():
         with contextlib.suppress(TimeoutError):
@@ -133,7 +133,7 @@ def wait_on(loop: asyncio.AbstractEventLoop, call: Coroutine[Any, Any, _T]) -> _
 
 
 class ClusterFiles(Files):
-    """Reaches nothing outside `PREFIX`."""
+    """The built-in catalog's storage: the cluster's object store, and only under `PREFIX`."""
 
     def __init__(self, connection: ClusterConnection) -> None:
         super().__init__()
@@ -204,12 +204,12 @@ class _RangeReader(io.RawIOBase):
 
 
 class CatalogFiles(Files):
-    """Storage that PyIceberg's properties describe: s3.endpoint, gcs.oauth2.token and so on."""
+    """An external catalog's storage, set by PyIceberg's properties, such as `s3.endpoint`."""
 
     def __init__(self, properties: Properties) -> None:
         super().__init__(properties)
         self._arrow = PyArrowFileIO(_with_defaults(properties))
-        self._accounts: dict[str, PyArrowFileIO] = {}  # of Azure, by host
+        self._accounts: dict[str, PyArrowFileIO] = {}  # Azure storage accounts, by host
 
     def _find(self, location: str) -> tuple[pa.fs.FileSystem, str]:
         scheme, host, path = self._arrow.parse_location(location, self._arrow.properties)
@@ -266,7 +266,7 @@ def _for_account(properties: Properties, host: str) -> Properties:
 
 
 def _with_defaults(properties: Properties) -> Properties:
-    """Without keys of its own, a catalog's S3 is that of the process's AWS_* variables."""
+    """Add timeouts. A catalog without S3 keys uses the endpoint in the AWS_* variables."""
     defaults = {"s3.connect-timeout": str(TIMEOUT / 4), "s3.request-timeout": str(TIMEOUT / 3)}
     if not {"s3.access-key-id", "client.access-key-id"} & properties.keys():
         defaults["s3.endpoint"] = s3_endpoint()

@@ -1,7 +1,7 @@
-"""A table's history, and the files that nothing in it refers to any more.
+"""Walks a table's snapshots, and finds the files that none of them refers to any more.
 
-Files are deleted only after the commit that forgot them. What that misses, the sweep finds.
-A table may keep many thousands of snapshots, so neither reads them all.
+Files are deleted only after the commit that expired their snapshots. The orphan sweep finds what
+that misses. A table may keep many thousands of snapshots, so neither step reads them all.
 """
 
 import itertools
@@ -29,7 +29,7 @@ def in_order(metadata: TableMetadata) -> list[Snapshot]:
 
 
 def ancestors(metadata: TableMetadata, snapshot_id: int | None) -> list[Snapshot]:
-    """The snapshot, its parent and so on. PyIceberg's own walk searches the list at each step."""
+    """Return a snapshot and its ancestors, newest first. PyIceberg's own walk is quadratic."""
     by_id: dict[int | None, Snapshot] = {s.snapshot_id: s for s in metadata.snapshots}
     line = []
     while (snapshot := by_id.pop(snapshot_id, None)) is not None:
@@ -39,19 +39,19 @@ def ancestors(metadata: TableMetadata, snapshot_id: int | None) -> list[Snapshot
 
 
 def may_delete(metadata: TableMetadata) -> bool:
-    """False for a table whose files belong to another, such as Spark's `snapshot` makes."""
+    """Return False for a table that shares another's files, as after Spark's `snapshot`."""
     return metadata.properties.get("gc.enabled", "true").lower() == "true"
 
 
 def unused_schemas(metadata: TableMetadata, expired: Collection[int]) -> list[int]:
-    """Each new column adds a whole schema. The newest id stays taken, since readers cache by id."""
+    """Return the schemas that no snapshot uses, but never the newest: readers cache by its id."""
     used = {s.schema_id for s in metadata.snapshots if s.snapshot_id not in expired}
     ids = sorted(schema.schema_id for schema in metadata.schemas)
     return [n for n in ids[:-1] if n not in used and n != metadata.current_schema_id]
 
 
 def released_files(before: TableMetadata, after: TableState) -> list[str]:
-    """The files under the table's folders that only the expired snapshots needed."""
+    """Return the files under the table's folders that only the expired snapshots needed."""
     kept, line = in_order(after.metadata), in_order(before)
     ids = {snapshot.snapshot_id for snapshot in kept}
     expired = [snapshot for snapshot in line if snapshot.snapshot_id not in ids]
@@ -62,8 +62,8 @@ def released_files(before: TableMetadata, after: TableState) -> list[str]:
         and [s.snapshot_id for s in line[len(expired) :]] == [s.snapshot_id for s in kept]
         and all(b.parent_snapshot_id == a.snapshot_id for a, b in itertools.pairwise(line))
     )
-    # Along one line of history, nothing that was dropped comes back. So the oldest survivor
-    # speaks for the rest, and a file that outlived its manifest is in one written since.
+    # In a linear history, a dropped file never comes back. So only the oldest kept snapshot has to
+    # be read, and a file that outlived its manifest is in a manifest written since.
     older = [s for s in kept if sequence_of(s) <= sequence_of(expired[-1])]
     needed = _manifests(after, kept[:1] if linear else [*older, *_entry_points(after)])
     dead = _manifests(after, expired) - needed
@@ -76,7 +76,7 @@ def released_files(before: TableMetadata, after: TableState) -> list[str]:
 
 
 def listed_files(state: TableState) -> list[str]:
-    """What lies in the table's folders, but for the metadata files that the table names."""
+    """List the table's folders, leaving out the metadata files that the table refers to."""
     logged = (entry.metadata_file for entry in state.metadata.metadata_log)
     known = {_name(location) for location in (state.metadata_location, *logged)}
     listed = (state.files.list(state.folder(kind)) for kind in ("data", "metadata"))
@@ -84,7 +84,7 @@ def listed_files(state: TableState) -> list[str]:
 
 
 def orphan_files(state: TableState, listed: Iterable[str]) -> list[str]:
-    """Those that were written for a commit that is over, and that no snapshot refers to."""
+    """Return the listed files that we wrote for a past commit, and that no snapshot refers to."""
     commits = {
         path: sequence
         for path in listed
@@ -111,7 +111,7 @@ def orphan_files(state: TableState, listed: Iterable[str]) -> list[str]:
 
 
 def _entry_points(state: TableState) -> list[Snapshot]:
-    """The snapshots by which a file that an expired one added can be in the kept history.
+    """Return the snapshots through which a file from an expired one can still be referenced.
 
     A snapshot of ours holds only what its parent held and what was written for it. Another
     writer's may bring any file back, as a cherry-pick does.
@@ -131,7 +131,7 @@ def _added_files(snapshot: Snapshot) -> int:
 
 
 def _name(location: str) -> str:
-    """Another writer may spell the same folder differently: s3a:// or file:/, say."""
+    """Compare files by name, since another writer may spell the folder as s3a:// or file:/."""
     return location.rpartition("/")[2]
 
 

@@ -1,7 +1,8 @@
-"""A policy's layout as Iceberg's partition spec, sort order and table properties.
+"""Turns a policy's layout into an Iceberg partition spec, sort order and table properties.
 
-Only what was declared is managed. The table remembers what that was, so that a setting which
-leaves the policy leaves the table, while one that somebody else made stays or comes back.
+Only declared settings are managed, and the table records which those are. So a setting that is
+removed from the policy is removed from the table, while one that someone else made stays or
+returns.
 """
 
 import itertools
@@ -31,7 +32,7 @@ MIN_SNAPSHOTS = "history.expire.min-snapshots-to-keep"
 DELETE_OLD_METADATA = "write.metadata.delete-after-commit.enabled"
 ORIGIN = "lakestream.origin"  # "created" or "adopted"
 _DECLARED = "lakestream.declared"
-_OVERRIDDEN = "lakestream.overridden"  # the values that declared ones took the place of
+_OVERRIDDEN = "lakestream.overridden"  # the table's own values, which declared ones replaced
 _PARTITION_BY, _SORT_BY = "table.partitionBy", "table.sortBy"
 
 _NUMBERS = {
@@ -47,13 +48,14 @@ AT_CREATION = {DELETE_OLD_METADATA: "true", "write.metadata.previous-versions-ma
 
 
 def was_created_here(properties: Mapping[str, str]) -> bool:
-    """A table from before `ORIGIN` was written is known by the settings that it was made with."""
+    """Return whether Lakestream created the table. Before `ORIGIN`, its settings tell that."""
     if ORIGIN in properties:
         return properties[ORIGIN] == "created"
     return AT_CREATION.items() <= properties.items()
 
 
 def number(properties: Mapping[str, str], name: str) -> int:
+    """Return a numeric table property, or its default."""
     text = properties.get(name, str(_NUMBERS[name]))
     if not re.fullmatch(r"[0-9]{1,19}", text):
         raise TableUnusable(f"the table property {name} must be a whole number, not {text!r}")
@@ -68,7 +70,7 @@ def codec(properties: Mapping[str, str]) -> str:
 
 
 def declared_properties(layout: Layout, catalog: Mapping[str, str]) -> dict[str, str]:
-    """The catalog's properties, overlaid by the policy's."""
+    """Validate and return the properties to set: the catalog's, overridden by the policy's."""
     policy = {
         CODEC: layout.compression and layout.compression.lower(),
         FILE_SIZE: layout.target_file_size_bytes,
@@ -107,7 +109,7 @@ def _source(schema: Schema, column: str, setting: str) -> NestedField:
 
 
 def partition_spec(layout: Layout, schema: Schema, old: TableMetadata | None) -> PartitionSpec:
-    """A field that an earlier spec had keeps its id and its name."""
+    """Build the layout's spec. A field that an earlier spec had keeps its id and its name."""
     earlier = [field for spec in (old.partition_specs if old else ()) for field in spec.fields]
     unused = itertools.count(
         max(PARTITION_FIELD_ID_START, ((old and old.last_partition_id) or 0) + 1)
@@ -158,7 +160,7 @@ def layout_updates(
     *,
     replacing: bool = False,
 ) -> list[update.TableUpdate]:
-    """The updates that bring a table to `layout`. With `whole`, no foreign spec or order stays."""
+    """Return the updates that apply `layout`. `replacing` also drops others' spec and order."""
     properties = declared_properties(layout, catalog)
     before = set(json.loads(old.properties.get(_DECLARED, "[]")))
     updates: list[update.TableUpdate] = []
@@ -203,6 +205,7 @@ def _order_updates(old: TableMetadata, order: SortOrder) -> list[update.TableUpd
 
 
 def schema_updates(old: TableMetadata, schema: Schema) -> list[update.TableUpdate]:
+    """Return the updates that make `schema` current, reusing an equal one that the table has."""
     for known in (old.schema(), *old.schemas):
         if known == schema:
             same = known.schema_id == old.current_schema_id

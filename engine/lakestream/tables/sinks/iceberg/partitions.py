@@ -35,7 +35,7 @@ def _transformed(
 
 
 def split(rows: pa.Table, schema: Schema, spec: PartitionSpec) -> Iterator[tuple[Record, pa.Table]]:
-    """Each partition's value and rows, which keep their order."""
+    """Yield each partition's value with its rows, which keep their order."""
     if not rows.num_rows:
         return
     if not spec.fields:

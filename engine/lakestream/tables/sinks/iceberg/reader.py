@@ -1,4 +1,4 @@
-"""The rows of a table's current snapshot, read a piece of one file at a time."""
+"""Reads the rows of a table's current snapshot, one piece of one file at a time."""
 
 import itertools
 from collections import Counter, defaultdict
@@ -37,11 +37,13 @@ _NO_POSITIONS = np.empty(0, np.int64)
 
 
 class SnapshotReader:
+    """Indexes the current snapshot's data and delete files, and reads rows from them."""
+
     def __init__(self, state: TableState) -> None:
         self._state = state
         self.schema = state.metadata.schema()
         self.entries: list[ManifestEntry] = []  # of the data files
-        self.unreadable: str | None = None  # what the table holds that only another engine reads
+        self.unreadable: str | None = None  # Names the files that this sink cannot read, if any.
         self._file_deletes: dict[str, list[DataFile]] = defaultdict(list)
         self._partition_deletes: dict[tuple[int, Any], list[DataFile]] = defaultdict(list)
         for manifest in manifests_of(state.files, state.metadata.current_snapshot()):
@@ -67,11 +69,11 @@ class SnapshotReader:
         return [entry.data_file for entry in self.entries]
 
     def delete_files(self, file: DataFile) -> Sequence[DataFile]:
-        """The delete files that speak of no other file."""
+        """Return the position delete files that apply to this data file and to no other."""
         return self._file_deletes.get(file.file_path, ())
 
     def deleted(self, file: DataFile) -> np.ndarray:
-        """The positions of a file's deleted rows, ascending."""
+        """Return the positions of a file's deleted rows, in ascending order."""
         found = [_NO_POSITIONS]
         for deletes in self.delete_files(file):
             found.append(self._open(deletes).read(["pos"], use_threads=False)["pos"].to_numpy())
@@ -87,7 +89,7 @@ class SnapshotReader:
         piece_bytes: int = PIECE_BYTES,
         fields: Sequence[types.NestedField] = (),
     ) -> Iterator[pa.Table]:
-        """The rows that are not deleted, with all columns unless `fields` names some."""
+        """Yield a file's live rows, with all columns unless `fields` names some."""
         deleted, start = self.deleted(file), 0
         for piece in self._pieces(file, fields or self.schema.fields, piece_bytes):
             first, last = np.searchsorted(deleted, [start, start + piece.num_rows])
@@ -97,7 +99,7 @@ class SnapshotReader:
             yield piece if first == last else piece.filter(live)
 
     def find(self, keys: pa.Table) -> Iterator[tuple[DataFile, np.ndarray]]:
-        """Each file with one of these keys, and the positions, of deleted rows too."""
+        """Yield each file that has one of these keys, with the positions, deleted rows included."""
         if not keys.num_rows:
             return
         fields = [field for field in self.schema.fields if field.name in keys.column_names]
@@ -128,7 +130,7 @@ class SnapshotReader:
             yield file, np.concatenate(positions)
 
     def take(self, file: DataFile, names: Collection[str], positions: np.ndarray) -> pa.Table:
-        """Some columns of the rows at these ascending positions."""
+        """Return the named columns of the rows at these ascending positions."""
         fields = [field for field in self.schema.fields if field.name in names]
         found, start = [], 0
         for piece in self._pieces(file, fields, PIECE_BYTES) if fields else ():
@@ -140,7 +142,7 @@ class SnapshotReader:
         return pa.concat_tables(found) if found else pa.table({})
 
     def newest(self, limit: int) -> pa.Table:
-        """The rows with the highest `__timestamp`, then `__offset`."""
+        """Return the rows with the highest `__timestamp`, then `__offset`."""
         best = to_arrow(self.schema).empty_table()
         column = find_column(self.schema, "__timestamp")
         latest = {}
@@ -156,7 +158,7 @@ class SnapshotReader:
         return best
 
     def nan_counts(self, file: DataFile, field_ids: Collection[int]) -> dict[int, int]:
-        """Counted from the file's rows, the deleted ones too."""
+        """Count a file's NaNs by reading its rows, deleted ones included."""
         columns = {position_of(self.schema.fields, field_id)[0] for field_id in field_ids}
         fields = [self.schema.fields[n] for n in sorted(columns)]
         counts = Counter(dict.fromkeys(field_ids, 0))
@@ -165,20 +167,20 @@ class SnapshotReader:
         return dict(counts)
 
     def bounds(self, file: DataFile, field_id: int) -> tuple[Any, Any]:
-        """No value of the column is below the first or above the second; None is unknown."""
+        """Return a column's lower and upper bound in a file. None means unknown."""
         kind = self.schema.find_type(field_id)
         assert isinstance(kind, types.PrimitiveType)
         lower, upper = ((b or {}).get(field_id) for b in (file.lower_bounds, file.upper_bounds))
         return _decoded(kind, lower), _decoded(kind, upper)
 
     def min_value(self, file: DataFile, column: types.NestedField) -> int | None:
-        """The least raw value of a timestamp column, for a file that does not state it."""
+        """Read the least raw value of a timestamp column, for a file that has no bounds."""
         pieces = self._pieces(file, [column], PIECE_BYTES)
         values = (pc.min(piece.column(0).cast(pa.int64())).as_py() for piece in pieces)
         return min((value for value in values if value is not None), default=None)
 
     def count_before(self, column: types.NestedField, value: int) -> int:
-        """How many rows have a lower raw value in a timestamp column."""
+        """Count the live rows whose raw value in a timestamp column is below `value`."""
         count = 0
         for file in self.files:
             lower, upper = self.bounds(file, column.field_id)

@@ -1,4 +1,7 @@
-"""Upkeep of data files: merges small ones, drops deleted and expired rows, and mends metrics."""
+"""Maintenance of data files: compacts small ones, drops deleted and expired rows, repairs metrics.
+
+Each job writes its new files and returns the changes to commit, or None if nothing is due.
+"""
 
 import itertools
 from collections import defaultdict
@@ -22,14 +25,15 @@ from lakestream.tables.toolkit.maintenance import FAN_IN, file_tier, row_cutoffs
 from lakestream.tables.toolkit.ordering import merge_sorted, sort_rows
 
 _MAX_INPUTS = 64
-_IDLE_AFTER = 100  # commits; then a partition's last small files are merged, however few
-_DELETED_SHARE = 0.3
-_MAX_BYTES_PER_RUN = 512 * MIB  # bytes read by one upkeep, so that commits do not wait long
+_IDLE_AFTER = 100  # After this many commits elsewhere, a partition's small files are all merged.
+_DELETED_SHARE = 0.3  # A file with more of its rows deleted is rewritten.
+_MAX_BYTES_PER_RUN = 512 * MIB  # Bounds what a job reads, so that commits do not wait long.
 _MAX_METRICS_UPDATES = 256
 _NAN_COUNTS = [field.name for field in DATA_FILE_TYPE[2].fields].index("nan_value_counts")
 
 
 def merge_files(state: TableState, reader: SnapshotReader) -> FileChanges | None:
+    """Compact small files, and rewrite those with many deleted rows."""
     changes, spent = FileChanges(Operation.REPLACE), 0
     for group in _file_groups(state, reader):
         _rewrite(state, reader, group, changes)
@@ -48,7 +52,7 @@ def _file_groups(state: TableState, reader: SnapshotReader) -> Iterator[list[Dat
     for entry in reader.entries:
         file = entry.data_file
         deleted = sum(deletes.record_count for deletes in reader.delete_files(file))
-        # Spark cannot read a boolean column as the first release wrote it.
+        # Spark cannot read a boolean column as release 0.1.0 wrote it.
         outdated = _from_first_release(state, file) and booleans & set(file.column_sizes or ())
         if outdated or deleted > _DELETED_SHARE * file.record_count:
             yield [file]
@@ -74,7 +78,7 @@ def _from_first_release(state: TableState, file: DataFile) -> bool:
 
 
 def _bin_pack(files: Sequence[DataFile], target: int) -> Iterator[list[DataFile]]:
-    """Groups that each fill at most one file, oldest first."""
+    """Group the files, oldest first, so that each group fills at most one new file."""
     bins: list[list[DataFile]] = [[]]
     for file in reversed(files):
         size = sum(held.file_size_in_bytes for held in bins[-1]) + file.file_size_in_bytes
@@ -85,6 +89,7 @@ def _bin_pack(files: Sequence[DataFile], target: int) -> Iterator[list[DataFile]
 
 
 def expire_rows(state: TableState, reader: SnapshotReader, retention_ms: int) -> FileChanges | None:
+    """Drop the files whose rows have all expired, and rewrite those with overdue rows."""
     column = find_column(reader.schema, "__timestamp")
     if column is None:
         raise TableUnusable("table.retention.rowRetentionMs needs the column __timestamp")
@@ -107,7 +112,7 @@ def expire_rows(state: TableState, reader: SnapshotReader, retention_ms: int) ->
 
 
 def add_nan_counts(state: TableState, reader: SnapshotReader) -> FileChanges | None:
-    """Describes anew the files that the first release gave bounds but no count of NaNs."""
+    """Add NaN counts to the entries of files that release 0.1.0 described only by bounds."""
     floating = set(floating_ids(reader.schema.fields))
     changes, spent = FileChanges(Operation.REPLACE), 0
     for file in reader.files if floating else ():
@@ -130,7 +135,7 @@ def _rewrite(
     changes: FileChanges,
     since: int | None = None,
 ) -> None:
-    """`files` are of one partition."""
+    """Replace `files`, all of one partition, keeping their live rows from the time `since` on."""
     writer = Writer(state)
     ordered = writer.order_id is not None and all(f.sort_order_id == writer.order_id for f in files)
     pieces: Iterable[pa.Table]

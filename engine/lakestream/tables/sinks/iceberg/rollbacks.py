@@ -1,9 +1,8 @@
-"""Tells whether a table still descends from the last commit that moved its offsets.
+"""Detects that a table was rolled back to before the last commit that moved its offsets.
 
-The line of snapshots says so for as long as it reaches that commit. Once another engine has
-compacted the table and expired that line, a rollback shows only in the rows. So each commit names a
-few of them as witnesses, by partition, offset and time: rows that it added, or else rows that it
-deleted.
+Snapshot ancestry shows this as long as it reaches that commit. Once another engine has compacted
+the table and expired those snapshots, a rollback shows only in the rows. So each commit records a
+few witnesses, by partition, offset and time: rows that it added, or else rows that it deleted.
 """
 
 from collections.abc import Sequence
@@ -23,7 +22,7 @@ from lakestream.tables.toolkit.ordering import newest_rows
 
 LAST_COMMIT = "lakestream.sequence-number"  # of the last snapshot that moved an offset
 WITNESSES = "lakestream.witnesses"
-ROLLED_BACK = "lakestream.rolled-back"  # the ADVANCE that the table was found not to descend from
+ROLLED_BACK = "lakestream.rolled-back"  # the LAST_COMMIT that a detected rollback undid
 PROPERTIES = (LAST_COMMIT, WITNESSES, ROLLED_BACK)
 
 _SAMPLE = 16
@@ -32,7 +31,9 @@ Row = tuple[int, int, int]
 
 
 class Witnesses(msgspec.Struct, frozen=True, omit_defaults=True):
-    sequence: int  # the ADVANCE that they speak for: an older release moves that one alone
+    """Sample rows that show whether the table still reflects the last commit."""
+
+    sequence: int  # Their LAST_COMMIT. An older release moves that without updating them.
     snapshot: int | None = None
     present: list[Row] = []  # The table holds at least one of these,
     absent: list[Row] = []  # and none of these.
@@ -42,6 +43,7 @@ class Witnesses(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def rolled_back(state: TableState) -> bool:
+    """Return whether the table has lost the last commit that moved its offsets."""
     metadata = state.metadata
     if LAST_COMMIT not in metadata.properties:
         return False
@@ -52,7 +54,7 @@ def rolled_back(state: TableState) -> bool:
             return snapshot.sequence_number != last_commit
         if summary_of(snapshot).get(LAST_COMMIT) == str(last_commit):
             return False
-    # The line ends early. Either that snapshot has expired, or it is no ancestor.
+    # The ancestry ends before that commit: its snapshot has expired, or is not an ancestor.
     if not line:
         return True
     if witnesses and witnesses.snapshot and line[-1].parent_snapshot_id == witnesses.snapshot:
@@ -73,7 +75,7 @@ def rolled_back(state: TableState) -> bool:
 def after_commit(
     state: TableState, snapshot: Snapshot, added: pa.Table, deleted: list[Row]
 ) -> Witnesses:
-    """`deleted` is needed only if no rows were added."""
+    """Return the witnesses of a new commit. `deleted` is needed only if no rows were added."""
     sequence = sequence_of(snapshot)
     if added.num_rows:
         return Witnesses(sequence, snapshot.snapshot_id, sample(added))
@@ -83,7 +85,7 @@ def after_commit(
 
 
 def renewed(state: TableState, reader: SnapshotReader) -> Witnesses | None:
-    """New witnesses for a table that is not rolled back, if all of its own have been deleted."""
+    """Return new witnesses for a table that is not rolled back, if the old were all deleted."""
     metadata = state.metadata
     if LAST_COMMIT not in metadata.properties or reader.unreadable:
         return None
@@ -98,7 +100,7 @@ def renewed(state: TableState, reader: SnapshotReader) -> Witnesses | None:
 
 
 def sample(rows: pa.Table) -> list[Row]:
-    """A few rows, spread evenly from the first to the last."""
+    """Pick a few rows, spread evenly from the first to the last."""
     if not rows.num_rows or not set(POSITION) <= set(rows.column_names):
         return []
     picks = np.unique(np.linspace(0, rows.num_rows - 1, _SAMPLE, dtype=np.int64))
@@ -111,7 +113,7 @@ def sample_at(reader: SnapshotReader, file: DataFile, positions: np.ndarray) -> 
 
 
 def _newest(reader: SnapshotReader) -> list[Row]:
-    """The likeliest row to be from the last commit. At most one file is read for it."""
+    """Pick the row likeliest to be from the last commit, reading at most one file."""
     fields = [field for field in reader.schema.fields if field.name in POSITION]
     column = find_column(reader.schema, "__timestamp")
     ends = {f: reader.bounds(f, column.field_id)[1] for f in reader.files} if column else {}
@@ -132,7 +134,7 @@ def _witnesses(state: TableState) -> Witnesses | None:
 
 
 def _nothing_deleted_since(state: TableState, sequence: int) -> bool:
-    """Whether the line shows that the commit added rows, and that they are all still there."""
+    """Whether the ancestry shows that the commit added rows, and that they are all still there."""
     for snapshot in ancestors(state.metadata, state.metadata.current_snapshot_id):
         if snapshot.sequence_number == sequence:
             return "added-records" in summary_of(snapshot)

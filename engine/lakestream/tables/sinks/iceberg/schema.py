@@ -1,4 +1,4 @@
-"""Arrow schemas to Iceberg's and back.
+"""Converts schemas between Arrow and Iceberg, and projects old files onto the current schema.
 
 Fields are matched by id, never by a dotted name: a user's column may itself hold a dot.
 """
@@ -31,7 +31,7 @@ _TO_ARROW: dict[IcebergType, pa.DataType] = {
 
 
 def to_arrow(schema: Schema, *, ids: bool = False) -> pa.Schema:
-    """With `ids`, the schema of a Parquet file."""
+    """Convert a schema to Arrow. With `ids`, fields carry their ids, as a Parquet file needs."""
     return pa.schema([_arrow_field(field, ids) for field in schema.fields])
 
 
@@ -136,7 +136,7 @@ def to_iceberg(
     last_id: int = 0,
     steps: Sequence[Step] = (),
 ) -> Schema:
-    """`wanted` as the successor of `old`, which `steps` turn into it."""
+    """Convert a schema to Iceberg. Fields keep their ids from `old`, which `steps` lead from."""
     field_ids = _FieldIds(itertools.count(last_id + 1), steps)
     fields = field_ids.fields(list(wanted), old.as_struct() if old else None, ())
     kept = old.identifier_field_ids if old and not key else ()
@@ -157,7 +157,7 @@ def is_floating(field: NestedField) -> bool:
 
 
 def floating_ids(fields: Sequence[NestedField]) -> Iterator[int]:
-    """The floating-point columns and struct members. Those in lists and maps get no metrics."""
+    """Yield the ids of floating-point fields. Those in lists and maps get no metrics."""
     for field in fields:
         if is_floating(field):
             yield field.field_id
@@ -166,7 +166,7 @@ def floating_ids(fields: Sequence[NestedField]) -> Iterator[int]:
 
 
 def find_column(schema: Schema, name: str) -> NestedField | None:
-    """The column of that name, or else the struct member that the dots in it lead to."""
+    """Return the column of that name, or else the struct member that its dots lead to."""
     kind: IcebergType = schema.as_struct()
     found = _members(kind).get(name)
     if found is None:
@@ -179,7 +179,7 @@ def find_column(schema: Schema, name: str) -> NestedField | None:
 
 
 def position_of(fields: Sequence[NestedField], field_id: int) -> tuple[int, ...]:
-    """The positions that lead through structs to a field; () if none do."""
+    """Return the positions that lead through structs to a field, or () if none do."""
     for position, field in enumerate(fields):
         if field.field_id == field_id:
             return (position,)
@@ -192,7 +192,7 @@ def position_of(fields: Sequence[NestedField], field_id: int) -> tuple[int, ...]
 def project(
     values: pa.Array, stored: IcebergType, wanted: IcebergType, constants: Mapping[int, Any]
 ) -> pa.Array:
-    """Values of an older file in the table's present type.
+    """Convert values from an older file to the table's current type.
 
     PyIceberg's own projection turns a null list of structs into an empty one.
     """

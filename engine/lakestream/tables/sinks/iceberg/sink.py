@@ -1,4 +1,4 @@
-"""Opens, creates and replaces Iceberg tables."""
+"""The entry point of the Iceberg sink, which loads and creates tables."""
 
 import pyarrow as pa
 
@@ -15,6 +15,8 @@ from lakestream.tables.toolkit.maintenance import MaintenanceSchedule
 
 
 class IcebergSink(Sink):
+    """Writes to the external catalog that the connection names, or else to the built-in one."""
+
     def __init__(self, connection: ClusterConnection) -> None:
         super().__init__(connection)
         catalog = ExternalCatalog if connection.values else BuiltInCatalog

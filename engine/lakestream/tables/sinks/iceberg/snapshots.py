@@ -40,11 +40,13 @@ _Kind = tuple[ManifestContent, int]  # what one manifest may hold: a content and
 
 @dataclass
 class FileChanges:
+    """The data and delete files that one snapshot adds and removes."""
+
     operation: Operation
     added: list[DataFile] = field(default_factory=list)
     removed: set[DataFile] = field(default_factory=set)
-    new_metrics: dict[DataFile, DataFile] = field(default_factory=dict)  # with other metrics
-    from_empty: bool = False
+    new_metrics: dict[DataFile, DataFile] = field(default_factory=dict)  # Only the entry changes.
+    from_empty: bool = False  # Keep none of the parent snapshot's files.
 
 
 @cached(
@@ -62,7 +64,7 @@ def manifests_of(files: Files, snapshot: Snapshot | None) -> Sequence[ManifestFi
     lock=threading.Lock(),
 )
 def entries_of(files: Files, manifest: ManifestFile) -> Sequence[ManifestEntry]:
-    """The live entries."""
+    """Return a manifest's live entries. Manifests never change, so they are cached by path."""
     return manifest.fetch_manifest_entry(files) if _holds_files(manifest) else ()
 
 
@@ -78,7 +80,7 @@ def _has_equality_deletes(files: Files, manifest: ManifestFile) -> bool:
 
 
 def damaged_manifests(state: TableState) -> set[ManifestFile]:
-    """Those in which the first release wrote `equality_ids` as longs. Any snapshot mends them."""
+    """Find where release 0.1.0 wrote `equality_ids` as longs. Any new snapshot repairs those."""
     return {
         manifest
         for manifest in manifests_of(state.files, state.metadata.current_snapshot())
@@ -89,6 +91,7 @@ def damaged_manifests(state: TableState) -> set[ManifestFile]:
 
 
 def write_snapshot(state: TableState, changes: FileChanges, summary: Mapping[str, str]) -> Snapshot:
+    """Write the manifests and the manifest list of the next snapshot, without committing it."""
     metadata, files = state.metadata, state.files
     parent = metadata.current_snapshot()
     snapshot_id, sequence = metadata.new_snapshot_id(), metadata.next_sequence_number()

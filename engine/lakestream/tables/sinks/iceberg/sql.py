@@ -1,4 +1,7 @@
-"""The built-in Iceberg catalog: for each table, the key of its current metadata file."""
+"""The built-in Iceberg catalog's rows: for each table, the key of its current metadata file.
+
+Brokers import this module, so neither it nor its package's `__init__` may import PyIceberg.
+"""
 
 from typing import NamedTuple
 
@@ -7,7 +10,7 @@ import sqlalchemy as sa
 from lakestream.metadata.dialect import insert
 from lakestream.metadata.schema import SCHEMA
 
-# Not `iceberg_tables`: a SQL catalog may share the database.
+# The name `iceberg_tables` is left free, since an external SQL catalog may share the database.
 pointers = sa.Table(
     "iceberg_pointers",
     SCHEMA,
@@ -20,10 +23,12 @@ pointers = sa.Table(
 
 
 class Pointer(NamedTuple):
+    """A table's entry in the built-in catalog."""
+
     namespace: str
     name: str
     metadata_key: str
-    # Whose records the table holds, which decides who may read it.
+    # The stream whose records the table holds. Its access rules decide who may read the table.
     stream_namespace: str
     topic: str
 
@@ -45,13 +50,13 @@ def listed(connection: sa.Connection, namespace: str | None = None) -> list[Poin
 
 
 def create(connection: sa.Connection, pointer: Pointer) -> bool:
-    """False if the name is taken."""
+    """Add a table's entry. Returns False if the name is taken."""
     statement = insert(connection, pointers).values(pointer._asdict()).on_conflict_do_nothing()
     return connection.execute(statement.returning(pointers.c.name)).first() is not None
 
 
 def swap(connection: sa.Connection, expected_key: str, pointer: Pointer) -> bool:
-    """False if the table is gone, or no longer at `expected_key`."""
+    """Point a table at new metadata. Returns False if it is gone or has left `expected_key`."""
     current = _named(pointer.namespace, pointer.name) & (pointers.c.metadata_key == expected_key)
     return (
         connection.execute(pointers.update().where(current).values(pointer._asdict())).rowcount > 0

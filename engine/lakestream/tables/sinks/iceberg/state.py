@@ -1,4 +1,4 @@
-"""One version of a table, and the catalog that swaps it for the next."""
+"""One version of an Iceberg table, and the interface of the catalogs that commit the next."""
 
 import re
 import secrets
@@ -22,23 +22,25 @@ _NAMED = re.compile(r"/(ls[0-9a-f]{12})-(\d+)-[0-9a-f]{16}[a-z.-]+$")
 
 @dataclass(frozen=True)
 class TableState:
+    """One version of a table's metadata, with access to the table's files."""
+
     name: TableIdentifier
     metadata: TableMetadata
     metadata_location: str
     files: Files
 
     def folder(self, kind: str) -> str:
-        """Where new files of a kind go: `data` or `metadata`."""
+        """Return the folder for new files of a kind, which is `data` or `metadata`."""
         default = f"{self.metadata.location.rstrip('/')}/{kind}"
         return self.metadata.properties.get(f"write.{kind}.path", default).rstrip("/")
 
     def new_location(self, kind: str, suffix: str) -> str:
-        """A file name that tells which table, and which of its commits, it was written for."""
+        """Name a new file so that the name tells which table and commit it was written for."""
         sequence = self.metadata.next_sequence_number()
         return f"{self.folder(kind)}/{self._tag}-{sequence}-{secrets.token_hex(8)}{suffix}"
 
     def written_for(self, location: str) -> int | None:
-        """The sequence number of the commit for which `new_location` named a file, if it did.
+        """Return the sequence number in a name from `new_location`, or None for any other name.
 
         A commit takes the sequence number after the one it built on, or fails.
         """
@@ -65,6 +67,8 @@ class NewTable(NamedTuple):
 
 
 class Catalog(Protocol):
+    """What the sink needs of a catalog, whether built in or external."""
+
     @property
     def removes_schemas(self) -> bool: ...
 
@@ -73,7 +77,7 @@ class Catalog(Protocol):
     def load(self, name: TableIdentifier) -> TableState | None: ...
 
     def create(self, name: TableIdentifier, table: NewTable) -> TableState:
-        """Raises `CommitConflict` if the table exists."""
+        """Create the table, or raise `CommitConflict` if it exists."""
 
     def commit(
         self,
@@ -81,12 +85,12 @@ class Catalog(Protocol):
         requirements: Sequence[TableRequirement],
         updates: Sequence[TableUpdate],
     ) -> TableState:
-        """One attempt. Raises `CommitConflict` if a requirement does not hold."""
+        """Try the commit once. Raises `CommitConflict` if a requirement does not hold."""
 
     def renew(self, state: TableState) -> TableState:
-        """The same version, with storage credentials that are good for a while."""
+        """Return the same version, with storage credentials that will last a while."""
 
     def orphan_metadata(self, state: TableState, locations: Sequence[str]) -> list[str]:
-        """Of files that the table does not refer to, the metadata that it never will."""
+        """Of these unreferenced files, return the metadata files that no commit can still use."""
 
     def close(self) -> None: ...

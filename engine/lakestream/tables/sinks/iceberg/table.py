@@ -1,4 +1,4 @@
-"""An Iceberg table that receives a stream.
+"""Commits rows and offsets to an Iceberg table, and runs the table's maintenance.
 
 Invariants:
 - Every commit asserts the table, snapshot, schema and spec it builds on, and is sent once.
@@ -34,11 +34,13 @@ from lakestream.tables.toolkit.maintenance import MaintenanceSchedule
 
 logger = logging.getLogger(__name__)
 
-_OFFSETS = "lakestream.offsets."  # and the source
+_OFFSETS = "lakestream.offsets."  # The source's name follows.
 _ORPHAN_SWEEP_SECONDS = 6 * 3600
 
 
 class IcebergTable(sink.Table):
+    """An Iceberg table that receives a stream."""
+
     def __init__(
         self,
         catalog: Catalog,
@@ -62,7 +64,7 @@ class IcebergTable(sink.Table):
         return self._state.metadata.properties.get(CLAIM)
 
     def set_claim(self, claim: str) -> None:
-        # With a snapshot, so that whoever loaded the table under the old claim conflicts.
+        # Add an empty snapshot, so that a writer that loaded the old claim gets a conflict.
         state = self._begin()
         properties = {CLAIM: claim} if self.claim else {CLAIM: claim, layouts.ORIGIN: "adopted"}
         summary = self._carried_summary(intact=not rollbacks.rolled_back(state))
@@ -86,7 +88,7 @@ class IcebergTable(sink.Table):
         return {int(partition): offset for partition, offset in json.loads(text).items()}
 
     def _check_rollback(self) -> bool:
-        """Keeps the finding in the table, since other engines may go on to erase the evidence."""
+        """Detect a rollback, and record it in a property: other engines may erase the evidence."""
         properties, found = self._state.metadata.properties, rollbacks.rolled_back(self._state)
         if found and properties.get(ROLLED_BACK) != properties[LAST_COMMIT]:
             self._begin()
@@ -158,7 +160,7 @@ class IcebergTable(sink.Table):
     def _delete(
         self, keys: pa.Table, writer: Writer, changes: FileChanges, *, sampled: bool
     ) -> list[rollbacks.Row]:
-        """With `sampled`, gives a few of the rows that it deleted."""
+        """Add position deletes for `keys`. With `sampled`, return a few of the deleted rows."""
         reader = SnapshotReader(self._state)
         sample: list[rollbacks.Row] = []
         for file, positions in reader.find(keys):
@@ -192,7 +194,7 @@ class IcebergTable(sink.Table):
         return reader.count_before(column, timestamp_ms * 1000)
 
     def upkeep(self) -> None:
-        # Expiry would erase the way back.
+        # After a rollback, expiry would delete the snapshot that the user has to restore.
         if self._check_rollback():
             return
         reader = SnapshotReader(self._begin())
@@ -220,7 +222,7 @@ class IcebergTable(sink.Table):
         return changes is not None
 
     def _carried_summary(self, *, intact: bool) -> dict[str, str]:
-        """For a snapshot that moves no offset. `intact`: it descends from the last that did."""
+        """Return the offsets for a snapshot that moves none. `intact`: there was no rollback."""
         metadata = self._state.metadata
         summary = history.summary_of(metadata.current_snapshot())
         carried = {name: text for name, text in summary.items() if name.startswith(_OFFSETS)}
@@ -302,7 +304,7 @@ class IcebergTable(sink.Table):
             self._state = now
 
     def _commit(self, updates: Sequence[update.TableUpdate], refs: Iterable[str] = ()) -> None:
-        """`refs` are those besides main that must not have moved."""
+        """Commit on the loaded state. `refs` are those besides main that must not have moved."""
         before = self._state.metadata
         requirements: list[update.TableRequirement] = [
             update.AssertTableUUID(uuid=before.table_uuid),

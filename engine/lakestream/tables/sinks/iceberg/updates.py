@@ -1,7 +1,7 @@
-"""Applies a commit's updates to a table's metadata, for every catalog without a server that does.
+"""Applies a commit's updates to table metadata, for catalogs that have no server to do it.
 
-PyIceberg does the applying, but is not shown the history: it would copy each snapshot, trust this
-machine's clock, and leave gaps in the snapshot log.
+PyIceberg applies them, but the table's history is hidden from it: it would copy every snapshot,
+trust this machine's clock, and leave gaps in the snapshot log.
 """
 
 import time
@@ -18,7 +18,7 @@ _Entry = TypeVar("_Entry", SnapshotLogEntry, MetadataLogEntry)
 
 
 def next_timestamp_ms(metadata: TableMetadata) -> int:
-    """The time now, unless a writer with a faster clock has been here.
+    """Return the current time, or a later one if a writer with a faster clock has committed.
 
     Java refuses to load a table whose times go back by more than a minute.
     """
@@ -29,7 +29,7 @@ def next_timestamp_ms(metadata: TableMetadata) -> int:
 def apply_updates(
     base: TableMetadata, location: str, updates: Sequence[update.TableUpdate]
 ) -> TableMetadata:
-    """The version that follows `base`, whose file is at `location`."""
+    """Return the metadata that follows `base`, whose file is at `location`."""
     heads = {ref.snapshot_id for ref in base.refs.values()}
     shown = [snapshot for snapshot in base.snapshots if snapshot.snapshot_id in heads]
     removals = [u for u in updates if isinstance(u, update.RemoveSnapshotsUpdate)]
@@ -64,7 +64,7 @@ def apply_updates(
 
 
 def _ascending(log: Sequence[_Entry]) -> list[_Entry]:
-    """Mends a log in which an earlier writer went back in time."""
+    """Repair a log in which an earlier writer's timestamps went backwards."""
     mended: list[_Entry] = []
     for entry in log:
         if mended and entry.timestamp_ms < mended[-1].timestamp_ms:

@@ -27,8 +27,8 @@ from lakestream.tables.sinks.iceberg.schema import floating_ids, position_of, to
 from lakestream.tables.sinks.iceberg.state import TableState
 from lakestream.tables.toolkit.ordering import SortKey, member, sort_rows
 
-ROW_GROUP_BYTES = 32 * MIB  # as Arrow holds it
-DATA_SUFFIX = "-data.parquet"  # The first release wrote ".parquet" alone, and pages of version 2.
+ROW_GROUP_BYTES = 32 * MIB  # measured in memory, before encoding
+DATA_SUFFIX = "-data.parquet"  # Release 0.1.0 wrote ".parquet" alone, and version 2 data pages.
 FILE_PATH_ID, POSITION_ID = 2147483546, 2147483545
 _DELETES = pa.schema(
     [
@@ -74,6 +74,7 @@ class Writer:
         ]
 
     def rows(self, rows: pa.Table) -> list[DataFile]:
+        """Partition and sort the rows, and write them as data files."""
         return [
             file
             for partition, part in partitions.split(rows, self._schema, self._spec)
@@ -83,7 +84,7 @@ class Writer:
     def partition(
         self, partition: Record, pieces: Iterable[pa.Table], *, in_order: bool
     ) -> Iterator[DataFile]:
-        """Files of the target size, from rows of one partition."""
+        """Write the rows of one partition as files of the target size."""
         groups = self._row_groups(pieces)
         for first in groups:
             footers: list[pq.FileMetaData] = []
@@ -115,7 +116,7 @@ class Writer:
                 )
 
     def deletes(self, file: DataFile, positions: np.ndarray) -> DataFile:
-        """A delete file for `file` alone. Its bounds say so, and readers go by them."""
+        """Write position deletes for `file` alone. Readers tell that from the path's bounds."""
         path, out = file.file_path, io.BytesIO()
         pq.write_table(
             pa.table([pa.repeat(path, len(positions)), positions], schema=_DELETES),
@@ -166,7 +167,7 @@ class Writer:
             yield pa.concat_tables(held)
 
     def _metrics(self, footer: pq.FileMetaData, nans: Mapping[int, int]) -> dict[str, Any]:
-        """Leaves are matched by position: PyIceberg goes by dotted paths, which can collide."""
+        """Build a file's metrics, matching columns by position: PyIceberg's paths can collide."""
         groups = [footer.row_group(n) for n in range(footer.num_row_groups)]
         sizes, values, nulls, lower, upper = {}, {}, {}, {}, {}
         for n, column in enumerate(self._plan):
@@ -212,7 +213,7 @@ class Writer:
 def count_nans(
     rows: pa.Table, fields: Sequence[types.NestedField], field_ids: Iterable[int]
 ) -> dict[int, int]:
-    """`fields` are the columns of `rows`."""
+    """Count the NaNs in each of `field_ids`. `fields` are the columns of `rows`."""
     columns = {n: member(rows, position_of(fields, n)) for n in field_ids}
     return {n: pc.sum(pc.is_nan(values), min_count=0).as_py() for n, values in columns.items()}
 
@@ -225,7 +226,7 @@ def _bound(raw: Any, kind: types.PrimitiveType) -> Any:
 
 
 def _dictionary_columns(rows: pa.Table) -> list[str]:
-    """The columns worth a dictionary. Building one that overflows doubles the cost of a column."""
+    """Pick the columns worth a dictionary. One that overflows doubles the column's write time."""
     sample = rows.slice(0, _SAMPLE_ROWS)
     return [
         field.name

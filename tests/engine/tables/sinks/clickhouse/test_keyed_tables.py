@@ -23,14 +23,14 @@ def aged(days, value, key=None):
 
 
 @pytest.fixture
-def upkeep_is_due():
+def maintenance_is_due():
     with mock.patch.object(MaintenanceSchedule, "is_due", return_value=True):
         yield
 
 
 @pytest.mark.parametrize("layout", [{}, BY_DAY], ids=["whole", "by day"])
 async def test_an_expired_change_does_not_bring_back_what_it_replaced(
-    lake, sql, upkeep_is_due, layout
+    lake, sql, maintenance_is_due, layout
 ):
     await lake.declare(**UPSERT, table=layout | A_MONTH)
     await lake.deliver(*(aged(1, {"id": n, "v": "first"}) for n in range(1, 5)))
@@ -43,7 +43,7 @@ async def test_an_expired_change_does_not_bring_back_what_it_replaced(
     assert await sql("SELECT id FROM $db.orders ORDER BY id") == [[3], [4]]
 
 
-async def test_nor_does_it_for_a_user_whose_profile_sets_final(lake, upkeep_is_due):
+async def test_nor_does_it_for_a_user_whose_profile_sets_final(lake, maintenance_is_due):
     with mock.patch.object(
         clickhouse_server, "_SETTINGS", {"final": 1} | clickhouse_server._SETTINGS
     ):
@@ -56,7 +56,7 @@ async def test_nor_does_it_for_a_user_whose_profile_sets_final(lake, upkeep_is_d
     assert (await problem(lake), await lake.by_id()) == (("RUNNING", ""), {3: "new"})
 
 
-async def test_nor_does_an_expiry_that_is_cut_short(lake, upkeep_is_due):
+async def test_nor_does_an_expiry_that_is_cut_short(lake, maintenance_is_due):
     await lake.declare(**UPSERT, table=BY_DAY | A_MONTH)
     await lake.deliver(aged(1, {"id": 1, "v": "first"}))
     execute, deletions = Server.execute, []
@@ -73,7 +73,7 @@ async def test_nor_does_an_expiry_that_is_cut_short(lake, upkeep_is_due):
     assert await lake.by_id() == {2: "new"}
 
 
-async def test_a_keyed_table_of_the_first_release_loses_its_ttl(lake, sql, upkeep_is_due):
+async def test_a_keyed_table_of_the_first_release_loses_its_ttl(lake, sql, maintenance_is_due):
     await lake.declare(**UPSERT, table=BY_DAY | A_MONTH)
     await lake.deliver(aged(1, {"id": 1, "v": "first"}))
     await sql(f"ALTER TABLE $db.orders MODIFY {time_to_live(30 * DAY)}")

@@ -1,4 +1,4 @@
-"""What is ClickHouse's own. The behaviour that all sinks share is tested in ../tables."""
+"""What only the ClickHouse sink does. What all sinks share is tested in ../../delivery."""
 
 import asyncio
 import socket

@@ -1,4 +1,4 @@
-"""What upkeep deletes from a Delta table, and what it must leave."""
+"""What maintenance deletes from a Delta table, and what it must leave."""
 
 import deltalake
 import pyarrow as pa
@@ -26,7 +26,7 @@ def with_history(lake, table):
 
 
 def kept_after(lake, days, **layout):
-    """Whether the unused file and the log's first entries outlive an upkeep at this age."""
+    """Whether the unused file and the log's first entries outlive maintenance at this age."""
     lake.age(days)
     lake.restarted().load(**layout).upkeep()
     return (lake.folder / "part-stray.parquet").exists(), lake.entry(1).exists()

@@ -1,3 +1,5 @@
+"""Commits, schema evolution, layout and maintenance of a Delta table."""
+
 import os
 import random
 import socket
@@ -62,7 +64,7 @@ def test_a_range_is_not_committed_twice_by_any_handle(lake, key, rows):
     assert lake.query() == rows
 
 
-def test_upkeep_does_not_carry_a_writer_into_a_rebuilt_table(lake):
+def test_maintenance_does_not_carry_a_writer_into_a_rebuilt_table(lake):
     stale = lake.create()
     for n in range(8):
         commit(stale, orders([n]))
@@ -251,7 +253,7 @@ def test_catalog_properties_are_set_and_may_not_expire_offsets(lake):
         lake.restarted({"delta.setTransactionRetentionDuration": "interval 1 day"}).arranged()
 
 
-def test_upkeep_merges_checkpoints_and_vacuums(lake):
+def test_maintenance_merges_checkpoints_and_vacuums(lake):
     table = lake.create(snapshot_retention_ms=0)
     for n in range(20):
         commit(table, orders([n]))

@@ -1,4 +1,4 @@
-"""Against a stand-in for Unity Catalog, with MinIO behind it where credentials matter."""
+"""The Unity Catalog sink, against a stand-in, with MinIO behind it where credentials matter."""
 
 import contextlib
 import json

@@ -1,3 +1,5 @@
+"""How rows, offsets and claims are committed to an Iceberg table."""
+
 import json
 
 import pyarrow as pa

@@ -1,3 +1,5 @@
+"""How a policy's layout becomes an Iceberg table's partitions, sort order and properties."""
+
 import math
 import random
 

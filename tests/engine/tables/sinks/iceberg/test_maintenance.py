@@ -1,3 +1,5 @@
+"""Compaction, expiry and the removal of orphan files in an Iceberg table."""
+
 import contextlib
 import math
 import random
@@ -41,7 +43,7 @@ def test_manifests_are_merged_when_files_are_not(lake):
     assert len(theirs.scan("id = 3").plan_files()) == 1
 
 
-def test_upkeep_writes_nothing_when_nothing_is_due(lake):
+def test_maintenance_writes_nothing_when_nothing_is_due(lake):
     table = lake.create(row_retention_ms=DAY_MS)
     table.upkeep()
     commit(table, orders([1]))
@@ -218,7 +220,7 @@ def test_a_sweep_reads_no_snapshot_of_a_commit_that_left_nothing(lake, monkeypat
     assert lake.on_disk() == lake.referenced()
 
 
-def test_upkeep_goes_on_with_credentials_that_may_not_list(lake, monkeypatch, caplog):
+def test_maintenance_goes_on_with_credentials_that_may_not_list(lake, monkeypatch, caplog):
     table = lake.create(max_snapshots=1)
     monkeypatch.setattr(CatalogFiles, "list", _raising(PermissionError))
     for n in range(3):

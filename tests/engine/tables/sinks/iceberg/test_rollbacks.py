@@ -1,4 +1,4 @@
-"""Rollbacks, told apart from upkeep by other engines after they have erased the history."""
+"""Rollbacks, told apart from maintenance by other engines after they have erased the history."""
 
 import pytest
 
@@ -76,7 +76,7 @@ def test_a_table_of_the_release_stays_suspended(lake):
     assert not is_suspended(lake)
 
 
-def test_a_table_of_the_release_gets_witnesses_at_its_first_upkeep(lake):
+def test_a_table_of_the_release_gets_witnesses_at_its_first_maintenance(lake):
     table = lake.create()
     commit(table, orders([1]))
     commit(table, orders([2]))

@@ -1,3 +1,5 @@
+"""Column types and schema evolution in an Iceberg table."""
+
 import uuid
 from datetime import UTC, date, datetime, time
 from decimal import Decimal

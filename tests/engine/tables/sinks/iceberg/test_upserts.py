@@ -1,3 +1,5 @@
+"""Upserts and deletes in a keyed Iceberg table."""
+
 import random
 import uuid
 

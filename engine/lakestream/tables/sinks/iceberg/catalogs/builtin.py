@@ -1,7 +1,7 @@
-"""The catalog in the cluster's own stores.
+"""The built-in catalog, which keeps pointers in the cluster's database and files in its bucket.
 
-A commit writes a metadata file and then swaps the table's pointer from the file it built on. That
-asserts all that a requirement could.
+A commit writes a metadata file, then swaps the table's pointer if it is still at the file that the
+commit built on. That check is stronger than any Iceberg requirement, so those are ignored.
 """
 
 import io
@@ -26,6 +26,8 @@ _VERSIONED = re.compile(r"/(\d+)-[0-9a-f-]{36}\.metadata\.json$")
 
 
 class BuiltInCatalog:
+    """Implements `state.Catalog` on the cluster's own stores."""
+
     removes_schemas = True
 
     def __init__(self, connection: ClusterConnection) -> None:
@@ -50,7 +52,7 @@ class BuiltInCatalog:
         return TableState(name, metadata, location, self._files)
 
     def _recover_pointer(self, name: TableIdentifier, key: str) -> TableState | None:
-        """A database that was restored points at a version that has been deleted since.
+        """Repair the pointer of a restored database, whose metadata file has since been deleted.
 
         Any later version holds rows and offsets that agree, so the newest takes its place.
         """

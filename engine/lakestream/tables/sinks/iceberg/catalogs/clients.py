@@ -19,6 +19,7 @@ _BY_URI = {"http": "rest", "thrift": "hive", "sqlite": "sql", "postgres": "sql"}
 
 
 def catalog_type(values: Mapping[str, str]) -> str:
+    """Return the type that a connection states, or that its URI implies."""
     uri = values.get("uri", "")
     implied = next((kind for start, kind in _BY_URI.items() if uri.startswith(start)), "")
     kind = values.get("type", implied).lower()
@@ -30,6 +31,7 @@ def catalog_type(values: Mapping[str, str]) -> str:
 
 
 def connect(name: str, values: Mapping[str, str]) -> Catalog:
+    """Open a client for the catalog that a connection's values describe."""
     # Some paths through PyIceberg go by this property, and bypass `FileIOPatch`.
     files = f"{CatalogFiles.__module__}.{CatalogFiles.__name__}"
     return _CLIENTS[catalog_type(values)](name, {**values, "py-io-impl": files})

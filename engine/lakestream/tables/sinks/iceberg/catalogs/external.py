@@ -1,4 +1,4 @@
-"""A catalog that PyIceberg speaks to: REST, SQL, Glue or Hive."""
+"""A catalog outside the cluster, reached through PyIceberg: REST, SQL, Glue or Hive."""
 
 import threading
 import time
@@ -28,6 +28,8 @@ class _Loaded(TableState):
 
 
 class ExternalCatalog:
+    """Implements `state.Catalog` on a PyIceberg client, which connects at the first call."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._lock = threading.Lock()
@@ -46,14 +48,14 @@ class ExternalCatalog:
 
     @property
     def removes_schemas(self) -> bool:
-        """A REST server applies updates itself, and many do not know this one."""
+        """A REST server applies updates itself, and many do not support `remove-schemas`."""
         return catalog_type(self._connection.values) != "rest"
 
     def check(self) -> None:
         self._client.list_namespaces()
 
     def _path(self, name: TableIdentifier) -> tuple[str, ...]:
-        """Catalogs make a table's folder from its name."""
+        """Return PyIceberg's identifier. It is checked, since catalogs make a folder from it."""
         nested = catalog_type(self._connection.values) in ("rest", "sql")
         path = (*(name.namespace.split(".") if nested else [name.namespace]), name.name)
         check_folder_names(*path)
@@ -112,7 +114,7 @@ class ExternalCatalog:
         return replace(fresh, metadata=state.metadata, metadata_location=state.metadata_location)
 
     def orphan_metadata(self, state: TableState, locations: Sequence[str]) -> list[str]:
-        return []  # The catalog names those files, and other writers have theirs in flight.
+        return []  # The catalog names these files, and another writer's may be in flight.
 
     def close(self) -> None:
         if self._connected:
