@@ -1,7 +1,5 @@
 """The entry point of the Delta sink, which loads and creates tables by path."""
 
-from collections.abc import Mapping
-
 import deltalake
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -33,12 +31,12 @@ class DeltaSink(Sink):
     def load(self, name: TableIdentifier, layout: Layout) -> DeltaTable | None:
         storage = self._storage(name)
         handle = storage.open()
-        return self._table_at(storage, handle, layout) if handle else None
+        return self._wrap(storage, handle, layout) if handle else None
 
     def create(self, name: TableIdentifier, schema: pa.Schema, layout: Layout, claim: str) -> Table:
         storage = self._storage(name)
         handle = self._create_at(storage, schema, layout, {CLAIM: claim})
-        return self._table_at(storage, handle, layout)
+        return self._wrap(storage, handle, layout)
 
     def stored_type(self, leaf: pa.DataType) -> pa.DataType:
         return pa.string() if pa.types.is_time(leaf) else leaf
@@ -62,21 +60,13 @@ class DeltaSink(Sink):
         warehouse = values.get("warehouse", self._own_warehouse).rstrip("/")
         return storage_at(f"{warehouse}/{name.namespace}/{name.name}", values)
 
-    def _table_at(
-        self, storage: TableStorage, handle: deltalake.DeltaTable, layout: Layout
-    ) -> DeltaTable:
-        return DeltaTable(
-            lambda: storage, handle, layout, self.connection.properties, self._schedule
-        )
+    def _wrap(self, at: TableStorage, handle: deltalake.DeltaTable, layout: Layout) -> DeltaTable:
+        return DeltaTable(lambda: at, handle, layout, self.connection.properties, self._schedule)
 
     def _create_at(
-        self,
-        storage: TableStorage,
-        schema: pa.Schema,
-        layout: Layout,
-        properties: Mapping[str, str],
+        self, storage: TableStorage, schema: pa.Schema, layout: Layout, own: dict[str, str]
     ) -> deltalake.DeltaTable:
-        """Create an empty table with this schema, layout and properties, in one commit."""
+        """Create an empty table in one commit, with `own` added to its properties."""
         with translated_errors():
             partitions = partition_columns(layout, schema)
             initial = initial_properties({}, layout, self.connection.properties)
@@ -85,7 +75,7 @@ class DeltaSink(Sink):
                 schema,
                 mode="error",
                 partition_by=partitions or None,
-                configuration={**initial, **properties},
+                configuration=initial | own,
                 storage_options=dict(storage.options),
                 raise_if_key_not_exists=False,
                 **commit_options({LAST_COMMIT: 0}),

@@ -17,13 +17,7 @@ import pyarrow as pa
 
 from lakestream.api.policy import TableIdentifier
 from lakestream.tables import sink
-from lakestream.tables.sink import (
-    CommitConflict,
-    Connection,
-    Layout,
-    SinkUnavailable,
-    TableUnusable,
-)
+from lakestream.tables.sink import CommitConflict, Layout, Table, TableUnusable
 from lakestream.tables.sinks.delta import unity_api
 from lakestream.tables.sinks.delta.layout import CLAIM
 from lakestream.tables.sinks.delta.sink import DeltaSink
@@ -53,7 +47,7 @@ class _CatalogEntry:
         self.info = api.get("tables", self._full_name)
         self.location: str = self.info.get("storage_location", "") if self.info else ""
 
-    def storage(self, connection: Connection) -> TableStorage:
+    def storage(self, connection: sink.Connection) -> TableStorage:
         if self.location.startswith(("/", "file:")):
             return storage_at(self.location, {})
         if self.info:
@@ -112,7 +106,7 @@ class _UnityTable(DeltaTable):
     def __init__(
         self,
         entry: _CatalogEntry,
-        connection: Connection,
+        connection: sink.Connection,
         handle: deltalake.DeltaTable,
         layout: Layout,
         schedule: MaintenanceSchedule,
@@ -152,11 +146,9 @@ class UnitySink(DeltaSink):
             raise TableUnusable(f"the catalog lists the table, but {entry.location} holds none")
         if handle is None or not (entry.info or handle.metadata().configuration.get(_REGISTERING)):
             return None
-        return self._table(entry, handle, layout)
+        return _UnityTable(entry, self.connection, handle, layout, self._schedule)
 
-    def create(
-        self, name: TableIdentifier, schema: pa.Schema, layout: Layout, claim: str
-    ) -> sink.Table:
+    def create(self, name: TableIdentifier, schema: pa.Schema, layout: Layout, claim: str) -> Table:
         entry = self._entry(name)
         storage = entry.storage(self.connection)
         # Dropping an external table leaves its files. They are read before the catalog is asked
@@ -170,9 +162,8 @@ class UnitySink(DeltaSink):
                 "remove it, or register it and set adoptExisting"
             )
         properties = {CLAIM: claim, _REGISTERING: "{}"}
-        table = self._table(
-            entry, left or self._create_at(storage, schema, layout, properties), layout
-        )
+        handle = left or self._create_at(storage, schema, layout, properties)
+        table = _UnityTable(entry, self.connection, handle, layout, self._schedule)
         if left:
             table.replace_with(schema, layout, properties)
         entry.sync(table)
@@ -186,14 +177,9 @@ class UnitySink(DeltaSink):
     def close(self) -> None:
         self._api.close()
 
-    def _table(
-        self, entry: _CatalogEntry, handle: deltalake.DeltaTable, layout: Layout
-    ) -> _UnityTable:
-        return _UnityTable(entry, self.connection, handle, layout, self._schedule)
-
     def _catalog_info(self) -> Json:
         if (info := self._api.get("catalogs", self._catalog)) is None:
-            raise SinkUnavailable(f"Unity Catalog has no catalog {self._catalog!r}: create it")
+            raise sink.SinkUnavailable(f"Unity Catalog has no catalog {self._catalog!r}: create it")
         return info
 
     def _entry(self, name: TableIdentifier) -> _CatalogEntry:

@@ -25,7 +25,7 @@ from lakestream.tables.toolkit.maintenance import FAN_IN, file_tier, row_cutoffs
 from lakestream.tables.toolkit.ordering import merge_sorted, sort_rows
 
 _MAX_INPUTS = 64
-_IDLE_AFTER = 100  # After this many commits elsewhere, a partition's small files are all merged.
+_IDLE_AFTER = 100  # Small files are merged, however few, once the newest is this many commits old.
 _DELETED_SHARE = 0.3  # A file with more of its rows deleted is rewritten.
 _MAX_BYTES_PER_RUN = 512 * MIB  # Bounds what a job reads, so that commits do not wait long.
 _MAX_METRICS_UPDATES = 256

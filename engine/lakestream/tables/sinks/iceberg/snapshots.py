@@ -31,7 +31,7 @@ from lakestream.tables.toolkit.maintenance import FAN_IN, tier
 
 LIST_SUFFIX = "-list.avro"
 _DELETES_SUFFIX = "-deletes.avro"
-_FULL_MANIFEST = FAN_IN**3
+_FULL_MANIFEST = FAN_IN**3  # A manifest with this many entries is not merged again.
 _MAX_MANIFEST = FAN_IN**4
 _CACHED_ENTRIES = 10_000
 
@@ -161,13 +161,12 @@ def _write_manifests(
 ) -> Iterator[ManifestFile]:
     content, spec_id = kind
     data = content == ManifestContent.DATA
-    opened, suffix = (
-        (ManifestWriterV2, ".avro") if data else (DeleteManifestWriter, _DELETES_SUFFIX)
-    )
+    writer_class = ManifestWriterV2 if data else DeleteManifestWriter
+    suffix = ".avro" if data else _DELETES_SUFFIX
     spec, schema = state.metadata.specs()[spec_id], state.metadata.schema()
     for start in range(0, len(entries), _MAX_MANIFEST):
         output = state.files.new_output(state.new_location("metadata", suffix))
-        with opened(spec, schema, output, snapshot_id, "deflate") as writer:
+        with writer_class(spec, schema, output, snapshot_id, "deflate") as writer:
             for entry in entries[start : start + _MAX_MANIFEST]:
                 if entry.snapshot_id is None:
                     writer.add(entry)

@@ -133,9 +133,8 @@ class IcebergTable(sink.Table):
         if stale := [k for k in metadata.properties if k.startswith((_OFFSETS, *PROPERTIES))]:
             updates.append(update.RemovePropertiesUpdate(removals=stale))
         after = apply_updates(metadata, self._state.metadata_location, updates)
-        empty = snapshots.write_snapshot(
-            self._state, FileChanges(Operation.DELETE, from_empty=True), {}
-        )
+        truncate = FileChanges(Operation.DELETE, from_empty=True)
+        empty = snapshots.write_snapshot(self._state, truncate, {})
         empty = empty.model_copy(update={"schema_id": after.current_schema_id})
         self._publish(empty, [*updates, _set({CLAIM: claim})])
 
@@ -198,9 +197,8 @@ class IcebergTable(sink.Table):
         if self._check_rollback():
             return
         reader = SnapshotReader(self._begin())
-        if (retention := self._layout.row_retention_ms) is not None and self._rewrite(
-            rewrites.expire_rows(self._state, reader, retention)
-        ):
+        age_ms = self._layout.row_retention_ms
+        if age_ms is not None and self._rewrite(rewrites.expire_rows(self._state, reader, age_ms)):
             reader = SnapshotReader(self._state)
         if witnesses := rollbacks.renewed(self._state, reader):
             self._commit([_set(witnesses.properties())])
@@ -242,9 +240,8 @@ class IcebergTable(sink.Table):
         ]
         if due.snapshots:
             updates.append(update.RemoveSnapshotsUpdate(snapshot_ids=due.snapshots))
-        if self._catalog.removes_schemas and (
-            unused := history.unused_schemas(before, set(due.snapshots))
-        ):
+        unused = history.unused_schemas(before, set(due.snapshots))
+        if unused and self._catalog.removes_schemas:
             updates.append(update.RemoveSchemasUpdate(schema_ids=unused))
         self._commit(updates, before.refs.keys() - {MAIN_BRANCH})
         if not self._state.in_s3_tables:
@@ -279,6 +276,7 @@ class IcebergTable(sink.Table):
             )
 
     def _begin(self) -> TableState:
+        """Check that the table can be written, and renew its storage credentials."""
         layouts.check_writable(self._state.metadata)
         self._state = self._catalog.renew(self._state)
         return self._state
