@@ -1,6 +1,4 @@
-"""How delta-rs reaches a table, and what its errors mean."""
-
-from __future__ import annotations
+"""Gives delta-rs access to a table's storage, and translates its errors into a sink's."""
 
 import contextlib
 import json
@@ -13,12 +11,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import deltalake
-from deltalake.exceptions import (
-    CommitFailedError,
-    DeltaError,
-    DeltaProtocolError,
-    TableNotFoundError,
-)
+from deltalake import exceptions
 from deltalake.fs import DeltaStorageHandler
 
 from lakestream.objects import folder_of
@@ -38,7 +31,9 @@ _CONFLICT = re.compile(
 
 
 @dataclass(frozen=True)
-class Place:
+class TableStorage:
+    """A table's location, with the storage options that delta-rs needs to reach it."""
+
     uri: str  # a URL, or the path of a folder
     options: dict[str, str] = field(repr=False)
 
@@ -46,11 +41,11 @@ class Place:
         with translated_errors():
             try:
                 return deltalake.DeltaTable(self.uri, version, dict(self.options))
-            except TableNotFoundError:
+            except exceptions.TableNotFoundError:
                 return None
 
     def delete(self, paths: Iterable[str]) -> None:
-        """Deletes files, given by their paths below the table's folder."""
+        """Delete files, given by their paths below the table's folder."""
         files = DeltaStorageHandler(self.uri, dict(self.options))
 
         def delete_one(path: str) -> None:
@@ -61,7 +56,7 @@ class Place:
             list(pool.map(delete_one, paths))
 
     def make_durable(self, first_version: int, last_version: int) -> None:
-        """delta-rs does not sync what it writes to a folder."""
+        """Sync the files of these versions in a local folder, which delta-rs does not do."""
         if not self.uri.startswith("/"):
             return
         root, paths = Path(self.uri), []
@@ -83,10 +78,12 @@ class Place:
                     os.close(descriptor)
 
 
-def place_at(url: str, values: Mapping[str, str], vended: Mapping[str, str] | None = None) -> Place:
-    """`values` is the catalog's connection. Without keys, the AWS_* variables apply."""
+def storage_at(
+    url: str, values: Mapping[str, str], vended: Mapping[str, str] | None = None
+) -> TableStorage:
+    """Combine a URL, a connection's `values` and vended credentials. AWS_* variables fill gaps."""
     if url.startswith(("/", "file:")):
-        return Place(str(folder_of(re.sub("^file:/+", "/", url))), {})
+        return TableStorage(str(folder_of(re.sub("^file:/+", "/", url))), {})
     if not re.match("(s3a?|gs|az|abfss?)://.", url):
         raise TableUnusable("a Delta table's location must be a file, s3, gs, az or abfss URL")
     options = {
@@ -108,20 +105,22 @@ def place_at(url: str, values: Mapping[str, str], vended: Mapping[str, str] | No
     options |= vended or {}
     if "aws_access_key_id" in options and "AWS_SESSION_TOKEN" in os.environ:
         options.setdefault("aws_session_token", "")  # That token goes with other keys.
-    return Place(url, options)
+    return TableStorage(url, options)
 
 
 @contextlib.contextmanager
 def translated_errors() -> Iterator[None]:
+    """Turn what delta-rs raises into `CommitConflict`, `TableUnusable` or `SinkUnavailable`."""
     try:
         yield
-    except DeltaProtocolError as error:
+    except exceptions.DeltaProtocolError as error:
         raise TableUnusable(f"the Delta table cannot be written: {_cause(error)}") from None
-    except (DeltaError, OSError) as error:
-        committing = isinstance(error, CommitFailedError) or "at that location" in str(error)
-        if committing and _CONFLICT.search(str(error)):
+    except (exceptions.DeltaError, OSError) as error:
+        text = str(error)
+        committing = isinstance(error, exceptions.CommitFailedError) or "at that location" in text
+        if committing and _CONFLICT.search(text):
             raise CommitConflict("the table was changed by another writer") from None
-        if committing and re.search("unsupported|append.only", str(error), re.IGNORECASE):
+        if committing and re.search("unsupported|append.only", text, re.IGNORECASE):
             raise TableUnusable(f"the Delta table cannot be written: {_cause(error)}") from None
         raise SinkUnavailable(_cause(error)) from None
     except BaseException as error:
@@ -132,7 +131,7 @@ def translated_errors() -> Iterator[None]:
 
 
 def _cause(error: BaseException) -> str:
-    """One line, without the signed request that S3 echoes or the query that may hold a token."""
+    """Make one line, without the signed request that S3 echoes or a query that may hold a token."""
     text = " ".join(re.sub(r"\x1b\[[0-9;]*m|↳", "", str(error)).split())
     if code := re.search(r"<Code>(.*?)</Code>\s*(?:<Message>(.*?)</Message>)?", text):
         return f"the object store answered {code[1]}: {code[2] or ''}"

@@ -1,6 +1,4 @@
-"""The few calls of Unity Catalog's REST API that an external table needs."""
-
-from __future__ import annotations
+"""Calls the parts of Unity Catalog's REST API that an external table needs."""
 
 import json
 import re
@@ -30,6 +28,8 @@ Json = dict[str, Any]
 
 
 class UnityApi:
+    """A client for one Unity Catalog server, which raises a sink's errors."""
+
     def __init__(self, uri: str, token: str | None) -> None:
         self._url = uri.rstrip("/").removesuffix(_ROOT) + _ROOT
         self._session = requests.Session()
@@ -54,7 +54,7 @@ class UnityApi:
         self._call("PATCH", f"permissions/table/{quote(name, safe='')}", {"changes": changes})
 
     def credentials(self, kind: str, request: Json) -> Mapping[str, str]:
-        """Storage options. They are renewed at half their life, so a write has the other half."""
+        """Return vended storage options, renewed at half their life to leave time for a write."""
         key, now = json.dumps(request), time.time()
         renew_at, options = self._vended.get(key, (0.0, {}))
         if now >= renew_at:
@@ -107,10 +107,10 @@ class UnityApi:
 
 
 def columns_of(schema: pa.Schema, partitions: Sequence[str]) -> list[Json]:
+    """Describe a schema as Unity Catalog's list of columns."""
     columns = []
-    for position, field in enumerate(
-        json.loads(deltalake.Schema.from_arrow(schema).to_json())["fields"]
-    ):
+    fields = json.loads(deltalake.Schema.from_arrow(schema).to_json())["fields"]
+    for position, field in enumerate(fields):
         kind = field["type"]
         name = kind["type"] if isinstance(kind, dict) else kind.partition("(")[0]
         column = {
@@ -132,21 +132,10 @@ def columns_of(schema: pa.Schema, partitions: Sequence[str]) -> list[Json]:
     return columns
 
 
-def comments_of(listed: Sequence[Json]) -> dict[str, str]:
-    return {column["name"]: column["comment"] for column in listed if column.get("comment")}
-
-
-def with_comments(columns: Sequence[Json], comments: Mapping[str, str]) -> list[Json]:
-    return [
-        {**column, "comment": comments[column["name"]]} if column["name"] in comments else column
-        for column in columns
-    ]
-
-
 def same_columns(listed: Sequence[Json], wanted: Sequence[Json]) -> bool:
-    """Servers differ in how they spell a type, and leave out what is at its default."""
+    """Compare columns loosely: servers spell types differently, and leave out defaults."""
 
-    def essence(columns: Sequence[Json]) -> list[object]:
+    def normalized(columns: Sequence[Json]) -> list[object]:
         return [
             (
                 column["name"],
@@ -157,7 +146,7 @@ def same_columns(listed: Sequence[Json], wanted: Sequence[Json]) -> bool:
             for column in sorted(columns, key=lambda column: column.get("position") or 0)
         ]
 
-    return essence(listed) == essence(wanted)
+    return normalized(listed) == normalized(wanted)
 
 
 def _sql_type(kind: Any) -> str:

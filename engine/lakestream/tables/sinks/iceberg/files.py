@@ -1,9 +1,7 @@
-"""Where a table's files are kept: the cluster's object store, or wherever a catalog says.
+"""Reads and writes a table's files, in the cluster's object store or where its catalog says.
 
-A write is durable when it returns, in a folder too.
+A write is durable when it returns, also in a local folder.
 """
-
-from __future__ import annotations
 
 import asyncio
 import contextlib
@@ -13,7 +11,7 @@ import shutil
 from abc import abstractmethod
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, Self, TypeVar
 
 import pyarrow as pa
 import pyarrow.fs
@@ -21,6 +19,7 @@ from pyiceberg.io import FileIO, InputFile, InputStream, OutputFile, OutputStrea
 from pyiceberg.io.pyarrow import PyArrowFileIO
 from pyiceberg.typedef import Properties
 
+from lakestream.api.units import MIB
 from lakestream.objects.aws import s3_endpoint
 from lakestream.objects.folder import write_durably
 from lakestream.tables.sink import TIMEOUT, SinkUnavailable, TableUnusable
@@ -29,20 +28,26 @@ from lakestream.tables.toolkit.files import ClusterConnection, readable_url
 _T = TypeVar("_T")
 
 PREFIX = "tables/iceberg/"
-SMALL_BYTES = 2**20  # such a file is read with one request
-SPOOL_BYTES = 16 * 2**20  # a larger one is written through a temporary file
+SMALL_BYTES = MIB  # A file up to this size is read with one request.
+SPOOL_BYTES = 16 * MIB  # A larger file is written through a temporary file.
 _AZURE = ("abfs", "abfss", "wasb", "wasbs")
 _AZURE_LOGINS = ("adls.account-key", "adls.client-id", "adls.client-secret", "adls.tenant-id")
 
 
 class Files(FileIO):
-    """PyIceberg's view of it moves whole files, which suits metadata."""
+    """A table's storage. PyIceberg uses it as a `FileIO` of whole files, which suits metadata."""
 
     @abstractmethod
     def read(self, location: str) -> bytes: ...
 
+    def open(self, location: str, size: int) -> pa.NativeFile:
+        """Open a file of known size for random access."""
+        if size <= SMALL_BYTES:
+            return pa.BufferReader(self.read(location))
+        return self._open_large(location, size)
+
     @abstractmethod
-    def open(self, location: str, size: int) -> pa.NativeFile: ...
+    def _open_large(self, location: str, size: int) -> pa.NativeFile: ...
 
     @abstractmethod
     def write(self, location: str, content: IO[bytes]) -> None: ...
@@ -52,7 +57,7 @@ class Files(FileIO):
 
     @abstractmethod
     def remove(self, locations: Sequence[str]) -> None:
-        """A file that is already gone is no error."""
+        """Delete the files. One that is already gone is no error."""
 
     def new_input(self, location: str) -> InputFile:
         return _WholeFile(self, location)
@@ -108,7 +113,7 @@ class _Upload:
     def close(self) -> None:
         self._store(self._buffer.getvalue())
 
-    def __enter__(self) -> _Upload:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, exctype: object, excinst: object, exctb: object) -> None:
@@ -117,7 +122,7 @@ class _Upload:
 
 
 def wait_on(loop: asyncio.AbstractEventLoop, call: Coroutine[Any, Any, _T]) -> _T:
-    """Run a call of the cluster's stores from a sink's thread. Those bound their own time."""
+    """Run a call of the cluster's stores from a sink's thread. The stores have their timeouts."""
     future = asyncio.run_coroutine_threadsafe(call, loop)
     while not future.done():
         with contextlib.suppress(TimeoutError):
@@ -128,7 +133,7 @@ def wait_on(loop: asyncio.AbstractEventLoop, call: Coroutine[Any, Any, _T]) -> _
 
 
 class ClusterFiles(Files):
-    """Reaches nothing outside `PREFIX`."""
+    """The built-in catalog's storage: the cluster's object store, and only under `PREFIX`."""
 
     def __init__(self, connection: ClusterConnection) -> None:
         super().__init__()
@@ -150,11 +155,11 @@ class ClusterFiles(Files):
     def read(self, location: str) -> bytes:
         return bytes(wait_on(self._loop, self._objects.get(self.key(location))))
 
-    def open(self, location: str, size: int) -> pa.NativeFile:
-        if size <= SMALL_BYTES:
-            return pa.BufferReader(self.read(location))
+    def _open_large(self, location: str, size: int) -> pa.NativeFile:
         key = self.key(location)
-        ranges = _Ranges(lambda *at: wait_on(self._loop, self._objects.get_range(key, *at)), size)
+        ranges = _RangeReader(
+            lambda *at: wait_on(self._loop, self._objects.get_range(key, *at)), size
+        )
         return pa.PythonFile(ranges, "r")
 
     def write(self, location: str, content: IO[bytes]) -> None:
@@ -167,9 +172,8 @@ class ClusterFiles(Files):
 
     def list(self, folder: str) -> Iterator[str]:
         async def keys() -> Sequence[str]:
-            return [
-                item.key async for page in self._objects.list(self.key(folder)) for item in page
-            ]
+            pages = self._objects.list(self.key(folder))
+            return [item.key async for page in pages for item in page]
 
         return map(self.location, wait_on(self._loop, keys()))
 
@@ -178,7 +182,7 @@ class ClusterFiles(Files):
             wait_on(self._loop, self._objects.delete([self.key(path) for path in locations]))
 
 
-class _Ranges(io.RawIOBase):
+class _RangeReader(io.RawIOBase):
     def __init__(self, fetch: Callable[[int, int], memoryview], size: int) -> None:
         self._fetch = fetch
         self._size = size
@@ -200,12 +204,12 @@ class _Ranges(io.RawIOBase):
 
 
 class CatalogFiles(Files):
-    """Storage that PyIceberg's properties describe: s3.endpoint, gcs.oauth2.token and so on."""
+    """An external catalog's storage, set by PyIceberg's properties, such as `s3.endpoint`."""
 
     def __init__(self, properties: Properties) -> None:
         super().__init__(properties)
         self._arrow = PyArrowFileIO(_with_defaults(properties))
-        self._accounts: dict[str, PyArrowFileIO] = {}  # of Azure, by host
+        self._accounts: dict[str, PyArrowFileIO] = {}  # Azure storage accounts, by host
 
     def _find(self, location: str) -> tuple[pa.fs.FileSystem, str]:
         scheme, host, path = self._arrow.parse_location(location, self._arrow.properties)
@@ -223,9 +227,7 @@ class CatalogFiles(Files):
         with system.open_input_stream(path, compression=None) as file:
             return bytes(file.read())
 
-    def open(self, location: str, size: int) -> pa.NativeFile:
-        if size <= SMALL_BYTES:
-            return pa.BufferReader(self.read(location))
+    def _open_large(self, location: str, size: int) -> pa.NativeFile:
         system, path = self._find(location)
         return system.open_input_file(path)
 
@@ -264,14 +266,13 @@ def _for_account(properties: Properties, host: str) -> Properties:
 
 
 def _with_defaults(properties: Properties) -> Properties:
-    """Without keys of its own, a catalog's S3 is that of the process's AWS_* variables."""
-    env = os.environ.get
+    """Add timeouts. A catalog without S3 keys uses the endpoint in the AWS_* variables."""
     defaults = {"s3.connect-timeout": str(TIMEOUT / 4), "s3.request-timeout": str(TIMEOUT / 3)}
     if not {"s3.access-key-id", "client.access-key-id"} & properties.keys():
         defaults["s3.endpoint"] = s3_endpoint()
     merged = {**{k: v for k, v in defaults.items() if v}, **properties}
     # Given no region, PyIceberg asks Amazon for it, whatever the endpoint.
     if "s3.endpoint" in merged and "client.region" not in merged:
-        merged.setdefault("s3.region", env("AWS_REGION") or "us-east-1")
+        merged.setdefault("s3.region", os.environ.get("AWS_REGION") or "us-east-1")
     # A table's properties arrive here too, and must not name code to load.
     return {name: value for name, value in merged.items() if not name.endswith("impl")}

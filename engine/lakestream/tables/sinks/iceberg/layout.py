@@ -1,10 +1,9 @@
-"""A policy's layout as Iceberg's partition spec, sort order and table properties.
+"""Turns a policy's layout into an Iceberg partition spec, sort order and table properties.
 
-Only what was declared is managed. The table remembers what that was, so that a setting which
-leaves the policy leaves the table, while one that somebody else made stays or comes back.
+Only declared settings are managed, and the table records which those are. So a setting that is
+removed from the policy is removed from the table, while one that someone else made stays or
+returns.
 """
-
-from __future__ import annotations
 
 import itertools
 import json
@@ -20,8 +19,8 @@ from pyiceberg.table.sorting import NullOrder, SortDirection, SortField, SortOrd
 from pyiceberg.types import NestedField
 
 from lakestream.tables.sink import Layout, TableUnusable
-from lakestream.tables.sinks.iceberg.schema import find_column, is_inexact
-from lakestream.tables.toolkit import files as lakehouse
+from lakestream.tables.sinks.iceberg.schema import find_column, is_floating
+from lakestream.tables.toolkit import files
 
 CODEC = "write.parquet.compression-codec"
 CODEC_LEVEL = "write.parquet.compression-level"
@@ -33,14 +32,14 @@ MIN_SNAPSHOTS = "history.expire.min-snapshots-to-keep"
 DELETE_OLD_METADATA = "write.metadata.delete-after-commit.enabled"
 ORIGIN = "lakestream.origin"  # "created" or "adopted"
 _DECLARED = "lakestream.declared"
-_OVERRIDDEN = "lakestream.overridden"  # the values that declared ones took the place of
+_OVERRIDDEN = "lakestream.overridden"  # the table's own values, which declared ones replaced
 _PARTITION_BY, _SORT_BY = "table.partitionBy", "table.sortBy"
 
 _NUMBERS = {
     CODEC_LEVEL: 1,
-    FILE_SIZE: lakehouse.FILE_SIZE,
+    FILE_SIZE: files.FILE_SIZE,
     ROW_GROUP_ROWS: 2**20,
-    SNAPSHOT_AGE: 5 * lakehouse.DAY_MS,  # These three are Iceberg's own defaults.
+    SNAPSHOT_AGE: 5 * files.DAY_MS,  # These three are Iceberg's own defaults.
     REF_AGE: 2**63 - 1,
     MIN_SNAPSHOTS: 1,
 }
@@ -49,13 +48,14 @@ AT_CREATION = {DELETE_OLD_METADATA: "true", "write.metadata.previous-versions-ma
 
 
 def was_created_here(properties: Mapping[str, str]) -> bool:
-    """A table from before `ORIGIN` was written is known by the settings that it was made with."""
+    """Return whether Lakestream created the table. Before `ORIGIN`, its settings tell that."""
     if ORIGIN in properties:
         return properties[ORIGIN] == "created"
     return AT_CREATION.items() <= properties.items()
 
 
 def number(properties: Mapping[str, str], name: str) -> int:
+    """Return a numeric table property, or its default."""
     text = properties.get(name, str(_NUMBERS[name]))
     if not re.fullmatch(r"[0-9]{1,19}", text):
         raise TableUnusable(f"the table property {name} must be a whole number, not {text!r}")
@@ -70,7 +70,7 @@ def codec(properties: Mapping[str, str]) -> str:
 
 
 def declared_properties(layout: Layout, catalog: Mapping[str, str]) -> dict[str, str]:
-    """The catalog's properties, overlaid by the policy's."""
+    """Validate and return the properties to set: the catalog's, overridden by the policy's."""
     policy = {
         CODEC: layout.compression and layout.compression.lower(),
         FILE_SIZE: layout.target_file_size_bytes,
@@ -95,7 +95,7 @@ def check_writable(metadata: TableMetadata) -> None:
     # PyIceberg reads a manifest's doubles as floats, so rewriting one would move its files.
     sources = {field.source_id for spec in metadata.partition_specs for field in spec.fields}
     schema = metadata.schema()
-    if sources and any(is_inexact(schema.find_field(n)) for n in sources & schema.field_ids):
+    if sources and any(is_floating(schema.find_field(n)) for n in sources & schema.field_ids):
         raise TableUnusable("the table is partitioned by a floating-point column")
 
 
@@ -109,7 +109,7 @@ def _source(schema: Schema, column: str, setting: str) -> NestedField:
 
 
 def partition_spec(layout: Layout, schema: Schema, old: TableMetadata | None) -> PartitionSpec:
-    """A field that an earlier spec had keeps its id and its name."""
+    """Build the layout's spec. A field that an earlier spec had keeps its id and its name."""
     earlier = [field for spec in (old.partition_specs if old else ()) for field in spec.fields]
     unused = itertools.count(
         max(PARTITION_FIELD_ID_START, ((old and old.last_partition_id) or 0) + 1)
@@ -120,7 +120,7 @@ def partition_spec(layout: Layout, schema: Schema, old: TableMetadata | None) ->
         kind = wanted.transform.lower()
         sized = kind in ("bucket", "truncate")
         transform = transforms.parse_transform(f"{kind}[{wanted.parameter}]" if sized else kind)
-        if not transform.can_transform(source.field_type) or is_inexact(source):
+        if not transform.can_transform(source.field_type) or is_floating(source):
             raise TableUnusable(
                 f"{_PARTITION_BY}: {wanted.transform} does not apply to column "
                 f"{wanted.column!r}, which is {source.field_type}"
@@ -152,22 +152,22 @@ def sort_order(layout: Layout, schema: Schema) -> SortOrder:
     return SortOrder(*fields, order_id=1 if fields else 0)
 
 
-def rearrangement(
+def layout_updates(
     old: TableMetadata,
     schema: Schema,
     layout: Layout,
     catalog: Mapping[str, str],
     *,
-    whole: bool = False,
+    replacing: bool = False,
 ) -> list[update.TableUpdate]:
-    """The updates that bring a table to `layout`. With `whole`, no foreign spec or order stays."""
+    """Return the updates that apply `layout`. `replacing` also drops others' spec and order."""
     properties = declared_properties(layout, catalog)
     before = set(json.loads(old.properties.get(_DECLARED, "[]")))
     updates: list[update.TableUpdate] = []
-    if whole or layout.partition_by or _PARTITION_BY in before:
-        updates += _use_spec(old, partition_spec(layout, schema, old))
-    if whole or layout.sort_by or _SORT_BY in before:
-        updates += _use_order(old, sort_order(layout, schema))
+    if replacing or layout.partition_by or _PARTITION_BY in before:
+        updates += _spec_updates(old, partition_spec(layout, schema, old))
+    if replacing or layout.sort_by or _SORT_BY in before:
+        updates += _order_updates(old, sort_order(layout, schema))
     theirs = json.loads(old.properties.get(_OVERRIDDEN, "{}"))
     taken = (properties.keys() & old.properties.keys()) - before - {_DECLARED}
     theirs |= {name: old.properties[name] for name in sorted(taken)}
@@ -181,7 +181,7 @@ def rearrangement(
     return updates
 
 
-def _use_spec(old: TableMetadata, spec: PartitionSpec) -> list[update.TableUpdate]:
+def _spec_updates(old: TableMetadata, spec: PartitionSpec) -> list[update.TableUpdate]:
     if spec.fields == old.spec().fields:
         return []
     for known in old.partition_specs:
@@ -191,7 +191,7 @@ def _use_spec(old: TableMetadata, spec: PartitionSpec) -> list[update.TableUpdat
     return [update.AddPartitionSpecUpdate(spec=added), update.SetDefaultSpecUpdate(spec_id=-1)]
 
 
-def _use_order(old: TableMetadata, order: SortOrder) -> list[update.TableUpdate]:
+def _order_updates(old: TableMetadata, order: SortOrder) -> list[update.TableUpdate]:
     if list(order.fields) == list(old.sort_order().fields):
         return []
     for known in old.sort_orders:
@@ -204,7 +204,8 @@ def _use_order(old: TableMetadata, order: SortOrder) -> list[update.TableUpdate]
     ]
 
 
-def use_schema(old: TableMetadata, schema: Schema) -> list[update.TableUpdate]:
+def schema_updates(old: TableMetadata, schema: Schema) -> list[update.TableUpdate]:
+    """Return the updates that make `schema` current, reusing an equal one that the table has."""
     for known in (old.schema(), *old.schemas):
         if known == schema:
             same = known.schema_id == old.current_schema_id

@@ -1,9 +1,7 @@
-"""Arrow schemas to Iceberg's and back.
+"""Converts schemas between Arrow and Iceberg, and projects old files onto the current schema.
 
 Fields are matched by id, never by a dotted name: a user's column may itself hold a dot.
 """
-
-from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -33,7 +31,7 @@ _TO_ARROW: dict[IcebergType, pa.DataType] = {
 
 
 def to_arrow(schema: Schema, *, ids: bool = False) -> pa.Schema:
-    """With `ids`, the schema of a Parquet file."""
+    """Convert a schema to Arrow. With `ids`, fields carry their ids, as a Parquet file needs."""
     return pa.schema([_arrow_field(field, ids) for field in schema.fields])
 
 
@@ -79,7 +77,14 @@ def _members(kind: IcebergType | None) -> Mapping[str, NestedField]:
     return {}
 
 
-class _Numbering:
+def leaf_count(kind: IcebergType) -> int:
+    """Return how many Parquet columns a value of this type takes."""
+    if kind.is_primitive:
+        return 1
+    return sum(leaf_count(member.field_type) for member in _members(kind).values())
+
+
+class _FieldIds:
     """Gives each field of a new schema the id it had in the old one, or an unused id."""
 
     def __init__(self, unused: Iterator[int], steps: Sequence[Step]) -> None:
@@ -131,13 +136,15 @@ def to_iceberg(
     last_id: int = 0,
     steps: Sequence[Step] = (),
 ) -> Schema:
-    """`wanted` as the successor of `old`, which `steps` turn into it."""
-    numbering = _Numbering(itertools.count(last_id + 1), steps)
-    fields = numbering.fields(list(wanted), old.as_struct() if old else None, ())
+    """Convert a schema to Iceberg. Fields keep their ids from `old`, which `steps` lead from."""
+    field_ids = _FieldIds(itertools.count(last_id + 1), steps)
+    fields = field_ids.fields(list(wanted), old.as_struct() if old else None, ())
     kept = old.identifier_field_ids if old and not key else ()
     identifiers = [field for field in fields if field.name in key or field.field_id in kept]
     # Iceberg lets only required fields of exact types identify a row.
-    valid = all(f.required and f.field_type.is_primitive and not is_inexact(f) for f in identifiers)
+    valid = all(
+        f.required and f.field_type.is_primitive and not is_floating(f) for f in identifiers
+    )
     ids = [field.field_id for field in identifiers] if valid else []
     try:
         return Schema(*fields, identifier_field_ids=ids)
@@ -145,21 +152,21 @@ def to_iceberg(
         raise TableUnusable(f"Iceberg cannot hold these columns: {error}") from None
 
 
-def is_inexact(field: NestedField) -> bool:
+def is_floating(field: NestedField) -> bool:
     return isinstance(field.field_type, types.FloatType | types.DoubleType)
 
 
-def inexact_ids(fields: Sequence[NestedField]) -> Iterator[int]:
-    """The floating-point columns and struct members. Those in lists and maps get no metrics."""
+def floating_ids(fields: Sequence[NestedField]) -> Iterator[int]:
+    """Yield the ids of floating-point fields. Those in lists and maps get no metrics."""
     for field in fields:
-        if is_inexact(field):
+        if is_floating(field):
             yield field.field_id
         elif isinstance(field.field_type, StructType):
-            yield from inexact_ids(field.field_type.fields)
+            yield from floating_ids(field.field_type.fields)
 
 
 def find_column(schema: Schema, name: str) -> NestedField | None:
-    """The column of that name, or else the struct member that the dots in it lead to."""
+    """Return the column of that name, or else the struct member that its dots lead to."""
     kind: IcebergType = schema.as_struct()
     found = _members(kind).get(name)
     if found is None:
@@ -172,7 +179,7 @@ def find_column(schema: Schema, name: str) -> NestedField | None:
 
 
 def position_of(fields: Sequence[NestedField], field_id: int) -> tuple[int, ...]:
-    """The positions that lead through structs to a field; () if none do."""
+    """Return the positions that lead through structs to a field, or () if none do."""
     for position, field in enumerate(fields):
         if field.field_id == field_id:
             return (position,)
@@ -185,7 +192,7 @@ def position_of(fields: Sequence[NestedField], field_id: int) -> tuple[int, ...]
 def project(
     values: pa.Array, stored: IcebergType, wanted: IcebergType, constants: Mapping[int, Any]
 ) -> pa.Array:
-    """Values of an older file in the table's present type.
+    """Convert values from an older file to the table's current type.
 
     PyIceberg's own projection turns a null list of structs into an empty one.
     """

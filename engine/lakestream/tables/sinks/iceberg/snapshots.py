@@ -3,8 +3,6 @@
 PyIceberg's own snapshot producers write no delete manifests and retry by themselves.
 """
 
-from __future__ import annotations
-
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,30 +17,21 @@ from pyiceberg.manifest import (
     ManifestEntryStatus,
     ManifestFile,
     ManifestWriterV2,
-    data_file_with_partition,
-    manifest_entry_schema_with_data_file,
     read_manifest_list,
     write_manifest_list,
 )
-from pyiceberg.schema import Schema
-from pyiceberg.table.snapshots import (
-    Operation,
-    Snapshot,
-    Summary,
-    UpdateMetrics,
-    update_snapshot_summaries,
-)
-from pyiceberg.typedef import TableVersion
-from pyiceberg.types import IntegerType, ListType, StructType
+from pyiceberg.table import snapshots
+from pyiceberg.table.snapshots import Operation, Snapshot, Summary
 
 from lakestream.tables.sinks.iceberg.files import Files
-from lakestream.tables.sinks.iceberg.state import State
+from lakestream.tables.sinks.iceberg.pyiceberg_patches import DeleteManifestWriter
+from lakestream.tables.sinks.iceberg.state import TableState
 from lakestream.tables.sinks.iceberg.updates import next_timestamp_ms
-from lakestream.tables.toolkit.files import FAN_IN, tier
+from lakestream.tables.toolkit.maintenance import FAN_IN, tier
 
 LIST_SUFFIX = "-list.avro"
 _DELETES_SUFFIX = "-deletes.avro"
-_FULL_MANIFEST = FAN_IN**3
+_FULL_MANIFEST = FAN_IN**3  # A manifest with this many entries is not merged again.
 _MAX_MANIFEST = FAN_IN**4
 _CACHED_ENTRIES = 10_000
 
@@ -50,12 +39,14 @@ _Kind = tuple[ManifestContent, int]  # what one manifest may hold: a content and
 
 
 @dataclass
-class Edit:
+class FileChanges:
+    """The data and delete files that one snapshot adds and removes."""
+
     operation: Operation
     added: list[DataFile] = field(default_factory=list)
     removed: set[DataFile] = field(default_factory=set)
-    described: dict[DataFile, DataFile] = field(default_factory=dict)  # with other metrics
-    from_empty: bool = False
+    new_metrics: dict[DataFile, DataFile] = field(default_factory=dict)  # Only the entry changes.
+    from_empty: bool = False  # Keep none of the parent snapshot's files.
 
 
 @cached(
@@ -73,7 +64,7 @@ def manifests_of(files: Files, snapshot: Snapshot | None) -> Sequence[ManifestFi
     lock=threading.Lock(),
 )
 def entries_of(files: Files, manifest: ManifestFile) -> Sequence[ManifestEntry]:
-    """The live entries."""
+    """Return a manifest's live entries. Manifests never change, so they are cached by path."""
     return manifest.fetch_manifest_entry(files) if _holds_files(manifest) else ()
 
 
@@ -88,8 +79,8 @@ def _has_equality_deletes(files: Files, manifest: ManifestFile) -> bool:
     )
 
 
-def damaged_manifests(state: State) -> set[ManifestFile]:
-    """Those in which the first release wrote `equality_ids` as longs. Any snapshot mends them."""
+def damaged_manifests(state: TableState) -> set[ManifestFile]:
+    """Find where release 0.1.0 wrote `equality_ids` as longs. Any new snapshot repairs those."""
     return {
         manifest
         for manifest in manifests_of(state.files, state.metadata.current_snapshot())
@@ -99,37 +90,20 @@ def damaged_manifests(state: State) -> set[ManifestFile]:
     }
 
 
-class _DeleteManifestWriter(ManifestWriterV2):
-    def _with_partition(self, format_version: TableVersion) -> Schema:
-        """`equality_ids` are ints. PyIceberg makes them longs, which Java cannot read."""
-        ints = {"field_type": ListType(136, IntegerType(), element_required=True)}
-        columns = data_file_with_partition(self._spec.partition_type(self._schema), format_version)
-        fields = (
-            f.model_copy(update=ints) if f.name == "equality_ids" else f for f in columns.fields
-        )
-        return manifest_entry_schema_with_data_file(format_version, StructType(*fields))
-
-    def content(self) -> ManifestContent:
-        return ManifestContent.DELETES
-
-    @property
-    def _meta(self) -> dict[str, str]:
-        return {**super()._meta, "content": "deletes"}
-
-
-def write_snapshot(state: State, edit: Edit, notes: Mapping[str, str]) -> Snapshot:
+def write_snapshot(state: TableState, changes: FileChanges, summary: Mapping[str, str]) -> Snapshot:
+    """Write the manifests and the manifest list of the next snapshot, without committing it."""
     metadata, files = state.metadata, state.files
     parent = metadata.current_snapshot()
     snapshot_id, sequence = metadata.new_snapshot_id(), metadata.next_sequence_number()
-    base = None if edit.from_empty else parent
+    base = None if changes.from_empty else parent
     manifests = [manifest for manifest in manifests_of(files, base) if _holds_files(manifest)]
     # Manifests with equality deletes are another writer's to change, whatever else they hold.
     frozen = {manifest for manifest in manifests if _has_equality_deletes(files, manifest)}
     staying = {entry.data_file for manifest in frozen for entry in entries_of(files, manifest)}
-    edit = replace(edit, removed=edit.removed - staying)
+    changes = replace(changes, removed=changes.removed - staying)
     writable = [manifest for manifest in manifests if manifest not in frozen]
-    reopened = _crowded(writable) | damaged_manifests(state)
-    if changed := edit.removed | edit.described.keys():
+    reopened = _mergeable(writable) | damaged_manifests(state)
+    if changed := changes.removed | changes.new_metrics.keys():
         reopened |= {
             manifest
             for manifest in writable
@@ -137,7 +111,7 @@ def write_snapshot(state: State, edit: Edit, notes: Mapping[str, str]) -> Snapsh
         }
 
     entries: dict[_Kind, list[ManifestEntry]] = defaultdict(list)
-    for file in edit.added:
+    for file in changes.added:
         data = file.content == DataFileContent.DATA
         entries[ManifestContent.DATA if data else ManifestContent.DELETES, file.spec_id].append(
             ManifestEntry.from_args(status=ManifestEntryStatus.ADDED, data_file=file)
@@ -148,7 +122,7 @@ def write_snapshot(state: State, edit: Edit, notes: Mapping[str, str]) -> Snapsh
     written = [
         manifest
         for kind, group in entries.items()
-        for manifest in _write_manifests(state, snapshot_id, kind, group, edit)
+        for manifest in _write_manifests(state, snapshot_id, kind, group, changes)
     ]
 
     location = state.new_location("metadata", LIST_SUFFIX)
@@ -164,12 +138,12 @@ def write_snapshot(state: State, edit: Edit, notes: Mapping[str, str]) -> Snapsh
         sequence_number=sequence,
         timestamp_ms=next_timestamp_ms(metadata),
         manifest_list=location,
-        summary=_summary(edit, base, notes),
+        summary=_summary(changes, base, summary),
         schema_id=metadata.current_schema_id,
     )
 
 
-def _crowded(manifests: Sequence[ManifestFile]) -> set[ManifestFile]:
+def _mergeable(manifests: Sequence[ManifestFile]) -> set[ManifestFile]:
     tiers = defaultdict(list)
     for manifest in manifests:
         count = (manifest.added_files_count or 0) + (manifest.existing_files_count or 0)
@@ -179,27 +153,26 @@ def _crowded(manifests: Sequence[ManifestFile]) -> set[ManifestFile]:
 
 
 def _write_manifests(
-    state: State,
+    state: TableState,
     snapshot_id: int,
     kind: _Kind,
     entries: Sequence[ManifestEntry],
-    edit: Edit,
+    changes: FileChanges,
 ) -> Iterator[ManifestFile]:
     content, spec_id = kind
     data = content == ManifestContent.DATA
-    opened, suffix = (
-        (ManifestWriterV2, ".avro") if data else (_DeleteManifestWriter, _DELETES_SUFFIX)
-    )
+    writer_class = ManifestWriterV2 if data else DeleteManifestWriter
+    suffix = ".avro" if data else _DELETES_SUFFIX
     spec, schema = state.metadata.specs()[spec_id], state.metadata.schema()
     for start in range(0, len(entries), _MAX_MANIFEST):
         output = state.files.new_output(state.new_location("metadata", suffix))
-        with opened(spec, schema, output, snapshot_id, "deflate") as writer:
+        with writer_class(spec, schema, output, snapshot_id, "deflate") as writer:
             for entry in entries[start : start + _MAX_MANIFEST]:
                 if entry.snapshot_id is None:
                     writer.add(entry)
-                elif entry.data_file in edit.removed:
+                elif entry.data_file in changes.removed:
                     writer.delete(entry)
-                elif described := edit.described.get(entry.data_file):
+                elif described := changes.new_metrics.get(entry.data_file):
                     restated = ManifestEntry(*(entry[n] for n in range(len(entry))))
                     restated.data_file = described
                     writer.existing(restated)
@@ -208,14 +181,14 @@ def _write_manifests(
         yield writer.to_manifest_file()
 
 
-def _summary(edit: Edit, base: Snapshot | None, notes: Mapping[str, str]) -> Summary:
-    metrics = UpdateMetrics()
-    for file in edit.added:
+def _summary(changes: FileChanges, base: Snapshot | None, summary: Mapping[str, str]) -> Summary:
+    metrics = snapshots.UpdateMetrics()
+    for file in changes.added:
         metrics.add_file(file)
-    for file in edit.removed:
+    for file in changes.removed:
         metrics.remove_file(file)
     # PyIceberg keeps no totals for a `replace`.
-    counted = update_snapshot_summaries(
+    counted = snapshots.update_snapshot_summaries(
         Summary(Operation.OVERWRITE, **metrics.to_dict()), base.summary if base else None
     )
-    return Summary(edit.operation, **counted.additional_properties, **notes)
+    return Summary(changes.operation, **counted.additional_properties, **summary)

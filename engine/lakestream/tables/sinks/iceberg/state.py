@@ -1,12 +1,10 @@
-"""One version of a table, and the catalog that swaps it for the next."""
-
-from __future__ import annotations
+"""One version of an Iceberg table, and the interface of the catalogs that commit the next."""
 
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 from urllib.parse import urlsplit
 
 from pyiceberg.partitioning import PartitionSpec
@@ -23,24 +21,26 @@ _NAMED = re.compile(r"/(ls[0-9a-f]{12})-(\d+)-[0-9a-f]{16}[a-z.-]+$")
 
 
 @dataclass(frozen=True)
-class State:
+class TableState:
+    """One version of a table's metadata, with access to the table's files."""
+
     name: TableIdentifier
     metadata: TableMetadata
     metadata_location: str
     files: Files
 
     def folder(self, kind: str) -> str:
-        """Where new files of a kind go: `data` or `metadata`."""
+        """Return the folder for new files of a kind, which is `data` or `metadata`."""
         default = f"{self.metadata.location.rstrip('/')}/{kind}"
         return self.metadata.properties.get(f"write.{kind}.path", default).rstrip("/")
 
     def new_location(self, kind: str, suffix: str) -> str:
-        """A file name that tells which table, and which of its commits, it was written for."""
+        """Name a new file so that the name tells which table and commit it was written for."""
         sequence = self.metadata.next_sequence_number()
         return f"{self.folder(kind)}/{self._tag}-{sequence}-{secrets.token_hex(8)}{suffix}"
 
     def written_for(self, location: str) -> int | None:
-        """The sequence number of the commit for which `new_location` named a file, if it did.
+        """Return the sequence number in a name from `new_location`, or None for any other name.
 
         A commit takes the sequence number after the one it built on, or fails.
         """
@@ -57,33 +57,40 @@ class State:
         return f"ls{self.metadata.table_uuid.hex[-12:]}"
 
 
+class NewTable(NamedTuple):
+    """What a catalog needs to create a table."""
+
+    schema: Schema
+    spec: PartitionSpec
+    order: SortOrder
+    properties: dict[str, str]
+
+
 class Catalog(Protocol):
+    """What the sink needs of a catalog, whether built in or external."""
+
     @property
     def removes_schemas(self) -> bool: ...
 
     def check(self) -> None: ...
 
-    def load(self, name: TableIdentifier) -> State | None: ...
+    def load(self, name: TableIdentifier) -> TableState | None: ...
 
-    def create(
-        self,
-        name: TableIdentifier,
-        schema: Schema,
-        spec: PartitionSpec,
-        order: SortOrder,
-        properties: Mapping[str, str],
-    ) -> State:
-        """Raises `CommitConflict` if the table exists."""
+    def create(self, name: TableIdentifier, table: NewTable) -> TableState:
+        """Create the table, or raise `CommitConflict` if it exists."""
 
     def commit(
-        self, state: State, requirements: Sequence[TableRequirement], updates: Sequence[TableUpdate]
-    ) -> State:
-        """One attempt. Raises `CommitConflict` if a requirement does not hold."""
+        self,
+        state: TableState,
+        requirements: Sequence[TableRequirement],
+        updates: Sequence[TableUpdate],
+    ) -> TableState:
+        """Try the commit once. Raises `CommitConflict` if a requirement does not hold."""
 
-    def renew(self, state: State) -> State:
-        """The same version, with storage credentials that are good for a while."""
+    def renew(self, state: TableState) -> TableState:
+        """Return the same version, with storage credentials that will last a while."""
 
-    def stray_metadata(self, state: State, locations: Sequence[str]) -> list[str]:
-        """Of files that the table does not refer to, the metadata that it never will."""
+    def orphan_metadata(self, state: TableState, locations: Sequence[str]) -> list[str]:
+        """Of these unreferenced files, return the metadata files that no commit can still use."""
 
     def close(self) -> None: ...

@@ -1,7 +1,5 @@
 """Writes Parquet data files and position delete files, and describes them for a manifest."""
 
-from __future__ import annotations
-
 import io
 import itertools
 import tempfile
@@ -22,14 +20,15 @@ from pyiceberg.transforms import IdentityTransform
 from pyiceberg.typedef import Record
 from pyiceberg.utils.decimal import unscaled_to_decimal
 
+from lakestream.api.units import MIB
 from lakestream.tables.sinks.iceberg import layout, partitions
 from lakestream.tables.sinks.iceberg.files import SPOOL_BYTES
-from lakestream.tables.sinks.iceberg.schema import inexact_ids, position_of, to_arrow
-from lakestream.tables.sinks.iceberg.state import State
+from lakestream.tables.sinks.iceberg.schema import floating_ids, position_of, to_arrow
+from lakestream.tables.sinks.iceberg.state import TableState
 from lakestream.tables.toolkit.ordering import SortKey, member, sort_rows
 
-ROW_GROUP_BYTES = 32 * 2**20  # as Arrow holds it
-DATA_SUFFIX = "-data.parquet"  # The first release wrote ".parquet" alone, and pages of version 2.
+ROW_GROUP_BYTES = 32 * MIB  # measured in memory, before encoding
+DATA_SUFFIX = "-data.parquet"  # Release 0.1.0 wrote ".parquet" alone, and version 2 data pages.
 FILE_PATH_ID, POSITION_ID = 2147483546, 2147483545
 _DELETES = pa.schema(
     [
@@ -43,25 +42,24 @@ _SAMPLE_ROWS = 1024
 class Writer:
     """Writes the files of the commit that follows `state`."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: TableState) -> None:
         self._state = state
         self._schema = state.metadata.schema()
         self._spec = state.metadata.spec()
         self._arrow = to_arrow(self._schema, ids=True)
-        self._inexact = list(inexact_ids(self._schema.fields))
+        self._floating = list(floating_ids(self._schema.fields))
         properties = state.metadata.properties
         self._plan = list(compute_statistics_plan(self._schema, properties).values())
         self.target_size = layout.number(properties, layout.FILE_SIZE)
         self._group_rows = max(1, layout.number(properties, layout.ROW_GROUP_ROWS))
         codec = layout.codec(properties)
-        levelled = codec in ("zstd", "gzip", "brotli")
+        has_level = codec in ("zstd", "gzip", "brotli")
+        level = layout.number(properties, layout.CODEC_LEVEL) if has_level else None
         self._options = {
             # In pages of version 2, booleans are in an encoding that Spark cannot read.
             "data_page_version": "1.0",
             "compression": "none" if codec == "uncompressed" else codec,
-            "compression_level": layout.number(properties, layout.CODEC_LEVEL)
-            if levelled
-            else None,
+            "compression_level": level,
         }
         order = state.metadata.sort_order()
         plain = all(isinstance(field.transform, IdentityTransform) for field in order.fields)
@@ -76,6 +74,7 @@ class Writer:
         ]
 
     def rows(self, rows: pa.Table) -> list[DataFile]:
+        """Partition and sort the rows, and write them as data files."""
         return [
             file
             for partition, part in partitions.split(rows, self._schema, self._spec)
@@ -85,7 +84,7 @@ class Writer:
     def partition(
         self, partition: Record, pieces: Iterable[pa.Table], *, in_order: bool
     ) -> Iterator[DataFile]:
-        """Files of the target size, from rows of one partition."""
+        """Write the rows of one partition as files of the target size."""
         groups = self._row_groups(pieces)
         for first in groups:
             footers: list[pq.FileMetaData] = []
@@ -94,7 +93,7 @@ class Writer:
                 with pq.ParquetWriter(
                     out,
                     self._arrow,
-                    use_dictionary=_repetitive(first),
+                    use_dictionary=_dictionary_columns(first),
                     store_decimal_as_integer=True,
                     store_schema=False,
                     metadata_collector=footers,
@@ -103,7 +102,7 @@ class Writer:
                     for group in itertools.chain([first], groups):
                         before = out.tell()
                         parquet.write_table(group.cast(self._arrow), self._group_rows)
-                        nans.update(count_nans(group, self._schema.fields, self._inexact))
+                        nans.update(count_nans(group, self._schema.fields, self._floating))
                         if 2 * out.tell() - before > self.target_size:
                             break
                 yield self._store(
@@ -117,7 +116,7 @@ class Writer:
                 )
 
     def deletes(self, file: DataFile, positions: np.ndarray) -> DataFile:
-        """A delete file for `file` alone. Its bounds say so, and readers go by them."""
+        """Write position deletes for `file` alone. Readers tell that from the path's bounds."""
         path, out = file.file_path, io.BytesIO()
         pq.write_table(
             pa.table([pa.repeat(path, len(positions)), positions], schema=_DELETES),
@@ -143,10 +142,7 @@ class Writer:
         size = data.tell()
         self._state.files.write(location, data)
         file = DataFile.from_args(
-            file_path=location,
-            file_format=FileFormat.PARQUET,
-            file_size_in_bytes=size,
-            **fields,
+            file_path=location, file_format=FileFormat.PARQUET, file_size_in_bytes=size, **fields
         )
         file.spec_id = spec_id
         return file
@@ -171,7 +167,7 @@ class Writer:
             yield pa.concat_tables(held)
 
     def _metrics(self, footer: pq.FileMetaData, nans: Mapping[int, int]) -> dict[str, Any]:
-        """Leaves are matched by position: PyIceberg goes by dotted paths, which can collide."""
+        """Build a file's metrics, matching columns by position: PyIceberg's paths can collide."""
         groups = [footer.row_group(n) for n in range(footer.num_row_groups)]
         sizes, values, nulls, lower, upper = {}, {}, {}, {}, {}
         for n, column in enumerate(self._plan):
@@ -217,13 +213,9 @@ class Writer:
 def count_nans(
     rows: pa.Table, fields: Sequence[types.NestedField], field_ids: Iterable[int]
 ) -> dict[int, int]:
-    """`fields` are the columns of `rows`."""
-    return {
-        field_id: pc.sum(
-            pc.is_nan(member(rows, position_of(fields, field_id))), min_count=0
-        ).as_py()
-        for field_id in field_ids
-    }
+    """Count the NaNs in each of `field_ids`. `fields` are the columns of `rows`."""
+    columns = {n: member(rows, position_of(fields, n)) for n in field_ids}
+    return {n: pc.sum(pc.is_nan(values), min_count=0).as_py() for n, values in columns.items()}
 
 
 def _bound(raw: Any, kind: types.PrimitiveType) -> Any:
@@ -233,8 +225,8 @@ def _bound(raw: Any, kind: types.PrimitiveType) -> Any:
     return raw.decode() if isinstance(kind, types.StringType) else raw
 
 
-def _repetitive(rows: pa.Table) -> list[str]:
-    """The columns worth a dictionary. Building one that overflows doubles the cost of a column."""
+def _dictionary_columns(rows: pa.Table) -> list[str]:
+    """Pick the columns worth a dictionary. One that overflows doubles the column's write time."""
     sample = rows.slice(0, _SAMPLE_ROWS)
     return [
         field.name

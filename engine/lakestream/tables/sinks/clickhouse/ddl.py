@@ -1,8 +1,9 @@
-"""A policy's layout as the clauses of a MergeTree table."""
+"""Turns a schema and a policy's layout into the DDL of a MergeTree table."""
 
 import re
 import secrets
 from collections.abc import Mapping
+from typing import Self
 
 import msgspec
 import pyarrow as pa
@@ -20,7 +21,7 @@ FENCE_PREFIX = f"{OWN_PREFIX}fence_"
 
 # A repeated insert is recognised while fewer than this many parts have been inserted after it.
 DEDUPLICATION_WINDOW = 10_000
-LEAST_SETTINGS = {
+MIN_SETTINGS = {
     "non_replicated_deduplication_window": DEDUPLICATION_WINDOW,
     "replicated_deduplication_window": DEDUPLICATION_WINDOW,
     "replicated_deduplication_window_seconds": 7 * 86_400,
@@ -47,8 +48,8 @@ _PLAIN_AGE = re.compile(
 _FINAL_SPANS_PARTITIONS = (26, 3)
 
 
-class Applied(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
-    """The table's comment. The server rewrites expressions, so a layout is compared with this."""
+class TableComment(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
+    """The claim and layout, kept as the table's comment since the server rewrites expressions."""
 
     claim: str = msgspec.field(name="lakestream")
     partition_by: tuple[PartitionField, ...] = ()
@@ -58,7 +59,7 @@ class Applied(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
     expired_before_ms: int = 0  # older rows may have gone under an earlier retention
 
     @classmethod
-    def read(cls, comment: str) -> "Applied | None":
+    def read(cls, comment: str) -> Self | None:
         try:
             return msgspec.json.decode(comment, type=cls)
         except msgspec.DecodeError:
@@ -88,7 +89,7 @@ def time_to_live(retention_ms: int) -> str:
 
 
 def ttl_of(engine_full: str) -> str:
-    """The table's TTL, with its quoted names and texts emptied; empty if it has none."""
+    """Return a table's TTL expression with quoted names and texts emptied, or "" if it has none."""
     found = re.search(" TTL (.*?)( SETTINGS |$)", _QUOTED.sub("''", engine_full))
     return found[1] if found else ""
 
@@ -98,12 +99,12 @@ def is_own_ttl(ttl: str) -> bool:
 
 
 def is_plain_age(ttl: str) -> bool:
-    """Whether the TTL only adds an interval to `__timestamp`, so that a row's time decides it."""
+    """Return whether the TTL only adds an interval to `__timestamp`, so a row's time decides."""
     return bool(_PLAIN_AGE.fullmatch(ttl))
 
 
 def fence() -> str:
-    """A column that stores nothing, and that no other table has.
+    """Define a column that stores nothing, and whose name no other table has.
 
     An insert that names it fails on any table but the one that it was meant for.
     """
@@ -111,6 +112,7 @@ def fence() -> str:
 
 
 def check_partitions(layout: Layout, server: Server) -> None:
+    """Refuse to partition a keyed table outside its key, where FINAL would then be wrong."""
     outside = [field.column for field in layout.partition_by if field.column not in layout.key]
     if layout.key and outside and (version := server.version) < _FINAL_SPANS_PARTITIONS:
         raise TableUnusable(
@@ -121,7 +123,7 @@ def check_partitions(layout: Layout, server: Server) -> None:
 
 
 def definition(schema: pa.Schema, layout: Layout, claim: str, properties: Mapping[str, str]) -> str:
-    """What follows the name in CREATE TABLE."""
+    """Return what follows the table's name in CREATE TABLE."""
     schema = pa.schema(_for_keys(field, layout) for field in schema)
     columns = [column(field, layout.compression) for field in schema]
     engine, settings = "MergeTree", {"allow_nullable_key": "1", **_settings(properties)}
@@ -133,7 +135,7 @@ def definition(schema: pa.Schema, layout: Layout, claim: str, properties: Mappin
     if any(field.direction == SortDirection.DESC for field in layout.sort_by):
         settings["allow_experimental_reverse_key"] = "1"
     partitions = [_partition(field, schema) for field in layout.partition_by]
-    applied = Applied(
+    comment = TableComment(
         claim, layout.partition_by, layout.sort_by, layout.compression, layout.row_retention_ms
     )
     return (
@@ -142,7 +144,7 @@ def definition(schema: pa.Schema, layout: Layout, claim: str, properties: Mappin
         + f" ORDER BY ({', '.join(_order(layout, schema))})"
         + (f" {time_to_live(expiring)}" if expiring else "")
         + f" SETTINGS {', '.join(f'{name} = {value}' for name, value in settings.items())}"
-        + f" COMMENT {applied.sql()}"
+        + f" COMMENT {comment.sql()}"
     )
 
 
@@ -201,19 +203,19 @@ def _partition(field: PartitionField, schema: pa.Schema) -> str:
 
 
 def _settings(properties: Mapping[str, str]) -> dict[str, str]:
-    settings = {name: str(value) for name, value in LEAST_SETTINGS.items()}
+    settings = {name: str(value) for name, value in MIN_SETTINGS.items()}
     for name, value in properties.items():
         number = re.fullmatch("[0-9]{1,19}", value)
         if not re.fullmatch("[a-z][a-z0-9_]*", name):
             raise TableUnusable(f"properties.{name}: it is not the name of a MergeTree setting")
-        if name in LEAST_SETTINGS and (not number or int(value) < LEAST_SETTINGS[name]):
-            raise TableUnusable(f"properties.{name}: it must be at least {LEAST_SETTINGS[name]}")
+        if name in MIN_SETTINGS and (not number or int(value) < MIN_SETTINGS[name]):
+            raise TableUnusable(f"properties.{name}: it must be at least {MIN_SETTINGS[name]}")
         settings[name] = value if number else literal(value)
     return settings
 
 
 def with_all_members(old: pa.DataType, new: pa.DataType) -> pa.DataType:
-    """`new`, and the members that only `old` has."""
+    """Return `new`, with the members added that only `old` has."""
     if kind(old) is None or kind(old) != kind(new):
         return new
     before = {member.name: member for member in members(old)}

@@ -1,6 +1,4 @@
-"""The rows of a table's current snapshot, read a piece of one file at a time."""
-
-from __future__ import annotations
+"""Reads the rows of a table's current snapshot, one piece of one file at a time."""
 
 import itertools
 from collections import Counter, defaultdict
@@ -18,60 +16,68 @@ from pyiceberg.manifest import DataFile, DataFileContent, FileFormat, ManifestEn
 from pyiceberg.schema import Schema
 from pyiceberg.transforms import IdentityTransform
 
+from lakestream.api.units import MIB
 from lakestream.tables.sink import TableUnusable
-from lakestream.tables.sinks.iceberg.schema import find_column, position_of, project, to_arrow
+from lakestream.tables.sinks.iceberg.schema import (
+    find_column,
+    leaf_count,
+    position_of,
+    project,
+    to_arrow,
+)
 from lakestream.tables.sinks.iceberg.snapshots import entries_of, manifests_of
-from lakestream.tables.sinks.iceberg.state import State
+from lakestream.tables.sinks.iceberg.state import TableState
 from lakestream.tables.sinks.iceberg.writer import FILE_PATH_ID, count_nans
 from lakestream.tables.toolkit.keys import KeySet
 from lakestream.tables.toolkit.ordering import newest_rows
 
-PIECE_BYTES = 16 * 2**20
+PIECE_BYTES = 16 * MIB
 _BOUNDED = (types.IntegerType, types.LongType, types.StringType, types.BinaryType)
 _NO_POSITIONS = np.empty(0, np.int64)
 
 
-class Contents:
-    def __init__(self, state: State) -> None:
+class SnapshotReader:
+    """Indexes the current snapshot's data and delete files, and reads rows from them."""
+
+    def __init__(self, state: TableState) -> None:
         self._state = state
         self.schema = state.metadata.schema()
         self.entries: list[ManifestEntry] = []  # of the data files
-        self.unreadable: str | None = None  # what the table holds that only another engine reads
-        self._own: dict[str, list[DataFile]] = defaultdict(list)
-        self._shared: dict[tuple[int, Any], list[DataFile]] = defaultdict(list)
+        self.unreadable: str | None = None  # Names the files that this sink cannot read, if any.
+        self._file_deletes: dict[str, list[DataFile]] = defaultdict(list)
+        self._partition_deletes: dict[tuple[int, Any], list[DataFile]] = defaultdict(list)
         for manifest in manifests_of(state.files, state.metadata.current_snapshot()):
             for entry in entries_of(state.files, manifest):
                 self._index(entry)
 
     def _index(self, entry: ManifestEntry) -> None:
         file = entry.data_file
+        path = (file.lower_bounds or {}).get(FILE_PATH_ID)
         if file.file_format != FileFormat.PARQUET:
             self.unreadable = f"{file.file_format.name} files"
         if file.content == DataFileContent.DATA:
             self.entries.append(entry)
         elif file.content == DataFileContent.EQUALITY_DELETES:
             self.unreadable = "equality deletes"
-        elif (path := (file.lower_bounds or {}).get(FILE_PATH_ID)) and path == (
-            file.upper_bounds or {}
-        ).get(FILE_PATH_ID):
-            self._own[path.decode()].append(file)
+        elif path and path == (file.upper_bounds or {}).get(FILE_PATH_ID):
+            self._file_deletes[path.decode()].append(file)
         else:
-            self._shared[file.spec_id, file.partition].append(file)
+            self._partition_deletes[file.spec_id, file.partition].append(file)
 
     @property
     def files(self) -> list[DataFile]:
         return [entry.data_file for entry in self.entries]
 
     def delete_files(self, file: DataFile) -> Sequence[DataFile]:
-        """The delete files that speak of no other file."""
-        return self._own.get(file.file_path, ())
+        """Return the position delete files that apply to this data file and to no other."""
+        return self._file_deletes.get(file.file_path, ())
 
     def deleted(self, file: DataFile) -> np.ndarray:
-        """The positions of a file's deleted rows, ascending."""
+        """Return the positions of a file's deleted rows, in ascending order."""
         found = [_NO_POSITIONS]
         for deletes in self.delete_files(file):
             found.append(self._open(deletes).read(["pos"], use_threads=False)["pos"].to_numpy())
-        for deletes in self._shared.get((file.spec_id, file.partition), ()):
+        for deletes in self._partition_deletes.get((file.spec_id, file.partition), ()):
             for batch in self._open(deletes).iter_batches(columns=["file_path", "pos"]):
                 mine = pc.equal(batch["file_path"], file.file_path)
                 found.append(batch["pos"].filter(mine).to_numpy())
@@ -83,7 +89,7 @@ class Contents:
         piece_bytes: int = PIECE_BYTES,
         fields: Sequence[types.NestedField] = (),
     ) -> Iterator[pa.Table]:
-        """The rows that are not deleted, with all columns unless `fields` names some."""
+        """Yield a file's live rows, with all columns unless `fields` names some."""
         deleted, start = self.deleted(file), 0
         for piece in self._pieces(file, fields or self.schema.fields, piece_bytes):
             first, last = np.searchsorted(deleted, [start, start + piece.num_rows])
@@ -93,7 +99,7 @@ class Contents:
             yield piece if first == last else piece.filter(live)
 
     def find(self, keys: pa.Table) -> Iterator[tuple[DataFile, np.ndarray]]:
-        """Each file with one of these keys, and the positions, of deleted rows too."""
+        """Yield each file that has one of these keys, with the positions, deleted rows included."""
         if not keys.num_rows:
             return
         fields = [field for field in self.schema.fields if field.name in keys.column_names]
@@ -124,7 +130,7 @@ class Contents:
             yield file, np.concatenate(positions)
 
     def take(self, file: DataFile, names: Collection[str], positions: np.ndarray) -> pa.Table:
-        """Some columns of the rows at these ascending positions."""
+        """Return the named columns of the rows at these ascending positions."""
         fields = [field for field in self.schema.fields if field.name in names]
         found, start = [], 0
         for piece in self._pieces(file, fields, PIECE_BYTES) if fields else ():
@@ -136,7 +142,7 @@ class Contents:
         return pa.concat_tables(found) if found else pa.table({})
 
     def newest(self, limit: int) -> pa.Table:
-        """The rows with the highest `__timestamp`, then `__offset`."""
+        """Return the rows with the highest `__timestamp`, then `__offset`."""
         best = to_arrow(self.schema).empty_table()
         column = find_column(self.schema, "__timestamp")
         latest = {}
@@ -152,7 +158,7 @@ class Contents:
         return best
 
     def nan_counts(self, file: DataFile, field_ids: Collection[int]) -> dict[int, int]:
-        """Counted from the file's rows, the deleted ones too."""
+        """Count a file's NaNs by reading its rows, deleted ones included."""
         columns = {position_of(self.schema.fields, field_id)[0] for field_id in field_ids}
         fields = [self.schema.fields[n] for n in sorted(columns)]
         counts = Counter(dict.fromkeys(field_ids, 0))
@@ -161,20 +167,20 @@ class Contents:
         return dict(counts)
 
     def bounds(self, file: DataFile, field_id: int) -> tuple[Any, Any]:
-        """No value of the column is below the first or above the second; None is unknown."""
+        """Return a column's lower and upper bound in a file. None means unknown."""
         kind = self.schema.find_type(field_id)
         assert isinstance(kind, types.PrimitiveType)
         lower, upper = ((b or {}).get(field_id) for b in (file.lower_bounds, file.upper_bounds))
         return _decoded(kind, lower), _decoded(kind, upper)
 
-    def least(self, file: DataFile, column: types.NestedField) -> int | None:
-        """The least raw value of a timestamp column, for a file that does not state it."""
+    def min_value(self, file: DataFile, column: types.NestedField) -> int | None:
+        """Read the least raw value of a timestamp column, for a file that has no bounds."""
         pieces = self._pieces(file, [column], PIECE_BYTES)
         values = (pc.min(piece.column(0).cast(pa.int64())).as_py() for piece in pieces)
         return min((value for value in values if value is not None), default=None)
 
     def count_before(self, column: types.NestedField, value: int) -> int:
-        """How many rows have a lower raw value in a timestamp column."""
+        """Count the live rows whose raw value in a timestamp column is below `value`."""
         count = 0
         for file in self.files:
             lower, upper = self.bounds(file, column.field_id)
@@ -185,9 +191,8 @@ class Contents:
                 count += file.record_count - len(self.deleted(file))
                 continue
             for piece in self.rows(file, fields=[column]):
-                count += pc.sum(
-                    pc.less(piece.column(0).cast(pa.int64()), value), min_count=0
-                ).as_py()
+                older = pc.less(piece.column(0).cast(pa.int64()), value)
+                count += pc.sum(older, min_count=0).as_py()
         return count
 
     def _overlaps(self, file: DataFile, field_id: int, keys: dict[str, Any]) -> bool:
@@ -215,7 +220,7 @@ class Contents:
         ids = {field.field_id for field in fields}
         # A file with none of the columns still has to give its rows.
         read = [field for field in stored.fields if field.field_id in ids] or stored.fields[:1]
-        ends = list(itertools.accumulate(_leaves(field.field_type) for field in stored.fields))
+        ends = list(itertools.accumulate(leaf_count(field.field_type) for field in stored.fields))
         leaves = [
             leaf
             for field, start, end in zip(stored.fields, [0, *ends], ends, strict=False)
@@ -262,13 +267,3 @@ def _decoded(kind: types.PrimitiveType, bound: bytes | None) -> Any:
     if isinstance(kind, types.LongType):  # four bytes, if the column was widened since
         return int.from_bytes(bound, "little", signed=True)
     return from_bytes(kind, bound)
-
-
-def _leaves(kind: types.IcebergType) -> int:
-    if isinstance(kind, types.StructType):
-        return sum(_leaves(field.field_type) for field in kind.fields)
-    if isinstance(kind, types.ListType):
-        return _leaves(kind.element_type)
-    if isinstance(kind, types.MapType):
-        return _leaves(kind.key_type) + _leaves(kind.value_type)
-    return 1
