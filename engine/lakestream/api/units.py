@@ -1,4 +1,4 @@
-"""Durations and sizes as people write them."""
+"""Reads and writes durations and sizes as people write them."""
 
 import re
 from decimal import Decimal
@@ -38,6 +38,21 @@ def byte_count(text: str | int) -> int:
     if not match:
         raise InvalidArgument(f"{str(text)[:40]!r} is not a size such as 4Mi, 10G or 1048576")
     return _whole(Decimal(match[1]) * _BYTES[match[2] or ""], text, "bytes")
+
+
+def duration_text(in_seconds: float) -> str:
+    """Writes a duration in the largest unit that divides it, as `seconds` reads it."""
+    return _in_largest_unit(round(in_seconds * 1000), _MILLISECONDS)
+
+
+def size_text(count: int) -> str:
+    """Writes a size in the largest unit that divides it, as `byte_count` reads it."""
+    return _in_largest_unit(count, _BYTES)
+
+
+def _in_largest_unit(amount: int, units: dict[str, int]) -> str:
+    size, unit = max((size, unit) for unit, size in units.items() if amount % size == 0)
+    return f"{amount // size}{unit}"
 
 
 def _whole(amount: Decimal, text: str | int, unit: str) -> int:

@@ -1,4 +1,4 @@
-"""A cluster's state and a table's rows, laid out for a terminal."""
+"""Lays out a cluster's state and a table's rows for a terminal."""
 
 import json
 import sys
@@ -19,12 +19,12 @@ _UNBOUNDED = 10_000
 
 
 def console() -> Console:
-    """Only a terminal has a width; what goes to a pipe is never wrapped."""
+    """Returns a console for standard output. What goes to a pipe is never wrapped."""
     return Console(width=None if sys.stdout.isatty() else _UNBOUNDED, markup=False, highlight=False)
 
 
 def waiting(what: str) -> AbstractContextManager[object]:
-    """A spinner, for as long as the block runs."""
+    """Shows a spinner on a terminal for as long as the block runs."""
     terminal = Console(stderr=True)
     return terminal.status(_text(what)) if terminal.is_terminal else nullcontext()
 
@@ -62,7 +62,7 @@ def preview_view(preview: TablePreview) -> RenderableType:
 
 
 def rows_view(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> RenderableType:
-    """A line for each row or, where that is too wide, for each value."""
+    """Lays out a line for each row or, where that is too wide, a line for each value."""
     cells = [[_cell(row[name]) for name in columns] for row in rows]
     upright = _table(("Column", "Value"), ())
     for row in cells:
@@ -73,7 +73,7 @@ def rows_view(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> R
 
 
 class _FirstThatFits:
-    """Of several layouts, the first that the terminal need not wrap, else the last."""
+    """Shows the first of several layouts that the terminal need not wrap, or else the last."""
 
     def __init__(self, *layouts: Table) -> None:
         self._layouts = layouts
@@ -88,17 +88,9 @@ class _FirstThatFits:
 
 
 def _streams_view(streams: Sequence[StreamSummary]) -> RenderableType:
-    """A narrow terminal goes without the last columns."""
-    headings = (
-        "Stream",
-        "Acknowledged",
-        "Compacted",
-        "In table",
-        "Lag",
-        "State",
-        "Partitions",
-        "Table",
-    )
+    """Lays out the streams. A narrow terminal goes without the last columns."""
+    essential = ("Stream", "Acknowledged", "Compacted", "In table", "Lag", "State")
+    headings = (*essential, "Partitions", "Table")
     rows = [_stream_row(stream) for stream in streams]
     return _FirstThatFits(*(_table(headings[:n], (row[:n] for row in rows)) for n in (8, 7, 6)))
 
@@ -113,7 +105,7 @@ def _stream_row(stream: StreamSummary) -> list[object]:
 
 
 def _note(stream: StreamSummary) -> str | None:
-    """What the stream's table lacks, and why."""
+    """Says what the stream's table lacks, and why."""
     if (status := stream.materialization) is None:
         return None
     counts = {

@@ -8,5 +8,5 @@ class Failure(LakestreamError):
 
 
 def printable(text: str) -> str:
-    """Names and values are other people's text: nothing in them may steer the terminal."""
+    """Escapes control characters, so that other people's text cannot steer the terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

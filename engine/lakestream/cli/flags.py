@@ -15,11 +15,14 @@ _T = TypeVar("_T", int, float)
 
 
 class LogFormats(StrEnum):
+    """The values of `--log-format`."""
+
     TEXT = "text"
     JSON = "json"
 
 
 def flag(name: str, description: str, **settings: Any) -> Any:
+    """Declares `--name`, which is also read from the variable LAKESTREAM_NAME."""
     variable = f"LAKESTREAM_{name.upper().replace('-', '_')}"
     return typer.Option(f"--{name}", envvar=variable, help=description, **settings)
 
@@ -29,7 +32,7 @@ def port(name: str, description: str) -> Any:
 
 
 def within(name: str, text: str, read: Callable[[str], _T], low: str, high: str) -> _T:
-    """The value of a flag that holds a duration or a size."""
+    """Reads a flag that holds a duration or a size, and checks that it is from `low` to `high`."""
     try:
         value = read(text)
     except InvalidArgument as error:
@@ -40,7 +43,7 @@ def within(name: str, text: str, read: Callable[[str], _T], low: str, high: str)
 
 
 def http_url(name: str, text: str | None) -> str | None:
-    """It does not quote the value, which may hold a password."""
+    """Checks a flag that holds a URL. The error does not quote it, since it may hold a password."""
     if text and not re.fullmatch(r"https?://[^\s/@]+(/\S*)?", text):
         raise InvalidArgument(f"--{name} must be http://HOST or https://HOST, with no login in it")
     return text or None

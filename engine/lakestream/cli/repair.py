@@ -1,4 +1,4 @@
-"""`lakestream verify` and `lakestream recover`: work on the stores themselves."""
+"""The commands `verify` and `recover`, which work on the stores and need no running role."""
 
 import asyncio
 import sys
@@ -61,21 +61,20 @@ async def _verify(metadata: str, storage: str, deep: bool) -> None:
     from rich.console import Console
     from rich.progress import Progress
 
-    from lakestream.repair import verify as verification
     from lakestream.repair.recover import open_existing, paired
+    from lakestream.repair.verify import verify as find_damage
 
     async with open_existing(metadata=metadata, storage=storage) as engine:
         await paired(engine)
-        catalog, found = await engine.catalog.refresh(), []
+        catalog = await engine.catalog.refresh()
         console = Console(stderr=True)
         with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
             task = bar.add_task("Checking logs", total=None)
-            async for damage in verification.verify(
-                engine,
-                deep=deep,
-                progress=lambda done, of: bar.update(task, completed=done, total=of),
-            ):
-                found.append(damage)
+
+            def progress(done: int, total: int) -> None:
+                bar.update(task, completed=done, total=total)
+
+            found = [damage async for damage in find_damage(engine, deep=deep, progress=progress)]
     for damage in found:
         print(damage.describe(_log_name(catalog, damage.log_id)))
     if found:

@@ -1,4 +1,7 @@
-"""`lakestream broker`, `compactor` and `gc`: one role in one process."""
+"""The commands `broker`, `compactor` and `gc`, each of which runs one role in one process.
+
+The flags take their defaults from `roles.settings`. The docstrings of commands are their `--help`.
+"""
 
 import os
 import re
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
     from lakestream.storage.engine import Engine
 
 MAX_BROKER_ID = 999_999
+_LOG_FORMAT = LogFormats(ProcessSettings.log_format)
 
 RegistryUrl = Annotated[
     str | None,
@@ -39,6 +43,8 @@ RegistryUrl = Annotated[
 
 
 class Authentication(StrEnum):
+    """The values of `--authentication`."""
+
     NONE = "NONE"
     SCRAM = "SCRAM-SHA-512"
 
@@ -57,25 +63,25 @@ def broker(
     zone: Annotated[
         str | None, flag("zone", "The zone whose clients it serves.", metavar="NAME")
     ] = None,
-    host: flags.Host = "127.0.0.1",
+    host: flags.Host = ProcessSettings.host,
     advertised_host: Annotated[
         str | None,
         flag("advertised-host", "The name under which clients reach it.", metavar="HOST"),
     ] = None,
-    kafka_port: flags.KafkaPort = 9092,
+    kafka_port: flags.KafkaPort = BrokerSettings.kafka_port,
     external_port: flags.ExternalPort = None,
     external_address: Annotated[
         str | None,
         flag("external-address", "Where clients reach the external port.", metavar="HOST:PORT"),
     ] = None,
-    http_port: flags.HttpPort = 8080,
-    metrics_port: flags.MetricsPort = 9090,
+    http_port: flags.HttpPort = BrokerSettings.http_port,
+    metrics_port: flags.MetricsPort = ProcessSettings.metrics_port,
     flush_interval: Annotated[
         str, flag("flush-interval", "The longest a batch is buffered.", metavar="DURATION")
-    ] = "200ms",
+    ] = units.duration_text(EngineOptions.flush_interval),
     flush_size: Annotated[
         str, flag("flush-size", "The size at which the buffer is written.", metavar="SIZE")
-    ] = "4Mi",
+    ] = units.size_text(EngineOptions.flush_size),
     tls_dir: Annotated[
         Path | None, flag("tls-dir", "Serve TLS with its tls.crt and tls.key.", metavar="FOLDER")
     ] = None,
@@ -88,7 +94,7 @@ def broker(
     ] = None,
     schema_registry_url: RegistryUrl = None,
     trusted_cas: flags.TrustedCAs = None,
-    log_format: flags.LogFormat = LogFormats.TEXT,
+    log_format: flags.LogFormat = _LOG_FORMAT,
 ) -> None:
     """Serve Kafka clients and the HTTP APIs.
 
@@ -129,10 +135,8 @@ def broker(
 
         return running_broker(engine, settings, Limits(process_memory=container_limit()))
 
-    _run(
-        role,
-        ProcessSettings(metadata, storage, host, metrics_port, log_format, trusted_cas, options),
-    )
+    process = ProcessSettings(metadata, storage, host, metrics_port, log_format, trusted_cas)
+    _run(role, replace(process, options=options))
 
 
 def compactor(
@@ -140,16 +144,16 @@ def compactor(
     storage: flags.Storage,
     interval: Annotated[
         str, flag("interval", "The longest a record waits for a pass.", metavar="DURATION")
-    ] = "30s",
+    ] = units.duration_text(CompactorSettings.interval),
     catalog_secrets: Annotated[
         Path | None,
         flag("catalog-secrets", "Secret connection values, in <catalog>.json.", metavar="FOLDER"),
     ] = None,
     schema_registry_url: RegistryUrl = None,
-    host: flags.Host = "127.0.0.1",
-    metrics_port: flags.MetricsPort = 9090,
+    host: flags.Host = ProcessSettings.host,
+    metrics_port: flags.MetricsPort = ProcessSettings.metrics_port,
     trusted_cas: flags.TrustedCAs = None,
-    log_format: flags.LogFormat = LogFormats.TEXT,
+    log_format: flags.LogFormat = _LOG_FORMAT,
 ) -> None:
     """Turn WAL objects into Parquet and tables.
 
@@ -174,14 +178,14 @@ def gc(
     storage: flags.Storage,
     interval: Annotated[
         str, flag("interval", "The time between passes.", metavar="DURATION")
-    ] = "1m",
+    ] = units.duration_text(GcSettings.interval),
     grace_period: Annotated[
         str, flag("grace-period", "How long an unused object is kept.", metavar="DURATION")
-    ] = "1h",
-    host: flags.Host = "127.0.0.1",
-    metrics_port: flags.MetricsPort = 9090,
+    ] = units.duration_text(GcSettings.grace_period),
+    host: flags.Host = ProcessSettings.host,
+    metrics_port: flags.MetricsPort = ProcessSettings.metrics_port,
     trusted_cas: flags.TrustedCAs = None,
-    log_format: flags.LogFormat = LogFormats.TEXT,
+    log_format: flags.LogFormat = _LOG_FORMAT,
 ) -> None:
     """Apply retention, and delete the objects that nothing points to.
 
@@ -200,6 +204,7 @@ def gc(
 
 
 def _ordinal(text: str) -> int:
+    """Reads a broker id, which may be given as the name of a StatefulSet's pod."""
     match = re.fullmatch(r"(?:.+-)?([0-9]{1,9})", text)
     if not match or int(match[1]) > MAX_BROKER_ID:
         raise InvalidArgument(
@@ -215,7 +220,7 @@ def _registry(url: str | None) -> RegistrySettings | None:
 
 
 def _run(role: "Role", settings: ProcessSettings) -> None:
-    """The engine is imported after the allocators are set, and a role after its trusted CAs."""
+    """Imports the engine after the allocators are set. `role` imports after the CAs are trusted."""
     tune_allocators()
     from lakestream.roles import process
 
@@ -230,7 +235,7 @@ def _owner() -> StoresOwner | None:
 
 
 def _check_database(url: str) -> None:
-    """A container that restarts reads its Secret again, perhaps before the operator has."""
+    """Refuses another database: a restarted container may see a new Secret before the operator."""
     expected = os.environ.get("LAKESTREAM_METADATA_DIGEST")
     if expected and database_digest(url) != expected:
         raise InvalidArgument(

@@ -1,4 +1,9 @@
-"""What each role is started with. Times are in seconds, and port 0 picks a free port."""
+"""What each role is started with, and the one place for the defaults of its flags.
+
+Times are in seconds, and port 0 picks a free port. The flush defaults are `EngineOptions`'. The
+command line and the operator's planner import this module, so it must not load SQLAlchemy or
+aiohttp.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +15,8 @@ from lakestream.storage.options import EngineOptions
 
 @dataclass(frozen=True)
 class ProcessSettings:
+    """What every role's process needs: the URLs of its stores, its metrics port and its logging."""
+
     metadata: str = field(repr=False)
     storage: str
     host: str = "127.0.0.1"
@@ -17,14 +24,16 @@ class ProcessSettings:
     log_format: str = "text"
     trusted_cas: Path | None = None
     options: EngineOptions = field(default_factory=EngineOptions)
-    owner: StoresOwner | None = None  # It does not run beside the processes of another.
+    owner: StoresOwner | None = None  # If set, it waits while another owner's processes run.
 
 
 @dataclass(frozen=True)
 class BrokerSettings:
+    """A broker's identity, ports and security."""
+
     id: int = 0
     zone: str | None = None
-    host: str = "127.0.0.1"
+    host: str = ProcessSettings.host
     advertised_host: str | None = None  # Default: `host`, or the machine's name for 0.0.0.0.
     kafka_port: int = 9092
     external_port: int | None = None
@@ -39,6 +48,8 @@ class BrokerSettings:
 
 @dataclass(frozen=True)
 class CompactorSettings:
+    """How often the compactor runs, and where it finds secrets and schemas."""
+
     interval: float = 30
     catalog_secrets: Path | None = None
     registry: RegistrySettings | None = None
@@ -46,5 +57,7 @@ class CompactorSettings:
 
 @dataclass(frozen=True)
 class GcSettings:
+    """How often GC runs, and how long it keeps an object that nothing points to."""
+
     interval: float = 60
     grace_period: float = 3600

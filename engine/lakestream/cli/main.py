@@ -1,0 +1,77 @@
+"""Builds and runs the command line, for `python -m lakestream` and for the `lakestream` script.
+
+A command imports what it needs only when it runs, so that `--help` and the roles start fast.
+"""
+
+import io
+import os
+import sys
+from collections.abc import Callable
+from typing import Annotated, NoReturn
+
+import typer
+
+from lakestream.api.errors import LakestreamError
+from lakestream.cli import repair, roles
+from lakestream.cli.failure import printable
+from lakestream.runtime.logging import log_last_words
+
+
+def application(description: str, *others: Callable[[typer.Typer], None]) -> typer.Typer:
+    """Returns the engine's commands, listed after those that `others` register."""
+    app = typer.Typer(
+        help=description,
+        callback=_options,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,  # They print local variables, and those hold secrets.
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    for register in (*others, roles.register, repair.register):
+        register(app)
+    return app
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(version("lakestream-operator"))
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
+def run(app: typer.Typer, program: str) -> None:
+    """Runs the command in `sys.argv`. An expected failure is one line, and exit code 1."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A locale may lack a user's letters. A write that fails must fail here, not at the exit.
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    try:
+        app(prog_name=program)
+    except LakestreamError as failure:
+        _fail(str(failure))
+    except OSError as error:  # A full disk, or a file of another user's.
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    finally:
+        _drop_unwritable_output()
+
+
+def _fail(cause: str) -> NoReturn:
+    log_last_words(printable(" ".join(cause.split())))
+    sys.exit(1)
+
+
+def _drop_unwritable_output() -> None:
+    """Discards output that has no reader, as after `| head`, or Python complains as it exits."""
+    try:
+        print(end="", flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
