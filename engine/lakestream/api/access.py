@@ -1,4 +1,4 @@
-"""What a caller may do. Without authentication, anything; with it, only what a rule allows."""
+"""Decides what a client may do: anything without authentication, otherwise what a rule allows."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -9,11 +9,13 @@ from lakestream.api.users import Operation, User
 
 @dataclass(frozen=True, slots=True)
 class Access:
-    namespace: str  # Owns what the caller creates.
+    """One client's rights. `user` is None for the admin, and where authentication is off."""
+
+    namespace: str  # Owns what the client creates.
     user: User | None = None
 
     def topic(self, operation: Operation, name: str, stream: Stream | None) -> bool:
-        """`stream` is the topic's, or None while there is no such topic."""
+        """Says whether the client may do that. `stream` is None if there is no such topic yet."""
         if self.user is None:
             return True
         foreign = stream is not None and stream.namespace != self.namespace
@@ -25,7 +27,7 @@ class Access:
         )
 
     def group(self, operation: Operation, name: str, owner: str | None) -> bool:
-        """`owner` is the group's namespace, or None while there is no such group."""
+        """Says whether the client may do that. `owner` is the group's namespace, if it exists."""
         if self.user is None:
             return True
         return owner in (None, self.namespace) and any(

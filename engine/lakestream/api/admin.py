@@ -1,4 +1,4 @@
-"""The admin API's messages, and what each change does to a catalog.
+"""The admin API's messages, and what each change does to the catalog. This module is public.
 
 Repeating a change is harmless. A change of a stream names the version that it was planned on, so it
 cannot undo an edit that its sender has not seen. An entry that has other writers too is changed
@@ -41,28 +41,36 @@ class _Unsupported(LakestreamError):
 
 
 class SetSettings(Value, frozen=True, tag=True):
+    """Sets the named `fields` of the cluster's settings."""
+
     settings: ClusterSettings
     fields: tuple[str, ...]
 
 
 class SetBaseline(Value, frozen=True, tag=True):
+    """Sets or removes the policy that a namespace's streams inherit. `owner` is its resource."""
+
     namespace: str
     policy: MaterializationPolicy | None = None
     owner: str = ""
 
 
 class SetTableCatalog(Value, frozen=True, tag=True):
+    """Declares or removes a table catalog."""
+
     name: str
     catalog: TableCatalog | None = None  # None removes it.
 
 
 class SetUser(Value, frozen=True, tag=True):
+    """Declares or removes a user."""
+
     name: str
     user: User | None = None  # None removes it.
 
 
 class SetStream(Value, frozen=True, tag=True):
-    """`stream` is a reported one with edited `fields` or, without an id, a topic to create."""
+    """Edits the named `fields` of a reported stream, or creates a topic if `stream` has no id."""
 
     stream: Stream
     partitions: int
@@ -81,6 +89,8 @@ _CHANGE_DECODER = msgspec.json.Decoder(Change)
 
 
 class Refusal(Value, frozen=True):
+    """Why one change was not applied, and whether sending it again can help."""
+
     message: str
     retriable: bool = False
     kind: str = ""
@@ -91,7 +101,7 @@ class Refusal(Value, frozen=True):
 
 
 class Progress(Value, frozen=True):
-    """A stream's three frontiers, as offsets summed over its partitions."""
+    """How far a stream has come at each stage, as offsets summed over its partitions."""
 
     appended: int = 0
     compacted: int = 0
@@ -101,14 +111,14 @@ class Progress(Value, frozen=True):
 
 
 class Known(Value, frozen=True):
-    """The catalog that a caller already has."""
+    """Names the version of the catalog that a client already has."""
 
     cluster_id: str = ""
     version: int = 0
 
 
 class Update(Value, frozen=True):
-    """The catalog, without the streams that the caller has."""
+    """The answer to every call: the catalog, without the streams that the client already has."""
 
     known: Known
     release: str
@@ -119,11 +129,13 @@ class Update(Value, frozen=True):
     versions: dict[str, int]  # Of every stream, by id.
     streams: list[Stream]
     progress: dict[str, Progress]  # By stream id.
-    catalog_statuses: dict[str, CatalogStatus]
+    catalog_statuses: dict[str, CatalogStatus]  # By table catalog.
     refusals: dict[int, Refusal] = {}  # By position in the request.
 
 
 class ApplyRequest(Value, frozen=True):
+    """The body of `POST /v1/apply`."""
+
     changes: list[Change]
     known: Known = Known()
 
@@ -135,22 +147,25 @@ class _UnreadRequest(Value, frozen=True, forbid_unknown_fields=True):
 
 @dataclass(frozen=True)
 class Report:
-    """What a caller knows of an engine. An entry that has not changed stays the same object."""
+    """A client's copy of an engine's state. An entry that has not changed stays the same object."""
 
     catalog: Catalog = field(default_factory=Catalog)
     known: Known = field(default_factory=Known)
     release: str = ""
     progress: Mapping[str, Progress] = field(default_factory=dict)
     catalog_statuses: Mapping[str, CatalogStatus] = field(default_factory=dict)
-    # The changes that were refused since the last full look, by their JSON.
+    # The changes that were refused since the state was last fetched, by their JSON.
     refusals: Mapping[bytes, Refusal] = field(default_factory=dict)
 
     def refusal_of(self, change: Change) -> Refusal | None:
         return self.refusals.get(msgspec.json.encode(change)) if self.refusals else None
 
     def after(self, update: Update, sent: list[Change] | None = None) -> "Report | None":
-        """None if `update` does not fit this report: after a database restore, or from another
-        release, which may see other fields in streams that have not changed."""
+        """Returns this report with the update, which answered `sent`, or None if it does not fit.
+
+        That happens after a database restore, and with an update from another release, which may
+        see other fields in streams that have not changed.
+        """
         old, known = self.catalog, update.known
         same_source = (known.cluster_id, update.release) == (self.known.cluster_id, self.release)
         if old.streams and (not same_source or known.version < old.version):
@@ -162,7 +177,7 @@ class Report:
         for gone in old.by_id.keys() - update.versions.keys():
             edits["streams", old.by_id[gone].full_name] = None
         edits |= {("streams", stream.full_name): stream for stream in update.streams}
-        catalog = old.after(edits, update.known.version)
+        catalog = old.after(edits, known.version)
         if update.versions != {id_: stream.version for id_, stream in catalog.by_id.items()}:
             return None
         progress, refusals = update.progress, {}
@@ -170,18 +185,11 @@ class Report:
             progress = {**self.progress, **progress}
             refusals = {**self.refusals}
             refusals |= {msgspec.json.encode(sent[i]): why for i, why in update.refusals.items()}
-        return Report(
-            catalog,
-            update.known,
-            update.release,
-            progress,
-            update.catalog_statuses,
-            refusals,
-        )
+        return Report(catalog, known, update.release, progress, update.catalog_statuses, refusals)
 
 
 def read_request(body: bytes) -> tuple[list[Change | Refusal], Known]:
-    """An `ApplyRequest`. A change that this release does not wholly understand is refused alone."""
+    """Reads an `ApplyRequest`. A change that this release does not wholly know is refused alone."""
     request = msgspec.json.decode(body, type=_UnreadRequest)
     if len(request.changes) > MAX_CHANGES:
         raise InvalidArgument(f"a request holds at most {MAX_CHANGES} changes")
@@ -199,7 +207,7 @@ def _read_change(text: bytes) -> Change | Refusal:
 
 
 def apply(draft: Draft, change: Change) -> Refusal | None:
-    """A change that is refused leaves the draft as it was."""
+    """Applies one change. One that is refused leaves the draft as it was."""
     try:
         _apply(draft, change)
     except LakestreamError as error:
@@ -214,10 +222,10 @@ def _apply(draft: Draft, change: Change) -> None:
         case SetBaseline(name, policy, owner):
             namespace = draft.namespaces.get(name, Namespace(name))
             draft.put_namespace(replace(namespace, materialization=policy, policy_owner=owner))
-        case SetTableCatalog(name, catalog):
+        case SetTableCatalog(name, table_catalog):
             declared = {*draft.settings.declared_catalogs} - {name}
-            if catalog:
-                draft.put_table_catalog(catalog)
+            if table_catalog:
+                draft.put_table_catalog(table_catalog)
                 declared.add(name)
             else:
                 draft.remove_table_catalog(name)

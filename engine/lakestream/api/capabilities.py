@@ -1,4 +1,4 @@
-"""What each sink can do, as data, and the fields of a policy that it therefore refuses.
+"""What each sink can do, and which fields of a policy it refuses. This module is public.
 
 A field is applied or refused: one that a sink cannot honour, or that would have no effect beside
 the policy's other fields, is named. Fields are named as in the resources.
@@ -11,21 +11,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from lakestream.api.policy import (
-    CatalogType,
-    CdcFormat,
-    Compression,
-    ErrorMode,
-    MaterializationPolicy,
-    PartitionField,
-    StartPosition,
-    TableCatalog,
-    Transform,
-    WriteMode,
-)
+from lakestream.api import policy as policies
+from lakestream.api.policy import CatalogType, Compression, StartPosition, Transform, WriteMode
 from lakestream.api.values import Value
 
-# Whether each switch is on when the policy leaves it unset and the sink can do it.
+# Whether each schema evolution switch is on when the policy leaves it unset and the sink can do it.
 EVOLUTION = {
     "addColumn": True,
     "addNullableColumn": True,
@@ -46,7 +36,7 @@ TABLE_FIELDS = (SORT_BY, FILE_SIZE, SNAPSHOT_RETENTION, MAX_SNAPSHOTS, ROW_RETEN
 
 
 class Capabilities(Value, frozen=True):
-    """The defaults describe a sink that only appends."""
+    """What a sink can do. The defaults describe one that only appends."""
 
     write_modes: frozenset[WriteMode] = frozenset({WriteMode.APPEND})
     evolution: frozenset[str] = frozenset()  # Of EVOLUTION.
@@ -61,6 +51,8 @@ class Capabilities(Value, frozen=True):
 
 
 class Refusal(NamedTuple):
+    """A field that cannot be applied, and why."""
+
     field: str
     reason: str
 
@@ -77,7 +69,7 @@ _DELTA = Capabilities(
     compressions=frozenset(Compression),
     table_fields=frozenset(TABLE_FIELDS) - {MAX_SNAPSHOTS, SORT_BY},
 )
-_DELTA_PLACE = frozenset({"warehouse", "s3.endpoint", "s3.region"})
+_DELTA_LOCATION = frozenset({"warehouse", "s3.endpoint", "s3.region"})
 _S3_KEYS = frozenset({"s3.access-key-id", "s3.secret-access-key", "s3.session-token"})
 
 BUILT_IN: dict[str, Capabilities] = {
@@ -88,10 +80,10 @@ BUILT_IN: dict[str, Capabilities] = {
         compressions=frozenset(Compression),
         table_fields=frozenset(TABLE_FIELDS),
     ),
-    CatalogType.DELTA: msgspec.structs.replace(_DELTA, connection_keys=_DELTA_PLACE | _S3_KEYS),
+    CatalogType.DELTA: msgspec.structs.replace(_DELTA, connection_keys=_DELTA_LOCATION | _S3_KEYS),
     CatalogType.DELTA_UC: msgspec.structs.replace(
         _DELTA,
-        connection_keys=_DELTA_PLACE | {"uri", "catalog", "token"},
+        connection_keys=_DELTA_LOCATION | {"uri", "catalog", "token"},
         required_keys=frozenset({"uri", "catalog"}),
     ),
     CatalogType.CLICKHOUSE: Capabilities(
@@ -117,9 +109,9 @@ _SECRET_KEY = re.compile(
     re.IGNORECASE,
 )
 _URL_PASSWORD = re.compile(r"://[^/@:]*:([^/]+)@|[?&]password=([^&]+)")
-# What a policy says when it makes no table.
+# The fields that a policy may have even where it makes no table.
 _ROUTING = {"catalogRef", "enabled", "tableNaming", "tableIdentifier", "topics"}
-_LEAST = {
+_MINIMUMS = {
     "baseSchemaVersion": 1,
     "framework.startOffset": 0,
     "framework.commit.maxRetries": 0,
@@ -133,14 +125,19 @@ _LEAST = {
 
 
 def secrets_in(key: str, value: str) -> list[str]:
-    """The secret parts of a connection value: all of it, a URL's password, or none."""
+    """Returns the secret parts of a connection value: all of it, a URL's password, or none."""
     if _SECRET_KEY.fullmatch(key):
         return [value] if value else []
     return [found[1] or found[2] for found in _URL_PASSWORD.finditer(value)]
 
 
-def refused_in_catalog(catalog: TableCatalog, able: Capabilities | None = None) -> list[Refusal]:
-    """`able` is for a third party's sink; without it, only what holds for any sink is checked."""
+def refused_in_catalog(
+    catalog: policies.TableCatalog, able: Capabilities | None = None
+) -> list[Refusal]:
+    """Lists what is wrong with a table catalog.
+
+    `able` is for a third party's sink. Without it, only what holds for any sink is checked.
+    """
     able = able or BUILT_IN.get(catalog.type)
     found = [
         *_refused_keys("connection", catalog.connection, catalog.type, able),
@@ -163,17 +160,17 @@ def refused_in_catalog(catalog: TableCatalog, able: Capabilities | None = None) 
 
 def refused_in_policy(
     catalog_type: str,
-    policy: MaterializationPolicy,
-    own: MaterializationPolicy | None = None,
+    policy: policies.MaterializationPolicy,
+    own: policies.MaterializationPolicy | None = None,
     able: Capabilities | None = None,
 ) -> list[Refusal]:
-    """`policy` is the effective one, and `own` the stream's part of it.
+    """Lists what is wrong with an effective policy, of which `own` is the stream's part.
 
     A stream cannot unset what it inherits, so a baseline's field is let through when it is the
     stream's own choice that leaves it without use.
     """
     able = able or BUILT_IN.get(catalog_type)
-    fields, chosen = fields_of(policy), fields_of(own or MaterializationPolicy())
+    fields, chosen = fields_of(policy), fields_of(own or policies.MaterializationPolicy())
     if catalog_type == CatalogType.NONE:
         named = chosen if "catalogRef" in chosen else fields
         return [Refusal(f, "NONE makes no table") for f in named if f not in _ROUTING]
@@ -185,12 +182,12 @@ def refused_in_policy(
         *_unused(fields, chosen),
         *_incomplete(fields),
         *_bad_partitions(partitions),
-        *(_beyond(able, catalog_type, fields, partitions) if able else ()),
+        *(_unsupported(able, catalog_type, fields, partitions) if able else ()),
     ]
 
 
 def timestamp_ms(text: str) -> int:
-    """An RFC 3339 time in milliseconds; raises ValueError."""
+    """Reads an RFC 3339 time as milliseconds, or raises ValueError."""
     moment = datetime.fromisoformat(text.upper())
     if moment.tzinfo is None:
         raise ValueError("no time zone")
@@ -198,7 +195,7 @@ def timestamp_ms(text: str) -> int:
 
 
 def fields_of(value: Value, prefix: str = "") -> dict[str, Any]:
-    """The fields that are set, by their dotted names."""
+    """Returns the fields that are set, by their dotted names."""
     found: dict[str, Any] = {}
     for attribute in value.__struct_fields__:
         name = prefix + re.sub("_(.)", lambda letter: letter[1].upper(), attribute)
@@ -230,7 +227,11 @@ def _unused(fields: Mapping[str, Any], chosen: Mapping[str, Any]) -> Iterator[Re
         ("framework.cdc.operationField", "framework.writeMode", WriteMode.CDC),
         ("framework.startOffset", "framework.startPosition", StartPosition.OFFSET),
         ("framework.startTimestamp", "framework.startPosition", StartPosition.TIMESTAMP),
-        ("framework.errorHandling.dlqTopic", "framework.errorHandling.mode", ErrorMode.LOG),
+        (
+            "framework.errorHandling.dlqTopic",
+            "framework.errorHandling.mode",
+            policies.ErrorMode.LOG,
+        ),
     )
     for field, switch, wanted in needs:
         overridden = switch in chosen and field not in chosen
@@ -240,7 +241,7 @@ def _unused(fields: Mapping[str, Any], chosen: Mapping[str, Any]) -> Iterator[Re
 
 def _incomplete(fields: Mapping[str, Any]) -> Iterator[Refusal]:
     mode, key = fields.get("framework.writeMode"), fields.get("primaryKey", ())
-    flat = mode == WriteMode.CDC and fields.get("framework.cdc.format") == CdcFormat.FLAT
+    flat = mode == WriteMode.CDC and fields.get("framework.cdc.format") == policies.CdcFormat.FLAT
     if (mode == WriteMode.UPSERT or flat) and not key:
         needing = "FLAT" if flat else mode
         yield Refusal("primaryKey", f"{needing} needs one: name fields of the value, or __key")
@@ -257,12 +258,12 @@ def _incomplete(fields: Mapping[str, Any]) -> Iterator[Refusal]:
         except ValueError:
             reason = "startPosition TIMESTAMP needs a time such as 2026-01-01T00:00:00Z"
             yield Refusal("framework.startTimestamp", reason)
-    for field, least in _LEAST.items():
+    for field, least in _MINIMUMS.items():
         if fields.get(field, least) < least:
             yield Refusal(field, f"it must be at least {least}")
 
 
-def _bad_partitions(partitions: tuple[PartitionField, ...]) -> Iterator[Refusal]:
+def _bad_partitions(partitions: tuple[policies.PartitionField, ...]) -> Iterator[Refusal]:
     for index, part in enumerate(partitions):
         field = f"table.partitionBy[{index}]"
         if part in partitions[:index]:
@@ -275,11 +276,11 @@ def _bad_partitions(partitions: tuple[PartitionField, ...]) -> Iterator[Refusal]
             yield Refusal(f"{field}.parameter", f"{part.transform} takes none")
 
 
-def _beyond(
+def _unsupported(
     able: Capabilities,
     sink: str,
     fields: Mapping[str, Any],
-    partitions: tuple[PartitionField, ...],
+    partitions: tuple[policies.PartitionField, ...],
 ) -> Iterator[Refusal]:
     choices: list[tuple[str, str | None, frozenset[str]]] = [
         ("framework.writeMode", fields.get("framework.writeMode"), able.write_modes),

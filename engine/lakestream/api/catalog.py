@@ -1,4 +1,4 @@
-"""The catalog: a snapshot of everything that is declared, and pure edits of it.
+"""The catalog: a snapshot of a cluster's streams, users and settings, and pure edits of it.
 
 A topic name belongs to at most one stream. A dropped identifier is never used again. A method of
 `Draft` that raises has changed nothing, so one edit can carry many independent requests.
@@ -14,13 +14,7 @@ from msgspec.structs import replace
 from lakestream.api import errors, topics
 from lakestream.api.policy import CatalogType, MaterializationPolicy, TableCatalog
 from lakestream.api.resolution import Resolution, excludes, resolve
-from lakestream.api.streams import (
-    LOGICAL_NAME,
-    ClusterSettings,
-    DroppedStream,
-    Namespace,
-    Stream,
-)
+from lakestream.api.streams import LOGICAL_NAME, ClusterSettings, DroppedStream, Namespace, Stream
 from lakestream.api.users import User
 from lakestream.api.values import Value
 
@@ -36,7 +30,7 @@ ENTRY_TYPES: dict[str, type[Value]] = {
     "table_catalogs": TableCatalog,
     "users": User,
 }
-Changes = dict[tuple[str, str], Value | None]
+Changes = dict[tuple[str, str], Value | None]  # By kind and key. None removes the entry.
 
 # Only topics have such names, and a topic id is never issued twice: they need no tombstone.
 _TOPIC_STREAM = re.compile(r".+-topic-id-[A-Za-z0-9_-]{22}")
@@ -45,7 +39,7 @@ _DEFAULT_SETTINGS = ClusterSettings()
 
 @dataclass
 class Catalog:
-    """A snapshot. Never change its mappings: an edit makes a new one."""
+    """One version of the catalog. Never change its mappings: an edit makes a new snapshot."""
 
     version: int = 0
     cluster: dict[str, ClusterSettings] = field(default_factory=dict)
@@ -76,6 +70,7 @@ class Catalog:
         raise errors.NoSuchStream(f"stream {full_name} does not exist")
 
     def baseline(self, namespace: str) -> MaterializationPolicy | None:
+        """Returns the policy that the namespace's streams inherit: its own, or the cluster's."""
         known = self.namespaces.get(namespace)
         own = known.materialization if known else None
         return self.settings.materialization if own is None else own
@@ -84,15 +79,15 @@ class Catalog:
         return resolve(stream, self.baseline(stream.namespace), self.table_catalogs)
 
     def intended(self, stream: Stream) -> Resolution | None:
-        """The table that the stream's policies ask for, whether or not its catalog is there yet."""
+        """Returns the table that the policies ask for, even if its table catalog is missing."""
         baseline = self.baseline(stream.namespace)
         names = (policy.catalog_ref for policy in (stream.policy, baseline) if policy)
-        catalogs = {n: self.table_catalogs.get(n) or TableCatalog(n, "") for n in names if n}
-        found = resolve(stream, baseline, catalogs)
+        assumed = {n: self.table_catalogs.get(n) or TableCatalog(n, "") for n in names if n}
+        found = resolve(stream, baseline, assumed)
         return None if found is None or found.catalog.type == CatalogType.NONE else found
 
     def opts_out(self, stream: Stream) -> bool:
-        """Whether a policy says in so many words that the stream is to have no table."""
+        """Says whether a policy states outright that the stream is to have no table."""
         own, baseline = stream.policy, self.baseline(stream.namespace)
         if own.enabled is False if own else excludes(baseline, stream):
             return True
@@ -138,7 +133,7 @@ class Draft(Catalog):
         super().__init__(base.version + 1, **base._copied())
         self.next_log_id = next_log_id or max(base.by_log, default=0) + 1
         self.changes: Changes = {}
-        self.from_resources = False  # Then the edit may be a slip, and the safeguards apply.
+        self.from_resources = False  # If so, it may be a slip, and `api.safeguards` applies.
         self.new_logs: list[int] = []
         self.retired_logs: list[int] = []
         self.purged_logs: list[int] = []
@@ -155,9 +150,9 @@ class Draft(Catalog):
             raise errors.NamespaceNotEmpty(f"namespace {name!r} still has streams")
         return self._put("namespaces", name, None)
 
-    def put_table_catalog(self, catalog: TableCatalog) -> None:
-        _check_name("table catalog", catalog.name)
-        self._put("table_catalogs", catalog.name, catalog)
+    def put_table_catalog(self, table_catalog: TableCatalog) -> None:
+        _check_name("table catalog", table_catalog.name)
+        self._put("table_catalogs", table_catalog.name, table_catalog)
 
     def remove_table_catalog(self, name: str) -> bool:
         return self._put("table_catalogs", name, None)
@@ -176,7 +171,7 @@ class Draft(Catalog):
         config: Mapping[str, str] | None = None,
         **fields: Any,
     ) -> Stream:
-        """Creates the namespace too. `fields` are further fields of the `Stream`."""
+        """Creates a topic, and its namespace if needed. `fields` are those of its `Stream`."""
         _check_name("namespace", namespace)
         topics.check_topic_name(topic)
         if topic in self.topics:
@@ -191,7 +186,7 @@ class Draft(Catalog):
         return stream
 
     def create_stream(self, stream: Stream, partitions: int = 1) -> Stream:
-        """Its topic is its name or, where that is taken, `<namespace>.<name>`."""
+        """Creates a stream. Its topic is its name or, if that is taken, `<namespace>.<name>`."""
         _check_name("stream", stream.name)
         self.namespace(stream.namespace)
         try:
@@ -216,7 +211,7 @@ class Draft(Catalog):
         return self._store(replace(current, **fields), count)
 
     def drop_stream(self, namespace: str, name: str, *, purge: bool) -> bool:
-        """Fences the identifier for good, even one that never existed."""
+        """Drops the stream, and bars its identifier for good, even one that never existed."""
         full_name = f"{namespace}/{name}"
         known = self.streams.get(full_name) or self.dropped.get(full_name)
         if known is None:
@@ -231,7 +226,7 @@ class Draft(Catalog):
         return self._put("streams", full_name, None)
 
     def _store(self, stream: Stream, partitions: int) -> Stream:
-        # What is stored already may be a newer release's, and is not judged again.
+        # What is stored already may be a newer release's, and is not checked again.
         stored = self.streams.get(stream.full_name)
         before = stored.config if stored else {}
         edited = {name: value for name, value in stream.config.items() if before.get(name) != value}

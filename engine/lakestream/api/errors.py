@@ -8,7 +8,7 @@ MAX_NAMED_RECORDS = 1000
 
 
 class LakestreamError(Exception):
-    """The base of all of them."""
+    """The base of the engine's errors. `retriable` says whether the same call may later succeed."""
 
     retriable = False
 
@@ -58,11 +58,11 @@ class InvalidBatch(InvalidArgument):
 
 
 class CorruptBatch(InvalidBatch):
-    """Its lengths or checksum are wrong."""
+    """The batch's lengths or checksum are wrong."""
 
 
 class InvalidRecord(InvalidBatch):
-    """It is intact, but breaks a rule of the format or of the topic."""
+    """The batch is intact, but breaks a rule of the format or of the topic."""
 
 
 class BadRecords(InvalidRecord):
@@ -74,15 +74,15 @@ class BadRecords(InvalidRecord):
 
 
 class BadTimestamps(BadRecords):
-    """Records whose timestamps are further from now than their topic allows."""
+    """Some records have timestamps that are further from now than their topic allows."""
 
 
 class BatchTooLarge(InvalidBatch):
-    """It is past a size limit."""
+    """The batch is past a size limit."""
 
 
 class UnsupportedBatch(InvalidBatch):
-    """It has an old format, or belongs to a transaction."""
+    """The batch has an old format, or belongs to a transaction."""
 
 
 class SequenceGap(LakestreamError):

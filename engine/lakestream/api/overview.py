@@ -1,4 +1,4 @@
-"""A cluster at a glance, for people."""
+"""What `lakestream status` and `lakestream show` print. This module is public."""
 
 import enum
 from typing import Any
@@ -8,16 +8,20 @@ from lakestream.api.values import Value
 
 
 class BrokerSummary(Value, frozen=True):
+    """A live broker, and where its Kafka clients reach it."""
+
     id: int
     address: str
     zone: str | None
 
 
 class StreamSummary(Value, frozen=True):
+    """A stream, with its offsets summed over its partitions, and the state of its table."""
+
     namespace: str
     name: str  # Its topic, if it has one.
     partitions: int
-    appended: int  # These four are named as in a Stream's status.
+    appended: int  # This and the next three are named as in a Stream's status.
     compacted: int
     materialized: int | None
     materialization: MaterializationStatus | None
@@ -25,6 +29,8 @@ class StreamSummary(Value, frozen=True):
 
 
 class GroupState(enum.StrEnum):
+    """The states of a consumer group, as Kafka names them."""
+
     DEAD = "Dead"  # The group does not exist.
     EMPTY = "Empty"
     PREPARING = "PreparingRebalance"
@@ -33,6 +39,8 @@ class GroupState(enum.StrEnum):
 
 
 class GroupSummary(Value, frozen=True):
+    """A consumer group, and how far it is behind."""
+
     name: str
     namespace: str
     state: GroupState
@@ -42,7 +50,7 @@ class GroupSummary(Value, frozen=True):
 
 
 class Overview(Value, frozen=True):
-    """What `lakestream status` shows."""
+    """A cluster at a glance, as `lakestream status` shows it."""
 
     cluster_id: str
     version: str
@@ -52,7 +60,7 @@ class Overview(Value, frozen=True):
 
 
 class TablePreview(Value, frozen=True):
-    """What `lakestream show` shows."""
+    """A table's columns and some of its rows, as `lakestream show` shows them."""
 
     table: str
     columns: dict[str, str]  # Each column's type, in the table's order.

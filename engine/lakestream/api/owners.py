@@ -1,4 +1,4 @@
-"""Who runs processes on a pair of stores."""
+"""Names whose processes may run on a pair of stores."""
 
 from lakestream.api.values import Value
 
@@ -7,16 +7,21 @@ _CLUSTER = "LakestreamCluster "
 
 
 class StoresOwner(Value, frozen=True):
+    """The LakestreamCluster, or `lakestream dev`, that a whole database and bucket belong to.
+
+    `streams.Owner` is a different thing: the Stream resource that declares one stream.
+    """
+
     name: str
-    # Tells apart two that have one name: in two Kubernetes clusters, or one after the other.
+    # Tells apart two owners of one name: in two Kubernetes clusters, or one after the other.
     uid: str | None = None
     take_over_from: str | None = None  # The namespace/name of a LakestreamCluster.
 
     def may_succeed(self, other: str) -> bool:
-        """Whether it may have the stores of another name, once none of its processes runs."""
+        """Says whether it may take the stores over from `other`, once that runs no process."""
         return other == DEV or cluster_of(other) == self.take_over_from
 
 
 def cluster_of(name: str) -> str:
-    """An owner's name as `takeOverFrom` gives it."""
+    """Returns an owner's name as `takeOverFrom` gives it."""
     return name.removeprefix(_CLUSTER)

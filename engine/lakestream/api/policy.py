@@ -1,4 +1,8 @@
-"""Table catalogs and materialization policies. A field that is None is unset, not defaulted."""
+"""Table catalogs, and the policies that turn streams into tables. This module is public.
+
+The fields are those of the TableCatalog and MaterializationPolicy resources, whose reference
+describes each. A field that is None is unset: it is inherited, or gets its default later.
+"""
 
 from enum import StrEnum
 
@@ -6,6 +10,8 @@ from lakestream.api.values import Value
 
 
 class CatalogType(StrEnum):
+    """The built-in kinds of table catalog. NONE makes no table."""
+
     ICEBERG = "ICEBERG"
     DELTA = "DELTA"
     DELTA_UC = "DELTA_UC"
@@ -14,6 +20,8 @@ class CatalogType(StrEnum):
 
 
 class TableCatalog(Value, frozen=True):
+    """A place for tables, such as an Iceberg catalog, and how to connect to it."""
+
     name: str
     type: str  # A CatalogType, or the name of a third party's sink.
     connection: dict[str, str] = {}
@@ -26,17 +34,23 @@ class TableCatalog(Value, frozen=True):
 
 
 class WriteMode(StrEnum):
+    """Whether a record adds a row, replaces the row of its key, or is a change event."""
+
     APPEND = "APPEND"
     UPSERT = "UPSERT"
     CDC = "CDC"
 
 
 class CdcFormat(StrEnum):
+    """Whether a change event is a Debezium envelope, or a row with an operation field."""
+
     DEBEZIUM = "DEBEZIUM"
     FLAT = "FLAT"
 
 
 class StartPosition(StrEnum):
+    """Where in the stream a new table begins."""
+
     EARLIEST = "EARLIEST"
     LATEST = "LATEST"
     OFFSET = "OFFSET"
@@ -44,12 +58,16 @@ class StartPosition(StrEnum):
 
 
 class ErrorMode(StrEnum):
+    """Whether a bad record goes to the dead letter table, is skipped, or stops the table."""
+
     LOG = "LOG"
     SKIP = "SKIP"
     SUSPEND = "SUSPEND"
 
 
 class Transform(StrEnum):
+    """How a partition value is derived from a column, as in Iceberg."""
+
     IDENTITY = "IDENTITY"
     BUCKET = "BUCKET"
     TRUNCATE = "TRUNCATE"
@@ -61,11 +79,15 @@ class Transform(StrEnum):
 
 
 class SortDirection(StrEnum):
+    """The direction of one sort column."""
+
     ASC = "ASC"
     DESC = "DESC"
 
 
 class Compression(StrEnum):
+    """The codec of a table's data."""
+
     ZSTD = "ZSTD"
     SNAPPY = "SNAPPY"
     GZIP = "GZIP"
@@ -74,32 +96,44 @@ class Compression(StrEnum):
 
 
 class TableIdentifier(Value, frozen=True):
+    """A table's name within its table catalog."""
+
     namespace: str
     name: str
 
 
 class TableNaming(Value, frozen=True):
+    """How a baseline derives each table's name from its stream."""
+
     table_name_template: str
     table_namespace_prefix: str | None = None
 
 
 class Cdc(Value, frozen=True):
+    """How change events are read, where the write mode is CDC."""
+
     format: CdcFormat | None = None
     operation_field: str | None = None
 
 
 class ErrorHandling(Value, frozen=True):
+    """What becomes of a record that cannot be a row."""
+
     mode: ErrorMode
     dlq_topic: str | None = None
 
 
 class Commit(Value, frozen=True):
+    """How many records a table commit takes, and how a failed one is retried."""
+
     max_retries: int | None = None
     retry_delay_ms: int | None = None
     batch_size: int | None = None
 
 
 class Framework(Value, frozen=True):
+    """How records are delivered to the table."""
+
     write_mode: WriteMode | None = None
     cdc: Cdc | None = None
     paused: bool | None = None
@@ -111,6 +145,8 @@ class Framework(Value, frozen=True):
 
 
 class Evolution(Value, frozen=True):
+    """Which changes of the schema may be made to the table."""
+
     add_column: bool | None = None
     add_nullable_column: bool | None = None
     widen_type: bool | None = None
@@ -123,24 +159,32 @@ class Evolution(Value, frozen=True):
 
 
 class PartitionField(Value, frozen=True):
+    """One field of a table's partitioning. `parameter` is a bucket count or a width."""
+
     column: str
     transform: Transform
     parameter: str | None = None
 
 
 class SortField(Value, frozen=True):
+    """One column of a table's sort order."""
+
     column: str
     direction: SortDirection
     nulls_first: bool
 
 
 class TableRetention(Value, frozen=True):
+    """How long a table keeps its snapshots and its rows."""
+
     snapshot_retention_ms: int | None = None
     max_snapshots: int | None = None
     row_retention_ms: int | None = None
 
 
 class TableLayout(Value, frozen=True):
+    """How a table's data is partitioned, sorted, compressed and expired."""
+
     partition_by: tuple[PartitionField, ...] | None = None
     sort_by: tuple[SortField, ...] | None = None
     retention: TableRetention | None = None
@@ -156,6 +200,8 @@ class TopicFilter(Value, frozen=True):
 
 
 class MaterializationPolicy(Value, frozen=True):
+    """Which table a stream becomes, and how. As a baseline, many streams inherit it."""
+
     catalog_ref: str | None = None
     enabled: bool | None = None
     table_naming: TableNaming | None = None
@@ -172,8 +218,8 @@ class MaterializationPolicy(Value, frozen=True):
     allow_row_loss: str | None = None
 
 
-# Stands in for a policy that cannot be applied. No catalog can be declared under this name, so the
-# stream gets no table, and retention waits as it does for any catalog that is missing.
+# Stands in for a policy that cannot be applied. No table catalog can have this name, so the stream
+# gets no table, and retention waits as it does for any table catalog that is missing.
 WAITING = MaterializationPolicy(catalog_ref="(waiting)")
 
 

@@ -1,4 +1,4 @@
-"""Records, and what validation learns about a batch of them."""
+"""A record, and what validation learns about a batch of them."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """A record. `timestamp` is in milliseconds and defaults to now; reading sets `offset`."""
+    """A record. `timestamp` is in milliseconds and defaults to now; a read sets `offset`."""
 
     value: bytes | None = None
     key: bytes | None = None

@@ -1,4 +1,8 @@
-"""Which table a stream becomes, and under which effective policy."""
+"""Works out which table a stream becomes, and under which effective policy.
+
+A stream's own policy is merged over its baseline: the namespace's policy or, where that has none,
+the cluster's default.
+"""
 
 import fnmatch
 import functools
@@ -31,6 +35,8 @@ _MERGED = (
 
 
 class Resolution(Value, frozen=True):
+    """A stream's table, with its table catalog and its effective policy."""
+
     catalog: TableCatalog
     policy: MaterializationPolicy  # Its `table_identifier` is the name as resolved.
     table: TableIdentifier  # The table that is written: a derived name is made portable.
@@ -41,7 +47,7 @@ class Resolution(Value, frozen=True):
 
     @property
     def place(self) -> str:
-        """What decides who can read the table."""
+        """The table catalog, table namespace and connection, which decide who can read it."""
         overrides = sorted((self.policy.connection_overrides or {}).items())
         return f"{self.catalog.name}.{self.table.namespace}" + (
             f" {overrides}" if overrides else ""
@@ -53,21 +59,23 @@ class Resolution(Value, frozen=True):
 
 
 def resolve(
-    stream: Stream, baseline: MaterializationPolicy | None, catalogs: Mapping[str, TableCatalog]
+    stream: Stream,
+    baseline: MaterializationPolicy | None,
+    table_catalogs: Mapping[str, TableCatalog],
 ) -> Resolution | None:
-    """`baseline` is the namespace's policy or, where it has none, the cluster's default."""
-    if stream.policy is None and not _falls_to(baseline, stream):
+    """Returns the stream's table, or None if it has none or the table catalog is missing."""
+    if stream.policy is None and not _takes_baseline(baseline, stream):
         return None
     own = stream.policy or MaterializationPolicy()
     base = replace(
         baseline or MaterializationPolicy(), table_identifier=None, connection_overrides={}
     )
     policy = _merge(base, replace(own, table_naming=None, topics=None))
-    catalog = catalogs.get(policy.catalog_ref or "")
-    if own.enabled is False or catalog is None:
+    table_catalog = table_catalogs.get(policy.catalog_ref or "")
+    if own.enabled is False or table_catalog is None:
         return None
     if policy.table_identifier:
-        return Resolution(catalog, policy, policy.table_identifier)
+        return Resolution(table_catalog, policy, policy.table_identifier)
     derived = TableIdentifier(stream.namespace, stream.logical_name)
     if naming := policy.table_naming:
         derived = TableIdentifier(
@@ -75,19 +83,19 @@ def resolve(
             expand(naming.table_name_template, stream),
         )
     table = TableIdentifier(portable(derived.namespace), portable(derived.name))
-    found = Resolution(catalog, replace(policy, table_identifier=derived), table)
+    found = Resolution(table_catalog, replace(policy, table_identifier=derived), table)
     confined = stream.confinement if stream.policy is None else None
     return None if confined and confined.place != found.place else found
 
 
 def excludes(baseline: MaterializationPolicy | None, stream: Stream) -> bool:
-    """Whether the baseline's `topics.exclude` names the stream."""
+    """Says whether the baseline's `topics.exclude` names the stream."""
     patterns = baseline.topics.exclude if baseline and baseline.topics else None
     return _matches(patterns or (), stream)
 
 
 def asked_for(baseline: MaterializationPolicy | None, stream: Stream) -> bool:
-    """Whether somebody has named this stream, as an internal topic needs for a table.
+    """Says whether a resource names this very stream. An internal topic needs that for a table.
 
     A pattern that ends in `*` names whatever comes, and so does not count.
     """
@@ -96,18 +104,21 @@ def asked_for(baseline: MaterializationPolicy | None, stream: Stream) -> bool:
     return bool(stream.policy or (stream.owner and stream.owner.name) or _matches(names, stream))
 
 
-def may_write(catalog: TableCatalog, namespace: str, table_namespace: str) -> bool:
-    if catalog.access is None:
+def may_write(table_catalog: TableCatalog, namespace: str, table_namespace: str) -> bool:
+    """Says whether a namespace's streams may have tables in that table namespace."""
+    if table_catalog.access is None:
         return True
-    allowed = catalog.access.get(namespace, (portable(namespace),))
+    allowed = table_catalog.access.get(namespace, (portable(namespace),))
     return "*" in allowed or table_namespace in allowed
 
 
 def portable(name: str) -> str:
+    """Returns the name in the letters that every table catalog accepts."""
     return re.sub(r"[^a-z0-9_]", "_", name.lower())
 
 
 def expand(template: str, stream: Stream) -> str:
+    """Fills in the variables of a `tableNameTemplate`, or raises `InvalidArgument`."""
     if len(template) > MAX_TEMPLATE_LENGTH:
         raise InvalidArgument(f"tableNameTemplate is longer than {MAX_TEMPLATE_LENGTH} characters")
     known = {
@@ -135,8 +146,8 @@ def expand(template: str, stream: Stream) -> str:
     return name
 
 
-def _falls_to(baseline: MaterializationPolicy | None, stream: Stream) -> bool:
-    """Whether a stream with no policy of its own takes the baseline."""
+def _takes_baseline(baseline: MaterializationPolicy | None, stream: Stream) -> bool:
+    """Says whether a stream with no policy of its own takes the baseline."""
     if baseline is None or excludes(baseline, stream):
         return False
     if stream.confinement and not stream.confinement.place:

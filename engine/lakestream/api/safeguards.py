@@ -1,32 +1,25 @@
-"""What keeps an edit from destroying or misreading the records that a stream already has.
+"""Keeps an edit from destroying or misreading the records that a stream already has.
 
-A resource may be absent, late or mistyped. So a table whose policy goes keeps its hold on the log
-for seven days, and topic configs that delete more wait for the grace period. Both are kept on the
-stream in the catalog, and count until GC removes them. A stream whose policy goes is also confined
-to where that policy kept it, until a policy takes that one's place.
+A resource may be absent, late or mistyped, so there are four safeguards. Each is kept on the stream
+in the catalog. Holds and deferrals count until GC removes them.
+
+- Hold: when a table's policy goes, the records that the table lacks are kept for seven days.
+- Deferral: a topic config that deletes more waits for the grace period.
+- Confinement: a stream whose policy goes gets no table elsewhere, until a policy replaces that one.
+- Former schemas: records that do not name their schema are read with the one that they had.
 """
 
 from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from lakestream.api import topics
+from lakestream.api import streams, topics
 from lakestream.api.catalog import Catalog, Draft
 from lakestream.api.errors import InvalidArgument
 from lakestream.api.logs import Bounds
 from lakestream.api.policy import WAITING, MaterializationPolicy
 from lakestream.api.resolution import Resolution
-from lakestream.api.streams import (
-    Confinement,
-    DeferredConfig,
-    FormerSchema,
-    Framing,
-    PolicyLevel,
-    SchemaType,
-    Stream,
-    StreamSchema,
-    TableHold,
-)
+from lakestream.api.streams import Confinement, DeferredConfig, PolicyLevel, Stream, TableHold
 from lakestream.api.topics import TopicSettings
 
 HOLD_MS = 7 * 86_400_000
@@ -37,7 +30,7 @@ _LIMITS = ("retention.ms", "retention.bytes", "delete.retention.ms", "min.compac
 
 
 def at_risk(before: Catalog, draft: Draft) -> list[Stream]:
-    """The streams that were there before the edit, and whose records it may bear on."""
+    """Lists the streams that were there before the edit, and whose records it may bear on."""
     names = {key for kind, key in draft.changes if kind == "streams"}
     if draft.from_resources:
         spaces = {key for kind, key in draft.changes if kind == "namespaces"}
@@ -50,7 +43,7 @@ def at_risk(before: Catalog, draft: Draft) -> list[Stream]:
 def protected(
     before: Catalog, draft: Draft, stream: Stream, bounds: Sequence[Bounds], now_ms: int
 ) -> dict[str, object]:
-    """The fields that the edited stream needs. `bounds` are those of the logs that it had."""
+    """Returns the safeguards that an edited stream needs, as fields. `bounds` are its old logs'."""
     old = before.streams[stream.full_name]
     fields: dict[str, object] = {"former_schemas": _former_schemas(old, stream, bounds)}
     if not draft.from_resources:
@@ -66,7 +59,7 @@ def protected(
 
 
 def settings_in_force(stream: Stream) -> TopicSettings:
-    """What retention and key compaction go by."""
+    """Returns what retention and key compaction go by, which leaves out a deferred edit."""
     if stream.deferred is None:
         return TopicSettings.of(stream.config)
     former = stream.deferred.former.items()
@@ -75,7 +68,7 @@ def settings_in_force(stream: Stream) -> TopicSettings:
 
 
 def waits_for_table(catalog: Catalog, stream: Stream) -> bool:
-    """A table whose name cannot be resolved, or whose catalog is missing, is still wanted."""
+    """Says whether a table is wanted, even one with a bad name or a missing table catalog."""
     try:
         return catalog.intended(stream) is not None
     except InvalidArgument:
@@ -83,7 +76,7 @@ def waits_for_table(catalog: Catalog, stream: Stream) -> bool:
 
 
 def deletable_below(catalog: Catalog, stream: Stream, log_id: int, bounds: Bounds) -> int:
-    """The offset from which on the log's records are kept for tables."""
+    """Returns the offset from which the log's records must be kept for tables."""
     limits = [bounds.materialized if waits_for_table(catalog, stream) else bounds.end]
     if stream.holds:
         partition = stream.log_ids.index(log_id)
@@ -92,7 +85,7 @@ def deletable_below(catalog: Catalog, stream: Stream, log_id: int, bounds: Bound
 
 
 def intended_table(catalog: Catalog, stream: Stream) -> Resolution | None:
-    """`Catalog.intended`, or None where that is no table that anything could be written to."""
+    """Returns `Catalog.intended`, or None where that is no table that could be written to."""
     try:
         return None if stream.policy == WAITING else catalog.intended(stream)
     except InvalidArgument:
@@ -100,7 +93,7 @@ def intended_table(catalog: Catalog, stream: Stream) -> Resolution | None:
 
 
 def _policies(catalog: Catalog, stream: Stream) -> dict[PolicyLevel, MaterializationPolicy]:
-    """Those that are declared for the stream, without the ones that only stand in."""
+    """Returns the policies that are declared for the stream, without mere placeholders."""
     namespace = catalog.namespaces.get(stream.namespace)
     baselines = {
         PolicyLevel.CLUSTER: catalog.settings.materialization,
@@ -113,13 +106,13 @@ def _policies(catalog: Catalog, stream: Stream) -> dict[PolicyLevel, Materializa
 
 
 class _PolicyEdit:
-    """What one edit does to a stream's policies."""
+    """Works out the holds and the confinement that one edit of a stream's policies calls for."""
 
     def __init__(self, before: Catalog, draft: Draft, old: Stream, stream: Stream) -> None:
         self._old, self._stream = old, stream
         self._had, self._has = intended_table(before, old), intended_table(draft, stream)
         were, are = _policies(before, old), _policies(draft, stream)
-        self._level = max(were, default=PolicyLevel.CLUSTER)  # Of the policy that had the say.
+        self._level = max(were, default=PolicyLevel.CLUSTER)  # Of the policy that applied.
         self._gone = max(were.keys() - are.keys(), default=None)
         self._is_settled = self._has is not None or draft.opts_out(stream)
         self._declared = max((level for level in are if are[level] != were.get(level)), default=-1)
@@ -158,7 +151,7 @@ def _is_declared(stream: Stream) -> bool:
 
 
 def _reverted(stream: Stream) -> dict[str, str]:
-    """The config without the edit that still waits: its Stream has gone, and so has the edit."""
+    """Returns the config without its deferred edit, which goes with the Stream that made it."""
     former = stream.deferred.former if stream.deferred else {}
     return {
         name: value
@@ -176,7 +169,7 @@ def _deferred(old: Stream, config: Mapping[str, str], until_ms: int) -> Deferred
 
 
 def _kept(old: Stream, stream: Stream) -> DeferredConfig | None:
-    """A config that a client sets acts at once."""
+    """Returns what stays deferred after a client's edit, which itself acts at once."""
     if stream.deferred is None:
         return None
     untouched = {
@@ -188,13 +181,13 @@ def _kept(old: Stream, stream: Stream) -> DeferredConfig | None:
 
 
 def _tightened(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, str]:
-    """The values in `before` of the configs under which `after` deletes more."""
+    """Returns the values in `before` of the configs under which `after` deletes more."""
     values = {name: (_value(before, name), _value(after, name)) for name in (_CLEANUP, *_LIMITS)}
     return {name: old for name, (old, new) in values.items() if _gentler(name, old, new) != new}
 
 
 def _gentler(name: str, old: str, new: str) -> str:
-    """The value that deletes only what both would."""
+    """Returns the value that deletes only what both would."""
     if name == _CLEANUP:
         return ",".join(part for part in topics.list_items(new) if part in topics.list_items(old))
     return max(new, old, key=lambda value: (int(value) < 0, int(value)))
@@ -206,14 +199,14 @@ def _value(config: Mapping[str, str], name: str) -> str:
 
 def _former_schemas(
     old: Stream, stream: Stream, bounds: Sequence[Bounds]
-) -> tuple[FormerSchema, ...]:
+) -> tuple[streams.FormerSchema, ...]:
     if stream.schema == old.schema:
         return stream.former_schemas
     history = list(stream.former_schemas)
     ends = tuple(log.end for log in bounds)
     written = any(end > (_at(history[-1].ends, p) if history else 0) for p, end in enumerate(ends))
     if written and (_is_opaque(old.schema) or (_is_opaque(stream.schema) and _decodes(old.schema))):
-        history.append(FormerSchema(old.schema, ends))
+        history.append(streams.FormerSchema(old.schema, ends))
     return tuple(
         former
         for former in history
@@ -221,15 +214,16 @@ def _former_schemas(
     )
 
 
-def _is_opaque(schema: StreamSchema) -> bool:
-    """JSON names its fields, and a framed value its schema. These say nothing of themselves."""
-    return schema.framing is Framing.NONE and schema.type in (SchemaType.AVRO, SchemaType.PROTOBUF)
+def _is_opaque(schema: streams.StreamSchema) -> bool:
+    """Says whether values need this very schema. JSON names its fields, and a frame its schema."""
+    binary = schema.type in (streams.SchemaType.AVRO, streams.SchemaType.PROTOBUF)
+    return binary and schema.framing is streams.Framing.NONE
 
 
-def _decodes(schema: StreamSchema) -> bool:
-    return schema.type is not SchemaType.NONE
+def _decodes(schema: streams.StreamSchema) -> bool:
+    return schema.type is not streams.SchemaType.NONE
 
 
 def _at(offsets: Sequence[int], partition: int) -> int:
-    """A partition that was added since counts from its start."""
+    """Returns the partition's offset, or 0 for a partition that was added since."""
     return offsets[partition] if partition < len(offsets) else 0

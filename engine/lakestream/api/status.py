@@ -6,6 +6,8 @@ from lakestream.api.values import Value
 
 
 class MaterializationState(StrEnum):
+    """The state of a stream's table, as a Stream's status shows it."""
+
     PENDING = "PENDING"
     RUNNING = "RUNNING"
     DEGRADED = "DEGRADED"
@@ -14,6 +16,8 @@ class MaterializationState(StrEnum):
 
 
 class MaterializationStatus(Value, frozen=True, omit_defaults=False):
+    """How a stream's table is doing, and which records it lacks."""
+
     state: MaterializationState
     table: str
     lag_seconds: int = 0  # The age of the oldest record that the table lacks.
@@ -26,11 +30,15 @@ class MaterializationStatus(Value, frozen=True, omit_defaults=False):
 
 
 class CatalogStatus(Value, frozen=True):
+    """Whether the compactor can reach a table catalog."""
+
     reachable: bool
     message: str = ""
 
 
 class NoticeKind(StrEnum):
+    """The kinds of `Notice` that this release gives."""
+
     TABLE_HELD = "TableHeld"
     RECORDS_EXPIRING = "RecordsExpiring"
     TABLE_EXPIRING = "TableExpiring"

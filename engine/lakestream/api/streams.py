@@ -11,6 +11,8 @@ TOPIC_NAME = "lakestream.kafka.topic.name"
 
 
 class SchemaType(StrEnum):
+    """How a stream's values are decoded. REGISTRY goes by the schema id in each value."""
+
     REGISTRY = "REGISTRY"
     NONE = "NONE"
     JSON = "JSON"
@@ -20,11 +22,15 @@ class SchemaType(StrEnum):
 
 
 class Framing(StrEnum):
+    """Whether each value starts with Confluent's magic byte and schema id."""
+
     CONFLUENT = "Confluent"
     NONE = "None"
 
 
 class StreamSchema(Value, frozen=True):
+    """What a Stream declares about the schema of its values."""
+
     type: SchemaType = SchemaType.REGISTRY
     definition: str | None = None
     framing: Framing = Framing.CONFLUENT
@@ -32,7 +38,11 @@ class StreamSchema(Value, frozen=True):
 
 
 class Owner(Value, frozen=True):
-    """The Stream resource that declares a stream, and the settings that it has declared."""
+    """The Stream resource that declares one stream, and the settings that it has declared.
+
+    `owners.StoresOwner` is a different thing: the cluster that a whole database and bucket belong
+    to.
+    """
 
     name: str
     uid: str = ""
@@ -43,6 +53,8 @@ class Owner(Value, frozen=True):
 
 
 class PolicyLevel(IntEnum):
+    """Where a policy is declared. A higher level overrides a lower one."""
+
     CLUSTER = 0
     NAMESPACE = 1
     STREAM = 2
@@ -65,10 +77,10 @@ class TableHold(Value, frozen=True):
 
 
 class Confinement(Value, frozen=True):
-    """Where an absent policy kept a stream's records. No policy beneath it takes them elsewhere."""
+    """Where a policy that is gone kept a stream's table. No lower level may put it elsewhere."""
 
     level: PolicyLevel
-    place: str = ""  # As `Resolution.place` gives it; none for a stream that had no table.
+    place: str = ""  # As `Resolution.place` gives it; empty for a stream that had no table.
 
 
 class DeferredConfig(Value, frozen=True):
@@ -79,6 +91,8 @@ class DeferredConfig(Value, frozen=True):
 
 
 class Stream(Value, frozen=True):
+    """A set of partitions with its configs, schema and policy. Kafka clients see it as a topic."""
+
     namespace: str
     name: str
     id: str = ""  # Its incarnation and Kafka topic id: 16 bytes in URL-safe base64.
@@ -92,7 +106,7 @@ class Stream(Value, frozen=True):
     grants: dict[str, tuple[Operation, ...]] = {}  # By namespace.
     owner: Owner | None = None
     version: int = 0  # The catalog version of its last change.
-    # The engine keeps the rest by itself.
+    # The engine sets the rest by itself; most are explained in `api.safeguards`.
     former_schemas: tuple[FormerSchema, ...] = ()  # Oldest first.
     holds: tuple[TableHold, ...] = ()
     confinement: Confinement | None = None
@@ -110,11 +124,15 @@ class Stream(Value, frozen=True):
 
 
 class DroppedStream(Value, frozen=True):
+    """The tombstone that keeps a dropped stream's name from being used again."""
+
     full_name: str
     log_ids: tuple[int, ...] = ()  # The logs that were kept, until a drop purges them.
 
 
 class Namespace(Value, frozen=True):
+    """A tenant's group of streams, and the baseline policy that they inherit."""
+
     name: str
     properties: dict[str, str] = {}
     materialization: MaterializationPolicy | None = None
@@ -122,10 +140,12 @@ class Namespace(Value, frozen=True):
 
 
 class ClusterSettings(Value, frozen=True):
-    namespace: str = "default"  # Owns what callers create without authentication.
+    """The settings that all roles read from the catalog, and that change without a restart."""
+
+    namespace: str = "default"  # Owns what clients create without authentication.
     auto_create_topics: bool = False
     default_partitions: int = 1
     gc_paused: bool = False
     materialization: MaterializationPolicy | None = None
-    declared_catalogs: tuple[str, ...] = ()  # The table catalogs that go with their resources.
-    grace_period_ms: int = 3_600_000  # As GC was last started with.
+    declared_catalogs: tuple[str, ...] = ()  # Table catalogs that resources have declared.
+    grace_period_ms: int = 3_600_000  # The grace period that GC was last started with.

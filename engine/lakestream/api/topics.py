@@ -1,4 +1,4 @@
-"""Topic names and topic configs."""
+"""Checks topic names and topic configs, and parses the configs that have an effect."""
 
 import base64
 import difflib
@@ -18,15 +18,15 @@ PROFILE = "lakestream.profile"
 
 
 class InvalidTopicName(InvalidArgument):
-    pass
+    """Kafka does not allow that name for a topic."""
 
 
 class InvalidTopicConfig(InvalidArgument):
-    pass
+    """A topic config is unknown, or has a bad value."""
 
 
 class InvalidPartitions(InvalidArgument):
-    pass
+    """The number of partitions is out of range, or lower than before."""
 
 
 def is_topic_name(name: str) -> bool:
@@ -56,14 +56,18 @@ def topic_id_bytes(text: str) -> bytes:
 
 
 class ValueRule(NamedTuple):
+    """The values that a topic config accepts."""
+
     kind: str  # Kafka's name for the type.
     check: Callable[[str], str]  # Gives the value as it is stored, or raises ValueError.
 
 
 class TopicConfig(NamedTuple):
+    """One known topic config."""
+
     default: str
     rule: ValueRule
-    inert: bool = False  # It only means something with disks.
+    inert: bool = False  # It is accepted and has no effect, as it is about disks.
 
 
 def list_items(text: str) -> list[str]:
@@ -173,7 +177,7 @@ def known_config(name: str) -> TopicConfig:
 
 
 def checked_config(config: Mapping[str, str]) -> dict[str, str]:
-    """The configs as they are stored. An unknown name or a bad value is refused by name."""
+    """Returns the configs as they are stored. An unknown name or a bad value is refused by name."""
     checked = {}
     for name, value in config.items():
         rule = known_config(name).rule
@@ -186,7 +190,7 @@ def checked_config(config: Mapping[str, str]) -> dict[str, str]:
 
 @dataclass(frozen=True, slots=True)
 class TopicSettings:
-    """The configs that act, parsed. A negative retention is unlimited."""
+    """A topic's configs that have an effect, parsed. A negative retention is unlimited."""
 
     delete: bool
     compact: bool

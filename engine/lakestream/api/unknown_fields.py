@@ -1,8 +1,8 @@
-"""Values that pass between releases, one of which knows fields that the other does not.
+"""Keeps values intact between releases, one of which knows fields that the other does not.
 
-A field is left out of JSON while it has its default, so a release meets an unknown field only
-where somebody has set it. It then keeps the field in what it rewrites, and refuses to be asked to
-set it. Fields are named as in JSON.
+A field is left out of JSON while it has its default, so a release meets an unknown field only where
+somebody has set it. It then keeps the field in what it rewrites, and refuses to be asked to set it.
+Fields are named as in JSON.
 """
 
 from collections.abc import Iterator
@@ -14,22 +14,23 @@ from lakestream.api.values import Value
 
 
 def attributes(value: Value) -> dict[str, str]:
-    """The attribute of each field."""
+    """Maps each field's JSON name to its attribute's name."""
     return dict(zip(value.__struct_encode_fields__, value.__struct_fields__, strict=True))
 
 
 def differing(one: Value, other: Value) -> tuple[str, ...]:
+    """Lists the fields in which two values of one type differ."""
     names = attributes(one).items()
     return tuple(name for name, at in names if getattr(one, at) != getattr(other, at))
 
 
 def unknown_fields(text: bytes | str, decoded: Value) -> list[str]:
-    """The dotted names of what decoding `text` has passed over."""
+    """Lists the dotted names of the fields that decoding `text` has ignored."""
     return list(_unknown(msgspec.json.decode(text), decoded, ""))
 
 
 def rewritten(text: str | None, after: Value) -> str:
-    """`after` as JSON, with the unknown fields of the `text` that it takes the place of."""
+    """Returns `after` as JSON, with the unknown fields of the `text` that it replaces."""
     if text is None:
         return msgspec.json.encode(after).decode()
     before = msgspec.json.decode(text, type=type(after))

@@ -1,4 +1,4 @@
-"""Users, and what each has asked to do."""
+"""Users, their password verifiers and their access rules."""
 
 import hashlib
 import hmac
@@ -12,6 +12,8 @@ ITERATIONS = 4096
 
 
 class Operation(StrEnum):
+    """What a rule can allow, named as in Kafka's ACLs."""
+
     READ = "Read"
     WRITE = "Write"
     CREATE = "Create"
@@ -30,7 +32,7 @@ class Verifier(Value, frozen=True):
 
     @classmethod
     def of(cls, password: str | bytes, seed: str) -> "Verifier":
-        """`seed` makes the salt: something unguessable that stays the same for this user.
+        """Derives a verifier. `seed` makes the salt: it is unguessable, and fixed for this user.
 
         Equal arguments give equal verifiers, so declaring a user again is not a rotation.
         """
@@ -56,7 +58,7 @@ def salt_from(seed: str) -> bytes:
 
 
 class Rule(Value, frozen=True):
-    """One of `topic` and `group` is set: a name, or a prefix followed by `*`."""
+    """Allows operations on a `topic` or on a `group`: a name, or a prefix followed by `*`."""
 
     operations: tuple[Operation, ...]
     topic: str | None = None
@@ -64,6 +66,8 @@ class Rule(Value, frozen=True):
 
 
 class User(Value, frozen=True):
+    """A login. It belongs to one namespace, and may do what its rules allow."""
+
     name: str
     namespace: str
     verifier: Verifier

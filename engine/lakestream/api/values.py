@@ -6,4 +6,4 @@ Bytes = bytes | bytearray | memoryview
 
 
 class Value(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
-    """Unknown JSON fields are passed over, so that an older release runs beside a newer one."""
+    """An immutable JSON value. Unknown fields are ignored, so an older release can read it."""
