@@ -6,7 +6,7 @@ import re
 import select
 import socket
 
-from lakestream.web import server as listener
+from lakestream.web import server
 from tests.fuzz.mutation import mutate, rounds
 from tests.support.brokers import ADMIN_TOKEN, ThreadBroker
 from tests.support.waiting import DEADLINE
@@ -39,7 +39,7 @@ FILLER = b"\0" * 2**16
 
 
 def test_a_broker_answers_or_hangs_up_and_never_fails(embedded_stores, caplog, monkeypatch):
-    monkeypatch.setattr(listener, "BODY_SECONDS", 0.01)
+    monkeypatch.setattr(server, "BODY_SECONDS", 0.01)
     statuses = set()
     with ThreadBroker(embedded_stores) as broker:
         for rng in rounds(200):

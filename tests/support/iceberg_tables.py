@@ -8,14 +8,12 @@ from unittest import mock
 import polars
 from pyiceberg.catalog.sql import SqlCatalog
 
-from lakestream.auth.authenticator import Authenticator
 from lakestream.tables.sink import Layout
 from lakestream.tables.sinks.iceberg import writer
 from lakestream.tables.sinks.iceberg.sink import IcebergSink
-from lakestream.web import iceberg
-from lakestream.web.server import listening
 from tests.support import duck
 from tests.support.commits import NAME, ORDERS, outside
+from tests.support.http_port import serving_http
 
 HOUR_MS = 3_600_000
 DAY_MS = 24 * HOUR_MS
@@ -51,17 +49,8 @@ def as_the_release_wrote():
 
 def serve(background, engine, *, authenticated=False, **options):
     """Serves the built-in catalog, and gives its URL."""
-    port = background.enter(
-        listening(
-            host="127.0.0.1",
-            port=0,
-            tls=None,
-            admin_token=None,
-            authenticator=Authenticator(engine.catalog, required=authenticated, secret="secret"),
-            iceberg=iceberg.application(engine, **options),
-        )
-    )
-    return f"http://127.0.0.1:{port}/iceberg"
+    url = background.enter(serving_http(engine, authentication=authenticated, **options))
+    return f"{url}/iceberg"
 
 
 class SqlLake:

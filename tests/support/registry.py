@@ -1,21 +1,38 @@
-"""The built-in registry, served as a broker serves it."""
+"""The built-in registry as a broker serves it, with a client and a table's view of it."""
 
+import asyncio
 import contextlib
 
-from lakestream.auth.authenticator import Authenticator
-from lakestream.web import registry
-from lakestream.web.server import listening
+from confluent_kafka.schema_registry import SchemaRegistryClient
+from confluent_kafka.serialization import MessageField, SerializationContext
+
+from lakestream.api.streams import StreamSchema
+from lakestream.registry.connect import open_registry
+from lakestream.schemas.decoder import StreamDecoder
+from tests.support.decoding import accounted, column, outcomes
+from tests.support.http_port import serving_http
+
+VALUE = SerializationContext("orders", MessageField.VALUE)
 
 
 @contextlib.asynccontextmanager
 async def serving_registry(engine, *, authentication=False):
     """Yields its URL."""
-    async with listening(
-        host="127.0.0.1",
-        port=0,
-        tls=None,
-        admin_token=None,
-        authenticator=Authenticator(engine.catalog, required=authentication, secret="test"),
-        registry=registry.application(engine),
-    ) as port:
-        yield f"http://127.0.0.1:{port}/registry"
+    async with serving_http(engine, authentication=authentication) as url:
+        yield f"{url}/registry"
+
+
+async def as_client(url, act):
+    """The client blocks, and the registry runs on this loop."""
+
+    def run():
+        with SchemaRegistryClient({"url": url, "max.retries": 0}) as client:
+            return act(client)
+
+    return await asyncio.to_thread(run)
+
+
+async def table_rows(engine, values):
+    async with open_registry(engine.metadata) as registry:
+        decoder = StreamDecoder(registry, topic="orders", namespace="shop", schema=StreamSchema())
+        return outcomes(accounted(await decoder.values(column(values)), len(values)))

@@ -1,1 +1,1 @@
-"""Applies an operator's changes to the catalog and reports on the cluster, without HTTP."""
+"""Applies an operator's changes to the catalog, and reports on the cluster and its tables."""

@@ -18,9 +18,9 @@ from lakestream.storage.cluster.catalog_cache import CatalogCache
 
 logger = logging.getLogger(__name__)
 
-# So many declared schemas are looked for in the registry at a time, and then none for so long.
+# An audit checks this many declared schemas, and the next one starts this many seconds later.
 _AUDIT_SIZE, _AUDIT_PAUSE = 50, 10
-# How long the other changes of a request wait for a schema's registration.
+# How many seconds the other changes of a request wait for a schema's registration.
 _REGISTRATION_WAIT = 0.5
 _REGISTERING = admin.Refusal("waiting for the schema registry", retriable=True)
 
@@ -33,15 +33,17 @@ class _Registration:
 
 
 class DeclaredSchemas:
+    """Registers a Stream's schema before the change that declares it is applied."""
+
     def __init__(self, catalog: CatalogCache, registry: SchemaRegistry) -> None:
         self._catalog, self._registry = catalog, registry
         self._registrations: dict[tuple[str, str | None], _Registration] = {}
-        self._turns = asyncio.Semaphore(4)
+        self._slots = asyncio.Semaphore(4)
         self._audit: asyncio.Task[None] | None = None
         self._unaudited: list[str] = []  # Stream ids.
 
     async def register(self, changes: Mapping[int, admin.Change]) -> dict[int, admin.Refusal]:
-        """Returns the changes that cannot go ahead, or not yet."""
+        """Starts what the changes need. Returns those that cannot go ahead yet, by position."""
         topics = (await self._catalog.refresh()).topics
         needed, started = {}, []
         for position, change in changes.items():
@@ -63,7 +65,7 @@ class DeclaredSchemas:
         return {position: refusal for position, refusal in outcomes.items() if refusal}
 
     def audit(self) -> None:
-        """Registers again what was deleted from the registry, or is new to another registry."""
+        """Starts to register again some schemas, which the registry may have lost or never had."""
         if self._audit is None or self._audit.done():
             streams = self._catalog.current.streams.values()
             self._unaudited = self._unaudited or [s.id for s in streams if _declares_schema(s)]
@@ -103,7 +105,7 @@ class DeclaredSchemas:
     def _attempt(self, stream: Stream) -> "asyncio.Task[admin.Refusal | None]":
         async def register() -> admin.Refusal | None:
             try:
-                async with self._turns:
+                async with self._slots:
                     await register_definition(
                         self._registry,
                         topic=stream.topic or "",

@@ -4,32 +4,30 @@ import time
 from collections.abc import Collection, Iterator, Mapping
 from datetime import UTC, datetime
 
-import sqlalchemy as sa
 from msgspec.structs import replace
 
-from lakestream.admin.safeguards import lacking
+from lakestream.admin.safeguards import offsets_behind
+from lakestream.admin.sql import expiring
 from lakestream.api.catalog import Catalog
-from lakestream.api.logs import Bounds, IndexEntry
+from lakestream.api.logs import Bounds
 from lakestream.api.policy import TableRetention, retention_of
-from lakestream.api.safeguards import intended_table, settings_in_force
+from lakestream.api.safeguards import intended_table
 from lakestream.api.status import Notice, NoticeKind
 from lakestream.api.streams import Stream
 from lakestream.api.topics import TopicSettings
-from lakestream.metadata.log import index
 from lakestream.metadata.store import MetadataStore
-from lakestream.storage.gc.retention import expired_until
-from lakestream.storage.read.loader import units_of
-from lakestream.tables import sql as materializations
+from lakestream.tables import sql as table_rows
 from lakestream.tables.sql import Progress
 
-# Counting reads a stream's whole index, so a count is used for this long,
-_COUNT_SECONDS = 30
-# and one call spends at most about this long on new ones.
-_COUNTING_SECONDS = 2
+# Counting reads a stream's whole index, so counts are cached and their time is limited.
+_COUNT_SECONDS = 30  # How long a count is used.
+_COUNTING_SECONDS = 2  # About how long one call may spend on new counts.
 _REVERT = "revert the edit to keep them"
 
 
 class Notices:
+    """Words the notices that a Stream's status and `lakestream status` show."""
+
     def __init__(self, metadata: MetadataStore) -> None:
         self._metadata = metadata
         # By stream id and version: when it was counted, and the records that will go.
@@ -38,9 +36,9 @@ class Notices:
     async def of(
         self, catalog: Catalog, streams: Collection[Stream], bounds: Mapping[int, Bounds]
     ) -> dict[str, tuple[Notice, ...]]:
-        """By stream id."""
+        """Returns the notices of each stream, by its id. `bounds` is by log id."""
         await self._count(catalog, [stream for stream in streams if stream.deferred], bounds)
-        tables = await self._metadata.read(materializations.deferring)
+        tables = await self._metadata.read(table_rows.deferring)
         ends = {log_id: log.end for log_id, log in bounds.items()}
         return {
             stream.id: (
@@ -69,7 +67,7 @@ class Notices:
             now = time.monotonic()
             if now - counted_at(stream) < _COUNT_SECONDS or now - began > _COUNTING_SECONDS:
                 return
-            records = await self._metadata.read(_expiring, stream, bounds)
+            records = await self._metadata.read(expiring, stream, bounds)
             self._counts[stream.id, stream.version] = now, records
 
     def _of_config(self, stream: Stream) -> Iterator[Notice]:
@@ -83,36 +81,6 @@ class Notices:
             f"at {_moment(stream.deferred.until_ms)} the edit of {names} deletes {bound}"
             f"{counted[1]:,} of the records that topic {stream.logical_name} has now; {_REVERT}",
         )
-
-
-def _expiring(connection: sa.Connection, stream: Stream, bounds: Mapping[int, Bounds]) -> int:
-    """The records that the deferred configs would delete, and those in force would not."""
-    assert stream.deferred
-    wanted, in_force = TopicSettings.of(stream.config), settings_in_force(stream)
-    total = 0
-    for log_id in stream.log_ids:
-        if (log := bounds.get(log_id)) is None or log.start == log.end:
-            continue
-        entries = index.between(connection, log_id, log.start)
-        spared, gone = (
-            _expired(entries, settings, stream.deferred.until_ms) for settings in (in_force, wanted)
-        )
-        if wanted.compact and _compaction_terms(wanted) != _compaction_terms(in_force):
-            gone = log.end
-        for piece in units_of(entries, max(spared, log.start)):
-            if piece.end <= gone:
-                entry = piece.entry
-                records = entry.groups[piece.number].records if entry.groups else entry.records
-                total += min(records, piece.end - log.start)
-    return total
-
-
-def _expired(entries: list[IndexEntry], settings: TopicSettings, at_ms: int) -> int:
-    return expired_until(units_of(entries), sum(entry.size for entry in entries), settings, at_ms)
-
-
-def _compaction_terms(settings: TopicSettings) -> tuple[bool, int, int]:
-    return settings.compact, settings.delete_retention_ms, settings.min_compaction_lag_ms
 
 
 def _of_table(catalog: Catalog, stream: Stream, progress: Progress | None) -> Iterator[Notice]:
@@ -144,7 +112,9 @@ def _of_holds(catalog: Catalog, stream: Stream, ends: dict[int, int]) -> Iterato
     for hold in stream.holds:
         wanted = intended_table(catalog, stream)
         if wanted is None or wanted.full_name != hold.table:
-            behind = "the records that it lacks" if lacking(hold, stream, ends) else "new records"
+            behind = (
+                "the records that it lacks" if offsets_behind(hold, stream, ends) else "new records"
+            )
             yield Notice(
                 NoticeKind.TABLE_HELD,
                 f"no policy gives table {hold.table} any more, so retention and key compaction "
@@ -154,7 +124,7 @@ def _of_holds(catalog: Catalog, stream: Stream, ends: dict[int, int]) -> Iterato
 
 
 def _of_no_table(catalog: Catalog, stream: Stream) -> Iterator[Notice]:
-    """Why a baseline passes over the stream."""
+    """Says why the namespace's or the cluster's policy gives the stream no table."""
     confinement = stream.confinement
     if not (stream.internal_to or confinement) or intended_table(catalog, stream):
         return

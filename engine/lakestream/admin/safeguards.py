@@ -10,7 +10,7 @@ from lakestream.metadata import dialect
 from lakestream.metadata.log import rows as logs
 from lakestream.metadata.store import MetadataStore
 from lakestream.storage.cluster.catalog_cache import CatalogCache
-from lakestream.tables import sql as materializations
+from lakestream.tables import sql as table_rows
 from lakestream.tables.sql import Progress
 
 HELD = Gauge(
@@ -20,7 +20,7 @@ HELD = Gauge(
 
 
 async def publish_grace_period(cache: CatalogCache, seconds: float) -> None:
-    """Brokers and compactors defer edits by it, and only GC is started with it."""
+    """Stores GC's grace period in the catalog, where the other roles read it to defer edits."""
     period = round(seconds * 1000)
     if (await cache.refresh()).settings.grace_period_ms != period:
         await cache.edit(
@@ -36,7 +36,7 @@ async def release_safeguards(metadata: MetadataStore, cache: CatalogCache) -> No
         HELD.set(0)
         return
     read = metadata.read
-    progress = await read(materializations.progress_of, [stream.id for stream in guarded])
+    progress = await read(table_rows.progress_of, [stream.id for stream in guarded])
     now_ms = await read(dialect.now_ms)
 
     def edit(draft: Draft) -> None:
@@ -52,11 +52,13 @@ async def release_safeguards(metadata: MetadataStore, cache: CatalogCache) -> No
     held = [stream for stream in cache.current.streams.values() if stream.holds]
     rows = await read(logs.load, [log_id for stream in held for log_id in stream.log_ids])
     ends = {log_id: row.end_offset for log_id, row in rows.items()}
-    HELD.set(sum(lacking(hold, stream, ends) > 0 for stream in held for hold in stream.holds))
+    HELD.set(
+        sum(offsets_behind(hold, stream, ends) > 0 for stream in held for hold in stream.holds)
+    )
 
 
-def lacking(hold: TableHold, stream: Stream, ends: dict[int, int]) -> int:
-    """How many offsets the held table is behind. `ends` is by log id."""
+def offsets_behind(hold: TableHold, stream: Stream, ends: dict[int, int]) -> int:
+    """Counts the offsets that the held table lacks. `ends` is by log id."""
     return sum(ends.get(log_id, 0) for log_id in stream.log_ids) - sum(hold.offsets)
 
 
@@ -64,6 +66,6 @@ def _lasts(
     hold: TableHold, catalog: Catalog, stream: Stream, progress: Progress | None, now_ms: int
 ) -> bool:
     wanted = intended_table(catalog, stream)
-    # Until a compactor has gone back to the table, the logs' own marks are another table's.
+    # Until a compactor has gone back to the table, the logs' materialized offsets are another's.
     resumed = wanted and wanted.full_name == hold.table == (progress or hold).table
     return now_ms < hold.until_ms and not resumed

@@ -11,10 +11,12 @@ from lakestream.metadata.store import MetadataStore
 from lakestream.schemas.source import SchemaRegistry
 from lakestream.storage.cluster.catalog_cache import CatalogCache
 from lakestream.storage.cluster.processes import release
-from lakestream.tables import sql as materializations
+from lakestream.tables import sql as table_rows
 
 
 class Admin:
+    """The admin API without HTTP. `web.admin` serves it, and `lakestream dev` calls it directly."""
+
     def __init__(
         self,
         metadata: MetadataStore,
@@ -26,6 +28,7 @@ class Admin:
         self._schemas = DeclaredSchemas(catalog, registry)
 
     async def state(self, known: admin.Known) -> admin.Update:
+        """Returns what has changed since `known`, and the progress of every stream."""
         catalog = await self._catalog.refresh()
         self._schemas.audit()
         return await self._update(catalog, known, everything=True, refusals={})
@@ -33,7 +36,7 @@ class Admin:
     async def apply(
         self, changes: Sequence[admin.Change | admin.Refusal], known: admin.Known
     ) -> admin.Update:
-        """One transaction, in which each change stands or is refused by itself."""
+        """Applies the changes in one transaction, in which each stands or is refused by itself."""
         refusals = {i: each for i, each in enumerate(changes) if isinstance(each, admin.Refusal)}
         read = {i: each for i, each in enumerate(changes) if not isinstance(each, admin.Refusal)}
         refusals |= await self._schemas.register(read)
@@ -81,6 +84,6 @@ class Admin:
             {stream.id: stream.version for stream in streams},
             changed,
             await self.status.progress(catalog, streams if everything else changed),
-            await self._metadata.read(materializations.catalog_statuses, catalog),
+            await self._metadata.read(table_rows.catalog_statuses, catalog),
             refusals,
         )

@@ -13,7 +13,7 @@ from lakestream.metadata.store import MetadataStore
 from lakestream.storage.cluster.catalog_cache import CatalogCache
 from lakestream.storage.cluster.processes import LiveProcesses, release
 from lakestream.storage.read.reader import LogReader
-from lakestream.tables import sql as materializations
+from lakestream.tables import sql as table_rows
 
 
 @dataclass
@@ -44,13 +44,11 @@ class ClusterStatus:
             )
             for stream, reached in zip(catalog.streams.values(), progress.values(), strict=True)
         ]
+        brokers = self.processes.brokers
         return Overview(
             self.cluster_id,
             release(),
-            [
-                BrokerSummary(b.broker_id, f"{b.host}:{b.port}", b.zone)
-                for b in self.processes.brokers
-            ],
+            [BrokerSummary(b.broker_id, f"{b.host}:{b.port}", b.zone) for b in brokers],
             sorted(streams, key=lambda stream: (stream.namespace, stream.name)),
             await self.metadata.read(groups.summaries),
         )
@@ -58,9 +56,9 @@ class ClusterStatus:
     async def progress(
         self, catalog: Catalog, streams: Collection[Stream]
     ) -> dict[str, admin.Progress]:
-        tables = await self.metadata.read(materializations.stream_statuses, catalog, streams)
+        tables = await self.metadata.read(table_rows.stream_statuses, catalog, streams)
         bounds = await self.reader.bounds([log for stream in streams for log in stream.log_ids])
-        said = await self.notices.of(catalog, streams, bounds)
+        notices = await self.notices.of(catalog, streams, bounds)
         progress = {}
         for stream in streams:
             logs = [bounds[log_id] for log_id in stream.log_ids if log_id in bounds]
@@ -69,6 +67,6 @@ class ClusterStatus:
                 sum(log.compacted for log in logs),
                 sum(log.materialized for log in logs),
                 tables.get(stream.id),
-                said[stream.id],
+                notices[stream.id],
             )
         return progress

@@ -1,1 +1,1 @@
-"""Sockets and TLS within fixed memory, for every port that a role serves."""
+"""Sockets, TLS and HTTP connections within fixed memory, for every port that a role serves."""

@@ -1,4 +1,4 @@
-"""Listening on a port."""
+"""Binds ports, and accepts their connections at a pace that the server sets."""
 
 import asyncio
 import contextlib
@@ -11,16 +11,16 @@ from collections.abc import Callable, Iterator
 from lakestream.api.errors import InvalidArgument
 from lakestream.runtime.logging import warn_rate_limited
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _BACKLOG = 1024
-# Far below a port's limit, so that a newcomer is served before a flood has pushed it out.
+# Far below a port's limit, so that a new client is served before a flood has evicted it.
 _ACCEPTS_AT_ONCE = 64
 _PAUSE_SECONDS = 0.05
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """A listening socket. `::` takes IPv4 clients too."""
+    """Returns a non-blocking listening socket. `::` takes IPv4 clients too."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listening = socket.create_server(
         (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::"
@@ -30,7 +30,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 class Acceptor:
-    """Gives `admit` each new connection and its peer's address, while the port is `ready`."""
+    """Gives `admit` each new connection and its peer's address. While not `ready`, they queue."""
 
     def __init__(
         self,
@@ -52,14 +52,14 @@ class Acceptor:
     def _watch(self) -> None:
         self._loop.add_reader(self._listening.fileno(), self._accept)
 
-    def _rest(self) -> None:
+    def _pause_accepting(self) -> None:
         self._loop.remove_reader(self._listening.fileno())
         self._pause = self._loop.call_later(_PAUSE_SECONDS, self._watch)
 
     def _accept(self) -> None:
         for _ in range(_ACCEPTS_AT_ONCE):
             if not self._ready():
-                self._rest()
+                self._pause_accepting()
                 return
             try:
                 connected, address = self._listening.accept()
@@ -68,9 +68,9 @@ class Acceptor:
             except OSError as error:
                 port = self._listening.getsockname()[1]
                 warn_rate_limited(
-                    log, "accept", "Cannot accept connections on port %d: %s", port, error
+                    logger, "accept", "Cannot accept connections on port %d: %s", port, error
                 )
-                self._rest()
+                self._pause_accepting()
                 return
             try:
                 self._admit(connected, address[0].removeprefix("::ffff:"))
@@ -80,6 +80,7 @@ class Acceptor:
 
 @contextlib.contextmanager
 def binding(host: str, port: int, flag: str) -> Iterator[None]:
+    """Turns a failure to bind into an error that names the flag to change."""
     try:
         yield
     except OSError as error:

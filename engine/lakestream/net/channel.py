@@ -1,7 +1,7 @@
-"""A non-blocking socket, plain or TLS, that buffers nothing.
+"""Reads and writes a non-blocking socket, plain or TLS, and buffers nothing.
 
-The event loop's transports read ahead and copy what they cannot send, up to half a MiB for each
-TLS connection. Here bytes stay in the kernel until the caller has room for them.
+The event loop's transports read ahead and copy what they cannot send, up to half a MiB for each TLS
+connection. Here bytes stay in the kernel until the caller has room for them.
 """
 
 import asyncio
@@ -12,19 +12,22 @@ import ssl
 import struct
 from collections import deque
 
+from lakestream.api.units import KIB
 from lakestream.api.values import Bytes
 from lakestream.net.tls import Tls
 
-_TLS_RECORD_BYTES = 16 * 1024
+_TLS_RECORD_BYTES = 16 * KIB
 _CHUNKS_PER_SEND = 512
 # A pod is charged for the kernel's queues, which would grow to several MiB for each peer that is
-# held back or does not read. Linux doubles the first figure.
-_RECEIVE_BYTES = 64 * 1024
-_UNSENT_BYTES = 128 * 1024
+# held back or does not read. Linux doubles the size that is asked for the receive queue.
+_RECEIVE_BYTES = 64 * KIB
+_UNSENT_BYTES = 128 * KIB
 _NOT_READY = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
 class Channel:
+    """One accepted connection. Await `readable` before `take`, and `writable` between `give`s."""
+
     def __init__(self, connected: socket.socket, tls: Tls | None) -> None:
         connected.setblocking(False)
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -52,11 +55,11 @@ class Channel:
         return True
 
     async def handshake(self) -> None:
-        """TimeoutError if the peer takes long while others wait for their turn."""
+        """Does the TLS handshake, if any. Raises TimeoutError if it is slow while others wait."""
         if not (self._tls and self._handshakes):
             return
         await self.readable()
-        async with self._handshakes.turn():
+        async with self._handshakes.slot():
             while True:
                 try:
                     self._tls.do_handshake()
@@ -68,7 +71,7 @@ class Channel:
                     return
 
     def readable(self) -> asyncio.Future[None]:
-        """Done when `take` may have something. Waiting gives the other connections a turn."""
+        """Is done when `take` may have something. It always lets other connections run first."""
         self._reader = self._loop.create_future()
         if self._tls and self._tls.pending():
             self._loop.call_soon(self._on_readable)
@@ -85,18 +88,18 @@ class Channel:
             self._loop.remove_reader(self._descriptor)
 
     def take(self, limit: int) -> bytes:
-        """Up to `limit` bytes that have arrived, possibly none. EOFError after the last."""
-        pieces: list[bytes] = []
+        """Returns up to `limit` bytes that have arrived, possibly none, or EOFError at the end."""
+        chunks: list[bytes] = []
         with contextlib.suppress(*_NOT_READY):
             while limit:
-                piece = self.socket.recv(min(limit, _TLS_RECORD_BYTES) if self._tls else limit)
-                if not piece and not pieces:
+                chunk = self.socket.recv(min(limit, _TLS_RECORD_BYTES) if self._tls else limit)
+                if not chunk and not chunks:
                     raise EOFError
-                pieces.append(piece)
-                limit -= len(piece)
-                if not piece or not self._tls:
+                chunks.append(chunk)
+                limit -= len(chunk)
+                if not chunk or not self._tls:
                     break
-        return b"".join(pieces)
+        return b"".join(chunks)
 
     async def writable(self) -> None:
         ready = self._loop.create_future()
@@ -126,7 +129,7 @@ class Channel:
                     chunks[0] = memoryview(chunks[0])[sent:]
         self._blocked = bool(chunks)
 
-    def say_goodbye(self) -> None:
+    def send_close_notify(self) -> None:
         """Tells a TLS peer that the stream ends here, and does not wait for its reply."""
         if self._tls:
             with contextlib.suppress(OSError, ValueError):
@@ -137,19 +140,19 @@ class Channel:
 
         Closing with unread input resets the connection, which can destroy answers in flight.
         """
-        self.say_goodbye()
+        self.send_close_notify()
         self._tls = None  # After shutdown() it is a plain socket.
         self.socket.shutdown(socket.SHUT_WR)
         with contextlib.suppress(EOFError):
             while True:
                 await self.readable()
-                self.take(256 * 1024)
+                self.take(256 * KIB)
 
     def close(self) -> None:
         self._watching = False
         self._loop.remove_reader(self._descriptor)
         self._loop.remove_writer(self._descriptor)
-        if self._blocked:  # Or the kernel would go on holding what the peer does not read.
+        if self._blocked:  # Reset, or the kernel would keep what the peer does not read.
             with contextlib.suppress(OSError):
                 self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self.socket.close()

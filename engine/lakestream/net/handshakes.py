@@ -1,7 +1,7 @@
-"""Turns at the TLS handshake, during which a stranger can make OpenSSL hold 200 KiB.
+"""Limits the TLS handshakes under way: in each, any peer can make OpenSSL hold 200 KiB.
 
-Turns go in order of arrival, so a crowd that reconnects is served to the last. Once peers stall,
-the newest goes first, so that they form no queue in front of a client.
+Slots go in order of arrival, so when many clients reconnect, all are served. Once peers stall, the
+newest goes first, so that the stalling ones form no queue in front of a real client.
 """
 
 import asyncio
@@ -11,40 +11,41 @@ from contextlib import asynccontextmanager
 
 MAX_HANDSHAKES = 64
 PATIENCE_SECONDS = 2
-_WARY_SECONDS = 10
+_NEWEST_FIRST_SECONDS = 10
 
 
 class Handshakes:
+    """The handshake slots that all the ports of a process share."""
+
     def __init__(self) -> None:
         self._running = 0
-        self._wary_until = 0.0
+        self._newest_first_until = 0.0
         self._waiting: OrderedDict[asyncio.Future[None], None] = OrderedDict()  # Oldest first.
 
     @asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
-        """Ends the block with TimeoutError when it has lasted long and others wait."""
+    async def slot(self) -> AsyncIterator[None]:
+        """Holds a slot. The block ends with TimeoutError if it lasts long while others wait."""
         loop = asyncio.get_running_loop()
-
         timer: asyncio.TimerHandle
 
         def check() -> None:
             nonlocal timer
             if self._waiting:
-                self._wary_until = loop.time() + _WARY_SECONDS
+                self._newest_first_until = loop.time() + _NEWEST_FIRST_SECONDS
                 limit.reschedule(loop.time())
             else:
                 timer = loop.call_later(PATIENCE_SECONDS, check)
 
-        await self._take()
+        await self._acquire()
         timer = loop.call_later(PATIENCE_SECONDS, check)
         try:
             async with asyncio.timeout(None) as limit:
                 yield
         finally:
             timer.cancel()
-            self._pass_on()
+            self._release()
 
-    async def _take(self) -> None:
+    async def _acquire(self) -> None:
         if self._running < MAX_HANDSHAKES:
             self._running += 1
             return
@@ -55,13 +56,13 @@ class Handshakes:
         except asyncio.CancelledError:
             self._waiting.pop(granted, None)
             if not granted.cancelled():
-                self._pass_on()
+                self._release()
             raise
 
-    def _pass_on(self) -> None:
-        is_wary = asyncio.get_running_loop().time() < self._wary_until
+    def _release(self) -> None:
+        newest_first = asyncio.get_running_loop().time() < self._newest_first_until
         while self._waiting:
-            granted, _ = self._waiting.popitem(last=is_wary)
+            granted, _ = self._waiting.popitem(last=newest_first)
             if not granted.cancelled():
                 granted.set_result(None)
                 return

@@ -1,71 +1,110 @@
-"""The connections of an HTTP port, and the memory that they hold together.
+"""Serves an aiohttp application with bounded connections and memory.
 
 aiohttp limits each header and each queue, but their product is far more than a pod has, and most of
 it can be filled without logging in. So a connection is charged for all that it has sent, and for
 its last answer, which aiohttp keeps until the next. It counts from the moment it is accepted, and
 its transport buffers nothing.
+
+This is the only module that uses aiohttp's internals: it drives aiohttp's protocol object through a
+transport of its own. Importing it fails if one of them is gone.
 """
 
 import asyncio
 import contextlib
 import logging
+import pkgutil
 import socket
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from aiohttp import StreamReader, web
-from aiohttp.http import HttpProcessingError
+import aiohttp
+from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from lakestream.api.units import KIB
 from lakestream.api.values import Bytes
-from lakestream.net.acceptor import Acceptor, bind
+from lakestream.net.acceptor import Acceptor, bind, binding
 from lakestream.net.channel import Channel
 from lakestream.net.prelogin import PreLoginConnections
 from lakestream.net.tls import Tls
 from lakestream.runtime.evicting_budget import EvictingBudget, Share
 from lakestream.runtime.logging import warn_rate_limited
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
+
+
+def _internal(name: str) -> Any:
+    with contextlib.suppress(ImportError, AttributeError):
+        found = pkgutil.resolve_name(name)
+        # A protocol that drops a method inherits asyncio's, which does nothing.
+        if found is not getattr(asyncio.Protocol, name.rpartition(".")[2], None):
+            return found
+    raise ImportError(
+        f"Lakestream needs {name}, which aiohttp {aiohttp.__version__} lacks;"
+        " install a version of aiohttp that Lakestream's requirements allow"
+    )
+
+
+for _event in [
+    "connection_made",
+    "connection_lost",
+    "data_received",
+    "pause_writing",
+    "resume_writing",
+]:
+    _internal(f"aiohttp.web:RequestHandler.{_event}")
+_internal("aiohttp:StreamReader.total_bytes")
+_ParseError: type[Exception] = _internal("aiohttp.http:HttpProcessingError")
+
+# What reading a request's body raises when it is cut short or malformed.
+BODY_ERRORS = (ConnectionError, _ParseError, web.RequestPayloadError)
 
 HANDSHAKE_SECONDS = 10
 IDLE_SECONDS = 75
-_PIECE_BYTES = 16 * KIB
-_LINE_COST = 256  # What aiohttp spends on a header, however short.
+_READ_BYTES = 16 * KIB
+_LINE_COST = 256  # The bytes that aiohttp spends on a header, however short.
 _SHORTEST_LINE = 4
 
 
 @dataclass(frozen=True)
-class Capacity:
+class PortLimits:
+    """What all the connections of one HTTP port may take together."""
+
     connections: int
-    strangers: int  # Connections that have not logged in.
+    prelogin_connections: int  # Of those, the ones that have not logged in.
     memory: int
-    stranger_seconds: float = 0  # After which one gives way to another.
+    prelogin_seconds: float = 0  # How long such a connection is safe from eviction by a new one.
 
 
 @contextlib.asynccontextmanager
 async def serving(
-    application: web.Application, host: str, port: int, tls: Tls | None, capacity: Capacity
+    application: web.Application,
+    host: str,
+    port: int,
+    flag: str,
+    limits: PortLimits,
+    tls: Tls | None = None,
 ) -> AsyncIterator[int]:
-    """Serves until the block ends, and yields the port."""
-    application.middlewares.insert(0, _accounted)
+    """Serves until the block ends, and yields the port. An error in binding it names `flag`."""
+    application.middlewares.insert(0, _charging)
     runner = web.AppRunner(
         application,
         access_log=None,
-        logger=log,
+        logger=logger,
         auto_decompress=False,
         keepalive_timeout=IDLE_SECONDS,
-        read_bufsize=_PIECE_BYTES,
+        read_bufsize=_READ_BYTES,
         shutdown_timeout=5,
     )
     await runner.setup()
     assert runner.server is not None
-    connections = _Connections(runner.server, tls, capacity)
+    connections = _Connections(runner.server, tls, limits)
     try:
-        listening = bind(host, port)
-        acceptor = Acceptor(listening, connections.admit, connections.strangers.admits_another)
+        with binding(host, port, flag):
+            listening = bind(host, port)
+        acceptor = Acceptor(listening, connections.admit, connections.prelogin.admits_another)
         with contextlib.closing(acceptor):
             yield listening.getsockname()[1]
     finally:
@@ -76,28 +115,29 @@ async def serving(
 
 
 class _Connections:
-    def __init__(self, server: web.Server, tls: Tls | None, capacity: Capacity) -> None:
-        self.pool = EvictingBudget(capacity.memory)
-        self.evicted_bytes = 0  # That are not free yet.
+    def __init__(self, server: web.Server, tls: Tls | None, limits: PortLimits) -> None:
+        self.budget = EvictingBudget(limits.memory)
+        self.evicted_bytes = 0  # Held by evicted connections that have not ended yet.
         self.open: dict[Connection, None] = {}  # By their last request, oldest first.
-        self.strangers: PreLoginConnections[Connection] = PreLoginConnections(
-            capacity.strangers, capacity.stranger_seconds
+        self.prelogin: PreLoginConnections[Connection] = PreLoginConnections(
+            limits.prelogin_connections, limits.prelogin_seconds
         )
         self.tasks: set[asyncio.Task[None]] = set()
-        self._server, self._tls, self._capacity = server, tls, capacity
+        self._server, self._tls, self._limits = server, tls, limits
 
     def admit(self, connected: socket.socket, client_host: str) -> None:
         channel = Channel(connected, self._tls)
-        # Neither strangers nor a user with every connection may keep a newcomer out.
-        if stranger := self.strangers.in_the_way():
-            stranger.drop(f"{self._capacity.strangers} connections have not logged in, the limit")
-        elif len(self.open) >= self._capacity.connections:
+        # At either limit an old connection goes, so nobody can keep new clients out by holding all.
+        if oldest := self.prelogin.in_the_way():
+            limit = self._limits.prelogin_connections
+            oldest.drop(f"{limit} connections have not logged in, the limit")
+        elif len(self.open) >= self._limits.connections:
             next(iter(self.open)).drop(f"the port has {len(self.open)} connections, its limit")
         Connection(self, channel, client_host, self._server())
 
-    async def settled(self) -> None:
-        """An evicted connection's memory is free only some turns of the loop later."""
-        while self.evicted_bytes > self.pool.limit:
+    async def wait_for_evicted(self) -> None:
+        """Pauses reading while much evicted memory is yet to be freed by the event loop."""
+        while self.evicted_bytes > self.budget.limit:
             await asyncio.sleep(0)
 
     async def close(self) -> None:
@@ -107,19 +147,19 @@ class _Connections:
 
 
 class Connection(asyncio.Transport):
-    """aiohttp's transport, and the account of what aiohttp holds for it."""
+    """One client's connection: aiohttp's transport, charged for what aiohttp holds for it."""
 
     def __init__(
         self, port: _Connections, channel: Channel, client_host: str, handler: web.RequestHandler
     ) -> None:
         super().__init__({"peername": (client_host, 0)})
         self.awaits_login = True
-        self.trusted = False  # It is charged nothing.
+        self.trusted = False  # True once it has shown the admin token: it is then not charged.
         self._port, self._channel, self._handler = port, channel, handler
-        self._share = Share(port.pool, self._evict)
+        self._charge = Share(port.budget, self._evict)
         # What has arrived since the current request's head, in bytes and in lines.
         self._received = self._lines = 0
-        self._body: StreamReader | None = None
+        self._body: aiohttp.StreamReader | None = None
         self._head_cost = self._evicted_bytes = 0
         self._answer_bytes: int | None = None
         self._waiting: asyncio.Task[Any] | None = None
@@ -131,27 +171,27 @@ class Connection(asyncio.Transport):
         self._task = asyncio.create_task(self._serve())
         self._task.add_done_callback(self._ended)
         port.open[self] = None
-        port.strangers.add(self)
+        port.prelogin.add(self)
         port.tasks.add(self._task)
 
-    def began(self, request: web.BaseRequest) -> None:
-        """The request before this one has been let go."""
+    def begin_request(self, request: web.BaseRequest) -> None:
+        """Starts charging for this request, in place of the last, which aiohttp has let go."""
         head = head_bytes(request)
         self._received = max(self._received - self._body_bytes() - head, 0)
         self._head_cost = 2 * head + _LINE_COST * len(request.raw_headers)
         self._body, self._answer_bytes = request.content, None
         self._port.open[self] = self._port.open.pop(self)
-        self._share.resize(0)
-        self._count()
+        self._charge.resize(0)
+        self._recharge()
 
-    def answered(self, size: int) -> None:
-        """What is left of the request's body will be discarded."""
+    def end_request(self, size: int) -> None:
+        """Charges for the answer in place of the body, whose rest aiohttp will discard."""
         self._answer_bytes = size
-        self._count()
+        self._recharge()
 
     @contextlib.contextmanager
-    def waiting(self) -> Iterator[None]:
-        """The block is cancelled when the connection ends: nothing else bounds those who wait."""
+    def cancel_on_close(self) -> Iterator[None]:
+        """Cancels the block when the connection ends. Nothing else bounds the waiting requests."""
         if self._closing:
             raise asyncio.CancelledError
         self._waiting = asyncio.current_task()
@@ -162,7 +202,7 @@ class Connection(asyncio.Transport):
 
     def drop(self, why: str) -> None:
         peer = self.get_extra_info("peername")[0]
-        warn_rate_limited(log, "http", "Closed the HTTP connection of %s: %s", peer, why)
+        warn_rate_limited(logger, "http", "Closed the HTTP connection of %s: %s", peer, why)
         self.abort()
 
     def write(self, data: Bytes) -> None:
@@ -185,14 +225,14 @@ class Connection(asyncio.Transport):
     def close(self) -> None:
         """aiohttp closes only once its answers have been sent, or when it gives up on them."""
         if not self._closing:
-            self._channel.say_goodbye()
+            self._channel.send_close_notify()
             self.abort()
 
     def abort(self) -> None:
         self._closing = True
         self._port.open.pop(self, None)
-        self._port.strangers.discard(self)
-        self._share.resize(0)
+        self._port.prelogin.discard(self)
+        self._charge.resize(0)
         self._unsent.clear()
         for task in filter(None, (self._waiting, self._sender, self._task)):
             task.cancel()
@@ -205,17 +245,17 @@ class Connection(asyncio.Transport):
             while True:
                 await self._may_read.wait()
                 await self._channel.readable()
-                await self._port.settled()
-                if data := self._channel.take(_PIECE_BYTES):
+                await self._port.wait_for_evicted()
+                if data := self._channel.take(_READ_BYTES):
                     self._received += len(data)
                     self._lines += data.count(b"\n")
                     self._handler.data_received(data)
-                    self._count()
+                    self._recharge()
                 del data
         except (EOFError, OSError):
             pass
         except Exception:
-            log.exception("An HTTP connection failed")
+            logger.exception("An HTTP connection failed")
 
     def _ended(self, task: "asyncio.Task[None]") -> None:
         self.abort()
@@ -227,7 +267,7 @@ class Connection(asyncio.Transport):
         del self._handler  # Or what it holds would wait for the cycle collector.
 
     def _flush(self) -> bool:
-        """Whether nothing is left to send."""
+        """Sends what the kernel takes now, and returns whether that was all."""
         try:
             self._channel.give(self._unsent)
         except OSError:
@@ -253,16 +293,17 @@ class Connection(asyncio.Transport):
     def _body_bytes(self) -> int:
         return self._body.total_bytes if self._body else 0
 
-    def _count(self) -> None:
+    def _recharge(self) -> None:
         body = self._body_bytes()
-        ahead = max(self._received - body, 0)  # Heads of requests to come.
+        ahead = max(self._received - body, 0)  # The heads of pipelined requests.
         self._lines = min(self._lines, ahead // _SHORTEST_LINE)
         current = body if self._answer_bytes is None else self._answer_bytes
         held = self._head_cost + current + ahead + _LINE_COST * self._lines
-        self._share.resize(0 if self.trusted or self._closing else held)
+        self._charge.resize(0 if self.trusted or self._closing else held)
 
 
 def connection_of(request: web.BaseRequest) -> Connection:
+    """Returns the connection of a request, or refuses the request if that is closed."""
     connection = request.transport
     if not isinstance(connection, Connection) or connection.is_closing():
         raise web.HTTPBadRequest(text="The connection is closed")
@@ -270,9 +311,9 @@ def connection_of(request: web.BaseRequest) -> Connection:
 
 
 @web.middleware
-async def _accounted(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def _charging(request: web.Request, handler: Handler) -> web.StreamResponse:
     connection, size = connection_of(request), 0
-    connection.began(request)
+    connection.begin_request(request)
     try:
         response = await handler(request)
         size = response.content_length or 0
@@ -280,21 +321,22 @@ async def _accounted(request: web.Request, handler: Handler) -> web.StreamRespon
             response.force_close()  # The framing of its chunks would stay charged.
         return response
     finally:
-        connection.answered(size)
+        connection.end_request(size)
 
 
 def head_bytes(request: web.BaseRequest) -> int:
+    """Returns the size of the request line and the headers."""
     line = f"{request.method} {request.raw_path} HTTP/1.1\r\n\r\n"
     return len(line) + sum(len(name) + len(value) + 4 for name, value in request.raw_headers)
 
 
 def _without_request_text(record: logging.LogRecord) -> bool:
-    """aiohttp quotes the line that it cannot parse, and that may be the Authorization header."""
+    """Drops aiohttp's log of a line that it cannot parse, which may be the Authorization header."""
     error = record.exc_info[1] if record.exc_info else None
-    if isinstance(error, HttpProcessingError):
-        log.debug("Refused a malformed HTTP request: %s", type(error).__name__)
+    if isinstance(error, _ParseError):
+        logger.debug("Refused a malformed HTTP request: %s", type(error).__name__)
         return False
     return True
 
 
-log.addFilter(_without_request_text)
+logger.addFilter(_without_request_text)

@@ -1,7 +1,7 @@
-"""A port's connections that have yet to log in. The kernel queues up to 128 KiB for each.
+"""Limits a port's connections that have yet to log in. The kernel queues up to 128 KiB for each.
 
-At the limit the oldest gives way, but not before it has had its time. Until then newcomers wait
-unaccepted, so that a crowd of clients that reconnect together does not push itself out.
+At the limit the oldest is evicted, but only once it has had time to log in. Until then new
+connections wait unaccepted, so that clients which reconnect together do not evict one another.
 """
 
 import time
@@ -17,6 +17,8 @@ _P = TypeVar("_P", bound=_Peer)
 
 
 class PreLoginConnections(Generic[_P]):
+    """A port's connections that await their login, in the order of their arrival."""
+
     def __init__(self, limit: int, patience_seconds: float) -> None:
         self._limit, self._patience = limit, patience_seconds
         self._since: dict[_P, float] = {}  # Oldest first. Some have logged in since.
@@ -32,7 +34,7 @@ class PreLoginConnections(Generic[_P]):
         return next(iter(self._since), None)
 
     def in_the_way(self) -> _P | None:
-        """The one that has to go before another is added."""
+        """Returns the connection that has to be evicted before another is added, if any."""
         if len(self._since) < self._limit:
             return None
         oldest = self.oldest()

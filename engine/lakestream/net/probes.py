@@ -1,22 +1,25 @@
-"""The metrics port: `/metrics`, `/healthz` and `/readyz`."""
+"""Serves the metrics port: `/metrics`, `/healthz` and `/readyz`."""
 
-import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, disable_created_metrics, generate_latest
 
 from lakestream.api.units import MIB
-from lakestream.net.acceptor import binding
-from lakestream.net.http import Capacity, serving
+from lakestream.net.http import PortLimits, serving
 
-# Anyone may connect here. The oldest soon gives way, so the kubelet's probes get in.
-CAPACITY = Capacity(connections=512, strangers=512, memory=4 * MIB, stranger_seconds=0.1)
+# Anyone may connect here. The oldest connection is soon evicted, so the kubelet's probes get in.
+LIMITS = PortLimits(connections=512, prelogin_connections=512, memory=4 * MIB, prelogin_seconds=0.1)
 
 
-@contextlib.asynccontextmanager
-async def probes(host: str, port: int, not_ready: Callable[[], str | None]) -> AsyncIterator[int]:
-    """Yields the port. Health does not depend on the stores, so their outage restarts nothing."""
+def probes(
+    host: str, port: int, not_ready: Callable[[], str | None]
+) -> AbstractAsyncContextManager[int]:
+    """Serves until the block ends, and yields the port. `not_ready` gives the cause, or None.
+
+    Health does not depend on the stores, so their outage restarts nothing.
+    """
     disable_created_metrics()  # type: ignore[no-untyped-call]
 
     async def metrics(_: web.Request) -> web.Response:
@@ -35,9 +38,4 @@ async def probes(host: str, port: int, not_ready: Callable[[], str | None]) -> A
     application.add_routes(
         [web.get("/metrics", metrics), web.get("/healthz", health), web.get("/readyz", readiness)]
     )
-    async with contextlib.AsyncExitStack() as stack:
-        with binding(host, port, "--metrics-port"):
-            bound = await stack.enter_async_context(
-                serving(application, host, port, None, CAPACITY)
-            )
-        yield bound
+    return serving(application, host, port, "--metrics-port", LIMITS)

@@ -64,7 +64,7 @@ class _Certificate:
     def _load(self) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.minimum_version = ssl.TLSVersion.TLSv1_2
-        context.options |= ssl.OP_NO_RENEGOTIATION  # It would be a handshake out of turn.
+        context.options |= ssl.OP_NO_RENEGOTIATION  # It would be a handshake without a slot.
         try:
             # Without a password, OpenSSL would ask for an encrypted key's on the terminal.
             context.load_cert_chain(self._chain, self._key, password="")

@@ -1,8 +1,8 @@
-"""Who may do what with a subject of the built-in registry.
+"""Decides who may do what with a subject of the built-in registry.
 
-A subject named `<topic>-value` or `<topic>-key` goes by the rules for that topic. Any other is
-open to the users of its namespace: all may read it, and one who may do something to some topic
-may do the same to it.
+A subject named `<topic>-value` or `<topic>-key` goes by the rules for that topic. Any other is open
+to the users of its namespace: all may read it, and one who may do something to some topic may do
+the same to it.
 """
 
 from dataclasses import dataclass
@@ -15,11 +15,13 @@ from lakestream.api.users import Operation
 
 @dataclass(frozen=True)
 class SubjectAccess:
+    """One client's rights on subjects, under one snapshot of the catalog."""
+
     access: Access
     catalog: Catalog
 
     def allows(self, operation: Operation, subject: str, namespace: str | None) -> bool:
-        """`namespace` is the subject's, as it is stored."""
+        """Says whether the client may do that. `namespace` is the subject's, as stored."""
         if self.access.user is None:
             return True
         topic, stream = _topic(subject), self._stream(subject)

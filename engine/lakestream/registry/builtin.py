@@ -1,61 +1,51 @@
-"""The registry that lives in the metadata store. Its HTTP API, and who may call it, are in web/."""
+"""The schema registry that lives in the metadata store.
+
+`web.registry` serves it over HTTP, and checks each call against `registry.access`.
+"""
 
 import asyncio
 import hashlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from enum import StrEnum
 from typing import TypeVar
 
 import msgspec
 from cachetools import LRUCache
 
 from lakestream.api.errors import StoreUnavailable
+from lakestream.api.units import KIB
 from lakestream.metadata.store import MetadataStore
 from lakestream.registry import sql as rows
+from lakestream.registry import values
 from lakestream.registry.references import resolve
-from lakestream.registry.sql import CLUSTER_WIDE, Reference, Source, Stale, Subject, Version
-from lakestream.schemas import definitions
+from lakestream.registry.values import CLUSTER_WIDE, Source, Stale, Subject, SubjectVersion, Version
+from lakestream.schemas import definitions, errors
 from lakestream.schemas.definitions import Definition
-from lakestream.schemas.errors import (
-    ForeignSubject,
-    IncompatibleSchema,
-    InvalidSchema,
-    RegistryUnavailable,
-    shorten,
-)
+from lakestream.schemas.errors import InvalidSchema, RegistryUnavailable, shorten
 from lakestream.schemas.limits import MAX_SCHEMA_BYTES, MAX_VERSIONS
 from lakestream.schemas.source import Registered
 
 _T = TypeVar("_T")
-_SMALL_BYTES = 64 << 10
+_SMALL_BYTES = 64 * KIB
+_PAGE = 1000
 _CACHED_BYTES = 8 * MAX_SCHEMA_BYTES
-
-
-class Level(StrEnum):
-    NONE = "NONE"
-    BACKWARD = "BACKWARD"
-    BACKWARD_TRANSITIVE = "BACKWARD_TRANSITIVE"
-    FORWARD = "FORWARD"
-    FORWARD_TRANSITIVE = "FORWARD_TRANSITIVE"
-    FULL = "FULL"
-    FULL_TRANSITIVE = "FULL_TRANSITIVE"
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A schema that parses, and whose references exist."""
+    """A schema that may be registered or looked up: it parses, and its references exist."""
 
     source: Source
     definition: Definition
     fingerprint: str
     referred_ids: list[int]
-    # Differs from `fingerprint` where an id of its own tells how Protobuf messages are counted.
+    # Differs from `fingerprint` for a Protobuf schema that gets an id of its own, because it tells
+    # whether its records' message indexes count map entries.
     plain_fingerprint: str
 
     def among(self, versions: list[Version]) -> Version | None:
-        """The version that a lookup finds."""
+        """Returns the newest of the versions that holds this schema."""
         return _last(versions, self.fingerprint) or _last(versions, self.plain_fingerprint)
 
 
@@ -64,35 +54,39 @@ def _last(versions: list[Version], fingerprint: str) -> Version | None:
 
 
 class BuiltinRegistry:
+    """Stores subjects and checks their compatibility. It is also the streams' `SchemaRegistry`.
+
+    A call that changes a `Subject` raises `Stale` if that is no longer as it was read.
+    """
+
     def __init__(self, metadata: MetadataStore) -> None:
         self._metadata = metadata
-        self._known: LRUCache[int, Definition] = LRUCache(_CACHED_BYTES, Definition.size)
-        # Parsing holds the interpreter and may start protoc: a flood of schemas takes turns.
+        self._definitions: LRUCache[int, Definition] = LRUCache(_CACHED_BYTES, Definition.size)
+        # Parsing holds the GIL and may start protoc, so few schemas are parsed at once.
         self._parsers = asyncio.Semaphore(2)
         self._large_parser = asyncio.Lock()
 
     async def has_subject(self, subject: str, namespace: str) -> bool:
         with _as_outage():
-            return bool((await self._own(subject, namespace)).versions)
+            return bool((await self._own_subject(subject, namespace)).versions)
 
     async def by_ids(
         self, ids: Collection[int], subject: str, namespace: str
     ) -> dict[int, Registered]:
-        """Another namespace's schema is left out: a table would show its fields."""
+        """Leaves out another namespace's schema, because a table would show its fields."""
         versions: dict[int, int | None] = {}
         with _as_outage():
-            for place in await self._metadata.read(rows.places, list(ids)):
-                if place.namespace in (None, namespace):
-                    versions.setdefault(place.schema_id, None)
-                    if place.subject == subject:
-                        versions[place.schema_id] = place.version
+            for row in await self._metadata.read(rows.places, list(ids)):
+                if row.namespace in (None, namespace):
+                    versions.setdefault(row.schema_id, None)
+                    if row.subject == subject:
+                        versions[row.schema_id] = row.version
             return {i: Registered(await self.definition(i), v) for i, v in versions.items()}
 
     async def by_version(self, subject: str, version: int, namespace: str) -> Definition | None:
         with _as_outage():
-            found = [
-                v for v in (await self._own(subject, namespace)).versions if v.number == version
-            ]
+            stored = await self._own_subject(subject, namespace)
+            found = [v for v in stored.versions if v.number == version]
             return await self.definition(found[0].schema_id) if found else None
 
     async def declare(self, subject: str, namespace: str, definition: Definition) -> int:
@@ -100,22 +94,22 @@ class BuiltinRegistry:
             candidate = await self.candidate(Source(definition.format, definition.text))
             while True:
                 try:
-                    read = await self._own(subject, namespace)
+                    read = await self._own_subject(subject, namespace)
                     return (await self.register(read, candidate)).schema_id
                 except Stale:
                     continue
 
     async def candidate(self, source: Source, normalize: bool = False) -> Candidate:
-        """Raises `InvalidSchema`. A reference to version -1 is pinned to the latest."""
+        """Checks a schema or raises `InvalidSchema`. A reference to version -1 gets the latest."""
         definitions.check_size(source.text, len(source.references))
         pinned, referred_ids = [], []
         for reference in source.references:
-            subject = await self._metadata.read(rows.subject, reference.subject)
+            subject = await self.subject(reference.subject)
             live = subject.visible() if subject else []
             found = [v for v in live if reference.version in (v.number, -1)]
             if not found:
                 raise unknown_reference(reference)
-            pinned.append(Reference(reference.name, reference.subject, found[-1].number))
+            pinned.append(values.Reference(reference.name, reference.subject, found[-1].number))
             referred_ids.append(found[-1].schema_id)
         source = replace(source, references=tuple(pinned))
         definition = await resolve(source, self._source_at)
@@ -130,31 +124,36 @@ class BuiltinRegistry:
         return Candidate(source, definition, own, referred_ids, plain)
 
     async def register(self, subject: Subject, candidate: Candidate) -> Version:
-        """Raises `Stale` if the subject is no longer as it was read."""
+        """Returns the version that holds the schema, which is added if it is new and compatible."""
         if existing := _last(subject.visible(), candidate.fingerprint):
             return existing
         if len(subject.versions) >= MAX_VERSIONS:
             raise InvalidSchema(f"the subject has {MAX_VERSIONS} versions; delete some permanently")
         if problems := await self.conflicts(subject, candidate):
-            raise IncompatibleSchema(
+            raise errors.IncompatibleSchema(
                 f"the schema is incompatible with subject {shorten(subject.name)}, whose level is"
                 f" {await self.level(subject)}: {'; '.join(problems)}"
             )
-        return await self._metadata.write(
-            rows.add_version,
-            subject,
-            candidate.source,
-            candidate.fingerprint,
-            candidate.referred_ids,
-            watermark=True,
-        )
+        new = candidate.source, candidate.fingerprint, candidate.referred_ids
+        return await self._metadata.write(rows.add_version, subject, *new, watermark=True)
+
+    async def delete(self, subject: Subject, numbers: list[int], permanent: bool) -> None:
+        """Soft-deletes or erases those versions. Raises `StillReferenced` or `Stale`."""
+        write = self._metadata.write
+        await write(rows.delete_versions, subject, numbers, permanent, watermark=False)
+
+    async def set_level(self, subject: Subject, level: str | None) -> None:
+        await self._metadata.write(rows.set_level, subject, level, watermark=False)
+
+    async def set_default_level(self, namespace: str, level: str | None) -> None:
+        await self._metadata.write(rows.set_default_level, namespace, level, watermark=False)
 
     async def conflicts(
         self, subject: Subject, candidate: Candidate, against: Version | None = None
     ) -> list[str]:
-        """What the subject's level has against it; with `against`, in that version alone."""
+        """Says how the schema breaks the subject's level. `against` checks one version alone."""
         level, new = await self.level(subject), candidate.definition
-        if level is Level.NONE:
+        if level is values.CompatibilityLevel.NONE:
             return []
         earlier = subject.visible() if level.endswith("TRANSITIVE") else subject.visible()[-1:]
         for version in [against] if against else reversed(earlier):
@@ -169,50 +168,82 @@ class BuiltinRegistry:
                     return [f"{direction} ({problem})" for problem in found[:5]]
         return []
 
-    async def level(self, subject: Subject) -> Level:
-        return Level(subject.compatibility or await self.default_level(subject.namespace))
+    async def level(self, subject: Subject) -> values.CompatibilityLevel:
+        return values.CompatibilityLevel(
+            subject.compatibility or await self.default_level(subject.namespace)
+        )
 
-    async def default_level(self, namespace: str | None) -> Level:
-        levels = await self._metadata.read(rows.default_levels, namespace)
-        return Level(levels.get(namespace or CLUSTER_WIDE) or levels.get(CLUSTER_WIDE, "BACKWARD"))
+    async def default_level(self, namespace: str | None) -> values.CompatibilityLevel:
+        levels = await self._metadata.read(rows.default_levels, namespace or CLUSTER_WIDE)
+        return values.CompatibilityLevel(
+            levels.get(namespace or CLUSTER_WIDE) or levels.get(CLUSTER_WIDE, "BACKWARD")
+        )
+
+    async def subject(self, name: str) -> Subject | None:
+        return await self._metadata.read(rows.subject, name)
+
+    def subject_versions(self, ids: list[int] | None = None) -> AsyncIterator[SubjectVersion]:
+        """Lists the versions that hold those schemas, or all versions, by subject and number."""
+        return self._paged(rows.places, ids)
+
+    def referrers(self, subject: str, number: int) -> AsyncIterator[SubjectVersion]:
+        """Lists the versions whose schemas refer to that one."""
+        return self._paged(rows.referrers, subject, [number])
+
+    async def source(self, schema_id: int) -> Source:
+        """Returns a schema as it was registered. Raises `Stale` if it has just been erased."""
+        if (source := await self._metadata.read(rows.source, schema_id)) is None:
+            raise Stale
+        return source
 
     async def definition(self, schema_id: int) -> Definition:
-        """Raises `Stale` if the schema has just been erased."""
-        definition = self._known.get(schema_id)
+        """Returns a schema with its imports. Raises `Stale` if it has just been erased."""
+        definition = self._definitions.get(schema_id)
         if definition is None:
-            source = await self._metadata.read(rows.source, schema_id)
-            if source is None:
-                raise Stale
+            source = await self.source(schema_id)
             try:
-                definition = self._known[schema_id] = await resolve(source, self._source_at)
+                definition = self._definitions[schema_id] = await resolve(source, self._source_at)
             except InvalidSchema:
                 raise Stale from None
         return definition
 
     async def serialized(self, schema_id: int) -> str:
-        """A Protobuf schema as a base64 descriptor."""
+        """Returns a Protobuf schema as a base64 file descriptor."""
         parsed = await self._parsing(definitions.parse, await self.definition(schema_id))
         return str(parsed.serialized())
 
     async def _parsing(self, act: Callable[..., _T], *given: Definition) -> _T:
-        """Large schemas go one at a time, which bounds memory and leaves a turn to small ones."""
+        """Runs `act` in a thread. Large schemas go singly, which leaves room for small ones."""
         large = sum(definition.size() for definition in given) > _SMALL_BYTES
         async with self._large_parser if large else nullcontext(), self._parsers:
             return await asyncio.to_thread(act, *given)
 
-    async def _source_at(self, reference: Reference) -> Source | None:
+    async def _paged(
+        self, query: Callable[..., list[SubjectVersion]], *where: object
+    ) -> AsyncIterator[SubjectVersion]:
+        """Reads a page at a time, because tenants decide how many rows there are."""
+        after = None
+        while True:
+            page = await self._metadata.read(query, *where, after=after, limit=_PAGE)
+            for row in page:
+                yield row
+            if len(page) < _PAGE:
+                return
+            after = page[-1]
+
+    async def _source_at(self, reference: values.Reference) -> Source | None:
         return await self._metadata.read(rows.source_at, reference.subject, reference.version)
 
-    async def _own(self, name: str, namespace: str) -> Subject:
-        subject = await self._metadata.read(rows.subject, name) or Subject(name, namespace)
+    async def _own_subject(self, name: str, namespace: str) -> Subject:
+        subject = await self.subject(name) or Subject(name, namespace)
         if subject.namespace not in (None, namespace):
-            raise ForeignSubject(
+            raise errors.ForeignSubject(
                 f"the subject {name} belongs to another namespace, which must delete it permanently"
             )
         return subject
 
 
-def unknown_reference(reference: Reference) -> InvalidSchema:
+def unknown_reference(reference: values.Reference) -> InvalidSchema:
     subject = shorten(reference.subject)
     return InvalidSchema(
         f"it refers to version {reference.version} of {subject}, which is not there"

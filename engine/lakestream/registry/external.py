@@ -1,4 +1,4 @@
-"""A client of another registry with Confluent's API.
+"""The client of an external schema registry that has Confluent's API.
 
 Only two answers are taken as facts: a schema that parses, and the registry's own error code for
 "not found". All else is an outage. Only schemas are cached, since an id never changes its meaning.
@@ -19,7 +19,8 @@ from prometheus_client import Counter
 from yarl import URL
 
 from lakestream.registry.references import resolve
-from lakestream.registry.sql import Reference, Source
+from lakestream.registry.values import Reference, SchemaBody, Source
+from lakestream.runtime.tasks import map_bounded
 from lakestream.schemas import definitions
 from lakestream.schemas.definitions import FORMATS, Definition
 from lakestream.schemas.errors import IncompatibleSchema, InvalidSchema, RegistryUnavailable
@@ -31,21 +32,12 @@ _TIMEOUT_SECONDS = 20
 _AT_ONCE = 8
 _MAX_ANSWER_BYTES = 8 * MAX_SCHEMA_BYTES
 _CACHED_BYTES = 32 * MAX_SCHEMA_BYTES
-_NOT_FOUND = (40401, 40402, 40403)  # subject, version, schema
+_NOT_FOUND = (40401, 40402, 40403)  # Of a subject, a version and a schema.
 
 FAILURES = Counter(
     "lakestream_external_registry_failures_total",
     "Calls to an external registry with no usable answer.",
 )
-
-
-class _Schema(msgspec.Struct, rename="camel"):
-    schema: str
-    schema_type: str | None = None
-    references: list[Reference] | None = None
-
-    def source(self) -> Source:
-        return Source(self.schema_type or "AVRO", self.schema, tuple(self.references or ()))
 
 
 class _Version(msgspec.Struct):
@@ -66,6 +58,7 @@ class _Error(msgspec.Struct):
 async def connect(
     url: str, username: str | None, password: str | None
 ) -> AsyncIterator["ExternalRegistry"]:
+    """Yields a client. The login may also stand in the URL; no error message shows it."""
     parts = urlsplit(url)
     username = username or unquote(parts.username or "")
     password = password or unquote(parts.password or "")
@@ -86,11 +79,13 @@ async def connect(
 
 
 class ExternalRegistry:
+    """A `SchemaRegistry` over HTTP. It knows no namespaces: all streams share its subjects."""
+
     def __init__(self, session: aiohttp.ClientSession, url: str, secrets: list[str]) -> None:
         self._session = session
         self._url = url
         self._secrets = secrets
-        self._known: LRUCache[int, Definition] = LRUCache(_CACHED_BYTES, Definition.size)
+        self._definitions: LRUCache[int, Definition] = LRUCache(_CACHED_BYTES, Definition.size)
 
     async def has_subject(self, subject: str, namespace: str) -> bool:
         return bool(await self._get(f"{_path(subject)}/versions?deleted=true", list[int]))
@@ -99,22 +94,15 @@ class ExternalRegistry:
         self, ids: Collection[int], subject: str, namespace: str
     ) -> dict[int, Registered]:
         found: dict[int, Registered] = {}
-        waiting = iter(ids)
 
-        async def work() -> None:
-            for schema_id in waiting:
-                if definition := await self._by_id(schema_id):
-                    path = f"/schemas/ids/{schema_id}/versions?deleted=true"
-                    places = await self._get(path, list[_Version]) or ()
-                    versions = [place.version for place in places if place.subject == subject]
-                    found[schema_id] = Registered(definition, max(versions, default=None))
+        async def find(schema_id: int) -> None:
+            if definition := await self._by_id(schema_id):
+                path = f"/schemas/ids/{schema_id}/versions?deleted=true"
+                listed = await self._get(path, list[_Version]) or ()
+                versions = [each.version for each in listed if each.subject == subject]
+                found[schema_id] = Registered(definition, max(versions, default=None))
 
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                for _ in range(min(len(ids), _AT_ONCE)):
-                    tasks.create_task(work())
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+        await map_bounded(ids, find, _AT_ONCE)
         return found
 
     async def by_version(self, subject: str, version: int, namespace: str) -> Definition | None:
@@ -130,23 +118,25 @@ class ExternalRegistry:
             if isinstance(answer, _Id):
                 return answer.id
             if status == 409:
-                raise IncompatibleSchema(self._shown(answer.message))
+                raise IncompatibleSchema(self._redacted(answer.message))
             if answer.error_code == 42201:
-                raise InvalidSchema(self._shown(answer.message))
+                raise InvalidSchema(self._redacted(answer.message))
             if answer.error_code not in _NOT_FOUND:
                 raise self._unavailable(f"it answered {status}: {answer.message}")
         raise self._unavailable("it has no place to register a schema")
 
     async def _by_id(self, schema_id: int) -> Definition | None:
-        definition = self._known.get(schema_id)
-        if definition is None and (found := await self._get(f"/schemas/ids/{schema_id}", _Schema)):
+        definition = self._definitions.get(schema_id)
+        if definition is None and (
+            found := await self._get(f"/schemas/ids/{schema_id}", SchemaBody)
+        ):
             definition = await self._checked(found.source(), f"schema {schema_id}")
-            self._known[schema_id] = definition
+            self._definitions[schema_id] = definition
         return definition
 
     async def _source(self, reference: Reference) -> Source | None:
         path = f"{_path(reference.subject)}/versions/{reference.version}?deleted=true"
-        found = await self._get(path, _Schema)
+        found = await self._get(path, SchemaBody)
         return found.source() if found else None
 
     async def _checked(self, source: Source, name: str) -> Definition:
@@ -193,10 +183,10 @@ class ExternalRegistry:
     def _unavailable(self, cause: str) -> RegistryUnavailable:
         FAILURES.inc()
         return RegistryUnavailable(
-            f"the schema registry at {self._url} failed: {self._shown(cause)}"
+            f"the schema registry at {self._url} failed: {self._redacted(cause)}"
         )
 
-    def _shown(self, message: str) -> str:
+    def _redacted(self, message: str) -> str:
         for secret in filter(None, self._secrets):
             message = message.replace(secret, "***")
         return message[:1000]

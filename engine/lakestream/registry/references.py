@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Iterable
 
-from lakestream.registry.sql import Reference, Source
+from lakestream.registry.values import Reference, Source
 from lakestream.schemas.definitions import Definition, check_size
 from lakestream.schemas.errors import InvalidSchema, shorten
 
@@ -10,6 +10,7 @@ from lakestream.schemas.errors import InvalidSchema, shorten
 async def resolve(
     source: Source, fetch: Callable[[Reference], Awaitable[Source | None]]
 ) -> Definition:
+    """Returns the schema with the text of each import, every one after those that it imports."""
     imports: list[tuple[str, str]] = []
     seen: set[Reference] = set()
     size = 0

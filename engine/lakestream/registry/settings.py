@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class RegistrySettings:
-    """An external schema registry."""
+    """The URL of an external schema registry, and its HTTP Basic login."""
 
     url: str
     username: str | None = None

@@ -1,22 +1,20 @@
-"""The built-in schema registry's rows.
+"""The SQL of the built-in schema registry.
 
 - An id stands for one schema for ever, and is not issued again after that schema is erased.
-- Writers take turns on one row. Each passes the subject as it read it, and raises `Stale` if that
-  has changed, so that slow checks run outside the transaction.
+- Writers lock one row, so they run one at a time. Each passes the subject as it read it, and raises
+  `Stale` if that has changed, so that slow checks run outside the transaction.
 - A version that a schema refers to cannot be erased before that schema is.
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass
-from typing import NamedTuple
 
-import msgspec
 import sqlalchemy as sa
 
 from lakestream.metadata.dialect import among, put_rows
 from lakestream.metadata.schema import SCHEMA
+from lakestream.registry import values
+from lakestream.registry.values import Reference, Source, Stale, Subject, SubjectVersion, Version
 
-CLUSTER_WIDE = ""  # in place of a namespace, for the default that all namespaces share
 _IDS_SKIPPED_BY_RECOVERY = 1_000_000
 
 state = sa.Table(
@@ -67,59 +65,7 @@ defaults = sa.Table(
 )
 
 
-class Reference(msgspec.Struct, frozen=True):
-    name: str
-    subject: str
-    version: int
-
-
-@dataclass(frozen=True)
-class Source:
-    """A schema as it was registered."""
-
-    format: str
-    text: str
-    references: tuple[Reference, ...] = ()
-
-
-class Version(NamedTuple):
-    number: int
-    schema_id: int
-    deleted: bool
-    fingerprint: str
-
-
-@dataclass(frozen=True)
-class Subject:
-    name: str
-    # None if it was made without authentication before its topic: it is then the topic's.
-    namespace: str | None
-    compatibility: str | None = None
-    versions: tuple[Version, ...] = ()  # ascending
-
-    def visible(self, deleted: bool = False) -> list[Version]:
-        return [version for version in self.versions if deleted or not version.deleted]
-
-
-class Place(NamedTuple):
-    """A version of a subject, and who owns it."""
-
-    subject: str
-    namespace: str | None
-    version: int
-    schema_id: int
-    deleted: bool
-
-
-class Stale(Exception):
-    """The subject, or a version that is referred to, changed after it was read."""
-
-
-class StillReferenced(Exception):
-    """Another schema refers to a version that was to be deleted."""
-
-
-_PLACES = (
+_SUBJECT_VERSIONS = (
     sa.select(
         versions.c.subject, subjects.c.namespace, *versions.c["version", "schema_id", "deleted"]
     )
@@ -142,7 +88,9 @@ def subject(connection: sa.Connection, name: str) -> Subject | None:
     ).all()
     if not rows:
         return None
-    found = tuple(Version._make(row[2:]) for row in rows if row.version is not None)
+    found = tuple(
+        Version(r.version, r.schema_id, r.deleted, r.fingerprint) for r in rows if r.version
+    )
     return Subject(name, rows[0].namespace, rows[0].compatibility, found)
 
 
@@ -150,10 +98,10 @@ def places(
     connection: sa.Connection,
     ids: Collection[int] | None = None,
     *,
-    after: Place | None = None,
+    after: SubjectVersion | None = None,
     limit: int | None = None,
-) -> list[Place]:
-    """Where those schemas are registered; where all are, if `ids` is None."""
+) -> list[SubjectVersion]:
+    """Lists the versions that hold those schemas, or all versions if `ids` is None."""
     chosen = sa.true() if ids is None else among(connection, versions.c.schema_id, ids)
     return _page(connection, chosen, after, limit)
 
@@ -163,10 +111,10 @@ def referrers(
     name: str,
     numbers: Collection[int],
     *,
-    after: Place | None = None,
+    after: SubjectVersion | None = None,
     limit: int | None = None,
-) -> list[Place]:
-    """The versions whose schemas refer to those versions of the subject."""
+) -> list[SubjectVersion]:
+    """Lists the versions whose schemas refer to those versions of the subject."""
     ids = sa.select(references.c.schema_id).where(
         references.c.subject == name, among(connection, references.c.version, numbers)
     )
@@ -189,9 +137,9 @@ def source_at(connection: sa.Connection, name: str, number: int) -> Source | Non
     return None if schema_id is None else source(connection, schema_id)
 
 
-def default_levels(connection: sa.Connection, namespace: str | None) -> dict[str, str]:
-    """The namespace's default and the cluster's, where they are set."""
-    chosen = defaults.c.namespace.in_([namespace or CLUSTER_WIDE, CLUSTER_WIDE])
+def default_levels(connection: sa.Connection, namespace: str) -> dict[str, str]:
+    """Returns the namespace's default level and the cluster's, where they are set."""
+    chosen = defaults.c.namespace.in_([namespace, values.CLUSTER_WIDE])
     found = connection.execute(defaults.select().where(chosen))
     return {row.namespace: row.compatibility for row in found}
 
@@ -204,7 +152,7 @@ def set_default_level(connection: sa.Connection, namespace: str, level: str | No
 
 
 def set_level(connection: sa.Connection, read: Subject, level: str | None) -> None:
-    _take_turn(connection, read)
+    _lock_unchanged(connection, read)
     connection.execute(
         subjects.update().where(subjects.c.name == read.name), {"compatibility": level}
     )
@@ -212,14 +160,10 @@ def set_level(connection: sa.Connection, read: Subject, level: str | None) -> No
 
 
 def add_version(
-    connection: sa.Connection,
-    read: Subject,
-    new: Source,
-    fingerprint: str,
-    referred_ids: list[int],
+    connection: sa.Connection, read: Subject, new: Source, fingerprint: str, referred_ids: list[int]
 ) -> Version:
-    """`referred_ids` are the schemas that `new.references` stood for when it was checked."""
-    _take_turn(connection, read)
+    """Adds a version. `referred_ids` are what `new.references` stood for when it was checked."""
+    _lock_unchanged(connection, read)
     if [_id_at(connection, r.subject, r.version) for r in new.references] != referred_ids:
         raise Stale
     schema_id = connection.scalar(
@@ -238,17 +182,17 @@ def add_version(
 def delete_versions(
     connection: sa.Connection, read: Subject, numbers: list[int], permanent: bool
 ) -> None:
-    _take_turn(connection, read)
-    for place in referrers(connection, read.name, numbers):
-        goes_too = place.subject == read.name and place.version in numbers
-        if not goes_too and (permanent or not place.deleted):
-            raise StillReferenced
+    _lock_unchanged(connection, read)
+    for found in referrers(connection, read.name, numbers):
+        goes_too = found.subject == read.name and found.version in numbers
+        if not goes_too and (permanent or not found.deleted):
+            raise values.StillReferenced
     chosen = (versions.c.subject == read.name) & among(connection, versions.c.version, numbers)
     if not permanent:
         connection.execute(versions.update().where(chosen), {"deleted": True})
         return
     ids = set(connection.scalars(versions.delete().where(chosen).returning(versions.c.schema_id)))
-    ids -= {place.schema_id for place in places(connection, ids)}
+    ids -= {found.schema_id for found in places(connection, ids)}
     connection.execute(references.delete().where(among(connection, references.c.schema_id, ids)))
     connection.execute(schemas.delete().where(among(connection, schemas.c.id, ids)))
     if len(numbers) == len(read.versions):
@@ -256,7 +200,7 @@ def delete_versions(
 
 
 def skip_schema_ids(connection: sa.Connection, count: int = _IDS_SKIPPED_BY_RECOVERY) -> int:
-    """Gives the last id taken. After a restore, records may carry ids that the database lost."""
+    """Takes `count` ids and returns the last. Recovery skips ids that a restore has forgotten."""
     step = state.update().values(last_schema_id=state.c.last_schema_id + count)
     return int(connection.execute(step.returning(state.c.last_schema_id)).scalar_one())
 
@@ -264,16 +208,19 @@ def skip_schema_ids(connection: sa.Connection, count: int = _IDS_SKIPPED_BY_RECO
 def _page(
     connection: sa.Connection,
     chosen: sa.ColumnElement[bool],
-    after: Place | None,
+    after: SubjectVersion | None,
     limit: int | None,
-) -> list[Place]:
+) -> list[SubjectVersion]:
     if after:
         chosen &= sa.tuple_(versions.c.subject, versions.c.version) > (after.subject, after.version)
-    return [Place(*row) for row in connection.execute(_PLACES.where(chosen).limit(limit))]
+    return [
+        SubjectVersion(*row)
+        for row in connection.execute(_SUBJECT_VERSIONS.where(chosen).limit(limit))
+    ]
 
 
-def _take_turn(connection: sa.Connection, read: Subject) -> None:
-    """Also creates the subject, if `read` stands for one that is not stored yet."""
+def _lock_unchanged(connection: sa.Connection, read: Subject) -> None:
+    """Takes the writers' lock, checks that the subject is still as read, and creates it if new."""
     connection.execute(sa.select(state.c.id).with_for_update())
     stored = subject(connection, read.name)
     if (stored or Subject(read.name, read.namespace)) != read:

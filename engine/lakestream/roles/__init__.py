@@ -1,1 +1,1 @@
-"""Broker, compactor and GC: wiring and settings."""
+"""Builds the broker, the compactor and GC from the engine's parts, and runs each as a process."""

@@ -1,4 +1,4 @@
-"""The GC role: retention, and the deletion of what nothing points to."""
+"""The GC role, which applies retention and deletes the objects that nothing points to."""
 
 import contextlib
 import time
@@ -31,6 +31,7 @@ async def apply_retention(engine: Engine, lease: Lease | None = None) -> None:
 
 @contextlib.asynccontextmanager
 async def running_gc(engine: Engine, settings: GcSettings) -> AsyncIterator[None]:
+    """Runs passes until the block ends. Of several GC processes, the one with the lease works."""
     # However short the grace period, an upload that is still within its deadline is no orphan.
     orphan_age = max(settings.grace_period, engine.options.append_timeout)
     collector, next_listing, published = collector_of(engine), 0.0, False

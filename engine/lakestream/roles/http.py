@@ -1,16 +1,36 @@
-"""The broker's HTTP port: the admin API, the schema registry and the Iceberg catalog."""
+"""Builds the broker's HTTP port. A new HTTP API is one more entry in `mounts_of`."""
 
 from contextlib import AsyncExitStack
 
+from lakestream.admin.iceberg_directory import IcebergDirectory
 from lakestream.auth.authenticator import Authenticator
-from lakestream.net.acceptor import binding
 from lakestream.net.tls import Tls
+from lakestream.registry.builtin import BuiltinRegistry
 from lakestream.registry.connect import open_registry
 from lakestream.roles.admin import admin_of
 from lakestream.roles.settings import BrokerSettings
+from lakestream.schemas.source import SchemaRegistry
 from lakestream.storage.engine import Engine
 from lakestream.web import admin, iceberg, registry
-from lakestream.web.server import listening
+from lakestream.web.auth import AdminLogin, UserLogin
+from lakestream.web.server import Mount, listening
+
+
+def mounts_of(
+    engine: Engine, settings: BrokerSettings, authenticator: Authenticator, schemas: SchemaRegistry
+) -> list[Mount]:
+    """Lists the APIs. `schemas` takes what Streams declare; `/registry` is always the built-in."""
+    admins, users = AdminLogin(authenticator, settings.admin_token), UserLogin(authenticator)
+    registry_app = registry.application(BuiltinRegistry(engine.metadata), engine.catalog)
+    iceberg_app = iceberg.application(
+        IcebergDirectory(engine.metadata, engine.objects, engine.catalog),
+        iceberg.storage_config(engine.storage_url, settings.external_storage_endpoint),
+    )
+    return [
+        Mount("/v1", admin.application(admin_of(engine, schemas)), admins),
+        Mount("/registry", registry_app, users, registry.error_body),
+        Mount("/iceberg", iceberg_app, users, iceberg.error_body, iceberg.TOKEN_PATH),
+    ]
 
 
 async def serve_http(
@@ -20,18 +40,8 @@ async def serve_http(
     tls: Tls | None,
     authenticator: Authenticator,
 ) -> int:
+    """Serves until `stack` is closed, and returns the port."""
     schemas = await stack.enter_async_context(open_registry(engine.metadata, settings.registry))
-    listener = listening(
-        host=settings.host,
-        port=settings.http_port,
-        tls=tls,
-        admin_token=settings.admin_token,
-        authenticator=authenticator,
-        admin=admin.application(admin_of(engine, schemas)),
-        registry=registry.application(engine),
-        iceberg=iceberg.application(
-            engine, external_storage_endpoint=settings.external_storage_endpoint
-        ),
-    )
-    with binding(settings.host, settings.http_port, "--http-port"):
-        return await stack.enter_async_context(listener)
+    mounts = mounts_of(engine, settings, authenticator, schemas)
+    server = listening(mounts, settings.host, settings.http_port, tls)
+    return await stack.enter_async_context(server)

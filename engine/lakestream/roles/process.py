@@ -1,4 +1,4 @@
-"""The life of a process that runs roles: start, serve until a signal or a reason to stop, drain."""
+"""Runs a role as a process: starts it, serves until a signal or a fatal error, and drains it."""
 
 import asyncio
 import contextlib
@@ -15,6 +15,7 @@ import uvloop
 from lakestream.api.errors import LakestreamError, StoresNotPaired, StoreUnavailable
 from lakestream.roles.settings import ProcessSettings
 from lakestream.roles.trusted_cas import trusting
+from lakestream.runtime.backoff import Backoff
 from lakestream.runtime.logging import configure_logging
 from lakestream.runtime.memory import freeze_gc
 from lakestream.runtime.tasks import stop
@@ -22,17 +23,19 @@ from lakestream.storage.cluster.owner import owning
 from lakestream.storage.cluster.relocation import leave_unused_bucket
 from lakestream.storage.engine import Engine, open_engine
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 Role = Callable[[Engine], AbstractAsyncContextManager[object]]
 
 _TERMINATION_LOG = Path("/dev/termination-log")
-# A pod often starts beside its stores, and a crash would cost it Kubernetes' back-off.
-_POD_PATIENCE = 20
+# A pod often starts at the same time as its stores, so it waits for them. A crash would cost it
+# Kubernetes' restart back-off.
+_POD_WAIT_SECONDS = 20
+_REOPEN = Backoff(first=1, factor=1, jitter=0)
 
 
 def run(settings: ProcessSettings, role: Role) -> None:
-    """Returns after SIGTERM or SIGINT. Raises the reason why the role cannot start or go on."""
+    """Runs the role until SIGTERM or SIGINT. Raises the reason why it cannot start or go on."""
     configure_logging(settings.log_format)
     try:
         with trusting(settings.trusted_cas):
@@ -65,7 +68,7 @@ class _Process:
         if self._signalled.is_set():
             os._exit(1)  # Asked twice. Nothing that was acknowledged depends on a clean exit.
         self._signalled.set()
-        log.info("Stopping; a second signal ends the process at once")
+        logger.info("Stopping; a second signal ends the process at once")
         if self._engine is None:
             working.cancel()
 
@@ -82,11 +85,13 @@ class _Process:
         ):
             engine = await self._open(stack)
             if owner := self._settings.owner:
-                await stack.enter_async_context(owning(engine.metadata, owner, self._waits))
+                await stack.enter_async_context(
+                    owning(engine.metadata, owner, self._report_waiting)
+                )
             await stack.enter_async_context(self._role(engine))
             self._engine = engine
             freeze_gc()
-            log.info("Running in cluster %s; metrics at %s:%d", engine.cluster_id, host, port)
+            logger.info("Running in cluster %s; metrics at %s:%d", engine.cluster_id, host, port)
             failure = asyncio.create_task(engine.monitor.failure())
             signalled = asyncio.create_task(self._signalled.wait())
             await asyncio.wait([failure, signalled], return_when=asyncio.FIRST_COMPLETED)
@@ -95,36 +100,33 @@ class _Process:
         if engine.metadata.failure:
             raise engine.metadata.failure
 
-    def _waits(self, cause: str) -> None:
+    def _report_waiting(self, cause: str) -> None:
         if cause != self._state:
-            log.warning("Waiting for the stores: %s", cause)
+            logger.warning("Waiting for the stores: %s", cause)
         self._state = cause
 
     async def _open(self, stack: contextlib.AsyncExitStack) -> Engine:
         settings = self._settings
         try:
-            return await self._open_patiently(stack)
+            return await self._open_with_retries(stack)
         except StoresNotPaired:
             if settings.owner is None:
                 raise
         await leave_unused_bucket(settings.metadata, settings.storage, settings.owner.name)
-        return await self._open_patiently(stack)
+        return await self._open_with_retries(stack)
 
-    async def _open_patiently(self, stack: contextlib.AsyncExitStack) -> Engine:
+    async def _open_with_retries(self, stack: contextlib.AsyncExitStack) -> Engine:
         settings = self._settings
         in_pod = "KUBERNETES_SERVICE_HOST" in os.environ
-        deadline = time.monotonic() + (_POD_PATIENCE if in_pod else 0)
+        deadline = time.monotonic() + (_POD_WAIT_SECONDS if in_pod else 0)
         while True:
+            opening = open_engine(
+                metadata=settings.metadata, storage=settings.storage, options=settings.options
+            )
             try:
-                return await stack.enter_async_context(
-                    open_engine(
-                        metadata=settings.metadata,
-                        storage=settings.storage,
-                        options=settings.options,
-                    )
-                )
+                return await stack.enter_async_context(opening)
             except StoreUnavailable as error:
                 if time.monotonic() >= deadline:
                     raise
-                self._waits(str(error))
-                await asyncio.sleep(1)
+                self._report_waiting(str(error))
+                await _REOPEN.sleep()

@@ -10,13 +10,13 @@ from pathlib import Path
 from lakestream.api.errors import InvalidArgument
 from lakestream.metadata.connections import ROOT_CERTIFICATES
 
-# Between them: OpenSSL, rustls, requests, botocore and curl.
+# These reach OpenSSL, rustls, requests, botocore and curl.
 _VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE", "CURL_CA_BUNDLE")
 
 
 @contextlib.contextmanager
 def trusting(folder: Path | None) -> Iterator[None]:
-    """Enter it before a library that reads those variables on import is loaded."""
+    """Trusts the folder's PEM files. Enter it before importing a library that reads CAs then."""
     if folder is None:
         yield
         return
@@ -31,7 +31,7 @@ def trusting(folder: Path | None) -> Iterator[None]:
         alone.write_bytes(own)
         bundle.write_bytes(own + (Path(system).read_bytes() if system else b""))
         os.environ.update(dict.fromkeys(_VARIABLES, str(bundle)))
-        # Without a check of the name, a public authority would vouch for anybody's server.
+        # PostgreSQL's verify-ca checks no host name, so a public CA would vouch for any server.
         ROOT_CERTIFICATES.update({"verify-ca": str(alone), "verify-full": str(bundle)})
         yield
 

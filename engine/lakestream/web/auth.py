@@ -1,7 +1,8 @@
-"""The credentials that each part of the HTTP port asks for.
+"""The two ways of logging in to the HTTP port: as the admin, and as a user.
 
-`/v1` takes the admin token and nothing else. `/registry` and `/iceberg` take a user's password as
-HTTP Basic, or a token that was issued for it, since most Iceberg REST clients speak only OAuth2.
+A login's `check` gives None for wrong credentials, and raises `Throttled` when the client's address
+has failed too often. `scheme` and `credentials` word the 401 answer. A `trusted` client may send
+larger bodies, waits for no other request, and is not charged for memory.
 """
 
 import base64
@@ -11,37 +12,56 @@ from urllib.parse import parse_qsl
 from aiohttp import web
 
 from lakestream.api.access import Access
+from lakestream.api.units import KIB
 from lakestream.auth.authenticator import FAILURES, TOKEN_SECONDS, WRONG_CREDENTIALS, Authenticator
 from lakestream.auth.login_backoff import LoginBackoff, Throttled
 
-MAX_TOKEN_REQUEST_BYTES = 16 * 1024
+MAX_TOKEN_REQUEST_BYTES = 16 * KIB
 
 # Iceberg's Java client renews a token by exchange, and presents its password again for that.
 _GRANTS = ("client_credentials", "urn:ietf:params:oauth:grant-type:token-exchange")
 
+ACCESS = web.RequestKey("access", Access)
 
-class Gate:
-    """Each method raises `Throttled` when the caller's address has failed too often."""
+
+def access_of(request: web.Request) -> Access:
+    """Returns what the client may do. The server has already refused those that did not log in."""
+    return request[ACCESS]
+
+
+class AdminLogin:
+    """Accepts the admin token and nothing else. With no token set, it accepts nobody."""
+
+    scheme, credentials, trusted = "Bearer", "the admin token", True
 
     def __init__(self, authenticator: Authenticator, admin_token: str | None) -> None:
         self._authenticator = authenticator
         self._admin_token = (admin_token or "").strip().encode()
-        self._throttle = LoginBackoff()
+        self._backoff = LoginBackoff()
 
-    async def admin(self, request: web.Request) -> Access | None:
+    async def check(self, request: web.Request) -> Access | None:
         scheme, token = _authorization(request)
         if scheme != "bearer" or not token:
             return None
 
-        async def check() -> Access | None:
+        async def compare() -> Access | None:
             if hmac.compare_digest(token, self._admin_token):
                 return self._authenticator.anyone()
             FAILURES.labels("admin").inc()
             return None
 
-        return await self._throttle.attempt(request.remote or "", "", check)
+        return await self._backoff.attempt(request.remote or "", "", compare)
 
-    async def user(self, request: web.Request) -> Access | None:
+
+class UserLogin:
+    """Accepts a user's password as HTTP Basic, or a token that was issued for it."""
+
+    scheme, credentials, trusted = "Basic", "a valid user name and password", False
+
+    def __init__(self, authenticator: Authenticator) -> None:
+        self._authenticator = authenticator
+
+    async def check(self, request: web.Request) -> Access | None:
         if not self._authenticator.required:
             return self._authenticator.anyone()
         scheme, value = _authorization(request)
@@ -52,7 +72,10 @@ class Gate:
         return await self._authenticator.by_password(request.remote or "", *credentials)
 
     async def issue_token(self, request: web.Request) -> web.Response:
-        """OAuth2's client credentials grant. The client id is the user's name."""
+        """Answers OAuth2's client credentials grant, the only login of most Iceberg clients.
+
+        The client id is the user's name.
+        """
         form = dict(parse_qsl((await request.read()).decode(errors="replace")))
         if form.get("grant_type") not in _GRANTS:
             return _oauth_error(400, "unsupported_grant_type", "Use client_credentials")
@@ -93,11 +116,3 @@ def _basic(request: web.Request) -> tuple[str, bytes] | None:
 
 def _oauth_error(status: int, error: str, description: str) -> web.Response:
     return web.json_response({"error": error, "error_description": description}, status=status)
-
-
-ACCESS = web.RequestKey("access", Access)
-
-
-def access_of(request: web.Request) -> Access:
-    """What the caller may do. The listener has turned away those who may do nothing."""
-    return request[ACCESS]

@@ -1,103 +1,86 @@
-"""Confluent's schema registry API, on the built-in registry.
+"""The routes of Confluent's schema registry API, over the built-in registry.
 
-What a caller may not read looks as if it were not there.
+What a client may not read looks as if it were not there.
 """
-
-from __future__ import annotations
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from lakestream.api.errors import StoreUnavailable
 from lakestream.api.units import MIB
 from lakestream.api.users import Operation
-from lakestream.registry import sql as rows
+from lakestream.registry import values
 from lakestream.registry.access import SubjectAccess
-from lakestream.registry.builtin import BuiltinRegistry, Candidate, Level, unknown_reference
-from lakestream.registry.sql import Place, Reference, Source, Stale, Subject, Version
+from lakestream.registry.builtin import BuiltinRegistry, Candidate, unknown_reference
+from lakestream.registry.values import CompatibilityLevel, Subject, SubjectVersion, Version
 from lakestream.runtime.logging import warn_rate_limited
 from lakestream.schemas import definitions
 from lakestream.schemas.errors import IncompatibleSchema, InvalidSchema, RegistryUnavailable
 from lakestream.schemas.limits import MAX_REFERENCES, MAX_SUBJECT_LENGTH
+from lakestream.storage.cluster.catalog_cache import CatalogCache
 from lakestream.web.auth import access_of
+from lakestream.web.responses import HttpError
 
-if TYPE_CHECKING:
-    from lakestream.storage.engine import Engine
-
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
+_Route = Callable[["_Request"], Awaitable[Any]]
 _CONTENT_TYPE = "application/vnd.schemaregistry.v1+json"
 _READ = Operation.DESCRIBE
-_LARGEST = 2**31 - 1
-_PAGE = 1000
+_INT32_MAX = 2**31 - 1
 MAX_LISTING_BYTES = 4 * MIB
-_ENTRY_BYTES = 64  # Besides a subject's name.
+_ENTRY_BYTES = 64  # What an entry of a listing counts as, besides its subject's name.
 
 
-class _HttpError(Exception):
-    """The code is Confluent's: an HTTP status, with two more digits where it has them."""
-
-    def __init__(self, code: int, message: str) -> None:
-        super().__init__(message)
-        self.code = code
-
-
-class _SchemaBody(msgspec.Struct, rename="camel"):
-    schema: str
-    schema_type: str | None = None
-    references: list[Reference] | None = None
+class _RequestBody(values.SchemaBody):
     id: int | None = None
     version: int | None = None
     metadata: Any = None
     rule_set: Any = None
 
 
-def application(engine: Engine) -> web.Application:
-    registry = BuiltinRegistry(engine.metadata)
+def application(registry: BuiltinRegistry, catalog: CatalogCache) -> web.Application:
     subject, schema = "/subjects/{subject:[^/]+}", "/schemas/ids/{id}"
-    version = subject + "/versions/{version}"
-    routes: list[tuple[str, str, Callable[[_Call], Awaitable[Any]]]] = [
+    version, config = subject + "/versions/{version}", "/config/{subject:[^/]+}"
+    routes: list[tuple[str, str, _Route]] = [
         ("GET", "/", _constant({})),
         ("GET", "/contexts", _constant(["."])),
         ("GET", "/mode", _constant({"mode": "READWRITE"})),
         ("GET", "/mode/{subject:[^/]+}", _constant({"mode": "READWRITE"})),
         ("GET", "/schemas/types", _constant(sorted(definitions.FORMATS.values()))),
-        ("GET", schema, _Call.schema),
-        ("GET", schema + "/schema", _Call.schema_text),
-        ("GET", schema + "/subjects", _Call.schema_subjects),
-        ("GET", schema + "/versions", _Call.schema_versions),
-        ("GET", "/subjects", _Call.subjects),
-        ("POST", subject, _Call.look_up),
-        ("DELETE", subject, _Call.delete_subject),
-        ("GET", subject + "/versions", _Call.versions),
-        ("POST", subject + "/versions", _Call.register),
-        ("GET", version, _Call.version),
-        ("DELETE", version, _Call.delete_version),
-        ("GET", version + "/schema", _Call.version_text),
-        ("GET", version + "/referencedby", _Call.referenced_by),
-        ("POST", f"/compatibility{subject}/versions", _Call.check),
-        ("POST", f"/compatibility{version}", _Call.check),
-        *(
-            (method, path, act)
-            for path in ("/config", "/config/{subject:[^/]+}")
-            for method, act in [
-                ("GET", _Call.level),
-                ("PUT", _Call.set_level),
-                ("DELETE", _Call.unset_level),
-            ]
-        ),
-        ("*", "/{rest:.*}", _Call.unknown),
+        ("GET", schema, _Request.schema),
+        ("GET", schema + "/schema", _Request.schema_text),
+        ("GET", schema + "/subjects", _Request.schema_subjects),
+        ("GET", schema + "/versions", _Request.schema_versions),
+        ("GET", "/subjects", _Request.subjects),
+        ("POST", subject, _Request.look_up),
+        ("DELETE", subject, _Request.delete_subject),
+        ("GET", subject + "/versions", _Request.versions),
+        ("POST", subject + "/versions", _Request.register),
+        ("GET", version, _Request.version),
+        ("DELETE", version, _Request.delete_version),
+        ("GET", version + "/schema", _Request.version_text),
+        ("GET", version + "/referencedby", _Request.referenced_by),
+        ("POST", f"/compatibility{subject}/versions", _Request.check),
+        ("POST", f"/compatibility{version}", _Request.check),
+        ("GET", "/config", _Request.level),
+        ("PUT", "/config", _Request.set_level),
+        ("DELETE", "/config", _Request.unset_level),
+        ("GET", config, _Request.level),
+        ("PUT", config, _Request.set_level),
+        ("DELETE", config, _Request.unset_level),
+        ("*", "/{rest:.*}", _Request.unknown),
     ]
 
-    def handler(act: Callable[[_Call], Awaitable[Any]]) -> Any:
+    def handler(act: _Route) -> Handler:
         async def handle(request: web.Request) -> web.Response:
-            return await _answer(lambda: act(_Call(engine, registry, request)))
+            return await _answer(lambda: act(_Request(registry, catalog, request)))
 
         return handle
 
@@ -106,54 +89,60 @@ def application(engine: Engine) -> web.Application:
     return app
 
 
-def _constant(answer: Any) -> Callable[[_Call], Awaitable[Any]]:
+def error_body(error: HttpError) -> object:
+    """Words an error as Confluent's registry does."""
+    return {"error_code": error.code, "message": str(error)}
+
+
+def _constant(answer: Any) -> _Route:
     return lambda _: asyncio.sleep(0, answer)
 
 
 async def _answer(act: Callable[[], Awaitable[Any]]) -> web.Response:
+    """Runs a route and encodes its result or error. It starts over if another writer came first."""
     while True:
         try:
             result = await act()
             body = result if isinstance(result, bytes) else msgspec.json.encode(result)
             return web.Response(body=body, content_type=_CONTENT_TYPE)
-        except Stale:
-            continue  # another writer got there first
-        except _HttpError as error:
-            code, message = error.code, str(error)
-        except InvalidSchema as error:
-            code, message = 42201, f"Invalid schema: {error}"
-        except IncompatibleSchema as error:
-            code, message = 409, str(error)
-        except rows.StillReferenced:
-            code, message = 42206, "Another schema refers to it; delete that one first"
-        except (StoreUnavailable, RegistryUnavailable) as error:
-            warn_rate_limited(log, "registry", "A schema registry request failed: %s", error)
-            code, message = 50301, "The broker cannot use its stores; its log has the cause"
-        return web.json_response(
-            {"error_code": code, "message": message},
-            status=int(str(code)[:3]),
-            content_type=_CONTENT_TYPE,
-        )
+        except values.Stale:
+            continue
+        except HttpError as refused:
+            error = HttpError(refused.code, str(refused))  # Keeping its frames would form a cycle.
+        except InvalidSchema as cause:
+            error = HttpError(42201, f"Invalid schema: {cause}")
+        except IncompatibleSchema as cause:
+            error = HttpError(409, str(cause))
+        except values.StillReferenced:
+            error = HttpError(42206, "Another schema refers to it; delete that one first")
+        except (StoreUnavailable, RegistryUnavailable) as cause:
+            warn_rate_limited(logger, "registry", "A schema registry request failed: %s", cause)
+            error = HttpError(50301, "The broker cannot use its stores; its log has the cause")
+        return web.json_response(error_body(error), status=error.status, content_type=_CONTENT_TYPE)
 
 
-class _Call:
-    def __init__(self, engine: Engine, registry: BuiltinRegistry, request: web.Request) -> None:
-        self._store = engine.metadata
+class _Request:
+    """One request, with a public method for each route."""
+
+    def __init__(
+        self, registry: BuiltinRegistry, catalog: CatalogCache, request: web.Request
+    ) -> None:
         self._registry = registry
         self._request = request
-        self._access = SubjectAccess(access_of(request), engine.catalog.current)
+        self._access = SubjectAccess(access_of(request), catalog.current)
 
     async def schema(self) -> dict[str, Any]:
-        return await self._shown(await self._schema_id())
+        return await self._schema_json(await self._schema_id())
 
     async def schema_text(self) -> bytes:
         return str((await self.schema())["schema"]).encode()
 
     async def schema_subjects(self) -> list[str]:
-        return await self._listing(place.subject async for place in self._places_of_schema())
+        return await self._listing(row.subject async for row in self._versions_of_schema())
 
     async def schema_versions(self) -> list[dict[str, Any]]:
-        found = await self._listing((p.subject, p.version) async for p in self._places_of_schema())
+        rows = self._versions_of_schema()
+        found = await self._listing((row.subject, row.version) async for row in rows)
         return [{"subject": subject, "version": version} for subject, version in found]
 
     async def subjects(self) -> list[str]:
@@ -162,7 +151,7 @@ class _Call:
         def wanted(name: str, deleted: bool) -> bool:
             return name.startswith(prefix) and self._listed(deleted)
 
-        subjects = _subjects_of(self._readable(rows.places))
+        subjects = _subjects_of(self._readable(self._registry.subject_versions()))
         return await self._listing(name async for name, gone in subjects if wanted(name, gone))
 
     async def versions(self) -> list[int]:
@@ -170,16 +159,16 @@ class _Call:
         numbers = [version.number for version in subject.versions if self._listed(version.deleted)]
         if not numbers:
             raise _no_subject(subject.name)
-        return self._part(numbers)
+        return self._page_of(numbers)
 
     async def version(self) -> dict[str, Any]:
         try:
             subject = await self._subject(_READ)
-        except _HttpError:
+        except HttpError:
             if not await self._is_imported():
                 raise
             subject = await self._stored(self._name())
-        return await self._described(subject, self._version(subject, self._flag("deleted")))
+        return await self._version_json(subject, self._version(subject, self._flag("deleted")))
 
     async def version_text(self) -> bytes:
         return str((await self.version())["schema"]).encode()
@@ -187,8 +176,8 @@ class _Call:
     async def referenced_by(self) -> list[int]:
         subject = await self._subject(_READ)
         number = self._version(subject, deleted=True).number
-        places = self._readable(rows.referrers, subject.name, [number])
-        return self._part(sorted({place.schema_id async for place in places if not place.deleted}))
+        rows = self._readable(self._registry.referrers(subject.name, number))
+        return self._page_of(sorted({row.schema_id async for row in rows if not row.deleted}))
 
     async def look_up(self) -> dict[str, Any]:
         subject = await self._subject(_READ)
@@ -197,13 +186,13 @@ class _Call:
             raise _no_subject(subject.name)
         found = (await self._candidate()).among(versions)
         if found is None:
-            raise _HttpError(40403, "Schema not found")
-        return await self._described(subject, found)
+            raise HttpError(40403, "Schema not found")
+        return await self._version_json(subject, found)
 
     async def register(self) -> dict[str, Any]:
         subject = await self._subject(Operation.WRITE)
         version = await self._registry.register(subject, await self._candidate())
-        return await self._described(subject, version)
+        return await self._version_json(subject, version)
 
     async def check(self) -> dict[str, Any]:
         subject, against = await self._subject(_READ), None
@@ -219,11 +208,11 @@ class _Call:
         if not subject.versions:
             raise _no_subject(subject.name)
         if permanent and subject.visible():
-            raise _HttpError(40405, "Delete the subject without permanent=true first")
+            raise HttpError(40405, "Delete the subject without permanent=true first")
         numbers = [version.number for version in subject.visible(permanent)]
         if not numbers:
-            raise _HttpError(40404, "The subject is deleted; set permanent=true to erase it")
-        await self._store.write(rows.delete_versions, subject, numbers, permanent, watermark=False)
+            raise HttpError(40404, "The subject is deleted; set permanent=true to erase it")
+        await self._registry.delete(subject, numbers, permanent)
         return numbers
 
     async def delete_version(self) -> int:
@@ -231,12 +220,10 @@ class _Call:
         latest = self._request.match_info["version"] in ("latest", "-1")
         version = self._version(subject, deleted=permanent or not latest)
         if permanent and not version.deleted:
-            raise _HttpError(40407, "Delete the version without permanent=true first")
+            raise HttpError(40407, "Delete the version without permanent=true first")
         if version.deleted and not permanent:
-            raise _HttpError(40406, "The version is deleted; set permanent=true to erase it")
-        await self._store.write(
-            rows.delete_versions, subject, [version.number], permanent, watermark=False
-        )
+            raise HttpError(40406, "The version is deleted; set permanent=true to erase it")
+        await self._registry.delete(subject, [version.number], permanent)
         return version.number
 
     async def level(self) -> dict[str, str]:
@@ -244,7 +231,7 @@ class _Call:
             return {"compatibilityLevel": await self._registry.default_level(self._scope())}
         subject = await self._subject(_READ)
         if subject.compatibility is None and not self._flag("defaultToGlobal"):
-            raise _HttpError(
+            raise HttpError(
                 40408, f"Subject '{subject.name}' has no compatibility level of its own"
             )
         return {"compatibilityLevel": await self._registry.level(subject)}
@@ -254,9 +241,10 @@ class _Call:
         level = str(body.pop("compatibility", None) or body.get("compatibilityLevel")).upper()
         for name, value in body.items():
             if value and name != "compatibilityLevel":
-                raise _HttpError(42203, f"This registry has no setting {name[:80]}")
-        if level not in Level.__members__:
-            raise _HttpError(42203, f"The compatibility level must be one of {', '.join(Level)}")
+                raise HttpError(42203, f"This registry has no setting {name[:80]}")
+        if level not in CompatibilityLevel.__members__:
+            known = ", ".join(CompatibilityLevel)
+            raise HttpError(42203, f"The compatibility level must be one of {known}")
         await self._put_level(level)
         return {"compatibility": level}
 
@@ -266,27 +254,25 @@ class _Call:
         return before
 
     async def unknown(self) -> None:
-        raise _HttpError(404, f"This registry has no {self._request.method} for that path")
+        raise HttpError(404, f"This registry has no {self._request.method} for that path")
 
     async def _put_level(self, level: str | None) -> None:
         if "subject" in self._request.match_info:
-            await self._store.write(
-                rows.set_level, await self._subject(Operation.ALTER), level, watermark=False
-            )
+            await self._registry.set_level(await self._subject(Operation.ALTER), level)
         elif self._access.may_alter_defaults():
-            await self._store.write(rows.set_default_level, self._scope(), level, watermark=False)
+            await self._registry.set_default_level(self._scope(), level)
         else:
-            raise _HttpError(40301, "Setting the namespace's default needs Alter on the topic *")
+            raise HttpError(40301, "Setting the namespace's default needs Alter on the topic *")
 
     def _scope(self) -> str:
         access = self._access.access
-        return access.namespace if access.user else rows.CLUSTER_WIDE
+        return access.namespace if access.user else values.CLUSTER_WIDE
 
     def _name(self) -> str:
         return _checked_name(self._request.match_info["subject"])
 
     async def _stored(self, name: str) -> Subject:
-        stored = await self._store.read(rows.subject, name)
+        stored = await self._registry.subject(name)
         return stored or Subject(name, self._access.owner_of_new(name))
 
     async def _subject(self, operation: Operation) -> Subject:
@@ -295,17 +281,17 @@ class _Call:
             return subject
         if operation is _READ:
             raise _no_subject(subject.name)
-        raise _HttpError(40301, f"The user may not {operation} subject '{subject.name}'")
+        raise HttpError(40301, f"The user may not {operation} subject '{subject.name}'")
 
     async def _is_imported(self) -> bool:
-        """Whoever may read a schema may read the versions that it refers to."""
+        """Says whether a schema that the client may read refers, at any depth, to this version."""
         number = _number(self._request.match_info["version"])
         waiting = [(self._name(), number)] if number else []
         for name, version in waiting:
-            async for place in self._paged(rows.referrers, name, [version]):
-                if self._access.allows(_READ, place.subject, place.namespace):
+            async for row in self._registry.referrers(name, version):
+                if self._access.allows(_READ, row.subject, row.namespace):
                     return True
-                above = place.subject, place.version
+                above = row.subject, row.version
                 if len(waiting) < MAX_REFERENCES and above not in waiting:
                     waiting.append(above)
         return False
@@ -314,45 +300,31 @@ class _Call:
         asked, versions = self._request.match_info["version"], subject.visible(deleted)
         latest = asked in ("latest", "-1")
         if not latest and not _number(asked):
-            raise _HttpError(42202, f"A version is `latest` or a number from 1 to {_LARGEST}")
+            raise HttpError(42202, f"A version is `latest` or a number from 1 to {_INT32_MAX}")
         if not versions:
             raise _no_subject(subject.name)
         found = versions if latest else [v for v in versions if v.number == int(asked)]
         if not found:
-            raise _HttpError(40402, f"Version {asked} not found")
+            raise HttpError(40402, f"Version {asked} not found")
         return found[-1]
 
     async def _schema_id(self) -> int:
-        """Of the path, if the caller may read that schema."""
+        """Returns the path's schema id, if the client may read that schema."""
         schema_id = _number(self._request.match_info["id"])
-        if await anext(self._readable(rows.places, [schema_id]), None) is None:
-            raise _HttpError(40403, f"Schema {schema_id} not found")
+        if not await anext(self._readable(self._registry.subject_versions([schema_id])), None):
+            raise HttpError(40403, f"Schema {schema_id} not found")
         return schema_id
 
-    async def _places_of_schema(self) -> AsyncIterator[Place]:
-        async for place in self._readable(rows.places, [await self._schema_id()]):
-            if self._flag("deleted") or not place.deleted:
-                yield place
+    async def _versions_of_schema(self) -> AsyncIterator[SubjectVersion]:
+        async for row in self._readable(self._registry.subject_versions([await self._schema_id()])):
+            if self._flag("deleted") or not row.deleted:
+                yield row
 
-    def _readable(self, find: Callable[..., list[Place]], *where: object) -> AsyncIterator[Place]:
-        allows = self._access.allows
-        return (p async for p in self._paged(find, *where) if allows(_READ, p.subject, p.namespace))
-
-    async def _paged(
-        self, find: Callable[..., list[Place]], *where: object
-    ) -> AsyncIterator[Place]:
-        """By subject and version. Tenants decide how many there are."""
-        after = None
-        while True:
-            page = await self._store.read(find, *where, after=after, limit=_PAGE)
-            for place in page:
-                yield place
-            if len(page) < _PAGE:
-                return
-            after = page[-1]
+    def _readable(self, rows: AsyncIterator[SubjectVersion]) -> AsyncIterator[SubjectVersion]:
+        return (row async for row in rows if self._access.allows(_READ, row.subject, row.namespace))
 
     async def _listing(self, entries: AsyncIterator[_T]) -> list[_T]:
-        """The part that `offset` and `limit` ask for. Equal neighbours count once."""
+        """Returns the part that `offset` and `limit` ask for. Equal neighbours count once."""
         offset, limit = self._range()
         kept: list[_T] = []
         skipped, size, last = 0, 0, None
@@ -366,18 +338,18 @@ class _Call:
             kept.append(entry)
             size += _ENTRY_BYTES + len(str(entry))
             if size > MAX_LISTING_BYTES:
-                raise _HttpError(422, "The listing is too long: page it with `offset` and `limit`")
+                raise HttpError(422, "The listing is too long: page it with `offset` and `limit`")
             if len(kept) == limit:
                 break
         return kept
 
     async def _candidate(self) -> Candidate:
-        body = await self._body(_SchemaBody, 42201)
+        body = await self._body(_RequestBody, 42201)
         chosen = {"id": (body.id or 0) > 0, "version": (body.version or 0) > 0}
         for name, given in {**chosen, "metadata": body.metadata, "ruleSet": body.rule_set}.items():
             if given:
                 raise InvalidSchema(f"this registry does not take `{name}`")
-        source = Source(body.schema_type or "AVRO", body.schema, tuple(body.references or ()))
+        source = body.source()
         if source.format not in definitions.FORMATS.values():
             raise InvalidSchema("schemaType must be AVRO, JSON or PROTOBUF")
         definitions.check_size(source.text, len(source.references))
@@ -388,14 +360,12 @@ class _Call:
                 raise unknown_reference(reference)
         return await self._registry.candidate(source, self._flag("normalize"))
 
-    async def _described(self, subject: Subject, version: Version) -> dict[str, Any]:
-        place = {"subject": subject.name, "version": version.number, "id": version.schema_id}
-        return place | await self._shown(version.schema_id)
+    async def _version_json(self, subject: Subject, version: Version) -> dict[str, Any]:
+        names = {"subject": subject.name, "version": version.number, "id": version.schema_id}
+        return names | await self._schema_json(version.schema_id)
 
-    async def _shown(self, schema_id: int) -> dict[str, Any]:
-        source = await self._store.read(rows.source, schema_id)
-        if source is None:
-            raise Stale
+    async def _schema_json(self, schema_id: int) -> dict[str, Any]:
+        source = await self._registry.source(schema_id)
         shown: dict[str, Any] = {"schemaType": source.format, "schema": source.text}
         if source.format == "PROTOBUF" and self._request.query.get("format") == "serialized":
             shown["schema"] = await self._registry.serialized(schema_id)
@@ -406,49 +376,49 @@ class _Call:
             data = (await self._request.read()).removeprefix(b"\xef\xbb\xbf")
             return msgspec.json.decode(data, type=kind)
         except (ValueError, RecursionError) as error:
-            raise _HttpError(code, f"The request body is not valid: {error}") from None
+            raise HttpError(code, f"The request body is not valid: {error}") from None
 
     def _flag(self, name: str) -> bool:
         return self._request.query.get(name, "").lower() == "true"
 
     def _listed(self, deleted: bool) -> bool:
-        if self._flag("deletedOnly") or self._flag("deleted_only"):  # as Python's client has it
+        if self._flag("deletedOnly") or self._flag("deleted_only"):  # The Python client's spelling.
             return deleted
         return not deleted or self._flag("deleted")
 
-    def _part(self, numbers: list[int]) -> list[int]:
+    def _page_of(self, numbers: list[int]) -> list[int]:
         offset, limit = self._range()
         return numbers[offset:][: limit or None]
 
     def _range(self) -> tuple[int, int]:
-        """The offset, and the limit or 0."""
+        """Returns the query's offset, and its limit or 0."""
         query = self._request.query
         return _number(query.get("offset", "")), _number(query.get("limit", ""))
 
 
-async def _subjects_of(places: AsyncIterator[Place]) -> AsyncIterator[tuple[str, bool]]:
-    """Each subject's name, and whether all its versions are deleted."""
+async def _subjects_of(rows: AsyncIterator[SubjectVersion]) -> AsyncIterator[tuple[str, bool]]:
+    """Yields each subject's name, and whether all its versions are deleted."""
     name, deleted = "", True
-    async for place in places:
-        if name and name != place.subject:
+    async for row in rows:
+        if name and name != row.subject:
             yield name, deleted
             deleted = True
-        name, deleted = place.subject, deleted and place.deleted
+        name, deleted = row.subject, deleted and row.deleted
     if name:
         yield name, deleted
 
 
 def _number(text: str) -> int:
-    """0 for all that is not a positive 32-bit number."""
-    valid = text.isascii() and text.isdigit() and len(text) <= 10 and int(text) <= _LARGEST
+    """Reads a positive 32-bit number, and gives 0 for anything else."""
+    valid = text.isascii() and text.isdigit() and len(text) <= 10 and int(text) <= _INT32_MAX
     return int(text) if valid else 0
 
 
 def _checked_name(name: str) -> str:
     if not 0 < len(name) <= MAX_SUBJECT_LENGTH or not name.isprintable():
-        raise _HttpError(42208, f"A name has 1 to {MAX_SUBJECT_LENGTH} printable characters")
+        raise HttpError(42208, f"A name has 1 to {MAX_SUBJECT_LENGTH} printable characters")
     return name
 
 
-def _no_subject(name: str) -> _HttpError:
-    return _HttpError(40401, f"Subject '{name}' not found")
+def _no_subject(name: str) -> HttpError:
+    return HttpError(40401, f"Subject '{name}' not found")

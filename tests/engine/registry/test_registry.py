@@ -7,47 +7,27 @@ import json
 
 import aiohttp
 import pytest
-from confluent_kafka.schema_registry import Schema, SchemaReference, SchemaRegistryClient
+from confluent_kafka.schema_registry import Schema, SchemaReference
 from confluent_kafka.schema_registry.avro import AvroDeserializer, AvroSerializer
 from confluent_kafka.schema_registry.error import SchemaRegistryError
 from confluent_kafka.schema_registry.json_schema import JSONDeserializer, JSONSerializer
 from confluent_kafka.schema_registry.protobuf import ProtobufDeserializer, ProtobufSerializer
-from confluent_kafka.serialization import MessageField, SerializationContext
 from google.protobuf import message_factory
 
 from lakestream.api.streams import SchemaType, StreamSchema
 from lakestream.registry import sql as rows
 from lakestream.registry.connect import open_registry
-from lakestream.schemas.decoder import StreamDecoder
 from lakestream.schemas.definitions import Definition
 from lakestream.schemas.protobuf.schema import ProtobufSchema
 from lakestream.schemas.source import register_definition
-from tests.support.decoding import accounted, column, message_class, outcomes, record
-from tests.support.registry import serving_registry
-
-VALUE = SerializationContext("orders", MessageField.VALUE)
+from tests.support.decoding import message_class, record
+from tests.support.registry import VALUE, as_client, serving_registry, table_rows
 
 
 @pytest.fixture
 async def url(embedded_engine):
     async with serving_registry(embedded_engine) as url:
         yield url
-
-
-async def as_client(url, act):
-    """The client blocks, and the registry runs on this loop."""
-
-    def run():
-        with SchemaRegistryClient({"url": url, "max.retries": 0}) as client:
-            return act(client)
-
-    return await asyncio.to_thread(run)
-
-
-async def table_rows(engine, values):
-    async with open_registry(engine.metadata) as registry:
-        decoder = StreamDecoder(registry, topic="orders", namespace="shop", schema=StreamSchema())
-        return outcomes(accounted(await decoder.values(column(values)), len(values)))
 
 
 def avro_schema(*references, **fields):

@@ -1,4 +1,4 @@
-"""The HTTP port's gate and limits, in front of applications that only say who called."""
+"""The HTTP port's logins and limits, in front of applications that only say who called."""
 
 import asyncio
 import base64
@@ -14,22 +14,21 @@ import pytest
 from aiohttp import web
 from prometheus_client import REGISTRY
 
-from lakestream.api.errors import StoreUnavailable
 from lakestream.auth import login_backoff
 from lakestream.auth.authenticator import Authenticator
-from lakestream.kafka import login
 from lakestream.net import probes
-from lakestream.net.http import Capacity
+from lakestream.net.http import PortLimits
 from lakestream.net.tls import Tls
-from lakestream.web import registry
-from lakestream.web import server as listener
-from lakestream.web.auth import access_of
-from tests.support.registry import serving_registry
+from lakestream.roles.http import mounts_of
+from lakestream.roles.settings import BrokerSettings
+from lakestream.web import server
+from lakestream.web.auth import UserLogin, access_of
 from tests.support.security import password_of, user
 from tests.support.waiting import eventually
 
 TOKEN = "the-admin-token"
 NAME = "shop.checkout"
+NEEDS_USER = "This needs a valid user name and password"
 
 
 def basic(name=NAME, password=None):
@@ -94,19 +93,14 @@ class Port:
 
 @contextlib.asynccontextmanager
 async def serving(engine, required=True, token=TOKEN, tls=None, handler=whoami):
-    applications = {name: web.Application() for name in ("admin", "registry", "iceberg")}
-    for application in applications.values():
-        application.router.add_route("*", "/me", handler)
-        application.router.add_get("/large", large)
+    authenticator = Authenticator(engine.catalog, required=required, secret=token)
+    mounts = mounts_of(engine, BrokerSettings(admin_token=token), authenticator, None)
+    mounts = [mount._replace(app=web.Application()) for mount in mounts]
+    for mount in mounts:
+        mount.app.router.add_route("*", "/me", handler)
+        mount.app.router.add_get("/large", large)
     async with (
-        listener.listening(
-            host="127.0.0.1",
-            port=0,
-            tls=tls,
-            admin_token=token,
-            authenticator=Authenticator(engine.catalog, required=required, secret=token),
-            **applications,
-        ) as port,
+        server.listening(mounts, "127.0.0.1", 0, tls) as port,
         aiohttp.ClientSession(f"http://127.0.0.1:{port}") as session,
     ):
         yield Port(session, port)
@@ -132,7 +126,7 @@ async def stack():
 
 @pytest.fixture
 async def small_port(engine, monkeypatch):
-    monkeypatch.setattr(listener, "CAPACITY", Capacity(connections=16, strangers=12, memory=2**20))
+    monkeypatch.setattr(server, "LIMITS", PortLimits(16, prelogin_connections=12, memory=2**20))
     async with serving(engine) as port:
         yield port
 
@@ -157,7 +151,7 @@ async def test_without_a_token_v1_is_shut(engine, token):
             assert await port.status("/v1/me", attempt) == 401
 
 
-async def test_without_authentication_callers_are_of_the_clusters_namespace(engine):
+async def test_without_authentication_clients_are_of_the_clusters_namespace(engine):
     async with serving(engine, required=False) as port:
         assert await port.ask("/registry/me") == (200, ["default", 0])
         _, granted = await port.grant(client_id=NAME, client_secret="anything")
@@ -189,7 +183,7 @@ async def test_a_token_works_on_any_broker_until_it_expires(engine, port, monkey
         assert await other.status("/iceberg/me", f"Bearer {name}.9{expiry}.{signature}") == 401
         assert await foreign.status("/iceberg/me", f"Bearer {token}") == 401
     assert 0 < int(expiry) - time.time() <= granted["expires_in"]
-    monkeypatch.setattr(login, "TOKEN_SECONDS", -1)
+    monkeypatch.setattr("lakestream.auth.authenticator.TOKEN_SECONDS", -1)
     _, granted = await port.grant(basic())
     assert await port.status("/iceberg/me", f"Bearer {granted['access_token']}") == 401
 
@@ -216,7 +210,7 @@ async def test_repeated_failures_are_throttled(port, monkeypatch, path, wrong, r
 
 
 async def test_a_body_past_the_limit_is_refused_however_it_is_sent(port):
-    limit = listener.MAX_BODY_BYTES
+    limit = server.MAX_BODY_BYTES
 
     async def chunks():
         for _ in range(limit // 2**16 + 1):
@@ -232,20 +226,20 @@ async def test_a_body_past_the_limit_is_refused_however_it_is_sent(port):
     assert (status, str(limit) in body["message"]) == (413, True)
     assert await port.status("/registry/me", data=b"x", compress="gzip", **post) == 415
     assert await announce("/registry/me", basic(), limit + 1) == 413
-    assert await announce("/v1/me", f"Bearer {TOKEN}", listener.MAX_ADMIN_BODY_BYTES + 1) == 413
+    assert await announce("/v1/me", f"Bearer {TOKEN}", server.MAX_ADMIN_BODY_BYTES + 1) == 413
     assert await announce("/iceberg/v1/oauth/tokens", "", 2**20) == 413
     assert await announce("/registry/me", "", 2**40) == 401
 
 
 async def test_a_body_that_never_comes_is_given_up_on(port, monkeypatch):
-    monkeypatch.setattr(listener, "BODY_SECONDS", 0.01)
+    monkeypatch.setattr(server, "BODY_SECONDS", 0.01)
     head = f"Host: x\r\nAuthorization: {basic()}\r\nContent-Length: 100000"
     assert await port.raw(f"POST /registry/me HTTP/1.1\r\n{head}\r\n\r\n") == 408
 
 
 @pytest.mark.parametrize(("ending", "status"), [("abandoned", "400"), ("complete", "200")])
 async def test_a_body_is_freed_without_waiting_for_the_cycle_collector(port, ending, status):
-    size = listener.MAX_BODY_BYTES
+    size = server.MAX_BODY_BYTES
     head = f"Host: x\r\nAuthorization: {basic()}\r\nContent-Length: {size}"
     request = f"POST /registry/me HTTP/1.1\r\n{head}\r\n\r\n".encode()
     request += bytes(size - (ending == "abandoned"))
@@ -268,11 +262,11 @@ async def test_a_body_is_freed_without_waiting_for_the_cycle_collector(port, end
     assert sum(trace.size for trace in snapshot.traces) < 2 * size
 
 
-async def test_at_the_connection_limit_strangers_make_room_before_users(small_port, stack):
+async def test_at_the_connection_limit_those_not_logged_in_go_before_users(small_port, stack):
     reader, writer = await small_port.connect(stack, head())
     await reader.readuntil(b"]")
-    strangers = [(await small_port.connect(stack))[0] for _ in range(32)]
-    assert all([await closed(each) for each in strangers[:20]])
+    silent = [(await small_port.connect(stack))[0] for _ in range(32)]
+    assert all([await closed(each) for each in silent[:20]])
     writer.write(head().encode())
     assert b"200 OK" in await reader.readuntil(b"]")
 
@@ -289,7 +283,7 @@ async def test_a_user_with_every_connection_does_not_keep_the_operator_out(small
 async def test_a_connection_counts_before_its_tls_handshake(
     engine, authority, tmp_path, monkeypatch, stack
 ):
-    monkeypatch.setattr(listener, "CAPACITY", Capacity(connections=16, strangers=4, memory=2**20))
+    monkeypatch.setattr(server, "LIMITS", PortLimits(16, prelogin_connections=4, memory=2**20))
     monkeypatch.setattr("lakestream.net.http.HANDSHAKE_SECONDS", 600)
     async with serving(engine, tls=Tls(authority.issue_into(tmp_path))) as port:
         stalled = [(await port.connect(stack, "\x16\x03\x01"))[0] for _ in range(8)]
@@ -300,17 +294,17 @@ async def test_a_connection_counts_before_its_tls_handshake(
             assert await response.read() == bytes(2**23)
 
 
-async def test_probes_get_through_while_strangers_fill_the_metrics_port(monkeypatch, stack):
-    monkeypatch.setattr(probes, "CAPACITY", Capacity(connections=8, strangers=8, memory=2**20))
+async def test_probes_get_through_while_others_fill_the_metrics_port(monkeypatch, stack):
+    monkeypatch.setattr(probes, "LIMITS", PortLimits(8, prelogin_connections=8, memory=2**20))
     async with probes.probes("127.0.0.1", 0, lambda: None) as number:
         port = Port(None, number)
-        strangers = [(await port.connect(stack, "GET /metrics"))[0] for _ in range(24)]
-        assert all([await closed(each) for each in strangers[:16]])
+        silent = [(await port.connect(stack, "GET /metrics"))[0] for _ in range(24)]
+        assert all([await closed(each) for each in silent[:16]])
         assert await port.raw("GET /readyz HTTP/1.1\r\nHost: x\r\n\r\n") == 200
 
 
 async def test_slow_uploads_hold_up_no_other(port, stack):
-    for _ in range(4 * listener.TURNS):
+    for _ in range(4 * server.MAX_HANDLERS):
         await port.connect(stack, head(method="POST", length=2**20) + "x" * 2**16)
     assert await port.ask("/registry/me", basic(), "POST", data=bytes(2**20)) == (
         200,
@@ -318,7 +312,7 @@ async def test_slow_uploads_hold_up_no_other(port, stack):
     )
 
 
-async def test_handlers_take_turns_and_no_namespace_gets_them_all(engine, stack):
+async def test_handlers_wait_for_slots_and_no_namespace_gets_them_all(engine, stack):
     await engine.catalog.edit(lambda draft: draft.put_user(user("bank.teller")))
     entered, released = [], asyncio.Event()
 
@@ -331,21 +325,53 @@ async def test_handlers_take_turns_and_no_namespace_gets_them_all(engine, stack)
     async with serving(engine, handler=slow_for_the_shop) as port:
         left = answered(400)
         clients = [await port.connect(stack, head()) for _ in range(8)]
-        await eventually(lambda: len(entered) == listener.TURNS_OF_NAMESPACE)
+        await eventually(lambda: len(entered) == server.MAX_NAMESPACE_HANDLERS)
         assert await port.status("/registry/me", basic("bank.teller")) == 200
         for _, writer in clients:
             writer.close()
         # Those that waited are let go, and those that had begun are not cut short.
-        await eventually(lambda: answered(400) - left == 8 - listener.TURNS_OF_NAMESPACE)
+        await eventually(lambda: answered(400) - left == 8 - server.MAX_NAMESPACE_HANDLERS)
         done = answered(200)
         released.set()
-        await eventually(lambda: answered(200) - done == listener.TURNS_OF_NAMESPACE)
+        await eventually(lambda: answered(200) - done == server.MAX_NAMESPACE_HANDLERS)
+
+
+@pytest.mark.parametrize(
+    ("prefix", "scheme", "body"),
+    [
+        ("/v1", "Bearer", {"message": "This needs the admin token"}),
+        ("/registry", "Basic", {"error_code": 401, "message": NEEDS_USER}),
+        (
+            "/iceberg",
+            "Basic",
+            {"error": {"message": NEEDS_USER, "type": "NotAuthorizedException", "code": 401}},
+        ),
+    ],
+)
+async def test_each_api_words_a_refusal_for_its_own_clients(port, prefix, scheme, body):
+    async with port.session.get(f"{prefix}/me") as response:
+        assert await response.json() == body
+        assert response.headers["WWW-Authenticate"] == f'{scheme} realm="lakestream"'
+
+
+async def test_another_api_is_one_more_mount(engine):
+    app = web.Application()
+    app.router.add_get("/me", whoami)
+    users = UserLogin(Authenticator(engine.catalog, required=True, secret=TOKEN))
+    mount = server.Mount("/console", app, users, lambda error: [error.status])
+    async with (
+        server.listening([mount], "127.0.0.1", 0, None) as number,
+        aiohttp.ClientSession(f"http://127.0.0.1:{number}") as session,
+    ):
+        port = Port(session, number)
+        assert await port.ask("/console/me", basic()) == (200, ["shop", 0])
+        assert await port.ask("/console/me") == (401, [401])
 
 
 async def test_a_head_past_the_limit_is_refused(port):
     headers = {f"X-{n}": "x" * 8000 for n in range(5)}
     status, body = await port.ask("/registry/me", basic(), headers=headers)
-    assert (status, str(listener.MAX_HEAD_BYTES) in body["message"]) == (431, True)
+    assert (status, str(server.MAX_HEAD_BYTES) in body["message"]) == (431, True)
 
 
 HOARDS = {
@@ -359,7 +385,7 @@ HOARDS = {
 
 @pytest.mark.parametrize("hoard", HOARDS)
 async def test_connections_share_one_budget_and_hoarders_go(small_port, stack, monkeypatch, hoard):
-    monkeypatch.setattr(listener, "BODY_SECONDS", 600)
+    monkeypatch.setattr(server, "BODY_SECONDS", 600)
     endings = []
     for _ in range(8):
         reader, _ = await small_port.connect(stack, HOARDS[hoard])
@@ -371,7 +397,7 @@ async def test_connections_share_one_budget_and_hoarders_go(small_port, stack, m
 
 
 async def test_ordinary_requests_leave_nothing_charged(engine, monkeypatch, stack):
-    monkeypatch.setattr(listener, "CAPACITY", Capacity(connections=16, strangers=16, memory=2**16))
+    monkeypatch.setattr(server, "LIMITS", PortLimits(16, prelogin_connections=16, memory=2**16))
     async with serving(engine) as port:
         clients = [await port.connect(stack) for _ in range(3)]
         for authorization, (reader, writer) in itertools.product((basic(), "none") * 25, clients):
@@ -387,28 +413,3 @@ async def test_a_malformed_header_is_not_quoted_in_the_log(port, caplog):
     assert await port.raw(request) == 400
     assert "malformed HTTP request" in caplog.text
     assert TOKEN not in caplog.text
-
-
-async def test_the_registry_does_not_show_a_tenant_what_a_store_said():
-    async def outage():
-        raise StoreUnavailable("no route to db.internal")
-
-    response = await registry._answer(outage)
-    assert (response.status, "db.internal" in response.text) == (503, False)
-
-
-async def test_a_registry_listing_is_read_in_pages_and_has_a_cap(engine, monkeypatch):
-    monkeypatch.setattr(registry, "_PAGE", 2)
-    monkeypatch.setattr(registry, "MAX_LISTING_BYTES", 200)
-    async with serving_registry(engine) as url, aiohttp.ClientSession() as session:
-
-        async def ask(path, **body):
-            async with session.request("POST" if body else "GET", url + path, json=body) as answer:
-                return await answer.json(content_type=None)
-
-        for subject, schema in itertools.product("abcd", ('"int"', '"long"', '"double"')):
-            await ask(f"/subjects/{subject}/versions", schema=schema)
-        for listing in ("/subjects", "/schemas/ids/2/subjects"):
-            assert "page it with" in (await ask(listing))["message"]
-            assert await ask(f"{listing}?limit=3") == ["a", "b", "c"]
-            assert await ask(f"{listing}?offset=1") == ["b", "c", "d"]

@@ -1,0 +1,90 @@
+"""The values of a schema registry, in Confluent's words: subjects, versions and references."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+import msgspec
+
+CLUSTER_WIDE = ""  # In place of a namespace, for the default level that all namespaces share.
+
+
+class CompatibilityLevel(StrEnum):
+    """Which earlier versions a new one is checked against, and in which direction."""
+
+    NONE = "NONE"
+    BACKWARD = "BACKWARD"
+    BACKWARD_TRANSITIVE = "BACKWARD_TRANSITIVE"
+    FORWARD = "FORWARD"
+    FORWARD_TRANSITIVE = "FORWARD_TRANSITIVE"
+    FULL = "FULL"
+    FULL_TRANSITIVE = "FULL_TRANSITIVE"
+
+
+class Reference(msgspec.Struct, frozen=True):
+    """An import: the name that a schema uses for a version of another subject."""
+
+    name: str
+    subject: str
+    version: int
+
+
+@dataclass(frozen=True)
+class Source:
+    """A schema's text as it was registered, with its references not yet resolved."""
+
+    format: str
+    text: str
+    references: tuple[Reference, ...] = ()
+
+
+class SchemaBody(msgspec.Struct, rename="camel"):
+    """A schema as Confluent's API sends it."""
+
+    schema: str
+    schema_type: str | None = None
+    references: list[Reference] | None = None
+
+    def source(self) -> Source:
+        return Source(self.schema_type or "AVRO", self.schema, tuple(self.references or ()))
+
+
+class Version(NamedTuple):
+    """One version of a `Subject`. `deleted` means soft-deleted."""
+
+    number: int
+    schema_id: int
+    deleted: bool
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A subject and all its versions, as they were when it was read."""
+
+    name: str
+    # None if it was created before its topic and without a login. The topic's then counts.
+    namespace: str | None
+    compatibility: str | None = None
+    versions: tuple[Version, ...] = ()  # Oldest first.
+
+    def visible(self, deleted: bool = False) -> list[Version]:
+        return [version for version in self.versions if deleted or not version.deleted]
+
+
+class SubjectVersion(NamedTuple):
+    """A row of a listing: one version, with its subject's name and namespace."""
+
+    subject: str
+    namespace: str | None
+    version: int
+    schema_id: int
+    deleted: bool
+
+
+class Stale(Exception):
+    """The subject, or a version that is referred to, changed after it was read."""
+
+
+class StillReferenced(Exception):
+    """Another schema refers to a version that was to be deleted."""
