@@ -10,7 +10,7 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 from yarl import URL
 
-_OF_ONE_HOP = {"connection", "transfer-encoding", "keep-alive"}
+_HOP_BY_HOP = {"connection", "transfer-encoding", "keep-alive"}
 
 
 @dataclass
@@ -67,5 +67,5 @@ class Gateway:
         url = URL(self.target + call.path, encoded=True)
         sent = self._session.request(call.method, url, headers=call.headers, data=call.body or None)
         async with sent as reply:
-            kept = {n: v for n, v in reply.headers.items() if n.lower() not in _OF_ONE_HOP}
+            kept = {n: v for n, v in reply.headers.items() if n.lower() not in _HOP_BY_HOP}
             return web.Response(status=reply.status, headers=kept, body=await reply.read())

@@ -1,4 +1,4 @@
-"""Object stores: a folder, S3 and its kin."""
+"""Opens the object store that a URL names: a local folder, or an S3, Google or Azure bucket."""
 
 import re
 from pathlib import Path
@@ -23,7 +23,7 @@ def open_object_store(url: str) -> ObjectStore:
         raise InvalidArgument("the storage URL's bucket may hold letters, digits, '.', '_' and '-'")
     if prefix := parts.path.strip("/"):
         checked_key(prefix)
-    from lakestream.objects.bucket import BucketStore
+    from lakestream.objects.bucket import BucketStore  # A folder's process needs no obstore.
 
     return BucketStore(url)
 

@@ -1,4 +1,4 @@
-"""The AWS_* variables. The S3 client puts them into URLs and headers, and panics on a bad one."""
+"""Checks the AWS_* variables, since the S3 client panics on one unfit for a URL or header."""
 
 import os
 import re
@@ -23,12 +23,15 @@ _FORMS = {
 
 
 def s3_endpoint() -> str:
-    """Empty for Amazon's own."""
+    """The configured S3 endpoint, or an empty string for Amazon's own."""
     return os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL") or ""
 
 
 def clean_variables() -> None:
-    """A Secret made from a file ends in a newline. It goes in place, for the sinks' clients too."""
+    """Checks the variables, and strips them in place so that the sinks' clients benefit too.
+
+    A Secret that was made from a file ends in a newline.
+    """
     for name, (pattern, form) in _FORMS.items():
         if name in os.environ:
             value = os.environ[name] = os.environ[name].strip()

@@ -1,4 +1,4 @@
-"""Objects in S3, Google Cloud Storage or Azure Blob Storage."""
+"""Stores objects in S3, Google Cloud Storage or Azure Blob Storage, through obstore."""
 
 import contextlib
 import logging
@@ -18,10 +18,10 @@ from lakestream.api.errors import InvalidArgument, MissingObject, StoreUnavailab
 from lakestream.api.values import Bytes
 from lakestream.objects import aws
 from lakestream.objects.metrics import measured
-from lakestream.objects.store import Listed, Versioned, checked_key
-from lakestream.objects.uploads import NOT_IMPLEMENTED, Client, Uploads, version_of
+from lakestream.objects.store import ObjectInfo, Versioned, checked_key
+from lakestream.objects.uploads import NOT_IMPLEMENTED, Client, Uploader, version_of
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 # Short, since the engine's own loops try again and know their deadlines.
 _RETRIES: Any = {
@@ -33,11 +33,13 @@ _RETRIES: Any = {
         "base": 2,
     },
 }
-# A gateway's 404 has neither. Azure answers for each key of a batch of deletions with no body.
+# The store's own 404, as against a gateway's. In a bulk delete, Azure sends it with no body.
 _NO_SUCH_KEY = re.compile(r"<Code>(NoSuchKey|BlobNotFound)</Code>|Bulk delete .* \(code: 404\)")
 
 
 class BucketStore:
+    """An `ObjectStore` under a prefix of a bucket."""
+
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
         self._conditional = True
@@ -45,21 +47,21 @@ class BucketStore:
             self._store = _connect(self.url)
         except (BaseError, ValueError) as error:
             raise InvalidArgument(f"cannot use {url}: {_cause(error)}") from None
-        self._uploads = Uploads(self._store)
+        self._uploader = Uploader(self._store)
 
     async def put(self, key: str, data: Bytes) -> None:
         with self._call("put", key):
-            await self._uploads.send(key, data)
+            await self._uploader.send(key, data)
 
     async def put_file(self, key: str, file: IO[bytes]) -> None:
         with self._call("put", key):
-            await self._uploads.send(key, file)
+            await self._uploader.send(key, file)
 
     async def replace(self, key: str, data: bytes, seen: Versioned | None) -> bool:
         if self._conditional and (seen is None or seen.version):
             with self._call("put", key):
                 try:
-                    await self._uploads.send(key, data, seen.version if seen else "create")
+                    await self._uploader.send(key, data, seen.version if seen else "create")
                     return True
                 except (AlreadyExistsError, PreconditionError) as error:
                     # Some stores match no ETag at all, not even the one that they gave.
@@ -70,7 +72,7 @@ class BucketStore:
                         raise
         await self.put(key, data)
         if self._conditional:
-            log.warning("%s refuses conditional writes, so %s is overwritten", self.url, key)
+            logger.warning("%s refuses conditional writes, so %s is overwritten", self.url, key)
         self._conditional = False
         return True
 
@@ -103,14 +105,14 @@ class BucketStore:
             # The answer to a HEAD has no body that would say whose 404 it is.
             return (await obstore.get_async(self._store, key)).meta["size"]
 
-    async def list(self, folder: str) -> AsyncIterator[Sequence[Listed]]:
+    async def list(self, folder: str) -> AsyncIterator[Sequence[ObjectInfo]]:
         pages = obstore.list(self._store, folder, chunk_size=1000)
         while True:
             with self._call("list", folder):
                 page = await anext(pages, None)
             if page is None:
                 return
-            yield [Listed(item["path"], item["size"]) for item in page]
+            yield [ObjectInfo(item["path"], item["size"]) for item in page]
 
     async def delete(self, keys: Sequence[str]) -> None:
         if not keys:
@@ -119,7 +121,7 @@ class BucketStore:
             with self._call("delete", keys[0]):
                 await obstore.delete_async(self._store, [checked_key(key) for key in keys])
         except MissingObject:
-            # Unlike S3, the other two report a key that is gone, and the call stops there.
+            # Unlike S3, Google and Azure report a key that is gone, and the call stops there.
             if len(keys) > 1:
                 for key in keys:
                     await self.delete([key])
@@ -175,7 +177,7 @@ def _connect(url: str) -> Client:
 
 
 def _aws_credential_chain(config: dict[str, Any]) -> Any:
-    import boto3
+    import boto3  # Large, and needed only where the environment holds no access key.
     from obstore.auth.boto3 import Boto3CredentialProvider
 
     session = boto3.Session()
@@ -188,7 +190,7 @@ def _aws_credential_chain(config: dict[str, Any]) -> Any:
 
 
 def _cause(error: Exception) -> str:
-    """The service's own code and message, without the request that some of them echo."""
+    """Extracts the service's error code and message, without the request that some echo."""
     text = str(error)
     if code := re.search(r"<Code>(.*?)</Code>(?:\s*<Message>(.*?)</Message>)?", text):
         return f"{code[1]}: {code[2]}" if code[2] else code[1]

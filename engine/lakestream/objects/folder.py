@@ -1,15 +1,15 @@
-"""Objects as files. A file is synced, renamed into place, and its folder synced."""
+"""Stores objects as files. Each is synced and renamed into place, then its folder is synced."""
 
 import asyncio
 import contextlib
 import errno
 import fcntl
-import functools
 import itertools
 import os
 import shutil
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import IO, TypeVar
 
@@ -17,27 +17,26 @@ from lakestream.api.errors import MissingObject, StoreUnavailable
 from lakestream.api.values import Bytes
 from lakestream.objects.metrics import measured
 from lakestream.objects.space import Reserve
-from lakestream.objects.store import Listed, Versioned, checked_key
+from lakestream.objects.store import ObjectInfo, Versioned, checked_key
 
 _T = TypeVar("_T")
 _PAGE = 1000
 
 
 class FolderStore:
+    """An `ObjectStore` in a local folder."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self._reserve = Reserve(root / ".reserve")
 
     async def put(self, key: str, data: Bytes) -> None:
-        await self._call(
-            "put", key, lambda path: self._write(path, len(data), lambda out: out.write(data))
-        )
+        await self._call("put", key, partial(self._write, len(data), lambda out: out.write(data)))
 
     async def put_file(self, key: str, file: IO[bytes]) -> None:
         size = file.seek(0, os.SEEK_END)
         file.seek(0)
-        copy = functools.partial(shutil.copyfileobj, file)
-        await self._call("put", key, lambda path: self._write(path, size, copy))
+        await self._call("put", key, partial(self._write, size, partial(shutil.copyfileobj, file)))
 
     async def replace(self, key: str, data: bytes, seen: Versioned | None) -> bool:
         return await self._call("put", key, lambda path: self._replace(path, data, seen))
@@ -59,7 +58,7 @@ class FolderStore:
     async def size(self, key: str) -> int:
         return (await self._call("head", key, Path.stat)).st_size
 
-    async def list(self, folder: str) -> AsyncIterator[Sequence[Listed]]:
+    async def list(self, folder: str) -> AsyncIterator[Sequence[ObjectInfo]]:
         files = self._walk(self.root / checked_key(folder))
         while page := await self._call("list", folder, lambda _: [*itertools.islice(files, _PAGE)]):
             yield page
@@ -68,14 +67,14 @@ class FolderStore:
         for key in keys:
             await self._call("delete", key, lambda path: path.unlink(missing_ok=True))
 
-    def _write(self, path: Path, size: int, write: Callable[[IO[bytes]], object]) -> None:
+    def _write(self, size: int, write: Callable[[IO[bytes]], object], path: Path) -> None:
         _make_folder(self.root)
         self._reserve.keep()
         self._reserve.require_room(size)
         write_durably(path, write)
 
     def _replace(self, path: Path, data: bytes, seen: Versioned | None) -> bool:
-        """Nothing is deleted before GC has written its documents, so they may use the reserve."""
+        """May use up the ballast, because GC frees no space until it has written its documents."""
         _make_folder(path.parent)
         self._reserve.keep()
         with locked(path.parent):
@@ -89,12 +88,12 @@ class FolderStore:
                     if error.errno != errno.ENOSPC or not self._reserve.draw(len(data)):
                         raise
 
-    def _walk(self, top: Path) -> Iterator[Listed]:
+    def _walk(self, top: Path) -> Iterator[ObjectInfo]:
         for folder, _, names in os.walk(top):
             for name in names:
                 path = Path(folder, name)
                 with contextlib.suppress(FileNotFoundError):
-                    yield Listed(path.relative_to(self.root).as_posix(), path.stat().st_size)
+                    yield ObjectInfo(path.relative_to(self.root).as_posix(), path.stat().st_size)
 
     async def _call(self, call: str, key: str, act: Callable[[Path], _T]) -> _T:
         path = self.root / checked_key(key)
@@ -110,21 +109,21 @@ class FolderStore:
 def write_durably(path: Path, write: Callable[[IO[bytes]], object]) -> None:
     _make_folder(path.parent)
     # The name begins like the object's, so GC sweeps what a crash leaves as it would the object.
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    temporary = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        with partial.open("wb") as file:
+        with temporary.open("wb") as file:
             write(file)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        temporary.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
     _sync(path.parent)
 
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Processes take turns in the block."""
+    """Holds an exclusive lock on the folder, between processes."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)

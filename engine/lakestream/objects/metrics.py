@@ -1,7 +1,6 @@
-"""Metrics of the calls to an object store."""
+"""Measures the duration and the failures of calls to an object store."""
 
 import contextlib
-import time
 from collections.abc import Iterator
 
 from prometheus_client import Counter, Histogram
@@ -18,11 +17,9 @@ FAILURES = Counter(
 
 @contextlib.contextmanager
 def measured(call: str) -> Iterator[None]:
-    started = time.perf_counter()
     try:
-        yield
+        with SECONDS.labels(call).time():
+            yield
     except StoreUnavailable:
         FAILURES.labels(call).inc()
         raise
-    finally:
-        SECONDS.labels(call).observe(time.perf_counter() - started)

@@ -1,7 +1,7 @@
-"""Keeps room on a volume for the writes that free it.
+"""Keeps enough disk space free for the writes that deleting data needs.
 
-Records are refused while some room is left. Since other writers, such as a Delta table's, go on to
-the last byte, a tight volume also gets a file of ballast, which is given up piece by piece.
+Records are refused before the volume is full. Other writers, such as a Delta table's, go on to the
+last byte, so a volume that is low on space also gets a ballast file, which is released in steps.
 """
 
 import contextlib
@@ -10,14 +10,16 @@ import shutil
 from pathlib import Path
 
 from lakestream.api.errors import StoreUnavailable
-from lakestream.api.units import MIB
+from lakestream.api.units import GIB, MIB
 
-_LARGEST = 32 * MIB
-_TIGHT = 1024 * MIB
-_PIECES = 8
+_MAX_RESERVE = 32 * MIB
+_LOW_SPACE = GIB
+_RELEASE_STEPS = 8
 
 
 class Reserve:
+    """The space that is held back on the volume of the `ballast` file."""
+
     def __init__(self, ballast: Path) -> None:
         self._ballast = ballast
 
@@ -35,25 +37,25 @@ class Reserve:
         return free < 4 * reserve
 
     def keep(self) -> None:
-        """Lays down the ballast on a volume that is tight, and has room for it."""
+        """Writes the ballast if space is low but suffices, and removes it once space is ample."""
         free, reserve = self._measure()
         with contextlib.suppress(OSError):
-            lacking = reserve - self._held()
-            if free > 2 * _TIGHT and lacking < reserve:
+            missing = reserve - self._held()
+            if free > 2 * _LOW_SPACE and missing < reserve:
                 self._ballast.unlink()
-            elif lacking > 0 and lacking + reserve <= free < _TIGHT:
+            elif missing > 0 and missing + reserve <= free < _LOW_SPACE:
                 self._ballast.touch()
                 with self._ballast.open("r+b") as file:
-                    file.seek(reserve - lacking)  # Another writer may be doing the same.
-                    file.write(bytes(lacking))
+                    file.seek(reserve - missing)  # Another writer may be doing the same.
+                    file.write(bytes(missing))
 
     def draw(self, size: int = 0) -> bool:
-        """Gives up a piece of the ballast if `size` bytes fill the volume, and says whether."""
+        """Releases a step of the ballast if `size` bytes fill the volume. True if it did."""
         free, reserve = self._measure()
-        piece, held = reserve // _PIECES, self._held()
-        if free - size >= piece or not held:
+        step, held = reserve // _RELEASE_STEPS, self._held()
+        if free - size >= step or not held:
             return False
-        os.truncate(self._ballast, max(held - piece, 0))
+        os.truncate(self._ballast, max(held - step, 0))
         return True
 
     def _held(self) -> int:
@@ -65,4 +67,4 @@ class Reserve:
     def _measure(self) -> tuple[int, int]:
         """The free bytes and the reserve, which is 0 on a file system that states no size."""
         usage = shutil.disk_usage(next(up for up in self._ballast.parents if up.exists()))
-        return usage.free, min(usage.total // 16, _LARGEST)
+        return usage.free, min(usage.total // 16, _MAX_RESERVE)

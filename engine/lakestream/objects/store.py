@@ -1,8 +1,4 @@
-"""What the engine needs of an object store.
-
-A put is atomic, and durable and undamaged once it returns. `MissingObject` is raised only on the
-store's own word, and any other failure raises `StoreUnavailable`.
-"""
+"""Defines the interface that the engine needs of an object store."""
 
 from collections.abc import AsyncIterator, Sequence
 from typing import IO, Any, NamedTuple, Protocol
@@ -11,24 +7,33 @@ from lakestream.api.errors import InvalidArgument
 from lakestream.api.values import Bytes
 
 
-class Listed(NamedTuple):
+class ObjectInfo(NamedTuple):
+    """One object in a listing."""
+
     key: str
     size: int
 
 
 class Versioned(NamedTuple):
+    """An object's content, and the version that `replace` compares."""
+
     data: memoryview
     version: Any  # Means something only to the store that gave it.
 
 
 class ObjectStore(Protocol):
+    """Objects by key. A put is atomic, and durable and undamaged once it returns.
+
+    Only the store's own answer raises `MissingObject`. Any other failure is `StoreUnavailable`.
+    """
+
     async def put(self, key: str, data: Bytes) -> None: ...
 
     async def put_file(self, key: str, file: IO[bytes]) -> None:
         """Uploads the whole file without holding it in memory."""
 
     async def replace(self, key: str, data: bytes, seen: Versioned | None) -> bool:
-        """Writes a small object if it is still as `seen`, or absent for None, and says whether.
+        """Writes a small object if it is still as `seen`, or absent for None. True if it did.
 
         A store that has no conditional writes always writes.
         """
@@ -38,12 +43,12 @@ class ObjectStore(Protocol):
     async def get_versioned(self, key: str) -> Versioned: ...
 
     async def get_range(self, key: str, position: int, length: int) -> memoryview:
-        """Gives fewer bytes where the object ends sooner."""
+        """Returns fewer bytes where the object ends sooner."""
 
     async def size(self, key: str) -> int: ...
 
-    def list(self, folder: str) -> AsyncIterator[Sequence[Listed]]:
-        """Pages of the objects below the folder, in no order."""
+    def list(self, folder: str) -> AsyncIterator[Sequence[ObjectInfo]]:
+        """Yields pages of the objects below the folder, in no order."""
 
     async def delete(self, keys: Sequence[str]) -> None:
         """A key that is already gone is no error."""

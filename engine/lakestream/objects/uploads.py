@@ -1,7 +1,7 @@
-"""Uploads to a bucket that are known to have arrived undamaged.
+"""Makes sure that each upload to a bucket arrives undamaged.
 
-S3 checks each against a checksum that is sent with it. The client can send none to Google or Azure,
-and some of S3's kin refuse or ignore it. There an upload is compared with what arrived.
+S3 checks an upload against the checksum sent with it. obstore sends none to Google or Azure, and
+some S3-compatible stores refuse or ignore it. There, the ETag or a download is compared instead.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from obstore.store import AzureStore, GCSStore, S3Store
 from lakestream.api.units import MIB
 from lakestream.api.values import Bytes
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 Client = S3Store | GCSStore | AzureStore
 
@@ -32,18 +32,20 @@ _WRONG_CHECKSUM = {"x-amz-checksum-crc64nvme": "AAAAAAAAAAE="}
 _PART_SIZE = 8 * MIB
 
 
-class Uploads:
+class Uploader:
+    """Uploads objects, and learns on the way whether the store verifies checksums."""
+
     def __init__(self, client: Client) -> None:
-        self._client = self._plain = self._wrong = client
+        self._client = self._plain_client = self._probe_client = client
         self._sends_checksums = self._must_probe = isinstance(client, S3Store)
         if isinstance(client, S3Store):
-            # Now, since a client reads its keys from the environment when it is made.
-            self._plain = _without_checksums(client, {})
-            self._wrong = _without_checksums(client, _WRONG_CHECKSUM)
+            # Made now, since a client reads its keys from the environment when it is made.
+            self._plain_client = _without_checksums(client, {})
+            self._probe_client = _without_checksums(client, _WRONG_CHECKSUM)
         self._store_checks = False
 
     async def send(self, key: str, body: Bytes | IO[bytes], mode: Any = None) -> None:
-        """`mode` is the client's condition on what the key holds."""
+        """Raises unless the object arrived whole. `mode` is obstore's condition for the put."""
         if self._must_probe:
             await self._probe()
         client, with_checksum = self._client, self._sends_checksums
@@ -52,13 +54,13 @@ class Uploads:
         except BaseError as error:
             if not (with_checksum and _NOT_UNDERSTOOD.search(str(error))):
                 raise
-            client, with_checksum = self._plain, False
+            client, with_checksum = self._plain_client, False
             sent = await _put(client, key, body, mode)
             self._client, self._sends_checksums, self._must_probe = client, False, False
         if (with_checksum and self._store_checks) or await _arrived_whole(client, key, body, sent):
             return
         if mode:
-            # Left as it is, it would stop its readers. This fails if another writer came between.
+            # Readers would fail on the damage, so overwrite it, unless another writer already has.
             await _put(client, key, body, version_of(sent))
         raise OSError("the upload was damaged on its way")
 
@@ -66,14 +68,14 @@ class Uploads:
         """Sends a wrong checksum. Until the store has noticed one, uploads are compared."""
         self._must_probe = False
         try:
-            await obstore.put_async(self._wrong, _PROBE, b"probe")
+            await obstore.put_async(self._probe_client, _PROBE, b"probe")
         except BaseException as error:
             self._store_checks = bool(_MISMATCH.search(str(error)))
             self._must_probe = not _REFUSED.search(str(error))
             if not isinstance(error, BaseError | OSError):
                 raise
         else:
-            log.info("The object store ignores checksums, so each upload is compared instead")
+            logger.info("The object store ignores checksums, so each upload is compared instead")
             with contextlib.suppress(BaseError, OSError):
                 await obstore.delete_async(self._client, _PROBE)
 
@@ -102,16 +104,13 @@ async def _put(client: Client, key: str, body: Bytes | IO[bytes], mode: Any) -> 
 
 
 async def _arrived_whole(client: Client, key: str, body: Bytes | IO[bytes], sent: Any) -> bool:
-    file = io.BytesIO(body) if isinstance(body, Bytes) else body
+    file: Any = io.BytesIO(body) if isinstance(body, Bytes) else body
 
     def md5() -> str:
         file.seek(0)
-        digest = hashlib.md5(usedforsecurity=False)
-        while part := file.read(MIB):
-            digest.update(part)
-        return digest.hexdigest()
+        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
 
-    # The ETag of an upload in one part is its MD5, except on Azure and with one's own keys.
+    # The ETag of an upload in one part is its MD5, except on Azure and with custom encryption keys.
     e_tag = (sent["e_tag"] or "").strip('"')
     if len(e_tag) == 32 and e_tag == await asyncio.to_thread(md5):
         return True

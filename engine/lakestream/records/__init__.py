@@ -1,1 +1,1 @@
-"""Kafka record batches: validation, stamping, and conversion to and from records and Arrow."""
+"""Validates Kafka record batches, gives them offsets, and converts them to records and Arrow."""

@@ -1,5 +1,5 @@
 # cython: boundscheck=False, wraparound=False, auto_pickle=False, binding=False
-"""The records inside a v2 batch, to columns and back. Batch headers are Python's job.
+"""Parses the records inside a v2 batch into columns, and back. Python handles batch headers.
 
 Invariants:
 - Input is read only through `Input` and `Column`, which check each length against its buffer.
@@ -231,7 +231,7 @@ cdef int read_batch(View body, Batch* batch, Sink* sink) except -1:
 
 
 def check(body, int64_t count, int64_t base_timestamp, bint require_keys):
-    """Validates produced records. Gives the newest timestamp, header count and largest size."""
+    """Validates produced records. Returns the max timestamp, header count and largest size."""
     cdef Batch batch = Batch(count, 0, base_timestamp, True, require_keys)
     cdef Sink sink
     memset(&sink, 0, sizeof(sink))
@@ -241,7 +241,7 @@ def check(body, int64_t count, int64_t base_timestamp, bint require_keys):
 
 
 cdef tuple allocate(Binary* column):
-    """Turns a column that has counted into one that stores as much."""
+    """Allocates the buffers that the sizing pass measured, and resets the column for writing."""
     if column.size > INT32_MAX or column.rows >= INT32_MAX:
         raise ValueError("the records hold more than 2 GiB")
     present = uninitialized(column.rows)
@@ -264,7 +264,7 @@ cdef int read_batches(list batches, Sink* sink) except -1:
 
 
 def decode(list batches):
-    """The columns of (body, count, base offset, base timestamp) batches."""
+    """Returns the columns of batches given as (body, count, base offset, base timestamp)."""
     cdef Sink sink
     memset(&sink, 0, sizeof(sink))
     read_batches(batches, &sink)
@@ -397,7 +397,7 @@ cdef class Encoder:
         return end
 
     def encode(self, int64_t first, int64_t end, int64_t max_bytes):
-        """As many rows from `first` as fit, and at least one. Returns them and the next row."""
+        """Encodes the rows from `first` that fit, at least one. Returns them and the next row."""
         if not 0 <= first < end <= self.rows:
             raise ValueError("rows out of range")
         cdef Output out = Output(NULL, 0, 0)

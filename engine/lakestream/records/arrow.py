@@ -1,4 +1,4 @@
-"""Stamped batches to Arrow and back, one row for each record.
+"""Converts stamped batches, which carry their offsets, to Arrow and back, a row for each record.
 
 A round trip keeps every column. It does not keep batch boundaries or compression.
 """
@@ -11,12 +11,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from lakestream.api.units import MIB
 from lakestream.api.values import Bytes
 from lakestream.records import _kernel
 from lakestream.records.columns import Binary, Columns, decode_runs
 from lakestream.records.header import CODEC, LOG_APPEND_TIME, SIZE, Header, seal
 
-_HEADER = pa.struct([pa.field("name", pa.string(), nullable=False), pa.field("value", pa.binary())])
+_PAIR = pa.struct([pa.field("name", pa.string(), nullable=False), pa.field("value", pa.binary())])
 
 SCHEMA = pa.schema(
     [
@@ -24,7 +25,7 @@ SCHEMA = pa.schema(
         pa.field("timestamp", pa.int64(), nullable=False),
         pa.field("key", pa.binary()),
         pa.field("value", pa.binary()),
-        pa.field("headers", pa.list_(pa.field("element", _HEADER, nullable=False)), nullable=False),
+        pa.field("headers", pa.list_(pa.field("element", _PAIR, nullable=False)), nullable=False),
         pa.field("producer_id", pa.int64(), nullable=False),
         pa.field("producer_epoch", pa.int16(), nullable=False),
         pa.field("sequence", pa.int32(), nullable=False),
@@ -33,28 +34,28 @@ SCHEMA = pa.schema(
 )
 
 _INT32_MAX = 2**31 - 1
-_CHUNK_BYTES = 64 * 1024 * 1024
+_CHUNK_BYTES = 64 * MIB
 _INTEGERS = {width: np.dtype(f"i{width}") for width in (2, 4, 8)}
 _NO_CELLS: Binary = b"", bytes(4), b""
 
 
 def to_arrow(stamped: Bytes) -> pa.Table:
-    """Every record. Compressed batches can grow a thousandfold: `chunks` bounds the memory."""
-    runs = decode_runs(stamped, _CHUNK_BYTES)
-    return pa.Table.from_batches([_record_batch(*run) for run in runs], SCHEMA)
+    """Decodes every record at once. Batches can grow a thousandfold: `chunks` bounds memory."""
+    decoded = decode_runs(stamped, _CHUNK_BYTES)
+    return pa.Table.from_batches([_record_batch(*chunk) for chunk in decoded], SCHEMA)
 
 
 def chunks(stamped: Bytes, *, max_bytes: int) -> Iterator[pa.Table]:
-    """The records in tables of about `max_bytes`, which one batch may exceed."""
-    for run in decode_runs(stamped, min(max_bytes, _CHUNK_BYTES)):
-        yield pa.Table.from_batches([_record_batch(*run)])
+    """Yields the records in tables of about `max_bytes`, which a single batch may exceed."""
+    for chunk in decode_runs(stamped, min(max_bytes, _CHUNK_BYTES)):
+        yield pa.Table.from_batches([_record_batch(*chunk)])
 
 
-def _record_batch(run: list[Header], columns: Columns) -> pa.RecordBatch:
-    counts = [header.record_count for header in run]
+def _record_batch(batches: list[Header], columns: Columns) -> pa.RecordBatch:
+    counts = [header.record_count for header in batches]
 
     def each_row(field: str, dtype: type) -> NDArray[Any]:
-        return np.repeat(np.array([getattr(header, field) for header in run], dtype), counts)
+        return np.repeat(np.array([getattr(header, field) for header in batches], dtype), counts)
 
     offsets = np.frombuffer(columns.offsets, np.int64)
     timestamps = np.frombuffer(columns.timestamps, np.int64)
@@ -65,7 +66,7 @@ def _record_batch(run: list[Header], columns: Columns) -> pa.RecordBatch:
     sequences = (bases + (offsets - each_row("base_offset", np.int64))) & _INT32_MAX
     pairs = pa.StructArray.from_arrays(
         [_array(pa.string(), columns.header_names), _array(pa.binary(), columns.header_values)],
-        fields=list(_HEADER),
+        fields=list(_PAIR),
     )
     headers = pa.Array.from_buffers(
         SCHEMA.field("headers").type,
@@ -100,11 +101,11 @@ def _array(kind: pa.DataType, column: Binary) -> pa.Array:
 
 
 def from_arrow(table: pa.Table, *, max_batch_bytes: int, next_offset: int | None = None) -> bytes:
-    """Stamped, uncompressed batches for rows of `SCHEMA`, in offset order.
+    """Encodes rows of `SCHEMA`, in offset order, as stamped and uncompressed batches.
 
     Only a lone record exceeds the limit. With `next_offset`, the last batch reaches to the offset
     before it, so that a consumer moves past records that key compaction removed. That batch is
-    empty if no row can open it.
+    empty if there is no row, or none near enough for a 32-bit offset delta.
     """
     built: list[tuple[Header, Bytes]] = []
     for chunk in table.to_batches():
@@ -121,11 +122,10 @@ def from_arrow(table: pa.Table, *, max_batch_bytes: int, next_offset: int | None
 
 
 def _encode(chunk: pa.RecordBatch, max_body_bytes: int) -> Iterator[tuple[Header, Bytes]]:
-    columns = chunk.columns
-    keys, values, headers = columns[2:5]
-    offsets, timestamps, producers, epochs, sequences, flags = map(
-        numbers, columns[:2] + columns[5:]
+    offsets, timestamps, producers, epochs, sequences, flags = (
+        numbers(chunk[field.name]) for field in SCHEMA if pa.types.is_integer(field.type)
     )
+    keys, values, headers = chunk["key"], chunk["value"], chunk["headers"]
     pairs = headers.values
     encoder = _kernel.Encoder(
         offsets.data,
@@ -160,7 +160,7 @@ def _encode(chunk: pa.RecordBatch, max_body_bytes: int) -> Iterator[tuple[Header
 
 
 def numbers(column: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
-    """Integers without nulls; `to_numpy` would import pandas wherever that is installed."""
+    """Non-null integers as NumPy. `to_numpy` would import pandas wherever that is installed."""
     dtype = _INTEGERS[column.type.byte_width]
     if isinstance(column, pa.Array):
         return np.frombuffer(

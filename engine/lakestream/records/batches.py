@@ -1,9 +1,9 @@
-"""Kafka v2 record batches, from a producer to a consumer.
+"""Validates, stamps, encodes and decodes Kafka v2 record batches.
 
 Invariants:
 - What `validate` accepts, `decode` and `arrow.to_arrow` can read, and so can a Kafka client.
 - A produced batch is stored as `corrected` returns it, and holds no offsets of its own: `stamp`
-  writes them in on the way out, without looking at the records.
+  writes them in on the way out, without looking at the records. The result is called "stamped".
 """
 
 import time
@@ -14,34 +14,24 @@ from typing import NamedTuple
 
 from lakestream.api.errors import BatchTooLarge, InvalidRecord, UnsupportedBatch
 from lakestream.api.records import Batch, Record
+from lakestream.api.units import MIB
 from lakestream.api.values import Bytes
-from lakestream.records import _kernel
+from lakestream.records import _kernel, header
 from lakestream.records.columns import Binary, Columns, decode_runs
-from lakestream.records.header import (
-    CODEC,
-    CONTROL,
-    LAYOUT,
-    LOG_APPEND_TIME,
-    SIZE,
-    TRANSACTIONAL,
-    Frame,
-    Header,
-    frames,
-    seal,
-)
+from lakestream.records.header import SIZE, Header, RawBatch
 
 MAX_RECORDS = 1_000_000
 MAX_HEADERS = 4_000_000
-# Compression does not raise it: a record is never split, and is replayed uncompressed.
-MAX_RECORD_BYTES = 16 * 1024 * 1024
+# This applies after decompression: a record is never split, and is replayed uncompressed.
+MAX_RECORD_BYTES = 16 * MIB
 MAX_TIMESTAMP = _kernel.MAX_TIMESTAMP
 
 _MAX_BODY_BYTES = 2**31 - 1 - SIZE
-_RUN_BYTES = 16 * 1024 * 1024
+_CHUNK_BYTES = 16 * MIB
 
 
-class Stamped(NamedTuple):
-    """Where a stamped batch lies in its buffer, and what it covers."""
+class BatchInfo(NamedTuple):
+    """Where a stamped batch lies in its buffer, and which offsets it covers."""
 
     position: int
     size: int
@@ -52,22 +42,22 @@ class Stamped(NamedTuple):
 
 
 def validate(data: Bytes, *, max_batch_bytes: int, require_keys: bool = False) -> list[Batch]:
-    """Checks every byte of a producer's batches."""
+    """Checks every byte of a producer's batches, and describes each batch."""
     if not data:
         raise InvalidRecord("there is no record batch")
-    return [_validate(frame, max_batch_bytes, require_keys) for frame in frames(data)]
+    return [_validate(raw, max_batch_bytes, require_keys) for raw in header.frames(data)]
 
 
-def _validate(frame: Frame, max_batch_bytes: int, require_keys: bool) -> Batch:
-    header, size = frame.header, len(frame.data)
+def _validate(raw: RawBatch, max_batch_bytes: int, require_keys: bool) -> Batch:
+    head, size = raw.header, len(raw.data)
     if size > max_batch_bytes:
         raise BatchTooLarge(f"the batch has {size} bytes; the limit is {max_batch_bytes}")
-    frame.check_crc()
-    _check_header(header)
-    body = frame.records()
+    raw.check_crc()
+    _check_header(head)
+    body = raw.records()
     try:
         max_timestamp, header_count, largest = _kernel.check(
-            body, header.record_count, header.base_timestamp, require_keys
+            body, head.record_count, head.base_timestamp, require_keys
         )
     except ValueError as error:
         raise InvalidRecord(str(error)) from None
@@ -76,87 +66,84 @@ def _validate(frame: Frame, max_batch_bytes: int, require_keys: bool) -> Batch:
     if header_count > MAX_HEADERS:
         raise BatchTooLarge(f"the batch has {header_count} headers; the limit is {MAX_HEADERS}")
     return Batch(
-        position=frame.position,
+        position=raw.position,
         size=size,
-        record_count=header.record_count,
+        record_count=head.record_count,
         max_timestamp=max_timestamp,
-        producer_id=header.producer_id,
-        producer_epoch=header.producer_epoch,
-        base_sequence=header.base_sequence,
-        attributes=header.attributes,
+        producer_id=head.producer_id,
+        producer_epoch=head.producer_epoch,
+        base_sequence=head.base_sequence,
+        attributes=head.attributes,
     )
 
 
-def _check_header(header: Header) -> None:
-    count = header.record_count
-    if header.attributes & (TRANSACTIONAL | CONTROL):
+def _check_header(head: Header) -> None:
+    count = head.record_count
+    if head.attributes & (header.TRANSACTIONAL | header.CONTROL):
         raise UnsupportedBatch("transactional and control batches are not supported")
-    if header.attributes & ~CODEC:
+    if head.attributes & ~header.CODEC:
         raise InvalidRecord("a producer may set no batch attribute but the compression codec")
     if count > MAX_RECORDS:
         raise BatchTooLarge(f"the batch has {count} records; the limit is {MAX_RECORDS}")
     if count < 1:
         raise InvalidRecord("the batch has no records")
-    if header.last_offset_delta != count - 1:
-        raise InvalidRecord(f"{count} records claim {header.last_offset_delta + 1} offsets")
-    if header.producer_id >= 0 and min(header.producer_epoch, header.base_sequence) < 0:
+    if head.last_offset_delta != count - 1:
+        raise InvalidRecord(f"{count} records claim {head.last_offset_delta + 1} offsets")
+    if head.producer_id >= 0 and min(head.producer_epoch, head.base_sequence) < 0:
         raise InvalidRecord("the batch has a producer id but no epoch or no sequence")
 
 
 def corrected(data: Bytes, batches: Sequence[Batch]) -> Bytes:
-    """`data`, with the max timestamp of each header made true. Some clients leave it at -1.
+    """Returns `data` with the true max timestamp in each header. Some clients leave it at -1.
 
     Positions and sizes stay as they are, and nothing is copied unless a header was wrong.
     """
     copy = None
     for batch in batches:
-        header = Header._make(LAYOUT.unpack_from(data, batch.position))
-        if header.max_timestamp != batch.max_timestamp:
+        head = Header._make(header.LAYOUT.unpack_from(data, batch.position))
+        if head.max_timestamp != batch.max_timestamp:
             copy = copy or bytearray(data)
             body = memoryview(data)[batch.position + SIZE : batch.position + batch.size]
-            header = header._replace(max_timestamp=batch.max_timestamp)
-            copy[batch.position : batch.position + SIZE] = seal(header, body)
+            head = head._replace(max_timestamp=batch.max_timestamp)
+            copy[batch.position : batch.position + SIZE] = header.seal(head, body)
     return copy or data
 
 
 def stamp(data: Bytes, base_offset: int, log_append_time: int | None = None) -> bytes:
-    """Consecutive stored batches as a consumer sees them, the first at `base_offset`."""
+    """Gives consecutive stored batches their offsets from `base_offset` on, for a consumer."""
     parts: list[Bytes] = []
-    for _, header, whole in frames(data):
-        body = whole[SIZE:]
+    for _, head, whole in header.frames(data):
         if log_append_time is None:
-            # The CRC covers neither the offset nor the leader epoch.
-            head = LAYOUT.pack(base_offset, header.length, 0, *header[3:])
+            parts += header.PREFIX.pack(base_offset, head.length, 0), whole[header.PREFIX.size :]
         else:
-            timed = header._replace(
+            timed = head._replace(
                 base_offset=base_offset,
                 leader_epoch=0,
-                attributes=header.attributes | LOG_APPEND_TIME,
+                attributes=head.attributes | header.LOG_APPEND_TIME,
                 max_timestamp=log_append_time,
             )
-            head = seal(timed, body)
-        parts += head, body
-        base_offset += header.last_offset_delta + 1
+            parts += header.seal(timed, whole[SIZE:]), whole[SIZE:]
+        base_offset += head.last_offset_delta + 1
     return b"".join(parts)
 
 
-def headers(stamped: Bytes) -> list[Stamped]:
+def headers(stamped: Bytes) -> list[BatchInfo]:
     """Locates each batch without decoding it."""
     return [
-        Stamped(
+        BatchInfo(
             position,
             len(whole),
-            header.base_offset,
-            header.base_offset + header.last_offset_delta,
-            header.max_timestamp,
-            header.record_count,
+            head.base_offset,
+            head.base_offset + head.last_offset_delta,
+            head.max_timestamp,
+            head.record_count,
         )
-        for position, header, whole in frames(stamped)
+        for position, head, whole in header.frames(stamped)
     ]
 
 
 def encode(records: Sequence[Record]) -> bytes:
-    """One uncompressed batch, as a producer sends it. A record without a timestamp gets now."""
+    """Builds one uncompressed batch, as a producer would. A missing timestamp becomes now."""
     if not records:
         raise InvalidRecord("a batch needs at least one record")
     now = time.time_ns() // 1_000_000
@@ -175,14 +162,14 @@ def encode(records: Sequence[Record]) -> bytes:
     body, count = _kernel.Encoder(*columns).encode(0, len(records), _MAX_BODY_BYTES)
     if count < len(records) or len(body) > _MAX_BODY_BYTES:
         raise BatchTooLarge("the records hold more than 2 GiB")
-    header = Header(
+    head = Header(
         base_offset=0,
         last_offset_delta=count - 1,
         base_timestamp=timestamps[0],
         max_timestamp=max(timestamps),
         record_count=count,
     )
-    return seal(header, body) + body
+    return header.seal(head, body) + body
 
 
 def _columns(records: Sequence[Record], timestamps: list[int]) -> Columns:
@@ -209,9 +196,9 @@ def _offsets(sizes: list[int]) -> bytes:
 
 
 def decode(stamped: Bytes) -> list[Record]:
-    """The records of stamped batches, with their offsets."""
+    """Returns the records of stamped batches, with their offsets."""
     records: list[Record] = []
-    for run, columns in decode_runs(stamped, _RUN_BYTES):
+    for heads, columns in decode_runs(stamped, _CHUNK_BYTES):
         names = [(name or b"").decode() for name in _cells(columns.header_names)]
         pairs = tuple(zip(names, _cells(columns.header_values), strict=True))
         rows = zip(
@@ -222,17 +209,17 @@ def decode(stamped: Bytes) -> list[Record]:
             pairwise(memoryview(columns.header_offsets).cast("i")),
             strict=True,
         )
-        for header in run:
-            appended = header.attributes & LOG_APPEND_TIME
+        for head in heads:
+            appended = head.attributes & header.LOG_APPEND_TIME
             records += (
                 Record(
                     key=key,
                     value=value,
                     headers=pairs[start:end],
-                    timestamp=header.max_timestamp if appended else timestamp,
+                    timestamp=head.max_timestamp if appended else timestamp,
                     offset=offset,
                 )
-                for offset, timestamp, key, value, (start, end) in islice(rows, header.record_count)
+                for offset, timestamp, key, value, (start, end) in islice(rows, head.record_count)
             )
     return records
 

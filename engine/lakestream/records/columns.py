@@ -1,4 +1,4 @@
-"""Stamped batches as flat buffers: the form that the kernel reads and writes."""
+"""Decodes stamped batches into flat buffers, the form that the kernel reads and writes."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -16,6 +16,8 @@ _ROW_BYTES = 48
 
 
 class Columns(NamedTuple):
+    """The fields of many records, each in buffers of its own."""
+
     offsets: Bytes  # int64
     timestamps: Bytes  # int64, before LogAppendTime is applied
     keys: Binary
@@ -26,26 +28,27 @@ class Columns(NamedTuple):
 
 
 def decode_runs(stamped: Bytes, max_bytes: int) -> Iterator[tuple[list[Header], Columns]]:
-    """Decodes runs of whole batches; a run ends with the batch that takes it past `max_bytes`."""
-    run: list[tuple[Header, memoryview]] = []
+    """Decodes whole batches in chunks, each ending with the batch that reaches `max_bytes`."""
+    chunk: list[tuple[Header, memoryview]] = []
     size = 0
-    for frame in frames(stamped):
-        frame.check_crc()
-        if frame.header.record_count < 0:
-            raise CorruptBatch(f"the batch at byte {frame.position} has a negative record count")
-        body = frame.records()
-        run.append((frame.header, body))
-        size += len(body) + _ROW_BYTES * frame.header.record_count
+    for raw in frames(stamped):
+        raw.check_crc()
+        if raw.header.record_count < 0:
+            raise CorruptBatch(f"the batch at byte {raw.position} has a negative record count")
+        body = raw.records()
+        chunk.append((raw.header, body))
+        size += len(body) + _ROW_BYTES * raw.header.record_count
         if size >= max_bytes:
-            yield _decode(run)
-            run, size = [], 0
-    if run:
-        yield _decode(run)
+            yield _decode(chunk)
+            chunk, size = [], 0
+    if chunk:
+        yield _decode(chunk)
 
 
-def _decode(run: list[tuple[Header, memoryview]]) -> tuple[list[Header], Columns]:
-    bodies = [(body, h.record_count, h.base_offset, h.base_timestamp) for h, body in run]
+def _decode(chunk: list[tuple[Header, memoryview]]) -> tuple[list[Header], Columns]:
+    headers = [header for header, _ in chunk]
+    bodies = [(body, h.record_count, h.base_offset, h.base_timestamp) for h, body in chunk]
     try:
-        return [header for header, _ in run], Columns(*_kernel.decode(bodies))
+        return headers, Columns(*_kernel.decode(bodies))
     except ValueError as error:
-        raise CorruptBatch(f"in a batch from offset {run[0][0].base_offset} on, {error}") from None
+        raise CorruptBatch(f"in a batch from offset {headers[0].base_offset} on, {error}") from None

@@ -1,4 +1,4 @@
-"""Kafka's four codecs. Memory follows the bytes that a stream yields, never a size it claims."""
+"""Decompresses Kafka's four codecs. Memory use follows the real output, never a claimed size."""
 
 import zlib
 from collections.abc import Callable, Iterator
@@ -6,18 +6,19 @@ from collections.abc import Callable, Iterator
 import cramjam
 
 from lakestream.api.errors import BatchTooLarge, CorruptBatch
+from lakestream.api.units import KIB, MIB
 from lakestream.records import _kernel
 
-MAX_DECOMPRESSED_BYTES = 64 * 1024 * 1024
+MAX_DECOMPRESSED_BYTES = 64 * MIB
 
-_GZIP_STEP_BYTES = 4 * 1024 * 1024
+_GZIP_STEP_BYTES = 4 * MIB
 _XERIAL_MAGIC = b"\x82SNAPPY\x00"
 _XERIAL_HEADER_SIZE = 16
 _LZ4_MAGIC = b"\x04\x22\x4d\x18"
 
 
 def decompress(codec: int, data: memoryview) -> memoryview:
-    """The records of a batch whose attributes name `codec`."""
+    """Returns the uncompressed records of a batch whose attributes name `codec`."""
     if codec == 0:
         return data
     if codec not in _CODECS:
@@ -46,9 +47,9 @@ def _gzip(data: memoryview) -> memoryview:
             if size + len(step) > len(whole):
                 raise _too_large()
             whole[size : size + len(step)], size = step, size + len(step)
-            step = (
-                b"" if stream.eof else stream.decompress(stream.unconsumed_tail, _GZIP_STEP_BYTES)
-            )
+            if stream.eof:
+                break
+            step = stream.decompress(stream.unconsumed_tail, _GZIP_STEP_BYTES)
         body = whole[:size]
     if not stream.eof or stream.unused_data:
         raise ValueError("expected exactly one whole member")
@@ -104,8 +105,8 @@ def _zstd(data: memoryview) -> memoryview:
 
 
 def _expand(into: Callable[[memoryview, memoryview], int], data: memoryview) -> memoryview:
-    # The allocator reuses a modest buffer, where the largest costs a fault for each page written.
-    for room in (min(16 * len(data) + 65536, MAX_DECOMPRESSED_BYTES), MAX_DECOMPRESSED_BYTES):
+    # Try a modest buffer first: the allocator reuses it, while the largest faults on every page.
+    for room in (min(16 * len(data) + 64 * KIB, MAX_DECOMPRESSED_BYTES), MAX_DECOMPRESSED_BYTES):
         body = memoryview(_kernel.uninitialized(room))
         try:
             return body[: into(data, body)]

@@ -1,4 +1,4 @@
-"""The 61 bytes that open a v2 record batch."""
+"""Reads and writes the 61-byte header of a v2 record batch."""
 
 import struct
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from lakestream.records.compression import decompress
 
 LAYOUT = struct.Struct(">qiibIhiqqqhii")
 SIZE = LAYOUT.size
+PREFIX = struct.Struct(">qii")  # Base offset, length and leader epoch: the CRC covers none of them.
 MAGIC = 2
 
 CODEC = 0x07
@@ -25,6 +26,8 @@ _CRC_END = 21  # `crc` covers the bytes after itself.
 
 
 class Header(NamedTuple):
+    """The fields of a batch's header, in wire order."""
+
     base_offset: int
     length: int = 0
     leader_epoch: int = 0
@@ -40,8 +43,8 @@ class Header(NamedTuple):
     record_count: int = 0
 
 
-class Frame(NamedTuple):
-    """A batch as it lies in a buffer."""
+class RawBatch(NamedTuple):
+    """One undecoded batch, header included, and its byte position in its buffer."""
 
     position: int
     header: Header
@@ -55,8 +58,8 @@ class Frame(NamedTuple):
         return decompress(self.header.attributes & CODEC, self.data[SIZE:])
 
 
-def frames(data: Bytes) -> Iterator[Frame]:
-    """Splits a buffer of whole batches, without copying."""
+def frames(data: Bytes) -> Iterator[RawBatch]:
+    """Splits a buffer of whole batches into its batches, without copying."""
     view = memoryview(data)
     position = 0
     while left := len(view) - position:
@@ -71,11 +74,11 @@ def frames(data: Bytes) -> Iterator[Frame]:
         size = _LENGTH_END + header.length
         if not SIZE <= size <= left:
             raise CorruptBatch(f"the batch at byte {position} claims {size} bytes, and has {left}")
-        yield Frame(position, header, view[position : position + size])
+        yield RawBatch(position, header, view[position : position + size])
         position += size
 
 
 def seal(header: Header, body: Bytes) -> bytes:
-    """The header's bytes, with the length and CRC that go with `body`."""
+    """Packs the header, with the length and CRC that go with `body`."""
     crc = google_crc32c.extend(google_crc32c.value(LAYOUT.pack(*header)[_CRC_END:]), body)
     return LAYOUT.pack(*header._replace(length=SIZE - _LENGTH_END + len(body), crc=crc))

@@ -1,4 +1,4 @@
-"""What stands between the engine and a bucket may answer for it, or damage what passes."""
+"""A bucket behind a gateway that may answer in its place, or damage what passes through."""
 
 import asyncio
 import hashlib

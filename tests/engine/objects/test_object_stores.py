@@ -1,4 +1,4 @@
-"""One suite over a folder and S3."""
+"""The `ObjectStore` contract, on a folder and on S3."""
 
 import io
 import random

@@ -1,3 +1,5 @@
+"""What is accepted from a producer, and why the rest is refused."""
+
 import gzip
 import struct
 import subprocess

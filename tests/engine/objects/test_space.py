@@ -1,4 +1,4 @@
-"""The ballast that a tight volume keeps for the writes that free it."""
+"""The ballast file that a volume gets when it is low on space."""
 
 import shutil
 from types import SimpleNamespace
