@@ -1,4 +1,4 @@
-"""Records decoded for each CPU second: ten-field orders, clean and with one bad among them.
+"""Measures records decoded per CPU second: ten-field orders, all valid and with one bad.
 
 python -m benchmarks.decoding [RECORDS]
 """

@@ -13,6 +13,7 @@ from google.protobuf import message_factory
 from lakestream.api.streams import Framing, SchemaType, StreamSchema
 from lakestream.schemas import definitions
 from lakestream.schemas.columns import convert
+from lakestream.schemas.columns.decoded import RawValues
 from lakestream.schemas.decoder import StreamDecoder
 from lakestream.schemas.definitions import Definition
 
@@ -78,6 +79,12 @@ def framed(schema_id, body):
     return b"\0" + schema_id.to_bytes(4) + body
 
 
+def check_compatibility(format, old, new, problem):
+    """Asserts that `new` reads what `old` wrote, or else that `problem` is among the reasons."""
+    found = definitions.unreadable(Definition(format, new), Definition(format, old))
+    assert found == [] if problem is None else problem in " ".join(found)
+
+
 def taken_in_bulk(codec, values):
     """Whether the bulk path takes the values. If it does, it must agree with the other path."""
     data = column(values)
@@ -85,7 +92,9 @@ def taken_in_bulk(codec, values):
     if rows is None:
         return False
     rows.validate(full=True)
-    (plain,) = convert.convert(replace(codec, parse_all=None), data, np.arange(len(data)))
+    (plain,) = convert.convert(
+        replace(codec, parse_all=None), RawValues(data, np.arange(len(data)))
+    )
     assert (plain.bad, plain.nulls) == ([], [])
     assert rows.type == plain.rows.type
     assert _comparable(rows) == _comparable(plain.rows)

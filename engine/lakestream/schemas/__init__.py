@@ -1,1 +1,1 @@
-"""The schema registry, and values in JSON, Avro and Protobuf as Arrow rows."""
+"""Parses and compares Avro, JSON and Protobuf schemas, and decodes values into Arrow rows."""

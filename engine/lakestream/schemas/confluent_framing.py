@@ -1,12 +1,11 @@
-"""Confluent framing: a zero byte, the schema's id in four bytes, then the body.
+"""Reads Confluent's wire format: a zero byte, the schema id in four bytes, then the body.
 
-Protobuf puts between id and body the path to the message's type in its file: a count and that
-many indexes, as zigzag varints. A lone zero stands for the first message.
+For Protobuf, the message indexes stand between id and body. They are the path to the message's type
+in its file: a count and that many indexes, as zigzag varints. A lone zero means the first message.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
@@ -14,39 +13,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakestream.schemas.avro.binary import Cursor
-from lakestream.schemas.columns.decoded import Positions, spans
+from lakestream.schemas.columns.decoded import RawValues, spans
 from lakestream.schemas.errors import BadValue
 from lakestream.schemas.limits import MAX_COLUMN_DEPTH
 
-_HEADER = 5
-_TO_THE_END = 2**31 - 1
+_HEADER_BYTES = 5
 UNFRAMED = -1
 FIRST_MESSAGE = (0,)
 
 
-@dataclass(frozen=True)
-class Values:
-    """Some of a column's values, none of them null, and where they stood."""
-
-    data: pa.Array
-    positions: Positions
-
-    def __len__(self) -> int:
-        return len(self.positions)
-
-    def take(self, indexes: npt.ArrayLike) -> "Values":
-        """`indexes` ascend, so as many as there are values are all of them."""
-        chosen = np.asarray(indexes, np.int64)
-        if len(chosen) == len(self):
-            return self
-        return Values(self.data.take(chosen), self.positions[chosen])
-
-    def skip(self, count: int) -> "Values":
-        return Values(pc.binary_slice(self.data, count, _TO_THE_END), self.positions)
-
-
 def _leading_bytes(values: pa.Array, count: int) -> npt.NDArray[np.int64]:
-    """The first `count` bytes of each value as a big-endian number; -1 for a shorter value."""
+    """The first `count` bytes of each value as a big-endian number, or -1 if it is shorter."""
     first = values[0].as_py()[:count]
     if len(first) == count and not pc.starts_with(values, first).false_count:
         return np.full(len(values), int.from_bytes(first), np.int64)
@@ -61,27 +38,27 @@ def _leading_bytes(values: pa.Array, count: int) -> npt.NDArray[np.int64]:
     return numbers
 
 
-def by_schema_id(values: Values) -> dict[int, Values]:
-    """The bodies under each id, and the whole values under UNFRAMED."""
-    ids = _leading_bytes(values.data, _HEADER)
-    ids[ids >= 1 << 31] = UNFRAMED
+def by_schema_id(values: RawValues) -> dict[int, RawValues]:
+    """Groups the bodies by schema id. Values without framing stay whole, under `UNFRAMED`."""
+    ids = _leading_bytes(values.data, _HEADER_BYTES)
+    ids[ids >= 1 << 31] = UNFRAMED  # The first byte is not zero, or the id is negative.
     order = np.argsort(ids, kind="stable")
     groups = {}
     for indexes in np.split(order, np.flatnonzero(np.diff(ids[order])) + 1):
         schema_id, group = int(ids[indexes[0]]), values.take(indexes)
-        groups[schema_id] = group if schema_id == UNFRAMED else group.skip(_HEADER)
+        groups[schema_id] = group if schema_id == UNFRAMED else group.skip(_HEADER_BYTES)
     return groups
 
 
-def by_message(bodies: Values) -> Iterator[tuple[tuple[int, ...] | None, Values]]:
-    """The Protobuf messages under each path; under None, those whose path cannot be read."""
+def by_message(bodies: RawValues) -> Iterator[tuple[tuple[int, ...] | None, RawValues]]:
+    """Groups Protobuf messages by their indexes, which are None where they are malformed."""
     lone_zero = _leading_bytes(bodies.data, 1) == 0
     if lone_zero.any():
         yield FIRST_MESSAGE, bodies.take(np.flatnonzero(lone_zero)).skip(1)
     if lone_zero.all():
         return
     pairs = _leading_bytes(bodies.data, 2)
-    one_index = pairs & ~0x7E == 0x0200
+    one_index = pairs & ~0x7E == 0x0200  # A count of one, and an index of one byte.
     for pair in np.unique(pairs[one_index]).tolist():
         yield ((pair & 0xFF) >> 1,), bodies.take(np.flatnonzero(pairs == pair)).skip(2)
     # Other forms are read one by one, and grouped by the path and its length in bytes.

@@ -1,7 +1,7 @@
-"""A stream's values and keys as typed rows."""
+"""Decodes a stream's values and keys into typed rows, as the stream's schema settings say."""
 
 import asyncio
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,12 +9,12 @@ import pyarrow as pa
 
 from lakestream.api.streams import Framing, SchemaType, StreamSchema
 from lakestream.schemas import confluent_framing, definitions
-from lakestream.schemas.columns.convert import Codec, Piece, convert
-from lakestream.schemas.columns.decoded import BadRecord, Decoded, Run
-from lakestream.schemas.columns.names import Names
+from lakestream.schemas.columns.convert import PAYLOAD, DecodedSlice, convert
+from lakestream.schemas.columns.decoded import BadRecord, Decoded, RawValues, Run
+from lakestream.schemas.columns.names import ColumnNames
 from lakestream.schemas.columns.scalars import BINARY
-from lakestream.schemas.columns.types import PAYLOAD, Field, Struct
-from lakestream.schemas.confluent_framing import FIRST_MESSAGE, UNFRAMED, Values
+from lakestream.schemas.columns.types import Field, Struct
+from lakestream.schemas.confluent_framing import FIRST_MESSAGE, UNFRAMED
 from lakestream.schemas.definitions import FORMATS, Definition
 from lakestream.schemas.errors import InvalidSchema
 from lakestream.schemas.json import connect
@@ -31,11 +31,11 @@ _NOT_FRAMED = (
 
 
 class StreamDecoder:
-    """`columns` are the table's: they fix plain JSON's types and keep names as they are.
+    """Decodes one stream's records. Any call may raise `RegistryUnavailable` or `ForeignSubject`.
 
-    With `envelope`, values are change events whose `before` and `after` have those columns.
-    What the registry has confirmed is not asked again, so a decoder is for a short while only.
-    Every call may raise `RegistryUnavailable`, or `ForeignSubject`.
+    The `columns` of a call are the table's present ones: they fix plain JSON's types, and existing
+    columns keep their names. With `envelope`, values are change events whose `before` and `after`
+    have those columns. The registry's answers are cached, so keep a decoder only for a short while.
     """
 
     def __init__(
@@ -52,35 +52,37 @@ class StreamDecoder:
         self._namespace = namespace
         self._schema = schema
         self._envelope = envelope
-        self._names: Names | None = None
+        self._names: ColumnNames | None = None
         self._has_subject = False
         self._known: dict[str, dict[int, Registered]] = {}
 
     async def values(self, column: pa.Array, columns: pa.Schema | None = None) -> Decoded:
-        values, batch = _begin(column)
+        values, output = _begin(column)
         if len(values):
-            await self._add_values(batch, values, columns)
-        self._names = Names.of_table(columns)
-        return batch.finish(self._names.enveloped() if self._envelope else self._names)
+            await self._add_values(output, values, columns)
+        self._names = ColumnNames.of_table(columns)
+        return output.finish(self._names.for_change_events() if self._envelope else self._names)
 
     async def keys(self, column: pa.Array, columns: pa.Schema | None = None) -> Decoded:
-        """Keys in Confluent framing, or else JSON. Named as the last values were."""
-        keys, batch = _begin(column)
-        if len(keys) and (unframed := await self._add_framed(batch, keys, f"{self._topic}-key")):
-            await asyncio.to_thread(batch.add_json, unframed, columns, False)
-        return batch.finish(self._names or Names.of_table(columns))
+        """Decodes keys in Confluent framing, or else as JSON, named as the last values were."""
+        keys, output = _begin(column)
+        if len(keys) and (unframed := await self._add_framed(output, keys, f"{self._topic}-key")):
+            await asyncio.to_thread(output.add_json, unframed, columns, False)
+        return output.finish(self._names or ColumnNames.of_table(columns))
 
     async def columns_at(self, version: int, columns: pa.Schema | None = None) -> pa.Schema | None:
-        """What a run of that version of the subject has; None if there is no such version."""
+        """The columns that this version of the subject decodes to, or None if it is unknown."""
         subject = value_subject(self._topic)
         definition = await self._registry.by_version(subject, version, self._namespace)
         if definition is None:
             return None
         codec = await asyncio.to_thread(definitions.codec, definition, FIRST_MESSAGE)
-        names = Names.of_table(columns)
-        return _schema(codec.shape, names.enveloped() if self._envelope else names)
+        names = ColumnNames.of_table(columns)
+        return _schema(codec.shape, names.for_change_events() if self._envelope else names)
 
-    async def _add_values(self, batch: "_Batch", values: Values, columns: pa.Schema | None) -> None:
+    async def _add_values(
+        self, output: "_Output", values: RawValues, columns: pa.Schema | None
+    ) -> None:
         kind, subject = self._schema.type, value_subject(self._topic)
         if kind is SchemaType.REGISTRY and not self._has_subject:
             self._has_subject = await self._registry.has_subject(subject, self._namespace)
@@ -88,19 +90,21 @@ class StreamDecoder:
                 kind = SchemaType.JSON if self._envelope else SchemaType.NONE
         if kind is SchemaType.NONE:
             rows = pa.StructArray.from_arrays([values.data], [PAYLOAD])
-            batch.add([Piece(_RAW, values.positions, rows)])
+            output.add([DecodedSlice(_RAW, values.positions, rows)])
         elif kind is SchemaType.JSON:
-            await asyncio.to_thread(batch.add_json, values, columns, self._envelope)
+            await asyncio.to_thread(output.add_json, values, columns, self._envelope)
         elif kind in FORMATS and self._schema.framing is Framing.NONE:
             own = Definition(FORMATS[kind], self._schema.definition or "")
-            # A fault in the Stream's own definition is no record's, so it is raised.
+            # An invalid definition is the Stream's fault and no record's, so its error is raised.
             codec = await asyncio.to_thread(definitions.codec, own, FIRST_MESSAGE)
-            await asyncio.to_thread(batch.add_typed, codec, values)
-        elif unframed := await self._add_framed(batch, values, subject):
-            batch.refuse(unframed, _NOT_FRAMED)
+            output.add(await asyncio.to_thread(convert, codec, values))
+        elif unframed := await self._add_framed(output, values, subject):
+            output.reject(unframed, _NOT_FRAMED)
 
-    async def _add_framed(self, batch: "_Batch", values: Values, subject: str) -> Values | None:
-        """Gives back the values that are not framed."""
+    async def _add_framed(
+        self, output: "_Output", values: RawValues, subject: str
+    ) -> RawValues | None:
+        """Decodes the values that have Confluent framing, and returns the others."""
         groups = await asyncio.to_thread(confluent_framing.by_schema_id, values)
         unframed = groups.pop(UNFRAMED, None)
         if groups:
@@ -108,96 +112,90 @@ class StreamDecoder:
             if not groups.keys() <= known.keys():
                 known = await self._registry.by_ids(groups.keys(), subject, self._namespace)
                 self._known[subject] = known
-            await asyncio.to_thread(batch.add_registered, groups, known)
+            await asyncio.to_thread(output.add_registered, groups, known)
         return unframed
 
 
-def _begin(column: pa.Array) -> tuple[Values, "_Batch"]:
+def _begin(column: pa.Array) -> tuple[RawValues, "_Output"]:
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     column = column.cast(pa.binary())
     if not column.null_count:
-        return Values(column, np.arange(len(column), dtype=np.int64)), _Batch()
+        return RawValues(column, np.arange(len(column), dtype=np.int64)), _Output()
     present = column.is_valid().to_numpy(zero_copy_only=False)
-    values = Values(column.drop_null(), np.flatnonzero(present))
-    return values, _Batch(nulls=np.flatnonzero(~present).tolist())
+    values = RawValues(column.drop_null(), np.flatnonzero(present))
+    return values, _Output(nulls=np.flatnonzero(~present).tolist())
 
 
 @dataclass
-class _Batch:
-    """Collects what becomes of each record."""
+class _Output:
+    """Collects the outcome of each record: a row, a null or the reason why it is bad."""
 
     nulls: list[int] = field(default_factory=list)
     bad: list[BadRecord] = field(default_factory=list)
-    runs: list[tuple[list[Piece], int | None, int | None]] = field(default_factory=list)
+    groups: list[tuple[list[DecodedSlice], int | None, int | None]] = field(default_factory=list)
 
     def add(
-        self, pieces: list[Piece], schema_id: int | None = None, version: int | None = None
+        self, parts: list[DecodedSlice], schema_id: int | None = None, version: int | None = None
     ) -> None:
-        for piece in pieces:
-            self.nulls += piece.nulls
-            self.bad += piece.bad
-        if filled := [piece for piece in pieces if len(piece.positions)]:
-            self.runs.append((sorted(filled, key=lambda p: p.positions[0]), schema_id, version))
+        for part in parts:
+            self.nulls += part.nulls
+            self.bad += part.bad
+        if filled := [part for part in parts if len(part.positions)]:
+            self.groups.append((sorted(filled, key=lambda p: p.positions[0]), schema_id, version))
 
-    def refuse(self, values: Values, reason: str) -> None:
+    def reject(self, values: RawValues, reason: str) -> None:
         self.bad += (BadRecord(position, reason) for position in values.positions.tolist())
 
-    def add_typed(
-        self, codec: Codec, values: Values, schema_id: int | None = None, version: int | None = None
-    ) -> None:
-        self.add(convert(codec, values.data, values.positions), schema_id, version)
-
-    def add_json(self, values: Values, columns: pa.Schema | None, envelope: bool) -> None:
+    def add_json(self, values: RawValues, columns: pa.Schema | None, envelope: bool) -> None:
         for schema, payloads in connect.by_schema(values):
             if schema is None:
                 self.add(infer(payloads, columns, envelope))
                 continue
             try:
-                self.add_typed(connect.codec(schema), payloads)
+                self.add(convert(connect.codec(schema), payloads))
             except InvalidSchema as error:
-                self.refuse(payloads, f"the value's Connect schema cannot be used: {error}")
+                self.reject(payloads, f"the value's Connect schema cannot be used: {error}")
 
-    def add_registered(self, groups: Mapping[int, Values], known: Mapping[int, Registered]) -> None:
+    def add_registered(self, groups: dict[int, RawValues], known: dict[int, Registered]) -> None:
         for schema_id, bodies in groups.items():
             if schema_id not in known:
-                self.refuse(bodies, f"the registry has no schema {schema_id} for this stream")
+                self.reject(bodies, f"the registry has no schema {schema_id} for this stream")
                 continue
             definition, version = known[schema_id]
             for path, messages in _by_message(definition, bodies):
                 if isinstance(path, str):
-                    self.refuse(messages, path)
+                    self.reject(messages, path)
                     continue
                 try:
                     codec = definitions.codec(definition, path, framed=True)
-                    self.add_typed(codec, messages, schema_id, version)
+                    self.add(convert(codec, messages), schema_id, version)
                 except InvalidSchema as error:
-                    self.refuse(messages, f"schema {schema_id} cannot be used: {error}")
+                    self.reject(messages, f"schema {schema_id} cannot be used: {error}")
 
-    def finish(self, names: Names) -> Decoded:
+    def finish(self, names: ColumnNames) -> Decoded:
         runs = []
-        for pieces, schema_id, version in sorted(self.runs, key=lambda run: run[0][0].positions[0]):
-            positions = np.concatenate([piece.positions for piece in pieces])
-            # Each schema is within the limit, but a table gathers the columns of them all.
-            added = names.unnamed(pieces[0].shape.type)
+        for parts, schema_id, version in sorted(self.groups, key=lambda g: g[0][0].positions[0]):
+            positions = np.concatenate([part.positions for part in parts])
+            # Each schema alone is within the limit, but the table has the columns of them all.
+            added = names.added_width(parts[0].row_type.type)
             if added and names.width() + added > MAX_COLUMNS:
                 self.bad += (BadRecord(position, _TOO_WIDE) for position in positions.tolist())
                 continue
-            schema = _schema(pieces[0].shape, names)
+            schema = _schema(parts[0].row_type, names)
             columns = [
-                pa.chunked_array([_viewed(piece.rows.field(n), column.type) for piece in pieces])
+                pa.chunked_array([_viewed(part.rows.field(n), column.type) for part in parts])
                 for n, column in enumerate(schema)
             ]
-            runs.append(
-                Run(positions, pa.Table.from_arrays(columns, schema=schema), schema_id, version)
-            )
+            rows = pa.Table.from_arrays(columns, schema=schema)
+            runs.append(Run(positions, rows, schema_id, version))
         return Decoded(runs, np.array(sorted(self.nulls), np.int64), sorted(self.bad))
 
 
 def _by_message(
-    definition: Definition, bodies: Values
-) -> Iterator[tuple[tuple[int, ...] | str, Values]]:
-    """The bodies under the path of their message, or under why they have none."""
+    definition: Definition, bodies: RawValues
+) -> Iterator[tuple[tuple[int, ...] | str, RawValues]]:
+    """Groups bodies by the path of their Protobuf message, or by the reason why they have none."""
     if definition.format != "PROTOBUF":
         yield FIRST_MESSAGE, bodies
         return
@@ -213,7 +211,7 @@ def _by_message(
         yield from schema.identify(written, messages)
 
 
-def _schema(row: Struct, names: Names) -> pa.Schema:
+def _schema(row: Struct, names: ColumnNames) -> pa.Schema:
     named = zip(names.apply(row.type), row.fields, strict=True)
     return pa.schema(column.with_nullable(not member.required) for column, member in named)
 

@@ -1,6 +1,7 @@
-"""A schema's text with all that it refers to: checking it, and comparing it with another.
+"""Parses, fingerprints and compares schema definitions of any format. It touches no store.
 
-Nothing here touches a store. Each format's code is imported when it is first needed.
+The late imports keep protobuf, the bulk parsers and Arrow's compute library out of processes that
+decode no values: a broker loads this module for its registry.
 """
 
 from __future__ import annotations
@@ -15,27 +16,29 @@ from typing import TYPE_CHECKING, Any
 from cachetools import LRUCache, cached
 
 from lakestream.api.streams import SchemaType
+from lakestream.schemas import json_text
 from lakestream.schemas.avro import schema as avro
-from lakestream.schemas.avro.compatibility import AvroComparison
+from lakestream.schemas.avro.compatibility import AvroCheck
 from lakestream.schemas.errors import InvalidSchema
-from lakestream.schemas.json import text
-from lakestream.schemas.json.compatibility import JsonComparison
+from lakestream.schemas.json.compatibility import JsonCheck
 from lakestream.schemas.json.schema import JsonSchema
 from lakestream.schemas.limits import MAX_REFERENCED_BYTES, MAX_REFERENCES, MAX_SCHEMA_BYTES
 
 if TYPE_CHECKING:
     from lakestream.schemas.columns.convert import Codec
 
-# A Stream's name for each format, and a registry's.
+# From a Stream's schema type to the schema registry's name for the format.
 FORMATS = {SchemaType.AVRO: "AVRO", SchemaType.JSON_SCHEMA: "JSON", SchemaType.PROTOBUF: "PROTOBUF"}
 _CACHED_TEXT_BYTES = MAX_SCHEMA_BYTES * 3 // 2
 
 
 @dataclass(frozen=True)
 class Definition:
+    """A schema's text, with the texts of all the schemas that it references."""
+
     format: str  # AVRO, JSON or PROTOBUF
     text: str
-    imports: tuple[tuple[str, str], ...] = ()  # names and texts, each after those that it uses
+    imports: tuple[tuple[str, str], ...] = ()  # Names and texts, each after those that it uses.
 
     def size(self) -> int:
         return len(self.text) + sum(len(source) for _, source in self.imports)
@@ -56,13 +59,13 @@ def check_size(source: str, imports: int = 0, imported_bytes: int = 0) -> None:
 
 
 def parse(definition: Definition) -> Any:
-    """An `AvroType`, a `JsonSchema` or a `ProtobufSchema`."""
-    return _sized(definition)[1]
+    """Returns a cached `AvroType`, `JsonSchema` or `ProtobufSchema`, or raises `InvalidSchema`."""
+    return _parse_with_size(definition)[1]
 
 
-# A parsed schema takes about twenty times the room of its text.
+# A parsed schema takes about twenty times the memory of its text. At most 256 are kept.
 @cached(LRUCache(_CACHED_TEXT_BYTES, itemgetter(0)), lock=threading.Lock())
-def _sized(definition: Definition) -> tuple[int, Any]:
+def _parse_with_size(definition: Definition) -> tuple[int, Any]:
     return max(definition.size(), _CACHED_TEXT_BYTES // 256), _parse(definition)
 
 
@@ -85,7 +88,7 @@ def _parse(definition: Definition) -> Any:
 
 @lru_cache(maxsize=128)
 def codec(definition: Definition, message: tuple[int, ...], framed: bool = False) -> Codec:
-    """`message` is the path to a Protobuf message in its file's descriptor."""
+    """Builds the schema's parsers. `message` is the path to a Protobuf message in its file."""
     schema = parse(definition)
     try:
         if definition.format == "AVRO":
@@ -104,23 +107,23 @@ def codec(definition: Definition, message: tuple[int, ...], framed: bool = False
 
 
 def fingerprint(definition: Definition) -> str:
-    """The same for texts that differ only in layout."""
+    """A hash that is the same for texts that differ only in layout."""
     schema = parse(definition)
     if definition.format == "PROTOBUF":
         return hashlib.sha256(schema.canonical()).hexdigest()
-    document = text.parse_schema(definition.text)
+    document = json_text.parse_schema(definition.text)
     if definition.format == "AVRO" and type(document) is dict and len(document) == 1:
         document = document["type"]
-    return hashlib.sha256(text.canonical(document)).hexdigest()
+    return hashlib.sha256(json_text.canonical(document)).hexdigest()
 
 
 def settles_indexes(definition: Definition) -> bool:
-    """Whether it tells which Protobuf message a value is, where an equal text might not."""
+    """Whether the text fixes Protobuf's message indexes, where an equivalent text might not."""
     return definition.format == "PROTOBUF" and bool(parse(definition).settles_indexes())
 
 
 def normalized(definition: Definition) -> str:
-    """The text for `normalize=true`, under which Java does not count the entries of maps."""
+    """The text for `normalize=true`, under which Java's message indexes skip map entries."""
     if not settles_indexes(definition):
         return definition.text
     from lakestream.schemas.protobuf.indexes import with_map_fields
@@ -129,17 +132,17 @@ def normalized(definition: Definition) -> str:
 
 
 def unreadable(reader: Definition, writer: Definition) -> list[str]:
-    """Why `reader` cannot read all that `writer` may write; empty if it can."""
+    """The reasons why `reader` cannot read all that `writer` may write; empty if it can."""
     if reader.format != writer.format:
         return [f"{writer.format} cannot be read as {reader.format}"]
     wanted, written = parse(reader), parse(writer)
     try:
         if reader.format == "AVRO":
-            return AvroComparison().problems(wanted, written)
+            return AvroCheck().problems(wanted, written)
         if reader.format == "JSON":
-            return JsonComparison(wanted, written).of_roots()
-        from lakestream.schemas.protobuf.compatibility import ProtobufComparison
+            return JsonCheck(wanted, written).of_roots()
+        from lakestream.schemas.protobuf.compatibility import ProtobufCheck
 
-        return ProtobufComparison().of_files(wanted.descriptor, written.descriptor)
+        return ProtobufCheck().of_files(wanted.descriptor, written.descriptor)
     except RecursionError:
         raise InvalidSchema("its types are nested too deeply to check") from None

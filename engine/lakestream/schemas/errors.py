@@ -1,12 +1,14 @@
-"""What can go wrong with a schema, a registry or a value."""
+"""The errors of schemas, of registries and of single values."""
 
 from typing import Self
 
 from lakestream.api.errors import LakestreamError
 
+_KINDS = {bool: "a boolean", str: "a string", list: "an array", dict: "an object", bytes: "bytes"}
+
 
 class InvalidSchema(LakestreamError):
-    """The text is not a schema of its type, or is past a limit."""
+    """The text is not a valid schema of its format, or exceeds a limit."""
 
 
 class IncompatibleSchema(LakestreamError):
@@ -18,13 +20,13 @@ class ForeignSubject(LakestreamError):
 
 
 class RegistryUnavailable(LakestreamError):
-    """The registry gave no usable answer. Try again: this says nothing about a record."""
+    """The registry gave no usable answer. Retry: this does not make any record bad."""
 
     retriable = True
 
 
 class BadValue(Exception):
-    """A record cannot be stored exactly. The path to the value grows as this is passed up."""
+    """A value cannot be stored exactly. Each enclosing field adds its name with `within`."""
 
     def __init__(self, problem: str) -> None:
         super().__init__(problem)
@@ -41,7 +43,12 @@ class BadValue(Exception):
         return f"field {'.'.join(shorten(name) for name in reversed(self._path))}: {problem}"
 
 
+def expected(kind: str, value: object) -> BadValue:
+    """A type mismatch. It leaves the value out, because reasons are shown in status and logs."""
+    return BadValue(f"expected {kind}, found {_KINDS.get(type(value), 'a number')}")
+
+
 def shorten(text: object) -> str:
-    """A user's text at a length that suits a message."""
+    """Cuts a user's text to a length that suits an error message."""
     whole = str(text)
     return whole if len(whole) <= 80 else whole[:77] + "..."

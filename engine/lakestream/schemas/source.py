@@ -1,4 +1,4 @@
-"""What streams need of a schema registry, the built-in one or another."""
+"""The interface through which streams use a schema registry, built-in or external."""
 
 from collections.abc import Collection
 from typing import NamedTuple, Protocol
@@ -8,14 +8,16 @@ from lakestream.schemas.definitions import FORMATS, Definition
 
 
 class Registered(NamedTuple):
+    """A schema as a registry knows it."""
+
     definition: Definition
-    version: int | None  # in the subject that was asked about
+    version: int | None  # Its version in the subject that was asked about, if it has one.
 
 
 class SchemaRegistry(Protocol):
-    """Each call is made for a stream's namespace, and may raise `RegistryUnavailable`.
+    """Looks up and registers schemas for a namespace. Any call may raise `RegistryUnavailable`.
 
-    A soft-deleted version still counts: records that were written with it may be waiting.
+    A soft-deleted version still counts: records written with it may not have been decoded yet.
     """
 
     async def has_subject(self, subject: str, namespace: str) -> bool: ...
@@ -23,12 +25,12 @@ class SchemaRegistry(Protocol):
     async def by_ids(
         self, ids: Collection[int], subject: str, namespace: str
     ) -> dict[int, Registered]:
-        """An id that the registry certainly lacks is left out."""
+        """Leaves out an id only if the registry certainly lacks it."""
 
     async def by_version(self, subject: str, version: int, namespace: str) -> Definition | None: ...
 
     async def declare(self, subject: str, namespace: str, definition: Definition) -> int:
-        """Registers the schema unless the subject has it, and gives its id."""
+        """Registers the schema unless the subject has it, and returns its id."""
 
 
 async def register_definition(

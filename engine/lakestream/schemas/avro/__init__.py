@@ -1,1 +1,1 @@
-"""Avro: schemas, their compatibility, and binary values."""
+"""Parses and compares Avro schemas, and decodes Avro's binary encoding."""

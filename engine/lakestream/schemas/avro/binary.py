@@ -1,7 +1,7 @@
-"""Avro's binary encoding, one value at a time, with work in proportion to the value's size.
+"""Decodes Avro's binary encoding one value at a time, with work bounded by the value's size.
 
-Logical types are left as they are written. A record or a map is a dict, and so is a union of
-several types, with the one member that is set.
+Logical types are left as they are written. A record or a map becomes a dict, and so does a union of
+several non-null types, with the one member that is set.
 """
 
 import struct
@@ -13,9 +13,13 @@ from lakestream.schemas.errors import BadValue
 from lakestream.schemas.limits import CELLS_PER_BYTE, FREE_CELLS, MAX_TEXT_DEPTH
 
 _FLOAT, _DOUBLE = struct.Struct("<f"), struct.Struct("<d")
+_CUT_SHORT = "the Avro data ends too early"
+_TOO_DEEP = f"its records are nested more than {MAX_TEXT_DEPTH} deep"
 
 
 class Cursor:
+    """Reads Avro's primitives from one value's bytes. Raises `BadValue` on malformed data."""
+
     __slots__ = ("_allowance", "_data", "depth", "position")
 
     def __init__(self, data: bytes) -> None:
@@ -38,7 +42,7 @@ class Cursor:
                 number |= (byte & 0x7F) << shift
                 shift += 7
         except IndexError:
-            raise _cut_short() from None
+            raise BadValue(_CUT_SHORT) from None
         self.position = position + 1
         number &= 0xFFFF_FFFF_FFFF_FFFF
         return (number >> 1) ^ -(number & 1)
@@ -46,7 +50,7 @@ class Cursor:
     def take(self, size: int) -> bytes:
         start, self.position = self.position, self.position + size
         if size < 0 or self.position > len(self._data):
-            raise _cut_short()
+            raise BadValue(_CUT_SHORT)
         return self._data[start : self.position]
 
     def binary(self) -> bytes:
@@ -73,7 +77,7 @@ class Cursor:
     def items(self) -> Iterator[int]:
         while count := self.long():
             if count < 0:
-                self.long()  # the block's size in bytes
+                self.long()  # A negative count is followed by the block's size in bytes.
             self.spend(abs(count))
             yield from range(abs(count))
 
@@ -81,10 +85,6 @@ class Cursor:
         self._allowance -= values
         if self._allowance < 0:
             raise BadValue("it claims more values than a record of its size can hold")
-
-
-def _cut_short() -> BadValue:
-    return BadValue("the Avro data ends too early")
 
 
 _Reader: TypeAlias = Callable[[Cursor], Any]
@@ -108,16 +108,12 @@ def parser(root: AvroType) -> Callable[[bytes], Any]:
         try:
             value = read(cursor)
         except RecursionError:
-            raise _too_deep() from None
+            raise BadValue(_TOO_DEEP) from None
         if cursor.position < len(data):
             raise BadValue(f"{len(data) - cursor.position} bytes follow the Avro data")
         return value
 
     return parse
-
-
-def _too_deep() -> BadValue:
-    return BadValue(f"its records are nested more than {MAX_TEXT_DEPTH} deep")
 
 
 def _reader(avro: AvroType, records: dict[AvroType, _Reader]) -> _Reader:
@@ -146,7 +142,7 @@ def _record(avro: AvroType, records: dict[AvroType, _Reader]) -> _Reader:
         cursor.spend(len(fields))
         cursor.depth += 1
         if cursor.depth > MAX_TEXT_DEPTH:
-            raise _too_deep()
+            raise BadValue(_TOO_DEEP)
         value = {name: read_field(cursor) for name, read_field in fields}
         cursor.depth -= 1
         return value

@@ -1,13 +1,13 @@
-"""The columns of an Avro schema, and the bulk parser for the schemas that pyruhvro can take.
+"""Maps an Avro schema to columns, and builds its bulk parser where pyruhvro can read it.
 
 pyruhvro panics on several types, cuts an `int` to 32 bits and ignores bytes after a value. So it
-never sees the user's schema. It gets one with the same encoding, made of the few types that it
-handles well, and ending in a field that must hold the marker that is appended to each value.
+never sees the user's schema. It gets a simplified one with the same encoding, made of the few types
+that it handles well. That ends in a field that must hold the marker appended to each value.
 """
 
-import base64
 import json
 import secrets
+from base64 import b64encode
 from functools import partial
 from typing import Any
 
@@ -18,21 +18,17 @@ import pyruhvro
 from lakestream.schemas.avro.binary import Cursor, parser
 from lakestream.schemas.avro.schema import AvroField, AvroType, member_names
 from lakestream.schemas.columns import scalars
-from lakestream.schemas.columns.convert import FixedCodec
-from lakestream.schemas.columns.types import (
-    PAYLOAD,
-    ColumnBudget,
-    Field,
-    List,
-    Map,
-    Scalar,
-    Shape,
-    Struct,
+from lakestream.schemas.columns.convert import (
+    BulkUnsupported,
+    FixedCodec,
     checked_row,
-    unique_fields,
+    payload_codec,
 )
+from lakestream.schemas.columns.types import ColumnType, Field, List, Map, Scalar, Struct
 from lakestream.schemas.errors import BadValue
+from lakestream.schemas.limits import ColumnBudget
 
+_Parents = tuple[AvroType, ...]  # The enclosing records, in which recursion shows.
 _SCALARS = {
     "boolean": scalars.BOOLEAN,
     "int": scalars.INT,
@@ -55,72 +51,67 @@ _LOGICAL = {
 }
 _SAME_ENCODING = {"int": "long", "bytes": "string"}
 
-# A varint of nine bytes that no producer can know.
+# A varint of nine bytes that no producer can know, so none can fake the end of a value.
 _MARKER = bytes(byte | 0x80 for byte in secrets.token_bytes(8)) + b"\x01"
 _MARKER_VALUE = Cursor(_MARKER).long()
 
 _ALWAYS_NULL = Scalar(pa.string(), scalars.unchanged)
 _RECURSIVE = Scalar(
     pa.string(),
-    partial(
-        json.dumps,
-        ensure_ascii=False,
-        separators=(",", ":"),
-        default=lambda data: base64.b64encode(data).decode(),
-    ),
+    json.JSONEncoder(
+        ensure_ascii=False, separators=(",", ":"), default=lambda raw: b64encode(raw).decode()
+    ).encode,
 )
 
 
 def codec(root: AvroType, framed: bool = False) -> FixedCodec:
-    shape = _shape(root, ColumnBudget(), 0, ())
-    if not isinstance(shape, Struct):
-        row = Struct((Field(PAYLOAD, shape),), prepare=lambda value: {PAYLOAD: value})
+    column_type = _type_of(root, ColumnBudget(), 0, ())
+    if not isinstance(column_type, Struct):
         # Confluent's serializers write a value that is just bytes without Avro's length.
         raw = framed and root.kind == "bytes"
-        return FixedCodec(checked_row(row), scalars.unchanged if raw else parser(root))
-    checked_row(shape)
+        return payload_codec(column_type, scalars.unchanged if raw else parser(root))
+    checked_row(column_type)
     try:
-        # A null value fails its stretch, as only the one-by-one path can report it.
-        fields = [{"name": "value", "type": _wire(root, [], ())}, {"name": "end", "type": "long"}]
-    except _OneByOne:
-        return FixedCodec(shape, parser(root))
-    wire = json.dumps({"type": "record", "name": "marked", "fields": fields})
-    return FixedCodec(shape, parser(root), partial(_parse_all, wire))
+        # A null value fails its whole slice, as only the one-by-one path can report it.
+        value = {"name": "value", "type": _simplify(root, [], ())}
+    except BulkUnsupported:
+        return FixedCodec(column_type, parser(root))
+    fields = [value, {"name": "end", "type": "long"}]
+    bulk_schema = json.dumps({"type": "record", "name": "marked", "fields": fields})
+    return FixedCodec(column_type, parser(root), partial(_parse_all, bulk_schema))
 
 
-def _shape(avro: AvroType, budget: ColumnBudget, depth: int, around: tuple[AvroType, ...]) -> Shape:
+def _type_of(avro: AvroType, budget: ColumnBudget, depth: int, parents: _Parents) -> ColumnType:
     budget.step(depth)
     match avro.kind:
-        case "record" if avro in around:
+        case "record" if avro in parents:
             return _RECURSIVE
         case "record" if avro.attributes.get("connect.name") == scalars.VARIABLE_DECIMAL:
             return scalars.variable_decimal(scalars.BINARY)
         case "record":
-            fields = [_field(member, budget, depth + 1, (*around, avro)) for member in avro.fields]
+            fields = [_field(member, budget, depth + 1, (*parents, avro)) for member in avro.fields]
             return Struct(tuple(fields)) if fields or not depth else scalars.PRESENT
         case "array":
-            return List(_shape(avro.members[0], budget, depth + 1, around))
+            return List(_type_of(avro.members[0], budget, depth + 1, parents))
         case "map":
-            return Map(scalars.STRING, _shape(avro.members[0], budget, depth + 1, around))
+            return Map(scalars.STRING, _type_of(avro.members[0], budget, depth + 1, parents))
         case "union":
             named = zip(member_names(avro), avro.members, strict=True)
             typed = [(name, member) for name, member in named if member.kind != "null"]
             if len(typed) == 1:
-                return _shape(typed[0][1], budget, depth, around)
-            fields = [Field(name, _shape(m, budget, depth + 1, around)) for name, m in typed]
-            return Struct(unique_fields(fields)) if fields else _ALWAYS_NULL
+                return _type_of(typed[0][1], budget, depth, parents)
+            fields = [Field(name, _type_of(m, budget, depth + 1, parents)) for name, m in typed]
+            return Struct.of_unique(fields) if fields else _ALWAYS_NULL
         case "null":
             return _ALWAYS_NULL
     return _scalar(avro)
 
 
-def _field(
-    member: AvroField, budget: ColumnBudget, depth: int, around: tuple[AvroType, ...]
-) -> Field:
+def _field(member: AvroField, budget: ColumnBudget, depth: int, parents: _Parents) -> Field:
     kinds = member.type.members if member.type.kind == "union" else [member.type]
     return Field(
         member.name,
-        _shape(member.type, budget, depth, around),
+        _type_of(member.type, budget, depth, parents),
         # With a default, earlier records may lack the field, so its column must allow null.
         required=not member.has_default and all(kind.kind != "null" for kind in kinds),
         metadata={"aliases": json.dumps(member.aliases)} if member.aliases else None,
@@ -142,19 +133,15 @@ def _scalar(avro: AvroType) -> Scalar:
     )
 
 
-class _OneByOne(Exception):
-    """The schema has a type that the bulk parser cannot take."""
-
-
-def _wire(avro: AvroType, made: list[AvroType], around: tuple[AvroType, ...]) -> Any:
+def _simplify(avro: AvroType, made: list[AvroType], parents: _Parents) -> Any:
     made.append(avro)
     name = f"t{len(made)}"
     match avro.kind:
-        case "record" if avro.fields and avro not in around:
+        case "record" if avro.fields and avro not in parents:
             if avro.attributes.get("connect.name") == scalars.VARIABLE_DECIMAL:
-                raise _OneByOne
+                raise BulkUnsupported
             fields = [
-                {"name": f"f{number}", "type": _wire(member.type, made, (*around, avro))}
+                {"name": f"f{number}", "type": _simplify(member.type, made, (*parents, avro))}
                 for number, member in enumerate(avro.fields)
             ]
             return {"type": "record", "name": name, "fields": fields}
@@ -163,19 +150,21 @@ def _wire(avro: AvroType, made: list[AvroType], around: tuple[AvroType, ...]) ->
         ):
             return {"type": "enum", "name": name, "symbols": symbols}
         case "array":
-            return {"type": "array", "items": _wire(avro.members[0], made, around)}
+            return {"type": "array", "items": _simplify(avro.members[0], made, parents)}
         case "map":
-            return {"type": "map", "values": _wire(avro.members[0], made, around)}
+            return {"type": "map", "values": _simplify(avro.members[0], made, parents)}
         case "union" if len(avro.members) == 2 and "null" in (m.kind for m in avro.members):
-            return ["null" if m.kind == "null" else _wire(m, made, around) for m in avro.members]
+            return [
+                "null" if m.kind == "null" else _simplify(m, made, parents) for m in avro.members
+            ]
         case "boolean" | "int" | "long" | "float" | "double" | "bytes" | "string":
             return _SAME_ENCODING.get(avro.kind, avro.kind)
-    raise _OneByOne
+    raise BulkUnsupported
 
 
-def _parse_all(wire: str, values: pa.Array) -> pa.Array:
+def _parse_all(bulk_schema: str, values: pa.Array) -> pa.Array:
     marked = pc.binary_join_element_wise(values, _MARKER, b"")
-    rows, markers = pyruhvro.deserialize_array(marked.to_pylist(), wire).columns
+    rows, markers = pyruhvro.deserialize_array(marked.to_pylist(), bulk_schema).columns
     if rows.null_count or pc.equal(markers, _MARKER_VALUE).false_count:
         raise BadValue("a value is null, or does not end where its data does")
     return rows

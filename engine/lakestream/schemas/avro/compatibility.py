@@ -1,7 +1,7 @@
-"""Schema resolution, as the Avro specification defines it."""
+"""Checks the compatibility of Avro schemas."""
 
 from lakestream.schemas.avro.schema import NAMED, AvroType
-from lakestream.schemas.compatibility import Comparison, at, below
+from lakestream.schemas.compatibility import CompatibilityCheck, at, subpath
 from lakestream.schemas.errors import shorten
 
 _PROMOTIONS = {
@@ -13,7 +13,9 @@ _PROMOTIONS = {
 }
 
 
-class AvroComparison(Comparison[AvroType]):
+class AvroCheck(CompatibilityCheck[AvroType]):
+    """Applies the schema resolution rules of the Avro specification."""
+
     def compare(self, reader: AvroType, writer: AvroType, path: str) -> list[str]:
         if writer.kind == "union":
             return [p for member in writer.members for p in self.problems(reader, member, path)]
@@ -42,7 +44,7 @@ class AvroComparison(Comparison[AvroType]):
         written = {member.name: member.type for member in writer.fields}
         found = []
         for member in reader.fields:
-            where = below(path, member.name)
+            where = subpath(path, member.name)
             name = next((n for n in (member.name, *member.aliases) if n in written), None)
             if name is not None:
                 found += self.problems(member.type, written[name], where)

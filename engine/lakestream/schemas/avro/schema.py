@@ -1,4 +1,4 @@
-"""An Avro schema as a graph of types. A named type is one object, so recursion is a cycle."""
+"""Parses an Avro schema into a graph of types, checking it on the way."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from decimal import Decimal
 from typing import Any
 
 from lakestream.schemas.errors import InvalidSchema, shorten
-from lakestream.schemas.json.text import parse_schema
+from lakestream.schemas.json_text import parse_schema
 
 PRIMITIVES = ("null", "boolean", "int", "long", "float", "double", "bytes", "string")
 NAMED = ("record", "enum", "fixed")
@@ -29,6 +29,8 @@ _DEFAULT_TYPES: dict[str, tuple[type, ...]] = {
 
 @dataclass(eq=False)
 class AvroField:
+    """A field of an Avro record."""
+
     name: str
     type: AvroType
     has_default: bool
@@ -37,11 +39,13 @@ class AvroField:
 
 @dataclass(eq=False)
 class AvroType:
-    kind: str  # a primitive, a named kind, array, map or union
+    """A node of the graph. A named type is one object, so a recursive schema is a cycle."""
+
+    kind: str  # One of PRIMITIVES or NAMED, or array, map or union.
     attributes: dict[str, Any] = field(default_factory=dict)
-    name: str = ""  # the full name
+    name: str = ""  # With its namespace.
     fields: list[AvroField] = field(default_factory=list)
-    members: list[AvroType] = field(default_factory=list)  # of a union; else the one item type
+    members: list[AvroType] = field(default_factory=list)  # A union's types, or the item type.
 
     @property
     def short_name(self) -> str:
@@ -49,7 +53,7 @@ class AvroType:
 
 
 def parse(definition: str, imports: Iterable[str]) -> AvroType:
-    """`imports` define named types, each after those that it uses."""
+    """Returns the root type. `imports` define named types, each after those that it uses."""
     named: dict[str, AvroType] = {}
     for source in imports:
         _type(parse_schema(source), "", named)
@@ -114,15 +118,14 @@ def _named(node: dict[str, Any], namespace: str, named: dict[str, AvroType]) -> 
 def _field(node: Any, namespace: str, named: dict[str, AvroType]) -> AvroField:
     if type(node) is not dict or type(node.get("name")) is not str or "type" not in node:
         raise InvalidSchema(f"a field needs a name and a type: {shorten(node)}")
-    _check_name(node["name"])
+    name = node["name"]
+    _check_name(name)
     declared = _type(node["type"], namespace, named)
     if "default" in node:
         kinds = declared.members if declared.kind == "union" else [declared]
         if not any(type(node["default"]) in _DEFAULT_TYPES[member.kind] for member in kinds):
-            raise InvalidSchema(
-                f"the default of the field {shorten(node['name'])} is not of its type"
-            )
-    return AvroField(node["name"], declared, "default" in node, _names(node, "aliases"))
+            raise InvalidSchema(f"the default of the field {shorten(name)} is not of its type")
+    return AvroField(name, declared, "default" in node, _names(node, "aliases"))
 
 
 def _names(node: dict[str, Any], key: str) -> list[str]:
@@ -142,7 +145,7 @@ def _full_name(name: str, namespace: str) -> str:
 
 
 def member_names(union: AvroType) -> list[str]:
-    """What each member is called where a union becomes a struct."""
+    """The field name of each member, for a union that becomes a struct."""
     short = [member.short_name for member in union.members]
     if len(set(short)) == len(short):
         return short

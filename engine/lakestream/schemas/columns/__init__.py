@@ -1,1 +1,1 @@
-"""Column types, and the conversion of decoded values to Arrow, for every format."""
+"""Defines column types and converts parsed values to Arrow, for every format."""

@@ -1,82 +1,99 @@
-"""Many values of one schema to rows: in bulk where that works, and one by one where it does not.
+"""Converts many values of one schema to rows: in bulk where that works, otherwise one by one.
 
-Only the one-by-one path calls a record bad. A stretch that the bulk path fails on, for whatever
-reason, is split until it is short enough to go one by one.
+Only the one-by-one path declares a record bad. A slice of the values on which the bulk path fails,
+for whatever reason, is split until it is short enough to go one by one.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import pyarrow as pa
 
-from lakestream.schemas.columns.decoded import BadRecord, Positions
-from lakestream.schemas.columns.types import List, Map, Shape, Struct, members, width
-from lakestream.schemas.errors import BadValue
-from lakestream.schemas.limits import CELLS_PER_BYTE, FREE_CELLS
+from lakestream.schemas.columns.decoded import BadRecord, Positions, RawValues
+from lakestream.schemas.columns.types import ColumnType, Field, List, Map, Struct, members, width
+from lakestream.schemas.errors import BadValue, InvalidSchema
+from lakestream.schemas.limits import CELLS_PER_BYTE, FREE_CELLS, MAX_COLUMNS, TOO_MANY_COLUMNS
 
-_STRETCHES = (8192, 512, 32)
+PAYLOAD = "payload"  # The one column of a value that has no fields.
+_SLICE_SIZES = (8192, 512, 32)
+
+
+class BulkUnsupported(Exception):
+    """The schema has a type that its format's bulk parser cannot read."""
 
 
 class Codec(Protocol):
-    """One schema's parsers. `shape` may change in `parse`, and nowhere else."""
+    """One schema's parsers, and its row type as `shape`, which only `parse` may change."""
 
     @property
     def shape(self) -> Struct: ...
 
     @property
     def parse(self) -> Callable[[bytes], Any]:
-        """Gives what `shape.read` takes, or None for a null value. Raises `BadValue`."""
+        """Parses one value for `shape.read`, or to None if it is null. Raises `BadValue`."""
 
     @property
     def parse_all(self) -> Callable[[pa.Array], pa.Array] | None:
-        """Gives what `shape.read_array` takes, one row for each value."""
+        """The bulk parser, if any. It gives `shape.read_array` one row for each value."""
 
 
 @dataclass(frozen=True)
 class FixedCodec:
+    """A `Codec` whose row type never changes."""
+
     shape: Struct
     parse: Callable[[bytes], Any]
     parse_all: Callable[[pa.Array], pa.Array] | None = None
 
 
 @dataclass(frozen=True)
-class Piece:
-    shape: Struct
+class DecodedSlice:
+    """The outcome of one slice of the values: its rows, its nulls and its bad records."""
+
+    row_type: Struct
     positions: Positions
-    rows: pa.Array  # a struct for each position
+    rows: pa.Array  # One struct for each position.
     nulls: list[int] = field(default_factory=list)
     bad: list[BadRecord] = field(default_factory=list)
 
 
-def convert(codec: Codec, values: pa.Array, positions: Positions) -> list[Piece]:
-    return list(_stretches(codec, values, positions, 0))
+def checked_row(row: Struct) -> Struct:
+    if row.width > MAX_COLUMNS:
+        raise InvalidSchema(TOO_MANY_COLUMNS)
+    return row
 
 
-def _stretches(codec: Codec, values: pa.Array, positions: Positions, level: int) -> Iterator[Piece]:
-    size = _STRETCHES[level]
+def payload_codec(column_type: ColumnType, parse: Callable[[bytes], Any]) -> FixedCodec:
+    row = Struct((Field(PAYLOAD, column_type),), prepare=lambda value: {PAYLOAD: value})
+    return FixedCodec(checked_row(row), parse)
+
+
+def convert(codec: Codec, values: RawValues, level: int = 0) -> list[DecodedSlice]:
+    size, parts = _SLICE_SIZES[level], []
     for start in range(0, len(values), size):
-        stretch, places = values.slice(start, size), positions[start : start + size]
-        parse_all = None if _can_swell(codec.shape) else codec.parse_all
-        if parse_all and (rows := _in_bulk(codec.shape, parse_all, stretch)) is not None:
-            yield Piece(codec.shape, places, rows)
-        elif level + 1 < len(_STRETCHES) and (parse_all or level == 0):
-            yield from _stretches(codec, stretch, places, level + 1)
+        data, positions = values.data.slice(start, size), values.positions[start : start + size]
+        parse_all = None if _can_outgrow(codec.shape) else codec.parse_all
+        if parse_all and (rows := _in_bulk(codec.shape, parse_all, data)) is not None:
+            parts.append(DecodedSlice(codec.shape, positions, rows))
+        elif level + 1 < len(_SLICE_SIZES) and (parse_all or level == 0):
+            parts += convert(codec, RawValues(data, positions), level + 1)
         else:
-            yield _one_by_one(codec, stretch, places)
+            parts.append(_one_by_one(codec, data, positions))
+    return parts
 
 
-def _in_bulk(shape: Struct, parse_all: Callable[[pa.Array], pa.Array], values: pa.Array) -> Any:
+def _in_bulk(row: Struct, parse_all: Callable[[pa.Array], pa.Array], values: pa.Array) -> Any:
     try:
-        rows = shape.read_array(parse_all(values))
+        rows = row.read_array(parse_all(values))
     except (KeyboardInterrupt, SystemExit, MemoryError):
         raise
-    except BaseException:  # a panic in Rust is not an Exception
+    except BaseException:  # A panic in Rust is not an Exception.
         return None
     return rows if len(rows) == len(values) else None
 
 
-def _one_by_one(codec: Codec, values: pa.Array, positions: Positions) -> Piece:
+def _one_by_one(codec: Codec, values: pa.Array, positions: Positions) -> DecodedSlice:
     parsed, nulls, bad = [], [], []
     for index, data in enumerate(values.to_pylist()):
         try:
@@ -88,34 +105,34 @@ def _one_by_one(codec: Codec, values: pa.Array, positions: Positions) -> Piece:
             nulls.append(int(positions[index]))
         else:
             parsed.append((index, value, len(data)))
-    shape, kept, rows = codec.shape, [], []
-    can_swell = _can_swell(shape)
+    row_type, kept, rows = codec.shape, [], []
+    can_outgrow = _can_outgrow(row_type)
     for index, value, size in parsed:
         try:
-            if can_swell and _cells(shape, value) > FREE_CELLS + CELLS_PER_BYTE * size:
+            if can_outgrow and _cells(row_type, value) > FREE_CELLS + CELLS_PER_BYTE * size:
                 raise BadValue("its arrays hold too many absent fields for a record of its size")
-            rows.append(shape.read(value))
+            rows.append(row_type.read(value))
             kept.append(index)
         except BadValue as error:
             bad.append(BadRecord(int(positions[index]), str(error)))
-    return Piece(shape, positions[kept], pa.array(rows, shape.type), nulls, bad)
+    return DecodedSlice(row_type, positions[kept], pa.array(rows, row_type.type), nulls, bad)
 
 
-def _can_swell(shape: Shape) -> bool:
-    """Whether an element of one byte can fill more cells than a byte is allowed."""
-    if isinstance(shape, List | Map):
-        return width(shape.item) > CELLS_PER_BYTE
-    return any(map(_can_swell, members(shape)))
+def _can_outgrow(column_type: ColumnType) -> bool:
+    """Whether a list or map element of one byte can fill more than `CELLS_PER_BYTE` cells."""
+    if isinstance(column_type, List | Map):
+        return width(column_type.item) > CELLS_PER_BYTE
+    return any(map(_can_outgrow, members(column_type)))
 
 
-def _cells(shape: Shape, value: Any) -> int:
-    """The cells of the value's lists and maps, counted before any is made."""
-    if isinstance(shape, Struct | Map) and shape.prepare and value is not None:
-        value = shape.prepare(value)
-    if isinstance(shape, Struct) and type(value) is dict:
-        known = shape.by_name
-        return sum(_cells(known[name].shape, v) for name, v in value.items() if name in known)
-    if isinstance(shape, List | Map) and type(value) in (list, dict):
-        items = value.values() if type(value) is dict else value
-        return len(value) * width(shape.item) + sum(_cells(shape.item, item) for item in items)
+def _cells(column_type: ColumnType, value: Any) -> int:
+    """Counts the cells that the value's lists and maps would fill, without allocating them."""
+    if isinstance(column_type, Struct | Map) and column_type.prepare and value is not None:
+        value = column_type.prepare(value)
+    if isinstance(column_type, Struct) and type(value) is dict:
+        known = column_type.by_name
+        return sum(_cells(known[name].column_type, v) for name, v in value.items() if name in known)
+    if isinstance(column_type, List | Map) and type(value) in (list, dict):
+        item_type, items = column_type.item, value.values() if type(value) is dict else value
+        return len(value) * width(item_type) + sum(_cells(item_type, item) for item in items)
     return 0

@@ -1,4 +1,4 @@
-"""What decoding gives. Every input position is in exactly one run, in `nulls` or in `bad`."""
+"""The input and the result of decoding. A position is a record's index in the input column."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -6,12 +6,14 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
+import pyarrow.compute as pc
 
 Positions: TypeAlias = npt.NDArray[np.int64]
+_TO_THE_END = 2**31 - 1
 
 
 def spans(values: pa.Array) -> tuple[npt.NDArray[np.int32], npt.NDArray[np.uint8]]:
-    """Where each value of a binary array begins and the last ends, and the bytes. No copies."""
+    """Views of a binary array's offsets, one more than it has values, and of its bytes."""
     _, offsets, data = values.buffers()
     return (
         np.frombuffer(offsets, np.int32, len(values) + 1, values.offset * 4),
@@ -19,14 +21,37 @@ def spans(values: pa.Array) -> tuple[npt.NDArray[np.int32], npt.NDArray[np.uint8
     )
 
 
+@dataclass(frozen=True)
+class RawValues:
+    """Some undecoded values of a column, none of them null, with their positions."""
+
+    data: pa.Array
+    positions: Positions
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def take(self, indexes: npt.ArrayLike) -> "RawValues":
+        """`indexes` must ascend, so that a full count of them means all the values."""
+        chosen = np.asarray(indexes, np.int64)
+        if len(chosen) == len(self):
+            return self
+        return RawValues(self.data.take(chosen), self.positions[chosen])
+
+    def skip(self, count: int) -> "RawValues":
+        return RawValues(pc.binary_slice(self.data, count, _TO_THE_END), self.positions)
+
+
 class BadRecord(NamedTuple):
+    """A record that cannot become a row."""
+
     position: int
     reason: str
 
 
 @dataclass(frozen=True)
 class Run:
-    """The records of one schema. They need not be neighbours in the input.
+    """The rows of the records that share one schema. They need not be adjacent in the input.
 
     `rows` may have no columns, so count by `positions`. Its types are bool, int32, int64, float32,
     float64, string, binary, decimal128, date32, time64[us], timestamp[us] (UTC or no zone), list,
@@ -41,7 +66,10 @@ class Run:
 
 @dataclass(frozen=True)
 class Decoded:
-    """Runs are in the order of their first records; all positions ascend."""
+    """The result of decoding a column. Each position is in one of `runs`, in `nulls` or in `bad`.
+
+    `runs` is ordered by first record, and all positions ascend.
+    """
 
     runs: list[Run]
     nulls: Positions

@@ -1,4 +1,4 @@
-"""The types without members that all formats share. A value is kept exactly or refused."""
+"""Defines the scalar column types that all formats share. A value is kept exactly or refused."""
 
 import re
 import uuid
@@ -12,18 +12,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lakestream.api.units import KIB
 from lakestream.schemas.columns.decoded import spans
-from lakestream.schemas.columns.types import Scalar, expected
-from lakestream.schemas.errors import BadValue
+from lakestream.schemas.columns.types import Scalar
+from lakestream.schemas.errors import BadValue, expected
 
 MAX_PRECISION = 38
-_MAX_UNSCALED_BYTES = 1024
+_MAX_UNSCALED_BYTES = KIB
 
-# Years 1 to 9999: table writers turn their statistics into Python's dates.
+# Only the years 1 to 9999, because table writers turn column statistics into Python dates.
 _FIRST_DAY, _LAST_DAY = -719_162, 2_932_896
-_DAY = 86_400_000_000
-FIRST_MICROSECOND, LAST_MICROSECOND = _FIRST_DAY * _DAY, (_LAST_DAY + 1) * _DAY - 1
+_DAY_MICROS = 86_400_000_000
+FIRST_MICROSECOND, LAST_MICROSECOND = _FIRST_DAY * _DAY_MICROS, (_LAST_DAY + 1) * _DAY_MICROS - 1
 _YEARS = "the years 1 to 9999"
+TOO_FINE = "the time is finer than a microsecond, which a table cannot hold"
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 UTC_TIMESTAMP = pa.timestamp("us", "UTC")
@@ -50,8 +52,8 @@ def check_range(array: pa.Array, low: float, high: float) -> pa.Array:
     return array
 
 
-def _counted(arrow: pa.DataType, low: int, high: int, limits: str, unit: int = 1) -> Scalar:
-    """An integer that is `unit` times as coarse as the column, and as `low` and `high` are."""
+def _integer(arrow: pa.DataType, low: int, high: int, limits: str, unit: int = 1) -> Scalar:
+    """A type that stores an integer times `unit`. `low` and `high` bound the stored value."""
     low, high = -(-low // unit), high // unit
     storage = pa.int32() if arrow.bit_width == 32 else pa.int64()
 
@@ -72,36 +74,29 @@ def _counted(arrow: pa.DataType, low: int, high: int, limits: str, unit: int = 1
     return Scalar(arrow, read, pa.int64(), read_all)
 
 
-def _timestamp(arrow: pa.DataType, unit: int) -> Scalar:
-    return _counted(arrow, FIRST_MICROSECOND, LAST_MICROSECOND, _YEARS, unit)
-
-
 BOOLEAN = _as_is(pa.bool_(), bool, "a boolean")
 STRING = _as_is(pa.string(), str, "a string")
 BINARY = _as_is(pa.binary(), bytes, "bytes")
 FLOAT = _as_is(pa.float32(), float, "a float")
 DOUBLE = _as_is(pa.float64(), float, "a double")
-INT = _counted(pa.int32(), -(2**31), 2**31 - 1, "the range of a 32-bit integer")
-LONG = _counted(pa.int64(), -(2**63), 2**63 - 1, "the range of a 64-bit integer")
-DATE = _counted(pa.date32(), _FIRST_DAY, _LAST_DAY, _YEARS)
-TIME_MILLIS = _counted(pa.time64("us"), 0, _DAY - 1, "one day", 1000)
-TIME_MICROS = _counted(pa.time64("us"), 0, _DAY - 1, "one day")
-TIMESTAMP_MILLIS = _timestamp(UTC_TIMESTAMP, 1000)
-TIMESTAMP_MICROS = _timestamp(UTC_TIMESTAMP, 1)
-LOCAL_TIMESTAMP_MILLIS = _timestamp(LOCAL_TIMESTAMP, 1000)
-LOCAL_TIMESTAMP_MICROS = _timestamp(LOCAL_TIMESTAMP, 1)
+INT = _integer(pa.int32(), -(2**31), 2**31 - 1, "the range of a 32-bit integer")
+LONG = _integer(pa.int64(), -(2**63), 2**63 - 1, "the range of a 64-bit integer")
+DATE = _integer(pa.date32(), _FIRST_DAY, _LAST_DAY, _YEARS)
+TIME_MILLIS = _integer(pa.time64("us"), 0, _DAY_MICROS - 1, "one day", 1000)
+TIME_MICROS = _integer(pa.time64("us"), 0, _DAY_MICROS - 1, "one day")
+_timestamp = partial(_integer, low=FIRST_MICROSECOND, high=LAST_MICROSECOND, limits=_YEARS)
+TIMESTAMP_MILLIS = _timestamp(UTC_TIMESTAMP, unit=1000)
+TIMESTAMP_MICROS = _timestamp(UTC_TIMESTAMP)
+LOCAL_TIMESTAMP_MILLIS = _timestamp(LOCAL_TIMESTAMP, unit=1000)
+LOCAL_TIMESTAMP_MICROS = _timestamp(LOCAL_TIMESTAMP)
 UUID_BYTES = Scalar(pa.string(), lambda value: str(uuid.UUID(bytes=value)))
 
-# A record without fields says only that it is there, and no table holds an empty struct.
+# A record without fields becomes true where it is present: no table holds an empty struct.
 PRESENT = Scalar(
     pa.bool_(),
     lambda _: True,
     read_all=lambda array: pc.if_else(array.is_valid(), True, pa.scalar(None, pa.bool_())),
 )
-
-
-def too_fine() -> BadValue:
-    return BadValue("the time is finer than a microsecond, which a table cannot hold")
 
 
 _DATE = "[0-9]{4}-[0-9]{2}-[0-9]{2}"
@@ -112,7 +107,7 @@ _ZONE = "(?:[Zz]|[+-](?:[01][0-9]|2[0-3])(?::?[0-5][0-9])?)"
 
 
 def _iso(
-    counted: Scalar, pattern: str, example: str, count: Callable[[re.Match[str]], int]
+    stored: Scalar, pattern: str, example: str, count: Callable[[re.Match[str]], int]
 ) -> Scalar:
     form = re.compile(pattern)
 
@@ -121,10 +116,10 @@ def _iso(
             raise expected("a string", value)
         match = form.fullmatch(value)
         if match and (match.groupdict().get("fine") or "").strip("0"):
-            raise too_fine()
+            raise BadValue(TOO_FINE)
         try:
             if match:
-                return counted.read(count(match))
+                return stored.read(count(match))
         except ValueError:
             pass
         raise BadValue(f"expected text like {example}")
@@ -135,10 +130,10 @@ def _iso(
         )
         if fits.false_count:
             raise BadValue(f"expected text like {example}")
-        storage = pa.int32() if counted is DATE else pa.int64()
-        return counted.read_array(array.cast(counted.type).view(storage))
+        storage = pa.int32() if stored is DATE else pa.int64()
+        return stored.read_array(array.cast(stored.type).view(storage))
 
-    return Scalar(counted.type, read, pa.string(), None if counted is TIME_MICROS else read_all)
+    return Scalar(stored.type, read, pa.string(), None if stored is TIME_MICROS else read_all)
 
 
 def _microseconds(text: str) -> int:
@@ -170,7 +165,7 @@ ISO_LOCAL_TIMESTAMP = _iso(
 
 
 def unscaled_decimal(unscaled: Any, scale: int) -> Decimal:
-    """From a big-endian two's complement integer, as Avro, Connect and Protobuf write it."""
+    """Reads a big-endian two's complement integer, as Avro, Connect and Protobuf write it."""
     if type(unscaled) is not bytes:
         raise expected("bytes", unscaled)
     if len(unscaled) > _MAX_UNSCALED_BYTES:
@@ -183,7 +178,7 @@ def decimal_text(number: Decimal) -> str:
 
 
 def decimal(precision: int, scale: int) -> Scalar:
-    """Reads unscaled bytes or a number. A scale that no table's decimal has gives exact text."""
+    """A decimal, from unscaled bytes or a number. It is exact text if no table has its scale."""
 
     def number(value: Any) -> Decimal:
         if type(value) is int or type(value) is Decimal:
@@ -210,10 +205,10 @@ def decimal(precision: int, scale: int) -> Scalar:
 def _unscaled_decimals(arrow: pa.DataType, array: pa.Array) -> pa.Array:
     offsets, data = spans(array.fill_null(b"\0"))
     lengths = np.diff(offsets)
-    if not len(lengths) or lengths.min() < 1 or lengths.max() > 16:
-        if len(lengths):
-            raise BadValue("a decimal has an unusual length")
+    if not len(lengths):
         return pa.array([], arrow)
+    if lengths.min() < 1 or lengths.max() > 16:
+        raise BadValue("a decimal has an unusual length")
     signs = np.where(data[offsets[:-1]] >= 0x80, 0xFF, 0).astype(np.uint8)
     little_endian = np.repeat(signs, 16).reshape(-1, 16)
     for place in range(lengths.max()):
@@ -221,11 +216,11 @@ def _unscaled_decimals(arrow: pa.DataType, array: pa.Array) -> pa.Array:
         little_endian[reaching, place] = data[offsets[1:][reaching] - 1 - place]
     validity = array.is_valid().buffers()[1]
     numbers = pa.Array.from_buffers(arrow, len(array), [validity, pa.py_buffer(little_endian)])
-    numbers.validate(full=True)  # the precision
+    numbers.validate(full=True)  # Checks the precision.
     return numbers
 
 
-# Kafka Connect's and Debezium's logical types, by name and by the kind of value that carries them.
+# Kafka Connect's and Debezium's logical types, by name.
 # Nanosecond types are left out: they stay integers, since a table's times hold microseconds.
 CONNECT_DECIMAL = "org.apache.kafka.connect.data.Decimal"
 VARIABLE_DECIMAL = "io.debezium.data.VariableScaleDecimal"
@@ -242,19 +237,19 @@ _CONNECT_TYPES = {
 }
 
 
-def connect_type(name: Any, parameters: Any, carrier: Scalar) -> Scalar:
-    """The logical type of that name, if `carrier` can carry it; otherwise `carrier`."""
-    if name == CONNECT_DECIMAL and carrier is BINARY and type(parameters) is dict:
+def connect_type(name: Any, parameters: Any, base: Scalar) -> Scalar:
+    """The logical type of that name if it is encoded as `base` is; otherwise `base`."""
+    if name == CONNECT_DECIMAL and base is BINARY and type(parameters) is dict:
         scale = str(parameters.get("scale"))
         precision = str(parameters.get("connect.decimal.precision", MAX_PRECISION))
         if re.fullmatch("-?[0-9]{1,9} [0-9]{1,9}", f"{scale} {precision}"):
             return decimal(int(precision), int(scale))
     logical = _CONNECT_TYPES.get(name) if type(name) is str else None
-    return logical if logical and logical.wire == carrier.wire else carrier
+    return logical if logical and logical.bulk_type == base.bulk_type else base
 
 
 def variable_decimal(unscaled: Scalar) -> Scalar:
-    """A struct of `scale` and `value`. Each value has its own scale, so the column is text."""
+    """A decimal sent as `scale` and `value`. Scales differ by row, so the column is text."""
 
     def read(value: Any) -> str:
         if type(value) is not dict:

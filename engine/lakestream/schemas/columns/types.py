@@ -1,8 +1,7 @@
-"""A column's type, and the way to it from what a format's parser gives.
+"""Column types, each of which converts the output of a format's parser to its Arrow `type`.
 
-Every shape has two ways: `read` takes one Python value, and `read_array` takes what a bulk parser
-made of many. `read` is the definition. `read_array` gives the same result or raises, and it may
-raise for values that `read` accepts.
+`read` converts one Python value, and defines the result. `read_array` converts what a bulk parser
+made of many values: it gives the same result or raises, even for values that `read` accepts.
 """
 
 from __future__ import annotations
@@ -15,30 +14,22 @@ from typing import Any, TypeAlias
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakestream.schemas.errors import BadValue, InvalidSchema, shorten
-from lakestream.schemas.limits import MAX_COLUMN_DEPTH, MAX_COLUMNS
-
-PAYLOAD = "payload"
-
-_KINDS = {bool: "a boolean", str: "a string", list: "an array", dict: "an object", bytes: "bytes"}
-
-
-def expected(kind: str, value: object) -> BadValue:
-    """Names the kind of the value and not the value: reasons are shown in status and logs."""
-    return BadValue(f"expected {kind}, found {_KINDS.get(type(value), 'a number')}")
+from lakestream.schemas.errors import BadValue, InvalidSchema, expected, shorten
 
 
 @dataclass(frozen=True, eq=False)
 class Scalar:
+    """A column type without members, such as a number or a string."""
+
     type: pa.DataType
     read: Callable[[Any], Any]
-    wire: pa.DataType | None = None  # what a bulk parser must give; None if it cannot
-    read_all: Callable[[pa.Array], pa.Array] | None = None  # default: `read` for each value
+    bulk_type: pa.DataType | None = None  # What a bulk parser must give; None if it cannot.
+    read_all: Callable[[pa.Array], pa.Array] | None = None  # By default, `read` on each value.
 
     def read_array(self, array: pa.Array) -> pa.Array:
         if array.type == pa.string():
             # Bulk parsers do not check UTF-8.
-            if self.wire == pa.binary():
+            if self.bulk_type == pa.binary():
                 array = array.view(pa.binary())
             else:
                 array.validate(full=True)
@@ -50,26 +41,39 @@ class Scalar:
 
 @dataclass(frozen=True, eq=False)
 class Field:
+    """A named member of a `Struct`."""
+
     name: str
-    shape: Shape
+    column_type: ColumnType
     required: bool = False
     metadata: Mapping[str, str] | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Struct:
-    """Read from a dict. Its Arrow fields are all nullable, as they are null under a null parent."""
+    """A struct, read from a dict. Its Arrow fields are nullable: a null parent makes them null."""
 
     fields: tuple[Field, ...]
-    closed: bool = False  # an undeclared member is an error
-    # Turns the parser's value into the dict, where it is not one: a member of a union, say.
+    closed: bool = False  # Whether an undeclared member is an error.
+    # Turns the parser's value into the dict, where it is not one, as for a member of a union.
     prepare: Callable[[Any], Any] | None = None
     # The bulk parser's name for each field, where it may give them in another order.
     bulk_names: tuple[str, ...] = ()
 
+    @classmethod
+    def of_unique(cls, fields: list[Field]) -> Struct:
+        names: set[str] = set()
+        for member in fields:
+            if member.name in names:
+                raise InvalidSchema(f"the field {shorten(member.name)} is declared twice")
+            names.add(member.name)
+        return cls(tuple(fields))
+
     @cached_property
     def type(self) -> pa.DataType:
-        return pa.struct(pa.field(f.name, f.shape.type, metadata=f.metadata) for f in self.fields)
+        return pa.struct(
+            pa.field(f.name, f.column_type.type, metadata=f.metadata) for f in self.fields
+        )
 
     @cached_property
     def by_name(self) -> dict[str, Field]:
@@ -77,7 +81,7 @@ class Struct:
 
     @cached_property
     def width(self) -> int:
-        return sum(width(member.shape) for member in self.fields) or 1
+        return sum(width(member.column_type) for member in self.fields) or 1
 
     def read(self, value: Any) -> tuple[Any, ...]:
         if self.prepare:
@@ -92,7 +96,7 @@ class Struct:
             for member in self.fields:
                 item = value.get(member.name)
                 if item is not None:
-                    item = member.shape.read(item)
+                    item = member.column_type.read(item)
                 elif member.required:
                     raise BadValue("it is required, and is missing or null")
                 row.append(item)
@@ -110,13 +114,15 @@ class Struct:
         for member, column in zip(self.fields, given, strict=True):
             if member.required and column.null_count > array.null_count:
                 raise BadValue("a required field is missing")
-            columns.append(member.shape.read_array(column))
+            columns.append(member.column_type.read_array(column))
         return pa.StructArray.from_arrays(columns, fields=list(self.type), mask=null_mask(array))
 
 
 @dataclass(frozen=True, eq=False)
 class List:
-    item: Shape
+    """A list, whose items may be null."""
+
+    item: ColumnType
 
     @cached_property
     def type(self) -> pa.DataType:
@@ -135,10 +141,10 @@ class List:
 
 @dataclass(frozen=True, eq=False)
 class Map:
-    """Read from a dict, so no key occurs twice: some readers of tables fail on one that does."""
+    """A map. It is read from a dict, so no key occurs twice, which some table readers fail on."""
 
     key: Scalar
-    item: Shape
+    item: ColumnType
     prepare: Callable[[Any], Any] | None = None
 
     @cached_property
@@ -163,59 +169,30 @@ class Map:
         return pa.MapArray.from_arrays(array.offsets, keys, items, self.type, mask=null_mask(array))
 
 
-Shape: TypeAlias = Scalar | Struct | List | Map
+ColumnType: TypeAlias = Scalar | Struct | List | Map
 
 
 def null_mask(array: pa.Array) -> pa.Array | None:
     return array.is_null() if array.null_count else None
 
 
-def members(shape: Shape) -> list[Shape]:
-    match shape:
+def members(column_type: ColumnType) -> list[ColumnType]:
+    match column_type:
         case Struct():
-            return [member.shape for member in shape.fields]
+            return [member.column_type for member in column_type.fields]
         case List():
-            return [shape.item]
+            return [column_type.item]
         case Map():
-            return [shape.key, shape.item]
+            return [column_type.key, column_type.item]
     return []
 
 
-def width(shape: Shape) -> int:
-    """How many columns without members it has."""
-    if isinstance(shape, Scalar):
+def width(column_type: ColumnType) -> int:
+    """The number of leaf columns in the type."""
+    if isinstance(column_type, Scalar):
         return 1
-    return shape.width if isinstance(shape, Struct) else sum(map(width, members(shape)))
-
-
-@dataclass
-class ColumnBudget:
-    """Stops a small schema from unfolding into a huge one by reusing its named types."""
-
-    steps: int = 8 * MAX_COLUMNS
-
-    def step(self, depth: int) -> None:
-        self.steps -= 1
-        if self.steps < 0:
-            raise _too_wide()
-        if depth > MAX_COLUMN_DEPTH:
-            raise InvalidSchema(f"its columns are nested more than {MAX_COLUMN_DEPTH} deep")
-
-
-def checked_row(row: Struct) -> Struct:
-    if width(row) > MAX_COLUMNS:
-        raise _too_wide()
-    return row
-
-
-def unique_fields(fields: list[Field]) -> tuple[Field, ...]:
-    names: set[str] = set()
-    for member in fields:
-        if member.name in names:
-            raise InvalidSchema(f"the field {shorten(member.name)} is declared twice")
-        names.add(member.name)
-    return tuple(fields)
-
-
-def _too_wide() -> InvalidSchema:
-    return InvalidSchema(f"it has more than {MAX_COLUMNS} columns, nested ones included")
+    return (
+        column_type.width
+        if isinstance(column_type, Struct)
+        else sum(map(width, members(column_type)))
+    )

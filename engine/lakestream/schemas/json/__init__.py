@@ -1,1 +1,1 @@
-"""JSON values: plain, under a JSON Schema, or in Kafka Connect's wrapper."""
+"""Decodes JSON values: plain, under a JSON Schema, or with a Kafka Connect schema."""

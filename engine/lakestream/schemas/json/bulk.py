@@ -1,10 +1,11 @@
-"""The bulk parser of JSON: msgspec fills typed objects, and their fields become Arrow columns."""
+"""Parses JSON in bulk: msgspec fills typed objects, and their fields become Arrow columns."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, chain
 from operator import attrgetter
+from types import GenericAlias
 from typing import Any
 
 import msgspec
@@ -12,17 +13,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import astuple
 
+from lakestream.schemas.columns.convert import BulkUnsupported
 from lakestream.schemas.columns.decoded import spans
-from lakestream.schemas.columns.types import List, Map, Scalar, Shape, Struct, members
+from lakestream.schemas.columns.types import ColumnType, List, Map, Scalar, Struct, members
 from lakestream.schemas.errors import BadValue
 
 _PYTHON_TYPES = {pa.bool_(): bool, pa.int64(): int, pa.float64(): float, pa.string(): str}
 
-# So that the objects are still in the processor's cache when they become columns.
-_AT_ONCE = 1024
+# Few enough that the objects are still in the processor's cache when they become columns.
+_STEP_ROWS = 1024
 
 # Numbers that may be rounded on their way to a double: of over 17 digits, or very small.
-_DOUBTFUL_NUMBER = "|".join(
+_INEXACT_NUMBER = "|".join(
     [
         *(rf"[1-9][0-9]{{{whole - 1}}}\.[0-9]{{{18 - whole}}}" for whole in range(1, 18)),
         r"\.0*[1-9][0-9]{17}",
@@ -35,75 +37,69 @@ _DOUBTFUL_NUMBER = "|".join(
 
 @dataclass(frozen=True)
 class _Plan:
-    python: Any  # what msgspec is to make of a value
+    python: Any  # The type that msgspec decodes a value to.
     to_arrow: Callable[[list[Any]], pa.Array]
-
-
-class _OneByOne(Exception):
-    """The shape has a type that the bulk parser cannot take."""
 
 
 def bulk_parser(row: Struct) -> Callable[[pa.Array], pa.Array] | None:
     try:
         plan = _plan(row)
-    except _OneByOne:
+    except BulkUnsupported:
         return None
     decode, has_doubles = msgspec.json.Decoder(plan.python).decode, _has_doubles(row)
 
     def parse_all(values: pa.Array) -> pa.Array:
-        values.cast(pa.string())  # UTF-8, also in the fields that are skipped
-        if has_doubles and _has_doubtful_number(values):
+        values.cast(pa.string())  # Checks UTF-8, also in the fields that msgspec skips.
+        if has_doubles and _has_inexact_number(values):
             raise BadValue("a number needs a closer look")
         texts = values.to_pylist()
-        parts = (texts[start : start + _AT_ONCE] for start in range(0, len(texts), _AT_ONCE))
+        parts = (texts[start : start + _STEP_ROWS] for start in range(0, len(texts), _STEP_ROWS))
         return pa.concat_arrays([plan.to_arrow(list(map(decode, part))) for part in parts])
 
     return parse_all
 
 
-def _plan(shape: Shape) -> _Plan:
-    if isinstance(shape, Scalar):
-        if shape.wire not in _PYTHON_TYPES:
-            raise _OneByOne
-        return _Plan(_PYTHON_TYPES[shape.wire], partial(pa.array, type=shape.wire))
-    below = [_plan(member) for member in members(shape)]
-    if isinstance(shape, List):
-        return _Plan(list.__class_getitem__(below[0].python | None), partial(_lists, below[0]))
-    if isinstance(shape, Map) and below[0].python is str:
-        return _Plan(
-            dict.__class_getitem__((str, below[1].python | None)), partial(_maps, below[1])
-        )
-    if isinstance(shape, Map) or shape.prepare:
-        raise _OneByOne
+def _plan(column_type: ColumnType) -> _Plan:
+    if isinstance(column_type, Scalar):
+        if (arrow := column_type.bulk_type) not in _PYTHON_TYPES:
+            raise BulkUnsupported
+        return _Plan(_PYTHON_TYPES[arrow], partial(pa.array, type=arrow))
+    plans = [_plan(member) for member in members(column_type)]
+    if isinstance(column_type, List):
+        return _Plan(GenericAlias(list, plans[0].python | None), partial(_lists, plans[0]))
+    if isinstance(column_type, Map) and plans[0].python is str:
+        return _Plan(GenericAlias(dict, (str, plans[1].python | None)), partial(_maps, plans[1]))
+    if isinstance(column_type, Map) or column_type.prepare:
+        raise BulkUnsupported
     try:
         python = msgspec.defstruct(
             "Object",
-            [(f"f{number}", plan.python | None, None) for number, plan in enumerate(below)],
-            rename={f"f{number}": name for number, name in enumerate(shape.by_name)},
-            forbid_unknown_fields=shape.closed,
+            [(f"f{number}", plan.python | None, None) for number, plan in enumerate(plans)],
+            rename={f"f{number}": name for number, name in enumerate(column_type.by_name)},
+            forbid_unknown_fields=column_type.closed,
             gc=False,
         )
-    except ValueError:  # a name that needs escaping
-        raise _OneByOne from None
-    leaves = [member for member in members(shape) if isinstance(member, Scalar)]
-    if len(leaves) == len(below):
-        wire = pa.struct((f"f{number}", leaf.wire) for number, leaf in enumerate(leaves))
-        return _Plan(python, partial(_flat_structs, wire))
-    return _Plan(python, partial(_structs, below, python()))
+    except ValueError:  # msgspec refuses a field name that needs escaping.
+        raise BulkUnsupported from None
+    leaves = [member for member in members(column_type) if isinstance(member, Scalar)]
+    if len(leaves) == len(plans):
+        arrow = pa.struct((f"f{number}", leaf.bulk_type) for number, leaf in enumerate(leaves))
+        return _Plan(python, partial(_flat_structs, arrow))
+    return _Plan(python, partial(_structs, plans, python()))
 
 
-def _flat_structs(wire: pa.DataType, objects: list[Any]) -> pa.Array:
-    return pa.array([None if found is None else astuple(found) for found in objects], wire)
+def _flat_structs(arrow: pa.DataType, objects: list[Any]) -> pa.Array:
+    return pa.array([None if found is None else astuple(found) for found in objects], arrow)
 
 
-def _structs(below: list[_Plan], empty: Any, objects: list[Any]) -> pa.Array:
+def _structs(plans: list[_Plan], empty: Any, objects: list[Any]) -> pa.Array:
     mask = _null_mask(objects)
     if mask is not None:
         objects = [empty if found is None else found for found in objects]
-    names = [f"f{number}" for number in range(len(below))]
+    names = [f"f{number}" for number in range(len(plans))]
     columns = [
         plan.to_arrow(list(map(attrgetter(name), objects)))
-        for name, plan in zip(names, below, strict=True)
+        for name, plan in zip(names, plans, strict=True)
     ]
     return pa.StructArray.from_arrays(columns, names, mask=mask)
 
@@ -129,11 +125,11 @@ def _null_mask(objects: list[Any]) -> pa.Array | None:
     return pa.array(nulls, pa.bool_()) if any(nulls) else None
 
 
-def _has_doubles(shape: Shape) -> bool:
-    return shape.type == pa.float64() or any(map(_has_doubles, members(shape)))
+def _has_doubles(column_type: ColumnType) -> bool:
+    return column_type.type == pa.float64() or any(map(_has_doubles, members(column_type)))
 
 
-def _has_doubtful_number(values: pa.Array) -> bool:
+def _has_inexact_number(values: pa.Array) -> bool:
     # The pattern is slow. Most text has neither 18 of `./0-9` in a row, nor `e-` between digits.
     offsets, data = spans(values)
     text = data[offsets[0] : offsets[-1]]
@@ -143,4 +139,4 @@ def _has_doubtful_number(values: pa.Array) -> bool:
     exponent = (text[1:-2] | 0x20 == ord("e")) & (text[2:-1] == ord("-"))
     if not run.any() and not (exponent & numeric[:-3] & numeric[3:]).any():
         return False
-    return bool(pc.match_substring_regex(values, _DOUBTFUL_NUMBER).true_count)
+    return bool(pc.match_substring_regex(values, _INEXACT_NUMBER).true_count)

@@ -1,4 +1,4 @@
-"""The columns of a JSON Schema."""
+"""Maps a JSON Schema to columns. A part that has no fixed type is kept as JSON text."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -7,18 +7,15 @@ from typing import Any
 
 from lakestream.schemas.columns import scalars
 from lakestream.schemas.columns.convert import FixedCodec
-from lakestream.schemas.columns.types import ColumnBudget, Field, List, Map, Scalar, Shape, Struct
+from lakestream.schemas.columns.types import ColumnType, Field, List, Map, Scalar, Struct
 from lakestream.schemas.errors import BadValue, shorten
 from lakestream.schemas.json import connect
 from lakestream.schemas.json.schema import JsonSchema, Node, allowed_values, branches, types_of
 from lakestream.schemas.json.values import JSON_TEXT, NUMBER, typed_codec
-from lakestream.schemas.limits import MAX_TEXT_DEPTH
+from lakestream.schemas.limits import MAX_TEXT_DEPTH, ColumnBudget
 
-_FORMATS = {
-    "date": scalars.ISO_DATE,
-    "time": scalars.ISO_TIME,
-    "date-time": scalars.ISO_TIMESTAMP,
-}
+_FORMATS = {"date": scalars.ISO_DATE, "time": scalars.ISO_TIME, "date-time": scalars.ISO_TIMESTAMP}
+_IMPLIED_TYPES = {"properties": "object", "items": "array"}
 _SCALARS = {
     "boolean": scalars.BOOLEAN,
     "integer": scalars.LONG,
@@ -28,7 +25,7 @@ _SCALARS = {
 
 
 def codec(schema: JsonSchema) -> FixedCodec:
-    return typed_codec(_Columns(schema).shape(schema.root, 0, ())[0])
+    return typed_codec(_Columns(schema).type_of(schema.root, 0, ())[0])
 
 
 @dataclass(frozen=True)
@@ -36,9 +33,9 @@ class _Member:
     """One type of a union."""
 
     name: str
-    kind: str | None  # None admits anything
+    kind: str | None  # None allows any value.
     node: Node
-    around: tuple[int, ...]
+    parents: tuple[int, ...]
 
 
 class _Columns:
@@ -46,53 +43,51 @@ class _Columns:
         self._schema = schema
         self._budget = ColumnBudget()
 
-    def shape(self, node: Any, depth: int, around: tuple[int, ...]) -> tuple[Shape, bool]:
-        """The shape, and whether it admits null. `around` are the nodes being unfolded."""
-        members = self._members(node, depth, around)
+    def type_of(self, node: Any, depth: int, parents: tuple[int, ...]) -> tuple[ColumnType, bool]:
+        """The node's type, and whether it allows null. `parents` identifies enclosing nodes."""
+        members = self._members(node, depth, parents)
         nullable = any(member.kind in ("null", None) for member in members)
         members = [member for member in members if member.kind != "null"]
         if not members or any(member.kind is None for member in members):
             return JSON_TEXT, nullable
         below = depth + (len(members) > 1)
-        shapes: dict[Shape, _Member] = {}
+        by_type: dict[ColumnType, _Member] = {}
         for member in members:
-            shapes.setdefault(self._of_kind(member, below), member)
-        if NUMBER in shapes:
-            shapes.pop(scalars.LONG, None)
-        if len(shapes) == 1:
-            return next(iter(shapes)), nullable
-        return self._union(shapes), nullable
+            by_type.setdefault(self._of_kind(member, below), member)
+        if NUMBER in by_type:
+            by_type.pop(scalars.LONG, None)
+        if len(by_type) == 1:
+            return next(iter(by_type)), nullable
+        return self._union(by_type), nullable
 
-    def _members(self, written: Any, depth: int, around: tuple[int, ...]) -> list[_Member]:
+    def _members(self, written: Any, depth: int, parents: tuple[int, ...]) -> list[_Member]:
         self._budget.step(depth)
         node = self._schema.flat(written)
-        if id(node) in around or len(around) > MAX_TEXT_DEPTH:
-            return [_Member("", None, node, around)]
-        around = (*around, id(node))
+        if id(node) in parents or len(parents) > MAX_TEXT_DEPTH:
+            return [_Member("", None, node, parents)]
+        parents = (*parents, id(node))
         kinds = types_of(node)
         if branches(node) and "properties" not in node:
-            found = [m for branch in branches(node) for m in self._members(branch, depth, around)]
+            found = [m for branch in branches(node) for m in self._members(branch, depth, parents)]
             if kinds is None or all(member.kind for member in found):
                 return found
         if kinds is None:
-            kinds = [
-                k for k, sign in [("object", "properties"), ("array", "items")] if sign in node
-            ]
+            kinds = [kind for keyword, kind in _IMPLIED_TYPES.items() if keyword in node]
         title = node.get("title")
         if type(written) is dict and "$ref" in written:
             title = written["$ref"].rpartition("/")[2].strip("#") or title
         return [
-            _Member(title if title and kind == "object" else kind, kind, node, around)
+            _Member(title if title and kind == "object" else kind, kind, node, parents)
             for kind in kinds
-        ] or [_Member("", None, node, around)]
+        ] or [_Member("", None, node, parents)]
 
-    def _of_kind(self, member: _Member, depth: int) -> Shape:
+    def _of_kind(self, member: _Member, depth: int) -> ColumnType:
         node = member.node
         if member.kind == "object":
-            return self._object(node, depth, member.around)
+            return self._object(node, depth, member.parents)
         if member.kind == "array":
             items = True if "prefixItems" in node else node.get("items", True)
-            return List(self.shape(type(items) is list or items, depth + 1, member.around)[0])
+            return List(self.type_of(type(items) is list or items, depth + 1, member.parents)[0])
         # Connect's JSON Schema converter names a logical type in the title.
         scalar: Scalar = _SCALARS[str(member.kind)]
         if node.get("connect.type") == "bytes" and member.kind == "string":
@@ -103,7 +98,7 @@ class _Columns:
             return _FORMATS[node["format"]]
         return connect.logical_type(node.get("title"), node.get("connect.parameters"), scalar)
 
-    def _object(self, node: Node, depth: int, around: tuple[int, ...]) -> Shape:
+    def _object(self, node: Node, depth: int, parents: tuple[int, ...]) -> ColumnType:
         if node.get("title") == scalars.VARIABLE_DECIMAL:
             return connect.VARIABLE_DECIMAL
         properties = dict(node.get("properties", {}))
@@ -116,24 +111,24 @@ class _Columns:
         others = node.get("additionalProperties", True)
         if not properties:
             if type(others) is dict and others and "patternProperties" not in node:
-                return Map(scalars.STRING, self.shape(others, depth + 1, around)[0])
+                return Map(scalars.STRING, self.type_of(others, depth + 1, parents)[0])
             return JSON_TEXT
         required = set(node.get("required", ()))
         fields = []
         for name, member in properties.items():
-            shape, nullable = self.shape(member, depth + 1, around)
+            column_type, nullable = self.type_of(member, depth + 1, parents)
             needed = name in required and "default" not in self._schema.flat(member)
-            fields.append(Field(name, shape, needed and not nullable))
+            fields.append(Field(name, column_type, needed and not nullable))
         return Struct(tuple(fields), closed=others is False and "patternProperties" not in node)
 
-    def _union(self, shapes: dict[Shape, _Member]) -> Struct:
+    def _union(self, by_type: dict[ColumnType, _Member]) -> Struct:
         fields: dict[str, Field] = {}
         tags: dict[str, dict[str, list[Any]]] = {}
-        for number, (shape, member) in enumerate(shapes.items(), 1):
+        for number, (column_type, member) in enumerate(by_type.items(), 1):
             name = member.name
             while name in fields:
                 name = f"{name}_{number}"
-            fields[name] = Field(name, shape)
+            fields[name] = Field(name, column_type)
             if member.kind == "object":
                 tags[name] = {
                     key: values
@@ -145,7 +140,7 @@ class _Columns:
 
 @dataclass(frozen=True, eq=False)
 class _Union(Struct):
-    """JSON does not say which member it wrote: the one that fits and keeps most, then the first."""
+    """A union. Of the members that fit a value, the first that keeps the most of it is set."""
 
     # For each member that is an object, the properties whose `const` or `enum` tell it apart.
     tags: dict[str, dict[str, list[Any]]] = field(default_factory=dict)
@@ -158,13 +153,13 @@ class _Union(Struct):
                 for member in candidates
                 if all(value[k] in tag for k, tag in self.tags[member.name].items() if k in value)
             ]
-            candidates.sort(key=lambda member: _left_out(member.shape, value))
+            candidates.sort(key=lambda member: _left_out(member.column_type, value))
         for member in candidates:
             with suppress(BadValue):
-                item = member.shape.read(value)
+                item = member.column_type.read(value)
                 return tuple(item if other is member else None for other in self.fields)
         raise BadValue(f"the value fits none of the types {shorten(', '.join(self.by_name))}")
 
 
-def _left_out(shape: Shape, value: dict[str, Any]) -> int:
-    return len(value.keys() - shape.by_name.keys()) if isinstance(shape, Struct) else 0
+def _left_out(column_type: ColumnType, value: dict[str, Any]) -> int:
+    return len(value.keys() - column_type.by_name.keys()) if isinstance(column_type, Struct) else 0

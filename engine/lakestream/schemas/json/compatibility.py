@@ -1,36 +1,27 @@
-"""Whether one JSON Schema admits every value that another does.
+"""Checks the compatibility of JSON Schemas.
 
-One exception is made: a new optional property is compatible even where the earlier schema let any
-value stand under that name. Without it, most schemas could never gain a field.
+A new optional property counts as compatible, even where the earlier schema allowed any value under
+that name. Without this exception, most schemas could never gain a field.
 """
 
 from fractions import Fraction
 from typing import Any
 
-from lakestream.schemas.compatibility import Comparison, at, below
+from lakestream.schemas import json_text
+from lakestream.schemas.compatibility import CompatibilityCheck, at, subpath
 from lakestream.schemas.errors import shorten
-from lakestream.schemas.json import text
-from lakestream.schemas.json.schema import (
-    LOWER_BOUNDS,
-    TYPES,
-    UNIONS,
-    UPPER_BOUNDS,
-    JsonSchema,
-    Node,
-    allowed_values,
-    branches,
-    merge,
-    size,
-    types_of,
-)
+from lakestream.schemas.json import schema
+from lakestream.schemas.json.schema import JsonSchema, Node, allowed_values, branches, size
 
-# Rules that are not compared by meaning: the reader may keep or drop them, and nothing else.
+# Keywords that are not interpreted: the reader may keep or drop them, but not add or change them.
 _OPAQUE = ("pattern", "uniqueItems", "contains", "propertyNames", "not", "if", "then", "else")
 _OPAQUE_BY_PROPERTY = ("dependencies", "dependentRequired", "dependentSchemas")
 _TYPED_FORMATS = ("date", "time", "date-time")
 
 
-class JsonComparison(Comparison[Node]):
+class JsonCheck(CompatibilityCheck[Node]):
+    """Checks that the reader's schema allows every value that the writer's does."""
+
     def __init__(self, reader: JsonSchema, writer: JsonSchema) -> None:
         super().__init__()
         self._reader, self._writer = reader, writer
@@ -49,11 +40,9 @@ class JsonComparison(Comparison[Node]):
         if len(cases := self._cases(self._writer, writer)) > 1 or branches(writer):
             return [problem for case in cases for problem in self.problems(reader, case, path)]
         if branches(reader):
-            found = (
-                self.problems(case, writer, path) for case in self._cases(self._reader, reader)
-            )
-            return min(found, key=len)
-        kinds, admitted = types_of(writer) or TYPES, types_of(reader) or TYPES
+            cases = self._cases(self._reader, reader)
+            return min((self.problems(case, writer, path) for case in cases), key=len)
+        kinds, admitted = (schema.types_of(node) or schema.TYPES for node in (writer, reader))
         lost = [
             k for k in kinds if k not in admitted and (k != "integer" or "number" not in admitted)
         ]
@@ -61,27 +50,27 @@ class JsonComparison(Comparison[Node]):
             return [at(path, "it is no longer allowed")]
         if lost:
             return [at(path, f"{' or '.join(lost)} cannot be read as {' or '.join(admitted)}")]
-        found_here = [at(path, problem) for problem in _narrowed(reader, writer)]
+        found = [at(path, problem) for problem in _narrowed(reader, writer)]
         if "object" in kinds:
-            found_here += self._objects(reader, writer, path)
+            found += self._objects(reader, writer, path)
         if "array" in kinds:
-            found_here += self._arrays(reader, writer, path)
-        return found_here
+            found += self._arrays(reader, writer, path)
+        return found
 
-    def _cases(self, schema: JsonSchema, node: Node) -> list[Node]:
-        """A union's members, each with the keywords that stand beside the union."""
+    def _cases(self, document: JsonSchema, node: Node) -> list[Node]:
+        """A union's members, each merged with the keywords that stand beside the union."""
         if id(node) in self._known_cases:
             return self._known_cases[id(node)]
         if branches(node):
-            common = {key: value for key, value in node.items() if key not in UNIONS}
-            made = [[common, schema.flat(branch)] for branch in branches(node)]
+            common = {key: value for key, value in node.items() if key not in schema.UNIONS}
+            made = [[common, document.flat(branch)] for branch in branches(node)]
         elif type(node.get("type")) is list:
             made = [[node, {"type": kind}] for kind in node["type"]]
         else:
             return [node]
         self.spend(sum(size(part) for parts in made for part in parts))
-        # Pairs are known by identity, so a case is made once and kept.
-        cases = [parts[1] if not parts[0] else merge(parts) for parts in made]
+        # Compared pairs are cached by id(), so each case is built only once.
+        cases = [parts[1] if not parts[0] else schema.merge(parts) for parts in made]
         return self._known_cases.setdefault(id(node), cases)
 
     def _objects(self, reader: Node, writer: Node, path: str) -> list[str]:
@@ -89,19 +78,19 @@ class JsonComparison(Comparison[Node]):
         other, others = (node.get("additionalProperties", True) for node in (reader, writer))
         patterns = reader.get("patternProperties", {})
         found = [
-            at(below(path, name), "it is required, and may not be written")
+            at(subpath(path, name), "it is required, and may not be written")
             for name in sorted(set(reader.get("required", ())) - set(writer.get("required", ())))
             if "default" not in self._reader.flat(wanted.get(name, True))
         ]
         for name, member in written.items():
             if name in wanted or not patterns:
-                found += self._of(wanted.get(name, other), member, below(path, name))
+                found += self._of(wanted.get(name, other), member, subpath(path, name))
         if self._writer.flat(others):
             for name in [name for name in wanted if name not in written]:
-                found += self._of(wanted[name], others, below(path, name))
+                found += self._of(wanted[name], others, subpath(path, name))
         for pattern, member in writer.get("patternProperties", {}).items():
-            found += self._of(patterns.get(pattern, other), member, below(path, pattern))
-        return found + self._of(other, others, below(path, "additionalProperties"))
+            found += self._of(patterns.get(pattern, other), member, subpath(path, pattern))
+        return found + self._of(other, others, subpath(path, "additionalProperties"))
 
     def _arrays(self, reader: Node, writer: Node, path: str) -> list[str]:
         (wanted, other), (written, others) = _items(reader), _items(writer)
@@ -113,7 +102,7 @@ class JsonComparison(Comparison[Node]):
 
 
 def _items(node: Node) -> tuple[list[Any], Any]:
-    """The schemas of the first items, and that of the rest."""
+    """The schemas of an array's leading items, and the schema of the rest."""
     if type(node.get("items")) is list:
         return node["items"], node.get("additionalItems", True)
     return node.get("prefixItems", []), node.get("items", True)
@@ -125,14 +114,14 @@ def _narrowed(reader: Node, writer: Node) -> list[str]:
     if wanted is not None and written is None:
         found.append("its values are limited by an enum or a const")
     elif wanted is not None and written is not None:
-        lost = {*map(text.canonical, written)} - {*map(text.canonical, wanted)}
+        lost = {*map(json_text.canonical, written)} - {*map(json_text.canonical, wanted)}
         if lost:
             found.append(f"the enum lacks {shorten(b', '.join(sorted(lost)).decode())}")
     for keyword, wanted_value in reader.items():
         value = writer.get(keyword)
-        if keyword in LOWER_BOUNDS:
+        if keyword in schema.LOWER_BOUNDS:
             kept = value is not None and value >= wanted_value
-        elif keyword in UPPER_BOUNDS:
+        elif keyword in schema.UPPER_BOUNDS:
             kept = value is not None and value <= wanted_value
         elif keyword == "multipleOf":
             kept = value == wanted_value or _divides(wanted_value, value)

@@ -1,5 +1,6 @@
-"""Kafka Connect's JSON: `{"schema": ..., "payload": ...}`, each value with its own schema."""
+"""Decodes Kafka Connect's JSON, where each value is `{"schema": ..., "payload": ...}`."""
 
+from codecs import BOM_UTF8
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,23 +12,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lakestream.schemas import json_text
 from lakestream.schemas.columns import scalars
 from lakestream.schemas.columns.convert import FixedCodec
-from lakestream.schemas.columns.types import (
-    ColumnBudget,
-    Field,
-    List,
-    Map,
-    Scalar,
-    Shape,
-    Struct,
-    unique_fields,
-)
-from lakestream.schemas.confluent_framing import Values
+from lakestream.schemas.columns.decoded import RawValues
+from lakestream.schemas.columns.types import ColumnType, Field, List, Map, Scalar, Struct
 from lakestream.schemas.errors import BadValue, InvalidSchema, shorten
-from lakestream.schemas.json import text
 from lakestream.schemas.json.values import NUMBER, in_base64, typed_codec
-from lakestream.schemas.limits import MAX_SCHEMA_BYTES
+from lakestream.schemas.limits import MAX_SCHEMA_BYTES, ColumnBudget
 
 
 class _Wrapper(msgspec.Struct, forbid_unknown_fields=True, gc=False):
@@ -36,11 +28,10 @@ class _Wrapper(msgspec.Struct, forbid_unknown_fields=True, gc=False):
 
 
 _unwrap = msgspec.json.Decoder(_Wrapper).decode
-_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")  # Connect writes them as strings
 
 _NUMBER = replace(NUMBER, read=lambda v: float(v) if v in _NOT_FINITE else NUMBER.read(v))
-CARRIERS = {
+_PRIMITIVES = {
     "boolean": scalars.BOOLEAN,
     "int8": scalars.INT,
     "int16": scalars.INT,
@@ -54,16 +45,16 @@ CARRIERS = {
 VARIABLE_DECIMAL = scalars.variable_decimal(in_base64(scalars.BINARY))
 
 
-def by_schema(values: Values) -> Iterator[tuple[bytes | None, Values]]:
-    """The payloads under each Connect schema; under None, all that is plain JSON."""
-    opens_like_one = pc.match_substring_regex(values.data, r'^[^"]*"(?:schema|payload)"')
-    if not opens_like_one.true_count:
+def by_schema(values: RawValues) -> Iterator[tuple[bytes | None, RawValues]]:
+    """Groups the payloads by the text of their Connect schema. Plain JSON comes under None."""
+    maybe_wrapped = pc.match_substring_regex(values.data, r'^[^"]*"(?:schema|payload)"')
+    if not maybe_wrapped.true_count:
         yield None, values
         return
     data = values.data.to_pylist()
     schemas: dict[bytes, bytes | None] = {}
     groups: dict[bytes | None, list[int]] = defaultdict(list)
-    for index, likely in enumerate(opens_like_one.to_pylist()):
+    for index, likely in enumerate(maybe_wrapped.to_pylist()):
         schema = None
         if likely and (wrapper := _wrapper(data[index])):
             written = bytes(wrapper.schema)
@@ -75,67 +66,62 @@ def by_schema(values: Values) -> Iterator[tuple[bytes | None, Values]]:
         groups[schema].append(index)
     for schema, indexes in groups.items():
         bodies = pa.array([data[index] for index in indexes], pa.binary())
-        yield schema, Values(bodies, values.positions[np.array(indexes)])
+        yield schema, RawValues(bodies, values.positions[np.array(indexes)])
 
 
 def _wrapper(data: bytes) -> _Wrapper | None:
     try:
-        return _unwrap(data.removeprefix(_BYTE_ORDER_MARK))
+        return _unwrap(data.removeprefix(BOM_UTF8))
     except (ValueError, RecursionError):
         return None
 
 
 def _is_schema(written: bytes) -> bool:
     try:
-        schema = text.parse(written)
+        schema = json_text.parse(written)
     except BadValue:
         return False
-    return type(schema) is dict and schema.get("type") in (*CARRIERS, "struct", "array", "map")
-
-
-def codec(schema: bytes) -> FixedCodec:
-    if len(schema) > MAX_SCHEMA_BYTES:
-        raise InvalidSchema(f"it is longer than {MAX_SCHEMA_BYTES} bytes")
-    return _codec(schema)
+    return type(schema) is dict and schema.get("type") in (*_PRIMITIVES, "struct", "array", "map")
 
 
 @lru_cache(maxsize=128)
-def _codec(schema: bytes) -> FixedCodec:
-    return typed_codec(_shape(text.parse_schema(schema), ColumnBudget(), 0))
+def codec(schema: bytes) -> FixedCodec:
+    if len(schema) > MAX_SCHEMA_BYTES:
+        raise InvalidSchema(f"it is longer than {MAX_SCHEMA_BYTES} bytes")
+    return typed_codec(_type_of(json_text.parse_schema(schema), ColumnBudget(), 0))
 
 
-def logical_type(name: Any, parameters: Any, carrier: Scalar) -> Scalar:
-    scalar = scalars.connect_type(name, parameters, carrier)
-    return in_base64(scalar) if carrier is scalars.BINARY else scalar
+def logical_type(name: Any, parameters: Any, base: Scalar) -> Scalar:
+    scalar = scalars.connect_type(name, parameters, base)
+    return in_base64(scalar) if base is scalars.BINARY else scalar
 
 
-def _shape(schema: Any, budget: ColumnBudget, depth: int) -> Shape:
+def _type_of(schema: Any, budget: ColumnBudget, depth: int) -> ColumnType:
     budget.step(depth)
     match schema:
         case {"type": "struct", "name": scalars.VARIABLE_DECIMAL}:
             return VARIABLE_DECIMAL
         case {"type": "struct", "fields": list(declared)}:
-            fields = unique_fields([_field(member, budget, depth + 1) for member in declared])
-            return Struct(fields) if fields or not depth else scalars.PRESENT
+            fields = [_field(member, budget, depth + 1) for member in declared]
+            return Struct.of_unique(fields) if fields or not depth else scalars.PRESENT
         case {"type": "array", "items": items}:
-            return List(_shape(items, budget, depth + 1))
+            return List(_type_of(items, budget, depth + 1))
         case {"type": "map", "keys": keys, "values": items}:
-            key = _shape(keys, budget, depth + 1)
+            key = _type_of(keys, budget, depth + 1)
             if not isinstance(key, Scalar):
                 raise InvalidSchema("a map's keys cannot have members")
-            return Map(key, _shape(items, budget, depth + 1), prepare=_entries)
-        case {"type": str(kind)} if kind in CARRIERS:
-            return logical_type(schema.get("name"), schema.get("parameters"), CARRIERS[kind])
+            return Map(key, _type_of(items, budget, depth + 1), prepare=_entries)
+        case {"type": str(kind)} if kind in _PRIMITIVES:
+            return logical_type(schema.get("name"), schema.get("parameters"), _PRIMITIVES[kind])
     raise InvalidSchema(f"not a Connect schema: {shorten(schema)}")
 
 
 def _field(schema: Any, budget: ColumnBudget, depth: int) -> Field:
-    shape = _shape(schema, budget, depth)
+    column_type = _type_of(schema, budget, depth)
     if type(schema.get("field")) is not str:
         raise InvalidSchema("a struct's member has no `field` name")
-    return Field(
-        schema["field"], shape, schema.get("optional") is False and "default" not in schema
-    )
+    required = schema.get("optional") is False and "default" not in schema
+    return Field(schema["field"], column_type, required)
 
 
 def _entries(value: Any) -> Any:

@@ -1,7 +1,7 @@
-"""Plain JSON: a column takes its type from the table, or else from the first value that shows one.
+"""Infers the columns of plain JSON: from the table, or else from the first value with a type.
 
-Shapes are immutable, and a record's lesson is kept only if the whole record fits. So a bad record
-adds no column and changes no type.
+Column types are immutable, and what a record would add is adopted only if the whole record fits.
+So a bad record adds no column and changes no type.
 """
 
 from collections.abc import Callable
@@ -11,23 +11,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lakestream.schemas.columns import scalars
-from lakestream.schemas.columns.convert import FixedCodec, Piece, convert
+from lakestream.schemas import json_text
+from lakestream.schemas.columns import scalars, types
+from lakestream.schemas.columns.convert import DecodedSlice, FixedCodec, convert
+from lakestream.schemas.columns.decoded import RawValues
 from lakestream.schemas.columns.names import ROW_IMAGES, field_name, value_columns
-from lakestream.schemas.columns.types import (
-    Field,
-    List,
-    Map,
-    Scalar,
-    Shape,
-    Struct,
-    expected,
-    null_mask,
-    width,
-)
-from lakestream.schemas.confluent_framing import Values
-from lakestream.schemas.errors import BadValue
-from lakestream.schemas.json import text
+from lakestream.schemas.columns.types import ColumnType, Field, List, Map, Scalar, Struct
+from lakestream.schemas.errors import BadValue, expected
 from lakestream.schemas.json.bulk import bulk_parser
 from lakestream.schemas.json.values import NUMBER
 from lakestream.schemas.limits import MAX_COLUMN_DEPTH, MAX_INFERRED_COLUMNS
@@ -39,53 +29,43 @@ def _all_null(array: pa.Array) -> pa.Array:
     return array
 
 
-# Only nulls so far.
-_WAITING = Scalar(pa.bool_(), scalars.unchanged, pa.bool_(), _all_null)
-# Only integers so far, and not yet a column of the table: a fraction still makes it a double.
+# The type of a field that has held only nulls so far.
+_UNTYPED = Scalar(pa.bool_(), scalars.unchanged, pa.bool_(), _all_null)
+# A new field that has held only integers: a fraction still makes it a double.
 _NEW_INTEGER = replace(scalars.LONG)
 _EMPTY = Struct((), closed=True)
+_TOO_WIDE = f"its new fields would take the table past {MAX_INFERRED_COLUMNS} columns"
 
-_FIRST_SHAPES: dict[type, Shape] = {
+_BY_PYTHON_TYPE: dict[type, ColumnType] = {
     bool: scalars.BOOLEAN,
     str: scalars.STRING,
     int: _NEW_INTEGER,
     dict: _EMPTY,
-    list: List(_WAITING),
+    list: List(_UNTYPED),
 }
-_COLUMN_SHAPES = {
-    scalar.type: scalar
-    for scalar in (
-        scalars.BOOLEAN,
-        scalars.STRING,
-        scalars.INT,
-        scalars.LONG,
-        NUMBER,
-        scalars.ISO_DATE,
-        scalars.ISO_TIME,
-        scalars.ISO_TIMESTAMP,
-        scalars.ISO_LOCAL_TIMESTAMP,
-    )
-}
+_PRIMITIVES = scalars.BOOLEAN, scalars.STRING, scalars.INT, scalars.LONG, NUMBER
+_TIMES = scalars.ISO_DATE, scalars.ISO_TIME, scalars.ISO_TIMESTAMP, scalars.ISO_LOCAL_TIMESTAMP
+_BY_ARROW_TYPE = {scalar.type: scalar for scalar in (*_PRIMITIVES, *_TIMES)}
 
 
-def infer(values: Values, columns: pa.Schema | None, envelope: bool) -> list[Piece]:
-    learner = _Learner(_struct_of(value_columns(columns)), envelope)
-    pieces = convert(learner, values.data, values.positions)
-    settled = FixedCodec(learner.shape, text.parse, learner.parse_all)
-    final = _typed_part(settled.shape) or _EMPTY
+def infer(values: RawValues, columns: pa.Schema | None, envelope: bool) -> list[DecodedSlice]:
+    inferring = _InferringCodec(_struct_of(value_columns(columns)), envelope)
+    parts = convert(inferring, values)
+    fixed = FixedCodec(inferring.shape, json_text.parse, inferring.parse_all)
+    final = _drop_untyped(fixed.shape) or _EMPTY
     result = []
-    for piece in pieces:
-        if (_typed_part(piece.shape) or _EMPTY).type == final.type:
-            result.append(piece)
+    for part in parts:
+        if (_drop_untyped(part.row_type) or _EMPTY).type == final.type:
+            result.append(part)
             continue
-        # Read before the types were known: read its rows again, and keep its other findings.
-        early = values.take(np.searchsorted(values.positions, piece.positions))
-        result += convert(settled, early.data, early.positions)
-        result.append(replace(piece, positions=piece.positions[:0], rows=pa.array([], final.type)))
-    return [replace(piece, shape=final, rows=_select(piece.rows, final)) for piece in result]
+        # Its rows predate the final types: read them again, and keep its nulls and bad records.
+        early = values.take(np.searchsorted(values.positions, part.positions))
+        result += convert(fixed, early)
+        result.append(replace(part, positions=part.positions[:0], rows=pa.array([], final.type)))
+    return [replace(part, row_type=final, rows=_select(part.rows, final)) for part in result]
 
 
-class _Learner:
+class _InferringCodec:
     def __init__(self, row: Struct, envelope: bool) -> None:
         self._envelope = envelope
         self._adopt(row, _EMPTY)
@@ -94,7 +74,7 @@ class _Learner:
         self._row, self._event = row, event
         images = tuple(Field(image, row) for image in ROW_IMAGES)
         self.shape = Struct(images + event.fields, closed=True) if self._envelope else row
-        self._bulk: list[Callable[[pa.Array], pa.Array] | None] = []
+        self._bulk: list[Callable[[pa.Array], pa.Array] | None] = []  # Built when first needed.
 
     @property
     def parse_all(self) -> Callable[[pa.Array], pa.Array] | None:
@@ -102,115 +82,111 @@ class _Learner:
         return self._bulk[0]
 
     def parse(self, data: bytes) -> Any:
-        value = text.parse(data)
+        value = json_text.parse(data)
         if value is None:
             return None
         row, event = self._row, self._event
         if self._envelope and type(value) is dict:
             rest = {name: item for name, item in value.items() if name not in ROW_IMAGES}
-            event = _learn_struct(event, rest, 0)
+            event = _widen_struct(event, rest, 0)
             for image in ROW_IMAGES:
                 if value.get(image) is not None:
-                    row = _learn_struct(row, value[image], 0)
+                    row = _widen_struct(row, value[image], 0)
         else:
-            row = _learn_struct(row, value, 0)
+            row = _widen_struct(row, value, 0)
         if row is not self._row or event is not self._event:
             for new, old in (row, self._row), (event, self._event):
-                if width(new) > max(MAX_INFERRED_COLUMNS, width(old)):
-                    raise _too_many_columns()
+                if new.width > max(MAX_INFERRED_COLUMNS, old.width):
+                    raise BadValue(_TOO_WIDE)
             self._adopt(row, event)
         return value
 
 
-def _learn(shape: Shape, value: Any, depth: int) -> Shape:
-    """The shape that also holds `value`; the same object if it already does."""
+def _widen(column_type: ColumnType, value: Any, depth: int) -> ColumnType:
+    """Returns the type that also holds `value`: the same object if it already does."""
     if value is None:
-        return shape
+        return column_type
     if depth > MAX_COLUMN_DEPTH:
         raise BadValue(f"the value is nested more than {MAX_COLUMN_DEPTH} deep")
-    if shape is _WAITING or shape is _NEW_INTEGER:
-        shown = _FIRST_SHAPES.get(type(value), NUMBER)
-        if shape is _WAITING or shown is NUMBER:
-            shape = shown
-    if isinstance(shape, Struct):
-        return _learn_struct(shape, value, depth)
-    if isinstance(shape, Scalar):
-        shape.read(value)
-        return shape
-    if type(value) is not (list if isinstance(shape, List) else dict):
-        raise expected("an array" if isinstance(shape, List) else "an object", value)
-    item = shape.item
+    if column_type is _UNTYPED or column_type is _NEW_INTEGER:
+        shown = _BY_PYTHON_TYPE.get(type(value), NUMBER)
+        if column_type is _UNTYPED or shown is NUMBER:
+            column_type = shown
+    if isinstance(column_type, Struct):
+        return _widen_struct(column_type, value, depth)
+    if isinstance(column_type, Scalar):
+        column_type.read(value)
+        return column_type
+    if type(value) is not (list if isinstance(column_type, List) else dict):
+        raise expected("an array" if isinstance(column_type, List) else "an object", value)
+    item = column_type.item
     for element in value.values() if isinstance(value, dict) else value:
-        item = _learn(item, element, depth + 1)
-    return shape if item is shape.item else replace(shape, item=item)
+        item = _widen(item, element, depth + 1)
+    return column_type if item is column_type.item else replace(column_type, item=item)
 
 
-def _learn_struct(shape: Struct, value: Any, depth: int) -> Struct:
+def _widen_struct(struct: Struct, value: Any, depth: int) -> Struct:
     if type(value) is not dict:
         raise expected("an object", value)
-    known = shape.by_name
+    known = struct.by_name
     changed: dict[str, Field] = {}
     added = 0
     for name, item in value.items():
         member = known.get(name)
         try:
-            learnt = _learn(member.shape if member else _WAITING, item, depth + 1)
+            wider = _widen(member.column_type if member else _UNTYPED, item, depth + 1)
         except BadValue as error:
             raise error.within(name) from None
-        if member is None or learnt is not member.shape:
-            changed[name] = Field(name, learnt)
+        if member is None or wider is not member.column_type:
+            changed[name] = Field(name, wider)
             added += member is None
             if added and len(known) + added > MAX_INFERRED_COLUMNS:
-                raise _too_many_columns()
-    return Struct(tuple((known | changed).values()), closed=True) if changed else shape
-
-
-def _too_many_columns() -> BadValue:
-    return BadValue(f"its new fields would take the table past {MAX_INFERRED_COLUMNS} columns")
+                raise BadValue(_TOO_WIDE)
+    return Struct(tuple((known | changed).values()), closed=True) if changed else struct
 
 
 def _struct_of(columns: list[pa.Field]) -> Struct:
     fields: dict[str, Field] = {}
     for column in columns:
         name = field_name(column.name)
-        fields.setdefault(name, Field(name, _shape_of(column.type)))
+        fields.setdefault(name, Field(name, _type_of(column.type)))
     return Struct(tuple(fields.values()), closed=True)
 
 
-def _shape_of(arrow: pa.DataType) -> Shape:
+def _type_of(arrow: pa.DataType) -> ColumnType:
     if pa.types.is_struct(arrow):
         return _struct_of(list(arrow))
     if pa.types.is_map(arrow) and arrow.key_type == pa.string():
-        return Map(scalars.STRING, _shape_of(arrow.item_type))
+        return Map(scalars.STRING, _type_of(arrow.item_type))
     if pa.types.is_list(arrow):
-        return List(_shape_of(arrow.value_type))
+        return List(_type_of(arrow.value_type))
     if pa.types.is_decimal(arrow):
         return scalars.decimal(arrow.precision, arrow.scale)
-    return _COLUMN_SHAPES.get(arrow, _WAITING)
+    return _BY_ARROW_TYPE.get(arrow, _UNTYPED)
 
 
-def _typed_part(shape: Shape) -> Any:
-    """The shape without the members that still wait for a type; None if nothing is left."""
-    if isinstance(shape, Scalar):
-        return None if shape is _WAITING else shape
-    if isinstance(shape, Struct):
-        parts = [(member.name, _typed_part(member.shape)) for member in shape.fields]
-        fields = tuple(Field(name, part) for name, part in parts if part)
+def _drop_untyped(column_type: ColumnType) -> Any:
+    """The type without the members that are still untyped, or None if nothing is left."""
+    if isinstance(column_type, Scalar):
+        return None if column_type is _UNTYPED else column_type
+    if isinstance(column_type, Struct):
+        typed = [(member.name, _drop_untyped(member.column_type)) for member in column_type.fields]
+        fields = tuple(Field(name, kept) for name, kept in typed if kept)
         return Struct(fields) if fields else None
-    item = _typed_part(shape.item)
-    return item and replace(shape, item=item)
+    item = _drop_untyped(column_type.item)
+    return item and replace(column_type, item=item)
 
 
-def _select(array: pa.Array, part: Shape) -> pa.Array:
-    if array.type == part.type or isinstance(part, Scalar):
+def _select(array: pa.Array, kept: ColumnType) -> pa.Array:
+    if array.type == kept.type or isinstance(kept, Scalar):
         return array
-    mask = null_mask(array)
-    if isinstance(part, List):
-        return pa.ListArray.from_arrays(array.offsets, _select(array.values, part.item), mask=mask)
-    if isinstance(part, Map):
-        items = _select(array.items, part.item)
+    mask = types.null_mask(array)
+    if isinstance(kept, List):
+        return pa.ListArray.from_arrays(array.offsets, _select(array.values, kept.item), mask=mask)
+    if isinstance(kept, Map):
+        items = _select(array.items, kept.item)
         return pa.MapArray.from_arrays(array.offsets, array.keys, items, mask=mask)
-    if not part.fields:
-        return pa.array([()] * len(array), part.type)
-    columns = [_select(array.field(member.name), member.shape) for member in part.fields]
-    return pa.StructArray.from_arrays(columns, fields=list(part.type), mask=mask)
+    if not kept.fields:
+        return pa.array([()] * len(array), kept.type)
+    columns = [_select(array.field(member.name), member.column_type) for member in kept.fields]
+    return pa.StructArray.from_arrays(columns, fields=list(kept.type), mask=mask)

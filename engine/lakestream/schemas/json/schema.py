@@ -1,6 +1,6 @@
-"""A JSON Schema, checked, with every `$ref` resolved among the documents at hand.
+"""Parses and checks a JSON Schema.
 
-Nothing is fetched, and no pattern is ever run: one can take for ever.
+Nothing is fetched, and no `pattern` is ever run, because a regular expression can take for ever.
 """
 
 from collections.abc import Iterator, Mapping
@@ -8,8 +8,8 @@ from decimal import Decimal
 from typing import Any
 from urllib.parse import unquote, urljoin
 
+from lakestream.schemas import json_text
 from lakestream.schemas.errors import InvalidSchema, shorten
-from lakestream.schemas.json import text
 
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 UNIONS = ("oneOf", "anyOf")
@@ -38,19 +38,20 @@ _NOTHING: Node = {"enum": []}
 
 
 class JsonSchema:
+    """A schema with every `$ref` resolved, within itself or among its references."""
+
     def __init__(self, definition: str, imports: Mapping[str, str]) -> None:
-        self.root = text.parse_schema(definition)
+        self.root = json_text.parse_schema(definition)
         self._named: dict[str, Any] = {"": self.root}
         self._targets: dict[int, Any] = {}
         self._flat: dict[int, Node] = {}
         self._kept: list[Node] = []
         self._seen: set[int] = set()
         self._budget = _MAX_MERGED_KEYWORDS
-        self._named |= {name: text.parse_schema(source) for name, source in imports.items()}
+        self._named |= {name: json_text.parse_schema(source) for name, source in imports.items()}
+        documents = list(self._named.items())  # `_scan` adds to it.
         try:
-            pending = [
-                ref for uri, doc in list(self._named.items()) for ref in self._scan(doc, uri)
-            ]
+            pending = [ref for uri, doc in documents for ref in self._scan(doc, uri)]
             while pending:
                 node, base = pending.pop()
                 self._targets[id(node)], uri = self._resolve(node["$ref"], base)
@@ -60,7 +61,7 @@ class JsonSchema:
         self.flat(self.root)
 
     def flat(self, node: Any, chain: tuple[int, ...] = ()) -> Node:
-        """The node with its `$ref` and `allOf` merged in. The same node gives the same object."""
+        """Returns the node with its `$ref` and `allOf` merged in, as the same object each time."""
         if type(node) is bool:
             return _ANYTHING if node else _NOTHING
         if "$ref" not in node and "allOf" not in node:
@@ -77,17 +78,15 @@ class JsonSchema:
             if self._budget < 0:
                 raise InvalidSchema("its $ref and allOf keywords unfold into too much")
             flats = [merge([*flats, own])]
-        self._kept.append(node)  # so that no other node gets its id
+        self._kept.append(node)  # Kept alive, so that no other node gets its id().
         return self._flat.setdefault(id(node), flats[0])
 
     def _scan(self, node: Any, base: str) -> Iterator[tuple[Node, str]]:
-        """Checks the keywords, notes names, and yields each node that has a `$ref`."""
+        """Checks keywords, records each `$id` and `$anchor`, and yields nodes with a `$ref`."""
         if type(node) is bool or id(node) in self._seen:
             return
         if type(node) is not dict:
-            raise InvalidSchema(
-                f"expected a schema, found {shorten(text.canonical(node).decode())}"
-            )
+            raise InvalidSchema(f"expected a schema, found {_excerpt(node)}")
         self._seen.add(id(node))
         _check_keywords(node)
         if name := node.get("$id"):
@@ -128,6 +127,10 @@ class JsonSchema:
         )
 
 
+def _excerpt(value: Any) -> str:
+    return shorten(json_text.canonical(value).decode())
+
+
 def _join(base: str, ref: str) -> str:
     return base + ref if ref.startswith("#") else urljoin(base, ref)
 
@@ -135,7 +138,7 @@ def _join(base: str, ref: str) -> str:
 def _check_keywords(node: Node) -> None:
     for keyword, value in node.items():
         if type(value) not in _KEYWORD_KINDS.get(keyword, (type(value),)):
-            raise InvalidSchema(f"`{keyword}` cannot be {shorten(text.canonical(value).decode())}")
+            raise InvalidSchema(f"`{keyword}` cannot be {_excerpt(value)}")
     if any(type(name) is not str for name in node.get("required", ())):
         raise InvalidSchema("`required` must list names")
     declared = node.get("type", [])
@@ -145,7 +148,7 @@ def _check_keywords(node: Node) -> None:
 
 
 def merge(parts: list[Node]) -> Node:
-    """Properties and `required` add up; of any other keyword, the last counts."""
+    """Merges schemas. Properties and `required` add up; of any other keyword, the last counts."""
     merged: Node = {}
     properties: Node = {}
     required: list[str] = []
@@ -167,7 +170,7 @@ def allowed_values(node: Node) -> list[Any] | None:
 
 
 def types_of(node: Node) -> list[str] | None:
-    """The types that a flat node admits; None if it does not say."""
+    """The types that a result of `flat` allows, or None if it does not say."""
     if "type" in node:
         return list(dict.fromkeys(node["type"])) if type(node["type"]) is list else [node["type"]]
     values = allowed_values(node)

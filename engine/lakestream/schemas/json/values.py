@@ -1,25 +1,18 @@
-"""The types that only JSON has."""
+"""Defines the column types that only JSON needs, and the codec of a JSON value with a schema."""
 
 import base64
 import math
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 
+from lakestream.schemas import json_text
 from lakestream.schemas.columns import scalars
-from lakestream.schemas.columns.convert import FixedCodec
-from lakestream.schemas.columns.types import (
-    PAYLOAD,
-    Field,
-    Scalar,
-    Shape,
-    Struct,
-    checked_row,
-    expected,
-)
-from lakestream.schemas.errors import BadValue
-from lakestream.schemas.json import text
+from lakestream.schemas.columns.convert import FixedCodec, checked_row, payload_codec
+from lakestream.schemas.columns.types import ColumnType, Scalar, Struct
+from lakestream.schemas.errors import BadValue, expected
 from lakestream.schemas.json.bulk import bulk_parser
 
 _DOUBLE_DIGITS = 17
@@ -27,7 +20,7 @@ _WHOLE_DOUBLES = 2**53
 
 
 def _read_number(value: Any) -> float:
-    """A fraction of up to 17 digits means the nearest double. Any other number must be a double."""
+    """Rounds a fraction of up to 17 digits to a double. Any other number must fit one exactly."""
     if type(value) is float:
         return value
     if type(value) is not int and type(value) is not Decimal:
@@ -44,16 +37,13 @@ def _read_number(value: Any) -> float:
     raise BadValue("a double cannot hold the number exactly")
 
 
-def _read_numbers(array: pa.Array) -> pa.Array:
-    return scalars.check_range(array, 1 - _WHOLE_DOUBLES, _WHOLE_DOUBLES - 1)
-
-
+_read_numbers = partial(scalars.check_range, low=1 - _WHOLE_DOUBLES, high=_WHOLE_DOUBLES - 1)
 NUMBER = Scalar(pa.float64(), _read_number, pa.float64(), _read_numbers)
-JSON_TEXT = Scalar(pa.string(), text.write)
+JSON_TEXT = Scalar(pa.string(), json_text.write)
 
 
 def in_base64(scalar: Scalar) -> Scalar:
-    """A type that is carried by bytes, for JSON, which has none."""
+    """Lets a type that is encoded as bytes be read from base64, since JSON has no bytes."""
 
     def read(value: Any) -> Any:
         if type(value) is not str:
@@ -66,9 +56,8 @@ def in_base64(scalar: Scalar) -> Scalar:
     return Scalar(scalar.type, read, pa.string())
 
 
-def typed_codec(shape: Shape) -> FixedCodec:
-    """A schema of something other than an object gives one column."""
-    if isinstance(shape, Struct):
-        return FixedCodec(checked_row(shape), text.parse, bulk_parser(shape))
-    row = Struct((Field(PAYLOAD, shape),), prepare=lambda value: {PAYLOAD: value})
-    return FixedCodec(checked_row(row), text.parse)
+def typed_codec(column_type: ColumnType) -> FixedCodec:
+    """An object gives a column for each property; any other type gives the one payload column."""
+    if isinstance(column_type, Struct):
+        return FixedCodec(checked_row(column_type), json_text.parse, bulk_parser(column_type))
+    return payload_codec(column_type, json_text.parse)

@@ -1,1 +1,1 @@
-"""Protobuf: schemas, their compatibility, and messages."""
+"""Compiles and compares Protobuf schemas, and decodes their messages."""

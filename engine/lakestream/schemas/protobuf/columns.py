@@ -1,9 +1,9 @@
-"""The columns of a Protobuf message, and its parsers.
+"""Maps a Protobuf message to columns, and builds its one-by-one parser and its bulk parser.
 
-Both parsers work on a stand-in for the user's message that has the same encoding: a proto3 tree
-with no enums, well-known types or recursion, whose meaning the shapes then give. For the bulk
-parser, protobuf's own library first checks the values. It also rewrites them, so that ptars sees
-only canonical input, unless the message is flat: then nothing merges, and the last value wins.
+Both parse a stand-in for the user's message that has the same encoding: a proto3 tree with no
+enums, well-known types or recursion. The column types restore the meaning of those. In bulk,
+protobuf's own library first checks the values. It also rewrites them, so that ptars sees only
+canonical input, unless the message is flat: then nothing merges, and the last value wins.
 """
 
 import json
@@ -19,25 +19,18 @@ import numpy as np
 import ptars
 import pyarrow as pa
 import pyarrow.compute as pc
-from google.protobuf import json_format, message_factory
+from google.protobuf import json_format
 from google.protobuf.descriptor import FieldDescriptor as F
 from google.protobuf.descriptor_pb2 import DescriptorProto, FileDescriptorProto
 from google.protobuf.descriptor_pool import DescriptorPool
 from google.protobuf.message import DecodeError
+from google.protobuf.message_factory import GetMessageClass
 
 from lakestream.schemas.columns import scalars
-from lakestream.schemas.columns.convert import FixedCodec
-from lakestream.schemas.columns.types import (
-    ColumnBudget,
-    Field,
-    List,
-    Map,
-    Scalar,
-    Shape,
-    Struct,
-    checked_row,
-)
+from lakestream.schemas.columns.convert import FixedCodec, checked_row
+from lakestream.schemas.columns.types import ColumnType, Field, List, Map, Scalar, Struct
 from lakestream.schemas.errors import BadValue, InvalidSchema
+from lakestream.schemas.limits import ColumnBudget
 from lakestream.schemas.protobuf.compatibility import is_map_entry
 from lakestream.schemas.protobuf.schema import ProtobufSchema
 
@@ -59,7 +52,7 @@ def _microseconds(seconds: int, nanos: int) -> int:
     if not 0 <= nanos < 10**9:
         raise BadValue("`nanos` is outside one second")
     if nanos % 1000:
-        raise scalars.too_fine()
+        raise BadValue(scalars.TOO_FINE)
     return seconds * 10**6 + nanos // 1000
 
 
@@ -67,7 +60,7 @@ def _timestamps(array: pa.Array) -> pa.Array:
     seconds, nanos = array.flatten()
     micros = pc.divide(scalars.check_range(nanos, 0, 10**9 - 1), 1000)
     if pc.equal(pc.multiply(micros, 1000), nanos).false_count:
-        raise scalars.too_fine()
+        raise BadValue(scalars.TOO_FINE)
     total = pc.add_checked(pc.multiply_checked(seconds, 10**6), micros)
     return scalars.TIMESTAMP_MICROS.read_array(total)
 
@@ -90,7 +83,7 @@ def _time(value: dict[str, int]) -> Any:
     return scalars.TIME_MICROS.read(_microseconds(seconds, value["nanos"]))
 
 
-# Messages that are one value, with the fields that the real message of that name has.
+# Messages that become one scalar, by name and fields: a lookalike with other fields does not.
 _WELL_KNOWN = {
     ("google.protobuf.Timestamp", "seconds:int64 nanos:int32"): Scalar(
         scalars.UTC_TIMESTAMP, _timestamp, read_all=_timestamps
@@ -103,25 +96,10 @@ _WELL_KNOWN = {
         scalars.variable_decimal(scalars.BINARY)
     ),
 }
-_WRAPPERS = {
-    "google.type.Decimal",
-    *(
-        f"google.protobuf.{kind}Value"
-        for kind in (
-            "Double",
-            "Float",
-            "Int64",
-            "UInt64",
-            "Int32",
-            "UInt32",
-            "Bool",
-            "String",
-            "Bytes",
-        )
-    ),
-}
+_WRAPPED = ("Double", "Float", "Int64", "UInt64", "Int32", "UInt32", "Bool", "String", "Bytes")
+_WRAPPERS = {"google.type.Decimal", *(f"google.protobuf.{kind}Value" for kind in _WRAPPED)}
 # For each message, ptars reserves 16 bytes times its highest field number, or aborts the process.
-_BULK_FIELD_NUMBERS = 1 << 20
+_MAX_BULK_FIELD_NUMBERS = 1 << 20
 _AS_JSON = ("google.protobuf.Struct", "google.protobuf.Value", "google.protobuf.ListValue")
 
 
@@ -141,13 +119,13 @@ def codec(schema: ProtobufSchema, path: tuple[int, ...]) -> FixedCodec:
     except TypeError as error:
         raise InvalidSchema(str(error)[:300]) from None
     one, many = (pool.FindMessageTypeByName(name) for name in ("M0", "Batch"))
-    parse = partial(_parse, message_factory.GetMessageClass(one), _unpacker(one, builder.names))
+    parse = partial(_parse, GetMessageClass(one), _unpacker(one, builder.names))
     numbers = sum(max((f.number for f in m.field), default=0) for m in builder.file.message_type)
-    if not builder.suits_bulk or not row.fields or numbers > _BULK_FIELD_NUMBERS:
+    if not builder.suits_bulk or not row.fields or numbers > _MAX_BULK_FIELD_NUMBERS:
         return FixedCodec(row, parse)
     handler = ptars.HandlerPool([file]).get_for_message(many)
-    batch_class = message_factory.GetMessageClass(many)
-    return FixedCodec(row, parse, partial(_parse_all, batch_class, handler, _is_flat(one)))
+    parse_all = partial(_parse_all, GetMessageClass(many), handler, _is_flat(one))
+    return FixedCodec(row, parse, parse_all)
 
 
 def _is_flat(message: Any) -> bool:
@@ -157,18 +135,18 @@ def _is_flat(message: Any) -> bool:
 
 
 class _StandIn:
-    """Builds the shapes and the stand-in's descriptor together."""
+    """Builds the column types and the stand-in's descriptor together."""
 
     def __init__(self) -> None:
         self.file = FileDescriptorProto(name="stand-in.proto", syntax="proto3")
-        self.names: dict[str, list[str]] = {}  # the user's names of each stand-in's fields
+        self.names: dict[str, list[str]] = {}  # The user's field names, for each message.
         self.suits_bulk = True
         self._budget = ColumnBudget()
 
-    def struct(self, message: Any, depth: int, around: tuple[str, ...]) -> Struct:
+    def struct(self, message: Any, depth: int, parents: tuple[str, ...]) -> Struct:
         own = self.file.message_type.add(name=f"M{len(self.file.message_type)}")
-        around = (*around, message.full_name)
-        fields = [self._field(field, own, depth + 1, around) for field in message.fields]
+        parents = (*parents, message.full_name)
+        fields = [self._field(field, own, depth + 1, parents) for field in message.fields]
         # Each field with presence stands in a oneof: its own, or the one that it shares.
         oneofs: dict[Any, int] = {}
         for field, stand_in in zip(message.fields, own.field, strict=True):
@@ -181,11 +159,11 @@ class _StandIn:
         return Struct(tuple(fields), bulk_names=tuple(field.name for field in own.field))
 
     def _field(
-        self, field: Any, owner: DescriptorProto, depth: int, around: tuple[str, ...]
+        self, field: Any, owner: DescriptorProto, depth: int, parents: tuple[str, ...]
     ) -> Field:
         label = F.LABEL_REPEATED if field.is_repeated else F.LABEL_OPTIONAL
         own = owner.field.add(name=f"f{field.number}", number=field.number, label=label)
-        shape: Shape
+        column_type: ColumnType
         if is_map_entry(field.message_type):
             entry = owner.nested_type.add(name=f"F{field.number}Entry")
             entry.options.map_entry = True
@@ -195,14 +173,15 @@ class _StandIn:
                 raise InvalidSchema(f"the map {field.name} is malformed")
             entry.field.add(name="key", number=1, label=F.LABEL_OPTIONAL, type=parts[1].type)
             item = entry.field.add(name="value", number=2, label=F.LABEL_OPTIONAL)
-            shape = Map(_SCALARS[parts[1].type], self._value(parts[2], item, depth + 1, around))
+            item_type = self._value(parts[2], item, depth + 1, parents)
+            column_type = Map(_SCALARS[parts[1].type], item_type)
         elif field.is_repeated:
-            shape = List(self._value(field, own, depth + 1, around))
+            column_type = List(self._value(field, own, depth + 1, parents))
         else:
-            shape = self._value(field, own, depth, around)
-        return Field(field.name, shape, metadata={"number": str(field.number)})
+            column_type = self._value(field, own, depth, parents)
+        return Field(field.name, column_type, metadata={"number": str(field.number)})
 
-    def _value(self, field: Any, own: Any, depth: int, around: tuple[str, ...]) -> Shape:
+    def _value(self, field: Any, own: Any, depth: int, parents: tuple[str, ...]) -> ColumnType:
         self._budget.step(depth)
         own.type, message = field.type, field.message_type
         if field.enum_type:
@@ -212,29 +191,27 @@ class _StandIn:
             return _SCALARS[field.type]
         if field.type == F.TYPE_GROUP:
             self.suits_bulk = False
-        elif message.full_name in (*around, *_AS_JSON):
+        elif message.full_name in (*parents, *_AS_JSON):
             own.type = F.TYPE_BYTES
-            return Scalar(
-                pa.string(), partial(_json_text, message_factory.GetMessageClass(message))
-            )
+            return Scalar(pa.string(), partial(_json_text, GetMessageClass(message)))
         own.type_name = f".M{len(self.file.message_type)}"
-        return _meaning(message, self.struct(message, depth, around))
+        return _logical_type(message, self.struct(message, depth, parents))
 
 
-def _meaning(message: Any, struct: Struct) -> Shape:
+def _logical_type(message: Any, struct: Struct) -> ColumnType:
     name = message.full_name
     if not struct.fields:
         return scalars.PRESENT
     if any(field.has_presence or field.is_repeated for field in message.fields):
         return struct
     if name in _WRAPPERS and list(struct.by_name) == ["value"]:
-        inner = struct.fields[0].shape
+        inner = struct.fields[0].column_type
         return Scalar(
             inner.type,
             lambda value: struct.read(value)[0],
             read_all=lambda array: inner.read_array(array.flatten()[0]),
         )
-    signature = " ".join(f"{member.name}:{member.shape.type}" for member in struct.fields)
+    signature = " ".join(f"{member.name}:{member.column_type.type}" for member in struct.fields)
     known = _WELL_KNOWN.get((name, signature))
     if known is None:
         return struct
@@ -242,7 +219,7 @@ def _meaning(message: Any, struct: Struct) -> Shape:
 
 
 def _enum(enum: Any) -> Scalar:
-    """A number that the schema does not name is kept as its digits."""
+    """An enum is stored as its symbol, or as digits if the schema does not name the number."""
     names = {value.number: value.name for value in reversed(enum.values)}
     numbers, symbols = pa.array(names, pa.int32()), pa.array(names.values(), pa.string())
 
@@ -268,7 +245,7 @@ def _json_text(message_class: Any, data: bytes) -> str:
 
 
 def _unpacker(message: Any, names: dict[str, list[str]]) -> Callable[[Any], Any]:
-    """Turns a stand-in into a dict. A field that has presence and is not set is None."""
+    """Builds the function from a stand-in to a dict. An unset field with presence is None."""
     if message is None:
         return scalars.unchanged
     getters = [_getter(field, names) for field in message.fields]
@@ -297,7 +274,7 @@ def _parse(message_class: Any, unpack: Callable[[Any], Any], data: bytes) -> Any
 
 
 def _parse_all(batch_class: Any, handler: Any, flat: bool, values: pa.Array) -> pa.Array:
-    # One message with a repeated field. Each length is a varint, padded to that of the longest.
+    # Joins the values as one repeated field. Each length is a varint, padded to the longest.
     lengths = pc.binary_length(values).to_numpy()
     size = int(lengths.max()).bit_length() // 7 + 1
     heads = np.full((len(values), 1 + size), 0x0A, np.uint8)

@@ -1,4 +1,4 @@
-"""Which message a value's indexes name, where Confluent's serializers count differently.
+"""Resolves a value's message indexes, which Confluent's serializers count in different ways.
 
 protoc makes a nested message for each map and group. The Python, .NET and Go serializers count
 these. Java's counts the messages that its schema's text spells out: all of them when it made the
@@ -12,26 +12,22 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from google.protobuf import message_factory
-from google.protobuf.descriptor_pb2 import (
-    DescriptorProto,
-    FieldDescriptorProto,
-    FileDescriptorProto,
-)
+from google.protobuf.descriptor_pb2 import DescriptorProto, FileDescriptorProto
 from google.protobuf.message import DecodeError
 
-Path = tuple[int, ...]  # As in a descriptor, which has the entries of maps.
+Path = tuple[int, ...]  # Indexes as a descriptor counts them, map entries included.
 
 _OPTION = r"\boption\s+map_entry\s*=\s*true\s*;"
 _MARK = DescriptorProto.ReservedRange(start=2**29 - 1, end=2**29)
 
 
 def for_protoc(source: str) -> str:
-    """protoc refuses the option that Java writes into a map's entry, so a mark stands in."""
+    """Swaps Java's `map_entry` option, which protoc refuses, for a reserved range as a mark."""
     return re.sub(_OPTION, lambda m: f"reserved {_MARK.start};" + "\n" * m[0].count("\n"), source)
 
 
 def restore_entries(file: FileDescriptorProto) -> set[Path]:
-    """Undoes `for_protoc` in what it compiled to. Gives the messages that the text leaves out."""
+    """Undoes `for_protoc` in the compiled file. Returns the messages that the text only implies."""
     implied = set()
     for path, name, message in _messages(file):
         if message.options.map_entry:
@@ -39,7 +35,7 @@ def restore_entries(file: FileDescriptorProto) -> set[Path]:
         elif message.name.endswith("Entry") and list(message.reserved_range) == [_MARK]:
             message.ClearField("reserved_range")
             message.options.map_entry = True
-        groups = {f.type_name for f in message.field if f.type == FieldDescriptorProto.TYPE_GROUP}
+        groups = {f.type_name for f in message.field if f.type == f.TYPE_GROUP}
         for index, nested in enumerate(message.nested_type):
             if f"{name}.{nested.name}" in groups:
                 implied.add((*path, index))
@@ -47,11 +43,11 @@ def restore_entries(file: FileDescriptorProto) -> set[Path]:
 
 
 def with_map_fields(source: str, file: FileDescriptorProto) -> str:
-    """Java's text of `file`, with `map<K, V>` for the entries that it spells out."""
+    """Rewrites Java's text of `file` with `map<K, V>` in place of explicit entry messages."""
     for _, name, message in _messages(file):
         if message.options.map_entry:
             types = ", ".join(
-                field.type_name or FieldDescriptorProto.Type.Name(field.type)[5:].lower()
+                field.type_name or field.Type.Name(field.type).removeprefix("TYPE_").lower()
                 for field in message.field
             )
             source = source.replace(f"repeated {name} ", f"map<{types}> ")
@@ -59,28 +55,30 @@ def with_map_fields(source: str, file: FileDescriptorProto) -> str:
 
 
 def has_entry_before_message(file: FileDescriptorProto) -> bool:
-    """Whether the ways to count give some message different indexes."""
+    """Whether a map entry precedes a nested message, whose index then depends on who counts."""
     kinds = ([n.options.map_entry for n in m.nested_type] for _, _, m in _messages(file))
     return any(entries != sorted(entries) for entries in kinds)
 
 
-def readings(
+def candidates(
     declared: Sequence[DescriptorProto], implied: Collection[Path], indexes: Path, parent: Path = ()
 ) -> Iterator[Path]:
-    """Each message that a serializer may mean by these indexes."""
-    spelled = 0
+    """Yields the path of each message that some serializer may mean by these indexes."""
+    explicit = 0
     for place, message in enumerate(declared):
         path = (*parent, place)
-        if spelled <= indexes[0] <= place and not message.options.map_entry:
+        if explicit <= indexes[0] <= place and not message.options.map_entry:
             if indexes[1:]:
-                yield from readings(message.nested_type, implied, indexes[1:], path)
+                yield from candidates(message.nested_type, implied, indexes[1:], path)
             else:
                 yield path
-        spelled += path not in implied
+        explicit += path not in implied
 
 
-def by_fit(messages: Sequence[Any], values: Sequence[bytes]) -> dict[tuple[int, ...], list[int]]:
-    """The numbers of the values, under those of the descriptors that have all their fields."""
+def group_by_fit(
+    messages: Sequence[Any], values: Sequence[bytes]
+) -> dict[tuple[int, ...], list[int]]:
+    """Groups the indexes of `values` by those of the `messages` that know all their fields."""
     classes = [message_factory.GetMessageClass(message) for message in messages]
     found = defaultdict(list)
     for index, data in enumerate(values):
@@ -99,7 +97,7 @@ def _fits(message_class: Any, data: bytes) -> bool:
 
 
 def _messages(file: FileDescriptorProto) -> Iterator[tuple[Path, str, DescriptorProto]]:
-    """All of them, each with its name as a field's type spells it."""
+    """Yields every message, nested ones too, with its path and its fully qualified name."""
     scope = f".{file.package}" if file.package else ""
     found: list[tuple[Path, str, DescriptorProto]] = [
         ((n,), f"{scope}.{message.name}", message) for n, message in enumerate(file.message_type)

@@ -1,4 +1,4 @@
-"""A Protobuf schema, from `.proto` text or from the base64 descriptor that some clients send.
+"""Compiles a Protobuf schema from `.proto` text, or the base64 descriptor that some clients send.
 
 protoc runs in a process of its own, since it aborts on some input. It can read one file, the
 schema; what that imports is handed to it already compiled.
@@ -7,6 +7,7 @@ schema; what that imports is handed to it already compiled.
 import base64
 import importlib
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -21,12 +22,13 @@ from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSe
 from google.protobuf.descriptor_pool import DescriptorPool
 from google.protobuf.message import DecodeError
 
+from lakestream.api.units import KIB
 from lakestream.schemas.errors import InvalidSchema, RegistryUnavailable, shorten
 from lakestream.schemas.limits import MAX_COLUMN_DEPTH, MAX_SCHEMA_BYTES
 from lakestream.schemas.protobuf import indexes
 
-if TYPE_CHECKING:
-    from lakestream.schemas.confluent_framing import Values
+if TYPE_CHECKING:  # Keeps Arrow's compute library out of a process that only registers schemas.
+    from lakestream.schemas.columns.decoded import RawValues
 
 _FILE = "lakestream-schema.proto"
 _COMPILE_SECONDS = 60
@@ -37,7 +39,7 @@ _PROTOC = (
 _GOOGLE_FILE = re.compile(r"google/(protobuf|type)/([a-z_]+)\.proto")
 _IMPORT = re.compile(r"""["']((?:google|confluent)/[a-z_/]+\.proto)["']""")
 
-# Registry clients take these for granted, as they do Google's files.
+# Clients import these without registering them, as they do Google's files.
 _CONFLUENT_FILES = {
     "confluent/type/decimal.proto": """
         syntax = "proto3"; package confluent.type;
@@ -45,37 +47,35 @@ _CONFLUENT_FILES = {
     "confluent/meta.proto": """
         syntax = "proto3"; package confluent; import "google/protobuf/descriptor.proto";
         message Meta { string doc = 1; map<string, string> params = 2; repeated string tags = 3; }
-        """
-    + "".join(
-        f"extend google.protobuf.{kind}Options {{ Meta {name}_meta = 1088; }}"
-        for kind, name in [
-            *((kind, kind.lower()) for kind in ("File", "Message", "Field", "Enum")),
-            ("EnumValue", "enum_value"),
-        ]
-    ),
+        extend google.protobuf.FileOptions { Meta file_meta = 1088; }
+        extend google.protobuf.MessageOptions { Meta message_meta = 1088; }
+        extend google.protobuf.FieldOptions { Meta field_meta = 1088; }
+        extend google.protobuf.EnumOptions { Meta enum_meta = 1088; }
+        extend google.protobuf.EnumValueOptions { Meta enum_value_meta = 1088; }""",
 }
 
 
 class ProtobufSchema:
+    """A compiled file. Its `imports` are names and texts, each after those that it uses."""
+
     def __init__(self, definition: str, imports: Iterable[tuple[str, str]]) -> None:
-        """`imports` are names and texts, each after those that it uses."""
         self._pool = DescriptorPool()
         self._files: dict[str, FileDescriptorProto] = {}
-        self._implied: dict[str, set[indexes.Path]] = {}  # What each file's text leaves out.
+        self._implied: dict[str, set[indexes.Path]] = {}  # Each file's implicit messages.
         for name, source in imports:
             self._add(name, source)
         self.file = self._add(_FILE, definition)
         self.descriptor = self._pool.FindFileByName(_FILE)
         self._indexed = self.file
         if not self.file.message_type and len(self.file.public_dependency) == 1:
-            # Java's serializer takes such a file for the one that it passes on.
+            # Java's serializer indexes such a file as the one that it publicly imports.
             self._indexed = self._files[self.file.dependency[self.file.public_dependency[0]]]
 
     def serialized(self) -> str:
         return base64.b64encode(self.file.SerializeToString(deterministic=True)).decode()
 
     def canonical(self) -> bytes:
-        """The same for a text and for the descriptor in the code that was generated from it."""
+        """Bytes that are equal for a text and for the descriptor in code generated from it."""
         file = FileDescriptorProto()
         self.descriptor.CopyToProto(file)
         messages = list(file.message_type)
@@ -89,15 +89,15 @@ class ProtobufSchema:
         return file.SerializeToString(deterministic=True)
 
     def settles_indexes(self) -> bool:
-        """Whether its spelling says how messages are counted, where `map<K, V>` would not."""
+        """Whether explicit map entries fix the message indexes, where `map<K, V>` would not."""
         return not self._implied.get(_FILE) and indexes.has_entry_before_message(self.file)
 
     def identify(
-        self, written: tuple[int, ...], values: "Values"
-    ) -> Iterator[tuple[indexes.Path | str, "Values"]]:
-        """Values with these indexes, under their message's path or under why they have none."""
+        self, written: tuple[int, ...], values: "RawValues"
+    ) -> Iterator[tuple[indexes.Path | str, "RawValues"]]:
+        """Groups values with these indexes by message path, or by the reason for having none."""
         implied = self._implied.get(self._indexed.name, ())
-        paths = list(indexes.readings(self._indexed.message_type, implied, written))
+        paths = list(indexes.candidates(self._indexed.message_type, implied, written))
         if len(paths) < 2:
             index = ".".join(map(str, written))
             none = f"its schema does not fit: it has no message at index {index}"
@@ -110,11 +110,11 @@ class ProtobufSchema:
             " message indexes; let the serializer register its own schema, without normalizing,"
             " or declare nested messages before map fields"
         )
-        for fitting, chosen in indexes.by_fit(messages, values.data.to_pylist()).items():
+        for fitting, chosen in indexes.group_by_fit(messages, values.data.to_pylist()).items():
             yield paths[fitting[0]] if len(fitting) == 1 else unclear, values.take(chosen)
 
     def message(self, path: indexes.Path) -> Any:
-        """The descriptor at a path, or None."""
+        """The descriptor of the message at a path, or None if there is none."""
         declared, names = self._indexed.message_type, [self._indexed.package]
         for index in path:
             if not 0 <= index < len(declared):
@@ -128,7 +128,7 @@ class ProtobufSchema:
             return self._files[name]
         file = _from_base64(source)
         for wanted in _IMPORT.findall(source) if file is None else file.dependency:
-            self._add_known(wanted)
+            self._add_builtin(wanted)
         if file is None:
             imports = FileDescriptorSet(file=self._files.values()).SerializeToString()
             file = FileDescriptorProto.FromString(_compile(indexes.for_protoc(source), imports))
@@ -136,7 +136,7 @@ class ProtobufSchema:
         file.name = name
         return self._link(file)
 
-    def _add_known(self, name: Any) -> None:
+    def _add_builtin(self, name: Any) -> None:
         if name in self._files or type(name) is not str:
             return
         if name in _CONFLUENT_FILES:
@@ -148,7 +148,7 @@ class ProtobufSchema:
                 return
             file = FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
             for wanted in file.dependency:
-                self._add_known(wanted)
+                self._add_builtin(wanted)
             self._link(file)
 
     def _link(self, file: FileDescriptorProto) -> FileDescriptorProto:
@@ -181,7 +181,7 @@ def _from_base64(source: str) -> FileDescriptorProto | None:
 
 
 @cached(
-    LRUCache(4 * MAX_SCHEMA_BYTES, lambda compiled: 1024 + len(compiled)),
+    LRUCache(4 * MAX_SCHEMA_BYTES, lambda compiled: KIB + len(compiled)),
     key=lambda source, imports: (sha256(source.encode()).digest(), sha256(imports).digest()),
     lock=threading.Lock(),
 )
@@ -214,8 +214,8 @@ def _compile(source: str, imports: bytes) -> bytes:
 def _failure(status: int, output: str) -> Exception:
     lines = [line for line in output.splitlines() if _FILE in line and "warning:" not in line]
     if not lines:
-        # Killed, or unable to start: that says nothing about the schema, unless it crashed on it.
-        crashed = status in (-6, -11)
+        # A protoc that was killed or could not start is not the schema's fault. A crash is.
+        crashed = -status in (signal.SIGABRT, signal.SIGSEGV)
         kind = InvalidSchema if crashed else RegistryUnavailable
         return kind(f"protoc ended with status {status}: {shorten(output.strip()[-80:])}")
     shown = (re.sub(rf"^.*{_FILE}:(?:(\d+):\d+:)? ?", _line, line)[:200] for line in lines[:5])

@@ -1,21 +1,17 @@
-"""Where Confluent's serializers do not write the plain encoding, or differ among themselves.
+"""Protobuf's message indexes, which Confluent's serializers count in different ways.
 
-Python's is the real one. Java's and Go's are stood in for by what their sources send.
+Python's serializer is the real one. Java's and Go's are imitated, by what their sources send.
 """
-
-import json
-from decimal import Decimal
 
 import pytest
 from confluent_kafka.schema_registry import Schema, SchemaReference
-from confluent_kafka.schema_registry.avro import AvroSerializer
 from confluent_kafka.schema_registry.protobuf import ProtobufSerializer
 from google.protobuf import message_factory
 
 from lakestream.schemas.protobuf.schema import ProtobufSchema
-from tests.engine.registry.test_registry import VALUE, as_client, table_rows
-from tests.support.decoding import decode, framed, outcomes
+from tests.support.decoding import framed
 from tests.support.registry import serving_registry
+from tests.support.serializers import VALUE, as_client, table_rows
 
 EVENTS = """syntax = "proto3"; package bank;
 message E {
@@ -141,29 +137,3 @@ async def test_a_file_that_only_passes_on_another_has_its_messages(embedded_engi
     text = 'syntax = "proto3"; import public "events.proto";'
     id_ = await register(url, text, SchemaReference("events.proto", "events", 1))
     assert await table_rows(embedded_engine, [nested(id_, 1, HUNDRED)]) == [ROWS[0]]
-
-
-@pytest.mark.parametrize(
-    ("schema", "sent", "stored"),
-    [
-        ("bytes", [b"\x06abc", b"", b"\xff"], [b"\x06abc", b"", b"\xff"]),
-        ({"type": "bytes"}, [b"\x06abc"], [b"\x06abc"]),
-        (
-            {"type": "bytes", "logicalType": "decimal", "precision": 5, "scale": 2},
-            [b"\x02\x01"],
-            [Decimal("5.13")],
-        ),
-        (["null", "bytes"], [b"\x06abc"], [b"\x06abc"]),
-        ("string", ["abc"], ["abc"]),
-    ],
-)
-async def test_avro_bytes_alone_have_no_length(embedded_engine, url, schema, sent, stored):
-    def produce(client):
-        return [AvroSerializer(client, json.dumps(schema))(value, VALUE) for value in sent]
-
-    rows = await table_rows(embedded_engine, await as_client(url, produce))
-    assert rows == [{"payload": value} for value in stored]
-
-
-def test_bare_avro_bytes_keep_their_length():
-    assert outcomes(decode("AVRO", '"bytes"', [b"\x06abc"])) == [{"payload": b"abc"}]

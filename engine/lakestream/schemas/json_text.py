@@ -1,4 +1,4 @@
-"""JSON text to Python and back, with every number kept as it was written."""
+"""Reads and writes the JSON text of values and schemas, without rounding any number."""
 
 import json
 from decimal import Decimal
@@ -11,6 +11,7 @@ from lakestream.schemas.limits import MAX_TEXT_DEPTH
 
 _DECODER = msgspec.json.Decoder(float_hook=Decimal)
 _ENCODER = msgspec.json.Encoder(decimal_format="number")
+_TOO_DEEP = f"the JSON is nested more than {MAX_TEXT_DEPTH} deep"
 
 
 def parse(data: bytes) -> Any:
@@ -19,12 +20,12 @@ def parse(data: bytes) -> Any:
         try:
             return _DECODER.decode(data)
         except msgspec.DecodeError:
-            # Python's parser also takes a byte order mark, UTF-16, NaN and Infinity.
+            # The slower standard parser also takes a byte order mark, UTF-16, NaN and Infinity.
             value = json.loads(data, parse_float=Decimal)
-            _ENCODER.encode(value)  # refuses half of a surrogate pair
+            _ENCODER.encode(value)  # Raises on half of a surrogate pair.
             return value
     except RecursionError:
-        raise _too_deep() from None
+        raise BadValue(_TOO_DEEP) from None
     except json.JSONDecodeError as error:
         raise BadValue(f"not JSON: {error}") from None
     except UnicodeError:
@@ -46,14 +47,14 @@ def canonical(document: Any) -> bytes:
 def parse_schema(text: str | bytes) -> Any:
     try:
         document = parse(text.encode() if isinstance(text, str) else text)
-        _holds_float(document)
+        _holds_float(document)  # For its check of the depth.
     except BadValue as error:
         raise InvalidSchema(str(error)) from None
     return document
 
 
 def _holds_float(value: Any) -> bool:
-    """Also refuses a value that is nested too deeply."""
+    """Whether it holds NaN or an infinity. Raises if it is nested too deeply."""
     level, found = [value], False
     for _ in range(MAX_TEXT_DEPTH + 1):
         below: list[Any] = []
@@ -67,8 +68,4 @@ def _holds_float(value: Any) -> bool:
         if not below:
             return found
         level = below
-    raise _too_deep()
-
-
-def _too_deep() -> BadValue:
-    return BadValue(f"the JSON is nested more than {MAX_TEXT_DEPTH} deep")
+    raise BadValue(_TOO_DEEP)

@@ -1,3 +1,5 @@
+"""JSON values that carry a Kafka Connect schema."""
+
 import json
 from datetime import UTC, date, datetime, time
 from decimal import Decimal

@@ -1,3 +1,5 @@
+"""The columns that are inferred from plain JSON."""
+
 import json
 import math
 from datetime import UTC, datetime
@@ -206,7 +208,7 @@ def test_one_bad_record_leaves_the_rest_to_the_bulk_parser(singly):
     decoded = decode("JSON", None, values)
     assert [bad.position for bad in decoded.bad] == [61_234]
     assert decoded.runs[0].rows["n"].to_pylist() == decoded.runs[0].positions.tolist()
-    assert len(singly) == 32 + 32  # the first stretch shows the types
+    assert len(singly) == 32 + 32  # the first slice shows the types
 
 
 NUMBERS = st.one_of(
@@ -233,8 +235,8 @@ VALUES = st.recursive(
 @given(st.lists(objects(VALUES) | VALUES, min_size=1, max_size=4))
 def test_the_bulk_parser_changes_no_result(values):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(convert, "_STRETCHES", (4, 2, 1))
+        patch.setattr(convert, "_SLICE_SIZES", (4, 2, 1))
         in_bulk = outcomes(plain(*values * 2))
-        patch.setattr(inference, "bulk_parser", lambda shape: None)
-        patch.setattr(convert, "_STRETCHES", (1,))
+        patch.setattr(inference, "bulk_parser", lambda row: None)
+        patch.setattr(convert, "_SLICE_SIZES", (1,))
         assert repr(outcomes(plain(*values * 2))) == repr(in_bulk)

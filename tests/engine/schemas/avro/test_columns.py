@@ -1,3 +1,5 @@
+"""Avro schemas as columns, and the agreement of the two parsers."""
+
 import json
 import random
 import uuid

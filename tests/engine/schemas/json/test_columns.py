@@ -1,3 +1,5 @@
+"""JSON Schemas as columns, and the agreement of the two parsers."""
+
 import json
 import random
 from datetime import UTC, date, datetime, time
@@ -212,7 +214,7 @@ def test_both_parsers_agree_on_values_and_damage(events, rng):
         taken_in_bulk(codec, [mutate(rng, rng.choice(written), EDGES), *written])
 
 
-def test_lists_and_maps_keep_their_rows_in_a_long_stretch(singly):
+def test_lists_and_maps_keep_their_rows_in_a_long_slice(singly):
     members = {
         "list": {"type": "array", "items": {"properties": {"n": INTEGER}}},
         "map": {"type": "object", "additionalProperties": STRING},

@@ -1,3 +1,5 @@
+"""Protobuf messages as columns, and the agreement of the two parsers."""
+
 import json
 import random
 from datetime import UTC, date, datetime, time
