@@ -13,15 +13,16 @@ import msgspec
 
 from lakestream.api import admin
 from lakestream.api.errors import LakestreamError
+from lakestream.api.units import MIB
 from lakestream_operator.plan.engine.convert import Secrets
 from lakestream_operator.plan.engine.planner import EnginePlan, Planner
 from lakestream_operator.resources import Invalid, LakestreamCluster, Resource
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _DISTRIBUTION = "lakestream-operator"
 _TIMEOUT = aiohttp.ClientTimeout(total=60, connect=5)
-_REQUEST_BYTES = 8 * 2**20
+_REQUEST_BYTES = 8 * MIB
 # A change can clear the way for another: a dropped topic frees its table, say.
 _ROUNDS = 4
 
@@ -143,7 +144,7 @@ async def converge(
             return plan
         except LakestreamError as error:
             if client.error != str(error):
-                log.warning(
+                logger.warning(
                     "%s: cannot apply its resources, and will retry: %s", cluster.key, error
                 )
             client.error = str(error)

@@ -99,7 +99,7 @@ class Api:
 
         status, answer = await eventually(attempt)
         if status >= 300:
-            raise Refusal(answer["message"])
+            raise ApiError(answer["message"])
         return answer
 
     async def apply(self, *bodies, **query):
@@ -198,5 +198,5 @@ class OperatorProcess(Server):
         return self._gets("/healthz") and self._gets("/readyz")
 
 
-class Refusal(Exception):
+class ApiError(Exception):
     """The API server's message."""

@@ -18,7 +18,7 @@ from lakestream_operator.controller.replica import Replica
 from lakestream_operator.kube.client import Credentials, KubeError
 from lakestream_operator.kube.watch import WATCHED
 from lakestream_operator.plan.workloads.naming import APIS, Installation
-from tests.support.kubernetes import SYSTEM, Api, Refusal
+from tests.support.kubernetes import SYSTEM, Api, ApiError
 from tests.support.manifests import HOME
 from tests.support.waiting import eventually, free_port
 
@@ -60,13 +60,13 @@ class World(Api):
                     await world.clear([SYSTEM], ["Lease"])
 
     def start_operator(
-        self, *, kubeconfig=None, image="lakestream:1", namespaces=(), home=SYSTEM, **pace
+        self, *, kubeconfig=None, image="lakestream:1", namespaces=(), home=SYSTEM, **intervals
     ):
         settings = Settings(
             Installation(image, home),
             namespaces,
             lambda cluster: f"127.0.0.1:{self.http_port}",
-            replace(QUICK, **pace),
+            replace(QUICK, **intervals),
         )
         replica = Replica(Credentials(str(kubeconfig or self.operator_kubeconfig)), settings)
         self.operators[replica] = asyncio.create_task(replica.run())
@@ -92,7 +92,7 @@ class World(Api):
         async with contextlib.AsyncExitStack() as broker:
             while True:
                 await asyncio.sleep(0.1)
-                with contextlib.suppress(KubeError, Refusal, OSError, aiohttp.ClientError):
+                with contextlib.suppress(KubeError, ApiError, OSError, aiohttp.ClientError):
                     if not self.pods_run or not (brokers := await self.all("StatefulSet")):
                         continue
                     settings = await self._broker_settings(brokers[0]["spec"]["template"]["spec"])

@@ -101,7 +101,7 @@ def dev(
       lakestream dev -f examples/quickstart --data-dir /tmp/lake --kafka-port 19092
     """
     from lakestream_operator.dev.cluster import DevCluster, serve
-    from lakestream_operator.dev.file_watcher import FollowedFiles
+    from lakestream_operator.dev.file_watcher import FileWatcher
     from lakestream_operator.dev.settings import Overrides
 
     folder = DataFolder(data_dir or DEFAULT_PATH)
@@ -113,15 +113,15 @@ def dev(
         None if interval is None else flags.interval_of(interval),
         None if grace_period is None else flags.grace_period_of(grace_period),
     )
-    followed = FollowedFiles([*(files or ()), *(more or ())], namespace)
+    watcher = FileWatcher([*(files or ()), *(more or ())], namespace)
     with folder.held():
         # On the stores of a cluster, it would withdraw all that its own files lack.
-        predecessor = followed.cluster.spec.take_over_from
+        predecessor = watcher.cluster.spec.take_over_from
         owner = StoresOwner(DEV, take_over_from=predecessor) if metadata else None
         settings = ProcessSettings(
             *stores, host, metrics_port, log_format, trusted_cas, owner=owner
         )
-        serve(DevCluster(followed, folder, overrides), settings)
+        serve(DevCluster(watcher, folder, overrides), settings)
 
 
 def validate(

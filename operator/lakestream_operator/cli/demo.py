@@ -23,12 +23,12 @@ from lakestream.storage.engine import Engine, open_engine
 from lakestream_operator.cli.status import preview_of
 from lakestream_operator.dev.cluster import DevCluster
 from lakestream_operator.dev.data_folder import DataFolder
-from lakestream_operator.dev.file_watcher import FollowedFiles
+from lakestream_operator.dev.file_watcher import FileWatcher
 from lakestream_operator.dev.settings import Overrides
 
 TOPIC = "orders"
 ORDERS = 1000
-_PATIENCE = 120
+_TIMEOUT = 120
 _PRODUCTS = ("anchor", "buoy", "canoe", "paddle", "sail")
 
 
@@ -41,10 +41,10 @@ def run_demo() -> None:
         resources.as_file(packaged) as quickstart,
         tempfile.TemporaryDirectory(prefix="lakestream-demo-") as scratch,
     ):
-        asyncio.run(_demo(FollowedFiles([quickstart], "default"), DataFolder(Path(scratch))))
+        asyncio.run(_demo(FileWatcher([quickstart], "default"), DataFolder(Path(scratch))))
 
 
-async def _demo(files: FollowedFiles, folder: DataFolder) -> None:
+async def _demo(files: FileWatcher, folder: DataFolder) -> None:
     cluster = DevCluster(files, folder, Overrides(BrokerSettings(kafka_port=0, http_port=0), 1))
     options = cluster.settings.engine_options()
     async with (
@@ -104,7 +104,7 @@ def _produce(bootstrap: str) -> list[bytes]:
             producer.send(TOPIC, value, str(n).encode()) for n, value in enumerate(values, 1)
         ]
         for answer in answers:
-            answer.get(_PATIENCE)
+            answer.get(_TIMEOUT)
     finally:
         producer.close(5)
     return values
@@ -116,7 +116,7 @@ def _consume(bootstrap: str, count: int) -> list[bytes]:
         bootstrap_servers=bootstrap,
         group_id="demo",
         auto_offset_reset="earliest",
-        consumer_timeout_ms=_PATIENCE * 1000,
+        consumer_timeout_ms=_TIMEOUT * 1000,
     )
     try:
         return [record.value for record in itertools.islice(consumer, count)]
@@ -125,9 +125,9 @@ def _consume(bootstrap: str, count: int) -> list[bytes]:
 
 
 async def _materialized(engine: Engine, count: int) -> None:
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _TIMEOUT
     while (stream := (await status_of(engine).overview()).streams[0]).materialized != count:
         if time.monotonic() > deadline:
             cause = stream.materialization.message if stream.materialization else "it has no policy"
-            raise Failure(f"the table did not fill within {_PATIENCE} s: {cause}")
+            raise Failure(f"the table did not fill within {_TIMEOUT} s: {cause}")
         await asyncio.sleep(0.1)

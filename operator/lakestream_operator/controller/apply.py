@@ -5,7 +5,7 @@ import json
 import logging
 from typing import Any
 
-from lakestream_operator.controller.cache import Objects
+from lakestream_operator.controller.cache import ObjectCache
 from lakestream_operator.kube.client import Kube, KubeError
 from lakestream_operator.plan.workloads.naming import MANAGER, Body, key_of
 from lakestream_operator.resources import GROUP, Key
@@ -17,17 +17,17 @@ _PLANNED = f"{GROUP}/planned"
 _ONLY_CREATE = {"resourceVersion": "1"}
 
 
-class Children:
-    def __init__(self, kube: Kube, objects: Objects) -> None:
+class Applier:
+    def __init__(self, kube: Kube, objects: ObjectCache) -> None:
         self._kube = kube
         self._objects = objects
         # What applying gave, so that the server's defaults are not taken for a difference.
         self._applied: dict[Key, tuple[Body, Body]] = {}
 
-    async def ensure(self, planned: Body, live: Body | None) -> Body:
+    async def apply(self, planned: Body, live: Body | None) -> Body:
         """Returns the object as it now is."""
         key = key_of(planned)
-        if live and self._is_settled(key, planned, live):
+        if live and self._is_in_sync(key, planned, live):
             return live
         logger.info("%s %s", "updating" if live else "creating", key)
         body = await self._objects.keep(key, self._write(key, planned, live))
@@ -35,7 +35,7 @@ class Children:
         self._applied[key] = planned, _content(body)
         return body
 
-    async def remove(self, live: Body) -> None:
+    async def delete(self, live: Body) -> None:
         key = key_of(live)
         if "deletionTimestamp" not in live["metadata"]:
             logger.info("deleting %s", key)
@@ -44,12 +44,12 @@ class Children:
     def forget(self, but: set[Key]) -> None:
         self._applied = {key: value for key, value in self._applied.items() if key in but}
 
-    def _is_settled(self, key: Key, planned: Body, live: Body) -> bool:
+    def _is_in_sync(self, key: Key, planned: Body, live: Body) -> bool:
         if "deletionTimestamp" in live["metadata"]:
             return True  # it is made again once it has gone
         if self._applied.get(key) == (planned, _content(live)):
             return True
-        if _edited_by_others(live) or not _holds(live, _stamped(planned)):
+        if _edited_by_others(live) or not _contains(live, _stamped(planned)):
             return False
         self._applied[key] = planned, _content(live)
         return True
@@ -73,7 +73,7 @@ class Children:
                 raise
             await self._kube.merge(key, whole)
             return await self._kube.apply(body)
-        return applied if _holds(applied, body) else await self._kube.merge(key, whole)
+        return applied if _contains(applied, body) else await self._kube.merge(key, whole)
 
 
 def _stamped(planned: Body) -> Body:
@@ -100,12 +100,12 @@ def _edited_by_others(live: Body) -> bool:
     )
 
 
-def _holds(live: Any, planned: Any) -> bool:
+def _contains(live: Any, planned: Any) -> bool:
     """Whether `live` has all of `planned`, give or take fields that the server defaults."""
     if isinstance(planned, dict):
         found = live if isinstance(live, dict) else {}
-        return all(_holds(found.get(name), value) for name, value in planned.items())
+        return all(_contains(found.get(name), value) for name, value in planned.items())
     if isinstance(planned, list):
         items = live if isinstance(live, list) else []
-        return len(items) == len(planned) and all(map(_holds, items, planned))
+        return len(items) == len(planned) and all(map(_contains, items, planned))
     return bool(live == planned or (live is None and not planned))

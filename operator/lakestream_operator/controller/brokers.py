@@ -9,7 +9,7 @@ import aiohttp
 from yarl import URL
 
 from lakestream_operator.admin_client import AdminClient, HttpAdminApi
-from lakestream_operator.plan.workloads.credentials import Trust
+from lakestream_operator.plan.workloads.credentials import TlsConfig
 from lakestream_operator.plan.workloads.health import unready_containers
 from lakestream_operator.plan.workloads.naming import Body, http_url
 from lakestream_operator.plan.workloads.planner import AdminLogin
@@ -35,7 +35,7 @@ class AdminConnection:
             url = urlsplit(url)._replace(netloc=self._address(cluster.key)).geturl()
         if self._open is None or self._open[0] != (url, login):
             await self.close()
-            api = HttpAdminApi(url, login.token, _tls_context(login.trust))
+            api = HttpAdminApi(url, login.token, _tls_context(login.tls))
             self._open = (url, login), api, AdminClient(api)
         return self._open[2]
 
@@ -45,17 +45,17 @@ class AdminConnection:
             await api.close()
 
 
-def _tls_context(trust: Trust | None) -> ssl.SSLContext | None:
-    if trust is None:
+def _tls_context(tls: TlsConfig | None) -> ssl.SSLContext | None:
+    if tls is None:
         return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-    if trust.names_the_service:
-        context.load_verify_locations(cadata=(trust.authority + trust.chain).decode())
+    if tls.names_the_service:
+        context.load_verify_locations(cadata=(tls.authority + tls.chain).decode())
     else:
         # A certificate for outside names only: accept that very certificate, under any name.
         context.check_hostname = False
-        leaf, end, _ = trust.chain.decode().partition("-----END CERTIFICATE-----")
+        leaf, end, _ = tls.chain.decode().partition("-----END CERTIFICATE-----")
         context.load_verify_locations(cadata=leaf + end)
     return context
 

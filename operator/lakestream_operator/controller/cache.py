@@ -12,7 +12,7 @@ from typing import NamedTuple
 from lakestream.runtime.tasks import map_bounded
 from lakestream_operator.kube.client import Kube
 from lakestream_operator.kube.watch import LABELLED, REFERENCED
-from lakestream_operator.plan.conditions import Verdict
+from lakestream_operator.plan.conditions import Condition
 from lakestream_operator.plan.workloads.naming import MANAGED_BY, MANAGER, Body, key_of
 from lakestream_operator.resources import Invalid, Key, Resource, parse
 
@@ -22,48 +22,48 @@ _READERS = 8
 _REMEMBERED_DELETIONS = 10_000
 
 
-class Conclusion(NamedTuple):
+class DesiredStatus(NamedTuple):
     """What the last pass made of one generation of a resource. None leaves a part alone."""
 
-    verdict: Verdict | None = None
+    condition: Condition | None = None
     generation: int = 0
     holds_finalizer: bool | None = None
 
 
 @dataclass(slots=True, eq=False)
-class Entry:
+class CachedResource:
     """One resource, for as long as its uid lasts."""
 
     resource: Resource | Invalid
     version: str
     finalizers: list[str]
     status: Body
-    conclusion: Conclusion = field(default_factory=Conclusion)
-    settled: bool = False  # the object says what the conclusion does
+    desired: DesiredStatus = field(default_factory=DesiredStatus)
+    in_sync: bool = False  # the object says what the conclusion does
     written_at: float = -math.inf
 
 
-class Resources:
+class ResourceCache:
     def __init__(self, wake: Wake) -> None:
         self._wake = wake
-        self._entries: dict[Key, Entry] = {}
-        self._by_cluster: dict[Key, dict[Key, Entry]] = {}
+        self._by_key: dict[Key, CachedResource] = {}
+        self._by_cluster: dict[Key, dict[Key, CachedResource]] = {}
         # An absent resource has no version of its own to hold a late event against.
         self._listed_at: dict[tuple[str, str | None], int] = {}
         self._deleted_at: dict[Key, int] = {}
 
-    def __iter__(self) -> Iterator[Entry]:
-        return iter(self._entries.values())
+    def __iter__(self) -> Iterator[CachedResource]:
+        return iter(self._by_key.values())
 
-    def of_cluster(self, cluster: Key) -> dict[Key, Entry]:
+    def of_cluster(self, cluster: Key) -> dict[Key, CachedResource]:
         """The cluster itself, if it exists, and everything that refers to it."""
         return dict(self._by_cluster.get(cluster, {}))
 
     def has_cluster(self, cluster: Key) -> bool:
         return cluster in self._by_cluster
 
-    def is_current(self, entry: Entry) -> bool:
-        return self._entries.get(entry.resource.key) is entry
+    def is_current(self, cached: CachedResource) -> bool:
+        return self._by_key.get(cached.resource.key) is cached
 
     def listed(
         self, kind: str, namespace: str | None, bodies: Sequence[Body], version: str
@@ -76,7 +76,7 @@ class Resources:
             if key.kind != kind or namespace not in (None, key.namespace)
         }
         present = {key_of(body) for body in bodies}
-        for key in list(self._entries):
+        for key in list(self._by_key):
             if key.kind == kind and namespace in (None, key.namespace) and key not in present:
                 self._remove(key)
         for body in bodies:
@@ -86,14 +86,14 @@ class Resources:
         """An event or the answer to a write. They may arrive in either order, after a newer
         listing, or after the events of a later object with the same name."""
         key, version = key_of(body), int(body["metadata"]["resourceVersion"])
-        entry = self._entries.get(key)
+        cached = self._by_key.get(key)
         if deleted:
-            if entry and entry.resource.metadata.uid == body["metadata"]["uid"]:
+            if cached and cached.resource.metadata.uid == body["metadata"]["uid"]:
                 self._remove(key)
             self._deleted_at[key] = max(version, self._deleted_at.pop(key, 0))
             if len(self._deleted_at) > _REMEMBERED_DELETIONS:
                 del self._deleted_at[next(iter(self._deleted_at))]
-        elif version > (int(entry.version) if entry else self._absent_at(key)):
+        elif version > (int(cached.version) if cached else self._absent_at(key)):
             self._store(body)
 
     def _absent_at(self, key: Key) -> int:
@@ -102,38 +102,38 @@ class Resources:
 
     def _store(self, body: Body) -> None:
         key, metadata = key_of(body), body["metadata"]
-        entry = self._entries.get(key)
-        known = entry.resource.metadata if entry else None
-        if entry is None or known is None or known.uid != metadata["uid"]:
-            entry = Entry(parse(body), "", [], {})
-            self._index(entry)
+        cached = self._by_key.get(key)
+        known = cached.resource.metadata if cached else None
+        if cached is None or known is None or known.uid != metadata["uid"]:
+            cached = CachedResource(parse(body), "", [], {})
+            self._index(cached)
         elif (known.generation, known.deletion_timestamp) != (
             metadata["generation"],
             metadata.get("deletionTimestamp"),
         ):
             self._remove(key)
-            entry.resource = parse(body)
-            self._index(entry)
-        entry.version, entry.settled = metadata["resourceVersion"], False
-        entry.finalizers = metadata.get("finalizers", [])
-        entry.status = body.get("status", {})
+            cached.resource = parse(body)
+            self._index(cached)
+        cached.version, cached.in_sync = metadata["resourceVersion"], False
+        cached.finalizers = metadata.get("finalizers", [])
+        cached.status = body.get("status", {})
 
-    def _index(self, entry: Entry) -> None:
-        key, cluster = entry.resource.key, entry.resource.cluster_key
-        if key in self._entries:
+    def _index(self, cached: CachedResource) -> None:
+        key, cluster = cached.resource.key, cached.resource.cluster_key
+        if key in self._by_key:
             self._remove(key)
-        self._entries[key] = self._by_cluster.setdefault(cluster, {})[key] = entry
+        self._by_key[key] = self._by_cluster.setdefault(cluster, {})[key] = cached
         self._wake(cluster)
 
     def _remove(self, key: Key) -> None:
-        cluster = self._entries.pop(key).resource.cluster_key
+        cluster = self._by_key.pop(key).resource.cluster_key
         del self._by_cluster[cluster][key]
         if not self._by_cluster[cluster]:
             del self._by_cluster[cluster]
         self._wake(cluster)
 
 
-class Objects:
+class ObjectCache:
     """One cluster's view of its children, its pods, and the Secrets that its resources name."""
 
     def __init__(self, kube: Kube, wake: Callable[[], None]) -> None:

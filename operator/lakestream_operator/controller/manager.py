@@ -13,7 +13,7 @@ from functools import partial
 from prometheus_client import Counter, Gauge, Histogram
 
 from lakestream_operator.controller.brokers import Address
-from lakestream_operator.controller.cache import Resources
+from lakestream_operator.controller.cache import ResourceCache
 from lakestream_operator.controller.reconciler import Dependencies, Reconciler
 from lakestream_operator.controller.status_writer import StatusWriter, ready_condition
 from lakestream_operator.controller.volumes import Volumes
@@ -31,7 +31,7 @@ _PASSES = Counter("lakestream_operator_reconciles_total", "Passes over a cluster
 _PASS_SECONDS = Histogram(
     "lakestream_operator_reconcile_duration_seconds", "The duration of a pass"
 )
-_RESOURCES = Gauge("lakestream_operator_resources", "Resources by Ready", ["kind", "ready"])
+_RESOURCES = Gauge("lakestream_operator_resources", "ResourceCache by Ready", ["kind", "ready"])
 
 
 @dataclass(frozen=True)
@@ -51,36 +51,36 @@ class Settings:
     installation: Installation
     namespaces: Sequence[str] = ()  # none: all
     admin_address: Address | None = None
-    pace: Intervals = Intervals()
+    intervals: Intervals = Intervals()
 
 
 class _Queue:
     """However often a cluster is woken during a pass, one more pass follows."""
 
-    def __init__(self, key: Key, shared: Dependencies, pace: Intervals) -> None:
+    def __init__(self, key: Key, dependencies: Dependencies, intervals: Intervals) -> None:
         self._key = key
-        self._shared = shared
-        self._pace = pace
+        self._dependencies = dependencies
+        self._intervals = intervals
         self.due = asyncio.Event()
-        self.reconciler = Reconciler(key, shared, self.due.set)
+        self.reconciler = Reconciler(key, dependencies, self.due.set)
 
     async def run(self, leave: Callable[[], object]) -> None:
-        pace, patience = self._pace, self._pace.retry
-        next_poll, next_resync = 0.0, _soon(pace.resync)
+        intervals, patience = self._intervals, self._intervals.retry
+        next_poll, next_resync = 0.0, _jittered_deadline(intervals.resync)
         try:
-            while self._shared.resources.has_cluster(self._key):
+            while self._dependencies.resources.has_cluster(self._key):
                 self.due.clear()
                 started = time.monotonic()
                 if started >= next_resync:
                     self.reconciler.objects.forget()
-                    next_resync = _soon(pace.resync)
+                    next_resync = _jittered_deadline(intervals.resync)
                 if refresh := started >= next_poll:
-                    next_poll = _soon(pace.poll)
+                    next_poll = _jittered_deadline(intervals.poll)
                 if await self._pass(refresh):
-                    next_poll = min(next_poll, _soon(patience))
-                    patience = min(patience * (1.3 if refresh else 1), pace.poll)
+                    next_poll = min(next_poll, _jittered_deadline(patience))
+                    patience = min(patience * (1.3 if refresh else 1), intervals.poll)
                 else:
-                    patience = pace.retry
+                    patience = intervals.retry
                 # A flood of edits is gathered into few passes, which leaves time to write statuses.
                 await asyncio.sleep(min(0.02 + time.monotonic() - started, 0.5))
                 with contextlib.suppress(TimeoutError):
@@ -109,7 +109,7 @@ class _Queue:
         return True
 
 
-def _soon(seconds: float) -> float:
+def _jittered_deadline(seconds: float) -> float:
     return time.monotonic() + seconds * random.uniform(0.8, 1.2)
 
 
@@ -117,9 +117,9 @@ class Manager:
     """All that a leader does. It starts from nothing, and acts once it has seen everything."""
 
     def __init__(self, credentials: Credentials, kube: Kube, settings: Settings) -> None:
-        self._pace = settings.pace
-        self._resources = resources = Resources(self._wake)
-        self._shared = Dependencies(
+        self._intervals = settings.intervals
+        self._resources = resources = ResourceCache(self._wake)
+        self._dependencies = Dependencies(
             kube,
             resources,
             StatusWriter(kube, resources, self._wake),
@@ -130,8 +130,8 @@ class Manager:
         self._zones = Zones(kube)
         self._volumes = Volumes(kube)
         self._queues: dict[Key, _Queue] = {}
-        self._newcomers: asyncio.Queue[Key] = asyncio.Queue()
-        self.watches = Watches(credentials, settings.namespaces, self, settings.pace.silence)
+        self._unstarted: asyncio.Queue[Key] = asyncio.Queue()
+        self.watches = Watches(credentials, settings.namespaces, self, settings.intervals.silence)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -139,10 +139,10 @@ class Manager:
             tasks.create_task(self._zones.run())
             tasks.create_task(self._volumes.run())
             await self.watches.complete.wait()
-            tasks.create_task(self._shared.statuses.run())
+            tasks.create_task(self._dependencies.statuses.run())
             tasks.create_task(self._count())
             while True:
-                key = await self._newcomers.get()
+                key = await self._unstarted.get()
                 tasks.create_task(self._queues[key].run(partial(self._queues.pop, key)))
 
     def listed(
@@ -172,20 +172,23 @@ class Manager:
 
     def _wake(self, key: Key) -> None:
         if key not in self._queues:
-            self._queues[key] = _Queue(key, self._shared, self._pace)
-            self._newcomers.put_nowait(key)
+            self._queues[key] = _Queue(key, self._dependencies, self._intervals)
+            self._unstarted.put_nowait(key)
         self._queues[key].due.set()
 
     async def _count(self) -> None:
         try:
             while True:
                 counts = collections.Counter(
-                    (entry.resource.key.kind, ready_condition(entry.status).get("status") == "True")
-                    for entry in self._resources
+                    (
+                        cached.resource.key.kind,
+                        ready_condition(cached.status).get("status") == "True",
+                    )
+                    for cached in self._resources
                 )
                 for kind in KINDS:
                     for ready in (True, False):
                         _RESOURCES.labels(kind, str(ready).lower()).set(counts[kind, ready])
-                await asyncio.sleep(self._pace.poll)
+                await asyncio.sleep(self._intervals.poll)
         finally:
             _RESOURCES.clear()

@@ -18,7 +18,7 @@ class Replica:
         self._credentials = credentials
         self._settings = settings
         self._election: Election | None = None
-        self._clusters: Manager | None = None
+        self._manager: Manager | None = None
         self.identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
 
     async def serve(self, host: str, metrics_port: int) -> None:
@@ -33,27 +33,29 @@ class Replica:
 
     async def run(self) -> None:
         """Until it is cancelled."""
-        settings, pace = self._settings, self._settings.pace
+        settings, intervals = self._settings, self._settings.intervals
 
         async def lead() -> None:
-            self._clusters = Manager(self._credentials, kube, settings)
+            self._manager = Manager(self._credentials, kube, settings)
             try:
-                await self._clusters.run()
+                await self._manager.run()
             finally:
-                self._clusters = None
+                self._manager = None
 
-        async with self._credentials.session(timeout=pace.request) as session:
+        async with self._credentials.session(timeout=intervals.request) as session:
             kube = Kube(self._credentials.server, session)
             lease = Key("Lease", settings.installation.namespace, MANAGER)
-            self._election = Election(kube, lease, self.identity, pace.lease, 2 * pace.retry)
+            self._election = Election(
+                kube, lease, self.identity, intervals.lease, 2 * intervals.retry
+            )
             await self._election.run(lead)
 
     @property
     def leading(self) -> bool:
-        return self._clusters is not None
+        return self._manager is not None
 
     def unready(self) -> str | None:
         """A standby is ready when it could take over."""
-        if self._clusters and not self._clusters.watches.complete.is_set():
-            return self._clusters.watches.trouble
-        return self._election.trouble if self._election else "starting"
+        if self._manager and not self._manager.watches.complete.is_set():
+            return self._manager.watches.unready_reason
+        return self._election.unready_reason if self._election else "starting"

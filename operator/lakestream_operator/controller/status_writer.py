@@ -11,12 +11,12 @@ import re
 import time
 from datetime import UTC, datetime
 
-from lakestream_operator.controller.cache import Conclusion, Entry, Resources, Wake
+from lakestream_operator.controller.cache import CachedResource, DesiredStatus, ResourceCache, Wake
 from lakestream_operator.kube.client import Kube, KubeError
 from lakestream_operator.plan.conditions import (
     COUNTER_SECONDS,
+    Condition,
     Reason,
-    Verdict,
     only_counters_differ,
     status_of,
     timestamp,
@@ -34,40 +34,40 @@ _EVENTS_PER_SECOND = 50
 
 
 class StatusWriter:
-    def __init__(self, kube: Kube, resources: Resources, wake: Wake) -> None:
+    def __init__(self, kube: Kube, resources: ResourceCache, wake: Wake) -> None:
         self._kube = kube
         self._resources = resources
         self._wake = wake
-        self._news: collections.OrderedDict[Entry, None] = collections.OrderedDict()
-        self._counters: collections.OrderedDict[Entry, None] = collections.OrderedDict()
-        self._writing: set[Entry] = set()
+        self._urgent: collections.OrderedDict[CachedResource, None] = collections.OrderedDict()
+        self._counters: collections.OrderedDict[CachedResource, None] = collections.OrderedDict()
+        self._writing: set[CachedResource] = set()
         self._work = asyncio.Event()
         self._events: asyncio.Queue[Body] = asyncio.Queue(_EVENT_BACKLOG)
 
     def submit(
         self,
-        entry: Entry,
+        cached: CachedResource,
         planned: Resource | Invalid,
-        verdict: Verdict | None,
+        condition: Condition | None,
         holds_finalizer: bool | None = None,
     ) -> None:
         """`planned` is the version of the resource that was judged."""
-        conclusion = Conclusion(verdict, planned.metadata.generation, holds_finalizer)
-        if conclusion == entry.conclusion and entry.settled:
+        desired = DesiredStatus(condition, planned.metadata.generation, holds_finalizer)
+        if desired == cached.desired and cached.in_sync:
             return
-        entry.conclusion, entry.settled = conclusion, False
-        if entry in self._writing or entry in self._news:
+        cached.desired, cached.in_sync = desired, False
+        if cached in self._writing or cached in self._urgent:
             return
-        status = _new_status(entry)
-        if _new_finalizers(entry) is not None or (
-            status and not only_counters_differ(status, entry.status)
+        status = _new_status(cached)
+        if _new_finalizers(cached) is not None or (
+            status and not only_counters_differ(status, cached.status)
         ):
-            self._counters.pop(entry, None)
-            self._news[entry] = None
-        elif status and not _must_wait(entry, status):
-            self._counters[entry] = None
+            self._counters.pop(cached, None)
+            self._urgent[cached] = None
+        elif status and not _must_wait(cached, status):
+            self._counters[cached] = None
         else:
-            entry.settled = status is None
+            cached.in_sync = status is None
             return
         self._work.set()
 
@@ -79,53 +79,55 @@ class StatusWriter:
 
     async def _drain(self) -> None:
         while True:
-            if not (queue := self._news or self._counters):
+            if not (queue := self._urgent or self._counters):
                 self._work.clear()
                 await self._work.wait()
                 continue
-            entry, _ = queue.popitem(last=False)
-            self._writing.add(entry)
+            cached, _ = queue.popitem(last=False)
+            self._writing.add(cached)
             try:
-                await self._write(entry)
+                await self._write(cached)
             except KubeError as error:
                 if error.status not in (404, 409):
-                    logger.warning("cannot write the status of %s: %s", entry.resource.key, error)
+                    logger.warning("cannot write the status of %s: %s", cached.resource.key, error)
                     await asyncio.sleep(1)
-                self._wake(entry.resource.cluster_key)
+                self._wake(cached.resource.cluster_key)
             finally:
-                self._writing.discard(entry)
+                self._writing.discard(cached)
 
-    async def _write(self, entry: Entry) -> None:
-        key, written = entry.resource.key, None
+    async def _write(self, cached: CachedResource) -> None:
+        key, written = cached.resource.key, None
         # A pass may leave new conclusions during a write. Each is tried once.
-        while written != entry.conclusion:
-            written = entry.conclusion
+        while written != cached.desired:
+            written = cached.desired
             # The finalizer goes first: Ready promises that deleting will do what the spec says.
-            finalizers = _new_finalizers(entry)
-            if finalizers is not None and self._resources.is_current(entry):
-                patch = {"metadata": {"resourceVersion": entry.version, "finalizers": finalizers}}
-                self._accept(entry, await self._kube.merge(key, patch))
-            status = _new_status(entry)
-            if status and not _must_wait(entry, status) and self._resources.is_current(entry):
-                before, verdict = ready_condition(entry.status), entry.conclusion.verdict
-                warns = verdict is not None and verdict.warns
+            finalizers = _new_finalizers(cached)
+            if finalizers is not None and self._resources.is_current(cached):
+                patch = {"metadata": {"resourceVersion": cached.version, "finalizers": finalizers}}
+                self._accept(cached, await self._kube.merge(key, patch))
+            status = _new_status(cached)
+            if status and not _must_wait(cached, status) and self._resources.is_current(cached):
+                before, condition = ready_condition(cached.status), cached.desired.condition
+                warns = condition is not None and condition.warns
                 steps: list[Body] = [
-                    {"op": "test", "path": "/metadata/uid", "value": entry.resource.metadata.uid},
+                    {"op": "test", "path": "/metadata/uid", "value": cached.resource.metadata.uid},
                     {"op": "add", "path": "/status", "value": status},
                 ]
-                self._accept(entry, await self._kube.patch_status(key, steps))
-                entry.written_at = time.monotonic()
-                self._announce(entry.resource, before, ready_condition(status), warns)
+                self._accept(cached, await self._kube.patch_status(key, steps))
+                cached.written_at = time.monotonic()
+                self._record_event(cached.resource, before, ready_condition(status), warns)
 
-    def _accept(self, entry: Entry, body: Body) -> None:
-        if self._resources.is_current(entry):
+    def _accept(self, cached: CachedResource, body: Body) -> None:
+        if self._resources.is_current(cached):
             self._resources.changed(body)
 
-    def _announce(
+    def _record_event(
         self, resource: Resource | Invalid, before: Body, after: Body, warns: bool
     ) -> None:
         same = all(before.get(name) == after[name] for name in ("status", "reason"))
-        if same and not (warns and _gist(before["message"]) != _gist(after["message"])):
+        if same and not (
+            warns and _without_numbers(before["message"]) != _without_numbers(after["message"])
+        ):
             return
         key, now = resource.key, timestamp(datetime.now(UTC))
         fine = (after["status"] == "True" and not warns) or after["reason"] == Reason.ROLLING_OUT
@@ -164,39 +166,39 @@ class StatusWriter:
                 await self._kube.create(event)
             except KubeError as error:  # a namespace that is being deleted takes none
                 logger.debug("cannot post an Event: %s", error)
-            await asyncio.sleep((10 if self._news else 1) / _EVENTS_PER_SECOND)
+            await asyncio.sleep((10 if self._urgent else 1) / _EVENTS_PER_SECOND)
 
 
 def ready_condition(status: Body) -> Body:
     return next((each for each in status.get("conditions", ()) if each["type"] == "Ready"), {})
 
 
-def _gist(message: str) -> str:
+def _without_numbers(message: str) -> str:
     """A count that moves is no news."""
     return re.sub(r"[0-9,]+", "", message)
 
 
-def _new_finalizers(entry: Entry) -> list[str] | None:
-    (_, generation, wanted), metadata = entry.conclusion, entry.resource.metadata
-    if wanted is None or wanted == (FINALIZER in entry.finalizers):
+def _new_finalizers(cached: CachedResource) -> list[str] | None:
+    (_, generation, wanted), metadata = cached.desired, cached.resource.metadata
+    if wanted is None or wanted == (FINALIZER in cached.finalizers):
         return None
     # A later version may need the finalizer that an earlier one did not.
     if generation != metadata.generation:
         return None
     if wanted:
-        return None if metadata.deletion_timestamp else [*entry.finalizers, FINALIZER]
-    return [name for name in entry.finalizers if name != FINALIZER]
+        return None if metadata.deletion_timestamp else [*cached.finalizers, FINALIZER]
+    return [name for name in cached.finalizers if name != FINALIZER]
 
 
-def _new_status(entry: Entry) -> Body | None:
-    verdict, generation, _ = entry.conclusion
-    leaving = entry.resource.metadata.deletion_timestamp and FINALIZER not in entry.finalizers
-    if verdict is None or leaving:
+def _new_status(cached: CachedResource) -> Body | None:
+    condition, generation, _ = cached.desired
+    leaving = cached.resource.metadata.deletion_timestamp and FINALIZER not in cached.finalizers
+    if condition is None or leaving:
         return None
-    status = status_of(verdict, entry.status, generation, datetime.now(UTC))
-    return None if status == entry.status else status
+    status = status_of(condition, cached.status, generation, datetime.now(UTC))
+    return None if status == cached.status else status
 
 
-def _must_wait(entry: Entry, status: Body) -> bool:
-    recent = time.monotonic() - entry.written_at < COUNTER_SECONDS
-    return recent and only_counters_differ(status, entry.status)
+def _must_wait(cached: CachedResource, status: Body) -> bool:
+    recent = time.monotonic() - cached.written_at < COUNTER_SECONDS
+    return recent and only_counters_differ(status, cached.status)

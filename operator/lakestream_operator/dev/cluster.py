@@ -17,24 +17,24 @@ from lakestream.runtime.tasks import repeat, running
 from lakestream.storage.engine import Engine
 from lakestream_operator.admin_client import AdminClient, converge
 from lakestream_operator.dev.data_folder import DataFolder
-from lakestream_operator.dev.file_watcher import FollowedFiles
+from lakestream_operator.dev.file_watcher import FileWatcher
 from lakestream_operator.dev.settings import DevSettings, Overrides
 from lakestream_operator.manifests.validate import findings_of
-from lakestream_operator.plan.conditions import Health, Verdict
+from lakestream_operator.plan.conditions import Condition, Health
 from lakestream_operator.plan.engine.planner import Planner, without_cluster
 from lakestream_operator.resources import Key, StreamUser
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _POLL_INTERVAL = 0.5
-_LOOK_INTERVAL = 2
+_APPLY_INTERVAL = 2
 
 
 class DevCluster:
-    def __init__(self, files: FollowedFiles, folder: DataFolder, overrides: Overrides) -> None:
+    def __init__(self, files: FileWatcher, folder: DataFolder, overrides: Overrides) -> None:
         self._files, self._folder = files, folder
         self._planner = Planner()
-        self._problems: dict[Key, Verdict] = {}
+        self._problems: dict[Key, Condition] = {}
         self.settings = DevSettings(files, folder, overrides)
 
     @contextlib.asynccontextmanager
@@ -58,21 +58,21 @@ class DevCluster:
             )
             await stack.enter_async_context(running_compactor(engine, settings.compactor))
             await stack.enter_async_context(running_gc(engine, settings.gc))
-            turn = asyncio.Lock()
+            lock = asyncio.Lock()
 
             async def reload() -> None:
-                async with turn:
+                async with lock:
                     if await asyncio.to_thread(self._files.reload):
                         settings.take_cluster_edits()
                         await self._apply(client)
 
             async def look() -> None:
-                async with turn:
+                async with lock:
                     await self._apply(client)
 
             async with running(
                 repeat("reloading the manifests", _POLL_INTERVAL, reload),
-                repeat("applying the manifests", _LOOK_INTERVAL, look),
+                repeat("applying the manifests", _APPLY_INTERVAL, look),
             ):
                 yield
 
@@ -110,24 +110,24 @@ class DevCluster:
             name = user.metadata.namespace, user.secret_name
             if user.spec.password_secret_ref is None and name not in secrets:
                 secrets[name] = {"password": folder.generated(_secret_of(user), "password")}
-        members, strangers = files.members()
+        members, foreign = files.members()
         plan = await converge(self._planner, client, files.cluster, members, secrets, refresh=True)
         folder.write_catalog_secrets(plan.catalog_secrets)
-        verdicts = plan.verdicts | {other.key: without_cluster(other) for other in strangers}
-        self._report(verdicts)
+        conditions = plan.conditions | {other.key: without_cluster(other) for other in foreign}
+        self._report(conditions)
 
-    def _report(self, verdicts: dict[Key, Verdict]) -> None:
+    def _report(self, conditions: dict[Key, Condition]) -> None:
         """The log stands in for conditions: each problem once, and once that it has cleared."""
         problems = {
-            key: replace(verdict, details=None)
-            for key, verdict in verdicts.items()
-            if verdict.health is not Health.READY or verdict.warns
+            key: replace(condition, details=None)
+            for key, condition in conditions.items()
+            if condition.health is not Health.READY or condition.warns
         }
         news = {key: new for key, new in problems.items() if new != self._problems.get(key)}
         for finding in findings_of(self._files.manifests, news):
-            log.warning("%s", finding)
-        for key in self._problems.keys() & (verdicts.keys() - problems.keys()):
-            log.info("%s is ready", key)
+            logger.warning("%s", finding)
+        for key in self._problems.keys() & (conditions.keys() - problems.keys()):
+            logger.info("%s is ready", key)
         self._problems = problems
 
     def _users(self) -> list[StreamUser]:

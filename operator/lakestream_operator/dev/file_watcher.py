@@ -15,12 +15,12 @@ from lakestream_operator.plan.dry_run import open_cluster
 from lakestream_operator.plan.engine.planner import invalid
 from lakestream_operator.resources import Invalid, LakestreamCluster, Resource
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _Stamps = dict[Path, tuple[int, int, int]]
 
 
-class FollowedFiles:
+class FileWatcher:
     def __init__(self, paths: list[Path], namespace: str) -> None:
         """Refuses to begin on what `kubectl apply` would refuse."""
         self._paths, self._namespace = paths, namespace
@@ -65,10 +65,10 @@ class FollowedFiles:
             if isinstance(resource, Invalid) and key.kind == LakestreamCluster.kind:
                 new.findings += findings_of(new, {key: invalid(resource)})
         for finding in new.findings:
-            log.warning("%s", finding)
+            logger.warning("%s", finding)
         self._declared = _only_cluster(new) or self._declared
         self.manifests = new
-        log.info("Reloaded %d resources", len(new.resources))
+        logger.info("Reloaded %d resources", len(new.resources))
         return True
 
     def _stamps(self) -> _Stamps:

@@ -12,11 +12,11 @@ from lakestream.registry.settings import RegistrySettings
 from lakestream.roles.settings import BrokerSettings, CompactorSettings, GcSettings
 from lakestream.storage.options import EngineOptions
 from lakestream_operator.dev.data_folder import DataFolder
-from lakestream_operator.dev.file_watcher import FollowedFiles
+from lakestream_operator.dev.file_watcher import FileWatcher
 from lakestream_operator.plan.workloads import certificates
 from lakestream_operator.resources import LakestreamCluster
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Overrides:
 
 
 class DevSettings:
-    def __init__(self, files: FollowedFiles, folder: DataFolder, overrides: Overrides) -> None:
+    def __init__(self, files: FileWatcher, folder: DataFolder, overrides: Overrides) -> None:
         self._files, self._folder, self._overrides = files, folder, overrides
         self._started_with = _needs_restart(files.cluster)
         self.broker, self.compactor, self.gc = self._of_roles()
@@ -56,7 +56,7 @@ class DevSettings:
 
     def take_cluster_edits(self) -> None:
         if _needs_restart(self._files.cluster) != self._started_with:
-            log.warning(
+            logger.warning(
                 "The edits of %s's security, registry and times apply at the next start",
                 self._files.cluster.key,
             )

@@ -39,7 +39,7 @@ class Election:
         self._duration = duration
         self._period = period
         self._seen: tuple[str | None, float] = (None, 0.0)  # a version, and since when
-        self.trouble: str | None = "the Lease has not been read yet"
+        self.unready_reason: str | None = "the Lease has not been read yet"
 
     async def run(self, work: Work) -> None:
         """Runs `work` whenever this replica leads, and cancels it the moment that ends."""
@@ -80,7 +80,7 @@ class Election:
         try:
             async with asyncio.timeout(self._duration / 3):
                 lease = await self._kube.get(self._key)
-                self.trouble = None
+                self.unready_reason = None
                 if lease is None:
                     await self._kube.create(self._held(None))
                 elif self._is_available(lease):
@@ -89,8 +89,10 @@ class Election:
                     raise _Lost
         except (KubeError, TimeoutError) as error:
             if not isinstance(error, KubeError) or error.status != 409:
-                self.trouble = f"cannot claim {self._key}: {str(error) or 'no answer in time'}"
-                logger.warning("%s", self.trouble)
+                self.unready_reason = (
+                    f"cannot claim {self._key}: {str(error) or 'no answer in time'}"
+                )
+                logger.warning("%s", self.unready_reason)
             return None
         return started + self._duration * 2 / 3
 

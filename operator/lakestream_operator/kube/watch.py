@@ -75,15 +75,15 @@ class Watches:
         }
         self._unlisted = set(self._scopes)
         self.complete = asyncio.Event()
-        self.trouble = "the first listing is under way"
+        self.unready_reason = "the first listing is under way"
 
     async def run(self) -> None:
         while True:
             try:
                 await self._watch()
             except Exception as error:
-                self.trouble = f"cannot watch the Kubernetes API: {error}"
-                logger.error("%s; trying again", self.trouble)
+                self.unready_reason = f"cannot watch the Kubernetes API: {error}"
+                logger.error("%s; trying again", self.unready_reason)
             await asyncio.sleep(1)
 
     async def _watch(self) -> None:

@@ -18,14 +18,14 @@ MAX_DEPTH = 100
 MAX_EXPANSION = 100_000  # the values that aliases may add to a document, beyond its length
 
 
-class Unreadable(Exception):
+class UnreadableFile(Exception):
     def __init__(self, message: str, line: int = 1) -> None:
         super().__init__(message)
         self.line = line
 
 
 def read_documents(file: Path) -> Iterator[tuple[Any, dict[FieldPath, int]]]:
-    """Raises `Unreadable` at the first document that is not YAML."""
+    """Raises `UnreadableFile` at the first document that is not YAML."""
     return _documents(_text(file))
 
 
@@ -34,14 +34,14 @@ def _text(file: Path) -> str:
         with open(sys.stdin.fileno() if file == STDIN else file, "rb", closefd=file != STDIN) as f:
             data = f.read(MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise Unreadable(f"cannot be read: {error.strerror}") from None
+        raise UnreadableFile(f"cannot be read: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
-        raise Unreadable(f"is larger than {MAX_FILE_BYTES // 2**20} MiB; split it")
+        raise UnreadableFile(f"is larger than {MAX_FILE_BYTES // 2**20} MiB; split it")
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise Unreadable("is not UTF-8 or UTF-16 text; save it as UTF-8", line) from None
+        raise UnreadableFile("is not UTF-8 or UTF-16 text; save it as UTF-8", line) from None
     # Files that were joined with `cat` have a byte order mark at the start of each.
     mark = codecs.BOM_UTF8.decode()
     return re.sub(r"\r\n?", "\n", text).replace(f"\n{mark}", "\n").lstrip(mark)
@@ -75,7 +75,9 @@ def _yaml_documents(text: str, first_line: int) -> Iterator[tuple[Any, dict[Fiel
             depth += isinstance(event, yaml.CollectionStartEvent)
             depth -= isinstance(event, yaml.CollectionEndEvent)
             if depth > MAX_DEPTH:
-                raise Unreadable(_TOO_DEEP, first_line + getattr(event.start_mark, "line", 0) + 1)
+                raise UnreadableFile(
+                    _TOO_DEEP, first_line + getattr(event.start_mark, "line", 0) + 1
+                )
         for node in yaml.compose_all(text, loader):
             document = _Document(first_line, node.end_mark.index - node.start_mark.index)
             document.lines[()] = document.line(node)
@@ -85,10 +87,12 @@ def _yaml_documents(text: str, first_line: int) -> Iterator[tuple[Any, dict[Fiel
         line = min(mark.line, text.rstrip().count("\n")) if mark else 0
         near = "\n".join(text.split("\n")[max(line - 1, 0) : line + 1])
         hint = next((f"; {hint}" for sign, hint in _HINTS.items() if sign in near), "")
-        raise Unreadable(f"invalid YAML: {error.problem}{hint}", first_line + line + 1) from None
+        raise UnreadableFile(
+            f"invalid YAML: {error.problem}{hint}", first_line + line + 1
+        ) from None
     except yaml.reader.ReaderError as error:
         line = text.encode().count(b"\n", 0, error.position) + 1
-        raise Unreadable("invalid YAML: it holds a control character", line) from None
+        raise UnreadableFile("invalid YAML: it holds a control character", line) from None
 
 
 _TOO_DEEP = f"is nested more than {MAX_DEPTH} deep"
@@ -132,13 +136,15 @@ class _Document:
             try:
                 return self._scalars.construct_object(node)
             except (ValueError, KeyError, IndexError):
-                raise Unreadable("invalid YAML: a value does not fit", self.line(node)) from None
+                raise UnreadableFile(
+                    "invalid YAML: a value does not fit", self.line(node)
+                ) from None
         return node.value
 
     def _entries(self, node: yaml.Node, depth: int) -> dict[str, tuple[yaml.Node, yaml.Node]]:
         self._count(node, depth)
         if not isinstance(node, yaml.MappingNode):
-            raise Unreadable("invalid YAML: << merges mappings only", self.line(node))
+            raise UnreadableFile("invalid YAML: << merges mappings only", self.line(node))
         merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         for key, item in node.value:
@@ -147,9 +153,11 @@ class _Document:
                     merged = self._entries(other, depth + 1) | merged
             elif not isinstance(key, yaml.ScalarNode):
                 message = "invalid YAML: a key must be text; is this an unrendered template?"
-                raise Unreadable(message, self.line(key))
+                raise UnreadableFile(message, self.line(key))
             elif key.value in own:
-                raise Unreadable(f"{key.value} is given twice; is a --- missing?", self.line(key))
+                raise UnreadableFile(
+                    f"{key.value} is given twice; is a --- missing?", self.line(key)
+                )
             else:
                 own[key.value] = key, item
         return merged | own
@@ -157,6 +165,8 @@ class _Document:
     def _count(self, node: yaml.Node, depth: int) -> None:
         self._values_left -= 1
         if depth > MAX_DEPTH:
-            raise Unreadable(_TOO_DEEP, self.line(node))
+            raise UnreadableFile(_TOO_DEEP, self.line(node))
         if self._values_left < 0:
-            raise Unreadable(f"its aliases add more than {MAX_EXPANSION:,} values", self.lines[()])
+            raise UnreadableFile(
+                f"its aliases add more than {MAX_EXPANSION:,} values", self.lines[()]
+            )

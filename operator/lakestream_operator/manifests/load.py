@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lakestream.cli.failure import Failure, printable
-from lakestream_operator.manifests.documents import STDIN, Unreadable, read_documents
+from lakestream_operator.manifests.documents import STDIN, UnreadableFile, read_documents
 from lakestream_operator.resources import (
     API_VERSION,
     GROUP,
@@ -87,7 +87,7 @@ def read_manifests(paths: Iterable[Path], namespace: str = "default") -> Manifes
         try:
             for body, lines in read_documents(file):
                 _collect(manifests, body, Source(name, lines), namespace)
-        except Unreadable as error:
+        except UnreadableFile as error:
             manifests.findings.append(Finding(name, error.line, Problem((), str(error))))
     return manifests
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from lakestream.cli.failure import Failure
 from lakestream_operator.manifests.load import Finding, Manifests, read_manifests
-from lakestream_operator.plan.conditions import Verdict
-from lakestream_operator.plan.dry_run import rehearse
+from lakestream_operator.plan.conditions import Condition
+from lakestream_operator.plan.dry_run import dry_run
 from lakestream_operator.plan.workloads.network import missing_address
 from lakestream_operator.resources import API_VERSION, Key, LakestreamCluster, Problem
 
@@ -17,14 +17,14 @@ def validate(paths: list[Path], namespace: str, *, as_json: bool) -> bool:
     manifests = read_manifests(paths, namespace)
     if not manifests.resources and not manifests.findings:
         raise Failure(f"found no {API_VERSION} resources in {', '.join(map(str, paths))}")
-    rehearsal = rehearse(manifests.resources.values())
-    problems = dict(rehearsal.problems)
+    outcome = dry_run(manifests.resources.values())
+    problems = dict(outcome.problems)
     for key, resource in manifests.resources.items():
-        if isinstance(resource, LakestreamCluster) and (verdict := missing_address(resource)):
-            problems.setdefault(key, verdict)
+        if isinstance(resource, LakestreamCluster) and (condition := missing_address(resource)):
+            problems.setdefault(key, condition)
     findings = [*manifests.findings, *findings_of(manifests, problems)]
     findings.sort(key=lambda finding: (finding.file, finding.line))
-    tables = sorted(rehearsal.tables.items())
+    tables = sorted(outcome.tables.items())
     if as_json:
         result = {
             "valid": not findings,
@@ -42,10 +42,10 @@ def validate(paths: list[Path], namespace: str, *, as_json: bool) -> bool:
     return not findings
 
 
-def findings_of(manifests: Manifests, problems: Mapping[Key, Verdict]) -> Iterator[Finding]:
-    for key, verdict in problems.items():
+def findings_of(manifests: Manifests, problems: Mapping[Key, Condition]) -> Iterator[Finding]:
+    for key, condition in problems.items():
         if source := manifests.sources.get(key):
-            for problem in verdict.problems or [Problem((), verdict.message)]:
+            for problem in condition.problems or [Problem((), condition.message)]:
                 yield source.finding(problem, key)
 
 

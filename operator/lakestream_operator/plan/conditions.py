@@ -78,7 +78,7 @@ class Reason(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class Condition:
     reason: Reason
     message: str = ""
     # Status fields, by their names in the CRD. None keeps those that the status already has.
@@ -95,44 +95,44 @@ class Verdict:
         return self.reason.health
 
     @staticmethod
-    def about(reason: Reason, *problems: Problem) -> "Verdict":
-        return Verdict(reason, "; ".join(map(str, problems)), problems=problems)
+    def about(reason: Reason, *problems: Problem) -> "Condition":
+        return Condition(reason, "; ".join(map(str, problems)), problems=problems)
 
     @staticmethod
-    def at(reason: Reason, path: FieldPath, message: str) -> "Verdict":
-        return Verdict.about(reason, Problem(path, message))
+    def at(reason: Reason, path: FieldPath, message: str) -> "Condition":
+        return Condition.about(reason, Problem(path, message))
 
 
 class SpecRejected(Exception):
     """A resource cannot be applied as things stand."""
 
-    def __init__(self, verdict: Verdict) -> None:
-        super().__init__(verdict.message)
-        self.verdict = verdict
+    def __init__(self, condition: Condition) -> None:
+        super().__init__(condition.message)
+        self.condition = condition
 
 
 def refused(reason: Reason, path: FieldPath, message: str) -> SpecRejected:
-    return SpecRejected(Verdict.at(reason, path, message))
+    return SpecRejected(Condition.at(reason, path, message))
 
 
 def status_of(
-    verdict: Verdict, previous: Mapping[str, Any], generation: int, now: datetime
+    condition: Condition, previous: Mapping[str, Any], generation: int, now: datetime
 ) -> dict[str, Any]:
     """The whole status. It equals `previous` when there is nothing new to say."""
     kept = {k: v for k, v in previous.items() if k not in ("conditions", "observedGeneration")}
-    before = {condition["type"]: condition for condition in previous.get("conditions", ())}
+    before = {each["type"]: each for each in previous.get("conditions", ())}
     was_ready = before.get("Ready", {}).get("status") == "True"
-    if verdict.provisional and was_ready and previous.get("observedGeneration") == generation:
+    if condition.provisional and was_ready and previous.get("observedGeneration") == generation:
         return dict(previous)
-    states = {"Ready": "True" if verdict.health is Health.READY else "False"}
-    if verdict.health is not Health.READY:
-        states[verdict.health.value] = "True"  # kstatus: abnormal conditions exist only when true
+    states = {"Ready": "True" if condition.health is Health.READY else "False"}
+    if condition.health is not Health.READY:
+        states[condition.health.value] = "True"  # kstatus: abnormal conditions exist only when true
     conditions = [
         {
             "type": name,
             "status": state,
-            "reason": verdict.reason.value,
-            "message": verdict.message[:_MAX_MESSAGE_LENGTH],
+            "reason": condition.reason.value,
+            "message": condition.message[:_MAX_MESSAGE_LENGTH],
             "observedGeneration": generation,
             "lastTransitionTime": before[name].get("lastTransitionTime", timestamp(now))
             if before.get(name, {}).get("status") == state
@@ -140,7 +140,7 @@ def status_of(
         }
         for name, state in states.items()
     ]
-    details = kept if verdict.details is None else verdict.details
+    details = kept if condition.details is None else condition.details
     return {**details, "observedGeneration": generation, "conditions": conditions}
 
 

@@ -10,7 +10,7 @@ from lakestream.api import admin
 from lakestream.api.catalog import Draft
 from lakestream.api.errors import InvalidArgument, LakestreamError
 from lakestream.api.status import CatalogStatus
-from lakestream_operator.plan.conditions import Health, Verdict
+from lakestream_operator.plan.conditions import Condition, Health
 from lakestream_operator.plan.engine.planner import Planner, invalid, without_cluster
 from lakestream_operator.resources import (
     Invalid,
@@ -26,7 +26,7 @@ from lakestream_operator.resources.cluster import ClusterSpec, Kafka
 
 @dataclass
 class DryRun:
-    problems: dict[Key, Verdict] = field(default_factory=dict)
+    problems: dict[Key, Condition] = field(default_factory=dict)
     tables: dict[Key, str | None] = field(default_factory=dict)  # Of each Stream that has a topic.
 
 
@@ -42,14 +42,14 @@ def open_cluster(resources: Iterable[Resource | Invalid], namespace: str) -> Lak
     )
 
 
-def rehearse(resources: Iterable[Resource | Invalid]) -> DryRun:
+def dry_run(resources: Iterable[Resource | Invalid]) -> DryRun:
     """Secrets are taken to exist. So is the cluster, when the resources include none at all."""
-    rehearsal = DryRun()
+    result = DryRun()
     clusters: dict[Key, Resource | Invalid] = {}
     members: dict[Key, list[Resource | Invalid]] = defaultdict(list)
     for resource in map(_as_if_active, resources):
         if isinstance(resource, Invalid):
-            rehearsal.problems[resource.key] = invalid(resource)
+            result.problems[resource.key] = invalid(resource)
         if resource.key.kind == LakestreamCluster.kind:
             clusters[resource.key] = resource
         else:
@@ -58,12 +58,12 @@ def rehearse(resources: Iterable[Resource | Invalid]) -> DryRun:
         cluster = clusters.get(key)
         if cluster is None and clusters:
             for resource in members[key]:
-                rehearsal.problems.setdefault(resource.key, without_cluster(resource))
+                result.problems.setdefault(resource.key, without_cluster(resource))
         elif isinstance(cluster, LakestreamCluster):
-            _rehearse_cluster(rehearsal, cluster, members[key])
+            _run_cluster(result, cluster, members[key])
         else:
-            _rehearse_cluster(rehearsal, open_cluster([], key.namespace), members[key])
-    return rehearsal
+            _run_cluster(result, open_cluster([], key.namespace), members[key])
+    return result
 
 
 def _as_if_active(resource: Resource | Invalid) -> Resource | Invalid:
@@ -72,24 +72,24 @@ def _as_if_active(resource: Resource | Invalid) -> Resource | Invalid:
     return resource.model_copy(update={"spec": resource.spec.model_copy(update={"suspend": False})})
 
 
-def _rehearse_cluster(
-    rehearsal: DryRun, cluster: LakestreamCluster, members: list[Resource | Invalid]
+def _run_cluster(
+    result: DryRun, cluster: LakestreamCluster, members: list[Resource | Invalid]
 ) -> None:
     planner, report = Planner(), admin.Report()
     while (plan := planner.plan(cluster, members, None, report)).changes:
         report = _after(report, plan.changes)
-    for key, verdict in plan.verdicts.items():
-        if verdict.health is not Health.READY:
-            rehearsal.problems.setdefault(key, verdict)
+    for key, condition in plan.conditions.items():
+        if condition.health is not Health.READY:
+            result.problems.setdefault(key, condition)
     for resource in members:
-        outcome = plan.verdicts.get(resource.key)
+        outcome = plan.conditions.get(resource.key)
         if isinstance(resource, Stream) and outcome and outcome.details:
             try:
                 resolved = report.catalog.resolve(report.catalog.topics[resource.topic])
             except InvalidArgument:
                 continue
             writes = resolved is not None and resolved.catalog.type != "NONE"
-            rehearsal.tables[resource.key] = resolved.full_name if resolved and writes else None
+            result.tables[resource.key] = resolved.full_name if resolved and writes else None
 
 
 def _after(report: admin.Report, changes: list[admin.Change]) -> admin.Report:

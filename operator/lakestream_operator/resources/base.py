@@ -133,6 +133,10 @@ class Key(NamedTuple):
     def __str__(self) -> str:
         return f"{self.kind} {self.namespace}/{self.name}"
 
+    @property
+    def namespaced_name(self) -> tuple[str, str]:
+        return self.namespace, self.name
+
 
 class Metadata(Model):
     """The parts of an object's metadata that a plan depends on."""
@@ -166,7 +170,7 @@ class ClusterRef(Model):
     """The LakestreamCluster's namespace. Default: this resource's own."""
 
 
-class Condition(Model):
+class StoredCondition(Model):
     type: str
     """Ready, Reconciling or Stalled."""
     status: str
@@ -184,7 +188,7 @@ class Condition(Model):
 class Status(Model):
     observed_generation: int = -1
     """The generation that the operator last acted on; -1 until it has."""
-    conditions: tuple[Condition, ...] = ()
+    conditions: tuple[StoredCondition, ...] = ()
     """Ready, Reconciling and Stalled, as kstatus defines them."""
 
 

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, StrictBool, StrictInt
 
 from lakestream.api.topics import MAX_PARTITIONS
+from lakestream.api.units import MIB
 from lakestream_operator.resources.base import (
     CLUSTER_REF_IS_IMMUTABLE,
     ClusterRef,
@@ -51,7 +52,7 @@ class Schema(Model):
     """REGISTRY (default): a value in Confluent framing is decoded by its id, and a stream with no
     subject gives one binary column, `payload`. NONE: always `payload`. JSON: plain JSON, columns
     inferred. AVRO, JSON_SCHEMA, PROTOBUF: given by `definition`."""
-    definition: Annotated[str, Field(min_length=1, max_length=1024 * 1024)] | None = None
+    definition: Annotated[str, Field(min_length=1, max_length=MIB)] | None = None
     """The schema's text. It is registered under `<topic>-value`."""
     framing: Literal["Confluent", "None"] | None = None
     """Confluent (default), or None for bare values that are read with `definition`."""

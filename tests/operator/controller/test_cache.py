@@ -2,7 +2,7 @@
 
 import pytest
 
-from lakestream_operator.controller.cache import Resources
+from lakestream_operator.controller.cache import ResourceCache
 from tests.support.manifests import HOME, user
 
 
@@ -19,7 +19,7 @@ def held(resources):
 
 @pytest.fixture
 def resources():
-    return Resources(lambda key: None)
+    return ResourceCache(lambda key: None)
 
 
 @pytest.mark.parametrize("scope", [None, HOME])

@@ -8,7 +8,7 @@ from cryptography import x509
 from lakestream_operator.plan.workloads.naming import key_of
 from tests.support.bodies import SECURE, STORES, store_secrets, stored_secret
 from tests.support.clients import produce
-from tests.support.kubernetes import Refusal
+from tests.support.kubernetes import ApiError
 from tests.support.manifests import HOME, cluster, stream, user
 from tests.support.waiting import eventually
 
@@ -121,7 +121,7 @@ async def test_a_bucket_can_be_corrected_until_a_record_is_stored(world):
         return (await world.get(*CLUSTER))["status"]["holdsData"]
 
     await eventually(holds_data)
-    with pytest.raises(Refusal, match="url cannot change"):
+    with pytest.raises(ApiError, match="url cannot change"):
         await set_url("s3://lake/swapped")
 
     await world.apply(stream(deletionPolicy="Delete"))

@@ -10,8 +10,8 @@ import pytest
 from confluent_kafka import Producer
 from prometheus_client import generate_latest
 
-from lakestream_operator.controller.apply import Children
-from lakestream_operator.controller.cache import Objects
+from lakestream_operator.controller.apply import Applier
+from lakestream_operator.controller.cache import ObjectCache
 from lakestream_operator.kube.client import Kube, KubeError
 from lakestream_operator.kube.watch import WATCHED
 from lakestream_operator.plan.workloads import certificates
@@ -95,9 +95,9 @@ async def test_somebody_elses_secret_is_neither_overwritten_nor_used_as_a_passwo
 async def test_a_secret_that_appears_between_the_read_and_the_write_is_not_overwritten(idle_world):
     world = idle_world
     await world.apply(stored_secret("raced", value="theirs"))
-    children = Children(world.kube, Objects(world.kube, lambda: None))
+    applier = Applier(world.kube, ObjectCache(world.kube, lambda: None))
     with pytest.raises(KubeError) as refusal:
-        await children.ensure(stored_secret("raced", value="ours"), live=None)
+        await applier.apply(stored_secret("raced", value="ours"), live=None)
     assert refusal.value.status == 409
     assert await world.values("raced") == {"value": b"theirs"}
 

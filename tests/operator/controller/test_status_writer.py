@@ -1,8 +1,8 @@
 import asyncio
 
 from lakestream_operator.controller import status_writer
-from lakestream_operator.controller.cache import Resources
-from lakestream_operator.plan.conditions import Reason, Verdict
+from lakestream_operator.controller.cache import ResourceCache
+from lakestream_operator.plan.conditions import Condition, Reason
 from tests.support import manifests
 from tests.support.waiting import eventually
 
@@ -27,14 +27,14 @@ def stored(name, version=1):
 
 
 async def test_counters_wait_their_turn_and_news_overtakes_them(monkeypatch):
-    kube, resources = Recorder(), Resources(lambda key: None)
+    kube, resources = Recorder(), ResourceCache(lambda key: None)
     writer = status_writer.StatusWriter(kube, resources, lambda key: None)
     resources.listed("Stream", None, [stored("a"), stored("b")], "1")
     a, b = resources
 
     def conclude(entry, records, reason=Reason.APPLIED):
-        verdict = Verdict(reason, details={"records": records})
-        writer.submit(entry, entry.resource, verdict)
+        condition = Condition(reason, details={"records": records})
+        writer.submit(entry, entry.resource, condition)
 
     running = asyncio.create_task(writer.run())
     monkeypatch.setattr(status_writer, "COUNTER_SECONDS", 3600)

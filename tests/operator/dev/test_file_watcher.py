@@ -4,7 +4,7 @@ from lakestream.cli.failure import Failure
 from lakestream.registry.settings import RegistrySettings
 from lakestream.roles.settings import BrokerSettings
 from lakestream_operator.dev.data_folder import DataFolder
-from lakestream_operator.dev.file_watcher import FollowedFiles
+from lakestream_operator.dev.file_watcher import FileWatcher
 from lakestream_operator.dev.settings import DevSettings, Overrides
 from tests.support.manifests import as_yaml, cluster, secret, stream, user
 from tests.support.security import Authority
@@ -14,7 +14,7 @@ SECURE = cluster(security={"authentication": "SCRAM-SHA-512"})
 
 def follow(folder, *bodies):
     (folder / "all.yaml").write_text(as_yaml(*bodies))
-    return FollowedFiles([folder], "default")
+    return FileWatcher([folder], "default")
 
 
 def save(files, path, text):

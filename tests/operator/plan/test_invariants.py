@@ -90,8 +90,8 @@ def test_any_history_settles_the_same_with_or_without_a_restart():
                 del known[key]
 
             where = f"seed {seed}, step {step}"
-            assert (afresh.changes, afresh.verdicts) == ([], plan.verdicts), where
-            assert {k for k, r in known.items() if not r.suspended} <= plan.verdicts.keys(), where
+            assert (afresh.changes, afresh.conditions) == ([], plan.conditions), where
+            assert {k for k, r in known.items() if not r.suspended} <= plan.conditions.keys(), where
             now = report.catalog
             lost = {s.topic for s in before.by_id.values() if s.id not in now.by_id}
             assert lost <= {erasable}, where
@@ -101,5 +101,5 @@ def test_any_history_settles_the_same_with_or_without_a_restart():
                 assert not any(
                     now.resolve(s) for s in now.by_id.values() if s.namespace == "shop"
                 ), where
-            reasons |= {verdict.reason for verdict in plan.verdicts.values()}
+            reasons |= {condition.reason for condition in plan.conditions.values()}
     assert {"TopicConflict", "TableConflict", "PolicyConflict"} <= reasons

@@ -5,13 +5,13 @@ from typing import Generic, TypeVar
 
 from lakestream.api import admin
 from lakestream.api.catalog import Draft
-from lakestream_operator.plan.conditions import Reason, Verdict
+from lakestream_operator.plan.conditions import Condition, Reason
 from lakestream_operator.resources import Invalid, Key, Resource
 
 _R = TypeVar("_R", bound=Resource)
 
-READY = Verdict(Reason.APPLIED, "The cluster has this resource as it is declared")
-APPLYING = Verdict(Reason.APPLYING, "Waiting for the cluster to take the change")
+READY = Condition(Reason.APPLIED, "The cluster has this resource as it is declared")
+APPLYING = Condition(Reason.APPLYING, "Waiting for the cluster to take the change")
 
 
 class ChangeSet:
@@ -22,26 +22,26 @@ class ChangeSet:
         # The catalog as it will be once `changes` are applied.
         self.draft = Draft(report.catalog)
         self.changes: list[admin.Change] = []
-        self.verdicts: dict[Key, Verdict] = {}
+        self.conditions: dict[Key, Condition] = {}
 
-    def make(self, change: admin.Change) -> Verdict:
+    def propose(self, change: admin.Change) -> Condition:
         """Plans a change, unless the engine has just refused it or would."""
         refusal = self.report.refusal_of(change) or admin.apply(self.draft, change)
         if refusal is None:
             self.changes.append(change)
             return APPLYING
-        return _verdict_of(refusal)
+        return _condition_of(refusal)
 
 
-def _verdict_of(refusal: admin.Refusal) -> Verdict:
+def _condition_of(refusal: admin.Refusal) -> Condition:
     if refusal.kind == admin.UNSUPPORTED:
         message = f"{refusal.message}; upgrade the cluster's image"
-        return Verdict.at(Reason.BROKER_TOO_OLD, (), message)
+        return Condition.at(Reason.BROKER_TOO_OLD, (), message)
     if refusal.kind == admin.SCHEMA:
         reason = Reason.REGISTRY_UNAVAILABLE if refusal.retriable else Reason.SCHEMA_REFUSED
-        return Verdict.at(reason, ("spec", "schema", "definition"), refusal.message)
+        return Condition.at(reason, ("spec", "schema", "definition"), refusal.message)
     reason = Reason.APPLYING if refusal.retriable else Reason.CHANGE_REFUSED
-    return Verdict.at(reason, (), refusal.message)
+    return Condition.at(reason, (), refusal.message)
 
 
 class Declared(Generic[_R]):
@@ -50,11 +50,11 @@ class Declared(Generic[_R]):
     def __init__(self) -> None:
         self.active: dict[tuple[str, str], _R] = {}
         # Suspended or invalid: what they have declared before stays as it is.
-        self.held: dict[tuple[str, str], _R | Invalid] = {}
+        self.frozen: dict[tuple[str, str], _R | Invalid] = {}
         self.deleting: list[_R] = []
 
     def __contains__(self, name: tuple[str, str]) -> bool:
-        return name in self.active or name in self.held
+        return name in self.active or name in self.frozen
 
 
 def oldest(claims: Iterable[_R]) -> _R:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from lakestream.api import capabilities, policy, streams, topics, units, users
 from lakestream.api.errors import InvalidArgument
 from lakestream_operator import resources
-from lakestream_operator.plan.conditions import Reason, SpecRejected, Verdict, refused
+from lakestream_operator.plan.conditions import Condition, Reason, SpecRejected, refused
 from lakestream_operator.resources.base import KeyRef
 from lakestream_operator.resources.parsing import FieldPath, suggestion
 from lakestream_operator.resources.policy import Baseline
@@ -144,7 +144,7 @@ def refuse_fields(prefix: FieldPath, refusals: Iterable[capabilities.Refusal]) -
     """Raises, if a sink refuses any field."""
     problems = [resources.Problem((*prefix, *_steps(r.field)), r.reason) for r in refusals]
     if problems:
-        raise SpecRejected(Verdict.about(Reason.FIELD_REFUSED, *problems))
+        raise SpecRejected(Condition.about(Reason.FIELD_REFUSED, *problems))
 
 
 # The same seed gives the same salt, so an unchanged password is no change to the engine.
@@ -173,7 +173,7 @@ def _config(resource: resources.Stream) -> dict[str, str]:
         except InvalidArgument as error:
             problems.append(resources.Problem(("spec", "config", key), str(error)))
     if problems:
-        raise SpecRejected(Verdict.about(Reason.INVALID_SPEC, *problems))
+        raise SpecRejected(Condition.about(Reason.INVALID_SPEC, *problems))
     return config
 
 

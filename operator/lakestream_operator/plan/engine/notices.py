@@ -7,7 +7,7 @@ from lakestream.api.catalog import Catalog
 from lakestream.api.status import Notice, NoticeKind
 from lakestream.api.streams import Stream
 from lakestream_operator import resources
-from lakestream_operator.plan.conditions import Health, Reason, Verdict
+from lakestream_operator.plan.conditions import Condition, Health, Reason
 from lakestream_operator.plan.engine.changeset import ChangeSet
 from lakestream_operator.resources import Key
 
@@ -21,29 +21,29 @@ _REASONS: dict[str, Reason] = {
 }
 
 
-def add_notices(edit: ChangeSet, cluster: Key) -> None:
+def add_notices(changeset: ChangeSet, cluster: Key) -> None:
     """A resource that is not Ready keeps its reason, and says this as well."""
-    catalog, found = edit.report.catalog, defaultdict(list)
-    for stream_id, progress in edit.report.progress.items():
+    catalog, found = changeset.report.catalog, defaultdict(list)
+    for stream_id, progress in changeset.report.progress.items():
         for notice in progress.notices:
             if notice.kind in _REASONS and (stream := catalog.by_id.get(stream_id)):
                 for key in _concerned(catalog, stream, notice, cluster):
                     found[key].append(notice)
     for key, notices in found.items():
-        if verdict := edit.verdicts.get(key):
-            edit.verdicts[key] = _with_notices(verdict, notices)
+        if condition := changeset.conditions.get(key):
+            changeset.conditions[key] = _with_notices(condition, notices)
 
 
-def _with_notices(verdict: Verdict, notices: list[Notice]) -> Verdict:
+def _with_notices(condition: Condition, notices: list[Notice]) -> Condition:
     notices = sorted(notices, key=lambda notice: list(_REASONS).index(notice.kind))
     said = [notice.message for notice in notices[:_SHOWN]]
     if len(notices) > _SHOWN:
         said.append(f"`lakestream status` lists {len(notices) - _SHOWN:,} more")
     reason = _REASONS[notices[0].kind]
     warns = reason is not Reason.OPT_OUT_KEPT
-    if verdict.health is not Health.READY:
-        reason, said = verdict.reason, [verdict.message, *said]
-    return replace(verdict, reason=reason, message=". ".join(said), warns=warns)
+    if condition.health is not Health.READY:
+        reason, said = condition.reason, [condition.message, *said]
+    return replace(condition, reason=reason, message=". ".join(said), warns=warns)
 
 
 def _concerned(catalog: Catalog, stream: Stream, notice: Notice, cluster: Key) -> list[Key]:

@@ -18,7 +18,7 @@ from lakestream.api.resolution import Resolution
 from lakestream.api.safeguards import intended_table
 from lakestream.api.status import MaterializationState
 from lakestream.api.streams import Namespace, Stream
-from lakestream_operator.plan.conditions import Health, Reason, SpecRejected, Verdict, refused
+from lakestream_operator.plan.conditions import Condition, Health, Reason, SpecRejected, refused
 from lakestream_operator.plan.engine import withdrawal
 from lakestream_operator.plan.engine.changeset import READY, ChangeSet, Declared, oldest
 from lakestream_operator.plan.engine.convert import declared_policy, refuse_fields
@@ -32,42 +32,44 @@ _Table = tuple[str, tuple[tuple[str, str], ...], str, str]
 
 
 def plan_baselines(
-    edit: ChangeSet,
+    changeset: ChangeSet,
     cluster: LakestreamCluster,
     policies: Declared[MaterializationPolicy],
-    turned_away: Collection[str],
-) -> dict[Key, Verdict]:
+    disallowed: Collection[str],
+) -> dict[Key, Condition]:
     """`turned_away` are the namespaces whose resources the cluster does not allow.
 
     Returns the Streams for whose tables' sake a baseline outlasts its resource. The cluster speaks
     for topics that have none.
     """
     claims = defaultdict(list)
-    kept: dict[Key, Verdict] = {}
+    kept: dict[Key, Condition] = {}
     for policy in policies.active.values():
         if policy.spec.stream_ref is None:
             claims[policy.metadata.namespace].append(policy)
-    declared = {name for name, known in edit.draft.namespaces.items() if known.policy_owner}
-    for name in sorted({*claims, *declared, *turned_away}.difference(edit.unseen)):
-        current = edit.draft.namespaces.get(name, Namespace(name))
+    declared = {name for name, known in changeset.draft.namespaces.items() if known.policy_owner}
+    for name in sorted({*claims, *declared, *disallowed}.difference(changeset.unseen)):
+        current = changeset.draft.namespaces.get(name, Namespace(name))
         if not cluster.allows(name):
             # An empty baseline, so that the cluster's default does not take the streams over.
-            if name in edit.draft.namespaces:
-                _set_baseline(edit, current, Policy(), OPERATOR)
+            if name in changeset.draft.namespaces:
+                _set_baseline(changeset, current, Policy(), OPERATOR)
             continue
         owner = current.policy_owner
         winner = next((p for p in claims[name] if p.metadata.name == owner), None)
-        if winner is None and (name, owner) not in policies.held:
+        if winner is None and (name, owner) not in policies.frozen:
             winner = oldest(claims[name]) if claims[name] else None
             owner = winner.metadata.name if winner else ""
         for policy in claims[name]:
             if policy is winner:
-                edit.verdicts[policy.key] = _plan_baseline(edit, current, policy)
+                changeset.conditions[policy.key] = _plan_baseline(changeset, current, policy)
             else:
                 message = f"MaterializationPolicy {owner} is already this namespace's baseline"
-                edit.verdicts[policy.key] = Verdict.at(Reason.POLICY_CONFLICT, ("spec",), message)
+                changeset.conditions[policy.key] = Condition.at(
+                    Reason.POLICY_CONFLICT, ("spec",), message
+                )
         if not owner:
-            kept |= _withdraw_baseline(edit, current, cluster.key)
+            kept |= _withdraw_baseline(changeset, current, cluster.key)
     return kept
 
 
@@ -91,11 +93,17 @@ def check_baseline(catalog: Catalog, policy: Policy, namespace: str | None, at: 
         _require_access(catalog, table_catalog.name, namespace, target, path)
 
 
-class Tables:
+class TableOwnership:
     """Who writes which table. A stream that already writes one is never turned out of it."""
 
-    def __init__(self, edit: ChangeSet, allowed_overrides: Mapping[str, Collection[str]]) -> None:
-        self._report, self._before, self._draft = edit.report, edit.report.catalog, edit.draft
+    def __init__(
+        self, changeset: ChangeSet, allowed_overrides: Mapping[str, Collection[str]]
+    ) -> None:
+        self._report, self._before, self._draft = (
+            changeset.report,
+            changeset.report.catalog,
+            changeset.draft,
+        )
         self._allowed_overrides = allowed_overrides
         self._writers: dict[_Table, Stream] | None = None
 
@@ -126,14 +134,14 @@ class Tables:
         before = self._before.by_id.get(stream.id)
         return bool(before and intended_table(self._before, before))
 
-    def withdraw(self, stream: Stream, name: str) -> tuple[Policy | None, Verdict | None]:
+    def withdraw(self, stream: Stream, name: str) -> tuple[Policy | None, Condition | None]:
         """The stream's own policy once its resource `name` is gone, and why any stays."""
         if stream.policy in (None, WAITING) or name == OPERATOR:
             return None, None
         if self._draft.opts_out(stream):
             return Policy(enabled=False), withdrawal.opt_out_kept(name)
         beneath = intended_table(self._draft, structs.replace(stream, policy=None))
-        kept = withdrawal.objection(name, self._draft, stream, beneath, self._report)
+        kept = withdrawal.policy_kept(name, self._draft, stream, beneath, self._report)
         return stream.policy if kept else None, kept
 
     def claim(self, stream: Stream) -> None:
@@ -172,15 +180,15 @@ class Tables:
             raise refused(Reason.TABLE_CONFLICT, path, message)
 
 
-def add_table_states(edit: ChangeSet, policies: Declared[MaterializationPolicy]) -> None:
+def add_table_states(changeset: ChangeSet, policies: Declared[MaterializationPolicy]) -> None:
     """Gives each policy the state of its tables."""
     if not policies.active:
         return
-    catalog = edit.report.catalog
+    catalog = changeset.report.catalog
     total: Counter[tuple[str, str]] = Counter()
     running: Counter[tuple[str, str]] = Counter()
     stopped = {}
-    for stream_id, progress in edit.report.progress.items():
+    for stream_id, progress in changeset.report.progress.items():
         if progress.table and (stream := catalog.by_id.get(stream_id)):
             own = stream.namespace, stream.owner.policy if stream.owner else ""
             baseline = stream.namespace, catalog.namespaces[stream.namespace].policy_owner
@@ -194,17 +202,17 @@ def add_table_states(edit: ChangeSet, policies: Declared[MaterializationPolicy])
             ):
                 stopped[baseline] = progress.table.message
     for name, policy in policies.active.items():
-        verdict = edit.verdicts[policy.key]
-        if verdict.health is Health.READY:
-            suspended = Verdict(Reason.TABLE_SUSPENDED, stopped.get(name, ""))
-            verdict = _missing_topic(edit.draft, policy) or (
+        condition = changeset.conditions[policy.key]
+        if condition.health is Health.READY:
+            suspended = Condition(Reason.TABLE_SUSPENDED, stopped.get(name, ""))
+            condition = _missing_topic(changeset.draft, policy) or (
                 suspended if name in stopped else READY
             )
         counts = {"total": total[name], "running": running[name]}
-        edit.verdicts[policy.key] = replace(verdict, details={"streams": counts})
+        changeset.conditions[policy.key] = replace(condition, details={"streams": counts})
 
 
-def _missing_topic(catalog: Catalog, policy: MaterializationPolicy) -> Verdict | None:
+def _missing_topic(catalog: Catalog, policy: MaterializationPolicy) -> Condition | None:
     handling = policy.spec.framework and policy.spec.framework.error_handling
     if not handling or not handling.dlq_topic:
         return None
@@ -213,41 +221,45 @@ def _missing_topic(catalog: Catalog, policy: MaterializationPolicy) -> Verdict |
         return None
     path = ("spec", "framework", "errorHandling", "dlqTopic")
     message = f"namespace {namespace} has no topic {handling.dlq_topic}; declare a Stream for it"
-    return Verdict.at(Reason.TOPIC_NOT_FOUND, path, message)
+    return Condition.at(Reason.TOPIC_NOT_FOUND, path, message)
 
 
-def _plan_baseline(edit: ChangeSet, current: Namespace, resource: MaterializationPolicy) -> Verdict:
+def _plan_baseline(
+    changeset: ChangeSet, current: Namespace, resource: MaterializationPolicy
+) -> Condition:
     policy, name = declared_policy(resource.spec), resource.metadata.name
     try:
-        check_baseline(edit.draft, policy, current.name, ("spec",))
-    except SpecRejected as problem:
+        check_baseline(changeset.draft, policy, current.name, ("spec",))
+    except SpecRejected as rejected:
         # The last good baseline stays. A new namespace waits, rather than use the default.
-        last = current.materialization if current.name in edit.draft.namespaces else Policy()
-        _set_baseline(edit, current, last, name)
-        return problem.verdict
-    return _set_baseline(edit, current, policy, name)
+        last = current.materialization if current.name in changeset.draft.namespaces else Policy()
+        _set_baseline(changeset, current, last, name)
+        return rejected.condition
+    return _set_baseline(changeset, current, policy, name)
 
 
-def _withdraw_baseline(edit: ChangeSet, current: Namespace, cluster: Key) -> dict[Key, Verdict]:
-    before, name, kept = edit.draft, current.policy_owner, {}
+def _withdraw_baseline(
+    changeset: ChangeSet, current: Namespace, cluster: Key
+) -> dict[Key, Condition]:
+    before, name, kept = changeset.draft, current.policy_owner, {}
     if current.materialization and before.settings.materialization:
         after = before.after({("namespaces", current.name): None}, before.version)
         for stream in (s for s in before.streams.values() if s.namespace == current.name):
             beneath = intended_table(after, stream)
-            if verdict := withdrawal.objection(name, before, stream, beneath, edit.report):
+            if condition := withdrawal.policy_kept(name, before, stream, beneath, changeset.report):
                 declared = stream.owner and stream.owner.name
-                kept[Key("Stream", current.name, declared) if declared else cluster] = verdict
+                kept[Key("Stream", current.name, declared) if declared else cluster] = condition
     if not kept:
-        _set_baseline(edit, current, None, "")
+        _set_baseline(changeset, current, None, "")
     return kept
 
 
 def _set_baseline(
-    edit: ChangeSet, current: Namespace, policy: Policy | None, owner: str
-) -> Verdict:
+    changeset: ChangeSet, current: Namespace, policy: Policy | None, owner: str
+) -> Condition:
     if (current.materialization, current.policy_owner) == (policy, owner):
         return READY
-    return edit.make(admin.SetBaseline(current.name, policy, owner))
+    return changeset.propose(admin.SetBaseline(current.name, policy, owner))
 
 
 def _require_catalog(catalog: Catalog, policy: Policy, at: FieldPath) -> None:

@@ -15,13 +15,13 @@ from msgspec.structs import replace
 from lakestream.api import admin, streams, unknown_fields
 from lakestream.api.policy import WAITING
 from lakestream.api.policy import MaterializationPolicy as Policy
-from lakestream_operator.plan.conditions import Health, Reason, SpecRejected, Verdict, timestamp
+from lakestream_operator.plan.conditions import Condition, Health, Reason, SpecRejected, timestamp
 from lakestream_operator.plan.engine.changeset import READY, ChangeSet, Declared, oldest, seniority
 from lakestream_operator.plan.engine.convert import declared_policy, declared_stream, released
-from lakestream_operator.plan.engine.policies import OPERATOR, Tables
+from lakestream_operator.plan.engine.policies import OPERATOR, TableOwnership
 from lakestream_operator.resources import Key, MaterializationPolicy, Stream
 
-_DELETING = Verdict(Reason.DELETING, "Waiting for the cluster to drop the topic")
+_DELETING = Condition(Reason.DELETING, "Waiting for the cluster to drop the topic")
 
 
 class _Settled(NamedTuple):
@@ -32,7 +32,7 @@ class _Settled(NamedTuple):
     policy: MaterializationPolicy | None
     baseline: Policy | None
     progress: admin.Progress | None
-    verdict: Verdict
+    condition: Condition
 
 
 class StreamPlanner:
@@ -42,15 +42,15 @@ class StreamPlanner:
 
     def plan(
         self,
-        edit: ChangeSet,
+        changeset: ChangeSet,
         declared: Declared[Stream],
         policies: Declared[MaterializationPolicy],
         allowed_overrides: Mapping[str, Collection[str]],
     ) -> set[Key]:
         """Returns the Streams that must hold the finalizer."""
-        catalogs = edit.draft.table_catalogs, allowed_overrides
+        catalogs = changeset.draft.table_catalogs, allowed_overrides
         earlier = self._settled if catalogs == self._catalogs else {}
-        step = _Pass(edit, declared, policies, Tables(edit, allowed_overrides))
+        step = _Pass(changeset, declared, policies, TableOwnership(changeset, allowed_overrides))
         finalizers = step.plan(earlier)
         self._settled, self._catalogs = step.settled, catalogs
         return finalizers
@@ -59,21 +59,26 @@ class StreamPlanner:
 class _Pass:
     def __init__(
         self,
-        edit: ChangeSet,
+        changeset: ChangeSet,
         declared: Declared[Stream],
         policies: Declared[MaterializationPolicy],
-        tables: Tables,
+        tables: TableOwnership,
     ) -> None:
         self.settled: dict[str, _Settled] = {}
-        self._edit, self._declared, self._policies, self._tables = edit, declared, policies, tables
-        self._topics = edit.report.catalog.topics
+        self._changeset, self._declared, self._policies, self._tables = (
+            changeset,
+            declared,
+            policies,
+            tables,
+        )
+        self._topics = changeset.report.catalog.topics
         self._claims: dict[str, list[Stream]] = defaultdict(list)
         for resource in declared.active.values():
             self._claims[resource.topic].append(resource)
         # The name of a Stream that claims the topic, by namespace and topic, applied or not.
         self._claimants = {
             (r.metadata.namespace, r.topic): r.metadata.name
-            for r in (*declared.held.values(), *declared.active.values())
+            for r in (*declared.frozen.values(), *declared.active.values())
         }
         self._policies_of: dict[tuple[str, str], list[MaterializationPolicy]] = defaultdict(list)
         for policy in policies.active.values():
@@ -100,7 +105,7 @@ class _Pass:
         for topic in erased:
             self._winner(topic, self._claims.get(topic, []))
         self._explain_waiting_policies()
-        lasting = (*self._declared.active.values(), *self._declared.held.values())
+        lasting = (*self._declared.active.values(), *self._declared.frozen.values())
         return finalizers | {
             r.key for r in lasting if isinstance(r, Stream) and r.spec.deletion_policy == "Delete"
         }
@@ -114,32 +119,32 @@ class _Pass:
             return False
         if (stream.owner.name, stream.owner.uid) != (resource.metadata.name, resource.metadata.uid):
             return False
-        heirs = (*self._claims.get(resource.topic, ()), *self._declared.held.values())
+        heirs = (*self._claims.get(resource.topic, ()), *self._declared.frozen.values())
         if any((r.metadata.namespace, r.topic) == (namespace, resource.topic) for r in heirs):
             return False
-        self._edit.make(admin.DropStream(stream.id, stream.version))
-        self._edit.verdicts[resource.key] = _DELETING
+        self._changeset.propose(admin.DropStream(stream.id, stream.version))
+        self._changeset.conditions[resource.key] = _DELETING
         return True
 
     def _still_holds(self, known: _Settled, claims: list[Stream]) -> bool:
-        resource, stream, policy, baseline, progress, verdict = known
+        resource, stream, policy, baseline, progress, condition = known
         key = resource.key
-        policies = self._policies_of.get(key[1:], ())
+        policies = self._policies_of.get(key.namespaced_name, ())
         if (
             len(claims) > 1
             or claims[0] is not resource
             or self._topics.get(resource.topic) is not stream
-            or self._edit.draft.baseline(stream.namespace) != baseline
+            or self._changeset.draft.baseline(stream.namespace) != baseline
             or len(policies) != (policy is not None)
             or any(other is not policy for other in policies)
         ):
             return False
-        if (now := self._edit.report.progress.get(stream.id)) != progress:
-            verdict = dataclasses.replace(verdict, details=_details(stream, now))
-            known = known._replace(progress=now, verdict=verdict)
-        self.settled[resource.topic], self._edit.verdicts[key] = known, verdict
+        if (now := self._changeset.report.progress.get(stream.id)) != progress:
+            condition = dataclasses.replace(condition, details=_details(stream, now))
+            known = known._replace(progress=now, condition=condition)
+        self.settled[resource.topic], self._changeset.conditions[key] = known, condition
         if policy:
-            self._edit.verdicts[policy.key] = READY
+            self._changeset.conditions[policy.key] = READY
         return True
 
     def _winner(self, topic: str, claims: list[Stream]) -> Stream | None:
@@ -147,70 +152,68 @@ class _Pass:
         stream = self._topics.get(topic)
         eligible = [r for r in claims if not stream or r.metadata.namespace == stream.namespace]
         owner = (stream.namespace, stream.owner.name) if stream and stream.owner else ("", "")
-        winner = next((r for r in eligible if r.key[1:] == owner), None)
-        if winner is None and eligible and owner not in self._declared.held:
+        winner = next((r for r in eligible if r.key.namespaced_name == owner), None)
+        if winner is None and eligible and owner not in self._declared.frozen:
             winner = oldest(eligible)
-        namespace, name = winner.key[1:] if winner else owner
+        namespace, name = winner.key.namespaced_name if winner else owner
         for loser in claims:
             if loser is not winner:
                 same = loser.metadata.namespace == namespace
                 holder = f"Stream {name}" if same else "another namespace"
                 message = f"topic {topic} belongs to {holder}; choose another topicName"
-                verdict = Verdict.at(Reason.TOPIC_CONFLICT, ("spec", "topicName"), message)
-                self._edit.verdicts[loser.key] = dataclasses.replace(verdict, details={})
+                condition = Condition.at(Reason.TOPIC_CONFLICT, ("spec", "topicName"), message)
+                self._changeset.conditions[loser.key] = dataclasses.replace(condition, details={})
         return winner
 
     def _plan_stream(self, resource: Stream) -> None:
-        topic, verdicts = resource.topic, self._edit.verdicts
+        topic, conditions = resource.topic, self._changeset.conditions
         current = self._topics.get(topic)
-        progress = self._edit.report.progress.get(current.id) if current else None
+        progress = self._changeset.report.progress.get(current.id) if current else None
         details = _details(current, progress) if current else {}
         try:
             declared = declared_stream(resource)
-        except SpecRejected as problem:
-            verdicts[resource.key] = dataclasses.replace(problem.verdict, details=details)
+        except SpecRejected as rejected:
+            conditions[resource.key] = dataclasses.replace(rejected.condition, details=details)
             if current:
                 self._plan_unclaimed(current)
             return
         named = {streams.LOGICAL_NAME: topic}
         new = streams.Stream(resource.metadata.namespace, topic, topic=topic, properties=named)
-        wanted, policy, objection = self._with_policy(declared.onto(current or new))
+        wanted, policy, error = self._with_policy(declared.onto(current or new))
         existing = len(current.log_ids) if current else 1
         outcome = self._set(current, wanted, max(existing, declared.partitions or 1))
-        verdict = outcome
+        condition = outcome
         if policy:
-            verdicts[policy.key] = objection or _following(outcome, resource)
-        elif objection and outcome.health is not Health.STALLED:
-            verdict = (
-                objection if outcome is READY or objection.health is not Health.READY else outcome
-            )
+            conditions[policy.key] = error or _following(outcome, resource)
+        elif error and outcome.health is not Health.STALLED:
+            condition = error if outcome is READY or error.health is not Health.READY else outcome
         if declared.partitions and declared.partitions < existing:
             message = f"topic {topic} has {existing} partitions, and they only grow"
-            verdict = Verdict.at(Reason.TOO_FEW_PARTITIONS, ("spec", "partitions"), message)
-        verdicts[resource.key] = dataclasses.replace(verdict, details=details)
+            condition = Condition.at(Reason.TOO_FEW_PARTITIONS, ("spec", "partitions"), message)
+        conditions[resource.key] = dataclasses.replace(condition, details=details)
         by_policy = wanted.owner and wanted.owner.policy
-        if current and verdict is READY and not objection and bool(policy) == bool(by_policy):
-            baseline = self._edit.draft.baseline(current.namespace)
+        if current and condition is READY and not error and bool(policy) == bool(by_policy):
+            baseline = self._changeset.draft.baseline(current.namespace)
             inputs = resource, current, policy, baseline, progress
-            self.settled[topic] = _Settled(*inputs, verdicts[resource.key])
+            self.settled[topic] = _Settled(*inputs, conditions[resource.key])
 
     def _plan_unclaimed(self, stream: streams.Stream) -> None:
         """A topic whose Stream is gone, suspended or refused. Its policy has a life of its own."""
         claimant = self._claimants.get((stream.namespace, stream.topic or ""), "")
-        if not (stream.owner or claimant) or stream.namespace in self._edit.unseen:
+        if not (stream.owner or claimant) or stream.namespace in self._changeset.unseen:
             return
         name = stream.namespace, stream.owner.name if stream.owner else ""
-        resource = self._declared.active.get(name) or self._declared.held.get(name)
+        resource = self._declared.active.get(name) or self._declared.frozen.get(name)
         moved = isinstance(resource, Stream) and resource.topic != stream.topic
         kept = stream if resource and not moved else released(stream)
-        wanted, policy, objection = self._with_policy(kept, claimant)
+        wanted, policy, error = self._with_policy(kept, claimant)
         outcome = self._set(stream, wanted, len(stream.log_ids))
         if policy:
-            self._edit.verdicts[policy.key] = objection or outcome
+            self._changeset.conditions[policy.key] = error or outcome
 
     def _with_policy(
         self, stream: streams.Stream, claimant: str = ""
-    ) -> tuple[streams.Stream, MaterializationPolicy | None, Verdict | None]:
+    ) -> tuple[streams.Stream, MaterializationPolicy | None, Condition | None]:
         """The stream with the policy it is to have, that policy's resource, and what is wrong.
 
         A topic that no Stream owns takes the policy of a `claimant` that cannot be applied.
@@ -230,7 +233,7 @@ class _Pass:
         try:
             self._tables.check(wanted)
             self._tables.claim(wanted)
-        except SpecRejected as problem:
+        except SpecRejected as rejected:
             # The last good policy stays. With no table yet, it waits rather than fill a wrong one.
             name = wanted.owner.policy if wanted.owner else ""
             last = wanted
@@ -242,7 +245,7 @@ class _Pass:
             except SpecRejected:
                 # Without a resource of its own, the stream tries again in every pass.
                 last = _with(stream, WAITING, name or OPERATOR)
-            return last, resource, problem.verdict
+            return last, resource, rejected.condition
         return wanted, resource, kept
 
     def _keeps_policy(self, stream: streams.Stream, setter: str) -> bool:
@@ -250,9 +253,9 @@ class _Pass:
         name = stream.namespace, setter
         policy = self._policies.active.get(name)
         if policy is None or policy.spec.stream_ref is None:
-            return name in self._policies.held
+            return name in self._policies.frozen
         named = stream.namespace, policy.spec.stream_ref.name
-        resource = self._declared.active.get(named) or self._declared.held.get(named)
+        resource = self._declared.active.get(named) or self._declared.frozen.get(named)
         return resource is None or resource.topic in ("", stream.topic)
 
     def _policy_winner(
@@ -263,28 +266,28 @@ class _Pass:
         if (
             winner is None
             and claims
-            and (stream.namespace, owner.policy) not in self._policies.held
+            and (stream.namespace, owner.policy) not in self._policies.frozen
         ):
             winner = oldest(claims)
         for loser in claims:
             if loser is not winner:
                 name = winner.metadata.name if winner else owner.policy
                 message = f"Stream {owner.name} already has MaterializationPolicy {name}"
-                verdict = Verdict.at(Reason.POLICY_CONFLICT, ("spec", "streamRef"), message)
-                self._edit.verdicts[loser.key] = verdict
+                condition = Condition.at(Reason.POLICY_CONFLICT, ("spec", "streamRef"), message)
+                self._changeset.conditions[loser.key] = condition
         return winner
 
-    def _set(self, current: streams.Stream | None, wanted: streams.Stream, count: int) -> Verdict:
+    def _set(self, current: streams.Stream | None, wanted: streams.Stream, count: int) -> Condition:
         if current and wanted == current and count == len(current.log_ids):
             return READY
         fields = unknown_fields.differing(current, wanted) if current else ()
-        return self._edit.make(admin.SetStream(wanted, count, fields))
+        return self._changeset.propose(admin.SetStream(wanted, count, fields))
 
     def _explain_waiting_policies(self) -> None:
         for name, policies in self._policies_of.items():
             for policy in policies:
-                if policy.key not in self._edit.verdicts:
-                    self._edit.verdicts[policy.key] = _waiting(name, name in self._declared)
+                if policy.key not in self._changeset.conditions:
+                    self._changeset.conditions[policy.key] = _waiting(name, name in self._declared)
 
 
 def _with(stream: streams.Stream, policy: Policy | None, setter: str) -> streams.Stream:
@@ -292,19 +295,19 @@ def _with(stream: streams.Stream, policy: Policy | None, setter: str) -> streams
     return replace(stream, policy=policy, owner=owner if owner.name or setter else None)
 
 
-def _following(outcome: Verdict, stream: Stream) -> Verdict:
+def _following(outcome: Condition, stream: Stream) -> Condition:
     """A policy travels with its stream, so it waits while the engine refuses that."""
-    return _waiting(stream.key[1:], True) if outcome.problems else outcome
+    return _waiting(stream.key.namespaced_name, True) if outcome.problems else outcome
 
 
-def _waiting(stream: tuple[str, str], exists: bool) -> Verdict:
+def _waiting(stream: tuple[str, str], exists: bool) -> Condition:
     reason, lack = (
         (Reason.STREAM_NOT_READY, "is not ready")
         if exists
         else (Reason.STREAM_NOT_FOUND, "does not exist")
     )
     message = f"Stream {'/'.join(stream)} {lack}"
-    return Verdict.at(reason, ("spec", "streamRef"), message)
+    return Condition.at(reason, ("spec", "streamRef"), message)
 
 
 def _details(stream: streams.Stream, progress: admin.Progress | None) -> dict[str, Any]:

@@ -17,20 +17,20 @@ from lakestream.api.policy import (
 from lakestream.api.resolution import Resolution
 from lakestream.api.safeguards import intended_table
 from lakestream.api.streams import Stream
-from lakestream_operator.plan.conditions import Reason, Verdict
+from lakestream_operator.plan.conditions import Condition, Reason
 
 
-def opt_out_kept(name: str) -> Verdict:
+def opt_out_kept(name: str) -> Condition:
     message = (
         f"MaterializationPolicy {name} no longer applies, and the stream still gets no table; "
         "a policy with streamRef gives it one"
     )
-    return Verdict(Reason.OPT_OUT_KEPT, message)
+    return Condition(Reason.OPT_OUT_KEPT, message)
 
 
-def objection(
+def policy_kept(
     name: str, before: Catalog, stream: Stream, after: Resolution | None, report: admin.Report
-) -> Verdict | None:
+) -> Condition | None:
     """Why policy `name` stays in force for the stream, when `after` would take its place."""
     current = intended_table(before, stream)
     if after is None or current is None:
@@ -49,7 +49,7 @@ def objection(
         f"MaterializationPolicy {name} is gone but still applies, since {effect}; "
         "declare the policy that you want"
     )
-    return Verdict(Reason.POLICY_KEPT, message)
+    return Condition(Reason.POLICY_KEPT, message)
 
 
 def _start(policy: MaterializationPolicy) -> tuple[object, ...] | None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
-from lakestream_operator.plan.conditions import Reason, SpecRejected, Verdict
+from lakestream_operator.plan.conditions import Condition, Reason, SpecRejected
 from lakestream_operator.plan.workloads import certificates
 from lakestream_operator.plan.workloads.naming import (
     Body,
@@ -25,7 +25,7 @@ _TLS_FIELD = "spec.security.tls.secretName"
 
 
 @dataclass(frozen=True, slots=True)
-class Trust:
+class TlsConfig:
     """How a client recognises the brokers."""
 
     authority: bytes  # empty for a certificate that the system's authorities vouch for
@@ -61,7 +61,7 @@ def tls_secrets(cluster: LakestreamCluster, observed: Observed, now: datetime) -
     return [secret(cluster, ca_key, signer), secret(cluster, key, issued)]
 
 
-def trust_of(cluster: LakestreamCluster, observed: Observed, now: datetime) -> Trust | None:
+def tls_config(cluster: LakestreamCluster, observed: Observed, now: datetime) -> TlsConfig | None:
     if (key := tls_key(cluster)) is None:
         return None
     required_values(observed, key, _TLS_FIELD, "tls.crt", "tls.key")
@@ -70,14 +70,14 @@ def trust_of(cluster: LakestreamCluster, observed: Observed, now: datetime) -> T
         certificate = certificates.load_pair(files)
         if certificate.not_valid_after_utc < now:
             raise ValueError(f"tls.crt expired on {certificate.not_valid_after_utc:%Y-%m-%d}")
-        return Trust(
+        return TlsConfig(
             certificates.normalised(files, "ca.crt") if files.get("ca.crt") else b"",
             certificates.normalised(files, "tls.crt"),
             certificates.covers(certificate, host_of(part(cluster, "bootstrap"))),
         )
     except ValueError as error:
         message = f"{_TLS_FIELD}: in {key}, {error}"
-        raise SpecRejected(Verdict(Reason.INVALID_CERTIFICATE, message)) from None
+        raise SpecRejected(Condition(Reason.INVALID_CERTIFICATE, message)) from None
 
 
 def catalog_secret(
@@ -100,7 +100,7 @@ def user_secret_key(user: StreamUser) -> Key:
 
 
 def user_secret(
-    user: StreamUser, cluster: LakestreamCluster, observed: Observed, trust: Trust | None
+    user: StreamUser, cluster: LakestreamCluster, observed: Observed, tls: TlsConfig | None
 ) -> Body:
     """Everything an application needs to log in."""
     key = user_secret_key(user)
@@ -122,7 +122,7 @@ def user_secret(
         + b";",
     }
     # While the cluster's certificate cannot be read, its pods still serve the earlier one.
-    authority = trust.authority if trust else cluster.spec.security.tls and current.get("ca.crt")
+    authority = tls.authority if tls else cluster.spec.security.tls and current.get("ca.crt")
     if authority:
         values["ca.crt"] = authority
     return secret(user, key, values, "user")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from lakestream.api.admin import Report
-from lakestream_operator.plan.conditions import Health, Reason, Verdict
+from lakestream_operator.plan.conditions import Condition, Health, Reason
 from lakestream_operator.plan.workloads.naming import (
     COMPONENT,
     INSTANCE,
@@ -25,28 +25,28 @@ _IMAGE_FAULTS = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "Inval
 _START_FAULTS = {"CreateContainerConfigError", "CreateContainerError", "RunContainerError"}
 
 
-def pods_verdict(
+def pods_condition(
     cluster: LakestreamCluster,
     observed: Observed,
     pods: Sequence[Body],
-    complaints: Mapping[tuple[str, str], str],
-) -> Verdict | None:
+    unready_reasons: Mapping[tuple[str, str], str],
+) -> Condition | None:
     """Why the pods are not all up to date and ready, or None when they are.
 
     `complaints` has what the containers of `unready_containers` said on /readyz.
     """
     wanted = components(cluster)
     if not wanted["broker"]:
-        return Verdict(Reason.SCALED_TO_ZERO, "spec.broker.replicas is 0")
+        return Condition(Reason.SCALED_TO_ZERO, "spec.broker.replicas is 0")
     progress = [
         message
         for component in wanted
         if (message := _rollout(component, observed.get(part(cluster, component))))
     ]
     for pod in _staying(pods):
-        for reason, message in _faults(pod, complaints):
-            return Verdict(reason, message)
-    return Verdict(Reason.ROLLING_OUT, "; ".join(progress)) if progress else None
+        for reason, message in _faults(pod, unready_reasons):
+            return Condition(reason, message)
+    return Condition(Reason.ROLLING_OUT, "; ".join(progress)) if progress else None
 
 
 def unready_containers(pods: Sequence[Body]) -> Iterator[tuple[str, str, str, int]]:
@@ -90,12 +90,16 @@ def cluster_details(
     return {name: value for name, value in details.items() if value is not None}
 
 
-def with_scale_note(verdict: Verdict, cluster: LakestreamCluster) -> Verdict:
+def with_scale_note(condition: Condition, cluster: LakestreamCluster) -> Condition:
     """The API server refuses more than 2 brokers. It cannot tell 2 from the default it stores."""
-    if verdict.health is Health.READY and cluster.is_embedded and cluster.spec.broker.replicas > 1:
+    if (
+        condition.health is Health.READY
+        and cluster.is_embedded
+        and cluster.spec.broker.replicas > 1
+    ):
         note = "An embedded cluster is one pod and cannot be scaled"
-        return replace(verdict, message=f"{verdict.message}. {note}")
-    return verdict
+        return replace(condition, message=f"{condition.message}. {note}")
+    return condition
 
 
 def _holds_data(
@@ -141,7 +145,9 @@ def _rollout(component: str, workload: Body | None) -> str | None:
     return f"{component} pods: {wanted} wanted, {updated} up to date, {ready} of {existing} ready"
 
 
-def _faults(pod: Body, complaints: Mapping[tuple[str, str], str]) -> Iterator[tuple[Reason, str]]:
+def _faults(
+    pod: Body, unready_reasons: Mapping[tuple[str, str], str]
+) -> Iterator[tuple[Reason, str]]:
     name, status = pod["metadata"]["name"], pod.get("status", {})
     for condition in status.get("conditions", ()):
         if condition.get("reason") == "Unschedulable":
@@ -166,13 +172,13 @@ def _faults(pod: Body, complaints: Mapping[tuple[str, str], str]) -> Iterator[tu
             )
         elif waiting.get("reason") in _START_FAULTS:
             yield Reason.POD_NOT_READY, f"{who} cannot start: {waiting.get('message')}"
-        elif (complaint := complaints.get((name, container["name"]), "starting")) != "starting":
-            yield Reason.POD_NOT_READY, f"{who} is not ready: {complaint}"
+        elif (cause := unready_reasons.get((name, container["name"]), "starting")) != "starting":
+            yield Reason.POD_NOT_READY, f"{who} is not ready: {cause}"
         elif ended and ended["exitCode"]:
-            yield Reason.POD_NOT_READY, f"{who} stopped: {_last_words(ended)}"
+            yield Reason.POD_NOT_READY, f"{who} stopped: {_termination_message(ended)}"
 
 
-def _last_words(ended: Body) -> str:
+def _termination_message(ended: Body) -> str:
     if ended.get("reason") == "OOMKilled":
         return "it ran out of memory; raise its limit under pod.resources"
     lines = ended.get("message", "").strip().splitlines()

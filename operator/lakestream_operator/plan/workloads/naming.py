@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lakestream_operator.plan.conditions import Reason, SpecRejected, Verdict
+from lakestream_operator.plan.conditions import Condition, Reason, SpecRejected
 from lakestream_operator.resources import (
     API_VERSION,
     GROUP,
@@ -69,8 +69,8 @@ PARTS = {
     "bootstrap": ("Service", "kafka"),
     "peers": ("Service", "broker"),
     "external": ("Service", "external"),
-    "firewall": ("NetworkPolicy", "lakestream"),
-    "budget": ("PodDisruptionBudget", "broker"),
+    "network-policy": ("NetworkPolicy", "lakestream"),
+    "disruption-budget": ("PodDisruptionBudget", "broker"),
     "broker": ("StatefulSet", "broker"),
     "compactor": ("Deployment", "compactor"),
     "gc": ("Deployment", "gc"),
@@ -158,7 +158,9 @@ def owned(observed: Observed, key: Key, owner: Resource) -> Body | None:
     live = observed.get(key)
     if live is not None and not is_owned(live, owner):
         message = f"{key} exists and does not belong to this {owner.kind}"
-        raise SpecRejected(Verdict(Reason.NAME_TAKEN, f"{message}; delete it, or use another name"))
+        raise SpecRejected(
+            Condition(Reason.NAME_TAKEN, f"{message}; delete it, or use another name")
+        )
     return live
 
 
@@ -177,11 +179,11 @@ def required_values(observed: Observed, key: Key, field: str, *names: str) -> di
     """The named values, or all, of the Secret or ConfigMap that `field` refers to."""
     reason = Reason.SECRET_NOT_FOUND if key.kind == "Secret" else Reason.CONFIG_MAP_NOT_FOUND
     if key not in observed:
-        raise SpecRejected(Verdict(reason, f"{field}: {key} does not exist"))
+        raise SpecRejected(Condition(reason, f"{field}: {key} does not exist"))
     values = values_of(observed[key])
     for name in names:
         if not values.get(name):
-            raise SpecRejected(Verdict(reason, f"{field}: {key} has no value for {name}"))
+            raise SpecRejected(Condition(reason, f"{field}: {key} has no value for {name}"))
     return {name: values[name] for name in names} if names else values
 
 

@@ -1,6 +1,6 @@
 """How a cluster's pods are reached, and by whom."""
 
-from lakestream_operator.plan.conditions import Reason, Verdict
+from lakestream_operator.plan.conditions import Condition, Reason
 from lakestream_operator.plan.workloads.naming import (
     EXTERNAL_PORT,
     HTTP_PORT,
@@ -60,7 +60,7 @@ def with_address(cluster: LakestreamCluster, observed: Observed) -> LakestreamCl
     return cluster
 
 
-def missing_address(cluster: LakestreamCluster) -> Verdict | None:
+def missing_address(cluster: LakestreamCluster) -> Condition | None:
     """No object says under which of the nodes' addresses clients reach a NodePort."""
     if not _lacks_address(cluster, "NodePort"):
         return None
@@ -69,10 +69,10 @@ def missing_address(cluster: LakestreamCluster) -> Verdict | None:
         "a NodePort needs advertisedAddress, or its clients are sent on to localhost: give the"
         f" address under which they reach the nodes, as in nodes.example.com:{port}"
     )
-    return Verdict.at(Reason.INVALID_SPEC, ("spec", "external"), message)
+    return Condition.at(Reason.INVALID_SPEC, ("spec", "external"), message)
 
 
-def pending_address(cluster: LakestreamCluster) -> Verdict | None:
+def pending_address(cluster: LakestreamCluster) -> Condition | None:
     """For a cluster that has been through `with_address`."""
     if not _lacks_address(cluster, "LoadBalancer"):
         return None
@@ -80,7 +80,7 @@ def pending_address(cluster: LakestreamCluster) -> Verdict | None:
         f"{part(cluster, 'external')} has no address yet; if that lasts, see its Events, or set"
         " spec.external.advertisedAddress"
     )
-    return Verdict(Reason.ADDRESS_PENDING, message)
+    return Condition(Reason.ADDRESS_PENDING, message)
 
 
 def external_address(cluster: LakestreamCluster) -> str | None:
@@ -124,7 +124,7 @@ def network_policy(cluster: LakestreamCluster, installation: Installation) -> Bo
         "policyTypes": ["Ingress"],
         "ingress": rules,
     }
-    return child(cluster, part(cluster, "firewall"), spec=spec)
+    return child(cluster, part(cluster, "network-policy"), spec=spec)
 
 
 def pod_monitor(cluster: LakestreamCluster) -> Body:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from lakestream_operator.plan.conditions import Reason, SpecRejected, Verdict, refused
+from lakestream_operator.plan.conditions import Condition, Reason, SpecRejected, refused
 from lakestream_operator.plan.workloads import credentials, network, pods, stores, suspension
-from lakestream_operator.plan.workloads.credentials import Trust
+from lakestream_operator.plan.workloads.credentials import TlsConfig
 from lakestream_operator.plan.workloads.naming import (
     NEVER_PRUNED,
     PARTS,
@@ -34,19 +34,19 @@ _OPTIONAL = ("authority", "certificate", "account", "external", "monitor")
 class Workloads:
     objects: list[Body] = field(default_factory=list)  # in the order to apply them
     unwanted: list[Key] = field(default_factory=list)
-    blocked: Verdict | None = None
+    error: Condition | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class AdminLogin:
     token: str = field(repr=False)
-    trust: Trust | None
+    tls: TlsConfig | None
 
 
 def reads(cluster: LakestreamCluster) -> set[Key]:
     """Every object that `plan_workloads` looks for in `observed`."""
     keys = {part(cluster, name) for name in PARTS}
-    keys |= {each.key for role in pods.ROLES for each in pods.inputs_of(cluster, role)}
+    keys |= {each.key for role in pods.ROLES for each in pods.config_sources(cluster, role)}
     if account := cluster.spec.service_account.name:
         keys.add(Key("ServiceAccount", cluster.metadata.namespace, account))
     return keys | set(filter(None, [credentials.tls_key(cluster)]))
@@ -80,7 +80,7 @@ def plan_workloads(
         want(suspension.with_record(credentials.token_secret(cluster, observed), cluster))
         want(*credentials.tls_secrets(cluster, observed, now))
         with_secrets = {**observed, **{key_of(body): body for body in plan.objects}}
-        credentials.trust_of(cluster, with_secrets, now)
+        credentials.tls_config(cluster, with_secrets, now)
         want(*_account(cluster, observed))
         image = _image(cluster, installation)
         workloads = [
@@ -89,7 +89,7 @@ def plan_workloads(
         ]
         if cluster.is_embedded:
             want(_volume(cluster))
-        want(network.network_policy(cluster, installation), _budget(cluster))
+        want(network.network_policy(cluster, installation), _disruption_budget(cluster))
         want(*network.services(cluster))
         if leaving := list(stores.on_other_stores(workloads, observed, live_pods)):
             plan.unwanted = [k for k in leaving if k.kind != "Pod" and owned(observed, k, cluster)]
@@ -97,8 +97,8 @@ def plan_workloads(
         want(*workloads)
         if cluster.spec.monitoring.pod_monitor.enabled:
             want(network.pod_monitor(cluster))
-    except SpecRejected as blocked:
-        plan.blocked = blocked.verdict
+    except SpecRejected as rejected:
+        plan.error = rejected.condition
         return plan
     in_use = {*map(key_of, plan.objects), credentials.tls_key(cluster)}
     in_use.add(Key("ServiceAccount", cluster.key.namespace, cluster.spec.service_account.name))
@@ -111,19 +111,19 @@ def plan_workloads(
 def admin_login(cluster: LakestreamCluster, observed: Observed, now: datetime) -> AdminLogin | None:
     try:
         token = values_of(owned(observed, part(cluster, "token"), cluster)).get("token")
-        trust = credentials.trust_of(cluster, observed, now)
+        tls = credentials.tls_config(cluster, observed, now)
     except SpecRejected:
         return None
-    return AdminLogin(token.decode(errors="replace").strip(), trust) if token else None
+    return AdminLogin(token.decode(errors="replace").strip(), tls) if token else None
 
 
-def _stopping(leaving: Sequence[Key]) -> Verdict:
+def _stopping(leaving: Sequence[Key]) -> Condition:
     names = ", ".join(f"{key.kind} {key.name}" for key in leaving)
     message = (
         "what was made for another database, another bucket or an earlier cluster of this name"
         f" must be gone before new pods start: {names}"
     )
-    return Verdict(Reason.ROLLING_OUT, message)
+    return Condition(Reason.ROLLING_OUT, message)
 
 
 def _image(cluster: LakestreamCluster, installation: Installation) -> str:
@@ -156,13 +156,13 @@ def _volume(cluster: LakestreamCluster) -> Body:
     return annotated(body, NEVER_PRUNED)
 
 
-def _budget(cluster: LakestreamCluster) -> Body:
+def _disruption_budget(cluster: LakestreamCluster) -> Body:
     spec = {
         "selector": {"matchLabels": selector(cluster, "broker")},
         "maxUnavailable": 1,
         "unhealthyPodEvictionPolicy": "AlwaysAllow",
     }
-    return child(cluster, part(cluster, "budget"), "broker", spec=spec)
+    return child(cluster, part(cluster, "disruption-budget"), "broker", spec=spec)
 
 
 def _workload(

@@ -9,7 +9,7 @@ import hmac
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from lakestream_operator.plan.conditions import Reason, SpecRejected, Verdict
+from lakestream_operator.plan.conditions import Condition, Reason, SpecRejected
 from lakestream_operator.plan.workloads import certificates, stores
 from lakestream_operator.plan.workloads.credentials import tls_key
 from lakestream_operator.plan.workloads.naming import (
@@ -64,7 +64,7 @@ _AWAIT_ZONE = (
 )
 
 
-class Input(NamedTuple):
+class ConfigSource(NamedTuple):
     """A Secret or ConfigMap that a process reads once, at its start."""
 
     field: str
@@ -81,7 +81,7 @@ def roles_in(cluster: LakestreamCluster, component: str) -> tuple[str, ...]:
     return ROLES if cluster.is_embedded else (component,)
 
 
-def inputs_of(cluster: LakestreamCluster, role: str) -> Iterator[Input]:
+def config_sources(cluster: LakestreamCluster, role: str) -> Iterator[ConfigSource]:
     spec = cluster.spec
 
     def named(name: str, kind: str = "Secret") -> Key:
@@ -89,21 +89,23 @@ def inputs_of(cluster: LakestreamCluster, role: str) -> Iterator[Input]:
 
     if spec.metadata_store:
         url = spec.metadata_store.url_secret_ref
-        yield Input("spec.metadataStore.urlSecretRef", named(url.name), (url.key,))
+        yield ConfigSource("spec.metadataStore.urlSecretRef", named(url.name), (url.key,))
     if spec.object_store and (ref := spec.object_store.credentials_secret_ref):
-        yield Input("spec.objectStore.credentialsSecretRef", named(ref.name))
+        yield ConfigSource("spec.objectStore.credentialsSecretRef", named(ref.name))
     if role != "gc" and spec.schema_registry and spec.schema_registry.credentials_secret_ref:
         login = named(spec.schema_registry.credentials_secret_ref.name)
-        yield Input("spec.schemaRegistry.credentialsSecretRef", login, ("username", "password"))
+        yield ConfigSource(
+            "spec.schemaRegistry.credentialsSecretRef", login, ("username", "password")
+        )
     if role == "broker":
-        yield Input("the admin token", part(cluster, "token"), ("token",))
+        yield ConfigSource("the admin token", part(cluster, "token"), ("token",))
     yield from _trusted_cas(cluster)
     for index, variable in enumerate(_settings(cluster, role).env):
         for source, kind in (("secretKeyRef", "Secret"), ("configMapKeyRef", "ConfigMap")):
             match variable.get("valueFrom"):
                 case dict() as origin if isinstance(chosen := origin.get(source), dict):
                     key, name = named(str(chosen.get("name")), kind), str(chosen.get("key"))
-                    yield Input(f"spec.{role}.pod.env[{index}]", key, (name,), optional=True)
+                    yield ConfigSource(f"spec.{role}.pod.env[{index}]", key, (name,), optional=True)
 
 
 def live_files(cluster: LakestreamCluster, component: str) -> list[Key]:
@@ -146,7 +148,7 @@ def pod_template(
         "topologySpreadConstraints": list(settings.topology_spread_constraints) or by_default,
         "priorityClassName": settings.priority_class_name,
     }
-    inputs = [each for role in roles for each in inputs_of(cluster, role)]
+    inputs = [each for role in roles for each in config_sources(cluster, role)]
     metadata = {
         "labels": settings.labels | selector(cluster, component) | {MANAGED_BY: MANAGER},
         "annotations": {"kubectl.kubernetes.io/default-container": component}
@@ -166,15 +168,15 @@ def _has_zone(cluster: LakestreamCluster, role: str) -> bool:
     return role == "broker" and not cluster.is_embedded
 
 
-def _trusted_cas(cluster: LakestreamCluster) -> Iterator[Input]:
+def _trusted_cas(cluster: LakestreamCluster) -> Iterator[ConfigSource]:
     for index, ca in enumerate(cluster.spec.trusted_cas):
         for kind, ref in (("Secret", ca.secret_key_ref), ("ConfigMap", ca.config_map_key_ref)):
             if ref:
                 key = Key(kind, cluster.metadata.namespace, ref.name)
-                yield Input(f"spec.trustedCAs[{index}]", key, (ref.key,))
+                yield ConfigSource(f"spec.trustedCAs[{index}]", key, (ref.key,))
 
 
-def _digest(cluster: LakestreamCluster, inputs: list[Input], observed: Observed) -> str:
+def _digest(cluster: LakestreamCluster, inputs: list[ConfigSource], observed: Observed) -> str:
     """Keyed by each Secret's uid, so that a reader of pods cannot test guesses of a password."""
     # A cloud identity is injected when a pod is created, so a new one needs new pods.
     identity = sorted(cluster.spec.service_account.annotations.items())
@@ -193,7 +195,7 @@ def _digest(cluster: LakestreamCluster, inputs: list[Input], observed: Observed)
             certificates.normalised(values_of(observed[key]), name)
         except ValueError:
             message = f"{field}: {name} in {key} holds no PEM certificate"
-            raise SpecRejected(Verdict(Reason.INVALID_CERTIFICATE, message)) from None
+            raise SpecRejected(Condition(Reason.INVALID_CERTIFICATE, message)) from None
     return digest.hex()[:32]
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from lakestream.api.errors import InvalidArgument
 from lakestream.metadata.address import database_digest
-from lakestream_operator.plan.conditions import Reason, SpecRejected, Verdict
+from lakestream_operator.plan.conditions import Condition, Reason, SpecRejected
 from lakestream_operator.plan.workloads.naming import (
     COMPONENT,
     INPUTS,
@@ -39,7 +39,7 @@ def database_of(cluster: LakestreamCluster, observed: Observed) -> str | None:
         return database_digest(url.decode(errors="replace"))
     except InvalidArgument as error:
         message = f"{_FIELD}: in {key}, {error}"
-        raise SpecRejected(Verdict(Reason.INVALID_SECRET, message)) from None
+        raise SpecRejected(Condition(Reason.INVALID_SECRET, message)) from None
 
 
 def stamp(cluster: LakestreamCluster, database: str | None) -> dict[str, str]:

@@ -58,11 +58,11 @@ class Operator:
         """As `kubectl delete` does while a finalizer is set."""
         await self.apply(body | {"metadata": body["metadata"] | {"deletionTimestamp": "now"}})
 
-    def verdict(self, body):
-        return self.plan.verdicts[key_of(body)]
+    def condition(self, body):
+        return self.plan.conditions[key_of(body)]
 
     def reasons(self, *bodies):
-        return [self.verdict(body).reason for body in bodies]
+        return [self.condition(body).reason for body in bodies]
 
     def holds_finalizer(self, body):
         return key_of(body) in self.plan.finalizers

@@ -215,10 +215,10 @@ async def test_a_hold_is_announced_and_ends_after_seven_days(operator, lake, wai
     wait(HOLD_MS - HOUR)
     assert await start_after_retention(lake) == 1
     assert REGISTRY.get_sample_value("lakestream_held_tables") == 1
-    verdict = operator.verdict(SHORT_LIVED)
-    assert (verdict.reason, "table lake.data.orders" in verdict.message) == ("TableHeld", True)
+    condition = operator.condition(SHORT_LIVED)
+    assert (condition.reason, "table lake.data.orders" in condition.message) == ("TableHeld", True)
     [summary] = (await status_of(lake.engine).overview()).streams
-    assert [notice.message for notice in summary.notices] == [verdict.message]
+    assert [notice.message for notice in summary.notices] == [condition.message]
 
     wait(HOUR)
     assert await start_after_retention(lake) == 2
@@ -289,6 +289,6 @@ async def test_a_baseline_says_when_its_rebuild_is_refused(operator, lake):
     await operator.apply(baseline(rebuildToken="1"))
     await lake.deliver()
     await operator.apply()
-    verdict = operator.verdict(baseline())
-    assert (verdict.reason, await lake.column("id")) == ("TableSuspended", [1])
-    assert "offsets 0 to 0 of partition 0" in verdict.message
+    condition = operator.condition(baseline())
+    assert (condition.reason, await lake.column("id")) == ("TableSuspended", [1])
+    assert "offsets 0 to 0 of partition 0" in condition.message

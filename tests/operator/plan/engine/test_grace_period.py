@@ -57,9 +57,9 @@ async def test_a_config_that_deletes_more_waits_and_can_be_reverted(
     await operator.apply(stream(**good))
     await fill(lake)
     await operator.apply(stream(**slip))
-    verdict = operator.verdict(stream())
-    assert verdict.reason == "DeletionPending"
-    assert f"the edit of {warning} of the records" in verdict.message
+    condition = operator.condition(stream())
+    assert condition.reason == "DeletionPending"
+    assert f"the edit of {warning} of the records" in condition.message
     wait(MINUTE)
     assert await left(lake) == 3
 
@@ -112,9 +112,9 @@ async def test_another_problem_does_not_hide_the_warning(operator, lake):
     await operator.apply(stream(partitions=2))
     await fill(lake)
     await operator.apply(stream(partitions=1, retention={"time": "6s"}))
-    verdict = operator.verdict(stream())
-    assert (verdict.reason, verdict.warns) == ("TooFewPartitions", True)
-    assert "deletes 3 of the records" in verdict.message
+    condition = operator.condition(stream())
+    assert (condition.reason, condition.warns) == ("TooFewPartitions", True)
+    assert "deletes 3 of the records" in condition.message
 
 
 async def test_a_config_that_a_client_sets_acts_at_once(operator, lake):
@@ -156,7 +156,7 @@ async def test_a_shorter_row_retention_waits_and_can_be_reverted(operator, lake,
     await lake.deliver(record({"id": 3}, at=now + 99 * HOUR))
     await operator.apply()
     assert operator.reasons(stream(), good) == ["DeletionPending"] * 2
-    assert "deletes 3 rows from before" in operator.verdict(good).message
+    assert "deletes 3 rows from before" in operator.condition(good).message
     await operator.apply(good)
     assert operator.reasons(stream(), good) == ["Applied"] * 2
     wait(HOUR)

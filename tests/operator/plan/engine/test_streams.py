@@ -53,8 +53,8 @@ async def test_a_stream_becomes_a_topic_with_all_that_it_declares(operator):
     }
     assert topic.grants == {"bank": ("Read",)}
     assert topic.properties == {"team": "checkout", LOGICAL_NAME: "Orders_v2"}
-    assert operator.verdict(orders).health is Health.READY
-    assert operator.verdict(orders).details == {
+    assert operator.condition(orders).health is Health.READY
+    assert operator.condition(orders).details == {
         "topicName": "Orders_v2",
         "topicId": topic.id,
         "partitions": 6,
@@ -72,7 +72,7 @@ async def test_nothing_is_written_when_nothing_changed(operator):
         assert operator.reasons(*everything) == ["Applied"] * 5
         operator.restart()
     assert (await operator.engine.catalog.refresh()).version == version
-    status = StreamStatus.model_validate(operator.verdict(stream()).details)
+    status = StreamStatus.model_validate(operator.condition(stream()).details)
     assert (status.materialization.state, status.materialization.table) == (
         "PENDING",
         "lake.data.orders",
@@ -97,7 +97,7 @@ async def test_one_edit_among_many_is_all_that_is_worked_out_and_sent(operator, 
     assert (worked_out, traffic) == ({"s7"}, [(1, 1, 1)])
     await operator.apply(stream("new", "shop"), baseline(namespace="shop"))
     assert worked_out == {"s7", "new"}
-    assert len(operator.plan.verdicts) == 2505
+    assert len(operator.plan.conditions) == 2505
 
 
 async def test_adoption_leaves_undeclared_settings_alone(operator):
@@ -144,7 +144,7 @@ async def test_partitions_only_grow(operator):
     await operator.apply(stream(partitions=2))
     await through_kafka(operator, partitions=5)
     await operator.apply()
-    assert operator.verdict(stream()).message == (
+    assert operator.condition(stream()).message == (
         "spec.partitions: topic orders has 5 partitions, and they only grow"
     )
     await operator.apply(stream(partitions=7))
@@ -160,7 +160,7 @@ async def test_a_bad_or_suspended_stream_keeps_its_state_and_delays_no_other(ope
     await operator.apply(stream(**edit), stream("other"), stream("rival", topicName="orders"))
     assert operator.topic() == before
     assert operator.reasons(stream("other"), stream("rival")) == ["Applied", "TopicConflict"]
-    reasons = [v.reason for key, v in operator.plan.verdicts.items() if key.name == "orders"]
+    reasons = [v.reason for key, v in operator.plan.conditions.items() if key.name == "orders"]
     assert reasons == ([] if "suspend" in edit else ["InvalidSpec"])
 
 
@@ -229,7 +229,7 @@ async def test_the_incumbent_wins_then_the_older_then_the_lower_uid(operator):
     assert operator.reasons(*claims) == ["TopicConflict", "TopicConflict", "Applied"]
     operator.restart()
     await operator.apply(older := claim("d", "0", "0"))
-    assert "topic t belongs to Stream c" in operator.verdict(older).message
+    assert "topic t belongs to Stream c" in operator.condition(older).message
     await operator.remove(claims[2])
     assert operator.topic("t").owner.name == "d"
 
@@ -238,8 +238,8 @@ async def test_a_stream_never_adopts_another_namespaces_topic(operator):
     await operator.apply(theirs := stream(namespace="bank"))
     await operator.remove(theirs)
     await operator.apply(mine := stream(namespace="shop", partitions=3))
-    verdict = operator.verdict(mine)
-    assert (verdict.reason, verdict.details, "bank" in verdict.message) == (
+    condition = operator.condition(mine)
+    assert (condition.reason, condition.details, "bank" in condition.message) == (
         "TopicConflict",
         {},
         False,
@@ -272,8 +272,8 @@ async def test_an_inline_schema_is_registered_and_an_incompatible_edit_is_refuse
     first = stream(schema=avro(id="long"))
     await eventually(lambda: settles_on(first, "Applied"))
     await eventually(lambda: settles_on(stream(schema=avro(id="string")), "SchemaRefused"))
-    verdict = operator.verdict(first)
-    assert (verdict.health, verdict.message.split(":")[0]) == (
+    condition = operator.condition(first)
+    assert (condition.health, condition.message.split(":")[0]) == (
         Health.STALLED,
         "spec.schema.definition",
     )

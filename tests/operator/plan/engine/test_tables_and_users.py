@@ -29,16 +29,16 @@ async def test_resources_converge_in_any_order(operator, order):
     bodies = [catalog(), baseline(), stream(), policy(tableIdentifier=MARTS)]
     for index in order:
         await operator.apply(bodies[index], refresh=False)
-        assert all(v.health is not Health.STALLED for v in operator.plan.verdicts.values())
+        assert all(v.health is not Health.STALLED for v in operator.plan.conditions.values())
     assert operator.reasons(*bodies) == ["Applied"] * 4
     assert operator.table() == "lake.marts.all"
 
 
 async def test_a_missing_reference_is_named_and_fills_no_wrong_table_meanwhile(operator):
     await operator.apply(catalog(), baseline(), own := policy(catalogRef="other"))
-    assert operator.verdict(own).message == "spec.streamRef: Stream data/orders does not exist"
+    assert operator.condition(own).message == "spec.streamRef: Stream data/orders does not exist"
     await operator.apply(stream())
-    assert "TableCatalog other does not exist" in operator.verdict(own).message
+    assert "TableCatalog other does not exist" in operator.condition(own).message
     assert operator.table() is None
     await operator.apply(catalog("other"))
     assert (operator.reasons(own), operator.table()) == (["Applied"], "other.data.orders")
@@ -49,7 +49,7 @@ async def test_removing_a_policy_or_a_catalog_withdraws_it(operator):
     await operator.engine.catalog.edit(lambda draft: draft.put_table_catalog(theirs))
     renamed = policy(tableIdentifier={"namespace": HOME, "name": "sales"})
     await operator.apply(catalog(), baseline(), stream(), renamed)
-    assert operator.verdict(baseline()).details == {"streams": {"total": 1, "running": 0}}
+    assert operator.condition(baseline()).details == {"streams": {"total": 1, "running": 0}}
     operator.restart()
     await operator.remove(policy())
     assert operator.table() == "lake.data.orders"
@@ -158,7 +158,7 @@ async def test_a_refused_or_suspended_policy_keeps_the_last_good_one(operator, m
     await operator.apply(make(rebuildToken="bad", **edit))
     assert operator.catalog.resolve(operator.topic()).policy.rebuild_token == "good"
     if "evolution" in edit:
-        assert operator.verdict(make()).message.startswith("spec.evolution.narrowType: ICEBERG")
+        assert operator.condition(make()).message.startswith("spec.evolution.narrowType: ICEBERG")
 
 
 async def test_the_incumbent_baseline_and_policy_win(operator):
@@ -178,7 +178,7 @@ async def test_the_incumbent_keeps_its_table_until_it_lets_go(operator):
     await operator.apply(catalog(), baseline(), stream("older"), stream())
     await operator.apply(policy(tableIdentifier=MARTS))
     await operator.apply(late := policy("older", tableIdentifier=MARTS))
-    assert "lake.marts.all is already written by topic orders" in operator.verdict(late).message
+    assert "lake.marts.all is already written by topic orders" in operator.condition(late).message
     assert (operator.table(), operator.table("older")) == ("lake.marts.all", "lake.data.older")
     await operator.apply(policy())
     assert (operator.table(), operator.table("older")) == ("lake.data.orders", "lake.marts.all")
@@ -225,7 +225,7 @@ async def test_an_override_lasts_only_while_the_catalog_allows_it(operator, susp
     assert operator.table() == "lake.data.orders"
 
 
-async def test_no_secret_reaches_the_metadata_store_or_a_verdict(operator):
+async def test_no_secret_reaches_the_metadata_store_or_a_condition(operator):
     operator.secrets[HOME, "polaris"] = {"token": b"MARKER-1"}
     operator.secrets[HOME, "app-lakestream"] = {"password": b"MARKER-2"}
     inline = {"s3.secret-access-key": "MARKER-3", "uri": "postgresql://me:MARKER-4@db/x"}
@@ -244,7 +244,7 @@ async def test_no_secret_reaches_the_metadata_store_or_a_verdict(operator):
 async def test_a_catalog_whose_secret_goes_missing_keeps_working(operator):
     lake = catalog(connection=REST, connectionFrom=TOKEN)
     await operator.apply(lake)
-    assert operator.verdict(lake).message == (
+    assert operator.condition(lake).message == (
         "spec.connectionFrom.token: Secret data/polaris does not exist"
     )
     operator.secrets[HOME, "polaris"] = {"token": b"t"}
@@ -252,7 +252,7 @@ async def test_a_catalog_whose_secret_goes_missing_keeps_working(operator):
     assert operator.reasons(lake) == ["CheckingCatalog"]
     operator.secrets[HOME, "polaris"] = {}
     await operator.apply()
-    assert "has no key token" in operator.verdict(lake).message
+    assert "has no key token" in operator.condition(lake).message
     assert "lake" in operator.catalog.table_catalogs
     assert operator.plan.catalog_secrets == {"lake": None}
 
@@ -270,7 +270,7 @@ async def test_what_the_compactor_reports_shows_on_the_resources(operator):
     assert operator.reasons(catalog(), stream(), policy()) == [
         *("CatalogUnreachable", "Applied", "TableSuspended")
     ]
-    details = operator.verdict(stream()).details
+    details = operator.condition(stream()).details
     assert details["records"] == {"appended": 9, "compacted": 8, "materialized": 7}
     assert details["materialization"] == {
         "state": "SUSPENDED",
@@ -292,7 +292,7 @@ async def test_a_user_is_rotated_narrowed_and_revoked(operator):
         await operator.apply()
         assert operator.catalog.users["shop.app.v2"].verifier.accepts(password)
     assert operator.catalog.users["shop.app.v2"].rules[0].topic == "orders"
-    assert operator.verdict(app).details == {
+    assert operator.condition(app).details == {
         "username": "shop.app.v2",
         "secretName": "app.v2-lakestream",
     }
@@ -323,9 +323,9 @@ async def test_the_clusters_live_settings_reach_the_engine_unless_it_is_suspende
 async def test_a_user_says_so_when_its_cluster_asks_nobody_to_log_in(operator):
     operator.secrets[HOME, "app-lakestream"] = {"password": b"secret"}
     await operator.apply(user(access=READ))
-    assert "has no authentication" in operator.verdict(user()).message
+    assert "has no authentication" in operator.condition(user()).message
     await operator.apply(cluster(security={"authentication": "SCRAM-SHA-512"}))
-    assert "authentication" not in operator.verdict(user()).message
+    assert "authentication" not in operator.condition(user()).message
 
 
 async def test_a_paused_gc_applies_no_retention_until_it_is_resumed(operator, monkeypatch):

@@ -99,9 +99,9 @@ async def test_a_newer_operator_says_which_field_its_brokers_lack(operator, monk
             patch.setattr(convert, "declared_policy", with_a_later_field)
             default = cluster(defaultMaterialization={"catalogRef": "lake"})
             await operator.apply(default, catalog(), stream())
-        verdict = operator.verdict(default)
-        assert (verdict.reason, verdict.health) == ("BrokerTooOld", Health.RECONCILING)
-        assert "settings.materialization.maskedColumns" in verdict.message
+        condition = operator.condition(default)
+        assert (condition.reason, condition.health) == ("BrokerTooOld", Health.RECONCILING)
+        assert "settings.materialization.maskedColumns" in condition.message
         assert (operator.reasons(stream()), operator.table()) == (["Applied"], None)
         await operator.apply()
     assert (operator.reasons(default), operator.table()) == (["Applied"], "lake.data.orders")

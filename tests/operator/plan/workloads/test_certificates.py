@@ -78,24 +78,26 @@ def test_damaged_files_are_issued_again():
     assert verify(*issue(damaged), "demo-kafka", days=0)
 
 
-def trust(files, days=0):
+def tls_config(files, days=0):
     given = stored_secret("given", **files)
     subject = cluster({"secretName": "given"})
-    return credentials.trust_of(subject, {key_of(given): given}, START + timedelta(days=days))
+    return credentials.tls_config(subject, {key_of(given): given}, START + timedelta(days=days))
 
 
 def test_a_given_certificate_may_be_saved_with_crlf_and_comments():
     files = values_of(issue()[1])
     saved = {name: b"# mine\r\n" + pem.replace(b"\n", b"\r\n") for name, pem in files.items()}
-    assert trust(saved) == trust(files)
-    assert trust(files).names_the_service
+    assert tls_config(saved) == tls_config(files)
+    assert tls_config(files).names_the_service
 
 
 def test_a_given_certificate_needs_neither_ca_crt_nor_the_services_name():
     signer = certificates.authority({}, "public", START)
     files = certificates.server_certificate({}, signer, ["kafka.example.com"], START)
     del files["ca.crt"]
-    assert trust(files) == credentials.Trust(b"", files["tls.crt"], names_the_service=False)
+    assert tls_config(files) == credentials.TlsConfig(
+        b"", files["tls.crt"], names_the_service=False
+    )
 
 
 @pytest.mark.parametrize(
@@ -111,4 +113,4 @@ def test_a_given_certificate_needs_neither_ca_crt_nor_the_services_name():
 )
 def test_an_unusable_given_certificate_says_why(change, days, cause):
     with pytest.raises(SpecRejected, match=f"in Secret data/given, {cause}"):
-        trust(values_of(issue()[1]) | change, days)
+        tls_config(values_of(issue()[1]) | change, days)

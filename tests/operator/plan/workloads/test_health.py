@@ -1,7 +1,7 @@
 import pytest
 
 from lakestream_operator.plan.conditions import Health
-from lakestream_operator.plan.workloads.health import pods_verdict, unready_containers
+from lakestream_operator.plan.workloads.health import pods_condition, unready_containers
 from lakestream_operator.resources import Key, parse
 from tests.support import manifests
 
@@ -58,23 +58,23 @@ def crashed(**terminated):
     ],
 )
 def test_a_failing_pod_is_explained(failing, reason, words):
-    verdict = pods_verdict(CLUSTER, observed(readyReplicas=0), [failing], {})
-    assert (verdict.health, verdict.reason) == (Health.RECONCILING, reason)
-    assert words in verdict.message
+    condition = pods_condition(CLUSTER, observed(readyReplicas=0), [failing], {})
+    assert (condition.health, condition.reason) == (Health.RECONCILING, reason)
+    assert words in condition.message
 
 
 def test_a_running_pod_that_is_not_ready_gives_its_own_cause():
     pods = [pod(state={"running": {}})]
     assert list(unready_containers(pods)) == [("demo-broker-0", "broker", "127.0.0.1", 1)]
     complaints = {("demo-broker-0", "broker"): "the database is down"}
-    verdict = pods_verdict(CLUSTER, observed(readyReplicas=0), pods, complaints)
-    assert verdict.message == "broker in pod demo-broker-0 is not ready: the database is down"
+    condition = pods_condition(CLUSTER, observed(readyReplicas=0), pods, complaints)
+    assert condition.message == "broker in pod demo-broker-0 is not ready: the database is down"
 
 
 def test_an_old_crash_or_an_evicted_pod_does_not_count():
     recovered = pod(ready=True, state={"running": {}}, lastState={"terminated": {"exitCode": 1}})
     evicted = pod({"phase": "Failed"}, state={"terminated": {"exitCode": 137}})
-    assert pods_verdict(CLUSTER, observed(), [recovered, evicted], {}) is None
+    assert pods_condition(CLUSTER, observed(), [recovered, evicted], {}) is None
 
 
 @pytest.mark.parametrize(
@@ -82,9 +82,9 @@ def test_an_old_crash_or_an_evicted_pod_does_not_count():
     [{"observedGeneration": 1}, {"updatedReplicas": 0}, {"readyReplicas": 0}, {"replicas": 2}],
 )
 def test_a_rollout_is_not_ready_until_it_is_over(status):
-    assert pods_verdict(CLUSTER, observed(**status), [], {}).reason == "RollingOut"
+    assert pods_condition(CLUSTER, observed(**status), [], {}).reason == "RollingOut"
 
 
 def test_a_cluster_without_brokers_is_not_usable():
     stopped = parse(manifests.cluster(broker={"replicas": 0}))
-    assert pods_verdict(stopped, observed(), [], {}).reason == "ScaledToZero"
+    assert pods_condition(stopped, observed(), [], {}).reason == "ScaledToZero"

@@ -44,7 +44,7 @@ class Namespace:
 
     def templates(self, **spec):
         plan = self.plan(**spec)
-        assert plan.blocked is None
+        assert plan.error is None
         return {
             body["metadata"]["name"]: body["spec"]["template"]
             for body in plan.objects
@@ -279,7 +279,7 @@ def test_a_bad_reference_is_named_and_leaves_the_pods_alone(spec, message):
     namespace = Namespace()
     namespace.plan(**STORES, external={})
     plan = namespace.plan(**STORES | spec)
-    assert plan.blocked.message == message
+    assert plan.error.message == message
     assert not plan.unwanted
     assert not [body for body in plan.objects if body["kind"] in ("StatefulSet", "Deployment")]
 
@@ -287,7 +287,7 @@ def test_a_bad_reference_is_named_and_leaves_the_pods_alone(spec, message):
 @pytest.mark.parametrize("name", ["demo-admin", "demo-lakestream-ca", "demo-lakestream-tls"])
 def test_somebody_elses_secret_is_neither_overwritten_nor_pruned(name):
     namespace = Namespace(stored_secret(name, token="theirs"))
-    assert namespace.plan(security=SECURE).blocked.reason == "NameTaken"
+    assert namespace.plan(security=SECURE).error.reason == "NameTaken"
     assert Key("Secret", "data", name) not in namespace.plan().unwanted
     assert values_of(namespace["Secret", name]) == {"token": b"theirs"}
 
