@@ -1,1 +1,1 @@
-"""The Kubernetes operator and the command line."""
+"""The Kubernetes operator, and the `lakestream` command line."""

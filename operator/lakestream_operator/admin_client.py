@@ -1,12 +1,11 @@
-"""The client of a cluster's admin API, and the loop that brings its engine to a plan."""
+"""The client of a cluster's admin API, and the loop that applies a plan through it."""
 
 import importlib.metadata
 import logging
 import ssl
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from types import TracebackType
-from typing import Protocol, Self
+from typing import Protocol
 
 import aiohttp
 import msgspec
@@ -16,14 +15,14 @@ from lakestream.api.errors import LakestreamError
 from lakestream.api.units import MIB
 from lakestream_operator.plan.engine.convert import Secrets
 from lakestream_operator.plan.engine.planner import EnginePlan, Planner
-from lakestream_operator.resources import Invalid, LakestreamCluster, Resource
+from lakestream_operator.resources import LakestreamCluster, Parsed
 
 logger = logging.getLogger(__name__)
 
 _DISTRIBUTION = "lakestream-operator"
 _TIMEOUT = aiohttp.ClientTimeout(total=60, connect=5)
 _REQUEST_BYTES = 8 * MIB
-# A change can clear the way for another: a dropped topic frees its table, say.
+# How often one pass plans again. A change can allow another: a dropped topic frees its table.
 _ROUNDS = 4
 
 
@@ -34,7 +33,7 @@ class AdminUnavailable(LakestreamError):
 
 
 class AdminApi(Protocol):
-    """The calls of `/v1`: over HTTP, or on an engine in this process."""
+    """The calls of the admin API (`/v1`), made over HTTP or on an engine in this process."""
 
     async def state(self, known: admin.Known) -> admin.Update: ...
 
@@ -42,7 +41,7 @@ class AdminApi(Protocol):
 
 
 class AdminClient:
-    """Keeps the engine's last report, so that only differences travel."""
+    """Reads and changes an engine's state. It keeps the last report, to fetch only what changed."""
 
     def __init__(self, api: AdminApi) -> None:
         self.api = api
@@ -66,13 +65,15 @@ class AdminClient:
 
 
 class HttpAdminApi:
+    """The admin API of the brokers at one URL. Every failure is an `AdminUnavailable`."""
+
     def __init__(self, url: str, token: str, tls: ssl.SSLContext | None = None) -> None:
         self._url = url.rstrip("/")
         self._session = aiohttp.ClientSession(
             headers={
                 "Authorization": f"Bearer {token}",
                 "Content-Type": "application/json",
-                # So that a later release can answer in words that this one knows.
+                # Lets a newer broker answer in a form that this release understands.
                 "User-Agent": f"{_DISTRIBUTION}/{importlib.metadata.version(_DISTRIBUTION)}",
             },
             connector=aiohttp.TCPConnector(ssl=tls or True),
@@ -87,16 +88,8 @@ class HttpAdminApi:
         body = msgspec.json.encode(admin.ApplyRequest(changes, known))
         return await self._call("POST", "/v1/apply", body=body)
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await self._session.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
-    ) -> None:
-        await self.close()
 
     async def _call(
         self, method: str, path: str, query: dict[str, str] | None = None, body: bytes | None = None
@@ -120,14 +113,15 @@ async def converge(
     planner: Planner,
     client: AdminClient | None,
     cluster: LakestreamCluster,
-    resources: Collection[Resource | Invalid],
+    resources: Collection[Parsed],
     secrets: Secrets,
     *,
     refresh: bool,
 ) -> EnginePlan:
-    """Applies the difference, and returns the plan that is left. `refresh` looks for drift too.
+    """Plans and applies changes until none is left, and returns the last plan.
 
-    An engine that does not answer leaves changes in the plan, and its cause in `client.error`.
+    With `refresh`, it first reads the engine's state again, to find drift. If the engine does not
+    answer, the plan keeps its changes and `client.error` has the cause.
     """
     if client is not None:
         try:
@@ -149,12 +143,12 @@ async def converge(
                 )
             client.error = str(error)
     plan = planner.plan(cluster, resources, secrets, client.last if client else None)
-    # The report may be stale, so it cannot show that a topic is gone.
-    waiting = planner.plan(cluster, resources, secrets, None) if _any_leaving(resources) else plan
+    # The report may be stale and cannot prove that a topic is gone, so finalizers ignore it.
+    waiting = planner.plan(cluster, resources, secrets, None) if _any_deleting(resources) else plan
     return replace(plan, finalizers=waiting.finalizers)
 
 
-def _any_leaving(resources: Collection[Resource | Invalid]) -> bool:
+def _any_deleting(resources: Collection[Parsed]) -> bool:
     return any(resource.metadata.deletion_timestamp for resource in resources)
 
 

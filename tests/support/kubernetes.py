@@ -6,7 +6,7 @@ import json
 import subprocess
 import sys
 
-from lakestream_operator.kube.client import Credentials, Kube, collection_path
+from lakestream_operator.kube.client import Credentials, Kube
 from lakestream_operator.plan.workloads.naming import APIS, key_of, values_of
 from lakestream_operator.resources import Key
 from tests.support.bodies import ready_condition
@@ -29,6 +29,10 @@ def run(*command, input=None, check=True, **options):
 
 def namespace(name, **labels):
     return {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}}
+
+
+def collection_path(kind, namespace):
+    return APIS[kind].path(namespace)
 
 
 def as_list(*bodies):
@@ -82,7 +86,7 @@ class Api:
 
     def __init__(self, server, session):
         self._server, self._session = server, session
-        self.kube = Kube(server, session)
+        self.kube = Kube(server, session, APIS)
 
     async def call(self, method, path, body=None, content_type="application/json", **query):
         async def attempt():
@@ -115,7 +119,10 @@ class Api:
 
     async def all(self, kind, namespace=HOME):
         listing = await self.call("GET", collection_path(kind, namespace))
-        return [{"kind": kind, "apiVersion": APIS[kind][0], **item} for item in listing["items"]]
+        return [
+            {"kind": kind, "apiVersion": APIS[kind].api_version, **item}
+            for item in listing["items"]
+        ]
 
     async def edit(self, kind, name, patch, namespace=HOME, subresource=""):
         path = f"{collection_path(kind, namespace)}/{name}{subresource}"

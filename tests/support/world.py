@@ -13,10 +13,10 @@ from prometheus_client import REGISTRY
 
 from lakestream.roles.broker import running_broker
 from lakestream.roles.settings import BrokerSettings
-from lakestream_operator.controller.manager import Intervals, Settings
+from lakestream_operator.controller.cache import WATCHED
+from lakestream_operator.controller.reconciler import Intervals, Settings
 from lakestream_operator.controller.replica import Replica
 from lakestream_operator.kube.client import Credentials, KubeError
-from lakestream_operator.kube.watch import WATCHED
 from lakestream_operator.plan.workloads.naming import APIS, Installation
 from tests.support.kubernetes import SYSTEM, Api, ApiError
 from tests.support.manifests import HOME

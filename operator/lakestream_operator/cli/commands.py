@@ -1,4 +1,4 @@
-"""The arguments and help of the commands for people."""
+"""The arguments and help of `demo`, `dev`, `validate`, `status` and `show`."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -20,6 +20,8 @@ MAX_SHOWN_ROWS = 1000
 
 
 class Output(StrEnum):
+    """The values of `--output`."""
+
     TEXT = "text"
     JSON = "json"
 
@@ -30,7 +32,7 @@ FILES = typer.Option(
     metavar="PATH",
     help="A manifest, a folder of them at any depth, or - for standard input. May be repeated.",
 )
-# What a shell makes of `-f *.yaml`.
+# A shell expands `-f *.yaml` to one option followed by plain arguments.
 MoreFiles = Annotated[list[Path] | None, typer.Argument(hidden=True, metavar="PATH")]
 ManifestNamespace = Annotated[
     str,
@@ -76,11 +78,11 @@ def dev(
     data_dir: DataDir = None,
     metadata: Metadata = None,
     storage: Storage = None,
-    host: flags.Host = "127.0.0.1",
-    kafka_port: flags.KafkaPort = 9092,
+    host: flags.Host = ProcessSettings.host,
+    kafka_port: flags.KafkaPort = BrokerSettings.kafka_port,
     external_port: flags.ExternalPort = None,
-    http_port: flags.HttpPort = 8080,
-    metrics_port: flags.MetricsPort = 9090,
+    http_port: flags.HttpPort = BrokerSettings.http_port,
+    metrics_port: flags.MetricsPort = ProcessSettings.metrics_port,
     interval: Annotated[
         str | None, flag("interval", "Of the compactor and of GC.", metavar="DURATION")
     ] = None,
@@ -115,7 +117,8 @@ def dev(
     )
     watcher = FileWatcher([*(files or ()), *(more or ())], namespace)
     with folder.held():
-        # On the stores of a cluster, it would withdraw all that its own files lack.
+        # It names itself as the owner of stores that it is given, so that it is kept off a running
+        # cluster's. There it would withdraw everything that its own files lack.
         predecessor = watcher.cluster.spec.take_over_from
         owner = StoresOwner(DEV, take_over_from=predecessor) if metadata else None
         settings = ProcessSettings(

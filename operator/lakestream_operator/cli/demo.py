@@ -1,4 +1,4 @@
-"""`lakestream demo`: the quickstart on an embedded engine, from YAML to a table."""
+"""`lakestream demo` runs the quickstart on an embedded engine, from manifests to a table."""
 
 import asyncio
 import itertools
@@ -55,9 +55,9 @@ async def _demo(files: FileWatcher, folder: DataFolder) -> None:
     ):
         names = (f"{key.kind} {key.name}" for key in files.manifests.resources)
         print(f"1. Applied the quickstart: {', '.join(names)}.", flush=True)
-        sent = await _to_the_end(_produce, cluster.bootstrap_servers)
+        sent = await _run_client(_produce, cluster.bootstrap_servers)
         print(f"2. Produced {len(sent):,} JSON orders with a Kafka client.", flush=True)
-        read = await _to_the_end(_consume, cluster.bootstrap_servers, len(sent))
+        read = await _run_client(_consume, cluster.bootstrap_servers, len(sent))
         if sorted(read) != sorted(sent):
             raise Failure(f"the consumer's {len(read):,} records are not those that were produced")
         print(f"3. Consumed the same {len(read):,} in a consumer group.", flush=True)
@@ -81,8 +81,8 @@ def _command() -> str:
     return "lakestream" if shutil.which("lakestream") == started else started
 
 
-async def _to_the_end(client: Callable[..., list[bytes]], *arguments: object) -> list[bytes]:
-    """A client's thread cannot be cancelled, so after Ctrl-C the broker stays until it is done."""
+async def _run_client(client: Callable[..., list[bytes]], *arguments: object) -> list[bytes]:
+    """Runs a client in a thread. That cannot be cancelled, so even Ctrl-C waits for it to end."""
     work = asyncio.create_task(asyncio.to_thread(client, *arguments))
     try:
         return await asyncio.shield(work)

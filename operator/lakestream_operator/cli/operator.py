@@ -1,4 +1,4 @@
-"""`lakestream operator`."""
+"""`lakestream operator` runs one replica of the controller."""
 
 import re
 from typing import Annotated
@@ -8,6 +8,7 @@ import typer
 from lakestream.cli import flags
 from lakestream.cli.failure import Failure
 from lakestream.cli.flags import LogFormats, flag
+from lakestream.roles.settings import ProcessSettings
 
 
 def register(app: typer.Typer) -> None:
@@ -41,8 +42,8 @@ def operator(
             metavar="HOST:PORT",
         ),
     ] = None,
-    host: flags.Host = "127.0.0.1",
-    metrics_port: flags.MetricsPort = 9090,
+    host: flags.Host = ProcessSettings.host,
+    metrics_port: flags.MetricsPort = ProcessSettings.metrics_port,
     log_format: flags.LogFormat = LogFormats.TEXT,
 ) -> None:
     """Run what the resources in Kubernetes declare.
@@ -57,7 +58,7 @@ def operator(
     import uvloop
 
     from lakestream.runtime.logging import configure_logging
-    from lakestream_operator.controller.manager import Settings
+    from lakestream_operator.controller.reconciler import Settings
     from lakestream_operator.controller.replica import Replica
     from lakestream_operator.kube.client import Credentials
     from lakestream_operator.plan.workloads.naming import Installation

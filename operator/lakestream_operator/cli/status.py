@@ -1,4 +1,4 @@
-"""`lakestream status` and `lakestream show`: a look at stores, or at a cluster on Kubernetes."""
+"""`lakestream status` and `lakestream show` print what a cluster and its tables hold."""
 
 import asyncio
 import base64
@@ -29,6 +29,8 @@ _WATCH_INTERVAL = 2
 
 
 class Target(Protocol):
+    """Where the commands look: at the stores themselves, or at a cluster on Kubernetes."""
+
     def overview(self) -> Overview: ...
 
     def preview(self, stream: str, rows: int) -> TablePreview: ...
@@ -71,6 +73,7 @@ class Stores:
 
 
 async def preview_of(engine: "Engine", name: str, limit: int, secrets: Path | None) -> TablePreview:
+    """The columns and the newest `limit` rows of the table of the stream called `name`."""
     catalog = await engine.catalog.refresh()
     stream = _stream_named(catalog, name)
     resolved = catalog.resolve(stream)
@@ -129,7 +132,7 @@ def print_table(target: Target, stream: str, rows: int, *, as_json: bool) -> Non
 
 
 def _stream_named(catalog: Catalog, name: str) -> Stream:
-    """By its topic, or as `<namespace>/<topic>`, which is how `status` lists it."""
+    """Finds a stream by its topic, by `<namespace>/<topic>`, or by its Stream's name."""
     listed = {f"{s.namespace}/{s.topic or s.name}": s for s in catalog.streams.values()}
     declared = [s for s in catalog.streams.values() if s.owner and s.owner.name == name]
     stream = catalog.topics.get(name) or listed.get(name) or (len(declared) == 1 and declared[0])

@@ -84,10 +84,10 @@ class _WithRules(GenerateJsonSchema):
         return generated
 
     def nullable_schema(self, schema: core_schema.NullableSchema) -> Schema:
-        return self.generate_inner(schema["schema"])  # the API server drops nulls
+        return self.generate_inner(schema["schema"])  # The API server drops nulls.
 
     def default_schema(self, schema: core_schema.WithDefaultSchema) -> Schema:
-        return self.generate_inner(schema["schema"])  # a default in a CRD is stored for ever
+        return self.generate_inner(schema["schema"])  # A CRD's default would be stored for ever.
 
 
 def _validation(rule: Rule) -> Schema:
@@ -114,7 +114,7 @@ def _structural(model: type[Model]) -> Schema:
                 result[key] = inline(value)
             elif key not in ("$ref", "$defs", "title", "description", "additionalProperties"):
                 result[key] = value
-        if result.get("maximum", 0) > 2**53:  # bounds are doubles there; int64 is the limit anyway
+        if result.get("maximum", 0) > 2**53:  # A CRD's bounds are doubles; int64 limits it anyway.
             del result["maximum"]
         return result
 

@@ -1,4 +1,4 @@
-"""The field reference, written from the CRDs' schemas."""
+"""Writes the manual's resource reference from the CRDs' schemas."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -22,10 +22,11 @@ them all, and `kubectl explain` shows these descriptions. Durations read as `200
 or `7d`. Sizes are Kubernetes quantities or plain byte counts.
 
 The API server enforces each kind's rules, and `lakestream validate` checks them offline, except
-those that compare with an earlier version. [`examples/`](../examples) has whole manifests.
+those that compare with an earlier version. [`examples/`](../../examples) has whole manifests.
 
 Every status has `observedGeneration`, which is -1 until the operator has seen the resource, and
-[`conditions`](gitops.md#health) with their [reasons](operations.md#when-a-resource-is-not-ready).
+[`conditions`](../guides/gitops.md#health) with their \
+[reasons](../guides/operations.md#when-a-resource-is-not-ready).
 
 A MaterializationPolicy without `streamRef` is its namespace's *baseline*, and applies to every
 topic there. One with `streamRef` overrides the baseline for that Stream.

@@ -1,1 +1,1 @@
-"""The operator's I/O: kopf, the Kubernetes client and the admin client."""
+"""The controller watches resources, and applies their plans to Kubernetes and to the engines."""

@@ -1,4 +1,4 @@
-"""Brings an object to its planned state, with no request when it is there already."""
+"""Brings Kubernetes objects to their planned state, with server-side apply."""
 
 import hashlib
 import json
@@ -7,7 +7,8 @@ from typing import Any
 
 from lakestream_operator.controller.cache import ObjectCache
 from lakestream_operator.kube.client import Kube, KubeError
-from lakestream_operator.plan.workloads.naming import MANAGER, Body, key_of
+from lakestream_operator.kube.objects import MANAGER, Body
+from lakestream_operator.plan.workloads.naming import key_of
 from lakestream_operator.resources import GROUP, Key
 
 logger = logging.getLogger(__name__)
@@ -18,14 +19,16 @@ _ONLY_CREATE = {"resourceVersion": "1"}
 
 
 class Applier:
+    """Applies and deletes one cluster's objects. An object that is in sync costs no request."""
+
     def __init__(self, kube: Kube, objects: ObjectCache) -> None:
         self._kube = kube
         self._objects = objects
-        # What applying gave, so that the server's defaults are not taken for a difference.
+        # Each last plan and what the server made of it, so that its defaults are no difference.
         self._applied: dict[Key, tuple[Body, Body]] = {}
 
     async def apply(self, planned: Body, live: Body | None) -> Body:
-        """Returns the object as it now is."""
+        """Creates or updates the object if it differs from the plan, and returns it as it is."""
         key = key_of(planned)
         if live and self._is_in_sync(key, planned, live):
             return live
@@ -46,7 +49,7 @@ class Applier:
 
     def _is_in_sync(self, key: Key, planned: Body, live: Body) -> bool:
         if "deletionTimestamp" in live["metadata"]:
-            return True  # it is made again once it has gone
+            return True  # It is created again once it has gone.
         if self._applied.get(key) == (planned, _content(live)):
             return True
         if _edited_by_others(live) or not _contains(live, _stamped(planned)):
@@ -59,12 +62,13 @@ class Applier:
         if live is None:
             body["metadata"] |= _ONLY_CREATE
         else:
-            # A Secret's plan was made from its content; the others need only be the same object.
+            # A Secret was planned from its content, so it must be unchanged. Others keep their uid.
             guard = "resourceVersion" if key.kind == "Secret" else "uid"
             body["metadata"][guard] = live["metadata"][guard]
         if live is None or "spec" not in planned or not _edited_by_others(live):
             return await self._kube.apply(body)
-        # An apply leaves the list items that others added, and may collide with them.
+        # An apply keeps list items that others added, and may collide with them. A merge patch
+        # replaces whole lists.
         whole = {"metadata": {"uid": live["metadata"]["uid"]}, "spec": planned["spec"]}
         try:
             applied = await self._kube.apply(body)
@@ -77,7 +81,10 @@ class Applier:
 
 
 def _stamped(planned: Body) -> Body:
-    """The stamp shows a field that left the plan. It covers a Secret's keys, never its values."""
+    """Annotates the object with a digest of its plan, which reveals a field that left the plan.
+
+    The digest covers a Secret's keys, never its values.
+    """
     outline = planned | {"data": sorted(planned.get("data", ()))}
     stamp = hashlib.sha256(json.dumps(outline, sort_keys=True).encode()).hexdigest()[:16]
     annotations = planned["metadata"].get("annotations", {}) | {_PLANNED: stamp}
@@ -96,12 +103,12 @@ def _edited_by_others(live: Body) -> bool:
     return any(
         entry["manager"] != MANAGER and "f:spec" in entry.get("fieldsV1", {})
         for entry in live["metadata"].get("managedFields", ())
-        if live["kind"] != "PersistentVolumeClaim"  # binding fills in its spec
+        if live["kind"] != "PersistentVolumeClaim"  # Binding fills in its spec.
     )
 
 
 def _contains(live: Any, planned: Any) -> bool:
-    """Whether `live` has all of `planned`, give or take fields that the server defaults."""
+    """Whether `live` has all of `planned`. It may have more, such as the server's defaults."""
     if isinstance(planned, dict):
         found = live if isinstance(live, dict) else {}
         return all(_contains(found.get(name), value) for name, value in planned.items())

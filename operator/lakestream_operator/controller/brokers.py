@@ -1,4 +1,4 @@
-"""The operator's calls to a cluster's pods: the admin API, and why a pod is not ready."""
+"""The operator's calls to a cluster's pods: to the admin API, and to ask why a pod is not ready."""
 
 import asyncio
 import ssl
@@ -9,13 +9,14 @@ import aiohttp
 from yarl import URL
 
 from lakestream_operator.admin_client import AdminClient, HttpAdminApi
+from lakestream_operator.kube.objects import Body
 from lakestream_operator.plan.workloads.credentials import TlsConfig
 from lakestream_operator.plan.workloads.health import unready_containers
-from lakestream_operator.plan.workloads.naming import Body, http_url
+from lakestream_operator.plan.workloads.naming import http_url
 from lakestream_operator.plan.workloads.planner import AdminLogin
 from lakestream_operator.resources import Key, LakestreamCluster
 
-# The host:port of a cluster's admin API, for an operator that cannot reach its Service.
+# Gives the host:port of a cluster's admin API, for an operator that cannot reach its Service.
 Address = Callable[[Key], str]
 
 _PROBE_TIMEOUT = aiohttp.ClientTimeout(total=2)
@@ -23,26 +24,27 @@ _MAX_PROBES = 8
 
 
 class AdminConnection:
-    """One client for as long as the address, the token and the certificate stay the same."""
+    """Keeps one admin client for as long as the address, token and certificate stay the same."""
 
     def __init__(self, address: Address | None) -> None:
         self._address = address
-        self._open: tuple[tuple[str, AdminLogin], HttpAdminApi, AdminClient] | None = None
+        self._target: tuple[str, AdminLogin] | None = None
+        self._api: HttpAdminApi | None = None
 
     async def client(self, cluster: LakestreamCluster, login: AdminLogin) -> AdminClient:
         url = http_url(cluster)
         if self._address:
             url = urlsplit(url)._replace(netloc=self._address(cluster.key)).geturl()
-        if self._open is None or self._open[0] != (url, login):
+        if self._api is None or self._target != (url, login):
             await self.close()
-            api = HttpAdminApi(url, login.token, _tls_context(login.tls))
-            self._open = (url, login), api, AdminClient(api)
-        return self._open[2]
+            self._api = HttpAdminApi(url, login.token, _tls_context(login.tls))
+            self._target, self._client = (url, login), AdminClient(self._api)
+        return self._client
 
     async def close(self) -> None:
-        if self._open:
-            (_, api, _), self._open = self._open, None
-            await api.close()
+        api, self._api = self._api, None
+        if api:
+            await api.aclose()
 
 
 def _tls_context(tls: TlsConfig | None) -> ssl.SSLContext | None:
@@ -72,7 +74,7 @@ async def unready_reasons(pods: Sequence[Body]) -> dict[tuple[str, str], str]:
                     text = await response.content.read(1000)
                     found[pod, container] = text.decode(errors="replace").strip()
         except (aiohttp.ClientError, TimeoutError):
-            pass  # still starting
+            pass  # It is still starting.
 
     if targets := list(unready_containers(pods))[:_MAX_PROBES]:
         async with aiohttp.ClientSession(timeout=_PROBE_TIMEOUT) as session:

@@ -1,7 +1,7 @@
-"""What the operator knows of Kubernetes.
+"""The operator's cache of Kubernetes objects.
 
-Our own kinds are all held, since a plan needs every claim. Anything else is read when a cluster
-needs it, and kept until a watch says that it changed.
+Every Lakestream resource is held, since a plan must see all that compete for a topic or a table.
+Any other object is read when a cluster needs it, and kept until a watch says that it changed.
 """
 
 import math
@@ -11,19 +11,32 @@ from typing import NamedTuple
 
 from lakestream.runtime.tasks import map_bounded
 from lakestream_operator.kube.client import Kube
-from lakestream_operator.kube.watch import LABELLED, REFERENCED
+from lakestream_operator.kube.objects import MANAGER, Body
+from lakestream_operator.kube.watch import WatchedKinds
 from lakestream_operator.plan.conditions import Condition
-from lakestream_operator.plan.workloads.naming import MANAGED_BY, MANAGER, Body, key_of
-from lakestream_operator.resources import Invalid, Key, Resource, parse
+from lakestream_operator.plan.workloads.naming import APIS, MANAGED_BY, key_of
+from lakestream_operator.resources import KINDS, Key, Parsed, parse
 
 Wake = Callable[[Key], None]
+
+WATCHED = WatchedKinds(
+    APIS,
+    whole=KINDS,
+    # Users' resources refer to these, so they carry no label of the operator's.
+    metadata_only=("Secret", "ConfigMap", "ServiceAccount"),
+    labelled=(
+        *("Deployment", "StatefulSet", "Pod", "PodDisruptionBudget"),
+        *("NetworkPolicy", "PersistentVolumeClaim", "Service"),
+    ),
+    label_selector=f"{MANAGED_BY}={MANAGER}",
+)
 
 _READERS = 8
 _REMEMBERED_DELETIONS = 10_000
 
 
 class DesiredStatus(NamedTuple):
-    """What the last pass made of one generation of a resource. None leaves a part alone."""
+    """What the last pass decided for one generation of a resource. None leaves that part alone."""
 
     condition: Condition | None = None
     generation: int = 0
@@ -32,23 +45,25 @@ class DesiredStatus(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class CachedResource:
-    """One resource, for as long as its uid lasts."""
+    """One resource and the state of its status. It is the same object for as long as the uid is."""
 
-    resource: Resource | Invalid
+    resource: Parsed
     version: str
     finalizers: list[str]
     status: Body
     desired: DesiredStatus = field(default_factory=DesiredStatus)
-    in_sync: bool = False  # the object says what the conclusion does
+    in_sync: bool = False  # The object already shows what is desired.
     written_at: float = -math.inf
 
 
 class ResourceCache:
+    """Holds every Lakestream resource, by cluster, and wakes a cluster when one changes."""
+
     def __init__(self, wake: Wake) -> None:
         self._wake = wake
         self._by_key: dict[Key, CachedResource] = {}
         self._by_cluster: dict[Key, dict[Key, CachedResource]] = {}
-        # An absent resource has no version of its own to hold a late event against.
+        # The versions at which resources were seen to be absent, so that older events are ignored.
         self._listed_at: dict[tuple[str, str | None], int] = {}
         self._deleted_at: dict[Key, int] = {}
 
@@ -83,8 +98,11 @@ class ResourceCache:
             self._store(body)
 
     def changed(self, body: Body, deleted: bool = False) -> None:
-        """An event or the answer to a write. They may arrive in either order, after a newer
-        listing, or after the events of a later object with the same name."""
+        """Takes in a watch event or the answer to a write, unless the cache has something newer.
+
+        They may arrive in either order, after a newer listing, or after the events of a later
+        object with the same name.
+        """
         key, version = key_of(body), int(body["metadata"]["resourceVersion"])
         cached = self._by_key.get(key)
         if deleted:
@@ -134,18 +152,18 @@ class ResourceCache:
 
 
 class ObjectCache:
-    """One cluster's view of its children, its pods, and the Secrets that its resources name."""
+    """Caches the objects that one cluster owns, its pods, and the Secrets that it refers to."""
 
     def __init__(self, kube: Kube, wake: Callable[[], None]) -> None:
         self._kube = kube
         self._wake = wake
         self._known: dict[Key, Body | None] = {}
-        # A change reported during a request takes its key out, and the answer is then not kept.
+        # Keys with a request under way. An event removes the key, and the answer is not cached.
         self._loading: set[Key] = set()
         self._used: set[Key] = set()
 
     async def read(self, keys: Collection[Key]) -> dict[Key, Body]:
-        """Those of `keys` that exist."""
+        """Returns those of `keys` that exist, reading the ones that are not cached."""
         self._used.update(keys)
         found = {key: self._known[key] for key in keys if key in self._known}
         missing = [key for key in keys if key not in found]
@@ -176,7 +194,7 @@ class ObjectCache:
             self._loading.discard(key)
 
     def changed(self, key: Key, version: str | None) -> None:
-        """`version` is None for an object that is gone."""
+        """Drops a cached object that an event outdates. `version` is None if it was deleted."""
         if key.kind == "Pod":
             key = key._replace(name="")
         known = self._known.get(key)
@@ -189,7 +207,7 @@ class ObjectCache:
                 self._invalidate(key)
 
     def forget(self) -> None:
-        """Reads everything afresh, and lets go of what is no longer needed."""
+        """Empties the cache, so that what is still needed is read afresh."""
         self._known.clear()
         self._used.clear()
 
@@ -201,6 +219,7 @@ class ObjectCache:
 
 def _is_watched(key: Key, body: Body | None) -> bool:
     # An absence is safe to remember: creating an object fails if one has appeared since.
-    if body is None or key.kind in (*REFERENCED, "Pod"):
+    if body is None or key.kind in (*WATCHED.metadata_only, "Pod"):
         return True
-    return key.kind in LABELLED and body["metadata"].get("labels", {}).get(MANAGED_BY) == MANAGER
+    labels = body["metadata"].get("labels", {})
+    return key.kind in WATCHED.labelled and labels.get(MANAGED_BY) == MANAGER

@@ -1,4 +1,7 @@
-"""Routes what the watches report to one queue for each cluster."""
+"""Runs one reconciler for each cluster, and wakes it when a watch reports a change.
+
+A *pass* is one run of a cluster's reconciler.
+"""
 
 import asyncio
 import collections
@@ -7,20 +10,20 @@ import logging
 import random
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from lakestream_operator.controller.brokers import Address
-from lakestream_operator.controller.cache import ResourceCache
-from lakestream_operator.controller.reconciler import Dependencies, Reconciler
+from lakestream.runtime.backoff import Backoff
+from lakestream_operator.controller.cache import WATCHED, ResourceCache
+from lakestream_operator.controller.reconciler import Dependencies, Reconciler, Result, Settings
 from lakestream_operator.controller.status_writer import StatusWriter, ready_condition
-from lakestream_operator.controller.volumes import Volumes
-from lakestream_operator.controller.zones import Zones
+from lakestream_operator.controller.volumes import VolumeAnnotator
+from lakestream_operator.controller.zones import ZoneAnnotator
 from lakestream_operator.kube.client import Credentials, Kube, KubeError
+from lakestream_operator.kube.objects import Body
 from lakestream_operator.kube.watch import Watches
-from lakestream_operator.plan.workloads.naming import INSTANCE, Body, Installation
+from lakestream_operator.plan.workloads.naming import INSTANCE
 from lakestream_operator.resources import KINDS, Key, LakestreamCluster
 
 logger = logging.getLogger(__name__)
@@ -34,41 +37,21 @@ _PASS_SECONDS = Histogram(
 _RESOURCES = Gauge("lakestream_operator_resources", "ResourceCache by Ready", ["kind", "ready"])
 
 
-@dataclass(frozen=True)
-class Intervals:
-    """Seconds."""
-
-    poll: float = 10  # between looks at a cluster's engine, for drift and counters
-    retry: float = 1  # the first wait after a failure, or for a cluster that is not ready
-    resync: float = 600  # between fresh reads of every child
-    silence: float = 70  # after which a watch counts as dead; bookmarks come every 60
-    request: float = 30  # the longest wait for the API server
-    lease: float = 15
-
-
-@dataclass(frozen=True)
-class Settings:
-    installation: Installation
-    namespaces: Sequence[str] = ()  # none: all
-    admin_address: Address | None = None
-    intervals: Intervals = Intervals()
-
-
 class _Queue:
-    """However often a cluster is woken during a pass, one more pass follows."""
+    """Schedules one cluster's passes. However often it is woken during one, one more follows."""
 
-    def __init__(self, key: Key, dependencies: Dependencies, intervals: Intervals) -> None:
-        self._key = key
-        self._dependencies = dependencies
-        self._intervals = intervals
+    def __init__(self, key: Key, dependencies: Dependencies) -> None:
+        self._key, self._resources = key, dependencies.resources
+        self._intervals = dependencies.settings.intervals
         self.due = asyncio.Event()
         self.reconciler = Reconciler(key, dependencies, self.due.set)
 
     async def run(self, leave: Callable[[], object]) -> None:
-        intervals, patience = self._intervals, self._intervals.retry
+        intervals, retries = self._intervals, 0
+        backoff = Backoff(intervals.retry, factor=1.3, cap=intervals.poll, jitter=0)
         next_poll, next_resync = 0.0, _jittered_deadline(intervals.resync)
         try:
-            while self._dependencies.resources.has_cluster(self._key):
+            while self._resources.has_cluster(self._key):
                 self.due.clear()
                 started = time.monotonic()
                 if started >= next_resync:
@@ -76,11 +59,11 @@ class _Queue:
                     next_resync = _jittered_deadline(intervals.resync)
                 if refresh := started >= next_poll:
                     next_poll = _jittered_deadline(intervals.poll)
-                if await self._pass(refresh):
-                    next_poll = min(next_poll, _jittered_deadline(patience))
-                    patience = min(patience * (1.3 if refresh else 1), intervals.poll)
+                if (await self._pass(refresh)).requeue:
+                    next_poll = min(next_poll, _jittered_deadline(backoff.delay(retries + 1)))
+                    retries += refresh  # A pass that an event brought forward is no retry.
                 else:
-                    patience = intervals.retry
+                    retries = 0
                 # A flood of edits is gathered into few passes, which leaves time to write statuses.
                 await asyncio.sleep(min(0.02 + time.monotonic() - started, 0.5))
                 with contextlib.suppress(TimeoutError):
@@ -90,15 +73,14 @@ class _Queue:
             leave()
             await self.reconciler.close()
 
-    async def _pass(self, refresh: bool) -> bool:
-        """Returns whether to look again soon."""
+    async def _pass(self, refresh: bool) -> Result:
         outcome = "error"
         try:
             with _PASS_SECONDS.time():
                 async with asyncio.timeout(_LONGEST_PASS_SECONDS):
-                    waiting = await self.reconciler.reconcile(refresh=refresh)
+                    result = await self.reconciler.reconcile(refresh=refresh)
             outcome = "success"
-            return waiting
+            return result
         except KubeError as error:
             level = logging.DEBUG if error.status == 409 else logging.WARNING
             logger.log(level, "%s: a pass failed and will be repeated: %s", self._key, error)
@@ -106,7 +88,7 @@ class _Queue:
             logger.exception("%s: a pass failed and will be repeated", self._key)
         finally:
             _PASSES.labels(outcome).inc()
-        return True
+        return Result(requeue=True)
 
 
 def _jittered_deadline(seconds: float) -> float:
@@ -114,24 +96,20 @@ def _jittered_deadline(seconds: float) -> float:
 
 
 class Manager:
-    """All that a leader does. It starts from nothing, and acts once it has seen everything."""
+    """Everything that the leader runs. No pass starts until every kind has been listed."""
 
     def __init__(self, credentials: Credentials, kube: Kube, settings: Settings) -> None:
         self._intervals = settings.intervals
         self._resources = resources = ResourceCache(self._wake)
-        self._dependencies = Dependencies(
-            kube,
-            resources,
-            StatusWriter(kube, resources, self._wake),
-            settings.installation,
-            settings.namespaces,
-            settings.admin_address,
-        )
-        self._zones = Zones(kube)
-        self._volumes = Volumes(kube)
+        statuses = StatusWriter(kube, resources, self._wake)
+        self._dependencies = Dependencies(kube, resources, statuses, settings)
+        self._zones = ZoneAnnotator(kube)
+        self._volumes = VolumeAnnotator(kube)
         self._queues: dict[Key, _Queue] = {}
         self._unstarted: asyncio.Queue[Key] = asyncio.Queue()
-        self.watches = Watches(credentials, settings.namespaces, self, settings.intervals.silence)
+        self.watches = Watches(
+            credentials, WATCHED, settings.namespaces, self, settings.intervals.silence
+        )
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -154,7 +132,7 @@ class Manager:
             for queue in self._queues.values():
                 queue.reconciler.objects.relisted(kind)
         if kind == "PersistentVolumeClaim":
-            self._volumes.notice(namespace)
+            self._volumes.add(namespace or "")
 
     def changed(self, kind: str, body: Body, deleted: bool) -> None:
         if kind in KINDS:
@@ -164,7 +142,7 @@ class Manager:
         key, queues = Key(kind, metadata["namespace"], metadata["name"]), self._queues
         if kind == "Pod":
             if not deleted:
-                self._zones.notice(key, metadata)
+                self._zones.pod_changed(key, metadata)
             owner = Key(LakestreamCluster.kind, key.namespace, metadata["labels"].get(INSTANCE))
             queues = {owner: queues[owner]} if owner in queues else {}
         for queue in queues.values():
@@ -172,7 +150,7 @@ class Manager:
 
     def _wake(self, key: Key) -> None:
         if key not in self._queues:
-            self._queues[key] = _Queue(key, self._dependencies, self._intervals)
+            self._queues[key] = _Queue(key, self._dependencies)
             self._unstarted.put_nowait(key)
         self._queues[key].due.set()
 

@@ -1,7 +1,8 @@
-"""The one writer of statuses, finalizers and Events.
+"""Writes every resource's status, finalizer and Events. Nothing else does.
 
-A pass leaves its conclusions on each entry and goes on, so a backlog of writes never delays the
-next edit. News is written before counters, and Events last.
+A pass only records the desired status in the cache, so a backlog of writes never delays the next
+edit. Conditions and finalizers are written first, then statuses whose counters alone moved, and
+Events last.
 """
 
 import asyncio
@@ -11,29 +12,27 @@ import re
 import time
 from datetime import UTC, datetime
 
+from lakestream.runtime.backoff import Backoff
 from lakestream_operator.controller.cache import CachedResource, DesiredStatus, ResourceCache, Wake
 from lakestream_operator.kube.client import Kube, KubeError
-from lakestream_operator.plan.conditions import (
-    COUNTER_SECONDS,
-    Condition,
-    Reason,
-    only_counters_differ,
-    status_of,
-    timestamp,
-)
-from lakestream_operator.plan.workloads.naming import MANAGER, Body
-from lakestream_operator.resources import API_VERSION, GROUP, Invalid, Resource
+from lakestream_operator.kube.objects import MANAGER, Body
+from lakestream_operator.plan import conditions
+from lakestream_operator.plan.conditions import Condition, Reason
+from lakestream_operator.resources import API_VERSION, GROUP, Parsed
 
 logger = logging.getLogger(__name__)
 
 FINALIZER = f"{GROUP}/delete-data"
 
 _WRITERS = 8
-_EVENT_BACKLOG = 500  # older ones are dropped: the statuses say the same
+_AFTER_FAILURE = Backoff(1, factor=1)
+_EVENT_BACKLOG = 500  # Older Events are dropped, since the statuses say the same.
 _EVENTS_PER_SECOND = 50
 
 
 class StatusWriter:
+    """Queues the resources whose status is out of date, and writes them in the background."""
+
     def __init__(self, kube: Kube, resources: ResourceCache, wake: Wake) -> None:
         self._kube = kube
         self._resources = resources
@@ -47,11 +46,11 @@ class StatusWriter:
     def submit(
         self,
         cached: CachedResource,
-        planned: Resource | Invalid,
+        planned: Parsed,
         condition: Condition | None,
         holds_finalizer: bool | None = None,
     ) -> None:
-        """`planned` is the version of the resource that was judged."""
+        """Records a resource's desired status. `planned` is the version that the pass saw."""
         desired = DesiredStatus(condition, planned.metadata.generation, holds_finalizer)
         if desired == cached.desired and cached.in_sync:
             return
@@ -60,7 +59,7 @@ class StatusWriter:
             return
         status = _new_status(cached)
         if _new_finalizers(cached) is not None or (
-            status and not only_counters_differ(status, cached.status)
+            status and not conditions.only_counters_differ(status, cached.status)
         ):
             self._counters.pop(cached, None)
             self._urgent[cached] = None
@@ -90,14 +89,14 @@ class StatusWriter:
             except KubeError as error:
                 if error.status not in (404, 409):
                     logger.warning("cannot write the status of %s: %s", cached.resource.key, error)
-                    await asyncio.sleep(1)
+                    await _AFTER_FAILURE.sleep()
                 self._wake(cached.resource.cluster_key)
             finally:
                 self._writing.discard(cached)
 
     async def _write(self, cached: CachedResource) -> None:
         key, written = cached.resource.key, None
-        # A pass may leave new conclusions during a write. Each is tried once.
+        # A pass may submit a new desired status during a write. Each is tried once.
         while written != cached.desired:
             written = cached.desired
             # The finalizer goes first: Ready promises that deleting will do what the spec says.
@@ -121,15 +120,11 @@ class StatusWriter:
         if self._resources.is_current(cached):
             self._resources.changed(body)
 
-    def _record_event(
-        self, resource: Resource | Invalid, before: Body, after: Body, warns: bool
-    ) -> None:
+    def _record_event(self, resource: Parsed, before: Body, after: Body, warns: bool) -> None:
         same = all(before.get(name) == after[name] for name in ("status", "reason"))
-        if same and not (
-            warns and _without_numbers(before["message"]) != _without_numbers(after["message"])
-        ):
+        if same and (not warns or _wording(before) == _wording(after)):
             return
-        key, now = resource.key, timestamp(datetime.now(UTC))
+        key, now = resource.key, conditions.timestamp(datetime.now(UTC))
         fine = (after["status"] == "True" and not warns) or after["reason"] == Reason.ROLLING_OUT
         # Thousands of resources may be fine from the start.
         level = logging.DEBUG if fine and not before else logging.INFO
@@ -164,7 +159,7 @@ class StatusWriter:
             event = await self._events.get()
             try:
                 await self._kube.create(event)
-            except KubeError as error:  # a namespace that is being deleted takes none
+            except KubeError as error:  # A namespace that is being deleted takes none.
                 logger.debug("cannot post an Event: %s", error)
             await asyncio.sleep((10 if self._urgent else 1) / _EVENTS_PER_SECOND)
 
@@ -173,17 +168,17 @@ def ready_condition(status: Body) -> Body:
     return next((each for each in status.get("conditions", ()) if each["type"] == "Ready"), {})
 
 
-def _without_numbers(message: str) -> str:
-    """A count that moves is no news."""
-    return re.sub(r"[0-9,]+", "", message)
+def _wording(ready: Body) -> str:
+    """The message without its numbers, so that a count that moves makes no new Event."""
+    return re.sub(r"[0-9,]+", "", ready["message"])
 
 
 def _new_finalizers(cached: CachedResource) -> list[str] | None:
-    (_, generation, wanted), metadata = cached.desired, cached.resource.metadata
+    wanted, metadata = cached.desired.holds_finalizer, cached.resource.metadata
     if wanted is None or wanted == (FINALIZER in cached.finalizers):
         return None
     # A later version may need the finalizer that an earlier one did not.
-    if generation != metadata.generation:
+    if cached.desired.generation != metadata.generation:
         return None
     if wanted:
         return None if metadata.deletion_timestamp else [*cached.finalizers, FINALIZER]
@@ -191,14 +186,14 @@ def _new_finalizers(cached: CachedResource) -> list[str] | None:
 
 
 def _new_status(cached: CachedResource) -> Body | None:
-    condition, generation, _ = cached.desired
+    condition, generation = cached.desired.condition, cached.desired.generation
     leaving = cached.resource.metadata.deletion_timestamp and FINALIZER not in cached.finalizers
     if condition is None or leaving:
         return None
-    status = status_of(condition, cached.status, generation, datetime.now(UTC))
+    status = conditions.status_of(condition, cached.status, generation, datetime.now(UTC))
     return None if status == cached.status else status
 
 
 def _must_wait(cached: CachedResource, status: Body) -> bool:
-    recent = time.monotonic() - cached.written_at < COUNTER_SECONDS
-    return recent and only_counters_differ(status, cached.status)
+    recent = time.monotonic() - cached.written_at < conditions.COUNTER_SECONDS
+    return recent and conditions.only_counters_differ(status, cached.status)

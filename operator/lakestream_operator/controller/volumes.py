@@ -1,13 +1,15 @@
-"""Keeps Argo CD off every embedded cluster's volume, also one that no pass looks at.
+"""Annotates every embedded cluster's volume, so that Argo CD never prunes it.
 
-A volume outlives its cluster, and a suspended cluster's is not planned.
+A pass cannot do this alone: a volume outlives its cluster, and a suspended cluster is not planned.
 """
 
-import asyncio
 import logging
 
-from lakestream_operator.kube.client import Kube, KubeError
-from lakestream_operator.plan.workloads.naming import MANAGED_BY, MANAGER, NEVER_PRUNED
+from lakestream.runtime.backoff import Backoff
+from lakestream_operator.controller.work_queue import WorkQueue
+from lakestream_operator.kube.client import KubeError
+from lakestream_operator.kube.objects import MANAGER
+from lakestream_operator.plan.workloads.naming import MANAGED_BY, NEVER_PRUNED
 from lakestream_operator.resources import Key
 
 logger = logging.getLogger(__name__)
@@ -15,25 +17,16 @@ logger = logging.getLogger(__name__)
 _KIND = "PersistentVolumeClaim"
 
 
-class Volumes:
-    def __init__(self, kube: Kube) -> None:
-        self._kube = kube
-        self._waiting: asyncio.Queue[str] = asyncio.Queue()
+class VolumeAnnotator(WorkQueue[str]):
+    """Takes each namespace whose volumes have been listed; the empty name stands for all."""
 
-    def notice(self, namespace: str | None) -> None:
-        """The watch on a namespace's volumes has begun, or on all for None."""
-        self._waiting.put_nowait(namespace or "")
+    backoff = Backoff(10, factor=1)
 
-    async def run(self) -> None:
-        while True:
-            namespace = await self._waiting.get()
-            try:
-                await self._annotate(namespace)
-            except KubeError as error:
-                logger.warning("cannot annotate the volumes, and will retry: %s", error)
-                asyncio.get_running_loop().call_later(10, self.notice, namespace)
+    def _should_retry(self, namespace: str, error: KubeError) -> bool:
+        logger.warning("cannot annotate the volumes, and will retry: %s", error)
+        return True
 
-    async def _annotate(self, namespace: str) -> None:
+    async def _handle(self, namespace: str) -> None:
         for claim in (await self._kube.list(_KIND, namespace, {MANAGED_BY: MANAGER}))["items"]:
             metadata = claim["metadata"]
             if not NEVER_PRUNED.items() <= metadata.get("annotations", {}).items():

@@ -1,4 +1,4 @@
-"""`lakestream dev`: the three roles and the operator's plan in one process, fed by files."""
+"""Runs the three roles and the operator's engine plan in one process, fed by manifest files."""
 
 import asyncio
 import contextlib
@@ -20,8 +20,8 @@ from lakestream_operator.dev.data_folder import DataFolder
 from lakestream_operator.dev.file_watcher import FileWatcher
 from lakestream_operator.dev.settings import DevSettings, Overrides
 from lakestream_operator.manifests.validate import findings_of
-from lakestream_operator.plan.conditions import Condition, Health
-from lakestream_operator.plan.engine.planner import Planner, without_cluster
+from lakestream_operator.plan.conditions import Condition, Health, without_cluster
+from lakestream_operator.plan.engine.planner import Planner
 from lakestream_operator.resources import Key, StreamUser
 
 logger = logging.getLogger(__name__)
@@ -31,6 +31,8 @@ _APPLY_INTERVAL = 2
 
 
 class DevCluster:
+    """The cluster of `lakestream dev` and `lakestream demo`."""
+
     def __init__(self, files: FileWatcher, folder: DataFolder, overrides: Overrides) -> None:
         self._files, self._folder = files, folder
         self._planner = Planner()
@@ -39,7 +41,7 @@ class DevCluster:
 
     @contextlib.asynccontextmanager
     async def running(self, engine: Engine) -> AsyncIterator[None]:
-        """`settings.broker` then holds the ports that were bound."""
+        """Runs the roles and follows the files. `settings.broker` then has the bound ports."""
         settings = self.settings
         async with contextlib.AsyncExitStack() as stack:
             registry = await stack.enter_async_context(
@@ -66,13 +68,13 @@ class DevCluster:
                         settings.take_cluster_edits()
                         await self._apply(client)
 
-            async def look() -> None:
+            async def apply() -> None:
                 async with lock:
                     await self._apply(client)
 
             async with running(
                 repeat("reloading the manifests", _POLL_INTERVAL, reload),
-                repeat("applying the manifests", _APPLY_INTERVAL, look),
+                repeat("applying the manifests", _APPLY_INTERVAL, apply),
             ):
                 yield
 
@@ -117,14 +119,14 @@ class DevCluster:
         self._report(conditions)
 
     def _report(self, conditions: dict[Key, Condition]) -> None:
-        """The log stands in for conditions: each problem once, and once that it has cleared."""
+        """Logs what conditions would say: each problem once, and once more when it has cleared."""
         problems = {
             key: replace(condition, details=None)
             for key, condition in conditions.items()
             if condition.health is not Health.READY or condition.warns
         }
-        news = {key: new for key, new in problems.items() if new != self._problems.get(key)}
-        for finding in findings_of(self._files.manifests, news):
+        changed = {key: new for key, new in problems.items() if new != self._problems.get(key)}
+        for finding in findings_of(self._files.manifests, changed):
             logger.warning("%s", finding)
         for key in self._problems.keys() & (conditions.keys() - problems.keys()):
             logger.info("%s is ready", key)

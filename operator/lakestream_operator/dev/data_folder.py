@@ -16,6 +16,8 @@ DEFAULT_PATH = Path(".lakestream")
 
 @dataclass(frozen=True)
 class DataFolder:
+    """Holds the database, the objects, and the values that Kubernetes would keep in Secrets."""
+
     path: Path
 
     @property
@@ -36,7 +38,7 @@ class DataFolder:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Creates the folder, for one process at a time. The lock ends with the process."""
+        """Creates the folder and locks it against other processes. The lock ends with this one."""
         try:
             (self.path / "secrets").mkdir(mode=0o700, parents=True, exist_ok=True)
             lock = (self.path / "lock").open("w")
@@ -55,14 +57,14 @@ class DataFolder:
             yield
 
     def secret(self, name: str) -> Path:
-        """Where the values of a Secret that the operator would create are, a file for each key."""
+        """The folder that stands in for a Secret, with a file for each key."""
         return self.path / "secrets" / name
 
     def read(self, name: str) -> dict[str, bytes]:
         return {file.name: file.read_bytes() for file in self.secret(name).glob("[!.]*")}
 
     def write(self, name: str, values: Mapping[str, bytes]) -> None:
-        """Each file changes in one step, since the roles read them as they run."""
+        """Replaces a Secret's values. Each file changes atomically, as running roles read them."""
         folder, current = self.secret(name), self.read(name)
         folder.mkdir(parents=True, exist_ok=True)
         for key, value in values.items():

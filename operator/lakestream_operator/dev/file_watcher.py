@@ -1,4 +1,4 @@
-"""The manifests of `lakestream dev`, followed as they are edited.
+"""Follows the manifests of `lakestream dev` as they are edited.
 
 A file that stops being readable keeps what it declared, so a slip in an editor withdraws nothing.
 """
@@ -11,9 +11,9 @@ from lakestream.cli.failure import Failure
 from lakestream_operator.manifests.documents import STDIN
 from lakestream_operator.manifests.load import Manifests, manifest_files, read_manifests
 from lakestream_operator.manifests.validate import findings_of
+from lakestream_operator.plan.conditions import invalid
 from lakestream_operator.plan.dry_run import open_cluster
-from lakestream_operator.plan.engine.planner import invalid
-from lakestream_operator.resources import Invalid, LakestreamCluster, Resource
+from lakestream_operator.resources import Invalid, LakestreamCluster, Parsed
 
 logger = logging.getLogger(__name__)
 
@@ -21,8 +21,9 @@ _Stamps = dict[Path, tuple[int, int, int]]
 
 
 class FileWatcher:
+    """Holds the current manifests. It refuses to start on what `kubectl apply` would refuse."""
+
     def __init__(self, paths: list[Path], namespace: str) -> None:
-        """Refuses to begin on what `kubectl apply` would refuse."""
         self._paths, self._namespace = paths, namespace
         self._read = self._seen = self._stamps()
         self.manifests = read_manifests(paths, namespace)
@@ -37,7 +38,7 @@ class FileWatcher:
     def cluster(self) -> LakestreamCluster:
         return self._declared or open_cluster(self.manifests.resources.values(), self._namespace)
 
-    def members(self) -> tuple[list[Resource | Invalid], list[Resource | Invalid]]:
+    def members(self) -> tuple[list[Parsed], list[Parsed]]:
         """The resources of this cluster, and those that name another."""
         rest = [
             r for r in self.manifests.resources.values() if r.key.kind != LakestreamCluster.kind
@@ -49,7 +50,11 @@ class FileWatcher:
         )
 
     def reload(self) -> bool:
-        """Reads files that changed and then stood still until this call: a save takes steps."""
+        """Reads the files again if they changed, and returns whether it did.
+
+        Saving a file takes several steps, so a change counts only once two calls have seen the
+        same.
+        """
         earlier, self._seen = self._seen, self._stamps()
         if STDIN in self._paths or self._seen == self._read or self._seen != earlier:
             return False

@@ -1,4 +1,4 @@
-"""What `lakestream dev` starts its roles with: the flags, the LakestreamCluster and the folder."""
+"""Works out the roles' settings for `lakestream dev`, from its flags and the LakestreamCluster."""
 
 import logging
 import os
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Overrides:
-    """The flags. A time that is given wins over the LakestreamCluster's."""
+    """What the flags give. A duration that is given here wins over the LakestreamCluster's."""
 
     broker: BrokerSettings
     interval: float | None = None
@@ -29,6 +29,8 @@ class Overrides:
 
 
 class DevSettings:
+    """The settings of the three roles. It writes the files that they name into the data folder."""
+
     def __init__(self, files: FileWatcher, folder: DataFolder, overrides: Overrides) -> None:
         self._files, self._folder, self._overrides = files, folder, overrides
         self._started_with = _needs_restart(files.cluster)
@@ -43,7 +45,7 @@ class DevSettings:
         )
 
     def trusted_cas(self) -> Path | None:
-        """Those of the cluster's `trustedCAs` that are among the files."""
+        """A folder with those of the cluster's `trustedCAs` that are among the manifests."""
         cluster, manifests = self._files.cluster, self._files.manifests
         found: dict[str, bytes] = {}
         for index, entry in enumerate(cluster.spec.trusted_cas):
@@ -96,7 +98,7 @@ class DevSettings:
         return RegistrySettings(external.url, *texts)
 
     def _certificate(self) -> Path:
-        """The named Secret's if it is among the files, else one from the folder's own CA."""
+        """The TLS folder: from the named Secret if the manifests have it, else from our own CA."""
         folder, tls = self._folder, self._files.cluster.spec.security.tls
         files = self._secret(tls.secret_name) if tls and tls.secret_name else {}
         if files:

@@ -1,1 +1,1 @@
-"""A client for the Kubernetes API. It knows none of Lakestream's kinds."""
+"""A client for the Kubernetes API. It is told which kinds exist, and knows none of Lakestream's."""

@@ -1,15 +1,14 @@
-"""The Kubernetes API, on plain dictionaries.
+"""Reads and writes Kubernetes objects, as plain dictionaries.
 
-The official client finds and refreshes the credentials. Requests go around it: its models cost
-more CPU for each object than the API server spends.
+The official client finds and refreshes the credentials, but aiohttp sends the requests: the
+official models cost more CPU for each object than the API server spends.
 """
 
 import json
 import os
 import ssl
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
 import aiohttp
@@ -18,8 +17,7 @@ import yaml
 from prometheus_client import Counter
 
 from lakestream.api.errors import LakestreamError
-from lakestream_operator.plan.workloads.naming import APIS, MANAGER, Body, key_of
-from lakestream_operator.resources import Key
+from lakestream_operator.kube.objects import MANAGER, ApiResource, Body, ObjectKey
 
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
@@ -27,15 +25,23 @@ _WRITES = Counter("lakestream_operator_writes_total", "Writes to the Kubernetes 
 
 
 class KubeError(LakestreamError):
-    """`status` is the HTTP status, or 0 when there was no answer."""
+    """A call to Kubernetes failed. `status` is the API server's HTTP status, or 0 if none."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
 
 
+class NoCredentials(KubeError):
+    """The credentials could not be loaded. `cause` says why, and never quotes the kubeconfig."""
+
+    def __init__(self, message: str, cause: object) -> None:
+        super().__init__(0, message)
+        self.cause = cause
+
+
 class Credentials:
-    """From the given kubeconfig, else KUBECONFIG, else the pod, else ~/.kube/config."""
+    """Logs in with the given kubeconfig, else KUBECONFIG, else the pod's, else ~/.kube/config."""
 
     def __init__(self, kubeconfig: str | None = None, context: str | None = None) -> None:
         self._config = config = kubernetes.client.Configuration()
@@ -50,13 +56,19 @@ class Credentials:
                 chosen = next((each for each in contexts if each["name"] == context), current)
                 self.namespace = chosen["context"].get("namespace", "default")
         except kubernetes.config.ConfigException as error:
-            raise KubeError(0, f"cannot find credentials for Kubernetes: {error}") from None
+            raise NoCredentials(f"cannot find credentials for Kubernetes: {error}", error) from None
         except OSError as error:
-            raise KubeError(0, f"cannot read {error.filename}: {error.strerror}") from None
+            raise NoCredentials(f"cannot read {error.filename}: {error.strerror}", error) from None
         except (yaml.YAMLError, ValueError, TypeError, AttributeError, KeyError):
             # The error would quote the file, which holds credentials.
-            raise KubeError(0, f"{kubeconfig or '~/.kube/config'} is not a kubeconfig") from None
+            message = f"{kubeconfig or '~/.kube/config'} is not a kubeconfig"
+            raise NoCredentials(message, "it is not YAML") from None
         self.server: str = config.host.rstrip("/")
+
+    def api_client(self) -> kubernetes.client.ApiClient:
+        """The official client, set to fail at once rather than retry."""
+        self._config.retries = 0
+        return kubernetes.client.ApiClient(self._config)
 
     def session(
         self, *middlewares: aiohttp.ClientMiddlewareType, timeout: float = 30
@@ -86,18 +98,15 @@ class Credentials:
         return await send(request)
 
 
-def collection_path(kind: str, namespace: str | None) -> str:
-    version, plural = APIS[kind]
-    root = f"/apis/{version}" if "/" in version else f"/api/{version}"
-    return f"{root}/namespaces/{namespace}/{plural}" if namespace else f"{root}/{plural}"
-
-
 class Kube:
-    def __init__(self, server: str, session: aiohttp.ClientSession) -> None:
-        self._server = server
-        self._session = session
+    """Sends requests to the API server, for the kinds in `apis`. A failure is a `KubeError`."""
 
-    async def get(self, key: Key) -> Body | None:
+    def __init__(
+        self, server: str, session: aiohttp.ClientSession, apis: Mapping[str, ApiResource]
+    ) -> None:
+        self._server, self._session, self._apis = server, session, apis
+
+    async def get(self, key: ObjectKey) -> Body | None:
         try:
             return await self._send("GET", key)
         except KubeError as error:
@@ -107,41 +116,43 @@ class Kube:
 
     async def list(self, kind: str, namespace: str, labels: dict[str, str]) -> Body:
         selector = ",".join(f"{name}={value}" for name, value in labels.items())
-        return await self._send("GET", Key(kind, namespace, ""), labelSelector=selector)
+        return await self._send("GET", (kind, namespace, ""), labelSelector=selector)
 
     async def create(self, body: Body) -> Body:
-        return await self._send("POST", key_of(body)._replace(name=""), body)
+        kind, namespace, _ = _key_of(body)
+        return await self._send("POST", (kind, namespace, ""), body)
 
     async def replace(self, body: Body) -> Body:
-        return await self._send("PUT", key_of(body), body)
+        return await self._send("PUT", _key_of(body), body)
 
     async def apply(self, body: Body) -> Body:
         content = "application/apply-patch+yaml"
-        return await self._send("PATCH", key_of(body), body, content, force="true")
+        return await self._send("PATCH", _key_of(body), body, content, force="true")
 
-    async def merge(self, key: Key, patch: Body) -> Body:
+    async def merge(self, key: ObjectKey, patch: Body) -> Body:
         return await self._send("PATCH", key, patch, "application/merge-patch+json")
 
-    async def patch_status(self, key: Key, steps: Sequence[Body]) -> Body:
+    async def patch_status(self, key: ObjectKey, steps: Sequence[Body]) -> Body:
         return await self._send("PATCH", key, steps, "application/json-patch+json", "/status")
 
-    async def delete(self, key: Key, uid: str) -> None:
+    async def delete(self, key: ObjectKey, uid: str) -> None:
         await self._send("DELETE", key, {"preconditions": {"uid": uid}})
 
     async def _send(
         self,
         method: str,
-        key: Key,
+        key: ObjectKey,
         body: object = None,
         content_type: str = "application/json",
         subresource: str = "",
         **query: str,
     ) -> Body:
-        url = self._server + collection_path(key.kind, key.namespace)
-        if key.name:
-            url += f"/{quote(key.name, safe='')}{subresource}"
+        kind, namespace, name = key
+        url = self._server + self._apis[kind].path(namespace)
+        if name:
+            url += f"/{quote(name, safe='')}{subresource}"
         if method != "GET":
-            _WRITES.labels(key.kind).inc()
+            _WRITES.labels(kind).inc()
             query["fieldManager"] = MANAGER
         data = None if body is None else json.dumps(body, ensure_ascii=False).encode()
         try:
@@ -153,14 +164,17 @@ class Kube:
             cause = str(error) or "no answer in time"
             raise KubeError(0, f"cannot reach the Kubernetes API: {cause}") from None
         if response.status >= 300:
-            raise KubeError(response.status, f"{key}: {_refusal(answer)}")
+            raise KubeError(response.status, f"{kind} {namespace}/{name}: {_message_of(answer)}")
         parsed: Body = json.loads(answer)
         return parsed
 
 
-def _refusal(answer: bytes) -> str:
+def _key_of(body: Body) -> ObjectKey:
+    return body["kind"], body["metadata"].get("namespace", ""), body["metadata"]["name"]
+
+
+def _message_of(answer: bytes) -> str:
     try:
-        status: Any = json.loads(answer)
-        return str(status["message"])
+        return str(json.loads(answer)["message"])
     except (ValueError, KeyError, TypeError):
         return answer[:200].decode(errors="replace").strip()

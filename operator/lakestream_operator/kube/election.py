@@ -1,8 +1,8 @@
-"""Leader election on a Lease.
+"""Elects one leader among the operator's replicas, on a Lease.
 
 A leader works only while its last renewal is younger than two thirds of the lease's duration,
-counted from when it was sent. A candidate takes over only after it has seen the Lease unchanged
-for the whole duration. Both count on their own clocks, so clock skew does not matter.
+counted from when it was sent. A candidate takes over only after it has seen the Lease unchanged for
+the whole duration. Both count on their own clocks, so clock skew does not matter.
 """
 
 import asyncio
@@ -15,8 +15,7 @@ from datetime import UTC, datetime
 from prometheus_client import Gauge
 
 from lakestream_operator.kube.client import Kube, KubeError
-from lakestream_operator.plan.workloads.naming import APIS, Body
-from lakestream_operator.resources import Key
+from lakestream_operator.kube.objects import Body, ObjectKey
 
 logger = logging.getLogger(__name__)
 
@@ -25,20 +24,19 @@ _LEADER = Gauge("lakestream_operator_leader", "1 while this replica holds the Le
 Work = Callable[[], Coroutine[None, None, None]]
 
 
-class _Lost(Exception):
+class _HeldByAnother(Exception):
     pass
 
 
 class Election:
+    """One replica's part in the election. It acquires or renews the Lease every `period`."""
+
     def __init__(
-        self, kube: Kube, lease: Key, identity: str, duration: float, period: float
+        self, kube: Kube, lease: ObjectKey, identity: str, duration: float, period: float
     ) -> None:
-        self._kube = kube
-        self._key = lease
-        self._identity = identity
-        self._duration = duration
-        self._period = period
-        self._seen: tuple[str | None, float] = (None, 0.0)  # a version, and since when
+        self._kube, self._key, self._identity = kube, lease, identity
+        self._duration, self._period = duration, period
+        self._seen: tuple[str | None, float] = (None, 0.0)  # The Lease's version, and since when.
         self.unready_reason: str | None = "the Lease has not been read yet"
 
     async def run(self, work: Work) -> None:
@@ -52,8 +50,8 @@ class Election:
     async def _campaign(self) -> float:
         logger.info("waiting for %s", self._key)
         while True:
-            with contextlib.suppress(_Lost):
-                if valid_until := await self._claim():
+            with contextlib.suppress(_HeldByAnother):
+                if valid_until := await self._acquire_or_renew():
                     return valid_until
             await asyncio.sleep(self._period)
 
@@ -65,16 +63,16 @@ class Election:
                 tasks.create_task(work())
                 while True:
                     await asyncio.sleep(self._period)
-                    if (renewed := await self._claim()) and not term.expired():
+                    if (renewed := await self._acquire_or_renew()) and not term.expired():
                         term.reschedule(renewed)
-        except* _Lost:
+        except* _HeldByAnother:
             logger.warning("stopped leading: another replica holds %s", self._key)
         except* TimeoutError:
             logger.warning("stopped leading: %s could not be renewed in time", self._key)
         finally:
             _LEADER.set(0)
 
-    async def _claim(self) -> float | None:
+    async def _acquire_or_renew(self) -> float | None:
         """Takes or renews the Lease, and returns until when it is safe to act on it."""
         started = asyncio.get_running_loop().time()
         try:
@@ -82,16 +80,15 @@ class Election:
                 lease = await self._kube.get(self._key)
                 self.unready_reason = None
                 if lease is None:
-                    await self._kube.create(self._held(None))
+                    await self._kube.create(self._renewed(None))
                 elif self._is_available(lease):
-                    await self._kube.replace(self._held(lease))
+                    await self._kube.replace(self._renewed(lease))
                 else:
-                    raise _Lost
+                    raise _HeldByAnother
         except (KubeError, TimeoutError) as error:
             if not isinstance(error, KubeError) or error.status != 409:
-                self.unready_reason = (
-                    f"cannot claim {self._key}: {str(error) or 'no answer in time'}"
-                )
+                cause = str(error) or "no answer in time"
+                self.unready_reason = f"cannot claim {self._key}: {cause}"
                 logger.warning("%s", self.unready_reason)
             return None
         return started + self._duration * 2 / 3
@@ -104,10 +101,15 @@ class Election:
             return True
         return bool(now - self._seen[1] > spec.get("leaseDurationSeconds", self._duration))
 
-    def _held(self, lease: Body | None) -> Body:
+    def _renewed(self, lease: Body | None) -> Body:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-        metadata = {"name": self._key.name, "namespace": self._key.namespace}
-        lease = lease or {"apiVersion": APIS["Lease"][0], "kind": "Lease", "metadata": metadata}
+        kind, namespace, name = self._key
+        metadata = {"name": name, "namespace": namespace}
+        lease = lease or {
+            "apiVersion": "coordination.k8s.io/v1",
+            "kind": kind,
+            "metadata": metadata,
+        }
         spec = dict(lease.get("spec", {}))
         if spec.get("holderIdentity") != self._identity:
             transitions = spec.get("leaseTransitions", -1) + 1
@@ -116,7 +118,7 @@ class Election:
         return lease | {"spec": spec | {"leaseDurationSeconds": math.ceil(self._duration)}}
 
     async def _release(self) -> None:
-        """Spares the next leader the wait."""
+        """Gives the Lease up, so that the next leader need not wait for it to expire."""
         with contextlib.suppress(KubeError, TimeoutError):
             async with asyncio.timeout(self._duration / 3):
                 while lease := await self._kube.get(self._key):
@@ -126,5 +128,5 @@ class Election:
                         await self._kube.replace(lease)
                         return
                     except KubeError as error:
-                        if error.status != 409:  # a cancelled renewal may have arrived after all
+                        if error.status != 409:  # A cancelled renewal may have arrived after all.
                             raise

@@ -1,76 +1,113 @@
-"""kopf, used only to watch: it stores nothing on objects and holds no finalizer.
+"""Watches Kubernetes objects with kopf. This is the only module that knows kopf.
 
-kopf runs on a thread with its own loop: after a failure, ending it takes cancelling every task.
-Its session passes through `_Relay`, which does two things that kopf cannot. It reports whole
-listings, so that the cache knows when it is complete and what vanished while a watch was down.
-And it asks only for the metadata of the kinds that resources refer to, so that this process never
-holds every Secret of the cluster.
+kopf stores nothing on objects and holds no finalizer. It runs on a thread with its own loop, since
+the only way to stop it after a failure is to cancel every task.
+
+Its requests pass through `_Middleware`, which does two things that kopf cannot. It reports whole
+listings, so that the cache knows when it is complete and what vanished while a watch was down. And
+it asks for some kinds' metadata only, so that this process never holds every Secret of the cluster.
 """
 
 import asyncio
 import contextlib
+import importlib
 import json
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
+from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, Protocol, cast
 
 import aiohttp
 import kopf
 
-from lakestream_operator.kube.client import Credentials, collection_path
-from lakestream_operator.plan.workloads.naming import APIS, MANAGED_BY, MANAGER, Body
-from lakestream_operator.resources import GROUP, KINDS
+from lakestream.runtime.backoff import Backoff
+from lakestream_operator.kube.client import Credentials
+from lakestream_operator.kube.objects import MANAGER, ApiResource, Body
 
 logger = logging.getLogger(__name__)
-logging.getLogger("kopf._core.reactor.running").setLevel(logging.ERROR)  # warns of being embedded
 
-REFERENCED = ("Secret", "ConfigMap", "ServiceAccount")
-LABELLED = (
-    "Deployment",
-    "NetworkPolicy",
-    "PersistentVolumeClaim",
-    "Pod",
-    "PodDisruptionBudget",
-    "Service",
-    "StatefulSet",
-)
-WATCHED = (*KINDS, *REFERENCED, *LABELLED)
+_KOPF_RUNNER = "kopf._core.reactor.running"  # Its logger warns that kopf is embedded.
+_KOPF_SETTINGS = {
+    "scanning.disabled": True,
+    "posting.enabled": False,
+    "process.ultimate_exiting_timeout": None,
+    # kopf strips its finalizer from what it watches, and other operators use the default name.
+    "persistence.finalizer": "lakestream.io/unused",
+    "queueing.idle_timeout": 0.05,
+    "networking.connect_timeout": 5,
+    "networking.request_timeout": 60,
+    "networking.error_backoffs": (0.5, 1),
+    "watching.chunk_size": 500,
+    "watching.server_timeout": 300,
+    "watching.client_timeout": 310,
+}
 
+# Assigning to a setting that kopf has dropped would succeed and do nothing, so look for each one.
+try:
+    importlib.import_module(_KOPF_RUNNER)
+    attrgetter("spawn_tasks", "AiohttpSession")(kopf)
+    attrgetter(*_KOPF_SETTINGS)(kopf.OperatorSettings())
+    attrgetter("inactivity_timeout", "label_selectors")(kopf.OperatorSettings().watching)
+except (ImportError, AttributeError) as error:
+    raise ImportError(f"this kopf is not supported ({error}); install kopf 1.45") from None
+logging.getLogger(_KOPF_RUNNER).setLevel(logging.ERROR)
+
+_RESTART = Backoff(1, factor=1)
 _DISCOVERY_SECONDS = 10
 _METADATA = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
-# A table has the listing's version, which is all that is needed, and no items for kopf to handle.
+# Asks for a listing as a Table: it has the version, which is all we need, and no items for kopf.
 _NO_ITEMS = "application/json;as=Table;g=meta.k8s.io;v=v1"
 
-HandOver = Callable[..., None]
+
+@dataclass(frozen=True)
+class WatchedKinds:
+    """The kinds to watch, grouped by how much of them the observer needs."""
+
+    apis: Mapping[str, ApiResource]
+    whole: Collection[str]  # Every object, in listings and in events.
+    metadata_only: Collection[str]  # Only the metadata, in events.
+    labelled: Collection[str]  # Only the objects that match `label_selector`, in events.
+    label_selector: str
+
+    def __iter__(self) -> Iterator[str]:
+        return iter((*self.whole, *self.metadata_only, *self.labelled))
+
+    def kopf_selector(self, kind: str) -> tuple[str, str, str]:
+        group, _, version = self.apis[kind].api_version.rpartition("/")
+        return group, version, self.apis[kind].plural
 
 
 class Observer(Protocol):
+    """Is told of listings and events, on the loop that runs `Watches`."""
+
     def listed(
         self, kind: str, namespace: str | None, bodies: Sequence[Body], version: str
     ) -> None:
-        """All that exist at `version`, for our own kinds. For the others only the fact counts."""
+        """A kind was listed at `version`. `bodies` is empty unless the kind is watched whole."""
 
     def changed(self, kind: str, body: Body, deleted: bool) -> None: ...
 
 
 class Watches:
+    """Keeps every watch running. `complete` is set once each kind has been listed."""
+
     def __init__(
         self,
         credentials: Credentials,
+        kinds: WatchedKinds,
         namespaces: Sequence[str],
         observer: Observer,
         silence: float,
     ) -> None:
-        self._credentials = credentials
-        self._namespaces = namespaces
-        self._observer = observer
-        self._silence = silence
+        self._credentials, self._kinds, self._namespaces = credentials, kinds, namespaces
+        self._observer, self._silence = observer, silence
         spaces: Sequence[str | None] = namespaces
         self._scopes = {
-            collection_path(kind, namespace): (kind, namespace)
-            for kind in WATCHED
+            kinds.apis[kind].path(namespace): (kind, namespace)
+            for kind in kinds
             for namespace in spaces or [None]
         }
         self._unlisted = set(self._scopes)
@@ -84,7 +121,7 @@ class Watches:
             except Exception as error:
                 self.unready_reason = f"cannot watch the Kubernetes API: {error}"
                 logger.error("%s; trying again", self.unready_reason)
-            await asyncio.sleep(1)
+            await _RESTART.sleep()
 
     async def _watch(self) -> None:
         loop = asyncio.get_running_loop()
@@ -94,14 +131,16 @@ class Watches:
             if not ended.done():
                 loop.call_soon_threadsafe(call, *arguments)
 
-        relay = _Relay(self._scopes, lambda *listing: hand_over(self._listed, *listing))
-        work = self._kopf(relay, hand_over, ended)
+        middleware = _Middleware(
+            self._kinds, self._scopes, lambda *listing: hand_over(self._listed, *listing)
+        )
+        work = self._kopf(middleware, hand_over, ended)
         threading.Thread(target=asyncio.run, args=[work], name="kopf", daemon=True).start()
         failure = asyncio.wrap_future(ended)
         try:
             while not (await asyncio.wait([failure], timeout=_DISCOVERY_SECONDS))[0]:
                 # kopf looks the kinds up once, and passes over those that it does not find.
-                if relay.asked and (missing := self._scopes.keys() - relay.asked):
+                if middleware.asked and (missing := self._scopes.keys() - middleware.asked):
                     kinds = ", ".join(sorted({self._scopes[path][0] for path in missing}))
                     raise LookupError(f"it does not serve {kinds}; install the CRDs")
             failure.result()
@@ -114,21 +153,23 @@ class Watches:
         if not self._unlisted:
             self.complete.set()
 
-    async def _kopf(self, relay: "_Relay", hand_over: HandOver, ended: Future[None]) -> None:
+    async def _kopf(
+        self, middleware: "_Middleware", hand_over: Callable[..., None], ended: Future[None]
+    ) -> None:
         sessions: list[aiohttp.ClientSession] = []
-        registry = _registry(lambda *event: hand_over(self._observer.changed, *event))
+        registry = _registry(self._kinds, lambda *event: hand_over(self._observer.changed, *event))
 
         @kopf.on.login(registry=registry)
         async def login(**_: Any) -> kopf.AiohttpSession:
-            sessions.append(session := self._credentials.session(relay.send))
+            sessions.append(session := self._credentials.session(middleware.send))
             return kopf.AiohttpSession(server=self._credentials.server, aiohttp_session=session)
 
         try:
             tasks = await kopf.spawn_tasks(
                 registry=registry,
-                settings=_settings(self._silence),
+                settings=_settings(self._kinds, self._silence),
                 standalone=True,
-                identity=cast(Any, MANAGER),  # else it wants a user name, and a pod may have none
+                identity=cast(Any, MANAGER),  # Its default needs a user name; a pod has none.
                 clusterwide=not self._namespaces,
                 namespaces=self._namespaces,
             )
@@ -149,54 +190,42 @@ class Watches:
                 await session.close()
 
 
-def _registry(on_change: Callable[[str, Any, bool], None]) -> kopf.OperatorRegistry:
+def _registry(
+    kinds: WatchedKinds, on_change: Callable[[str, Any, bool], None]
+) -> kopf.OperatorRegistry:
     registry = kopf.OperatorRegistry()
 
     def subscribe(kind: str) -> None:
-        @kopf.on.event(*_selector(kind), registry=registry, id=kind)
+        @kopf.on.event(*kinds.kopf_selector(kind), registry=registry, id=kind)
         async def on_event(event: kopf.RawEvent, **_: Any) -> None:
-            if event["type"] is not None or kind == "Pod":  # None: part of a listing
+            # A listing's items have no type. Pods pass even so, as one may be waiting already.
+            if event["type"] is not None or kind == "Pod":
                 on_change(kind, event["object"], event["type"] == "DELETED")
 
-    for kind in WATCHED:
+    for kind in kinds:
         subscribe(kind)
     return registry
 
 
-def _settings(silence: float) -> kopf.OperatorSettings:
+def _settings(kinds: WatchedKinds, silence: float) -> kopf.OperatorSettings:
     settings = kopf.OperatorSettings()
-    settings.scanning.disabled = True
-    settings.posting.enabled = False
-    settings.process.ultimate_exiting_timeout = None
-    # kopf strips its finalizer from what it watches, and the default name is other operators'.
-    settings.persistence.finalizer = f"{GROUP}/unused"
-    settings.queueing.idle_timeout = 0.05
-    settings.networking.connect_timeout = 5
-    settings.networking.request_timeout = 60
-    settings.networking.error_backoffs = (0.5, 1)
-    settings.watching.chunk_size = 500
-    settings.watching.server_timeout = 300
-    settings.watching.client_timeout = 310
+    for path, value in _KOPF_SETTINGS.items():
+        section, name = path.split(".")
+        setattr(getattr(settings, section), name, value)
     settings.watching.inactivity_timeout = silence
-    for kind in LABELLED:
-        settings.watching.label_selectors[_selector(kind)] = f"{MANAGED_BY}={MANAGER}"
+    for kind in kinds.labelled:
+        settings.watching.label_selectors[kinds.kopf_selector(kind)] = kinds.label_selector
     return settings
 
 
-def _selector(kind: str) -> tuple[str, str, str]:
-    version, plural = APIS[kind]
-    group, _, version = version.rpartition("/")
-    return group, version, plural
-
-
-class _Relay:
+class _Middleware:
     def __init__(
         self,
+        kinds: WatchedKinds,
         scopes: dict[str, tuple[str, str | None]],
         on_listing: Callable[[str, list[Body], str], None],
     ) -> None:
-        self._scopes = scopes
-        self._on_listing = on_listing
+        self._kinds, self._scopes, self._on_listing = kinds, scopes, on_listing
         self._pages: dict[str, list[Body]] = {}
         self.asked: frozenset[str] = frozenset()
 
@@ -209,14 +238,14 @@ class _Relay:
             return await send(request)
         self.asked |= {path}
         kind, watching = self._scopes[path][0], "watch" in request.url.query
-        if kind in REFERENCED:
+        if kind in self._kinds.metadata_only:
             request.headers["Accept"] = _METADATA if watching else _NO_ITEMS
         response = await send(request)
         if not watching and response.status == 200:
             page = json.loads(await response.read())
             if "continue" not in request.url.query:
                 self._pages[path] = []
-            for body in page["items"] if kind in KINDS else ():
+            for body in page["items"] if kind in self._kinds.whole else ():
                 body["metadata"].pop("managedFields", None)
                 body["metadata"].pop("annotations", None)
                 self._pages[path].append(body)

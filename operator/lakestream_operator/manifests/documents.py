@@ -1,7 +1,8 @@
-"""Turns a YAML or JSON file into the values that kubectl would send, and the line of each field."""
+"""Turns a YAML or JSON file into the values that kubectl would send, and the line of each field.
 
-import codecs
-import json
+JSON is read as the YAML that it is, so one parser serves every file and standard input.
+"""
+
 import re
 import sys
 from collections.abc import Iterator
@@ -10,23 +11,84 @@ from typing import Any
 
 import yaml
 
+from lakestream.api.units import MIB
 from lakestream_operator.resources.parsing import FieldPath
 
 STDIN = Path("-")
-MAX_FILE_BYTES = 64 * 2**20
+MAX_FILE_BYTES = 64 * MIB
 MAX_DEPTH = 100
-MAX_EXPANSION = 100_000  # the values that aliases may add to a document, beyond its length
+MAX_EXPANSION = 100_000  # The values that aliases may add to a document, beyond its length.
+
+_TOO_DEEP = f"is nested more than {MAX_DEPTH} deep"
+_HINTS = {
+    "\t": "indent with spaces, not tabs",
+    "\N{NO-BREAK SPACE}": "replace the no-break space on or above this line with a plain one",
+    "```": "remove the Markdown fence",
+}
+_TAG = "tag:yaml.org,2002:"
+# What kubectl takes and libyaml does not. No replacement moves anything to another line.
+_RESPELLINGS = (
+    (r"\r\n?", "\n"),
+    # Files that were joined with `cat` have a byte order mark at the start of each.
+    (r"(?m)^\ufeff+", ""),
+    # JSON values that follow one another, as jq prints them, are documents of their own.
+    (r"([}\]]\s*\n)(?=[{\[])", r"\1--- "),
+    # JSON escapes an emoji as a surrogate pair. A noncharacter hides it until `_string`.
+    (r"\\u([dD][89abAB][0-9a-fA-F]{2})\\u([dD][c-fC-F][0-9a-fA-F]{2})", r"\\uFDD0\1\2"),
+)
 
 
 class UnreadableFile(Exception):
+    """A file is not YAML or JSON, or passes a limit. `line` says where."""
+
     def __init__(self, message: str, line: int = 1) -> None:
         super().__init__(message)
         self.line = line
 
 
+class _Decoder(yaml.reader.Reader):
+    """PyYAML's decoding of bytes by their byte order mark."""
+
+    def check_printable(self, data: str) -> None:
+        """Left to the parser, whose error gives a position in the text."""
+
+
+class _Loader(yaml.CSafeLoader):
+    """libyaml, which unlike the pure Python loader takes JSON that is indented with tabs."""
+
+
+# kubectl reads 1e3 as a number, as JSON does. YAML 1.1 would want 1.0e+3.
+_Loader.add_implicit_resolver(
+    f"{_TAG}float",
+    re.compile(r"-?[0-9]+(\.[0-9]+)?[eE]([-+][0-9]+|[0-9]{1,2})$"),
+    list("-0123456789"),
+)
+
+
 def read_documents(file: Path) -> Iterator[tuple[Any, dict[FieldPath, int]]]:
-    """Raises `UnreadableFile` at the first document that is not YAML."""
-    return _documents(_text(file))
+    """Yields each document with its fields' lines, and raises at the first that is not YAML."""
+    text = _text(file)
+    for pattern, replacement in _RESPELLINGS:
+        text = re.sub(pattern, replacement, text)
+    try:
+        depth = 0
+        for event in yaml.parse(text, _Loader):  # libyaml's composer recurses without a limit.
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise UnreadableFile(_TOO_DEEP, getattr(event.start_mark, "line", 0) + 1)
+        for node in yaml.compose_all(text, _Loader):
+            document = _Document(node)
+            yield document.value(node, ()), document.lines
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        line = min(mark.line, text.rstrip().count("\n")) if mark else 0
+        near = "\n".join(text.split("\n")[max(line - 1, 0) : line + 1])
+        hint = next((f"; {hint}" for sign, hint in _HINTS.items() if sign in near), "")
+        raise UnreadableFile(f"invalid YAML: {error.problem}{hint}", line + 1) from None
+    except yaml.reader.ReaderError as error:
+        line = text.encode().count(b"\n", 0, error.position) + 1
+        raise UnreadableFile("invalid YAML: it holds a control character", line) from None
 
 
 def _text(file: Path) -> str:
@@ -36,97 +98,47 @@ def _text(file: Path) -> str:
     except OSError as error:
         raise UnreadableFile(f"cannot be read: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
-        raise UnreadableFile(f"is larger than {MAX_FILE_BYTES // 2**20} MiB; split it")
+        raise UnreadableFile(f"is larger than {MAX_FILE_BYTES // MIB} MiB; split it")
     try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UnreadableFile("is not UTF-8 or UTF-16 text; save it as UTF-8", line) from None
-    # Files that were joined with `cat` have a byte order mark at the start of each.
-    mark = codecs.BOM_UTF8.decode()
-    return re.sub(r"\r\n?", "\n", text).replace(f"\n{mark}", "\n").lstrip(mark)
-
-
-def _documents(text: str) -> Iterator[tuple[Any, dict[FieldPath, int]]]:
-    try:
-        values = list(_json_values(text))
-    except (ValueError, RecursionError):
-        yield from _yaml_documents(text, 0)
-        return
-    for value, start, end in values:
-        # JSON is YAML but for its escapes, which the search for lines can do without.
-        plain = re.sub(r"\\u[dD][89a-fA-F]", r"\\u00", text[start:end])
-        _, lines = next(_yaml_documents(plain, text.count("\n", 0, start)))
-        yield value, lines
-
-
-def _json_values(text: str) -> Iterator[tuple[Any, int, int]]:
-    visible, end = re.compile(r"\S"), 0
-    while match := visible.search(text, end):
-        value, end = json.JSONDecoder().raw_decode(text, match.start())
-        yield value, match.start(), end
-
-
-def _yaml_documents(text: str, first_line: int) -> Iterator[tuple[Any, dict[FieldPath, int]]]:
-    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    try:
-        depth = 0
-        for event in yaml.parse(text, loader):  # libyaml's composer recurses without a limit
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_DEPTH:
-                raise UnreadableFile(
-                    _TOO_DEEP, first_line + getattr(event.start_mark, "line", 0) + 1
-                )
-        for node in yaml.compose_all(text, loader):
-            document = _Document(first_line, node.end_mark.index - node.start_mark.index)
-            document.lines[()] = document.line(node)
-            yield document.value(node, ()), document.lines
-    except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
-        line = min(mark.line, text.rstrip().count("\n")) if mark else 0
-        near = "\n".join(text.split("\n")[max(line - 1, 0) : line + 1])
-        hint = next((f"; {hint}" for sign, hint in _HINTS.items() if sign in near), "")
-        raise UnreadableFile(
-            f"invalid YAML: {error.problem}{hint}", first_line + line + 1
-        ) from None
+        return str(_Decoder(data).prefix(len(data))).removesuffix("\0")
     except yaml.reader.ReaderError as error:
-        line = text.encode().count(b"\n", 0, error.position) + 1
-        raise UnreadableFile("invalid YAML: it holds a control character", line) from None
+        line = data.count(b"\n", 0, error.position) + 1
+        raise UnreadableFile("is not UTF-8 or UTF-16 text; save it as UTF-8", line) from None
 
 
-_TOO_DEEP = f"is nested more than {MAX_DEPTH} deep"
-_HINTS = {
-    "\t": "indent with spaces, not tabs",
-    "\N{NO-BREAK SPACE}": "replace the no-break space on or above this line with a plain one",
-    "```": "remove the Markdown fence",
-}
-_TAG = "tag:yaml.org,2002:"
+def _line(node: yaml.Node) -> int:
+    return int(node.start_mark.line) + 1
+
+
+def _string(node: yaml.Node) -> str:
+    """A scalar's text, with the surrogate escapes that `_RESPELLINGS` hid put back."""
+    text = re.sub(r"\\uFDD0(\w{4})(\w{4})", r"\\u\1\\u\2", node.value)  # Here they were no escapes.
+    return re.sub(
+        r"\ufdd0([0-9a-fA-F]{8})",
+        lambda m: bytes.fromhex(m[1]).decode("utf-16-be", "replace"),
+        text,
+    )
 
 
 class _Document:
     """Turns YAML nodes into the JSON values that kubectl would send."""
 
-    def __init__(self, first_line: int, length: int) -> None:
-        self.lines: dict[FieldPath, int] = {}
-        self._first_line = first_line
-        self._values_left = length + MAX_EXPANSION
+    def __init__(self, root: yaml.Node) -> None:
+        self.lines: dict[FieldPath, int] = {(): _line(root)}
+        self._values_left = root.end_mark.index - root.start_mark.index + MAX_EXPANSION
         self._scalars = yaml.constructor.SafeConstructor()
-
-    def line(self, node: yaml.Node) -> int:
-        return self._first_line + int(node.start_mark.line) + 1
 
     def value(self, node: yaml.Node, path: FieldPath) -> Any:
         self._count(node, len(path))
         if isinstance(node, yaml.MappingNode):
             mapping = {}
             for name, (key, item) in self._entries(node, len(path)).items():
-                self.lines[*path, name] = self.line(key)
+                self.lines[*path, name] = _line(key)
                 mapping[name] = self.value(item, (*path, name))
             return mapping
         if isinstance(node, yaml.SequenceNode):
             for index, item in enumerate(node.value):
-                self.lines[*path, index] = self.line(item)
+                self.lines[*path, index] = _line(item)
             return [self.value(item, (*path, index)) for index, item in enumerate(node.value)]
         # Dates and base-60 numbers are plain strings to Kubernetes.
         if (
@@ -136,15 +148,13 @@ class _Document:
             try:
                 return self._scalars.construct_object(node)
             except (ValueError, KeyError, IndexError):
-                raise UnreadableFile(
-                    "invalid YAML: a value does not fit", self.line(node)
-                ) from None
-        return node.value
+                raise UnreadableFile("invalid YAML: a value does not fit", _line(node)) from None
+        return _string(node)
 
     def _entries(self, node: yaml.Node, depth: int) -> dict[str, tuple[yaml.Node, yaml.Node]]:
         self._count(node, depth)
         if not isinstance(node, yaml.MappingNode):
-            raise UnreadableFile("invalid YAML: << merges mappings only", self.line(node))
+            raise UnreadableFile("invalid YAML: << merges mappings only", _line(node))
         merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         for key, item in node.value:
@@ -153,19 +163,17 @@ class _Document:
                     merged = self._entries(other, depth + 1) | merged
             elif not isinstance(key, yaml.ScalarNode):
                 message = "invalid YAML: a key must be text; is this an unrendered template?"
-                raise UnreadableFile(message, self.line(key))
-            elif key.value in own:
-                raise UnreadableFile(
-                    f"{key.value} is given twice; is a --- missing?", self.line(key)
-                )
+                raise UnreadableFile(message, _line(key))
+            elif (name := _string(key)) in own:
+                raise UnreadableFile(f"{name} is given twice; is a --- missing?", _line(key))
             else:
-                own[key.value] = key, item
+                own[name] = key, item
         return merged | own
 
     def _count(self, node: yaml.Node, depth: int) -> None:
         self._values_left -= 1
         if depth > MAX_DEPTH:
-            raise UnreadableFile(_TOO_DEEP, self.line(node))
+            raise UnreadableFile(_TOO_DEEP, _line(node))
         if self._values_left < 0:
             raise UnreadableFile(
                 f"its aliases add more than {MAX_EXPANSION:,} values", self.lines[()]

@@ -10,17 +10,15 @@ from typing import Any
 
 from lakestream.cli.failure import Failure, printable
 from lakestream_operator.manifests.documents import STDIN, UnreadableFile, read_documents
-from lakestream_operator.resources import (
-    API_VERSION,
-    GROUP,
+from lakestream_operator.resources import API_VERSION, GROUP, Key
+from lakestream_operator.resources.parsing import (
     KINDS,
-    Invalid,
-    Key,
+    FieldPath,
+    Parsed,
     Problem,
-    Resource,
     parse,
+    suggestion,
 )
-from lakestream_operator.resources.parsing import FieldPath, suggestion
 
 _SUFFIXES = (".yaml", ".yml", ".json")
 _TOP_LEVEL = ("apiVersion", "kind", "metadata", "spec", "status")
@@ -33,6 +31,8 @@ _METADATA = (
 
 @dataclass(frozen=True)
 class Finding:
+    """A problem, and the file and line at which to mend it."""
+
     file: str
     line: int
     problem: Problem
@@ -60,7 +60,9 @@ class Source:
 
 @dataclass
 class Manifests:
-    resources: dict[Key, Resource | Invalid] = field(default_factory=dict)
+    """Everything that a set of files declares."""
+
+    resources: dict[Key, Parsed] = field(default_factory=dict)
     sources: dict[Key, Source] = field(default_factory=dict)
     secrets: dict[tuple[str, str], dict[str, bytes]] = field(default_factory=dict, repr=False)
     config_maps: dict[tuple[str, str], dict[str, bytes]] = field(default_factory=dict)
@@ -80,7 +82,7 @@ def manifest_files(paths: Iterable[Path]) -> list[Path]:
 
 
 def read_manifests(paths: Iterable[Path], namespace: str = "default") -> Manifests:
-    """`namespace` is for the objects that name none."""
+    """Reads the files and folders in `paths`. Objects that name no namespace get `namespace`."""
     manifests = Manifests()
     for file in manifest_files(paths):
         name = "<stdin>" if file == STDIN else str(file)

@@ -1,4 +1,4 @@
-"""`lakestream validate`: everything that can be known about manifests without a cluster."""
+"""`lakestream validate` checks all that can be known about manifests without a cluster."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -43,6 +43,7 @@ def validate(paths: list[Path], namespace: str, *, as_json: bool) -> bool:
 
 
 def findings_of(manifests: Manifests, problems: Mapping[Key, Condition]) -> Iterator[Finding]:
+    """Places each condition's problems at the lines where the fields at fault were written."""
     for key, condition in problems.items():
         if source := manifests.sources.get(key):
             for problem in condition.problems or [Problem((), condition.message)]:

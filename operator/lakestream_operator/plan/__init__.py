@@ -1,1 +1,1 @@
-"""Resources in; Kubernetes objects, engine state and problems out. No I/O."""
+"""Works out the Kubernetes objects, engine state and conditions that resources call for. No I/O."""

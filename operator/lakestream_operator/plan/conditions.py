@@ -1,21 +1,24 @@
-"""What a plan concludes about a resource, and the kstatus that says so."""
+"""The conditions that a plan gives to resources, and the status that shows them as kstatus does."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from enum import Enum, StrEnum
 from typing import Any, Self
 
+from lakestream_operator.resources import Invalid, Parsed
 from lakestream_operator.resources.parsing import FieldPath, Problem
 
-COUNTER_SECONDS = 30
+COUNTER_SECONDS = 30  # The least time between two status writes that only move counters.
 _MAX_MESSAGE_LENGTH = 2000
 
 
 class Health(Enum):
+    """The three states of kstatus, each named as its condition type."""
+
     READY = "Ready"
-    RECONCILING = "Reconciling"  # clears by itself: a reference is missing, a store is down
-    STALLED = "Stalled"  # stays until someone edits a resource
+    RECONCILING = "Reconciling"  # Clears by itself: a reference is missing, or a store is down.
+    STALLED = "Stalled"  # Stays until someone edits a resource.
 
 
 class Reason(StrEnum):
@@ -79,6 +82,8 @@ class Reason(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Condition:
+    """Whether a resource is Ready and why, with the status fields that go with that."""
+
     reason: Reason
     message: str = ""
     # Status fields, by their names in the CRD. None keeps those that the status already has.
@@ -104,7 +109,7 @@ class Condition:
 
 
 class SpecRejected(Exception):
-    """A resource cannot be applied as things stand."""
+    """A resource cannot be applied as things stand. `condition` says why."""
 
     def __init__(self, condition: Condition) -> None:
         super().__init__(condition.message)
@@ -115,10 +120,21 @@ def refused(reason: Reason, path: FieldPath, message: str) -> SpecRejected:
     return SpecRejected(Condition.at(reason, path, message))
 
 
+def without_cluster(resource: Parsed) -> Condition:
+    message = f"{resource.cluster_key} does not exist"
+    return replace(
+        Condition.at(Reason.CLUSTER_NOT_FOUND, ("spec", "clusterRef"), message), details={}
+    )
+
+
+def invalid(resource: Invalid) -> Condition:
+    return Condition.about(Reason.INVALID_SPEC, *resource.problems)
+
+
 def status_of(
     condition: Condition, previous: Mapping[str, Any], generation: int, now: datetime
 ) -> dict[str, Any]:
-    """The whole status. It equals `previous` when there is nothing new to say."""
+    """The whole status that shows `condition`. It equals `previous` if nothing has changed."""
     kept = {k: v for k, v in previous.items() if k not in ("conditions", "observedGeneration")}
     before = {each["type"]: each for each in previous.get("conditions", ())}
     was_ready = before.get("Ready", {}).get("status") == "True"
@@ -126,7 +142,7 @@ def status_of(
         return dict(previous)
     states = {"Ready": "True" if condition.health is Health.READY else "False"}
     if condition.health is not Health.READY:
-        states[condition.health.value] = "True"  # kstatus: abnormal conditions exist only when true
+        states[condition.health.value] = "True"  # In kstatus, these exist only while true.
     conditions = [
         {
             "type": name,

@@ -1,4 +1,4 @@
-"""What a set of resources comes to, worked out on an empty engine that exists only in memory."""
+"""Applies resources to an empty engine that exists only in memory, to see what they come to."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -10,28 +10,23 @@ from lakestream.api import admin
 from lakestream.api.catalog import Draft
 from lakestream.api.errors import InvalidArgument, LakestreamError
 from lakestream.api.status import CatalogStatus
-from lakestream_operator.plan.conditions import Condition, Health
-from lakestream_operator.plan.engine.planner import Planner, invalid, without_cluster
-from lakestream_operator.resources import (
-    Invalid,
-    Key,
-    LakestreamCluster,
-    Resource,
-    Stream,
-    TableCatalog,
-)
-from lakestream_operator.resources.base import Metadata
-from lakestream_operator.resources.cluster import ClusterSpec, Kafka
+from lakestream_operator.plan.conditions import Condition, Health, invalid, without_cluster
+from lakestream_operator.plan.engine.planner import Planner
+from lakestream_operator.resources import Invalid, Parsed, Stream, TableCatalog
+from lakestream_operator.resources.base import Key, Metadata
+from lakestream_operator.resources.cluster import ClusterSpec, Kafka, LakestreamCluster
 
 
 @dataclass
 class DryRun:
+    """The resources that would not be Ready, and the table that each Stream would get."""
+
     problems: dict[Key, Condition] = field(default_factory=dict)
     tables: dict[Key, str | None] = field(default_factory=dict)  # Of each Stream that has a topic.
 
 
-def open_cluster(resources: Iterable[Resource | Invalid], namespace: str) -> LakestreamCluster:
-    """Stands in for a LakestreamCluster: it allows every namespace, and creates topics."""
+def open_cluster(resources: Iterable[Parsed], namespace: str) -> LakestreamCluster:
+    """A stand-in for a missing LakestreamCluster: it allows every namespace, and creates topics."""
     catalogs_first = sorted(resources, key=lambda r: r.key.kind != TableCatalog.kind)
     homes = (resource.cluster_key.namespace for resource in catalogs_first)
     return LakestreamCluster.model_construct(
@@ -42,11 +37,11 @@ def open_cluster(resources: Iterable[Resource | Invalid], namespace: str) -> Lak
     )
 
 
-def dry_run(resources: Iterable[Resource | Invalid]) -> DryRun:
-    """Secrets are taken to exist. So is the cluster, when the resources include none at all."""
+def dry_run(resources: Iterable[Parsed]) -> DryRun:
+    """Plans every cluster. Secrets are taken to exist, and so is a cluster if none is declared."""
     result = DryRun()
-    clusters: dict[Key, Resource | Invalid] = {}
-    members: dict[Key, list[Resource | Invalid]] = defaultdict(list)
+    clusters: dict[Key, Parsed] = {}
+    members: dict[Key, list[Parsed]] = defaultdict(list)
     for resource in map(_as_if_active, resources):
         if isinstance(resource, Invalid):
             result.problems[resource.key] = invalid(resource)
@@ -66,15 +61,13 @@ def dry_run(resources: Iterable[Resource | Invalid]) -> DryRun:
     return result
 
 
-def _as_if_active(resource: Resource | Invalid) -> Resource | Invalid:
+def _as_if_active(resource: Parsed) -> Parsed:
     if isinstance(resource, Invalid) or not resource.suspended:
         return resource
     return resource.model_copy(update={"spec": resource.spec.model_copy(update={"suspend": False})})
 
 
-def _run_cluster(
-    result: DryRun, cluster: LakestreamCluster, members: list[Resource | Invalid]
-) -> None:
+def _run_cluster(result: DryRun, cluster: LakestreamCluster, members: list[Parsed]) -> None:
     planner, report = Planner(), admin.Report()
     while (plan := planner.plan(cluster, members, None, report)).changes:
         report = _after(report, plan.changes)
@@ -82,8 +75,8 @@ def _run_cluster(
         if condition.health is not Health.READY:
             result.problems.setdefault(key, condition)
     for resource in members:
-        outcome = plan.conditions.get(resource.key)
-        if isinstance(resource, Stream) and outcome and outcome.details:
+        planned = plan.conditions.get(resource.key)
+        if isinstance(resource, Stream) and planned and planned.details:
             try:
                 resolved = report.catalog.resolve(report.catalog.topics[resource.topic])
             except InvalidArgument:

@@ -3,7 +3,7 @@
 from lakestream_operator.resources.base import API_VERSION, GROUP, VERSION, Key, Resource
 from lakestream_operator.resources.catalog import TableCatalog
 from lakestream_operator.resources.cluster import LakestreamCluster
-from lakestream_operator.resources.parsing import KINDS, Invalid, Problem, parse
+from lakestream_operator.resources.parsing import KINDS, Invalid, Parsed, Problem, parse
 from lakestream_operator.resources.policy import MaterializationPolicy
 from lakestream_operator.resources.stream import Stream
 from lakestream_operator.resources.user import StreamUser
@@ -17,6 +17,7 @@ __all__ = [
     "Key",
     "LakestreamCluster",
     "MaterializationPolicy",
+    "Parsed",
     "Problem",
     "Resource",
     "Stream",

@@ -1,7 +1,8 @@
-"""What every resource is made of.
+"""The base classes and field types of the resources' models.
 
 A model is the only statement of a field: its CRD schema, its line in the field reference and its
-offline check all come from it. Defaults live here and are never stored in objects.
+offline check all come from it. Defaults live here and are never stored in objects. A model's
+docstring becomes a description in its CRD, so remarks on a model go in comments.
 """
 
 import re
@@ -35,7 +36,7 @@ INT32_MAX = 2**31 - 1
 
 @dataclass(frozen=True)
 class Rule:
-    """A check across fields, said twice: in CEL for the API server, in Python for offline use.
+    """A check across fields, written twice: in CEL for the API server, in Python for offline use.
 
     A rule that compares with `oldSelf` has no Python form, since a file has no earlier version.
     """
@@ -126,6 +127,8 @@ Opaque = Annotated[
 
 
 class Key(NamedTuple):
+    """Identifies a Kubernetes object."""
+
     kind: str
     namespace: str
     name: str

@@ -1,43 +1,33 @@
-"""TableCatalog: where tables are kept."""
+"""The TableCatalog resource, which says where tables are kept."""
 
 from collections.abc import Iterator
 from typing import Annotated
 
 from pydantic import Field, StrictBool
 
-from lakestream_operator.resources.base import (
-    CLUSTER_REF_IS_IMMUTABLE,
-    ClusterRef,
-    Column,
-    KeyRef,
-    Model,
-    NamespaceName,
-    Resource,
-    Rule,
-    Scalar,
-    Text,
-)
+from lakestream_operator.resources import base
+from lakestream_operator.resources.base import Column, Model, Resource, Rule, Text
 
 
 class ValueSource(Model):
-    secret_key_ref: KeyRef
+    secret_key_ref: base.KeyRef
     """The Secret key that holds the value."""
 
 
 class CatalogAccess(Model):
-    namespace: NamespaceName
+    namespace: base.NamespaceName
     """The Kubernetes namespace whose policies this entry is for."""
     table_namespaces: Annotated[tuple[Text, ...], Field(max_length=256)]
     """The table namespaces that they may write to; `*` for all."""
 
 
 class CatalogSpec(Model):
-    cluster_ref: ClusterRef
+    cluster_ref: base.ClusterRef
     """The cluster, which must be in this namespace. Immutable."""
     type: Annotated[str, Field(max_length=63, pattern=r"^[A-Z][A-Z0-9_]*$")]
     """ICEBERG, DELTA, DELTA_UC, CLICKHOUSE, NONE (compacted objects only), or the name of a sink
     that is installed in the image. Immutable."""
-    connection: dict[str, Scalar] = {}
+    connection: dict[str, base.Scalar] = {}
     """ICEBERG: PyIceberg's catalog properties; empty for the built-in catalog. DELTA: `warehouse`;
     empty for the cluster's object store. DELTA_UC: `uri`, `catalog`, `token`. CLICKHOUSE: `dsn`,
     `user`, `password`. Secret values go in `connectionFrom`."""
@@ -48,13 +38,13 @@ class CatalogSpec(Model):
     name."""
     allowed_overrides: tuple[Text, ...] = ()
     """The connection keys that a policy may override. Default: none."""
-    properties: dict[str, Scalar] = {}
+    properties: dict[str, base.Scalar] = {}
     """Set on the tables that it creates."""
     suspend: StrictBool = False
     """The operator leaves this resource alone; data keeps flowing."""
 
     rules = (
-        CLUSTER_REF_IS_IMMUTABLE,
+        base.CLUSTER_REF_IS_IMMUTABLE,
         Rule(
             "type", "type cannot change; create another TableCatalog", "self.type == oldSelf.type"
         ),

@@ -1,30 +1,12 @@
-"""LakestreamCluster: brokers, compactors and GC over a pair of stores."""
+"""The LakestreamCluster resource, which runs brokers, compactors and GC over a pair of stores."""
 
-from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from pydantic import Field, StrictBool, StrictInt
 
 from lakestream.api import units
-from lakestream_operator.resources.base import (
-    LABEL,
-    PORT,
-    Column,
-    Count,
-    Duration,
-    Key,
-    KeyRef,
-    LocalRef,
-    Model,
-    Name,
-    Opaque,
-    Resource,
-    Rule,
-    Size,
-    Status,
-    Text,
-    Url,
-)
+from lakestream_operator.resources import base
+from lakestream_operator.resources.base import Column, Model, Resource, Rule, Status, Text
 from lakestream_operator.resources.policy import Baseline
 from lakestream_operator.resources.stream import Partitions
 
@@ -34,9 +16,9 @@ MAX_NAME_LENGTH = 40
 
 
 class Embedded(Model):
-    size: Size = "10Gi"
+    size: base.Size = "10Gi"
     """The size of the volume. Default: 10Gi."""
-    storage_class_name: Name | None = None
+    storage_class_name: base.Name | None = None
     """The volume's StorageClass. Default: the Kubernetes cluster's."""
 
 
@@ -53,13 +35,13 @@ class ObjectStore(Model):
     url: Annotated[str, Field(max_length=1024, pattern=r"^(s3|gs|az)://[^\s/@?#]+(/[^\s?#]*)?$")]
     """The bucket and prefix: `s3://`, `gs://` or `az://`. It can be corrected until the cluster
     holds data."""
-    endpoint: Url | None = None
+    endpoint: base.Url | None = None
     """The store's address. Default: the provider's own."""
-    external_endpoint: Url | None = None
+    external_endpoint: base.Url | None = None
     """For `s3://`, the address that Iceberg REST tells its readers. Default: `endpoint`."""
     region: Text | None = None
     """For `s3://`, the bucket's region."""
-    credentials_secret_ref: LocalRef | None = None
+    credentials_secret_ref: base.LocalRef | None = None
     """A Secret whose keys become environment variables. Absent: the pod's identity."""
 
     rules = (
@@ -69,14 +51,14 @@ class ObjectStore(Model):
 
 
 class MetadataStore(Model):
-    url_secret_ref: KeyRef
+    url_secret_ref: base.KeyRef
     """The Secret key that holds a `postgresql://` URL. A CloudNativePG Secret fits as it is."""
 
 
 class TrustedCa(Model):
-    secret_key_ref: KeyRef | None = None
+    secret_key_ref: base.KeyRef | None = None
     """PEM certificates in a Secret."""
-    config_map_key_ref: KeyRef | None = None
+    config_map_key_ref: base.KeyRef | None = None
     """PEM certificates in a ConfigMap."""
 
     rules = (
@@ -90,30 +72,30 @@ class TrustedCa(Model):
 
 
 class Pod(Model):
-    resources: Opaque | None = None
+    resources: base.Opaque | None = None
     """The container's requests and limits. Default: modest requests."""
     node_selector: dict[str, str] = {}
     """As in a Pod."""
-    tolerations: tuple[Opaque, ...] = ()
+    tolerations: tuple[base.Opaque, ...] = ()
     """As in a Pod."""
-    affinity: Opaque | None = None
+    affinity: base.Opaque | None = None
     """As in a Pod."""
-    topology_spread_constraints: tuple[Opaque, ...] = ()
+    topology_spread_constraints: tuple[base.Opaque, ...] = ()
     """As in a Pod. Default: spread over zones."""
     priority_class_name: str = ""
     """As in a Pod."""
-    security_context: Opaque | None = None
+    security_context: base.Opaque | None = None
     """As in a Pod; it replaces the default whole. Default: user, group and fsGroup 65532, with the
     runtime's seccomp profile. On OpenShift, give `{}`."""
     labels: dict[str, str] = {}
     """More labels for the pods."""
     annotations: dict[str, str] = {}
     """More annotations for the pods."""
-    env: tuple[Opaque, ...] = ()
+    env: tuple[base.Opaque, ...] = ()
     """More environment variables, as in a container."""
-    volumes: tuple[Opaque, ...] = ()
+    volumes: tuple[base.Opaque, ...] = ()
     """More volumes, as in a Pod."""
-    volume_mounts: tuple[Opaque, ...] = ()
+    volume_mounts: tuple[base.Opaque, ...] = ()
     """More mounts, as in a container."""
 
 
@@ -126,12 +108,12 @@ _INTERVAL_IS_NOT_ZERO = Rule(
 
 
 class Broker(Model):
-    replicas: Count = DEFAULT_BROKERS
+    replicas: base.Count = DEFAULT_BROKERS
     """The number of brokers, also set through `/scale`. Default: 2. An embedded cluster runs one
     pod, or none at 0."""
-    flush_interval: Duration | None = None
+    flush_interval: base.Duration | None = None
     """The longest a record waits to be written and acknowledged. Default: 200ms; at most 10s."""
-    flush_size: Size | None = None
+    flush_size: base.Size | None = None
     """The buffered size that is written at once, without waiting. Default: 4Mi; at most 32Mi."""
     pod: Pod = Pod()
     """Settings of the broker pods, and of an embedded cluster's pod."""
@@ -156,9 +138,9 @@ class Broker(Model):
 
 
 class Compactor(Model):
-    replicas: Count = 1
+    replicas: base.Count = 1
     """The number of compactors. Absent: 1, or what an autoscaler of their Deployment sets."""
-    interval: Duration | None = None
+    interval: base.Duration | None = None
     """The longest a record waits for a pass. Default: 30s."""
     pod: Pod = Pod()
     """Settings of the compactor pods."""
@@ -167,9 +149,9 @@ class Compactor(Model):
 
 
 class Gc(Model):
-    interval: Duration | None = None
+    interval: base.Duration | None = None
     """The time between passes. Default: 1m."""
-    grace_period: Duration | None = None
+    grace_period: base.Duration | None = None
     """How long an unreferenced object is kept, and so how far back a database restore is whole.
     Default: 1h."""
     paused: StrictBool = False
@@ -206,7 +188,7 @@ class Kafka(Model):
 
 
 class External(Model):
-    advertised_address: Annotated[str, Field(max_length=300, pattern=rf"^[^\s/]+:{PORT}$")] = (
+    advertised_address: Annotated[str, Field(max_length=300, pattern=rf"^[^\s/]+:{base.PORT}$")] = (
         "localhost:9094"
     )
     """The one `host:port` behind which every broker answers. A NodePort needs it. Default: a
@@ -231,7 +213,7 @@ class External(Model):
 
 
 class Tls(Model):
-    secret_name: Name | None = None
+    secret_name: base.Name | None = None
     """A Secret with `tls.crt`, `tls.key` and `ca.crt`; cert-manager's fits. Absent: the operator
     issues and renews the certificate."""
 
@@ -256,14 +238,14 @@ class Monitoring(Model):
 
 
 class SchemaRegistry(Model):
-    url: Url
+    url: base.Url
     """A Confluent-compatible registry."""
-    credentials_secret_ref: LocalRef | None = None
+    credentials_secret_ref: base.LocalRef | None = None
     """A Secret with the keys `username` and `password`."""
 
 
-ClusterName = Annotated[str, Field(max_length=127, pattern=rf"^{LABEL}/{LABEL}$")]
-AllowedNamespace = Annotated[str, Field(max_length=63, pattern=rf"^(\*|{LABEL})$")]
+ClusterName = Annotated[str, Field(max_length=127, pattern=rf"^{base.LABEL}/{base.LABEL}$")]
+AllowedNamespace = Annotated[str, Field(max_length=63, pattern=rf"^(\*|{base.LABEL})$")]
 
 
 def _shares_the_brokers_pod(role: str) -> Rule:
@@ -305,7 +287,7 @@ class ClusterSpec(Model):
     """The garbage collector, which deletes objects that nothing refers to."""
     service_account: ServiceAccount = ServiceAccount()
     """The pods' identity."""
-    image_pull_secrets: tuple[LocalRef, ...] = ()
+    image_pull_secrets: tuple[base.LocalRef, ...] = ()
     """As in a Pod."""
     kafka: Kafka = Kafka()
     """Defaults for topics made through Kafka."""
@@ -453,7 +435,7 @@ class LakestreamCluster(Resource):
     spec: ClusterSpec = ClusterSpec()
 
     @property
-    def cluster_key(self) -> Key:
+    def cluster_key(self) -> base.Key:
         return self.key
 
     @property
@@ -463,15 +445,3 @@ class LakestreamCluster(Resource):
     def allows(self, namespace: str) -> bool:
         allowed = self.spec.allowed_namespaces
         return namespace == self.metadata.namespace or namespace in allowed or "*" in allowed
-
-    def secret_keys(self) -> Iterator[tuple[str, str]]:
-        spec = self.spec
-        refs = [
-            spec.object_store and spec.object_store.credentials_secret_ref,
-            spec.metadata_store and spec.metadata_store.url_secret_ref,
-            spec.schema_registry and spec.schema_registry.credentials_secret_ref,
-            *(ca.secret_key_ref for ca in spec.trusted_cas),
-        ]
-        yield from ((self.metadata.namespace, ref.name) for ref in refs if ref)
-        if spec.security.tls and spec.security.tls.secret_name:
-            yield self.metadata.namespace, spec.security.tls.secret_name

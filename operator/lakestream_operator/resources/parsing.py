@@ -1,4 +1,4 @@
-"""From an object's body to a model, or to everything that is wrong with it."""
+"""Parses an object's body into its model, or into a list of everything that is wrong with it."""
 
 import difflib
 import typing
@@ -9,15 +9,8 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from lakestream_operator.resources.base import (
-    DURATION,
-    LABEL,
-    PORT,
-    Key,
-    Metadata,
-    Model,
-    Resource,
-)
+from lakestream_operator.resources import base
+from lakestream_operator.resources.base import Key, Metadata, Model, Resource
 from lakestream_operator.resources.catalog import TableCatalog
 from lakestream_operator.resources.cluster import LakestreamCluster
 from lakestream_operator.resources.policy import MaterializationPolicy
@@ -34,6 +27,8 @@ FieldPath = tuple[str | int, ...]
 
 @dataclass(frozen=True, slots=True)
 class Problem:
+    """What is wrong with one field of a resource."""
+
     path: FieldPath
     message: str
 
@@ -48,21 +43,24 @@ class Problem:
 
 @dataclass(frozen=True, slots=True)
 class Invalid:
-    """An object that is not a valid resource. It still names what it had declared before."""
+    """An object that is not a valid resource. It keeps enough to protect what it once declared."""
 
     key: Key
     metadata: Metadata
     cluster_key: Key
     suspended: bool
     problems: tuple[Problem, ...]
-    topic: str = ""  # The one that a Stream claims.
+    topic: str = ""  # For a Stream, the topic that it claims.
 
     def secret_keys(self) -> Iterator[tuple[str, str]]:
         return iter(())
 
 
-def parse(body: Mapping[str, Any]) -> Resource | Invalid:
-    """Check an object of one of `KINDS` by the rules that its CRD has."""
+Parsed = Resource | Invalid
+
+
+def parse(body: Mapping[str, Any]) -> Parsed:
+    """Checks an object of one of `KINDS` by the rules that its CRD has."""
     model = KINDS[body["kind"]]
     metadata = body.get("metadata")
     if isinstance(metadata, Mapping):
@@ -161,21 +159,21 @@ _EXPECTED = {
     "too_short": "must not be empty",
 }
 _PATTERNS = {
-    f"{DURATION}|unlimited": "a duration such as 12h or 7d, or unlimited",
-    DURATION: "a duration such as 200ms, 30s, 1h30m or 7d",
-    f"{LABEL}/{LABEL}": "a cluster's namespace and name, as in streaming/main",
-    LABEL: "a Kubernetes name: lower-case letters, digits and -",
+    f"{base.DURATION}|unlimited": "a duration such as 12h or 7d, or unlimited",
+    base.DURATION: "a duration such as 200ms, 30s, 1h30m or 7d",
+    f"{base.LABEL}/{base.LABEL}": "a cluster's namespace and name, as in streaming/main",
+    base.LABEL: "a Kubernetes name: lower-case letters, digits and -",
     "https?": "an http:// or https:// address without credentials",
     "s3|gs|az": "an s3://, gs:// or az:// address without credentials",
     r"\*?$": "a name, with * only at its end",
     "[a-zA-Z0-9._-]": "a topic name: letters, digits, ., _ and -",
-    PORT: "host:port, with a port from 1 to 65535",
+    base.PORT: "host:port, with a port from 1 to 65535",
     "[A-Z0-9_]": "ICEBERG, DELTA, DELTA_UC, CLICKHOUSE, NONE or an installed sink, in upper case",
 }
 
 
 def _explain(model: type[Model], error: ErrorDetails) -> Problem:
-    """Say it in the manifest's terms. The value is left out: it may be a misplaced secret."""
+    """Words pydantic's error in the manifest's terms, without the value, which may be a secret."""
     path, kind, context = error["loc"], error["type"], error.get("ctx", {})
     if kind == "extra_forbidden":
         return Problem(path, "unknown field" + suggestion(str(path[-1]), _fields(model, path[:-1])))

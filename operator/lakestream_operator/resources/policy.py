@@ -1,26 +1,12 @@
-"""MaterializationPolicy: how streams become tables."""
+"""The MaterializationPolicy resource, which says how streams become tables."""
 
 import re
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, AwareDatetime, Field, StrictBool, TypeAdapter, WithJsonSchema
 
-from lakestream_operator.resources.base import (
-    CLUSTER_REF_IS_IMMUTABLE,
-    ClusterRef,
-    Column,
-    Count,
-    LocalRef,
-    Model,
-    Name,
-    NonNegative,
-    Positive,
-    Resource,
-    Rule,
-    Status,
-    Text,
-    TopicName,
-)
+from lakestream_operator.resources import base
+from lakestream_operator.resources.base import Column, Model, Resource, Rule, Status, Text
 
 MAX_PATTERNS = 256
 
@@ -65,7 +51,7 @@ class ErrorHandling(Model):
     mode: Literal["SUSPEND", "SKIP", "LOG"]
     """LOG (default for APPEND): the record goes to `<table>_dlt`. SUSPEND (default for UPSERT and
     CDC): the table stops before it until policy or schema changes. SKIP: counted and passed."""
-    dlq_topic: TopicName | None = None
+    dlq_topic: base.TopicName | None = None
     """With LOG, a topic of the same namespace that also gets each bad record, at least once."""
 
     rules = (
@@ -79,11 +65,11 @@ class ErrorHandling(Model):
 
 
 class Commit(Model):
-    max_retries: Count | None = None
+    max_retries: base.Count | None = None
     """How often a failed commit is tried again within one pass. Default: 3."""
-    retry_delay_ms: NonNegative | None = None
+    retry_delay_ms: base.NonNegative | None = None
     """The wait between those tries. Default: 1000."""
-    batch_size: Positive | None = None
+    batch_size: base.Positive | None = None
     """The most records in one commit. Default: 1000000."""
 
 
@@ -106,7 +92,7 @@ class Framework(Model):
     """Stops writing the table. The stream keeps what the table has not yet taken."""
     start_position: Literal["EARLIEST", "LATEST", "OFFSET", "TIMESTAMP"] | None = None
     """Where a table that holds no offsets starts. Default: EARLIEST."""
-    start_offset: NonNegative | None = None
+    start_offset: base.NonNegative | None = None
     """With OFFSET, the first offset of every partition."""
     start_timestamp: Timestamp | None = None
     """With TIMESTAMP, the time of the first record."""
@@ -178,12 +164,12 @@ class SortField(Model):
 
 
 class TableRetention(Model):
-    snapshot_retention_ms: NonNegative | None = None
+    snapshot_retention_ms: base.NonNegative | None = None
     """How long a replaced snapshot is kept. Default: the table's own setting; else six hours for
     an Iceberg table that Lakestream created, and the format's default for any other."""
-    max_snapshots: Positive | None = None
+    max_snapshots: base.Positive | None = None
     """The most snapshots kept, whatever their age. Default: no limit."""
-    row_retention_ms: Positive | None = None
+    row_retention_ms: base.Positive | None = None
     """How long rows are kept, by `__timestamp`. Default: forever."""
 
 
@@ -194,7 +180,7 @@ class TableLayout(Model):
     """The order of rows within a file. Default: none."""
     retention: TableRetention | None = None
     """How long snapshots and rows are kept."""
-    target_file_size_bytes: Positive | None = None
+    target_file_size_bytes: base.Positive | None = None
     """The size that data files are written and merged towards. Default: 268435456."""
     compression: Literal["ZSTD", "SNAPPY", "GZIP", "LZ4", "UNCOMPRESSED"] | None = None
     """The Parquet codec. Default: ZSTD."""
@@ -223,7 +209,7 @@ def _is_keyless(policy: "Baseline") -> bool:
 
 class Baseline(Model):
     # The fields that a policy for many streams may have.
-    catalog_ref: Name | None = None
+    catalog_ref: base.Name | None = None
     """The TableCatalog, in the cluster's namespace, that holds the table."""
     table_naming: TableNaming | None = None
     """How tables are named; for a baseline only. Default: `<namespace>.<topic>`."""
@@ -231,7 +217,7 @@ class Baseline(Model):
     """The topics that get a table without a policy of their own; for a baseline only."""
     primary_key: Annotated[tuple[Text, ...], Field(max_length=32)] | None = None
     """Value fields, or `__key`. For DEBEZIUM, by default the record key's fields."""
-    base_schema_version: Positive | None = None
+    base_schema_version: base.Positive | None = None
     """The version of the subject that a new table starts from."""
     adopt_existing: StrictBool | None = None
     """Write into a table that this cluster did not create. Default: false."""
@@ -272,9 +258,9 @@ def _needs_stream(field: str, attribute: str) -> Rule:
 
 
 class PolicySpec(Baseline):
-    cluster_ref: ClusterRef
+    cluster_ref: base.ClusterRef
     """The cluster. Immutable."""
-    stream_ref: LocalRef | None = None
+    stream_ref: base.LocalRef | None = None
     """The Stream that this policy is for; its fields override the baseline's. Absent: this is the
     baseline for every topic of the namespace. It can be changed, but neither added nor removed."""
     enabled: StrictBool | None = None
@@ -289,7 +275,7 @@ class PolicySpec(Baseline):
 
     rules = (
         *Baseline.rules,
-        CLUSTER_REF_IS_IMMUTABLE,
+        base.CLUSTER_REF_IS_IMMUTABLE,
         Rule(
             "streamRef",
             "streamRef cannot be added or removed; create another resource instead",

@@ -1,4 +1,4 @@
-"""Stream: a Kafka topic."""
+"""The Stream resource, which declares a Kafka topic."""
 
 from typing import Annotated, Literal
 
@@ -6,21 +6,8 @@ from pydantic import Field, StrictBool, StrictInt
 
 from lakestream.api.topics import MAX_PARTITIONS
 from lakestream.api.units import MIB
-from lakestream_operator.resources.base import (
-    CLUSTER_REF_IS_IMMUTABLE,
-    ClusterRef,
-    Column,
-    DurationLimit,
-    Model,
-    NamespaceName,
-    Resource,
-    Rule,
-    Scalar,
-    SizeLimit,
-    Status,
-    TopicName,
-    immutable,
-)
+from lakestream_operator.resources import base
+from lakestream_operator.resources.base import Column, Model, Resource, Rule, Status
 
 Partitions = Annotated[StrictInt, Field(ge=1, le=MAX_PARTITIONS)]
 Operations = Annotated[
@@ -30,14 +17,14 @@ Operations = Annotated[
 
 
 class Retention(Model):
-    time: DurationLimit | None = None
+    time: base.DurationLimit | None = None
     """How long records are kept, or `unlimited`. Default: 7d."""
-    size: SizeLimit | None = None
+    size: base.SizeLimit | None = None
     """How much of each partition is kept, or `unlimited` (the default)."""
 
 
 class Grant(Model):
-    namespace: NamespaceName
+    namespace: base.NamespaceName
     """The namespace whose StreamUsers may ask for access."""
     operations: Operations
     """The most that they may ask for."""
@@ -77,9 +64,9 @@ class Schema(Model):
 
 
 class StreamSpec(Model):
-    cluster_ref: ClusterRef
+    cluster_ref: base.ClusterRef
     """The cluster. Immutable."""
-    topic_name: TopicName | None = None
+    topic_name: base.TopicName | None = None
     """The Kafka topic, unique in the cluster. Default: `metadata.name`. Immutable."""
     partitions: Partitions | None = None
     """May only grow. Default: 1, or what an adopted topic has."""
@@ -87,7 +74,7 @@ class StreamSpec(Model):
     """LowLatency keeps fresh records in the metadata store. Default: Standard."""
     retention: Retention | None = None
     """When old records go. A table that is behind holds them back."""
-    config: dict[str, Scalar] = {}
+    config: dict[str, base.Scalar] = {}
     """Kafka topic configs: strings, numbers or booleans. Only the keys named here are managed,
     and removing one restores its default."""
     grants: tuple[Grant, ...] | None = None
@@ -103,8 +90,8 @@ class StreamSpec(Model):
     """The operator leaves this resource alone; data keeps flowing."""
 
     rules = (
-        CLUSTER_REF_IS_IMMUTABLE,
-        immutable("topicName"),
+        base.CLUSTER_REF_IS_IMMUTABLE,
+        base.immutable("topicName"),
         Rule(
             "partitions",
             "partitions may only grow",

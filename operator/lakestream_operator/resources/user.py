@@ -1,20 +1,12 @@
-"""StreamUser: a SCRAM login and what it may do."""
+"""The StreamUser resource, which declares a SCRAM login and what it may do."""
 
 from collections.abc import Iterator
 from typing import Annotated
 
 from pydantic import Field, StrictBool
 
-from lakestream_operator.resources.base import (
-    CLUSTER_REF_IS_IMMUTABLE,
-    ClusterRef,
-    Column,
-    KeyRef,
-    Model,
-    Resource,
-    Rule,
-    Status,
-)
+from lakestream_operator.resources import base
+from lakestream_operator.resources.base import Column, Model, Resource, Rule, Status
 from lakestream_operator.resources.stream import Operations
 
 
@@ -39,16 +31,16 @@ class AccessRule(Model):
 
 
 class UserSpec(Model):
-    cluster_ref: ClusterRef
+    cluster_ref: base.ClusterRef
     """The cluster. Immutable."""
-    password_secret_ref: KeyRef | None = None
+    password_secret_ref: base.KeyRef | None = None
     """The Secret key that holds the password. Absent: one is generated."""
     access: Annotated[tuple[AccessRule, ...], Field(max_length=1024)] = ()
     """What the user may do, within its own namespace and the streams granted to it."""
     suspend: StrictBool = False
     """The operator leaves this resource alone; data keeps flowing."""
 
-    rules = (CLUSTER_REF_IS_IMMUTABLE,)
+    rules = (base.CLUSTER_REF_IS_IMMUTABLE,)
 
 
 class UserStatus(Status):
@@ -84,8 +76,8 @@ class StreamUser(Resource):
         return f"{self.metadata.name}-lakestream"
 
     @property
-    def password_ref(self) -> KeyRef:
-        generated = KeyRef.model_construct(name=self.secret_name, key="password")
+    def password_ref(self) -> base.KeyRef:
+        generated = base.KeyRef.model_construct(name=self.secret_name, key="password")
         return self.spec.password_secret_ref or generated
 
     def secret_keys(self) -> Iterator[tuple[str, str]]:

@@ -8,14 +8,12 @@ import urllib.request
 import pytest
 import yaml
 
-from lakestream.cli.failure import Failure
-from lakestream_operator.cli.remote import RemoteCluster
 from lakestream_operator.codegen.crds import generated_files
 from lakestream_operator.resources import KINDS, Invalid, parse
 from lakestream_operator.resources.base import Model
 from tests.support.manifests import HOME, ROOT, baseline, catalog, cluster, policy, stream, user
 from tests.support.servers import Etcd, KubeApiServer
-from tests.support.waiting import free_port, until
+from tests.support.waiting import until
 
 CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 STORES = {
@@ -278,27 +276,6 @@ def test_kubectl_get_shows_a_streams_table(api):
     assert [row[name] for name in ("Cluster", "Partitions", "Table", "State", "Ready")] == [
         *("demo", 6, "lake.data.shown", "RUNNING", "True")
     ]
-
-
-def test_status_finds_its_cluster_from_the_kubeconfig_or_says_why_not(api, monkeypatch):
-    monkeypatch.setenv("KUBECONFIG", str(api.server.kubeconfig))
-    for name in ("one", "two"):
-        api.create(cluster(name) | {"metadata": {"name": name, "namespace": "finance"}})
-    with pytest.raises(Failure, match="choose one of finance/one, finance/two with"):
-        RemoteCluster(None, "finance", None)
-    with pytest.raises(Failure, match="no LakestreamCluster three in any namespace"):
-        RemoteCluster(None, None, "three")
-    with pytest.raises(Failure, match="finance/two has no ready broker pod"):
-        RemoteCluster("test", None, "two").overview()
-    with pytest.raises(Failure, match="cannot use the kubeconfig"):
-        RemoteCluster("absent", None, None)
-    monkeypatch.setenv("KUBECONFIG", str(api.server.write_kubeconfig("wrong")))
-    with pytest.raises(Failure, match="cannot list lakestreamclusters: Unauthorized"):
-        RemoteCluster(None, None, None)
-    nobody = f"https://127.0.0.1:{free_port()}"
-    monkeypatch.setenv("KUBECONFIG", str(api.server.write_kubeconfig("any", url=nobody)))
-    with pytest.raises(Failure, match="cannot reach the Kubernetes API server"):
-        RemoteCluster(None, None, None)
 
 
 @pytest.mark.parametrize(("name", "text"), generated_files().items(), ids=list(generated_files()))

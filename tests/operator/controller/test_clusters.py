@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from lakestream_operator.kube.watch import WATCHED
+from lakestream_operator.controller.cache import WATCHED
 from lakestream_operator.plan.workloads.naming import key_of
 from tests.support.bodies import SECURE, STORES, store_secrets, stored_secret
 from tests.support.manifests import HOME, baseline, catalog, cluster, stream, user

@@ -10,6 +10,7 @@ import yaml
 
 from lakestream_operator.kube.client import Credentials, Kube, KubeError
 from lakestream_operator.kube.election import Election
+from lakestream_operator.plan.workloads.naming import APIS
 from lakestream_operator.resources import Key
 from tests.support.kubernetes import CHART, SYSTEM, OperatorProcess, as_list, namespace
 from tests.support.manifests import HOME, cluster, stream, user
@@ -132,7 +133,7 @@ async def test_a_leader_that_is_cut_off_has_stopped_before_the_next_one_starts(i
 
         credentials = Credentials(str(kubeconfig))
         async with credentials.session() as session:
-            kube = Kube(credentials.server, session)
+            kube = Kube(credentials.server, session, APIS)
             await Election(kube, Key(LEASE[0], SYSTEM, LEASE[1]), name, 4, 0.3).run(work)
 
     async with Link.to(world.plane) as link, asyncio.TaskGroup() as tasks:
@@ -236,7 +237,7 @@ async def test_with_a_list_of_namespaces_it_needs_no_cluster_wide_right(idle_wor
 async def test_the_chart_grants_no_more_than_is_used(operator_kubeconfig, key):
     credentials = Credentials(str(operator_kubeconfig))
     async with credentials.session() as session:
-        kube = Kube(credentials.server, session)
+        kube = Kube(credentials.server, session, APIS)
         for attempt in (
             kube.get(key),
             kube.delete(Key("PersistentVolumeClaim", HOME, "demo-data"), "uid"),

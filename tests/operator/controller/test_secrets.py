@@ -11,9 +11,8 @@ from confluent_kafka import Producer
 from prometheus_client import generate_latest
 
 from lakestream_operator.controller.apply import Applier
-from lakestream_operator.controller.cache import ObjectCache
+from lakestream_operator.controller.cache import WATCHED, ObjectCache
 from lakestream_operator.kube.client import Kube, KubeError
-from lakestream_operator.kube.watch import WATCHED
 from lakestream_operator.plan.workloads import certificates
 from tests.support.bodies import SECURE, STORES, store_secrets, stored_secret
 from tests.support.manifests import catalog, cluster, stream, user

@@ -2,6 +2,7 @@ import asyncio
 
 from lakestream_operator.controller import status_writer
 from lakestream_operator.controller.cache import ResourceCache
+from lakestream_operator.plan import conditions
 from lakestream_operator.plan.conditions import Condition, Reason
 from tests.support import manifests
 from tests.support.waiting import eventually
@@ -37,7 +38,7 @@ async def test_counters_wait_their_turn_and_news_overtakes_them(monkeypatch):
         writer.submit(entry, entry.resource, condition)
 
     running = asyncio.create_task(writer.run())
-    monkeypatch.setattr(status_writer, "COUNTER_SECONDS", 3600)
+    monkeypatch.setattr(conditions, "COUNTER_SECONDS", 3600)
     conclude(a, 1)
     await eventually(lambda: kube.written)
     conclude(a, 2)
@@ -45,7 +46,7 @@ async def test_counters_wait_their_turn_and_news_overtakes_them(monkeypatch):
     await eventually(lambda: len(kube.written) > 1)
     assert kube.written == [("a", 1), ("b", 1)]
 
-    monkeypatch.setattr(status_writer, "COUNTER_SECONDS", 0)
+    monkeypatch.setattr(conditions, "COUNTER_SECONDS", 0)
     conclude(a, 2)
     conclude(b, 2, reason=Reason.APPLYING)
     await eventually(lambda: len(kube.written) > 3)

@@ -1,25 +1,17 @@
-"""`demo`, `dev`, `status` and `show` as processes, the way the README runs them."""
+"""`lakestream dev` as a process, with `status` and `show`, the way the README runs them."""
 
 import json
-import os
-import re
-import socket
 import ssl
-import subprocess
 import urllib.error
 import urllib.request
-from importlib import resources
 
 import pytest
 from confluent_kafka import KafkaException
 from confluent_kafka.admin import AdminClient
 
-from lakestream_operator.manifests.load import read_manifests
 from tests.support.clients import consume, produce
 from tests.support.manifests import ROOT, as_yaml, baseline, catalog, cluster, stream, user
-from tests.support.manual import README, blocks
 from tests.support.orders import assert_replays, assert_table_has, produce_orders
-from tests.support.shell import COMMAND
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.timeout(1200)
@@ -30,24 +22,6 @@ QUICKSTART = ROOT / "examples/quickstart"
 def partitions(client):
     topics = client.list_topics(timeout=60).topics
     return {name: len(topic.partitions) for name, topic in topics.items()}
-
-
-def test_the_demo_goes_from_manifests_to_a_table_and_leaves_nothing_behind(shell):
-    printed = shell.output("demo")
-    assert "lake.lakestream.orders, exactly once" in printed
-    assert ["1000", "anchor", "1"] in [line.split()[:3] for line in printed.splitlines()]
-    assert list(shell.folder.iterdir()) == []
-
-    def form(text):
-        return re.sub(r"\d{4}-[\d:.T-]+Z|─+", "", text).split()
-
-    (sample,) = blocks(README, "text")
-    assert form(sample) == form(printed.partition("\nNext,")[0])
-
-
-def test_the_demos_copy_of_the_quickstart_is_current():
-    packaged = resources.files("lakestream_operator.cli") / "quickstart.yaml"
-    assert read_manifests([packaged]).resources == read_manifests([QUICKSTART]).resources
 
 
 def test_the_quickstart_takes_orders_to_a_table_and_replays_them_after_a_restart(shell):
@@ -144,29 +118,6 @@ def test_dev_honours_the_clusters_security(shell):
     assert token not in log()
 
 
-def test_expected_failures_are_one_line(shell):
-    with socket.create_server(("127.0.0.1", shell.ports["kafka"])):
-        assert "choose another --kafka-port" in shell.failure(
-            "dev", *shell.port_flags, "--data-dir=busy"
-        )
-    assert "holds no cluster" in shell.failure("status", "--data-dir=absent")
-    assert "cannot use the kubeconfig" in shell.failure("show", "orders")
-    assert not (shell.folder / "absent").exists()
-    empty = "--metadata=sqlite:///empty.db", "--storage=file://empty"
-    assert "must be http://HOST" in shell.failure("compactor", *empty, "--schema-registry-url=nope")
-    assert "needs --external-port" in shell.failure(
-        "broker", "--id=0", *empty, "--external-address=localhost:1"
-    )
-
-
-def test_recover_does_not_call_two_empty_stores_a_pair(shell):
-    stores = "--metadata=sqlite:///empty.db", "--storage=file://empty"
-    assert "there is no database at empty.db" in shell.failure("recover", *stores)
-    assert list(shell.folder.iterdir()) == []
-    (shell.folder / "empty.db").touch()
-    assert "holds no cluster" in shell.failure("recover", *stores)
-
-
 def test_dev_keeps_off_the_stores_of_a_running_cluster(shell):
     stores = "--metadata=sqlite:///lake.db", "--storage=file://objects"
     shell.environment["LAKESTREAM_OWNER"] = "LakestreamCluster data/main"
@@ -175,26 +126,3 @@ def test_dev_keeps_off_the_stores_of_a_running_cluster(shell):
         del shell.environment["LAKESTREAM_OWNER"]
         refusal = shell.failure("dev", *stores, *shell.port_flags)
     assert "in use by LakestreamCluster data/main" in refusal
-
-
-def test_a_json_log_ends_in_json(shell):
-    stores = "--metadata=sqlite:///lake.db", "--storage=nowhere"
-    line = json.loads(shell.failure("gc", *stores, "--metrics-port=0", "--log-format=json"))
-    assert line["level"] == "error"
-    assert "storage URL" in line["message"]
-
-
-def test_output_that_cannot_be_written_is_a_failure_and_no_traceback(shell):
-    def validate(output):
-        command = [*COMMAND, "validate", "-f", QUICKSTART]
-        buffered = shell.environment | {"PYTHONUNBUFFERED": ""}
-        done = subprocess.run(
-            command, stdout=output, stderr=subprocess.PIPE, env=buffered, text=True
-        )
-        return done.returncode, done.stderr
-
-    reading, writing = os.pipe()
-    os.close(reading)
-    with open(writing, "w") as unread, open("/dev/full", "w") as full:
-        assert validate(unread) == (1, "")
-        assert validate(full) == (1, "lakestream: [Errno 28] No space left on device\n")

@@ -1,8 +1,14 @@
 import re
 from datetime import UTC, datetime
 
-from lakestream_operator.plan.conditions import Condition, Reason, only_counters_differ, status_of
-from lakestream_operator.plan.engine.planner import Planner, without_cluster
+from lakestream_operator.plan.conditions import (
+    Condition,
+    Reason,
+    only_counters_differ,
+    status_of,
+    without_cluster,
+)
+from lakestream_operator.plan.engine.planner import Planner
 from lakestream_operator.resources import parse
 from tests.support.manifests import ROOT, cluster, stream
 

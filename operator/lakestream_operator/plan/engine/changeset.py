@@ -1,23 +1,22 @@
-"""One pass's changes to an engine, tried on a copy of its catalog as they are planned."""
+"""Collects one pass's changes to an engine, and tries each on a copy of its catalog."""
 
-from collections.abc import Collection, Iterable
-from typing import Generic, TypeVar
+from collections.abc import Collection
 
 from lakestream.api import admin
-from lakestream.api.catalog import Draft
+from lakestream.api.catalog import Catalog, Draft
 from lakestream_operator.plan.conditions import Condition, Reason
-from lakestream_operator.resources import Invalid, Key, Resource
-
-_R = TypeVar("_R", bound=Resource)
+from lakestream_operator.resources import Key, LakestreamCluster
 
 READY = Condition(Reason.APPLIED, "The cluster has this resource as it is declared")
 APPLYING = Condition(Reason.APPLYING, "Waiting for the cluster to take the change")
 
 
 class ChangeSet:
+    """The changes and the conditions that the steps of a plan have arrived at so far."""
+
     def __init__(self, report: admin.Report, unseen: Collection[str] = ()) -> None:
         self.report = report
-        # The namespaces whose resources cannot be seen. What they once declared stays.
+        # The namespaces that the operator does not watch. What they once declared stays.
         self.unseen = unseen
         # The catalog as it will be once `changes` are applied.
         self.draft = Draft(report.catalog)
@@ -25,12 +24,32 @@ class ChangeSet:
         self.conditions: dict[Key, Condition] = {}
 
     def propose(self, change: admin.Change) -> Condition:
-        """Plans a change, unless the engine has just refused it or would."""
+        """Adds a change, unless the engine has just refused it or would. Says which happened."""
         refusal = self.report.refusal_of(change) or admin.apply(self.draft, change)
         if refusal is None:
             self.changes.append(change)
             return APPLYING
         return _condition_of(refusal)
+
+    def await_engine(self, cluster: Key) -> None:
+        """Voids a plan that was made without a report, but for faults that no engine would mend."""
+        message = f"Waiting for {cluster} to answer"
+        waiting = Condition(Reason.CLUSTER_NOT_READY, message, provisional=True)
+        certain = Reason.INVALID_SPEC, Reason.NAMESPACE_NOT_ALLOWED, Reason.SECRET_NOT_FOUND
+        self.changes.clear()
+        for key, condition in self.conditions.items():
+            if condition.reason not in certain:
+                self.conditions[key] = waiting
+
+
+def unseen_namespaces(
+    cluster: LakestreamCluster, catalog: Catalog, watched: Collection[str]
+) -> set[str]:
+    """The engine's namespaces that the cluster allows and the operator does not watch."""
+    if not watched:
+        return set()
+    names = {*catalog.namespaces, *(user.namespace for user in catalog.users.values())}
+    return {name for name in names if name not in watched and cluster.allows(name)}
 
 
 def _condition_of(refusal: admin.Refusal) -> Condition:
@@ -42,25 +61,3 @@ def _condition_of(refusal: admin.Refusal) -> Condition:
         return Condition.at(reason, ("spec", "schema", "definition"), refusal.message)
     reason = Reason.APPLYING if refusal.retriable else Reason.CHANGE_REFUSED
     return Condition.at(reason, (), refusal.message)
-
-
-class Declared(Generic[_R]):
-    """The resources of one kind, by namespace and name."""
-
-    def __init__(self) -> None:
-        self.active: dict[tuple[str, str], _R] = {}
-        # Suspended or invalid: what they have declared before stays as it is.
-        self.frozen: dict[tuple[str, str], _R | Invalid] = {}
-        self.deleting: list[_R] = []
-
-    def __contains__(self, name: tuple[str, str]) -> bool:
-        return name in self.active or name in self.frozen
-
-
-def oldest(claims: Iterable[_R]) -> _R:
-    """Who wins where there is no incumbent. Creation times are whole seconds, and often tie."""
-    return min(claims, key=seniority)
-
-
-def seniority(resource: Resource) -> tuple[str, str, Key]:
-    return resource.metadata.creation_timestamp, resource.metadata.uid, resource.key

@@ -1,4 +1,4 @@
-"""What one resource declares, in the engine's values. Each function raises `SpecRejected`."""
+"""Converts one resource into the engine's values, or raises `SpecRejected`."""
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,13 +16,15 @@ from lakestream_operator.resources.base import KeyRef
 from lakestream_operator.resources.parsing import FieldPath, suggestion
 from lakestream_operator.resources.policy import Baseline
 
-# By namespace and name. None stands for "not known here": every Secret is then taken to exist.
+# Secrets' values, by namespace and name. With None, every Secret is taken to exist.
 Secrets = Mapping[tuple[str, str], Mapping[str, bytes]] | None
+
+_NO_OWNER = streams.Owner("")
 
 
 @dataclass(frozen=True, slots=True)
 class DeclaredStream:
-    """None and absent keys are what the Stream leaves alone."""
+    """The settings that a Stream manages. It leaves alone what is None or absent here."""
 
     owner: streams.Owner
     partitions: int | None
@@ -32,11 +34,11 @@ class DeclaredStream:
     grants: dict[str, tuple[users.Operation, ...]] | None
 
     def onto(self, stream: streams.Stream) -> streams.Stream:
-        """Sets what is declared, and restores what the same resource declared only before."""
-        before = stream.owner or streams.Owner("")
+        """Sets what is declared on `stream`, and resets what this resource no longer declares."""
+        before = owner_of(stream)
         owner = replace(self.owner, policy=before.policy)
         if (before.name, before.uid) != (owner.name, owner.uid):
-            stream, before = released(stream), streams.Owner("")
+            stream, before = released(stream), _NO_OWNER
         schema = streams.StreamSchema() if "schema" in before.fields else stream.schema
         grants = {} if "grants" in before.fields else stream.grants
         return replace(
@@ -49,8 +51,13 @@ class DeclaredStream:
         )
 
 
+def owner_of(stream: streams.Stream) -> streams.Owner:
+    """The resources that declare the stream and its policy. A name is empty where none does."""
+    return stream.owner or _NO_OWNER
+
+
 def released(stream: streams.Stream) -> streams.Stream:
-    """A stream whose resource is gone. Its settings stay, since a default could delete data."""
+    """The stream once its resource is gone. Its settings stay, as a default could delete data."""
     if stream.owner is None:
         return stream
     return replace(
@@ -100,7 +107,7 @@ def declared_catalog(
     if resource.cluster_key.namespace != namespace:
         message = "a TableCatalog must be in its cluster's namespace"
         raise refused(Reason.INVALID_SPEC, ("metadata", "namespace"), message)
-    # Any other name is a third party's sink, unless it is a slip of the pen.
+    # Any other name is a third party's sink, unless it looks like a typo.
     if spec.type not in capabilities.BUILT_IN and (
         hint := suggestion(spec.type, capabilities.BUILT_IN, cutoff=0.8)
     ):
@@ -141,7 +148,7 @@ def declared_verifier(
 
 
 def refuse_fields(prefix: FieldPath, refusals: Iterable[capabilities.Refusal]) -> None:
-    """Raises, if a sink refuses any field."""
+    """Raises `SpecRejected` if a sink refuses any field. `prefix` is the fields' parent."""
     problems = [resources.Problem((*prefix, *_steps(r.field)), r.reason) for r in refusals]
     if problems:
         raise SpecRejected(Condition.about(Reason.FIELD_REFUSED, *problems))

@@ -1,4 +1,7 @@
-"""Puts what the engine holds back for a stream on the resources that can change it."""
+"""Shows the engine's notices (see `lakestream.admin.notices`) in the conditions of resources.
+
+A notice says what a safeguard holds back for a stream. It goes on the resources that can change it.
+"""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -9,6 +12,7 @@ from lakestream.api.streams import Stream
 from lakestream_operator import resources
 from lakestream_operator.plan.conditions import Condition, Health, Reason
 from lakestream_operator.plan.engine.changeset import ChangeSet
+from lakestream_operator.plan.engine.convert import owner_of
 from lakestream_operator.resources import Key
 
 _SHOWN = 3
@@ -22,7 +26,7 @@ _REASONS: dict[str, Reason] = {
 
 
 def add_notices(changeset: ChangeSet, cluster: Key) -> None:
-    """A resource that is not Ready keeps its reason, and says this as well."""
+    """Adds each notice to its conditions. A resource that is not Ready keeps its own reason."""
     catalog, found = changeset.report.catalog, defaultdict(list)
     for stream_id, progress in changeset.report.progress.items():
         for notice in progress.notices:
@@ -47,13 +51,17 @@ def _with_notices(condition: Condition, notices: list[Notice]) -> Condition:
 
 
 def _concerned(catalog: Catalog, stream: Stream, notice: Notice, cluster: Key) -> list[Key]:
-    owner, namespace, policy = stream.owner, stream.namespace, resources.MaterializationPolicy.kind
-    keys = [Key(resources.Stream.kind, namespace, owner.name)] if owner and owner.name else []
+    owner, namespace, policy = (
+        owner_of(stream),
+        stream.namespace,
+        resources.MaterializationPolicy.kind,
+    )
+    keys = [Key(resources.Stream.kind, namespace, owner.name)] if owner.name else []
     if notice.kind == NoticeKind.TABLE_HELD:
         return keys or [cluster]
     if notice.kind == NoticeKind.TABLE_EXPIRING:
         baseline = catalog.namespaces[namespace].policy_owner
-        if owner and stream.policy and stream.policy.table and stream.policy.table.retention:
+        if stream.owner and stream.policy and stream.policy.table and stream.policy.table.retention:
             keys.append(Key(policy, namespace, owner.policy))
         else:
             keys.append(Key(policy, namespace, baseline) if baseline else cluster)

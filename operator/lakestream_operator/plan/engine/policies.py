@@ -1,6 +1,7 @@
-"""Which policy each namespace and stream gets, and who may write which table.
+"""Decides which policy each namespace and stream gets, and which stream may write which table.
 
-A policy whose resource is gone is withdrawn, unless `withdrawal` objects.
+A namespace's *baseline* is its policy without `streamRef`. A policy whose resource is gone is
+withdrawn, unless `withdrawal.policy_kept` finds that unsafe.
 """
 
 from collections import Counter, defaultdict
@@ -20,14 +21,16 @@ from lakestream.api.status import MaterializationState
 from lakestream.api.streams import Namespace, Stream
 from lakestream_operator.plan.conditions import Condition, Health, Reason, SpecRejected, refused
 from lakestream_operator.plan.engine import withdrawal
-from lakestream_operator.plan.engine.changeset import READY, ChangeSet, Declared, oldest
-from lakestream_operator.plan.engine.convert import declared_policy, refuse_fields
+from lakestream_operator.plan.engine.changeset import READY, ChangeSet
+from lakestream_operator.plan.engine.convert import declared_policy, owner_of, refuse_fields
+from lakestream_operator.plan.engine.declared import Declared, oldest
 from lakestream_operator.resources import Key, LakestreamCluster, MaterializationPolicy
 from lakestream_operator.resources.parsing import FieldPath, suggestion
 
-# Owns a policy that the operator set in order to stop tables. No resource can have this name.
+# The owner of a policy that the operator itself set, to stop tables. No resource has this name.
 OPERATOR = "(operator)"
 
+# Identifies a table by its catalog, connection overrides, namespace and name.
 _Table = tuple[str, tuple[tuple[str, str], ...], str, str]
 
 
@@ -37,10 +40,10 @@ def plan_baselines(
     policies: Declared[MaterializationPolicy],
     disallowed: Collection[str],
 ) -> dict[Key, Condition]:
-    """`turned_away` are the namespaces whose resources the cluster does not allow.
+    """Plans each namespace's baseline. `disallowed` are the namespaces that the cluster refuses.
 
-    Returns the Streams for whose tables' sake a baseline outlasts its resource. The cluster speaks
-    for topics that have none.
+    Where a baseline is kept after its resource is gone, returns a condition for each Stream whose
+    table it protects. The cluster gets the condition for a topic that has no Stream.
     """
     claims = defaultdict(list)
     kept: dict[Key, Condition] = {}
@@ -74,7 +77,7 @@ def plan_baselines(
 
 
 def check_baseline(catalog: Catalog, policy: Policy, namespace: str | None, at: FieldPath) -> None:
-    """`namespace` is None for the cluster's default, which stands in for any."""
+    """Raises unless the baseline can be applied. `namespace` is None for the cluster's default."""
     _require_catalog(catalog, policy, at)
     table_catalog = catalog.table_catalogs[policy.catalog_ref or ""]
     refuse_fields(at, capabilities.refused_in_policy(table_catalog.type, policy))
@@ -94,7 +97,7 @@ def check_baseline(catalog: Catalog, policy: Policy, namespace: str | None, at: 
 
 
 class TableOwnership:
-    """Who writes which table. A stream that already writes one is never turned out of it."""
+    """Decides which stream writes which table. A stream never loses a table that it writes."""
 
     def __init__(
         self, changeset: ChangeSet, allowed_overrides: Mapping[str, Collection[str]]
@@ -108,7 +111,7 @@ class TableOwnership:
         self._writers: dict[_Table, Stream] | None = None
 
     def check(self, stream: Stream) -> None:
-        """Whether the stream's policy, over its baseline, can be honoured."""
+        """Raises unless the stream's policy, merged over its baseline, can be applied."""
         own = stream.policy
         if own and (own.enabled is False or own == WAITING):
             return
@@ -135,7 +138,7 @@ class TableOwnership:
         return bool(before and intended_table(self._before, before))
 
     def withdraw(self, stream: Stream, name: str) -> tuple[Policy | None, Condition | None]:
-        """The stream's own policy once its resource `name` is gone, and why any stays."""
+        """The policy that the stream keeps once the resource `name` is gone, if any, and why."""
         if stream.policy in (None, WAITING) or name == OPERATOR:
             return None, None
         if self._draft.opts_out(stream):
@@ -145,7 +148,7 @@ class TableOwnership:
         return stream.policy if kept else None, kept
 
     def claim(self, stream: Stream) -> None:
-        """Takes the stream's table for it. What this refuses must not stay in the engine."""
+        """Reserves the stream's table, or raises. A refused policy must not stay in the engine."""
         resolved = _resolved(self._draft, stream)
         if resolved is None:
             return
@@ -181,7 +184,7 @@ class TableOwnership:
 
 
 def add_table_states(changeset: ChangeSet, policies: Declared[MaterializationPolicy]) -> None:
-    """Gives each policy the state of its tables."""
+    """Adds to each policy's condition how many tables it has, and why any has stopped."""
     if not policies.active:
         return
     catalog = changeset.report.catalog
@@ -190,7 +193,7 @@ def add_table_states(changeset: ChangeSet, policies: Declared[MaterializationPol
     stopped = {}
     for stream_id, progress in changeset.report.progress.items():
         if progress.table and (stream := catalog.by_id.get(stream_id)):
-            own = stream.namespace, stream.owner.policy if stream.owner else ""
+            own = stream.namespace, owner_of(stream).policy
             baseline = stream.namespace, catalog.namespaces[stream.namespace].policy_owner
             for name in own, baseline:
                 total[name] += 1
@@ -210,6 +213,15 @@ def add_table_states(changeset: ChangeSet, policies: Declared[MaterializationPol
             )
         counts = {"total": total[name], "running": running[name]}
         changeset.conditions[policy.key] = replace(condition, details={"streams": counts})
+
+
+def add_kept_baselines(changeset: ChangeSet, cluster: Key, kept: Mapping[Key, Condition]) -> None:
+    """Puts what `plan_baselines` returned on the resources that are otherwise Ready."""
+    for key, why in kept.items():
+        if (condition := changeset.conditions.get(key)) and condition.health is Health.READY:
+            # One tenant's mistake does not make the cluster unready, so that only gets the message.
+            shown = replace(condition, message=why.message) if key == cluster else why
+            changeset.conditions[key] = replace(shown, details=condition.details)
 
 
 def _missing_topic(catalog: Catalog, policy: MaterializationPolicy) -> Condition | None:
@@ -247,7 +259,7 @@ def _withdraw_baseline(
         for stream in (s for s in before.streams.values() if s.namespace == current.name):
             beneath = intended_table(after, stream)
             if condition := withdrawal.policy_kept(name, before, stream, beneath, changeset.report):
-                declared = stream.owner and stream.owner.name
+                declared = owner_of(stream).name
                 kept[Key("Stream", current.name, declared) if declared else cluster] = condition
     if not kept:
         _set_baseline(changeset, current, None, "")

@@ -1,4 +1,4 @@
-"""Which Stream owns each topic, and what the topic is to become.
+"""Decides which Stream owns each topic, and plans the topic's settings and policy.
 
 A topic is dropped only for a Stream that owns it, asks for it, and is being deleted. Nothing that
 is merely absent, suspended or refused erases data or resets a setting.
@@ -16,8 +16,10 @@ from lakestream.api import admin, streams, unknown_fields
 from lakestream.api.policy import WAITING
 from lakestream.api.policy import MaterializationPolicy as Policy
 from lakestream_operator.plan.conditions import Condition, Health, Reason, SpecRejected, timestamp
-from lakestream_operator.plan.engine.changeset import READY, ChangeSet, Declared, oldest, seniority
-from lakestream_operator.plan.engine.convert import declared_policy, declared_stream, released
+from lakestream_operator.plan.engine import convert
+from lakestream_operator.plan.engine.changeset import READY, ChangeSet
+from lakestream_operator.plan.engine.convert import owner_of
+from lakestream_operator.plan.engine.declared import Declared, oldest, seniority
 from lakestream_operator.plan.engine.policies import OPERATOR, TableOwnership
 from lakestream_operator.resources import Key, MaterializationPolicy, Stream
 
@@ -25,7 +27,7 @@ _DELETING = Condition(Reason.DELETING, "Waiting for the cluster to drop the topi
 
 
 class _Settled(NamedTuple):
-    """These inputs needed no change and had no problem; while they last, nothing is worked out."""
+    """A Stream that needed no change and had no problem. It is skipped until an input changes."""
 
     resource: Stream
     stream: streams.Stream
@@ -36,6 +38,8 @@ class _Settled(NamedTuple):
 
 
 class StreamPlanner:
+    """Plans all Streams. There may be thousands, so it remembers which needed no work."""
+
     def __init__(self) -> None:
         self._settled: dict[str, _Settled] = {}
         self._catalogs: object = None
@@ -47,7 +51,7 @@ class StreamPlanner:
         policies: Declared[MaterializationPolicy],
         allowed_overrides: Mapping[str, Collection[str]],
     ) -> set[Key]:
-        """Returns the Streams that must hold the finalizer."""
+        """Plans every topic, and returns the Streams that must hold the finalizer."""
         catalogs = changeset.draft.table_catalogs, allowed_overrides
         earlier = self._settled if catalogs == self._catalogs else {}
         step = _Pass(changeset, declared, policies, TableOwnership(changeset, allowed_overrides))
@@ -93,7 +97,7 @@ class _Pass:
             known = earlier.get(topic)
             if topic not in erased and not (known and self._still_holds(known, claims)):
                 unsettled.append((topic, self._winner(topic, claims)))
-        # By age, because they may also compete for a table.
+        # Oldest first, because they may also compete for a table.
         for resource in sorted((winner for _, winner in unsettled if winner), key=seniority):
             self._plan_stream(resource)
         for topic, stream in self._topics.items():
@@ -111,9 +115,9 @@ class _Pass:
         }
 
     def _drops(self, resource: Stream) -> bool:
-        """Whether a Stream that is being deleted still waits for its topic to go."""
+        """Plans to drop a deleted Stream's topic if it may, and returns whether it did so."""
         stream, namespace = self._topics.get(resource.topic), resource.metadata.namespace
-        if resource.spec.deletion_policy != "Delete" or resource.suspended:
+        if not erases_topic(resource):
             return False
         if stream is None or stream.owner is None or stream.namespace != namespace:
             return False
@@ -148,7 +152,7 @@ class _Pass:
         return True
 
     def _winner(self, topic: str, claims: list[Stream]) -> Stream | None:
-        """The Stream that gets the topic, if it is an active one. The others are told why not."""
+        """The active Stream that gets the topic, if any. The others get a conflict condition."""
         stream = self._topics.get(topic)
         eligible = [r for r in claims if not stream or r.metadata.namespace == stream.namespace]
         owner = (stream.namespace, stream.owner.name) if stream and stream.owner else ("", "")
@@ -171,7 +175,7 @@ class _Pass:
         progress = self._changeset.report.progress.get(current.id) if current else None
         details = _details(current, progress) if current else {}
         try:
-            declared = declared_stream(resource)
+            declared = convert.declared_stream(resource)
         except SpecRejected as rejected:
             conditions[resource.key] = dataclasses.replace(rejected.condition, details=details)
             if current:
@@ -191,21 +195,21 @@ class _Pass:
             message = f"topic {topic} has {existing} partitions, and they only grow"
             condition = Condition.at(Reason.TOO_FEW_PARTITIONS, ("spec", "partitions"), message)
         conditions[resource.key] = dataclasses.replace(condition, details=details)
-        by_policy = wanted.owner and wanted.owner.policy
+        by_policy = owner_of(wanted).policy
         if current and condition is READY and not error and bool(policy) == bool(by_policy):
             baseline = self._changeset.draft.baseline(current.namespace)
             inputs = resource, current, policy, baseline, progress
             self.settled[topic] = _Settled(*inputs, conditions[resource.key])
 
     def _plan_unclaimed(self, stream: streams.Stream) -> None:
-        """A topic whose Stream is gone, suspended or refused. Its policy has a life of its own."""
+        """Plans a topic whose Stream is gone, suspended or refused. Its policy may still change."""
         claimant = self._claimants.get((stream.namespace, stream.topic or ""), "")
         if not (stream.owner or claimant) or stream.namespace in self._changeset.unseen:
             return
-        name = stream.namespace, stream.owner.name if stream.owner else ""
+        name = stream.namespace, owner_of(stream).name
         resource = self._declared.active.get(name) or self._declared.frozen.get(name)
         moved = isinstance(resource, Stream) and resource.topic != stream.topic
-        kept = stream if resource and not moved else released(stream)
+        kept = stream if resource and not moved else convert.released(stream)
         wanted, policy, error = self._with_policy(kept, claimant)
         outcome = self._set(stream, wanted, len(stream.log_ids))
         if policy:
@@ -214,17 +218,18 @@ class _Pass:
     def _with_policy(
         self, stream: streams.Stream, claimant: str = ""
     ) -> tuple[streams.Stream, MaterializationPolicy | None, Condition | None]:
-        """The stream with the policy it is to have, that policy's resource, and what is wrong.
+        """Returns the stream with the policy it is to have, that policy's resource, and any error.
 
-        A topic that no Stream owns takes the policy of a `claimant` that cannot be applied.
+        `claimant` names a Stream that wants the topic but cannot be applied. If no Stream owns the
+        topic, it still gets the policy that refers to that one.
         """
-        owner = stream.owner or streams.Owner("")
+        owner = owner_of(stream)
         setter, kept = owner.policy, None
         resource = self._policy_winner(stream, replace(owner, name=owner.name or claimant))
         if stream.owner is None and resource is None:
             return stream, None, None
         if resource:
-            wanted = _with(stream, declared_policy(resource.spec), resource.metadata.name)
+            wanted = _with(stream, convert.declared_policy(resource.spec), resource.metadata.name)
         elif not setter or self._keeps_policy(stream, setter):
             wanted = stream
         else:
@@ -235,7 +240,7 @@ class _Pass:
             self._tables.claim(wanted)
         except SpecRejected as rejected:
             # The last good policy stays. With no table yet, it waits rather than fill a wrong one.
-            name = wanted.owner.policy if wanted.owner else ""
+            name = owner_of(wanted).policy
             last = wanted
             if resource:
                 goes_on = stream.policy or self._tables.had_table(stream)
@@ -249,7 +254,7 @@ class _Pass:
         return wanted, resource, kept
 
     def _keeps_policy(self, stream: streams.Stream, setter: str) -> bool:
-        """A policy stays with its topic until it names the Stream of another, as in a rename."""
+        """Whether the topic keeps the policy `setter`: until that names another topic's Stream."""
         name = stream.namespace, setter
         policy = self._policies.active.get(name)
         if policy is None or policy.spec.stream_ref is None:
@@ -290,13 +295,18 @@ class _Pass:
                     self._changeset.conditions[policy.key] = _waiting(name, name in self._declared)
 
 
+def erases_topic(resource: Stream) -> bool:
+    """Whether deleting the Stream is to drop its topic."""
+    return resource.spec.deletion_policy == "Delete" and not resource.suspended
+
+
 def _with(stream: streams.Stream, policy: Policy | None, setter: str) -> streams.Stream:
-    owner = replace(stream.owner or streams.Owner(""), policy=setter)
+    owner = replace(owner_of(stream), policy=setter)
     return replace(stream, policy=policy, owner=owner if owner.name or setter else None)
 
 
 def _following(outcome: Condition, stream: Stream) -> Condition:
-    """A policy travels with its stream, so it waits while the engine refuses that."""
+    """A policy's condition. It is sent with its stream, so it waits while that is refused."""
     return _waiting(stream.key.namespaced_name, True) if outcome.problems else outcome
 
 

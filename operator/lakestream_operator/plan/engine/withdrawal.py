@@ -1,19 +1,13 @@
-"""Whether a policy whose resource is gone may give way to the one beneath it.
+"""Decides whether a policy whose resource is gone may give way to the baseline or default.
 
 It may not if that would copy records to where they were kept from, or delete what a table has.
 """
 
 import math
 
-from lakestream.api import admin, capabilities
+from lakestream.api import admin, capabilities, policy
 from lakestream.api.catalog import Catalog
-from lakestream.api.policy import (
-    ErrorMode,
-    Framework,
-    MaterializationPolicy,
-    StartPosition,
-    retention_of,
-)
+from lakestream.api.policy import MaterializationPolicy, retention_of
 from lakestream.api.resolution import Resolution
 from lakestream.api.safeguards import intended_table
 from lakestream.api.streams import Stream
@@ -31,7 +25,7 @@ def opt_out_kept(name: str) -> Condition:
 def policy_kept(
     name: str, before: Catalog, stream: Stream, after: Resolution | None, report: admin.Report
 ) -> Condition | None:
-    """Why policy `name` stays in force for the stream, when `after` would take its place."""
+    """Says why policy `name` must stay in force for the stream, unless `after` may replace it."""
     current = intended_table(before, stream)
     if after is None or current is None:
         return None
@@ -52,10 +46,10 @@ def policy_kept(
     return Condition(Reason.POLICY_KEPT, message)
 
 
-def _start(policy: MaterializationPolicy) -> tuple[object, ...] | None:
-    """None for a table that takes all that the log has."""
-    framework = policy.framework or Framework()
-    if framework.start_position in (None, StartPosition.EARLIEST):
+def _start(effective: MaterializationPolicy) -> tuple[object, ...] | None:
+    """Where the policy's table starts in the log, or None if it takes everything."""
+    framework = effective.framework or policy.Framework()
+    if framework.start_position in (None, policy.StartPosition.EARLIEST):
         return None
     return framework.start_position, framework.start_offset, framework.start_timestamp
 
@@ -73,5 +67,8 @@ def _deleting_field(before: MaterializationPolicy, after: MaterializationPolicy)
         if becomes is not None and becomes < (math.inf if was is None else was):
             return field
     given, beneath = capabilities.fields_of(before), capabilities.fields_of(after)
-    choices = ("evolution.dropColumn", True), ("framework.errorHandling.mode", ErrorMode.SKIP)
+    choices = (
+        ("evolution.dropColumn", True),
+        ("framework.errorHandling.mode", policy.ErrorMode.SKIP),
+    )
     return next((f for f, value in choices if beneath.get(f) == value != given.get(f)), None)

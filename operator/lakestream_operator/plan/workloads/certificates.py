@@ -1,7 +1,7 @@
-"""A cluster's own certificate authority, and the brokers' certificate.
+"""Issues and renews a cluster's own certificate authority and its brokers' certificate.
 
-Each is renewed when a third of its life is left. The authority keeps its key and its subject, so
-a client that holds the earlier `ca.crt` goes on trusting the brokers until that copy expires.
+Each is renewed when a third of its life is left. The authority keeps its key and its subject, so a
+client that holds the earlier `ca.crt` goes on trusting the brokers until that copy expires.
 """
 
 import ipaddress
@@ -23,7 +23,7 @@ Files = Mapping[str, bytes]
 
 
 def authority(current: Files, name: str, now: datetime) -> dict[str, bytes]:
-    """`ca.crt` and `ca.key`: the current ones for as long as they will do."""
+    """Returns `ca.crt` and `ca.key`: the current ones while they are usable and fresh."""
     try:
         key = _own_key(current["ca.key"])
     except _UNUSABLE:
@@ -44,7 +44,7 @@ def authority(current: Files, name: str, now: datetime) -> dict[str, bytes]:
 def server_certificate(
     current: Files, signer: Files, hosts: Sequence[str], now: datetime
 ) -> dict[str, bytes]:
-    """`tls.crt`, `tls.key` and `ca.crt`: the current ones for as long as they will do."""
+    """Returns `tls.crt`, `tls.key` and `ca.crt`: the current ones while they fit and are fresh."""
     issuer = x509.load_pem_x509_certificate(signer["ca.crt"])
     names = x509.SubjectAlternativeName(map(_general_name, hosts))
     try:

@@ -1,4 +1,4 @@
-"""The Secrets that the operator writes. A value is generated once, then read back and kept."""
+"""Plans the Secrets that the operator writes. A value is generated once, and then kept."""
 
 import json
 import secrets
@@ -6,37 +6,29 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
+from lakestream_operator.kube.objects import Body
 from lakestream_operator.plan.conditions import Condition, Reason, SpecRejected
-from lakestream_operator.plan.workloads import certificates
-from lakestream_operator.plan.workloads.naming import (
-    Body,
-    Observed,
-    bootstrap_servers,
-    host_of,
-    owned,
-    part,
-    required_values,
-    secret,
-    values_of,
-)
+from lakestream_operator.plan.workloads import certificates, naming
+from lakestream_operator.plan.workloads.naming import Observed, owned, part, values_of
 from lakestream_operator.resources import Key, LakestreamCluster, StreamUser
 
+_PASSWORD_FIELD = "spec.passwordSecretRef"
 _TLS_FIELD = "spec.security.tls.secretName"
 
 
 @dataclass(frozen=True, slots=True)
 class TlsConfig:
-    """How a client recognises the brokers."""
+    """What a client needs in order to verify the brokers' certificate."""
 
-    authority: bytes  # empty for a certificate that the system's authorities vouch for
+    authority: bytes  # Empty for a certificate that the system's authorities vouch for.
     chain: bytes
-    names_the_service: bool
+    names_the_service: bool  # The certificate is valid for the bootstrap Service's name.
 
 
 def token_secret(cluster: LakestreamCluster, observed: Observed) -> Body:
     key = part(cluster, "token")
     token = values_of(owned(observed, key, cluster)).get("token")
-    return secret(cluster, key, {"token": token or _generated()})
+    return naming.secret(cluster, key, {"token": token or _generated()})
 
 
 def tls_key(cluster: LakestreamCluster) -> Key | None:
@@ -48,7 +40,7 @@ def tls_key(cluster: LakestreamCluster) -> Key | None:
 
 
 def tls_secrets(cluster: LakestreamCluster, observed: Observed, now: datetime) -> list[Body]:
-    """The authority and the certificate, where the operator issues them."""
+    """The Secrets of the authority and the certificate, if the operator issues them."""
     if (tls := cluster.spec.security.tls) is None or tls.secret_name:
         return []
     ca_key, key = part(cluster, "authority"), part(cluster, "certificate")
@@ -58,13 +50,14 @@ def tls_secrets(cluster: LakestreamCluster, observed: Observed, now: datetime) -
     issued = certificates.server_certificate(
         values_of(owned(observed, key, cluster)), signer, _hosts(cluster), now
     )
-    return [secret(cluster, ca_key, signer), secret(cluster, key, issued)]
+    return [naming.secret(cluster, ca_key, signer), naming.secret(cluster, key, issued)]
 
 
 def tls_config(cluster: LakestreamCluster, observed: Observed, now: datetime) -> TlsConfig | None:
+    """Reads the brokers' certificate, and raises if it is unusable. None means that TLS is off."""
     if (key := tls_key(cluster)) is None:
         return None
-    required_values(observed, key, _TLS_FIELD, "tls.crt", "tls.key")
+    naming.required_values(observed, key, _TLS_FIELD, "tls.crt", "tls.key")
     files = values_of(observed[key])
     try:
         certificate = certificates.load_pair(files)
@@ -73,7 +66,7 @@ def tls_config(cluster: LakestreamCluster, observed: Observed, now: datetime) ->
         return TlsConfig(
             certificates.normalised(files, "ca.crt") if files.get("ca.crt") else b"",
             certificates.normalised(files, "tls.crt"),
-            certificates.covers(certificate, host_of(part(cluster, "bootstrap"))),
+            certificates.covers(certificate, naming.host_of(part(cluster, "bootstrap"))),
         )
     except ValueError as error:
         message = f"{_TLS_FIELD}: in {key}, {error}"
@@ -83,7 +76,7 @@ def tls_config(cluster: LakestreamCluster, observed: Observed, now: datetime) ->
 def catalog_secret(
     cluster: LakestreamCluster, catalogs: Mapping[str, Mapping[str, str] | None], observed: Observed
 ) -> Body:
-    """The catalogs' secret connection values, which only compactors mount. None keeps a file."""
+    """The compactors' Secret, with a file for each catalog. None keeps that catalog's file."""
     key = part(cluster, "catalogs")
     current, files = values_of(owned(observed, key, cluster)), {}
     for name, values in catalogs.items():
@@ -92,7 +85,7 @@ def catalog_secret(
             files[file] = json.dumps(dict(values), sort_keys=True).encode()
         elif file in current:
             files[file] = current[file]
-    return secret(cluster, key, files, "compactor")
+    return naming.secret(cluster, key, files, "compactor")
 
 
 def user_secret_key(user: StreamUser) -> Key:
@@ -102,12 +95,12 @@ def user_secret_key(user: StreamUser) -> Key:
 def user_secret(
     user: StreamUser, cluster: LakestreamCluster, observed: Observed, tls: TlsConfig | None
 ) -> Body:
-    """Everything an application needs to log in."""
+    """The Secret that holds everything an application needs to log in as the user."""
     key = user_secret_key(user)
     current = values_of(owned(observed, key, user))
     if ref := user.spec.password_secret_ref:
         source = key._replace(name=ref.name)
-        stored = required_values(observed, source, "spec.passwordSecretRef", ref.key)[ref.key]
+        stored = naming.required_values(observed, source, _PASSWORD_FIELD, ref.key)[ref.key]
     else:
         stored = current.get("password") or _generated()
     password = stored.rstrip(b"\r\n")
@@ -116,7 +109,7 @@ def user_secret(
     values = {
         "username": user.username.encode(),
         "password": password,
-        "bootstrap.servers": bootstrap_servers(cluster).encode(),
+        "bootstrap.servers": naming.bootstrap_servers(cluster).encode(),
         "sasl.jaas.config": b"org.apache.kafka.common.security.scram.ScramLoginModule required "
         + login
         + b";",
@@ -125,14 +118,14 @@ def user_secret(
     authority = tls.authority if tls else cluster.spec.security.tls and current.get("ca.crt")
     if authority:
         values["ca.crt"] = authority
-    return secret(user, key, values, "user")
+    return naming.secret(user, key, values, "user")
 
 
 def _hosts(cluster: LakestreamCluster) -> list[str]:
     hosts = []
     for service in (part(cluster, "bootstrap"), part(cluster, "external")):
-        hosts += [service.name, f"{service.name}.{service.namespace}", host_of(service)]
-    hosts.append(f"*.{host_of(part(cluster, 'peers'))}")
+        hosts += [service.name, f"{service.name}.{service.namespace}", naming.host_of(service)]
+    hosts.append(f"*.{naming.host_of(part(cluster, 'peers'))}")
     hosts += [f"{host}.cluster.local" for host in hosts if host.endswith(".svc")]
     # Loopback is what a client dials through `kubectl port-forward`.
     hosts += ["localhost", "127.0.0.1", cluster.spec.external.advertised_address.rpartition(":")[0]]

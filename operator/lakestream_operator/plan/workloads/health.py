@@ -1,21 +1,14 @@
-"""What a cluster's workloads and pods say about whether it can be used."""
+"""Reads a cluster's health and its status fields from its workloads and pods."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from lakestream.api.admin import Report
+from lakestream_operator.kube.objects import Body
 from lakestream_operator.plan.conditions import Condition, Health, Reason
-from lakestream_operator.plan.workloads.naming import (
-    COMPONENT,
-    INSTANCE,
-    Body,
-    Observed,
-    bootstrap_servers,
-    has_ended,
-    http_url,
-    part,
-)
+from lakestream_operator.plan.workloads import naming
+from lakestream_operator.plan.workloads.naming import Observed, part
 from lakestream_operator.plan.workloads.network import external_address
 from lakestream_operator.plan.workloads.planner import components
 from lakestream_operator.plan.workloads.pods import storage_of
@@ -33,7 +26,7 @@ def pods_condition(
 ) -> Condition | None:
     """Why the pods are not all up to date and ready, or None when they are.
 
-    `complaints` has what the containers of `unready_containers` said on /readyz.
+    `unready_reasons` has what the containers of `unready_containers` said on /readyz.
     """
     wanted = components(cluster)
     if not wanted["broker"]:
@@ -73,17 +66,17 @@ def brokers_ready(cluster: LakestreamCluster, observed: Observed) -> int:
 def cluster_details(
     cluster: LakestreamCluster, observed: Observed, report: Report | None, before: Body
 ) -> dict[str, Any]:
-    """The status fields. `before` has those that stay while the brokers give no `report`."""
+    """The cluster's status fields. Some keep their value from `before` while `report` is None."""
     details = {
-        "bootstrapServers": bootstrap_servers(cluster),
+        "bootstrapServers": naming.bootstrap_servers(cluster),
         "externalAddress": external_address(cluster),
         "schemaRegistryUrl": cluster.spec.schema_registry.url
         if cluster.spec.schema_registry
-        else f"{http_url(cluster)}/registry",
-        "icebergUrl": f"{http_url(cluster)}/iceberg",
+        else f"{naming.http_url(cluster)}/registry",
+        "icebergUrl": f"{naming.http_url(cluster)}/iceberg",
         "replicas": _broker_status(cluster, observed).get("replicas", 0),
         "readyReplicas": brokers_ready(cluster, observed),
-        "selector": f"{INSTANCE}={cluster.metadata.name},{COMPONENT}=broker",
+        "selector": f"{naming.INSTANCE}={cluster.metadata.name},{naming.COMPONENT}=broker",
         "version": report.release if report else before.get("version"),
         "holdsData": _holds_data(cluster, observed, report, before.get("holdsData")),
     }
@@ -91,7 +84,10 @@ def cluster_details(
 
 
 def with_scale_note(condition: Condition, cluster: LakestreamCluster) -> Condition:
-    """The API server refuses more than 2 brokers. It cannot tell 2 from the default it stores."""
+    """Says on an embedded cluster that its second replica is ignored.
+
+    The API server refuses more than 2 brokers, but cannot tell 2 from the default that it stores.
+    """
     if (
         condition.health is Health.READY
         and cluster.is_embedded
@@ -106,7 +102,7 @@ def _holds_data(
     cluster: LakestreamCluster, observed: Observed, report: Report | None, before: bool | None
 ) -> bool | None:
     store, brokers = cluster.spec.object_store, observed.get(part(cluster, "broker"))
-    # Brokers that are still on an earlier URL must not fix the new one.
+    # holdsData locks the URL, so brokers that are still on an earlier URL must not set it.
     if before or not (report and store and brokers) or storage_of(brokers) != store.url:
         return before
     return any(progress.appended for progress in report.progress.values())
@@ -119,7 +115,9 @@ def _broker_status(cluster: LakestreamCluster, observed: Observed) -> Body:
 
 def _staying(pods: Sequence[Body]) -> list[Body]:
     staying = [
-        pod for pod in pods if "deletionTimestamp" not in pod["metadata"] and not has_ended(pod)
+        pod
+        for pod in pods
+        if "deletionTimestamp" not in pod["metadata"] and not naming.has_ended(pod)
     ]
     return sorted(staying, key=lambda pod: pod["metadata"]["name"])
 

@@ -8,25 +8,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from lakestream.roles.settings import BrokerSettings
+from lakestream_operator.kube.objects import MANAGER, ApiResource, Body
 from lakestream_operator.plan.conditions import Condition, Reason, SpecRejected
-from lakestream_operator.resources import (
-    API_VERSION,
-    GROUP,
-    KINDS,
-    Key,
-    LakestreamCluster,
-    Resource,
-)
+from lakestream_operator.resources import API_VERSION, GROUP, Key, LakestreamCluster, Resource
+from lakestream_operator.resources.parsing import KINDS
 
-Body = dict[str, Any]
-Observed = Mapping[Key, Body]
+Observed = Mapping[Key, Body]  # The live objects that a plan is made against.
 
-MANAGER = "lakestream-operator"
 MANAGED_BY = "app.kubernetes.io/managed-by"
 NAME = "app.kubernetes.io/name"
 INSTANCE = "app.kubernetes.io/instance"
 COMPONENT = "app.kubernetes.io/component"
-INPUTS = f"{GROUP}/inputs"
+INPUTS = f"{GROUP}/inputs"  # Annotates pods with a digest of the Secrets and ConfigMaps they read.
 
 # With label tracking, Argo CD takes an object that has no owner for part of the Application that
 # its INSTANCE label names, and prunes it. A volume has no owner, nor has an orphaned Secret.
@@ -35,30 +29,30 @@ NEVER_PRUNED = {
     "argocd.argoproj.io/compare-options": "IgnoreExtraneous",
 }
 
-KAFKA_PORT = 9092
+KAFKA_PORT = BrokerSettings.kafka_port
 EXTERNAL_PORT = 9094
-HTTP_PORT = 8080
+HTTP_PORT = BrokerSettings.http_port
 
 # The apiVersion and plural of each kind that the operator reads or writes.
 APIS = {
-    "ConfigMap": ("v1", "configmaps"),
-    "Deployment": ("apps/v1", "deployments"),
-    "Event": ("v1", "events"),
-    "Lease": ("coordination.k8s.io/v1", "leases"),
-    "NetworkPolicy": ("networking.k8s.io/v1", "networkpolicies"),
-    "Node": ("v1", "nodes"),
-    "PersistentVolumeClaim": ("v1", "persistentvolumeclaims"),
-    "Pod": ("v1", "pods"),
-    "PodDisruptionBudget": ("policy/v1", "poddisruptionbudgets"),
-    "PodMonitor": ("monitoring.coreos.com/v1", "podmonitors"),
-    "Secret": ("v1", "secrets"),
-    "Service": ("v1", "services"),
-    "ServiceAccount": ("v1", "serviceaccounts"),
-    "StatefulSet": ("apps/v1", "statefulsets"),
-    **{kind: (API_VERSION, model.plural) for kind, model in KINDS.items()},
+    "ConfigMap": ApiResource("v1", "configmaps"),
+    "Deployment": ApiResource("apps/v1", "deployments"),
+    "Event": ApiResource("v1", "events"),
+    "Lease": ApiResource("coordination.k8s.io/v1", "leases"),
+    "NetworkPolicy": ApiResource("networking.k8s.io/v1", "networkpolicies"),
+    "Node": ApiResource("v1", "nodes"),
+    "PersistentVolumeClaim": ApiResource("v1", "persistentvolumeclaims"),
+    "Pod": ApiResource("v1", "pods"),
+    "PodDisruptionBudget": ApiResource("policy/v1", "poddisruptionbudgets"),
+    "PodMonitor": ApiResource("monitoring.coreos.com/v1", "podmonitors"),
+    "Secret": ApiResource("v1", "secrets"),
+    "Service": ApiResource("v1", "services"),
+    "ServiceAccount": ApiResource("v1", "serviceaccounts"),
+    "StatefulSet": ApiResource("apps/v1", "statefulsets"),
+    **{kind: ApiResource(API_VERSION, model.plural) for kind, model in KINDS.items()},
 }
 
-# What a cluster may own, by kind and the suffix of its name.
+# The objects that a cluster may own: the kind of each, and the suffix of its name.
 PARTS = {
     "token": ("Secret", "admin"),
     "authority": ("Secret", "lakestream-ca"),
@@ -80,13 +74,14 @@ PARTS = {
 
 @dataclass(frozen=True, slots=True)
 class Installation:
-    """What the plan knows of the operator itself."""
+    """The operator's own namespace, and the image for clusters that name none."""
 
     image: str | None
     namespace: str
 
 
 def part(cluster: LakestreamCluster, name: str) -> Key:
+    """The key of the cluster's object that `PARTS` calls `name`."""
     kind, suffix = PARTS[name]
     return Key(kind, cluster.metadata.namespace, f"{cluster.metadata.name}-{suffix}")
 
@@ -114,7 +109,7 @@ def selector(owner: Resource, component: str | None = None) -> dict[str, str]:
 
 
 def child(owner: Resource, key: Key, component: str | None = None, **content: Any) -> Body:
-    """An object that goes when its owner does."""
+    """A new object, which Kubernetes deletes together with its owner."""
     reference = {
         "apiVersion": API_VERSION,
         "kind": owner.kind,
@@ -128,7 +123,12 @@ def child(owner: Resource, key: Key, component: str | None = None, **content: An
         "labels": selector(owner, component) | {MANAGED_BY: MANAGER},
         "ownerReferences": [reference],
     }
-    return {"apiVersion": APIS[key.kind][0], "kind": key.kind, "metadata": metadata, **content}
+    return {
+        "apiVersion": APIS[key.kind].api_version,
+        "kind": key.kind,
+        "metadata": metadata,
+        **content,
+    }
 
 
 def annotated(body: Body, annotations: Mapping[str, str]) -> Body:
@@ -137,12 +137,12 @@ def annotated(body: Body, annotations: Mapping[str, str]) -> Body:
 
 
 def has_ended(pod: Body) -> bool:
-    """An evicted pod lingers as Failed, although another has taken its place."""
+    """Whether the pod has stopped for good. An evicted one lingers beside its replacement."""
     return pod.get("status", {}).get("phase") in ("Failed", "Succeeded")
 
 
 def is_owned(live: Body, owner: Resource) -> bool:
-    """By name, not uid: a resource that was recreated or restored adopts what it left behind."""
+    """Compares names, not uids, so that a recreated or restored resource adopts what it left."""
     for reference in live["metadata"].get("ownerReferences", ()):
         if reference.get("controller"):
             theirs = reference["apiVersion"], reference["kind"], reference["name"]
@@ -154,7 +154,7 @@ def is_owned(live: Body, owner: Resource) -> bool:
 
 
 def owned(observed: Observed, key: Key, owner: Resource) -> Body | None:
-    """The live object, if there is one. Somebody else's is neither read nor overwritten."""
+    """The live object, if any. Raises for somebody else's, which is never read or overwritten."""
     live = observed.get(key)
     if live is not None and not is_owned(live, owner):
         message = f"{key} exists and does not belong to this {owner.kind}"
@@ -195,5 +195,5 @@ def secret(
 
 
 def without_empty(body: Mapping[str, Any]) -> Body:
-    """The API server drops empty fields, so declaring them would look like a difference."""
+    """Drops empty fields, as the API server does, so that they do not look like a difference."""
     return {name: value for name, value in body.items() if value not in (None, "", [], {})}

@@ -1,22 +1,9 @@
-"""How a cluster's pods are reached, and by whom."""
+"""Plans how a cluster's pods are reached, and by whom: Services, NetworkPolicy and PodMonitor."""
 
+from lakestream_operator.kube.objects import MANAGER, Body
 from lakestream_operator.plan.conditions import Condition, Reason
-from lakestream_operator.plan.workloads.naming import (
-    EXTERNAL_PORT,
-    HTTP_PORT,
-    KAFKA_PORT,
-    MANAGER,
-    NAME,
-    Body,
-    Installation,
-    Observed,
-    annotated,
-    child,
-    is_owned,
-    part,
-    selector,
-    without_empty,
-)
+from lakestream_operator.plan.workloads import naming
+from lakestream_operator.plan.workloads.naming import Observed, child, part, selector
 from lakestream_operator.plan.workloads.pods import BROKER_PORTS, metrics_ports
 from lakestream_operator.resources import LakestreamCluster
 
@@ -42,18 +29,24 @@ def services(cluster: LakestreamCluster) -> list[Body]:
         body = service("external", ["external"], type=external.service_type)
         if external.node_port:
             body["spec"]["ports"][0]["nodePort"] = external.node_port
-        made.append(annotated(body, external.annotations))
+        made.append(naming.annotated(body, external.annotations))
     return made
 
 
 def with_address(cluster: LakestreamCluster, observed: Observed) -> LakestreamCluster:
     """The cluster as if it declared its LoadBalancer's address, where it declares none."""
     service = observed.get(part(cluster, "external"))
-    if not (_lacks_address(cluster, "LoadBalancer") and service and is_owned(service, cluster)):
+    if not (
+        _lacks_address(cluster, "LoadBalancer") and service and naming.is_owned(service, cluster)
+    ):
         return cluster
     for ingress in service.get("status", {}).get("loadBalancer", {}).get("ingress", ()):
         if host := ingress.get("hostname") or ingress.get("ip"):
-            address = f"[{host}]:{EXTERNAL_PORT}" if ":" in host else f"{host}:{EXTERNAL_PORT}"
+            address = (
+                f"[{host}]:{naming.EXTERNAL_PORT}"
+                if ":" in host
+                else f"{host}:{naming.EXTERNAL_PORT}"
+            )
             external = cluster.spec.external.model_copy(update={"advertised_address": address})
             spec = cluster.spec.model_copy(update={"external": external})
             return cluster.model_copy(update={"spec": spec})
@@ -61,7 +54,7 @@ def with_address(cluster: LakestreamCluster, observed: Observed) -> LakestreamCl
 
 
 def missing_address(cluster: LakestreamCluster) -> Condition | None:
-    """No object says under which of the nodes' addresses clients reach a NodePort."""
+    """Refuses a NodePort without an address: no object says under which one clients reach it."""
     if not _lacks_address(cluster, "NodePort"):
         return None
     port = cluster.spec.external.node_port or "PORT"
@@ -73,7 +66,7 @@ def missing_address(cluster: LakestreamCluster) -> Condition | None:
 
 
 def pending_address(cluster: LakestreamCluster) -> Condition | None:
-    """For a cluster that has been through `with_address`."""
+    """Says that a LoadBalancer has no address yet. Pass the result of `with_address`."""
     if not _lacks_address(cluster, "LoadBalancer"):
         return None
     message = (
@@ -98,27 +91,27 @@ def _lacks_address(cluster: LakestreamCluster, service_type: str) -> bool:
     return cluster.spec.external.service_type == service_type and not _has_address(cluster)
 
 
-def network_policy(cluster: LakestreamCluster, installation: Installation) -> Body:
+def network_policy(cluster: LakestreamCluster, installation: naming.Installation) -> Body:
     def rule(ports: list[int], *peers: Body) -> Body:
         opened = [{"port": port, "protocol": "TCP"} for port in ports]
-        return without_empty({"from": list(peers), "ports": opened})
+        return naming.without_empty({"from": list(peers), "ports": opened})
 
     allowed = sorted({cluster.metadata.namespace, *cluster.spec.allowed_namespaces})
     among = {"matchExpressions": [{"key": _NAMESPACE_NAME, "operator": "In", "values": allowed}]}
     operator = {
         "namespaceSelector": {"matchLabels": {_NAMESPACE_NAME: installation.namespace}},
-        "podSelector": {"matchLabels": {NAME: MANAGER}},
+        "podSelector": {"matchLabels": {naming.NAME: MANAGER}},
     }
     rules = [
         rule(
-            [KAFKA_PORT, EXTERNAL_PORT, HTTP_PORT],
+            [naming.KAFKA_PORT, naming.EXTERNAL_PORT, naming.HTTP_PORT],
             {"namespaceSelector": {} if "*" in allowed else among},
         ),
-        rule([HTTP_PORT], operator),
+        rule([naming.HTTP_PORT], operator),
         rule(list(metrics_ports(cluster).values()), {"namespaceSelector": {}}),
     ]
     if cluster.spec.external.service_type != "ClusterIP":
-        rules.append(rule([EXTERNAL_PORT]))
+        rules.append(rule([naming.EXTERNAL_PORT]))
     spec = {
         "podSelector": {"matchLabels": selector(cluster)},
         "policyTypes": ["Ingress"],

@@ -1,51 +1,49 @@
-"""From a LakestreamCluster and what exists, to the Kubernetes objects that should exist."""
+"""Plans the Kubernetes objects that should exist for a LakestreamCluster, given those that do."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from lakestream_operator.kube.objects import Body
 from lakestream_operator.plan.conditions import Condition, Reason, SpecRejected, refused
-from lakestream_operator.plan.workloads import credentials, network, pods, stores, suspension
-from lakestream_operator.plan.workloads.credentials import TlsConfig
-from lakestream_operator.plan.workloads.naming import (
-    NEVER_PRUNED,
-    PARTS,
-    Body,
-    Installation,
-    Observed,
-    annotated,
-    child,
-    is_owned,
-    key_of,
-    owned,
-    part,
-    selector,
-    values_of,
-    without_empty,
+from lakestream_operator.plan.workloads import (
+    credentials,
+    naming,
+    network,
+    pods,
+    stores,
+    suspension,
 )
+from lakestream_operator.plan.workloads.credentials import TlsConfig
+from lakestream_operator.plan.workloads.naming import Observed, child, key_of, owned, part
 from lakestream_operator.resources import Key, LakestreamCluster
 from lakestream_operator.resources.cluster import Embedded
 
-# Never the volume, which holds data; the catalogs' Secret follows the engine's plan.
+# The parts that are pruned when unused. The volume is not, as it holds data, and the catalogs'
+# Secret follows the engine's plan.
 _OPTIONAL = ("authority", "certificate", "account", "external", "monitor")
 
 
 @dataclass
 class Workloads:
-    objects: list[Body] = field(default_factory=list)  # in the order to apply them
+    """The objects to apply and to delete. With an `error`, the plan stopped part of the way."""
+
+    objects: list[Body] = field(default_factory=list)  # In the order in which to apply them.
     unwanted: list[Key] = field(default_factory=list)
     error: Condition | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class AdminLogin:
+    """What the operator needs in order to call a cluster's admin API."""
+
     token: str = field(repr=False)
     tls: TlsConfig | None
 
 
 def reads(cluster: LakestreamCluster) -> set[Key]:
     """Every object that `plan_workloads` looks for in `observed`."""
-    keys = {part(cluster, name) for name in PARTS}
+    keys = {part(cluster, name) for name in naming.PARTS}
     keys |= {each.key for role in pods.ROLES for each in pods.config_sources(cluster, role)}
     if account := cluster.spec.service_account.name:
         keys.add(Key("ServiceAccount", cluster.metadata.namespace, account))
@@ -64,11 +62,11 @@ def components(cluster: LakestreamCluster) -> dict[str, int | None]:
 def plan_workloads(
     cluster: LakestreamCluster,
     observed: Observed,
-    installation: Installation,
+    installation: naming.Installation,
     now: datetime,
     live_pods: Sequence[Body] = (),
 ) -> Workloads:
-    """While a reference is at fault, running pods are left as they are and nothing is pruned."""
+    """Plans every object. While a reference is at fault, pods stay and nothing is pruned."""
     plan = Workloads()
 
     def want(*bodies: Body) -> None:
@@ -103,14 +101,14 @@ def plan_workloads(
     in_use = {*map(key_of, plan.objects), credentials.tls_key(cluster)}
     in_use.add(Key("ServiceAccount", cluster.key.namespace, cluster.spec.service_account.name))
     for key in (part(cluster, name) for name in _OPTIONAL):
-        if key not in in_use and key in observed and is_owned(observed[key], cluster):
+        if key not in in_use and key in observed and naming.is_owned(observed[key], cluster):
             plan.unwanted.append(key)
     return plan
 
 
 def admin_login(cluster: LakestreamCluster, observed: Observed, now: datetime) -> AdminLogin | None:
     try:
-        token = values_of(owned(observed, part(cluster, "token"), cluster)).get("token")
+        token = naming.values_of(owned(observed, part(cluster, "token"), cluster)).get("token")
         tls = credentials.tls_config(cluster, observed, now)
     except SpecRejected:
         return None
@@ -126,7 +124,7 @@ def _stopping(leaving: Sequence[Key]) -> Condition:
     return Condition(Reason.ROLLING_OUT, message)
 
 
-def _image(cluster: LakestreamCluster, installation: Installation) -> str:
+def _image(cluster: LakestreamCluster, installation: naming.Installation) -> str:
     if image := cluster.spec.image or installation.image:
         return image
     message = "needed, since the operator was started without --image"
@@ -141,7 +139,7 @@ def _account(cluster: LakestreamCluster, observed: Observed) -> list[Body]:
             raise refused(Reason.SERVICE_ACCOUNT_NOT_FOUND, path, f"{key} does not exist")
         return []
     body = child(cluster, part(cluster, "account"), automountServiceAccountToken=False)
-    return [annotated(body, account.annotations)]
+    return [naming.annotated(body, account.annotations)]
 
 
 def _volume(cluster: LakestreamCluster) -> Body:
@@ -151,14 +149,14 @@ def _volume(cluster: LakestreamCluster) -> Body:
         "resources": {"requests": {"storage": embedded.size}},
         "storageClassName": embedded.storage_class_name,
     }
-    body = child(cluster, part(cluster, "volume"), spec=without_empty(spec))
-    del body["metadata"]["ownerReferences"]  # the data outlives the cluster
-    return annotated(body, NEVER_PRUNED)
+    body = child(cluster, part(cluster, "volume"), spec=naming.without_empty(spec))
+    del body["metadata"]["ownerReferences"]  # The data outlives the cluster.
+    return naming.annotated(body, naming.NEVER_PRUNED)
 
 
 def _disruption_budget(cluster: LakestreamCluster) -> Body:
     spec = {
-        "selector": {"matchLabels": selector(cluster, "broker")},
+        "selector": {"matchLabels": naming.selector(cluster, "broker")},
         "maxUnavailable": 1,
         "unhealthyPodEvictionPolicy": "AlwaysAllow",
     }
@@ -170,9 +168,9 @@ def _workload(
 ) -> Body:
     spec: Body = {
         "replicas": replicas,
-        "selector": {"matchLabels": selector(cluster, component)},
+        "selector": {"matchLabels": naming.selector(cluster, component)},
         "template": pods.pod_template(cluster, component, image, observed),
     }
     if component == "broker":
         spec |= {"serviceName": part(cluster, "peers").name, "podManagementPolicy": "Parallel"}
-    return child(cluster, part(cluster, component), component, spec=without_empty(spec))
+    return child(cluster, part(cluster, component), component, spec=naming.without_empty(spec))

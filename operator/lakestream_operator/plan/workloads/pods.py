@@ -1,4 +1,4 @@
-"""The pod template of each role.
+"""Builds the pod template of each role.
 
 A template holds only what its pods read at start: no replica count and no operator version, so
 nothing else restarts them. Secret values reach a pod by reference; the template has their digest.
@@ -9,30 +9,21 @@ import hmac
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from lakestream.roles.settings import ProcessSettings
+from lakestream_operator.kube.objects import MANAGER, Body
 from lakestream_operator.plan.conditions import Condition, Reason, SpecRejected
-from lakestream_operator.plan.workloads import certificates, stores
+from lakestream_operator.plan.workloads import certificates, naming, stores
 from lakestream_operator.plan.workloads.credentials import tls_key
-from lakestream_operator.plan.workloads.naming import (
-    EXTERNAL_PORT,
-    HTTP_PORT,
-    INPUTS,
-    KAFKA_PORT,
-    MANAGED_BY,
-    MANAGER,
-    Body,
-    Observed,
-    host_of,
-    part,
-    required_values,
-    selector,
-    values_of,
-    without_empty,
-)
+from lakestream_operator.plan.workloads.naming import Observed, part, selector, without_empty
 from lakestream_operator.resources import Key, LakestreamCluster
 from lakestream_operator.resources.cluster import Pod
 
 ROLES = ("broker", "compactor", "gc")
-BROKER_PORTS = {"kafka": KAFKA_PORT, "external": EXTERNAL_PORT, "http": HTTP_PORT}
+BROKER_PORTS = {
+    "kafka": naming.KAFKA_PORT,
+    "external": naming.EXTERNAL_PORT,
+    "http": naming.HTTP_PORT,
+}
 ZONE_LABEL = "topology.kubernetes.io/zone"
 ZONE = "lakestream.io/zone"
 
@@ -51,7 +42,8 @@ _REQUESTS = {
     "compactor": {"cpu": "100m", "memory": "256Mi"},
     "gc": {"cpu": "20m", "memory": "128Mi"},
 }
-_EMBEDDED_METRICS = {"metrics": 9090, "metrics-compact": 9091, "metrics-gc": 9093}
+_METRICS = {"metrics": ProcessSettings.metrics_port}
+_EMBEDDED_METRICS = _METRICS | {"metrics-compact": 9091, "metrics-gc": 9093}
 _RESTRICTED = {
     "allowPrivilegeEscalation": False,
     "readOnlyRootFilesystem": True,
@@ -69,12 +61,12 @@ class ConfigSource(NamedTuple):
 
     field: str
     key: Key
-    names: tuple[str, ...] = ()  # none: all of its values
+    names: tuple[str, ...] = ()  # The values that are read. Empty means all.
     optional: bool = False
 
 
 def metrics_ports(cluster: LakestreamCluster) -> dict[str, int]:
-    return _EMBEDDED_METRICS if cluster.is_embedded else {"metrics": 9090}
+    return _EMBEDDED_METRICS if cluster.is_embedded else _METRICS
 
 
 def roles_in(cluster: LakestreamCluster, component: str) -> tuple[str, ...]:
@@ -150,10 +142,10 @@ def pod_template(
     }
     inputs = [each for role in roles for each in config_sources(cluster, role)]
     metadata = {
-        "labels": settings.labels | selector(cluster, component) | {MANAGED_BY: MANAGER},
+        "labels": settings.labels | selector(cluster, component) | {naming.MANAGED_BY: MANAGER},
         "annotations": {"kubectl.kubernetes.io/default-container": component}
         | settings.annotations
-        | {INPUTS: _digest(cluster, inputs, observed)}
+        | {naming.INPUTS: _digest(cluster, inputs, observed)}
         | stores.stamp(cluster, database),
     }
     return {"metadata": metadata, "spec": without_empty(spec)}
@@ -177,22 +169,25 @@ def _trusted_cas(cluster: LakestreamCluster) -> Iterator[ConfigSource]:
 
 
 def _digest(cluster: LakestreamCluster, inputs: list[ConfigSource], observed: Observed) -> str:
-    """Keyed by each Secret's uid, so that a reader of pods cannot test guesses of a password."""
+    """A digest of what the pods read at their start, so that a change of it replaces them.
+
+    It is keyed by each Secret's uid, so that a reader of pods cannot test guesses of a password.
+    """
     # A cloud identity is injected when a pod is created, so a new one needs new pods.
     identity = sorted(cluster.spec.service_account.annotations.items())
     digest = hashlib.sha256(repr(identity).encode()).digest()
     for field, key, names, optional in inputs:
         if optional:
-            values = {name: values_of(observed.get(key)).get(name, b"") for name in names}
+            values = {name: naming.values_of(observed.get(key)).get(name, b"") for name in names}
         else:
-            values = required_values(observed, key, field, *names)
+            values = naming.required_values(observed, key, field, *names)
         # The token is random, and has no uid until it is written.
         salted = key in observed and key != part(cluster, "token")
         salt = observed[key]["metadata"]["uid"].encode() if salted else b""
         digest = hmac.digest(salt, digest + repr(sorted(values.items())).encode(), "sha256")
     for field, key, (name,), _ in _trusted_cas(cluster):
         try:
-            certificates.normalised(values_of(observed[key]), name)
+            certificates.normalised(naming.values_of(observed[key]), name)
         except ValueError:
             message = f"{field}: {name} in {key} holds no PEM certificate"
             raise SpecRejected(Condition(Reason.INVALID_CERTIFICATE, message)) from None
@@ -282,13 +277,13 @@ def _provider_variables(url: str, endpoint: str | None, region: str | None) -> d
 
 def _broker_variables(cluster: LakestreamCluster) -> dict[str, Any]:
     spec, store = cluster.spec, cluster.spec.object_store
-    name = f"$(LAKESTREAM_ID).{host_of(part(cluster, 'peers'))}"
+    name = f"$(LAKESTREAM_ID).{naming.host_of(part(cluster, 'peers'))}"
     zone = _from_field(f"metadata.annotations['{ZONE}']")
     return {
         "ID": _from_field("metadata.name"),
         "ZONE": zone if _has_zone(cluster, "broker") else None,
         "ADVERTISED_HOST": name,
-        "EXTERNAL_PORT": str(EXTERNAL_PORT),
+        "EXTERNAL_PORT": str(naming.EXTERNAL_PORT),
         "EXTERNAL_ADDRESS": spec.external.advertised_address,
         "EXTERNAL_STORAGE_ENDPOINT": store and store.external_endpoint,
         "FLUSH_INTERVAL": spec.broker.flush_interval,
@@ -358,5 +353,5 @@ def _from_field(path: str) -> Body:
 
 
 def _by(field: str, items: list[Body]) -> list[Body]:
-    """One item for each value of `field`: a user's entry takes the place of the operator's."""
+    """Keeps the last item for each value of `field`, so a user's entry replaces the operator's."""
     return list({str(item.get(field)): item for item in items}.values())

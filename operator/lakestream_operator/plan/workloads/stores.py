@@ -11,16 +11,10 @@ from collections.abc import Iterator, Sequence
 
 from lakestream.api.errors import InvalidArgument
 from lakestream.metadata.address import database_digest
+from lakestream_operator.kube.objects import Body
 from lakestream_operator.plan.conditions import Condition, Reason, SpecRejected
-from lakestream_operator.plan.workloads.naming import (
-    COMPONENT,
-    INPUTS,
-    Body,
-    Observed,
-    has_ended,
-    key_of,
-    required_values,
-)
+from lakestream_operator.plan.workloads import naming
+from lakestream_operator.plan.workloads.naming import Observed, key_of
 from lakestream_operator.resources import GROUP, Key, LakestreamCluster
 
 STORES = f"{GROUP}/stores"
@@ -34,7 +28,7 @@ def database_of(cluster: LakestreamCluster, observed: Observed) -> str | None:
         return None
     ref = cluster.spec.metadata_store.url_secret_ref
     key = Key("Secret", cluster.metadata.namespace, ref.name)
-    url = required_values(observed, key, _FIELD, ref.key)[ref.key]
+    url = naming.required_values(observed, key, _FIELD, ref.key)[ref.key]
     try:
         return database_digest(url.decode(errors="replace"))
     except InvalidArgument as error:
@@ -61,13 +55,13 @@ def on_other_stores(
             yield key_of(workload)
         for pod in pods:
             metadata = pod["metadata"]
-            is_its = metadata["labels"].get(COMPONENT) == planned["labels"][COMPONENT]
-            if is_its and not has_ended(pod) and _differs(metadata, planned):
+            is_its = metadata["labels"].get(naming.COMPONENT) == planned["labels"][naming.COMPONENT]
+            if is_its and not naming.has_ended(pod) and _differs(metadata, planned):
                 yield Key("Pod", metadata["namespace"], metadata["name"])
 
 
 def _differs(live: Body, planned: Body) -> bool:
     has, wanted = live.get("annotations", {}), planned["annotations"]
     # Without a stamp, a pod's stores are known to be the same only while all of its inputs are.
-    telling = STORES if STORES in has else INPUTS
+    telling = STORES if STORES in has else naming.INPUTS
     return STORES in wanted and has.get(telling) != wanted[telling]

@@ -1,4 +1,4 @@
-"""What stays in force while a cluster is suspended.
+"""Keeps a suspended cluster's `allowedNamespaces` and `security` as they were last applied.
 
 Its other resources are still applied, and they depend on who is allowed and on how the brokers are
 reached. So the admin token's Secret, without which nothing is applied, records those fields.
@@ -8,7 +8,8 @@ import json
 
 from pydantic import ValidationError
 
-from lakestream_operator.plan.workloads.naming import Body, annotated, is_owned
+from lakestream_operator.kube.objects import Body
+from lakestream_operator.plan.workloads.naming import annotated, is_owned
 from lakestream_operator.resources import GROUP, LakestreamCluster
 from lakestream_operator.resources.cluster import ClusterSpec
 
@@ -22,7 +23,7 @@ def with_record(token: Body, cluster: LakestreamCluster) -> Body:
 
 
 def as_last_applied(cluster: LakestreamCluster, token: Body | None) -> LakestreamCluster:
-    """The cluster without the edits of those fields since it was suspended."""
+    """The cluster with those two fields as the token's Secret recorded them."""
     if token is None or not is_owned(token, cluster):
         return cluster
     try:

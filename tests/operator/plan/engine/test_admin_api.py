@@ -1,6 +1,7 @@
 """The admin API over HTTP, and its client when the engine or the registry is in trouble."""
 
 import asyncio
+from contextlib import aclosing
 
 import aiohttp
 import pytest
@@ -28,8 +29,8 @@ async def test_a_refused_change_stops_no_other_and_every_broker_sees_the_rest(st
         stores.open() as other,
         serving(one) as url,
         serving(other) as other_url,
-        HttpAdminApi(url, TOKEN) as api,
-        HttpAdminApi(other_url, TOKEN) as other_api,
+        aclosing(HttpAdminApi(url, TOKEN)) as api,
+        aclosing(HttpAdminApi(other_url, TOKEN)) as other_api,
     ):
         changes = [create("a"), create("no spaces"), create("b", 0), create("a"), create("c", 3)]
         report = await AdminClient(api).apply(changes)
@@ -66,7 +67,7 @@ async def test_a_bad_request_is_told_why(embedded_engine, path, body, words):
 
 
 async def test_a_wrong_token_is_reported_without_being_shown(embedded_engine):
-    async with serving(embedded_engine) as url, HttpAdminApi(url, "MARKER") as api:
+    async with serving(embedded_engine) as url, aclosing(HttpAdminApi(url, "MARKER")) as api:
         with pytest.raises(AdminUnavailable, match="401") as caught:
             await AdminClient(api).report()
     assert "MARKER" not in str(caught.value)
@@ -74,7 +75,7 @@ async def test_a_wrong_token_is_reported_without_being_shown(embedded_engine):
 
 async def test_an_outage_holds_edits_and_deletions_until_the_engine_is_back(operator):
     port, doomed = free_port(), stream("doomed", deletionPolicy="Delete")
-    async with HttpAdminApi(f"http://127.0.0.1:{port}", TOKEN) as operator.api:
+    async with aclosing(HttpAdminApi(f"http://127.0.0.1:{port}", TOKEN)) as operator.api:
         operator.restart()
         async with serving(operator.engine, port):
             await operator.apply(stream(), stream("steady"), doomed)

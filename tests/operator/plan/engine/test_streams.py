@@ -9,7 +9,7 @@ from lakestream.api.logs import LogState
 from lakestream.api.streams import LOGICAL_NAME, SchemaType
 from lakestream.registry import sql as subjects
 from lakestream_operator.plan.conditions import Health
-from lakestream_operator.plan.engine import streams as planning
+from lakestream_operator.plan.engine import convert
 from lakestream_operator.resources.stream import StreamStatus
 from tests.support.manifests import HOME, baseline, catalog, cluster, policy, stream, user
 from tests.support.waiting import eventually
@@ -82,7 +82,7 @@ async def test_nothing_is_written_when_nothing_changed(operator):
 async def test_one_edit_among_many_is_all_that_is_worked_out_and_sent(operator, monkeypatch):
     await operator.apply(catalog(), baseline(), *(stream(f"s{n}") for n in range(2500)))
     assert len(operator.catalog.topics) == 2500
-    declare, apply, worked_out, traffic = planning.declared_stream, operator.api.apply, set(), []
+    declare, apply, worked_out, traffic = convert.declared_stream, operator.api.apply, set(), []
 
     async def watched(changes, known):
         update = await apply(changes, known)
@@ -90,9 +90,7 @@ async def test_one_edit_among_many_is_all_that_is_worked_out_and_sent(operator, 
         return update
 
     monkeypatch.setattr(operator.api, "apply", watched)
-    monkeypatch.setattr(
-        planning, "declared_stream", lambda r: worked_out.add(r.topic) or declare(r)
-    )
+    monkeypatch.setattr(convert, "declared_stream", lambda r: worked_out.add(r.topic) or declare(r))
     await operator.apply(stream("s7", partitions=2))
     assert (worked_out, traffic) == ({"s7"}, [(1, 1, 1)])
     await operator.apply(stream("new", "shop"), baseline(namespace="shop"))

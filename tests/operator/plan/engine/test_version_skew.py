@@ -1,6 +1,7 @@
 """This release beside a later one, which is played by JSON with fields that do not exist yet."""
 
 import json
+from contextlib import aclosing
 
 import aiohttp
 import pytest
@@ -93,7 +94,7 @@ async def test_a_newer_operator_says_which_field_its_brokers_lack(operator, monk
     def with_a_later_field(spec):
         return LaterPolicy(**asdict(declared(spec)), masked_columns=("card",))
 
-    async with serving(operator.engine) as url, HttpAdminApi(url, TOKEN) as operator.api:
+    async with serving(operator.engine) as url, aclosing(HttpAdminApi(url, TOKEN)) as operator.api:
         operator.restart()
         with monkeypatch.context() as patch:
             patch.setattr(convert, "declared_policy", with_a_later_field)
@@ -119,7 +120,7 @@ async def test_an_operator_reads_every_stream_again_from_another_release(operato
     for _ in range(2):
         await operator.apply()
     version = operator.catalog.version
-    assert (asked, operator.plan.version) == ([version, 0, version], "9.0.0")
+    assert (asked, operator.client.last.release) == ([version, 0, version], "9.0.0")
 
 
 async def test_an_older_operator_sends_only_the_fields_that_it_changes(operator, monkeypatch):
@@ -150,7 +151,10 @@ async def test_an_older_operator_passes_over_new_fields_and_names_an_answer_it_c
         assert request.headers["User-Agent"].startswith("lakestream-operator/0.")
         return web.json_response(answer)
 
-    async with RawTestServer(state) as server, HttpAdminApi(str(server.make_url("")), "t") as api:
+    async with (
+        RawTestServer(state) as server,
+        aclosing(HttpAdminApi(str(server.make_url("")), "t")) as api,
+    ):
         assert (await AdminClient(api).report()).release == "9.0.0"
         answer["progress"] = {"id": {"table": {"state": "MIGRATING", "table": "t"}}}
         with pytest.raises(AdminUnavailable, match=r"MIGRATING.*upgrade the operator"):
