@@ -1,7 +1,7 @@
-"""What the operator knows of Kubernetes.
+"""The operator's cache of Kubernetes objects.
 
-Our own kinds are all held, since a plan needs every claim. Anything else is read when a cluster
-needs it, and kept until a watch says that it changed.
+Every Lakestream resource is held, since a plan must see all that compete for a topic or a table.
+Any other object is read when a cluster needs it, and kept until a watch says that it changed.
 """
 
 import math
@@ -11,59 +11,74 @@ from typing import NamedTuple
 
 from lakestream.runtime.tasks import map_bounded
 from lakestream_operator.kube.client import Kube
-from lakestream_operator.kube.watch import LABELLED, REFERENCED
-from lakestream_operator.plan.conditions import Verdict
-from lakestream_operator.plan.workloads.naming import MANAGED_BY, MANAGER, Body, key_of
-from lakestream_operator.resources import Invalid, Key, Resource, parse
+from lakestream_operator.kube.objects import MANAGER, Body
+from lakestream_operator.kube.watch import WatchedKinds
+from lakestream_operator.plan.conditions import Condition
+from lakestream_operator.plan.workloads.naming import APIS, MANAGED_BY, key_of
+from lakestream_operator.resources import KINDS, Key, Parsed, parse
 
 Wake = Callable[[Key], None]
+
+WATCHED = WatchedKinds(
+    APIS,
+    whole=KINDS,
+    # Users' resources refer to these, so they carry no label of the operator's.
+    metadata_only=("Secret", "ConfigMap", "ServiceAccount"),
+    labelled=(
+        *("Deployment", "StatefulSet", "Pod", "PodDisruptionBudget"),
+        *("NetworkPolicy", "PersistentVolumeClaim", "Service"),
+    ),
+    label_selector=f"{MANAGED_BY}={MANAGER}",
+)
 
 _READERS = 8
 _REMEMBERED_DELETIONS = 10_000
 
 
-class Conclusion(NamedTuple):
-    """What the last pass made of one generation of a resource. None leaves a part alone."""
+class DesiredStatus(NamedTuple):
+    """What the last pass decided for one generation of a resource. None leaves that part alone."""
 
-    verdict: Verdict | None = None
+    condition: Condition | None = None
     generation: int = 0
     holds_finalizer: bool | None = None
 
 
 @dataclass(slots=True, eq=False)
-class Entry:
-    """One resource, for as long as its uid lasts."""
+class CachedResource:
+    """One resource and the state of its status. It is the same object for as long as the uid is."""
 
-    resource: Resource | Invalid
+    resource: Parsed
     version: str
     finalizers: list[str]
     status: Body
-    conclusion: Conclusion = field(default_factory=Conclusion)
-    settled: bool = False  # the object says what the conclusion does
+    desired: DesiredStatus = field(default_factory=DesiredStatus)
+    in_sync: bool = False  # The object already shows what is desired.
     written_at: float = -math.inf
 
 
-class Resources:
+class ResourceCache:
+    """Holds every Lakestream resource, by cluster, and wakes a cluster when one changes."""
+
     def __init__(self, wake: Wake) -> None:
         self._wake = wake
-        self._entries: dict[Key, Entry] = {}
-        self._by_cluster: dict[Key, dict[Key, Entry]] = {}
-        # An absent resource has no version of its own to hold a late event against.
+        self._by_key: dict[Key, CachedResource] = {}
+        self._by_cluster: dict[Key, dict[Key, CachedResource]] = {}
+        # The versions at which resources were seen to be absent, so that older events are ignored.
         self._listed_at: dict[tuple[str, str | None], int] = {}
         self._deleted_at: dict[Key, int] = {}
 
-    def __iter__(self) -> Iterator[Entry]:
-        return iter(self._entries.values())
+    def __iter__(self) -> Iterator[CachedResource]:
+        return iter(self._by_key.values())
 
-    def of_cluster(self, cluster: Key) -> dict[Key, Entry]:
+    def of_cluster(self, cluster: Key) -> dict[Key, CachedResource]:
         """The cluster itself, if it exists, and everything that refers to it."""
         return dict(self._by_cluster.get(cluster, {}))
 
     def has_cluster(self, cluster: Key) -> bool:
         return cluster in self._by_cluster
 
-    def is_current(self, entry: Entry) -> bool:
-        return self._entries.get(entry.resource.key) is entry
+    def is_current(self, cached: CachedResource) -> bool:
+        return self._by_key.get(cached.resource.key) is cached
 
     def listed(
         self, kind: str, namespace: str | None, bodies: Sequence[Body], version: str
@@ -76,24 +91,27 @@ class Resources:
             if key.kind != kind or namespace not in (None, key.namespace)
         }
         present = {key_of(body) for body in bodies}
-        for key in list(self._entries):
+        for key in list(self._by_key):
             if key.kind == kind and namespace in (None, key.namespace) and key not in present:
                 self._remove(key)
         for body in bodies:
             self._store(body)
 
     def changed(self, body: Body, deleted: bool = False) -> None:
-        """An event or the answer to a write. They may arrive in either order, after a newer
-        listing, or after the events of a later object with the same name."""
+        """Takes in a watch event or the answer to a write, unless the cache has something newer.
+
+        They may arrive in either order, after a newer listing, or after the events of a later
+        object with the same name.
+        """
         key, version = key_of(body), int(body["metadata"]["resourceVersion"])
-        entry = self._entries.get(key)
+        cached = self._by_key.get(key)
         if deleted:
-            if entry and entry.resource.metadata.uid == body["metadata"]["uid"]:
+            if cached and cached.resource.metadata.uid == body["metadata"]["uid"]:
                 self._remove(key)
             self._deleted_at[key] = max(version, self._deleted_at.pop(key, 0))
             if len(self._deleted_at) > _REMEMBERED_DELETIONS:
                 del self._deleted_at[next(iter(self._deleted_at))]
-        elif version > (int(entry.version) if entry else self._absent_at(key)):
+        elif version > (int(cached.version) if cached else self._absent_at(key)):
             self._store(body)
 
     def _absent_at(self, key: Key) -> int:
@@ -102,50 +120,50 @@ class Resources:
 
     def _store(self, body: Body) -> None:
         key, metadata = key_of(body), body["metadata"]
-        entry = self._entries.get(key)
-        known = entry.resource.metadata if entry else None
-        if entry is None or known is None or known.uid != metadata["uid"]:
-            entry = Entry(parse(body), "", [], {})
-            self._index(entry)
+        cached = self._by_key.get(key)
+        known = cached.resource.metadata if cached else None
+        if cached is None or known is None or known.uid != metadata["uid"]:
+            cached = CachedResource(parse(body), "", [], {})
+            self._index(cached)
         elif (known.generation, known.deletion_timestamp) != (
             metadata["generation"],
             metadata.get("deletionTimestamp"),
         ):
             self._remove(key)
-            entry.resource = parse(body)
-            self._index(entry)
-        entry.version, entry.settled = metadata["resourceVersion"], False
-        entry.finalizers = metadata.get("finalizers", [])
-        entry.status = body.get("status", {})
+            cached.resource = parse(body)
+            self._index(cached)
+        cached.version, cached.in_sync = metadata["resourceVersion"], False
+        cached.finalizers = metadata.get("finalizers", [])
+        cached.status = body.get("status", {})
 
-    def _index(self, entry: Entry) -> None:
-        key, cluster = entry.resource.key, entry.resource.cluster_key
-        if key in self._entries:
+    def _index(self, cached: CachedResource) -> None:
+        key, cluster = cached.resource.key, cached.resource.cluster_key
+        if key in self._by_key:
             self._remove(key)
-        self._entries[key] = self._by_cluster.setdefault(cluster, {})[key] = entry
+        self._by_key[key] = self._by_cluster.setdefault(cluster, {})[key] = cached
         self._wake(cluster)
 
     def _remove(self, key: Key) -> None:
-        cluster = self._entries.pop(key).resource.cluster_key
+        cluster = self._by_key.pop(key).resource.cluster_key
         del self._by_cluster[cluster][key]
         if not self._by_cluster[cluster]:
             del self._by_cluster[cluster]
         self._wake(cluster)
 
 
-class Objects:
-    """One cluster's view of its children, its pods, and the Secrets that its resources name."""
+class ObjectCache:
+    """Caches the objects that one cluster owns, its pods, and the Secrets that it refers to."""
 
     def __init__(self, kube: Kube, wake: Callable[[], None]) -> None:
         self._kube = kube
         self._wake = wake
         self._known: dict[Key, Body | None] = {}
-        # A change reported during a request takes its key out, and the answer is then not kept.
+        # Keys with a request under way. An event removes the key, and the answer is not cached.
         self._loading: set[Key] = set()
         self._used: set[Key] = set()
 
     async def read(self, keys: Collection[Key]) -> dict[Key, Body]:
-        """Those of `keys` that exist."""
+        """Returns those of `keys` that exist, reading the ones that are not cached."""
         self._used.update(keys)
         found = {key: self._known[key] for key in keys if key in self._known}
         missing = [key for key in keys if key not in found]
@@ -176,7 +194,7 @@ class Objects:
             self._loading.discard(key)
 
     def changed(self, key: Key, version: str | None) -> None:
-        """`version` is None for an object that is gone."""
+        """Drops a cached object that an event outdates. `version` is None if it was deleted."""
         if key.kind == "Pod":
             key = key._replace(name="")
         known = self._known.get(key)
@@ -189,7 +207,7 @@ class Objects:
                 self._invalidate(key)
 
     def forget(self) -> None:
-        """Reads everything afresh, and lets go of what is no longer needed."""
+        """Empties the cache, so that what is still needed is read afresh."""
         self._known.clear()
         self._used.clear()
 
@@ -201,6 +219,7 @@ class Objects:
 
 def _is_watched(key: Key, body: Body | None) -> bool:
     # An absence is safe to remember: creating an object fails if one has appeared since.
-    if body is None or key.kind in (*REFERENCED, "Pod"):
+    if body is None or key.kind in (*WATCHED.metadata_only, "Pod"):
         return True
-    return key.kind in LABELLED and body["metadata"].get("labels", {}).get(MANAGED_BY) == MANAGER
+    labels = body["metadata"].get("labels", {})
+    return key.kind in WATCHED.labelled and labels.get(MANAGED_BY) == MANAGER

@@ -1,4 +1,4 @@
-"""What `lakestream dev` starts its roles with: the flags, the LakestreamCluster and the folder."""
+"""Works out the roles' settings for `lakestream dev`, from its flags and the LakestreamCluster."""
 
 import logging
 import os
@@ -12,16 +12,16 @@ from lakestream.registry.settings import RegistrySettings
 from lakestream.roles.settings import BrokerSettings, CompactorSettings, GcSettings
 from lakestream.storage.options import EngineOptions
 from lakestream_operator.dev.data_folder import DataFolder
-from lakestream_operator.dev.file_watcher import FollowedFiles
+from lakestream_operator.dev.file_watcher import FileWatcher
 from lakestream_operator.plan.workloads import certificates
 from lakestream_operator.resources import LakestreamCluster
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Overrides:
-    """The flags. A time that is given wins over the LakestreamCluster's."""
+    """What the flags give. A duration that is given here wins over the LakestreamCluster's."""
 
     broker: BrokerSettings
     interval: float | None = None
@@ -29,7 +29,9 @@ class Overrides:
 
 
 class DevSettings:
-    def __init__(self, files: FollowedFiles, folder: DataFolder, overrides: Overrides) -> None:
+    """The settings of the three roles. It writes the files that they name into the data folder."""
+
+    def __init__(self, files: FileWatcher, folder: DataFolder, overrides: Overrides) -> None:
         self._files, self._folder, self._overrides = files, folder, overrides
         self._started_with = _needs_restart(files.cluster)
         self.broker, self.compactor, self.gc = self._of_roles()
@@ -43,7 +45,7 @@ class DevSettings:
         )
 
     def trusted_cas(self) -> Path | None:
-        """Those of the cluster's `trustedCAs` that are among the files."""
+        """A folder with those of the cluster's `trustedCAs` that are among the manifests."""
         cluster, manifests = self._files.cluster, self._files.manifests
         found: dict[str, bytes] = {}
         for index, entry in enumerate(cluster.spec.trusted_cas):
@@ -56,7 +58,7 @@ class DevSettings:
 
     def take_cluster_edits(self) -> None:
         if _needs_restart(self._files.cluster) != self._started_with:
-            log.warning(
+            logger.warning(
                 "The edits of %s's security, registry and times apply at the next start",
                 self._files.cluster.key,
             )
@@ -96,7 +98,7 @@ class DevSettings:
         return RegistrySettings(external.url, *texts)
 
     def _certificate(self) -> Path:
-        """The named Secret's if it is among the files, else one from the folder's own CA."""
+        """The TLS folder: from the named Secret if the manifests have it, else from our own CA."""
         folder, tls = self._folder, self._files.cluster.spec.security.tls
         files = self._secret(tls.secret_name) if tls and tls.secret_name else {}
         if files:

@@ -1,7 +1,8 @@
-"""What every resource is made of.
+"""The base classes and field types of the resources' models.
 
 A model is the only statement of a field: its CRD schema, its line in the field reference and its
-offline check all come from it. Defaults live here and are never stored in objects.
+offline check all come from it. Defaults live here and are never stored in objects. A model's
+docstring becomes a description in its CRD, so remarks on a model go in comments.
 """
 
 import re
@@ -35,7 +36,7 @@ INT32_MAX = 2**31 - 1
 
 @dataclass(frozen=True)
 class Rule:
-    """A check across fields, said twice: in CEL for the API server, in Python for offline use.
+    """A check across fields, written twice: in CEL for the API server, in Python for offline use.
 
     A rule that compares with `oldSelf` has no Python form, since a file has no earlier version.
     """
@@ -126,12 +127,18 @@ Opaque = Annotated[
 
 
 class Key(NamedTuple):
+    """Identifies a Kubernetes object."""
+
     kind: str
     namespace: str
     name: str
 
     def __str__(self) -> str:
         return f"{self.kind} {self.namespace}/{self.name}"
+
+    @property
+    def namespaced_name(self) -> tuple[str, str]:
+        return self.namespace, self.name
 
 
 class Metadata(Model):
@@ -166,7 +173,7 @@ class ClusterRef(Model):
     """The LakestreamCluster's namespace. Default: this resource's own."""
 
 
-class Condition(Model):
+class StoredCondition(Model):
     type: str
     """Ready, Reconciling or Stalled."""
     status: str
@@ -184,7 +191,7 @@ class Condition(Model):
 class Status(Model):
     observed_generation: int = -1
     """The generation that the operator last acted on; -1 until it has."""
-    conditions: tuple[Condition, ...] = ()
+    conditions: tuple[StoredCondition, ...] = ()
     """Ready, Reconciling and Stalled, as kstatus defines them."""
 
 

@@ -1,21 +1,14 @@
-"""What a cluster's workloads and pods say about whether it can be used."""
+"""Reads a cluster's health and its status fields from its workloads and pods."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from lakestream.api.admin import Report
-from lakestream_operator.plan.conditions import Health, Reason, Verdict
-from lakestream_operator.plan.workloads.naming import (
-    COMPONENT,
-    INSTANCE,
-    Body,
-    Observed,
-    bootstrap_servers,
-    has_ended,
-    http_url,
-    part,
-)
+from lakestream_operator.kube.objects import Body
+from lakestream_operator.plan.conditions import Condition, Health, Reason
+from lakestream_operator.plan.workloads import naming
+from lakestream_operator.plan.workloads.naming import Observed, part
 from lakestream_operator.plan.workloads.network import external_address
 from lakestream_operator.plan.workloads.planner import components
 from lakestream_operator.plan.workloads.pods import storage_of
@@ -25,28 +18,28 @@ _IMAGE_FAULTS = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "Inval
 _START_FAULTS = {"CreateContainerConfigError", "CreateContainerError", "RunContainerError"}
 
 
-def pods_verdict(
+def pods_condition(
     cluster: LakestreamCluster,
     observed: Observed,
     pods: Sequence[Body],
-    complaints: Mapping[tuple[str, str], str],
-) -> Verdict | None:
+    unready_reasons: Mapping[tuple[str, str], str],
+) -> Condition | None:
     """Why the pods are not all up to date and ready, or None when they are.
 
-    `complaints` has what the containers of `unready_containers` said on /readyz.
+    `unready_reasons` has what the containers of `unready_containers` said on /readyz.
     """
     wanted = components(cluster)
     if not wanted["broker"]:
-        return Verdict(Reason.SCALED_TO_ZERO, "spec.broker.replicas is 0")
+        return Condition(Reason.SCALED_TO_ZERO, "spec.broker.replicas is 0")
     progress = [
         message
         for component in wanted
         if (message := _rollout(component, observed.get(part(cluster, component))))
     ]
     for pod in _staying(pods):
-        for reason, message in _faults(pod, complaints):
-            return Verdict(reason, message)
-    return Verdict(Reason.ROLLING_OUT, "; ".join(progress)) if progress else None
+        for reason, message in _faults(pod, unready_reasons):
+            return Condition(reason, message)
+    return Condition(Reason.ROLLING_OUT, "; ".join(progress)) if progress else None
 
 
 def unready_containers(pods: Sequence[Body]) -> Iterator[tuple[str, str, str, int]]:
@@ -73,36 +66,43 @@ def brokers_ready(cluster: LakestreamCluster, observed: Observed) -> int:
 def cluster_details(
     cluster: LakestreamCluster, observed: Observed, report: Report | None, before: Body
 ) -> dict[str, Any]:
-    """The status fields. `before` has those that stay while the brokers give no `report`."""
+    """The cluster's status fields. Some keep their value from `before` while `report` is None."""
     details = {
-        "bootstrapServers": bootstrap_servers(cluster),
+        "bootstrapServers": naming.bootstrap_servers(cluster),
         "externalAddress": external_address(cluster),
         "schemaRegistryUrl": cluster.spec.schema_registry.url
         if cluster.spec.schema_registry
-        else f"{http_url(cluster)}/registry",
-        "icebergUrl": f"{http_url(cluster)}/iceberg",
+        else f"{naming.http_url(cluster)}/registry",
+        "icebergUrl": f"{naming.http_url(cluster)}/iceberg",
         "replicas": _broker_status(cluster, observed).get("replicas", 0),
         "readyReplicas": brokers_ready(cluster, observed),
-        "selector": f"{INSTANCE}={cluster.metadata.name},{COMPONENT}=broker",
+        "selector": f"{naming.INSTANCE}={cluster.metadata.name},{naming.COMPONENT}=broker",
         "version": report.release if report else before.get("version"),
         "holdsData": _holds_data(cluster, observed, report, before.get("holdsData")),
     }
     return {name: value for name, value in details.items() if value is not None}
 
 
-def with_scale_note(verdict: Verdict, cluster: LakestreamCluster) -> Verdict:
-    """The API server refuses more than 2 brokers. It cannot tell 2 from the default it stores."""
-    if verdict.health is Health.READY and cluster.is_embedded and cluster.spec.broker.replicas > 1:
+def with_scale_note(condition: Condition, cluster: LakestreamCluster) -> Condition:
+    """Says on an embedded cluster that its second replica is ignored.
+
+    The API server refuses more than 2 brokers, but cannot tell 2 from the default that it stores.
+    """
+    if (
+        condition.health is Health.READY
+        and cluster.is_embedded
+        and cluster.spec.broker.replicas > 1
+    ):
         note = "An embedded cluster is one pod and cannot be scaled"
-        return replace(verdict, message=f"{verdict.message}. {note}")
-    return verdict
+        return replace(condition, message=f"{condition.message}. {note}")
+    return condition
 
 
 def _holds_data(
     cluster: LakestreamCluster, observed: Observed, report: Report | None, before: bool | None
 ) -> bool | None:
     store, brokers = cluster.spec.object_store, observed.get(part(cluster, "broker"))
-    # Brokers that are still on an earlier URL must not fix the new one.
+    # holdsData locks the URL, so brokers that are still on an earlier URL must not set it.
     if before or not (report and store and brokers) or storage_of(brokers) != store.url:
         return before
     return any(progress.appended for progress in report.progress.values())
@@ -115,7 +115,9 @@ def _broker_status(cluster: LakestreamCluster, observed: Observed) -> Body:
 
 def _staying(pods: Sequence[Body]) -> list[Body]:
     staying = [
-        pod for pod in pods if "deletionTimestamp" not in pod["metadata"] and not has_ended(pod)
+        pod
+        for pod in pods
+        if "deletionTimestamp" not in pod["metadata"] and not naming.has_ended(pod)
     ]
     return sorted(staying, key=lambda pod: pod["metadata"]["name"])
 
@@ -141,7 +143,9 @@ def _rollout(component: str, workload: Body | None) -> str | None:
     return f"{component} pods: {wanted} wanted, {updated} up to date, {ready} of {existing} ready"
 
 
-def _faults(pod: Body, complaints: Mapping[tuple[str, str], str]) -> Iterator[tuple[Reason, str]]:
+def _faults(
+    pod: Body, unready_reasons: Mapping[tuple[str, str], str]
+) -> Iterator[tuple[Reason, str]]:
     name, status = pod["metadata"]["name"], pod.get("status", {})
     for condition in status.get("conditions", ()):
         if condition.get("reason") == "Unschedulable":
@@ -166,13 +170,13 @@ def _faults(pod: Body, complaints: Mapping[tuple[str, str], str]) -> Iterator[tu
             )
         elif waiting.get("reason") in _START_FAULTS:
             yield Reason.POD_NOT_READY, f"{who} cannot start: {waiting.get('message')}"
-        elif (complaint := complaints.get((name, container["name"]), "starting")) != "starting":
-            yield Reason.POD_NOT_READY, f"{who} is not ready: {complaint}"
+        elif (cause := unready_reasons.get((name, container["name"]), "starting")) != "starting":
+            yield Reason.POD_NOT_READY, f"{who} is not ready: {cause}"
         elif ended and ended["exitCode"]:
-            yield Reason.POD_NOT_READY, f"{who} stopped: {_last_words(ended)}"
+            yield Reason.POD_NOT_READY, f"{who} stopped: {_termination_message(ended)}"
 
 
-def _last_words(ended: Body) -> str:
+def _termination_message(ended: Body) -> str:
     if ended.get("reason") == "OOMKilled":
         return "it ran out of memory; raise its limit under pod.resources"
     lines = ended.get("message", "").strip().splitlines()
