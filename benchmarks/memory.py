@@ -59,7 +59,7 @@ class LimitedBroker(BrokerProcess):
         self.cgroup = cgroup
 
     def command(self):
-        told = f"from lakestream.kafka import pressure; pressure.container_limit = lambda: {LIMIT}"
+        told = f"import lakestream.kafka.server.pressure as p; p.container_limit = lambda: {LIMIT}"
         main = "from lakestream_operator.cli.main import main; main()"
         python = [sys.executable, "-c", f"{told}; {main}", "broker"]
         joining = ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', self.cgroup]

@@ -4,6 +4,7 @@ import re
 
 from lakestream.api.topics import CONFIGS
 from lakestream.kafka.handlers import apis
+from lakestream.kafka.handlers.groups.classic import refuse_consumer_protocol
 from tests.support.manifests import ROOT
 
 PAGE = (ROOT / "docs/reference/kafka.md").read_text()
@@ -13,9 +14,19 @@ def section(title):
     return PAGE.partition(f"## {title}\n")[2].partition("\n## ")[0]
 
 
+def needs(api):
+    if api.acl.group:
+        return f"{api.acl.group} on the group"
+    if api.acl.topic:
+        return f"{api.acl.topic} on the topic"
+    if api.handler is refuse_consumer_protocol:
+        return "Always refused"
+    return "None" if api.before_login else "Any user"
+
+
 def test_the_api_table_is_the_codes():
     assert re.findall(r"(?m)^\| \d.*$", section("APIs")) == [
-        f"| {api.key} | {api.name} | {api.min_version}-{api.max_version} | {api.rule.value} |"
+        f"| {api.key} | {api.name} | {api.min_version}-{api.max_version} | {needs(api)} |"
         for api in apis.APIS
     ]
 

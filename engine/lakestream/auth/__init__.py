@@ -1,1 +1,1 @@
-"""Checks users' passwords, for the Kafka port and the HTTP port alike."""
+"""Checks who a caller is, on the Kafka ports and the HTTP port alike, and what a request may do."""

@@ -1,7 +1,7 @@
-"""Who a caller is: SASL on the Kafka ports, and the same passwords over HTTP.
+"""Finds out who a caller is: by SASL on the Kafka ports, and by the same passwords over HTTP.
 
 A name that is not a user's gets a decoy verifier, which is the same on every broker and accepts no
-password. From there on both take the same path, so neither the answers nor their timing tell them
+password. From there on both take the same path, so neither responses nor their timing tell them
 apart. A login lasts while the catalog holds the verifier that it was checked against.
 """
 
@@ -34,29 +34,32 @@ FAILURES = Counter(
 
 
 class Authenticator:
-    """`secret` is one that all brokers share and the metadata store does not hold."""
+    """Checks passwords and bearer tokens against the users in the catalog.
+
+    `secret` signs tokens and decoys. All brokers share it, and the metadata store does not hold it.
+    """
 
     def __init__(self, catalog: CatalogCache, *, required: bool, secret: str | None) -> None:
         self.required = required
         self._catalog = catalog
         self._secret = (secret or secrets.token_hex(32)).encode()
-        self._throttle = LoginBackoff()
+        self._backoff = LoginBackoff()
         # HTTP presents its password with each request; only the first pays for the derivation.
         self._accepted: dict[str, bytes] = {}
         self._deriving = asyncio.Semaphore(1)
 
     def anyone(self) -> Access:
-        """What every caller gets while authentication is off."""
+        """Returns the access that every caller has while authentication is off."""
         return Access(self._catalog.current.settings.namespace)
 
-    def still(self, user: User) -> Access | None:
-        """The user's access as of now, or None after a rotation or deletion."""
+    def access_of(self, user: User) -> Access | None:
+        """Returns the user's access as of now, or None after a new password or a deletion."""
         current = self._catalog.current.users.get(user.name)
         if current is None or (current is not user and current.verifier != user.verifier):
             return None
         return Access(current.namespace, current)
 
-    def candidate(self, name: str) -> User:
+    def user_or_decoy(self, name: str) -> User:
         salt = salt_from(self._sign(b"salt", name.encode()).hex())
         decoy = User(name, "", Verifier(salt, ITERATIONS, secrets.token_bytes(64), bytes(64)))
         return self._catalog.current.users.get(name, decoy)
@@ -70,16 +73,16 @@ class Authenticator:
     async def attempt(
         self, protocol: str, address: str, name: str, proven: Callable[[], Awaitable[User | None]]
     ) -> Access | None:
-        """Raises `Throttled` when the attempt was not looked at."""
+        """Runs `proven` under the login backoff. Raises `Throttled` if it was not run at all."""
 
         async def check() -> Access | None:
             user = await proven()
-            return self.still(user) if user else None
+            return self.access_of(user) if user else None
 
-        access = await self._throttle.attempt(address, name, check)
+        access = await self._backoff.attempt(address, name, check)
         if access is None:
             FAILURES.labels(protocol).inc()
-            # A name that is nobody's may be a password in the wrong field.
+            # An unknown name is not logged: it may be a password in the wrong field.
             shown = name if name in self._catalog.current.users else "an unknown user"
             logger.info("Refused a %s login as %s from %s", protocol, shown, address)
         return access
@@ -89,10 +92,10 @@ class Authenticator:
             return self._sign(b"password", user.verifier.stored_key, password)
 
         async def proven() -> User | None:
-            user = self.candidate(name)
+            user = self.user_or_decoy(name)
             if not hmac.compare_digest(self._accepted.get(name, b""), fingerprint(user)):
                 await self.catch_up()
-                user = self.candidate(name)
+                user = self.user_or_decoy(name)
                 async with self._deriving:
                     if not await asyncio.to_thread(user.verifier.accepts, password):
                         return None
@@ -102,7 +105,7 @@ class Authenticator:
         return await self.attempt("http", address, name, proven)
 
     def issue_token(self, user: User | None) -> str:
-        """A bearer token that any broker accepts until it expires or the password changes.
+        """Makes a bearer token that any broker accepts until it expires or the password changes.
 
         Without authentication nobody has proved anything, so the token is worth nothing.
         """
@@ -111,19 +114,19 @@ class Authenticator:
     def by_token(self, token: str) -> Access | None:
         try:
             name, expiry, _ = token.split(".")
-            user = self.candidate(bytes.fromhex(name).decode())
+            user = self.user_or_decoy(bytes.fromhex(name).decode())
             genuine = hmac.compare_digest(self._token(user, int(expiry)).encode(), token.encode())
         except ValueError:
             genuine = False
         if genuine and time.time() < int(expiry):
-            return self.still(user)
+            return self.access_of(user)
         FAILURES.labels("http").inc()
         return None
 
     def _token(self, user: User, expiry: int) -> str:
-        claim = f"{user.name.encode().hex()}.{expiry}"
-        signature = self._sign(b"token", user.verifier.stored_key, claim.encode())
-        return f"{claim}.{base64.urlsafe_b64encode(signature).decode().rstrip('=')}"
+        payload = f"{user.name.encode().hex()}.{expiry}"
+        signature = self._sign(b"token", user.verifier.stored_key, payload.encode())
+        return f"{payload}.{base64.urlsafe_b64encode(signature).decode().rstrip('=')}"
 
     def _sign(self, *parts: bytes) -> bytes:
         return hmac.digest(self._secret, b"\0".join(parts), "sha256")

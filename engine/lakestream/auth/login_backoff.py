@@ -1,10 +1,10 @@
 """Slows down repeated failures to log in.
 
-Attempts of one address on one user name take turns, and after a few failures each turn waits,
-whether its password is right or wrong: a guesser learns nothing sooner by opening more connections
-or by hanging up. Other names and addresses are not held up, so a client with a stale password
-behind a shared address locks nobody else out. An address that fails on many names also waits for
-each refusal.
+The attempts from one address on one user name run one at a time. After a few failures each waits
+first, whether its password is right or wrong, so a guesser learns nothing sooner by opening more
+connections or by hanging up. Other names and addresses are not held up, so a client with a stale
+password behind a shared address locks nobody else out. An address that fails on many names also
+waits before it is told of each failure.
 """
 
 import asyncio
@@ -13,6 +13,8 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
+
+from lakestream.runtime.backoff import Backoff
 
 FREE_FAILURES = 3
 FREE_FAILURES_OF_ADDRESS = 20
@@ -26,14 +28,14 @@ T = TypeVar("T")
 
 
 class Throttled(Exception):
-    """So many attempts are waiting for their turn that this one was not looked at."""
+    """The attempt was not checked, because it would have had to wait longer than `MAX_WAIT`."""
 
 
 @dataclass
 class _History:
     failures: int = 0
     failed_at: float = 0.0
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     def fail(self, now: float) -> None:
         self.failures = self.failures + 1 if now - self.failed_at < FORGET_AFTER else 1
@@ -42,10 +44,12 @@ class _History:
     def delay(self, free: int) -> float:
         if self.failures < free:
             return 0.0
-        return min(FIRST_DELAY * 2.0 ** min(self.failures - free, 16), MAX_DELAY)
+        return Backoff(FIRST_DELAY, cap=MAX_DELAY, jitter=0).delay(self.failures - free + 1)
 
 
 class LoginBackoff:
+    """Remembers recent failures by address and user name, and delays attempts accordingly."""
+
     def __init__(
         self,
         clock: Callable[[], float] = time.monotonic,
@@ -57,10 +61,10 @@ class LoginBackoff:
     async def attempt(
         self, address: str, username: str, check: Callable[[], Awaitable[T | None]]
     ) -> T | None:
-        """Runs `check` when its turn has come. A result of None is a failure."""
+        """Runs `check` after any delay that is due. A result of None is a failure."""
         arrived_at = self._clock()
         history = self._history(address, hash(username))
-        async with history.turn:
+        async with history.lock:
             wait = history.failed_at + history.delay(FREE_FAILURES) - self._clock()
             if wait > 0:
                 if self._clock() + wait - arrived_at > MAX_WAIT:
@@ -70,7 +74,7 @@ class LoginBackoff:
             try:
                 result = await check()
             finally:
-                if result is None:  # Also for one who hung up because success comes sooner.
+                if result is None:  # Hanging up counts too, or a guesser would not wait for a no.
                     history.fail(self._clock())
             if result is not None:
                 return result

@@ -1,4 +1,4 @@
-"""The server's half of a SCRAM-SHA-512 exchange (RFC 5802), without I/O.
+"""Implements the server's half of a SCRAM-SHA-512 exchange (RFC 5802), without I/O.
 
 Nothing that a client sent is put in an error: a confused client may have sent its password.
 """
@@ -9,10 +9,11 @@ import hmac
 import re
 import secrets
 
+from lakestream.api.units import KIB
 from lakestream.api.users import Verifier
 
 MECHANISM = "SCRAM-SHA-512"
-MAX_MESSAGE_BYTES = 4096
+MAX_MESSAGE_BYTES = 4 * KIB
 
 _NAME = rb"(?:[^\0=,]|=2C|=3D)+"
 _EXTENSIONS = rb"(?:,[A-Za-z]+=[^\0,]*)*?"
@@ -28,7 +29,7 @@ _FINAL = re.compile(
 
 
 class Exchange:
-    """Made from the client's first message; raises ValueError if that is not one."""
+    """One login, begun by the client's first message. Raises ValueError if that is malformed."""
 
     def __init__(self, client_first: bytes) -> None:
         first = _parse(_FIRST, client_first)
@@ -44,7 +45,7 @@ class Exchange:
         return b"r=%s,s=%s,i=%d" % (self._nonce, salt, verifier.iterations)
 
     def conclude(self, verifier: Verifier, client_final: bytes) -> bytes | None:
-        """The server's last message, or None unless the client proved that it has the password."""
+        """Returns the server's last message if the client proved its password, or else None."""
         final = _parse(_FINAL, client_final)
         if final is None or final["header"] != base64.b64encode(self._first["header"]):
             return None

@@ -1,1 +1,1 @@
-"""Consumer groups: their state machine, their committed offsets and their coordinator."""
+"""Runs consumer groups: their state machine, their committed offsets and their coordinator."""

@@ -1,10 +1,12 @@
-"""A consumer group under Kafka's classic protocol, as a state machine without I/O or a clock.
+"""Defines a consumer group of Kafka's classic protocol, as a state machine without I/O or a clock.
 
     Empty -> PreparingRebalance -> CompletingRebalance -> Stable
                ^  (members join)      (the leader assigns)    |
                +----------------------------------------------+
 
-Invariants:
+A request is *parked* while it waits for the join phase to end, or for the leader to assign. Times
+are in milliseconds. The field names of `Group` and `Member` are stored. Invariants:
+
 - A refused step changes nothing, so one transaction can apply the steps of many clients.
 - The generation grows by one each time a join phase ends, and only then.
 - Every member supports at least one protocol that all the others support.
@@ -16,24 +18,26 @@ import enum
 import struct
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import msgspec
 
 from lakestream.api.overview import GroupState
+from lakestream.api.units import KIB, MIB
 
 MIN_SESSION_TIMEOUT_MS = 6_000
 MAX_SESSION_TIMEOUT_MS = 30 * 60_000
 MAX_GROUPS_OF_NAMESPACE = 10_000
-MAX_NAME_BYTES = 1024
+MAX_NAME_BYTES = KIB
 MAX_MEMBERS = 5_000
-MAX_GROUP_BYTES = 4 * 2**20  # For all subscriptions, and again for all assignments.
+MAX_GROUP_BYTES = 4 * MIB  # For all subscriptions, and again for all assignments.
 MAX_PROTOCOLS = 32
 # A new group waits this long after each arrival, so members that start together rebalance once.
 GATHERING_MS = 1_000
 
 
 class GroupErrorCode(enum.Enum):
-    """Why a step was refused, by the name of Kafka's error code."""
+    """Says why a request about a group failed. The names are those of Kafka's error codes."""
 
     COORDINATOR_LOAD_IN_PROGRESS = enum.auto()
     FENCED_INSTANCE_ID = enum.auto()
@@ -54,19 +58,30 @@ class GroupErrorCode(enum.Enum):
 
 
 class GroupError(Exception):
-    def __init__(self, refusal: GroupErrorCode) -> None:
-        super().__init__(refusal.name)
-        self.refusal = refusal
+    """Fails one request about a group."""
+
+    def __init__(self, code: GroupErrorCode) -> None:
+        super().__init__(code.name)
+        self.code = code
 
 
-def unknown_member_error(instance_is_held: bool) -> GroupErrorCode:
-    """Why a client is not the member that it says it is."""
-    return (
-        GroupErrorCode.FENCED_INSTANCE_ID if instance_is_held else GroupErrorCode.UNKNOWN_MEMBER_ID
-    )
+def unknown_member_error(fenced: bool) -> GroupErrorCode:
+    """Returns the code for an unknown member id. It is `fenced` if another has its instance id."""
+    return GroupErrorCode.FENCED_INSTANCE_ID if fenced else GroupErrorCode.UNKNOWN_MEMBER_ID
+
+
+class GroupListing(NamedTuple):
+    """What a list of groups shows of each."""
+
+    name: str
+    namespace: str
+    state: GroupState
+    protocol_type: str
 
 
 class Member(msgspec.Struct):
+    """One member of a group. A static member has an instance id, which outlasts its restarts."""
+
     instance_id: str | None
     client_id: str
     client_host: str
@@ -74,10 +89,10 @@ class Member(msgspec.Struct):
     rebalance_timeout_ms: int
     protocols: dict[str, bytes]  # The preferred one first.
     heard_at: int = 0
-    parked: bool = False  # Waits for the end of the join phase, or for the leader's assignment.
+    parked: bool = False
     synced: bool = False
     assignment: bytes = b""
-    size: int = 0  # Of what it sent to join. Kept, as each admission adds up the whole group.
+    size: int = 0  # Bytes that it sent to join. Stored, as each join adds up the whole group.
 
     def __post_init__(self) -> None:
         if not self.size:
@@ -86,6 +101,8 @@ class Member(msgspec.Struct):
 
 
 class Group(msgspec.Struct):
+    """The whole state of a group. One that does not exist is `DEAD`."""
+
     namespace: str = ""
     state: GroupState = GroupState.DEAD
     generation: int = 0
@@ -93,7 +110,7 @@ class Group(msgspec.Struct):
     protocol: str | None = None
     leader: str = ""
     members: dict[str, Member] = {}
-    invited: dict[str, int] = {}  # Ids handed out but not yet used, and when each lapses.
+    invited: dict[str, int] = {}  # Ids handed out but not yet used, and when each expires.
     assigned: bool = False  # The leader has assigned this generation.
     phase_started_at: int = 0
     gathering_until: int | None = None
@@ -111,15 +128,15 @@ class Group(msgspec.Struct):
 
     def invite(self, new_id: str, applicant: Member, protocol_type: str, now: int) -> None:
         """Reserves an id, so that a client that retries its join does not become two members."""
-        self._admit(new_id, applicant, protocol_type)
+        self._check_join(new_id, applicant, protocol_type)
         self.invited[new_id] = now + applicant.session_timeout_ms
         if self.state is GroupState.DEAD:
             self.state = GroupState.EMPTY
 
-    def enter(self, new_id: str, applicant: Member, protocol_type: str, now: int) -> None:
-        """Joins a client that has no id. A static one takes the place of its previous self."""
+    def join_new(self, new_id: str, applicant: Member, protocol_type: str, now: int) -> None:
+        """Joins a client that has no id. A static one replaces the holder of its instance id."""
         old_id = self.holder_of(applicant.instance_id)
-        self._admit(old_id or new_id, applicant, protocol_type)
+        self._check_join(old_id or new_id, applicant, protocol_type)
         if old_id is None:
             self._add(new_id, applicant, protocol_type, now)
             return
@@ -136,12 +153,12 @@ class Group(msgspec.Struct):
     def join(self, member_id: str, applicant: Member, protocol_type: str, now: int) -> None:
         """Joins a client that has an id. Unless it ends up parked, the generation stands."""
         if member_id in self.invited and applicant.instance_id is None:
-            self._admit(member_id, applicant, protocol_type)
+            self._check_join(member_id, applicant, protocol_type)
             del self.invited[member_id]
             self._add(member_id, applicant, protocol_type, now)
             return
         previous = self.member(member_id, applicant.instance_id)
-        self._admit(member_id, applicant, protocol_type)
+        self._check_join(member_id, applicant, protocol_type)
         member = self._update(member_id, applicant, now)
         changed = list(previous.protocols.items()) != list(member.protocols.items())
         # A leader rejoins a stable group when it has seen the subscribed topics change.
@@ -171,7 +188,7 @@ class Group(msgspec.Struct):
     def assignment_of(
         self, member_id: str, instance_id: str | None, generation: int
     ) -> bytes | None:
-        """What a member that has synced is given, or None while the leader is still at work.
+        """Returns a synced member's assignment, or None while the leader has yet to assign.
 
         An assignment outlasts the start of the next rebalance: a member on another broker hears of
         it a moment later, and under the cooperative protocol must learn what to give up.
@@ -186,9 +203,9 @@ class Group(msgspec.Struct):
     def leave(
         self, leavers: Sequence[tuple[str, str | None]], now: int
     ) -> list[GroupErrorCode | None]:
-        """Takes member and instance ids. An administrator names a static member by instance."""
+        """Removes members, by member and instance id. An administrator gives only the latter."""
         holders = {m.instance_id: i for i, m in self.members.items() if m.instance_id is not None}
-        refusals: list[GroupErrorCode | None] = []
+        errors: list[GroupErrorCode | None] = []
         before = len(self.members)
         for named, instance_id in leavers:
             member_id = named or holders.get(instance_id or "", "")
@@ -196,20 +213,20 @@ class Group(msgspec.Struct):
             if member is not None and instance_id in (None, member.instance_id):
                 holders.pop(self.members.pop(member_id).instance_id or "", None)
             elif self.invited.pop(member_id, None) is None:
-                refusals.append(unknown_member_error(instance_id in holders))
+                errors.append(unknown_member_error(instance_id in holders))
                 continue
-            refusals.append(None)
+            errors.append(None)
         if len(self.members) < before:
             self._start_join_phase(now)
         self._end_join_phase_if_ready(now)
-        return refusals
+        return errors
 
     def advance(self, now: int, heartbeats: Mapping[str, int], resumed_at: int) -> list[str]:
         """Acts on every deadline that has passed, and returns the members that it expelled.
 
         Timeouts start afresh at `resumed_at`, the end of the last outage.
         """
-        self.invited = {i: lapses for i, lapses in self.invited.items() if lapses > now}
+        self.invited = {i: expiry for i, expiry in self.invited.items() if expiry > now}
         self.phase_started_at = max(self.phase_started_at, resumed_at)
         overdue = now >= self._phase_deadline()
 
@@ -234,7 +251,7 @@ class Group(msgspec.Struct):
         return expelled
 
     def due_at(self) -> int | None:
-        """When `advance` next has work, sessions aside."""
+        """Returns when `advance` next has work, apart from session timeouts."""
         deadlines = list(self.invited.values())
         if self.gathering_until is not None:
             deadlines.append(self.gathering_until)
@@ -243,7 +260,7 @@ class Group(msgspec.Struct):
         return min(deadlines, default=None)
 
     def subscribed_topics(self) -> set[str] | None:
-        """The topics that members consume, or None if the protocol does not tell."""
+        """Returns the topics that members consume, or None if the protocol does not tell."""
         topics: set[str] = set()
         for member in self.members.values():
             if (own := self._topics_of(member)) is None:
@@ -256,7 +273,7 @@ class Group(msgspec.Struct):
             return None
         return _subscription(next(iter(member.protocols.values())))
 
-    def _admit(self, member_id: str, applicant: Member, protocol_type: str) -> None:
+    def _check_join(self, member_id: str, applicant: Member, protocol_type: str) -> None:
         if not MIN_SESSION_TIMEOUT_MS <= applicant.session_timeout_ms <= MAX_SESSION_TIMEOUT_MS:
             raise GroupError(GroupErrorCode.INVALID_SESSION_TIMEOUT)
         others = [member for i, member in self.members.items() if i != member_id]
@@ -267,9 +284,9 @@ class Group(msgspec.Struct):
             or not any(all(name in m.protocols for m in others) for name in applicant.protocols)
         ):
             raise GroupError(GroupErrorCode.INCONSISTENT_GROUP_PROTOCOL)
-        seats = len(others) + len(self.invited) - (member_id in self.invited)
+        count = len(others) + len(self.invited) - (member_id in self.invited)
         size = applicant.size + sum(member.size for member in others)
-        if seats >= MAX_MEMBERS or size > MAX_GROUP_BYTES:
+        if count >= MAX_MEMBERS or size > MAX_GROUP_BYTES:
             raise GroupError(GroupErrorCode.GROUP_MAX_SIZE_REACHED)
 
     def _add(self, member_id: str, applicant: Member, protocol_type: str, now: int) -> None:
@@ -344,7 +361,7 @@ class Group(msgspec.Struct):
         return self.phase_started_at + max(timeouts, default=0)
 
     def _vote(self) -> str:
-        """The shared protocol that most members prefer."""
+        """Picks the shared protocol that most members prefer."""
         offers = [member.protocols for member in self.members.values()]
         shared = set(offers[0]).intersection(*offers)
         votes = Counter(next(name for name in offer if name in shared) for offer in offers)
@@ -357,7 +374,7 @@ def is_name(text: str) -> bool:
 
 
 def _subscription(metadata: bytes) -> set[str] | None:
-    """The topics at the head of a consumer's subscription, which all its versions share."""
+    """Parses the topics at the head of a consumer's subscription, which all versions share."""
     try:
         (count,) = struct.unpack_from(">i", metadata, 2)
         topics, position = set(), 6

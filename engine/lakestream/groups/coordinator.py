@@ -1,46 +1,49 @@
-"""One broker's part in running groups. It owns none: the metadata store holds them all.
+"""Serves the requests about consumer groups that reach one broker.
+
+No broker owns a group: the metadata store holds them all. Invariants:
 
 - A broker works on a group from one task at a time. Requests that arrive meanwhile share the next
   transaction, and the states that parked requests see never go backwards.
 - A parked request holds no lock and no connection to the store. One poll finds which groups with
   parked requests have changed, and which groups of the whole cluster have a deadline due.
+- Every request is checked against the namespace that owns its group.
 """
 
 import asyncio
 import enum
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from lakestream.api.errors import LakestreamError
+from lakestream.api.overview import GroupState
+from lakestream.auth.acl import BoundAccess
 from lakestream.groups import metrics
-from lakestream.groups.classic import Group, GroupError, GroupErrorCode
-from lakestream.groups.offsets import Commit, MemberIdentity
+from lakestream.groups.classic import Group, GroupError, GroupErrorCode, GroupListing
+from lakestream.groups.offsets import Commit, Committed, MemberIdentity
 from lakestream.groups.sql import groups, offsets
+from lakestream.metadata.store import MetadataStore
 from lakestream.runtime.batcher import Batcher
 from lakestream.runtime.tasks import repeat, running, stop
-
-if TYPE_CHECKING:
-    from lakestream.storage.engine import Engine
+from lakestream.storage.cluster.fence import Fence
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-HEARTBEAT_PAUSE = 0.1
-COMMIT_PAUSE = 0.025
-BUSY_POLL = 0.05
-IDLE_POLL = 0.5
+HEARTBEAT_PAUSE, COMMIT_PAUSE = 0.1, 0.025  # Seconds between two batches of them, under load.
+BUSY_POLL, IDLE_POLL = 0.05, 0.5  # Seconds between polls, with and without parked requests.
 # Groups take at most this many of the store's connections, and leave the rest to the logs.
 _TRANSACTIONS = 2
-_STEPS = 200  # For each transaction: the store cuts one that computes for long.
+_STEPS = 200  # The most in one transaction, since the store aborts one that idles for long.
+_PAGE = 1000  # Groups that a listing reads at a time.
 
 
 class NotYet(enum.Enum):
-    """What a request's `answer` returns while it has none."""
+    """What a request's `respond` returns while the group's state gives it no response."""
 
     WAIT = enum.auto()
     REPEAT = enum.auto()  # What it waited for has come and gone: take its step again.
@@ -49,7 +52,7 @@ class NotYet(enum.Enum):
 @dataclass(slots=True)
 class _Request:
     step: groups.Step
-    answer: Callable[[Group], Any]
+    respond: Callable[[Group], Any]
     future: asyncio.Future[Any]
 
     def fail(self, error: Exception) -> None:
@@ -62,111 +65,161 @@ class _GroupQueue:
     queued: list[_Request] = field(default_factory=list)
     parked: list[_Request] = field(default_factory=list)
     revision: int | None = None
-    stale: bool = False
-    due: bool = False
+    stale: bool = False  # Another broker has changed the group.
+    due: bool = False  # One of the group's deadlines has passed.
     task: asyncio.Task[None] | None = None
 
 
 class GroupCoordinator:
-    def __init__(self, engine: "Engine") -> None:
-        self._store = engine.metadata
-        self._desks: dict[str, _GroupQueue] = {}
-        self._released = False
+    """The service that the group handlers call. It works inside its `running` block."""
+
+    def __init__(self, store: MetadataStore, fence: Fence) -> None:
+        self._store, self._fence = store, fence
+        self._queues: dict[str, _GroupQueue] = {}
+        self._draining = False
         self._ticked_at = 0.0
         self._parking = asyncio.Event()
         self._transactions = asyncio.Semaphore(_TRANSACTIONS)
         self._heartbeats: Batcher[MemberIdentity, GroupErrorCode | None] = Batcher(
-            lambda claims: self._store.write(offsets.heartbeat, claims, watermark=False),
-            HEARTBEAT_PAUSE,
+            lambda batch: store.write(offsets.heartbeat, batch, watermark=False), HEARTBEAT_PAUSE
         )
         self._commits: Batcher[Commit, GroupErrorCode | None] = Batcher(
-            lambda commits: self._store.write(offsets.commit, commits, watermark=False),
-            COMMIT_PAUSE,
+            lambda batch: store.write(offsets.commit, batch, watermark=False), COMMIT_PAUSE
         )
 
-    async def heartbeat(self, claim: MemberIdentity) -> None:
-        if refusal := await self._heartbeats.submit(claim):
-            raise GroupError(refusal)
+    async def heartbeat(self, identity: MemberIdentity) -> None:
+        if code := await self._heartbeats.submit(identity):
+            raise GroupError(code)
 
     async def commit(self, commit: Commit) -> None:
-        if refusal := await self._commits.submit(commit):
-            raise GroupError(refusal)
+        self._fence.prepare()  # A broker that serves only consumers must learn of a recovery too.
+        if code := await self._commits.submit(commit):
+            raise GroupError(code)
 
-    async def visit(self, name: str, step: groups.Step, answer: Callable[[Group], T | NotYet]) -> T:
-        """Takes the step under the group's lock, then waits for a state that has an answer."""
-        if self._released:
+    async def fetch_offsets(
+        self, access: BoundAccess, name: str, log_ids: Collection[int] | None
+    ) -> dict[int, Committed]:
+        """Returns the group's offsets by log id: in the given logs, or in all."""
+        owner, committed = await self._store.read(offsets.fetch, name, log_ids)
+        _authorize(access, name, owner)
+        return committed
+
+    async def delete_offsets(
+        self, access: BoundAccess, name: str, log_ids: Mapping[str, Sequence[int]]
+    ) -> Collection[str]:
+        """Takes log ids by topic. Returns the topics that members consume, which keep theirs."""
+        return await self._store.write(offsets.delete, access, name, log_ids, watermark=False)
+
+    async def describe(self, access: BoundAccess, name: str) -> Group:
+        group, _ = await self._store.read(groups.load, name)
+        _authorize(access, name, _owner(group))
+        return group
+
+    async def delete(self, access: BoundAccess, name: str) -> None:
+        await self._store.write(groups.delete, access, name, watermark=False)
+
+    async def listings(self, access: BoundAccess) -> AsyncIterator[GroupListing]:
+        """Yields the groups that the caller may see, in name order."""
+        namespace, after = None if access.unrestricted else access.namespace, ""
+        while True:
+            page = await self._store.read(groups.list_page, namespace, after, _PAGE)
+            for group in page:
+                if access.group(group.name, group.namespace):
+                    yield group
+            if len(page) < _PAGE:
+                return
+            after = page[-1].name
+
+    async def submit(
+        self,
+        access: BoundAccess,
+        name: str,
+        step: groups.Step,
+        respond: Callable[[Group], T | NotYet],
+    ) -> T:
+        """Takes the step under the group's lock, then waits for a state that has a response."""
+
+        def authorized_step(group: Group, now: int) -> None:
+            _authorize(access, name, _owner(group))
+            step(group, now)
+
+        if self._draining:
             raise GroupError(GroupErrorCode.NOT_COORDINATOR)
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        desk = self._wake(name)
-        desk.queued.append(_Request(step, answer, future))
+        queue = self._wake(name)
+        queue.queued.append(_Request(authorized_step, respond, future))
         try:
             return await future
         except asyncio.CancelledError:
             # No budget counts the request once its client has left.
-            desk.queued = [visit for visit in desk.queued if visit.future is not future]
-            desk.parked = [visit for visit in desk.parked if visit.future is not future]
+            queue.queued = [each for each in queue.queued if each.future is not future]
+            queue.parked = [each for each in queue.parked if each.future is not future]
             raise
 
-    def release(self) -> None:
+    def drain(self) -> None:
         """Sends parked requests to another broker. Their members keep their places."""
-        self._released = True
-        for desk in self._desks.values():
-            for visit in desk.parked:
-                visit.fail(GroupError(GroupErrorCode.NOT_COORDINATOR))
+        self._draining = True
+        for queue in self._queues.values():
+            for request in queue.parked:
+                request.fail(GroupError(GroupErrorCode.NOT_COORDINATOR))
 
     def _wake(self, name: str) -> _GroupQueue:
-        desk = self._desks.setdefault(name, _GroupQueue())
-        if desk.task is None:
-            desk.task = asyncio.create_task(self._work(name, desk))
-        return desk
+        queue = self._queues.setdefault(name, _GroupQueue())
+        if queue.task is None:
+            queue.task = asyncio.create_task(self._work(name, queue))
+        return queue
 
-    async def _work(self, name: str, desk: _GroupQueue) -> None:
-        while desk.queued or desk.stale or desk.due:
+    async def _work(self, name: str, queue: _GroupQueue) -> None:
+        while queue.queued or queue.stale or queue.due:
             async with self._transactions:
-                visits = [visit for visit in desk.queued[:_STEPS] if not visit.future.done()]
-                del desk.queued[:_STEPS]
-                due, desk.stale, desk.due = desk.due, False, False
+                requests = [
+                    request for request in queue.queued[:_STEPS] if not request.future.done()
+                ]
+                del queue.queued[:_STEPS]
+                due, queue.stale, queue.due = queue.due, False, False
                 try:
-                    await self._turn(name, desk, visits, due)
+                    await self._transact(name, queue, requests, due)
                 except Exception as error:
                     if not isinstance(error, LakestreamError):
                         logger.exception("Cannot change group %r", name)
-                    for visit in visits:
-                        visit.fail(error)
-        desk.task = None
-        if not desk.parked:
-            del self._desks[name]
+                    for request in requests:
+                        request.fail(error)
+        queue.task = None
+        if not queue.parked:
+            del self._queues[name]
 
-    async def _turn(self, name: str, desk: _GroupQueue, visits: list[_Request], due: bool) -> None:
-        if visits or due:
-            steps = [visit.step for visit in visits]
+    async def _transact(
+        self, name: str, queue: _GroupQueue, requests: list[_Request], due: bool
+    ) -> None:
+        if requests or due:
+            steps = [request.step for request in requests]
             change = await self._store.write(groups.change, name, steps, due, watermark=False)
             metrics.record(name, change)
-            group, desk.revision = change.group, change.revision
-            for visit, refusal in zip(visits, change.refusals, strict=True):
-                if refusal:
-                    visit.fail(GroupError(refusal))
+            group, queue.revision = change.group, change.revision
+            for request, code in zip(requests, change.errors, strict=True):
+                if code:
+                    request.fail(GroupError(code))
         else:
-            group, desk.revision = await self._store.read(groups.load, name)
-        waiting, desk.parked = [*desk.parked, *visits], []
-        for visit in waiting:
-            if not visit.future.done():
-                self._answer(desk, visit, group)
+            group, queue.revision = await self._store.read(groups.load, name)
+        waiting, queue.parked = [*queue.parked, *requests], []
+        for request in waiting:
+            if not request.future.done():
+                self._respond(queue, request, group)
 
-    def _answer(self, desk: _GroupQueue, visit: _Request, group: Group) -> None:
+    def _respond(self, queue: _GroupQueue, request: _Request, group: Group) -> None:
         try:
-            answer = visit.answer(group)
+            response = request.respond(group)
         except Exception as error:
-            visit.fail(error)
+            request.fail(error)
             return
-        if not isinstance(answer, NotYet):
-            visit.future.set_result(answer)
-        elif self._released:
-            visit.fail(GroupError(GroupErrorCode.NOT_COORDINATOR))
-        elif answer is NotYet.REPEAT:
-            desk.queued.append(visit)
+        if not isinstance(response, NotYet):
+            request.future.set_result(response)
+        elif self._draining:
+            request.fail(GroupError(GroupErrorCode.NOT_COORDINATOR))
+        elif response is NotYet.REPEAT:
+            queue.queued.append(request)
         else:
-            desk.parked.append(visit)
+            queue.parked.append(request)
             self._parking.set()
 
     @asynccontextmanager
@@ -176,19 +229,20 @@ class GroupCoordinator:
                 self._heartbeats.run(),
                 self._commits.run(),
                 repeat("watching consumer groups", BUSY_POLL, self._watch),
-                repeat("measuring groups' lag", metrics.LAG_INTERVAL, self._measure),
+                repeat(
+                    "measuring groups' lag",
+                    metrics.LAG_INTERVAL,
+                    lambda: metrics.measure(self._store),
+                ),
             ):
                 yield
         finally:
-            self.release()
-            await stop(*(desk.task for desk in self._desks.values() if desk.task))
-
-    async def _measure(self) -> None:
-        await metrics.measure(self._store)
+            self.drain()
+            await stop(*(queue.task for queue in self._queues.values() if queue.task))
 
     async def _watch(self) -> None:
         self._parking.clear()
-        if not any(desk.parked for desk in self._desks.values()):
+        if not any(queue.parked for queue in self._queues.values()):
             with suppress(TimeoutError):
                 async with asyncio.timeout(IDLE_POLL):
                     await self._parking.wait()
@@ -197,23 +251,25 @@ class GroupCoordinator:
             self._ticked_at = time.monotonic()
 
     async def _poll(self) -> bool:
-        """Wakes the desks that have work, and says whether any group has members."""
-        for name, desk in list(self._desks.items()):
-            desk.parked = [visit for visit in desk.parked if not visit.future.done()]
-            if not desk.parked and desk.task is None:
-                del self._desks[name]
-        watched = [name for name, desk in self._desks.items() if desk.parked]
-        survey = await self._store.read(groups.survey, watched)
+        """Wakes the groups that have work, and says whether any group has members."""
+        for name, queue in list(self._queues.items()):
+            queue.parked = [request for request in queue.parked if not request.future.done()]
+            if not queue.parked and queue.task is None:
+                del self._queues[name]
+        watched = [name for name, queue in self._queues.items() if queue.parked]
+        poll = await self._store.read(groups.poll, watched)
         for name in watched:
-            if name in self._desks and self._desks[name].revision != survey.revisions.get(name):
+            if name in self._queues and self._queues[name].revision != poll.revisions.get(name):
                 self._wake(name).stale = True
-        for name in survey.due:
+        for name in poll.due:
             self._wake(name).due = True
-        return survey.has_members
+        return poll.has_members
 
 
-@asynccontextmanager
-async def running_coordinator(engine: "Engine") -> AsyncIterator[GroupCoordinator]:
-    coordinator = GroupCoordinator(engine)
-    async with coordinator.running():
-        yield coordinator
+def _owner(group: Group) -> str | None:
+    return None if group.state is GroupState.DEAD else group.namespace
+
+
+def _authorize(access: BoundAccess, name: str, owner: str | None) -> None:
+    if not access.group(name, owner):
+        raise GroupError(GroupErrorCode.GROUP_AUTHORIZATION_FAILED)

@@ -1,4 +1,4 @@
-"""What groups tell Prometheus and the log."""
+"""Reports groups to Prometheus and in the process's log."""
 
 import logging
 
@@ -27,25 +27,16 @@ LAG = Gauge(
 def record(name: str, change: groups.Change) -> None:
     if change.expelled:
         EXPELLED.inc(len(change.expelled))
-        logger.info(
-            "Group %r expelled %d members that missed their session or rebalance timeout: %r",
-            name,
-            len(change.expelled),
-            change.expelled[:5],
-        )
+        message = "Group %r expelled %d members that missed their session or rebalance timeout: %r"
+        logger.info(message, name, len(change.expelled), change.expelled[:5])
     if change.rebalances > 0:
         REBALANCES.inc(change.rebalances)
-        group = change.group
-        logger.info(
-            "Group %r is at generation %d; members: %d",
-            name,
-            group.generation,
-            len(group.members),
-        )
+        message = "Group %r is at generation %d; members: %d"
+        logger.info(message, name, change.group.generation, len(change.group.members))
 
 
 async def measure(store: MetadataStore) -> None:
-    counts = await store.read(groups.census)
+    counts = await store.read(groups.count_by_state)
     furthest_behind = await store.read(groups.summaries, MAX_LAG_SERIES)
     for state in GroupState:
         if state is not GroupState.DEAD:

@@ -1,1 +1,1 @@
-"""The Kafka wire protocol, its handlers, groups and authentication."""
+"""Serves the Kafka protocol: `server` takes requests, `wire` decodes them, `handlers` respond."""

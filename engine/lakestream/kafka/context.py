@@ -1,117 +1,107 @@
-"""What a handler knows: the broker it runs in, and the connection it serves."""
+"""Holds what a handler knows: the broker it runs in, the client it serves, and what that may do."""
 
 import asyncio
 import secrets
 import socket
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from prometheus_client import Gauge
-
+from lakestream.auth.acl import BoundAccess, RequiredAcl
+from lakestream.auth.authenticator import Authenticator
+from lakestream.groups.coordinator import GroupCoordinator
 from lakestream.kafka import routing
-from lakestream.kafka.limits import SMALL_ANSWER, Limits
+from lakestream.kafka.limits import SMALL_RESPONSE, Budgets, Limits
 from lakestream.kafka.login import Login
 from lakestream.kafka.routing import Node
 from lakestream.kafka.wire.errors import Disconnect
-from lakestream.runtime.budget import Budget, Reservation
-from lakestream.storage.write.writer import WriteSession
-
-if TYPE_CHECKING:
-    from lakestream.api.access import Access
-    from lakestream.auth.authenticator import Authenticator
-    from lakestream.kafka.handlers.groups import GroupCoordinator
-    from lakestream.storage.engine import Engine
-
-_HELD = Gauge("lakestream_kafka_buffered_bytes", "Bytes held for Kafka clients.", ["budget"])
+from lakestream.runtime.budget import Reservation
+from lakestream.storage.cluster.catalog_cache import CatalogCache
+from lakestream.storage.cluster.monitor import StoreMonitor
+from lakestream.storage.logs import Logs
+from lakestream.storage.read.reader import LogReader
+from lakestream.storage.write.writer import WalWriter, WriteSession
 
 
-def _budget(name: str, limit: int) -> Budget:
-    budget = Budget(limit)
-    _HELD.labels(name).set_function(lambda: budget.used)
-    return budget
-
-
+@dataclass(kw_only=True)
 class Broker:
-    """What all the connections of one broker share."""
+    """The services and the memory that all the connections of one broker share."""
 
-    def __init__(
-        self,
-        engine: "Engine",
-        authenticator: "Authenticator",
-        groups: "GroupCoordinator",
-        limits: Limits,
-    ) -> None:
-        self.engine = engine
-        self.authenticator = authenticator
-        self.groups = groups
-        self.limits = limits
-        self.produce_budget = _budget("produce", limits.produce_memory)
-        self.request_budget = _budget("request", limits.request_memory)
-        self.small_request_budget = _budget("small_request", limits.small_request_memory)
-        self.answer_budget = _budget("answer", limits.answer_memory)
-        self.listing_budget = _budget("listing", limits.listing_memory)
-        self.login_budget = _budget("login", limits.login_memory)
+    cluster_id: str
+    catalog: CatalogCache
+    monitor: StoreMonitor
+    logs: Logs
+    reader: LogReader
+    writer: WalWriter
+    groups: GroupCoordinator
+    authenticator: Authenticator
+    limits: Limits
+
+    def __post_init__(self) -> None:
+        self.budgets = Budgets(self.limits)
         self.large_buffer_connections = 0
-        # A search by time decodes stored records.
-        self.searches = asyncio.Semaphore(4)
+        self.time_searches = asyncio.Semaphore(4)  # Few at once, as each decodes stored records.
         self.draining: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
 
-class Listener:
-    """One port: the node it answers as, and the nodes its clients can reach."""
+class Listener(NamedTuple):
+    """One Kafka port: the node that it presents itself as, and the nodes its clients can reach."""
 
-    def __init__(self, name: str, node: Node, live: Callable[[], Sequence[Node]]) -> None:
-        self.name = name
-        self.node = node
-        self.live = live
+    name: str
+    node: Node
+    live_nodes: Callable[[], Sequence[Node]]
+
+
+class Client:
+    """The state that one connection keeps from request to request."""
+
+    def __init__(self, broker: Broker, listener: Listener, host: str, sock: socket.socket) -> None:
+        self.broker, self.listener, self.host = broker, listener, host
+        self.socket = sock  # Only to read its options.
+        self.id = ""  # The `client.id` of its latest request.
+        self.connection_id = secrets.randbits(63)  # Unique in the cluster.
+        self.login = Login(broker.authenticator, host)
+        self.logged_in = False  # Stays set even if the login ends later.
+        self.session = WriteSession()
+        # Memory for the response being made, a Fetch's or any other's. It is released once sent.
+        self.fetch_reservation = Reservation(broker.budgets.fetch)
+        self.listing_reservation = Reservation(broker.budgets.listing)
+        self.closing = False  # Set it to close once the requests already read have responses.
+
+    async def reserve(self, size: int) -> None:
+        """Waits for memory to make a response that can be far larger than its request."""
+        reservation, budget = self.listing_reservation, self.broker.budgets.listing
+        small = reservation.size + size <= SMALL_RESPONSE
+        if not small or budget.used > self.broker.limits.listing_overdraft:
+            await reservation.wait()
+        reservation.charge(min(size, budget.limit))
+
+    def all_nodes(self) -> Sequence[Node]:
+        """Lists the brokers of every zone, so that a client outlives its own zone. Never empty."""
+        return self.listener.live_nodes() or [self.listener.node]
+
+    def node_ids(self) -> tuple[int, ...]:
+        """Lists the brokers that lead this client's partitions. Never empty."""
+        return tuple(node.id for node in self._nodes_in_zone())
+
+    def coordinator_of(self, group: str) -> Node:
+        nodes = {node.id: node for node in self._nodes_in_zone()}
+        return nodes[routing.choose(group, list(nodes))]
+
+    def _nodes_in_zone(self) -> Sequence[Node]:
+        return routing.in_zone(self.all_nodes(), routing.zone_of(self.id))
 
 
 class Context:
-    def __init__(
-        self, broker: Broker, listener: Listener, client_host: str, connected: socket.socket
-    ) -> None:
-        self.broker = broker
-        self.engine = broker.engine
-        self.groups = broker.groups
-        self.listener = listener
-        self.node_id = listener.node.id
-        self.client_host = client_host
-        self.connection_id = secrets.randbits(63)  # Unique in the cluster.
-        self.socket = connected  # For its options only.
-        self.client_id = ""
-        self.login = Login(broker.authenticator, client_host)
-        self.session = WriteSession()
-        # Memory for the answer being made: a Fetch's, and any other's. It is released once sent.
-        self.answer_hold = Reservation(broker.answer_budget)
-        self.listing_hold = Reservation(broker.listing_budget)
-        # Set to close the connection once the requests already read are answered.
-        self.closing = False
+    """What the dispatcher hands to a handler, for one request."""
+
+    def __init__(self, client: Client, acl: RequiredAcl) -> None:
+        self.broker, self.client, self._acl = client.broker, client, acl
 
     @property
-    def access(self) -> "Access":
-        access = self.login.access()
+    def access(self) -> BoundAccess:
+        """The caller's rules as of now, bound to the operations on the API's row of the table."""
+        access = self.client.login.access()
         if access is None:
             raise Disconnect("it is not logged in")
-        return access
-
-    async def reserve(self, size: int) -> None:
-        """Waits for memory for an answer that its request's size does not bound.
-
-        `size` is the most that making it can hold.
-        """
-        hold = self.listing_hold
-        if hold.size + size > SMALL_ANSWER or hold.budget.used > self.broker.limits.overspent:
-            await hold.wait()
-        hold.charge(min(size, hold.budget.limit))
-
-    def all_nodes(self) -> Sequence[Node]:
-        """Never empty. A client knows of every zone's, so that it can outlive its own zone's."""
-        return self.listener.live() or [self.listener.node]
-
-    def nodes(self) -> Sequence[Node]:
-        """The brokers that this client is sent to. Never empty."""
-        return routing.in_zone(self.all_nodes(), routing.zone_of(self.client_id))
-
-    def node_for(self, key: str) -> Node:
-        nodes = {node.id: node for node in self.nodes()}
-        return nodes[routing.choose(key, list(nodes))]
+        return BoundAccess(access, self._acl)

@@ -1,4 +1,4 @@
-"""Which broker a client is sent to.
+"""Chooses the broker that a client is sent to, for a partition or a group.
 
 Any broker serves any request. A leader is named only so that the readers and writers of a
 partition meet at one cache.
@@ -14,12 +14,14 @@ from cachetools import LRUCache, cached
 
 # Clients accept a new leader at an equal epoch, so it never has to change.
 LEADER_EPOCH = 0
-EXTERNAL_NODE_ID = 0
+EXTERNAL_NODE_ID = 0  # The one node that every broker is on its external port.
 
 _ZONE = re.compile(r"zone_id=([^,;\s]+)")
 
 
 class Node(NamedTuple):
+    """A broker as Metadata shows it. Its rack is its zone."""
+
     id: int
     host: str
     port: int
@@ -32,18 +34,18 @@ def zone_of(client_id: str) -> str | None:
 
 
 def in_zone(nodes: Sequence[Node], zone: str | None) -> Sequence[Node]:
-    """The zone's brokers, or all of them when it has none."""
+    """Returns the zone's brokers, or all of them when it has none."""
     return [node for node in nodes if zone and node.rack == zone] or nodes
 
 
 def choose(key: str, node_ids: Sequence[int]) -> int:
-    """Rendezvous hashing: when a broker comes or goes, only its own keys move."""
+    """Picks by rendezvous hashing, so when a broker comes or goes only its own keys move."""
     if len(node_ids) == 1:
         return node_ids[0]
     return max(node_ids, key=lambda node: hashlib.blake2s(f"{node}/{key}".encode()).digest())
 
 
-# Bounded by partitions, since topics of any size come and go.
+# The cache counts partitions, since topics of any size come and go.
 @cached(LRUCache(2**20, lambda leaders: len(leaders) + 40), lock=threading.Lock())
 def leaders(topic_id: str, partitions: int, node_ids: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(choose(f"{topic_id}/{index}", node_ids) for index in range(partitions))

@@ -1,6 +1,6 @@
-"""The broker: the Kafka ports and the HTTP port on one engine.
+"""Runs a broker: the Kafka ports and the HTTP port, on one engine.
 
-It joins the cluster's live brokers last, and leaves them first.
+It registers as a live broker only when all of them serve, and deregisters before they stop.
 """
 
 import asyncio
@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from lakestream.api.errors import InvalidArgument
 from lakestream.auth.authenticator import Authenticator
+from lakestream.groups.coordinator import GroupCoordinator
 from lakestream.kafka.context import Broker, Listener
-from lakestream.kafka.handlers.groups import running_coordinator
 from lakestream.kafka.limits import Limits
 from lakestream.kafka.routing import EXTERNAL_NODE_ID, Node
 from lakestream.kafka.server.server import Server
@@ -25,12 +25,14 @@ from lakestream.roles.http import serve_http
 from lakestream.roles.settings import BrokerSettings
 from lakestream.storage.engine import Engine
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _EVERY_ADDRESS = ("", "0.0.0.0", "::")
 
 
 class Ports(NamedTuple):
+    """The ports that a broker has bound."""
+
     kafka: int
     external: int | None
     http: int
@@ -40,7 +42,7 @@ class Ports(NamedTuple):
 async def running_broker(
     engine: Engine, settings: BrokerSettings, limits: Limits | None = None
 ) -> AsyncIterator[Ports]:
-    """Yields the ports that were bound. Leaving answers every request that was read."""
+    """Serves for the length of the block. Leaving it responds to every request that was read."""
     limits = limits or Limits()
     tls = Tls(settings.tls_dir) if settings.tls_dir else None
     authenticator = Authenticator(
@@ -48,21 +50,33 @@ async def running_broker(
     )
     async with AsyncExitStack() as stack:
         http_port = await serve_http(stack, engine, settings, tls, authenticator)
-        groups = await stack.enter_async_context(running_coordinator(engine))
-        server = Server(Broker(engine, authenticator, groups, limits), tls)
+        groups = GroupCoordinator(engine.metadata, engine.pairing.fence)
+        await stack.enter_async_context(groups.running())
+        broker = Broker(
+            cluster_id=engine.cluster_id,
+            catalog=engine.catalog,
+            monitor=engine.monitor,
+            logs=engine.logs,
+            reader=engine.reader,
+            writer=engine.writer,
+            groups=groups,
+            authenticator=authenticator,
+            limits=limits,
+        )
+        server = Server(broker, tls, engine.loader.drop_unused)
         stack.push_async_callback(server.drain)
         node = _serve_internal(server, engine, settings)
         external_port = _serve_external(server, settings)
 
         async def linger() -> None:
-            # Until the others have noticed, they send clients here.
+            # Until the other brokers notice that this one has left, they send clients here.
             if server.has_connections and engine.processes.brokers:
                 await asyncio.sleep(limits.linger_seconds)
 
         stack.push_async_callback(linger)
-        member = Process("broker", node.id, node.host, node.port, node.rack)
-        await stack.enter_async_context(engine.processes.join(member))
-        log.info("Broker %d serves Kafka at %s:%d", node.id, node.host, node.port)
+        process = Process("broker", node.id, node.host, node.port, node.rack)
+        await stack.enter_async_context(engine.processes.join(process))
+        logger.info("Broker %d serves Kafka at %s:%d", node.id, node.host, node.port)
         yield Ports(node.port, external_port, http_port)
 
 
@@ -74,14 +88,14 @@ def _serve_internal(server: Server, engine: Engine, settings: BrokerSettings) ->
     node = Node(settings.id, host, bound.getsockname()[1], settings.zone)
 
     def live() -> list[Node]:
-        return [Node(m.broker_id, m.host, m.port, m.zone) for m in engine.processes.brokers]
+        return [Node(p.broker_id, p.host, p.port, p.zone) for p in engine.processes.brokers]
 
     server.listen(bound, Listener("internal", node, live))
     return node
 
 
 def _serve_external(server: Server, settings: BrokerSettings) -> int | None:
-    """Every broker answers here as the same node, so it does not matter which one is reached."""
+    """Here every broker presents itself as the same node, so a client may reach any of them."""
     if settings.external_port is None:
         return None
     advertised = _host_and_port(settings.external_address) if settings.external_address else None

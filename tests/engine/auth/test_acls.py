@@ -1,4 +1,4 @@
-"""Every advertised API, in every version, against the rule that guards it."""
+"""Every advertised API, in every version, against the ACL on its row of the table."""
 
 import re
 
@@ -100,9 +100,9 @@ def test_every_advertised_api_has_a_rule_here(owner):
     advertised = {apis.BY_KEY[entry.api_key] for entry in owner.call("ApiVersions", 3).api_keys}
     assert {api.name for api in advertised} == BEFORE_LOGIN | CASES.keys() | LISTINGS.keys()
     for name, case in (LISTINGS | CASES).items():
-        open_to_users = "REFUSED" if case.gets else "LOGGED_IN"
-        first = next((f"{kind}_{op}".upper() for kind, op in case.needs.items()), open_to_users)
-        assert (name, APIS[name].rule.name) == (name, first)
+        acl = APIS[name].acl
+        declared = {"topic": acl.topic, "group": acl.group}
+        assert {kind: op for kind, op in declared.items() if op} == case.needs, name
 
 
 @pytest.mark.parametrize("api", sorted(APIS.keys() - BEFORE_LOGIN))

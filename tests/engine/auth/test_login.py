@@ -5,8 +5,7 @@ import base64
 import pytest
 from kafka.net.sasl.scram import ScramClient
 
-from lakestream.auth import login_backoff
-from lakestream.kafka import login
+from lakestream.auth import authenticator, login_backoff
 from lakestream.kafka.wire.errors import Code
 from tests.support.brokers import running_cluster
 from tests.support.security import MECHANISM, log_in, password_of, try_login, user
@@ -115,7 +114,7 @@ def test_rotation_and_deletion_close_open_connections_on_every_broker(
 
 
 def test_a_new_user_logs_in_on_another_broker_at_once(cluster, connect, monkeypatch):
-    monkeypatch.setattr(login, "_CATCH_UP_SECONDS", DEADLINE)
+    monkeypatch.setattr(authenticator, "_CATCH_UP_SECONDS", DEADLINE)
     cluster.brokers[0].edit(lambda draft: draft.put_user(user("shop.new")))
     assert try_login(connect(1), "shop.new")[1].error_code == 0
 

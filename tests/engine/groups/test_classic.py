@@ -29,7 +29,7 @@ def stable(*names, static=False):
     """A group at generation 1 and time GATHERING_MS, led by the first name."""
     group = Group()
     for name in names:
-        group.enter(name, applicant(f"pod-{name}" if static else None), "consumer", 0)
+        group.join_new(name, applicant(f"pod-{name}" if static else None), "consumer", 0)
     group.advance(GATHERING_MS, {}, 0)
     for name in names:
         group.sync(name, None, 1, {n: n.encode() for n in names}, GATHERING_MS)
@@ -42,13 +42,13 @@ def refusal(group, step, *arguments):
     with pytest.raises(GroupError) as raised:
         step(*arguments)
     assert group == before
-    return raised.value.refusal
+    return raised.value.code
 
 
 def test_members_that_start_together_share_the_first_generation():
     group = Group()
-    group.enter("a", applicant(), "consumer", 0)
-    group.enter("b", applicant(), "consumer", GATHERING_MS - 1)
+    group.join_new("a", applicant(), "consumer", 0)
+    group.join_new("b", applicant(), "consumer", GATHERING_MS - 1)
     group.advance(GATHERING_MS, {}, 0)
     assert (group.state, group.due_at()) == (GroupState.PREPARING, 2 * GATHERING_MS - 1)
     group.advance(group.due_at(), {}, 0)
@@ -86,7 +86,7 @@ def test_a_rebalance_before_the_assignment_sends_followers_back_to_join():
     for name in "ab":
         group.join(name, applicant(), "consumer", 2000)
     group.sync("b", None, 2, {}, 2000)
-    group.enter("c", applicant(), "consumer", 2001)
+    group.join_new("c", applicant(), "consumer", 2001)
     assert refusal(group, group.assignment_of, "b", None, 2) is GroupErrorCode.REBALANCE_IN_PROGRESS
     assert (
         refusal(group, group.sync, "a", None, 2, {}, 2002) is GroupErrorCode.REBALANCE_IN_PROGRESS
@@ -111,7 +111,7 @@ def test_the_protocol_is_the_shared_one_that_most_prefer():
     group = Group()
     offers = [("own", "range", "sticky"), ("sticky", "range"), ("sticky", "range")]
     for name, protocols in zip("abc", offers, strict=True):
-        group.enter(name, applicant(protocols=protocols), "consumer", 0)
+        group.join_new(name, applicant(protocols=protocols), "consumer", 0)
     group.advance(GATHERING_MS, {}, 0)
     assert group.protocol == "sticky"
 
@@ -173,7 +173,7 @@ def test_timeouts_start_afresh_after_an_outage():
 
 def test_a_member_that_beats_but_never_rejoins_goes_at_the_rebalance_timeout():
     group, deadline = stable("a", "b"), 2000 + REBALANCE
-    group.enter("c", applicant(), "consumer", 2000)
+    group.join_new("c", applicant(), "consumer", 2000)
     group.join("b", applicant(), "consumer", 2000)
     assert group.advance(deadline - 1, {"a": deadline - 1}, 0) == []
     assert group.advance(deadline, {"a": deadline}, 0) == ["a"]
@@ -189,7 +189,7 @@ def test_a_leader_that_beats_but_never_assigns_goes_at_the_rebalance_timeout():
     assert (group.state, group.members["b"].heard_at) == (GroupState.PREPARING, deadline)
 
 
-def test_stale_generations_and_strangers_are_fenced():
+def test_stale_generations_and_unknown_members_are_fenced():
     group = stable("a")
     assert refusal(group, group.sync, "a", None, 0, {}, 2000) is GroupErrorCode.ILLEGAL_GENERATION
     assert refusal(group, group.sync, "z", None, 1, {}, 2000) is GroupErrorCode.UNKNOWN_MEMBER_ID
@@ -210,7 +210,7 @@ def test_the_last_member_to_leave_empties_the_group():
 def test_a_static_member_returns_to_its_partitions_and_fences_its_old_self():
     group = stable("a", "b", static=True)
     fresh = applicant("pod-a", metadata=subscription("orders", tail=b"owns nothing"))
-    group.enter("a2", fresh, "consumer", 2000)
+    group.join_new("a2", fresh, "consumer", 2000)
     group.sync("a2", "pod-a", 1, {"a2": b"everything"}, 2000)
     assert (group.state, group.generation, group.leader) == (GroupState.STABLE, 1, "a2")
     assert group.assignment_of("a2", "pod-a", 1) == b"a"
@@ -220,7 +220,7 @@ def test_a_static_member_returns_to_its_partitions_and_fences_its_old_self():
 
 def test_a_static_member_that_returns_with_other_topics_rebalances():
     group = stable("a", "b", static=True)
-    group.enter("b2", applicant("pod-b", metadata=subscription("refunds")), "consumer", 2000)
+    group.join_new("b2", applicant("pod-b", metadata=subscription("refunds")), "consumer", 2000)
     assert group.state is GroupState.PREPARING
     assert group.subscribed_topics() == {"orders", "refunds"}
 
@@ -244,7 +244,7 @@ def test_an_administrator_removes_a_static_member_by_its_instance():
 @pytest.mark.parametrize("metadata", [b"\0", subscription("orders")[:-1], b"\0\0\x7f\xff\xff\xff"])
 def test_an_unreadable_subscription_tells_nothing(metadata):
     group = Group()
-    group.enter("a", applicant(metadata=metadata), "consumer", 0)
+    group.join_new("a", applicant(metadata=metadata), "consumer", 0)
     assert group.subscribed_topics() is None
 
 

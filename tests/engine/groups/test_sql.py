@@ -12,18 +12,21 @@ from lakestream.api.access import Access
 from lakestream.api.overview import GroupState, GroupSummary
 from lakestream.api.records import Record
 from lakestream.api.topics import TopicSettings
+from lakestream.api.users import Operation
+from lakestream.auth.acl import BoundAccess, RequiredAcl
 from lakestream.groups import metrics
 from lakestream.groups.classic import GATHERING_MS, GroupErrorCode, Member
+from lakestream.groups.coordinator import GroupCoordinator
 from lakestream.groups.offsets import RETENTION_MS, Commit, Committed, MemberIdentity
 from lakestream.groups.sql import groups, offsets
-from lakestream.kafka.handlers.groups import GroupCoordinator
 from lakestream.records import batches
 from lakestream.runtime.tasks import stop
 from tests.support.logs import queue
 from tests.support.waiting import eventually
 
 SESSION = 10_000
-ANYONE = Access("default")
+MEMBER_ACL = RequiredAcl(group=Operation.READ)
+ANYONE = BoundAccess(Access("default"), MEMBER_ACL)
 
 
 class Groups:
@@ -36,7 +39,7 @@ class Groups:
     async def enter(self, name, member_id):
         def step(group, now):
             member = Member(None, "client", "/127.0.0.1", SESSION, 60_000, {"range": b""})
-            group.enter(member_id, member, "consumer", now)
+            group.join_new(member_id, member, "consumer", now)
             group.namespace = "default"
 
         return await self.step(name, step)
@@ -60,16 +63,16 @@ class Groups:
         return expelled
 
     async def sweep(self):
-        due = (await self.store.read(groups.survey, [])).due
+        due = (await self.store.read(groups.poll, [])).due
         changes = [
             await self.store.write(groups.change, name, [], True, watermark=False) for name in due
         ]
         return [member for change in changes for member in change.expelled]
 
-    async def commit(self, claim, positions, **options):
+    async def commit(self, identity, positions, **options):
         committed = {log_id: Committed(offset) for log_id, offset in positions.items()}
         (refusal,) = await self.store.write(
-            offsets.commit, [Commit(claim, committed, **options)], watermark=False
+            offsets.commit, [Commit(identity, committed, **options)], watermark=False
         )
         return refusal
 
@@ -118,8 +121,8 @@ async def test_one_batch_answers_each_heartbeat_for_itself(held):
         (member("moving", "b"), GroupErrorCode.REBALANCE_IN_PROGRESS),
         (member("absent", "a"), GroupErrorCode.UNKNOWN_MEMBER_ID),
     ]
-    claims, refusals = map(list, zip(*expected, strict=True))
-    assert await held.store.write(offsets.heartbeat, claims, watermark=False) == refusals
+    identities, errors = map(list, zip(*expected, strict=True))
+    assert await held.store.write(offsets.heartbeat, identities, watermark=False) == errors
 
 
 async def test_transactions_that_race_to_found_and_join_a_group_lose_no_member(held):
@@ -225,13 +228,14 @@ async def test_offsets_go_with_their_topic(held):
 async def test_a_namespace_holds_a_bounded_number_of_groups(held, monkeypatch):
     monkeypatch.setattr(groups, "MAX_GROUPS_OF_NAMESPACE", 1)
     (log,) = (await held.topic("orders")).log_ids
-    assert (await held.enter("first", "a")).refusals == [None]
-    assert (await held.enter("second", "b")).refusals == [GroupErrorCode.POLICY_VIOLATION]
+    assert (await held.enter("first", "a")).errors == [None]
+    assert (await held.enter("second", "b")).errors == [GroupErrorCode.POLICY_VIOLATION]
     assert (
         await held.commit(MemberIdentity(ANYONE, "third"), {log: 1})
         is GroupErrorCode.POLICY_VIOLATION
     )
-    assert await held.commit(MemberIdentity(Access("shop"), "fourth"), {log: 1}) is None
+    shop = BoundAccess(Access("shop"), MEMBER_ACL)
+    assert await held.commit(MemberIdentity(shop, "fourth"), {log: 1}) is None
     assert await held.names() == ["first", "fourth"]
 
 
@@ -268,17 +272,18 @@ async def test_requests_whose_clients_left_are_let_go_while_the_store_is_stuck(e
         """Stands for a step, and for a commit."""
 
     # It is not running, so nothing leaves its queue of commits.
-    coordinator, requests = GroupCoordinator(embedded_engine), [Request(), Request()]
+    coordinator = GroupCoordinator(embedded_engine.metadata, embedded_engine.pairing.fence)
+    requests = [Request(), Request()]
     alive = weakref.WeakSet(requests)
     async with contextlib.AsyncExitStack() as stuck:
         for _ in range(2):
             await stuck.enter_async_context(coordinator._transactions)
         callers = [
-            asyncio.create_task(coordinator.visit("g", requests.pop(), str)),
+            asyncio.create_task(coordinator.submit(ANYONE, "g", requests.pop(), str)),
             asyncio.create_task(coordinator.commit(requests.pop())),
         ]
         await asyncio.sleep(0)
         await stop(*callers)
         del callers
         await eventually(lambda: gc.collect() >= 0 and not alive)
-    await eventually(lambda: not coordinator._desks)
+    await eventually(lambda: not coordinator._queues)

@@ -83,7 +83,7 @@ def test_memory_follows_the_bytes_received_not_the_length_claimed(start):
 
 
 def test_the_largest_batch_goes_through_budgets_smaller_than_itself(start):
-    wire = start(produce_memory=MIB, answer_memory=MIB)()
+    wire = start(produce_memory=MIB, fetch_memory=MIB)()
     wire.create_topic("t", config={"max.message.bytes": 16 * MIB})
     assert wire.produce("t", batch(16 * MIB - 100)).base_offset == 0
     assert len(client_records(wire.fetch("t", 0).records)[0][3]) == 16 * MIB - 100
@@ -127,18 +127,18 @@ def test_under_a_memory_limit_few_producers_keep_a_growing_socket_queue(
     start, monkeypatch, memory, count
 ):
     monkeypatch.setattr(pressure, "resident_bytes", lambda: 0)  # The tests share this process.
-    narrowed, narrow = [], Channel.narrow
-    monkeypatch.setattr(Channel, "narrow", lambda self: narrowed.append(narrow(self)))
+    capped, cap = [], Channel.cap_receive_buffer
+    monkeypatch.setattr(Channel, "cap_receive_buffer", lambda self: capped.append(cap(self)))
     connect = start(large_buffer_connections=1, process_memory=memory)
     first, second, small = connect(), connect(), connect()
     first.create_topic("t")
     for wire, size in [(small, 10), (first, 100 * KIB), (second, 100 * KIB)] * 2:
         assert wire.produce("t", batch(size)).error_code == Code.NONE
-    assert len(narrowed) == count
+    assert len(capped) == count
 
 
 def test_readers_that_stop_reading_are_closed_when_others_need_their_memory(start):
-    connect = start(answer_memory=4 * MIB, stall_seconds=2)
+    connect = start(fetch_memory=4 * MIB, stall_seconds=2)
     wire = connect()
     wire.create_topic("t")
     assert wire.produce("t", batch(1000 * KIB)).base_offset == 0
@@ -190,8 +190,8 @@ def test_at_the_connection_limit_a_silent_peer_makes_room_and_a_client_does_not(
 def test_peers_that_do_not_log_in_are_few_and_get_few_answers(start):
     connect = start(
         {"authentication": True},
-        strangers=2,
-        stranger_seconds=0,
+        prelogin_connections=2,
+        prelogin_seconds=0,
         login_requests=3,
         login_seconds=600,
     )
@@ -208,7 +208,7 @@ def test_peers_that_do_not_log_in_are_few_and_get_few_answers(start):
 
 
 def test_a_crowd_of_clients_waits_to_be_accepted_instead_of_pushing_itself_out(start):
-    connect = start(strangers=2, stranger_seconds=600)
+    connect = start(prelogin_connections=2, prelogin_seconds=600)
     crowd = [connect() for _ in range(8)]
     assert [wire.call("ApiVersions", 0).error_code for wire in crowd] == [Code.NONE] * 8
 
@@ -226,9 +226,9 @@ def test_a_broker_that_is_short_of_memory_closes_the_idlest_and_serves_the_rest(
 
 
 def test_a_broker_with_no_memory_limit_of_its_own_gives_up_nothing(start, monkeypatch):
-    monkeypatch.setattr(pressure, "watch_memory", relieve := mock.AsyncMock())
+    monkeypatch.setattr(pressure, "watch_memory", watch := mock.AsyncMock())
     assert start()().call("ApiVersions", 0).error_code == Code.NONE
-    relieve.assert_not_called()
+    watch.assert_not_called()
 
 
 def test_an_idle_connection_is_closed_and_a_waiting_one_is_not(start):

@@ -8,8 +8,8 @@ import pytest
 from lakestream.api.idempotence import Producer, RecentBatch
 from lakestream.api.streams import ClusterSettings
 from lakestream.api.units import KIB
+from lakestream.groups import coordinator
 from lakestream.kafka.handlers import catalog_edits
-from lakestream.kafka.handlers.groups import admin
 from lakestream.kafka.wire.errors import Code
 from lakestream.metadata.log import producers
 from tests.support.brokers import dropped, held
@@ -72,7 +72,7 @@ def test_every_listing_waits_for_memory_that_stalled_readers_hold(start):
 
 
 def test_a_reader_that_leaves_small_answers_unread_is_closed_once_memory_is_overspent(start):
-    connect = start(overspent=-1)
+    connect = start(listing_overdraft=-1)
     connect().create_topic("t", 1000)
     sleeper, before = connect(), dropped("refused")
     sleeper.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
@@ -92,7 +92,7 @@ def test_configs_past_the_cap_are_refused(start):
 
 
 def test_groups_are_listed_in_pages_and_up_to_the_cap(start, monkeypatch):
-    monkeypatch.setattr(admin, "_PAGE", 2)
+    monkeypatch.setattr(coordinator, "_PAGE", 2)
     wire = start(listing_bytes=2 * KIB)()
     wire.create_topic("t")
     for name in "abcde":

@@ -38,7 +38,9 @@ async def test_a_small_limit_has_smaller_margins_and_says_when_it_slows(monkeypa
         return sizes.pop(0) if len(sizes) > 1 else sizes[0]
 
     monkeypatch.setattr(pressure, "resident_bytes", resident)
-    monkeypatch.setattr(pressure, "complain", lambda log, _, *words: log.warning(*words))
+    monkeypatch.setattr(
+        pressure, "warn_rate_limited", lambda logger, _, *args: logger.warning(*args)
+    )
     async with running(pressure.watch_memory(256 * MIB, [budget], lambda: None, pytest.fail)):
         await eventually(lambda: budget.limit == 100)
     assert limits[:3] == [600, 600, 600]

@@ -1,4 +1,4 @@
-"""Consumer groups in the metadata store.
+"""Stores consumer groups in the metadata store.
 
 A group is one row, changed only under its lock, that holds its whole state as a document. The
 other columns and the rows of `group_members` repeat the little that heartbeats, commits and the
@@ -15,15 +15,20 @@ from typing import Any, NamedTuple
 import msgspec
 import sqlalchemy as sa
 
-from lakestream.api.access import Access
 from lakestream.api.logs import LogState
 from lakestream.api.overview import GroupState, GroupSummary
-from lakestream.api.users import Operation
-from lakestream.groups.classic import MAX_GROUPS_OF_NAMESPACE, Group, GroupError, GroupErrorCode
+from lakestream.auth.acl import BoundAccess
+from lakestream.groups.classic import (
+    MAX_GROUPS_OF_NAMESPACE,
+    Group,
+    GroupError,
+    GroupErrorCode,
+    GroupListing,
+)
 from lakestream.metadata.dialect import among, insert, now_ms, put_rows
 from lakestream.metadata.schema import SCHEMA, logs
 
-# Brokers mark the time this often while any group has members. A longer silence was an outage of
+# Brokers record the time this often while any group has members. A longer silence was an outage of
 # the store or of all brokers, in which no member could be heard.
 TICK_MS = 1_000
 OUTAGE_MS = 3_000
@@ -37,7 +42,7 @@ groups = sa.Table(
     sa.Column("state", sa.Text, nullable=False),
     sa.Column("protocol_type", sa.Text, nullable=False),
     sa.Column("generation", sa.Integer, nullable=False),
-    sa.Column("revision", sa.BigInteger, nullable=False),  # Random, so it never comes back.
+    sa.Column("revision", sa.BigInteger, nullable=False),  # Random, so that none is reused.
     sa.Column("changed_at", sa.BigInteger, nullable=False),
     sa.Column("due_at", sa.BigInteger, index=True),
     sa.Column("document", sa.LargeBinary, nullable=False),
@@ -58,7 +63,7 @@ offsets = sa.Table(
     sa.Column("log_id", sa.BigInteger, primary_key=True),
     sa.Column("position", sa.BigInteger, nullable=False),
     sa.Column("leader_epoch", sa.Integer, nullable=False),
-    sa.Column("note", sa.LargeBinary, nullable=False),
+    sa.Column("note", sa.LargeBinary, nullable=False),  # Kafka's offset metadata.
     sa.Column("committed_at", sa.BigInteger, nullable=False),
     sa.Column("retention_ms", sa.BigInteger, nullable=False),
     sa.Column("connection_id", sa.BigInteger, nullable=False),
@@ -73,36 +78,33 @@ clock = sa.Table(
 
 LIVE_LOG = logs.c.state < int(LogState.RETIRED)
 
-# Changes a group at a time, or raises Refused. It may be run again on a fresher state.
+# Changes a group, given the time, or raises `GroupError`. It may be run again on a newer state.
 Step = Callable[[Group, int], None]
 
-_MemberRow = tuple[str, str, str | None, int | None, int]
+_MemberRow = tuple[str, str, str | None, int | None, int]  # The columns of `members`.
 _decode = msgspec.msgpack.Decoder(Group).decode
 
 
 class Change(NamedTuple):
+    """What one transaction did to a group."""
+
     group: Group
     revision: int | None
-    refusals: list[GroupErrorCode | None]  # One for each step.
+    errors: list[GroupErrorCode | None]  # One for each step.
     expelled: Sequence[str] = ()
     rebalances: int = 0
 
 
-class Listed(NamedTuple):
-    name: str
-    namespace: str
-    state: GroupState
-    protocol_type: str
+class Poll(NamedTuple):
+    """What a coordinator needs to know to wake its groups."""
 
-
-class Survey(NamedTuple):
     revisions: dict[str, int]
     due: list[str]
-    has_members: bool
+    has_members: bool  # Whether any group of the cluster has.
 
 
 def load(connection: sa.Connection, name: str, lock: bool = False) -> tuple[Group, int | None]:
-    """A group and its revision; a dead group and None if there is no such group."""
+    """Returns a group and its revision, or a dead group and None if there is no such group."""
     query = sa.select(groups.c.document, groups.c.revision).where(groups.c.name == name)
     row = connection.execute(query.with_for_update() if lock else query).first()
     return (_decode(row.document), row.revision) if row else (Group(), None)
@@ -115,19 +117,19 @@ def change(connection: sa.Connection, name: str, steps: Sequence[Step], advance:
         now = now_ms(connection)
         document, generation = msgspec.msgpack.encode(group), group.generation
         before = _member_rows(name, group)
-        refusals = [_attempt(step, group, now) for step in steps]
+        errors = [_attempt(step, group, now) for step in steps]
         expelled = _advance(connection, name, group, now) if advance else []
         if msgspec.msgpack.encode(group) == document:
-            return Change(group, revision, refusals)
+            return Change(group, revision, errors)
         row = _row(group, now)
         if revision is not None:
             connection.execute(groups.update().where(groups.c.name == name), row)
         elif is_full(connection, group.namespace):
-            return Change(Group(), None, [r or GroupErrorCode.POLICY_VIOLATION for r in refusals])
+            return Change(Group(), None, [e or GroupErrorCode.POLICY_VIOLATION for e in errors])
         elif not _create(connection, name, row):
             continue  # Another broker has just created it.
         _save_members(connection, before, _member_rows(name, group))
-        return Change(group, row["revision"], refusals, expelled, group.generation - generation)
+        return Change(group, row["revision"], errors, expelled, group.generation - generation)
 
 
 def create_empty(connection: sa.Connection, name: str, namespace: str, now: int) -> None:
@@ -139,24 +141,24 @@ def is_full(connection: sa.Connection, namespace: str) -> bool:
     return connection.execute(query).scalar_one() >= MAX_GROUPS_OF_NAMESPACE
 
 
-def lock_for_deletion(connection: sa.Connection, access: Access, name: str) -> Group:
+def lock_for_deletion(connection: sa.Connection, access: BoundAccess, name: str) -> Group:
     group, revision = load(connection, name, lock=True)
     if revision is None:
         raise GroupError(GroupErrorCode.GROUP_ID_NOT_FOUND)
-    if not access.group(Operation.DELETE, name, group.namespace):
+    if not access.group(name, group.namespace):
         raise GroupError(GroupErrorCode.GROUP_AUTHORIZATION_FAILED)
     return group
 
 
-def delete(connection: sa.Connection, access: Access, name: str) -> None:
+def delete(connection: sa.Connection, access: BoundAccess, name: str) -> None:
     if lock_for_deletion(connection, access, name).state is not GroupState.EMPTY:
         raise GroupError(GroupErrorCode.NON_EMPTY_GROUP)
     connection.execute(offsets.delete().where(offsets.c.group_name == name))
     connection.execute(groups.delete().where(groups.c.name == name))
 
 
-def survey(connection: sa.Connection, watched: Sequence[str]) -> Survey:
-    """The revisions of the watched groups, and the groups that have a deadline due."""
+def poll(connection: sa.Connection, watched: Sequence[str]) -> Poll:
+    """Reads the revisions of the watched groups, and the groups that have a deadline due."""
     now = now_ms(connection)
     timeout = members.c.session_timeout_ms
     silent = sa.select(members.c.group_name).where(
@@ -167,7 +169,7 @@ def survey(connection: sa.Connection, watched: Sequence[str]) -> Survey:
     revisions = sa.select(groups.c.name, groups.c.revision).where(
         among(connection, groups.c.name, watched)
     )
-    return Survey(
+    return Poll(
         dict(connection.execute(revisions).all()) if watched else {},
         list(due),
         connection.execute(sa.select(members.c.id).limit(1)).first() is not None,
@@ -175,6 +177,7 @@ def survey(connection: sa.Connection, watched: Sequence[str]) -> Survey:
 
 
 def tick(connection: sa.Connection) -> None:
+    """Records that a broker can reach the store, and whether this ends an outage."""
     now = now_ms(connection)
     after_outage = sa.case((clock.c.ticked_at < now - OUTAGE_MS, now), else_=clock.c.resumed_at)
     connection.execute(
@@ -186,24 +189,24 @@ def tick(connection: sa.Connection) -> None:
     )
 
 
-def listed(
+def list_page(
     connection: sa.Connection, namespace: str | None, after: str, limit: int
-) -> list[Listed]:
-    """A page of the namespace's groups, or of all, by name."""
-    query = sa.select(*groups.c[Listed._fields]).where(groups.c.name > after)
+) -> list[GroupListing]:
+    """Reads a page of the namespace's groups, or of all groups, in name order."""
+    query = sa.select(*groups.c[GroupListing._fields]).where(groups.c.name > after)
     if namespace is not None:
         query = query.where(groups.c.namespace == namespace)
     rows = connection.execute(query.order_by(groups.c.name).limit(limit))
-    return [Listed(name, owner, GroupState(state), kind) for name, owner, state, kind in rows]
+    return [GroupListing(r.name, r.namespace, GroupState(r.state), r.protocol_type) for r in rows]
 
 
-def census(connection: sa.Connection) -> dict[GroupState, int]:
+def count_by_state(connection: sa.Connection) -> dict[GroupState, int]:
     query = sa.select(groups.c.state, sa.func.count()).group_by(groups.c.state)
     return {GroupState(state): count for state, count in connection.execute(query)}
 
 
 def summaries(connection: sa.Connection, furthest_behind: int | None = None) -> list[GroupSummary]:
-    """Groups with their members and lag: all by name, or so many of those furthest behind."""
+    """Reads groups' member counts and lag: of all by name, or of that many furthest behind."""
     counts = (
         sa.select(members.c.group_name, sa.func.count().label("members"))
         .group_by(members.c.group_name)
@@ -224,7 +227,7 @@ def summaries(connection: sa.Connection, furthest_behind: int | None = None) -> 
     )
     size, lag = sa.func.coalesce(counts.c.members, 0), sa.func.coalesce(lags.c.lag, 0)
     query = (
-        sa.select(*groups.c[Listed._fields], size.label("members"), lag.label("lag"))
+        sa.select(*groups.c[GroupListing._fields], size.label("members"), lag.label("lag"))
         .outerjoin_from(groups, counts, counts.c.group_name == groups.c.name)
         .outerjoin(lags, lags.c.group_name == groups.c.name)
     )
@@ -243,7 +246,7 @@ def _attempt(step: Step, group: Group, now: int) -> GroupErrorCode | None:
     try:
         step(group, now)
     except GroupError as error:
-        return error.refusal
+        return error.code
     return None
 
 
@@ -256,7 +259,7 @@ def _advance(connection: sa.Connection, name: str, group: Group, now: int) -> li
 
 
 def _resumed_at(connection: sa.Connection, now: int) -> int:
-    """When the last outage ended: now, if no broker has ticked since."""
+    """Returns when the last outage ended: now, if no broker has ticked since."""
     row = connection.execute(sa.select(clock.c.ticked_at, clock.c.resumed_at)).first()
     return int(row.resumed_at) if row and now - row.ticked_at <= OUTAGE_MS else now
 
@@ -289,6 +292,6 @@ def _member_rows(name: str, group: Group) -> set[_MemberRow]:
 def _save_members(
     connection: sa.Connection, before: set[_MemberRow], after: set[_MemberRow]
 ) -> None:
-    if gone := {row[0] for row in before} - {row[0] for row in after}:
+    if gone := {member_id for member_id, *_ in before} - {member_id for member_id, *_ in after}:
         connection.execute(members.delete().where(among(connection, members.c.id, gone)))
     put_rows(connection, members, tuple(members.c.keys()), list(after - before), replace=True)

@@ -1,29 +1,16 @@
-"""Heartbeats and committed offsets, for many members of many groups in one transaction."""
+"""Stores heartbeats and committed offsets, for many members of many groups in one transaction."""
 
 from collections.abc import Collection, Mapping, Sequence
 
 import sqlalchemy as sa
 
-from lakestream.api.access import Access
 from lakestream.api.overview import GroupState
+from lakestream.auth.acl import BoundAccess
+from lakestream.groups import offsets as rules
 from lakestream.groups.classic import GroupError, GroupErrorCode, is_name
-from lakestream.groups.offsets import (
-    MAX_GROUP_METADATA_BYTES,
-    UNCOUNTED_METADATA_BYTES,
-    Commit,
-    Committed,
-    GroupHeader,
-    MemberIdentity,
-)
-from lakestream.groups.sql.groups import (
-    LIVE_LOG,
-    create_empty,
-    groups,
-    is_full,
-    lock_for_deletion,
-    members,
-    offsets,
-)
+from lakestream.groups.offsets import Commit, Committed, GroupHeader, MemberIdentity
+from lakestream.groups.sql import groups as group_rows
+from lakestream.groups.sql.groups import LIVE_LOG, groups, members, offsets
 from lakestream.metadata.dialect import among, now_ms, put_rows
 from lakestream.metadata.schema import logs
 
@@ -35,71 +22,66 @@ OVERTAKING_MS = 250
 
 
 def heartbeat(
-    connection: sa.Connection, claims: Sequence[MemberIdentity]
+    connection: sa.Connection, identities: Sequence[MemberIdentity]
 ) -> list[GroupErrorCode | None]:
-    standings = _standings(connection, claims, lock=False)
-    refusals = [standings[claim.group].refuses_heartbeat(claim) for claim in claims]
-    heard = [claim for claim, refusal in zip(claims, refusals, strict=True) if refusal is None]
-    _hear(connection, heard, now_ms(connection))
-    rebalancing = {
-        name: GroupErrorCode.REBALANCE_IN_PROGRESS
-        for name, standing in standings.items()
-        if standing.state is GroupState.PREPARING
-    }
-    return [r or rebalancing.get(claim.group) for claim, r in zip(claims, refusals, strict=True)]
+    """Records that the members are alive, and returns each one's error code."""
+    headers = _headers(connection, identities, lock=False)
+    errors, heard = [], []
+    for identity in identities:
+        header = headers[identity.group]
+        if (error := header.heartbeat_error(identity)) is None:
+            heard.append(identity)
+            if header.state is GroupState.PREPARING:
+                error = GroupErrorCode.REBALANCE_IN_PROGRESS
+        errors.append(error)
+    _record_heartbeats(connection, heard, now_ms(connection))
+    return errors
 
 
 def commit(connection: sa.Connection, commits: Sequence[Commit]) -> list[GroupErrorCode | None]:
-    """The groups stay locked, so no commit of one generation lands after the next has begun.
+    """Stores the offsets of each commit that is allowed, and returns each one's error code.
 
-    Within a generation, a commit never replaces one that came on another connection well after it
-    had arrived itself. It is refused with a code that has its client retry, if it still cares.
+    The groups stay locked, so no commit of one generation lands after the next has begun. Within a
+    generation, a delayed commit never replaces one that arrived well after it on another
+    connection. It gets a code that has its client retry, if that still cares.
     """
-    claims = [each.claim for each in commits]
-    _found_groups(connection, claims)
-    standings = _standings(connection, claims, lock=True)
-    # Ages before the clock, so that a pause between the two never makes a commit look older.
+    identities = [each.identity for each in commits]
+    _create_missing_groups(connection, identities)
+    headers = _headers(connection, identities, lock=True)
+    # Ages are read before the clock, so that a pause in between never makes a commit look older.
     ages = [each.age_ms() for each in commits]
     now = now_ms(connection)
     delayed = [each for each, age in zip(commits, ages, strict=True) if age > OVERTAKING_MS]
     latest = _latest_commits(connection, delayed)
-    refusals, rows = [], {}
-    notes: dict[str, dict[int, int]] = {}
+    errors, heard, rows = [], [], {}
+    known_sizes: dict[str, dict[int, int]] = {}
     for each, age in zip(commits, ages, strict=True):
-        keys = [(each.claim.group, log_id) for log_id in each.offsets]
-        refusal = _refuses(connection, standings[each.claim.group], each.claim)
+        keys = [(each.identity.group, log_id) for log_id in each.offsets]
+        error = _commit_error(connection, headers[each.identity.group], each.identity)
         rivals = (latest[key] for key in keys if key in latest)
-        if not refusal and any(
+        if not error and any(
             c != each.connection_id and now - at < age - OVERTAKING_MS for at, c in rivals
         ):
-            refusal = GroupErrorCode.COORDINATOR_LOAD_IN_PROGRESS
-        if not refusal and not _admit_notes(connection, notes, each):
-            refusal = GroupErrorCode.OFFSET_METADATA_TOO_LARGE
-        refusals.append(refusal)
-        if not refusal:
+            error = GroupErrorCode.COORDINATOR_LOAD_IN_PROGRESS
+        if not error and not _metadata_fits(connection, known_sizes, each):
+            error = GroupErrorCode.OFFSET_METADATA_TOO_LARGE
+        errors.append(error)
+        if not error:
+            origin = now, each.retention_ms, each.connection_id
             for key, (offset, epoch, metadata) in zip(keys, each.offsets.values(), strict=True):
                 latest[key] = now, each.connection_id
-                rows[key] = (
-                    *key,
-                    offset,
-                    epoch,
-                    metadata.encode(),
-                    now,
-                    each.retention_ms,
-                    each.connection_id,
-                )
+                rows[key] = (*key, offset, epoch, metadata.encode(), *origin)
+            if each.identity.generation >= 0:  # A member's commit counts as a heartbeat.
+                heard.append(each.identity)
     put_rows(connection, offsets, tuple(offsets.c.keys()), list(rows.values()), replace=True)
-    heard = [
-        c for c, refusal in zip(claims, refusals, strict=True) if not refusal and c.generation >= 0
-    ]
-    _hear(connection, heard, now)
-    return refusals
+    _record_heartbeats(connection, heard, now)
+    return errors
 
 
 def fetch(
     connection: sa.Connection, name: str, log_ids: Collection[int] | None = None
 ) -> tuple[str | None, dict[int, Committed]]:
-    """The group's namespace, or None if there is no such group, and its offsets by log id."""
+    """Returns the group's namespace, or None if it does not exist, and its offsets by log id."""
     wanted = offsets.c.group_name == groups.c.name
     if log_ids is not None:
         wanted &= among(connection, offsets.c.log_id, log_ids)
@@ -114,10 +96,10 @@ def fetch(
 
 
 def delete(
-    connection: sa.Connection, access: Access, name: str, log_ids: Mapping[str, Sequence[int]]
+    connection: sa.Connection, access: BoundAccess, name: str, log_ids: Mapping[str, Sequence[int]]
 ) -> Collection[str]:
-    """Takes logs by topic, and returns the topics that it left alone because members read them."""
-    in_use = lock_for_deletion(connection, access, name).subscribed_topics()
+    """Deletes the offsets of logs, given by topic, except of the returned topics: those in use."""
+    in_use = group_rows.lock_for_deletion(connection, access, name).subscribed_topics()
     if in_use is None:
         raise GroupError(GroupErrorCode.NON_EMPTY_GROUP)
     doomed = [log for topic in log_ids.keys() - in_use for log in log_ids[topic]]
@@ -127,7 +109,7 @@ def delete(
 
 
 def expire(connection: sa.Connection) -> int:
-    """Deletes what is past its retention or belongs to a dropped stream; counts the offsets.
+    """Deletes expired offsets, those of dropped streams, and idle groups. Counts the offsets.
 
     An offset's retention runs from its commit or from when its group became empty, whichever is
     later, so a group with members never loses one.
@@ -155,96 +137,93 @@ def expire(connection: sa.Connection) -> int:
     return count
 
 
-def _found_groups(connection: sa.Connection, claims: Sequence[MemberIdentity]) -> None:
-    """A consumer that is no member founds its group by committing."""
-    if founders := {claim.group: claim for claim in reversed(claims) if claim.generation < 0}:
-        known = sa.select(groups.c.name).where(among(connection, groups.c.name, founders))
-        for name in sorted(founders.keys() - set(connection.execute(known).scalars())):
-            if not is_full(connection, namespace := founders[name].access.namespace):
-                create_empty(connection, name, namespace, now_ms(connection))
+def _create_missing_groups(connection: sa.Connection, identities: Sequence[MemberIdentity]) -> None:
+    """Creates the groups that non-members commit to. A member's group exists already."""
+    if creators := {each.group: each for each in reversed(identities) if each.generation < 0}:
+        known = sa.select(groups.c.name).where(among(connection, groups.c.name, creators))
+        for name in sorted(creators.keys() - set(connection.execute(known).scalars())):
+            if not group_rows.is_full(connection, namespace := creators[name].access.namespace):
+                group_rows.create_empty(connection, name, namespace, now_ms(connection))
 
 
-def _admit_notes(
-    connection: sa.Connection, notes: dict[str, dict[int, int]], commit: Commit
+def _metadata_fits(
+    connection: sa.Connection, known_sizes: dict[str, dict[int, int]], commit: Commit
 ) -> bool:
-    """`notes` has the sizes of groups' long metadata by log id, as this transaction leaves them."""
-    name = commit.claim.group
+    """Whether the group's metadata stays in bounds. `known_sizes` spans the transaction."""
+    name = commit.identity.group
     sizes = {log_id: len(each.metadata.encode()) for log_id, each in commit.offsets.items()}
-    counted = {log_id: size for log_id, size in sizes.items() if size > UNCOUNTED_METADATA_BYTES}
+    counted = {
+        log_id: size for log_id, size in sizes.items() if size > rules.UNCOUNTED_METADATA_BYTES
+    }
     if not counted:
         return True
-    if name not in notes:
+    if name not in known_sizes:
         length = sa.func.length(offsets.c.note)
         query = sa.select(offsets.c.log_id, length).where(
-            offsets.c.group_name == name, length > UNCOUNTED_METADATA_BYTES
+            offsets.c.group_name == name, length > rules.UNCOUNTED_METADATA_BYTES
         )
-        notes[name] = dict(connection.execute(query).all())
-    after = {log_id: size for log_id, size in notes[name].items() if log_id not in sizes} | counted
-    if sum(after.values()) > MAX_GROUP_METADATA_BYTES:
+        known_sizes[name] = dict(connection.execute(query).all())
+    after = {
+        log_id: size for log_id, size in known_sizes[name].items() if log_id not in sizes
+    } | counted
+    if sum(after.values()) > rules.MAX_GROUP_METADATA_BYTES:
         return False
-    notes[name] = after
+    known_sizes[name] = after
     return True
 
 
 def _latest_commits(
     connection: sa.Connection, commits: Sequence[Commit]
 ) -> dict[tuple[str, int], tuple[int, int]]:
-    """When each offset that the commits name was last committed, and on which connection."""
+    """Reads when each offset that the commits name was last committed, and on which connection."""
     if not commits:
         return {}
-    columns = (
-        offsets.c.group_name,
-        offsets.c.log_id,
-        offsets.c.committed_at,
-        offsets.c.connection_id,
-    )
-    query = sa.select(*columns).where(
-        among(connection, offsets.c.group_name, {each.claim.group for each in commits}),
+    query = sa.select(*offsets.c["group_name", "log_id", "committed_at", "connection_id"]).where(
+        among(connection, offsets.c.group_name, {each.identity.group for each in commits}),
         among(connection, offsets.c.log_id, {log for each in commits for log in each.offsets}),
     )
     return {(name, log): (at, via) for name, log, at, via in connection.execute(query)}
 
 
-def _refuses(
-    connection: sa.Connection, standing: GroupHeader, claim: MemberIdentity
+def _commit_error(
+    connection: sa.Connection, header: GroupHeader, identity: MemberIdentity
 ) -> GroupErrorCode | None:
-    if (refusal := standing.refuses_commit(claim)) or standing.state is not GroupState.DEAD:
-        return refusal
-    # It was not founded, or was deleted a moment ago; then the client tries again.
-    full = is_full(connection, claim.access.namespace)
+    if (error := header.commit_error(identity)) or header.state is not GroupState.DEAD:
+        return error
+    # The group could not be created, or was deleted a moment ago. In that case the client retries.
+    full = group_rows.is_full(connection, identity.access.namespace)
     return GroupErrorCode.POLICY_VIOLATION if full else GroupErrorCode.NOT_COORDINATOR
 
 
-def _standings(
-    connection: sa.Connection, claims: Sequence[MemberIdentity], lock: bool
+def _headers(
+    connection: sa.Connection, identities: Sequence[MemberIdentity], lock: bool
 ) -> dict[str, GroupHeader]:
-    standings = {claim.group: GroupHeader(None, GroupState.DEAD, -1, {}) for claim in claims}
+    headers = {each.group: GroupHeader(None, GroupState.DEAD, -1, {}) for each in identities}
     query = sa.select(groups.c.name, groups.c.namespace, groups.c.state, groups.c.generation)
-    query = query.where(among(connection, groups.c.name, standings)).order_by(groups.c.name)
-    for name, owner, state, generation in connection.execute(
-        query.with_for_update() if lock else query
-    ):
-        standings[name] = GroupHeader(owner, GroupState(state), generation, {})
+    query = query.where(among(connection, groups.c.name, headers)).order_by(groups.c.name)
+    rows = connection.execute(query.with_for_update() if lock else query)
+    for name, owner, state, generation in rows:
+        headers[name] = GroupHeader(owner, GroupState(state), generation, {})
 
-    ids = {claim.member_id for claim in claims if is_name(claim.member_id)}
+    ids = {identity.member_id for identity in identities if is_name(identity.member_id)}
     named = among(connection, members.c.id, ids)
-    if instances := {c.instance_id for c in claims if c.instance_id and is_name(c.instance_id)}:
-        named |= among(connection, members.c.group_name, standings) & among(
-            connection, members.c.instance_id, instances
-        )
+    if instances := {i.instance_id for i in identities if i.instance_id and is_name(i.instance_id)}:
+        in_groups = among(connection, members.c.group_name, headers)
+        named |= in_groups & among(connection, members.c.instance_id, instances)
     if ids or instances:
         found = sa.select(members.c.group_name, members.c.id, members.c.instance_id).where(named)
         for name, member_id, instance_id in connection.execute(found):
-            if name in standings:
-                standings[name].instances[member_id] = instance_id
-    return standings
+            if name in headers:
+                headers[name].instances[member_id] = instance_id
+    return headers
 
 
-def _hear(connection: sa.Connection, claims: Sequence[MemberIdentity], now: int) -> None:
-    """A row that another transaction holds is being heard or removed by it."""
-    if claims:
-        free = sa.select(members.c.id).where(
-            among(connection, members.c.id, {c.member_id for c in claims})
-        )
+def _record_heartbeats(
+    connection: sa.Connection, identities: Sequence[MemberIdentity], now: int
+) -> None:
+    """Skips a locked row: the transaction that holds it is updating or removing that member."""
+    if identities:
+        ids = {each.member_id for each in identities}
+        free = sa.select(members.c.id).where(among(connection, members.c.id, ids))
         where = members.c.id.in_(free.with_for_update(skip_locked=True))
         connection.execute(members.update().where(where).values(heard_at=now))

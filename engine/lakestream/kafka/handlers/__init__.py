@@ -1,1 +1,1 @@
-"""The handlers of every API but those of groups and logins."""
+"""Responds to Kafka's requests. Start at `apis.py`, the table that names every handler."""

@@ -1,46 +1,104 @@
-"""Every API that the broker serves. What is not here is not advertised."""
+"""Lists every Kafka API that the broker serves, and handles ApiVersions, which advertises them.
 
-from lakestream.kafka import login
+To add an API:
+
+1. Write its handler in this package. It takes the `Context`, the decoded request and the version,
+   and returns the response as a dict. Field names are those of Kafka's definition, in snake case;
+   if kafka-python lacks that definition, put it in `wire/messages/`.
+2. Add a row to `APIS`. The dispatcher binds `context.access` to the row's ACL. Reach topics through
+   `topic_view`, and groups through `context.broker.groups`: both check that access.
+3. Add a sample request to `tests/support/api_cases.py`, and a line to `docs/reference/kafka.md`.
+"""
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from lakestream.api.users import Operation
+from lakestream.auth.acl import RequiredAcl
+from lakestream.kafka import limits
 from lakestream.kafka.context import Context
-from lakestream.kafka.handlers import configs, fetch, groups, partitions, produce, topics
-from lakestream.kafka.handlers import metadata as cluster
-from lakestream.kafka.handlers.spec import ApiSpec, RequiredAcl
-from lakestream.kafka.wire.codec import Message, Reply
+from lakestream.kafka.handlers import configs, fetch, metadata, partitions, produce, sasl, topics
+from lakestream.kafka.handlers.groups import admin, classic, offsets
+from lakestream.kafka.wire.codec import Message, Response, key_of
 from lakestream.kafka.wire.errors import Code
 
 
-async def _api_versions(context: Context, request: Message, version: int) -> Reply:
+@dataclass(frozen=True)
+class ApiSpec:
+    """One row of the table: an API, its versions, its handler and what a caller needs for it."""
+
+    name: str
+    min_version: int
+    max_version: int
+    handler: Callable[
+        [Context, Message, int], Awaitable[Response | asyncio.Future[Response | None]]
+    ]
+    acl: RequiredAcl
+    request_class: limits.RequestClass = limits.ORDINARY  # Its size limit and its budget.
+    # A pipelined handler returns a future as soon as its request has taken effect, and the next one
+    # starts then. A result of None sends no response. Any other request runs alone.
+    pipelined: bool = False
+    before_login: bool = False
+
+    @functools.cached_property
+    def key(self) -> int:
+        return key_of(self.name)
+
+
+async def _api_versions(context: Context, request: Message, version: int) -> Response:
     return {"api_keys": _ADVERTISED}
 
 
-async def _newer_api_versions(context: Context, request: Message, version: int) -> Reply:
+async def _newer_api_versions(context: Context, request: Message, version: int) -> Response:
     return {"error_code": Code.UNSUPPORTED_VERSION, "api_keys": _ADVERTISED}
 
 
-async def _consumer_group_heartbeat(context: Context, request: Message, version: int) -> Reply:
-    """Advertised only to be refused: without it, librdkafka waits for ever and says nothing."""
-    return {
-        "error_code": Code.UNSUPPORTED_VERSION,
-        "error_message": "group.protocol=consumer is not supported; use group.protocol=classic",
-    }
+_READ, _WRITE, _CREATE = Operation.READ, Operation.WRITE, Operation.CREATE
+_DELETE, _DESCRIBE, _ALTER = Operation.DELETE, Operation.DESCRIBE, Operation.ALTER
+_NO_ACL = RequiredAcl()  # The request names no topic and no group.
 
+API_VERSIONS = ApiSpec("ApiVersions", 0, 4, _api_versions, _NO_ACL, before_login=True)
+# A version above ours gets its response in version 0, from which the client learns what to send.
+NEWER_API_VERSIONS = ApiSpec("ApiVersions", 0, 0, _newer_api_versions, _NO_ACL, before_login=True)
 
-_REFUSALS = (
-    ApiSpec("ConsumerGroupHeartbeat", 0, 1, _consumer_group_heartbeat, RequiredAcl.REFUSED),
-)
-API_VERSIONS = ApiSpec("ApiVersions", 0, 4, _api_versions, RequiredAcl.OPEN, before_login=True)
-# A version above ours is answered in version 0, from which the client learns what to send.
-NEWER_API_VERSIONS = ApiSpec(
-    "ApiVersions", 0, 0, _newer_api_versions, RequiredAcl.OPEN, before_login=True
-)
-PRODUCE = produce.PRODUCE
-
-_MODULES = (login, cluster, configs, fetch, groups, partitions, produce, topics)
-APIS: tuple[ApiSpec, ...] = tuple(
-    sorted(
-        (API_VERSIONS, *_REFUSALS, *(api for module in _MODULES for api in module.APIS)),
-        key=lambda api: api.key,
-    )
+APIS = (  # In the order of their keys.
+    ApiSpec(
+        "Produce", 0, 13, produce.produce, RequiredAcl(topic=_WRITE), limits.PRODUCE, pipelined=True
+    ),
+    ApiSpec("Fetch", 4, 18, fetch.fetch, RequiredAcl(topic=_READ)),
+    ApiSpec("ListOffsets", 1, 11, partitions.list_offsets, RequiredAcl(topic=_DESCRIBE)),
+    ApiSpec(
+        "Metadata", 0, 13, metadata.metadata, RequiredAcl(topic=_DESCRIBE, auto_create=_CREATE)
+    ),
+    ApiSpec("OffsetCommit", 2, 9, offsets.commit, RequiredAcl(group=_READ, topic=_READ)),
+    ApiSpec("OffsetFetch", 1, 9, offsets.fetch, RequiredAcl(group=_DESCRIBE, topic=_DESCRIBE)),
+    ApiSpec("FindCoordinator", 0, 6, admin.find_coordinator, RequiredAcl(group=_DESCRIBE)),
+    ApiSpec("JoinGroup", 0, 9, classic.join_group, RequiredAcl(group=_READ)),
+    ApiSpec("Heartbeat", 0, 4, classic.heartbeat, RequiredAcl(group=_READ)),
+    ApiSpec("LeaveGroup", 0, 5, classic.leave_group, RequiredAcl(group=_READ)),
+    ApiSpec("SyncGroup", 0, 5, classic.sync_group, RequiredAcl(group=_READ)),
+    ApiSpec("DescribeGroups", 0, 6, admin.describe_groups, RequiredAcl(group=_DESCRIBE)),
+    ApiSpec("ListGroups", 0, 5, admin.list_groups, RequiredAcl(group=_DESCRIBE)),
+    ApiSpec("SaslHandshake", 0, 1, sasl.handshake, _NO_ACL, before_login=True),
+    API_VERSIONS,
+    ApiSpec("CreateTopics", 2, 7, topics.create_topics, RequiredAcl(topic=_CREATE)),
+    ApiSpec("DeleteTopics", 1, 6, topics.delete_topics, RequiredAcl(topic=_DELETE)),
+    ApiSpec("DeleteRecords", 0, 2, partitions.delete_records, RequiredAcl(topic=_DELETE)),
+    ApiSpec("InitProducerId", 0, 5, produce.init_producer_id, _NO_ACL),
+    ApiSpec("OffsetForLeaderEpoch", 2, 4, partitions.epoch_end, RequiredAcl(topic=_DESCRIBE)),
+    ApiSpec("DescribeConfigs", 1, 4, configs.describe, RequiredAcl(topic=_DESCRIBE)),
+    ApiSpec("AlterConfigs", 0, 2, configs.alter, RequiredAcl(topic=_ALTER)),
+    ApiSpec("DescribeLogDirs", 1, 5, partitions.describe_log_dirs, RequiredAcl(topic=_DESCRIBE)),
+    ApiSpec("SaslAuthenticate", 0, 2, sasl.authenticate, _NO_ACL, before_login=True),
+    ApiSpec("CreatePartitions", 0, 3, topics.create_partitions, RequiredAcl(topic=_ALTER)),
+    ApiSpec("DeleteGroups", 0, 2, admin.delete_groups, RequiredAcl(group=_DELETE)),
+    ApiSpec("IncrementalAlterConfigs", 0, 1, configs.incremental_alter, RequiredAcl(topic=_ALTER)),
+    ApiSpec("OffsetDelete", 0, 0, offsets.delete, RequiredAcl(group=_DELETE, topic=_READ)),
+    ApiSpec("DescribeCluster", 0, 2, metadata.describe_cluster, _NO_ACL),
+    ApiSpec("DescribeProducers", 0, 0, partitions.describe_producers, RequiredAcl(topic=_READ)),
+    ApiSpec("ConsumerGroupHeartbeat", 0, 1, classic.refuse_consumer_protocol, _NO_ACL),
 )
 BY_KEY = {api.key: api for api in APIS}
 

@@ -1,21 +1,21 @@
-"""Many independent changes to the catalog, in one transaction."""
+"""Applies the changes that one request makes to topics: in one transaction, but each on its own."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeVar
 
-from lakestream.api.access import Access
 from lakestream.api.catalog import Draft
 from lakestream.api.errors import LakestreamError, StoreUnavailable
 from lakestream.api.streams import Stream
 from lakestream.api.units import MIB
+from lakestream.auth.acl import BoundAccess
 from lakestream.kafka.context import Context
-from lakestream.kafka.handlers.topic_view import View
-from lakestream.kafka.wire.codec import Reply
-from lakestream.kafka.wire.errors import Code, KafkaError, failure
+from lakestream.kafka.handlers.topic_view import TopicView
+from lakestream.kafka.wire.codec import Response
+from lakestream.kafka.wire.errors import Code, KafkaError, NamedTwice, failure
 
 MAX_CHANGES = 10_000
-# Every process holds all topics. Past this, clients add nothing; the operator still may.
+# Every process keeps all topics in memory. Past this size only the operator may add to them.
 MAX_TOPICS_BYTES = 48 * MIB
 
 Item = TypeVar("Item")
@@ -24,34 +24,34 @@ Key = TypeVar("Key", bound=Hashable)
 _SUCCESS = {"error_message": None}
 
 
-class Edit:
-    """One caller's changes to a draft of the catalog."""
+class TopicEditor:
+    """Makes one caller's changes to a draft of the catalog, within `MAX_TOPICS_BYTES`."""
 
-    def __init__(self, draft: Draft, access: Access) -> None:
-        self.draft, self.view = draft, View(draft, access)
+    def __init__(self, draft: Draft, access: BoundAccess) -> None:
+        self.draft, self.view = draft, TopicView(draft, access)
         self._bytes = sum(_cost(name, each.config) for name, each in draft.topics.items())
 
     def create_topic(self, name: str, partitions: int, config: Mapping[str, str]) -> Stream:
         added = 0 if name in self.draft.topics else _cost(name, config)
-        self._require_room(added)
+        self._check_size(added)
         stream = self.draft.create_topic(self.view.access.namespace, name, partitions, config)
         self._bytes += added
         return stream
 
     def configure(self, stream: Stream, config: Mapping[str, str]) -> None:
         added = _cost("", config) - _cost("", stream.config)
-        self._require_room(added)
+        self._check_size(added)
         self.draft.update_stream(stream, config=config)
         self._bytes += added
 
-    def _require_room(self, added: int) -> None:
+    def _check_size(self, added: int) -> None:
         if added > 0 and self._bytes + added > MAX_TOPICS_BYTES:
             message = f"the cluster's topics and their configs fill {MAX_TOPICS_BYTES // MIB} MiB"
             raise KafkaError(Code.POLICY_VIOLATION, f"{message}, the limit; delete some")
 
 
 def _cost(name: str, config: Mapping[str, str]) -> int:
-    """About what a topic takes in memory, its partitions aside."""
+    """Estimates the bytes that a topic takes in memory, apart from its partitions."""
     return 1000 + 4 * len(name) + sum(160 + len(value) for value in config.values())
 
 
@@ -59,27 +59,27 @@ async def edit_each(
     context: Context,
     items: Sequence[Item],
     keys: Sequence[Key],
-    change: Callable[[Edit, Item], Reply],
+    change: Callable[[TopicEditor, Item], Response],
     validate_only: bool = False,
     outage: Code | None = Code.NOT_CONTROLLER,
-) -> dict[Key, Reply]:
-    """The reply fields of each item, by its key. Access is checked inside the transaction.
+) -> dict[Key, Response]:
+    """Runs `change` for each item, and returns each one's response fields by its key.
 
-    Without an `outage` code, an outage closes the connection.
+    Access is checked in the transaction. With no `outage` code, an outage closes the connection.
     """
     if len(items) > MAX_CHANGES:
-        refusal = KafkaError(Code.INVALID_REQUEST, f"a request makes at most {MAX_CHANGES} changes")
-        return dict.fromkeys(keys, failure(refusal))
-    access, catalog, mentions = context.access, context.engine.catalog, Counter(keys)
-    outcomes: dict[Key, Reply] = {}
+        excess = KafkaError(Code.INVALID_REQUEST, f"a request makes at most {MAX_CHANGES} changes")
+        return dict.fromkeys(keys, failure(excess))
+    access, catalog, mentions = context.access, context.broker.catalog, Counter(keys)
+    outcomes: dict[Key, Response] = {}
 
     def apply(draft: Draft) -> None:
-        edit = Edit(draft, access)
+        editor = TopicEditor(draft, access)
         for key, item in zip(keys, items, strict=True):
             try:
                 if mentions[key] > 1:
-                    raise KafkaError(Code.INVALID_REQUEST, "the request names it more than once")
-                outcomes[key] = {**_SUCCESS, **change(edit, item)}
+                    raise NamedTwice
+                outcomes[key] = {**_SUCCESS, **change(editor, item)}
             except LakestreamError as error:
                 outcomes[key] = failure(error)
 

@@ -1,4 +1,7 @@
-"""DescribeConfigs, AlterConfigs and IncrementalAlterConfigs."""
+"""Handles DescribeConfigs, AlterConfigs and IncrementalAlterConfigs.
+
+Topics' configs can be changed. A broker's are read-only, and show the few that tools look for.
+"""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
@@ -6,19 +9,24 @@ from collections.abc import Callable, Iterable, Mapping
 from lakestream.api import topics
 from lakestream.api.errors import LakestreamError
 from lakestream.api.topics import CONFIGS, InvalidTopicConfig
-from lakestream.api.users import Operation
 from lakestream.kafka.context import Context
-from lakestream.kafka.handlers.catalog_edits import MAX_CHANGES, Edit, edit_each
-from lakestream.kafka.handlers.spec import ApiSpec, RequiredAcl
-from lakestream.kafka.handlers.topic_view import View, view_with_room
-from lakestream.kafka.wire.codec import Message, Reply
-from lakestream.kafka.wire.errors import Code, Disconnect, KafkaError, StaleCatalog, failure
+from lakestream.kafka.handlers.catalog_edits import MAX_CHANGES, TopicEditor, edit_each
+from lakestream.kafka.handlers.topic_view import TopicView, reserved_view
+from lakestream.kafka.wire.codec import Message, Response
+from lakestream.kafka.wire.errors import (
+    Code,
+    Disconnect,
+    KafkaError,
+    NamedTwice,
+    StaleCatalog,
+    failure,
+)
 
-_TOPIC, _BROKER = 2, 4
-_SET_ON_TOPIC, _SET_ON_BROKER, _DEFAULT = 1, 4, 5
-_SET, _DELETE, _APPEND, _SUBTRACT = range(4)
+_TOPIC, _BROKER = 2, 4  # Resource types.
+_SET_ON_TOPIC, _SET_ON_BROKER, _DEFAULT = 1, 4, 5  # Config sources.
+_SET, _DELETE, _APPEND, _SUBTRACT = range(4)  # The operations of IncrementalAlterConfigs.
 _TYPES = {"boolean": 1, "string": 2, "int": 3, "long": 5, "double": 6, "list": 7}
-_RESOURCE_BYTES = 2000  # In a usual answer.
+_RESOURCE_BYTES = 2000  # In a typical response.
 _INERT = "Accepted, and without effect: there are no disks and no replicas."
 
 
@@ -31,46 +39,43 @@ def config_values(entries: Iterable[Message]) -> dict[str, str]:
     return config
 
 
-def describe(
-    config: Mapping[str, str],
-    *,
-    creation: bool = False,
-    synonyms: bool = False,
-    notes: bool = False,
-) -> list[Reply]:
-    """Every topic config. CreateTopics answers with fewer fields than DescribeConfigs."""
-    form = creation, synonyms, notes
+def topic_configs(
+    config: Mapping[str, str], *, creation: bool = False, synonyms: bool = False, docs: bool = False
+) -> list[Response]:
+    """Describes every topic config. CreateTopics has fewer fields for it than DescribeConfigs."""
+    form = creation, synonyms, docs
     return [
         _entry(name, config[name], *form) if name in config else _default_entry(name, None, *form)
         for name in CONFIGS
     ]
 
 
-def _entry(name: str, value: str | None, creation: bool, synonyms: bool, notes: bool) -> Reply:
+def _entry(name: str, value: str | None, creation: bool, synonyms: bool, docs: bool) -> Response:
     known = CONFIGS[name]
     sources = [] if value is None else [(value, _SET_ON_TOPIC)]
     sources.append((known.default, _DEFAULT))
-    entry = {"name": name, "value": sources[0][0], "config_source": sources[0][1]}
+    effective, source = sources[0]
+    entry = {"name": name, "value": effective, "config_source": source}
     if creation:
         return entry
     return entry | {
         "synonyms": [{"name": name, "value": v, "source": s} for v, s in sources if synonyms],
         "config_type": _TYPES[known.rule.kind],
-        "documentation": _INERT if notes and known.inert else None,
+        "documentation": _INERT if docs and known.inert else None,
     }
 
 
 _default_entry = functools.cache(_entry)
 
 
-def _size(entry: Reply) -> int:
-    """In an answer."""
+def _size(entry: Response) -> int:
+    """Estimates the bytes that an entry takes in a response."""
     text = len(entry["name"]) + len(entry["value"]) + 8
     return text * (1 + len(entry.get("synonyms", ()))) + len(entry["documentation"] or "")
 
 
-async def describe_configs(context: Context, request: Message, version: int) -> Reply:
-    view = await view_with_room(context, lambda _: _RESOURCE_BYTES * len(request.resources))
+async def describe(context: Context, request: Message, version: int) -> Response:
+    view = await reserved_view(context, lambda _: _RESOURCE_BYTES * len(request.resources))
     results, left = [], context.broker.limits.listing_bytes
     seen: set[tuple[int, str]] = set()
     for position, resource in enumerate(request.resources):
@@ -81,7 +86,7 @@ async def describe_configs(context: Context, request: Message, version: int) -> 
                     Code.INVALID_REQUEST, "the answer is full: ask for fewer resources"
                 )
             if (key := (resource.resource_type, resource.resource_name)) in seen:
-                raise KafkaError(Code.INVALID_REQUEST, "the request names it more than once")
+                raise NamedTwice
             seen.add(key)
             entries = _entries(context, view, request, resource)
         except StaleCatalog as error:
@@ -96,27 +101,26 @@ async def describe_configs(context: Context, request: Message, version: int) -> 
     return {"results": results}
 
 
-def _entries(context: Context, view: View, request: Message, resource: Message) -> list[Reply]:
+def _entries(
+    context: Context, view: TopicView, request: Message, resource: Message
+) -> list[Response]:
     name = resource.resource_name
     if resource.resource_type == _TOPIC:
-        config = view.stream(Operation.DESCRIBE, name).config
-        return describe(
-            config, synonyms=request.include_synonyms, notes=request.include_documentation
+        config = view.stream(name).config
+        return topic_configs(
+            config, synonyms=request.include_synonyms, docs=request.include_documentation
         )
     if resource.resource_type != _BROKER:
         raise KafkaError(Code.INVALID_REQUEST, "only topics and brokers have configs")
     if not name:  # The cluster's dynamic defaults.
         return []
-    node = next((node for node in context.all_nodes() if str(node.id) == name), None)
+    node = next((node for node in context.client.all_nodes() if str(node.id) == name), None)
     if node is None:
         raise KafkaError(Code.INVALID_REQUEST, f"{name[:80]!r} is not the id of a live broker")
     settings, limits = view.catalog.settings, context.broker.limits
+    listener = context.client.listener.name.upper()
     configs = (
-        (
-            "advertised.listeners",
-            f"{context.listener.name.upper()}://{node.host}:{node.port}",
-            "string",
-        ),
+        ("advertised.listeners", f"{listener}://{node.host}:{node.port}", "string"),
         ("auto.create.topics.enable", str(settings.auto_create_topics).lower(), "boolean"),
         ("broker.id", name, "int"),
         ("connections.max.idle.ms", int(limits.idle_seconds * 1000), "long"),
@@ -138,11 +142,11 @@ def _entries(context: Context, view: View, request: Message, resource: Message) 
     ]
 
 
-async def alter_configs(context: Context, request: Message, version: int) -> Reply:
+async def alter(context: Context, request: Message, version: int) -> Response:
     return await _alter(context, request, lambda _, entries: config_values(entries))
 
 
-async def incremental_alter_configs(context: Context, request: Message, version: int) -> Reply:
+async def incremental_alter(context: Context, request: Message, version: int) -> Response:
     return await _alter(context, request, _amended)
 
 
@@ -150,21 +154,21 @@ async def _alter(
     context: Context,
     request: Message,
     new_config: Callable[[Mapping[str, str], list[Message]], dict[str, str]],
-) -> Reply:
-    def alter(edit: Edit, resource: Message) -> Reply:
+) -> Response:
+    def change(editor: TopicEditor, resource: Message) -> Response:
         if resource.resource_type != _TOPIC:
             message = "only topics are configured through Kafka; see the LakestreamCluster"
             raise KafkaError(Code.INVALID_REQUEST, message)
-        stream = edit.view.stream(Operation.ALTER, resource.resource_name)
+        stream = editor.view.stream(resource.resource_name)
         if len({entry.name for entry in resource.configs}) < len(resource.configs):
             raise KafkaError(Code.INVALID_REQUEST, "the request names a config more than once")
-        edit.configure(stream, new_config(stream.config, resource.configs))
+        editor.configure(stream, new_config(stream.config, resource.configs))
         return {}
 
     keys = [(each.resource_type, each.resource_name) for each in request.resources]
-    # Java 3 retries no error code here.
+    # The Java 3 client retries no error code here, so an outage closes the connection.
     outcomes = await edit_each(
-        context, request.resources, keys, alter, request.validate_only, outage=None
+        context, request.resources, keys, change, request.validate_only, outage=None
     )
     return {
         "responses": [
@@ -193,10 +197,3 @@ def _amended(current: Mapping[str, str], entries: list[Message]) -> dict[str, st
             kept = [item for item in items if item not in given]
             config[name] = ",".join(dict.fromkeys(items + given) if operation == _APPEND else kept)
     return config
-
-
-APIS = (
-    ApiSpec("DescribeConfigs", 1, 4, describe_configs, RequiredAcl.TOPIC_DESCRIBE),
-    ApiSpec("AlterConfigs", 0, 2, alter_configs, RequiredAcl.TOPIC_ALTER),
-    ApiSpec("IncrementalAlterConfigs", 0, 1, incremental_alter_configs, RequiredAcl.TOPIC_ALTER),
-)

@@ -1,7 +1,7 @@
-"""Fetch. There are no sessions: every request names all of its partitions.
+"""Handles Fetch. It creates no fetch sessions (KIP-227): every request names all its partitions.
 
-Partitions are served in the order of the request, and only the first batch of an answer may pass
-the limits. Clients rotate that order, which is what keeps every partition moving.
+Partitions are served in the order of the request, and only the first batch of a response may pass
+the size limits. Clients rotate that order, which is what keeps every partition moving.
 """
 
 import asyncio
@@ -14,122 +14,121 @@ from lakestream.api.errors import NoSuchStream, StoreUnavailable
 from lakestream.api.logs import PartitionData, PartitionRead
 from lakestream.api.topics import TopicSettings
 from lakestream.api.units import MIB
-from lakestream.api.users import Operation
 from lakestream.kafka.context import Context
-from lakestream.kafka.handlers.spec import ApiSpec, RequiredAcl
-from lakestream.kafka.handlers.topic_view import TopicKey, view_of
-from lakestream.kafka.wire.codec import Message, Reply
-from lakestream.kafka.wire.errors import Code, KafkaError, partition_code_of
+from lakestream.kafka.handlers.topic_view import FIRST_WITH_TOPIC_IDS, TopicKey, view_of
+from lakestream.kafka.wire.codec import Message, Response
+from lakestream.kafka.wire.errors import Code, KafkaError, NamedTwice, partition_code_of
 
-_COPIES = 3  # While an answer is made: as stored, with its offsets, and joined.
+_COPIES = 3  # Of the batches while a response is made: as stored, with offsets set, and joined.
 
 _BYTES = Counter("lakestream_kafka_fetched_bytes_total", "Bytes of batches in Fetch answers.")
 
 
 class _Plan(NamedTuple):
-    wants: list[PartitionRead]
-    replies: list[dict[str, object]]  # One for each want.
+    reads: list[PartitionRead]
+    responses: list[dict[str, object]]  # One for each read.
     largest_batch: int
-    refused: bool
+    has_error: bool  # Then the response is sent without waiting for records.
 
 
-async def fetch(context: Context, request: Message, version: int) -> Reply:
+async def fetch(context: Context, request: Message, version: int) -> Response:
     if request.session_id:
         return {"error_code": Code.FETCH_SESSION_ID_NOT_FOUND}
-    responses, plan = await _plan(context, request, version)
+    topics, plan = await _plan(context, request, version)
     wait = min(request.max_wait_ms / 1000, context.broker.limits.fetch_wait_seconds)
-    deadline = time.monotonic() + (0 if plan.refused else wait)
+    deadline = time.monotonic() + (0 if plan.has_error else wait)
     while True:
         found = await _read(context, plan, request.max_bytes)
         left = deadline - time.monotonic()
-        if left <= 0 or context.closing or _suffices(found, request.min_bytes):
+        if left <= 0 or context.client.closing or _suffices(found, request.min_bytes):
             break
         ends = {
-            want.log_id: each.bounds.end
-            for want, each in zip(plan.wants, found, strict=True)
+            read.log_id: each.bounds.end
+            for read, each in zip(plan.reads, found, strict=True)
             if each.bounds and not each.error
         }
         if any(each.batches for each in found):
-            found = []  # Let go during the wait; it comes from the cache afterwards.
-        context.answer_hold.release()
-        if not await _grown(context, ends, left) and found:
+            found = []  # Hold no batches during the wait. They come from the cache afterwards.
+        context.client.fetch_reservation.release()
+        if not await _wait_for_records(context, ends, left) and found:
             break
-    for reply, each in zip(plan.replies, found, strict=True):
-        _fill(reply, each)
+    for response, each in zip(plan.responses, found, strict=True):
+        _fill(response, each)
     size = sum(len(each.batches) for each in found)
-    context.answer_hold.resize(size)
+    context.client.fetch_reservation.resize(size)
     _BYTES.inc(size)
-    return {"responses": responses}
+    return {"responses": topics}
 
 
-async def _plan(context: Context, request: Message, version: int) -> tuple[list[Reply], _Plan]:
+async def _plan(context: Context, request: Message, version: int) -> tuple[list[Response], _Plan]:
     topics: list[tuple[TopicKey, list[Message]]] = [
-        (topic.topic_id if version >= 13 else topic.topic, topic.partitions)
+        (topic.topic_id if version >= FIRST_WITH_TOPIC_IDS else topic.topic, topic.partitions)
         for topic in request.topics
     ]
     view = await view_of(context, ((key, [p.partition for p in parts]) for key, parts in topics))
-    responses: list[Reply] = []
-    wants: dict[int, PartitionRead] = {}
-    wanted = []
-    largest_batch, refused = 0, False
+    by_topic: list[Response] = []
+    reads: dict[int, PartitionRead] = {}
+    to_fill = []
+    largest_batch, has_error = 0, False
     for key, parts in topics:
-        replies: list[dict[str, object]] = []
-        responses.append(
-            {"topic" if isinstance(key, str) else "topic_id": key, "partitions": replies}
+        partitions: list[dict[str, object]] = []
+        by_topic.append(
+            {"topic" if isinstance(key, str) else "topic_id": key, "partitions": partitions}
         )
         for part in parts:
-            reply: dict[str, object] = {"partition_index": part.partition, "high_watermark": -1}
-            replies.append(reply)
+            response: dict[str, object] = {"partition_index": part.partition, "high_watermark": -1}
+            partitions.append(response)
             try:
-                stream, log_id = view.partition(Operation.READ, key, part.partition)
-                if log_id in wants:
-                    raise KafkaError(Code.INVALID_REQUEST, "the request names it more than once")
-            except KafkaError as refusal:
-                reply["error_code"], refused = partition_code_of(refusal), True
+                stream, log_id = view.partition(key, part.partition)
+                if log_id in reads:
+                    raise NamedTwice
+            except KafkaError as error:
+                response["error_code"], has_error = partition_code_of(error), True
                 continue
             largest_batch = max(largest_batch, TopicSettings.of(stream.config).max_batch_bytes)
-            wants[log_id] = PartitionRead(
+            reads[log_id] = PartitionRead(
                 log_id, part.fetch_offset, max(part.partition_max_bytes, 0)
             )
-            wanted.append(reply)
-    return responses, _Plan(list(wants.values()), wanted, largest_batch, refused)
+            to_fill.append(response)
+    return by_topic, _Plan(list(reads.values()), to_fill, largest_batch, has_error)
 
 
 async def _read(context: Context, plan: _Plan, max_bytes: int) -> list[PartitionData]:
-    """Reserves memory first. While that is short, answers get smaller before they get later."""
-    if not plan.wants:
+    """Reserves memory first. When that is short, responses shrink before they are delayed."""
+    if not plan.reads:
         return []
-    hold = context.answer_hold
-    await hold.wait()
+    reservation = context.client.fetch_reservation
+    await reservation.wait()
     allowance = min(
         max(max_bytes, 0),
-        sum(want.max_bytes for want in plan.wants),
+        sum(read.max_bytes for read in plan.reads),
         context.broker.limits.fetch_bytes,
-        max((hold.budget.limit - hold.budget.used) // 4, MIB),
+        max((reservation.budget.limit - reservation.budget.used) // 4, MIB),
     )
     # A partition's row group is loaded whole, however little of it is sent.
-    loaded = max(allowance, plan.largest_batch, min(len(plan.wants), 16) * MIB // 8)
-    hold.charge(_COPIES * loaded)
+    loaded = max(allowance, plan.largest_batch, min(len(plan.reads), 16) * MIB // 8)
+    reservation.charge(_COPIES * loaded)
     try:
-        return await context.engine.reader.fetch(plan.wants, allowance)
+        return await context.broker.reader.fetch(plan.reads, allowance)
     except StoreUnavailable as error:
-        return [PartitionData(None, b"", want.offset, error) for want in plan.wants]
+        return [PartitionData(None, b"", read.offset, error) for read in plan.reads]
 
 
 def _suffices(found: list[PartitionData], min_bytes: int) -> bool:
-    """An outage is reported only at the maximum wait, since some clients ask again at once."""
+    """Whether to respond now. An outage waits the full time, as some clients retry at once."""
     size = sum(len(each.batches) for each in found)
     for each in found:
         if each.error:
             if not isinstance(each.error, StoreUnavailable):
                 return True
         elif each.bounds is None or (size and each.next_offset < each.bounds.end):
-            return True  # Waiting cannot add to an answer that a limit has cut short.
+            return True  # Waiting cannot add to a response that a limit has cut short.
     return size >= min_bytes
 
 
-async def _grown(context: Context, ends: dict[int, int], seconds: float) -> bool:
-    grown = asyncio.ensure_future(context.engine.reader.wait(ends, seconds))
+async def _wait_for_records(context: Context, ends: dict[int, int], seconds: float) -> bool:
+    """Waits for a log to grow past its end. False at the timeout, or when the broker drains."""
+    grown = asyncio.ensure_future(context.broker.reader.wait(ends, seconds))
     either: list[asyncio.Future[Any]] = [grown, context.broker.draining]
     try:
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -138,13 +137,10 @@ async def _grown(context: Context, ends: dict[int, int], seconds: float) -> bool
         grown.cancel()
 
 
-def _fill(reply: dict[str, object], found: PartitionData) -> None:
+def _fill(response: dict[str, object], found: PartitionData) -> None:
     if found.error or found.bounds is None:
-        reply["error_code"] = partition_code_of(found.error or NoSuchStream())
+        response["error_code"] = partition_code_of(found.error or NoSuchStream())
     if found.bounds:
-        reply["high_watermark"] = reply["last_stable_offset"] = found.bounds.end
-        reply["log_start_offset"] = found.bounds.start
-        reply["records"] = found.batches
-
-
-APIS = (ApiSpec("Fetch", 4, 18, fetch, RequiredAcl.TOPIC_READ),)
+        response["high_watermark"] = response["last_stable_offset"] = found.bounds.end
+        response["log_start_offset"] = found.bounds.start
+        response["records"] = found.batches

@@ -1,4 +1,8 @@
-"""Metadata and DescribeCluster."""
+"""Handles Metadata and DescribeCluster.
+
+Metadata asks for all topics with a null list or, in v0, which has no null, with an empty one. It
+may name a topic by its id (KIP-516), and have a missing topic created.
+"""
 
 import contextlib
 from collections.abc import Sequence
@@ -9,10 +13,9 @@ from lakestream.api.errors import LakestreamError, StoreUnavailable
 from lakestream.api.users import Operation
 from lakestream.kafka import routing
 from lakestream.kafka.context import Context
-from lakestream.kafka.handlers.catalog_edits import MAX_CHANGES, Edit
-from lakestream.kafka.handlers.spec import ApiSpec, RequiredAcl
-from lakestream.kafka.handlers.topic_view import TopicKey, View, view_with_room
-from lakestream.kafka.wire.codec import Message, Reply, Rows
+from lakestream.kafka.handlers.catalog_edits import MAX_CHANGES, TopicEditor
+from lakestream.kafka.handlers.topic_view import TopicKey, TopicView, cached_view, reserved_view
+from lakestream.kafka.wire.codec import LazyArray, Message, Response
 from lakestream.kafka.wire.definitions import NO_UUID
 from lakestream.kafka.wire.errors import Code, KafkaError
 
@@ -20,37 +23,46 @@ _NOT_ASKED = -(2**31)
 # Describe, DescribeConfigs and IdempotentWrite: what every user may do on the cluster.
 _CLUSTER_OPERATIONS = 1 << 8 | 1 << 10 | 1 << 12
 _BROKER_ENDPOINTS, _CONTROLLER_ENDPOINTS = 1, 2
-_TOPIC_BYTES, _PARTITION_BYTES = 100, 34  # In an answer.
+_TOPIC_BYTES, _PARTITION_BYTES = 100, 34  # In a response.
+# Bits of Kafka's `authorized_operations`. Its DescribeConfigs and AlterConfigs follow ours.
+_OPERATION_BITS = {
+    Operation.READ: 1 << 3,
+    Operation.WRITE: 1 << 4,
+    Operation.CREATE: 1 << 5,
+    Operation.DELETE: 1 << 6,
+    Operation.ALTER: 1 << 7 | 1 << 11,
+    Operation.DESCRIBE: 1 << 8 | 1 << 10,
+}
 
 
-async def metadata(context: Context, request: Message, version: int) -> Reply:
+async def metadata(context: Context, request: Message, version: int) -> Response:
     everything = request.topics is None or (version == 0 and not request.topics)
     keys = list(dict.fromkeys(topic.name or _id_or_blank(topic) for topic in request.topics or ()))
 
-    def answer_bytes(view: View) -> int:
+    def response_bytes(view: TopicView) -> int:
         if everything:
             catalog = view.catalog
             return _TOPIC_BYTES * len(catalog.topics) + _PARTITION_BYTES * len(catalog.by_log)
-        return _PARTITION_BYTES * sum(len(s.log_ids) for s in map(view.find, keys) if s)
+        return _PARTITION_BYTES * sum(map(view.partition_count, keys))
 
     if not everything and not keys:
-        view = View(context.engine.catalog.current, context.access)
+        view = cached_view(context)
     else:
-        view = await view_with_room(context, answer_bytes)
+        view = await reserved_view(context, response_bytes)
     if everything:
         keys = sorted(stream.topic or "" for stream in view.visible())
     elif request.allow_auto_topic_creation and view.catalog.settings.auto_create_topics:
         view = await _create_missing(context, view, keys)
-    node_ids = tuple(node.id for node in context.nodes())
+    node_ids = context.client.node_ids()
     with_operations = request.include_topic_authorized_operations
     return {
         "brokers": [
             {"node_id": node.id, "host": node.host, "port": node.port, "rack": node.rack}
-            for node in context.all_nodes()
+            for node in context.client.all_nodes()
         ],
-        "cluster_id": context.engine.cluster_id,
+        "cluster_id": context.broker.cluster_id,
         "controller_id": min(node_ids),
-        "topics": Rows(keys, lambda key: _topic(view, key, node_ids, with_operations)),
+        "topics": LazyArray(keys, lambda key: _topic(view, key, node_ids, with_operations)),
         "cluster_authorized_operations": _cluster_operations(request),
     }
 
@@ -60,50 +72,57 @@ def _id_or_blank(topic: Message) -> TopicKey:
     return "" if topic_id == NO_UUID else topic_id
 
 
-async def _create_missing(context: Context, view: View, keys: Sequence[TopicKey]) -> View:
+async def _create_missing(context: Context, view: TopicView, keys: Sequence[TopicKey]) -> TopicView:
     names = [
         key
         for key in keys
         if isinstance(key, str)
         and key not in view.catalog.topics
         and topics.is_topic_name(key)
-        and view.access.topic(Operation.CREATE, key, None)
+        and view.access.auto_create(key)
     ]
     if not names or view.stale:
         return view
 
     def create(draft: Draft) -> None:
-        edit = Edit(draft, view.access)
+        editor = TopicEditor(draft, view.access)
         for name in names[:MAX_CHANGES]:
             # Another client was first, or the cluster is full and the topic stays unknown.
             with contextlib.suppress(LakestreamError):
-                edit.create_topic(name, draft.settings.default_partitions, {})
+                editor.create_topic(name, draft.settings.default_partitions, {})
 
     try:
-        await context.engine.catalog.edit(create)
+        await context.broker.catalog.edit(create)
     except StoreUnavailable:
         return view._replace(stale=True)
-    return view._replace(catalog=context.engine.catalog.current)
+    return view._replace(catalog=context.broker.catalog.current)
 
 
-def _topic(view: View, key: TopicKey, node_ids: tuple[int, ...], with_operations: bool) -> Reply:
+def _topic(
+    view: TopicView, key: TopicKey, node_ids: tuple[int, ...], with_operations: bool
+) -> Response:
     try:
-        stream = view.stream(Operation.DESCRIBE, key)
-    except KafkaError as refusal:
+        stream = view.stream(key)
+    except KafkaError as error:
         if isinstance(key, bytes):
-            return {"error_code": refusal.code, "name": None, "topic_id": key}
-        code = refusal.code if topics.is_topic_name(key) else Code.INVALID_TOPIC_EXCEPTION
+            return {"error_code": error.code, "name": None, "topic_id": key}
+        code = error.code if topics.is_topic_name(key) else Code.INVALID_TOPIC_EXCEPTION
         return {"error_code": code, "name": key}
+    operations = _NOT_ASKED
+    if with_operations:
+        operations = sum(_OPERATION_BITS[each] for each in view.access.topic_operations(stream))
     leaders = routing.leaders(stream.id, len(stream.log_ids), node_ids)
     return {
         "name": stream.topic,
         "topic_id": topics.topic_id_bytes(stream.id),
-        "partitions": Rows(range(len(leaders)), lambda index: _partition(index, leaders[index])),
-        "topic_authorized_operations": view.operations(stream) if with_operations else _NOT_ASKED,
+        "partitions": LazyArray(
+            range(len(leaders)), lambda index: _partition(index, leaders[index])
+        ),
+        "topic_authorized_operations": operations,
     }
 
 
-def _partition(index: int, leader: int) -> Reply:
+def _partition(index: int, leader: int) -> Response:
     return {
         "partition_index": index,
         "leader_id": leader,
@@ -117,27 +136,17 @@ def _cluster_operations(request: Message) -> int:
     return _CLUSTER_OPERATIONS if request.include_cluster_authorized_operations else _NOT_ASKED
 
 
-async def describe_cluster(context: Context, request: Message, version: int) -> Reply:
+async def describe_cluster(context: Context, request: Message, version: int) -> Response:
     if request.endpoint_type != _BROKER_ENDPOINTS:
         known = request.endpoint_type == _CONTROLLER_ENDPOINTS
-        return {
-            "error_code": Code.MISMATCHED_ENDPOINT_TYPE
-            if known
-            else Code.UNSUPPORTED_ENDPOINT_TYPE,
-            "error_message": "the cluster has only broker endpoints",
-        }
+        code = Code.MISMATCHED_ENDPOINT_TYPE if known else Code.UNSUPPORTED_ENDPOINT_TYPE
+        return {"error_code": code, "error_message": "the cluster has only broker endpoints"}
     return {
-        "cluster_id": context.engine.cluster_id,
-        "controller_id": min(node.id for node in context.nodes()),
+        "cluster_id": context.broker.cluster_id,
+        "controller_id": min(context.client.node_ids()),
         "brokers": [
             {"broker_id": node.id, "host": node.host, "port": node.port, "rack": node.rack}
-            for node in context.all_nodes()
+            for node in context.client.all_nodes()
         ],
         "cluster_authorized_operations": _cluster_operations(request),
     }
-
-
-APIS = (
-    ApiSpec("Metadata", 0, 13, metadata, RequiredAcl.TOPIC_DESCRIBE),
-    ApiSpec("DescribeCluster", 0, 2, describe_cluster, RequiredAcl.LOGGED_IN),
-)

@@ -1,30 +1,32 @@
-"""CreateTopics, CreatePartitions and DeleteTopics."""
+"""Handles CreateTopics, CreatePartitions and DeleteTopics.
+
+There are no replicas, so replication factors and assignments are checked and then ignored.
+DeleteTopics names topics in `topic_names` up to v5, and in `topics`, by name or id, from v6 on.
+"""
 
 from lakestream.api import topics
-from lakestream.api.users import Operation
 from lakestream.kafka.context import Context
-from lakestream.kafka.handlers.catalog_edits import Edit, edit_each
-from lakestream.kafka.handlers.configs import config_values, describe
-from lakestream.kafka.handlers.spec import ApiSpec, RequiredAcl
+from lakestream.kafka.handlers.catalog_edits import TopicEditor, edit_each
+from lakestream.kafka.handlers.configs import config_values, topic_configs
 from lakestream.kafka.handlers.topic_view import TopicKey
-from lakestream.kafka.wire.codec import Message, Reply
+from lakestream.kafka.wire.codec import Message, Response
 from lakestream.kafka.wire.errors import Code, KafkaError
 
 _DEFAULT = -1
 
 
-async def create_topics(context: Context, request: Message, version: int) -> Reply:
-    def create(edit: Edit, topic: Message) -> Reply:
-        edit.view.require(Operation.CREATE, topic.name, None)
-        stream = edit.create_topic(
+async def create_topics(context: Context, request: Message, version: int) -> Response:
+    def create(editor: TopicEditor, topic: Message) -> Response:
+        editor.view.require(topic.name, None)
+        stream = editor.create_topic(
             topic.name,
-            _partition_count(topic, edit.draft.settings.default_partitions),
+            _partition_count(topic, editor.draft.settings.default_partitions),
             config_values(topic.configs),
         )
         created = {
             "num_partitions": len(stream.log_ids),
             "replication_factor": 1,
-            "configs": describe(stream.config, creation=True),
+            "configs": topic_configs(stream.config, creation=True),
         }
         if request.validate_only:
             return created
@@ -50,16 +52,16 @@ def _partition_count(topic: Message, default: int) -> int:
     return len(indexes)
 
 
-async def create_partitions(context: Context, request: Message, version: int) -> Reply:
-    def grow(edit: Edit, topic: Message) -> Reply:
-        stream = edit.view.stream(Operation.ALTER, topic.name)
+async def create_partitions(context: Context, request: Message, version: int) -> Response:
+    def grow(editor: TopicEditor, topic: Message) -> Response:
+        stream = editor.view.stream(topic.name)
         added = topic.count - len(stream.log_ids)
         if added == 0:
             raise topics.InvalidPartitions(f"{topic.name} already has {topic.count} partitions")
         if added > 0 and topic.assignments and len(topic.assignments) != added:
             message = f"there are {len(topic.assignments)} assignments for {added} new partitions"
             raise KafkaError(Code.INVALID_REPLICA_ASSIGNMENT, message)
-        edit.draft.update_stream(stream, partitions=topic.count)
+        editor.draft.update_stream(stream, partitions=topic.count)
         return {}
 
     names = [topic.name for topic in request.topics]
@@ -67,16 +69,16 @@ async def create_partitions(context: Context, request: Message, version: int) ->
     return {"results": [{"name": name, **outcome} for name, outcome in outcomes.items()]}
 
 
-async def delete_topics(context: Context, request: Message, version: int) -> Reply:
-    def delete(edit: Edit, key: TopicKey) -> Reply:
-        stream = edit.view.stream(Operation.DELETE, key)
+async def delete_topics(context: Context, request: Message, version: int) -> Response:
+    def delete(editor: TopicEditor, key: TopicKey) -> Response:
+        stream = editor.view.stream(key)
         if stream.owner:
             raise KafkaError(
                 Code.POLICY_VIOLATION,
                 f"topic {stream.topic} belongs to the Stream {stream.namespace}/"
                 f"{stream.owner.name}; delete that resource, with deletionPolicy: Delete",
             )
-        edit.draft.drop_stream(stream.namespace, stream.name, purge=True)
+        editor.draft.drop_stream(stream.namespace, stream.name, purge=True)
         return {"name": stream.topic, "topic_id": topics.topic_id_bytes(stream.id)}
 
     keys: list[TopicKey] = [*request.topic_names]
@@ -89,10 +91,3 @@ async def delete_topics(context: Context, request: Message, version: int) -> Rep
             for key, outcome in outcomes.items()
         ]
     }
-
-
-APIS = (
-    ApiSpec("CreateTopics", 2, 7, create_topics, RequiredAcl.TOPIC_CREATE),
-    ApiSpec("DeleteTopics", 1, 6, delete_topics, RequiredAcl.TOPIC_DELETE),
-    ApiSpec("CreatePartitions", 0, 3, create_partitions, RequiredAcl.TOPIC_ALTER),
-)

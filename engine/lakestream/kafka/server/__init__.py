@@ -1,1 +1,1 @@
-"""Accepts Kafka connections, and admits, orders and answers their requests."""
+"""Accepts Kafka connections, and admits, dispatches and orders their requests."""

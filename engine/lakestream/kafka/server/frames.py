@@ -1,7 +1,7 @@
-"""Length-prefixed frames over a channel, within the memory budgets.
+"""Reads and writes length-prefixed frames on a channel, within the memory budgets.
 
-Every byte of a request is charged as it arrives, whatever length it claims. Only the read-ahead
-buffer is free.
+A request is charged for the bytes that have arrived, whatever length it announces. Only the
+read-ahead buffer is not charged.
 """
 
 import struct
@@ -16,13 +16,15 @@ from lakestream.net.channel import Channel
 from lakestream.runtime.budget import Budget, Reservation
 
 _READ_AHEAD = 8 * KIB
-_PIECE_BYTES = MIB
-_PIECE_COST = 64  # A peer that sends a byte at a time pays for the objects too.
+_CHUNK_BYTES = MIB
+_CHUNK_COST = 64  # A peer that sends a byte at a time pays for the objects too.
 _PREFIX = struct.Struct(">iH")
 _TLS_HELLO = b"\x16\x03"
 
 
 class Frames:
+    """One connection's frames. It also times how long the peer keeps a transfer waiting."""
+
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._buffered = b""
@@ -33,16 +35,16 @@ class Frames:
 
     @property
     def blocked(self) -> bool:
-        """Whether the peer has left an answer unread."""
+        """Whether the peer has left a response unread."""
         return self._writing is not None
 
     def stalled_for(self, now: float) -> float:
-        """How long the peer has been holding memory that others are waiting for."""
+        """Says how long the peer has been holding memory that others are waiting for."""
         transfers = filter(None, (self._reading, self._writing))
         return max((now - since for budget, since in transfers if budget.contended), default=0)
 
-    async def announcement(self) -> tuple[int, int]:
-        """The next frame's length and API key."""
+    async def peek(self) -> tuple[int, int]:
+        """Returns the next frame's length and API key."""
         while len(self._buffered) < _PREFIX.size:
             await self._channel.readable()
             self._buffered += self._channel.take(_READ_AHEAD)
@@ -53,34 +55,34 @@ class Frames:
             raise Malformed(f"a frame claims {size} bytes")
         return size, key
 
-    async def read(self, size: int, hold: Reservation) -> memoryview:
-        """The frame that was announced."""
-        await hold.wait()
-        pieces = [self._buffered[4 : 4 + size]]
+    async def read(self, size: int, reservation: Reservation) -> memoryview:
+        """Reads the frame that `peek` saw, and charges it to the reservation."""
+        await reservation.wait()
+        chunks = [self._buffered[4 : 4 + size]]
         self._buffered = self._buffered[4 + size :]
-        hold.charge(len(pieces[0]))
-        missing = size - len(pieces[0])
+        reservation.charge(len(chunks[0]))
+        missing = size - len(chunks[0])
         waited = 0.0
         while missing:
-            self._reading = hold.budget, (since := time.monotonic() - waited)
+            self._reading = reservation.budget, (since := time.monotonic() - waited)
             await self._channel.readable()
             self._reading, waited = None, time.monotonic() - since
-            await hold.wait()
-            if piece := self._channel.take(min(missing, _PIECE_BYTES)):
-                pieces.append(piece)
-                hold.charge(len(piece) + _PIECE_COST)
-                missing -= len(piece)
+            await reservation.wait()
+            if chunk := self._channel.take(min(missing, _CHUNK_BYTES)):
+                chunks.append(chunk)
+                reservation.charge(len(chunk) + _CHUNK_COST)
+                missing -= len(chunk)
         self.active_at = time.monotonic()
-        return memoryview(b"".join(pieces))
+        return memoryview(b"".join(chunks))
 
-    async def write(self, chunks: deque[Bytes], hold: Reservation, *, may_wait: bool) -> None:
-        """`hold` has what the handler reserved for this answer, if anything."""
+    async def write(self, chunks: deque[Bytes], reservation: Reservation | None) -> None:
+        """Sends a response. What the socket does not take at once needs a reservation to wait."""
         self._channel.give(chunks)
         if chunks:
-            if not may_wait:
+            if reservation is None:
                 raise Disconnect("it reads slowly, and the memory for answers is spent")
-            hold.resize(sum(map(_pinned, chunks)))
-            self._writing = hold.budget, time.monotonic()
+            reservation.resize(sum(map(_pinned, chunks)))
+            self._writing = reservation.budget, time.monotonic()
             while chunks:
                 await self._channel.writable()
                 self._channel.give(chunks)
@@ -90,5 +92,5 @@ class Frames:
 
 
 def _pinned(chunk: Bytes) -> int:
-    """A view keeps its whole buffer alive."""
+    """Counts the bytes that a chunk keeps alive: for a view, its whole buffer."""
     return memoryview(chunk.obj).nbytes if isinstance(chunk, memoryview) else len(chunk)

@@ -1,14 +1,15 @@
-"""The Kafka ports: accepting connections, watching over them, and draining them."""
+"""Runs the Kafka ports: it accepts connections, enforces their limits, and drains them."""
 
 import asyncio
 import heapq
 import socket
 import time
+from collections.abc import Callable
 from functools import partial
 
 from prometheus_client import Gauge
 
-from lakestream.kafka.context import Broker, Context, Listener
+from lakestream.kafka.context import Broker, Client, Listener
 from lakestream.kafka.server import pressure
 from lakestream.kafka.server.connection import Connection, report_drop
 from lakestream.net.acceptor import Acceptor
@@ -22,17 +23,18 @@ _SHED_AT_ONCE = 128
 
 
 class Server:
-    def __init__(self, broker: Broker, tls: Tls | None) -> None:
-        self._broker = broker
-        self._tls = tls
+    """Owns every Kafka connection of a broker. Under memory pressure it calls `uncache`."""
+
+    def __init__(self, broker: Broker, tls: Tls | None, uncache: Callable[[], None]) -> None:
+        self._broker, self._tls = broker, tls
         self._acceptors: list[Acceptor] = []
         self._connections: dict[Connection, asyncio.Task[None]] = {}
-        self._strangers: PreLoginConnections[Connection] = PreLoginConnections(
-            broker.limits.strangers, broker.limits.stranger_seconds
+        self._prelogin: PreLoginConnections[Connection] = PreLoginConnections(
+            broker.limits.prelogin_connections, broker.limits.prelogin_seconds
         )
         self._loop = asyncio.get_running_loop()
         self._timer = self._loop.call_later(_CHECK_SECONDS, self._check)
-        self._relief = asyncio.create_task(self._relieve())
+        self._memory_watch = asyncio.create_task(self._watch_memory(uncache))
 
     @property
     def has_connections(self) -> bool:
@@ -40,42 +42,41 @@ class Server:
 
     def listen(self, listening: socket.socket, listener: Listener) -> None:
         admit = partial(self._admit, listener)
-        self._acceptors.append(Acceptor(listening, admit, self._strangers.admits_another))
+        self._acceptors.append(Acceptor(listening, admit, self._prelogin.admits_another))
 
     async def drain(self) -> None:
-        """Stops accepting and reading, answers what was read, and closes every connection."""
+        """Stops accepting and reading, responds to what was read, and closes every connection."""
         while self._acceptors:
             self._acceptors.pop().close()
         for connection in self._connections:
             connection.drain()
         self._broker.draining.set_result(None)
-        self._broker.groups.release()
-        flush = asyncio.ensure_future(self._broker.engine.writer.flush())
+        self._broker.groups.drain()
+        flush = asyncio.ensure_future(self._broker.writer.flush())
         try:
             await asyncio.gather(*self._connections.values())
         finally:
             self._timer.cancel()
-            self._relief.cancel()
+            self._memory_watch.cancel()
             flush.cancel()
             await asyncio.gather(flush, return_exceptions=True)  # Producers were told of failures.
 
-    def _admit(self, listener: Listener, connected: socket.socket, client_host: str) -> None:
+    def _admit(self, listener: Listener, connected: socket.socket, host: str) -> None:
         limits = self._broker.limits
         # Peers that never log in must not keep out those who would.
-        if stranger := self._strangers.in_the_way():
-            stranger.drop("limit", f"{limits.strangers} connections have not logged in, the limit")
+        if evicted := self._prelogin.in_the_way():
+            why = f"{limits.prelogin_connections} connections have not logged in, the limit"
+            evicted.drop("limit", why)
         elif len(self._connections) >= limits.connections:
             why = f"the broker has {limits.connections} connections, its limit"
-            if (stranger := self._strangers.oldest()) is None:
+            if (evicted := self._prelogin.oldest()) is None:
                 connected.close()
-                report_drop(client_host, "limit", why)
+                report_drop(host, "limit", why)
                 return
-            stranger.drop("limit", why)
+            evicted.drop("limit", why)
         channel = Channel(connected, self._tls)
-        connection = Connection(
-            channel, Context(self._broker, listener, client_host, channel.socket)
-        )
-        self._strangers.add(connection)
+        connection = Connection(channel, Client(self._broker, listener, host, channel.socket))
+        self._prelogin.add(connection)
         self._connections[connection] = asyncio.create_task(self._serve(connection, listener))
 
     async def _serve(self, connection: Connection, listener: Listener) -> None:
@@ -84,15 +85,13 @@ class Server:
                 await connection.serve()
         finally:
             del self._connections[connection]
-            self._strangers.discard(connection)
+            self._prelogin.discard(connection)
 
-    async def _relieve(self) -> None:
-        broker = self._broker
-        if memory := broker.limits.process_memory:
-            budgets = broker.produce_budget, broker.answer_budget, broker.listing_budget
-            await pressure.watch_memory(
-                memory, budgets, broker.engine.loader.drop_unused, self._shed
-            )
+    async def _watch_memory(self, uncache: Callable[[], None]) -> None:
+        if memory := self._broker.limits.process_memory:
+            budgets = self._broker.budgets
+            shrinkable = budgets.produce, budgets.fetch, budgets.listing
+            await pressure.watch_memory(memory, shrinkable, uncache, self._shed)
 
     def _shed(self) -> None:
         live = [each for each in self._connections if not each.ended]

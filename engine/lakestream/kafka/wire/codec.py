@@ -1,8 +1,8 @@
-"""Kafka messages to and from bytes. No I/O.
+"""Decodes Kafka messages from bytes, and encodes them.
 
 A function is generated for each message and version from Kafka's own definitions. Invariants:
 
-- Decoding raises `Malformed` and nothing else. No length is believed before its bytes are there.
+- Decoding raises `Malformed` and nothing else. No length is trusted before its bytes are there.
 - Arrays and tagged fields share one allowance of elements, so a message costs bounded time and
   memory however it nests.
 - Record bytes are never copied: decoding gives a view of the frame, and encoding returns large
@@ -19,6 +19,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
+from lakestream.api.units import KIB
 from lakestream.api.values import Bytes
 from lakestream.kafka.wire import definitions
 from lakestream.kafka.wire.definitions import Field
@@ -26,14 +27,14 @@ from lakestream.kafka.wire.definitions import Field
 # A decoded message: its fields are attributes in snake case. One that the version lacks has its
 # default.
 Message = Any
-# A message to encode, keyed by the same names. A missing key takes its default.
-Reply = Mapping[str, Any]
+# A response or a struct of one, keyed by the same names. A missing key takes its default.
+Response = Mapping[str, Any]
 
 _T = TypeVar("_T")
 
 MAX_ELEMENTS = 100_000
 _MAX_STRING_BYTES = 2**15 - 1
-_OWN_CHUNK_BYTES = 16 * 1024
+_OWN_CHUNK_BYTES = 16 * KIB
 _FORMATS = {
     "bool": "?",
     "int8": "b",
@@ -45,7 +46,7 @@ _FORMATS = {
     "uuid": "16s",
 }
 _HEADER = struct.Struct(">hhih")
-_REPLY_HEADER = struct.Struct(">ii")
+_RESPONSE_HEADER = struct.Struct(">ii")
 
 
 class Malformed(Exception):
@@ -53,6 +54,8 @@ class Malformed(Exception):
 
 
 class Header(NamedTuple):
+    """The fixed part of a request's header, which ends at position `end` of the frame."""
+
     key: int
     version: int
     correlation_id: int
@@ -60,16 +63,16 @@ class Header(NamedTuple):
     end: int
 
 
-class Rows(Generic[_T]):
-    """An array of a reply whose elements are made one at a time, as they are encoded."""
+class LazyArray(Generic[_T]):
+    """An array whose elements are made one at a time as they are encoded, to save memory."""
 
-    def __init__(self, items: Collection[_T], make: Callable[[_T], Reply]) -> None:
+    def __init__(self, items: Collection[_T], make: Callable[[_T], Response]) -> None:
         self._items, self._make = items, make
 
     def __len__(self) -> int:
         return len(self._items)
 
-    def __iter__(self) -> Iterator[Reply]:
+    def __iter__(self) -> Iterator[Response]:
         return map(self._make, self._items)
 
 
@@ -88,7 +91,7 @@ def read_header(frame: memoryview) -> Header:
 
 
 def decode(name: str, version: int, frame: memoryview, start: int) -> tuple[Message, int]:
-    """The message that follows the fixed part of a header, and how many elements it holds."""
+    """Returns the message after the fixed part of a header, and how many elements it holds."""
     try:
         message, end, left = _decoder(name, version)(frame, start, MAX_ELEMENTS)
     except (struct.error, IndexError):
@@ -101,16 +104,16 @@ def decode(name: str, version: int, frame: memoryview, start: int) -> tuple[Mess
     return message, MAX_ELEMENTS - left
 
 
-def encode(name: str, version: int, message: Reply) -> list[Bytes]:
-    """What follows the fixed part of a header."""
+def encode(name: str, version: int, message: Mapping[str, Any]) -> list[Bytes]:
+    """Encodes a request or a response, from where the fixed part of its header ends."""
     return _encoder(name, version)(message, bytearray())
 
 
-def encode_response(api: str, version: int, correlation_id: int, reply: Reply) -> list[Bytes]:
-    """A whole frame, with its length."""
-    head = bytearray(_REPLY_HEADER.size)
-    chunks = _encoder(f"{api}Response", version)(reply, head)
-    _REPLY_HEADER.pack_into(head, 0, sum(map(len, chunks)) - 4, correlation_id)
+def encode_response(api: str, request: Header, response: Response) -> list[Bytes]:
+    """Encodes the whole frame that responds to a request, with its length and its header."""
+    head = bytearray(_RESPONSE_HEADER.size)
+    chunks = _encoder(f"{api}Response", request.version)(response, head)
+    _RESPONSE_HEADER.pack_into(head, 0, sum(map(len, chunks)) - 4, request.correlation_id)
     return chunks
 
 
@@ -152,13 +155,13 @@ def _clip(text: bytes) -> bytes:
 
 
 class _Source:
-    """The text and the constants of one generated function."""
+    """Collects the text and the constants of one generated function."""
 
     def __init__(self, name: str, version: int) -> None:
-        self.schema = definitions.load(name)
+        self.definition = definitions.load(name)
         self.version = version
-        self.flexible = version in self.schema.flexible
-        # ApiVersions answers with the oldest header, so that any client can read its error.
+        self.flexible = version in self.definition.flexible
+        # ApiVersions responds with the oldest header, so that any client can read its error.
         self.header_has_tags = self.flexible and name != "ApiVersionsResponse"
         self._lines: list[str] = []
         self._depth = 0
@@ -191,7 +194,7 @@ class _Source:
         return name
 
     def runs(self, fields: tuple[Field, ...]) -> Iterator[tuple[struct.Struct | None, list[Field]]]:
-        """This version's fields, with neighbours of fixed width joined into one layout."""
+        """Yields this version's fields, with neighbours of fixed width joined into one layout."""
         present = [f for f in fields if self.version in f.versions and not f.tagged]
         for fixed, run in itertools.groupby(
             present, lambda field: field.kind in _FORMATS and not field.is_array
@@ -203,13 +206,13 @@ class _Source:
                 yield from ((None, [member]) for member in members)
 
     def function(self) -> Any:
-        label = f"<{self.schema.name} v{self.version}>"
+        label = f"<{self.definition.name} v{self.version}>"
         exec(compile("\n".join(self._lines), label, "exec"), self._scope)
         return self._scope["run"]
 
 
 class _Decoder(_Source):
-    """In the generated code `b` is the frame, `p` the position and `left` the allowance."""
+    """Generates a decoder, in which `b` is the frame, `p` the position and `left` the allowance."""
 
     def struct(self, name: str, fields: tuple[Field, ...]) -> str:
         values = {field.name: repr(field.default) for field in fields}
@@ -220,8 +223,8 @@ class _Decoder(_Source):
                 values |= zip((f.name for f in run), self.fixed(layout, len(run)), strict=True)
         if self.flexible:
             self.tags()
-        shape = msgspec.defstruct(name, list(values), gc=False)
-        return f"{self.constant(shape)}({', '.join(values.values())})"
+        struct_type = msgspec.defstruct(name, list(values), gc=False)
+        return f"{self.constant(struct_type)}({', '.join(values.values())})"
 
     def tags(self) -> None:
         self.line("if b[p]: p, left = skip_tags(b, p, left)")
@@ -284,7 +287,7 @@ class _Decoder(_Source):
 
 
 class _Encoder(_Source):
-    """In the generated code `out` is the chunk being filled, and is the last of `chunks`."""
+    """Generates an encoder, in which `out` is the chunk being filled: the last of `chunks`."""
 
     def struct(self, source: str, name: str, fields: tuple[Field, ...]) -> None:
         known = self.constant(frozenset(field.name for field in fields))
@@ -353,17 +356,17 @@ def _decoder(name: str, version: int) -> Callable[[memoryview, int, int], tuple[
         source.line("size = len(b)")
         if source.header_has_tags:
             source.tags()
-        source.line(f"return {source.struct(name, source.schema.fields)}, p, left")
+        source.line(f"return {source.struct(name, source.definition.fields)}, p, left")
     return source.function()  # type: ignore[no-any-return]
 
 
 @functools.cache
-def _encoder(name: str, version: int) -> Callable[[Reply, bytearray], list[Bytes]]:
+def _encoder(name: str, version: int) -> Callable[[Response, bytearray], list[Bytes]]:
     source = _Encoder(name, version)
     with source.block("def run(message, out)"):
         source.line("chunks = [out]")
         if source.header_has_tags:
             source.line("out.append(0)")
-        source.struct("message", name, source.schema.fields)
+        source.struct("message", name, source.definition.fields)
         source.line("return chunks")
     return source.function()  # type: ignore[no-any-return]

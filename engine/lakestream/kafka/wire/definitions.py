@@ -1,6 +1,6 @@
-"""Kafka's message definitions, read from the JSON files that kafka-python ships.
+"""Loads Kafka's message definitions from the JSON files that kafka-python ships.
 
-Only the files are used: the package is never imported.
+Only the files are used: the package is never imported. Those that it lacks are in `messages/`.
 """
 
 import functools
@@ -24,35 +24,39 @@ _ZEROS: dict[str, object] = {
 
 @dataclass(frozen=True)
 class Field:
+    """One field of a message or of a struct inside it."""
+
     name: str
-    kind: str  # a primitive type, or the name of a struct
+    kind: str  # A primitive type, or the name of a struct.
     is_array: bool
     versions: range
     nullable: range
     tagged: bool
     default: object
-    fields: tuple["Field", ...]  # empty for a primitive type
+    fields: tuple["Field", ...]  # Empty for a primitive type.
 
 
 @dataclass(frozen=True)
-class Schema:
+class Definition:
+    """One request or response, in all of its versions."""
+
     name: str
     key: int
-    flexible: range
+    flexible: range  # The versions with compact lengths and tagged fields (KIP-482).
     fields: tuple[Field, ...]
 
 
 @functools.cache
-def load(name: str) -> Schema:
-    """The definition of a message such as `FetchRequest`."""
+def load(name: str) -> Definition:
+    """Returns the definition of a message such as `FetchRequest`."""
     document = _document(name)
     shared = {each["name"]: each["fields"] for each in document.get("commonStructs", ())}
     fields = tuple(_field(each, shared) for each in document["fields"])
-    return Schema(name, document["apiKey"], _versions(document["flexibleVersions"]), fields)
+    return Definition(name, document["apiKey"], _versions(document["flexibleVersions"]), fields)
 
 
 def _document(name: str) -> Any:
-    path = Path(__file__).parent / "messages" / f"{name}.json"  # One that kafka-python lacks.
+    path = Path(__file__).parent / "messages" / f"{name}.json"
     if path.exists():
         return json.loads(path.read_text(encoding="utf-8"))
     package = importlib.util.find_spec("kafka")

@@ -1,7 +1,7 @@
-"""Kafka's error codes, and which of them each of the engine's errors becomes.
+"""Defines Kafka's error codes, and maps each of the engine's errors to one of them.
 
-Each client has its own list, for each API, of the codes that it retries. So an outage has no one
-code: each handler names one that is on all of those lists, or else closes the connection.
+Each client has its own list, for each API, of the codes that it retries. So no one code suits an
+outage: each handler names one that is on all of those lists, or else closes the connection.
 """
 
 import enum
@@ -10,10 +10,12 @@ import logging
 from lakestream.api import errors, topics
 from lakestream.runtime.logging import warn_rate_limited
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class Code(enum.IntEnum):
+    """The error codes that this broker sends, under Kafka's names."""
+
     UNKNOWN_SERVER_ERROR = -1
     NONE = 0
     OFFSET_OUT_OF_RANGE = 1
@@ -36,10 +38,8 @@ class Code(enum.IntEnum):
     UNKNOWN_MEMBER_ID = 25
     INVALID_SESSION_TIMEOUT = 26
     REBALANCE_IN_PROGRESS = 27
-    INVALID_COMMIT_OFFSET_SIZE = 28
     TOPIC_AUTHORIZATION_FAILED = 29
     GROUP_AUTHORIZATION_FAILED = 30
-    CLUSTER_AUTHORIZATION_FAILED = 31
     INVALID_TIMESTAMP = 32
     UNSUPPORTED_SASL_MECHANISM = 33
     ILLEGAL_SASL_STATE = 34
@@ -54,7 +54,6 @@ class Code(enum.IntEnum):
     UNSUPPORTED_FOR_MESSAGE_FORMAT = 43
     POLICY_VIOLATION = 44
     OUT_OF_ORDER_SEQUENCE_NUMBER = 45
-    DUPLICATE_SEQUENCE_NUMBER = 46
     INVALID_PRODUCER_EPOCH = 47
     TRANSACTIONAL_ID_AUTHORIZATION_FAILED = 53
     KAFKA_STORAGE_ERROR = 56
@@ -62,8 +61,6 @@ class Code(enum.IntEnum):
     NON_EMPTY_GROUP = 68
     GROUP_ID_NOT_FOUND = 69
     FETCH_SESSION_ID_NOT_FOUND = 70
-    UNKNOWN_LEADER_EPOCH = 75
-    UNSUPPORTED_COMPRESSION_TYPE = 76
     MEMBER_ID_REQUIRED = 79
     GROUP_MAX_SIZE_REACHED = 81
     FENCED_INSTANCE_ID = 82
@@ -75,11 +72,11 @@ class Code(enum.IntEnum):
 
 
 class Disconnect(Exception):
-    """Closes the connection without an answer. The message is logged."""
+    """Closes the connection without a response. The message is logged."""
 
 
 class KafkaError(errors.LakestreamError):
-    """One topic or partition of a request gets this error code."""
+    """Fails one topic or partition of a request with the given code."""
 
     def __init__(self, code: Code, message: str) -> None:
         super().__init__(message)
@@ -93,7 +90,14 @@ class StaleCatalog(KafkaError):
         super().__init__(Code.LEADER_NOT_AVAILABLE, "the metadata store does not answer")
 
 
-_OUTAGES = errors.StoreUnavailable | errors.MustStop | errors.Closed
+class NamedTwice(KafkaError):
+    """The request names a topic, partition or resource more than once."""
+
+    def __init__(self) -> None:
+        super().__init__(Code.INVALID_REQUEST, "the request names it more than once")
+
+
+OUTAGES = errors.StoreUnavailable, errors.MustStop, errors.Closed
 _CODES: dict[type, Code] = {
     errors.AlreadyExists: Code.TOPIC_ALREADY_EXISTS,
     errors.BadTimestamps: Code.INVALID_TIMESTAMP,
@@ -104,8 +108,7 @@ _CODES: dict[type, Code] = {
     errors.InvalidArgument: Code.INVALID_REQUEST,
     errors.InvalidBatch: Code.INVALID_RECORD,
     errors.LogFenced: Code.POLICY_VIOLATION,
-    # It can come after a commit, so the outcome is unknown.
-    errors.MustStop: Code.REQUEST_TIMED_OUT,
+    errors.MustStop: Code.REQUEST_TIMED_OUT,  # It can follow a commit: the outcome is unknown.
     errors.NoSuchStream: Code.UNKNOWN_TOPIC_OR_PARTITION,
     errors.NotStored: Code.KAFKA_STORAGE_ERROR,
     errors.OffsetOutOfRange: Code.OFFSET_OUT_OF_RANGE,
@@ -114,8 +117,7 @@ _CODES: dict[type, Code] = {
     # Every client retries this one, and knows that the batch was not stored.
     errors.SequenceGap: Code.NOT_ENOUGH_REPLICAS,
     errors.StaleProducerEpoch: Code.INVALID_PRODUCER_EPOCH,
-    # Retriable, and the outcome is unknown.
-    errors.StoreUnavailable: Code.REQUEST_TIMED_OUT,
+    errors.StoreUnavailable: Code.REQUEST_TIMED_OUT,  # Retriable, and the outcome is unknown.
     errors.UnsupportedBatch: Code.UNSUPPORTED_FOR_MESSAGE_FORMAT,
     topics.InvalidPartitions: Code.INVALID_PARTITIONS,
     topics.InvalidTopicConfig: Code.INVALID_CONFIG,
@@ -124,26 +126,26 @@ _CODES: dict[type, Code] = {
 
 
 def code_of(error: BaseException, outage: Code | None = None) -> Code:
-    """`outage` replaces Produce's codes for a store that is down."""
+    """Returns an error's code. For a store that is down, that is `outage`, or else Produce's."""
     if isinstance(error, KafkaError):
         return outage if outage and isinstance(error, StaleCatalog) else error.code
     code = next((_CODES[kind] for kind in type(error).__mro__ if kind in _CODES), None)
     if code is None:
-        log.error("A Kafka request failed", exc_info=error)
+        logger.error("A Kafka request failed", exc_info=error)
         return Code.UNKNOWN_SERVER_ERROR
     if isinstance(error, errors.DamagedObject | errors.StoreUnavailable):
-        warn_rate_limited(log, type(error).__name__, "A Kafka request failed: %s", error)
-    return outage if outage and isinstance(error, _OUTAGES) else code
+        warn_rate_limited(logger, type(error).__name__, "A Kafka request failed: %s", error)
+    return outage if outage and isinstance(error, OUTAGES) else code
 
 
 def partition_code_of(error: BaseException) -> Code:
-    """For Fetch and the other requests to a partition's leader, apart from Produce."""
+    """Returns the code for a request to a partition's leader, such as Fetch, but not Produce."""
     return code_of(error, Code.NOT_LEADER_OR_FOLLOWER)
 
 
 def failure(error: BaseException, outage: Code | None = None) -> dict[str, object]:
-    """The error fields of a reply. What a store said is for the log, not for a tenant."""
+    """Returns a response's error fields. What a store said is logged, and kept from tenants."""
     code = code_of(error, outage)
-    hidden = isinstance(error, _OUTAGES) or code is Code.UNKNOWN_SERVER_ERROR
+    hidden = isinstance(error, OUTAGES) or code is Code.UNKNOWN_SERVER_ERROR
     message = "the broker cannot use its stores; its log has the cause" if hidden else str(error)
     return {"error_code": code, "error_message": message}

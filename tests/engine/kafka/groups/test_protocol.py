@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from lakestream.groups.sql.offsets import OVERTAKING_MS
-from lakestream.kafka.handlers import groups
+from lakestream.kafka.handlers import apis
 from lakestream.kafka.handlers.groups.request_age import age_of_request
 from lakestream.kafka.wire.errors import Code
 from tests.support.brokers import BrokerProcess, ThreadBroker, running_cluster
@@ -20,8 +20,8 @@ from tests.support.stores import Stores
 from tests.support.waiting import until
 from tests.support.wire import Wire
 
-NEWEST = {api.name: api.max_version for api in groups.APIS}
-OLDEST = {api.name: api.min_version for api in groups.APIS}
+NEWEST = {api.name: api.max_version for api in apis.APIS}
+OLDEST = {api.name: api.min_version for api in apis.APIS}
 
 
 class Client:

@@ -1,29 +1,21 @@
-"""FindCoordinator, ListGroups, DescribeGroups and DeleteGroups."""
+"""Handles FindCoordinator, ListGroups, DescribeGroups and DeleteGroups."""
 
-from typing import TYPE_CHECKING
-
-from lakestream.api.access import Access
 from lakestream.api.overview import GroupState
 from lakestream.api.users import Operation
-from lakestream.groups.classic import MAX_GROUP_BYTES, Group, GroupError, GroupErrorCode
-from lakestream.groups.sql import groups
-from lakestream.groups.sql.groups import Listed
-from lakestream.kafka.handlers.groups.checks import check_group, check_name, outcome
-from lakestream.kafka.wire.codec import Message, Reply, Rows
+from lakestream.groups.classic import MAX_GROUP_BYTES, Group, GroupListing
+from lakestream.kafka.context import Context
+from lakestream.kafka.handlers.groups.checks import check_name, outcome
+from lakestream.kafka.wire.codec import LazyArray, Message, Response
 from lakestream.kafka.wire.errors import Code
 
-if TYPE_CHECKING:
-    from lakestream.kafka.context import Context
-
-_GROUP, _TRANSACTION = 0, 1
+_GROUP, _TRANSACTION = 0, 1  # Key types of FindCoordinator.
 _TYPE = "classic"
-_PAGE = 1000
-_ENTRY_BYTES = 300  # What Python spends on a group or a member, besides its texts.
-_OPERATION_BITS = {Operation.READ: 3, Operation.DELETE: 6, Operation.DESCRIBE: 8}
+_ENTRY_BYTES = 300  # Bytes that Python spends on a group or a member, besides its texts.
+_OPERATION_BITS = {Operation.READ: 1 << 3, Operation.DELETE: 1 << 6, Operation.DESCRIBE: 1 << 8}
 
 
-async def find_coordinator(context: "Context", request: Message, version: int) -> Reply:
-    if version < 4:
+async def find_coordinator(context: Context, request: Message, version: int) -> Response:
+    if version < 4:  # From v4 on, a request names many keys (KIP-699).
         return _coordinator(context, request.key_type, request.key)
     return {
         "coordinators": [
@@ -33,56 +25,46 @@ async def find_coordinator(context: "Context", request: Message, version: int) -
     }
 
 
-def _coordinator(context: "Context", key_type: int, key: str) -> Reply:
-    """Any broker would do. Naming the same one lets a group's requests share transactions."""
+def _coordinator(context: Context, key_type: int, key: str) -> Response:
+    """Any broker would do, but naming one for a group lets its requests share transactions."""
     if key_type == _TRANSACTION:
         # The one code at which every client stops instead of asking again.
         code = Code.TRANSACTIONAL_ID_AUTHORIZATION_FAILED
         why = "Lakestream does not support transactions: unset transactional.id"
     elif key_type != _GROUP:
         code, why = Code.INVALID_REQUEST, "Lakestream coordinates consumer groups only"
-    elif not context.access.group(Operation.DESCRIBE, key, None):
+    elif not context.access.group(key, None):
         code, why = Code.GROUP_AUTHORIZATION_FAILED, "No rule of this user names the group"
     else:
-        node = context.node_for(key)
+        node = context.client.coordinator_of(key)
         return {"node_id": node.id, "host": node.host, "port": node.port, "error_message": None}
     return {"error_code": code, "error_message": why, "node_id": -1, "port": -1}
 
 
-async def list_groups(context: "Context", request: Message, version: int) -> Reply:
-    access = context.access
+async def list_groups(context: Context, request: Message, version: int) -> Response:
+    access, client, limit = context.access, context.client, context.broker.limits.listing_bytes
     states = {state.lower() for state in request.states_filter}
     if request.types_filter and _TYPE not in {kind.lower() for kind in request.types_filter}:
         return {}
-    # Clients ask each broker they know and join the answers, so each lists its own share.
-    known_to_client = any(node.id == context.node_id for node in context.all_nodes())
-    namespace, limit = (
-        access.namespace if access.user else None,
-        context.broker.limits.listing_bytes,
-    )
-    listed: list[Listed] = []
-    size, after = 0, ""
-    await context.reserve(limit)
+    # Clients ask each broker they know and join the responses, so each lists its own share.
+    this_node = client.listener.node.id
+    known_to_client = any(node.id == this_node for node in client.all_nodes())
+    listed, size = [], 0
+    await client.reserve(limit)
     with outcome() as result:
-        while True:
-            page = await context.engine.metadata.read(groups.listed, namespace, after, _PAGE)
-            for group in page:
-                if (
-                    access.group(Operation.DESCRIBE, group.name, group.namespace)
-                    and (not states or group.state.lower() in states)
-                    and (not known_to_client or context.node_for(group.name).id == context.node_id)
-                ):
-                    listed.append(group)
-                    size += _ENTRY_BYTES + len(group.name) + len(group.protocol_type)
-            if size > limit:
-                raise GroupError(GroupErrorCode.POLICY_VIOLATION)
-            if len(page) < _PAGE:
-                return {"groups": Rows(listed, _listing)}
-            after = page[-1].name
+        async for group in context.broker.groups.listings(access):
+            if (not states or group.state.lower() in states) and (
+                not known_to_client or client.coordinator_of(group.name).id == this_node
+            ):
+                listed.append(group)
+                size += _ENTRY_BYTES + len(group.name) + len(group.protocol_type)
+                if size > limit:
+                    return {"error_code": Code.POLICY_VIOLATION}
+        return {"groups": LazyArray(listed, _listing)}
     return {"error_code": result.code}
 
 
-def _listing(group: Listed) -> Reply:
+def _listing(group: GroupListing) -> Response:
     return {
         "group_id": group.name,
         "protocol_type": group.protocol_type,
@@ -91,35 +73,35 @@ def _listing(group: Listed) -> Reply:
     }
 
 
-async def describe_groups(context: "Context", request: Message, version: int) -> Reply:
+async def describe_groups(context: Context, request: Message, version: int) -> Response:
     described, size = [], 0
     for name in dict.fromkeys(request.groups):
-        # Bounds the answer. Clients ask again for the groups that get this code.
-        entry: Reply = {"error_code": Code.COORDINATOR_LOAD_IN_PROGRESS}
+        # Bounds the response. Clients ask again for the groups that get this code.
+        entry: Response = {"error_code": Code.COORDINATOR_LOAD_IN_PROGRESS}
         if size <= MAX_GROUP_BYTES:
             with outcome() as result:
                 entry, added = await _describe(context, request, version, name)
                 size += added
             if result.code:
                 entry = {"error_code": result.code}
-            context.listing_hold.resize(size)
+            context.client.listing_reservation.resize(size)
         described.append({"group_id": name, **entry})
     return {"groups": described}
 
 
 async def _describe(
-    context: "Context", request: Message, version: int, name: str
-) -> tuple[Reply, int]:
-    """A group's part of the answer, and its size."""
+    context: Context, request: Message, version: int, name: str
+) -> tuple[Response, int]:
+    """Returns a group's part of the response, and its size."""
     access = context.access
-    check_name(access, Operation.DESCRIBE, name)
-    await context.reserve(MAX_GROUP_BYTES)
-    group, _ = await context.engine.metadata.read(groups.load, name)
-    check_group(access, Operation.DESCRIBE, name, group)
+    check_name(access, name)
+    await context.client.reserve(MAX_GROUP_BYTES)
+    group = await context.broker.groups.describe(access, name)
     entry = dict(_description(group))
     if request.include_authorized_operations:
-        entry["authorized_operations"] = _operations(access, name)
-    if group.state is GroupState.DEAD and version >= 6:
+        allowed = access.group_operations(name)
+        entry["authorized_operations"] = sum(_OPERATION_BITS.get(each, 0) for each in allowed)
+    if group.state is GroupState.DEAD and version >= 6:  # Earlier, it is no error (KIP-1043).
         entry |= {"error_code": Code.GROUP_ID_NOT_FOUND, "error_message": "Group not found."}
     size = sum(
         _ENTRY_BYTES + member.size + len(member.assignment) + len(member.instance_id or "")
@@ -128,7 +110,7 @@ async def _describe(
     return entry, size + len(group.protocol_type)
 
 
-def _description(group: Group) -> Reply:
+def _description(group: Group) -> Response:
     protocol = group.protocol if group.state is GroupState.STABLE else None
     members = [
         {
@@ -149,22 +131,11 @@ def _description(group: Group) -> Reply:
     }
 
 
-def _operations(access: Access, name: str) -> int:
-    return sum(1 << bit for op, bit in _OPERATION_BITS.items() if access.group(op, name, None))
-
-
-async def delete_groups(context: "Context", request: Message, version: int) -> Reply:
-    return {
-        "results": [
-            {"group_id": name, "error_code": await _delete(context, name)}
-            for name in dict.fromkeys(request.groups_names)
-        ]
-    }
-
-
-async def _delete(context: "Context", name: str) -> Code:
-    access = context.access
-    with outcome() as result:
-        check_name(access, Operation.DELETE, name)
-        await context.engine.metadata.write(groups.delete, access, name, watermark=False)
-    return result.code
+async def delete_groups(context: Context, request: Message, version: int) -> Response:
+    results = []
+    for name in dict.fromkeys(request.groups_names):
+        with outcome() as result:
+            check_name(context.access, name)
+            await context.broker.groups.delete(context.access, name)
+        results.append({"group_id": name, "error_code": result.code})
+    return {"results": results}

@@ -1,15 +1,12 @@
-"""What every request about a group is checked for, and how a failure becomes an error code."""
+"""Holds what the group handlers share: a first check, and turning a failure into an error code."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from lakestream.api.access import Access
-from lakestream.api.errors import Closed, MustStop, StoreUnavailable
-from lakestream.api.overview import GroupState
-from lakestream.api.users import Operation
-from lakestream.groups.classic import Group, GroupError, GroupErrorCode, is_name
-from lakestream.kafka.wire.errors import Code
+from lakestream.auth.acl import BoundAccess
+from lakestream.groups.classic import GroupError, GroupErrorCode, is_name
+from lakestream.kafka.wire.errors import OUTAGES, Code
 
 
 @dataclass
@@ -19,32 +16,22 @@ class Outcome:
 
 @contextmanager
 def outcome(outage: Code = Code.COORDINATOR_NOT_AVAILABLE) -> Iterator[Outcome]:
-    """Ends the block at a refusal or an outage, and keeps its code.
+    """Ends the block at a `GroupError` or an outage, and keeps the error code.
 
-    Clients answer the default code by finding a coordinator and trying again.
+    At the default code for an outage, clients look for a coordinator and try again.
     """
     result = Outcome()
     try:
         yield result
     except GroupError as error:
-        result.code = Code[error.refusal.name]
-    except (StoreUnavailable, MustStop, Closed):
+        result.code = Code[error.code.name]
+    except OUTAGES:
         result.code = outage
 
 
-def check_name(access: Access, operation: Operation, name: str) -> None:
-    """What can be refused without the store."""
-    check_owner(access, operation, name, None)
+def check_name(access: BoundAccess, name: str) -> None:
+    """Refuses what needs no look at the store. The coordinator then checks the group's owner."""
+    if not access.group(name, None):
+        raise GroupError(GroupErrorCode.GROUP_AUTHORIZATION_FAILED)
     if not is_name(name):
         raise GroupError(GroupErrorCode.INVALID_GROUP_ID)
-
-
-def check_owner(access: Access, operation: Operation, name: str, owner: str | None) -> None:
-    if not access.group(operation, name, owner):
-        raise GroupError(GroupErrorCode.GROUP_AUTHORIZATION_FAILED)
-
-
-def check_group(access: Access, operation: Operation, name: str, group: Group) -> None:
-    check_owner(
-        access, operation, name, None if group.state is GroupState.DEAD else group.namespace
-    )

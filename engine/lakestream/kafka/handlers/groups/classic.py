@@ -1,45 +1,47 @@
-"""JoinGroup, SyncGroup, Heartbeat and LeaveGroup."""
+"""Handles JoinGroup, SyncGroup, Heartbeat and LeaveGroup, and refuses ConsumerGroupHeartbeat.
+
+A handler gives the coordinator a `step` that changes the group, and a `respond` that reads the
+response off a later state of it. The rules of the protocol are in `lakestream.groups.classic`.
+"""
 
 import uuid
-from typing import TYPE_CHECKING
 
 from lakestream.api.overview import GroupState
-from lakestream.api.users import Operation
 from lakestream.groups.classic import Group, GroupError, GroupErrorCode, Member, is_name
 from lakestream.groups.coordinator import NotYet
 from lakestream.groups.offsets import MemberIdentity
-from lakestream.kafka.handlers.groups.checks import check_group, check_name, outcome
-from lakestream.kafka.wire.codec import Message, Reply, Rows
+from lakestream.kafka.context import Context
+from lakestream.kafka.handlers.groups.checks import check_name, outcome
+from lakestream.kafka.wire.codec import LazyArray, Message, Response
 from lakestream.kafka.wire.errors import Code
 
-if TYPE_CHECKING:
-    from lakestream.kafka.context import Context
 
-
-async def join_group(context: "Context", request: Message, version: int) -> Reply:
+async def join_group(context: Context, request: Message, version: int) -> Response:
     access, name, instance_id = context.access, request.group_id, request.group_instance_id
-    member_id = request.member_id or _new_member_id(instance_id or context.client_id)
+    member_id = request.member_id or _new_member_id(instance_id or context.client.id)
+    # From v4 on, a new dynamic member is first given an id, and then joins with it (KIP-394).
     by_invitation = not request.member_id and instance_id is None and version >= 4
     applicant = Member(
         instance_id,
-        context.client_id,
-        f"/{context.client_host}",
+        context.client.id,
+        f"/{context.client.host}",
         request.session_timeout_ms,
-        request.rebalance_timeout_ms if version >= 1 else request.session_timeout_ms,
+        request.rebalance_timeout_ms
+        if version >= 1
+        else request.session_timeout_ms,  # v0 has none.
         {protocol.name: protocol.metadata for protocol in request.protocols},
     )
 
     def step(group: Group, now: int) -> None:
-        check_group(access, Operation.READ, name, group)
         if by_invitation:
             group.invite(member_id, applicant, request.protocol_type, now)
         elif request.member_id or member_id in group.members:
             group.join(member_id, applicant, request.protocol_type, now)
         else:
-            group.enter(member_id, applicant, request.protocol_type, now)
+            group.join_new(member_id, applicant, request.protocol_type, now)
         group.namespace = group.namespace or access.namespace
 
-    def answer(group: Group) -> Reply | NotYet:
+    def respond(group: Group) -> Response | NotYet:
         if by_invitation:
             return {"error_code": Code.MEMBER_ID_REQUIRED, "member_id": member_id}
         member = group.member(member_id, instance_id)
@@ -48,11 +50,10 @@ async def join_group(context: "Context", request: Message, version: int) -> Repl
         return _joined(group, member_id, version)
 
     with outcome() as result:
-        check_name(access, Operation.READ, name)
+        check_name(access, name)
         if instance_id is not None and not is_name(instance_id):
             raise GroupError(GroupErrorCode.INVALID_REQUEST)
-        reply: Reply = await context.groups.visit(name, step, answer)
-        return reply
+        return await context.broker.groups.submit(access, name, step, respond)
     return {"error_code": result.code, "member_id": request.member_id}
 
 
@@ -60,8 +61,8 @@ def _new_member_id(prefix: str) -> str:
     return f"{prefix[:200].replace(chr(0), '')}-{uuid.uuid4()}"
 
 
-def _joined(group: Group, member_id: str, version: int) -> Reply:
-    reply = {
+def _joined(group: Group, member_id: str, version: int) -> Response:
+    response = {
         "generation_id": group.generation,
         "protocol_type": group.protocol_type,
         "protocol_name": group.protocol,
@@ -69,32 +70,31 @@ def _joined(group: Group, member_id: str, version: int) -> Reply:
         "member_id": member_id,
     }
     if member_id != group.leader:
-        return reply
-    # A static leader that comes back to a stable group must not assign. Before version 9 the only
-    # way to say so is to name another leader.
+        return response
+    # A static leader that comes back to a stable group must not assign. Before v9 added
+    # `skip_assignment` (KIP-814), the only way to say so is to name another leader.
     returned = group.state is GroupState.STABLE
     if returned and version < 9:
-        return reply | {"leader": f"{member_id}-previous"}
+        return response | {"leader": f"{member_id}-previous"}
     protocol = group.protocol or ""
 
-    def described(identity: str) -> Reply:
-        member = group.members[identity]
+    def described(each_id: str) -> Response:
+        member = group.members[each_id]
         return {
-            "member_id": identity,
+            "member_id": each_id,
             "group_instance_id": member.instance_id,
             "metadata": member.protocols[protocol],
         }
 
-    return reply | {"members": Rows(group.members, described), "skip_assignment": returned}
+    return response | {"members": LazyArray(group.members, described), "skip_assignment": returned}
 
 
-async def sync_group(context: "Context", request: Message, version: int) -> Reply:
+async def sync_group(context: Context, request: Message, version: int) -> Response:
     access, name = context.access, request.group_id
     who = request.member_id, request.group_instance_id, request.generation_id
     assignments = {entry.member_id: entry.assignment for entry in request.assignments}
 
     def step(group: Group, now: int) -> None:
-        check_group(access, Operation.READ, name, group)
         group.member(request.member_id, request.group_instance_id)
         if request.generation_id == group.generation and (
             request.protocol_type not in (None, group.protocol_type)
@@ -103,7 +103,7 @@ async def sync_group(context: "Context", request: Message, version: int) -> Repl
             raise GroupError(GroupErrorCode.INCONSISTENT_GROUP_PROTOCOL)
         group.sync(*who, assignments, now)
 
-    def answer(group: Group) -> Reply | NotYet:
+    def respond(group: Group) -> Response | NotYet:
         if (assignment := group.assignment_of(*who)) is None:
             return NotYet.WAIT
         return {
@@ -113,42 +113,36 @@ async def sync_group(context: "Context", request: Message, version: int) -> Repl
         }
 
     with outcome() as result:
-        check_name(access, Operation.READ, name)
-        reply: Reply = await context.groups.visit(name, step, answer)
-        return reply
+        check_name(access, name)
+        return await context.broker.groups.submit(access, name, step, respond)
     return {"error_code": result.code}
 
 
-async def heartbeat(context: "Context", request: Message, version: int) -> Reply:
+async def heartbeat(context: Context, request: Message, version: int) -> Response:
     access, name = context.access, request.group_id
+    who = request.member_id, request.group_instance_id, request.generation_id
     with outcome() as result:
-        check_name(access, Operation.READ, name)
-        await context.groups.heartbeat(
-            MemberIdentity(
-                access, name, request.member_id, request.group_instance_id, request.generation_id
-            )
-        )
+        check_name(access, name)
+        await context.broker.groups.heartbeat(MemberIdentity(access, name, *who))
     return {"error_code": result.code}
 
 
-async def leave_group(context: "Context", request: Message, version: int) -> Reply:
+async def leave_group(context: Context, request: Message, version: int) -> Response:
     access, name = context.access, request.group_id
     leavers = [(member.member_id, member.group_instance_id) for member in request.members]
-    if version < 3:
+    single = version < 3  # From v3 on, a request names many members (KIP-345).
+    if single:
         leavers = [(request.member_id, None)]
     codes: list[Code] = []
 
     def step(group: Group, now: int) -> None:
-        check_group(access, Operation.READ, name, group)
-        # A transaction may run twice.
-        codes[:] = [
-            Code[refusal.name] if refusal else Code.NONE for refusal in group.leave(leavers, now)
-        ]
+        errors = group.leave(leavers, now)
+        codes[:] = [Code[e.name] if e else Code.NONE for e in errors]  # A step may run again.
 
     with outcome() as result:
-        check_name(access, Operation.READ, name)
-        await context.groups.visit(name, step, lambda _: None)
-        if version < 3:
+        check_name(access, name)
+        await context.broker.groups.submit(access, name, step, lambda _: None)
+        if single:
             return {"error_code": codes[0]}
         members = [
             {"member_id": member_id, "group_instance_id": instance_id, "error_code": code}
@@ -156,3 +150,9 @@ async def leave_group(context: "Context", request: Message, version: int) -> Rep
         ]
         return {"members": members}
     return {"error_code": result.code}
+
+
+async def refuse_consumer_protocol(context: Context, request: Message, version: int) -> Response:
+    """KIP-848 is advertised only to be refused: otherwise librdkafka waits for ever, silently."""
+    why = "group.protocol=consumer is not supported; use group.protocol=classic"
+    return {"error_code": Code.UNSUPPORTED_VERSION, "error_message": why}

@@ -1,70 +1,53 @@
-"""OffsetCommit, OffsetFetch and OffsetDelete."""
+"""Handles OffsetCommit, OffsetFetch and OffsetDelete. Each checks the group and every topic."""
 
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING
 
-from lakestream.api.access import Access
-from lakestream.api.catalog import Catalog
-from lakestream.api.users import Operation
-from lakestream.groups.offsets import (
-    MAX_GROUP_METADATA_BYTES,
-    MAX_METADATA_BYTES,
-    RETENTION_MS,
-    Commit,
-    Committed,
-    MemberIdentity,
-)
-from lakestream.groups.sql import offsets
-from lakestream.kafka.handlers.groups.checks import check_name, check_owner, outcome
+from lakestream.groups import offsets
+from lakestream.groups.offsets import Commit, Committed, MemberIdentity
+from lakestream.kafka.context import Context
+from lakestream.kafka.handlers.groups.checks import check_name, outcome
 from lakestream.kafka.handlers.groups.request_age import age_of_request
+from lakestream.kafka.handlers.topic_view import TopicView, cached_view
 from lakestream.kafka.routing import LEADER_EPOCH
-from lakestream.kafka.wire.codec import Message, Reply, Rows
-from lakestream.kafka.wire.errors import Code
-
-if TYPE_CHECKING:
-    from lakestream.kafka.context import Context
+from lakestream.kafka.wire.codec import LazyArray, Message, Response
+from lakestream.kafka.wire.errors import Code, KafkaError
 
 _NO_OFFSET = Committed(-1)
-_ENTRY_BYTES = 200  # What Python spends on one partition of an answer.
+_ENTRY_BYTES = 200  # Bytes that Python spends on one partition of a response.
 
-# For each topic of a request and each of its partitions: the log, or why there is none.
+# For each topic of a request and each of its partitions: the log id, or why there is none.
 _Targets = list[list[int | Code]]
-# Each topic's partitions, once and in order.
-_Asked = dict[str, dict[int, None]]
+_Asked = dict[str, dict[int, None]]  # Each topic's partitions, as an ordered set.
 
 
-def _log(
-    catalog: Catalog, access: Access, operation: Operation, topic: str, partitions: Collection[int]
-) -> list[int | Code]:
-    stream = catalog.topics.get(topic)
-    if not access.topic(operation, topic, stream):
-        return [Code.TOPIC_AUTHORIZATION_FAILED] * len(partitions)
-    logs = stream.log_ids if stream else ()
+def _logs(view: TopicView, topic: str, partitions: Collection[int]) -> list[int | Code]:
+    try:
+        logs = view.stream(topic).log_ids
+    except KafkaError as error:
+        return [error.code] * len(partitions)
     return [logs[p] if 0 <= p < len(logs) else Code.UNKNOWN_TOPIC_OR_PARTITION for p in partitions]
 
 
-async def _targets(context: "Context", topics: Sequence[Message], member: bool) -> _Targets:
-    """Only a member has had the catalog refreshed for it, when it fetched its offsets.
+async def _targets(context: Context, topics: Sequence[Message], member: bool) -> _Targets:
+    """Resolves the partitions of a request, and refreshes the catalog where it may be stale.
 
-    Anyone else may mean a topic that was recreated through another broker a moment ago.
+    For a member it was refreshed when that fetched its offsets. Anyone else may mean a topic that
+    was recreated through another broker a moment ago.
     """
 
     def resolve() -> _Targets:
-        catalog, access = context.engine.catalog.current, context.access
-        return [
-            _log(catalog, access, Operation.READ, t.name, [p.partition_index for p in t.partitions])
-            for t in topics
-        ]
+        view = cached_view(context)
+        return [_logs(view, t.name, [p.partition_index for p in t.partitions]) for t in topics]
 
     targets = resolve()
     if not member or any(Code.UNKNOWN_TOPIC_OR_PARTITION is t for row in targets for t in row):
-        await context.engine.catalog.refresh()
+        await context.broker.catalog.refresh()
         targets = resolve()
     return targets
 
 
-def _codes(topics: Sequence[Message], targets: _Targets | None, code: Code) -> list[Reply]:
-    """Partitions that have no code of their own get `code`."""
+def _codes(topics: Sequence[Message], targets: _Targets | None, code: Code) -> list[Response]:
+    """Builds a response's topics. A partition that has no error code of its own gets `code`."""
     rows = targets or [[code] * len(topic.partitions) for topic in topics]
     return [
         {
@@ -81,13 +64,15 @@ def _codes(topics: Sequence[Message], targets: _Targets | None, code: Code) -> l
     ]
 
 
-async def offset_commit(context: "Context", request: Message, version: int) -> Reply:
+async def commit(context: Context, request: Message, version: int) -> Response:
     access, name = context.access, request.group_id
     generation = request.generation_id_or_member_epoch
-    claim = MemberIdentity(access, name, request.member_id, request.group_instance_id, generation)
-    age, targets = age_of_request(context.socket), None
+    identity = MemberIdentity(
+        access, name, request.member_id, request.group_instance_id, generation
+    )
+    age, targets = age_of_request(context.client.socket), None
     with outcome() as result:
-        check_name(access, Operation.READ, name)
+        check_name(access, name)
         targets = await _targets(context, request.topics, member=generation >= 0)
         committed = {}
         for topic, row in zip(request.topics, targets, strict=True):
@@ -95,43 +80,41 @@ async def offset_commit(context: "Context", request: Message, version: int) -> R
                 metadata = partition.committed_metadata or ""
                 if isinstance(row[index], Code):
                     continue
-                if len(metadata.encode()) > MAX_METADATA_BYTES:
+                if len(metadata.encode()) > offsets.MAX_METADATA_BYTES:
                     row[index] = Code.OFFSET_METADATA_TOO_LARGE
                     continue
                 epoch = partition.committed_leader_epoch
                 committed[row[index]] = Committed(partition.committed_offset, epoch, metadata)
         if committed:
-            # A broker that serves only consumers must learn of a recovery too. Nothing waits here.
-            context.engine.pairing.fence.prepare()
-            retention = request.retention_time_ms if request.retention_time_ms > 0 else RETENTION_MS
-            await context.groups.commit(
-                Commit(claim, committed, retention, context.connection_id, age)
-            )
+            retention = request.retention_time_ms  # Only v2 to v4 can set it.
+            retention = retention if retention > 0 else offsets.RETENTION_MS
+            sent = Commit(identity, committed, retention, context.client.connection_id, age)
+            await context.broker.groups.commit(sent)
     return {"topics": _codes(request.topics, targets, result.code)}
 
 
-async def offset_fetch(context: "Context", request: Message, version: int) -> Reply:
-    if version < 8:
-        return await _fetch(context, request.group_id, request.topics)
-    answers = []
+async def fetch(context: Context, request: Message, version: int) -> Response:
+    if version < 8:  # From v8 on, a request names many groups (KIP-709).
+        return await _fetch_group(context, request.group_id, request.topics)
+    responses = []
     for name, topics in {group.group_id: group.topics for group in request.groups}.items():
-        answer: Reply = {"error_code": Code.COORDINATOR_LOAD_IN_PROGRESS}
-        # Bounds the answer. Clients ask again for the groups that are left with that code.
-        if context.listing_hold.size < context.broker.limits.listing_bytes:
-            answer = await _fetch(context, name, topics)
-        answers.append({"group_id": name, **answer})
-    return {"groups": answers}
+        response: Response = {"error_code": Code.COORDINATOR_LOAD_IN_PROGRESS}
+        # Bounds the response. Clients ask again for the groups that are left with that code.
+        if context.client.listing_reservation.size < context.broker.limits.listing_bytes:
+            response = await _fetch_group(context, name, topics)
+        responses.append({"group_id": name, **response})
+    return {"groups": responses}
 
 
-async def _fetch(context: "Context", name: str, topics: Sequence[Message] | None) -> Reply:
+async def _fetch_group(context: Context, name: str, topics: Sequence[Message] | None) -> Response:
     asked: _Asked = {}
     for topic in topics or ():
         asked.setdefault(topic.name, {}).update(dict.fromkeys(topic.partition_indexes))
     # Java before 3.9 and librdkafka hand COORDINATOR_NOT_AVAILABLE to the application.
     with outcome(Code.COORDINATOR_LOAD_IN_PROGRESS) as result:
-        check_name(context.access, Operation.DESCRIBE, name)
+        check_name(context.access, name)
         return {"topics": await _offsets(context, name, None if topics is None else asked)}
-    # Version 1 has no error of its own, and some clients read only the partitions' in any version.
+    # v1 has no top-level error code, and some clients read only the partitions' in any version.
     failed = [
         {"name": topic_name, "partitions": [_entry(p, None, result.code) for p in partitions]}
         for topic_name, partitions in asked.items()
@@ -139,57 +122,51 @@ async def _fetch(context: "Context", name: str, topics: Sequence[Message] | None
     return {"error_code": result.code, "topics": failed}
 
 
-async def _offsets(context: "Context", name: str, asked: _Asked | None) -> list[Reply]:
-    """Of the partitions that are asked for, or of all that have one."""
-    access, engine, hold = context.access, context.engine, context.listing_hold
+async def _offsets(context: Context, name: str, asked: _Asked | None) -> list[Response]:
+    """Reads the offsets of the partitions that are asked for, or of all that have one."""
+    access, broker, reservation = context.access, context.broker, context.client.listing_reservation
     # A stale catalog would say "no offset" for a new topic, and the consumer would reset.
-    await engine.catalog.refresh()
-    count = len(engine.catalog.current.by_log) if asked is None else sum(map(len, asked.values()))
-    held = hold.size
-    notes = min(count * MAX_METADATA_BYTES, MAX_GROUP_METADATA_BYTES)
-    await context.reserve(count * _ENTRY_BYTES + notes)
-    catalog = engine.catalog.current
-
-    def logs_of(topic: str, partitions: Collection[int]) -> list[int | Code]:
-        return _log(catalog, access, Operation.DESCRIBE, topic, partitions)
-
-    def answer(topic: str, partitions: Collection[int]) -> Reply:
-        def entry(target: tuple[int, int | Code]) -> Reply:
-            partition, log = target
-            if log is Code.TOPIC_AUTHORIZATION_FAILED:
-                return _entry(partition, None, log)
-            return _entry(partition, None if isinstance(log, Code) else committed.get(log))
-
-        targets = list(zip(partitions, logs_of(topic, partitions), strict=True))
-        return {"name": topic, "partitions": Rows(targets, entry)}
-
+    await broker.catalog.refresh()
+    count = len(broker.catalog.current.by_log) if asked is None else sum(map(len, asked.values()))
+    reserved_before = reservation.size
+    metadata_bytes = min(count * offsets.MAX_METADATA_BYTES, offsets.MAX_GROUP_METADATA_BYTES)
+    await context.client.reserve(count * _ENTRY_BYTES + metadata_bytes)
+    view = TopicView(broker.catalog.current, access)
     wanted = None
     if asked is not None:
-        logs = (log for topic in asked.items() for log in logs_of(*topic))
+        logs = (log for topic in asked.items() for log in _logs(view, *topic))
         wanted = [log for log in logs if not isinstance(log, Code)]
     try:
-        owner, committed = await engine.metadata.read(offsets.fetch, name, wanted)
+        committed = await broker.groups.fetch_offsets(access, name, wanted)
     finally:
-        hold.resize(held)
-    check_owner(access, Operation.DESCRIBE, name, owner)
-    hold.charge(sum(_ENTRY_BYTES + len(each.metadata) for each in committed.values()))
+        reservation.resize(reserved_before)
+    reservation.charge(sum(_ENTRY_BYTES + len(each.metadata) for each in committed.values()))
+
+    def entry(target: tuple[int, int | Code]) -> Response:
+        partition, log = target
+        if log is Code.TOPIC_AUTHORIZATION_FAILED:
+            return _entry(partition, None, log)
+        return _entry(partition, None if isinstance(log, Code) else committed.get(log))
+
+    def described(topic: str, partitions: Collection[int]) -> Response:
+        targets = list(zip(partitions, _logs(view, topic, partitions), strict=True))
+        return {"name": topic, "partitions": LazyArray(targets, entry)}
+
     if asked is None:
-        asked = _committed_partitions(catalog, access, committed)
-    return [answer(*topic) for topic in asked.items()]
+        asked = _committed_partitions(view, committed)
+    return [described(*topic) for topic in asked.items()]
 
 
-def _committed_partitions(
-    catalog: Catalog, access: Access, committed: dict[int, Committed]
-) -> _Asked:
-    streams = {s.topic: s for log in committed if (s := catalog.by_log.get(log)) and s.topic}
+def _committed_partitions(view: TopicView, committed: dict[int, Committed]) -> _Asked:
+    streams = {s.topic: s for log in committed if (s := view.catalog.by_log.get(log)) and s.topic}
     return {
         topic: dict.fromkeys(p for p, log in enumerate(stream.log_ids) if log in committed)
         for topic, stream in sorted(streams.items())
-        if access.topic(Operation.DESCRIBE, topic, stream)
+        if view.access.topic(topic, stream)
     }
 
 
-def _entry(partition: int, committed: Committed | None, code: Code = Code.NONE) -> Reply:
+def _entry(partition: int, committed: Committed | None, code: Code = Code.NONE) -> Response:
     offset, leader_epoch, metadata = committed or _NO_OFFSET
     return {
         "partition_index": partition,
@@ -201,17 +178,15 @@ def _entry(partition: int, committed: Committed | None, code: Code = Code.NONE) 
     }
 
 
-async def offset_delete(context: "Context", request: Message, version: int) -> Reply:
+async def delete(context: Context, request: Message, version: int) -> Response:
     access, name = context.access, request.group_id
     with outcome() as result:
-        check_name(access, Operation.DELETE, name)
+        check_name(access, name)
         targets = await _targets(context, request.topics, member=False)
         logs: dict[str, list[int]] = {}
         for topic, row in zip(request.topics, targets, strict=True):
             logs.setdefault(topic.name, []).extend(t for t in row if not isinstance(t, Code))
-        in_use = await context.engine.metadata.write(
-            offsets.delete, access, name, logs, watermark=False
-        )
+        in_use = await context.broker.groups.delete_offsets(access, name, logs)
         for topic, row in zip(request.topics, targets, strict=True):
             if topic.name in in_use:
                 row[:] = [t if isinstance(t, Code) else Code.GROUP_SUBSCRIBED_TO_TOPIC for t in row]

@@ -1,4 +1,4 @@
-"""How long a commit has been under way.
+"""Measures how long ago an OffsetCommit arrived, so that a late one cannot undo a newer one.
 
 A broker that was frozen, or cut off from the store, may hold a commit that its client has given up
 on and has followed with a later one through another broker. The kernel knows what the process
@@ -17,7 +17,7 @@ _ESTABLISHED = 1
 
 
 def age_of_request(connection: socket.socket) -> Callable[[], float]:
-    """Gives the milliseconds since the request arrived: infinite once its client has left."""
+    """Returns a clock of the milliseconds since arrival, which is infinite once the client left."""
     arrived_at = time.monotonic() * 1000 - _silence(connection)
     return lambda: max(time.monotonic() * 1000 - arrived_at, _silence(connection))
 

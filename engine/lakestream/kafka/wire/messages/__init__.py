@@ -1,1 +1,1 @@
-"""Definitions of the Kafka messages that kafka-python lacks."""
+"""Holds the definitions of the Kafka messages that kafka-python lacks."""
