@@ -10,7 +10,7 @@ from lakestream.kafka.wire import codec
 from lakestream.kafka.wire.errors import Code
 from tests.fuzz.mutation import mutate, rounds
 from tests.support.batches import client_batch, client_records
-from tests.support.brokers import ThreadBroker, held
+from tests.support.brokers import ThreadBroker, buffered_bytes
 from tests.support.messages import VERSIONS, sample
 from tests.support.waiting import until
 from tests.support.wire import Wire, framed, request_frame
@@ -61,7 +61,13 @@ def test_a_broker_answers_or_hangs_up_and_keeps_nothing(embedded_stores, caplog,
         assert bystander.produce("bystander", RECORDS).error_code == Code.NONE
         assert len(client_records(bystander.fetch("bystander", 0).records)) == 1
         until(
-            lambda: not any(map(held, ("produce", "request", "small_request", "answer", "listing")))
+            lambda: (
+                not any(
+                    map(
+                        buffered_bytes, ("produce", "request", "small_request", "answer", "listing")
+                    )
+                )
+            )
         )
     assert answers > 50
     assert [r for r in caplog.records if r.levelno >= logging.ERROR] == []

@@ -110,6 +110,6 @@ LISTINGS = {
 
 
 def codes(reply):
-    """Every error code anywhere in an answer."""
+    """Every error code anywhere in a response."""
     found = re.findall(r"error_code=(-?\d+)", repr(reply))
     return {Code(int(code)) for code in found} - {Code.NONE}

@@ -34,7 +34,7 @@ def unique(prefix="t"):
     return f"{prefix}-{uuid.uuid4().hex[:12]}"
 
 
-def held(budget):
+def buffered_bytes(budget):
     """The bytes charged to a memory budget of the ThreadBroker that was started last."""
     return REGISTRY.get_sample_value("lakestream_kafka_buffered_bytes", {"budget": budget})
 

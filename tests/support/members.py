@@ -1,4 +1,4 @@
-"""Members of a consumer group in each client library, behind one face, each on its own thread."""
+"""Members of a consumer group in each client library, with one interface and a thread each."""
 
 import asyncio
 import contextlib

@@ -9,10 +9,11 @@ waits before it is told of each failure.
 
 import asyncio
 import time
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
+
+from cachetools import LRUCache
 
 from lakestream.runtime.backoff import Backoff
 
@@ -56,14 +57,14 @@ class LoginBackoff:
         sleep: Callable[[float], Awaitable[None]] = asyncio.sleep,
     ) -> None:
         self._clock, self._sleep = clock, sleep
-        self._histories: OrderedDict[tuple[str, int | None], _History] = OrderedDict()
+        self._histories: LRUCache[tuple[str, int | None], _History] = LRUCache(MAX_TRACKED)
 
     async def attempt(
         self, address: str, username: str, check: Callable[[], Awaitable[T | None]]
     ) -> T | None:
         """Runs `check` after any delay that is due. A result of None is a failure."""
         arrived_at = self._clock()
-        history = self._history(address, hash(username))
+        history = self._histories.setdefault((address, hash(username)), _History())
         async with history.lock:
             wait = history.failed_at + history.delay(FREE_FAILURES) - self._clock()
             if wait > 0:
@@ -78,15 +79,8 @@ class LoginBackoff:
                     history.fail(self._clock())
             if result is not None:
                 return result
-        of_address = self._history(address, None)
+        of_address = self._histories.setdefault((address, None), _History())
         of_address.fail(self._clock())
         if delay := of_address.delay(FREE_FAILURES_OF_ADDRESS):
             await self._sleep(delay)
         return None
-
-    def _history(self, address: str, name: int | None) -> _History:
-        history = self._histories.setdefault((address, name), _History())
-        self._histories.move_to_end((address, name))
-        if len(self._histories) > MAX_TRACKED:
-            self._histories.popitem(last=False)
-        return history

@@ -24,6 +24,7 @@ import msgspec
 
 from lakestream.api.overview import GroupState
 from lakestream.api.units import KIB, MIB
+from lakestream.auth.acl import BoundAccess
 
 MIN_SESSION_TIMEOUT_MS = 6_000
 MAX_SESSION_TIMEOUT_MS = 30 * 60_000
@@ -63,6 +64,11 @@ class GroupError(Exception):
     def __init__(self, code: GroupErrorCode) -> None:
         super().__init__(code.name)
         self.code = code
+
+
+def authorize(access: BoundAccess, name: str, owner: str | None) -> None:
+    if not access.group(name, owner):
+        raise GroupError(GroupErrorCode.GROUP_AUTHORIZATION_FAILED)
 
 
 def unknown_member_error(fenced: bool) -> GroupErrorCode:
@@ -114,6 +120,10 @@ class Group(msgspec.Struct):
     assigned: bool = False  # The leader has assigned this generation.
     phase_started_at: int = 0
     gathering_until: int | None = None
+
+    @property
+    def owner(self) -> str | None:
+        return None if self.state is GroupState.DEAD else self.namespace
 
     def member(self, member_id: str, instance_id: str | None) -> Member:
         member = self.members.get(member_id)
@@ -177,9 +187,8 @@ class Group(msgspec.Struct):
         member = self.member(member_id, instance_id)
         if generation != self.generation:
             raise GroupError(GroupErrorCode.ILLEGAL_GENERATION)
-        if self.state is GroupState.PREPARING and (
-            member.synced or member.parked or not self.assigned
-        ):
+        owed_assignment = self.assigned and not (member.synced or member.parked)
+        if self.state is GroupState.PREPARING and not owed_assignment:
             raise GroupError(GroupErrorCode.REBALANCE_IN_PROGRESS)
         if self.state is GroupState.COMPLETING and member_id == self.leader:
             self._assign(assignments, now)

@@ -16,15 +16,16 @@ import time
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 from lakestream.api.errors import LakestreamError
-from lakestream.api.overview import GroupState
 from lakestream.auth.acl import BoundAccess
 from lakestream.groups import metrics
-from lakestream.groups.classic import Group, GroupError, GroupErrorCode, GroupListing
+from lakestream.groups.classic import Group, GroupError, GroupErrorCode, GroupListing, authorize
 from lakestream.groups.offsets import Commit, Committed, MemberIdentity
 from lakestream.groups.sql import groups, offsets
+from lakestream.groups.sql.groups import Step
 from lakestream.metadata.store import MetadataStore
 from lakestream.runtime.batcher import Batcher
 from lakestream.runtime.tasks import repeat, running, stop
@@ -38,7 +39,7 @@ HEARTBEAT_PAUSE, COMMIT_PAUSE = 0.1, 0.025  # Seconds between two batches of the
 BUSY_POLL, IDLE_POLL = 0.05, 0.5  # Seconds between polls, with and without parked requests.
 # Groups take at most this many of the store's connections, and leave the rest to the logs.
 _TRANSACTIONS = 2
-_STEPS = 200  # The most in one transaction, since the store aborts one that idles for long.
+_STEPS = 200  # The most in one transaction, since the store cuts off one that computes for long.
 _PAGE = 1000  # Groups that a listing reads at a time.
 
 
@@ -49,10 +50,13 @@ class NotYet(enum.Enum):
     REPEAT = enum.auto()  # What it waited for has come and gone: take its step again.
 
 
+Respond = Callable[[Group], T | NotYet]
+
+
 @dataclass(slots=True)
 class _Request:
-    step: groups.Step
-    respond: Callable[[Group], Any]
+    step: Step
+    respond: Respond[Any]
     future: asyncio.Future[Any]
 
     def fail(self, error: Exception) -> None:
@@ -101,7 +105,7 @@ class GroupCoordinator:
     ) -> dict[int, Committed]:
         """Returns the group's offsets by log id: in the given logs, or in all."""
         owner, committed = await self._store.read(offsets.fetch, name, log_ids)
-        _authorize(access, name, owner)
+        authorize(access, name, owner)
         return committed
 
     async def delete_offsets(
@@ -112,7 +116,7 @@ class GroupCoordinator:
 
     async def describe(self, access: BoundAccess, name: str) -> Group:
         group, _ = await self._store.read(groups.load, name)
-        _authorize(access, name, _owner(group))
+        authorize(access, name, group.owner)
         return group
 
     async def delete(self, access: BoundAccess, name: str) -> None:
@@ -130,17 +134,11 @@ class GroupCoordinator:
                 return
             after = page[-1].name
 
-    async def submit(
-        self,
-        access: BoundAccess,
-        name: str,
-        step: groups.Step,
-        respond: Callable[[Group], T | NotYet],
-    ) -> T:
+    async def submit(self, access: BoundAccess, name: str, step: Step, respond: Respond[T]) -> T:
         """Takes the step under the group's lock, then waits for a state that has a response."""
 
         def authorized_step(group: Group, now: int) -> None:
-            _authorize(access, name, _owner(group))
+            authorize(access, name, group.owner)
             step(group, now)
 
         if self._draining:
@@ -172,13 +170,11 @@ class GroupCoordinator:
     async def _work(self, name: str, queue: _GroupQueue) -> None:
         while queue.queued or queue.stale or queue.due:
             async with self._transactions:
-                requests = [
-                    request for request in queue.queued[:_STEPS] if not request.future.done()
-                ]
+                requests = [each for each in queue.queued[:_STEPS] if not each.future.done()]
                 del queue.queued[:_STEPS]
                 due, queue.stale, queue.due = queue.due, False, False
                 try:
-                    await self._transact(name, queue, requests, due)
+                    await self._transact(name, requests, due)
                 except Exception as error:
                     if not isinstance(error, LakestreamError):
                         logger.exception("Cannot change group %r", name)
@@ -188,9 +184,8 @@ class GroupCoordinator:
         if not queue.parked:
             del self._queues[name]
 
-    async def _transact(
-        self, name: str, queue: _GroupQueue, requests: list[_Request], due: bool
-    ) -> None:
+    async def _transact(self, name: str, requests: list[_Request], due: bool) -> None:
+        queue = self._queues[name]
         if requests or due:
             steps = [request.step for request in requests]
             change = await self._store.write(groups.change, name, steps, due, watermark=False)
@@ -224,16 +219,13 @@ class GroupCoordinator:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        measure = partial(metrics.measure, self._store)
         try:
             async with running(
                 self._heartbeats.run(),
                 self._commits.run(),
                 repeat("watching consumer groups", BUSY_POLL, self._watch),
-                repeat(
-                    "measuring groups' lag",
-                    metrics.LAG_INTERVAL,
-                    lambda: metrics.measure(self._store),
-                ),
+                repeat("measuring groups' lag", metrics.LAG_INTERVAL, measure),
             ):
                 yield
         finally:
@@ -264,12 +256,3 @@ class GroupCoordinator:
         for name in poll.due:
             self._wake(name).due = True
         return poll.has_members
-
-
-def _owner(group: Group) -> str | None:
-    return None if group.state is GroupState.DEAD else group.namespace
-
-
-def _authorize(access: BoundAccess, name: str, owner: str | None) -> None:
-    if not access.group(name, owner):
-        raise GroupError(GroupErrorCode.GROUP_AUTHORIZATION_FAILED)

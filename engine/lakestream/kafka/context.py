@@ -80,16 +80,14 @@ class Client:
         """Lists the brokers of every zone, so that a client outlives its own zone. Never empty."""
         return self.listener.live_nodes() or [self.listener.node]
 
-    def node_ids(self) -> tuple[int, ...]:
-        """Lists the brokers that lead this client's partitions. Never empty."""
-        return tuple(node.id for node in self._nodes_in_zone())
+    def nodes(self) -> dict[int, Node]:
+        """Returns, by id, the brokers that this client is sent to: its zone's, if it has any."""
+        zone = routing.zone_of(self.id)
+        return {node.id: node for node in routing.in_zone(self.all_nodes(), zone)}
 
     def coordinator_of(self, group: str) -> Node:
-        nodes = {node.id: node for node in self._nodes_in_zone()}
+        nodes = self.nodes()
         return nodes[routing.choose(group, list(nodes))]
-
-    def _nodes_in_zone(self) -> Sequence[Node]:
-        return routing.in_zone(self.all_nodes(), routing.zone_of(self.id))
 
 
 class Context:

@@ -1,17 +1,17 @@
-"""The throttle, on a clock that only sleeping moves."""
+"""The login backoff, on a clock that only sleeping moves."""
 
 import asyncio
 
 import pytest
 
-from lakestream.auth import login_backoff as limits
+from lakestream.auth import login_backoff
 from lakestream.auth.login_backoff import LoginBackoff, Throttled
 
 
 class Guesses:
     def __init__(self):
         self.now = 1000.0
-        self.throttle = LoginBackoff(lambda: self.now, self.sleep)
+        self.backoff = LoginBackoff(lambda: self.now, self.sleep)
 
     async def sleep(self, seconds):
         await asyncio.sleep(0)
@@ -25,7 +25,7 @@ class Guesses:
             looked.append(self.now - started)
             return "access" if right else None
 
-        assert await self.throttle.attempt(address, name, check) == ("access" if right else None)
+        assert await self.backoff.attempt(address, name, check) == ("access" if right else None)
         return round(looked[0], 3)
 
 
@@ -37,13 +37,13 @@ async def test_delays_double_up_to_a_ceiling():
 
 async def test_hanging_up_before_the_verdict_counts_as_a_failure():
     guesses = Guesses()
-    for _ in range(limits.FREE_FAILURES):
+    for _ in range(login_backoff.FREE_FAILURES):
         never = asyncio.Event().wait
-        attempt = asyncio.create_task(guesses.throttle.attempt("here", "shop.checkout", never))
+        attempt = asyncio.create_task(guesses.backoff.attempt("here", "shop.checkout", never))
         await asyncio.sleep(0)
         attempt.cancel()
         await asyncio.wait([attempt])
-    assert await guesses.wait_for() == limits.FIRST_DELAY
+    assert await guesses.wait_for() == login_backoff.FIRST_DELAY
 
 
 async def test_a_right_password_waits_as_long_as_a_wrong_one_but_only_once():
@@ -77,12 +77,12 @@ async def test_an_address_that_tries_many_names_waits_for_each_refusal():
         await guesses.wait_for(name=f"user-{number}")
     before = guesses.now
     await guesses.wait_for(name="one more")
-    assert guesses.now - before == pytest.approx(limits.MAX_DELAY)
+    assert guesses.now - before == pytest.approx(login_backoff.MAX_DELAY)
 
 
 async def test_failures_are_forgotten():
     guesses = Guesses()
     for _ in range(9):
         await guesses.wait_for()
-    guesses.now += limits.FORGET_AFTER + 1
+    guesses.now += login_backoff.FORGET_AFTER + 1
     assert [await guesses.wait_for() for _ in range(3)] == [0, 0, 0]

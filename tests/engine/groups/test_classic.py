@@ -37,7 +37,7 @@ def stable(*names, static=False):
     return group
 
 
-def refusal(group, step, *arguments):
+def error_of(group, step, *arguments):
     before = copy.deepcopy(group)
     with pytest.raises(GroupError) as raised:
         step(*arguments)
@@ -87,9 +87,11 @@ def test_a_rebalance_before_the_assignment_sends_followers_back_to_join():
         group.join(name, applicant(), "consumer", 2000)
     group.sync("b", None, 2, {}, 2000)
     group.join_new("c", applicant(), "consumer", 2001)
-    assert refusal(group, group.assignment_of, "b", None, 2) is GroupErrorCode.REBALANCE_IN_PROGRESS
     assert (
-        refusal(group, group.sync, "a", None, 2, {}, 2002) is GroupErrorCode.REBALANCE_IN_PROGRESS
+        error_of(group, group.assignment_of, "b", None, 2) is GroupErrorCode.REBALANCE_IN_PROGRESS
+    )
+    assert (
+        error_of(group, group.sync, "a", None, 2, {}, 2002) is GroupErrorCode.REBALANCE_IN_PROGRESS
     )
 
 
@@ -130,15 +132,15 @@ def test_the_protocol_is_the_shared_one_that_most_prefer():
 )
 def test_an_unfit_member_is_refused_and_disturbs_nobody(member, kind, expected):
     group = stable("a")
-    assert refusal(group, group.enter, "b", member, kind, 2000) is expected
-    assert refusal(group, group.invite, "b", member, kind, 2000) is expected
+    assert error_of(group, group.join_new, "b", member, kind, 2000) is expected
+    assert error_of(group, group.invite, "b", member, kind, 2000) is expected
 
 
 def test_a_full_group_still_takes_its_own_members_back(monkeypatch):
     monkeypatch.setattr(classic, "MAX_MEMBERS", 2)
     group = stable("a")
     group.invite("b", applicant(), "consumer", 2000)
-    full = refusal(group, group.invite, "c", applicant(), "consumer", 2000)
+    full = error_of(group, group.invite, "c", applicant(), "consumer", 2000)
     assert full is GroupErrorCode.GROUP_MAX_SIZE_REACHED
     for name in "ba":
         group.join(name, applicant(), "consumer", 2000)
@@ -152,7 +154,7 @@ def test_an_invitation_holds_up_a_rebalance_until_it_lapses():
     assert (group.state, group.due_at()) == (GroupState.PREPARING, 2000 + SESSION)
     group.advance(2000 + SESSION, {}, 0)
     assert group.state is GroupState.COMPLETING
-    late = refusal(group, group.join, "b", applicant(), "consumer", 2000 + SESSION)
+    late = error_of(group, group.join, "b", applicant(), "consumer", 2000 + SESSION)
     assert late is GroupErrorCode.UNKNOWN_MEMBER_ID
 
 
@@ -191,8 +193,8 @@ def test_a_leader_that_beats_but_never_assigns_goes_at_the_rebalance_timeout():
 
 def test_stale_generations_and_unknown_members_are_fenced():
     group = stable("a")
-    assert refusal(group, group.sync, "a", None, 0, {}, 2000) is GroupErrorCode.ILLEGAL_GENERATION
-    assert refusal(group, group.sync, "z", None, 1, {}, 2000) is GroupErrorCode.UNKNOWN_MEMBER_ID
+    assert error_of(group, group.sync, "a", None, 0, {}, 2000) is GroupErrorCode.ILLEGAL_GENERATION
+    assert error_of(group, group.sync, "z", None, 1, {}, 2000) is GroupErrorCode.UNKNOWN_MEMBER_ID
 
 
 def test_the_last_member_to_leave_empties_the_group():
@@ -214,7 +216,7 @@ def test_a_static_member_returns_to_its_partitions_and_fences_its_old_self():
     group.sync("a2", "pod-a", 1, {"a2": b"everything"}, 2000)
     assert (group.state, group.generation, group.leader) == (GroupState.STABLE, 1, "a2")
     assert group.assignment_of("a2", "pod-a", 1) == b"a"
-    assert refusal(group, group.member, "a", "pod-a") is GroupErrorCode.FENCED_INSTANCE_ID
+    assert error_of(group, group.member, "a", "pod-a") is GroupErrorCode.FENCED_INSTANCE_ID
     assert group.leave([("a", "pod-a")], 2000) == [GroupErrorCode.FENCED_INSTANCE_ID]
 
 
@@ -278,7 +280,7 @@ class AnyOrder(RuleBasedStateMachine):
     @rule(member=members, invited=st.booleans())
     def arrive(self, member, invited):
         self.issued += 1
-        step = self.group.invite if invited else self.group.enter
+        step = self.group.invite if invited else self.group.join_new
         self.attempt(step, f"m{self.issued}", member, "consumer")
 
     @rule(pick=pick, member=members)

@@ -1,28 +1,21 @@
 """Groups in SQLite and PostgreSQL, on a database clock that the test sets."""
 
 import asyncio
-import contextlib
-import gc
 import math
-import weakref
 
 import pytest
 
 from lakestream.api.access import Access
 from lakestream.api.overview import GroupState, GroupSummary
 from lakestream.api.records import Record
-from lakestream.api.topics import TopicSettings
 from lakestream.api.users import Operation
 from lakestream.auth.acl import BoundAccess, RequiredAcl
-from lakestream.groups import metrics
+from lakestream.groups import classic, metrics
 from lakestream.groups.classic import GATHERING_MS, GroupErrorCode, Member
-from lakestream.groups.coordinator import GroupCoordinator
 from lakestream.groups.offsets import RETENTION_MS, Commit, Committed, MemberIdentity
 from lakestream.groups.sql import groups, offsets
 from lakestream.records import batches
-from lakestream.runtime.tasks import stop
 from tests.support.logs import queue
-from tests.support.waiting import eventually
 
 SESSION = 10_000
 MEMBER_ACL = RequiredAcl(group=Operation.READ)
@@ -88,31 +81,31 @@ class Groups:
 
 
 @pytest.fixture
-def held(engine, monkeypatch):
-    held = Groups(engine)
+def stored(engine, monkeypatch):
+    stored = Groups(engine)
     for module in (groups, offsets):
-        monkeypatch.setattr(module, "now_ms", lambda _: held.now)
-    return held
+        monkeypatch.setattr(module, "now_ms", lambda _: stored.now)
+    return stored
 
 
 def member(name, member_id, generation=1):
     return MemberIdentity(ANYONE, name, member_id, None, generation)
 
 
-async def test_heartbeats_keep_a_member_and_an_outage_expels_nobody(held):
-    await held.form("g", "a", "b", "c")
-    held.now += 3_600_000
-    assert await held.sweep() == []
-    assert (await held.store.write(groups.change, "g", [], True, watermark=False)).expelled == []
+async def test_heartbeats_keep_a_member_and_an_outage_expels_nobody(stored):
+    await stored.form("g", "a", "b", "c")
+    stored.now += 3_600_000
+    assert await stored.sweep() == []
+    assert (await stored.store.write(groups.change, "g", [], True, watermark=False)).expelled == []
     beating = [member("g", "a"), member("g", "b")]
-    assert await held.run(SESSION, beating) == []
-    assert await held.run(groups.TICK_MS, beating) == ["c"]
+    assert await stored.run(SESSION, beating) == []
+    assert await stored.run(groups.TICK_MS, beating) == ["c"]
 
 
-async def test_one_batch_answers_each_heartbeat_for_itself(held):
-    await held.form("calm", "a")
-    await held.form("moving", "b")
-    await held.enter("moving", "c")
+async def test_one_batch_answers_each_heartbeat_for_itself(stored):
+    await stored.form("calm", "a")
+    await stored.form("moving", "b")
+    await stored.enter("moving", "c")
     expected = [
         (member("calm", "a"), None),
         (member("calm", "a", generation=0), GroupErrorCode.ILLEGAL_GENERATION),
@@ -122,45 +115,45 @@ async def test_one_batch_answers_each_heartbeat_for_itself(held):
         (member("absent", "a"), GroupErrorCode.UNKNOWN_MEMBER_ID),
     ]
     identities, errors = map(list, zip(*expected, strict=True))
-    assert await held.store.write(offsets.heartbeat, identities, watermark=False) == errors
+    assert await stored.store.write(offsets.heartbeat, identities, watermark=False) == errors
 
 
-async def test_transactions_that_race_to_found_and_join_a_group_lose_no_member(held):
-    await asyncio.gather(*(held.enter(f"g{n // 10}", f"m{n}") for n in range(30)))
-    counts = {s.name: s.members for s in await held.store.read(groups.summaries)}
+async def test_transactions_that_race_to_found_and_join_a_group_lose_no_member(stored):
+    await asyncio.gather(*(stored.enter(f"g{n // 10}", f"m{n}") for n in range(30)))
+    counts = {s.name: s.members for s in await stored.store.read(groups.summaries)}
     assert counts == {"g0": 10, "g1": 10, "g2": 10}
-    assert len((await held.store.read(groups.load, "g0"))[0].members) == 10
+    assert len((await stored.store.read(groups.load, "g0"))[0].members) == 10
 
 
-async def test_offsets_expire_only_once_their_group_has_been_empty_for_long(held):
-    (log,) = (await held.topic("orders")).log_ids
-    await held.form("busy", "a")
-    await held.form("left", "b")
-    assert await held.commit(member("busy", "a"), {log: 1}) is None
-    assert await held.commit(member("left", "b"), {log: 2}) is None
-    assert await held.commit(MemberIdentity(ANYONE, "alone"), {log: 3}) is None
-    assert await held.commit(MemberIdentity(ANYONE, "brief"), {log: 4}, retention_ms=1000) is None
+async def test_offsets_expire_only_once_their_group_has_been_empty_for_long(stored):
+    (log,) = (await stored.topic("orders")).log_ids
+    await stored.form("busy", "a")
+    await stored.form("left", "b")
+    assert await stored.commit(member("busy", "a"), {log: 1}) is None
+    assert await stored.commit(member("left", "b"), {log: 2}) is None
+    assert await stored.commit(MemberIdentity(ANYONE, "alone"), {log: 3}) is None
+    assert await stored.commit(MemberIdentity(ANYONE, "brief"), {log: 4}, retention_ms=1000) is None
     assert (
-        await held.commit(MemberIdentity(ANYONE, "forever"), {log: 5}, retention_ms=2**63 - 1)
+        await stored.commit(MemberIdentity(ANYONE, "forever"), {log: 5}, retention_ms=2**63 - 1)
         is None
     )
-    held.now += RETENTION_MS - 1
-    await held.step("left", lambda group, now: group.leave([("b", None)], now))
+    stored.now += RETENTION_MS - 1
+    await stored.step("left", lambda group, now: group.leave([("b", None)], now))
 
     async def after(ms):
-        held.now += ms
-        await held.store.write(offsets.expire, watermark=False)
-        return await held.names()
+        stored.now += ms
+        await stored.store.write(offsets.expire, watermark=False)
+        return await stored.names()
 
     assert await after(0) == ["alone", "busy", "forever", "left"]
     assert await after(1) == ["busy", "forever", "left"]
     assert await after(RETENTION_MS) == ["busy", "forever"]
-    assert await held.positions("busy") == {log: 1}
+    assert await stored.positions("busy") == {log: 1}
 
 
-async def test_a_delayed_commit_does_not_replace_one_that_overtook_it(held):
-    (log,) = (await held.topic("orders")).log_ids
-    await held.form("g", "a")
+async def test_a_delayed_commit_does_not_replace_one_that_overtook_it(stored):
+    (log,) = (await stored.topic("orders")).log_ids
+    await stored.form("g", "a")
 
     def commit(offset, via, age):
         return Commit(
@@ -168,9 +161,9 @@ async def test_a_delayed_commit_does_not_replace_one_that_overtook_it(held):
         )
 
     async def outcome(*commits):
-        held.now += 1000
-        return await held.store.write(offsets.commit, commits, watermark=False), (
-            await held.positions("g")
+        stored.now += 1000
+        return await stored.store.write(offsets.commit, commits, watermark=False), (
+            await stored.positions("g")
         )[log]
 
     retry = GroupErrorCode.COORDINATOR_LOAD_IN_PROGRESS
@@ -183,18 +176,18 @@ async def test_a_delayed_commit_does_not_replace_one_that_overtook_it(held):
     assert await outcome(commit(300, 3, age=0), commit(51, 1, age=5000)) == ([None, retry], 300)
 
 
-async def test_a_fetch_reads_only_the_offsets_that_it_names(held):
-    first, second = (await held.topic("orders", 2)).log_ids
-    await held.commit(MemberIdentity(ANYONE, "g"), {first: 1, second: 2})
-    assert await held.store.read(offsets.fetch, "g", [second]) == (
+async def test_a_fetch_reads_only_the_offsets_that_it_names(stored):
+    first, second = (await stored.topic("orders", 2)).log_ids
+    await stored.commit(MemberIdentity(ANYONE, "g"), {first: 1, second: 2})
+    assert await stored.store.read(offsets.fetch, "g", [second]) == (
         "default",
         {second: Committed(2)},
     )
-    assert await held.store.read(offsets.fetch, "g", []) == ("default", {})
-    assert await held.store.read(offsets.fetch, "absent", [first]) == (None, {})
+    assert await stored.store.read(offsets.fetch, "g", []) == ("default", {})
+    assert await stored.store.read(offsets.fetch, "absent", [first]) == (None, {})
 
 
-async def test_a_groups_offsets_hold_a_bounded_amount_of_metadata(held):
+async def test_a_groups_offsets_hold_a_bounded_amount_of_metadata(stored):
     def noted(log_ids, size):
         return Commit(
             MemberIdentity(ANYONE, "g"), dict.fromkeys(log_ids, Committed(1, -1, "x" * size))
@@ -202,88 +195,64 @@ async def test_a_groups_offsets_hold_a_bounded_amount_of_metadata(held):
 
     too_large, fitting = GroupErrorCode.OFFSET_METADATA_TOO_LARGE, range(1024)
     commits = [noted(fitting, 4096), noted([2000], 65)]
-    assert await held.store.write(offsets.commit, commits, watermark=False) == [None, too_large]
+    assert await stored.store.write(offsets.commit, commits, watermark=False) == [None, too_large]
     commits = [noted([2000], 65), noted([2001], 64), noted([0], 4096)]
-    assert await held.store.write(offsets.commit, commits, watermark=False) == [
+    assert await stored.store.write(offsets.commit, commits, watermark=False) == [
         too_large,
         None,
         None,
     ]
-    assert set(await held.positions("g")) == {*fitting, 2001}
+    assert set(await stored.positions("g")) == {*fitting, 2001}
 
 
-async def test_offsets_go_with_their_topic(held):
-    kept, purged, retired = [await held.topic(name) for name in ("kept", "purged", "retired")]
-    await held.commit(
+async def test_offsets_go_with_their_topic(stored):
+    kept, purged, retired = [await stored.topic(name) for name in ("kept", "purged", "retired")]
+    await stored.commit(
         MemberIdentity(ANYONE, "g"), {s.log_ids[0]: 0 for s in (kept, purged, retired)}
     )
     for stream, purge in ((purged, True), (retired, False)):
-        await held.engine.catalog.edit(
+        await stored.engine.catalog.edit(
             lambda draft, s=stream, purge=purge: draft.drop_stream("default", s.name, purge=purge)
         )
-    assert await held.store.write(offsets.expire, watermark=False) == 2
-    assert await held.positions("g") == {kept.log_ids[0]: 0}
+    assert await stored.store.write(offsets.expire, watermark=False) == 2
+    assert await stored.positions("g") == {kept.log_ids[0]: 0}
 
 
-async def test_a_namespace_holds_a_bounded_number_of_groups(held, monkeypatch):
-    monkeypatch.setattr(groups, "MAX_GROUPS_OF_NAMESPACE", 1)
-    (log,) = (await held.topic("orders")).log_ids
-    assert (await held.enter("first", "a")).errors == [None]
-    assert (await held.enter("second", "b")).errors == [GroupErrorCode.POLICY_VIOLATION]
+async def test_a_namespace_holds_a_bounded_number_of_groups(stored, monkeypatch):
+    monkeypatch.setattr(classic, "MAX_GROUPS_OF_NAMESPACE", 1)
+    (log,) = (await stored.topic("orders")).log_ids
+    assert (await stored.enter("first", "a")).errors == [None]
+    assert (await stored.enter("second", "b")).errors == [GroupErrorCode.POLICY_VIOLATION]
     assert (
-        await held.commit(MemberIdentity(ANYONE, "third"), {log: 1})
+        await stored.commit(MemberIdentity(ANYONE, "third"), {log: 1})
         is GroupErrorCode.POLICY_VIOLATION
     )
     shop = BoundAccess(Access("shop"), MEMBER_ACL)
-    assert await held.commit(MemberIdentity(shop, "fourth"), {log: 1}) is None
-    assert await held.names() == ["first", "fourth"]
+    assert await stored.commit(MemberIdentity(shop, "fourth"), {log: 1}) is None
+    assert await stored.names() == ["first", "fourth"]
 
 
-async def test_lag_adds_up_what_is_left_to_read(held):
-    logs = (await held.topic("orders", 3)).log_ids
+async def test_lag_adds_up_what_is_left_to_read(stored):
+    logs = (await stored.topic("orders", 3)).log_ids
     data = batches.encode([Record(value=b"x")] * 10)
     for log in logs:
-        await queue(held.engine, log, data)
-    await held.form("g", "a", "b")
-    await held.commit(member("g", "a"), dict(zip(logs, (3, 10, 99), strict=True)))
-    summaries = await held.store.read(groups.summaries)
+        await queue(stored.engine, log, data)
+    await stored.form("g", "a", "b")
+    await stored.commit(member("g", "a"), dict(zip(logs, (3, 10, 99), strict=True)))
+    summaries = await stored.store.read(groups.summaries)
     assert summaries == [GroupSummary("g", "default", GroupState.STABLE, "consumer", 2, 7)]
 
 
-async def test_the_lag_metric_keeps_only_the_groups_furthest_behind(held, monkeypatch):
+async def test_the_lag_metric_keeps_only_the_groups_furthest_behind(stored, monkeypatch):
     monkeypatch.setattr(metrics, "MAX_LAG_SERIES", 2)
-    (log,) = (await held.topic("orders")).log_ids
-    data = batches.encode([Record(value=b"x")] * 10)
-    checked = batches.validate(data, max_batch_bytes=2**20)
-    await held.engine.writer.append(log, data, checked, settings=TopicSettings.of({}))
+    (log,) = (await stored.topic("orders")).log_ids
+    await stored.engine.logs.append_records([(log, [Record(value=b"x")] * 10)])
     for name, position in {"a": 9, "b": 1, "c": 10, "d": 4}.items():
-        await held.commit(MemberIdentity(ANYONE, name), {log: position})
-    await metrics.measure(held.store)
+        await stored.commit(MemberIdentity(ANYONE, name), {log: position})
+    await metrics.measure(stored.store)
     (family,) = metrics.LAG.collect()
     assert {each.labels["group"]: each.value for each in family.samples} == {"b": 9, "d": 6}
     (family,) = metrics.GROUPS.collect()
     assert {each.labels["state"]: each.value for each in family.samples if each.value} == {
         "Empty": 4
     }
-
-
-async def test_requests_whose_clients_left_are_let_go_while_the_store_is_stuck(embedded_engine):
-    class Request:
-        """Stands for a step, and for a commit."""
-
-    # It is not running, so nothing leaves its queue of commits.
-    coordinator = GroupCoordinator(embedded_engine.metadata, embedded_engine.pairing.fence)
-    requests = [Request(), Request()]
-    alive = weakref.WeakSet(requests)
-    async with contextlib.AsyncExitStack() as stuck:
-        for _ in range(2):
-            await stuck.enter_async_context(coordinator._transactions)
-        callers = [
-            asyncio.create_task(coordinator.submit(ANYONE, "g", requests.pop(), str)),
-            asyncio.create_task(coordinator.commit(requests.pop())),
-        ]
-        await asyncio.sleep(0)
-        await stop(*callers)
-        del callers
-        await eventually(lambda: gc.collect() >= 0 and not alive)
-    await eventually(lambda: not coordinator._queues)

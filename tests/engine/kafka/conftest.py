@@ -1,3 +1,5 @@
+"""Brokers and connections for the tests of the Kafka ports."""
+
 import contextlib
 
 import pytest

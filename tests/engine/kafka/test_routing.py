@@ -1,3 +1,5 @@
+"""Which broker a client is sent to."""
+
 from collections import Counter
 
 import pytest

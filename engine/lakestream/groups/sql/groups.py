@@ -18,13 +18,8 @@ import sqlalchemy as sa
 from lakestream.api.logs import LogState
 from lakestream.api.overview import GroupState, GroupSummary
 from lakestream.auth.acl import BoundAccess
-from lakestream.groups.classic import (
-    MAX_GROUPS_OF_NAMESPACE,
-    Group,
-    GroupError,
-    GroupErrorCode,
-    GroupListing,
-)
+from lakestream.groups import classic
+from lakestream.groups.classic import Group, GroupError, GroupErrorCode, GroupListing
 from lakestream.metadata.dialect import among, insert, now_ms, put_rows
 from lakestream.metadata.schema import SCHEMA, logs
 
@@ -128,7 +123,10 @@ def change(connection: sa.Connection, name: str, steps: Sequence[Step], advance:
             return Change(Group(), None, [e or GroupErrorCode.POLICY_VIOLATION for e in errors])
         elif not _create(connection, name, row):
             continue  # Another broker has just created it.
-        _save_members(connection, before, _member_rows(name, group))
+        after = _member_rows(name, group)
+        if gone := {member_id for member_id, *_ in before} - group.members.keys():
+            connection.execute(members.delete().where(among(connection, members.c.id, gone)))
+        put_rows(connection, members, tuple(members.c.keys()), list(after - before), replace=True)
         return Change(group, row["revision"], errors, expelled, group.generation - generation)
 
 
@@ -138,15 +136,14 @@ def create_empty(connection: sa.Connection, name: str, namespace: str, now: int)
 
 def is_full(connection: sa.Connection, namespace: str) -> bool:
     query = sa.select(sa.func.count()).where(groups.c.namespace == namespace)
-    return connection.execute(query).scalar_one() >= MAX_GROUPS_OF_NAMESPACE
+    return connection.execute(query).scalar_one() >= classic.MAX_GROUPS_OF_NAMESPACE
 
 
 def lock_for_deletion(connection: sa.Connection, access: BoundAccess, name: str) -> Group:
     group, revision = load(connection, name, lock=True)
     if revision is None:
         raise GroupError(GroupErrorCode.GROUP_ID_NOT_FOUND)
-    if not access.group(name, group.namespace):
-        raise GroupError(GroupErrorCode.GROUP_AUTHORIZATION_FAILED)
+    classic.authorize(access, name, group.namespace)
     return group
 
 
@@ -160,20 +157,16 @@ def delete(connection: sa.Connection, access: BoundAccess, name: str) -> None:
 def poll(connection: sa.Connection, watched: Sequence[str]) -> Poll:
     """Reads the revisions of the watched groups, and the groups that have a deadline due."""
     now = now_ms(connection)
-    timeout = members.c.session_timeout_ms
-    silent = sa.select(members.c.group_name).where(
-        timeout <= now - members.c.heard_at, timeout <= now - _resumed_at(connection, now)
-    )
+    timeout, resumed_at = members.c.session_timeout_ms, _resumed_at(connection, now)
+    timed_out = sa.and_(timeout <= now - members.c.heard_at, timeout <= now - resumed_at)
+    silent = sa.select(members.c.group_name).where(timed_out)
     late = sa.select(groups.c.name).where(groups.c.due_at <= now)
     due = connection.execute(sa.union(late, silent).limit(_DUE_AT_ONCE)).scalars().all()
-    revisions = sa.select(groups.c.name, groups.c.revision).where(
-        among(connection, groups.c.name, watched)
-    )
-    return Poll(
-        dict(connection.execute(revisions).all()) if watched else {},
-        list(due),
-        connection.execute(sa.select(members.c.id).limit(1)).first() is not None,
-    )
+    named = among(connection, groups.c.name, watched)
+    query = sa.select(groups.c.name, groups.c.revision).where(named)
+    revisions = dict(connection.execute(query).all()) if watched else {}
+    has_members = connection.execute(sa.select(members.c.id).limit(1)).first() is not None
+    return Poll(revisions, list(due), has_members)
 
 
 def tick(connection: sa.Connection) -> None:
@@ -235,10 +228,8 @@ def summaries(connection: sa.Connection, furthest_behind: int | None = None) -> 
         query = query.order_by(lag.desc(), size.desc()).limit(furthest_behind)
     rows = connection.execute(query.order_by(groups.c.name))
     return [
-        GroupSummary(
-            r.name, r.namespace, GroupState(r.state), r.protocol_type, r.members, int(r.lag)
-        )
-        for r in rows
+        GroupSummary(name, namespace, GroupState(state), kind, member_count, int(records))
+        for name, namespace, state, kind, member_count, records in rows
     ]
 
 
@@ -287,11 +278,3 @@ def _member_rows(name: str, group: Group) -> set[_MemberRow]:
         (i, name, m.instance_id, None if m.parked else m.session_timeout_ms, m.heard_at)
         for i, m in group.members.items()
     }
-
-
-def _save_members(
-    connection: sa.Connection, before: set[_MemberRow], after: set[_MemberRow]
-) -> None:
-    if gone := {member_id for member_id, *_ in before} - {member_id for member_id, *_ in after}:
-        connection.execute(members.delete().where(among(connection, members.c.id, gone)))
-    put_rows(connection, members, tuple(members.c.keys()), list(after - before), replace=True)

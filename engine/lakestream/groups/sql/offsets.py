@@ -20,17 +20,19 @@ EMPTY_GROUP_MS = 10 * 60_000
 # without hanging up.
 OVERTAKING_MS = 250
 
+_Sizes = dict[int, int]  # The bytes of a group's long metadata, by log id.
+
 
 def heartbeat(
     connection: sa.Connection, identities: Sequence[MemberIdentity]
 ) -> list[GroupErrorCode | None]:
     """Records that the members are alive, and returns each one's error code."""
     headers = _headers(connection, identities, lock=False)
-    errors, heard = [], []
+    errors, heard = [], set()
     for identity in identities:
         header = headers[identity.group]
         if (error := header.heartbeat_error(identity)) is None:
-            heard.append(identity)
+            heard.add(identity.member_id)
             if header.state is GroupState.PREPARING:
                 error = GroupErrorCode.REBALANCE_IN_PROGRESS
         errors.append(error)
@@ -53,15 +55,14 @@ def commit(connection: sa.Connection, commits: Sequence[Commit]) -> list[GroupEr
     now = now_ms(connection)
     delayed = [each for each, age in zip(commits, ages, strict=True) if age > OVERTAKING_MS]
     latest = _latest_commits(connection, delayed)
-    errors, heard, rows = [], [], {}
-    known_sizes: dict[str, dict[int, int]] = {}
+    errors, heard, rows = [], set(), {}
+    known_sizes: dict[str, _Sizes] = {}
     for each, age in zip(commits, ages, strict=True):
         keys = [(each.identity.group, log_id) for log_id in each.offsets]
         error = _commit_error(connection, headers[each.identity.group], each.identity)
-        rivals = (latest[key] for key in keys if key in latest)
-        if not error and any(
-            c != each.connection_id and now - at < age - OVERTAKING_MS for at, c in rivals
-        ):
+        last = (latest[key] for key in keys if key in latest)
+        rivals = (at for at, via in last if via != each.connection_id)
+        if not error and any(now - at < age - OVERTAKING_MS for at in rivals):
             error = GroupErrorCode.COORDINATOR_LOAD_IN_PROGRESS
         if not error and not _metadata_fits(connection, known_sizes, each):
             error = GroupErrorCode.OFFSET_METADATA_TOO_LARGE
@@ -72,7 +73,7 @@ def commit(connection: sa.Connection, commits: Sequence[Commit]) -> list[GroupEr
                 latest[key] = now, each.connection_id
                 rows[key] = (*key, offset, epoch, metadata.encode(), *origin)
             if each.identity.generation >= 0:  # A member's commit counts as a heartbeat.
-                heard.append(each.identity)
+                heard.add(each.identity.member_id)
     put_rows(connection, offsets, tuple(offsets.c.keys()), list(rows.values()), replace=True)
     _record_heartbeats(connection, heard, now)
     return errors
@@ -128,9 +129,8 @@ def expire(connection: sa.Connection) -> int:
     count = connection.execute(offsets.delete().where(sa.tuple_(*key).in_(doomed))).rowcount
 
     unused = ~sa.exists().where(offsets.c.group_name == groups.c.name)
-    idle = sa.select(groups.c.name).where(
-        empty, groups.c.changed_at <= now - EMPTY_GROUP_MS, unused
-    )
+    old = groups.c.changed_at <= now - EMPTY_GROUP_MS
+    idle = sa.select(groups.c.name).where(empty, old, unused)
     names = connection.execute(idle.limit(10_000).with_for_update(skip_locked=True)).scalars().all()
     # Asked again under the lock: a commit may have landed since the first look.
     connection.execute(groups.delete().where(among(connection, groups.c.name, names), unused))
@@ -146,29 +146,20 @@ def _create_missing_groups(connection: sa.Connection, identities: Sequence[Membe
                 group_rows.create_empty(connection, name, namespace, now_ms(connection))
 
 
-def _metadata_fits(
-    connection: sa.Connection, known_sizes: dict[str, dict[int, int]], commit: Commit
-) -> bool:
-    """Whether the group's metadata stays in bounds. `known_sizes` spans the transaction."""
-    name = commit.identity.group
+def _metadata_fits(connection: sa.Connection, known: dict[str, _Sizes], commit: Commit) -> bool:
+    """Whether the group's metadata stays in bounds. `known` spans the transaction."""
+    name, free = commit.identity.group, rules.UNCOUNTED_METADATA_BYTES
     sizes = {log_id: len(each.metadata.encode()) for log_id, each in commit.offsets.items()}
-    counted = {
-        log_id: size for log_id, size in sizes.items() if size > rules.UNCOUNTED_METADATA_BYTES
-    }
-    if not counted:
+    if all(size <= free for size in sizes.values()):
         return True
-    if name not in known_sizes:
+    if name not in known:
         length = sa.func.length(offsets.c.note)
-        query = sa.select(offsets.c.log_id, length).where(
-            offsets.c.group_name == name, length > rules.UNCOUNTED_METADATA_BYTES
-        )
-        known_sizes[name] = dict(connection.execute(query).all())
-    after = {
-        log_id: size for log_id, size in known_sizes[name].items() if log_id not in sizes
-    } | counted
+        query = sa.select(offsets.c.log_id, length).where(offsets.c.group_name == name)
+        known[name] = dict(connection.execute(query.where(length > free)).all())
+    after = {log_id: size for log_id, size in (known[name] | sizes).items() if size > free}
     if sum(after.values()) > rules.MAX_GROUP_METADATA_BYTES:
         return False
-    known_sizes[name] = after
+    known[name] = after
     return True
 
 
@@ -218,12 +209,9 @@ def _headers(
     return headers
 
 
-def _record_heartbeats(
-    connection: sa.Connection, identities: Sequence[MemberIdentity], now: int
-) -> None:
+def _record_heartbeats(connection: sa.Connection, ids: Collection[str], now: int) -> None:
     """Skips a locked row: the transaction that holds it is updating or removing that member."""
-    if identities:
-        ids = {each.member_id for each in identities}
+    if ids:
         free = sa.select(members.c.id).where(among(connection, members.c.id, ids))
         where = members.c.id.in_(free.with_for_update(skip_locked=True))
         connection.execute(members.update().where(where).values(heard_at=now))

@@ -10,17 +10,17 @@ To add an API:
 3. Add a sample request to `tests/support/api_cases.py`, and a line to `docs/reference/kafka.md`.
 """
 
-import asyncio
 import functools
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from lakestream.api.users import Operation
 from lakestream.auth.acl import RequiredAcl
-from lakestream.kafka import limits
 from lakestream.kafka.context import Context
 from lakestream.kafka.handlers import configs, fetch, metadata, partitions, produce, sasl, topics
 from lakestream.kafka.handlers.groups import admin, classic, offsets
+from lakestream.kafka.handlers.produce import FutureResponse
+from lakestream.kafka.limits import ORDINARY, PRODUCE, RequestClass
 from lakestream.kafka.wire.codec import Message, Response, key_of
 from lakestream.kafka.wire.errors import Code
 
@@ -32,11 +32,9 @@ class ApiSpec:
     name: str
     min_version: int
     max_version: int
-    handler: Callable[
-        [Context, Message, int], Awaitable[Response | asyncio.Future[Response | None]]
-    ]
+    handler: Callable[[Context, Message, int], Awaitable[Response | FutureResponse]]
     acl: RequiredAcl
-    request_class: limits.RequestClass = limits.ORDINARY  # Its size limit and its budget.
+    request_class: RequestClass = ORDINARY  # Its size limit and its budget.
     # A pipelined handler returns a future as soon as its request has taken effect, and the next one
     # starts then. A result of None sends no response. Any other request runs alone.
     pipelined: bool = False
@@ -48,30 +46,20 @@ class ApiSpec:
 
 
 async def _api_versions(context: Context, request: Message, version: int) -> Response:
-    return {"api_keys": _ADVERTISED}
-
-
-async def _newer_api_versions(context: Context, request: Message, version: int) -> Response:
-    return {"error_code": Code.UNSUPPORTED_VERSION, "api_keys": _ADVERTISED}
+    """`request` is None for a version above ours. The list tells the client what to send."""
+    code = Code.UNSUPPORTED_VERSION if request is None else Code.NONE
+    return {"error_code": code, "api_keys": _ADVERTISED}
 
 
 _READ, _WRITE, _CREATE = Operation.READ, Operation.WRITE, Operation.CREATE
 _DELETE, _DESCRIBE, _ALTER = Operation.DELETE, Operation.DESCRIBE, Operation.ALTER
 _NO_ACL = RequiredAcl()  # The request names no topic and no group.
 
-API_VERSIONS = ApiSpec("ApiVersions", 0, 4, _api_versions, _NO_ACL, before_login=True)
-# A version above ours gets its response in version 0, from which the client learns what to send.
-NEWER_API_VERSIONS = ApiSpec("ApiVersions", 0, 0, _newer_api_versions, _NO_ACL, before_login=True)
-
 APIS = (  # In the order of their keys.
-    ApiSpec(
-        "Produce", 0, 13, produce.produce, RequiredAcl(topic=_WRITE), limits.PRODUCE, pipelined=True
-    ),
-    ApiSpec("Fetch", 4, 18, fetch.fetch, RequiredAcl(topic=_READ)),
+    ApiSpec("Produce", 0, 13, produce.handle, RequiredAcl(topic=_WRITE), PRODUCE, pipelined=True),
+    ApiSpec("Fetch", 4, 18, fetch.handle, RequiredAcl(topic=_READ)),
     ApiSpec("ListOffsets", 1, 11, partitions.list_offsets, RequiredAcl(topic=_DESCRIBE)),
-    ApiSpec(
-        "Metadata", 0, 13, metadata.metadata, RequiredAcl(topic=_DESCRIBE, auto_create=_CREATE)
-    ),
+    ApiSpec("Metadata", 0, 13, metadata.handle, RequiredAcl(topic=_DESCRIBE, auto_create=_CREATE)),
     ApiSpec("OffsetCommit", 2, 9, offsets.commit, RequiredAcl(group=_READ, topic=_READ)),
     ApiSpec("OffsetFetch", 1, 9, offsets.fetch, RequiredAcl(group=_DESCRIBE, topic=_DESCRIBE)),
     ApiSpec("FindCoordinator", 0, 6, admin.find_coordinator, RequiredAcl(group=_DESCRIBE)),
@@ -82,7 +70,7 @@ APIS = (  # In the order of their keys.
     ApiSpec("DescribeGroups", 0, 6, admin.describe_groups, RequiredAcl(group=_DESCRIBE)),
     ApiSpec("ListGroups", 0, 5, admin.list_groups, RequiredAcl(group=_DESCRIBE)),
     ApiSpec("SaslHandshake", 0, 1, sasl.handshake, _NO_ACL, before_login=True),
-    API_VERSIONS,
+    ApiSpec("ApiVersions", 0, 4, _api_versions, _NO_ACL, before_login=True),
     ApiSpec("CreateTopics", 2, 7, topics.create_topics, RequiredAcl(topic=_CREATE)),
     ApiSpec("DeleteTopics", 1, 6, topics.delete_topics, RequiredAcl(topic=_DELETE)),
     ApiSpec("DeleteRecords", 0, 2, partitions.delete_records, RequiredAcl(topic=_DELETE)),

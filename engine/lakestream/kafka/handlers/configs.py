@@ -4,7 +4,7 @@ Topics' configs can be changed. A broker's are read-only, and show the few that 
 """
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 
 from lakestream.api import topics
 from lakestream.api.errors import LakestreamError
@@ -12,15 +12,9 @@ from lakestream.api.topics import CONFIGS, InvalidTopicConfig
 from lakestream.kafka.context import Context
 from lakestream.kafka.handlers.catalog_edits import MAX_CHANGES, TopicEditor, edit_each
 from lakestream.kafka.handlers.topic_view import TopicView, reserved_view
+from lakestream.kafka.wire import errors
 from lakestream.kafka.wire.codec import Message, Response
-from lakestream.kafka.wire.errors import (
-    Code,
-    Disconnect,
-    KafkaError,
-    NamedTwice,
-    StaleCatalog,
-    failure,
-)
+from lakestream.kafka.wire.errors import Code, KafkaError
 
 _TOPIC, _BROKER = 2, 4  # Resource types.
 _SET_ON_TOPIC, _SET_ON_BROKER, _DEFAULT = 1, 4, 5  # Config sources.
@@ -29,14 +23,14 @@ _TYPES = {"boolean": 1, "string": 2, "int": 3, "long": 5, "double": 6, "list": 7
 _RESOURCE_BYTES = 2000  # In a typical response.
 _INERT = "Accepted, and without effect: there are no disks and no replicas."
 
+_Alteration = Callable[[Mapping[str, str], list[Message]], dict[str, str]]  # Gives the new config.
 
-def config_values(entries: Iterable[Message]) -> dict[str, str]:
-    config = {}
+
+def config_values(entries: list[Message]) -> dict[str, str]:
     for entry in entries:
         if entry.value is None:
             raise InvalidTopicConfig(f"topic config {entry.name[:80]!r} has no value")
-        config[entry.name] = entry.value
-    return config
+    return {entry.name: entry.value for entry in entries}
 
 
 def topic_configs(
@@ -77,22 +71,28 @@ def _size(entry: Response) -> int:
 async def describe(context: Context, request: Message, version: int) -> Response:
     view = await reserved_view(context, lambda _: _RESOURCE_BYTES * len(request.resources))
     results, left = [], context.broker.limits.listing_bytes
+    synonyms, docs = request.include_synonyms, request.include_documentation
     seen: set[tuple[int, str]] = set()
     for position, resource in enumerate(request.resources):
         result = {"resource_type": resource.resource_type, "resource_name": resource.resource_name}
         try:
             if position >= MAX_CHANGES or left < 0:
-                raise KafkaError(
-                    Code.INVALID_REQUEST, "the answer is full: ask for fewer resources"
-                )
+                message = "the answer is full: ask for fewer resources"
+                raise KafkaError(Code.INVALID_REQUEST, message)
             if (key := (resource.resource_type, resource.resource_name)) in seen:
-                raise NamedTwice
+                raise errors.NamedTwice
             seen.add(key)
-            entries = _entries(context, view, request, resource)
-        except StaleCatalog as error:
-            raise Disconnect(str(error)) from None  # No client retries an error code here.
+            if resource.resource_type == _TOPIC:
+                config = view.stream(resource.resource_name).config
+                entries = topic_configs(config, synonyms=synonyms, docs=docs)
+            elif resource.resource_type == _BROKER:
+                entries = _broker_configs(context, view, resource.resource_name)
+            else:
+                raise KafkaError(Code.INVALID_REQUEST, "only topics and brokers have configs")
+        except errors.StaleCatalog as error:
+            raise errors.Disconnect(str(error)) from None  # No client retries an error code here.
         except LakestreamError as error:
-            results.append(result | failure(error))
+            results.append(result | errors.failure(error))
             continue
         if asked := set(resource.configuration_keys or ()):
             entries = [entry for entry in entries if entry["name"] in asked]
@@ -101,17 +101,7 @@ async def describe(context: Context, request: Message, version: int) -> Response
     return {"results": results}
 
 
-def _entries(
-    context: Context, view: TopicView, request: Message, resource: Message
-) -> list[Response]:
-    name = resource.resource_name
-    if resource.resource_type == _TOPIC:
-        config = view.stream(name).config
-        return topic_configs(
-            config, synonyms=request.include_synonyms, docs=request.include_documentation
-        )
-    if resource.resource_type != _BROKER:
-        raise KafkaError(Code.INVALID_REQUEST, "only topics and brokers have configs")
+def _broker_configs(context: Context, view: TopicView, name: str) -> list[Response]:
     if not name:  # The cluster's dynamic defaults.
         return []
     node = next((node for node in context.client.all_nodes() if str(node.id) == name), None)
@@ -150,11 +140,7 @@ async def incremental_alter(context: Context, request: Message, version: int) ->
     return await _alter(context, request, _amended)
 
 
-async def _alter(
-    context: Context,
-    request: Message,
-    new_config: Callable[[Mapping[str, str], list[Message]], dict[str, str]],
-) -> Response:
+async def _alter(context: Context, request: Message, new_config: _Alteration) -> Response:
     def change(editor: TopicEditor, resource: Message) -> Response:
         if resource.resource_type != _TOPIC:
             message = "only topics are configured through Kafka; see the LakestreamCluster"
@@ -170,12 +156,11 @@ async def _alter(
     outcomes = await edit_each(
         context, request.resources, keys, change, request.validate_only, outage=None
     )
-    return {
-        "responses": [
-            {"resource_type": kind, "resource_name": name, **outcome}
-            for (kind, name), outcome in outcomes.items()
-        ]
-    }
+    responses = [
+        {"resource_type": kind, "resource_name": name, **outcome}
+        for (kind, name), outcome in outcomes.items()
+    ]
+    return {"responses": responses}
 
 
 def _amended(current: Mapping[str, str], entries: list[Message]) -> dict[str, str]:

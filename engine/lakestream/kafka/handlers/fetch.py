@@ -31,7 +31,7 @@ class _Plan(NamedTuple):
     has_error: bool  # Then the response is sent without waiting for records.
 
 
-async def fetch(context: Context, request: Message, version: int) -> Response:
+async def handle(context: Context, request: Message, version: int) -> Response:
     if request.session_id:
         return {"error_code": Code.FETCH_SESSION_ID_NOT_FOUND}
     topics, plan = await _plan(context, request, version)
@@ -72,9 +72,8 @@ async def _plan(context: Context, request: Message, version: int) -> tuple[list[
     largest_batch, has_error = 0, False
     for key, parts in topics:
         partitions: list[dict[str, object]] = []
-        by_topic.append(
-            {"topic" if isinstance(key, str) else "topic_id": key, "partitions": partitions}
-        )
+        key_field = "topic" if isinstance(key, str) else "topic_id"
+        by_topic.append({key_field: key, "partitions": partitions})
         for part in parts:
             response: dict[str, object] = {"partition_index": part.partition, "high_watermark": -1}
             partitions.append(response)
@@ -86,9 +85,8 @@ async def _plan(context: Context, request: Message, version: int) -> tuple[list[
                 response["error_code"], has_error = partition_code_of(error), True
                 continue
             largest_batch = max(largest_batch, TopicSettings.of(stream.config).max_batch_bytes)
-            reads[log_id] = PartitionRead(
-                log_id, part.fetch_offset, max(part.partition_max_bytes, 0)
-            )
+            max_bytes = max(part.partition_max_bytes, 0)
+            reads[log_id] = PartitionRead(log_id, part.fetch_offset, max_bytes)
             to_fill.append(response)
     return by_topic, _Plan(list(reads.values()), to_fill, largest_batch, has_error)
 

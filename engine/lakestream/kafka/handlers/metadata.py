@@ -22,7 +22,7 @@ from lakestream.kafka.wire.errors import Code, KafkaError
 _NOT_ASKED = -(2**31)
 # Describe, DescribeConfigs and IdempotentWrite: what every user may do on the cluster.
 _CLUSTER_OPERATIONS = 1 << 8 | 1 << 10 | 1 << 12
-_BROKER_ENDPOINTS, _CONTROLLER_ENDPOINTS = 1, 2
+_BROKER_ENDPOINTS, _CONTROLLER_ENDPOINTS = 1, 2  # What DescribeCluster may ask for.
 _TOPIC_BYTES, _PARTITION_BYTES = 100, 34  # In a response.
 # Bits of Kafka's `authorized_operations`. Its DescribeConfigs and AlterConfigs follow ours.
 _OPERATION_BITS = {
@@ -35,26 +35,23 @@ _OPERATION_BITS = {
 }
 
 
-async def metadata(context: Context, request: Message, version: int) -> Response:
+async def handle(context: Context, request: Message, version: int) -> Response:
     everything = request.topics is None or (version == 0 and not request.topics)
-    keys = list(dict.fromkeys(topic.name or _id_or_blank(topic) for topic in request.topics or ()))
+    named = (t.name or ("" if t.topic_id == NO_UUID else t.topic_id) for t in request.topics or ())
+    keys: list[TopicKey] = list(dict.fromkeys(named))
 
-    def response_bytes(view: TopicView) -> int:
+    def estimate(view: TopicView) -> int:
         if everything:
             catalog = view.catalog
             return _TOPIC_BYTES * len(catalog.topics) + _PARTITION_BYTES * len(catalog.by_log)
         return _PARTITION_BYTES * sum(map(view.partition_count, keys))
 
-    if not everything and not keys:
-        view = cached_view(context)
-    else:
-        view = await reserved_view(context, response_bytes)
+    view = await reserved_view(context, estimate) if everything or keys else cached_view(context)
     if everything:
         keys = sorted(stream.topic or "" for stream in view.visible())
     elif request.allow_auto_topic_creation and view.catalog.settings.auto_create_topics:
         view = await _create_missing(context, view, keys)
-    node_ids = context.client.node_ids()
-    with_operations = request.include_topic_authorized_operations
+    node_ids = tuple(context.client.nodes())
     return {
         "brokers": [
             {"node_id": node.id, "host": node.host, "port": node.port, "rack": node.rack}
@@ -62,25 +59,14 @@ async def metadata(context: Context, request: Message, version: int) -> Response
         ],
         "cluster_id": context.broker.cluster_id,
         "controller_id": min(node_ids),
-        "topics": LazyArray(keys, lambda key: _topic(view, key, node_ids, with_operations)),
+        "topics": LazyArray(keys, lambda key: _topic(view, key, node_ids, request)),
         "cluster_authorized_operations": _cluster_operations(request),
     }
 
 
-def _id_or_blank(topic: Message) -> TopicKey:
-    topic_id: bytes = topic.topic_id
-    return "" if topic_id == NO_UUID else topic_id
-
-
 async def _create_missing(context: Context, view: TopicView, keys: Sequence[TopicKey]) -> TopicView:
-    names = [
-        key
-        for key in keys
-        if isinstance(key, str)
-        and key not in view.catalog.topics
-        and topics.is_topic_name(key)
-        and view.access.auto_create(key)
-    ]
+    missing = (key for key in keys if isinstance(key, str) and key not in view.catalog.topics)
+    names = [key for key in missing if topics.is_topic_name(key) and view.access.auto_create(key)]
     if not names or view.stale:
         return view
 
@@ -98,9 +84,7 @@ async def _create_missing(context: Context, view: TopicView, keys: Sequence[Topi
     return view._replace(catalog=context.broker.catalog.current)
 
 
-def _topic(
-    view: TopicView, key: TopicKey, node_ids: tuple[int, ...], with_operations: bool
-) -> Response:
+def _topic(view: TopicView, key: TopicKey, nodes: tuple[int, ...], request: Message) -> Response:
     try:
         stream = view.stream(key)
     except KafkaError as error:
@@ -109,15 +93,13 @@ def _topic(
         code = error.code if topics.is_topic_name(key) else Code.INVALID_TOPIC_EXCEPTION
         return {"error_code": code, "name": key}
     operations = _NOT_ASKED
-    if with_operations:
+    if request.include_topic_authorized_operations:
         operations = sum(_OPERATION_BITS[each] for each in view.access.topic_operations(stream))
-    leaders = routing.leaders(stream.id, len(stream.log_ids), node_ids)
+    leaders = routing.leaders(stream.id, len(stream.log_ids), nodes)
     return {
         "name": stream.topic,
         "topic_id": topics.topic_id_bytes(stream.id),
-        "partitions": LazyArray(
-            range(len(leaders)), lambda index: _partition(index, leaders[index])
-        ),
+        "partitions": LazyArray(range(len(leaders)), lambda i: _partition(i, leaders[i])),
         "topic_authorized_operations": operations,
     }
 
@@ -143,7 +125,7 @@ async def describe_cluster(context: Context, request: Message, version: int) -> 
         return {"error_code": code, "error_message": "the cluster has only broker endpoints"}
     return {
         "cluster_id": context.broker.cluster_id,
-        "controller_id": min(context.client.node_ids()),
+        "controller_id": min(context.client.nodes()),
         "brokers": [
             {"broker_id": node.id, "host": node.host, "port": node.port, "rack": node.rack}
             for node in context.client.all_nodes()

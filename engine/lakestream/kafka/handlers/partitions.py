@@ -4,7 +4,7 @@ Each is about single partitions, and reads them from the metadata store, so any 
 """
 
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from lakestream.api.errors import LakestreamError, NoSuchStream, OffsetOutOfRange, StoreUnavailable
 from lakestream.api.idempotence import Producer
@@ -14,15 +14,9 @@ from lakestream.api.topics import TopicSettings
 from lakestream.kafka import routing
 from lakestream.kafka.context import Context
 from lakestream.kafka.handlers.topic_view import TopicView, fresh_view, reserved_view
-from lakestream.kafka.routing import LEADER_EPOCH
+from lakestream.kafka.wire import errors
 from lakestream.kafka.wire.codec import LazyArray, Message, Response
-from lakestream.kafka.wire.errors import (
-    Code,
-    KafkaError,
-    NamedTwice,
-    StaleCatalog,
-    partition_code_of,
-)
+from lakestream.kafka.wire.errors import Code, KafkaError, partition_code_of
 from lakestream.runtime.tasks import map_bounded
 
 _LATEST, _EARLIEST, _MAX_TIMESTAMP, _EARLIEST_LOCAL = -1, -2, -3, -4  # Special timestamps.
@@ -32,11 +26,8 @@ _LOG_DIR = "lakestream"
 _PARTITION_BYTES, _PRODUCER_BYTES = 300, 800
 
 _T = TypeVar("_T")
-
-
-class _Asked(NamedTuple):
-    partition: int
-    argument: int = 0  # The timestamp of ListOffsets, or the offset of DeleteRecords.
+# A partition's index, and its argument: the timestamp of ListOffsets, the offset of DeleteRecords.
+_Asked = tuple[int, int]
 
 
 async def _for_each_partition(
@@ -68,7 +59,7 @@ async def _for_each_partition(
                 stream, log_id = view.partition(name, index)
                 check(view, stream)
                 if log_id in seen:
-                    raise NamedTwice
+                    raise errors.NamedTwice
             except KafkaError as error:
                 entry["error_code"] = partition_code_of(error)
             else:
@@ -100,23 +91,22 @@ async def list_offsets(context: Context, request: Message, version: int) -> Resp
     reader = context.broker.reader
 
     async def look_up(log_id: int, bounds: Bounds, timestamp: int) -> Response:
+        found: tuple[int, int] | None = None  # Stays so for positions in Kafka's tiered storage.
         if timestamp in (_LATEST, _EARLIEST, _EARLIEST_LOCAL):
-            found: tuple[int, int] | None = bounds.end if timestamp == _LATEST else bounds.start, -1
+            found = bounds.end if timestamp == _LATEST else bounds.start, -1
         elif timestamp == _MAX_TIMESTAMP:
             async with context.broker.time_searches:
                 found = await reader.newest_record(log_id)
         elif timestamp >= 0:
             async with context.broker.time_searches:
                 found = await reader.offset_at_time(log_id, timestamp)
-        else:  # Positions in Kafka's tiered storage.
-            found = None
         if found is None:
             return {}
         offset, found_at = found
-        return {"offset": offset, "timestamp": found_at, "leader_epoch": LEADER_EPOCH}
+        return {"offset": offset, "timestamp": found_at, "leader_epoch": routing.LEADER_EPOCH}
 
     topics = (
-        (topic.name, (_Asked(p.partition_index, p.timestamp) for p in topic.partitions))
+        (topic.name, ((p.partition_index, p.timestamp) for p in topic.partitions))
         for topic in request.topics
     )
     return await _for_each_partition(context, topics, reader.bounds, look_up, {})
@@ -126,9 +116,9 @@ async def epoch_end(context: Context, request: Message, version: int) -> Respons
     """Handles OffsetForLeaderEpoch. There is only one epoch, so it ends where the log ends."""
 
     async def end(_log_id: int, bounds: Bounds, _argument: int) -> Response:
-        return {"leader_epoch": LEADER_EPOCH, "end_offset": bounds.end}
+        return {"leader_epoch": routing.LEADER_EPOCH, "end_offset": bounds.end}
 
-    topics = ((t.topic, (_Asked(p.partition) for p in t.partitions)) for t in request.topics)
+    topics = ((t.topic, ((p.partition, 0) for p in t.partitions)) for t in request.topics)
     bounds, fields = context.broker.reader.bounds, ("topic", "partition")
     return await _for_each_partition(context, topics, bounds, end, {}, fields)
 
@@ -141,23 +131,20 @@ async def delete_records(context: Context, request: Message, version: int) -> Re
         return {"low_watermark": await context.broker.logs.trim(log_id, offset)}
 
     topics = (
-        (topic.name, (_Asked(p.partition_index, p.offset) for p in topic.partitions))
+        (topic.name, ((p.partition_index, p.offset) for p in topic.partitions))
         for topic in request.topics
     )
     bounds, failed = context.broker.reader.bounds, {"low_watermark": -1}
-    return await _for_each_partition(
-        context, topics, bounds, trim, failed, check=_check_cleanup_policy
-    )
+    return await _for_each_partition(context, topics, bounds, trim, failed, check=_check_policy)
 
 
-def _check_cleanup_policy(view: TopicView, stream: Stream) -> None:
+def _check_policy(view: TopicView, stream: Stream) -> None:
     if view.stale:
-        raise StaleCatalog  # The policy may have changed.
+        raise errors.StaleCatalog  # The policy may have changed.
     settings = TopicSettings.of(stream.config)
     if settings.compact and not settings.delete:
-        raise KafkaError(
-            Code.POLICY_VIOLATION, "the topic's cleanup.policy does not include delete"
-        )
+        message = "the topic's cleanup.policy does not include delete"
+        raise KafkaError(Code.POLICY_VIOLATION, message)
 
 
 async def describe_producers(context: Context, request: Message, version: int) -> Response:
@@ -168,9 +155,8 @@ async def describe_producers(context: Context, request: Message, version: int) -
         await context.client.reserve(size)
         states = await context.broker.logs.producers(log_ids, most + 1)
         if len(states) > most:
-            raise KafkaError(
-                Code.POLICY_VIOLATION, "the partitions have too many producers to list"
-            )
+            message = "the partitions have too many producers to list"
+            raise KafkaError(Code.POLICY_VIOLATION, message)
         by_log: dict[int, dict[int, Producer]] = {log_id: {} for log_id in log_ids}
         for (log_id, producer_id), state in sorted(states.items()):
             by_log[log_id][producer_id] = state
@@ -179,7 +165,7 @@ async def describe_producers(context: Context, request: Message, version: int) -
     async def active(_log_id: int, states: dict[int, Producer], _argument: int) -> Response:
         return {"active_producers": LazyArray(states.items(), lambda item: _producer(*item))}
 
-    topics = ((topic.name, map(_Asked, topic.partition_indexes)) for topic in request.topics)
+    topics = ((t.name, ((p, 0) for p in t.partition_indexes)) for t in request.topics)
     return await _for_each_partition(context, topics, load, active, {})
 
 
@@ -204,7 +190,7 @@ async def describe_log_dirs(context: Context, request: Message, version: int) ->
         return _PARTITION_BYTES * (len(view.catalog.by_log) if request.topics is None else asked)
 
     view = await reserved_view(context, response_bytes)
-    node_ids, this_node = context.client.node_ids(), context.client.listener.node.id
+    node_ids, this_node = tuple(context.client.nodes()), context.client.listener.node.id
 
     def led_here(stream: Stream) -> list[int]:
         leaders = routing.leaders(stream.id, len(stream.log_ids), node_ids)
@@ -226,6 +212,5 @@ async def describe_log_dirs(context: Context, request: Message, version: int) ->
         ]
         return {"name": stream.topic, "partitions": partitions}
 
-    return {
-        "results": [{"log_dir": _LOG_DIR, "topics": LazyArray(led, lambda each: described(*each))}]
-    }
+    topics = LazyArray(led, lambda each: described(*each))
+    return {"results": [{"log_dir": _LOG_DIR, "topics": topics}]}

@@ -19,18 +19,12 @@ from functools import partial
 
 from prometheus_client import Counter
 
-from lakestream.api.errors import (
-    MAX_NAMED_RECORDS,
-    BadRecords,
-    InvalidRecord,
-    LakestreamError,
-    StoreUnavailable,
-)
+from lakestream.api import errors
 from lakestream.api.logs import Appended
 from lakestream.api.topics import TopicSettings
 from lakestream.api.units import MIB
 from lakestream.kafka.context import Context
-from lakestream.kafka.handlers.topic_view import FIRST_WITH_TOPIC_IDS, TopicKey, TopicView, view_of
+from lakestream.kafka.handlers.topic_view import FIRST_WITH_TOPIC_IDS, TopicKey, view_of
 from lakestream.kafka.wire.codec import LazyArray, Message, Response
 from lakestream.kafka.wire.errors import Code, KafkaError, code_of, failure
 from lakestream.storage.write.validation import ValidBatches, validate
@@ -46,6 +40,8 @@ _VALIDATOR = ThreadPoolExecutor(1, thread_name_prefix="validate")
 _SLICE_SECONDS = 0.02
 _NOTHING = memoryview(b"")
 _NO_TRANSACTIONS = Code.TRANSACTIONAL_ID_AUTHORIZATION_FAILED
+
+FutureResponse = asyncio.Future[Response | None]  # None sends no response, as for acks=0.
 
 _ERRORS = Counter("lakestream_kafka_produce_errors_total", "Batches that got an error.", ["error"])
 
@@ -64,7 +60,7 @@ class _Append:
         if len(self.data) >= _PEEK.size:
             length, magic, _ = _PEEK.unpack_from(self.data)
             if magic == 2 and 0 < length < len(self.data) - 12:
-                raise InvalidRecord("a partition takes exactly one batch in a request")
+                raise errors.InvalidRecord("a partition takes exactly one batch in a request")
         self.valid = validate(self.data, self.settings)
 
     def max_expanded_bytes(self) -> int:
@@ -81,21 +77,21 @@ def _fail(response: dict[str, object], error: BaseException) -> None:
 
 async def _validate_all(appends: list[_Append]) -> None:
     # A response names only so many records, since each takes memory until it is sent.
-    queue, allowance = deque(appends), MAX_NAMED_RECORDS
+    queue, allowance = deque(appends), errors.MAX_NAMED_RECORDS
 
-    def run_slice(until: float) -> None:
+    def run_slice(seconds: float) -> None:
         nonlocal allowance
+        until = time.monotonic() + seconds
         while queue:
             append = queue.popleft()
             try:
                 append.validate()
-            except LakestreamError as error:
+            except errors.LakestreamError as error:
                 _fail(append.response, error)
-                if isinstance(error, BadRecords):
+                if isinstance(error, errors.BadRecords):
                     named = error.indexes[:allowance]
-                    append.response["record_errors"] = LazyArray(
-                        named, lambda index: {"batch_index": index}
-                    )
+                    entries = LazyArray(named, lambda index: {"batch_index": index})
+                    append.response["record_errors"] = entries
                     allowance -= len(named)
             if time.monotonic() > until:
                 return
@@ -103,14 +99,10 @@ async def _validate_all(appends: list[_Append]) -> None:
     if sum(append.max_expanded_bytes() for append in appends) <= _INLINE_BYTES:
         run_slice(math.inf)
     while queue:
-        await asyncio.get_running_loop().run_in_executor(
-            _VALIDATOR, lambda: run_slice(time.monotonic() + _SLICE_SECONDS)
-        )
+        await asyncio.get_running_loop().run_in_executor(_VALIDATOR, run_slice, _SLICE_SECONDS)
 
 
-async def produce(
-    context: Context, request: Message, version: int
-) -> asyncio.Future[Response | None]:
+async def handle(context: Context, request: Message, version: int) -> FutureResponse:
     """Returns once the batches are queued, with the future of the response."""
     topics: list[tuple[TopicKey, list[Message]]] = [
         (topic.topic_id if version >= FIRST_WITH_TOPIC_IDS else topic.name, topic.partition_data)
@@ -118,10 +110,26 @@ async def produce(
     ]
     view = await view_of(context, ((key, [p.index for p in parts]) for key, parts in topics))
     appends: list[_Append] = []
+
+    def resolve(key: TopicKey, part: Message) -> Response:
+        response: dict[str, object] = {"index": part.index, "base_offset": -1}
+        try:
+            if request.acks not in (-1, 0, 1):
+                raise KafkaError(Code.INVALID_REQUIRED_ACKS, "acks must be all, 1 or 0")
+            if request.transactional_id:
+                raise KafkaError(_NO_TRANSACTIONS, "transactions are not supported")
+            stream, log_id = view.partition(key, part.index)
+        except KafkaError as error:
+            _fail(response, error)
+        else:
+            data = part.records or _NOTHING
+            appends.append(_Append(response, log_id, TopicSettings.of(stream.config), data))
+        return response
+
     by_topic = [
         {
             "name" if isinstance(key, str) else "topic_id": key,
-            "partition_responses": [_resolve(view, request, key, part, appends) for part in parts],
+            "partition_responses": [resolve(key, part) for part in parts],
         }
         for key, parts in topics
     ]
@@ -137,29 +145,9 @@ async def produce(
     return _commit(context, valid, {"responses": by_topic} if request.acks else None)
 
 
-def _resolve(
-    view: TopicView, request: Message, key: TopicKey, part: Message, appends: list[_Append]
-) -> Response:
-    response: dict[str, object] = {"index": part.index, "base_offset": -1}
-    try:
-        if request.acks not in (-1, 0, 1):
-            raise KafkaError(Code.INVALID_REQUIRED_ACKS, "acks must be all, 1 or 0")
-        if request.transactional_id:
-            raise KafkaError(_NO_TRANSACTIONS, "transactions are not supported")
-        stream, log_id = view.partition(key, part.index)
-    except KafkaError as error:
-        _fail(response, error)
-    else:
-        data = part.records or _NOTHING
-        appends.append(_Append(response, log_id, TopicSettings.of(stream.config), data))
-    return response
-
-
-def _commit(
-    context: Context, appends: list[_Append], response: Response | None
-) -> asyncio.Future[Response | None]:
+def _commit(context: Context, appends: list[_Append], response: Response | None) -> FutureResponse:
     """Queues the batches. The future gets `response` once each has its outcome."""
-    done: asyncio.Future[Response | None] = asyncio.get_running_loop().create_future()
+    done: FutureResponse = asyncio.get_running_loop().create_future()
     left = len(appends)
 
     def record(append: _Append, outcome: asyncio.Future[Appended]) -> None:
@@ -193,5 +181,5 @@ async def init_producer_id(context: Context, request: Message, version: int) -> 
         return {"error_code": _NO_TRANSACTIONS, "producer_epoch": -1}
     try:
         return {"producer_id": await context.broker.logs.new_producer_id()}
-    except StoreUnavailable:
+    except errors.StoreUnavailable:
         return {"error_code": Code.COORDINATOR_LOAD_IN_PROGRESS, "producer_epoch": -1}

@@ -12,17 +12,14 @@ from lakestream.kafka.handlers.topic_view import TopicKey
 from lakestream.kafka.wire.codec import Message, Response
 from lakestream.kafka.wire.errors import Code, KafkaError
 
-_DEFAULT = -1
+_DEFAULT = -1  # As a count or a factor, it leaves the choice to the broker.
 
 
 async def create_topics(context: Context, request: Message, version: int) -> Response:
     def create(editor: TopicEditor, topic: Message) -> Response:
         editor.view.require(topic.name, None)
-        stream = editor.create_topic(
-            topic.name,
-            _partition_count(topic, editor.draft.settings.default_partitions),
-            config_values(topic.configs),
-        )
+        partitions = _partition_count(topic, editor.draft.settings.default_partitions)
+        stream = editor.create_topic(topic.name, partitions, config_values(topic.configs))
         created = {
             "num_partitions": len(stream.log_ids),
             "replication_factor": 1,
@@ -43,9 +40,8 @@ def _partition_count(topic: Message, default: int) -> int:
     if not topic.assignments:
         return default if topic.num_partitions == _DEFAULT else int(topic.num_partitions)
     if (topic.num_partitions, topic.replication_factor) != (_DEFAULT, _DEFAULT):
-        raise KafkaError(
-            Code.INVALID_REQUEST, "give either replica assignments or counts, not both"
-        )
+        message = "give either replica assignments or counts, not both"
+        raise KafkaError(Code.INVALID_REQUEST, message)
     indexes = sorted(assignment.partition_index for assignment in topic.assignments)
     if indexes != list(range(len(indexes))):
         raise KafkaError(Code.INVALID_REPLICA_ASSIGNMENT, "partitions must be numbered from 0")
@@ -84,10 +80,8 @@ async def delete_topics(context: Context, request: Message, version: int) -> Res
     keys: list[TopicKey] = [*request.topic_names]
     keys += (topic.topic_id if topic.name is None else topic.name for topic in request.topics)
     outcomes = await edit_each(context, keys, keys, delete)
-    return {
-        "responses": [
-            ({"name": key} if isinstance(key, str) else {"name": None, "topic_id": key})
-            | {**outcome}
-            for key, outcome in outcomes.items()
-        ]
-    }
+    responses = [
+        {"name": key, **each} if isinstance(key, str) else {"name": None, "topic_id": key, **each}
+        for key, each in outcomes.items()
+    ]
+    return {"responses": responses}

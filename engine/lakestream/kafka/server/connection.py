@@ -164,13 +164,11 @@ class Connection:
             while calls and (not calls[-1].started or len(calls) >= self._limits.pipelined):
                 self._responded.clear()
                 await self._responded.wait()
-            reservation = self._admission.admit(size, key)
+            reserved = self._admission.admit(size, key)
             try:
-                calls.append(
-                    await dispatch(client, await frames.read(size, reservation), reservation)
-                )
+                calls.append(await dispatch(client, await frames.read(size, reserved), reserved))
             except BaseException:
-                reservation.release()
+                reserved.release()
                 raise
             self._admission.requests += 1
             self._called.set()

@@ -56,8 +56,8 @@ async def dispatch(client: Client, frame: memoryview, reservation: Reservation) 
         request, elements = codec.decode(f"{api.name}Request", header.version, frame, header.end)
         # A login has no arrays: its elements are tagged fields, which are not kept.
         reservation.charge(_REQUEST_COST + (0 if api.before_login else elements * _ELEMENT_COST))
-    elif api is apis.API_VERSIONS:
-        api, header, request = apis.NEWER_API_VERSIONS, header._replace(version=0), None
+    elif api.name == "ApiVersions":  # It gets its error in v0, which every client can read.
+        header, request = header._replace(version=0), None
     else:
         raise Disconnect(f"it sent {api.name} v{header.version}, which is not supported")
     client.id = header.client_id[:_CLIENT_ID_BYTES].decode(errors="replace")

@@ -196,9 +196,8 @@ class _Source:
     def runs(self, fields: tuple[Field, ...]) -> Iterator[tuple[struct.Struct | None, list[Field]]]:
         """Yields this version's fields, with neighbours of fixed width joined into one layout."""
         present = [f for f in fields if self.version in f.versions and not f.tagged]
-        for fixed, run in itertools.groupby(
-            present, lambda field: field.kind in _FORMATS and not field.is_array
-        ):
+        by_width = itertools.groupby(present, lambda f: f.kind in _FORMATS and not f.is_array)
+        for fixed, run in by_width:
             members = list(run)
             if fixed:
                 yield struct.Struct(">" + "".join(_FORMATS[f.kind] for f in members)), members

@@ -12,14 +12,7 @@ from pathlib import Path
 from typing import Any
 
 NO_UUID = bytes(16)
-_ZEROS: dict[str, object] = {
-    "bool": False,
-    "float64": 0.0,
-    "string": "",
-    "bytes": b"",
-    "records": b"",
-    "uuid": NO_UUID,
-}
+_ZEROS = {"float64": 0.0, "string": "", "bytes": b"", "records": b"", "uuid": NO_UUID}
 
 
 @dataclass(frozen=True)

@@ -1,3 +1,5 @@
+"""The generated encoders and decoders, against kio and against malformed bytes."""
+
 import dataclasses
 import random
 import struct

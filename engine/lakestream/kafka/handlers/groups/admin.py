@@ -10,6 +10,7 @@ from lakestream.kafka.wire.errors import Code
 
 _GROUP, _TRANSACTION = 0, 1  # Key types of FindCoordinator.
 _TYPE = "classic"
+_NOT_FOUND = {"error_code": Code.GROUP_ID_NOT_FOUND, "error_message": "Group not found."}
 _ENTRY_BYTES = 300  # Bytes that Python spends on a group or a member, besides its texts.
 _OPERATION_BITS = {Operation.READ: 1 << 3, Operation.DELETE: 1 << 6, Operation.DESCRIBE: 1 << 8}
 
@@ -17,12 +18,8 @@ _OPERATION_BITS = {Operation.READ: 1 << 3, Operation.DELETE: 1 << 6, Operation.D
 async def find_coordinator(context: Context, request: Message, version: int) -> Response:
     if version < 4:  # From v4 on, a request names many keys (KIP-699).
         return _coordinator(context, request.key_type, request.key)
-    return {
-        "coordinators": [
-            {"key": key, **_coordinator(context, request.key_type, key)}
-            for key in request.coordinator_keys
-        ]
-    }
+    key_type, keys = request.key_type, request.coordinator_keys
+    return {"coordinators": [{"key": key, **_coordinator(context, key_type, key)} for key in keys]}
 
 
 def _coordinator(context: Context, key_type: int, key: str) -> Response:
@@ -53,9 +50,9 @@ async def list_groups(context: Context, request: Message, version: int) -> Respo
     await client.reserve(limit)
     with outcome() as result:
         async for group in context.broker.groups.listings(access):
-            if (not states or group.state.lower() in states) and (
-                not known_to_client or client.coordinator_of(group.name).id == this_node
-            ):
+            if states and group.state.lower() not in states:
+                continue
+            if not known_to_client or client.coordinator_of(group.name).id == this_node:
                 listed.append(group)
                 size += _ENTRY_BYTES + len(group.name) + len(group.protocol_type)
                 if size > limit:
@@ -77,11 +74,17 @@ async def describe_groups(context: Context, request: Message, version: int) -> R
     described, size = [], 0
     for name in dict.fromkeys(request.groups):
         # Bounds the response. Clients ask again for the groups that get this code.
-        entry: Response = {"error_code": Code.COORDINATOR_LOAD_IN_PROGRESS}
+        entry: dict[str, object] = {"error_code": Code.COORDINATOR_LOAD_IN_PROGRESS}
         if size <= MAX_GROUP_BYTES:
             with outcome() as result:
-                entry, added = await _describe(context, request, version, name)
-                size += added
+                access = context.access
+                check_name(access, name)
+                await context.client.reserve(MAX_GROUP_BYTES)
+                group = await context.broker.groups.describe(access, name)
+                entry, size = _description(group, version), size + _size(group)
+                if request.include_authorized_operations:
+                    bits = (_OPERATION_BITS.get(each, 0) for each in access.group_operations(name))
+                    entry["authorized_operations"] = sum(bits)
             if result.code:
                 entry = {"error_code": result.code}
             context.client.listing_reservation.resize(size)
@@ -89,28 +92,15 @@ async def describe_groups(context: Context, request: Message, version: int) -> R
     return {"groups": described}
 
 
-async def _describe(
-    context: Context, request: Message, version: int, name: str
-) -> tuple[Response, int]:
-    """Returns a group's part of the response, and its size."""
-    access = context.access
-    check_name(access, name)
-    await context.client.reserve(MAX_GROUP_BYTES)
-    group = await context.broker.groups.describe(access, name)
-    entry = dict(_description(group))
-    if request.include_authorized_operations:
-        allowed = access.group_operations(name)
-        entry["authorized_operations"] = sum(_OPERATION_BITS.get(each, 0) for each in allowed)
-    if group.state is GroupState.DEAD and version >= 6:  # Earlier, it is no error (KIP-1043).
-        entry |= {"error_code": Code.GROUP_ID_NOT_FOUND, "error_message": "Group not found."}
-    size = sum(
+def _size(group: Group) -> int:
+    return len(group.protocol_type) + sum(
         _ENTRY_BYTES + member.size + len(member.assignment) + len(member.instance_id or "")
         for member in group.members.values()
     )
-    return entry, size + len(group.protocol_type)
 
 
-def _description(group: Group) -> Response:
+def _description(group: Group, version: int) -> dict[str, object]:
+    not_found = group.state is GroupState.DEAD and version >= 6  # No error before v6 (KIP-1043).
     protocol = group.protocol if group.state is GroupState.STABLE else None
     members = [
         {
@@ -124,6 +114,7 @@ def _description(group: Group) -> Response:
         for member_id, member in group.members.items()
     ]
     return {
+        **(_NOT_FOUND if not_found else {}),
         "group_state": group.state.value,
         "protocol_type": group.protocol_type,
         "protocol_data": protocol or "",

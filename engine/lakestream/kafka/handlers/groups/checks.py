@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from lakestream.auth.acl import BoundAccess
-from lakestream.groups.classic import GroupError, GroupErrorCode, is_name
+from lakestream.groups.classic import GroupError, GroupErrorCode, authorize, is_name
 from lakestream.kafka.wire.errors import OUTAGES, Code
 
 
@@ -31,7 +31,6 @@ def outcome(outage: Code = Code.COORDINATOR_NOT_AVAILABLE) -> Iterator[Outcome]:
 
 def check_name(access: BoundAccess, name: str) -> None:
     """Refuses what needs no look at the store. The coordinator then checks the group's owner."""
-    if not access.group(name, None):
-        raise GroupError(GroupErrorCode.GROUP_AUTHORIZATION_FAILED)
+    authorize(access, name, None)
     if not is_name(name):
         raise GroupError(GroupErrorCode.INVALID_GROUP_ID)

@@ -18,7 +18,8 @@ from lakestream.kafka.wire.errors import Code
 
 async def join_group(context: Context, request: Message, version: int) -> Response:
     access, name, instance_id = context.access, request.group_id, request.group_instance_id
-    member_id = request.member_id or _new_member_id(instance_id or context.client.id)
+    prefix = (instance_id or context.client.id)[:200].replace("\0", "")
+    member_id = request.member_id or f"{prefix}-{uuid.uuid4()}"
     # From v4 on, a new dynamic member is first given an id, and then joins with it (KIP-394).
     by_invitation = not request.member_id and instance_id is None and version >= 4
     applicant = Member(
@@ -26,9 +27,7 @@ async def join_group(context: Context, request: Message, version: int) -> Respon
         context.client.id,
         f"/{context.client.host}",
         request.session_timeout_ms,
-        request.rebalance_timeout_ms
-        if version >= 1
-        else request.session_timeout_ms,  # v0 has none.
+        request.session_timeout_ms if version == 0 else request.rebalance_timeout_ms,  # New in v1.
         {protocol.name: protocol.metadata for protocol in request.protocols},
     )
 
@@ -57,10 +56,6 @@ async def join_group(context: Context, request: Message, version: int) -> Respon
     return {"error_code": result.code, "member_id": request.member_id}
 
 
-def _new_member_id(prefix: str) -> str:
-    return f"{prefix[:200].replace(chr(0), '')}-{uuid.uuid4()}"
-
-
 def _joined(group: Group, member_id: str, version: int) -> Response:
     response = {
         "generation_id": group.generation,
@@ -76,15 +71,11 @@ def _joined(group: Group, member_id: str, version: int) -> Response:
     returned = group.state is GroupState.STABLE
     if returned and version < 9:
         return response | {"leader": f"{member_id}-previous"}
-    protocol = group.protocol or ""
 
     def described(each_id: str) -> Response:
         member = group.members[each_id]
-        return {
-            "member_id": each_id,
-            "group_instance_id": member.instance_id,
-            "metadata": member.protocols[protocol],
-        }
+        metadata = member.protocols[group.protocol or ""]
+        return {"member_id": each_id, "group_instance_id": member.instance_id, "metadata": metadata}
 
     return response | {"members": LazyArray(group.members, described), "skip_assignment": returned}
 

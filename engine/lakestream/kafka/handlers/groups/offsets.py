@@ -49,17 +49,13 @@ async def _targets(context: Context, topics: Sequence[Message], member: bool) ->
 def _codes(topics: Sequence[Message], targets: _Targets | None, code: Code) -> list[Response]:
     """Builds a response's topics. A partition that has no error code of its own gets `code`."""
     rows = targets or [[code] * len(topic.partitions) for topic in topics]
+
+    def entry(partition: Message, target: int | Code) -> Response:
+        error_code = target if isinstance(target, Code) else code
+        return {"partition_index": partition.partition_index, "error_code": error_code}
+
     return [
-        {
-            "name": topic.name,
-            "partitions": [
-                {
-                    "partition_index": partition.partition_index,
-                    "error_code": target if isinstance(target, Code) else code,
-                }
-                for partition, target in zip(topic.partitions, row, strict=True)
-            ],
-        }
+        {"name": topic.name, "partitions": list(map(entry, topic.partitions, row))}
         for topic, row in zip(topics, rows, strict=True)
     ]
 
@@ -67,24 +63,22 @@ def _codes(topics: Sequence[Message], targets: _Targets | None, code: Code) -> l
 async def commit(context: Context, request: Message, version: int) -> Response:
     access, name = context.access, request.group_id
     generation = request.generation_id_or_member_epoch
-    identity = MemberIdentity(
-        access, name, request.member_id, request.group_instance_id, generation
-    )
+    who = request.member_id, request.group_instance_id, generation
+    identity = MemberIdentity(access, name, *who)
     age, targets = age_of_request(context.client.socket), None
     with outcome() as result:
         check_name(access, name)
         targets = await _targets(context, request.topics, member=generation >= 0)
         committed = {}
         for topic, row in zip(request.topics, targets, strict=True):
-            for index, partition in enumerate(topic.partitions):
-                metadata = partition.committed_metadata or ""
-                if isinstance(row[index], Code):
+            for index, (part, log) in enumerate(zip(topic.partitions, row, strict=True)):
+                metadata, epoch = part.committed_metadata or "", part.committed_leader_epoch
+                if isinstance(log, Code):
                     continue
                 if len(metadata.encode()) > offsets.MAX_METADATA_BYTES:
                     row[index] = Code.OFFSET_METADATA_TOO_LARGE
-                    continue
-                epoch = partition.committed_leader_epoch
-                committed[row[index]] = Committed(partition.committed_offset, epoch, metadata)
+                else:
+                    committed[log] = Committed(part.committed_offset, epoch, metadata)
         if committed:
             retention = request.retention_time_ms  # Only v2 to v4 can set it.
             retention = retention if retention > 0 else offsets.RETENTION_MS

@@ -1,4 +1,4 @@
-"""Answers that their requests' size does not bound: each has a cap, and waits for memory."""
+"""Responses that can be far larger than their requests: each has a cap, and waits for memory."""
 
 import select
 import socket
@@ -12,7 +12,7 @@ from lakestream.groups import coordinator
 from lakestream.kafka.handlers import catalog_edits
 from lakestream.kafka.wire.errors import Code
 from lakestream.metadata.log import producers
-from tests.support.brokers import dropped, held
+from tests.support.brokers import buffered_bytes, dropped
 from tests.support.waiting import until
 from tests.support.wire import request_frame
 
@@ -52,7 +52,7 @@ def test_every_listing_waits_for_memory_that_stalled_readers_hold(start):
         sleeper.socket.sendall(request_frame("OffsetFetch", 8, ALL_OFFSETS) * 20)
 
     def all_wait():
-        """False while the kernel still takes the sleepers' answers."""
+        """False while the kernel still takes the sleepers' responses."""
         for api, (version, fields) in LISTINGS.items():
             askers[api] = connect()
             askers[api].send(api, version, **fields)
@@ -62,23 +62,23 @@ def test_every_listing_waits_for_memory_that_stalled_readers_hold(start):
         return not select.select([each.socket for each in askers.values()], [], [], 0)[0]
 
     askers = {}
-    until(lambda: held("listing") > 300 * 4000 and all_wait())
+    until(lambda: buffered_bytes("listing") > 300 * 4000 and all_wait())
     for sleeper in sleepers:
         sleeper.socket.close()
     answers = {api: asker.receive() for api, asker in askers.items()}
     assert len(answers["Metadata"].topics[0].partitions) == 2000
     assert len(answers["OffsetFetch"].groups[0].topics[0].partitions) == 300
-    until(lambda: held("listing") == 0)
+    until(lambda: buffered_bytes("listing") == 0)
 
 
-def test_a_reader_that_leaves_small_answers_unread_is_closed_once_memory_is_overspent(start):
+def test_a_reader_that_leaves_small_answers_unread_is_closed_once_memory_is_overdrawn(start):
     connect = start(listing_overdraft=-1)
     connect().create_topic("t", 1000)
     sleeper, before = connect(), dropped("refused")
     sleeper.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     sleeper.socket.sendall(request_frame("Metadata", 9, {"topics": None}) * 400)
     until(lambda: dropped("refused") > before)
-    until(lambda: held("listing") == 0)
+    until(lambda: buffered_bytes("listing") == 0)
 
 
 def test_configs_past_the_cap_are_refused(start):

@@ -1,4 +1,4 @@
-"""Bad frames, time limits and back-pressure. Memory is read from the broker's own accounts."""
+"""Bad frames, time limits and back-pressure. Memory is read from the broker's own budgets."""
 
 import asyncio
 import socket
@@ -18,7 +18,7 @@ from lakestream.kafka.wire import codec
 from lakestream.kafka.wire.errors import Code
 from lakestream.net.channel import Channel
 from tests.support.batches import client_batch, client_records
-from tests.support.brokers import dropped, held
+from tests.support.brokers import buffered_bytes, dropped
 from tests.support.security import log_in, user
 from tests.support.waiting import until
 from tests.support.wire import Wire, fetch_fields, framed, produce_fields, request_frame
@@ -75,11 +75,11 @@ def test_memory_follows_the_bytes_received_not_the_length_claimed(start):
     wires = [connect() for _ in range(20)]
     for wire in wires:
         wire.socket.sendall(struct.pack(">ih", Limits.produce_request_bytes, 0) + bytes(998))
-    until(lambda: held("produce") >= 20 * 1000)
-    assert held("produce") < 20 * 2000
+    until(lambda: buffered_bytes("produce") >= 20 * 1000)
+    assert buffered_bytes("produce") < 20 * 2000
     for wire in wires:
         wire.socket.close()
-    until(lambda: held("produce") == 0)
+    until(lambda: buffered_bytes("produce") == 0)
 
 
 def test_the_largest_batch_goes_through_budgets_smaller_than_itself(start):
@@ -110,16 +110,16 @@ def test_a_flood_onto_a_stuck_store_waits_within_the_budget_and_loses_nothing(st
     with ThreadPoolExecutor(12) as pool:
         try:
             floods = pool.map(flood, [connect() for _ in range(12)])
-            until(lambda: held("produce") >= MIB)
+            until(lambda: buffered_bytes("produce") >= MIB)
             for _ in range(100):
                 assert bystander.fetch("t", 0).high_watermark == 0
-                assert held("produce") < MIB + 2 * 210 * KIB + 12 * 4 * KIB
+                assert buffered_bytes("produce") < MIB + 2 * 210 * KIB + 12 * 4 * KIB
         finally:
             unstuck.set()
         offsets = list(floods)
     assert all(each == sorted(each) for each in offsets)
     assert sorted(offset for each in offsets for offset in each) == list(range(120))
-    until(lambda: held("produce") == 0)
+    until(lambda: buffered_bytes("produce") == 0)
 
 
 @pytest.mark.parametrize(("memory", "count"), [(512 * MIB, 1), (1024 * MIB, 0), (None, 0)])
@@ -150,7 +150,7 @@ def test_readers_that_stop_reading_are_closed_when_others_need_their_memory(star
 
     def some_were_closed():
         assert wire.call("Metadata", 1, topics=None).topics
-        if held("answer") > 11 * MIB:
+        if buffered_bytes("answer") > 11 * MIB:
             pytest.fail("the budget was overdrawn by more than two answers")
         return dropped("stalled") > before
 
@@ -163,7 +163,7 @@ def test_a_half_sent_request_is_closed_when_others_need_its_memory(start):
     wire, dawdler = connect(), connect()
     wire.create_topic("t")
     dawdler.socket.sendall(struct.pack(">ih", 8 * MIB, 0) + bytes(2 * MIB))
-    until(lambda: held("produce") >= 2 * MIB)
+    until(lambda: buffered_bytes("produce") >= 2 * MIB)
     assert wire.produce("t", batch(10)).base_offset == 0
     assert dawdler.is_closed_by_broker()
 
@@ -274,7 +274,7 @@ def test_a_parked_request_that_is_large_gives_way_to_others(start):
     fields = fetch_fields("t", dict.fromkeys(range(500), 0), max_wait_ms=600_000)
     for count in (1, 2):
         connect().send("Fetch", 12, **fields)
-        until(lambda count=count: held("request") > count * 128 * KIB)
+        until(lambda count=count: buffered_bytes("request") > count * 128 * KIB)
     assert connect().call("Metadata", 1, topics=[{"name": "t"}] * 500).topics
 
 
@@ -285,9 +285,9 @@ def test_large_requests_hold_up_no_small_one_and_go_with_their_client(start):
     parked = [connect(), connect()]
     for count, wire in enumerate(parked, 1):
         wire.socket.sendall(request_frame("Fetch", 12, fields) * 2)
-        until(lambda count=count: held("request") > count * 128 * KIB)
+        until(lambda count=count: buffered_bytes("request") > count * 128 * KIB)
     assert connect().call("ApiVersions", 0).error_code == Code.NONE
     for wire in parked:
         wire.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         wire.socket.close()
-    until(lambda: held("request") == 0)
+    until(lambda: buffered_bytes("request") == 0)

@@ -21,7 +21,7 @@ APIS = {api.name: api for api in apis.APIS if api.name not in BEFORE_LOGIN}
 
 
 def documented():
-    """The manual's table: each API's answer. Those that it leaves out need no store."""
+    """The manual's table: each API's response. Those that it leaves out need no store."""
     page = (ROOT / "docs/reference/kafka.md").read_text()
     section = page.partition("## When a store is down\n")[2].partition("\n## ")[0]
     return {

@@ -1,3 +1,5 @@
+"""Brokers and names for the tests of the group APIs."""
+
 import re
 
 import pytest

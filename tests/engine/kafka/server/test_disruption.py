@@ -13,7 +13,7 @@ from aiokafka import AIOKafkaProducer
 from lakestream.api.errors import InvalidArgument
 from lakestream.kafka.wire.errors import Code
 from tests.support.batches import client_batch, client_records
-from tests.support.brokers import BrokerProcess, ThreadBroker, held, running_cluster
+from tests.support.brokers import BrokerProcess, ThreadBroker, buffered_bytes, running_cluster
 from tests.support.clients import CheckedProducer, consume, produce
 from tests.support.servers import Minio, Postgres
 from tests.support.stores import Stores
@@ -105,7 +105,7 @@ def test_a_stopping_broker_leaves_metadata_flushes_and_answers(embedded_stores):
                 wire.call("ApiVersions", 0)
             consumer.send("Fetch", 12, **fetch_fields("t", {1: 0}, max_wait_ms=600_000))
             producer.send("Produce", 9, **produce_fields("t", batch(b"buffered")))
-            until(lambda: held("produce") and held("small_request"))
+            until(lambda: buffered_bytes("produce") and buffered_bytes("small_request"))
             leaving.stop()
             assert producer.receive().responses[0].partition_responses[0].base_offset == 0
             assert consumer.receive().responses[0].partitions[0].error_code == Code.NONE

@@ -1,3 +1,5 @@
+"""What gives way as the process nears its memory limit."""
+
 import asyncio
 import sys
 

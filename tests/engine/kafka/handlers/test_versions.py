@@ -19,7 +19,7 @@ RECORDS = client_batch([(1000, b"k", b"v", ())])
 
 
 def exchange(wire, api, version, fields):
-    """Sends the request as kio writes it, and gives the answer as kio reads it."""
+    """Sends the request as kio writes it, and gives the response as kio reads it."""
     frame = request_frame(api.name, version, fields)[4:]
     request_type = load_request_schema(api.key, version)
     header, size = entity_reader(request_type.__header_schema__)(frame, 0)
