@@ -184,6 +184,7 @@ class Group(msgspec.Struct):
         assignments: Mapping[str, bytes],
         now: int,
     ) -> None:
+        """Takes a SyncGroup. The leader's assigns; another member's is parked until then."""
         member = self.member(member_id, instance_id)
         if generation != self.generation:
             raise GroupError(GroupErrorCode.ILLEGAL_GENERATION)

@@ -111,7 +111,7 @@ class GroupCoordinator:
     async def delete_offsets(
         self, access: BoundAccess, name: str, log_ids: Mapping[str, Sequence[int]]
     ) -> Collection[str]:
-        """Takes log ids by topic. Returns the topics that members consume, which keep theirs."""
+        """Deletes offsets, except in the topics that members consume. Returns those topics."""
         return await self._store.write(offsets.delete, access, name, log_ids, watermark=False)
 
     async def describe(self, access: BoundAccess, name: str) -> Group:

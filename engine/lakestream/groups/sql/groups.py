@@ -220,7 +220,7 @@ def summaries(connection: sa.Connection, furthest_behind: int | None = None) -> 
     )
     size, lag = sa.func.coalesce(counts.c.members, 0), sa.func.coalesce(lags.c.lag, 0)
     query = (
-        sa.select(*groups.c[GroupListing._fields], size.label("members"), lag.label("lag"))
+        sa.select(*groups.c[GroupListing._fields], size.label("size"), lag.label("lag"))
         .outerjoin_from(groups, counts, counts.c.group_name == groups.c.name)
         .outerjoin(lags, lags.c.group_name == groups.c.name)
     )
@@ -228,8 +228,8 @@ def summaries(connection: sa.Connection, furthest_behind: int | None = None) -> 
         query = query.order_by(lag.desc(), size.desc()).limit(furthest_behind)
     rows = connection.execute(query.order_by(groups.c.name))
     return [
-        GroupSummary(name, namespace, GroupState(state), kind, member_count, int(records))
-        for name, namespace, state, kind, member_count, records in rows
+        GroupSummary(r.name, r.namespace, GroupState(r.state), r.protocol_type, r.size, int(r.lag))
+        for r in rows
     ]
 
 

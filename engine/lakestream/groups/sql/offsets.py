@@ -99,7 +99,7 @@ def fetch(
 def delete(
     connection: sa.Connection, access: BoundAccess, name: str, log_ids: Mapping[str, Sequence[int]]
 ) -> Collection[str]:
-    """Deletes the offsets of logs, given by topic, except of the returned topics: those in use."""
+    """Takes log ids by topic. Returns the topics that members consume, which keep their offsets."""
     in_use = group_rows.lock_for_deletion(connection, access, name).subscribed_topics()
     if in_use is None:
         raise GroupError(GroupErrorCode.NON_EMPTY_GROUP)
