@@ -33,7 +33,7 @@ ROWS = {
     },
     "lakestream.storage.options:EngineOptions": {
         "inline_bytes": "`LowLatency` records that wait in the database for compaction",
-        "pending_bytes": "Memory for appends that wait for their commit",
+        "queued_bytes": "Memory for appends that wait for their commit",
         "tail_cache_bytes": "Cache of recent records",
         "replay_cache_bytes": "Cache of compacted records, for replay",
         "read_ahead_bytes": "Memory for reading ahead during replay",
@@ -52,8 +52,8 @@ ROWS = {
         ),
         "idle_seconds": "Idle time of a Kafka connection",
         "connections": "Kafka connections of a broker",
-        "strangers": "Kafka connections that have yet to log in or to send a request",
-        "stranger_seconds": (
+        "prelogin_connections": "Kafka connections that have yet to log in or to send a request",
+        "prelogin_seconds": (
             "Time for a Kafka connection to log in or send a request, while new ones wait to be "
             "accepted"
         ),
@@ -72,11 +72,11 @@ ROWS = {
             "container's memory limit"
         ),
         "kept_connections": "Kafka connections that a broker keeps however little memory is free",
-        "overspent": (
+        "listing_overdraft": (
             "Memory for Kafka responses other than Fetch, including those of at most 64 KiB that "
             "went ahead"
         ),
-        "answer_memory": "Memory for Fetch responses",
+        "fetch_memory": "Memory for Fetch responses",
         "listing_memory": "Memory for Kafka responses other than Fetch",
         "listing_bytes": "Size of a response that lists configs, groups, offsets or producers",
     },
@@ -117,11 +117,11 @@ ROWS = {
         "MAX_ADMIN_BODY_BYTES": "Size of a request body under `/v1`",
         "MAX_HEAD_BYTES": "Size of an HTTP request's line and headers",
         "BODY_SECONDS": "Time to send an HTTP request's body",
-        "TURNS": (
+        "MAX_HANDLERS": (
             "Requests that `/registry` or `/iceberg` serves at once, with reads and writes counted"
             " separately"
         ),
-        "TURNS_OF_NAMESPACE": (
+        "MAX_NAMESPACE_HANDLERS": (
             "Requests of one namespace that `/registry` or `/iceberg` serves at once, with reads "
             "and writes counted separately"
         ),
@@ -130,15 +130,15 @@ ROWS = {
         "HANDSHAKE_SECONDS": "Time for a TLS handshake on the HTTP port",
         "IDLE_SECONDS": "Idle time of an HTTP connection",
     },
-    "lakestream.web.server:CAPACITY": {
+    "lakestream.web.server:LIMITS": {
         "connections": "HTTP connections of a broker",
-        "strangers": "HTTP connections that have not logged in",
-        "stranger_seconds": (
+        "prelogin_connections": "HTTP connections that have not logged in",
+        "prelogin_seconds": (
             "Time for an HTTP connection to log in, while new ones wait to be accepted"
         ),
         "memory": "Memory for requests and responses on the HTTP port",
     },
-    "lakestream.net.probes:CAPACITY": {
+    "lakestream.net.probes:LIMITS": {
         "connections": "Connections to the metrics port",
         "memory": "Memory for requests and responses on the metrics port",
     },

@@ -36,6 +36,8 @@ _RESPELLINGS = (
     # JSON escapes an emoji as a surrogate pair. A noncharacter hides it until `_string`.
     (r"\\u([dD][89abAB][0-9a-fA-F]{2})\\u([dD][c-fC-F][0-9a-fA-F]{2})", r"\\uFDD0\1\2"),
 )
+# Text to JSON, but line breaks to libyaml, which would fold them. These are hidden likewise.
+_BREAKS, _HIDDEN_BREAKS = "\x85\u2028\u2029", "\ufdd1\ufdd2\ufdd3"
 
 
 class UnreadableFile(Exception):
@@ -67,7 +69,7 @@ _Loader.add_implicit_resolver(
 
 def read_documents(file: Path) -> Iterator[tuple[Any, dict[FieldPath, int]]]:
     """Yields each document with its fields' lines, and raises at the first that is not YAML."""
-    text = _text(file)
+    text = _text(file).translate(str.maketrans(_BREAKS, _HIDDEN_BREAKS))
     for pattern, replacement in _RESPELLINGS:
         text = re.sub(pattern, replacement, text)
     try:
@@ -111,8 +113,9 @@ def _line(node: yaml.Node) -> int:
 
 
 def _string(node: yaml.Node) -> str:
-    """A scalar's text, with the surrogate escapes that `_RESPELLINGS` hid put back."""
-    text = re.sub(r"\\uFDD0(\w{4})(\w{4})", r"\\u\1\\u\2", node.value)  # Here they were no escapes.
+    """A scalar's text, with what was hidden from libyaml put back."""
+    text = node.value.translate(str.maketrans(_HIDDEN_BREAKS, _BREAKS))
+    text = re.sub(r"\\uFDD0(\w{4})(\w{4})", r"\\u\1\\u\2", text)  # Here they were no escapes.
     return re.sub(
         r"\ufdd0([0-9a-fA-F]{8})",
         lambda m: bytes.fromhex(m[1]).decode("utf-16-be", "replace"),

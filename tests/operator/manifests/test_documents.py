@@ -22,6 +22,7 @@ def read(tmp_path):
 @pytest.mark.parametrize("ensure_ascii", [True, False])
 def test_json_values_are_read_as_json_reads_them(read, indent, ensure_ascii):
     value = {"🛒": ["a🛒🛒", ESCAPED, "\\🛒", "]\n{", "1e3", 1e21, 1e-7, {}, [[]], None]}
+    value["breaks"] = "a\x85b \u2028 c \u2029"
     text = json.dumps(value, indent=indent, ensure_ascii=ensure_ascii)
     assert [found for found, _ in read(f"{text}\n\n{text}\n")] == [value, value]
 
