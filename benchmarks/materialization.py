@@ -124,7 +124,7 @@ def check(db, topic, count, mode):
     ), found
 
 
-async def visit_is_over(engine, stream):
+async def attempt_is_over(engine, stream):
     async with engine.leases.hold(f"table/{stream.id}") as lease:
         return lease is not None
 
@@ -140,8 +140,8 @@ def throughput(servers, options):
         compacted = cpu_seconds(compactor)
         await engine.catalog.edit(lambda d: d.update_stream(stream, policy=policy(options.mode)))
         await reached(engine, [stream], "materialized")
-        # The visit ends with the table's upkeep, and only then gives up its lease.
-        await eventually(lambda: visit_is_over(engine, stream), timeout=120)
+        # The attempt ends with the table's upkeep, and only then gives up its lease.
+        await eventually(lambda: attempt_is_over(engine, stream), timeout=120)
         return compacted - started, cpu_seconds(compactor) - compacted
 
     async def warm(engine, kind):

@@ -16,14 +16,14 @@ from lakestream.metadata import schema as tables
 from lakestream.objects import folder_of
 from lakestream.repair.recover import open_unpaired
 from lakestream.repair.verify import verify
-from lakestream.roles.compactor import compaction_of, maintenance_of
+from lakestream.roles.compactor import compaction_of, maintenance_of, materializer_of
 from lakestream.roles.gc import apply_retention, collector_of
 from lakestream.runtime.tasks import running
-from lakestream.tables.delivery.scheduler import Materializer
 from tests.support.batches import client_batch
 from tests.support.harnesses import iceberg
 from tests.support.lake import Lake, record
 from tests.support.logs import append, keys_in, queue, read_all
+from tests.support.scheduling import step_until_idle
 
 ROUNDS = 8
 RETRIED = client_batch([(1, b"k", b'{"id": 100}', [])], producer=(1, 0, 0))
@@ -67,8 +67,10 @@ async def write(engine, lake):
 
 
 async def commit_table(engine, lake):
-    async with contextlib.aclosing(Materializer(engine, lake.registry, interval=1)) as materializer:
-        await materializer.run_once()
+    async with contextlib.aclosing(
+        materializer_of(engine, lake.registry, interval=1)
+    ) as materializer:
+        await step_until_idle(engine, materializer)
 
 
 async def collect_garbage(engine, _):

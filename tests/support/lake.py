@@ -15,11 +15,11 @@ from lakestream.api.policy import MaterializationPolicy, TableCatalog
 from lakestream.api.records import Record
 from lakestream.api.streams import StreamSchema
 from lakestream.registry.connect import open_registry
-from lakestream.roles.compactor import compaction_of
+from lakestream.roles.compactor import compaction_of, materializer_of
 from lakestream.schemas.definitions import Definition
-from lakestream.tables import sql as materializations
-from lakestream.tables.delivery.scheduler import Materializer
+from lakestream.tables import sql
 from tests.support.logs import append
+from tests.support.scheduling import step_until_idle
 
 T0 = 1_767_225_600_000  # 2026-01-01
 UPSERT = {"primaryKey": ["id"], "framework": {"writeMode": "UPSERT"}}
@@ -54,7 +54,7 @@ class Lake:
     def __init__(self, engine, registry, harness, secrets):
         self.engine, self.registry, self.harness, self.secrets = engine, registry, harness, secrets
         self.namespace = f"shop_{uuid.uuid4().hex[:8]}"
-        self.materializer = Materializer(engine, registry, interval=0.05, secrets=secrets)
+        self.materializer = materializer_of(engine, registry, interval=0.05, secrets=secrets)
         self._clock = itertools.count(T0)
 
     @classmethod
@@ -136,7 +136,7 @@ class Lake:
         if values:
             await self.produce(*values, **where)
         await self.compact()
-        await self.materializer.run_once()
+        await step_until_idle(self.engine, self.materializer)
 
     async def rows(self, table="orders"):
         return await asyncio.to_thread(self.harness.read, self.namespace, table)
@@ -155,14 +155,12 @@ class Lake:
 
     async def status(self, topic="orders"):
         stream, catalog = self.stream(topic), self.engine.catalog.current
-        found = await self.engine.metadata.read(materializations.stream_statuses, catalog, [stream])
+        found = await self.engine.metadata.read(sql.stream_statuses, catalog, [stream])
         return found.get(stream.id)
 
     async def catalog_status(self, name="lake"):
         catalog = self.engine.catalog.current
-        return (await self.engine.metadata.read(materializations.catalog_statuses, catalog)).get(
-            name
-        )
+        return (await self.engine.metadata.read(sql.catalog_statuses, catalog)).get(name)
 
     async def bounds(self, topic="orders", partition=0):
         log_id = self.stream(topic).log_ids[partition]

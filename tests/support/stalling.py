@@ -6,7 +6,8 @@ import threading
 from unittest import mock
 
 from lakestream.metadata.schema import leases
-from lakestream.tables.delivery.scheduler import Materializer
+from lakestream.roles.compactor import materializer_of
+from tests.support.scheduling import step_until_idle
 from tests.support.waiting import eventually
 
 
@@ -25,11 +26,11 @@ async def stalled_worker(lake, stores, owner, method, when=lambda *_: True):
     async with (
         stores.open() as engine,
         contextlib.aclosing(
-            Materializer(engine, lake.registry, interval=1, secrets=lake.secrets)
+            materializer_of(engine, lake.registry, interval=1, secrets=lake.secrets)
         ) as slow,
     ):
         with mock.patch.object(owner, method, stalling):
-            sleeper = asyncio.create_task(slow.run_once())
+            sleeper = asyncio.create_task(step_until_idle(engine, slow))
             try:
                 await eventually(stalled.is_set)
                 await engine.metadata.write(

@@ -1,6 +1,6 @@
-"""The compactor: WAL objects become compacted objects and tables.
+"""The compactor role, which turns WAL objects into compacted objects and into tables.
 
-Compaction, upkeep and tables run side by side, and none waits for another.
+Compaction, maintenance and tables run side by side, and none waits for another.
 """
 
 import contextlib
@@ -14,18 +14,22 @@ from lakestream.metadata.cluster.processes import Process
 from lakestream.registry.connect import open_registry
 from lakestream.roles.settings import CompactorSettings
 from lakestream.runtime.tasks import repeat, running
+from lakestream.schemas.source import SchemaRegistry
 from lakestream.storage.compaction.by_key import KeyCompaction
 from lakestream.storage.compaction.maintenance import Maintenance
 from lakestream.storage.compaction.rewrite import Rewriter
 from lakestream.storage.compaction.wal_to_parquet import Compaction
 from lakestream.storage.engine import Engine
+from lakestream.tables.delivery.attempt import DeliveryAttempt
 from lakestream.tables.delivery.scheduler import Materializer
 from lakestream.tables.preview import preview
+from lakestream.tables.sinks.pool import SinkPool
 
 
 def compaction_of(
     engine: Engine, advanced: Callable[[set[int]], None] = lambda _: None
 ) -> Compaction:
+    """Builds the compaction of WAL objects, which calls `advanced` with the logs it moved on."""
     return Compaction(
         engine.metadata,
         engine.objects,
@@ -40,6 +44,7 @@ def compaction_of(
 
 
 def maintenance_of(engine: Engine) -> Maintenance:
+    """Builds the key compaction and the merging of compacted objects."""
     metadata, options = engine.metadata, engine.options
     rewriter = Rewriter(metadata, engine.objects, engine.clock, engine.loader, options)
     by_key = KeyCompaction(metadata, engine.clock, engine.logs, rewriter, options)
@@ -48,17 +53,45 @@ def maintenance_of(engine: Engine) -> Maintenance:
     )
 
 
+def sinks_of(engine: Engine, secrets: Path | None) -> SinkPool:
+    return SinkPool(engine.metadata, engine.objects, engine.storage_url, secrets)
+
+
+def materializer_of(
+    engine: Engine, registry: SchemaRegistry, interval: float, secrets: Path | None = None
+) -> Materializer:
+    """Builds the scheduler that keeps tables up to date. The caller runs and closes it."""
+    attempt = DeliveryAttempt(
+        engine.cluster_id,
+        engine.metadata,
+        engine.clock,
+        engine.catalog,
+        engine.leases,
+        engine.reader,
+        engine.logs,
+        registry,
+        sinks_of(engine, secrets),
+    )
+    return Materializer(engine.metadata, engine.catalog, attempt, interval)
+
+
 async def preview_table(
     engine: Engine, stream: Stream, limit: int = 20, secrets: Path | None = None
 ) -> pa.Table | None:
-    return await preview(engine, stream, limit, secrets)
+    """Returns the newest rows of a stream's table, or None if it has no table yet."""
+    sinks = sinks_of(engine, secrets)
+    try:
+        return await preview(engine.catalog.current, sinks, stream, limit)
+    finally:
+        await sinks.close()
 
 
 @contextlib.asynccontextmanager
 async def running_compactor(engine: Engine, settings: CompactorSettings) -> AsyncIterator[None]:
+    """Runs the compactor in the background for as long as the context is open."""
     interval = settings.interval
     async with open_registry(engine.metadata, settings.registry) as registry:
-        tables = Materializer(engine, registry, interval=interval, secrets=settings.catalog_secrets)
+        tables = materializer_of(engine, registry, interval, settings.catalog_secrets)
         compaction = compaction_of(engine, tables.wake)
         poll = min(1.0, interval / 2)
         async with (

@@ -1,1 +1,1 @@
-"""Materialization of streams as tables, and the sinks."""
+"""Turns streams into tables: `prepare` makes the rows, `delivery` commits them to `sinks`."""

@@ -1,12 +1,10 @@
-"""A look at a stream's table."""
-
-from pathlib import Path
+"""Reads the newest rows of a stream's table, for `lakestream show`."""
 
 import pyarrow as pa
 
+from lakestream.api.catalog import Catalog
 from lakestream.api.errors import StoreUnavailable
 from lakestream.api.streams import Stream
-from lakestream.storage.engine import Engine
 from lakestream.tables.sink import Layout, Sink
 from lakestream.tables.sinks.pool import SinkPool
 from lakestream.tables.sinks.threads import run_in_own_thread
@@ -15,11 +13,9 @@ from lakestream.tables.toolkit.claim import read_claim
 from lakestream.tables.toolkit.columns import plain_schema
 
 
-async def preview(
-    engine: Engine, stream: Stream, limit: int = 20, secrets: Path | None = None
-) -> pa.Table | None:
-    """The newest rows, in the table's schema. None if the stream has no table of its own yet."""
-    table = table_of(engine.catalog.current, stream)
+async def preview(catalog: Catalog, sinks: SinkPool, stream: Stream, limit: int) -> pa.Table | None:
+    """Returns the rows in the table's schema, or None if the stream has no table of its own yet."""
+    table = table_of(catalog, stream)
     if table is None:
         return None
 
@@ -35,12 +31,9 @@ async def preview(
         schema = plain_schema(found.schema)
         return found.newest(limit).select(schema.names).cast(schema)
 
-    catalogs = SinkPool(engine, secrets)
     try:
-        async with catalogs.using(table.catalog, table.policy.connection_overrides) as sink:
+        async with sinks.using(table.catalog, table.policy.connection_overrides) as sink:
             return await run_in_own_thread(read, sink)
     except Exception as error:
-        cause = catalogs.describe(error)
+        cause = sinks.redactor.describe(error)
         raise StoreUnavailable(f"{table.full_name} cannot be read: {cause}") from None
-    finally:
-        await catalogs.close()

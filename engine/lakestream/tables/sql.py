@@ -13,7 +13,7 @@ import sqlalchemy as sa
 
 from lakestream.api.catalog import Catalog
 from lakestream.api.errors import InvalidArgument
-from lakestream.api.policy import CatalogType, TableRetention
+from lakestream.api.policy import CatalogType, TableCatalog, TableRetention
 from lakestream.api.resolution import Resolution
 from lakestream.api.status import CatalogStatus, MaterializationState, MaterializationStatus
 from lakestream.api.streams import Stream
@@ -91,6 +91,7 @@ class Progress(Value, frozen=True):
     version: int = 0
     state: State = State.PENDING
     message: str = ""
+    stopped_at_record: bool = False  # It is SUSPENDED at a record that the table must not pass.
     dead_letters: int = 0
     skipped: int = 0
     missed: int = 0
@@ -126,12 +127,12 @@ def table_of(catalog: Catalog, stream: Stream) -> Resolution | None:
     return None if resolution is None or resolution.catalog.type == CatalogType.NONE else resolution
 
 
-def load(connection: sa.Connection, stream_id: str) -> tuple[Progress | None, str, int]:
-    """The stream's progress, the digest of the settings that it was saved under, and the time."""
+def load(connection: sa.Connection, stream_id: str) -> tuple[Progress | None, str]:
+    """Reads a stream's progress, and the digest of the settings that it was saved under."""
     m = materializations.c
     row = connection.execute(sa.select(m.body, m.settings).where(m.stream_id == stream_id)).first()
     progress = msgspec.json.decode(row.body, type=Progress) if row else None
-    return progress, row.settings if row else "", dialect.now_ms(connection)
+    return progress, row.settings if row else ""
 
 
 def progress_of(connection: sa.Connection, stream_ids: Collection[str]) -> dict[str, Progress]:
@@ -224,8 +225,9 @@ def stream_statuses(
     }
 
 
-def record_check(connection: sa.Connection, name: str, settings: str, failure: str) -> None:
-    row = (name, settings, failure, dialect.now_ms(connection))
+def record_check(connection: sa.Connection, catalog: TableCatalog, failure: str) -> None:
+    """Stores the result of a catalog's health check. `failure` is "" if it was reached."""
+    row = (catalog.name, digest(catalog), failure, dialect.now_ms(connection))
     dialect.put_rows(connection, checks, tuple(checks.c.keys()), [row], replace=True)
 
 

@@ -7,9 +7,9 @@ from lakestream.api.policy import MaterializationPolicy, TableCatalog, TableIden
 from lakestream.api.streams import Namespace, Stream
 from lakestream.objects import open_object_store
 from lakestream.registry.connect import open_registry
-from lakestream.roles.compactor import compaction_of
-from lakestream.tables.delivery.scheduler import Materializer
+from lakestream.roles.compactor import compaction_of, materializer_of
 from tests.support.logs import append
+from tests.support.scheduling import step_until_idle
 from tests.support.stores import Stores
 
 PATHS = ["..", "../../../out", "a/../../../../out", "%2e%2e%2f%2e%2e%2fout", "..\\..\\out"]
@@ -41,8 +41,8 @@ async def test_no_stream_or_table_name_writes_outside_its_folder(tmp_path):
         for log_id in engine.catalog.current.by_log:
             await append(engine, log_id, b"x")
         await compaction_of(engine).run()
-        tables = Materializer(engine, registry, interval=0.05, secrets=None)
-        await tables.run_once()
+        tables = materializer_of(engine, registry, interval=0.05, secrets=None)
+        await step_until_idle(engine, tables)
         await tables.aclose()
 
     files = {path for path in tmp_path.rglob("*") if path.is_file()}

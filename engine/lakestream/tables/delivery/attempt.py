@@ -1,10 +1,10 @@
-"""A visit to a stream from lease to status: what is tried, and what each failure means."""
+"""One attempt to bring a stream's table up to date: its lease, its failures and its status."""
 
 import contextlib
 import logging
 import traceback
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from lakestream.api.capabilities import refused_in_policy
@@ -14,146 +14,172 @@ from lakestream.api.policy import TableRetention
 from lakestream.api.resolution import Resolution, asked_for, may_write
 from lakestream.api.status import MaterializationState as State
 from lakestream.api.streams import Framing, Stream
+from lakestream.metadata.store import MetadataStore
 from lakestream.schemas.errors import ForeignSubject, InvalidSchema
 from lakestream.schemas.source import SchemaRegistry
-from lakestream.storage.engine import Engine
-from lakestream.tables.delivery import internal_topics, metrics
+from lakestream.storage.cluster.catalog_cache import CatalogCache
+from lakestream.storage.cluster.clock import DatabaseClock
+from lakestream.storage.cluster.leases import Leases
+from lakestream.storage.logs import Logs
+from lakestream.storage.read.reader import LogReader
+from lakestream.tables import sql
+from lakestream.tables.delivery import internal_topics, metrics, rebuild
 from lakestream.tables.delivery.block_budget import BlockBudget
-from lakestream.tables.delivery.commit_loop import Delivery, Job
-from lakestream.tables.delivery.progress import ProgressTracker
+from lakestream.tables.delivery.commit_loop import CommitLoop, StoppedAtRecord
+from lakestream.tables.delivery.progress import ProgressTracker, settings_of
 from lakestream.tables.prepare.former_schemas import Decoders
 from lakestream.tables.sink import CommitConflict, SinkError, TableUnusable
 from lakestream.tables.sinks.pool import SinkPool, capabilities_of
 from lakestream.tables.sql import table_of
-from lakestream.tables.toolkit.settings import directives_of, retries_of
+from lakestream.tables.toolkit.settings import EffectivePolicy, effective_policy, retries_of
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
-class Outcome(Enum):
+class AttemptResult(Enum):
+    """How an attempt ended, which tells the scheduler when to make the next."""
+
     DONE = auto()
     MORE = auto()  # Records are left.
-    BUSY = auto()  # Another worker has the stream.
+    BUSY = auto()  # Another compactor has the stream's lease.
     RETRY = auto()  # It failed, and the policy's retries are not used up.
-    STOPPED = auto()  # DEGRADED or SUSPENDED.
+    STOPPED = auto()  # The stream is DEGRADED or SUSPENDED.
 
 
+@dataclass
 class DeliveryAttempt:
-    def __init__(self, engine: Engine, registry: SchemaRegistry, catalogs: SinkPool) -> None:
-        self._engine = engine
-        self._registry = registry
-        self._catalogs = catalogs
-        self._budget = BlockBudget()
+    """Makes attempts for any stream, each under that stream's lease. Several may run at once."""
 
-    async def visit(self, stream_id: str, failures: int, idle: bool) -> Outcome:
-        """`failures` counts the failed visits just before. Raises only if the stores do."""
-        async with self._engine.leases.hold(f"table/{stream_id}") as lease:
+    cluster_id: str
+    metadata: MetadataStore
+    clock: DatabaseClock
+    catalog: CatalogCache
+    leases: Leases
+    reader: LogReader
+    logs: Logs
+    registry: SchemaRegistry
+    sinks: SinkPool
+    _budget: BlockBudget = field(default_factory=BlockBudget)
+
+    async def run(self, stream_id: str, failures: int, upkeep_due: bool) -> AttemptResult:
+        """Makes one attempt, after `failures` failed ones. Raises only if the stores do."""
+        async with self.leases.hold(f"table/{stream_id}") as lease:
             if lease is None:
-                return Outcome.BUSY
-            # The worker before this one may have seen a newer policy; a rebuild must not be undone.
-            await self._engine.catalog.refresh()
-            catalog = self._engine.catalog.current
+                return AttemptResult.BUSY
+            # The lease's last holder may have seen a newer policy; a rebuild must not be undone.
+            catalog = await self.catalog.refresh()
             stream = catalog.by_id.get(stream_id)
             table = table_of(catalog, stream) if stream else None
             if stream is None or table is None:
-                return Outcome.DONE
-            ledger = await ProgressTracker.open(self._engine, lease, stream, table)
+                return AttemptResult.DONE
+            saved, settings = await self.metadata.read(sql.load, stream_id)
+            level = rebuild.token_level(self.catalog.current, stream)
+            progress = rebuild.carry_over(
+                saved, table, level, settings != settings_of(stream, table)
+            )
+            tracker = ProgressTracker(
+                self.metadata, self.reader, self.clock, lease, stream, table, progress
+            )
             try:
-                return await self._deliver(stream, table, ledger, idle)
+                return await self._deliver(tracker, upkeep_due)
             except MustStop:
                 raise
             except LeaseLost:
                 pass
             except Exception as error:
                 with contextlib.suppress(LeaseLost):
-                    return await self._failed(table, ledger, error, failures)
+                    return await self._failed(tracker, error, failures)
             finally:
                 self._budget.release()
-        return Outcome.BUSY
+        return AttemptResult.BUSY
 
-    async def _deliver(
-        self, stream: Stream, table: Resolution, ledger: ProgressTracker, idle: bool
-    ) -> Outcome:
-        bounds = await ledger.bounds()
-        if await self._is_internal(stream, ledger, bounds):
-            return Outcome.DONE
+    async def _deliver(self, tracker: ProgressTracker, upkeep_due: bool) -> AttemptResult:
+        stream, table, bounds = tracker.stream, tracker.table, await tracker.bounds()
+        if await self._mark_if_internal(tracker, bounds):
+            return AttemptResult.DONE
         if stream.schema.framing is Framing.NONE:
             # These bounds may hold records of a definition that came after this one.
-            await self._engine.catalog.refresh()
-            if self._engine.catalog.current.by_id.get(stream.id) != stream:
-                return Outcome.MORE
-        job = await _job(stream, table)
-        await ledger.fix_origin(job.wanted, bounds)
-        if job.wanted.paused:
+            catalog = await self.catalog.refresh()
+            if catalog.by_id.get(stream.id) != stream:
+                return AttemptResult.MORE
+        policy = await _checked_policy(stream, table)
+        await tracker.fix_origin(policy, bounds)  # Before the sink is asked, which may be down.
+        if policy.paused:
             # A paused table deletes nothing, and an edit's grace period begins when it goes on.
-            retention = ledger.progress.retention or TableRetention()
-            await ledger.save(state=State.PAUSED, message="", retention=retention, deferred=None)
-            return Outcome.DONE
-        job = replace(job, wanted=job.wanted.with_retention(ledger.retention_in_force()))
-        decoders = Decoders(self._registry, stream, job.wanted.debezium)
-        async with self._catalogs.using(table.catalog, table.policy.connection_overrides) as sink:
-            delivery = Delivery(self._engine, job, ledger, sink, decoders)
-            more = await delivery.run(bounds, self._budget)
-            progress, message = ledger.progress, ""
+            tracker.set_state(State.PAUSED)
+            retention = tracker.progress.retention or TableRetention()
+            await tracker.save(retention=retention, deferred=None)
+            return AttemptResult.DONE
+        policy = policy.with_retention(tracker.retention_in_force(self.catalog.current.settings))
+        decoders = Decoders(self.registry, stream, policy.debezium)
+        async with self.sinks.using(table.catalog, table.policy.connection_overrides) as sink:
+            loop = CommitLoop(
+                self.cluster_id, self.catalog, self.logs, tracker, policy, sink, decoders
+            )
+            more = await loop.run(bounds, self._budget)
+            progress, message = tracker.progress, ""
             try:
-                await delivery.upkeep(idle)
+                await loop.upkeep(upkeep_due)
             except CommitConflict:
                 pass
             except Exception as error:
                 # The rows are in; the next commit brings another try.
-                message = f"the table's upkeep failed: {self._catalogs.describe(error)}"
+                message = f"the table's upkeep failed: {self.sinks.redactor.describe(error)}"
                 metrics.FAILURES.labels(table.catalog.name, "upkeep").inc()
-                log.warning("%s: %s", table.full_name, message)
+                logger.warning("%s: %s", table.full_name, message)
         started = progress.generation or progress.dead_letters or progress.skipped
-        await ledger.save(state=State.RUNNING if started else State.PENDING, message=message)
-        return Outcome.MORE if more else Outcome.DONE
+        tracker.set_state(State.RUNNING if started else State.PENDING, message)
+        await tracker.save()
+        return AttemptResult.MORE if more else AttemptResult.DONE
 
-    async def _is_internal(
-        self, stream: Stream, ledger: ProgressTracker, bounds: Mapping[int, Bounds]
+    async def _mark_if_internal(
+        self, tracker: ProgressTracker, bounds: Mapping[int, Bounds]
     ) -> bool:
-        """Marks a topic that no baseline should give a table. A table that exists goes on."""
-        engine, program = self._engine, ""
-        baseline = engine.catalog.current.baseline(stream.namespace)
-        if not ledger.progress.version and not asked_for(baseline, stream):
-            program = await internal_topics.program_of(engine, stream, bounds)
+        """Marks a topic that no baseline policy should give a table. An existing table goes on."""
+        stream, program = tracker.stream, ""
+        baseline = self.catalog.current.baseline(stream.namespace)
+        if not tracker.progress.version and not asked_for(baseline, stream):
+            program = await internal_topics.program_of(self.reader, stream, bounds)
         if program != stream.internal_to:
-            await engine.catalog.edit(lambda d: d.update_stream(stream, internal_to=program))
+            await self.catalog.edit(lambda d: d.update_stream(stream, internal_to=program))
         if program:
-            log.info("topic %s is internal to %s, and gets no table", stream.topic, program)
+            logger.info("topic %s is internal to %s, and gets no table", stream.topic, program)
         return bool(program)
 
     async def _failed(
-        self, table: Resolution, ledger: ProgressTracker, error: Exception, failures: int
-    ) -> Outcome:
-        message, before = self._catalogs.describe(error), ledger.progress
-        state, kind = State.DEGRADED, "unavailable"
+        self, tracker: ProgressTracker, error: Exception, failures: int
+    ) -> AttemptResult:
+        table, before, redactor = tracker.table, tracker.progress, self.sinks.redactor
+        state, kind, message = State.DEGRADED, "unavailable", redactor.describe(error)
         if isinstance(error, TableUnusable | InvalidSchema | ForeignSubject):
             state, kind = State.SUSPENDED, "suspended"
         elif isinstance(error, CommitConflict):
             kind = "conflict"
         metrics.FAILURES.labels(table.catalog.name, kind).inc()
-        if state == State.DEGRADED and failures < retries_of(table.policy)[0]:
-            log.info("%s: trying again after: %s", table.full_name, message)
-            return Outcome.RETRY
-        await ledger.save(state=state, message=message)
+        if state == State.DEGRADED and failures < retries_of(table.policy).limit:
+            logger.info("%s: trying again after: %s", table.full_name, message)
+            return AttemptResult.RETRY
+        tracker.set_state(state, message, isinstance(error, StoppedAtRecord))
+        await tracker.save()
         if (state, message) != (before.state, before.message):
-            log.warning("%s is %s: %s", table.full_name, state, message)
+            logger.warning("%s is %s: %s", table.full_name, state, message)
             if not isinstance(error, SinkError | LakestreamError):
-                log.debug("%s", self._catalogs.blank("".join(traceback.format_exception(error))))
-        return Outcome.STOPPED
+                logger.debug("%s", redactor.redact("".join(traceback.format_exception(error))))
+        return AttemptResult.STOPPED
 
 
-async def _job(stream: Stream, table: Resolution) -> Job:
+async def _checked_policy(stream: Stream, table: Resolution) -> EffectivePolicy:
+    """Raises `TableUnusable` for a policy that the sink cannot follow or the catalog forbids."""
     catalog = table.catalog
-    able = await capabilities_of(catalog.type)
-    if refusals := refused_in_policy(catalog.type, table.policy, stream.policy, able):
+    capabilities = await capabilities_of(catalog.type)
+    if refusals := refused_in_policy(catalog.type, table.policy, stream.policy, capabilities):
         raise TableUnusable("; ".join(map(str, refusals)))
     if not may_write(catalog, stream.namespace, table.table.namespace):
         raise TableUnusable(
             f"the access of TableCatalog {catalog.name} does not let namespace {stream.namespace} "
             f"write to the table namespace {table.table.namespace}"
         )
-    wanted = directives_of(table.policy, able)
-    if wanted.dlq_topic and wanted.dlq_topic == stream.topic:
+    policy = effective_policy(table.policy, capabilities)
+    if policy.dlq_topic and policy.dlq_topic == stream.topic:
         raise TableUnusable("framework.errorHandling.dlqTopic: it is the stream's own topic")
-    return Job(stream, table, wanted, able.atomic)
+    return policy

@@ -5,20 +5,27 @@ A table that hangs in a commit keeps its share, and the others go on with smalle
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import pyarrow as pa
 
+from lakestream.api.units import MIB
+
 # A block takes several times its size while it is decoded and written.
-_TOTAL = 96 << 20
-_LEAST = 2 << 20
+_TOTAL = 96 * MIB
+_LEAST = 2 * MIB
 
 
+@dataclass(eq=False)
 class Share:
-    def __init__(self, size: int) -> None:
-        self.size = size  # Its holder corrects it once the block is read.
+    """The bytes of records that one block may hold."""
+
+    size: int  # Its holder corrects it once the block is read.
 
 
 class BlockBudget:
+    """Gives each new block half of the bytes that are free, and never less than a minimum."""
+
     def __init__(self) -> None:
         self._shares: set[Share] = set()
         self._used_much = False
@@ -35,7 +42,10 @@ class BlockBudget:
             self._used_much |= share.size > _LEAST
 
     def release(self) -> None:
-        """Gives freed memory back. After every block, the next would have to fault it in again."""
+        """Returns Arrow's unused memory to the OS.
+
+        It is called once per attempt and not per block, as the next block would fault it back in.
+        """
         if self._used_much:
             self._used_much = False
             pa.default_memory_pool().release_unused()

@@ -1,11 +1,6 @@
-"""A stream's hold on one table: whose it is, and whether it is to be made, emptied or written.
+"""Loads and writes one table under a stream's claim, as `rebuild.decide` allows.
 
-Invariants:
-- A table is written only under this stream's claim, and emptied only if it bore that claim before
-  the rebuild was asked for.
-- Offsets belong to one stream incarnation and one generation of the table.
-
-Every method blocks on the sink.
+Invariant: offsets belong to one stream incarnation and one generation of the table.
 """
 
 import uuid
@@ -15,137 +10,125 @@ from dataclasses import replace
 import msgspec
 import pyarrow as pa
 
-from lakestream.api.policy import TableIdentifier, TableRetention, WriteMode
-from lakestream.tables.sink import (
-    Change,
-    CommitConflict,
-    Layout,
-    Offsets,
-    Sink,
-    Step,
-    Table,
-    TableUnusable,
-)
-from lakestream.tables.sql import digest
+from lakestream.api.policy import TableIdentifier, WriteMode
+from lakestream.tables import sink as sinks
+from lakestream.tables.delivery import rebuild
+from lakestream.tables.delivery.rebuild import Action
+from lakestream.tables.sink import Change, CommitConflict, Layout, Offsets, TableUnusable
+from lakestream.tables.sql import Progress, digest
 from lakestream.tables.toolkit.cast import Caster, in_schema
 from lakestream.tables.toolkit.claim import Claim, Lineage, read_claim
 from lakestream.tables.toolkit.columns import kind, plain_schema
 from lakestream.tables.toolkit.evolution import named_columns
+from lakestream.tables.toolkit.settings import EffectivePolicy
 
 _FORMER_TOKENS = 20
-_REFILL = "set a new rebuildToken to fill it again"
 
 
 class ClaimedTable:
-    """`wanted` is the claim that a new table gets, but for its generation."""
+    """A stream's table or its dead-letter table. Its methods block on the sink.
 
-    def __init__(self, sink: Sink, name: TableIdentifier, layout: Layout, wanted: Claim) -> None:
+    `new_claim` is the claim that a new table gets, but for its generation.
+    """
+
+    def __init__(
+        self, sink: sinks.Sink, name: TableIdentifier, layout: Layout, new_claim: Claim
+    ) -> None:
         self._sink = sink
         self._name = name
         self._layout = layout
-        self._wanted = wanted
-        self._table: Table | None = None
-        self._arranged = False
-        self.claim: Claim | None = None  # None while the table is to be made or emptied.
+        self._new_claim = new_claim
+        self._table: sinks.Table | None = None
+        self._arranged = self._in_use = False
+        self.found_claim: Claim | None = None  # The one that it bore once it was opened.
+        self.claim: Claim | None = None  # None while the table is to be created or emptied.
         self.outdated = False  # It still has the rows from before a rebuild.
-        self.held: Offsets = {}
+        self.committed_offsets: Offsets = {}
 
     @property
     def schema(self) -> pa.Schema | None:
         return plain_schema(self._table.schema) if self._table and self.claim else None
-
-    @property
-    def stored_claim(self) -> Claim | None:
-        """The claim that the table bears, even if it is to be emptied."""
-        return read_claim(self._table.claim) if self._table else None
-
-    def set_retention(self, retention: TableRetention) -> None:
-        """For a table that is yet to be made or emptied."""
-        self._layout = replace(self._layout, **msgspec.structs.asdict(retention))
 
     def rows_before(self, timestamp_ms: int) -> int | None:
         return self._open_table.rows_before(timestamp_ms)
 
     def open(
         self,
+        saved: Progress,
+        policy: EffectivePolicy,
         partitions: int,
-        *,
-        adopt: bool,
-        in_use: Callable[[Claim], bool],
-        seen_before: bool = False,
-        inherit: bool = False,
+        still_writes: Callable[[Claim, TableIdentifier], bool],
     ) -> None:
-        """`in_use` says whether the stream of another claim still writes this table.
+        """Loads the table, rewrites its claim if so decided, and reads its offsets to resume.
 
-        With `inherit`, the table takes the wanted rebuild token and keeps its rows.
+        It empties nothing. `still_writes` is asked about the claim of another stream.
         """
         self._table = self._sink.load(self._name, self._layout)
-        if self._table is None:
-            if seen_before:
-                raise TableUnusable(f"{self} was dropped; {_REFILL}")
-            return
-        claim, wanted = read_claim(self._table.claim), self._wanted
-        if claim is None or _writer(claim) != _writer(wanted):
-            claim = self._adopt(claim, adopt, in_use, seen_before)
-            self._table.set_claim(claim.text())
-        if inherit and claim.rebuild_token != wanted.rebuild_token:
-            claim = msgspec.structs.replace(
-                claim, rebuild_token=wanted.rebuild_token, former_tokens=self._former_tokens()
-            )
-            self._table.set_claim(claim.text())
-        self.outdated = wanted.rebuild_token not in ("", claim.rebuild_token, *claim.former_tokens)
-        if self.outdated and seen_before:
-            # This token's rebuild is done, so the table went back, or another has replaced it.
-            raise TableUnusable(
-                f"{self} was rolled back or rebuilt elsewhere, and has another rebuildToken "
-                f"({claim.rebuild_token!r}); set that one to go on with it, or {_REFILL}"
-            )
-        if self.outdated or claim.provisional:
-            return
-        if claim.write_mode != wanted.write_mode:
-            raise TableUnusable(
-                f"framework.writeMode: {self} was written as {claim.write_mode}; {_REFILL}"
-            )
-        if wanted.key and claim.key and claim.key != wanted.key:
-            raise TableUnusable(f"primaryKey: {self} is keyed by {list(claim.key)}; {_REFILL}")
-        self.claim = claim
-        self._use_key(claim.key or wanted.key)
-        self.held = dict(self._open_table.offsets(self._source, partitions))
+        claim = self.found_claim = read_claim(self._table.claim) if self._table else None
+        if claim and claim.owner != self._new_claim.owner:
+            self._in_use = still_writes(claim, self._name)
+        decision = self.decide(saved, policy)
+        if decision.action in (Action.ADOPT, Action.INHERIT):
+            claim = self.found_claim = self._rewritten_claim(decision.action)
+            self._open_table.set_claim(claim.text())
+            decision = self.decide(saved, policy)
+        if decision.action is Action.REFUSE:
+            raise TableUnusable(decision.reason)
+        self.outdated = decision.action is Action.REBUILD
+        if claim and decision.action is Action.RESUME:
+            self.claim = claim
+            self._use_key(claim.key or self._new_claim.key)
+            self.committed_offsets = dict(self._open_table.offsets(self._source, partitions))
 
-    def prepare(
+    def decide(
+        self,
+        saved: Progress,
+        policy: EffectivePolicy,
+        offsets: Offsets | None = None,
+        log: rebuild.LogFacts | None = None,
+    ) -> rebuild.Decision:
+        """Asks `rebuild.decide` about the table as it was opened. Only this method does no I/O."""
+        facts = rebuild.Facts(str(self), self._table is not None, self._in_use, offsets, log)
+        return rebuild.decide(saved, self.found_claim, policy, self._new_claim, facts)
+
+    def ensure_schema(
         self,
         schema: pa.Schema,
-        steps: Sequence[Step] = (),
+        steps: Sequence[sinks.Step] = (),
         lineage: Lineage | None = None,
-        key: tuple[str, ...] = (),
+        layout: Layout | None = None,
     ) -> None:
-        """Makes, empties or evolves the table so that it has these columns."""
-        lineage = lineage or Lineage()
+        """Creates, empties or evolves the table so that it has these columns.
+
+        A new or emptied table takes all of `layout`; one that keeps its rows takes only the key.
+        """
+        lineage, layout = lineage or Lineage(), layout or self._layout
         if self.claim is None:
-            self._layout = replace(self._layout, key=key)
-            claim = self._new_claim(lineage=lineage, key=key)
+            self._layout, claim = layout, self._next_generation(lineage=lineage, key=layout.key)
             if self._table:
-                self._table.replace(schema, self._layout, claim.text())
+                self._table.replace(schema, layout, claim.text())
             else:
-                self._table = self._sink.create(self._name, schema, self._layout, claim.text())
+                self._table = self._sink.create(self._name, schema, layout, claim.text())
             self.claim, self.outdated, self._arranged = claim, False, True
             return
-        self._use_key(key)
+        self._use_key(layout.key)
         if steps:
             self._open_table.evolve(steps, schema)
-        claim = msgspec.structs.replace(self.claim, lineage=lineage, key=key)
+        claim = msgspec.structs.replace(self.claim, lineage=lineage, key=layout.key)
         if claim != self.claim:
             self._open_table.set_claim(claim.text())
             self.claim = claim
         self.arrange()
 
     def arrange(self) -> None:
+        """Brings the table to the policy's layout, once."""
         if not self._arranged:
             self.check_columns(self._open_table.schema)
             self._open_table.arrange()
             self._arranged = True
 
     def check_columns(self, schema: pa.Schema, sort_key: Sequence[str] = ()) -> None:
+        """Raises `TableUnusable` if the policy names a column that `schema` lacks."""
         for name in sort_key:
             if name not in schema.names or kind(schema.field(name).type):
                 raise TableUnusable(f"primaryKey: the stream's records have no plain {name!r}")
@@ -154,14 +137,14 @@ class ClaimedTable:
                 raise TableUnusable(f"{field}: the stream's records have no field {name!r}")
 
     def empty(self) -> None:
-        """For a rebuild that has no rows yet. The first of them will give the columns."""
-        claim = self._new_claim(provisional=True)
+        """Empties the table for a rebuild that has no rows yet. The first will give the columns."""
+        claim = self._next_generation(provisional=True)
         schema = plain_schema(self._open_table.schema)
         self._open_table.replace(schema, Layout(), claim.text())
         self.outdated = False
 
     def lookup(self, keys: pa.Table, schema: pa.Schema) -> pa.Table:
-        """The rows that have these keys, and maybe others, with the columns of `schema`."""
+        """Returns the rows that have these keys, and maybe others, with the columns of `schema`."""
         found = self._open_table.lookup(keys)
         given = dict(zip(found.column_names, found.columns, strict=True))
         arrays, _ = Caster(self._sink, discard=True).columns(given, schema, len(found))
@@ -170,13 +153,13 @@ class ClaimedTable:
     def commit(
         self, rows: pa.Table, deletes: pa.Table | None, end: Offsets, name: str, version: int
     ) -> None:
-        """`name` is the same for every attempt at these rows, and for no others."""
+        """Commits rows and offsets. `name` is shared by all tries at these rows, and no others."""
         table, source = self._open_table, self._source
         rows = in_schema(rows, plain_schema(table.schema), self._sink)
-        token = digest(source, name)
-        held = {**self.held, **{p: max(end[p], self.held.get(p, 0)) for p in end}}
-        table.commit(Change(source, self.held, held, rows, deletes, token, version))
-        self.held = held
+        before = self.committed_offsets
+        after = {**before, **{p: max(end[p], before.get(p, 0)) for p in end}}
+        table.commit(Change(source, before, after, rows, deletes, digest(source, name), version))
+        self.committed_offsets = after
 
     def upkeep(self) -> None:
         if self.claim:
@@ -186,66 +169,44 @@ class ClaimedTable:
         return f"the table {self._name.namespace}.{self._name.name}"
 
     @property
-    def _open_table(self) -> Table:
+    def _open_table(self) -> sinks.Table:
         assert self._table is not None
         return self._table
 
     @property
     def _source(self) -> str:
         assert self.claim is not None
-        return f"{self._wanted.stream_id}-{self.claim.generation}"
+        return f"{self._new_claim.stream_id}-{self.claim.generation}"
 
-    def _new_claim(self, **fields: object) -> Claim:
+    def _next_generation(self, **fields: object) -> Claim:
         generation, former = uuid.uuid4().hex[:12], self._former_tokens()
         return msgspec.structs.replace(
-            self._wanted, generation=generation, former_tokens=former, **fields
+            self._new_claim, generation=generation, former_tokens=former, **fields
         )
 
+    def _rewritten_claim(self, action: Action) -> Claim:
+        found, token = self.found_claim, self._new_claim.rebuild_token
+        if found and action is Action.INHERIT:
+            former = self._former_tokens()
+            return msgspec.structs.replace(found, rebuild_token=token, former_tokens=former)
+        adopted = self._next_generation(adopted=True)
+        # Under the same generation, a stream that wrote here before finds its offsets again.
+        return msgspec.structs.replace(adopted, generation=(found or adopted).generation)
+
     def _former_tokens(self) -> tuple[str, ...]:
-        """Those that the table has had, if it is this stream's, but for the one it is to get."""
-        old = self.stored_claim
-        if old is None or _writer(old) != _writer(self._wanted):
+        """The rebuild tokens that this stream's table has had, but for the one it is to get."""
+        old, new = self.found_claim, self._new_claim
+        if old is None or old.owner != new.owner:
             return ()
         tokens = (*old.former_tokens, old.rebuild_token)
-        return tuple(t for t in tokens if t not in ("", self._wanted.rebuild_token))[
-            -_FORMER_TOKENS:
-        ]
+        return tuple(t for t in tokens if t not in ("", new.rebuild_token))[-_FORMER_TOKENS:]
 
     def _use_key(self, key: tuple[str, ...]) -> None:
-        """Debezium's key is known only from the claim, or from the records."""
-        if key == self._layout.key or self._wanted.write_mode == WriteMode.APPEND:
+        """Reloads the table with its key. Debezium's comes only from the claim or the records."""
+        if key == self._layout.key or self._new_claim.write_mode == WriteMode.APPEND:
             return
-        self._layout = replace(self._layout, key=key)
-        self._reload()
-        self._arranged = False
-
-    def _reload(self) -> None:
+        self._layout, self._arranged = replace(self._layout, key=key), False
         earlier = self._open_table.claim
         self._table = self._sink.load(self._name, self._layout)
         if self._table is None or self._table.claim != earlier:
             raise CommitConflict(f"{self} was replaced by another worker")
-
-    def _adopt(
-        self, claim: Claim | None, adopt: bool, in_use: Callable[[Claim], bool], seen_before: bool
-    ) -> Claim:
-        if claim is None:
-            whose = "was not made by this cluster"
-        elif claim.cluster != self._wanted.cluster:
-            whose = "belongs to another cluster"
-        else:
-            what = "holds the dead letters of" if claim.dead_letters else "belongs to"
-            whose = f"{what} the stream {claim.namespace}/{claim.topic}"
-            if in_use(claim):
-                raise TableUnusable(f"{self} {whose}; give this stream another tableIdentifier")
-        if seen_before:
-            # Taking it back would have two writers take turns for ever.
-            raise TableUnusable(f"{self} was replaced, and now {whose}; choose another table")
-        if not adopt:
-            raise TableUnusable(f"{self} exists and {whose}; set adoptExisting to write into it")
-        adopted = self._new_claim(adopted=True)
-        # Under the same generation, a stream that wrote here before finds its offsets again.
-        return msgspec.structs.replace(adopted, generation=(claim or adopted).generation)
-
-
-def _writer(claim: Claim) -> tuple[str, str, str, bool]:
-    return claim.cluster, claim.namespace, claim.topic, claim.dead_letters

@@ -1,9 +1,9 @@
-"""One visit to one stream: brings its table up to the records that are ready for it.
+"""Commits a stream's records to its table, block by block, until it has all that are ready.
 
 A block is committed in this order, and a crash may fall between any two steps:
-1. Its range is recorded, under the lease. Whoever comes next can repeat exactly that range.
+1. Its range is recorded, under the lease. The next attempt can repeat exactly that range.
 2. Its bad records go to the queue topic, then to the dead-letter table, which has its own offsets.
-3. The table is made or evolved.
+3. The table is created or evolved.
 4. The rows and the new offsets are committed together, on the state that was loaded.
 5. The progress is saved, which lets retention pass the block.
 """
@@ -21,321 +21,283 @@ from lakestream.api.logs import Bounds
 from lakestream.api.policy import ErrorMode, TableIdentifier, WriteMode, retention_of
 from lakestream.api.resolution import Resolution
 from lakestream.api.status import MaterializationState as State
-from lakestream.api.streams import Stream
-from lakestream.storage.engine import Engine
+from lakestream.api.units import MIB
+from lakestream.storage.cluster.catalog_cache import CatalogCache
+from lakestream.storage.logs import Logs
 from lakestream.tables.delivery import dead_letters, metrics, rebuild
 from lakestream.tables.delivery.block_budget import BlockBudget, Share
 from lakestream.tables.delivery.claimed_table import ClaimedTable
 from lakestream.tables.delivery.progress import ProgressTracker
-from lakestream.tables.prepare import last_per_key
+from lakestream.tables.prepare import last_per_key, row_moves
 from lakestream.tables.prepare.block import Block, first_offsets, read_block
 from lakestream.tables.prepare.former_schemas import Decoders
 from lakestream.tables.prepare.prepare import PreparedBlock, most_rows, prepare
-from lakestream.tables.prepare.row_moves import follow
 from lakestream.tables.sink import Offsets, Sink, TableUnusable
 from lakestream.tables.sinks.threads import run_in_own_thread
 from lakestream.tables.sql import PendingBlock, digest, table_of
 from lakestream.tables.toolkit.claim import Claim, Lineage
 from lakestream.tables.toolkit.settings import EffectivePolicy
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
-_TURN_SECONDS = 10
-_PROBE_BYTES = 1 << 20
-_STOPPED = "stopped at"
-
-
-@dataclass(frozen=True)
-class Job:
-    stream: Stream
-    table: Resolution
-    wanted: EffectivePolicy
-    atomic: bool
+_ATTEMPT_SECONDS = 10  # Then the attempt ends, so that other streams get a turn.
+_PROBE_BYTES = MIB
 
 
-class Delivery:
-    def __init__(
-        self, engine: Engine, job: Job, ledger: ProgressTracker, sink: Sink, decoders: Decoders
-    ) -> None:
-        self._engine = engine
-        self._job = job
-        self._stream = job.stream
-        self._wanted = job.wanted
-        self._ledger = ledger
-        self._sink = sink
-        self._decoders = decoders
-        self._claim = Claim(
-            cluster=engine.cluster_id,
-            namespace=job.stream.namespace,
-            topic=job.stream.logical_name,
+class StoppedAtRecord(TableUnusable):
+    """The table must not pass a record: a truncation, or a bad record in the mode SUSPEND."""
+
+
+@dataclass
+class CommitLoop:
+    """Does one delivery attempt's writing, to the stream's table and to its dead-letter table."""
+
+    cluster_id: str
+    catalog: CatalogCache
+    logs: Logs
+    tracker: ProgressTracker
+    policy: EffectivePolicy
+    sink: Sink
+    decoders: Decoders
+
+    def __post_init__(self) -> None:
+        stream, policy, saved = self.tracker.stream, self.policy, self.tracker.progress
+        self._stream, self._resolution = stream, self.tracker.table
+        self._new_claim = Claim(
+            cluster=self.cluster_id,
+            namespace=stream.namespace,
+            topic=stream.logical_name,
             generation="",
-            stream_id=job.stream.id,
-            rebuild_token=ledger.progress.rebuild_token,
-            write_mode=job.wanted.mode,
-            key=job.wanted.layout.key,
+            stream_id=stream.id,
+            rebuild_token=saved.rebuild_token,
+            write_mode=policy.mode,
+            key=policy.layout.key,
             adopted=False,
         )
-        key = job.wanted.layout.key or (ledger.progress.key if job.wanted.debezium else ())
-        layout = replace(job.wanted.layout, key=key)
-        self._table = ClaimedTable(sink, job.table.table, layout, self._claim)
-        self._letters: ClaimedTable | None = None
+        layout = policy.with_key(policy.layout.key or (saved.key if policy.debezium else ())).layout
+        self._table = ClaimedTable(self.sink, self._resolution.table, layout, self._new_claim)
+        self._dead_letters: ClaimedTable | None = None
         self._committed = False
 
     async def run(self, bounds: Mapping[int, Bounds], budget: BlockBudget) -> bool:
-        """Whether records are left that were ready. Raises `TableUnusable` to suspend."""
+        """Returns True if it left records that were ready. Raises `TableUnusable` to suspend."""
         await self._open(bounds)
         self._recover()
-        ledger, deadline = self._ledger, time.monotonic() + _TURN_SECONDS
+        tracker, deadline = self.tracker, time.monotonic() + _ATTEMPT_SECONDS
         # Only the ends, all read at one moment, show which record of a key came last.
-        whole = self._wanted.keyed and len(bounds) > 1
-        goal = {p: known.end if whole else known.compacted for p, known in bounds.items()}
-        while ledger.progress.pending or any(ledger.position[p] < goal[p] for p in goal):
-            if time.monotonic() > deadline or self._changed():
+        to_end = self.policy.keyed and len(bounds) > 1
+        goal = {p: log.end if to_end else log.compacted for p, log in bounds.items()}
+        while tracker.progress.pending or any(tracker.position[p] < goal[p] for p in goal):
+            if time.monotonic() > deadline or self._settings_changed():
                 return True
             with budget.share() as share:
-                await self._advance(goal, share)
+                await self._deliver_block(goal, share)
         if self._table.outdated:
-            await ledger.save()
+            await tracker.save()
             await run_in_own_thread(self._table.empty)
-            ledger.note(superseded=None)
-        elif self._table.claim and self._table.held:
+            tracker.update(superseded=None)
+        elif self._table.claim and self._table.committed_offsets:
             await run_in_own_thread(self._table.arrange)
         return False
 
-    async def upkeep(self, idle: bool) -> None:
-        """`idle`: the visit was for upkeep, whether or not anything was committed."""
-        if idle and self._ledger.progress.dead_letters:
-            await self._open_letters()
-        if idle or self._committed:
+    async def upkeep(self, due: bool) -> None:
+        """Has the sink maintain both tables, if that is `due` or if anything was committed."""
+        if due and self.tracker.progress.dead_letters:
+            await self._open_dead_letters()
+        if due or self._committed:
             await run_in_own_thread(self._table.upkeep)
-            if self._letters:
-                await run_in_own_thread(self._letters.upkeep)
+            if self._dead_letters:
+                await run_in_own_thread(self._dead_letters.upkeep)
 
     async def _open(self, bounds: Mapping[int, Bounds]) -> None:
-        """Loads the table, and brings what is remembered into line with it."""
-        ledger, table = self._ledger, self._table
-        known = ledger.progress
-        await run_in_own_thread(
-            table.open,
-            len(bounds),
-            adopt=self._wanted.adopt,
-            in_use=lambda claim: self._in_use(claim, self._job.table.table),
-            seen_before=bool(known.generation),
-            inherit=known.inheriting,
-        )
-        ledger.note(hold={})
-        if table.claim and known.rebuild_token in table.claim.former_tokens:
+        """Loads the table, and brings the progress into line with it."""
+        tracker, table, saved = self.tracker, self._table, self.tracker.progress
+        await run_in_own_thread(table.open, saved, self.policy, len(bounds), self._still_writes)
+        tracker.update(hold={})
+        if table.claim and saved.rebuild_token in table.claim.former_tokens:
             # The dead letters go by the same token as the table.
             token = table.claim.rebuild_token
-            self._claim = msgspec.structs.replace(self._claim, rebuild_token=token)
-        if known.inheriting:
-            with contextlib.suppress(TableUnusable):  # Then that table is not this stream's.
-                await self._open_letters(adopt=False)
-            ledger.note(inheriting=False)
+            self._new_claim = msgspec.structs.replace(self._new_claim, rebuild_token=token)
+        if saved.inheriting:
+            await self._own_dead_letters()
+            tracker.update(inheriting=False)
         if table.claim is None:
-            await self._begin()
+            await self._start_afresh()
             return
-        if table.claim.generation == known.generation:
-            for partition, offset in known.offsets.items():
-                if (held := table.held.get(partition, 0)) < offset:
-                    raise TableUnusable(
-                        f"{table} was rolled back: partition {partition} went from offset "
-                        f"{offset} to {held}; set a new rebuildToken to fill it again"
-                    )
-        if table.claim.stream_id != self._stream.id and not known.generation:
-            # The table has its start behind it; a recreated topic goes in whole.
-            ledger.note(origin={partition: known.start for partition, known in bounds.items()})
-        ledger.note(
+        decision = table.decide(saved, self.policy, offsets=table.committed_offsets)
+        if decision.action is rebuild.Action.REFUSE:
+            raise TableUnusable(decision.reason)
+        if table.claim.stream_id != self._stream.id and not saved.generation:
+            # The start position was used up by an earlier topic; a recreated one goes in whole.
+            tracker.update(origin={partition: log.start for partition, log in bounds.items()})
+        tracker.update(
             generation=table.claim.generation,
             key=table.claim.key,
-            offsets=dict(table.held),
+            offsets=dict(table.committed_offsets),
             superseded=None,
             rebuild_refused=False,
         )
         await self._count_expiring()
 
-    async def _begin(self) -> None:
-        """Prepares to make the table, or to empty it."""
-        ledger, table = self._ledger, self._table
-        ledger.note(offsets={})
-        letters = None
-        if ledger.progress.rebuild_token:
-            with contextlib.suppress(TableUnusable):  # Then that table is not this stream's.
-                letters = await self._open_letters(adopt=False)
-        # Who asks to fill a dropped table again has given up what it had.
+    async def _start_afresh(self) -> None:
+        """Gets ready for the first commit to a table that is yet to be created or emptied."""
+        tracker, table = self.tracker, self._table
+        tracker.update(offsets={})
+        letters = await self._own_dead_letters() if tracker.progress.rebuild_token else None
         if table.outdated:
-            await self._refuse_loss(table)
-        elif letters and letters.outdated and not self._had_table():
-            await self._refuse_loss(letters)
+            await self._confirm_rebuild(table)
+        elif letters and letters.outdated and rebuild.guards_dead_letters(tracker.progress):
+            await self._confirm_rebuild(letters)
         if letters and letters.outdated:
             await run_in_own_thread(letters.empty)  # A rebuild judges every record anew.
         if not table.outdated:
-            ledger.note(superseded=None)
-        if not ledger.progress.dead_letters:
+            tracker.update(superseded=None)
+        if not tracker.progress.dead_letters:
             # There are no rows yet that a mistyped retention could delete.
-            retention = retention_of(self._job.table.policy)
-            self._wanted = self._wanted.with_retention(retention)
-            table.set_retention(retention)
-            ledger.note(retention=retention, deferred=None, first=dict(ledger.position))
+            retention = retention_of(self._resolution.policy)
+            self.policy = self.policy.with_retention(retention)
+            tracker.update(retention=retention, deferred=None, first=dict(tracker.position))
 
-    def _had_table(self) -> bool:
-        old = self._ledger.progress.superseded
-        return bool(old and old.generation)
-
-    async def _refuse_loss(self, outdated: ClaimedTable) -> None:
-        ledger, claim = self._ledger, outdated.stored_claim
-        token, missing = ledger.progress.rebuild_token, ""
-        if claim and self._job.table.policy.allow_row_loss != token:
-            # Retention has waited since the origin was saved, so these bounds will last.
-            bounds, adopts = await ledger.bounds(), self._wanted.adopt
-            missing = await rebuild.missing_rows(
-                self._engine, self._stream, claim, ledger.progress, bounds, adopts
-            )
-        ledger.note(rebuild_refused=bool(missing))
-        if missing:
-            raise TableUnusable(
-                f"rebuildToken: the rebuild would lose rows of {outdated}, since {missing}; go "
-                f"back to the last token to keep them, or set allowRowLoss: {token!r}"
-            )
+    async def _confirm_rebuild(self, table: ClaimedTable) -> None:
+        saved = self.tracker.progress
+        decision = table.decide(saved, self.policy)
+        if decision.tentative:
+            assert table.found_claim is not None
+            log = await self.tracker.log_facts(table.found_claim)
+            decision = table.decide(saved, self.policy, log=log)
+        refused = decision.action is not rebuild.Action.REBUILD
+        self.tracker.update(rebuild_refused=refused)
+        if refused:
+            raise TableUnusable(decision.reason)
 
     async def _count_expiring(self) -> None:
         """Counts, once, the rows that a deferred edit of the retention will delete."""
-        deferred = self._ledger.progress.deferred
+        deferred = self.tracker.progress.deferred
         if deferred and deferred.rows is None and (age := deferred.wanted.row_retention_ms):
             rows = await run_in_own_thread(self._table.rows_before, max(deferred.until_ms - age, 0))
-            self._ledger.note(deferred=msgspec.structs.replace(deferred, rows=rows))
+            self.tracker.update(deferred=msgspec.structs.replace(deferred, rows=rows))
 
     def _recover(self) -> None:
-        """A block that was interrupted is repeated as it was, if part of it may have arrived."""
-        ledger, block = self._ledger, self._ledger.progress.pending
+        """Leaves an interrupted block pending, to be repeated, only if part of it may be in."""
+        tracker, block = self.tracker, self.tracker.progress.pending
         if block is None:
             return
-        is_next = all(ledger.position[p] == offset for p, offset in block.start.items())
-        if all(self._table.held.get(p, -1) >= offset for p, offset in block.end.items()):
-            ledger.settle(last_commit_ms=ledger.now_ms)
-        elif not is_next or (self._job.atomic and not block.dead_letters):
-            ledger.note(pending=None)
+        is_next = all(tracker.position[p] == offset for p, offset in block.start.items())
+        if all(self._table.committed_offsets.get(p, -1) >= end for p, end in block.end.items()):
+            tracker.mark_committed(last_commit_ms=tracker.clock.now_ms())
+        elif not is_next or (self.policy.atomic and not block.dead_letters):
+            tracker.update(pending=None)
 
-    async def _advance(self, goal: Offsets, share: Share) -> None:
-        repeated = self._ledger.progress.pending
-        if self._ledger.progress.message.startswith(_STOPPED):
+    async def _deliver_block(self, goal: Offsets, share: Share) -> None:
+        repeated = self.tracker.progress.pending
+        if self.tracker.progress.stopped_at_record:
             share.size = _PROBE_BYTES  # Most likely it stops at the same record again.
         block = await self._read(goal, repeated, share)
         share.size = block.records.nbytes
-        shaped = await self._shape(block, may_cut=not repeated)
+        prepared = await self._prepare(block, may_cut=not repeated)
         stop = None
-        while found := self._stop(shaped):
+        while found := self._first_stop(prepared):
             position, stop = found
-            if repeated and not self._job.atomic:
+            if repeated and not self.policy.atomic:
                 # Part of it may have arrived, and only the same block is recognised again.
-                raise TableUnusable(stop)
-            shaped = await self._shape(block.head(position), may_cut=False)
-        if shaped.block.end != block.start:
-            await self._commit(shaped, repeated)
+                raise StoppedAtRecord(stop)
+            prepared = await self._prepare(block.head(position), may_cut=False)
+        if prepared.block.end != block.start:
+            await self._commit(prepared, repeated)
         if stop:
-            self._ledger.note(pending=None)
-            raise TableUnusable(stop)
+            self.tracker.update(pending=None)
+            raise StoppedAtRecord(stop)
 
     async def _read(self, goal: Offsets, repeated: PendingBlock | None, share: Share) -> Block:
-        wanted, schema = self._wanted, self._table.schema
-        most = wanted.batch_size if schema is None else min(wanted.batch_size, most_rows(schema))
+        policy, schema = self.policy, self._table.schema
+        most = policy.batch_size if schema is None else min(policy.batch_size, most_rows(schema))
         return await read_block(
-            self._engine.reader.records,
+            self.tracker.reader.records,
             self._stream.log_ids,
-            repeated.start if repeated else self._ledger.position,
-            repeated.end if repeated else self._decoders.clip(self._ledger.position, goal),
+            repeated.start if repeated else self.tracker.position,
+            repeated.end if repeated else self.decoders.clip(self.tracker.position, goal),
             max_bytes=None if repeated else share.size,
             max_records=None if repeated else most,
-            merged=wanted.keyed or wanted.errors == ErrorMode.SUSPEND,
+            merged=policy.keyed or policy.errors == ErrorMode.SUSPEND,
         )
 
-    async def _shape(self, block: Block, may_cut: bool) -> PreparedBlock:
-        claim, wanted = self._table.claim, self._wanted
-        if claim and claim.key:
-            wanted = replace(wanted, layout=replace(wanted.layout, key=claim.key))
+    async def _prepare(self, block: Block, may_cut: bool) -> PreparedBlock:
+        claim, schema = self._table.claim, self._table.schema
+        policy = self.policy.with_key(claim.key) if claim and claim.key else self.policy
         lineage = claim.lineage if claim else Lineage()
-        table = self._table.schema
-        decoder = await self._decoders.of(block.start, block.end)
-        known = self._ledger.progress.record_keys
+        decoder = await self.decoders.of(block.start, block.end)
+        known = self.tracker.progress.record_keys
         return await prepare(
-            block, decoder, table, lineage, wanted, self._sink, may_cut=may_cut, record_keys=known
+            block, decoder, schema, lineage, policy, self.sink, may_cut=may_cut, record_keys=known
         )
 
-    def _stop(self, shaped: PreparedBlock) -> tuple[int, str] | None:
-        """The first record that the table must not pass, and why."""
+    def _first_stop(self, prepared: PreparedBlock) -> tuple[int, str] | None:
+        """The position of the first record that the table must not pass, and why."""
         stops = []
-        if shaped.truncate is not None:
+        if prepared.truncate is not None:
             advice = "set a new rebuildToken, with a startPosition after this record"
-            stops.append((shaped.truncate, f"the source table was truncated; {advice}"))
-        if shaped.bad and self._wanted.errors == ErrorMode.SUSPEND:
-            stops.append(min(shaped.bad.items()))
+            stops.append((prepared.truncate, f"the source table was truncated; {advice}"))
+        if prepared.bad and self.policy.errors == ErrorMode.SUSPEND:
+            stops.append(min(prepared.bad.items()))
         if not stops:
             return None
         position, cause = min(stops)
-        return position, f"{_STOPPED} {shaped.block.place(position)}: {cause}"
+        return position, f"stopped at {prepared.block.locate(position)}: {cause}"
 
-    async def _commit(self, shaped: PreparedBlock, repeated: PendingBlock | None) -> None:
-        block = shaped.block
-        ledger, logged = self._ledger, self._wanted.errors == ErrorMode.LOG
-        version = repeated.version if repeated else max(ledger.progress.version + 1, ledger.now_ms)
-        needs_table = self._table.claim is not None or len(shaped.writes.positions) > 0
+    async def _commit(self, prepared: PreparedBlock, repeated: PendingBlock | None) -> None:
+        """Takes the five steps at the top of this module."""
+        tracker, block, now_ms = self.tracker, prepared.block, self.tracker.clock.now_ms
+        version = repeated.version if repeated else max(tracker.progress.version + 1, now_ms())
+        needs_table = self._table.claim is not None or len(prepared.writes.positions) > 0
         if needs_table:
-            self._table.check_columns(shaped.schema, self._wanted.sort_key)
+            self._table.check_columns(prepared.schema, self.policy.sort_key)
         missed, gap = await self._gap(block)
-        dead, skipped = (len(shaped.bad), 0) if logged else (0, len(shaped.bad))
+        bad, start, end = len(prepared.bad), dict(block.start), dict(block.end)
+        dead, skipped = (bad, 0) if self.policy.errors == ErrorMode.LOG else (0, bad)
         pending = PendingBlock(
-            dict(block.start),
-            dict(block.end),
-            version,
-            dead,
-            skipped,
-            missed,
-            gap,
-            shaped.record_keys,
+            start, end, version, dead, skipped, missed, gap, prepared.record_keys
         )
-        await ledger.save(pending=pending, version=version)
+        await tracker.save(pending=pending, version=version)
         if dead:
-            await self._log(block, shaped.bad, version)
+            await self._write_dead_letters(block, prepared.bad, version)
 
         if not needs_table:
-            ledger.settle(origin=pending.end)
+            tracker.mark_committed(origin=end)
         else:
-            with metrics.COMMITS.labels(self._job.table.catalog.name).time():
-                await run_in_own_thread(self._write, shaped, version)
+            with metrics.COMMITS.labels(self._resolution.catalog.name).time():
+                await run_in_own_thread(self._write, prepared, version)
             assert self._table.claim is not None
             self._committed = True
-            ledger.settle(
-                offsets=dict(self._table.held),
+            tracker.set_state(State.RUNNING)
+            tracker.mark_committed(
+                offsets=dict(self._table.committed_offsets),
                 generation=self._table.claim.generation,
-                key=shaped.key,
+                key=prepared.key,
                 superseded=None,
-                last_commit_ms=ledger.now_ms,
-                state=State.RUNNING,
-                message="",
+                last_commit_ms=now_ms(),
             )
-        applied = len(block) - len(shaped.bad)
-        metrics.RECORDS.labels(self._job.table.catalog.name, "applied").inc(applied)
+        metrics.RECORDS.labels(self._resolution.catalog.name, "applied").inc(len(block) - bad)
         if gap:
-            log.warning("%s: %s", self._job.table.full_name, gap)
-        await ledger.save()
+            logger.warning("%s: %s", self._resolution.full_name, gap)
+        await tracker.save()
 
-    def _write(self, shaped: PreparedBlock, version: int) -> None:
-        table, block, writes, deletes = self._table, shaped.block, shaped.writes, None
-        table.prepare(shaped.schema, shaped.steps, shaped.lineage, shaped.key)
-        rows = writes.rows
-        if shaped.key and self._wanted.mode == WriteMode.CDC:
-            rows, deletes = follow(shaped, lambda k: table.lookup(k, shaped.schema), self._sink)
-        elif shaped.key:
-            rows, deletes = last_per_key.last_changes(writes, shaped.deletes, shaped.key)
-        elif names := self._wanted.sort_key:
+    def _write(self, prepared: PreparedBlock, version: int) -> None:
+        table, block, schema = self._table, prepared.block, prepared.schema
+        table.ensure_schema(schema, prepared.steps, prepared.lineage, prepared.layout)
+        rows, deletes = prepared.writes.rows, None
+        if prepared.key and self.policy.mode == WriteMode.CDC:
+            rows, deletes = row_moves.follow(prepared, lambda k: table.lookup(k, schema), self.sink)
+        elif key := prepared.key:
+            rows, deletes = last_per_key.last_changes(prepared.writes, prepared.deletes, key)
+        elif names := self.policy.sort_key:
             rows = rows.sort_by([(rows.schema.get_field_index(n), "ascending") for n in names])
         table.commit(rows, deletes, block.end, digest(block.start, block.end), version)
 
     async def _gap(self, block: Block) -> tuple[int, str]:
-        """The offsets that an explicit deletion took before the table had them."""
+        """Counts and describes the offsets that were deleted by hand before the table had them."""
         first = {**block.end, **first_offsets(block.records)}
         skipping = [p for p, offset in block.start.items() if first[p] > offset]
-        bounds = await self._ledger.bounds() if skipping else {}
+        bounds = await self.tracker.bounds() if skipping else {}
         gaps = [(p, block.start[p], min(first[p], bounds[p].start)) for p in skipping]
         gaps = [(partition, start, end) for partition, start, end in gaps if start < end]
         if not gaps:
@@ -348,59 +310,57 @@ class Delivery:
             "they reached the table",
         )
 
-    async def _log(self, block: Block, bad: Mapping[int, str], version: int) -> None:
+    async def _write_dead_letters(self, block: Block, bad: Mapping[int, str], version: int) -> None:
         letters = await asyncio.to_thread(dead_letters.letters_of, block, bad)
-        destination = await self._open_letters()
-        if self._wanted.dlq_topic:
-            await dead_letters.forward(self._engine, self._stream, self._wanted.dlq_topic, letters)
-        await run_in_own_thread(
-            dead_letters.store, destination, self._sink, block, letters, version
-        )
+        table = await self._open_dead_letters()
+        if topic := self.policy.dlq_topic:
+            await dead_letters.forward(
+                self.logs, self.catalog.current, self._stream, topic, letters
+            )
+        await run_in_own_thread(dead_letters.store, table, self.sink, block, letters, version)
         self._committed = True
         position, reason = min(bad.items())
-        log.warning(
-            "%s: %d bad record(s) went to %s; the first is at %s: %.300s",
-            self._job.table.full_name,
-            len(bad),
-            destination,
-            block.place(position),
-            reason,
-        )
+        text = "%s: %d bad record(s) went to %s; the first is at %s: %.300s"
+        name = self._resolution.full_name
+        logger.warning(text, name, len(bad), table, block.locate(position), reason)
 
-    async def _open_letters(self, adopt: bool = True) -> ClaimedTable:
-        if self._letters is None:
-            name = dead_letters.table_name(self._job.table.table)
-            layout = replace(self._wanted.layout, key=(), partition_by=(), sort_by=())
+    async def _open_dead_letters(self, may_adopt: bool = True) -> ClaimedTable:
+        if self._dead_letters is None:
+            name = dead_letters.table_name(self._resolution.table)
+            layout = replace(self.policy.layout, key=(), partition_by=(), sort_by=())
             claim = msgspec.structs.replace(
-                self._claim, dead_letters=True, write_mode=WriteMode.APPEND, key=()
+                self._new_claim, dead_letters=True, write_mode=WriteMode.APPEND, key=()
             )
-            destination = ClaimedTable(self._sink, name, layout, claim)
-            await run_in_own_thread(
-                destination.open,
-                len(self._stream.log_ids),
-                adopt=adopt and self._wanted.adopt,
-                in_use=lambda other: self._in_use(other, name),
-                inherit=self._ledger.progress.inheriting,
-            )
-            self._letters = destination
-        return self._letters
+            table = ClaimedTable(self.sink, name, layout, claim)
+            policy = replace(self.policy, adopt=may_adopt and self.policy.adopt)
+            saved, partitions = self.tracker.progress, len(self._stream.log_ids)
+            await run_in_own_thread(table.open, saved, policy, partitions, self._still_writes)
+            self._dead_letters = table
+        return self._dead_letters
 
-    def _in_use(self, claim: Claim, name: TableIdentifier) -> bool:
-        catalog = self._engine.catalog.current
+    async def _own_dead_letters(self) -> ClaimedTable | None:
+        """Opens the dead-letter table without adopting it. None if it is not this stream's."""
+        with contextlib.suppress(TableUnusable):
+            await self._open_dead_letters(may_adopt=False)
+        return self._dead_letters
+
+    def _still_writes(self, claim: Claim, name: TableIdentifier) -> bool:
+        """Whether the stream that made this claim still writes the table of that name."""
+        catalog, ours = self.catalog.current, self._resolution
         for other in catalog.streams.values():
             if (other.namespace, other.logical_name) != (claim.namespace, claim.topic):
                 continue
             table = table_of(catalog, other)
-            if table and _same_catalog(table, self._job.table):
+            if table and _same_catalog(table, ours):
                 theirs = dead_letters.table_name(table.table) if claim.dead_letters else table.table
                 if theirs == name:
                     return True
         return False
 
-    def _changed(self) -> bool:
-        catalog = self._engine.catalog.current
+    def _settings_changed(self) -> bool:
+        catalog = self.catalog.current
         stream = catalog.by_id.get(self._stream.id)
-        return stream != self._stream or table_of(catalog, self._stream) != self._job.table
+        return stream != self._stream or table_of(catalog, self._stream) != self._resolution
 
 
 def _same_catalog(one: Resolution, other: Resolution) -> bool:

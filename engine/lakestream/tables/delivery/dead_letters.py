@@ -1,14 +1,16 @@
-"""Where bad records go: once to `<table>_dlt`, and at least once to a topic."""
+"""Writes bad records exactly once to the table `<table>_dlt`, and at least once to a topic."""
 
 from collections.abc import Iterator, Mapping
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lakestream.api.catalog import Catalog
 from lakestream.api.policy import TableIdentifier
 from lakestream.api.records import Record
 from lakestream.api.streams import Stream
-from lakestream.storage.engine import Engine
+from lakestream.api.units import KIB, MIB
+from lakestream.storage.logs import Logs
 from lakestream.tables.delivery.claimed_table import ClaimedTable
 from lakestream.tables.prepare.block import Block
 from lakestream.tables.prepare.prepare import metadata_of
@@ -17,8 +19,8 @@ from lakestream.tables.sql import digest
 from lakestream.tables.toolkit import columns
 
 REASON_HEADER = "lakestream.error.reason"
-_BATCH_BYTES = 512 << 10
-_ROUND_BYTES = 8 << 20  # Of letters that are held as Python objects at once.
+_BATCH_BYTES = 512 * KIB
+_ROUND_BYTES = 8 * MIB  # The most bytes of letters that are held as Python objects at once.
 _MAX_REASON = 1000
 
 
@@ -27,37 +29,35 @@ def table_name(table: TableIdentifier) -> TableIdentifier:
 
 
 def letters_of(block: Block, bad: Mapping[int, str]) -> pa.Table:
-    """The bad records of a block, with the further column `reason`."""
+    """Returns the bad records of a block, with the further column `reason`."""
     positions = sorted(bad)
     reasons = [bad[position][:_MAX_REASON].encode(errors="replace") for position in positions]
     return block.records.take(positions).append_column("reason", pa.array(reasons, pa.string()))
 
 
-def store(
-    destination: ClaimedTable,
-    sink: Sink,
-    block: Block,
-    letters: pa.Table,
-    version: int,
-) -> None:
-    """Blocks on the sink. The table's own offsets tell whether the block has been here before."""
+def store(table: ClaimedTable, sink: Sink, block: Block, letters: pa.Table, version: int) -> None:
+    """Commits the letters that the dead-letter table does not have yet. Blocks on the sink."""
     schema = columns.stored_schema(columns.DEAD_LETTERS, sink)
-    known = destination.schema
+    known = table.schema
     missing = [f.with_nullable(True) for f in schema if known and f.name not in known.names]
     steps = [AddColumn((), field) for field in missing]
-    destination.prepare(pa.schema([*known, *missing]) if known else schema, steps)
+    table.ensure_schema(pa.schema([*known, *missing]) if known else schema, steps)
     rows = _rows(letters, schema, sink)
-    if any(destination.held.get(p, 0) > offset for p, offset in block.start.items()):
-        places = rows.select(columns.POSITION)
-        held = set(_places(destination.lookup(places, places.schema)))
-        rows = rows.filter([place not in held for place in _places(places)])
+    # The table's own offsets tell whether the block has been here before.
+    if any(table.committed_offsets.get(p, 0) > offset for p, offset in block.start.items()):
+        positions = rows.select(columns.POSITION)
+        stored = set(_positions(table.lookup(positions, positions.schema)))
+        rows = rows.filter([position not in stored for position in _positions(positions)])
     if len(rows):
         # Named by its rows: under another policy, the same block has other dead letters.
-        destination.commit(rows, None, block.end, digest(list(_places(rows))), version)
+        table.commit(rows, None, block.end, digest(list(_positions(rows))), version)
 
 
-async def forward(engine: Engine, stream: Stream, topic: str, letters: pa.Table) -> None:
-    queue = engine.catalog.current.topics.get(topic)
+async def forward(
+    logs: Logs, catalog: Catalog, stream: Stream, topic: str, letters: pa.Table
+) -> None:
+    """Appends the letters to the dead-letter topic, with headers that say why and from where."""
+    queue = catalog.topics.get(topic)
     if queue is None or queue.namespace != stream.namespace:
         raise SinkUnavailable(
             f"framework.errorHandling.dlqTopic: namespace {stream.namespace} has no topic {topic}"
@@ -67,27 +67,25 @@ async def forward(engine: Engine, stream: Stream, topic: str, letters: pa.Table)
     for partition, records, size in _batches(stream, letters):
         appends.append((queue.log_ids[partition % len(queue.log_ids)], records))
         if (gathered := gathered + size) >= _ROUND_BYTES:
-            await engine.logs.append_records(appends, waive_rules=True)
+            await logs.append_records(appends, waive_rules=True)
             appends, gathered = [], 0
     if appends:
-        await engine.logs.append_records(appends, waive_rules=True)
+        await logs.append_records(appends, waive_rules=True)
 
 
 def _rows(letters: pa.Table, schema: pa.Schema, sink: Sink) -> pa.Table:
-    given = metadata_of(letters) | {
-        "payload": letters["value"],
-        "failure_reason": letters["reason"],
-    }
+    given = dict(metadata_of(letters), payload=letters["value"], failure_reason=letters["reason"])
     arrays = [given[field.name].cast(field.type) for field in schema]
     index = schema.get_field_index(columns.TIMESTAMP)
     if limits := sink.stored_range(arrays[index].type):
         # Its time may be the very thing that the table cannot hold.
-        raw = pc.max_element_wise(arrays[index].cast(pa.int64()), limits[0])
-        arrays[index] = pc.min_element_wise(raw, limits[1]).cast(arrays[index].type)
+        least, greatest = limits
+        raw = pc.max_element_wise(arrays[index].cast(pa.int64()), least)
+        arrays[index] = pc.min_element_wise(raw, greatest).cast(arrays[index].type)
     return pa.Table.from_arrays(arrays, schema=schema)
 
 
-def _places(rows: pa.Table) -> Iterator[tuple[int, ...]]:
+def _positions(rows: pa.Table) -> Iterator[tuple[int, ...]]:
     return zip(*(rows[n].cast(pa.int64()).to_pylist() for n in columns.POSITION), strict=True)
 
 

@@ -1,7 +1,7 @@
 """Recognises the topics in which Kafka's own programs keep their state.
 
-A baseline gives them no table: Connect's hold its connectors' passwords, and none holds records
-that are meant to be rows. Connect's can have any name, so they are known by their first records.
+A baseline policy gives them no table: none holds records that are meant to be rows, and Connect's
+hold passwords. Connect's can have any name, so they are known by their first records.
 """
 
 import re
@@ -12,7 +12,8 @@ import msgspec
 from lakestream.api.logs import Bounds
 from lakestream.api.streams import Stream
 from lakestream.api.topics import TopicSettings
-from lakestream.storage.engine import Engine
+from lakestream.api.units import KIB
+from lakestream.storage.read.reader import LogReader
 
 _CONNECT = "Kafka Connect"
 # The program, the topic's name, and whether the program always makes that topic compacted.
@@ -33,11 +34,11 @@ _CONNECT_RECORDS = (
     (rb"status-(connector|task)-.+", "worker_id"),
     (rb"status-topic-.+:connector-.+", "topic"),
 )
-_SAMPLE_RECORDS, _SAMPLE_BYTES, _SAMPLE_LOGS = 20, 64 << 10, 4
+_SAMPLE_RECORDS, _SAMPLE_BYTES, _SAMPLE_LOGS = 20, 64 * KIB, 4
 
 
 def program_by_name(stream: Stream) -> str:
-    """The program that names its topics so, or ""."""
+    """Returns the program that names its topics like this one, or ""."""
     compacted = TopicSettings.of(stream.config).compact
     for program, name, needs_compaction in _NAMES:
         if re.fullmatch(name, stream.topic or "") and (compacted or not needs_compaction):
@@ -45,8 +46,8 @@ def program_by_name(stream: Stream) -> str:
     return ""
 
 
-async def program_of(engine: Engine, stream: Stream, bounds: Mapping[int, Bounds]) -> str:
-    """The program whose state the topic is, or "". `bounds` are by partition."""
+async def program_of(reader: LogReader, stream: Stream, bounds: Mapping[int, Bounds]) -> str:
+    """Returns the program that keeps its state in the topic, or "". `bounds` are by partition."""
     # Connect refuses to start on topics that are not compacted.
     if (program := program_by_name(stream)) or not TopicSettings.of(stream.config).compact:
         return program
@@ -55,14 +56,14 @@ async def program_of(engine: Engine, stream: Stream, bounds: Mapping[int, Bounds
         offset = log.start
         records: list[dict[str, bytes | None]] = []
         while offset < log.end and not records:
-            found, offset = await engine.reader.records(log_id, offset, log.end, _SAMPLE_BYTES)
+            found, offset = await reader.records(log_id, offset, log.end, _SAMPLE_BYTES)
             records = found.select(["key", "value"]).slice(0, _SAMPLE_RECORDS).to_pylist()
-        if any(_is_connects(each["key"] or b"", each["value"] or b"") for each in records):
+        if any(_is_connect_record(each["key"] or b"", each["value"] or b"") for each in records):
             return _CONNECT
     return ""
 
 
-def _is_connects(key: bytes, value: bytes) -> bool:
+def _is_connect_record(key: bytes, value: bytes) -> bool:
     try:
         for pattern, field in _CONNECT_RECORDS:
             if re.fullmatch(pattern, key):

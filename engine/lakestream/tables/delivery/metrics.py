@@ -1,4 +1,7 @@
-"""Labelled by table catalog, since streams are unbounded; a stream's own figures are its status."""
+"""The metrics of tables.
+
+They are labelled by table catalog, as streams are unbounded. A stream's figures are in its status.
+"""
 
 from prometheus_client import Counter, Gauge, Histogram
 

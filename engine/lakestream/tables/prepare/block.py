@@ -1,6 +1,7 @@
-"""A block: the records of all of a stream's partitions that go into one commit.
+"""Reads a block: the records of all of a stream's partitions that go into one commit.
 
-Its records stand in the order in which they take effect, so any prefix of a block is a block.
+Its records stand in the order in which they take effect, so any prefix of a block is a block. A
+record's position, throughout this package, is its index in the block.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from lakestream.api.units import KIB, MIB
 from lakestream.runtime.tasks import map_bounded
 from lakestream.tables.sink import Offsets
 
@@ -17,12 +19,14 @@ from lakestream.tables.sink import Offsets
 Read = Callable[[int, int, int, int], Awaitable[tuple[pa.Table, int]]]
 
 _COLUMNS = ["offset", "timestamp", "key", "value", "headers"]
-_LEAST_SHARE = 256 << 10
+_LEAST_SHARE = 256 * KIB
 _READS_AT_ONCE = 4
 
 
 @dataclass(frozen=True)
 class Block:
+    """Records, and the offsets of each partition between which they lie."""
+
     records: pa.Table  # The columns partition, offset, timestamp, key, value and headers.
     start: Offsets
     end: Offsets
@@ -31,12 +35,14 @@ class Block:
         return len(self.records)
 
     def head(self, count: int) -> "Block":
+        """Returns the block of the first `count` records."""
         if count >= len(self):
             return self
         rest = self.records.slice(count)
         return Block(self.records.slice(0, count), self.start, {**self.end, **first_offsets(rest)})
 
-    def place(self, position: int) -> str:
+    def locate(self, position: int) -> str:
+        """Names a record's partition and offset, for a message."""
         partition, offset = (self.records[name][position] for name in ("partition", "offset"))
         return f"partition {partition}, offset {offset}"
 
@@ -57,7 +63,7 @@ async def read_block(
     max_records: int | None,
     merged: bool,
 ) -> Block:
-    """Records from `start` towards `goal`, which lies beyond it in some partition.
+    """Reads from `start` towards `goal`, which lies beyond it in some partition.
 
     Without limits the block ends exactly at `goal`. A `merged` block is in the order of a merge
     of the logs: by offset within a partition, then by timestamp, then by partition number.
@@ -87,13 +93,13 @@ async def read_block(
 def _shares(
     backlog: Mapping[int, int], max_bytes: int | None, everyone: bool
 ) -> dict[int, int | None]:
-    """The bytes to read of each log. A merge needs them all; else those furthest behind go."""
+    """The bytes to read of each log. A merge reads every log; else the furthest behind go first."""
     if max_bytes is None:
         return dict.fromkeys(backlog)
     chosen = sorted(backlog, key=lambda partition: -backlog[partition])
     if not everyone:
         # A log with little to read takes far less than its share.
-        most, least = max(max_bytes // _LEAST_SHARE, 1), max_bytes >> 10
+        most, least = max(max_bytes // _LEAST_SHARE, 1), max_bytes // KIB
         if sum(backlog[partition] for partition in chosen[most:]) > least:
             chosen = chosen[:most]
     total = sum(backlog[partition] for partition in chosen)
@@ -107,7 +113,7 @@ async def _read_log(
 ) -> tuple[pa.Table, int]:
     parts, room = [], max_bytes or 1 << 62
     while offset < stop and room > 0:
-        records, following = await read(log_id, offset, stop, min(room, 64 << 20))
+        records, following = await read(log_id, offset, stop, min(room, 64 * MIB))
         records, following = records.select(_COLUMNS), min(following, stop)
         size = records.nbytes
         if size > 2 * room and len(records) > 1:

@@ -1,4 +1,4 @@
-"""Reads each bare value with the definition that was in force when it was appended."""
+"""Decodes each value that has no schema id with the definition in force when it was appended."""
 
 import asyncio
 from collections.abc import Sequence
@@ -18,12 +18,12 @@ from lakestream.tables.sink import Offsets
 
 
 class Decoders:
-    """A stream's decoders, by offset. Records of two definitions are never in one block."""
+    """Picks a stream's decoder by offset. Records of two definitions are never in one block."""
 
     def __init__(self, registry: SchemaRegistry, stream: Stream, envelope: bool) -> None:
         self._stream = stream
         schemas = [*(former.schema for former in stream.former_schemas), stream.schema]
-        first = max((place for place, each in enumerate(schemas) if each.retroactive), default=0)
+        first = max((index for index, each in enumerate(schemas) if each.retroactive), default=0)
         self._history = stream.former_schemas[first:]
         self._make = partial(
             _Decoder,
@@ -35,7 +35,7 @@ class Decoders:
         self._current = self._make(schema=stream.schema)
 
     def clip(self, start: Offsets, goal: Offsets) -> Offsets:
-        """How far a block from `start` may go."""
+        """Returns how far a block from `start` may go before the definition changes."""
         for former in self._history:
             ends = dict(enumerate(former.ends))
             if any(start[p] < min(goal[p], ends.get(p, 0)) for p in goal):
@@ -43,21 +43,21 @@ class Decoders:
         return goal
 
     async def of(self, start: Offsets, end: Offsets) -> StreamDecoder:
-        """The decoder of the block between these offsets."""
+        """Returns the decoder of the block between these offsets."""
         history = self._history
-        for place, former in enumerate(history):
+        for index, former in enumerate(history):
             if any(start[p] < min(end[p], last) for p, last in enumerate(former.ends) if p in end):
                 if await asyncio.to_thread(_only_adds, former.schema, self._stream.schema):
                     break
-                own, *later = (self._make(schema=each.schema) for each in history[place:])
+                own, *later = (self._make(schema=each.schema) for each in history[index:])
                 own.later = [*later, self._current]
                 return own
         return self._current
 
 
 class _Decoder(StreamDecoder):
-    """A value that its own definition cannot read is tried with the later ones: producers may
-    have changed first, or the definition may have been wrong."""
+    """Tries the later definitions on a value that its own cannot read: producers may have changed
+    first, or the definition may have been wrong."""
 
     later: Sequence[StreamDecoder] = ()
 
@@ -66,20 +66,20 @@ class _Decoder(StreamDecoder):
         for decoder in self.later:
             if not decoded.bad:
                 break
-            places = np.array([bad.position for bad in decoded.bad], np.int64)
-            again = await decoder.values(column.take(places), columns)
-            runs = [*decoded.runs, *(replace(r, positions=places[r.positions]) for r in again.runs)]
+            failed = np.array([bad.position for bad in decoded.bad], np.int64)
+            again = await decoder.values(column.take(failed), columns)
+            runs = [*decoded.runs, *(replace(r, positions=failed[r.positions]) for r in again.runs)]
             decoded = Decoded(
                 sorted(runs, key=lambda run: run.positions[0]),
-                np.sort(np.concatenate([decoded.nulls, places[again.nulls]])),
+                np.sort(np.concatenate([decoded.nulls, failed[again.nulls]])),
                 [decoded.bad[bad.position] for bad in again.bad],
             )
         return decoded
 
 
 def _only_adds(former: StreamSchema, current: StreamSchema) -> bool:
-    """Protobuf passes over fields that it does not know, so a definition that only adds some reads
-    older values as theirs does, and misses less."""
+    """Whether `current` only adds Protobuf fields. It then reads older values as `former` does,
+    and also keeps the fields that `former` would pass over as unknown."""
     schemas = former, current
     if any((s.type, s.framing) != (SchemaType.PROTOBUF, Framing.NONE) for s in schemas):
         return False

@@ -1,4 +1,4 @@
-"""Debezium sends a change of a source row's key as a delete and an insert; this pairs them.
+"""Pairs the delete and the insert that Debezium sends when a source row's key changes.
 
 Each has the other's key in a header. They may be in different partitions, and so in different
 blocks in either order: the one that comes first is remembered until its partner does.
@@ -21,34 +21,38 @@ from lakestream.tables.sql import digest
 from lakestream.tables.toolkit.cast import whole
 
 OLD_KEY, NEW_KEY = "__debezium.oldkey", "__debezium.newkey"
-_REMEMBERED = 1000  # A compacted topic has halves whose partners never come.
+_REMEMBERED = 1000  # A compacted topic has events whose partners never come.
 
 Key = tuple[pa.Scalar, ...]
 # By the name of a change: the columns that its insert left unchanged, or None for its delete.
 Awaited = Mapping[str, tuple[str, ...] | None]
 
 
-class Half(NamedTuple):
+class KeyChangeEvent(NamedTuple):
+    """The delete or the insert of one change of key."""
+
     position: int
-    name: str  # The same for both halves of one change.
+    name: str  # The same for both events of one change.
     old: Key | None  # None where the header cannot be read.
     new: Key | None
-    unchanged: tuple[str, ...] = ()
+    unchanged: tuple[str, ...] = ()  # The columns in which the insert has a placeholder.
 
 
 @dataclass
 class KeyChanges:
+    """A block's key change events, sorted by where their partners are."""
+
     # Inserts, each with the position before which the old key has the row's previous values.
-    inserts: list[tuple[Half, int]] = field(default_factory=list)
+    inserts: list[tuple[KeyChangeEvent, int]] = field(default_factory=list)
     # Deletes whose insert is yet to come, and the inserts of such earlier deletes.
-    early_deletes: list[Half] = field(default_factory=list)
+    early_deletes: list[KeyChangeEvent] = field(default_factory=list)
     late_inserts: list[int] = field(default_factory=list)
     # Deletes whose insert the table already has, with that insert's unchanged columns.
-    late_deletes: list[Half] = field(default_factory=list)
+    late_deletes: list[KeyChangeEvent] = field(default_factory=list)
 
 
 def headers_named(headers: pa.ChunkedArray, name: str) -> dict[int, bytes]:
-    """The value of that header, by the position of each record that has one."""
+    """Returns the value of that header, by the position of each record that has one."""
     lists = whole(headers)
     names, values = lists.flatten().flatten()
     chosen = pc.and_(pc.equal(names, name), values.is_valid())
@@ -59,7 +63,7 @@ def headers_named(headers: pa.ChunkedArray, name: str) -> dict[int, bytes]:
 
 
 def key_in_header(header: bytes, names: tuple[str, ...], own: Key) -> Key | None:
-    """As Connect's default header converter or its JsonConverter wrote it, typed like `own`."""
+    """Parses a key from Connect's default header converter or JsonConverter, typed like `own`."""
     try:
         given = json.loads(header, strict=False, parse_float=Decimal)
         if given.keys() == {"schema", "payload"}:
@@ -71,16 +75,18 @@ def key_in_header(header: bytes, names: tuple[str, ...], own: Key) -> Key | None
         return None
 
 
-def half(
+def event_of(
     position: int, old: Key | None, new: Key | None, lsn: int | None, unchanged: tuple[str, ...]
-) -> Half:
-    """`lsn` is the place in PostgreSQL's log. It tells apart changes between the same two keys."""
+) -> KeyChangeEvent:
+    """Names an event. PostgreSQL's `lsn` tells apart changes between the same two keys."""
     keys = [str(value.as_py()) for value in (*old, *new)] if old and new else []
-    return Half(position, digest(keys, lsn)[:16], old, new, unchanged)
+    return KeyChangeEvent(position, digest(keys, lsn)[:16], old, new, unchanged)
 
 
-def pair(deletes: list[Half], inserts: list[Half], awaited: Awaited) -> tuple[KeyChanges, Awaited]:
-    """Also gives what is awaited after this block. Debezium may send a half more than once."""
+def pair(
+    deletes: list[KeyChangeEvent], inserts: list[KeyChangeEvent], awaited: Awaited
+) -> tuple[KeyChanges, Awaited]:
+    """Pairs events, which may come twice. Also returns what is awaited after this block."""
     changes, later = KeyChanges(), dict(awaited)
     by_name = defaultdict(list)
     for delete in deletes:

@@ -1,4 +1,7 @@
-"""Reduces a keyed block to the last change of each key."""
+"""Reduces a keyed block to the last change of each key, and fills in Debezium's placeholders.
+
+Changes are ordered by rank: twice the record's position for a deletion, and one more for a write.
+"""
 
 import base64
 import hashlib
@@ -15,37 +18,37 @@ from lakestream.tables.prepare.write_modes import RowsWithPositions
 from lakestream.tables.toolkit.cast import Mask, mask_of, whole
 from lakestream.tables.toolkit.columns import METADATA_NAMES, kind
 
-# What Debezium sends for a value that did not change and that the source's log left out.
+# The placeholder: what Debezium sends for an unchanged value that the source's log left out.
 UNCHANGED = b"__debezium_unavailable_value"
 _AS_UUID = str(uuid.UUID(bytes=hashlib.md5(UNCHANGED, usedforsecurity=False).digest(), version=3))
 _AS_TEXT = pa.array(
     [UNCHANGED, base64.b64encode(UNCHANGED), b'{"%s":"%s"}' % (UNCHANGED, UNCHANGED)]
 )
-_HELD = -(2**62)  # The rank of what the table holds, before that of any position.
+_IN_TABLE = -(2**62)  # The rank of what the table holds, before that of any position.
 
 # Gives the table's rows that equal one of these in their columns, and maybe others.
 Lookup = Callable[[pa.Table], pa.Table]
 
 
-class Heirs(NamedTuple):
-    """Writes that go on from another key's row, as it was before some position."""
+class MovedWrites(NamedTuple):
+    """Writes whose row was under another key, where its previous values are to be found."""
 
     positions: Positions
-    of: RowsWithPositions
+    origins: RowsWithPositions  # For each: that key, and the position before which to look.
 
-    def among(self, positions: Positions) -> "Heirs":
+    def among(self, positions: Positions) -> "MovedWrites":
         chosen = np.isin(self.positions, positions)
-        return Heirs(self.positions[chosen], self.of.part(chosen))
+        return MovedWrites(self.positions[chosen], self.origins.part(chosen))
 
 
 def last_changes(
     writes: RowsWithPositions, deletes: RowsWithPositions | None, key: Sequence[str]
 ) -> tuple[pa.Table, pa.Table | None]:
-    """The rows and deletions that no later record of the same key replaces."""
+    """Returns the rows and deletions that no later record of the same key replaces."""
     parts = [writes, deletes] if deletes else [writes]
     groups = groups_of([part.rows for part in parts], key)
     ranks = np.concatenate([part.positions * 2 + (part is writes) for part in parts])
-    best = np.full(len(groups), _HELD)
+    best = np.full(len(groups), _IN_TABLE)
     np.maximum.at(best, groups, ranks)
     last, count = best[groups] == ranks, len(writes.positions)
     rows = writes.rows if last[:count].all() else writes.rows.filter(last[:count])
@@ -57,9 +60,9 @@ def keep_unchanged(
     deletes: RowsWithPositions | None,
     key: Sequence[str],
     lookup: Lookup,
-    heirs: Sequence[Heirs] = (),
+    moves: Sequence[MovedWrites] = (),
 ) -> pa.Table:
-    """Puts the row's previous value, or null, where it has Debezium's placeholder.
+    """Replaces each placeholder with the row's previous value, or with null if it has none.
 
     A record that both deletes and writes moves a row to another key, and the value moves with it.
     """
@@ -71,23 +74,22 @@ def keep_unchanged(
     _, moved, left = np.intersect1d(writes.positions, deletes.positions, return_indices=True)
     in_need = np.logical_or.reduce(list(marked.values()))
     needy = rows.select(key).filter(in_need)
-    held = lookup(pa.concat_tables([needy, deletes.rows.select(key).take(left).cast(needy.schema)]))
-    heirs = [each.among(writes.positions[in_need]) for each in heirs]
-    heirs = [each for each in heirs if len(each.positions)]
-    held = pa.concat_tables([held, *(lookup(each.of.rows) for each in heirs)])
+    vacated = deletes.rows.select(key).take(left).cast(needy.schema)
+    stored = lookup(pa.concat_tables([needy, vacated]))
+    moves = [each.among(writes.positions[in_need]) for each in moves]
+    moves = [each for each in moves if len(each.positions)]
+    stored = pa.concat_tables([stored, *(lookup(each.origins.rows) for each in moves)])
 
-    # The versions of rows are numbered: those held, those written, the deletions, and "none".
-    groups = groups_of([held, rows, deletes.rows], key)
-    ranks = np.concatenate(
-        [np.full(len(held), _HELD), writes.positions * 2 + 1, deletes.positions * 2]
-    )
+    # Row versions are numbered: those in the table, those written, the deletions, and "none".
+    groups = groups_of([stored, rows, deletes.rows], key)
+    ranks = _ranks(stored, writes, deletes)
     order = np.lexsort((ranks, groups))
-    first, last, none = len(held), len(held) + len(rows), len(groups)
+    first, last, none = len(stored), len(stored) + len(rows), len(groups)
     previous = np.full(none, none)
     previous[order[1:]] = np.where(groups[order[1:]] == groups[order[:-1]], order[:-1], none)
     previous[first + moved] = previous[last + left]
-    for each in heirs:
-        found = last_written(held, writes, each.of)
+    for each in moves:
+        found = last_written(stored, writes, each.origins)
         places = first + np.searchsorted(writes.positions, each.positions)
         previous[places[found >= 0]] = found[found >= 0]
     for name, marks in marked.items():
@@ -98,25 +100,23 @@ def keep_unchanged(
                 break
             sources = further
         sources = sources[first:last]
-        # Heirs can form a circle, in which nobody has a value.
+        # Moves can form a circle, in which no row has a value.
         unknown = (sources >= last) | np.isin(sources, first + np.flatnonzero(marks))
-        values = pa.chunked_array([*held[name].chunks, *rows[name].chunks])
+        values = pa.chunked_array([*stored[name].chunks, *rows[name].chunks])
         index = rows.schema.get_field_index(name)
         filled = values.take(pa.array(sources, mask=unknown))
         rows = rows.set_column(index, rows.schema.field(index), filled)
     return rows
 
 
-def last_written(held: pa.Table, writes: RowsWithPositions, wanted: RowsWithPositions) -> Positions:
-    """For each wanted key, its last row before that position, deleted since or not.
+def last_written(stored: pa.Table, writes: RowsWithPositions, keys: RowsWithPositions) -> Positions:
+    """Finds each key's last row before the key's position, whether deleted since or not.
 
-    Rows are numbered through `held` and then `writes`; -1 stands for none.
+    Rows are numbered through `stored` and then `writes`; -1 stands for none.
     """
-    groups = groups_of([held, writes.rows, wanted.rows], wanted.rows.column_names)
-    ranks = np.concatenate(
-        [np.full(len(held), _HELD), writes.positions * 2 + 1, wanted.positions * 2]
-    )
-    order, count = np.lexsort((ranks, groups)), len(held) + len(writes.positions)
+    groups = groups_of([stored, writes.rows, keys.rows], keys.rows.column_names)
+    ranks = _ranks(stored, writes, keys)
+    order, count = np.lexsort((ranks, groups)), len(stored) + len(writes.positions)
     nearest = np.empty_like(order)
     nearest[order] = order[np.maximum.accumulate(np.where(order < count, np.arange(len(order)), 0))]
     found = nearest[count:]
@@ -124,7 +124,7 @@ def last_written(held: pa.Table, writes: RowsWithPositions, wanted: RowsWithPosi
 
 
 def placeholders_in(rows: pa.Table, key: Sequence[str]) -> dict[str, Mask]:
-    """For each column that has Debezium's placeholder, the rows that do."""
+    """Returns, for each column that has a placeholder, the rows that have it."""
     return {
         name: marks
         for name in rows.column_names
@@ -134,13 +134,18 @@ def placeholders_in(rows: pa.Table, key: Sequence[str]) -> dict[str, Mask]:
 
 
 def groups_of(tables: Sequence[pa.Table], key: Sequence[str]) -> Positions:
-    """For the rows of all the tables, numbers below their count that are equal for equal keys."""
+    """Numbers the rows of all the tables, so that equal keys share a number below the count."""
     groups = np.zeros(sum(map(len, tables)), np.int64)
     for index, name in enumerate(key):
         chunks = [chunk for table in tables for chunk in table[name].chunks]
         codes = _codes(whole(pa.chunked_array(chunks, tables[-1][name].type)))
         groups = _codes(pa.array(groups * len(groups) + codes)) if index else codes
     return groups
+
+
+def _ranks(stored: pa.Table, writes: RowsWithPositions, deletes: RowsWithPositions) -> Positions:
+    in_table = np.full(len(stored), _IN_TABLE)
+    return np.concatenate([in_table, writes.positions * 2 + 1, deletes.positions * 2])
 
 
 def _codes(values: pa.Array) -> Positions:

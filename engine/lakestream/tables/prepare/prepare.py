@@ -8,7 +8,7 @@ import contextlib
 import functools
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -17,22 +17,11 @@ import pyarrow.compute as pc
 from lakestream.api.policy import WriteMode
 from lakestream.schemas.columns.decoded import Decoded, Positions, Run
 from lakestream.schemas.decoder import StreamDecoder
+from lakestream.tables.prepare import source_rows, write_modes
 from lakestream.tables.prepare.block import Block
 from lakestream.tables.prepare.key_changes import NEW_KEY, OLD_KEY, headers_named
-from lakestream.tables.prepare.source_rows import (
-    SourceRows,
-    key_changes_of,
-    keys_are_shared,
-    may_have_moved,
-    reaches_beyond,
-)
-from lakestream.tables.prepare.write_modes import (
-    Events,
-    RowsWithPositions,
-    events_of,
-    part_of,
-    row_schema,
-)
+from lakestream.tables.prepare.source_rows import SourceRows
+from lakestream.tables.prepare.write_modes import Events, RowsWithPositions, part_of
 from lakestream.tables.sink import Layout, Sink, Step, TableUnusable
 from lakestream.tables.sql import RecordKeys
 from lakestream.tables.toolkit import columns
@@ -52,15 +41,17 @@ _FLATTENED = ("__op", "__deleted")
 
 @dataclass(frozen=True)
 class PreparedBlock:
+    """A block as rows and deletions, with the schema that its table must have to take them."""
+
     block: Block
     schema: pa.Schema
-    steps: list[Step]
+    steps: list[Step]  # Those that evolve the table to `schema`.
     lineage: Lineage
     layout: Layout
     writes: RowsWithPositions  # In the block's order.
     deletes: RowsWithPositions | None
-    bad: dict[int, str]
-    truncate: int | None
+    bad: dict[int, str]  # The reason, by position.
+    truncate: int | None  # The position of the first event that truncates the source table.
     source: SourceRows | None  # Where the record's key says more than the primaryKey does.
     record_keys: RecordKeys  # What is known once this block is committed.
 
@@ -74,46 +65,46 @@ async def prepare(
     decoder: StreamDecoder,
     table: pa.Schema | None,
     lineage: Lineage,
-    wanted: EffectivePolicy,
+    policy: EffectivePolicy,
     sink: Sink,
     *,
     may_cut: bool,
     record_keys: RecordKeys = RecordKeys(),  # noqa: B008
 ) -> PreparedBlock:
-    """`table` is None while there is no table to keep.
+    """Decodes a block for a table of the schema `table`, or for a new table if that is None.
 
     Records are decoded a slice at a time, each with the columns that those before it gave. With
     `may_cut`, the block ends where its rows would take too much memory.
     """
-    base = await _base_run(decoder, wanted) if table is None else None
+    base = await _base_run(decoder, policy) if table is None else None
     events = Events(writes=[base] if base else [])
-    evolved = evolve(table, lineage, events.writes, wanted, sink)
+    evolved = evolve(table, lineage, events.writes, policy, sink)
     for start in range(0, len(block), SLICE):
         values = block.records["value"].slice(start, SLICE)
         decoded = await decoder.values(values, columns=evolved.schema)
-        if wanted.debezium and not wanted.layout.key:
+        if policy.debezium and not policy.layout.key:
             key = await _key_fields(block.records["key"][start:], decoder)
-            wanted = replace(wanted, layout=replace(wanted.layout, key=key))
-        more = await asyncio.to_thread(events_of, decoded, wanted, start)
-        grown = evolve(table, lineage, [*events.writes, *more.writes], wanted, sink)
+            policy = policy.with_key(key)
+        more = await asyncio.to_thread(write_modes.events_of, decoded, policy, start)
+        grown = evolve(table, lineage, [*events.writes, *more.writes], policy, sink)
         if may_cut and start and start + len(values) > most_rows(grown.schema):
             block = block.head(start)
             break
         events.extend(more)
         evolved = grown
 
-    keys, source_key = None, await _source_key(block, decoder, evolved.schema, wanted, record_keys)
-    if events.by_key and (source_key or wanted.layout.key != (KEY,)):
+    keys, source_key = None, await _source_key(block, decoder, evolved.schema, policy, record_keys)
+    if events.by_key and (source_key or policy.layout.key != (KEY,)):
         chosen = block.records["key"].take(np.concatenate(events.by_key))
-        names = (*wanted.layout.key, *source_key)
+        names = (*policy.layout.key, *source_key)
         typed = pa.schema(field for field in evolved.schema if field.name in names)
         keys = await decoder.keys(chosen, columns=typed)
-    shaper = _Shaper(block, events, evolved, wanted, sink)
-    return await asyncio.to_thread(shaper.shape, keys, source_key, record_keys)
+    builder = _BlockBuilder(block, events, evolved, policy, sink)
+    return await asyncio.to_thread(builder.build, keys, source_key, record_keys)
 
 
 def most_rows(schema: pa.Schema) -> int:
-    """Sparse records take far more room as columns than as bytes."""
+    """Limits a block's rows, since sparse records take far more room as columns than as bytes."""
     return _MAX_CELLS // sum(1 for field in schema for _ in columns.leaves(field.type))
 
 
@@ -121,12 +112,12 @@ async def _source_key(
     block: Block,
     decoder: StreamDecoder,
     schema: pa.Schema,
-    wanted: EffectivePolicy,
+    policy: EffectivePolicy,
     known: RecordKeys,
 ) -> tuple[str, ...]:
     """The columns of Debezium's record key, if they name a row."""
-    flattened = wanted.mode == WriteMode.CDC and wanted.operation_field in _FLATTENED
-    if known.shared or not (wanted.debezium or flattened):
+    flattened = policy.mode == WriteMode.CDC and policy.operation_field in _FLATTENED
+    if known.shared or not (policy.debezium or flattened):
         return ()
     names = await _key_fields(block.records["key"], decoder)
     plain = all(name in schema.names and not kind(schema.field(name).type) for name in names)
@@ -134,22 +125,23 @@ async def _source_key(
 
 
 def metadata_of(records: pa.Table) -> dict[str, pa.ChunkedArray]:
+    """Returns the columns that every table has beside its records' fields, such as `__offset`."""
     times = records["timestamp"].cast(pa.timestamp("ms", "UTC")).cast(pa.timestamp("us", "UTC"))
     given = (records["partition"], records["offset"], times, records["key"], records["headers"])
     return dict(zip(columns.METADATA.names, given, strict=True))
 
 
-async def _base_run(decoder: StreamDecoder, wanted: EffectivePolicy) -> Run | None:
+async def _base_run(decoder: StreamDecoder, policy: EffectivePolicy) -> Run | None:
     """A run without records, which gives a new table the base version's columns."""
-    if wanted.base_version is None:
+    if policy.base_version is None:
         return None
-    schema = await decoder.columns_at(wanted.base_version)
+    schema = await decoder.columns_at(policy.base_version)
     if schema is None:
         raise TableUnusable(
-            f"baseSchemaVersion: the stream's subject has no version {wanted.base_version}"
+            f"baseSchemaVersion: the stream's subject has no version {policy.base_version}"
         )
-    schema = row_schema(schema) if wanted.debezium else schema
-    return Run(_NO_POSITIONS, schema.empty_table(), version=wanted.base_version)
+    schema = write_modes.row_schema(schema) if policy.debezium else schema
+    return Run(_NO_POSITIONS, schema.empty_table(), version=policy.base_version)
 
 
 async def _key_fields(column: pa.ChunkedArray, decoder: StreamDecoder) -> tuple[str, ...]:
@@ -158,21 +150,23 @@ async def _key_fields(column: pa.ChunkedArray, decoder: StreamDecoder) -> tuple[
     return next((fields for fields in names if fields not in ((), ("payload",))), ())
 
 
-class _Shaper:
+class _BlockBuilder:
+    """Casts a block's events to the evolved schema, and marks the records that do not fit."""
+
     def __init__(
-        self, block: Block, events: Events, evolved: Evolved, wanted: EffectivePolicy, sink: Sink
+        self, block: Block, events: Events, evolved: Evolved, policy: EffectivePolicy, sink: Sink
     ) -> None:
         self._block = block
         self._events = events
         self._evolved = evolved
         self._schema = evolved.schema
-        self._layout = wanted.layout
-        self._key = wanted.layout.key
-        self._dropping = "dropColumn" in wanted.switches
+        self._layout = policy.layout
+        self._key = policy.layout.key
+        self._dropping = "dropColumn" in policy.switches
         self._sink = sink
         self._headers = functools.cache(functools.partial(headers_named, block.records["headers"]))
 
-    def shape(
+    def build(
         self, keys: Decoded | None, source_key: tuple[str, ...], known: RecordKeys
     ) -> PreparedBlock:
         evolved, events = self._evolved, self._events
@@ -183,14 +177,14 @@ class _Shaper:
         if missing := [name for name in self._key if name not in self._schema.names]:
             # No row has ever had this key, so there is nothing to delete either.
             for run in runs:
-                events.blame(run.positions, f"the record lacks the primaryKey's {missing[0]!r}")
+                events.mark_bad(run.positions, f"the record lacks the primaryKey's {missing[0]!r}")
             runs = []
         elif self._key:
             named, unnamed = self._named_by(keys)
-            deletes = self._place([*events.deletes, *named], self._deletion_schema(self._key))
-        writes = self._place(runs, self._schema)
+            deletes = self._gather([*events.deletes, *named], self._deletion_schema(self._key))
+        writes = self._gather(runs, self._schema)
         for rows, reason in self._sink.refuse_rows(writes.rows, self._layout):
-            events.blame(writes.positions[mask_of(whole(rows))], reason)
+            events.mark_bad(writes.positions[mask_of(whole(rows))], reason)
         # A record that both deletes and writes does neither if one of them fails.
         writes = self._without_bad(writes)
         deletes = deletes and self._without_bad(deletes)
@@ -204,7 +198,7 @@ class _Shaper:
                 deletes = deletes.part(~np.isin(deletes.positions, repeats))
         if deletes:
             fields = ", ".join(repr(name) for name in self._key if name not in METADATA_NAMES)
-            events.blame(
+            events.mark_bad(
                 unnamed,
                 f"the record deletes a row, but its key does not give {fields}; "
                 "key records by the primaryKey, or use primaryKey [__key]",
@@ -232,18 +226,20 @@ class _Shaper:
         names: tuple[str, ...],
         known: RecordKeys,
     ) -> tuple[SourceRows | None, RecordKeys]:
-        events, partial = self._events, reaches_beyond(self._key, names)
-        if not partial and not self._headers(OLD_KEY) and not self._headers(NEW_KEY):
+        events, beyond = self._events, source_rows.columns_beyond(self._key, names)
+        if not beyond and not self._headers(OLD_KEY) and not self._headers(NEW_KEY):
             return None, known
         removals = self._removals(keys, names)
         writes = writes.part(_complete(writes.rows, names))
-        if partial and keys_are_shared(writes, events, removals, self._key, names):
+        if beyond and source_rows.keys_are_shared(writes, events, removals, self._key, names):
             return None, RecordKeys(shared=True)
-        changes, awaited = key_changes_of(
+        changes, awaited = source_rows.key_changes_of(
             self._headers, writes, removals, names, events.lsns, known.awaited
         )
-        updates = may_have_moved(writes, events, self._key, names) if partial else _NO_POSITIONS
-        if not partial:
+        if beyond:
+            updates = source_rows.may_have_moved(writes, events, self._key, names)
+        else:
+            updates = _NO_POSITIONS
             removals = removals.part(np.isin(removals.positions, list(self._headers(NEW_KEY))))
         updating = np.intersect1d([*updates, *changes.late_inserts], writes.positions)
         awaiting = None in known.awaited.values()
@@ -259,21 +255,20 @@ class _Shaper:
             runs += (_ascending(Run(asked[run.positions], run.rows)) for run in keys.runs)
         for run in runs:
             if set(names) <= set(run.rows.column_names):
-                placed, faults = self._fitted(Run(run.positions, run.rows.select(names)), schema)
+                cast, errors = self._try_cast(Run(run.positions, run.rows.select(names)), schema)
                 good = ~np.isin(run.positions, [*events.repeats, *events.bad])
-                parts.append(placed.part(np.logical_and.reduce([good, *(~f.rows for f in faults)])))
+                parts.append(cast.part(np.logical_and.reduce([good, *(~e.rows for e in errors)])))
         positions = np.concatenate([part.positions for part in parts])
         positions, first = np.unique(positions, return_index=True)
-        return RowsWithPositions(
-            pa.concat_tables(part.rows for part in parts).take(first), positions
-        )
+        rows = pa.concat_tables(part.rows for part in parts)
+        return RowsWithPositions(rows.take(first), positions)
 
     def _deletion_schema(self, key: tuple[str, ...]) -> pa.Schema:
         return pa.schema(self._schema.field(n).with_nullable(False) for n in (*key, *POSITION))
 
-    def _place(self, runs: list[Run], schema: pa.Schema) -> RowsWithPositions:
-        """The rows of bad records are still in it, so it may hold nulls where `schema` has none."""
-        parts = [self._fit(run, schema) for run in runs if len(run.positions)]
+    def _gather(self, runs: list[Run], schema: pa.Schema) -> RowsWithPositions:
+        """Joins runs in block order. Bad records are still in, perhaps with forbidden nulls."""
+        parts = [self._cast(run, schema) for run in runs if len(run.positions)]
         if len(parts) < 2:
             return parts[0] if parts else RowsWithPositions(schema.empty_table(), _NO_POSITIONS)
         positions = np.concatenate([part.positions for part in parts])
@@ -283,13 +278,13 @@ class _Shaper:
         order = np.argsort(positions, kind="stable")
         return RowsWithPositions(rows.take(order), positions[order])
 
-    def _fit(self, run: Run, schema: pa.Schema) -> RowsWithPositions:
-        placed, faults = self._fitted(run, schema)
-        for rows, reason in faults:
-            self._events.blame(run.positions[rows], reason)
-        return placed
+    def _cast(self, run: Run, schema: pa.Schema) -> RowsWithPositions:
+        part, errors = self._try_cast(run, schema)
+        for rows, reason in errors:
+            self._events.mark_bad(run.positions[rows], reason)
+        return part
 
-    def _fitted(self, run: Run, schema: pa.Schema) -> tuple[RowsWithPositions, list[CastError]]:
+    def _try_cast(self, run: Run, schema: pa.Schema) -> tuple[RowsWithPositions, list[CastError]]:
         records = self._block.records.drop_columns("value")
         first, last = int(run.positions.min()), int(run.positions.max())
         records = records.slice(first, last + 1 - first)
@@ -298,16 +293,16 @@ class _Shaper:
         given = {name: c for name, c in metadata_of(records).items() if name in schema.names}
         given |= dict(zip(run.rows.column_names, run.rows.columns, strict=True))
         discard = self._dropping and superseded(run, self._evolved.lineage)
-        fitter = Caster(self._sink, self._evolved.refused, discard)
+        caster = Caster(self._sink, self._evolved.refused, discard)
         # A sink may report a key column as nullable; a row still needs its key.
         fields = [f.with_nullable(f.nullable and f.name not in self._key) for f in schema]
-        arrays, faults = fitter.columns(given, fields, len(run.positions))
-        return RowsWithPositions(pa.Table.from_arrays(arrays, schema=schema), run.positions), faults
+        arrays, errors = caster.columns(given, fields, len(run.positions))
+        return RowsWithPositions(pa.Table.from_arrays(arrays, schema=schema), run.positions), errors
 
-    def _without_bad(self, placed: RowsWithPositions) -> RowsWithPositions:
+    def _without_bad(self, rows: RowsWithPositions) -> RowsWithPositions:
         if not self._events.bad:
-            return placed
-        return placed.part(~np.isin(placed.positions, np.fromiter(self._events.bad, np.int64)))
+            return rows
+        return rows.part(~np.isin(rows.positions, np.fromiter(self._events.bad, np.int64)))
 
     def _named_by(self, keys: Decoded | None) -> tuple[list[Run], Positions]:
         """The deletions that only their record's key describes, and those that it does not."""

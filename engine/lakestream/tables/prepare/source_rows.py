@@ -1,4 +1,4 @@
-"""Which row of the source table each Debezium event is about.
+"""Finds which row of the source table each Debezium event is about.
 
 The record's key names it. The policy's primaryKey may have other columns, whose old values
 PostgreSQL does not log by default: an update then has no `before`, and a delete's has zeros and
@@ -17,15 +17,8 @@ import pyarrow.compute as pc
 
 from lakestream.schemas.columns.decoded import Positions, Run
 from lakestream.tables.prepare import key_changes
-from lakestream.tables.prepare.key_changes import (
-    NEW_KEY,
-    OLD_KEY,
-    Awaited,
-    Half,
-    KeyChanges,
-    headers_named,
-)
-from lakestream.tables.prepare.last_per_key import Heirs, Lookup, groups_of, placeholders_in
+from lakestream.tables.prepare.key_changes import NEW_KEY, OLD_KEY, KeyChanges, headers_named
+from lakestream.tables.prepare.last_per_key import Lookup, MovedWrites, groups_of, placeholders_in
 from lakestream.tables.prepare.write_modes import Events, RowsWithPositions
 from lakestream.tables.toolkit.cast import Mask, whole
 from lakestream.tables.toolkit.columns import HEADERS, KEY, METADATA_NAMES, POSITION, kind
@@ -36,26 +29,28 @@ _NONE = -1
 
 @dataclass(frozen=True)
 class SourceRows:
+    """What a block's record keys say of its rows, beyond what the primaryKey does."""
+
     key: tuple[str, ...]  # The columns of the record's key.
-    removals: (
-        RowsWithPositions  # Those columns and the position columns of deletes that may be partial.
-    )
+    # Those columns and the position columns of the deletes whose `before` may be incomplete.
+    removals: RowsWithPositions
     befores: Sequence[Run]  # All that deletes say of their rows.
     updates: Positions  # Writes that may have changed the primaryKey without saying so.
     changes: KeyChanges
     awaiting: bool  # Whether the table may have a row that waits for its insert.
 
 
-def reaches_beyond(key: Sequence[str], record_key: Sequence[str]) -> bool:
-    return bool(_beyond(key, record_key))
+def columns_beyond(key: Sequence[str], record_key: Sequence[str]) -> list[str]:
+    """Returns the primaryKey's columns that the record's key does not give."""
+    return [name for name in key if name not in (*record_key, KEY)]
 
 
 def may_have_moved(
     writes: RowsWithPositions, events: Events, key: Sequence[str], source: Sequence[str]
 ) -> Positions:
-    """The updates whose `before` does not show that the primaryKey stayed as it was."""
+    """Returns the updates whose `before` does not show that the primaryKey stayed as it was."""
     stayed = writes.part(np.isin(writes.positions, events.in_place))
-    logged = ~_blank(stayed.rows, _beyond(key, source))
+    logged = ~_blank(stayed.rows, columns_beyond(key, source))
     return np.setdiff1d(_indexes(events.updates), stayed.positions[logged])
 
 
@@ -82,9 +77,9 @@ def key_changes_of(
     removals: RowsWithPositions,
     source: tuple[str, ...],
     lsns: Sequence[RowsWithPositions],
-    awaited: Awaited,
-) -> tuple[KeyChanges, Awaited]:
-    """Also gives the halves that are awaited after this block."""
+    awaited: key_changes.Awaited,
+) -> tuple[KeyChanges, key_changes.Awaited]:
+    """Finds and pairs the block's key changes. Also returns what is awaited after the block."""
     if not headers(OLD_KEY) and not headers(NEW_KEY):
         return KeyChanges(), awaited
     lsn_at = {
@@ -93,26 +88,29 @@ def key_changes_of(
         for position, lsn in zip(part.positions.tolist(), part.rows[0].to_pylist(), strict=True)
     }
 
-    def halves(placed: RowsWithPositions, header: str) -> list[Half]:
+    def events_in(rows: RowsWithPositions, header: str) -> list[key_changes.KeyChangeEvent]:
         found, texts = [], headers(header)
-        chosen = placed.part(np.isin(placed.positions, list(texts)))
+        chosen = rows.part(np.isin(rows.positions, list(texts)))
         marked = placeholders_in(chosen.rows, source)
         keys = zip(*(whole(chosen.rows[name]) for name in source), strict=True)
         for row, (position, own) in enumerate(zip(chosen.positions.tolist(), keys, strict=True)):
             other = key_changes.key_in_header(texts[position], source, own)
             old, new = (own, other) if header == NEW_KEY else (other, own)
             unchanged = tuple(name for name, marks in marked.items() if marks[row])
-            if other or lsn_at.get(position) is not None:
-                found.append(key_changes.half(position, old, new, lsn_at.get(position), unchanged))
+            lsn = lsn_at.get(position)
+            if other or lsn is not None:
+                found.append(key_changes.event_of(position, old, new, lsn, unchanged))
         return found
 
-    return key_changes.pair(halves(removals, NEW_KEY), halves(writes, OLD_KEY), awaited)
+    return key_changes.pair(events_in(removals, NEW_KEY), events_in(writes, OLD_KEY), awaited)
 
 
-class Outcome(NamedTuple):
+class NetChanges(NamedTuple):
+    """What is left of a block once all its events have been applied in order."""
+
     kept: Mask  # The writes that stand at the block's end.
     deletes: pa.Table
-    heirs: Heirs  # Each update, with the record key and primaryKey that its row had.
+    moves: MovedWrites  # Each update, with the record key and primaryKey that its row had.
 
 
 def by_record_key(
@@ -121,88 +119,90 @@ def by_record_key(
     source: SourceRows,
     key: Sequence[str],
     lookup: Lookup,
-) -> Outcome:
-    """Plays a block through for a primaryKey that is not the record's key."""
+) -> NetChanges:
+    """Applies a block's events one by one, for a primaryKey that is not the record's key."""
     removals, updating = source.removals, np.isin(writes.positions, source.updates)
     blank = _blank(removals.rows, source.key)
     updates = writes.part(updating).rows
     # Any write may come under a key to which a row was moved, while its insert is awaited.
     asking = writes.rows if source.awaiting else updates
-    held = lookup(_stacked([asking, removals.rows], source.key))
+    stored = lookup(_stacked([asking, removals.rows], source.key))
     unowned = deletes.part(np.isin(deletes.positions, removals.positions[blank]))
     others = _stacked([updates, unowned.rows], key)
-    if len(others := others.filter(pc.invert(KeySet(held.select(key)).holds(others)))):
-        held = pa.concat_tables([held, lookup(others)])
+    if len(others := others.filter(pc.invert(KeySet(stored.select(key)).holds(others)))):
+        stored = pa.concat_tables([stored, lookup(others)])
 
-    # Record keys are numbered as owners, primaryKeys as rows, and versions through these tables.
-    named, owning = [held, writes.rows, deletes.rows], [held, writes.rows, removals.rows]
-    held_rows, written, deleted = _split(groups_of(named, key), named)
-    held_owners, writers, removers = _split(groups_of(owning, source.key), owning)
-    arrived = (held_owners[version] for version in headers_named(held[HEADERS], OLD_KEY))
-    rows = _Rows({*writers, *removers, *arrived}, set(headers_named(held[HEADERS], NEW_KEY)))
-    for version, (row, owner) in enumerate(zip(held_rows, held_owners, strict=True)):
+    # From here on, numbers: an owner is a record key, a row is a primaryKey, and a version is an
+    # index into the stored rows followed by the written ones.
+    keyed, owning = [stored, writes.rows, deletes.rows], [stored, writes.rows, removals.rows]
+    stored_rows, written, deleted = _split(groups_of(keyed, key), keyed)
+    stored_owners, writers, removers = _split(groups_of(owning, source.key), owning)
+    arrived = (stored_owners[version] for version in headers_named(stored[HEADERS], OLD_KEY))
+    rows = _Rows({*writers, *removers, *arrived}, set(headers_named(stored[HEADERS], NEW_KEY)))
+    for version, (row, owner) in enumerate(zip(stored_rows, stored_owners, strict=True)):
         rows.add(row, owner, version)
-    claims = _by_position(deletes, deleted, _blank(deletes.rows, _beyond(key, source.key)).tolist())
-    befores = _Befores(source.befores, held, writes.rows, {*key, *source.key})
+    defaulted = _blank(deletes.rows, columns_beyond(key, source.key))
+    named_rows = _by_position(deletes, deleted, defaulted.tolist())
+    befores = _Befores(source.befores, stored, writes.rows, {*key, *source.key})
     late = set(source.changes.late_inserts)
     writing = _by_position(writes, written, writers, updating.tolist(), range(len(written)))
     removing = _by_position(removals, removers, blank.tolist())
 
     gone: dict[int, int] = {}  # The position of each row's last deletion.
-    heirs: dict[int, int] = {}
-    for position in sorted({*claims, *writing, *removing}):
-        claimed, vague = claims.get(position, (_NONE, True))
+    moves: dict[int, int] = {}
+    for position in sorted({*named_rows, *writing, *removing}):
+        named, vague = named_rows.get(position, (_NONE, True))
         row, writer, update, number = writing.get(position, (_NONE, _NONE, False, 0))
         if position in removing:
             owner, blank_key = removing[position]
             in_full = partial(befores.in_full, position)
-            lost = rows.delete(owner, blank_key, claimed, vague, in_full)
+            lost = rows.delete(owner, blank_key, named, vague, in_full)
         elif update:
-            lost = rows.update(writer, row, claimed, exact=position in late or not vague)
+            lost = rows.update(writer, row, named, exact=position in late or not vague)
             if lost:
-                (heirs[position],) = lost.values()
+                (moves[position],) = lost.values()
         else:
-            lost = rows.clear(claimed)
+            lost = rows.clear(named)
         if row != _NONE:
             lost |= rows.drop_stand_ins(writer)
-            rows.add(row, writer, len(held) + number)
+            rows.add(row, writer, len(stored) + number)
         gone |= dict.fromkeys(lost, position)
 
     standing = rows.standing()
     gone = {row: position for row, position in gone.items() if row not in standing}
-    somewhere = {row: index for index, row in enumerate([*held_rows, *written, *deleted])}
+    somewhere = {row: index for index, row in enumerate([*stored_rows, *written, *deleted])}
     events = [writes, deletes, removals]
     at = {p: n for n, p in enumerate(np.concatenate([e.positions for e in events]).tolist())}
-    keys = _stacked(named, key).take(_indexes(somewhere[row] for row in gone))
+    keys = _stacked(keyed, key).take(_indexes(somewhere[row] for row in gone))
     places = _stacked([e.rows for e in events], POSITION).take(_indexes(map(at.get, gone.values())))
     both = list(dict.fromkeys([*source.key, *key]))
-    former = _stacked([held, writes.rows], both).take(_indexes(heirs.values()))
-    return Outcome(
-        np.isin(np.arange(len(written)) + len(held), list(standing.values())),
+    former = _stacked([stored, writes.rows], both).take(_indexes(moves.values()))
+    return NetChanges(
+        np.isin(np.arange(len(written)) + len(stored), list(standing.values())),
         pa.Table.from_arrays([*keys.columns, *places.columns], schema=deletes.rows.schema),
-        Heirs(_indexes(heirs), RowsWithPositions(former, _indexes(heirs))),
+        MovedWrites(_indexes(moves), RowsWithPositions(former, _indexes(moves))),
     )
 
 
 class _Befores:
-    """Tells a `before` that the source logged from one that Debezium filled in."""
+    """Tells a `before` that the source logged from one that Debezium filled with defaults."""
 
     def __init__(
-        self, runs: Sequence[Run], held: pa.Table, written: pa.Table, keys: set[str]
+        self, runs: Sequence[Run], stored: pa.Table, written: pa.Table, keys: set[str]
     ) -> None:
         self._places = {p: (r.rows, n) for r in runs for n, p in enumerate(r.positions.tolist())}
-        self._held, self._written = held, written
+        self._stored, self._written = stored, written
         # False is too common a value to be a sign of anything.
         plain = (f.name for f in written.schema if f.type != pa.bool_())
         self._names = [name for name in plain if name not in keys and name not in METADATA_NAMES]
 
     def in_full(self, position: int, version: int) -> bool:
-        """Whether it has more values than it lacks of that row's. Filled in, it has defaults."""
+        """Whether the event's `before` has more values than it lacks of that version's."""
         if position not in self._places:
             return False
         before, at = self._places[position]
-        held = len(self._held)
-        rows, n = (self._held, version) if version < held else (self._written, version - held)
+        stored = len(self._stored)
+        rows, n = (self._stored, version) if version < stored else (self._written, version - stored)
         surplus = 0
         for name in self._names:
             if name in before.column_names and not _is_blank(before[name][at]):
@@ -215,9 +215,9 @@ class _Befores:
 class _Rows:
     """The rows that each record key has at one point of a block, with their versions.
 
-    Partitions overtake each other, so two record keys may have one row for a while. An event
-    claims the row that its `before` names, and is vague if that looks filled in. What removes
-    rows gives them back with their versions.
+    Partitions overtake each other, so two record keys may have one row for a while. An event's
+    `named` row is the one in its `before`, and it is `vague` if that looks filled with defaults.
+    A method that removes rows returns them with their versions.
     """
 
     def __init__(self, active: set[int], stand_ins: set[int]) -> None:
@@ -244,25 +244,25 @@ class _Rows:
         return {} if row == _NONE else {row: _NONE}
 
     def delete(
-        self, owner: int, blank_key: bool, claimed: int, vague: bool, in_full: Callable[[int], bool]
+        self, owner: int, blank_key: bool, named: int, vague: bool, in_full: Callable[[int], bool]
     ) -> dict[int, int]:
         own = self._rows[owner]
-        if claimed in own:
-            return self._remove(owner, [claimed])
-        if blank_key and not vague and self._owners[claimed]:
+        if named in own:
+            return self._remove(owner, [named])
+        if blank_key and not vague and self._owners[named]:
             # A replica identity that is another index leaves the record's key blank instead.
-            return self.clear(claimed)
+            return self.clear(named)
         if vague and len(own) == 1:
             return self._remove(owner, list(own))
         # A `before` that was logged in full is of a row that is gone, and these are its siblings.
         unnamed = (vague or len(own) == 1) and not any(map(in_full, own.values()))
         return self._remove(owner, list(own) if unnamed else [])
 
-    def update(self, owner: int, row: int, claimed: int, *, exact: bool) -> dict[int, int]:
+    def update(self, owner: int, row: int, named: int, *, exact: bool) -> dict[int, int]:
         """`exact`: the event says where its row was, so the only other candidate is a stand-in."""
         own = self._rows[owner]
-        if claimed in own or row in own:
-            return self._remove(owner, [claimed if claimed in own else row])
+        if named in own or row in own:
+            return self._remove(owner, [named if named in own else row])
         # If the row stands under a record key that is not in play, it is that key which changed.
         moved = len(own) == 1 and self._owners[row] <= self._active
         if exact and self._stand_ins.isdisjoint(own.values()):
@@ -279,10 +279,6 @@ class _Rows:
         return {row: self._rows[owner].pop(row) for row in rows}
 
 
-def _beyond(key: Sequence[str], record_key: Sequence[str]) -> list[str]:
-    return [name for name in key if name not in (*record_key, KEY)]
-
-
 def _indexes(numbers: Iterable[Any]) -> Positions:
     return np.fromiter(numbers, np.int64)
 
@@ -291,8 +287,8 @@ def _split(numbers: Positions, tables: Sequence[pa.Table]) -> list[list[int]]:
     return [part.tolist() for part in np.split(numbers, np.cumsum([len(t) for t in tables[:-1]]))]
 
 
-def _by_position(placed: RowsWithPositions, *values: Sequence[Any]) -> dict[int, Any]:
-    return dict(zip(placed.positions.tolist(), zip(*values, strict=True), strict=True))
+def _by_position(part: RowsWithPositions, *values: Sequence[Any]) -> dict[int, Any]:
+    return dict(zip(part.positions.tolist(), zip(*values, strict=True), strict=True))
 
 
 def _stacked(tables: Sequence[pa.Table], names: Sequence[str]) -> pa.Table:

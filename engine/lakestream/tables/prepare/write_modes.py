@@ -1,4 +1,4 @@
-"""What each decoded record asks of a table, by write mode: a row, a deletion, or a stop."""
+"""Finds what each decoded record asks of a table, by write mode: a row, a deletion or a stop."""
 
 from dataclasses import dataclass, field, replace
 
@@ -32,16 +32,14 @@ class RowsWithPositions:
     positions: Positions
 
     def part(self, chosen: Mask) -> "RowsWithPositions":
-        return (
-            self
-            if chosen.all()
-            else RowsWithPositions(self.rows.filter(chosen), self.positions[chosen])
-        )
+        if chosen.all():
+            return self
+        return RowsWithPositions(self.rows.filter(chosen), self.positions[chosen])
 
 
 @dataclass
 class Events:
-    """Positions are those of the block. Where a record does both, its deletion comes first."""
+    """What a block's records ask for, by position. Within a record, a deletion comes first."""
 
     writes: list[Run] = field(default_factory=list)
     deletes: list[Run] = field(default_factory=list)  # They hold the key's fields, if they can.
@@ -50,14 +48,15 @@ class Events:
     # Those of `by_key` that only repeat a deletion, and so need not name a row.
     repeats: list[int] = field(default_factory=list)
     updates: list[int] = field(default_factory=list)
-    in_place: list[int] = field(default_factory=list)  # Their `before` has the key of `after`.
-    # Debezium's deletes with all of `before`, and each event's place in PostgreSQL's log.
+    in_place: list[int] = field(default_factory=list)  # Writes that keep the key of `before`.
+    # Debezium's deletes with all of `before`, and each event's LSN in PostgreSQL's log.
     befores: list[Run] = field(default_factory=list)
     lsns: list[RowsWithPositions] = field(default_factory=list)
-    truncate: int | None = None
-    bad: dict[int, str] = field(default_factory=dict)
+    truncate: int | None = None  # The first event that truncates the source table.
+    bad: dict[int, str] = field(default_factory=dict)  # With the reason for each.
 
-    def blame(self, positions: Positions, reason: str) -> None:
+    def mark_bad(self, positions: Positions, reason: str) -> None:
+        """Marks records as bad. One that is bad already keeps its first reason."""
         for position in positions.tolist():
             self.bad.setdefault(position, reason)
 
@@ -74,35 +73,35 @@ class Events:
         self.bad |= later.bad
 
 
-def events_of(decoded: Decoded, wanted: EffectivePolicy, start: int) -> Events:
-    """`start` is the position in the block of the first record that was decoded."""
+def events_of(decoded: Decoded, policy: EffectivePolicy, start: int) -> Events:
+    """Sorts decoded records into events. `start` is the position of the first in the block."""
     events = Events(bad={start + position: reason for position, reason in decoded.bad})
-    base = wanted.base_version or 0
+    base = policy.base_version or 0
     for decoded_run in decoded.runs:
         run = replace(decoded_run, positions=decoded_run.positions + start)
         if (run.version or base) < base:
             reason = f"its schema version {run.version} is below baseSchemaVersion {base}"
-            events.blame(run.positions, reason)
-        elif wanted.mode == WriteMode.CDC:
-            _read_changes(run, wanted, events)
+            events.mark_bad(run.positions, reason)
+        elif policy.mode == WriteMode.CDC:
+            _read_changes(run, policy, events)
         else:
             events.writes.append(run)
     if len(nulls := decoded.nulls + start):
-        if wanted.keyed:
+        if policy.keyed:
             events.by_key.append(nulls)
         else:
             events.writes.append(Run(nulls, pa.table({})))
-        if wanted.debezium:
+        if policy.debezium:
             events.repeats += nulls.tolist()
-    if wanted.keyed and not wanted.layout.key:
+    if policy.keyed and not policy.layout.key:
         for run in events.writes:
-            events.blame(run.positions, "the record's key has no fields; set primaryKey")
+            events.mark_bad(run.positions, "the record's key has no fields; set primaryKey")
         return Events(bad=events.bad, truncate=events.truncate)
     return events
 
 
 def row_schema(envelope: pa.Schema) -> pa.Schema:
-    """The columns of the rows in Debezium events of this schema."""
+    """Returns the columns of the rows in Debezium events of this schema."""
     if "after" in envelope.names and kind(envelope.field("after").type) == "struct":
         return pa.schema(list(envelope.field("after").type))
     return pa.schema([])
@@ -115,17 +114,18 @@ def part_of(run: Run, chosen: Mask) -> Run:
     return replace(run, positions=run.positions[chosen], rows=rows)
 
 
-def _read_changes(run: Run, wanted: EffectivePolicy, events: Events) -> None:
-    operations = _operations(run, wanted.operation_field, events)
+def _read_changes(run: Run, policy: EffectivePolicy, events: Events) -> None:
+    operations = _operations(run, policy.operation_field, events)
     truncates = run.positions[operations == _TRUNCATE]
     if len(truncates) and (events.truncate is None or truncates[0] < events.truncate):
         events.truncate = int(truncates[0])
     writes, deletes = np.isin(operations, (_WRITE, _UPDATE)), operations == _DELETE
     events.updates += run.positions[operations == _UPDATE].tolist()
-    key = [name for name in wanted.layout.key if name != KEY]
-    if wanted.debezium:
+    key = [name for name in policy.layout.key if name != KEY]
+    if policy.debezium:
         (before, _), (after, has_after) = _image(run, "before"), _image(run, "after")
-        events.blame(run.positions[writes & ~has_after], "the change event has no row in 'after'")
+        reason = "the change event has no row in 'after'"
+        events.mark_bad(run.positions[writes & ~has_after], reason)
         writes &= has_after
         events.lsns += _lsns(run)
     else:
@@ -139,9 +139,9 @@ def _read_changes(run: Run, wanted: EffectivePolicy, events: Events) -> None:
     moved = np.zeros_like(named)
     for name in key if named.any() else ():
         named &= mask_of(whole(before.rows[name]).is_valid())
-        if wanted.debezium and name in after.rows.column_names and not kind(after.rows[name].type):
+        if policy.debezium and name in after.rows.column_names and not kind(after.rows[name].type):
             moved |= mask_of(whole(pc.not_equal(before.rows[name], after.rows[name])))
-    if wanted.debezium:
+    if policy.debezium:
         events.in_place += run.positions[named & writes & ~moved].tolist()
     # An update that changes the key leaves no row under the old one.
     if (chosen := named & (deletes | (writes & moved))).any():
@@ -163,7 +163,7 @@ def _operations(run: Run, name: str, events: Events) -> Positions:
                 reason = f"the field {name!r} holds the unknown operation {text[:40]!r}"
                 events.bad.setdefault(int(run.positions[row]), reason)
     reason = f"the record has no operation in the field {name!r} (framework.cdc.operationField)"
-    events.blame(run.positions[operations == _UNKNOWN], reason)
+    events.mark_bad(run.positions[operations == _UNKNOWN], reason)
     return operations
 
 
@@ -171,11 +171,8 @@ def _lsns(run: Run) -> list[RowsWithPositions]:
     source = run.rows.schema.field("source").type if "source" in run.rows.column_names else None
     if source is None or kind(source) != "struct" or source.get_field_index("lsn") < 0:
         return []
-    return [
-        RowsWithPositions(
-            pa.table({"lsn": pc.struct_field(run.rows["source"], "lsn")}), run.positions
-        )
-    ]
+    lsns = pa.table({"lsn": pc.struct_field(run.rows["source"], "lsn")})
+    return [RowsWithPositions(lsns, run.positions)]
 
 
 def _image(run: Run, name: str) -> tuple[Run, Mask]:

@@ -1,4 +1,4 @@
-"""Calls into a sink. Each has a thread of its own, so a hung one uses up no shared pool."""
+"""Runs each call into a sink on a thread of its own, so that a hung one uses up no shared pool."""
 
 import asyncio
 import threading
@@ -17,6 +17,7 @@ _STOP_SECONDS = 10
 
 
 async def run_in_own_thread(act: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
+    """Awaits a blocking call. If cancelled, it first gives the call a few seconds to end."""
     outcome: Future[_T] = Future()
 
     def run() -> None:

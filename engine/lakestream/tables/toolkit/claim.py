@@ -1,4 +1,4 @@
-"""What a table says about who writes it, and how. It is kept in the table, as JSON."""
+"""The claim: a JSON text kept in each table that says which stream writes it, and how."""
 
 import msgspec
 
@@ -16,10 +16,12 @@ class Lineage(Value, frozen=True):
 
 
 class Claim(Value, frozen=True):
+    """A stream's mark on a table. No stream writes a table that bears another's."""
+
     cluster: str
     namespace: str
     topic: str  # The stream's logical name, which a recreated topic keeps.
-    generation: str  # New each time the table is made or emptied.
+    generation: str  # New each time the table is created or emptied.
     stream_id: str  # The incarnation that began this generation.
     dead_letters: bool = False
     rebuild_token: str = ""
@@ -30,12 +32,17 @@ class Claim(Value, frozen=True):
     lineage: Lineage = Lineage()
     adopted: bool | None = None  # It may hold rows of other writers. None: not recorded.
 
+    @property
+    def owner(self) -> tuple[str, str, str, bool]:
+        """Names the writer. It stays the same through rebuilds and a recreated topic."""
+        return self.cluster, self.namespace, self.topic, self.dead_letters
+
     def text(self) -> str:
         return msgspec.json.encode(self).decode()
 
 
 def read_claim(text: str | None) -> Claim | None:
-    """None for a table that no stream has claimed."""
+    """Parses a table's claim. Returns None for a table that no stream has claimed."""
     try:
         return msgspec.json.decode(text or "", type=Claim)
     except msgspec.DecodeError:

@@ -1,25 +1,14 @@
-"""An effective policy with its defaults filled in."""
+"""Fills in the defaults of a table's policy, for the code that acts on it."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import msgspec
 
 from lakestream.api import capabilities
-from lakestream.api.policy import (
-    Cdc,
-    CdcFormat,
-    Commit,
-    ErrorMode,
-    Framework,
-    MaterializationPolicy,
-    SortDirection,
-    SortField,
-    StartPosition,
-    TableLayout,
-    TableRetention,
-    WriteMode,
-    retention_of,
-)
+from lakestream.api import policy as api
+from lakestream.api.policy import ErrorMode, MaterializationPolicy, StartPosition, WriteMode
+from lakestream.runtime.backoff import Backoff
 from lakestream.tables.sink import Layout
 
 _BATCH_SIZE = 1_000_000
@@ -29,6 +18,8 @@ _RETRY_DELAY_MS = 1000
 
 @dataclass(frozen=True)
 class EffectivePolicy:
+    """A stream's policy as it applies to one kind of sink, with its defaults filled in."""
+
     mode: WriteMode
     debezium: bool
     operation_field: str
@@ -41,6 +32,8 @@ class EffectivePolicy:
     switches: frozenset[str]  # The evolution switches that are on.
     base_version: int | None
     adopt: bool
+    allow_row_loss: str | None  # The rebuild token whose rebuild may lose rows.
+    atomic: bool  # The sink commits rows and offsets in one step.
     layout: Layout  # Its key is empty where Debezium's record keys are to give it.
     sort_key: tuple[str, ...]  # APPEND's primaryKey, where the sink does not sort.
 
@@ -48,17 +41,20 @@ class EffectivePolicy:
     def keyed(self) -> bool:
         return self.mode != WriteMode.APPEND
 
-    def with_retention(self, retention: TableRetention) -> "EffectivePolicy":
+    def with_key(self, key: tuple[str, ...]) -> "EffectivePolicy":
+        return replace(self, layout=replace(self.layout, key=key))
+
+    def with_retention(self, retention: api.TableRetention) -> "EffectivePolicy":
         return replace(self, layout=replace(self.layout, **msgspec.structs.asdict(retention)))
 
 
-def directives_of(
-    policy: MaterializationPolicy, able: capabilities.Capabilities
+def effective_policy(
+    policy: MaterializationPolicy, supported: capabilities.Capabilities
 ) -> EffectivePolicy:
-    """`policy` has no refused field."""
-    framework = policy.framework or Framework()
+    """Fills in the defaults of a policy that has no field which the sink refuses."""
+    framework = policy.framework or api.Framework()
     mode = framework.write_mode or WriteMode.APPEND
-    cdc = framework.cdc or Cdc()
+    cdc = framework.cdc or api.Cdc()
     handling = framework.error_handling
     default_errors = ErrorMode.LOG if mode == WriteMode.APPEND else ErrorMode.SUSPEND
     start = framework.start_position or StartPosition.EARLIEST
@@ -68,46 +64,53 @@ def directives_of(
     elif start == StartPosition.TIMESTAMP:
         start_at = capabilities.timestamp_ms(framework.start_timestamp or "")
     given = capabilities.fields_of(policy)
-    layout, sorts = _layout(policy, mode), capabilities.SORT_BY in able.table_fields
+    layout, sorts = _layout(policy, mode), capabilities.SORT_BY in supported.table_fields
     return EffectivePolicy(
         mode=mode,
-        debezium=mode == WriteMode.CDC and cdc.format != CdcFormat.FLAT,
+        debezium=mode == WriteMode.CDC and cdc.format != api.CdcFormat.FLAT,
         operation_field=cdc.operation_field or "op",
         errors=handling.mode if handling else default_errors,
         dlq_topic=handling.dlq_topic if handling else None,
         paused=bool(framework.paused),
         start=start,
         start_at=start_at,
-        batch_size=(framework.commit or Commit()).batch_size or _BATCH_SIZE,
+        batch_size=(framework.commit or api.Commit()).batch_size or _BATCH_SIZE,
         switches=frozenset(
             switch
-            for switch in able.evolution
+            for switch in supported.evolution
             if given.get(f"evolution.{switch}", capabilities.EVOLUTION[switch])
         ),
         base_version=policy.base_schema_version,
         adopt=bool(policy.adopt_existing),
+        allow_row_loss=policy.allow_row_loss,
+        atomic=supported.atomic,
         layout=layout if sorts else replace(layout, sort_by=()),
         sort_key=() if sorts else tuple(field.column for field in layout.sort_by),
     )
 
 
-def retries_of(policy: MaterializationPolicy) -> tuple[int, float]:
-    """How often a failed commit is tried again before the stream is DEGRADED, and the seconds
-    between the tries."""
-    commit = (policy.framework or Framework()).commit or Commit()
+class Retries(NamedTuple):
+    """How often a failed attempt is repeated before the stream is DEGRADED, and how soon."""
+
+    limit: int
+    backoff: Backoff
+
+
+def retries_of(policy: MaterializationPolicy) -> Retries:
+    commit = (policy.framework or api.Framework()).commit or api.Commit()
     retries = _RETRIES if commit.max_retries is None else commit.max_retries
     delay = _RETRY_DELAY_MS if commit.retry_delay_ms is None else commit.retry_delay_ms
-    return retries, delay / 1000
+    return Retries(retries, Backoff(delay / 1000, factor=1, jitter=0))
 
 
 def _layout(policy: MaterializationPolicy, mode: WriteMode) -> Layout:
-    table = policy.table or TableLayout()
-    retention = retention_of(policy)
+    table = policy.table or api.TableLayout()
     key, sort_by = policy.primary_key or (), table.sort_by or ()
     if mode == WriteMode.APPEND:
         # Every row is kept, so the key only orders them.
         named = {field.column for field in sort_by}
-        sort_by += tuple(SortField(c, SortDirection.ASC, False) for c in key if c not in named)
+        ascending = api.SortDirection.ASC
+        sort_by += tuple(api.SortField(c, ascending, False) for c in key if c not in named)
         key = ()
     return Layout(
         key=key,
@@ -115,7 +118,5 @@ def _layout(policy: MaterializationPolicy, mode: WriteMode) -> Layout:
         sort_by=sort_by,
         compression=table.compression,
         target_file_size_bytes=table.target_file_size_bytes,
-        snapshot_retention_ms=retention.snapshot_retention_ms,
-        max_snapshots=retention.max_snapshots,
-        row_retention_ms=retention.row_retention_ms,
+        **msgspec.structs.asdict(api.retention_of(policy)),
     )

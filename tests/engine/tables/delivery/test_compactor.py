@@ -13,9 +13,10 @@ from prometheus_client import REGISTRY
 
 from lakestream.api.policy import MaterializationPolicy
 from lakestream.api.streams import Namespace
+from lakestream.metadata.schema import log_index
 from lakestream.roles.compactor import preview_table, running_compactor
 from lakestream.roles.settings import CompactorSettings
-from lakestream.tables import sql as materializations
+from lakestream.tables import sql
 from lakestream.tables.delivery import health, scheduler
 from lakestream.tables.delivery.attempt import DeliveryAttempt
 from lakestream.tables.sink import SinkUnavailable
@@ -92,7 +93,7 @@ async def test_a_hung_catalog_delays_no_other_table_and_recovers(iceberg, monkey
     monkeypatch.setattr(health, "PATIENCE_SECONDS", 0.2)
     answer = threading.Event()
     await iceberg.add_catalog("hung", "ICEBERG")
-    stuck = [f"stuck_{n}" for n in range(scheduler._TURNS + 2)]
+    stuck = [f"stuck_{n}" for n in range(scheduler._AT_ONCE + 2)]
     for topic in stuck:
         await iceberg.declare(topic, catalogRef="hung")
         await iceberg.produce({"id": 1}, topic=topic)
@@ -185,7 +186,7 @@ async def test_max_retries_and_their_delay_come_before_degraded(iceberg):
     ]
 
 
-async def test_streams_at_rest_are_not_visited(iceberg):
+async def test_streams_at_rest_get_no_attempt(iceberg):
     def declare(draft):
         for n in range(10_000):
             draft.create_topic(iceberg.namespace, f"quiet_{n}")
@@ -193,11 +194,11 @@ async def test_streams_at_rest_are_not_visited(iceberg):
 
     await iceberg.engine.catalog.edit(declare)
     with mock.patch.object(
-        DeliveryAttempt, "visit", autospec=True, side_effect=DeliveryAttempt.visit
-    ) as visit:
+        DeliveryAttempt, "run", autospec=True, side_effect=DeliveryAttempt.run
+    ) as attempt:
         await iceberg.deliver(b"x", topic="quiet_7")
         await iceberg.deliver()
-    assert [call.args[1] for call in visit.call_args_list] == [iceberg.stream("quiet_7").id]
+    assert [call.args[1] for call in attempt.call_args_list] == [iceberg.stream("quiet_7").id]
     assert (await iceberg.status("quiet_8")).state == "PENDING"
 
 
@@ -220,8 +221,7 @@ async def test_lag_and_metrics(iceberg):
     await iceberg.add_catalog(catalog, "ICEBERG")
     await iceberg.declare(catalogRef=catalog, framework={"errorHandling": {"mode": "SUSPEND"}})
     await iceberg.deliver({"id": 1}, {"id": 2}, b"bad")
-    index = materializations.tables.log_index
-    older = index.update().values(first_append_time=index.c.first_append_time - 3_600_000)
+    older = log_index.update().values(first_append_time=log_index.c.first_append_time - 3_600_000)
     await iceberg.engine.metadata.write(
         lambda connection: connection.execute(older), watermark=False
     )
@@ -242,7 +242,7 @@ async def test_a_dropped_stream_is_forgotten_and_its_table_stays(iceberg):
     await iceberg.deliver({"id": 1})
     await iceberg.drop()
     await iceberg.deliver()
-    assert (await iceberg.engine.metadata.read(materializations.survey))[0] == {}
+    assert (await iceberg.engine.metadata.read(sql.survey))[0] == {}
     assert await iceberg.column("id") == [1]
 
 

@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 from lakestream.api.capabilities import BUILT_IN
-from lakestream.tables import sql as materializations
+from lakestream.tables import sql
 from lakestream.tables.delivery import claimed_table
 from lakestream.tables.delivery.claimed_table import ClaimedTable
 from tests.support.lake import record
@@ -69,8 +69,10 @@ class Worker:
             return self.after(step) if self.atomic else self.after(self.after(step))
 
         with (
-            mock.patch.object(materializations, "save", self.before(materializations.save)),
-            mock.patch.object(ClaimedTable, "prepare", self.after(ClaimedTable.prepare)),
+            mock.patch.object(sql, "save", self.before(sql.save)),
+            mock.patch.object(
+                ClaimedTable, "ensure_schema", self.after(ClaimedTable.ensure_schema)
+            ),
             mock.patch.object(ClaimedTable, "commit", twice(ClaimedTable.commit)),
             mock.patch.object(claimed_table, "Change", self.change),
             contextlib.suppress(Crash),
@@ -153,7 +155,7 @@ async def test_two_workers_begin_one_table(lake, embedded_stores, rebuilding):
     if rebuilding:
         await lake.deliver()
         await lake.set_policy(framework=LOGGED, rebuildToken="1")
-    async with stalled_worker(lake, embedded_stores, ClaimedTable, "prepare"):
+    async with stalled_worker(lake, embedded_stores, ClaimedTable, "ensure_schema"):
         await lake.deliver({"id": 2})
     assert await lake.column("id") == [1, 2]
 

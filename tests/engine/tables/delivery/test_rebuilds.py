@@ -4,10 +4,9 @@ import asyncio
 
 import pytest
 
-from lakestream.roles.compactor import maintenance_of
+from lakestream.roles.compactor import maintenance_of, sinks_of
 from lakestream.roles.gc import apply_retention
 from lakestream.tables.sink import Layout
-from lakestream.tables.sinks.pool import SinkPool
 from tests.support.lake import T0, UPSERT, record
 
 EXPIRING = {"retention.ms": "0"}
@@ -150,10 +149,10 @@ async def test_a_sink_counts_the_rows_that_a_retention_would_delete(lake):
     await lake.declare(**UPSERT)
     await lake.deliver(*(record({"id": n}, at=T0 + n) for n in range(5)))
     await lake.deliver(record({"id": 0}, at=T0 + 9))
-    catalogs = SinkPool(lake.engine, lake.secrets)
+    sinks = sinks_of(lake.engine, lake.secrets)
     table = lake.engine.catalog.current.resolve(lake.stream())
-    async with catalogs.using(table.catalog, None) as sink:
+    async with sinks.using(table.catalog, None) as sink:
         loaded = await asyncio.to_thread(sink.load, table.table, Layout(key=("id",)))
         counts = [await asyncio.to_thread(loaded.rows_before, T0 + n) for n in (0, 3, 10)]
-    await catalogs.close()
+    await sinks.close()
     assert counts == [0, 2, 5]

@@ -6,7 +6,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from lakestream.tables.prepare.last_per_key import UNCHANGED, keep_unchanged, last_changes
-from lakestream.tables.prepare.prepare import Placed
+from lakestream.tables.prepare.write_modes import RowsWithPositions
 
 SAME, DELETE = UNCHANGED.decode(), "delete"
 SCHEMA = pa.schema([("a", pa.int64()), ("b", pa.string()), ("v", pa.string())])
@@ -20,7 +20,7 @@ def table_of(pairs):
 
 def placed(events, deleting):
     positions = [n for n, (_, v) in enumerate(events) if (v == DELETE) == deleting]
-    return Placed(table_of(events[n] for n in positions), np.array(positions, np.int64))
+    return RowsWithPositions(table_of(events[n] for n in positions), np.array(positions, np.int64))
 
 
 @given(st.lists(st.tuples(KEYS, VALUES | st.just(DELETE))))
@@ -53,5 +53,8 @@ def test_a_placeholder_takes_the_previous_value_of_its_row(held, changes):
         asked = {(row["a"], row["b"]) for row in keys.to_pylist()}
         return table_of(pair for pair in held.items() if pair[0] in asked)
 
-    parts = (Placed(table_of(p.values()), np.array(list(p), np.int64)) for p in (writes, deletes))
+    parts = (
+        RowsWithPositions(table_of(p.values()), np.array(list(p), np.int64))
+        for p in (writes, deletes)
+    )
     assert keep_unchanged(*parts, ["a", "b"], lookup)["v"].to_pylist() == expected

@@ -20,7 +20,7 @@ from lakestream.tables.sink import TableUnusable
 from lakestream.tables.sinks.iceberg.sink import IcebergSink
 from lakestream.tables.toolkit.cast import in_schema
 from lakestream.tables.toolkit.claim import Lineage
-from lakestream.tables.toolkit.settings import directives_of
+from lakestream.tables.toolkit.settings import effective_policy
 
 SINK = IcebergSink.__new__(IcebergSink)  # Only its rules for types and names are used.
 NAMES = st.sampled_from(["id", "a", "b", "a.b"])
@@ -49,10 +49,14 @@ def blocks(values, keys):
     return st.lists(st.lists(st.tuples(keys, values), max_size=5), min_size=1, max_size=3)
 
 
-def shaped_blocks(policy, stream):
-    wanted = directives_of(msgspec.convert(policy, MaterializationPolicy), BUILT_IN["ICEBERG"])
+def prepared_blocks(policy, stream):
+    effective = effective_policy(
+        msgspec.convert(policy, MaterializationPolicy), BUILT_IN["ICEBERG"]
+    )
     schema, table = StreamSchema(SchemaType.JSON), None
-    decoder = StreamDecoder(None, topic="t", namespace="n", schema=schema, envelope=wanted.debezium)
+    decoder = StreamDecoder(
+        None, topic="t", namespace="n", schema=schema, envelope=effective.debezium
+    )
     for pairs in stream:
         texts = [[None if part is None else json.dumps(part) for part in pair] for pair in pairs]
         rows = [
@@ -64,14 +68,14 @@ def shaped_blocks(policy, stream):
         )
         block = Block(records, {0: 0}, {0: len(rows)})
         with mock.patch.object(prepare, "SLICE", 3):
-            shaping_it = prepare.prepare(
-                block, decoder, table, Lineage(), wanted, SINK, may_cut=True
+            preparing = prepare.prepare(
+                block, decoder, table, Lineage(), effective, SINK, may_cut=True
             )
-            shaped = asyncio.run(shaping_it)
-        in_schema(shaped.writes.rows, shaped.schema, SINK).validate(full=True)
-        if table is not None or len(shaped.writes.positions):
-            table = shaped.schema
-        yield pairs, shaped
+            prepared = asyncio.run(preparing)
+        in_schema(prepared.writes.rows, prepared.schema, SINK).validate(full=True)
+        if table is not None or len(prepared.writes.positions):
+            table = prepared.schema
+        yield pairs, prepared
 
 
 def said(value):
@@ -87,9 +91,11 @@ def said(value):
 @settings(max_examples=150)
 @given(blocks(st.none() | ROWS, st.none()), SWITCHES)
 def test_an_appended_record_is_stored_exactly_or_is_bad(stream, switches):
-    for pairs, shaped in shaped_blocks({"evolution": switches}, stream):
-        rows = shaped.writes.rows.to_pylist()
-        assert sorted([*(row["__offset"] for row in rows), *shaped.bad]) == list(range(len(pairs)))
+    for pairs, prepared in prepared_blocks({"evolution": switches}, stream):
+        rows = prepared.writes.rows.to_pylist()
+        assert sorted([*(row["__offset"] for row in rows), *prepared.bad]) == list(
+            range(len(pairs))
+        )
         for row in rows:
             fields = {name: value for name, value in row.items() if not name.startswith("__")}
             assert said(fields) == said(pairs[row["__offset"]][1])
@@ -99,14 +105,16 @@ def test_an_appended_record_is_stored_exactly_or_is_bad(stream, switches):
 @given(blocks(st.none() | ROWS | EVENTS, SCALARS | ROWS), KEYED)
 def test_no_keyed_record_stalls_the_table_without_saying_why(stream, policy):
     try:
-        for _, shaped in shaped_blocks(policy, stream):
-            assert not set(shaped.writes.positions.tolist()) & set(shaped.bad)
-            if shaped.key and shaped.deletes:
-                empty = shaped.schema.empty_table()
+        for _, prepared in prepared_blocks(policy, stream):
+            assert not set(prepared.writes.positions.tolist()) & set(prepared.bad)
+            if prepared.key and prepared.deletes:
+                empty = prepared.schema.empty_table()
                 last_per_key.keep_unchanged(
-                    shaped.writes, shaped.deletes, shaped.key, lambda _, none=empty: none
+                    prepared.writes, prepared.deletes, prepared.key, lambda _, none=empty: none
                 )
-                for part in last_per_key.last_changes(shaped.writes, shaped.deletes, shaped.key):
-                    assert part is None or not any(part[name].null_count for name in shaped.key)
+                for part in last_per_key.last_changes(
+                    prepared.writes, prepared.deletes, prepared.key
+                ):
+                    assert part is None or not any(part[name].null_count for name in prepared.key)
     except TableUnusable as error:
         assert str(error).startswith("primaryKey: ")

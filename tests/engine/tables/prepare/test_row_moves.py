@@ -21,7 +21,7 @@ from lakestream.tables.prepare.row_moves import follow
 from lakestream.tables.sinks.iceberg.sink import IcebergSink
 from lakestream.tables.sql import RecordKeys
 from lakestream.tables.toolkit.claim import Lineage
-from lakestream.tables.toolkit.settings import directives_of
+from lakestream.tables.toolkit.settings import effective_policy
 from tests.support.debezium import SourceTable
 from tests.support.lake import change, record
 
@@ -34,7 +34,9 @@ few = settings(max_examples=30, phases=[Phase.generate])
 
 def table_after(blocks, key, lookups=None):
     policy = {"primaryKey": key, "framework": {"writeMode": "CDC"}}
-    wanted = directives_of(msgspec.convert(policy, MaterializationPolicy), BUILT_IN["ICEBERG"])
+    effective = effective_policy(
+        msgspec.convert(policy, MaterializationPolicy), BUILT_IN["ICEBERG"]
+    )
     plain = StreamSchema(SchemaType.JSON)
     decoder = StreamDecoder(None, topic="t", namespace="n", schema=plain, envelope=True)
     rows, schema, known = {}, None, RecordKeys()
@@ -46,13 +48,13 @@ def table_after(blocks, key, lookups=None):
         table = pa.Table.from_pylist(parts, SCHEMA)
         table = table.append_column("partition", pa.repeat(pa.scalar(0, "int32"), len(parts)))
         block = Block(table, {0: 0}, {0: len(parts)})
-        shaped = asyncio.run(
+        prepared = asyncio.run(
             prepare(
-                block, decoder, schema, Lineage(), wanted, SINK, may_cut=True, record_keys=known
+                block, decoder, schema, Lineage(), effective, SINK, may_cut=True, record_keys=known
             )
         )
-        assert not shaped.bad
-        schema, known = shaped.schema, shaped.record_keys
+        assert not prepared.bad
+        schema, known = prepared.schema, prepared.record_keys
 
         def lookup(keys, schema=schema, rows=rows):
             asked = keys.to_pylist()
@@ -63,7 +65,7 @@ def table_after(blocks, key, lookups=None):
 
         written, deleted = (
             {tuple(row[n] for n in key): row for row in (part.to_pylist() if part else ())}
-            for part in follow(shaped, lookup, SINK)
+            for part in follow(prepared, lookup, SINK)
         )
         assert not written.keys() & deleted.keys()
         rows = {k: row for k, row in rows.items() if k not in deleted} | written
