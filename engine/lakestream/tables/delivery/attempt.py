@@ -30,7 +30,7 @@ from lakestream.tables.delivery.progress import ProgressTracker, settings_of
 from lakestream.tables.prepare.former_schemas import Decoders
 from lakestream.tables.sink import CommitConflict, SinkError, TableUnusable
 from lakestream.tables.sinks.pool import SinkPool, capabilities_of
-from lakestream.tables.sql import table_of
+from lakestream.tables.state import table_of
 from lakestream.tables.toolkit.settings import EffectivePolicy, effective_policy, retries_of
 
 logger = logging.getLogger(__name__)

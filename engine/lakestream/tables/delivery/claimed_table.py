@@ -15,7 +15,7 @@ from lakestream.tables import sink as sinks
 from lakestream.tables.delivery import rebuild
 from lakestream.tables.delivery.rebuild import Action
 from lakestream.tables.sink import Change, CommitConflict, Layout, Offsets, TableUnusable
-from lakestream.tables.sql import Progress, digest
+from lakestream.tables.state import Progress, digest
 from lakestream.tables.toolkit.cast import Caster, in_schema
 from lakestream.tables.toolkit.claim import Claim, Lineage, read_claim
 from lakestream.tables.toolkit.columns import kind, plain_schema

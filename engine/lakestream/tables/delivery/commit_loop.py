@@ -34,7 +34,7 @@ from lakestream.tables.prepare.former_schemas import Decoders
 from lakestream.tables.prepare.prepare import PreparedBlock, most_rows, prepare
 from lakestream.tables.sink import Offsets, Sink, TableUnusable
 from lakestream.tables.sinks.threads import run_in_own_thread
-from lakestream.tables.sql import PendingBlock, digest, table_of
+from lakestream.tables.state import PendingBlock, digest, table_of
 from lakestream.tables.toolkit.claim import Claim, Lineage
 from lakestream.tables.toolkit.settings import EffectivePolicy
 

@@ -15,7 +15,7 @@ from lakestream.tables.delivery.claimed_table import ClaimedTable
 from lakestream.tables.prepare.block import Block
 from lakestream.tables.prepare.prepare import metadata_of
 from lakestream.tables.sink import AddColumn, Sink, SinkUnavailable
-from lakestream.tables.sql import digest
+from lakestream.tables.state import digest
 from lakestream.tables.toolkit import columns
 
 REASON_HEADER = "lakestream.error.reason"

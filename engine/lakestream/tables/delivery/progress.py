@@ -19,7 +19,7 @@ from lakestream.storage.read.reader import LogReader
 from lakestream.tables import sql
 from lakestream.tables.delivery import metrics, rebuild
 from lakestream.tables.sink import Offsets
-from lakestream.tables.sql import DeferredRetention, Progress, digest
+from lakestream.tables.state import DeferredRetention, Progress, digest
 from lakestream.tables.toolkit.claim import Claim
 from lakestream.tables.toolkit.files import HOUR_MS
 from lakestream.tables.toolkit.settings import EffectivePolicy

@@ -21,7 +21,7 @@ from lakestream.api.policy import StartPosition, WriteMode, retention_of
 from lakestream.api.resolution import Resolution
 from lakestream.api.streams import Stream
 from lakestream.tables.sink import Offsets
-from lakestream.tables.sql import Progress, digest
+from lakestream.tables.state import Progress, digest
 from lakestream.tables.toolkit.claim import Claim
 from lakestream.tables.toolkit.columns import KEY
 from lakestream.tables.toolkit.settings import EffectivePolicy

@@ -30,7 +30,7 @@ from lakestream.tables.delivery import health, metrics
 from lakestream.tables.delivery.attempt import AttemptResult, DeliveryAttempt
 from lakestream.tables.delivery.internal_topics import program_by_name
 from lakestream.tables.delivery.progress import settings_of
-from lakestream.tables.sql import digest, table_of
+from lakestream.tables.state import digest, table_of
 from lakestream.tables.toolkit.settings import retries_of
 
 logger = logging.getLogger(__name__)

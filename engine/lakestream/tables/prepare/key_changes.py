@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 
 from lakestream.schemas.errors import BadValue
 from lakestream.schemas.json.connect import VARIABLE_DECIMAL
-from lakestream.tables.sql import digest
+from lakestream.tables.state import digest
 from lakestream.tables.toolkit.cast import whole
 
 OLD_KEY, NEW_KEY = "__debezium.oldkey", "__debezium.newkey"

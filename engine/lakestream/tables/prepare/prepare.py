@@ -23,7 +23,7 @@ from lakestream.tables.prepare.key_changes import NEW_KEY, OLD_KEY, headers_name
 from lakestream.tables.prepare.source_rows import SourceRows
 from lakestream.tables.prepare.write_modes import Events, RowsWithPositions, part_of
 from lakestream.tables.sink import Layout, Sink, Step, TableUnusable
-from lakestream.tables.sql import RecordKeys
+from lakestream.tables.state import RecordKeys
 from lakestream.tables.toolkit import columns
 from lakestream.tables.toolkit.cast import Caster, CastError, Mask, cast_or_null, mask_of, whole
 from lakestream.tables.toolkit.claim import Lineage

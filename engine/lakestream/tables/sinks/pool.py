@@ -19,7 +19,7 @@ from lakestream.objects.store import ObjectStore
 from lakestream.tables.sink import Connection, Sink, SinkUnavailable, TableUnusable
 from lakestream.tables.sinks.redaction import Redactor
 from lakestream.tables.sinks.threads import run_in_own_thread
-from lakestream.tables.sql import digest
+from lakestream.tables.state import digest
 from lakestream.tables.toolkit.files import ClusterConnection
 
 ENTRY_POINTS = "lakestream.sinks"

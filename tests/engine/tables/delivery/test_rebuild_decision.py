@@ -10,7 +10,7 @@ from lakestream.api.logs import Bounds
 from lakestream.api.policy import MaterializationPolicy, WriteMode
 from lakestream.tables.delivery import rebuild
 from lakestream.tables.delivery.rebuild import Action, Facts, LogFacts
-from lakestream.tables.sql import Progress
+from lakestream.tables.state import Progress
 from lakestream.tables.toolkit.claim import Claim
 from lakestream.tables.toolkit.settings import effective_policy
 

@@ -19,7 +19,7 @@ from lakestream.tables.prepare.block import Block
 from lakestream.tables.prepare.prepare import prepare
 from lakestream.tables.prepare.row_moves import follow
 from lakestream.tables.sinks.iceberg.sink import IcebergSink
-from lakestream.tables.sql import RecordKeys
+from lakestream.tables.state import RecordKeys
 from lakestream.tables.toolkit.claim import Lineage
 from lakestream.tables.toolkit.settings import effective_policy
 from tests.support.debezium import SourceTable

@@ -1,0 +1,107 @@
+"""Which table a stream has, and what the compactor remembers about it. Values only, with no I/O.
+
+A table's own commit is the truth about the offsets it holds. The copy in `Progress` tells a table
+that went back or vanished from a new one, and holds the start while there is no table.
+"""
+
+import hashlib
+from typing import NamedTuple
+
+import msgspec
+
+from lakestream.api.catalog import Catalog
+from lakestream.api.errors import InvalidArgument
+from lakestream.api.policy import CatalogType, TableRetention
+from lakestream.api.resolution import Resolution
+from lakestream.api.status import MaterializationState as State
+from lakestream.api.streams import Stream
+from lakestream.api.values import Value
+
+
+class RecordKeys(Value, frozen=True):
+    """What a stream's Debezium events have shown of their record keys."""
+
+    shared: bool = False  # Several rows have one key, so it names none of them.
+    # The changes of key of which the table has only one event: see `prepare.key_changes`.
+    awaited: dict[str, tuple[str, ...] | None] = {}
+
+
+class PendingBlock(Value, frozen=True):
+    """A block whose commit has begun. Whoever finds it finishes exactly this block."""
+
+    start: dict[int, int]
+    end: dict[int, int]
+    version: int  # See `sink.Change.version`.
+    dead_letters: int = 0
+    skipped: int = 0
+    missed: int = 0
+    gap: str = ""  # Describes the `missed` offsets, which were deleted before they were read.
+    record_keys: RecordKeys = RecordKeys()
+
+
+class DeferredRetention(Value, frozen=True):
+    """An edit of a table's retention that deletes more, while it waits for the grace period."""
+
+    wanted: TableRetention
+    until_ms: int
+    stream_version: int  # With another, the policy may have gone and come back meanwhile.
+    rows: int | None = None  # How many it will delete, once they have been counted.
+
+
+class Progress(Value, frozen=True):
+    """How far a stream's table has come, and in what state it is. It is stored as JSON."""
+
+    table: str
+    target: str  # A digest of where the table is. With another, all of this starts afresh.
+    rebuild_token: str = ""
+    token_level: int = 0  # Who gives that token: 0 the cluster, 1 the namespace, 2 the stream.
+    # An overriding token was removed, so the namespace's or the cluster's applies. The next attempt
+    # writes that one into the table's claim without emptying the table.
+    inheriting: bool = False
+    generation: str = ""  # Of the table, once there has been one.
+    key: tuple[str, ...] = ()
+    start_rule: str = ""  # The start position from which `origin` was worked out.
+    origin: dict[int, int] = {}  # Where to go on from while the table holds no offsets.
+    offsets: dict[int, int] = {}  # Those that the table had committed when it was last seen.
+    # Retention waits here until the table is opened, since a former target may be this same table.
+    hold: dict[int, int] = {}
+    pending: PendingBlock | None = None
+    version: int = 0  # That of the last block.
+    state: State = State.PENDING
+    message: str = ""
+    stopped_at_record: bool = False  # It is SUSPENDED at a record that the table must not pass.
+    dead_letters: int = 0
+    skipped: int = 0
+    missed: int = 0
+    gap: str = ""
+    last_commit_ms: int | None = None
+    first: dict[int, int] = {}  # The table has nothing from below these offsets.
+    # The progress under the last token, until the rebuild has emptied the table.
+    superseded: "Progress | None" = None
+    rebuild_refused: bool = False
+    declared_rule: str = ""  # The start position at the last attempt, even if it had no effect.
+    retention: TableRetention | None = None  # As it was last applied.
+    deferred: DeferredRetention | None = None
+    record_keys: RecordKeys = RecordKeys()
+
+
+class CatalogCheck(NamedTuple):
+    """The result of the last health check of a table catalog."""
+
+    failure: str = ""
+    since_ms: int = 0
+
+
+def digest(*values: object) -> str:
+    """Returns a hash of the values that is the same in every process."""
+    plain = msgspec.to_builtins(values, str_keys=True)
+    return hashlib.sha256(msgspec.json.encode(plain, order="sorted")).hexdigest()[:32]
+
+
+def table_of(catalog: Catalog, stream: Stream) -> Resolution | None:
+    """Returns the stream's table, or None if it has none or its policy gives no valid name."""
+    try:
+        resolution = catalog.resolve(stream)
+    except InvalidArgument:
+        return None
+    return None if resolution is None or resolution.catalog.type == CatalogType.NONE else resolution

@@ -1,0 +1,36 @@
+"""Words the status that users see for a stream's table."""
+
+from lakestream.api.resolution import Resolution
+from lakestream.api.status import MaterializationState as State
+from lakestream.api.status import MaterializationStatus
+from lakestream.tables.state import CatalogCheck, Progress
+
+
+def status_of(
+    table: Resolution, progress: Progress | None, lags: list[int], check: CatalogCheck
+) -> MaterializationStatus:
+    """Combines the progress, the lag of each partition that is behind, and the catalog's health."""
+    if progress is None or progress.table != table.full_name:
+        paused = table.policy.framework and table.policy.framework.paused
+        progress = Progress(table.full_name, "", state=State.PAUSED if paused else State.PENDING)
+    state, message = progress.state, progress.message
+    healthy = (State.PENDING, State.RUNNING)
+    # An idle stream does not touch its catalog, so it would not notice an outage by itself.
+    untried = (progress.last_commit_ms or 0) <= check.since_ms
+    if check.failure and untried and state in healthy and not table.policy.connection_overrides:
+        state, message = State.DEGRADED, check.failure
+    if state == State.PENDING and not message:
+        message = "the table is made with the first record"
+    waiting = lags and state not in healthy
+    notes = (message, "retention and key compaction wait for the table" * bool(waiting))
+    return MaterializationStatus(
+        state=state,
+        table=table.full_name,
+        lag_seconds=max(lags, default=0),
+        dead_letters=progress.dead_letters,
+        skipped=progress.skipped,
+        last_commit_ms=progress.last_commit_ms,
+        message="; ".join(note for note in (*notes, progress.gap) if note),
+        missed=progress.missed,
+        rebuild_refused=progress.rebuild_refused and state == State.SUSPENDED,
+    )
