@@ -11,11 +11,16 @@ import asyncio
 import time
 
 from benchmarks.rig import Rig, cpu_seconds, peak_mib, summary
-from lakestream_operator.kube.client import collection_path
 from tests.support import manifests
 from tests.support.bodies import STORES, ready_condition, store_secrets
 from tests.support.brokers import BrokerProcess
-from tests.support.kubernetes import ControlPlane, OperatorProcess, as_list, namespace
+from tests.support.kubernetes import (
+    ControlPlane,
+    OperatorProcess,
+    as_list,
+    collection_path,
+    namespace,
+)
 from tests.support.manifests import HOME
 from tests.support.waiting import eventually
 

@@ -19,7 +19,7 @@ spec:
           annotations:
             summary: >-
               {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }} has no broker.
-            runbook_url: docs/guides/monitoring.md#lakestreambrokersdown
+            runbook_url: docs/monitoring.md#lakestreambrokersdown
         - alert: LakestreamAppendsFailing
           expr: |
             sum by (namespace, app_kubernetes_io_instance) (rate(lakestream_kafka_produce_errors_total{
@@ -31,7 +31,7 @@ spec:
             summary: >-
               {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }}
               cannot store what producers send.
-            runbook_url: docs/guides/monitoring.md#lakestreamappendsfailing
+            runbook_url: docs/monitoring.md#lakestreamappendsfailing
         - alert: LakestreamProduceSlow
           expr: |
             histogram_quantile(0.99, sum by (namespace, app_kubernetes_io_instance, le)
@@ -42,7 +42,7 @@ spec:
             summary: >-
               {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }}
               takes over 2.5 s to acknowledge some writes.
-            runbook_url: docs/guides/monitoring.md#lakestreamproduceslow
+            runbook_url: docs/monitoring.md#lakestreamproduceslow
         - alert: LakestreamGroupFallingBehind
           expr: |
             max by (namespace, app_kubernetes_io_instance, owner, group)
@@ -55,7 +55,7 @@ spec:
             summary: >-
               Group {{ $labels.group }} of {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }}
               keeps falling behind.
-            runbook_url: docs/guides/monitoring.md#lakestreamgroupfallingbehind
+            runbook_url: docs/monitoring.md#lakestreamgroupfallingbehind
         - alert: LakestreamCertificateNotLoaded
           expr: |
             sum by (namespace, app_kubernetes_io_instance) (
@@ -74,7 +74,7 @@ spec:
             summary: >-
               {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }}
               could not load its new certificate.
-            runbook_url: docs/guides/monitoring.md#lakestreamcertificatenotloaded
+            runbook_url: docs/monitoring.md#lakestreamcertificatenotloaded
     - name: lakestream-storage
       rules:
         - alert: LakestreamMetadataStoreFailing
@@ -88,7 +88,7 @@ spec:
             summary: >-
               Over 5% of the database transactions of {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }}
               fail.
-            runbook_url: docs/guides/monitoring.md#lakestreammetadatastorefailing
+            runbook_url: docs/monitoring.md#lakestreammetadatastorefailing
         - alert: LakestreamObjectStoreFailing
           expr: |
             sum by (namespace, app_kubernetes_io_instance) (rate(lakestream_object_store_failures_total[5m]))
@@ -100,7 +100,7 @@ spec:
             summary: >-
               Over 5% of the object store calls of {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }}
               fail.
-            runbook_url: docs/guides/monitoring.md#lakestreamobjectstorefailing
+            runbook_url: docs/monitoring.md#lakestreamobjectstorefailing
         - alert: LakestreamObjectDamaged
           expr: |
             sum by (namespace, app_kubernetes_io_instance)
@@ -110,7 +110,7 @@ spec:
             summary: >-
               {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }}
               has a missing or corrupt object.
-            runbook_url: docs/guides/monitoring.md#lakestreamobjectdamaged
+            runbook_url: docs/monitoring.md#lakestreamobjectdamaged
         - alert: LakestreamCompactorsDown
           expr: |
             count by (namespace, app_kubernetes_io_instance) (lakestream_role_info)
@@ -120,7 +120,7 @@ spec:
           annotations:
             summary: >-
               {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }} has no compactor.
-            runbook_url: docs/guides/monitoring.md#lakestreamcompactorsdown
+            runbook_url: docs/monitoring.md#lakestreamcompactorsdown
         - alert: LakestreamCompactionBehind
           expr: |
             max by (namespace, app_kubernetes_io_instance) (lakestream_compaction_lag_seconds) > 900
@@ -130,7 +130,7 @@ spec:
             summary: >-
               {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }}
               has records that have waited over 15 minutes for compaction.
-            runbook_url: docs/guides/monitoring.md#lakestreamcompactionbehind
+            runbook_url: docs/monitoring.md#lakestreamcompactionbehind
         - alert: LakestreamGcStopped
           expr: |
             count by (namespace, app_kubernetes_io_instance) (lakestream_role_info)
@@ -142,7 +142,7 @@ spec:
             summary: >-
               GC of {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }}
               is not finishing its passes.
-            runbook_url: docs/guides/monitoring.md#lakestreamgcstopped
+            runbook_url: docs/monitoring.md#lakestreamgcstopped
     - name: lakestream-tables
       rules:
         - alert: LakestreamTableBehind
@@ -155,7 +155,7 @@ spec:
             summary: >-
               A table of {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }}
               in {{ $labels.catalog }} is over 15 minutes behind.
-            runbook_url: docs/guides/monitoring.md#lakestreamtablebehind
+            runbook_url: docs/monitoring.md#lakestreamtablebehind
         - alert: LakestreamTableStopped
           expr: |
             max by (namespace, app_kubernetes_io_instance, catalog, state)
@@ -166,7 +166,7 @@ spec:
             summary: >-
               A table of {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }}
               in {{ $labels.catalog }} is {{ $labels.state }}.
-            runbook_url: docs/guides/monitoring.md#lakestreamtablestopped
+            runbook_url: docs/monitoring.md#lakestreamtablestopped
         - alert: LakestreamTablePolicyMissing
           expr: |
             max by (namespace, app_kubernetes_io_instance) (lakestream_held_tables) > 0
@@ -176,7 +176,7 @@ spec:
             summary: >-
               A table of {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }}
               has lost its policy, and the records that it lacks are kept for only seven days.
-            runbook_url: docs/guides/monitoring.md#lakestreamtablepolicymissing
+            runbook_url: docs/monitoring.md#lakestreamtablepolicymissing
         - alert: LakestreamCatalogUnreachable
           expr: |
             min by (namespace, app_kubernetes_io_instance, catalog) (lakestream_table_catalog_up) == 0
@@ -186,7 +186,7 @@ spec:
             summary: >-
               {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }}
               cannot reach the table catalog {{ $labels.catalog }}.
-            runbook_url: docs/guides/monitoring.md#lakestreamcatalogunreachable
+            runbook_url: docs/monitoring.md#lakestreamcatalogunreachable
         - alert: LakestreamRecordsLeftOut
           expr: |
             sum by (namespace, app_kubernetes_io_instance, catalog, outcome) (
@@ -199,7 +199,7 @@ spec:
             summary: >-
               Records of {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }}
               did not reach their table in {{ $labels.catalog }} ({{ $labels.outcome }}).
-            runbook_url: docs/guides/monitoring.md#lakestreamrecordsleftout
+            runbook_url: docs/monitoring.md#lakestreamrecordsleftout
     - name: lakestream-operator
       rules:
         - alert: LakestreamOperatorDown
@@ -211,7 +211,7 @@ spec:
           annotations:
             summary: >-
               No operator leads in {{ $labels.namespace }}.
-            runbook_url: docs/guides/monitoring.md#lakestreamoperatordown
+            runbook_url: docs/monitoring.md#lakestreamoperatordown
         - alert: LakestreamReconcilesFailing
           expr: |
             sum by (namespace) (rate(lakestream_operator_reconciles_total{outcome="error"}[5m]))
@@ -221,7 +221,7 @@ spec:
           annotations:
             summary: >-
               Over 10% of the passes of the operator in {{ $labels.namespace }} fail.
-            runbook_url: docs/guides/monitoring.md#lakestreamreconcilesfailing
+            runbook_url: docs/monitoring.md#lakestreamreconcilesfailing
         - alert: LakestreamResourcesNotReady
           expr: |
             max by (namespace, kind) (lakestream_operator_resources{ready="false"}) > 0
@@ -230,4 +230,4 @@ spec:
           annotations:
             summary: >-
               A {{ $labels.kind }} is not Ready.
-            runbook_url: docs/guides/monitoring.md#lakestreamresourcesnotready
+            runbook_url: docs/monitoring.md#lakestreamresourcesnotready

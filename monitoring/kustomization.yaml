@@ -1,4 +1,4 @@
-# `kubectl apply -k monitoring` installs the alerts and the dashboard: see docs/guides/monitoring.md.
+# `kubectl apply -k monitoring` installs the alerts and the dashboard: see docs/monitoring.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: lakestream-system

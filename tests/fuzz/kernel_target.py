@@ -4,7 +4,7 @@ import ctypes
 import sys
 from array import array
 
-from tests.fuzz.mutation import mutate, rounds
+from tests.support.mutation import mutate, rounds
 
 sys.path.insert(0, sys.argv[1])
 import _kernel

@@ -4,8 +4,8 @@ import pytest
 
 from lakestream.api.errors import BatchTooLarge, CorruptBatch, InvalidRecord, UnsupportedBatch
 from lakestream.records import arrow, batches
-from tests.fuzz.mutation import mutate, rounds
 from tests.support.batches import CODECS, client_batch, client_records, resealed
+from tests.support.mutation import mutate, rounds
 
 RECORDS = [
     (1_700_000_000_000, b"key", b"value" * 9, (("né", b"x"), ("", None))),

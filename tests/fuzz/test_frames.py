@@ -8,10 +8,10 @@ import pytest
 
 from lakestream.kafka.wire import codec
 from lakestream.kafka.wire.errors import Code
-from tests.fuzz.mutation import mutate, rounds
 from tests.support.batches import client_batch, client_records
 from tests.support.brokers import ThreadBroker, buffered_bytes
 from tests.support.messages import VERSIONS, sample
+from tests.support.mutation import mutate, rounds
 from tests.support.waiting import until
 from tests.support.wire import Wire, framed, request_frame
 

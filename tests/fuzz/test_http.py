@@ -7,8 +7,8 @@ import select
 import socket
 
 from lakestream.web import server
-from tests.fuzz.mutation import mutate, rounds
 from tests.support.brokers import ADMIN_TOKEN, ThreadBroker
+from tests.support.mutation import mutate, rounds
 from tests.support.waiting import DEADLINE
 
 SCHEMA = '{"schema": "\\"int\\"", "references": []}'

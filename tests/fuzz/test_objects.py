@@ -12,9 +12,9 @@ from lakestream.storage.cluster.pairing import Marker
 from lakestream.storage.formats import wal
 from lakestream.storage.formats.checked_json import read_document, write_document
 from lakestream.storage.read.loader import ReadUnitLoader, tables_of, units_of
-from tests.fuzz.mutation import mutate, rounds
 from tests.support.batches import client_batch
 from tests.support.lifecycle import compact, open_log
+from tests.support.mutation import mutate, rounds
 
 BATCH = client_batch([(5, b"k", b"v", ())])
 WAL, _ = wal.encode([Append(log_id, BATCH, 1, 5, False, None, 0) for log_id in (1, 1, 7)])

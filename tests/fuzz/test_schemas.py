@@ -13,9 +13,9 @@ from lakestream.schemas import definitions
 from lakestream.schemas.decoder import StreamDecoder
 from lakestream.schemas.definitions import Definition
 from lakestream.schemas.errors import InvalidSchema
-from lakestream.schemas.source import Registered
-from tests.fuzz.mutation import EDGES, mutate, rounds
+from lakestream.schemas.source import RegisteredSchema
 from tests.support.decoding import accounted, avro, column, framed, message_class, outcomes, record
+from tests.support.mutation import EDGES, mutate, rounds
 
 AVRO = record(
     id="int",
@@ -79,7 +79,7 @@ class Registry:
         return True
 
     async def by_ids(self, ids, subject, namespace):
-        return {i: Registered(KNOWN[i], i) for i in ids if i in KNOWN}
+        return {i: RegisteredSchema(KNOWN[i], i) for i in ids if i in KNOWN}
 
 
 def framed_values():
@@ -140,8 +140,8 @@ def test_a_damaged_schema_is_usable_or_refused(schema_id):
         damaged = Definition(valid.format, text)
         with contextlib.suppress(InvalidSchema):
             definitions.fingerprint(damaged)
-            definitions.unreadable(damaged, valid)
-            definitions.unreadable(valid, damaged)
+            definitions.incompatibilities(damaged, valid)
+            definitions.incompatibilities(valid, damaged)
             definitions.codec(damaged, (0,))
             usable += 1
     assert usable

@@ -6,7 +6,7 @@ from fractions import Fraction
 from lakestream.api import resolution, units
 from lakestream.api.errors import InvalidArgument
 from lakestream.api.streams import Stream
-from tests.fuzz.mutation import mutate, rounds
+from tests.support.mutation import mutate, rounds
 
 UNITS = {"ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000}
 NUMERIC = [e.encode() for e in ("0", "9" * 10, "9" * 19, ".", "e9", "-", "\n", "٣", "ms", "d", "i")]

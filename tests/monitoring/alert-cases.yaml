@@ -17,7 +17,7 @@ tests:
           - exp_labels: {severity: critical, namespace: data, app_kubernetes_io_instance: bad}
             exp_annotations:
               summary: data/bad has no broker.
-              runbook_url: docs/guides/monitoring.md#lakestreambrokersdown
+              runbook_url: docs/monitoring.md#lakestreambrokersdown
   - interval: 1m
     input_series:
       - series: 'lakestream_kafka_produce_errors_total{namespace="data", app_kubernetes_io_instance="bad", error="KAFKA_STORAGE_ERROR"}'
@@ -34,7 +34,7 @@ tests:
           - exp_labels: {severity: critical, namespace: data, app_kubernetes_io_instance: bad}
             exp_annotations:
               summary: data/bad cannot store what producers send.
-              runbook_url: docs/guides/monitoring.md#lakestreamappendsfailing
+              runbook_url: docs/monitoring.md#lakestreamappendsfailing
   - interval: 1m
     input_series:
       - series: 'lakestream_kafka_request_duration_seconds_bucket{namespace="data", app_kubernetes_io_instance="bad", api="Produce", le="2.5"}'
@@ -57,7 +57,7 @@ tests:
           - exp_labels: {severity: warning, namespace: data, app_kubernetes_io_instance: bad}
             exp_annotations:
               summary: data/bad takes over 2.5 s to acknowledge some writes.
-              runbook_url: docs/guides/monitoring.md#lakestreamproduceslow
+              runbook_url: docs/monitoring.md#lakestreamproduceslow
   - interval: 1m
     input_series:
       - series: 'lakestream_group_lag_records{namespace="data", app_kubernetes_io_instance="bad", owner="shop", group="billing"}'
@@ -72,7 +72,7 @@ tests:
           - exp_labels: {severity: warning, namespace: data, app_kubernetes_io_instance: bad, owner: shop, group: billing}
             exp_annotations:
               summary: Group billing of data/bad keeps falling behind.
-              runbook_url: docs/guides/monitoring.md#lakestreamgroupfallingbehind
+              runbook_url: docs/monitoring.md#lakestreamgroupfallingbehind
   - interval: 1m
     input_series:
       - series: 'lakestream_tls_reloads_total{namespace="data", app_kubernetes_io_instance="bad", outcome="failed"}'
@@ -89,7 +89,7 @@ tests:
           - exp_labels: {severity: warning, namespace: data, app_kubernetes_io_instance: bad}
             exp_annotations:
               summary: data/bad could not load its new certificate.
-              runbook_url: docs/guides/monitoring.md#lakestreamcertificatenotloaded
+              runbook_url: docs/monitoring.md#lakestreamcertificatenotloaded
   - interval: 1m
     input_series:
       - series: 'lakestream_metadata_failures_total{namespace="data", app_kubernetes_io_instance="bad", kind="commit"}'
@@ -108,7 +108,7 @@ tests:
           - exp_labels: {severity: critical, namespace: data, app_kubernetes_io_instance: bad}
             exp_annotations:
               summary: Over 5% of the database transactions of data/bad fail.
-              runbook_url: docs/guides/monitoring.md#lakestreammetadatastorefailing
+              runbook_url: docs/monitoring.md#lakestreammetadatastorefailing
   - interval: 1m
     input_series:
       - series: 'lakestream_object_store_failures_total{namespace="data", app_kubernetes_io_instance="bad", call="put"}'
@@ -127,7 +127,7 @@ tests:
           - exp_labels: {severity: critical, namespace: data, app_kubernetes_io_instance: bad}
             exp_annotations:
               summary: Over 5% of the object store calls of data/bad fail.
-              runbook_url: docs/guides/monitoring.md#lakestreamobjectstorefailing
+              runbook_url: docs/monitoring.md#lakestreamobjectstorefailing
   - interval: 1m
     input_series:
       - series: 'lakestream_damaged_reads_total{namespace="data", app_kubernetes_io_instance="bad"}'
@@ -142,7 +142,7 @@ tests:
           - exp_labels: {severity: critical, namespace: data, app_kubernetes_io_instance: bad}
             exp_annotations:
               summary: data/bad has a missing or corrupt object.
-              runbook_url: docs/guides/monitoring.md#lakestreamobjectdamaged
+              runbook_url: docs/monitoring.md#lakestreamobjectdamaged
   - interval: 1m
     input_series:
       - series: 'lakestream_role_info{namespace="data", app_kubernetes_io_instance="bad", role="broker"}'
@@ -159,7 +159,7 @@ tests:
           - exp_labels: {severity: warning, namespace: data, app_kubernetes_io_instance: bad}
             exp_annotations:
               summary: data/bad has no compactor.
-              runbook_url: docs/guides/monitoring.md#lakestreamcompactorsdown
+              runbook_url: docs/monitoring.md#lakestreamcompactorsdown
   - interval: 1m
     input_series:
       - series: 'lakestream_compaction_lag_seconds{namespace="data", app_kubernetes_io_instance="bad"}'
@@ -174,7 +174,7 @@ tests:
           - exp_labels: {severity: warning, namespace: data, app_kubernetes_io_instance: bad}
             exp_annotations:
               summary: data/bad has records that have waited over 15 minutes for compaction.
-              runbook_url: docs/guides/monitoring.md#lakestreamcompactionbehind
+              runbook_url: docs/monitoring.md#lakestreamcompactionbehind
   - interval: 1m
     input_series:
       - series: 'lakestream_role_info{namespace="data", app_kubernetes_io_instance="bad", role="broker"}'
@@ -193,7 +193,7 @@ tests:
           - exp_labels: {severity: warning, namespace: data, app_kubernetes_io_instance: bad}
             exp_annotations:
               summary: GC of data/bad is not finishing its passes.
-              runbook_url: docs/guides/monitoring.md#lakestreamgcstopped
+              runbook_url: docs/monitoring.md#lakestreamgcstopped
   - interval: 1m
     input_series:
       - series: 'lakestream_table_lag_seconds{namespace="data", app_kubernetes_io_instance="bad", catalog="lake"}'
@@ -208,7 +208,7 @@ tests:
           - exp_labels: {severity: warning, namespace: data, app_kubernetes_io_instance: bad, catalog: lake}
             exp_annotations:
               summary: A table of data/bad in lake is over 15 minutes behind.
-              runbook_url: docs/guides/monitoring.md#lakestreamtablebehind
+              runbook_url: docs/monitoring.md#lakestreamtablebehind
   - interval: 1m
     input_series:
       - series: 'lakestream_table_streams{namespace="data", app_kubernetes_io_instance="bad", catalog="lake", state="SUSPENDED"}'
@@ -225,7 +225,7 @@ tests:
           - exp_labels: {severity: warning, namespace: data, app_kubernetes_io_instance: bad, catalog: lake, state: SUSPENDED}
             exp_annotations:
               summary: A table of data/bad in lake is SUSPENDED.
-              runbook_url: docs/guides/monitoring.md#lakestreamtablestopped
+              runbook_url: docs/monitoring.md#lakestreamtablestopped
   - interval: 1m
     input_series:
       - series: 'lakestream_held_tables{namespace="data", app_kubernetes_io_instance="bad"}'
@@ -242,7 +242,7 @@ tests:
               summary: >-
                 A table of data/bad has lost its policy, and the records that it lacks are kept for
                 only seven days.
-              runbook_url: docs/guides/monitoring.md#lakestreamtablepolicymissing
+              runbook_url: docs/monitoring.md#lakestreamtablepolicymissing
   - interval: 1m
     input_series:
       - series: 'lakestream_table_catalog_up{namespace="data", app_kubernetes_io_instance="bad", catalog="lake"}'
@@ -257,7 +257,7 @@ tests:
           - exp_labels: {severity: warning, namespace: data, app_kubernetes_io_instance: bad, catalog: lake}
             exp_annotations:
               summary: data/bad cannot reach the table catalog lake.
-              runbook_url: docs/guides/monitoring.md#lakestreamcatalogunreachable
+              runbook_url: docs/monitoring.md#lakestreamcatalogunreachable
   - interval: 1m
     input_series:
       - series: 'lakestream_table_records_total{namespace="data", app_kubernetes_io_instance="bad", catalog="lake", outcome="dead_letter"}'
@@ -274,7 +274,7 @@ tests:
           - exp_labels: {severity: warning, namespace: data, app_kubernetes_io_instance: bad, catalog: lake, outcome: dead_letter}
             exp_annotations:
               summary: Records of data/bad did not reach their table in lake (dead_letter).
-              runbook_url: docs/guides/monitoring.md#lakestreamrecordsleftout
+              runbook_url: docs/monitoring.md#lakestreamrecordsleftout
   - interval: 1m
     input_series:
       - series: 'lakestream_operator_leader{namespace="bad", pod="a"}'
@@ -293,7 +293,7 @@ tests:
           - exp_labels: {severity: warning, namespace: bad}
             exp_annotations:
               summary: No operator leads in bad.
-              runbook_url: docs/guides/monitoring.md#lakestreamoperatordown
+              runbook_url: docs/monitoring.md#lakestreamoperatordown
   - interval: 1m
     input_series:
       - series: 'lakestream_operator_reconciles_total{namespace="bad", outcome="error"}'
@@ -312,7 +312,7 @@ tests:
           - exp_labels: {severity: warning, namespace: bad}
             exp_annotations:
               summary: Over 10% of the passes of the operator in bad fail.
-              runbook_url: docs/guides/monitoring.md#lakestreamreconcilesfailing
+              runbook_url: docs/monitoring.md#lakestreamreconcilesfailing
   - interval: 1m
     input_series:
       - series: 'lakestream_operator_resources{namespace="bad", kind="Stream", ready="false"}'
@@ -327,4 +327,4 @@ tests:
           - exp_labels: {severity: warning, namespace: bad, kind: Stream}
             exp_annotations:
               summary: A Stream is not Ready.
-              runbook_url: docs/guides/monitoring.md#lakestreamresourcesnotready
+              runbook_url: docs/monitoring.md#lakestreamresourcesnotready

@@ -29,9 +29,7 @@ def production_cluster():
 def test_every_alert_fires_when_it_should_and_only_then(tmp_path):
     (command,) = re.findall(r"^sed .*", MANUAL, re.M)
     (tmp_path / "monitoring").symlink_to(ROOT / "monitoring")
-    subprocess.run(
-        f"RUNBOOK=docs/guides/monitoring.md; {command}", shell=True, cwd=tmp_path, check=True
-    )
+    subprocess.run(f"RUNBOOK=docs/monitoring.md; {command}", shell=True, cwd=tmp_path, check=True)
     promtool("check", "rules", "--lint-fatal", tmp_path / "rules.yaml")
     promtool("test", "rules", shutil.copy(CASES, tmp_path))
     cases = yaml.safe_load(CASES.read_text())["tests"]
@@ -44,7 +42,7 @@ def test_every_alert_fires_when_it_should_and_only_then(tmp_path):
 def test_every_alert_links_to_its_runbook_entry():
     headings = re.findall(r"^### (.*)\n\n(Critical)?", MANUAL.partition("## Runbook")[2], re.M)
     assert [
-        (name, f"docs/guides/monitoring.md#{name.lower()}", critical.lower() or "warning")
+        (name, f"docs/monitoring.md#{name.lower()}", critical.lower() or "warning")
         for name, critical in headings
     ] == [(a["alert"], a["annotations"]["runbook_url"], a["labels"]["severity"]) for a in ALERTS]
 
@@ -93,7 +91,7 @@ def test_the_kustomization_gives_the_rule_and_the_dashboard():
 
 
 def test_the_manuals_overlay_makes_every_runbook_url_a_link(tmp_path):
-    (overlay,) = blocks(ROOT / "docs/guides/monitoring.md", "yaml")
+    (overlay,) = blocks(ROOT / "docs/monitoring.md", "yaml")
     (tmp_path / "lakestream-operator").symlink_to(ROOT)
     (folder := tmp_path / "overlay").mkdir()
     (folder / "kustomization.yaml").write_text(overlay)

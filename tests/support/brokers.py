@@ -57,7 +57,7 @@ class ThreadBroker:
         self.url = f"http{'s' if self.settings.tls_dir else ''}://127.0.0.1:{ports['http_port']}"
         self.engine = self.ports = None
         # It always leaves in good order, so a busy machine need not make it look dead.
-        self._stores, self._options = stores, {"member_lifetime": 600} | (options or {})
+        self._stores, self._options = stores, {"process_lifetime": 600} | (options or {})
         self._limits = dataclasses.replace(limits or Limits(), linger_seconds=0)
         self._thread = None
 

@@ -81,14 +81,14 @@ def framed(schema_id, body):
 
 def check_compatibility(format, old, new, problem):
     """Asserts that `new` reads what `old` wrote, or else that `problem` is among the reasons."""
-    found = definitions.unreadable(Definition(format, new), Definition(format, old))
+    found = definitions.incompatibilities(Definition(format, new), Definition(format, old))
     assert found == [] if problem is None else problem in " ".join(found)
 
 
 def taken_in_bulk(codec, values):
     """Whether the bulk path takes the values. If it does, it must agree with the other path."""
     data = column(values)
-    rows = convert._in_bulk(codec.shape, codec.parse_all, data)
+    rows = convert._in_bulk(codec.row_type, codec.parse_all, data)
     if rows is None:
         return False
     rows.validate(full=True)

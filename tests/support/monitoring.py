@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.manifests import ROOT
 from tests.support.programs import system_program
 
-MANUAL = (ROOT / "docs/guides/monitoring.md").read_text()
+MANUAL = (ROOT / "docs/monitoring.md").read_text()
 RULE = yaml.safe_load((ROOT / "monitoring/alerts.yaml").read_text())
 ALERTS = [alert for group in RULE["spec"]["groups"] for alert in group["rules"]]
 DASHBOARD = json.loads((ROOT / "monitoring/dashboard.json").read_text())

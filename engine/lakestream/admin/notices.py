@@ -17,7 +17,7 @@ from lakestream.api.streams import Stream
 from lakestream.api.topics import TopicSettings
 from lakestream.metadata.store import MetadataStore
 from lakestream.tables import sql as table_rows
-from lakestream.tables.sql import Progress
+from lakestream.tables.state import Progress
 
 # Counting reads a stream's whole index, so counts are cached and their time is limited.
 _COUNT_SECONDS = 30  # How long a count is used.

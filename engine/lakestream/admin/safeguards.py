@@ -11,7 +11,7 @@ from lakestream.metadata.log import rows as logs
 from lakestream.metadata.store import MetadataStore
 from lakestream.storage.cluster.catalog_cache import CatalogCache
 from lakestream.tables import sql as table_rows
-from lakestream.tables.sql import Progress
+from lakestream.tables.state import Progress
 
 HELD = Gauge(
     "lakestream_held_tables",

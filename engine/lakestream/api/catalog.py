@@ -267,3 +267,12 @@ def _check_name(what: str, name: str) -> None:
             f"{name[:80]!r} is not a {what} name: use 1 to {MAX_NAME_LENGTH} printable "
             "characters other than '/'"
         )
+
+
+def table_of(catalog: Catalog, stream: Stream) -> Resolution | None:
+    """Returns the stream's table, or None if it has none or its policy gives no valid name."""
+    try:
+        resolution = catalog.resolve(stream)
+    except errors.InvalidArgument:
+        return None
+    return None if resolution is None or resolution.catalog.type == CatalogType.NONE else resolution

@@ -28,7 +28,7 @@ MAX_TRACKED = 10_000
 T = TypeVar("T")
 
 
-class Throttled(Exception):
+class TooManyAttempts(Exception):
     """The attempt was not checked, because it would have had to wait longer than `MAX_WAIT`."""
 
 
@@ -69,7 +69,7 @@ class LoginBackoff:
             wait = history.failed_at + history.delay(FREE_FAILURES) - self._clock()
             if wait > 0:
                 if self._clock() + wait - arrived_at > MAX_WAIT:
-                    raise Throttled
+                    raise TooManyAttempts
                 await self._sleep(wait)
             result = None
             try:

@@ -4,7 +4,7 @@ from lakestream.api.access import Access
 from lakestream.api.users import User
 from lakestream.auth import scram
 from lakestream.auth.authenticator import FAILURES, Authenticator
-from lakestream.auth.login_backoff import Throttled
+from lakestream.auth.login_backoff import TooManyAttempts
 from lakestream.kafka.wire.errors import Disconnect
 
 
@@ -63,7 +63,7 @@ class Login:
 
         try:
             access = await self._authenticator.attempt("kafka", self._address, user.name, proven)
-        except Throttled:
+        except TooManyAttempts:
             # Clients give up after an error code, and come back after a closed connection.
             raise Disconnect("too many logins from its address have failed") from None
         if access is None:

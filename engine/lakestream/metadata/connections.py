@@ -12,7 +12,7 @@ from lakestream.api.errors import InvalidArgument, StoreUnavailable
 from lakestream.api.units import MIB
 from lakestream.metadata.address import settings_in
 from lakestream.objects.folder import locked
-from lakestream.objects.space import Reserve
+from lakestream.objects.space import DiskReserve
 
 POOL_SIZE = 8
 # By `sslmode`, the file of CA certificates for a URL that names none. With `require` there is none,
@@ -130,7 +130,7 @@ def _create_in_wal_mode(path: Path) -> None:
             connection.close()
 
 
-class SqliteReserve(Reserve):
+class SqliteReserve(DiskReserve):
     """Keeps room on a SQLite file's volume, so that a full one can still be freed by deleting."""
 
     def __init__(self, file: Path) -> None:

@@ -26,7 +26,8 @@ _NOT_READY = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
 class Channel:
-    """One accepted connection. Await `readable` before `take`, and `writable` between `give`s."""
+    """One accepted connection. Await `readable` before `receive`, and `writable` between
+    `send`s."""
 
     def __init__(self, connected: socket.socket, tls: Tls | None) -> None:
         connected.setblocking(False)
@@ -71,7 +72,7 @@ class Channel:
                     return
 
     def readable(self) -> asyncio.Future[None]:
-        """Is done when `take` may have something. It always lets other connections run first."""
+        """Is done when `receive` may have something. It always lets other connections run first."""
         self._reader = self._loop.create_future()
         if self._tls and self._tls.pending():
             self._loop.call_soon(self._on_readable)
@@ -87,7 +88,7 @@ class Channel:
             self._watching = False
             self._loop.remove_reader(self._descriptor)
 
-    def take(self, limit: int) -> bytes:
+    def receive(self, limit: int) -> bytes:
         """Returns up to `limit` bytes that have arrived, possibly none, or EOFError at the end."""
         chunks: list[bytes] = []
         with contextlib.suppress(*_NOT_READY):
@@ -115,7 +116,7 @@ class Channel:
             if self.socket.fileno() >= 0:  # Once closed, the number may be another socket's.
                 self._loop.remove_writer(self._descriptor)
 
-    def give(self, chunks: deque[Bytes]) -> None:
+    def send(self, chunks: deque[Bytes]) -> None:
         """Sends what the kernel takes now, and removes it from `chunks`."""
         with contextlib.suppress(*_NOT_READY):
             while chunks:
@@ -146,7 +147,7 @@ class Channel:
         with contextlib.suppress(EOFError):
             while True:
                 await self.readable()
-                self.take(256 * KIB)
+                self.receive(256 * KIB)
 
     def close(self) -> None:
         self._watching = False

@@ -29,7 +29,7 @@ from lakestream.net.acceptor import Acceptor, bind, binding
 from lakestream.net.channel import Channel
 from lakestream.net.prelogin import PreLoginConnections
 from lakestream.net.tls import Tls
-from lakestream.runtime.evicting_budget import EvictingBudget, Share
+from lakestream.runtime.evicting_budget import Charge, EvictingBudget
 from lakestream.runtime.logging import warn_rate_limited
 
 logger = logging.getLogger(__name__)
@@ -128,7 +128,7 @@ class _Connections:
     def admit(self, connected: socket.socket, client_host: str) -> None:
         channel = Channel(connected, self._tls)
         # At either limit an old connection goes, so nobody can keep new clients out by holding all.
-        if oldest := self.prelogin.in_the_way():
+        if oldest := self.prelogin.next_to_evict():
             limit = self._limits.prelogin_connections
             oldest.drop(f"{limit} connections have not logged in, the limit")
         elif len(self.open) >= self._limits.connections:
@@ -156,7 +156,7 @@ class Connection(asyncio.Transport):
         self.awaits_login = True
         self.trusted = False  # True once it has shown the admin token: it is then not charged.
         self._port, self._channel, self._handler = port, channel, handler
-        self._charge = Share(port.budget, self._evict)
+        self._charge = Charge(port.budget, self._evict)
         # What has arrived since the current request's head, in bytes and in lines.
         self._received = self._lines = 0
         self._body: aiohttp.StreamReader | None = None
@@ -246,7 +246,7 @@ class Connection(asyncio.Transport):
                 await self._may_read.wait()
                 await self._channel.readable()
                 await self._port.wait_for_evicted()
-                if data := self._channel.take(_READ_BYTES):
+                if data := self._channel.receive(_READ_BYTES):
                     self._received += len(data)
                     self._lines += data.count(b"\n")
                     self._handler.data_received(data)
@@ -269,7 +269,7 @@ class Connection(asyncio.Transport):
     def _flush(self) -> bool:
         """Sends what the kernel takes now, and returns whether that was all."""
         try:
-            self._channel.give(self._unsent)
+            self._channel.send(self._unsent)
         except OSError:
             self.abort()
         return not self._unsent

@@ -33,7 +33,7 @@ class PreLoginConnections(Generic[_P]):
         self._since = {peer: since for peer, since in self._since.items() if peer.awaits_login}
         return next(iter(self._since), None)
 
-    def in_the_way(self) -> _P | None:
+    def next_to_evict(self) -> _P | None:
         """Returns the connection that has to be evicted before another is added, if any."""
         if len(self._since) < self._limit:
             return None
@@ -41,5 +41,5 @@ class PreLoginConnections(Generic[_P]):
         return oldest if len(self._since) >= self._limit else None
 
     def admits_another(self) -> bool:
-        peer = self.in_the_way()
+        peer = self.next_to_evict()
         return peer is None or time.monotonic() - self._since[peer] >= self._patience

@@ -16,7 +16,7 @@ from typing import IO, TypeVar
 from lakestream.api.errors import MissingObject, StoreUnavailable
 from lakestream.api.values import Bytes
 from lakestream.objects.metrics import measured
-from lakestream.objects.space import Reserve
+from lakestream.objects.space import DiskReserve
 from lakestream.objects.store import ObjectInfo, Versioned, checked_key
 
 _T = TypeVar("_T")
@@ -28,7 +28,7 @@ class FolderStore:
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self._reserve = Reserve(root / ".reserve")
+        self._reserve = DiskReserve(root / ".reserve")
 
     async def put(self, key: str, data: Bytes) -> None:
         await self._call("put", key, partial(self._write, len(data), lambda out: out.write(data)))

@@ -17,7 +17,7 @@ _LOW_SPACE = GIB
 _RELEASE_STEPS = 8
 
 
-class Reserve:
+class DiskReserve:
     """The space that is held back on the volume of the `ballast` file."""
 
     def __init__(self, ballast: Path) -> None:

@@ -45,7 +45,7 @@ def validate(data: Bytes, *, max_batch_bytes: int, require_keys: bool = False) -
     """Checks every byte of a producer's batches, and describes each batch."""
     if not data:
         raise InvalidRecord("there is no record batch")
-    return [_validate(raw, max_batch_bytes, require_keys) for raw in header.frames(data)]
+    return [_validate(raw, max_batch_bytes, require_keys) for raw in header.split_batches(data)]
 
 
 def _validate(raw: RawBatch, max_batch_bytes: int, require_keys: bool) -> Batch:
@@ -112,7 +112,7 @@ def corrected(data: Bytes, batches: Sequence[Batch]) -> Bytes:
 def stamp(data: Bytes, base_offset: int, log_append_time: int | None = None) -> bytes:
     """Gives consecutive stored batches their offsets from `base_offset` on, for a consumer."""
     parts: list[Bytes] = []
-    for _, head, whole in header.frames(data):
+    for _, head, whole in header.split_batches(data):
         if log_append_time is None:
             parts += header.PREFIX.pack(base_offset, head.length, 0), whole[header.PREFIX.size :]
         else:
@@ -138,7 +138,7 @@ def headers(stamped: Bytes) -> list[BatchInfo]:
             head.max_timestamp,
             head.record_count,
         )
-        for position, head, whole in header.frames(stamped)
+        for position, head, whole in header.split_batches(stamped)
     ]
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from lakestream.api.errors import CorruptBatch
 from lakestream.api.values import Bytes
 from lakestream.records import _kernel
-from lakestream.records.header import Header, frames
+from lakestream.records.header import Header, split_batches
 
 # A `present` byte for each row, rows + 1 int32 offsets, and the data that they point into.
 Binary = tuple[Bytes, Bytes, Bytes]
@@ -31,7 +31,7 @@ def decode_runs(stamped: Bytes, max_bytes: int) -> Iterator[tuple[list[Header], 
     """Decodes whole batches in chunks, each ending with the batch that reaches `max_bytes`."""
     chunk: list[tuple[Header, memoryview]] = []
     size = 0
-    for raw in frames(stamped):
+    for raw in split_batches(stamped):
         raw.check_crc()
         if raw.header.record_count < 0:
             raise CorruptBatch(f"the batch at byte {raw.position} has a negative record count")

@@ -58,7 +58,7 @@ class RawBatch(NamedTuple):
         return decompress(self.header.attributes & CODEC, self.data[SIZE:])
 
 
-def frames(data: Bytes) -> Iterator[RawBatch]:
+def split_batches(data: Bytes) -> Iterator[RawBatch]:
     """Splits a buffer of whole batches into its batches, without copying."""
     view = memoryview(data)
     position = 0

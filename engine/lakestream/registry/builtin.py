@@ -19,12 +19,19 @@ from lakestream.metadata.store import MetadataStore
 from lakestream.registry import sql as rows
 from lakestream.registry import values
 from lakestream.registry.references import resolve
-from lakestream.registry.values import CLUSTER_WIDE, Source, Stale, Subject, SubjectVersion, Version
+from lakestream.registry.values import (
+    CLUSTER_WIDE,
+    SchemaSource,
+    Stale,
+    Subject,
+    SubjectVersion,
+    Version,
+)
 from lakestream.schemas import definitions, errors
 from lakestream.schemas.definitions import Definition
 from lakestream.schemas.errors import InvalidSchema, RegistryUnavailable, shorten
 from lakestream.schemas.limits import MAX_SCHEMA_BYTES, MAX_VERSIONS
-from lakestream.schemas.source import Registered
+from lakestream.schemas.source import RegisteredSchema
 
 _T = TypeVar("_T")
 _SMALL_BYTES = 64 * KIB
@@ -36,7 +43,7 @@ _CACHED_BYTES = 8 * MAX_SCHEMA_BYTES
 class Candidate:
     """A schema that may be registered or looked up: it parses, and its references exist."""
 
-    source: Source
+    source: SchemaSource
     definition: Definition
     fingerprint: str
     referred_ids: list[int]
@@ -72,16 +79,16 @@ class BuiltinRegistry:
 
     async def by_ids(
         self, ids: Collection[int], subject: str, namespace: str
-    ) -> dict[int, Registered]:
+    ) -> dict[int, RegisteredSchema]:
         """Leaves out another namespace's schema, because a table would show its fields."""
         versions: dict[int, int | None] = {}
         with _as_outage():
-            for row in await self._metadata.read(rows.places, list(ids)):
+            for row in await self._metadata.read(rows.subject_versions, list(ids)):
                 if row.namespace in (None, namespace):
                     versions.setdefault(row.schema_id, None)
                     if row.subject == subject:
                         versions[row.schema_id] = row.version
-            return {i: Registered(await self.definition(i), v) for i, v in versions.items()}
+            return {i: RegisteredSchema(await self.definition(i), v) for i, v in versions.items()}
 
     async def by_version(self, subject: str, version: int, namespace: str) -> Definition | None:
         with _as_outage():
@@ -91,7 +98,7 @@ class BuiltinRegistry:
 
     async def declare(self, subject: str, namespace: str, definition: Definition) -> int:
         with _as_outage():
-            candidate = await self.candidate(Source(definition.format, definition.text))
+            candidate = await self.candidate(SchemaSource(definition.format, definition.text))
             while True:
                 try:
                     read = await self._own_subject(subject, namespace)
@@ -99,7 +106,7 @@ class BuiltinRegistry:
                 except Stale:
                     continue
 
-    async def candidate(self, source: Source, normalize: bool = False) -> Candidate:
+    async def candidate(self, source: SchemaSource, normalize: bool = False) -> Candidate:
         """Checks a schema or raises `InvalidSchema`. A reference to version -1 gets the latest."""
         definitions.check_size(source.text, len(source.references))
         pinned, referred_ids = [], []
@@ -164,7 +171,7 @@ class BuiltinRegistry:
             if not level.startswith("BACKWARD"):
                 checks.append((old, new, f"version {number} cannot read what it writes"))
             for reader, writer, direction in checks:
-                if found := await self._parsing(definitions.unreadable, reader, writer):
+                if found := await self._parsing(definitions.incompatibilities, reader, writer):
                     return [f"{direction} ({problem})" for problem in found[:5]]
         return []
 
@@ -184,13 +191,13 @@ class BuiltinRegistry:
 
     def subject_versions(self, ids: list[int] | None = None) -> AsyncIterator[SubjectVersion]:
         """Lists the versions that hold those schemas, or all versions, by subject and number."""
-        return self._paged(rows.places, ids)
+        return self._paged(rows.subject_versions, ids)
 
     def referrers(self, subject: str, number: int) -> AsyncIterator[SubjectVersion]:
         """Lists the versions whose schemas refer to that one."""
         return self._paged(rows.referrers, subject, [number])
 
-    async def source(self, schema_id: int) -> Source:
+    async def source(self, schema_id: int) -> SchemaSource:
         """Returns a schema as it was registered. Raises `Stale` if it has just been erased."""
         if (source := await self._metadata.read(rows.source, schema_id)) is None:
             raise Stale
@@ -231,7 +238,7 @@ class BuiltinRegistry:
                 return
             after = page[-1]
 
-    async def _source_at(self, reference: values.Reference) -> Source | None:
+    async def _source_at(self, reference: values.Reference) -> SchemaSource | None:
         return await self._metadata.read(rows.source_at, reference.subject, reference.version)
 
     async def _own_subject(self, name: str, namespace: str) -> Subject:

@@ -19,13 +19,13 @@ from prometheus_client import Counter
 from yarl import URL
 
 from lakestream.registry.references import resolve
-from lakestream.registry.values import Reference, SchemaBody, Source
+from lakestream.registry.values import Reference, SchemaBody, SchemaSource
 from lakestream.runtime.tasks import map_bounded
 from lakestream.schemas import definitions
 from lakestream.schemas.definitions import FORMATS, Definition
 from lakestream.schemas.errors import IncompatibleSchema, InvalidSchema, RegistryUnavailable
 from lakestream.schemas.limits import MAX_SCHEMA_BYTES
-from lakestream.schemas.source import Registered
+from lakestream.schemas.source import RegisteredSchema
 
 _T = TypeVar("_T")
 _TIMEOUT_SECONDS = 20
@@ -92,15 +92,15 @@ class ExternalRegistry:
 
     async def by_ids(
         self, ids: Collection[int], subject: str, namespace: str
-    ) -> dict[int, Registered]:
-        found: dict[int, Registered] = {}
+    ) -> dict[int, RegisteredSchema]:
+        found: dict[int, RegisteredSchema] = {}
 
         async def find(schema_id: int) -> None:
             if definition := await self._by_id(schema_id):
                 path = f"/schemas/ids/{schema_id}/versions?deleted=true"
                 listed = await self._get(path, list[_Version]) or ()
                 versions = [each.version for each in listed if each.subject == subject]
-                found[schema_id] = Registered(definition, max(versions, default=None))
+                found[schema_id] = RegisteredSchema(definition, max(versions, default=None))
 
         await map_bounded(ids, find, _AT_ONCE)
         return found
@@ -134,12 +134,12 @@ class ExternalRegistry:
             self._definitions[schema_id] = definition
         return definition
 
-    async def _source(self, reference: Reference) -> Source | None:
+    async def _source(self, reference: Reference) -> SchemaSource | None:
         path = f"{_path(reference.subject)}/versions/{reference.version}?deleted=true"
         found = await self._get(path, SchemaBody)
         return found.source() if found else None
 
-    async def _checked(self, source: Source, name: str) -> Definition:
+    async def _checked(self, source: SchemaSource, name: str) -> Definition:
         try:
             if source.format not in FORMATS.values():
                 raise InvalidSchema("its type is unknown")

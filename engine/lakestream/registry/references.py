@@ -2,13 +2,13 @@
 
 from collections.abc import Awaitable, Callable, Iterable
 
-from lakestream.registry.values import Reference, Source
+from lakestream.registry.values import Reference, SchemaSource
 from lakestream.schemas.definitions import Definition, check_size
 from lakestream.schemas.errors import InvalidSchema, shorten
 
 
 async def resolve(
-    source: Source, fetch: Callable[[Reference], Awaitable[Source | None]]
+    source: SchemaSource, fetch: Callable[[Reference], Awaitable[SchemaSource | None]]
 ) -> Definition:
     """Returns the schema with the text of each import, every one after those that it imports."""
     imports: list[tuple[str, str]] = []

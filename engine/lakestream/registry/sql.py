@@ -13,7 +13,14 @@ import sqlalchemy as sa
 from lakestream.metadata.dialect import among, put_rows
 from lakestream.metadata.schema import SCHEMA
 from lakestream.registry import values
-from lakestream.registry.values import Reference, Source, Stale, Subject, SubjectVersion, Version
+from lakestream.registry.values import (
+    Reference,
+    SchemaSource,
+    Stale,
+    Subject,
+    SubjectVersion,
+    Version,
+)
 
 _IDS_SKIPPED_BY_RECOVERY = 1_000_000
 
@@ -94,7 +101,7 @@ def subject(connection: sa.Connection, name: str) -> Subject | None:
     return Subject(name, rows[0].namespace, rows[0].compatibility, found)
 
 
-def places(
+def subject_versions(
     connection: sa.Connection,
     ids: Collection[int] | None = None,
     *,
@@ -121,7 +128,7 @@ def referrers(
     return _page(connection, versions.c.schema_id.in_(ids), after, limit)
 
 
-def source(connection: sa.Connection, schema_id: int) -> Source | None:
+def source(connection: sa.Connection, schema_id: int) -> SchemaSource | None:
     referred = connection.execute(
         sa.select(*references.c["name", "subject", "version"])
         .where(references.c.schema_id == schema_id)
@@ -129,10 +136,12 @@ def source(connection: sa.Connection, schema_id: int) -> Source | None:
     ).all()
     query = sa.select(schemas.c.format, schemas.c.text).where(schemas.c.id == schema_id)
     row = connection.execute(query).first()
-    return Source(row.format, row.text, tuple(Reference(*r) for r in referred)) if row else None
+    return (
+        SchemaSource(row.format, row.text, tuple(Reference(*r) for r in referred)) if row else None
+    )
 
 
-def source_at(connection: sa.Connection, name: str, number: int) -> Source | None:
+def source_at(connection: sa.Connection, name: str, number: int) -> SchemaSource | None:
     schema_id = _id_at(connection, name, number)
     return None if schema_id is None else source(connection, schema_id)
 
@@ -160,7 +169,11 @@ def set_level(connection: sa.Connection, read: Subject, level: str | None) -> No
 
 
 def add_version(
-    connection: sa.Connection, read: Subject, new: Source, fingerprint: str, referred_ids: list[int]
+    connection: sa.Connection,
+    read: Subject,
+    new: SchemaSource,
+    fingerprint: str,
+    referred_ids: list[int],
 ) -> Version:
     """Adds a version. `referred_ids` are what `new.references` stood for when it was checked."""
     _lock_unchanged(connection, read)
@@ -192,7 +205,7 @@ def delete_versions(
         connection.execute(versions.update().where(chosen), {"deleted": True})
         return
     ids = set(connection.scalars(versions.delete().where(chosen).returning(versions.c.schema_id)))
-    ids -= {found.schema_id for found in places(connection, ids)}
+    ids -= {found.schema_id for found in subject_versions(connection, ids)}
     connection.execute(references.delete().where(among(connection, references.c.schema_id, ids)))
     connection.execute(schemas.delete().where(among(connection, schemas.c.id, ids)))
     if len(numbers) == len(read.versions):

@@ -30,7 +30,7 @@ class Reference(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Source:
+class SchemaSource:
     """A schema's text as it was registered, with its references not yet resolved."""
 
     format: str
@@ -45,8 +45,8 @@ class SchemaBody(msgspec.Struct, rename="camel"):
     schema_type: str | None = None
     references: list[Reference] | None = None
 
-    def source(self) -> Source:
-        return Source(self.schema_type or "AVRO", self.schema, tuple(self.references or ()))
+    def source(self) -> SchemaSource:
+        return SchemaSource(self.schema_type or "AVRO", self.schema, tuple(self.references or ()))
 
 
 class Version(NamedTuple):

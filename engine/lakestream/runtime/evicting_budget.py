@@ -9,15 +9,15 @@ from collections.abc import Callable
 
 
 class EvictingBudget:
-    """The limit that a set of `Share`s stays under together."""
+    """The limit that a set of `Charge`s stays under together."""
 
     def __init__(self, limit: int, clock: Callable[[], float] = time.monotonic) -> None:
         self.limit, self.used = limit, 0
         self._clock = clock
-        self._shares: dict[Share, None] = {}
+        self._shares: dict[Charge, None] = {}
 
 
-class Share:
+class Charge:
     """One holder's part of a budget. `evict` is called with its size, and must free that memory."""
 
     def __init__(self, budget: EvictingBudget, evict: Callable[[int], None]) -> None:

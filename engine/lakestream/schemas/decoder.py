@@ -10,7 +10,7 @@ import pyarrow as pa
 from lakestream.api.streams import Framing, SchemaType, StreamSchema
 from lakestream.schemas import confluent_framing, definitions
 from lakestream.schemas.columns.convert import PAYLOAD, DecodedSlice, convert
-from lakestream.schemas.columns.decoded import BadRecord, Decoded, RawValues, Run
+from lakestream.schemas.columns.decoded import BadRecord, Decoded, DecodedRun, RawValues
 from lakestream.schemas.columns.names import ColumnNames
 from lakestream.schemas.columns.scalars import BINARY
 from lakestream.schemas.columns.types import Field, Struct
@@ -20,7 +20,7 @@ from lakestream.schemas.errors import InvalidSchema
 from lakestream.schemas.json import connect
 from lakestream.schemas.json.inference import infer
 from lakestream.schemas.limits import MAX_COLUMNS
-from lakestream.schemas.source import Registered, SchemaRegistry, value_subject
+from lakestream.schemas.source import RegisteredSchema, SchemaRegistry, value_subject
 
 _RAW = Struct((Field(PAYLOAD, BINARY),))
 _TOO_WIDE = f"its schema would take the table past {MAX_COLUMNS} columns"
@@ -54,7 +54,7 @@ class StreamDecoder:
         self._envelope = envelope
         self._names: ColumnNames | None = None
         self._has_subject = False
-        self._known: dict[str, dict[int, Registered]] = {}
+        self._known: dict[str, dict[int, RegisteredSchema]] = {}
 
     async def values(self, column: pa.Array, columns: pa.Schema | None = None) -> Decoded:
         values, output = _begin(column)
@@ -78,7 +78,7 @@ class StreamDecoder:
             return None
         codec = await asyncio.to_thread(definitions.codec, definition, FIRST_MESSAGE)
         names = ColumnNames.of_table(columns)
-        return _schema(codec.shape, names.for_change_events() if self._envelope else names)
+        return _schema(codec.row_type, names.for_change_events() if self._envelope else names)
 
     async def _add_values(
         self, output: "_Output", values: RawValues, columns: pa.Schema | None
@@ -157,7 +157,9 @@ class _Output:
             except InvalidSchema as error:
                 self.reject(payloads, f"the value's Connect schema cannot be used: {error}")
 
-    def add_registered(self, groups: dict[int, RawValues], known: dict[int, Registered]) -> None:
+    def add_registered(
+        self, groups: dict[int, RawValues], known: dict[int, RegisteredSchema]
+    ) -> None:
         for schema_id, bodies in groups.items():
             if schema_id not in known:
                 self.reject(bodies, f"the registry has no schema {schema_id} for this stream")
@@ -188,7 +190,7 @@ class _Output:
                 for n, column in enumerate(schema)
             ]
             rows = pa.Table.from_arrays(columns, schema=schema)
-            runs.append(Run(positions, rows, schema_id, version))
+            runs.append(DecodedRun(positions, rows, schema_id, version))
         return Decoded(runs, np.array(sorted(self.nulls), np.int64), sorted(self.bad))
 
 

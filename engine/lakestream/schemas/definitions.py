@@ -131,7 +131,7 @@ def normalized(definition: Definition) -> str:
     return with_map_fields(definition.text, parse(definition).file)
 
 
-def unreadable(reader: Definition, writer: Definition) -> list[str]:
+def incompatibilities(reader: Definition, writer: Definition) -> list[str]:
     """The reasons why `reader` cannot read all that `writer` may write; empty if it can."""
     if reader.format != writer.format:
         return [f"{writer.format} cannot be read as {reader.format}"]

@@ -7,7 +7,7 @@ from lakestream.api.streams import StreamSchema
 from lakestream.schemas.definitions import FORMATS, Definition
 
 
-class Registered(NamedTuple):
+class RegisteredSchema(NamedTuple):
     """A schema as a registry knows it."""
 
     definition: Definition
@@ -24,7 +24,7 @@ class SchemaRegistry(Protocol):
 
     async def by_ids(
         self, ids: Collection[int], subject: str, namespace: str
-    ) -> dict[int, Registered]:
+    ) -> dict[int, RegisteredSchema]:
         """Leaves out an id only if the registry certainly lacks it."""
 
     async def by_version(self, subject: str, version: int, namespace: str) -> Definition | None: ...

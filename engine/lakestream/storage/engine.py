@@ -46,7 +46,7 @@ class Engine:
         self.catalog = CatalogCache(metadata)
         self.monitor = StoreMonitor(metadata, self.pairing, self.catalog)
         self.leases = Leases(metadata, options.lease_duration)
-        self.processes = LiveProcesses(metadata, options.member_lifetime)
+        self.processes = LiveProcesses(metadata, options.process_lifetime)
         self.tail = Tail(metadata)
         self.loader = ReadUnitLoader(objects, self.clock, options)
         self.reader = LogReader(metadata, self.loader, self.tail)

@@ -13,7 +13,7 @@ class EngineOptions:
     flush_size: int = 4 * MIB
     append_timeout: float = 30
     sequence_gap_timeout: float = 15
-    pending_bytes: int = 48 * MIB  # Appends that wait for their commit.
+    queued_bytes: int = 48 * MIB  # Appends that wait for their commit.
     inline_bytes: int = 256 * MIB  # LowLatency batches in the metadata store, for the cluster.
     tail_cache_bytes: int = 32 * MIB
     replay_cache_bytes: int = 24 * MIB
@@ -25,4 +25,4 @@ class EngineOptions:
     merge_files: int = 8
     key_map_bytes: int = 96 * MIB
     lease_duration: float = 6
-    member_lifetime: float = 3  # How long after its last heartbeat a process counts as alive.
+    process_lifetime: float = 3  # How long after its last heartbeat a process counts as alive.

@@ -2,13 +2,12 @@
 
 import pyarrow as pa
 
-from lakestream.api.catalog import Catalog
+from lakestream.api.catalog import Catalog, table_of
 from lakestream.api.errors import StoreUnavailable
 from lakestream.api.streams import Stream
 from lakestream.tables.sink import Layout, Sink
 from lakestream.tables.sinks.pool import SinkPool
 from lakestream.tables.sinks.threads import run_in_own_thread
-from lakestream.tables.state import table_of
 from lakestream.tables.toolkit.claim import read_claim
 from lakestream.tables.toolkit.columns import plain_schema
 

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import msgspec
 import sqlalchemy as sa
 
-from lakestream.api.catalog import Catalog
+from lakestream.api.catalog import Catalog, table_of
 from lakestream.api.policy import TableCatalog
 from lakestream.api.status import CatalogStatus, MaterializationState, MaterializationStatus
 from lakestream.api.streams import Stream
 from lakestream.metadata import dialect, schema
 from lakestream.metadata.cluster import leases
 from lakestream.metadata.log import rows as logs
-from lakestream.tables.state import CatalogCheck, Progress, digest, table_of
+from lakestream.tables.state import CatalogCheck, Progress, digest
 from lakestream.tables.status import status_of
 
 materializations = sa.Table(

@@ -1,4 +1,4 @@
-"""Which table a stream has, and what the compactor remembers about it. Values only, with no I/O.
+"""What the compactor remembers about each stream's table. Values only, with no SQL.
 
 A table's own commit is the truth about the offsets it holds. The copy in `Progress` tells a table
 that went back or vanished from a new one, and holds the start while there is no table.
@@ -9,12 +9,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from lakestream.api.catalog import Catalog
-from lakestream.api.errors import InvalidArgument
-from lakestream.api.policy import CatalogType, TableRetention
-from lakestream.api.resolution import Resolution
+from lakestream.api.policy import TableRetention
 from lakestream.api.status import MaterializationState as State
-from lakestream.api.streams import Stream
 from lakestream.api.values import Value
 
 
@@ -96,12 +92,3 @@ def digest(*values: object) -> str:
     """Returns a hash of the values that is the same in every process."""
     plain = msgspec.to_builtins(values, str_keys=True)
     return hashlib.sha256(msgspec.json.encode(plain, order="sorted")).hexdigest()[:32]
-
-
-def table_of(catalog: Catalog, stream: Stream) -> Resolution | None:
-    """Returns the stream's table, or None if it has none or its policy gives no valid name."""
-    try:
-        resolution = catalog.resolve(stream)
-    except InvalidArgument:
-        return None
-    return None if resolution is None or resolution.catalog.type == CatalogType.NONE else resolution

@@ -1,8 +1,8 @@
 """The two ways of logging in to the HTTP port: as the admin, and as a user.
 
-A login's `check` gives None for wrong credentials, and raises `Throttled` when the client's address
-has failed too often. `scheme` and `credentials` word the 401 answer. A `trusted` client may send
-larger bodies, waits for no other request, and is not charged for memory.
+A login's `check` gives None for wrong credentials, and raises `TooManyAttempts` when the client's
+address has failed too often. `scheme` and `credentials` word the 401 answer. A `trusted` client may
+send larger bodies, waits for no other request, and is not charged for memory.
 """
 
 import base64
@@ -14,7 +14,7 @@ from aiohttp import web
 from lakestream.api.access import Access
 from lakestream.api.units import KIB
 from lakestream.auth.authenticator import FAILURES, TOKEN_SECONDS, WRONG_CREDENTIALS, Authenticator
-from lakestream.auth.login_backoff import LoginBackoff, Throttled
+from lakestream.auth.login_backoff import LoginBackoff, TooManyAttempts
 
 MAX_TOKEN_REQUEST_BYTES = 16 * KIB
 
@@ -87,7 +87,7 @@ class UserLogin:
             try:
                 check = self._authenticator.by_password
                 access = await check(address, name, password) if password else None
-            except Throttled:
+            except TooManyAttempts:
                 return _oauth_error(429, "invalid_client", "Too many failed logins; try later")
         if access is None:
             return _oauth_error(401, "invalid_client", WRONG_CREDENTIALS)

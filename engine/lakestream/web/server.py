@@ -16,7 +16,7 @@ from prometheus_client import Counter
 
 from lakestream.api.access import Access
 from lakestream.api.units import KIB, MIB
-from lakestream.auth.login_backoff import Throttled
+from lakestream.auth.login_backoff import TooManyAttempts
 from lakestream.net.http import BODY_ERRORS, PortLimits, connection_of, head_bytes, serving
 from lakestream.net.tls import Tls
 from lakestream.web.auth import ACCESS, MAX_TOKEN_REQUEST_BYTES, AdminLogin, UserLogin
@@ -119,7 +119,7 @@ def _semaphores(size: int) -> defaultdict[object, asyncio.Semaphore]:
 async def _log_in(login: AdminLogin | UserLogin, request: web.Request) -> Access:
     try:
         access = await login.check(request)
-    except Throttled:
+    except TooManyAttempts:
         raise HttpError(429, "Too many logins from this address have failed; try later") from None
     if access is None:
         raise HttpError(401, f"This needs {login.credentials}")

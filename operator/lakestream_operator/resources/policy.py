@@ -232,7 +232,7 @@ class Baseline(Model):
     evolution: Evolution | None = None
     """The schema changes that the table follows. A sink defaults to what it can do."""
     table: TableLayout | None = None
-    """The table's layout and upkeep."""
+    """The table's layout and maintenance."""
 
     rules: ClassVar[tuple[Rule, ...]] = (
         Rule(

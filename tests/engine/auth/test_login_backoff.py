@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from lakestream.auth import login_backoff
-from lakestream.auth.login_backoff import LoginBackoff, Throttled
+from lakestream.auth.login_backoff import LoginBackoff, TooManyAttempts
 
 
 class Guesses:
@@ -68,7 +68,7 @@ async def test_guessing_in_parallel_is_no_faster():
     results = await asyncio.gather(
         *(guesses.wait_for() for _ in range(100)), return_exceptions=True
     )
-    assert sum(isinstance(result, Throttled) for result in results) == 90
+    assert sum(isinstance(result, TooManyAttempts) for result in results) == 90
 
 
 async def test_an_address_that_tries_many_names_waits_for_each_refusal():

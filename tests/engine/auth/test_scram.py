@@ -5,7 +5,7 @@ from kafka.net.sasl.scram import ScramClient
 
 from lakestream.api.users import Verifier
 from lakestream.auth.scram import MAX_MESSAGE_BYTES, MECHANISM, Exchange
-from tests.fuzz.mutation import mutate, rounds
+from tests.support.mutation import mutate, rounds
 
 VERIFIER = Verifier.of("pencil", "seed")
 

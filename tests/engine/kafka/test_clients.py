@@ -9,7 +9,7 @@ import kafka
 import pytest
 from confluent_kafka import admin
 
-from lakestream.records.header import CODEC, frames
+from lakestream.records.header import CODEC, split_batches
 from tests.support.brokers import unique
 from tests.support.clients import consume, produce
 from tests.support.programs import system_program
@@ -21,7 +21,7 @@ VALUES = [b"%04d" % number + b" order" * 100 for number in range(60)]
 
 def stored_codecs(wire, topic):
     fetched = [wire.fetch(topic, 0, partition).records for partition in range(3)]
-    return {frame.header.attributes & CODEC for data in fetched for frame in frames(data)}
+    return {frame.header.attributes & CODEC for data in fetched for frame in split_batches(data)}
 
 
 @pytest.fixture(scope="module")

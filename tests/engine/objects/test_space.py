@@ -4,7 +4,7 @@ import shutil
 from types import SimpleNamespace
 
 from lakestream.api.units import MIB
-from lakestream.objects.space import Reserve
+from lakestream.objects.space import DiskReserve
 
 
 def test_writers_that_find_it_missing_together_lay_it_down_once(tmp_path, monkeypatch):
@@ -12,7 +12,7 @@ def test_writers_that_find_it_missing_together_lay_it_down_once(tmp_path, monkey
         shutil, "disk_usage", lambda _: SimpleNamespace(total=16 * MIB, free=8 * MIB)
     )
     ballast = tmp_path / ".reserve"
-    first, second = Reserve(ballast), Reserve(ballast)
+    first, second = DiskReserve(ballast), DiskReserve(ballast)
     look = first._held
 
     def overtaken():

@@ -290,12 +290,12 @@ async def test_a_bad_request_is_refused_with_its_cause(url, path, body, code, ca
     assert cause in found["message"]
 
 
-async def test_places_are_read_a_page_at_a_time(engine):
+async def test_subject_versions_are_read_a_page_at_a_time(engine):
     async with open_registry(engine.metadata) as registry:
         for subject, field in itertools.product("ba", "xy"):
             schema = record() | {"fields": [{"name": field, "type": "long", "default": 0}]}
             await registry.declare(subject, "shop", Definition("AVRO", json.dumps(schema)))
-    first = await engine.metadata.read(rows.places, limit=3)
-    rest = await engine.metadata.read(rows.places, after=first[-1], limit=3)
+    first = await engine.metadata.read(rows.subject_versions, limit=3)
+    rest = await engine.metadata.read(rows.subject_versions, after=first[-1], limit=3)
     assert [(p.subject, p.version) for p in first] == [("a", 1), ("a", 2), ("b", 1)]
     assert [(p.subject, p.version) for p in rest] == [("b", 2)]

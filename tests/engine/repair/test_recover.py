@@ -15,7 +15,7 @@ from lakestream.api.logs import PartitionRead
 from lakestream.metadata import schema
 from lakestream.objects import folder_of
 from lakestream.registry.builtin import BuiltinRegistry
-from lakestream.registry.sql import Source, Subject
+from lakestream.registry.values import SchemaSource, Subject
 from lakestream.repair.recover import open_unpaired, plan_recovery, recover
 from lakestream.repair.verify import verify
 from lakestream.roles.compactor import compaction_of
@@ -167,7 +167,7 @@ async def test_recovery_passes_the_offsets_that_only_the_database_held(
 
 async def register_a_schema(engine, _):
     registry = BuiltinRegistry(engine.metadata)
-    candidate = await registry.candidate(Source("AVRO", '"string"'))
+    candidate = await registry.candidate(SchemaSource("AVRO", '"string"'))
     await registry.register(Subject("orders-value", "shop"), candidate)
 
 

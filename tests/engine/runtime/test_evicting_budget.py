@@ -1,10 +1,10 @@
-from lakestream.runtime.evicting_budget import EvictingBudget, Share
+from lakestream.runtime.evicting_budget import Charge, EvictingBudget
 
 
 def test_those_who_hoarded_longest_go_before_a_larger_newcomer():
     now, evicted = 0, []
     pool = EvictingBudget(100, lambda: now)
-    shares = {name: Share(pool, lambda _, name=name: evicted.append(name)) for name in "abcd"}
+    shares = {name: Charge(pool, lambda _, name=name: evicted.append(name)) for name in "abcd"}
     for name, size in {"a": 25, "b": 25, "c": 25, "d": 40}.items():
         shares[name].resize(size)
         now += 10
@@ -14,7 +14,7 @@ def test_those_who_hoarded_longest_go_before_a_larger_newcomer():
 def test_a_share_that_was_given_back_starts_afresh():
     now, evicted = 0, []
     pool = EvictingBudget(100, lambda: now)
-    busy, stalled, late = (Share(pool, lambda _, n=n: evicted.append(n)) for n in range(3))
+    busy, stalled, late = (Charge(pool, lambda _, n=n: evicted.append(n)) for n in range(3))
     busy.resize(50)
     stalled.resize(10)
     now = 100
@@ -27,5 +27,5 @@ def test_a_share_that_was_given_back_starts_afresh():
 
 def test_one_share_is_never_too_large():
     evicted = []
-    Share(EvictingBudget(100), evicted.append).resize(10_000)
+    Charge(EvictingBudget(100), evicted.append).resize(10_000)
     assert not evicted

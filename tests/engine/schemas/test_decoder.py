@@ -127,7 +127,9 @@ async def test_an_outage_of_the_built_in_registry_is_raised(embedded_engine):
     async with open_registry(embedded_engine.metadata) as registry:
         value = framed(await declare(registry, V1), b"\2")
         with (
-            mock.patch.object(registry_rows, "places", side_effect=StoreUnavailable("down")),
+            mock.patch.object(
+                registry_rows, "subject_versions", side_effect=StoreUnavailable("down")
+            ),
             pytest.raises(RegistryUnavailable, match="down"),
         ):
             await decoded(registry, [value])

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from lakestream.schemas.definitions import Definition, fingerprint, unreadable
+from lakestream.schemas.definitions import Definition, fingerprint, incompatibilities
 from lakestream.schemas.errors import InvalidSchema
 from tests.support.decoding import record
 
@@ -12,7 +12,7 @@ ROW = record(a="int")
 
 
 def test_formats_do_not_mix():
-    assert unreadable(Definition("JSON", "{}"), Definition("AVRO", '"int"'))
+    assert incompatibilities(Definition("JSON", "{}"), Definition("AVRO", '"int"'))
 
 
 def test_a_check_that_would_take_too_long_is_refused():
@@ -20,7 +20,7 @@ def test_a_check_that_would_take_too_long_is_refused():
         return json.dumps({"oneOf": [{"const": n} for n in range(first, first + 2000)]})
 
     with pytest.raises(InvalidSchema, match="takes over 200000 steps"):
-        unreadable(Definition("JSON", union(0)), Definition("JSON", union(1)))
+        incompatibilities(Definition("JSON", union(0)), Definition("JSON", union(1)))
 
 
 def test_layout_does_not_make_another_schema():

@@ -12,9 +12,9 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 from lakestream import Record, StreamCatalog
 from lakestream.roles.compactor import maintenance_of
 from lakestream.roles.gc import apply_retention
-from tests.fuzz.mutation import SCALE, SEED
 from tests.support.lifecycle import HOUR, age, compact, damage, objects_after_gc
 from tests.support.logs import read_all
+from tests.support.mutation import SCALE, SEED
 
 # Small enough that a few records fill row groups, windows, merges and key maps.
 OPTIONS = {

@@ -824,7 +824,7 @@ spec:
                         type: boolean
                     type: object
                   table:
-                    description: The table's layout and upkeep.
+                    description: The table's layout and maintenance.
                     properties:
                       partitionBy:
                         description: 'The table''s partitioning. Default: none.'

@@ -47,7 +47,7 @@ class Frames:
         """Returns the next frame's length and API key."""
         while len(self._buffered) < _PREFIX.size:
             await self._channel.readable()
-            self._buffered += self._channel.take(_READ_AHEAD)
+            self._buffered += self._channel.receive(_READ_AHEAD)
         if self._buffered.startswith(_TLS_HELLO):
             raise Malformed("it speaks TLS, and this port does not")
         size, key = _PREFIX.unpack_from(self._buffered)
@@ -68,7 +68,7 @@ class Frames:
             await self._channel.readable()
             self._reading, waited = None, time.monotonic() - since
             await reservation.wait()
-            if chunk := self._channel.take(min(missing, _CHUNK_BYTES)):
+            if chunk := self._channel.receive(min(missing, _CHUNK_BYTES)):
                 chunks.append(chunk)
                 reservation.charge(len(chunk) + _CHUNK_COST)
                 missing -= len(chunk)
@@ -77,7 +77,7 @@ class Frames:
 
     async def write(self, chunks: deque[Bytes], reservation: Reservation | None) -> None:
         """Sends a response. What the socket does not take at once needs a reservation to wait."""
-        self._channel.give(chunks)
+        self._channel.send(chunks)
         if chunks:
             if reservation is None:
                 raise Disconnect("it reads slowly, and the memory for answers is spent")
@@ -85,7 +85,7 @@ class Frames:
             self._writing = reservation.budget, time.monotonic()
             while chunks:
                 await self._channel.writable()
-                self._channel.give(chunks)
+                self._channel.send(chunks)
                 self.active_at = time.monotonic()
             self._writing = None
         self.active_at = time.monotonic()

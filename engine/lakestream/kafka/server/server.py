@@ -64,7 +64,7 @@ class Server:
     def _admit(self, listener: Listener, connected: socket.socket, host: str) -> None:
         limits = self._broker.limits
         # Peers that never log in must not keep out those who would.
-        if evicted := self._prelogin.in_the_way():
+        if evicted := self._prelogin.next_to_evict():
             why = f"{limits.prelogin_connections} connections have not logged in, the limit"
             evicted.drop("limit", why)
         elif len(self._connections) >= limits.connections:

@@ -27,7 +27,7 @@ class Codec(Protocol):
     """One schema's parsers, and its row type as `shape`, which only `parse` may change."""
 
     @property
-    def shape(self) -> Struct: ...
+    def row_type(self) -> Struct: ...
 
     @property
     def parse(self) -> Callable[[bytes], Any]:
@@ -42,7 +42,7 @@ class Codec(Protocol):
 class FixedCodec:
     """A `Codec` whose row type never changes."""
 
-    shape: Struct
+    row_type: Struct
     parse: Callable[[bytes], Any]
     parse_all: Callable[[pa.Array], pa.Array] | None = None
 
@@ -73,9 +73,9 @@ def convert(codec: Codec, values: RawValues, level: int = 0) -> list[DecodedSlic
     size, parts = _SLICE_SIZES[level], []
     for start in range(0, len(values), size):
         data, positions = values.data.slice(start, size), values.positions[start : start + size]
-        parse_all = None if _can_outgrow(codec.shape) else codec.parse_all
-        if parse_all and (rows := _in_bulk(codec.shape, parse_all, data)) is not None:
-            parts.append(DecodedSlice(codec.shape, positions, rows))
+        parse_all = None if _can_outgrow(codec.row_type) else codec.parse_all
+        if parse_all and (rows := _in_bulk(codec.row_type, parse_all, data)) is not None:
+            parts.append(DecodedSlice(codec.row_type, positions, rows))
         elif level + 1 < len(_SLICE_SIZES) and (parse_all or level == 0):
             parts += convert(codec, RawValues(data, positions), level + 1)
         else:
@@ -105,7 +105,7 @@ def _one_by_one(codec: Codec, values: pa.Array, positions: Positions) -> Decoded
             nulls.append(int(positions[index]))
         else:
             parsed.append((index, value, len(data)))
-    row_type, kept, rows = codec.shape, [], []
+    row_type, kept, rows = codec.row_type, [], []
     can_outgrow = _can_outgrow(row_type)
     for index, value, size in parsed:
         try:

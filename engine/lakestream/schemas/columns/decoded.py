@@ -50,7 +50,7 @@ class BadRecord(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Run:
+class DecodedRun:
     """The rows of the records that share one schema. They need not be adjacent in the input.
 
     `rows` may have no columns, so count by `positions`. Its types are bool, int32, int64, float32,
@@ -71,6 +71,6 @@ class Decoded:
     `runs` is ordered by first record, and all positions ascend.
     """
 
-    runs: list[Run]
+    runs: list[DecodedRun]
     nulls: Positions
     bad: list[BadRecord]

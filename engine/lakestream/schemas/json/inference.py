@@ -51,8 +51,8 @@ _BY_ARROW_TYPE = {scalar.type: scalar for scalar in (*_PRIMITIVES, *_TIMES)}
 def infer(values: RawValues, columns: pa.Schema | None, envelope: bool) -> list[DecodedSlice]:
     inferring = _InferringCodec(_struct_of(value_columns(columns)), envelope)
     parts = convert(inferring, values)
-    fixed = FixedCodec(inferring.shape, json_text.parse, inferring.parse_all)
-    final = _drop_untyped(fixed.shape) or _EMPTY
+    fixed = FixedCodec(inferring.row_type, json_text.parse, inferring.parse_all)
+    final = _drop_untyped(fixed.row_type) or _EMPTY
     result = []
     for part in parts:
         if (_drop_untyped(part.row_type) or _EMPTY).type == final.type:
@@ -73,12 +73,12 @@ class _InferringCodec:
     def _adopt(self, row: Struct, event: Struct) -> None:
         self._row, self._event = row, event
         images = tuple(Field(image, row) for image in ROW_IMAGES)
-        self.shape = Struct(images + event.fields, closed=True) if self._envelope else row
+        self.row_type = Struct(images + event.fields, closed=True) if self._envelope else row
         self._bulk: list[Callable[[pa.Array], pa.Array] | None] = []  # Built when first needed.
 
     @property
     def parse_all(self) -> Callable[[pa.Array], pa.Array] | None:
-        self._bulk = self._bulk or [bulk_parser(self.shape)]
+        self._bulk = self._bulk or [bulk_parser(self.row_type)]
         return self._bulk[0]
 
     def parse(self, data: bytes) -> Any:

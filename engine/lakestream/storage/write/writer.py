@@ -74,7 +74,7 @@ class WalWriter:
         self._gaps = SequenceGaps(options.sequence_gap_timeout)
         self._closed = False
         self._last: dict[int, QueuedAppend] = {}  # Each log's latest unfinished append.
-        self._budget = Budget(options.pending_bytes)
+        self._budget = Budget(options.queued_bytes)
         self._progress = asyncio.Event()
 
         self._buffer: list[QueuedAppend] = []

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from lakestream.api.capabilities import refused_in_policy
+from lakestream.api.catalog import table_of
 from lakestream.api.errors import LakestreamError, LeaseLost, MustStop
 from lakestream.api.logs import Bounds
 from lakestream.api.policy import TableRetention
@@ -30,7 +31,6 @@ from lakestream.tables.delivery.progress import ProgressTracker, settings_of
 from lakestream.tables.prepare.former_schemas import Decoders
 from lakestream.tables.sink import CommitConflict, SinkError, TableUnusable
 from lakestream.tables.sinks.pool import SinkPool, capabilities_of
-from lakestream.tables.state import table_of
 from lakestream.tables.toolkit.settings import EffectivePolicy, effective_policy, retries_of
 
 logger = logging.getLogger(__name__)

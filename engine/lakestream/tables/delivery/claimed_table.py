@@ -16,7 +16,7 @@ from lakestream.tables.delivery import rebuild
 from lakestream.tables.delivery.rebuild import Action
 from lakestream.tables.sink import Change, CommitConflict, Layout, Offsets, TableUnusable
 from lakestream.tables.state import Progress, digest
-from lakestream.tables.toolkit.cast import Caster, in_schema
+from lakestream.tables.toolkit.cast import Caster, cast_to_schema
 from lakestream.tables.toolkit.claim import Claim, Lineage, read_claim
 from lakestream.tables.toolkit.columns import kind, plain_schema
 from lakestream.tables.toolkit.evolution import named_columns
@@ -155,7 +155,7 @@ class ClaimedTable:
     ) -> None:
         """Commits rows and offsets. `name` is shared by all tries at these rows, and no others."""
         table, source = self._open_table, self._source
-        rows = in_schema(rows, plain_schema(table.schema), self._sink)
+        rows = cast_to_schema(rows, plain_schema(table.schema), self._sink)
         before = self.committed_offsets
         after = {**before, **{p: max(end[p], before.get(p, 0)) for p in end}}
         table.commit(Change(source, before, after, rows, deletes, digest(source, name), version))

@@ -17,6 +17,7 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
+from lakestream.api.catalog import table_of
 from lakestream.api.logs import Bounds
 from lakestream.api.policy import ErrorMode, TableIdentifier, WriteMode, retention_of
 from lakestream.api.resolution import Resolution
@@ -34,7 +35,7 @@ from lakestream.tables.prepare.former_schemas import Decoders
 from lakestream.tables.prepare.prepare import PreparedBlock, most_rows, prepare
 from lakestream.tables.sink import Offsets, Sink, TableUnusable
 from lakestream.tables.sinks.threads import run_in_own_thread
-from lakestream.tables.state import PendingBlock, digest, table_of
+from lakestream.tables.state import PendingBlock, digest
 from lakestream.tables.toolkit.claim import Claim, Lineage
 from lakestream.tables.toolkit.settings import EffectivePolicy
 

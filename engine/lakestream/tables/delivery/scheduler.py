@@ -15,7 +15,7 @@ from collections.abc import Coroutine, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from lakestream.api.catalog import Catalog
+from lakestream.api.catalog import Catalog, table_of
 from lakestream.api.errors import LakestreamError, MustStop
 from lakestream.api.policy import Framework, StartPosition
 from lakestream.api.resolution import Resolution
@@ -30,7 +30,7 @@ from lakestream.tables.delivery import health, metrics
 from lakestream.tables.delivery.attempt import AttemptResult, DeliveryAttempt
 from lakestream.tables.delivery.internal_topics import program_by_name
 from lakestream.tables.delivery.progress import settings_of
-from lakestream.tables.state import digest, table_of
+from lakestream.tables.state import digest
 from lakestream.tables.toolkit.settings import retries_of
 
 logger = logging.getLogger(__name__)

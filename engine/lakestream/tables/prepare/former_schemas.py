@@ -87,7 +87,7 @@ def _only_adds(former: StreamSchema, current: StreamSchema) -> bool:
         definitions.codec(definitions.Definition("PROTOBUF", s.definition or ""), FIRST_MESSAGE)
         for s in schemas
     )
-    return _within(old.shape.type, new.shape.type)
+    return _within(old.row_type.type, new.row_type.type)
 
 
 def _within(old: pa.DataType, new: pa.DataType) -> bool:

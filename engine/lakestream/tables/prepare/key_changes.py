@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from lakestream.schemas.errors import BadValue
 from lakestream.schemas.json.connect import VARIABLE_DECIMAL
 from lakestream.tables.state import digest
-from lakestream.tables.toolkit.cast import whole
+from lakestream.tables.toolkit.cast import as_array
 
 OLD_KEY, NEW_KEY = "__debezium.oldkey", "__debezium.newkey"
 _REMEMBERED = 1000  # A compacted topic has events whose partners never come.
@@ -53,7 +53,7 @@ class KeyChanges:
 
 def headers_named(headers: pa.ChunkedArray, name: str) -> dict[int, bytes]:
     """Returns the value of that header, by the position of each record that has one."""
-    lists = whole(headers)
+    lists = as_array(headers)
     names, values = lists.flatten().flatten()
     chosen = pc.and_(pc.equal(names, name), values.is_valid())
     if not chosen.true_count:

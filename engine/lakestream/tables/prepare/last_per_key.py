@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from lakestream.schemas.columns.decoded import Positions
 from lakestream.tables.prepare.write_modes import RowsWithPositions
-from lakestream.tables.toolkit.cast import Mask, mask_of, whole
+from lakestream.tables.toolkit.cast import Mask, as_array, mask_of
 from lakestream.tables.toolkit.columns import METADATA_NAMES, kind
 
 # The placeholder: what Debezium sends for an unchanged value that the source's log left out.
@@ -129,7 +129,7 @@ def placeholders_in(rows: pa.Table, key: Sequence[str]) -> dict[str, Mask]:
         name: marks
         for name in rows.column_names
         if name not in key and name not in METADATA_NAMES
-        if (marks := _placeholders(whole(rows[name]))).any()
+        if (marks := _placeholders(as_array(rows[name]))).any()
     }
 
 
@@ -138,7 +138,7 @@ def groups_of(tables: Sequence[pa.Table], key: Sequence[str]) -> Positions:
     groups = np.zeros(sum(map(len, tables)), np.int64)
     for index, name in enumerate(key):
         chunks = [chunk for table in tables for chunk in table[name].chunks]
-        codes = _codes(whole(pa.chunked_array(chunks, tables[-1][name].type)))
+        codes = _codes(as_array(pa.chunked_array(chunks, tables[-1][name].type)))
         groups = _codes(pa.array(groups * len(groups) + codes)) if index else codes
     return groups
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakestream.api.policy import WriteMode
-from lakestream.schemas.columns.decoded import Decoded, Positions, Run
+from lakestream.schemas.columns.decoded import Decoded, DecodedRun, Positions
 from lakestream.schemas.decoder import StreamDecoder
 from lakestream.tables.prepare import source_rows, write_modes
 from lakestream.tables.prepare.block import Block
@@ -25,7 +25,7 @@ from lakestream.tables.prepare.write_modes import Events, RowsWithPositions, par
 from lakestream.tables.sink import Layout, Sink, Step, TableUnusable
 from lakestream.tables.state import RecordKeys
 from lakestream.tables.toolkit import columns
-from lakestream.tables.toolkit.cast import Caster, CastError, Mask, cast_or_null, mask_of, whole
+from lakestream.tables.toolkit.cast import Caster, CastError, Mask, as_array, cast_or_null, mask_of
 from lakestream.tables.toolkit.claim import Lineage
 from lakestream.tables.toolkit.columns import KEY, METADATA_NAMES, POSITION, kind
 from lakestream.tables.toolkit.evolution import Evolved, evolve, superseded
@@ -131,7 +131,7 @@ def metadata_of(records: pa.Table) -> dict[str, pa.ChunkedArray]:
     return dict(zip(columns.METADATA.names, given, strict=True))
 
 
-async def _base_run(decoder: StreamDecoder, policy: EffectivePolicy) -> Run | None:
+async def _base_run(decoder: StreamDecoder, policy: EffectivePolicy) -> DecodedRun | None:
     """A run without records, which gives a new table the base version's columns."""
     if policy.base_version is None:
         return None
@@ -141,7 +141,7 @@ async def _base_run(decoder: StreamDecoder, policy: EffectivePolicy) -> Run | No
             f"baseSchemaVersion: the stream's subject has no version {policy.base_version}"
         )
     schema = write_modes.row_schema(schema) if policy.debezium else schema
-    return Run(_NO_POSITIONS, schema.empty_table(), version=policy.base_version)
+    return DecodedRun(_NO_POSITIONS, schema.empty_table(), version=policy.base_version)
 
 
 async def _key_fields(column: pa.ChunkedArray, decoder: StreamDecoder) -> tuple[str, ...]:
@@ -184,7 +184,7 @@ class _BlockBuilder:
             deletes = self._gather([*events.deletes, *named], self._deletion_schema(self._key))
         writes = self._gather(runs, self._schema)
         for rows, reason in self._sink.refuse_rows(writes.rows, self._layout):
-            events.mark_bad(writes.positions[mask_of(whole(rows))], reason)
+            events.mark_bad(writes.positions[mask_of(as_array(rows))], reason)
         # A record that both deletes and writes does neither if one of them fails.
         writes = self._without_bad(writes)
         deletes = deletes and self._without_bad(deletes)
@@ -252,10 +252,12 @@ class _BlockBuilder:
         runs, parts = list(events.befores), [RowsWithPositions(schema.empty_table(), _NO_POSITIONS)]
         if keys:
             asked = np.concatenate(events.by_key)
-            runs += (_ascending(Run(asked[run.positions], run.rows)) for run in keys.runs)
+            runs += (_ascending(DecodedRun(asked[run.positions], run.rows)) for run in keys.runs)
         for run in runs:
             if set(names) <= set(run.rows.column_names):
-                cast, errors = self._try_cast(Run(run.positions, run.rows.select(names)), schema)
+                cast, errors = self._try_cast(
+                    DecodedRun(run.positions, run.rows.select(names)), schema
+                )
                 good = ~np.isin(run.positions, [*events.repeats, *events.bad])
                 parts.append(cast.part(np.logical_and.reduce([good, *(~e.rows for e in errors)])))
         positions = np.concatenate([part.positions for part in parts])
@@ -266,7 +268,7 @@ class _BlockBuilder:
     def _deletion_schema(self, key: tuple[str, ...]) -> pa.Schema:
         return pa.schema(self._schema.field(n).with_nullable(False) for n in (*key, *POSITION))
 
-    def _gather(self, runs: list[Run], schema: pa.Schema) -> RowsWithPositions:
+    def _gather(self, runs: list[DecodedRun], schema: pa.Schema) -> RowsWithPositions:
         """Joins runs in block order. Bad records are still in, perhaps with forbidden nulls."""
         parts = [self._cast(run, schema) for run in runs if len(run.positions)]
         if len(parts) < 2:
@@ -278,13 +280,15 @@ class _BlockBuilder:
         order = np.argsort(positions, kind="stable")
         return RowsWithPositions(rows.take(order), positions[order])
 
-    def _cast(self, run: Run, schema: pa.Schema) -> RowsWithPositions:
+    def _cast(self, run: DecodedRun, schema: pa.Schema) -> RowsWithPositions:
         part, errors = self._try_cast(run, schema)
         for rows, reason in errors:
             self._events.mark_bad(run.positions[rows], reason)
         return part
 
-    def _try_cast(self, run: Run, schema: pa.Schema) -> tuple[RowsWithPositions, list[CastError]]:
+    def _try_cast(
+        self, run: DecodedRun, schema: pa.Schema
+    ) -> tuple[RowsWithPositions, list[CastError]]:
         records = self._block.records.drop_columns("value")
         first, last = int(run.positions.min()), int(run.positions.max())
         records = records.slice(first, last + 1 - first)
@@ -304,17 +308,17 @@ class _BlockBuilder:
             return rows
         return rows.part(~np.isin(rows.positions, np.fromiter(self._events.bad, np.int64)))
 
-    def _named_by(self, keys: Decoded | None) -> tuple[list[Run], Positions]:
+    def _named_by(self, keys: Decoded | None) -> tuple[list[DecodedRun], Positions]:
         """The deletions that only their record's key describes, and those that it does not."""
         if not self._events.by_key:
             return [], _NO_POSITIONS
         asked = np.concatenate(self._events.by_key)
         fields = [name for name in self._key if name not in METADATA_NAMES]
         if keys is None or self._key == (KEY,):
-            return [Run(np.sort(asked), pa.table({}))], _NO_POSITIONS
+            return [DecodedRun(np.sort(asked), pa.table({}))], _NO_POSITIONS
         runs, plain = [], [position for position, _ in keys.bad]
         # The text `null` decodes as no key at all.
-        has_key = mask_of(whole(self._block.records["key"].is_valid()))
+        has_key = mask_of(as_array(self._block.records["key"].is_valid()))
         plain += keys.nulls[has_key[asked[keys.nulls]]].tolist()
         for run in keys.runs:
             rows = run.rows
@@ -325,7 +329,7 @@ class _BlockBuilder:
                     continue
                 rows = rows.rename_columns(fields)
             if set(fields) <= set(rows.column_names):
-                found = Run(asked[run.positions], rows.select(fields))
+                found = DecodedRun(asked[run.positions], rows.select(fields))
                 runs.append(part_of(found, _complete(rows, fields)))
         if len(fields) == 1 and plain:
             texts = self._block.records["key"].take(asked[plain])
@@ -334,24 +338,24 @@ class _BlockBuilder:
         return [_ascending(run) for run in runs], np.setdiff1d(asked, named)
 
 
-def _plain_keys(positions: Positions, given: pa.ChunkedArray, field: pa.Field) -> Run:
+def _plain_keys(positions: Positions, given: pa.ChunkedArray, field: pa.Field) -> DecodedRun:
     """Keys that are the value of the one key column, as text or as a JSON scalar."""
-    keys = whole(given)
+    keys = as_array(given)
     if field.type != pa.binary():
         keys = cast_or_null(pa.array(map(_text, keys.to_pylist()), pa.string()), field.type)
-    return part_of(Run(positions, pa.table({field.name: keys})), mask_of(pc.is_valid(keys)))
+    return part_of(DecodedRun(positions, pa.table({field.name: keys})), mask_of(pc.is_valid(keys)))
 
 
 def _complete(rows: pa.Table, names: Sequence[str]) -> Mask:
     complete = np.ones(len(rows), bool)
     for name in names:
-        complete &= mask_of(whole(rows[name].is_valid()))
+        complete &= mask_of(as_array(rows[name].is_valid()))
     return complete
 
 
-def _ascending(run: Run) -> Run:
+def _ascending(run: DecodedRun) -> DecodedRun:
     order = np.argsort(run.positions)
-    return Run(run.positions[order], run.rows.take(order))
+    return DecodedRun(run.positions[order], run.rows.take(order))
 
 
 def _text(key: bytes) -> str | None:

@@ -19,7 +19,7 @@ from lakestream.tables.prepare.prepare import PreparedBlock, metadata_of
 from lakestream.tables.prepare.source_rows import by_record_key
 from lakestream.tables.prepare.write_modes import RowsWithPositions
 from lakestream.tables.sink import Sink
-from lakestream.tables.toolkit.cast import Caster, mask_of, whole
+from lakestream.tables.toolkit.cast import Caster, as_array, mask_of
 from lakestream.tables.toolkit.columns import HEADERS
 from lakestream.tables.toolkit.keys import KeySet
 
@@ -93,7 +93,7 @@ class _Moves:
         moved = pa.Table.from_arrays(arrays, schema=schema).filter(found)
         good = np.ones(len(moved), bool)
         for refused, _ in sink.refuse_rows(moved, self._prepared.layout):
-            good &= ~mask_of(whole(refused))
+            good &= ~mask_of(as_array(refused))
         return moved.filter(good)
 
     def corrected(self, deletes: Sequence[KeyChangeEvent], writes: RowsWithPositions) -> pa.Table:
@@ -103,7 +103,7 @@ class _Moves:
             return self._prepared.schema.empty_table()
         last, earlier = self._departing(deletes, writes)
         rows = self._stored(self._keys([event.new for event in deletes]))
-        found = mask_of(whole(pc.and_(*(t[self._names[0]].is_valid() for t in (rows, last)))))
+        found = mask_of(as_array(pc.and_(*(t[self._names[0]].is_valid() for t in (rows, last)))))
         inserted = headers_named(rows[HEADERS], OLD_KEY)
         changed = np.zeros(len(rows), bool)
         for name in {name for event in deletes for name in event.unchanged} & {*rows.column_names}:

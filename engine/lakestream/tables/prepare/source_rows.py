@@ -15,12 +15,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakestream.schemas.columns.decoded import Positions, Run
+from lakestream.schemas.columns.decoded import DecodedRun, Positions
 from lakestream.tables.prepare import key_changes
 from lakestream.tables.prepare.key_changes import NEW_KEY, OLD_KEY, KeyChanges, headers_named
 from lakestream.tables.prepare.last_per_key import Lookup, MovedWrites, groups_of, placeholders_in
 from lakestream.tables.prepare.write_modes import Events, RowsWithPositions
-from lakestream.tables.toolkit.cast import Mask, whole
+from lakestream.tables.toolkit.cast import Mask, as_array
 from lakestream.tables.toolkit.columns import HEADERS, KEY, METADATA_NAMES, POSITION, kind
 from lakestream.tables.toolkit.keys import KeySet
 
@@ -34,7 +34,7 @@ class SourceRows:
     key: tuple[str, ...]  # The columns of the record's key.
     # Those columns and the position columns of the deletes whose `before` may be incomplete.
     removals: RowsWithPositions
-    befores: Sequence[Run]  # All that deletes say of their rows.
+    befores: Sequence[DecodedRun]  # All that deletes say of their rows.
     updates: Positions  # Writes that may have changed the primaryKey without saying so.
     changes: KeyChanges
     awaiting: bool  # Whether the table may have a row that waits for its insert.
@@ -92,7 +92,7 @@ def key_changes_of(
         found, texts = [], headers(header)
         chosen = rows.part(np.isin(rows.positions, list(texts)))
         marked = placeholders_in(chosen.rows, source)
-        keys = zip(*(whole(chosen.rows[name]) for name in source), strict=True)
+        keys = zip(*(as_array(chosen.rows[name]) for name in source), strict=True)
         for row, (position, own) in enumerate(zip(chosen.positions.tolist(), keys, strict=True)):
             other = key_changes.key_in_header(texts[position], source, own)
             old, new = (own, other) if header == NEW_KEY else (other, own)
@@ -188,7 +188,7 @@ class _Befores:
     """Tells a `before` that the source logged from one that Debezium filled with defaults."""
 
     def __init__(
-        self, runs: Sequence[Run], stored: pa.Table, written: pa.Table, keys: set[str]
+        self, runs: Sequence[DecodedRun], stored: pa.Table, written: pa.Table, keys: set[str]
     ) -> None:
         self._places = {p: (r.rows, n) for r in runs for n, p in enumerate(r.positions.tolist())}
         self._stored, self._written = stored, written
@@ -299,7 +299,7 @@ def _blank(rows: pa.Table, names: Sequence[str]) -> Mask:
     """Which rows have in all these columns what Debezium gives for a value that was not logged."""
     blank = np.ones(len(rows), bool)
     for name in names:
-        blank &= np.fromiter(map(_is_blank, whole(rows[name])), bool, len(rows))
+        blank &= np.fromiter(map(_is_blank, as_array(rows[name])), bool, len(rows))
     return blank
 
 

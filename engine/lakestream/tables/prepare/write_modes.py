@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakestream.api.policy import WriteMode
-from lakestream.schemas.columns.decoded import Decoded, Positions, Run
-from lakestream.tables.toolkit.cast import Mask, mask_of, whole
+from lakestream.schemas.columns.decoded import Decoded, DecodedRun, Positions
+from lakestream.tables.toolkit.cast import Mask, as_array, mask_of
 from lakestream.tables.toolkit.columns import KEY, kind
 from lakestream.tables.toolkit.settings import EffectivePolicy
 
@@ -41,8 +41,10 @@ class RowsWithPositions:
 class Events:
     """What a block's records ask for, by position. Within a record, a deletion comes first."""
 
-    writes: list[Run] = field(default_factory=list)
-    deletes: list[Run] = field(default_factory=list)  # They hold the key's fields, if they can.
+    writes: list[DecodedRun] = field(default_factory=list)
+    deletes: list[DecodedRun] = field(
+        default_factory=list
+    )  # They hold the key's fields, if they can.
     # Deletions of the row that the record's key names.
     by_key: list[Positions] = field(default_factory=list)
     # Those of `by_key` that only repeat a deletion, and so need not name a row.
@@ -50,7 +52,7 @@ class Events:
     updates: list[int] = field(default_factory=list)
     in_place: list[int] = field(default_factory=list)  # Writes that keep the key of `before`.
     # Debezium's deletes with all of `before`, and each event's LSN in PostgreSQL's log.
-    befores: list[Run] = field(default_factory=list)
+    befores: list[DecodedRun] = field(default_factory=list)
     lsns: list[RowsWithPositions] = field(default_factory=list)
     truncate: int | None = None  # The first event that truncates the source table.
     bad: dict[int, str] = field(default_factory=dict)  # With the reason for each.
@@ -90,7 +92,7 @@ def events_of(decoded: Decoded, policy: EffectivePolicy, start: int) -> Events:
         if policy.keyed:
             events.by_key.append(nulls)
         else:
-            events.writes.append(Run(nulls, pa.table({})))
+            events.writes.append(DecodedRun(nulls, pa.table({})))
         if policy.debezium:
             events.repeats += nulls.tolist()
     if policy.keyed and not policy.layout.key:
@@ -107,14 +109,14 @@ def row_schema(envelope: pa.Schema) -> pa.Schema:
     return pa.schema([])
 
 
-def part_of(run: Run, chosen: Mask) -> Run:
+def part_of(run: DecodedRun, chosen: Mask) -> DecodedRun:
     if chosen.all():
         return run
     rows = run.rows.filter(chosen) if run.rows.num_columns else run.rows
     return replace(run, positions=run.positions[chosen], rows=rows)
 
 
-def _read_changes(run: Run, policy: EffectivePolicy, events: Events) -> None:
+def _read_changes(run: DecodedRun, policy: EffectivePolicy, events: Events) -> None:
     operations = _operations(run, policy.operation_field, events)
     truncates = run.positions[operations == _TRUNCATE]
     if len(truncates) and (events.truncate is None or truncates[0] < events.truncate):
@@ -138,9 +140,9 @@ def _read_changes(run: Run, policy: EffectivePolicy, events: Events) -> None:
     named = np.full(len(run.positions), set(key) <= set(before.rows.column_names))
     moved = np.zeros_like(named)
     for name in key if named.any() else ():
-        named &= mask_of(whole(before.rows[name]).is_valid())
+        named &= mask_of(as_array(before.rows[name]).is_valid())
         if policy.debezium and name in after.rows.column_names and not kind(after.rows[name].type):
-            moved |= mask_of(whole(pc.not_equal(before.rows[name], after.rows[name])))
+            moved |= mask_of(as_array(pc.not_equal(before.rows[name], after.rows[name])))
     if policy.debezium:
         events.in_place += run.positions[named & writes & ~moved].tolist()
     # An update that changes the key leaves no row under the old one.
@@ -150,9 +152,9 @@ def _read_changes(run: Run, policy: EffectivePolicy, events: Events) -> None:
         events.by_key.append(run.positions[chosen])
 
 
-def _operations(run: Run, name: str, events: Events) -> Positions:
+def _operations(run: DecodedRun, name: str, events: Events) -> Positions:
     operations = np.full(len(run.positions), _UNKNOWN)
-    column = whole(run.rows[name]) if name in run.rows.column_names else None
+    column = as_array(run.rows[name]) if name in run.rows.column_names else None
     if column is not None and column.type in (pa.string(), pa.bool_()):
         codes = column.cast(pa.string()).fill_null("").dictionary_encode()
         texts, indices = codes.dictionary.to_pylist(), codes.indices.to_numpy()
@@ -167,7 +169,7 @@ def _operations(run: Run, name: str, events: Events) -> Positions:
     return operations
 
 
-def _lsns(run: Run) -> list[RowsWithPositions]:
+def _lsns(run: DecodedRun) -> list[RowsWithPositions]:
     source = run.rows.schema.field("source").type if "source" in run.rows.column_names else None
     if source is None or kind(source) != "struct" or source.get_field_index("lsn") < 0:
         return []
@@ -175,10 +177,10 @@ def _lsns(run: Run) -> list[RowsWithPositions]:
     return [RowsWithPositions(lsns, run.positions)]
 
 
-def _image(run: Run, name: str) -> tuple[Run, Mask]:
+def _image(run: DecodedRun, name: str) -> tuple[DecodedRun, Mask]:
     """The rows in `before` or `after`, and which records have one."""
     if name not in run.rows.column_names or kind(run.rows[name].type) != "struct":
         return replace(run, rows=pa.table({})), np.zeros(len(run.positions), bool)
-    image = whole(run.rows[name])
+    image = as_array(run.rows[name])
     rows = pa.Table.from_arrays(image.flatten(), schema=pa.schema(list(image.type)))
     return replace(run, rows=rows), mask_of(image.is_valid())

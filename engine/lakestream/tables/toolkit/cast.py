@@ -29,7 +29,7 @@ def mask_of(condition: pa.Array) -> Mask:
     return np.asarray(condition.fill_null(False).to_numpy(zero_copy_only=False), dtype=bool)
 
 
-def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+def as_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """Return a column as one contiguous array, copying only if it has several chunks."""
     if not isinstance(column, pa.ChunkedArray):
         return column
@@ -80,7 +80,7 @@ class Caster:
             return column, []
         if column.null_count == len(column):
             return pa.nulls(len(column), type_), []
-        array = whole(column)
+        array = as_array(column)
         nesting = kind(type_)
         if nesting != kind(array.type):
             return self._mismatch(array, type_, path)
@@ -140,10 +140,10 @@ class Caster:
 
     def _error(self, rows: pa.Array, reason: str, path: Path) -> CastError:
         why = self._refused.get(path)
-        return CastError(mask_of(whole(rows)), f"{reason} ({why})" if why else reason)
+        return CastError(mask_of(as_array(rows)), f"{reason} ({why})" if why else reason)
 
 
-def in_schema(rows: pa.Table, schema: pa.Schema, sink: Sink) -> pa.Table:
+def cast_to_schema(rows: pa.Table, schema: pa.Schema, sink: Sink) -> pa.Table:
     """Cast rows to exactly the order and types of `schema`. Raises `TypeError` if any fails."""
     given = dict(zip(rows.column_names, rows.columns, strict=True))
     arrays, errors = Caster(sink).columns(given, schema, len(rows))

@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 
 from lakestream.api.policy import WriteMode
-from lakestream.schemas.columns.decoded import Run
+from lakestream.schemas.columns.decoded import DecodedRun
 from lakestream.tables import sink as contract
 from lakestream.tables.sink import Layout, Path, Sink, Step
 from lakestream.tables.toolkit import columns
@@ -35,7 +35,7 @@ class Evolved:
     schema: pa.Schema
     steps: list[Step]
     lineage: Lineage
-    runs: list[Run]  # With their columns named as in `schema`.
+    runs: list[DecodedRun]  # With their columns named as in `schema`.
     refused: dict[Path, str]  # Why a change that the records need was not made.
 
 
@@ -48,7 +48,7 @@ def named_columns(layout: Layout) -> dict[str, str]:
     }
 
 
-def superseded(run: Run, lineage: Lineage) -> bool:
+def superseded(run: DecodedRun, lineage: Lineage) -> bool:
     """Return whether a run was written with an older schema than the table has already seen."""
     # Versions start again when a subject is deleted for good; ids do not.
     return (
@@ -61,7 +61,7 @@ def superseded(run: Run, lineage: Lineage) -> bool:
 def evolve(
     table: pa.Schema | None,
     lineage: Lineage,
-    runs: Sequence[Run],
+    runs: Sequence[DecodedRun],
     policy: EffectivePolicy,
     sink: Sink,
 ) -> Evolved:
@@ -121,7 +121,7 @@ class _Planner:
             self.reserve(members(field.type), at)
 
     def advance_lineage(
-        self, lineage: Lineage, runs: Sequence[Run], existing: set[str]
+        self, lineage: Lineage, runs: Sequence[DecodedRun], existing: set[str]
     ) -> tuple[Lineage, dict[str, str]]:
         """Return the lineage after these runs, and the columns to rename."""
         version, schema_id = lineage.version, lineage.schema_id
@@ -224,7 +224,7 @@ class _Planner:
                 kept.append(field.with_type(_shrunk(field.type, newest.field(field.name).type)))
         return kept
 
-    def relax(self, field: pa.Field, runs: Sequence[Run]) -> pa.Field:
+    def relax(self, field: pa.Field, runs: Sequence[DecodedRun]) -> pa.Field:
         if field.nullable:
             return field
         if field.name in self._policy.layout.key:
@@ -239,7 +239,7 @@ class _Planner:
         return field
 
 
-def _renamed(run: Run, lineage: Lineage) -> Run:
+def _renamed(run: DecodedRun, lineage: Lineage) -> DecodedRun:
     names = run.rows.column_names
     if run.version is None or not lineage.renamed.keys() & set(names):
         return run

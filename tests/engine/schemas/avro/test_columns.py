@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 from lakestream.schemas import definitions
 from lakestream.schemas.definitions import Definition, check_definition
 from lakestream.schemas.errors import InvalidSchema
-from tests.fuzz.mutation import mutate
 from tests.support.decoding import (
     avro,
     decode,
@@ -23,6 +22,7 @@ from tests.support.decoding import (
     taken_in_bulk,
     types,
 )
+from tests.support.mutation import mutate
 
 NOON = datetime(2026, 1, 31, 12, 0, 0, 123000, UTC)
 LOCAL = NOON.replace(tzinfo=None)

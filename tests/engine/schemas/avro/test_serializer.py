@@ -7,8 +7,7 @@ import pytest
 from confluent_kafka.schema_registry.avro import AvroSerializer
 
 from tests.support.decoding import decode, outcomes
-from tests.support.registry import serving_registry
-from tests.support.serializers import VALUE, as_client, table_rows
+from tests.support.registry import VALUE, as_client, serving_registry, table_rows
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from lakestream.schemas import definitions
 from lakestream.schemas.definitions import Definition, check_definition
 from lakestream.schemas.errors import InvalidSchema
-from tests.fuzz.mutation import mutate
 from tests.support.decoding import decode, outcomes, taken_in_bulk, types
+from tests.support.mutation import mutate
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 MOMENT = STRING | {"format": "date-time"}

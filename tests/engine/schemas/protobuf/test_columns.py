@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 from lakestream.schemas import definitions
 from lakestream.schemas.definitions import Definition, check_definition
 from lakestream.schemas.errors import InvalidSchema
-from tests.fuzz.mutation import mutate
 from tests.support.decoding import (
     decode,
     message_class,
@@ -22,6 +21,7 @@ from tests.support.decoding import (
     taken_in_bulk,
     types,
 )
+from tests.support.mutation import mutate
 
 ORDER = """
 syntax = "proto3";

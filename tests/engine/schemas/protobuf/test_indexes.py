@@ -10,8 +10,7 @@ from google.protobuf import message_factory
 
 from lakestream.schemas.protobuf.schema import ProtobufSchema
 from tests.support.decoding import framed
-from tests.support.registry import serving_registry
-from tests.support.serializers import VALUE, as_client, table_rows
+from tests.support.registry import VALUE, as_client, serving_registry, table_rows
 
 EVENTS = """syntax = "proto3"; package bank;
 message E {

@@ -212,7 +212,7 @@ async def test_a_restored_log_knows_a_retry_and_takes_a_later_sequence(engine):
 
 
 async def test_appends_wait_for_room_while_the_store_is_slow(embedded_stores):
-    async with embedded_stores.open(flush_size=1, pending_bytes=10_000) as engine:
+    async with embedded_stores.open(flush_size=1, queued_bytes=10_000) as engine:
         [log_id] = await new_logs(engine)
         uploads = HeldUploads(engine)
         answer = append(engine, log_id, bytes(8000))
@@ -225,7 +225,7 @@ async def test_appends_wait_for_room_while_the_store_is_slow(embedded_stores):
 
 
 async def test_low_latency_does_not_wait_for_another_streams_upload(stores):
-    async with stores.open(flush_size=1, pending_bytes=1) as engine:
+    async with stores.open(flush_size=1, queued_bytes=1) as engine:
         [slow], [fast] = await new_logs(engine), await new_logs(engine, 1, LOW_LATENCY, "fast")
         uploads = HeldUploads(engine)
         held = append(engine, slow, b"s")

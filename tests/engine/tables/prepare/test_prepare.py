@@ -18,7 +18,7 @@ from lakestream.tables.prepare import last_per_key, prepare
 from lakestream.tables.prepare.block import Block
 from lakestream.tables.sink import TableUnusable
 from lakestream.tables.sinks.iceberg.sink import IcebergSink
-from lakestream.tables.toolkit.cast import in_schema
+from lakestream.tables.toolkit.cast import cast_to_schema
 from lakestream.tables.toolkit.claim import Lineage
 from lakestream.tables.toolkit.settings import effective_policy
 
@@ -72,7 +72,7 @@ def prepared_blocks(policy, stream):
                 block, decoder, table, Lineage(), effective, SINK, may_cut=True
             )
             prepared = asyncio.run(preparing)
-        in_schema(prepared.writes.rows, prepared.schema, SINK).validate(full=True)
+        cast_to_schema(prepared.writes.rows, prepared.schema, SINK).validate(full=True)
         if table is not None or len(prepared.writes.positions):
             table = prepared.schema
         yield pairs, prepared

@@ -6,12 +6,12 @@ import pytest
 from msgspec.structs import replace
 from prometheus_client import REGISTRY
 
+from lakestream.api.catalog import table_of
 from lakestream.api.policy import MaterializationPolicy as Policy
 from lakestream.api.safeguards import HOLD_MS
 from lakestream.roles.admin import status_of
 from lakestream.roles.compactor import maintenance_of
 from lakestream.roles.gc import apply_retention
-from lakestream.tables.sql import table_of
 from lakestream_operator.plan.engine.policies import OPERATOR
 from tests.support.lake import record
 from tests.support.lifecycle import HOUR

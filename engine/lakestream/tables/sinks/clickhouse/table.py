@@ -26,7 +26,7 @@ from lakestream.tables.sinks.clickhouse import ddl, expiry, offsets, types
 from lakestream.tables.sinks.clickhouse.ddl import DELETED, VERSION, TableComment
 from lakestream.tables.sinks.clickhouse.offsets import OWN_PREFIX, Committed, Witness
 from lakestream.tables.sinks.clickhouse.server import Server, arrow_stream, literal, qualified
-from lakestream.tables.toolkit.cast import whole
+from lakestream.tables.toolkit.cast import as_array
 from lakestream.tables.toolkit.columns import OFFSET, TIMESTAMP
 from lakestream.tables.toolkit.files import HOUR_MS
 from lakestream.tables.toolkit.maintenance import MaintenanceSchedule
@@ -319,7 +319,7 @@ class ClickHouseTable(sink.Table):
         names = ", ".join(map(types.quoted, self._schema.names))
         found = self._server.arrow(f"SELECT {names} FROM {self._current_rows} {clause}")
         columns = [
-            types.reshaped(whole(column), field.type, str).cast(field.type)
+            types.reshaped(as_array(column), field.type, str).cast(field.type)
             for column, field in zip(found.columns, self._schema, strict=True)
         ]
         return pa.Table.from_arrays(columns, schema=self._schema)
@@ -398,7 +398,9 @@ def _versioned(rows: pa.Table, deletes: pa.Table | None, version: int) -> pa.Tab
 def _stored(rows: pa.Table) -> pa.Table:
     return pa.table(
         {
-            types.stored_name(name): types.reshaped(whole(column), column.type, types.stored_name)
+            types.stored_name(name): types.reshaped(
+                as_array(column), column.type, types.stored_name
+            )
             for name, column in zip(rows.column_names, rows.columns, strict=True)
         }
     )
