@@ -26,8 +26,7 @@ _NOT_READY = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
 class Channel:
-    """One accepted connection. Await `readable` before `receive`, and `writable` between
-    `send`s."""
+    """One accepted connection. Await `readable` to `receive`, and `writable` to `send` more."""
 
     def __init__(self, connected: socket.socket, tls: Tls | None) -> None:
         connected.setblocking(False)
