@@ -3,7 +3,7 @@
 import contextlib
 
 from lakestream.auth.authenticator import Authenticator
-from lakestream.roles.http import serve_http
+from lakestream.roles import http
 from lakestream.roles.settings import BrokerSettings
 
 
@@ -12,5 +12,5 @@ async def serving_http(engine, http_port=0, **fields):
     """Yields its URL. `fields` are those of `BrokerSettings`."""
     settings = BrokerSettings(http_port=http_port, **fields)
     authenticator = Authenticator(engine.catalog, required=settings.authentication, secret="test")
-    async with contextlib.AsyncExitStack() as stack:
-        yield f"http://127.0.0.1:{await serve_http(stack, engine, settings, None, authenticator)}"
+    async with http.serving_http(engine, settings, None, authenticator) as port:
+        yield f"http://127.0.0.1:{port}"

@@ -1,12 +1,11 @@
 """Binds ports, and accepts their connections at a pace that the server sets."""
 
 import asyncio
-import contextlib
 import errno
 import logging
 import os
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from lakestream.api.errors import InvalidArgument
 from lakestream.runtime.logging import warn_rate_limited
@@ -19,12 +18,21 @@ _ACCEPTS_AT_ONCE = 64
 _PAUSE_SECONDS = 0.05
 
 
-def bind(host: str, port: int) -> socket.socket:
-    """Returns a non-blocking listening socket. `::` takes IPv4 clients too."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    listening = socket.create_server(
-        (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::"
-    )
+def bind(host: str, port: int, flag: str) -> socket.socket:
+    """Returns a non-blocking listening socket, or raises an error that names the flag to change."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET  # `::` takes IPv4 clients too.
+    try:
+        listening = socket.create_server(
+            (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::"
+        )
+    except OSError as error:
+        unknown = isinstance(error, socket.gaierror)
+        # The standard library's own text repeats the address.
+        cause = os.strerror(error.errno) if error.errno and not unknown else error.strerror or error
+        if unknown or error.errno in (None, errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+            flag = "--host"
+        message = f"cannot listen on {host}:{port} ({cause}); choose another {flag}"
+        raise InvalidArgument(message) from None
     listening.setblocking(False)
     return listening
 
@@ -39,6 +47,7 @@ class Acceptor:
         ready: Callable[[], bool],
     ) -> None:
         self._listening, self._admit, self._ready = listening, admit, ready
+        self.port: int = listening.getsockname()[1]
         self._loop = asyncio.get_running_loop()
         self._pause: asyncio.TimerHandle | None = None
         self._watch()
@@ -66,29 +75,11 @@ class Acceptor:
             except (BlockingIOError, ConnectionError):
                 return
             except OSError as error:
-                port = self._listening.getsockname()[1]
-                warn_rate_limited(
-                    logger, "accept", "Cannot accept connections on port %d: %s", port, error
-                )
+                message = "Cannot accept connections on port %d: %s"
+                warn_rate_limited(logger, "accept", message, self.port, error)
                 self._pause_accepting()
                 return
             try:
                 self._admit(connected, address[0].removeprefix("::ffff:"))
             except OSError:  # The peer has already left.
                 connected.close()
-
-
-@contextlib.contextmanager
-def binding(host: str, port: int, flag: str) -> Iterator[None]:
-    """Turns a failure to bind into an error that names the flag to change."""
-    try:
-        yield
-    except OSError as error:
-        unknown = isinstance(error, socket.gaierror)
-        # The standard library's own text repeats the address.
-        cause = os.strerror(error.errno) if error.errno and not unknown else error.strerror or error
-        if unknown or error.errno in (None, errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
-            flag = "--host"
-        raise InvalidArgument(
-            f"cannot listen on {host}:{port} ({cause}); choose another {flag}"
-        ) from None

@@ -138,7 +138,7 @@ class Channel:
     async def linger(self) -> None:
         """Ends the stream and waits for the peer to do so.
 
-        Closing with unread input resets the connection, which can destroy answers in flight.
+        Closing with unread input resets the connection, which can destroy responses in flight.
         """
         self.send_close_notify()
         self._tls = None  # After shutdown() it is a plain socket.

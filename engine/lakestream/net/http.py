@@ -2,7 +2,7 @@
 
 aiohttp limits each header and each queue, but their product is far more than a pod has, and most of
 it can be filled without logging in. So a connection is charged for all that it has sent, and for
-its last answer, which aiohttp keeps until the next. It counts from the moment it is accepted, and
+its last response, which aiohttp keeps until the next. It counts from the moment it is accepted, and
 its transport buffers nothing.
 
 This is the only module that uses aiohttp's internals: it drives aiohttp's protocol object through a
@@ -25,7 +25,7 @@ from aiohttp.typedefs import Handler
 
 from lakestream.api.units import KIB
 from lakestream.api.values import Bytes
-from lakestream.net.acceptor import Acceptor, bind, binding
+from lakestream.net.acceptor import Acceptor, bind
 from lakestream.net.channel import Channel
 from lakestream.net.prelogin import PreLoginConnections
 from lakestream.net.tls import Tls
@@ -47,14 +47,9 @@ def _internal(name: str) -> Any:
     )
 
 
-for _event in [
-    "connection_made",
-    "connection_lost",
-    "data_received",
-    "pause_writing",
-    "resume_writing",
-]:
-    _internal(f"aiohttp.web:RequestHandler.{_event}")
+_HOOKS = "connection_made", "connection_lost", "data_received", "pause_writing", "resume_writing"
+for _hook in _HOOKS:
+    _internal(f"aiohttp.web:RequestHandler.{_hook}")
 _internal("aiohttp:StreamReader.total_bytes")
 _ParseError: type[Exception] = _internal("aiohttp.http:HttpProcessingError")
 
@@ -101,17 +96,13 @@ async def serving(
     await runner.setup()
     assert runner.server is not None
     connections = _Connections(runner.server, tls, limits)
-    try:
-        with binding(host, port, flag):
-            listening = bind(host, port)
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(connections.close)
+        stack.push_async_callback(runner.cleanup)
+        listening = bind(host, port, flag)
         acceptor = Acceptor(listening, connections.admit, connections.prelogin.admits_another)
-        with contextlib.closing(acceptor):
-            yield listening.getsockname()[1]
-    finally:
-        try:
-            await runner.cleanup()
-        finally:
-            await connections.close()
+        stack.callback(acceptor.close)
+        yield acceptor.port
 
 
 class _Connections:
@@ -161,7 +152,7 @@ class Connection(asyncio.Transport):
         self._received = self._lines = 0
         self._body: aiohttp.StreamReader | None = None
         self._head_cost = self._evicted_bytes = 0
-        self._answer_bytes: int | None = None
+        self._response_bytes: int | None = None
         self._waiting: asyncio.Task[Any] | None = None
         self._may_read = asyncio.Event()
         self._may_read.set()
@@ -179,14 +170,14 @@ class Connection(asyncio.Transport):
         head = head_bytes(request)
         self._received = max(self._received - self._body_bytes() - head, 0)
         self._head_cost = 2 * head + _LINE_COST * len(request.raw_headers)
-        self._body, self._answer_bytes = request.content, None
+        self._body, self._response_bytes = request.content, None
         self._port.open[self] = self._port.open.pop(self)
         self._charge.resize(0)
         self._recharge()
 
     def end_request(self, size: int) -> None:
-        """Charges for the answer in place of the body, whose rest aiohttp will discard."""
-        self._answer_bytes = size
+        """Charges for the response in place of the body, whose rest aiohttp will discard."""
+        self._response_bytes = size
         self._recharge()
 
     @contextlib.contextmanager
@@ -223,7 +214,7 @@ class Connection(asyncio.Transport):
         return self._closing
 
     def close(self) -> None:
-        """aiohttp closes only once its answers have been sent, or when it gives up on them."""
+        """aiohttp closes only once its responses have been sent, or when it gives up on them."""
         if not self._closing:
             self._channel.send_close_notify()
             self.abort()
@@ -257,7 +248,7 @@ class Connection(asyncio.Transport):
         except Exception:
             logger.exception("An HTTP connection failed")
 
-    def _ended(self, task: "asyncio.Task[None]") -> None:
+    def _ended(self, task: asyncio.Task[None]) -> None:
         self.abort()
         self._port.tasks.discard(task)
         self._port.evicted_bytes -= self._evicted_bytes
@@ -297,7 +288,7 @@ class Connection(asyncio.Transport):
         body = self._body_bytes()
         ahead = max(self._received - body, 0)  # The heads of pipelined requests.
         self._lines = min(self._lines, ahead // _SHORTEST_LINE)
-        current = body if self._answer_bytes is None else self._answer_bytes
+        current = body if self._response_bytes is None else self._response_bytes
         held = self._head_cost + current + ahead + _LINE_COST * self._lines
         self._charge.resize(0 if self.trusted or self._closing else held)
 

@@ -23,9 +23,8 @@ def probes(
     disable_created_metrics()  # type: ignore[no-untyped-call]
 
     async def metrics(_: web.Request) -> web.Response:
-        return web.Response(
-            body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
-        )
+        headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
+        return web.Response(body=generate_latest(), headers=headers)
 
     async def health(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")

@@ -25,33 +25,26 @@ class Tls:
     """Serves `tls.crt` and `tls.key` of the folder, and follows their renewal."""
 
     def __init__(self, folder: Path) -> None:
-        certificate = _Certificate(folder)
-        self.context = certificate.context
+        self._chain, self._key = folder / "tls.crt", folder / "tls.key"
+        self._seen = self._files()
+        self.context = self._latest = self._load()  # Each handshake starts with `context`.
         # OpenSSL calls this on every handshake, also when the client names no server.
-        self.context.sni_callback = certificate.serve
+        self.context.sni_callback = self._serve
         self.handshakes = Handshakes()
 
-
-class _Certificate:
-    def __init__(self, folder: Path) -> None:
-        self._chain = folder / "tls.crt"
-        self._key = folder / "tls.key"
-        self._seen = self._files()
-        self.context = self._load()
-
-    def serve(self, connection: ssl.SSLObject | ssl.SSLSocket, _name: object, _: object) -> None:
+    def _serve(self, connection: ssl.SSLObject | ssl.SSLSocket, _name: object, _: object) -> None:
         files = self._files()
         if files != self._seen:
             self._seen = files
             try:
-                self.context = self._load()
+                self._latest = self._load()
             except InvalidArgument as error:
                 RELOADS.labels("failed").inc()
                 logger.warning("%s; the previous certificate stays in use", error)
             else:
                 RELOADS.labels("loaded").inc()
                 logger.info("Serving the renewed certificate %s", self._chain)
-        connection.context = self.context
+        connection.context = self._latest
 
     def _files(self) -> tuple[bytes, bytes] | None:
         # Contents, not times: two writes can share a timestamp, and reading costs far less than

@@ -4,11 +4,10 @@ It registers as a live broker only when all of them serve, and deregisters befor
 """
 
 import asyncio
-import contextlib
 import logging
 import socket
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import NamedTuple
 
 from lakestream.api.errors import InvalidArgument
@@ -19,9 +18,9 @@ from lakestream.kafka.limits import Limits
 from lakestream.kafka.routing import EXTERNAL_NODE_ID, Node
 from lakestream.kafka.server.server import Server
 from lakestream.metadata.cluster.processes import Process
-from lakestream.net.acceptor import bind, binding
+from lakestream.net.acceptor import bind
 from lakestream.net.tls import Tls
-from lakestream.roles.http import serve_http
+from lakestream.roles.http import serving_http
 from lakestream.roles.settings import BrokerSettings
 from lakestream.storage.engine import Engine
 
@@ -38,7 +37,7 @@ class Ports(NamedTuple):
     http: int
 
 
-@contextlib.asynccontextmanager
+@asynccontextmanager
 async def running_broker(
     engine: Engine, settings: BrokerSettings, limits: Limits | None = None
 ) -> AsyncIterator[Ports]:
@@ -49,7 +48,8 @@ async def running_broker(
         engine.catalog, required=settings.authentication, secret=settings.admin_token
     )
     async with AsyncExitStack() as stack:
-        http_port = await serve_http(stack, engine, settings, tls, authenticator)
+        http = serving_http(engine, settings, tls, authenticator)
+        http_port = await stack.enter_async_context(http)
         groups = GroupCoordinator(engine.metadata, engine.pairing.fence)
         await stack.enter_async_context(groups.running())
         broker = Broker(
@@ -70,7 +70,7 @@ async def running_broker(
 
         async def linger() -> None:
             # Until the other brokers notice that this one has left, they send clients here.
-            if server.has_connections and engine.processes.brokers:
+            if server.connections and engine.processes.brokers:
                 await asyncio.sleep(limits.linger_seconds)
 
         stack.push_async_callback(linger)
@@ -81,8 +81,7 @@ async def running_broker(
 
 
 def _serve_internal(server: Server, engine: Engine, settings: BrokerSettings) -> Node:
-    with binding(settings.host, settings.kafka_port, "--kafka-port"):
-        bound = bind(settings.host, settings.kafka_port)
+    bound = bind(settings.host, settings.kafka_port, "--kafka-port")
     host = settings.advertised_host or settings.host
     host = socket.gethostname() if host in _EVERY_ADDRESS else host
     node = Node(settings.id, host, bound.getsockname()[1], settings.zone)
@@ -99,8 +98,7 @@ def _serve_external(server: Server, settings: BrokerSettings) -> int | None:
     if settings.external_port is None:
         return None
     advertised = _host_and_port(settings.external_address) if settings.external_address else None
-    with binding(settings.host, settings.external_port, "--external-port"):
-        bound = bind(settings.host, settings.external_port)
+    bound = bind(settings.host, settings.external_port, "--external-port")
     port: int = bound.getsockname()[1]
     node = Node(EXTERNAL_NODE_ID, *(advertised or ("localhost", port)))
     server.listen(bound, Listener("external", node, lambda: (node,)))

@@ -1,6 +1,7 @@
 """Builds the broker's HTTP port. A new HTTP API is one more entry in `mounts_of`."""
 
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from lakestream.admin.iceberg_directory import IcebergDirectory
 from lakestream.auth.authenticator import Authenticator
@@ -33,15 +34,12 @@ def mounts_of(
     ]
 
 
-async def serve_http(
-    stack: AsyncExitStack,
-    engine: Engine,
-    settings: BrokerSettings,
-    tls: Tls | None,
-    authenticator: Authenticator,
-) -> int:
-    """Serves until `stack` is closed, and returns the port."""
-    schemas = await stack.enter_async_context(open_registry(engine.metadata, settings.registry))
-    mounts = mounts_of(engine, settings, authenticator, schemas)
-    server = listening(mounts, settings.host, settings.http_port, tls)
-    return await stack.enter_async_context(server)
+@asynccontextmanager
+async def serving_http(
+    engine: Engine, settings: BrokerSettings, tls: Tls | None, authenticator: Authenticator
+) -> AsyncIterator[int]:
+    """Serves until the block ends, and yields the port."""
+    async with open_registry(engine.metadata, settings.registry) as schemas:
+        mounts = mounts_of(engine, settings, authenticator, schemas)
+        async with listening(mounts, settings.host, settings.http_port, tls) as port:
+            yield port

@@ -28,17 +28,13 @@ class Server:
     def __init__(self, broker: Broker, tls: Tls | None, uncache: Callable[[], None]) -> None:
         self._broker, self._tls = broker, tls
         self._acceptors: list[Acceptor] = []
-        self._connections: dict[Connection, asyncio.Task[None]] = {}
+        self.connections: dict[Connection, asyncio.Task[None]] = {}
         self._prelogin: PreLoginConnections[Connection] = PreLoginConnections(
             broker.limits.prelogin_connections, broker.limits.prelogin_seconds
         )
         self._loop = asyncio.get_running_loop()
         self._timer = self._loop.call_later(_CHECK_SECONDS, self._check)
         self._memory_watch = asyncio.create_task(self._watch_memory(uncache))
-
-    @property
-    def has_connections(self) -> bool:
-        return bool(self._connections)
 
     def listen(self, listening: socket.socket, listener: Listener) -> None:
         admit = partial(self._admit, listener)
@@ -48,13 +44,13 @@ class Server:
         """Stops accepting and reading, responds to what was read, and closes every connection."""
         while self._acceptors:
             self._acceptors.pop().close()
-        for connection in self._connections:
+        for connection in self.connections:
             connection.drain()
         self._broker.draining.set_result(None)
         self._broker.groups.drain()
         flush = asyncio.ensure_future(self._broker.writer.flush())
         try:
-            await asyncio.gather(*self._connections.values())
+            await asyncio.gather(*self.connections.values())
         finally:
             self._timer.cancel()
             self._memory_watch.cancel()
@@ -67,7 +63,7 @@ class Server:
         if evicted := self._prelogin.next_to_evict():
             why = f"{limits.prelogin_connections} connections have not logged in, the limit"
             evicted.drop("limit", why)
-        elif len(self._connections) >= limits.connections:
+        elif len(self.connections) >= limits.connections:
             why = f"the broker has {limits.connections} connections, its limit"
             if (evicted := self._prelogin.oldest()) is None:
                 connected.close()
@@ -77,14 +73,14 @@ class Server:
         channel = Channel(connected, self._tls)
         connection = Connection(channel, Client(self._broker, listener, host, channel.socket))
         self._prelogin.add(connection)
-        self._connections[connection] = asyncio.create_task(self._serve(connection, listener))
+        self.connections[connection] = asyncio.create_task(self._serve(connection, listener))
 
     async def _serve(self, connection: Connection, listener: Listener) -> None:
         try:
             with _CONNECTIONS.labels(listener.name).track_inprogress():
                 await connection.serve()
         finally:
-            del self._connections[connection]
+            del self.connections[connection]
             self._prelogin.discard(connection)
 
     async def _watch_memory(self, uncache: Callable[[], None]) -> None:
@@ -94,7 +90,7 @@ class Server:
             await pressure.watch_memory(memory, shrinkable, uncache, self._shed)
 
     def _shed(self) -> None:
-        live = [each for each in self._connections if not each.ended]
+        live = [each for each in self.connections if not each.ended]
         count = min(len(live) - self._broker.limits.kept_connections, _SHED_AT_ONCE)
         for connection in heapq.nsmallest(count, live, key=lambda each: each.activity):
             connection.drop("memory", "the broker is short of memory, and it was idle longest")
@@ -102,5 +98,5 @@ class Server:
     def _check(self) -> None:
         self._timer = self._loop.call_later(_CHECK_SECONDS, self._check)
         now = time.monotonic()
-        for connection in self._connections:
+        for connection in self.connections:
             connection.check(now)
