@@ -6,7 +6,7 @@
 import asyncio
 import hashlib
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -16,17 +16,9 @@ from cachetools import LRUCache
 from lakestream.api.errors import StoreUnavailable
 from lakestream.api.units import KIB
 from lakestream.metadata.store import MetadataStore
-from lakestream.registry import sql as rows
-from lakestream.registry import values
+from lakestream.registry import sql, values
 from lakestream.registry.references import resolve
-from lakestream.registry.values import (
-    CLUSTER_WIDE,
-    SchemaSource,
-    Stale,
-    Subject,
-    SubjectVersion,
-    Version,
-)
+from lakestream.registry.values import CompatibilityLevel, SchemaSource, Stale, Subject, Version
 from lakestream.schemas import definitions, errors
 from lakestream.schemas.definitions import Definition
 from lakestream.schemas.errors import InvalidSchema, RegistryUnavailable, shorten
@@ -83,7 +75,7 @@ class BuiltinRegistry:
         """Leaves out another namespace's schema, because a table would show its fields."""
         versions: dict[int, int | None] = {}
         with _as_outage():
-            for row in await self._metadata.read(rows.subject_versions, list(ids)):
+            for row in await self._metadata.read(sql.subject_versions, list(ids)):
                 if row.namespace in (None, namespace):
                     versions.setdefault(row.schema_id, None)
                     if row.subject == subject:
@@ -100,11 +92,9 @@ class BuiltinRegistry:
         with _as_outage():
             candidate = await self.candidate(SchemaSource(definition.format, definition.text))
             while True:
-                try:
+                with suppress(Stale):
                     read = await self._own_subject(subject, namespace)
                     return (await self.register(read, candidate)).schema_id
-                except Stale:
-                    continue
 
     async def candidate(self, source: SchemaSource, normalize: bool = False) -> Candidate:
         """Checks a schema or raises `InvalidSchema`. A reference to version -1 gets the latest."""
@@ -142,25 +132,24 @@ class BuiltinRegistry:
                 f" {await self.level(subject)}: {'; '.join(problems)}"
             )
         new = candidate.source, candidate.fingerprint, candidate.referred_ids
-        return await self._metadata.write(rows.add_version, subject, *new, watermark=True)
+        return await self._metadata.write(sql.add_version, subject, *new, watermark=True)
 
-    async def delete(self, subject: Subject, numbers: list[int], permanent: bool) -> None:
+    async def delete(self, subject: Subject, numbers: list[int], erase: bool) -> None:
         """Soft-deletes or erases those versions. Raises `StillReferenced` or `Stale`."""
-        write = self._metadata.write
-        await write(rows.delete_versions, subject, numbers, permanent, watermark=False)
+        await self._metadata.write(sql.delete_versions, subject, numbers, erase, watermark=False)
 
     async def set_level(self, subject: Subject, level: str | None) -> None:
-        await self._metadata.write(rows.set_level, subject, level, watermark=False)
+        await self._metadata.write(sql.set_level, subject, level, watermark=False)
 
     async def set_default_level(self, namespace: str, level: str | None) -> None:
-        await self._metadata.write(rows.set_default_level, namespace, level, watermark=False)
+        await self._metadata.write(sql.set_default_level, namespace, level, watermark=False)
 
     async def conflicts(
         self, subject: Subject, candidate: Candidate, against: Version | None = None
     ) -> list[str]:
         """Says how the schema breaks the subject's level. `against` checks one version alone."""
         level, new = await self.level(subject), candidate.definition
-        if level is values.CompatibilityLevel.NONE:
+        if level is CompatibilityLevel.NONE:
             return []
         earlier = subject.visible() if level.endswith("TRANSITIVE") else subject.visible()[-1:]
         for version in [against] if against else reversed(earlier):
@@ -175,31 +164,32 @@ class BuiltinRegistry:
                     return [f"{direction} ({problem})" for problem in found[:5]]
         return []
 
-    async def level(self, subject: Subject) -> values.CompatibilityLevel:
-        return values.CompatibilityLevel(
-            subject.compatibility or await self.default_level(subject.namespace)
-        )
+    async def level(self, subject: Subject) -> CompatibilityLevel:
+        level = subject.compatibility or await self.default_level(subject.namespace)
+        return CompatibilityLevel(level)
 
-    async def default_level(self, namespace: str | None) -> values.CompatibilityLevel:
-        levels = await self._metadata.read(rows.default_levels, namespace or CLUSTER_WIDE)
-        return values.CompatibilityLevel(
-            levels.get(namespace or CLUSTER_WIDE) or levels.get(CLUSTER_WIDE, "BACKWARD")
-        )
+    async def default_level(self, namespace: str | None) -> str:
+        return await self._metadata.read(sql.default_level, namespace or values.CLUSTER_WIDE)
 
     async def subject(self, name: str) -> Subject | None:
-        return await self._metadata.read(rows.subject, name)
+        return await self._metadata.read(sql.subject, name)
 
-    def subject_versions(self, ids: list[int] | None = None) -> AsyncIterator[SubjectVersion]:
-        """Lists the versions that hold those schemas, or all versions, by subject and number."""
-        return self._paged(rows.subject_versions, ids)
-
-    def referrers(self, subject: str, number: int) -> AsyncIterator[SubjectVersion]:
-        """Lists the versions whose schemas refer to that one."""
-        return self._paged(rows.referrers, subject, [number])
+    async def subject_versions(
+        self, ids: list[int] | None = None, referring_to: tuple[str, list[int]] | None = None
+    ) -> AsyncIterator[values.SubjectVersion]:
+        """Yields `sql.subject_versions` a page at a time, as tenants decide how many there are."""
+        after = None
+        while True:
+            page = await self._metadata.read(sql.subject_versions, ids, referring_to, after, _PAGE)
+            for row in page:
+                yield row
+            if len(page) < _PAGE:
+                return
+            after = page[-1]
 
     async def source(self, schema_id: int) -> SchemaSource:
         """Returns a schema as it was registered. Raises `Stale` if it has just been erased."""
-        if (source := await self._metadata.read(rows.source, schema_id)) is None:
+        if (source := await self._metadata.read(sql.source, schema_id)) is None:
             raise Stale
         return source
 
@@ -225,21 +215,8 @@ class BuiltinRegistry:
         async with self._large_parser if large else nullcontext(), self._parsers:
             return await asyncio.to_thread(act, *given)
 
-    async def _paged(
-        self, query: Callable[..., list[SubjectVersion]], *where: object
-    ) -> AsyncIterator[SubjectVersion]:
-        """Reads a page at a time, because tenants decide how many rows there are."""
-        after = None
-        while True:
-            page = await self._metadata.read(query, *where, after=after, limit=_PAGE)
-            for row in page:
-                yield row
-            if len(page) < _PAGE:
-                return
-            after = page[-1]
-
     async def _source_at(self, reference: values.Reference) -> SchemaSource | None:
-        return await self._metadata.read(rows.source_at, reference.subject, reference.version)
+        return await self._metadata.read(sql.source_at, reference.subject, reference.version)
 
     async def _own_subject(self, name: str, namespace: str) -> Subject:
         subject = await self.subject(name) or Subject(name, namespace)
@@ -251,10 +228,8 @@ class BuiltinRegistry:
 
 
 def unknown_reference(reference: values.Reference) -> InvalidSchema:
-    subject = shorten(reference.subject)
-    return InvalidSchema(
-        f"it refers to version {reference.version} of {subject}, which is not there"
-    )
+    subject, version = shorten(reference.subject), reference.version
+    return InvalidSchema(f"it refers to version {version} of {subject}, which is not there")
 
 
 @contextmanager

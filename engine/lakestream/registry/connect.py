@@ -1,11 +1,11 @@
 """Opens the schema registry that a role's settings name."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 
 from lakestream.metadata.store import MetadataStore
 from lakestream.registry.builtin import BuiltinRegistry
-from lakestream.registry.external import connect
+from lakestream.registry.external import ExternalRegistry
 from lakestream.registry.settings import RegistrySettings
 from lakestream.schemas.source import SchemaRegistry
 
@@ -18,5 +18,5 @@ async def open_registry(
     if external is None or not external.url:
         yield BuiltinRegistry(metadata)
         return
-    async with connect(external.url, external.username, external.password) as registry:
+    async with aclosing(ExternalRegistry(external)) as registry:
         yield registry

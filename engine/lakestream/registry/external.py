@@ -7,8 +7,7 @@ Only two answers are taken as facts: a schema that parses, and the registry's ow
 import asyncio
 import base64
 import ssl
-from collections.abc import AsyncIterator, Collection
-from contextlib import asynccontextmanager
+from collections.abc import Collection
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
@@ -19,6 +18,7 @@ from prometheus_client import Counter
 from yarl import URL
 
 from lakestream.registry.references import resolve
+from lakestream.registry.settings import RegistrySettings
 from lakestream.registry.values import Reference, SchemaBody, SchemaSource
 from lakestream.runtime.tasks import map_bounded
 from lakestream.schemas import definitions
@@ -54,38 +54,28 @@ class _Error(msgspec.Struct):
     message: str = ""
 
 
-@asynccontextmanager
-async def connect(
-    url: str, username: str | None, password: str | None
-) -> AsyncIterator["ExternalRegistry"]:
-    """Yields a client. The login may also stand in the URL; no error message shows it."""
-    parts = urlsplit(url)
-    username = username or unquote(parts.username or "")
-    password = password or unquote(parts.password or "")
-    headers = {"Accept": "application/vnd.schemaregistry.v1+json, application/json"}
-    secrets = []
-    if username or password:
-        token = base64.b64encode(f"{username}:{password}".encode()).decode()
-        headers["Authorization"] = f"Basic {token}"
-        secrets = [token, password]
-    base = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
-    timeout = aiohttp.ClientTimeout(total=_TIMEOUT_SECONDS)
-    # aiohttp's own context is made on import, which may be before the cluster's CAs are trusted.
-    connector = aiohttp.TCPConnector(ssl=parts.scheme != "https" or ssl.create_default_context())
-    async with aiohttp.ClientSession(
-        connector=connector, headers=headers, timeout=timeout
-    ) as session:
-        yield ExternalRegistry(session, base, secrets)
-
-
 class ExternalRegistry:
     """A `SchemaRegistry` over HTTP. It knows no namespaces: all streams share its subjects."""
 
-    def __init__(self, session: aiohttp.ClientSession, url: str, secrets: list[str]) -> None:
-        self._session = session
-        self._url = url
-        self._secrets = secrets
+    def __init__(self, settings: RegistrySettings) -> None:
+        url = urlsplit(settings.url)  # It may hold the login too. No error message shows that.
+        username = settings.username or unquote(url.username or "")
+        password = settings.password or unquote(url.password or "")
+        headers = {"Accept": "application/vnd.schemaregistry.v1+json, application/json"}
+        self._secrets = []
+        if username or password:
+            token = base64.b64encode(f"{username}:{password}".encode()).decode()
+            headers["Authorization"] = f"Basic {token}"
+            self._secrets = [token, password]
+        self._url = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path.rstrip('/')}"
+        timeout = aiohttp.ClientTimeout(total=_TIMEOUT_SECONDS)
+        # aiohttp's own context is made on import, perhaps before the cluster's CAs are trusted.
+        connector = aiohttp.TCPConnector(ssl=url.scheme != "https" or ssl.create_default_context())
+        self._session = aiohttp.ClientSession(connector=connector, headers=headers, timeout=timeout)
         self._definitions: LRUCache[int, Definition] = LRUCache(_CACHED_BYTES, Definition.size)
+
+    async def aclose(self) -> None:
+        await self._session.close()
 
     async def has_subject(self, subject: str, namespace: str) -> bool:
         return bool(await self._get(f"{_path(subject)}/versions?deleted=true", list[int]))
@@ -126,12 +116,12 @@ class ExternalRegistry:
         raise self._unavailable("it has no place to register a schema")
 
     async def _by_id(self, schema_id: int) -> Definition | None:
-        definition = self._definitions.get(schema_id)
-        if definition is None and (
-            found := await self._get(f"/schemas/ids/{schema_id}", SchemaBody)
-        ):
-            definition = await self._checked(found.source(), f"schema {schema_id}")
-            self._definitions[schema_id] = definition
+        if schema_id in self._definitions:
+            return self._definitions[schema_id]
+        if (found := await self._get(f"/schemas/ids/{schema_id}", SchemaBody)) is None:
+            return None
+        definition = await self._checked(found.source(), f"schema {schema_id}")
+        self._definitions[schema_id] = definition
         return definition
 
     async def _source(self, reference: Reference) -> SchemaSource | None:
@@ -182,9 +172,8 @@ class ExternalRegistry:
 
     def _unavailable(self, cause: str) -> RegistryUnavailable:
         FAILURES.inc()
-        return RegistryUnavailable(
-            f"the schema registry at {self._url} failed: {self._redacted(cause)}"
-        )
+        cause = self._redacted(cause)
+        return RegistryUnavailable(f"the schema registry at {self._url} failed: {cause}")
 
     def _redacted(self, message: str) -> str:
         for secret in filter(None, self._secrets):

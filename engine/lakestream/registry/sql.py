@@ -13,14 +13,7 @@ import sqlalchemy as sa
 from lakestream.metadata.dialect import among, put_rows
 from lakestream.metadata.schema import SCHEMA
 from lakestream.registry import values
-from lakestream.registry.values import (
-    Reference,
-    SchemaSource,
-    Stale,
-    Subject,
-    SubjectVersion,
-    Version,
-)
+from lakestream.registry.values import SchemaSource, Stale, Subject, SubjectVersion, Version
 
 _IDS_SKIPPED_BY_RECOVERY = 1_000_000
 
@@ -72,15 +65,6 @@ defaults = sa.Table(
 )
 
 
-_SUBJECT_VERSIONS = (
-    sa.select(
-        versions.c.subject, subjects.c.namespace, *versions.c["version", "schema_id", "deleted"]
-    )
-    .join_from(versions, subjects, versions.c.subject == subjects.c.name)
-    .order_by(versions.c.subject, versions.c.version)
-)
-
-
 def subject(connection: sa.Connection, name: str) -> Subject | None:
     rows = connection.execute(
         sa.select(
@@ -104,28 +88,28 @@ def subject(connection: sa.Connection, name: str) -> Subject | None:
 def subject_versions(
     connection: sa.Connection,
     ids: Collection[int] | None = None,
-    *,
+    referring_to: tuple[str, Collection[int]] | None = None,
     after: SubjectVersion | None = None,
     limit: int | None = None,
 ) -> list[SubjectVersion]:
-    """Lists the versions that hold those schemas, or all versions if `ids` is None."""
-    chosen = sa.true() if ids is None else among(connection, versions.c.schema_id, ids)
-    return _page(connection, chosen, after, limit)
+    """Lists versions by subject and number.
 
-
-def referrers(
-    connection: sa.Connection,
-    name: str,
-    numbers: Collection[int],
-    *,
-    after: SubjectVersion | None = None,
-    limit: int | None = None,
-) -> list[SubjectVersion]:
-    """Lists the versions whose schemas refer to those versions of the subject."""
-    ids = sa.select(references.c.schema_id).where(
-        references.c.subject == name, among(connection, references.c.version, numbers)
-    )
-    return _page(connection, versions.c.schema_id.in_(ids), after, limit)
+    `ids` keeps those that hold these schemas. `referring_to` is a subject and some of its version
+    numbers, and keeps those whose schemas refer to one of them.
+    """
+    key = versions.c["subject", "version"]
+    columns = key.subject, subjects.c.namespace, *versions.c["version", "schema_id", "deleted"]
+    query = sa.select(*columns).join_from(versions, subjects, key.subject == subjects.c.name)
+    if ids is not None:
+        query = query.where(among(connection, versions.c.schema_id, ids))
+    if referring_to:
+        name, numbers = referring_to
+        named = references.c.subject == name, among(connection, references.c.version, numbers)
+        referrers = sa.select(references.c.schema_id).where(*named)
+        query = query.where(versions.c.schema_id.in_(referrers))
+    if after:
+        query = query.where(sa.tuple_(*key) > (after.subject, after.version))
+    return [SubjectVersion(*row) for row in connection.execute(query.order_by(*key).limit(limit))]
 
 
 def source(connection: sa.Connection, schema_id: int) -> SchemaSource | None:
@@ -136,9 +120,8 @@ def source(connection: sa.Connection, schema_id: int) -> SchemaSource | None:
     ).all()
     query = sa.select(schemas.c.format, schemas.c.text).where(schemas.c.id == schema_id)
     row = connection.execute(query).first()
-    return (
-        SchemaSource(row.format, row.text, tuple(Reference(*r) for r in referred)) if row else None
-    )
+    imports = tuple(values.Reference(*each) for each in referred)
+    return SchemaSource(row.format, row.text, imports) if row else None
 
 
 def source_at(connection: sa.Connection, name: str, number: int) -> SchemaSource | None:
@@ -146,11 +129,11 @@ def source_at(connection: sa.Connection, name: str, number: int) -> SchemaSource
     return None if schema_id is None else source(connection, schema_id)
 
 
-def default_levels(connection: sa.Connection, namespace: str) -> dict[str, str]:
-    """Returns the namespace's default level and the cluster's, where they are set."""
-    chosen = defaults.c.namespace.in_([namespace, values.CLUSTER_WIDE])
-    found = connection.execute(defaults.select().where(chosen))
-    return {row.namespace: row.compatibility for row in found}
+def default_level(connection: sa.Connection, namespace: str) -> str:
+    """Returns the namespace's default level, or else the cluster's, or else Confluent's."""
+    query = defaults.select().where(defaults.c.namespace.in_([namespace, values.CLUSTER_WIDE]))
+    levels: dict[str, str] = dict(connection.execute(query).all())
+    return levels.get(namespace) or levels.get(values.CLUSTER_WIDE, "BACKWARD")
 
 
 def set_default_level(connection: sa.Connection, namespace: str, level: str | None) -> None:
@@ -162,10 +145,11 @@ def set_default_level(connection: sa.Connection, namespace: str, level: str | No
 
 def set_level(connection: sa.Connection, read: Subject, level: str | None) -> None:
     _lock_unchanged(connection, read)
-    connection.execute(
-        subjects.update().where(subjects.c.name == read.name), {"compatibility": level}
-    )
-    _forget_if_empty(connection, read.name)
+    named = subjects.c.name == read.name
+    connection.execute(subjects.update().where(named), {"compatibility": level})
+    # A subject with neither a level nor versions ceases to exist.
+    used = sa.exists().where(versions.c.subject == read.name)
+    connection.execute(subjects.delete().where(named, subjects.c.compatibility.is_(None), ~used))
 
 
 def add_version(
@@ -179,10 +163,8 @@ def add_version(
     _lock_unchanged(connection, read)
     if [_id_at(connection, r.subject, r.version) for r in new.references] != referred_ids:
         raise Stale
-    schema_id = connection.scalar(
-        sa.select(schemas.c.id).where(schemas.c.fingerprint == fingerprint)
-    )
-    if schema_id is None:
+    known = sa.select(schemas.c.id).where(schemas.c.fingerprint == fingerprint)
+    if (schema_id := connection.scalar(known)) is None:
         schema_id = skip_schema_ids(connection, 1)
         connection.execute(schemas.insert().values((schema_id, fingerprint, new.format, new.text)))
         rows = [(schema_id, n, r.name, r.subject, r.version) for n, r in enumerate(new.references)]
@@ -196,7 +178,7 @@ def delete_versions(
     connection: sa.Connection, read: Subject, numbers: list[int], permanent: bool
 ) -> None:
     _lock_unchanged(connection, read)
-    for found in referrers(connection, read.name, numbers):
+    for found in subject_versions(connection, referring_to=(read.name, numbers)):
         goes_too = found.subject == read.name and found.version in numbers
         if not goes_too and (permanent or not found.deleted):
             raise values.StillReferenced
@@ -218,20 +200,6 @@ def skip_schema_ids(connection: sa.Connection, count: int = _IDS_SKIPPED_BY_RECO
     return int(connection.execute(step.returning(state.c.last_schema_id)).scalar_one())
 
 
-def _page(
-    connection: sa.Connection,
-    chosen: sa.ColumnElement[bool],
-    after: SubjectVersion | None,
-    limit: int | None,
-) -> list[SubjectVersion]:
-    if after:
-        chosen &= sa.tuple_(versions.c.subject, versions.c.version) > (after.subject, after.version)
-    return [
-        SubjectVersion(*row)
-        for row in connection.execute(_SUBJECT_VERSIONS.where(chosen).limit(limit))
-    ]
-
-
 def _lock_unchanged(connection: sa.Connection, read: Subject) -> None:
     """Takes the writers' lock, checks that the subject is still as read, and creates it if new."""
     connection.execute(sa.select(state.c.id).with_for_update())
@@ -240,12 +208,6 @@ def _lock_unchanged(connection: sa.Connection, read: Subject) -> None:
         raise Stale
     if stored is None:
         connection.execute(subjects.insert().values(name=read.name, namespace=read.namespace))
-
-
-def _forget_if_empty(connection: sa.Connection, name: str) -> None:
-    used = sa.exists().where(versions.c.subject == name)
-    unset = subjects.c.compatibility.is_(None)
-    connection.execute(subjects.delete().where(subjects.c.name == name, unset, ~used))
 
 
 def _id_at(connection: sa.Connection, name: str, number: int) -> int | None:

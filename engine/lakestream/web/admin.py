@@ -16,9 +16,8 @@ from lakestream.web.responses import json_response
 def application(service: Admin) -> web.Application:
     async def state(request: web.Request) -> web.Response:
         since = msgspec.convert(request.query.get("since", "0"), int, strict=False)
-        return json_response(
-            await service.state(admin.Known(request.query.get("cluster", ""), since))
-        )
+        known = admin.Known(request.query.get("cluster", ""), since)
+        return json_response(await service.state(known))
 
     async def apply(request: web.Request) -> web.Response:
         return json_response(await service.apply(*admin.read_request(await request.read())))

@@ -1,8 +1,8 @@
 """The two ways of logging in to the HTTP port: as the admin, and as a user.
 
 A login's `check` gives None for wrong credentials, and raises `TooManyAttempts` when the client's
-address has failed too often. `scheme` and `credentials` word the 401 answer. A `trusted` client may
-send larger bodies, waits for no other request, and is not charged for memory.
+address has failed too often. `scheme` and `credentials` word the 401 response. A `trusted` client
+may send larger bodies, waits for no other request, and is not charged for memory.
 """
 
 import base64
@@ -21,12 +21,8 @@ MAX_TOKEN_REQUEST_BYTES = 16 * KIB
 # Iceberg's Java client renews a token by exchange, and presents its password again for that.
 _GRANTS = ("client_credentials", "urn:ietf:params:oauth:grant-type:token-exchange")
 
+# What the client may do. The server sets it, and refuses those that did not log in.
 ACCESS = web.RequestKey("access", Access)
-
-
-def access_of(request: web.Request) -> Access:
-    """Returns what the client may do. The server has already refused those that did not log in."""
-    return request[ACCESS]
 
 
 class AdminLogin:
@@ -81,18 +77,17 @@ class UserLogin:
             return _oauth_error(400, "unsupported_grant_type", "Use client_credentials")
         in_form = form.get("client_id", ""), form.get("client_secret", "").encode()
         name, password = _basic(request) or in_form
-        access: Access | None = self._authenticator.anyone()
-        if self._authenticator.required:
-            address = request.remote or ""
+        authenticator, address = self._authenticator, request.remote or ""
+        access = None if authenticator.required else authenticator.anyone()
+        if authenticator.required and password:
             try:
-                check = self._authenticator.by_password
-                access = await check(address, name, password) if password else None
+                access = await authenticator.by_password(address, name, password)
             except TooManyAttempts:
                 return _oauth_error(429, "invalid_client", "Too many failed logins; try later")
         if access is None:
             return _oauth_error(401, "invalid_client", WRONG_CREDENTIALS)
         grant = {
-            "access_token": self._authenticator.issue_token(access.user),
+            "access_token": authenticator.issue_token(access.user),
             "token_type": "bearer",
             "expires_in": TOKEN_SECONDS,
             "issued_token_type": "urn:ietf:params:oauth:token-type:access_token",

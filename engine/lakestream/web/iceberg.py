@@ -15,7 +15,7 @@ from lakestream.admin.iceberg_directory import IcebergDirectory
 from lakestream.api.errors import DamagedObject, StoreUnavailable
 from lakestream.api.policy import TableIdentifier
 from lakestream.objects.aws import s3_endpoint
-from lakestream.web.auth import access_of
+from lakestream.web.auth import ACCESS
 from lakestream.web.responses import HttpError, json_response
 
 TOKEN_PATH = "/v1/oauth/tokens"
@@ -37,7 +37,7 @@ def application(directory: IcebergDirectory, storage_config: dict[str, str]) -> 
         if parent := request.query.get("parent"):
             await tables_of(request, parent)
             return json_response({"namespaces": []})
-        names = dict.fromkeys(t.namespace for t in await directory.tables(access_of(request)))
+        names = dict.fromkeys(t.namespace for t in await directory.tables(request[ACCESS]))
         return json_response({"namespaces": [[name] for name in names]})
 
     async def load_namespace(request: web.Request) -> web.Response:
@@ -53,7 +53,7 @@ def application(directory: IcebergDirectory, storage_config: dict[str, str]) -> 
 
     async def load_table(request: web.Request) -> web.Response:
         namespace, name = (_stored_name(request.match_info[key]) for key in ("namespace", "table"))
-        access, table = access_of(request), TableIdentifier(namespace, name)
+        access, table = request[ACCESS], TableIdentifier(namespace, name)
         if request.method == "HEAD":
             if await directory.metadata_key(access, table):
                 return web.Response(status=204)
@@ -65,7 +65,7 @@ def application(directory: IcebergDirectory, storage_config: dict[str, str]) -> 
 
     async def tables_of(request: web.Request, namespace: str) -> list[TableIdentifier]:
         namespace = _stored_name(namespace)
-        if tables := await directory.tables(access_of(request), namespace):
+        if tables := await directory.tables(request[ACCESS], namespace):
             return tables
         raise HttpError(404, f"Namespace does not exist: {namespace}", "NoSuchNamespace")
 

@@ -6,12 +6,13 @@ What a client may not read looks as if it were not there.
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import web
-from aiohttp.typedefs import Handler
 
+from lakestream.api.catalog import Catalog
 from lakestream.api.errors import StoreUnavailable
 from lakestream.api.units import MIB
 from lakestream.api.users import Operation
@@ -24,7 +25,7 @@ from lakestream.schemas import definitions
 from lakestream.schemas.errors import IncompatibleSchema, InvalidSchema, RegistryUnavailable
 from lakestream.schemas.limits import MAX_REFERENCES, MAX_SUBJECT_LENGTH
 from lakestream.storage.cluster.catalog_cache import CatalogCache
-from lakestream.web.auth import access_of
+from lakestream.web.auth import ACCESS
 from lakestream.web.responses import HttpError
 
 logger = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ _T = TypeVar("_T")
 _Route = Callable[["_Request"], Awaitable[Any]]
 _CONTENT_TYPE = "application/vnd.schemaregistry.v1+json"
 _READ = Operation.DESCRIBE
+_LATEST = "latest", "-1"  # How a path names a subject's newest version.
 _INT32_MAX = 2**31 - 1
 MAX_LISTING_BYTES = 4 * MIB
 _ENTRY_BYTES = 64  # What an entry of a listing counts as, besides its subject's name.
@@ -78,14 +80,11 @@ def application(registry: BuiltinRegistry, catalog: CatalogCache) -> web.Applica
         ("*", "/{rest:.*}", _Request.unknown),
     ]
 
-    def handler(act: _Route) -> Handler:
-        async def handle(request: web.Request) -> web.Response:
-            return await _answer(lambda: act(_Request(registry, catalog, request)))
-
-        return handle
+    async def handle(act: _Route, request: web.Request) -> web.Response:
+        return await _respond(lambda: act(_Request(registry, catalog.current, request)))
 
     app = web.Application()
-    app.add_routes([web.route(method, path, handler(act)) for method, path, act in routes])
+    app.add_routes(web.route(method, path, partial(handle, act)) for method, path, act in routes)
     return app
 
 
@@ -94,11 +93,11 @@ def error_body(error: HttpError) -> object:
     return {"error_code": error.code, "message": str(error)}
 
 
-def _constant(answer: Any) -> _Route:
-    return lambda _: asyncio.sleep(0, answer)
+def _constant(result: Any) -> _Route:
+    return lambda _: asyncio.sleep(0, result)
 
 
-async def _answer(act: Callable[[], Awaitable[Any]]) -> web.Response:
+async def _respond(act: Callable[[], Awaitable[Any]]) -> web.Response:
     """Runs a route and encodes its result or error. It starts over if another writer came first."""
     while True:
         try:
@@ -124,12 +123,11 @@ async def _answer(act: Callable[[], Awaitable[Any]]) -> web.Response:
 class _Request:
     """One request, with a public method for each route."""
 
-    def __init__(
-        self, registry: BuiltinRegistry, catalog: CatalogCache, request: web.Request
-    ) -> None:
-        self._registry = registry
-        self._request = request
-        self._access = SubjectAccess(access_of(request), catalog.current)
+    def __init__(self, registry: BuiltinRegistry, catalog: Catalog, request: web.Request) -> None:
+        self._registry, self._request = registry, request
+        self._access = SubjectAccess(request[ACCESS], catalog)
+        self._offset = _number(request.query.get("offset", ""))
+        self._limit = _number(request.query.get("limit", "")) or None
 
     async def schema(self) -> dict[str, Any]:
         return await self._schema_json(await self._schema_id())
@@ -147,19 +145,16 @@ class _Request:
 
     async def subjects(self) -> list[str]:
         prefix = self._request.query.get("subjectPrefix", "").removeprefix(":*:")
-
-        def wanted(name: str, deleted: bool) -> bool:
-            return name.startswith(prefix) and self._listed(deleted)
-
         subjects = _subjects_of(self._readable(self._registry.subject_versions()))
-        return await self._listing(name async for name, gone in subjects if wanted(name, gone))
+        listed = (name async for name, deleted in subjects if self._listed(deleted))
+        return await self._listing(name async for name in listed if name.startswith(prefix))
 
     async def versions(self) -> list[int]:
         subject = await self._subject(_READ)
         numbers = [version.number for version in subject.versions if self._listed(version.deleted)]
         if not numbers:
             raise _no_subject(subject.name)
-        return self._page_of(numbers)
+        return numbers[self._offset :][: self._limit]
 
     async def version(self) -> dict[str, Any]:
         try:
@@ -176,8 +171,9 @@ class _Request:
     async def referenced_by(self) -> list[int]:
         subject = await self._subject(_READ)
         number = self._version(subject, deleted=True).number
-        rows = self._readable(self._registry.referrers(subject.name, number))
-        return self._page_of(sorted({row.schema_id async for row in rows if not row.deleted}))
+        rows = self._registry.subject_versions(referring_to=(subject.name, [number]))
+        ids = sorted({row.schema_id async for row in self._readable(rows) if not row.deleted})
+        return ids[self._offset :][: self._limit]
 
     async def look_up(self) -> dict[str, Any]:
         subject = await self._subject(_READ)
@@ -197,7 +193,7 @@ class _Request:
     async def check(self) -> dict[str, Any]:
         subject, against = await self._subject(_READ), None
         asked = self._request.match_info.get("version")
-        if asked is not None and (subject.visible() or asked not in ("latest", "-1")):
+        if asked is not None and (subject.visible() or asked not in _LATEST):
             against = self._version(subject, deleted=False)
         problems = await self._registry.conflicts(subject, await self._candidate(), against)
         verbose = {"messages": problems} if self._flag("verbose") else {}
@@ -217,7 +213,7 @@ class _Request:
 
     async def delete_version(self) -> int:
         subject, permanent = await self._subject(Operation.DELETE), self._flag("permanent")
-        latest = self._request.match_info["version"] in ("latest", "-1")
+        latest = self._request.match_info["version"] in _LATEST
         version = self._version(subject, deleted=permanent or not latest)
         if permanent and not version.deleted:
             raise HttpError(40407, "Delete the version without permanent=true first")
@@ -231,9 +227,8 @@ class _Request:
             return {"compatibilityLevel": await self._registry.default_level(self._scope())}
         subject = await self._subject(_READ)
         if subject.compatibility is None and not self._flag("defaultToGlobal"):
-            raise HttpError(
-                40408, f"Subject '{subject.name}' has no compatibility level of its own"
-            )
+            why = f"Subject '{subject.name}' has no compatibility level of its own"
+            raise HttpError(40408, why)
         return {"compatibilityLevel": await self._registry.level(subject)}
 
     async def set_level(self) -> dict[str, str]:
@@ -288,7 +283,7 @@ class _Request:
         number = _number(self._request.match_info["version"])
         waiting = [(self._name(), number)] if number else []
         for name, version in waiting:
-            async for row in self._registry.referrers(name, version):
+            async for row in self._registry.subject_versions(referring_to=(name, [version])):
                 if self._access.allows(_READ, row.subject, row.namespace):
                     return True
                 above = row.subject, row.version
@@ -298,7 +293,7 @@ class _Request:
 
     def _version(self, subject: Subject, deleted: bool) -> Version:
         asked, versions = self._request.match_info["version"], subject.visible(deleted)
-        latest = asked in ("latest", "-1")
+        latest = asked in _LATEST
         if not latest and not _number(asked):
             raise HttpError(42202, f"A version is `latest` or a number from 1 to {_INT32_MAX}")
         if not versions:
@@ -325,21 +320,20 @@ class _Request:
 
     async def _listing(self, entries: AsyncIterator[_T]) -> list[_T]:
         """Returns the part that `offset` and `limit` ask for. Equal neighbours count once."""
-        offset, limit = self._range()
         kept: list[_T] = []
         skipped, size, last = 0, 0, None
         async for entry in entries:
             if entry == last:
                 continue
             last = entry
-            if skipped < offset:
+            if skipped < self._offset:
                 skipped += 1
                 continue
             kept.append(entry)
             size += _ENTRY_BYTES + len(str(entry))
             if size > MAX_LISTING_BYTES:
                 raise HttpError(422, "The listing is too long: page it with `offset` and `limit`")
-            if len(kept) == limit:
+            if len(kept) == self._limit:
                 break
         return kept
 
@@ -385,15 +379,6 @@ class _Request:
         if self._flag("deletedOnly") or self._flag("deleted_only"):  # The Python client's spelling.
             return deleted
         return not deleted or self._flag("deleted")
-
-    def _page_of(self, numbers: list[int]) -> list[int]:
-        offset, limit = self._range()
-        return numbers[offset:][: limit or None]
-
-    def _range(self) -> tuple[int, int]:
-        """Returns the query's offset, and its limit or 0."""
-        query = self._request.query
-        return _number(query.get("offset", "")), _number(query.get("limit", ""))
 
 
 async def _subjects_of(rows: AsyncIterator[SubjectVersion]) -> AsyncIterator[tuple[str, bool]]:

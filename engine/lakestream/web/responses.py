@@ -1,4 +1,4 @@
-"""The error that every HTTP API raises, and JSON answers."""
+"""The error that every HTTP API raises, and JSON responses."""
 
 import msgspec
 from aiohttp import web

@@ -14,7 +14,7 @@ async def test_the_registry_does_not_show_a_tenant_what_a_store_said():
     async def outage():
         raise StoreUnavailable("no route to db.internal")
 
-    response = await registry._answer(outage)
+    response = await registry._respond(outage)
     assert (response.status, "db.internal" in response.text) == (503, False)
 
 

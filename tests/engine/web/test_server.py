@@ -22,7 +22,7 @@ from lakestream.net.tls import Tls
 from lakestream.roles.http import mounts_of
 from lakestream.roles.settings import BrokerSettings
 from lakestream.web import server
-from lakestream.web.auth import UserLogin, access_of
+from lakestream.web.auth import ACCESS, UserLogin
 from tests.support.security import password_of, user
 from tests.support.waiting import eventually
 
@@ -44,7 +44,7 @@ def head(path="/registry/me", method="GET", name=NAME, length=0):
 async def whoami(request):
     while "stall" in request.query and request.transport:
         await asyncio.sleep(0.01)
-    return web.json_response([access_of(request).namespace, len(await request.read())])
+    return web.json_response([request[ACCESS].namespace, len(await request.read())])
 
 
 async def large(request):
@@ -317,7 +317,7 @@ async def test_handlers_wait_for_slots_and_no_namespace_gets_them_all(engine, st
     entered, released = [], asyncio.Event()
 
     async def slow_for_the_shop(request):
-        if access_of(request).namespace == "shop":
+        if request[ACCESS].namespace == "shop":
             entered.append(request)
             await released.wait()
         return await whoami(request)
