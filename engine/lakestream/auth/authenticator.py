@@ -73,7 +73,7 @@ class Authenticator:
     async def attempt(
         self, protocol: str, address: str, name: str, proven: Callable[[], Awaitable[User | None]]
     ) -> Access | None:
-        """Runs `proven` under the login backoff. Raises `Throttled` if it was not run at all."""
+        """Runs `proven` under the login backoff, or raises `TooManyAttempts` instead."""
 
         async def check() -> Access | None:
             user = await proven()

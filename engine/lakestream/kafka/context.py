@@ -39,7 +39,7 @@ class Broker:
 
     def __post_init__(self) -> None:
         self.budgets = Budgets(self.limits)
-        self.large_buffer_connections = 0
+        self.large_buffer_connections = 0  # How many now hold one of the slots in `Limits`.
         self.time_searches = asyncio.Semaphore(4)  # Few at once, as each decodes stored records.
         self.draining: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 

@@ -67,7 +67,7 @@ class Budgets:
         self.produce = _budget("produce", limits.produce_memory)
         self.request = _budget("request", limits.request_memory)
         self.small_request = _budget("small_request", limits.small_request_memory)
-        self.fetch = _budget("answer", limits.fetch_memory)
+        self.fetch = _budget("answer", limits.fetch_memory)  # Its label in the metric.
         self.listing = _budget("listing", limits.listing_memory)
         self.login = _budget("login", limits.login_memory)
 

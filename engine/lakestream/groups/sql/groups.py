@@ -113,7 +113,11 @@ def change(connection: sa.Connection, name: str, steps: Sequence[Step], advance:
         document, generation = msgspec.msgpack.encode(group), group.generation
         before = _member_rows(name, group)
         errors = [_attempt(step, group, now) for step in steps]
-        expelled = _advance(connection, name, group, now) if advance else []
+        expelled = []
+        if advance and group.state is not GroupState.DEAD:
+            query = sa.select(members.c.id, members.c.heard_at).where(members.c.group_name == name)
+            heartbeats = dict(connection.execute(query).all())
+            expelled = group.advance(now, heartbeats, _resumed_at(connection, now))
         if msgspec.msgpack.encode(group) == document:
             return Change(group, revision, errors)
         row = _row(group, now)
@@ -239,14 +243,6 @@ def _attempt(step: Step, group: Group, now: int) -> GroupErrorCode | None:
     except GroupError as error:
         return error.code
     return None
-
-
-def _advance(connection: sa.Connection, name: str, group: Group, now: int) -> list[str]:
-    if group.state is GroupState.DEAD:
-        return []
-    query = sa.select(members.c.id, members.c.heard_at).where(members.c.group_name == name)
-    heartbeats = dict(connection.execute(query).all())
-    return group.advance(now, heartbeats, _resumed_at(connection, now))
 
 
 def _resumed_at(connection: sa.Connection, now: int) -> int:

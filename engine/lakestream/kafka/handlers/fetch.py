@@ -53,7 +53,12 @@ async def handle(context: Context, request: Message, version: int) -> Response:
         if not await _wait_for_records(context, ends, left) and found:
             break
     for response, each in zip(plan.responses, found, strict=True):
-        _fill(response, each)
+        if each.error or each.bounds is None:
+            response["error_code"] = partition_code_of(each.error or NoSuchStream())
+        if each.bounds:
+            response["high_watermark"] = response["last_stable_offset"] = each.bounds.end
+            response["log_start_offset"] = each.bounds.start
+            response["records"] = each.batches
     size = sum(len(each.batches) for each in found)
     context.client.fetch_reservation.resize(size)
     _BYTES.inc(size)
@@ -133,12 +138,3 @@ async def _wait_for_records(context: Context, ends: dict[int, int], seconds: flo
         return grown.done() and grown.result()
     finally:
         grown.cancel()
-
-
-def _fill(response: dict[str, object], found: PartitionData) -> None:
-    if found.error or found.bounds is None:
-        response["error_code"] = partition_code_of(found.error or NoSuchStream())
-    if found.bounds:
-        response["high_watermark"] = response["last_stable_offset"] = found.bounds.end
-        response["log_start_offset"] = found.bounds.start
-        response["records"] = found.batches

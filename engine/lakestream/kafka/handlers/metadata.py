@@ -52,16 +52,8 @@ async def handle(context: Context, request: Message, version: int) -> Response:
     elif request.allow_auto_topic_creation and view.catalog.settings.auto_create_topics:
         view = await _create_missing(context, view, keys)
     node_ids = tuple(context.client.nodes())
-    return {
-        "brokers": [
-            {"node_id": node.id, "host": node.host, "port": node.port, "rack": node.rack}
-            for node in context.client.all_nodes()
-        ],
-        "cluster_id": context.broker.cluster_id,
-        "controller_id": min(node_ids),
-        "topics": LazyArray(keys, lambda key: _topic(view, key, node_ids, request)),
-        "cluster_authorized_operations": _cluster_operations(request),
-    }
+    described = LazyArray(keys, lambda key: _topic(view, key, node_ids, request))
+    return {**_cluster(context, request, "node_id"), "topics": described}
 
 
 async def _create_missing(context: Context, view: TopicView, keys: Sequence[TopicKey]) -> TopicView:
@@ -114,21 +106,23 @@ def _partition(index: int, leader: int) -> Response:
     }
 
 
-def _cluster_operations(request: Message) -> int:
-    return _CLUSTER_OPERATIONS if request.include_cluster_authorized_operations else _NOT_ASKED
-
-
 async def describe_cluster(context: Context, request: Message, version: int) -> Response:
     if request.endpoint_type != _BROKER_ENDPOINTS:
         known = request.endpoint_type == _CONTROLLER_ENDPOINTS
         code = Code.MISMATCHED_ENDPOINT_TYPE if known else Code.UNSUPPORTED_ENDPOINT_TYPE
         return {"error_code": code, "error_message": "the cluster has only broker endpoints"}
+    return _cluster(context, request, "broker_id")
+
+
+def _cluster(context: Context, request: Message, id_field: str) -> Response:
+    """Builds the fields that Metadata and DescribeCluster share."""
+    asked = request.include_cluster_authorized_operations
     return {
         "cluster_id": context.broker.cluster_id,
         "controller_id": min(context.client.nodes()),
         "brokers": [
-            {"broker_id": node.id, "host": node.host, "port": node.port, "rack": node.rack}
+            {id_field: node.id, "host": node.host, "port": node.port, "rack": node.rack}
             for node in context.client.all_nodes()
         ],
-        "cluster_authorized_operations": _cluster_operations(request),
+        "cluster_authorized_operations": _CLUSTER_OPERATIONS if asked else _NOT_ASKED,
     }

@@ -73,7 +73,8 @@ class Connection:
         return not self.ended and not (self._admission.requests and self._client.logged_in)
 
     async def serve(self) -> None:
-        receiver, responder = (self._start(work) for work in (self._receive, self._respond))
+        receiver = asyncio.create_task(self._guarded(self._receive))
+        responder = asyncio.create_task(self._guarded(self._respond))
         try:
             await self._ended.wait()
             receiver.cancel()
@@ -116,30 +117,27 @@ class Connection:
         self._responded.set()
         self._ended.set()
 
-    def _start(self, work: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
-        async def guarded() -> None:
-            try:
-                await work()
-            except EOFError:
-                pass
-            except Malformed as error:
-                report_drop(self._client.host, "malformed", str(error))
-            except (Disconnect, MustStop, StoreUnavailable) as error:
-                report_drop(self._client.host, "refused", str(error))
-            except ssl.SSLEOFError:
-                self._abandon()
-            except ssl.SSLError as error:
-                self.drop("tls", f"TLS failed with {error.reason}")
-            except OSError:
-                self._abandon()
-            except Exception:
-                logger.exception("A Kafka request from %s failed", self._client.host)
-                _DROPPED.labels("error").inc()
-            finally:
-                self._responded.set()
-                self._ended.set()
-
-        return asyncio.create_task(guarded())
+    async def _guarded(self, work: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await work()
+        except EOFError:
+            pass
+        except Malformed as error:
+            report_drop(self._client.host, "malformed", str(error))
+        except (Disconnect, MustStop, StoreUnavailable) as error:
+            report_drop(self._client.host, "refused", str(error))
+        except ssl.SSLEOFError:
+            self._abandon()
+        except ssl.SSLError as error:
+            self.drop("tls", f"TLS failed with {error.reason}")
+        except OSError:
+            self._abandon()
+        except Exception:
+            logger.exception("A Kafka request from %s failed", self._client.host)
+            _DROPPED.labels("error").inc()
+        finally:
+            self._responded.set()
+            self._ended.set()
 
     async def _wind_down(self, responder: asyncio.Task[None]) -> None:
         closing = self._client.closing

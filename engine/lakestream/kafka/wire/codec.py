@@ -154,6 +154,10 @@ def _clip(text: bytes) -> bytes:
     return text[:_MAX_STRING_BYTES].decode(errors="ignore").encode()
 
 
+# What the generated code may call.
+_HELPERS = Malformed, _clip, _read_varint, _skip_tags, _too_many, _write_varint
+
+
 class _Source:
     """Collects the text and the constants of one generated function."""
 
@@ -166,14 +170,7 @@ class _Source:
         self._lines: list[str] = []
         self._depth = 0
         self._numbers = itertools.count()
-        self._scope: dict[str, Any] = {
-            "Malformed": Malformed,
-            "clip": _clip,
-            "read_varint": _read_varint,
-            "skip_tags": _skip_tags,
-            "too_many": _too_many,
-            "write_varint": _write_varint,
-        }
+        self._scope: dict[str, Any] = {helper.__name__: helper for helper in _HELPERS}
 
     def line(self, text: str) -> None:
         self._lines.append("    " * self._depth + text)
@@ -226,7 +223,7 @@ class _Decoder(_Source):
         return f"{self.constant(struct_type)}({', '.join(values.values())})"
 
     def tags(self) -> None:
-        self.line("if b[p]: p, left = skip_tags(b, p, left)")
+        self.line("if b[p]: p, left = _skip_tags(b, p, left)")
         self.line("else: p += 1")
 
     def fixed(self, layout: Any, count: int) -> list[str]:
@@ -242,7 +239,7 @@ class _Decoder(_Source):
         name = self.variable()
         with self.sized(name, field, "i", nullable):
             self.line("left -= n")
-            self.line("if left < 0: raise too_many()")
+            self.line("if left < 0: raise _too_many()")
             self.line(f"{name} = []")
             with self.block("for _ in range(n)"):
                 self.line(f"{name}.append({self.value(field, nullable=False)})")
@@ -274,7 +271,7 @@ class _Decoder(_Source):
         if self.flexible:
             self.line("n = b[p]")
             self.line("if n < 128: p += 1")
-            self.line("else: n, p = read_varint(b, p)")
+            self.line("else: n, p = _read_varint(b, p)")
             self.line("n -= 1")
         else:
             self.line(f"n = {self.fixed(struct.Struct('>' + prefix), 1)[0]}")
@@ -333,7 +330,7 @@ class _Encoder(_Source):
             return
         if field.kind == "string":
             self.line(f"{name} = {name}.encode()")
-            self.line(f"if len({name}) > {_MAX_STRING_BYTES}: {name} = clip({name})")
+            self.line(f"if len({name}) > {_MAX_STRING_BYTES}: {name} = _clip({name})")
         self.length(f"len({name})", field, of_array=False)
         self.line(f"if len({name}) < {_OWN_CHUNK_BYTES}: out += {name}")
         self.line(f"else: out = bytearray(); chunks += ({name}, out)")
@@ -342,7 +339,7 @@ class _Encoder(_Source):
         if self.flexible:
             self.line(f"n = {expression} + 1")
             self.line("if n < 128: out.append(n)")
-            self.line("else: write_varint(out, n)")
+            self.line("else: _write_varint(out, n)")
         else:
             prefix = struct.Struct(">h" if field.kind == "string" and not of_array else ">i")
             self.line(f"out += {self.constant(prefix.pack)}({expression})")

@@ -11,6 +11,8 @@ from lakestream.kafka.wire.errors import OUTAGES, Code
 
 @dataclass
 class Outcome:
+    """How an `outcome` block ended."""
+
     code: Code = Code.NONE
 
 

@@ -147,17 +147,14 @@ async def _offsets(context: Context, name: str, asked: _Asked | None) -> list[Re
         return {"name": topic, "partitions": LazyArray(targets, entry)}
 
     if asked is None:
-        asked = _committed_partitions(view, committed)
+        by_log = view.catalog.by_log
+        streams = {s.topic: s for log in committed if (s := by_log.get(log)) and s.topic}
+        asked = {
+            topic: dict.fromkeys(p for p, log in enumerate(stream.log_ids) if log in committed)
+            for topic, stream in sorted(streams.items())
+            if access.topic(topic, stream)
+        }
     return [described(*topic) for topic in asked.items()]
-
-
-def _committed_partitions(view: TopicView, committed: dict[int, Committed]) -> _Asked:
-    streams = {s.topic: s for log in committed if (s := view.catalog.by_log.get(log)) and s.topic}
-    return {
-        topic: dict.fromkeys(p for p, log in enumerate(stream.log_ids) if log in committed)
-        for topic, stream in sorted(streams.items())
-        if view.access.topic(topic, stream)
-    }
 
 
 def _entry(partition: int, committed: Committed | None, code: Code = Code.NONE) -> Response:
