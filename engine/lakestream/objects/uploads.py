@@ -10,6 +10,7 @@ import hashlib
 import io
 import logging
 import re
+from functools import partial
 from typing import IO, Any
 
 import obstore
@@ -103,18 +104,21 @@ async def _put(client: Client, key: str, body: Bytes | IO[bytes], mode: Any) -> 
     return await obstore.put_async(client, key, body, chunk_size=_PART_SIZE, max_concurrency=3)
 
 
+def _md5(body: Any) -> str:
+    md5 = partial(hashlib.md5, usedforsecurity=False)
+    if isinstance(body, Bytes):
+        return md5(body).hexdigest()  # `file_digest` of a `BytesIO` would copy it whole.
+    body.seek(0)
+    return hashlib.file_digest(body, md5).hexdigest()
+
+
 async def _arrived_whole(client: Client, key: str, body: Bytes | IO[bytes], sent: Any) -> bool:
-    file: Any = io.BytesIO(body) if isinstance(body, Bytes) else body
-
-    def md5() -> str:
-        file.seek(0)
-        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
-
     # The ETag of an upload in one part is its MD5, except on Azure and with custom encryption keys.
     e_tag = (sent["e_tag"] or "").strip('"')
-    if len(e_tag) == 32 and e_tag == await asyncio.to_thread(md5):
+    if len(e_tag) == 32 and e_tag == await asyncio.to_thread(_md5, body):
         return True
     reply = await obstore.get_async(client, key)
+    file = io.BytesIO(body) if isinstance(body, Bytes) else body
     file.seek(0)
     async for part in reply.stream(MIB):
         if file.read(len(part)) != bytes(part):
