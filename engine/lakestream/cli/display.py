@@ -32,22 +32,17 @@ def waiting(what: str) -> AbstractContextManager[object]:
 def overview_view(overview: Overview) -> RenderableType:
     brokers = [(b.id, b.address, b.zone) for b in overview.brokers]
     groups = [(g.name, g.namespace, g.state.value, g.members, g.lag) for g in overview.groups]
+    streams, group_headings = overview.streams, ("Group", "Namespace", "State", "Members", "Lag")
     return Group(
         _text(f"Cluster {overview.cluster_id}, Lakestream {overview.version}"),
         "",
         _table(("Broker", "Address", "Zone"), brokers) if brokers else "No broker is running.",
         "",
-        _streams_view(overview.streams) if overview.streams else "No streams.",
-        *(_text(note) for stream in overview.streams if (note := _note(stream))),
-        *(
-            _text(f"{stream.namespace}/{stream.name}: {notice.message}")
-            for stream in overview.streams
-            for notice in stream.notices
-        ),
+        _streams_view(streams) if streams else "No streams.",
+        *(_text(note) for stream in streams if (note := _note(stream))),
+        *(_text(f"{s.namespace}/{s.name}: {n.message}") for s in streams for n in s.notices),
         "",
-        _table(("Group", "Namespace", "State", "Members", "Lag"), groups)
-        if groups
-        else "No consumer groups.",
+        _table(group_headings, groups) if groups else "No consumer groups.",
     )
 
 

@@ -7,7 +7,7 @@ import io
 import os
 import sys
 from collections.abc import Callable
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 
@@ -28,8 +28,10 @@ def application(description: str, *others: Callable[[typer.Typer], None]) -> typ
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
-    for register in (*others, roles.register, repair.register):
+    for register in others:
         register(app)
+    for command in (roles.broker, roles.compactor, roles.gc, repair.verify, repair.recover):
+        app.command()(command)
     return app
 
 
@@ -56,22 +58,14 @@ def run(app: typer.Typer, program: str) -> None:
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
         app(prog_name=program)
-    except LakestreamError as failure:
-        _fail(str(failure))
-    except OSError as error:  # A full disk, or a file of another user's.
-        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except (LakestreamError, OSError) as error:  # Such as a full disk, or another user's file.
+        cause = str(error)
+        if isinstance(error, OSError) and error.filename:
+            cause = f"{error.filename}: {error.strerror}"
+        log_last_words(printable(" ".join(cause.split())))
+        sys.exit(1)
     finally:
-        _drop_unwritable_output()
-
-
-def _fail(cause: str) -> NoReturn:
-    log_last_words(printable(" ".join(cause.split())))
-    sys.exit(1)
-
-
-def _drop_unwritable_output() -> None:
-    """Discards output that has no reader, as after `| head`, or Python complains as it exits."""
-    try:
-        print(end="", flush=True)
-    except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        try:
+            print(end="", flush=True)
+        except OSError:  # Nobody reads it, as after `| head`. Python would complain as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

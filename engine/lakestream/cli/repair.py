@@ -14,11 +14,6 @@ if TYPE_CHECKING:
     from lakestream.repair.recover import Plan
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(verify)
-    app.command()(recover)
-
-
 def verify(
     metadata: flags.Metadata,
     storage: flags.Storage,

@@ -1,7 +1,4 @@
-"""The commands `broker`, `compactor` and `gc`, each of which runs one role in one process.
-
-The flags take their defaults from `roles.settings`. The docstrings of commands are their `--help`.
-"""
+"""The commands `broker`, `compactor` and `gc`, each of which runs one role in one process."""
 
 import os
 import re
@@ -10,8 +7,6 @@ from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
-
-import typer
 
 from lakestream.api import units
 from lakestream.api.errors import InvalidArgument
@@ -31,15 +26,11 @@ if TYPE_CHECKING:
 MAX_BROKER_ID = 999_999
 _LOG_FORMAT = LogFormats(ProcessSettings.log_format)
 
-RegistryUrl = Annotated[
-    str | None,
-    flag(
-        "schema-registry-url",
-        "An external schema registry. Its login is in LAKESTREAM_SCHEMA_REGISTRY_USERNAME and"
-        " _PASSWORD.",
-        metavar="URL",
-    ),
-]
+_REGISTRY_HELP = (
+    "An external schema registry. Its login is in LAKESTREAM_SCHEMA_REGISTRY_USERNAME and"
+    " _PASSWORD."
+)
+RegistryUrl = Annotated[str | None, flag("schema-registry-url", _REGISTRY_HELP, metavar="URL")]
 
 
 class Authentication(StrEnum):
@@ -47,11 +38,6 @@ class Authentication(StrEnum):
 
     NONE = "NONE"
     SCRAM = "SCRAM-SHA-512"
-
-
-def register(app: typer.Typer) -> None:
-    for command in (broker, compactor, gc):
-        app.command()(command)
 
 
 def broker(
@@ -119,7 +105,7 @@ def broker(
         external_port=external_port,
         external_address=external_address,
         http_port=http_port,
-        admin_token=os.environ.get("LAKESTREAM_ADMIN_TOKEN", "").strip() or None,
+        admin_token=os.getenv("LAKESTREAM_ADMIN_TOKEN", "").strip() or None,
         tls_dir=tls_dir,
         authentication=authentication is Authentication.SCRAM,
         external_storage_endpoint=flags.http_url(
@@ -214,7 +200,7 @@ def _ordinal(text: str) -> int:
 
 
 def _registry(url: str | None) -> RegistrySettings | None:
-    login = (os.environ.get(f"LAKESTREAM_SCHEMA_REGISTRY_{n}") for n in ("USERNAME", "PASSWORD"))
+    login = (os.getenv(f"LAKESTREAM_SCHEMA_REGISTRY_{n}") for n in ("USERNAME", "PASSWORD"))
     url = flags.http_url("schema-registry-url", url)
     return RegistrySettings(url, *login) if url else None
 
@@ -224,21 +210,14 @@ def _run(role: "Role", settings: ProcessSettings) -> None:
     tune_allocators()
     from lakestream.roles import process
 
-    _check_database(settings.metadata)
-    process.run(replace(settings, owner=_owner()), role)
-
-
-def _owner() -> StoresOwner | None:
-    variables = ("OWNER", "OWNER_UID", "TAKE_OVER_FROM")
-    name, uid, predecessor = (os.environ.get(f"LAKESTREAM_{each}") for each in variables)
-    return StoresOwner(name, uid, predecessor) if name else None
-
-
-def _check_database(url: str) -> None:
-    """Refuses another database: a restarted container may see a new Secret before the operator."""
-    expected = os.environ.get("LAKESTREAM_METADATA_DIGEST")
-    if expected and database_digest(url) != expected:
+    # A restarted container may see a new Secret before the operator does.
+    expected = os.getenv("LAKESTREAM_METADATA_DIGEST")
+    if expected and database_digest(settings.metadata) != expected:
         raise InvalidArgument(
             "the metadata URL names another database than this pod was made for; the operator"
             " replaces every pod, unless it is down or the cluster is suspended"
         )
+    if name := os.getenv("LAKESTREAM_OWNER"):
+        uid, predecessor = os.getenv("LAKESTREAM_OWNER_UID"), os.getenv("LAKESTREAM_TAKE_OVER_FROM")
+        settings = replace(settings, owner=StoresOwner(name, uid, predecessor))
+    process.run(settings, role)

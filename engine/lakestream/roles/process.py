@@ -85,9 +85,7 @@ class _Process:
         ):
             engine = await self._open(stack)
             if owner := self._settings.owner:
-                await stack.enter_async_context(
-                    owning(engine.metadata, owner, self._report_waiting)
-                )
+                await stack.enter_async_context(owning(engine.metadata, owner, self._waiting_for))
             await stack.enter_async_context(self._role(engine))
             self._engine = engine
             freeze_gc()
@@ -100,7 +98,7 @@ class _Process:
         if engine.metadata.failure:
             raise engine.metadata.failure
 
-    def _report_waiting(self, cause: str) -> None:
+    def _waiting_for(self, cause: str) -> None:
         if cause != self._state:
             logger.warning("Waiting for the stores: %s", cause)
         self._state = cause
@@ -128,5 +126,5 @@ class _Process:
             except StoreUnavailable as error:
                 if time.monotonic() >= deadline:
                     raise
-                self._report_waiting(str(error))
+                self._waiting_for(str(error))
                 await _REOPEN.sleep()

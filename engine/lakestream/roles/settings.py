@@ -1,8 +1,7 @@
 """What each role is started with, and the one place for the defaults of its flags.
 
-Times are in seconds, and port 0 picks a free port. The flush defaults are `EngineOptions`'. The
-command line and the operator's planner import this module, so it must not load SQLAlchemy or
-aiohttp.
+Times are in seconds, and port 0 picks a free port. The flush defaults are in `EngineOptions`.
+The command line and the planner import this module, so it must not load SQLAlchemy or aiohttp.
 """
 
 from dataclasses import dataclass, field

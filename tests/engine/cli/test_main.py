@@ -67,3 +67,9 @@ def test_flags_that_are_left_out_give_the_default_settings(monkeypatch, command,
     ((role, process),) = started
     assert process == settings.ProcessSettings("m", "s")
     assert role(None)[1] == role_settings
+
+
+def test_a_broker_loads_nothing_that_only_tables_need():
+    ended, imported = python("-c", "import lakestream.cli.main, lakestream.roles.broker")
+    assert ended.returncode == 0
+    assert not imported & {"pyiceberg", "deltalake", "clickhouse_connect", "pyruhvro", "ptars"}
