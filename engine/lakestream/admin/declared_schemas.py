@@ -57,8 +57,8 @@ class DeclaredSchemas:
             if earlier is None or earlier.stream.schema != stream.schema:
                 if earlier:
                     earlier.attempt.cancel()
-                self._registrations[key] = _Registration(stream, self._attempt(stream))
-                started.append(self._registrations[key].attempt)
+                started.append(attempt := asyncio.create_task(self._register(stream)))
+                self._registrations[key] = _Registration(stream, attempt)
         if started:
             await asyncio.wait(started, timeout=_REGISTRATION_WAIT)
         outcomes = {position: self._outcome(key) for position, key in needed.items()}
@@ -79,12 +79,9 @@ class DeclaredSchemas:
         ids, self._unaudited = self._unaudited[:_AUDIT_SIZE], self._unaudited[_AUDIT_SIZE:]
         for id_ in ids:
             stream = self._catalog.current.by_id.get(id_)
-            if stream and _declares_schema(stream) and (refusal := await self._attempt(stream)):
-                logger.warning(
-                    "topic %s: cannot confirm that its Stream's schema is registered: %s",
-                    stream.topic,
-                    refusal.message,
-                )
+            if stream and _declares_schema(stream) and (refusal := await self._register(stream)):
+                problem = "topic %s: cannot confirm that its Stream's schema is registered: %s"
+                logger.warning(problem, stream.topic, refusal.message)
                 if refusal.retriable:
                     break
         await asyncio.sleep(_AUDIT_PAUSE)
@@ -99,24 +96,20 @@ class DeclaredSchemas:
                 del self._registrations[key]
                 return None
             # Even a refusal can pass: the subject's compatibility level may be changed.
-            registration.last, registration.attempt = refusal, self._attempt(registration.stream)
+            registration.last = refusal
+            registration.attempt = asyncio.create_task(self._register(registration.stream))
         return registration.last
 
-    def _attempt(self, stream: Stream) -> "asyncio.Task[admin.Refusal | None]":
-        async def register() -> admin.Refusal | None:
-            try:
-                async with self._slots:
-                    await register_definition(
-                        self._registry,
-                        topic=stream.topic or "",
-                        namespace=stream.namespace,
-                        schema=stream.schema,
-                    )
-            except LakestreamError as error:
-                return admin.Refusal.of(error, admin.SCHEMA)
-            return None
-
-        return asyncio.create_task(register())
+    async def _register(self, stream: Stream) -> admin.Refusal | None:
+        topic, namespace, schema = stream.topic or "", stream.namespace, stream.schema
+        try:
+            async with self._slots:
+                await register_definition(
+                    self._registry, topic=topic, namespace=namespace, schema=schema
+                )
+        except LakestreamError as error:
+            return admin.Refusal.of(error, admin.SCHEMA)
+        return None
 
 
 def _declares_schema(stream: Stream) -> bool:

@@ -112,13 +112,12 @@ def _of_holds(catalog: Catalog, stream: Stream, ends: dict[int, int]) -> Iterato
     for hold in stream.holds:
         wanted = intended_table(catalog, stream)
         if wanted is None or wanted.full_name != hold.table:
-            behind = (
-                "the records that it lacks" if offsets_behind(hold, stream, ends) else "new records"
-            )
+            is_behind = offsets_behind(hold, stream, ends) != 0
+            kept = "the records that it lacks" if is_behind else "new records"
             yield Notice(
                 NoticeKind.TABLE_HELD,
                 f"no policy gives table {hold.table} any more, so retention and key compaction "
-                f"keep {behind} until {_moment(hold.until_ms)}; restore the policy, or declare "
+                f"keep {kept} until {_moment(hold.until_ms)}; restore the policy, or declare "
                 "the one that the stream is to have, such as one with enabled: false",
             )
 

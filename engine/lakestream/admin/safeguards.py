@@ -52,9 +52,7 @@ async def release_safeguards(metadata: MetadataStore, cache: CatalogCache) -> No
     held = [stream for stream in cache.current.streams.values() if stream.holds]
     rows = await read(logs.load, [log_id for stream in held for log_id in stream.log_ids])
     ends = {log_id: row.end_offset for log_id, row in rows.items()}
-    HELD.set(
-        sum(offsets_behind(hold, stream, ends) > 0 for stream in held for hold in stream.holds)
-    )
+    HELD.set(sum(offsets_behind(hold, each, ends) > 0 for each in held for hold in each.holds))
 
 
 def offsets_behind(hold: TableHold, stream: Stream, ends: dict[int, int]) -> int:

@@ -3,29 +3,23 @@
 from collections.abc import Sequence
 
 from lakestream.admin.declared_schemas import DeclaredSchemas
-from lakestream.admin.status import ClusterStatus
+from lakestream.admin.status import StatusReader
 from lakestream.api import admin
 from lakestream.api.catalog import Catalog, Draft
 from lakestream.api.errors import OlderProcesses
-from lakestream.metadata.store import MetadataStore
 from lakestream.schemas.source import SchemaRegistry
-from lakestream.storage.cluster.catalog_cache import CatalogCache
 from lakestream.storage.cluster.processes import release
 from lakestream.tables import sql as table_rows
+
+_Refusals = dict[int, admin.Refusal]  # By the position of the change in its request.
 
 
 class Admin:
     """The admin API without HTTP. `web.admin` serves it, and `lakestream dev` calls it directly."""
 
-    def __init__(
-        self,
-        metadata: MetadataStore,
-        catalog: CatalogCache,
-        status: ClusterStatus,
-        registry: SchemaRegistry,
-    ) -> None:
-        self._metadata, self._catalog, self.status = metadata, catalog, status
-        self._schemas = DeclaredSchemas(catalog, registry)
+    def __init__(self, status: StatusReader, registry: SchemaRegistry) -> None:
+        self.status, self._catalog = status, status.catalog
+        self._schemas = DeclaredSchemas(status.catalog, registry)
 
     async def state(self, known: admin.Known) -> admin.Update:
         """Returns what has changed since `known`, and the progress of every stream."""
@@ -49,8 +43,8 @@ class Admin:
     async def close(self) -> None:
         await self._schemas.close()
 
-    async def _edit(self, changes: dict[int, admin.Change]) -> dict[int, admin.Refusal]:
-        def edit(draft: Draft) -> dict[int, admin.Refusal]:
+    async def _edit(self, changes: dict[int, admin.Change]) -> _Refusals:
+        def edit(draft: Draft) -> _Refusals:
             draft.from_resources = True
             outcomes = {i: admin.apply(draft, change) for i, change in changes.items()}
             return {i: refusal for i, refusal in outcomes.items() if refusal}
@@ -65,11 +59,7 @@ class Admin:
         return await self._edit(dict(items[:half])) | await self._edit(dict(items[half:]))
 
     async def _update(
-        self,
-        catalog: Catalog,
-        known: admin.Known,
-        everything: bool,
-        refusals: dict[int, admin.Refusal],
+        self, catalog: Catalog, known: admin.Known, everything: bool, refusals: _Refusals
     ) -> admin.Update:
         cluster_id, streams = self.status.cluster_id, catalog.streams.values()
         since = known.version if known.cluster_id == cluster_id else 0
@@ -84,6 +74,6 @@ class Admin:
             {stream.id: stream.version for stream in streams},
             changed,
             await self.status.progress(catalog, streams if everything else changed),
-            await self._metadata.read(table_rows.catalog_statuses, catalog),
+            await self.status.metadata.read(table_rows.catalog_statuses, catalog),
             refusals,
         )

@@ -1,16 +1,19 @@
 """Counts, from the index, the records that a deferred edit of topic configs will delete."""
 
 from collections.abc import Mapping
+from operator import attrgetter
 
 import sqlalchemy as sa
 
-from lakestream.api.logs import Bounds, IndexEntry
+from lakestream.api.logs import Bounds
 from lakestream.api.safeguards import settings_in_force
 from lakestream.api.streams import Stream
 from lakestream.api.topics import TopicSettings
 from lakestream.metadata.log import index
 from lakestream.storage.gc.retention import expired_until
 from lakestream.storage.read.loader import units_of
+
+_compaction_terms = attrgetter("compact", "delete_retention_ms", "min_compaction_lag_ms")
 
 
 def expiring(connection: sa.Connection, stream: Stream, bounds: Mapping[int, Bounds]) -> int:
@@ -22,9 +25,9 @@ def expiring(connection: sa.Connection, stream: Stream, bounds: Mapping[int, Bou
         if (log := bounds.get(log_id)) is None or log.start == log.end:
             continue
         entries = index.between(connection, log_id, log.start)
-        spared, gone = (
-            _expired(entries, settings, stream.deferred.until_ms) for settings in (in_force, wanted)
-        )
+        size, at_ms = sum(entry.size for entry in entries), stream.deferred.until_ms
+        spared = expired_until(units_of(entries), size, in_force, at_ms)
+        gone = expired_until(units_of(entries), size, wanted, at_ms)
         if wanted.compact and _compaction_terms(wanted) != _compaction_terms(in_force):
             gone = log.end
         for unit in units_of(entries, max(spared, log.start)):
@@ -33,11 +36,3 @@ def expiring(connection: sa.Connection, stream: Stream, bounds: Mapping[int, Bou
                 records = entry.groups[unit.number].records if entry.groups else entry.records
                 total += min(records, unit.end - log.start)
     return total
-
-
-def _expired(entries: list[IndexEntry], settings: TopicSettings, at_ms: int) -> int:
-    return expired_until(units_of(entries), sum(entry.size for entry in entries), settings, at_ms)
-
-
-def _compaction_terms(settings: TopicSettings) -> tuple[bool, int, int]:
-    return settings.compact, settings.delete_retention_ms, settings.min_compaction_lag_ms

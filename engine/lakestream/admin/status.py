@@ -17,7 +17,7 @@ from lakestream.tables import sql as table_rows
 
 
 @dataclass
-class ClusterStatus:
+class StatusReader:
     """Reads the state of a cluster. It changes nothing."""
 
     cluster_id: str
@@ -25,7 +25,9 @@ class ClusterStatus:
     catalog: CatalogCache
     reader: LogReader
     processes: LiveProcesses
-    notices: Notices
+
+    def __post_init__(self) -> None:
+        self._notices = Notices(self.metadata)
 
     async def overview(self) -> Overview:
         catalog = await self.catalog.refresh()
@@ -58,7 +60,7 @@ class ClusterStatus:
     ) -> dict[str, admin.Progress]:
         tables = await self.metadata.read(table_rows.stream_statuses, catalog, streams)
         bounds = await self.reader.bounds([log for stream in streams for log in stream.log_ids])
-        notices = await self.notices.of(catalog, streams, bounds)
+        notices = await self._notices.of(catalog, streams, bounds)
         progress = {}
         for stream in streams:
             logs = [bounds[log_id] for log_id in stream.log_ids if log_id in bounds]
