@@ -25,8 +25,9 @@ MAX_CHANGES = 2000
 # The kinds of refusal that a sender can tell apart. A later release may have more.
 SCHEMA, UNSUPPORTED = "schema", "unsupported"
 
-_OF_SETTINGS = ("namespace", "autoCreateTopics", "defaultPartitions", "gcPaused", "materialization")
-_OF_A_STREAM = ("config", "schema", "properties", "policy", "grants", "owner")
+# The fields that a change may set, as they are named in JSON.
+_SETTINGS = ("namespace", "autoCreateTopics", "defaultPartitions", "gcPaused", "materialization")
+_STREAM_FIELDS = ("config", "schema", "properties", "policy", "grants", "owner")
 
 
 class Outdated(LakestreamError):
@@ -218,7 +219,7 @@ def apply(draft: Draft, change: Change) -> Refusal | None:
 def _apply(draft: Draft, change: Change) -> None:
     match change:
         case SetSettings(settings, fields):
-            draft.set_settings(replace(draft.settings, **_chosen(settings, fields, _OF_SETTINGS)))
+            draft.set_settings(replace(draft.settings, **_chosen(settings, fields, _SETTINGS)))
         case SetBaseline(name, policy, owner):
             namespace = draft.namespaces.get(name, Namespace(name))
             draft.put_namespace(replace(namespace, materialization=policy, policy_owner=owner))
@@ -230,30 +231,22 @@ def _apply(draft: Draft, change: Change) -> None:
             else:
                 draft.remove_table_catalog(name)
             draft.set_settings(replace(draft.settings, declared_catalogs=tuple(sorted(declared))))
-        case SetUser(name, user):
-            if user:
-                draft.put_user(user)
-            else:
-                draft.remove_user(name)
-        case SetStream():
-            _set_stream(draft, change)
-        case DropStream(id_, version):
-            if id_ in draft.by_id:
-                stream = _as_planned(draft, id_, version)
-                draft.drop_stream(stream.namespace, stream.name, purge=True)
-
-
-def _set_stream(draft: Draft, change: SetStream) -> None:
-    stream = change.stream
-    if stream.id:
-        fields = _chosen(stream, change.fields, _OF_A_STREAM)
-        current = _as_planned(draft, stream.id, stream.version)
-        draft.update_stream(current, partitions=change.partitions, **fields)
-    elif stream.topic in draft.topics:
-        raise Outdated(f"topic {stream.topic} was created meanwhile")
-    else:
-        fields = _chosen(stream, _OF_A_STREAM, _OF_A_STREAM)
-        draft.create_topic(stream.namespace, stream.topic or "", change.partitions, **fields)
+        case SetUser(user=User() as user):
+            draft.put_user(user)
+        case SetUser(name):
+            draft.remove_user(name)
+        case SetStream(stream, partitions, fields) if stream.id:
+            chosen = _chosen(stream, fields, _STREAM_FIELDS)
+            current = _as_planned(draft, stream.id, stream.version)
+            draft.update_stream(current, partitions=partitions, **chosen)
+        case SetStream(stream, partitions):
+            if stream.topic in draft.topics:
+                raise Outdated(f"topic {stream.topic} was created meanwhile")
+            chosen = _chosen(stream, _STREAM_FIELDS, _STREAM_FIELDS)
+            draft.create_topic(stream.namespace, stream.topic or "", partitions, **chosen)
+        case DropStream(id_, version) if id_ in draft.by_id:
+            stream = _as_planned(draft, id_, version)
+            draft.drop_stream(stream.namespace, stream.name, purge=True)
 
 
 def _chosen(value: Value, fields: Collection[str], settable: Collection[str]) -> dict[str, Any]:

@@ -60,11 +60,12 @@ class Refusal(NamedTuple):
         return f"{self.field}: {self.reason}"
 
 
-_GROWING = frozenset(switch for switch, on in EVOLUTION.items() if on)
+_Partitions = tuple[policies.PartitionField, ...]
+_DEFAULT_EVOLUTION = frozenset(switch for switch, on in EVOLUTION.items() if on)
 _TRANSFORMS = frozenset(Transform) - {Transform.EXPRESSION}
 _DELTA = Capabilities(
     write_modes=frozenset(WriteMode),
-    evolution=_GROWING,
+    evolution=_DEFAULT_EVOLUTION,
     transforms=frozenset({Transform.IDENTITY}),
     compressions=frozenset(Compression),
     table_fields=frozenset(TABLE_FIELDS) - {MAX_SNAPSHOTS, SORT_BY},
@@ -75,7 +76,7 @@ _S3_KEYS = frozenset({"s3.access-key-id", "s3.secret-access-key", "s3.session-to
 BUILT_IN: dict[str, Capabilities] = {
     CatalogType.ICEBERG: Capabilities(
         write_modes=frozenset(WriteMode),
-        evolution=_GROWING | {"dropColumn", "renameColumn", "reorderColumns"},
+        evolution=_DEFAULT_EVOLUTION | {"dropColumn", "renameColumn", "reorderColumns"},
         transforms=_TRANSFORMS,
         compressions=frozenset(Compression),
         table_fields=frozenset(TABLE_FIELDS),
@@ -88,7 +89,7 @@ BUILT_IN: dict[str, Capabilities] = {
     ),
     CatalogType.CLICKHOUSE: Capabilities(
         write_modes=frozenset(WriteMode),
-        evolution=_GROWING | {"dropColumn", "renameColumn"},
+        evolution=_DEFAULT_EVOLUTION | {"dropColumn", "renameColumn"},
         transforms=_TRANSFORMS,
         compressions=frozenset({Compression.ZSTD, Compression.LZ4, Compression.UNCOMPRESSED}),
         table_fields=frozenset({SORT_BY, ROW_RETENTION}),
@@ -139,12 +140,9 @@ def refused_in_catalog(
     `able` is for a third party's sink. Without it, only what holds for any sink is checked.
     """
     able = able or BUILT_IN.get(catalog.type)
-    found = [
-        *_refused_keys("connection", catalog.connection, catalog.type, able),
-        *_refused_keys(
-            "connectionFrom", dict.fromkeys(catalog.secret_keys, ""), catalog.type, able
-        ),
-    ]
+    secret_keys = dict.fromkeys(catalog.secret_keys, "")
+    found = list(_refused_keys("connection", catalog.connection, catalog.type, able))
+    found += _refused_keys("connectionFrom", secret_keys, catalog.type, able)
     given = {*catalog.connection, *catalog.secret_keys}
     for key in sorted(able.required_keys - given) if able else ():
         found.append(Refusal(f"connection.{key}", f"{catalog.type} needs it"))
@@ -175,10 +173,9 @@ def refused_in_policy(
         named = chosen if "catalogRef" in chosen else fields
         return [Refusal(f, "NONE makes no table") for f in named if f not in _ROUTING]
     partitions = (policy.table and policy.table.partition_by) or ()
+    overrides = policy.connection_overrides or {}
     return [
-        *_refused_keys(
-            "connectionOverrides", policy.connection_overrides or {}, catalog_type, able
-        ),
+        *_refused_keys("connectionOverrides", overrides, catalog_type, able),
         *_unused(fields, chosen),
         *_incomplete(fields),
         *_bad_partitions(partitions),
@@ -222,18 +219,15 @@ def _refused_keys(
 
 
 def _unused(fields: Mapping[str, Any], chosen: Mapping[str, Any]) -> Iterator[Refusal]:
-    needs = (
-        ("framework.cdc.format", "framework.writeMode", WriteMode.CDC),
-        ("framework.cdc.operationField", "framework.writeMode", WriteMode.CDC),
-        ("framework.startOffset", "framework.startPosition", StartPosition.OFFSET),
-        ("framework.startTimestamp", "framework.startPosition", StartPosition.TIMESTAMP),
-        (
-            "framework.errorHandling.dlqTopic",
-            "framework.errorHandling.mode",
-            policies.ErrorMode.LOG,
-        ),
+    needs = (  # Fields of `framework`, each with the switch and the value that put it to use.
+        ("cdc.format", "writeMode", WriteMode.CDC),
+        ("cdc.operationField", "writeMode", WriteMode.CDC),
+        ("startOffset", "startPosition", StartPosition.OFFSET),
+        ("startTimestamp", "startPosition", StartPosition.TIMESTAMP),
+        ("errorHandling.dlqTopic", "errorHandling.mode", policies.ErrorMode.LOG),
     )
-    for field, switch, wanted in needs:
+    for name, switch_name, wanted in needs:
+        field, switch = f"framework.{name}", f"framework.{switch_name}"
         overridden = switch in chosen and field not in chosen
         if field in fields and fields.get(switch) != wanted and not overridden:
             yield Refusal(field, f"it is used only when {switch} is {wanted}")
@@ -263,7 +257,7 @@ def _incomplete(fields: Mapping[str, Any]) -> Iterator[Refusal]:
             yield Refusal(field, f"it must be at least {least}")
 
 
-def _bad_partitions(partitions: tuple[policies.PartitionField, ...]) -> Iterator[Refusal]:
+def _bad_partitions(partitions: _Partitions) -> Iterator[Refusal]:
     for index, part in enumerate(partitions):
         field = f"table.partitionBy[{index}]"
         if part in partitions[:index]:
@@ -277,10 +271,7 @@ def _bad_partitions(partitions: tuple[policies.PartitionField, ...]) -> Iterator
 
 
 def _unsupported(
-    able: Capabilities,
-    sink: str,
-    fields: Mapping[str, Any],
-    partitions: tuple[policies.PartitionField, ...],
+    able: Capabilities, sink: str, fields: Mapping[str, Any], partitions: _Partitions
 ) -> Iterator[Refusal]:
     choices: list[tuple[str, str | None, frozenset[str]]] = [
         ("framework.writeMode", fields.get("framework.writeMode"), able.write_modes),

@@ -7,10 +7,7 @@ _CLUSTER = "LakestreamCluster "
 
 
 class StoresOwner(Value, frozen=True):
-    """The LakestreamCluster, or `lakestream dev`, that a whole database and bucket belong to.
-
-    `streams.Owner` is a different thing: the Stream resource that declares one stream.
-    """
+    """The LakestreamCluster, or `lakestream dev`, that a whole database and bucket belong to."""
 
     name: str
     # Tells apart two owners of one name: in two Kubernetes clusters, or one after the other.

@@ -49,9 +49,8 @@ class Resolution(Value, frozen=True):
     def place(self) -> str:
         """The table catalog, table namespace and connection, which decide who can read it."""
         overrides = sorted((self.policy.connection_overrides or {}).items())
-        return f"{self.catalog.name}.{self.table.namespace}" + (
-            f" {overrides}" if overrides else ""
-        )
+        namespace = f"{self.catalog.name}.{self.table.namespace}"
+        return f"{namespace} {overrides}" if overrides else namespace
 
     @property
     def full_name(self) -> str:
@@ -66,10 +65,8 @@ def resolve(
     """Returns the stream's table, or None if it has none or the table catalog is missing."""
     if stream.policy is None and not _takes_baseline(baseline, stream):
         return None
-    own = stream.policy or MaterializationPolicy()
-    base = replace(
-        baseline or MaterializationPolicy(), table_identifier=None, connection_overrides={}
-    )
+    own, base = stream.policy or MaterializationPolicy(), baseline or MaterializationPolicy()
+    base = replace(base, table_identifier=None, connection_overrides={})
     policy = _merge(base, replace(own, table_naming=None, topics=None))
     table_catalog = table_catalogs.get(policy.catalog_ref or "")
     if own.enabled is False or table_catalog is None:
@@ -78,10 +75,8 @@ def resolve(
         return Resolution(table_catalog, policy, policy.table_identifier)
     derived = TableIdentifier(stream.namespace, stream.logical_name)
     if naming := policy.table_naming:
-        derived = TableIdentifier(
-            naming.table_namespace_prefix or stream.namespace,
-            expand(naming.table_name_template, stream),
-        )
+        namespace = naming.table_namespace_prefix or stream.namespace
+        derived = TableIdentifier(namespace, expand(naming.table_name_template, stream))
     table = TableIdentifier(portable(derived.namespace), portable(derived.name))
     found = Resolution(table_catalog, replace(policy, table_identifier=derived), table)
     confined = stream.confinement if stream.policy is None else None
@@ -95,11 +90,9 @@ def excludes(baseline: MaterializationPolicy | None, stream: Stream) -> bool:
 
 
 def asked_for(baseline: MaterializationPolicy | None, stream: Stream) -> bool:
-    """Says whether a resource names this very stream. An internal topic needs that for a table.
-
-    A pattern that ends in `*` names whatever comes, and so does not count.
-    """
+    """Says whether a resource names this very stream. An internal topic needs that for a table."""
     patterns = baseline.topics.include if baseline and baseline.topics else None
+    # A pattern that ends in `*` also matches topics yet to come, and so does not count.
     names = tuple(pattern for pattern in patterns or () if not pattern.endswith("*"))
     return bool(stream.policy or (stream.owner and stream.owner.name) or _matches(names, stream))
 
@@ -147,7 +140,6 @@ def expand(template: str, stream: Stream) -> str:
 
 
 def _takes_baseline(baseline: MaterializationPolicy | None, stream: Stream) -> bool:
-    """Says whether a stream with no policy of its own takes the baseline."""
     if baseline is None or excludes(baseline, stream):
         return False
     if stream.confinement and not stream.confinement.place:

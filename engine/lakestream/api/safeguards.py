@@ -47,7 +47,7 @@ def protected(
     old = before.streams[stream.full_name]
     fields: dict[str, object] = {"former_schemas": _former_schemas(old, stream, bounds)}
     if not draft.from_resources:
-        return fields | {"deferred": _kept(old, stream)}
+        return fields | {"deferred": _still_deferred(old, stream)}
     config = _reverted(stream) if _is_declared(old) and not _is_declared(stream) else stream.config
     edit = _PolicyEdit(before, draft, old, stream)
     return fields | {
@@ -113,8 +113,9 @@ class _PolicyEdit:
         self._had, self._has = intended_table(before, old), intended_table(draft, stream)
         were, are = _policies(before, old), _policies(draft, stream)
         self._level = max(were, default=PolicyLevel.CLUSTER)  # Of the policy that applied.
-        self._gone = max(were.keys() - are.keys(), default=None)
+        self._gone = max(were.keys() - are.keys(), default=None)  # The highest level removed.
         self._is_settled = self._has is not None or draft.opts_out(stream)
+        # The highest level whose policy is new or edited.
         self._declared = max((level for level in are if are[level] != were.get(level)), default=-1)
 
     def holds(self, bounds: Sequence[Bounds], now_ms: int) -> tuple[TableHold, ...]:
@@ -168,7 +169,7 @@ def _deferred(old: Stream, config: Mapping[str, str], until_ms: int) -> Deferred
     return DeferredConfig(former, until_ms) if former else None
 
 
-def _kept(old: Stream, stream: Stream) -> DeferredConfig | None:
+def _still_deferred(old: Stream, stream: Stream) -> DeferredConfig | None:
     """Returns what stays deferred after a client's edit, which itself acts at once."""
     if stream.deferred is None:
         return None
@@ -205,7 +206,8 @@ def _former_schemas(
     history = list(stream.former_schemas)
     ends = tuple(log.end for log in bounds)
     written = any(end > (_at(history[-1].ends, p) if history else 0) for p, end in enumerate(ends))
-    if written and (_is_opaque(old.schema) or (_is_opaque(stream.schema) and _decodes(old.schema))):
+    decoded = old.schema.type is not streams.SchemaType.NONE
+    if written and (_is_opaque(old.schema) or (_is_opaque(stream.schema) and decoded)):
         history.append(streams.FormerSchema(old.schema, ends))
     return tuple(
         former
@@ -218,10 +220,6 @@ def _is_opaque(schema: streams.StreamSchema) -> bool:
     """Says whether values need this very schema. JSON names its fields, and a frame its schema."""
     binary = schema.type in (streams.SchemaType.AVRO, streams.SchemaType.PROTOBUF)
     return binary and schema.framing is streams.Framing.NONE
-
-
-def _decodes(schema: streams.StreamSchema) -> bool:
-    return schema.type is not streams.SchemaType.NONE
 
 
 def _at(offsets: Sequence[int], partition: int) -> int:

@@ -38,11 +38,7 @@ class StreamSchema(Value, frozen=True):
 
 
 class Owner(Value, frozen=True):
-    """The Stream resource that declares one stream, and the settings that it has declared.
-
-    `owners.StoresOwner` is a different thing: the cluster that a whole database and bucket belong
-    to.
-    """
+    """The Stream resource that declares one stream, and the settings that it has declared."""
 
     name: str
     uid: str = ""

@@ -59,7 +59,8 @@ class ValueRule(NamedTuple):
     """The values that a topic config accepts."""
 
     kind: str  # Kafka's name for the type.
-    check: Callable[[str], str]  # Gives the value as it is stored, or raises ValueError.
+    wanted: str  # Completes "it must be ...".
+    stored: Callable[[str], str | None]  # Gives the value as it is stored, or None if it is bad.
 
 
 class TopicConfig(NamedTuple):
@@ -75,44 +76,31 @@ def list_items(text: str) -> list[str]:
 
 
 def _integer(low: int, high: int = INT64_MAX) -> ValueRule:
-    def check(text: str) -> str:
-        if not re.fullmatch(r"[+-]?[0-9]{1,19}", text) or not low <= int(text) <= high:
-            raise ValueError(f"a whole number from {low} to {high}")
-        return str(int(text))
+    def stored(text: str) -> str | None:
+        fits = re.fullmatch(r"[+-]?[0-9]{1,19}", text) and low <= int(text) <= high
+        return str(int(text)) if fits else None
 
-    return ValueRule("long" if high == INT64_MAX else "int", check)
+    kind = "long" if high == INT64_MAX else "int"
+    return ValueRule(kind, f"a whole number from {low} to {high}", stored)
 
 
-def _one_of(*choices: str) -> ValueRule:
-    def check(text: str) -> str:
-        for choice in choices:
-            if choice.lower() == text.lower():
-                return choice
-        raise ValueError(f"one of {', '.join(choices)}")
-
-    return ValueRule("boolean" if choices == ("true", "false") else "string", check)
+def _one_of(*choices: str, kind: str = "string") -> ValueRule:
+    by_lower = {choice.lower(): choice for choice in choices}
+    return ValueRule(kind, f"one of {', '.join(choices)}", lambda text: by_lower.get(text.lower()))
 
 
 def _matching(kind: str, pattern: str, wanted: str) -> ValueRule:
-    def check(text: str) -> str:
-        if not re.fullmatch(pattern, text):
-            raise ValueError(wanted)
-        return text
-
-    return ValueRule(kind, check)
+    return ValueRule(kind, wanted, lambda text: text if re.fullmatch(pattern, text) else None)
 
 
-def _ratio(text: str) -> str:
-    if not re.fullmatch(r"[0-9]{0,9}\.?[0-9]{1,30}([eE]-?[0-9]{1,2})?", text) or float(text) > 1:
-        raise ValueError("a number from 0 to 1")
-    return text
+def _ratio(text: str) -> str | None:
+    is_number = re.fullmatch(r"[0-9]{0,9}\.?[0-9]{1,30}([eE]-?[0-9]{1,2})?", text)
+    return text if is_number and float(text) <= 1 else None
 
 
-def _cleanup_policy(text: str) -> str:
+def _cleanup_policy(text: str) -> str | None:
     parts = list_items(text)
-    if not parts or not set(parts) <= {"compact", "delete"}:
-        raise ValueError("delete, compact or compact,delete")
-    return ",".join(parts)
+    return ",".join(parts) if parts and set(parts) <= {"compact", "delete"} else None
 
 
 def _inert(default: object, rule: ValueRule) -> TopicConfig:
@@ -120,19 +108,22 @@ def _inert(default: object, rule: ValueRule) -> TopicConfig:
 
 
 _INT32_MAX = 2**31 - 1
-_BOOLEAN = _one_of("true", "false")
+_BOOLEAN = _one_of("true", "false", kind="boolean")
+_RATIO = ValueRule("double", "a number from 0 to 1", _ratio)
+_CLEANUP = ValueRule("list", "delete, compact or compact,delete", _cleanup_policy)
+_RELEASE = _matching("string", r"[0-9][0-9.]{1,12}(-IV[0-9])?", "a Kafka release")
 _UNLIMITED = str(INT64_MAX)
 _CODECS = _one_of("producer", "uncompressed", "gzip", "snappy", "lz4", "zstd")
 _REPLICAS = _matching("list", r"\*|[0-9:, ]{0,4096}", "* or a list of partition:broker")
 
 CONFIGS: dict[str, TopicConfig] = {
-    "cleanup.policy": TopicConfig("delete", ValueRule("list", _cleanup_policy)),
+    "cleanup.policy": TopicConfig("delete", _CLEANUP),
     "retention.ms": TopicConfig("604800000", _integer(-1)),
     "retention.bytes": TopicConfig("-1", _integer(-1)),
     "delete.retention.ms": TopicConfig("86400000", _integer(0)),
     "min.compaction.lag.ms": TopicConfig("0", _integer(0)),
     "max.compaction.lag.ms": TopicConfig(_UNLIMITED, _integer(1)),
-    "min.cleanable.dirty.ratio": TopicConfig("0.5", ValueRule("double", _ratio)),
+    "min.cleanable.dirty.ratio": TopicConfig("0.5", _RATIO),
     "max.message.bytes": TopicConfig("1048588", _integer(0, MAX_BATCH_BYTES)),
     "message.timestamp.type": TopicConfig("CreateTime", _one_of("CreateTime", "LogAppendTime")),
     "message.timestamp.before.max.ms": TopicConfig(_UNLIMITED, _integer(0)),
@@ -152,9 +143,7 @@ CONFIGS: dict[str, TopicConfig] = {
     "local.retention.bytes": _inert(-2, _integer(-2)),
     "local.retention.ms": _inert(-2, _integer(-2)),
     "message.downconversion.enable": _inert("true", _BOOLEAN),
-    "message.format.version": _inert(
-        "3.0-IV1", _matching("string", r"[0-9][0-9.]{1,12}(-IV[0-9])?", "a Kafka release")
-    ),
+    "message.format.version": _inert("3.0-IV1", _RELEASE),
     "min.insync.replicas": _inert(1, _integer(1, _INT32_MAX)),
     "preallocate": _inert("false", _BOOLEAN),
     "remote.log.copy.disable": _inert("false", _BOOLEAN),
@@ -181,10 +170,9 @@ def checked_config(config: Mapping[str, str]) -> dict[str, str]:
     checked = {}
     for name, value in config.items():
         rule = known_config(name).rule
-        try:
-            checked[name] = rule.check(value.strip())
-        except ValueError as wanted:
-            raise InvalidTopicConfig(f"{name} is {value[:80]!r}; it must be {wanted}") from None
+        if (stored := rule.stored(value.strip())) is None:
+            raise InvalidTopicConfig(f"{name} is {value[:80]!r}; it must be {rule.wanted}")
+        checked[name] = stored
     return checked
 
 
