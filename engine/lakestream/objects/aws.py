@@ -28,12 +28,10 @@ def s3_endpoint() -> str:
 
 
 def clean_variables() -> None:
-    """Checks the variables, and strips them in place so that the sinks' clients benefit too.
-
-    A Secret that was made from a file ends in a newline.
-    """
+    """Checks the variables, and strips them in place so that the sinks' clients benefit too."""
     for name, (pattern, form) in _FORMS.items():
         if name in os.environ:
+            # A Secret that was made from a file ends in a newline.
             value = os.environ[name] = os.environ[name].strip()
             if value and not re.fullmatch(pattern, value, re.ASCII):
                 raise InvalidArgument(f"{name} must be {form}")

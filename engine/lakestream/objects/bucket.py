@@ -90,9 +90,8 @@ class BucketStore:
     async def get_range(self, key: str, position: int, length: int) -> memoryview:
         try:
             with self._call("get", key):
-                return memoryview(
-                    await obstore.get_range_async(self._store, key, start=position, length=length)
-                )
+                got = await obstore.get_range_async(self._store, key, start=position, length=length)
+                return memoryview(got)
         except StoreUnavailable as error:
             if "InvalidRange" in str(error):
                 return memoryview(b"")

@@ -122,9 +122,9 @@ def from_arrow(table: pa.Table, *, max_batch_bytes: int, next_offset: int | None
 
 
 def _encode(chunk: pa.RecordBatch, max_body_bytes: int) -> Iterator[tuple[Header, Bytes]]:
-    offsets, timestamps, producers, epochs, sequences, flags = (
-        numbers(chunk[field.name]) for field in SCHEMA if pa.types.is_integer(field.type)
-    )
+    offsets, timestamps, flags = (numbers(chunk[name]) for name in ("offset", "timestamp", "flags"))
+    producers, epochs = numbers(chunk["producer_id"]), numbers(chunk["producer_epoch"])
+    sequences = numbers(chunk["sequence"])
     keys, values, headers = chunk["key"], chunk["value"], chunk["headers"]
     pairs = headers.values
     encoder = _kernel.Encoder(
@@ -163,9 +163,8 @@ def numbers(column: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
     """Non-null integers as NumPy. `to_numpy` would import pandas wherever that is installed."""
     dtype = _INTEGERS[column.type.byte_width]
     if isinstance(column, pa.Array):
-        return np.frombuffer(
-            column.buffers()[1], dtype, len(column), column.offset * dtype.itemsize
-        )
+        start = column.offset * dtype.itemsize
+        return np.frombuffer(column.buffers()[1], dtype, len(column), start)
     parts = [numbers(chunk) for chunk in column.chunks if len(chunk)]
     return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, dtype), *parts])
 

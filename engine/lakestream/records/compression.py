@@ -82,11 +82,6 @@ def _snappy_blocks(data: memoryview) -> Iterator[memoryview]:
 
 
 def _lz4(data: memoryview) -> memoryview:
-    _check_lz4_frame(data)
-    return _expand(cramjam.lz4.decompress_into, data)
-
-
-def _check_lz4_frame(data: memoryview) -> None:
     """Java consumers read a single frame of independent blocks, and would stall on any other."""
     if len(data) < 7 or data[:4] != _LZ4_MAGIC:
         raise ValueError("no frame header")
@@ -98,6 +93,7 @@ def _check_lz4_frame(data: memoryview) -> None:
         position += 4 + (size & 0x7FFFFFFF) + 4 * block_checksums
     if position + 4 + 4 * checksum != len(data):
         raise ValueError("expected exactly one whole frame")
+    return _expand(cramjam.lz4.decompress_into, data)
 
 
 def _zstd(data: memoryview) -> memoryview:

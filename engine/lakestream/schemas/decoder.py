@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -30,6 +30,7 @@ _NOT_FRAMED = (
 )
 
 
+@dataclass(eq=False)
 class StreamDecoder:
     """Decodes one stream's records. Any call may raise `RegistryUnavailable` or `ForeignSubject`.
 
@@ -38,20 +39,14 @@ class StreamDecoder:
     have those columns. The registry's answers are cached, so keep a decoder only for a short while.
     """
 
-    def __init__(
-        self,
-        registry: SchemaRegistry,
-        *,
-        topic: str,
-        namespace: str,
-        schema: StreamSchema,
-        envelope: bool = False,
-    ) -> None:
-        self._registry = registry
-        self._topic = topic
-        self._namespace = namespace
-        self._schema = schema
-        self._envelope = envelope
+    registry: SchemaRegistry
+    _: KW_ONLY
+    topic: str
+    namespace: str
+    schema: StreamSchema
+    envelope: bool = False
+
+    def __post_init__(self) -> None:
         self._names: ColumnNames | None = None
         self._has_subject = False
         self._known: dict[str, dict[int, RegisteredSchema]] = {}
@@ -61,40 +56,40 @@ class StreamDecoder:
         if len(values):
             await self._add_values(output, values, columns)
         self._names = ColumnNames.of_table(columns)
-        return output.finish(self._names.for_change_events() if self._envelope else self._names)
+        return output.finish(self._names.for_change_events() if self.envelope else self._names)
 
     async def keys(self, column: pa.Array, columns: pa.Schema | None = None) -> Decoded:
         """Decodes keys in Confluent framing, or else as JSON, named as the last values were."""
         keys, output = _begin(column)
-        if len(keys) and (unframed := await self._add_framed(output, keys, f"{self._topic}-key")):
+        if len(keys) and (unframed := await self._add_framed(output, keys, f"{self.topic}-key")):
             await asyncio.to_thread(output.add_json, unframed, columns, False)
         return output.finish(self._names or ColumnNames.of_table(columns))
 
     async def columns_at(self, version: int, columns: pa.Schema | None = None) -> pa.Schema | None:
         """The columns that this version of the subject decodes to, or None if it is unknown."""
-        subject = value_subject(self._topic)
-        definition = await self._registry.by_version(subject, version, self._namespace)
+        subject = value_subject(self.topic)
+        definition = await self.registry.by_version(subject, version, self.namespace)
         if definition is None:
             return None
         codec = await asyncio.to_thread(definitions.codec, definition, FIRST_MESSAGE)
         names = ColumnNames.of_table(columns)
-        return _schema(codec.row_type, names.for_change_events() if self._envelope else names)
+        return _schema(codec.row_type, names.for_change_events() if self.envelope else names)
 
     async def _add_values(
         self, output: "_Output", values: RawValues, columns: pa.Schema | None
     ) -> None:
-        kind, subject = self._schema.type, value_subject(self._topic)
+        kind, subject = self.schema.type, value_subject(self.topic)
         if kind is SchemaType.REGISTRY and not self._has_subject:
-            self._has_subject = await self._registry.has_subject(subject, self._namespace)
+            self._has_subject = await self.registry.has_subject(subject, self.namespace)
             if not self._has_subject:
-                kind = SchemaType.JSON if self._envelope else SchemaType.NONE
+                kind = SchemaType.JSON if self.envelope else SchemaType.NONE
         if kind is SchemaType.NONE:
             rows = pa.StructArray.from_arrays([values.data], [PAYLOAD])
             output.add([DecodedSlice(_RAW, values.positions, rows)])
         elif kind is SchemaType.JSON:
-            await asyncio.to_thread(output.add_json, values, columns, self._envelope)
-        elif kind in FORMATS and self._schema.framing is Framing.NONE:
-            own = Definition(FORMATS[kind], self._schema.definition or "")
+            await asyncio.to_thread(output.add_json, values, columns, self.envelope)
+        elif kind in FORMATS and self.schema.framing is Framing.NONE:
+            own = Definition(FORMATS[kind], self.schema.definition or "")
             # An invalid definition is the Stream's fault and no record's, so its error is raised.
             codec = await asyncio.to_thread(definitions.codec, own, FIRST_MESSAGE)
             output.add(await asyncio.to_thread(convert, codec, values))
@@ -110,7 +105,7 @@ class StreamDecoder:
         if groups:
             known = self._known.get(subject, {})
             if not groups.keys() <= known.keys():
-                known = await self._registry.by_ids(groups.keys(), subject, self._namespace)
+                known = await self.registry.by_ids(groups.keys(), subject, self.namespace)
                 self._known[subject] = known
             await asyncio.to_thread(output.add_registered, groups, known)
         return unframed
@@ -185,10 +180,7 @@ class _Output:
                 self.bad += (BadRecord(position, _TOO_WIDE) for position in positions.tolist())
                 continue
             schema = _schema(parts[0].row_type, names)
-            columns = [
-                pa.chunked_array([_viewed(part.rows.field(n), column.type) for part in parts])
-                for n, column in enumerate(schema)
-            ]
+            columns = [_column(parts, number, column.type) for number, column in enumerate(schema)]
             rows = pa.Table.from_arrays(columns, schema=schema)
             runs.append(DecodedRun(positions, rows, schema_id, version))
         return Decoded(runs, np.array(sorted(self.nulls), np.int64), sorted(self.bad))
@@ -218,5 +210,6 @@ def _schema(row: Struct, names: ColumnNames) -> pa.Schema:
     return pa.schema(column.with_nullable(not member.required) for column, member in named)
 
 
-def _viewed(array: pa.Array, named: pa.DataType) -> pa.Array:
-    return array if array.type == named else array.view(named)
+def _column(parts: list[DecodedSlice], number: int, named: pa.DataType) -> pa.ChunkedArray:
+    arrays = (part.rows.field(number) for part in parts)
+    return pa.chunked_array([each if each.type == named else each.view(named) for each in arrays])

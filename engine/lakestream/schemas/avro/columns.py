@@ -17,13 +17,8 @@ import pyruhvro
 
 from lakestream.schemas.avro.binary import Cursor, parser
 from lakestream.schemas.avro.schema import AvroField, AvroType, member_names
-from lakestream.schemas.columns import scalars
-from lakestream.schemas.columns.convert import (
-    BulkUnsupported,
-    FixedCodec,
-    checked_row,
-    payload_codec,
-)
+from lakestream.schemas.columns import convert, scalars
+from lakestream.schemas.columns.convert import BulkUnsupported, Codec
 from lakestream.schemas.columns.types import ColumnType, Field, List, Map, Scalar, Struct
 from lakestream.schemas.errors import BadValue
 from lakestream.schemas.limits import ColumnBudget
@@ -56,29 +51,27 @@ _MARKER = bytes(byte | 0x80 for byte in secrets.token_bytes(8)) + b"\x01"
 _MARKER_VALUE = Cursor(_MARKER).long()
 
 _ALWAYS_NULL = Scalar(pa.string(), scalars.unchanged)
-_RECURSIVE = Scalar(
-    pa.string(),
-    json.JSONEncoder(
-        ensure_ascii=False, separators=(",", ":"), default=lambda raw: b64encode(raw).decode()
-    ).encode,
+_JSON = json.JSONEncoder(
+    ensure_ascii=False, separators=(",", ":"), default=lambda raw: b64encode(raw).decode()
 )
+_RECURSIVE = Scalar(pa.string(), _JSON.encode)
 
 
-def codec(root: AvroType, framed: bool = False) -> FixedCodec:
+def codec(root: AvroType, framed: bool = False) -> Codec:
     column_type = _type_of(root, ColumnBudget(), 0, ())
     if not isinstance(column_type, Struct):
         # Confluent's serializers write a value that is just bytes without Avro's length.
         raw = framed and root.kind == "bytes"
-        return payload_codec(column_type, scalars.unchanged if raw else parser(root))
-    checked_row(column_type)
+        return convert.payload_codec(column_type, scalars.unchanged if raw else parser(root))
+    convert.checked_row(column_type)
     try:
         # A null value fails its whole slice, as only the one-by-one path can report it.
         value = {"name": "value", "type": _simplify(root, [], ())}
     except BulkUnsupported:
-        return FixedCodec(column_type, parser(root))
+        return Codec(column_type, parser(root))
     fields = [value, {"name": "end", "type": "long"}]
     bulk_schema = json.dumps({"type": "record", "name": "marked", "fields": fields})
-    return FixedCodec(column_type, parser(root), partial(_parse_all, bulk_schema))
+    return Codec(column_type, parser(root), partial(_parse_all, bulk_schema))
 
 
 def _type_of(avro: AvroType, budget: ColumnBudget, depth: int, parents: _Parents) -> ColumnType:
@@ -135,7 +128,7 @@ def _scalar(avro: AvroType) -> Scalar:
 
 def _simplify(avro: AvroType, made: list[AvroType], parents: _Parents) -> Any:
     made.append(avro)
-    name = f"t{len(made)}"
+    name = f"t{len(made)}"  # No two named types may share a name.
     match avro.kind:
         case "record" if avro.fields and avro not in parents:
             if avro.attributes.get("connect.name") == scalars.VARIABLE_DECIMAL:

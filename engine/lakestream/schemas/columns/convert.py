@@ -6,7 +6,7 @@ for whatever reason, is split until it is short enough to go one by one.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import pyarrow as pa
 
@@ -23,27 +23,14 @@ class BulkUnsupported(Exception):
     """The schema has a type that its format's bulk parser cannot read."""
 
 
-class Codec(Protocol):
-    """One schema's parsers, and its row type as `shape`, which only `parse` may change."""
-
-    @property
-    def row_type(self) -> Struct: ...
-
-    @property
-    def parse(self) -> Callable[[bytes], Any]:
-        """Parses one value for `shape.read`, or to None if it is null. Raises `BadValue`."""
-
-    @property
-    def parse_all(self) -> Callable[[pa.Array], pa.Array] | None:
-        """The bulk parser, if any. It gives `shape.read_array` one row for each value."""
-
-
-@dataclass(frozen=True)
-class FixedCodec:
-    """A `Codec` whose row type never changes."""
+@dataclass
+class Codec:
+    """One schema's row type and parsers. Only `parse` may change the row type, to infer it."""
 
     row_type: Struct
+    # Parses one value for `row_type.read`, or to None if it is null. Raises `BadValue`.
     parse: Callable[[bytes], Any]
+    # The bulk parser, if any. It gives `row_type.read_array` one row for each value.
     parse_all: Callable[[pa.Array], pa.Array] | None = None
 
 
@@ -64,9 +51,9 @@ def checked_row(row: Struct) -> Struct:
     return row
 
 
-def payload_codec(column_type: ColumnType, parse: Callable[[bytes], Any]) -> FixedCodec:
+def payload_codec(column_type: ColumnType, parse: Callable[[bytes], Any]) -> Codec:
     row = Struct((Field(PAYLOAD, column_type),), prepare=lambda value: {PAYLOAD: value})
-    return FixedCodec(checked_row(row), parse)
+    return Codec(checked_row(row), parse)
 
 
 def convert(codec: Codec, values: RawValues, level: int = 0) -> list[DecodedSlice]:

@@ -15,10 +15,8 @@ _TO_THE_END = 2**31 - 1
 def spans(values: pa.Array) -> tuple[npt.NDArray[np.int32], npt.NDArray[np.uint8]]:
     """Views of a binary array's offsets, one more than it has values, and of its bytes."""
     _, offsets, data = values.buffers()
-    return (
-        np.frombuffer(offsets, np.int32, len(values) + 1, values.offset * 4),
-        np.frombuffer(data or b"", np.uint8),
-    )
+    bounds = np.frombuffer(offsets, np.int32, len(values) + 1, values.offset * 4)
+    return bounds, np.frombuffer(data or b"", np.uint8)
 
 
 @dataclass(frozen=True)
@@ -66,11 +64,8 @@ class DecodedRun:
 
 @dataclass(frozen=True)
 class Decoded:
-    """The result of decoding a column. Each position is in one of `runs`, in `nulls` or in `bad`.
+    """A decoded column. Each position is in a run, in `nulls` or in `bad`, and all ascend."""
 
-    `runs` is ordered by first record, and all positions ascend.
-    """
-
-    runs: list[DecodedRun]
+    runs: list[DecodedRun]  # Ordered by their first records.
     nulls: Positions
     bad: list[BadRecord]

@@ -120,15 +120,13 @@ def _iso(
         try:
             if match:
                 return stored.read(count(match))
-        except ValueError:
+        except ValueError:  # No such day.
             pass
         raise BadValue(f"expected text like {example}")
 
     def read_all(array: pa.Array) -> pa.Array:
-        fits = pc.and_not(
-            pc.match_substring_regex(array, f"^{pattern}$"), pc.starts_with(array, "0000")
-        )
-        if fits.false_count:
+        well_formed = pc.match_substring_regex(array, f"^{pattern}$")
+        if pc.and_not(well_formed, pc.starts_with(array, "0000")).false_count:
             raise BadValue(f"expected text like {example}")
         storage = pa.int32() if stored is DATE else pa.int64()
         return stored.read_array(array.cast(stored.type).view(storage))
@@ -150,17 +148,11 @@ ISO_TIME = _iso(
     "23:59:59, in UTC or without a zone",
     lambda m: _microseconds(f"1970-01-01T{m['time']}"),
 )
-ISO_TIMESTAMP = _iso(
-    TIMESTAMP_MICROS,
-    f"{_DATE}[Tt ]{_TIME}{_ZONE}",
-    "2026-01-31T23:59:59Z, with its zone",
-    lambda m: _microseconds(m[0]),
-)
-ISO_LOCAL_TIMESTAMP = _iso(
-    LOCAL_TIMESTAMP_MICROS,
-    f"{_DATE}[Tt ]{_TIME}",
-    "2026-01-31T23:59:59, without a zone",
-    lambda m: _microseconds(m[0]),
+_MOMENT = f"{_DATE}[Tt ]{_TIME}"
+_moment = partial(_iso, count=lambda m: _microseconds(m[0]))
+ISO_TIMESTAMP = _moment(TIMESTAMP_MICROS, _MOMENT + _ZONE, "2026-01-31T23:59:59Z, with its zone")
+ISO_LOCAL_TIMESTAMP = _moment(
+    LOCAL_TIMESTAMP_MICROS, _MOMENT, "2026-01-31T23:59:59, without a zone"
 )
 
 

@@ -189,10 +189,6 @@ def members(column_type: ColumnType) -> list[ColumnType]:
 
 def width(column_type: ColumnType) -> int:
     """The number of leaf columns in the type."""
-    if isinstance(column_type, Scalar):
-        return 1
-    return (
-        column_type.width
-        if isinstance(column_type, Struct)
-        else sum(map(width, members(column_type)))
-    )
+    if isinstance(column_type, Struct):
+        return column_type.width
+    return 1 if isinstance(column_type, Scalar) else sum(map(width, members(column_type)))

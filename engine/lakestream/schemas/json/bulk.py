@@ -1,12 +1,11 @@
 """Parses JSON in bulk: msgspec fills typed objects, and their fields become Arrow columns."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, chain
 from operator import attrgetter
 from types import GenericAlias
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import pyarrow as pa
@@ -35,8 +34,7 @@ _INEXACT_NUMBER = "|".join(
 )
 
 
-@dataclass(frozen=True)
-class _Plan:
+class _Plan(NamedTuple):
     python: Any  # The type that msgspec decodes a value to.
     to_arrow: Callable[[list[Any]], pa.Array]
 

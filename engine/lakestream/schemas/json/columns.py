@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from lakestream.schemas.columns import scalars
-from lakestream.schemas.columns.convert import FixedCodec
+from lakestream.schemas.columns.convert import Codec
 from lakestream.schemas.columns.types import ColumnType, Field, List, Map, Scalar, Struct
 from lakestream.schemas.errors import BadValue, shorten
 from lakestream.schemas.json import connect
@@ -24,7 +24,7 @@ _SCALARS = {
 }
 
 
-def codec(schema: JsonSchema) -> FixedCodec:
+def codec(schema: JsonSchema) -> Codec:
     return typed_codec(_Columns(schema).type_of(schema.root, 0, ())[0])
 
 
@@ -153,7 +153,7 @@ class _Union(Struct):
                 for member in candidates
                 if all(value[k] in tag for k, tag in self.tags[member.name].items() if k in value)
             ]
-            candidates.sort(key=lambda member: _left_out(member.column_type, value))
+            candidates.sort(key=lambda member: _lost_keys(member.column_type, value))
         for member in candidates:
             with suppress(BadValue):
                 item = member.column_type.read(value)
@@ -161,5 +161,5 @@ class _Union(Struct):
         raise BadValue(f"the value fits none of the types {shorten(', '.join(self.by_name))}")
 
 
-def _left_out(column_type: ColumnType, value: dict[str, Any]) -> int:
+def _lost_keys(column_type: ColumnType, value: dict[str, Any]) -> int:
     return len(value.keys() - column_type.by_name.keys()) if isinstance(column_type, Struct) else 0

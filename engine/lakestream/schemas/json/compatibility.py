@@ -43,12 +43,10 @@ class JsonCheck(CompatibilityCheck[Node]):
             cases = self._cases(self._reader, reader)
             return min((self.problems(case, writer, path) for case in cases), key=len)
         kinds, admitted = (schema.types_of(node) or schema.TYPES for node in (writer, reader))
-        lost = [
-            k for k in kinds if k not in admitted and (k != "integer" or "number" not in admitted)
-        ]
+        readable = {*admitted, "integer"} if "number" in admitted else admitted
         if allowed_values(reader) == []:
             return [at(path, "it is no longer allowed")]
-        if lost:
+        if lost := [kind for kind in kinds if kind not in readable]:
             return [at(path, f"{' or '.join(lost)} cannot be read as {' or '.join(admitted)}")]
         found = [at(path, problem) for problem in _narrowed(reader, writer)]
         if "object" in kinds:
@@ -75,7 +73,7 @@ class JsonCheck(CompatibilityCheck[Node]):
 
     def _objects(self, reader: Node, writer: Node, path: str) -> list[str]:
         wanted, written = reader.get("properties", {}), writer.get("properties", {})
-        other, others = (node.get("additionalProperties", True) for node in (reader, writer))
+        wanted_rest, written_rest = (n.get("additionalProperties", True) for n in (reader, writer))
         patterns = reader.get("patternProperties", {})
         found = [
             at(subpath(path, name), "it is required, and may not be written")
@@ -84,19 +82,19 @@ class JsonCheck(CompatibilityCheck[Node]):
         ]
         for name, member in written.items():
             if name in wanted or not patterns:
-                found += self._of(wanted.get(name, other), member, subpath(path, name))
-        if self._writer.flat(others):
+                found += self._of(wanted.get(name, wanted_rest), member, subpath(path, name))
+        if self._writer.flat(written_rest):
             for name in [name for name in wanted if name not in written]:
-                found += self._of(wanted[name], others, subpath(path, name))
+                found += self._of(wanted[name], written_rest, subpath(path, name))
         for pattern, member in writer.get("patternProperties", {}).items():
-            found += self._of(patterns.get(pattern, other), member, subpath(path, pattern))
-        return found + self._of(other, others, subpath(path, "additionalProperties"))
+            found += self._of(patterns.get(pattern, wanted_rest), member, subpath(path, pattern))
+        return found + self._of(wanted_rest, written_rest, subpath(path, "additionalProperties"))
 
     def _arrays(self, reader: Node, writer: Node, path: str) -> list[str]:
-        (wanted, other), (written, others) = _items(reader), _items(writer)
-        found = self._of(other, others, f"{path}[]")
+        (wanted, wanted_rest), (written, written_rest) = _items(reader), _items(writer)
+        found = self._of(wanted_rest, written_rest, f"{path}[]")
         for index in range(max(len(wanted), len(written))):
-            pair = (wanted[index:] or [other])[0], (written[index:] or [others])[0]
+            pair = (wanted[index:] or [wanted_rest])[0], (written[index:] or [written_rest])[0]
             found += self._of(*pair, f"{path}[{index}]")
         return found
 

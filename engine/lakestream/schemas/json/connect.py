@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from lakestream.schemas import json_text
 from lakestream.schemas.columns import scalars
-from lakestream.schemas.columns.convert import FixedCodec
+from lakestream.schemas.columns.convert import Codec
 from lakestream.schemas.columns.decoded import RawValues
 from lakestream.schemas.columns.types import ColumnType, Field, List, Map, Scalar, Struct
 from lakestream.schemas.errors import BadValue, InvalidSchema, shorten
@@ -85,7 +85,7 @@ def _is_schema(written: bytes) -> bool:
 
 
 @lru_cache(maxsize=128)
-def codec(schema: bytes) -> FixedCodec:
+def codec(schema: bytes) -> Codec:
     if len(schema) > MAX_SCHEMA_BYTES:
         raise InvalidSchema(f"it is longer than {MAX_SCHEMA_BYTES} bytes")
     return typed_codec(_type_of(json_text.parse_schema(schema), ColumnBudget(), 0))

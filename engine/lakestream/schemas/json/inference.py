@@ -6,6 +6,7 @@ So a bad record adds no column and changes no type.
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import pyarrow as pa
 
 from lakestream.schemas import json_text
 from lakestream.schemas.columns import scalars, types
-from lakestream.schemas.columns.convert import DecodedSlice, FixedCodec, convert
+from lakestream.schemas.columns.convert import Codec, DecodedSlice, convert
 from lakestream.schemas.columns.decoded import RawValues
 from lakestream.schemas.columns.names import ROW_IMAGES, field_name, value_columns
 from lakestream.schemas.columns.types import ColumnType, Field, List, Map, Scalar, Struct
@@ -51,7 +52,7 @@ _BY_ARROW_TYPE = {scalar.type: scalar for scalar in (*_PRIMITIVES, *_TIMES)}
 def infer(values: RawValues, columns: pa.Schema | None, envelope: bool) -> list[DecodedSlice]:
     inferring = _InferringCodec(_struct_of(value_columns(columns)), envelope)
     parts = convert(inferring, values)
-    fixed = FixedCodec(inferring.row_type, json_text.parse, inferring.parse_all)
+    fixed = Codec(inferring.row_type, json_text.parse, inferring.parse_all)
     final = _drop_untyped(fixed.row_type) or _EMPTY
     result = []
     for part in parts:
@@ -65,7 +66,7 @@ def infer(values: RawValues, columns: pa.Schema | None, envelope: bool) -> list[
     return [replace(part, row_type=final, rows=_select(part.rows, final)) for part in result]
 
 
-class _InferringCodec:
+class _InferringCodec(Codec):
     def __init__(self, row: Struct, envelope: bool) -> None:
         self._envelope = envelope
         self._adopt(row, _EMPTY)
@@ -74,12 +75,11 @@ class _InferringCodec:
         self._row, self._event = row, event
         images = tuple(Field(image, row) for image in ROW_IMAGES)
         self.row_type = Struct(images + event.fields, closed=True) if self._envelope else row
-        self._bulk: list[Callable[[pa.Array], pa.Array] | None] = []  # Built when first needed.
+        vars(self).pop("parse_all", None)  # It is built again when it is next needed.
 
-    @property
-    def parse_all(self) -> Callable[[pa.Array], pa.Array] | None:
-        self._bulk = self._bulk or [bulk_parser(self.row_type)]
-        return self._bulk[0]
+    @cached_property
+    def parse_all(self) -> Callable[[pa.Array], pa.Array] | None:  # type: ignore[override]
+        return bulk_parser(self.row_type)
 
     def parse(self, data: bytes) -> Any:
         value = json_text.parse(data)

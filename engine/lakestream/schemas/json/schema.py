@@ -1,7 +1,4 @@
-"""Parses and checks a JSON Schema.
-
-Nothing is fetched, and no `pattern` is ever run, because a regular expression can take for ever.
-"""
+"""Parses and checks a JSON Schema. It fetches nothing, and runs no `pattern`, which could hang."""
 
 from collections.abc import Iterator, Mapping
 from decimal import Decimal

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from lakestream.schemas import json_text
 from lakestream.schemas.columns import scalars
-from lakestream.schemas.columns.convert import FixedCodec, checked_row, payload_codec
+from lakestream.schemas.columns.convert import Codec, checked_row, payload_codec
 from lakestream.schemas.columns.types import ColumnType, Scalar, Struct
 from lakestream.schemas.errors import BadValue, expected
 from lakestream.schemas.json.bulk import bulk_parser
@@ -56,8 +56,8 @@ def in_base64(scalar: Scalar) -> Scalar:
     return Scalar(scalar.type, read, pa.string())
 
 
-def typed_codec(column_type: ColumnType) -> FixedCodec:
+def typed_codec(column_type: ColumnType) -> Codec:
     """An object gives a column for each property; any other type gives the one payload column."""
     if isinstance(column_type, Struct):
-        return FixedCodec(checked_row(column_type), json_text.parse, bulk_parser(column_type))
+        return Codec(checked_row(column_type), json_text.parse, bulk_parser(column_type))
     return payload_codec(column_type, json_text.parse)

@@ -27,7 +27,7 @@ from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
 from lakestream.schemas.columns import scalars
-from lakestream.schemas.columns.convert import FixedCodec, checked_row
+from lakestream.schemas.columns.convert import Codec, checked_row
 from lakestream.schemas.columns.types import ColumnType, Field, List, Map, Scalar, Struct
 from lakestream.schemas.errors import BadValue, InvalidSchema
 from lakestream.schemas.limits import ColumnBudget
@@ -103,7 +103,7 @@ _MAX_BULK_FIELD_NUMBERS = 1 << 20
 _AS_JSON = ("google.protobuf.Struct", "google.protobuf.Value", "google.protobuf.ListValue")
 
 
-def codec(schema: ProtobufSchema, path: tuple[int, ...]) -> FixedCodec:
+def codec(schema: ProtobufSchema, path: tuple[int, ...]) -> Codec:
     message = schema.message(path)
     if message is None:
         raise InvalidSchema(f"it has no message at index {'.'.join(map(str, path))}")
@@ -122,10 +122,10 @@ def codec(schema: ProtobufSchema, path: tuple[int, ...]) -> FixedCodec:
     parse = partial(_parse, GetMessageClass(one), _unpacker(one, builder.names))
     numbers = sum(max((f.number for f in m.field), default=0) for m in builder.file.message_type)
     if not builder.suits_bulk or not row.fields or numbers > _MAX_BULK_FIELD_NUMBERS:
-        return FixedCodec(row, parse)
+        return Codec(row, parse)
     handler = ptars.HandlerPool([file]).get_for_message(many)
     parse_all = partial(_parse_all, GetMessageClass(many), handler, _is_flat(one))
-    return FixedCodec(row, parse, parse_all)
+    return Codec(row, parse, parse_all)
 
 
 def _is_flat(message: Any) -> bool:
