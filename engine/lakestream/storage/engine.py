@@ -71,8 +71,9 @@ async def open_engine(
             await engine.monitor.poll()
             await engine.writer.check_inline_backlog()
 
+        sqlite = not store.is_postgresql
         async with running(
-            repeat("keeping room for SQLite", 1, store.keep_room),
+            *([repeat("keeping room for SQLite", 1, store.keep_room)] if sqlite else []),
             engine.writer.commit_objects(),
             engine.writer.commit_inline(),
             engine.pairing.fence.renew_while_busy(),

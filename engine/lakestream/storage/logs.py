@@ -1,10 +1,8 @@
 """Offers the calls on a log that are not reads of its records: append, trim, fence and look up."""
 
 import asyncio
-import dataclasses
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
 
 from lakestream.api.errors import PartitionLifecycleFenced
 from lakestream.api.idempotence import Producer
@@ -24,13 +22,6 @@ from lakestream.storage.write.writer import WalWriter
 _PRODUCER_ID_BLOCK = 100
 
 
-class StoredBatch(NamedTuple):
-    """Where `append_records` put a batch, and its size in bytes."""
-
-    appended: Appended
-    size: int
-
-
 class Logs:
     """Lets everything above storage change and inspect logs without any SQL."""
 
@@ -40,22 +31,25 @@ class Logs:
 
     async def append_records(
         self, appends: Sequence[tuple[int, Sequence[Record]]], *, waive_rules: bool = False
-    ) -> list[StoredBatch]:
-        """Appends one batch for each pair of log id and records. If any is invalid, none is stored.
+    ) -> list[tuple[Appended, int]]:
+        """Appends a batch to each log, or none if any is invalid. Gives each one's place and size.
 
-        `waive_rules` lifts the topics' rules on size, keys and timestamps. It is for dead letters,
-        whose sender is long gone and cannot mend them.
+        `waive_rules` is for dead letters, whose sender is gone and cannot mend them. They come in
+        bulk and are encoded on a thread. Other records are not, so that calls keep their order.
         """
-        valid = [
-            (log_id, validate(batches.encode(records), self._settings(log_id, waive_rules)))
-            for log_id, records in appends
-        ]
+        valid = []
+        for log_id, records in appends:
+            if (stream := self._catalog.current.by_log.get(log_id)) is None:
+                raise PartitionLifecycleFenced(f"log {log_id} belongs to a stream that was dropped")
+            encode = partial(batches.encode, records)
+            data = await asyncio.to_thread(encode) if waive_rules else encode()
+            valid.append((log_id, validate(data, TopicSettings.of(stream.config), waive_rules)))
         sizes = [len(batch.data) for _, batch in valid]
         # Never the LowLatency shortcut: it would let a small append overtake one that waits here.
         await self._writer.wait_for_capacity(sum(sizes))
         answers = [self._writer.append(log_id, batch) for log_id, batch in valid]
         await asyncio.gather(*answers, return_exceptions=True)
-        return [StoredBatch(a.result(), size) for a, size in zip(answers, sizes, strict=True)]
+        return [(answer.result(), size) for answer, size in zip(answers, sizes, strict=True)]
 
     async def new_producer_id(self) -> int:
         """An id that no other producer of the cluster has had."""
@@ -90,18 +84,3 @@ class Logs:
 
     async def sizes(self, log_ids: Collection[int]) -> dict[int, int]:
         return await self._metadata.read(index.sizes, log_ids)
-
-    def _settings(self, log_id: int, waive_rules: bool) -> TopicSettings:
-        stream = self._catalog.current.by_log.get(log_id)
-        if stream is None:
-            raise PartitionLifecycleFenced(f"log {log_id} belongs to a stream that was dropped")
-        settings = TopicSettings.of(stream.config)
-        if not waive_rules:
-            return settings
-        return dataclasses.replace(
-            settings,
-            compact=False,
-            max_batch_bytes=INT64_MAX,
-            max_past_ms=INT64_MAX,
-            max_future_ms=INT64_MAX,
-        )

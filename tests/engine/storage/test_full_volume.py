@@ -15,6 +15,7 @@ import pytest
 from lakestream import StreamCatalog
 from lakestream.api.errors import StoreUnavailable
 from lakestream.api.units import KIB, MIB
+from lakestream.metadata.store import MetadataStore
 from lakestream.roles.gc import collector_of
 from tests.support.logs import append, keys_in, new_logs, read_all
 from tests.support.programs import _go_without
@@ -105,3 +106,15 @@ async def test_a_full_disk_refuses_writes_and_loses_nothing(tmp_path, profile):
     async with Stores.embedded(tmp_path).open() as engine:
         assert await read_all(engine, 1) == [(0, b"before"), (1, b"after")]
         assert len(await keys_in(engine, "wal")) == (2 if profile == "Standard" else 0)
+
+
+async def test_room_is_kept_only_for_sqlite(stores, monkeypatch):
+    calls = []
+
+    async def keep_room(store):
+        calls.append(store)
+
+    monkeypatch.setattr(MetadataStore, "keep_room", keep_room)
+    async with stores.open() as engine:
+        await new_logs(engine)
+        assert bool(calls) is not engine.metadata.is_postgresql

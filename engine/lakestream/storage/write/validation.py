@@ -26,8 +26,10 @@ class ValidBatches(NamedTuple):
     settings: TopicSettings
 
 
-def validate(data: Bytes, settings: TopicSettings) -> ValidBatches:
-    """Raises an `InvalidBatch` that names the cause, unless the topic takes every record."""
+def validate(data: Bytes, settings: TopicSettings, waive_rules: bool = False) -> ValidBatches:
+    """Raises an `InvalidBatch` with the cause, unless the topic takes every record."""
+    if waive_rules:  # Those on size, keys and timestamps. The format is still checked.
+        return ValidBatches(data, batches.validate(data, max_batch_bytes=len(data)), settings)
     limit = settings.max_batch_bytes
     try:
         checked = batches.validate(data, max_batch_bytes=limit, require_keys=settings.compact)

@@ -1,5 +1,6 @@
 """The rules of the record format and of a topic, which every writer's batches must pass."""
 
+import threading
 import time
 
 import pytest
@@ -91,3 +92,17 @@ async def test_waiving_the_rules_stores_what_the_topic_refuses(embedded_engine):
         await embedded_engine.logs.append_records(appends)
     await embedded_engine.logs.append_records(appends, waive_rules=True)
     assert len(await read_all(embedded_engine, log_id)) == 3
+
+
+async def test_dead_letters_are_encoded_off_the_event_loop(embedded_engine, monkeypatch):
+    [log_id] = await new_logs(embedded_engine, 1)
+    encode, threads = batches.encode, []
+
+    def watched(records):
+        threads.append(threading.current_thread())
+        return encode(records)
+
+    monkeypatch.setattr(batches, "encode", watched)
+    await embedded_engine.logs.append_records([(log_id, [Record(b"x")])], waive_rules=True)
+    [thread] = threads
+    assert thread is not threading.current_thread()
