@@ -13,14 +13,11 @@ if TYPE_CHECKING:
     from lakestream.library import *  # noqa: F403
 else:
 
-    def _library() -> object:
-        return importlib.import_module("lakestream.library")
-
     def __getattr__(name: str) -> object:
         # `from lakestream import api` asks here first, and must not load the library.
         if name == "__all__" or ((name == "open" or name[:1].isupper()) and name in __dir__()):
-            return getattr(_library(), name)
+            return getattr(importlib.import_module("lakestream.library"), name)
         raise AttributeError(f"module 'lakestream' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return _library().__all__
+        return __getattr__("__all__")

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from functools import partial
 from types import MappingProxyType
 from typing import Any, TypeVar
 
@@ -20,7 +19,6 @@ from lakestream.api.streams import Namespace, Stream, StreamSchema
 from lakestream.api.values import Value
 from lakestream.library.handles import Handle, check_range
 from lakestream.library.log import Log
-from lakestream.library.reading import LogView
 from lakestream.library.streams import StreamReader, StreamWriter
 from lakestream.library.values import StreamIdentifier, StreamLayout, StreamMetadata
 from lakestream.storage.engine import Engine, open_engine
@@ -40,8 +38,7 @@ async def open(
 
     `metadata` is `sqlite:///FILE` or `postgresql://HOST/DATABASE`, and `storage` is `file://FOLDER`
     or `s3://BUCKET/PATH`. Appends gather into one object for `flush_interval` seconds, 0 to 10.
-    Raises `InvalidArgument`, `StoreUnavailable`, or `MustStop` if the stores are not a pair or are
-    too new.
+    Raises `InvalidArgument`, `StoreUnavailable`, or `MustStop` for unpaired or too new stores.
     """
     if not 0 <= flush_interval <= 10:
         raise InvalidArgument(f"flush_interval is {flush_interval}; it must be 0 to 10 seconds")
@@ -63,8 +60,7 @@ class StreamCatalog(Handle):
 
     def __init__(self, engine: Engine) -> None:
         super().__init__("the catalog", None)
-        self._cache, self._metadata, self._logs = engine.catalog, engine.metadata, engine.logs
-        self._view_of = partial(LogView, engine.reader, engine.logs)
+        self._engine = engine
 
     # Namespaces
 
@@ -193,21 +189,21 @@ class StreamCatalog(Handle):
         """Returns a handle on one log, by partition or by id. A stream's only log needs neither."""
         layout = await self.get_layout(stream)
         if log_id is not None and partition is None:
-            return Log(self._view_of(layout.position(log_id, 0).log_id), self._metadata, self)
+            return Log(self._engine, layout.position(log_id, 0).log_id, self)
         if log_id is not None or (partition is None and layout.log_count > 1):
             raise InvalidArgument(
                 f"name one of the stream's {layout.log_count} logs, by partition or by log_id"
             )
         check_range("partition", partition or 0, 0, layout.log_count - 1)
-        return Log(self._view_of(layout.log_ids[partition or 0]), self._metadata, self)
+        return Log(self._engine, layout.log_ids[partition or 0], self)
 
     async def open_writer(self, stream: StreamName) -> StreamWriter:
         """Returns a handle that routes records to the stream's partitions."""
-        return StreamWriter(self._cache, self._logs, await self._stream(stream), self)
+        return StreamWriter(self._engine, await self._stream(stream), self)
 
     async def open_reader(self, stream: StreamName) -> StreamReader:
         """Returns a handle that reads any of the stream's logs."""
-        return StreamReader(self._cache, self._view_of, await self._stream(stream), self)
+        return StreamReader(self._engine, await self._stream(stream), self)
 
     # Tables
 
@@ -279,19 +275,19 @@ class StreamCatalog(Handle):
         """Returns what the compactors last reported of the stream's table, or None without one."""
         catalog = await self._snapshot()
         found = catalog.stream(*StreamIdentifier.of(stream))
-        known = await self._metadata.read(tables_sql.stream_statuses, catalog, [found])
+        known = await self._engine.metadata.read(tables_sql.stream_statuses, catalog, [found])
         return known.get(found.id)
 
     async def _snapshot(self) -> Catalog:
         self._check_open()
-        return await self._cache.refresh()
+        return await self._engine.catalog.refresh()
 
     async def _stream(self, stream: StreamName) -> Stream:
         return (await self._snapshot()).stream(*StreamIdentifier.of(stream))
 
     async def _edit(self, change: Callable[[Draft], _T]) -> _T:
         self._check_open()
-        return await self._cache.edit(change)
+        return await self._engine.catalog.edit(change)
 
     async def _edit_namespace(
         self, name: str, fields: Callable[[Namespace], dict[str, Any]]

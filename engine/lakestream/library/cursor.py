@@ -16,7 +16,6 @@ from lakestream.library.reading import DEFAULT_BYTES, DEFAULT_RECORDS, LogView, 
 from lakestream.library.values import ReadResult
 from lakestream.metadata.log import cursors
 from lakestream.metadata.log.cursors import Acks, Range
-from lakestream.metadata.store import MetadataStore
 
 
 class LogCursor(Handle):
@@ -26,11 +25,9 @@ class LogCursor(Handle):
     cursor that was deleted raises `Closed`. Reads raise what those of `Log` do.
     """
 
-    def __init__(
-        self, log: LogView, name: str, acks: Acks, parent: Handle, store: MetadataStore | None
-    ) -> None:
+    def __init__(self, log: LogView, name: str, acks: Acks, parent: Handle, durable: bool) -> None:
         super().__init__(f"cursor {name!r} of log {log.id}", parent)
-        self._log, self._name, self._acks, self._store = log, name, acks, store  # None: ephemeral.
+        self._log, self._name, self._acks, self._durable = log, name, acks, durable
         self._position = acks.mark_delete + 1
         self._moving, self._acknowledging = asyncio.Lock(), asyncio.Lock()
 
@@ -154,9 +151,9 @@ class LogCursor(Handle):
                 last = acks.ranges[-1][1]
                 first = await self._first_missing(acks, 0, last)
                 ranges.append((0, last if first is None else first))
-            if self._store is None:
+            if not self._durable:
                 self._acks = self._acks.plus(ranges, properties)
-            elif stored := await self._store.write(
+            elif stored := await self._log.engine.metadata.write(
                 cursors.acknowledge, self._log.id, self._name, ranges, properties, watermark=False
             ):
                 self._acks = stored

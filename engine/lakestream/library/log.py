@@ -11,7 +11,7 @@ from lakestream.library.reading import DEFAULT_BYTES, DEFAULT_RECORDS, LogView
 from lakestream.library.values import EntryMetadata, LogEntry, ReadResult
 from lakestream.metadata import dialect
 from lakestream.metadata.log import cursors
-from lakestream.metadata.store import MetadataStore
+from lakestream.storage.engine import Engine
 
 _NAME_LENGTH = 255
 
@@ -24,9 +24,9 @@ class Log(Handle):
     `StreamPermanentlyDeleted` once the stream is purged. See `Handle` for other errors.
     """
 
-    def __init__(self, view: LogView, metadata: MetadataStore, parent: Handle) -> None:
-        super().__init__(f"log {view.id}", parent)
-        self._view, self._metadata = view, metadata
+    def __init__(self, engine: Engine, log_id: int, parent: Handle) -> None:
+        super().__init__(f"log {log_id}", parent)
+        self._view, self._logs, self._store = LogView(engine, log_id), engine.logs, engine.metadata
 
     @property
     def id(self) -> int:
@@ -37,12 +37,11 @@ class Log(Handle):
         """Stores the records as one entry, all or none, and returns its metadata once durable.
 
         Raises `InvalidRecord` or `BatchTooLarge` if the topic's rules refuse them, and `LogFenced`.
-        After `StoreUnavailable` they may have been stored; after its subclass `NotStored` they are
-        not.
+        After `StoreUnavailable` they may have been stored, unless it is the subclass `NotStored`.
         """
         self._check_open()
         batch = record_list(records)
-        [(at, size)] = await self._view.logs.append_records([(self.id, batch)])
+        [(at, size)] = await self._logs.append_records([(self.id, batch)])
         return EntryMetadata(at.offset, at.offset + len(batch), len(batch), size, at.append_time)
 
     async def read_entries(
@@ -144,7 +143,7 @@ class Log(Handle):
         if 0 in (retention_ms, retention_bytes):
             return max_offset
         entries = await self.get_entry_metadata_range()
-        now, size = await self._metadata.read(dialect.now_ms), 0
+        now, size = await self._store.read(dialect.now_ms), 0
         for entry in reversed(entries):
             size += entry.size
             if 0 < retention_ms < now - entry.timestamp or 0 < retention_bytes < size:
@@ -155,39 +154,36 @@ class Log(Handle):
         """Hides the records up to and including `offset`, and returns the new first offset."""
         self._check_open()
         check_range("offset", offset, -1)
-        return await self._view.logs.trim(self.id, offset + 1, erase=False)
+        return await self._logs.trim(self.id, offset + 1, erase=False)
 
     async def hard_trim(self, offset: int) -> int:
         """Hides the records below `offset` and unindexes them. Returns the new first offset."""
         self._check_open()
         check_range("offset", offset, 0)
-        return await self._view.logs.trim(self.id, offset)
+        return await self._logs.trim(self.id, offset)
 
     async def fence(self) -> None:
         """Makes every later append raise `LogFenced`, for good and in every process."""
         self._check_open()
-        await self._view.logs.fence(self.id)
+        await self._logs.fence(self.id)
 
     async def open_cursor(self, name: str, mark_delete: int = -1) -> LogCursor:
         """Returns the durable cursor of this name. A new one has acknowledged up to `mark_delete`.
 
-        Raises `OffsetOutOfRange` if that is beyond the log, and `LogFenced` if the stream was
-        dropped.
+        Raises `OffsetOutOfRange` if that is beyond the log, and `LogFenced` for a dropped stream.
         """
         self._check_cursor(name)
         check_range("mark_delete", mark_delete, -1)
         await self._view.check_offset(mark_delete)
-        acks = await self._metadata.write(
-            cursors.create, self.id, name, mark_delete, watermark=False
-        )
-        return LogCursor(self._view, name, acks, self, self._metadata)
+        acks = await self._store.write(cursors.create, self.id, name, mark_delete, watermark=False)
+        return LogCursor(self._view, name, acks, self, durable=True)
 
     async def open_ephemeral_cursor(self, name: str, start: int = 0) -> LogCursor:
         """Returns an in-memory cursor at `start`, or raises `OffsetOutOfRange` past the end."""
         self._check_cursor(name)
         check_range("start", start, 0)
         await self._view.check_offset(start - 1)
-        return LogCursor(self._view, name, cursors.Acks(start - 1), self, None)
+        return LogCursor(self._view, name, cursors.Acks(start - 1), self, durable=False)
 
     async def load_cursor(self, name: str) -> LogCursor | None:
         """Returns the durable cursor of this name, or None."""
@@ -202,11 +198,11 @@ class Log(Handle):
     async def delete_cursor(self, name: str) -> bool:
         """Deletes a durable cursor, and returns whether it existed."""
         self._check_cursor(name)
-        return await self._metadata.write(cursors.delete, self.id, name, watermark=False)
+        return await self._store.write(cursors.delete, self.id, name, watermark=False)
 
     async def _load_cursors(self, name: str | None) -> list[LogCursor]:
-        found = await self._metadata.read(cursors.load, self.id, name)
-        return [LogCursor(self._view, n, found[n], self, self._metadata) for n in sorted(found)]
+        found = await self._store.read(cursors.load, self.id, name)
+        return [LogCursor(self._view, n, found[n], self, durable=True) for n in sorted(found)]
 
     def _check_cursor(self, name: str) -> None:
         self._check_open()

@@ -11,9 +11,8 @@ from lakestream.api.units import INT64_MAX, KIB, MIB
 from lakestream.library.handles import check_range
 from lakestream.library.values import EntryMetadata, LogEntry, ReadResult
 from lakestream.records import batches
-from lakestream.storage.logs import Logs
+from lakestream.storage.engine import Engine
 from lakestream.storage.read.loader import units_of
-from lakestream.storage.read.reader import LogReader
 
 DEFAULT_RECORDS = 1000
 DEFAULT_BYTES = MIB
@@ -26,12 +25,11 @@ _WAIT_SECONDS = 0.5  # Also how soon a waiting reader notices that its handle wa
 class LogView:
     """The reads that logs, cursors and stream readers share."""
 
-    reader: LogReader
-    logs: Logs
+    engine: Engine
     id: int
 
     async def bounds(self) -> Bounds:
-        return await self.reader.bounds_of(self.id)
+        return await self.engine.reader.bounds_of(self.id)
 
     async def read(
         self,
@@ -50,7 +48,7 @@ class LogView:
         entries: list[LogEntry] = []
         while True:
             read = PartitionRead(self.id, start, fetch_bytes)
-            [fetched] = await self.reader.fetch([read], fetch_bytes)
+            [fetched] = await self.engine.reader.fetch([read], fetch_bytes)
             if fetched.error and entries:
                 return ReadResult(tuple(entries), start)  # The next read meets the error.
             if fetched.bounds and start < fetched.bounds.start:
@@ -86,18 +84,16 @@ class LogView:
 
     async def wait(self, offset: int) -> None:
         """Returns when the log may have grown past the offset."""
-        if await self.reader.wait({self.id: offset}, _WAIT_SECONDS):
+        if await self.engine.reader.wait({self.id: offset}, _WAIT_SECONDS):
             bounds = await self.bounds()
             if bounds.state >= LogState.RETIRED and offset >= bounds.end:
                 raise dropped_error(self.id)
 
-    async def index(
-        self, start: int = 0, end: int = INT64_MAX
-    ) -> AsyncGenerator[EntryMetadata, None]:
+    async def index(self, start: int, end: int = INT64_MAX) -> AsyncGenerator[EntryMetadata, None]:
         """Yields the entries that overlap the range, cut at the log's start offset."""
         log_start = (await self.bounds()).start
         start, limit = max(start, log_start), 1
-        while start < end and (page := await self.logs.entries(self.id, start, end, limit)):
+        while start < end and (page := await self.engine.logs.entries(self.id, start, end, limit)):
             seen = start if limit > 1 else log_start  # A merge may redraw entries between pages.
             for unit in units_of(page, start):
                 if unit.start >= end:
@@ -120,7 +116,7 @@ class LogView:
         """Counts records by reading them, for a range in which some offsets have none."""
         total = 0
         while start < end:
-            table, start = await self.reader.records(self.id, start, end)
+            table, start = await self.engine.reader.records(self.id, start, end)
             total += table.num_rows
         return total
 

@@ -2,35 +2,33 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from lakestream.api.records import Record
 from lakestream.api.streams import Stream
 from lakestream.library.handles import Handle, record_list
 from lakestream.library.reading import DEFAULT_BYTES, DEFAULT_RECORDS, LogView
 from lakestream.library.values import ReadResult, StreamLayout, StreamPosition
-from lakestream.storage.cluster.catalog_cache import CatalogCache
-from lakestream.storage.logs import Logs
+from lakestream.storage.engine import Engine
 
 
 class _StreamHandle(Handle):
-    def __init__(self, role: str, catalog: CatalogCache, stream: Stream, parent: Handle) -> None:
+    def __init__(self, role: str, engine: Engine, stream: Stream, parent: Handle) -> None:
         super().__init__(f"the {role} of {stream.full_name}", parent)
-        self._catalog, self._stream = catalog, stream
+        self._engine, self._stream = engine, stream
 
     @property
     def layout(self) -> StreamLayout:
         """The stream's logs, as of at most about a second ago."""
-        self._stream = self._catalog.current.by_id.get(self._stream.id, self._stream)
+        self._stream = self._engine.catalog.current.by_id.get(self._stream.id, self._stream)
         return StreamLayout(self._stream.log_ids)
 
 
 class StreamWriter(_StreamHandle):
     """Routes records to a stream's partitions. Get one from `StreamCatalog.open_writer`."""
 
-    def __init__(self, catalog: CatalogCache, logs: Logs, stream: Stream, parent: Handle) -> None:
-        super().__init__("writer", catalog, stream, parent)
-        self._logs = logs
+    def __init__(self, engine: Engine, stream: Stream, parent: Handle) -> None:
+        super().__init__("writer", engine, stream, parent)
         # Short-lived writers would otherwise all fill partition 0.
         self._round_robin = random.randrange(len(stream.log_ids))
 
@@ -58,7 +56,7 @@ class StreamWriter(_StreamHandle):
                 log_id = layout.log_ids[self._round_robin % layout.log_count]
             places.append((log_id, len(by_log[log_id])))
             by_log[log_id].append(record)
-        stored = await self._logs.append_records(list(by_log.items())) if by_log else []
+        stored = await self._engine.logs.append_records(list(by_log.items())) if by_log else []
         first = {log_id: at.offset for log_id, (at, _) in zip(by_log, stored, strict=True)}
         return [StreamPosition(log_id, first[log_id] + place) for log_id, place in places]
 
@@ -66,15 +64,8 @@ class StreamWriter(_StreamHandle):
 class StreamReader(_StreamHandle):
     """Reads any log of a stream by its id. Get one from `StreamCatalog.open_reader`."""
 
-    def __init__(
-        self,
-        catalog: CatalogCache,
-        view_of: Callable[[int], LogView],
-        stream: Stream,
-        parent: Handle,
-    ) -> None:
-        super().__init__("reader", catalog, stream, parent)
-        self._view_of = view_of
+    def __init__(self, engine: Engine, stream: Stream, parent: Handle) -> None:
+        super().__init__("reader", engine, stream, parent)
 
     async def read(
         self,
@@ -87,7 +78,7 @@ class StreamReader(_StreamHandle):
         """Reads like `Log.read_entries`. Raises `InvalidArgument` for a log of another stream."""
         self._check_open()
         if log_id not in self.layout.log_ids:
-            await self._catalog.refresh()
+            await self._engine.catalog.refresh()
         position = self.layout.position(log_id, start)
-        log = self._view_of(position.log_id)
+        log = LogView(self._engine, position.log_id)
         return await log.read(position.offset, max_records=max_records, max_bytes=max_bytes)

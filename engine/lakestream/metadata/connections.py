@@ -15,6 +15,7 @@ from lakestream.objects.folder import locked
 from lakestream.objects.space import DiskReserve
 
 POOL_SIZE = 8
+_POOL = {"pool_size": POOL_SIZE, "max_overflow": -1, "pool_use_lifo": True, "hide_parameters": True}
 # By `sslmode`, the file of CA certificates for a URL that names none. With `require` there is none,
 # since libpq would then verify after all.
 ROOT_CERTIFICATES: dict[str, str] = {}
@@ -76,13 +77,7 @@ def _postgresql(url: str, session: str) -> sa.Engine:
             failure.is_disconnect = True
 
     pool = sa.create_engine(
-        "postgresql+psycopg://",
-        creator=connect,
-        pool_size=POOL_SIZE,
-        max_overflow=-1,
-        pool_use_lifo=True,
-        hide_parameters=True,
-        isolation_level="READ COMMITTED",
+        "postgresql+psycopg://", creator=connect, isolation_level="READ COMMITTED", **_POOL
     )
     sa.event.listen(pool, "handle_error", discard_if_read_only)
     return pool
@@ -104,15 +99,7 @@ def _sqlite(path: Path) -> sa.Engine:
         _create_in_wal_mode(path)
     except (OSError, sqlite3.Error) as error:
         raise StoreUnavailable(f"cannot open the database {path}: {error}") from error
-    return sa.create_engine(
-        "sqlite://",
-        creator=connect,
-        poolclass=sa.QueuePool,
-        pool_size=POOL_SIZE,
-        max_overflow=-1,
-        pool_use_lifo=True,
-        hide_parameters=True,
-    )
+    return sa.create_engine("sqlite://", creator=connect, poolclass=sa.QueuePool, **_POOL)
 
 
 def _create_in_wal_mode(path: Path) -> None:

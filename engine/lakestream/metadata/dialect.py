@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
+from cachetools import cached
 from sqlalchemy.dialects import postgresql, sqlite
 
 _T = TypeVar("_T")
@@ -40,10 +41,7 @@ def among(
 
 
 def among_parameter(
-    connection: sa.Connection,
-    column: sa.ColumnElement[Any],
-    name: str | None,
-    value: list[Any] | None = None,
+    connection: sa.Connection, column: sa.ColumnElement[Any], name: str | None, value: Any = None
 ) -> sa.ColumnElement[bool]:
     """`among`, for a list that is given by name when the statement runs."""
     kind = postgresql.ARRAY(column.type) if is_postgresql(connection) else sa.JSON()
@@ -55,14 +53,7 @@ def among_parameter(
 
 def built_once(build: Callable[[sa.Connection], _T]) -> Callable[[sa.Connection], _T]:
     """Caches a statement per dialect. On hot paths, building one costs more than running it."""
-    statements: dict[str, _T] = {}
-
-    def statement(connection: sa.Connection) -> _T:
-        if connection.dialect.name not in statements:
-            statements[connection.dialect.name] = build(connection)
-        return statements[connection.dialect.name]
-
-    return statement
+    return cached({}, key=lambda connection: connection.dialect.name)(build)
 
 
 def put_rows(

@@ -84,13 +84,7 @@ log_index = sa.Table(
     sa.Index("log_index_object", "object_key"),
 )
 
-objects = sa.Table(
-    "objects",
-    SCHEMA,
-    _key("key", sa.Text),
-    _number("state"),
-    _number("since"),
-)
+objects = sa.Table("objects", SCHEMA, _key("key", sa.Text), _number("state"), _number("since"))
 
 writers = sa.Table(
     "writers",

@@ -108,7 +108,7 @@ async def has_live_roles(engine: Engine) -> bool:
 
 async def recover(engine: Engine, plan: Plan) -> Plan:
     """Carries the plan out, and returns it with what was acknowledged since it was made."""
-    # A login that cannot write would stop every role, and then fail to let them start again.
+    # A trial write: a login that cannot write would stop every role, and never let them start.
     await engine.metadata.write(partial(identity.advance, next_log_id=0), watermark=False)
     for _ in range(_FENCE_ATTEMPTS):
         barrier = await _raise_fence(engine, plan)
@@ -179,7 +179,8 @@ async def _survey(engine: Engine, row: ClusterRow, found: Marker | None) -> Plan
         async for page in engine.objects.list(folder):
             ours = [key for key, _ in page if objects.time_of(key)]
             unknown += await engine.metadata.read(objects.unknown, ours)
-    unindexed: Counter[int] = Counter()
+    unindexed: Counter[int] = Counter()  # For each log, its records in unknown WAL objects,
+    compacted: Counter[int] = Counter()  # and its highest end in unknown compacted ones.
 
     async def count(key: str) -> None:
         # One that is damaged was never uploaded whole, and so never committed.
@@ -187,9 +188,14 @@ async def _survey(engine: Engine, row: ClusterRow, found: Marker | None) -> Plan
             for section in wal.sections(key, await engine.objects.get(key)):
                 unindexed[section.log_id] += section.records
 
+    async def find_end(key: str) -> None:
+        with contextlib.suppress(DamagedObject):
+            log_id, end = await parquet.read_log_and_end(engine.objects, key)
+            compacted[log_id] = max(compacted[log_id], end)
+
     await map_bounded([key for key in unknown if key.startswith("wal/")], count, 8)
     recorded = await _read_or_empty(engine, LOG_ENDS, dict[int, int])
-    compacted = await _compacted_ends(engine, unknown)
+    await map_bounded([key for key in unknown if key.endswith(".parquet")], find_end, 8)
     moves = {}
     for log_id, log in (await engine.metadata.read(logs.load)).items():
         end = max(log.end_offset, recorded.get(log_id, 0)) + unindexed[log_id]
@@ -199,8 +205,7 @@ async def _survey(engine: Engine, row: ClusterRow, found: Marker | None) -> Plan
             end = max(end, compacted[log_id] + unindexed[log_id]) + _INLINE_LEAP
         if end > log.end_offset:
             moves[log_id] = log.end_offset, end
-    marker = found or Marker.of(row)
-    return Plan(row, marker, moves, sorted(unknown), missing)
+    return Plan(row, found or Marker.of(row), moves, sorted(unknown), missing)
 
 
 async def _resume(engine: Engine, plan: Plan, ends: dict[int, int], watermark: int) -> None:
@@ -225,19 +230,6 @@ async def _read_or_empty(engine: Engine, key: str, kind: type[_T]) -> _T:
         return await checked_json.read_document(engine.objects, key, kind)
     except MissingObject:
         return kind()
-
-
-async def _compacted_ends(engine: Engine, keys: list[str]) -> Counter[int]:
-    """For each log, the highest end among these objects."""
-    ends: Counter[int] = Counter()
-
-    async def look(key: str) -> None:
-        with contextlib.suppress(DamagedObject):
-            log_id, end = await parquet.read_log_and_end(engine.objects, key)
-            ends[log_id] = max(ends[log_id], end)
-
-    await map_bounded([key for key in keys if key.endswith(".parquet")], look, 8)
-    return ends
 
 
 async def _set_aside(engine: Engine, key: str) -> None:

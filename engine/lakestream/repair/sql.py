@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from lakestream.api.errors import StoreUnavailable
 from lakestream.metadata import dialect, schema
-from lakestream.metadata.cluster import identity, owner, processes
+from lakestream.metadata.cluster import owner, processes
 from lakestream.metadata.log import index, objects, producers
 from lakestream.metadata.log import rows as logs
 from lakestream.registry import sql as registry_sql
@@ -34,7 +34,7 @@ def resume(
     counters: Mapping[str, int],
     ends: Mapping[int, int],
     lost: Sequence[tuple[int, int, int]],
-) -> identity.ClusterRow:
+) -> None:
     """Raises the counters and log ends, and unindexes the `lost` (log, start, end) ranges."""
     connection.execute(schema.cluster.update().values(dict(counters)))
     # A process that outlived the restore reads the whole catalog again.
@@ -53,7 +53,6 @@ def resume(
         )
     moved = [r._replace(end_offset=max(r.end_offset, ends.get(r.id, 0))) for r in rows.values()]
     logs.save(connection, moved, "end_offset", "waiting_bytes", "inline_bytes")
-    return identity.advance(connection)
 
 
 def unpair(connection: sa.Connection, cluster_id: str, name: str) -> bool:

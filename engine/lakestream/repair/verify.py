@@ -61,9 +61,8 @@ class _Checker:
                     yield _damage(entry, f"overlaps the entry that ends at {before.end - 1}")
             last_page = len(entries) < _PAGE
             entries = entries if last_page else entries[:-1]
-            for damage in await map_bounded(entries, self._check, 4):
-                if damage:
-                    yield damage
+            for damage in filter(None, await map_bounded(entries, self._check, 4)):
+                yield damage
             if last_page:
                 break
             position = entries[-1].end
@@ -98,10 +97,9 @@ class _Checker:
         if self._deep:
             start, end = entry.extents[0].position, entry.stored_size
             stamped(entry, await objects.get_range(key, start, end - start), start)
-            if not seen:
-                self._sizes[key] = size
-                wal.sections(key, await objects.get(key))
         self._sizes[key] = size
+        if self._deep and not seen:
+            wal.sections(key, await objects.get(key))
 
 
 def _damage(entry: IndexEntry, cause: str) -> Damage:

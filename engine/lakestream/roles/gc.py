@@ -13,8 +13,8 @@ from lakestream.metadata.cluster.processes import Process
 from lakestream.roles.settings import GcSettings
 from lakestream.runtime.tasks import repeat, running
 from lakestream.storage.engine import Engine
+from lakestream.storage.gc import retention
 from lakestream.storage.gc.collector import Collector
-from lakestream.storage.gc.retention import Retention
 
 LAST_PASS = Gauge("lakestream_gc_last_pass_timestamp_seconds", "When GC last finished a pass.")
 
@@ -26,7 +26,7 @@ def collector_of(engine: Engine) -> Collector:
 async def apply_retention(engine: Engine, lease: Lease | None = None) -> None:
     """Ends the safeguards that have served, and then trims the logs."""
     await release_safeguards(engine.metadata, engine.catalog)
-    await Retention(engine.metadata, engine.catalog, engine.logs).apply(lease)
+    await retention.apply(engine.metadata, engine.catalog, lease)
 
 
 @contextlib.asynccontextmanager

@@ -28,10 +28,7 @@ class Backoff:
         return longest * (1 - self.jitter * random.random())
 
     async def sleep(self, failures: int = 1, deadline: float = math.inf) -> bool:
-        """Pauses, and says whether time is left before `deadline`, on the monotonic clock.
-
-        It returns at once if the pause would pass the deadline.
-        """
+        """Pauses, unless that would pass `deadline` (monotonic). Says whether time is left."""
         delay = self.delay(failures)
         if time.monotonic() + delay >= deadline:
             return False

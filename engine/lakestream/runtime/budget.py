@@ -89,6 +89,7 @@ class Budget:
             self._wake()
 
     def _wake(self) -> None:
+        """Lets the first waiter try again, unless the budget is spent and already overdrawn."""
         may_go_on = self.used < self.limit or self._overdrawn_by is None
         woken = self._waiters[0].woken if may_go_on and self._waiters else None
         if woken and not woken.done():

@@ -14,7 +14,7 @@ class EvictingBudget:
     def __init__(self, limit: int, clock: Callable[[], float] = time.monotonic) -> None:
         self.limit, self.used = limit, 0
         self._clock = clock
-        self._shares: dict[Charge, None] = {}
+        self._charges: dict[Charge, None] = {}
 
 
 class Charge:
@@ -27,16 +27,16 @@ class Charge:
     def resize(self, size: int) -> None:
         """Sets the bytes held, and evicts until all fit. Size 0 also resets the byte-seconds."""
         budget = self._budget
-        size = min(size, budget.limit // 2)  # No share is too large to be had.
+        size = min(size, budget.limit // 2)  # So that even the largest holder can fit.
         now = budget._clock()
         self._byte_seconds, self._resized_at = self._byte_seconds_at(now) if size else 0, now
         budget.used, self._size = budget.used + size - self._size, size
         if not size:
-            budget._shares.pop(self, None)
+            budget._charges.pop(self, None)
             return
-        budget._shares[self] = None
+        budget._charges[self] = None
         while budget.used > budget.limit:
-            victim = max(budget._shares, key=lambda share: share._byte_seconds_at(now))
+            victim = max(budget._charges, key=lambda charge: charge._byte_seconds_at(now))
             held = victim._size
             victim.resize(0)
             victim._evict(held)

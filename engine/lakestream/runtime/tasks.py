@@ -54,10 +54,8 @@ async def repeat(what: str, interval: float, act: Callable[[], Awaitable[object]
             return  # The engine reports it, and ends the process.
         except Exception as error:
             if str(error) != last:
-                expected = isinstance(error, LakestreamError)
-                logger.warning(
-                    "%s failed and will be retried: %s", what, error, exc_info=not expected
-                )
+                bug = not isinstance(error, LakestreamError)
+                logger.warning("%s failed and will be retried: %s", what, error, exc_info=bug)
             last = str(error)
         await asyncio.sleep(max(interval - (time.monotonic() - started), interval / 10))
 

@@ -66,14 +66,12 @@ class Logs:
         return await self._metadata.read(producers.of_logs, log_ids, limit)
 
     async def trim(self, log_id: int, offset: int, *, erase: bool = True) -> int:
-        """Hides the records below `offset`, and gives the new start.
-
-        Without `erase` their entries stay until the next retention pass.
-        """
+        """Hides the records below `offset`, and gives the new start. `erase` unindexes them now."""
         transaction = partial(trim.trim, erase=erase)
         return await self._metadata.write(transaction, log_id, offset, watermark=True)
 
     async def fence(self, log_id: int) -> None:
+        """Refuses all later appends to the log. It has nothing to do with a recovery's `Fence`."""
         await self._metadata.write(logs.close, [log_id], LogState.FENCED, watermark=True)
 
     async def entries(

@@ -1,6 +1,6 @@
 """Keeps the one row that names the cluster and holds its counters.
 
-The watermark is a counter that `storage.cluster.pairing` copies to the object store's marker,
+The watermark, unrelated to Kafka's, is a counter that is copied to the object store's marker,
 `cluster.json`. A database whose watermark is below the marker's has been restored from a backup.
 """
 

@@ -47,12 +47,8 @@ def release(connection: sa.Connection, tokens: Collection[str]) -> None:
     connection.execute(leases.delete().where(dialect.among(connection, leases.c.token, tokens)))
 
 
-def check(connection: sa.Connection, lease: Lease) -> None:
-    """Raises `LeaseLost`, or keeps the lease from changing hands until the transaction ends."""
-    check_all(connection, [lease])
-
-
-def check_all(connection: sa.Connection, held: Collection[Lease]) -> None:
+def check(connection: sa.Connection, *held: Lease) -> None:
+    """Raises `LeaseLost`, or keeps the leases from changing hands until the transaction ends."""
     named = dialect.among(connection, leases.c.name, [lease.name for lease in held])
     query = sa.select(leases.c.name, leases.c.token).where(named).order_by(leases.c.name)
     current = set(map(Lease._make, connection.execute(query.with_for_update(read=True))))

@@ -23,6 +23,7 @@ from lakestream.metadata.log import rows as logs
 CHANNEL = "lakestream_appends"
 _MAX_NOTIFICATION = 7900  # PostgreSQL refuses 8000 bytes.
 _OUTCOME = struct.Struct(">Bqqq")
+# The columns of a log's row that an append changes.
 _MOVED = (
     *("end_offset", "append_time", "appended_bytes"),
     *("waiting_bytes", "waiting_since", "inline_bytes"),
@@ -91,12 +92,10 @@ def _lock_writer(connection: sa.Connection) -> sa.Executable:
 
 @dialect.built_once
 def _record(connection: sa.Connection) -> sa.Executable:
-    notify = (
-        f" RETURNING pg_notify('{CHANNEL}', :ends)" if dialect.is_postgresql(connection) else ""
-    )
+    notify = f" RETURNING pg_notify('{CHANNEL}', :ends)"
     return sa.text(
         "UPDATE writers SET sequence = :sequence, commit_time = :now, outcomes = :outcomes "
-        f"WHERE id = :id{notify}"
+        f"WHERE id = :id{notify if dialect.is_postgresql(connection) else ''}"
     )
 
 

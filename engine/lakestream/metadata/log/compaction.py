@@ -8,6 +8,7 @@ from lakestream.api.errors import LeaseLost
 from lakestream.api.logs import IndexEntry, LogState, Tier
 from lakestream.metadata import dialect
 from lakestream.metadata.cluster import leases
+from lakestream.metadata.cluster.leases import Lease
 from lakestream.metadata.log import index, objects
 from lakestream.metadata.log import rows as logs
 from lakestream.metadata.schema import log_index
@@ -42,14 +43,15 @@ def oldest_uncompacted(
 
 def publish_compacted(
     connection: sa.Connection,
-    held: Collection[leases.Lease],
+    held: Collection[Lease],
     log_ids: Collection[int],
     entries: Sequence[IndexEntry],
 ) -> None:
     """Puts each entry in place of those that it covers, and recounts every log's backlog."""
-    leases.check_all(connection, held)
+    leases.check(connection, *held)
     _publish(connection, entries)
-    rows = {i: row for i, row in logs.lock(connection, log_ids).items() if _is_live(row)}
+    locked = logs.lock(connection, log_ids).values()
+    rows = {row.id: row for row in locked if row.state != LogState.PURGED}
     entries = [
         e for e in entries if e.log_id in rows and e.start >= rows[e.log_id].compacted_offset
     ]
@@ -63,12 +65,9 @@ def publish_compacted(
     connection.execute(log_index.delete().where(mine, *covered))
     index.add(connection, entries)
 
-    inline = sa.case((log_index.c.tier == int(Tier.INLINE), log_index.c.size), else_=0)
-    totals = (
-        sa.func.sum(log_index.c.size),
-        sa.func.sum(inline),
-        sa.func.min(log_index.c.append_time),
-    )
+    size = log_index.c.size
+    inline = sa.case((log_index.c.tier == int(Tier.INLINE), size), else_=0)
+    totals = sa.func.sum(size), sa.func.sum(inline), sa.func.min(log_index.c.append_time)
     query = sa.select(log_index.c.log_id, *totals).where(mine, _OF_ITS_LOG, _UNCOMPACTED)
     grouped = connection.execute(query.group_by(log_index.c.log_id))
     left = {log_id: rest for log_id, *rest in grouped}
@@ -86,30 +85,23 @@ def publish_compacted(
 
 
 def publish_rewritten(
-    connection: sa.Connection,
-    lease: leases.Lease,
-    old: Sequence[IndexEntry],
-    new: IndexEntry | None,
+    connection: sa.Connection, lease: Lease, old: Sequence[IndexEntry], new: IndexEntry | None
 ) -> None:
     """Replaces neighbouring Parquet entries with `new`, which is None if no record is left."""
     leases.check(connection, lease)
     log_id = old[0].log_id
     _publish(connection, [new] if new else [])
     row = logs.lock(connection, [log_id]).get(log_id)
-    if row and _is_live(row):
+    if row and row.state != LogState.PURGED:
         index.remove(connection, log_id, old[0].start, old[-1].end)
         index.add(connection, [new] if new else [])
 
 
 def record_progress(
-    connection: sa.Connection, lease: leases.Lease, log_id: int, columns: Mapping[str, int]
+    connection: sa.Connection, lease: Lease, log_id: int, columns: Mapping[str, int]
 ) -> None:
     leases.check(connection, lease)
     connection.execute(log_rows.update().where(log_rows.c.id == log_id).values(**columns))
-
-
-def _is_live(row: logs.LogRow) -> bool:
-    return row.state != LogState.PURGED
 
 
 def _publish(connection: sa.Connection, entries: Sequence[IndexEntry]) -> None:

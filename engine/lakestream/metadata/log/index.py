@@ -130,12 +130,8 @@ def count_from(connection: sa.Connection, log_id: int, start: int) -> tuple[int,
 
 def summaries(connection: sa.Connection) -> dict[int, tuple[int, int, int]]:
     """For each log with entries: its size, its oldest append time and its first entry's end."""
-    query = sa.select(
-        index.c.log_id,
-        sa.func.sum(index.c.size),
-        sa.func.min(index.c.first_append_time),
-        sa.func.min(index.c.end_offset),
-    )
+    firsts = sa.func.min(index.c.first_append_time), sa.func.min(index.c.end_offset)
+    query = sa.select(index.c.log_id, sa.func.sum(index.c.size), *firsts)
     rows = connection.execute(query.group_by(index.c.log_id))
     return {log_id: (int(size), oldest, first_end) for log_id, size, oldest, first_end in rows}
 
@@ -159,9 +155,8 @@ def add(connection: sa.Connection, entries: Iterable[IndexEntry]) -> None:
 def remove(connection: sa.Connection, log_id: int, start: int, end: int) -> tuple[int, int]:
     """Removes the entries that end in (start, end]; gives their uncompacted and inline bytes."""
     inside = (index.c.log_id == log_id, index.c.end_offset > start, index.c.end_offset <= end)
-    rows = connection.execute(
-        index.delete().where(*inside).returning(index.c.tier, index.c.size)
-    ).all()
+    statement = index.delete().where(*inside).returning(index.c.tier, index.c.size)
+    rows = connection.execute(statement).all()
     return (
         sum(size for tier, size in rows if tier != Tier.PARQUET),
         sum(size for tier, size in rows if tier == Tier.INLINE),

@@ -21,11 +21,7 @@ def bounds(connection: sa.Connection, log_ids: Sequence[int]) -> dict[int, Bound
 
 
 def locate(
-    connection: sa.Connection,
-    reads: Sequence[PartitionRead],
-    max_bytes: int,
-    *,
-    clamp_to_start: bool,
+    connection: sa.Connection, reads: Sequence[PartitionRead], max_bytes: int, clamp_to_start: bool
 ) -> list[Located]:
     """Locates each read. With `clamp_to_start`, an offset below a log's start reads from there."""
     known = bounds(connection, [read.log_id for read in reads])
@@ -40,13 +36,12 @@ def locate(
     holes = [
         asked[at].log_id for at, run in found.items() if not run or run[0].start > asked[at].offset
     ]
-    if holes:
-        later = bounds(connection, holes)
-        for log_id in set(holes):
-            if log_id in later:
-                known[log_id] = known[log_id]._replace(start=later[log_id].start)
-            else:
-                del known[log_id]
+    later = bounds(connection, holes) if holes else {}
+    for log_id in set(holes):
+        if log_id in later:
+            known[log_id] = known[log_id]._replace(start=later[log_id].start)
+        else:
+            del known[log_id]
     located: list[Located] = []
     for place, read in enumerate(reads):
         log, entries = known.get(read.log_id), found.get(place, None if place in asked else [])

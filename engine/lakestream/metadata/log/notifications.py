@@ -9,14 +9,13 @@ import logging
 import re
 import uuid
 from collections.abc import AsyncIterator, Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from psycopg import AsyncConnection, Error
 
 from lakestream.metadata.connections import libpq_settings
 from lakestream.metadata.log.append import CHANNEL
 from lakestream.runtime.backoff import Backoff
-
-if TYPE_CHECKING:
-    from psycopg import AsyncConnection
 
 logger = logging.getLogger(__name__)
 
@@ -27,12 +26,10 @@ _PROBE_AGAIN = Backoff(600, factor=1, jitter=0)
 
 async def listen(url: str, on_append: Callable[[dict[int, int]], None]) -> None:
     """Calls `on_append` with each log's new end, or with nothing if a commit moved too many."""
-    import psycopg
-
     told = False
     while True:
         pause = _RECONNECT
-        with contextlib.suppress(psycopg.Error, OSError):
+        with contextlib.suppress(Error, OSError):
             async with _connected(url) as connection:
                 if await _gets_notifications(connection, url):
                     await connection.execute(f"LISTEN {CHANNEL}")
@@ -48,9 +45,7 @@ async def listen(url: str, on_append: Callable[[dict[int, int]], None]) -> None:
 
 
 @contextlib.asynccontextmanager
-async def _connected(url: str) -> AsyncIterator["AsyncConnection[Any]"]:
-    from psycopg import AsyncConnection
-
+async def _connected(url: str) -> AsyncIterator[AsyncConnection[Any]]:
     settings = libpq_settings(url)
     connection = await AsyncConnection.connect(autocommit=True, prepare_threshold=None, **settings)
     try:
@@ -59,7 +54,7 @@ async def _connected(url: str) -> AsyncIterator["AsyncConnection[Any]"]:
         await connection.close()
 
 
-async def _gets_notifications(connection: "AsyncConnection[Any]", url: str) -> bool:
+async def _gets_notifications(connection: AsyncConnection[Any], url: str) -> bool:
     """Whether LISTEN works. A pooler, known by its made-up process ids, has to be tried."""
     backend = await (await connection.execute("SELECT pg_backend_pid()")).fetchone()
     if backend == (connection.info.backend_pid,):

@@ -37,30 +37,30 @@ class Fence:
     def __init__(self, check_marker: Callable[[], Awaitable[object]]) -> None:
         """`check_marker` reads the marker inside `reading`, and raises unless it is ours."""
         self._check_marker = check_marker
-        self._asked = self._needed = -math.inf
+        self._checked_at = self._needed_at = -math.inf
         self._renewing, self._busy = asyncio.Lock(), asyncio.Event()
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
         """Wraps a check of the marker. If that passes, it counts from when it began."""
-        asked = _now()
+        began = _now()
         yield
-        self._asked = max(self._asked, asked)
+        self._checked_at = max(self._checked_at, began)
 
     def prepare(self) -> None:
         """Says that `check` will soon be called."""
-        self._needed = max(self._needed, _now())
+        self._needed_at = max(self._needed_at, _now())
         self._busy.set()
 
     def stay_prepared(self) -> None:
         """Says that `check` may be called at any time, with no upload to hide the wait behind."""
-        self._needed = math.inf
+        self._needed_at = math.inf
         self._busy.set()
 
     async def check(self) -> None:
         """Returns only when no recovery can have begun its work, checking the marker if need be."""
         self.prepare()
-        while _now() - self._asked >= FENCE_TIMEOUT:
+        while _now() - self._checked_at >= FENCE_TIMEOUT:
             await self._renew(FENCE_TIMEOUT)
 
     async def renew_while_busy(self) -> None:
@@ -69,13 +69,13 @@ class Fence:
             with contextlib.suppress(LakestreamError):  # `check` raises it to whoever waits.
                 await self._renew(FENCE_TIMEOUT / 3)
             await asyncio.sleep(FENCE_TIMEOUT / 15)
-            if _now() - self._needed > _BUSY_SECONDS:
+            if _now() - self._needed_at > _BUSY_SECONDS:
                 self._busy.clear()
 
     async def _renew(self, older_than: float) -> None:
         try:
             async with asyncio.timeout(_ANSWER_SECONDS), self._renewing:
-                if _now() - self._asked >= older_than:
+                if _now() - self._checked_at >= older_than:
                     await self._check_marker()
         except TimeoutError:
             raise StoreUnavailable(

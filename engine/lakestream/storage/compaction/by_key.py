@@ -5,7 +5,6 @@ below that range's end that holds a superseded record. A tombstone goes in a lat
 records it deletes, `delete.retention.ms` after them, so a reader that saw those also sees it.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -28,6 +27,8 @@ _KEY_OVERHEAD = 130  # What a Python dictionary spends on an entry.
 
 @dataclass
 class _Round:
+    """Maps each key below `end` to its latest offset, and so tells which records stay."""
+
     end: int
     expired_below: int
     latest: dict[bytes, int] = field(default_factory=dict)
@@ -71,13 +72,14 @@ class KeyCompaction:
         self, lease: Lease, row: LogRow, settings: TopicSettings, limit: int, now: int
     ) -> bool:
         """Cleans the records below `limit`. Says whether another round should follow at once."""
-        cleaned = max(row.cleaned_offset, row.start_offset)
-        entries = await self.logs.entries(row.id, row.start_offset, row.compacted_offset)
-        units = [unit for unit in units_of(entries, row.start_offset) if unit.start < limit]
+        start, cleaned = row.start_offset, max(row.cleaned_offset, row.start_offset)
+        entries = await self.logs.entries(row.id, start, row.compacted_offset)
+        units = [unit for unit in units_of(entries, start) if unit.start < limit]
         aged = now - settings.min_compaction_lag_ms
         dirty = [u for u in units if cleaned < min(u.end, limit) and u.append_time <= aged]
         expiring = _tombstones_due(row, settings, now)
-        if not expiring and not _dirty_enough(units, dirty, cleaned, settings, now):
+        clean_size = sum(unit.size for unit in units if unit.end <= cleaned)
+        if not expiring and not (dirty and _dirty_enough(dirty, clean_size, settings, now)):
             return False
 
         # A table that went back to rebuild still needs the tombstones above it.
@@ -90,10 +92,8 @@ class KeyCompaction:
                 round_.end, more = unit.end, True
                 break
         for entry in entries:
-            if entry.start < round_.end and await self._loses_records(
-                entry, row.start_offset, round_
-            ):
-                await self.rewriter.rewrite(lease, [entry], row.start_offset, round_.kept)
+            if entry.start < round_.end and await self._loses_records(entry, start, round_):
+                await self.rewriter.rewrite(lease, [entry], start, round_.kept)
 
         progress = {"cleaned_offset": round_.end, "merged_offset": 0}
         if not round_.tombstones_left:
@@ -114,16 +114,8 @@ def _tombstones_due(row: LogRow, settings: TopicSettings, now: int) -> bool:
     return 0 < row.tombstone_time <= now - settings.delete_retention_ms
 
 
-def _dirty_enough(
-    units: Sequence[ReadUnit],
-    dirty: Sequence[ReadUnit],
-    cleaned: int,
-    settings: TopicSettings,
-    now: int,
-) -> bool:
-    if not dirty:
-        return False
-    clean_size = sum(unit.size for unit in units if unit.end <= cleaned)
+def _dirty_enough(dirty: list[ReadUnit], clean: int, settings: TopicSettings, now: int) -> bool:
+    """Whether the dirty records have waited too long, or are many beside the `clean` bytes."""
     dirty_size = sum(unit.size for unit in dirty)
     overdue = now - dirty[0].entry.first_append_time >= settings.max_compaction_lag_ms
-    return overdue or dirty_size >= settings.min_dirty_ratio * (clean_size + dirty_size)
+    return overdue or dirty_size >= settings.min_dirty_ratio * (clean + dirty_size)

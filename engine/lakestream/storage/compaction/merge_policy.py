@@ -23,19 +23,15 @@ def merges(
     def share(retention: int) -> int:
         return retention // _RETENTION_SHARE if settings.delete and retention >= 0 else INT64_MAX
 
+    max_size, max_span = share(settings.retention_bytes), share(settings.retention_ms)
     plain_sizes = [sum(group.plain_size for group in entry.groups) for entry in entries]
     first = 0
     while first < len(entries):
         end, size, plain = first, 0, 0
         while end < len(entries):
-            entry = entries[end]
-            size, plain = size + entry.size, plain + plain_sizes[end]
-            if (
-                plain > options.merged_bytes
-                or size > share(settings.retention_bytes)
-                or entry.append_time - entries[first].first_append_time
-                > share(settings.retention_ms)
-            ):
+            size, plain = size + entries[end].size, plain + plain_sizes[end]
+            span = entries[end].append_time - entries[first].first_append_time
+            if plain > options.merged_bytes or size > max_size or span > max_span:
                 break
             end += 1
         run = plain_sizes[first:end]

@@ -16,7 +16,6 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 from prometheus_client import Counter, Gauge
 
-from lakestream.api.catalog import Catalog
 from lakestream.api.errors import DamagedObject, LeaseLost, StoreUnavailable
 from lakestream.api.logs import IndexEntry
 from lakestream.api.safeguards import waits_for_table
@@ -182,7 +181,9 @@ class Compaction:
         first, last = sources[0][0], sources[-1][0]
         key, file = compacted_key(first.log_id, self.clock.now_ms()), io.BytesIO()
         groups: list[pa.Table] = []
-        room = 0
+        stream = self.catalog.current.by_log.get(first.log_id)
+        has_table = stream and waits_for_table(self.catalog.current, stream)
+        room = self.options.replay_cache_bytes // 4 if has_table else 0
 
         def keep(group: pa.Table) -> None:
             # Cache it for the stream's table, whose delivery reads these records next.
@@ -201,8 +202,6 @@ class Compaction:
                     records, size = records - table.num_rows, size - share
             return builder.finish(key, first.start, last.end, first.append_time)
 
-        if _has_table(self.catalog.current, first.log_id):
-            room = self.options.replay_cache_bytes // 4
         entry = await run_cpu(build)
         assert entry
         await self.objects.put(key, file.getvalue())
@@ -226,17 +225,9 @@ def _runs(sources: list[Source]) -> list[tuple[memoryview, int]]:
     return runs
 
 
-def _has_table(catalog: Catalog, log_id: int) -> bool:
-    stream = catalog.by_log.get(log_id)
-    return stream is not None and waits_for_table(catalog, stream)
-
-
 def report_damage(work: str, log_id: int, error: DamagedObject) -> None:
     DAMAGED.inc()
     logger.error(
-        "%s of log %d has stopped: %s. Restore the object, or delete the records up to its end; "
-        "`lakestream verify --deep` lists all damage",
-        work,
-        log_id,
-        error,
+        f"{work} of log {log_id} has stopped: {error}. Restore the object, or delete the records "
+        "up to its end; `lakestream verify --deep` lists all damage"
     )

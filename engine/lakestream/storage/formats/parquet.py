@@ -91,9 +91,8 @@ class Builder:
         """Ends the file. Returns its entry for `start` to `end`, or None if it has no record."""
         self._close_group()
         described = {"format": FORMAT, "log": self._log_id, "start": start, "end": end}
-        self._writer.add_key_value_metadata(
-            {f"lakestream.{k}": str(v) for k, v in described.items()}
-        )
+        metadata = {f"lakestream.{name}": str(value) for name, value in described.items()}
+        self._writer.add_key_value_metadata(metadata)
         self.close()
         if not self._groups:
             return None

@@ -14,6 +14,12 @@ _T = TypeVar("_T")
 LOOKUPS = Counter("lakestream_cache_lookups_total", "Cache lookups.", ["cache", "outcome"])
 
 
+def _size(value: Any) -> int:
+    # A slice of a table keeps the whole of its buffers.
+    held = value.get_total_buffer_size() if isinstance(value, pa.Table) else value.nbytes
+    return 1024 + int(held)
+
+
 class _Cache(Generic[_T]):
     name: str
 
@@ -48,7 +54,7 @@ class _Cache(Generic[_T]):
 
     def keep(self, key: Hashable, value: _T) -> None:
         self.discard(key)
-        size = self._size(value)
+        size = _size(value)
         self._items[key] = value, size
         self._used += size
         while self._used > self._capacity:
@@ -59,9 +65,6 @@ class _Cache(Generic[_T]):
         if not task.cancelled() and not task.exception():
             self.keep(key, task.result())
 
-    def _size(self, value: Any) -> int:
-        return 1024 + int(value.nbytes)
-
     def _victim(self) -> Hashable:
         return next(iter(self._items))  # type: ignore[no-any-return]
 
@@ -70,11 +73,6 @@ class ReplayCache(_Cache[Any]):
     """Keeps row groups, footers and old WAL ranges. The least recently used goes first."""
 
     name = "replay"
-
-    def _size(self, value: Any) -> int:
-        # A slice keeps the whole of its buffers.
-        is_table = isinstance(value, pa.Table)
-        return 1024 + value.get_total_buffer_size() if is_table else super()._size(value)
 
     def demote(self, key: Hashable) -> None:
         if key in self._items:

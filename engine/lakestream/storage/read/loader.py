@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import google_crc32c
 import pyarrow as pa
@@ -29,10 +29,12 @@ _TAIL_READ_BYTES = 32 * MIB
 _SCAN_BYTES = 4 * MIB
 _REQUEST_COST = MIB // 2  # Also bounds the number of small reads at once.
 # Up to here, handing a row group to a thread costs more than decoding it.
-_INLINE_DECODE_BYTES = MIB
+_LOOP_DECODE_BYTES = MIB
 CHUNK_BYTES = 8 * MIB
 
 DAMAGED = Counter("lakestream_damaged_reads_total", "Reads that met a missing or corrupt object.")
+
+Content: TypeAlias = "memoryview | pa.Table"  # A WAL or inline entry's batches, or a row group.
 
 
 class ReadUnit(NamedTuple):
@@ -88,11 +90,9 @@ def _decoded(footer: parquet.Footer, unit: ReadUnit, data: memoryview) -> pa.Tab
     return parquet.read_group(unit.entry, unit.number, footer, data)
 
 
-def tables_of(content: "memoryview | pa.Table") -> Iterator[pa.Table]:
-    if isinstance(content, memoryview):
-        yield from arrow.chunks(content, max_bytes=CHUNK_BYTES)
-    else:
-        yield content
+def tables_of(content: Content) -> Iterable[pa.Table]:
+    is_batches = isinstance(content, memoryview)
+    return arrow.chunks(content, max_bytes=CHUNK_BYTES) if is_batches else [content]
 
 
 class ReadUnitLoader:
@@ -118,8 +118,7 @@ class ReadUnitLoader:
         self.replay_cache.drop_unused()
         self._read_ahead.drop_abandoned()
 
-    async def load(self, unit: ReadUnit) -> "memoryview | pa.Table":
-        """Returns a WAL or inline entry's batches, or a row group's rows."""
+    async def load(self, unit: ReadUnit) -> Content:
         entry, key = unit.entry, unit.entry.key
         if key is None:
             return stamped(entry, memoryview(entry.inline or b""))
@@ -136,11 +135,12 @@ class ReadUnitLoader:
         read = partial(self._wal_range, entry)
         return await self.replay_cache.get((key, entry.log_id, entry.end), read)
 
-    def mark_consumed(self, unit: ReadUnit) -> None:
-        """Notes that a reader is past the unit: evicts it first, and expects a read of the next."""
-        if unit.entry.tier is Tier.PARQUET:
-            self._read_ahead.expect(unit.entry.log_id, unit.end)
-            self.replay_cache.demote((unit.entry.key, unit.number))
+    def mark_consumed(self, units: Iterable[ReadUnit], offset: int) -> None:
+        """Evicts first the row groups that a reader at `offset` is past, and expects their next."""
+        for unit in units:
+            if unit.entry.tier is Tier.PARQUET and unit.end <= offset:
+                self._read_ahead.expect(unit.entry.log_id, unit.end)
+                self.replay_cache.demote((unit.entry.key, unit.number))
 
     async def row_groups(
         self, units: Iterable[ReadUnit]
@@ -173,7 +173,7 @@ class ReadUnitLoader:
                         promise.set_result(bytes(group))  # A view would keep the whole reply.
                 else:
                     data, footer = memoryview(early), await self._footer(entry)
-                if unit.plain_size <= _INLINE_DECODE_BYTES:
+                if unit.plain_size <= _LOOP_DECODE_BYTES:
                     return _decoded(footer, unit, data)
                 return await run_cpu(_decoded, footer, unit, data)
         finally:

@@ -10,9 +10,9 @@ from lakestream.api.units import INT64_MAX, MIB
 from lakestream.metadata.log.locate import Located
 from lakestream.records import arrow, batches
 from lakestream.storage.formats.parquet import plain_size
-from lakestream.storage.read.loader import ReadUnit, units_of
+from lakestream.storage.read.loader import Content, ReadUnit, units_of
 
-Loaded = list[tuple[ReadUnit, "memoryview | pa.Table"]]
+Loaded = list[tuple[ReadUnit, Content]]
 
 _MAX_REPLAYED_BATCH = MIB
 # A unit is loaded whole, however little of it a fetch takes.

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from lakestream.api import errors
-from lakestream.api.logs import Bounds, IndexEntry, PartitionData, PartitionRead, dropped_error
+from lakestream.api.logs import Bounds, PartitionData, PartitionRead, dropped_error
 from lakestream.api.units import INT64_MAX, MIB
 from lakestream.metadata.log import index, locate
 from lakestream.metadata.store import MetadataStore
@@ -76,7 +76,7 @@ class LogReader:
     async def newest_record(self, log_id: int) -> tuple[int, int] | None:
         """The offset and timestamp of the first record with the highest timestamp."""
         start = (await self.bounds_of(log_id)).start
-        entries: list[IndexEntry] = await self._metadata.read(index.newest, log_id, start)
+        entries = await self._metadata.read(index.newest, log_id, start)
         candidates = sorted(units_of(entries, start), key=lambda u: (-u.max_timestamp, u.start))
         found = []
         # Only the unit that holds the start offset can have lost its newest record.
@@ -105,7 +105,7 @@ class LogReader:
                 data, following = planner.batches_of(
                     loaded, read.offset, bounds.start, room, not used
                 )
-                self._mark_consumed(loaded, following)
+                self._loader.mark_consumed(plan[: len(loaded)], following)
             elif entries == [] and read.offset < bounds.end:
                 data, following = planner.gap_until(bounds.end), bounds.end
             used += len(data)
@@ -139,13 +139,8 @@ class LogReader:
                 if (table := planner.between(table, start, end)).num_rows:
                     tables.append(table)
                     size += plain_size(table)
-        self._mark_consumed(loaded, end)
+        self._loader.mark_consumed(plan[: len(loaded)], end)
         return pa.concat_tables(tables), min(loaded[-1][0].end, end)
-
-    def _mark_consumed(self, loaded: planner.Loaded, offset: int) -> None:
-        for unit, _ in loaded:
-            if unit.end <= offset:
-                self._loader.mark_consumed(unit)
 
     async def _load(self, plan: list[ReadUnit]) -> tuple[planner.Loaded, Exception | None]:
         """The units up to the first that fails, and that failure."""

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from lakestream.api.errors import LakestreamError
 from lakestream.api.logs import LogState
 from lakestream.api.units import INT64_MAX
-from lakestream.metadata.log import notifications
 from lakestream.metadata.log import rows as logs
 from lakestream.metadata.store import MetadataStore
 from lakestream.runtime.tasks import running
@@ -56,10 +55,11 @@ class Tail:
 
     async def follow(self) -> None:
         await self._first_wait.wait()
-        url = self._metadata.url
-        listening = (
-            [notifications.listen(url, self.announce)] if self._metadata.is_postgresql else []
-        )
+        listening = []
+        if self._metadata.is_postgresql:
+            from lakestream.metadata.log.notifications import listen  # It loads psycopg.
+
+            listening.append(listen(self._metadata.url, self.announce))
         async with running(*listening):
             while True:
                 with contextlib.suppress(TimeoutError):
@@ -71,11 +71,10 @@ class Tail:
 
     async def _poll(self) -> None:
         if watched := list(self._waiters):
-            rows = await self._metadata.read(logs.load, watched)
+            rows = (await self._metadata.read(logs.load, watched)).values()
+            ends = {row.id: row.end_offset for row in rows if row.state < LogState.RETIRED}
             for log_id in watched:
-                row = rows.get(log_id)
-                gone = row is None or row.state >= LogState.RETIRED
-                self._wake(log_id, INT64_MAX if row is None or gone else row.end_offset)
+                self._wake(log_id, ends.get(log_id, INT64_MAX))  # A dropped log wakes everyone.
 
     def _wake(self, log_id: int, end: int) -> None:
         for woken, offset in self._waiters.get(log_id, {}).items():
