@@ -5,7 +5,7 @@ import logging
 import ssl
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import aiohttp
 import msgspec
@@ -82,21 +82,19 @@ class HttpAdminApi:
 
     async def state(self, known: admin.Known) -> admin.Update:
         query = {"cluster": known.cluster_id, "since": str(known.version)}
-        return await self._call("GET", "/v1/state", query=query)
+        return await self._call("GET", "/v1/state", params=query)
 
     async def apply(self, changes: list[admin.Change], known: admin.Known) -> admin.Update:
         body = msgspec.json.encode(admin.ApplyRequest(changes, known))
-        return await self._call("POST", "/v1/apply", body=body)
+        return await self._call("POST", "/v1/apply", data=body)
 
     async def aclose(self) -> None:
         await self._session.close()
 
-    async def _call(
-        self, method: str, path: str, query: dict[str, str] | None = None, body: bytes | None = None
-    ) -> admin.Update:
+    async def _call(self, method: str, path: str, **request: Any) -> admin.Update:
         url = self._url + path
         try:
-            async with self._session.request(method, url, params=query, data=body) as response:
+            async with self._session.request(method, url, **request) as response:
                 answer = await response.read()
             if response.status != 200:
                 text = answer[:500].decode(errors="replace")
@@ -138,18 +136,14 @@ async def converge(
             return plan
         except LakestreamError as error:
             if client.error != str(error):
-                logger.warning(
-                    "%s: cannot apply its resources, and will retry: %s", cluster.key, error
-                )
+                message = "%s: cannot apply its resources, and will retry: %s"
+                logger.warning(message, cluster.key, error)
             client.error = str(error)
     plan = planner.plan(cluster, resources, secrets, client.last if client else None)
     # The report may be stale and cannot prove that a topic is gone, so finalizers ignore it.
-    waiting = planner.plan(cluster, resources, secrets, None) if _any_deleting(resources) else plan
-    return replace(plan, finalizers=waiting.finalizers)
-
-
-def _any_deleting(resources: Collection[Parsed]) -> bool:
-    return any(resource.metadata.deletion_timestamp for resource in resources)
+    if any(resource.metadata.deletion_timestamp for resource in resources):
+        return replace(plan, finalizers=planner.plan(cluster, resources, secrets, None).finalizers)
+    return plan
 
 
 def _batches(changes: list[admin.Change]) -> Iterator[list[admin.Change]]:

@@ -52,11 +52,6 @@ ClusterNamespace = Annotated[
 ]
 
 
-def register(app: typer.Typer) -> None:
-    for command in (demo, dev, validate, status, show):
-        app.command()(command)
-
-
 def demo() -> None:
     """Run the quickstart here, with no services.
 

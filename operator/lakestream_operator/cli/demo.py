@@ -9,7 +9,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from importlib import resources
 from pathlib import Path
 
 import kafka
@@ -36,11 +35,8 @@ def run_demo() -> None:
     configure_logging("text")
     logging.getLogger("lakestream").setLevel(logging.WARNING)
     logging.getLogger("kafka").setLevel(logging.ERROR)  # It warns when it has to share the GIL.
-    packaged = resources.files(__package__) / "quickstart.yaml"
-    with (
-        resources.as_file(packaged) as quickstart,
-        tempfile.TemporaryDirectory(prefix="lakestream-demo-") as scratch,
-    ):
+    quickstart = Path(__file__).with_name("quickstart.yaml")
+    with tempfile.TemporaryDirectory(prefix="lakestream-demo-") as scratch:
         asyncio.run(_demo(FileWatcher([quickstart], "default"), DataFolder(Path(scratch))))
 
 

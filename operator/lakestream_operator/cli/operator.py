@@ -3,16 +3,10 @@
 import re
 from typing import Annotated
 
-import typer
-
 from lakestream.cli import flags
 from lakestream.cli.failure import Failure
 from lakestream.cli.flags import LogFormats, flag
 from lakestream.roles.settings import ProcessSettings
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(operator)
 
 
 def operator(

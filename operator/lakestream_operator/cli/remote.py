@@ -4,7 +4,7 @@ import base64
 import os
 
 import msgspec
-from kubernetes import client, config
+from kubernetes import client
 
 from lakestream.api.overview import Overview, TablePreview
 from lakestream.cli.failure import Failure
@@ -20,7 +20,7 @@ class RemoteCluster:
 
     def __init__(self, context: str | None, namespace: str | None, name: str | None) -> None:
         # Always a kubeconfig: in a pod too, this command acts for a person.
-        kubeconfig = os.environ.get("KUBECONFIG", config.KUBE_CONFIG_DEFAULT_LOCATION)
+        kubeconfig = os.environ.get("KUBECONFIG") or "~/.kube/config"
         try:
             credentials = Credentials(kubeconfig, context)
         except NoCredentials as error:
@@ -56,14 +56,12 @@ class RemoteCluster:
         found = self._clusters(namespace or home, name)
         if not found and namespace is None:
             found = self._clusters(None, name)
-        if len(found) != 1:
+        if not found:
+            place = f"namespace {namespace}" if namespace else "any namespace"
+            raise Failure(f"found no LakestreamCluster{f' {name}' if name else ''} in {place}")
+        if len(found) > 1:
             names = ", ".join("{namespace}/{name}".format(**body["metadata"]) for body in found)
-            raise Failure(
-                f"choose one of {names} with --namespace and --cluster"
-                if found
-                else f"found no LakestreamCluster{f' {name}' if name else ''} in "
-                f"{f'namespace {namespace}' if namespace else 'any namespace'}"
-            )
+            raise Failure(f"choose one of {names} with --namespace and --cluster")
         cluster = parse(found[0])
         if not isinstance(cluster, LakestreamCluster):
             raise Failure(f"{cluster.key} is not valid; see its status")
@@ -91,9 +89,7 @@ class RemoteCluster:
                 _request_timeout=TIMEOUT,
             )
         for pod in pods.items:
-            ready = any(
-                (c.type, c.status) == ("Ready", "True") for c in pod.status.conditions or ()
-            )
-            if ready and not pod.metadata.deletion_timestamp:
+            states = {each.type: each.status for each in pod.status.conditions or ()}
+            if states.get("Ready") == "True" and not pod.metadata.deletion_timestamp:
                 return PodTunnel(self._core, self._namespace, pod.metadata.name)
         raise Failure(f"{self.cluster.key} has no ready {component} pod; see its status")

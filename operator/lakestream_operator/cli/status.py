@@ -6,10 +6,10 @@ import contextlib
 import math
 import sys
 import time
-from collections.abc import AsyncIterator
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import msgspec
 from rich.live import Live
@@ -25,6 +25,7 @@ from lakestream_operator.resources.parsing import suggestion
 if TYPE_CHECKING:
     from lakestream.storage.engine import Engine
 
+_T = TypeVar("_T")
 _WATCH_INTERVAL = 2
 
 
@@ -47,21 +48,13 @@ class Stores:
     def overview(self) -> Overview:
         from lakestream.roles.admin import status_of
 
-        async def look() -> Overview:
-            async with self._opened() as engine:
-                return await status_of(engine).overview()
-
-        return asyncio.run(look())
+        return asyncio.run(self._read(lambda engine: status_of(engine).overview()))
 
     def preview(self, stream: str, rows: int) -> TablePreview:
-        async def look() -> TablePreview:
-            async with self._opened() as engine:
-                return await preview_of(engine, stream, rows, self.catalog_secrets)
+        secrets = self.catalog_secrets
+        return asyncio.run(self._read(lambda engine: preview_of(engine, stream, rows, secrets)))
 
-        return asyncio.run(look())
-
-    @contextlib.asynccontextmanager
-    async def _opened(self) -> AsyncIterator["Engine"]:
+    async def _read(self, look: Callable[["Engine"], Awaitable[_T]]) -> _T:
         from lakestream.metadata.cluster import identity
         from lakestream.repair.recover import open_existing, paired
 
@@ -69,7 +62,7 @@ class Stores:
             await paired(engine)
             row, _ = await engine.metadata.read(identity.inspect)
             engine.cluster_id = row.identity.cluster_id if row else ""
-            yield engine
+            return await look(engine)
 
 
 async def preview_of(engine: "Engine", name: str, limit: int, secrets: Path | None) -> TablePreview:

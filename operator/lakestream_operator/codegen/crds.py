@@ -92,9 +92,8 @@ class _WithRules(GenerateJsonSchema):
 
 def _validation(rule: Rule) -> Schema:
     placed = rule.field and not rule.field.startswith("metadata.")
-    return {"rule": rule.cel, "message": rule.message} | (
-        {"fieldPath": f".{rule.field}"} if placed else {}
-    )
+    path = {"fieldPath": f".{rule.field}"} if placed else {}
+    return {"rule": rule.cel, "message": rule.message, **path}
 
 
 def _structural(model: type[Model]) -> Schema:

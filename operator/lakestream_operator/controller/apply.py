@@ -8,7 +8,7 @@ from typing import Any
 from lakestream_operator.controller.cache import ObjectCache
 from lakestream_operator.kube.client import Kube, KubeError
 from lakestream_operator.kube.objects import MANAGER, Body
-from lakestream_operator.plan.workloads.naming import key_of
+from lakestream_operator.plan.workloads.naming import annotated, key_of
 from lakestream_operator.resources import GROUP, Key
 
 logger = logging.getLogger(__name__)
@@ -87,16 +87,12 @@ def _stamped(planned: Body) -> Body:
     """
     outline = planned | {"data": sorted(planned.get("data", ()))}
     stamp = hashlib.sha256(json.dumps(outline, sort_keys=True).encode()).hexdigest()[:16]
-    annotations = planned["metadata"].get("annotations", {}) | {_PLANNED: stamp}
-    return planned | {"metadata": planned["metadata"] | {"annotations": annotations}}
+    return annotated(planned, {_PLANNED: stamp})
 
 
 def _content(live: Body) -> Body:
-    metadata = live["metadata"]
-    kept = {
-        name: metadata.get(name) for name in ("uid", "labels", "annotations", "ownerReferences")
-    }
-    return live | {"metadata": kept, "status": None}
+    kept = ("uid", "labels", "annotations", "ownerReferences")
+    return live | {"metadata": {name: live["metadata"].get(name) for name in kept}, "status": None}
 
 
 def _edited_by_others(live: Body) -> bool:

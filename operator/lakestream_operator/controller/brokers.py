@@ -10,10 +10,9 @@ from yarl import URL
 
 from lakestream_operator.admin_client import AdminClient, HttpAdminApi
 from lakestream_operator.kube.objects import Body
-from lakestream_operator.plan.workloads.credentials import TlsConfig
+from lakestream_operator.plan.workloads.credentials import AdminLogin, TlsConfig
 from lakestream_operator.plan.workloads.health import unready_containers
 from lakestream_operator.plan.workloads.naming import http_url
-from lakestream_operator.plan.workloads.planner import AdminLogin
 from lakestream_operator.resources import Key, LakestreamCluster
 
 # Gives the host:port of a cluster's admin API, for an operator that cannot reach its Service.

@@ -5,7 +5,7 @@ Any other object is read when a cluster needs it, and kept until a watch says th
 """
 
 import math
-from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -80,19 +80,17 @@ class ResourceCache:
     def is_current(self, cached: CachedResource) -> bool:
         return self._by_key.get(cached.resource.key) is cached
 
-    def listed(
-        self, kind: str, namespace: str | None, bodies: Sequence[Body], version: str
-    ) -> None:
+    def listed(self, kind: str, namespace: str | None, bodies: list[Body], version: str) -> None:
         self._listed_at[kind, namespace] = int(version)
+
+        def in_scope(key: Key) -> bool:
+            return key.kind == kind and namespace in (None, key.namespace)
+
         # After a restore of etcd, versions start again from lower ones.
-        self._deleted_at = {
-            key: at
-            for key, at in self._deleted_at.items()
-            if key.kind != kind or namespace not in (None, key.namespace)
-        }
+        self._deleted_at = {key: at for key, at in self._deleted_at.items() if not in_scope(key)}
         present = {key_of(body) for body in bodies}
         for key in list(self._by_key):
-            if key.kind == kind and namespace in (None, key.namespace) and key not in present:
+            if in_scope(key) and key not in present:
                 self._remove(key)
         for body in bodies:
             self._store(body)
@@ -121,14 +119,11 @@ class ResourceCache:
     def _store(self, body: Body) -> None:
         key, metadata = key_of(body), body["metadata"]
         cached = self._by_key.get(key)
-        known = cached.resource.metadata if cached else None
-        if cached is None or known is None or known.uid != metadata["uid"]:
+        revision = metadata["generation"], metadata.get("deletionTimestamp")
+        if cached is None or (known := cached.resource.metadata).uid != metadata["uid"]:
             cached = CachedResource(parse(body), "", [], {})
             self._index(cached)
-        elif (known.generation, known.deletion_timestamp) != (
-            metadata["generation"],
-            metadata.get("deletionTimestamp"),
-        ):
+        elif (known.generation, known.deletion_timestamp) != revision:
             self._remove(key)
             cached.resource = parse(body)
             self._index(cached)

@@ -1,7 +1,4 @@
-"""Runs one reconciler for each cluster, and wakes it when a watch reports a change.
-
-A *pass* is one run of a cluster's reconciler.
-"""
+"""Runs one reconciler for each cluster, and starts a *pass* of it when a watch reports a change."""
 
 import asyncio
 import collections
@@ -9,20 +6,20 @@ import contextlib
 import logging
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 from prometheus_client import Counter, Gauge, Histogram
 
 from lakestream.runtime.backoff import Backoff
+from lakestream_operator.controller.annotator import VOLUME, Annotator
 from lakestream_operator.controller.cache import WATCHED, ResourceCache
 from lakestream_operator.controller.reconciler import Dependencies, Reconciler, Result, Settings
-from lakestream_operator.controller.status_writer import StatusWriter, ready_condition
-from lakestream_operator.controller.volumes import VolumeAnnotator
-from lakestream_operator.controller.zones import ZoneAnnotator
+from lakestream_operator.controller.status_writer import StatusWriter
 from lakestream_operator.kube.client import Credentials, Kube, KubeError
 from lakestream_operator.kube.objects import Body
 from lakestream_operator.kube.watch import Watches
+from lakestream_operator.plan.conditions import is_ready
 from lakestream_operator.plan.workloads.naming import INSTANCE
 from lakestream_operator.resources import KINDS, Key, LakestreamCluster
 
@@ -34,7 +31,7 @@ _PASSES = Counter("lakestream_operator_reconciles_total", "Passes over a cluster
 _PASS_SECONDS = Histogram(
     "lakestream_operator_reconcile_duration_seconds", "The duration of a pass"
 )
-_RESOURCES = Gauge("lakestream_operator_resources", "ResourceCache by Ready", ["kind", "ready"])
+_RESOURCES = Gauge("lakestream_operator_resources", "Resources by Ready", ["kind", "ready"])
 
 
 class _Queue:
@@ -103,19 +100,18 @@ class Manager:
         self._resources = resources = ResourceCache(self._wake)
         statuses = StatusWriter(kube, resources, self._wake)
         self._dependencies = Dependencies(kube, resources, statuses, settings)
-        self._zones = ZoneAnnotator(kube)
-        self._volumes = VolumeAnnotator(kube)
+        self._annotator = Annotator(kube)
         self._queues: dict[Key, _Queue] = {}
         self._unstarted: asyncio.Queue[Key] = asyncio.Queue()
         self.watches = Watches(
-            credentials, WATCHED, settings.namespaces, self, settings.intervals.silence
+            credentials, WATCHED, settings.namespaces, self, self._intervals.silence
         )
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.watches.run())
-            tasks.create_task(self._zones.run())
-            tasks.create_task(self._volumes.run())
+            tasks.create_task(self._annotator.copy_zones())
+            tasks.create_task(self._annotator.protect_volumes())
             await self.watches.complete.wait()
             tasks.create_task(self._dependencies.statuses.run())
             tasks.create_task(self._count())
@@ -123,16 +119,14 @@ class Manager:
                 key = await self._unstarted.get()
                 tasks.create_task(self._queues[key].run(partial(self._queues.pop, key)))
 
-    def listed(
-        self, kind: str, namespace: str | None, bodies: Sequence[Body], version: str
-    ) -> None:
+    def listed(self, kind: str, namespace: str | None, bodies: list[Body], version: str) -> None:
         if kind in KINDS:
             self._resources.listed(kind, namespace, bodies, version)
         else:
             for queue in self._queues.values():
                 queue.reconciler.objects.relisted(kind)
-        if kind == "PersistentVolumeClaim":
-            self._volumes.add(namespace or "")
+        if kind == VOLUME:
+            self._annotator.volumes_listed(namespace)
 
     def changed(self, kind: str, body: Body, deleted: bool) -> None:
         if kind in KINDS:
@@ -142,7 +136,7 @@ class Manager:
         key, queues = Key(kind, metadata["namespace"], metadata["name"]), self._queues
         if kind == "Pod":
             if not deleted:
-                self._zones.pod_changed(key, metadata)
+                self._annotator.pod_changed(key, metadata)
             owner = Key(LakestreamCluster.kind, key.namespace, metadata["labels"].get(INSTANCE))
             queues = {owner: queues[owner]} if owner in queues else {}
         for queue in queues.values():
@@ -158,11 +152,7 @@ class Manager:
         try:
             while True:
                 counts = collections.Counter(
-                    (
-                        cached.resource.key.kind,
-                        ready_condition(cached.status).get("status") == "True",
-                    )
-                    for cached in self._resources
+                    (each.resource.key.kind, is_ready(each.status)) for each in self._resources
                 )
                 for kind in KINDS:
                     for ready in (True, False):

@@ -24,8 +24,7 @@ from lakestream_operator.plan.workloads import credentials, health, naming, netw
 from lakestream_operator.plan.workloads.naming import Installation, part, selector
 from lakestream_operator.plan.workloads.pods import live_files
 from lakestream_operator.plan.workloads.suspension import as_last_applied
-from lakestream_operator.resources import GROUP, Key, LakestreamCluster, StreamUser
-from lakestream_operator.resources.parsing import Invalid, Parsed
+from lakestream_operator.resources import GROUP, Invalid, Key, LakestreamCluster, Parsed, StreamUser
 
 _FILES = f"{GROUP}/files"
 
@@ -110,7 +109,7 @@ class Reconciler:
         observed = await self.objects.read(planner.reads(cluster))
         cluster = network.with_address(cluster, observed)
         workload_error = await self._apply_workloads(cluster, observed, now)
-        login = planner.admin_login(cluster, observed, now)
+        login = credentials.admin_login(cluster, observed, now)
         secrets, user_errors = await self._apply_user_secrets(cluster, members, login)
 
         client = None
@@ -120,7 +119,9 @@ class Reconciler:
             self._planner, client, cluster, list(members.values()), secrets, refresh=refresh
         )
         catalog_secret_error = await self._apply_catalog_secret(cluster, plan, observed)
-        self._update_statuses(members, plan, user_errors)
+        for cached, resource in members.items():
+            condition = user_errors.get(key := resource.key) or plan.conditions.get(key)
+            self._statuses.submit(cached, resource, condition, key in plan.finalizers)
         self._applier.forget(but={*observed, *(Key("Secret", *name) for name in secrets)})
 
         pods = await self.objects.pods(cluster.metadata.namespace, selector(cluster))
@@ -131,7 +132,9 @@ class Reconciler:
         ready = (
             workload_error
             or catalog_secret_error
-            or await _check_health(cluster, observed, pods)
+            or network.missing_address(cluster)
+            or health.pods_condition(cluster, observed, pods, await unready_reasons(pods))
+            or network.pending_address(cluster)
             or _check_engine(plan.conditions[cluster.key], client)
         )
         report = client.last if client else None
@@ -159,7 +162,7 @@ class Reconciler:
         return plan.error or first_error
 
     async def _apply_user_secrets(
-        self, cluster: LakestreamCluster, members: Members, login: planner.AdminLogin | None
+        self, cluster: LakestreamCluster, members: Members, login: credentials.AdminLogin | None
     ) -> tuple[dict[tuple[str, str], dict[str, bytes]], dict[Key, Condition]]:
         """Writes each user's Secret. Returns the Secrets that plans may read, and the errors."""
         admitted = [
@@ -220,13 +223,6 @@ class Reconciler:
             raise
         return None
 
-    def _update_statuses(
-        self, members: Members, plan: EnginePlan, user_errors: dict[Key, Condition]
-    ) -> None:
-        for cached, resource in members.items():
-            condition = user_errors.get(key := resource.key) or plan.conditions.get(key)
-            self._statuses.submit(cached, resource, condition, key in plan.finalizers)
-
     async def _refresh_mounts(
         self, cluster: LakestreamCluster, pods: list[Body], observed: dict[Key, Body]
     ) -> None:
@@ -257,28 +253,16 @@ class Reconciler:
             if not watched:
                 message = f"spec.clusterRef: the operator does not watch {self._key.namespace}"
                 condition = replace(condition, message=message)
-            self._statuses.submit(
-                cached, resource, None if resource.suspended else condition, False
-            )
+            shown = None if resource.suspended else condition
+            self._statuses.submit(cached, resource, shown, holds_finalizer=False)
 
     def _report_invalid(self, own: CachedResource, cluster: Invalid, members: Members) -> None:
-        self._statuses.submit(
-            own, cluster, None if cluster.suspended else conditions.invalid(cluster)
-        )
+        invalid = None if cluster.suspended else conditions.invalid(cluster)
+        self._statuses.submit(own, cluster, invalid)
         message = f"{cluster.key} is not valid"
         waiting = Condition(Reason.CLUSTER_NOT_READY, message, provisional=True)
         for cached, resource in members.items():
             self._statuses.submit(cached, resource, None if resource.suspended else waiting)
-
-
-async def _check_health(
-    cluster: LakestreamCluster, observed: dict[Key, Body], pods: list[Body]
-) -> Condition | None:
-    return (
-        network.missing_address(cluster)
-        or health.pods_condition(cluster, observed, pods, await unready_reasons(pods))
-        or network.pending_address(cluster)
-    )
 
 
 def _check_engine(settings: Condition, client: AdminClient | None) -> Condition:

@@ -49,9 +49,8 @@ class Replica:
         async with self._credentials.session(timeout=intervals.request) as session:
             kube = Kube(self._credentials.server, session, APIS)
             lease = Key("Lease", settings.installation.namespace, MANAGER)
-            self._election = Election(
-                kube, lease, self.identity, intervals.lease, 2 * intervals.retry
-            )
+            period = 2 * intervals.retry
+            self._election = Election(kube, lease, self.identity, intervals.lease, period)
             await self._election.run(lead)
 
     @property

@@ -17,7 +17,7 @@ from lakestream_operator.controller.cache import CachedResource, DesiredStatus, 
 from lakestream_operator.kube.client import Kube, KubeError
 from lakestream_operator.kube.objects import MANAGER, Body
 from lakestream_operator.plan import conditions
-from lakestream_operator.plan.conditions import Condition, Reason
+from lakestream_operator.plan.conditions import Condition, Reason, ready_condition
 from lakestream_operator.resources import API_VERSION, GROUP, Parsed
 
 logger = logging.getLogger(__name__)
@@ -131,28 +131,22 @@ class StatusWriter:
         logger.log(level, "%s: %s: %s", key, after["reason"], after["message"])
         if self._events.full():
             self._events.get_nowait()
-        self._events.put_nowait(
-            {
-                "apiVersion": "v1",
-                "kind": "Event",
-                "metadata": {
-                    "name": f"{key.name[:200].rstrip('.-')}.{time.time_ns():x}",
-                    "namespace": key.namespace,
-                },
-                "involvedObject": {
-                    "apiVersion": API_VERSION,
-                    **key._asdict(),
-                    "uid": resource.metadata.uid,
-                },
-                "type": "Normal" if fine else "Warning",
-                "reason": after["reason"],
-                "message": (after["message"] or after["reason"])[:1024],
-                "source": {"component": MANAGER},
-                "firstTimestamp": now,
-                "lastTimestamp": now,
-                "count": 1,
-            }
-        )
+        name = f"{key.name[:200].rstrip('.-')}.{time.time_ns():x}"
+        subject = {"apiVersion": API_VERSION, **key._asdict(), "uid": resource.metadata.uid}
+        event = {
+            "apiVersion": "v1",
+            "kind": "Event",
+            "metadata": {"name": name, "namespace": key.namespace},
+            "involvedObject": subject,
+            "type": "Normal" if fine else "Warning",
+            "reason": after["reason"],
+            "message": (after["message"] or after["reason"])[:1024],
+            "source": {"component": MANAGER},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        self._events.put_nowait(event)
 
     async def _post_events(self) -> None:
         while True:
@@ -162,10 +156,6 @@ class StatusWriter:
             except KubeError as error:  # A namespace that is being deleted takes none.
                 logger.debug("cannot post an Event: %s", error)
             await asyncio.sleep((10 if self._urgent else 1) / _EVENTS_PER_SECOND)
-
-
-def ready_condition(status: Body) -> Body:
-    return next((each for each in status.get("conditions", ()) if each["type"] == "Ready"), {})
 
 
 def _wording(ready: Body) -> str:

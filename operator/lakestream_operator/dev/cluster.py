@@ -115,8 +115,7 @@ class DevCluster:
         members, foreign = files.members()
         plan = await converge(self._planner, client, files.cluster, members, secrets, refresh=True)
         folder.write_catalog_secrets(plan.catalog_secrets)
-        conditions = plan.conditions | {other.key: without_cluster(other) for other in foreign}
-        self._report(conditions)
+        self._report(plan.conditions | {other.key: without_cluster(other) for other in foreign})
 
     def _report(self, conditions: dict[Key, Condition]) -> None:
         """Logs what conditions would say: each problem once, and once more when it has cleared."""

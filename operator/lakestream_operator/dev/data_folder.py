@@ -43,17 +43,14 @@ class DataFolder:
             (self.path / "secrets").mkdir(mode=0o700, parents=True, exist_ok=True)
             lock = (self.path / "lock").open("w")
         except OSError as error:
-            raise Failure(
-                f"cannot use {self.path}: {error.strerror}; give another --data-dir"
-            ) from None
+            message = f"cannot use {self.path}: {error.strerror}; give another --data-dir"
+            raise Failure(message) from None
         with lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                message = (
-                    f"another lakestream dev is using {self.path}; stop it, or give --data-dir"
-                )
-                raise Failure(message) from None
+                advice = "stop it, or give --data-dir"
+                raise Failure(f"another lakestream dev is using {self.path}; {advice}") from None
             yield
 
     def secret(self, name: str) -> Path:

@@ -17,8 +17,6 @@ from lakestream_operator.resources import Invalid, LakestreamCluster, Parsed
 
 logger = logging.getLogger(__name__)
 
-_Stamps = dict[Path, tuple[int, int, int]]
-
 
 class FileWatcher:
     """Holds the current manifests. It refuses to start on what `kubectl apply` would refuse."""
@@ -40,20 +38,18 @@ class FileWatcher:
 
     def members(self) -> tuple[list[Parsed], list[Parsed]]:
         """The resources of this cluster, and those that name another."""
-        rest = [
-            r for r in self.manifests.resources.values() if r.key.kind != LakestreamCluster.kind
-        ]
-        key = self._declared and self._declared.key
-        return (
-            [resource for resource in rest if key in (None, resource.cluster_key)],
-            [resource for resource in rest if key not in (None, resource.cluster_key)],
-        )
+        ours: list[Parsed] = []
+        foreign: list[Parsed] = []
+        for key, resource in self.manifests.resources.items():
+            if key.kind != LakestreamCluster.kind:
+                is_ours = self._declared is None or self._declared.key == resource.cluster_key
+                (ours if is_ours else foreign).append(resource)
+        return ours, foreign
 
     def reload(self) -> bool:
         """Reads the files again if they changed, and returns whether it did.
 
-        Saving a file takes several steps, so a change counts only once two calls have seen the
-        same.
+        Saving a file takes several steps, so a change counts only once two calls in a row see it.
         """
         earlier, self._seen = self._seen, self._stamps()
         if STDIN in self._paths or self._seen == self._read or self._seen != earlier:
@@ -76,7 +72,7 @@ class FileWatcher:
         logger.info("Reloaded %d resources", len(new.resources))
         return True
 
-    def _stamps(self) -> _Stamps:
+    def _stamps(self) -> dict[Path, tuple[int, int, int]]:
         files = manifest_files(path for path in self._paths if path != STDIN)
         found = {file: file.stat() for file in files if file.exists()}
         return {file: (s.st_mtime_ns, s.st_size, s.st_ino) for file, s in found.items()}

@@ -34,7 +34,21 @@ class DevSettings:
     def __init__(self, files: FileWatcher, folder: DataFolder, overrides: Overrides) -> None:
         self._files, self._folder, self._overrides = files, folder, overrides
         self._started_with = _needs_restart(files.cluster)
-        self.broker, self.compactor, self.gc = self._of_roles()
+        spec, registry = files.cluster.spec, self._registry()
+        token = os.environ.get("LAKESTREAM_ADMIN_TOKEN", "").strip()
+        self.broker = replace(
+            overrides.broker,
+            admin_token=token or folder.generated("admin", "token").decode(),
+            tls_dir=self._certificate() if spec.security.tls else None,
+            authentication=spec.security.authentication != "NONE",
+            registry=registry,
+        )
+        interval = _seconds(overrides.interval, spec.compactor.interval, CompactorSettings.interval)
+        self.compactor = CompactorSettings(interval, folder.catalog_secrets, registry)
+        self.gc = GcSettings(
+            _seconds(overrides.interval, spec.gc.interval, GcSettings.interval),
+            _seconds(overrides.grace_period, spec.gc.grace_period, GcSettings.grace_period),
+        )
 
     def engine_options(self) -> EngineOptions:
         broker, options = self._files.cluster.spec.broker, EngineOptions()
@@ -58,33 +72,10 @@ class DevSettings:
 
     def take_cluster_edits(self) -> None:
         if _needs_restart(self._files.cluster) != self._started_with:
-            logger.warning(
-                "The edits of %s's security, registry and times apply at the next start",
-                self._files.cluster.key,
-            )
+            message = "The edits of %s's security, registry and times apply at the next start"
+            logger.warning(message, self._files.cluster.key)
         elif self.broker.tls_dir:
             self._certificate()
-
-    def _of_roles(self) -> tuple[BrokerSettings, CompactorSettings, GcSettings]:
-        spec, given, registry = self._files.cluster.spec, self._overrides, self._registry()
-        token = os.environ.get("LAKESTREAM_ADMIN_TOKEN", "").strip()
-        broker = replace(
-            given.broker,
-            admin_token=token or self._folder.generated("admin", "token").decode(),
-            tls_dir=self._certificate() if spec.security.tls else None,
-            authentication=spec.security.authentication != "NONE",
-            registry=registry,
-        )
-        compactor = CompactorSettings(
-            _seconds(given.interval, spec.compactor.interval, CompactorSettings.interval),
-            self._folder.catalog_secrets,
-            registry,
-        )
-        gc = GcSettings(
-            _seconds(given.interval, spec.gc.interval, GcSettings.interval),
-            _seconds(given.grace_period, spec.gc.grace_period, GcSettings.grace_period),
-        )
-        return broker, compactor, gc
 
     def _registry(self) -> RegistrySettings | None:
         external = self._files.cluster.spec.schema_registry
@@ -106,9 +97,8 @@ class DevSettings:
                 certificates.load_pair({"tls.crt": b"", "tls.key": b""} | files)
             except ValueError as error:
                 raise Failure(f"spec.security.tls.secretName: {error}") from None
-            files = {
-                key: files.get(key, files["tls.crt"]) for key in ("tls.crt", "tls.key", "ca.crt")
-            }
+            files = {"ca.crt": files["tls.crt"]} | files
+            files = {key: files[key] for key in ("tls.crt", "tls.key", "ca.crt")}
         else:
             now, host = datetime.now(UTC), self._overrides.broker.host
             folder.write("authority", certificates.authority(folder.read("authority"), "dev", now))

@@ -66,8 +66,6 @@ class Credentials:
         self.server: str = config.host.rstrip("/")
 
     def api_client(self) -> kubernetes.client.ApiClient:
-        """The official client, set to fail at once rather than retry."""
-        self._config.retries = 0
         return kubernetes.client.ApiClient(self._config)
 
     def session(

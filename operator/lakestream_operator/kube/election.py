@@ -104,12 +104,8 @@ class Election:
     def _renewed(self, lease: Body | None) -> Body:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         kind, namespace, name = self._key
-        metadata = {"name": name, "namespace": namespace}
-        lease = lease or {
-            "apiVersion": "coordination.k8s.io/v1",
-            "kind": kind,
-            "metadata": metadata,
-        }
+        new: Body = {"apiVersion": "coordination.k8s.io/v1", "kind": kind}
+        lease = lease or new | {"metadata": {"name": name, "namespace": namespace}}
         spec = dict(lease.get("spec", {}))
         if spec.get("holderIdentity") != self._identity:
             transitions = spec.get("leaseTransitions", -1) + 1

@@ -16,7 +16,8 @@ import logging
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
 from typing import Any, Protocol, cast
 
@@ -83,9 +84,7 @@ class WatchedKinds:
 class Observer(Protocol):
     """Is told of listings and events, on the loop that runs `Watches`."""
 
-    def listed(
-        self, kind: str, namespace: str | None, bodies: Sequence[Body], version: str
-    ) -> None:
+    def listed(self, kind: str, namespace: str | None, bodies: list[Body], version: str) -> None:
         """A kind was listed at `version`. `bodies` is empty unless the kind is watched whole."""
 
     def changed(self, kind: str, body: Body, deleted: bool) -> None: ...
@@ -104,11 +103,10 @@ class Watches:
     ) -> None:
         self._credentials, self._kinds, self._namespaces = credentials, kinds, namespaces
         self._observer, self._silence = observer, silence
-        spaces: Sequence[str | None] = namespaces
-        self._scopes = {
+        self._scopes: dict[str, tuple[str, str | None]] = {
             kinds.apis[kind].path(namespace): (kind, namespace)
             for kind in kinds
-            for namespace in spaces or [None]
+            for namespace in namespaces or (None,)
         }
         self._unlisted = set(self._scopes)
         self.complete = asyncio.Event()
@@ -131,10 +129,9 @@ class Watches:
             if not ended.done():
                 loop.call_soon_threadsafe(call, *arguments)
 
-        middleware = _Middleware(
-            self._kinds, self._scopes, lambda *listing: hand_over(self._listed, *listing)
-        )
-        work = self._kopf(middleware, hand_over, ended)
+        on_listing = partial(hand_over, self._listed)
+        middleware = _Middleware(self._kinds, self._scopes, on_listing)
+        work = self._kopf(middleware, partial(hand_over, self._observer.changed), ended)
         threading.Thread(target=asyncio.run, args=[work], name="kopf", daemon=True).start()
         failure = asyncio.wrap_future(ended)
         try:
@@ -147,17 +144,27 @@ class Watches:
         finally:
             ended.cancel()
 
-    def _listed(self, path: str, bodies: Sequence[Body], version: str) -> None:
+    def _listed(self, path: str, bodies: list[Body], version: str) -> None:
         self._observer.listed(*self._scopes[path], bodies, version)
         self._unlisted.discard(path)
         if not self._unlisted:
             self.complete.set()
 
     async def _kopf(
-        self, middleware: "_Middleware", hand_over: Callable[..., None], ended: Future[None]
+        self, middleware: "_Middleware", on_change: Callable[..., None], ended: Future[None]
     ) -> None:
         sessions: list[aiohttp.ClientSession] = []
-        registry = _registry(self._kinds, lambda *event: hand_over(self._observer.changed, *event))
+        registry = kopf.OperatorRegistry()
+
+        # `param` is the kind.
+        async def on_event(event: kopf.RawEvent, param: Any = None, **_: Any) -> None:
+            # A listing's items have no type. Pods pass even so, as one may be waiting already.
+            if event["type"] is not None or param == "Pod":
+                on_change(param, event["object"], event["type"] == "DELETED")
+
+        for kind in self._kinds:
+            selector = self._kinds.kopf_selector(kind)
+            kopf.on.event(*selector, registry=registry, id=kind, param=kind)(on_event)
 
         @kopf.on.login(registry=registry)
         async def login(**_: Any) -> kopf.AiohttpSession:
@@ -167,7 +174,7 @@ class Watches:
         try:
             tasks = await kopf.spawn_tasks(
                 registry=registry,
-                settings=_settings(self._kinds, self._silence),
+                settings=self._settings(),
                 standalone=True,
                 identity=cast(Any, MANAGER),  # Its default needs a user name; a pod has none.
                 clusterwide=not self._namespaces,
@@ -189,66 +196,45 @@ class Watches:
             for session in sessions:
                 await session.close()
 
-
-def _registry(
-    kinds: WatchedKinds, on_change: Callable[[str, Any, bool], None]
-) -> kopf.OperatorRegistry:
-    registry = kopf.OperatorRegistry()
-
-    def subscribe(kind: str) -> None:
-        @kopf.on.event(*kinds.kopf_selector(kind), registry=registry, id=kind)
-        async def on_event(event: kopf.RawEvent, **_: Any) -> None:
-            # A listing's items have no type. Pods pass even so, as one may be waiting already.
-            if event["type"] is not None or kind == "Pod":
-                on_change(kind, event["object"], event["type"] == "DELETED")
-
-    for kind in kinds:
-        subscribe(kind)
-    return registry
+    def _settings(self) -> kopf.OperatorSettings:
+        kinds, settings = self._kinds, kopf.OperatorSettings()
+        for path, value in _KOPF_SETTINGS.items():
+            section, name = path.split(".")
+            setattr(getattr(settings, section), name, value)
+        settings.watching.inactivity_timeout = self._silence
+        for kind in kinds.labelled:
+            settings.watching.label_selectors[kinds.kopf_selector(kind)] = kinds.label_selector
+        return settings
 
 
-def _settings(kinds: WatchedKinds, silence: float) -> kopf.OperatorSettings:
-    settings = kopf.OperatorSettings()
-    for path, value in _KOPF_SETTINGS.items():
-        section, name = path.split(".")
-        setattr(getattr(settings, section), name, value)
-    settings.watching.inactivity_timeout = silence
-    for kind in kinds.labelled:
-        settings.watching.label_selectors[kinds.kopf_selector(kind)] = kinds.label_selector
-    return settings
-
-
+@dataclass
 class _Middleware:
-    def __init__(
-        self,
-        kinds: WatchedKinds,
-        scopes: dict[str, tuple[str, str | None]],
-        on_listing: Callable[[str, list[Body], str], None],
-    ) -> None:
-        self._kinds, self._scopes, self._on_listing = kinds, scopes, on_listing
-        self._pages: dict[str, list[Body]] = {}
-        self.asked: frozenset[str] = frozenset()
+    kinds: WatchedKinds
+    scopes: dict[str, tuple[str, str | None]]  # The kind and namespace of each URL path.
+    on_listing: Callable[[str, list[Body], str], None]
+    asked: frozenset[str] = frozenset()  # The paths that kopf has requested.
+    _pages: dict[str, list[Body]] = field(default_factory=dict)
 
     async def send(
         self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
     ) -> aiohttp.ClientResponse:
         # The server's address may have a path of its own.
-        path = next((path for path in self._scopes if request.url.path.endswith(path)), None)
+        path = next((path for path in self.scopes if request.url.path.endswith(path)), None)
         if path is None:
             return await send(request)
         self.asked |= {path}
-        kind, watching = self._scopes[path][0], "watch" in request.url.query
-        if kind in self._kinds.metadata_only:
+        kind, watching = self.scopes[path][0], "watch" in request.url.query
+        if kind in self.kinds.metadata_only:
             request.headers["Accept"] = _METADATA if watching else _NO_ITEMS
         response = await send(request)
         if not watching and response.status == 200:
             page = json.loads(await response.read())
             if "continue" not in request.url.query:
                 self._pages[path] = []
-            for body in page["items"] if kind in self._kinds.whole else ():
+            for body in page["items"] if kind in self.kinds.whole else ():
                 body["metadata"].pop("managedFields", None)
                 body["metadata"].pop("annotations", None)
                 self._pages[path].append(body)
             if not page["metadata"].get("continue"):
-                self._on_listing(path, self._pages.pop(path), page["metadata"]["resourceVersion"])
+                self.on_listing(path, self._pages.pop(path), page["metadata"]["resourceVersion"])
         return response

@@ -3,6 +3,7 @@
 JSON is read as the YAML that it is, so one parser serves every file and standard input.
 """
 
+import json
 import re
 import sys
 from collections.abc import Iterator
@@ -26,6 +27,7 @@ _HINTS = {
     "```": "remove the Markdown fence",
 }
 _TAG = "tag:yaml.org,2002:"
+_NOT_TEXT = ("null", "bool", "int", "float")
 # What kubectl takes and libyaml does not. No replacement moves anything to another line.
 _RESPELLINGS = (
     (r"\r\n?", "\n"),
@@ -48,23 +50,11 @@ class UnreadableFile(Exception):
         self.line = line
 
 
-class _Decoder(yaml.reader.Reader):
-    """PyYAML's decoding of bytes by their byte order mark."""
-
-    def check_printable(self, data: str) -> None:
-        """Left to the parser, whose error gives a position in the text."""
+class _JsonLoader(yaml.CSafeLoader):
+    """Reads 1e3 as a number, as JSON does. To YAML 1.1, only 1.0e+3 is one."""
 
 
-class _Loader(yaml.CSafeLoader):
-    """libyaml, which unlike the pure Python loader takes JSON that is indented with tabs."""
-
-
-# kubectl reads 1e3 as a number, as JSON does. YAML 1.1 would want 1.0e+3.
-_Loader.add_implicit_resolver(
-    f"{_TAG}float",
-    re.compile(r"-?[0-9]+(\.[0-9]+)?[eE]([-+][0-9]+|[0-9]{1,2})$"),
-    list("-0123456789"),
-)
+_JsonLoader.add_implicit_resolver(f"{_TAG}float", re.compile(r"-?\d+(\.\d+)?[eE][-+]?\d+$"), None)
 
 
 def read_documents(file: Path) -> Iterator[tuple[Any, dict[FieldPath, int]]]:
@@ -72,14 +62,16 @@ def read_documents(file: Path) -> Iterator[tuple[Any, dict[FieldPath, int]]]:
     text = _text(file).translate(str.maketrans(_BREAKS, _HIDDEN_BREAKS))
     for pattern, replacement in _RESPELLINGS:
         text = re.sub(pattern, replacement, text)
+    # Both are libyaml, which unlike the pure Python loader takes JSON that is indented with tabs.
+    loader = _JsonLoader if re.match(r'[\s\[]*{\s*"', text) else yaml.CSafeLoader
     try:
         depth = 0
-        for event in yaml.parse(text, _Loader):  # libyaml's composer recurses without a limit.
+        for event in yaml.parse(text, loader):  # libyaml's composer recurses without a limit.
             depth += isinstance(event, yaml.CollectionStartEvent)
             depth -= isinstance(event, yaml.CollectionEndEvent)
             if depth > MAX_DEPTH:
                 raise UnreadableFile(_TOO_DEEP, getattr(event.start_mark, "line", 0) + 1)
-        for node in yaml.compose_all(text, _Loader):
+        for node in yaml.compose_all(text, loader):
             document = _Document(node)
             yield document.value(node, ()), document.lines
     except yaml.MarkedYAMLError as error:
@@ -102,9 +94,9 @@ def _text(file: Path) -> str:
     if len(data) > MAX_FILE_BYTES:
         raise UnreadableFile(f"is larger than {MAX_FILE_BYTES // MIB} MiB; split it")
     try:
-        return str(_Decoder(data).prefix(len(data))).removesuffix("\0")
-    except yaml.reader.ReaderError as error:
-        line = data.count(b"\n", 0, error.position) + 1
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
         raise UnreadableFile("is not UTF-8 or UTF-16 text; save it as UTF-8", line) from None
 
 
@@ -144,10 +136,7 @@ class _Document:
                 self.lines[*path, index] = _line(item)
             return [self.value(item, (*path, index)) for index, item in enumerate(node.value)]
         # Dates and base-60 numbers are plain strings to Kubernetes.
-        if (
-            node.tag.removeprefix(_TAG) in ("null", "bool", "int", "float")
-            and ":" not in node.value
-        ):
+        if node.tag.removeprefix(_TAG) in _NOT_TEXT and ":" not in node.value:
             try:
                 return self._scalars.construct_object(node)
             except (ValueError, KeyError, IndexError):
@@ -178,6 +167,5 @@ class _Document:
         if depth > MAX_DEPTH:
             raise UnreadableFile(_TOO_DEEP, _line(node))
         if self._values_left < 0:
-            raise UnreadableFile(
-                f"its aliases add more than {MAX_EXPANSION:,} values", self.lines[()]
-            )
+            message = f"its aliases add more than {MAX_EXPANSION:,} values"
+            raise UnreadableFile(message, self.lines[()])

@@ -1,7 +1,6 @@
 """Reads manifests as `kubectl apply` would, remembering where each field was written."""
 
 import base64
-import binascii
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -10,15 +9,8 @@ from typing import Any
 
 from lakestream.cli.failure import Failure, printable
 from lakestream_operator.manifests.documents import STDIN, UnreadableFile, read_documents
-from lakestream_operator.resources import API_VERSION, GROUP, Key
-from lakestream_operator.resources.parsing import (
-    KINDS,
-    FieldPath,
-    Parsed,
-    Problem,
-    parse,
-    suggestion,
-)
+from lakestream_operator.resources import API_VERSION, GROUP, KINDS, Key, Parsed, Problem, parse
+from lakestream_operator.resources.parsing import FieldPath, suggestion
 
 _SUFFIXES = (".yaml", ".yml", ".json")
 _TOP_LEVEL = ("apiVersion", "kind", "metadata", "spec", "status")
@@ -119,21 +111,17 @@ def _collect(manifests: Manifests, body: Any, source: Source, namespace: str) ->
     group = version.partition("/")[0]
     metadata = body.get("metadata")
     if isinstance(metadata, dict):
-        body["metadata"] = metadata = {
-            **metadata,
-            "namespace": metadata.get("namespace") or namespace,
-        }
+        metadata["namespace"] = metadata.get("namespace") or namespace
+        name = str(metadata["namespace"]), str(metadata.get("name"))
     if kind.endswith("List") and isinstance(body.get("items"), list):
         collect_all(body["items"], "items")
     elif (version, kind) == ("v1", "Secret") and isinstance(metadata, dict):
         try:
-            name = str(metadata["namespace"]), str(metadata.get("name"))
             manifests.secrets[name] = _secret_values(body)
-        except (binascii.Error, ValueError, TypeError, AttributeError):
+        except (ValueError, TypeError, AttributeError):
             report(("data",), "a Secret's data must be base64 strings, and its stringData strings")
     elif (version, kind) == ("v1", "ConfigMap") and isinstance(metadata, dict):
         if isinstance(data := body.get("data"), dict):
-            name = str(metadata["namespace"]), str(metadata.get("name"))
             manifests.config_maps[name] = {key: str(text).encode() for key, text in data.items()}
     elif version != API_VERSION:
         # Other projects have a kind called Stream too.

@@ -122,9 +122,8 @@ def refused(reason: Reason, path: FieldPath, message: str) -> SpecRejected:
 
 def without_cluster(resource: Parsed) -> Condition:
     message = f"{resource.cluster_key} does not exist"
-    return replace(
-        Condition.at(Reason.CLUSTER_NOT_FOUND, ("spec", "clusterRef"), message), details={}
-    )
+    condition = Condition.at(Reason.CLUSTER_NOT_FOUND, ("spec", "clusterRef"), message)
+    return replace(condition, details={})
 
 
 def invalid(resource: Invalid) -> Condition:
@@ -137,8 +136,8 @@ def status_of(
     """The whole status that shows `condition`. It equals `previous` if nothing has changed."""
     kept = {k: v for k, v in previous.items() if k not in ("conditions", "observedGeneration")}
     before = {each["type"]: each for each in previous.get("conditions", ())}
-    was_ready = before.get("Ready", {}).get("status") == "True"
-    if condition.provisional and was_ready and previous.get("observedGeneration") == generation:
+    is_current = previous.get("observedGeneration") == generation
+    if condition.provisional and is_current and is_ready(previous):
         return dict(previous)
     states = {"Ready": "True" if condition.health is Health.READY else "False"}
     if condition.health is not Health.READY:
@@ -158,6 +157,14 @@ def status_of(
     ]
     details = kept if condition.details is None else condition.details
     return {**details, "observedGeneration": generation, "conditions": conditions}
+
+
+def ready_condition(status: Mapping[str, Any]) -> dict[str, Any]:
+    return next((each for each in status.get("conditions", ()) if each["type"] == "Ready"), {})
+
+
+def is_ready(status: Mapping[str, Any]) -> bool:
+    return ready_condition(status).get("status") == "True"
 
 
 def only_counters_differ(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:

@@ -42,9 +42,11 @@ def dry_run(resources: Iterable[Parsed]) -> DryRun:
     result = DryRun()
     clusters: dict[Key, Parsed] = {}
     members: dict[Key, list[Parsed]] = defaultdict(list)
-    for resource in map(_as_if_active, resources):
+    for resource in resources:
         if isinstance(resource, Invalid):
             result.problems[resource.key] = invalid(resource)
+        elif resource.suspended:
+            resource = resource.with_spec(suspend=False)  # It is checked as if it were active.
         if resource.key.kind == LakestreamCluster.kind:
             clusters[resource.key] = resource
         else:
@@ -59,12 +61,6 @@ def dry_run(resources: Iterable[Parsed]) -> DryRun:
         else:
             _run_cluster(result, open_cluster([], key.namespace), members[key])
     return result
-
-
-def _as_if_active(resource: Parsed) -> Parsed:
-    if isinstance(resource, Invalid) or not resource.suspended:
-        return resource
-    return resource.model_copy(update={"spec": resource.spec.model_copy(update={"suspend": False})})
 
 
 def _run_cluster(result: DryRun, cluster: LakestreamCluster, members: list[Parsed]) -> None:

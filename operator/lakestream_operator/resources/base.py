@@ -8,18 +8,11 @@ docstring becomes a description in its CRD, so remarks on a model go in comments
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    ConfigDict,
-    Field,
-    PlainValidator,
-    StrictInt,
-    WithJsonSchema,
-)
-from pydantic.alias_generators import to_camel
+import pydantic
+from pydantic import AfterValidator, ConfigDict, Field, PlainValidator, StrictInt, WithJsonSchema
+from pydantic.alias_generators import to_camel, to_snake
 
 from lakestream.api import units
 
@@ -47,17 +40,16 @@ class Rule:
     holds: Callable[[Any], bool] | None = None
 
 
-def immutable(field: str) -> Rule:
-    """The rule that an optional field is neither changed, added nor removed."""
+def exactly_one_of(first: str, second: str) -> Rule:
     return Rule(
-        field,
-        f"{field} cannot change; create another resource instead",
-        f"has(self.{field}) ? has(oldSelf.{field}) && self.{field} == oldSelf.{field}"
-        f" : !has(oldSelf.{field})",
+        "",
+        f"give exactly one of {first} and {second}",
+        f"has(self.{first}) != has(self.{second})",
+        lambda self: self.has(first) != self.has(second),
     )
 
 
-class Model(BaseModel):
+class Model(pydantic.BaseModel):
     model_config = ConfigDict(
         frozen=True,
         extra="forbid",
@@ -68,6 +60,10 @@ class Model(BaseModel):
     )
 
     rules: ClassVar[tuple[Rule, ...]] = ()
+
+    def has(self, field: str) -> bool:
+        """Whether an optional field, named as in the manifest, is given. This is CEL's `has`."""
+        return getattr(self, to_snake(field)) is not None
 
 
 def _scalar(value: object) -> str:
@@ -230,6 +226,9 @@ class Resource(Model):
     @property
     def suspended(self) -> bool:
         return bool(self.spec.suspend)
+
+    def with_spec(self, **changes: Any) -> Self:
+        return self.model_copy(update={"spec": self.spec.model_copy(update=changes)})
 
     def secret_keys(self) -> Iterator[tuple[str, str]]:
         """The namespace and name of each Secret that this resource reads."""

@@ -22,12 +22,12 @@ class Embedded(Model):
     """The volume's StorageClass. Default: the Kubernetes cluster's."""
 
 
-def _only_for_s3(field: str, attribute: str) -> Rule:
+def _only_for_s3(field: str) -> Rule:
     return Rule(
         field,
         f"{field} is only for an s3:// url",
         f"!has(self.{field}) || self.url.startsWith('s3:')",
-        lambda self: getattr(self, attribute) is None or self.url.startswith("s3:"),
+        lambda self: not self.has(field) or self.url.startswith("s3:"),
     )
 
 
@@ -44,10 +44,7 @@ class ObjectStore(Model):
     credentials_secret_ref: base.LocalRef | None = None
     """A Secret whose keys become environment variables. Absent: the pod's identity."""
 
-    rules = (
-        _only_for_s3("externalEndpoint", "external_endpoint"),
-        _only_for_s3("region", "region"),
-    )
+    rules = (_only_for_s3("externalEndpoint"), _only_for_s3("region"))
 
 
 class MetadataStore(Model):
@@ -61,14 +58,7 @@ class TrustedCa(Model):
     config_map_key_ref: base.KeyRef | None = None
     """PEM certificates in a ConfigMap."""
 
-    rules = (
-        Rule(
-            "",
-            "give exactly one of secretKeyRef and configMapKeyRef",
-            "has(self.secretKeyRef) != has(self.configMapKeyRef)",
-            lambda self: (self.secret_key_ref is None) != (self.config_map_key_ref is None),
-        ),
-    )
+    rules = (base.exactly_one_of("secretKeyRef", "configMapKeyRef"),)
 
 
 class Pod(Model):

@@ -73,12 +73,12 @@ class Commit(Model):
     """The most records in one commit. Default: 1000000."""
 
 
-def _start_needs(position: str, field: str, attribute: str) -> Rule:
+def _start_needs(position: str, field: str) -> Rule:
     return Rule(
         "startPosition",
         f"startPosition {position} needs {field}",
         f"!has(self.startPosition) || self.startPosition != '{position}' || has(self.{field})",
-        lambda self: self.start_position != position or getattr(self, attribute) is not None,
+        lambda self: self.start_position != position or self.has(field),
     )
 
 
@@ -101,10 +101,7 @@ class Framework(Model):
     commit: Commit | None = None
     """The size and retries of a table commit."""
 
-    rules = (
-        _start_needs("OFFSET", "startOffset", "start_offset"),
-        _start_needs("TIMESTAMP", "startTimestamp", "start_timestamp"),
-    )
+    rules = (_start_needs("OFFSET", "startOffset"), _start_needs("TIMESTAMP", "startTimestamp"))
 
 
 class Evolution(Model):
@@ -248,12 +245,21 @@ class Baseline(Model):
     )
 
 
-def _needs_stream(field: str, attribute: str) -> Rule:
+def _needs_stream(field: str) -> Rule:
     return Rule(
         field,
         f"{field} needs streamRef: it cannot be part of a namespace's baseline",
         f"has(self.streamRef) || !has(self.{field})",
-        lambda self: self.stream_ref is not None or getattr(self, attribute) is None,
+        lambda self: self.stream_ref is not None or not self.has(field),
+    )
+
+
+def _only_for_baselines(field: str, instead: str) -> Rule:
+    return Rule(
+        field,
+        f"{field} is for a namespace's baseline; with streamRef, use {instead}",
+        f"!has(self.streamRef) || !has(self.{field})",
+        lambda self: self.stream_ref is None or not self.has(field),
     )
 
 
@@ -281,26 +287,16 @@ class PolicySpec(Baseline):
             "streamRef cannot be added or removed; create another resource instead",
             "has(self.streamRef) == has(oldSelf.streamRef)",
         ),
-        _needs_stream("tableIdentifier", "table_identifier"),
-        _needs_stream("connectionOverrides", "connection_overrides"),
+        _needs_stream("tableIdentifier"),
+        _needs_stream("connectionOverrides"),
         Rule(
             "enabled",
             "enabled: false needs streamRef; to withdraw a baseline, delete it",
             "has(self.streamRef) || !has(self.enabled) || self.enabled",
             lambda self: self.stream_ref is not None or self.enabled is not False,
         ),
-        Rule(
-            "tableNaming",
-            "tableNaming is for a namespace's baseline; with streamRef, use tableIdentifier",
-            "!has(self.streamRef) || !has(self.tableNaming)",
-            lambda self: self.stream_ref is None or self.table_naming is None,
-        ),
-        Rule(
-            "topics",
-            "topics is for a namespace's baseline; with streamRef, use enabled",
-            "!has(self.streamRef) || !has(self.topics)",
-            lambda self: self.stream_ref is None or self.topics is None,
-        ),
+        _only_for_baselines("tableNaming", instead="tableIdentifier"),
+        _only_for_baselines("topics", instead="enabled"),
         Rule(
             "catalogRef",
             "a namespace's baseline needs catalogRef",

@@ -91,7 +91,12 @@ class StreamSpec(Model):
 
     rules = (
         base.CLUSTER_REF_IS_IMMUTABLE,
-        base.immutable("topicName"),
+        Rule(
+            "topicName",
+            "topicName cannot change; create another resource instead",
+            "has(self.topicName) ? has(oldSelf.topicName) && self.topicName == oldSelf.topicName"
+            " : !has(oldSelf.topicName)",
+        ),
         Rule(
             "partitions",
             "partitions may only grow",

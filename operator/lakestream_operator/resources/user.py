@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field, StrictBool
 
 from lakestream_operator.resources import base
-from lakestream_operator.resources.base import Column, Model, Resource, Rule, Status
+from lakestream_operator.resources.base import Column, Model, Resource, Status
 from lakestream_operator.resources.stream import Operations
 
 
@@ -20,14 +20,7 @@ class AccessRule(Model):
     operations: Operations
     """What the user may do with it."""
 
-    rules = (
-        Rule(
-            "",
-            "give exactly one of topic and group",
-            "has(self.topic) != has(self.group)",
-            lambda self: (self.topic is None) != (self.group is None),
-        ),
-    )
+    rules = (base.exactly_one_of("topic", "group"),)
 
 
 class UserSpec(Model):

@@ -35,3 +35,8 @@ def test_json_values_in_a_row_keep_their_lines(read):
 def test_a_surrogate_pair_is_an_escape_only_in_double_quotes(read):
     ((value, _),) = read(f'a: \'{ESCAPED}\'\nb: {ESCAPED}\nc: |-\n  "{ESCAPED}"\nd: "{ESCAPED}"\n')
     assert value == {"a": ESCAPED, "b": ESCAPED, "c": f'"{ESCAPED}"', "d": "🛒"}
+
+
+def test_an_exponent_without_a_point_is_a_number_only_in_json(read):
+    assert read('{"a": 1e100}')[0][0] == {"a": 1e100}
+    assert read("a: 12e34")[0][0] == {"a": "12e34"}

@@ -6,19 +6,15 @@ from lakestream.api.policy import CatalogType
 from lakestream_operator.plan.conditions import Condition, Reason, SpecRejected
 from lakestream_operator.plan.engine import convert
 from lakestream_operator.plan.engine.changeset import READY, ChangeSet
-from lakestream_operator.plan.engine.convert import Secrets
 from lakestream_operator.plan.engine.declared import Declared
-from lakestream_operator.resources import LakestreamCluster, TableCatalog
+from lakestream_operator.resources import TableCatalog
 
 
 def plan_catalogs(
-    changeset: ChangeSet,
-    cluster: LakestreamCluster,
-    catalogs: Declared[TableCatalog],
-    secrets: Secrets,
+    changeset: ChangeSet, catalogs: Declared[TableCatalog], secrets: convert.Secrets
 ) -> dict[str, dict[str, str] | None]:
     """Plans the catalogs, and returns their secret values as `EnginePlan.catalog_secrets`."""
-    home = cluster.metadata.namespace
+    home = changeset.cluster.metadata.namespace
     values: dict[str, dict[str, str] | None] = {
         name: None for namespace, name in (*catalogs.frozen, *catalogs.active) if namespace == home
     }
@@ -45,14 +41,12 @@ def plan_catalogs(
     return {name: hidden for name, hidden in values.items() if hidden != {}}
 
 
-def allowed_overrides(
-    cluster: LakestreamCluster, catalogs: Declared[TableCatalog]
-) -> dict[str, tuple[str, ...]]:
-    """The connection keys that a policy may override, by the catalog's name."""
+def allowed_overrides(catalogs: Declared[TableCatalog], home: str) -> dict[str, tuple[str, ...]]:
+    """The connection keys that a policy may override, for each catalog in namespace `home`."""
     return {
         name: catalog.spec.allowed_overrides
         for (namespace, name), catalog in (catalogs.frozen | catalogs.active).items()
-        if isinstance(catalog, TableCatalog) and namespace == cluster.metadata.namespace
+        if isinstance(catalog, TableCatalog) and namespace == home
     }
 
 

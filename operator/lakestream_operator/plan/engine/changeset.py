@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from lakestream.api import admin
-from lakestream.api.catalog import Catalog, Draft
+from lakestream.api.catalog import Draft
 from lakestream_operator.plan.conditions import Condition, Reason
 from lakestream_operator.resources import Key, LakestreamCluster
 
@@ -14,10 +14,16 @@ APPLYING = Condition(Reason.APPLYING, "Waiting for the cluster to take the chang
 class ChangeSet:
     """The changes and the conditions that the steps of a plan have arrived at so far."""
 
-    def __init__(self, report: admin.Report, unseen: Collection[str] = ()) -> None:
-        self.report = report
-        # The namespaces that the operator does not watch. What they once declared stays.
-        self.unseen = unseen
+    def __init__(
+        self, cluster: LakestreamCluster, report: admin.Report, watched: Collection[str]
+    ) -> None:
+        self.cluster, self.report = cluster, report
+        # The allowed namespaces that the operator does not watch. What they once declared stays.
+        self.unseen: set[str] = set()
+        if watched:
+            catalog = report.catalog
+            names = {*catalog.namespaces, *(user.namespace for user in catalog.users.values())}
+            self.unseen = {name for name in names if name not in watched and cluster.allows(name)}
         # The catalog as it will be once `changes` are applied.
         self.draft = Draft(report.catalog)
         self.changes: list[admin.Change] = []
@@ -31,25 +37,15 @@ class ChangeSet:
             return APPLYING
         return _condition_of(refusal)
 
-    def await_engine(self, cluster: Key) -> None:
+    def await_engine(self) -> None:
         """Voids a plan that was made without a report, but for faults that no engine would mend."""
-        message = f"Waiting for {cluster} to answer"
+        message = f"Waiting for {self.cluster.key} to answer"
         waiting = Condition(Reason.CLUSTER_NOT_READY, message, provisional=True)
         certain = Reason.INVALID_SPEC, Reason.NAMESPACE_NOT_ALLOWED, Reason.SECRET_NOT_FOUND
         self.changes.clear()
         for key, condition in self.conditions.items():
             if condition.reason not in certain:
                 self.conditions[key] = waiting
-
-
-def unseen_namespaces(
-    cluster: LakestreamCluster, catalog: Catalog, watched: Collection[str]
-) -> set[str]:
-    """The engine's namespaces that the cluster allows and the operator does not watch."""
-    if not watched:
-        return set()
-    names = {*catalog.namespaces, *(user.namespace for user in catalog.users.values())}
-    return {name for name in names if name not in watched and cluster.allows(name)}
 
 
 def _condition_of(refusal: admin.Refusal) -> Condition:

@@ -20,6 +20,8 @@ from lakestream_operator.resources.policy import Baseline
 Secrets = Mapping[tuple[str, str], Mapping[str, bytes]] | None
 
 _NO_OWNER = streams.Owner("")
+# The same seed gives the same salt, so an unchanged password is no change to the engine.
+_verifier = functools.lru_cache(maxsize=50_000)(users.Verifier.of)
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,12 +154,6 @@ def refuse_fields(prefix: FieldPath, refusals: Iterable[capabilities.Refusal]) -
     problems = [resources.Problem((*prefix, *_steps(r.field)), r.reason) for r in refusals]
     if problems:
         raise SpecRejected(Condition.about(Reason.FIELD_REFUSED, *problems))
-
-
-# The same seed gives the same salt, so an unchanged password is no change to the engine.
-@functools.lru_cache(maxsize=50_000)
-def _verifier(password: str, seed: str) -> users.Verifier:
-    return users.Verifier.of(password, seed)
 
 
 def _config(resource: resources.Stream) -> dict[str, str]:

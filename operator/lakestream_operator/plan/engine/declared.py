@@ -6,8 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from lakestream_operator.plan.conditions import Condition, Reason, invalid
 from lakestream_operator.plan.engine.changeset import ChangeSet
-from lakestream_operator.resources import Key, LakestreamCluster, Resource
-from lakestream_operator.resources.parsing import KINDS, Invalid, Parsed
+from lakestream_operator.resources import KINDS, Invalid, Key, Parsed, Resource
 
 _R = TypeVar("_R", bound=Resource)
 
@@ -26,14 +25,14 @@ class Declared(Generic[_R]):
 
 
 def by_kind(
-    changeset: ChangeSet, cluster: LakestreamCluster, resources: Iterable[Parsed]
+    changeset: ChangeSet, resources: Iterable[Parsed]
 ) -> tuple[dict[str, Declared[Any]], set[str]]:
     """Groups the resources by kind, and gives invalid and disallowed ones their conditions.
 
     Also returns the namespaces that the cluster does not allow. Their resources count as absent.
     """
     kinds: dict[str, Declared[Any]] = {kind: Declared() for kind in KINDS}
-    disallowed = set()
+    cluster, disallowed = changeset.cluster, set()
     for resource in resources:
         key = resource.key
         declared = kinds[key.kind]
@@ -55,9 +54,10 @@ def by_kind(
     return kinds, disallowed
 
 
-def oldest(claims: Iterable[_R]) -> _R:
-    """The resource that wins a topic or a policy's place which none of its rivals has yet."""
-    return min(claims, key=seniority)
+def winner_among(claims: list[_R], holder: str, holder_is_frozen: bool) -> _R | None:
+    """The claim called `holder` keeps its place, even while frozen. Else the oldest gets it."""
+    winner = next((claim for claim in claims if claim.metadata.name == holder), None)
+    return winner or (None if holder_is_frozen else min(claims, key=seniority, default=None))
 
 
 def seniority(resource: Resource) -> tuple[str, str, Key]:

@@ -9,7 +9,6 @@ from dataclasses import replace
 from lakestream.api.catalog import Catalog
 from lakestream.api.status import Notice, NoticeKind
 from lakestream.api.streams import Stream
-from lakestream_operator import resources
 from lakestream_operator.plan.conditions import Condition, Health, Reason
 from lakestream_operator.plan.engine.changeset import ChangeSet
 from lakestream_operator.plan.engine.convert import owner_of
@@ -25,13 +24,13 @@ _REASONS: dict[str, Reason] = {
 }
 
 
-def add_notices(changeset: ChangeSet, cluster: Key) -> None:
+def add_notices(changeset: ChangeSet) -> None:
     """Adds each notice to its conditions. A resource that is not Ready keeps its own reason."""
     catalog, found = changeset.report.catalog, defaultdict(list)
     for stream_id, progress in changeset.report.progress.items():
         for notice in progress.notices:
             if notice.kind in _REASONS and (stream := catalog.by_id.get(stream_id)):
-                for key in _concerned(catalog, stream, notice, cluster):
+                for key in _concerned(catalog, stream, notice, changeset.cluster.key):
                     found[key].append(notice)
     for key, notices in found.items():
         if condition := changeset.conditions.get(key):
@@ -51,18 +50,14 @@ def _with_notices(condition: Condition, notices: list[Notice]) -> Condition:
 
 
 def _concerned(catalog: Catalog, stream: Stream, notice: Notice, cluster: Key) -> list[Key]:
-    owner, namespace, policy = (
-        owner_of(stream),
-        stream.namespace,
-        resources.MaterializationPolicy.kind,
-    )
-    keys = [Key(resources.Stream.kind, namespace, owner.name)] if owner.name else []
+    owner, namespace = owner_of(stream), stream.namespace
+    keys = [Key("Stream", namespace, owner.name)] if owner.name else []
     if notice.kind == NoticeKind.TABLE_HELD:
         return keys or [cluster]
     if notice.kind == NoticeKind.TABLE_EXPIRING:
         baseline = catalog.namespaces[namespace].policy_owner
         if stream.owner and stream.policy and stream.policy.table and stream.policy.table.retention:
-            keys.append(Key(policy, namespace, owner.policy))
+            keys.append(Key("MaterializationPolicy", namespace, owner.policy))
         else:
-            keys.append(Key(policy, namespace, baseline) if baseline else cluster)
+            keys.append(Key("MaterializationPolicy", namespace, baseline) if baseline else cluster)
     return keys

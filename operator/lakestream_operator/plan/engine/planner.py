@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from lakestream.api import admin
 from lakestream_operator.plan.conditions import Condition
 from lakestream_operator.plan.engine import catalogs, notices, policies, settings, streams, users
-from lakestream_operator.plan.engine.changeset import ChangeSet, unseen_namespaces
+from lakestream_operator.plan.engine.changeset import ChangeSet
 from lakestream_operator.plan.engine.convert import Secrets
 from lakestream_operator.plan.engine.declared import by_kind
 from lakestream_operator.resources import Key, LakestreamCluster, Parsed
@@ -36,7 +36,7 @@ class Planner:
     def __init__(self, watched: Collection[str] = ()) -> None:
         """`watched` are the only namespaces whose resources it is shown. Empty means all."""
         self._watched = watched
-        self._streams = streams.StreamPlanner()
+        self._memory = streams.Memory()
 
     def plan(
         self,
@@ -46,24 +46,24 @@ class Planner:
         report: admin.Report | None,
     ) -> EnginePlan:
         """Compares the resources with `report`, which is None until the engine has answered."""
-        known = report or admin.Report()
-        changeset = ChangeSet(known, unseen_namespaces(cluster, known.catalog, self._watched))
-        kinds, disallowed = by_kind(changeset, cluster, resources)
+        changeset = ChangeSet(cluster, report or admin.Report(), self._watched)
+        kinds, disallowed = by_kind(changeset, resources)
         declared_policies = kinds["MaterializationPolicy"]
 
         # Each step is checked against the changes before it: a policy needs its catalog, say.
-        catalog_secrets = catalogs.plan_catalogs(changeset, cluster, kinds["TableCatalog"], secrets)
-        users.plan_users(changeset, cluster, kinds["StreamUser"], secrets)
+        catalog_secrets = catalogs.plan_catalogs(changeset, kinds["TableCatalog"], secrets)
+        users.plan_users(changeset, kinds["StreamUser"], secrets)
         if not cluster.suspended:
-            changeset.conditions[cluster.key] = settings.plan_settings(changeset, cluster)
-        kept = policies.plan_baselines(changeset, cluster, declared_policies, disallowed)
-        overrides = catalogs.allowed_overrides(cluster, kinds["TableCatalog"])
-        finalizers = self._streams.plan(changeset, kinds["Stream"], declared_policies, overrides)
+            changeset.conditions[cluster.key] = settings.plan_settings(changeset)
+        kept = policies.plan_baselines(changeset, declared_policies, disallowed)
+        overrides = catalogs.allowed_overrides(kinds["TableCatalog"], cluster.metadata.namespace)
+        topics = streams.StreamPlanner(changeset, kinds["Stream"], declared_policies, overrides)
+        finalizers, self._memory = topics.plan(self._memory), topics.memory
 
         policies.add_table_states(changeset, declared_policies)
-        policies.add_kept_baselines(changeset, cluster.key, kept)
-        notices.add_notices(changeset, cluster.key)
+        policies.add_kept_baselines(changeset, kept)
+        notices.add_notices(changeset)
         if report is None:
-            changeset.await_engine(cluster.key)
+            changeset.await_engine()
             finalizers |= {s.key for s in kinds["Stream"].deleting if streams.erases_topic(s)}
         return EnginePlan(changeset.changes, changeset.conditions, catalog_secrets, finalizers)

@@ -13,7 +13,7 @@ from msgspec import structs
 from lakestream.api import admin, capabilities, resolution
 from lakestream.api.catalog import Catalog
 from lakestream.api.errors import InvalidArgument
-from lakestream.api.policy import WAITING
+from lakestream.api.policy import WAITING, TableCatalog
 from lakestream.api.policy import MaterializationPolicy as Policy
 from lakestream.api.resolution import Resolution
 from lakestream.api.safeguards import intended_table
@@ -23,8 +23,8 @@ from lakestream_operator.plan.conditions import Condition, Health, Reason, SpecR
 from lakestream_operator.plan.engine import withdrawal
 from lakestream_operator.plan.engine.changeset import READY, ChangeSet
 from lakestream_operator.plan.engine.convert import declared_policy, owner_of, refuse_fields
-from lakestream_operator.plan.engine.declared import Declared, oldest
-from lakestream_operator.resources import Key, LakestreamCluster, MaterializationPolicy
+from lakestream_operator.plan.engine.declared import Declared, winner_among
+from lakestream_operator.resources import Key, MaterializationPolicy
 from lakestream_operator.resources.parsing import FieldPath, suggestion
 
 # The owner of a policy that the operator itself set, to stop tables. No resource has this name.
@@ -35,10 +35,7 @@ _Table = tuple[str, tuple[tuple[str, str], ...], str, str]
 
 
 def plan_baselines(
-    changeset: ChangeSet,
-    cluster: LakestreamCluster,
-    policies: Declared[MaterializationPolicy],
-    disallowed: Collection[str],
+    changeset: ChangeSet, policies: Declared[MaterializationPolicy], disallowed: Collection[str]
 ) -> dict[Key, Condition]:
     """Plans each namespace's baseline. `disallowed` are the namespaces that the cluster refuses.
 
@@ -53,26 +50,25 @@ def plan_baselines(
     declared = {name for name, known in changeset.draft.namespaces.items() if known.policy_owner}
     for name in sorted({*claims, *declared, *disallowed}.difference(changeset.unseen)):
         current = changeset.draft.namespaces.get(name, Namespace(name))
-        if not cluster.allows(name):
+        if not changeset.cluster.allows(name):
             # An empty baseline, so that the cluster's default does not take the streams over.
             if name in changeset.draft.namespaces:
                 _set_baseline(changeset, current, Policy(), OPERATOR)
             continue
         owner = current.policy_owner
-        winner = next((p for p in claims[name] if p.metadata.name == owner), None)
-        if winner is None and (name, owner) not in policies.frozen:
-            winner = oldest(claims[name]) if claims[name] else None
+        frozen = (name, owner) in policies.frozen
+        winner = winner_among(claims[name], owner, frozen)
+        if not frozen:
             owner = winner.metadata.name if winner else ""
         for policy in claims[name]:
             if policy is winner:
                 changeset.conditions[policy.key] = _plan_baseline(changeset, current, policy)
             else:
                 message = f"MaterializationPolicy {owner} is already this namespace's baseline"
-                changeset.conditions[policy.key] = Condition.at(
-                    Reason.POLICY_CONFLICT, ("spec",), message
-                )
+                conflict = Condition.at(Reason.POLICY_CONFLICT, ("spec",), message)
+                changeset.conditions[policy.key] = conflict
         if not owner:
-            kept |= _withdraw_baseline(changeset, current, cluster.key)
+            kept |= _withdraw_baseline(changeset, current)
     return kept
 
 
@@ -93,7 +89,7 @@ def check_baseline(catalog: Catalog, policy: Policy, namespace: str | None, at: 
     if namespace is not None:
         target = resolution.portable(prefix or namespace)
         path = (*at, "tableNaming", "tableNamespacePrefix") if prefix else (*at, "catalogRef")
-        _require_access(catalog, table_catalog.name, namespace, target, path)
+        _require_access(table_catalog, namespace, target, path)
 
 
 class TableOwnership:
@@ -102,11 +98,8 @@ class TableOwnership:
     def __init__(
         self, changeset: ChangeSet, allowed_overrides: Mapping[str, Collection[str]]
     ) -> None:
-        self._report, self._before, self._draft = (
-            changeset.report,
-            changeset.report.catalog,
-            changeset.draft,
-        )
+        self._report = changeset.report
+        self._before, self._draft = changeset.report.catalog, changeset.draft
         self._allowed_overrides = allowed_overrides
         self._writers: dict[_Table, Stream] | None = None
 
@@ -125,13 +118,11 @@ class TableOwnership:
         if resolved is None:
             return
         if own:
-            sink = resolved.catalog
-            refuse_fields(
-                ("spec",), capabilities.refused_in_policy(sink.type, resolved.policy, own)
-            )
+            refusals = capabilities.refused_in_policy(resolved.catalog.type, resolved.policy, own)
+            refuse_fields(("spec",), refusals)
         path = ("spec", "tableIdentifier") if own and own.table_identifier else ("spec",)
-        name, target = resolved.catalog.name, resolved.table.namespace
-        _require_access(self._draft, name, stream.namespace, target, path)
+        table_catalog = self._draft.table_catalogs[resolved.catalog.name]
+        _require_access(table_catalog, stream.namespace, resolved.table.namespace, path)
 
     def had_table(self, stream: Stream) -> bool:
         before = self._before.by_id.get(stream.id)
@@ -142,7 +133,11 @@ class TableOwnership:
         if stream.policy in (None, WAITING) or name == OPERATOR:
             return None, None
         if self._draft.opts_out(stream):
-            return Policy(enabled=False), withdrawal.opt_out_kept(name)
+            message = (
+                f"MaterializationPolicy {name} no longer applies, and the stream still gets no "
+                "table; a policy with streamRef gives it one"
+            )
+            return Policy(enabled=False), Condition(Reason.OPT_OUT_KEPT, message)
         beneath = intended_table(self._draft, structs.replace(stream, policy=None))
         kept = withdrawal.policy_kept(name, self._draft, stream, beneath, self._report)
         return stream.policy if kept else None, kept
@@ -157,9 +152,8 @@ class TableOwnership:
         for key in resolved.policy.connection_overrides or ():
             if allowed is not None and key not in allowed:
                 message = f"TableCatalog {name} does not list it in allowedOverrides"
-                raise refused(
-                    Reason.OVERRIDE_NOT_ALLOWED, ("spec", "connectionOverrides", key), message
-                )
+                at = ("spec", "connectionOverrides", key)
+                raise refused(Reason.OVERRIDE_NOT_ALLOWED, at, message)
         table = _table(resolved)
         before = self._before.by_id.get(stream.id)
         if table is None or (before and _table(_resolved(self._before, before)) == table):
@@ -200,27 +194,25 @@ def add_table_states(changeset: ChangeSet, policies: Declared[MaterializationPol
                 running[name] += progress.table.state is MaterializationState.RUNNING
             if progress.table.state is MaterializationState.SUSPENDED:
                 stopped[own] = progress.table.message
-            if progress.table.rebuild_refused and not (
-                stream.policy and stream.policy.rebuild_token
-            ):
+            own_token = stream.policy and stream.policy.rebuild_token
+            if progress.table.rebuild_refused and not own_token:
                 stopped[baseline] = progress.table.message
     for name, policy in policies.active.items():
         condition = changeset.conditions[policy.key]
         if condition.health is Health.READY:
             suspended = Condition(Reason.TABLE_SUSPENDED, stopped.get(name, ""))
-            condition = _missing_topic(changeset.draft, policy) or (
-                suspended if name in stopped else READY
-            )
+            state = suspended if name in stopped else READY
+            condition = _missing_topic(changeset.draft, policy) or state
         counts = {"total": total[name], "running": running[name]}
         changeset.conditions[policy.key] = replace(condition, details={"streams": counts})
 
 
-def add_kept_baselines(changeset: ChangeSet, cluster: Key, kept: Mapping[Key, Condition]) -> None:
+def add_kept_baselines(changeset: ChangeSet, kept: Mapping[Key, Condition]) -> None:
     """Puts what `plan_baselines` returned on the resources that are otherwise Ready."""
     for key, why in kept.items():
         if (condition := changeset.conditions.get(key)) and condition.health is Health.READY:
             # One tenant's mistake does not make the cluster unready, so that only gets the message.
-            shown = replace(condition, message=why.message) if key == cluster else why
+            shown = why if key.kind == "Stream" else replace(condition, message=why.message)
             changeset.conditions[key] = replace(shown, details=condition.details)
 
 
@@ -250,9 +242,7 @@ def _plan_baseline(
     return _set_baseline(changeset, current, policy, name)
 
 
-def _withdraw_baseline(
-    changeset: ChangeSet, current: Namespace, cluster: Key
-) -> dict[Key, Condition]:
+def _withdraw_baseline(changeset: ChangeSet, current: Namespace) -> dict[Key, Condition]:
     before, name, kept = changeset.draft, current.policy_owner, {}
     if current.materialization and before.settings.materialization:
         after = before.after({("namespaces", current.name): None}, before.version)
@@ -260,7 +250,8 @@ def _withdraw_baseline(
             beneath = intended_table(after, stream)
             if condition := withdrawal.policy_kept(name, before, stream, beneath, changeset.report):
                 declared = owner_of(stream).name
-                kept[Key("Stream", current.name, declared) if declared else cluster] = condition
+                key = Key("Stream", current.name, declared) if declared else changeset.cluster.key
+                kept[key] = condition
     if not kept:
         _set_baseline(changeset, current, None, "")
     return kept
@@ -286,13 +277,11 @@ def _require_catalog(catalog: Catalog, policy: Policy, at: FieldPath) -> None:
         raise refused(Reason.CATALOG_NOT_FOUND, (*at, "catalogRef"), message)
 
 
-def _require_access(
-    catalog: Catalog, name: str, namespace: str, target: str, at: FieldPath
-) -> None:
-    if not resolution.may_write(catalog.table_catalogs[name], namespace, target):
+def _require_access(catalog: TableCatalog, namespace: str, target: str, at: FieldPath) -> None:
+    if not resolution.may_write(catalog, namespace, target):
         message = (
-            f"TableCatalog {name} does not let namespace {namespace} write to the table namespace "
-            f"{target}; add it to the catalog's spec.access"
+            f"TableCatalog {catalog.name} does not let namespace {namespace} write to the table "
+            f"namespace {target}; add it to the catalog's spec.access"
         )
         raise refused(Reason.ACCESS_DENIED, at, message)
 

@@ -7,12 +7,11 @@ from lakestream_operator.plan.conditions import Condition, SpecRejected
 from lakestream_operator.plan.engine import convert
 from lakestream_operator.plan.engine.changeset import READY, ChangeSet
 from lakestream_operator.plan.engine.policies import check_baseline
-from lakestream_operator.resources import LakestreamCluster
 
 
-def plan_settings(changeset: ChangeSet, cluster: LakestreamCluster) -> Condition:
+def plan_settings(changeset: ChangeSet) -> Condition:
     """Returns the settings' condition. A refused default policy leaves the last good one."""
-    spec, current = cluster.spec, changeset.draft.settings
+    spec, current = changeset.cluster.spec, changeset.draft.settings
     given = spec.default_materialization
     default, error = convert.declared_policy(given) if given else None, None
     try:
@@ -22,7 +21,7 @@ def plan_settings(changeset: ChangeSet, cluster: LakestreamCluster) -> Condition
         default, error = current.materialization, rejected.condition
     wanted = structs.replace(
         current,
-        namespace=cluster.metadata.namespace,
+        namespace=changeset.cluster.metadata.namespace,
         auto_create_topics=spec.kafka.auto_create_topics,
         default_partitions=spec.kafka.default_partitions,
         gc_paused=spec.gc.paused,

@@ -19,7 +19,7 @@ from lakestream_operator.plan.conditions import Condition, Health, Reason, SpecR
 from lakestream_operator.plan.engine import convert
 from lakestream_operator.plan.engine.changeset import READY, ChangeSet
 from lakestream_operator.plan.engine.convert import owner_of
-from lakestream_operator.plan.engine.declared import Declared, oldest, seniority
+from lakestream_operator.plan.engine.declared import Declared, seniority, winner_among
 from lakestream_operator.plan.engine.policies import OPERATOR, TableOwnership
 from lakestream_operator.resources import Key, MaterializationPolicy, Stream
 
@@ -37,44 +37,27 @@ class _Settled(NamedTuple):
     condition: Condition
 
 
+@dataclasses.dataclass
+class Memory:
+    """The Streams that needed no work in the last pass, by topic. There may be thousands."""
+
+    settled: dict[str, _Settled] = dataclasses.field(default_factory=dict)
+    catalogs: object = None  # The table catalogs and allowed overrides under which they settled.
+
+
 class StreamPlanner:
-    """Plans all Streams. There may be thousands, so it remembers which needed no work."""
+    """Plans all topics in one pass. Afterwards, `memory` is for the next pass to start from."""
 
-    def __init__(self) -> None:
-        self._settled: dict[str, _Settled] = {}
-        self._catalogs: object = None
-
-    def plan(
-        self,
-        changeset: ChangeSet,
-        declared: Declared[Stream],
-        policies: Declared[MaterializationPolicy],
-        allowed_overrides: Mapping[str, Collection[str]],
-    ) -> set[Key]:
-        """Plans every topic, and returns the Streams that must hold the finalizer."""
-        catalogs = changeset.draft.table_catalogs, allowed_overrides
-        earlier = self._settled if catalogs == self._catalogs else {}
-        step = _Pass(changeset, declared, policies, TableOwnership(changeset, allowed_overrides))
-        finalizers = step.plan(earlier)
-        self._settled, self._catalogs = step.settled, catalogs
-        return finalizers
-
-
-class _Pass:
     def __init__(
         self,
         changeset: ChangeSet,
         declared: Declared[Stream],
         policies: Declared[MaterializationPolicy],
-        tables: TableOwnership,
+        allowed_overrides: Mapping[str, Collection[str]],
     ) -> None:
-        self.settled: dict[str, _Settled] = {}
-        self._changeset, self._declared, self._policies, self._tables = (
-            changeset,
-            declared,
-            policies,
-            tables,
-        )
+        self.memory = Memory(catalogs=(changeset.draft.table_catalogs, allowed_overrides))
+        self._changeset, self._declared, self._policies = changeset, declared, policies
+        self._tables = TableOwnership(changeset, allowed_overrides)
         self._topics = changeset.report.catalog.topics
         self._claims: dict[str, list[Stream]] = defaultdict(list)
         for resource in declared.active.values():
@@ -89,7 +72,9 @@ class _Pass:
             if ref := policy.spec.stream_ref:
                 self._policies_of[policy.metadata.namespace, ref.name].append(policy)
 
-    def plan(self, earlier: Mapping[str, _Settled]) -> set[Key]:
+    def plan(self, last: Memory) -> set[Key]:
+        """Plans every topic, and returns the Streams that must hold the finalizer."""
+        earlier = last.settled if last.catalogs == self.memory.catalogs else {}
         finalizers = {r.key for r in self._declared.deleting if self._drops(r)}
         erased = {r.topic for r in self._declared.deleting if r.key in finalizers}
         unsettled = []
@@ -146,7 +131,7 @@ class _Pass:
         if (now := self._changeset.report.progress.get(stream.id)) != progress:
             condition = dataclasses.replace(condition, details=_details(stream, now))
             known = known._replace(progress=now, condition=condition)
-        self.settled[resource.topic], self._changeset.conditions[key] = known, condition
+        self.memory.settled[resource.topic], self._changeset.conditions[key] = known, condition
         if policy:
             self._changeset.conditions[policy.key] = READY
         return True
@@ -156,10 +141,9 @@ class _Pass:
         stream = self._topics.get(topic)
         eligible = [r for r in claims if not stream or r.metadata.namespace == stream.namespace]
         owner = (stream.namespace, stream.owner.name) if stream and stream.owner else ("", "")
-        winner = next((r for r in eligible if r.key.namespaced_name == owner), None)
-        if winner is None and eligible and owner not in self._declared.frozen:
-            winner = oldest(eligible)
-        namespace, name = winner.key.namespaced_name if winner else owner
+        namespace, name = owner
+        if winner := winner_among(eligible, name, owner in self._declared.frozen):
+            namespace, name = winner.key.namespaced_name
         for loser in claims:
             if loser is not winner:
                 same = loser.metadata.namespace == namespace
@@ -188,7 +172,9 @@ class _Pass:
         outcome = self._set(current, wanted, max(existing, declared.partitions or 1))
         condition = outcome
         if policy:
-            conditions[policy.key] = error or _following(outcome, resource)
+            # A policy is sent with its stream, so it waits while that is refused.
+            sent = _waiting(resource.key.namespaced_name, True) if outcome.problems else outcome
+            conditions[policy.key] = error or sent
         elif error and outcome.health is not Health.STALLED:
             condition = error if outcome is READY or error.health is not Health.READY else outcome
         if declared.partitions and declared.partitions < existing:
@@ -199,7 +185,7 @@ class _Pass:
         if current and condition is READY and not error and bool(policy) == bool(by_policy):
             baseline = self._changeset.draft.baseline(current.namespace)
             inputs = resource, current, policy, baseline, progress
-            self.settled[topic] = _Settled(*inputs, conditions[resource.key])
+            self.memory.settled[topic] = _Settled(*inputs, conditions[resource.key])
 
     def _plan_unclaimed(self, stream: streams.Stream) -> None:
         """Plans a topic whose Stream is gone, suspended or refused. Its policy may still change."""
@@ -267,13 +253,8 @@ class _Pass:
         self, stream: streams.Stream, owner: streams.Owner
     ) -> MaterializationPolicy | None:
         claims = self._policies_of.get((stream.namespace, owner.name), [])
-        winner = next((p for p in claims if p.metadata.name == owner.policy), None)
-        if (
-            winner is None
-            and claims
-            and (stream.namespace, owner.policy) not in self._policies.frozen
-        ):
-            winner = oldest(claims)
+        frozen = (stream.namespace, owner.policy) in self._policies.frozen
+        winner = winner_among(claims, owner.policy, frozen)
         for loser in claims:
             if loser is not winner:
                 name = winner.metadata.name if winner else owner.policy
@@ -305,18 +286,9 @@ def _with(stream: streams.Stream, policy: Policy | None, setter: str) -> streams
     return replace(stream, policy=policy, owner=owner if owner.name or setter else None)
 
 
-def _following(outcome: Condition, stream: Stream) -> Condition:
-    """A policy's condition. It is sent with its stream, so it waits while that is refused."""
-    return _waiting(stream.key.namespaced_name, True) if outcome.problems else outcome
-
-
 def _waiting(stream: tuple[str, str], exists: bool) -> Condition:
-    reason, lack = (
-        (Reason.STREAM_NOT_READY, "is not ready")
-        if exists
-        else (Reason.STREAM_NOT_FOUND, "does not exist")
-    )
-    message = f"Stream {'/'.join(stream)} {lack}"
+    reason = Reason.STREAM_NOT_READY if exists else Reason.STREAM_NOT_FOUND
+    message = f"Stream {'/'.join(stream)} {'is not ready' if exists else 'does not exist'}"
     return Condition.at(reason, ("spec", "streamRef"), message)
 
 

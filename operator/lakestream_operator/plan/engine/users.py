@@ -8,17 +8,12 @@ from lakestream_operator.plan.engine import convert
 from lakestream_operator.plan.engine.changeset import READY, ChangeSet
 from lakestream_operator.plan.engine.convert import Secrets
 from lakestream_operator.plan.engine.declared import Declared
-from lakestream_operator.resources import LakestreamCluster, StreamUser
+from lakestream_operator.resources import StreamUser
 
 
-def plan_users(
-    changeset: ChangeSet,
-    cluster: LakestreamCluster,
-    declared: Declared[StreamUser],
-    secrets: Secrets,
-) -> None:
+def plan_users(changeset: ChangeSet, declared: Declared[StreamUser], secrets: Secrets) -> None:
     """Sets the login of each StreamUser, and removes each login whose resource is gone."""
-    known, ready = changeset.report.catalog.users, READY
+    cluster, known, ready = changeset.cluster, changeset.report.catalog.users, READY
     if cluster.spec.security.authentication == "NONE":
         message = f"The login is kept, but {cluster.key} lets anyone in: it has no authentication"
         ready = replace(READY, message=message)

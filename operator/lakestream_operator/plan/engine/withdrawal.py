@@ -14,14 +14,6 @@ from lakestream.api.streams import Stream
 from lakestream_operator.plan.conditions import Condition, Reason
 
 
-def opt_out_kept(name: str) -> Condition:
-    message = (
-        f"MaterializationPolicy {name} no longer applies, and the stream still gets no table; "
-        "a policy with streamRef gives it one"
-    )
-    return Condition(Reason.OPT_OUT_KEPT, message)
-
-
 def policy_kept(
     name: str, before: Catalog, stream: Stream, after: Resolution | None, report: admin.Report
 ) -> Condition | None:

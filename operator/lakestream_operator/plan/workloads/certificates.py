@@ -31,14 +31,12 @@ def authority(current: Files, name: str, now: datetime) -> dict[str, bytes]:
     try:
         certificate = x509.load_pem_x509_certificate(current["ca.crt"])
         if certificate.public_key() == key.public_key() and _is_fresh(certificate, now):
-            return {name: current[name] for name in ("ca.crt", "ca.key")}
+            return {file: current[file] for file in ("ca.crt", "ca.key")}
     except _UNUSABLE:
         pass
     subject = _subject(f"{name} Lakestream CA")
-    certificate = _builder(subject, subject, key, now, AUTHORITY_LIFE, is_authority=True).sign(
-        key, hashes.SHA256()
-    )
-    return {"ca.crt": _pem(certificate), "ca.key": _key_pem(key)}
+    builder = _builder(subject, subject, key, now, AUTHORITY_LIFE, is_authority=True)
+    return {"ca.crt": _pem(builder.sign(key, hashes.SHA256())), "ca.key": _key_pem(key)}
 
 
 def server_certificate(

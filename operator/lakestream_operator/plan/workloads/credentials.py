@@ -3,7 +3,7 @@
 import json
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 
 from lakestream_operator.kube.objects import Body
@@ -13,6 +13,7 @@ from lakestream_operator.plan.workloads.naming import Observed, owned, part, val
 from lakestream_operator.resources import Key, LakestreamCluster, StreamUser
 
 _PASSWORD_FIELD = "spec.passwordSecretRef"
+_JAAS = b"org.apache.kafka.common.security.scram.ScramLoginModule"
 _TLS_FIELD = "spec.security.tls.secretName"
 
 
@@ -23,6 +24,23 @@ class TlsConfig:
     authority: bytes  # Empty for a certificate that the system's authorities vouch for.
     chain: bytes
     names_the_service: bool  # The certificate is valid for the bootstrap Service's name.
+
+
+@dataclass(frozen=True, slots=True)
+class AdminLogin:
+    """What the operator needs in order to call a cluster's admin API."""
+
+    token: str = field(repr=False)
+    tls: TlsConfig | None
+
+
+def admin_login(cluster: LakestreamCluster, observed: Observed, now: datetime) -> AdminLogin | None:
+    try:
+        token = values_of(owned(observed, part(cluster, "token"), cluster)).get("token")
+        tls = tls_config(cluster, observed, now)
+    except SpecRejected:
+        return None
+    return AdminLogin(token.decode(errors="replace").strip(), tls) if token else None
 
 
 def token_secret(cluster: LakestreamCluster, observed: Observed) -> Body:
@@ -44,12 +62,9 @@ def tls_secrets(cluster: LakestreamCluster, observed: Observed, now: datetime) -
     if (tls := cluster.spec.security.tls) is None or tls.secret_name:
         return []
     ca_key, key = part(cluster, "authority"), part(cluster, "certificate")
-    signer = certificates.authority(
-        values_of(owned(observed, ca_key, cluster)), cluster.metadata.name, now
-    )
-    issued = certificates.server_certificate(
-        values_of(owned(observed, key, cluster)), signer, _hosts(cluster), now
-    )
+    ca_files, files = (values_of(owned(observed, each, cluster)) for each in (ca_key, key))
+    signer = certificates.authority(ca_files, cluster.metadata.name, now)
+    issued = certificates.server_certificate(files, signer, _hosts(cluster), now)
     return [naming.secret(cluster, ca_key, signer), naming.secret(cluster, key, issued)]
 
 
@@ -105,14 +120,12 @@ def user_secret(
         stored = current.get("password") or _generated()
     password = stored.rstrip(b"\r\n")
     quoted = password.replace(b"\\", b"\\\\").replace(b'"', b'\\"').replace(b"\n", b"\\n")
-    login = b'username="%s" password="%s"' % (user.username.encode(), quoted)
+    login = b'%s required username="%s" password="%s";' % (_JAAS, user.username.encode(), quoted)
     values = {
         "username": user.username.encode(),
         "password": password,
         "bootstrap.servers": naming.bootstrap_servers(cluster).encode(),
-        "sasl.jaas.config": b"org.apache.kafka.common.security.scram.ScramLoginModule required "
-        + login
-        + b";",
+        "sasl.jaas.config": login,
     }
     # While the cluster's certificate cannot be read, its pods still serve the earlier one.
     authority = tls.authority if tls else cluster.spec.security.tls and current.get("ca.crt")

@@ -31,15 +31,12 @@ def pods_condition(
     wanted = components(cluster)
     if not wanted["broker"]:
         return Condition(Reason.SCALED_TO_ZERO, "spec.broker.replicas is 0")
-    progress = [
-        message
-        for component in wanted
-        if (message := _rollout(component, observed.get(part(cluster, component))))
-    ]
     for pod in _staying(pods):
         for reason, message in _faults(pod, unready_reasons):
             return Condition(reason, message)
-    return Condition(Reason.ROLLING_OUT, "; ".join(progress)) if progress else None
+    rollouts = (_rollout(name, observed.get(part(cluster, name))) for name in wanted)
+    progress = "; ".join(filter(None, rollouts))
+    return Condition(Reason.ROLLING_OUT, progress) if progress else None
 
 
 def unready_containers(pods: Sequence[Body]) -> Iterator[tuple[str, str, str, int]]:
@@ -67,13 +64,12 @@ def cluster_details(
     cluster: LakestreamCluster, observed: Observed, report: Report | None, before: Body
 ) -> dict[str, Any]:
     """The cluster's status fields. Some keep their value from `before` while `report` is None."""
+    url, registry = naming.http_url(cluster), cluster.spec.schema_registry
     details = {
         "bootstrapServers": naming.bootstrap_servers(cluster),
         "externalAddress": external_address(cluster),
-        "schemaRegistryUrl": cluster.spec.schema_registry.url
-        if cluster.spec.schema_registry
-        else f"{naming.http_url(cluster)}/registry",
-        "icebergUrl": f"{naming.http_url(cluster)}/iceberg",
+        "schemaRegistryUrl": registry.url if registry else f"{url}/registry",
+        "icebergUrl": f"{url}/iceberg",
         "replicas": _broker_status(cluster, observed).get("replicas", 0),
         "readyReplicas": brokers_ready(cluster, observed),
         "selector": f"{naming.INSTANCE}={cluster.metadata.name},{naming.COMPONENT}=broker",
@@ -88,11 +84,8 @@ def with_scale_note(condition: Condition, cluster: LakestreamCluster) -> Conditi
 
     The API server refuses more than 2 brokers, but cannot tell 2 from the default that it stores.
     """
-    if (
-        condition.health is Health.READY
-        and cluster.is_embedded
-        and cluster.spec.broker.replicas > 1
-    ):
+    ignored = cluster.is_embedded and cluster.spec.broker.replicas > 1
+    if ignored and condition.health is Health.READY:
         note = "An embedded cluster is one pod and cannot be scaled"
         return replace(condition, message=f"{condition.message}. {note}")
     return condition
@@ -114,11 +107,8 @@ def _broker_status(cluster: LakestreamCluster, observed: Observed) -> Body:
 
 
 def _staying(pods: Sequence[Body]) -> list[Body]:
-    staying = [
-        pod
-        for pod in pods
-        if "deletionTimestamp" not in pod["metadata"] and not naming.has_ended(pod)
-    ]
+    kept = (pod for pod in pods if "deletionTimestamp" not in pod["metadata"])
+    staying = (pod for pod in kept if not naming.has_ended(pod))
     return sorted(staying, key=lambda pod: pod["metadata"]["name"])
 
 
@@ -149,25 +139,18 @@ def _faults(
     name, status = pod["metadata"]["name"], pod.get("status", {})
     for condition in status.get("conditions", ()):
         if condition.get("reason") == "Unschedulable":
-            yield (
-                Reason.UNSCHEDULABLE,
-                f"pod {name} cannot be scheduled: {condition.get('message')}",
-            )
-    for container in (
-        *status.get("initContainerStatuses", ()),
-        *status.get("containerStatuses", ()),
-    ):
+            cause = condition.get("message")
+            yield Reason.UNSCHEDULABLE, f"pod {name} cannot be scheduled: {cause}"
+    containers = *status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())
+    for container in containers:
         if container["ready"]:
             continue
         state, who = container.get("state", {}), f"{container['name']} in pod {name}"
         waiting = state.get("waiting", {})
         ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
         if waiting.get("reason") in _IMAGE_FAULTS:
-            cause = waiting.get("message") or waiting["reason"]
-            yield (
-                Reason.IMAGE_UNAVAILABLE,
-                f"pod {name} cannot get image {container['image']}: {cause}",
-            )
+            image, cause = container["image"], waiting.get("message") or waiting["reason"]
+            yield Reason.IMAGE_UNAVAILABLE, f"pod {name} cannot get image {image}: {cause}"
         elif waiting.get("reason") in _START_FAULTS:
             yield Reason.POD_NOT_READY, f"{who} cannot start: {waiting.get('message')}"
         elif (cause := unready_reasons.get((name, container["name"]), "starting")) != "starting":

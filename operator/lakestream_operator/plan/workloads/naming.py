@@ -123,12 +123,8 @@ def child(owner: Resource, key: Key, component: str | None = None, **content: An
         "labels": selector(owner, component) | {MANAGED_BY: MANAGER},
         "ownerReferences": [reference],
     }
-    return {
-        "apiVersion": APIS[key.kind].api_version,
-        "kind": key.kind,
-        "metadata": metadata,
-        **content,
-    }
+    version = APIS[key.kind].api_version
+    return {"apiVersion": version, "kind": key.kind, "metadata": metadata, **content}
 
 
 def annotated(body: Body, annotations: Mapping[str, str]) -> Body:
@@ -158,9 +154,8 @@ def owned(observed: Observed, key: Key, owner: Resource) -> Body | None:
     live = observed.get(key)
     if live is not None and not is_owned(live, owner):
         message = f"{key} exists and does not belong to this {owner.kind}"
-        raise SpecRejected(
-            Condition(Reason.NAME_TAKEN, f"{message}; delete it, or use another name")
-        )
+        advice = "delete it, or use another name"
+        raise SpecRejected(Condition(Reason.NAME_TAKEN, f"{message}; {advice}"))
     return live
 
 

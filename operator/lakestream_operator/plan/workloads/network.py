@@ -36,20 +36,15 @@ def services(cluster: LakestreamCluster) -> list[Body]:
 def with_address(cluster: LakestreamCluster, observed: Observed) -> LakestreamCluster:
     """The cluster as if it declared its LoadBalancer's address, where it declares none."""
     service = observed.get(part(cluster, "external"))
-    if not (
-        _lacks_address(cluster, "LoadBalancer") and service and naming.is_owned(service, cluster)
-    ):
+    is_wanted = _lacks_address(cluster, "LoadBalancer")
+    if not (is_wanted and service and naming.is_owned(service, cluster)):
         return cluster
     for ingress in service.get("status", {}).get("loadBalancer", {}).get("ingress", ()):
         if host := ingress.get("hostname") or ingress.get("ip"):
-            address = (
-                f"[{host}]:{naming.EXTERNAL_PORT}"
-                if ":" in host
-                else f"{host}:{naming.EXTERNAL_PORT}"
-            )
+            host = f"[{host}]" if ":" in host else host
+            address = f"{host}:{naming.EXTERNAL_PORT}"
             external = cluster.spec.external.model_copy(update={"advertised_address": address})
-            spec = cluster.spec.model_copy(update={"external": external})
-            return cluster.model_copy(update={"spec": spec})
+            return cluster.with_spec(external=external)
     return cluster
 
 
@@ -103,10 +98,7 @@ def network_policy(cluster: LakestreamCluster, installation: naming.Installation
         "podSelector": {"matchLabels": {naming.NAME: MANAGER}},
     }
     rules = [
-        rule(
-            [naming.KAFKA_PORT, naming.EXTERNAL_PORT, naming.HTTP_PORT],
-            {"namespaceSelector": {} if "*" in allowed else among},
-        ),
+        rule(list(BROKER_PORTS.values()), {"namespaceSelector": {} if "*" in allowed else among}),
         rule([naming.HTTP_PORT], operator),
         rule(list(metrics_ports(cluster).values()), {"namespaceSelector": {}}),
     ]
@@ -127,7 +119,6 @@ def pod_monitor(cluster: LakestreamCluster) -> Body:
         "podMetricsEndpoints": [{"port": name} for name in metrics_ports(cluster)],
     }
     body = child(cluster, part(cluster, "monitor"), spec=spec)
-    body["metadata"]["labels"] = (
-        cluster.spec.monitoring.pod_monitor.labels | body["metadata"]["labels"]
-    )
+    metadata = body["metadata"]
+    metadata["labels"] = cluster.spec.monitoring.pod_monitor.labels | metadata["labels"]
     return body

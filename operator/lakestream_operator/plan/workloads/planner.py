@@ -6,16 +6,9 @@ from datetime import datetime
 
 from lakestream_operator.kube.objects import Body
 from lakestream_operator.plan.conditions import Condition, Reason, SpecRejected, refused
-from lakestream_operator.plan.workloads import (
-    credentials,
-    naming,
-    network,
-    pods,
-    stores,
-    suspension,
-)
-from lakestream_operator.plan.workloads.credentials import TlsConfig
+from lakestream_operator.plan.workloads import credentials, naming, network, pods, stores
 from lakestream_operator.plan.workloads.naming import Observed, child, key_of, owned, part
+from lakestream_operator.plan.workloads.suspension import with_record
 from lakestream_operator.resources import Key, LakestreamCluster
 from lakestream_operator.resources.cluster import Embedded
 
@@ -31,14 +24,6 @@ class Workloads:
     objects: list[Body] = field(default_factory=list)  # In the order in which to apply them.
     unwanted: list[Key] = field(default_factory=list)
     error: Condition | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class AdminLogin:
-    """What the operator needs in order to call a cluster's admin API."""
-
-    token: str = field(repr=False)
-    tls: TlsConfig | None
 
 
 def reads(cluster: LakestreamCluster) -> set[Key]:
@@ -75,12 +60,14 @@ def plan_workloads(
             plan.objects.append(body)
 
     try:
-        want(suspension.with_record(credentials.token_secret(cluster, observed), cluster))
+        want(with_record(credentials.token_secret(cluster, observed), cluster))
         want(*credentials.tls_secrets(cluster, observed, now))
         with_secrets = {**observed, **{key_of(body): body for body in plan.objects}}
         credentials.tls_config(cluster, with_secrets, now)
         want(*_account(cluster, observed))
-        image = _image(cluster, installation)
+        if not (image := cluster.spec.image or installation.image):
+            message = "needed, since the operator was started without --image"
+            raise refused(Reason.INVALID_SPEC, ("spec", "image"), message)
         workloads = [
             _workload(cluster, component, replicas, image, with_secrets)
             for component, replicas in components(cluster).items()
@@ -91,7 +78,12 @@ def plan_workloads(
         want(*network.services(cluster))
         if leaving := list(stores.on_other_stores(workloads, observed, live_pods)):
             plan.unwanted = [k for k in leaving if k.kind != "Pod" and owned(observed, k, cluster)]
-            raise SpecRejected(_stopping(leaving))
+            names = ", ".join(f"{key.kind} {key.name}" for key in leaving)
+            message = (
+                "what was made for another database, another bucket or an earlier cluster of this"
+                f" name must be gone before new pods start: {names}"
+            )
+            raise SpecRejected(Condition(Reason.ROLLING_OUT, message))
         want(*workloads)
         if cluster.spec.monitoring.pod_monitor.enabled:
             want(network.pod_monitor(cluster))
@@ -104,31 +96,6 @@ def plan_workloads(
         if key not in in_use and key in observed and naming.is_owned(observed[key], cluster):
             plan.unwanted.append(key)
     return plan
-
-
-def admin_login(cluster: LakestreamCluster, observed: Observed, now: datetime) -> AdminLogin | None:
-    try:
-        token = naming.values_of(owned(observed, part(cluster, "token"), cluster)).get("token")
-        tls = credentials.tls_config(cluster, observed, now)
-    except SpecRejected:
-        return None
-    return AdminLogin(token.decode(errors="replace").strip(), tls) if token else None
-
-
-def _stopping(leaving: Sequence[Key]) -> Condition:
-    names = ", ".join(f"{key.kind} {key.name}" for key in leaving)
-    message = (
-        "what was made for another database, another bucket or an earlier cluster of this name"
-        f" must be gone before new pods start: {names}"
-    )
-    return Condition(Reason.ROLLING_OUT, message)
-
-
-def _image(cluster: LakestreamCluster, installation: naming.Installation) -> str:
-    if image := cluster.spec.image or installation.image:
-        return image
-    message = "needed, since the operator was started without --image"
-    raise refused(Reason.INVALID_SPEC, ("spec", "image"), message)
 
 
 def _account(cluster: LakestreamCluster, observed: Observed) -> list[Body]:

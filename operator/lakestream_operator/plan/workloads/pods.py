@@ -206,6 +206,7 @@ def _container(cluster: LakestreamCluster, role: str, image: str, database: str 
         {"name": name, **({"valueFrom": value} if isinstance(value, dict) else {"value": value})}
         for name, value in without_empty(environment).items()
     ]
+    mounts = [{"name": name, "mountPath": path} for name, path, _ in _storage(cluster, role)]
     credentials = store and store.credentials_secret_ref
 
     def probe(path: str, period: int, failures: int) -> Body:
@@ -230,7 +231,7 @@ def _container(cluster: LakestreamCluster, role: str, image: str, database: str 
         "readinessProbe": probe("/readyz", 2, 5),
         "securityContext": _RESTRICTED,
         "terminationMessagePolicy": "FallbackToLogsOnError",
-        "volumeMounts": _by("mountPath", [*_mounts(cluster, role), *settings.volume_mounts]),
+        "volumeMounts": _by("mountPath", [*mounts, *settings.volume_mounts]),
     }
     return without_empty(container)
 
@@ -305,21 +306,12 @@ def _storage(cluster: LakestreamCluster, role: str) -> Iterator[tuple[str, str, 
     if role == "compactor":
         catalogs = {"secretName": part(cluster, "catalogs").name, "optional": True}
         yield "lakestream-catalogs", f"{_FILES}/catalogs", {"secret": catalogs}
-    sources = [
-        {
-            "secret" if ca.key.kind == "Secret" else "configMap": {
-                "name": ca.key.name,
-                "items": [{"key": ca.names[0], "path": f"{index}.pem"}],
-            }
-        }
-        for index, ca in enumerate(_trusted_cas(cluster))
-    ]
+    sources = []
+    for index, (_, key, (name,), _) in enumerate(_trusted_cas(cluster)):
+        source = {"name": key.name, "items": [{"key": name, "path": f"{index}.pem"}]}
+        sources.append({"secret" if key.kind == "Secret" else "configMap": source})
     if sources:
         yield "lakestream-cas", f"{_FILES}/trusted-cas", {"projected": {"sources": sources}}
-
-
-def _mounts(cluster: LakestreamCluster, role: str) -> list[Body]:
-    return [{"name": name, "mountPath": path} for name, path, _ in _storage(cluster, role)]
 
 
 def _volumes(cluster: LakestreamCluster, role: str) -> list[Body]:

@@ -30,5 +30,4 @@ def as_last_applied(cluster: LakestreamCluster, token: Body | None) -> Lakestrea
         applied = ClusterSpec.model_validate_json(token["metadata"]["annotations"][_APPLIED])
     except (KeyError, ValidationError):
         return cluster
-    spec = cluster.spec.model_copy(update={name: getattr(applied, name) for name in _FIELDS})
-    return cluster.model_copy(update={"spec": spec})
+    return cluster.with_spec(**{name: getattr(applied, name) for name in _FIELDS})
