@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from lakestream.api.units import MIB
 from lakestream.api.values import Bytes
 from lakestream.records import _kernel
-from lakestream.records.columns import Binary, Columns, decode_runs
+from lakestream.records.columns import Binary, Columns, decode_chunks
 from lakestream.records.header import CODEC, LOG_APPEND_TIME, SIZE, Header, seal
 
 _PAIR = pa.struct([pa.field("name", pa.string(), nullable=False), pa.field("value", pa.binary())])
@@ -41,13 +41,13 @@ _NO_CELLS: Binary = b"", bytes(4), b""
 
 def to_arrow(stamped: Bytes) -> pa.Table:
     """Decodes every record at once. Batches can grow a thousandfold: `chunks` bounds memory."""
-    decoded = decode_runs(stamped, _CHUNK_BYTES)
+    decoded = decode_chunks(stamped, _CHUNK_BYTES)
     return pa.Table.from_batches([_record_batch(*chunk) for chunk in decoded], SCHEMA)
 
 
 def chunks(stamped: Bytes, *, max_bytes: int) -> Iterator[pa.Table]:
     """Yields the records in tables of about `max_bytes`, which a single batch may exceed."""
-    for chunk in decode_runs(stamped, min(max_bytes, _CHUNK_BYTES)):
+    for chunk in decode_chunks(stamped, min(max_bytes, _CHUNK_BYTES)):
         yield pa.Table.from_batches([_record_batch(*chunk)])
 
 

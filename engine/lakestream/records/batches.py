@@ -17,7 +17,7 @@ from lakestream.api.records import Batch, Record
 from lakestream.api.units import MIB
 from lakestream.api.values import Bytes
 from lakestream.records import _kernel, header
-from lakestream.records.columns import Binary, Columns, decode_runs
+from lakestream.records.columns import Binary, Columns, decode_chunks
 from lakestream.records.header import SIZE, Header, RawBatch
 
 MAX_RECORDS = 1_000_000
@@ -198,7 +198,7 @@ def _offsets(sizes: list[int]) -> bytes:
 def decode(stamped: Bytes) -> list[Record]:
     """Returns the records of stamped batches, with their offsets."""
     records: list[Record] = []
-    for heads, columns in decode_runs(stamped, _CHUNK_BYTES):
+    for heads, columns in decode_chunks(stamped, _CHUNK_BYTES):
         names = [(name or b"").decode() for name in _cells(columns.header_names)]
         pairs = tuple(zip(names, _cells(columns.header_values), strict=True))
         rows = zip(

@@ -27,7 +27,7 @@ class Columns(NamedTuple):
     header_values: Binary
 
 
-def decode_runs(stamped: Bytes, max_bytes: int) -> Iterator[tuple[list[Header], Columns]]:
+def decode_chunks(stamped: Bytes, max_bytes: int) -> Iterator[tuple[list[Header], Columns]]:
     """Decodes whole batches in chunks, each ending with the batch that reaches `max_bytes`."""
     chunk: list[tuple[Header, memoryview]] = []
     size = 0

@@ -6,11 +6,11 @@ from lakestream.schemas.source import SchemaRegistry
 from lakestream.storage.engine import Engine
 
 
-def status_of(engine: Engine) -> StatusReader:
+def status_reader_of(engine: Engine) -> StatusReader:
     return StatusReader(
         engine.cluster_id, engine.metadata, engine.catalog, engine.reader, engine.processes
     )
 
 
 def admin_of(engine: Engine, registry: SchemaRegistry) -> Admin:
-    return Admin(status_of(engine), registry)
+    return Admin(status_reader_of(engine), registry)

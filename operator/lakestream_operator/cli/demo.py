@@ -15,7 +15,7 @@ import kafka
 
 from lakestream.cli import display
 from lakestream.cli.failure import Failure
-from lakestream.roles.admin import status_of
+from lakestream.roles.admin import status_reader_of
 from lakestream.roles.settings import BrokerSettings
 from lakestream.runtime.logging import configure_logging
 from lakestream.storage.engine import Engine, open_engine
@@ -122,7 +122,7 @@ def _consume(bootstrap: str, count: int) -> list[bytes]:
 
 async def _materialized(engine: Engine, count: int) -> None:
     deadline = time.monotonic() + _TIMEOUT
-    while (stream := (await status_of(engine).overview()).streams[0]).materialized != count:
+    while (stream := (await status_reader_of(engine).overview()).streams[0]).materialized != count:
         if time.monotonic() > deadline:
             cause = stream.materialization.message if stream.materialization else "it has no policy"
             raise Failure(f"the table did not fill within {_TIMEOUT} s: {cause}")

@@ -46,9 +46,9 @@ class Stores:
     catalog_secrets: Path | None
 
     def overview(self) -> Overview:
-        from lakestream.roles.admin import status_of
+        from lakestream.roles.admin import status_reader_of
 
-        return asyncio.run(self._read(lambda engine: status_of(engine).overview()))
+        return asyncio.run(self._read(lambda engine: status_reader_of(engine).overview()))
 
     def preview(self, stream: str, rows: int) -> TablePreview:
         secrets = self.catalog_secrets

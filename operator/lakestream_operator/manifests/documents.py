@@ -3,7 +3,6 @@
 JSON is read as the YAML that it is, so one parser serves every file and standard input.
 """
 
-import json
 import re
 import sys
 from collections.abc import Iterator
@@ -50,11 +49,19 @@ class UnreadableFile(Exception):
         self.line = line
 
 
-class _JsonLoader(yaml.CSafeLoader):
-    """Reads 1e3 as a number, as JSON does. To YAML 1.1, only 1.0e+3 is one."""
+class _Decoder(yaml.reader.Reader):
+    """PyYAML's decoding of bytes: UTF-16 after its byte order mark, and otherwise UTF-8."""
+
+    def check_printable(self, data: str) -> None:
+        """Left to the parser, whose error gives a position in the text."""
 
 
-_JsonLoader.add_implicit_resolver(f"{_TAG}float", re.compile(r"-?\d+(\.\d+)?[eE][-+]?\d+$"), None)
+class _Loader(yaml.CSafeLoader):
+    """libyaml, which unlike the pure Python loader takes JSON that is indented with tabs."""
+
+
+# JSON and kubectl read 1e3 as a number, short of an overflow. YAML 1.1 would want 1.0e+3.
+_Loader.add_implicit_resolver(f"{_TAG}float", re.compile(r"-?\d+(\.\d+)?[eE][-+]?\d\d?$"), None)
 
 
 def read_documents(file: Path) -> Iterator[tuple[Any, dict[FieldPath, int]]]:
@@ -62,16 +69,14 @@ def read_documents(file: Path) -> Iterator[tuple[Any, dict[FieldPath, int]]]:
     text = _text(file).translate(str.maketrans(_BREAKS, _HIDDEN_BREAKS))
     for pattern, replacement in _RESPELLINGS:
         text = re.sub(pattern, replacement, text)
-    # Both are libyaml, which unlike the pure Python loader takes JSON that is indented with tabs.
-    loader = _JsonLoader if re.match(r'[\s\[]*{\s*"', text) else yaml.CSafeLoader
     try:
         depth = 0
-        for event in yaml.parse(text, loader):  # libyaml's composer recurses without a limit.
+        for event in yaml.parse(text, _Loader):  # libyaml's composer recurses without a limit.
             depth += isinstance(event, yaml.CollectionStartEvent)
             depth -= isinstance(event, yaml.CollectionEndEvent)
             if depth > MAX_DEPTH:
                 raise UnreadableFile(_TOO_DEEP, getattr(event.start_mark, "line", 0) + 1)
-        for node in yaml.compose_all(text, loader):
+        for node in yaml.compose_all(text, _Loader):
             document = _Document(node)
             yield document.value(node, ()), document.lines
     except yaml.MarkedYAMLError as error:
@@ -94,9 +99,9 @@ def _text(file: Path) -> str:
     if len(data) > MAX_FILE_BYTES:
         raise UnreadableFile(f"is larger than {MAX_FILE_BYTES // MIB} MiB; split it")
     try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        return str(_Decoder(data).prefix(len(data))).removesuffix("\0")
+    except yaml.reader.ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
         raise UnreadableFile("is not UTF-8 or UTF-16 text; save it as UTF-8", line) from None
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from lakestream.api.policy import MaterializationPolicy
 from lakestream.api.streams import Namespace
-from lakestream.roles.admin import status_of
+from lakestream.roles.admin import status_reader_of
 from tests.support.apache_kafka import LOGGER, ApacheKafka, tool
 from tests.support.brokers import ThreadBroker
 from tests.support.connect import LOGICAL, PATIENCE, ConnectWorker, debezium_postgres
@@ -42,7 +42,7 @@ async def tables_once_written(lake, enough):
     """
 
     async def written():
-        streams = (await status_of(lake.engine).overview()).streams
+        streams = (await status_reader_of(lake.engine).overview()).streams
         await lake.deliver()
         names = {stream.name for stream in streams if stream.appended}
         assert enough(names), names
@@ -50,7 +50,9 @@ async def tables_once_written(lake, enough):
 
     names = await eventually(written, timeout=PATIENCE)
     return names, {
-        s.name for s in (await status_of(lake.engine).overview()).streams if s.materialization
+        s.name
+        for s in (await status_reader_of(lake.engine).overview()).streams
+        if s.materialization
     }
 
 

@@ -37,6 +37,10 @@ def test_a_surrogate_pair_is_an_escape_only_in_double_quotes(read):
     assert value == {"a": ESCAPED, "b": ESCAPED, "c": f'"{ESCAPED}"', "d": "🛒"}
 
 
-def test_an_exponent_without_a_point_is_a_number_only_in_json(read):
-    assert read('{"a": 1e100}')[0][0] == {"a": 1e100}
-    assert read("a: 12e34")[0][0] == {"a": "12e34"}
+def test_an_exponent_makes_a_number_as_it_does_for_kubectl(read):
+    assert read('{"a": 1e3, "b": 6.048E8, "c": "1e3"}')[0][0] == {
+        "a": 1000,
+        "b": 604_800_000,
+        "c": "1e3",
+    }
+    assert read("a: 1e3\nb: 123e456")[0][0] == {"a": 1000, "b": "123e456"}

@@ -15,7 +15,7 @@ from lakestream.api.topics import TopicSettings
 from lakestream.api.units import INT64_MAX
 from lakestream.api.values import Bytes
 from lakestream.records import batches
-from lakestream.records.columns import Columns, decode_runs
+from lakestream.records.columns import Columns, decode_chunks
 
 
 class ValidBatches(NamedTuple):
@@ -60,4 +60,4 @@ def _check_timestamps(data: Bytes, checked: Sequence[Batch], settings: TopicSett
 
 
 def _columns(data: Bytes) -> Iterator[Columns]:
-    return (columns for _, columns in decode_runs(data, len(data)))
+    return (columns for _, columns in decode_chunks(data, len(data)))

@@ -37,8 +37,6 @@ from lakestream.storage.write.committer import RETRY, STAGES, Committer, QueuedA
 from lakestream.storage.write.sequence_gaps import SequenceGaps
 from lakestream.storage.write.validation import ValidBatches
 
-__all__ = ["WalWriter", "WriteSession"]
-
 logger = logging.getLogger(__name__)
 
 MAX_INLINE_APPEND = 128 * KIB

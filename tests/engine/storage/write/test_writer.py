@@ -10,7 +10,8 @@ from lakestream.metadata import schema
 from lakestream.metadata.log import objects, producers
 from lakestream.metadata.log import rows as logs
 from lakestream.roles.compactor import compaction_of
-from lakestream.storage.write.writer import MAX_INLINE_APPEND, WriteSession
+from lakestream.storage.write.committer import WriteSession
+from lakestream.storage.write.writer import MAX_INLINE_APPEND
 from tests.support.batches import client_batch
 from tests.support.logs import append, keys_in, new_logs, queue, read_all
 from tests.support.waiting import eventually

@@ -9,7 +9,7 @@ from prometheus_client import REGISTRY
 from lakestream.api.catalog import table_of
 from lakestream.api.policy import MaterializationPolicy as Policy
 from lakestream.api.safeguards import HOLD_MS
-from lakestream.roles.admin import status_of
+from lakestream.roles.admin import status_reader_of
 from lakestream.roles.compactor import maintenance_of
 from lakestream.roles.gc import apply_retention
 from lakestream_operator.plan.engine.policies import OPERATOR
@@ -217,7 +217,7 @@ async def test_a_hold_is_announced_and_ends_after_seven_days(operator, lake, wai
     assert REGISTRY.get_sample_value("lakestream_held_tables") == 1
     condition = operator.condition(SHORT_LIVED)
     assert (condition.reason, "table lake.data.orders" in condition.message) == ("TableHeld", True)
-    [summary] = (await status_of(lake.engine).overview()).streams
+    [summary] = (await status_reader_of(lake.engine).overview()).streams
     assert [notice.message for notice in summary.notices] == [condition.message]
 
     wait(HOUR)

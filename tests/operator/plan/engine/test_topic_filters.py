@@ -2,7 +2,7 @@
 
 import pytest
 
-from lakestream.roles.admin import status_of
+from lakestream.roles.admin import status_reader_of
 from lakestream.roles.compactor import maintenance_of
 from tests.support.lake import record
 from tests.support.logs import read_all
@@ -39,7 +39,9 @@ async def create(lake, topics):
 
 
 async def with_tables(lake):
-    return {s.name for s in (await status_of(lake.engine).overview()).streams if s.materialized}
+    return {
+        s.name for s in (await status_reader_of(lake.engine).overview()).streams if s.materialized
+    }
 
 
 @pytest.mark.parametrize(
@@ -65,7 +67,7 @@ async def test_internal_topics_get_no_table(operator, lake, topics):
     await create(lake, INTERNAL | ORDINARY)
     assert await with_tables(lake) == ORDINARY.keys()
     assert await lake.rows("any_name") is None
-    said = {s.name: s.notices for s in (await status_of(lake.engine).overview()).streams}
+    said = {s.name: s.notices for s in (await status_reader_of(lake.engine).overview()).streams}
     assert said["any-name"][0].message == "internal to Kafka Connect, so no table"
 
 
