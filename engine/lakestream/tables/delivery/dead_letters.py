@@ -1,5 +1,6 @@
 """Writes bad records exactly once to the table `<table>_dlt`, and at least once to a topic."""
 
+import asyncio
 from collections.abc import Iterator, Mapping
 
 import pyarrow as pa
@@ -10,6 +11,7 @@ from lakestream.api.policy import TableIdentifier
 from lakestream.api.records import Record
 from lakestream.api.streams import Stream
 from lakestream.api.units import KIB, MIB
+from lakestream.runtime.tasks import stop
 from lakestream.storage.logs import Logs
 from lakestream.tables.delivery.claimed_table import ClaimedTable
 from lakestream.tables.prepare.block import Block
@@ -20,7 +22,7 @@ from lakestream.tables.toolkit import columns
 
 REASON_HEADER = "lakestream.error.reason"
 _BATCH_BYTES = 512 * KIB
-_ROUND_BYTES = 8 * MIB  # The most bytes of letters that are held as Python objects at once.
+_UNANSWERED_BYTES = 8 * MIB  # Letters are held as Python objects until their append is answered.
 _MAX_REASON = 1000
 
 
@@ -62,15 +64,18 @@ async def forward(
         raise SinkUnavailable(
             f"framework.errorHandling.dlqTopic: namespace {stream.namespace} has no topic {topic}"
         )
-    appends: list[tuple[int, list[Record]]] = []
-    gathered = 0
-    for partition, records, size in _batches(stream, letters):
-        appends.append((queue.log_ids[partition % len(queue.log_ids)], records))
-        if (gathered := gathered + size) >= _ROUND_BYTES:
-            await logs.append_records(appends, waive_rules=True)
-            appends, gathered = [], 0
-    if appends:
-        await logs.append_records(appends, waive_rules=True)
+    appends, unanswered = [], 0
+    try:
+        for partition, records, size in _batches(stream, letters):
+            batch = queue.log_ids[partition % len(queue.log_ids)], records
+            appends.append(asyncio.create_task(logs.append_records([batch], waive_rules=True)))
+            await asyncio.sleep(0)  # Building many batches in a row would hold up the event loop.
+            if (unanswered := unanswered + size) >= _UNANSWERED_BYTES:
+                await asyncio.gather(*appends)
+                unanswered = 0
+        await asyncio.gather(*appends)
+    finally:
+        await stop(*appends)
 
 
 def _rows(letters: pa.Table, schema: pa.Schema, sink: Sink) -> pa.Table:
@@ -95,7 +100,7 @@ def _batches(stream: Stream, letters: pa.Table) -> Iterator[tuple[int, list[Reco
     for chunk in letters.sort_by("partition").to_batches(1000):
         for letter in chunk.to_pylist():
             headers = [(header["name"], header["value"]) for header in letter["headers"] or ()]
-            # A letter that failed again stays in its table, so that queues cannot form a loop.
+            # A letter that failed again stays in its table, so that topics cannot form a loop.
             if any(name == REASON_HEADER for name, _ in headers):
                 continue
             headers += [
@@ -109,9 +114,8 @@ def _batches(stream: Stream, letters: pa.Table) -> Iterator[tuple[int, list[Reco
             if records and (letter["partition"] != partition or size + length > _BATCH_BYTES):
                 yield partition, records, size
                 records, size = [], 0
-            records.append(
-                Record(letter["value"], letter["key"], tuple(headers), letter["timestamp"])
-            )
+            key, value, time = letter["key"], letter["value"], letter["timestamp"]
+            records.append(Record(value, key, tuple(headers), time))
             partition, size = letter["partition"], size + length
     if records:
         yield partition, records, size
