@@ -72,7 +72,7 @@ def materializer_of(
         registry,
         sinks_of(engine, secrets),
     )
-    return Materializer(engine.metadata, engine.catalog, attempt, interval)
+    return Materializer(attempt, interval)
 
 
 async def preview_table(

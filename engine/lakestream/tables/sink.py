@@ -71,9 +71,8 @@ class Layout:
 class Change:
     """The rows and offsets of one commit. With no rows and no deletes, only the offsets move."""
 
-    source: (
-        str  # Whose offsets these are, in [A-Za-z0-9_-]. New for a recreated topic or a rebuild.
-    )
+    # Whose offsets these are, in [A-Za-z0-9_-]. New for a recreated topic or a rebuild.
+    source: str
     start: Offsets  # what `Table.offsets` returned
     end: Offsets  # has every partition of `start`
     # Has exactly `Table.schema`'s columns, in order, with plain (not large) string, binary and

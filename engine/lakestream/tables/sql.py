@@ -33,6 +33,7 @@ checks = sa.Table(
     sa.Column("failure", sa.Text, nullable=False),
     sa.Column("since", sa.BigInteger, nullable=False),
 )
+_progress = msgspec.json.Decoder(Progress).decode
 
 
 class LastAttempt(NamedTuple):
@@ -47,16 +48,13 @@ def load(connection: sa.Connection, stream_id: str) -> tuple[Progress | None, st
     """Reads a stream's progress, and the digest of the settings that it was saved under."""
     m = materializations.c
     row = connection.execute(sa.select(m.body, m.settings).where(m.stream_id == stream_id)).first()
-    progress = msgspec.json.decode(row.body, type=Progress) if row else None
-    return progress, row.settings if row else ""
+    return (_progress(row.body), row.settings) if row else (None, "")
 
 
 def progress_of(connection: sa.Connection, stream_ids: Collection[str]) -> dict[str, Progress]:
     m = materializations.c
     query = sa.select(m.stream_id, m.body).where(dialect.among(connection, m.stream_id, stream_ids))
-    return {
-        id_: msgspec.json.decode(body, type=Progress) for id_, body in connection.execute(query)
-    }
+    return {id_: _progress(body) for id_, body in connection.execute(query)}
 
 
 def deferring(connection: sa.Connection) -> dict[str, Progress]:
@@ -72,13 +70,10 @@ def save(
     stream_id: str,
     progress: Progress,
     settings: str,
-    due: int,
+    due: int,  # When to make the next attempt even if nothing changes.
     materialized: Mapping[int, int],
 ) -> None:
-    """Stores the progress, under the lease, with the `materialized` offset of each log id.
-
-    `due` is when to make the next attempt even if nothing changes.
-    """
+    """Stores the progress, under the lease, with the `materialized` offset of each log id."""
     leases.check(connection, lease)
     row = (stream_id, settings, progress.state.value, due, msgspec.json.encode(progress).decode())
     names = tuple(materializations.c.keys())

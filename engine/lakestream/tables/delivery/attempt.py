@@ -74,9 +74,8 @@ class DeliveryAttempt:
                 return AttemptResult.DONE
             saved, settings = await self.metadata.read(sql.load, stream_id)
             level = rebuild.token_level(self.catalog.current, stream)
-            progress = rebuild.carry_over(
-                saved, table, level, settings != settings_of(stream, table)
-            )
+            edited = settings != settings_of(stream, table)
+            progress = rebuild.carry_over(saved, table, level, edited)
             tracker = ProgressTracker(
                 self.metadata, self.reader, self.clock, lease, stream, table, progress
             )
@@ -156,7 +155,8 @@ class DeliveryAttempt:
         elif isinstance(error, CommitConflict):
             kind = "conflict"
         metrics.FAILURES.labels(table.catalog.name, kind).inc()
-        if state == State.DEGRADED and failures < retries_of(table.policy).limit:
+        retries, _ = retries_of(table.policy)
+        if state == State.DEGRADED and failures < retries:
             logger.info("%s: trying again after: %s", table.full_name, message)
             return AttemptResult.RETRY
         tracker.set_state(state, message, isinstance(error, StoppedAtRecord))

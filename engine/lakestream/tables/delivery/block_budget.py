@@ -42,10 +42,7 @@ class BlockBudget:
             self._used_much |= share.size > _LEAST
 
     def release(self) -> None:
-        """Returns Arrow's unused memory to the OS.
-
-        It is called once per attempt and not per block, as the next block would fault it back in.
-        """
+        """Returns Arrow's unused memory to the OS. Between blocks it would only fault back in."""
         if self._used_much:
             self._used_much = False
             pa.default_memory_pool().release_unused()

@@ -5,7 +5,7 @@ Invariant: offsets belong to one stream incarnation and one generation of the ta
 
 import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import msgspec
 import pyarrow as pa
@@ -25,19 +25,16 @@ from lakestream.tables.toolkit.settings import EffectivePolicy
 _FORMER_TOKENS = 20
 
 
+@dataclass
 class ClaimedTable:
-    """A stream's table or its dead-letter table. Its methods block on the sink.
+    """A stream's table or its dead-letter table. Its methods block on the sink."""
 
-    `new_claim` is the claim that a new table gets, but for its generation.
-    """
+    _sink: sinks.Sink
+    _name: TableIdentifier
+    _layout: Layout
+    _new_claim: Claim  # The one that a new table gets, but for its generation.
 
-    def __init__(
-        self, sink: sinks.Sink, name: TableIdentifier, layout: Layout, new_claim: Claim
-    ) -> None:
-        self._sink = sink
-        self._name = name
-        self._layout = layout
-        self._new_claim = new_claim
+    def __post_init__(self) -> None:
         self._table: sinks.Table | None = None
         self._arranged = self._in_use = False
         self.found_claim: Claim | None = None  # The one that it bore once it was opened.
@@ -48,9 +45,6 @@ class ClaimedTable:
     @property
     def schema(self) -> pa.Schema | None:
         return plain_schema(self._table.schema) if self._table and self.claim else None
-
-    def rows_before(self, timestamp_ms: int) -> int | None:
-        return self._open_table.rows_before(timestamp_ms)
 
     def open(
         self,
@@ -70,7 +64,7 @@ class ClaimedTable:
         decision = self.decide(saved, policy)
         if decision.action in (Action.ADOPT, Action.INHERIT):
             claim = self.found_claim = self._rewritten_claim(decision.action)
-            self._open_table.set_claim(claim.text())
+            self.loaded.set_claim(claim.text())
             decision = self.decide(saved, policy)
         if decision.action is Action.REFUSE:
             raise TableUnusable(decision.reason)
@@ -78,7 +72,7 @@ class ClaimedTable:
         if claim and decision.action is Action.RESUME:
             self.claim = claim
             self._use_key(claim.key or self._new_claim.key)
-            self.committed_offsets = dict(self._open_table.offsets(self._source, partitions))
+            self.committed_offsets = dict(self.loaded.offsets(self._source, partitions))
 
     def decide(
         self,
@@ -113,18 +107,18 @@ class ClaimedTable:
             return
         self._use_key(layout.key)
         if steps:
-            self._open_table.evolve(steps, schema)
+            self.loaded.evolve(steps, schema)
         claim = msgspec.structs.replace(self.claim, lineage=lineage, key=layout.key)
         if claim != self.claim:
-            self._open_table.set_claim(claim.text())
+            self.loaded.set_claim(claim.text())
             self.claim = claim
         self.arrange()
 
     def arrange(self) -> None:
         """Brings the table to the policy's layout, once."""
         if not self._arranged:
-            self.check_columns(self._open_table.schema)
-            self._open_table.arrange()
+            self.check_columns(self.loaded.schema)
+            self.loaded.arrange()
             self._arranged = True
 
     def check_columns(self, schema: pa.Schema, sort_key: Sequence[str] = ()) -> None:
@@ -139,22 +133,20 @@ class ClaimedTable:
     def empty(self) -> None:
         """Empties the table for a rebuild that has no rows yet. The first will give the columns."""
         claim = self._next_generation(provisional=True)
-        schema = plain_schema(self._open_table.schema)
-        self._open_table.replace(schema, Layout(), claim.text())
+        schema = plain_schema(self.loaded.schema)
+        self.loaded.replace(schema, Layout(), claim.text())
         self.outdated = False
 
     def lookup(self, keys: pa.Table, schema: pa.Schema) -> pa.Table:
         """Returns the rows that have these keys, and maybe others, with the columns of `schema`."""
-        found = self._open_table.lookup(keys)
-        given = dict(zip(found.column_names, found.columns, strict=True))
-        arrays, _ = Caster(self._sink, discard=True).columns(given, schema, len(found))
-        return pa.Table.from_arrays(arrays, schema=schema)
+        rows, _ = Caster(self._sink, discard=True).table(self.loaded.lookup(keys), schema)
+        return rows
 
     def commit(
         self, rows: pa.Table, deletes: pa.Table | None, end: Offsets, name: str, version: int
     ) -> None:
         """Commits rows and offsets. `name` is shared by all tries at these rows, and no others."""
-        table, source = self._open_table, self._source
+        table, source = self.loaded, self._source
         rows = cast_to_schema(rows, plain_schema(table.schema), self._sink)
         before = self.committed_offsets
         after = {**before, **{p: max(end[p], before.get(p, 0)) for p in end}}
@@ -163,13 +155,14 @@ class ClaimedTable:
 
     def upkeep(self) -> None:
         if self.claim:
-            self._open_table.upkeep()
+            self.loaded.upkeep()
 
     def __str__(self) -> str:
         return f"the table {self._name.namespace}.{self._name.name}"
 
     @property
-    def _open_table(self) -> sinks.Table:
+    def loaded(self) -> sinks.Table:
+        """The sink's own table, which must exist by now."""
         assert self._table is not None
         return self._table
 
@@ -206,7 +199,7 @@ class ClaimedTable:
         if key == self._layout.key or self._new_claim.write_mode == WriteMode.APPEND:
             return
         self._layout, self._arranged = replace(self._layout, key=key), False
-        earlier = self._open_table.claim
+        earlier = self.loaded.claim
         self._table = self._sink.load(self._name, self._layout)
         if self._table is None or self._table.claim != earlier:
             raise CommitConflict(f"{self} was replaced by another worker")

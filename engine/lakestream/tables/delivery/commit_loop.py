@@ -2,7 +2,7 @@
 
 A block is committed in this order, and a crash may fall between any two steps:
 1. Its range is recorded, under the lease. The next attempt can repeat exactly that range.
-2. Its bad records go to the queue topic, then to the dead-letter table, which has its own offsets.
+2. Its bad records go to the dead-letter topic, then to the dead-letter table, with its own offsets.
 3. The table is created or evolved.
 4. The rows and the new offsets are committed together, on the state that was loaded.
 5. The progress is saved, which lets retention pass the block.
@@ -20,7 +20,6 @@ import msgspec
 from lakestream.api.catalog import table_of
 from lakestream.api.logs import Bounds
 from lakestream.api.policy import ErrorMode, TableIdentifier, WriteMode, retention_of
-from lakestream.api.resolution import Resolution
 from lakestream.api.status import MaterializationState as State
 from lakestream.api.units import MIB
 from lakestream.storage.cluster.catalog_cache import CatalogCache
@@ -175,7 +174,8 @@ class CommitLoop:
         """Counts, once, the rows that a deferred edit of the retention will delete."""
         deferred = self.tracker.progress.deferred
         if deferred and deferred.rows is None and (age := deferred.wanted.row_retention_ms):
-            rows = await run_in_own_thread(self._table.rows_before, max(deferred.until_ms - age, 0))
+            cutoff_ms = max(deferred.until_ms - age, 0)
+            rows = await run_in_own_thread(self._table.loaded.rows_before, cutoff_ms)
             self.tracker.update(deferred=msgspec.structs.replace(deferred, rows=rows))
 
     def _recover(self) -> None:
@@ -255,9 +255,8 @@ class CommitLoop:
         missed, gap = await self._gap(block)
         bad, start, end = len(prepared.bad), dict(block.start), dict(block.end)
         dead, skipped = (bad, 0) if self.policy.errors == ErrorMode.LOG else (0, bad)
-        pending = PendingBlock(
-            start, end, version, dead, skipped, missed, gap, prepared.record_keys
-        )
+        keys = prepared.record_keys
+        pending = PendingBlock(start, end, version, dead, skipped, missed, gap, keys)
         await tracker.save(pending=pending, version=version)
         if dead:
             await self._write_dead_letters(block, prepared.bad, version)
@@ -315,9 +314,8 @@ class CommitLoop:
         letters = await asyncio.to_thread(dead_letters.letters_of, block, bad)
         table = await self._open_dead_letters()
         if topic := self.policy.dlq_topic:
-            await dead_letters.forward(
-                self.logs, self.catalog.current, self._stream, topic, letters
-            )
+            catalog = self.catalog.current
+            await dead_letters.forward(self.logs, catalog, self._stream, topic, letters)
         await run_in_own_thread(dead_letters.store, table, self.sink, block, letters, version)
         self._committed = True
         position, reason = min(bad.items())
@@ -351,20 +349,16 @@ class CommitLoop:
         for other in catalog.streams.values():
             if (other.namespace, other.logical_name) != (claim.namespace, claim.topic):
                 continue
-            table = table_of(catalog, other)
-            if table and _same_catalog(table, ours):
-                theirs = dead_letters.table_name(table.table) if claim.dead_letters else table.table
-                if theirs == name:
-                    return True
+            if (table := table_of(catalog, other)) is None:
+                continue
+            # Two TableCatalogs may lead to one place, as all that use the built-in catalog do.
+            place, our_place = ((r.catalog.type, r.connection) for r in (table, ours))
+            theirs = dead_letters.table_name(table.table) if claim.dead_letters else table.table
+            if theirs == name and (table.catalog.name == ours.catalog.name or place == our_place):
+                return True
         return False
 
     def _settings_changed(self) -> bool:
         catalog = self.catalog.current
         stream = catalog.by_id.get(self._stream.id)
         return stream != self._stream or table_of(catalog, self._stream) != self._resolution
-
-
-def _same_catalog(one: Resolution, other: Resolution) -> bool:
-    """Two TableCatalogs may lead to one place, as all that use the built-in catalog do."""
-    first, second = ((r.catalog.type, r.connection) for r in (one, other))
-    return one.catalog.name == other.catalog.name or first == second

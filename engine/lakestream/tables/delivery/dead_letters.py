@@ -59,15 +59,15 @@ async def forward(
     logs: Logs, catalog: Catalog, stream: Stream, topic: str, letters: pa.Table
 ) -> None:
     """Appends the letters to the dead-letter topic, with headers that say why and from where."""
-    queue = catalog.topics.get(topic)
-    if queue is None or queue.namespace != stream.namespace:
+    target = catalog.topics.get(topic)
+    if target is None or target.namespace != stream.namespace:
         raise SinkUnavailable(
             f"framework.errorHandling.dlqTopic: namespace {stream.namespace} has no topic {topic}"
         )
     appends, unanswered = [], 0
     try:
         for partition, records, size in _batches(stream, letters):
-            batch = queue.log_ids[partition % len(queue.log_ids)], records
+            batch = target.log_ids[partition % len(target.log_ids)], records
             appends.append(asyncio.create_task(logs.append_records([batch], waive_rules=True)))
             await asyncio.sleep(0)  # Building many batches in a row would hold up the event loop.
             if (unanswered := unanswered + size) >= _UNANSWERED_BYTES:

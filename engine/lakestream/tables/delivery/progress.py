@@ -71,13 +71,10 @@ class ProgressTracker:
             record_keys=block.record_keys,
             **changes,
         )
-        counts = {
-            "dead_letter": block.dead_letters,
-            "skipped": block.skipped,
-            "missed": block.missed,
-        }
-        for outcome, count in counts.items():
-            metrics.RECORDS.labels(self.table.catalog.name, outcome).inc(count)
+        catalog = self.table.catalog.name
+        metrics.RECORDS.labels(catalog, "dead_letter").inc(block.dead_letters)
+        metrics.RECORDS.labels(catalog, "skipped").inc(block.skipped)
+        metrics.RECORDS.labels(catalog, "missed").inc(block.missed)
 
     async def save(self, **changes: Any) -> None:
         """Stores the progress, and with it the offsets that the log's retention must not pass."""
@@ -125,11 +122,8 @@ class ProgressTracker:
 
     def retention_in_force(self, settings: ClusterSettings) -> TableRetention:
         """Returns the retention to apply now. A resource's edit that deletes more is deferred."""
-        known, declared, now_ms = (
-            self.progress,
-            retention_of(self.table.policy),
-            self.clock.now_ms(),
-        )
+        known, now_ms = self.progress, self.clock.now_ms()
+        declared = retention_of(self.table.policy)
         # If none is recorded, the table may exist all the same, with any retention.
         former, version = known.retention or TableRetention(), self.stream.version
         gentler, deferred = _gentler(former, declared), known.deferred
@@ -146,9 +140,8 @@ class ProgressTracker:
         if policy.start == StartPosition.LATEST:
             return bounds.end
         if policy.start == StartPosition.TIMESTAMP:
-            found = await self.reader.offset_at_time(
-                self.stream.log_ids[partition], policy.start_at
-            )
+            log_id = self.stream.log_ids[partition]
+            found = await self.reader.offset_at_time(log_id, policy.start_at)
             return bounds.end if found is None else found[0]
         return max(policy.start_at, bounds.start)
 

@@ -215,11 +215,9 @@ def _lost_offsets(saved: Progress, claim: Claim, facts: LogFacts) -> str:
         if lost:
             gaps.append(f"offsets {lost[0]} to {lost[-1]} of partition {partition}")
         elif partition in facts.counts:
-            (start, records), first = facts.counts[partition], in_table.start
+            (start, records), first, last = facts.counts[partition], in_table[0], in_table[-1]
             if (count := log.end - min(start, first) - records) > 0:
-                gaps.append(
-                    f"{count} of offsets {first} to {in_table[-1]} of partition {partition}"
-                )
+                gaps.append(f"{count} of offsets {first} to {last} of partition {partition}")
     if not gaps:
         return ""
     if (more := len(gaps) - _NAMED_PARTITIONS) > 0:

@@ -21,10 +21,8 @@ from lakestream.api.policy import Framework, StartPosition
 from lakestream.api.resolution import Resolution
 from lakestream.api.status import MaterializationState as State
 from lakestream.api.streams import Stream
-from lakestream.metadata.store import MetadataStore
 from lakestream.runtime.backoff import Backoff
 from lakestream.runtime.tasks import stop
-from lakestream.storage.cluster.catalog_cache import CatalogCache
 from lakestream.tables import sql
 from lakestream.tables.delivery import health, metrics
 from lakestream.tables.delivery.attempt import AttemptResult, DeliveryAttempt
@@ -61,14 +59,8 @@ class _Scheduled:
 class Materializer:
     """Keeps the tables of all streams up to date, and checks the health of their catalogs."""
 
-    def __init__(
-        self,
-        metadata: MetadataStore,
-        catalog: CatalogCache,
-        attempt: DeliveryAttempt,
-        interval: float,
-    ) -> None:
-        self._metadata, self._catalog = metadata, catalog
+    def __init__(self, attempt: DeliveryAttempt, interval: float) -> None:
+        self._metadata, self._catalog = attempt.metadata, attempt.catalog
         self._attempt, self._sinks = attempt, attempt.sinks
         self._interval, self._tick = interval, min(_TICK_SECONDS, interval)
         self._stopped_backoff = Backoff(interval, cap=_LONGEST_WAIT_SECONDS, jitter=0)
@@ -150,7 +142,7 @@ class Materializer:
                     wait = self._tick
                 elif result == AttemptResult.RETRY:
                     failures += 1
-                    wait = retries_of(table.policy).backoff.delay(failures)
+                    _, wait = retries_of(table.policy)
                 else:
                     stops += 1
                     wait = self._stopped_backoff.delay(stops)
@@ -238,13 +230,9 @@ def _is_due(declared: _Declared, last: sql.LastAttempt | None, behind: dict[int,
     log_ids, framework = declared.stream.log_ids, _framework(declared.table)
     if last is None:
         # Until it has a record, only a start to fix or a table to empty is worth an attempt.
-        fixed = framework.start_position != StartPosition.LATEST
-        waits = fixed and not declared.table.policy.rebuild_token
-        return (
-            not waits
-            or bool(program_by_name(declared.stream))
-            or any(log_id in behind for log_id in log_ids)
-        )
+        if framework.start_position == StartPosition.LATEST or declared.table.policy.rebuild_token:
+            return True
+        return bool(program_by_name(declared.stream)) or any(i in behind for i in log_ids)
     if last.settings != declared.settings:
         return True
     return not framework.paused and (last.due or any(map(behind.get, log_ids)))

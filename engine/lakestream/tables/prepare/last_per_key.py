@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakestream.schemas.columns.decoded import Positions
-from lakestream.tables.prepare.write_modes import RowsWithPositions
+from lakestream.tables.prepare.write_modes import BlockRows
 from lakestream.tables.toolkit.cast import Mask, as_array, mask_of
 from lakestream.tables.toolkit.columns import METADATA_NAMES, kind
 
@@ -34,7 +34,7 @@ class MovedWrites(NamedTuple):
     """Writes whose row was under another key, where its previous values are to be found."""
 
     positions: Positions
-    origins: RowsWithPositions  # For each: that key, and the position before which to look.
+    origins: BlockRows  # For each: that key, and the position before which to look.
 
     def among(self, positions: Positions) -> "MovedWrites":
         chosen = np.isin(self.positions, positions)
@@ -42,7 +42,7 @@ class MovedWrites(NamedTuple):
 
 
 def last_changes(
-    writes: RowsWithPositions, deletes: RowsWithPositions | None, key: Sequence[str]
+    writes: BlockRows, deletes: BlockRows | None, key: Sequence[str]
 ) -> tuple[pa.Table, pa.Table | None]:
     """Returns the rows and deletions that no later record of the same key replaces."""
     parts = [writes, deletes] if deletes else [writes]
@@ -56,8 +56,8 @@ def last_changes(
 
 
 def keep_unchanged(
-    writes: RowsWithPositions,
-    deletes: RowsWithPositions | None,
+    writes: BlockRows,
+    deletes: BlockRows | None,
     key: Sequence[str],
     lookup: Lookup,
     moves: Sequence[MovedWrites] = (),
@@ -70,7 +70,7 @@ def keep_unchanged(
     marked = placeholders_in(rows, key)
     if not marked:
         return rows
-    deletes = deletes or RowsWithPositions(rows.slice(0, 0), writes.positions[:0])
+    deletes = deletes or BlockRows(rows.slice(0, 0), writes.positions[:0])
     _, moved, left = np.intersect1d(writes.positions, deletes.positions, return_indices=True)
     in_need = np.logical_or.reduce(list(marked.values()))
     needy = rows.select(key).filter(in_need)
@@ -109,7 +109,7 @@ def keep_unchanged(
     return rows
 
 
-def last_written(stored: pa.Table, writes: RowsWithPositions, keys: RowsWithPositions) -> Positions:
+def last_written(stored: pa.Table, writes: BlockRows, keys: BlockRows) -> Positions:
     """Finds each key's last row before the key's position, whether deleted since or not.
 
     Rows are numbered through `stored` and then `writes`; -1 stands for none.
@@ -143,7 +143,7 @@ def groups_of(tables: Sequence[pa.Table], key: Sequence[str]) -> Positions:
     return groups
 
 
-def _ranks(stored: pa.Table, writes: RowsWithPositions, deletes: RowsWithPositions) -> Positions:
+def _ranks(stored: pa.Table, writes: BlockRows, deletes: BlockRows) -> Positions:
     in_table = np.full(len(stored), _IN_TABLE)
     return np.concatenate([in_table, writes.positions * 2 + 1, deletes.positions * 2])
 

@@ -21,7 +21,7 @@ from lakestream.tables.prepare import source_rows, write_modes
 from lakestream.tables.prepare.block import Block
 from lakestream.tables.prepare.key_changes import NEW_KEY, OLD_KEY, headers_named
 from lakestream.tables.prepare.source_rows import SourceRows
-from lakestream.tables.prepare.write_modes import Events, RowsWithPositions, part_of
+from lakestream.tables.prepare.write_modes import BlockRows, Events, part_of
 from lakestream.tables.sink import Layout, Sink, Step, TableUnusable
 from lakestream.tables.state import RecordKeys
 from lakestream.tables.toolkit import columns
@@ -48,8 +48,8 @@ class PreparedBlock:
     steps: list[Step]  # Those that evolve the table to `schema`.
     lineage: Lineage
     layout: Layout
-    writes: RowsWithPositions  # In the block's order.
-    deletes: RowsWithPositions | None
+    writes: BlockRows  # In the block's order.
+    deletes: BlockRows | None
     bad: dict[int, str]  # The reason, by position.
     truncate: int | None  # The position of the first event that truncates the source table.
     source: SourceRows | None  # Where the record's key says more than the primaryKey does.
@@ -93,7 +93,11 @@ async def prepare(
         events.extend(more)
         evolved = grown
 
-    keys, source_key = None, await _source_key(block, decoder, evolved.schema, policy, record_keys)
+    source_key: tuple[str, ...] = ()
+    flattened = policy.mode == WriteMode.CDC and policy.operation_field in _FLATTENED
+    if (policy.debezium or flattened) and not record_keys.shared:
+        source_key = await _source_key(block, decoder, evolved.schema)
+    keys = None
     if events.by_key and (source_key or policy.layout.key != (KEY,)):
         chosen = block.records["key"].take(np.concatenate(events.by_key))
         names = (*policy.layout.key, *source_key)
@@ -108,17 +112,8 @@ def most_rows(schema: pa.Schema) -> int:
     return _MAX_CELLS // sum(1 for field in schema for _ in columns.leaves(field.type))
 
 
-async def _source_key(
-    block: Block,
-    decoder: StreamDecoder,
-    schema: pa.Schema,
-    policy: EffectivePolicy,
-    known: RecordKeys,
-) -> tuple[str, ...]:
+async def _source_key(block: Block, decoder: StreamDecoder, schema: pa.Schema) -> tuple[str, ...]:
     """The columns of Debezium's record key, if they name a row."""
-    flattened = policy.mode == WriteMode.CDC and policy.operation_field in _FLATTENED
-    if known.shared or not (policy.debezium or flattened):
-        return ()
     names = await _key_fields(block.records["key"], decoder)
     plain = all(name in schema.names and not kind(schema.field(name).type) for name in names)
     return names if plain else ()
@@ -133,15 +128,12 @@ def metadata_of(records: pa.Table) -> dict[str, pa.ChunkedArray]:
 
 async def _base_run(decoder: StreamDecoder, policy: EffectivePolicy) -> DecodedRun | None:
     """A run without records, which gives a new table the base version's columns."""
-    if policy.base_version is None:
+    if (version := policy.base_version) is None:
         return None
-    schema = await decoder.columns_at(policy.base_version)
-    if schema is None:
-        raise TableUnusable(
-            f"baseSchemaVersion: the stream's subject has no version {policy.base_version}"
-        )
+    if (schema := await decoder.columns_at(version)) is None:
+        raise TableUnusable(f"baseSchemaVersion: the stream's subject has no version {version}")
     schema = write_modes.row_schema(schema) if policy.debezium else schema
-    return DecodedRun(_NO_POSITIONS, schema.empty_table(), version=policy.base_version)
+    return DecodedRun(_NO_POSITIONS, schema.empty_table(), version=version)
 
 
 async def _key_fields(column: pa.ChunkedArray, decoder: StreamDecoder) -> tuple[str, ...]:
@@ -150,26 +142,25 @@ async def _key_fields(column: pa.ChunkedArray, decoder: StreamDecoder) -> tuple[
     return next((fields for fields in names if fields not in ((), ("payload",))), ())
 
 
+@dataclass
 class _BlockBuilder:
     """Casts a block's events to the evolved schema, and marks the records that do not fit."""
 
-    def __init__(
-        self, block: Block, events: Events, evolved: Evolved, policy: EffectivePolicy, sink: Sink
-    ) -> None:
-        self._block = block
-        self._events = events
-        self._evolved = evolved
-        self._schema = evolved.schema
-        self._layout = policy.layout
-        self._key = policy.layout.key
-        self._dropping = "dropColumn" in policy.switches
-        self._sink = sink
-        self._headers = functools.cache(functools.partial(headers_named, block.records["headers"]))
+    _block: Block
+    _events: Events
+    _evolved: Evolved
+    _policy: EffectivePolicy
+    _sink: Sink
+
+    def __post_init__(self) -> None:
+        self._schema, self._key = self._evolved.schema, self._policy.layout.key
+        headers = self._block.records["headers"]
+        self._headers = functools.cache(functools.partial(headers_named, headers))
 
     def build(
         self, keys: Decoded | None, source_key: tuple[str, ...], known: RecordKeys
     ) -> PreparedBlock:
-        evolved, events = self._evolved, self._events
+        evolved, events, layout = self._evolved, self._events, self._policy.layout
         for name in self._key:
             if name in self._schema.names and kind(self._schema.field(name).type):
                 raise TableUnusable(f"primaryKey: {name!r} has members, so it cannot be a key")
@@ -183,7 +174,7 @@ class _BlockBuilder:
             named, unnamed = self._named_by(keys)
             deletes = self._gather([*events.deletes, *named], self._deletion_schema(self._key))
         writes = self._gather(runs, self._schema)
-        for rows, reason in self._sink.refuse_rows(writes.rows, self._layout):
+        for rows, reason in self._sink.refuse_rows(writes.rows, layout):
             events.mark_bad(writes.positions[mask_of(as_array(rows))], reason)
         # A record that both deletes and writes does neither if one of them fails.
         writes = self._without_bad(writes)
@@ -210,7 +201,7 @@ class _BlockBuilder:
             self._schema,
             evolved.steps,
             evolved.lineage,
-            self._layout,
+            layout,
             writes,
             deletes,
             events.bad,
@@ -220,11 +211,7 @@ class _BlockBuilder:
         )
 
     def _source_rows(
-        self,
-        writes: RowsWithPositions,
-        keys: Decoded | None,
-        names: tuple[str, ...],
-        known: RecordKeys,
+        self, writes: BlockRows, keys: Decoded | None, names: tuple[str, ...], known: RecordKeys
     ) -> tuple[SourceRows | None, RecordKeys]:
         events, beyond = self._events, source_rows.columns_beyond(self._key, names)
         if not beyond and not self._headers(OLD_KEY) and not self._headers(NEW_KEY):
@@ -246,49 +233,43 @@ class _BlockBuilder:
         source = SourceRows(names, removals, events.befores, updating, changes, awaiting)
         return source, RecordKeys(awaited=dict(awaited))
 
-    def _removals(self, keys: Decoded | None, names: tuple[str, ...]) -> RowsWithPositions:
+    def _removals(self, keys: Decoded | None, names: tuple[str, ...]) -> BlockRows:
         """The record key of each delete that has one: from `before`, or else as it was sent."""
         events, schema = self._events, self._deletion_schema(names)
-        runs, parts = list(events.befores), [RowsWithPositions(schema.empty_table(), _NO_POSITIONS)]
+        runs, parts = list(events.befores), [BlockRows(schema.empty_table(), _NO_POSITIONS)]
         if keys:
             asked = np.concatenate(events.by_key)
             runs += (_ascending(DecodedRun(asked[run.positions], run.rows)) for run in keys.runs)
         for run in runs:
             if set(names) <= set(run.rows.column_names):
-                cast, errors = self._try_cast(
-                    DecodedRun(run.positions, run.rows.select(names)), schema
-                )
+                cast, errors = self._cast(DecodedRun(run.positions, run.rows.select(names)), schema)
                 good = ~np.isin(run.positions, [*events.repeats, *events.bad])
                 parts.append(cast.part(np.logical_and.reduce([good, *(~e.rows for e in errors)])))
         positions = np.concatenate([part.positions for part in parts])
         positions, first = np.unique(positions, return_index=True)
-        rows = pa.concat_tables(part.rows for part in parts)
-        return RowsWithPositions(rows.take(first), positions)
+        return BlockRows(pa.concat_tables(part.rows for part in parts).take(first), positions)
 
     def _deletion_schema(self, key: tuple[str, ...]) -> pa.Schema:
         return pa.schema(self._schema.field(n).with_nullable(False) for n in (*key, *POSITION))
 
-    def _gather(self, runs: list[DecodedRun], schema: pa.Schema) -> RowsWithPositions:
+    def _gather(self, runs: list[DecodedRun], schema: pa.Schema) -> BlockRows:
         """Joins runs in block order. Bad records are still in, perhaps with forbidden nulls."""
-        parts = [self._cast(run, schema) for run in runs if len(run.positions)]
+        parts = []
+        for run in (run for run in runs if len(run.positions)):
+            part, errors = self._cast(run, schema)
+            parts.append(part)
+            for failed, reason in errors:
+                self._events.mark_bad(run.positions[failed], reason)
         if len(parts) < 2:
-            return parts[0] if parts else RowsWithPositions(schema.empty_table(), _NO_POSITIONS)
+            return parts[0] if parts else BlockRows(schema.empty_table(), _NO_POSITIONS)
         positions = np.concatenate([part.positions for part in parts])
         rows = pa.concat_tables(part.rows for part in parts)
         if (np.diff(positions) >= 0).all():
-            return RowsWithPositions(rows, positions)
+            return BlockRows(rows, positions)
         order = np.argsort(positions, kind="stable")
-        return RowsWithPositions(rows.take(order), positions[order])
+        return BlockRows(rows.take(order), positions[order])
 
-    def _cast(self, run: DecodedRun, schema: pa.Schema) -> RowsWithPositions:
-        part, errors = self._try_cast(run, schema)
-        for rows, reason in errors:
-            self._events.mark_bad(run.positions[rows], reason)
-        return part
-
-    def _try_cast(
-        self, run: DecodedRun, schema: pa.Schema
-    ) -> tuple[RowsWithPositions, list[CastError]]:
+    def _cast(self, run: DecodedRun, schema: pa.Schema) -> tuple[BlockRows, list[CastError]]:
         records = self._block.records.drop_columns("value")
         first, last = int(run.positions.min()), int(run.positions.max())
         records = records.slice(first, last + 1 - first)
@@ -296,14 +277,14 @@ class _BlockBuilder:
             records = records.take(run.positions - first)
         given = {name: c for name, c in metadata_of(records).items() if name in schema.names}
         given |= dict(zip(run.rows.column_names, run.rows.columns, strict=True))
-        discard = self._dropping and superseded(run, self._evolved.lineage)
+        discard = "dropColumn" in self._policy.switches and superseded(run, self._evolved.lineage)
         caster = Caster(self._sink, self._evolved.refused, discard)
         # A sink may report a key column as nullable; a row still needs its key.
         fields = [f.with_nullable(f.nullable and f.name not in self._key) for f in schema]
         arrays, errors = caster.columns(given, fields, len(run.positions))
-        return RowsWithPositions(pa.Table.from_arrays(arrays, schema=schema), run.positions), errors
+        return BlockRows(pa.Table.from_arrays(arrays, schema=schema), run.positions), errors
 
-    def _without_bad(self, rows: RowsWithPositions) -> RowsWithPositions:
+    def _without_bad(self, rows: BlockRows) -> BlockRows:
         if not self._events.bad:
             return rows
         return rows.part(~np.isin(rows.positions, np.fromiter(self._events.bad, np.int64)))

@@ -5,7 +5,7 @@ finds its values. One that comes a commit after its insert hands on what the row
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -17,7 +17,7 @@ from lakestream.tables.prepare.key_changes import OLD_KEY, Key, KeyChangeEvent, 
 from lakestream.tables.prepare.last_per_key import Lookup, MovedWrites, keep_unchanged, last_written
 from lakestream.tables.prepare.prepare import PreparedBlock, metadata_of
 from lakestream.tables.prepare.source_rows import by_record_key
-from lakestream.tables.prepare.write_modes import RowsWithPositions
+from lakestream.tables.prepare.write_modes import BlockRows
 from lakestream.tables.sink import Sink
 from lakestream.tables.toolkit.cast import Caster, as_array, mask_of
 from lakestream.tables.toolkit.columns import HEADERS
@@ -34,7 +34,7 @@ def follow(prepared: PreparedBlock, table: Lookup, sink: Sink) -> tuple[pa.Table
     moves = _Moves(prepared, source.key, lookup)
     inserts = moves.inserts(source.changes.inserts)
 
-    def apply(writes: RowsWithPositions) -> tuple[RowsWithPositions, pa.Table, pa.Table | None]:
+    def apply(writes: BlockRows) -> tuple[BlockRows, pa.Table, pa.Table | None]:
         """All the writes with their values, and what is left of them and of the deletions."""
         if set(key) == set(source.key):
             filled = replace(writes, rows=keep_unchanged(writes, deletes, key, lookup, inserts))
@@ -47,8 +47,7 @@ def follow(prepared: PreparedBlock, table: Lookup, sink: Sink) -> tuple[pa.Table
     if len(corrected := moves.corrected(source.changes.late_deletes, filled)):
         # They stand before the block, whose own records may take values from them.
         positions = np.concatenate([np.arange(-len(corrected), 0), writes.positions])
-        both = pa.concat_tables([corrected, writes.rows])
-        filled, rows, gone = apply(RowsWithPositions(both, positions))
+        filled, rows, gone = apply(BlockRows(pa.concat_tables([corrected, writes.rows]), positions))
     if len(moved := moves.moved(source.changes.early_deletes, filled, sink)):
         for names in dict.fromkeys([key, source.key]):
             taken = lookup(moved.select(names))
@@ -61,24 +60,22 @@ def follow(prepared: PreparedBlock, table: Lookup, sink: Sink) -> tuple[pa.Table
     return rows, gone or None
 
 
+@dataclass
 class _Moves:
-    def __init__(self, prepared: PreparedBlock, names: tuple[str, ...], lookup: Lookup) -> None:
-        self._prepared = prepared
-        self._names = names  # The columns of the record's key.
-        self._lookup = lookup
+    _prepared: PreparedBlock
+    _names: tuple[str, ...]  # The columns of the record's key.
+    _lookup: Lookup
 
     def inserts(self, inserts: Sequence[tuple[KeyChangeEvent, int]]) -> list[MovedWrites]:
         """The inserts whose placeholders take their values from the old key."""
         needy = [(event, before) for event, before in inserts if event.old and event.unchanged]
         if not needy:
             return []
-        keys = self._keys([event.old for event, _ in needy])
-        old = RowsWithPositions(keys, np.array([before for _, before in needy]))
-        return [MovedWrites(np.array([event.position for event, _ in needy]), old)]
+        events, befores = zip(*needy, strict=True)
+        old = BlockRows(self._keys([event.old for event in events]), np.array(befores))
+        return [MovedWrites(np.array([event.position for event in events]), old)]
 
-    def moved(
-        self, deletes: Sequence[KeyChangeEvent], writes: RowsWithPositions, sink: Sink
-    ) -> pa.Table:
+    def moved(self, deletes: Sequence[KeyChangeEvent], writes: BlockRows, sink: Sink) -> pa.Table:
         """The rows that these deletes remove, under their new keys."""
         schema = self._prepared.schema
         if not deletes:
@@ -96,7 +93,7 @@ class _Moves:
             good &= ~mask_of(as_array(refused))
         return moved.filter(good)
 
-    def corrected(self, deletes: Sequence[KeyChangeEvent], writes: RowsWithPositions) -> pa.Table:
+    def corrected(self, deletes: Sequence[KeyChangeEvent], writes: BlockRows) -> pa.Table:
         """The table's rows whose insert took its values before the old key had its last ones."""
         deletes = [event for event in deletes if event.unchanged]
         if not deletes:
@@ -120,20 +117,19 @@ class _Moves:
         return rows.filter(found & changed)
 
     def _departing(
-        self, deletes: Sequence[KeyChangeEvent], writes: RowsWithPositions
+        self, deletes: Sequence[KeyChangeEvent], writes: BlockRows
     ) -> tuple[pa.Table, pa.Table]:
         """For each delete, its row as it was then and as the table has it; or a row of nulls."""
         old = self._keys([event.old for event in deletes])
         stored = self._stored(old)
         positions = np.array([event.position for event in deletes])
-        found = last_written(stored, writes, RowsWithPositions(old, positions))
+        found = last_written(stored, writes, BlockRows(old, positions))
         return pa.concat_tables([stored, writes.rows]).take(pa.array(found, mask=found < 0)), stored
 
     def _stored(self, keys: pa.Table) -> pa.Table:
         stored = self._lookup(keys)
-        nothing = RowsWithPositions(stored.slice(0, 0), np.empty(0, np.int64))
-        asked = RowsWithPositions(keys, np.zeros(len(keys), np.int64))
-        found = last_written(stored, nothing, asked)
+        nothing = BlockRows(stored.slice(0, 0), np.empty(0, np.int64))
+        found = last_written(stored, nothing, BlockRows(keys, np.zeros(len(keys), np.int64)))
         return stored.take(pa.array(found, mask=found < 0))
 
     def _keys(self, keys: Sequence[Key | None]) -> pa.Table:

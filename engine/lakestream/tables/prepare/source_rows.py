@@ -19,7 +19,7 @@ from lakestream.schemas.columns.decoded import DecodedRun, Positions
 from lakestream.tables.prepare import key_changes
 from lakestream.tables.prepare.key_changes import NEW_KEY, OLD_KEY, KeyChanges, headers_named
 from lakestream.tables.prepare.last_per_key import Lookup, MovedWrites, groups_of, placeholders_in
-from lakestream.tables.prepare.write_modes import Events, RowsWithPositions
+from lakestream.tables.prepare.write_modes import BlockRows, Events
 from lakestream.tables.toolkit.cast import Mask, as_array
 from lakestream.tables.toolkit.columns import HEADERS, KEY, METADATA_NAMES, POSITION, kind
 from lakestream.tables.toolkit.keys import KeySet
@@ -33,7 +33,7 @@ class SourceRows:
 
     key: tuple[str, ...]  # The columns of the record's key.
     # Those columns and the position columns of the deletes whose `before` may be incomplete.
-    removals: RowsWithPositions
+    removals: BlockRows
     befores: Sequence[DecodedRun]  # All that deletes say of their rows.
     updates: Positions  # Writes that may have changed the primaryKey without saying so.
     changes: KeyChanges
@@ -46,37 +46,37 @@ def columns_beyond(key: Sequence[str], record_key: Sequence[str]) -> list[str]:
 
 
 def may_have_moved(
-    writes: RowsWithPositions, events: Events, key: Sequence[str], source: Sequence[str]
+    writes: BlockRows, events: Events, key: Sequence[str], record_key: Sequence[str]
 ) -> Positions:
     """Returns the updates whose `before` does not show that the primaryKey stayed as it was."""
     stayed = writes.part(np.isin(writes.positions, events.in_place))
-    logged = ~_blank(stayed.rows, columns_beyond(key, source))
+    logged = ~_blank(stayed.rows, columns_beyond(key, record_key))
     return np.setdiff1d(_indexes(events.updates), stayed.positions[logged])
 
 
 def keys_are_shared(
-    writes: RowsWithPositions,
+    writes: BlockRows,
     events: Events,
-    removals: RowsWithPositions,
+    removals: BlockRows,
     key: Sequence[str],
-    source: Sequence[str],
+    record_key: Sequence[str],
 ) -> bool:
     """Whether different rows were inserted under a record key that has no other event."""
     if not len(writes.positions):
         return False
-    owners, count = groups_of([writes.rows, removals.rows], source), len(writes.positions)
+    owners, count = groups_of([writes.rows, removals.rows], record_key), len(writes.positions)
     updated = np.isin(writes.positions, events.updates)
     quiet = ~np.isin(owners[:count], np.concatenate([owners[:count][updated], owners[count:]]))
-    pairs = groups_of([writes.rows], list(dict.fromkeys([*source, *key])))
+    pairs = groups_of([writes.rows], list(dict.fromkeys([*record_key, *key])))
     return len(np.unique(pairs[quiet])) > len(np.unique(owners[:count][quiet]))
 
 
 def key_changes_of(
     headers: Callable[[str], dict[int, bytes]],
-    writes: RowsWithPositions,
-    removals: RowsWithPositions,
-    source: tuple[str, ...],
-    lsns: Sequence[RowsWithPositions],
+    writes: BlockRows,
+    removals: BlockRows,
+    record_key: tuple[str, ...],
+    lsns: Sequence[BlockRows],
     awaited: key_changes.Awaited,
 ) -> tuple[KeyChanges, key_changes.Awaited]:
     """Finds and pairs the block's key changes. Also returns what is awaited after the block."""
@@ -88,17 +88,16 @@ def key_changes_of(
         for position, lsn in zip(part.positions.tolist(), part.rows[0].to_pylist(), strict=True)
     }
 
-    def events_in(rows: RowsWithPositions, header: str) -> list[key_changes.KeyChangeEvent]:
+    def events_in(rows: BlockRows, header: str) -> list[key_changes.KeyChangeEvent]:
         found, texts = [], headers(header)
         chosen = rows.part(np.isin(rows.positions, list(texts)))
-        marked = placeholders_in(chosen.rows, source)
-        keys = zip(*(as_array(chosen.rows[name]) for name in source), strict=True)
+        marked = placeholders_in(chosen.rows, record_key)
+        keys = zip(*(as_array(chosen.rows[name]) for name in record_key), strict=True)
         for row, (position, own) in enumerate(zip(chosen.positions.tolist(), keys, strict=True)):
-            other = key_changes.key_in_header(texts[position], source, own)
+            other = key_changes.key_in_header(texts[position], record_key, own)
             old, new = (own, other) if header == NEW_KEY else (other, own)
             unchanged = tuple(name for name, marks in marked.items() if marks[row])
-            lsn = lsn_at.get(position)
-            if other or lsn is not None:
+            if (lsn := lsn_at.get(position)) is not None or other:
                 found.append(key_changes.event_of(position, old, new, lsn, unchanged))
         return found
 
@@ -114,11 +113,7 @@ class NetChanges(NamedTuple):
 
 
 def by_record_key(
-    writes: RowsWithPositions,
-    deletes: RowsWithPositions,
-    source: SourceRows,
-    key: Sequence[str],
-    lookup: Lookup,
+    writes: BlockRows, deletes: BlockRows, source: SourceRows, key: Sequence[str], lookup: Lookup
 ) -> NetChanges:
     """Applies a block's events one by one, for a primaryKey that is not the record's key."""
     removals, updating = source.removals, np.isin(writes.positions, source.updates)
@@ -180,7 +175,7 @@ def by_record_key(
     return NetChanges(
         np.isin(np.arange(len(written)) + len(stored), list(standing.values())),
         pa.Table.from_arrays([*keys.columns, *places.columns], schema=deletes.rows.schema),
-        MovedWrites(_indexes(moves), RowsWithPositions(former, _indexes(moves))),
+        MovedWrites(_indexes(moves), BlockRows(former, _indexes(moves))),
     )
 
 
@@ -287,7 +282,7 @@ def _split(numbers: Positions, tables: Sequence[pa.Table]) -> list[list[int]]:
     return [part.tolist() for part in np.split(numbers, np.cumsum([len(t) for t in tables[:-1]]))]
 
 
-def _by_position(part: RowsWithPositions, *values: Sequence[Any]) -> dict[int, Any]:
+def _by_position(part: BlockRows, *values: Sequence[Any]) -> dict[int, Any]:
     return dict(zip(part.positions.tolist(), zip(*values, strict=True), strict=True))
 
 

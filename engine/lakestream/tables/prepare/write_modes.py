@@ -25,16 +25,14 @@ _OPERATIONS = {
 
 
 @dataclass(frozen=True)
-class RowsWithPositions:
+class BlockRows:
     """Rows, each with the position of its record in the block."""
 
     rows: pa.Table
     positions: Positions
 
-    def part(self, chosen: Mask) -> "RowsWithPositions":
-        if chosen.all():
-            return self
-        return RowsWithPositions(self.rows.filter(chosen), self.positions[chosen])
+    def part(self, chosen: Mask) -> "BlockRows":
+        return self if chosen.all() else BlockRows(self.rows.filter(chosen), self.positions[chosen])
 
 
 @dataclass
@@ -42,9 +40,7 @@ class Events:
     """What a block's records ask for, by position. Within a record, a deletion comes first."""
 
     writes: list[DecodedRun] = field(default_factory=list)
-    deletes: list[DecodedRun] = field(
-        default_factory=list
-    )  # They hold the key's fields, if they can.
+    deletes: list[DecodedRun] = field(default_factory=list)  # With the key's fields, if they can.
     # Deletions of the row that the record's key names.
     by_key: list[Positions] = field(default_factory=list)
     # Those of `by_key` that only repeat a deletion, and so need not name a row.
@@ -53,7 +49,7 @@ class Events:
     in_place: list[int] = field(default_factory=list)  # Writes that keep the key of `before`.
     # Debezium's deletes with all of `before`, and each event's LSN in PostgreSQL's log.
     befores: list[DecodedRun] = field(default_factory=list)
-    lsns: list[RowsWithPositions] = field(default_factory=list)
+    lsns: list[BlockRows] = field(default_factory=list)
     truncate: int | None = None  # The first event that truncates the source table.
     bad: dict[int, str] = field(default_factory=dict)  # With the reason for each.
 
@@ -63,14 +59,9 @@ class Events:
             self.bad.setdefault(position, reason)
 
     def extend(self, later: "Events") -> None:
-        self.writes += later.writes
-        self.deletes += later.deletes
-        self.by_key += later.by_key
-        self.repeats += later.repeats
-        self.updates += later.updates
-        self.in_place += later.in_place
-        self.befores += later.befores
-        self.lsns += later.lsns
+        for name, items in vars(later).items():
+            if isinstance(items, list):
+                getattr(self, name).extend(items)
         self.truncate = later.truncate if self.truncate is None else self.truncate
         self.bad |= later.bad
 
@@ -169,12 +160,11 @@ def _operations(run: DecodedRun, name: str, events: Events) -> Positions:
     return operations
 
 
-def _lsns(run: DecodedRun) -> list[RowsWithPositions]:
+def _lsns(run: DecodedRun) -> list[BlockRows]:
     source = run.rows.schema.field("source").type if "source" in run.rows.column_names else None
     if source is None or kind(source) != "struct" or source.get_field_index("lsn") < 0:
         return []
-    lsns = pa.table({"lsn": pc.struct_field(run.rows["source"], "lsn")})
-    return [RowsWithPositions(lsns, run.positions)]
+    return [BlockRows(pa.table({"lsn": pc.struct_field(run.rows["source"], "lsn")}), run.positions)]
 
 
 def _image(run: DecodedRun, name: str) -> tuple[DecodedRun, Mask]:

@@ -41,11 +41,8 @@ def sink_class(type_: str) -> type[Sink]:
             return found
         for entry in entry_points(group=ENTRY_POINTS, name=type_):
             found = entry.load()
-            if (
-                isinstance(found, type)
-                and issubclass(found, Sink)
-                and hasattr(found, "capabilities")
-            ):
+            declared = hasattr(found, "capabilities")
+            if isinstance(found, type) and issubclass(found, Sink) and declared:
                 return found
             raise TableUnusable(f"type: {entry.value} is not a Sink with capabilities")
     raise TableUnusable(f"type: no sink named {type_} is installed in the compactor's image")
@@ -62,21 +59,20 @@ class _OpenSink:
     users: int = 0
 
 
+@dataclass(repr=False)
 class SinkPool:
-    """Keeps one sink open for each table catalog and set of connection overrides.
+    """Keeps one sink open for each table catalog and set of connection overrides."""
 
-    `secrets` is a folder with one JSON object for each catalog. The stores are the cluster's own.
-    """
+    _metadata: MetadataStore  # These are the cluster's own stores.
+    _objects: ObjectStore
+    _storage_url: str
+    _secrets: Path | None  # A folder with one JSON object for each catalog.
 
-    def __init__(
-        self, metadata: MetadataStore, objects: ObjectStore, storage_url: str, secrets: Path | None
-    ) -> None:
-        self._metadata, self._objects, self._storage_url = metadata, objects, storage_url
-        self._folder = secrets
+    def __post_init__(self) -> None:
         self._open: dict[tuple[str, str], _OpenSink] = {}
         self.redactor = Redactor()
         aws = {name: value for name, value in os.environ.items() if "AWS_" in name}
-        self.redactor.remember({"metadata": metadata.url, **aws})
+        self.redactor.remember({"metadata": self._metadata.url, **aws})
 
     @contextlib.asynccontextmanager
     async def using(
@@ -111,9 +107,9 @@ class SinkPool:
         if not catalog.secret_keys:
             return {}
         try:
-            if self._folder is None:
+            if self._secrets is None:
                 raise FileNotFoundError
-            given = json.loads((self._folder / f"{catalog.name}.json").read_bytes())
+            given = json.loads((self._secrets / f"{catalog.name}.json").read_bytes())
             values = {key: str(given[key]) for key in catalog.secret_keys}
         except (OSError, ValueError, KeyError, TypeError):
             keys = ", ".join(catalog.secret_keys)
@@ -126,15 +122,8 @@ class SinkPool:
     def _connection(self, catalog: TableCatalog, values: dict[str, str]) -> Connection:
         if catalog.type not in _BUILT_IN:
             return Connection(catalog.name, values, catalog.properties)
-        return ClusterConnection(
-            catalog.name,
-            values,
-            catalog.properties,
-            metadata=self._metadata,
-            objects=self._objects,
-            loop=asyncio.get_running_loop(),
-            storage_url=self._storage_url,
-        )
+        stores = self._metadata, self._objects, asyncio.get_running_loop(), self._storage_url
+        return ClusterConnection(catalog.name, values, catalog.properties, *stores)
 
     async def _release(self, entry: _OpenSink | None) -> None:
         if entry and not entry.users:

@@ -1,6 +1,7 @@
 """Casts Arrow values to a table's types. A value is kept exactly, or its row gets an error."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -36,19 +37,19 @@ def as_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
+@dataclass
 class Caster:
-    """Casts columns to a table's fields, within the sink's stored types and ranges.
+    """Casts columns to a table's fields, within the sink's stored types and ranges."""
 
-    `refused` says, by path, why schema evolution did not change a column; errors quote it. With
-    `discard`, a value for which the table has no column is dropped, and is no error.
-    """
+    sink: Sink
+    refused: Mapping[Path, str] | None = None  # Why evolution left a column as it was, for errors.
+    discard: bool = False  # A value for which the table has no column is dropped, and is no error.
 
-    def __init__(
-        self, sink: Sink, refused: Mapping[Path, str] | None = None, discard: bool = False
-    ) -> None:
-        self._sink = sink
-        self._refused = refused or {}
-        self._discard = discard
+    def table(self, rows: pa.Table, schema: pa.Schema) -> tuple[pa.Table, list[CastError]]:
+        """Like `columns`, for all the columns of a table."""
+        given = dict(zip(rows.column_names, rows.columns, strict=True))
+        arrays, errors = self.columns(given, schema, len(rows))
+        return pa.Table.from_arrays(arrays, schema=schema), errors
 
     def columns(
         self, given: Mapping[str, pa.Array], fields: Iterable[pa.Field], count: int, path: Path = ()
@@ -63,7 +64,7 @@ class Caster:
             arrays.append(array)
             errors += found
         for name, column in unmatched.items():
-            if column.null_count < count and not self._discard:
+            if column.null_count < count and not self.discard:
                 reason = f"the table has no column {dotted((*path, name))}"
                 errors.append(self._error(column.is_valid(), reason, (*path, name)))
         return arrays, errors
@@ -76,7 +77,7 @@ class Caster:
         return array, errors
 
     def _array(self, column: pa.Array, type_: pa.DataType, path: Path) -> _Result:
-        if column.type == type_ and not any(map(self._sink.stored_range, leaves(type_))):
+        if column.type == type_ and not any(map(self.sink.stored_range, leaves(type_))):
             return column, []
         if column.null_count == len(column):
             return pa.nulls(len(column), type_), []
@@ -118,14 +119,14 @@ class Caster:
         ]
 
     def _leaf(self, array: pa.Array, type_: pa.DataType, path: Path) -> _Result:
-        if not _related(array.type, type_) and self._sink.stored_type(array.type) != type_:
+        if not _related(array.type, type_) and self.sink.stored_type(array.type) != type_:
             return self._mismatch(array, type_, path)
         cast = array if array.type == type_ else cast_or_null(array, type_)
         lost = mask_of(array.is_valid()) & mask_of(cast.is_null())
         if pa.types.is_floating(array.type) and array.type != type_:
             back = cast_or_null(cast, array.type)
             lost |= mask_of(pc.not_equal(back, array)) & ~mask_of(pc.is_nan(array))
-        if limits := self._sink.stored_range(type_):
+        if limits := self.sink.stored_range(type_):
             raw = cast.view(pa.int64() if type_.bit_width == 64 else pa.int32()).cast(pa.int64())
             lost |= mask_of(pc.or_(pc.less(raw, limits[0]), pc.greater(raw, limits[1])))
         if not lost.any():
@@ -139,18 +140,17 @@ class Caster:
         return pa.nulls(len(array), type_), [self._error(array.is_valid(), reason, path)]
 
     def _error(self, rows: pa.Array, reason: str, path: Path) -> CastError:
-        why = self._refused.get(path)
+        why = (self.refused or {}).get(path)
         return CastError(mask_of(as_array(rows)), f"{reason} ({why})" if why else reason)
 
 
 def cast_to_schema(rows: pa.Table, schema: pa.Schema, sink: Sink) -> pa.Table:
     """Cast rows to exactly the order and types of `schema`. Raises `TypeError` if any fails."""
-    given = dict(zip(rows.column_names, rows.columns, strict=True))
-    arrays, errors = Caster(sink).columns(given, schema, len(rows))
+    cast, errors = Caster(sink).table(rows, schema)
     for error in errors:
         if error.rows.any():
             raise TypeError(f"the table does not have the columns it was given: {error.reason}")
-    return pa.Table.from_arrays(arrays, schema=schema)
+    return cast
 
 
 def cast_or_null(array: pa.Array, type_: pa.DataType) -> pa.Array:
@@ -165,10 +165,8 @@ def cast_or_null(array: pa.Array, type_: pa.DataType) -> pa.Array:
     except pa.ArrowInvalid:
         if len(array) == 1:
             return pa.nulls(1, type_)
-        half = len(array) // 2
-        return pa.concat_arrays(
-            [cast_or_null(part, type_) for part in (array[:half], array[half:])]
-        )
+        halves = array[: len(array) // 2], array[len(array) // 2 :]
+        return pa.concat_arrays([cast_or_null(half, type_) for half in halves])
 
 
 def _related(given: pa.DataType, wanted: pa.DataType) -> bool:

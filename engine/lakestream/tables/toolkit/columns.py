@@ -78,7 +78,6 @@ def stored(type_: pa.DataType, sink: Sink) -> pa.DataType:
 
 
 def stored_schema(schema: pa.Schema, sink: Sink) -> pa.Schema:
-    """Apply `stored` to every column of a schema."""
     return pa.schema([pa.field(f.name, stored(f.type, sink), f.nullable) for f in schema])
 
 

@@ -51,11 +51,8 @@ def named_columns(layout: Layout) -> dict[str, str]:
 def superseded(run: DecodedRun, lineage: Lineage) -> bool:
     """Return whether a run was written with an older schema than the table has already seen."""
     # Versions start again when a subject is deleted for good; ids do not.
-    return (
-        run.version is not None
-        and run.version < lineage.version
-        and (run.schema_id or 0) <= lineage.schema_id
-    )
+    older = run.version is not None and run.version < lineage.version
+    return older and (run.schema_id or 0) <= lineage.schema_id
 
 
 def evolve(
@@ -81,11 +78,10 @@ def evolve(
     if newest and "dropColumn" in policy.switches:
         fields = planner.shrink(fields, newest.rows.schema, lineage)
     fields = [planner.relax(field, runs) for field in fields]
-    reordered = False
-    if newest and "reorderColumns" in policy.switches:
+    reordered = newest is not None and "reorderColumns" in policy.switches
+    if newest and reordered:
         rank = {name: index for index, name in enumerate(newest.rows.column_names)}
         fields.sort(key=lambda field: rank.get(field.name, len(rank)))
-        reordered = True
 
     known = {field.name: field for field in named}
     for field in columns.stored_schema(METADATA, sink):
@@ -105,10 +101,8 @@ def evolve(
 
 class _Planner:
     def __init__(self, creating: bool, policy: EffectivePolicy, sink: Sink) -> None:
-        self._creating = creating
-        self._policy = policy
+        self._creating, self._policy, self._sink = creating, policy, sink
         self._switches = policy.switches
-        self._sink = sink
         names = named_columns(policy.layout)
         self._pinned = {*names, *(name.split(".")[0] for name in names)}
         self._dotted_paths: dict[str, Path] = {}

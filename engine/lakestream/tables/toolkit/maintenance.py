@@ -17,15 +17,13 @@ def tier(count: int) -> int:
 
 
 def file_tier(size: int) -> int:
-    """Return the size tier of a file of this many bytes."""
     return tier(size // _TINY_FILE)
 
 
 def row_cutoffs(retention_ms: int) -> tuple[int, int]:
-    """Return two times in microseconds: rows before the first have expired, and a file is due for a
-    rewrite once it has a row before the second.
+    """Return the times, in microseconds, before which rows have expired and are overdue.
 
-    Without that slack, every maintenance run would rewrite the file that spans the cutoff.
+    Only an overdue row gets its file rewritten, or each run would rewrite the file at the cutoff.
     """
     cutoff = max(0, int(time.time() * 1000) - retention_ms)
     return cutoff * 1000, (cutoff - min(retention_ms // 10, DAY_MS)) * 1000

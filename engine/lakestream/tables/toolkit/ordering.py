@@ -41,7 +41,6 @@ def _sort_indices(rows: pa.Table, keys: Sequence[SortKey]) -> pa.Array:
 
 
 def sort_rows(rows: pa.Table, keys: Sequence[SortKey]) -> pa.Table:
-    """Return the rows in the order of `keys`, or unchanged if there are none."""
     return rows.take(_sort_indices(rows, keys)) if keys else rows
 
 

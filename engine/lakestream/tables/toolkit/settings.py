@@ -1,14 +1,12 @@
 """Fills in the defaults of a table's policy, for the code that acts on it."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import msgspec
 
 from lakestream.api import capabilities
 from lakestream.api import policy as api
 from lakestream.api.policy import ErrorMode, MaterializationPolicy, StartPosition, WriteMode
-from lakestream.runtime.backoff import Backoff
 from lakestream.tables.sink import Layout
 
 _BATCH_SIZE = 1_000_000
@@ -89,18 +87,12 @@ def effective_policy(
     )
 
 
-class Retries(NamedTuple):
-    """How often a failed attempt is repeated before the stream is DEGRADED, and how soon."""
-
-    limit: int
-    backoff: Backoff
-
-
-def retries_of(policy: MaterializationPolicy) -> Retries:
+def retries_of(policy: MaterializationPolicy) -> tuple[int, float]:
+    """How often a failed attempt is repeated before DEGRADED, and after how many seconds."""
     commit = (policy.framework or api.Framework()).commit or api.Commit()
     retries = _RETRIES if commit.max_retries is None else commit.max_retries
     delay = _RETRY_DELAY_MS if commit.retry_delay_ms is None else commit.retry_delay_ms
-    return Retries(retries, Backoff(delay / 1000, factor=1, jitter=0))
+    return retries, delay / 1000
 
 
 def _layout(policy: MaterializationPolicy, mode: WriteMode) -> Layout:

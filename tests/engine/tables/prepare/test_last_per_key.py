@@ -6,7 +6,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from lakestream.tables.prepare.last_per_key import UNCHANGED, keep_unchanged, last_changes
-from lakestream.tables.prepare.write_modes import RowsWithPositions
+from lakestream.tables.prepare.write_modes import BlockRows
 
 SAME, DELETE = UNCHANGED.decode(), "delete"
 SCHEMA = pa.schema([("a", pa.int64()), ("b", pa.string()), ("v", pa.string())])
@@ -20,7 +20,7 @@ def table_of(pairs):
 
 def placed(events, deleting):
     positions = [n for n, (_, v) in enumerate(events) if (v == DELETE) == deleting]
-    return RowsWithPositions(table_of(events[n] for n in positions), np.array(positions, np.int64))
+    return BlockRows(table_of(events[n] for n in positions), np.array(positions, np.int64))
 
 
 @given(st.lists(st.tuples(KEYS, VALUES | st.just(DELETE))))
@@ -54,7 +54,6 @@ def test_a_placeholder_takes_the_previous_value_of_its_row(held, changes):
         return table_of(pair for pair in held.items() if pair[0] in asked)
 
     parts = (
-        RowsWithPositions(table_of(p.values()), np.array(list(p), np.int64))
-        for p in (writes, deletes)
+        BlockRows(table_of(p.values()), np.array(list(p), np.int64)) for p in (writes, deletes)
     )
     assert keep_unchanged(*parts, ["a", "b"], lookup)["v"].to_pylist() == expected

@@ -5,7 +5,6 @@ also stores a witness, which shows later whether the table still has the committ
 """
 
 from collections.abc import Collection
-from typing import NamedTuple
 
 import msgspec
 import pyarrow as pa
@@ -62,10 +61,8 @@ class Witnesses:
         at = pc.index(times, pc.max(times)).as_py()
         last_block = _LAST_BLOCK.format(_PART)
         ((block,),) = self._server.rows(f"SELECT max({last_block}) FROM ({self._parts})")
-        place = rows[PARTITION][at].as_py(), rows[OFFSET][at].as_py()
-        return Witness(
-            version, self._uuid, int(block), *place, times[at].as_py() // 1000, earlier_ms
-        )
+        row = rows[PARTITION][at].as_py(), rows[OFFSET][at].as_py(), times[at].as_py() // 1000
+        return Witness(version, self._uuid, int(block), *row, earlier_ms)
 
     def confirm(self, witness: Witness) -> bool:
         """Return whether the table still has some of the witness's parts, or else its row.
@@ -78,13 +75,6 @@ class Witnesses:
         return any(
             self._server.rows(f"SELECT 1 FROM {self._table} WHERE {test} LIMIT 1") for test in tests
         )
-
-
-class Committed(NamedTuple):
-    """A source's offsets, with the newest witness that was stored beside them."""
-
-    offsets: Offsets
-    witness: Witness | None
 
 
 class OffsetsTable:
@@ -104,7 +94,8 @@ class OffsetsTable:
             " SETTINGS fsync_after_insert = 1, fsync_part_directory = 1"
         )
 
-    def read(self, source: str) -> Committed:
+    def read(self, source: str) -> tuple[Offsets, Witness | None]:
+        """Return a source's offsets, and the newest witness that was stored beside them."""
         found = self._server.rows(
             f"SELECT partition, next_offset, COLUMNS('^witness$') FROM {self._sql} FINAL"
             f" WHERE table = {literal(self._table)} AND source = {literal(source)}"
@@ -113,7 +104,7 @@ class OffsetsTable:
         self._takes_witnesses |= bool(texts)
         witnesses = [msgspec.json.decode(text, type=Witness) for text in texts if text]
         newest = max(witnesses, key=lambda witness: witness.version, default=None)
-        return Committed({row[0]: int(row[1]) for row in found}, newest)
+        return {row[0]: int(row[1]) for row in found}, newest
 
     def write(self, change: Change, witness: Witness | None) -> None:
         moved = {p: offset for p, offset in change.end.items() if change.start.get(p) != offset}

@@ -48,9 +48,8 @@ class ClickHouseSink(Sink):
         body = definition(schema, layout, claim, self.connection.properties)
         check_partitions(layout, self._server)
         # Asked first, since a user who may not create databases is refused even IF NOT EXISTS.
-        if not self._server.rows(
-            f"SELECT 1 FROM system.databases WHERE name = {literal(name.namespace)}"
-        ):
+        query = f"SELECT 1 FROM system.databases WHERE name = {literal(name.namespace)}"
+        if not self._server.rows(query):
             self._server.execute(f"CREATE DATABASE IF NOT EXISTS {identifier(name.namespace)}")
         OffsetsTable(self._server, name).create()
         self._server.execute(f"CREATE TABLE {qualified(name.namespace, name.name)} {body}")

@@ -13,6 +13,7 @@ There are no transactions, so exactly-once rests on these things:
 import base64
 import secrets
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from hashlib import sha256
 from typing import NamedTuple, Self
 
@@ -24,7 +25,7 @@ from lakestream.tables import sink
 from lakestream.tables.sink import Change, CommitConflict, Layout, Offsets, TableUnusable
 from lakestream.tables.sinks.clickhouse import ddl, expiry, offsets, types
 from lakestream.tables.sinks.clickhouse.ddl import DELETED, VERSION, TableComment
-from lakestream.tables.sinks.clickhouse.offsets import OWN_PREFIX, Committed, Witness
+from lakestream.tables.sinks.clickhouse.offsets import OWN_PREFIX, Witness
 from lakestream.tables.sinks.clickhouse.server import Server, arrow_stream, literal, qualified
 from lakestream.tables.toolkit.cast import as_array
 from lakestream.tables.toolkit.columns import OFFSET, TIMESTAMP
@@ -72,27 +73,23 @@ class TableState(NamedTuple):
         return cls(uuid, engine, engine_full, comment, [Column(*column) for column in columns])
 
 
+@dataclass(eq=False, repr=False)
 class ClickHouseTable(sink.Table):
     """A MergeTree table that receives a stream, or a ReplacingMergeTree if it has a key."""
 
-    def __init__(
-        self,
-        server: Server,
-        name: TableIdentifier,
-        layout: Layout,
-        properties: Mapping[str, str],
-        state: TableState,
-        schedule: MaintenanceSchedule,
-    ) -> None:
-        self._server = server
-        self._name = name
-        self._layout = layout
-        self._properties = properties
-        self._schedule = schedule
+    _server: Server
+    _name: TableIdentifier
+    _layout: Layout
+    _properties: Mapping[str, str]  # The TableCatalog's.
+    _state: TableState
+    _schedule: MaintenanceSchedule
+
+    def __post_init__(self) -> None:
+        name = self._name
         self._sql = qualified(name.namespace, name.name)
-        self._offsets = offsets.OffsetsTable(server, name)
+        self._offsets = offsets.OffsetsTable(self._server, name)
         self._spare_prefix = f"{OWN_PREFIX}spare_{sha256(name.name.encode()).hexdigest()[:24]}_"
-        self._use_state(state)
+        self._use_state(self._state)
 
     def _use_state(self, state: TableState) -> None:
         self._state = state
@@ -130,11 +127,8 @@ class ClickHouseTable(sink.Table):
         self._set_comment(structs.replace(self._comment or TableComment(claim), claim=claim))
 
     def offsets(self, source: str, partitions: int) -> Offsets:
-        return self._committed(source).offsets
-
-    def _committed(self, source: str) -> Committed:
-        committed = self._offsets.read(source)
-        self._check_witness(committed.witness)
+        committed, witness = self._offsets.read(source)
+        self._check_witness(witness)
         return committed
 
     def _check_witness(self, witness: Witness | None) -> None:
@@ -215,17 +209,13 @@ class ClickHouseTable(sink.Table):
             codec = ddl.codec(wanted.compression)
             self._alter(*(f"MODIFY COLUMN {types.quoted(n)} {codec}" for n in self._schema.names))
         if wanted.row_retention_ms != comment.row_retention_ms:
-            if not self._replacing:
-                self._set_ttl(wanted.row_retention_ms)
+            if not self._replacing and wanted.row_retention_ms:
+                self._alter(f"MODIFY {ddl.time_to_live(wanted.row_retention_ms)}")
+            elif not self._replacing and self._ttl:
+                self._alter("REMOVE TTL")
             if comment.row_retention_ms:
                 arranged = structs.replace(arranged, expired_before_ms=self._expired_before_ms())
         self._set_comment(arranged)
-
-    def _set_ttl(self, retention_ms: int | None) -> None:
-        if retention_ms:
-            self._alter(f"MODIFY {ddl.time_to_live(retention_ms)}")
-        elif self._ttl:
-            self._alter("REMOVE TTL")
 
     def evolve(self, steps: Sequence[sink.Step], schema: pa.Schema) -> None:
         self._check_unchanged()
@@ -242,8 +232,9 @@ class ClickHouseTable(sink.Table):
 
     def commit(self, change: Change) -> None:
         self._check_unchanged()
-        held, witness = self._committed(change.source)
-        if held != dict(change.start):
+        committed, witness = self._offsets.read(change.source)
+        self._check_witness(witness)
+        if committed != dict(change.start):
             raise CommitConflict("another worker has moved the offsets")
         rows = change.rows
         if self._replacing and not self._layout.key:
@@ -365,9 +356,8 @@ class ClickHouseTable(sink.Table):
             if engine != "MergeTree" and not self._replacing:
                 raise TableUnusable(f"adoptExisting: the table is a {engine}, not a MergeTree")
             return
-        order = {
-            types.field_name(c.name) for c in self._state.columns if c.is_in_sorting_key == "1"
-        }
+        sorting = (column for column in self._state.columns if column.is_in_sorting_key == "1")
+        order = {types.field_name(column.name) for column in sorting}
         if not self._replacing or order != set(self._layout.key):
             raise TableUnusable(
                 f"primaryKey: the table is not a ReplacingMergeTree({VERSION}, {DELETED}) that is"
@@ -383,24 +373,13 @@ def _versioned(rows: pa.Table, deletes: pa.Table | None, version: int) -> pa.Tab
     """Add the version, and deletions as flagged rows, whose nulls become the columns' defaults."""
     parts = [_with_flag(rows, DELETED, 0)]
     if deletes is not None and len(deletes):
-        given = dict(zip(deletes.column_names, deletes.columns, strict=True))
-        columns = {
-            field.name: given[field.name].cast(field.type)
-            if field.name in given
-            else pa.nulls(len(deletes), field.type)
-            for field in rows.schema
-        }
+        given = (field for field in rows.schema if field.name in deletes.column_names)
+        columns = {field.name: deletes[field.name].cast(field.type) for field in given}
         parts.append(_with_flag(pa.table(columns), DELETED, 1))
     both = pa.concat_tables(parts, promote_options="default")
     return both.append_column(VERSION, pa.repeat(pa.scalar(version, pa.uint64()), len(both)))
 
 
 def _stored(rows: pa.Table) -> pa.Table:
-    return pa.table(
-        {
-            types.stored_name(name): types.reshaped(
-                as_array(column), column.type, types.stored_name
-            )
-            for name, column in zip(rows.column_names, rows.columns, strict=True)
-        }
-    )
+    arrays = [types.reshaped(as_array(c), c.type, types.stored_name) for c in rows.columns]
+    return pa.table(arrays, names=[types.stored_name(name) for name in rows.column_names])

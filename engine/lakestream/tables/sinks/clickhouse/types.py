@@ -52,7 +52,6 @@ def quoted(name: str) -> str:
 
 
 def declaration(field: pa.Field) -> str:
-    """Return the ClickHouse type of a field."""
     type_ = field.type
     match kind(type_):
         case "struct":
@@ -153,9 +152,8 @@ def reshaped(array: pa.Array, type_: pa.DataType, naming: Callable[[str], str]) 
         case "list" | "map":
             is_map = kind(type_) == "map"
             entry = pa.struct([type_.key_field, type_.item_field]) if is_map else type_.value_type
-            lists = pa.ListArray.from_arrays(
-                pa.concat_arrays([array.offsets]), array.values, mask=mask
-            )
+            bounds = pa.concat_arrays([array.offsets])
+            lists = pa.ListArray.from_arrays(bounds, array.values, mask=mask)
             sizes = lists.value_lengths().fill_null(0).to_numpy()
             offsets = pa.array(np.append(0, np.cumsum(sizes)), pa.int32())
             entries = reshaped(lists.flatten(), entry, naming)

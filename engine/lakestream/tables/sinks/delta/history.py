@@ -8,6 +8,7 @@ commits made here form a chain, each naming the one before, and the log is read 
 import contextlib
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, Self
 
 import deltalake
@@ -46,12 +47,12 @@ def commit_options(
     }
 
 
+@dataclass
 class CommitChain:
     """Tracks the last link of a table's chain, and adds a link to each new commit."""
 
-    def __init__(self, last: ChainLink | None = None, overwritten: int | None = None) -> None:
-        self.last = last
-        self.overwritten = overwritten  # the version of a commit that the log has lost
+    last: ChainLink | None = None
+    overwritten: int | None = None  # the version of a commit that the log has lost
 
     @classmethod
     def read(cls, handle: deltalake.DeltaTable, last_commit: int | None) -> Self:
@@ -64,10 +65,8 @@ class CommitChain:
         if now - last.audited_at >= _AUDIT_MS:
             if last.audit_from < recent:
                 entries = _since(handle, last.audit_from)
-            old_enough = [
-                e["version"] for e in entries if e.get("timestamp", now) < now - _AUDIT_MS
-            ]
-            start = max([last.audit_from, *old_enough])
+            old = (e["version"] for e in entries if e.get("timestamp", now) < now - _AUDIT_MS)
+            start = max([last.audit_from, *old])
             last = msgspec.structs.replace(last, audit_from=start, audited_at=now)
         links = {link.version: link for link in _links(entries)}
         link = last
@@ -119,9 +118,7 @@ def _since(handle: deltalake.DeltaTable, first: int) -> list[CommitInfo]:
 
 
 def _links(entries: list[CommitInfo]) -> Iterator[ChainLink]:
-    return (
-        msgspec.json.decode(entry[_LINK], type=ChainLink) for entry in entries if _LINK in entry
-    )
+    return (msgspec.json.decode(e[_LINK], type=ChainLink) for e in entries if _LINK in e)
 
 
 def _now_ms() -> int:

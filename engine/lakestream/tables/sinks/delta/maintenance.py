@@ -16,13 +16,8 @@ from lakestream.tables.sinks.delta import layout as layouts
 from lakestream.tables.sinks.delta import retention
 from lakestream.tables.sinks.delta.history import CommitChain, commit_options
 from lakestream.tables.sinks.delta.storage import TableStorage
+from lakestream.tables.toolkit import maintenance
 from lakestream.tables.toolkit.files import HOUR_MS
-from lakestream.tables.toolkit.maintenance import (
-    FAN_IN,
-    MaintenanceSchedule,
-    file_tier,
-    row_cutoffs,
-)
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 # Where Delta's writers put files: in partition folders, under a random prefix of two characters, or
@@ -76,7 +71,7 @@ def maintain(
     handle: deltalake.DeltaTable,
     storage: TableStorage,
     layout: Layout,
-    schedule: MaintenanceSchedule,
+    schedule: maintenance.MaintenanceSchedule,
     chain: CommitChain,
 ) -> None:
     """Run what is due: row expiry, OPTIMIZE, VACUUM and log cleanup."""
@@ -85,7 +80,7 @@ def maintain(
     hourly = schedule.is_due((metadata.id, "hourly"), HOUR_MS / 1000)
 
     if layout.row_retention_ms is not None:
-        cutoff, overdue = row_cutoffs(layout.row_retention_ms)
+        cutoff, overdue = maintenance.row_cutoffs(layout.row_retention_ms)
         if any(hourly if file.oldest is None else file.oldest < overdue for file in files):
             with chain.commit(handle) as options:
                 handle.delete(f"__timestamp < {_timestamp(cutoff)}", writing, **options)
@@ -135,6 +130,6 @@ def _merge_size(files: list[_File], target: int) -> int | None:
     tiers = defaultdict(list)
     for file in files:
         if 2 * file.size < target:
-            tiers[file.partition, file_tier(file.size)].append(file.size)
-    due = [sum(sizes) for sizes in tiers.values() if len(sizes) >= FAN_IN or sum(sizes) >= target]
+            tiers[file.partition, maintenance.file_tier(file.size)].append(file.size)
+    due = [sum(t) for t in tiers.values() if len(t) >= maintenance.FAN_IN or sum(t) >= target]
     return min(target, 2 * max(due)) if due else None

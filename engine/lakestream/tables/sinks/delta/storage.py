@@ -66,9 +66,7 @@ class TableStorage:
             paths += [root / unquote(a["add"]["path"]) for a in actions if "add" in a]
             paths += [entry, entry.with_suffix(".checkpoint.parquet")]
         top = root.parent.parent if first_version == 0 else root
-        folders = {
-            folder for path in paths for folder in path.parents if folder.is_relative_to(top)
-        }
+        folders = {above for path in paths for above in path.parents if above.is_relative_to(top)}
         for path in (*paths, *folders):
             with contextlib.suppress(FileNotFoundError):
                 descriptor = os.open(path, os.O_RDONLY)
@@ -95,8 +93,7 @@ def storage_at(
     if url.startswith("s3"):
         env = os.environ.get
         options |= {option: values[key] for key, option in _S3_OPTIONS.items() if key in values}
-        endpoint = values.get("s3.endpoint") or s3_endpoint()
-        if endpoint:
+        if endpoint := values.get("s3.endpoint") or s3_endpoint():
             # Under both names, or the variable of the other name could win.
             options |= {"aws_endpoint_url": endpoint, "aws_endpoint_url_s3": endpoint}
         options["aws_allow_http"] = str(endpoint.startswith("http:")).lower()

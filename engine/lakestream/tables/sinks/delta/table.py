@@ -14,6 +14,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import deltalake
@@ -42,24 +43,18 @@ def _quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
+@dataclass(eq=False, repr=False)
 class DeltaTable(sink.Table):
     """A Delta table that receives a stream."""
 
-    def __init__(
-        self,
-        locate: Callable[[], TableStorage],
-        handle: deltalake.DeltaTable,
-        layout: Layout,
-        catalog_properties: Mapping[str, str],
-        schedule: MaintenanceSchedule,
-    ) -> None:
-        """`locate` returns the table's storage, with credentials that will last a while."""
-        self._locate = locate
-        self._storage = locate()
-        self._handle = handle
-        self._layout = layout
-        self._catalog_properties = catalog_properties
-        self._schedule = schedule
+    _locate: Callable[[], TableStorage]  # Gives credentials that will last a while.
+    _handle: deltalake.DeltaTable
+    _layout: Layout
+    _catalog_properties: Mapping[str, str]
+    _schedule: MaintenanceSchedule
+
+    def __post_init__(self) -> None:
+        self._storage = self._locate()
         self._claim = self.properties.get(CLAIM)
         self._transactions: dict[tuple[int, str], int | None] = {}  # by version and name
 
@@ -200,16 +195,15 @@ class DeltaTable(sink.Table):
         with self._writing() as handle:
             version = handle.version() + 1
             moved = {f"lakestream/{change.source}/{n}": end for n, end in change.end.items()}
-            with self._chain.commit(handle, {**moved, LAST_COMMIT: version}) as options:
+            moved[LAST_COMMIT] = version
+            with self._chain.commit(handle, moved) as options:
                 if self._layout.key and (change.rows.num_rows or change.deletes is not None):
                     self._merge(change, options)
                 # A merge that changes nothing commits nothing, and the offsets must still move.
                 if handle.version() < version:
                     rows = change.rows.slice(0, 0) if self._layout.key else change.rows
                     self._write(rows, options, mode="append")
-            self._transactions = {
-                (version, name): n for name, n in {**moved, LAST_COMMIT: version}.items()
-            }
+            self._transactions = {(version, name): n for name, n in moved.items()}
 
     def _write(self, rows: Any, options: dict[str, Any], **mode: Any) -> None:
         write_deltalake(

@@ -7,12 +7,11 @@ registration was interrupted, and the next writer finishes it.
 """
 
 import contextlib
-import functools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-import deltalake
 import pyarrow as pa
 
 from lakestream.api.policy import TableIdentifier
@@ -26,7 +25,6 @@ from lakestream.tables.sinks.delta.table import DeltaTable
 from lakestream.tables.sinks.delta.unity_api import Json, UnityApi
 from lakestream.tables.toolkit.claim import read_claim
 from lakestream.tables.toolkit.files import ClusterConnection, check_folder_names
-from lakestream.tables.toolkit.maintenance import MaintenanceSchedule
 
 _REGISTERING = "lakestream.unity.registering"
 _NAME_LENGTH = 255
@@ -36,18 +34,19 @@ _EXTERNAL_DELTA = {"table_type": "EXTERNAL", "data_source_format": "DELTA"}
 class _CatalogEntry:
     """A table's entry in the catalog, which may not exist yet."""
 
-    def __init__(self, api: UnityApi, catalog: str, name: TableIdentifier) -> None:
+    def __init__(self, api: UnityApi, connection: Mapping[str, str], name: TableIdentifier) -> None:
         for part in (name.namespace, name.name):
             if re.search("[. ]", part) or len(part) > _NAME_LENGTH:
                 raise TableUnusable(f"{part!r} cannot be part of a table's name in Unity Catalog")
         check_folder_names(name.namespace, name.name)
-        self._api = api
+        self._api, self._connection = api, connection
+        catalog = connection["catalog"]
         self._names = {"catalog_name": catalog, "schema_name": name.namespace, "name": name.name}
         self._full_name = ".".join(self._names.values())
         self.info = api.get("tables", self._full_name)
         self.location: str = self.info.get("storage_location", "") if self.info else ""
 
-    def storage(self, connection: sink.Connection) -> TableStorage:
+    def storage(self) -> TableStorage:
         if self.location.startswith(("/", "file:")):
             return storage_at(self.location, {})
         if self.info:
@@ -55,7 +54,7 @@ class _CatalogEntry:
         else:
             request = {"url": self.location, "operation": "PATH_CREATE_TABLE"}
         vended = self._api.credentials("table" if self.info else "path", request)
-        return storage_at(self.location, connection.values, vended)
+        return storage_at(self.location, self._connection, vended)
 
     def sync(self, table: DeltaTable) -> None:
         """Register the table again if its columns changed, or finish an interrupted attempt."""
@@ -102,18 +101,9 @@ class _CatalogEntry:
                 self._api.post("schemas", {"name": schema, "catalog_name": catalog})
 
 
+@dataclass(eq=False, repr=False)
 class _UnityTable(DeltaTable):
-    def __init__(
-        self,
-        entry: _CatalogEntry,
-        connection: sink.Connection,
-        handle: deltalake.DeltaTable,
-        layout: Layout,
-        schedule: MaintenanceSchedule,
-    ) -> None:
-        locate = functools.partial(entry.storage, connection)
-        super().__init__(locate, handle, layout, connection.properties, schedule)
-        self._entry = entry
+    _entry: _CatalogEntry
 
     def replace(self, schema: pa.Schema, layout: Layout, claim: str) -> None:
         super().replace(schema, layout, claim)
@@ -133,7 +123,7 @@ class UnitySink(DeltaSink):
 
     def __init__(self, connection: ClusterConnection) -> None:
         super().__init__(connection)
-        self._catalog = connection.values["catalog"]
+        self._catalog, self._properties = connection.values["catalog"], connection.properties
         self._api = UnityApi(connection.values["uri"], connection.values.get("token"))
 
     def check(self) -> None:
@@ -141,16 +131,16 @@ class UnitySink(DeltaSink):
 
     def load(self, name: TableIdentifier, layout: Layout) -> _UnityTable | None:
         entry = self._entry(name)
-        handle = entry.storage(self.connection).open()
+        handle = entry.storage().open()
         if entry.info and handle is None:
             raise TableUnusable(f"the catalog lists the table, but {entry.location} holds none")
         if handle is None or not (entry.info or handle.metadata().configuration.get(_REGISTERING)):
             return None
-        return _UnityTable(entry, self.connection, handle, layout, self._schedule)
+        return _UnityTable(entry.storage, handle, layout, self._properties, self._schedule, entry)
 
     def create(self, name: TableIdentifier, schema: pa.Schema, layout: Layout, claim: str) -> Table:
         entry = self._entry(name)
-        storage = entry.storage(self.connection)
+        storage = entry.storage()
         # Dropping an external table leaves its files. They are read before the catalog is asked
         # again, so that a registration that ends meanwhile shows in one or the other.
         left = storage.open()
@@ -163,7 +153,7 @@ class UnitySink(DeltaSink):
             )
         properties = {CLAIM: claim, _REGISTERING: "{}"}
         handle = left or self._create_at(storage, schema, layout, properties)
-        table = _UnityTable(entry, self.connection, handle, layout, self._schedule)
+        table = _UnityTable(entry.storage, handle, layout, self._properties, self._schedule, entry)
         if left:
             table.replace_with(schema, layout, properties)
         entry.sync(table)
@@ -183,7 +173,7 @@ class UnitySink(DeltaSink):
         return info
 
     def _entry(self, name: TableIdentifier) -> _CatalogEntry:
-        entry = _CatalogEntry(self._api, self._catalog, name)
+        entry = _CatalogEntry(self._api, self.connection.values, name)
         if entry.info is None:
             catalog = self._catalog_info()
             root = self.connection.values.get("warehouse") or catalog.get("storage_root")

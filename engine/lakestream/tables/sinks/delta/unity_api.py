@@ -107,7 +107,6 @@ class UnityApi:
 
 
 def columns_of(schema: pa.Schema, partitions: Sequence[str]) -> list[Json]:
-    """Describe a schema as Unity Catalog's list of columns."""
     columns = []
     fields = json.loads(deltalake.Schema.from_arrow(schema).to_json())["fields"]
     for position, field in enumerate(fields):

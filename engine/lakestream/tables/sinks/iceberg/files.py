@@ -10,6 +10,7 @@ import os
 import shutil
 from abc import abstractmethod
 from collections.abc import Callable, Coroutine, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, Self, TypeVar
 
@@ -70,6 +71,8 @@ class Files(FileIO):
 
 
 class _WholeFile(InputFile, OutputFile):
+    """A file that is read in one piece, or written to a buffer and stored when it is closed."""
+
     def __init__(self, files: Files, location: str) -> None:
         super().__init__(location)
         self._files = files
@@ -92,17 +95,8 @@ class _WholeFile(InputFile, OutputFile):
 
     def create(self, overwrite: bool = False) -> OutputStream:
         """Every name has a random part, so nothing is ever overwritten."""
-        return _Upload(self._store)
-
-    def _store(self, content: bytes) -> None:
-        self._files.write(self.location, io.BytesIO(content))
-        self._written = len(content)
-
-
-class _Upload:
-    def __init__(self, store: Callable[[bytes], None]) -> None:
-        self._store = store
         self._buffer = io.BytesIO()
+        return self
 
     def write(self, b: bytes) -> int:
         return self._buffer.write(b)
@@ -111,7 +105,9 @@ class _Upload:
         return self._buffer.tell()
 
     def close(self) -> None:
-        self._store(self._buffer.getvalue())
+        content = self._buffer.getvalue()
+        self._files.write(self.location, io.BytesIO(content))
+        self._written = len(content)
 
     def __enter__(self) -> Self:
         return self
@@ -156,11 +152,8 @@ class ClusterFiles(Files):
         return bytes(wait_on(self._loop, self._objects.get(self.key(location))))
 
     def _open_large(self, location: str, size: int) -> pa.NativeFile:
-        key = self.key(location)
-        ranges = _RangeReader(
-            lambda *at: wait_on(self._loop, self._objects.get_range(key, *at)), size
-        )
-        return pa.PythonFile(ranges, "r")
+        get = partial(self._objects.get_range, self.key(location))
+        return pa.PythonFile(_RangeReader(lambda *at: wait_on(self._loop, get(*at)), size), "r")
 
     def write(self, location: str, content: IO[bytes]) -> None:
         size = content.seek(0, os.SEEK_END)
@@ -184,8 +177,7 @@ class ClusterFiles(Files):
 
 class _RangeReader(io.RawIOBase):
     def __init__(self, fetch: Callable[[int, int], memoryview], size: int) -> None:
-        self._fetch = fetch
-        self._size = size
+        self._fetch, self._size = fetch, size
         self._position = 0
 
     def readable(self) -> bool:

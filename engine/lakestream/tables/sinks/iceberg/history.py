@@ -140,6 +140,4 @@ def _manifests(state: TableState, snapshots: Iterable[Snapshot]) -> set[Manifest
 
 
 def _files(state: TableState, manifests: Iterable[ManifestFile]) -> set[str]:
-    return {
-        e.data_file.file_path for manifest in manifests for e in entries_of(state.files, manifest)
-    }
+    return {entry.data_file.file_path for m in manifests for entry in entries_of(state.files, m)}

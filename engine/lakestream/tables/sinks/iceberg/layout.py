@@ -111,9 +111,8 @@ def _source(schema: Schema, column: str, setting: str) -> NestedField:
 def partition_spec(layout: Layout, schema: Schema, old: TableMetadata | None) -> PartitionSpec:
     """Build the layout's spec. A field that an earlier spec had keeps its id and its name."""
     earlier = [field for spec in (old.partition_specs if old else ()) for field in spec.fields]
-    unused = itertools.count(
-        max(PARTITION_FIELD_ID_START, ((old and old.last_partition_id) or 0) + 1)
-    )
+    last_id = (old and old.last_partition_id) or 0
+    unused = itertools.count(max(PARTITION_FIELD_ID_START, last_id + 1))
     fields: list[PartitionField] = []
     for wanted in layout.partition_by:
         source = _source(schema, wanted.column, _PARTITION_BY)

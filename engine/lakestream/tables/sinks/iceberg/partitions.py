@@ -18,20 +18,16 @@ from lakestream.tables.toolkit.ordering import member
 MAX_PARTITIONS_PER_COMMIT = 10_000
 
 
-def _raw(values: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Manifests hold dates and times as numbers."""
-    if pa.types.is_temporal(values.type):
-        return values.cast(pa.int32() if values.type.bit_width == 32 else pa.int64())
-    return values
-
-
 def _transformed(
     rows: pa.Table, schema: Schema, source_id: int, transform: transforms.Transform[Any, Any]
 ) -> pa.ChunkedArray:
     values = comparable(member(rows, position_of(schema.fields, source_id)))
     if isinstance(transform, transforms.UnknownTransform):
         raise TableUnusable("the table is partitioned by a transform that is not known here")
-    return _raw(transform.pyarrow_transform(schema.find_type(source_id))(values))
+    values = transform.pyarrow_transform(schema.find_type(source_id))(values)
+    if pa.types.is_temporal(values.type):  # Manifests hold dates and times as numbers.
+        return values.cast(pa.int32() if values.type.bit_width == 32 else pa.int64())
+    return values
 
 
 def split(rows: pa.Table, schema: Schema, spec: PartitionSpec) -> Iterator[tuple[Record, pa.Table]]:
@@ -54,7 +50,6 @@ def split(rows: pa.Table, schema: Schema, spec: PartitionSpec) -> Iterator[tuple
             f"table.partitionBy spreads one commit over {groups.num_rows} partitions, and the "
             f"limit is {MAX_PARTITIONS_PER_COMMIT}: use a coarser transform or a smaller batchSize"
         )
-    for value, members in zip(
-        groups.select(list(values)).to_pylist(), groups["row_list"], strict=True
-    ):
+    keys = groups.select(list(values)).to_pylist()
+    for value, members in zip(keys, groups["row_list"], strict=True):
         yield Record(*value.values()), rows if groups.num_rows == 1 else rows.take(members.values)

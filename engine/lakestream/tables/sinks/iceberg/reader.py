@@ -13,18 +13,11 @@ from pyiceberg import types
 from pyiceberg.conversions import from_bytes
 from pyiceberg.io.pyarrow import pyarrow_to_schema
 from pyiceberg.manifest import DataFile, DataFileContent, FileFormat, ManifestEntry
-from pyiceberg.schema import Schema
 from pyiceberg.transforms import IdentityTransform
 
 from lakestream.api.units import MIB
 from lakestream.tables.sink import TableUnusable
-from lakestream.tables.sinks.iceberg.schema import (
-    find_column,
-    leaf_count,
-    position_of,
-    project,
-    to_arrow,
-)
+from lakestream.tables.sinks.iceberg import schema as schemas
 from lakestream.tables.sinks.iceberg.snapshots import entries_of, manifests_of
 from lakestream.tables.sinks.iceberg.state import TableState
 from lakestream.tables.sinks.iceberg.writer import FILE_PATH_ID, count_nans
@@ -34,6 +27,7 @@ from lakestream.tables.toolkit.ordering import newest_rows
 PIECE_BYTES = 16 * MIB
 _BOUNDED = (types.IntegerType, types.LongType, types.StringType, types.BinaryType)
 _NO_POSITIONS = np.empty(0, np.int64)
+_Piece = tuple[DataFile, int, pa.Table]  # Rows of a file, and the position of the first.
 
 
 class SnapshotReader:
@@ -110,7 +104,7 @@ class SnapshotReader:
             if isinstance(field.field_type, _BOUNDED) and not keys[field.name].null_count
         }
         # Hashing the keys costs as much as probing as many rows, so small files go together.
-        batch: list[tuple[DataFile, int, pa.Table]] = []
+        batch: list[_Piece] = []
         found: dict[DataFile, list[np.ndarray]] = defaultdict(list)
         files = [f for f in self.files if all(self._overlaps(f, i, r) for i, r in ranges.items())]
         size = 0
@@ -142,9 +136,8 @@ class SnapshotReader:
         return pa.concat_tables(found) if found else pa.table({})
 
     def newest(self, limit: int) -> pa.Table:
-        """Return the rows with the highest `__timestamp`, then `__offset`."""
-        best = to_arrow(self.schema).empty_table()
-        column = find_column(self.schema, "__timestamp")
+        best = schemas.to_arrow(self.schema).empty_table()
+        column = schemas.find_column(self.schema, "__timestamp")
         latest = {}
         for file in self.files:
             bound = self.bounds(file, column.field_id)[1] if column else None
@@ -159,7 +152,7 @@ class SnapshotReader:
 
     def nan_counts(self, file: DataFile, field_ids: Collection[int]) -> dict[int, int]:
         """Count a file's NaNs by reading its rows, deleted ones included."""
-        columns = {position_of(self.schema.fields, field_id)[0] for field_id in field_ids}
+        columns = {schemas.position_of(self.schema.fields, field_id)[0] for field_id in field_ids}
         fields = [self.schema.fields[n] for n in sorted(columns)]
         counts = Counter(dict.fromkeys(field_ids, 0))
         for piece in self._pieces(file, fields, PIECE_BYTES):
@@ -212,15 +205,12 @@ class SnapshotReader:
         self, file: DataFile, fields: Sequence[types.NestedField], piece_bytes: int
     ) -> Iterator[pa.Table]:
         parquet = self._open(file)
-        stored: Schema = pyarrow_to_schema(
-            parquet.schema_arrow,
-            self._state.metadata.name_mapping(),
-            downcast_ns_timestamp_to_us=True,
-        )
+        mapping = self._state.metadata.name_mapping()
+        stored = pyarrow_to_schema(parquet.schema_arrow, mapping, downcast_ns_timestamp_to_us=True)
         ids = {field.field_id for field in fields}
         # A file with none of the columns still has to give its rows.
         read = [field for field in stored.fields if field.field_id in ids] or stored.fields[:1]
-        ends = list(itertools.accumulate(leaf_count(field.field_type) for field in stored.fields))
+        ends = list(itertools.accumulate(schemas.leaf_count(f.field_type) for f in stored.fields))
         leaves = [
             leaf
             for field, start, end in zip(stored.fields, [0, *ends], ends, strict=False)
@@ -242,15 +232,11 @@ class SnapshotReader:
             for batch in parquet.reader.iter_batches(
                 max(1, piece_bytes // width), [n], leaves, use_threads=False
             ):
-                rows = project(batch.to_struct_array(), was, wanted, constants)
+                rows = schemas.project(batch.to_struct_array(), was, wanted, constants)
                 yield pa.Table.from_struct_array(rows)
 
 
-def _probe(
-    wanted: KeySet,
-    batch: Sequence[tuple[DataFile, int, pa.Table]],
-    found: dict[DataFile, list[np.ndarray]],
-) -> None:
+def _probe(wanted: KeySet, batch: list[_Piece], found: dict[DataFile, list[np.ndarray]]) -> None:
     if not batch:
         return
     hits = wanted.holds(pa.concat_tables(piece for _, _, piece in batch)).to_numpy()

@@ -9,17 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from cachetools import LRUCache, cached
-from pyiceberg.manifest import (
-    DataFile,
-    DataFileContent,
-    ManifestContent,
-    ManifestEntry,
-    ManifestEntryStatus,
-    ManifestFile,
-    ManifestWriterV2,
-    read_manifest_list,
-    write_manifest_list,
-)
+from pyiceberg import manifest as avro
+from pyiceberg.manifest import DataFile, DataFileContent, ManifestContent, ManifestFile
 from pyiceberg.table import snapshots
 from pyiceberg.table.snapshots import Operation, Snapshot, Summary
 
@@ -55,7 +46,9 @@ class FileChanges:
     lock=threading.Lock(),
 )
 def manifests_of(files: Files, snapshot: Snapshot | None) -> Sequence[ManifestFile]:
-    return tuple(read_manifest_list(files.new_input(snapshot.manifest_list))) if snapshot else ()
+    if snapshot is None:
+        return ()
+    return tuple(avro.read_manifest_list(files.new_input(snapshot.manifest_list)))
 
 
 @cached(
@@ -63,7 +56,7 @@ def manifests_of(files: Files, snapshot: Snapshot | None) -> Sequence[ManifestFi
     key=lambda _, manifest: manifest.manifest_path,
     lock=threading.Lock(),
 )
-def entries_of(files: Files, manifest: ManifestFile) -> Sequence[ManifestEntry]:
+def entries_of(files: Files, manifest: ManifestFile) -> Sequence[avro.ManifestEntry]:
     """Return a manifest's live entries. Manifests never change, so they are cached by path."""
     return manifest.fetch_manifest_entry(files) if _holds_files(manifest) else ()
 
@@ -110,11 +103,11 @@ def write_snapshot(state: TableState, changes: FileChanges, summary: Mapping[str
             if any(entry.data_file in changed for entry in entries_of(files, manifest))
         }
 
-    entries: dict[_Kind, list[ManifestEntry]] = defaultdict(list)
+    entries: dict[_Kind, list[avro.ManifestEntry]] = defaultdict(list)
     for file in changes.added:
         data = file.content == DataFileContent.DATA
         entries[ManifestContent.DATA if data else ManifestContent.DELETES, file.spec_id].append(
-            ManifestEntry.from_args(status=ManifestEntryStatus.ADDED, data_file=file)
+            avro.ManifestEntry.from_args(status=avro.ManifestEntryStatus.ADDED, data_file=file)
         )
     for manifest in manifests:
         if manifest in reopened:
@@ -127,9 +120,8 @@ def write_snapshot(state: TableState, changes: FileChanges, summary: Mapping[str
 
     location = state.new_location("metadata", LIST_SUFFIX)
     parent_id = parent.snapshot_id if parent else None
-    with write_manifest_list(
-        2, files.new_output(location), snapshot_id, parent_id, sequence, "deflate"
-    ) as writer:
+    output = files.new_output(location)
+    with avro.write_manifest_list(2, output, snapshot_id, parent_id, sequence, "deflate") as writer:
         if listed := written + [manifest for manifest in manifests if manifest not in reopened]:
             writer.add_manifests(listed)
     return Snapshot(
@@ -156,12 +148,12 @@ def _write_manifests(
     state: TableState,
     snapshot_id: int,
     kind: _Kind,
-    entries: Sequence[ManifestEntry],
+    entries: Sequence[avro.ManifestEntry],
     changes: FileChanges,
 ) -> Iterator[ManifestFile]:
     content, spec_id = kind
     data = content == ManifestContent.DATA
-    writer_class = ManifestWriterV2 if data else DeleteManifestWriter
+    writer_class = avro.ManifestWriterV2 if data else DeleteManifestWriter
     suffix = ".avro" if data else _DELETES_SUFFIX
     spec, schema = state.metadata.specs()[spec_id], state.metadata.schema()
     for start in range(0, len(entries), _MAX_MANIFEST):
@@ -173,7 +165,7 @@ def _write_manifests(
                 elif entry.data_file in changes.removed:
                     writer.delete(entry)
                 elif described := changes.new_metrics.get(entry.data_file):
-                    restated = ManifestEntry(*(entry[n] for n in range(len(entry))))
+                    restated = avro.ManifestEntry(*(entry[n] for n in range(len(entry))))
                     restated.data_file = described
                     writer.existing(restated)
                 else:

@@ -58,6 +58,5 @@ def create(connection: sa.Connection, pointer: Pointer) -> bool:
 def swap(connection: sa.Connection, expected_key: str, pointer: Pointer) -> bool:
     """Point a table at new metadata. Returns False if it is gone or has left `expected_key`."""
     current = _named(pointer.namespace, pointer.name) & (pointers.c.metadata_key == expected_key)
-    return (
-        connection.execute(pointers.update().where(current).values(pointer._asdict())).rowcount > 0
-    )
+    statement = pointers.update().where(current).values(pointer._asdict())
+    return connection.execute(statement).rowcount > 0

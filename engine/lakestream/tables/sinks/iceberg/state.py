@@ -19,6 +19,9 @@ from lakestream.tables.sinks.iceberg.files import Files
 CLAIM = "lakestream.claim"
 _NAMED = re.compile(r"/(ls[0-9a-f]{12})-(\d+)-[0-9a-f]{16}[a-z.-]+$")
 
+Requirements = Sequence[TableRequirement]
+Updates = Sequence[TableUpdate]
+
 
 @dataclass(frozen=True)
 class TableState:
@@ -79,12 +82,7 @@ class Catalog(Protocol):
     def create(self, name: TableIdentifier, table: NewTable) -> TableState:
         """Create the table, or raise `CommitConflict` if it exists."""
 
-    def commit(
-        self,
-        state: TableState,
-        requirements: Sequence[TableRequirement],
-        updates: Sequence[TableUpdate],
-    ) -> TableState:
+    def commit(self, state: TableState, requirements: Requirements, updates: Updates) -> TableState:
         """Try the commit once. Raises `CommitConflict` if a requirement does not hold."""
 
     def renew(self, state: TableState) -> TableState:

@@ -7,10 +7,12 @@ Invariants:
 - A keyed table deletes by position, with at most one delete file of ours for each data file.
 """
 
+import contextlib
 import json
 import logging
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -38,22 +40,15 @@ _OFFSETS = "lakestream.offsets."  # The source's name follows.
 _ORPHAN_SWEEP_SECONDS = 6 * 3600
 
 
+@dataclass(eq=False, repr=False)
 class IcebergTable(sink.Table):
     """An Iceberg table that receives a stream."""
 
-    def __init__(
-        self,
-        catalog: Catalog,
-        state: TableState,
-        layout: Layout,
-        properties: Mapping[str, str],
-        schedule: MaintenanceSchedule,
-    ) -> None:
-        self._catalog = catalog
-        self._state = state
-        self._layout = layout
-        self._properties = properties
-        self._schedule = schedule
+    _catalog: Catalog
+    _state: TableState
+    _layout: Layout
+    _properties: Mapping[str, str]  # The TableCatalog's.
+    _schedule: MaintenanceSchedule
 
     @property
     def schema(self) -> pa.Schema:
@@ -107,9 +102,8 @@ class IcebergTable(sink.Table):
 
     def evolve(self, steps: Sequence[Step], schema: pa.Schema) -> None:
         metadata = self._begin().metadata
-        evolved = to_iceberg(
-            schema, self._layout.key, metadata.schema(), metadata.last_column_id, steps
-        )
+        old, key = metadata.schema(), self._layout.key
+        evolved = to_iceberg(schema, key, old, metadata.last_column_id, steps)
         manifests = snapshots.manifests_of(self._state.files, metadata.current_snapshot())
         specs = {metadata.default_spec_id, *(m.partition_spec_id for m in manifests)}
         needed = {field.source_id for spec in specs for field in metadata.specs()[spec].fields}
@@ -117,7 +111,7 @@ class IcebergTable(sink.Table):
         for field_id in needed - evolved.field_ids:
             raise TableUnusable(
                 f"evolution.dropColumn: the table's files are partitioned or sorted by column "
-                f"{metadata.schema().find_column_name(field_id)!r}; set a new rebuildToken"
+                f"{old.find_column_name(field_id)!r}; set a new rebuildToken"
             )
         if updates := layouts.schema_updates(metadata, evolved):
             self._commit(updates)
@@ -235,9 +229,8 @@ class IcebergTable(sink.Table):
             return
         if (due := expiry.due(before, int(time.time() * 1000), limit)) is None:
             return
-        updates: list[update.TableUpdate] = [
-            update.RemoveSnapshotRefUpdate(ref_name=name) for name in due.refs
-        ]
+        updates: list[update.TableUpdate] = []
+        updates += (update.RemoveSnapshotRefUpdate(ref_name=name) for name in due.refs)
         if due.snapshots:
             updates.append(update.RemoveSnapshotsUpdate(snapshot_ids=due.snapshots))
         unused = history.unused_schemas(before, set(due.snapshots))
@@ -248,32 +241,27 @@ class IcebergTable(sink.Table):
             self._remove(history.released_files(before, self._state), "expired")
 
     def _remove_orphans(self) -> None:
-        state = self._state
-        try:
+        state, listed = self._state, []
+        with self._tolerating(OSError, "list", "the"):
             listed = [] if state.in_s3_tables else history.listed_files(state)
-        except OSError as error:
-            listed = []
-            logger.warning(
-                "could not list the files of Iceberg table %s (%s); the table is intact, and "
-                "the next sweep tries again: check that its credentials may list",
-                state.name,
-                type(error).__name__,
-            )
         orphans = history.orphan_files(state, listed) + self._catalog.orphan_metadata(state, listed)
         self._remove(orphans, "stray")
         self._schedule.mark_done(state.metadata.table_uuid)
 
     def _remove(self, locations: Sequence[str], reason: str) -> None:
-        try:
+        with self._tolerating(Exception, "delete", reason):
             self._state.files.remove(locations)
-        except Exception as error:
-            logger.warning(
-                "could not delete %s files of Iceberg table %s (%s); the table is intact, and "
-                "the next sweep tries again: check that its credentials may delete",
-                reason,
-                self._state.name,
-                type(error).__name__,
+
+    @contextlib.contextmanager
+    def _tolerating(self, expected: type[Exception], verb: str, which: str) -> Iterator[None]:
+        try:
+            yield
+        except expected as error:
+            text = (
+                f"could not {verb} {which} files of Iceberg table %s (%s); the table is intact, "
+                f"and the next sweep tries again: check that its credentials may {verb}"
             )
+            logger.warning(text, self._state.name, type(error).__name__)
 
     def _begin(self) -> TableState:
         """Check that the table can be written, and renew its storage credentials."""

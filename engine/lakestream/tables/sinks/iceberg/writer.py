@@ -60,6 +60,7 @@ class Writer:
             "data_page_version": "1.0",
             "compression": "none" if codec == "uncompressed" else codec,
             "compression_level": level,
+            "store_schema": False,
         }
         order = state.metadata.sort_order()
         plain = all(isinstance(field.transform, IdentityTransform) for field in order.fields)
@@ -95,7 +96,6 @@ class Writer:
                     self._arrow,
                     use_dictionary=_dictionary_columns(first),
                     store_decimal_as_integer=True,
-                    store_schema=False,
                     metadata_collector=footers,
                     **self._options,
                 ) as parquet:
@@ -118,13 +118,8 @@ class Writer:
     def deletes(self, file: DataFile, positions: np.ndarray) -> DataFile:
         """Write position deletes for `file` alone. Readers tell that from the path's bounds."""
         path, out = file.file_path, io.BytesIO()
-        pq.write_table(
-            pa.table([pa.repeat(path, len(positions)), positions], schema=_DELETES),
-            out,
-            use_dictionary=["file_path"],
-            store_schema=False,
-            **self._options,
-        )
+        rows = pa.table([pa.repeat(path, len(positions)), positions], schema=_DELETES)
+        pq.write_table(rows, out, use_dictionary=["file_path"], **self._options)
         ends = [to_bytes(types.LongType(), int(positions[end])) for end in (0, -1)]
         return self._store(
             out,
@@ -187,12 +182,11 @@ class Writer:
             if column.mode.type == MetricModeTypes.COUNTS or not all(s.has_min_max for s in stats):
                 continue
             if stats:
-                bounds = StatsAggregator(
-                    column.iceberg_type, stats[0].physical_type, column.mode.length
-                )
+                kind = column.iceberg_type
+                bounds = StatsAggregator(kind, stats[0].physical_type, column.mode.length)
                 for s in stats:
-                    bounds.update_min(_bound(s.min_raw, column.iceberg_type))
-                    bounds.update_max(_bound(s.max_raw, column.iceberg_type))
+                    bounds.update_min(_bound(s.min_raw, kind))
+                    bounds.update_max(_bound(s.max_raw, kind))
                 lower[column.field_id] = bounds.min_as_bytes()
                 if (highest := bounds.max_as_bytes()) is not None:
                     upper[column.field_id] = highest

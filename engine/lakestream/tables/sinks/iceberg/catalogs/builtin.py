@@ -10,14 +10,13 @@ import uuid
 from collections.abc import Sequence
 
 from pyiceberg.table.metadata import TableMetadata, TableMetadataUtil, new_table_metadata
-from pyiceberg.table.update import TableRequirement, TableUpdate
 
 from lakestream.api.errors import MissingObject
 from lakestream.api.policy import TableIdentifier
 from lakestream.tables.sink import CommitConflict
 from lakestream.tables.sinks.iceberg import sql
 from lakestream.tables.sinks.iceberg.files import PREFIX, ClusterFiles, wait_on
-from lakestream.tables.sinks.iceberg.state import CLAIM, NewTable, TableState
+from lakestream.tables.sinks.iceberg.state import CLAIM, NewTable, Requirements, TableState, Updates
 from lakestream.tables.sinks.iceberg.updates import apply_updates
 from lakestream.tables.toolkit.claim import read_claim
 from lakestream.tables.toolkit.files import ClusterConnection
@@ -78,12 +77,7 @@ class BuiltInCatalog:
             raise CommitConflict("the table exists")
         return state
 
-    def commit(
-        self,
-        state: TableState,
-        requirements: Sequence[TableRequirement],
-        updates: Sequence[TableUpdate],
-    ) -> TableState:
+    def commit(self, state: TableState, requirements: Requirements, updates: Updates) -> TableState:
         metadata = apply_updates(state.metadata, state.metadata_location, updates)
         version = _version(state.metadata_location) or 0
         after = self._write_metadata(state.name, metadata, version + 1)
@@ -114,13 +108,9 @@ class BuiltInCatalog:
 
     def _pointer(self, state: TableState) -> sql.Pointer:
         claim = read_claim(state.metadata.properties.get(CLAIM))
-        return sql.Pointer(
-            state.name.namespace,
-            state.name.name,
-            self._files.key(state.metadata_location),
-            claim.namespace if claim else "",
-            claim.topic if claim else "",
-        )
+        stream = (claim.namespace, claim.topic) if claim else ("", "")
+        key = self._files.key(state.metadata_location)
+        return sql.Pointer(state.name.namespace, state.name.name, key, *stream)
 
 
 def _version(location: str) -> int | None:

@@ -31,7 +31,6 @@ def catalog_type(values: Mapping[str, str]) -> str:
 
 
 def connect(name: str, values: Mapping[str, str]) -> Catalog:
-    """Open a client for the catalog that a connection's values describe."""
     # Some paths through PyIceberg go by this property, and bypass `FileIOPatch`.
     files = f"{CatalogFiles.__module__}.{CatalogFiles.__name__}"
     return _CLIENTS[catalog_type(values)](name, {**values, "py-io-impl": files})

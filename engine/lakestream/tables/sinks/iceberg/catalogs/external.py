@@ -8,13 +8,12 @@ from dataclasses import dataclass, replace
 from pyiceberg import exceptions
 from pyiceberg.catalog import Catalog
 from pyiceberg.table import Table
-from pyiceberg.table.update import TableRequirement, TableUpdate
 
 from lakestream.api.policy import TableIdentifier
 from lakestream.tables.sink import CommitConflict, Connection, TableUnusable
 from lakestream.tables.sinks.iceberg.catalogs.clients import catalog_type, connect
 from lakestream.tables.sinks.iceberg.files import Files
-from lakestream.tables.sinks.iceberg.state import NewTable, TableState
+from lakestream.tables.sinks.iceberg.state import NewTable, Requirements, TableState, Updates
 from lakestream.tables.toolkit.files import check_folder_names
 
 # Vended storage credentials last 15 minutes or more, and do not all say how long.
@@ -67,9 +66,8 @@ class ExternalCatalog:
         except (exceptions.NoSuchTableError, exceptions.NoSuchNamespaceError):
             return None
         except (exceptions.NoSuchIcebergTableError, exceptions.NoSuchPropertyException) as error:
-            raise TableUnusable(
-                f"the name belongs to a table that is not Iceberg: {error}"
-            ) from None
+            message = f"the name belongs to a table that is not Iceberg: {error}"
+            raise TableUnusable(message) from None
 
     def create(self, name: TableIdentifier, table: NewTable) -> TableState:
         path = self._path(name)
@@ -86,17 +84,11 @@ class ExternalCatalog:
         except ValueError as error:
             if "No default path" not in str(error):
                 raise
-            raise TableUnusable(
-                "the catalog has no place for it: set connection.warehouse"
-            ) from None
+            message = "the catalog has no place for it: set connection.warehouse"
+            raise TableUnusable(message) from None
         return _loaded(name, created)
 
-    def commit(
-        self,
-        state: TableState,
-        requirements: Sequence[TableRequirement],
-        updates: Sequence[TableUpdate],
-    ) -> TableState:
+    def commit(self, state: TableState, requirements: Requirements, updates: Updates) -> TableState:
         assert isinstance(state, _Loaded)
         # Not through a Transaction, which would retry on top of whatever it found.
         try:
