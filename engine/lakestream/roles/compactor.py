@@ -99,7 +99,9 @@ async def running_compactor(engine: Engine, settings: CompactorSettings) -> Asyn
             contextlib.aclosing(tables),
             running(
                 repeat("compaction", poll, lambda: compaction.run(older_than=interval - poll)),
-                repeat("the upkeep of compacted objects", interval, maintenance_of(engine).run),
+                repeat(
+                    "the maintenance of compacted objects", interval, maintenance_of(engine).run
+                ),
                 tables.run(),
             ),
         ):

@@ -1,4 +1,4 @@
-"""Says how long to wait before trying again. Every retry loop takes its pauses from a `Backoff`."""
+"""Says how long to wait before trying again, with growing pauses and jitter."""
 
 import asyncio
 import math

@@ -6,7 +6,7 @@ To add an API:
    and returns the response as a dict. Field names are those of Kafka's definition, in snake case;
    if kafka-python lacks that definition, put it in `wire/messages/`.
 2. Add a row to `APIS`. The dispatcher binds `context.access` to the row's ACL. Reach topics through
-   `topic_view`, and groups through `context.broker.groups`: both check that access.
+   `topic_view.py`, and groups through `context.broker.groups`: both check that access.
 3. Add a sample request to `tests/support/api_cases.py`, and a line to `docs/reference/kafka.md`.
 """
 
@@ -53,9 +53,9 @@ async def _api_versions(context: Context, request: Message, version: int) -> Res
 
 _READ, _WRITE, _CREATE = Operation.READ, Operation.WRITE, Operation.CREATE
 _DELETE, _DESCRIBE, _ALTER = Operation.DELETE, Operation.DESCRIBE, Operation.ALTER
-_NO_ACL = RequiredAcl()  # The request names no topic and no group.
+_NO_ACL = RequiredAcl()  # The handler touches no topic and no group.
 
-APIS = (  # In the order of their keys.
+APIS = (  # In the order of their keys. Each handler's module explains its versions.
     ApiSpec("Produce", 0, 13, produce.handle, RequiredAcl(topic=_WRITE), PRODUCE, pipelined=True),
     ApiSpec("Fetch", 4, 18, fetch.handle, RequiredAcl(topic=_READ)),
     ApiSpec("ListOffsets", 1, 11, partitions.list_offsets, RequiredAcl(topic=_DESCRIBE)),

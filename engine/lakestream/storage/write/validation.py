@@ -37,7 +37,7 @@ def validate(data: Bytes, settings: TopicSettings, waive_rules: bool = False) ->
         if not settings.compact:
             raise
         batches.validate(data, max_batch_bytes=limit)  # Raises unless only keys are missing.
-        has_key = (present for run in _columns(data) for present in run.keys[0])
+        has_key = (has for present, *_ in (c.keys for c in _columns(data)) for has in present)
         raise BadRecords(str(error), (n for n, has in enumerate(has_key) if not has)) from None
     _check_timestamps(data, checked, settings)
     return ValidBatches(data, checked, settings)
@@ -48,14 +48,13 @@ def _check_timestamps(data: Bytes, checked: Sequence[Batch], settings: TopicSett
     if settings.log_append_time or past == future == INT64_MAX:
         return
     now = time.time_ns() // 1_000_000
+    # A limit that reaches back before 1970 refuses nothing, and -1 means "no timestamp".
     if past >= now and all(batch.max_timestamp <= now + future for batch in checked):
         return
     stamps = (at for run in _columns(data) for at in memoryview(run.timestamps).cast("q"))
     outside = (n for n, at in enumerate(stamps) if 0 <= at < now - past or at > now + future)
-    error = BadTimestamps(
-        "a timestamp lies outside the topic's message.timestamp.*.max.ms", outside
-    )
-    if error.indexes:
+    message = "a timestamp lies outside the topic's message.timestamp.*.max.ms"
+    if (error := BadTimestamps(message, outside)).indexes:
         raise error
 
 

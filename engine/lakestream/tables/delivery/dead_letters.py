@@ -11,7 +11,6 @@ from lakestream.api.policy import TableIdentifier
 from lakestream.api.records import Record
 from lakestream.api.streams import Stream
 from lakestream.api.units import KIB, MIB
-from lakestream.runtime.tasks import stop
 from lakestream.storage.logs import Logs
 from lakestream.tables.delivery.claimed_table import ClaimedTable
 from lakestream.tables.prepare.block import Block
@@ -22,7 +21,7 @@ from lakestream.tables.toolkit import columns
 
 REASON_HEADER = "lakestream.error.reason"
 _BATCH_BYTES = 512 * KIB
-_UNANSWERED_BYTES = 8 * MIB  # Letters are held as Python objects until their append is answered.
+_ROUND_BYTES = 8 * MIB  # Letters are held as Python objects until their append is answered.
 _MAX_REASON = 1000
 
 
@@ -64,18 +63,15 @@ async def forward(
         raise SinkUnavailable(
             f"framework.errorHandling.dlqTopic: namespace {stream.namespace} has no topic {topic}"
         )
-    appends, unanswered = [], 0
-    try:
-        for partition, records, size in _batches(stream, letters):
-            batch = target.log_ids[partition % len(target.log_ids)], records
-            appends.append(asyncio.create_task(logs.append_records([batch], waive_rules=True)))
-            await asyncio.sleep(0)  # Building many batches in a row would hold up the event loop.
-            if (unanswered := unanswered + size) >= _UNANSWERED_BYTES:
-                await asyncio.gather(*appends)
-                unanswered = 0
-        await asyncio.gather(*appends)
-    finally:
-        await stop(*appends)
+    appends, gathered = [], 0
+    for partition, records, size in _batches(stream, letters):
+        appends.append((target.log_ids[partition % len(target.log_ids)], records))
+        await asyncio.sleep(0)  # Building many batches in a row would hold up the event loop.
+        if (gathered := gathered + size) >= _ROUND_BYTES:
+            await logs.append_records(appends, waive_rules=True)
+            appends, gathered = [], 0
+    if appends:
+        await logs.append_records(appends, waive_rules=True)
 
 
 def _rows(letters: pa.Table, schema: pa.Schema, sink: Sink) -> pa.Table:

@@ -28,7 +28,7 @@ from lakestream.tables.toolkit.settings import EffectivePolicy
 
 _NAMED_PARTITIONS = 5
 _REFILL = "set a new rebuildToken to fill it again"
-_EVERYTHING = {0: 0}  # As a hold: a partition that it does not name is held from its start too.
+_EVERYTHING = {0: 0}  # A `Progress.hold` that keeps all: partitions not named are held from 0 too.
 
 
 class Action(Enum):
@@ -79,7 +79,7 @@ def carry_over(saved: Progress | None, table: Resolution, level: int, edited: bo
     if saved is None:
         return fresh
     if saved.retention is None and saved.generation and not edited:
-        # None was recorded, but the table was last written under this very policy.
+        # The release recorded no retention, but it last wrote the table under this very policy.
         saved = replace(saved, retention=retention_of(table.policy))
     if saved.superseded and token != saved.rebuild_token and saved.target == target:
         # The token that asked for a rebuild is gone before the table was emptied.
@@ -111,21 +111,21 @@ def token_level(catalog: Catalog, stream: Stream) -> int:
 
 
 def decide(
-    saved: Progress, claim: Claim | None, policy: EffectivePolicy, new: Claim, facts: Facts
+    saved: Progress, claim: Claim | None, policy: EffectivePolicy, wanted: Claim, facts: Facts
 ) -> Decision:
-    """Decides about a table that bears `claim`. `new` is the claim that a new table would get."""
+    """Decides about a table that bears `claim`. `wanted` is what a new table's would be."""
     name = facts.name
-    # The saved generation is that of the stream's table, and says nothing of its dead letters.
-    seen_before = bool(saved.generation) and not new.dead_letters
+    # A new token clears the saved generation (see `carry_over`), which no dead-letter table has.
+    seen_before = bool(saved.generation) and not wanted.dead_letters
     if not facts.exists:
         return _refuse(f"{name} was dropped; {_REFILL}") if seen_before else Decision(Action.CREATE)
-    if claim is None or claim.owner != new.owner:
-        return _decide_adoption(claim, policy, new, facts, seen_before)
-    if saved.inheriting and claim.rebuild_token != new.rebuild_token:
+    if claim is None or claim.owner != wanted.owner:
+        return _decide_adoption(claim, policy, wanted, facts, seen_before)
+    if saved.inheriting and claim.rebuild_token != wanted.rebuild_token:
         return Decision(Action.INHERIT)
-    if new.rebuild_token not in ("", claim.rebuild_token, *claim.former_tokens):
+    if wanted.rebuild_token not in ("", claim.rebuild_token, *claim.former_tokens):
         if not seen_before:
-            return _decide_rebuild(saved, claim, policy, new, facts)
+            return _decide_rebuild(saved, claim, policy, wanted, facts)
         # This token's rebuild is done, so the table went back, or another has replaced it.
         return _refuse(
             f"{name} was rolled back or rebuilt elsewhere, and has another rebuildToken "
@@ -133,9 +133,9 @@ def decide(
         )
     if claim.provisional:
         return Decision(Action.CREATE)
-    if claim.write_mode != new.write_mode:
+    if claim.write_mode != wanted.write_mode:
         return _refuse(f"framework.writeMode: {name} was written as {claim.write_mode}; {_REFILL}")
-    if new.key and claim.key and claim.key != new.key:
+    if wanted.key and claim.key and claim.key != wanted.key:
         return _refuse(f"primaryKey: {name} is keyed by {list(claim.key)}; {_REFILL}")
     if facts.offsets is not None and claim.generation == saved.generation:
         for partition, offset in saved.offsets.items():
@@ -157,7 +157,7 @@ def guards_dead_letters(saved: Progress) -> bool:
 
 def offsets_to_count(saved: Progress, claim: Claim, bounds: Mapping[int, Bounds]) -> Offsets:
     """By partition, where to count records from, to see whether key compaction removed any."""
-    # Such a table has only the last record of each record key, which key compaction keeps.
+    # A table keyed by the record key has only each key's last record, which key compaction keeps.
     if (claim.write_mode, claim.key) == (WriteMode.UPSERT, (KEY,)):
         return {}
     ranges = {p: _ranges(saved, claim, p, log) for p, log in bounds.items()}
@@ -169,11 +169,11 @@ def _refuse(reason: str) -> Decision:
 
 
 def _decide_adoption(
-    claim: Claim | None, policy: EffectivePolicy, new: Claim, facts: Facts, seen_before: bool
+    claim: Claim | None, policy: EffectivePolicy, wanted: Claim, facts: Facts, seen_before: bool
 ) -> Decision:
     if claim is None:
         whose = "was not made by this cluster"
-    elif claim.cluster != new.cluster:
+    elif claim.cluster != wanted.cluster:
         whose = "belongs to another cluster"
     else:
         what = "holds the dead letters of" if claim.dead_letters else "belongs to"
@@ -189,21 +189,21 @@ def _decide_adoption(
 
 
 def _decide_rebuild(
-    saved: Progress, claim: Claim, policy: EffectivePolicy, new: Claim, facts: Facts
+    saved: Progress, claim: Claim, policy: EffectivePolicy, wanted: Claim, facts: Facts
 ) -> Decision:
-    if policy.allow_row_loss == new.rebuild_token or claim.provisional:
+    if policy.allow_row_loss == wanted.rebuild_token or claim.provisional:
         return Decision(Action.REBUILD)
     if facts.log is None:
         return Decision(Action.REBUILD, tentative=True)
-    if policy.adopt if claim.adopted is None else claim.adopted:
+    if policy.adopt if claim.adopted is None else claim.adopted:  # The release did not record it.
         cause = "it was adopted, and the log never had the rows of its other writers"
-    elif claim.stream_id != new.stream_id:
-        cause = f"it has rows of an earlier topic {new.topic}, which was deleted"
+    elif claim.stream_id != wanted.stream_id:
+        cause = f"it has rows of an earlier topic {wanted.topic}, which was deleted"
     elif not (cause := _lost_offsets(saved, claim, facts.log)):
         return Decision(Action.REBUILD)
     return _refuse(
         f"rebuildToken: the rebuild would lose rows of {facts.name}, since {cause}; go "
-        f"back to the last token to keep them, or set allowRowLoss: {new.rebuild_token!r}"
+        f"back to the last token to keep them, or set allowRowLoss: {wanted.rebuild_token!r}"
     )
 
 
@@ -244,6 +244,6 @@ def _unasked_start(saved: Progress, partition: int) -> int:
     A start position that comes with the token is meant to skip them. An older one may not be.
     """
     former, rule = saved.superseded or Progress("", ""), saved.start_rule
-    older = rule == (former.declared_rule or former.start_rule)
-    moved = rule != former.start_rule or rule.startswith(StartPosition.LATEST)
-    return saved.origin.get(partition, 0) if older and moved else 0
+    predates_token = rule == (former.declared_rule or former.start_rule)
+    starts_elsewhere = rule != former.start_rule or rule.startswith(StartPosition.LATEST)
+    return saved.origin.get(partition, 0) if predates_token and starts_elsewhere else 0

@@ -10,7 +10,7 @@ from lakestream.tables.delivery import dead_letters
 
 async def test_other_tasks_run_between_the_batches_of_dead_letters(iceberg, monkeypatch):
     monkeypatch.setattr(dead_letters, "_BATCH_BYTES", 1)
-    monkeypatch.setattr(dead_letters, "_UNANSWERED_BYTES", 2000)
+    monkeypatch.setattr(dead_letters, "_ROUND_BYTES", 2000)
     engine, values = iceberg.engine, [b"{bad %d" % n for n in range(20)]
     await engine.catalog.edit(lambda draft: draft.create_topic(iceberg.namespace, "rejects", 1))
     await iceberg.declare(framework={"errorHandling": {"mode": "LOG", "dlqTopic": "rejects"}})
