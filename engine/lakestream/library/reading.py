@@ -10,7 +10,7 @@ from lakestream.api.records import Record
 from lakestream.api.units import INT64_MAX, KIB, MIB
 from lakestream.library.handles import check_range
 from lakestream.library.values import EntryMetadata, LogEntry, ReadResult
-from lakestream.records import batches
+from lakestream.records import batches, header
 from lakestream.storage.engine import Engine
 from lakestream.storage.read.loader import units_of
 
@@ -58,11 +58,10 @@ class LogView:
                 raise fetched.error or dropped_error(self.id)
             # Records appended meanwhile are left to the next read, so that this one ends.
             end = min(end, fetched.bounds.end)
-            for batch in batches.headers(fetched.batches):
+            for batch in header.split_batches(fetched.batches):
                 taken: list[Record] = []
                 stopped_at = None
-                data = memoryview(fetched.batches)[batch.position : batch.position + batch.size]
-                for record in batches.decode(data):
+                for record in batches.decode(batch.data):
                     offset = offset_of(record)
                     if not start <= offset < end or (skip and skip(record)):
                         continue

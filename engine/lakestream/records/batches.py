@@ -10,7 +10,6 @@ import time
 from array import array
 from collections.abc import Sequence
 from itertools import accumulate, islice, pairwise
-from typing import NamedTuple
 
 from lakestream.api.errors import BatchTooLarge, InvalidRecord, UnsupportedBatch
 from lakestream.api.records import Batch, Record
@@ -28,17 +27,6 @@ MAX_TIMESTAMP = _kernel.MAX_TIMESTAMP
 
 _MAX_BODY_BYTES = 2**31 - 1 - SIZE
 _CHUNK_BYTES = 16 * MIB
-
-
-class BatchInfo(NamedTuple):
-    """Where a stamped batch lies in its buffer, and which offsets it covers."""
-
-    position: int
-    size: int
-    base_offset: int
-    last_offset: int
-    max_timestamp: int
-    record_count: int
 
 
 def validate(data: Bytes, *, max_batch_bytes: int, require_keys: bool = False) -> list[Batch]:
@@ -73,7 +61,6 @@ def _validate(raw: RawBatch, max_batch_bytes: int, require_keys: bool) -> Batch:
         producer_id=head.producer_id,
         producer_epoch=head.producer_epoch,
         base_sequence=head.base_sequence,
-        attributes=head.attributes,
     )
 
 
@@ -125,21 +112,6 @@ def stamp(data: Bytes, base_offset: int, log_append_time: int | None = None) -> 
             parts += header.seal(timed, whole[SIZE:]), whole[SIZE:]
         base_offset += head.last_offset_delta + 1
     return b"".join(parts)
-
-
-def headers(stamped: Bytes) -> list[BatchInfo]:
-    """Locates each batch without decoding it."""
-    return [
-        BatchInfo(
-            position,
-            len(whole),
-            head.base_offset,
-            head.base_offset + head.last_offset_delta,
-            head.max_timestamp,
-            head.record_count,
-        )
-        for position, head, whole in header.split_batches(stamped)
-    ]
 
 
 def encode(records: Sequence[Record]) -> bytes:

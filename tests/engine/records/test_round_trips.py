@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from lakestream.api.records import Record
 from lakestream.records import arrow, batches
+from lakestream.records.header import split_batches
 from tests.support.batches import CODECS, client_batch, client_records
 
 LIMIT = 2**20
@@ -56,10 +57,10 @@ def test_what_a_client_produces_is_what_it_replays(sent, base, append_time, max_
     replayed = arrow.from_arrow(table, max_batch_bytes=max_batch_bytes)
     assert client_records(replayed) == expected
     assert arrow.to_arrow(replayed) == table
-    for batch in batches.headers(replayed):
-        assert batch.size <= max_batch_bytes or batch.record_count == 1
-        covered = expected[batch.base_offset - base : batch.last_offset + 1 - base]
-        assert batch.max_timestamp == max(record[1] for record in covered)
+    for _, head, whole in split_batches(replayed):
+        assert len(whole) <= max_batch_bytes or head.record_count == 1
+        covered = expected[head.base_offset - base :][: head.last_offset_delta + 1]
+        assert head.max_timestamp == max(record[1] for record in covered)
 
 
 @settings(max_examples=50)
@@ -81,14 +82,15 @@ def test_slices_and_gaps_replay_at_their_offsets(sent, data):
     replayed = arrow.from_arrow(rows, max_batch_bytes=LIMIT, next_offset=end)
     assert arrow.to_arrow(replayed) == rows
     assert [record[0] for record in client_records(replayed)] == rows["offset"].to_pylist()
-    assert batches.headers(replayed)[-1].last_offset == end - 1
+    *_, last = split_batches(replayed)
+    assert last.header.base_offset + last.header.last_offset_delta == end - 1
 
 
 def test_a_gap_too_wide_for_one_batch_opens_another():
     one = [([(5, None, b"v", ())],)]
     table = arrow.to_arrow(stamped(one, 0) + stamped(one, 2**31 - 1) + stamped(one, 2**31))
     replayed = arrow.from_arrow(table, max_batch_bytes=LIMIT)
-    assert [batch.record_count for batch in batches.headers(replayed)] == [2, 1]
+    assert [batch.header.record_count for batch in split_batches(replayed)] == [2, 1]
     assert [record[0] for record in client_records(replayed)] == [0, 2**31 - 1, 2**31]
 
 

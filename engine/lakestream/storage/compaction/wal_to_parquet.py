@@ -26,7 +26,7 @@ from lakestream.metadata.log import rows as logs
 from lakestream.metadata.log.objects import new_name
 from lakestream.metadata.store import MetadataStore
 from lakestream.objects.store import ObjectStore
-from lakestream.records import batches
+from lakestream.records.header import split_batches
 from lakestream.runtime.tasks import map_bounded, run_cpu
 from lakestream.storage.cluster.catalog_cache import CatalogCache
 from lakestream.storage.cluster.clock import DatabaseClock
@@ -195,7 +195,7 @@ class Compaction:
         def build() -> IndexEntry | None:
             builder = parquet.Builder(file, first.log_id, self.options.row_group_bytes, keep)
             for data, append_time in _runs(sources):
-                records, size = sum(b.record_count for b in batches.headers(data)), len(data)
+                records, size = sum(b.header.record_count for b in split_batches(data)), len(data)
                 for table in tables_of(data):
                     share = size * table.num_rows // records
                     builder.add(table, share, append_time)

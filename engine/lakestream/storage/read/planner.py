@@ -8,7 +8,7 @@ import pyarrow as pa
 from lakestream.api.logs import IndexEntry, PartitionRead
 from lakestream.api.units import INT64_MAX, MIB
 from lakestream.metadata.log.locate import Located
-from lakestream.records import arrow, batches
+from lakestream.records import arrow, header
 from lakestream.storage.formats.parquet import plain_size
 from lakestream.storage.read.loader import Content, ReadUnit, units_of
 
@@ -86,19 +86,19 @@ def batches_of(
             most = 1 + 2 * max(room, 0) * content.num_rows // max(unit.plain_size, 1)
             whole = rows.num_rows <= most
             content = memoryview(_encoded(rows.slice(0, most), room, unit.end if whole else None))
-        for batch in batches.headers(content):
-            if batch.last_offset < offset:
+        for _, head, part in header.split_batches(content):
+            end = head.base_offset + head.last_offset_delta + 1
+            if end <= offset:
                 continue
-            part = content[batch.position : batch.position + batch.size]
-            if batch.base_offset < log_start:
+            if head.base_offset < log_start:
                 # It holds trimmed records: what is left of it is sent like a row group.
                 rest = between(arrow.to_arrow(part), offset, INT64_MAX)
-                left = unit._replace(end=batch.last_offset + 1, plain_size=plain_size(rest))
+                left = unit._replace(end=end, plain_size=plain_size(rest))
                 return batches_of([(left, rest)], offset, log_start, room, first)
             if len(part) > room and (parts or not first):
                 return _joined(parts), offset
             parts.append(part)
-            room, offset = room - len(part), batch.last_offset + 1
+            room, offset = room - len(part), end
         if not whole:
             break
     return _joined(parts), offset
