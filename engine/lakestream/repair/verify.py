@@ -1,4 +1,4 @@
-"""Checks the index against itself and against the objects."""
+"""Checks the index against itself and against the objects. It is safe beside running roles."""
 
 from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple
@@ -32,10 +32,7 @@ class Damage(NamedTuple):
 async def verify(
     engine: Engine, *, deep: bool = False, progress: Callable[[int, int], None] = lambda *_: None
 ) -> AsyncIterator[Damage]:
-    """Yields all damage; `deep` also reads every byte. It is safe beside running roles.
-
-    `progress` is called with the number of logs done and the number in all.
-    """
+    """Yields all damage. `deep` reads every byte; `progress` gets logs done and logs in all."""
     rows = await engine.metadata.read(logs.load)
     checker = _Checker(engine, deep)
     for done, row in enumerate(rows.values(), 1):

@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
 from lakestream.api.errors import PartitionLifecycleFenced
-from lakestream.api.idempotence import Producer
 from lakestream.api.logs import Appended, IndexEntry, LogState
 from lakestream.api.records import Record
 from lakestream.api.topics import TopicSettings
@@ -13,6 +12,7 @@ from lakestream.api.units import INT64_MAX
 from lakestream.metadata.cluster import identity
 from lakestream.metadata.log import index, producers, trim
 from lakestream.metadata.log import rows as logs
+from lakestream.metadata.log.producers import States
 from lakestream.metadata.store import MetadataStore
 from lakestream.records import batches
 from lakestream.storage.cluster.catalog_cache import CatalogCache
@@ -59,9 +59,7 @@ class Logs:
             self._producer_ids = iter(range(end - _PRODUCER_ID_BLOCK, end))
         return producer_id
 
-    async def producers(
-        self, log_ids: Collection[int], limit: int
-    ) -> dict[tuple[int, int], Producer]:
+    async def producers(self, log_ids: Collection[int], limit: int) -> States:
         """The idempotent producers that the logs remember, at most `limit` of them."""
         return await self._metadata.read(producers.of_logs, log_ids, limit)
 

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 
 from lakestream.api import idempotence
 from lakestream.api.errors import StoreUnavailable
-from lakestream.api.idempotence import AppendStatus, Producer, ProducerSequence, RecentBatch
+from lakestream.api.idempotence import AppendStatus, ProducerSequence, RecentBatch
 from lakestream.api.logs import Extent, IndexEntry, LogState, Tier
 from lakestream.api.values import Bytes
 from lakestream.metadata import dialect
@@ -103,14 +103,10 @@ class _Assignment:
     """Works out one commit's offsets, index entries and producer states, without any I/O."""
 
     def __init__(
-        self,
-        rows: dict[int, logs.LogRow],
-        known: dict[tuple[int, int], Producer],
-        published: set[str],
-        now: int,
+        self, rows: dict[int, logs.LogRow], known: producers.States, published: set[str], now: int
     ) -> None:
         self.moved: dict[int, logs.LogRow] = {}
-        self.producers: dict[tuple[int, int], Producer] = {}
+        self.producers: producers.States = {}
         self._rows, self._known, self._published, self._now = rows, known, published, now
         self._runs: dict[int, list[tuple[int, list[Append]]]] = {}
         self._ends = {log_id: row.end_offset for log_id, row in rows.items()}

@@ -1,7 +1,7 @@
 """Stores what each log remembers of its idempotent producers. The log's lock covers these rows."""
 
 import struct
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import sqlalchemy as sa
@@ -9,6 +9,8 @@ import sqlalchemy as sa
 from lakestream.api.idempotence import Producer, RecentBatch
 from lakestream.metadata import dialect
 from lakestream.metadata.schema import producers
+
+States = dict[tuple[int, int], Producer]  # By log id and producer id.
 
 _BATCH = struct.Struct(">iiqq")
 _COLUMNS = ("log_id", "producer_id", "epoch", "append_time", "batches")
@@ -21,21 +23,16 @@ _CHOSEN = dialect.built_once(
 )
 
 
-def load(
-    connection: sa.Connection, log_ids: Collection[int], ids: Collection[int]
-) -> dict[tuple[int, int], Producer]:
-    """Returns the producers' states, by log id and producer id."""
+def load(connection: sa.Connection, log_ids: Collection[int], ids: Collection[int]) -> States:
     values = {"logs": list(log_ids), "ids": list(ids)}
     return _states(connection.execute(_CHOSEN(connection), values))
 
 
-def of_logs(
-    connection: sa.Connection, log_ids: Collection[int], limit: int
-) -> dict[tuple[int, int], Producer]:
+def of_logs(connection: sa.Connection, log_ids: Collection[int], limit: int) -> States:
     return _states(connection.execute(_OF_LOGS(connection).limit(limit), {"logs": list(log_ids)}))
 
 
-def _states(rows: Iterable[Any]) -> dict[tuple[int, int], Producer]:
+def _states(rows: Iterable[Any]) -> States:
     states = {}
     for log_id, producer_id, epoch, _, packed in rows:
         batches = list(map(RecentBatch._make, _BATCH.iter_unpack(packed)))
@@ -57,7 +54,7 @@ def outdate(connection: sa.Connection, damaged_logs: Collection[int]) -> None:
     connection.execute(producers.update().values(batches=sa.cast(marked, sa.LargeBinary)))
 
 
-def save(connection: sa.Connection, states: Mapping[tuple[int, int], Producer]) -> None:
+def save(connection: sa.Connection, states: States) -> None:
     rows = [
         (*key, epoch, batches[-1].append_time, b"".join(_BATCH.pack(*batch) for batch in batches))
         for key, (epoch, batches, _) in states.items()
