@@ -60,7 +60,7 @@ spec:
           metadata:
             type: object
           spec:
-            description: What is wanted.
+            description: What is wanted of a cluster.
             properties:
               embedded:
                 description: 'The volume of an embedded cluster: one pod, used when no stores are given.'
@@ -157,6 +157,7 @@ spec:
               trustedCAs:
                 description: Certificates to trust, beside the system's, for every outgoing TLS connection.
                 items:
+                  description: Certificate authorities that the pods trust.
                   properties:
                     secretKeyRef:
                       description: PEM certificates in a Secret.
@@ -493,6 +494,7 @@ spec:
               imagePullSecrets:
                 description: As in a Pod.
                 items:
+                  description: A reference to an object in the same namespace.
                   properties:
                     name:
                       description: The name of an object in this resource's namespace.
@@ -829,6 +831,7 @@ spec:
                       partitionBy:
                         description: 'The table''s partitioning. Default: none.'
                         items:
+                          description: One field of a table's partitioning.
                           properties:
                             column:
                               description: A value field, or a column such as `__timestamp` or `__partition`.
@@ -869,6 +872,7 @@ spec:
                       sortBy:
                         description: 'The order of rows within a file. Default: none.'
                         items:
+                          description: One field of a table's sort order.
                           properties:
                             column:
                               description: The column to sort by.
@@ -988,7 +992,7 @@ spec:
               broker:
                 replicas: 2
           status:
-            description: What the operator found.
+            description: What the operator found of a cluster.
             properties:
               observedGeneration:
                 description: The generation that the operator last acted on; -1 until it has.
@@ -996,6 +1000,7 @@ spec:
               conditions:
                 description: Ready, Reconciling and Stalled, as kstatus defines them.
                 items:
+                  description: One condition of a resource's status.
                   properties:
                     type:
                       description: Ready, Reconciling or Stalled.

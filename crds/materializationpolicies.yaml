@@ -65,7 +65,7 @@ spec:
           metadata:
             type: object
           spec:
-            description: What is wanted.
+            description: What is wanted of a policy.
             properties:
               catalogRef:
                 description: The TableCatalog, in the cluster's namespace, that holds the table.
@@ -275,6 +275,7 @@ spec:
                   partitionBy:
                     description: 'The table''s partitioning. Default: none.'
                     items:
+                      description: One field of a table's partitioning.
                       properties:
                         column:
                           description: A value field, or a column such as `__timestamp` or `__partition`.
@@ -315,6 +316,7 @@ spec:
                   sortBy:
                     description: 'The order of rows within a file. Default: none.'
                     items:
+                      description: One field of a table's sort order.
                       properties:
                         column:
                           description: The column to sort by.
@@ -460,7 +462,7 @@ spec:
               message: a namespace's baseline needs catalogRef
               rule: has(self.streamRef) || has(self.catalogRef)
           status:
-            description: What the operator found.
+            description: What the operator found of a policy.
             properties:
               observedGeneration:
                 description: The generation that the operator last acted on; -1 until it has.
@@ -468,6 +470,7 @@ spec:
               conditions:
                 description: Ready, Reconciling and Stalled, as kstatus defines them.
                 items:
+                  description: One condition of a resource's status.
                   properties:
                     type:
                       description: Ready, Reconciling or Stalled.

@@ -122,9 +122,8 @@ def _structural(model: type[Model]) -> Schema:
 
 def _object_schema(model: type[Resource]) -> Schema:
     schema = _structural(model)
-    spec = {"description": "What is wanted.", **schema["properties"]["spec"]}
+    spec, status = schema["properties"]["spec"], _structural(model.status_model)
     # Until the operator has seen a resource, kstatus must not take it for current.
-    status = {"description": "What the operator found.", **_structural(model.status_model)}
     status["default"] = {"observedGeneration": -1}
     status["properties"]["conditions"] |= {
         "x-kubernetes-list-type": "map",

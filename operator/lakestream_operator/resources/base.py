@@ -50,6 +50,8 @@ def exactly_one_of(first: str, second: str) -> Rule:
 
 
 class Model(pydantic.BaseModel):
+    """The base of every part of a resource: camelCase fields, and no unknown ones."""
+
     model_config = ConfigDict(
         frozen=True,
         extra="forbid",
@@ -151,11 +153,15 @@ class Metadata(Model):
 
 
 class LocalRef(Model):
+    """A reference to an object in the same namespace."""
+
     name: Name
     """The name of an object in this resource's namespace."""
 
 
 class KeyRef(Model):
+    """A reference to one key of a Secret or a ConfigMap."""
+
     name: Name
     """The name of an object in this resource's namespace."""
     key: Annotated[str, Field(max_length=253, pattern=r"^[-._a-zA-Z0-9]+$")]
@@ -163,6 +169,8 @@ class KeyRef(Model):
 
 
 class ClusterRef(Model):
+    """A reference to the LakestreamCluster that a resource belongs to."""
+
     name: Name
     """The LakestreamCluster's name."""
     namespace: NamespaceName | None = None
@@ -170,6 +178,8 @@ class ClusterRef(Model):
 
 
 class StoredCondition(Model):
+    """One condition of a resource's status."""
+
     type: str
     """Ready, Reconciling or Stalled."""
     status: str
@@ -185,6 +195,8 @@ class StoredCondition(Model):
 
 
 class Status(Model):
+    """What the operator found."""
+
     observed_generation: int = -1
     """The generation that the operator last acted on; -1 until it has."""
     conditions: tuple[StoredCondition, ...] = ()

@@ -10,11 +10,15 @@ from lakestream_operator.resources.base import Column, Model, Resource, Rule, Te
 
 
 class ValueSource(Model):
+    """Where a connection setting's value is kept."""
+
     secret_key_ref: base.KeyRef
     """The Secret key that holds the value."""
 
 
 class CatalogAccess(Model):
+    """The table namespaces to which one Kubernetes namespace may write."""
+
     namespace: base.NamespaceName
     """The Kubernetes namespace whose policies this entry is for."""
     table_namespaces: Annotated[tuple[Text, ...], Field(max_length=256)]
@@ -22,6 +26,8 @@ class CatalogAccess(Model):
 
 
 class CatalogSpec(Model):
+    """What is wanted of a table catalog."""
+
     cluster_ref: base.ClusterRef
     """The cluster, which must be in this namespace. Immutable."""
     type: Annotated[str, Field(max_length=63, pattern=r"^[A-Z][A-Z0-9_]*$")]

@@ -16,6 +16,8 @@ MAX_NAME_LENGTH = 40
 
 
 class Embedded(Model):
+    """The volume of a cluster that runs as one pod."""
+
     size: base.Size = "10Gi"
     """The size of the volume. Default: 10Gi."""
     storage_class_name: base.Name | None = None
@@ -32,6 +34,8 @@ def _only_for_s3(field: str) -> Rule:
 
 
 class ObjectStore(Model):
+    """The bucket that holds a cluster's records."""
+
     url: Annotated[str, Field(max_length=1024, pattern=r"^(s3|gs|az)://[^\s/@?#]+(/[^\s?#]*)?$")]
     """The bucket and prefix: `s3://`, `gs://` or `az://`. It can be corrected until the cluster
     holds data."""
@@ -48,11 +52,15 @@ class ObjectStore(Model):
 
 
 class MetadataStore(Model):
+    """The PostgreSQL database that holds a cluster's metadata."""
+
     url_secret_ref: base.KeyRef
     """The Secret key that holds a `postgresql://` URL. A CloudNativePG Secret fits as it is."""
 
 
 class TrustedCa(Model):
+    """Certificate authorities that the pods trust."""
+
     secret_key_ref: base.KeyRef | None = None
     """PEM certificates in a Secret."""
     config_map_key_ref: base.KeyRef | None = None
@@ -62,6 +70,8 @@ class TrustedCa(Model):
 
 
 class Pod(Model):
+    """The settings of one role's pods."""
+
     resources: base.Opaque | None = None
     """The container's requests and limits. Default: modest requests."""
     node_selector: dict[str, str] = {}
@@ -98,6 +108,8 @@ _INTERVAL_IS_NOT_ZERO = Rule(
 
 
 class Broker(Model):
+    """The brokers, which serve Kafka and HTTP."""
+
     replicas: base.Count = DEFAULT_BROKERS
     """The number of brokers, also set through `/scale`. Default: 2. An embedded cluster runs one
     pod, or none at 0."""
@@ -128,6 +140,8 @@ class Broker(Model):
 
 
 class Compactor(Model):
+    """The compactors, which write Parquet files and tables."""
+
     replicas: base.Count = 1
     """The number of compactors. Absent: 1, or what an autoscaler of their Deployment sets."""
     interval: base.Duration | None = None
@@ -139,6 +153,8 @@ class Compactor(Model):
 
 
 class Gc(Model):
+    """The pod that applies retention and deletes unused objects."""
+
     interval: base.Duration | None = None
     """The time between passes. Default: 1m."""
     grace_period: base.Duration | None = None
@@ -153,6 +169,8 @@ class Gc(Model):
 
 
 class ServiceAccount(Model):
+    """The identity of a cluster's pods."""
+
     name: Annotated[str, Field(max_length=253)] = ""
     """An existing ServiceAccount for the pods. Default: the operator creates one."""
     annotations: dict[str, str] = {}
@@ -171,6 +189,8 @@ class ServiceAccount(Model):
 
 
 class Kafka(Model):
+    """The defaults for topics that are made through Kafka."""
+
     auto_create_topics: StrictBool = False
     """Create a topic when a client first asks for it. Default: false."""
     default_partitions: Partitions = 1
@@ -178,6 +198,8 @@ class Kafka(Model):
 
 
 class External(Model):
+    """The listener for clients outside Kubernetes."""
+
     advertised_address: Annotated[str, Field(max_length=300, pattern=rf"^[^\s/]+:{base.PORT}$")] = (
         "localhost:9094"
     )
@@ -203,12 +225,16 @@ class External(Model):
 
 
 class Tls(Model):
+    """The brokers' certificate."""
+
     secret_name: base.Name | None = None
     """A Secret with `tls.crt`, `tls.key` and `ca.crt`; cert-manager's fits. Absent: the operator
     issues and renews the certificate."""
 
 
 class Security(Model):
+    """Encryption, logins and network access."""
+
     tls: Tls | None = None
     """TLS on ports 9092, 9094 and 8080."""
     authentication: Literal["NONE", "SCRAM-SHA-512"] = "NONE"
@@ -216,6 +242,8 @@ class Security(Model):
 
 
 class PodMonitor(Model):
+    """The PodMonitor through which Prometheus scrapes a cluster."""
+
     enabled: StrictBool = False
     """Create a PodMonitor. Needs the Prometheus operator's CRDs."""
     labels: dict[str, str] = {}
@@ -223,11 +251,15 @@ class PodMonitor(Model):
 
 
 class Monitoring(Model):
+    """How a cluster is monitored."""
+
     pod_monitor: PodMonitor = PodMonitor()
     """Scraping by the Prometheus operator."""
 
 
 class SchemaRegistry(Model):
+    """An external schema registry."""
+
     url: base.Url
     """A Confluent-compatible registry."""
     credentials_secret_ref: base.LocalRef | None = None
@@ -256,6 +288,8 @@ def _shares_the_brokers_pod(role: str) -> Rule:
 
 
 class ClusterSpec(Model):
+    """What is wanted of a cluster."""
+
     embedded: Embedded | None = None
     """The volume of an embedded cluster: one pod, used when no stores are given."""
     object_store: ObjectStore | None = None
@@ -367,6 +401,8 @@ class ClusterSpec(Model):
 
 
 class ClusterStatus(Status):
+    """What the operator found of a cluster."""
+
     bootstrap_servers: str | None = None
     """The Kafka address inside Kubernetes."""
     external_address: str | None = None

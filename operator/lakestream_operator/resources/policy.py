@@ -26,6 +26,8 @@ Timestamp = Annotated[
 
 
 class TableNaming(Model):
+    """How a table's name is derived from its stream."""
+
     table_namespace_prefix: Text | None = None
     """The table namespace, taken literally. Default: the stream's namespace."""
     table_name_template: Text
@@ -34,6 +36,8 @@ class TableNaming(Model):
 
 
 class TableIdentifier(Model):
+    """A table's namespace and name."""
+
     namespace: Text
     """The table namespace; for ClickHouse, the database."""
     name: Text
@@ -41,6 +45,8 @@ class TableIdentifier(Model):
 
 
 class Cdc(Model):
+    """How change events are read."""
+
     format: Literal["DEBEZIUM", "FLAT"] | None = None
     """DEBEZIUM (default): change envelopes. FLAT: the row itself carries the operation."""
     operation_field: Text | None = None
@@ -48,6 +54,8 @@ class Cdc(Model):
 
 
 class ErrorHandling(Model):
+    """What happens to a record that cannot become a row."""
+
     mode: Literal["SUSPEND", "SKIP", "LOG"]
     """LOG (default for APPEND): the record goes to `<table>_dlt`. SUSPEND (default for UPSERT and
     CDC): the table stops before it until policy or schema changes. SKIP: counted and passed."""
@@ -65,6 +73,8 @@ class ErrorHandling(Model):
 
 
 class Commit(Model):
+    """The size and retries of a table commit."""
+
     max_retries: base.Count | None = None
     """How often a failed commit is tried again within one pass. Default: 3."""
     retry_delay_ms: base.NonNegative | None = None
@@ -83,6 +93,8 @@ def _start_needs(position: str, field: str) -> Rule:
 
 
 class Framework(Model):
+    """How records are written to a table."""
+
     write_mode: Literal["APPEND", "UPSERT", "CDC"] | None = None
     """APPEND (default): a row for each record. UPSERT: the newest row for each primary key.
     CDC: inserts, updates and deletes from change events."""
@@ -105,6 +117,8 @@ class Framework(Model):
 
 
 class Evolution(Model):
+    """The schema changes that a table may undergo."""
+
     add_column: StrictBool | None = None
     """Allow a new required field. Default on Iceberg: true."""
     add_nullable_column: StrictBool | None = None
@@ -127,6 +141,8 @@ class Evolution(Model):
 
 
 class PartitionField(Model):
+    """One field of a table's partitioning."""
+
     column: Text
     """A value field, or a column such as `__timestamp` or `__partition`."""
     transform: Literal[
@@ -152,6 +168,8 @@ class PartitionField(Model):
 
 
 class SortField(Model):
+    """One field of a table's sort order."""
+
     column: Text
     """The column to sort by."""
     direction: Literal["ASC", "DESC"] = "ASC"
@@ -161,6 +179,8 @@ class SortField(Model):
 
 
 class TableRetention(Model):
+    """How long a table keeps its history and its rows."""
+
     snapshot_retention_ms: base.NonNegative | None = None
     """How long a replaced snapshot is kept. Default: the table's own setting; else six hours for
     an Iceberg table that Lakestream created, and the format's default for any other."""
@@ -171,6 +191,8 @@ class TableRetention(Model):
 
 
 class TableLayout(Model):
+    """A table's layout and maintenance."""
+
     partition_by: Annotated[tuple[PartitionField, ...], Field(max_length=32)] | None = None
     """The table's partitioning. Default: none."""
     sort_by: Annotated[tuple[SortField, ...], Field(max_length=32)] | None = None
@@ -190,6 +212,8 @@ TopicPatterns = Annotated[
 
 
 class Topics(Model):
+    """The topics to which a baseline gives a table."""
+
     include: TopicPatterns | None = None
     """Only these topics get a table; `*` matches any run of characters. Default: all. An internal
     topic, such as Kafka Connect's, counts only for a pattern that does not end in `*`."""
@@ -205,7 +229,8 @@ def _is_keyless(policy: "Baseline") -> bool:
 
 
 class Baseline(Model):
-    # The fields that a policy for many streams may have.
+    """The fields of a policy that can apply to many streams."""
+
     catalog_ref: base.Name | None = None
     """The TableCatalog, in the cluster's namespace, that holds the table."""
     table_naming: TableNaming | None = None
@@ -264,6 +289,8 @@ def _only_for_baselines(field: str, instead: str) -> Rule:
 
 
 class PolicySpec(Baseline):
+    """What is wanted of a policy."""
+
     cluster_ref: base.ClusterRef
     """The cluster. Immutable."""
     stream_ref: base.LocalRef | None = None
@@ -307,6 +334,8 @@ class PolicySpec(Baseline):
 
 
 class StreamCounts(Model):
+    """How many streams a policy applies to."""
+
     total: int = 0
     """The streams that have a table under this policy."""
     running: int = 0
@@ -314,6 +343,8 @@ class StreamCounts(Model):
 
 
 class PolicyStatus(Status):
+    """What the operator found of a policy."""
+
     streams: StreamCounts | None = None
     """The streams that this policy applies to."""
 

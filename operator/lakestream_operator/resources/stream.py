@@ -17,6 +17,8 @@ Operations = Annotated[
 
 
 class Retention(Model):
+    """When a stream's old records are deleted."""
+
     time: base.DurationLimit | None = None
     """How long records are kept, or `unlimited`. Default: 7d."""
     size: base.SizeLimit | None = None
@@ -24,6 +26,8 @@ class Retention(Model):
 
 
 class Grant(Model):
+    """Access to a stream for another namespace."""
+
     namespace: base.NamespaceName
     """The namespace whose StreamUsers may ask for access."""
     operations: Operations
@@ -35,6 +39,8 @@ _IS_DEFINED = f"(has(self.type) && self.type in {list(_DEFINED)})"
 
 
 class Schema(Model):
+    """How a stream's values are decoded."""
+
     type: Literal["REGISTRY", "NONE", "JSON", "AVRO", "JSON_SCHEMA", "PROTOBUF"] = "REGISTRY"
     """REGISTRY (default): a value in Confluent framing is decoded by its id, and a stream with no
     subject gives one binary column, `payload`. NONE: always `payload`. JSON: plain JSON, columns
@@ -64,6 +70,8 @@ class Schema(Model):
 
 
 class StreamSpec(Model):
+    """What is wanted of a stream."""
+
     cluster_ref: base.ClusterRef
     """The cluster. Immutable."""
     topic_name: base.TopicName | None = None
@@ -107,6 +115,8 @@ class StreamSpec(Model):
 
 
 class Frontiers(Model):
+    """How far a stream's records have come."""
+
     appended: int = 0
     """Offsets acknowledged to producers, summed over partitions."""
     compacted: int = 0
@@ -116,6 +126,8 @@ class Frontiers(Model):
 
 
 class Materialization(Model):
+    """The state of a stream's table."""
+
     state: str = ""
     """PENDING, RUNNING, DEGRADED, SUSPENDED or PAUSED."""
     table: str = ""
@@ -131,6 +143,8 @@ class Materialization(Model):
 
 
 class StreamStatus(Status):
+    """What the operator found of a stream."""
+
     topic_name: str | None = None
     """The Kafka topic."""
     topic_id: str | None = None

@@ -11,6 +11,8 @@ from lakestream_operator.resources.stream import Operations
 
 
 class AccessRule(Model):
+    """The operations that a user may do on some topics or groups."""
+
     topic: (
         Annotated[str, Field(min_length=1, max_length=250, pattern=r"^[a-zA-Z0-9._-]*\*?$")] | None
     ) = None
@@ -24,6 +26,8 @@ class AccessRule(Model):
 
 
 class UserSpec(Model):
+    """What is wanted of a user."""
+
     cluster_ref: base.ClusterRef
     """The cluster. Immutable."""
     password_secret_ref: base.KeyRef | None = None
@@ -37,6 +41,8 @@ class UserSpec(Model):
 
 
 class UserStatus(Status):
+    """What the operator found of a user."""
+
     username: str | None = None
     """The SCRAM user name: `<namespace>.<name>`."""
     secret_name: str | None = None

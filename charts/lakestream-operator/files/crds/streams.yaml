@@ -68,7 +68,7 @@ spec:
           metadata:
             type: object
           spec:
-            description: What is wanted.
+            description: What is wanted of a stream.
             properties:
               clusterRef:
                 description: The cluster. Immutable.
@@ -125,6 +125,7 @@ spec:
               grants:
                 description: Opens this stream to other namespaces.
                 items:
+                  description: Access to a stream for another namespace.
                   properties:
                     namespace:
                       description: The namespace whose StreamUsers may ask for access.
@@ -221,7 +222,7 @@ spec:
               message: partitions may only grow
               rule: '!has(self.partitions) || !has(oldSelf.partitions) || self.partitions >= oldSelf.partitions'
           status:
-            description: What the operator found.
+            description: What the operator found of a stream.
             properties:
               observedGeneration:
                 description: The generation that the operator last acted on; -1 until it has.
@@ -229,6 +230,7 @@ spec:
               conditions:
                 description: Ready, Reconciling and Stalled, as kstatus defines them.
                 items:
+                  description: One condition of a resource's status.
                   properties:
                     type:
                       description: Ready, Reconciling or Stalled.

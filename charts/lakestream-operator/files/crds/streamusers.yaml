@@ -55,7 +55,7 @@ spec:
           metadata:
             type: object
           spec:
-            description: What is wanted.
+            description: What is wanted of a user.
             properties:
               clusterRef:
                 description: The cluster. Immutable.
@@ -94,6 +94,7 @@ spec:
                 description: What the user may do, within its own namespace and the streams granted to
                   it.
                 items:
+                  description: The operations that a user may do on some topics or groups.
                   properties:
                     topic:
                       description: A topic, with its subjects and its table; a final `*` matches any ending.
@@ -140,7 +141,7 @@ spec:
               message: clusterRef cannot change; create another resource instead
               rule: self.clusterRef == oldSelf.clusterRef
           status:
-            description: What the operator found.
+            description: What the operator found of a user.
             properties:
               observedGeneration:
                 description: The generation that the operator last acted on; -1 until it has.
@@ -148,6 +149,7 @@ spec:
               conditions:
                 description: Ready, Reconciling and Stalled, as kstatus defines them.
                 items:
+                  description: One condition of a resource's status.
                   properties:
                     type:
                       description: Ready, Reconciling or Stalled.

@@ -52,7 +52,7 @@ spec:
           metadata:
             type: object
           spec:
-            description: What is wanted.
+            description: What is wanted of a table catalog.
             properties:
               clusterRef:
                 description: The cluster, which must be in this namespace. Immutable.
@@ -87,6 +87,7 @@ spec:
                 description: Connection keys whose values come from Secrets. They never reach the metadata
                   store.
                 additionalProperties:
+                  description: Where a connection setting's value is kept.
                   properties:
                     secretKeyRef:
                       description: The Secret key that holds the value.
@@ -113,6 +114,7 @@ spec:
                 description: 'Where other namespaces'' policies may write. Default: only the table namespace
                   of their own name.'
                 items:
+                  description: The table namespaces to which one Kubernetes namespace may write.
                   properties:
                     namespace:
                       description: The Kubernetes namespace whose policies this entry is for.
@@ -167,6 +169,7 @@ spec:
               conditions:
                 description: Ready, Reconciling and Stalled, as kstatus defines them.
                 items:
+                  description: One condition of a resource's status.
                   properties:
                     type:
                       description: Ready, Reconciling or Stalled.
