@@ -18,6 +18,8 @@ class RequiredAcl(NamedTuple):
 class BoundAccess:
     """Checks a caller for the operations of one `RequiredAcl`. An undeclared one is denied."""
 
+    __slots__ = ("_access", "acl", "namespace", "unrestricted")
+
     def __init__(self, access: Access, acl: RequiredAcl) -> None:
         self._access, self.acl = access, acl
         self.namespace = access.namespace  # Owns what the caller creates.

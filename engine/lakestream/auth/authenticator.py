@@ -7,6 +7,7 @@ apart. A login lasts while the catalog holds the verifier that it was checked ag
 
 import asyncio
 import base64
+import functools
 import hmac
 import logging
 import secrets
@@ -31,6 +32,7 @@ WRONG_CREDENTIALS = "Authentication failed: wrong user name or password"
 FAILURES = Counter(
     "lakestream_authentication_failures_total", "Logins that were refused.", ["protocol"]
 )
+_open_access = functools.lru_cache(maxsize=1)(Access)  # Every request asks for it.
 
 
 class Authenticator:
@@ -50,7 +52,7 @@ class Authenticator:
 
     def anyone(self) -> Access:
         """Returns the access that every caller has while authentication is off."""
-        return Access(self._catalog.current.settings.namespace)
+        return _open_access(self._catalog.current.settings.namespace)
 
     def access_of(self, user: User) -> Access | None:
         """Returns the user's access as of now, or None after a new password or a deletion."""

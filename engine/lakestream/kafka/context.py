@@ -94,6 +94,8 @@ class Client:
 class Context:
     """What the dispatcher hands to a handler, for one request."""
 
+    __slots__ = ("_acl", "broker", "client")
+
     def __init__(self, client: Client, acl: RequiredAcl) -> None:
         self.broker, self.client, self._acl = client.broker, client, acl
 

@@ -65,7 +65,8 @@ class Budget:
 
     def refund(self, size: int) -> None:
         self.used -= size
-        self._wake()
+        if self._waiters:
+            self._wake()
 
     def _fits(self, size: int) -> bool:
         return not self.used or self.used + size <= self.limit
@@ -125,4 +126,7 @@ class Reservation:
     def release(self) -> None:
         if self.budget._overdrawn_by is self:
             self.budget._overdrawn_by = None
-        self.resize(0)
+        elif not self.size:
+            return  # Every response releases reservations that it never used.
+        self.budget.refund(self.size)
+        self.size = 0

@@ -23,7 +23,7 @@ from lakestream.api import errors
 from lakestream.api.logs import Appended
 from lakestream.api.topics import TopicSettings
 from lakestream.api.units import MIB
-from lakestream.kafka.context import Context
+from lakestream.kafka.context import Client, Context
 from lakestream.kafka.handlers.topic_view import FIRST_WITH_TOPIC_IDS, TopicKey, view_of
 from lakestream.kafka.wire.codec import LazyArray, Message, Response
 from lakestream.kafka.wire.errors import Code, KafkaError, code_of, failure
@@ -142,10 +142,10 @@ async def handle(context: Context, request: Message, version: int) -> FutureResp
         )
     if request.acks == 0 and len(valid) < sum(len(parts) for _, parts in topics):
         context.client.closing = True  # As in Kafka: nothing else can tell the producer.
-    return _commit(context, valid, {"responses": by_topic} if request.acks else None)
+    return _commit(context.client, valid, {"responses": by_topic} if request.acks else None)
 
 
-def _commit(context: Context, appends: list[_Append], response: Response | None) -> FutureResponse:
+def _commit(client: Client, appends: list[_Append], response: Response | None) -> FutureResponse:
     """Queues the batches. The future gets `response` once each has its outcome."""
     done: FutureResponse = asyncio.get_running_loop().create_future()
     left = len(appends)
@@ -160,14 +160,14 @@ def _commit(context: Context, appends: list[_Append], response: Response | None)
                 append.response["log_append_time_ms"] = appended.append_time
         else:
             _fail(append.response, error)
-            context.client.closing |= response is None or context.client.session.broken
+            client.closing |= response is None or client.session.broken
         left -= 1
         if not left:
             done.set_result(response)
 
     for append in appends:
         assert append.valid
-        outcome = context.broker.writer.append(append.log_id, append.valid, context.client.session)
+        outcome = client.broker.writer.append(append.log_id, append.valid, client.session)
         outcome.add_done_callback(partial(record, append))
         append.data, append.valid = _NOTHING, None  # The frame can go once the writer has its copy.
     if not appends:

@@ -61,20 +61,23 @@ async def dispatch(client: Client, frame: memoryview, reservation: Reservation) 
     else:
         raise Disconnect(f"it sent {api.name} v{header.version}, which is not supported")
     client.id = header.client_id[:_CLIENT_ID_BYTES].decode(errors="replace")
-    handle: Any = partial(api.handler, Context(client, api.acl), request, header.version)
+    work: Any = partial(api.handler, Context(client, api.acl), request, header.version)
     started = None
     if api.pipelined:
-        started, handle = await handle(), None  # From here on nothing keeps the frame alive.
+        started = work = await work()  # From here on nothing keeps the frame alive.
+    return Call(reservation, partial(_respond, api, header, received_at, work), started)
 
-    async def respond() -> deque[Bytes]:
-        if started is None:
-            response = await handle()
-        else:
-            response = started.result() if started.done() else await asyncio.shield(started)
-        _SECONDS_BY_KEY[header.key].observe(time.monotonic() - received_at)
-        return deque(() if response is None else codec.encode_response(api.name, header, response))
 
-    return Call(reservation, respond, started)
+async def _respond(
+    api: apis.ApiSpec, header: codec.Header, received_at: float, work: Any
+) -> deque[Bytes]:
+    """`work` is the future of a pipelined request's response, or else the call of its handler."""
+    if api.pipelined:
+        response = work.result() if work.done() else await asyncio.shield(work)
+    else:
+        response = await work()
+    _SECONDS_BY_KEY[header.key].observe(time.monotonic() - received_at)
+    return deque(() if response is None else codec.encode_response(api.name, header, response))
 
 
 async def _exchange_bare_token(client: Client, token: bytes) -> deque[Bytes]:
