@@ -3,7 +3,6 @@
 python -m benchmarks.engine [--tansu BINARY] [--runs 3] [--seconds 6] [MEASURE...]
 """
 
-import argparse
 import asyncio
 import collections
 import dataclasses
@@ -399,16 +398,5 @@ MEASURES = (
 )
 
 
-def main():
-    known = {measure.__name__: measure for measure in MEASURES}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measures", nargs="*", metavar="MEASURE", help=", ".join(known))
-    parser.add_argument("--tansu", metavar="BINARY")
-    parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=6)
-    options = parser.parse_args()
-    rig.report([known[name] for name in options.measures or known], options)
-
-
 if __name__ == "__main__":
-    main()
+    rig.main(MEASURES, __doc__)

@@ -1,5 +1,6 @@
 """The servers, clients and meters of the engine's benchmarks. Everything runs on loopback."""
 
+import argparse
 import asyncio
 import collections
 import contextlib
@@ -18,10 +19,13 @@ from confluent_kafka import Consumer, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, NewTopic
 
 from lakestream.api.units import GIB, MIB
+from tests.support.proxy import Mode, Proxies
 from tests.support.roles import RoleProcess
 from tests.support.servers import Minio, Postgres, Server
 from tests.support.stores import Stores
 
+STORE_DELAY = 0.05
+STANDARD = {"lakestream.profile": "Standard"}
 BULK = {"acks": "all", "linger.ms": 50, "batch.size": 1_000_000}
 PROMPT = {"acks": "all", "linger.ms": 0}
 _NOISE = random.Random(1).randbytes(16 * MIB)
@@ -37,10 +41,17 @@ class Rig(contextlib.ExitStack):
         return self
 
     @contextlib.contextmanager
-    def stores(self):
+    def stores(self, delay=STORE_DELAY):
+        """A new database, and a new bucket to which each request takes `delay` seconds longer."""
         bucket, url = self.minio.new_bucket(), self.postgres.new_database()
-        with mock.patch.dict(os.environ, bucket.environment):
-            yield Stores(url, bucket.url, bucket.environment)
+        with Proxies() as proxies:
+            proxy = proxies.to(self.minio.port, delay)
+            proxy.set(Mode.SLOW)
+            environment = bucket.environment | {
+                "AWS_ENDPOINT_URL": f"http://127.0.0.1:{proxy.port}"
+            }
+            with mock.patch.dict(os.environ, environment):
+                yield Stores(url, bucket.url, environment)
         self.postgres.drop_database(url)
         self.empty(bucket)
 
@@ -64,8 +75,8 @@ class Rig(contextlib.ExitStack):
             )
 
     @contextlib.contextmanager
-    def lakestream(self):
-        with self.stores() as stores, RoleProcess("broker", stores) as broker:
+    def lakestream(self, delay=STORE_DELAY):
+        with self.stores(delay) as stores, RoleProcess("broker", stores) as broker:
             broker.stores = stores
             yield broker
 
@@ -150,6 +161,17 @@ def report(measures, options):
                     samples[figure].append(value)
             for figure, values in samples.items():
                 print(f"| {figure} | {summary(values)} |", flush=True)
+
+
+def main(measures, description):
+    known = {measure.__name__: measure for measure in measures}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("measures", nargs="*", metavar="MEASURE", help=", ".join(known))
+    parser.add_argument("--tansu", metavar="BINARY")
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=6)
+    options = parser.parse_args()
+    report([known[name] for name in options.measures or known], options)
 
 
 def produce(server, topic, partitions, *, seconds=None, records=None, values=RANDOM_VALUES):

@@ -34,7 +34,8 @@ from lakestream.storage.cluster.leases import Leases
 from lakestream.storage.cluster.processes import LiveProcesses
 from lakestream.storage.formats import parquet
 from lakestream.storage.options import EngineOptions
-from lakestream.storage.read.loader import DAMAGED, ReadUnitLoader, stamped, tables_of
+from lakestream.storage.read.loader import DAMAGED, ReadUnitLoader, tables_of
+from lakestream.storage.read.wal_entries import read_entries
 
 logger = logging.getLogger(__name__)
 
@@ -142,29 +143,7 @@ class Compaction:
 
     async def _read(self, entries: list[IndexEntry]) -> dict[int, list[Source]]:
         """Reads the batches of each log, up to its first damaged entry."""
-        by_object: dict[str | None, list[IndexEntry]] = defaultdict(list)
-        for entry in entries:
-            by_object[entry.key].append(entry)
-        found: dict[tuple[int, int], memoryview | DamagedObject] = {}
-
-        async def read(key: str | None) -> None:
-            inside, data, start = by_object[key], memoryview(b""), 0
-            if key:
-                start = min(entry.extents[0].position for entry in inside)
-                end = max(entry.stored_size for entry in inside)
-                try:
-                    data = await self.objects.get_range(key, start, end - start)
-                except DamagedObject as error:
-                    found.update({(entry.log_id, entry.end): error for entry in inside})
-                    return
-            for entry in inside:
-                try:
-                    source = memoryview(entry.inline) if entry.inline else data
-                    found[entry.log_id, entry.end] = stamped(entry, source, start)
-                except DamagedObject as error:
-                    found[entry.log_id, entry.end] = error
-
-        await map_bounded(by_object, read, 8)
+        found = await read_entries(self.objects, entries)
         sources: dict[int, list[Source]] = defaultdict(list)
         for entry in entries:
             content = found[entry.log_id, entry.end]

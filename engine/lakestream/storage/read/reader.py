@@ -18,7 +18,7 @@ from lakestream.metadata.store import MetadataStore
 from lakestream.records import arrow
 from lakestream.records.arrow import numbers
 from lakestream.storage.formats.parquet import plain_size
-from lakestream.storage.read import planner
+from lakestream.storage.read import batches, planner
 from lakestream.storage.read.loader import DAMAGED, ReadUnit, ReadUnitLoader, tables_of, units_of
 from lakestream.storage.read.tail import Tail
 
@@ -102,12 +102,12 @@ class LogReader:
                 )
             elif loaded:
                 room = min(read.max_bytes, max_bytes - used)
-                data, following = planner.batches_of(
+                data, following = batches.batches_of(
                     loaded, read.offset, bounds.start, room, not used
                 )
                 self._loader.mark_consumed(plan[: len(loaded)], following)
             elif entries == [] and read.offset < bounds.end:
-                data, following = planner.gap_until(bounds.end), bounds.end
+                data, following = batches.gap_until(bounds.end), bounds.end
             used += len(data)
             fetched.append(PartitionData(bounds, data, following, None if loaded else error))
         return fetched
@@ -136,16 +136,16 @@ class LogReader:
                 if size >= max(max_bytes, 1):
                     whole = pa.concat_tables(tables)
                     return whole, int(numbers(whole["offset"])[-1]) + 1
-                if (table := planner.between(table, start, end)).num_rows:
+                if (table := batches.between(table, start, end)).num_rows:
                     tables.append(table)
                     size += plain_size(table)
         self._loader.mark_consumed(plan[: len(loaded)], end)
         return pa.concat_tables(tables), min(loaded[-1][0].end, end)
 
-    async def _load(self, plan: list[ReadUnit]) -> tuple[planner.Loaded, Exception | None]:
+    async def _load(self, plan: list[ReadUnit]) -> tuple[batches.Loaded, Exception | None]:
         """The units up to the first that fails, and that failure."""
         contents = await asyncio.gather(*map(self._loader.load, plan), return_exceptions=True)
-        loaded: planner.Loaded = []
+        loaded: batches.Loaded = []
         for unit, content in zip(plan, contents, strict=True):
             if isinstance(content, errors.LakestreamError):
                 return loaded, content
@@ -156,5 +156,5 @@ class LogReader:
 
     async def _times(self, unit: ReadUnit, start: int) -> list[tuple[np.ndarray, np.ndarray]]:
         content = await self._loader.load(unit)
-        tables = (planner.between(table, start, INT64_MAX) for table in tables_of(content))
+        tables = (batches.between(table, start, INT64_MAX) for table in tables_of(content))
         return [(numbers(t["offset"]), numbers(t["timestamp"])) for t in tables if t.num_rows]
