@@ -60,7 +60,7 @@ class Tripwire:
 
 
 async def write(engine, lake):
-    async with running(engine.writer.commit_objects(), engine.writer.commit_inline()):
+    async with running(engine.writer.object_lane.run(), engine.writer.inline_lane.run()):
         answer = queue(engine, lake.stream().log_ids[0], RETRIED)
         await engine.writer.flush()
         await answer

@@ -7,16 +7,30 @@ from lakestream.api.units import GIB, MIB
 from lakestream.records import batches
 from lakestream.storage.write.validation import ValidBatches
 
+STANDARD = {"lakestream.profile": "Standard"}
+AUTO = {"lakestream.profile": "Auto"}
+LOW_LATENCY = {"lakestream.profile": "LowLatency"}
+
 
 async def new_logs(engine, partitions=1, config=None, topic="orders"):
+    """The profile is Standard unless `config` names one, so that every append makes an object."""
+    config = STANDARD | (config or {})
     stream = await engine.catalog.edit(lambda d: d.create_topic("shop", topic, partitions, config))
     return stream.log_ids
 
 
-def queue(engine, log_id, data, session=None):
+def _valid(engine, log_id, data):
     settings = TopicSettings.of(engine.catalog.current.by_log[log_id].config)
-    found = batches.validate(data, max_batch_bytes=GIB)
-    return engine.writer.append(log_id, ValidBatches(data, found, settings), session)
+    return log_id, ValidBatches(data, batches.validate(data, max_batch_bytes=GIB), settings)
+
+
+def request(engine, sizes):
+    """For the writer: one record for each log id, with a value of that size."""
+    return [_valid(engine, i, batches.encode([Record(bytes(size))])) for i, size in sizes.items()]
+
+
+def queue(engine, log_id, data, session=None):
+    return engine.writer.append([_valid(engine, log_id, data)], session)[0]
 
 
 def append(engine, log_id, *values, session=None):

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import NamedTuple
 
 from lakestream.api.errors import InvalidArgument
@@ -15,6 +16,14 @@ from lakestream.api.units import INT64_MAX, MIB
 MAX_PARTITIONS = 10_000
 MAX_BATCH_BYTES = 16 * MIB
 PROFILE = "lakestream.profile"
+
+
+class Profile(StrEnum):
+    """Which of a topic's appends go through the metadata store, and not through WAL objects."""
+
+    AUTO = "Auto"  # Small ones, unless their producer is waiting for an upload anyway.
+    STANDARD = "Standard"  # None.
+    LOW_LATENCY = "LowLatency"  # All small ones.
 
 
 class InvalidTopicName(InvalidArgument):
@@ -129,7 +138,7 @@ CONFIGS: dict[str, TopicConfig] = {
     "message.timestamp.before.max.ms": TopicConfig(_UNLIMITED, _integer(0)),
     "message.timestamp.after.max.ms": TopicConfig(_UNLIMITED, _integer(0)),
     "message.timestamp.difference.max.ms": TopicConfig(_UNLIMITED, _integer(0)),
-    PROFILE: TopicConfig("Standard", _one_of("Standard", "LowLatency")),
+    PROFILE: TopicConfig("Auto", _one_of(*map(str, Profile))),
     "compression.type": _inert("producer", _CODECS),
     "compression.gzip.level": _inert(-1, _integer(-1, 9)),
     "compression.lz4.level": _inert(9, _integer(1, 17)),
@@ -190,7 +199,7 @@ class TopicSettings:
     min_dirty_ratio: float
     max_batch_bytes: int
     log_append_time: bool
-    low_latency: bool
+    profile: Profile
     max_past_ms: int  # How far a record's timestamp may lie from the broker's clock.
     max_future_ms: int
 
@@ -214,7 +223,7 @@ def _parsed(items: tuple[tuple[str, str], ...]) -> TopicSettings:
         min_dirty_ratio=float(config["min.cleanable.dirty.ratio"]),
         max_batch_bytes=int(config["max.message.bytes"]),
         log_append_time=config["message.timestamp.type"] == "LogAppendTime",
-        low_latency=config[PROFILE] == "LowLatency",
+        profile=Profile(config[PROFILE]),
         max_past_ms=min(either_way, int(config["message.timestamp.before.max.ms"])),
         max_future_ms=min(either_way, int(config["message.timestamp.after.max.ms"])),
     )

@@ -68,6 +68,10 @@ def broker(
     flush_size: Annotated[
         str, flag("flush-size", "The size at which the buffer is written.", metavar="SIZE")
     ] = units.size_text(EngineOptions.flush_size),
+    inline_rate: Annotated[
+        str,
+        flag("inline-rate", "Bytes a second that may go through the database.", metavar="SIZE"),
+    ] = units.size_text(EngineOptions.inline_rate),
     tls_dir: Annotated[
         Path | None, flag("tls-dir", "Serve TLS with its tls.crt and tls.key.", metavar="FOLDER")
     ] = None,
@@ -95,6 +99,7 @@ def broker(
     options = EngineOptions(
         flush_interval=flags.within("flush-interval", flush_interval, units.seconds, "1ms", "10s"),
         flush_size=flags.within("flush-size", flush_size, units.byte_count, "1", "32Mi"),
+        inline_rate=flags.within("inline-rate", inline_rate, units.byte_count, "0", "64Mi"),
     )
     settings = BrokerSettings(
         id=_ordinal(broker_id),

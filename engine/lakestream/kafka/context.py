@@ -20,7 +20,7 @@ from lakestream.storage.cluster.catalog_cache import CatalogCache
 from lakestream.storage.cluster.monitor import StoreMonitor
 from lakestream.storage.logs import Logs
 from lakestream.storage.read.reader import LogReader
-from lakestream.storage.write.committer import WriteSession
+from lakestream.storage.write.session import WriteSession
 from lakestream.storage.write.writer import WalWriter
 
 

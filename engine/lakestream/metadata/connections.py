@@ -110,7 +110,7 @@ def _create_in_wal_mode(path: Path) -> None:
         connection = sqlite3.connect(path, timeout=20)
         try:
             if not path.stat().st_size:
-                # So that the pages of deleted LowLatency batches can go back to the volume.
+                # So that the pages of deleted inline batches can go back to the volume.
                 connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
             connection.execute("PRAGMA journal_mode = WAL")
         finally:

@@ -23,7 +23,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from lakestream.api.errors import DamagedObject, MissingObject, StoresNotPaired, StoreUnavailable
-from lakestream.api.topics import TopicSettings
+from lakestream.api.topics import Profile, TopicSettings
 from lakestream.api.units import MIB
 from lakestream.metadata import dialect, migrations
 from lakestream.metadata.cluster import identity, processes
@@ -200,8 +200,9 @@ async def _survey(engine: Engine, row: ClusterRow, found: Marker | None) -> Plan
     for log_id, log in (await engine.metadata.read(logs.load)).items():
         end = max(log.end_offset, recorded.get(log_id, 0)) + unindexed[log_id]
         stream = catalog.by_log.get(log_id)
-        # A stream may have become LowLatency after the backup.
-        if compacted[log_id] > end or (stream and TopicSettings.of(stream.config).low_latency):
+        inline = stream and TopicSettings.of(stream.config).profile is not Profile.STANDARD
+        # A stream may have left the Standard profile after the backup.
+        if inline or compacted[log_id] > end:
             end = max(end, compacted[log_id] + unindexed[log_id]) + _INLINE_LEAP
         if end > log.end_offset:
             moves[log_id] = log.end_offset, end

@@ -69,13 +69,13 @@ async def open_engine(
 
         async def poll() -> None:
             await engine.monitor.poll()
-            await engine.writer.check_inline_backlog()
+            await engine.writer.inline_budget.measure_backlog()
 
         sqlite = not store.is_postgresql
         async with running(
             *([repeat("keeping room for SQLite", 1, store.keep_room)] if sqlite else []),
-            engine.writer.commit_objects(),
-            engine.writer.commit_inline(),
+            engine.writer.object_lane.run(),
+            engine.writer.inline_lane.run(),
             engine.pairing.fence.renew_while_busy(),
             engine.tail.follow(),
             engine.loader.expire_caches(),

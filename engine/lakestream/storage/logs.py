@@ -45,9 +45,8 @@ class Logs:
             data = await asyncio.to_thread(encode) if waive_rules else encode()
             valid.append((log_id, validate(data, TopicSettings.of(stream.config), waive_rules)))
         sizes = [len(batch.data) for _, batch in valid]
-        # Never the LowLatency shortcut: it would let a small append overtake one that waits here.
-        await self._writer.wait_for_capacity(sum(sizes))
-        answers = [self._writer.append(log_id, batch) for log_id, batch in valid]
+        await self._writer.wait_for_capacity(valid)
+        answers = self._writer.append(valid)
         await asyncio.gather(*answers, return_exceptions=True)
         return [(answer.result(), size) for answer, size in zip(answers, sizes, strict=True)]
 

@@ -14,7 +14,8 @@ class EngineOptions:
     append_timeout: float = 30
     sequence_gap_timeout: float = 15
     queued_bytes: int = 48 * MIB  # Appends that wait for their commit.
-    inline_bytes: int = 256 * MIB  # LowLatency batches in the metadata store, for the cluster.
+    inline_rate: int = 8 * MIB  # Bytes a second that this process puts through the metadata store.
+    inline_bytes: int = 256 * MIB  # Inline batches in the metadata store, for the cluster.
     tail_cache_bytes: int = 32 * MIB
     replay_cache_bytes: int = 24 * MIB
     read_ahead_bytes: int = 24 * MIB

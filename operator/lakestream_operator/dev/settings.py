@@ -52,10 +52,12 @@ class DevSettings:
 
     def engine_options(self) -> EngineOptions:
         broker, options = self._files.cluster.spec.broker, EngineOptions()
+        rate = options.inline_rate if broker.inline_rate is None else broker.inline_rate
         return replace(
             options,
             flush_interval=_seconds(None, broker.flush_interval, options.flush_interval),
             flush_size=units.byte_count(broker.flush_size or options.flush_size),
+            inline_rate=units.byte_count(rate),
         )
 
     def trusted_cas(self) -> Path | None:
@@ -121,5 +123,5 @@ def _seconds(flag: float | None, declared: str | None, default: float) -> float:
 def _needs_restart(cluster: LakestreamCluster) -> tuple[object, ...]:
     spec = cluster.spec
     times = spec.compactor.interval, spec.gc.interval, spec.gc.grace_period
-    flushing = spec.broker.flush_interval, spec.broker.flush_size
-    return spec.security, spec.schema_registry, spec.trusted_cas, times, flushing
+    writing = spec.broker.flush_interval, spec.broker.flush_size, spec.broker.inline_rate
+    return spec.security, spec.schema_registry, spec.trusted_cas, times, writing

@@ -117,6 +117,9 @@ class Broker(Model):
     """The longest a record waits to be written and acknowledged. Default: 200ms; at most 10s."""
     flush_size: base.Size | None = None
     """The buffered size that is written at once, without waiting. Default: 4Mi; at most 32Mi."""
+    inline_rate: base.Size | None = None
+    """The bytes a second that one broker may put through the metadata store, for streams of the
+    Auto and LowLatency profiles. The rest goes to the object store. Default: 8Mi; at most 64Mi."""
     pod: Pod = Pod()
     """Settings of the broker pods, and of an embedded cluster's pod."""
 
@@ -135,6 +138,13 @@ class Broker(Model):
             "!has(self.flushSize) || quantity(string(self.flushSize)).isGreaterThan(quantity('0'))"
             " && quantity(string(self.flushSize)).compareTo(quantity('32Mi')) <= 0",
             lambda self: 1 <= units.byte_count(self.flush_size or 1) <= 32 * units.MIB,
+        ),
+        Rule(
+            "inlineRate",
+            "inlineRate must be at most 64Mi",
+            "!has(self.inlineRate)"
+            " || quantity(string(self.inlineRate)).compareTo(quantity('64Mi')) <= 0",
+            lambda self: units.byte_count(self.inline_rate or 0) <= 64 * units.MIB,
         ),
     )
 

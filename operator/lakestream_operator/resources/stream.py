@@ -78,8 +78,10 @@ class StreamSpec(Model):
     """The Kafka topic, unique in the cluster. Default: `metadata.name`. Immutable."""
     partitions: Partitions | None = None
     """May only grow. Default: 1, or what an adopted topic has."""
-    profile: Literal["Standard", "LowLatency"] | None = None
-    """LowLatency keeps fresh records in the metadata store. Default: Standard."""
+    profile: Literal["Auto", "Standard", "LowLatency"] | None = None
+    """Auto acknowledges small appends from the metadata store, and sends bulk to the object
+    store. LowLatency uses the metadata store for all small appends, and Standard for none.
+    Default: Auto."""
     retention: Retention | None = None
     """When old records go. A table that is behind holds them back."""
     config: dict[str, base.Scalar] = {}

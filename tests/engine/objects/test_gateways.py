@@ -235,6 +235,6 @@ async def test_an_idle_engine_leaves_the_bucket_alone(gateway, server_stores, mo
     monkeypatch.setattr(fence, "FENCE_TIMEOUT", 0.1)
     async with server_stores.open() as engine:
         before, rounds = len(gateway.calls), mock.AsyncMock()
-        engine.writer.check_inline_backlog = rounds
+        engine.writer.inline_budget.measure_backlog = rounds
         await eventually(lambda: rounds.await_count >= 2)
         assert len(gateway.calls) == before

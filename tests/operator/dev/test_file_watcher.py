@@ -62,7 +62,7 @@ def test_tunables_and_secrets_come_from_the_files_and_flags_win(tmp_path):
     Authority(issued).issue_into(issued)
     pair = {name: (issued / name).read_text() for name in ("tls.crt", "tls.key")}
     declared = cluster(
-        broker={"flushInterval": "50ms", "flushSize": "1Mi"},
+        broker={"flushInterval": "50ms", "flushSize": "1Mi", "inlineRate": 0},
         compactor={"interval": "3s"},
         gc={"gracePeriod": "1m"},
         security={"tls": {"secretName": "tls"}},
@@ -75,7 +75,7 @@ def test_tunables_and_secrets_come_from_the_files_and_flags_win(tmp_path):
     folder = DataFolder(tmp_path / ".data")
     dev = DevSettings(files, folder, Overrides(BrokerSettings()))
     options = dev.engine_options()
-    assert (options.flush_interval, options.flush_size) == (0.05, 2**20)
+    assert (options.flush_interval, options.flush_size, options.inline_rate) == (0.05, 2**20, 0)
     assert (dev.compactor.interval, dev.gc.interval, dev.gc.grace_period) == (3, 60, 60)
     assert dev.broker.registry == RegistrySettings("http://127.0.0.1:1", "u", "p")
     assert (dev.broker.tls_dir / "tls.key").read_text() == pair["tls.key"]

@@ -28,6 +28,7 @@ from lakestream.kafka.handlers.topic_view import FIRST_WITH_TOPIC_IDS, TopicKey,
 from lakestream.kafka.wire.codec import LazyArray, Message, Response
 from lakestream.kafka.wire.errors import Code, KafkaError, code_of, failure
 from lakestream.storage.write.validation import ValidBatches, validate
+from lakestream.storage.write.writer import Request
 
 _PEEK = struct.Struct(">8xi4xb4xh")  # A batch's length, magic and attributes.
 # How far each compression codec can expand its input. Validation that may have to read more than
@@ -135,17 +136,19 @@ async def handle(context: Context, request: Message, version: int) -> FutureResp
     ]
     await _validate_all(appends)
     valid = [append for append in appends if append.valid]
-    if valid:
-        await context.broker.writer.wait_for_capacity(
-            sum(len(append.data) for append in valid),
-            low_latency=all(append.settings.low_latency for append in valid),
-        )
+    batches = [(append.log_id, append.valid) for append in appends if append.valid]
+    if batches:
+        await context.broker.writer.wait_for_capacity(batches, context.client.session)
     if request.acks == 0 and len(valid) < sum(len(parts) for _, parts in topics):
         context.client.closing = True  # As in Kafka: nothing else can tell the producer.
-    return _commit(context.client, valid, {"responses": by_topic} if request.acks else None)
+    return _commit(
+        context.client, valid, batches, {"responses": by_topic} if request.acks else None
+    )
 
 
-def _commit(client: Client, appends: list[_Append], response: Response | None) -> FutureResponse:
+def _commit(
+    client: Client, appends: list[_Append], batches: Request, response: Response | None
+) -> FutureResponse:
     """Queues the batches. The future gets `response` once each has its outcome."""
     done: FutureResponse = asyncio.get_running_loop().create_future()
     left = len(appends)
@@ -165,9 +168,8 @@ def _commit(client: Client, appends: list[_Append], response: Response | None) -
         if not left:
             done.set_result(response)
 
-    for append in appends:
-        assert append.valid
-        outcome = client.broker.writer.append(append.log_id, append.valid, client.session)
+    outcomes = client.broker.writer.append(batches, client.session, awaited=response is not None)
+    for append, outcome in zip(appends, outcomes, strict=True):
         outcome.add_done_callback(partial(record, append))
         append.data, append.valid = _NOTHING, None  # The frame can go once the writer has its copy.
     if not appends:

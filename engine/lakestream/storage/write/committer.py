@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import itertools
 import time
 import uuid
 from collections.abc import Sequence
@@ -17,7 +16,9 @@ from lakestream.metadata.log import append
 from lakestream.metadata.log.append import Append, Outcome
 from lakestream.metadata.store import MetadataStore
 from lakestream.runtime.backoff import Backoff
+from lakestream.storage.read.tail import Tail
 from lakestream.storage.write.sequence_gaps import SequenceGaps
+from lakestream.storage.write.session import WriteSession
 
 RECORDS = Counter("lakestream_appended_records_total", "Records acknowledged.", ["tier"])
 BYTES = Counter("lakestream_appended_bytes_total", "Bytes of batches acknowledged.", ["tier"])
@@ -26,16 +27,7 @@ STAGES = Histogram("lakestream_append_stage_duration_seconds", "Stages of an app
 RETRY = Backoff(0.25, factor=1)
 # An unknown producer is told to resend only after this, so that an earlier batch can overtake.
 _OVERTAKING_PAUSE = 0.5
-
-
-class WriteSession:
-    """One connection's appends. Once one of them fails for good, those after it fail too."""
-
-    _ids = itertools.count()
-
-    def __init__(self) -> None:
-        self.id = next(self._ids)
-        self.broken = False
+_OVERHEAD = 1024  # About the memory that an append takes beside its bytes.
 
 
 @dataclass(slots=True, eq=False)
@@ -46,14 +38,18 @@ class QueuedAppend:
     session: WriteSession
     answer: "asyncio.Future[Appended]"
     deadline: float
-    inline: bool
-    # The append before it in its log, where that one goes through the other committer.
-    after: "QueuedAppend | None" = None
+    inline: bool = False
+    after: "Sequence[QueuedAppend]" = ()  # It is committed with these or after them.
     done: bool = False
 
     @property
-    def blocked(self) -> bool:
-        return self.after is not None and not self.after.done
+    def buffered(self) -> bool:
+        """Whether it is in the open buffer of the object lane."""
+        return not (self.inline or self.append.key)
+
+    @property
+    def memory(self) -> int:
+        return len(self.append.data) + _OVERHEAD
 
     def fail(self, error: Exception) -> None:
         self.session.broken |= isinstance(error, errors.StoreUnavailable | errors.MustStop)
@@ -73,12 +69,13 @@ def _stored_any(outcomes: list[Outcome]) -> bool:
 class Committer:
     """Runs one commit at a time, and resends it until its outcome is known or its time is up."""
 
-    def __init__(self, metadata: MetadataStore, tier: str, gaps: SequenceGaps) -> None:
-        self._metadata, self._tier, self._gaps = metadata, tier, gaps
+    def __init__(self, metadata: MetadataStore, tail: Tail, tier: str, gaps: SequenceGaps) -> None:
+        self._metadata, self._tail, self._gaps = metadata, tail, gaps
+        self._records, self._bytes = RECORDS.labels(tier), BYTES.labels(tier)
         self._id, self._number = uuid.uuid4().hex, 0
 
-    async def commit(self, appends: Sequence[QueuedAppend]) -> dict[int, int]:
-        """Answers every append, and gives the new end of each log that moved."""
+    async def commit(self, appends: Sequence[QueuedAppend]) -> None:
+        """Answers every append, and wakes the readers of each log that moved."""
         live = []
         for queued in appends:
             if queued.session.broken:
@@ -88,7 +85,7 @@ class Committer:
             else:
                 live.append(queued)
         if not live:
-            return {}
+            return
         try:
             with STAGES.labels("commit").time():
                 outcomes = await self._send(live)
@@ -96,8 +93,9 @@ class Committer:
             for queued in live:
                 queued.session.broken = True
                 queued.fail(error)
-            return {}
-        return self._answer(live, outcomes)
+            return
+        if ends := self._answer(live, outcomes):
+            self._tail.announce(ends)
 
     async def _send(self, live: list[QueuedAppend]) -> list[Outcome]:
         self._number += 1
@@ -142,8 +140,8 @@ class Committer:
             if not queued.answer.done():
                 appended = Appended(outcome.offset, outcome.append_time, outcome.log_start)
                 queued.answer.set_result(appended)
-        RECORDS.labels(self._tier).inc(records)
-        BYTES.labels(self._tier).inc(size)
+        self._records.inc(records)
+        self._bytes.inc(size)
         return ends
 
     def _error_for(self, append: Append, status: AppendStatus) -> Exception:

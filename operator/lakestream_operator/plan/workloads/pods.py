@@ -289,6 +289,7 @@ def _broker_variables(cluster: LakestreamCluster) -> dict[str, Any]:
         "EXTERNAL_STORAGE_ENDPOINT": store and store.external_endpoint,
         "FLUSH_INTERVAL": spec.broker.flush_interval,
         "FLUSH_SIZE": spec.broker.flush_size,
+        "INLINE_RATE": spec.broker.inline_rate,
         "ADMIN_TOKEN": _from_secret(part(cluster, "token").name, "token"),
         "TLS_DIR": f"{_FILES}/tls" if spec.security.tls else None,
         "AUTHENTICATION": spec.security.authentication,

@@ -10,41 +10,17 @@ from lakestream.metadata import schema
 from lakestream.metadata.log import objects, producers
 from lakestream.metadata.log import rows as logs
 from lakestream.roles.compactor import compaction_of
-from lakestream.storage.write.committer import WriteSession
+from lakestream.storage.write.session import WriteSession
 from lakestream.storage.write.writer import MAX_INLINE_APPEND
 from tests.support.batches import client_batch
-from tests.support.logs import append, keys_in, new_logs, queue, read_all
+from tests.support.logs import LOW_LATENCY, append, keys_in, new_logs, queue, read_all, request
+from tests.support.uploads import HeldUploads
 from tests.support.waiting import eventually
-
-LOW_LATENCY = {"lakestream.profile": "LowLatency"}
 
 
 def numbered(sequence, count=1, epoch=0, producer=7):
     records = [(1, None, b"%d" % (sequence + n), []) for n in range(count)]
     return client_batch(records, producer=(producer, epoch, sequence))
-
-
-class HeldUploads:
-    """Each WAL object waits until the test lets it go, or makes it fail."""
-
-    def __init__(self, engine):
-        self._gates, put = {}, engine.objects.put
-
-        async def held(key, data):
-            if key.startswith("wal/"):
-                gate = self._gates.setdefault(key, asyncio.get_running_loop().create_future())
-                await asyncio.shield(gate)
-            await put(key, data)
-
-        engine.objects.put = held
-
-    @property
-    def gates(self):
-        return list(self._gates.values())
-
-    async def gate(self, number):
-        await eventually(lambda: len(self._gates) > number)
-        return self.gates[number]
 
 
 async def test_one_object_and_one_row_for_each_log(stores):
@@ -217,7 +193,9 @@ async def test_appends_wait_for_room_while_the_store_is_slow(embedded_stores):
         [log_id] = await new_logs(engine)
         uploads = HeldUploads(engine)
         answer = append(engine, log_id, bytes(8000))
-        waiting = asyncio.create_task(engine.writer.wait_for_capacity(8000))
+        waiting = asyncio.create_task(
+            engine.writer.wait_for_capacity(request(engine, {log_id: 8000}))
+        )
         gate = await uploads.gate(0)
         assert not waiting.done()
         gate.set_result(None)
@@ -231,7 +209,7 @@ async def test_low_latency_does_not_wait_for_another_streams_upload(stores):
         uploads = HeldUploads(engine)
         held = append(engine, slow, b"s")
         gate = await uploads.gate(0)
-        await engine.writer.wait_for_capacity(100, low_latency=True)
+        await engine.writer.wait_for_capacity(request(engine, {fast: 100}), WriteSession())
         assert (await append(engine, fast, b"f")).offset == 0
         assert not held.done()
         gate.set_result(None)
@@ -240,7 +218,7 @@ async def test_low_latency_does_not_wait_for_another_streams_upload(stores):
 async def test_order_holds_while_a_stream_changes_between_wal_and_inline(engine):
     [log_id] = await new_logs(engine)
     sent, answers = [], []
-    for profile in ("LowLatency", "Standard", "LowLatency", "Standard", "LowLatency"):
+    for profile in ("LowLatency", "Standard", "Auto", "Standard", "LowLatency"):
         await engine.catalog.edit(
             lambda d, p=profile: d.update_stream(
                 d.topics["orders"], config={"lakestream.profile": p}
@@ -250,7 +228,7 @@ async def test_order_holds_while_a_stream_changes_between_wal_and_inline(engine)
             sent.append(b"%d" % len(sent) + bytes(MAX_INLINE_APPEND if n % 4 == 3 else 0))
             answers.append(append(engine, log_id, sent[-1]))
             if n % 3 == 0:
-                engine.writer._seal()
+                engine.writer.object_lane.seal()
     assert [(await answer).offset for answer in answers] == list(range(60))
     assert await read_all(engine, log_id) == list(enumerate(sent))
     assert {entry.tier for entry in await engine.logs.entries(log_id)} == {Tier.WAL, Tier.INLINE}
@@ -260,7 +238,8 @@ async def test_inline_bytes_are_bounded_and_compaction_frees_them(stores):
     async with stores.open(inline_bytes=10_000) as engine:
         [log_id] = await new_logs(engine, 1, LOW_LATENCY)
         # The engine's own check could fall beside a commit, and be off by it for a second.
-        check, engine.writer.check_inline_backlog = engine.writer.check_inline_backlog, AsyncMock()
+        budget = engine.writer.inline_budget
+        check, budget.measure_backlog = budget.measure_backlog, AsyncMock()
 
         async def tier_of_next():
             await append(engine, log_id, bytes(4000))

@@ -21,7 +21,7 @@ NOW = datetime(2026, 1, 1, tzinfo=UTC)
 EVERYTHING = STORES | {
     "objectStore": {"url": "s3://lake/demo", "externalEndpoint": "http://localhost:8333"},
     "trustedCAs": [{"secretKeyRef": {"name": "ca", "key": "ca.crt"}}],
-    "broker": {"flushInterval": "1s", "flushSize": 1024},
+    "broker": {"flushInterval": "1s", "flushSize": 1024, "inlineRate": 0},
     "compactor": {"interval": "5s"},
     "gc": {"interval": "2m", "gracePeriod": "3h"},
     "external": {"advertisedAddress": "kafka.example.com:443"},
@@ -63,6 +63,7 @@ def set_variables(monkeypatch, role, spec):
             {
                 "flush_interval": "1s",
                 "flush_size": "1024",
+                "inline_rate": "0",
                 "external_address": "kafka.example.com:443",
                 "external_storage_endpoint": "http://localhost:8333",
                 "authentication": "SCRAM-SHA-512",
