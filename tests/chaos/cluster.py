@@ -69,7 +69,9 @@ class Cluster:
         self.catalog_url = self.postgres.new_database()
         self._declare(bucket, folder)
 
-        self.brokers = [Node("broker", n, self, FLUSH_INTERVAL="50ms") for n in range(3)]
+        # The workload is a little above this rate, so its producers keep changing lanes.
+        lanes = {"FLUSH_INTERVAL": "50ms", "INLINE_RATE": "3Ki"}
+        self.brokers = [Node("broker", n, self, **lanes) for n in range(3)]
         tables = {"INTERVAL": "2s", "CATALOG_SECRETS": folder}
         self.workers = [Node("compactor", n, self, **tables) for n in range(2)]
         self.workers.append(Node("gc", 0, self, INTERVAL="1s", GRACE_PERIOD=f"{GRACE_SECONDS}s"))
@@ -124,7 +126,7 @@ class Cluster:
         topics = {
             "orders": ({}, {"catalogRef": "lake"}),
             "accounts": ({"lakestream.profile": "LowLatency"}, {"catalogRef": "outside", **upsert}),
-            "brief": ({"retention.ms": "5000"}, None),
+            "brief": ({"lakestream.profile": "Standard", "retention.ms": "5000"}, None),
         }
 
         def declare(draft):

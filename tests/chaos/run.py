@@ -7,6 +7,7 @@ import time
 
 import sqlalchemy as sa
 
+from lakestream.api.logs import Tier
 from lakestream.metadata import schema as tables
 from lakestream.metadata.log import rows as logs
 from lakestream.repair.verify import verify
@@ -25,6 +26,7 @@ PATIENCE = 300
 
 def run(seed, folder, count, seconds_between):
     def inflict(cluster, workload, history):
+        cluster.run(lambda engine: eventually(lambda: _in_both_lanes(engine), timeout=PATIENCE))
         choose = random.Random(seed)
         history.faults = faults.inflict(cluster, workload, choose, count, seconds_between)
 
@@ -56,6 +58,14 @@ def under_load(make_cluster, disturb, seed, folder):
         cluster.run(lambda engine: _record_logs(engine, history))
         _record_tables(cluster, history)
     return history
+
+
+async def _in_both_lanes(engine):
+    """Whether a log of the default profile has both inline and WAL entries."""
+    for log_id in engine.catalog.current.topics["orders"].log_ids:
+        if {Tier.INLINE, Tier.WAL} <= {entry.tier for entry in await engine.logs.entries(log_id)}:
+            return True
+    return False
 
 
 def _appends_have_ended(cluster):

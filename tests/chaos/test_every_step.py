@@ -22,7 +22,7 @@ from lakestream.runtime.tasks import running
 from tests.support.batches import client_batch
 from tests.support.harnesses import iceberg
 from tests.support.lake import Lake, record
-from tests.support.logs import append, keys_in, queue, read_all
+from tests.support.logs import STANDARD, append, keys_in, queue, read_all
 from tests.support.scheduling import step_until_idle
 
 ROUNDS = 8
@@ -92,9 +92,9 @@ STAGES = {
 async def fill(lake, stage):
     """Leaves work for every stage: small objects, a keyed topic, WAL entries, an orphan."""
     engine = lake.engine
-    profile = "LowLatency" if stage == "inline writer" else "Standard"
+    profile = "Auto" if stage == "inline writer" else "Standard"
     await lake.declare(config={"lakestream.profile": profile}, enabled=stage == "table committer")
-    keyed = {"cleanup.policy": "compact", "min.cleanable.dirty.ratio": "0"}
+    keyed = STANDARD | {"cleanup.policy": "compact", "min.cleanable.dirty.ratio": "0"}
     await engine.catalog.edit(
         lambda d: d.create_topic(lake.namespace, "keyed", 1, keyed, schema=StreamSchema())
     )

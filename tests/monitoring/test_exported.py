@@ -13,7 +13,7 @@ from lakestream.api.streams import SchemaType, StreamSchema
 from lakestream.kafka.wire.errors import Code
 from lakestream.roles.compactor import compaction_of
 from tests.support import monitoring
-from tests.support.logs import append, keys_in, new_logs, read_all
+from tests.support.logs import STANDARD, append, keys_in, new_logs, read_all
 from tests.support.manifests import ROOT
 from tests.support.monitoring import Metric, documented
 from tests.support.orders import assert_replays, produce_orders
@@ -43,7 +43,7 @@ def test_the_manual_lists_every_metric_with_its_type_and_labels():
 def declare_orders(draft):
     draft.put_table_catalog(TableCatalog("lake", CatalogType.ICEBERG))
     policy, schema = MaterializationPolicy(catalog_ref="lake"), StreamSchema(SchemaType.JSON)
-    return draft.create_topic("shop", "orders", 1, None, schema=schema, policy=policy)
+    return draft.create_topic("shop", "orders", 1, STANDARD, schema=schema, policy=policy)
 
 
 @pytest.fixture

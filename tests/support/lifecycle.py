@@ -6,7 +6,7 @@ from lakestream.metadata.log import rows as logs
 from lakestream.repair.verify import verify
 from lakestream.roles.compactor import compaction_of
 from lakestream.roles.gc import collector_of
-from tests.support.logs import keys_in
+from tests.support.logs import STANDARD, keys_in
 
 HOUR = 3_600_000
 
@@ -56,11 +56,11 @@ async def offsets(log, start=0):
 
 
 async def open_log(engine, config=None, name="orders"):
-    """The only log of a new stream, through the library."""
+    """The only log of a new stream, through the library. Its profile is as for `new_logs`."""
     catalog = StreamCatalog(engine)
     if not await catalog.namespace_exists("shop"):
         await catalog.create_namespace("shop")
-    await catalog.create_stream(f"shop/{name}", config=config)
+    await catalog.create_stream(f"shop/{name}", config=STANDARD | (config or {}))
     return await catalog.open_log(f"shop/{name}")
 
 

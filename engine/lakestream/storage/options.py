@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lakestream.api.units import KIB, MIB
+from lakestream.api.units import GIB, KIB, MIB
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class EngineOptions:
     queued_bytes: int = 48 * MIB  # Appends that wait for their commit.
     inline_rate: int = 8 * MIB  # Bytes a second that this process puts through the metadata store.
     inline_bytes: int = 256 * MIB  # Inline batches in the metadata store, for the cluster.
+    inline_pinned_bytes: int = GIB  # What this process inlines while one outside snapshot is open.
     tail_cache_bytes: int = 32 * MIB
     replay_cache_bytes: int = 24 * MIB
     read_ahead_bytes: int = 24 * MIB

@@ -11,6 +11,7 @@ from lakestream.kafka.handlers import apis
 from tests.support.brokers import running_cluster
 from tests.support.clients import produce
 from tests.support.kafka_clients import GO, JAVA, client
+from tests.support.logs import STANDARD
 from tests.support.proxy import Mode, Proxies
 from tests.support.servers import Minio, Postgres
 from tests.support.stores import Stores
@@ -134,6 +135,7 @@ def test_all_clients_go_on_after_a_store_was_stopped(failing, monkeypatch):
         stores = Stores(postgres.new_database(), bucket.url)
         # Without a cache, reading needs the object store.
         options = {"append_timeout": 3, "tail_cache_bytes": 1, "replay_cache_bytes": 1}
+        config = STANDARD if failing == "minio" else None
         cluster = stack.enter_context(running_cluster(stores, options=options))
         apps = {name: stack.enter_context(client(name, cluster.bootstrap)) for name in CLIENTS}
 
@@ -144,8 +146,8 @@ def test_all_clients_go_on_after_a_store_was_stopped(failing, monkeypatch):
             return [future.result(3 * DEADLINE) for future in futures]
 
         for name in CLIENTS:
-            cluster.edit(lambda draft, name=name: draft.create_topic("default", name))
-            cluster.edit(lambda draft, name=name: draft.create_topic("default", f"out-{name}"))
+            for topic in (name, f"out-{name}"):
+                cluster.edit(lambda draft, t=topic: draft.create_topic("default", t, 1, config))
             produce(cluster.bootstrap, name, [b"before"])
         results(begin("produce", "out-{}", "before"))
         assert results(begin("consume", "old-{}", "{}", "1")) == [["before"]] * len(apps)

@@ -17,6 +17,7 @@ from tests.support.batches import client_batch
 from tests.support.brokers import ThreadBroker, running_cluster, unique
 from tests.support.clients import consume
 from tests.support.kafka_clients import ClientError, client
+from tests.support.logs import STANDARD
 from tests.support.waiting import DEADLINE, eventually, until
 from tests.support.wire import Wire
 
@@ -106,7 +107,7 @@ def test_a_new_producers_second_batch_waits_for_its_first(embedded_stores, monke
 
     with running_cluster(embedded_stores) as cluster, client("java", cluster.bootstrap) as app:
         slow = cluster.brokers[0]
-        on_slow = {cluster.edit(lambda draft: draft.create_topic("default", "t")).id}
+        on_slow = {cluster.edit(lambda draft: draft.create_topic("default", "t", 1, STANDARD)).id}
         monkeypatch.setattr(routing, "leaders", lambda id, *_: (0 if id in on_slow else 1,))
         app.call("produce", create(cluster.bootstrap, "other"), "x")
         held, released, put = threading.Event(), threading.Event(), slow.engine.objects.put

@@ -23,6 +23,7 @@ from lakestream import (
 )
 from lakestream.api.policy import TableIdentifier, TableNaming
 from tests.support.lifecycle import objects_after_gc, offsets
+from tests.support.logs import STANDARD
 from tests.support.waiting import eventually
 
 
@@ -156,7 +157,9 @@ async def test_a_dropped_identifier_is_fenced_for_good(catalog, elsewhere, log):
     assert await catalog.list_streams("shop") == []
 
 
-async def test_only_purge_erases_the_records(engine, catalog, log):
+async def test_only_purge_erases_the_records(engine, catalog):
+    await catalog.create_stream("shop/orders", config=STANDARD)
+    log = await catalog.open_log("shop/orders")
     await log.append(Record(b"v"))
     await catalog.drop_stream("shop/orders")
     assert await objects_after_gc(engine)

@@ -15,6 +15,7 @@ from lakestream import (
 )
 from lakestream.api.units import GIB, MIB
 from tests.support.lifecycle import HOUR, age, compact, objects_after_gc, offsets
+from tests.support.logs import STANDARD
 
 
 def numbered(start, end):
@@ -160,7 +161,9 @@ async def test_soft_trim_is_inclusive_and_hard_trim_exclusive_in_both_tiers(log,
         assert (await log.get_entry_metadata(low + 2)).offset == low + 2
 
 
-async def test_only_hard_trim_frees_objects_at_once(engine, log):
+async def test_only_hard_trim_frees_objects_at_once(engine, catalog):
+    await catalog.create_stream("shop/orders", config=STANDARD)
+    log = await catalog.open_log("shop/orders")
     await fill(log)
     await log.soft_trim(8)
     assert len(await objects_after_gc(engine)) == 3

@@ -140,7 +140,7 @@ def backup(stores, path):
     return dataclasses.replace(stores, metadata=f"sqlite:///{path}")
 
 
-@pytest.mark.parametrize("profile_in_backup", ["LowLatency", "Standard"])
+@pytest.mark.parametrize("profile_in_backup", ["Auto", "LowLatency", "Standard"])
 async def test_recovery_passes_the_offsets_that_only_the_database_held(
     embedded_stores, tmp_path, profile_in_backup
 ):

@@ -13,7 +13,7 @@ from lakestream import Record, StreamCatalog
 from lakestream.roles.compactor import maintenance_of
 from lakestream.roles.gc import apply_retention
 from tests.support.lifecycle import HOUR, age, compact, damage, objects_after_gc
-from tests.support.logs import read_all
+from tests.support.logs import STANDARD, read_all
 from tests.support.mutation import SCALE, SEED
 
 # Small enough that a few records fill row groups, windows, merges and key maps.
@@ -25,9 +25,9 @@ OPTIONS = {
     "key_map_bytes": 300,
 }
 CONFIGS = {
-    "plain": {},
-    "inline": {"lakestream.profile": "LowLatency"},
-    "keyed": {"cleanup.policy": "compact", "min.cleanable.dirty.ratio": "0"},
+    "plain": STANDARD,
+    "inline": {},
+    "keyed": STANDARD | {"cleanup.policy": "compact", "min.cleanable.dirty.ratio": "0"},
 }
 MONTH = 30 * 24 * HOUR
 

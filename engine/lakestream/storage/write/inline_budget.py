@@ -6,6 +6,7 @@ import time
 from prometheus_client import Counter
 
 from lakestream.api.units import MIB
+from lakestream.metadata import snapshots
 from lakestream.metadata.log import rows as logs
 from lakestream.metadata.store import MetadataStore
 from lakestream.storage.cluster.clock import DatabaseClock
@@ -19,12 +20,13 @@ _MEASURE_SECONDS = 10
 _MEASURES_TO_FILL = 64
 
 OVERFLOWS = Counter(
-    "lakestream_inline_overflows_total", "Small appends sent to the object store.", ["limit"]
+    "lakestream_inline_overflows_total", "Small requests sent to the object store.", ["limit"]
 )
 
 
 class InlineBudget:
-    """Holds three limits: the rate, the bytes that wait for a commit, and the cluster's backlog.
+    """Holds four limits: the rate, the bytes that wait for a commit, the cluster's backlog, and
+    the bytes written under one outside snapshot, whose space PostgreSQL cannot reuse.
 
     A producer must leave a part of each unused, and the faster it sends, the larger that part is.
     So a heavy producer gets whatever the light ones do not take, and never what they need.
@@ -37,6 +39,8 @@ class InlineBudget:
         self._rate, self._max_backlog = options.inline_rate, options.inline_bytes
         self._credit, self._credited_at = float(self._rate), time.monotonic()  # A second's worth.
         self._queued = self._backlog = self._unmeasured = 0
+        self._max_pinned, self._pinned = options.inline_pinned_bytes, 0
+        self._snapshot: str | None = None
         self._measured_at = -math.inf
         self._too_old = self._held_back = False
 
@@ -53,6 +57,9 @@ class InlineBudget:
         if self._too_old or backlog > (1 - left / 2) * self._max_backlog:
             self._held_back = True
             return "backlog"
+        if self._pinned + size > (1 - left / 2) * self._max_pinned:
+            self._held_back = True
+            return "snapshot"
         return None
 
     def charge(self, size: int, memory: int) -> None:
@@ -70,6 +77,9 @@ class InlineBudget:
         if grown or self._held_back:
             counted, self._held_back = self._unmeasured, False
             self._backlog, since = await self._metadata.read(logs.inline_backlog)
+            snapshot = await self._metadata.read(snapshots.oldest)
+            self._pinned = self._pinned + counted if snapshot and snapshot == self._snapshot else 0
+            self._snapshot = snapshot
             self._unmeasured -= counted
             self._measured_at = time.monotonic()
             self._too_old = bool(since and self._clock.now_ms() - since > MAX_AGE_MS)

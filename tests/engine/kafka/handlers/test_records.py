@@ -1,4 +1,4 @@
-"""Producing and reading through two brokers on PostgreSQL and MinIO, from both tiers."""
+"""Producing and reading through two brokers on PostgreSQL and MinIO, from every tier."""
 
 import time
 from unittest import mock
@@ -28,9 +28,11 @@ def cluster(postgres, minio):
     postgres.drop_database(database)
 
 
-@pytest.fixture(params=["wal", "parquet"])
-def settle(request, cluster):
+@pytest.fixture(params=["inline", "wal", "parquet"])
+def settle(request, cluster, monkeypatch):
     """Moves what was produced to the tier under test."""
+    if request.param == "wal":
+        monkeypatch.setattr("lakestream.storage.write.writer.MAX_INLINE_APPEND", 0)
     return cluster.compact if request.param == "parquet" else lambda topic: None
 
 

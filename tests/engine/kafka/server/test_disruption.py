@@ -15,6 +15,7 @@ from lakestream.kafka.wire.errors import Code
 from tests.support.batches import client_batch, client_records
 from tests.support.brokers import BrokerProcess, ThreadBroker, buffered_bytes, running_cluster
 from tests.support.clients import CheckedProducer, consume, produce
+from tests.support.logs import STANDARD
 from tests.support.servers import Minio, Postgres
 from tests.support.stores import Stores
 from tests.support.waiting import free_port, until
@@ -99,7 +100,7 @@ async def test_a_client_falls_back_when_its_zone_loses_its_last_broker(embedded_
 def test_a_stopping_broker_leaves_metadata_flushes_and_answers(embedded_stores):
     with running_cluster(embedded_stores, options={"flush_interval": 3600}) as cluster:
         staying, leaving = cluster.brokers
-        cluster.edit(lambda draft: draft.create_topic("default", "t", 2))
+        cluster.edit(lambda draft: draft.create_topic("default", "t", 2, STANDARD))
         with Wire(leaving.address) as producer, Wire(leaving.address) as consumer:
             for wire in (producer, consumer):
                 wire.call("ApiVersions", 0)
@@ -154,7 +155,7 @@ def test_a_rolling_restart_and_a_kill_lose_nothing(server_stores):
     with BrokerProcess(server_stores, 0) as first, BrokerProcess(server_stores, 1) as second:
         bootstrap = f"{first.address},{second.address}"
         with Wire(first.address) as wire:
-            wire.create_topic("plain", 8)
+            wire.create_topic("plain", 8, STANDARD)
             wire.create_topic("idempotent", 8)
         with producing(bootstrap, "idempotent", {"enable.idempotence": True}) as idempotent:
             with producing(bootstrap, "plain") as plain:
@@ -182,7 +183,8 @@ def test_a_store_that_is_down_gives_retriable_errors_and_no_acknowledgement(fail
         stores = Stores(postgres.new_database(), bucket.url, bucket.environment)
         with running_cluster(stores, count=1, options={"append_timeout": 2}) as cluster:
             address = cluster.bootstrap
-            cluster.edit(lambda draft: draft.create_topic("default", "t", 8))
+            config = STANDARD if failing == "minio" else None  # Small appends need no upload.
+            cluster.edit(lambda draft: draft.create_topic("default", "t", 8, config))
             producer = CheckedProducer(address, {"enable.idempotence": True})
             producer.send("t", b"before", partition=0)
             producer.flush()

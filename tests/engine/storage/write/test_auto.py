@@ -3,6 +3,7 @@
 import asyncio
 import random
 
+import psycopg
 import pytest
 
 from lakestream.api.logs import Tier
@@ -13,6 +14,7 @@ from lakestream.storage.write.session import WriteSession
 from lakestream.storage.write.writer import MAX_INLINE_APPEND
 from tests.support.logs import AUTO, LOW_LATENCY, append, keys_in, new_logs, read_all, request
 from tests.support.uploads import HeldUploads
+from tests.support.waiting import eventually
 
 LARGE = bytes(MAX_INLINE_APPEND)
 NEVER = 3600
@@ -118,6 +120,23 @@ async def test_each_producers_order_holds_across_the_lanes(stores):
             found += sent
         assert sorted(found) == [(name, number) for name in range(4) for number in range(80)]
         assert not engine.writer._last
+
+
+async def test_an_outside_snapshot_pins_a_bounded_number_of_inline_bytes(server_stores):
+    async with server_stores.open(inline_bytes=100_000, inline_pinned_bytes=10_000) as engine:
+        [log_id] = await new_logs(engine, 1, AUTO)
+
+        async def goes_inline():
+            await append(engine, log_id, bytes(4000))
+            await engine.writer.inline_budget.measure_backlog()
+            return (await tiers(engine, log_id))[-1] is Tier.INLINE
+
+        with psycopg.connect(server_stores.metadata) as dump:
+            dump.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
+            dump.execute("SELECT count(*) FROM logs")
+            inline = [await goes_inline() for _ in range(8)]
+            assert inline[:2] == [True, True] and not any(inline[-2:])
+        await eventually(goes_inline)
 
 
 def test_a_heavy_producer_gets_the_rate_that_the_trickles_leave():
