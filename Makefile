@@ -53,11 +53,8 @@ FUZZ_SEED ?= 1
 fuzz: .venv/.dev  ## The fuzzers, FUZZ_SCALE times as long as in `make test`
 	FUZZ_SCALE=$(FUZZ_SCALE) FUZZ_SEED=$(FUZZ_SEED) $(BIN)/pytest -q --timeout 0 tests/fuzz $(ARGS)
 
-BENCH := $(BIN)/python -m benchmarks
-
-bench: .venv/.dev  ## The engine's and the tables' figures; TANSU=path adds the peer's
-	$(BENCH).engine $(if $(TANSU),--tansu "$(TANSU)")
-	$(BENCH).materialization
+bench: .venv/.dev  ## The benchmarks; needs java and mvn. ARGS names measures, TANSU=path adds that peer
+	$(BIN)/python -m benchmarks $(if $(TANSU),--tansu "$(TANSU)") $(ARGS)
 
 CHART := charts/lakestream-operator
 HELM = $$($(BIN)/python -m tests.support.programs helm)

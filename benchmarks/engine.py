@@ -1,11 +1,10 @@
-"""Measures the engine, on PostgreSQL and MinIO with real clients.
+"""Measures the engine, with real clients, on PostgreSQL and a MinIO that takes 50 ms longer.
 
 python -m benchmarks.engine [--tansu BINARY] [--runs 3] [--seconds 6] [MEASURE...]
 """
 
 import asyncio
 import collections
-import dataclasses
 import functools
 import multiprocessing
 import random
@@ -15,12 +14,14 @@ import uuid
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from types import SimpleNamespace
 
+import boto3
+import botocore.config
 import pyarrow as pa
 import pyarrow.parquet as pq
 from confluent_kafka import Consumer
 
 from benchmarks import rig
-from benchmarks.rig import new_topic, on_engine, percentile, produce, replay, trickle
+from benchmarks.rig import STANDARD, new_topic, on_engine, percentile, produce, replay, trickle
 from lakestream.api.records import Record
 from lakestream.api.units import GIB, KIB
 from lakestream.metadata.log import rows as logs
@@ -29,11 +30,9 @@ from lakestream.metadata.log.objects import new_name
 from lakestream.records import batches
 from lakestream.records.arrow import SCHEMA
 from lakestream.roles.compactor import compaction_of
-from lakestream.roles.gc import collector_of
 from lakestream.storage.formats.parquet import WRITE_OPTIONS
 from lakestream.storage.read.loader import units_of
 from tests.support.logs import append
-from tests.support.proxy import Mode, Proxies
 from tests.support.roles import RoleProcess
 from tests.support.waiting import until
 
@@ -50,15 +49,25 @@ def text_values():
 
 
 def limit(servers, options):
-    bucket, body = servers.minio.new_bucket(), b"".join(rig.RANDOM_VALUES[:4096])
-    client, started = servers.minio.client(), time.perf_counter()
-    with ThreadPoolExecutor(4) as threads:
-        puts = threads.map(
-            lambda n: client.put_object(Bucket=bucket.name, Key=str(n), Body=body), range(128)
+    """With enough PUTs in flight that the machine is the limit, and not the store's delay."""
+    body, in_flight, count = b"".join(rig.RANDOM_VALUES[:4096]), 16, 128
+    with servers.bucket() as stores, ThreadPoolExecutor(in_flight) as threads:
+        client = boto3.session.Session().client(
+            "s3",
+            endpoint_url=stores.environment["AWS_ENDPOINT_URL"],
+            aws_access_key_id=servers.minio.access_key,
+            aws_secret_access_key=servers.minio.secret_key,
+            region_name=servers.minio.region,
+            config=botocore.config.Config(max_pool_connections=in_flight),
         )
-        count = len(list(puts))
-    yield "The limit: plain 4 MiB PUTs, MiB/s", 4 * count / (time.perf_counter() - started)
-    servers.empty(bucket)
+        bucket, started = stores.storage.removeprefix("s3://"), time.perf_counter()
+        list(
+            threads.map(
+                lambda n: client.put_object(Bucket=bucket, Key=f"plain/{n}", Body=body),
+                range(count),
+            )
+        )
+        yield "The limit: plain 4 MiB PUTs, MiB/s", 4 * count / (time.perf_counter() - started)
 
 
 def peer(servers, options):
@@ -66,33 +75,30 @@ def peer(servers, options):
         return
     with servers.tansu(options.tansu) as tansu:
         topic = new_topic(tansu)
-        rate, cpu, count = produce(tansu, topic, 16, seconds=options.seconds)
+        with rig.store_traffic(tansu.stores) as traffic:
+            rate, cpu, count = produce(tansu, topic, 16, seconds=options.seconds)
         yield "Tansu: produce, MiB/s", rate
         yield "Tansu: broker CPU, s/GiB", cpu
+        yield "Tansu: PUTs/GiB", traffic.requests("PUT") / (count * KIB / GIB)
         yield from _replayed("Tansu: replay", servers, tansu, topic, count)
-        waits = trickle(tansu, new_topic(tansu), options.seconds)
-        yield "Tansu: acknowledgement p99, ms", percentile(waits, 0.99)
-        yield "Tansu: end to end p99, ms", _end_to_end(tansu, tansu, new_topic(tansu), options)
 
 
 def throughput(servers, options):
     with servers.lakestream() as broker:
-        topic, puts = new_topic(broker), broker.metric(_CALLS, call="put")
-        rate, cpu, count = produce(broker, topic, 16, seconds=options.seconds)
+        topic = new_topic(broker)
+        with rig.store_traffic(broker.stores) as traffic:
+            rate, cpu, count = produce(broker, topic, 16, seconds=options.seconds)
         yield "Produce, MiB/s", rate
         yield "Broker CPU, s/GiB", cpu
-        yield "PUTs/GiB", (broker.metric(_CALLS, call="put") - puts) / (count * KIB / GIB)
+        yield "PUTs/GiB", traffic.requests("PUT") / (count * KIB / GIB)
         yield "Broker peak while producing, MiB", rig.peak_mib(broker)
-        on_engine(broker.stores, _compact)
-        gets = broker.metric(_CALLS, call="get")
+        rig.compact(broker.stores, topic)
         yield from _replayed("Replay from Parquet", servers, broker, topic, count)
-        yield "Replay, GETs/GiB", (broker.metric(_CALLS, call="get") - gets) / (count * KIB / GIB)
         yield "Broker peak after the replay, MiB", rig.peak_mib(broker)
+        waits = trickle(broker, new_topic(broker, 16, STANDARD), options.seconds)
+        yield "Acknowledgement p99, Standard, ms", percentile(waits, 0.99)
         quiet = new_topic(broker)
-        yield (
-            "Acknowledgement p99, Standard, ms",
-            percentile(trickle(broker, quiet, options.seconds), 0.99),
-        )
+        yield "Acknowledgement p99, ms", percentile(trickle(broker, quiet, options.seconds), 0.99)
         # The replay has a process of its own, or it would delay this one's clock readings.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             there = SimpleNamespace(address=broker.address)
@@ -103,9 +109,10 @@ def throughput(servers, options):
 
 
 def _replayed(name, servers, broker, topic, count):
-    with servers.cpu(broker) as used:
+    with servers.cpu(broker) as used, rig.store_traffic(broker.stores) as traffic:
         rate = replay(broker, topic, 16, count)
     yield f"{name}, MiB/s", rate
+    yield f"{name}, GETs/GiB", traffic.requests("GET") / (count * KIB / GIB)
     yield from _for_each_gib(name, used, count)
 
 
@@ -126,11 +133,6 @@ def side_by_side(servers, options):
     ):
         if theirs in found:
             yield f"{ours.split(',')[0]} / {theirs.split(',')[0]}", found[ours] / found[theirs]
-
-
-async def _compact(engine):
-    await compaction_of(engine).run()
-    await collector_of(engine).collect(0)
 
 
 def low_latency(servers, options):
@@ -170,7 +172,7 @@ def _end_to_end(writing, reading, topic, options):
 
 def tail(servers, options):
     with servers.lakestream() as broker, RoleProcess("broker", broker.stores, 1) as other:
-        topic, counts = new_topic(broker), collections.Counter()
+        topic, counts = new_topic(broker, 16, STANDARD), collections.Counter()
 
         def read(stop):
             settings = {"bootstrap.servers": broker.address, "auto.offset.reset": "earliest"}
@@ -227,7 +229,7 @@ def compaction(servers, options):
         return ours, alone
 
     with servers.lakestream() as broker:
-        topic, values = new_topic(broker), text_values()
+        topic, values = new_topic(broker, 16, STANDARD), text_values()
         _, _, count = produce(broker, topic, 16, records=400 * 1024, values=values)
         ours, alone = on_engine(broker.stores, both)
         replay(broker, topic, 16, count, values)
@@ -276,8 +278,9 @@ def partitions(servers, options):
 
 def idle(servers, options):
     with servers.lakestream() as broker:
-        produce(broker, new_topic(broker, 10_000), 100, records=10_000)
-        on_engine(broker.stores, _compact)
+        topic = new_topic(broker, 10_000)
+        produce(broker, topic, 100, records=10_000)
+        rig.compact(broker.stores, topic)
         with (
             RoleProcess("compactor", broker.stores) as compactor,
             RoleProcess("gc", broker.stores) as gc,
@@ -303,19 +306,6 @@ def start(servers, options):
         started = time.perf_counter()
         broker.start()
         yield "Broker start to ready, s", time.perf_counter() - started
-
-
-def slow_store(servers, options):
-    with servers.stores() as stores, Proxies() as proxies:
-        for name, mode in (("no delay", Mode.HEALTHY), ("100 ms of delay", Mode.SLOW)):
-            proxy = proxies.to(servers.minio.port, delay=0.1)
-            proxy.set(mode)
-            through = stores.environment | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{proxy.port}"}
-            with RoleProcess("broker", dataclasses.replace(stores, environment=through)) as broker:
-                topic = new_topic(broker)
-                rate, _, count = produce(broker, topic, 16, seconds=options.seconds)
-                assert on_engine(stores, lambda engine, t=topic: _records(engine, t)) == count
-            yield f"Produce through a proxy with {name}, MiB/s", rate
 
 
 async def _records(engine, topic):
@@ -392,11 +382,9 @@ def _commit_for(stores, width, seconds, number):
     return on_engine(stores, writer)
 
 
-MEASURES = (
-    *(side_by_side, low_latency, tail, compaction, growth),
-    *(partitions, idle, start, slow_store, small_requests, commits),
-)
-
+MEASURES = (side_by_side, low_latency, tail, compaction, start, small_requests, commits)
+# The three parts of side_by_side, and the measures that take minutes.
+ON_REQUEST = (limit, peer, throughput, growth, partitions, idle)
 
 if __name__ == "__main__":
-    rig.main(MEASURES, __doc__)
+    rig.main(MEASURES, __doc__, ON_REQUEST)

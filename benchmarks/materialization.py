@@ -1,14 +1,14 @@
 """From the log to an Iceberg table, with real roles on PostgreSQL and MinIO. DuckDB reads it.
 
+Each request to MinIO takes 50 ms longer.
+
 python -m benchmarks.materialization [--runs 3] [MEASURE...]
 python -m benchmarks.materialization throughput --format avro --mode UPSERT
 python -m benchmarks.materialization backlog --records 10000000
 python -m benchmarks.materialization idle --streams 10000
 """
 
-import argparse
 import asyncio
-import collections
 import contextlib
 import functools
 import json
@@ -20,7 +20,7 @@ import fastavro
 
 from benchmarks import rig
 from benchmarks.decoding import AVRO, PROTO, order
-from benchmarks.rig import cpu_seconds, on_engine
+from benchmarks.rig import STANDARD, cpu_seconds, on_engine
 from lakestream.api.policy import Framework, MaterializationPolicy, TableCatalog, WriteMode
 from lakestream.api.records import Record
 from lakestream.api.streams import SchemaType, StreamSchema
@@ -133,7 +133,7 @@ def throughput(servers, options):
     """The compactor's CPU time. A stream gets its policy once it is compacted, to part the two."""
 
     async def spent(engine, topic, kind, count):
-        (stream,) = await declare(engine, [topic], options.partitions, kind)
+        (stream,) = await declare(engine, [topic], options.partitions, kind, config=STANDARD)
         started = cpu_seconds(compactor)
         await fill(engine, stream, kind, count)
         await reached(engine, [stream], "compacted")
@@ -197,7 +197,9 @@ def backlog(servers, options):
     """A compactor that finds four streams' records all still in the WAL."""
 
     async def filled(engine):
-        streams = await declare(engine, "abcd", options.partitions, policy=policy(options.mode))
+        streams = await declare(
+            engine, "abcd", options.partitions, config=STANDARD, policy=policy(options.mode)
+        )
         for stream in streams:
             await fill(engine, stream, "json", options.records // 4)
         return streams
@@ -223,27 +225,17 @@ def idle(servers, options):
     yield f"Compactor with {options.streams:,} idle tables, % of a core", 100 * share
 
 
-def main():
-    known = {measure.__name__: measure for measure in (throughput, freshness, backlog, idle)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measures", nargs="*", metavar="MEASURE", help=", ".join(known))
-    parser.add_argument("--runs", type=int, default=3)
+def add_options(parser):
     parser.add_argument("--format", choices=FORMATS)
     parser.add_argument("--mode", type=WriteMode, default=WriteMode.APPEND)
     parser.add_argument("--records", type=int, default=1_200_000, help="a multiple of 20,000")
     parser.add_argument("--partitions", type=int, default=4)
     parser.add_argument("--streams", type=int, default=10_000)
     parser.add_argument("--interval", type=int, default=5)
-    options = parser.parse_args()
-    with rig.Rig() as servers:
-        for name in options.measures or ("throughput", "freshness"):
-            samples = collections.defaultdict(list)
-            for _ in range(options.runs):
-                for figure, value in known[name](servers, options):
-                    samples[figure].append(value)
-            for figure, values in samples.items():
-                print(f"| {figure} | {rig.summary(values)} |", flush=True)
 
+
+MEASURES = (throughput, freshness)
+ON_REQUEST = (backlog, idle)
 
 if __name__ == "__main__":
-    main()
+    rig.main(MEASURES, __doc__, ON_REQUEST, add_options)

@@ -1,28 +1,34 @@
 """The servers, clients and meters of the engine's benchmarks. Everything runs on loopback."""
 
-import argparse
 import asyncio
-import collections
 import contextlib
 import gc
+import http.client
+import json
 import os
 import random
-import statistics
+import sys
 import threading
 import time
 import uuid
 import zlib
+from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import psutil
 from confluent_kafka import Consumer, Producer, TopicPartition
-from confluent_kafka.admin import AdminClient, NewTopic
+from confluent_kafka.admin import AdminClient, NewTopic, OffsetSpec
 
+from benchmarks import runner, store_proxy
+from benchmarks.runner import summary as summary
 from lakestream.api.units import GIB, MIB
-from tests.support.proxy import Mode, Proxies
+from lakestream.roles.compactor import compaction_of
+from lakestream.roles.gc import collector_of
 from tests.support.roles import RoleProcess
 from tests.support.servers import Minio, Postgres, Server
 from tests.support.stores import Stores
+from tests.support.waiting import eventually, until
 
 STORE_DELAY = 0.05
 STANDARD = {"lakestream.profile": "Standard"}
@@ -38,34 +44,63 @@ class Rig(contextlib.ExitStack):
         durable = {"fsync": "on", "shared_buffers": "128MB"}
         self.postgres = self.enter_context(Postgres(settings=durable))
         self.minio = self.enter_context(Minio())
+        self._proxies = []
         return self
+
+    @contextlib.contextmanager
+    def bucket(self, delay=STORE_DELAY):
+        """Stores with no database: a new bucket, to which each request takes `delay` s longer."""
+        bucket = self.minio.new_bucket()
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.empty, bucket)
+            proxy = stack.enter_context(StoreProxy(self.minio, delay))
+            self._proxies.append(proxy)
+            stack.callback(self._proxies.remove, proxy)
+            yield Stores("", bucket.url, bucket.environment | {"AWS_ENDPOINT_URL": proxy.endpoint})
 
     @contextlib.contextmanager
     def stores(self, delay=STORE_DELAY):
         """A new database, and a new bucket to which each request takes `delay` seconds longer."""
-        bucket, url = self.minio.new_bucket(), self.postgres.new_database()
-        with Proxies() as proxies:
-            proxy = proxies.to(self.minio.port, delay)
-            proxy.set(Mode.SLOW)
-            environment = bucket.environment | {
-                "AWS_ENDPOINT_URL": f"http://127.0.0.1:{proxy.port}"
-            }
-            with mock.patch.dict(os.environ, environment):
-                yield Stores(url, bucket.url, environment)
-        self.postgres.drop_database(url)
-        self.empty(bucket)
+        url = self.postgres.new_database()
+        try:
+            with self.bucket(delay) as bucket, mock.patch.dict(os.environ, bucket.environment):
+                yield Stores(url, bucket.storage, bucket.environment)
+        finally:
+            self.postgres.drop_database(url)
 
     @contextlib.contextmanager
     def cpu(self, broker):
         """Yields a dictionary that gets the CPU seconds of each party to the block."""
-        servers = {"broker": broker, "MinIO": self.minio, "PostgreSQL": self.postgres}
+        parties = {
+            "broker": [broker],
+            "MinIO": [self.minio],
+            "proxy": list(self._proxies),
+            "PostgreSQL": [self.postgres],
+        }
 
         def now():
-            return {"client": time.process_time()} | {n: cpu_seconds(s) for n, s in servers.items()}
+            servers = {name: sum(map(cpu_seconds, each)) for name, each in parties.items()}
+            return {"client": time.process_time()} | servers
 
         used, before = {}, now()
         yield used
         used |= {name: seconds - before[name] for name, seconds in now().items()}
+
+    @contextlib.contextmanager
+    def database_load(self):
+        """Yields what gets the block's `commits` that wrote, `wal_bytes` and `cpu_seconds`."""
+
+        def now():
+            [(commits, wal_bytes)] = self.postgres.execute(
+                "SELECT pg_snapshot_xmax(pg_current_snapshot())::text::bigint,"
+                " (pg_current_wal_insert_lsn() - '0/0')::bigint"
+            )
+            cpu = cpu_seconds(self.postgres)
+            return {"commits": commits, "wal_bytes": wal_bytes, "cpu_seconds": cpu}
+
+        load, before = SimpleNamespace(), now()
+        yield load
+        vars(load).update({name: value - before[name] for name, value in now().items()})
 
     def empty(self, bucket):
         keys = [{"Key": key} for key in bucket.list()]
@@ -75,32 +110,80 @@ class Rig(contextlib.ExitStack):
             )
 
     @contextlib.contextmanager
-    def lakestream(self, delay=STORE_DELAY):
-        with self.stores(delay) as stores, RoleProcess("broker", stores) as broker:
+    def lakestream(self, delay=STORE_DELAY, **variables):
+        """A broker on new stores. `variables` are its settings, such as INLINE_RATE="2Mi"."""
+        with self.stores(delay) as stores, RoleProcess("broker", stores, **variables) as broker:
             broker.stores = stores
             yield broker
 
     @contextlib.contextmanager
-    def tansu(self, binary):
-        bucket = self.minio.new_bucket()
-        with Tansu(binary, bucket) as peer:
+    def tansu(self, binary, delay=STORE_DELAY):
+        with self.bucket(delay) as stores, Tansu(binary, stores) as peer:
             yield peer
-        self.empty(bucket)
+
+
+class StoreProxy(Server):
+    def __init__(self, store, delay):
+        super().__init__()
+        self.endpoint = f"http://127.0.0.1:{self.port}"
+        self._arguments = [str(each) for each in (self.port, store.port, delay)]
+
+    def command(self):
+        return [sys.executable, "-I", "-S", store_proxy.__file__, *self._arguments]
+
+    def answers(self):
+        return self._gets(store_proxy.COUNTS_PATH)
+
+
+class Traffic:
+    """Requests to a bucket, by method and by the first part of their keys, such as "wal"."""
+
+    def __init__(self):
+        self.rows = []
+
+    def requests(self, method=None, folder=None):
+        return sum(requests for requests, _ in self._of(method, folder))
+
+    def bytes(self, method=None, folder=None):
+        """In both directions, headers included."""
+        return sum(size for _, size in self._of(method, folder))
+
+    def _of(self, method, folder):
+        return [
+            row[2:] for row in self.rows if method in (None, row[0]) and folder in (None, row[1])
+        ]
+
+
+@contextlib.contextmanager
+def store_traffic(stores):
+    """Yields a Traffic that gets what all processes asked of the bucket during the block."""
+
+    def now():
+        address = stores.environment["AWS_ENDPOINT_URL"].removeprefix("http://")
+        with contextlib.closing(http.client.HTTPConnection(address, timeout=60)) as proxy:
+            proxy.request("GET", store_proxy.COUNTS_PATH)
+            return json.load(proxy.getresponse())
+
+    traffic, before = Traffic(), now()
+    yield traffic
+    traffic.rows = now() + [[*kind, -requests, -size] for *kind, requests, size in before]
 
 
 class Tansu(Server):
-    def __init__(self, binary, bucket):
+    def __init__(self, binary, stores):
         super().__init__()
-        self.binary, self.bucket, self.address = binary, bucket, f"127.0.0.1:{self.port}"
-        self.variables = bucket.environment | {
-            "AWS_ENDPOINT": bucket.endpoint,
+        # It starts in a folder of its own.
+        self.binary = Path(binary).absolute()
+        self.stores, self.address = stores, f"127.0.0.1:{self.port}"
+        self.variables = stores.environment | {
+            "AWS_ENDPOINT": stores.environment["AWS_ENDPOINT_URL"],
             "AWS_ALLOW_HTTP": "true",
         }
 
     def command(self):
         url = f"tcp://{self.address}"
         flags = f"--listener-url {url} --advertised-listener-url {url} --storage-engine"
-        return [self.binary, "broker", *flags.split(), f"{self.bucket.url}/"]
+        return [self.binary, "broker", *flags.split(), f"{self.stores.storage}/"]
 
     def answers(self):
         listening = psutil.Process(self.process.pid).net_connections()
@@ -115,14 +198,50 @@ def on_engine(stores, act):
     return asyncio.run(opened())
 
 
+def compact(stores, topic):
+    """Moves all of the topic to Parquet, and deletes the WAL objects that are then unused."""
+
+    async def act(engine):
+        async def done():
+            await compaction_of(engine).run()
+            bounds = await engine.reader.bounds(engine.catalog.current.topics[topic].log_ids)
+            return all(each.compacted == each.end for each in bounds.values())
+
+        await eventually(done, timeout=300, what="compaction")
+        await collector_of(engine).collect(0)
+
+    on_engine(stores, act)
+
+
 def _client(server):
     return {"bootstrap.servers": server.address, "client.id": getattr(server, "client", "bench")}
 
 
+def admin(server):
+    return AdminClient({**_client(server), "log_level": 4})  # Warnings and worse.
+
+
 def new_topic(server, partitions=16, config=None):
-    name, admin = uuid.uuid4().hex[:12], AdminClient(_client(server))
-    admin.create_topics([NewTopic(name, partitions, 1, config=config or {})])[name].result(120)
+    name, client = uuid.uuid4().hex[:12], admin(server)
+    client.create_topics([NewTopic(name, partitions, 1, config=config or {})])[name].result(120)
     return name
+
+
+def stored(server, *topics, client=None):
+    """The sum of the topics' end offsets. `client` is an admin client to use again."""
+    client = admin(server) if client is None else client
+
+    def partitions():
+        known = client.list_topics(timeout=60).topics
+        return all(t in known for t in topics) and {
+            TopicPartition(topic, number): OffsetSpec.latest()
+            for topic in topics
+            for number in known[topic].partitions
+        }
+
+    # Kafka lists a new topic a moment after it has created it.
+    ends = client.list_offsets(until(partitions), request_timeout=60)
+    return sum(end.result().offset for end in ends.values())
 
 
 def cpu_seconds(server):
@@ -144,41 +263,19 @@ def percentile(samples, share):
     return sorted(samples)[min(len(samples) - 1, int(len(samples) * share))]
 
 
-def summary(samples):
-    """The median, and the spread where there is one."""
-    low, median, high = min(samples), statistics.median(samples), max(samples)
-    shown = [f"{v:,.0f}" if median >= 100 else f"{v:.3g}" for v in (median, low, high)]
-    return shown[0] if shown[1] == shown[2] else "{} ({} to {})".format(*shown)
+def main(measures, description, on_request=(), add_options=None):
+    """The command line of one module of measures."""
+    suite = runner.Suite(Path(sys.argv[0]).stem, measures, on_request, add_options)
+    runner.run([suite], description, Rig())
 
 
-def report(measures, options):
-    """Each measure yields (figure, value) pairs. Prints a table row for each figure."""
-    with Rig() as servers:
-        for measure in measures:
-            samples = collections.defaultdict(list)
-            for _ in range(options.runs):
-                for figure, value in measure(servers, options):
-                    samples[figure].append(value)
-            for figure, values in samples.items():
-                print(f"| {figure} | {summary(values)} |", flush=True)
-
-
-def main(measures, description):
-    known = {measure.__name__: measure for measure in measures}
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("measures", nargs="*", metavar="MEASURE", help=", ".join(known))
-    parser.add_argument("--tansu", metavar="BINARY")
-    parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=6)
-    options = parser.parse_args()
-    report([known[name] for name in options.measures or known], options)
-
-
-def produce(server, topic, partitions, *, seconds=None, records=None, values=RANDOM_VALUES):
+def produce(
+    server, topic, partitions, *, seconds=None, records=None, values=RANDOM_VALUES, settings=BULK
+):
     """As fast as the broker takes them. Gives MiB/s, broker CPU s/GiB and the number of records."""
     errors = []
-    settings = {"delivery.report.only.error": True, "on_delivery": lambda e, _: errors.append(e)}
-    producer = Producer({**_client(server), **BULK, **settings})
+    reports = {"delivery.report.only.error": True, "on_delivery": lambda e, _: errors.append(e)}
+    producer = Producer({**_client(server), **settings, **reports})
     producer.list_topics(topic, 60)
     sent, cpu, started = 0, cpu_seconds(server), time.perf_counter()
     while sent < records if records else time.perf_counter() - started < seconds:
