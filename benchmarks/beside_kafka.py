@@ -14,7 +14,6 @@ from confluent_kafka.admin import ConfigResource, ResourceType
 
 from benchmarks import perf_tools, rig
 from benchmarks.perf_tools import Intake, flood
-from benchmarks.rig import new_topic
 from lakestream.api.units import GIB, MIB
 from tests.support.apache_kafka import ApacheKafka
 from tests.support.jvm import KAFKA
@@ -35,11 +34,18 @@ class MeasuredKafka(ApacheKafka):
         return perf_tools.java(*quick[quick.index("kafka.Kafka") :])
 
 
+def _led_topic(server, partitions=16, config=None):
+    """A new topic, once it has leaders, so that no producer starts with retries."""
+    topic = rig.new_topic(server, partitions, config)
+    assert rig.stored(server, topic) == 0
+    return topic
+
+
 @contextlib.contextmanager
 def _kafka(options):
     """A broker whose JVM has compiled the path of a produce request."""
     with MeasuredKafka() as kafka:
-        with flood(kafka, [new_topic(kafka)]):
+        with flood(kafka, [_led_topic(kafka)]):
             time.sleep(2 * options.seconds)
         yield kafka
 
@@ -87,22 +93,22 @@ def untuned(servers, options):
     theirs = {}
     with _kafka(options) as kafka:
         for partitions in (1, 16):
-            topic = new_topic(kafka, partitions)
+            topic = _led_topic(kafka, partitions)
             theirs[partitions] = _steady_rate(kafka, topic, options)
         yield _settings("Kafka", kafka, topic)
     for partitions, name in ((1, "Untuned, 1 partition"), (16, "Untuned, 16 partitions")):
         with servers.lakestream() as broker:
-            ours = _steady_rate(broker, new_topic(broker, partitions), options)
+            ours = _steady_rate(broker, _led_topic(broker, partitions), options)
         yield from _compared(name, ours, theirs[partitions], "Kafka")
 
 
 def tuned(servers, options):
     with _kafka(options) as kafka:
-        topic = new_topic(kafka, 16, FLUSHED)
+        topic = _led_topic(kafka, 16, FLUSHED)
         theirs = _steady_rate(kafka, topic, options, TUNED)
         yield _settings("Kafka that flushes", kafka, topic)
     with servers.lakestream() as broker:
-        topic = new_topic(broker)
+        topic = _led_topic(broker)
         with (
             _warm_flood(broker, topic, options, TUNED),
             rig.store_traffic(broker.stores) as traffic,
@@ -126,11 +132,11 @@ def acknowledgement(servers, options):
 
     with _kafka(options) as kafka:
         for name, config in (("Kafka", None), ("Kafka that flushes", FLUSHED)):
-            topic = new_topic(kafka, 16, config)
+            topic = _led_topic(kafka, 16, config)
             measure(name, kafka, topic)
             yield _settings(name, kafka, topic)
     with servers.lakestream() as broker:
-        measure("Lakestream", broker, new_topic(broker))
+        measure("Lakestream", broker, _led_topic(broker))
     for name, (p50, p99) in waits.items():
         yield f"Acknowledgement p50: {name}, ms", p50
         yield f"Acknowledgement p99: {name}, ms", p99
@@ -143,7 +149,7 @@ def untuned_replay(servers, options):
     records = round(1_000_000 * options.scale)
 
     def filled(server):
-        topic = new_topic(server)
+        topic = _led_topic(server)
         assert not perf_tools.burst(server, topic, records, TUNED).failed
         return topic
 

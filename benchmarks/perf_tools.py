@@ -100,6 +100,7 @@ def flood(server, topics, settings=None, *, rate=None, command=java):
     with tempfile.TemporaryDirectory() as folder:
         logs = {topic: Path(folder, topic) for topic in topics}
         with contextlib.ExitStack() as stack:
+            processes = []
             for topic, log in logs.items():
                 arguments = _producer(server, topic, 10**9, rate, settings)
                 process = subprocess.Popen(
@@ -107,11 +108,12 @@ def flood(server, topics, settings=None, *, rate=None, command=java):
                     stdout=stack.enter_context(log.open("w")),
                     stderr=subprocess.STDOUT,
                 )
-                stack.enter_context(process)
+                processes.append(stack.enter_context(process))
                 stack.callback(process.kill)
             for topic in topics:
                 until(lambda t=topic: rig.stored(server, t), pause=0.2, what="a producer to start")
             yield
+            assert all(process.poll() is None for process in processes), "a producer has exited"
         for topic, log in logs.items():
             printed = log.read_text()
             assert not (failure := _FAILURE.search(printed)), failure[0]
@@ -133,6 +135,7 @@ class Intake:
 
     def __exit__(self, *_):
         records, self.seconds = (b - a for a, b in zip(self._before, self._now(), strict=True))
+        del self._client  # It would outlive the broker, and complain of that.
         self.bytes = records * KIB
         self.mib_a_second = self.bytes / MIB / self.seconds
 

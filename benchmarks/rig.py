@@ -17,7 +17,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import psutil
-from confluent_kafka import Consumer, Producer, TopicPartition
+from confluent_kafka import Consumer, KafkaException, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, NewTopic, OffsetSpec
 
 from benchmarks import runner, store_proxy
@@ -231,17 +231,15 @@ def stored(server, *topics, client=None):
     """The sum of the topics' end offsets. `client` is an admin client to use again."""
     client = admin(server) if client is None else client
 
-    def partitions():
+    def ends():
         known = client.list_topics(timeout=60).topics
-        return all(t in known for t in topics) and {
-            TopicPartition(topic, number): OffsetSpec.latest()
-            for topic in topics
-            for number in known[topic].partitions
-        }
+        assert all(topic in known for topic in topics)
+        partitions = [TopicPartition(t, number) for t in topics for number in known[t].partitions]
+        asked = client.list_offsets(dict.fromkeys(partitions, OffsetSpec.latest()))
+        return [end.result().offset for end in asked.values()]
 
-    # Kafka lists a new topic a moment after it has created it.
-    ends = client.list_offsets(until(partitions), request_timeout=60)
-    return sum(end.result().offset for end in ends.values())
+    # Kafka lists a topic, and leads its partitions, a moment after it has created it.
+    return sum(until(ends, ignoring=(AssertionError, KafkaException), pause=0.1))
 
 
 def cpu_seconds(server):
