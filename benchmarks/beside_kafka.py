@@ -64,7 +64,7 @@ def _settings(name, kafka, topic):
 def _warm_flood(server, topic, options, settings=None):
     os.sync()  # What an earlier load left in the page cache is not this one's to write.
     with flood(server, [topic], settings):
-        time.sleep(options.seconds)
+        time.sleep(2 * options.seconds)  # The tool's JVM compiles meanwhile.
         yield
 
 

@@ -135,7 +135,6 @@ class Intake:
 
     def __exit__(self, *_):
         records, self.seconds = (b - a for a, b in zip(self._before, self._now(), strict=True))
-        del self._client  # It would outlive the broker, and complain of that.
         self.bytes = records * KIB
         self.mib_a_second = self.bytes / MIB / self.seconds
 

@@ -218,7 +218,8 @@ def _client(server):
 
 
 def admin(server):
-    return AdminClient({**_client(server), "log_level": 4})  # Warnings and worse.
+    # Its calls raise their errors, and it may outlive the server.
+    return AdminClient({**_client(server), "log_level": 2})
 
 
 def new_topic(server, partitions=16, config=None):

@@ -5,6 +5,7 @@ A measure takes the servers and the options, and yields (figure, value) pairs.
 
 import argparse
 import collections
+import gc
 import statistics
 import sys
 import time
@@ -76,6 +77,7 @@ def _report(name, measure, servers, options):
     samples, started, succeeded = collections.defaultdict(list), time.monotonic(), True
     try:
         for _ in range(options.runs):
+            gc.collect()  # Ends the clients that earlier runs left, with their threads.
             for figure, value in list(measure(servers, options)):
                 samples[figure].append(value)
     except _FAILURES:
