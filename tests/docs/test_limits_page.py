@@ -27,12 +27,15 @@ ROWS = {
         "MAX_NAME_LENGTH": "Characters in a stream's or namespace's name",
     },
     "lakestream.storage.write.writer": {
-        "MAX_INLINE_APPEND": (
-            "Size of an append that the `LowLatency` profile stores in the database"
-        ),
+        "MAX_INLINE_APPEND": "Size of a batch that is stored inline, in the database",
+        "MAX_INLINE_REQUEST": "Size of a request that the `Auto` profile stores inline",
+    },
+    "lakestream.storage.write.inline_budget": {
+        "MAX_QUEUED": "Inline batches that wait for a commit on one broker",
     },
     "lakestream.storage.options:EngineOptions": {
-        "inline_bytes": "`LowLatency` records that wait in the database for compaction",
+        "inline_bytes": "Inline batches that wait in the database for compaction",
+        "inline_pinned_bytes": "Inline batches of one broker while an outside snapshot is open",
         "queued_bytes": "Memory for appends that wait for their commit",
         "tail_cache_bytes": "Cache of recent records",
         "replay_cache_bytes": "Cache of compacted records, for replay",
