@@ -20,6 +20,7 @@ from lakestream.storage.cluster.catalog_cache import CatalogCache
 from lakestream.storage.cluster.monitor import StoreMonitor
 from lakestream.storage.logs import Logs
 from lakestream.storage.read.reader import LogReader
+from lakestream.storage.read.tail import Tail
 from lakestream.storage.write.session import WriteSession
 from lakestream.storage.write.writer import WalWriter
 
@@ -33,6 +34,7 @@ class Broker:
     monitor: StoreMonitor
     logs: Logs
     reader: LogReader
+    tail: Tail
     writer: WalWriter
     groups: GroupCoordinator
     authenticator: Authenticator

@@ -58,6 +58,7 @@ async def running_broker(
             monitor=engine.monitor,
             logs=engine.logs,
             reader=engine.reader,
+            tail=engine.tail,
             writer=engine.writer,
             groups=groups,
             authenticator=authenticator,
