@@ -9,8 +9,7 @@ import psycopg
 import pytest
 
 from lakestream.api.errors import StoreUnavailable
-from lakestream.metadata.log import notifications
-from lakestream.metadata.log.append import CHANNEL
+from lakestream.metadata.log.notifications import CHANNEL, Notifications, notify
 from lakestream.runtime.tasks import running
 from tests.support.databases import PgBouncer, Standby
 from tests.support.logs import append, new_logs, read_all
@@ -54,7 +53,7 @@ async def test_notices_that_another_client_asked_for_are_not_kept(server, embedd
             for _ in range(20):
                 with psycopg.connect(stores.metadata, autocommit=True) as other:
                     other.execute(f"LISTEN {CHANNEL}")
-                await append(engine, log_id, b"x")
+                await engine.metadata.read(notify, [f"{log_id}:1"])
             assert [each for each in gc.get_objects() if type(each) is psycopg.Notify] == []
 
 
@@ -63,7 +62,7 @@ async def test_in_session_mode_notices_arrive(server, embedded_stores):
         stores, heard = behind(pooler, embedded_stores, server.new_database()), []
         async with (
             stores.open() as engine,
-            running(notifications.listen(stores.metadata, heard.append)),
+            running(Notifications(engine.metadata, heard.append).listen()),
         ):
             [log_id] = await new_logs(engine)
 

@@ -2,31 +2,43 @@
 
 Partitions are served in the order of the request, and only the first batch of a response may pass
 the size limits. Clients rotate that order, which is what keeps every partition moving.
+
+A partition that is at the end of its log is not read. Its response comes from a poll that the
+waiting fetches share, and that began after the request arrived, so it misses no acknowledged
+record. Records, and errors about a log, come only from the reader.
 """
 
-import asyncio
 import time
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import NamedTuple
 
 from prometheus_client import Counter
 
 from lakestream.api.errors import NoSuchStream, StoreUnavailable
-from lakestream.api.logs import PartitionData, PartitionRead
+from lakestream.api.logs import LogState, PartitionData, PartitionRead
 from lakestream.api.topics import TopicSettings
 from lakestream.api.units import MIB
 from lakestream.kafka.context import Context
 from lakestream.kafka.handlers.topic_view import FIRST_WITH_TOPIC_IDS, TopicKey, view_of
 from lakestream.kafka.wire.codec import Message, Response
 from lakestream.kafka.wire.errors import Code, KafkaError, NamedTwice, partition_code_of
+from lakestream.storage.read.tail import Polled, Watch
 
 _COPIES = 3  # Of the batches while a response is made: as stored, with offsets set, and joined.
+# A read takes this many logs along that are at their ends, which is cheaper than a poll for them.
+_TAKEN_ALONG = 32
 
 _BYTES = Counter("lakestream_kafka_fetched_bytes_total", "Bytes of batches in Fetch answers.")
 
+_Found = dict[int, PartitionData]  # By log id.
+
 
 class _Plan(NamedTuple):
-    reads: list[PartitionRead]
-    responses: list[dict[str, object]]  # One for each read.
+    """What a request asks for. Each dictionary is by log id, in the order of the request."""
+
+    offsets: dict[int, int]
+    parts: dict[int, Message]
+    responses: dict[int, dict[str, object]]
     largest_batch: int
     has_error: bool  # Then the response is sent without waiting for records.
 
@@ -35,31 +47,21 @@ async def handle(context: Context, request: Message, version: int) -> Response:
     if request.session_id:
         return {"error_code": Code.FETCH_SESSION_ID_NOT_FOUND}
     topics, plan = await _plan(context, request, version)
-    wait = min(request.max_wait_ms / 1000, context.broker.limits.fetch_wait_seconds)
-    deadline = time.monotonic() + (0 if plan.has_error else wait)
-    while True:
-        found = await _read(context, plan, request.max_bytes)
-        left = deadline - time.monotonic()
-        if left <= 0 or context.client.closing or _suffices(found, request.min_bytes):
-            break
-        ends = {
-            read.log_id: each.bounds.end
-            for read, each in zip(plan.reads, found, strict=True)
-            if each.bounds and not each.error
-        }
-        if any(each.batches for each in found):
-            found = []  # Hold no batches during the wait. They come from the cache afterwards.
-        context.client.fetch_reservation.release()
-        if not await _wait_for_records(context, ends, left) and found:
-            break
-    for response, each in zip(plan.responses, found, strict=True):
+    with context.broker.tail.watch(plan.offsets) as watch:
+        found, polled = await _gather(context, plan, request, watch)
+    for log_id, response in plan.responses.items():
+        if (each := found.get(log_id)) is None:
+            response["log_start_offset"], end = polled[log_id]
+            response["high_watermark"] = response["last_stable_offset"] = end
+            response["records"] = b""
+            continue
         if each.error or each.bounds is None:
             response["error_code"] = partition_code_of(each.error or NoSuchStream())
         if each.bounds:
             response["high_watermark"] = response["last_stable_offset"] = each.bounds.end
             response["log_start_offset"] = each.bounds.start
             response["records"] = each.batches
-    size = sum(len(each.batches) for each in found)
+    size = sum(len(each.batches) for each in found.values())
     context.client.fetch_reservation.resize(size)
     _BYTES.inc(size)
     return {"responses": topics}
@@ -72,52 +74,99 @@ async def _plan(context: Context, request: Message, version: int) -> tuple[list[
     ]
     view = await view_of(context, ((key, [p.partition for p in parts]) for key, parts in topics))
     by_topic: list[Response] = []
-    reads: dict[int, PartitionRead] = {}
-    to_fill = []
+    asked: dict[int, Message] = {}
+    to_fill = {}
     largest_batch, has_error = 0, False
     for key, parts in topics:
         partitions: list[dict[str, object]] = []
         key_field = "topic" if isinstance(key, str) else "topic_id"
         by_topic.append({key_field: key, "partitions": partitions})
+        log_ids: tuple[int, ...] = ()  # Empty until the topic has passed its checks.
         for part in parts:
-            response: dict[str, object] = {"partition_index": part.partition, "high_watermark": -1}
+            index = part.partition
+            response: dict[str, object] = {"partition_index": index, "high_watermark": -1}
             partitions.append(response)
             try:
-                stream, log_id = view.partition(key, part.partition)
-                if log_id in reads:
+                if not 0 <= index < len(log_ids):
+                    stream, _ = view.partition(key, index)
+                    log_ids, settings = stream.log_ids, TopicSettings.of(stream.config)
+                    largest_batch = max(largest_batch, settings.max_batch_bytes)
+                if (log_id := log_ids[index]) in asked:
                     raise NamedTwice
             except KafkaError as error:
                 response["error_code"], has_error = partition_code_of(error), True
                 continue
-            largest_batch = max(largest_batch, TopicSettings.of(stream.config).max_batch_bytes)
-            max_bytes = max(part.partition_max_bytes, 0)
-            reads[log_id] = PartitionRead(log_id, part.fetch_offset, max_bytes)
-            to_fill.append(response)
-    return by_topic, _Plan(list(reads.values()), to_fill, largest_batch, has_error)
+            asked[log_id], to_fill[log_id] = part, response
+    offsets = {log_id: part.fetch_offset for log_id, part in asked.items()}
+    return by_topic, _Plan(offsets, asked, to_fill, largest_batch, has_error)
 
 
-async def _read(context: Context, plan: _Plan, max_bytes: int) -> list[PartitionData]:
+async def _gather(
+    context: Context, plan: _Plan, request: Message, watch: Watch
+) -> tuple[_Found, Polled]:
+    """Waits until there is enough to respond with. A log that was not read is in the poll."""
+    wait = min(request.max_wait_ms / 1000, context.broker.limits.fetch_wait_seconds)
+    deadline = time.monotonic() + (0 if plan.has_error or request.min_bytes <= 0 else wait)
+    ends, last = plan.offsets, False
+    while True:
+        last = last or time.monotonic() >= deadline or context.client.closing
+        response = None
+        if (due := context.broker.tail.not_at_end(plan.offsets)) or last:
+            found, _ = response = await _look(context, plan, request.max_bytes, watch, due)
+            if last or time.monotonic() >= deadline or _suffices(found.values(), request.min_bytes):
+                return response
+            ends = _ends_seen(plan, found)
+            if any(each.batches for each in found.values()):
+                # Hold no batches during the wait. They come from the cache afterwards.
+                found, response = {}, None
+            context.client.fetch_reservation.release()
+        last = not await _wait(context, watch, ends, deadline - time.monotonic())
+        if last and response:
+            return response
+
+
+async def _look(
+    context: Context, plan: _Plan, max_bytes: int, watch: Watch, due: Collection[int]
+) -> tuple[_Found, Polled]:
+    """Reads the logs that are due, and any other that no poll shows to be at its end."""
+    offsets, polled = plan.offsets, watch.polled or {}
+    try:
+        if len(offsets) - len(due) > (_TAKEN_ALONG if due else 0):
+            polled = await watch.confirm()
+        log_ids = [
+            log_id
+            for log_id, offset in offsets.items()
+            if log_id in due or log_id not in polled or polled[log_id][1] != offset
+        ]
+        return await _read(context, plan, log_ids, max_bytes) if log_ids else {}, polled
+    except StoreUnavailable as error:
+        return {i: PartitionData(None, b"", offset, error) for i, offset in offsets.items()}, {}
+
+
+async def _read(context: Context, plan: _Plan, log_ids: list[int], max_bytes: int) -> _Found:
     """Reserves memory first. When that is short, responses shrink before they are delayed."""
-    if not plan.reads:
-        return []
+    reads = [
+        PartitionRead(log_id, plan.offsets[log_id], max(plan.parts[log_id].partition_max_bytes, 0))
+        for log_id in log_ids
+    ]
     reservation = context.client.fetch_reservation
     await reservation.wait()
     allowance = min(
         max(max_bytes, 0),
-        sum(read.max_bytes for read in plan.reads),
+        sum(read.max_bytes for read in reads),
         context.broker.limits.fetch_bytes,
         max((reservation.budget.limit - reservation.budget.used) // 4, MIB),
     )
     # A partition's row group is loaded whole, however little of it is sent.
-    loaded = max(allowance, plan.largest_batch, min(len(plan.reads), 16) * MIB // 8)
+    loaded = max(allowance, plan.largest_batch, min(len(reads), 16) * MIB // 8)
     reservation.charge(_COPIES * loaded)
-    try:
-        return await context.broker.reader.fetch(plan.reads, allowance)
-    except StoreUnavailable as error:
-        return [PartitionData(None, b"", read.offset, error) for read in plan.reads]
+    found = dict(zip(log_ids, await context.broker.reader.fetch(reads, allowance), strict=True))
+    bounds = ((log_id, each.bounds) for log_id, each in found.items())
+    context.broker.tail.learn({i: b.end for i, b in bounds if b and b.state < LogState.RETIRED})
+    return found
 
 
-def _suffices(found: list[PartitionData], min_bytes: int) -> bool:
+def _suffices(found: Collection[PartitionData], min_bytes: int) -> bool:
     """Whether to respond now. An outage waits the full time, as some clients retry at once."""
     size = sum(len(each.batches) for each in found)
     for each in found:
@@ -129,12 +178,25 @@ def _suffices(found: list[PartitionData], min_bytes: int) -> bool:
     return size >= min_bytes
 
 
-async def _wait_for_records(context: Context, ends: dict[int, int], seconds: float) -> bool:
+def _ends_seen(plan: _Plan, found: _Found) -> dict[int, int]:
+    """The ends to wait at. A log that failed has none."""
+    ends = {log_id: offset for log_id, offset in plan.offsets.items() if log_id not in found}
+    for log_id, each in found.items():
+        if each.bounds and not each.error:
+            ends[log_id] = each.bounds.end
+    return ends
+
+
+async def _wait(context: Context, watch: Watch, ends: dict[int, int], seconds: float) -> bool:
     """Waits for a log to grow past its end. False at the timeout, or when the broker drains."""
-    grown = asyncio.ensure_future(context.broker.reader.wait(ends, seconds))
-    either: list[asyncio.Future[Any]] = [grown, context.broker.draining]
+
+    def interrupt(_: object) -> None:
+        watch.wake(False)
+
+    if context.client.closing:
+        return False
+    context.broker.draining.add_done_callback(interrupt)
     try:
-        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-        return grown.done() and grown.result()
+        return await watch.wait(ends, max(seconds, 0))
     finally:
-        grown.cancel()
+        context.broker.draining.remove_done_callback(interrupt)

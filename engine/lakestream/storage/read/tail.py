@@ -1,8 +1,15 @@
-"""Wakes the readers that wait at the end of a log."""
+"""Knows where logs end, and wakes the readers that wait there.
+
+What it remembers of an end is only a hint, which tells a reader whether to read or to wait. That a
+log has not grown is known only from a poll that began after the reader's `Watch` did. One poll
+serves every watch, so a reader at the end of its logs runs no SQL of its own.
+"""
 
 import asyncio
-import contextlib
-from collections.abc import Mapping
+import logging
+import math
+from collections.abc import Collection, Iterable, Mapping
+from typing import TYPE_CHECKING
 
 from lakestream.api.errors import LakestreamError
 from lakestream.api.logs import LogState
@@ -11,8 +18,80 @@ from lakestream.metadata.log import rows as logs
 from lakestream.metadata.store import MetadataStore
 from lakestream.runtime.tasks import running
 
+if TYPE_CHECKING:
+    from lakestream.metadata.log.notifications import Notifications
+
+logger = logging.getLogger(__name__)
+
 _POLL_INTERVAL = 0.25
 _MAX_REMEMBERED = 100_000
+
+Polled = Mapping[int, tuple[int, int]]  # The start and end offsets of each log that is not dropped.
+
+
+class Watch:
+    """One reader's interest in some logs, for the length of a `with` block."""
+
+    __slots__ = ("_confirmed", "_tail", "_woken", "log_ids", "polled")
+
+    def __init__(self, tail: "Tail", log_ids: Collection[int]) -> None:
+        self.log_ids = log_ids
+        self.polled: Polled | None = None  # From a poll that began after this watch did.
+        self._tail = tail
+        self._woken: asyncio.Future[bool] | None = None
+        self._confirmed: asyncio.Future[Polled] | None = None
+
+    def __enter__(self) -> "Watch":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._tail._unpolled.discard(self)
+        self._tail._watches.discard(self)
+
+    async def wait(self, positions: Mapping[int, int], timeout: float) -> bool:
+        """Whether a log grew past its position, or was dropped, within `timeout` seconds."""
+        tail, loop = self._tail, asyncio.get_running_loop()
+        ends, waiters = tail._ends, tail._waiters
+        tail._enrol(self)
+        if any(ends.get(log_id, 0) > offset for log_id, offset in positions.items()):
+            return True
+        for log_id, offset in positions.items():
+            waiters.setdefault(log_id, {})[self] = offset
+        self._woken = loop.create_future()
+        timer = loop.call_later(timeout, self.wake, False)
+        try:
+            return await self._woken
+        finally:
+            timer.cancel()
+            for log_id in positions:
+                if len(waiters[log_id]) > 1:
+                    del waiters[log_id][self]
+                else:
+                    del waiters[log_id]
+
+    def wake(self, grown: bool) -> None:
+        """Ends the wait, if there is one, with that result."""
+        if self._woken and not self._woken.done():
+            self._woken.set_result(grown)
+
+    async def confirm(self) -> Polled:
+        """Returns `polled`. If there is none yet, it asks for a poll and raises its failure."""
+        if self.polled is not None:
+            return self.polled
+        self._tail._enrol(self)
+        if self in self._tail._unpolled:  # Otherwise the poll under way covers it.
+            self._tail._poll_wanted.set()
+        self._confirmed = asyncio.get_running_loop().create_future()
+        return await self._confirmed
+
+    def _settle(self, outcome: Polled | Exception) -> None:
+        waiting = self._confirmed if self._confirmed and not self._confirmed.done() else None
+        if not isinstance(outcome, Exception):
+            self.polled = outcome
+            if waiting:
+                waiting.set_result(outcome)
+        elif waiting:
+            waiting.set_exception(outcome)
 
 
 class Tail:
@@ -21,62 +100,125 @@ class Tail:
     def __init__(self, metadata: MetadataStore) -> None:
         self._metadata = metadata
         self._ends: dict[int, int] = {}
-        self._waiters: dict[int, dict[asyncio.Event, int]] = {}
-        self._first_wait, self._poll_now = asyncio.Event(), asyncio.Event()
+        self._learnt_in_poll: dict[int, int] | None = None
+        self._waiters: dict[int, dict[Watch, int]] = {}
+        self._watches: set[Watch] = set()
+        self._unpolled: set[Watch] = set()  # Those that no poll has covered, or is covering.
+        self._first_watch, self._poll_wanted = asyncio.Event(), asyncio.Event()
+        self._full_poll_at = -math.inf
+        self._notifications: Notifications | None = None
+        if metadata.is_postgresql:
+            from lakestream.metadata.log import notifications  # It loads psycopg.
+
+            self._notifications = notifications.Notifications(metadata, self._hear)
+
+    def watch(self, log_ids: Collection[int]) -> Watch:
+        return Watch(self, log_ids)
 
     async def wait(self, positions: Mapping[int, int], timeout: float) -> bool:
         """Whether a log grew past its position, or was dropped, within `timeout` seconds."""
-        if any(self._ends.get(log_id, 0) > offset for log_id, offset in positions.items()):
-            return True
-        woken = asyncio.Event()
-        for log_id, offset in positions.items():
-            self._waiters.setdefault(log_id, {})[woken] = offset
-        self._first_wait.set()
-        try:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(timeout):
-                    await woken.wait()
-            return woken.is_set()
-        finally:
-            for log_id in positions:
-                del self._waiters[log_id][woken]
-                if not self._waiters[log_id]:
-                    del self._waiters[log_id]
+        with self.watch(positions) as watch:
+            return await watch.wait(positions, timeout)
+
+    def not_at_end(self, positions: Mapping[int, int]) -> set[int]:
+        """The logs that are not thought to end at their positions."""
+        ends = self._ends
+        return {log_id for log_id, offset in positions.items() if ends.get(log_id) != offset}
 
     def announce(self, ends: Mapping[int, int]) -> None:
-        """Takes the new ends of logs. An empty mapping means that some are unknown, so it polls."""
-        if not ends:
-            self._poll_now.set()
-        if len(self._ends) > _MAX_REMEMBERED:
-            self._ends.clear()
+        """Takes the ends that this process has committed, for its own readers and for others'."""
+        self.learn(ends)
+        if self._notifications:
+            self._notifications.publish(ends)
+
+    def learn(self, ends: Mapping[int, int]) -> None:
+        """Takes offsets that logs are known to have reached."""
+        self._make_room()
         for log_id, end in ends.items():
-            self._ends[log_id] = max(end, self._ends.get(log_id, 0))
-            self._wake(log_id, end)
+            if end > self._ends.get(log_id, -1):
+                self._ends[log_id] = end
+                if self._learnt_in_poll is not None:
+                    self._learnt_in_poll[log_id] = end
+                self._wake(log_id, end)
 
     async def follow(self) -> None:
-        await self._first_wait.wait()
-        listening = []
-        if self._metadata.is_postgresql:
-            from lakestream.metadata.log.notifications import listen  # It loads psycopg.
+        notifications = self._notifications
+        async with running(*([notifications.send()] if notifications else [])):
+            await self._first_watch.wait()
+            async with running(*([notifications.listen()] if notifications else [])):
+                await self._keep_polling()
 
-            listening.append(listen(self._metadata.url, self.announce))
-        async with running(*listening):
-            while True:
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_POLL_INTERVAL):
-                        await self._poll_now.wait()
-                self._poll_now.clear()
-                with contextlib.suppress(LakestreamError):
-                    await self._poll()
+    def _enrol(self, watch: Watch) -> None:
+        if watch not in self._watches:
+            self._watches.add(watch)
+            self._unpolled.add(watch)
+            self._first_watch.set()
 
-    async def _poll(self) -> None:
-        if watched := list(self._waiters):
-            rows = (await self._metadata.read(logs.load, watched)).values()
-            ends = {row.id: row.end_offset for row in rows if row.state < LogState.RETIRED}
-            for log_id in watched:
-                self._wake(log_id, ends.get(log_id, INT64_MAX))  # A dropped log wakes everyone.
+    def _hear(self, ends: Mapping[int, int]) -> None:
+        if ends:
+            self.learn(ends)
+        else:
+            self._full_poll_at = -math.inf
+            self._poll_wanted.set()
+
+    async def _keep_polling(self) -> None:
+        """Polls for all watches at intervals. In between, on request, for those that lack one."""
+        loop = asyncio.get_running_loop()
+        while True:
+            if (left := self._full_poll_at - loop.time()) > 0:
+                try:
+                    async with asyncio.timeout(left):
+                        await self._poll_wanted.wait()
+                except TimeoutError:
+                    self._full_poll_at = -math.inf
+            self._poll_wanted.clear()
+            watches, self._unpolled = self._unpolled, set()
+            if self._full_poll_at <= loop.time():
+                self._full_poll_at = loop.time() + _POLL_INTERVAL
+                watches = set(self._watches)
+            if watches:
+                await self._poll(watches)
+
+    async def _poll(self, watches: set[Watch]) -> None:
+        log_ids = set[int]().union(*(watch.log_ids for watch in watches))
+        learnt = self._learnt_in_poll = {}
+        try:
+            rows = await self._metadata.read(logs.load, log_ids)
+        except Exception as error:
+            if not isinstance(error, LakestreamError):
+                logger.exception("Cannot poll the ends of logs")
+            # Those that came meanwhile fail too, or each would sit through a second timeout.
+            self._unpolled = {watch for watch in self._watches if watch.polled is None}
+            for watch in self._unpolled:
+                watch._settle(error)
+            return
+        finally:
+            self._learnt_in_poll = None
+        polled = self._take(log_ids, rows.values(), learnt)
+        for watch in watches:
+            watch._settle(polled)
+
+    def _take(
+        self, log_ids: set[int], rows: Iterable[logs.LogRow], learnt: Mapping[int, int]
+    ) -> Polled:
+        """Replaces the hints that are older than the poll, so that a wrong one does not last."""
+        self._make_room()
+        retired, ends = int(LogState.RETIRED), self._ends
+        polled = {row.id: (row.start_offset, row.end_offset) for row in rows if row.state < retired}
+        for log_id, (_, end) in polled.items():
+            if end != ends.get(log_id):
+                ends[log_id] = max(end, learnt.get(log_id, 0))
+                self._wake(log_id, end)
+        for log_id in log_ids.difference(polled):
+            ends.pop(log_id, None)
+            self._wake(log_id, INT64_MAX)  # A dropped log wakes everyone.
+        return polled
+
+    def _make_room(self) -> None:
+        if len(self._ends) > _MAX_REMEMBERED:
+            self._ends.clear()
 
     def _wake(self, log_id: int, end: int) -> None:
-        for woken, offset in self._waiters.get(log_id, {}).items():
+        for watch, offset in self._waiters.get(log_id, {}).items():
             if end > offset:
-                woken.set()
+                watch.wake(True)

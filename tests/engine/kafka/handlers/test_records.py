@@ -9,7 +9,7 @@ from lakestream.api.idempotence import Producer, RecentBatch
 from lakestream.kafka.limits import Limits
 from lakestream.kafka.wire.errors import Code
 from lakestream.metadata.log import producers
-from lakestream.storage.read.reader import LogReader
+from lakestream.storage.read.tail import Watch
 from tests.support.batches import client_batch, client_records, resealed
 from tests.support.brokers import running_cluster, unique
 from tests.support.stores import Stores
@@ -251,7 +251,7 @@ def test_a_fetch_does_not_wait_while_a_partition_that_it_left_out_has_records(a,
     for partition in (0, 1):
         a.produce(topic, batch(bytes(1000)), partition)
     limits = {"min_bytes": 1400, "max_bytes": 1500, "max_wait_ms": 600_000}
-    waits = mock.patch.object(LogReader, "wait", autospec=True, side_effect=LogReader.wait)
+    waits = mock.patch.object(Watch, "wait", autospec=True, side_effect=Watch.wait)
     with waits as wait:
         a.send("Fetch", 12, **fetch_fields(topic, {0: 0, 1: 0}, **limits))
         assert [len(values(each)) for each in a.receive().responses[0].partitions] == [1, 0]
