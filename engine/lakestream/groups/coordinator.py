@@ -15,9 +15,11 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
+
+from cachetools import LRUCache
 
 from lakestream.api.errors import LakestreamError
 from lakestream.auth.acl import BoundAccess
@@ -35,7 +37,11 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-HEARTBEAT_PAUSE, COMMIT_PAUSE = 0.1, 0.025  # Seconds between two batches of them, under load.
+# Seconds between two batches: of heartbeats, of commits under load, and of idle consumers' commits.
+HEARTBEAT_PAUSE, COMMIT_PAUSE, IDLE_COMMIT_PAUSE = 0.1, 0.025, 0.2
+# A commit that repeats the last one this many seconds later comes from an idle consumer's timer.
+_IDLE_AFTER = 1.0
+_REMEMBERED_COMMITS = 8192
 BUSY_POLL, IDLE_POLL = 0.05, 0.5  # Seconds between polls, with and without parked requests.
 # Groups take at most this many of the store's connections, and leave the rest to the logs.
 _TRANSACTIONS = 2
@@ -81,23 +87,34 @@ class GroupCoordinator:
         self._store, self._fence = store, fence
         self._queues: dict[str, _GroupQueue] = {}
         self._draining = False
-        self._ticked_at = 0.0
+        # By connection: a hash of its last commit, and when that came.
+        self._last_commits: LRUCache[int, tuple[int, float]] = LRUCache(_REMEMBERED_COMMITS)
         self._parking = asyncio.Event()
         self._transactions = asyncio.Semaphore(_TRANSACTIONS)
         self._heartbeats: Batcher[MemberIdentity, GroupErrorCode | None] = Batcher(
-            lambda batch: store.write(offsets.heartbeat, batch, watermark=False), HEARTBEAT_PAUSE
+            lambda batch: store.write(offsets.heartbeat, batch, watermark=False)
         )
         self._commits: Batcher[Commit, GroupErrorCode | None] = Batcher(
             lambda batch: store.write(offsets.commit, batch, watermark=False), COMMIT_PAUSE
         )
 
     async def heartbeat(self, identity: MemberIdentity) -> None:
-        if code := await self._heartbeats.submit(identity):
+        if code := await self._heartbeats.submit(identity, HEARTBEAT_PAUSE):
             raise GroupError(code)
 
     async def commit(self, commit: Commit) -> None:
         self._fence.prepare()  # A broker that serves only consumers must learn of a recovery too.
-        if code := await self._commits.submit(commit):
+        content, now = (
+            hash((commit.identity.group, frozenset(commit.offsets.items()))),
+            time.monotonic(),
+        )
+        last, last_at = self._last_commits.get(commit.connection_id, (None, now))
+        self._last_commits[commit.connection_id] = content, now
+        patience = 0.0
+        if content == last:
+            commit = replace(commit, repeated=True)
+            patience = IDLE_COMMIT_PAUSE if now - last_at >= _IDLE_AFTER else 0
+        if code := await self._commits.submit(commit, patience):
             raise GroupError(code)
 
     async def fetch_offsets(
@@ -238,12 +255,11 @@ class GroupCoordinator:
             with suppress(TimeoutError):
                 async with asyncio.timeout(IDLE_POLL):
                     await self._parking.wait()
-        if await self._poll() and time.monotonic() - self._ticked_at >= groups.TICK_MS / 1000:
+        if await self._poll():
             await self._store.write(groups.tick, watermark=False)
-            self._ticked_at = time.monotonic()
 
     async def _poll(self) -> bool:
-        """Wakes the groups that have work, and says whether any group has members."""
+        """Wakes the groups that have work, and says whether the clock is due a tick."""
         for name, queue in list(self._queues.items()):
             queue.parked = [request for request in queue.parked if not request.future.done()]
             if not queue.parked and queue.task is None:
@@ -255,4 +271,4 @@ class GroupCoordinator:
                 self._wake(name).stale = True
         for name in poll.due:
             self._wake(name).due = True
-        return poll.has_members
+        return poll.tick_due

@@ -48,6 +48,7 @@ class Commit:
     retention_ms: int = RETENTION_MS
     connection_id: int = 0  # One connection's commits are applied in the order sent.
     age_ms: Callable[[], float] = float  # Gives the time since the request arrived.
+    repeated: bool = False  # A hint: its connection's last commit had the same offsets.
 
 
 @dataclass(slots=True)

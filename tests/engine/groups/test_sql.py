@@ -4,6 +4,7 @@ import asyncio
 import math
 
 import pytest
+import sqlalchemy as sa
 
 from lakestream.api.access import Access
 from lakestream.api.overview import GroupState, GroupSummary
@@ -85,6 +86,7 @@ def stored(engine, monkeypatch):
     stored = Groups(engine)
     for module in (groups, offsets):
         monkeypatch.setattr(module, "now_ms", lambda _: stored.now)
+    monkeypatch.setattr(offsets, "database_clock", lambda _: sa.literal(stored.now, sa.BigInteger))
     return stored
 
 
@@ -174,6 +176,58 @@ async def test_a_delayed_commit_does_not_replace_one_that_overtook_it(stored):
     assert await outcome(commit(201, via=2, age=5000)) == ([None], 201)
     assert await outcome(commit(50, via=1, age=999)) == ([None], 50)
     assert await outcome(commit(300, 3, age=0), commit(51, 1, age=5000)) == ([None, retry], 300)
+
+
+async def test_a_members_repeated_commit_rewrites_only_what_differs(stored):
+    first, second = (await stored.topic("orders", 2)).log_ids
+    await stored.form("g", "a")
+    times = sa.select(groups.offsets.c.log_id, groups.offsets.c.committed_at)
+
+    async def rewritten(identity, positions, **options):
+        stored.now += 1
+        assert await stored.commit(identity, positions, repeated=True, **options) is None
+        query = times.where(groups.offsets.c.group_name == identity.group)
+        rows = await stored.store.read(lambda connection: connection.execute(query).all())
+        assert await stored.positions(identity.group) == positions
+        return {log for log, at in rows if at == stored.now}
+
+    a, alone, both = member("g", "a"), MemberIdentity(ANYONE, "alone"), {first, second}
+    assert await rewritten(a, {first: 1, second: 1}) == both
+    assert await rewritten(a, {first: 1, second: 1}) == set()
+    assert await rewritten(a, {first: 1, second: 2}) == {second}
+    assert await rewritten(a, {first: 1, second: 2}, connection_id=7) == both
+    for _ in range(2):  # Its retention runs from each commit.
+        assert await rewritten(alone, {first: 1}) == {first}
+    stale = await stored.commit(member("g", "a", 0), {first: 1}, repeated=True, connection_id=7)
+    assert stale is GroupErrorCode.ILLEGAL_GENERATION
+
+
+async def test_a_repeated_commit_overtakes_like_any_other(stored):
+    (log,) = (await stored.topic("orders")).log_ids
+    await stored.form("g", "a")
+    a = member("g", "a")
+    for _ in range(2):
+        stored.now += 5000
+        assert await stored.commit(a, {log: 50}, connection_id=2, repeated=True) is None
+    delayed = await stored.commit(a, {log: 100}, connection_id=1, age_ms=lambda: 3000)
+    assert delayed is GroupErrorCode.COORDINATOR_LOAD_IN_PROGRESS
+    there_and_back = [
+        Commit(a, {log: Committed(offset)}, connection_id=2, repeated=True) for offset in (60, 50)
+    ]
+    await stored.store.write(offsets.commit, there_and_back, watermark=False)
+    assert await stored.positions("g") == {log: 50}
+
+
+async def test_the_clock_is_due_a_tick_once_a_second_while_there_are_members(stored):
+    async def tick_due(after_ms):
+        stored.now += after_ms
+        return (await stored.store.read(groups.poll, [])).tick_due
+
+    assert not await tick_due(0)
+    await stored.enter("g", "a")
+    assert await tick_due(0)
+    await stored.store.write(groups.tick, watermark=False)
+    assert [await tick_due(groups.TICK_MS - 1), await tick_due(1)] == [False, True]
 
 
 async def test_a_fetch_reads_only_the_offsets_that_it_names(stored):

@@ -8,6 +8,7 @@ Groups are locked in name order and their other rows are written under that lock
 that hold no such lock, heartbeats and expiry, skip locked rows and so never wait.
 """
 
+import math
 import secrets
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -23,8 +24,8 @@ from lakestream.groups.classic import Group, GroupError, GroupErrorCode, GroupLi
 from lakestream.metadata.dialect import among, insert, now_ms, put_rows
 from lakestream.metadata.schema import SCHEMA, logs
 
-# Brokers record the time this often while any group has members. A longer silence was an outage of
-# the store or of all brokers, in which no member could be heard.
+# A broker records the time this often while any group has members. A longer silence was an outage
+# of the store or of all brokers, in which no member could be heard.
 TICK_MS = 1_000
 OUTAGE_MS = 3_000
 _DUE_AT_ONCE = 100
@@ -77,6 +78,11 @@ LIVE_LOG = logs.c.state < int(LogState.RETIRED)
 Step = Callable[[Group, int], None]
 
 _MemberRow = tuple[str, str, str | None, int | None, int]  # The columns of `members`.
+_CLOCK = sa.select(
+    sa.select(members.c.id).exists(),
+    sa.func.max(clock.c.ticked_at),
+    sa.func.max(clock.c.resumed_at),
+)
 _decode = msgspec.msgpack.Decoder(Group).decode
 
 
@@ -95,7 +101,7 @@ class Poll(NamedTuple):
 
     revisions: dict[str, int]
     due: list[str]
-    has_members: bool  # Whether any group of the cluster has.
+    tick_due: bool  # Some group of the cluster has members, and no broker has ticked lately.
 
 
 def load(connection: sa.Connection, name: str, lock: bool = False) -> tuple[Group, int | None]:
@@ -117,7 +123,7 @@ def change(connection: sa.Connection, name: str, steps: Sequence[Step], advance:
         if advance and group.state is not GroupState.DEAD:
             query = sa.select(members.c.id, members.c.heard_at).where(members.c.group_name == name)
             heartbeats = dict(connection.execute(query).all())
-            expelled = group.advance(now, heartbeats, _resumed_at(connection, now))
+            expelled = group.advance(now, heartbeats, _read_clock(connection, now)[0])
         if msgspec.msgpack.encode(group) == document:
             return Change(group, revision, errors)
         row = _row(group, now)
@@ -161,7 +167,8 @@ def delete(connection: sa.Connection, access: BoundAccess, name: str) -> None:
 def poll(connection: sa.Connection, watched: Sequence[str]) -> Poll:
     """Reads the revisions of the watched groups, and the groups that have a deadline due."""
     now = now_ms(connection)
-    timeout, resumed_at = members.c.session_timeout_ms, _resumed_at(connection, now)
+    resumed_at, tick_due = _read_clock(connection, now)
+    timeout = members.c.session_timeout_ms
     timed_out = sa.and_(timeout <= now - members.c.heard_at, timeout <= now - resumed_at)
     silent = sa.select(members.c.group_name).where(timed_out)
     late = sa.select(groups.c.name).where(groups.c.due_at <= now)
@@ -169,8 +176,7 @@ def poll(connection: sa.Connection, watched: Sequence[str]) -> Poll:
     named = among(connection, groups.c.name, watched)
     query = sa.select(groups.c.name, groups.c.revision).where(named)
     revisions = dict(connection.execute(query).all()) if watched else {}
-    has_members = connection.execute(sa.select(members.c.id).limit(1)).first() is not None
-    return Poll(revisions, list(due), has_members)
+    return Poll(revisions, list(due), tick_due)
 
 
 def tick(connection: sa.Connection) -> None:
@@ -245,10 +251,13 @@ def _attempt(step: Step, group: Group, now: int) -> GroupErrorCode | None:
     return None
 
 
-def _resumed_at(connection: sa.Connection, now: int) -> int:
-    """Returns when the last outage ended: now, if no broker has ticked since."""
-    row = connection.execute(sa.select(clock.c.ticked_at, clock.c.resumed_at)).first()
-    return int(row.resumed_at) if row and now - row.ticked_at <= OUTAGE_MS else now
+def _read_clock(connection: sa.Connection, now: int) -> tuple[int, bool]:
+    """Returns when the last outage ended (now, if nobody has ticked since), and whether to tick."""
+    has_members, ticked_at, resumed_at = connection.execute(_CLOCK).one()
+    silence = math.inf if ticked_at is None else now - ticked_at
+    return resumed_at if silence <= OUTAGE_MS else now, bool(has_members) and abs(
+        silence
+    ) >= TICK_MS
 
 
 def _row(group: Group, now: int) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Stores heartbeats and committed offsets, for many members of many groups in one transaction."""
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -12,6 +13,7 @@ from lakestream.groups.offsets import Commit, Committed, GroupHeader, MemberIden
 from lakestream.groups.sql import groups as group_rows
 from lakestream.groups.sql.groups import LIVE_LOG, groups, members, offsets
 from lakestream.metadata.dialect import among, now_ms, put_rows
+from lakestream.metadata.dialect import now as database_clock
 from lakestream.metadata.schema import logs
 
 # A group with neither members nor offsets is kept this long, so that tools still show it.
@@ -27,7 +29,7 @@ def heartbeat(
     connection: sa.Connection, identities: Sequence[MemberIdentity]
 ) -> list[GroupErrorCode | None]:
     """Records that the members are alive, and returns each one's error code."""
-    headers = _headers(connection, identities, lock=False)
+    headers = _headers(connection, identities)
     errors, heard = [], set()
     for identity in identities:
         header = headers[identity.group]
@@ -36,7 +38,7 @@ def heartbeat(
             if header.state is GroupState.PREPARING:
                 error = GroupErrorCode.REBALANCE_IN_PROGRESS
         errors.append(error)
-    _record_heartbeats(connection, heard, now_ms(connection))
+    _record_heartbeats(connection, heard, database_clock(connection))
     return errors
 
 
@@ -46,22 +48,28 @@ def commit(connection: sa.Connection, commits: Sequence[Commit]) -> list[GroupEr
     The groups stay locked, so no commit of one generation lands after the next has begun. Within a
     generation, a delayed commit never replaces one that arrived well after it on another
     connection. It gets a code that has its client retry, if that still cares.
+
+    A member that repeats its commit leaves the offsets' rows as they are: while a snapshot is
+    held, every version of a row slows its readers. Only the member's `heard_at` then records it.
     """
     identities = [each.identity for each in commits]
     _create_missing_groups(connection, identities)
-    headers = _headers(connection, identities, lock=True)
+    headers = _locked_headers(connection, identities)
     # Ages are read before the clock, so that a pause in between never makes a commit look older.
     ages = [each.age_ms() for each in commits]
     now = now_ms(connection)
     delayed = [each for each, age in zip(commits, ages, strict=True) if age > OVERTAKING_MS]
     latest = _latest_commits(connection, delayed)
+    heard_at = _heard_at(connection, delayed)
+    stored = _stored(connection, list(filter(_may_skip, commits)))
     errors, heard, rows = [], set(), {}
     known_sizes: dict[str, _Sizes] = {}
     for each, age in zip(commits, ages, strict=True):
         keys = [(each.identity.group, log_id) for log_id in each.offsets]
         error = _commit_error(connection, headers[each.identity.group], each.identity)
         last = (latest[key] for key in keys if key in latest)
-        rivals = (at for at, via in last if via != each.connection_id)
+        repeated_at = heard_at.get(each.identity.member_id, 0)
+        rivals = (max(at, repeated_at) for at, via in last if via != each.connection_id)
         if not error and any(now - at < age - OVERTAKING_MS for at in rivals):
             error = GroupErrorCode.COORDINATOR_LOAD_IN_PROGRESS
         if not error and not _metadata_fits(connection, known_sizes, each):
@@ -71,7 +79,9 @@ def commit(connection: sa.Connection, commits: Sequence[Commit]) -> list[GroupEr
             origin = now, each.retention_ms, each.connection_id
             for key, (offset, epoch, metadata) in zip(keys, each.offsets.values(), strict=True):
                 latest[key] = now, each.connection_id
-                rows[key] = (*key, offset, epoch, metadata.encode(), *origin)
+                content = (*key, offset, epoch, metadata.encode())
+                if key in rows or not _may_skip(each) or (*content, *origin[1:]) not in stored:
+                    rows[key] = (*content, *origin)
             if each.identity.generation >= 0:  # A member's commit counts as a heartbeat.
                 heard.add(each.identity.member_id)
     put_rows(connection, offsets, tuple(offsets.c.keys()), list(rows.values()), replace=True)
@@ -169,11 +179,39 @@ def _latest_commits(
     """Reads when each offset that the commits name was last committed, and on which connection."""
     if not commits:
         return {}
-    query = sa.select(*offsets.c["group_name", "log_id", "committed_at", "connection_id"]).where(
-        among(connection, offsets.c.group_name, {each.identity.group for each in commits}),
-        among(connection, offsets.c.log_id, {log for each in commits for log in each.offsets}),
-    )
+    columns = offsets.c["group_name", "log_id", "committed_at", "connection_id"]
+    query = sa.select(*columns).where(_named_by(connection, commits))
     return {(name, log): (at, via) for name, log, at, via in connection.execute(query)}
+
+
+def _heard_at(connection: sa.Connection, commits: Sequence[Commit]) -> dict[str, int]:
+    """Reads when the members that sent the commits were last heard from."""
+    ids = {each.identity.member_id for each in commits if is_name(each.identity.member_id)}
+    if not ids:
+        return {}
+    query = sa.select(members.c.id, members.c.heard_at).where(among(connection, members.c.id, ids))
+    return dict(connection.execute(query).all())
+
+
+def _may_skip(commit: Commit) -> bool:
+    """The retention of a member's offsets runs from when its group empties, not from the commit."""
+    return commit.repeated and commit.identity.generation >= 0
+
+
+def _stored(connection: sa.Connection, commits: Sequence[Commit]) -> set[tuple[Any, ...]]:
+    """Reads the rows that the commits name, less their times. It leaves out long metadata."""
+    if not commits:
+        return set()
+    query = sa.select(*(column for column in offsets.c if column is not offsets.c.committed_at))
+    short = sa.func.length(offsets.c.note) <= rules.UNCOUNTED_METADATA_BYTES
+    return set(map(tuple, connection.execute(query.where(_named_by(connection, commits), short))))
+
+
+def _named_by(connection: sa.Connection, commits: Sequence[Commit]) -> sa.ColumnElement[bool]:
+    names = {each.identity.group for each in commits}
+    log_ids = {log_id for each in commits for log_id in each.offsets}
+    in_groups = among(connection, offsets.c.group_name, names)
+    return in_groups & among(connection, offsets.c.log_id, log_ids)
 
 
 def _commit_error(
@@ -187,29 +225,42 @@ def _commit_error(
 
 
 def _headers(
-    connection: sa.Connection, identities: Sequence[MemberIdentity], lock: bool
+    connection: sa.Connection, identities: Sequence[MemberIdentity]
 ) -> dict[str, GroupHeader]:
     headers = {each.group: GroupHeader(None, GroupState.DEAD, -1, {}) for each in identities}
-    query = sa.select(groups.c.name, groups.c.namespace, groups.c.state, groups.c.generation)
-    query = query.where(among(connection, groups.c.name, headers)).order_by(groups.c.name)
-    rows = connection.execute(query.with_for_update() if lock else query)
-    for name, owner, state, generation in rows:
-        headers[name] = GroupHeader(owner, GroupState(state), generation, {})
-
     ids = {identity.member_id for identity in identities if is_name(identity.member_id)}
     named = among(connection, members.c.id, ids)
     if instances := {i.instance_id for i in identities if i.instance_id and is_name(i.instance_id)}:
-        in_groups = among(connection, members.c.group_name, headers)
-        named |= in_groups & among(connection, members.c.instance_id, instances)
-    if ids or instances:
-        found = sa.select(members.c.group_name, members.c.id, members.c.instance_id).where(named)
-        for name, member_id, instance_id in connection.execute(found):
-            if name in headers:
-                headers[name].instances[member_id] = instance_id
+        named |= among(connection, members.c.instance_id, instances)
+    query = (
+        sa.select(*groups.c["name", "namespace", "state", "generation"])
+        .add_columns(members.c.id, members.c.instance_id)
+        .outerjoin_from(groups, members, (members.c.group_name == groups.c.name) & named)
+        .where(among(connection, groups.c.name, headers))
+    )
+    for name, owner, state, generation, member_id, instance_id in connection.execute(query):
+        header = headers[name]
+        header.namespace, header.state, header.generation = owner, GroupState(state), generation
+        if member_id is not None:
+            header.instances[member_id] = instance_id
     return headers
 
 
-def _record_heartbeats(connection: sa.Connection, ids: Collection[str], now: int) -> None:
+def _locked_headers(
+    connection: sa.Connection, identities: Sequence[MemberIdentity]
+) -> dict[str, GroupHeader]:
+    """Locks first: a statement that waited for a lock would see the members as they were before."""
+    names = {each.group for each in identities}
+    query = sa.select(groups.c.name).where(among(connection, groups.c.name, names))
+    locked = set(connection.scalars(query.order_by(groups.c.name).with_for_update()))
+    # A group that was created in between is not locked, so it counts as missing.
+    missing = {name: GroupHeader(None, GroupState.DEAD, -1, {}) for name in names - locked}
+    return _headers(connection, identities) | missing
+
+
+def _record_heartbeats(
+    connection: sa.Connection, ids: Collection[str], now: int | sa.ColumnElement[int]
+) -> None:
     """Skips a locked row: the transaction that holds it is updating or removing that member."""
     if ids:
         free = sa.select(members.c.id).where(among(connection, members.c.id, ids))
