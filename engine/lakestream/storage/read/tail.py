@@ -174,10 +174,11 @@ class Tail:
             self._poll_wanted.clear()
             watches, self._unpolled = self._unpolled, set()
             if self._full_poll_at <= loop.time():
-                self._full_poll_at = loop.time() + _POLL_INTERVAL
-                watches = set(self._watches)
+                self._full_poll_at, watches = math.inf, set(self._watches)
             if watches:
                 await self._poll(watches)
+            # From the poll's end, so that slow polls do not run back to back.
+            self._full_poll_at = min(self._full_poll_at, loop.time() + _POLL_INTERVAL)
 
     async def _poll(self, watches: set[Watch]) -> None:
         log_ids = set[int]().union(*(watch.log_ids for watch in watches))
