@@ -104,10 +104,8 @@ class GroupCoordinator:
 
     async def commit(self, commit: Commit) -> None:
         self._fence.prepare()  # A broker that serves only consumers must learn of a recovery too.
-        content, now = (
-            hash((commit.identity.group, frozenset(commit.offsets.items()))),
-            time.monotonic(),
-        )
+        now = time.monotonic()
+        content = hash((commit.identity.group, frozenset(commit.offsets.items())))
         last, last_at = self._last_commits.get(commit.connection_id, (None, now))
         self._last_commits[commit.connection_id] = content, now
         patience = 0.0

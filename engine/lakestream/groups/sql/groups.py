@@ -255,9 +255,8 @@ def _read_clock(connection: sa.Connection, now: int) -> tuple[int, bool]:
     """Returns when the last outage ended (now, if nobody has ticked since), and whether to tick."""
     has_members, ticked_at, resumed_at = connection.execute(_CLOCK).one()
     silence = math.inf if ticked_at is None else now - ticked_at
-    return resumed_at if silence <= OUTAGE_MS else now, bool(has_members) and abs(
-        silence
-    ) >= TICK_MS
+    tick_due = bool(has_members) and abs(silence) >= TICK_MS  # The clock may have been set back.
+    return resumed_at if silence <= OUTAGE_MS else now, tick_due
 
 
 def _row(group: Group, now: int) -> dict[str, Any]:

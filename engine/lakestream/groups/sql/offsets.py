@@ -50,7 +50,8 @@ def commit(connection: sa.Connection, commits: Sequence[Commit]) -> list[GroupEr
     connection. It gets a code that has its client retry, if that still cares.
 
     A member that repeats its commit leaves the offsets' rows as they are: while a snapshot is
-    held, every version of a row slows its readers. Only the member's `heard_at` then records it.
+    held, every version of a row slows its readers. Only the member's `heard_at` then records it,
+    so that counts as the time of the commit that a delayed one of the same member would replace.
     """
     identities = [each.identity for each in commits]
     _create_missing_groups(connection, identities)
