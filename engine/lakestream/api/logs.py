@@ -9,6 +9,13 @@ from typing import NamedTuple
 
 from lakestream.api.errors import StreamPermanentlyDeleted
 
+PACK_SUFFIX = ".pack"
+
+
+def is_pack(key: str | None) -> bool:
+    """Whether the key is that of a WAL object into which a compactor copied small entries."""
+    return key is not None and key.endswith(PACK_SUFFIX)
+
 
 class Tier(IntEnum):
     """Where an entry's records are: a shared WAL object, its own index row, or a Parquet object."""
