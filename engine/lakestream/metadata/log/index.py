@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from lakestream.api.logs import Extent, IndexEntry, PartitionRead, RowGroup, Tier
+from lakestream.api.logs import Extent, IndexEntry, PartitionRead, RowGroup, Tier, is_pack
 from lakestream.api.units import INT64_MAX, MIB
 from lakestream.metadata import dialect
 from lakestream.metadata.schema import log_index as index
@@ -153,13 +153,15 @@ def add(connection: sa.Connection, entries: Iterable[IndexEntry]) -> None:
 
 
 def remove(connection: sa.Connection, log_id: int, start: int, end: int) -> tuple[int, int]:
-    """Removes the entries that end in (start, end]; gives their uncompacted and inline bytes."""
+    """Removes the entries that end in (start, end]; gives their loose and inline bytes."""
     inside = (index.c.log_id == log_id, index.c.end_offset > start, index.c.end_offset <= end)
-    statement = index.delete().where(*inside).returning(index.c.tier, index.c.size)
+    statement = (
+        index.delete().where(*inside).returning(index.c.tier, index.c.size, index.c.object_key)
+    )
     rows = connection.execute(statement).all()
     return (
-        sum(size for tier, size in rows if tier != Tier.PARQUET),
-        sum(size for tier, size in rows if tier == Tier.INLINE),
+        sum(size for tier, size, key in rows if tier != Tier.PARQUET and not is_pack(key)),
+        sum(size for tier, size, _ in rows if tier == Tier.INLINE),
     )
 
 

@@ -25,7 +25,7 @@ class LogRow(NamedTuple):
     tombstone_time: int  # 0 when there are none.
     append_time: int
     appended_bytes: int
-    waiting_bytes: int  # Not compacted yet; the oldest was appended at `waiting_since`.
+    waiting_bytes: int  # Neither packed nor Parquet; the oldest was appended at `waiting_since`.
     waiting_since: int
     inline_bytes: int
 
