@@ -23,6 +23,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from lakestream.api.errors import DamagedObject, MissingObject, StoresNotPaired, StoreUnavailable
+from lakestream.api.logs import is_pack
 from lakestream.api.topics import Profile, TopicSettings
 from lakestream.api.units import MIB
 from lakestream.metadata import dialect, migrations
@@ -38,6 +39,7 @@ from lakestream.repair.verify import Damage, verify
 from lakestream.runtime.tasks import map_bounded
 from lakestream.storage.cluster import fence
 from lakestream.storage.cluster.pairing import DATA_FOLDERS, MARKER, Marker, marker_in, read_marker
+from lakestream.storage.compaction import packs
 from lakestream.storage.engine import Engine
 from lakestream.storage.formats import checked_json, parquet, wal
 from lakestream.storage.gc.collector import DELETIONS, LOG_ENDS
@@ -180,7 +182,7 @@ async def _survey(engine: Engine, row: ClusterRow, found: Marker | None) -> Plan
             ours = [key for key, _ in page if objects.time_of(key)]
             unknown += await engine.metadata.read(objects.unknown, ours)
     unindexed: Counter[int] = Counter()  # For each log, its records in unknown WAL objects,
-    compacted: Counter[int] = Counter()  # and its highest end in unknown compacted ones.
+    compacted: Counter[int] = Counter()  # and its highest end in unknown packs and Parquet.
 
     async def count(key: str) -> None:
         # One that is damaged was never uploaded whole, and so never committed.
@@ -193,9 +195,16 @@ async def _survey(engine: Engine, row: ClusterRow, found: Marker | None) -> Plan
             log_id, end = await parquet.read_log_and_end(engine.objects, key)
             compacted[log_id] = max(compacted[log_id], end)
 
-    await map_bounded([key for key in unknown if key.startswith("wal/")], count, 8)
+    async def find_packed_ends(key: str) -> None:
+        with contextlib.suppress(DamagedObject):
+            for log_id, end in packs.log_ends(key, await engine.objects.get(key)).items():
+                compacted[log_id] = max(compacted[log_id], end)
+
+    flushed = [key for key in unknown if key.startswith("wal/") and not is_pack(key)]
+    await map_bounded(flushed, count, 8)
     recorded = await _read_or_empty(engine, LOG_ENDS, dict[int, int])
     await map_bounded([key for key in unknown if key.endswith(".parquet")], find_end, 8)
+    await map_bounded(filter(is_pack, unknown), find_packed_ends, 4)
     moves = {}
     for log_id, log in (await engine.metadata.read(logs.load)).items():
         end = max(log.end_offset, recorded.get(log_id, 0)) + unindexed[log_id]

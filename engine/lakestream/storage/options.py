@@ -22,6 +22,8 @@ class EngineOptions:
     read_ahead_bytes: int = 24 * MIB
     row_group_bytes: int = 900 * KIB  # One group fills a default fetch of a partition.
     compaction_bytes: int = 96 * MIB  # WAL bytes that a compactor holds at once.
+    file_bytes: int = 16 * MIB  # A log with so much in packs becomes Parquet, whatever its age.
+    pack_bytes: int = 8 * MIB  # A broker reads a recent pack whole, as it does any WAL object.
     # Uncompressed. An object's index row and footer grow with it, and each is read whole.
     merged_bytes: int = 64 * MIB
     merge_files: int = 8

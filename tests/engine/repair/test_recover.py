@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from lakestream.api import errors
-from lakestream.api.logs import PartitionRead
+from lakestream.api.logs import PartitionRead, is_pack
 from lakestream.metadata import schema
 from lakestream.objects import folder_of
 from lakestream.registry.builtin import BuiltinRegistry
@@ -24,6 +24,7 @@ from lakestream.storage.cluster import fence
 from lakestream.storage.cluster.pairing import MARKER
 from tests.support.logs import append, keys_in, new_logs, read_all
 from tests.support.programs import program
+from tests.support.wide import STANDARD, let_pass
 
 SHORT_FENCE = 1
 # The `lakestream` command, with the same short fence timeout as these tests.
@@ -163,6 +164,28 @@ async def test_recovery_passes_the_offsets_that_only_the_database_held(
         await compaction_of(engine).run()
         assert await read_all(engine, log_id) == [(0, b"kept"), (following, b"new")]
         assert (await append(engine, untouched, b"first")).offset == 0
+
+
+@pytest.mark.parametrize("later_profile", ["LowLatency", "Standard"])
+async def test_recovery_learns_a_logs_end_from_an_unknown_pack(
+    embedded_stores, tmp_path, later_profile
+):
+    async with embedded_stores.open() as engine:
+        [log_id] = await new_logs(engine, 1, STANDARD)
+        await append(engine, log_id, b"kept")
+        restored = backup(embedded_stores, tmp_path / "backup.db")
+        later = {"lakestream.profile": later_profile}
+        await engine.catalog.edit(lambda d: d.update_stream(d.topics["orders"], config=later))
+        await append(engine, log_id, b"lost", b"lost")
+        await let_pass(engine, 61)
+        await compaction_of(engine).run(600)
+        assert [is_pack(entry.key) for entry in await engine.logs.entries(log_id)] == [True]
+        for _ in range(5):
+            issued = (await append(engine, log_id, b"lost")).offset
+    async with open_unpaired(metadata=restored.metadata, storage=restored.storage) as engine:
+        _, end = (await plan_recovery(engine)).moves[log_id]
+    # Records that are also in a WAL object are not counted twice.
+    assert end == issued + 1 if later_profile == "Standard" else end > issued
 
 
 async def register_a_schema(engine, _):

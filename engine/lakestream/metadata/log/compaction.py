@@ -1,87 +1,138 @@
-"""Replaces index entries with compacted ones, each time in one transaction under a lease."""
+"""Replaces index entries with compacted ones, each time in one transaction under a lease.
 
+Above a log's compacted offset come its packed entries, and then the loose ones. The log's
+`waiting_bytes` and `waiting_since` count the loose ones alone.
+"""
+
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
 from lakestream.api.errors import LeaseLost
-from lakestream.api.logs import IndexEntry, LogState, Tier
+from lakestream.api.logs import IndexEntry, LogState, Tier, is_pack
+from lakestream.api.units import INT64_MAX
 from lakestream.metadata import dialect
 from lakestream.metadata.cluster import leases
 from lakestream.metadata.cluster.leases import Lease
 from lakestream.metadata.log import index, objects
 from lakestream.metadata.log import rows as logs
+from lakestream.metadata.log.ranges import Ranges, within
 from lakestream.metadata.schema import log_index
-from lakestream.metadata.schema import logs as log_rows
 
-_OF_ITS_LOG = log_index.c.log_id == log_rows.c.id
-_UNCOMPACTED = log_index.c.end_offset > log_rows.c.compacted_offset
+_entry = log_index.c
+_COUNTERS = ("compacted_offset", "waiting_bytes", "waiting_since", "inline_bytes")
 
 
-def oldest_uncompacted(
-    connection: sa.Connection, log_ids: Collection[int], max_bytes: int, max_entries: int
-) -> tuple[list[IndexEntry], bool]:
-    """Returns the oldest entries that are not Parquet yet, and whether more are left.
+class Head(NamedTuple):
+    """Enough of an entry to put it in a window. Heads sort by time, and so by offset in a log."""
 
-    Every log is cut at the same append time, so that a WAL object is read once for all of its logs.
-    """
-    chosen = (_OF_ITS_LOG, _UNCOMPACTED, dialect.among(connection, log_rows.c.id, log_ids))
-    order = (log_index.c.append_time, log_index.c.end_offset, log_index.c.log_id)
-    heads = sa.select(*order, log_index.c.size).where(*chosen).order_by(*order)
-    rows = connection.execute(heads.limit(max_entries + 1)).all()
-    count = size = 0
-    while count < min(len(rows), max_entries) and size < max_bytes:
-        size += rows[count].size
-        count += 1
-    if not count:
-        return [], False
-    *position, _ = rows[count - 1]
-    last = sa.tuple_(*(sa.literal(value, sa.BigInteger) for value in position))
-    query = index.ENTRIES.where(*chosen, sa.tuple_(*order) <= last).order_by(*order)
-    return index.entries_of(connection, query), count < len(rows)
+    append_time: int
+    end: int
+    log_id: int
+    size: int
+
+
+class Packed(NamedTuple):
+    """The range of a log that is in packs."""
+
+    start: int
+    end: int
+    size: int
+    entries: int
+
+
+def first_append_times(connection: sa.Connection, offsets: Mapping[int, int]) -> dict[int, int]:
+    """When each log's first entry above the offset was appended, for the logs that have one."""
+    query = sa.select(_entry.log_id, _entry.first_append_time)
+    return dict(connection.execute(query.where(within(connection, _above(offsets), 1))).all())
+
+
+def packed(connection: sa.Connection, ranges: Ranges) -> dict[int, Packed]:
+    """The packed entries with which each range begins, for the ranges that have any."""
+    loose = within(connection, ranges, 1, packed=False)
+    first_loose = connection.execute(sa.select(_entry.log_id, _entry.start_offset).where(loose))
+    before = {**ranges, **{log_id: (ranges[log_id][0], start) for log_id, start in first_loose}}
+    totals = sa.func.max(_entry.end_offset), sa.func.sum(_entry.size), sa.func.count()
+    query = sa.select(_entry.log_id, *totals).where(within(connection, before))
+    return {
+        log_id: Packed(ranges[log_id][0], end, int(size), count)
+        for log_id, end, size, count in connection.execute(query.group_by(_entry.log_id))
+    }
+
+
+def heads(connection: sa.Connection, ranges: Ranges, each: int) -> list[Head]:
+    """The first `each` entries of each range, oldest first."""
+    query = sa.select(_entry.append_time, _entry.end_offset, _entry.log_id, _entry.size)
+    return sorted(
+        map(Head._make, connection.execute(query.where(within(connection, ranges, each))))
+    )
+
+
+def entries(connection: sa.Connection, ranges: Ranges) -> list[IndexEntry]:
+    """The entries of the ranges, by log and offset."""
+    found = index.entries_of(connection, index.ENTRIES.where(within(connection, ranges)))
+    return sorted(found, key=lambda entry: (entry.log_id, entry.end))
 
 
 def publish_compacted(
-    connection: sa.Connection,
-    held: Collection[Lease],
-    log_ids: Collection[int],
-    entries: Sequence[IndexEntry],
+    connection: sa.Connection, held: Collection[Lease], new: Sequence[IndexEntry]
 ) -> None:
-    """Puts each entry in place of those that it covers, and recounts every log's backlog."""
+    """Puts Parquet and packed entries, by offset in each log, in place of those that they cover."""
     leases.check(connection, *held)
-    _publish(connection, entries)
-    locked = logs.lock(connection, log_ids).values()
-    rows = {row.id: row for row in locked if row.state != LogState.PURGED}
-    entries = [
-        e for e in entries if e.log_id in rows and e.start >= rows[e.log_id].compacted_offset
-    ]
-    for entry in entries:
-        rows[entry.log_id] = rows[entry.log_id]._replace(compacted_offset=entry.end)
-    logs.save(connection, rows.values(), "compacted_offset")
-
-    mine = dialect.among(connection, log_index.c.log_id, rows)
-    compacted = sa.select(log_rows.c.compacted_offset).where(_OF_ITS_LOG).scalar_subquery()
-    covered = (log_index.c.tier != int(Tier.PARQUET), log_index.c.end_offset <= compacted)
-    connection.execute(log_index.delete().where(mine, *covered))
-    index.add(connection, entries)
-
-    size = log_index.c.size
-    inline = sa.case((log_index.c.tier == int(Tier.INLINE), size), else_=0)
-    totals = sa.func.sum(size), sa.func.sum(inline), sa.func.min(log_index.c.append_time)
-    query = sa.select(log_index.c.log_id, *totals).where(mine, _OF_ITS_LOG, _UNCOMPACTED)
-    grouped = connection.execute(query.group_by(log_index.c.log_id))
-    left = {log_id: rest for log_id, *rest in grouped}
+    _publish(connection, new)
+    first = {entry.log_id: entry for entry in reversed(new)}
+    last = {entry.log_id: entry for entry in new}
+    # The long statement comes before the logs are locked, so that appends do not wait for it. A
+    # trim of the same entries can deadlock with it, and then one of the two runs again.
+    loose, inline = _remove(connection, {i: (first[i].start, last[i].end) for i in last})
+    rows = _lock_live(connection, last)
     for log_id, row in rows.items():
-        waiting, inline_bytes, since = map(int, left.get(log_id, (0, 0, 0)))
+        if first[log_id].start < row.compacted_offset:
+            raise LeaseLost(f"another worker has compacted log {log_id}")
+        entry, waiting = last[log_id], max(row.waiting_bytes - loose[log_id], 0)
         rows[log_id] = row._replace(
-            # With nothing left, this also passes what a trim or a recovery skipped.
-            compacted_offset=row.compacted_offset if waiting else row.end_offset,
+            compacted_offset=entry.end if entry.tier is Tier.PARQUET else row.compacted_offset,
+            waiting_bytes=waiting,
+            # No entry that is left is older. `recount` makes it exact.
+            waiting_since=max(row.waiting_since, entry.append_time) if waiting else 0,
+            inline_bytes=row.inline_bytes - inline[log_id],
+        )
+    index.add(connection, [entry for entry in new if entry.log_id in rows])
+    logs.save(connection, rows.values(), *_COUNTERS)
+
+
+def recount(
+    connection: sa.Connection, held: Collection[Lease], loose_from: Mapping[int, int]
+) -> set[int]:
+    """Counts each log's entries above the offset. Gives the logs whose compacted offset moved."""
+    leases.check(connection, *held)
+    rows = _lock_live(connection, loose_from)
+    inline = sa.case((_entry.tier == int(Tier.INLINE), _entry.size), else_=0)
+    totals = sa.func.sum(_entry.size), sa.func.min(_entry.append_time), sa.func.sum(inline)
+    query = sa.select(_entry.log_id, *totals).where(within(connection, _above(loose_from)))
+    left = {log_id: rest for log_id, *rest in connection.execute(query.group_by(_entry.log_id))}
+    behind = {
+        row.id: row.compacted_offset
+        for row in rows.values()
+        if row.id not in left and row.compacted_offset < row.end_offset
+    }
+    # With no entry left, a log passes what a trim or a recovery skipped.
+    empty = behind.keys() - first_append_times(connection, behind).keys()
+    changed = []
+    for row in rows.values():
+        waiting, since, inline_bytes = map(int, left.get(row.id, (0, 0, 0)))
+        counted = row._replace(
+            compacted_offset=row.end_offset if row.id in empty else row.compacted_offset,
             waiting_bytes=waiting,
             waiting_since=since,
             inline_bytes=inline_bytes,
         )
-    columns = ("compacted_offset", "waiting_bytes", "waiting_since", "inline_bytes")
-    logs.save(connection, rows.values(), *columns)
+        if counted != row:
+            changed.append(counted)
+    logs.save(connection, changed, *_COUNTERS)
+    return empty
 
 
 def publish_rewritten(
@@ -101,10 +152,40 @@ def record_progress(
     connection: sa.Connection, lease: Lease, log_id: int, columns: Mapping[str, int]
 ) -> None:
     leases.check(connection, lease)
-    connection.execute(log_rows.update().where(log_rows.c.id == log_id).values(**columns))
+    rows = logs.lock(connection, [log_id]).values()
+    logs.save(connection, [row._replace(**columns) for row in rows], *columns)
+
+
+def record_merged(connection: sa.Connection, lease: Lease, offsets: Mapping[int, int]) -> None:
+    leases.check(connection, lease)
+    rows = logs.lock(connection, offsets).values()
+    moved = [row._replace(merged_offset=offsets[row.id]) for row in rows]
+    logs.save(connection, moved, "merged_offset")
 
 
 def _publish(connection: sa.Connection, entries: Sequence[IndexEntry]) -> None:
     keys = {entry.key for entry in entries if entry.key}
     if refused := keys - objects.publish(connection, keys, dialect.now_ms(connection)):
         raise LeaseLost(f"object {min(refused)} took so long that it was given up")
+
+
+def _remove(connection: sa.Connection, ranges: Ranges) -> tuple[Counter[int], Counter[int]]:
+    """Removes the entries of the ranges, and gives each log's loose and inline bytes among them."""
+    loose, inline = Counter[int](), Counter[int]()
+    statement = log_index.delete().where(within(connection, ranges))
+    removed = connection.execute(statement.returning(_entry.log_id, _entry.object_key, _entry.size))
+    for log_id, key, size in removed:
+        if key is None:
+            inline[log_id] += size
+        if not is_pack(key):
+            loose[log_id] += size
+    return loose, inline
+
+
+def _lock_live(connection: sa.Connection, log_ids: Collection[int]) -> dict[int, logs.LogRow]:
+    locked = logs.lock(connection, log_ids).values()
+    return {row.id: row for row in locked if row.state != LogState.PURGED}
+
+
+def _above(offsets: Mapping[int, int]) -> Ranges:
+    return {log_id: (offset, INT64_MAX) for log_id, offset in offsets.items()}

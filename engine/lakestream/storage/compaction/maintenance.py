@@ -1,20 +1,25 @@
 """Maintains compacted objects: key compaction, then merging. A lease gives each log one worker."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from prometheus_client import Counter
 
 from lakestream.api.catalog import Catalog
 from lakestream.api.errors import DamagedObject
+from lakestream.api.logs import IndexEntry
 from lakestream.api.safeguards import deletable_below, settings_in_force
 from lakestream.api.topics import TopicSettings
+from lakestream.api.units import MIB
 from lakestream.metadata import dialect
 from lakestream.metadata.cluster.leases import Lease
 from lakestream.metadata.log import rows as logs
-from lakestream.metadata.log.compaction import record_progress
+from lakestream.metadata.log.compaction import record_merged
 from lakestream.metadata.log.rows import LogRow
 from lakestream.metadata.store import MetadataStore
+from lakestream.runtime.budget import Budget
+from lakestream.runtime.tasks import map_bounded
 from lakestream.storage.cluster.catalog_cache import CatalogCache
 from lakestream.storage.cluster.leases import Leases
 from lakestream.storage.compaction.by_key import KeyCompaction, may_be_due
@@ -23,6 +28,10 @@ from lakestream.storage.compaction.rewrite import Rewriter
 from lakestream.storage.compaction.wal_to_parquet import SHARDS, report_damage
 from lakestream.storage.logs import Logs
 from lakestream.storage.options import EngineOptions
+
+_LOGS_AT_ONCE = 4
+_BYTES_AT_ONCE = 16 * MIB  # A log that needs more is worked on alone.
+_RECORD_COST = 130
 
 MERGED = Counter("lakestream_merged_objects_total", "Compacted objects merged into larger ones.")
 
@@ -62,34 +71,59 @@ class Maintenance:
             async with self.leases.hold(f"upkeep/{shard}") as lease:
                 if lease is None:
                     continue
-                for log_id in log_ids:
-                    try:
-                        await self._maintain(lease, log_id)
-                    except DamagedObject as error:
-                        report_damage("upkeep", log_id, error)
+                await self._maintain_all(lease, log_ids)
 
-    async def _maintain(self, lease: Lease, log_id: int) -> None:
+    async def _maintain_all(self, lease: Lease, log_ids: list[int]) -> None:
+        """Small logs are worked on side by side, since they mostly wait for the stores."""
+        budget, merged = Budget(_BYTES_AT_ONCE), dict[int, int]()
+
+        async def maintain(row: LogRow) -> None:
+            try:
+                cleaned = await self._compact_keys(lease, row, budget)
+                if cleaned and cleaned.merged_offset < cleaned.compacted_offset:
+                    await self._merge(lease, cleaned, budget)
+                    merged[row.id] = cleaned.compacted_offset
+            except DamagedObject as error:
+                report_damage("upkeep", row.id, error)
+
+        rows = await self.metadata.read(logs.load, log_ids)
+        await map_bounded(rows.values(), maintain, _LOGS_AT_ONCE)
+        if merged:
+            await self.metadata.write(record_merged, lease, merged, watermark=False)
+
+    async def _compact_keys(self, lease: Lease, first: LogRow, budget: Budget) -> LogRow | None:
+        """Returns the log's row as it is afterwards, or None if the log is gone."""
+        if not _settings_and_limit(self.catalog.current, first)[0].compact:
+            return first
+        entries = await self.logs.entries(first.id, first.start_offset, first.compacted_offset)
         more = True
-        while row := (await self.metadata.read(logs.load, [log_id])).get(log_id):
-            settings, limit = _settings_and_limit(self.catalog.current, row)
-            if not (more and settings.compact):
-                await self._merge(lease, row, settings)
-                return
-            now = await self.metadata.read(dialect.now_ms)
-            more = await self.by_key.run_round(lease, row, settings, limit, now)
+        async with budget.holding(_memory_for(entries)):
+            while row := (await self.metadata.read(logs.load, [first.id])).get(first.id):
+                settings, limit = _settings_and_limit(self.catalog.current, row)
+                if not (more and settings.compact):
+                    break
+                # The log may have grown since its memory was counted.
+                limit = min(limit, first.compacted_offset)
+                now = await self.metadata.read(dialect.now_ms)
+                more = await self.by_key.run_round(lease, row, settings, limit, now)
+        return row
 
-    async def _merge(self, lease: Lease, row: LogRow, settings: TopicSettings) -> None:
-        if row.merged_offset >= row.compacted_offset:
-            return
+    async def _merge(self, lease: Lease, row: LogRow, budget: Budget) -> None:
         entries = await self.logs.entries(row.id, row.start_offset, row.compacted_offset)
+        settings, _ = _settings_and_limit(self.catalog.current, row)
         # Cleaned and dirty records stay apart, so that the dirty share of a log is known.
         edge = row.cleaned_offset if settings.compact else 0
         for side in ([e for e in entries if e.end <= edge], [e for e in entries if e.end > edge]):
             for run in merges(side, settings, self.options):
-                await self.rewriter.rewrite(lease, run, row.start_offset)
+                async with budget.holding(_memory_for(run)):
+                    await self.rewriter.rewrite(lease, run, row.start_offset)
                 MERGED.inc(len(run))
-        progress = {"merged_offset": row.compacted_offset}
-        await self.metadata.write(record_progress, lease, row.id, progress, watermark=False)
+
+
+def _memory_for(entries: Sequence[IndexEntry]) -> int:
+    """About the most that work on the entries can hold: their records, and a map of their keys."""
+    groups = (group for entry in entries for group in entry.groups)
+    return sum(group.plain_size + group.records * _RECORD_COST for group in groups)
 
 
 def _settings_and_limit(catalog: Catalog, row: LogRow) -> tuple[TopicSettings, int]:

@@ -13,6 +13,8 @@ from lakestream.storage.options import EngineOptions
 
 # An object goes only once all of it has expired, so it may span only this share of the retention.
 _RETENTION_SHARE = 8
+# Objects that each have this share of the merged size are not worth uploading again, part by part.
+_LARGE_SHARE = 8
 
 
 def merges(
@@ -40,7 +42,8 @@ def merges(
             run, end = run[:largest], first + largest
         # A run that the next object does not fit into will never grow.
         enough = len(run) >= (2 if end < len(entries) else options.merge_files)
-        if enough and 3 * max(run) <= 2 * sum(run):
+        worthwhile = enough and min(run) < options.merged_bytes // _LARGE_SHARE
+        if worthwhile and 3 * max(run) <= 2 * sum(run):
             yield entries[first:end]
             first = end
         else:

@@ -1,8 +1,9 @@
-"""Turns WAL and inline entries into compacted objects.
+"""Turns WAL and inline entries into compacted objects, by way of packs where logs are small.
 
 Logs are shared out in shards, each claimed by lease for one pass. A pass works through windows of
-bounded size; within a window each WAL object is read once for all of its logs. What is due is read
-from the database, so any compactor takes over from one that died.
+bounded size; within a window each WAL object is read once for all of its logs. A log that is due,
+or large, becomes Parquet, and the others share packs until they are. What is due is read from the
+database, so any compactor takes over from one that died.
 """
 
 import io
@@ -10,7 +11,7 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -23,15 +24,21 @@ from lakestream.api.units import MIB
 from lakestream.metadata.cluster.leases import Lease
 from lakestream.metadata.log import compaction
 from lakestream.metadata.log import rows as logs
+from lakestream.metadata.log.compaction import Packed
 from lakestream.metadata.log.objects import new_name
+from lakestream.metadata.log.ranges import Ranges
 from lakestream.metadata.store import MetadataStore
 from lakestream.objects.store import ObjectStore
 from lakestream.records.header import split_batches
+from lakestream.runtime.budget import Budget
 from lakestream.runtime.tasks import map_bounded, run_cpu
 from lakestream.storage.cluster.catalog_cache import CatalogCache
 from lakestream.storage.cluster.clock import DatabaseClock
 from lakestream.storage.cluster.leases import Leases
 from lakestream.storage.cluster.processes import LiveProcesses
+from lakestream.storage.compaction import packs, schedule
+from lakestream.storage.compaction.packs import Source
+from lakestream.storage.compaction.windows import Windows
 from lakestream.storage.formats import parquet
 from lakestream.storage.options import EngineOptions
 from lakestream.storage.read.loader import DAMAGED, ReadUnitLoader, tables_of
@@ -40,22 +47,41 @@ from lakestream.storage.read.wal_entries import read_entries
 logger = logging.getLogger(__name__)
 
 SHARDS = 16
-_MAX_WINDOW_ENTRIES = 20_000
-_MAX_WINDOW_DIVISOR = 256
-_INLINE_DUE_BYTES = 16 * MIB
 _DAMAGE_PAUSE = 60
-_CLOCK_SLACK_MS = 10_000
 _RUN_BYTES = 2 * MIB
+_FILES_AT_ONCE = 32
+_FILE_BYTES_AT_ONCE = 48 * MIB
+_PACKS_AT_ONCE = 3
+# With this share of `file_bytes` in one window, a log is not worth writing twice.
+_UNPACKED_SHARE = 4
 
 BYTES = Counter("lakestream_compacted_bytes_total", "Bytes of batches that became Parquet.")
-LAG = Gauge("lakestream_compaction_lag_seconds", "Age of the oldest record not yet compacted.")
-BACKLOG = Gauge("lakestream_compaction_backlog_bytes", "Bytes not yet compacted, in the cluster.")
-
-Source = tuple[IndexEntry, memoryview]
+PACKED = Counter("lakestream_packed_bytes_total", "Bytes of batches that were copied into packs.")
+LAG = Gauge("lakestream_compaction_lag_seconds", "How long a record has waited for a compactor.")
+BACKLOG = Gauge("lakestream_compaction_backlog_bytes", "Bytes neither compacted nor packed.")
 
 
 def compacted_key(log_id: int, now_ms: int) -> str:
     return f"compacted/{log_id}/{new_name(now_ms)}.parquet"
+
+
+@dataclass
+class _Pass:
+    """What a pass knows of its logs. While it holds their leases, only a trim can outdate that."""
+
+    held: list[Lease]
+    packed: dict[int, Packed]
+    loose_from: dict[int, int]
+    # Nothing of a log may be published past an entry that could not be read.
+    damaged_loose: set[int] = field(default_factory=set)
+    damaged_packed: set[int] = field(default_factory=set)
+
+    def note(self, entry: IndexEntry) -> None:
+        """Takes in an entry that was published in place of loose ones."""
+        self.loose_from[entry.log_id] = entry.end
+        if not entry.groups:
+            start, _, size, count = self.packed.get(entry.log_id, Packed(entry.start, 0, 0, 0))
+            self.packed[entry.log_id] = Packed(start, entry.end, size + entry.size, count + 1)
 
 
 @dataclass
@@ -72,22 +98,27 @@ class Compaction:
     options: EngineOptions
     advanced: Callable[[set[int]], None]
     _paused_until: dict[int, float] = field(default_factory=dict, init=False)
-    _window_divisor: int = field(default=1, init=False)
+    # When a log's oldest uncompacted record was appended, by log id, start and compacted offset.
+    _oldest: dict[tuple[int, int, int], int] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        self._windows = Windows(self.metadata, self.options.compaction_bytes)
 
     async def run(self, older_than: float = 0) -> None:
-        """One pass, if a record has waited that many seconds or a window's worth has gathered."""
-        rows = list((await self.metadata.read(logs.waiting)).values())
+        """One pass over what is due at an interval of that many seconds. At 0, everything is."""
+        waiting, now = await self._waiting(), self.clock.now_ms()
         # The lag goes on growing between passes, so that a pass which hangs does not hide it.
-        since = time.monotonic() - self._age(rows) if rows else None
-        LAG.set_function(lambda: 0 if since is None else time.monotonic() - since)
-        BACKLOG.set(sum(row.waiting_bytes for row in rows))
+        lag = schedule.lag(waiting, now, older_than)
+        since = math.inf if lag is None else time.monotonic() - lag
+        LAG.set_function(lambda: max(0, time.monotonic() - since))
+        BACKLOG.set(sum(max(row.waiting_bytes, 0) for row, _ in waiting))
         self._paused_until = {i: t for i, t in self._paused_until.items() if t > time.monotonic()}
-        rows = [row for row in rows if row.id not in self._paused_until]
-        if not rows or not self._is_due(rows, older_than):
-            return
-        shards: dict[str, list[int]] = defaultdict(list)
-        for row in sorted(rows, key=lambda row: row.waiting_since):
-            shards[f"compaction/{row.id % SHARDS}"].append(row.id)
+        waiting = [log for log in waiting if log.row.id not in self._paused_until]
+        window_bytes = self.options.compaction_bytes
+        plan = schedule.plan(waiting, self.catalog.current, now, older_than, window_bytes)
+        shards: dict[str, list[logs.LogRow]] = defaultdict(list)
+        for row in sorted(plan.rows, key=lambda row: row.waiting_since):
+            shards[f"compaction/{row.id % SHARDS}"].append(row)
         workers = max(1, sum(process.role == "compactor" for process in self.processes.live))
         share = math.ceil(len(shards) / workers)
         # Taking a share at a time leaves the rest to the others, and comes back if they did not.
@@ -95,66 +126,126 @@ class Compaction:
             async with self.leases.hold_some(list(shards), share) as held:
                 if not held:
                     return
-                log_ids = {log_id for lease in held for log_id in shards.pop(lease.name)}
-                await self._compact(held, log_ids)
+                rows = [row for lease in held for row in shards.pop(lease.name)]
+                try:
+                    await self._compact(held, plan._replace(rows=rows))
+                except (StoreUnavailable, LeaseLost):
+                    self._windows.shrink()
+                    raise
 
-    async def _compact(self, held: list[Lease], log_ids: set[int]) -> None:
-        """Compacts in windows, which shrink after a failure: a large one may always time out."""
-        began, more = self.clock.now_ms(), True
-        while more:
-            try:
-                more = await self._compact_window(held, log_ids, began)
-            except (StoreUnavailable, LeaseLost):
-                self._window_divisor = min(self._window_divisor * 4, _MAX_WINDOW_DIVISOR)
-                raise
-            self._window_divisor = max(self._window_divisor // 2, 1)
+    async def _waiting(self) -> list[schedule.Waiting]:
+        found = (await self.metadata.read(logs.waiting)).values()
+        rows = {(row.id, row.start_offset, row.compacted_offset): row for row in found}
+        oldest = {key: self._oldest[key] for key in rows if key in self._oldest}
+        if new := {row.id: row.compacted_offset for key, row in rows.items() if key not in oldest}:
+            times = await self.metadata.read(compaction.first_append_times, new)
+            oldest |= {key: times[row.id] for key, row in rows.items() if row.id in times}
+        self._oldest = oldest
+        return [schedule.Waiting(row, oldest.get(key)) for key, row in rows.items()]
 
-    def _age(self, rows: list[logs.LogRow]) -> float:
-        now = self.clock.now_ms()
-        return max(0, now - min((r.waiting_since or now for r in rows), default=now)) / 1000
+    async def _compact(self, held: list[Lease], plan: schedule.Plan) -> None:
+        """Works on what the logs hold now, and leaves later appends to the next pass."""
+        # GC may have erased the oldest entry of a log that is due, so it is looked up again.
+        self._oldest = {key: at for key, at in self._oldest.items() if key[0] not in plan.due}
+        current = await self.metadata.read(logs.load, [row.id for row in plan.rows])
+        rows = [current[row.id] for row in plan.rows if schedule.is_as_planned(row, current)]
+        if not rows:
+            return
+        ranges = {row.id: (row.compacted_offset, row.end_offset) for row in rows}
+        packed = await self.metadata.read(compaction.packed, ranges)
+        ranges |= {log_id: (each.end, ranges[log_id][1]) for log_id, each in packed.items()}
+        work = _Pass(held, packed, {log_id: low for log_id, (low, _) in ranges.items()})
+        async for window, last in self._windows.by_time(ranges, plan.may_stay_after):
+            # In a long pass over many logs, those that are due get one file each at its end.
+            due = plan.due if last or len(window) <= schedule.FEW_LOGS else ()
+            await self._compact_loose(work, window, due)
+            await self._compact_packed(work, ())
+        await self._compact_packed(work, plan.due)
+        recount = compaction.recount
+        if moved := await self.metadata.write(recount, held, work.loose_from, watermark=bool):
+            self.advanced(moved)
 
-    def _is_due(self, rows: list[logs.LogRow], older_than: float) -> bool:
-        # A time in the future is from before the clock was set back.
-        ahead = min(row.waiting_since for row in rows) - self.clock.now_ms()
-        return (
-            self._age(rows) >= older_than
-            or ahead > _CLOCK_SLACK_MS
-            or not all(row.waiting_bytes for row in rows)
-            or sum(row.waiting_bytes for row in rows) >= self.options.compaction_bytes
-            or sum(row.inline_bytes for row in rows) >= _INLINE_DUE_BYTES
-        )
+    async def _compact_loose(self, work: _Pass, window: Ranges, due: Collection[int]) -> None:
+        sources = await self._read(window, work.damaged_loose)
+        enough = self.options.file_bytes // _UNPACKED_SHARE
+        alone = {
+            log_id: sources.pop(log_id)
+            for log_id in list(sources)
+            if log_id not in work.packed and (log_id in due or _size(sources[log_id]) >= enough)
+        }
+        files = await self._write_files(alone)
+        in_packs = await self._write_packs(sources)
+        await self._publish(work, files, in_packs)
+        for entry in (*files, *in_packs):
+            work.note(entry)
 
-    async def _compact_window(self, held: list[Lease], log_ids: set[int], began: int) -> bool:
-        """Compacts and publishes a window. Says whether entries older than the pass remain."""
-        entries, more = await self.metadata.read(
-            compaction.oldest_uncompacted,
-            log_ids - self._paused_until.keys(),
-            math.ceil(self.options.compaction_bytes / self._window_divisor),
-            _MAX_WINDOW_ENTRIES,
-        )
-        sources = await self._read(entries)
-        written = await map_bounded(list(sources), lambda i: self._write(sources.pop(i)), 8)
-        await self.metadata.write(
-            compaction.publish_compacted, held, log_ids, written, watermark=True
-        )
-        BYTES.inc(sum(entry.size for entry in written))
-        self.advanced({entry.log_id for entry in written} if more else set(log_ids))
-        return more and all(entry.append_time <= began + 1000 for entry in entries[-1:])
+    async def _compact_packed(self, work: _Pass, due: Collection[int]) -> None:
+        """Makes Parquet of the packed logs that are due, or large enough."""
+        chosen = {
+            log_id: packed
+            for log_id, packed in work.packed.items()
+            if log_id not in work.damaged_packed
+            and (log_id in due or packed.size >= self.options.file_bytes)
+        }
+        for group in self._windows.by_log(chosen):
+            async for window, _ in self._windows.by_time(group):
+                files = await self._write_files(await self._read(window, work.damaged_packed))
+                await self._publish(work, files, [])
+            for log_id in group.keys() - work.damaged_packed:
+                del work.packed[log_id]
 
-    async def _read(self, entries: list[IndexEntry]) -> dict[int, list[Source]]:
-        """Reads the batches of each log, up to its first damaged entry."""
+    async def _read(self, window: Ranges, damaged: set[int]) -> dict[int, list[Source]]:
+        """Reads the batches of each log, in the order of their ids, up to its first damage."""
+        readable = {log_id: window[log_id] for log_id in window.keys() - damaged}
+        entries = await self.metadata.read(compaction.entries, readable)
         found = await read_entries(self.objects, entries)
         sources: dict[int, list[Source]] = defaultdict(list)
         for entry in entries:
             content = found[entry.log_id, entry.end]
-            if entry.log_id in self._paused_until:
+            if entry.log_id in damaged:
                 continue
             if isinstance(content, DamagedObject):
+                damaged.add(entry.log_id)
                 self._paused_until[entry.log_id] = time.monotonic() + _DAMAGE_PAUSE
                 report_damage("compaction", entry.log_id, content)
             else:
                 sources[entry.log_id].append((entry, content))
         return sources
+
+    async def _publish(
+        self, work: _Pass, files: list[IndexEntry], in_packs: list[IndexEntry]
+    ) -> None:
+        if new := files + in_packs:
+            await self.metadata.write(compaction.publish_compacted, work.held, new, watermark=True)
+        BYTES.inc(sum(entry.size for entry in files))
+        PACKED.inc(sum(entry.size for entry in in_packs))
+        if files:
+            self.advanced({entry.log_id for entry in files})
+
+    async def _write_packs(self, sources: dict[int, list[Source]]) -> list[IndexEntry]:
+        """Empties `sources` as it goes, so that the batches of a pack are freed once it is made."""
+        each_log = (sources.pop(log_id) for log_id in list(sources))
+        sizes = self.options.row_group_bytes, self.options.pack_bytes
+
+        async def write(runs: list[packs.Run]) -> list[IndexEntry]:
+            key = packs.pack_key(self.clock.now_ms())
+            data, entries = await run_cpu(packs.encode, key, runs)
+            runs.clear()
+            await self.objects.put(key, data)
+            return entries
+
+        written = await map_bounded(packs.share_out(each_log, *sizes), write, _PACKS_AT_ONCE)
+        return [entry for entries in written for entry in entries]
+
+    async def _write_files(self, sources: dict[int, list[Source]]) -> list[IndexEntry]:
+        """Writes a file for each log, and empties `sources` as it goes."""
+        budget = Budget(_FILE_BYTES_AT_ONCE)
+
+        async def write(log_id: int) -> IndexEntry:
+            async with budget.holding(_size(sources[log_id])):
+                return await self._write(sources.pop(log_id))
+
+        return await map_bounded(list(sources), write, min(len(sources), _FILES_AT_ONCE))
 
     async def _write(self, sources: list[Source]) -> IndexEntry:
         first, last = sources[0][0], sources[-1][0]
@@ -183,10 +274,15 @@ class Compaction:
 
         entry = await run_cpu(build)
         assert entry
+        # Before the upload, so that only the cache's limit holds them while it lasts.
+        for number in range(len(groups)):
+            self.loader.replay_cache.keep((key, number), groups.pop(0))
         await self.objects.put(key, file.getvalue())
-        for number, group in enumerate(groups):
-            self.loader.replay_cache.keep((key, number), group)
         return entry
+
+
+def _size(sources: list[Source]) -> int:
+    return sum(len(data) for _, data in sources)
 
 
 def _runs(sources: list[Source]) -> list[tuple[memoryview, int]]:

@@ -38,6 +38,10 @@ def encode(appends: Sequence[Append]) -> tuple[bytes, list[int]]:
     return b"".join([*parts, _CHECKSUM.pack(checksum)]), list(accumulate(map(len, parts[:-1])))
 
 
+def first_position(section_count: int) -> int:
+    return _HEADER.size + section_count * _SECTION.size
+
+
 def sections(key: str, data: Bytes) -> list[Section]:
     """Checks a whole object, and gives its directory."""
     if len(data) < _HEADER.size + _CHECKSUM.size or data[:4] != _MAGIC:

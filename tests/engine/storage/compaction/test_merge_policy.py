@@ -98,3 +98,7 @@ async def test_a_read_fetches_its_row_groups_and_not_the_file(stores, monkeypatc
         monkeypatch.setattr(engine.objects, "get_range", counting)
         assert (await log.read_entries(500, max_records=1)).records[0].value == sent[500].value
         assert 0 < sum(fetched) < 100 * KIB
+
+
+def test_objects_that_are_all_large_are_not_uploaded_again():
+    assert merged([11 * MIB] * 50) == ([11 * MIB] * 50, 0)
