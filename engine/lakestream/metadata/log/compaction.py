@@ -65,9 +65,8 @@ def packed(connection: sa.Connection, ranges: Ranges) -> dict[int, Packed]:
 def heads(connection: sa.Connection, ranges: Ranges, each: int) -> list[Head]:
     """The first `each` entries of each range, oldest first."""
     query = sa.select(_entry.append_time, _entry.end_offset, _entry.log_id, _entry.size)
-    return sorted(
-        map(Head._make, connection.execute(query.where(within(connection, ranges, each))))
-    )
+    found = connection.execute(query.where(within(connection, ranges, each))).all()
+    return sorted(map(Head._make, found))
 
 
 def entries(connection: sa.Connection, ranges: Ranges) -> list[IndexEntry]:
@@ -174,7 +173,7 @@ def _remove(connection: sa.Connection, ranges: Ranges) -> tuple[Counter[int], Co
     loose, inline = Counter[int](), Counter[int]()
     statement = log_index.delete().where(within(connection, ranges))
     removed = connection.execute(statement.returning(_entry.log_id, _entry.object_key, _entry.size))
-    for log_id, key, size in removed:
+    for log_id, key, size in removed.all():
         if key is None:
             inline[log_id] += size
         if not is_pack(key):
