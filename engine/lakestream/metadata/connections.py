@@ -28,7 +28,7 @@ _LIBPQ_DEFAULTS = {
     "tcp_user_timeout": "15000",
 }
 # A write in a read-only transaction, and BEGIN READ WRITE on a standby.
-_READ_ONLY_STATES = ("25006", "0A000")
+READ_ONLY_STATES = ("25006", "0A000")
 _RELEASED_PAGES = 256
 
 
@@ -73,7 +73,7 @@ def _postgresql(url: str, session: str) -> sa.Engine:
 
     def discard_if_read_only(failure: sa.engine.ExceptionContext) -> None:
         """As after a lost connection, every connection of the pool is then made anew."""
-        if getattr(failure.original_exception, "sqlstate", None) in _READ_ONLY_STATES:
+        if getattr(failure.original_exception, "sqlstate", None) in READ_ONLY_STATES:
             failure.is_disconnect = True
 
     pool = sa.create_engine(

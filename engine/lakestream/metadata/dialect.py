@@ -19,6 +19,11 @@ def is_postgresql(connection: sa.Connection) -> bool:
     return connection.dialect.name == "postgresql"
 
 
+def state_of(error: sa.exc.DBAPIError) -> str | None:
+    """PostgreSQL's SQLSTATE for the error."""
+    return getattr(error.orig, "sqlstate", None)
+
+
 def now(connection: sa.Connection) -> sa.ColumnElement[int]:
     """The database's clock in milliseconds, as an expression."""
     return sa.literal_column(_NOW_MS[connection.dialect.name], sa.BigInteger)

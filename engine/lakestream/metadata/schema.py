@@ -42,7 +42,9 @@ catalog_entries = sa.Table(
     sa.Index("catalog_entries_version", "version"),
 )
 
-# Only the primary key is indexed: every commit updates these rows.
+# Only the primary key is indexed: every commit updates these rows. On PostgreSQL the keys of
+# `logs`, `writers` and `producers` gain a column, so ON CONFLICT cannot name them: see
+# `primary_keys.py`, and go through `log/rows.py`.
 logs = sa.Table(
     "logs",
     SCHEMA,

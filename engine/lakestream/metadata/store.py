@@ -12,16 +12,19 @@ import socket
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Concatenate, ParamSpec, TypeVar, TypeVarTuple
 
 import sqlalchemy as sa
 from prometheus_client import Counter, Histogram
 
 from lakestream.api.errors import Closed, MustStop, StoresNotPaired, StoreUnavailable
+from lakestream.metadata import transactions
 from lakestream.metadata.cluster import identity
 from lakestream.metadata.cluster.identity import ClusterRow, Identity, check_identity
 from lakestream.metadata.connections import POOL_SIZE, SqliteReserve, pool_for, sqlite_file
+from lakestream.metadata.dialect import state_of
+from lakestream.metadata.transactions import LIMITS, CommitConnection
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -37,10 +40,7 @@ FAILURES = Counter(
     "lakestream_metadata_failures_total", "Transactions that the store failed.", ["kind"]
 )
 
-# For each kind of call, in seconds: the whole call, and the longest pause inside a transaction.
-_LIMITS = {"read": (30, 0), "write": (30, 10), "commit": (8, 4)}
 _RETRIED_STATES = ("40001", "40P01")  # A serialization failure and a deadlock.
-_IDENTITY = "cluster_id, format, watermark FROM cluster"
 
 
 class MetadataStore:
@@ -84,15 +84,21 @@ class MetadataStore:
         return result
 
     async def commit(
-        self, act: Callable[[sa.Connection, *_Args], _T], *args: *_Args, watermark: Watermark[_T]
+        self, act: Callable[[CommitConnection, *_Args], _T], *args: *_Args, watermark: Watermark[_T]
     ) -> _T:
-        """A `write` that producers wait for: it has threads of its own and tighter limits."""
+        """A `write` that producers wait for: it has threads of its own and tighter limits.
+
+        `act` begins the transaction and checks the identity. It may commit too, so it must be safe
+        to run again after a lost reply.
+        """
         if self._reserve:
             # Less than an upload needs, so that an object that was stored can be committed.
             self._reserve.require_room(0, share=0.5)
         # Before, so that a recovery finds the objects of every offset that a reader may see.
         await self.check_fence()
-        result = await self._call("commit", lambda connection: act(connection, *args))
+        result = await self._call(
+            "commit", lambda connection: act(CommitConnection(connection, self.identity), *args)
+        )
         self._note(watermark, result)
         # After, so that a process that was frozen meanwhile acknowledges nothing.
         await self.check_fence()
@@ -142,18 +148,27 @@ class MetadataStore:
         if self.failure:
             raise self.failure
         loop, canceller, started = asyncio.get_running_loop(), _Canceller(), time.perf_counter()
-        timer = loop.call_later(_LIMITS[threads][0], canceller.cut)
+        timer = loop.call_later(LIMITS[threads][0], canceller.cut)
 
-        def finish(running: "asyncio.Future[_T]") -> None:
-            timer.cancel()
-            if not running.cancelled():
-                running.exception()
+        answer: asyncio.Future[_T] = loop.create_future()
 
-        running = loop.run_in_executor(self._threads[threads], self._run, kind, act, canceller)
-        running.add_done_callback(finish)
-        try:
+        def finish(running: Future[_T]) -> None:
             # The timer outlives a cancelled caller, so the thread always comes free.
-            return await asyncio.shield(running)
+            timer.cancel()
+            if answer.cancelled():
+                return
+            if error := running.exception():
+                answer.set_exception(error)
+            else:
+                answer.set_result(running.result())
+
+        def hand_over(running: Future[_T]) -> None:
+            with contextlib.suppress(RuntimeError):  # The loop is closed.
+                loop.call_soon_threadsafe(finish, running)
+
+        self._threads[threads].submit(self._run, kind, act, canceller).add_done_callback(hand_over)
+        try:
+            return await answer
         except StoreUnavailable:
             FAILURES.labels(kind).inc()
             raise
@@ -173,69 +188,43 @@ class MetadataStore:
                 canceller.check()
                 lock = contextlib.nullcontext() if kind == "read" else self._write_lock
                 with lock, self._pool.connect() as connection, canceller.using(connection):
-                    self._begin(connection, kind)
+                    if kind != "commit":
+                        transactions.begin(connection, kind, self.identity)
                     result = act(connection)
                     committing = kind != "read"
                     connection.commit()
                     return result
             except sa.exc.DBAPIError as error:
-                # A connection that died in the pool fails before anything is committed.
+                # A connection that died in the pool fails before anything is committed, and a
+                # commit may always be sent again.
                 stale = error.connection_invalidated and not committing
-                if attempts < 3 and (stale or _state(error) in _RETRIED_STATES):
+                if attempts < 3 and (stale or state_of(error) in _RETRIED_STATES):
                     continue
                 if kind != "commit" and self._reserve and self._reserve.draw_for(error, committing):
                     continue
-                if translated := self._translated(error, canceller):
+                if translated := self._translated(error, kind, canceller):
                     raise translated from None
                 raise
 
-    def _begin(self, connection: sa.Connection, kind: str) -> None:
-        expected = self.identity
-        if kind == "read":
-            if not self.is_postgresql:
-                connection.exec_driver_sql("BEGIN")
-            return
-        selected = []
-        if self.is_postgresql:
-            whole, pause = _LIMITS[kind]
-            selected = [
-                f"set_config('statement_timeout', '{whole}s', true)",
-                f"set_config('idle_in_transaction_session_timeout', '{pause}s', true)",
-                # `off` would acknowledge before the disk has the commit; stronger settings stay.
-                "set_config('synchronous_commit', "
-                "replace(current_setting('synchronous_commit'), 'off', 'on'), true)",
-                # BEGIN READ WRITE must not override an administrator who has stopped all writes.
-                "set_config('transaction_read_only', "
-                "current_setting('default_transaction_read_only'), true)",
-            ]
-        else:
-            connection.exec_driver_sql("BEGIN IMMEDIATE")
-        if expected:
-            row = connection.exec_driver_sql(f"SELECT {', '.join([*selected, _IDENTITY])}").first()
-            found = Identity(row.cluster_id, row.format, row.watermark) if row else None
-            check_identity(found, expected)
-        elif selected:
-            connection.exec_driver_sql(f"SELECT {', '.join(selected)}")
-
-    def _translated(self, error: sa.exc.DBAPIError, canceller: "_Canceller") -> Exception | None:
+    def _translated(
+        self, error: sa.exc.DBAPIError, kind: str, canceller: "_Canceller"
+    ) -> Exception | None:
         """The error to raise for a failure of the database, or None for a bug in our SQL."""
         cause = " ".join(str(error.orig).split())[:400]
-        if self.identity and (_state(error) == "42P01" or cause.startswith("no such table")):
+        # A commit calls functions, which are lost with the tables.
+        missing = state_of(error) == "42P01" or (state_of(error) == "42883" and kind == "commit")
+        if self.identity and (missing or cause.startswith("no such table")):
             return StoresNotPaired(f"the database has lost its tables ({cause}); restore it")
         if canceller.is_cut:
             cause = "no answer in time"
         mistakes = (sa.exc.IntegrityError, sa.exc.DataError, sa.exc.ProgrammingError)
-        if isinstance(error, mistakes) and _state(error) != "42501":
+        if isinstance(error, mistakes) and state_of(error) != "42501":
             return None
         return StoreUnavailable(f"the metadata store failed: {cause}")
 
 
 async def _unfenced() -> None:
     """A store that is paired with no object store has no fence."""
-
-
-def _state(error: sa.exc.DBAPIError) -> str | None:
-    return getattr(error.orig, "sqlstate", None)
 
 
 class _Canceller:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from lakestream.api.errors import FormatTooNew, StoresNotPaired
-from lakestream.metadata import dialect, migrations
+from lakestream.metadata import dialect, migrations, primary_keys
 from lakestream.metadata.schema import cluster
 
 # The newest format of a cluster that this release reads. Each kind of object has its own number.
@@ -89,7 +89,10 @@ def initialise(connection: sa.Connection, cluster_id: str) -> ClusterRow:
         .values(id=1, cluster_id=cluster_id, format=FORMAT, next_log_id=1, next_producer_id=1)
         .on_conflict_do_nothing()
     )
-    return advance(connection)
+    row = advance(connection)
+    if row.identity.format >= primary_keys.FORMAT:
+        primary_keys.extend(connection)
+    return row
 
 
 def raise_watermark(connection: sa.Connection, unless_past: int | None) -> ClusterRow | None:

@@ -4,7 +4,6 @@ from collections.abc import Collection
 
 import sqlalchemy as sa
 
-from lakestream.api.logs import LogState
 from lakestream.metadata import dialect, schema
 from lakestream.metadata.log import rows as logs
 
@@ -14,8 +13,7 @@ _PAGE = 10_000
 
 
 def purged_logs(connection: sa.Connection) -> list[int]:
-    purged = sa.select(schema.logs.c.id).where(schema.logs.c.state == int(LogState.PURGED))
-    return list(connection.scalars(purged.limit(_PAGE)))
+    return list(logs.purged(connection))[:_PAGE]
 
 
 def erase_logs(connection: sa.Connection, ids: Collection[int]) -> None:

@@ -40,10 +40,14 @@ def time_of(key: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def recent(keys: Collection[str], now: int) -> set[str]:
+    """Those of the keys that are not too old to be published."""
+    return {key for key in keys if (time_of(key) or 0) > now - MAX_KEY_AGE_MS}
+
+
 def publish(connection: sa.Connection, keys: Collection[str], now: int) -> set[str]:
     """Publishes the keys that are recent and not tombstoned. Only those returned may be indexed."""
-    recent = [key for key in keys if (time_of(key) or 0) > now - MAX_KEY_AGE_MS]
-    return _insert_new(connection, recent, ObjectState.PUBLISHED, now)
+    return _insert_new(connection, recent(keys, now), ObjectState.PUBLISHED, now)
 
 
 def tombstone_orphans(connection: sa.Connection, keys: Collection[str]) -> None:

@@ -1,8 +1,8 @@
 """Stores what each log remembers of its idempotent producers. The log's lock covers these rows."""
 
 import struct
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections.abc import Collection
+from itertools import starmap
 
 import sqlalchemy as sa
 
@@ -13,32 +13,23 @@ from lakestream.metadata.schema import producers
 States = dict[tuple[int, int], Producer]  # By log id and producer id.
 
 _BATCH = struct.Struct(">iiqq")
-_COLUMNS = ("log_id", "producer_id", "epoch", "append_time", "batches")
-_ALL = sa.select(*(producers.c[name] for name in _COLUMNS))
-_OF_LOGS = dialect.built_once(
-    lambda c: _ALL.where(dialect.among_parameter(c, producers.c.log_id, "logs"))
-)
-_CHOSEN = dialect.built_once(
-    lambda c: _OF_LOGS(c).where(dialect.among_parameter(c, producers.c.producer_id, "ids"))
-)
 
 
-def load(connection: sa.Connection, log_ids: Collection[int], ids: Collection[int]) -> States:
-    values = {"logs": list(log_ids), "ids": list(ids)}
-    return _states(connection.execute(_CHOSEN(connection), values))
+def packed(producer: Producer) -> bytes:
+    """The column `batches`, without the mark of `outdate`."""
+    return b"".join(starmap(_BATCH.pack, producer.batches))
+
+
+def unpacked(epoch: int, column: bytes) -> Producer:
+    batches = list(map(RecentBatch._make, _BATCH.iter_unpack(column)))
+    real = tuple(batch for batch in batches if batch.records)
+    return Producer(epoch, real, outdated=not batches[-1].records)
 
 
 def of_logs(connection: sa.Connection, log_ids: Collection[int], limit: int) -> States:
-    return _states(connection.execute(_OF_LOGS(connection).limit(limit), {"logs": list(log_ids)}))
-
-
-def _states(rows: Iterable[Any]) -> States:
-    states = {}
-    for log_id, producer_id, epoch, _, packed in rows:
-        batches = list(map(RecentBatch._make, _BATCH.iter_unpack(packed)))
-        real = tuple(batch for batch in batches if batch.records)
-        states[log_id, producer_id] = Producer(epoch, real, outdated=not batches[-1].records)
-    return states
+    query = sa.select(*producers.c["log_id", "producer_id", "epoch", "batches"]).limit(limit)
+    rows = connection.execute(query.where(dialect.among(connection, producers.c.log_id, log_ids)))
+    return {(log_id, producer_id): unpacked(*state) for log_id, producer_id, *state in rows}
 
 
 def outdate(connection: sa.Connection, damaged_logs: Collection[int]) -> None:
@@ -52,11 +43,3 @@ def outdate(connection: sa.Connection, damaged_logs: Collection[int]) -> None:
     )
     marked = producers.c.batches.op("||")(bytes(_BATCH.size))
     connection.execute(producers.update().values(batches=sa.cast(marked, sa.LargeBinary)))
-
-
-def save(connection: sa.Connection, states: States) -> None:
-    rows = [
-        (*key, epoch, batches[-1].append_time, b"".join(_BATCH.pack(*batch) for batch in batches))
-        for key, (epoch, batches, _) in states.items()
-    ]
-    dialect.put_rows(connection, producers, _COLUMNS, rows, replace=True)

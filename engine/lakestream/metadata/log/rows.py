@@ -1,4 +1,8 @@
-"""Reads and writes each log's row. Whoever changes several locks them first, in id order."""
+"""Reads and writes each log's row. Whoever changes several locks them first, in id order.
+
+On PostgreSQL a plain lookup or scan of `logs` may visit every old version of a row, for the reason
+that `primary_keys` gives. The queries here do not.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -40,30 +44,80 @@ class LogRow(NamedTuple):
         )
 
 
-_ROWS = sa.select(*(logs.c[name] for name in LogRow._fields)).order_by(logs.c.id)
-_CHOSEN = dialect.built_once(lambda c: _ROWS.where(dialect.among_parameter(c, logs.c.id, "ids")))
-_LOCKED = dialect.built_once(lambda c: _CHOSEN(c).with_for_update())
+_NAMES = ", ".join(LogRow._fields)
+_CHOSEN_ON_SQLITE = (
+    f"SELECT {_NAMES} FROM logs WHERE id IN (SELECT value FROM json_each(?)) ORDER BY id"
+)
+_NEWEST = "FROM logs WHERE id = wanted.id ORDER BY end_offset DESC LIMIT 1"
+_CHOSEN = f"""
+SELECT found.* FROM unnest(%s::bigint[]) AS wanted(id),
+LATERAL (SELECT {_NAMES} {_NEWEST} {{}}) AS found
+"""
+_LOADED, _LOCKED = _CHOSEN.format(""), _CHOSEN.format("FOR UPDATE")
+# Steps down the primary key, from the newest version of one log to that of the next.
+_STEPPED = f"""(
+    WITH RECURSIVE walk AS (
+        (SELECT {_NAMES} FROM logs ORDER BY id DESC, end_offset DESC LIMIT 1)
+        UNION ALL
+        SELECT next.* FROM walk, LATERAL (
+            SELECT {_NAMES} FROM logs WHERE id < walk.id ORDER BY id DESC, end_offset DESC LIMIT 1
+        ) AS next
+    ) SELECT * FROM walk
+) AS logs"""
+# A step costs about as much as a page of a plain scan. Stale statistics cost speed, within bounds.
+_IS_SPARSE = """
+SELECT indnatts > 1 AND pg_relation_size(oid) / 8192 > 16 + 2 * reltuples
+FROM pg_class JOIN pg_index ON indrelid = oid WHERE oid = 'logs'::regclass AND indisprimary
+"""
+_LIVE = f"state <> {int(LogState.PURGED)}"
 
 
-def _rows(connection: sa.Connection, query: sa.Select[Any], **values: Any) -> dict[int, LogRow]:
-    return {row[0]: LogRow._make(row) for row in connection.execute(query, values).all()}
+def _rows(connection: sa.Connection, query: str, *values: Any) -> dict[int, LogRow]:
+    return {row[0]: LogRow._make(row) for row in connection.exec_driver_sql(query, values).all()}
+
+
+def _every_log(connection: sa.Connection) -> str:
+    """What to select from, in order to see each log."""
+    if dialect.is_postgresql(connection) and connection.exec_driver_sql(_IS_SPARSE).scalar():
+        return _STEPPED
+    return "logs"
+
+
+def _where(connection: sa.Connection, condition: str) -> dict[int, LogRow]:
+    source = _every_log(connection)
+    return _rows(connection, f"SELECT {_NAMES} FROM {source} WHERE {condition} ORDER BY id")
+
+
+def _chosen(connection: sa.Connection, query: str, ids: Collection[int]) -> dict[int, LogRow]:
+    if not ids:
+        return {}
+    listed = ",".join(f"{log_id:d}" for log_id in sorted(set(ids)))
+    if dialect.is_postgresql(connection):
+        return _rows(connection, query, f"{{{listed}}}")
+    return _rows(connection, _CHOSEN_ON_SQLITE, f"[{listed}]")
 
 
 def load(connection: sa.Connection, ids: Collection[int] | None = None) -> dict[int, LogRow]:
-    if ids is None:
-        return _rows(connection, _ROWS)
-    return _rows(connection, _CHOSEN(connection), ids=list(ids))
+    return _where(connection, "true") if ids is None else _chosen(connection, _LOADED, ids)
 
 
 def lock(connection: sa.Connection, ids: Collection[int]) -> dict[int, LogRow]:
-    return _rows(connection, _LOCKED(connection), ids=list(ids)) if ids else {}
+    return _chosen(connection, _LOCKED, ids)
 
 
 def save(connection: sa.Connection, rows: Collection[LogRow], *columns: str) -> None:
     """Writes the named columns of rows that this transaction has locked."""
     names = ("id", *columns)
     values = [[getattr(row, name) for name in names] for row in rows]
-    dialect.put_rows(connection, logs, names, values, replace=True)
+    if not dialect.is_postgresql(connection):
+        dialect.put_rows(connection, logs, names, values, replace=True)
+    elif values:
+        statement = (
+            f"UPDATE logs SET {', '.join(f'{name} = wanted.{name}' for name in columns)} "
+            f"FROM unnest({', '.join(['%b::bigint[]'] * len(names))}) "
+            f"AS wanted({', '.join(names)}) WHERE logs.ctid = (SELECT ctid {_NEWEST})"
+        )
+        connection.exec_driver_sql(statement, tuple(map(list, zip(*values, strict=True))))
 
 
 def create(connection: sa.Connection, ids: Sequence[int]) -> None:
@@ -78,24 +132,26 @@ def close(connection: sa.Connection, ids: Collection[int], state: LogState) -> N
 
 def set_materialized(connection: sa.Connection, offsets: Mapping[int, int]) -> None:
     rows = lock(connection, offsets).values()
-    moved = [row._replace(materialized_offset=offsets[row.id]) for row in rows]
+    behind = [row for row in rows if row.materialized_offset != offsets[row.id]]
+    moved = [row._replace(materialized_offset=offsets[row.id]) for row in behind]
     save(connection, moved, "materialized_offset")
 
 
 def waiting(connection: sa.Connection) -> dict[int, LogRow]:
     """The logs that have something to compact."""
-    behind = logs.c.compacted_offset < logs.c.end_offset
-    return _rows(connection, _ROWS.where(behind, logs.c.state != int(LogState.PURGED)))
+    return _where(connection, f"compacted_offset < end_offset AND {_LIVE}")
 
 
 def unmerged(connection: sa.Connection) -> dict[int, LogRow]:
-    grown = logs.c.merged_offset < logs.c.compacted_offset
-    return _rows(connection, _ROWS.where(grown, logs.c.state != int(LogState.PURGED)))
+    return _where(connection, f"merged_offset < compacted_offset AND {_LIVE}")
+
+
+def purged(connection: sa.Connection) -> dict[int, LogRow]:
+    return _where(connection, f"NOT {_LIVE}")
 
 
 def inline_backlog(connection: sa.Connection) -> tuple[int, int | None]:
     """The inline bytes of the whole cluster, and when the oldest of those logs began to wait."""
-    totals = sa.select(sa.func.sum(logs.c.inline_bytes), sa.func.min(logs.c.waiting_since))
-    live = logs.c.state != int(LogState.PURGED)
-    size, since = connection.execute(totals.where(logs.c.inline_bytes > 0, live)).one()
+    totals = f"SELECT sum(inline_bytes), min(waiting_since) FROM {_every_log(connection)}"
+    size, since = connection.exec_driver_sql(f"{totals} WHERE inline_bytes > 0 AND {_LIVE}").one()
     return int(size or 0), since
