@@ -12,6 +12,7 @@ from lakestream.metadata.cluster.leases import Lease
 from lakestream.metadata.cluster.processes import Process
 from lakestream.roles.settings import GcSettings
 from lakestream.runtime.tasks import repeat, running
+from lakestream.storage.cluster.upgrade import Upgrade
 from lakestream.storage.engine import Engine
 from lakestream.storage.gc import retention
 from lakestream.storage.gc.collector import Collector
@@ -56,6 +57,9 @@ async def running_gc(engine: Engine, settings: GcSettings) -> AsyncIterator[None
 
     async with (
         engine.processes.join(Process("gc")),
-        running(repeat("garbage collection", settings.interval, one_pass)),
+        running(
+            repeat("garbage collection", settings.interval, one_pass),
+            repeat("completing an upgrade", 60, Upgrade(engine.metadata).step),
+        ),
     ):
         yield

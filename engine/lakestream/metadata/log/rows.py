@@ -48,19 +48,23 @@ _NAMES = ", ".join(LogRow._fields)
 _CHOSEN_ON_SQLITE = (
     f"SELECT {_NAMES} FROM logs WHERE id IN (SELECT value FROM json_each(?)) ORDER BY id"
 )
-_NEWEST = "FROM logs WHERE id = wanted.id ORDER BY end_offset DESC LIMIT 1"
+# The series has one row, but the planner expects a thousand. So under a LIMIT it takes the plan
+# that starts soonest, down the primary key, and never one that visits every version to sort them.
+_IN_ORDER = "FROM logs, generate_series(1, (SELECT 1))"
+_NEWEST = f"{_IN_ORDER} WHERE id = wanted.id ORDER BY end_offset DESC LIMIT 1"
 _CHOSEN = f"""
 SELECT found.* FROM unnest(%s::bigint[]) AS wanted(id),
 LATERAL (SELECT {_NAMES} {_NEWEST} {{}}) AS found
 """
-_LOADED, _LOCKED = _CHOSEN.format(""), _CHOSEN.format("FOR UPDATE")
+_LOADED, _LOCKED = _CHOSEN.format(""), _CHOSEN.format("FOR UPDATE OF logs")
 # Steps down the primary key, from the newest version of one log to that of the next.
 _STEPPED = f"""(
     WITH RECURSIVE walk AS (
-        (SELECT {_NAMES} FROM logs ORDER BY id DESC, end_offset DESC LIMIT 1)
+        (SELECT {_NAMES} {_IN_ORDER} ORDER BY id DESC, end_offset DESC LIMIT 1)
         UNION ALL
         SELECT next.* FROM walk, LATERAL (
-            SELECT {_NAMES} FROM logs WHERE id < walk.id ORDER BY id DESC, end_offset DESC LIMIT 1
+            SELECT {_NAMES} {_IN_ORDER} WHERE id < walk.id
+            ORDER BY id DESC, end_offset DESC LIMIT 1
         ) AS next
     ) SELECT * FROM walk
 ) AS logs"""
@@ -115,7 +119,7 @@ def save(connection: sa.Connection, rows: Collection[LogRow], *columns: str) -> 
         statement = (
             f"UPDATE logs SET {', '.join(f'{name} = wanted.{name}' for name in columns)} "
             f"FROM unnest({', '.join(['%b::bigint[]'] * len(names))}) "
-            f"AS wanted({', '.join(names)}) WHERE logs.ctid = (SELECT ctid {_NEWEST})"
+            f"AS wanted({', '.join(names)}) WHERE logs.ctid = (SELECT logs.ctid {_NEWEST})"
         )
         connection.exec_driver_sql(statement, tuple(map(list, zip(*values, strict=True))))
 

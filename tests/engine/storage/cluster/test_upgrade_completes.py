@@ -1,0 +1,52 @@
+"""A cluster of format 1 keeps the release's primary keys until nobody is likely to go back."""
+
+import dataclasses
+
+import psycopg
+import pytest
+
+from lakestream.metadata import primary_keys
+from lakestream.metadata.cluster import identity, processes
+from lakestream.storage.cluster import upgrade
+from tests.support.committing import held_snapshot
+from tests.support.logs import append, new_logs, read_all
+
+# What the release runs in each commit.
+_RELEASED = "INSERT INTO logs (id) VALUES (1) ON CONFLICT (id) DO UPDATE SET id = excluded.id"
+
+
+async def test_the_format_rises_after_the_window_and_the_keys_after_a_backup(
+    embedded_stores, postgres_url, monkeypatch
+):
+    stores = dataclasses.replace(embedded_stores, metadata=postgres_url)
+    with monkeypatch.context() as patched:
+        patched.setattr(identity, "FORMAT", 1)
+        async with stores.open() as engine:
+            [log_id] = await new_logs(engine)
+
+    async with stores.open() as engine:
+        metadata, steps = engine.metadata, upgrade.Upgrade(engine.metadata)
+
+        async def step():
+            await steps.step()
+            await append(engine, log_id, b"x")
+            row = await metadata.read(identity.load)
+            return row.identity.format, await metadata.read(primary_keys.are_short)
+
+        assert await step() == (1, True)
+        steps._older_seen -= upgrade.ROLLBACK_WINDOW
+        older = processes.Process("compactor", format=1)
+        await metadata.write(processes.beat, "older", older, 600_000, watermark=False)
+        assert await step() == (1, True)
+        await metadata.write(processes.leave, "older", watermark=False)
+        assert await step() == (1, True)  # It may only be restarting.
+        with psycopg.connect(postgres_url) as connection:
+            connection.execute(_RELEASED)
+
+        steps._older_seen -= upgrade.ROLLBACK_WINDOW
+        with held_snapshot(postgres_url):
+            assert await step() == (2, True)
+        assert await step() == (2, False)
+        assert await read_all(engine, log_id) == [(offset, b"x") for offset in range(5)]
+        with psycopg.connect(postgres_url) as connection, pytest.raises(psycopg.ProgrammingError):
+            connection.execute(_RELEASED)
