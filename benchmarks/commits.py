@@ -18,6 +18,7 @@ from confluent_kafka import Producer
 from benchmarks import rig
 from lakestream.metadata.log import rows as logs
 from lakestream.metadata.log.objects import new_name
+from lakestream.runtime.memory import freeze_gc
 from tests.support.committing import Writer, buffers, held_snapshot, lone_store
 from tests.support.logs import new_logs
 from tests.support.stores import Stores
@@ -117,12 +118,16 @@ def held(servers, options, commits=700):
                     counts.append((commit, await buffers(store, scan)))
                 return counts
 
+        size = f"SELECT pg_database_size('{stores.metadata.rpartition('/')[2]}')"
+        [(before,)] = servers.postgres.execute(size)
         with held_snapshot(stores.metadata):
             (first, _), (last, scanned) = asyncio.run(measure())
+            [(after,)] = servers.postgres.execute(size)
     name = f"Held snapshot, after {commits:,} commits"
     yield f"{name}: buffers for each commit", last
     yield f"{name}: times those at the start", last / first
     yield f"{name}: buffers for a scan of the logs", scanned
+    yield f"{name}: bytes stored for each partition and commit", (after - before) / commits / 100
 
 
 def held_for_an_hour(servers, options):
@@ -133,5 +138,6 @@ MEASURES = (acknowledgement, round_trip, wide, held)
 
 
 if __name__ == "__main__":
+    freeze_gc()  # As a broker does.
     named = (held_for_an_hour,) if held_for_an_hour.__name__ in sys.argv else ()
     rig.main(MEASURES + named, __doc__)

@@ -9,7 +9,7 @@ from cachetools import cached
 from sqlalchemy.dialects import postgresql, sqlite
 
 _T = TypeVar("_T")
-_NOW_MS = {
+NOW_MS = {
     "postgresql": "(extract(epoch FROM clock_timestamp()) * 1000)::bigint",
     "sqlite": "CAST(round((julianday('now') - 2440587.5) * 86400000) AS INTEGER)",
 }
@@ -26,11 +26,11 @@ def state_of(error: sa.exc.DBAPIError) -> str | None:
 
 def now(connection: sa.Connection) -> sa.ColumnElement[int]:
     """The database's clock in milliseconds, as an expression."""
-    return sa.literal_column(_NOW_MS[connection.dialect.name], sa.BigInteger)
+    return sa.literal_column(NOW_MS[connection.dialect.name], sa.BigInteger)
 
 
 def now_ms(connection: sa.Connection) -> int:
-    query = f"SELECT {_NOW_MS[connection.dialect.name]}"
+    query = f"SELECT {NOW_MS[connection.dialect.name]}"
     return int(connection.exec_driver_sql(query).scalar_one())
 
 
@@ -42,15 +42,8 @@ def among(
     connection: sa.Connection, column: sa.ColumnElement[Any], values: Collection[Any]
 ) -> sa.ColumnElement[bool]:
     """`column IN values` with one parameter, however many integers or strings there are."""
-    return among_parameter(connection, column, None, list(values))
-
-
-def among_parameter(
-    connection: sa.Connection, column: sa.ColumnElement[Any], name: str | None, value: Any = None
-) -> sa.ColumnElement[bool]:
-    """`among`, for a list that is given by name when the statement runs."""
     kind = postgresql.ARRAY(column.type) if is_postgresql(connection) else sa.JSON()
-    parameter = sa.bindparam(name, value, type_=kind, required=value is None)
+    parameter = sa.bindparam(None, list(values), type_=kind)
     if is_postgresql(connection):
         return column == sa.any_(parameter)
     return column.in_(sa.select(sa.func.json_each(parameter).table_valued("value").c.value))

@@ -65,7 +65,12 @@ def commit(
     lock, write = sqlite.lock, sqlite.write
     if dialect.is_postgresql(through.connection):
         lock, write = postgresql.lock, postgresql.write
-        if guessed := postgresql.guess(through, subject):
+        starting = {
+            (a.log_id, a.sequence.producer_id)
+            for a in appends
+            if a.sequence and not a.sequence.first_sequence
+        }
+        if guessed := postgresql.guess(through, subject, starting):
             outcomes, changes = _decide(guessed, appends)
             if postgresql.try_write(through, subject, guessed, changes):
                 return outcomes

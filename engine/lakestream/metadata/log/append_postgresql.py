@@ -22,7 +22,7 @@ from lakestream.metadata.log import objects, producers
 from lakestream.metadata.log.append_state import Changes, Found, Head, Subject
 from lakestream.metadata.transactions import CommitConnection
 
-MAX_REMEMBERED = 10_000  # Logs, and as many producers: about 12 MiB when both are full.
+MAX_REMEMBERED = 10_000  # Logs, and as many producers: about 16 MiB when both are full.
 
 _BEGIN = (
     f"BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE; SELECT {transactions.settings('commit')}"
@@ -30,8 +30,7 @@ _BEGIN = (
 _LOCK = _BEGIN + b"; SELECT lakestream_lock_for_append(%b)"
 _WRITE = b"SELECT lakestream_append(%b, decode('%b', 'hex')); COMMIT"
 _TRY_WRITE = b"SELECT lakestream_append(%b)" % b",".join(b"$%d" % n for n in range(1, 41))
-# A key that GC tombstoned; then a wait for a lock, a deadlock and the server's own time limit.
-_TOMBSTONED, _HELD_UP = "23505", ("55P03", "40P01", "57014")
+_UNIQUE_VIOLATION = "23505"  # GC has tombstoned a key since it was looked up.
 _EXTENT = struct.Struct(">qI")
 
 
@@ -85,13 +84,17 @@ def _memory(through: CommitConnection) -> _Memory:
     return _MEMORIES.get(pool) or _MEMORIES.setdefault(pool, _Memory())
 
 
-def guess(through: CommitConnection, subject: Subject) -> Found | None:
-    """The likely state, if there is one. A producer that is not remembered is taken to be new."""
+def guess(
+    through: CommitConnection, subject: Subject, starting: set[tuple[int, int]]
+) -> Found | None:
+    """The likely state, if there is one. The producers that are `starting` may have no row yet."""
     memory = _memory(through)
     heads = {log_id: head for log_id in subject.log_ids if (head := memory.heads.get(log_id))}
     if len(heads) < len(subject.log_ids) or not memory.shared.isdisjoint(heads):
         return None
     known = {key: state for key in subject.producers if (state := memory.producers.get(key))}
+    if len(known) < len(subject.producers) and set(subject.producers) - known.keys() - starting:
+        return None
     now = memory.now()
     return Found(now, heads, known, objects.recent(subject.keys, now))
 
@@ -103,9 +106,9 @@ def try_write(through: CommitConnection, subject: Subject, found: Found, changes
     try:
         now = through.exchange(_TRY_WRITE, *arguments, data)
     except sa.exc.DBAPIError as error:
-        if dialect.state_of(error) in (_TOMBSTONED, *_HELD_UP):
-            return False
-        raise
+        if error.connection_invalidated:
+            raise
+        return False  # A long wait for a lock, say. What is worse will fail `lock` or `write` too.
     if now is None:
         return False
     memory = _memory(through)
@@ -150,7 +153,7 @@ def write(through: CommitConnection, subject: Subject, found: Found, changes: Ch
     try:
         through.exchange(_WRITE % (_literals(arguments), data.hex().encode()))
     except sa.exc.DBAPIError as error:
-        if dialect.state_of(error) == _TOMBSTONED:
+        if dialect.state_of(error) == _UNIQUE_VIOLATION:
             raise StoreUnavailable(f"the commit lost a race: {error.orig}") from None
         raise
     _memory(through).note_written(found, changes)

@@ -1,7 +1,7 @@
 """Stores what each log remembers of its idempotent producers. The log's lock covers these rows."""
 
 import struct
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from itertools import starmap
 
 import sqlalchemy as sa
@@ -13,6 +13,11 @@ from lakestream.metadata.schema import producers
 States = dict[tuple[int, int], Producer]  # By log id and producer id.
 
 _BATCH = struct.Struct(">iiqq")
+_COLUMNS = ("log_id", "producer_id", "epoch", "append_time", "batches")
+_REMOVE = """
+DELETE FROM producers
+WHERE (log_id, producer_id) IN (SELECT * FROM unnest(%b::bigint[], %b::bigint[]))
+"""
 
 
 def packed(producer: Producer) -> bytes:
@@ -30,6 +35,14 @@ def of_logs(connection: sa.Connection, log_ids: Collection[int], limit: int) -> 
     query = sa.select(*producers.c["log_id", "producer_id", "epoch", "batches"]).limit(limit)
     rows = connection.execute(query.where(dialect.among(connection, producers.c.log_id, log_ids)))
     return {(log_id, producer_id): unpacked(*state) for log_id, producer_id, *state in rows}
+
+
+def save(connection: sa.Connection, states: Mapping[tuple[int, int], Producer]) -> None:
+    rows = [(*key, p.epoch, p.batches[-1].append_time, packed(p)) for key, p in states.items()]
+    if postgresql := dialect.is_postgresql(connection):
+        keys = [log_id for log_id, _ in states], [producer_id for _, producer_id in states]
+        connection.exec_driver_sql(_REMOVE, keys)
+    dialect.put_rows(connection, producers, _COLUMNS, rows, replace=not postgresql)
 
 
 def outdate(connection: sa.Connection, damaged_logs: Collection[int]) -> None:

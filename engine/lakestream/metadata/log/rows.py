@@ -92,13 +92,15 @@ def _where(connection: sa.Connection, condition: str) -> dict[int, LogRow]:
     return _rows(connection, f"SELECT {_NAMES} FROM {source} WHERE {condition} ORDER BY id")
 
 
-def _chosen(connection: sa.Connection, query: str, ids: Collection[int]) -> dict[int, LogRow]:
+def _chosen(
+    connection: sa.Connection, query: str, ids: Collection[int], around: str = "{}"
+) -> dict[int, LogRow]:
     if not ids:
         return {}
     listed = ",".join(f"{log_id:d}" for log_id in sorted(set(ids)))
     if dialect.is_postgresql(connection):
-        return _rows(connection, query, f"{{{listed}}}")
-    return _rows(connection, _CHOSEN_ON_SQLITE, f"[{listed}]")
+        return _rows(connection, around.format(query), f"{{{listed}}}")
+    return _rows(connection, around.format(_CHOSEN_ON_SQLITE), f"[{listed}]")
 
 
 def load(connection: sa.Connection, ids: Collection[int] | None = None) -> dict[int, LogRow]:
@@ -144,6 +146,12 @@ def set_materialized(connection: sa.Connection, offsets: Mapping[int, int]) -> N
 def waiting(connection: sa.Connection) -> dict[int, LogRow]:
     """The logs that have something to compact."""
     return _where(connection, f"compacted_offset < end_offset AND {_LIVE}")
+
+
+def unmaterialized(connection: sa.Connection, ids: Collection[int]) -> dict[int, LogRow]:
+    """Those of the logs that end beyond what their table holds."""
+    behind = "SELECT * FROM ({}) AS chosen WHERE materialized_offset < end_offset"
+    return _chosen(connection, _LOADED, ids, behind)
 
 
 def unmerged(connection: sa.Connection) -> dict[int, LogRow]:

@@ -223,4 +223,5 @@ async def test_a_held_snapshot_does_not_make_anything_dearer(store, width, analy
         assert list(every) == [1, 2, 3, *log_ids, 10_000_000]
         assert {every[log_id].end_offset for log_id in log_ids} == {writer.number}
         assert list(await store.read(logs.waiting)) == log_ids
+        assert list(await store.read(logs.unmaterialized, [1, *log_ids])) == log_ids
         assert (await store.read(logs.inline_backlog))[0] == writer.number * len(log_ids)
