@@ -45,6 +45,7 @@ def acknowledgement(servers, options):
         with servers.cpu(broker) as used:
             while time.monotonic() < deadline:
                 send()
+        producer.close()
         assert not any(errors)
         rig.replay(broker, topic, 1, len(waits))
     yield "One inline record: acknowledgement p50, ms", statistics.median(waits)

@@ -87,6 +87,7 @@ class CommitConnection(NamedTuple):
             # When SQLAlchemy itself meets a closed connection, it discards the whole pool.
             with contextlib.suppress(sa.exc.DBAPIError):
                 self.connection.exec_driver_sql("SELECT 1")
-        return sa.exc.DBAPIError.instance(
+        wrapped: Exception = sa.exc.DBAPIError.instance(
             None, None, error, psycopg.Error, connection_invalidated=lost
         )
+        return wrapped

@@ -119,7 +119,7 @@ def try_write(through: CommitConnection, subject: Subject, found: Found, changes
 
 def lock(through: CommitConnection, subject: Subject) -> Found:
     """Begins the transaction, takes its locks, and reads the state."""
-    arrays = subject.keys, subject.log_ids, *_columns(subject.producers, 2)
+    arrays: list[Sequence[Any]] = [subject.keys, subject.log_ids, *_columns(subject.producers, 2)]
     asked = time.time()
     answer = through.exchange(_LOCK % _literals([subject.writer.encode(), *map(_array, arrays)]))
     assert answer

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import threading
 
 import psycopg
 import pytest
@@ -15,7 +16,7 @@ from lakestream.metadata.cluster import identity
 from lakestream.metadata.log import append_postgresql, index, objects, producers, trim
 from lakestream.metadata.log import rows as logs
 from lakestream.metadata.store import MetadataStore
-from lakestream.metadata.transactions import CommitConnection
+from lakestream.metadata.transactions import LIMITS, CommitConnection
 from tests.support.committing import Writer, buffers, held_snapshot, lone_store
 from tests.support.waiting import eventually
 
@@ -158,6 +159,23 @@ async def test_both_ways_are_durable_whatever_the_default(store, trips):
         writer = Writer(hasty)
         assert [await writer.append([1]) for _ in range(2)] == [[0], [1]]
     assert len(trips) == 3
+
+
+async def test_a_process_that_freezes_with_the_locks_loses_them(store, monkeypatch):
+    write, thawed = append_postgresql.write, threading.Event()
+
+    def frozen_once(*arguments):
+        monkeypatch.setattr(append_postgresql, "write", write)
+        assert thawed.wait(60)
+        write(*arguments)
+
+    monkeypatch.setattr(append_postgresql, "write", frozen_once)
+    monkeypatch.setitem(LIMITS, "commit", (60, 4))
+    frozen = asyncio.create_task(Writer(store).append([1]))
+    await eventually(lambda: append_postgresql.write is write)
+    assert await Writer(store, producer=8).append([1]) == [0]
+    thawed.set()
+    assert await frozen == [1]
 
 
 async def test_processes_that_share_logs_issue_each_offset_once(store):
