@@ -23,7 +23,6 @@ from lakestream.metadata.log import producers
 from lakestream.metadata.log.append_state import Changes, Found, Growth, Subject
 from lakestream.metadata.transactions import CommitConnection
 
-CHANNEL = "lakestream_appends"
 _OUTCOME = struct.Struct(">Bqqq")
 
 
