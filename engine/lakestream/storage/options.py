@@ -19,7 +19,7 @@ class EngineOptions:
     inline_pinned_bytes: int = GIB  # What this process inlines while one outside snapshot is open.
     tail_cache_bytes: int = 32 * MIB
     replay_cache_bytes: int = 24 * MIB
-    read_ahead_bytes: int = 24 * MIB
+    read_ahead_bytes: int = 48 * MIB
     row_group_bytes: int = 900 * KIB  # One group fills a default fetch of a partition.
     compaction_bytes: int = 96 * MIB  # WAL bytes that a compactor holds at once.
     file_bytes: int = 16 * MIB  # A log with so much in packs becomes Parquet, whatever its age.
