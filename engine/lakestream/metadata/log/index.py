@@ -1,5 +1,6 @@
 """Reads and changes the index, which says where each offset range of a log is stored."""
 
+import functools
 import struct
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from lakestream.metadata.schema import log_index as index
 
 _EXTENT = struct.Struct(">qI")
 _ROW_GROUP = struct.Struct(">qIqqqqqII")
+_TIERS = {int(tier): tier for tier in Tier}
 _COLUMNS = (
     *("log_id", "start_offset", "end_offset", "tier", "records", "size", "max_timestamp"),
     *("first_append_time", "append_time", "log_append_time", "object_key", "extents", "checksum"),
@@ -27,7 +29,7 @@ _FOLLOWING = """
 SELECT {columns} FROM (
     SELECT *, sum(size) OVER run - size - first_value(size) OVER run AS ahead FROM (
         SELECT * FROM log_index WHERE log_id = {log} AND end_offset > {offset}
-        ORDER BY end_offset LIMIT 256
+        ORDER BY end_offset LIMIT {rows}
     ) AS near WINDOW run AS (ORDER BY end_offset)
 ) AS counted WHERE ahead < {budget} ORDER BY end_offset
 """
@@ -35,8 +37,10 @@ _NAMES = ", ".join(_COLUMNS)
 # About the memory that an entry takes once it is loaded. `_cost` must give the same.
 _COST = "600 + coalesce(length(inline), 0) + 4 * coalesce(length(row_groups), 0)"
 _FOLLOWING_BYTES = 8 * MIB
-_FOLLOWING_ONE = _FOLLOWING.format(columns=_NAMES, log="?", offset="?", budget="?")
-_FOLLOWING_EACH = _FOLLOWING.format(columns=_NAMES, log="w.log", offset="w.at", budget="w.budget")
+_FOLLOWING_ONE = _FOLLOWING.format(columns=_NAMES, log="?", offset="?", rows="?", budget="?")
+_FOLLOWING_EACH = _FOLLOWING.format(
+    columns=_NAMES, log="w.log", offset="w.at", rows="%b", budget="w.budget"
+)
 _FOLLOWING_MANY = f"""
 SELECT place, {_NAMES} FROM (
     SELECT w.place, entry.*, sum({_COST}) OVER (ORDER BY w.place, end_offset) - ({_COST}) AS spent
@@ -47,23 +51,31 @@ SELECT place, {_NAMES} FROM (
 """
 
 
-def following(connection: sa.Connection, reads: Sequence[PartitionRead]) -> list[list[IndexEntry]]:
+def following(
+    connection: sa.Connection, reads: Sequence[PartitionRead], max_entries: int = 256
+) -> list[list[IndexEntry]]:
     """Returns the entries that fill each read. Reads past a fixed amount of memory are left out."""
     found: list[list[IndexEntry]] = []
     if not dialect.is_postgresql(connection):
         spent = 0
         while len(found) < len(reads) and spent < _FOLLOWING_BYTES:
-            rows = connection.exec_driver_sql(_FOLLOWING_ONE, tuple(reads[len(found)]))
+            log_id, offset, budget = reads[len(found)]
+            rows = connection.exec_driver_sql(_FOLLOWING_ONE, (log_id, offset, max_entries, budget))
             found.append([_entry(row) for row in rows])
             spent += sum(map(_cost, found[-1]))
     elif reads:
         found, place = [[] for _ in reads], 0
-        arguments = (*map(list, zip(*reads, strict=True)), _FOLLOWING_BYTES)
-        for place, *row in connection.exec_driver_sql(_FOLLOWING_MANY, arguments):
+        arguments = (*map(list, zip(*reads, strict=True)), max_entries, _FOLLOWING_BYTES)
+        for place, *row in connection.exec_driver_sql(_FOLLOWING_MANY, arguments).all():
             found[place - 1].append(_entry(row))
-        if sum(_cost(entry) for entries in found for entry in entries) >= _FOLLOWING_BYTES:
+        if fill_memory(found):
             del found[place:]
     return found
+
+
+def fill_memory(found: Iterable[list[IndexEntry]]) -> bool:
+    """Whether these entries take all the memory that one lookup may have."""
+    return sum(_cost(entry) for entries in found for entry in entries) >= _FOLLOWING_BYTES
 
 
 def _cost(entry: IndexEntry) -> int:
@@ -176,8 +188,12 @@ def _first(connection: sa.Connection, query: sa.Select[Any]) -> IndexEntry | Non
 def _entry(row: Sequence[Any]) -> IndexEntry:
     log_id, start, end, tier, *numbers, log_append_time, key, extents, crc, groups, inline = row
     extents = tuple(map(Extent._make, _EXTENT.iter_unpack(extents)))
-    groups = tuple(map(RowGroup._make, _ROW_GROUP.iter_unpack(groups)))
-    location = key, extents, crc, groups, inline
+    location = key, extents, crc, _row_groups(groups) if groups else (), inline
     return IndexEntry._make(
-        (log_id, start, end, Tier(tier), *numbers, bool(log_append_time), *location)
+        (log_id, start, end, _TIERS[tier], *numbers, bool(log_append_time), *location)
     )
+
+
+@functools.lru_cache(64)  # A replay looks the same entries up for each of their groups.
+def _row_groups(packed: bytes) -> tuple[RowGroup, ...]:
+    return tuple(map(RowGroup._make, _ROW_GROUP.iter_unpack(packed)))

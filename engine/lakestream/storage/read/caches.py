@@ -20,13 +20,34 @@ def _size(value: Any) -> int:
     return 1024 + int(held)
 
 
+class SharedReads(Generic[_T]):
+    """The reads in flight. One goes on when its callers are cancelled, as others may join it."""
+
+    def __init__(self) -> None:
+        self._tasks: dict[Hashable, asyncio.Task[_T]] = {}
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._tasks
+
+    async def join(self, key: Hashable, read: Callable[[], Coroutine[Any, Any, _T]]) -> _T:
+        if key not in self._tasks:
+            self._tasks[key] = asyncio.create_task(read())
+            self._tasks[key].add_done_callback(lambda _: self._ended(key))
+        return await asyncio.shield(self._tasks[key])
+
+    def _ended(self, key: Hashable) -> None:
+        if not (task := self._tasks.pop(key)).cancelled():
+            task.exception()  # Its callers may all be gone, and asyncio would log it.
+
+
 class _Cache(Generic[_T]):
     name: str
 
     def __init__(self, capacity: int) -> None:
         self._capacity, self._used = capacity, 0
         self._items: OrderedDict[Any, tuple[_T, int]] = OrderedDict()
-        self._reads: dict[Hashable, asyncio.Task[_T]] = {}
+        self._reads = SharedReads[_T]()
+        self._hits, self._misses = (LOOKUPS.labels(self.name, each) for each in ("hit", "miss"))
         self._unused: set[Hashable] = set()
 
     def __contains__(self, key: Hashable) -> bool:
@@ -41,16 +62,27 @@ class _Cache(Generic[_T]):
             self.discard(key)
         self._unused = set(self._items)
 
+    def find(self, key: Hashable) -> _T | None:
+        """Returns what is kept under the key, and counts that as a use."""
+        if key not in self._items:
+            self._misses.inc()
+            return None
+        self._hits.inc()
+        self._items.move_to_end(key)
+        self._unused.discard(key)
+        return self._items[key][0]
+
     async def get(self, key: Hashable, read: Callable[[], Coroutine[Any, Any, _T]]) -> _T:
-        LOOKUPS.labels(self.name, "hit" if key in self else "miss").inc()
-        if key in self._items:
-            self._items.move_to_end(key)
-            self._unused.discard(key)
-            return self._items[key][0]
-        if key not in self._reads:
-            self._reads[key] = asyncio.create_task(read())
-            self._reads[key].add_done_callback(lambda task: self._arrived(key, task))
-        return await asyncio.shield(self._reads[key])
+        if key in self._reads:
+            self._hits.inc()
+        elif (found := self.find(key)) is not None:
+            return found
+
+        async def read_and_keep() -> _T:
+            self.keep(key, value := await read())
+            return value
+
+        return await self._reads.join(key, read_and_keep)
 
     def keep(self, key: Hashable, value: _T) -> None:
         self.discard(key)
@@ -59,11 +91,6 @@ class _Cache(Generic[_T]):
         self._used += size
         while self._used > self._capacity:
             self.discard(self._victim())
-
-    def _arrived(self, key: Hashable, task: "asyncio.Task[_T]") -> None:
-        del self._reads[key]
-        if not task.cancelled() and not task.exception():
-            self.keep(key, task.result())
 
     def _victim(self) -> Hashable:
         return next(iter(self._items))  # type: ignore[no-any-return]

@@ -4,8 +4,8 @@ Each read asks the database, so it sees every acknowledged record and the curren
 object that cannot be read fails only the read that needs it first: what lies before it is returned.
 """
 
-import asyncio
-from collections.abc import Collection, Mapping, Sequence
+import itertools
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +19,9 @@ from lakestream.records import arrow
 from lakestream.records.arrow import numbers
 from lakestream.storage.formats.parquet import plain_size
 from lakestream.storage.read import batches, planner
+from lakestream.storage.read.consumers import Consumer
 from lakestream.storage.read.loader import DAMAGED, ReadUnit, ReadUnitLoader, tables_of, units_of
+from lakestream.storage.read.read_ahead import ReadAhead
 from lakestream.storage.read.tail import Tail
 
 
@@ -28,6 +30,7 @@ class LogReader:
 
     def __init__(self, metadata: MetadataStore, loader: ReadUnitLoader, tail: Tail) -> None:
         self._metadata, self._loader, self._tail = metadata, loader, tail
+        self._read_ahead = ReadAhead(metadata, loader)
 
     async def bounds(self, log_ids: Collection[int]) -> dict[int, Bounds]:
         """Returns each log's bounds, leaving out a log that is gone."""
@@ -43,7 +46,10 @@ class LogReader:
         return await self._tail.wait(positions, timeout)
 
     async def fetch(self, reads: Sequence[PartitionRead], max_bytes: int) -> list[PartitionData]:
-        """Returns whole batches within both limits. Only the very first batch may exceed them."""
+        """Returns whole batches within both limits. Only one batch, taken first, may exceed them.
+
+        Logs are served in the order of the reads, after those that the last fetches passed over.
+        """
         fetched = await self._fetch(reads, max_bytes)
         if any(isinstance(one.error, errors.MissingObject) for one in fetched):
             # It may have been compacted and collected since the index was read.
@@ -86,13 +92,28 @@ class LogReader:
         return min(found, key=lambda record: (-record[1], record[0]), default=None)
 
     async def _fetch(self, reads: Sequence[PartitionRead], max_bytes: int) -> list[PartitionData]:
-        located = await self._metadata.read(locate.locate, reads, max_bytes, clamp_to_start=False)
-        plans = planner.plan_fetch(reads, located, max_bytes)
-        loads = iter(await asyncio.gather(*(self._load(plan) for plan in plans if plan)))
+        with self._loader.consumers.fetching(reads) as consumer:
+            places = consumer.in_turn(reads)
+            fetched = await self._serve(consumer, [reads[place] for place in places], max_bytes)
+            self._read_ahead.start(consumer)
+        by_place = dict(zip(places, fetched, strict=True))
+        return [by_place[place] for place in range(len(reads))]
+
+    async def _serve(
+        self, consumer: Consumer, reads: list[PartitionRead], max_bytes: int
+    ) -> list[PartitionData]:
+        """Fills the response in the order of the reads."""
+        limited, left_out, early = await consumer.offer(reads, max_bytes)
+        located = await self._metadata.read(locate.locate_together, limited, max_bytes, left_out)
+
+        def is_cold(unit: ReadUnit) -> bool:
+            return unit.name not in early and self._loader.is_cold(unit.entry)
+
+        plans = planner.plan_fetch(limited, located, max_bytes, is_cold, consumer.shrinks)
+        loads = await self._load(plans, early)
 
         fetched, used = [], 0
-        for read, (bounds, entries), plan in zip(reads, located, plans, strict=True):
-            loaded, error = next(loads) if plan else ([], None)
+        for read, (bounds, entries), (loaded, error) in zip(reads, located, loads, strict=True):
             data, following = b"", read.offset
             if bounds is None:
                 error = dropped_error(read.log_id)
@@ -105,11 +126,18 @@ class LogReader:
                 data, following = batches.batches_of(
                     loaded, read.offset, bounds.start, room, not used
                 )
-                self._loader.mark_consumed(plan[: len(loaded)], following)
+                self._loader.mark_consumed((unit for unit, _ in loaded), following)
             elif entries == [] and read.offset < bounds.end:
                 data, following = batches.gap_until(bounds.end), bounds.end
             used += len(data)
             fetched.append(PartitionData(bounds, data, following, None if loaded else error))
+            plain_size = sum(
+                planner.size_from(unit, read.offset) - planner.size_from(unit, following)
+                for unit, _ in loaded
+                if unit.entry.groups
+            )
+            cold = any(map(self._loader.is_cold, entries)) if entries else None
+            consumer.note(read, fetched[-1], cold, plain_size)
         return fetched
 
     async def _records(
@@ -127,7 +155,7 @@ class LogReader:
             # Entries that all lie below `start` were overtaken by a trim: the next call sees it.
             overtaken = entries and entries[-1].end <= start
             return arrow.SCHEMA.empty_table(), start if overtaken else max(start, end)
-        loaded, error = await self._load(plan)
+        [(loaded, error)] = await self._load([plan], {})
         if error and not loaded:
             raise error
         tables, size = [arrow.SCHEMA.empty_table()], 0
@@ -142,17 +170,22 @@ class LogReader:
         self._loader.mark_consumed(plan[: len(loaded)], end)
         return pa.concat_tables(tables), min(loaded[-1][0].end, end)
 
-    async def _load(self, plan: list[ReadUnit]) -> tuple[batches.Loaded, Exception | None]:
-        """The units up to the first that fails, and that failure."""
-        contents = await asyncio.gather(*map(self._loader.load, plan), return_exceptions=True)
-        loaded: batches.Loaded = []
-        for unit, content in zip(plan, contents, strict=True):
-            if isinstance(content, errors.LakestreamError):
-                return loaded, content
-            if isinstance(content, BaseException):
-                raise content
-            loaded.append((unit, content))
-        return loaded, None
+    async def _load(
+        self, plans: list[list[ReadUnit]], early: Mapping[Hashable, memoryview]
+    ) -> list[tuple[batches.Loaded, Exception | None]]:
+        """For each plan, the units up to the first that fails, and that failure."""
+        contents = iter(await self._loader.load_all([*itertools.chain(*plans)], early))
+        loads: list[tuple[batches.Loaded, Exception | None]] = []
+        for plan in plans:
+            loaded: batches.Loaded = []
+            error = None
+            for unit, content in zip(plan, contents, strict=False):
+                if isinstance(content, errors.LakestreamError):
+                    error = error or content
+                elif not error:
+                    loaded.append((unit, content))
+            loads.append((loaded, error))
+        return loads
 
     async def _times(self, unit: ReadUnit, start: int) -> list[tuple[np.ndarray, np.ndarray]]:
         content = await self._loader.load(unit)

@@ -11,7 +11,7 @@ from tests.support.logs import append, new_logs
 async def test_few_of_another_brokers_objects_are_read_at_once(embedded_stores, monkeypatch):
     monkeypatch.setattr(loader, "_TAIL_AGE_MS", 3_600_000)
     async with embedded_stores.open(flush_size=1) as writing, embedded_stores.open() as reading:
-        [log_id] = await new_logs(writing)
+        [log_id] = await new_logs(writing, 1, {"lakestream.profile": "Standard"})
         await asyncio.gather(*(append(writing, log_id, b"a") for _ in range(20)))
         get, under_way, counts = reading.objects.get, set(), []
 

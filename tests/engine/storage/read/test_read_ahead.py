@@ -1,23 +1,26 @@
-"""A reader that keeps going gets several row groups for each request to the object store."""
+"""A consumer that keeps going finds its next records already read."""
 
+import asyncio
 import random
 
 import pytest
 
 from lakestream import Record
-from lakestream.api.errors import DamagedObject, StoreUnavailable
+from lakestream.api.errors import DamagedObject, OffsetOutOfRange, StoreUnavailable
 from lakestream.api.logs import PartitionRead
 from lakestream.api.units import KIB, MIB
-from lakestream.storage.read import read_ahead
-from tests.support.lifecycle import compact, open_log
-from tests.support.logs import read_all
+from lakestream.storage.read import consumers, loader
+from tests.support.lagging import Librdkafka, record_requests, settled
+from tests.support.lifecycle import compact, objects_after_gc, open_log
+from tests.support.logs import append, new_logs, read_all
 
 GROUP = 20 * KIB
 VALUES = [random.Random(n).randbytes(1000) for n in range(400)]
+STANDARD = {"lakestream.profile": "Standard"}
 
 
 async def compacted(engine):
-    log = await open_log(engine)
+    log = await open_log(engine, STANDARD)
     await log.append([Record(value) for value in VALUES])
     await compact(engine)
     [entry] = await engine.logs.entries(log.id)
@@ -25,31 +28,83 @@ async def compacted(engine):
     return entry
 
 
-def intercept(engine, monkeypatch, change=lambda position, data: data):
-    lengths, get_range = [], engine.objects.get_range
-
-    async def counted(key, position, length):
-        lengths.append(length)
-        return change(position, await get_range(key, position, length))
-
-    monkeypatch.setattr(engine.objects, "get_range", counted)
-    return lengths
-
-
 async def fetch(engine, entry, offset):
     [fetched] = await engine.reader.fetch([PartitionRead(entry.log_id, offset, GROUP + KIB)], MIB)
     return fetched
 
 
-@pytest.mark.parametrize(("room", "requests"), [(MIB, 3), (70 * KIB, 7), (0, 21)])
+@pytest.mark.parametrize(("room", "most"), [(MIB, 9), (70 * KIB, 21), (0, 21)])
 async def test_a_replay_fetches_each_byte_once_whatever_the_room(
-    embedded_stores, monkeypatch, room, requests
+    embedded_stores, monkeypatch, room, most
 ):
     async with embedded_stores.open(row_group_bytes=GROUP, read_ahead_bytes=room) as engine:
-        entry = await compacted(engine)
-        lengths = intercept(engine, monkeypatch)
+        entry, held = await compacted(engine), []
+        requests = record_requests(
+            engine, monkeypatch, lambda _, data: held.append(engine.loader.consumers.held) or data
+        )
         assert await read_all(engine, entry.log_id, 0, GROUP + KIB) == list(enumerate(VALUES))
-        assert (len(lengths), sum(lengths)) == (requests, entry.stored_size)
+        assert len(requests) <= most
+        assert sum(request.length for request in requests) == entry.stored_size
+        assert max(held) <= room
+
+
+@pytest.mark.parametrize("logs", [1, 4])
+async def test_no_later_fetch_waits_for_the_store_in_any_tier(embedded_stores, monkeypatch, logs):
+    monkeypatch.setattr(loader, "_TAIL_AGE_MS", -3_600_000)
+    options = {
+        "row_group_bytes": GROUP,
+        "tail_cache_bytes": 1,
+        "read_ahead_bytes": logs * 300 * KIB,
+    }
+    async with embedded_stores.open(**options) as engine:
+        log_ids = await new_logs(engine, logs, STANDARD)
+        for at in range(0, 400, 10):
+            await asyncio.gather(*(append(engine, log, *VALUES[at : at + 10]) for log in log_ids))
+            if at in (70, 150, 230):
+                await compact(engine)
+        requests = record_requests(engine, monkeypatch)
+        consumer = Librdkafka(engine, dict.fromkeys(log_ids, 0), GROUP + KIB, logs * (GROUP + KIB))
+        await consumer.poll()
+        await consumer.poll()
+        while min(consumer.offsets.values()) < 400:
+            await settled(engine)
+            before = len(requests)
+            await consumer.poll()
+            assert len(requests) == before
+        assert consumer.values == dict.fromkeys(log_ids, VALUES)
+
+
+async def test_one_look_reads_nothing_ahead(embedded_stores, monkeypatch):
+    async with embedded_stores.open(row_group_bytes=GROUP) as engine:
+        entry = await compacted(engine)
+        requests = record_requests(engine, monkeypatch)
+        for group in (3, 9, 15):
+            await fetch(engine, entry, entry.groups[group].end)
+        await settled(engine)
+        assert len(requests) == 4  # With the footer.
+
+
+async def test_compaction_and_a_trim_overtake_what_was_read_ahead(embedded_stores, monkeypatch):
+    monkeypatch.setattr(loader, "_TAIL_AGE_MS", -3_600_000)
+    async with embedded_stores.open(row_group_bytes=GROUP, tail_cache_bytes=1) as engine:
+        log = await open_log(engine, STANDARD)
+        for at in range(0, 400, 25):
+            await append(engine, log.id, *VALUES[at : at + 25])
+        consumer = Librdkafka(engine, {log.id: 0}, 30 * KIB, MIB)
+        await consumer.poll()
+        await consumer.poll()
+        await settled(engine)
+        assert engine.loader.consumers.held
+        await compact(engine)
+        await objects_after_gc(engine)
+        while consumer.offsets[log.id] < 200:
+            await consumer.poll()
+        assert consumer.values[log.id] == VALUES[: consumer.offsets[log.id]]
+        await log.soft_trim(300)
+        with pytest.raises(OffsetOutOfRange):
+            await consumer.poll()
+        await settled(engine)
+        assert engine.loader.consumers.held == 0
 
 
 async def test_damage_ahead_fails_only_the_read_that_gets_there(embedded_stores, monkeypatch):
@@ -62,36 +117,41 @@ async def test_damage_ahead_fails_only_the_read_that_gets_there(embedded_stores,
                 data[at] ^= 1
             return memoryview(data)
 
-        intercept(engine, monkeypatch, damaged)
-        offset = 0
-        while not (fetched := await fetch(engine, entry, offset)).error:
-            offset = fetched.next_offset
+        with monkeypatch.context() as patch:
+            record_requests(engine, patch, damaged)
+            offset = 0
+            while not (fetched := await fetch(engine, entry, offset)).error:
+                offset = fetched.next_offset
         assert isinstance(fetched.error, DamagedObject)
         assert offset == entry.groups[4].end
+        assert (await fetch(engine, entry, offset)).next_offset == entry.groups[5].end
 
 
 async def test_a_failed_request_leaves_nobody_waiting(embedded_stores, monkeypatch):
     async with embedded_stores.open(row_group_bytes=GROUP) as engine:
         entry = await compacted(engine)
-        offset, failures = (await fetch(engine, entry, 0)).next_offset, [StoreUnavailable("down")]
+        offset = (
+            await fetch(engine, entry, (await fetch(engine, entry, 0)).next_offset)
+        ).next_offset
 
-        def failing_once(position, data):
-            if failures:
-                raise failures.pop()
-            return data
+        def failing(position, data):
+            raise StoreUnavailable("down")
 
-        intercept(engine, monkeypatch, failing_once)
-        assert isinstance((await fetch(engine, entry, offset)).error, StoreUnavailable)
-        assert await read_all(engine, entry.log_id, 0, GROUP + KIB) == list(enumerate(VALUES))
+        with monkeypatch.context() as patch:
+            requests = record_requests(engine, patch, failing)
+            assert isinstance((await fetch(engine, entry, offset)).error, StoreUnavailable)
+            await settled(engine)
+        assert len(requests) > 1
+        rest = await read_all(engine, entry.log_id, offset, GROUP + KIB)
+        assert rest == list(enumerate(VALUES))[offset:]
 
 
-async def test_a_reader_that_left_gives_up_its_room(embedded_stores, monkeypatch):
-    async with embedded_stores.open(row_group_bytes=GROUP, read_ahead_bytes=70 * KIB) as engine:
+async def test_a_consumer_that_left_gives_up_its_room(embedded_stores, monkeypatch):
+    async with embedded_stores.open(row_group_bytes=GROUP) as engine:
         entry = await compacted(engine)
         await fetch(engine, entry, (await fetch(engine, entry, 0)).next_offset)
-        lengths = intercept(engine, monkeypatch)
-        for start, abandoned_after, groups in ((7, 3600, 1), (12, -1, 4)):
-            monkeypatch.setattr(read_ahead, "ABANDONED_AFTER", abandoned_after)
-            first = await fetch(engine, entry, entry.groups[start].end)
-            await fetch(engine, entry, first.next_offset)
-            assert round(lengths[-1] / GROUP) == groups
+        await settled(engine)
+        for idle_after, is_held in ((3600, True), (-1, False)):
+            monkeypatch.setattr(consumers, "IDLE_AFTER", idle_after)
+            engine.loader.drop_unused()
+            assert bool(engine.loader.consumers.held) == is_held
