@@ -18,11 +18,12 @@ from lakestream.api.logs import PartitionData, PartitionRead
 from lakestream.runtime.tasks import stop
 
 IDLE_AFTER = 3  # Seconds. A client whose queue is full pauses for one.
-_FORGOTTEN_AFTER = 20  # Seconds for which a consumer has not named a log.
+_FORGOTTEN_AFTER = 20  # Seconds without a fetch, or without one that names a log.
 _MAX_CONSUMERS = 256
 _MAX_POSITIONS = 32_768
 _COMPARED_LOGS = 8
 _GROWTH = 8  # Bytes read ahead for each byte sent, so that a look at a few records costs little.
+_PENALTY = 2  # Bytes to send before reading ahead again, for each that was read in vain.
 
 
 @dataclass(slots=True, eq=False)
@@ -56,7 +57,8 @@ class Position:
     served: int  # The number of the last fetch that got records.
     end: int = 0
     max_bytes: int = 0
-    named: float = 0
+    named: int = 0  # The number of the last fetch that asked for it.
+    named_at: float = 0
     is_compacted: bool = False
     is_cold: bool = False  # What comes next takes requests to the object store.
     shrink: int = 1  # How many times smaller compression made the row groups last sent.
@@ -82,7 +84,8 @@ class Consumer:
 
     def __init__(self) -> None:
         self.positions: dict[int, Position] = {}
-        self.fetches = self.steps = self.sent = 0
+        self.fetches = self.steps = 0
+        self.credit = 0  # Bytes sent, which earn it a window.
         self.held = 0  # The cost of its pieces.
         self.tasks: set[asyncio.Task[None]] = set()
         self.stepping: asyncio.Task[None] | None = None
@@ -100,10 +103,12 @@ class Consumer:
     def begin_fetch(self, offsets: dict[int, int]) -> None:
         """Forgets the logs in which it has moved elsewhere, and those that it no longer reads."""
         self.fetches, self.seen = self.fetches + 1, time.monotonic()
+        # A slow client may name each of its logs in a fetch of its own, and take long to go round.
+        recent, lately = self.fetches - 2 * len(self.positions), self.seen - _FORGOTTEN_AFTER
         for log_id, position in list(self.positions.items()):
             if offsets.get(log_id) == position.offset:
-                position.named = self.seen
-            elif log_id in offsets or position.named < self.seen - _FORGOTTEN_AFTER:
+                position.named, position.named_at = self.fetches, self.seen
+            elif log_id in offsets or (position.named < recent and position.named_at < lately):
                 self._forget(log_id)
 
     def in_turn(self, reads: Sequence[PartitionRead]) -> list[int]:
@@ -168,12 +173,13 @@ class Consumer:
         `is_cold` is None if the fetch did not look the log up.
         """
         log_id, offset, bounds = read.log_id, fetched.next_offset, fetched.bounds
-        self.sent += len(fetched.batches)
+        self.credit += len(fetched.batches)
         if bounds is None or offset >= bounds.end or offset < bounds.start:
             self._forget(log_id)
             return
         if (position := self.positions.get(log_id)) is None:
-            position = self.positions[log_id] = Position(offset, self.fetches - 1, named=self.seen)
+            position = self.positions[log_id] = Position(offset, self.fetches - 1)
+            position.named, position.named_at = self.fetches, self.seen
         position.offset, position.end, position.max_bytes = offset, bounds.end, read.max_bytes
         position.is_compacted = offset < bounds.compacted
         if is_cold is None:
@@ -252,7 +258,7 @@ class Consumers:
         """How far to read ahead for it: an equal share, less what a step may overshoot by."""
         self.drop_idle()
         others = sum(each.held > 0 for each in self._known if each is not consumer)
-        return min(self._capacity * 7 // 8 // (others + 1), _GROWTH * consumer.sent)
+        return min(self._capacity * 7 // 8 // (others + 1), _GROWTH * consumer.credit)
 
     def drop_idle(self) -> None:
         """Frees what was read ahead for consumers that have stopped, and later forgets them."""
@@ -260,6 +266,7 @@ class Consumers:
         for consumer in [each for each in self._known if each.seen < now - IDLE_AFTER]:
             if not consumer.is_fetching:
                 if consumer.held:
+                    consumer.credit = -_PENALTY * consumer.held
                     consumer.stop_reading_ahead()
                 if consumer.seen < now - _FORGOTTEN_AFTER:
                     self._drop(consumer)

@@ -8,6 +8,7 @@ import contextlib
 
 from lakestream.api.errors import LakestreamError
 from lakestream.api.logs import PartitionRead
+from lakestream.api.units import MIB
 from lakestream.metadata.log import locate
 from lakestream.metadata.store import MetadataStore
 from lakestream.storage.read import planner
@@ -16,6 +17,7 @@ from lakestream.storage.read.loader import ReadUnit, ReadUnitLoader, spans_of
 from lakestream.storage.read.spans import Span
 
 _STEPS = 5  # That fill a window.
+_LEAST_STEP = 5 * MIB  # So that a step has room for a whole WAL object.
 _PIECE_COST = 512
 _PLAIN_WINDOWS = 4  # However well records compress, it reads no more of them than this ahead.
 
@@ -43,11 +45,11 @@ class ReadAhead:
         if not cold or len(consumer.tasks) >= planner.MAX_OBJECTS:
             return None
         window = self._consumers.window(consumer)
-        size = window // _STEPS
+        size = max(window // _STEPS, min(window // 2, _LEAST_STEP))
         if not 0 < size <= min(window - consumer.held, self._consumers.free):
             return None
         # Long runs of row groups save requests, as long as the window holds one of each log.
-        run = window * 2 // 3 // len(cold)
+        run = window // len(cold)
         reads = [
             PartitionRead(log_id, position.ahead, max(position.max_bytes, run))
             for log_id, position in sorted(cold, key=lambda each: (each[1].stepped, each[1].served))

@@ -131,11 +131,7 @@ class LogReader:
                 data, following = batches.gap_until(bounds.end), bounds.end
             used += len(data)
             fetched.append(PartitionData(bounds, data, following, None if loaded else error))
-            plain_size = sum(
-                planner.size_from(unit, read.offset) - planner.size_from(unit, following)
-                for unit, _ in loaded
-                if unit.entry.groups
-            )
+            plain_size = _group_bytes(loaded, read.offset, following) if data else 0
             cold = any(map(self._loader.is_cold, entries)) if entries else None
             consumer.note(read, fetched[-1], cold, plain_size)
         return fetched
@@ -191,3 +187,9 @@ class LogReader:
         content = await self._loader.load(unit)
         tables = (batches.between(table, start, INT64_MAX) for table in tables_of(content))
         return [(numbers(t["offset"]), numbers(t["timestamp"])) for t in tables if t.num_rows]
+
+
+def _group_bytes(loaded: batches.Loaded, start: int, end: int) -> int:
+    """About the uncompressed size of the records from `start` to `end` that are in row groups."""
+    groups = (unit for unit, _ in loaded if unit.entry.groups)
+    return sum(planner.size_from(unit, start) - planner.size_from(unit, end) for unit in groups)

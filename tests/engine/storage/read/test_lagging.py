@@ -8,7 +8,7 @@ import pytest
 
 from lakestream.api.units import KIB, MIB
 from lakestream.metadata.log import index, rows
-from lakestream.storage.read import loader
+from lakestream.storage.read import consumers, loader
 from tests.support.lagging import Java, Librdkafka, record_requests, settled
 from tests.support.lifecycle import age
 from tests.support.logs import append, keys_in, new_logs
@@ -22,6 +22,8 @@ STANDARD = {"lakestream.profile": "Standard"}
 
 @pytest.fixture
 def _all_is_old(monkeypatch):
+    """No object belongs in the tail cache, and no pause of the machine makes a consumer idle."""
+    monkeypatch.setattr(consumers, "IDLE_AFTER", 3600)
     monkeypatch.setattr(loader, "_TAIL_AGE_MS", -3_600_000)
 
 
@@ -44,6 +46,7 @@ def stored(sent):
 
 @pytest.mark.usefixtures("_all_is_old")
 async def test_each_object_is_read_about_once(stores, monkeypatch):
+    monkeypatch.setattr(consumers, "_FORGOTTEN_AFTER", 0)  # As if each round took long.
     async with stores.open(**SMALL) as engine:
         sent = await backlog(engine)
         requests = record_requests(engine, monkeypatch)
@@ -85,8 +88,8 @@ async def test_consumers_at_different_places_share_the_memory(embedded_stores, m
         requests = record_requests(
             engine, monkeypatch, lambda _, data: held.append(engine.loader.consumers.held) or data
         )
-        consumers = [Librdkafka(engine, dict.fromkeys(sent, at), *LIMITS) for at in starts]
-        found = await asyncio.gather(*(consumer.read_all() for consumer in consumers))
+        clients = [Librdkafka(engine, dict.fromkeys(sent, at), *LIMITS) for at in starts]
+        found = await asyncio.gather(*(client.read_all() for client in clients))
         assert found == [{log: values[at:] for log, values in sent.items()} for at in starts]
         assert len(requests) <= 1.7 * sum(OBJECTS - at for at in starts)
         assert 0 < max(held) <= SMALL["read_ahead_bytes"]

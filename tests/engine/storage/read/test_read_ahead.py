@@ -19,6 +19,11 @@ VALUES = [random.Random(n).randbytes(1000) for n in range(400)]
 STANDARD = {"lakestream.profile": "Standard"}
 
 
+@pytest.fixture(autouse=True)
+def _no_pause_of_the_machine_is_idleness(monkeypatch):
+    monkeypatch.setattr(consumers, "IDLE_AFTER", 3600)
+
+
 async def compacted(engine):
     log = await open_log(engine, STANDARD)
     await log.append([Record(value) for value in VALUES])
@@ -146,12 +151,19 @@ async def test_a_failed_request_leaves_nobody_waiting(embedded_stores, monkeypat
         assert rest == list(enumerate(VALUES))[offset:]
 
 
-async def test_a_consumer_that_left_gives_up_its_room(embedded_stores, monkeypatch):
+async def test_a_consumer_that_pauses_gives_up_its_room_and_does_not_waste_it_again(
+    embedded_stores, monkeypatch
+):
     async with embedded_stores.open(row_group_bytes=GROUP) as engine:
         entry = await compacted(engine)
-        await fetch(engine, entry, (await fetch(engine, entry, 0)).next_offset)
+        second = await fetch(engine, entry, (await fetch(engine, entry, 0)).next_offset)
         await settled(engine)
         for idle_after, is_held in ((3600, True), (-1, False)):
             monkeypatch.setattr(consumers, "IDLE_AFTER", idle_after)
             engine.loader.drop_unused()
             assert bool(engine.loader.consumers.held) == is_held
+        monkeypatch.setattr(consumers, "IDLE_AFTER", 3600)
+        requests = record_requests(engine, monkeypatch)
+        await fetch(engine, entry, second.next_offset)
+        await settled(engine)
+        assert sum(r.length for r in requests) == entry.groups[2].length + entry.extents[0].length
