@@ -30,7 +30,7 @@ def coalesce(ranges: Iterable[tuple[str, Extent, _T]]) -> list[Span[_T]]:
         by_object.setdefault(key, []).append((extent, item))
     spans: list[Span[_T]] = []
     for key, inside in by_object.items():
-        span = None
+        span: Span[_T] | None = None
         for (position, length), item in sorted(inside, key=lambda each: each[0]):
             if (
                 span is None
