@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from lakestream.api import policy as policies
+from lakestream.api import units
+from lakestream.api.errors import InvalidArgument
 from lakestream.api.policy import CatalogType, Compression, StartPosition, Transform, WriteMode
 from lakestream.api.values import Value
 
@@ -252,9 +254,19 @@ def _incomplete(fields: Mapping[str, Any]) -> Iterator[Refusal]:
         except ValueError:
             reason = "startPosition TIMESTAMP needs a time such as 2026-01-01T00:00:00Z"
             yield Refusal("framework.startTimestamp", reason)
+    if not _is_interval(fields.get("framework.commit.interval", "1s")):
+        reason = "it must be a duration such as 30s or 10m, more than zero and at most 365d"
+        yield Refusal("framework.commit.interval", reason)
     for field, least in _MINIMUMS.items():
         if fields.get(field, least) < least:
             yield Refusal(field, f"it must be at least {least}")
+
+
+def _is_interval(text: str) -> bool:
+    try:
+        return 0 < units.milliseconds(text) <= units.milliseconds("365d")
+    except InvalidArgument:
+        return False
 
 
 def _bad_partitions(partitions: _Partitions) -> Iterator[Refusal]:

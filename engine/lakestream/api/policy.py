@@ -124,11 +124,12 @@ class ErrorHandling(Value, frozen=True):
 
 
 class Commit(Value, frozen=True):
-    """How many records a table commit takes, and how a failed one is retried."""
+    """How often a table commits, how many records at most, and how a failure is retried."""
 
     max_retries: int | None = None
     retry_delay_ms: int | None = None
     batch_size: int | None = None
+    interval: str | None = None  # A duration, such as "5m".
 
 
 class Framework(Value, frozen=True):

@@ -1,4 +1,4 @@
-"""The compactor role, which turns WAL objects into compacted objects and into tables.
+"""The compactor role, which turns WAL objects into compacted objects, and logs into tables.
 
 Compaction, maintenance and tables run side by side, and none waits for another.
 """
@@ -20,6 +20,7 @@ from lakestream.storage.compaction.maintenance import Maintenance
 from lakestream.storage.compaction.rewrite import Rewriter
 from lakestream.storage.compaction.wal_to_parquet import Compaction
 from lakestream.storage.engine import Engine
+from lakestream.storage.read.scan import LogScanner
 from lakestream.tables.delivery.attempt import DeliveryAttempt
 from lakestream.tables.delivery.scheduler import Materializer
 from lakestream.tables.preview import preview
@@ -68,11 +69,13 @@ def materializer_of(
         engine.catalog,
         engine.leases,
         engine.reader,
+        LogScanner(engine.metadata, engine.objects, engine.loader),
         engine.logs,
         registry,
         sinks_of(engine, secrets),
+        interval,
     )
-    return Materializer(attempt, interval)
+    return Materializer(attempt)
 
 
 async def preview_table(
@@ -92,7 +95,7 @@ async def running_compactor(engine: Engine, settings: CompactorSettings) -> Asyn
     interval = settings.interval
     async with open_registry(engine.metadata, settings.registry) as registry:
         tables = materializer_of(engine, registry, interval, settings.catalog_secrets)
-        compaction = compaction_of(engine, tables.wake)
+        compaction = compaction_of(engine)
         poll = min(1.0, interval / 2)
         async with (
             engine.processes.join(Process("compactor")),

@@ -13,8 +13,9 @@ from lakestream.api.streams import Stream
 from lakestream.metadata import dialect, schema
 from lakestream.metadata.cluster import leases
 from lakestream.metadata.log import rows as logs
+from lakestream.metadata.log import scans
 from lakestream.tables.state import CatalogCheck, Progress, digest
-from lakestream.tables.status import status_of
+from lakestream.tables.status import lag_seconds, status_of
 
 materializations = sa.Table(
     "materializations",
@@ -73,7 +74,7 @@ def save(
     due: int,  # When to make the next attempt even if nothing changes.
     materialized: Mapping[int, int],
 ) -> None:
-    """Stores the progress, under the lease, with the `materialized` offset of each log id."""
+    """Stores the progress, under the lease, and the `materialized` offsets of these log ids."""
     leases.check(connection, lease)
     row = (stream_id, settings, progress.state.value, due, msgspec.json.encode(progress).decode())
     names = tuple(materializations.c.keys())
@@ -86,37 +87,39 @@ def forget(connection: sa.Connection, stream_ids: Collection[str]) -> None:
     connection.execute(materializations.delete().where(gone))
 
 
-def survey(connection: sa.Connection) -> tuple[dict[str, LastAttempt], dict[int, bool]]:
-    """Reads each stream's last attempt and, for each log that has had records, whether compaction
-    is ahead of its table."""
-    m, log = materializations.c, schema.logs.c
-    now = dialect.now_ms(connection)
+def last_attempts(connection: sa.Connection) -> dict[str, LastAttempt]:
+    m, now = materializations.c, dialect.now_ms(connection)
     rows = connection.execute(sa.select(m.stream_id, m.settings, m.state, m.due))
-    found = {
+    return {
         id_: LastAttempt(settings, MaterializationState(state), due <= now)
         for id_, settings, state, due in rows
     }
-    ahead = log.compacted_offset > log.materialized_offset
-    written = connection.execute(sa.select(log.id, ahead).where(log.end_offset > 0))
-    return found, {log_id: bool(behind) for log_id, behind in written}
 
 
-def lags(connection: sa.Connection, log_ids: Collection[int]) -> dict[int, int]:
-    """Reads, for each log whose table is behind, the age in seconds of its next record."""
-    log, index = schema.logs.c, schema.log_index.c
-    oldest = (
-        sa.select(index.first_append_time)
-        .where(index.log_id == log.id, index.end_offset > log.materialized_offset)
-        .order_by(index.end_offset)
-        .limit(1)
-        .scalar_subquery()
-    )
-    query = sa.select(log.id, oldest).where(
-        log.materialized_offset < log.end_offset, dialect.among(connection, log.id, log_ids)
-    )
-    rows = connection.execute(query).all()
+def backlogs(connection: sa.Connection, log_ids: Collection[int]) -> dict[int, int]:
+    """Reads, for each of the logs whose table is behind, how many offsets it lacks."""
+    rows = logs.unmaterialized(connection, log_ids).values()
+    return {row.id: row.end_offset - row.materialized_offset for row in rows}
+
+
+def lags(
+    connection: sa.Connection,
+    streams: Collection[Stream],
+    known: Mapping[str, Progress] | None = None,
+) -> dict[str, int]:
+    """Reads the lag in seconds of each stream whose table lacks a record."""
+    owners = {log_id: stream.id for stream in streams for log_id in stream.log_ids}
+    rows = logs.unmaterialized(connection, owners).values()
+    if not rows:
+        return {}
+    lacking = [scans.LogRange(row.id, row.materialized_offset, row.end_offset) for row in rows]
+    oldest: dict[str, int] = {}
+    for log_id, time in scans.first_append_times(connection, lacking).items():
+        oldest[owners[log_id]] = min(time, oldest.get(owners[log_id], time))
+    if known is None:
+        known = progress_of(connection, oldest)
     now = dialect.now_ms(connection)
-    return {log_id: max(now - time, 0) // 1000 for log_id, time in rows if time is not None}
+    return {id_: lag_seconds(known.get(id_), time, now) for id_, time in oldest.items()}
 
 
 def stream_statuses(
@@ -127,13 +130,13 @@ def stream_statuses(
     if not resolved:
         return {}
     known = progress_of(connection, [stream.id for stream, _ in resolved])
-    behind = lags(connection, [log_id for stream, _ in resolved for log_id in stream.log_ids])
+    behind = lags(connection, [stream for stream, _ in resolved], known)
     checked = _checks(connection, catalog)
     return {
         stream.id: status_of(
             table,
             known.get(stream.id),
-            [behind[log_id] for log_id in stream.log_ids if log_id in behind],
+            behind.get(stream.id),
             checked.get(table.catalog.name, CatalogCheck()),
         )
         for stream, table in resolved

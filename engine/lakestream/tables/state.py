@@ -33,6 +33,7 @@ class PendingBlock(Value, frozen=True):
     missed: int = 0
     gap: str = ""  # Describes the `missed` offsets, which were deleted before they were read.
     record_keys: RecordKeys = RecordKeys()
+    caught_up_ms: int = 0  # If it reaches the ends of all logs: when those were read.
 
 
 class DeferredRetention(Value, frozen=True):
@@ -79,6 +80,14 @@ class Progress(Value, frozen=True):
     retention: TableRetention | None = None  # As it was last applied.
     deferred: DeferredRetention | None = None
     record_keys: RecordKeys = RecordKeys()
+    caught_up_ms: int = 0  # The table has every record from before this time.
+    interval_ms: int = 0  # How long it then rests, as that was last applied.
+    full_records: int = 0  # So many records like the last block's fill a block, which never waits.
+
+    @property
+    def may_rest(self) -> bool:
+        """A table that has failed or stopped does not wait for its interval."""
+        return self.state not in (State.DEGRADED, State.SUSPENDED)
 
 
 class CatalogCheck(NamedTuple):

@@ -6,10 +6,18 @@ from lakestream.api.status import MaterializationStatus
 from lakestream.tables.state import CatalogCheck, Progress
 
 
+def lag_seconds(progress: Progress | None, oldest_ms: int, now_ms: int) -> int:
+    """How long a table has lacked its oldest record, less the time in which it was to rest."""
+    if progress and progress.caught_up_ms:
+        resting = progress.may_rest and progress.state != State.PAUSED
+        oldest_ms = max(oldest_ms, progress.caught_up_ms + resting * progress.interval_ms)
+    return max(now_ms - oldest_ms, 0) // 1000
+
+
 def status_of(
-    table: Resolution, progress: Progress | None, lags: list[int], check: CatalogCheck
+    table: Resolution, progress: Progress | None, lag: int | None, check: CatalogCheck
 ) -> MaterializationStatus:
-    """Combines the progress, the lag of each partition that is behind, and the catalog's health."""
+    """Combines the progress, the lag if the table lacks a record, and the catalog's health."""
     if progress is None or progress.table != table.full_name:
         paused = table.policy.framework and table.policy.framework.paused
         progress = Progress(table.full_name, "", state=State.PAUSED if paused else State.PENDING)
@@ -21,12 +29,12 @@ def status_of(
         state, message = State.DEGRADED, check.failure
     if state == State.PENDING and not message:
         message = "the table is made with the first record"
-    waiting = lags and state not in healthy
-    notes = (message, "retention and key compaction wait for the table" * bool(waiting))
+    waiting = lag is not None and state not in healthy
+    notes = (message, "retention and key compaction wait for the table" * waiting)
     return MaterializationStatus(
         state=state,
         table=table.full_name,
-        lag_seconds=max(lags, default=0),
+        lag_seconds=lag or 0,
         dead_letters=progress.dead_letters,
         skipped=progress.skipped,
         last_commit_ms=progress.last_commit_ms,

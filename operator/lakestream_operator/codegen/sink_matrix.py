@@ -22,7 +22,7 @@ COMMON = {
     "framework.paused": True,
     "framework.startPosition": "LATEST",
     "framework.errorHandling": {"mode": "LOG", "dlqTopic": "failed"},
-    "framework.commit": {"maxRetries": 1, "retryDelayMs": 1, "batchSize": 1},
+    "framework.commit": {"interval": "1m", "maxRetries": 1, "retryDelayMs": 1, "batchSize": 1},
 }
 FIELDS: dict[str, dict[str, object]] = {
     "framework.writeMode": {mode: mode for mode in WriteMode},

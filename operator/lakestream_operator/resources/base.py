@@ -118,6 +118,13 @@ NonNegative = Annotated[StrictInt, Field(ge=0, le=units.INT64_MAX)]
 Scalar = Annotated[
     str, PlainValidator(_scalar), WithJsonSchema({"x-kubernetes-preserve-unknown-fields": True})
 ]
+
+INTERVAL_IS_NOT_ZERO = Rule(
+    "interval",
+    "interval must be more than zero",
+    "!has(self.interval) || self.interval.matches('[1-9]')",
+    lambda self: units.milliseconds(self.interval or "1s") > 0,
+)
 # Kubernetes' own types are passed through: their schemas would outgrow the annotation limit.
 Opaque = Annotated[
     dict[str, Any], WithJsonSchema({"type": "object", "x-kubernetes-preserve-unknown-fields": True})

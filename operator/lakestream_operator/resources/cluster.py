@@ -99,14 +99,6 @@ class Pod(Model):
     """More mounts, as in a container."""
 
 
-_INTERVAL_IS_NOT_ZERO = Rule(
-    "interval",
-    "interval must be more than zero",
-    "!has(self.interval) || self.interval.matches('[1-9]')",
-    lambda self: units.milliseconds(self.interval or "1s") > 0,
-)
-
-
 class Broker(Model):
     """The brokers, which serve Kafka and HTTP."""
 
@@ -159,7 +151,7 @@ class Compactor(Model):
     pod: Pod = Pod()
     """Settings of the compactor pods."""
 
-    rules = (_INTERVAL_IS_NOT_ZERO,)
+    rules = (base.INTERVAL_IS_NOT_ZERO,)
 
 
 class Gc(Model):
@@ -175,7 +167,7 @@ class Gc(Model):
     pod: Pod = Pod()
     """Settings of the GC pod."""
 
-    rules = (_INTERVAL_IS_NOT_ZERO,)
+    rules = (base.INTERVAL_IS_NOT_ZERO,)
 
 
 class ServiceAccount(Model):

@@ -73,14 +73,19 @@ class ErrorHandling(Model):
 
 
 class Commit(Model):
-    """The size and retries of a table commit."""
+    """The pace, size and retries of a table's commits."""
 
+    interval: base.Duration | None = None
+    """The least time between commits; a full one does not wait. Default: the compactor's
+    `interval`."""
     max_retries: base.Count | None = None
     """How often a failed commit is tried again within one pass. Default: 3."""
     retry_delay_ms: base.NonNegative | None = None
     """The wait between those tries. Default: 1000."""
     batch_size: base.Positive | None = None
     """The most records in one commit. Default: 1000000."""
+
+    rules = (base.INTERVAL_IS_NOT_ZERO,)
 
 
 def _start_needs(position: str, field: str) -> Rule:
@@ -111,7 +116,7 @@ class Framework(Model):
     error_handling: ErrorHandling | None = None
     """What happens to a record that does not fit the table. Replaces the baseline's whole."""
     commit: Commit | None = None
-    """The size and retries of a table commit."""
+    """The pace, size and retries of a table's commits."""
 
     rules = (_start_needs("OFFSET", "startOffset"), _start_needs("TIMESTAMP", "startTimestamp"))
 

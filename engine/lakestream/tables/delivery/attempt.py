@@ -23,11 +23,12 @@ from lakestream.storage.cluster.clock import DatabaseClock
 from lakestream.storage.cluster.leases import Leases
 from lakestream.storage.logs import Logs
 from lakestream.storage.read.reader import LogReader
+from lakestream.storage.read.scan import LogScanner
 from lakestream.tables import sql
 from lakestream.tables.delivery import internal_topics, metrics, rebuild
 from lakestream.tables.delivery.block_budget import BlockBudget
 from lakestream.tables.delivery.commit_loop import CommitLoop, StoppedAtRecord
-from lakestream.tables.delivery.progress import ProgressTracker, settings_of
+from lakestream.tables.delivery.progress import ProgressTracker, Rest, settings_of
 from lakestream.tables.prepare.former_schemas import Decoders
 from lakestream.tables.sink import CommitConflict, SinkError, TableUnusable
 from lakestream.tables.sinks.pool import SinkPool, capabilities_of
@@ -56,13 +57,18 @@ class DeliveryAttempt:
     catalog: CatalogCache
     leases: Leases
     reader: LogReader
+    scanner: LogScanner
     logs: Logs
     registry: SchemaRegistry
     sinks: SinkPool
+    interval: float  # Between the commits of a table whose policy sets none, in seconds.
+    # By stream, what its last attempt here found. It only spares the scheduler idle attempts.
+    rests: dict[str, Rest] = field(default_factory=dict)
     _budget: BlockBudget = field(default_factory=BlockBudget)
 
     async def run(self, stream_id: str, failures: int, upkeep_due: bool) -> AttemptResult:
         """Makes one attempt, after `failures` failed ones. Raises only if the stores do."""
+        self.rests.pop(stream_id, None)
         async with self.leases.hold(f"table/{stream_id}") as lease:
             if lease is None:
                 return AttemptResult.BUSY
@@ -80,7 +86,7 @@ class DeliveryAttempt:
                 self.metadata, self.reader, self.clock, lease, stream, table, progress
             )
             try:
-                return await self._deliver(tracker, upkeep_due)
+                return await self._deliver(tracker, upkeep_due, edited)
             except MustStop:
                 raise
             except LeaseLost:
@@ -92,7 +98,10 @@ class DeliveryAttempt:
                 self._budget.release()
         return AttemptResult.BUSY
 
-    async def _deliver(self, tracker: ProgressTracker, upkeep_due: bool) -> AttemptResult:
+    async def _deliver(
+        self, tracker: ProgressTracker, upkeep_due: bool, edited: bool
+    ) -> AttemptResult:
+        read_ms = self.clock.now_ms()
         stream, table, bounds = tracker.stream, tracker.table, await tracker.bounds()
         if await self._mark_if_internal(tracker, bounds):
             return AttemptResult.DONE
@@ -109,13 +118,29 @@ class DeliveryAttempt:
             retention = tracker.progress.retention or TableRetention()
             await tracker.save(retention=retention, deferred=None)
             return AttemptResult.DONE
+        saved, ends = tracker.progress, {partition: log.end for partition, log in bounds.items()}
+        tracker.update(
+            interval_ms=policy.interval_ms or round(self.interval * 1000),
+            full_records=min(saved.full_records, policy.batch_size),
+        )
+        unchanged = tracker.progress == saved and not (edited or upkeep_due or saved.pending)
+        if unchanged and tracker.is_resting(ends):
+            self.rests[stream.id] = tracker.rest
+            return AttemptResult.DONE
         policy = policy.with_retention(tracker.retention_in_force(self.catalog.current.settings))
         decoders = Decoders(self.registry, stream, policy.debezium)
         async with self.sinks.using(table.catalog, table.policy.connection_overrides) as sink:
             loop = CommitLoop(
-                self.cluster_id, self.catalog, self.logs, tracker, policy, sink, decoders
+                self.cluster_id,
+                self.catalog,
+                self.logs,
+                self.scanner,
+                tracker,
+                policy,
+                sink,
+                decoders,
             )
-            more = await loop.run(bounds, self._budget)
+            more = await loop.run(bounds, read_ms, self._budget)
             progress, message = tracker.progress, ""
             try:
                 await loop.upkeep(upkeep_due)
@@ -129,6 +154,12 @@ class DeliveryAttempt:
         started = progress.generation or progress.dead_letters or progress.skipped
         tracker.set_state(State.RUNNING if started else State.PENDING, message)
         await tracker.save()
+        self.rests[stream.id] = tracker.rest
+        if tracker.rest.until_ms < read_ms and any(
+            at > ends[p] for p, at in tracker.position.items()
+        ):
+            # It starts beyond a log's end, and each record until there would bring an attempt.
+            self.rests[stream.id] = Rest(read_ms + progress.interval_ms, policy.batch_size)
         return AttemptResult.MORE if more else AttemptResult.DONE
 
     async def _mark_if_internal(

@@ -14,6 +14,7 @@ from lakestream.api.units import MIB
 # A block takes several times its size while it is decoded and written.
 _TOTAL = 96 * MIB
 _LEAST = 2 * MIB
+FULL_BLOCK_BYTES = _TOTAL // 2
 
 
 @dataclass(eq=False)

@@ -1,4 +1,4 @@
-"""Commits a stream's records to its table, block by block, until it has all that are ready.
+"""Commits a stream's records to its table, block by block, until it has all that are due.
 
 A block is committed in this order, and a crash may fall between any two steps:
 1. Its range is recorded, under the lease. The next attempt can repeat exactly that range.
@@ -24,8 +24,9 @@ from lakestream.api.status import MaterializationState as State
 from lakestream.api.units import MIB
 from lakestream.storage.cluster.catalog_cache import CatalogCache
 from lakestream.storage.logs import Logs
+from lakestream.storage.read.scan import LogScanner
 from lakestream.tables.delivery import dead_letters, metrics, rebuild
-from lakestream.tables.delivery.block_budget import BlockBudget, Share
+from lakestream.tables.delivery.block_budget import FULL_BLOCK_BYTES, BlockBudget, Share
 from lakestream.tables.delivery.claimed_table import ClaimedTable
 from lakestream.tables.delivery.progress import ProgressTracker
 from lakestream.tables.prepare import last_per_key, row_moves
@@ -55,6 +56,7 @@ class CommitLoop:
     cluster_id: str
     catalog: CatalogCache
     logs: Logs
+    scanner: LogScanner
     tracker: ProgressTracker
     policy: EffectivePolicy
     sink: Sink
@@ -78,20 +80,26 @@ class CommitLoop:
         self._table = ClaimedTable(self.sink, self._resolution.table, layout, self._new_claim)
         self._dead_letters: ClaimedTable | None = None
         self._committed = False
+        self._goal: Offsets = {}
+        self._goal_ms = 0
 
-    async def run(self, bounds: Mapping[int, Bounds], budget: BlockBudget) -> bool:
-        """Returns True if it left records that were ready. Raises `TableUnusable` to suspend."""
+    async def run(self, bounds: Mapping[int, Bounds], read_ms: int, budget: BlockBudget) -> bool:
+        """Delivers up to `bounds`, which are from `read_ms`. Returns True if it left what was due.
+
+        Raises `TableUnusable` to suspend.
+        """
+        # Only the ends, all read at one moment, show which record of a key came last.
+        goal = {partition: log.end for partition, log in bounds.items()}
+        self._goal, self._goal_ms = goal, read_ms
         await self._open(bounds)
         self._recover()
+        await self._note_reissued()
         tracker, deadline = self.tracker, time.monotonic() + _ATTEMPT_SECONDS
-        # Only the ends, all read at one moment, show which record of a key came last.
-        to_end = self.policy.keyed and len(bounds) > 1
-        goal = {p: log.end if to_end else log.compacted for p, log in bounds.items()}
-        while tracker.progress.pending or any(tracker.position[p] < goal[p] for p in goal):
+        while tracker.progress.pending or (tracker.backlog(goal) and not tracker.is_resting(goal)):
             if time.monotonic() > deadline or self._settings_changed():
                 return True
             with budget.share() as share:
-                await self._deliver_block(goal, share)
+                await self._deliver_block(share)
         if self._table.outdated:
             await tracker.save()
             await run_in_own_thread(self._table.empty)
@@ -183,17 +191,29 @@ class CommitLoop:
         tracker, block = self.tracker, self.tracker.progress.pending
         if block is None:
             return
-        is_next = all(tracker.position[p] == offset for p, offset in block.start.items())
+        is_next = block.start.items() <= tracker.position.items()
         if all(self._table.committed_offsets.get(p, -1) >= end for p, end in block.end.items()):
             tracker.mark_committed(last_commit_ms=tracker.clock.now_ms())
         elif not is_next or (self.policy.atomic and not block.dead_letters):
             tracker.update(pending=None)
 
-    async def _deliver_block(self, goal: Offsets, share: Share) -> None:
+    async def _note_reissued(self) -> None:
+        """Says in the status if the table has offsets that a restored log is yet to issue."""
+        tracker, held = self.tracker, self._table.committed_offsets
+        ahead = [p for p, end in self._goal.items() if held.get(p, 0) > end]
+        ahead = [p for p in ahead if held[p] > tracker.progress.origin.get(p, 0)]
+        bounds = await tracker.bounds() if ahead else {}  # Another worker may have seen later ends.
+        if (p := next((p for p in ahead if held[p] > bounds[p].end), None)) is not None:
+            tracker.update(
+                gap=f"the table was ahead of partition {p}, which lost records in a restore: it "
+                f"passes over new records below offset {held[p]}, until it is rebuilt"
+            )
+
+    async def _deliver_block(self, share: Share) -> None:
         repeated = self.tracker.progress.pending
         if self.tracker.progress.stopped_at_record:
             share.size = _PROBE_BYTES  # Most likely it stops at the same record again.
-        block = await self._read(goal, repeated, share)
+        block = await self._read(repeated, share)
         share.size = block.records.nbytes
         prepared = await self._prepare(block, may_cut=not repeated)
         stop = None
@@ -209,16 +229,20 @@ class CommitLoop:
             self.tracker.update(pending=None)
             raise StoppedAtRecord(stop)
 
-    async def _read(self, goal: Offsets, repeated: PendingBlock | None, share: Share) -> Block:
-        policy, schema = self.policy, self._table.schema
-        most = policy.batch_size if schema is None else min(policy.batch_size, most_rows(schema))
+    @property
+    def _most_records(self) -> int:
+        most, schema = self.policy.batch_size, self._table.schema
+        return most if schema is None else min(most, most_rows(schema))
+
+    async def _read(self, repeated: PendingBlock | None, share: Share) -> Block:
+        policy, position = self.policy, self.tracker.position
         return await read_block(
-            self.tracker.reader.records,
+            self.scanner,
             self._stream.log_ids,
-            repeated.start if repeated else self.tracker.position,
-            repeated.end if repeated else self.decoders.clip(self.tracker.position, goal),
+            repeated.start if repeated else position,
+            repeated.end if repeated else self.decoders.clip(position, self._goal),
             max_bytes=None if repeated else share.size,
-            max_records=None if repeated else most,
+            max_records=None if repeated else self._most_records,
             merged=policy.keyed or policy.errors == ErrorMode.SUSPEND,
         )
 
@@ -256,7 +280,10 @@ class CommitLoop:
         bad, start, end = len(prepared.bad), dict(block.start), dict(block.end)
         dead, skipped = (bad, 0) if self.policy.errors == ErrorMode.LOG else (0, bad)
         keys = prepared.record_keys
-        pending = PendingBlock(start, end, version, dead, skipped, missed, gap, keys)
+        caught_up = self._goal_ms if all(end.get(p, 0) >= self._goal[p] for p in self._goal) else 0
+        pending = PendingBlock(start, end, version, dead, skipped, missed, gap, keys, caught_up)
+        fitting = FULL_BLOCK_BYTES * len(block) // max(block.records.nbytes, 1)
+        tracker.update(full_records=min(fitting or self._most_records, self._most_records))
         await tracker.save(pending=pending, version=version)
         if dead:
             await self._write_dead_letters(block, prepared.bad, version)

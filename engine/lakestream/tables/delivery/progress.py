@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -25,11 +25,22 @@ from lakestream.tables.toolkit.files import HOUR_MS
 from lakestream.tables.toolkit.settings import EffectivePolicy
 
 _CENTURY_MS = 100 * 365 * 24 * HOUR_MS
+_CLOCK_SLACK_MS = 1000
 
 
 def settings_of(stream: Stream, table: Resolution) -> str:
     """Returns a digest of everything declared that bears on a stream's table."""
     return digest(stream.schema, stream.log_ids, stream.policy, table)
+
+
+class Rest(NamedTuple):
+    """The time in which a table commits only full blocks."""
+
+    until_ms: int
+    full_records: int
+
+    def holds_back(self, backlog: int, now_ms: int) -> bool:
+        return now_ms < self.until_ms and backlog < self.full_records
 
 
 @dataclass
@@ -44,12 +55,30 @@ class ProgressTracker:
     table: Resolution
     progress: Progress
     _ends: dict[int, int] = field(default_factory=dict)
+    _materialized: dict[int, int] = field(default_factory=dict)  # As stored, by log id.
 
     @property
     def position(self) -> Offsets:
         """Where the next block starts. A partition that was added since is read from its start."""
         known = self.progress.offsets or self.progress.origin
         return {p: known.get(p, 0) for p in range(len(self.stream.log_ids))}
+
+    @property
+    def rest(self) -> Rest:
+        progress = self.progress
+        # A time in the future is from before the clock was set back.
+        known = 0 < progress.caught_up_ms <= self.clock.now_ms() + _CLOCK_SLACK_MS
+        if known and progress.may_rest and progress.interval_ms:
+            return Rest(progress.caught_up_ms + progress.interval_ms, progress.full_records)
+        return Rest(0, progress.full_records)
+
+    def backlog(self, goal: Offsets) -> int:
+        """The number of offsets that the table lacks below `goal`."""
+        return sum(max(goal[p] - offset, 0) for p, offset in self.position.items())
+
+    def is_resting(self, goal: Offsets) -> bool:
+        """Whether what the table lacks below `goal` is to wait for the end of its interval."""
+        return self.rest.holds_back(self.backlog(goal), self.clock.now_ms())
 
     def update(self, **changes: Any) -> None:
         """Changes fields of the progress, in memory only."""
@@ -69,6 +98,7 @@ class ProgressTracker:
             missed=progress.missed + block.missed,
             gap=block.gap or progress.gap,
             record_keys=block.record_keys,
+            caught_up_ms=block.caught_up_ms or progress.caught_up_ms,
             **changes,
         )
         catalog = self.table.catalog.name
@@ -82,6 +112,10 @@ class ProgressTracker:
         log_ids, position, old = self.stream.log_ids, self.position, self.progress.superseded
         for hold in filter(None, (self.progress.hold, (old.offsets or old.origin) if old else {})):
             position = {p: min(offset, hold.get(p, 0)) for p, offset in position.items()}
+        offsets = {log_ids[p]: min(position[p], end) for p, end in self._ends.items()}
+        # Only the logs that move are locked, since appends wait for those locks.
+        moved = dict(offsets.items() - self._materialized.items())
+        self._materialized = {}  # A write that fails may have been committed.
         await self.metadata.write(
             sql.save,
             self.lease,
@@ -89,15 +123,17 @@ class ProgressTracker:
             self.progress,
             settings_of(self.stream, self.table),
             self._next_due_ms(),
-            {log_ids[p]: min(position[p], end) for p, end in self._ends.items()},
+            moved,
             watermark=False,
         )
+        self._materialized = offsets
 
     async def bounds(self) -> dict[int, Bounds]:
         """Reads the bounds of every partition, all at one moment."""
         found = await self.reader.bounds(self.stream.log_ids)
         bounds = {p: found[log_id] for p, log_id in enumerate(self.stream.log_ids)}
         self._ends = {partition: log.end for partition, log in bounds.items()}
+        self._materialized = {log_id: log.materialized for log_id, log in found.items()}
         return bounds
 
     async def log_facts(self, claim: Claim) -> rebuild.LogFacts:
@@ -148,7 +184,7 @@ class ProgressTracker:
     def _next_due_ms(self) -> int:
         """A table at rest gets its upkeep ever more rarely, unless its rows expire."""
         progress, now_ms = self.progress, self.clock.now_ms()
-        if progress.state in (State.DEGRADED, State.SUSPENDED) or progress.pending:
+        if not progress.may_rest or progress.pending:
             return 0
         if progress.deferred:
             return min(progress.deferred.until_ms, now_ms + HOUR_MS)

@@ -1,7 +1,8 @@
 """Decides which streams get a delivery attempt, and when.
 
 Invariants:
-- A stream at rest costs two rows of a survey each interval, and nothing in its table's catalog.
+- A stream at rest costs a row of a survey each interval, and nothing in its table's catalog. One
+  statement each tick finds all tables that lack records.
 - Attempts are limited for each connection to a catalog, so a dead one delays only its own streams.
 - Nothing here is needed for correctness: any number of compactors may run it, and any may stop.
 """
@@ -11,7 +12,7 @@ import contextlib
 import logging
 import time
 from collections import Counter, defaultdict
-from collections.abc import Coroutine, Iterable
+from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -59,31 +60,27 @@ class _Scheduled:
 class Materializer:
     """Keeps the tables of all streams up to date, and checks the health of their catalogs."""
 
-    def __init__(self, attempt: DeliveryAttempt, interval: float) -> None:
+    def __init__(self, attempt: DeliveryAttempt) -> None:
         self._metadata, self._catalog = attempt.metadata, attempt.catalog
         self._attempt, self._sinks = attempt, attempt.sinks
-        self._interval, self._tick = interval, min(_TICK_SECONDS, interval)
-        self._stopped_backoff = Backoff(interval, cap=_LONGEST_WAIT_SECONDS, jitter=0)
+        self._interval, self._tick = attempt.interval, min(_TICK_SECONDS, attempt.interval)
+        self._stopped_backoff = Backoff(self._interval, cap=_LONGEST_WAIT_SECONDS, jitter=0)
         self._declared: dict[str, _Declared] = {}
+        self._followed: dict[int, str] = {}  # The stream of each log whose table is not paused.
         self._version, self._survey_at = -1, 0.0
         self._scheduled: dict[str, _Scheduled] = {}
         self._slots = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(_AT_ONCE))
         self._checks: dict[str, float] = {}  # When each catalog's settings are next checked.
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def wake(self, log_ids: Iterable[int]) -> None:
-        """Schedules the streams of these logs, which have been compacted further."""
-        by_log = self._catalog.current.by_log
-        for stream_id in {by_log[log_id].id for log_id in log_ids if log_id in by_log}:
-            declared = self._declared.get(stream_id)
-            if declared and not _framework(declared.table).paused:
-                self._schedule(declared, upkeep_due=False)
-
     async def run(self) -> None:
         """Schedules until it is cancelled. Attempts that are under way go on until `aclose`."""
         while self._metadata.failure is None:
             await self.step()
-            await asyncio.sleep(self._tick)
+            now_ms = self._attempt.clock.now_ms()
+            waits = ((rest.until_ms - now_ms) / 1000 for rest in self._attempt.rests.values())
+            wait = min((wait for wait in waits if 0 < wait < self._tick), default=self._tick)
+            await asyncio.sleep(max(wait, self._tick / 4))
 
     async def step(self) -> None:
         """Starts the attempts and the catalog checks that are due, without waiting for them."""
@@ -91,6 +88,8 @@ class Materializer:
         if catalog.version != self._version or now >= self._survey_at:
             self._survey_at = now + self._interval
             await self._guarded(self._survey(catalog), "the survey of tables")
+        if self._followed:
+            await self._guarded(self._follow(), "the look for new records")
         self._check_catalogs(catalog)
 
     async def aclose(self) -> None:
@@ -101,15 +100,35 @@ class Materializer:
         if catalog.version != self._version:
             self._declared = await asyncio.to_thread(_declare, catalog, self._declared)
             self._version = catalog.version
+            self._followed = {
+                log_id: stream.id
+                for stream, table, _ in self._declared.values()
+                if not _framework(table).paused
+                for log_id in stream.log_ids
+            }
+            for stream_id in self._attempt.rests.keys() - self._declared.keys():
+                del self._attempt.rests[stream_id]
             await self._sinks.close(keep=catalog.table_catalogs)
-        attempts, behind = await self._metadata.read(sql.survey)
+        attempts = await self._metadata.read(sql.last_attempts)
         if gone := attempts.keys() - catalog.by_id.keys():
             gone -= (await self._catalog.refresh()).by_id.keys()
             await self._metadata.write(sql.forget, gone, watermark=False)
-        await self._measure(attempts, behind)
+        lags = await self._metadata.read(sql.lags, [d.stream for d in self._declared.values()])
+        self._measure(attempts, lags)
         for stream_id, declared in self._declared.items():
-            if _is_due(declared, last := attempts.get(stream_id), behind):
+            if _is_due(declared, last := attempts.get(stream_id), stream_id in lags):
                 self._schedule(declared, upkeep_due=bool(last and last.due))
+
+    async def _follow(self) -> None:
+        """Schedules the streams whose tables lack records, except those that rest."""
+        backlogs: Counter[str] = Counter()
+        for log_id, count in (await self._metadata.read(sql.backlogs, self._followed)).items():
+            backlogs[self._followed[log_id]] += count
+        now_ms = self._attempt.clock.now_ms()
+        for stream_id, backlog in backlogs.items():
+            rest = self._attempt.rests.get(stream_id)
+            if stream_id not in self._scheduled and not (rest and rest.holds_back(backlog, now_ms)):
+                self._schedule(self._declared[stream_id], upkeep_due=False)
 
     def _schedule(self, declared: _Declared, upkeep_due: bool) -> None:
         stream_id = declared.stream.id
@@ -173,18 +192,14 @@ class Materializer:
                 self._checks[key] = float("inf")
                 self._start(check(key))
 
-    async def _measure(self, attempts: dict[str, sql.LastAttempt], behind: dict[int, bool]) -> None:
+    def _measure(self, attempts: dict[str, sql.LastAttempt], lags: dict[str, int]) -> None:
         states: Counter[tuple[str, State]] = Counter()
-        watched: dict[int, str] = {}
-        for stream_id, (stream, table, _) in self._declared.items():
+        worst: dict[str, int] = {}
+        for stream_id, (_, table, _) in self._declared.items():
             state = last.state if (last := attempts.get(stream_id)) else State.PENDING
             states[table.catalog.name, state] += 1
-            if state != State.PAUSED:
-                watched |= {i: table.catalog.name for i in stream.log_ids if i in behind}
-        lags = await self._metadata.read(sql.lags, watched) if watched else {}
-        worst = dict.fromkeys((name for name, _ in states), 0)
-        for log_id, seconds in lags.items():
-            worst[watched[log_id]] = max(worst[watched[log_id]], seconds)
+            lag = 0 if state == State.PAUSED else lags.get(stream_id, 0)
+            worst[table.catalog.name] = max(worst.get(table.catalog.name, 0), lag)
         metrics.LAG.clear()
         metrics.STREAMS.clear()
         for name, seconds in worst.items():
@@ -226,13 +241,14 @@ def _framework(table: Resolution) -> Framework:
     return table.policy.framework or Framework()
 
 
-def _is_due(declared: _Declared, last: sql.LastAttempt | None, behind: dict[int, bool]) -> bool:
-    log_ids, framework = declared.stream.log_ids, _framework(declared.table)
+def _is_due(declared: _Declared, last: sql.LastAttempt | None, behind: bool) -> bool:
+    """Whether anything but new records calls for an attempt."""
+    framework = _framework(declared.table)
     if last is None:
         # Until it has a record, only a start to fix or a table to empty is worth an attempt.
         if framework.start_position == StartPosition.LATEST or declared.table.policy.rebuild_token:
             return True
-        return bool(program_by_name(declared.stream)) or any(i in behind for i in log_ids)
+        return bool(program_by_name(declared.stream)) or behind
     if last.settings != declared.settings:
         return True
-    return not framework.paused and (last.due or any(map(behind.get, log_ids)))
+    return not framework.paused and last.due

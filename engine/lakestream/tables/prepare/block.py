@@ -5,22 +5,16 @@ record's position, throughout this package, is its index in the block.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 
-from lakestream.api.units import KIB, MIB
-from lakestream.runtime.tasks import map_bounded
+from lakestream.metadata.log.scans import LogRange
+from lakestream.storage.read.scan import LogScanner
 from lakestream.tables.sink import Offsets
-
-# (log id, start, end, max bytes) -> the records, and the offset to go on from
-Read = Callable[[int, int, int, int], Awaitable[tuple[pa.Table, int]]]
-
-_COLUMNS = ["offset", "timestamp", "key", "value", "headers"]
-_LEAST_SHARE = 256 * KIB
-_READS_AT_ONCE = 4
 
 
 @dataclass(frozen=True)
@@ -54,7 +48,7 @@ def first_offsets(records: pa.Table) -> dict[int, int]:
 
 
 async def read_block(
-    read: Read,
+    scanner: LogScanner,
     log_ids: Sequence[int],
     start: Offsets,
     goal: Offsets,
@@ -66,73 +60,32 @@ async def read_block(
     """Reads from `start` towards `goal`, which lies beyond it in some partition.
 
     Without limits the block ends exactly at `goal`. A `merged` block is in the order of a merge
-    of the logs: by offset within a partition, then by timestamp, then by partition number.
+    of the logs: by offset within a partition, then by timestamp, then by partition number. Any
+    other is by partition. A damaged object raises only when nothing else can be delivered.
     """
-    backlog = {p: goal[p] - start[p] for p in sorted(goal) if goal[p] > start[p]}
-    shares = _shares(backlog, max_bytes, everyone=merged)
-
-    async def read_one(partition: int) -> tuple[pa.Table, int]:
-        offset, stop = start[partition], goal[partition]
-        if max_records is not None:
-            stop = min(stop, offset + max_records)
-        return await _read_log(read, log_ids[partition], offset, stop, shares[partition])
-
-    results = await map_bounded(shares, read_one, _READS_AT_ONCE)
-    parts, end = {}, dict(start)
-    for partition, (records, following) in zip(shares, results, strict=True):
-        end[partition] = following
-        numbers = pa.array(np.full(len(records), partition, np.int32))
-        parts[partition] = records.add_column(0, "partition", numbers)
-    block = Block(pa.concat_tables(parts.values()), start, end)
-    if merged and len(parts) > 1:
-        unfinished = [partition for partition in parts if end[partition] < goal[partition]]
-        block = await asyncio.to_thread(_merge, block, parts, unfinished)
+    behind = [p for p in sorted(goal) if goal[p] > start[p]]
+    stops = goal if max_records is None else {p: min(goal[p], start[p] + max_records) for p in goal}
+    wanted = [LogRange(log_ids[p], start[p], stops[p]) for p in behind]
+    records, ends, damage = await scanner.scan(wanted, max_bytes, from_each=merged)
+    partitions = np.array(behind, np.int32)[records["range"].to_numpy()]
+    records = records.set_column(0, "partition", pa.array(partitions))
+    block = Block(records, start, {**start, **dict(zip(behind, ends, strict=True))})
+    if merged and len(behind) > 1:
+        unfinished = [partition for partition in behind if block.end[partition] < goal[partition]]
+        block = await asyncio.to_thread(_merge, block, unfinished)
+    if damage and (max_bytes is None or block.end == start):
+        raise damage
     return block if max_records is None else block.head(max_records)
 
 
-def _shares(
-    backlog: Mapping[int, int], max_bytes: int | None, everyone: bool
-) -> dict[int, int | None]:
-    """The bytes to read of each log. A merge reads every log; else the furthest behind go first."""
-    if max_bytes is None:
-        return dict.fromkeys(backlog)
-    chosen = sorted(backlog, key=lambda partition: -backlog[partition])
-    if not everyone:
-        # A log with little to read takes far less than its share.
-        most, least = max(max_bytes // _LEAST_SHARE, 1), max_bytes // KIB
-        if sum(backlog[partition] for partition in chosen[most:]) > least:
-            chosen = chosen[:most]
-    total = sum(backlog[partition] for partition in chosen)
-    # A quarter goes in equal parts, so that a quiet log does not hold up a merge.
-    floor = max_bytes // 4 // len(chosen) + 1
-    return {p: floor + max_bytes * 3 // 4 * backlog[p] // total for p in sorted(chosen)}
-
-
-async def _read_log(
-    read: Read, log_id: int, offset: int, stop: int, max_bytes: int | None
-) -> tuple[pa.Table, int]:
-    parts, room = [], max_bytes or 1 << 62
-    while offset < stop and room > 0:
-        records, following = await read(log_id, offset, stop, min(room, 64 * MIB))
-        records, following = records.select(_COLUMNS), min(following, stop)
-        size = records.nbytes
-        if size > 2 * room and len(records) > 1:
-            # A reader gives whole row groups. The copy lets the rest of this one go.
-            count = max(len(records) * room // size, 1)
-            following, size = records["offset"][count].as_py(), room
-            records = records.take(np.arange(count))
-        parts.append(records)
-        offset, room = following, room - size
-    return pa.concat_tables(parts), offset
-
-
-def _merge(block: Block, parts: Mapping[int, pa.Table], unfinished: Sequence[int]) -> Block:
+def _merge(block: Block, unfinished: Sequence[int]) -> Block:
+    partitions, stamps = (block.records[name].to_numpy() for name in ("partition", "timestamp"))
+    edges = [0, *(np.flatnonzero(np.diff(partitions)) + 1).tolist(), len(block)]
     # A record waits for those before it in its log, so it takes the newest time among them.
-    times = [np.maximum.accumulate(part["timestamp"].to_numpy()) for part in parts.values()]
+    times = [np.maximum.accumulate(stamps[first:end]) for first, end in pairwise(edges)]
     order = np.argsort(np.concatenate(times), kind="stable")
     merged = Block(block.records.take(order), block.start, block.end)
-    partitions = merged.records["partition"].to_numpy()
-    last = np.full(max(parts) + 1, -1)
-    last[partitions] = np.arange(len(partitions))
+    last = np.full(max(block.end) + 1, -1)
+    last[partitions[order]] = np.arange(len(partitions))
     # What a log has not given yet may belong before anything that follows its last record.
     return merged.head(int(last[unfinished].min()) + 1) if unfinished else merged

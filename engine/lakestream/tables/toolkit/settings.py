@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from lakestream.api import capabilities
+from lakestream.api import capabilities, units
 from lakestream.api import policy as api
 from lakestream.api.policy import ErrorMode, MaterializationPolicy, StartPosition, WriteMode
 from lakestream.tables.sink import Layout
@@ -27,6 +27,7 @@ class EffectivePolicy:
     start: StartPosition
     start_at: int  # An offset, or a time in milliseconds.
     batch_size: int
+    interval_ms: int | None  # Between commits. None: the compactor's interval.
     switches: frozenset[str]  # The evolution switches that are on.
     base_version: int | None
     adopt: bool
@@ -52,7 +53,7 @@ def effective_policy(
     """Fills in the defaults of a policy that has no field which the sink refuses."""
     framework = policy.framework or api.Framework()
     mode = framework.write_mode or WriteMode.APPEND
-    cdc = framework.cdc or api.Cdc()
+    cdc, commit = framework.cdc or api.Cdc(), framework.commit or api.Commit()
     handling = framework.error_handling
     default_errors = ErrorMode.LOG if mode == WriteMode.APPEND else ErrorMode.SUSPEND
     start = framework.start_position or StartPosition.EARLIEST
@@ -72,7 +73,8 @@ def effective_policy(
         paused=bool(framework.paused),
         start=start,
         start_at=start_at,
-        batch_size=(framework.commit or api.Commit()).batch_size or _BATCH_SIZE,
+        batch_size=commit.batch_size or _BATCH_SIZE,
+        interval_ms=units.milliseconds(commit.interval) if commit.interval else None,
         switches=frozenset(
             switch
             for switch in supported.evolution

@@ -242,7 +242,7 @@ async def test_a_dropped_stream_is_forgotten_and_its_table_stays(iceberg):
     await iceberg.deliver({"id": 1})
     await iceberg.drop()
     await iceberg.deliver()
-    assert (await iceberg.engine.metadata.read(sql.survey))[0] == {}
+    assert await iceberg.engine.metadata.read(sql.last_attempts) == {}
     assert await iceberg.column("id") == [1]
 
 

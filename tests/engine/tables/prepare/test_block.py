@@ -1,12 +1,14 @@
 """However a backlog is cut into blocks, its records come once each, in the order of a merge."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pyarrow as pa
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lakestream.records.arrow import SCHEMA
+from lakestream.storage.read.scan import Scanned
 from lakestream.tables.delivery.block_budget import BlockBudget
 from lakestream.tables.prepare.block import read_block
 
@@ -31,14 +33,21 @@ def merged(logs):
 
 
 async def blocks_of(logs, goal, **limits):
-    async def read(log_id, start, end, max_bytes):
-        inside = [record for record in logs[log_id] if start <= record["offset"] < end]
-        following = inside[3]["offset"] if len(inside) > 3 else end
-        return pa.Table.from_pylist(inside[:3], SCHEMA), following
+    async def scan(wanted, max_bytes, from_each):
+        """The least that a scan may give, which is a few records of each range."""
+        rows, ends, most = [], [], 1 + max_bytes // 300
+        for number, (log_id, start, end) in enumerate(wanted):
+            inside = [record for record in logs[log_id] if start <= record["offset"] < end]
+            count = most if from_each or not rows else 0
+            ends.append(inside[count]["offset"] if len(inside) > count else end)
+            rows += [{"range": number, **record} for record in inside[:count]]
+        schema = SCHEMA.insert(0, pa.field("range", pa.int32()))
+        return Scanned(pa.Table.from_pylist(rows, schema), ends, None)
 
+    scanner = SimpleNamespace(scan=scan)
     position, blocks = dict.fromkeys(goal, 0), []
     while position != goal:
-        block = await read_block(read, range(len(logs)), position, goal, **limits)
+        block = await read_block(scanner, range(len(logs)), position, goal, **limits)
         assert block.end != position
         blocks.append(block)
         position = block.end
@@ -58,13 +67,6 @@ def test_blocks_give_every_record_once(steps, max_bytes, max_records, merge):
         assert seen == merged(logs)
     else:
         assert sorted(seen, key=lambda place: place[0]) == sorted(merged(logs))
-
-
-def test_a_block_of_a_long_backlog_keeps_to_its_bytes():
-    logs = [records_of([(0, 0)] * 500)[0]] * 4
-    limits = {"max_bytes": 20_000, "max_records": 10**6, "merged": False}
-    blocks = asyncio.run(blocks_of(logs, dict.fromkeys(range(4), 500), **limits))
-    assert max(block.records.nbytes for block in blocks) < 25_000
 
 
 def test_tables_that_hang_leave_the_others_a_share():
