@@ -9,9 +9,10 @@ from lakestream.tables.delivery.attempt import AttemptResult
 async def step_until_idle(engine, materializer):
     """Checks every catalog, and serves every stream that is due until it is done or stopped.
 
-    Only time is taken out: everything is due now, a retry comes at once, and a stream that is
-    stopped or leased elsewhere waits for the next call. Attempts and checks take turns, so that a
-    test can count store calls. The first error that the scheduler only logs is raised.
+    Only time is taken out: everything is due now, but for a policy's own `commit.interval`. A retry
+    comes at once, and a stream that is stopped or leased elsewhere waits for the next call.
+    Attempts and checks take turns, so that a test can count store calls. The first error that the
+    scheduler only logs is raised.
     """
     guarded, turn, results, errors = materializer._guarded, asyncio.Lock(), {}, []
 
@@ -34,7 +35,10 @@ async def step_until_idle(engine, materializer):
     await engine.catalog.refresh()
     materializer._survey_at = 0
     materializer._checks = dict.fromkeys(materializer._checks, 0)
-    with mock.patch.multiple(materializer, _guarded=in_turn, _wait_for_edit=without_waiting):
+    with (
+        mock.patch.multiple(materializer, _guarded=in_turn, _wait_for_edit=without_waiting),
+        mock.patch.object(materializer._attempt, "interval", 0),
+    ):
         await materializer.step()
         ends = await asyncio.gather(*materializer._tasks, return_exceptions=True)
     if errors := errors + [end for end in ends if isinstance(end, Exception)]:
