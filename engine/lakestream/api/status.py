@@ -20,7 +20,7 @@ class MaterializationStatus(Value, frozen=True, omit_defaults=False):
 
     state: MaterializationState
     table: str
-    lag_seconds: int = 0  # The age of the oldest record that the table lacks.
+    lag_seconds: int = 0  # How long it has lacked a record, beyond its commit interval.
     dead_letters: int = 0
     skipped: int = 0
     last_commit_ms: int | None = None

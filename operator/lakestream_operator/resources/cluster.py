@@ -147,7 +147,7 @@ class Compactor(Model):
     replicas: base.Count = 1
     """The number of compactors. Absent: 1, or what an autoscaler of their Deployment sets."""
     interval: base.Duration | None = None
-    """The longest a record waits for a pass. Default: 30s."""
+    """The longest a record waits for a pass, and the default `commit.interval`. Default: 30s."""
     pod: Pod = Pod()
     """Settings of the compactor pods."""
 

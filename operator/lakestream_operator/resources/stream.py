@@ -135,7 +135,7 @@ class Materialization(Model):
     table: str = ""
     """`<catalog>.<namespace>.<name>`."""
     lag_seconds: int = 0
-    """The age of the oldest record that the table lacks."""
+    """How long the table has lacked a record, beyond its `commit.interval`."""
     dead_letters: int = 0
     """The records that did not fit the table."""
     last_commit_time: str | None = None

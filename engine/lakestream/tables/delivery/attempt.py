@@ -159,7 +159,7 @@ class DeliveryAttempt:
             at > ends[p] for p, at in tracker.position.items()
         ):
             # It starts beyond a log's end, and each record until there would bring an attempt.
-            self.rests[stream.id] = Rest(read_ms + progress.interval_ms, policy.batch_size)
+            self.rests[stream.id] = Rest(read_ms, read_ms + progress.interval_ms, policy.batch_size)
         return AttemptResult.MORE if more else AttemptResult.DONE
 
     async def _mark_if_internal(

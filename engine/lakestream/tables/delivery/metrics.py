@@ -23,7 +23,7 @@ FAILURES = Counter(
 )
 LAG = Gauge(
     "lakestream_table_lag_seconds",
-    "The age of the oldest record that a table which is not paused still lacks.",
+    "How long a table which is not paused has lacked a record, beyond its commit interval.",
     ["catalog"],
 )
 STREAMS = Gauge("lakestream_table_streams", "Streams that have a table.", ["catalog", "state"])

@@ -36,11 +36,14 @@ def settings_of(stream: Stream, table: Resolution) -> str:
 class Rest(NamedTuple):
     """The time in which a table commits only full blocks."""
 
+    since_ms: int
     until_ms: int
     full_records: int
 
     def holds_back(self, backlog: int, now_ms: int) -> bool:
-        return now_ms < self.until_ms and backlog < self.full_records
+        # A start in the future is from before the clock was set back.
+        within = self.since_ms - _CLOCK_SLACK_MS <= now_ms < self.until_ms
+        return within and backlog < self.full_records
 
 
 @dataclass
@@ -65,12 +68,10 @@ class ProgressTracker:
 
     @property
     def rest(self) -> Rest:
-        progress = self.progress
-        # A time in the future is from before the clock was set back.
-        known = 0 < progress.caught_up_ms <= self.clock.now_ms() + _CLOCK_SLACK_MS
-        if known and progress.may_rest and progress.interval_ms:
-            return Rest(progress.caught_up_ms + progress.interval_ms, progress.full_records)
-        return Rest(0, progress.full_records)
+        progress, since_ms = self.progress, self.progress.caught_up_ms
+        if since_ms and progress.may_rest and progress.interval_ms:
+            return Rest(since_ms, since_ms + progress.interval_ms, progress.full_records)
+        return Rest(0, 0, 0)
 
     def backlog(self, goal: Offsets) -> int:
         """The number of offsets that the table lacks below `goal`."""

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from lakestream.api.catalog import Catalog, table_of
-from lakestream.api.errors import LakestreamError, MustStop
+from lakestream.api.errors import LakestreamError, MustStop, StoreUnavailable
 from lakestream.api.policy import Framework, StartPosition
 from lakestream.api.resolution import Resolution
 from lakestream.api.status import MaterializationState as State
@@ -122,8 +122,9 @@ class Materializer:
     async def _follow(self) -> None:
         """Schedules the streams whose tables lack records, except those that rest."""
         backlogs: Counter[str] = Counter()
-        for log_id, count in (await self._metadata.read(sql.backlogs, self._followed)).items():
-            backlogs[self._followed[log_id]] += count
+        with contextlib.suppress(StoreUnavailable):  # The survey reports it, and less often.
+            for log_id, count in (await self._metadata.read(sql.backlogs, self._followed)).items():
+                backlogs[self._followed[log_id]] += count
         now_ms = self._attempt.clock.now_ms()
         for stream_id, backlog in backlogs.items():
             rest = self._attempt.rests.get(stream_id)

@@ -7,6 +7,7 @@ import pytest
 
 from lakestream import Record, StreamCatalog
 from lakestream.api import admin
+from lakestream.api.catalog import table_of
 from lakestream.api.policy import TableCatalog
 from lakestream.api.status import CatalogStatus, MaterializationState, MaterializationStatus
 from lakestream.roles.gc import running_gc
@@ -32,6 +33,15 @@ async def test_resources_converge_in_any_order(operator, order):
         assert all(v.health is not Health.STALLED for v in operator.plan.conditions.values())
     assert operator.reasons(*bodies) == ["Applied"] * 4
     assert operator.table() == "lake.marts.all"
+
+
+async def test_a_streams_policy_inherits_the_commit_interval(operator):
+    own = policy(framework={"commit": {"batchSize": 5}})
+    await operator.apply(
+        catalog(), baseline(framework={"commit": {"interval": "5m"}}), stream(), own
+    )
+    commit = table_of(operator.catalog, operator.catalog.topics["orders"]).policy.framework.commit
+    assert (commit.interval, commit.batch_size) == ("5m", 5)
 
 
 async def test_a_missing_reference_is_named_and_fills_no_wrong_table_meanwhile(operator):
