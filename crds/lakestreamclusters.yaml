@@ -222,13 +222,6 @@ spec:
                     minimum: 0
                     pattern: ^(([0-9]{1,19}(?:\.[0-9]{1,9})?)([KMGTPE]i|[kMGTPE])?)$
                     x-kubernetes-int-or-string: true
-                  inlineRate:
-                    description: 'The bytes a second that one broker may put through the metadata store,
-                      for streams of the Auto and LowLatency profiles. The rest goes to the object store.
-                      Default: 8Mi; at most 64Mi.'
-                    minimum: 0
-                    pattern: ^(([0-9]{1,19}(?:\.[0-9]{1,9})?)([KMGTPE]i|[kMGTPE])?)$
-                    x-kubernetes-int-or-string: true
                   pod:
                     description: Settings of the broker pods, and of an embedded cluster's pod.
                     properties:
@@ -304,10 +297,6 @@ spec:
                   message: flushSize must be from 1 to 32Mi
                   rule: '!has(self.flushSize) || quantity(string(self.flushSize)).isGreaterThan(quantity(''0''))
                     && quantity(string(self.flushSize)).compareTo(quantity(''32Mi'')) <= 0'
-                - fieldPath: .inlineRate
-                  message: inlineRate must be at most 64Mi
-                  rule: '!has(self.inlineRate) || quantity(string(self.inlineRate)).compareTo(quantity(''64Mi''))
-                    <= 0'
                 default:
                   replicas: 2
               compactor:
@@ -320,7 +309,8 @@ spec:
                     minimum: 0
                     type: integer
                   interval:
-                    description: 'The longest a record waits for a pass. Default: 30s.'
+                    description: 'The longest a record waits for a pass, and the default `commit.interval`.
+                      Default: 30s.'
                     maxLength: 64
                     pattern: ^(([0-9]{1,19}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                     type: string
@@ -777,8 +767,14 @@ spec:
                           message: dlqTopic needs mode LOG
                           rule: '!has(self.dlqTopic) || self.mode == ''LOG'''
                       commit:
-                        description: The size and retries of a table commit.
+                        description: The pace, size and retries of a table's commits.
                         properties:
+                          interval:
+                            description: 'The least time between commits; a full one does not wait. Default:
+                              the compactor''s `interval`.'
+                            maxLength: 64
+                            pattern: ^(([0-9]{1,19}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                            type: string
                           maxRetries:
                             description: 'How often a failed commit is tried again within one pass. Default:
                               3.'
@@ -794,6 +790,10 @@ spec:
                             minimum: 1
                             type: integer
                         type: object
+                        x-kubernetes-validations:
+                        - fieldPath: .interval
+                          message: interval must be more than zero
+                          rule: '!has(self.interval) || self.interval.matches(''[1-9]'')'
                     type: object
                     x-kubernetes-validations:
                     - fieldPath: .startPosition

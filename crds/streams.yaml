@@ -97,11 +97,8 @@ spec:
                 minimum: 1
                 type: integer
               profile:
-                description: 'Auto acknowledges small appends from the metadata store, and sends bulk
-                  to the object store. LowLatency uses the metadata store for all small appends, and Standard
-                  for none. Default: Auto.'
+                description: 'LowLatency keeps fresh records in the metadata store. Default: Standard.'
                 enum:
-                - Auto
                 - Standard
                 - LowLatency
                 type: string
@@ -293,7 +290,7 @@ spec:
                     description: '`<catalog>.<namespace>.<name>`.'
                     type: string
                   lagSeconds:
-                    description: The age of the oldest record that the table lacks.
+                    description: How long the table has lacked a record, beyond its `commit.interval`.
                     type: integer
                   deadLetters:
                     description: The records that did not fit the table.

@@ -211,8 +211,14 @@ spec:
                       message: dlqTopic needs mode LOG
                       rule: '!has(self.dlqTopic) || self.mode == ''LOG'''
                   commit:
-                    description: The size and retries of a table commit.
+                    description: The pace, size and retries of a table's commits.
                     properties:
+                      interval:
+                        description: 'The least time between commits; a full one does not wait. Default:
+                          the compactor''s `interval`.'
+                        maxLength: 64
+                        pattern: ^(([0-9]{1,19}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
+                        type: string
                       maxRetries:
                         description: 'How often a failed commit is tried again within one pass. Default:
                           3.'
@@ -228,6 +234,10 @@ spec:
                         minimum: 1
                         type: integer
                     type: object
+                    x-kubernetes-validations:
+                    - fieldPath: .interval
+                      message: interval must be more than zero
+                      rule: '!has(self.interval) || self.interval.matches(''[1-9]'')'
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .startPosition

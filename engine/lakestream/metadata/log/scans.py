@@ -58,7 +58,7 @@ def first_entries(
     """
     most = max(_MAX_ENTRIES // len(shares), 1)
     columns = f"log_id, start_offset, end_offset, size, {_HELD}"
-    heads: dict[int, list[Sequence[int]]] = defaultdict(list)
+    heads: dict[int, list[list[int]]] = defaultdict(list)
     for log_id, *head in connection.execute(_near(connection, columns, list(shares), most)).all():
         heads[log_id].append(head)
 
