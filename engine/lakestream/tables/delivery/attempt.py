@@ -154,12 +154,12 @@ class DeliveryAttempt:
         started = progress.generation or progress.dead_letters or progress.skipped
         tracker.set_state(State.RUNNING if started else State.PENDING, message)
         await tracker.save()
-        self.rests[stream.id] = tracker.rest
-        if tracker.rest.until_ms < read_ms and any(
-            at > ends[p] for p, at in tracker.position.items()
-        ):
+        rest, ahead = tracker.rest, any(at > ends[p] for p, at in tracker.position.items())
+        if ahead and rest.until_ms < read_ms:
             # It starts beyond a log's end, and each record until there would bring an attempt.
-            self.rests[stream.id] = Rest(read_ms, read_ms + progress.interval_ms, policy.batch_size)
+            pause_ms = min(progress.interval_ms, round(self.interval * 1000))
+            rest = Rest(read_ms, read_ms + pause_ms, policy.batch_size)
+        self.rests[stream.id] = rest
         return AttemptResult.MORE if more else AttemptResult.DONE
 
     async def _mark_if_internal(
