@@ -132,8 +132,7 @@ class ScanBuffer:
                 joined.append((unit, content))
                 size += len(content)
             else:
-                place = self._places[unit.entry.log_id]
-                self._add_rows(content, np.full(len(content), place, np.int32))
+                self._add_group(unit, content.select(COLUMNS))
         if joined:
             self._add_batches(joined)
 
@@ -164,6 +163,18 @@ class ScanBuffer:
         place = self._places[unit.entry.log_id]
         self._reach[place] = min(self._reach[place], max(unit.start, self._start[place]))
         self._closed[place] = True
+
+    def _add_group(self, unit: ReadUnit, table: pa.Table) -> None:
+        place, size = self._places[unit.entry.log_id], table.nbytes
+        places = np.full(len(table), place, np.int32)
+        is_wanted = self._start[place] <= unit.start and unit.end <= self._reach[place]
+        if not is_wanted or self._caps is not None or self._size + size > self._limit:
+            self._add_rows(table, places)
+            return
+        self._used[place] += size
+        self._size += size
+        self._tables.append(table)
+        self._owners.append(places)
 
     def _add_batches(self, joined: Sequence[tuple[ReadUnit, memoryview]]) -> None:
         data = joined[0][1] if len(joined) == 1 else memoryview(b"".join(d for _, d in joined))
