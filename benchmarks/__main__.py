@@ -13,6 +13,11 @@ from benchmarks import rig, runner
 MODULES = [
     "clients",
     "beside_kafka",
+    "wide_tables",
+    "compaction",
+    "lagging",
+    "tail",
+    "commits",
     "engine",
     "materialization",
 ]

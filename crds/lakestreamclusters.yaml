@@ -222,6 +222,13 @@ spec:
                     minimum: 0
                     pattern: ^(([0-9]{1,19}(?:\.[0-9]{1,9})?)([KMGTPE]i|[kMGTPE])?)$
                     x-kubernetes-int-or-string: true
+                  inlineRate:
+                    description: 'The bytes a second that one broker may put through the metadata store,
+                      for streams of the Auto and LowLatency profiles. The rest goes to the object store.
+                      Default: 8Mi; at most 64Mi.'
+                    minimum: 0
+                    pattern: ^(([0-9]{1,19}(?:\.[0-9]{1,9})?)([KMGTPE]i|[kMGTPE])?)$
+                    x-kubernetes-int-or-string: true
                   pod:
                     description: Settings of the broker pods, and of an embedded cluster's pod.
                     properties:
@@ -297,6 +304,10 @@ spec:
                   message: flushSize must be from 1 to 32Mi
                   rule: '!has(self.flushSize) || quantity(string(self.flushSize)).isGreaterThan(quantity(''0''))
                     && quantity(string(self.flushSize)).compareTo(quantity(''32Mi'')) <= 0'
+                - fieldPath: .inlineRate
+                  message: inlineRate must be at most 64Mi
+                  rule: '!has(self.inlineRate) || quantity(string(self.inlineRate)).compareTo(quantity(''64Mi''))
+                    <= 0'
                 default:
                   replicas: 2
               compactor:

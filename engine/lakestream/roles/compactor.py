@@ -4,7 +4,7 @@ Compaction, maintenance and tables run side by side, and none waits for another.
 """
 
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 import pyarrow as pa
@@ -27,10 +27,8 @@ from lakestream.tables.preview import preview
 from lakestream.tables.sinks.pool import SinkPool
 
 
-def compaction_of(
-    engine: Engine, advanced: Callable[[set[int]], None] = lambda _: None
-) -> Compaction:
-    """Builds the compaction of WAL objects, which calls `advanced` with the logs it moved on."""
+def compaction_of(engine: Engine) -> Compaction:
+    """Builds the compaction of WAL objects."""
     return Compaction(
         engine.metadata,
         engine.objects,
@@ -40,7 +38,6 @@ def compaction_of(
         engine.processes,
         engine.loader,
         engine.options,
-        advanced,
     )
 
 

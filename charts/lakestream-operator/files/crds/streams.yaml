@@ -97,8 +97,11 @@ spec:
                 minimum: 1
                 type: integer
               profile:
-                description: 'LowLatency keeps fresh records in the metadata store. Default: Standard.'
+                description: 'Auto acknowledges small appends from the metadata store, and sends bulk
+                  to the object store. LowLatency uses the metadata store for all small appends, and Standard
+                  for none. Default: Auto.'
                 enum:
+                - Auto
                 - Standard
                 - LowLatency
                 type: string

@@ -1,7 +1,7 @@
 """Handles Fetch. It creates no fetch sessions (KIP-227): every request names all its partitions.
 
-Partitions are served in the order of the request, and only the first batch of a response may pass
-the size limits. Clients rotate that order, which is what keeps every partition moving.
+Only one batch of a response may pass the size limits. The reader chooses which partitions fill it,
+and keeps every one moving.
 
 A partition that is at the end of its log is not read. Its response comes from a poll that the
 waiting fetches share, and that began after the request arrived, so it misses no acknowledged

@@ -11,7 +11,7 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -86,7 +86,7 @@ class _Pass:
 
 @dataclass
 class Compaction:
-    """Compacts the logs that are due, and tells `advanced` whose compacted offset has moved."""
+    """Compacts the logs that are due."""
 
     metadata: MetadataStore
     objects: ObjectStore
@@ -96,7 +96,6 @@ class Compaction:
     processes: LiveProcesses
     loader: ReadUnitLoader
     options: EngineOptions
-    advanced: Callable[[set[int]], None]
     _paused_until: dict[int, float] = field(default_factory=dict, init=False)
     # When a log's oldest uncompacted record was appended, by log id, start and compacted offset.
     _oldest: dict[tuple[int, int, int], int] = field(default_factory=dict, init=False)
@@ -161,9 +160,7 @@ class Compaction:
             await self._compact_loose(work, window, due)
             await self._compact_packed(work, ())
         await self._compact_packed(work, plan.due)
-        recount = compaction.recount
-        if moved := await self.metadata.write(recount, held, work.loose_from, watermark=bool):
-            self.advanced(moved)
+        await self.metadata.write(compaction.recount, held, work.loose_from, watermark=bool)
 
     async def _compact_loose(self, work: _Pass, window: Ranges, due: Collection[int]) -> None:
         sources = await self._read(window, work.damaged_loose)
@@ -219,8 +216,6 @@ class Compaction:
             await self.metadata.write(compaction.publish_compacted, work.held, new, watermark=True)
         BYTES.inc(sum(entry.size for entry in files))
         PACKED.inc(sum(entry.size for entry in in_packs))
-        if files:
-            self.advanced({entry.log_id for entry in files})
 
     async def _write_packs(self, sources: dict[int, list[Source]]) -> list[IndexEntry]:
         """Empties `sources` as it goes, so that the batches of a pack are freed once it is made."""
