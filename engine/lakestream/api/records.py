@@ -1,6 +1,7 @@
 """A record, and what validation learns about a batch of them."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import NamedTuple
 
 
@@ -13,6 +14,16 @@ class Record:
     headers: tuple[tuple[str, bytes | None], ...] = ()
     timestamp: int | None = None
     offset: int | None = None
+
+
+class Codec(IntEnum):
+    """How a batch's records are compressed, by the number in its attributes."""
+
+    NONE = 0
+    GZIP = 1
+    SNAPPY = 2
+    LZ4 = 3
+    ZSTD = 4
 
 
 class Batch(NamedTuple):

@@ -11,6 +11,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from lakestream.api.errors import InvalidArgument
+from lakestream.api.records import Codec
 from lakestream.api.units import INT64_MAX, MIB
 
 MAX_PARTITIONS = 10_000
@@ -122,7 +123,7 @@ _RATIO = ValueRule("double", "a number from 0 to 1", _ratio)
 _CLEANUP = ValueRule("list", "delete, compact or compact,delete", _cleanup_policy)
 _RELEASE = _matching("string", r"[0-9][0-9.]{1,12}(-IV[0-9])?", "a Kafka release")
 _UNLIMITED = str(INT64_MAX)
-_CODECS = _one_of("producer", "uncompressed", "gzip", "snappy", "lz4", "zstd")
+_CODECS = {codec.name.lower() if codec else "uncompressed": codec for codec in Codec}
 _REPLICAS = _matching("list", r"\*|[0-9:, ]{0,4096}", "* or a list of partition:broker")
 
 CONFIGS: dict[str, TopicConfig] = {
@@ -139,10 +140,10 @@ CONFIGS: dict[str, TopicConfig] = {
     "message.timestamp.after.max.ms": TopicConfig(_UNLIMITED, _integer(0)),
     "message.timestamp.difference.max.ms": TopicConfig(_UNLIMITED, _integer(0)),
     PROFILE: TopicConfig("Auto", _one_of(*map(str, Profile))),
-    "compression.type": _inert("producer", _CODECS),
-    "compression.gzip.level": _inert(-1, _integer(-1, 9)),
-    "compression.lz4.level": _inert(9, _integer(1, 17)),
-    "compression.zstd.level": _inert(3, _integer(-131072, 22)),
+    "compression.type": TopicConfig("producer", _one_of("producer", *_CODECS)),
+    "compression.gzip.level": TopicConfig("-1", _integer(-1, 9)),
+    "compression.lz4.level": TopicConfig("9", _integer(1, 17)),
+    "compression.zstd.level": TopicConfig("3", _integer(-131072, 22)),
     "file.delete.delay.ms": _inert(60000, _integer(0)),
     "flush.messages": _inert(_UNLIMITED, _integer(1)),
     "flush.ms": _inert(_UNLIMITED, _integer(0)),
@@ -202,6 +203,8 @@ class TopicSettings:
     profile: Profile
     max_past_ms: int  # How far a record's timestamp may lie from the broker's clock.
     max_future_ms: int
+    codec: Codec | None  # None keeps the producer's.
+    compression_level: int
 
     @staticmethod
     def of(config: Mapping[str, str]) -> "TopicSettings":
@@ -226,4 +229,13 @@ def _parsed(items: tuple[tuple[str, str], ...]) -> TopicSettings:
         profile=Profile(config[PROFILE]),
         max_past_ms=min(either_way, int(config["message.timestamp.before.max.ms"])),
         max_future_ms=min(either_way, int(config["message.timestamp.after.max.ms"])),
+        codec=_CODECS.get(config["compression.type"]),
+        compression_level=_compression_level(config),
     )
+
+
+def _compression_level(config: Mapping[str, str]) -> int:
+    name = f"compression.{config['compression.type']}.level"
+    level = int(config.get(name, 0))
+    # As in Kafka, LZ4's default stands for its fast compressor, which the library calls level 0.
+    return 0 if (name, level) == ("compression.lz4.level", 9) else level

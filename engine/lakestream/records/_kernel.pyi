@@ -13,6 +13,7 @@ def check(
 def decode(
     batches: list[tuple[memoryview, int, int, int]],
 ) -> tuple[bytearray, bytearray, _Binary, _Binary, bytearray, _Binary, _Binary]: ...
+def siphash128(secret: bytes, offsets: Buffer, data: Buffer) -> bytearray: ...
 
 class Encoder:
     def __init__(

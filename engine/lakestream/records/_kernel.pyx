@@ -1,5 +1,6 @@
 # cython: boundscheck=False, wraparound=False, auto_pickle=False, binding=False
 """Parses the records inside a v2 batch into columns, and back. Python handles batch headers.
+It also hashes the cells of a column.
 
 Invariants:
 - Input is read only through `Input` and `Column`, which check each length against its buffer.
@@ -415,3 +416,79 @@ cdef class Encoder:
         if written != end or out.size != out.room:
             raise ValueError("the columns changed while they were encoded")
         return body, end
+
+
+# Hashing
+
+cdef inline uint64_t rotated(uint64_t word, int bits) noexcept nogil:
+    return word << bits | word >> (64 - bits)
+
+
+cdef inline uint64_t little_endian(const uint8_t* data, int64_t size) noexcept nogil:
+    cdef uint64_t word = 0
+    cdef int64_t i
+    for i in range(size):
+        word |= <uint64_t>data[i] << 8 * i
+    return word
+
+
+cdef inline void sip_rounds(uint64_t* v, int count) noexcept nogil:
+    cdef int _
+    for _ in range(count):
+        v[0] += v[1]
+        v[2] += v[3]
+        v[1] = rotated(v[1], 13) ^ v[0]
+        v[3] = rotated(v[3], 16) ^ v[2]
+        v[0] = rotated(v[0], 32) + v[3]
+        v[2] += v[1]
+        v[1] = rotated(v[1], 17) ^ v[2]
+        v[3] = rotated(v[3], 21) ^ v[0]
+        v[2] = rotated(v[2], 32)
+
+
+cdef inline void sip_absorb(uint64_t* v, uint64_t word) noexcept nogil:
+    v[3] ^= word
+    sip_rounds(v, 2)
+    v[0] ^= word
+
+
+cdef void sip_hash(uint64_t k0, uint64_t k1, Span text, uint64_t* out) noexcept nogil:
+    cdef uint64_t v[4]
+    cdef int64_t at = 0
+    v[0] = k0 ^ 0x736F6D6570736575ULL
+    v[1] = k1 ^ 0x646F72616E646F6DULL ^ 0xEE
+    v[2] = k0 ^ 0x6C7967656E657261ULL
+    v[3] = k1 ^ 0x7465646279746573ULL
+    while text.size - at >= 8:
+        sip_absorb(v, little_endian(text.data + at, 8))
+        at += 8
+    sip_absorb(v, little_endian(text.data + at, text.size - at) | <uint64_t>text.size << 56)
+    v[2] ^= 0xEE
+    sip_rounds(v, 4)
+    out[0] = v[0] ^ v[1] ^ v[2] ^ v[3]
+    v[1] ^= 0xDD
+    sip_rounds(v, 4)
+    out[1] = v[0] ^ v[1] ^ v[2] ^ v[3]
+
+
+def siphash128(bytes secret not None, offsets, data):
+    """Returns SipHash-2-4 with 128 bits of output, as two words, for each cell of a column."""
+    cdef View ends = View(offsets), cells = View(data)
+    if len(secret) != 16 or ends.size < 4 or <size_t>ends.data % 4:
+        raise ValueError("the secret is not 16 bytes, or the offsets are missing or misaligned")
+    cdef const uint8_t* key = secret
+    cdef uint64_t k0 = little_endian(key, 8), k1 = little_endian(key + 8, 8)
+    cdef const int32_t* at = <const int32_t*>ends.data
+    cdef int64_t row = 0, start, end, rows = ends.size // 4 - 1
+    hashes = uninitialized(16 * rows)
+    cdef uint64_t* out = <uint64_t*>PyByteArray_AS_STRING(hashes)
+    with nogil:
+        while row < rows:
+            start, end = at[row], at[row + 1]
+            if not 0 <= start <= end <= cells.size:
+                break
+            sip_hash(k0, k1, Span(cells.data + start, end - start), out + 2 * row)
+            row += 1
+    if row < rows:
+        raise ValueError("a cell lies outside its column")
+    return hashes

@@ -1,8 +1,10 @@
 """Converts stamped batches, which carry their offsets, to Arrow and back, a row for each record.
 
-A round trip keeps every column. It does not keep batch boundaries or compression.
+A round trip keeps every column. It does not keep batch boundaries or compression, but the schema's
+metadata can name a codec for the table as a whole.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
@@ -11,10 +13,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from lakestream.api.records import Codec
 from lakestream.api.units import MIB
 from lakestream.api.values import Bytes
 from lakestream.records import _kernel
 from lakestream.records.columns import Binary, Columns, decode_chunks
+from lakestream.records.compression import prevailing
 from lakestream.records.header import CODEC, LOG_APPEND_TIME, SIZE, Header, seal
 
 _PAIR = pa.struct([pa.field("name", pa.string(), nullable=False), pa.field("value", pa.binary())])
@@ -33,10 +37,13 @@ SCHEMA = pa.schema(
     ]
 )
 
+MIN_RECORD_BYTES = 7  # In a batch: a byte for each field.
+
 _INT32_MAX = 2**31 - 1
 _CHUNK_BYTES = 64 * MIB
 _INTEGERS = {width: np.dtype(f"i{width}") for width in (2, 4, 8)}
 _NO_CELLS: Binary = b"", bytes(4), b""
+_CODEC_KEY = b"lakestream.codec"
 
 
 def to_arrow(stamped: Bytes) -> pa.Table:
@@ -48,7 +55,35 @@ def to_arrow(stamped: Bytes) -> pa.Table:
 def chunks(stamped: Bytes, *, max_bytes: int) -> Iterator[pa.Table]:
     """Yields the records in tables of about `max_bytes`, which a single batch may exceed."""
     for chunk in decode_chunks(stamped, min(max_bytes, _CHUNK_BYTES)):
-        yield pa.Table.from_batches([_record_batch(*chunk)])
+        yield with_codec(pa.Table.from_batches([_record_batch(*chunk)]), _codec(*chunk))
+
+
+def with_codec(table: pa.Table, codec: Codec) -> pa.Table:
+    """Notes how the records were compressed. Slices and filters of the table keep the note."""
+    return table.replace_schema_metadata({_CODEC_KEY: b"%d" % codec} if codec else None)
+
+
+def codec_of(table: pa.Table) -> Codec:
+    return Codec(int((table.schema.metadata or {}).get(_CODEC_KEY, 0)))
+
+
+def _codec(batches: list[Header], columns: Columns) -> Codec:
+    codecs = [header.attributes & CODEC for header in batches]
+    if len(set(codecs)) == 1:
+        return Codec(codecs[0])
+    rows = np.cumsum([0, *(header.record_count for header in batches)])
+    pairs = np.frombuffer(columns.header_offsets, np.int32)[rows]
+    ends = rows * MIN_RECORD_BYTES
+    for column, at in (
+        (columns.keys, rows),
+        (columns.values, rows),
+        (columns.header_values, pairs),
+    ):
+        ends += np.frombuffer(column[1], np.int32)[at]
+    plain_bytes: Counter[Codec] = Counter()
+    for codec, size in zip(codecs, np.diff(ends).tolist(), strict=True):
+        plain_bytes[Codec(codec)] += size
+    return prevailing(plain_bytes)
 
 
 def _record_batch(batches: list[Header], columns: Columns) -> pa.RecordBatch:
@@ -167,6 +202,17 @@ def numbers(column: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
         return np.frombuffer(column.buffers()[1], dtype, len(column), start)
     parts = [numbers(chunk) for chunk in column.chunks if len(chunk)]
     return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, dtype), *parts])
+
+
+def fingerprints(keys: pa.Array, secret: bytes) -> NDArray[np.uint64]:
+    """Hashes each key to two words. Without the 16-byte secret, nobody can find a collision."""
+    _, offsets, data = _binary(keys)
+    return np.frombuffer(_kernel.siphash128(secret, offsets, data), np.uint64).reshape(-1, 2)
+
+
+def not_null(array: pa.Array) -> NDArray[np.bool_]:
+    """Which cells of a binary column are not null."""
+    return np.frombuffer(_binary(array)[0], np.bool_)
 
 
 def _binary(array: pa.Array) -> Binary:

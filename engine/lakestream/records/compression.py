@@ -1,20 +1,74 @@
-"""Decompresses Kafka's four codecs. Memory use follows the real output, never a claimed size."""
+"""Compresses and decompresses with Kafka's four codecs, in the framing that every client reads.
+
+Memory use follows the real output, never a claimed size.
+"""
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import cramjam
 
 from lakestream.api.errors import BatchTooLarge, CorruptBatch
+from lakestream.api.records import Codec
 from lakestream.api.units import KIB, MIB
+from lakestream.api.values import Bytes
 from lakestream.records import _kernel
 
 MAX_DECOMPRESSED_BYTES = 64 * MIB
 
 _GZIP_STEP_BYTES = 4 * MIB
 _XERIAL_MAGIC = b"\x82SNAPPY\x00"
-_XERIAL_HEADER_SIZE = 16
+_XERIAL_HEADER = _XERIAL_MAGIC + (1).to_bytes(4, "big") * 2  # Its version, and the oldest it suits.
+_BLOCK_BYTES = 64 * KIB  # Snappy and LZ4 look no further back.
+# At higher levels, zstd's tables take many times the size of the input.
+_LARGE_ZSTD_BYTES = 2 * MIB
+_LARGE_ZSTD_LEVEL = 9
 _LZ4_MAGIC = b"\x04\x22\x4d\x18"
+_STRONGEST_FIRST = Codec.ZSTD, Codec.GZIP, Codec.LZ4, Codec.SNAPPY
+_NEGLIGIBLE_SHARE = 1 / 8
+
+
+def compress(codec: Codec, data: Bytes, level: int) -> Bytes:
+    """Returns the body of a batch whose attributes name `codec`. Snappy has no levels."""
+    match codec:
+        case Codec.NONE:
+            return data
+        case Codec.GZIP:
+            return zlib.compress(data, level, wbits=31)
+        case Codec.SNAPPY:
+            parts = [_XERIAL_HEADER]
+            for block in _blocks(data):
+                packed = bytes(cramjam.snappy.compress_raw(block))
+                parts += len(packed).to_bytes(4, "big"), packed
+            return b"".join(parts)
+        case Codec.LZ4:
+            frame = cramjam.lz4.Compressor(level, content_checksum=False, block_linked=False)
+            for block in _blocks(data):  # Each call holds the GIL.
+                frame.compress(bytes(block))
+            return bytes(frame.finish())
+        case Codec.ZSTD:
+            if len(data) > _LARGE_ZSTD_BYTES:
+                level = min(level, _LARGE_ZSTD_LEVEL)
+            # The frame states its content's size, without which kafka-python stops at 1 MiB.
+            return bytes(cramjam.zstd.compress(data, level))
+
+
+def _blocks(data: Bytes) -> Iterator[memoryview]:
+    view = memoryview(data)
+    return (view[at : at + _BLOCK_BYTES] for at in range(0, len(view), _BLOCK_BYTES))
+
+
+def prevailing(plain_bytes: Mapping[Codec, int]) -> Codec:
+    """One codec for records that came with several, given the uncompressed bytes of each.
+
+    It is the strongest, so that the records do not grow, unless only a few of them had that.
+    """
+    negligible, seen = _NEGLIGIBLE_SHARE * sum(plain_bytes.values()), 0
+    for codec in _STRONGEST_FIRST:
+        seen += plain_bytes.get(codec, 0)
+        if seen > negligible:
+            return codec
+    return Codec.NONE
 
 
 def decompress(codec: int, data: memoryview) -> memoryview:
@@ -72,7 +126,7 @@ def _snappy_blocks(data: memoryview) -> Iterator[memoryview]:
     if data[: len(_XERIAL_MAGIC)] != _XERIAL_MAGIC:
         yield data
         return
-    end = _XERIAL_HEADER_SIZE
+    end = len(_XERIAL_HEADER)
     while end < len(data):
         start = end + 4
         end = start + int.from_bytes(data[end:start], "big")

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import google_crc32c
 
 from lakestream.api.errors import CorruptBatch, UnsupportedBatch
+from lakestream.api.records import Codec
 from lakestream.api.values import Bytes
 from lakestream.records.compression import decompress
 
@@ -76,6 +77,11 @@ def split_batches(data: Bytes) -> Iterator[RawBatch]:
             raise CorruptBatch(f"the batch at byte {position} claims {size} bytes, and has {left}")
         yield RawBatch(position, header, view[position : position + size])
         position += size
+
+
+def with_body(header: Header, codec: Codec, body: Bytes) -> bytes:
+    """The whole batch, with its records replaced by a `body` that `codec` compressed."""
+    return seal(header._replace(attributes=header.attributes & ~CODEC | codec), body) + body
 
 
 def seal(header: Header, body: Bytes) -> bytes:

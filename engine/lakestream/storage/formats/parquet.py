@@ -1,10 +1,12 @@
 """Writes and reads compacted objects: plain Parquet, one row a record, a row group at a time.
 
-The row groups and the footer tile the file, and the index holds a checksum of each.
+The row groups and the footer tile the file, and the index holds a checksum of each. The footer
+names the codec in which each group's records are sent to consumers.
 """
 
 import io
 import threading
+from collections import Counter
 from collections.abc import Callable
 from typing import IO, Any, NamedTuple
 
@@ -13,14 +15,19 @@ import pyarrow as pa
 
 from lakestream.api.errors import DamagedObject
 from lakestream.api.logs import Extent, IndexEntry, RowGroup, Tier
+from lakestream.api.records import Codec
 from lakestream.api.units import MIB
 from lakestream.metadata.cluster.identity import check_format
 from lakestream.objects.store import ObjectStore
-from lakestream.records.arrow import SCHEMA, numbers
+from lakestream.records.arrow import MIN_RECORD_BYTES, SCHEMA, codec_of, numbers, with_codec
+from lakestream.records.compression import prevailing
 
 FORMAT = 1
 _SINK_BYTES = 2 * MIB
 _FIXED_ROW_BYTES = 32  # The numeric columns, which a batch holds once or not at all.
+# What `plain_size` counts for a record and for a header, beyond the least they take in a batch.
+_RECORD_EXCESS, _HEADER_EXCESS = 12 - MIN_RECORD_BYTES, 8 - 2
+_COMPRESSED_SHARE = 0.85
 # The numbers are already packed, and each compressed page has a fixed cost.
 _COMPRESSED = ("key", "value", "headers.list.element.name", "headers.list.element.value")
 WRITE_OPTIONS = {
@@ -40,6 +47,7 @@ class Footer(NamedTuple):
 
     metadata: Any
     nbytes: int
+    codecs: bytes  # A digit for each row group, or empty if the writer recorded none.
 
 
 def plain_size(table: pa.Table) -> int:
@@ -66,7 +74,9 @@ class Builder:
         self._writer = pq.ParquetWriter(self._sink, SCHEMA, **WRITE_OPTIONS)
         self._in_use = threading.Lock()
         self._groups: list[RowGroup] = []
+        self._codecs: list[Codec] = []
         self._open: list[pa.Table] = []
+        self._open_codecs: Counter[Codec] = Counter()
         self._plain_size = self._size = self._append_time = 0
 
     def add(self, table: pa.Table, size: int, append_time: int) -> None:
@@ -81,6 +91,7 @@ class Builder:
             share = size * part.num_rows // table.num_rows
             self._open.append(part)
             self._plain_size += int(row_bytes * part.num_rows)
+            self._open_codecs[codec_of(part)] += int(row_bytes * part.num_rows)
             self._size += share
             self._append_time = append_time
             table, size = table.slice(part.num_rows), size - share
@@ -92,6 +103,7 @@ class Builder:
         self._close_group()
         described = {"format": FORMAT, "log": self._log_id, "start": start, "end": end}
         metadata = {f"lakestream.{name}": str(value) for name, value in described.items()}
+        metadata["lakestream.codecs"] = "".join(str(codec.value) for codec in self._codecs)
         self._writer.add_key_value_metadata(metadata)
         self.close()
         if not self._groups:
@@ -150,7 +162,9 @@ class Builder:
                 checksum=0,
             )
         )
-        self._written(table)
+        self._codecs.append(prevailing(self._open_codecs))
+        self._written(with_codec(table, self._codecs[-1]))
+        self._open_codecs.clear()
         self._open, self._plain_size, self._size = [], 0, 0
 
 
@@ -159,7 +173,7 @@ def read_footer(key: str, data: memoryview) -> Footer:
 
     metadata = pq.read_metadata(pa.BufferReader(data))
     check_format(int(metadata.metadata[b"lakestream.format"]), FORMAT, f"object {key}")
-    return Footer(metadata, 10 * len(data))
+    return Footer(metadata, 10 * len(data), metadata.metadata.get(b"lakestream.codecs", b""))
 
 
 async def read_log_and_end(objects: ObjectStore, key: str) -> tuple[int, int]:
@@ -182,7 +196,18 @@ def read_group(entry: IndexEntry, number: int, footer: Footer, data: memoryview)
     window = _Window(data, entry.groups[number].position, entry.stored_size)
     reader = pq.ParquetReader()
     reader.open(window, metadata=footer.metadata, pre_buffer=False)
-    return reader.read_row_group(number, use_threads=False).replace_schema_metadata()
+    table = reader.read_row_group(number, use_threads=False)
+    if digit := footer.codecs[number : number + 1]:
+        return with_codec(table, Codec(int(digit)))
+    # Only the sizes tell, and not which codec it was. Every client can read gzip.
+    was_compressed = _was_compressed(entry.groups[number], table)
+    return with_codec(table, Codec.GZIP if was_compressed else Codec.NONE)
+
+
+def _was_compressed(group: RowGroup, table: pa.Table) -> bool:
+    headers = sum(len(chunk.values) for chunk in table["headers"].chunks)
+    least = group.plain_size - _RECORD_EXCESS * group.records - _HEADER_EXCESS * headers
+    return group.size < _COMPRESSED_SHARE * least
 
 
 class _Window(io.RawIOBase):

@@ -3,14 +3,20 @@
 import numpy as np
 import pyarrow as pa
 
+from lakestream.api.records import Codec
 from lakestream.api.units import INT64_MAX, MIB
 from lakestream.records import arrow, header
+from lakestream.records.compression import compress
 from lakestream.storage.formats.parquet import plain_size
 from lakestream.storage.read.loader import Content, ReadUnit
 
 Loaded = list[tuple[ReadUnit, Content]]
 
 _MAX_REPLAYED_BATCH = MIB
+_MIN_COMPRESSED_BODY = 64  # A codec's framing takes what a smaller one could save.
+# The second level is for a batch that the first leaves `_GROWTH` times as large as it was produced.
+_LEVELS = {Codec.GZIP: (1, 6), Codec.SNAPPY: (0,), Codec.LZ4: (0, 6), Codec.ZSTD: (3, 9)}
+_GROWTH = 1.35
 
 
 def between(table: pa.Table, start: int, end: int) -> pa.Table:
@@ -28,6 +34,25 @@ def _encoded(table: pa.Table, room: int, next_offset: int | None) -> bytes:
     return arrow.from_arrow(table, max_batch_bytes=limit, next_offset=next_offset)
 
 
+def compresses(loaded: Loaded) -> bool:
+    """Whether `batches_of` has row groups to compress, which takes too long for the event loop."""
+    return any(not isinstance(each, memoryview) and arrow.codec_of(each) for _, each in loaded)
+
+
+def _compressed(raw: header.RawBatch, codec: Codec, unit: ReadUnit) -> memoryview:
+    """The batch in `codec`, unless that is no smaller. So it fits wherever it did before."""
+    plain = raw.data[header.SIZE :]
+    if len(plain) < _MIN_COMPRESSED_BODY:
+        return raw.data
+    for level in _LEVELS[codec]:
+        body = compress(codec, plain, level)
+        if len(body) * unit.plain_size <= _GROWTH * len(plain) * unit.size:
+            break
+    if len(body) >= len(plain):
+        return raw.data
+    return memoryview(header.with_body(raw.header, codec, body))
+
+
 def batches_of(
     loaded: Loaded, offset: int, log_start: int, room: int, first: bool
 ) -> tuple[bytes, int]:
@@ -37,21 +62,25 @@ def batches_of(
     """
     parts: list[memoryview] = []
     for unit, content in loaded:
-        whole = True
+        whole, codec = True, Codec.NONE
         if not isinstance(content, memoryview):
-            rows = between(content, offset, INT64_MAX)
+            rows, codec = between(content, offset, INT64_MAX), arrow.codec_of(content)
             most = 1 + 2 * max(room, 0) * content.num_rows // max(unit.plain_size, 1)
             whole = rows.num_rows <= most
             content = memoryview(_encoded(rows.slice(0, most), room, unit.end if whole else None))
-        for _, head, part in header.split_batches(content):
+        for raw in header.split_batches(content):
+            _, head, part = raw
             end = head.base_offset + head.last_offset_delta + 1
             if end <= offset:
                 continue
             if head.base_offset < log_start:
                 # It holds trimmed records: what is left of it is sent like a row group.
                 rest = between(arrow.to_arrow(part), offset, INT64_MAX)
-                left = unit._replace(end=end, plain_size=plain_size(rest))
+                rest = arrow.with_codec(rest, Codec(head.attributes & header.CODEC))
+                left = unit._replace(end=end, size=len(part), plain_size=plain_size(rest))
                 return batches_of([(left, rest)], offset, log_start, room, first)
+            if codec:
+                part = _compressed(raw, codec, unit)
             if len(part) > room and (parts or not first):
                 return _joined(parts), offset
             parts.append(part)

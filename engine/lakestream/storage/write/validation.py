@@ -2,20 +2,22 @@
 
 A Kafka producer, the library and the dead-letter topic all come through `validate`, and its result
 is the only thing that `WalWriter` takes. Every byte is checked, inner records included, so nothing
-that was acknowledged can stall a compactor.
+that was acknowledged can stall a compactor. A topic that names a codec has its batches converted to
+it here.
 """
 
 import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from lakestream.api.errors import BadRecords, BadTimestamps, InvalidRecord
+from lakestream.api.errors import BadRecords, BadTimestamps, BatchTooLarge, InvalidRecord
 from lakestream.api.records import Batch
 from lakestream.api.topics import TopicSettings
 from lakestream.api.units import INT64_MAX
 from lakestream.api.values import Bytes
-from lakestream.records import batches
+from lakestream.records import batches, header
 from lakestream.records.columns import Columns, decode_chunks
+from lakestream.records.compression import compress
 
 
 class ValidBatches(NamedTuple):
@@ -29,7 +31,8 @@ class ValidBatches(NamedTuple):
 def validate(data: Bytes, settings: TopicSettings, waive_rules: bool = False) -> ValidBatches:
     """Raises an `InvalidBatch` with the cause, unless the topic takes every record."""
     if waive_rules:  # Those on size, keys and timestamps. The format is still checked.
-        return ValidBatches(data, batches.validate(data, max_batch_bytes=len(data)), settings)
+        checked = batches.validate(data, max_batch_bytes=len(data))
+        return _in_topic_codec(ValidBatches(data, checked, settings), INT64_MAX)
     limit = settings.max_batch_bytes
     try:
         checked = batches.validate(data, max_batch_bytes=limit, require_keys=settings.compact)
@@ -40,7 +43,33 @@ def validate(data: Bytes, settings: TopicSettings, waive_rules: bool = False) ->
         has_key = (has for present, *_ in (c.keys for c in _columns(data)) for has in present)
         raise BadRecords(str(error), (n for n, has in enumerate(has_key) if not has)) from None
     _check_timestamps(data, checked, settings)
-    return ValidBatches(data, checked, settings)
+    return _in_topic_codec(ValidBatches(data, checked, settings), limit)
+
+
+def _in_topic_codec(valid: ValidBatches, limit: int) -> ValidBatches:
+    """As in Kafka, a batch that has the codec stays as it is, and any other must fit again."""
+    codec, level = valid.settings.codec, valid.settings.compression_level
+    if codec is None:
+        return valid
+    found = list(header.split_batches(valid.data))
+    if all(raw.header.attributes & header.CODEC == codec for raw in found):
+        return valid
+    parts: list[Bytes] = []
+    described, position = [], 0
+    for raw, batch in zip(found, valid.batches, strict=True):
+        part: Bytes = raw.data
+        if raw.header.attributes & header.CODEC != codec:
+            body = compress(codec, raw.records(), level)
+            if (size := header.SIZE + len(body)) > limit:
+                raise BatchTooLarge(
+                    f"the batch has {size} bytes in the topic's compression.type; "
+                    f"the limit is {limit}"
+                )
+            part = header.with_body(raw.header, codec, body)
+        parts.append(part)
+        described.append(batch._replace(position=position, size=len(part)))
+        position += len(part)
+    return ValidBatches(b"".join(parts), described, valid.settings)
 
 
 def _check_timestamps(data: Bytes, checked: Sequence[Batch], settings: TopicSettings) -> None:

@@ -1,5 +1,6 @@
 """The rules of the record format and of a topic, which every writer's batches must pass."""
 
+import random
 import threading
 import time
 
@@ -8,10 +9,12 @@ import pytest
 from lakestream.api import errors
 from lakestream.api.records import Record
 from lakestream.api.topics import TopicSettings
-from lakestream.records import batches
+from lakestream.records import batches, header
 from lakestream.storage.write.validation import validate
+from tests.support.batches import CODECS, client_batch, client_records
 from tests.support.lifecycle import HOUR
 from tests.support.logs import new_logs, read_all
+from tests.support.snappy import kafka_python_reads_snappy  # noqa: F401
 
 COMPACT = {"cleanup.policy": "compact"}
 BEFORE = {"message.timestamp.before.max.ms": str(HOUR)}
@@ -106,3 +109,41 @@ async def test_dead_letters_are_encoded_off_the_event_loop(embedded_engine, monk
     await embedded_engine.logs.append_records([(log_id, [Record(b"x")])], waive_rules=True)
     [thread] = threads
     assert thread is not threading.current_thread()
+
+
+WORDS = [b"%x" % random.Random(n % 300).getrandbits(40) for n in range(300)]
+SENT = [(9 - n, b"k", b" ".join(random.Random(n).choices(WORDS, k=900)), ()) for n in range(9)]
+
+
+@pytest.mark.parametrize("source", ["none", "raw snappy", "zstd"])
+@pytest.mark.parametrize(
+    ("name", "codec"), [("uncompressed", 0), ("gzip", 1), ("snappy", 2), ("lz4", 3), ("zstd", 4)]
+)
+def test_a_topics_codec_replaces_the_producers_and_nothing_else(source, name, codec):
+    data = client_batch(SENT, source, producer=(7, 1, 40))
+    valid = validate(data * 2, TopicSettings.of({"compression.type": name}))
+    assert valid.batches == batches.validate(valid.data, max_batch_bytes=len(valid.data))
+    [before], [after, _] = header.split_batches(data), header.split_batches(valid.data)
+    assert after.header._replace(length=0, crc=0) == before.header._replace(
+        length=0, crc=0, attributes=codec
+    )
+    assert client_records(after.data) == client_records(data)
+    assert (after.data == data) == (CODECS[source][0] == codec)
+
+
+@pytest.mark.parametrize(
+    ("name", "low", "high"), [("gzip", 1, 9), ("lz4", 9, 12), ("zstd", -131072, 12)]
+)
+def test_a_stronger_level_stores_less(name, low, high):
+    def size(level):
+        config = {"compression.type": name, f"compression.{name}.level": str(level)}
+        return len(validate(client_batch(SENT), TopicSettings.of(config)).data)
+
+    assert size(high) < size(low)
+
+
+def test_a_batch_must_fit_both_as_sent_and_in_the_topics_codec():
+    for source, name in (("zstd", "uncompressed"), ("none", "zstd")):
+        settings = TopicSettings.of({"compression.type": name, "max.message.bytes": "1000"})
+        with pytest.raises(errors.BatchTooLarge):
+            validate(client_batch([(0, None, bytes(2000), ())], source), settings)
