@@ -1,11 +1,17 @@
 """Compacts a topic by key: of the records with one key, only the latest stays, at its own offset.
 
-A round maps the keys of a bounded range above the cleaned offset, and then rewrites every object
-below that range's end that holds a superseded record. A tombstone goes in a later round than the
-records it deletes, `delete.retention.ms` after them, so a reader that saw those also sees it.
+A round maps the keys of a bounded range above the cleaned offset, compares the keys below it with
+them, and rewrites each object that holds a superseded record. So it reads an object once, and once
+more if it rewrites it. A tombstone goes in a later round than the records it deletes,
+`delete.retention.ms` after them, so a reader that saw those also sees it.
 """
 
-from dataclasses import dataclass, field
+import contextlib
+import secrets
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import TypeVar
 
 import pyarrow as pa
 
@@ -15,43 +21,16 @@ from lakestream.metadata.cluster.leases import Lease
 from lakestream.metadata.log.compaction import record_progress
 from lakestream.metadata.log.rows import LogRow
 from lakestream.metadata.store import MetadataStore
-from lakestream.runtime.tasks import run_cpu
 from lakestream.storage.cluster.clock import DatabaseClock
+from lakestream.storage.compaction import key_map
+from lakestream.storage.compaction.key_map import KeyMap, Rules
 from lakestream.storage.compaction.rewrite import Rewriter
+from lakestream.storage.compaction.scan import scan
 from lakestream.storage.logs import Logs
 from lakestream.storage.options import EngineOptions
 from lakestream.storage.read.loader import ReadUnit, units_of
 
-_KEY_OVERHEAD = 130  # What a Python dictionary spends on an entry.
-
-
-@dataclass
-class _Round:
-    """Maps each key below `end` to its latest offset, and so tells which records stay."""
-
-    end: int
-    expired_below: int
-    latest: dict[bytes, int] = field(default_factory=dict)
-    key_bytes: int = 0
-    tombstones_left: bool = False
-
-    def learn(self, table: pa.Table, start: int) -> None:
-        for key, offset in zip(table["key"].to_pylist(), table["offset"].to_pylist(), strict=True):
-            if key is not None and start <= offset < self.end:
-                self.key_bytes += 0 if key in self.latest else len(key) + _KEY_OVERHEAD
-                self.latest[key] = offset
-
-    def kept(self, table: pa.Table) -> pa.Table:
-        columns = table["key"], table["offset"], table["value"].is_null()
-        mask = []
-        for key, offset, tombstone in zip(*(c.to_pylist() for c in columns), strict=True):
-            # A record without a key is from before the topic was compacted, and has no successor.
-            keep = key is None or self.latest.get(key, offset) <= offset
-            if keep and tombstone and key is not None and offset < self.end:
-                keep = offset >= self.expired_below
-                self.tombstones_left |= keep
-            mask.append(keep)
-        return table.filter(mask)
+_T = TypeVar("_T")
 
 
 def may_be_due(row: LogRow, settings: TopicSettings, limit: int, now: int) -> bool:
@@ -84,30 +63,59 @@ class KeyCompaction:
 
         # A table that went back to rebuild still needs the tombstones above it.
         expired_below = min(row.tombstone_offset, limit) if expiring else 0
-        round_ = _Round(min(dirty[-1].end, limit) if dirty else cleaned, expired_below)
-        more = False
-        async for unit, table in self.rewriter.loader.row_groups(dirty):
-            await run_cpu(round_.learn, table, cleaned)
-            if round_.key_bytes >= self.options.key_map_bytes and unit.end < round_.end:
-                round_.end, more = unit.end, True
-                break
-        for entry in entries:
-            if entry.start < round_.end and await self._loses_records(entry, start, round_):
-                await self.rewriter.rewrite(lease, [entry], start, round_.kept)
+        most = key_map.capacity(self.options.key_map_bytes)
+        taken = next(_parts(dirty, key_map.records_of, most), [])
+        end = min(taken[-1].end, limit) if taken else cleaned
+        rules = Rules(secrets.token_bytes(16), end, expired_below, self.options.key_map_bytes)
+        clean_end = taken[0].start if taken else end
+        async with self._mapped(taken, rules) as newer:
+            tombstones_left = newer.keeps_tombstones()
+            for part in _parts([e for e in entries if e.start < end], attrgetter("records"), most):
+                clean = [unit for unit in units_of(part, start) if unit.start < clean_end]
+                async with self._mapped(clean, rules, newer) as older:
+                    tombstones_left |= older.keeps_tombstones()
+                    await self._rewrite(lease, part, start, older, newer)
 
-        progress = {"cleaned_offset": round_.end, "merged_offset": 0}
-        if not round_.tombstones_left:
+        progress = {"cleaned_offset": end, "merged_offset": 0}
+        if not tombstones_left:
             progress |= {"tombstone_offset": 0, "tombstone_time": 0}
         elif expiring or not row.tombstone_time:
-            progress |= {"tombstone_offset": round_.end, "tombstone_time": self.clock.now_ms()}
+            progress |= {"tombstone_offset": end, "tombstone_time": self.clock.now_ms()}
         await self.metadata.write(record_progress, lease, row.id, progress, watermark=False)
-        return more
+        return len(taken) < len(dirty)
 
-    async def _loses_records(self, entry: IndexEntry, log_start: int, round_: _Round) -> bool:
-        async for _, table in self.rewriter.loader.row_groups(units_of([entry], log_start)):
-            if (await run_cpu(round_.kept, table)).num_rows < table.num_rows:
-                return True
-        return False
+    @contextlib.asynccontextmanager
+    async def _mapped(
+        self, units: list[ReadUnit], rules: Rules, later: KeyMap | None = None
+    ) -> AsyncIterator[KeyMap]:
+        with contextlib.closing(KeyMap(units, rules)) as keys:
+            await scan(self.rewriter.loader, units, keys.learn)
+            await keys.resolve(later)
+            yield keys
+
+    async def _rewrite(
+        self, lease: Lease, entries: list[IndexEntry], log_start: int, *maps: KeyMap
+    ) -> None:
+        def kept(unit: ReadUnit, table: pa.Table) -> pa.Table:
+            return next((m.kept(unit, table) for m in maps if m.removes_from(unit)), table)
+
+        for entry in entries:
+            if any(m.removes_from(unit) for unit in units_of([entry], log_start) for m in maps):
+                await self.rewriter.rewrite(lease, [entry], log_start, kept)
+
+
+def _parts(items: list[_T], records: Callable[[_T], int], most: int) -> Iterator[list[_T]]:
+    """Cuts the list into parts of at most that many records, or else of one item."""
+    part: list[_T] = []
+    count = 0
+    for item in items:
+        if part and count + records(item) > most:
+            yield part
+            part, count = [], 0
+        part.append(item)
+        count += records(item)
+    if part:
+        yield part
 
 
 def _tombstones_due(row: LogRow, settings: TopicSettings, now: int) -> bool:

@@ -15,6 +15,7 @@ from lakestream.metadata.store import MetadataStore
 from lakestream.objects.store import ObjectStore
 from lakestream.runtime.tasks import run_cpu
 from lakestream.storage.cluster.clock import DatabaseClock
+from lakestream.storage.compaction.scan import scan
 from lakestream.storage.compaction.wal_to_parquet import compacted_key
 from lakestream.storage.formats import parquet
 from lakestream.storage.options import EngineOptions
@@ -36,21 +37,20 @@ class Rewriter:
         lease: Lease,
         old: Sequence[IndexEntry],
         log_start: int,
-        kept: Callable[[pa.Table], pa.Table] = lambda table: table,
+        kept: Callable[[ReadUnit, pa.Table], pa.Table] = lambda _, table: table,
     ) -> None:
         """Rewrites `old`, without row groups below `log_start` or the rows that `kept` drops."""
         log_id, units = old[0].log_id, list(units_of(old, log_start))
 
         def add(unit: ReadUnit, table: pa.Table) -> None:
-            rest = kept(table)
+            rest = kept(unit, table)
             size = unit.size * parquet.plain_size(rest) // parquet.plain_size(table)
             builder.add(rest, size, unit.append_time)
 
         with tempfile.SpooledTemporaryFile(16 * MIB) as file:
             builder = parquet.Builder(file, log_id, self.options.row_group_bytes)
             try:
-                async for unit, table in self.loader.row_groups(units):
-                    await run_cpu(add, unit, table)
+                await scan(self.loader, units, add)
                 key = compacted_key(log_id, self.clock.now_ms())
                 start = units[0].start if units else old[0].start
                 end, first_append_time = old[-1].end, old[0].first_append_time

@@ -1,9 +1,14 @@
 """Key compaction, for cleanup.policy=compact and compact,delete."""
 
+import asyncio
+import random
+
+import numpy as np
 import pytest
 
 from lakestream import InvalidRecord, Record
-from lakestream.metadata.log.rows import set_materialized
+from lakestream.metadata.log.rows import load, set_materialized
+from lakestream.records import arrow
 from lakestream.roles.compactor import maintenance_of
 from lakestream.roles.gc import apply_retention
 from tests.support.lifecycle import (
@@ -17,6 +22,7 @@ from tests.support.lifecycle import (
     open_log,
 )
 from tests.support.logs import read_all
+from tests.support.waiting import DEADLINE
 
 EAGER = {"cleanup.policy": "compact", "min.cleanable.dirty.ratio": "0"}
 
@@ -107,8 +113,68 @@ async def test_key_compaction_waits_for_a_table(embedded_engine):
         assert await offsets(log) == left
 
 
-async def test_more_keys_than_the_map_holds_take_several_rounds(embedded_stores):
+async def test_more_keys_than_memory_holds_are_compacted(embedded_stores):
     async with embedded_stores.open(key_map_bytes=2000, row_group_bytes=300) as engine:
         log = await open_log(engine, EAGER)
         await put(engine, log, [f"key {n % 50}" for n in range(150)])
         assert await offsets(log) == list(range(100, 150))
+
+
+@pytest.mark.parametrize("key_map_bytes", [300, 4000, 2**20])
+@pytest.mark.parametrize("weak_hash", [False, True])
+async def test_exactly_the_latest_records_stay(
+    embedded_stores, monkeypatch, key_map_bytes, weak_hash
+):
+    """With maps that take several rounds, that spill and that fit, and hashes that half collide."""
+    fingerprints = arrow.fingerprints
+    if weak_hash:
+        mask = np.array([3 << 62, 2**64 - 1], np.uint64)
+        monkeypatch.setattr(arrow, "fingerprints", lambda *given: fingerprints(*given) & mask)
+    options = {"key_map_bytes": key_map_bytes, "row_group_bytes": 400}
+    async with embedded_stores.open(**options) as engine:
+        log, choose, written = await open_log(engine, EAGER), random.Random(1), []
+        for _ in range(3):
+            keys = [f"{choose.choice('kkK')}{choose.randrange(150)}" for _ in range(110)]
+            await put(engine, log, keys)
+            written += keys
+            latest = {key.lower(): offset for offset, key in enumerate(written)}
+            assert await offsets(log) == sorted(latest.values())
+        for _ in range(2):
+            await age(engine, log.id, 48 * HOUR)
+            await maintenance_of(engine).run()
+        assert await offsets(log) == sorted(n for n in latest.values() if written[n].islower())
+
+
+@pytest.mark.parametrize("keys", [400, 1600])
+async def test_a_log_is_read_twice_however_many_keys_it_has(embedded_stores, monkeypatch, keys):
+    async with embedded_stores.open(key_map_bytes=16_384, row_group_bytes=2000) as engine:
+        log = await open_log(engine, EAGER)
+        await log.append(Record(b"v", b"%d" % (n % keys)) for n in range(2 * keys))
+        await compact(engine)
+        [entry], get_range, read = await engine.logs.entries(log.id), engine.objects.get_range, []
+
+        async def counted(key, start, length):
+            read.append(length)
+            return await get_range(key, start, length)
+
+        monkeypatch.setattr(engine.objects, "get_range", counted)
+        await maintenance_of(engine).run()
+        assert entry.stored_size < sum(read) <= 2 * entry.stored_size
+        assert await offsets(log) == list(range(keys, 2 * keys))
+
+
+async def test_the_reads_of_small_objects_overlap(embedded_engine, monkeypatch):
+    engine = embedded_engine
+    log = await open_log(engine, EAGER)
+    for key in (b"a", b"b", b"c"):
+        await log.append(Record(b"v", key))
+        await compact(engine)
+    get_range, together = engine.objects.get_range, asyncio.Barrier(3)
+
+    async def held(*arguments):
+        await asyncio.wait_for(together.wait(), DEADLINE)
+        return await get_range(*arguments)
+
+    monkeypatch.setattr(engine.objects, "get_range", held)
+    await maintenance_of(engine).run()
+    assert (await engine.metadata.read(load, [log.id]))[log.id].cleaned_offset == 3
