@@ -6,6 +6,7 @@ object that cannot be read fails only the read that needs it first: what lies be
 
 import itertools
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +18,7 @@ from lakestream.metadata.log import index, locate
 from lakestream.metadata.store import MetadataStore
 from lakestream.records import arrow
 from lakestream.records.arrow import numbers
+from lakestream.runtime.tasks import run_cpu
 from lakestream.storage.formats.parquet import plain_size
 from lakestream.storage.read import batches, planner
 from lakestream.storage.read.consumers import Consumer
@@ -123,9 +125,8 @@ class LogReader:
                 )
             elif loaded:
                 room = min(read.max_bytes, max_bytes - used)
-                data, following = batches.batches_of(
-                    loaded, read.offset, bounds.start, room, not used
-                )
+                cut = partial(batches.batches_of, loaded, read.offset, bounds.start, room, not used)
+                data, following = await run_cpu(cut) if batches.compresses(loaded) else cut()
                 self._loader.mark_consumed((unit for unit, _ in loaded), following)
             elif entries == [] and read.offset < bounds.end:
                 data, following = batches.gap_until(bounds.end), bounds.end
