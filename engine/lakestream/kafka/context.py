@@ -44,6 +44,7 @@ class Broker:
         self.budgets = Budgets(self.limits)
         self.large_buffer_connections = 0  # How many now hold one of the slots in `Limits`.
         self.time_searches = asyncio.Semaphore(4)  # Few at once, as each decodes stored records.
+        self.conversions = asyncio.Lock()  # For a Produce whose batches may grow in another codec.
         self.draining: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
 

@@ -9,6 +9,7 @@ librdkafka before 2.11.1 turns compression off unless it sees v0.
 """
 
 import asyncio
+import contextlib
 import math
 import struct
 import time
@@ -39,6 +40,10 @@ _WORST_EXPANSION = 2**15
 _INLINE_BYTES = 8 * MIB
 _VALIDATOR = ThreadPoolExecutor(1, thread_name_prefix="validate")
 _SLICE_SECONDS = 0.02
+# A compressed batch can grow a thousandfold in its topic's codec, and no budget counts that until
+# it is queued. So such requests take turns, and each may grow by this much.
+_MAX_GROWTH = 16 * MIB
+_NO_TURN = contextlib.nullcontext()
 _NOTHING = memoryview(b"")
 _NO_TRANSACTIONS = Code.TRANSACTIONAL_ID_AUTHORIZATION_FAILED
 
@@ -57,18 +62,24 @@ class _Append:
     data: memoryview
     valid: ValidBatches | None = None
 
-    def validate(self) -> None:
+    def validate(self) -> ValidBatches:
         if len(self.data) >= _PEEK.size:
             length, magic, _ = _PEEK.unpack_from(self.data)
             if magic == 2 and 0 < length < len(self.data) - 12:
                 raise errors.InvalidRecord("a partition takes exactly one batch in a request")
         self.valid = validate(self.data, self.settings)
+        return self.valid
 
-    def max_expanded_bytes(self) -> int:
-        if len(self.data) < _PEEK.size:
-            return 0
-        _, _, attributes = _PEEK.unpack_from(self.data)
-        return len(self.data) * _EXPANSION.get(attributes & 7, _WORST_EXPANSION)
+    def codec(self) -> int:
+        return _PEEK.unpack_from(self.data)[2] & 7 if len(self.data) >= _PEEK.size else 0
+
+    def converts(self) -> bool:
+        return self.settings.codec is not None and self.settings.codec != self.codec()
+
+    def max_expanded_bytes(self) -> float:
+        if self.converts():
+            return math.inf  # At a high level, compressing even a small batch is slow.
+        return len(self.data) * _EXPANSION.get(self.codec(), _WORST_EXPANSION)
 
 
 def _fail(response: dict[str, object], error: BaseException) -> None:
@@ -79,14 +90,19 @@ def _fail(response: dict[str, object], error: BaseException) -> None:
 async def _validate_all(appends: list[_Append]) -> None:
     # A response names only so many records, since each takes memory until it is sent.
     queue, allowance = deque(appends), errors.MAX_NAMED_RECORDS
+    growth = 0
 
     def run_slice(seconds: float) -> None:
-        nonlocal allowance
+        nonlocal allowance, growth
         until = time.monotonic() + seconds
         while queue:
             append = queue.popleft()
+            if growth >= _MAX_GROWTH and append.converts():
+                message = "the request grows too large in its topics' compression.type; send again"
+                _fail(append.response, KafkaError(Code.NOT_ENOUGH_REPLICAS, message))
+                continue
             try:
-                append.validate()
+                growth += len(append.validate().data) - len(append.data)
             except errors.LakestreamError as error:
                 _fail(append.response, error)
                 if isinstance(error, errors.BadRecords):
@@ -134,16 +150,17 @@ async def handle(context: Context, request: Message, version: int) -> FutureResp
         }
         for key, parts in topics
     ]
-    await _validate_all(appends)
-    valid = [append for append in appends if append.valid]
-    batches = [(append.log_id, append.valid) for append in appends if append.valid]
-    if batches:
-        await context.broker.writer.wait_for_capacity(batches, context.client.session)
+    may_grow = any(append.converts() and append.codec() for append in appends)
+    async with context.broker.conversions if may_grow else _NO_TURN:
+        await _validate_all(appends)
+        valid = [append for append in appends if append.valid]
+        batches = [(append.log_id, append.valid) for append in appends if append.valid]
+        if batches:
+            await context.broker.writer.wait_for_capacity(batches, context.client.session)
     if request.acks == 0 and len(valid) < sum(len(parts) for _, parts in topics):
         context.client.closing = True  # As in Kafka: nothing else can tell the producer.
-    return _commit(
-        context.client, valid, batches, {"responses": by_topic} if request.acks else None
-    )
+    response = {"responses": by_topic} if request.acks else None
+    return _commit(context.client, valid, batches, response)
 
 
 def _commit(
