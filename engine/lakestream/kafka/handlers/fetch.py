@@ -16,6 +16,7 @@ from prometheus_client import Counter
 
 from lakestream.api.errors import NoSuchStream, StoreUnavailable
 from lakestream.api.logs import LogState, PartitionData, PartitionRead
+from lakestream.api.records import Codec
 from lakestream.api.topics import TopicSettings
 from lakestream.api.units import MIB
 from lakestream.kafka.context import Context
@@ -27,6 +28,7 @@ from lakestream.storage.read.tail import Polled, Watch
 _COPIES = 3  # Of the batches while a response is made: as stored, with offsets set, and joined.
 # A read takes this many logs along that are at their ends, which is cheaper than a poll for them.
 _TAKEN_ALONG = 32
+_FIRST_WITH_ZSTD = 10
 
 _BYTES = Counter("lakestream_kafka_fetched_bytes_total", "Bytes of batches in Fetch answers.")
 
@@ -89,7 +91,10 @@ async def _plan(context: Context, request: Message, version: int) -> tuple[list[
             try:
                 if not 0 <= index < len(log_ids):
                     stream, _ = view.partition(key, index)
-                    log_ids, settings = stream.log_ids, TopicSettings.of(stream.config)
+                    settings = TopicSettings.of(stream.config)
+                    if version < _FIRST_WITH_ZSTD and settings.codec is Codec.ZSTD:
+                        raise KafkaError(Code.UNSUPPORTED_COMPRESSION_TYPE, "zstd needs Fetch v10")
+                    log_ids = stream.log_ids
                     largest_batch = max(largest_batch, settings.max_batch_bytes)
                 if (log_id := log_ids[index]) in asked:
                     raise NamedTwice
