@@ -16,10 +16,14 @@ from lakestream.metadata.log.producers import States
 from lakestream.metadata.store import MetadataStore
 from lakestream.records import batches
 from lakestream.storage.cluster.catalog_cache import CatalogCache
-from lakestream.storage.write.validation import validate
+from lakestream.storage.write.validation import ValidBatches, validate
 from lakestream.storage.write.writer import WalWriter
 
 _PRODUCER_ID_BLOCK = 100
+
+
+def _encoded(records: Sequence[Record], settings: TopicSettings, waive_rules: bool) -> ValidBatches:
+    return validate(batches.encode(records), settings, waive_rules)
 
 
 class Logs:
@@ -41,9 +45,8 @@ class Logs:
         for log_id, records in appends:
             if (stream := self._catalog.current.by_log.get(log_id)) is None:
                 raise PartitionLifecycleFenced(f"log {log_id} belongs to a stream that was dropped")
-            encode = partial(batches.encode, records)
-            data = await asyncio.to_thread(encode) if waive_rules else encode()
-            valid.append((log_id, validate(data, TopicSettings.of(stream.config), waive_rules)))
+            encode = partial(_encoded, records, TopicSettings.of(stream.config), waive_rules)
+            valid.append((log_id, await asyncio.to_thread(encode) if waive_rules else encode()))
         sizes = [len(batch.data) for _, batch in valid]
         await self._writer.wait_for_capacity(valid)
         answers = self._writer.append(valid)
