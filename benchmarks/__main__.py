@@ -15,6 +15,7 @@ MODULES = [
     "beside_kafka",
     "wide_tables",
     "compaction",
+    "compacted",
     "lagging",
     "tail",
     "commits",
