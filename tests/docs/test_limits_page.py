@@ -6,7 +6,7 @@ import re
 from tests.support.manifests import ROOT
 
 PAGE = ROOT / "docs/reference/limits.md"
-UNITS = {"": 1, "KiB": 2**10, "MiB": 2**20, "s": 1, "min": 60, "days": 86_400}
+UNITS = {"": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "s": 1, "min": 60, "days": 86_400}
 
 # For each holder of constants, the row that states each.
 ROWS = {
@@ -32,6 +32,23 @@ ROWS = {
     },
     "lakestream.storage.write.inline_budget": {
         "MAX_QUEUED": "Inline batches that wait for a commit on one broker",
+        "MAX_AGE_MS": "Age of the oldest inline batch in the database",
+    },
+    "lakestream.kafka.handlers.produce": {
+        "_MAX_GROWTH": (
+            "Growth of a Produce request when it is converted to its topics' `compression.type`"
+        ),
+    },
+    "lakestream.storage.compaction.schedule": {
+        "MAX_LOOSE_WAIT": (
+            "Wait of a record for a pack or a Parquet file, unless `compactor.interval` is shorter"
+        ),
+        "MAX_FILE_WAIT": (
+            "Wait of a small log for its Parquet file, unless `compactor.interval` is longer"
+        ),
+    },
+    "lakestream.storage.read.consumers": {
+        "_MAX_CONSUMERS": "Consumers for which a broker reads ahead",
     },
     "lakestream.storage.options:EngineOptions": {
         "inline_bytes": "Inline batches that wait in the database for compaction",

@@ -63,7 +63,8 @@ def broker(
     http_port: flags.HttpPort = BrokerSettings.http_port,
     metrics_port: flags.MetricsPort = ProcessSettings.metrics_port,
     flush_interval: Annotated[
-        str, flag("flush-interval", "The longest a batch is buffered.", metavar="DURATION")
+        str,
+        flag("flush-interval", "The longest a batch is buffered for upload.", metavar="DURATION"),
     ] = units.duration_text(EngineOptions.flush_interval),
     flush_size: Annotated[
         str, flag("flush-size", "The size at which the buffer is written.", metavar="SIZE")
@@ -134,7 +135,8 @@ def compactor(
     metadata: flags.Metadata,
     storage: flags.Storage,
     interval: Annotated[
-        str, flag("interval", "The longest a record waits for a pass.", metavar="DURATION")
+        str,
+        flag("interval", "The usual time between files, and table commits.", metavar="DURATION"),
     ] = units.duration_text(CompactorSettings.interval),
     catalog_secrets: Annotated[
         Path | None,

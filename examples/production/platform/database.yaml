@@ -18,5 +18,5 @@ spec:
         eks.amazonaws.com/role-arn: arn:aws:iam::111122223333:role/lakestream-main-db
   plugins:
     - name: barman-cloud.cloudnative-pg.io
-      isWALArchiver: true
+      isWALArchiver: true  # the archive also gets the records that brokers store inline
       parameters: {barmanObjectName: main-db}

@@ -106,12 +106,14 @@ class Broker(Model):
     """The number of brokers, also set through `/scale`. Default: 2. An embedded cluster runs one
     pod, or none at 0."""
     flush_interval: base.Duration | None = None
-    """The longest a record waits to be written and acknowledged. Default: 200ms; at most 10s."""
+    """The longest a record for the object store waits for its upload to start. Default: 200ms; at
+    most 10s."""
     flush_size: base.Size | None = None
     """The buffered size that is written at once, without waiting. Default: 4Mi; at most 32Mi."""
     inline_rate: base.Size | None = None
     """The bytes a second that one broker may put through the metadata store, for streams of the
-    Auto and LowLatency profiles. The rest goes to the object store. Default: 8Mi; at most 64Mi."""
+    Auto and LowLatency profiles. The rest goes to the object store, and with 0 all of it does.
+    Default: 8Mi; at most 64Mi."""
     pod: Pod = Pod()
     """Settings of the broker pods, and of an embedded cluster's pod."""
 
@@ -147,7 +149,8 @@ class Compactor(Model):
     replicas: base.Count = 1
     """The number of compactors. Absent: 1, or what an autoscaler of their Deployment sets."""
     interval: base.Duration | None = None
-    """The longest a record waits for a pass, and the default `commit.interval`. Default: 30s."""
+    """How often a partition gets a Parquet file, and the default `commit.interval`. With over 32
+    active partitions, small ones may wait longer, up to 15m. Default: 30s."""
     pod: Pod = Pod()
     """Settings of the compactor pods."""
 

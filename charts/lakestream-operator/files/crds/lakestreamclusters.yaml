@@ -211,8 +211,8 @@ spec:
                     type: integer
                     default: 2
                   flushInterval:
-                    description: 'The longest a record waits to be written and acknowledged. Default:
-                      200ms; at most 10s.'
+                    description: 'The longest a record for the object store waits for its upload to start.
+                      Default: 200ms; at most 10s.'
                     maxLength: 64
                     pattern: ^(([0-9]{1,19}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                     type: string
@@ -224,8 +224,8 @@ spec:
                     x-kubernetes-int-or-string: true
                   inlineRate:
                     description: 'The bytes a second that one broker may put through the metadata store,
-                      for streams of the Auto and LowLatency profiles. The rest goes to the object store.
-                      Default: 8Mi; at most 64Mi.'
+                      for streams of the Auto and LowLatency profiles. The rest goes to the object store,
+                      and with 0 all of it does. Default: 8Mi; at most 64Mi.'
                     minimum: 0
                     pattern: ^(([0-9]{1,19}(?:\.[0-9]{1,9})?)([KMGTPE]i|[kMGTPE])?)$
                     x-kubernetes-int-or-string: true
@@ -320,8 +320,9 @@ spec:
                     minimum: 0
                     type: integer
                   interval:
-                    description: 'The longest a record waits for a pass, and the default `commit.interval`.
-                      Default: 30s.'
+                    description: 'How often a partition gets a Parquet file, and the default `commit.interval`.
+                      With over 32 active partitions, small ones may wait longer, up to 15m. Default:
+                      30s.'
                     maxLength: 64
                     pattern: ^(([0-9]{1,19}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                     type: string
