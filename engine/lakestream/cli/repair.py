@@ -112,8 +112,7 @@ async def _recover(metadata: str, storage: str, yes: bool) -> None:
 
 def _described(plan: "Plan", catalog: Catalog, set_aside: str) -> list[str]:
     lines = [
-        f"- {_log_name(catalog, log_id)}: the records from offset {old} on are lost "
-        f"(at most {new - old}); writing goes on at {new}"
+        f"- {_log_name(catalog, log_id)}: {_loss(old, new)}; writing goes on at {new}"
         for log_id, (old, new) in plan.moves.items()
     ]
     lines += [
@@ -127,6 +126,14 @@ def _described(plan: "Plan", catalog: Catalog, set_aside: str) -> list[str]:
     )
     lines.append("- log ids and producer ids go on past any that were issued")
     return lines
+
+
+def _loss(old: int, new: int) -> str:
+    from lakestream.repair.recover import INLINE_LEAP
+
+    if new - old >= INLINE_LEAP:  # Only the lost database could count its inline records.
+        return f"any records from offset {old} on are lost"
+    return f"the records from offset {old} on are lost (at most {new - old})"
 
 
 def _log_name(catalog: Catalog, log_id: int) -> str:

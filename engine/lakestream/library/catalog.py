@@ -37,7 +37,7 @@ async def open(
     """Opens the stores for an `async with` block, and yields their catalog. It sets up empty ones.
 
     `metadata` is `sqlite:///FILE` or `postgresql://HOST/DATABASE`, and `storage` is `file://FOLDER`
-    or `s3://BUCKET/PATH`. Appends gather into one object for `flush_interval` seconds, 0 to 10.
+    or `s3://BUCKET/PATH`. Appends bound for an object gather for `flush_interval` seconds, 0 to 10.
     Raises `InvalidArgument`, `StoreUnavailable`, or `MustStop` for unpaired or too new stores.
     """
     if not 0 <= flush_interval <= 10:

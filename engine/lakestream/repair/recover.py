@@ -51,7 +51,7 @@ SET_ASIDE = "set-aside"
 _FENCE_ATTEMPTS = 3
 _CLOCK_RATE_SLACK = 1.05
 # More records than the bound on inline bytes lets wait for compaction.
-_INLINE_LEAP = 1_000_000_000
+INLINE_LEAP = 1_000_000_000
 
 
 @dataclass(frozen=True)
@@ -212,7 +212,7 @@ async def _survey(engine: Engine, row: ClusterRow, found: Marker | None) -> Plan
         inline = stream and TopicSettings.of(stream.config).profile is not Profile.STANDARD
         # A stream may have left the Standard profile after the backup.
         if inline or compacted[log_id] > end:
-            end = max(end, compacted[log_id] + unindexed[log_id]) + _INLINE_LEAP
+            end = max(end, compacted[log_id] + unindexed[log_id]) + INLINE_LEAP
         if end > log.end_offset:
             moves[log_id] = log.end_offset, end
     return Plan(row, found or Marker.of(row), moves, sorted(unknown), missing)
