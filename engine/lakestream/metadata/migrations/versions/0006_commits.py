@@ -2,6 +2,8 @@
 
 The server keeps a function's plans, even behind a pooler. `metadata/log/append_postgresql.py` calls
 them, and `metadata/primary_keys.py` says why each row is found by ORDER BY and LIMIT.
+
+They may exist already: `pg_restore --clean` of an older dump drops only what that dump holds.
 """
 
 from alembic import op
@@ -18,7 +20,7 @@ SET enable_hashjoin = off SET enable_mergejoin = off
 
 # Takes a commit's locks, and returns all that decides its outcomes. The ids are sorted.
 _LOCK = f"""
-CREATE FUNCTION lakestream_lock_for_append(
+CREATE OR REPLACE FUNCTION lakestream_lock_for_append(
     writer text, object_keys text[], log_ids bigint[], producer_logs bigint[], producer_ids bigint[]
 ) RETURNS json {_OPTIONS} AS $$
 DECLARE
@@ -52,7 +54,7 @@ END $$
 # a guess: if any of it is wrong, nothing is written and the result is null.
 # Bytes are given as a position in `data` and a length, which is 0 for none.
 _APPEND = f"""
-CREATE FUNCTION lakestream_append(
+CREATE OR REPLACE FUNCTION lakestream_append(
     locked boolean, known_cluster text, known_format bigint, known_watermark bigint,
     writer text, number bigint, now_ms bigint, outcomes_length int, object_keys text[],
     log_ids bigint[], states bigint[], starts bigint[], old_ends bigint[], old_times bigint[],
