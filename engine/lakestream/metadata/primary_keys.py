@@ -21,10 +21,54 @@ _IS_EXTENDED = (
 )
 _KEY_NAME = "SELECT conname FROM pg_constraint WHERE conrelid = %s::regclass AND contype = 'p'"
 _KEYS = {
-    "writers": "id, sequence",
-    "logs": "id, end_offset",
-    "producers": "log_id, producer_id, append_time",
+    "writers": ("id", "sequence"),
+    "logs": ("id", "end_offset"),
+    "producers": ("log_id", "producer_id", "append_time"),
 }
+# Inline batches are soon deleted. So compressing them is a waste, and autovacuum must keep up: by
+# default it waits until a fifth of the rows are dead, and then cleans at most 40 MB a second in
+# all tables together. The TOAST table takes these settings too.
+_TUNE_FOR_INLINE = """
+ALTER TABLE log_index ALTER inline SET STORAGE EXTERNAL,
+SET (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_cost_limit = 1000)
+"""
+# Joined to a table under a LIMIT. It has one row, but the planner expects a thousand. So it takes
+# the plan that starts soonest, down the primary key, and never visits every version to sort them.
+IN_KEY_ORDER = "generate_series(1, (SELECT 1))"
+# A step costs about as much as a page of a plain scan. Stale statistics cost speed, within bounds.
+_IS_SPARSE = """
+SELECT indnatts = %s AND pg_relation_size(oid) / 8192 > 16 + 2 * reltuples
+FROM pg_class JOIN pg_index ON indrelid = oid WHERE oid = %s::regclass AND indisprimary
+"""
+
+
+def select_all(connection: sa.Connection, table: sa.Table) -> str:
+    """A query for every row of one of the three tables, whose old versions add little to its cost.
+
+    When those are most of the table, it steps down the key from each newest version to the next.
+    """
+    key, names = _KEYS[table.name], ", ".join(table.c.keys())
+    plain = f"SELECT {names} FROM {table.name}"
+    if not dialect.is_postgresql(connection):
+        return plain
+    if not connection.exec_driver_sql(_IS_SPARSE, (len(key), table.name)).scalar():
+        return plain
+    ids, last_ids = ", ".join(key[:-1]), ", ".join(f"walk.{name}" for name in key[:-1])
+    newest = f"ORDER BY {', '.join(f'{name} DESC' for name in key)} LIMIT 1"
+    return f"""
+        WITH RECURSIVE walk AS (
+            ({plain}, {IN_KEY_ORDER} {newest})
+            UNION ALL
+            SELECT next.* FROM walk,
+            LATERAL ({plain}, {IN_KEY_ORDER} WHERE ({ids}) < ({last_ids}) {newest}) AS next
+        ) SELECT * FROM walk
+    """
+
+
+def every_row(connection: sa.Connection, table: sa.Table) -> sa.Subquery:
+    """`select_all`, as something to select from."""
+    columns = (sa.column(column.name, column.type) for column in table.c)
+    return sa.text(select_all(connection, table)).columns(*columns).subquery()
 
 
 def are_short(connection: sa.Connection) -> bool:
@@ -46,13 +90,13 @@ def extend(connection: sa.Connection) -> None:
             run("LOCK TABLE logs, producers, writers, log_index")
             if not are_short(connection):
                 return
-            for table, columns in _KEYS.items():
+            for table, key in _KEYS.items():
+                columns = ", ".join(key)
                 name = connection.dialect.identifier_preparer.quote(
                     run(_KEY_NAME, (table,)).scalar_one()
                 )
                 run(f"ALTER TABLE {table} DROP CONSTRAINT {name}, ADD PRIMARY KEY ({columns})")
-            # This needs the same lock. Inline batches are soon deleted, so compressing is a waste.
-            run("ALTER TABLE log_index ALTER inline SET STORAGE EXTERNAL")
+            run(_TUNE_FOR_INLINE)  # Here, since it needs the same lock.
     except sa.exc.DBAPIError as error:
         if dialect.state_of(error) != "55P03":
             raise

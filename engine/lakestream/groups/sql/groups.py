@@ -21,8 +21,9 @@ from lakestream.api.overview import GroupState, GroupSummary
 from lakestream.auth.acl import BoundAccess
 from lakestream.groups import classic
 from lakestream.groups.classic import Group, GroupError, GroupErrorCode, GroupListing
+from lakestream.metadata import primary_keys, schema
 from lakestream.metadata.dialect import among, insert, now_ms, put_rows
-from lakestream.metadata.schema import SCHEMA, logs
+from lakestream.metadata.schema import SCHEMA
 
 # A broker records the time this often while any group has members. A longer silence was an outage
 # of the store or of all brokers, in which no member could be heard.
@@ -71,8 +72,6 @@ clock = sa.Table(
     sa.Column("ticked_at", sa.BigInteger, nullable=False),
     sa.Column("resumed_at", sa.BigInteger, nullable=False),
 )
-
-LIVE_LOG = logs.c.state < int(LogState.RETIRED)
 
 # Changes a group, given the time, or raises `GroupError`. It may be run again on a newer state.
 Step = Callable[[Group, int], None]
@@ -215,6 +214,11 @@ def summaries(connection: sa.Connection, furthest_behind: int | None = None) -> 
         .group_by(members.c.group_name)
         .subquery()
     )
+    every_log = primary_keys.every_row(connection, schema.logs)
+    live = sa.select(*every_log.c["id", "start_offset", "end_offset"])
+    live = live.where(every_log.c.state < int(LogState.RETIRED))
+    # Or each offset might look its log up, and visit every old version of that row.
+    logs = live.cte().prefix_with("MATERIALIZED", dialect="postgresql")
     position = offsets.c.position
     behind = sa.case(
         (position < 0, 0),
@@ -224,7 +228,7 @@ def summaries(connection: sa.Connection, furthest_behind: int | None = None) -> 
     )
     lags = (
         sa.select(offsets.c.group_name, sa.func.sum(behind).label("lag"))
-        .join(logs, sa.and_(logs.c.id == offsets.c.log_id, LIVE_LOG))
+        .join(logs, logs.c.id == offsets.c.log_id)
         .group_by(offsets.c.group_name)
         .subquery()
     )

@@ -5,16 +5,17 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from lakestream.api.logs import LogState
 from lakestream.api.overview import GroupState
 from lakestream.auth.acl import BoundAccess
 from lakestream.groups import offsets as rules
 from lakestream.groups.classic import GroupError, GroupErrorCode, is_name
 from lakestream.groups.offsets import Commit, Committed, GroupHeader, MemberIdentity
 from lakestream.groups.sql import groups as group_rows
-from lakestream.groups.sql.groups import LIVE_LOG, groups, members, offsets
+from lakestream.groups.sql.groups import groups, members, offsets
 from lakestream.metadata.dialect import among, now_ms, put_rows
 from lakestream.metadata.dialect import now as database_clock
-from lakestream.metadata.schema import logs
+from lakestream.metadata.log import rows as logs
 
 # A group with neither members nor offsets is kept this long, so that tools still show it.
 EMPTY_GROUP_MS = 10 * 60_000
@@ -134,7 +135,9 @@ def expire(connection: sa.Connection) -> int:
         offsets.c.retention_ms <= now - groups.c.changed_at,
         offsets.c.retention_ms <= now - offsets.c.committed_at,
     )
-    dropped = ~sa.exists().where(logs.c.id == offsets.c.log_id, LIVE_LOG)
+    named = set(connection.scalars(sa.select(offsets.c.log_id).distinct()))
+    live = {log.id for log in logs.load(connection, named).values() if log.state < LogState.RETIRED}
+    dropped = among(connection, offsets.c.log_id, named - live)
     key = offsets.c.group_name, offsets.c.log_id
     doomed = sa.select(*key).where(sa.or_(lapsed, dropped)).with_for_update(skip_locked=True)
     count = connection.execute(offsets.delete().where(sa.tuple_(*key).in_(doomed))).rowcount

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import sqlalchemy as sa
 
-from lakestream.metadata import dialect, schema
+from lakestream.metadata import dialect, primary_keys, schema
 from lakestream.metadata.log import rows as logs
 
 PRODUCER_LIFETIME_MS = 7 * 86_400_000
@@ -29,8 +29,9 @@ def erase_logs(connection: sa.Connection, ids: Collection[int]) -> None:
 
 
 def logs_with_idle_producers(connection: sa.Connection, lifetime_ms: int) -> list[int]:
-    idle = schema.producers.c.append_time < dialect.now_ms(connection) - lifetime_ms
-    return list(connection.scalars(sa.select(schema.producers.c.log_id).where(idle).distinct()))
+    producers = primary_keys.every_row(connection, schema.producers)
+    idle = producers.c.append_time < dialect.now_ms(connection) - lifetime_ms
+    return list(connection.scalars(sa.select(producers.c.log_id).where(idle).distinct()))
 
 
 def expire_producers(connection: sa.Connection, log_ids: Collection[int], lifetime_ms: int) -> None:
@@ -42,5 +43,9 @@ def expire_producers(connection: sa.Connection, log_ids: Collection[int], lifeti
 
 def forget_dead_processes(connection: sa.Connection) -> None:
     long_ago = dialect.now_ms(connection) - _DEAD_PROCESS_MS
-    for column in (schema.writers.c.commit_time, schema.leases.c.expires, schema.members.c.expires):
+    writers, seen = schema.writers, primary_keys.every_row(connection, schema.writers)
+    if ids := connection.scalars(sa.select(seen.c.id).where(seen.c.commit_time < long_ago)).all():
+        chosen = dialect.among(connection, writers.c.id, ids)
+        connection.execute(writers.delete().where(chosen, writers.c.commit_time < long_ago))
+    for column in (schema.leases.c.expires, schema.members.c.expires):
         connection.execute(column.table.delete().where(column < long_ago))

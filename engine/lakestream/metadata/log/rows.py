@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from lakestream.api.logs import Bounds, LogState
-from lakestream.metadata import dialect
+from lakestream.metadata import dialect, primary_keys
 from lakestream.metadata.schema import logs
 
 
@@ -48,31 +48,14 @@ _NAMES = ", ".join(LogRow._fields)
 _CHOSEN_ON_SQLITE = (
     f"SELECT {_NAMES} FROM logs WHERE id IN (SELECT value FROM json_each(?)) ORDER BY id"
 )
-# The series has one row, but the planner expects a thousand. So under a LIMIT it takes the plan
-# that starts soonest, down the primary key, and never one that visits every version to sort them.
-_IN_ORDER = "FROM logs, generate_series(1, (SELECT 1))"
-_NEWEST = f"{_IN_ORDER} WHERE id = wanted.id ORDER BY end_offset DESC LIMIT 1"
+_NEWEST = (
+    f"FROM logs, {primary_keys.IN_KEY_ORDER} WHERE id = wanted.id ORDER BY end_offset DESC LIMIT 1"
+)
 _CHOSEN = f"""
 SELECT found.* FROM unnest(%s::bigint[]) AS wanted(id),
 LATERAL (SELECT {_NAMES} {_NEWEST} {{}}) AS found
 """
 _LOADED, _LOCKED = _CHOSEN.format(""), _CHOSEN.format("FOR UPDATE OF logs")
-# Steps down the primary key, from the newest version of one log to that of the next.
-_STEPPED = f"""(
-    WITH RECURSIVE walk AS (
-        (SELECT {_NAMES} {_IN_ORDER} ORDER BY id DESC, end_offset DESC LIMIT 1)
-        UNION ALL
-        SELECT next.* FROM walk, LATERAL (
-            SELECT {_NAMES} {_IN_ORDER} WHERE id < walk.id
-            ORDER BY id DESC, end_offset DESC LIMIT 1
-        ) AS next
-    ) SELECT * FROM walk
-) AS logs"""
-# A step costs about as much as a page of a plain scan. Stale statistics cost speed, within bounds.
-_IS_SPARSE = """
-SELECT indnatts > 1 AND pg_relation_size(oid) / 8192 > 16 + 2 * reltuples
-FROM pg_class JOIN pg_index ON indrelid = oid WHERE oid = 'logs'::regclass AND indisprimary
-"""
 _LIVE = f"state <> {int(LogState.PURGED)}"
 
 
@@ -82,9 +65,7 @@ def _rows(connection: sa.Connection, query: str, *values: Any) -> dict[int, LogR
 
 def _every_log(connection: sa.Connection) -> str:
     """What to select from, in order to see each log."""
-    if dialect.is_postgresql(connection) and connection.exec_driver_sql(_IS_SPARSE).scalar():
-        return _STEPPED
-    return "logs"
+    return f"({primary_keys.select_all(connection, logs)}) AS logs"
 
 
 def _where(connection: sa.Connection, condition: str) -> dict[int, LogRow]:
