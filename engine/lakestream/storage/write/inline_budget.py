@@ -69,6 +69,7 @@ class InlineBudget:
     def note_finished(self, size: int, memory: int) -> None:
         self._queued -= memory
         self._unmeasured += size
+        self._pinned += memory  # The rows that a tiny append leaves dead are about as large.
 
     async def measure_backlog(self) -> None:
         """Reads how many inline bytes the cluster has, and how old, if that may have changed."""
@@ -78,7 +79,8 @@ class InlineBudget:
             counted, self._held_back = self._unmeasured, False
             self._backlog, since = await self._metadata.read(logs.inline_backlog)
             snapshot = await self._metadata.read(snapshots.oldest)
-            self._pinned = self._pinned + counted if snapshot and snapshot == self._snapshot else 0
+            if not snapshot or snapshot != self._snapshot:
+                self._pinned = 0
             self._snapshot = snapshot
             self._unmeasured -= counted
             self._measured_at = time.monotonic()

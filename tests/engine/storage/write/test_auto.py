@@ -122,12 +122,15 @@ async def test_each_producers_order_holds_across_the_lanes(stores):
         assert not engine.writer._last
 
 
-async def test_an_outside_snapshot_pins_a_bounded_number_of_inline_bytes(server_stores):
-    async with server_stores.open(inline_bytes=100_000, inline_pinned_bytes=10_000) as engine:
+@pytest.mark.parametrize(("size", "limit"), [(4000, 10_000), (1, 3000)])
+async def test_an_outside_snapshot_pins_a_bounded_number_of_inline_bytes(
+    server_stores, size, limit
+):
+    async with server_stores.open(inline_bytes=100_000, inline_pinned_bytes=limit) as engine:
         [log_id] = await new_logs(engine, 1, AUTO)
 
         async def goes_inline():
-            await append(engine, log_id, bytes(4000))
+            await append(engine, log_id, bytes(size))
             await engine.writer.inline_budget.measure_backlog()
             return (await tiers(engine, log_id))[-1] is Tier.INLINE
 
