@@ -23,7 +23,9 @@ _Rows = NDArray[np.uint64]  # For each record: the two words of its key's hash, 
 
 _ROW_BYTES = 24
 _SORT_BYTES = 128  # Of memory for each row of a run, with the copies that sorting makes.
-_MAX_RUNS = 32
+# Two maps then take 0.6 GB. Free space does not show a pod's limit on ephemeral storage, which some
+# platforms set to 1 GiB unasked, and past which the pod is evicted in every attempt at the round.
+_MAX_RUNS = 16
 _RANGES = 256  # By a hash's highest byte.
 _RANGE_STARTS = np.arange(_RANGES, dtype=np.uint64) << np.uint64(56)
 _DISK_SHARE = 8  # Of the free scratch space, for one map.
@@ -66,6 +68,7 @@ class KeyMap:
             self._bytes[unit.start] = slice(start, size)
         self._removed, self._tombstones = np.zeros(size, np.uint8), np.zeros(size, np.uint8)
         self._gathered: list[_Rows] = []
+        self._gathered_rows = 0
         self._runs: list[NDArray[np.intp]] = []  # For each: the file's rows where its ranges meet.
         self._rows = 0
         self._file = tempfile.SpooledTemporaryFile(rules.memory_bytes // 32 + 1)  # noqa: SIM115
@@ -84,7 +87,8 @@ class KeyMap:
         hashes = np.concatenate([arrow.fingerprints(k, self._rules.secret) for k in keys.chunks])
         positions = np.arange(len(offsets), dtype=np.uint64) + np.uint64(8 * place.start)
         self._gathered.append(np.column_stack([hashes, positions]).compress(counts, axis=0))
-        if sum(map(len, self._gathered)) >= self._run_rows:
+        self._gathered_rows += len(self._gathered[-1])
+        if self._gathered_rows >= self._run_rows:
             self._write_run()
 
     async def resolve(self, later: "KeyMap | None" = None) -> None:
@@ -110,9 +114,9 @@ class KeyMap:
         return bool((self._tombstones & ~self._removed).any())
 
     def _write_run(self) -> None:
-        if not any(map(len, self._gathered)):
+        if not self._gathered_rows:
             return
-        rows, self._gathered = np.concatenate(self._gathered), []
+        rows, self._gathered, self._gathered_rows = np.concatenate(self._gathered), [], 0
         rows = self._latest(rows)
         self._file.seek(_ROW_BYTES * self._rows)
         self._file.write(rows.data.cast("B"))

@@ -1,16 +1,21 @@
 """Key compaction, for cleanup.policy=compact and compact,delete."""
 
 import asyncio
+import errno
 import random
+import tempfile
 
 import numpy as np
 import pytest
 
 from lakestream import InvalidRecord, Record
+from lakestream.api.units import GIB, MIB
 from lakestream.metadata.log.rows import load, set_materialized
 from lakestream.records import arrow
 from lakestream.roles.compactor import maintenance_of
 from lakestream.roles.gc import apply_retention
+from lakestream.storage.compaction import key_map
+from lakestream.storage.options import EngineOptions
 from tests.support.lifecycle import (
     HOUR,
     age,
@@ -147,7 +152,7 @@ async def test_exactly_the_latest_records_stay(
 
 @pytest.mark.parametrize("keys", [400, 1600])
 async def test_a_log_is_read_twice_however_many_keys_it_has(embedded_stores, monkeypatch, keys):
-    async with embedded_stores.open(key_map_bytes=16_384, row_group_bytes=2000) as engine:
+    async with embedded_stores.open(key_map_bytes=32_768, row_group_bytes=2000) as engine:
         log = await open_log(engine, EAGER)
         await log.append(Record(b"v", b"%d" % (n % keys)) for n in range(2 * keys))
         await compact(engine)
@@ -161,6 +166,27 @@ async def test_a_log_is_read_twice_however_many_keys_it_has(embedded_stores, mon
         await maintenance_of(engine).run()
         assert entry.stored_size < sum(read) <= 2 * entry.stored_size
         assert await offsets(log) == list(range(keys, 2 * keys))
+
+
+def test_two_maps_and_an_object_fit_a_gibibyte_of_scratch_space():
+    options = EngineOptions()
+    maps = 2 * key_map.capacity(options.key_map_bytes) * key_map._ROW_BYTES
+    assert maps + options.merged_bytes < GIB - 256 * MIB
+
+
+async def test_a_full_scratch_disk_only_delays_a_round(embedded_stores, monkeypatch):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    async with embedded_stores.open(key_map_bytes=4000, row_group_bytes=400) as engine:
+        log = await open_log(engine, EAGER)
+        with monkeypatch.context() as patch:
+            patch.setattr(tempfile, "TemporaryFile", full)
+            with pytest.raises(OSError, match="No space"):
+                await put(engine, log, [f"key {n % 50}" for n in range(150)])
+        assert await offsets(log) == list(range(150))
+        await maintenance_of(engine).run()
+        assert await offsets(log) == list(range(100, 150))
 
 
 async def test_the_reads_of_small_objects_overlap(embedded_engine, monkeypatch):
