@@ -36,7 +36,7 @@ def _events():
 
 
 def codecs(servers, options):
-    """A producer that sets only its codec, and a consumer before and after compaction."""
+    """A producer of each codec, and a default consumer before and after compaction."""
     values = list(_events())
     with servers.lakestream() as broker:
 
@@ -45,9 +45,11 @@ def codecs(servers, options):
             rig.replay(broker, topic, 1, len(values), values)
             return broker.metric(_FETCHED) - before, rig.cpu_seconds(broker) - cpu
 
-        for codec in ("none", "zstd", "gzip", "lz4", "snappy"):
+        loads = {c: {"compression.type": c} for c in ("none", "zstd", "gzip", "lz4", "snappy")}
+        loads["zstd in 16 KiB batches"] = loads["zstd"] | {"batch.size": 16 * KIB}
+        for name, settings in loads.items():
             topic = rig.new_topic(broker, 1)
-            producer = Producer({"bootstrap.servers": broker.address, "compression.type": codec})
+            producer = Producer({"bootstrap.servers": broker.address} | settings)
             producer.list_topics(topic, 60)
             for value in values:
                 producer.produce(topic, value)
@@ -55,8 +57,9 @@ def codecs(servers, options):
             produced, _ = replay(topic)
             rig.on_engine(broker.stores, compact)
             compacted, cpu = replay(topic)
-            yield f"{codec}: a consumer's bytes after compaction / before", compacted / produced
-            yield f"{codec}: broker CPU in that replay, s/GiB", cpu / (len(values) * KIB / GIB)
+            yield f"{name}: the values' bytes / a consumer's before", len(values) * KIB / produced
+            yield f"{name}: a consumer's bytes after compaction / before", compacted / produced
+            yield f"{name}: broker CPU in that replay, s/GiB", cpu / (len(values) * KIB / GIB)
 
 
 def _batches(numbers):

@@ -66,6 +66,23 @@ async def test_the_codec_outlasts_compaction(embedded_engine, compression):
     assert records(data) == [r for n in range(25) for r in orders(200 * n, 200)]
 
 
+@pytest.mark.parametrize("per_batch", [1, 16, 1000, 4000])
+async def test_json_that_zstd_shrinks_16_times_stays_small(embedded_engine, per_batch):
+    choose = random.Random(1)
+    fixed = {f"attribute_{n}": f"setting number {n} of the device" for n in range(18)}
+    events = [{"id": choose.randbytes(36).hex()} | fixed for _ in range(4000)]
+    sent = [(1000, None, json.dumps(event).encode(), ()) for event in events]
+    assert len(client_batch(sent[:1000])) >= 16 * len(client_batch(sent[:1000], "zstd"))
+    starts = range(0, len(sent), per_batch)
+    produced = b"".join(client_batch(sent[at : at + per_batch], "zstd") for at in starts)
+    [log_id] = await new_logs(embedded_engine)
+    await queue(embedded_engine, log_id, produced)
+    await compact(embedded_engine)
+    data = await replay(embedded_engine, log_id)
+    assert records(data) == sent
+    assert len(data) <= 1.5 * len(produced)
+
+
 async def test_the_codec_outlasts_merges_and_key_compaction(embedded_stores):
     async with embedded_stores.open(merge_files=2) as engine:
         config = {"cleanup.policy": "compact", "min.cleanable.dirty.ratio": "0"}
