@@ -1,21 +1,38 @@
 """A small request cannot fill the broker's memory by growing in its topic's codec."""
 
-from lakestream.kafka.wire.errors import Code
+import pytest
+
+from lakestream.api.units import MIB
+from lakestream.storage.write.writer import WalWriter
 from tests.support.batches import client_batch
 from tests.support.brokers import unique
 
 
-def test_partitions_past_the_allowed_growth_are_sent_again(a):
+@pytest.mark.parametrize("acks", [-1, 0])
+def test_a_request_that_grows_is_stored_in_parts_and_keeps_its_place(a, monkeypatch, acks):
     a.create_topic(topic := unique(), 20, {"compression.type": "uncompressed"})
-    batch = client_batch([(0, None, bytes(1_000_000), ())], "zstd")
+    append, sizes = WalWriter.append, []
 
-    def send(partitions):
+    def counted(writer, request, *rest, **named):
+        sizes.append(sum(len(valid.data) for _, valid in request))
+        return append(writer, request, *rest, **named)
+
+    monkeypatch.setattr(WalWriter, "append", counted)
+
+    def send(acks, partitions, size):
+        batch = client_batch([(0, None, bytes(size), ())], "zstd")
         data = [{"index": index, "records": batch} for index in partitions]
         topics = [{"name": topic, "partition_data": data}]
-        reply = a.call("Produce", 9, acks=-1, timeout_ms=60_000, topic_data=topics)
-        return [
-            (each.error_code, each.base_offset) for each in reply.responses[0].partition_responses
-        ]
+        a.send("Produce", 9, acks=acks, timeout_ms=60_000, topic_data=topics)
 
-    assert send(range(20)) == [(0, 0)] * 17 + [(Code.NOT_ENOUGH_REPLICAS, -1)] * 3
-    assert send(range(17, 20)) == [(0, 0)] * 3
+    def outcomes():
+        found = a.receive().responses[0].partition_responses
+        return [(each.error_code, each.base_offset) for each in found]
+
+    send(acks, range(20), 1_000_000)
+    send(-1, range(20), 10)
+    if acks:
+        assert outcomes() == [(0, 0)] * 20
+    assert outcomes() == [(0, 1)] * 20
+    assert len(sizes) == 3
+    assert max(sizes) <= 17 * MIB

@@ -1,8 +1,8 @@
 """Handles Produce and InitProducerId.
 
 A partition's batch is validated whole, by `storage/write/validation.py`, before any of it is
-queued, and it is acknowledged only once the writer has committed it. A request's batches are queued
-with no await between them, so they keep their place among the connection's other requests.
+queued, and it is acknowledged only once the writer has committed it. A connection's next request is
+not read until this one's batches are queued, so they keep their order.
 
 Produce v0 to v2 carry the old record formats, which are refused. They are advertised because
 librdkafka before 2.11.1 turns compression off unless it sees v0.
@@ -41,7 +41,7 @@ _INLINE_BYTES = 8 * MIB
 _VALIDATOR = ThreadPoolExecutor(1, thread_name_prefix="validate")
 _SLICE_SECONDS = 0.02
 # A compressed batch can grow a thousandfold in its topic's codec, and no budget counts that until
-# it is queued. So such requests take turns, and each may grow by this much.
+# it is queued. So such requests take turns, and queue what they have once it has grown by this.
 _MAX_GROWTH = 16 * MIB
 _NO_TURN = contextlib.nullcontext()
 _NOTHING = memoryview(b"")
@@ -87,36 +87,45 @@ def _fail(response: dict[str, object], error: BaseException) -> None:
     _ERRORS.labels(code_of(error).name).inc()
 
 
-async def _validate_all(appends: list[_Append]) -> None:
-    # A response names only so many records, since each takes memory until it is sent.
-    queue, allowance = deque(appends), errors.MAX_NAMED_RECORDS
-    growth = 0
+class _Validation:
+    """Validates a request's batches in order. A part ends once it has grown by `_MAX_GROWTH`."""
 
-    def run_slice(seconds: float) -> None:
-        nonlocal allowance, growth
+    def __init__(self, appends: list[_Append]) -> None:
+        self.left = deque(appends)
+        self.passed = 0
+        self.may_grow = any(append.converts() and append.codec() for append in appends)
+        self._quick = sum(append.max_expanded_bytes() for append in appends) <= _INLINE_BYTES
+        # A response names only so many records, since each takes memory until it is sent.
+        self._allowance = errors.MAX_NAMED_RECORDS
+        self._growth = 0
+
+    async def next_part(self) -> list[_Append]:
+        valid: list[_Append] = []
+        self._growth = 0
+        if self._quick:
+            self._run_slice(valid, math.inf)
+        while self.left and self._growth < _MAX_GROWTH:
+            loop = asyncio.get_running_loop()
+            await loop.run_in_executor(_VALIDATOR, self._run_slice, valid, _SLICE_SECONDS)
+        self.passed += len(valid)
+        return valid
+
+    def _run_slice(self, valid: list[_Append], seconds: float) -> None:
         until = time.monotonic() + seconds
-        while queue:
-            append = queue.popleft()
-            if growth >= _MAX_GROWTH and append.converts():
-                message = "the request grows too large in its topics' compression.type; send again"
-                _fail(append.response, KafkaError(Code.NOT_ENOUGH_REPLICAS, message))
-                continue
+        while self.left and self._growth < _MAX_GROWTH:
+            append = self.left.popleft()
             try:
-                growth += len(append.validate().data) - len(append.data)
+                self._growth += len(append.validate().data) - len(append.data)
+                valid.append(append)
             except errors.LakestreamError as error:
                 _fail(append.response, error)
                 if isinstance(error, errors.BadRecords):
-                    named = error.indexes[:allowance]
+                    named = error.indexes[: self._allowance]
                     entries = LazyArray(named, lambda index: {"batch_index": index})
                     append.response["record_errors"] = entries
-                    allowance -= len(named)
+                    self._allowance -= len(named)
             if time.monotonic() > until:
                 return
-
-    if sum(append.max_expanded_bytes() for append in appends) <= _INLINE_BYTES:
-        run_slice(math.inf)
-    while queue:
-        await asyncio.get_running_loop().run_in_executor(_VALIDATOR, run_slice, _SLICE_SECONDS)
 
 
 async def handle(context: Context, request: Message, version: int) -> FutureResponse:
@@ -150,17 +159,31 @@ async def handle(context: Context, request: Message, version: int) -> FutureResp
         }
         for key, parts in topics
     ]
-    may_grow = any(append.converts() and append.codec() for append in appends)
-    async with context.broker.conversions if may_grow else _NO_TURN:
-        await _validate_all(appends)
-        valid = [append for append in appends if append.valid]
-        batches = [(append.log_id, append.valid) for append in appends if append.valid]
+    response = {"responses": by_topic} if request.acks else None
+    validation = _Validation(appends)
+    done = await _queue_part(context, validation, response)
+    while validation.left:
+        done = _after_both(done, await _queue_part(context, validation, response))
+    if request.acks == 0 and validation.passed < sum(len(parts) for _, parts in topics):
+        context.client.closing = True  # As in Kafka: nothing else can tell the producer.
+    return done
+
+
+async def _queue_part(
+    context: Context, validation: _Validation, response: Response | None
+) -> FutureResponse:
+    async with context.broker.conversions if validation.may_grow else _NO_TURN:
+        valid = await validation.next_part()
+        batches = [(append.log_id, append.valid) for append in valid if append.valid]
         if batches:
             await context.broker.writer.wait_for_capacity(batches, context.client.session)
-    if request.acks == 0 and len(valid) < sum(len(parts) for _, parts in topics):
-        context.client.closing = True  # As in Kafka: nothing else can tell the producer.
-    response = {"responses": by_topic} if request.acks else None
     return _commit(context.client, valid, batches, response)
+
+
+def _after_both(first: FutureResponse, second: FutureResponse) -> FutureResponse:
+    done: FutureResponse = asyncio.get_running_loop().create_future()
+    asyncio.gather(first, second).add_done_callback(lambda _: done.set_result(second.result()))
+    return done
 
 
 def _commit(
