@@ -54,18 +54,24 @@ class CommitConnection(NamedTuple):
     connection: sa.Connection
     identity: Identity | None  # What the commit must check the database against.
 
-    def exchange(self, sql: bytes, *parameters: bytes) -> bytes | None:
+    def exchange(
+        self, sql: bytes | None, *parameters: bytes, prepare: bool = False
+    ) -> bytes | None:
         """One round trip to PostgreSQL, straight through libpq. Returns the last result's value.
 
         The last parameter is binary, and the others are text. With none, `sql` may be several
-        statements.
+        statements. With `prepare` it is only parsed, and the next exchange gives None for it.
         """
         import psycopg
 
         driver: Any = self.connection.connection.driver_connection
         try:
-            if parameters:
-                formats = [0] * (len(parameters) - 1) + [1]
+            formats = [0] * (len(parameters) - 1) + [1]
+            if prepare:
+                result = driver.pgconn.prepare(b"", sql)
+            elif sql is None:
+                result = driver.pgconn.exec_prepared(b"", parameters, formats)
+            elif parameters:
                 result = driver.pgconn.exec_params(sql, parameters, None, formats)
             else:
                 result = driver.pgconn.exec_(sql)

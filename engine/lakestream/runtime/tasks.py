@@ -34,10 +34,17 @@ async def stop(*tasks: "asyncio.Task[Any]") -> None:
 async def running(*work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
     """Runs the coroutines as tasks for the length of the block, and then cancels them."""
     tasks = [asyncio.create_task(coroutine) for coroutine in work]
+    for task in tasks:
+        task.add_done_callback(_report_failure)
     try:
         yield
     finally:
         await stop(*tasks)
+
+
+def _report_failure(task: "asyncio.Task[None]") -> None:
+    if not task.cancelled() and (error := task.exception()) and not isinstance(error, MustStop):
+        logger.error("A background task has stopped", exc_info=error)
 
 
 async def repeat(what: str, interval: float, act: Callable[[], Awaitable[object]]) -> None:

@@ -1,4 +1,4 @@
-"""Reads and writes a commit of appends on PostgreSQL, in one round trip or two.
+"""Reads and writes a commit of appends on PostgreSQL, usually in one round trip.
 
 A process remembers the rows as its own commits left them. From that `guess`, `try_write` commits in
 one statement, which changes nothing unless every row is as guessed. Otherwise `lock` takes the
@@ -28,8 +28,7 @@ _BEGIN = (
     f"BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE; SELECT {transactions.settings('commit')}"
 ).encode()
 _LOCK = _BEGIN + b"; SELECT lakestream_lock_for_append(%b)"
-_WRITE = b"SELECT lakestream_append(%b, decode('%b', 'hex')); COMMIT"
-_TRY_WRITE = b"SELECT lakestream_append(%b)" % b",".join(b"$%d" % n for n in range(1, 41))
+_APPEND = b"SELECT lakestream_append(%b)" % b",".join(b"$%d" % n for n in range(1, 41))
 _UNIQUE_VIOLATION = "23505"  # GC has tombstoned a key since it was looked up.
 _EXTENT = struct.Struct(">qI")
 
@@ -104,7 +103,7 @@ def try_write(through: CommitConnection, subject: Subject, found: Found, changes
     arguments, data = _arguments(False, through.identity, subject, found, changes)
     asked = time.time()
     try:
-        now = through.exchange(_TRY_WRITE, *arguments, data)
+        now = through.exchange(_APPEND, *arguments, data)
     except sa.exc.DBAPIError as error:
         if error.connection_invalidated:
             raise
@@ -147,11 +146,14 @@ def lock(through: CommitConnection, subject: Subject) -> Found:
 def write(through: CommitConnection, subject: Subject, found: Found, changes: Changes) -> None:
     """Commits the transaction that `lock` began.
 
-    It is one message, since the server's limit on a pause lasts until a whole message has come.
+    Batches go as a parameter, since the server logs the text of a statement that fails. That is
+    prepared first: the server's limit on a pause lasts only until a trip's first message has come.
     """
     arguments, data = _arguments(True, through.identity, subject, found, changes)
     try:
-        through.exchange(_WRITE % (_literals(arguments), data.hex().encode()))
+        through.exchange(_APPEND, prepare=True)
+        through.exchange(None, *arguments, data)
+        through.exchange(b"COMMIT")
     except sa.exc.DBAPIError as error:
         if dialect.state_of(error) == _UNIQUE_VIOLATION:
             raise StoreUnavailable(f"the commit lost a race: {error.orig}") from None

@@ -4,6 +4,7 @@ import itertools
 import math
 
 _MOST_EVIDENCE, _ENOUGH_EVIDENCE = 3, 2
+_NEW_SECONDS = 2  # Longer than clients wait between retries.
 
 
 class WriteSession:
@@ -22,10 +23,15 @@ class WriteSession:
         self.active_at = 0.0  # Its last request, or the last answer from the object lane.
         self._rate = self._requested_at = 0.0
         self._evidence = _ENOUGH_EVIDENCE
+        self._began = math.inf
 
     @property
     def window_bound(self) -> bool:
         return self._evidence >= _ENOUGH_EVIDENCE
+
+    def is_new(self, now: float) -> bool:
+        """Whether it may be resending what its producer sent on a connection that it gave up."""
+        return now - self._began < _NEW_SECONDS
 
     def rate(self, now: float) -> float:
         """About the bytes that it has sent in the last second."""
@@ -35,5 +41,6 @@ class WriteSession:
         if (silence := self.active_at - self._requested_at) > 0:
             step = 1 if now - self.active_at < silence / 2 else -1
             self._evidence = min(max(self._evidence + step, 0), _MOST_EVIDENCE)
+        self._began = min(self._began, now)
         self._rate = self.rate(now) + size
         self._requested_at = self.active_at = now

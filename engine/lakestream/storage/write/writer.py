@@ -3,11 +3,16 @@
 The object lane stores appends in WAL objects, and the inline lane in the metadata store. Each has
 its own committer.
 
-An append is committed after the one that its connection sent to the same log before it. It also
-follows every earlier append to that log that belongs to no connection or gets no response, whose
-sender may take it for done. Nothing else is ordered, so a trickle does not wait for another
-producer's upload. An append never goes inline behind one that is still in the open buffer, which a
-later append could join, so the lanes cannot deadlock.
+An append is committed after these earlier ones to its log:
+
+- Those of its own connection.
+- Those that belong to no connection or get no response, whose sender may take them for done.
+- On a new connection, unless it is idempotent, the latest in each lane. It may be a retry, and the
+  first attempt must not land after the records that follow.
+
+Nothing else is ordered, so a trickle does not wait for another producer's upload. An append never
+goes inline behind one that is still in the open buffer, which a later append could join, so the
+lanes cannot deadlock.
 """
 
 import asyncio
@@ -39,7 +44,7 @@ from lakestream.storage.write.validation import ValidBatches
 
 MAX_INLINE_APPEND = 128 * KIB
 MAX_INLINE_REQUEST = 512 * KIB  # In the Auto profile.
-_ANY_SESSION = -1
+_UNAWAITED, _INLINE_LANE, _OBJECT_LANE = -1, -2, -3  # Stand for sessions, among the last appends.
 
 Request = Sequence[tuple[int, ValidBatches]]  # Batches that are answered together, by log id.
 
@@ -108,12 +113,12 @@ class WalWriter:
             elif len(valid.batches) > 1 and any(b.producer_id >= 0 for b in valid.batches):
                 queued.fail(errors.InvalidRecord("an idempotent append holds exactly one batch"))
             else:
-                queued.after = self._earlier(session, log_id)
+                queued.after = self._earlier(session, log_id, valid, now)
                 # Checked again, for a request that names a log twice.
                 queued.inline = inline and not any(earlier.buffered for earlier in queued.after)
-                self._last[session.id, log_id] = queued
+                self._last[session.id, log_id] = self._last[_lane(queued), log_id] = queued
                 if orders_all:
-                    self._last[_ANY_SESSION, log_id] = queued
+                    self._last[_UNAWAITED, log_id] = queued
                 if queued.inline:
                     self.inline_lane.add(queued)
                 else:
@@ -140,7 +145,7 @@ class WalWriter:
         small = [
             valid.settings.profile is not Profile.STANDARD
             and len(valid.data) <= MAX_INLINE_APPEND
-            and not any(earlier.buffered for earlier in self._earlier(session, log_id))
+            and not any(earlier.buffered for earlier in self._earlier(session, log_id, valid, now))
             for log_id, valid in request
         ]
         if not any(small):
@@ -158,20 +163,28 @@ class WalWriter:
             return [False] * len(request), limit
         return small, None
 
-    def _earlier(self, session: WriteSession, log_id: int) -> list[QueuedAppend]:
-        """The unfinished appends that the session's next one to the log must follow."""
-        keys = (session.id, log_id), (_ANY_SESSION, log_id)
-        return [self._last[key] for key in keys if key in self._last]
+    def _earlier(
+        self, session: WriteSession, log_id: int, valid: ValidBatches, now: float
+    ) -> list[QueuedAppend]:
+        """The unfinished appends that these batches must follow."""
+        followed: tuple[int, ...] = session.id, _UNAWAITED
+        if valid.batches[0].producer_id < 0 and session.is_new(now):
+            followed += _INLINE_LANE, _OBJECT_LANE
+        return [earlier for each in followed if (earlier := self._last.get((each, log_id)))]
 
     def _finish(self, appends: list[QueuedAppend]) -> None:
         for queued in appends:
             queued.done, queued.after = True, ()
-            for session_id in (queued.session.id, _ANY_SESSION):
+            for session_id in (queued.session.id, _UNAWAITED, _lane(queued)):
                 if self._last.get(key := (session_id, queued.append.log_id)) is queued:
                     del self._last[key]
         self.inline_lane.wake()
         self.object_lane.wake()
         self._progress.set()
+
+
+def _lane(queued: QueuedAppend) -> int:
+    return _INLINE_LANE if queued.inline else _OBJECT_LANE
 
 
 def _append_of(log_id: int, valid: ValidBatches, session: WriteSession) -> Append:

@@ -7,6 +7,7 @@ import threading
 
 import psycopg
 import pytest
+import sqlalchemy as sa
 
 from lakestream.api.errors import StoresNotPaired, StoreUnavailable
 from lakestream.api.idempotence import AppendStatus
@@ -36,9 +37,9 @@ def trips(monkeypatch):
     """Grows with each round trip of a commit."""
     sent, exchange = [], CommitConnection.exchange
 
-    def counted(through, *arguments):
+    def counted(through, *arguments, **options):
         sent.append(arguments[0])
-        return exchange(through, *arguments)
+        return exchange(through, *arguments, **options)
 
     monkeypatch.setattr(CommitConnection, "exchange", counted)
     return sent
@@ -58,11 +59,25 @@ async def test_round_trips(store, trips):
 
     async with lone_store(store.url) as elsewhere:
         here, there = Writer(store), Writer(elsewhere, producer=8)
-        assert [await count(here) for _ in range(3)] == [2, 1, 1]
+        assert [await count(here) for _ in range(3)] == [4, 1, 1]
         assert await count(Writer(store, producer=9)) == 1
         # One wrong guess for each, and no more while they take turns.
-        assert [await count(each) for each in (there, here) * 3] == [2, 3, 3, 2, 2, 2]
-        assert [await count(here) for _ in range(2)] == [2, 1]
+        assert [await count(each) for each in (there, here) * 3] == [4, 5, 5, 4, 4, 4]
+        assert [await count(here) for _ in range(2)] == [4, 1]
+
+
+async def test_a_commit_that_fails_leaves_no_record_in_the_servers_log(store, postgres):
+    writer = Writer(store, data=b"a secret")
+    await writer.append([1])
+    run(
+        store,
+        "ALTER TABLE log_index ADD CONSTRAINT one_only CHECK (end_offset / (2 - end_offset) > 0)",
+    )
+    with pytest.raises(sa.exc.DataError):
+        await writer.append([1])
+    logged = postgres.log()
+    assert "STATEMENT:  SELECT lakestream_append" in logged
+    assert "a secret" not in logged and b"a secret".hex() not in logged
 
 
 async def test_a_guess_leaves_the_counters_that_others_changed(store, trips):
@@ -137,7 +152,7 @@ async def test_the_time_is_the_databases(store, trips, monkeypatch):
     writer, real = Writer(store), append_postgresql.time.time
     await writer.append([1])
     monkeypatch.setattr(append_postgresql.time, "time", lambda: real() + 3600)
-    for expected_trips in (3, 1):
+    for expected_trips in (5, 1):
         trips.clear()
         [outcome] = await writer.send(writer.batch([1]))
         assert outcome.append_time <= await store.read(dialect.now_ms) + 20
@@ -158,7 +173,7 @@ async def test_both_ways_are_durable_whatever_the_default(store, trips):
     async with lone_store(f"{store.url}?options=-csynchronous_commit%3Doff") as hasty:
         writer = Writer(hasty)
         assert [await writer.append([1]) for _ in range(2)] == [[0], [1]]
-    assert len(trips) == 3
+    assert len(trips) == 5
 
 
 async def test_a_process_that_freezes_with_the_locks_loses_them(store, monkeypatch):

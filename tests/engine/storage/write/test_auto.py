@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 
 import psycopg
 import pytest
@@ -65,19 +66,23 @@ async def test_a_request_takes_one_lane_except_for_low_latency(embedded_engine):
     assert await tiers(engine, urgent) == [Tier.INLINE]
 
 
-@pytest.mark.parametrize("awaited", [True, False])
-async def test_a_trickle_waits_for_no_upload_but_one_that_gets_no_response(
-    embedded_stores, awaited
+@pytest.mark.parametrize(
+    ("awaited", "connection_age", "overtakes"),
+    [(True, 5, True), (False, 5, False), (True, 0, False)],
+)
+async def test_a_trickle_waits_only_for_an_upload_that_may_be_its_producers_own(
+    embedded_stores, awaited, connection_age, overtakes
 ):
     async with embedded_stores.open(flush_size=1) as engine:
-        [log_id] = await new_logs(engine, 1, AUTO)
+        [log_id], session = await new_logs(engine, 1, AUTO), WriteSession()
+        session.note_request(1, time.monotonic() - connection_age)
         uploads, bulk = HeldUploads(engine), request(engine, {log_id: len(LARGE)})
         [held] = engine.writer.append(bulk, WriteSession(), awaited=awaited)
-        trickle = append(engine, log_id, b"t", session=WriteSession())
+        trickle = append(engine, log_id, b"t", session=session)
         gate = await uploads.gate(0)
-        await asyncio.wait([trickle], timeout=None if awaited else 0.2)
+        await asyncio.wait([trickle], timeout=None if overtakes else 0.2)
         gate.set_result(None)
-        assert [(await trickle).offset, (await held).offset] == ([0, 1] if awaited else [1, 0])
+        assert [(await trickle).offset, (await held).offset] == ([0, 1] if overtakes else [1, 0])
 
 
 async def test_a_producer_faster_than_the_budget_stays_with_objects_while_it_uploads(
