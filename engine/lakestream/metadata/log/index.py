@@ -28,7 +28,7 @@ _WITHOUT_INLINE = sa.select(*(index.c[name] for name in _COLUMNS[:-1]), sa.null(
 _FOLLOWING = """
 SELECT {columns} FROM (
     SELECT *, sum(size) OVER run - size - first_value(size) OVER run AS ahead FROM (
-        SELECT * FROM log_index WHERE log_id = {log} AND end_offset > {offset}
+        SELECT log_index.* FROM {source} WHERE log_id = {log} AND end_offset > {offset}
         ORDER BY end_offset LIMIT {rows}
     ) AS near WINDOW run AS (ORDER BY end_offset)
 ) AS counted WHERE ahead < {budget} ORDER BY end_offset
@@ -37,9 +37,15 @@ _NAMES = ", ".join(_COLUMNS)
 # About the memory that an entry takes once it is loaded. `_cost` must give the same.
 _COST = "600 + coalesce(length(inline), 0) + 4 * coalesce(length(row_groups), 0)"
 _FOLLOWING_BYTES = 8 * MIB
-_FOLLOWING_ONE = _FOLLOWING.format(columns=_NAMES, log="?", offset="?", rows="?", budget="?")
+# Statistics lag behind a log that grows fast, and PostgreSQL would then read and sort all its later
+# entries. The series keeps it to the primary key's order, as in `rows`.
+_IN_ORDER = "log_index, generate_series(1, (SELECT 1))"
+_FOLLOWING_ONE = {
+    name: _FOLLOWING.format(columns=_NAMES, source=source, log=m, offset=m, rows=m, budget=m)
+    for name, source, m in (("sqlite", "log_index", "?"), ("postgresql", _IN_ORDER, "%s"))
+}
 _FOLLOWING_EACH = _FOLLOWING.format(
-    columns=_NAMES, log="w.log", offset="w.at", rows="%b", budget="w.budget"
+    columns=_NAMES, source=_IN_ORDER, log="w.log", offset="w.at", rows="%b", budget="w.budget"
 )
 _FOLLOWING_MANY = f"""
 SELECT place, {_NAMES} FROM (
@@ -56,11 +62,12 @@ def following(
 ) -> list[list[IndexEntry]]:
     """Returns the entries that fill each read. Reads past a fixed amount of memory are left out."""
     found: list[list[IndexEntry]] = []
-    if not dialect.is_postgresql(connection):
-        spent = 0
+    # A fetch at the tail mostly has one log to look up, and the statement for many is slow to plan.
+    if len(reads) == 1 or not dialect.is_postgresql(connection):
+        spent, query = 0, _FOLLOWING_ONE[connection.dialect.name]
         while len(found) < len(reads) and spent < _FOLLOWING_BYTES:
             log_id, offset, budget = reads[len(found)]
-            rows = connection.exec_driver_sql(_FOLLOWING_ONE, (log_id, offset, max_entries, budget))
+            rows = connection.exec_driver_sql(query, (log_id, offset, max_entries, budget)).all()
             found.append([_entry(row) for row in rows])
             spent += sum(map(_cost, found[-1]))
     elif reads:

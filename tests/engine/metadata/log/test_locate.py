@@ -1,6 +1,7 @@
 """A fetch loads a bounded number of index entries."""
 
 import asyncio
+import itertools
 from unittest.mock import Mock
 
 import pytest
@@ -38,3 +39,28 @@ async def test_later_logs_are_looked_up_only_when_the_first_leave_room_or_share_
     )
     assert [each.next_offset for each in fetched] == [1] * served + [0] * (30 - served)
     assert following.call_count == queries
+
+
+@pytest.mark.parametrize("logs", [1, 2])
+async def test_a_lookup_visits_only_what_it_asks_for_when_statistics_are_stale(server_engine, logs):
+    [log_id] = await new_logs(server_engine, 1, {"lakestream.profile": "LowLatency"})
+    await append(server_engine, log_id, b"tiny")
+
+    def visited(connection):
+        [entry] = index.between(connection, log_id, inline=True)
+        run = connection.exec_driver_sql
+
+        def add(log_ids, offsets):
+            copies = itertools.product(offsets, log_ids)
+            index.add(connection, (entry._replace(log_id=i, start=n, end=n + 1) for n, i in copies))
+
+        add(range(log_id, log_id + 100), range(1, 40))
+        run("ANALYZE log_index")
+        add([log_id], range(40, 3000))
+        count = "SELECT pg_stat_get_xact_tuples_returned('log_index_pkey'::regclass)"
+        before = run(count).scalar()
+        found = index.following(connection, [PartitionRead(log_id, 0, MIB)] * logs, 1000)
+        assert list(map(len, found)) == [1000] * logs
+        return run(count).scalar() - before
+
+    assert 1000 * logs <= await server_engine.metadata.write(visited, watermark=False) < 1100 * logs
