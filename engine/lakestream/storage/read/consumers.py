@@ -1,11 +1,13 @@
 """Remembers the consumers that are behind: where each is, and what has been read ahead for it.
 
 A fetch does not say whose it is. A consumer is known by going on from the offsets at which one
-stopped, for all its logs or for some. What is kept here only steers which records a fetch takes
-first, and saves it requests. The index alone decides what a log holds.
+stopped, for all its logs or for some. Failing that, it is known by going on from inside its last
+response, as the library does when it has enough records. What is kept here only steers which
+records a fetch takes first, and saves it requests. The index alone decides what a log holds.
 """
 
 import asyncio
+import bisect
 import contextlib
 import itertools
 import time
@@ -55,6 +57,8 @@ class Position:
 
     offset: int
     served: int  # The number of the last fetch that got records.
+    earliest: int = 0  # From here to `offset` lies its last response, to which it may go back.
+    goes_back: bool = False  # It has done so, and so its last response's pieces are kept.
     end: int = 0
     max_bytes: int = 0
     named: int = 0  # The number of the last fetch that asked for it.
@@ -68,7 +72,10 @@ class Position:
     @property
     def ahead(self) -> int:
         """The offset up to which it has been read ahead."""
-        return self.pieces[-1].end if self.pieces else self.offset
+        return max(self.pieces[-1].end, self.offset) if self.pieces else self.offset
+
+    def goes_on_at(self, offset: int, exactly: bool) -> bool:
+        return offset == self.offset or (not exactly and self.earliest <= offset < self.offset)
 
 
 class Offer(NamedTuple):
@@ -95,10 +102,11 @@ class Consumer:
     def shrinks(self) -> dict[int, int]:
         return {log_id: p.shrink for log_id, p in self.positions.items() if p.shrink > 1}
 
-    def goes_on_with(self, offsets: dict[int, int]) -> bool:
+    def goes_on_with(self, offsets: dict[int, int], exactly: bool) -> bool:
         """Whether most logs that it has in common with a fetch are at that fetch's offsets."""
         common = [*itertools.islice(self.positions.keys() & offsets.keys(), _COMPARED_LOGS)]
-        return 2 * sum(self.positions[log].offset == offsets[log] for log in common) > len(common)
+        matches = sum(self.positions[log].goes_on_at(offsets[log], exactly) for log in common)
+        return 2 * matches > len(common)
 
     def begin_fetch(self, offsets: dict[int, int]) -> None:
         """Forgets the logs in which it has moved elsewhere, and those that it no longer reads."""
@@ -106,8 +114,11 @@ class Consumer:
         # A slow client may name each of its logs in a fetch of its own, and take long to go round.
         recent, lately = self.fetches - 2 * len(self.positions), self.seen - _FORGOTTEN_AFTER
         for log_id, position in list(self.positions.items()):
-            if offsets.get(log_id) == position.offset:
+            if log_id in offsets and position.goes_on_at(offset := offsets[log_id], exactly=False):
                 position.named, position.named_at = self.fetches, self.seen
+                if position.goes_back or offset < position.offset:
+                    position.offset, position.goes_back = offset, True
+                    self._release_until(position, offset)
             elif log_id in offsets or (position.named < recent and position.named_at < lately):
                 self._forget(log_id)
 
@@ -181,6 +192,8 @@ class Consumer:
             position = self.positions[log_id] = Position(offset, self.fetches - 1)
             position.named, position.named_at = self.fetches, self.seen
         position.offset, position.end, position.max_bytes = offset, bounds.end, read.max_bytes
+        # To repeat a first fetch is to look again, and is no reason to read ahead.
+        position.earliest = read.offset + (self.fetches == 1)
         position.is_compacted = offset < bounds.compacted
         if is_cold is None:
             is_cold = position.is_cold or position.is_compacted
@@ -190,8 +203,10 @@ class Consumer:
             position.shrink = max(plain_size // len(fetched.batches), 1)
         if fetched.batches or fetched.error:
             position.served = self.fetches
-            passed = sum(bool(fetched.error) or piece.end <= offset for piece in position.pieces)
-            self._release(position, passed)
+        if fetched.error:
+            self._release(position, len(position.pieces))
+        elif not position.goes_back:
+            self._release_until(position, offset)
 
     def run(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         self.tasks.add(task := asyncio.create_task(work))
@@ -207,6 +222,9 @@ class Consumer:
     def _forget(self, log_id: int) -> None:
         if position := self.positions.pop(log_id, None):
             self._release(position, len(position.pieces))
+
+    def _release_until(self, position: Position, offset: int) -> None:
+        self._release(position, bisect.bisect(position.pieces, offset, key=lambda piece: piece.end))
 
     def _release(self, position: Position, count: int) -> None:
         for piece in position.pieces[:count]:
@@ -239,8 +257,7 @@ class Consumers:
     def fetching(self, reads: Sequence[PartitionRead]) -> Iterator[Consumer]:
         """Yields the consumer that goes on with these reads, or else a new one."""
         offsets = {read.log_id: read.offset for read in reads}
-        waiting = (each for each in reversed(self._known) if not each.is_fetching)
-        consumer = next((each for each in waiting if each.goes_on_with(offsets)), Consumer())
+        consumer = self._recognise(offsets) or Consumer()
         consumer.begin_fetch(offsets)
         consumer.is_fetching = True
         try:
@@ -273,6 +290,17 @@ class Consumers:
 
     async def close(self) -> None:
         await stop(*(task for consumer in self._known for task in consumer.tasks))
+
+    def _recognise(self, offsets: dict[int, int]) -> Consumer | None:
+        waiting = [
+            each
+            for each in reversed(self._known)
+            if not (each.is_fetching or each.positions.keys().isdisjoint(offsets.keys()))
+        ]
+        matches = (
+            c for exactly in (True, False) for c in waiting if c.goes_on_with(offsets, exactly)
+        )
+        return next(matches, None)
 
     def _make_room(self) -> None:
         positions = sum(len(consumer.positions) for consumer in self._known)

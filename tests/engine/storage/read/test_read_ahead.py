@@ -9,6 +9,7 @@ from lakestream import Record
 from lakestream.api.errors import DamagedObject, OffsetOutOfRange, StoreUnavailable
 from lakestream.api.logs import PartitionRead
 from lakestream.api.units import KIB, MIB
+from lakestream.library.reading import LogView
 from lakestream.storage.read import consumers, loader
 from tests.support.lagging import Librdkafka, record_requests, settled
 from tests.support.lifecycle import compact, objects_after_gc, open_log
@@ -167,3 +168,32 @@ async def test_a_consumer_that_pauses_gives_up_its_room_and_does_not_waste_it_ag
         await fetch(engine, entry, second.next_offset)
         await settled(engine)
         assert sum(r.length for r in requests) == entry.groups[2].length + entry.extents[0].length
+
+
+@pytest.mark.parametrize("is_compacted", [False, True])
+@pytest.mark.parametrize("limit", [{"max_records": 7}, {"max_bytes": 30 * KIB}])
+async def test_the_library_is_read_ahead_for_though_it_takes_part_of_each_fetch(
+    embedded_stores, monkeypatch, is_compacted, limit
+):
+    monkeypatch.setattr(loader, "_TAIL_AGE_MS", -3_600_000)
+    async with embedded_stores.open(row_group_bytes=GROUP, tail_cache_bytes=1) as engine:
+        log = await open_log(engine, STANDARD)
+        for at in range(0, 400, 20):
+            await append(engine, log.id, *VALUES[at : at + 20])
+        if is_compacted:
+            await compact(engine)
+        stored = sum(
+            e.stored_size if e.groups else e.size for e in await engine.logs.entries(log.id)
+        )
+        requests, view = record_requests(engine, monkeypatch), LogView(engine, log.id)
+        offset, values, waits = 0, [], 0
+        while offset < 400:
+            before = len(requests)
+            result = await view.read(offset, **limit)
+            entries, offset = result.entries, result.next_offset
+            values += (record.value for entry in entries for record in entry.records)
+            waits += len(requests) != before
+            await settled(engine)
+        assert values == VALUES
+        assert waits <= 4
+        assert sum(request.length for request in requests) <= 1.2 * stored
