@@ -25,11 +25,9 @@ def bounds(connection: sa.Connection, log_ids: Sequence[int]) -> dict[int, Bound
     return {row.id: row.bounds for row in rows if row.state != LogState.PURGED}
 
 
-def locate(
-    connection: sa.Connection, reads: Sequence[PartitionRead], max_bytes: int, clamp_to_start: bool
-) -> list[Located]:
-    """Locates each read. With `clamp_to_start`, an offset below a log's start reads from there."""
-    return _locate(connection, reads, clamp_to_start, partial(_in_turn, connection, max_bytes))
+def locate(connection: sa.Connection, read: PartitionRead) -> Located:
+    """Locates one read. An offset below the log's start reads from there."""
+    return _locate(connection, [read], True, lambda reads, _: index.following(connection, reads))[0]
 
 
 def locate_together(
@@ -75,16 +73,6 @@ def _locate(
             log = log._replace(end=max(log.end, log.start, entries[-1].end))
         located.append((log, entries))
     return located
-
-
-def _in_turn(
-    connection: sa.Connection, max_bytes: int, reads: list[PartitionRead], _: dict[int, Bounds]
-) -> list[list[IndexEntry]]:
-    """Looks up a few logs first: a reader that is behind gets its fill from those alone."""
-    found = index.following(connection, reads[:_FIRST_LOGS])
-    if len(found) == _FIRST_LOGS and sum(map(_available, reads, found)) < max_bytes:
-        found += index.following(connection, reads[_FIRST_LOGS:])
-    return found
 
 
 def _together(

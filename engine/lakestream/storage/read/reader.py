@@ -53,9 +53,20 @@ class LogReader:
         Logs are served in the order of the reads, after those that the last fetches passed over.
         """
         fetched = await self._fetch(reads, max_bytes)
-        if any(isinstance(one.error, errors.MissingObject) for one in fetched):
-            # It may have been compacted and collected since the index was read.
-            fetched = await self._fetch(reads, max_bytes)
+        missed = [
+            at for at, one in enumerate(fetched) if isinstance(one.error, errors.MissingObject)
+        ]
+        if missed:
+            # It may have been compacted and collected since the index was read. The other logs
+            # keep what they got, as they have had their turn.
+            used = sum(len(one.batches) for one in fetched)
+            room = max(max_bytes - used, 0)
+            again = await self._fetch([reads[at] for at in missed], room)
+            for at, one in zip(missed, again, strict=True):
+                fits = not used or len(one.batches) <= min(reads[at].max_bytes, room)
+                fetched[at] = (
+                    one if fits else PartitionData(one.bounds, b"", reads[at].offset, None)
+                )
         DAMAGED.inc(sum(isinstance(one.error, errors.DamagedObject) for one in fetched))
         return fetched
 
@@ -141,9 +152,7 @@ class LogReader:
         self, log_id: int, start: int, end: int, max_bytes: int
     ) -> tuple[pa.Table, int]:
         read = PartitionRead(log_id, start, max_bytes)
-        [(bounds, entries)] = await self._metadata.read(
-            locate.locate, [read], max_bytes, clamp_to_start=True
-        )
+        bounds, entries = await self._metadata.read(locate.locate, read)
         if bounds is None:
             raise dropped_error(log_id)
         start, end = max(start, bounds.start), min(end, bounds.end)

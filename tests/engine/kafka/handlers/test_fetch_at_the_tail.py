@@ -62,7 +62,7 @@ def test_an_empty_fetch_reads_nothing(a, b, reads, max_wait_ms):
 def test_waiting_fetches_share_their_polls(cluster, a, b, monkeypatch):
     topics, polls, load = [followed(a, b) for _ in range(20)], [], rows.load
     monkeypatch.setattr(rows, "load", lambda c, ids: polls.append(set(ids)) or load(c, ids))
-    monkeypatch.setattr(locate, "locate", None)
+    monkeypatch.setattr(locate, "locate_together", None)
     with contextlib.ExitStack() as stack:
         wires = [stack.enter_context(Wire(cluster.brokers[1].address)) for _ in topics]
         for wire, topic in zip(wires, topics, strict=True):

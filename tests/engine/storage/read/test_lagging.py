@@ -6,6 +6,8 @@ from unittest.mock import Mock
 
 import pytest
 
+from lakestream.api.errors import MissingObject
+from lakestream.api.logs import PartitionRead
 from lakestream.api.units import KIB, MIB
 from lakestream.metadata.log import index, rows
 from lakestream.storage.read import consumers, loader
@@ -122,3 +124,22 @@ async def test_tiny_inline_entries_come_by_the_thousand(engine, monkeypatch):
     consumer = Librdkafka(engine, {log_id: 0}, MIB, MIB)
     assert await consumer.read_all() == {log_id: [b"tiny"] * 3000}
     assert (consumer.fetches, following.call_count) == (1, 2)
+
+
+@pytest.mark.usefixtures("_all_is_old")
+async def test_a_lost_object_takes_no_other_log_s_turn(embedded_stores):
+    async with embedded_stores.open(**SMALL | {"read_ahead_bytes": 0}) as engine:
+        lost, *others = log_ids = await new_logs(engine, 9, STANDARD)
+        await append(engine, lost, b"lost")
+        await engine.objects.delete(await keys_in(engine, "wal"))
+        for _ in range(10):
+            await asyncio.gather(*(append(engine, log_id, bytes(900)) for log_id in others))
+        offsets, failures = dict.fromkeys(log_ids, 0), 0
+        for _ in range(24):
+            reads = [PartitionRead(log_id, offset, KIB) for log_id, offset in offsets.items()]
+            fetched = await engine.reader.fetch(reads, KIB)
+            assert sum(len(each.batches) for each in fetched) <= KIB
+            failures += isinstance(fetched[0].error, MissingObject)
+            offsets = dict(zip(log_ids, (each.next_offset for each in fetched), strict=True))
+        assert failures
+        assert min(offsets[log_id] for log_id in others) >= 2
