@@ -16,12 +16,13 @@ from lakestream.api.units import INT64_MAX
 from lakestream.metadata import dialect
 from lakestream.metadata.cluster import leases
 from lakestream.metadata.cluster.leases import Lease
-from lakestream.metadata.log import index, objects
+from lakestream.metadata.log import index, objects, trim
 from lakestream.metadata.log import rows as logs
 from lakestream.metadata.log.ranges import Ranges, within
 from lakestream.metadata.schema import log_index
 
 _entry = log_index.c
+_IS_INLINE = _entry.tier == int(Tier.INLINE)
 _COUNTERS = ("compacted_offset", "waiting_bytes", "waiting_since", "inline_bytes")
 
 
@@ -32,6 +33,7 @@ class Head(NamedTuple):
     end: int
     log_id: int
     size: int
+    inline: bool
 
 
 class Packed(NamedTuple):
@@ -64,7 +66,7 @@ def packed(connection: sa.Connection, ranges: Ranges) -> dict[int, Packed]:
 
 def heads(connection: sa.Connection, ranges: Ranges, each: int) -> list[Head]:
     """The first `each` entries of each range, oldest first."""
-    query = sa.select(_entry.append_time, _entry.end_offset, _entry.log_id, _entry.size)
+    query = sa.select(_entry.append_time, _entry.end_offset, _entry.log_id, _entry.size, _IS_INLINE)
     found = connection.execute(query.where(within(connection, ranges, each))).all()
     return sorted(map(Head._make, found))
 
@@ -79,12 +81,12 @@ def publish_compacted(
     connection: sa.Connection, held: Collection[Lease], new: Sequence[IndexEntry]
 ) -> None:
     """Puts Parquet and packed entries, by offset in each log, in place of those that they cover."""
-    leases.check(connection, *held)
-    _publish(connection, new)
     first = {entry.log_id: entry for entry in reversed(new)}
     last = {entry.log_id: entry for entry in new}
-    # The long statement comes before the logs are locked, so that appends do not wait for it. A
-    # trim of the same entries can deadlock with it, and then one of the two runs again.
+    trim.take_turn(connection, last)
+    leases.check(connection, *held)
+    _publish(connection, new)
+    # The long statement comes before the logs are locked, so that appends do not wait for it.
     loose, inline = _remove(connection, {i: (first[i].start, last[i].end) for i in last})
     rows = _lock_live(connection, last)
     for log_id, row in rows.items():
@@ -106,12 +108,16 @@ def recount(
     connection: sa.Connection, held: Collection[Lease], loose_from: Mapping[int, int]
 ) -> set[int]:
     """Counts each log's entries above the offset. Gives the logs whose compacted offset moved."""
+    trim.take_turn(connection, loose_from)
     leases.check(connection, *held)
+    # A long pass or damage leaves many entries. Appends wait only while the newest are counted.
+    ends = {row.id: row.end_offset for row in logs.load(connection, loose_from).values()}
+    left = _totals(connection, {log_id: (loose_from[log_id], end) for log_id, end in ends.items()})
     rows = _lock_live(connection, loose_from)
-    inline = sa.case((_entry.tier == int(Tier.INLINE), _entry.size), else_=0)
-    totals = sa.func.sum(_entry.size), sa.func.min(_entry.append_time), sa.func.sum(inline)
-    query = sa.select(_entry.log_id, *totals).where(within(connection, _above(loose_from)))
-    left = {log_id: rest for log_id, *rest in connection.execute(query.group_by(_entry.log_id))}
+    grown = {row.id: ends[row.id] for row in rows.values() if row.end_offset > ends[row.id]}
+    for log_id, (size, oldest, inline) in _totals(connection, _above(grown)).items():
+        waiting, since, inline_bytes = left.get(log_id, (0, oldest, 0))
+        left[log_id] = waiting + size, since, inline_bytes + inline
     behind = {
         row.id: row.compacted_offset
         for row in rows.values()
@@ -121,7 +127,7 @@ def recount(
     empty = behind.keys() - first_append_times(connection, behind).keys()
     changed = []
     for row in rows.values():
-        waiting, since, inline_bytes = map(int, left.get(row.id, (0, 0, 0)))
+        waiting, since, inline_bytes = left.get(row.id, (0, 0, 0))
         counted = row._replace(
             compacted_offset=row.end_offset if row.id in empty else row.compacted_offset,
             waiting_bytes=waiting,
@@ -179,6 +185,15 @@ def _remove(connection: sa.Connection, ranges: Ranges) -> tuple[Counter[int], Co
         if not is_pack(key):
             loose[log_id] += size
     return loose, inline
+
+
+def _totals(connection: sa.Connection, ranges: Ranges) -> dict[int, tuple[int, int, int]]:
+    """The bytes, the oldest append time and the inline bytes of each range that has entries."""
+    inline = sa.case((_IS_INLINE, _entry.size), else_=0)
+    totals = sa.func.sum(_entry.size), sa.func.min(_entry.append_time), sa.func.sum(inline)
+    query = sa.select(_entry.log_id, *totals).where(within(connection, ranges))
+    found = connection.execute(query.group_by(_entry.log_id))
+    return {log_id: (int(size), oldest, int(inline)) for log_id, size, oldest, inline in found}
 
 
 def _lock_live(connection: sa.Connection, log_ids: Collection[int]) -> dict[int, logs.LogRow]:

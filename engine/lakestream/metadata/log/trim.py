@@ -1,11 +1,28 @@
 """Moves a log's start offset. It never goes back, and never past the log's end."""
 
+from collections.abc import Collection
+
 import sqlalchemy as sa
 
 from lakestream.api.logs import LogState, dropped_error
+from lakestream.metadata import dialect
 from lakestream.metadata.cluster import leases
 from lakestream.metadata.log import index
 from lakestream.metadata.log import rows as logs
+
+_LOCK_SPACE = 0x4C535452  # Any number that sets these advisory locks apart from others.
+_LOCKS = 16  # As many as compaction has shards, so that compactors do not wait for each other.
+_TAKE_TURN = f"SELECT pg_advisory_xact_lock({_LOCK_SPACE}, n) FROM unnest(%s::int[]) AS n"
+
+
+def take_turn(connection: sa.Connection, log_ids: Collection[int]) -> None:
+    """Keeps compaction and erasing trims of the logs apart. It comes before any other lock.
+
+    Compaction locks entries and then logs, and a trim a log and then entries. Without turns they
+    would wait for each other, or deadlock, while holding logs that appends need.
+    """
+    if dialect.is_postgresql(connection):
+        connection.exec_driver_sql(_TAKE_TURN, (sorted({i % _LOCKS for i in log_ids}),))
 
 
 def trim(
@@ -21,6 +38,8 @@ def trim(
 
     `erase` also removes the entries wholly below it. `for_table` spares what the table still needs.
     """
+    if erase:
+        take_turn(connection, [log_id])
     if lease:
         leases.check(connection, lease)
     row = logs.lock(connection, [log_id]).get(log_id)

@@ -12,6 +12,7 @@ from lakestream.metadata.log.ranges import Ranges
 from lakestream.metadata.store import MetadataStore
 
 _ENTRY_COST = 2 * KIB  # About the memory that an entry takes beside its bytes.
+_INLINE_COPIES = 3  # PostgreSQL sends the bytes as hex, and both are held while they are decoded.
 _MAX_HEADS = 100_000
 _MIN_HEADS_PER_LOG = 8
 _MAX_DIVISOR = 256
@@ -79,6 +80,7 @@ class Windows:
         """Where the window that begins at `first` stops, and whether it is full."""
         stop, room = first, self._room
         while stop < len(heads) and room > 0:
-            room -= heads[stop].size + _ENTRY_COST
+            head = heads[stop]
+            room -= head.size * (_INLINE_COPIES if head.inline else 1) + _ENTRY_COST
             stop += 1
         return stop, room <= 0

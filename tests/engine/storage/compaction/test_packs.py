@@ -1,23 +1,31 @@
 """Small logs of a wide cluster share packs, and each gets its Parquet file at its own pace."""
 
 import asyncio
+import contextlib
+import threading
 
+import psycopg
 import pytest
 from prometheus_client import REGISTRY
 
 from lakestream import Record
 from lakestream.api.logs import PartitionRead, Tier, is_pack
 from lakestream.api.units import KIB, MIB
+from lakestream.metadata.log import compaction, trim
 from lakestream.metadata.log import rows as logs
-from lakestream.metadata.log import trim
 from lakestream.records import batches
 from lakestream.roles.compactor import compaction_of
 from lakestream.storage.compaction import packs, schedule, windows
 from tests.support.lifecycle import damage, objects_after_gc
 from tests.support.logs import append, keys_in, new_logs, read_all
+from tests.support.waiting import eventually
 from tests.support.wide import INTERVAL, STANDARD, let_pass, steady_puts_per_gib
 
 INLINE = {"lakestream.profile": "LowLatency"}
+WAITS_FOR_ENTRIES = """
+SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'
+AND query NOT LIKE '%leases%'
+"""
 SLOW = 600  # An interval at which even one log is packed before it gets its file.
 
 
@@ -158,6 +166,79 @@ async def test_a_trim_during_the_upload_or_after_it_leaves_the_counts_right(engi
         row = await row_of(engine, log_id)
         assert (row.waiting_bytes, row.inline_bytes) == (loose.size, loose.size)
         assert row.waiting_since == loose.append_time
+
+
+@contextlib.asynccontextmanager
+async def pass_held_after(engine, monkeypatch, step):
+    """For the block, a packing pass stands still in its transaction, just after that step."""
+    act, reached, resumed = getattr(compaction, step), threading.Event(), threading.Event()
+
+    def held(*arguments):
+        result = act(*arguments)
+        reached.set()
+        resumed.wait()
+        return result
+
+    monkeypatch.setattr(compaction, step, held)
+    passing = asyncio.create_task(after(engine, 61))
+    try:
+        await eventually(reached.is_set)
+        yield
+        assert not passing.done()
+    finally:
+        resumed.set()
+        await passing
+
+
+async def test_a_trim_that_meets_compaction_holds_up_no_append(server_engine, monkeypatch):
+    engine = server_engine
+    [log_id] = await new_logs(engine, 1, INLINE)
+    for value in (b"a", b"b"):
+        await append(engine, log_id, value)
+
+    def is_waiting():
+        with psycopg.connect(engine.metadata.url) as connection:
+            return connection.execute(WAITS_FOR_ENTRIES).fetchall()
+
+    async with pass_held_after(engine, monkeypatch, "_remove"):
+        trimming = asyncio.create_task(engine.logs.trim(log_id, 1))
+        await eventually(is_waiting)
+        await append(engine, log_id, b"c")
+    assert await trimming == 1
+    assert await layout(engine, log_id) == [("pack", 0, 2), ("inline", 2, 3)]
+    assert await read_all(engine, log_id) == [(1, b"b"), (2, b"c")]
+
+
+async def test_appends_go_on_while_what_a_pass_left_is_counted(server_engine, monkeypatch):
+    engine = server_engine
+    busy, quiet = await new_logs(engine, 2, INLINE)
+    await asyncio.gather(append(engine, busy, b"a"), append(engine, quiet, b"a"))
+    put = engine.objects.put
+
+    async def overtaken(key, data):
+        if is_pack(key):
+            await append(engine, busy, b"b")
+        await put(key, data)
+
+    monkeypatch.setattr(engine.objects, "put", overtaken)
+    async with pass_held_after(engine, monkeypatch, "_totals"):
+        await asyncio.gather(append(engine, busy, b"c"), append(engine, quiet, b"c"))
+    for log_id, count in ((busy, 2), (quiet, 1)):
+        _, *loose = await engine.logs.entries(log_id)
+        row, size = await row_of(engine, log_id), sum(entry.size for entry in loose)
+        assert (len(loose), row.waiting_bytes, row.inline_bytes) == (count, size, size)
+        assert row.waiting_since == loose[0].append_time
+
+
+async def test_a_window_holds_fewer_inline_bytes_than_wal_bytes(embedded_engine):
+    engine, counts = embedded_engine, []
+    for name, config in (("wal", STANDARD), ("inline", INLINE)):
+        [log_id] = await new_logs(engine, 1, config, name)
+        for _ in range(6):
+            await append(engine, log_id, bytes(100 * KIB))
+        cut = windows.Windows(engine.metadata, 600 * KIB).by_time({log_id: (0, 6)})
+        counts.append(len([window async for window in cut]))
+    assert counts == [1, 3]
 
 
 async def test_packed_records_do_not_make_later_inline_ones_look_stale(embedded_engine):
