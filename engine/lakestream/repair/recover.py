@@ -2,7 +2,8 @@
 
 An offset that the lost commits issued is in a WAL object that the database does not know, or below
 the log end that GC recorded before it deleted that object. So the sum of the two is past them all.
-Inline batches leave no such trace: a log that had any also leaps past what the database could hold.
+Inline batches leave no such trace: a log that may have had any also leaps past what the database
+could hold.
 
 Processes may still use the database that the backup came from, so they are fenced off first, and
 what they acknowledged until then is counted too. Every step can be repeated: the watermark, which
@@ -202,16 +203,18 @@ async def _survey(engine: Engine, row: ClusterRow, found: Marker | None) -> Plan
 
     flushed = [key for key in unknown if key.startswith("wal/") and not is_pack(key)]
     await map_bounded(flushed, count, 8)
-    recorded = await _read_or_empty(engine, LOG_ENDS, dict[int, int])
     await map_bounded([key for key in unknown if key.endswith(".parquet")], find_end, 8)
     await map_bounded(filter(is_pack, unknown), find_packed_ends, 4)
+    # Last, so that it covers any object that GC deleted before it could be read.
+    recorded = await _read_or_empty(engine, LOG_ENDS, dict[int, int])
     moves = {}
     for log_id, log in (await engine.metadata.read(logs.load)).items():
         end = max(log.end_offset, recorded.get(log_id, 0)) + unindexed[log_id]
         stream = catalog.by_log.get(log_id)
         inline = stream and TopicSettings.of(stream.config).profile is not Profile.STANDARD
-        # A stream may have left the Standard profile after the backup.
-        if inline or compacted[log_id] > end:
+        # A stream may have left the Standard profile after the backup. Its compacted objects show
+        # that by ending beyond its WAL objects, but only until GC records a later end.
+        if inline or compacted[log_id] > end or recorded.get(log_id, 0) > log.end_offset:
             end = max(end, compacted[log_id] + unindexed[log_id]) + INLINE_LEAP
         if end > log.end_offset:
             moves[log_id] = log.end_offset, end

@@ -188,6 +188,26 @@ async def test_recovery_learns_a_logs_end_from_an_unknown_pack(
     assert end == issued + 1 if later_profile == "Standard" else end > issued
 
 
+@pytest.mark.parametrize("profile_in_backup", ["Auto", "Standard"])
+async def test_a_backup_from_before_gc_ran_reuses_no_inline_offset(
+    embedded_stores, tmp_path, profile_in_backup
+):
+    async with embedded_stores.open() as engine:
+        [log_id] = await new_logs(engine, 1, {"lakestream.profile": profile_in_backup})
+        restored = backup(embedded_stores, tmp_path / "backup.db")
+        later = {"lakestream.profile": "Auto"}
+        await engine.catalog.edit(lambda d: d.update_stream(d.topics["orders"], config=later))
+        await append(engine, log_id, b"lost", b"lost")
+        await let_pass(engine, 61)
+        for interval in (600, 0):
+            await compaction_of(engine).run(interval)
+        assert await collector_of(engine).collect(0) == 1
+        issued = (await append(engine, log_id, b"lost")).offset
+    async with open_unpaired(metadata=restored.metadata, storage=restored.storage) as engine:
+        _, end = (await plan_recovery(engine)).moves[log_id]
+    assert end > issued
+
+
 async def register_a_schema(engine, _):
     registry = BuiltinRegistry(engine.metadata)
     candidate = await registry.candidate(SchemaSource("AVRO", '"string"'))
