@@ -11,8 +11,10 @@ import shutil
 import pytest
 
 from lakestream.api.errors import LakestreamError, StoreUnavailable
+from lakestream.api.logs import is_pack
 from lakestream.api.streams import StreamSchema
 from lakestream.metadata import schema as tables
+from lakestream.metadata.log import rows as logs
 from lakestream.objects import folder_of
 from lakestream.repair.recover import open_unpaired
 from lakestream.repair.verify import verify
@@ -24,8 +26,10 @@ from tests.support.harnesses import iceberg
 from tests.support.lake import Lake, record
 from tests.support.logs import STANDARD, append, keys_in, queue, read_all
 from tests.support.scheduling import step_until_idle
+from tests.support.wide import let_pass
 
 ROUNDS = 8
+SLOW = 600  # An interval at which even one log is packed before it gets its file.
 RETRIED = client_batch([(1, b"k", b'{"id": 100}', [])], producer=(1, 0, 0))
 _READS = {"metadata": ["read"], "objects": ["get", "get_versioned", "get_range"]}
 _WRITES = {"metadata": ["write", "commit"], "objects": ["put", "put_file", "replace", "delete"]}
@@ -83,16 +87,20 @@ STAGES = {
     "writer": write,
     "inline writer": write,
     "compactor": lambda engine, _: compaction_of(engine).run(),
+    "packer": lambda engine, _: compaction_of(engine).run(SLOW),
+    "compactor of packs": lambda engine, _: compaction_of(engine).run(),
     "table committer": commit_table,
     "merger": lambda engine, _: maintenance_of(engine).run(),
     "gc": collect_garbage,
 }
+PACK_STAGES = ("packer", "compactor of packs")
 
 
 async def fill(lake, stage):
     """Leaves work for every stage: small objects, a keyed topic, WAL entries, an orphan."""
     engine = lake.engine
-    profile = "Auto" if stage == "inline writer" else "Standard"
+    packing = stage in PACK_STAGES
+    profile = "Auto" if packing or stage == "inline writer" else "Standard"
     await lake.declare(config={"lakestream.profile": profile}, enabled=stage == "table committer")
     keyed = STANDARD | {"cleanup.policy": "compact", "min.cleanable.dirty.ratio": "0"}
     await engine.catalog.edit(
@@ -102,9 +110,26 @@ async def fill(lake, stage):
     for n in range(1, ROUNDS):
         await lake.produce({"id": n}, *([b"not JSON"] if n == 1 else []))
         await append(engine, lake.stream("keyed").log_ids[0], record(n, b"%d" % (n % 2)))
-        if n != ROUNDS - 1:
+        if packing and n == ROUNDS - 3:
+            await let_pass(engine, 61)
+            await compaction_of(engine).run(SLOW)
+        elif n < ROUNDS - (3 if packing else 1):
             await lake.compact()
+    if packing:
+        # Each log has Parquet, a pack, and two loose entries that are old enough for another.
+        await let_pass(engine, 61)
+        await assert_packed(engine, [True, False, False])
     await engine.objects.put("wal/0000000000001-" + "0" * 20, b"orphan")
+
+
+async def assert_packed(engine, expected):
+    """Which of each log's uncompacted entries are in packs, and that the others are counted."""
+    for row in (await engine.metadata.read(logs.load, engine.catalog.current.by_log)).values():
+        entries = await engine.logs.entries(row.id, row.compacted_offset)
+        assert [is_pack(entry.key) for entry in entries] == expected
+        loose = [entry for entry in entries if not is_pack(entry.key)]
+        assert row.waiting_bytes == sum(entry.size for entry in loose)
+        assert row.inline_bytes == sum(entry.size for entry in loose if entry.key is None)
 
 
 async def assert_whole(lake):
@@ -154,9 +179,14 @@ async def test_a_fault_at_any_step_loses_and_doubles_nothing(
             await lake.engine.metadata.write(
                 lambda connection, e=expire: connection.execute(e), watermark=False
             )
+            if stage == "packer":
+                await STAGES[stage](lake.engine, lake)
+                await assert_packed(lake.engine, [True, True])
             for name in ("writer", "compactor", "table committer", "merger", "gc"):
                 await STAGES[name](lake.engine, lake)
             await assert_whole(lake)
+            if stage in PACK_STAGES:
+                await assert_packed(lake.engine, [])
         if not wire.tripped:
             break
         shutil.rmtree(live)
