@@ -86,7 +86,8 @@ def small_batches(servers, options):
         yield from asyncio.run(opened(stores)).items()
 
 
-MEASURES = (first_half_minute, steady, small_batches)
+MEASURES = (first_half_minute, small_batches)
+ON_REQUEST = (steady,)
 
 if __name__ == "__main__":
-    rig.main(MEASURES, __doc__)
+    rig.main(MEASURES, __doc__, ON_REQUEST)
