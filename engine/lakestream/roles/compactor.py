@@ -36,7 +36,6 @@ def compaction_of(engine: Engine) -> Compaction:
         engine.catalog,
         engine.leases,
         engine.processes,
-        engine.loader,
         engine.options,
     )
 

@@ -14,12 +14,10 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-import pyarrow as pa
 from prometheus_client import Counter, Gauge
 
 from lakestream.api.errors import DamagedObject, LeaseLost, StoreUnavailable
 from lakestream.api.logs import IndexEntry
-from lakestream.api.safeguards import waits_for_table
 from lakestream.api.units import MIB
 from lakestream.metadata.cluster.leases import Lease
 from lakestream.metadata.log import compaction
@@ -41,7 +39,7 @@ from lakestream.storage.compaction.packs import Source
 from lakestream.storage.compaction.windows import Windows
 from lakestream.storage.formats import parquet
 from lakestream.storage.options import EngineOptions
-from lakestream.storage.read.loader import DAMAGED, ReadUnitLoader, tables_of
+from lakestream.storage.read.loader import DAMAGED, tables_of
 from lakestream.storage.read.wal_entries import read_entries
 
 logger = logging.getLogger(__name__)
@@ -94,7 +92,6 @@ class Compaction:
     catalog: CatalogCache
     leases: Leases
     processes: LiveProcesses
-    loader: ReadUnitLoader
     options: EngineOptions
     _paused_until: dict[int, float] = field(default_factory=dict, init=False)
     # When a log's oldest uncompacted record was appended, by log id, start and compacted offset.
@@ -245,20 +242,9 @@ class Compaction:
     async def _write(self, sources: list[Source]) -> IndexEntry:
         first, last = sources[0][0], sources[-1][0]
         key, file = compacted_key(first.log_id, self.clock.now_ms()), io.BytesIO()
-        groups: list[pa.Table] = []
-        stream = self.catalog.current.by_log.get(first.log_id)
-        has_table = stream and waits_for_table(self.catalog.current, stream)
-        room = self.options.replay_cache_bytes // 4 if has_table else 0
-
-        def keep(group: pa.Table) -> None:
-            # Cache it for the stream's table, whose delivery reads these records next.
-            nonlocal room
-            if room > 0:
-                groups.append(group)
-                room -= group.nbytes
 
         def build() -> IndexEntry | None:
-            builder = parquet.Builder(file, first.log_id, self.options.row_group_bytes, keep)
+            builder = parquet.Builder(file, first.log_id, self.options.row_group_bytes)
             for data, append_time in _runs(sources):
                 records, size = sum(b.header.record_count for b in split_batches(data)), len(data)
                 for table in tables_of(data):
@@ -269,9 +255,6 @@ class Compaction:
 
         entry = await run_cpu(build)
         assert entry
-        # Before the upload, so that only the cache's limit holds them while it lasts.
-        for number in range(len(groups)):
-            self.loader.replay_cache.keep((key, number), groups.pop(0))
         await self.objects.put(key, file.getvalue())
         return entry
 

@@ -7,7 +7,6 @@ names the codec in which each group's records are sent to consumers.
 import io
 import threading
 from collections import Counter
-from collections.abc import Callable
 from typing import IO, Any, NamedTuple
 
 import google_crc32c
@@ -58,17 +57,10 @@ def plain_size(table: pa.Table) -> int:
 class Builder:
     """Writes the records of one log, given in offset order, to a file."""
 
-    def __init__(
-        self,
-        file: IO[bytes],
-        log_id: int,
-        group_bytes: int,
-        written: Callable[[pa.Table], None] = lambda _: None,
-    ) -> None:
+    def __init__(self, file: IO[bytes], log_id: int, group_bytes: int) -> None:
         import pyarrow.parquet as pq
 
         self._file, self._log_id, self._group_bytes = file, log_id, group_bytes
-        self._written = written
         # Each write to a Python file has to win the GIL, and a row group makes dozens.
         self._sink = pa.BufferedOutputStream(pa.PythonFile(file, "w"), _SINK_BYTES)
         self._writer = pq.ParquetWriter(self._sink, SCHEMA, **WRITE_OPTIONS)
@@ -163,7 +155,6 @@ class Builder:
             )
         )
         self._codecs.append(prevailing(self._open_codecs))
-        self._written(with_codec(table, self._codecs[-1]))
         self._open_codecs.clear()
         self._open, self._plain_size, self._size = [], 0, 0
 

@@ -89,19 +89,13 @@ class LogScanner:
                 return
             names = [(unit.entry.log_id, unit.end) for unit in run]
             try:
-                found.update(zip(names, await self._read_groups(run), strict=True))
+                found.update(zip(names, await self._loader.read_groups(run), strict=True))
             except DamagedObject as error:
                 found.update(dict.fromkeys(names, error))
 
         runs = list(_runs(units))
         await map_bounded(runs, load, min(len(runs), _AT_ONCE))
         return [found[unit.entry.log_id, unit.end] for unit in units]
-
-    async def _read_groups(self, run: list[ReadUnit]) -> Sequence[Content]:
-        # Compaction leaves in the cache what it has just written.
-        if all((unit.entry.key, unit.number) in self._loader.replay_cache for unit in run):
-            return [await self._loader.load(unit) for unit in run]
-        return await self._loader.read_groups(run)
 
     async def _read_entries(
         self, entries: list[IndexEntry]
