@@ -22,7 +22,8 @@ from tests.support.waiting import eventually
 from tests.support.wide import INTERVAL, STANDARD, let_pass, steady_puts_per_gib
 
 INLINE = {"lakestream.profile": "LowLatency"}
-WAITS_FOR_ENTRIES = """
+UNLOCKED_LOGS = "SELECT id FROM logs ORDER BY id FOR UPDATE SKIP LOCKED"
+WAITING = """
 SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'
 AND query NOT LIKE '%leases%'
 """
@@ -168,6 +169,11 @@ async def test_a_trim_during_the_upload_or_after_it_leaves_the_counts_right(engi
         assert row.waiting_since == loose.append_time
 
 
+def select(engine, query):
+    with psycopg.connect(engine.metadata.url) as connection:
+        return connection.execute(query).fetchall()
+
+
 @contextlib.asynccontextmanager
 async def pass_held_after(engine, monkeypatch, step):
     """For the block, a packing pass stands still in its transaction, just after that step."""
@@ -196,13 +202,10 @@ async def test_a_trim_that_meets_compaction_holds_up_no_append(server_engine, mo
     for value in (b"a", b"b"):
         await append(engine, log_id, value)
 
-    def is_waiting():
-        with psycopg.connect(engine.metadata.url) as connection:
-            return connection.execute(WAITS_FOR_ENTRIES).fetchall()
-
     async with pass_held_after(engine, monkeypatch, "_remove"):
         trimming = asyncio.create_task(engine.logs.trim(log_id, 1))
-        await eventually(is_waiting)
+        await eventually(lambda: select(engine, WAITING))
+        assert select(engine, UNLOCKED_LOGS) == [(log_id,)]
         await append(engine, log_id, b"c")
     assert await trimming == 1
     assert await layout(engine, log_id) == [("pack", 0, 2), ("inline", 2, 3)]
@@ -222,6 +225,7 @@ async def test_appends_go_on_while_what_a_pass_left_is_counted(server_engine, mo
 
     monkeypatch.setattr(engine.objects, "put", overtaken)
     async with pass_held_after(engine, monkeypatch, "_totals"):
+        assert select(engine, UNLOCKED_LOGS) == [(busy,), (quiet,)]
         await asyncio.gather(append(engine, busy, b"c"), append(engine, quiet, b"c"))
     for log_id, count in ((busy, 2), (quiet, 1)):
         _, *loose = await engine.logs.entries(log_id)
