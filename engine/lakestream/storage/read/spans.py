@@ -23,7 +23,9 @@ class Span(Generic[_T]):
     items: list[_T]
 
 
-def coalesce(ranges: Iterable[tuple[str, Extent, _T]]) -> list[Span[_T]]:
+def coalesce(
+    ranges: Iterable[tuple[str, Extent, _T]], max_gap: int = _MAX_GAP, max_length: int = _MAX_LENGTH
+) -> list[Span[_T]]:
     """Covers the ranges with spans. Objects keep the order in which they first occur."""
     by_object: dict[str, list[tuple[Extent, _T]]] = {}
     for key, extent, item in ranges:
@@ -34,8 +36,8 @@ def coalesce(ranges: Iterable[tuple[str, Extent, _T]]) -> list[Span[_T]]:
         for (position, length), item in sorted(inside, key=lambda each: each[0]):
             if (
                 span is None
-                or position > span.position + span.length + _MAX_GAP
-                or position + length > span.position + _MAX_LENGTH
+                or position > span.position + span.length + max_gap
+                or position + length > span.position + max_length
             ):
                 spans.append(span := Span(key, position, length, []))
             span.length = max(span.length, position + length - span.position)
