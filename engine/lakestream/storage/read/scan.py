@@ -4,9 +4,7 @@ A scan goes in passes. Each looks up the next entries of every log at once, and 
 object first, some MiB at a time. So its cost follows the objects and the bytes, not the logs.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -22,11 +20,11 @@ from lakestream.runtime.budget import Budget
 from lakestream.runtime.tasks import map_bounded, run_cpu
 from lakestream.storage.read.loader import DAMAGED, Content, ReadUnit, ReadUnitLoader, stamped
 from lakestream.storage.read.scan_buffer import ScanBuffer
+from lakestream.storage.read.spans import coalesce
 from lakestream.storage.read.wal_entries import read_entries
 
 _AT_ONCE = 32
 _IN_FLIGHT_BYTES = 16 * MIB
-_RUN_BYTES = 6 * MIB
 _GAP_BYTES = MIB  # More of other logs' bytes than this are not worth saving a request.
 # An object's first bytes are cached, so that the scans of many quiet streams share one request.
 _SHARED_BYTES = 128 * KIB
@@ -93,7 +91,10 @@ class LogScanner:
             except DamagedObject as error:
                 found.update(dict.fromkeys(names, error))
 
-        runs = list(_runs(units))
+        stored = ((unit.entry.key, unit.extent, unit) for unit in units if unit.entry.key)
+        runs = [span.items for span in coalesce(stored, _GAP_BYTES)]
+        if inline := [unit for unit in units if not unit.entry.key]:
+            runs.append(inline)
         await map_bounded(runs, load, min(len(runs), _AT_ONCE))
         return [found[unit.entry.log_id, unit.end] for unit in units]
 
@@ -113,25 +114,3 @@ class LogScanner:
                 cache.discard(name)  # The read below tells which entries are whole.
         async with self._in_flight.holding(end - entries[0].extents[0].position):
             return await read_entries(self._objects, entries)
-
-
-def _runs(units: Iterable[ReadUnit]) -> Iterator[list[ReadUnit]]:
-    """Groups the units that one request is to read. The inline ones need none, and are one run."""
-    by_object: dict[str | None, list[ReadUnit]] = defaultdict(list)
-    for unit in units:
-        by_object[unit.entry.key].append(unit)
-    if inline := by_object.pop(None, None):
-        yield inline
-    for inside in by_object.values():
-        if not inside[0].entry.groups:
-            inside.sort(key=lambda unit: unit.entry.extents[0])
-        run, size = inside[:1], inside[0].plain_size
-        for before, unit in pairwise(inside):
-            entry = unit.entry
-            gap = 0 if entry.groups else entry.extents[0].position - before.entry.stored_size
-            size += gap + unit.plain_size
-            if gap > _GAP_BYTES or size > _RUN_BYTES:
-                yield run
-                run, size = [], unit.plain_size
-            run.append(unit)
-        yield run
