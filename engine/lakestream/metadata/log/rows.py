@@ -129,8 +129,12 @@ def waiting(connection: sa.Connection) -> dict[int, LogRow]:
     return _where(connection, f"compacted_offset < end_offset AND {_LIVE}")
 
 
-def unmaterialized(connection: sa.Connection, ids: Collection[int]) -> dict[int, LogRow]:
-    """Those of the logs that end beyond what their table holds."""
+def unmaterialized(connection: sa.Connection, ids: Collection[int] | None) -> dict[int, LogRow]:
+    """Those of the logs that end beyond what their table holds. None: of every stream's logs."""
+    if ids is None:
+        return _where(
+            connection, f"materialized_offset < end_offset AND state < {LogState.RETIRED:d}"
+        )
     behind = "SELECT * FROM ({}) AS chosen WHERE materialized_offset < end_offset"
     return _chosen(connection, _LOADED, ids, behind)
 
