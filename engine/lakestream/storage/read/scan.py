@@ -4,6 +4,7 @@ A scan goes in passes. Each looks up the next entries of every log at once, and 
 object first, some MiB at a time. So its cost follows the objects and the bytes, not the logs.
 """
 
+import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -82,14 +83,11 @@ class LogScanner:
         found: dict[tuple[int, int], Content | DamagedObject] = {}
 
         async def load(run: list[ReadUnit]) -> None:
-            if not run[0].entry.groups:
+            if run[0].entry.groups:
+                names = [(unit.entry.log_id, unit.end) for unit in run]
+                found.update(zip(names, await self._read_groups(run), strict=True))
+            else:
                 found.update(await self._read_entries([unit.entry for unit in run]))
-                return
-            names = [(unit.entry.log_id, unit.end) for unit in run]
-            try:
-                found.update(zip(names, await self._loader.read_groups(run), strict=True))
-            except DamagedObject as error:
-                found.update(dict.fromkeys(names, error))
 
         stored = ((unit.entry.key, unit.extent, unit) for unit in units if unit.entry.key)
         runs = [span.items for span in coalesce(stored, _GAP_BYTES)]
@@ -97,6 +95,18 @@ class LogScanner:
             runs.append(inline)
         await map_bounded(runs, load, min(len(runs), _AT_ONCE))
         return [found[unit.entry.log_id, unit.end] for unit in units]
+
+    async def _read_groups(self, run: list[ReadUnit]) -> Sequence["Content | DamagedObject"]:
+        """Reads neighbouring row groups. All from the first damaged one on count as damaged."""
+        with contextlib.suppress(DamagedObject):  # The reads below tell where it begins.
+            return await self._loader.read_groups(run)
+        whole: list[Content | DamagedObject] = []
+        try:
+            for unit in run:
+                whole.append(await self._loader.load(unit))
+        except DamagedObject as error:
+            whole += [error] * (len(run) - len(whole))
+        return whole
 
     async def _read_entries(
         self, entries: list[IndexEntry]

@@ -87,6 +87,14 @@ class ScanBuffer:
                 inside = min(unit.end, end) - max(unit.start, start)
                 size += unit.plain_size * inside // (unit.end - unit.start)
             place = self._places[log_id]
+            if (
+                self._limit < _UNLIMITED
+                and self._used[place]
+                and (not plan or plan[0].start > start)
+            ):
+                # It may have been trimmed since the last pass. A reader sees that only at a start.
+                self._closed[place] = True
+                continue
             self._reach[place] = min(plan[-1].end, end) if plan else end
             sizes[place], fair[place] = size, share
             plans.append(plan)

@@ -14,6 +14,7 @@ from lakestream.api.records import Record
 from lakestream.api.units import KIB, MIB
 from lakestream.metadata.log import scans
 from lakestream.metadata.log.scans import LogRange
+from lakestream.metadata.log.trim import trim
 from lakestream.records import batches, header
 from lakestream.roles.compactor import compaction_of
 from lakestream.storage.read.scan import LogScanner
@@ -189,3 +190,38 @@ async def test_a_lost_object_ends_only_its_own_logs(embedded_engine):
     scanned = await scanner(engine).scan(await whole(engine, log_ids), MIB, False)
     assert (rows_of(scanned), scanned.ends) == ([(0, 0, b"a"), (1, 0, b"d")], [1, 1])
     assert isinstance(scanned.damage, MissingObject)
+
+
+async def test_a_trim_between_passes_leaves_no_hole_inside_a_scan(embedded_engine, monkeypatch):
+    engine = embedded_engine
+    [log_id] = await new_logs(engine, 1, STANDARD)
+    for value in (b"a", b"b", b"c"):
+        await flush(engine, {log_id: [value]})
+    monkeypatch.setattr(scans, "_MAX_ENTRIES", 1)
+    load = LogScanner._load
+
+    async def overtaken(self, units):
+        await engine.metadata.write(lambda c: trim(c, log_id, 2, erase=True), watermark=False)
+        return await load(self, units)
+
+    monkeypatch.setattr(LogScanner, "_load", overtaken)
+    scanned = await scanner(engine).scan([LogRange(log_id, 0, 3)], MIB, False)
+    assert (rows_of(scanned), scanned.ends) == ([(0, 0, b"a")], [1])
+    scanned = await scanner(engine).scan([LogRange(log_id, 1, 3)], MIB, False)
+    assert (rows_of(scanned), scanned.ends) == ([(0, 2, b"c")], [3])
+
+
+async def test_the_row_groups_before_a_damaged_one_are_read(embedded_engine):
+    engine = embedded_engine
+    [log_id] = await new_logs(engine, 1, STANDARD)
+    await flush(engine, {log_id: [bytes(engine.options.row_group_bytes * 2 // 3)] * 3})
+    await compaction_of(engine).run()
+    [entry] = await engine.logs.entries(log_id)
+    data = bytearray(await engine.objects.get(entry.key))
+    data[entry.groups[1].position + 10] ^= 1
+    await engine.objects.delete([entry.key])
+    await engine.objects.put(entry.key, bytes(data))
+    for _ in range(2):
+        engine.loader.drop_unused()
+    scanned = await scanner(engine).scan(await whole(engine, [log_id]), 48 * MIB, False)
+    assert (len(scanned.records), scanned.ends, scanned.damage.key) == (1, [1], entry.key)
