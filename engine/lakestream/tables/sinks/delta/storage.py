@@ -55,6 +55,19 @@ class TableStorage:
         with ThreadPoolExecutor(_PARALLEL_DELETES) as pool:
             list(pool.map(delete_one, paths))
 
+    def transactions(self, first_version: int, last_version: int) -> dict[str, int] | None:
+        """Read the application transactions that these versions set. None if an entry is gone."""
+        files, found = DeltaStorageHandler(self.uri, dict(self.options)), {}
+        for version in range(first_version, last_version + 1):
+            try:
+                with files.open_input_file(f"_delta_log/{version:020}.json") as entry:
+                    lines = entry.read().splitlines()
+            except FileNotFoundError:
+                return None
+            actions = (json.loads(line).get("txn") for line in lines if b'"txn"' in line)
+            found |= {txn["appId"]: txn["version"] for txn in actions if txn}
+        return found
+
     def make_durable(self, first_version: int, last_version: int) -> None:
         """Sync the files of these versions in a local folder, which delta-rs does not do."""
         if not self.uri.startswith("/"):

@@ -120,8 +120,23 @@ class DeltaTable(sink.Table):
         with self._reading():
             if loss := self._data_loss():
                 raise TableUnusable(loss)
-            held = {n: self._transaction(f"lakestream/{source}/{n}") for n in range(partitions)}
+            names = [f"lakestream/{source}/{n}" for n in range(partitions)]
+            self._read_together(names)
+            held = dict(enumerate(map(self._transaction, names)))
         return {partition: offset for partition, offset in held.items() if offset is not None}
+
+    def _read_together(self, names: Sequence[str]) -> None:
+        """Note the transactions since the last commit of rows, which set those of all partitions.
+
+        delta-rs gives only one at a time, and reads the log again for each.
+        """
+        version, first = self._handle.version(), self._transaction(LAST_COMMIT)
+        unknown = [name for name in names if (version, name) not in self._transactions]
+        if first is None or not 0 < version - first + 1 < len(unknown):
+            return
+        if (found := self._storage.transactions(first, version)) is not None:
+            known = unknown if first == 0 else found.keys() & unknown
+            self._transactions |= {(version, name): found.get(name) for name in known}
 
     def _transaction(self, name: str) -> int | None:
         key = (self._handle.version(), name)

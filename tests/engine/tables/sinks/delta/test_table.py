@@ -3,8 +3,10 @@
 import os
 import random
 import socket
+from dataclasses import replace
 from datetime import UTC, date, datetime
 from decimal import Decimal
+from unittest import mock
 
 import deltalake
 import pyarrow as pa
@@ -50,6 +52,28 @@ def test_offsets_are_application_transactions(lake):
     assert lake.load().offsets(SOURCE, 2) == {0: 3}
     with pytest.raises(CommitConflict):
         lake.create()
+
+
+def test_the_offsets_of_many_partitions_are_read_together(lake):
+    def offsets():
+        one = deltalake.DeltaTable.transaction_version
+        with mock.patch.object(
+            deltalake.DeltaTable, "transaction_version", autospec=True, side_effect=one
+        ) as lookups:
+            return lake.load().offsets(SOURCE, 20), lookups.call_count
+
+    table, ends = lake.create(), {n: n + 1 for n in range(20)}
+    assert offsets() == ({}, 1)
+    table.commit(replace(change_for(table, orders([1])), end=ends))
+    moved = deltalake.CommitProperties(
+        app_transactions=[deltalake.Transaction(f"lakestream/{SOURCE}/3", 99)]
+    )
+    lake.theirs().alter.set_table_properties({"a": "b"}, False, commit_properties=moved)
+    assert offsets() == (ends | {3: 99}, 1)
+    lake.theirs().create_checkpoint()
+    for version in (0, 1):
+        lake.entry(version).unlink()
+    assert offsets() == (ends | {3: 99}, 21)
 
 
 @pytest.mark.parametrize("key", [(), ("id",)])
