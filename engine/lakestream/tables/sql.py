@@ -34,6 +34,7 @@ checks = sa.Table(
     sa.Column("failure", sa.Text, nullable=False),
     sa.Column("since", sa.BigInteger, nullable=False),
 )
+_NEARLY_ALL = 0.8
 _progress = msgspec.json.Decoder(Progress).decode
 
 
@@ -96,10 +97,12 @@ def last_attempts(connection: sa.Connection) -> dict[str, LastAttempt]:
     }
 
 
-def backlogs(connection: sa.Connection, log_ids: Collection[int]) -> dict[int, int]:
-    """Reads, for each of the logs whose table is behind, how many offsets it lacks."""
-    rows = logs.unmaterialized(connection, log_ids).values()
-    return {row.id: row.end_offset - row.materialized_offset for row in rows}
+def backlogs(connection: sa.Connection, log_ids: Collection[int], total: int) -> dict[int, int]:
+    """Reads how many offsets each log's table lacks, if any. The cluster has `total` logs."""
+    # Naming no log is cheapest, but brings a row for each one that has records and no table.
+    named = log_ids if len(log_ids) < total * _NEARLY_ALL else None
+    rows = logs.unmaterialized(connection, named).values()
+    return {row.id: row.end_offset - row.materialized_offset for row in rows if row.id in log_ids}
 
 
 def lags(

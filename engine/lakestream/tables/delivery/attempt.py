@@ -62,13 +62,13 @@ class DeliveryAttempt:
     registry: SchemaRegistry
     sinks: SinkPool
     interval: float  # Between the commits of a table whose policy sets none, in seconds.
-    # By stream, what its last attempt here found. It only spares the scheduler idle attempts.
+    # What a stream's last attempt here found, which spares the scheduler idle attempts. The key is
+    # the digest of its settings, since another compactor may be the one to act on an edit.
     rests: dict[str, Rest] = field(default_factory=dict)
     _budget: BlockBudget = field(default_factory=BlockBudget)
 
     async def run(self, stream_id: str, failures: int, upkeep_due: bool) -> AttemptResult:
         """Makes one attempt, after `failures` failed ones. Raises only if the stores do."""
-        self.rests.pop(stream_id, None)
         async with self.leases.hold(f"table/{stream_id}") as lease:
             if lease is None:
                 return AttemptResult.BUSY
@@ -80,7 +80,9 @@ class DeliveryAttempt:
                 return AttemptResult.DONE
             saved, settings = await self.metadata.read(sql.load, stream_id)
             level = rebuild.token_level(self.catalog.current, stream)
-            edited = settings != settings_of(stream, table)
+            current = settings_of(stream, table)
+            edited = settings != current
+            self.rests.pop(current, None)
             progress = rebuild.carry_over(saved, table, level, edited)
             tracker = ProgressTracker(
                 self.metadata, self.reader, self.clock, lease, stream, table, progress
@@ -125,7 +127,7 @@ class DeliveryAttempt:
         )
         unchanged = tracker.progress == saved and not (edited or upkeep_due or saved.pending)
         if unchanged and tracker.is_resting(ends):
-            self.rests[stream.id] = tracker.rest
+            self.rests[settings_of(stream, table)] = tracker.rest
             return AttemptResult.DONE
         policy = policy.with_retention(tracker.retention_in_force(self.catalog.current.settings))
         decoders = Decoders(self.registry, stream, policy.debezium)
@@ -159,7 +161,7 @@ class DeliveryAttempt:
             # It starts beyond a log's end, and each record until there would bring an attempt.
             pause_ms = min(progress.interval_ms, round(self.interval * 1000))
             rest = Rest(read_ms, read_ms + pause_ms, policy.batch_size)
-        self.rests[stream.id] = rest
+        self.rests[settings_of(stream, table)] = rest
         return AttemptResult.MORE if more else AttemptResult.DONE
 
     async def _mark_if_internal(

@@ -106,9 +106,16 @@ class Materializer:
                 if not _framework(table).paused
                 for log_id in stream.log_ids
             }
-            for stream_id in self._attempt.rests.keys() - self._declared.keys():
-                del self._attempt.rests[stream_id]
             await self._sinks.close(keep=catalog.table_catalogs)
+        current, now_ms = (
+            {d.settings for d in self._declared.values()},
+            self._attempt.clock.now_ms(),
+        )
+        self._attempt.rests = {
+            settings: rest
+            for settings, rest in self._attempt.rests.items()
+            if settings in current and now_ms < rest.until_ms
+        }
         attempts = await self._metadata.read(sql.last_attempts)
         if gone := attempts.keys() - catalog.by_id.keys():
             gone -= (await self._catalog.refresh()).by_id.keys()
@@ -123,13 +130,16 @@ class Materializer:
         """Schedules the streams whose tables lack records, except those that rest."""
         backlogs: Counter[str] = Counter()
         with contextlib.suppress(StoreUnavailable):  # The survey reports it, and less often.
-            for log_id, count in (await self._metadata.read(sql.backlogs, self._followed)).items():
+            logs = len(self._catalog.current.by_log)
+            found = await self._metadata.read(sql.backlogs, self._followed, logs)
+            for log_id, count in found.items():
                 backlogs[self._followed[log_id]] += count
         now_ms = self._attempt.clock.now_ms()
         for stream_id, backlog in backlogs.items():
-            rest = self._attempt.rests.get(stream_id)
+            declared = self._declared[stream_id]
+            rest = self._attempt.rests.get(declared.settings)
             if stream_id not in self._scheduled and not (rest and rest.holds_back(backlog, now_ms)):
-                self._schedule(self._declared[stream_id], upkeep_due=False)
+                self._schedule(declared, upkeep_due=False)
 
     def _schedule(self, declared: _Declared, upkeep_due: bool) -> None:
         stream_id = declared.stream.id

@@ -106,6 +106,29 @@ async def test_an_edit_takes_effect_at_once_and_keeps_the_table(iceberg):
     assert (await iceberg.column("id"), rebuilt.called) == ([1, 2], False)
 
 
+async def test_a_shorter_interval_holds_for_a_compactor_that_did_not_apply_the_edit(iceberg):
+    await iceberg.declare(framework=HOURLY)
+    await deliver(iceberg, {"id": 1})
+    await iceberg.set_policy(framework={"commit": {"interval": "1ms"}})
+    other = materializer_of(iceberg.engine, iceberg.registry, 1, iceberg.secrets)
+    async with contextlib.aclosing(other):
+        await deliver(iceberg, materializer=other)
+    await deliver(iceberg, {"id": 2})
+    assert await iceberg.column("id") == [1, 2]
+
+
+async def test_the_look_for_new_records_names_no_log_where_nearly_all_have_tables(iceberg):
+    await iceberg.declare(partitions=9)
+    await iceberg.declare("paused", framework={"paused": True})
+    await iceberg.produce({"id": 0}, topic="paused")
+    await deliver(iceberg, {"id": 1})
+    await iceberg.produce({"id": 2})
+    with mock.patch.object(logs, "unmaterialized", side_effect=logs.unmaterialized) as looks:
+        await deliver(iceberg)
+    assert looks.call_args.args[1] is None
+    assert await iceberg.column("id") == [1, 2]
+
+
 @pytest.mark.parametrize("limit", ["records", "bytes"])
 async def test_full_blocks_do_not_wait(iceberg, monkeypatch, limit):
     commit = {"interval": "1h", "batchSize": 3 if limit == "records" else 100}
