@@ -57,7 +57,7 @@ class TableStorage:
 
     def transactions(self, first_version: int, last_version: int) -> dict[str, int] | None:
         """Read the application transactions that these versions set. None if an entry is gone."""
-        files, found = DeltaStorageHandler(self.uri, dict(self.options)), {}
+        files, found = DeltaStorageHandler(self.uri, dict(self.options)), dict[str, int]()
         for version in range(first_version, last_version + 1):
             try:
                 with files.open_input_file(f"_delta_log/{version:020}.json") as entry:

@@ -376,6 +376,8 @@ def test_tables_on_s3(s3, monkeypatch, keys, variable):
     with pytest.raises(CommitConflict):
         commit(stale, orders([3]))
     commit(table, orders([2], "new"))
+    assert delta.load(NAME, layout).offsets(SOURCE, 9) == {0: 3}
+    assert table._storage.transactions(2, 99) is None
     table.upkeep()
 
     monkeypatch.delenv("AWS_SESSION_TOKEN", raising=False)
