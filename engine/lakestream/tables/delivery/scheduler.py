@@ -45,6 +45,7 @@ class _Declared(NamedTuple):
     stream: Stream
     table: Resolution
     settings: str
+    named_as_internal: bool
 
 
 @dataclass
@@ -102,7 +103,7 @@ class Materializer:
             self._version = catalog.version
             self._followed = {
                 log_id: stream.id
-                for stream, table, _ in self._declared.values()
+                for stream, table, *_ in self._declared.values()
                 if not _framework(table).paused
                 for log_id in stream.log_ids
             }
@@ -206,7 +207,7 @@ class Materializer:
     def _measure(self, attempts: dict[str, sql.LastAttempt], lags: dict[str, int]) -> None:
         states: Counter[tuple[str, State]] = Counter()
         worst: dict[str, int] = {}
-        for stream_id, (_, table, _) in self._declared.items():
+        for stream_id, (_, table, *_) in self._declared.items():
             state = last.state if (last := attempts.get(stream_id)) else State.PENDING
             states[table.catalog.name, state] += 1
             lag = 0 if state == State.PAUSED else lags.get(stream_id, 0)
@@ -243,7 +244,8 @@ def _declare(catalog: Catalog, before: dict[str, _Declared]) -> dict[str, _Decla
         if table := table_of(catalog, stream):
             known = before.get(stream.id)
             if known is None or (known.stream, known.table) != (stream, table):
-                known = _Declared(stream, table, settings_of(stream, table))
+                internal = bool(program_by_name(stream))
+                known = _Declared(stream, table, settings_of(stream, table), internal)
             declared[stream.id] = known
     return declared
 
@@ -259,7 +261,7 @@ def _is_due(declared: _Declared, last: sql.LastAttempt | None, behind: bool) -> 
         # Until it has a record, only a start to fix or a table to empty is worth an attempt.
         if framework.start_position == StartPosition.LATEST or declared.table.policy.rebuild_token:
             return True
-        return bool(program_by_name(declared.stream)) or behind
+        return declared.named_as_internal or behind
     if last.settings != declared.settings:
         return True
     return not framework.paused and last.due
