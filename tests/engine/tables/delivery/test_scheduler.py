@@ -24,7 +24,9 @@ from lakestream.tables.sinks.iceberg.sink import IcebergSink
 from tests.support import duck
 from tests.support.harnesses.iceberg import metadata_location
 from tests.support.lake import Lake
+from tests.support.logs import STANDARD
 from tests.support.manifests import ROOT
+from tests.support.scheduling import step_until_idle
 from tests.support.sinks import Harness
 from tests.support.waiting import eventually
 
@@ -202,12 +204,12 @@ async def test_streams_at_rest_get_no_attempt(iceberg):
     assert (await iceberg.status("quiet_8")).state == "PENDING"
 
 
-async def test_a_wal_range_is_read_once_for_both_outputs(iceberg):
-    await iceberg.declare()
+async def test_a_table_reads_a_wal_range_once_and_waits_for_no_compaction(iceberg):
+    await iceberg.declare(config=STANDARD)
     await iceberg.produce({"id": 1})
     objects = iceberg.engine.objects
     with mock.patch.object(objects, "get_range", side_effect=objects.get_range) as reads:
-        await iceberg.deliver()
+        await step_until_idle(iceberg.engine, iceberg.materializer)
     folders = [call.args[0].split("/")[0] for call in reads.call_args_list]
     assert (folders.count("wal"), folders.count("compacted")) == (1, 0)
     assert await iceberg.column("id") == [1]
