@@ -1,6 +1,6 @@
 # cython: boundscheck=False, wraparound=False, auto_pickle=False, binding=False
 """Parses the records inside a v2 batch into columns, and back. Python handles batch headers.
-It also hashes the cells of a column.
+It also hashes the cells of a column, and joins checksums.
 
 Invariants:
 - Input is read only through `Input` and `Column`, which check each length against its buffer.
@@ -492,3 +492,25 @@ def siphash128(bytes secret not None, offsets, data):
     if row < rows:
         raise ValueError("a cell lies outside its column")
     return hashes
+
+
+cdef uint32_t crc_product(uint32_t a, uint32_t b) noexcept nogil:
+    """Multiplies two polynomials modulo CRC-32C's. The highest bit is the coefficient of x**0."""
+    cdef uint32_t product = 0
+    while a:
+        if a >> 31:
+            product ^= b
+        a <<= 1
+        b = (b >> 1) ^ (0x82F63B78U if b & 1 else 0U)
+    return product
+
+
+def crc32c_join(uint32_t first, uint32_t second, uint64_t second_length):
+    """Returns the CRC-32C of two pieces joined, from that of each and the second's length."""
+    cdef uint32_t power = 1U << 23  # x**8, which moves a checksum past one byte.
+    while second_length:
+        if second_length & 1:
+            first = crc_product(power, first)
+        power = crc_product(power, power)
+        second_length >>= 1
+    return first ^ second

@@ -9,6 +9,7 @@ import google_crc32c
 from lakestream.api.errors import CorruptBatch, UnsupportedBatch
 from lakestream.api.records import Codec
 from lakestream.api.values import Bytes
+from lakestream.records import _kernel
 from lakestream.records.compression import decompress
 
 LAYOUT = struct.Struct(">qiibIhiqqqhii")
@@ -77,6 +78,13 @@ def split_batches(data: Bytes) -> Iterator[RawBatch]:
             raise CorruptBatch(f"the batch at byte {position} claims {size} bytes, and has {left}")
         yield RawBatch(position, header, view[position : position + size])
         position += size
+
+
+def extend_checksum(checksum: int, batch: Bytes) -> int:
+    """Extends a CRC-32C over one batch whose own CRC is right, without reading its records."""
+    before = bytes(batch[:_CRC_END])
+    own = int.from_bytes(before[-4:])
+    return _kernel.crc32c_join(google_crc32c.extend(checksum, before), own, len(batch) - _CRC_END)
 
 
 def with_body(header: Header, codec: Codec, body: Bytes) -> bytes:

@@ -15,6 +15,7 @@ from lakestream.api import idempotence
 from lakestream.api.errors import StoreUnavailable
 from lakestream.api.idempotence import AppendStatus, ProducerSequence, RecentBatch
 from lakestream.api.logs import Extent, IndexEntry, LogState, Tier
+from lakestream.api.units import KIB
 from lakestream.api.values import Bytes
 from lakestream.metadata import dialect
 from lakestream.metadata.log import append_postgresql as postgresql
@@ -22,8 +23,10 @@ from lakestream.metadata.log import append_sqlite as sqlite
 from lakestream.metadata.log import producers
 from lakestream.metadata.log.append_state import Changes, Found, Growth, Subject
 from lakestream.metadata.transactions import CommitConnection
+from lakestream.records import header
 
 _OUTCOME = struct.Struct(">Bqqq")
+_QUICK_TO_READ = 8 * KIB  # Up to here, a checksum of the bytes is cheaper than joining two.
 
 
 class Append(NamedTuple):
@@ -39,6 +42,13 @@ class Append(NamedTuple):
     key: str | None = None  # The WAL object that holds it at `position`; None keeps it inline.
     position: int = 0
     oldest: bool = False  # Its producer has no earlier batch under way.
+    one_batch: bool = False  # `data` is a single batch, whose CRC has been checked.
+
+    def extend_checksum(self, checksum: int) -> int:
+        """Extends a CRC-32C over `data`."""
+        if self.one_batch and len(self.data) > _QUICK_TO_READ:
+            return header.extend_checksum(checksum, self.data)
+        return google_crc32c.extend(checksum, self.data)
 
 
 class Outcome(NamedTuple):
@@ -155,7 +165,7 @@ def _entry(start: int, run: list[Append], time: int) -> IndexEntry:
     head, checksum, records, size, newest = run[0], 0, 0, 0, run[0].max_timestamp
     extents: list[Extent] = []
     for append in run:
-        checksum = google_crc32c.extend(checksum, append.data)
+        checksum = append.extend_checksum(checksum)
         records, size = records + append.records, size + len(append.data)
         newest = max(newest, append.max_timestamp)
         if extents and extents[-1].end == append.position:

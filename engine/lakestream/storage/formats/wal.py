@@ -32,9 +32,9 @@ def encode(appends: Sequence[Append]) -> tuple[bytes, list[int]]:
     head = _HEADER.pack(_MAGIC, FORMAT, len(appends))
     head += b"".join(_SECTION.pack(a.log_id, len(a.data), a.records) for a in appends)
     parts: list[Bytes] = [head, *(append.data for append in appends)]
-    checksum = 0
-    for part in parts:
-        checksum = google_crc32c.extend(checksum, part)
+    checksum = google_crc32c.value(head)
+    for append in appends:
+        checksum = append.extend_checksum(checksum)
     return b"".join([*parts, _CHECKSUM.pack(checksum)]), list(accumulate(map(len, parts[:-1])))
 
 

@@ -200,4 +200,5 @@ def _append_of(log_id: int, valid: ValidBatches, session: WriteSession) -> Appen
         settings.log_append_time,
         sequence,
         session.id,
+        one_batch=len(batches) == 1,
     )
