@@ -87,8 +87,8 @@ def corrected(data: Bytes, batches: Sequence[Batch]) -> Bytes:
     """
     copy = None
     for batch in batches:
-        head = Header._make(header.LAYOUT.unpack_from(data, batch.position))
-        if head.max_timestamp != batch.max_timestamp:
+        if header.MAX_TIMESTAMP.unpack_from(data, batch.position)[0] != batch.max_timestamp:
+            head = Header._make(header.LAYOUT.unpack_from(data, batch.position))
             copy = copy or bytearray(data)
             body = memoryview(data)[batch.position + SIZE : batch.position + batch.size]
             head = head._replace(max_timestamp=batch.max_timestamp)

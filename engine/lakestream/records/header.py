@@ -15,6 +15,7 @@ from lakestream.records.compression import decompress
 LAYOUT = struct.Struct(">qiibIhiqqqhii")
 SIZE = LAYOUT.size
 PREFIX = struct.Struct(">qii")  # Base offset, length and leader epoch: the CRC covers none of them.
+MAX_TIMESTAMP = struct.Struct(">35xq")
 MAGIC = 2
 
 CODEC = 0x07

@@ -68,6 +68,10 @@ class ObjectLane:
         self._sealed: deque[_Sealed] = deque()
         self._changed = asyncio.Event()
 
+    @property
+    def has_buffer(self) -> bool:
+        return bool(self._buffer)
+
     def add(self, queued: QueuedAppend, may_seal_early: bool) -> None:
         self._buffer.append(queued)
         self._buffered_bytes += len(queued.append.data)

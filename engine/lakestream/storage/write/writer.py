@@ -19,6 +19,7 @@ import asyncio
 import itertools
 import time
 from collections.abc import Sequence
+from operator import attrgetter
 
 from lakestream.api import errors
 from lakestream.api.idempotence import ProducerSequence
@@ -45,6 +46,7 @@ from lakestream.storage.write.validation import ValidBatches
 MAX_INLINE_APPEND = 128 * KIB
 MAX_INLINE_REQUEST = 512 * KIB  # In the Auto profile.
 _UNAWAITED, _INLINE_LANE, _OBJECT_LANE = -1, -2, -3  # Stand for sessions, among the last appends.
+_IS_BUFFERED = attrgetter("buffered")
 
 Request = Sequence[tuple[int, ValidBatches]]  # Batches that are answered together, by log id.
 
@@ -81,13 +83,13 @@ class WalWriter:
         A connection's request that will go inline need not wait. Without a session it must, or it
         would overtake an earlier call that waits here.
         """
-        size = sum(len(valid.data) for _, valid in request)
-        if self.object_lane.budget.has_room(size):
+        sizes = [len(valid.data) for _, valid in request]
+        if self.object_lane.budget.has_room(sum(sizes)):
             return
-        if session and all(self._choose_inline(request, session, time.monotonic())[0]):
+        if session and all(self._choose_inline(request, sizes, session, time.monotonic())[0]):
             return
         self.object_lane.seal()
-        await self.object_lane.budget.wait_for(size)
+        await self.object_lane.budget.wait_for(sum(sizes))
 
     def append(
         self, request: Request, session: WriteSession | None = None, *, awaited: bool = True
@@ -98,10 +100,11 @@ class WalWriter:
         """
         orders_all = session is None or not awaited
         session, now = session or WriteSession(), time.monotonic()
-        choices, limit = self._choose_inline(request, session, now)
+        sizes = [len(valid.data) for _, valid in request]
+        choices, limit = self._choose_inline(request, sizes, session, now)
         if limit:
             OVERFLOWS.labels(limit).inc()
-        session.note_request(sum(len(valid.data) for _, valid in request), now)
+        session.note_request(sum(sizes), now)
         loop, deadline = asyncio.get_running_loop(), now + self._options.append_timeout
         answers = []
         for (log_id, valid), inline in zip(request, choices, strict=True):
@@ -115,7 +118,7 @@ class WalWriter:
             else:
                 queued.after = self._earlier(session, log_id, valid, now)
                 # Checked again, for a request that names a log twice.
-                queued.inline = inline and not any(earlier.buffered for earlier in queued.after)
+                queued.inline = inline and not _any_buffered(queued.after)
                 self._last[session.id, log_id] = self._last[_lane(queued), log_id] = queued
                 if orders_all:
                     self._last[_UNAWAITED, log_id] = queued
@@ -139,26 +142,29 @@ class WalWriter:
         await self.flush()
 
     def _choose_inline(
-        self, request: Request, session: WriteSession, now: float
+        self, request: Request, sizes: list[int], session: WriteSession, now: float
     ) -> tuple[list[bool], str | None]:
         """Says which appends go inline, and names the limit if the budget turned them away."""
         small = [
-            valid.settings.profile is not Profile.STANDARD
-            and len(valid.data) <= MAX_INLINE_APPEND
-            and not any(earlier.buffered for earlier in self._earlier(session, log_id, valid, now))
-            for log_id, valid in request
+            valid.settings.profile is not Profile.STANDARD and len(valid.data) <= MAX_INLINE_APPEND
+            for _, valid in request
         ]
+        if self.object_lane.has_buffer and any(small):
+            small = [
+                fits and not _any_buffered(self._earlier(session, log_id, valid, now))
+                for fits, (log_id, valid) in zip(small, request, strict=True)
+            ]
         if not any(small):
             return small, None
-        sizes, rate = [len(valid.data) for _, valid in request], session.rate(now)
+        size, rate = sum(sizes), session.rate(now)
         # Responses go out whole and in order, so one that waits for an upload gains nothing inline.
         uploading = rate > self._options.inline_rate and (session.buffered or session.sealed)
-        if uploading or not all(small) or sum(sizes) > MAX_INLINE_REQUEST:
+        if uploading or not all(small) or size > MAX_INLINE_REQUEST:
             small = [
                 fits and valid.settings.profile is Profile.LOW_LATENCY
                 for fits, (_, valid) in zip(small, request, strict=True)
             ]
-        size = sum(itertools.compress(sizes, small))
+            size = sum(itertools.compress(sizes, small))
         if size and (limit := self.inline_budget.exceeded(size, rate, now)):
             return [False] * len(request), limit
         return small, None
@@ -183,6 +189,10 @@ class WalWriter:
         self._progress.set()
 
 
+def _any_buffered(appends: Sequence[QueuedAppend]) -> bool:
+    return any(map(_IS_BUFFERED, appends))
+
+
 def _lane(queued: QueuedAppend) -> int:
     return _INLINE_LANE if queued.inline else _OBJECT_LANE
 
@@ -192,11 +202,14 @@ def _append_of(log_id: int, valid: ValidBatches, session: WriteSession) -> Appen
     head, sequence = batches[0], None
     if head.producer_id >= 0:
         sequence = ProducerSequence(head.producer_id, head.producer_epoch, head.base_sequence)
+    records, newest = head.record_count, head.max_timestamp
+    for batch in batches[1:]:
+        records, newest = records + batch.record_count, max(newest, batch.max_timestamp)
     return Append(
         log_id,
         corrected(data, batches),
-        sum(batch.record_count for batch in batches),
-        max(batch.max_timestamp for batch in batches),
+        records,
+        newest,
         settings.log_append_time,
         sequence,
         session.id,
