@@ -86,8 +86,7 @@ def small_batches(servers, options):
         yield from asyncio.run(opened(stores)).items()
 
 
-MEASURES = (first_half_minute, small_batches)
-ON_REQUEST = (steady,)
+MEASURES = (first_half_minute, steady, small_batches)
 
 if __name__ == "__main__":
-    rig.main(MEASURES, __doc__, ON_REQUEST)
+    rig.main(MEASURES, __doc__)

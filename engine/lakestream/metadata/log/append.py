@@ -48,7 +48,7 @@ class Append(NamedTuple):
         """Extends a CRC-32C over `data`."""
         if self.one_batch and len(self.data) > _QUICK_TO_READ:
             return header.extend_checksum(checksum, self.data)
-        return google_crc32c.extend(checksum, self.data)
+        return int(google_crc32c.extend(checksum, self.data))
 
 
 class Outcome(NamedTuple):
