@@ -8,7 +8,6 @@ python -m benchmarks.commits [--runs 3] [--seconds 6] [MEASURE...]
 import asyncio
 import functools
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -64,6 +63,7 @@ def round_trip(servers, options):
 
 
 def wide(servers, options):
+    freeze_gc()  # As a broker does.
     with servers.stores(0) as stores:
         for width in (100, 1000, 2000):
             name = f"Commit of {width:,} partitions"
@@ -136,9 +136,7 @@ def held_for_an_hour(servers, options):
 
 
 MEASURES = (acknowledgement, round_trip, wide, held)
-
+ON_REQUEST = (held_for_an_hour,)
 
 if __name__ == "__main__":
-    freeze_gc()  # As a broker does.
-    named = (held_for_an_hour,) if held_for_an_hour.__name__ in sys.argv else ()
-    rig.main(MEASURES + named, __doc__)
+    rig.main(MEASURES, __doc__, ON_REQUEST)
