@@ -131,9 +131,10 @@ def _described(plan: "Plan", catalog: Catalog, set_aside: str) -> list[str]:
 def _loss(old: int, new: int) -> str:
     from lakestream.repair.recover import INLINE_LEAP
 
-    if new - old >= INLINE_LEAP:  # Only the lost database could count its inline records.
+    if new - old == INLINE_LEAP:  # No object shows a loss, but inline records leave no trace.
         return f"any records from offset {old} on are lost"
-    return f"the records from offset {old} on are lost (at most {new - old})"
+    count = f" (at most {new - old})" if new - old < INLINE_LEAP else ""
+    return f"the records from offset {old} on are lost{count}"
 
 
 def _log_name(catalog: Catalog, log_id: int) -> str:
