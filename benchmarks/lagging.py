@@ -57,12 +57,13 @@ def wide(servers, options):
         objects = len(on_engine(broker.stores, lambda engine: keys_in(engine, "wal")))
         broker.restart()
         gets = _gets(broker)
-        with servers.cpu(broker) as used:
+        with servers.cpu(broker) as used, rig.store_traffic(broker.stores) as traffic:
             rate = replay(broker, topic, _WIDE, count)
         gets = _gets(broker) - gets
         yield f"{name}, MiB/s", rate
         yield f"{name}, GETs/GiB", gets / (count * KIB / GIB)
         yield f"{name}, GETs for each WAL object", gets / objects
+        yield f"{name}, bytes read for each byte", traffic.bytes("GET", "wal") / (count * KIB)
         yield f"{name}: broker CPU, s/GiB", used["broker"] / (count * KIB / GIB)
 
         def read_later(seconds):
