@@ -12,6 +12,7 @@ from confluent_kafka.admin import AdminClient, NewTopic
 from prometheus_client import REGISTRY
 
 from lakestream.kafka import routing
+from lakestream.repair.recover import INLINE_LEAP
 from lakestream.roles.gc import collector_of
 from tests.support.batches import client_batch
 from tests.support.brokers import ThreadBroker, running_cluster, unique
@@ -94,7 +95,11 @@ def test_a_producer_goes_on_after_it_expired_and_after_a_recovery(embedded_store
         broker.start()
         app.call("produce", topic, *values)
         # The offset of the lost record is not issued again.
-        assert stored(broker.address, topic, 121, end=122) == ["first", *values, *values]
+        assert stored(broker.address, topic, 121, end=121 + INLINE_LEAP) == [
+            "first",
+            *values,
+            *values,
+        ]
         with Wire(broker.address) as wire:
             assert wire.produce("resent", unanswered).base_offset == 0
 
