@@ -28,6 +28,7 @@ EVOLUTION = {
     "renameColumn": False,
     "reorderColumns": False,
     "nullabilityTighten": False,
+    "rescue": True,
 }
 ROW_RETENTION = "table.retention.rowRetentionMs"
 SNAPSHOT_RETENTION = "table.retention.snapshotRetentionMs"
@@ -47,6 +48,8 @@ class Capabilities(Value, frozen=True):
     table_fields: frozenset[str] = frozenset()  # Of TABLE_FIELDS.
     sorts_keyed_freely: bool = True  # A keyed table may be sorted by columns outside its key.
     atomic: bool = True  # Rows and offsets are stored in one commit.
+    rewrites: bool = False  # Its tables have `scan` and `rewrite`.
+    truncates: bool = False  # Its tables honour `Change.truncate`.
     connection_keys: frozenset[str] | None = None  # None: any.
     required_keys: frozenset[str] = frozenset()
     properties: bool = True  # It sets the TableCatalog's properties on tables.

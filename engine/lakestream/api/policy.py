@@ -95,6 +95,15 @@ class Compression(StrEnum):
     UNCOMPRESSED = "UNCOMPRESSED"
 
 
+class TimeUnit(StrEnum):
+    """The unit of a number that counts time."""
+
+    SECONDS = "s"
+    MILLISECONDS = "ms"
+    MICROSECONDS = "us"
+    NANOSECONDS = "ns"
+
+
 class TableIdentifier(Value, frozen=True):
     """A table's name within its table catalog."""
 
@@ -157,6 +166,15 @@ class Evolution(Value, frozen=True):
     rename_column: bool | None = None
     reorder_columns: bool | None = None
     nullability_tighten: bool | None = None
+    rescue: bool | None = None
+
+
+class ColumnHint(Value, frozen=True):
+    """The type of one field. A dot in `name` leads to a struct's member."""
+
+    name: str
+    type: str  # As `column_types.parse` reads it.
+    unit: TimeUnit | None = None
 
 
 class PartitionField(Value, frozen=True):
@@ -217,6 +235,8 @@ class MaterializationPolicy(Value, frozen=True):
     table: TableLayout | None = None
     topics: TopicFilter | None = None
     allow_row_loss: str | None = None
+    columns: tuple[ColumnHint, ...] | None = None
+    default_schema_type: str | None = None  # A `streams.SchemaType`.
 
 
 # Stands in for a policy that cannot be applied. No table catalog can have this name, so the stream

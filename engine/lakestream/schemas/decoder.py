@@ -11,6 +11,7 @@ from lakestream.api.streams import Framing, SchemaType, StreamSchema
 from lakestream.schemas import confluent_framing, definitions
 from lakestream.schemas.columns.convert import PAYLOAD, DecodedSlice, convert
 from lakestream.schemas.columns.decoded import BadRecord, Decoded, DecodedRun, RawValues
+from lakestream.schemas.columns.hints import Rules
 from lakestream.schemas.columns.names import ColumnNames
 from lakestream.schemas.columns.scalars import BINARY
 from lakestream.schemas.columns.types import Field, Struct
@@ -45,6 +46,7 @@ class StreamDecoder:
     namespace: str
     schema: StreamSchema
     envelope: bool = False
+    rules: Rules = field(default_factory=Rules)
 
     def __post_init__(self) -> None:
         self._names: ColumnNames | None = None
@@ -62,7 +64,7 @@ class StreamDecoder:
         """Decodes keys in Confluent framing, or else as JSON, named as the last values were."""
         keys, output = _begin(column)
         if len(keys) and (unframed := await self._add_framed(output, keys, f"{self.topic}-key")):
-            await asyncio.to_thread(output.add_json, unframed, columns, False)
+            await asyncio.to_thread(output.add_json, unframed, columns, False, Rules())
         return output.finish(self._names or ColumnNames.of_table(columns))
 
     async def columns_at(self, version: int, columns: pa.Schema | None = None) -> pa.Schema | None:
@@ -85,9 +87,9 @@ class StreamDecoder:
                 kind = SchemaType.JSON if self.envelope else SchemaType.NONE
         if kind is SchemaType.NONE:
             rows = pa.StructArray.from_arrays([values.data], [PAYLOAD])
-            output.add([DecodedSlice(_RAW, values.positions, rows)])
+            output.add([DecodedSlice(_RAW, values.positions, rows)], declared=False)
         elif kind is SchemaType.JSON:
-            await asyncio.to_thread(output.add_json, values, columns, self.envelope)
+            await asyncio.to_thread(output.add_json, values, columns, self.envelope, self.rules)
         elif kind in FORMATS and self.schema.framing is Framing.NONE:
             own = Definition(FORMATS[kind], self.schema.definition or "")
             # An invalid definition is the Stream's fault and no record's, so its error is raised.
@@ -128,24 +130,34 @@ class _Output:
 
     nulls: list[int] = field(default_factory=list)
     bad: list[BadRecord] = field(default_factory=list)
-    groups: list[tuple[list[DecodedSlice], int | None, int | None]] = field(default_factory=list)
+    groups: list[tuple[list[DecodedSlice], int | None, int | None, bool]] = field(
+        default_factory=list
+    )
 
     def add(
-        self, parts: list[DecodedSlice], schema_id: int | None = None, version: int | None = None
+        self,
+        parts: list[DecodedSlice],
+        schema_id: int | None = None,
+        version: int | None = None,
+        declared: bool = True,
     ) -> None:
         for part in parts:
             self.nulls += part.nulls
             self.bad += part.bad
         if filled := [part for part in parts if len(part.positions)]:
-            self.groups.append((sorted(filled, key=lambda p: p.positions[0]), schema_id, version))
+            self.groups.append(
+                (sorted(filled, key=lambda p: p.positions[0]), schema_id, version, declared)
+            )
 
     def reject(self, values: RawValues, reason: str) -> None:
         self.bad += (BadRecord(position, reason) for position in values.positions.tolist())
 
-    def add_json(self, values: RawValues, columns: pa.Schema | None, envelope: bool) -> None:
+    def add_json(
+        self, values: RawValues, columns: pa.Schema | None, envelope: bool, rules: Rules
+    ) -> None:
         for schema, payloads in connect.by_schema(values):
             if schema is None:
-                self.add(infer(payloads, columns, envelope))
+                self.add(infer(payloads, columns, envelope, rules), declared=False)
                 continue
             try:
                 self.add(convert(connect.codec(schema), payloads))
@@ -172,7 +184,9 @@ class _Output:
 
     def finish(self, names: ColumnNames) -> Decoded:
         runs = []
-        for parts, schema_id, version in sorted(self.groups, key=lambda g: g[0][0].positions[0]):
+        for parts, schema_id, version, declared in sorted(
+            self.groups, key=lambda g: g[0][0].positions[0]
+        ):
             positions = np.concatenate([part.positions for part in parts])
             # Each schema alone is within the limit, but the table has the columns of them all.
             added = names.added_width(parts[0].row_type.type)
@@ -181,8 +195,11 @@ class _Output:
                 continue
             schema = _schema(parts[0].row_type, names)
             columns = [_column(parts, number, column.type) for number, column in enumerate(schema)]
+            paired = zip(schema, columns, strict=True)
+            schema = pa.schema(f.with_nullable(f.nullable or c.null_count > 0) for f, c in paired)
             rows = pa.Table.from_arrays(columns, schema=schema)
-            runs.append(DecodedRun(positions, rows, schema_id, version))
+            rescued = [each for part in parts for each in part.rescued]
+            runs.append(DecodedRun(positions, rows, schema_id, version, rescued, declared))
         return Decoded(runs, np.array(sorted(self.nulls), np.int64), sorted(self.bad))
 
 

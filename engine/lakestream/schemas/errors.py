@@ -30,17 +30,25 @@ class BadValue(Exception):
 
     def __init__(self, problem: str) -> None:
         super().__init__(problem)
+        self.problem = problem
         self._path: list[str] = []
 
     def within(self, name: str) -> Self:
         self._path.append(name)
         return self
 
+    @property
+    def is_nested(self) -> bool:
+        return bool(self._path)
+
     def __str__(self) -> str:
-        problem = super().__str__()
         if not self._path:
-            return problem
-        return f"field {'.'.join(shorten(name) for name in reversed(self._path))}: {problem}"
+            return self.problem
+        return f"field {'.'.join(shorten(name) for name in reversed(self._path))}: {self.problem}"
+
+
+class OverLimit(BadValue):
+    """A value is past a stated limit of size or depth. It is not rescued: its record is bad."""
 
 
 def expected(kind: str, value: object) -> BadValue:

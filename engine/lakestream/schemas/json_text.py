@@ -1,12 +1,13 @@
 """Reads and writes the JSON text of values and schemas, without rounding any number."""
 
 import json
+import math
 from decimal import Decimal
 from typing import Any
 
 import msgspec
 
-from lakestream.schemas.errors import BadValue, InvalidSchema
+from lakestream.schemas.errors import BadValue, InvalidSchema, OverLimit
 from lakestream.schemas.limits import MAX_TEXT_DEPTH
 
 _DECODER = msgspec.json.Decoder(float_hook=Decimal)
@@ -25,7 +26,7 @@ def parse(data: bytes) -> Any:
             _ENCODER.encode(value)  # Raises on half of a surrogate pair.
             return value
     except RecursionError:
-        raise BadValue(_TOO_DEEP) from None
+        raise OverLimit(_TOO_DEEP) from None
     except json.JSONDecodeError as error:
         raise BadValue(f"not JSON: {error}") from None
     except UnicodeError:
@@ -38,6 +39,19 @@ def write(value: Any) -> str:
     if _holds_float(value):
         raise BadValue("JSON text cannot hold NaN or Infinity")
     return _ENCODER.encode(value).decode()
+
+
+def exact(value: Any) -> str:
+    """Like `write`, for any parser's value. Bytes become base64, NaN and the infinities strings."""
+    return _ENCODER.encode(_finite(value) if _holds_float(value) else value).decode()
+
+
+def _finite(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _finite(item) for key, item in value.items()}
+    if type(value) is list:
+        return list(map(_finite, value))
+    return json.dumps(value) if type(value) is float and not math.isfinite(value) else value
 
 
 def canonical(document: Any) -> bytes:
@@ -68,4 +82,4 @@ def _holds_float(value: Any) -> bool:
         if not below:
             return found
         level = below
-    raise BadValue(_TOO_DEEP)
+    raise OverLimit(_TOO_DEEP)

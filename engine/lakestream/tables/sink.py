@@ -13,7 +13,7 @@ Invariants:
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -85,6 +85,23 @@ class Change:
     # an interrupted commit is repeated with the same range, token and version.
     token: str = ""
     version: int = 0  # higher than that of every earlier change of this table; under 2**63
+    # For a sink whose capabilities have `truncates`: every row that the table holds is deleted
+    # first, in the same commit. Its columns, claim and history stay.
+    truncate: bool = False
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """A change of every row of a table, which may give its columns other types."""
+
+    # Names the change, in [A-Za-z0-9_-]. Under one name, `convert` gives one result for a row.
+    name: str
+    # Has the table's columns in their order, and may have more, which are nullable.
+    schema: pa.Schema
+    # Turns some of the table's rows into rows of `schema`, in their order. It may leave rows out.
+    # Keys that differ still differ afterwards.
+    convert: Callable[[pa.Table], pa.Table]
+    claim: str
 
 
 # The steps of schema evolution follow. A path names a column, then its members: a struct's by name,
@@ -215,6 +232,23 @@ class Table(ABC):
     def newest(self, limit: int) -> pa.Table:
         """Return the current rows with the highest `__timestamp`, then `__offset`, newest first."""
 
+    def scan(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        """Yield these columns of all current rows, in pieces of bounded size and in any order.
+
+        Only a sink whose capabilities have `rewrites` needs this method and the next.
+        """
+        raise NotImplementedError
+
+    def rewrite(self, rewrite: Rewrite, seconds: float) -> bool:
+        """Work at a rewrite for about so long, in bounded memory. Return whether it is complete.
+
+        Readers see the table as it was until one commit gives it the new rows, schema and claim.
+        Offsets stay as they are. What is done so far is stored, and a later call with the same
+        name goes on from there, in any process. Work is begun again if the rows have changed
+        meanwhile, and what was stored under another name is deleted in time.
+        """
+        raise NotImplementedError
+
     def rows_before(self, timestamp_ms: int) -> int | None:
         """Count the rows with an earlier `__timestamp`, or return None if the sink cannot.
 
@@ -254,8 +288,8 @@ class Sink(ABC):
         """Return the type in which a primitive type is stored: text for a time of day, say.
 
         Records give bool, int32, int64, float32, float64, string, binary, decimal128, date32,
-        time64[us] and timestamp[us], in UTC or without a zone. The compactor casts, and a
-        value that would not survive exactly is a bad record.
+        time64[us] and timestamp[us], in UTC or without a zone. The compactor casts, and
+        rescues a value that would not survive exactly.
         """
         return leaf
 

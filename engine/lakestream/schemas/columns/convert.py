@@ -11,6 +11,8 @@ from typing import Any
 import pyarrow as pa
 
 from lakestream.schemas.columns.decoded import BadRecord, Positions, RawValues
+from lakestream.schemas.columns.rescue import Rescuer
+from lakestream.schemas.columns.rescued import Rescued
 from lakestream.schemas.columns.types import ColumnType, Field, List, Map, Struct, members, width
 from lakestream.schemas.errors import BadValue, InvalidSchema
 from lakestream.schemas.limits import CELLS_PER_BYTE, FREE_CELLS, MAX_COLUMNS, TOO_MANY_COLUMNS
@@ -43,6 +45,7 @@ class DecodedSlice:
     rows: pa.Array  # One struct for each position.
     nulls: list[int] = field(default_factory=list)
     bad: list[BadRecord] = field(default_factory=list)
+    rescued: list[Rescued] = field(default_factory=list)  # By position.
 
 
 def checked_row(row: Struct) -> Struct:
@@ -61,8 +64,8 @@ def convert(codec: Codec, values: RawValues, level: int = 0) -> list[DecodedSlic
     for start in range(0, len(values), size):
         data, positions = values.data.slice(start, size), values.positions[start : start + size]
         parse_all = None if _can_outgrow(codec.row_type) else codec.parse_all
-        if parse_all and (rows := _in_bulk(codec.row_type, parse_all, data)) is not None:
-            parts.append(DecodedSlice(codec.row_type, positions, rows))
+        if parse_all and (part := _in_bulk(codec.row_type, parse_all, data, positions)):
+            parts.append(part)
         elif level + 1 < len(_SLICE_SIZES) and (parse_all or level == 0):
             parts += convert(codec, RawValues(data, positions), level + 1)
         else:
@@ -70,14 +73,19 @@ def convert(codec: Codec, values: RawValues, level: int = 0) -> list[DecodedSlic
     return parts
 
 
-def _in_bulk(row: Struct, parse_all: Callable[[pa.Array], pa.Array], values: pa.Array) -> Any:
+def _in_bulk(
+    row: Struct, parse_all: Callable[[pa.Array], pa.Array], values: pa.Array, positions: Positions
+) -> DecodedSlice | None:
+    rescued: list[Rescued] = []
     try:
-        rows = row.read_array(parse_all(values))
+        rows = row.read_array(parse_all(values), rescued)
     except (KeyboardInterrupt, SystemExit, MemoryError):
         raise
     except BaseException:  # A panic in Rust is not an Exception.
         return None
-    return rows if len(rows) == len(values) else None
+    if len(rows) != len(values):
+        return None
+    return DecodedSlice(row, positions, rows, rescued=[each.at(positions) for each in rescued])
 
 
 def _one_by_one(codec: Codec, values: pa.Array, positions: Positions) -> DecodedSlice:
@@ -93,16 +101,18 @@ def _one_by_one(codec: Codec, values: pa.Array, positions: Positions) -> Decoded
         else:
             parsed.append((index, value, len(data)))
     row_type, kept, rows = codec.row_type, [], []
-    can_outgrow = _can_outgrow(row_type)
+    can_outgrow, rescuer = _can_outgrow(row_type), Rescuer()
     for index, value, size in parsed:
         try:
             if can_outgrow and _cells(row_type, value) > FREE_CELLS + CELLS_PER_BYTE * size:
                 raise BadValue("its arrays hold too many absent fields for a record of its size")
-            rows.append(row_type.read(value))
+            row = rescuer.read(row_type, value, int(positions[index]))
+            rows.append(row or (None,) * len(row_type.fields))
             kept.append(index)
         except BadValue as error:
             bad.append(BadRecord(int(positions[index]), str(error)))
-    return DecodedSlice(row_type, positions[kept], pa.array(rows, row_type.type), nulls, bad)
+    array = pa.array(rows, row_type.type)
+    return DecodedSlice(row_type, positions[kept], array, nulls, bad, rescuer.rescued())
 
 
 def _can_outgrow(column_type: ColumnType) -> bool:

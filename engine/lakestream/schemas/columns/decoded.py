@@ -1,5 +1,6 @@
 """The input and the result of decoding. A position is a record's index in the input column."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -7,6 +8,8 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from lakestream.schemas.columns.rescued import Rescued
 
 Positions: TypeAlias = npt.NDArray[np.int64]
 _TO_THE_END = 2**31 - 1
@@ -53,13 +56,17 @@ class DecodedRun:
 
     `rows` may have no columns, so count by `positions`. Its types are bool, int32, int64, float32,
     float64, string, binary, decimal128, date32, time64[us], timestamp[us] (UTC or no zone), list,
-    map and struct (never empty). A field that the schema requires is not nullable.
+    map and struct (never empty). A field is nullable unless the schema requires it and no row
+    lacks it.
     """
 
     positions: Positions
     rows: pa.Table
     schema_id: int | None = None
     version: int | None = None
+    rescued: Sequence[Rescued] = ()  # By position. They may include some that the run has lost.
+    # A schema gave its types. Otherwise they were inferred from plain JSON, or there are none.
+    declared: bool = False
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from collections.abc import Iterable
 import pyarrow as pa
 
 _OF_RECORDS = ("__partition", "__offset", "__timestamp", "__key", "__headers")
-RESERVED = (*_OF_RECORDS, "__row_version", "__row_deleted")
+RESCUED = "__rescued"
+RESERVED = (*_OF_RECORDS, RESCUED, "__row_version", "__row_deleted")
 ROW_IMAGES = ("before", "after")  # The fields of a change event that hold the table's columns.
 
 _SUFFIX = re.compile(r"__[0-9]+\Z")

@@ -1,19 +1,22 @@
 """Column types, each of which converts the output of a format's parser to its Arrow `type`.
 
 `read` converts one Python value, and defines the result. `read_array` converts what a bulk parser
-made of many values: it gives the same result or raises, even for values that `read` accepts.
+made of many values: it gives the same result or raises, even for values that `read` accepts. Given
+a list, it may instead add to it what a `Rescuer` would have rescued.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lakestream.schemas.columns.rescued import Rescued
 from lakestream.schemas.errors import BadValue, InvalidSchema, expected, shorten
 
 
@@ -25,14 +28,20 @@ class Scalar:
     read: Callable[[Any], Any]
     bulk_type: pa.DataType | None = None  # What a bulk parser must give; None if it cannot.
     read_all: Callable[[pa.Array], pa.Array] | None = None  # By default, `read` on each value.
+    # Takes the place of `read_all` where values may be rescued.
+    rescue_all: Callable[[pa.Array], tuple[pa.Array, list[Rescued]]] | None = None
 
-    def read_array(self, array: pa.Array) -> pa.Array:
+    def read_array(self, array: pa.Array, rescued: list[Rescued] | None = None) -> pa.Array:
         if array.type == pa.string():
             # Bulk parsers do not check UTF-8.
             if self.bulk_type == pa.binary():
                 array = array.view(pa.binary())
             else:
                 array.validate(full=True)
+        if self.rescue_all and rescued is not None:
+            array, found = self.rescue_all(array)
+            rescued += found
+            return array
         if self.read_all:
             return self.read_all(array)
         read = self.read
@@ -54,7 +63,7 @@ class Struct:
     """A struct, read from a dict. Its Arrow fields are nullable: a null parent makes them null."""
 
     fields: tuple[Field, ...]
-    closed: bool = False  # Whether an undeclared member is an error.
+    closed: bool = False  # Whether an undeclared member is rescued. Otherwise it is passed over.
     # Turns the parser's value into the dict, where it is not one, as for a member of a union.
     prepare: Callable[[Any], Any] | None = None
     # The bulk parser's name for each field, where it may give them in another order.
@@ -104,7 +113,7 @@ class Struct:
             raise error.within(member.name) from None
         return tuple(row)
 
-    def read_array(self, array: pa.Array) -> pa.Array:
+    def read_array(self, array: pa.Array, rescued: list[Rescued] | None = None) -> pa.Array:
         if not self.fields:
             return array
         columns, given = [], array.flatten()
@@ -114,7 +123,8 @@ class Struct:
         for member, column in zip(self.fields, given, strict=True):
             if member.required and column.null_count > array.null_count:
                 raise BadValue("a required field is missing")
-            columns.append(member.column_type.read_array(column))
+            with _below(rescued, partial(Rescued.within, name=member.name)) as inner:
+                columns.append(member.column_type.read_array(column, inner))
         return pa.StructArray.from_arrays(columns, fields=list(self.type), mask=null_mask(array))
 
 
@@ -134,8 +144,9 @@ class List:
         read = self.item.read
         return [None if item is None else read(item) for item in value]
 
-    def read_array(self, array: pa.Array) -> pa.Array:
-        items = self.item.read_array(array.values)
+    def read_array(self, array: pa.Array, rescued: list[Rescued] | None = None) -> pa.Array:
+        with _below(rescued, partial(Rescued.within_items, containers=array)) as inner:
+            items = self.item.read_array(array.values, inner)
         return pa.ListArray.from_arrays(array.offsets, items, self.type, mask=null_mask(array))
 
 
@@ -159,17 +170,29 @@ class Map:
         key, item = self.key.read, self.item.read
         return [(key(k), None if v is None else item(v)) for k, v in value.items()]
 
-    def read_array(self, array: pa.Array) -> pa.Array:
+    def read_array(self, array: pa.Array, rescued: list[Rescued] | None = None) -> pa.Array:
         keys = self.key.read_array(array.keys)
         owners = pc.list_parent_indices(pa.ListArray.from_arrays(array.offsets, keys))
         entries = pa.table({"owner": owners, "key": keys})
         if len(entries.group_by(["owner", "key"], use_threads=False).aggregate([])) < len(keys):
             raise BadValue("a key occurs twice")
-        items = self.item.read_array(array.items)
+        with _below(rescued, partial(Rescued.within_items, containers=array)) as inner:
+            items = self.item.read_array(array.items, inner)
         return pa.MapArray.from_arrays(array.offsets, keys, items, self.type, mask=null_mask(array))
 
 
 ColumnType: TypeAlias = Scalar | Struct | List | Map
+
+
+@contextmanager
+def _below(
+    rescued: list[Rescued] | None, lifted: Callable[[Rescued], Rescued]
+) -> Iterator[list[Rescued] | None]:
+    """Gives the list for what a member's values rescue, and then adds those to its parent's."""
+    inner: list[Rescued] = []
+    yield None if rescued is None else inner
+    if rescued is not None:
+        rescued += map(lifted, inner)
 
 
 def null_mask(array: pa.Array) -> pa.Array | None:

@@ -16,6 +16,7 @@ from lakestream.schemas import json_text
 from lakestream.schemas.columns import scalars, types
 from lakestream.schemas.columns.convert import Codec, DecodedSlice, convert
 from lakestream.schemas.columns.decoded import RawValues
+from lakestream.schemas.columns.hints import Rules
 from lakestream.schemas.columns.names import ROW_IMAGES, field_name, value_columns
 from lakestream.schemas.columns.types import ColumnType, Field, List, Map, Scalar, Struct
 from lakestream.schemas.errors import BadValue, expected
@@ -49,7 +50,9 @@ _TIMES = scalars.ISO_DATE, scalars.ISO_TIME, scalars.ISO_TIMESTAMP, scalars.ISO_
 _BY_ARROW_TYPE = {scalar.type: scalar for scalar in (*_PRIMITIVES, *_TIMES)}
 
 
-def infer(values: RawValues, columns: pa.Schema | None, envelope: bool) -> list[DecodedSlice]:
+def infer(
+    values: RawValues, columns: pa.Schema | None, envelope: bool, rules: Rules
+) -> list[DecodedSlice]:
     inferring = _InferringCodec(_struct_of(value_columns(columns)), envelope)
     parts = convert(inferring, values)
     fixed = Codec(inferring.row_type, json_text.parse, inferring.parse_all)

@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 
 from lakestream.api.policy import WriteMode
 from lakestream.schemas.columns.decoded import Decoded, DecodedRun, Positions
+from lakestream.schemas.columns.rescued import Rescued
 from lakestream.schemas.decoder import StreamDecoder
 from lakestream.tables.prepare import source_rows, write_modes
 from lakestream.tables.prepare.block import Block
@@ -54,6 +55,7 @@ class PreparedBlock:
     truncate: int | None  # The position of the first event that truncates the source table.
     source: SourceRows | None  # Where the record's key says more than the primaryKey does.
     record_keys: RecordKeys  # What is known once this block is committed.
+    rescued: Sequence[Rescued] = ()  # What `__rescued` holds in `writes`, by position.
 
     @property
     def key(self) -> tuple[str, ...]:

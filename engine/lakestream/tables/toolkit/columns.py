@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 import pyarrow as pa
 
+from lakestream.schemas.columns import names
 from lakestream.tables.sink import Path, Sink
 
 PARTITION = "__partition"
@@ -11,6 +12,7 @@ OFFSET = "__offset"
 TIMESTAMP = "__timestamp"
 KEY = "__key"
 HEADERS = "__headers"
+RESCUED = names.RESCUED
 
 METADATA = pa.schema(
     [

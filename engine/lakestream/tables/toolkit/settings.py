@@ -29,6 +29,9 @@ class EffectivePolicy:
     batch_size: int
     interval_ms: int | None  # Between commits. None: the compactor's interval.
     switches: frozenset[str]  # The evolution switches that are on.
+    columns: tuple[api.ColumnHint, ...]
+    rewrites: bool  # The sink can rewrite a table, and so give a column any type.
+    truncates: bool
     base_version: int | None
     adopt: bool
     allow_row_loss: str | None  # The rebuild token whose rebuild may lose rows.
@@ -80,6 +83,9 @@ def effective_policy(
             for switch in supported.evolution
             if given.get(f"evolution.{switch}", capabilities.EVOLUTION[switch])
         ),
+        columns=policy.columns or (),
+        rewrites=supported.rewrites,
+        truncates=supported.truncates,
         base_version=policy.base_schema_version,
         adopt=bool(policy.adopt_existing),
         allow_row_loss=policy.allow_row_loss,
