@@ -1,10 +1,13 @@
-"""Defines the scalar column types that all formats share. A value is kept exactly or refused."""
+"""Defines the scalar column types that all formats share.
+
+A type raises `Inexact` for a value of its own kind that it cannot hold, with the nearest true value
+if there is one. A count of days or seconds is rescued as ISO text, and a decimal as a number.
+"""
 
 import re
 import uuid
 from collections.abc import Callable
-from datetime import UTC, date, datetime, timedelta
-from decimal import Context, Decimal, DecimalException, Inexact, InvalidOperation
+from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal, InvalidOperation
 from functools import partial
 from typing import Any
 
@@ -13,20 +16,35 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakestream.api.units import KIB
+from lakestream.schemas.columns import iso_text
+from lakestream.schemas.columns.bulk_rescue import (
+    RescueAll,
+    Result,
+    each_distinct,
+    either,
+    exactly,
+    strictly,
+    texts_where,
+)
 from lakestream.schemas.columns.decoded import spans
+from lakestream.schemas.columns.iso_text import DAY_MICROS
+from lakestream.schemas.columns.rescued import Cause, Inexact
 from lakestream.schemas.columns.types import Scalar
-from lakestream.schemas.errors import BadValue, expected
+from lakestream.schemas.errors import BadValue, OverLimit, expected
 
 MAX_PRECISION = 38
-_MAX_UNSCALED_BYTES = KIB
+MAX_UNSCALED_BYTES = 64 * KIB  # Holds the longest `numeric` of PostgreSQL.
+_UNROUNDED = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
 
 # Only the years 1 to 9999, because table writers turn column statistics into Python dates.
-_FIRST_DAY, _LAST_DAY = -719_162, 2_932_896
-_DAY_MICROS = 86_400_000_000
-FIRST_MICROSECOND, LAST_MICROSECOND = _FIRST_DAY * _DAY_MICROS, (_LAST_DAY + 1) * _DAY_MICROS - 1
-_YEARS = "the years 1 to 9999"
+FIRST_DAY, LAST_DAY = -719_162, 2_932_896
+FIRST_MICROSECOND, LAST_MICROSECOND = FIRST_DAY * DAY_MICROS, (LAST_DAY + 1) * DAY_MICROS - 1
+OUTSIDE_YEARS = "the value is outside the years 1 to 9999"
+OUTSIDE_DAY = "the value is outside one day"
 TOO_FINE = "the time is finer than a microsecond, which a table cannot hold"
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+LEAP_SECOND = "the time is in a leap second, which a table cannot hold"
+_NO_ZONE = "the time has no zone, and its column is in UTC"
+_HAS_ZONE = "the time has a zone, and its column has none"
 
 UTC_TIMESTAMP = pa.timestamp("us", "UTC")
 LOCAL_TIMESTAMP = pa.timestamp("us")
@@ -52,26 +70,62 @@ def check_range(array: pa.Array, low: float, high: float) -> pa.Array:
     return array
 
 
-def _integer(arrow: pa.DataType, low: int, high: int, limits: str, unit: int = 1) -> Scalar:
-    """A type that stores an integer times `unit`. `low` and `high` bound the stored value."""
-    low, high = -(-low // unit), high // unit
-    storage = pa.int32() if arrow.bit_width == 32 else pa.int64()
+def _integer(arrow: pa.DataType) -> Scalar:
+    low, high = -(2 ** (arrow.bit_width - 1)), 2 ** (arrow.bit_width - 1) - 1
+    problem = f"the value is outside the range of a {arrow.bit_width}-bit integer"
 
     def read(value: Any) -> int:
         if type(value) is not int and type(value) is not Decimal:
             raise expected("an integer", value)
         if not low <= value <= high:
-            raise BadValue(f"the value is outside {limits}")
+            raise Inexact(problem, Cause.RANGE)
         whole = int(value)
         if whole != value:
             raise BadValue("expected an integer, found a fraction")
-        return whole * unit
+        return whole
+
+    return Scalar(arrow, read, pa.int64(), lambda array: check_range(array, low, high).cast(arrow))
+
+
+def _count(
+    arrow: pa.DataType, first: int, last: int, text: Callable[[int], str], unit: int = 1
+) -> Scalar:
+    """A date or time that is stored as a count times `unit`, from `first` to `last`."""
+    low, high = -(-first // unit), last // unit
+    storage = pa.int32() if arrow.bit_width == 32 else pa.int64()
+
+    def read(value: Any) -> int:
+        count = value if type(value) is int and low <= value <= high else LONG.read(value)
+        if low <= count <= high:
+            return count * unit
+        if pa.types.is_time(arrow):
+            raise outside_day(count * unit, text(count))
+        raise Inexact(OUTSIDE_YEARS, Cause.RANGE, first if count < low else last, text(count))
 
     def read_all(array: pa.Array) -> pa.Array:
         counts = check_range(array, low, high).cast(storage)
         return (counts if unit == 1 else pc.multiply(counts, unit)).view(arrow)
 
-    return Scalar(arrow, read, pa.int64(), read_all)
+    def fits(array: pa.Array) -> pa.Array:
+        return pc.and_(pc.greater_equal(array, low), pc.less_equal(array, high))
+
+    mixed = either(fits, exactly(read_all), each_distinct(arrow, read))
+    return Scalar(arrow, read, pa.int64(), read_all, exactly(read_all, mixed))
+
+
+def outside_day(micros: int, text: str) -> Inexact:
+    """Only 24:00:00 is near a time of day. A longer or negative time is a duration."""
+    return Inexact(OUTSIDE_DAY, Cause.RANGE, micros - 1 if micros == DAY_MICROS else None, text)
+
+
+def _time(digits: int) -> Scalar:
+    text = partial(iso_text.time_text, digits=digits)
+    return _count(pa.time64("us"), 0, DAY_MICROS - 1, text, 10 ** (6 - digits))
+
+
+def _timestamp(arrow: pa.DataType, digits: int) -> Scalar:
+    text = partial(iso_text.moment_text, digits=digits, zone="Z" if arrow.tz else "")
+    return _count(arrow, FIRST_MICROSECOND, LAST_MICROSECOND, text, 10 ** (6 - digits))
 
 
 BOOLEAN = _as_is(pa.bool_(), bool, "a boolean")
@@ -79,16 +133,13 @@ STRING = _as_is(pa.string(), str, "a string")
 BINARY = _as_is(pa.binary(), bytes, "bytes")
 FLOAT = _as_is(pa.float32(), float, "a float")
 DOUBLE = _as_is(pa.float64(), float, "a double")
-INT = _integer(pa.int32(), -(2**31), 2**31 - 1, "the range of a 32-bit integer")
-LONG = _integer(pa.int64(), -(2**63), 2**63 - 1, "the range of a 64-bit integer")
-DATE = _integer(pa.date32(), _FIRST_DAY, _LAST_DAY, _YEARS)
-TIME_MILLIS = _integer(pa.time64("us"), 0, _DAY_MICROS - 1, "one day", 1000)
-TIME_MICROS = _integer(pa.time64("us"), 0, _DAY_MICROS - 1, "one day")
-_timestamp = partial(_integer, low=FIRST_MICROSECOND, high=LAST_MICROSECOND, limits=_YEARS)
-TIMESTAMP_MILLIS = _timestamp(UTC_TIMESTAMP, unit=1000)
-TIMESTAMP_MICROS = _timestamp(UTC_TIMESTAMP)
-LOCAL_TIMESTAMP_MILLIS = _timestamp(LOCAL_TIMESTAMP, unit=1000)
-LOCAL_TIMESTAMP_MICROS = _timestamp(LOCAL_TIMESTAMP)
+INT = _integer(pa.int32())
+LONG = _integer(pa.int64())
+DATE = _count(pa.date32(), FIRST_DAY, LAST_DAY, iso_text.date_text)
+TIME_MILLIS, TIME_MICROS = _time(3), _time(6)
+TIMESTAMP_MILLIS, TIMESTAMP_MICROS = _timestamp(UTC_TIMESTAMP, 3), _timestamp(UTC_TIMESTAMP, 6)
+LOCAL_TIMESTAMP_MILLIS = _timestamp(LOCAL_TIMESTAMP, 3)
+LOCAL_TIMESTAMP_MICROS = _timestamp(LOCAL_TIMESTAMP, 6)
 UUID_BYTES = Scalar(pa.string(), lambda value: str(uuid.UUID(bytes=value)))
 
 # A record without fields becomes true where it is present: no table holds an empty struct.
@@ -99,70 +150,119 @@ PRESENT = Scalar(
 )
 
 
-_DATE = "[0-9]{4}-[0-9]{2}-[0-9]{2}"
-_TIME = (
-    r"(?P<time>(?:[01][0-9]|2[0-3]):[0-5][0-9](?::[0-5][0-9](?:\.[0-9]{1,6}(?P<fine>[0-9]*))?)?)"
+def _not_iso(value: Any, example: str, first: int | None, last: int | None) -> BadValue:
+    if type(value) is not str:
+        return expected("a string", value)
+    if first is not None and value.lower() in ("infinity", "+infinity", "-infinity"):
+        return Inexact(OUTSIDE_YEARS, Cause.RANGE, first if value[0] == "-" else last)
+    return BadValue(f"expected text like {example}")
+
+
+def _iso_date(value: Any) -> int:
+    days = iso_text.parse_date(value) if type(value) is str else None
+    if days is None:
+        raise _not_iso(value, "2026-01-31", FIRST_DAY, LAST_DAY)
+    if not FIRST_DAY <= days <= LAST_DAY:
+        raise Inexact(OUTSIDE_YEARS, Cause.RANGE, FIRST_DAY if days < 0 else LAST_DAY)
+    return days
+
+
+def _iso_time(value: Any) -> int:
+    time = iso_text.parse_time(value) if type(value) is str else None
+    if time is None:
+        raise _not_iso(value, "23:59:59", None, None)
+    if time.offset:
+        raise Inexact(_HAS_ZONE, Cause.TYPE, (time.micros - time.offset) % DAY_MICROS)
+    if time.micros == DAY_MICROS:
+        raise outside_day(time.micros, value)
+    return _whole_microseconds(time, time.micros)
+
+
+def _iso_moment(zoned: bool, value: Any) -> int:
+    moment = iso_text.parse_moment(value) if type(value) is str else None
+    if moment is None:
+        example = "2026-01-31T23:59:59" + "Z" * zoned
+        raise _not_iso(value, example, FIRST_MICROSECOND, LAST_MICROSECOND)
+    micros = moment.micros - (moment.offset or 0)
+    if not FIRST_MICROSECOND <= micros <= LAST_MICROSECOND:
+        nearest = FIRST_MICROSECOND if micros < 0 else LAST_MICROSECOND
+        raise Inexact(OUTSIDE_YEARS, Cause.RANGE, nearest)
+    if zoned == (moment.offset is None):
+        raise Inexact(_NO_ZONE if zoned else _HAS_ZONE, Cause.TYPE, micros)
+    return _whole_microseconds(moment, micros)
+
+
+def _whole_microseconds(reading: iso_text.Reading, micros: int) -> int:
+    if reading.is_leap_second:
+        raise Inexact(LEAP_SECOND, Cause.RANGE, micros)
+    if reading.is_floored:
+        raise Inexact(TOO_FINE, Cause.FLOORED, micros)
+    return micros
+
+
+# The forms that Arrow parses. In these years, a count of nanoseconds fits in 64 bits.
+_NEAR_YEAR = "(?:1[7-9]|2[01])[0-9]{2}"
+_DAY = "-[0-9]{2}-[0-9]{2}"
+_TIME = r"[T ](?:[01][0-9]|2[0-3]):[0-5][0-9](?::[0-5][0-9](?:\.[0-9]{1,9})?)?"
+_ZONE = "(?:Z|[+-](?:[01][0-9]|2[0-3])(?::?[0-5][0-9])?)"
+
+
+def _matches(pattern: str) -> Callable[[pa.Array], pa.Array]:
+    return partial(pc.match_substring_regex, pattern=f"^{pattern}$")
+
+
+def _near_moments(arrow: pa.DataType, zoned: bool, texts: pa.Array) -> Result:
+    nanos = texts.cast(pa.timestamp("ns", "UTC" if zoned else None)).view(pa.int64())
+    counts = nanos.fill_null(0).to_numpy()
+    micros = counts // 1000
+    mask = texts.is_null().to_numpy(zero_copy_only=False) if texts.null_count else None
+    values = pa.array(micros, mask=mask).view(arrow)
+    if zoned != bool(arrow.tz):
+        problem = _HAS_ZONE if zoned else _NO_ZONE
+        return values, texts_where(texts.is_valid(), texts, Cause.TYPE, problem)
+    return values, texts_where(pa.array(micros * 1000 != counts), texts, Cause.FLOORED, TOO_FINE)
+
+
+def _from_text(arrow: pa.DataType, read: Callable[[Any], int], rescue_all: RescueAll) -> Scalar:
+    return Scalar(arrow, read, pa.string(), strictly(rescue_all), rescue_all)
+
+
+def _moment_type(arrow: pa.DataType) -> Scalar:
+    read = partial(_iso_moment, bool(arrow.tz))
+    rescue_all = each_distinct(arrow, read)
+    for zoned in not arrow.tz, bool(arrow.tz):  # The column's own form is tried first.
+        form = _matches(_NEAR_YEAR + _DAY + _TIME + _ZONE * zoned)
+        rescue_all = either(form, partial(_near_moments, arrow, zoned), rescue_all)
+    return _from_text(arrow, read, rescue_all)
+
+
+_dates = either(
+    _matches("[1-9][0-9]{3}" + _DAY),
+    exactly(lambda texts: texts.cast(pa.date32())),
+    each_distinct(pa.date32(), _iso_date),
 )
-_ZONE = "(?:[Zz]|[+-](?:[01][0-9]|2[0-3])(?::?[0-5][0-9])?)"
-
-
-def _iso(
-    stored: Scalar, pattern: str, example: str, count: Callable[[re.Match[str]], int]
-) -> Scalar:
-    form = re.compile(pattern)
-
-    def read(value: Any) -> Any:
-        if type(value) is not str:
-            raise expected("a string", value)
-        match = form.fullmatch(value)
-        if match and (match.groupdict().get("fine") or "").strip("0"):
-            raise BadValue(TOO_FINE)
-        try:
-            if match:
-                return stored.read(count(match))
-        except ValueError:  # No such day.
-            pass
-        raise BadValue(f"expected text like {example}")
-
-    def read_all(array: pa.Array) -> pa.Array:
-        well_formed = pc.match_substring_regex(array, f"^{pattern}$")
-        if pc.and_not(well_formed, pc.starts_with(array, "0000")).false_count:
-            raise BadValue(f"expected text like {example}")
-        storage = pa.int32() if stored is DATE else pa.int64()
-        return stored.read_array(array.cast(stored.type).view(storage))
-
-    return Scalar(stored.type, read, pa.string(), None if stored is TIME_MICROS else read_all)
-
-
-def _microseconds(text: str) -> int:
-    moment = datetime.fromisoformat(text.upper())
-    return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1)
-
-
-ISO_DATE = _iso(
-    DATE, _DATE, "2026-01-31", lambda m: (date.fromisoformat(m[0]) - _EPOCH.date()).days
-)
-ISO_TIME = _iso(
-    TIME_MICROS,
-    f"{_TIME}(?:[Zz]|[+-]00:00)?",
-    "23:59:59, in UTC or without a zone",
-    lambda m: _microseconds(f"1970-01-01T{m['time']}"),
-)
-_MOMENT = f"{_DATE}[Tt ]{_TIME}"
-_moment = partial(_iso, count=lambda m: _microseconds(m[0]))
-ISO_TIMESTAMP = _moment(TIMESTAMP_MICROS, _MOMENT + _ZONE, "2026-01-31T23:59:59Z, with its zone")
-ISO_LOCAL_TIMESTAMP = _moment(
-    LOCAL_TIMESTAMP_MICROS, _MOMENT, "2026-01-31T23:59:59, without a zone"
-)
+ISO_DATE = _from_text(pa.date32(), _iso_date, _dates)
+ISO_TIME = _from_text(pa.time64("us"), _iso_time, each_distinct(pa.time64("us"), _iso_time))
+ISO_TIMESTAMP = _moment_type(UTC_TIMESTAMP)
+ISO_LOCAL_TIMESTAMP = _moment_type(LOCAL_TIMESTAMP)
 
 
 def unscaled_decimal(unscaled: Any, scale: int) -> Decimal:
     """Reads a big-endian two's complement integer, as Avro, Connect and Protobuf write it."""
     if type(unscaled) is not bytes:
         raise expected("bytes", unscaled)
-    if len(unscaled) > _MAX_UNSCALED_BYTES:
-        raise BadValue(f"the decimal is longer than {_MAX_UNSCALED_BYTES} bytes")
-    return Decimal(f"{int.from_bytes(unscaled, signed=True)}E{-scale}")
+    if len(unscaled) > MAX_UNSCALED_BYTES:
+        raise OverLimit(f"the decimal is longer than {MAX_UNSCALED_BYTES} bytes")
+    return _UNROUNDED.scaleb(_whole_number(unscaled, signed=True), -scale)
+
+
+def _whole_number(data: bytes, signed: bool) -> Decimal:
+    # Python takes quadratic time to make a Decimal of an int, and far less to multiply Decimals.
+    if len(data) <= KIB:
+        return Decimal(int.from_bytes(data, signed=signed))
+    half = len(data) // 2
+    high, low = _whole_number(data[:-half], signed), _whole_number(data[-half:], signed=False)
+    return _UNROUNDED.fma(high, _UNROUNDED.power(256, half), low)
 
 
 def decimal_text(number: Decimal) -> str:
@@ -182,16 +282,22 @@ def decimal(precision: int, scale: int) -> Scalar:
     if not 0 <= scale <= MAX_PRECISION:
         return Scalar(pa.string(), lambda value: decimal_text(number(value)), pa.binary())
     arrow = pa.decimal128(min(max(precision, scale, 1), MAX_PRECISION), scale)
-    exactly = Context(prec=arrow.precision, traps=[Inexact, InvalidOperation])
+    rounding = Context(prec=arrow.precision, traps=[InvalidOperation])
     step = Decimal(f"1E{-scale}")
+    problem = f"the number does not fit decimal({arrow.precision}, {scale})"
 
     def read(value: Any) -> Decimal:
+        exact = number(value)
         try:
-            return exactly.quantize(number(value), step)
-        except DecimalException:
-            raise BadValue(f"the number does not fit decimal({arrow.precision}, {scale})") from None
+            nearest = rounding.quantize(exact, step)
+        except InvalidOperation:
+            raise Inexact(problem, Cause.RANGE, None, exact) from None
+        if nearest != exact:
+            raise Inexact(problem, Cause.RANGE, nearest, exact)
+        return nearest
 
-    return Scalar(arrow, read, pa.binary(), partial(_unscaled_decimals, arrow))
+    read_all = partial(_unscaled_decimals, arrow)
+    return Scalar(arrow, read, pa.binary(), read_all, exactly(read_all, each_distinct(arrow, read)))
 
 
 def _unscaled_decimals(arrow: pa.DataType, array: pa.Array) -> pa.Array:
