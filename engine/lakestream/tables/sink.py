@@ -293,6 +293,10 @@ class Sink(ABC):
         """
         return leaf
 
+    def hinted_type(self, leaf: pa.DataType) -> pa.DataType:
+        """Like `stored_type`, for a type that a policy's `columns` asks for."""
+        return self.stored_type(leaf)
+
     def stored_range(self, leaf: pa.DataType) -> tuple[int, int] | None:
         """Return the least and greatest raw value of a stored date or timestamp type, if any."""
         return None

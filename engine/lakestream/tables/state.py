@@ -83,6 +83,7 @@ class Progress(Value, frozen=True):
     caught_up_ms: int = 0  # The table has every record from before this time.
     interval_ms: int = 0  # How long it then rests, as that was last applied.
     full_records: int = 0  # So many records like the last block's fill a block, which never waits.
+    rewrite: str = ""  # The `delivery.rewrite.Plan` that the table must finish first.
 
     @property
     def may_rest(self) -> bool:

@@ -22,10 +22,12 @@ from lakestream.schemas.errors import BadValue, shorten
 
 Positions: TypeAlias = npt.NDArray[np.int64]
 WHOLE_RECORD = "$"
+RECORD_TIMESTAMP = "$timestamp"  # The path of a timestamp that `__timestamp` cannot hold.
 _NEEDS_BRACKETS = r'^$|[.\[\]"$]'
 _needs_brackets = re.compile(_NEEDS_BRACKETS).search
 _STEP = re.compile(r'\.?([^.\[\]"$]+)|\[([0-9]+|"(?:[^"\\]|\\.)*")\]', re.DOTALL)
 _encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class Cause(StrEnum):
@@ -72,7 +74,7 @@ class Rescued:
 
     def within(self, name: str) -> Self:
         """The same values, as seen from the struct whose member `name` they are in."""
-        return replace(self, field=(name, *self.field), paths=_joined(step(name), self.paths))
+        return replace(self, field=(name, *self.field), paths=concatenated(step(name), self.paths))
 
     def within_items(self, containers: pa.Array) -> Self:
         """The same values, as seen from the lists or maps in whose `values` they are."""
@@ -81,11 +83,11 @@ class Rescued:
         if pa.types.is_map(containers.type):
             steps = steps_of(containers.keys.take(self.rows))
         else:
-            steps = _joined("[", pa.array(self.rows - offsets[owners]).cast(pa.string()), "]")
+            steps = concatenated("[", pa.array(self.rows - offsets[owners]).cast(pa.string()), "]")
         # A slice shares its `values` with rows outside it, and a null may have some too.
         inside = (owners >= 0) & (owners < len(containers))
         inside[inside] = containers.is_valid().to_numpy(zero_copy_only=False)[owners[inside]]
-        return replace(self, rows=owners, paths=_joined(steps, self.paths)).part(inside)
+        return replace(self, rows=owners, paths=concatenated(steps, self.paths)).part(inside)
 
     def below(self, name: str) -> Self | None:
         """The inverse of `within`, or None if the values are elsewhere."""
@@ -95,6 +97,13 @@ class Rescued:
         paths = self.paths
         rest = paths[skip:] if isinstance(paths, str) else pc.utf8_slice_codeunits(paths, skip)
         return replace(self, field=self.field[1:], paths=rest)
+
+    def because(self, problem: str) -> Self:
+        return replace(self, problem=problem)
+
+    def path_array(self) -> pa.Array:
+        paths = self.paths
+        return pa.repeat(paths, len(self.rows)) if isinstance(paths, str) else paths
 
     def at(self, positions: Positions) -> Self:
         """The same values, given the position of each row."""
@@ -124,7 +133,7 @@ def steps_of(keys: pa.Array) -> pa.Array:
     if keys.type != pa.string():
         keys = pa.array(map(str, keys.to_pylist()), pa.string())
     odd = pc.match_substring_regex(keys, _NEEDS_BRACKETS)
-    return pc.if_else(odd, _joined("[", quoted(keys), "]"), _joined(".", keys))
+    return pc.if_else(odd, concatenated("[", quoted(keys), "]"), concatenated(".", keys))
 
 
 def spelled(path: Iterable[str | int]) -> str:
@@ -132,14 +141,16 @@ def spelled(path: Iterable[str | int]) -> str:
 
 
 def parse_path(text: str) -> tuple[str | int, ...]:
-    """The inverse of `spelled`."""
+    """The inverse of `spelled`. What is no field of the record's value has an empty path."""
+    if text.startswith(WHOLE_RECORD):
+        return ()
     return tuple(name or json.loads(inner) for name, inner in _STEP.findall(text))
 
 
 def quoted(texts: pa.Array) -> pa.Array:
     """Returns each text as a JSON string."""
     if not pc.match_substring_regex(texts, r'["\\\x00-\x1f]').true_count:
-        return _joined('"', texts, '"')
+        return concatenated('"', texts, '"')
     return pa.array([t if t is None else _encode(t) for t in texts.to_pylist()], pa.string())
 
 
@@ -152,14 +163,30 @@ def column_of(rescued: Sequence[Rescued], positions: Positions) -> pa.Array:
         return pa.nulls(len(positions), pa.string())
     rows = np.searchsorted(positions, np.concatenate([each.rows for each in rescued]))
     keys = pa.concat_arrays([_keys(each) for each in rescued])
-    members = _joined(keys, ":", pa.concat_arrays([each.texts for each in rescued]))
+    members = concatenated(keys, ":", pa.concat_arrays([each.texts for each in rescued]))
     if (np.diff(rows) <= 0).any():
         names = keys.dictionary_encode().indices.to_numpy()
         order = np.unique(rows * len(keys) + names, return_index=True)[1]
         rows, members = rows[order], members.take(order)
     offsets = np.searchsorted(rows, np.arange(len(positions) + 1)).astype(np.int32)
     lists = pa.ListArray.from_arrays(offsets, members, mask=pa.array(np.diff(offsets) == 0))
-    return _joined("{", pc.binary_join(lists, ","), "}")
+    return concatenated("{", pc.binary_join(lists, ","), "}")
+
+
+def read_column(texts: pa.Array) -> list[Rescued]:
+    """The inverse of `column_of`, but for the fields and causes, which are not stored."""
+    rows, paths, values = [], [], []
+    present = pc.indices_nonzero(texts.is_valid())
+    for row, text in zip(present.to_pylist(), texts.drop_null().to_pylist(), strict=True):
+        try:
+            found = _decode(text)
+        except msgspec.DecodeError:  # A record's own field had this name before it was reserved.
+            found = {"__rescued": msgspec.Raw(_encode(text))}
+        rows += [row] * len(found)
+        paths += found
+        values += map(bytes, found.values())
+    arrays = pa.array(values, pa.string()), pa.array(paths, pa.string())
+    return [Rescued(np.array(rows, np.int64), arrays[0], Cause.TYPE, "", (), arrays[1])]
 
 
 def _keys(rescued: Rescued) -> pa.Array:
@@ -170,7 +197,7 @@ def _keys(rescued: Rescued) -> pa.Array:
     return quoted(pc.if_else(pc.equal(paths, ""), WHOLE_RECORD, paths))
 
 
-def _joined(*parts: pa.Array | str) -> Any:
+def concatenated(*parts: pa.Array | str) -> Any:
     if all(isinstance(part, str) for part in parts):
         return "".join(parts)
     return pc.binary_join_element_wise(*parts, "")

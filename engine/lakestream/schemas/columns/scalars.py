@@ -7,7 +7,7 @@ if there is one. A count of days or seconds is rescued as ISO text, and a decima
 import re
 import uuid
 from collections.abc import Callable
-from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal, InvalidOperation
+from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, ROUND_HALF_UP, Context, Decimal, InvalidOperation
 from functools import partial
 from typing import Any
 
@@ -282,7 +282,7 @@ def decimal(precision: int, scale: int) -> Scalar:
     if not 0 <= scale <= MAX_PRECISION:
         return Scalar(pa.string(), lambda value: decimal_text(number(value)), pa.binary())
     arrow = pa.decimal128(min(max(precision, scale, 1), MAX_PRECISION), scale)
-    rounding = Context(prec=arrow.precision, traps=[InvalidOperation])
+    rounding = Context(prec=arrow.precision, rounding=ROUND_HALF_UP, traps=[InvalidOperation])
     step = Decimal(f"1E{-scale}")
     problem = f"the number does not fit decimal({arrow.precision}, {scale})"
 

@@ -125,7 +125,8 @@ class DeliveryAttempt:
             interval_ms=policy.interval_ms or round(self.interval * 1000),
             full_records=min(saved.full_records, policy.batch_size),
         )
-        unchanged = tracker.progress == saved and not (edited or upkeep_due or saved.pending)
+        has_work = edited or upkeep_due or saved.pending or saved.rewrite
+        unchanged = tracker.progress == saved and not has_work
         if unchanged and tracker.is_resting(ends):
             self.rests[settings_of(stream, table)] = tracker.rest
             return AttemptResult.DONE
@@ -143,7 +144,7 @@ class DeliveryAttempt:
                 decoders,
             )
             more = await loop.run(bounds, read_ms, self._budget)
-            progress, message = tracker.progress, ""
+            progress, message = tracker.progress, loop.activity
             try:
                 await loop.upkeep(upkeep_due)
             except CommitConflict:

@@ -153,6 +153,17 @@ class ClaimedTable:
         table.commit(Change(source, before, after, rows, deletes, digest(source, name), version))
         self.committed_offsets = after
 
+    def set_lineage(self, lineage: Lineage) -> None:
+        assert self.claim is not None
+        self.claim = msgspec.structs.replace(self.claim, lineage=lineage)
+        self.loaded.set_claim(self.claim.text())
+
+    def rewrite(self, rewrite: sinks.Rewrite, seconds: float) -> bool:
+        """Works at a rewrite for about so long. Returns whether it is complete."""
+        if done := self.loaded.rewrite(rewrite, seconds):
+            self.claim = read_claim(rewrite.claim)
+        return done
+
     def upkeep(self) -> None:
         if self.claim:
             self.loaded.upkeep()

@@ -6,6 +6,8 @@ A block is committed in this order, and a crash may fall between any two steps:
 3. The table is created or evolved.
 4. The rows and the new offsets are committed together, on the state that was loaded.
 5. The progress is saved, which lets retention pass the block.
+
+A block that retypes a column waits until the table has been rewritten, and is then read again.
 """
 
 import asyncio
@@ -16,6 +18,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import msgspec
+import numpy as np
 
 from lakestream.api.catalog import table_of
 from lakestream.api.logs import Bounds
@@ -25,7 +28,7 @@ from lakestream.api.units import MIB
 from lakestream.storage.cluster.catalog_cache import CatalogCache
 from lakestream.storage.logs import Logs
 from lakestream.storage.read.scan import LogScanner
-from lakestream.tables.delivery import dead_letters, metrics, rebuild
+from lakestream.tables.delivery import dead_letters, metrics, rebuild, rewrite
 from lakestream.tables.delivery.block_budget import FULL_BLOCK_BYTES, BlockBudget, Share
 from lakestream.tables.delivery.claimed_table import ClaimedTable
 from lakestream.tables.delivery.progress import ProgressTracker
@@ -37,6 +40,7 @@ from lakestream.tables.sink import Offsets, Sink, TableUnusable
 from lakestream.tables.sinks.threads import run_in_own_thread
 from lakestream.tables.state import PendingBlock, digest
 from lakestream.tables.toolkit.claim import Claim, Lineage
+from lakestream.tables.toolkit.evolution import Retyping, evolve
 from lakestream.tables.toolkit.settings import EffectivePolicy
 
 logger = logging.getLogger(__name__)
@@ -82,6 +86,15 @@ class CommitLoop:
         self._committed = False
         self._goal: Offsets = {}
         self._goal_ms = 0
+        self._rewrite: rewrite.Plan | None = None
+
+    @property
+    def activity(self) -> str:
+        """What the status says while the table takes no records."""
+        names = (
+            ", ".join(repr(name[:80]) for name in self._rewrite.fields[:5]) if self._rewrite else ""
+        )
+        return names and f"the table is being rewritten, to retype {names}"
 
     async def run(self, bounds: Mapping[int, Bounds], read_ms: int, budget: BlockBudget) -> bool:
         """Delivers up to `bounds`, which are from `read_ms`. Returns True if it left what was due.
@@ -95,11 +108,16 @@ class CommitLoop:
         self._recover()
         await self._note_reissued()
         tracker, deadline = self.tracker, time.monotonic() + _ATTEMPT_SECONDS
-        while tracker.progress.pending or (tracker.backlog(goal) and not tracker.is_resting(goal)):
+        self._rewrite = rewrite.saved_plan(tracker.progress.rewrite, self._table, self._applied())
+        tracker.update(rewrite=tracker.progress.rewrite if self._rewrite else "")
+        while await self._has_work():
             if time.monotonic() > deadline or self._settings_changed():
                 return True
             with budget.share() as share:
-                await self._deliver_block(share)
+                if self._rewrite:
+                    await self._advance_rewrite(self._rewrite)
+                else:
+                    await self._deliver_block(share)
         if self._table.outdated:
             await tracker.save()
             await run_in_own_thread(self._table.empty)
@@ -110,12 +128,53 @@ class CommitLoop:
 
     async def upkeep(self, due: bool) -> None:
         """Has the sink maintain both tables, if that is `due` or if anything was committed."""
+        if self._rewrite:
+            return  # Maintenance would change the rows under it.
         if due and self.tracker.progress.dead_letters:
             await self._open_dead_letters()
         if due or self._committed:
             await run_in_own_thread(self._table.upkeep)
             if self._dead_letters:
                 await run_in_own_thread(self._dead_letters.upkeep)
+
+    async def _has_work(self) -> bool:
+        """Whether a block or a rewrite is due. New hints start a rewrite without any record."""
+        tracker, table, goal, policy = self.tracker, self._table, self._goal, self._applied()
+        if tracker.progress.pending or self._rewrite:
+            return True
+        if table.claim and policy.with_hints(lineage := table.claim.lineage) != lineage:
+            times = np.empty(0, np.int64)
+            if wanted := evolve(table.schema, lineage, [], times, policy, self.sink).retyping:
+                await self._begin_rewrite(wanted)
+        return bool(self._rewrite or (tracker.backlog(goal) and not tracker.is_resting(goal)))
+
+    async def _begin_rewrite(self, wanted: Retyping) -> None:
+        table, policy = self._table, self._applied()
+        self._rewrite = await run_in_own_thread(rewrite.plan, wanted, table, policy, self.sink)
+        if self._rewrite:
+            await self.tracker.save(rewrite=self._rewrite.text())
+            logger.info("%s: %s", self._resolution.full_name, self.activity)
+        else:
+            await run_in_own_thread(table.set_lineage, wanted.lineage)
+
+    async def _advance_rewrite(self, plan: rewrite.Plan) -> None:
+        arguments = plan, self._table, self._applied(), self.sink, _ATTEMPT_SECONDS
+        if await run_in_own_thread(rewrite.advance, *arguments):
+            self._rewrite, self._committed = None, True
+            await self.tracker.save(rewrite="")
+
+    def _applied(self) -> EffectivePolicy:
+        """The policy, with what the table's claim settles."""
+        claim, policy = self._table.claim, self.policy
+        if claim is None:
+            return policy
+        policy = replace(
+            policy.with_key(claim.key or policy.layout.key), adopted=bool(claim.adopted)
+        )
+        if self.tracker.progress.pending and not policy.atomic:
+            # Part of the block may be in the table already, so it is repeated under the same types.
+            return replace(policy, columns=(), rewrites=False)
+        return policy
 
     async def _open(self, bounds: Mapping[int, Bounds]) -> None:
         """Loads the table, and brings the progress into line with it."""
@@ -216,6 +275,9 @@ class CommitLoop:
         block = await self._read(repeated, share)
         share.size = block.records.nbytes
         prepared = await self._prepare(block, may_cut=not repeated)
+        if prepared.retyping:
+            await self._begin_rewrite(prepared.retyping)
+            return
         stop = None
         while found := self._first_stop(prepared):
             position, stop = found
@@ -223,6 +285,9 @@ class CommitLoop:
                 # Part of it may have arrived, and only the same block is recognised again.
                 raise StoppedAtRecord(stop)
             prepared = await self._prepare(block.head(position), may_cut=False)
+            if prepared.retyping:
+                await self._begin_rewrite(prepared.retyping)
+                return
         if prepared.block.end != block.start:
             await self._commit(prepared, repeated)
         if stop:
@@ -248,7 +313,7 @@ class CommitLoop:
 
     async def _prepare(self, block: Block, may_cut: bool) -> PreparedBlock:
         claim, schema = self._table.claim, self._table.schema
-        policy = self.policy.with_key(claim.key) if claim and claim.key else self.policy
+        policy = self._applied()
         lineage = claim.lineage if claim else Lineage()
         decoder = await self.decoders.of(block.start, block.end)
         known = self.tracker.progress.record_keys

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Iterator, Mapping
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from lakestream.api.catalog import Catalog
 from lakestream.api.policy import TableIdentifier
@@ -14,7 +13,7 @@ from lakestream.api.units import KIB, MIB
 from lakestream.storage.logs import Logs
 from lakestream.tables.delivery.claimed_table import ClaimedTable
 from lakestream.tables.prepare.block import Block
-from lakestream.tables.prepare.prepare import metadata_of
+from lakestream.tables.prepare.run_caster import metadata_of
 from lakestream.tables.sink import AddColumn, Sink, SinkUnavailable
 from lakestream.tables.state import digest
 from lakestream.tables.toolkit import columns
@@ -75,14 +74,9 @@ async def forward(
 
 
 def _rows(letters: pa.Table, schema: pa.Schema, sink: Sink) -> pa.Table:
-    given = dict(metadata_of(letters), payload=letters["value"], failure_reason=letters["reason"])
+    given = metadata_of(letters, sink)
+    given |= {"payload": letters["value"], "failure_reason": letters["reason"]}
     arrays = [given[field.name].cast(field.type) for field in schema]
-    index = schema.get_field_index(columns.TIMESTAMP)
-    if limits := sink.stored_range(arrays[index].type):
-        # Its time may be the very thing that the table cannot hold.
-        least, greatest = limits
-        raw = pc.max_element_wise(arrays[index].cast(pa.int64()), least)
-        arrays[index] = pc.min_element_wise(raw, greatest).cast(arrays[index].type)
     return pa.Table.from_arrays(arrays, schema=schema)
 
 

@@ -185,7 +185,7 @@ class ProgressTracker:
     def _next_due_ms(self) -> int:
         """A table at rest gets its upkeep ever more rarely, unless its rows expire."""
         progress, now_ms = self.progress, self.clock.now_ms()
-        if not progress.may_rest or progress.pending:
+        if not progress.may_rest or progress.pending or progress.rewrite:
             return 0
         if progress.deferred:
             return min(progress.deferred.until_ms, now_ms + HOUR_MS)

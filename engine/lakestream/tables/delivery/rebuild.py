@@ -24,7 +24,7 @@ from lakestream.tables.sink import Offsets
 from lakestream.tables.state import Progress, digest
 from lakestream.tables.toolkit.claim import Claim
 from lakestream.tables.toolkit.columns import KEY
-from lakestream.tables.toolkit.settings import EffectivePolicy
+from lakestream.tables.toolkit.settings import EffectivePolicy, key_column
 
 _NAMED_PARTITIONS = 5
 _REFILL = "set a new rebuildToken to fill it again"
@@ -135,7 +135,8 @@ def decide(
         return Decision(Action.CREATE)
     if claim.write_mode != wanted.write_mode:
         return _refuse(f"framework.writeMode: {name} was written as {claim.write_mode}; {_REFILL}")
-    if wanted.key and claim.key and claim.key != wanted.key:
+    key = tuple(name if name in claim.key else key_column(name) for name in wanted.key)
+    if key and claim.key and claim.key != key:
         return _refuse(f"primaryKey: {name} is keyed by {list(claim.key)}; {_REFILL}")
     if facts.offsets is not None and claim.generation == saved.generation:
         for partition, offset in saved.offsets.items():

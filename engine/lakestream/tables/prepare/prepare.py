@@ -8,7 +8,7 @@ import contextlib
 import functools
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -16,24 +16,27 @@ import pyarrow.compute as pc
 
 from lakestream.api.policy import WriteMode
 from lakestream.schemas.columns.decoded import Decoded, DecodedRun, Positions
-from lakestream.schemas.columns.rescued import Rescued
+from lakestream.schemas.columns.hints import Rules
+from lakestream.schemas.columns.rescued import Rescued, among, column_of
 from lakestream.schemas.decoder import StreamDecoder
-from lakestream.tables.prepare import source_rows, write_modes
+from lakestream.tables.prepare import member_keys, source_rows, write_modes
 from lakestream.tables.prepare.block import Block
 from lakestream.tables.prepare.key_changes import NEW_KEY, OLD_KEY, headers_named
+from lakestream.tables.prepare.run_caster import RunCaster
 from lakestream.tables.prepare.source_rows import SourceRows
 from lakestream.tables.prepare.write_modes import BlockRows, Events, part_of
-from lakestream.tables.sink import Layout, Sink, Step, TableUnusable
+from lakestream.tables.sink import AddColumn, Layout, ReorderColumns, Sink, Step, TableUnusable
 from lakestream.tables.state import RecordKeys
 from lakestream.tables.toolkit import columns
-from lakestream.tables.toolkit.cast import Caster, CastError, Mask, as_array, cast_or_null, mask_of
+from lakestream.tables.toolkit.cast import Mask, as_array, cast_or_null, mask_of
 from lakestream.tables.toolkit.claim import Lineage
-from lakestream.tables.toolkit.columns import KEY, METADATA_NAMES, POSITION, kind
-from lakestream.tables.toolkit.evolution import Evolved, evolve, superseded
+from lakestream.tables.toolkit.columns import KEY, METADATA_NAMES, POSITION, RESCUED, kind
+from lakestream.tables.toolkit.evolution import Evolved, Retyping, evolve
 from lakestream.tables.toolkit.settings import EffectivePolicy
 
 _NO_POSITIONS: Positions = np.empty(0, np.int64)
 _KEYS_TO_TRY = 100
+_MAX_ALTERATIONS = 64  # In one block. With more, several sources write with different schemas.
 _MAX_CELLS = 16_000_000
 SLICE = 32_768
 # Where Debezium's transform that flattens events puts the operation.
@@ -56,6 +59,7 @@ class PreparedBlock:
     source: SourceRows | None  # Where the record's key says more than the primaryKey does.
     record_keys: RecordKeys  # What is known once this block is committed.
     rescued: Sequence[Rescued] = ()  # What `__rescued` holds in `writes`, by position.
+    retyping: Retyping | None = None  # If set, the table needs it first, and nothing else holds.
 
     @property
     def key(self) -> tuple[str, ...]:
@@ -78,22 +82,55 @@ async def prepare(
     Records are decoded a slice at a time, each with the columns that those before it gave. With
     `may_cut`, the block ends where its rows would take too much memory.
     """
+    if table is not None and RESCUED in table.names and table.field(RESCUED).type != pa.string():
+        policy = replace(policy, rescue=False)  # A field had that name before it was reserved.
+    hints, timestamps = (
+        policy.hints(policy.with_hints(lineage)),
+        block.records["timestamp"].to_numpy(),
+    )
+    retypes = "widenType" in policy.switches and policy.rewrites and not policy.adopted
+    decoder.rules = Rules(hints, policy.rescue, retypes)
     base = await _base_run(decoder, policy) if table is None else None
     events = Events(writes=[base] if base else [])
-    evolved = evolve(table, lineage, events.writes, policy, sink)
+    evolved = evolve(table, lineage, events.writes, timestamps, policy, sink)
     for start in range(0, len(block), SLICE):
         values = block.records["value"].slice(start, SLICE)
-        decoded = await decoder.values(values, columns=evolved.schema)
+        fields = pa.schema(f for f in evolved.schema if f.name not in policy.key_members)
+        decoded = await decoder.values(values, columns=fields)
         if policy.debezium and not policy.layout.key:
             key = await _key_fields(block.records["key"][start:], decoder)
             policy = policy.with_key(key)
+        if policy.keyed and not set(policy.layout.key) <= set(table.names if table else ()):
+            policy = member_keys.resolved(policy, decoded)
+        decoded = member_keys.in_values(decoded, policy)
         more = await asyncio.to_thread(write_modes.events_of, decoded, policy, start)
-        grown = evolve(table, lineage, [*events.writes, *more.writes], policy, sink)
+        grown = evolve(table, lineage, [*events.writes, *more.writes], timestamps, policy, sink)
         if may_cut and start and start + len(values) > most_rows(grown.schema):
             block = block.head(start)
             break
         events.extend(more)
         evolved = grown
+    if may_cut and policy.mode == WriteMode.CDC and (end := _first_alteration(events, policy)):
+        head = block.head(end)
+        return await prepare(
+            head, decoder, table, lineage, policy, sink, may_cut=False, record_keys=record_keys
+        )
+    if evolved.retyping:
+        nothing = BlockRows(evolved.schema.empty_table(), _NO_POSITIONS)
+        return PreparedBlock(
+            block,
+            evolved.schema,
+            [],
+            lineage,
+            policy.layout,
+            nothing,
+            None,
+            {},
+            None,
+            None,
+            record_keys,
+            retyping=evolved.retyping,
+        )
 
     source_key: tuple[str, ...] = ()
     flattened = policy.mode == WriteMode.CDC and policy.operation_field in _FLATTENED
@@ -103,8 +140,9 @@ async def prepare(
     if events.by_key and (source_key or policy.layout.key != (KEY,)):
         chosen = block.records["key"].take(np.concatenate(events.by_key))
         names = (*policy.layout.key, *source_key)
-        typed = pa.schema(field for field in evolved.schema if field.name in names)
-        keys = await decoder.keys(chosen, columns=typed)
+        # A hinted key is read as it comes, and is then converted as the rows' values are.
+        typed = pa.schema(f for f in evolved.schema if f.name in names and f.name not in hints)
+        keys = member_keys.in_keys(await decoder.keys(chosen, columns=typed), policy.key_members)
     builder = _BlockBuilder(block, events, evolved, policy, sink)
     return await asyncio.to_thread(builder.build, keys, source_key, record_keys)
 
@@ -114,18 +152,30 @@ def most_rows(schema: pa.Schema) -> int:
     return _MAX_CELLS // sum(1 for field in schema for _ in columns.leaves(field.type))
 
 
+def _first_alteration(events: Events, policy: EffectivePolicy) -> int | None:
+    """Finds the first row that a source table wrote after it was altered, if that changed rows.
+
+    The table then goes through each alteration in turn, as the source's own rows did.
+    """
+    runs = [run for run in events.writes if run.declared and len(run.positions)]
+    shapes = [frozenset((field.name, field.type) for field in run.rows.schema) for run in runs]
+    numbers = {shape: number for number, shape in enumerate(dict.fromkeys(shapes))}
+    fields = frozenset().union(*numbers)
+    retyped = len(fields) > len({name for name, _ in fields})
+    if len(numbers) < 2 or not (retyped or "dropColumn" in policy.switches):
+        return None
+    positions = np.concatenate([run.positions for run in runs])
+    of_rows = np.repeat([numbers[shape] for shape in shapes], [len(run.positions) for run in runs])
+    order = np.argsort(positions)
+    changes = np.flatnonzero(np.diff(of_rows[order]))
+    return int(positions[order[changes[0] + 1]]) if len(changes) <= _MAX_ALTERATIONS else None
+
+
 async def _source_key(block: Block, decoder: StreamDecoder, schema: pa.Schema) -> tuple[str, ...]:
     """The columns of Debezium's record key, if they name a row."""
     names = await _key_fields(block.records["key"], decoder)
     plain = all(name in schema.names and not kind(schema.field(name).type) for name in names)
     return names if plain else ()
-
-
-def metadata_of(records: pa.Table) -> dict[str, pa.ChunkedArray]:
-    """Returns the columns that every table has beside its records' fields, such as `__offset`."""
-    times = records["timestamp"].cast(pa.timestamp("ms", "UTC")).cast(pa.timestamp("us", "UTC"))
-    given = (records["partition"], records["offset"], times, records["key"], records["headers"])
-    return dict(zip(columns.METADATA.names, given, strict=True))
 
 
 async def _base_run(decoder: StreamDecoder, policy: EffectivePolicy) -> DecodedRun | None:
@@ -156,6 +206,7 @@ class _BlockBuilder:
 
     def __post_init__(self) -> None:
         self._schema, self._key = self._evolved.schema, self._policy.layout.key
+        self._caster = RunCaster(self._block, self._evolved, self._policy, self._sink)
         headers = self._block.records["headers"]
         self._headers = functools.cache(functools.partial(headers_named, headers))
 
@@ -166,7 +217,7 @@ class _BlockBuilder:
         for name in self._key:
             if name in self._schema.names and kind(self._schema.field(name).type):
                 raise TableUnusable(f"primaryKey: {name!r} has members, so it cannot be a key")
-        runs, deletes, source = evolved.runs, None, None
+        runs, deletes, source, steps = evolved.runs, None, None, evolved.steps
         if missing := [name for name in self._key if name not in self._schema.names]:
             # No row has ever had this key, so there is nothing to delete either.
             for run in runs:
@@ -174,13 +225,22 @@ class _BlockBuilder:
             runs = []
         elif self._key:
             named, unnamed = self._named_by(keys)
-            deletes = self._gather([*events.deletes, *named], self._deletion_schema(self._key))
-        writes = self._gather(runs, self._schema)
+            deletes, _ = self._gather([*events.deletes, *named], self._deletion_schema(self._key))
+        writes, rescued = self._gather(runs, self._schema)
         for rows, reason in self._sink.refuse_rows(writes.rows, layout):
             events.mark_bad(writes.positions[mask_of(as_array(rows))], reason)
         # A record that both deletes and writes does neither if one of them fails.
         writes = self._without_bad(writes)
         deletes = deletes and self._without_bad(deletes)
+        if rescued := among(rescued, writes.positions):
+            if RESCUED not in self._schema.names:
+                self._schema = self._schema.append(columns.RESCUED_FIELD)
+                steps = _with_rescued(steps)
+            column = column_of(rescued, writes.positions)
+            arrays = [
+                column if name == RESCUED else writes.rows[name] for name in self._schema.names
+            ]
+            writes = replace(writes, rows=pa.Table.from_arrays(arrays, schema=self._schema))
         if deletes and source_key:
             source, known = self._source_rows(writes, keys, source_key, known)
         if deletes and source:
@@ -201,7 +261,7 @@ class _BlockBuilder:
         return PreparedBlock(
             self._block,
             self._schema,
-            evolved.steps,
+            steps,
             evolved.lineage,
             layout,
             writes,
@@ -210,6 +270,7 @@ class _BlockBuilder:
             events.truncate,
             source,
             known,
+            rescued,
         )
 
     def _source_rows(
@@ -241,12 +302,14 @@ class _BlockBuilder:
         runs, parts = list(events.befores), [BlockRows(schema.empty_table(), _NO_POSITIONS)]
         if keys:
             asked = np.concatenate(events.by_key)
-            runs += (_ascending(DecodedRun(asked[run.positions], run.rows)) for run in keys.runs)
+            runs += (_ascending(_key_run(run, asked)) for run in keys.runs)
         for run in runs:
             if set(names) <= set(run.rows.column_names):
-                cast, errors = self._cast(DecodedRun(run.positions, run.rows.select(names)), schema)
-                good = ~np.isin(run.positions, [*events.repeats, *events.bad])
-                parts.append(cast.part(np.logical_and.reduce([good, *(~e.rows for e in errors)])))
+                cast, _, refused = self._caster.cast(
+                    replace(run, rows=run.rows.select(names)), schema
+                )
+                unusable = [*events.repeats, *events.bad, *(n for r in refused for n in r.rows)]
+                parts.append(cast.part(~np.isin(run.positions, unusable)))
         positions = np.concatenate([part.positions for part in parts])
         positions, first = np.unique(positions, return_index=True)
         return BlockRows(pa.concat_tables(part.rows for part in parts).take(first), positions)
@@ -254,37 +317,23 @@ class _BlockBuilder:
     def _deletion_schema(self, key: tuple[str, ...]) -> pa.Schema:
         return pa.schema(self._schema.field(n).with_nullable(False) for n in (*key, *POSITION))
 
-    def _gather(self, runs: list[DecodedRun], schema: pa.Schema) -> BlockRows:
+    def _gather(self, runs: list[DecodedRun], schema: pa.Schema) -> tuple[BlockRows, list[Rescued]]:
         """Joins runs in block order. Bad records are still in, perhaps with forbidden nulls."""
-        parts = []
+        parts, rescued = [], []
         for run in (run for run in runs if len(run.positions)):
-            part, errors = self._cast(run, schema)
+            part, kept, refused = self._caster.cast(run, schema)
             parts.append(part)
-            for failed, reason in errors:
-                self._events.mark_bad(run.positions[failed], reason)
+            rescued += kept
+            for each in refused:
+                self._events.mark_bad(each.rows, each.reason)
         if len(parts) < 2:
-            return parts[0] if parts else BlockRows(schema.empty_table(), _NO_POSITIONS)
+            return parts[0] if parts else BlockRows(schema.empty_table(), _NO_POSITIONS), rescued
         positions = np.concatenate([part.positions for part in parts])
         rows = pa.concat_tables(part.rows for part in parts)
         if (np.diff(positions) >= 0).all():
-            return BlockRows(rows, positions)
+            return BlockRows(rows, positions), rescued
         order = np.argsort(positions, kind="stable")
-        return BlockRows(rows.take(order), positions[order])
-
-    def _cast(self, run: DecodedRun, schema: pa.Schema) -> tuple[BlockRows, list[CastError]]:
-        records = self._block.records.drop_columns("value")
-        first, last = int(run.positions.min()), int(run.positions.max())
-        records = records.slice(first, last + 1 - first)
-        if not np.array_equal(run.positions, np.arange(first, last + 1)):
-            records = records.take(run.positions - first)
-        given = {name: c for name, c in metadata_of(records).items() if name in schema.names}
-        given |= dict(zip(run.rows.column_names, run.rows.columns, strict=True))
-        discard = "dropColumn" in self._policy.switches and superseded(run, self._evolved.lineage)
-        caster = Caster(self._sink, self._evolved.refused, discard)
-        # A sink may report a key column as nullable; a row still needs its key.
-        fields = [f.with_nullable(f.nullable and f.name not in self._key) for f in schema]
-        arrays, errors = caster.columns(given, fields, len(run.positions))
-        return BlockRows(pa.Table.from_arrays(arrays, schema=schema), run.positions), errors
+        return BlockRows(rows.take(order), positions[order]), rescued
 
     def _without_bad(self, rows: BlockRows) -> BlockRows:
         if not self._events.bad:
@@ -304,29 +353,46 @@ class _BlockBuilder:
         has_key = mask_of(as_array(self._block.records["key"].is_valid()))
         plain += keys.nulls[has_key[asked[keys.nulls]]].tolist()
         for run in keys.runs:
-            rows = run.rows
+            rows, run = run.rows, _key_run(run, asked)
+            # A JSON scalar has no fields, so it was rescued whole.
+            whole = [n for each in run.rescued if not each.field for n in each.rows.tolist()]
+            plain += np.flatnonzero(np.isin(asked, whole)).tolist() if not run.declared else []
             if len(fields) == 1 and rows.column_names == ["payload"]:
                 if rows["payload"].type == pa.binary():
-                    field = self._schema.field(fields[0])
-                    runs.append(_plain_keys(asked[run.positions], rows["payload"], field))
+                    runs.append(self._plain_keys(run.positions, rows["payload"], fields[0]))
                     continue
                 rows = rows.rename_columns(fields)
+                inner = (each.below("payload") for each in run.rescued)
+                run = replace(run, rescued=[each.within(fields[0]) for each in inner if each])
             if set(fields) <= set(rows.column_names):
-                found = DecodedRun(asked[run.positions], rows.select(fields))
+                found = replace(run, rows=rows.select(fields))
                 runs.append(part_of(found, _complete(rows, fields)))
         if len(fields) == 1 and plain:
             texts = self._block.records["key"].take(asked[plain])
-            runs.append(_plain_keys(asked[plain], texts, self._schema.field(fields[0])))
+            runs.append(self._plain_keys(asked[plain], texts, fields[0]))
         named = np.concatenate([_NO_POSITIONS, *(run.positions for run in runs)])
         return [_ascending(run) for run in runs], np.setdiff1d(asked, named)
 
+    def _plain_keys(self, positions: Positions, given: pa.ChunkedArray, name: str) -> DecodedRun:
+        """Keys that are the value of the one key column, as text or as a JSON scalar."""
+        keys, type_ = as_array(given), self._schema.field(name).type
+        if type_ != pa.binary():
+            keys = pa.array(map(_text, keys.to_pylist()), pa.string())
+            keys = keys if name in self._caster.hints else cast_or_null(keys, type_)
+        return part_of(DecodedRun(positions, pa.table({name: keys})), mask_of(pc.is_valid(keys)))
 
-def _plain_keys(positions: Positions, given: pa.ChunkedArray, field: pa.Field) -> DecodedRun:
-    """Keys that are the value of the one key column, as text or as a JSON scalar."""
-    keys = as_array(given)
-    if field.type != pa.binary():
-        keys = cast_or_null(pa.array(map(_text, keys.to_pylist()), pa.string()), field.type)
-    return part_of(DecodedRun(positions, pa.table({field.name: keys})), mask_of(pc.is_valid(keys)))
+
+def _key_run(run: DecodedRun, asked: Positions) -> DecodedRun:
+    """Decoded keys, at the positions of their records."""
+    rescued = [each.at(asked) for each in run.rescued]
+    return DecodedRun(asked[run.positions], run.rows, rescued=rescued, declared=run.declared)
+
+
+def _with_rescued(steps: list[Step]) -> list[Step]:
+    """Adds the step that gives an older table the column `__rescued`."""
+    orders = [ReorderColumns((*s.names, RESCUED)) for s in steps if isinstance(s, ReorderColumns)]
+    others = [step for step in steps if not isinstance(step, ReorderColumns)]
+    return [*others, AddColumn((), columns.RESCUED_FIELD), *orders]
 
 
 def _complete(rows: pa.Table, names: Sequence[str]) -> Mask:
@@ -338,7 +404,7 @@ def _complete(rows: pa.Table, names: Sequence[str]) -> Mask:
 
 def _ascending(run: DecodedRun) -> DecodedRun:
     order = np.argsort(run.positions)
-    return DecodedRun(run.positions[order], run.rows.take(order))
+    return replace(run, positions=run.positions[order], rows=run.rows.take(order))
 
 
 def _text(key: bytes) -> str | None:

@@ -15,7 +15,8 @@ import pyarrow.compute as pc
 from lakestream.tables.prepare import last_per_key
 from lakestream.tables.prepare.key_changes import OLD_KEY, Key, KeyChangeEvent, headers_named
 from lakestream.tables.prepare.last_per_key import Lookup, MovedWrites, keep_unchanged, last_written
-from lakestream.tables.prepare.prepare import PreparedBlock, metadata_of
+from lakestream.tables.prepare.prepare import PreparedBlock
+from lakestream.tables.prepare.run_caster import metadata_of
 from lakestream.tables.prepare.source_rows import by_record_key
 from lakestream.tables.prepare.write_modes import BlockRows
 from lakestream.tables.sink import Sink
@@ -84,7 +85,7 @@ class _Moves:
         records = self._prepared.block.records.take([event.position for event in deletes])
         new = self._keys([event.new for event in deletes])
         given = dict(zip(rows.column_names, rows.columns, strict=True))
-        given |= metadata_of(records) | dict(zip(self._names, new.columns, strict=True))
+        given |= metadata_of(records, sink) | dict(zip(self._names, new.columns, strict=True))
         arrays, _ = Caster(sink, discard=True).columns(given, schema, len(rows))
         found = rows[self._names[0]].is_valid()
         moved = pa.Table.from_arrays(arrays, schema=schema).filter(found)

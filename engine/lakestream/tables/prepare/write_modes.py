@@ -71,7 +71,8 @@ def events_of(decoded: Decoded, policy: EffectivePolicy, start: int) -> Events:
     events = Events(bad={start + position: reason for position, reason in decoded.bad})
     base = policy.base_version or 0
     for decoded_run in decoded.runs:
-        run = replace(decoded_run, positions=decoded_run.positions + start)
+        rescued = [replace(each, rows=each.rows + start) for each in decoded_run.rescued]
+        run = replace(decoded_run, positions=decoded_run.positions + start, rescued=rescued)
         if (run.version or base) < base:
             reason = f"its schema version {run.version} is below baseSchemaVersion {base}"
             events.mark_bad(run.positions, reason)
@@ -169,6 +170,7 @@ def _lsns(run: DecodedRun) -> list[BlockRows]:
 
 def _image(run: DecodedRun, name: str) -> tuple[DecodedRun, Mask]:
     """The rows in `before` or `after`, and which records have one."""
+    run = replace(run, rescued=[found for each in run.rescued if (found := each.below(name))])
     if name not in run.rows.column_names or kind(run.rows[name].type) != "struct":
         return replace(run, rows=pa.table({})), np.zeros(len(run.positions), bool)
     image = as_array(run.rows[name])

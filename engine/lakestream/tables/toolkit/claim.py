@@ -2,17 +2,22 @@
 
 import msgspec
 
-from lakestream.api.policy import WriteMode
+from lakestream.api.policy import ColumnHint, WriteMode
 from lakestream.api.values import Value
 
 
 class Lineage(Value, frozen=True):
-    """What the table has seen of its stream's registered schemas."""
+    """What the table has seen of its stream's schemas, and of its policy's hints."""
 
     version: int = 0
     schema_id: int = 0
     fields: dict[str, str] = {}  # Top-level fields, with their Protobuf numbers or "".
     renamed: dict[str, str] = {}  # A former name, and the column that it is now.
+    # The timestamp of the record whose schema last changed the table: see `schema_order`.
+    since_ms: int = 0
+    # The hints that its columns follow. One that leaves the policy stays here, and in force.
+    hints: tuple[ColumnHint, ...] = ()
+    retypes: dict[str, int] = {}  # How often records have retyped a field, by its dotted name.
 
 
 class Claim(Value, frozen=True):

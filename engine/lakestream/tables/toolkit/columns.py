@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from lakestream.schemas.columns import names
+from lakestream.schemas.columns.decoded import Positions
 from lakestream.tables.sink import Path, Sink
 
 PARTITION = "__partition"
@@ -23,9 +26,14 @@ METADATA = pa.schema(
         pa.field(HEADERS, pa.list_(pa.struct([("name", pa.string()), ("value", pa.binary())]))),
     ]
 )
-METADATA_NAMES = frozenset(METADATA.names)
+RESCUED_FIELD = pa.field(RESCUED, pa.string())
+METADATA_NAMES = frozenset([*METADATA.names, RESCUED])
 POSITION = (PARTITION, OFFSET, TIMESTAMP)  # These identify the record that a row came from.
 DEAD_LETTERS = pa.schema([*METADATA, ("payload", pa.binary()), ("failure_reason", pa.string())])
+
+Names = tuple[
+    str, ...
+]  # The fields that lead to a value. Unlike in a `Path`, lists and maps add none.
 
 _PLAIN = {
     pa.large_string(): pa.string(),
@@ -66,6 +74,45 @@ def with_members(type_: pa.DataType, fields: list[pa.Field]) -> pa.DataType:
     return pa.list_(fields[0])
 
 
+def names_below(at: Names, parent: pa.DataType | None, member: pa.Field) -> Names:
+    """Return the names of a member of the field `at`. A column has no parent."""
+    is_named = parent is None or kind(parent) == "struct"
+    return (*at, names.field_name(member.name)) if is_named else at
+
+
+def values_at(rows: pa.Table, path: Path) -> pa.ChunkedArray:
+    """Return all the values that rows have at a path."""
+    values = rows[path[0]]
+    for name in path[1:]:
+        if kind(values.type) == "map":
+            entries = values.cast(pa.list_(values.type.field(0)))
+            values = pc.struct_field(pc.list_flatten(entries), [1])
+        elif kind(values.type) == "list":
+            values = pc.list_flatten(values)
+        else:
+            values = pc.struct_field(values, [name])
+    return values
+
+
+def with_type_at(schema: pa.Schema, path: Path, type_: pa.DataType) -> pa.Schema:
+    def changed(fields: list[pa.Field], path: Path) -> list[pa.Field]:
+        index = [field.name for field in fields].index(path[0])
+        old = fields[index].type
+        new = with_members(old, changed(members(old), path[1:])) if path[1:] else type_
+        return [*fields[:index], fields[index].with_type(new), *fields[index + 1 :]]
+
+    return pa.schema(changed(list(schema), path))
+
+
+def type_at(fields: list[pa.Field], path: Path) -> pa.DataType:
+    type_ = next(field.type for field in fields if field.name == path[0])
+    return type_at(members(type_), path[1:]) if path[1:] else type_
+
+
+def all_rows(rows: pa.Table) -> Positions:
+    return np.arange(len(rows), dtype=np.int64)
+
+
 def leaves(type_: pa.DataType) -> Iterator[pa.DataType]:
     """Yield the primitive types within a type, except those of map keys."""
     if kind(type_) is None:
@@ -76,7 +123,7 @@ def leaves(type_: pa.DataType) -> Iterator[pa.DataType]:
 
 def stored(type_: pa.DataType, sink: Sink) -> pa.DataType:
     """Return the sink's type for a new column. Members are nullable, as a parent may be null."""
-    return _mapped(type_, sink.stored_type, relax=True)
+    return mapped(type_, sink.stored_type, relax=True)
 
 
 def stored_schema(schema: pa.Schema, sink: Sink) -> pa.Schema:
@@ -86,7 +133,7 @@ def stored_schema(schema: pa.Schema, sink: Sink) -> pa.Schema:
 def plain_schema(schema: pa.Schema) -> pa.Schema:
     """Return a schema without the large types, view types and metadata that readers add."""
     return pa.schema(
-        pa.field(f.name, _mapped(f.type, lambda leaf: _PLAIN.get(leaf, leaf), False), f.nullable)
+        pa.field(f.name, mapped(f.type, lambda leaf: _PLAIN.get(leaf, leaf), False), f.nullable)
         for f in schema
     )
 
@@ -96,15 +143,16 @@ def dotted(path: Path) -> str:
     return repr(".".join(path)[:200])
 
 
-def _mapped(
-    type_: pa.DataType, leaf: Callable[[pa.DataType], pa.DataType], relax: bool
+def mapped(
+    type_: pa.DataType, leaf: Callable[[pa.DataType], pa.DataType], relax: bool = True
 ) -> pa.DataType:
+    """Return a type with other primitive types. With `relax`, its members are all nullable."""
     if kind(type_) is None:
         return leaf(type_)
     fields = [
-        pa.field(member.name, _mapped(member.type, leaf, relax), relax or member.nullable)
+        pa.field(member.name, mapped(member.type, leaf, relax), relax or member.nullable)
         for member in members(type_)
     ]
     if kind(type_) == "map":
-        return pa.map_(_mapped(type_.key_type, leaf, relax), fields[0])
+        return pa.map_(mapped(type_.key_type, leaf, relax), fields[0])
     return with_members(type_, fields)

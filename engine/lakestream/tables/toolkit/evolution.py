@@ -1,9 +1,10 @@
 """Plans the schema changes that a block of records needs, within the policy's evolution switches.
 
-The compactor calls `evolve`, and a sink receives the steps in `Table.evolve`.
+The compactor calls `evolve`, and a sink receives the steps in `Table.evolve`. A change of type that
+is no such step takes a rewrite of the table first.
 
 Invariants:
-- Only the newest registered schema drops, renames or reorders, so records of older versions can
+- Only the newest schema drops, renames or reorders, so records of older versions can
   keep arriving without undoing it.
 - A column that the policy names (key, partition, sort) is never dropped or renamed, and a key
   column is never made nullable.
@@ -14,18 +15,43 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import msgspec
+import numpy as np
 import pyarrow as pa
 
 from lakestream.api.policy import WriteMode
-from lakestream.schemas.columns.decoded import DecodedRun
+from lakestream.schemas.columns.decoded import DecodedRun, Positions
+from lakestream.schemas.columns.names import field_name
 from lakestream.tables import sink as contract
 from lakestream.tables.sink import Layout, Path, Sink, Step
 from lakestream.tables.toolkit import columns
 from lakestream.tables.toolkit.claim import Lineage
-from lakestream.tables.toolkit.columns import METADATA, METADATA_NAMES, kind, members, with_members
+from lakestream.tables.toolkit.columns import (
+    METADATA,
+    METADATA_NAMES,
+    RESCUED,
+    kind,
+    members,
+    with_members,
+)
+from lakestream.tables.toolkit.restore import hinted_fields
+from lakestream.tables.toolkit.retyping import TypeChooser
+from lakestream.tables.toolkit.schema_order import SchemaOrder
 from lakestream.tables.toolkit.settings import EffectivePolicy
+from lakestream.tables.toolkit.type_changes import holds
 
 Fields = list[pa.Field]
+
+
+@dataclass(frozen=True)
+class Retyping:
+    """What a rewrite is to make of a table."""
+
+    schema: pa.Schema
+    lineage: Lineage
+    fields: tuple[str, ...]  # Those that get another type or hint, named as hints are.
+    to_doubles: tuple[Path, ...]  # Longs of plain JSON, unless a double would round one.
+    declared: bool  # The table's types come from schemas, and not from plain JSON.
 
 
 @dataclass(frozen=True)
@@ -37,6 +63,8 @@ class Evolved:
     lineage: Lineage
     runs: list[DecodedRun]  # With their columns named as in `schema`.
     refused: dict[Path, str]  # Why a change that the records need was not made.
+    order: SchemaOrder
+    retyping: Retyping | None = None  # If set, it comes first, and then the block is planned again.
 
 
 def named_columns(layout: Layout) -> dict[str, str]:
@@ -48,37 +76,37 @@ def named_columns(layout: Layout) -> dict[str, str]:
     }
 
 
-def superseded(run: DecodedRun, lineage: Lineage) -> bool:
-    """Return whether a run was written with an older schema than the table has already seen."""
-    # Versions start again when a subject is deleted for good; ids do not.
-    older = run.version is not None and run.version < lineage.version
-    return older and (run.schema_id or 0) <= lineage.schema_id
-
-
 def evolve(
     table: pa.Schema | None,
     lineage: Lineage,
     runs: Sequence[DecodedRun],
+    timestamps: Positions,
     policy: EffectivePolicy,
     sink: Sink,
 ) -> Evolved:
     """Plan how the table's schema must change for `runs`. `table` is None for a new table."""
     planner = _Planner(table is None, policy, sink)
-    before = list(table or ())
-    lineage, renames = planner.advance_lineage(lineage, runs, {field.name for field in before})
+    before, seen = list(table or ()), lineage
+    lineage, renames = planner.advance_lineage(seen, runs, {field.name for field in before})
+    lineage = policy.with_hints(lineage)
+    order = SchemaOrder(seen, lineage, timestamps, policy.mode == WriteMode.CDC)
     runs = [_renamed(run, lineage) for run in runs]
     named = [field.with_name(renames.get(field.name, field.name)) for field in before]
+    hints, newest = policy.hints(lineage), order.newest(runs)
+    chooser = TypeChooser(policy, sink, order, hints, planner.stored, planner.refused)
 
     planner.reserve([*named, *METADATA])
-    fields = [field for field in named if field.name not in METADATA_NAMES]
-    for run in runs:
-        adding = not ("dropColumn" in policy.switches and superseded(run, lineage))
-        fields = planner.grow(fields, list(run.rows.schema), (), adding)
-    newest = next((run for run in runs if run.version == lineage.version), None)
-    if newest and "dropColumn" in policy.switches:
+    own = [field for field in named if field.name not in METADATA_NAMES]
+    fields = planner.grow_for(own, runs, order)
+    if (followed := chooser.following(fields, runs)) != fields:
+        fields = planner.grow_for(followed, runs, order)
+    rescued = (each for run in runs if run.declared for each in run.rescued)
+    fields = planner.grow(fields, hinted_fields(rescued, hints, pa.schema(fields)), (), True)
+    if newest and "dropColumn" in policy.switches and order.may_drop(newest):
         fields = planner.shrink(fields, newest.rows.schema, lineage)
+    fields = chooser.allowed(own, chooser.hinted(fields))
     fields = [planner.relax(field, runs) for field in fields]
-    reordered = newest is not None and "reorderColumns" in policy.switches
+    reordered = newest is not None and newest.version and "reorderColumns" in policy.switches
     if newest and reordered:
         rank = {name: index for index, name in enumerate(newest.rows.column_names)}
         fields.sort(key=lambda field: rank.get(field.name, len(rank)))
@@ -86,17 +114,72 @@ def evolve(
     known = {field.name: field for field in named}
     for field in columns.stored_schema(METADATA, sink):
         fields.append(known.get(field.name, field.with_nullable(field.nullable or bool(before))))
+    if RESCUED in known or (table is None and policy.rescue):
+        fields.append(known.get(RESCUED, columns.RESCUED_FIELD))
+    changed = msgspec.structs.replace(lineage, since_ms=order.since_ms(newest))
     if table is None:
         fields = [f.with_nullable(f.nullable and f.name not in policy.layout.key) for f in fields]
-        return Evolved(pa.schema(fields), [], lineage, runs, planner.refused)
+        return Evolved(pa.schema(fields), [], changed, runs, planner.refused, order)
 
     former = {new: old for old, new in renames.items()}
+    if policy.rewrites and (chooser.retyped or lineage.hints != seen.hints):
+        retyping = _retyping(named, fields, former, chooser, changed, runs)
+        return Evolved(pa.schema(fields), [], lineage, runs, planner.refused, order, retyping)
     steps: list[Step] = [contract.RenameColumn((old,), new) for old, new in renames.items()]
     steps += _steps(named, fields, (), former)
-    order = [field.name for field in fields]
-    if reordered and (steps or order != list(known)):
-        steps.append(contract.ReorderColumns(tuple(order)))
-    return Evolved(pa.schema(fields), steps, lineage, runs, planner.refused)
+    names = [field.name for field in fields]
+    if reordered and (steps or names != list(known)):
+        steps.append(contract.ReorderColumns(tuple(names)))
+    lineage = changed if steps else lineage
+    return Evolved(pa.schema(fields), steps, lineage, runs, planner.refused, order)
+
+
+def evolve_for_hints(
+    table: pa.Schema, added: Fields, lineage: Lineage, policy: EffectivePolicy, sink: Sink
+) -> pa.Schema:
+    """Return the schema with these fields too, and with every hinted one in its hint's type."""
+    planner = _Planner(False, policy, sink)
+    planner.reserve(list(table))
+    order = SchemaOrder(lineage, lineage, np.empty(0, np.int64), False)
+    chooser = TypeChooser(policy, sink, order, policy.hints(lineage), planner.stored, {})
+    return pa.schema(chooser.hinted(planner.grow(list(table), added, (), True)))
+
+
+def _retyping(
+    table: Fields,
+    wanted: Fields,
+    former: dict[str, str],
+    chooser: TypeChooser,
+    after: Lineage,
+    runs: Sequence[DecodedRun],
+) -> Retyping:
+    """Take from `wanted` only the types that need a rewrite. `former` undoes the renames."""
+    policy, seen = chooser.policy, chooser.order.before
+    declared = bool(after.version or after.since_ms or any(run.declared for run in runs))
+    old_hints, retypes = policy.hints(seen), dict(seen.retypes)
+    fields = [name for name, hint in chooser.hints.items() if old_hints.get(name) != hint]
+    schema, to_doubles = pa.schema(f.with_name(former.get(f.name, f.name)) for f in table), []
+    for path, names in chooser.retyped.items():
+        old, new = columns.type_at(table, path), columns.type_at(wanted, path)
+        column = former.get(path[0], path[0])
+        at, name = (column, *path[1:]), ".".join((field_name(column), *names[1:]))
+        schema = columns.with_type_at(schema, at, new)
+        fields.append(name)
+        if name not in chooser.hints:
+            retypes[name] = retypes.get(name, 0) + 1
+            if not declared and (old, new) == (pa.int64(), pa.float64()):
+                to_doubles.append(at)
+    # A value that does not fit its new type leaves a null behind.
+    schema = pa.schema(
+        f.with_nullable(
+            f.nullable or (field_name(f.name) in fields and f.name not in policy.layout.key)
+        )
+        for f in schema
+    )
+    lineage = msgspec.structs.replace(
+        seen, hints=after.hints, retypes=retypes, since_ms=after.since_ms
+    )
+    return Retyping(schema, lineage, tuple(dict.fromkeys(fields)), tuple(to_doubles), declared)
 
 
 class _Planner:
@@ -139,7 +222,11 @@ class _Planner:
         for old, new in renamed.items():
             if old in existing and new not in existing and new not in renames.values():
                 renames[old] = new
-        return Lineage(version, schema_id, fields, renamed), renames
+        for run in runs if self._policy.mode == WriteMode.CDC else ():
+            if run.declared and not run.version and "dropColumn" in self._switches:
+                fields |= {name: "" for name in run.rows.column_names if name not in fields}
+        changes = {"version": version, "schema_id": schema_id, "fields": fields, "renamed": renamed}
+        return msgspec.structs.replace(lineage, **changes), renames
 
     def _record_rename(
         self, name: str, formers: list[str], latest: bool, renamed: dict[str, str]
@@ -155,6 +242,16 @@ class _Planner:
                 renamed[column] = name
             elif name not in self._pinned and (column in self._pinned or not latest):
                 renamed[name] = column
+
+    def grow_for(self, fields: Fields, runs: Sequence[DecodedRun], order: SchemaOrder) -> Fields:
+        for run in runs:
+            adding = not ("dropColumn" in self._switches and order.is_dropped(run))
+            fields = self.grow(fields, list(run.rows.schema), (), adding)
+        return fields
+
+    def stored(self, type_: pa.DataType, path: Path) -> pa.DataType | None:
+        """Return the type in which the field at `path` would be stored if it were new."""
+        return self._new_type(pa.field(path[-1], type_), path)
 
     def grow(self, fields: Fields, incoming: Fields, path: Path, adding: bool) -> Fields:
         # A table's first columns are not an evolution, so no switch applies to them.
@@ -224,23 +321,31 @@ class _Planner:
         if field.name in self._policy.layout.key:
             self.refused[field.name,] = "it is in the primaryKey"
             return field
-        schemas = (run.rows.schema for run in runs)
-        if all(field.name in s.names and not s.field(field.name).nullable for s in schemas):
+        if all(self._always_fills(field, run.rows.schema) for run in runs):
             return field
         if "nullabilityRelax" in self._switches:
             return field.with_nullable(True)
         self.refused[field.name,] = "evolution.nullabilityRelax is off"
         return field
 
+    def _always_fills(self, column: pa.Field, given: pa.Schema) -> bool:
+        if column.name not in given.names or (field := given.field(column.name)).nullable:
+            return False
+        stored = field.type if kind(field.type) else self._sink.stored_type(field.type)
+        return column.type == field.type or holds(column.type, stored)
+
 
 def _renamed(run: DecodedRun, lineage: Lineage) -> DecodedRun:
     names = run.rows.column_names
     if run.version is None or not lineage.renamed.keys() & set(names):
         return run
+    rescued = run.rescued
     for index, name in enumerate(names):
         if lineage.renamed.get(name, name) not in names:
             names[index] = lineage.renamed[name]
-    return replace(run, rows=run.rows.rename_columns(names))
+            old, new = field_name(name), field_name(names[index])
+            rescued = [(m.within(new) if (m := each.below(old)) else each) for each in rescued]
+    return replace(run, rows=run.rows.rename_columns(names), rescued=rescued)
 
 
 def _shrunk(old: pa.DataType, new: pa.DataType) -> pa.DataType:

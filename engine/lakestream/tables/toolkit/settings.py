@@ -7,7 +7,9 @@ import msgspec
 from lakestream.api import capabilities, units
 from lakestream.api import policy as api
 from lakestream.api.policy import ErrorMode, MaterializationPolicy, StartPosition, WriteMode
+from lakestream.schemas.columns.hints import Hints, field_of, hints_of
 from lakestream.tables.sink import Layout
+from lakestream.tables.toolkit.claim import Lineage
 
 _BATCH_SIZE = 1_000_000
 _RETRIES = 3
@@ -30,6 +32,8 @@ class EffectivePolicy:
     interval_ms: int | None  # Between commits. None: the compactor's interval.
     switches: frozenset[str]  # The evolution switches that are on.
     columns: tuple[api.ColumnHint, ...]
+    primary_key: tuple[str, ...]  # As the policy spells it. The layout has its columns.
+    rescue: bool
     rewrites: bool  # The sink can rewrite a table, and so give a column any type.
     truncates: bool
     base_version: int | None
@@ -38,16 +42,41 @@ class EffectivePolicy:
     atomic: bool  # The sink commits rows and offsets in one step.
     layout: Layout  # Its key is empty where Debezium's record keys are to give it.
     sort_key: tuple[str, ...]  # APPEND's primaryKey, where the sink does not sort.
+    adopted: bool = False  # The table was made by another writer, who chose its types.
 
     @property
     def keyed(self) -> bool:
         return self.mode != WriteMode.APPEND
+
+    @property
+    def key_members(self) -> dict[str, str]:
+        """The key's columns that are copies of struct members, with those members' names."""
+        columns = {key_column(name): name for name in self.primary_key if "." in name}
+        return {column: name for column, name in columns.items() if column in self.layout.key}
+
+    def hints(self, lineage: Lineage) -> Hints:
+        """The hints that a table's columns follow, with those for the copies of key members."""
+        hints = hints_of(lineage.hints)
+        members = {column: field_of(name) for column, name in self.key_members.items()}
+        return {**hints, **{column: hints[n] for column, n in members.items() if n in hints}}
+
+    def with_hints(self, lineage: Lineage) -> Lineage:
+        """Returns the lineage of a table that follows this policy's hints too."""
+        named = tuple(f"{field_of(hint.name)}." for hint in self.columns)
+        former = [h for h in lineage.hints if not f"{field_of(h.name)}.".startswith(named)]
+        hints = sorted([*former, *self.columns], key=lambda hint: hint.name)
+        return msgspec.structs.replace(lineage, hints=tuple(hints))
 
     def with_key(self, key: tuple[str, ...]) -> "EffectivePolicy":
         return replace(self, layout=replace(self.layout, key=key))
 
     def with_retention(self, retention: api.TableRetention) -> "EffectivePolicy":
         return replace(self, layout=replace(self.layout, **msgspec.structs.asdict(retention)))
+
+
+def key_column(member: str) -> str:
+    """Names the column that has a copy of a key which is a struct's member."""
+    return "__key_" + member.replace(".", "_") if "." in member else member
 
 
 def effective_policy(
@@ -84,6 +113,8 @@ def effective_policy(
             if given.get(f"evolution.{switch}", capabilities.EVOLUTION[switch])
         ),
         columns=policy.columns or (),
+        primary_key=policy.primary_key or (),
+        rescue="addNullableColumn" in supported.evolution and given.get("evolution.rescue", True),
         rewrites=supported.rewrites,
         truncates=supported.truncates,
         base_version=policy.base_schema_version,
