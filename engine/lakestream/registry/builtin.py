@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import TypeVar
+from uuid import UUID
 
 import msgspec
 from cachetools import LRUCache
@@ -23,7 +24,7 @@ from lakestream.schemas import definitions, errors
 from lakestream.schemas.definitions import Definition
 from lakestream.schemas.errors import InvalidSchema, RegistryUnavailable, shorten
 from lakestream.schemas.limits import MAX_SCHEMA_BYTES, MAX_VERSIONS
-from lakestream.schemas.source import RegisteredSchema
+from lakestream.schemas.source import RegisteredSchema, SchemaOfGuid
 
 _T = TypeVar("_T")
 _SMALL_BYTES = 64 * KIB
@@ -81,6 +82,14 @@ class BuiltinRegistry:
                     if row.subject == subject:
                         versions[row.schema_id] = row.version
             return {i: RegisteredSchema(await self.definition(i), v) for i, v in versions.items()}
+
+    async def by_guids(
+        self, guids: Collection[UUID], subject: str, namespace: str
+    ) -> dict[UUID, SchemaOfGuid]:
+        with _as_outage():
+            ids = await self._metadata.read(sql.ids_of_guids, list(guids))
+        known = await self.by_ids(ids.values(), subject, namespace)
+        return {guid: SchemaOfGuid(i, known[i]) for guid, i in ids.items() if i in known}
 
     async def by_version(self, subject: str, version: int, namespace: str) -> Definition | None:
         with _as_outage():

@@ -1,7 +1,7 @@
 """The client of an external schema registry that has Confluent's API.
 
 Only two answers are taken as facts: a schema that parses, and the registry's own error code for
-"not found". All else is an outage. Only schemas are cached, since an id never changes its meaning.
+"not found". All else is an outage. Only schemas are cached, since no id or guid changes meaning.
 """
 
 import asyncio
@@ -10,6 +10,7 @@ import ssl
 from collections.abc import Collection
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urlsplit
+from uuid import UUID
 
 import aiohttp
 import msgspec
@@ -25,7 +26,7 @@ from lakestream.schemas import definitions
 from lakestream.schemas.definitions import FORMATS, Definition
 from lakestream.schemas.errors import IncompatibleSchema, InvalidSchema, RegistryUnavailable
 from lakestream.schemas.limits import MAX_SCHEMA_BYTES
-from lakestream.schemas.source import RegisteredSchema
+from lakestream.schemas.source import RegisteredSchema, SchemaOfGuid
 
 _T = TypeVar("_T")
 _TIMEOUT_SECONDS = 20
@@ -72,7 +73,7 @@ class ExternalRegistry:
         # aiohttp's own context is made on import, perhaps before the cluster's CAs are trusted.
         connector = aiohttp.TCPConnector(ssl=url.scheme != "https" or ssl.create_default_context())
         self._session = aiohttp.ClientSession(connector=connector, headers=headers, timeout=timeout)
-        self._definitions: LRUCache[int, Definition] = LRUCache(_CACHED_BYTES, Definition.size)
+        self._definitions = LRUCache[int | UUID, Definition](_CACHED_BYTES, Definition.size)
 
     async def aclose(self) -> None:
         await self._session.close()
@@ -87,12 +88,24 @@ class ExternalRegistry:
 
         async def find(schema_id: int) -> None:
             if definition := await self._by_id(schema_id):
-                path = f"/schemas/ids/{schema_id}/versions?deleted=true"
-                listed = await self._get(path, list[_Version]) or ()
-                versions = [each.version for each in listed if each.subject == subject]
-                found[schema_id] = RegisteredSchema(definition, max(versions, default=None))
+                version = await self._version_in(subject, schema_id)
+                found[schema_id] = RegisteredSchema(definition, version)
 
         await map_bounded(ids, find, _AT_ONCE)
+        return found
+
+    async def by_guids(
+        self, guids: Collection[UUID], subject: str, namespace: str
+    ) -> dict[UUID, SchemaOfGuid]:
+        found: dict[UUID, SchemaOfGuid] = {}
+
+        async def find(guid: UUID) -> None:
+            if definition := await self._by_guid(guid):
+                schema_id = await self._id_of(guid, definition)
+                version = await self._version_in(subject, schema_id) if schema_id else None
+                found[guid] = SchemaOfGuid(schema_id, RegisteredSchema(definition, version))
+
+        await map_bounded(guids, find, _AT_ONCE)
         return found
 
     async def by_version(self, subject: str, version: int, namespace: str) -> Definition | None:
@@ -124,6 +137,26 @@ class ExternalRegistry:
         self._definitions[schema_id] = definition
         return definition
 
+    async def _by_guid(self, guid: UUID) -> Definition | None:
+        if guid in self._definitions:
+            return self._definitions[guid]
+        if (found := await self._get_if_routed(f"/schemas/guids/{guid}", SchemaBody)) is None:
+            return None
+        definition = await self._checked(found.source(), f"schema {guid}")
+        self._definitions[guid] = definition
+        return definition
+
+    async def _id_of(self, guid: UUID, definition: Definition) -> int | None:
+        """A guid has an id in each context. Returns the one that means the same at this URL."""
+        for each in await self._get_if_routed(f"/schemas/guids/{guid}/ids", list[_Id]) or ():
+            if await self._by_id(each.id) == definition:
+                return each.id
+        return None
+
+    async def _version_in(self, subject: str, schema_id: int) -> int | None:
+        listed = await self._get(f"/schemas/ids/{schema_id}/versions?deleted=true", list[_Version])
+        return max((each.version for each in listed or () if each.subject == subject), default=None)
+
     async def _source(self, reference: Reference) -> SchemaSource | None:
         path = f"{_path(reference.subject)}/versions/{reference.version}?deleted=true"
         found = await self._get(path, SchemaBody)
@@ -144,6 +177,18 @@ class ExternalRegistry:
         if not isinstance(answer, _Error):
             return answer
         if status == 404 and answer.error_code in _NOT_FOUND:
+            return None
+        raise self._unavailable(f"it answered {status}: {answer.message}")
+
+    async def _get_if_routed(self, path: str, kind: type[_T]) -> _T | None:
+        """Like `_get`, for a route that older registries lack."""
+        status, answer = await self._call("GET", path, kind)
+        if not isinstance(answer, _Error):
+            return answer
+        # A wrong URL also gives a plain 404, but then for every path.
+        if status == 404 and (
+            answer.error_code in _NOT_FOUND or await self._get("/schemas/types", list[str])
+        ):
             return None
         raise self._unavailable(f"it answered {status}: {answer.message}")
 

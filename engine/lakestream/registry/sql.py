@@ -7,6 +7,7 @@
 """
 
 from collections.abc import Collection
+from uuid import UUID
 
 import sqlalchemy as sa
 
@@ -110,6 +111,16 @@ def subject_versions(
     if after:
         query = query.where(sa.tuple_(*key) > (after.subject, after.version))
     return [SubjectVersion(*row) for row in connection.execute(query.order_by(*key).limit(limit))]
+
+
+def ids_of_guids(connection: sa.Connection, guids: Collection[UUID]) -> dict[UUID, int]:
+    """A schema's guid is the first half of its fingerprint, so that one index finds both."""
+    found = {}
+    for guid in guids:
+        begins = schemas.c.fingerprint.between(guid.hex + "0" * 32, guid.hex + "f" * 32)
+        if schema_id := connection.scalar(sa.select(schemas.c.id).where(begins)):
+            found[guid] = schema_id
+    return found
 
 
 def source(connection: sa.Connection, schema_id: int) -> SchemaSource | None:

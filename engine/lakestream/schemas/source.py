@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from typing import NamedTuple, Protocol
+from uuid import UUID
 
 from lakestream.api.streams import StreamSchema
 from lakestream.schemas.definitions import FORMATS, Definition
@@ -12,6 +13,13 @@ class RegisteredSchema(NamedTuple):
 
     definition: Definition
     version: int | None  # Its version in the subject that was asked about, if it has one.
+
+
+class SchemaOfGuid(NamedTuple):
+    """The schema that a guid stands for."""
+
+    schema_id: int | None  # None if an external registry has the schema only in another context.
+    schema: RegisteredSchema
 
 
 class SchemaRegistry(Protocol):
@@ -26,6 +34,11 @@ class SchemaRegistry(Protocol):
         self, ids: Collection[int], subject: str, namespace: str
     ) -> dict[int, RegisteredSchema]:
         """Leaves out an id only if the registry certainly lacks it."""
+
+    async def by_guids(
+        self, guids: Collection[UUID], subject: str, namespace: str
+    ) -> dict[UUID, SchemaOfGuid]:
+        """Leaves out a guid only if the registry certainly lacks it."""
 
     async def by_version(self, subject: str, version: int, namespace: str) -> Definition | None: ...
 
