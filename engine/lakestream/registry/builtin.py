@@ -119,6 +119,7 @@ class BuiltinRegistry:
             referred_ids.append(found[-1].schema_id)
         source = replace(source, references=tuple(pinned))
         definition = await resolve(source, self._source_at)
+        await self._parsing(definitions.validate, definition)
         if normalize:
             text = await self._parsing(definitions.normalized, definition)
             source, definition = replace(source, text=text), replace(definition, text=text)

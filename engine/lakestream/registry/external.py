@@ -113,7 +113,7 @@ class ExternalRegistry:
         return await self._checked(source, f"version {version} of {subject}") if source else None
 
     async def declare(self, subject: str, namespace: str, definition: Definition) -> int:
-        await asyncio.to_thread(definitions.parse, definition)
+        await asyncio.to_thread(definitions.validate, definition)
         body = {"schema": definition.text, "schemaType": definition.format}
         # A lookup first: it needs no right to write.
         for path in _path(subject), f"{_path(subject)}/versions":

@@ -46,7 +46,16 @@ class Definition:
 
 def check_definition(type: str, definition: str) -> None:
     """Raises `InvalidSchema` unless a Stream of that schema type can fill a table with it."""
-    codec(Definition(FORMATS[SchemaType(type)], definition), (0,))
+    own = Definition(FORMATS[SchemaType(type)], definition)
+    validate(own)
+    codec(own, (0,))
+
+
+def validate(definition: Definition) -> None:
+    """Raises `InvalidSchema` unless it may be registered, which asks more than decoding does."""
+    schema = parse(definition)
+    if definition.format == "AVRO":
+        avro.check_defaults(schema)
 
 
 def check_size(source: str, imports: int = 0, imported_bytes: int = 0) -> None:

@@ -35,6 +35,7 @@ class AvroField:
     type: AvroType
     has_default: bool
     aliases: list[str]
+    attributes: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -58,6 +59,22 @@ def parse(definition: str, imports: Iterable[str]) -> AvroType:
     for source in imports:
         _type(parse_schema(source), "", named)
     return _type(parse_schema(definition), "", named)
+
+
+def check_defaults(root: AvroType) -> None:
+    """Refuses a default that is not of its field's type. Decoding needs no writer's default."""
+    types, seen = [root], {root}
+    for each in types:
+        for member in each.fields:
+            kinds = member.type.members if member.type.kind == "union" else [member.type]
+            given = type(member.attributes.get("default"))
+            if member.has_default and all(given not in _DEFAULT_TYPES[k.kind] for k in kinds):
+                name = shorten(member.name)
+                raise InvalidSchema(f"the default of the field {name} is not of its type")
+        for inner in (*each.members, *(member.type for member in each.fields)):
+            if inner not in seen:
+                seen.add(inner)
+                types.append(inner)
 
 
 def _type(node: Any, namespace: str, named: dict[str, AvroType]) -> AvroType:
@@ -121,11 +138,7 @@ def _field(node: Any, namespace: str, named: dict[str, AvroType]) -> AvroField:
     name = node["name"]
     _check_name(name)
     declared = _type(node["type"], namespace, named)
-    if "default" in node:
-        kinds = declared.members if declared.kind == "union" else [declared]
-        if not any(type(node["default"]) in _DEFAULT_TYPES[member.kind] for member in kinds):
-            raise InvalidSchema(f"the default of the field {shorten(name)} is not of its type")
-    return AvroField(name, declared, "default" in node, _names(node, "aliases"))
+    return AvroField(name, declared, "default" in node, _names(node, "aliases"), node)
 
 
 def _names(node: dict[str, Any], key: str) -> list[str]:
