@@ -140,6 +140,7 @@ def test_a_damaged_schema_is_usable_or_refused(schema_id):
         damaged = Definition(valid.format, text)
         with contextlib.suppress(InvalidSchema):
             definitions.fingerprint(damaged)
+            definitions.canonical(damaged, normalize=True, as_printed=True)
             definitions.incompatibilities(damaged, valid)
             definitions.incompatibilities(valid, damaged)
             definitions.codec(damaged, (0,))

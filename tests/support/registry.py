@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 
-from confluent_kafka.schema_registry import SchemaRegistryClient
+import aiohttp
+import pytest
+from confluent_kafka.schema_registry import SchemaRegistryClient, SchemaRegistryError
 from confluent_kafka.serialization import MessageField, SerializationContext
 
 from lakestream.api.streams import StreamSchema
@@ -30,6 +32,18 @@ async def as_client(url, act):
             return act(client)
 
     return await asyncio.to_thread(run)
+
+
+def code_of(call, *args, **options):
+    with pytest.raises(SchemaRegistryError) as refusal:
+        call(*args, **options)
+    return refusal.value.error_code
+
+
+async def ask(url, method="GET", body=None):
+    """For what the client has no call for."""
+    async with aiohttp.request(method, url, json=body) as answer:
+        return await answer.json(content_type=None)
 
 
 async def table_rows(engine, values):

@@ -3,54 +3,29 @@
 `web.registry` serves it over HTTP, and checks each call against `registry.access`.
 """
 
-import asyncio
-import hashlib
-from collections.abc import AsyncIterator, Callable, Collection, Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
-from typing import TypeVar
+from collections.abc import AsyncIterator, Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
 from uuid import UUID
 
-import msgspec
-from cachetools import LRUCache
-
-from lakestream.api.errors import StoreUnavailable
-from lakestream.api.units import KIB
+from lakestream.api.errors import OlderProcesses, StoreUnavailable
 from lakestream.metadata.store import MetadataStore
-from lakestream.registry import sql, values
-from lakestream.registry.references import resolve
-from lakestream.registry.values import CompatibilityLevel, SchemaSource, Stale, Subject, Version
+from lakestream.registry import identity, sql, values
+from lakestream.registry.config import CompatibilityLevel, Config
+from lakestream.registry.contracts import Contract
+from lakestream.registry.identity import Candidate
+from lakestream.registry.stored import StoredSchemas
+from lakestream.registry.values import SchemaSource, Stale, Subject, Version
 from lakestream.schemas import definitions, errors
 from lakestream.schemas.definitions import Definition
 from lakestream.schemas.errors import InvalidSchema, RegistryUnavailable, shorten
-from lakestream.schemas.limits import MAX_SCHEMA_BYTES, MAX_VERSIONS
+from lakestream.schemas.limits import MAX_VERSIONS
 from lakestream.schemas.source import RegisteredSchema, SchemaOfGuid
 
-_T = TypeVar("_T")
-_SMALL_BYTES = 64 * KIB
 _PAGE = 1000
-_CACHED_BYTES = 8 * MAX_SCHEMA_BYTES
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """A schema that may be registered or looked up: it parses, and its references exist."""
-
-    source: SchemaSource
-    definition: Definition
-    fingerprint: str
-    referred_ids: list[int]
-    # Differs from `fingerprint` for a Protobuf schema that gets an id of its own, because it tells
-    # whether its records' message indexes count map entries.
-    plain_fingerprint: str
-
-    def among(self, versions: list[Version]) -> Version | None:
-        """Returns the newest of the versions that holds this schema."""
-        return _last(versions, self.fingerprint) or _last(versions, self.plain_fingerprint)
-
-
-def _last(versions: list[Version], fingerprint: str) -> Version | None:
-    return next((v for v in reversed(versions) if v.fingerprint == fingerprint), None)
+_NO_CONTRACT = Contract()
 
 
 class BuiltinRegistry:
@@ -61,10 +36,7 @@ class BuiltinRegistry:
 
     def __init__(self, metadata: MetadataStore) -> None:
         self._metadata = metadata
-        self._definitions: LRUCache[int, Definition] = LRUCache(_CACHED_BYTES, Definition.size)
-        # Parsing holds the GIL and may start protoc, so few schemas are parsed at once.
-        self._parsers = asyncio.Semaphore(2)
-        self._large_parser = asyncio.Lock()
+        self.schemas = StoredSchemas(metadata)
 
     async def has_subject(self, subject: str, namespace: str) -> bool:
         with _as_outage():
@@ -81,7 +53,8 @@ class BuiltinRegistry:
                     versions.setdefault(row.schema_id, None)
                     if row.subject == subject:
                         versions[row.schema_id] = row.version
-            return {i: RegisteredSchema(await self.definition(i), v) for i, v in versions.items()}
+            definition = self.schemas.definition
+            return {i: RegisteredSchema(await definition(i), v) for i, v in versions.items()}
 
     async def by_guids(
         self, guids: Collection[UUID], subject: str, namespace: str
@@ -95,15 +68,25 @@ class BuiltinRegistry:
         with _as_outage():
             stored = await self._own_subject(subject, namespace)
             found = [v for v in stored.versions if v.number == version]
-            return await self.definition(found[0].schema_id) if found else None
+            return await self.schemas.definition(found[0].schema_id) if found else None
 
     async def declare(self, subject: str, namespace: str, definition: Definition) -> int:
         with _as_outage():
-            candidate = await self.candidate(SchemaSource(definition.format, definition.text))
             while True:
                 with suppress(Stale):
                     read = await self._own_subject(subject, namespace)
-                    return (await self.register(read, candidate)).schema_id
+                    source = SchemaSource(definition.format, definition.text)
+                    candidate = await self.candidate(
+                        source, bool((await self.config(read)).normalize)
+                    )
+                    live = read.visible()
+                    # With any contract: a Stream has none, and must not undo a newer version.
+                    found = (
+                        await self.schemas.find(candidate, _NO_CONTRACT, live, lookup=False)
+                        or await anext(self.schemas.alike(candidate, live, lookup=False), None)
+                        or await self.register(read, candidate)
+                    )
+                    return found.schema_id
 
     async def candidate(self, source: SchemaSource, normalize: bool = False) -> Candidate:
         """Checks a schema or raises `InvalidSchema`. A reference to version -1 gets the latest."""
@@ -118,68 +101,123 @@ class BuiltinRegistry:
             pinned.append(values.Reference(reference.name, reference.subject, found[-1].number))
             referred_ids.append(found[-1].schema_id)
         source = replace(source, references=tuple(pinned))
-        definition = await resolve(source, self._source_at)
-        await self._parsing(definitions.validate, definition)
+        definition, parsing = await self.schemas.resolve(source), self.schemas.parsing
+        await parsing(definitions.validate, definition)
+        as_given = content = await parsing(definitions.fingerprint, definition)
         if normalize:
-            text = await self._parsing(definitions.normalized, definition)
+            text = await parsing(definitions.normalized, definition)
             source, definition = replace(source, text=text), replace(definition, text=text)
-        content = await self._parsing(definitions.fingerprint, definition)
-        identity = msgspec.json.encode([source.format, content, pinned])
-        plain = own = hashlib.sha256(identity).hexdigest()
-        if await self._parsing(definitions.settles_indexes, definition):
-            own = hashlib.sha256(identity + b"counts map entries").hexdigest()
-        return Candidate(source, definition, own, referred_ids, plain)
+            content = await parsing(definitions.fingerprint, definition)
+        # Under a normalized Protobuf text the indexes count otherwise, so it stands alone.
+        contents = (content,) if source.format == "PROTOBUF" else (as_given, content)
+        settles = await parsing(definitions.settles_indexes, definition)
+        return Candidate(source, definition, referred_ids, normalize, contents, settles)
 
-    async def register(self, subject: Subject, candidate: Candidate) -> Version:
-        """Returns the version that holds the schema, which is added if it is new and compatible."""
-        if existing := _last(subject.visible(), candidate.fingerprint):
-            return existing
+    async def look_up(
+        self, subject: Subject, candidate: Candidate, contract: Contract, deleted: bool
+    ) -> Version | None:
+        """Finds the schema with that contract, or else with the one that it would be given."""
+        find = partial(self.schemas.find, candidate, versions=subject.visible(deleted), lookup=True)
+        if found := await find(contract):
+            return found
+        completed = await self._completed(subject, await self.config(subject), contract)
+        return None if completed == contract else await find(completed)
+
+    async def register(
+        self,
+        subject: Subject,
+        candidate: Candidate,
+        contract: Contract = _NO_CONTRACT,
+        number: int = 0,
+    ) -> Version:
+        """Returns the version that holds the schema, which is added if it is new and compatible.
+
+        A positive `number` is the one that the version must have, and -1 asks for the latest.
+        """
+        config, live = await self.config(subject), subject.visible()
+        completed = await self._completed(subject, config, contract)
+        among = live[-1:] if number < 0 else [v for v in live if number in (0, v.number)]
+        if live and await self._clears(live[-1], contract):
+            among = [v for v in among if await self._has_parts(v, contract)]
+        asked = [contract] if completed != contract and not config.shapes_contracts() else []
+        for each in *asked, completed:
+            if existing := await self.schemas.find(candidate, each, among, lookup=False):
+                return existing
+        if number > 0 and number != subject.next_number:
+            raise InvalidSchema(f"its version must be {subject.next_number}, the subject's next")
         if len(subject.versions) >= MAX_VERSIONS:
             raise InvalidSchema(f"the subject has {MAX_VERSIONS} versions; delete some permanently")
-        if problems := await self.conflicts(subject, candidate):
+        if number or completed.number or (await self._inherited(subject, contract)).number:
+            completed = completed.numbered(subject.next_number)
+        completed.check()
+        if problems := await self.conflicts(subject, candidate, contract):
             raise errors.IncompatibleSchema(
                 f"the schema is incompatible with subject {shorten(subject.name)}, whose level is"
-                f" {await self.level(subject)}: {'; '.join(problems)}"
+                f" {config.compatibility_level}: {'; '.join(problems)}"
             )
-        new = candidate.source, candidate.fingerprint, candidate.referred_ids
-        return await self._metadata.write(sql.add_version, subject, *new, watermark=True)
+        source = candidate.source
+        await self.schemas.catch_up(source.format, subject.namespace)
+        of = partial(identity.both_forms, source.references)
+        forms = await self.schemas.parsing(of, candidate.definition)
+        fingerprint = candidate.fingerprints(completed)[-1]
+        new = values.NewSchema(
+            source, completed, fingerprint, forms, candidate.normalize, candidate.referred_ids
+        )
+        return await self._metadata.write(sql.add_version, subject, new, watermark=True)
 
     async def delete(self, subject: Subject, numbers: list[int], erase: bool) -> None:
         """Soft-deletes or erases those versions. Raises `StillReferenced` or `Stale`."""
         await self._metadata.write(sql.delete_versions, subject, numbers, erase, watermark=False)
 
-    async def set_level(self, subject: Subject, level: str | None) -> None:
-        await self._metadata.write(sql.set_level, subject, level, watermark=False)
+    async def change_config(self, subject: Subject, changes: dict[str, Any] | None) -> None:
+        await self._metadata.write(sql.change_config, subject, changes, watermark=True)
 
-    async def set_default_level(self, namespace: str, level: str | None) -> None:
-        await self._metadata.write(sql.set_default_level, namespace, level, watermark=False)
+    async def change_default_config(self, namespace: str, changes: dict[str, Any] | None) -> None:
+        await self._metadata.write(sql.change_default_config, namespace, changes, watermark=True)
 
     async def conflicts(
-        self, subject: Subject, candidate: Candidate, against: Version | None = None
+        self,
+        subject: Subject,
+        candidate: Candidate,
+        contract: Contract,
+        against: Version | None = None,
     ) -> list[str]:
         """Says how the schema breaks the subject's level. `against` checks one version alone."""
-        level, new = await self.level(subject), candidate.definition
-        if level is CompatibilityLevel.NONE:
+        config, new = await self.config(subject), candidate.definition
+        level = str(config.compatibility_level)
+        if level == CompatibilityLevel.NONE:
             return []
-        earlier = subject.visible() if level.endswith("TRANSITIVE") else subject.visible()[-1:]
-        for version in [against] if against else reversed(earlier):
-            old, number = await self.definition(version.schema_id), version.number
+        earlier = [against] if against else subject.visible()
+        if key := config.compatibility_group:
+            group = (await self._completed(subject, config, contract)).properties.get(key)
+            earlier = [
+                version
+                for version in earlier
+                if (await self.schemas.contract(version.schema_id)).properties.get(key) == group
+            ]
+        for version in reversed(earlier) if level.endswith("TRANSITIVE") else earlier[-1:]:
+            old, number = await self.schemas.definition(version.schema_id), version.number
             checks = []
             if not level.startswith("FORWARD"):
                 checks.append((new, old, f"it cannot read what version {number} wrote"))
             if not level.startswith("BACKWARD"):
                 checks.append((old, new, f"version {number} cannot read what it writes"))
             for reader, writer, direction in checks:
-                if found := await self._parsing(definitions.incompatibilities, reader, writer):
+                if found := await self.schemas.parsing(
+                    definitions.incompatibilities, reader, writer
+                ):
                     return [f"{direction} ({problem})" for problem in found[:5]]
         return []
 
-    async def level(self, subject: Subject) -> CompatibilityLevel:
-        level = subject.compatibility or await self.default_level(subject.namespace)
-        return CompatibilityLevel(level)
+    async def config(self, subject: Subject) -> Config:
+        """Returns the config in force, which always has a level."""
+        return subject.config.inheriting(await self.default_config(subject.namespace))
 
-    async def default_level(self, namespace: str | None) -> str:
-        return await self._metadata.read(sql.default_level, namespace or values.CLUSTER_WIDE)
+    async def default_config(self, namespace: str | None) -> Config:
+        return await self._metadata.read(sql.default_config, namespace or values.CLUSTER_WIDE)
+
+    async def id_of(self, guid: UUID) -> int | None:
+        return (await self._metadata.read(sql.ids_of_guids, [guid])).get(guid)
 
     async def subject(self, name: str) -> Subject | None:
         return await self._metadata.read(sql.subject, name)
@@ -197,36 +235,31 @@ class BuiltinRegistry:
                 return
             after = page[-1]
 
-    async def source(self, schema_id: int) -> SchemaSource:
-        """Returns a schema as it was registered. Raises `Stale` if it has just been erased."""
-        if (source := await self._metadata.read(sql.source, schema_id)) is None:
-            raise Stale
-        return source
+    async def _inherited(self, subject: Subject, contract: Contract) -> Contract:
+        """Takes each part that the contract lacks from the subject's latest version."""
+        if not (live := subject.visible()):
+            return contract
+        return contract.following(await self.schemas.contract(live[-1].schema_id))
 
-    async def definition(self, schema_id: int) -> Definition:
-        """Returns a schema with its imports. Raises `Stale` if it has just been erased."""
-        definition = self._definitions.get(schema_id)
-        if definition is None:
-            source = await self.source(schema_id)
-            try:
-                definition = self._definitions[schema_id] = await resolve(source, self._source_at)
-            except InvalidSchema:
-                raise Stale from None
-        return definition
+    async def _completed(self, subject: Subject, config: Config, contract: Contract) -> Contract:
+        """Returns the contract that a new version would get, without an inherited number."""
+        inherited = await self._inherited(subject, contract)
+        merged = config.defaults.under(inherited).under(config.overrides)
+        return merged if contract.number else merged.numbered(None)
 
-    async def serialized(self, schema_id: int) -> str:
-        """Returns a Protobuf schema as a base64 file descriptor."""
-        parsed = await self._parsing(definitions.parse, await self.definition(schema_id))
-        return str(parsed.serialized())
+    async def _clears(self, latest: Version, contract: Contract) -> bool:
+        """Whether the contract has an empty part where that version has something.
 
-    async def _parsing(self, act: Callable[..., _T], *given: Definition) -> _T:
-        """Runs `act` in a thread. Large schemas go singly, which leaves room for small ones."""
-        large = sum(definition.size() for definition in given) > _SMALL_BYTES
-        async with self._large_parser if large else nullcontext(), self._parsers:
-            return await asyncio.to_thread(act, *given)
+        Only then does an empty part differ from none: an older version without it will not do.
+        """
+        if contract == (bare := contract.without_empty_parts()):
+            return False
+        before = (await self.schemas.contract(latest.schema_id)).without_empty_parts()
+        return bare.following(before) != contract.following(before).without_empty_parts()
 
-    async def _source_at(self, reference: values.Reference) -> SchemaSource | None:
-        return await self._metadata.read(sql.source_at, reference.subject, reference.version)
+    async def _has_parts(self, version: Version, contract: Contract) -> bool:
+        stored = await self.schemas.contract(version.schema_id)
+        return stored.following(contract) == stored
 
     async def _own_subject(self, name: str, namespace: str) -> Subject:
         subject = await self.subject(name) or Subject(name, namespace)
@@ -246,7 +279,7 @@ def unknown_reference(reference: values.Reference) -> InvalidSchema:
 def _as_outage() -> Iterator[None]:
     try:
         yield
-    except StoreUnavailable as error:
+    except (StoreUnavailable, OlderProcesses) as error:
         raise RegistryUnavailable(f"the schema registry failed: {error}") from None
     except Stale:
         raise RegistryUnavailable("a schema was deleted while it was being read") from None

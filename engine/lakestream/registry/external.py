@@ -186,9 +186,9 @@ class ExternalRegistry:
         if not isinstance(answer, _Error):
             return answer
         # A wrong URL also gives a plain 404, but then for every path.
-        if status == 404 and (
-            answer.error_code in _NOT_FOUND or await self._get("/schemas/types", list[str])
-        ):
+        if status == 404:
+            if answer.error_code not in _NOT_FOUND:
+                await self._get("/schemas/types", list[str])
             return None
         raise self._unavailable(f"it answered {status}: {answer.message}")
 

@@ -4,17 +4,24 @@
 - Writers lock one row, so they run one at a time. Each passes the subject as it read it, and raises
   `Stale` if that has changed, so that slow checks run outside the transaction.
 - A version that a schema refers to cannot be erased before that schema is.
+- A process of format 1 would ignore a contract, and all of a config but its level, so the format
+  rises before either is stored. Such a process stores no forms, and leaves those of what it erases.
 """
 
 from collections.abc import Collection
+from typing import Any
 from uuid import UUID
 
+import msgspec
 import sqlalchemy as sa
 
+from lakestream.metadata.cluster import formats
 from lakestream.metadata.dialect import among, put_rows
 from lakestream.metadata.schema import SCHEMA
 from lakestream.registry import values
-from lakestream.registry.values import SchemaSource, Stale, Subject, SubjectVersion, Version
+from lakestream.registry.config import BUILT_IN, UNSET, CompatibilityLevel, Config
+from lakestream.registry.contracts import Contract
+from lakestream.registry.values import Forms, SchemaSource, Stale, Subject, SubjectVersion, Version
 
 _IDS_SKIPPED_BY_RECOVERY = 1_000_000
 
@@ -31,6 +38,16 @@ schemas = sa.Table(
     sa.Column("fingerprint", sa.Text, nullable=False, unique=True),
     sa.Column("format", sa.Text, nullable=False),
     sa.Column("text", sa.Text, nullable=False),
+    sa.Column("contract", sa.Text),
+)
+forms = sa.Table(
+    "registry_forms",
+    SCHEMA,
+    sa.Column("schema_id", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("normalized", sa.Boolean, primary_key=True),
+    sa.Column("own", sa.Text, nullable=False),
+    sa.Column("printed", sa.Text, nullable=False),
+    sa.Index("registry_forms_own", "own"),
 )
 references = sa.Table(
     "registry_references",
@@ -48,6 +65,7 @@ subjects = sa.Table(
     sa.Column("name", sa.Text, primary_key=True),
     sa.Column("namespace", sa.Text),
     sa.Column("compatibility", sa.Text),
+    sa.Column("config", sa.Text),  # All but the level.
 )
 versions = sa.Table(
     "registry_versions",
@@ -63,6 +81,12 @@ defaults = sa.Table(
     SCHEMA,
     sa.Column("namespace", sa.Text, primary_key=True),
     sa.Column("compatibility", sa.Text, nullable=False),
+)
+default_configs = sa.Table(
+    "registry_default_configs",
+    SCHEMA,
+    sa.Column("namespace", sa.Text, primary_key=True),
+    sa.Column("config", sa.Text, nullable=False),  # All but the level.
 )
 
 
@@ -83,7 +107,8 @@ def subject(connection: sa.Connection, name: str) -> Subject | None:
     found = tuple(
         Version(r.version, r.schema_id, r.deleted, r.fingerprint) for r in rows if r.version
     )
-    return Subject(name, rows[0].namespace, rows[0].compatibility, found)
+    rest = connection.scalar(sa.select(subjects.c.config).where(subjects.c.name == name))
+    return Subject(name, rows[0].namespace, _config(rows[0].compatibility, rest), found)
 
 
 def subject_versions(
@@ -123,66 +148,105 @@ def ids_of_guids(connection: sa.Connection, guids: Collection[UUID]) -> dict[UUI
     return found
 
 
-def source(connection: sa.Connection, schema_id: int) -> SchemaSource | None:
+def schema(connection: sa.Connection, schema_id: int) -> values.StoredSchema | None:
     referred = connection.execute(
         sa.select(*references.c["name", "subject", "version"])
         .where(references.c.schema_id == schema_id)
         .order_by(references.c.position)
     ).all()
-    query = sa.select(schemas.c.format, schemas.c.text).where(schemas.c.id == schema_id)
-    row = connection.execute(query).first()
-    imports = tuple(values.Reference(*each) for each in referred)
-    return SchemaSource(row.format, row.text, imports) if row else None
+    row = connection.execute(schemas.select().where(schemas.c.id == schema_id)).first()
+    if row is None:
+        return None
+    source = SchemaSource(row.format, row.text, tuple(values.Reference(*r) for r in referred))
+    return values.StoredSchema(source, _contract(row.contract), UUID(row.fingerprint[:32]))
+
+
+def contract(connection: sa.Connection, schema_id: int) -> Contract | None:
+    row = connection.execute(sa.select(schemas.c.contract).where(schemas.c.id == schema_id)).first()
+    return _contract(row.contract) if row else None
 
 
 def source_at(connection: sa.Connection, name: str, number: int) -> SchemaSource | None:
     schema_id = _id_at(connection, name, number)
-    return None if schema_id is None else source(connection, schema_id)
+    stored = None if schema_id is None else schema(connection, schema_id)
+    return stored.source if stored else None
 
 
-def default_level(connection: sa.Connection, namespace: str) -> str:
-    """Returns the namespace's default level, or else the cluster's, or else Confluent's."""
-    query = defaults.select().where(defaults.c.namespace.in_([namespace, values.CLUSTER_WIDE]))
-    levels: dict[str, str] = dict(connection.execute(query).all())
-    return levels.get(namespace) or levels.get(values.CLUSTER_WIDE, "BACKWARD")
+def forms_of(connection: sa.Connection, ids: Collection[int], normalized: bool) -> dict[int, Forms]:
+    chosen = among(connection, forms.c.schema_id, ids), forms.c.normalized == normalized
+    rows = connection.execute(forms.select().where(*chosen))
+    return {row.schema_id: Forms(row.own, row.printed) for row in rows}
 
 
-def set_default_level(connection: sa.Connection, namespace: str, level: str | None) -> None:
-    if level is None:
-        connection.execute(defaults.delete().where(defaults.c.namespace == namespace))
-    else:
-        put_rows(connection, defaults, tuple(defaults.c.keys()), [(namespace, level)], replace=True)
+def without_forms(
+    connection: sa.Connection, format: str, namespace: str | None, limit: int
+) -> list[int]:
+    formed = sa.exists().where(forms.c.schema_id == schemas.c.id)
+    chosen = schemas.c.format == format, ~formed, _in_namespace(namespace)
+    return list(connection.scalars(sa.select(schemas.c.id).where(*chosen).limit(limit)))
 
 
-def set_level(connection: sa.Connection, read: Subject, level: str | None) -> None:
+def add_forms(connection: sa.Connection, schema_id: int, both: tuple[Forms, Forms]) -> None:
+    rows = [(schema_id, normalized, *both[normalized]) for normalized in (False, True)]
+    put_rows(connection, forms, tuple(forms.c.keys()), rows, replace=True)
+
+
+def default_config(connection: sa.Connection, namespace: str) -> Config:
+    """Returns the namespace's default, over the cluster's, over Confluent's."""
+    wider = _own_default(connection, values.CLUSTER_WIDE).inheriting(BUILT_IN)
+    return _own_default(connection, namespace).inheriting(wider) if namespace else wider
+
+
+def change_default_config(
+    connection: sa.Connection, namespace: str, changes: dict[str, Any] | None
+) -> None:
+    _lock(connection)
+    stored = _to_store(connection, _own_default(connection, namespace).changed(changes))
+    for table, value in zip((defaults, default_configs), stored, strict=True):
+        connection.execute(table.delete().where(table.c.namespace == namespace))
+        if value is not None:
+            connection.execute(table.insert().values((namespace, value)))
+
+
+def change_config(connection: sa.Connection, read: Subject, changes: dict[str, Any] | None) -> None:
     _lock_unchanged(connection, read)
     named = subjects.c.name == read.name
-    connection.execute(subjects.update().where(named), {"compatibility": level})
-    # A subject with neither a level nor versions ceases to exist.
-    used = sa.exists().where(versions.c.subject == read.name)
-    connection.execute(subjects.delete().where(named, subjects.c.compatibility.is_(None), ~used))
+    level, rest = _to_store(connection, read.config.changed(changes))
+    if level or rest or read.versions:
+        connection.execute(subjects.update().where(named), {"compatibility": level, "config": rest})
+    else:  # A subject with neither a config nor versions ceases to exist.
+        connection.execute(subjects.delete().where(named))
 
 
-def add_version(
-    connection: sa.Connection,
-    read: Subject,
-    new: SchemaSource,
-    fingerprint: str,
-    referred_ids: list[int],
-) -> Version:
-    """Adds a version. `referred_ids` are what `new.references` stood for when it was checked."""
+def add_version(connection: sa.Connection, read: Subject, new: values.NewSchema) -> Version:
+    """Adds a version. It takes the id of the same schema under another subject, if there is one."""
     _lock_unchanged(connection, read)
-    if [_id_at(connection, r.subject, r.version) for r in new.references] != referred_ids:
+    source, contract = new.source, None if new.contract.is_empty() else new.contract.encode()
+    if [_id_at(connection, r.subject, r.version) for r in source.references] != new.referred_ids:
         raise Stale
-    known = sa.select(schemas.c.id).where(schemas.c.fingerprint == fingerprint)
-    if (schema_id := connection.scalar(known)) is None:
-        schema_id = skip_schema_ids(connection, 1)
-        connection.execute(schemas.insert().values((schema_id, fingerprint, new.format, new.text)))
-        rows = [(schema_id, n, r.name, r.subject, r.version) for n, r in enumerate(new.references)]
+    if not new.contract.without_empty_parts().is_empty():
+        formats.require(connection, 2)
+    known = sa.select(schemas.c.id, schemas.c.fingerprint).order_by(schemas.c.id).limit(1)
+    # Only within the namespace, because its clients will read the text that is stored.
+    alike = known.join(forms, forms.c.schema_id == schemas.c.id).where(
+        forms.c.own == new.forms[new.normalize].own,
+        forms.c.normalized == new.normalize,
+        schemas.c.contract == contract,
+        _in_namespace(read.namespace),
+    )
+    same = known.where(schemas.c.fingerprint == new.fingerprint)
+    if found := connection.execute(same).first() or connection.execute(alike).first():
+        schema_id, fingerprint = found
+    else:
+        schema_id, fingerprint = skip_schema_ids(connection, 1), new.fingerprint
+        row = schema_id, fingerprint, source.format, source.text, contract
+        connection.execute(schemas.insert().values(row))
+        referred = enumerate(source.references)
+        rows = [(schema_id, n, r.name, r.subject, r.version) for n, r in referred]
         put_rows(connection, references, tuple(references.c.keys()), rows)
-    number = read.versions[-1].number + 1 if read.versions else 1
-    connection.execute(versions.insert().values((read.name, number, schema_id, False)))
-    return Version(number, schema_id, False, fingerprint)
+        add_forms(connection, schema_id, new.forms)
+    connection.execute(versions.insert().values((read.name, read.next_number, schema_id, False)))
+    return Version(read.next_number, schema_id, False, fingerprint)
 
 
 def delete_versions(
@@ -200,6 +264,7 @@ def delete_versions(
     ids = set(connection.scalars(versions.delete().where(chosen).returning(versions.c.schema_id)))
     ids -= {found.schema_id for found in subject_versions(connection, ids)}
     connection.execute(references.delete().where(among(connection, references.c.schema_id, ids)))
+    connection.execute(forms.delete().where(among(connection, forms.c.schema_id, ids)))
     connection.execute(schemas.delete().where(among(connection, schemas.c.id, ids)))
     if len(numbers) == len(read.versions):
         connection.execute(subjects.delete().where(subjects.c.name == read.name))
@@ -213,12 +278,52 @@ def skip_schema_ids(connection: sa.Connection, count: int = _IDS_SKIPPED_BY_RECO
 
 def _lock_unchanged(connection: sa.Connection, read: Subject) -> None:
     """Takes the writers' lock, checks that the subject is still as read, and creates it if new."""
-    connection.execute(sa.select(state.c.id).with_for_update())
+    _lock(connection)
     stored = subject(connection, read.name)
     if (stored or Subject(read.name, read.namespace)) != read:
         raise Stale
     if stored is None:
         connection.execute(subjects.insert().values(name=read.name, namespace=read.namespace))
+
+
+def _lock(connection: sa.Connection) -> None:
+    connection.execute(sa.select(state.c.id).with_for_update())
+
+
+def _in_namespace(namespace: str | None) -> sa.ColumnElement[bool]:
+    """Whether a schema is under a subject that the namespace has, or that has no namespace."""
+    held = sa.exists().where(versions.c.schema_id == schemas.c.id)
+    if namespace is None:
+        return held
+    own = subjects.c.namespace.is_(None) | (subjects.c.namespace == namespace)
+    return held.where(subjects.c.name == versions.c.subject, own)
+
+
+def _contract(stored: str | None) -> Contract:
+    return msgspec.json.decode(stored or "{}", type=Contract)
+
+
+def _config(level: str | None, rest: str | None) -> Config:
+    config = msgspec.json.decode(rest or "{}", type=Config)
+    known = CompatibilityLevel(level) if level else None
+    return msgspec.structs.replace(config, compatibility_level=known)
+
+
+def _own_default(connection: sa.Connection, namespace: str) -> Config:
+    level, rest = (
+        connection.scalar(sa.select(column).where(column.table.c.namespace == namespace))
+        for column in (defaults.c.compatibility, default_configs.c.config)
+    )
+    return _config(level, rest)
+
+
+def _to_store(connection: sa.Connection, config: Config) -> tuple[str | None, str | None]:
+    """Returns the level and the rest, having raised the cluster's format if the rest needs that."""
+    if config.normalize or config.compatibility_group or config.shapes_contracts():
+        formats.require(connection, 2)
+    level = config.compatibility_level
+    rest = msgspec.structs.replace(config, compatibility_level=None)
+    return level and level.value, None if rest == UNSET else msgspec.json.encode(rest).decode()
 
 
 def _id_at(connection: sa.Connection, name: str, number: int) -> int | None:

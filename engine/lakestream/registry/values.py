@@ -1,24 +1,15 @@
 """The values of a schema registry, in Confluent's words: subjects, versions and references."""
 
 from dataclasses import dataclass
-from enum import StrEnum
 from typing import NamedTuple
+from uuid import UUID
 
 import msgspec
 
-CLUSTER_WIDE = ""  # In place of a namespace, for the default level that all namespaces share.
+from lakestream.registry.config import UNSET, Config
+from lakestream.registry.contracts import Contract
 
-
-class CompatibilityLevel(StrEnum):
-    """Which earlier versions a new one is checked against, and in which direction."""
-
-    NONE = "NONE"
-    BACKWARD = "BACKWARD"
-    BACKWARD_TRANSITIVE = "BACKWARD_TRANSITIVE"
-    FORWARD = "FORWARD"
-    FORWARD_TRANSITIVE = "FORWARD_TRANSITIVE"
-    FULL = "FULL"
-    FULL_TRANSITIVE = "FULL_TRANSITIVE"
+CLUSTER_WIDE = ""  # In place of a namespace, for the default config that all namespaces share.
 
 
 class Reference(msgspec.Struct, frozen=True):
@@ -49,6 +40,32 @@ class SchemaBody(msgspec.Struct, rename="camel"):
         return SchemaSource(self.schema_type or "AVRO", self.schema, tuple(self.references or ()))
 
 
+class StoredSchema(NamedTuple):
+    """All that an id of the built-in registry stands for."""
+
+    source: SchemaSource
+    contract: Contract
+    guid: UUID
+
+
+class Forms(NamedTuple):
+    """The hashes by which a schema is found in any spelling."""
+
+    own: str
+    printed: str  # The `own` form of the text that a Java client makes of it.
+
+
+class NewSchema(NamedTuple):
+    """A schema that has passed its checks."""
+
+    source: SchemaSource
+    contract: Contract
+    fingerprint: str
+    forms: tuple[Forms, Forms]  # Without and with normalization.
+    normalize: bool
+    referred_ids: list[int]  # What its references stood for when it was checked.
+
+
 class Version(NamedTuple):
     """One version of a `Subject`. `deleted` means soft-deleted."""
 
@@ -65,11 +82,15 @@ class Subject:
     name: str
     # None if it was created before its topic and without a login. The topic's then counts.
     namespace: str | None
-    compatibility: str | None = None
+    config: Config = UNSET
     versions: tuple[Version, ...] = ()  # Oldest first.
 
     def visible(self, deleted: bool = False) -> list[Version]:
         return [version for version in self.versions if deleted or not version.deleted]
+
+    @property
+    def next_number(self) -> int:
+        return self.versions[-1].number + 1 if self.versions else 1
 
 
 class SubjectVersion(NamedTuple):

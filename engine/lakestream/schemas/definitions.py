@@ -17,9 +17,10 @@ from cachetools import LRUCache, cached
 
 from lakestream.api.streams import SchemaType
 from lakestream.schemas import json_text
+from lakestream.schemas.avro import canonical as avro_canonical
 from lakestream.schemas.avro import schema as avro
 from lakestream.schemas.avro.compatibility import AvroCheck
-from lakestream.schemas.errors import InvalidSchema
+from lakestream.schemas.errors import BadValue, InvalidSchema
 from lakestream.schemas.json.compatibility import JsonCheck
 from lakestream.schemas.json.schema import JsonSchema
 from lakestream.schemas.limits import MAX_REFERENCED_BYTES, MAX_REFERENCES, MAX_SCHEMA_BYTES
@@ -116,14 +117,34 @@ def codec(definition: Definition, message: tuple[int, ...], framed: bool = False
 
 
 def fingerprint(definition: Definition) -> str:
-    """A hash that is the same for texts that differ only in layout."""
+    """A hash that is the same for texts that differ only in layout. It is stored, so it stays."""
     schema = parse(definition)
     if definition.format == "PROTOBUF":
-        return hashlib.sha256(schema.canonical()).hexdigest()
+        return hashlib.sha256(schema.comparable()).hexdigest()
     document = json_text.parse_schema(definition.text)
     if definition.format == "AVRO" and type(document) is dict and len(document) == 1:
         document = document["type"]
     return hashlib.sha256(json_text.canonical(document)).hexdigest()
+
+
+def canonical(definition: Definition, normalize: bool, as_printed: bool = False) -> str:
+    """A hash that is the same for all spellings that Confluent's registry takes as one schema.
+
+    `as_printed` gives that of the text which a Java client may make of it: Avro with the types
+    that it imports defined in place, and Protobuf with its maps before its nested messages.
+    """
+    schema = parse(definition)
+    if definition.format == "PROTOBUF":
+        return hashlib.sha256(schema.canonical(normalize, as_printed)).hexdigest()
+    if definition.format == "JSON":
+        return fingerprint(definition)
+    try:
+        text = json_text.canonical(avro_canonical.document(schema, inline=as_printed))
+    except RecursionError:
+        if not as_printed:
+            raise InvalidSchema("its types are nested too deeply") from None
+        return canonical(definition, normalize)  # No text that deep would be accepted.
+    return hashlib.sha256(text).hexdigest()
 
 
 def settles_indexes(definition: Definition) -> bool:
@@ -133,6 +154,15 @@ def settles_indexes(definition: Definition) -> bool:
 
 def normalized(definition: Definition) -> str:
     """The text for `normalize=true`, under which Java's message indexes skip map entries."""
+    if definition.format != "PROTOBUF":
+        document = json_text.parse_schema(definition.text)
+        try:
+            json_text.write(document)
+        except BadValue:  # It holds NaN, which would be written as null.
+            return definition.text
+        if definition.format == "JSON":
+            return json_text.canonical(document).decode()
+        return json_text.write(avro_canonical.document(parse(definition)))
     if not settles_indexes(definition):
         return definition.text
     from lakestream.schemas.protobuf.indexes import with_map_fields

@@ -1,7 +1,4 @@
-"""The routes of Confluent's schema registry API, over the built-in registry.
-
-What a client may not read looks as if it were not there.
-"""
+"""The routes of Confluent's schema registry API, over the built-in registry."""
 
 import asyncio
 import logging
@@ -12,20 +9,23 @@ from typing import Any, TypeVar
 import msgspec
 from aiohttp import web
 
-from lakestream.api.catalog import Catalog
-from lakestream.api.errors import StoreUnavailable
+from lakestream.api.errors import OlderProcesses, StoreUnavailable
 from lakestream.api.units import MIB
 from lakestream.api.users import Operation
 from lakestream.registry import values
-from lakestream.registry.access import SubjectAccess
-from lakestream.registry.builtin import BuiltinRegistry, Candidate, unknown_reference
-from lakestream.registry.values import CompatibilityLevel, Subject, SubjectVersion, Version
+from lakestream.registry.builtin import BuiltinRegistry
+from lakestream.registry.config import UNSET, Config, InvalidConfig, read_changes
+from lakestream.registry.contracts import InvalidRules
+from lakestream.registry.values import Subject, SubjectVersion, Version
 from lakestream.runtime.logging import warn_rate_limited
 from lakestream.schemas import definitions
-from lakestream.schemas.errors import IncompatibleSchema, InvalidSchema, RegistryUnavailable
-from lakestream.schemas.limits import MAX_REFERENCES, MAX_SUBJECT_LENGTH
+from lakestream.schemas.errors import (
+    IncompatibleSchema,
+    InvalidSchema,
+    RegistryUnavailable,
+)
 from lakestream.storage.cluster.catalog_cache import CatalogCache
-from lakestream.web.auth import ACCESS
+from lakestream.web.registry_request import LATEST, READ, RegistryRequest, no_subject
 from lakestream.web.responses import HttpError
 
 logger = logging.getLogger(__name__)
@@ -33,18 +33,8 @@ logger = logging.getLogger(__name__)
 _T = TypeVar("_T")
 _Route = Callable[["_Request"], Awaitable[Any]]
 _CONTENT_TYPE = "application/vnd.schemaregistry.v1+json"
-_READ = Operation.DESCRIBE
-_LATEST = "latest", "-1"  # How a path names a subject's newest version.
-_INT32_MAX = 2**31 - 1
 MAX_LISTING_BYTES = 4 * MIB
 _ENTRY_BYTES = 64  # What an entry of a listing counts as, besides its subject's name.
-
-
-class _RequestBody(values.SchemaBody):
-    id: int | None = None
-    version: int | None = None
-    metadata: Any = None
-    rule_set: Any = None
 
 
 def application(registry: BuiltinRegistry, catalog: CatalogCache) -> web.Application:
@@ -55,6 +45,9 @@ def application(registry: BuiltinRegistry, catalog: CatalogCache) -> web.Applica
         ("GET", "/contexts", _constant(["."])),
         ("GET", "/mode", _constant({"mode": "READWRITE"})),
         ("GET", "/mode/{subject:[^/]+}", _constant({"mode": "READWRITE"})),
+        ("GET", "/schemas", _Request.schemas),
+        ("GET", "/schemas/guids/{guid}", _Request.schema),
+        ("GET", "/schemas/guids/{guid}/ids", _Request.schema_ids),
         ("GET", "/schemas/types", _constant(sorted(definitions.FORMATS.values()))),
         ("GET", schema, _Request.schema),
         ("GET", schema + "/schema", _Request.schema_text),
@@ -63,6 +56,7 @@ def application(registry: BuiltinRegistry, catalog: CatalogCache) -> web.Applica
         ("GET", "/subjects", _Request.subjects),
         ("POST", subject, _Request.look_up),
         ("DELETE", subject, _Request.delete_subject),
+        ("GET", subject + "/metadata", _Request.latest_with_metadata),
         ("GET", subject + "/versions", _Request.versions),
         ("POST", subject + "/versions", _Request.register),
         ("GET", version, _Request.version),
@@ -71,12 +65,12 @@ def application(registry: BuiltinRegistry, catalog: CatalogCache) -> web.Applica
         ("GET", version + "/referencedby", _Request.referenced_by),
         ("POST", f"/compatibility{subject}/versions", _Request.check),
         ("POST", f"/compatibility{version}", _Request.check),
-        ("GET", "/config", _Request.level),
-        ("PUT", "/config", _Request.set_level),
-        ("DELETE", "/config", _Request.unset_level),
-        ("GET", config, _Request.level),
-        ("PUT", config, _Request.set_level),
-        ("DELETE", config, _Request.unset_level),
+        ("GET", "/config", _Request.config),
+        ("PUT", "/config", _Request.set_config),
+        ("DELETE", "/config", _Request.unset_config),
+        ("GET", config, _Request.config),
+        ("PUT", config, _Request.set_config),
+        ("DELETE", config, _Request.unset_config),
         ("*", "/{rest:.*}", _Request.unknown),
     ]
 
@@ -108,29 +102,50 @@ async def _respond(act: Callable[[], Awaitable[Any]]) -> web.Response:
             continue
         except HttpError as refused:
             error = HttpError(refused.code, str(refused))  # Keeping its frames would form a cycle.
+        except InvalidConfig as cause:
+            error = HttpError(42203, str(cause))
+        except InvalidRules as cause:
+            error = HttpError(42210, f"Invalid rule set: {cause}")
         except InvalidSchema as cause:
             error = HttpError(42201, f"Invalid schema: {cause}")
         except IncompatibleSchema as cause:
             error = HttpError(409, str(cause))
         except values.StillReferenced:
             error = HttpError(42206, "Another schema refers to it; delete that one first")
+        except OlderProcesses as cause:
+            error = HttpError(50301, f"Try again after the upgrade: {cause}")
         except (StoreUnavailable, RegistryUnavailable) as cause:
             warn_rate_limited(logger, "registry", "A schema registry request failed: %s", cause)
             error = HttpError(50301, "The broker cannot use its stores; its log has the cause")
         return web.json_response(error_body(error), status=error.status, content_type=_CONTENT_TYPE)
 
 
-class _Request:
+class _Request(RegistryRequest):
     """One request, with a public method for each route."""
-
-    def __init__(self, registry: BuiltinRegistry, catalog: Catalog, request: web.Request) -> None:
-        self._registry, self._request = registry, request
-        self._access = SubjectAccess(request[ACCESS], catalog)
-        self._offset = _number(request.query.get("offset", ""))
-        self._limit = _number(request.query.get("limit", "")) or None
 
     async def schema(self) -> dict[str, Any]:
         return await self._schema_json(await self._schema_id())
+
+    async def schemas(self) -> list[dict[str, Any]]:
+        prefix, rule_type = self._prefix(), self._request.query.get("ruleType")
+        rows = self._readable(self._registry.subject_versions())
+        rows = (row async for row in rows if row.subject.startswith(prefix))
+        rows = (row async for row in rows if self._flag("deleted") or not row.deleted)
+        if self._flag("latestOnly"):
+            rows = _latest_of(rows)
+        if rule_type:
+            rows = (row async for row in rows if await self._has_rule(row.schema_id, rule_type))
+        listed, size = [], 0
+        for row in await self._listing(rows):
+            names = {"subject": row.subject, "version": row.version, "id": row.schema_id}
+            listed.append(names | await self._schema_json(row.schema_id))
+            size += len(msgspec.json.encode(listed[-1]))
+            if size > MAX_LISTING_BYTES and len(listed) > 1:
+                raise _too_long()
+        return listed
+
+    async def schema_ids(self) -> list[dict[str, Any]]:
+        return [{"context": ".", "id": await self._schema_id()}]
 
     async def schema_text(self) -> bytes:
         return str((await self.schema())["schema"]).encode()
@@ -144,21 +159,21 @@ class _Request:
         return [{"subject": subject, "version": version} for subject, version in found]
 
     async def subjects(self) -> list[str]:
-        prefix = self._request.query.get("subjectPrefix", "").removeprefix(":*:")
+        prefix = self._prefix()
         subjects = _subjects_of(self._readable(self._registry.subject_versions()))
         listed = (name async for name, deleted in subjects if self._listed(deleted))
         return await self._listing(name async for name in listed if name.startswith(prefix))
 
     async def versions(self) -> list[int]:
-        subject = await self._subject(_READ)
+        subject = await self._subject(READ)
         numbers = [version.number for version in subject.versions if self._listed(version.deleted)]
         if not numbers:
-            raise _no_subject(subject.name)
+            raise no_subject(subject.name)
         return numbers[self._offset :][: self._limit]
 
     async def version(self) -> dict[str, Any]:
         try:
-            subject = await self._subject(_READ)
+            subject = await self._subject(READ)
         except HttpError:
             if not await self._is_imported():
                 raise
@@ -168,41 +183,60 @@ class _Request:
     async def version_text(self) -> bytes:
         return str((await self.version())["schema"]).encode()
 
+    async def latest_with_metadata(self) -> dict[str, Any]:
+        subject, query = await self._subject(READ), self._request.query
+        wanted = dict(zip(query.getall("key", ()), query.getall("value", ()), strict=False))
+        for version in reversed(subject.visible(self._flag("deleted"))):
+            contract = await self._registry.schemas.contract(version.schema_id)
+            if contract.metadata and wanted.items() <= contract.properties.items():
+                return await self._version_json(subject, version)
+        raise HttpError(40403, "Schema not found")
+
     async def referenced_by(self) -> list[int]:
-        subject = await self._subject(_READ)
+        subject = await self._subject(READ)
         number = self._version(subject, deleted=True).number
         rows = self._registry.subject_versions(referring_to=(subject.name, [number]))
         ids = sorted({row.schema_id async for row in self._readable(rows) if not row.deleted})
         return ids[self._offset :][: self._limit]
 
     async def look_up(self) -> dict[str, Any]:
-        subject = await self._subject(_READ)
-        versions = subject.visible(self._flag("deleted"))
-        if not versions:
-            raise _no_subject(subject.name)
-        found = (await self._candidate()).among(versions)
+        subject = await self._subject(READ)
+        if not subject.visible(deleted := self._flag("deleted")):
+            raise no_subject(subject.name)
+        body = await self._schema_body()
+        candidate = await self._candidate(subject, body.source())
+        found = await self._registry.look_up(subject, candidate, body.contract(), deleted)
         if found is None:
             raise HttpError(40403, "Schema not found")
         return await self._version_json(subject, found)
 
     async def register(self) -> dict[str, Any]:
         subject = await self._subject(Operation.WRITE)
-        version = await self._registry.register(subject, await self._candidate())
+        body, live = await self._schema_body(), subject.visible()
+        if live and not (body.schema or "").strip():  # It gives the latest schema a new contract.
+            latest = (await self._registry.schemas.get(live[-1].schema_id)).source
+            candidate = await self._registry.candidate(latest)
+        else:
+            candidate = await self._candidate(subject, body.source())
+        contract, number = body.contract(), body.version or 0
+        version = await self._registry.register(subject, candidate, contract, number)
         return await self._version_json(subject, version)
 
     async def check(self) -> dict[str, Any]:
-        subject, against = await self._subject(_READ), None
+        subject, against = await self._subject(READ), None
         asked = self._request.match_info.get("version")
-        if asked is not None and (subject.visible() or asked not in _LATEST):
+        if asked is not None and (subject.visible() or asked not in LATEST):
             against = self._version(subject, deleted=False)
-        problems = await self._registry.conflicts(subject, await self._candidate(), against)
+        body = await self._schema_body()
+        candidate = await self._candidate(subject, body.source())
+        problems = await self._registry.conflicts(subject, candidate, body.contract(), against)
         verbose = {"messages": problems} if self._flag("verbose") else {}
         return {"is_compatible": not problems, **verbose}
 
     async def delete_subject(self) -> list[int]:
         subject, permanent = await self._subject(Operation.DELETE), self._flag("permanent")
         if not subject.versions:
-            raise _no_subject(subject.name)
+            raise no_subject(subject.name)
         if permanent and subject.visible():
             raise HttpError(40405, "Delete the subject without permanent=true first")
         numbers = [version.number for version in subject.visible(permanent)]
@@ -213,7 +247,7 @@ class _Request:
 
     async def delete_version(self) -> int:
         subject, permanent = await self._subject(Operation.DELETE), self._flag("permanent")
-        latest = self._request.match_info["version"] in _LATEST
+        latest = self._request.match_info["version"] in LATEST
         version = self._version(subject, deleted=permanent or not latest)
         if permanent and not version.deleted:
             raise HttpError(40407, "Delete the version without permanent=true first")
@@ -222,101 +256,39 @@ class _Request:
         await self._registry.delete(subject, [version.number], permanent)
         return version.number
 
-    async def level(self) -> dict[str, str]:
+    async def config(self) -> Config:
         if "subject" not in self._request.match_info:
-            return {"compatibilityLevel": await self._registry.default_level(self._scope())}
-        subject = await self._subject(_READ)
-        if subject.compatibility is None and not self._flag("defaultToGlobal"):
-            why = f"Subject '{subject.name}' has no compatibility level of its own"
-            raise HttpError(40408, why)
-        return {"compatibilityLevel": await self._registry.level(subject)}
+            return await self._registry.default_config(self._scope())
+        subject = await self._subject(READ)
+        if subject.config == UNSET and not self._flag("defaultToGlobal"):
+            raise HttpError(40408, f"Subject '{subject.name}' has no config of its own")
+        return await self._registry.config(subject)
 
-    async def set_level(self) -> dict[str, str]:
-        body = await self._body(dict[str, Any], 42203)
-        level = str(body.pop("compatibility", None) or body.get("compatibilityLevel")).upper()
-        for name, value in body.items():
-            if value and name != "compatibilityLevel":
-                raise HttpError(42203, f"This registry has no setting {name[:80]}")
-        if level not in CompatibilityLevel.__members__:
-            known = ", ".join(CompatibilityLevel)
-            raise HttpError(42203, f"The compatibility level must be one of {known}")
-        await self._put_level(level)
-        return {"compatibility": level}
+    async def set_config(self) -> dict[str, Any]:
+        changes = read_changes(await self._body(dict[str, Any], 42203))
+        await self._change_config(changes)
+        return {"compatibility" if k == "compatibilityLevel" else k: v for k, v in changes.items()}
 
-    async def unset_level(self) -> dict[str, str]:
-        before = await self.level()
-        await self._put_level(None)
+    async def unset_config(self) -> Config:
+        before = await self.config()
+        await self._change_config(None)
         return before
 
     async def unknown(self) -> None:
         raise HttpError(404, f"This registry has no {self._request.method} for that path")
 
-    async def _put_level(self, level: str | None) -> None:
+    async def _change_config(self, changes: dict[str, Any] | None) -> None:
         if "subject" in self._request.match_info:
-            await self._registry.set_level(await self._subject(Operation.ALTER), level)
+            await self._registry.change_config(await self._subject(Operation.ALTER), changes)
         elif self._access.may_alter_defaults():
-            await self._registry.set_default_level(self._scope(), level)
+            await self._registry.change_default_config(self._scope(), changes)
         else:
             raise HttpError(40301, "Setting the namespace's default needs Alter on the topic *")
-
-    def _scope(self) -> str:
-        access = self._access.access
-        return access.namespace if access.user else values.CLUSTER_WIDE
-
-    def _name(self) -> str:
-        return _checked_name(self._request.match_info["subject"])
-
-    async def _stored(self, name: str) -> Subject:
-        stored = await self._registry.subject(name)
-        return stored or Subject(name, self._access.owner_of_new(name))
-
-    async def _subject(self, operation: Operation) -> Subject:
-        subject = await self._stored(self._name())
-        if self._access.allows(operation, subject.name, subject.namespace):
-            return subject
-        if operation is _READ:
-            raise _no_subject(subject.name)
-        raise HttpError(40301, f"The user may not {operation} subject '{subject.name}'")
-
-    async def _is_imported(self) -> bool:
-        """Says whether a schema that the client may read refers, at any depth, to this version."""
-        number = _number(self._request.match_info["version"])
-        waiting = [(self._name(), number)] if number else []
-        for name, version in waiting:
-            async for row in self._registry.subject_versions(referring_to=(name, [version])):
-                if self._access.allows(_READ, row.subject, row.namespace):
-                    return True
-                above = row.subject, row.version
-                if len(waiting) < MAX_REFERENCES and above not in waiting:
-                    waiting.append(above)
-        return False
-
-    def _version(self, subject: Subject, deleted: bool) -> Version:
-        asked, versions = self._request.match_info["version"], subject.visible(deleted)
-        latest = asked in _LATEST
-        if not latest and not _number(asked):
-            raise HttpError(42202, f"A version is `latest` or a number from 1 to {_INT32_MAX}")
-        if not versions:
-            raise _no_subject(subject.name)
-        found = versions if latest else [v for v in versions if v.number == int(asked)]
-        if not found:
-            raise HttpError(40402, f"Version {asked} not found")
-        return found[-1]
-
-    async def _schema_id(self) -> int:
-        """Returns the path's schema id, if the client may read that schema."""
-        schema_id = _number(self._request.match_info["id"])
-        if not await anext(self._readable(self._registry.subject_versions([schema_id])), None):
-            raise HttpError(40403, f"Schema {schema_id} not found")
-        return schema_id
 
     async def _versions_of_schema(self) -> AsyncIterator[SubjectVersion]:
         async for row in self._readable(self._registry.subject_versions([await self._schema_id()])):
             if self._flag("deleted") or not row.deleted:
                 yield row
-
-    def _readable(self, rows: AsyncIterator[SubjectVersion]) -> AsyncIterator[SubjectVersion]:
-        return (row async for row in rows if self._access.allows(_READ, row.subject, row.namespace))
 
     async def _listing(self, entries: AsyncIterator[_T]) -> list[_T]:
         """Returns the part that `offset` and `limit` ask for. Equal neighbours count once."""
@@ -332,48 +304,27 @@ class _Request:
             kept.append(entry)
             size += _ENTRY_BYTES + len(str(entry))
             if size > MAX_LISTING_BYTES:
-                raise HttpError(422, "The listing is too long: page it with `offset` and `limit`")
+                raise _too_long()
             if len(kept) == self._limit:
                 break
         return kept
 
-    async def _candidate(self) -> Candidate:
-        body = await self._body(_RequestBody, 42201)
-        chosen = {"id": (body.id or 0) > 0, "version": (body.version or 0) > 0}
-        for name, given in {**chosen, "metadata": body.metadata, "ruleSet": body.rule_set}.items():
-            if given:
-                raise InvalidSchema(f"this registry does not take `{name}`")
-        source = body.source()
-        if source.format not in definitions.FORMATS.values():
-            raise InvalidSchema("schemaType must be AVRO, JSON or PROTOBUF")
-        definitions.check_size(source.text, len(source.references))
-        for reference in source.references:
-            _checked_name(reference.name)
-            referred = await self._stored(_checked_name(reference.subject))
-            if not self._access.allows(_READ, referred.name, referred.namespace):
-                raise unknown_reference(reference)
-        return await self._registry.candidate(source, self._flag("normalize"))
+    async def _has_rule(self, schema_id: int, type: str) -> bool:
+        rules = (await self._registry.schemas.contract(schema_id)).rule_set
+        return rules is not None and rules.has_type(type)
 
     async def _version_json(self, subject: Subject, version: Version) -> dict[str, Any]:
         names = {"subject": subject.name, "version": version.number, "id": version.schema_id}
         return names | await self._schema_json(version.schema_id)
 
     async def _schema_json(self, schema_id: int) -> dict[str, Any]:
-        source = await self._registry.source(schema_id)
-        shown: dict[str, Any] = {"schemaType": source.format, "schema": source.text}
+        source, contract, guid = await self._registry.schemas.get(schema_id)
+        shown: dict[str, Any] = {"guid": guid, "schemaType": source.format, "schema": source.text}
         if source.format == "PROTOBUF" and self._request.query.get("format") == "serialized":
-            shown["schema"] = await self._registry.serialized(schema_id)
-        return shown | ({"references": source.references} if source.references else {})
-
-    async def _body(self, kind: type[_T], code: int) -> _T:
-        try:
-            data = (await self._request.read()).removeprefix(b"\xef\xbb\xbf")
-            return msgspec.json.decode(data, type=kind)
-        except (ValueError, RecursionError) as error:
-            raise HttpError(code, f"The request body is not valid: {error}") from None
-
-    def _flag(self, name: str) -> bool:
-        return self._request.query.get(name, "").lower() == "true"
+            shown["schema"] = await self._registry.schemas.serialized(schema_id)
+        if source.references:
+            shown["references"] = source.references
+        return shown | dict(msgspec.to_builtins(contract))
 
     def _listed(self, deleted: bool) -> bool:
         if self._flag("deletedOnly") or self._flag("deleted_only"):  # The Python client's spelling.
@@ -393,17 +344,15 @@ async def _subjects_of(rows: AsyncIterator[SubjectVersion]) -> AsyncIterator[tup
         yield name, deleted
 
 
-def _number(text: str) -> int:
-    """Reads a positive 32-bit number, and gives 0 for anything else."""
-    valid = text.isascii() and text.isdigit() and len(text) <= 10 and int(text) <= _INT32_MAX
-    return int(text) if valid else 0
+async def _latest_of(rows: AsyncIterator[SubjectVersion]) -> AsyncIterator[SubjectVersion]:
+    last = None
+    async for row in rows:
+        if last and last.subject != row.subject:
+            yield last
+        last = row
+    if last:
+        yield last
 
 
-def _checked_name(name: str) -> str:
-    if not 0 < len(name) <= MAX_SUBJECT_LENGTH or not name.isprintable():
-        raise HttpError(42208, f"A name has 1 to {MAX_SUBJECT_LENGTH} printable characters")
-    return name
-
-
-def _no_subject(name: str) -> HttpError:
-    return HttpError(40401, f"Subject '{name}' not found")
+def _too_long() -> HttpError:
+    return HttpError(422, "The listing is too long: page it with `offset` and `limit`")

@@ -73,6 +73,33 @@ async def test_another_namespace_sees_and_changes_nothing(call):
     assert await call("rival.admin", "POST", "/subjects/orders-key/versions", SECRET) == 40301
 
 
+async def test_listings_guids_and_metadata_show_only_what_the_caller_may_read(call):
+    tagged = SECRET | {"metadata": {"properties": {"owner": "hr"}}}
+    guid = (await call("shop.admin", "POST", "/subjects/part/versions", tagged))["guid"]
+    paths = {
+        f"/schemas/guids/{guid}": 40403,
+        f"/schemas/guids/{guid}/ids": 40403,
+        "/subjects/part/metadata?key=owner&value=hr": 40401,
+        "/schemas?subjectPrefix=part&deleted=true": [],
+    }
+    for path, hidden in paths.items():
+        assert await call("shop.reader", "GET", path) not in (hidden, 404)
+        for stranger in "rival.admin", "finance.admin":
+            assert await call(stranger, "GET", path) == hidden
+    assert [s["subject"] for s in await call("finance.admin", "GET", "/schemas")] == [
+        "orders-value"
+    ]
+    assert await call("rival.admin", "POST", "/subjects/part/versions", {"metadata": {}}) == 40301
+
+
+async def test_another_namespaces_spelling_and_defaults_stay_its_own(call):
+    await call("shop.admin", "PUT", "/config", {"defaultMetadata": {"properties": {"a": "b"}}})
+    respelled = json.dumps(record("Secret", salary={"type": "long"}))
+    own = await call("rival.admin", "POST", "/subjects/mine/versions", {"schema": respelled})
+    assert (own["id"], own["schema"], own.get("metadata")) == (4, respelled, None)
+    assert await call("rival.admin", "GET", "/config") == {"compatibilityLevel": "BACKWARD"}
+
+
 async def test_a_grant_opens_the_topics_subjects_and_what_they_refer_to(call):
     assert await call("finance.admin", "GET", "/subjects") == ["orders-value"]
     assert (await call("finance.admin", "GET", "/schemas/ids/2"))["schema"] == ORDER["schema"]

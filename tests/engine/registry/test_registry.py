@@ -9,7 +9,6 @@ import aiohttp
 import pytest
 from confluent_kafka.schema_registry import Schema, SchemaReference
 from confluent_kafka.schema_registry.avro import AvroDeserializer, AvroSerializer
-from confluent_kafka.schema_registry.error import SchemaRegistryError
 from confluent_kafka.schema_registry.json_schema import JSONDeserializer, JSONSerializer
 from confluent_kafka.schema_registry.protobuf import ProtobufDeserializer, ProtobufSerializer
 from google.protobuf import message_factory
@@ -21,23 +20,11 @@ from lakestream.schemas.definitions import Definition
 from lakestream.schemas.protobuf.schema import ProtobufSchema
 from lakestream.schemas.source import register_definition
 from tests.support.decoding import message_class, record
-from tests.support.registry import VALUE, as_client, serving_registry, table_rows
-
-
-@pytest.fixture
-async def url(embedded_engine):
-    async with serving_registry(embedded_engine) as url:
-        yield url
+from tests.support.registry import VALUE, as_client, code_of, serving_registry, table_rows
 
 
 def avro_schema(*references, **fields):
     return Schema(json.dumps(record(**fields)), "AVRO", list(references))
-
-
-def code_of(call, *args, **options):
-    with pytest.raises(SchemaRegistryError) as refusal:
-        call(*args, **options)
-    return refusal.value.error_code
 
 
 async def test_avro_with_a_reference_reaches_consumers_and_tables(embedded_engine, url):
@@ -265,7 +252,10 @@ async def test_brokers_that_register_at_once_agree(engine):
         ("s", b'{"metadata":' + b"[" * 100_000, 42201, "not valid"),
         ("s", {"schema": "nonsense"}, 42201, "not JSON"),
         ("s", {"schema": '"int"', "schemaType": "XML"}, 42201, "schemaType"),
-        ("s", {"schema": '"int"', "ruleSet": {"domainRules": []}}, 42201, "ruleSet"),
+        ("s", {"schema": '"int"', "ruleSet": {"domainRules": [{}]}}, 42210, "needs a name"),
+        ("s", {"schema": '"int"', "metadata": {"tags": 1}}, 42201, "metadata.tags"),
+        ("s", {"schema": '"int"', "metadata": {"sensitive": ["x" * 2**18]}}, 42201, "262144"),
+        ("s", {"metadata": {}}, 42201, "empty"),
         ("s", {"schema": '"int"', "id": 7}, 42201, "`id`"),
         ("s", {"schema": '"int"' + " " * 2**20}, 42201, "longer than 1048576 bytes"),
         ("s", {"schema": "// \0", "schemaType": "PROTOBUF"}, 42201, "NUL"),

@@ -33,3 +33,8 @@ async def test_a_registry_listing_is_read_in_pages_and_has_a_cap(embedded_engine
             assert "page it with" in (await ask(listing))["message"]
             assert await ask(f"{listing}?limit=3") == ["a", "b", "c"]
             assert await ask(f"{listing}?offset=1") == ["b", "c", "d"]
+        monkeypatch.setattr(registry, "MAX_LISTING_BYTES", 1000)
+        assert len(await ask("/schemas?limit=4")) == 4
+        await ask("/subjects/a1/versions", schema='"int"', metadata={"sensitive": ["x" * 1000]})
+        assert "page it with" in (await ask("/schemas?limit=4"))["message"]
+        assert [each["subject"] for each in await ask("/schemas?offset=3&limit=1")] == ["a1"]

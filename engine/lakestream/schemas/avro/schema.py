@@ -47,6 +47,7 @@ class AvroType:
     name: str = ""  # With its namespace.
     fields: list[AvroField] = field(default_factory=list)
     members: list[AvroType] = field(default_factory=list)  # A union's types, or the item type.
+    imported: bool = False  # A named type that a referenced schema defines.
 
     @property
     def short_name(self) -> str:
@@ -58,6 +59,8 @@ def parse(definition: str, imports: Iterable[str]) -> AvroType:
     named: dict[str, AvroType] = {}
     for source in imports:
         _type(parse_schema(source), "", named)
+    for each in named.values():
+        each.imported = True
     return _type(parse_schema(definition), "", named)
 
 
@@ -114,6 +117,7 @@ def _named(node: dict[str, Any], namespace: str, named: dict[str, AvroType]) -> 
     result = AvroType(kind, node, _full_name(name, own))
     if named.setdefault(result.name, result).attributes != node:
         raise InvalidSchema(f"the type {shorten(result.name)} is defined twice")
+    result.imported = named[result.name].imported
     _names(node, "aliases")
     if kind == "enum":
         symbols = _names(node, "symbols")

@@ -5,7 +5,6 @@ schema; what that imports is handed to it already compiled.
 """
 
 import base64
-import importlib
 import re
 import signal
 import subprocess
@@ -18,6 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cachetools import LRUCache, cached
+from google.protobuf import message_factory
 from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSet
 from google.protobuf.descriptor_pool import DescriptorPool
 from google.protobuf.message import DecodeError
@@ -25,7 +25,8 @@ from google.protobuf.message import DecodeError
 from lakestream.api.units import KIB
 from lakestream.schemas.errors import InvalidSchema, RegistryUnavailable, shorten
 from lakestream.schemas.limits import MAX_COLUMN_DEPTH, MAX_SCHEMA_BYTES
-from lakestream.schemas.protobuf import indexes
+from lakestream.schemas.protobuf import canonical, indexes, well_known
+from lakestream.schemas.protobuf.text import imports_in, names_in
 
 if TYPE_CHECKING:  # Keeps Arrow's compute library out of a process that only registers schemas.
     from lakestream.schemas.columns.decoded import RawValues
@@ -36,23 +37,7 @@ _PROTOC = (
     "import os, sys; from grpc_tools._protoc_compiler import run_main;"
     "sys.exit(run_main([os.fsencode(argument) for argument in sys.argv]))"
 )
-_GOOGLE_FILE = re.compile(r"google/(protobuf|type)/([a-z_]+)\.proto")
 _IMPORT = re.compile(r"""["']((?:google|confluent)/[a-z_/]+\.proto)["']""")
-
-# Clients import these without registering them, as they do Google's files.
-_CONFLUENT_FILES = {
-    "confluent/type/decimal.proto": """
-        syntax = "proto3"; package confluent.type;
-        message Decimal { bytes value = 1; uint32 precision = 2; int32 scale = 3; }""",
-    "confluent/meta.proto": """
-        syntax = "proto3"; package confluent; import "google/protobuf/descriptor.proto";
-        message Meta { string doc = 1; map<string, string> params = 2; repeated string tags = 3; }
-        extend google.protobuf.FileOptions { Meta file_meta = 1088; }
-        extend google.protobuf.MessageOptions { Meta message_meta = 1088; }
-        extend google.protobuf.FieldOptions { Meta field_meta = 1088; }
-        extend google.protobuf.EnumOptions { Meta enum_meta = 1088; }
-        extend google.protobuf.EnumValueOptions { Meta enum_value_meta = 1088; }""",
-}
 
 
 class ProtobufSchema:
@@ -62,6 +47,7 @@ class ProtobufSchema:
         self._pool = DescriptorPool()
         self._files: dict[str, FileDescriptorProto] = {}
         self._implied: dict[str, set[indexes.Path]] = {}  # Each file's implicit messages.
+        self._from_google: set[str] = set()  # A reference may have the name of such a file.
         for name, source in imports:
             self._add(name, source)
         self.file = self._add(_FILE, definition)
@@ -74,7 +60,7 @@ class ProtobufSchema:
     def serialized(self) -> str:
         return base64.b64encode(self.file.SerializeToString(deterministic=True)).decode()
 
-    def canonical(self) -> bytes:
+    def comparable(self) -> bytes:
         """Bytes that are equal for a text and for the descriptor in code generated from it."""
         file = FileDescriptorProto()
         self.descriptor.CopyToProto(file)
@@ -87,6 +73,20 @@ class ProtobufSchema:
                 if field.json_name == re.sub("_+(.?)", lambda m: m[1].upper(), field.name):
                     field.ClearField("json_name")
         return file.SerializeToString(deterministic=True)
+
+    def canonical(self, normalize: bool, as_printed: bool = False) -> bytes:
+        """Bytes that are equal for all spellings. `as_printed` declares maps first, like Java."""
+        kind: Any = FileDescriptorProto
+        if kind.DESCRIPTOR.file.name in self._from_google:
+            # The pool's own class knows the custom options, and so writes them in a fixed order.
+            own = self._pool.FindMessageTypeByName(kind.DESCRIPTOR.full_name)
+            kind = message_factory.GetMessageClass(own)
+        try:
+            file = kind.FromString(self.comparable())
+        except DecodeError:
+            raise InvalidSchema("the value of an option is malformed") from None
+        canonical.arrange(file, normalize, self._implied.get(_FILE, ()) if as_printed else ())
+        return bytes(file.SerializePartialToString(deterministic=True))
 
     def settles_indexes(self) -> bool:
         """Whether explicit map entries fix the message indexes, where `map<K, V>` would not."""
@@ -126,30 +126,39 @@ class ProtobufSchema:
     def _add(self, name: str, source: str) -> FileDescriptorProto:
         if name in self._files:
             return self._files[name]
+        try:
+            return self._add_importing(name, source, [])
+        except InvalidSchema:
+            # Only now, since a file that compiles as it stands may declare those names itself.
+            if not (missing := _missing_imports(source)):
+                raise
+        return self._add_importing(name, source, missing)
+
+    def _add_importing(self, name: str, source: str, imports: list[str]) -> FileDescriptorProto:
         file = _from_base64(source)
-        for wanted in _IMPORT.findall(source) if file is None else file.dependency:
-            self._add_builtin(wanted)
         if file is None:
-            imports = FileDescriptorSet(file=self._files.values()).SerializeToString()
-            file = FileDescriptorProto.FromString(_compile(indexes.for_protoc(source), imports))
+            # At the end, so that protoc's errors give the text's own line numbers.
+            source += "".join(f'\nimport "{each}";' for each in imports)
+        else:
+            file.dependency.extend(imports)
+        for wanted in _IMPORT.findall(source) if file is None else file.dependency:
+            self._add_well_known(wanted)
+        if file is None:
+            known = FileDescriptorSet(file=self._files.values()).SerializeToString()
+            file = FileDescriptorProto.FromString(_compile(indexes.for_protoc(source), known))
             self._implied[name] = indexes.restore_entries(file)
         file.name = name
         return self._link(file)
 
-    def _add_builtin(self, name: Any) -> None:
+    def _add_well_known(self, name: Any) -> None:
         if name in self._files or type(name) is not str:
             return
-        if name in _CONFLUENT_FILES:
-            self._add(name, _CONFLUENT_FILES[name])
-        elif match := _GOOGLE_FILE.fullmatch(name):
-            try:
-                module = importlib.import_module(f"google.{match[1]}.{match[2]}_pb2")
-            except ImportError:
-                return
-            file = FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
+        if name in well_known.CONFLUENT_FILES:
+            self._add(name, well_known.CONFLUENT_FILES[name])
+        elif file := well_known.google_file(name):
             for wanted in file.dependency:
-                self._add_builtin(wanted)
-            self._link(file)
+                self._add_well_known(wanted)
+            self._from_google.add(self._link(file).name)
 
     def _link(self, file: FileDescriptorProto) -> FileDescriptorProto:
         file.ClearField("source_code_info")
@@ -169,6 +178,18 @@ class ProtobufSchema:
             raise InvalidSchema(str(error)[:300]) from None
         self._files[file.name] = file
         return file
+
+
+def _missing_imports(source: str) -> list[str]:
+    """The well-known files whose types or options the source names without importing them."""
+    if (file := _from_base64(source)) is None:
+        imported, names = imports_in(source), names_in(source)
+    else:
+        imported, messages = list(file.dependency), list(file.message_type)
+        for message in messages:
+            messages += message.nested_type
+        names = [str(field.type_name) for message in messages for field in message.field]
+    return [name for name in well_known.files_declaring(names) if name not in imported]
 
 
 def _from_base64(source: str) -> FileDescriptorProto | None:
