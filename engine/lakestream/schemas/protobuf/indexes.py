@@ -15,26 +15,39 @@ from google.protobuf import message_factory
 from google.protobuf.descriptor_pb2 import DescriptorProto, FileDescriptorProto
 from google.protobuf.message import DecodeError
 
+from lakestream.schemas.protobuf.text import PROSE
+
 Path = tuple[int, ...]  # Indexes as a descriptor counts them, map entries included.
 
-_OPTION = r"\boption\s+map_entry\s*=\s*true\s*;"
+_OPTION = r"\boption\s+map_entry\s*=\s*(true|false)\s*;"
 _MARK = DescriptorProto.ReservedRange(start=2**29 - 1, end=2**29)
 
 
 def for_protoc(source: str) -> str:
     """Swaps Java's `map_entry` option, which protoc refuses, for a reserved range as a mark."""
-    return re.sub(_OPTION, lambda m: f"reserved {_MARK.start};" + "\n" * m[0].count("\n"), source)
+
+    def swap(match: re.Match[str]) -> str:
+        if match[1] is None:
+            return match[0]
+        mark = f"reserved {_MARK.start};" if match[1] == "true" else ""
+        return mark + "\n" * match[0].count("\n")
+
+    return re.sub(f"{PROSE}|{_OPTION}", swap, source)
 
 
 def restore_entries(file: FileDescriptorProto) -> set[Path]:
     """Undoes `for_protoc` in the compiled file. Returns the messages that the text only implies."""
     implied = set()
+    fields = (field for _, _, message in _messages(file) for field in message.field)
+    singular = {field.type_name for field in fields if field.label != field.LABEL_REPEATED}
     for path, name, message in _messages(file):
         if message.options.map_entry:
             implied.add(path)
-        elif message.name.endswith("Entry") and list(message.reserved_range) == [_MARK]:
+        elif list(message.reserved_range) == [_MARK]:
             message.ClearField("reserved_range")
-            message.options.map_entry = True
+            # Java takes the option on any message. One that no map could have stays a message.
+            if name not in singular and _fits_a_map(message):
+                message.options.map_entry = True
         groups = {f.type_name for f in message.field if f.type == f.TYPE_GROUP}
         for index, nested in enumerate(message.nested_type):
             if f"{name}.{nested.name}" in groups:
@@ -42,16 +55,38 @@ def restore_entries(file: FileDescriptorProto) -> set[Path]:
     return implied
 
 
+def _fits_a_map(entry: DescriptorProto) -> bool:
+    if [(field.name, field.number) for field in entry.field] != [("key", 1), ("value", 2)]:
+        return False
+    key = entry.field[0]
+    return (
+        entry.name.endswith("Entry")
+        and not (entry.nested_type or entry.enum_type or entry.oneof_decl or key.type_name)
+        and key.type not in (key.TYPE_FLOAT, key.TYPE_DOUBLE, key.TYPE_BYTES)
+        and all(field.label == field.LABEL_OPTIONAL for field in entry.field)
+    )
+
+
 def with_map_fields(source: str, file: FileDescriptorProto) -> str:
     """Rewrites Java's text of `file` with `map<K, V>` in place of explicit entry messages."""
+    maps: dict[str, set[str]] = defaultdict(set)  # By each name that a field may give an entry.
     for _, name, message in _messages(file):
         if message.options.map_entry:
             types = ", ".join(
                 field.type_name or field.Type.Name(field.type).removeprefix("TYPE_").lower()
                 for field in message.field
             )
-            source = source.replace(f"repeated {name} ", f"map<{types}> ")
-    return re.sub(rf"\n *message \w+ \{{\s*{_OPTION}[^{{}}]*\}}", "", source)
+            maps[name].add(types)
+            maps[message.name].add(types)
+
+    def swap(match: re.Match[str]) -> str:
+        if len(found := maps.get(match["field"], ())) == 1:
+            return f"map<{min(found)}>"
+        return "" if match["entry"] in maps else match[0]
+
+    field = r"\brepeated\s+(?P<field>[\w.]+)"
+    entry = rf"(?:\n *)?\bmessage\s+(?P<entry>\w+)\s*\{{\s*{_OPTION}[^{{}}]*\}}"
+    return re.sub(f"{PROSE}|{field}|{entry}", swap, source)
 
 
 def has_entry_before_message(file: FileDescriptorProto) -> bool:
