@@ -85,6 +85,8 @@ BUILT_IN: dict[str, Capabilities] = {
         transforms=_TRANSFORMS,
         compressions=frozenset(Compression),
         table_fields=frozenset(TABLE_FIELDS),
+        rewrites=True,
+        truncates=True,
     ),
     CatalogType.DELTA: msgspec.structs.replace(_DELTA, connection_keys=_DELTA_LOCATION | _S3_KEYS),
     CatalogType.DELTA_UC: msgspec.structs.replace(

@@ -163,7 +163,7 @@ class Table(ABC):
     @property
     @abstractmethod
     def schema(self) -> pa.Schema:
-        """The table's columns, in types that `Sink.stored_type` leaves unchanged.
+        """The table's columns, in types that `Sink.hinted_type` leaves unchanged.
 
         Columns that the sink keeps for itself are left out. A field is nullable if the sink
         accepts a null for it.
@@ -294,7 +294,10 @@ class Sink(ABC):
         return leaf
 
     def hinted_type(self, leaf: pa.DataType) -> pa.DataType:
-        """Like `stored_type`, for a type that a policy's `columns` asks for."""
+        """Return the type in which a primitive type is stored when the policy's `columns` name it.
+
+        It differs from `stored_type` for a type that the format has and some readers lack.
+        """
         return self.stored_type(leaf)
 
     def stored_range(self, leaf: pa.DataType) -> tuple[int, int] | None:
@@ -312,7 +315,19 @@ class Sink(ABC):
         return None
 
     def refuse_rows(self, rows: pa.Table, layout: Layout) -> list[tuple[pa.ChunkedArray, str]]:
-        """Return masks of the rows that would not read back unchanged, each with the reason."""
+        """Return masks of the rows that would not read back unchanged, each with the reason.
+
+        They become bad records. Where one column is at fault, use `refuse_values`.
+        """
+        return []
+
+    def refuse_values(
+        self, rows: pa.Table, layout: Layout
+    ) -> list[tuple[str, pa.ChunkedArray, str]]:
+        """Return the values that would not read back unchanged: a column, a mask and the reason.
+
+        The compactor rescues them, and leaves a null in their place. A mask holds no nulls.
+        """
         return []
 
     def close(self) -> None:  # noqa: B027

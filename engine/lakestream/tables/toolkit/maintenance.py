@@ -3,12 +3,19 @@
 import time
 from collections.abc import Hashable
 
-from lakestream.api.units import KIB
-from lakestream.tables.toolkit.files import DAY_MS
+from lakestream.api.units import KIB, MIB
+from lakestream.tables.toolkit.files import DAY_MS, HOUR_MS
 
 # Compact this many files of one size tier at a time, so that a row is rewritten log(n) times.
 FAN_IN = 8
 _TINY_FILE = 64 * KIB
+CONVERTED_BYTES = 4 * MIB  # of rows for one call of `Rewrite.convert`, which may need far more
+ABANDONED_AFTER_MS = 6 * HOUR_MS
+
+
+def is_abandoned(updated_ms: int) -> bool:
+    """Return whether a rewrite has made no progress for so long that its work may be deleted."""
+    return time.time() * 1000 - updated_ms > ABANDONED_AFTER_MS
 
 
 def tier(count: int) -> int:

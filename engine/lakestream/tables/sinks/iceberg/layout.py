@@ -8,7 +8,7 @@ returns.
 import itertools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from pyiceberg import transforms
 from pyiceberg.partitioning import PARTITION_FIELD_ID_START, PartitionField, PartitionSpec
@@ -18,6 +18,7 @@ from pyiceberg.table.metadata import TableMetadata
 from pyiceberg.table.sorting import NullOrder, SortDirection, SortField, SortOrder
 from pyiceberg.types import NestedField
 
+from lakestream.api import policy
 from lakestream.tables.sink import Layout, TableUnusable
 from lakestream.tables.sinks.iceberg.schema import find_column, is_floating
 from lakestream.tables.toolkit import files
@@ -71,12 +72,12 @@ def codec(properties: Mapping[str, str]) -> str:
 
 def declared_properties(layout: Layout, catalog: Mapping[str, str]) -> dict[str, str]:
     """Validate and return the properties to set: the catalog's, overridden by the policy's."""
-    policy = {
+    chosen = {
         CODEC: layout.compression and layout.compression.lower(),
         FILE_SIZE: layout.target_file_size_bytes,
         SNAPSHOT_AGE: layout.snapshot_retention_ms,
     }
-    properties = {**catalog, **{k: str(v) for k, v in policy.items() if v is not None}}
+    properties = {**catalog, **{k: str(v) for k, v in chosen.items() if v is not None}}
     if properties.pop("format-version", "2") != "2":
         raise TableUnusable("the catalog's property format-version can only be 2")
     codec(properties)
@@ -129,13 +130,20 @@ def partition_spec(layout: Layout, schema: Schema, old: TableMetadata | None) ->
             name = re.sub(r"^(?=\d)|\W", "_", wanted.column, flags=re.ASCII)
             if kind != "identity":
                 name += f"_{kind}_{wanted.parameter}" if sized else f"_{kind}"
-            taken = {f.name for f in (*earlier, *fields)}
-            taken |= {f.name for f in schema.fields if f.field_id != source.field_id}
-            while name in taken:
-                name += "_"
+            name = _free_name(name, [*earlier, *fields], schema, source)
             field = PartitionField(source.field_id, next(unused), transform, name)
         fields.append(field)
     return PartitionSpec(*fields)
+
+
+def _free_name(
+    name: str, others: Sequence[PartitionField], schema: Schema, source: NestedField
+) -> str:
+    taken = {f.name for f in others}
+    taken |= {f.name for f in schema.fields if f.field_id != source.field_id}
+    while name in taken:
+        name += "_"
+    return name
 
 
 def sort_order(layout: Layout, schema: Schema) -> SortOrder:
@@ -178,6 +186,72 @@ def layout_updates(
     if removals := sorted(({*before, _OVERRIDDEN} - properties.keys()) & old.properties.keys()):
         updates.append(update.RemovePropertiesUpdate(removals=removals))
     return updates
+
+
+def retyping_updates(
+    old: TableMetadata, schema: Schema, layout: Layout
+) -> list[update.TableUpdate]:
+    """Return the updates that make the spec and the sort order follow columns to their new ids.
+
+    The layout's own are taken if it has some, since they may apply only to the new types.
+    """
+
+    def applies(fields: Sequence[policy.PartitionField | policy.SortField]) -> bool:
+        known = (
+            find_column(schema, f.column) or find_column(old.schema(), f.column) for f in fields
+        )
+        return bool(fields) and all(known)
+
+    if applies(layout.partition_by):
+        spec = partition_spec(layout, schema, old)
+    else:
+        spec = _followed_spec(old, schema)
+    if applies(layout.sort_by):
+        order = sort_order(layout, schema)
+    else:
+        fields = (
+            SortField(source.field_id, field.transform, field.direction, field.null_order)
+            for field in old.sort_order().fields
+            if (source := _successor(old, schema, field, _SORT_BY))
+        )
+        order = SortOrder(*fields)
+    return [*_spec_updates(old, spec), *_order_updates(old, order)]
+
+
+def _followed_spec(old: TableMetadata, schema: Schema) -> PartitionSpec:
+    earlier = [field for spec in old.partition_specs for field in spec.fields]
+    unused = itertools.count(max(PARTITION_FIELD_ID_START, (old.last_partition_id or 0) + 1))
+    fields: list[PartitionField] = []
+    for field in old.spec().fields:
+        if field.source_id in schema.field_ids:
+            fields.append(field)
+        elif source := _successor(old, schema, field, _PARTITION_BY):
+            name = _free_name(field.name, [*earlier, *fields], schema, source)
+            fields.append(PartitionField(source.field_id, next(unused), field.transform, name))
+    return PartitionSpec(*fields)
+
+
+def _successor(
+    old: TableMetadata, schema: Schema, field: PartitionField | SortField, setting: str
+) -> NestedField | None:
+    """Return the field's source in the new schema. None: the field is to be left out."""
+    if field.source_id in schema.field_ids:
+        return schema.find_field(field.source_id)
+    name = old.schema().find_column_name(field.source_id) or ""
+    source = find_column(schema, name)
+    if (
+        source is not None
+        and source.field_type.is_primitive
+        and field.transform.can_transform(source.field_type)
+        and not (setting == _PARTITION_BY and is_floating(source))
+    ):
+        return source
+    if setting in json.loads(old.properties.get(_DECLARED, "[]")):
+        return None  # It came from the policy, which has changed since.
+    raise TableUnusable(
+        f"{setting}: the table's own transform {field.transform} does not apply to the new type "
+        f"of column {name!r}; set {setting}, or keep the type with a hint in columns"
+    )
 
 
 def _spec_updates(old: TableMetadata, spec: PartitionSpec) -> list[update.TableUpdate]:

@@ -84,13 +84,19 @@ class SnapshotReader:
         fields: Sequence[types.NestedField] = (),
     ) -> Iterator[pa.Table]:
         """Yield a file's live rows, with all columns unless `fields` names some."""
-        deleted, start = self.deleted(file), 0
-        for piece in self._pieces(file, fields or self.schema.fields, piece_bytes):
+        return (rows for _, rows in self.rows_from(file, 0, piece_bytes, fields))
+
+    def rows_from(
+        self, file: DataFile, start: int, piece_bytes: int, fields: Sequence[types.NestedField] = ()
+    ) -> Iterator[tuple[int, pa.Table]]:
+        """Yield a file's live rows from a position on, each piece after the position of its end."""
+        deleted = self.deleted(file)
+        for piece in self._pieces(file, fields or self.schema.fields, piece_bytes, start):
             first, last = np.searchsorted(deleted, [start, start + piece.num_rows])
             live = np.ones(piece.num_rows, bool)
             live[deleted[first:last] - start] = False
             start += piece.num_rows
-            yield piece if first == last else piece.filter(live)
+            yield start, piece if first == last else piece.filter(live)
 
     def find(self, keys: pa.Table) -> Iterator[tuple[DataFile, np.ndarray]]:
         """Yield each file that has one of these keys, with the positions, deleted rows included."""
@@ -202,7 +208,7 @@ class SnapshotReader:
         return pq.ParquetFile(source, pre_buffer=False)
 
     def _pieces(
-        self, file: DataFile, fields: Sequence[types.NestedField], piece_bytes: int
+        self, file: DataFile, fields: Sequence[types.NestedField], piece_bytes: int, skip: int = 0
     ) -> Iterator[pa.Table]:
         parquet = self._open(file)
         mapping = self._state.metadata.name_mapping()
@@ -227,13 +233,18 @@ class SnapshotReader:
         was, wanted = types.StructType(*read), types.StructType(*fields)
         for n in range(parquet.num_row_groups):
             group = parquet.metadata.row_group(n)
+            if skip >= group.num_rows:
+                skip -= group.num_rows
+                continue
             size = sum(group.column(leaf).total_uncompressed_size for leaf in leaves)
             width = max(size // max(1, group.num_rows), 8 * len(leaves))
             for batch in parquet.reader.iter_batches(
                 max(1, piece_bytes // width), [n], leaves, use_threads=False
             ):
-                rows = schemas.project(batch.to_struct_array(), was, wanted, constants)
-                yield pa.Table.from_struct_array(rows)
+                if skip < batch.num_rows:
+                    rows = schemas.project(batch.to_struct_array(), was, wanted, constants)
+                    yield pa.Table.from_struct_array(rows).slice(skip)
+                skip = max(0, skip - batch.num_rows)
 
 
 def _probe(wanted: KeySet, batch: list[_Piece], found: dict[DataFile, list[np.ndarray]]) -> None:

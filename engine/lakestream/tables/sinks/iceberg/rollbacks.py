@@ -84,6 +84,25 @@ def after_commit(
     return Witnesses(sequence, snapshot.snapshot_id, present, deleted or old.absent)
 
 
+def after_truncate(state: TableState, snapshot: Snapshot, added: pa.Table) -> Witnesses:
+    """Return the witnesses of a commit that kept none of the table's rows."""
+    old = _witnesses(state) or Witnesses(0)
+    gone = [] if added.num_rows else old.present or old.absent
+    return Witnesses(sequence_of(snapshot), snapshot.snapshot_id, sample(added), gone)
+
+
+def after_rewrite(state: TableState, snapshot: Snapshot, reader: SnapshotReader) -> Witnesses:
+    """Return the witnesses of a rewrite, whose rows `reader` reads.
+
+    A rewrite counts as a commit: a rollback past it would leave the retyped columns empty.
+    """
+    old = _witnesses(state) or Witnesses(0)
+    sequence, snapshot_id = sequence_of(snapshot), snapshot.snapshot_id
+    if _holds_any(reader, old.present):
+        return Witnesses(sequence, snapshot_id, old.present, old.absent)
+    return Witnesses(sequence, snapshot_id, _newest(reader), old.present or old.absent)
+
+
 def renewed(state: TableState, reader: SnapshotReader) -> Witnesses | None:
     """Return new witnesses for a table that is not rolled back, if the old were all deleted."""
     metadata = state.metadata

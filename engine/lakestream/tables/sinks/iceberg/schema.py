@@ -13,6 +13,7 @@ from pyiceberg.schema import Schema
 from pyiceberg.types import IcebergType, ListType, MapType, NestedField, StructType
 
 from lakestream.tables.sink import DropColumn, Path, RenameColumn, Step, TableUnusable
+from lakestream.tables.toolkit import columns
 
 _TO_ARROW: dict[IcebergType, pa.DataType] = {
     types.BooleanType(): pa.bool_(),
@@ -150,6 +151,32 @@ def to_iceberg(
         return Schema(*fields, identifier_field_ids=ids)
     except ValueError as error:  # A column "a.b" beside a struct "a" with a member "b".
         raise TableUnusable(f"Iceberg cannot hold these columns: {error}") from None
+
+
+def retyped(wanted: pa.Schema, key: Sequence[str], old: Schema, last_id: int) -> Schema:
+    """Convert the schema of a rewrite. A field whose type changes gets a new id."""
+    changed = _changed(pa.struct(to_arrow(old)), pa.struct(wanted), ())
+    key = key or [f.name for f in old.fields if f.field_id in old.identifier_field_ids]
+    return to_iceberg(wanted, key, old, last_id, [DropColumn(path) for path in changed])
+
+
+def _changed(old: pa.DataType, new: pa.DataType, path: Path) -> list[Path]:
+    """Return the paths of the fields that files written with `old` cannot be read as in `new`."""
+    nested = columns.kind(old)
+    if nested is None or nested != columns.kind(new):
+        return [] if old == new else [path]
+    if nested == "map" and old.key_type != new.key_type:
+        return [path]
+    before, found = {member.name: member for member in columns.members(old)}, []
+    for member in columns.members(new):
+        if (was := before.get(member.name)) is not None:
+            at = (*path, member.name)
+            tightened = was.nullable and not member.nullable
+            inner = [at] if tightened else _changed(was.type, member.type, at)
+            if nested != "struct" and inner == [at]:  # An element cannot be dropped alone.
+                return [path]
+            found += inner
+    return found
 
 
 def is_floating(field: NestedField) -> bool:

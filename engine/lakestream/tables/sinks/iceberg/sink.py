@@ -39,6 +39,13 @@ class IcebergSink(Sink):
         table = NewTable(columns, spec, order, layouts.AT_CREATION | declared | own)
         return self._table(self._catalog.create(name, table), layout)
 
+    def stored_type(self, leaf: pa.DataType) -> pa.DataType:
+        # Spark cannot read a table that has a column of Iceberg's type `time`.
+        return pa.string() if pa.types.is_time(leaf) else leaf
+
+    def hinted_type(self, leaf: pa.DataType) -> pa.DataType:
+        return leaf
+
     def refuse_name(self, name: str) -> str | None:
         return None if name else "an Iceberg column needs a name"
 

@@ -3,6 +3,7 @@
 PyIceberg's own snapshot producers write no delete manifests and retry by themselves.
 """
 
+import contextlib
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ from pyiceberg.manifest import DataFile, DataFileContent, ManifestContent, Manif
 from pyiceberg.table import snapshots
 from pyiceberg.table.snapshots import Operation, Snapshot, Summary
 
+from lakestream.api.errors import MissingObject
 from lakestream.tables.sinks.iceberg.files import Files
 from lakestream.tables.sinks.iceberg.pyiceberg_patches import DeleteManifestWriter
 from lakestream.tables.sinks.iceberg.state import TableState
@@ -21,6 +23,7 @@ from lakestream.tables.sinks.iceberg.updates import next_timestamp_ms
 from lakestream.tables.toolkit.maintenance import FAN_IN, tier
 
 LIST_SUFFIX = "-list.avro"
+MISSING = (FileNotFoundError, MissingObject)
 _DELETES_SUFFIX = "-deletes.avro"
 _FULL_MANIFEST = FAN_IN**3  # A manifest with this many entries is not merged again.
 _MAX_MANIFEST = FAN_IN**4
@@ -118,21 +121,52 @@ def write_snapshot(state: TableState, changes: FileChanges, summary: Mapping[str
         for manifest in _write_manifests(state, snapshot_id, kind, group, changes)
     ]
 
-    location = state.new_location("metadata", LIST_SUFFIX)
-    parent_id = parent.snapshot_id if parent else None
-    output = files.new_output(location)
-    with avro.write_manifest_list(2, output, snapshot_id, parent_id, sequence, "deflate") as writer:
-        if listed := written + [manifest for manifest in manifests if manifest not in reopened]:
-            writer.add_manifests(listed)
+    listed = written + [manifest for manifest in manifests if manifest not in reopened]
     return Snapshot(
         snapshot_id=snapshot_id,
-        parent_snapshot_id=parent_id,
+        parent_snapshot_id=parent.snapshot_id if parent else None,
         sequence_number=sequence,
         timestamp_ms=next_timestamp_ms(metadata),
-        manifest_list=location,
+        manifest_list=_write_list(state, snapshot_id, listed),
         summary=_summary(changes, base, summary),
         schema_id=metadata.current_schema_id,
     )
+
+
+def write_staged_list(
+    state: TableState, snapshot_id: int, earlier: str, added: Sequence[DataFile]
+) -> str:
+    """Write a manifest list for the next snapshot: the `earlier` one, if any, and these files."""
+    metadata, files = state.metadata, state.files
+    manifests = list(avro.read_manifest_list(files.new_input(earlier))) if earlier else []
+    status = avro.ManifestEntryStatus.ADDED
+    entries = [avro.ManifestEntry.from_args(status=status, data_file=file) for file in added]
+    kind = ManifestContent.DATA, metadata.default_spec_id
+    manifests += _write_manifests(state, snapshot_id, kind, entries, FileChanges(Operation.APPEND))
+    return _write_list(state, snapshot_id, manifests)
+
+
+def _write_list(state: TableState, snapshot_id: int, manifests: list[ManifestFile]) -> str:
+    location = state.new_location("metadata", LIST_SUFFIX)
+    parent_id, sequence = state.metadata.current_snapshot_id, state.metadata.next_sequence_number()
+    output = state.files.new_output(location)
+    with avro.write_manifest_list(2, output, snapshot_id, parent_id, sequence, "deflate") as writer:
+        if manifests:
+            writer.add_manifests(manifests)
+    return location
+
+
+def check_files_exist(state: TableState, snapshot: Snapshot) -> None:
+    """Raise one of `MISSING` if a manifest or a data file of the snapshot is gone."""
+    files, listed = state.files, set[str]()
+    with contextlib.suppress(
+        OSError
+    ):  # Listing saves a request for each file, where it is allowed.
+        listed.update(() if state.in_s3_tables else files.list(state.folder("data")))
+    for manifest in manifests_of(files, snapshot):
+        for file in (entry.data_file for entry in manifest.fetch_manifest_entry(files)):
+            if file.file_path not in listed:
+                files.open(file.file_path, file.file_size_in_bytes).read(1)
 
 
 def _mergeable(manifests: Sequence[ManifestFile]) -> set[ManifestFile]:

@@ -21,8 +21,8 @@ from pyiceberg.table.refs import MAIN_BRANCH, SnapshotRefType
 from pyiceberg.table.snapshots import Operation, Snapshot
 
 from lakestream.tables import sink
-from lakestream.tables.sink import Change, Layout, Offsets, Step, TableUnusable
-from lakestream.tables.sinks.iceberg import expiry, history, rewrites, rollbacks, snapshots
+from lakestream.tables.sink import Change, Layout, Offsets, Rewrite, Step, TableUnusable
+from lakestream.tables.sinks.iceberg import expiry, history, rewrites, rollbacks, snapshots, staging
 from lakestream.tables.sinks.iceberg import layout as layouts
 from lakestream.tables.sinks.iceberg.reader import SnapshotReader
 from lakestream.tables.sinks.iceberg.rollbacks import LAST_COMMIT, PROPERTIES, ROLLED_BACK
@@ -67,20 +67,23 @@ class IcebergTable(sink.Table):
         self._publish(empty, [_set(properties)])
 
     def offsets(self, source: str, partitions: int) -> Offsets:
+        self._refuse_rolled_back()
         metadata = self._state.metadata
-        if self._check_rollback():
-            raise TableUnusable(
-                "the table was rolled back or replaced, and no longer holds rows that were "
-                f"committed: restore the snapshot with sequence number "
-                f"{metadata.properties[LAST_COMMIT]}, or set a new rebuildToken; to go on "
-                f"without those rows, unset the table property {LAST_COMMIT}"
-            )
         name = _OFFSETS + source
         summaries = (s.summary for s in history.ancestors(metadata, metadata.current_snapshot_id))
         text = metadata.properties.get(name) or next(
             (found for s in summaries if s and (found := s.get(name))), "{}"
         )
         return {int(partition): offset for partition, offset in json.loads(text).items()}
+
+    def _refuse_rolled_back(self) -> None:
+        if self._check_rollback():
+            raise TableUnusable(
+                "the table was rolled back or replaced, and no longer holds rows that were "
+                f"committed: restore the snapshot with sequence number "
+                f"{self._state.metadata.properties[LAST_COMMIT]}, or set a new rebuildToken; to "
+                f"go on without those rows, unset the table property {LAST_COMMIT}"
+            )
 
     def _check_rollback(self) -> bool:
         """Detect a rollback, and record it in a property: other engines may erase the evidence."""
@@ -134,20 +137,23 @@ class IcebergTable(sink.Table):
 
     def commit(self, change: Change) -> None:
         writer = Writer(self._begin())
-        changes = FileChanges(Operation.APPEND)
+        changes = FileChanges(Operation.APPEND, from_empty=change.truncate)
         deleted: list[rollbacks.Row] = []
-        if key := list(self._layout.key):
+        if (key := list(self._layout.key)) and not change.truncate:
             keys = change.rows.select(key)
             if change.deletes is not None:
                 keys = pa.concat_tables([keys, change.deletes.select(key).cast(keys.schema)])
             deleted = self._delete(keys, writer, changes, sampled=not change.rows.num_rows)
-        if changes.added or changes.removed:
+        if changes.added or changes.removed or change.truncate:
             changes.operation = Operation.OVERWRITE if change.rows.num_rows else Operation.DELETE
         changes.added += writer.rows(change.rows)
         end = json.dumps(dict(sorted(change.end.items())), separators=(",", ":"))
         summary = {_OFFSETS + change.source: end}
         snapshot = snapshots.write_snapshot(self._state, changes, summary)
-        witnesses = rollbacks.after_commit(self._state, snapshot, change.rows, deleted)
+        if change.truncate:
+            witnesses = rollbacks.after_truncate(self._state, snapshot, change.rows)
+        else:
+            witnesses = rollbacks.after_commit(self._state, snapshot, change.rows, deleted)
         self._publish(snapshot, [_set({**summary, **witnesses.properties()})])
 
     def _delete(
@@ -179,6 +185,34 @@ class IcebergTable(sink.Table):
     def newest(self, limit: int) -> pa.Table:
         return SnapshotReader(self._state).newest(limit)
 
+    def scan(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        reader = SnapshotReader(self._begin())
+        fields = [field for field in reader.schema.fields if field.name in columns]
+        for file in reader.files:
+            yield from (rows.select(columns) for rows in reader.rows(file, fields=fields))
+
+    def rewrite(self, rewrite: Rewrite, seconds: float) -> bool:
+        self._refuse_rolled_back()
+        state = self._begin()
+        last = history.summary_of(state.metadata.current_snapshot()).get(staging.REWRITTEN)
+        if (last, self.claim, self.schema) == (rewrite.name, rewrite.claim, rewrite.schema):
+            return True
+        work = staging.Staging(state, self._layout, rewrite)
+        if not work.work(seconds):
+            self._commit([_set(work.progress.properties())])
+            return False
+        summary = self._carried_summary(intact=False) | {staging.REWRITTEN: rewrite.name}
+        snapshot = work.snapshot(summary)
+        witnesses = rollbacks.after_rewrite(state, snapshot, work.reader(snapshot))
+        properties = _set({CLAIM: rewrite.claim, **witnesses.properties()})
+        self._publish(snapshot, [*work.updates, properties, *self._without_progress()])
+        return True
+
+    def _without_progress(self) -> list[update.TableUpdate]:
+        if staging.PROGRESS not in self._state.metadata.properties:
+            return []
+        return [update.RemovePropertiesUpdate(removals=[staging.PROGRESS])]
+
     def rows_before(self, timestamp_ms: int) -> int | None:
         reader = SnapshotReader(self._begin())
         column = find_column(reader.schema, "__timestamp")
@@ -190,24 +224,33 @@ class IcebergTable(sink.Table):
         # After a rollback, expiry would delete the snapshot that the user has to restore.
         if self._check_rollback():
             return
-        reader = SnapshotReader(self._begin())
-        age_ms = self._layout.row_retention_ms
-        if age_ms is not None and self._rewrite(rewrites.expire_rows(self._state, reader, age_ms)):
-            reader = SnapshotReader(self._state)
-        if witnesses := rollbacks.renewed(self._state, reader):
-            self._commit([_set(witnesses.properties())])
-        if snapshots.damaged_manifests(self._state):
-            self._rewrite(FileChanges(Operation.REPLACE))
-        if not reader.unreadable:
-            if self._rewrite(rewrites.add_nan_counts(self._state, reader)):
-                reader = SnapshotReader(self._state)
-            self._rewrite(rewrites.merge_files(self._state, reader))
+        self._begin()
+        if not staging.under_way(self._state):  # Any snapshot would make it begin again.
+            self._maintain_files()
         if history.may_delete(self._state.metadata):
             self._expire_snapshots()
             if self._schedule.is_due(self._state.metadata.table_uuid, _ORPHAN_SWEEP_SECONDS):
                 self._remove_orphans()
 
-    def _rewrite(self, changes: FileChanges | None) -> bool:
+    def _maintain_files(self) -> None:
+        if staging.staged(self._state):  # It was abandoned. A snapshot makes its files orphans.
+            self._maintain(FileChanges(Operation.APPEND))
+        if updates := self._without_progress():
+            self._commit(updates)
+        reader = SnapshotReader(self._state)
+        age_ms = self._layout.row_retention_ms
+        if age_ms is not None and self._maintain(rewrites.expire_rows(self._state, reader, age_ms)):
+            reader = SnapshotReader(self._state)
+        if witnesses := rollbacks.renewed(self._state, reader):
+            self._commit([_set(witnesses.properties())])
+        if snapshots.damaged_manifests(self._state):
+            self._maintain(FileChanges(Operation.REPLACE))
+        if not reader.unreadable:
+            if self._maintain(rewrites.add_nan_counts(self._state, reader)):
+                reader = SnapshotReader(self._state)
+            self._maintain(rewrites.merge_files(self._state, reader))
+
+    def _maintain(self, changes: FileChanges | None) -> bool:
         if changes:
             summary = self._carried_summary(intact=True)
             self._publish(snapshots.write_snapshot(self._state, changes, summary), [])

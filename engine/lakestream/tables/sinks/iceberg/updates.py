@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from typing import TypeVar
 
+from pyiceberg.partitioning import PartitionField, PartitionSpec
 from pyiceberg.table import update
 from pyiceberg.table.metadata import TableMetadata
 from pyiceberg.table.snapshots import MetadataLogEntry, SnapshotLogEntry
@@ -55,12 +56,31 @@ def apply_updates(
             "snapshot_log": _ascending(log[start:]),
             "metadata_log": _ascending(after.metadata_log),
             "last_updated_ms": max([next_timestamp_ms(base), *(s.timestamp_ms for s in added)]),
+            "partition_specs": _without_clashes(after),
             "statistics": [s for s in after.statistics if s.snapshot_id not in expired],
             "partition_statistics": [
                 s for s in after.partition_statistics if s.snapshot_id not in expired
             ],
         }
     )
+
+
+def _without_clashes(metadata: TableMetadata) -> list[PartitionSpec]:
+    """Rename each former partition field whose source is gone, and whose name a column now has.
+
+    Java binds every spec to the current schema, and its older releases refuse to load a table
+    with such a field. Manifests are read by field id, so the old snapshots do not change.
+    """
+    schema = metadata.schema()
+    columns = set(schema.column_names)
+
+    def renamed(field: PartitionField) -> PartitionField:
+        if field.name not in columns or field.source_id in schema.field_ids:
+            return field
+        return field.model_copy(update={"name": f"{field.name}__{field.field_id}"})
+
+    specs = metadata.partition_specs
+    return [spec.model_copy(update={"fields": tuple(map(renamed, spec.fields))}) for spec in specs]
 
 
 def _ascending(log: Sequence[_Entry]) -> list[_Entry]:
