@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from lakestream.api import column_rules, units
 from lakestream.api import policy as policies
-from lakestream.api import units
 from lakestream.api.errors import InvalidArgument
 from lakestream.api.policy import CatalogType, Compression, StartPosition, Transform, WriteMode
+from lakestream.api.streams import DEFAULT_SCHEMA_TYPES
 from lakestream.api.values import Value
 
 # Whether each schema evolution switch is on when the policy leaves it unset and the sink can do it.
@@ -53,6 +54,10 @@ class Capabilities(Value, frozen=True):
     connection_keys: frozenset[str] | None = None  # None: any.
     required_keys: frozenset[str] = frozenset()
     properties: bool = True  # It sets the TableCatalog's properties on tables.
+
+    def __post_init__(self) -> None:
+        if "addNullableColumn" in self.evolution:  # That is all that `__rescued` needs.
+            msgspec.structs.force_setattr(self, "evolution", self.evolution | {"rescue"})
 
 
 class Refusal(NamedTuple):
@@ -186,6 +191,8 @@ def refused_in_policy(
         *_unused(fields, chosen),
         *_incomplete(fields),
         *_bad_partitions(partitions),
+        *map(Refusal._make, column_rules.bad_hints(policy.columns or ())),
+        *map(Refusal._make, column_rules.unsuited_partitions(policy)),
         *(_unsupported(able, catalog_type, fields, partitions) if able else ()),
     ]
 
@@ -248,8 +255,11 @@ def _incomplete(fields: Mapping[str, Any]) -> Iterator[Refusal]:
         yield Refusal("primaryKey", f"{needing} needs one: name fields of the value, or __key")
     if len(set(key)) < len(key):
         yield Refusal("primaryKey", "it names a column twice")
-    if {"__partition", "__offset", "__timestamp", "__headers"} & set(key):
+    if any(name != "__key" and name.partition(".")[0] in column_rules.METADATA for name in key):
         yield Refusal("primaryKey", "it may name only fields of the value, or __key")
+    if fields.get("defaultSchemaType") not in (None, *DEFAULT_SCHEMA_TYPES):
+        reason = f"it must be a type that needs no definition: {', '.join(DEFAULT_SCHEMA_TYPES)}"
+        yield Refusal("defaultSchemaType", reason)
     start = fields.get("framework.startPosition")
     if start == StartPosition.OFFSET and "framework.startOffset" not in fields:
         yield Refusal("framework.startOffset", "startPosition OFFSET needs it")

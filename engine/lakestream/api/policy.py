@@ -236,7 +236,7 @@ class MaterializationPolicy(Value, frozen=True):
     topics: TopicFilter | None = None
     allow_row_loss: str | None = None
     columns: tuple[ColumnHint, ...] | None = None
-    default_schema_type: str | None = None  # A `streams.SchemaType`.
+    default_schema_type: str | None = None  # One of `streams.DEFAULT_SCHEMA_TYPES`.
 
 
 # Stands in for a policy that cannot be applied. No table catalog can have this name, so the stream

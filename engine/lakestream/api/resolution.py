@@ -13,17 +13,20 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from lakestream.api import policy as policies
+from lakestream.api.column_rules import enclosing
 from lakestream.api.errors import InvalidArgument
 from lakestream.api.policy import MaterializationPolicy, TableCatalog, TableIdentifier
-from lakestream.api.streams import Stream
+from lakestream.api.streams import Stream, StreamSchema
 from lakestream.api.values import Value
 
 _V = TypeVar("_V", bound=Value)
+_Hints = tuple[policies.ColumnHint, ...]
 _VARIABLE = re.compile(r"\$\{([^}]+)}")
 _PROPERTY = "stream.property."
 MAX_TEMPLATE_LENGTH = 1024
 
-# These merge field by field; any other value that the stream sets replaces the baseline's whole.
+# These merge field by field, and `columns` by name. Any other value that the stream sets replaces
+# the baseline's whole.
 _MERGED = (
     policies.Framework,
     policies.Cdc,
@@ -67,7 +70,11 @@ def resolve(
         return None
     own, base = stream.policy or MaterializationPolicy(), baseline or MaterializationPolicy()
     base = replace(base, table_identifier=None, connection_overrides={})
-    policy = _merge(base, replace(own, table_naming=None, topics=None))
+    policy = replace(
+        _merge(base, replace(own, table_naming=None, topics=None)),
+        columns=_merged_hints(base.columns, own.columns),
+        default_schema_type=None if _declares_schema(stream) else base.default_schema_type,
+    )
     table_catalog = table_catalogs.get(policy.catalog_ref or "")
     if own.enabled is False or table_catalog is None:
         return None
@@ -148,6 +155,21 @@ def _takes_baseline(baseline: MaterializationPolicy | None, stream: Stream) -> b
         return False
     included = baseline.topics.include if baseline.topics else None
     return included is None or _matches(included, stream)
+
+
+def _declares_schema(stream: Stream) -> bool:
+    return stream.schema != StreamSchema() or bool(stream.owner and "schema" in stream.owner.fields)
+
+
+def _merged_hints(base: _Hints | None, own: _Hints | None) -> _Hints | None:
+    """The stream's hints, then the baseline's for fields that are neither in nor around those."""
+    if not base or not own:
+        return own or base
+    names = {hint.name for hint in own}
+    taken = names.union(*map(enclosing, names))
+    return own + tuple(
+        hint for hint in base if hint.name not in taken and names.isdisjoint(enclosing(hint.name))
+    )
 
 
 def _matches(patterns: tuple[str, ...], stream: Stream) -> bool:

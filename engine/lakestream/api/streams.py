@@ -21,6 +21,10 @@ class SchemaType(StrEnum):
     PROTOBUF = "PROTOBUF"
 
 
+# Those that need no definition, and so can be a baseline's `defaultSchemaType`.
+DEFAULT_SCHEMA_TYPES = (SchemaType.REGISTRY, SchemaType.NONE, SchemaType.JSON)
+
+
 class Framing(StrEnum):
     """Whether each value starts with Confluent's magic byte and schema id."""
 

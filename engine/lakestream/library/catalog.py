@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from lakestream.api import capabilities
+from lakestream.api import capabilities, column_rules
 from lakestream.api.catalog import Catalog, Draft
 from lakestream.api.errors import AlreadyExists, InvalidArgument, NoSuchStream
 from lakestream.api.policy import MaterializationPolicy, TableCatalog
 from lakestream.api.resolution import Resolution
 from lakestream.api.status import MaterializationStatus
-from lakestream.api.streams import Namespace, Stream, StreamSchema
+from lakestream.api.streams import DEFAULT_SCHEMA_TYPES, Namespace, Stream, StreamSchema
 from lakestream.api.values import Value
 from lakestream.library.handles import Handle, check_range
 from lakestream.library.log import Log
@@ -127,7 +127,7 @@ class StreamCatalog(Handle):
             config=dict(config or {}),
             schema=schema or StreamSchema(),
             properties=dict(properties or {}),
-            policy=_checked_policy(materialization),
+            policy=_checked_own_policy(materialization),
         )
         wanted = _checked(wanted)
         return _describe(await self._edit(lambda draft: draft.create_stream(wanted, partitions)))
@@ -260,7 +260,7 @@ class StreamCatalog(Handle):
         self, stream: StreamName, policy: MaterializationPolicy
     ) -> None:
         """Sets the stream's own table policy, whose fields override those that it inherits."""
-        await self._edit_stream(stream, lambda _: {"policy": _checked_policy(policy)})
+        await self._edit_stream(stream, lambda _: {"policy": _checked_own_policy(policy)})
 
     async def clear_stream_materialization(self, stream: StreamName) -> None:
         """Removes the stream's own table policy, so that only the inherited one applies."""
@@ -330,6 +330,19 @@ def _checked_policy(policy: MaterializationPolicy | None) -> MaterializationPoli
                 f"connection_overrides[{key!r}] holds a secret, which the metadata store never "
                 "keeps: name it in the table catalog's secret_keys"
             )
+    for field, reason in column_rules.bad_hints(policy.columns or ()):
+        raise InvalidArgument(f"{field}: {reason}")
+    if policy.default_schema_type not in (None, *DEFAULT_SCHEMA_TYPES):
+        raise InvalidArgument(
+            f"default_schema_type must be one of {', '.join(DEFAULT_SCHEMA_TYPES)}"
+        )
+    return policy
+
+
+def _checked_own_policy(policy: MaterializationPolicy | None) -> MaterializationPolicy | None:
+    policy = _checked_policy(policy)
+    if policy and policy.default_schema_type:
+        raise InvalidArgument("default_schema_type is for a baseline; give the stream a schema")
     return policy
 
 

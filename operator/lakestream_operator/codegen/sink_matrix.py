@@ -13,6 +13,8 @@ _BETWEEN = re.compile(r"(?<=sink-matrix` -->\n).*(?=<!-- end of matrix)", re.S)
 
 # Fields that the compactor applies itself, with a value for each.
 COMMON = {
+    "defaultSchemaType": "JSON",
+    "columns": [{"name": "id", "type": "long"}],
     "primaryKey": ["id"],
     "baseSchemaVersion": 1,
     "adoptExisting": True,

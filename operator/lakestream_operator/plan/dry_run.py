@@ -3,16 +3,27 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 
 import msgspec
 
-from lakestream.api import admin
+from lakestream.api import admin, column_rules, streams
+from lakestream.api.capabilities import Refusal
 from lakestream.api.catalog import Draft
 from lakestream.api.errors import InvalidArgument, LakestreamError
+from lakestream.api.policy import MaterializationPolicy as Policy
 from lakestream.api.status import CatalogStatus
 from lakestream_operator.plan.conditions import Condition, Health, invalid, without_cluster
+from lakestream_operator.plan.engine.convert import owner_of
 from lakestream_operator.plan.engine.planner import Planner
-from lakestream_operator.resources import Invalid, Parsed, Stream, TableCatalog
+from lakestream_operator.plan.engine.policies import partitions_refused, reads_envelopes
+from lakestream_operator.resources import (
+    Invalid,
+    MaterializationPolicy,
+    Parsed,
+    Stream,
+    TableCatalog,
+)
 from lakestream_operator.resources.base import Key, Metadata
 from lakestream_operator.resources.cluster import ClusterSpec, Kafka, LakestreamCluster
 
@@ -73,12 +84,26 @@ def _run_cluster(result: DryRun, cluster: LakestreamCluster, members: list[Parse
     for resource in members:
         planned = plan.conditions.get(resource.key)
         if isinstance(resource, Stream) and planned and planned.details:
+            stream = report.catalog.topics[resource.topic]
             try:
-                resolved = report.catalog.resolve(report.catalog.topics[resource.topic])
+                resolved = report.catalog.resolve(stream)
             except InvalidArgument:
                 continue
             writes = resolved is not None and resolved.catalog.type != "NONE"
             result.tables[resource.key] = resolved.full_name if resolved and writes else None
+            if resolved and (refusals := _misdeclared(stream, resolved.policy)):
+                own = Key(MaterializationPolicy.kind, stream.namespace, owner_of(stream).policy)
+                condition = partitions_refused(stream.policy, refusals).condition
+                result.problems.setdefault(own if stream.policy else resource.key, condition)
+
+
+def _misdeclared(stream: streams.Stream, policy: Policy) -> list[Refusal]:
+    if not stream.schema.definition or policy.adopt_existing:
+        return []
+    from lakestream_operator.plan.declared_types import declared_type
+
+    type_of = partial(declared_type, stream.schema, reads_envelopes(policy))
+    return list(map(Refusal._make, column_rules.misdeclared_partitions(policy, type_of)))
 
 
 def _after(report: admin.Report, changes: list[admin.Change]) -> admin.Report:

@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, AwareDatetime, Field, StrictBool, TypeAdapter, WithJsonSchema
 
+from lakestream.api.column_rules import MAX_HINTS
 from lakestream_operator.resources import base
 from lakestream_operator.resources.base import Column, Model, Resource, Rule, Status, Text
 
@@ -143,6 +144,21 @@ class Evolution(Model):
     nullability_tighten: StrictBool | None = None
     """Allow an optional field to become required. Default: false; every built-in sink refuses
     true."""
+    rescue: StrictBool | None = None
+    """Keep a value that does not fit its column in the column `__rescued`. False makes its record
+    a bad record. Default: true."""
+
+
+class ColumnHint(Model):
+    """The type of one field."""
+
+    name: Text
+    """The field. A dot names a struct's member, also within a list or a map."""
+    type: Text
+    """`boolean`, `int`, `long`, `float`, `double`, `decimal(P,S)`, `string`, `binary`, `date`,
+    `time`, `timestamp`, `timestamptz`, `json` (kept as text), `list<T>` or `map<string,T>`."""
+    unit: Literal["s", "ms", "us", "ns"] | None = None
+    """For a date, time or timestamp that records give as a number: what the number counts."""
 
 
 class PartitionField(Model):
@@ -242,8 +258,15 @@ class Baseline(Model):
     """How tables are named; for a baseline only. Default: `<namespace>.<topic>`."""
     topics: Topics | None = None
     """The topics that get a table without a policy of their own; for a baseline only."""
+    default_schema_type: Literal["REGISTRY", "NONE", "JSON"] | None = None
+    """How values are read in a topic that has no subject, and whose schema no Stream gives; for a
+    baseline only. Default: REGISTRY."""
+    columns: Annotated[tuple[ColumnHint, ...], Field(max_length=MAX_HINTS)] | None = None
+    """The types of fields, in place of the inferred or declared ones. Changing one retypes its
+    column. A stream's entries are merged with the baseline's by name."""
     primary_key: Annotated[tuple[Text, ...], Field(max_length=32)] | None = None
-    """Value fields, or `__key`. For DEBEZIUM, by default the record key's fields."""
+    """Value fields, or `__key`; a dot names a struct's member. For DEBEZIUM, by default the record
+    key's fields."""
     base_schema_version: base.Positive | None = None
     """The version of the subject that a new table starts from."""
     adopt_existing: StrictBool | None = None
@@ -329,6 +352,7 @@ class PolicySpec(Baseline):
         ),
         _only_for_baselines("tableNaming", instead="tableIdentifier"),
         _only_for_baselines("topics", instead="enabled"),
+        _only_for_baselines("defaultSchemaType", instead="the Stream's schema.type"),
         Rule(
             "catalogRef",
             "a namespace's baseline needs catalogRef",

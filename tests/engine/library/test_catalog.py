@@ -21,7 +21,7 @@ from lakestream import (
     StreamSchema,
     TableCatalog,
 )
-from lakestream.api.policy import TableIdentifier, TableNaming
+from lakestream.api.policy import ColumnHint, TableIdentifier, TableNaming
 from tests.support.lifecycle import objects_after_gc, offsets
 from tests.support.logs import STANDARD
 from tests.support.waiting import eventually
@@ -101,6 +101,8 @@ async def test_bad_arguments_are_named_and_store_nothing(catalog, elsewhere):
         ({"properties": {"half": "\ud800"}}, "surrogate"),
         ({"schema": StreamSchema("XML")}, "XML"),
         ({"materialization": MaterializationPolicy(enabled="yes")}, "enabled"),
+        ({"materialization": MaterializationPolicy(columns=(ColumnHint("a", "x"),))}, "not a type"),
+        ({"materialization": MaterializationPolicy(default_schema_type="JSON")}, "for a baseline"),
         ({"materialization": secret}, "secret"),
     ]:
         with pytest.raises(InvalidArgument, match=cause) as refused:

@@ -78,6 +78,7 @@ def framework(**fields):
 
 BREAK_A_RULE = [
     policy(topics={"include": ["orders"]}),
+    policy(defaultSchemaType="JSON"),
     cluster("a.b"),
     cluster("x" * 41),
     cluster(objectStore=STORES["objectStore"]),

@@ -680,8 +680,51 @@ spec:
                         maxItems: 256
                         type: array
                     type: object
+                  defaultSchemaType:
+                    description: 'How values are read in a topic that has no subject, and whose schema
+                      no Stream gives; for a baseline only. Default: REGISTRY.'
+                    enum:
+                    - REGISTRY
+                    - NONE
+                    - JSON
+                    type: string
+                  columns:
+                    description: The types of fields, in place of the inferred or declared ones. Changing
+                      one retypes its column. A stream's entries are merged with the baseline's by name.
+                    items:
+                      description: The type of one field.
+                      properties:
+                        name:
+                          description: The field. A dot names a struct's member, also within a list or
+                            a map.
+                          maxLength: 1024
+                          minLength: 1
+                          type: string
+                        type:
+                          description: '`boolean`, `int`, `long`, `float`, `double`, `decimal(P,S)`, `string`,
+                            `binary`, `date`, `time`, `timestamp`, `timestamptz`, `json` (kept as text),
+                            `list<T>` or `map<string,T>`.'
+                          maxLength: 1024
+                          minLength: 1
+                          type: string
+                        unit:
+                          description: 'For a date, time or timestamp that records give as a number: what
+                            the number counts.'
+                          enum:
+                          - s
+                          - ms
+                          - us
+                          - ns
+                          type: string
+                      required:
+                      - name
+                      - type
+                      type: object
+                    maxItems: 1000
+                    type: array
                   primaryKey:
-                    description: Value fields, or `__key`. For DEBEZIUM, by default the record key's fields.
+                    description: Value fields, or `__key`; a dot names a struct's member. For DEBEZIUM,
+                      by default the record key's fields.
                     items:
                       maxLength: 1024
                       minLength: 1
@@ -846,6 +889,10 @@ spec:
                       nullabilityTighten:
                         description: 'Allow an optional field to become required. Default: false; every
                           built-in sink refuses true.'
+                        type: boolean
+                      rescue:
+                        description: 'Keep a value that does not fit its column in the column `__rescued`.
+                          False makes its record a bad record. Default: true.'
                         type: boolean
                     type: object
                   table:

@@ -4,6 +4,7 @@ import sqlalchemy as sa
 
 from lakestream.api.catalog import Changes
 from lakestream.api.errors import OlderProcesses
+from lakestream.api.policy import MaterializationPolicy
 from lakestream.api.streams import ClusterSettings, Namespace, Stream
 from lakestream.metadata.cluster import processes
 from lakestream.metadata.schema import cluster
@@ -17,9 +18,17 @@ def needed_for(changes: Changes) -> int:
         ):
             return 2
         baseline = entry.materialization if isinstance(entry, Namespace | ClusterSettings) else None
-        if baseline and baseline.topics:
+        policy = entry.policy if isinstance(entry, Stream) else baseline
+        if (baseline and baseline.topics) or (policy and _shapes_columns(policy)):
             return 2
     return 1
+
+
+def _shapes_columns(policy: MaterializationPolicy) -> bool:
+    """Whether the policy asks for columns that a process of format 1 would not make."""
+    nested_key = any("." in name for name in policy.primary_key or ())
+    rescue = policy.evolution and policy.evolution.rescue
+    return bool(policy.columns or policy.default_schema_type or rescue or nested_key)
 
 
 def require(connection: sa.Connection, number: int) -> None:

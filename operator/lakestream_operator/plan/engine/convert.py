@@ -151,9 +151,13 @@ def declared_verifier(
 
 def refuse_fields(prefix: FieldPath, refusals: Iterable[capabilities.Refusal]) -> None:
     """Raises `SpecRejected` if a sink refuses any field. `prefix` is the fields' parent."""
+    if found := list(refusals):
+        raise fields_refused(prefix, found)
+
+
+def fields_refused(prefix: FieldPath, refusals: Iterable[capabilities.Refusal]) -> SpecRejected:
     problems = [resources.Problem((*prefix, *_steps(r.field)), r.reason) for r in refusals]
-    if problems:
-        raise SpecRejected(Condition.about(Reason.FIELD_REFUSED, *problems))
+    return SpecRejected(Condition.about(Reason.FIELD_REFUSED, *problems))
 
 
 def _config(resource: resources.Stream) -> dict[str, str]:

@@ -5,24 +5,30 @@ withdrawn, unless `withdrawal.policy_kept` finds that unsafe.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from msgspec import structs
 
-from lakestream.api import admin, capabilities, resolution
+from lakestream.api import admin, capabilities, column_rules, resolution
+from lakestream.api.capabilities import Refusal
 from lakestream.api.catalog import Catalog
 from lakestream.api.errors import InvalidArgument
-from lakestream.api.policy import WAITING, TableCatalog
+from lakestream.api.policy import WAITING, CdcFormat, Framework, TableCatalog, WriteMode
 from lakestream.api.policy import MaterializationPolicy as Policy
 from lakestream.api.resolution import Resolution
 from lakestream.api.safeguards import intended_table
 from lakestream.api.status import MaterializationState
-from lakestream.api.streams import Namespace, Stream
+from lakestream.api.streams import Namespace, SchemaType, Stream
 from lakestream_operator.plan.conditions import Condition, Health, Reason, SpecRejected, refused
 from lakestream_operator.plan.engine import withdrawal
 from lakestream_operator.plan.engine.changeset import READY, ChangeSet
-from lakestream_operator.plan.engine.convert import declared_policy, owner_of, refuse_fields
+from lakestream_operator.plan.engine.convert import (
+    declared_policy,
+    fields_refused,
+    owner_of,
+    refuse_fields,
+)
 from lakestream_operator.plan.engine.declared import Declared, winner_among
 from lakestream_operator.resources import Key, MaterializationPolicy
 from lakestream_operator.resources.parsing import FieldPath, suggestion
@@ -77,6 +83,7 @@ def check_baseline(catalog: Catalog, policy: Policy, namespace: str | None, at: 
     _require_catalog(catalog, policy, at)
     table_catalog = catalog.table_catalogs[policy.catalog_ref or ""]
     refuse_fields(at, capabilities.refused_in_policy(table_catalog.type, policy))
+    refuse_fields(at, _untyped(policy, policy.default_schema_type))
     prefix = None
     if naming := policy.table_naming:
         template, prefix = naming.table_name_template, naming.table_namespace_prefix
@@ -120,6 +127,9 @@ class TableOwnership:
         if own:
             refusals = capabilities.refused_in_policy(resolved.catalog.type, resolved.policy, own)
             refuse_fields(("spec",), refusals)
+        schema_type = resolved.policy.default_schema_type or stream.schema.type
+        if untyped := _untyped(resolved.policy, schema_type):
+            raise partitions_refused(own, untyped)
         path = ("spec", "tableIdentifier") if own and own.table_identifier else ("spec",)
         table_catalog = self._draft.table_catalogs[resolved.catalog.name]
         _require_access(table_catalog, stream.namespace, resolved.table.namespace, path)
@@ -177,6 +187,21 @@ class TableOwnership:
             raise refused(Reason.TABLE_CONFLICT, path, message)
 
 
+def reads_envelopes(policy: Policy) -> bool:
+    """Whether values are Debezium's events, and not the rows themselves."""
+    framework = policy.framework or Framework()
+    flat = framework.cdc is not None and framework.cdc.format == CdcFormat.FLAT
+    return framework.write_mode == WriteMode.CDC and not flat
+
+
+def partitions_refused(own: Policy | None, refusals: Iterable[Refusal]) -> SpecRejected:
+    """Refuses a partitioning that does not suit a stream's schema. It may be the baseline's."""
+    if own and own.table and own.table.partition_by:
+        return fields_refused(("spec",), refusals)
+    message = "; ".join(f"the baseline's {refusal}" for refusal in refusals)
+    return refused(Reason.FIELD_REFUSED, ("spec",) if own else ("spec", "schema"), message)
+
+
 def add_table_states(changeset: ChangeSet, policies: Declared[MaterializationPolicy]) -> None:
     """Adds to each policy's condition how many tables it has, and why any has stopped."""
     if not policies.active:
@@ -214,6 +239,13 @@ def add_kept_baselines(changeset: ChangeSet, kept: Mapping[Key, Condition]) -> N
             # One tenant's mistake does not make the cluster unready, so that only gets the message.
             shown = why if key.kind == "Stream" else replace(condition, message=why.message)
             changeset.conditions[key] = replace(shown, details=condition.details)
+
+
+def _untyped(policy: Policy, schema_type: str | None) -> list[Refusal]:
+    # An adopted table gives its fields their types, and Debezium's JSON usually declares them.
+    if schema_type != SchemaType.JSON or policy.adopt_existing or reads_envelopes(policy):
+        return []
+    return list(map(Refusal._make, column_rules.untyped_partitions(policy)))
 
 
 def _missing_topic(catalog: Catalog, policy: MaterializationPolicy) -> Condition | None:
