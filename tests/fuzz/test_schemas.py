@@ -78,6 +78,9 @@ class Registry:
     async def has_subject(self, subject, namespace):
         return True
 
+    async def by_guids(self, guids, subject, namespace):
+        return {}
+
     async def by_ids(self, ids, subject, namespace):
         return {i: RegisteredSchema(KNOWN[i], i) for i in ids if i in KNOWN}
 

@@ -4,6 +4,7 @@ import asyncio
 import io
 import json
 from dataclasses import replace
+from decimal import Decimal
 
 import fastavro
 import numpy as np
@@ -14,6 +15,7 @@ from lakestream.api.streams import Framing, SchemaType, StreamSchema
 from lakestream.schemas import definitions
 from lakestream.schemas.columns import convert
 from lakestream.schemas.columns.decoded import RawValues
+from lakestream.schemas.columns.rescued import column_of
 from lakestream.schemas.decoder import StreamDecoder
 from lakestream.schemas.definitions import Definition
 
@@ -49,6 +51,12 @@ def outcomes(decoded):
         rows = run.rows.to_pylist(maps_as_pydicts="strict") or [{}] * len(run.positions)
         found |= zip(run.positions.tolist(), rows, strict=True)
     return [found[position] for position in sorted(found)]
+
+
+def rescued_of(run):
+    """For each row of a run: what `__rescued` holds, or None."""
+    texts = column_of(run.rescued, run.positions).to_pylist()
+    return [text and json.loads(text, parse_float=Decimal) for text in texts]
 
 
 def types(decoded):
@@ -88,9 +96,10 @@ def check_compatibility(format, old, new, problem):
 def taken_in_bulk(codec, values):
     """Whether the bulk path takes the values. If it does, it must agree with the other path."""
     data = column(values)
-    rows = convert._in_bulk(codec.row_type, codec.parse_all, data)
-    if rows is None:
+    bulk = convert._in_bulk(codec.row_type, codec.parse_all, data, np.arange(len(data)))
+    if bulk is None:
         return False
+    rows = bulk.rows
     rows.validate(full=True)
     (plain,) = convert.convert(
         replace(codec, parse_all=None), RawValues(data, np.arange(len(data)))
@@ -98,6 +107,7 @@ def taken_in_bulk(codec, values):
     assert (plain.bad, plain.nulls) == ([], [])
     assert rows.type == plain.rows.type
     assert _comparable(rows) == _comparable(plain.rows)
+    assert rescued_of(bulk) == rescued_of(plain)
     return True
 
 
