@@ -1,11 +1,15 @@
-"""Reads Confluent's wire format: a zero byte, the schema id in four bytes, then the body.
+"""Reads Confluent's wire format, in which a prefix names the schema of the body that follows it.
 
-For Protobuf, the message indexes stand between id and body. They are the path to the message's type
-in its file: a count and that many indexes, as zigzag varints. A lone zero means the first message.
+The prefix is a zero byte and a schema id of four bytes, or a one and a guid of sixteen. For
+Protobuf, the message indexes follow. They are the path to the message's type in its file: a count
+and that many indexes, as zigzag varints. A lone zero means the first message. A record may carry
+all of this in a header instead.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias
+from uuid import UUID
 
 import numpy as np
 import numpy.typing as npt
@@ -13,12 +17,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakestream.schemas.avro.binary import Cursor
-from lakestream.schemas.columns.decoded import RawValues, spans
+from lakestream.schemas.columns.decoded import Positions, RawValues, spans
 from lakestream.schemas.errors import BadValue
 from lakestream.schemas.limits import MAX_COLUMN_DEPTH
 
-_HEADER_BYTES = 5
-UNFRAMED = -1
+SchemaName: TypeAlias = int | UUID
+KEY_HEADER, VALUE_HEADER = "__key_schema_id", "__value_schema_id"
+_ID_PREFIX, _GUID_PREFIX = 5, 17  # Their sizes.
+_UNFRAMED, _FIRST_GUID = -1, 1 << 31
 FIRST_MESSAGE = (0,)
 
 
@@ -38,16 +44,78 @@ def _leading_bytes(values: pa.Array, count: int) -> npt.NDArray[np.int64]:
     return numbers
 
 
-def by_schema_id(values: RawValues) -> dict[int, RawValues]:
-    """Groups the bodies by schema id. Values without framing stay whole, under `UNFRAMED`."""
-    ids = _leading_bytes(values.data, _HEADER_BYTES)
-    ids[ids >= 1 << 31] = UNFRAMED  # The first byte is not zero, or the id is negative.
-    order = np.argsort(ids, kind="stable")
-    groups = {}
-    for indexes in np.split(order, np.flatnonzero(np.diff(ids[order])) + 1):
-        schema_id, group = int(ids[indexes[0]]), values.take(indexes)
-        groups[schema_id] = group if schema_id == UNFRAMED else group.skip(_HEADER_BYTES)
-    return groups
+class Frames:
+    """Values grouped by the schema that their prefix names.
+
+    With `header_sizes`, that many bytes of each value came from its record's header.
+    """
+
+    def __init__(self, values: RawValues, header_sizes: Positions | None = None) -> None:
+        self.values, self._header_sizes = values, header_sizes
+        # Each value's code is its schema id, or from `_FIRST_GUID` on a place in `_guids`.
+        codes = _leading_bytes(values.data, _ID_PREFIX)
+        may_be_guid = np.flatnonzero(codes >> 32 == 1)
+        codes[codes >= _FIRST_GUID] = _UNFRAMED  # The first byte is not zero, or the id negative.
+        rows = may_be_guid[np.diff(spans(values.data)[0])[may_be_guid] >= _GUID_PREFIX]
+        guids = pc.binary_slice(values.data.take(rows), 1, _GUID_PREFIX).dictionary_encode()
+        codes[rows] = guids.indices.to_numpy().astype(np.int64) + _FIRST_GUID
+        self._guids = guids.dictionary
+        self._order = np.argsort(codes, kind="stable")
+        self._codes = codes[self._order]
+        self._code_of: dict[SchemaName, int] = {}
+
+    def names(self) -> Iterator[SchemaName]:
+        """Yields the names in the prefixes, the most frequent first."""
+        starts = np.flatnonzero(np.diff(self._codes, prepend=_UNFRAMED))
+        counts = np.diff(starts, append=len(self._codes))
+        for code in map(int, self._codes[starts[np.argsort(-counts, kind="stable")]]):
+            is_id = code < _FIRST_GUID
+            name = code if is_id else UUID(bytes=self._guids[code - _FIRST_GUID].as_py())
+            self._code_of[name] = code
+            yield name
+
+    def positions(self, name: SchemaName) -> Positions:
+        return self.values.positions[self._rows(name)]
+
+    def bodies(self, name: SchemaName, has_indexes: bool) -> tuple[RawValues, Positions]:
+        """Returns what follows that name, and the positions of headers that do not end rightly."""
+        rows, size = self._rows(name), _ID_PREFIX if type(name) is int else _GUID_PREFIX
+        wrong = np.zeros(len(rows), bool)
+        if self._header_sizes is not None:
+            wrong = (self._header_sizes[rows] > size) != has_indexes
+        return self.values.take(rows[~wrong]).skip(size), self.values.positions[rows[wrong]]
+
+    def positions_without(self, names: Iterable[SchemaName]) -> Positions:
+        left = np.ones(len(self.values), bool)
+        for name in names:
+            left[self._rows(name)] = False
+        return self.values.positions[left]
+
+    def _rows(self, name: SchemaName) -> Positions:
+        code = self._code_of[name]
+        first, end = np.searchsorted(self._codes, [code, code + 1])
+        return self._order[first:end]
+
+
+def from_headers(values: RawValues, headers: pa.Array, name: str) -> Frames | None:
+    """Joins each value whose record names a schema in that header to the header's bytes.
+
+    `headers` has a list for each position. Of several headers of that name, the last counts.
+    """
+    names, texts = headers.flatten().flatten()
+    if not (chosen := pc.equal(names, name)).true_count:
+        return None
+    owners = pc.list_parent_indices(headers).filter(chosen).to_numpy()
+    texts = texts.filter(chosen).cast(pa.binary()).fill_null(b"")
+    sizes, versions = pc.binary_length(texts).to_numpy(), _leading_bytes(texts, 1)
+    whole = (versions == 0) & (sizes >= _ID_PREFIX) | (versions == 1) & (sizes >= _GUID_PREFIX)
+    is_last = np.diff(owners, append=len(headers)) > 0
+    used = np.flatnonzero(whole & is_last & np.isin(owners, values.positions))
+    if not len(used):
+        return None
+    named = values.at(owners[used])
+    joined = pc.binary_join_element_wise(texts.take(used), named.data, b"")
+    return Frames(RawValues(joined, named.positions), sizes[used])
 
 
 def by_message(bodies: RawValues) -> Iterator[tuple[tuple[int, ...] | None, RawValues]]:

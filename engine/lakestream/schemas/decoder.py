@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import Iterator
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,21 +11,29 @@ import pyarrow as pa
 from lakestream.api.streams import Framing, SchemaType, StreamSchema
 from lakestream.schemas import confluent_framing, definitions
 from lakestream.schemas.columns.convert import PAYLOAD, DecodedSlice, convert
-from lakestream.schemas.columns.decoded import BadRecord, Decoded, DecodedRun, RawValues
+from lakestream.schemas.columns.decoded import BadRecord, Decoded, DecodedRun, Positions, RawValues
 from lakestream.schemas.columns.hints import Rules
-from lakestream.schemas.columns.names import ColumnNames
+from lakestream.schemas.columns.names import ColumnNames, value_columns
 from lakestream.schemas.columns.scalars import BINARY
 from lakestream.schemas.columns.types import Field, Struct
-from lakestream.schemas.confluent_framing import FIRST_MESSAGE, UNFRAMED
+from lakestream.schemas.confluent_framing import (
+    FIRST_MESSAGE,
+    KEY_HEADER,
+    VALUE_HEADER,
+    Frames,
+    SchemaName,
+)
 from lakestream.schemas.definitions import FORMATS, Definition
 from lakestream.schemas.errors import InvalidSchema
 from lakestream.schemas.json import connect
 from lakestream.schemas.json.inference import infer
 from lakestream.schemas.limits import MAX_COLUMNS
-from lakestream.schemas.source import RegisteredSchema, SchemaRegistry, value_subject
+from lakestream.schemas.lookup import SchemaLookup
+from lakestream.schemas.source import SchemaOfGuid, SchemaRegistry, value_subject
 
 _RAW = Struct((Field(PAYLOAD, BINARY),))
 _TOO_WIDE = f"its schema would take the table past {MAX_COLUMNS} columns"
+_BAD_HEADER = "the header with its schema id has the wrong length"
 _NOT_FRAMED = (
     "the value lacks Confluent framing (a zero byte and a schema id); for bare values set the"
     " Stream's schema.framing to None, or its schema.type to JSON"
@@ -37,7 +46,8 @@ class StreamDecoder:
 
     The `columns` of a call are the table's present ones: they fix plain JSON's types, and existing
     columns keep their names. With `envelope`, values are change events whose `before` and `after`
-    have those columns. The registry's answers are cached, so keep a decoder only for a short while.
+    have those columns. `headers` has each record's headers, which may name its schema. The
+    registry's answers are cached, so keep a decoder only for a short while.
     """
 
     registry: SchemaRegistry
@@ -47,24 +57,33 @@ class StreamDecoder:
     schema: StreamSchema
     envelope: bool = False
     rules: Rules = field(default_factory=Rules)
+    # Under `REGISTRY`, how values that name no schema are read while the topic has no subject.
+    default_type: SchemaType | None = None
 
     def __post_init__(self) -> None:
         self._names: ColumnNames | None = None
         self._has_subject = False
-        self._known: dict[str, dict[int, RegisteredSchema]] = {}
+        self._of_values = SchemaLookup(self.registry, value_subject(self.topic), self.namespace)
+        self._of_keys = SchemaLookup(self.registry, f"{self.topic}-key", self.namespace)
 
-    async def values(self, column: pa.Array, columns: pa.Schema | None = None) -> Decoded:
+    async def values(
+        self, column: pa.Array, columns: pa.Schema | None = None, headers: pa.Array | None = None
+    ) -> Decoded:
         values, output = _begin(column)
         if len(values):
-            await self._add_values(output, values, columns)
+            await self._add_values(output, values, columns, headers)
         self._names = ColumnNames.of_table(columns)
         return output.finish(self._names.for_change_events() if self.envelope else self._names)
 
-    async def keys(self, column: pa.Array, columns: pa.Schema | None = None) -> Decoded:
-        """Decodes keys in Confluent framing, or else as JSON, named as the last values were."""
+    async def keys(
+        self, column: pa.Array, columns: pa.Schema | None = None, headers: pa.Array | None = None
+    ) -> Decoded:
+        """Decodes keys by the schema that they name, or as JSON, named as the last values were."""
         keys, output = _begin(column)
-        if len(keys) and (unframed := await self._add_framed(output, keys, f"{self.topic}-key")):
-            await asyncio.to_thread(output.add_json, unframed, columns, False, Rules())
+        if len(keys):
+            rest = await _add_framed(output, keys, headers, KEY_HEADER, self._of_keys, False)
+            if len(rest):
+                await asyncio.to_thread(output.add_json, keys.at(rest), columns, False, Rules())
         return output.finish(self._names or ColumnNames.of_table(columns))
 
     async def columns_at(self, version: int, columns: pa.Schema | None = None) -> pa.Schema | None:
@@ -78,16 +97,17 @@ class StreamDecoder:
         return _schema(codec.row_type, names.for_change_events() if self.envelope else names)
 
     async def _add_values(
-        self, output: "_Output", values: RawValues, columns: pa.Schema | None
+        self,
+        output: "_Output",
+        values: RawValues,
+        columns: pa.Schema | None,
+        headers: pa.Array | None,
     ) -> None:
         kind, subject = self.schema.type, value_subject(self.topic)
         if kind is SchemaType.REGISTRY and not self._has_subject:
             self._has_subject = await self.registry.has_subject(subject, self.namespace)
-            if not self._has_subject:
-                kind = SchemaType.JSON if self.envelope else SchemaType.NONE
         if kind is SchemaType.NONE:
-            rows = pa.StructArray.from_arrays([values.data], [PAYLOAD])
-            output.add([DecodedSlice(_RAW, values.positions, rows)], declared=False)
+            output.add_binary(values)
         elif kind is SchemaType.JSON:
             await asyncio.to_thread(output.add_json, values, columns, self.envelope, self.rules)
         elif kind in FORMATS and self.schema.framing is Framing.NONE:
@@ -95,33 +115,110 @@ class StreamDecoder:
             # An invalid definition is the Stream's fault and no record's, so its error is raised.
             codec = await asyncio.to_thread(definitions.codec, own, FIRST_MESSAGE)
             output.add(await asyncio.to_thread(convert, codec, values))
-        elif unframed := await self._add_framed(output, values, subject):
-            output.reject(unframed, _NOT_FRAMED)
+        else:
+            expected = kind in FORMATS or self._has_subject
+            lookup = self._of_values
+            rest = await _add_framed(output, values, headers, VALUE_HEADER, lookup, expected)
+            if expected:
+                output.reject(rest, _NOT_FRAMED)
+            elif not self.envelope and self.default_type != SchemaType.JSON:
+                _add_as_binary(output, values, rest, value_columns(columns))
+            elif len(rest):
+                plain = values.at(rest)
+                await asyncio.to_thread(output.add_json, plain, columns, self.envelope, self.rules)
 
-    async def _add_framed(
-        self, output: "_Output", values: RawValues, subject: str
-    ) -> RawValues | None:
-        """Decodes the values that have Confluent framing, and returns the others."""
-        groups = await asyncio.to_thread(confluent_framing.by_schema_id, values)
-        unframed = groups.pop(UNFRAMED, None)
-        if groups:
-            known = self._known.get(subject, {})
-            if not groups.keys() <= known.keys():
-                known = await self.registry.by_ids(groups.keys(), subject, self.namespace)
-                self._known[subject] = known
-            await asyncio.to_thread(output.add_registered, groups, known)
-        return unframed
+
+async def _add_framed(
+    output: "_Output",
+    values: RawValues,
+    headers: pa.Array | None,
+    header: str,
+    lookup: SchemaLookup,
+    expected: bool,
+) -> Positions:
+    """Decodes the values that name a schema, and returns the positions of the others.
+
+    Unless framing is `expected`, a name that the registry does not know is taken for data.
+    """
+
+    async def add(frames: Frames) -> Positions:
+        found = await lookup.find(frames.names(), all_of_them=expected)
+        if not expected:
+            found = {name: schema for name, schema in found.items() if schema}
+        await asyncio.to_thread(output.add_registered, frames, found)
+        return frames.positions_without(found)
+
+    named, failed = None, {}
+    if headers is not None:
+        named = confluent_framing.from_headers(values, _as_array(headers), header)
+    if named:
+        # A processor may copy a header to a value that it has written anew, with a prefix.
+        unnamed = np.setdiff1d(values.positions, named.values.positions, assume_unique=True)
+        unknown = await add(named)
+        failed = output.take_bad()
+        again = np.concatenate([unnamed, unknown, np.fromiter(failed, np.int64)])
+        if not len(values := values.at(np.sort(again))):
+            return values.positions
+    rest = await add(await asyncio.to_thread(Frames, values))
+    if failed:
+        unframed = np.isin(rest, list(failed))
+        reasons = output.take_bad() | dict.fromkeys(rest[unframed].tolist(), "")
+        output.bad += (BadRecord(p, failed.get(p, reason)) for p, reason in reasons.items())
+        rest = rest[~unframed]
+    return rest
+
+
+def _add_as_binary(
+    output: "_Output", values: RawValues, rest: Positions, columns: list[pa.Field]
+) -> None:
+    """Completes the output for a topic that may hold any bytes. `rest` names no schema."""
+    began_binary = bool(columns) and (columns[0].name, columns[0].type) == (PAYLOAD, pa.binary())
+    if began_binary or len(rest) or not (columns or output.groups):
+        # Bytes may name a schema by chance. That they do not fit it is then no fault of theirs.
+        rest = np.union1d(rest, np.fromiter(output.take_bad(), np.int64)) if output.bad else rest
+    if began_binary:
+        # Those who read the table's `payload` go on finding each value there.
+        groups, output.groups = output.groups, []
+        for group in groups:
+            own = group.parts[0].row_type.by_name.get(PAYLOAD)
+            if own is None:
+                parts = [_with_payload(part, values) for part in group.parts]
+                output.groups.append(group._replace(parts=parts))
+            elif own.column_type.type == pa.binary():
+                output.groups.append(group)
+            else:
+                rest = np.sort(np.concatenate([rest, *(part.positions for part in group.parts)]))
+    output.add_binary(values.at(rest))
+
+
+def _with_payload(part: DecodedSlice, values: RawValues) -> DecodedSlice:
+    row = Struct((*_RAW.fields, *part.row_type.fields))
+    members = [values.at(part.positions).data, *part.rows.flatten()]
+    return replace(part, row_type=row, rows=pa.StructArray.from_arrays(members, fields=row.type))
+
+
+def _as_array(column: pa.Array) -> pa.Array:
+    if isinstance(column, pa.ChunkedArray):
+        return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    return column
 
 
 def _begin(column: pa.Array) -> tuple[RawValues, "_Output"]:
-    if isinstance(column, pa.ChunkedArray):
-        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-    column = column.cast(pa.binary())
+    column = _as_array(column).cast(pa.binary())
     if not column.null_count:
         return RawValues(column, np.arange(len(column), dtype=np.int64)), _Output()
     present = column.is_valid().to_numpy(zero_copy_only=False)
     values = RawValues(column.drop_null(), np.flatnonzero(present))
     return values, _Output(nulls=np.flatnonzero(~present).tolist())
+
+
+class _Group(NamedTuple):
+    """The slices that become one run."""
+
+    parts: list[DecodedSlice]
+    schema_id: int | None
+    version: int | None
+    declared: bool
 
 
 @dataclass
@@ -130,9 +227,7 @@ class _Output:
 
     nulls: list[int] = field(default_factory=list)
     bad: list[BadRecord] = field(default_factory=list)
-    groups: list[tuple[list[DecodedSlice], int | None, int | None, bool]] = field(
-        default_factory=list
-    )
+    groups: list[_Group] = field(default_factory=list)
 
     def add(
         self,
@@ -145,12 +240,20 @@ class _Output:
             self.nulls += part.nulls
             self.bad += part.bad
         if filled := [part for part in parts if len(part.positions)]:
-            self.groups.append(
-                (sorted(filled, key=lambda p: p.positions[0]), schema_id, version, declared)
-            )
+            filled.sort(key=lambda part: part.positions[0])
+            self.groups.append(_Group(filled, schema_id, version, declared))
 
-    def reject(self, values: RawValues, reason: str) -> None:
-        self.bad += (BadRecord(position, reason) for position in values.positions.tolist())
+    def reject(self, positions: Positions, reason: str) -> None:
+        self.bad += (BadRecord(position, reason) for position in positions.tolist())
+
+    def take_bad(self) -> dict[int, str]:
+        """Forgets the bad records so far, so that they can be read in another way."""
+        bad, self.bad = self.bad, []
+        return dict(bad)
+
+    def add_binary(self, values: RawValues) -> None:
+        rows = pa.StructArray.from_arrays([values.data], [PAYLOAD])
+        self.add([DecodedSlice(_RAW, values.positions, rows)], declared=False)
 
     def add_json(
         self, values: RawValues, columns: pa.Schema | None, envelope: bool, rules: Rules
@@ -162,36 +265,38 @@ class _Output:
             try:
                 self.add(convert(connect.codec(schema), payloads))
             except InvalidSchema as error:
-                self.reject(payloads, f"the value's Connect schema cannot be used: {error}")
+                reason = f"the value's Connect schema cannot be used: {error}"
+                self.reject(payloads.positions, reason)
 
-    def add_registered(
-        self, groups: dict[int, RawValues], known: dict[int, RegisteredSchema]
-    ) -> None:
-        for schema_id, bodies in groups.items():
-            if schema_id not in known:
-                self.reject(bodies, f"the registry has no schema {schema_id} for this stream")
+    def add_registered(self, frames: Frames, found: dict[SchemaName, SchemaOfGuid | None]) -> None:
+        for name, registered in found.items():
+            if registered is None:
+                reason = f"the registry has no schema {name} for this stream"
+                self.reject(frames.positions(name), reason)
                 continue
-            definition, version = known[schema_id]
-            for path, messages in _by_message(definition, bodies):
+            schema_id, (definition, version) = registered
+            bodies, wrong = frames.bodies(name, has_indexes=definition.format == "PROTOBUF")
+            self.reject(wrong, _BAD_HEADER)
+            for path, messages in _by_message(definition, bodies) if len(bodies) else ():
                 if isinstance(path, str):
-                    self.reject(messages, path)
+                    self.reject(messages.positions, path)
                     continue
                 try:
                     codec = definitions.codec(definition, path, framed=True)
                     self.add(convert(codec, messages), schema_id, version)
                 except InvalidSchema as error:
-                    self.reject(messages, f"schema {schema_id} cannot be used: {error}")
+                    self.reject(messages.positions, f"schema {name} cannot be used: {error}")
 
     def finish(self, names: ColumnNames) -> Decoded:
         runs = []
         for parts, schema_id, version, declared in sorted(
-            self.groups, key=lambda g: g[0][0].positions[0]
+            self.groups, key=lambda g: g.parts[0].positions[0]
         ):
             positions = np.concatenate([part.positions for part in parts])
             # Each schema alone is within the limit, but the table has the columns of them all.
             added = names.added_width(parts[0].row_type.type)
             if added and names.width() + added > MAX_COLUMNS:
-                self.bad += (BadRecord(position, _TOO_WIDE) for position in positions.tolist())
+                self.reject(positions, _TOO_WIDE)
                 continue
             schema = _schema(parts[0].row_type, names)
             columns = [_column(parts, number, column.type) for number, column in enumerate(schema)]

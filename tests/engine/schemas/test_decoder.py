@@ -10,18 +10,23 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
 from lakestream.api.errors import StoreUnavailable
-from lakestream.api.streams import SchemaType, StreamSchema
+from lakestream.api.streams import SchemaType, Stream, StreamSchema
 from lakestream.registry import sql as registry_rows
 from lakestream.registry.connect import open_registry
 from lakestream.registry.settings import RegistrySettings
+from lakestream.registry.values import SchemaSource
+from lakestream.schemas.columns.hints import Rules
 from lakestream.schemas.decoder import StreamDecoder
+from lakestream.schemas.definitions import Definition
 from lakestream.schemas.errors import (
     ForeignSubject,
     IncompatibleSchema,
     InvalidSchema,
     RegistryUnavailable,
 )
+from lakestream.schemas.lookup import NAMES_AT_ONCE
 from lakestream.schemas.source import register_definition
+from lakestream.tables.prepare.former_schemas import Decoders
 from tests.support.decoding import accounted, avro, column, framed, outcomes, record
 from tests.support.registry import serving_registry
 
@@ -73,13 +78,133 @@ async def test_a_schema_change_in_mid_batch_gives_a_run_for_each_version(registr
     assert await decoder_of(registry).columns_at(3) is None
 
 
-async def test_without_a_subject_values_are_bytes_until_one_appears(registry):
+async def test_without_a_subject_values_that_name_no_schema_are_bytes(registry):
     value = framed(1, b"\2")
     assert outcomes(await decoded(registry, [value, None])) == [{"payload": value}, None]
     assert outcomes(await decoded(registry, ['{"op": "c"}'], envelope=True)) == [{"op": "c"}]
     await declare(registry, V1)
     assert outcomes(await decoded(registry, [value])) == [{"id": 1}]
     assert outcomes(await decoded(registry, [value], kind=SchemaType.NONE)) == [{"payload": value}]
+
+
+async def under(registry, subject, schema, namespace="shop", format="AVRO"):
+    text = schema if isinstance(schema, str) else json.dumps(schema)
+    return await registry.declare(subject, namespace, Definition(format, text))
+
+
+async def test_a_value_is_decoded_by_its_id_whatever_its_subject(registry):
+    paid = await under(registry, "orders-Paid", record("Paid", amount="int"))
+    sent = await under(registry, "com.shop.Sent", record("Sent", to="string"))
+    values = [framed(paid, b"\2"), framed(sent, b"\2a"), framed(paid, b"\2!")]
+    found = await decoded(registry, values)
+    assert outcomes(found) == [{"amount": 1}, {"to": "a"}, "1 bytes follow the Avro data"]
+    assert [(r.schema_id, r.version, r.declared) for r in found.runs] == [
+        (paid, None, True),
+        (sent, None, True),
+    ]
+
+
+async def test_binary_data_stays_binary_and_costs_few_questions(registry):
+    taken = await under(registry, "other", record(s="string"))
+    values = [(n << 24).to_bytes(8) for n in range(taken, 1000)]
+    values += [b"\1" + n.to_bytes(20, "little") for n in range(1000)]
+    with (
+        mock.patch.object(registry, "by_ids", wraps=registry.by_ids) as by_ids,
+        mock.patch.object(registry, "by_guids", wraps=registry.by_guids) as by_guids,
+    ):
+        assert outcomes(await decoded(registry, values)) == [{"payload": v} for v in values]
+    assert sum(len(c.args[0]) for c in by_ids.mock_calls + by_guids.mock_calls) == 2 * NAMES_AT_ONCE
+
+
+async def test_a_table_that_began_as_one_binary_column_keeps_it_filled(registry):
+    paid = await under(registry, "orders-Paid", record("Paid", amount="int"))
+    text = await under(registry, "text", '"string"')
+    values = [framed(paid, b"\2"), framed(text, b"\2a"), framed(paid, b"\2!")]
+    columns = pa.schema({"payload": pa.binary(), "__offset": pa.int64()})
+    found = accounted(await decoder_of(registry).values(column(values), columns), 3)
+    assert outcomes(found) == [
+        {"payload": values[0], "amount": 1},
+        *({"payload": value} for value in values[1:]),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("default", "plain"), [("JSON", {"n": 2}), ("NONE", {"payload": b'{"n": 2}'})]
+)
+async def test_a_default_type_reads_the_values_that_name_no_schema(registry, default, plain):
+    paid = await under(registry, "orders-Paid", record("Paid", amount="int"))
+    decoders = Decoders(registry, Stream("shop", "orders"), False, Rules(), default)
+    decoder = await decoders.of({}, {})
+    values = column([framed(paid, b"\2"), '{"n": 2}'])
+    assert outcomes(await decoder.values(values)) == [{"amount": 1}, plain]
+    await declare(registry, V1)
+    assert "lacks Confluent framing" in outcomes(await decoder.values(values))[1]
+
+
+def headers_of(*lists):
+    kind = pa.list_(pa.struct({"name": pa.string(), "value": pa.binary()}))
+    return pa.chunked_array([pa.array([[("first", b"")], *lists], kind)])[1:]
+
+
+async def test_a_header_names_the_schema_of_a_value_or_a_key(registry):
+    first = await declare(registry, V1)
+    text = 'syntax = "proto3"; message A {} message B { int32 b = 1; }'
+    proto = await under(registry, "B", text, format="PROTOBUF")
+    name, stale = "__value_schema_id", framed(99, b"")
+    records = [
+        (b"\2", [("x", None), (name, stale), (name, framed(first, b""))]),
+        (None, [(name, framed(first, b""))]),
+        (b"", [(name, framed(proto, b"\2\2"))]),
+        (framed(first, b"\4"), None),
+        (framed(first, b"\6"), [(name, stale)]),
+        (framed(first, b"\x08"), [(name, b"1")]),
+        (b"\2", [(name, stale)]),
+        (b"\0\x08\1", [(name, framed(proto, b""))]),
+        (b"\2", [("__key_schema_id", framed(first, b""))]),
+    ]
+    values, headers = column(r[0] for r in records), headers_of(*(r[1] for r in records))
+    decoder = decoder_of(registry)
+    *rows, unknown, short, unframed = outcomes(
+        accounted(await decoder.values(values, headers=headers), len(records))
+    )
+    assert rows == [{"id": 1}, None, {"b": 0}, {"id": 2}, {"id": 3}, {"id": 4}]
+    assert unknown == "the registry has no schema 99 for this stream"
+    assert short == "the header with its schema id has the wrong length"
+    assert "lacks Confluent framing" in unframed
+    assert outcomes(await decoder.keys(values[-1:], headers=headers[-1:])) == [{"id": 1}]
+
+
+async def test_a_guid_names_a_schema_of_the_namespace_in_a_header_or_a_prefix(embedded_engine):
+    async with open_registry(embedded_engine.metadata) as registry:
+        prefixes = []
+        for namespace, schema in ("shop", V1), ("hr", record(secret="int")):
+            await under(registry, f"{namespace}.Event", schema, namespace)
+            candidate = await registry.candidate(SchemaSource("AVRO", json.dumps(schema)))
+            prefixes.append(b"\1" + bytes.fromhex(candidate.fingerprint[:32]))
+        values = [b"\2", b"\2", *(prefix + b"\4" for prefix in prefixes)]
+        headers = headers_of(*([("__value_schema_id", p)] for p in prefixes), [], [])
+        assert outcomes(await decoder_of(registry).values(column(values), headers=headers)) == [
+            {"id": 1},
+            {"payload": b"\2"},
+            {"id": 2},
+            {"payload": values[3]},
+        ]
+
+
+async def test_an_outside_registry_may_hold_a_default_that_is_not_of_its_type():
+    schema = record() | {"fields": [{"name": "s", "type": "string", "default": None}]}
+
+    async def answer(request):
+        is_schema = request.path == "/schemas/ids/1"
+        return web.json_response({"schema": json.dumps(schema)} if is_schema else [])
+
+    app = web.Application()
+    app.router.add_get("/{path:.*}", answer)
+    async with (
+        Server(app, host="127.0.0.1") as server,
+        open_registry(None, RegistrySettings(f"http://127.0.0.1:{server.port}")) as registry,
+    ):
+        assert outcomes(await decoded(registry, [framed(1, b"\2a")])) == [{"s": "a"}]
 
 
 async def test_a_definition_is_registered_once_or_refused_with_the_reason(registry):

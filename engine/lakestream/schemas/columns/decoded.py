@@ -39,6 +39,10 @@ class RawValues:
             return self
         return RawValues(self.data.take(chosen), self.positions[chosen])
 
+    def at(self, positions: npt.ArrayLike) -> "RawValues":
+        """Returns the values at these positions, which must ascend and be among its own."""
+        return self.take(np.searchsorted(self.positions, positions))
+
     def skip(self, count: int) -> "RawValues":
         return RawValues(pc.binary_slice(self.data, count, _TO_THE_END), self.positions)
 

@@ -4,23 +4,35 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 
 from lakestream.api.streams import Framing, SchemaType, Stream, StreamSchema
 from lakestream.schemas import definitions
-from lakestream.schemas.columns.decoded import Decoded
+from lakestream.schemas.columns.decoded import Decoded, DecodedRun, Positions
+from lakestream.schemas.columns.hints import Rules
+from lakestream.schemas.columns.rescued import among
 from lakestream.schemas.confluent_framing import FIRST_MESSAGE
 from lakestream.schemas.decoder import StreamDecoder
 from lakestream.schemas.source import SchemaRegistry
+from lakestream.tables.prepare.write_modes import part_of
 from lakestream.tables.sink import Offsets
 
 
 class Decoders:
     """Picks a stream's decoder by offset. Records of two definitions are never in one block."""
 
-    def __init__(self, registry: SchemaRegistry, stream: Stream, envelope: bool) -> None:
+    def __init__(
+        self,
+        registry: SchemaRegistry,
+        stream: Stream,
+        envelope: bool,
+        rules: Rules = Rules(),  # noqa: B008
+        default_type: str | None = None,
+    ) -> None:
         self._stream = stream
         schemas = [*(former.schema for former in stream.former_schemas), stream.schema]
         first = max((index for index, each in enumerate(schemas) if each.retroactive), default=0)
@@ -31,6 +43,8 @@ class Decoders:
             topic=stream.topic or stream.logical_name,
             namespace=stream.namespace,
             envelope=envelope,
+            rules=rules,
+            default_type=SchemaType(default_type) if default_type else None,
         )
         self._current = self._make(schema=stream.schema)
 
@@ -56,30 +70,54 @@ class Decoders:
 
 
 class _Decoder(StreamDecoder):
-    """Tries the later definitions on a value that its own cannot read: producers may have changed
+    """Tries the later definitions on a value that does not fit its own: producers may have changed
     first, or the definition may have been wrong."""
 
     later: Sequence[StreamDecoder] = ()
 
-    async def values(self, column: pa.Array, columns: pa.Schema | None = None) -> Decoded:
-        decoded = await super().values(column, columns)
+    async def values(
+        self, column: pa.Array, columns: pa.Schema | None = None, headers: pa.Array | None = None
+    ) -> Decoded:
+        decoded = await super().values(column, columns, headers)
         for decoder in self.later:
-            if not decoded.bad:
-                break
             failed = np.array([bad.position for bad in decoded.bad], np.int64)
-            again = await decoder.values(column.take(failed), columns)
-            runs = [*decoded.runs, *(replace(r, positions=failed[r.positions]) for r in again.runs)]
+            if not len(tried := np.union1d(failed, _misfits(decoded))):
+                break
+            their_headers = None if headers is None else headers.take(tried)
+            again = await decoder.values(column.take(tried), columns, their_headers)
+            # A row gives way only to one that fits better, and a bad record to any row.
+            worse = np.setdiff1d(tried[_misfits(again)], failed)
+            refused = tried[[bad.position for bad in again.bad]]
+            taken = np.setdiff1d(tried, np.concatenate([worse, refused]))
+            runs = [_part(run, ~np.isin(run.positions, taken)) for run in decoded.runs]
+            for run in again.runs:
+                rescued = [each.at(tried) for each in run.rescued]
+                moved = replace(run, positions=tried[run.positions], rescued=rescued)
+                runs.append(_part(moved, np.isin(moved.positions, taken)))
+            still_bad = ~np.isin(failed, taken)
             decoded = Decoded(
-                sorted(runs, key=lambda run: run.positions[0]),
-                np.sort(np.concatenate([decoded.nulls, failed[again.nulls]])),
-                [decoded.bad[bad.position] for bad in again.bad],
+                sorted((r for r in runs if len(r.positions)), key=lambda run: run.positions[0]),
+                np.union1d(decoded.nulls, tried[again.nulls]),
+                list(compress(decoded.bad, still_bad)),
             )
         return decoded
 
 
+def _misfits(decoded: Decoded) -> Positions:
+    """The positions of the rows with a rescued value that ordinary records do not have."""
+    rescued = (each for run in decoded.runs for each in among(run.rescued, run.positions))
+    rows = [each.rows for each in rescued if not each.cause.is_expected]
+    return np.unique(np.concatenate([np.empty(0, np.int64), *rows]))
+
+
+def _part(run: DecodedRun, chosen: npt.NDArray[np.bool_]) -> DecodedRun:
+    part = part_of(run, chosen)
+    return replace(part, rescued=among(run.rescued, part.positions))
+
+
 def _only_adds(former: StreamSchema, current: StreamSchema) -> bool:
     """Whether `current` only adds Protobuf fields. It then reads older values as `former` does,
-    and also keeps the fields that `former` would pass over as unknown."""
+    and also has columns for the fields that are unknown to `former`."""
     schemas = former, current
     if any((s.type, s.framing) != (SchemaType.PROTOBUF, Framing.NONE) for s in schemas):
         return False
