@@ -1,4 +1,5 @@
-"""Measures records decoded per CPU second: ten-field orders, all valid and with one bad.
+"""Measures records decoded per CPU second: ten-field orders, all valid and with one bad, and then
+with a time in each, in microseconds and in nanoseconds.
 
 python -m benchmarks.decoding [RECORDS]
 """
@@ -9,8 +10,10 @@ import random
 import statistics
 import sys
 import time
+from datetime import UTC, datetime
 
 from lakestream.api.streams import Framing, SchemaType, StreamSchema
+from lakestream.schemas.columns.rescued import column_of
 from lakestream.schemas.decoder import StreamDecoder
 from tests.support.decoding import avro, column, message_class, record
 
@@ -78,6 +81,52 @@ async def main(count):
         clean = await rate(kind, definition, values, 0)
         values[count // 2] = values[count // 2][:-1]
         print(f"{kind:<12}{clean:>12,.0f}{await rate(kind, definition, values, 1):>12,.0f}")
+    await times(orders, count)
+
+
+def timed(orders, nanos):
+    """Each format's definition and values, with `created` as a time that has these nanoseconds."""
+    seconds = [1_767_225_600 + row["id"] for row in orders]
+    texts = (f"{datetime.fromtimestamp(at, UTC):%Y-%m-%dT%H:%M:%S}.{nanos:09}" for at in seconds)
+    rows = [
+        row | {"created": text.rstrip("0") + "Z"} for row, text in zip(orders, texts, strict=True)
+    ]
+    moment = {"created": {"type": "string", "format": "date-time"}}
+    schema = json.dumps({"properties": JSON_SCHEMA["properties"] | moment})
+    yield "JSON Schema", "JSON_SCHEMA", schema, [json.dumps(row).encode() for row in rows]
+
+    kinds = {name: {"type": {"long": "int64"}.get(kind, kind)} for name, kind in FIELDS.items()}
+    kinds["created"] = {"type": "string", "name": "io.debezium.time.ZonedTimestamp"}
+    connect = {"type": "struct", "fields": [kind | {"field": n} for n, kind in kinds.items()]}
+    wrapped = [json.dumps({"schema": connect, "payload": row}).encode() for row in rows]
+    yield "Connect", "JSON", None, wrapped
+
+    text = PROTO.replace("int64 created", "google.protobuf.Timestamp created")
+    text = text.replace(" message", ' import "google/protobuf/timestamp.proto"; message')
+    message = message_class(text)
+    stamps = ({"created": {"seconds": at, "nanos": nanos}} for at in seconds)
+    pairs = zip(orders, stamps, strict=True)
+    yield "Protobuf", "PROTOBUF", text, [message(**a | b).SerializeToString() for a, b in pairs]
+
+
+async def times(orders, count):
+    print(f"\n{'with a time':<12}{'micros':>12}{'nanos':>12}{'share':>8}")
+    for clean, fine in zip(timed(orders, 123_456_000), timed(orders, 123_456_789), strict=True):
+        name, kind, definition, _ = clean
+        schema = StreamSchema(SchemaType(kind), definition, Framing.NONE)
+        decoder = StreamDecoder(None, topic="orders", namespace="shop", schema=schema)
+        inputs = [column(v[n % len(v)] for n in range(count)) for *_, v in (clean, fine)]
+        rates = [], []
+        for _ in range(6):
+            for data, found, without in zip(inputs, rates, (count, 0), strict=True):
+                started = time.process_time()
+                (run,) = (await decoder.values(data)).runs
+                rescued = column_of(run.rescued, run.positions)
+                found.append(count / (time.process_time() - started))
+                if (len(run.rows), rescued.null_count) != (count, without):
+                    raise SystemExit(f"{name}: the wrong rows came out")
+        micros, nanos = (statistics.median(found[1:]) for found in rates)
+        print(f"{name:<12}{micros:>12,.0f}{nanos:>12,.0f}{nanos / micros:>8.0%}")
 
 
 if __name__ == "__main__":

@@ -1,14 +1,17 @@
 """Decodes Avro's binary encoding one value at a time, with work bounded by the value's size.
 
 Logical types are left as they are written. A record or a map becomes a dict, and so does a union of
-several non-null types, with the one member that is set.
+several non-null types, with the one member that is set. A string that is not UTF-8 becomes
+`as_base64` of its bytes, and a map with such a key a list of pairs.
 """
 
 import struct
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeAlias
 
 from lakestream.schemas.avro.schema import AvroType, member_names
+from lakestream.schemas.columns.scalars import as_base64
 from lakestream.schemas.errors import BadValue
 from lakestream.schemas.limits import CELLS_PER_BYTE, FREE_CELLS, MAX_TEXT_DEPTH
 
@@ -56,11 +59,12 @@ class Cursor:
     def binary(self) -> bytes:
         return self.take(self.long())
 
-    def string(self) -> str:
+    def string(self) -> Any:
+        data = self.take(self.long())
         try:
-            return self.take(self.long()).decode()
+            return data.decode()
         except UnicodeDecodeError:
-            raise BadValue("a string is not UTF-8") from None
+            return as_base64(data)
 
     def boolean(self) -> bool:
         (byte,) = self.take(1)
@@ -129,10 +133,18 @@ def _reader(avro: AvroType, records: dict[AvroType, _Reader]) -> _Reader:
         case "array":
             return lambda cursor: [members[0](cursor) for _ in cursor.items()]
         case "map":
-            return lambda cursor: {cursor.string(): members[0](cursor) for _ in cursor.items()}
+            return partial(_map, members[0])
         case "union":
             return _union(avro, members)
     return _PRIMITIVES[avro.kind]
+
+
+def _map(read_item: _Reader, cursor: Cursor) -> Any:
+    pairs = [[cursor.string(), read_item(cursor)] for _ in cursor.items()]
+    try:
+        return dict(pairs)
+    except TypeError:  # A key is not a string.
+        return pairs
 
 
 def _record(avro: AvroType, records: dict[AvroType, _Reader]) -> _Reader:

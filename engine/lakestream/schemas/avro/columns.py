@@ -18,6 +18,7 @@ import pyruhvro
 from lakestream.schemas.avro.binary import Cursor, parser
 from lakestream.schemas.avro.schema import AvroField, AvroType, member_names
 from lakestream.schemas.columns import convert, scalars
+from lakestream.schemas.columns.connect_types import connect_type
 from lakestream.schemas.columns.convert import BulkUnsupported, Codec
 from lakestream.schemas.columns.types import ColumnType, Field, List, Map, Scalar, Struct
 from lakestream.schemas.errors import BadValue
@@ -121,9 +122,11 @@ def _scalar(avro: AvroType) -> Scalar:
             return scalars.decimal(precision, scale)
     if (avro.kind, logical, attributes.get("size")) == ("fixed", "uuid", 16):
         return scalars.UUID_BYTES
-    return _LOGICAL.get((avro.kind, logical)) or scalars.connect_type(
-        attributes.get("connect.name"), attributes.get("connect.parameters"), plain
+    base = _LOGICAL.get((avro.kind, logical), plain)
+    scalar = connect_type(
+        attributes.get("connect.name"), attributes.get("connect.parameters"), base
     )
+    return scalars.in_utf8(scalar) if avro.kind == "string" else scalar
 
 
 def _simplify(avro: AvroType, made: list[AvroType], parents: _Parents) -> Any:

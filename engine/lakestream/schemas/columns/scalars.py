@@ -4,9 +4,10 @@ A type raises `Inexact` for a value of its own kind that it cannot hold, with th
 if there is one. A count of days or seconds is rescued as ISO text, and a decimal as a number.
 """
 
-import re
 import uuid
+from base64 import b64encode
 from collections.abc import Callable
+from dataclasses import replace
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, ROUND_HALF_UP, Context, Decimal, InvalidOperation
 from functools import partial
 from typing import Any
@@ -150,6 +151,22 @@ PRESENT = Scalar(
 )
 
 
+def as_base64(data: bytes) -> dict[str, str]:
+    """The form in which bytes are rescued from a field that does not hold bytes."""
+    return {"base64": b64encode(data).decode()}
+
+
+def in_utf8(scalar: Scalar) -> Scalar:
+    """The same type, for a parser that gives `as_base64` in place of a string that is not UTF-8."""
+
+    def read(value: Any) -> Any:
+        if type(value) is dict:
+            raise Inexact("the string is not UTF-8", Cause.TYPE)
+        return scalar.read(value)
+
+    return replace(scalar, read=read)
+
+
 def _not_iso(value: Any, example: str, first: int | None, last: int | None) -> BadValue:
     if type(value) is not str:
         return expected("a string", value)
@@ -158,8 +175,20 @@ def _not_iso(value: Any, example: str, first: int | None, last: int | None) -> B
     return BadValue(f"expected text like {example}")
 
 
+# What Debezium writes for PostgreSQL's infinite dates: its own two, and those that it makes of the
+# JDBC driver's in the time zone of its process. Their signs say nothing.
+INFINITE_DATES = {
+    "infinity": ("-5877611-06-21", "+292278994-08-16", "+292278994-08-17"),
+    "-infinity": ("-5877611-06-22", "+292269055-12-02", "+292269055-12-03"),
+}
+_INFINITY_OF = {text: name for name, texts in INFINITE_DATES.items() for text in texts}
+
+
 def _iso_date(value: Any) -> int:
-    days = iso_text.parse_date(value) if type(value) is str else None
+    days = None
+    if type(value) is str:
+        value = value.removesuffix("Z")  # Debezium ends a date with it.
+        days = iso_text.parse_date(value := _INFINITY_OF.get(value, value))
     if days is None:
         raise _not_iso(value, "2026-01-31", FIRST_DAY, LAST_DAY)
     if not FIRST_DAY <= days <= LAST_DAY:
@@ -318,32 +347,9 @@ def _unscaled_decimals(arrow: pa.DataType, array: pa.Array) -> pa.Array:
     return numbers
 
 
-# Kafka Connect's and Debezium's logical types, by name.
-# Nanosecond types are left out: they stay integers, since a table's times hold microseconds.
+# The names of Kafka Connect's and Debezium's logical types for decimals.
 CONNECT_DECIMAL = "org.apache.kafka.connect.data.Decimal"
 VARIABLE_DECIMAL = "io.debezium.data.VariableScaleDecimal"
-_CONNECT_TYPES = {
-    "org.apache.kafka.connect.data.Date": DATE,
-    "org.apache.kafka.connect.data.Time": TIME_MILLIS,
-    "org.apache.kafka.connect.data.Timestamp": TIMESTAMP_MILLIS,
-    "io.debezium.time.Date": DATE,
-    "io.debezium.time.Time": TIME_MILLIS,
-    "io.debezium.time.MicroTime": TIME_MICROS,
-    "io.debezium.time.Timestamp": LOCAL_TIMESTAMP_MILLIS,
-    "io.debezium.time.MicroTimestamp": LOCAL_TIMESTAMP_MICROS,
-    "io.debezium.time.ZonedTimestamp": ISO_TIMESTAMP,
-}
-
-
-def connect_type(name: Any, parameters: Any, base: Scalar) -> Scalar:
-    """The logical type of that name if it is encoded as `base` is; otherwise `base`."""
-    if name == CONNECT_DECIMAL and base is BINARY and type(parameters) is dict:
-        scale = str(parameters.get("scale"))
-        precision = str(parameters.get("connect.decimal.precision", MAX_PRECISION))
-        if re.fullmatch("-?[0-9]{1,9} [0-9]{1,9}", f"{scale} {precision}"):
-            return decimal(int(precision), int(scale))
-    logical = _CONNECT_TYPES.get(name) if type(name) is str else None
-    return logical if logical and logical.bulk_type == base.bulk_type else base
 
 
 def variable_decimal(unscaled: Scalar) -> Scalar:

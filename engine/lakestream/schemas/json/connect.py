@@ -14,10 +14,12 @@ import pyarrow.compute as pc
 
 from lakestream.schemas import json_text
 from lakestream.schemas.columns import scalars
+from lakestream.schemas.columns.connect_types import connect_type
 from lakestream.schemas.columns.convert import Codec
 from lakestream.schemas.columns.decoded import RawValues
+from lakestream.schemas.columns.rescued import Cause, Inexact
 from lakestream.schemas.columns.types import ColumnType, Field, List, Map, Scalar, Struct
-from lakestream.schemas.errors import BadValue, InvalidSchema, shorten
+from lakestream.schemas.errors import BadValue, InvalidSchema, expected, shorten
 from lakestream.schemas.json.values import NUMBER, in_base64, typed_codec
 from lakestream.schemas.limits import MAX_SCHEMA_BYTES, ColumnBudget
 
@@ -92,7 +94,7 @@ def codec(schema: bytes) -> Codec:
 
 
 def logical_type(name: Any, parameters: Any, base: Scalar) -> Scalar:
-    scalar = scalars.connect_type(name, parameters, base)
+    scalar = connect_type(name, parameters, base)
     return in_base64(scalar) if base is scalars.BINARY else scalar
 
 
@@ -103,14 +105,17 @@ def _type_of(schema: Any, budget: ColumnBudget, depth: int) -> ColumnType:
             return VARIABLE_DECIMAL
         case {"type": "struct", "fields": list(declared)}:
             fields = [_field(member, budget, depth + 1) for member in declared]
-            return Struct.of_unique(fields) if fields or not depth else scalars.PRESENT
+            if depth and not fields:
+                return _PRESENT
+            return replace(Struct.of_unique(fields), closed=True)
         case {"type": "array", "items": items}:
             return List(_type_of(items, budget, depth + 1))
         case {"type": "map", "keys": keys, "values": items}:
-            key = _type_of(keys, budget, depth + 1)
-            if not isinstance(key, Scalar):
-                raise InvalidSchema("a map's keys cannot have members")
-            return Map(key, _type_of(items, budget, depth + 1), prepare=_entries)
+            key, item = (_type_of(part, budget, depth + 1) for part in (keys, items))
+            if isinstance(key, Scalar):
+                return Map(_never_approximated(key), item, prepare=_entries)
+            # No table has such a map. Connect's other converters write it as this list.
+            return List(Struct((Field("key", key), Field("value", item)), prepare=_entry))
         case {"type": str(kind)} if kind in _PRIMITIVES:
             return logical_type(schema.get("name"), schema.get("parameters"), _PRIMITIVES[kind])
     raise InvalidSchema(f"not a Connect schema: {shorten(schema)}")
@@ -122,6 +127,35 @@ def _field(schema: Any, budget: ColumnBudget, depth: int) -> Field:
         raise InvalidSchema("a struct's member has no `field` name")
     required = schema.get("optional") is False and "default" not in schema
     return Field(schema["field"], column_type, required)
+
+
+def _present(value: Any) -> bool:
+    if type(value) is not dict:
+        raise expected("an object", value)
+    if value:
+        raise Inexact("its members have no columns", Cause.NO_COLUMN, True)
+    return True
+
+
+_PRESENT = Scalar(pa.bool_(), _present)
+
+
+def _never_approximated(key: Scalar) -> Scalar:
+    """Two keys could have the same nearest value, so their whole map is rescued."""
+
+    def read(value: Any) -> Any:
+        try:
+            return key.read(value)
+        except Inexact as error:
+            raise BadValue(f"a key does not fit: {error.problem}") from None
+
+    return replace(key, read=read)
+
+
+def _entry(pair: Any) -> dict[str, Any]:
+    if type(pair) is not list or len(pair) != 2:
+        raise BadValue("expected a pair of a key and a value")
+    return {"key": pair[0], "value": pair[1]}
 
 
 def _entries(value: Any) -> Any:

@@ -9,14 +9,14 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
-from lakestream.schemas.protobuf import well_known
+from lakestream.schemas.protobuf import standard_files
 from lakestream.schemas.protobuf.indexes import Path
 
 
 def arrange(file: Any, normalize: bool, first: Collection[Path] = ()) -> None:
     """Rearranges a `FileDescriptorProto`. The nested messages at `first` go before the others."""
     public = {file.dependency[n] for n in file.public_dependency if 0 <= n < len(file.dependency)}
-    plain = [n for n in file.dependency if n not in public and not well_known.is_file(n)]
+    plain = [n for n in file.dependency if n not in public and not standard_files.is_file(n)]
     exported = [f"public {name}" for name in file.dependency if name in public]
     file.dependency[:] = sorted(plain + exported) if normalize else plain + exported
     file.ClearField("public_dependency")

@@ -25,7 +25,7 @@ from google.protobuf.message import DecodeError
 from lakestream.api.units import KIB
 from lakestream.schemas.errors import InvalidSchema, RegistryUnavailable, shorten
 from lakestream.schemas.limits import MAX_COLUMN_DEPTH, MAX_SCHEMA_BYTES
-from lakestream.schemas.protobuf import canonical, indexes, well_known
+from lakestream.schemas.protobuf import canonical, indexes, standard_files
 from lakestream.schemas.protobuf.text import imports_in, names_in
 
 if TYPE_CHECKING:  # Keeps Arrow's compute library out of a process that only registers schemas.
@@ -153,9 +153,9 @@ class ProtobufSchema:
     def _add_well_known(self, name: Any) -> None:
         if name in self._files or type(name) is not str:
             return
-        if name in well_known.CONFLUENT_FILES:
-            self._add(name, well_known.CONFLUENT_FILES[name])
-        elif file := well_known.google_file(name):
+        if name in standard_files.CONFLUENT_FILES:
+            self._add(name, standard_files.CONFLUENT_FILES[name])
+        elif file := standard_files.google_file(name):
             for wanted in file.dependency:
                 self._add_well_known(wanted)
             self._from_google.add(self._link(file).name)
@@ -189,7 +189,7 @@ def _missing_imports(source: str) -> list[str]:
         for message in messages:
             messages += message.nested_type
         names = [str(field.type_name) for message in messages for field in message.field]
-    return [name for name in well_known.files_declaring(names) if name not in imported]
+    return [name for name in standard_files.files_declaring(names) if name not in imported]
 
 
 def _from_base64(source: str) -> FileDescriptorProto | None:

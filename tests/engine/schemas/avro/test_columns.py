@@ -19,6 +19,7 @@ from tests.support.decoding import (
     decode,
     outcomes,
     record,
+    rescued_of,
     taken_in_bulk,
     types,
 )
@@ -157,20 +158,15 @@ WIDE = record("Wide", **{f"f{n}": "long" for n in range(500)})
 @pytest.mark.parametrize(
     ("kind", "data", "reason"),
     [
-        ("int", long(2**31), "field f: the value is outside the range of a 32-bit integer"),
         ("long", long(1) + b"\0", "1 bytes follow"),
         ("long", b"", "ends too early"),
         ("long", b"\xff" * 11, "longer than ten bytes"),
         ("boolean", b"\2", "neither 0 nor 1"),
-        ("string", b"\2\xff", "not UTF-8"),
         ("string", long(2**62), "ends too early"),
         ("string", long(-1), "ends too early"),
         (["null", "long"], long(-1) + b"\0", "union has no member -1"),
         ({"type": "enum", "name": "E", "symbols": ["A"]}, long(-1), "enum has no member -1"),
-        (MONEY, avro("bytes", (10**10).to_bytes(5)), "does not fit decimal(10, 3)"),
-        (MONEY, avro("bytes", b"\1" * 100_000), "longer than 1024 bytes"),
-        (logical("long", "timestamp-millis"), long(2**62), "outside the years 1 to 9999"),
-        (logical("int", "time-millis"), long(86_400_000), "outside one day"),
+        (MONEY, avro("bytes", b"\1" * 100_000), "longer than 65536 bytes"),
         (array("null"), long(2**62) + b"\0", "claims more values"),
         (array(array(record("Nothing"))), long(99) + (long(9999) + b"\0") * 99, "claims more"),
         (array(["null", WIDE]), long(5000) + b"\0" * 5001, "too many absent fields"),
@@ -179,9 +175,60 @@ WIDE = record("Wide", **{f"f{n}": "long" for n in range(500)})
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_value_that_cannot_be_kept_exactly_is_a_bad_record(kind, data, reason):
+def test_a_value_that_is_malformed_or_past_a_limit_is_a_bad_record(kind, data, reason):
     (bad,) = decode("AVRO", record(f=kind), [data]).bad
     assert reason in bad.reason
+
+
+NOT_TEXT = {"base64": "/w=="}
+LAST = datetime.max.replace(tzinfo=UTC)
+MILLIS = logical("long", "timestamp-millis")
+FAR = "+10000-01-01T00:00:00Z"
+
+
+@pytest.mark.parametrize(
+    ("kind", "data", "held", "rescued"),
+    [
+        ("int", long(2**31), None, {"f": 2**31}),
+        ("string", b"\2\xff", None, {"f": NOT_TEXT}),
+        (array("string"), b"\4\2a\2\xff\0", ["a", None], {"f[1]": NOT_TEXT}),
+        ({"type": "map", "values": "int"}, b"\2\2\xff\2\0", None, {"f": [[NOT_TEXT, 1]]}),
+        (MONEY, avro("bytes", (10**10).to_bytes(5)), None, {"f": Decimal("10000000.000")}),
+        (
+            FIXED_MONEY,
+            (-(10**10) - 1).to_bytes(8, signed=True),
+            None,
+            {"f": Decimal("-10000000.001")},
+        ),
+        (logical("int", "date"), long(-719_163), date.min, {"f": "0000-12-31"}),
+        (logical("int", "time-millis"), long(86_400_000), time.max, {"f": "24:00:00"}),
+        (logical("long", "time-micros"), long(-1), None, {"f": "-00:00:00.000001"}),
+        (["null", MILLIS], b"\2" + long(253_402_300_800_000), LAST, {"f": FAR}),
+        (
+            logical("long", "local-timestamp-micros"),
+            long(253_402_300_800_000_000),
+            LAST.replace(tzinfo=None),
+            {"f": FAR[:-1]},
+        ),
+        (
+            ["string", MILLIS],
+            b"\2" + long(253_402_300_800_000),
+            {"string": None, "long": LAST},
+            {"f.long": FAR},
+        ),
+        (
+            {"type": "map", "values": MILLIS},
+            b"\2\6a.b" + long(253_402_300_800_000) + b"\0",
+            {"a.b": LAST},
+            {'f["a.b"]': FAR},
+        ),
+    ],
+)
+def test_a_value_that_its_column_cannot_hold_is_rescued(kind, data, held, rescued):
+    schema = record(f=kind, n="int")
+    decoded = decode("AVRO", schema, [data + b"\2"] * 2)
+    assert outcomes(decoded) == [{"f": held, "n": 1}] * 2
+    assert rescued_of(decoded.runs[0]) == [rescued] * 2
 
 
 def test_a_key_that_a_map_repeats_keeps_its_last_value():

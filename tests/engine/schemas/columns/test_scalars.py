@@ -57,6 +57,9 @@ CASES = {
         ("0000-02-29", date.min, RANGE, SAME),
         ("+10000-01-01", date.max, RANGE, SAME),
         ("infinity", date.max, RANGE, SAME),
+        ("2024-02-29Z", date(2024, 2, 29), None, None),
+        ("-5877611-06-21Z", date.max, RANGE, SAME),
+        ("+292269055-12-03Z", date.min, RANGE, SAME),
     ],
     s.ISO_TIME: [
         ("12:00:00Z", time(12), None, None),

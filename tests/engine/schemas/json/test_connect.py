@@ -7,7 +7,7 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
-from tests.support.decoding import decode, outcomes, types
+from tests.support.decoding import decode, outcomes, rescued_of, types
 
 CONNECT, DEBEZIUM = "org.apache.kafka.connect.data.", "io.debezium.time."
 SECOND = datetime(1970, 1, 1, 0, 0, 1, tzinfo=UTC)
@@ -78,6 +78,21 @@ def test_each_type_has_its_column(kind, written, arrow, stored):
     assert outcomes(decoded) == [{"f": stored}]
 
 
+def test_a_map_whose_keys_have_members_is_a_list_of_entries():
+    kind = {"type": "map", "keys": struct(x={"type": "int32"}), "values": {"type": "string"}}
+    decoded = decode("JSON", None, [wrapped(struct(f=kind), {"f": [[{"x": 1}, "a"]]})])
+    assert outcomes(decoded) == [{"f": [{"key": {"x": 1}, "value": "a"}]}]
+    assert (decoded.runs[0].declared, decoded.runs[0].version) == (True, None)
+
+
+def test_what_the_schema_does_not_describe_is_rescued():
+    by_day = {"type": "map", "keys": named("int32", CONNECT + "Date"), "values": {"type": "int8"}}
+    payload = {"by_day": [[2**31 - 1, 1]], "empty": {"a": 1}, "more": [1]}
+    decoded = decode("JSON", None, [wrapped(struct(by_day=by_day, empty=struct()), payload)])
+    assert outcomes(decoded) == [{"by_day": None, "empty": True}]
+    assert rescued_of(decoded.runs[0]) == [payload]
+
+
 def test_wrapped_and_plain_values_may_be_mixed():
     schema = struct(id={"type": "int32", "optional": False})
     values = [
@@ -91,8 +106,7 @@ def test_wrapped_and_plain_values_may_be_mixed():
         wrapped(struct(id={"type": "what"}), {"id": 5}),
     ]
     *found, unusable = outcomes(decode("JSON", None, values))
-    required = "field id: it is required, and is missing or null"
-    assert found == [{"id": 1}, {"id": 2}, {"id": 3}, None, None, {"id": 4}, required]
+    assert found == [{"id": 1}, {"id": 2}, {"id": 3}, None, None, {"id": 4}, {"id": None}]
     assert unusable.startswith("the value's Connect schema cannot be used")
 
 

@@ -18,6 +18,7 @@ from tests.support.decoding import (
     decode,
     message_class,
     outcomes,
+    rescued_of,
     taken_in_bulk,
     types,
 )
@@ -193,18 +194,125 @@ def ancestors(count):
     ("data", "reason"),
     [
         (b"\x42\x05ab", "not a valid Protobuf message"),
-        (b"\x42\x01\xff", "not a valid Protobuf message"),
         (b"\x42\xff\xff\xff\xff\x07", "not a valid Protobuf message"),
         (b"\xfb\x07" * 100_000, "not a valid Protobuf message"),
-        (delimited(17, b"\x10\x01"), "field at: the time is finer than a microsecond"),
-        (delimited(17, b"\x08" + b"\xff" * 8 + b"\x7f"), "outside the years 1 to 9999"),
-        (delimited(22, b"\x08\x01"), "field day: it is not a whole, valid date"),
-        (ancestors(2000), "field parent: the message is malformed, too deep"),
+        (ancestors(2000), "field parent: the message is malformed or too deep"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_value_that_cannot_be_kept_exactly_is_a_bad_record(data, reason):
+def test_a_value_that_is_malformed_or_past_a_limit_is_a_bad_record(data, reason):
     assert reason in row(data)
+
+
+def message(**fields):
+    return message_class(ORDER)(**fields).SerializeToString()
+
+
+def with_nan():
+    value = message_class(ORDER)()
+    value.extra.update({"a": [float("nan"), 1.5], "b": float("-inf")})
+    return value.SerializeToString()
+
+
+NOT_TEXT = {"base64": "/w=="}
+NEW_FIELD, NEW_FIELD_TEXT = b"\xa0\x06\x07", "oAYH"  # Field 100 is 7.
+EPOCH, LAST = datetime(1970, 1, 1, tzinfo=UTC), datetime.max.replace(tzinfo=UTC)
+BEFORE_EPOCH = datetime(1969, 12, 31, 23, 59, 59, 999999, UTC)
+EMPTY_LINE = {"sku": "", "sizes": [], "notes": {}, "cents": None, "free": None}
+
+
+@pytest.mark.parametrize(
+    ("data", "held", "rescued"),
+    [
+        (
+            message(at={"seconds": -1, "nanos": 999_999_999}),
+            {"at": BEFORE_EPOCH},
+            {"at": "1969-12-31T23:59:59.999999999Z"},
+        ),
+        (
+            message(times=[{}, {"nanos": 100}, {"seconds": 253_402_300_799, "nanos": 10**9 - 1}]),
+            {"times": [EPOCH, EPOCH, LAST]},
+            {
+                "times[1]": "1970-01-01T00:00:00.000000100Z",
+                "times[2]": "9999-12-31T23:59:59.999999999Z",
+            },
+        ),
+        (message(at={"seconds": 253_402_300_800}), {"at": LAST}, {"at": "+10000-01-01T00:00:00Z"}),
+        (
+            message(at={"nanos": -1000}),
+            {"at": BEFORE_EPOCH},
+            {"at": {"seconds": 0, "nanos": -1000}},
+        ),
+        (
+            message(day={"month": 2, "day": 29}),
+            {"day": None},
+            {"day": {"year": 0, "month": 2, "day": 29}},
+        ),
+        (message(day={"year": 2026}), {"day": None}, {"day": {"year": 2026, "month": 0, "day": 0}}),
+        (
+            message(day={"year": 10_000, "month": 1, "day": 1}),
+            {"day": date.max},
+            {"day": "+10000-01-01"},
+        ),
+        (
+            message(opens={"hours": 9, "nanos": 1}),
+            {"opens": time(9)},
+            {"opens": "09:00:00.000000001"},
+        ),
+        (message(opens={"hours": 24}), {"opens": time.max}, {"opens": "24:00:00"}),
+        (
+            message(opens={"hours": 23, "minutes": 59, "seconds": 60}),
+            {"opens": time.max},
+            {"opens": "23:59:60"},
+        ),
+        (
+            with_nan(),
+            {"extra": '{"a":[null,1.5],"b":null}'},
+            {"extra": {"a": ["NaN", Decimal("1.5")], "b": "-Infinity"}},
+        ),
+        (b"\x42\x01\xff\x08\x01", {"name": None, "small": 1}, {"name": NOT_TEXT}),
+        (
+            delimited(13, delimited(1, b"\xff")),
+            {"by_name": None},
+            {"by_name": [[NOT_TEXT, EMPTY_LINE]]},
+        ),
+        (NEW_FIELD + b"\x08\x01", {"small": 1}, {"unknown fields": NEW_FIELD_TEXT}),
+        (
+            delimited(12, NEW_FIELD),
+            {"lines": [EMPTY_LINE]},
+            {"lines[0].unknown fields": NEW_FIELD_TEXT},
+        ),
+        (
+            delimited(18, b"\x08\x05" + NEW_FIELD),
+            {"wrapped": 5},
+            {"wrapped": {"value": 5, "unknown fields": NEW_FIELD_TEXT}},
+        ),
+        (delimited(25, NEW_FIELD), {"parent": "{}"}, {"parent": {"base64": NEW_FIELD_TEXT}}),
+        (
+            delimited(25, delimited(21, delimited(1, b"x"))),
+            {"parent": None},
+            {"parent": {"base64": "qgEDCgF4"}},
+        ),
+    ],
+    ids=lambda value: str(value)[:40] if isinstance(value, dict) else "",
+)
+def test_a_value_that_its_column_cannot_hold_is_rescued(data, held, rescued):
+    values = [data, b"", data]
+    decoded = decode("PROTOBUF", ORDER, values)
+    unset = row(b"")
+    assert outcomes(decoded) == [unset | held, unset, unset | held]
+    assert rescued_of(decoded.runs[0]) == [rescued, None, rescued]
+    taken_in_bulk(definitions.codec(Definition("PROTOBUF", ORDER), (0,)), values)
+
+
+def test_streams_with_nanoseconds_or_a_new_field_are_read_in_bulk(singly):
+    values = [message(at={"seconds": n, "nanos": 1}) + NEW_FIELD for n in range(60)]
+    (run,) = decode("PROTOBUF", ORDER, values).runs
+    assert rescued_of(run) == [
+        {"unknown fields": NEW_FIELD_TEXT, "at": f"1970-01-01T00:00:{n:02}.000000001Z"}
+        for n in range(60)
+    ]
+    assert singly == []
 
 
 def test_one_bad_record_leaves_the_rest_to_the_bulk_parser(singly):
@@ -248,7 +356,11 @@ def one_of(**arms):
 
 INT32, INT64 = st.integers(-(2**31), 2**31 - 1), st.integers(-(2**63), 2**63 - 1)
 TEXT = st.text(max_size=4)
-MOMENT = st.datetimes().map(lambda moment: moment.isoformat() + "Z")
+MOMENT = st.builds(
+    lambda moment, finer: f"{moment.isoformat(timespec='microseconds')}{finer}Z",
+    st.datetimes(),
+    st.sampled_from(["", "1", "999"]),
+)
 LINES = st.builds(
     dict.__or__,
     some(sku=TEXT, sizes=st.lists(INT32, max_size=3), notes=st.dictionaries(INT32.map(str), TEXT)),
