@@ -38,7 +38,8 @@ class TypeName(NamedTuple):
 
 def parse(text: str) -> TypeName:
     """Raises `InvalidArgument`, saying which types there are."""
-    rest, containers = "".join(text.lower().split()), []
+    rest = "".join(text.lower().split())
+    containers: list[str] = []
     while len(containers) < _MAX_NESTING and (container := _CONTAINER.fullmatch(rest)):
         containers.append(container[1] or container[2])
         rest = container[3]

@@ -15,7 +15,6 @@ from lakestream.registry import sql as registry_rows
 from lakestream.registry.connect import open_registry
 from lakestream.registry.settings import RegistrySettings
 from lakestream.registry.values import SchemaSource
-from lakestream.schemas.columns.hints import Rules
 from lakestream.schemas.decoder import StreamDecoder
 from lakestream.schemas.definitions import Definition
 from lakestream.schemas.errors import (
@@ -133,7 +132,7 @@ async def test_a_table_that_began_as_one_binary_column_keeps_it_filled(registry)
 )
 async def test_a_default_type_reads_the_values_that_name_no_schema(registry, default, plain):
     paid = await under(registry, "orders-Paid", record("Paid", amount="int"))
-    decoders = Decoders(registry, Stream("shop", "orders"), False, Rules(), default)
+    decoders = Decoders(registry, Stream("shop", "orders"), False, default)
     decoder = await decoders.of({}, {})
     values = column([framed(paid, b"\2"), '{"n": 2}'])
     assert outcomes(await decoder.values(values)) == [{"amount": 1}, plain]

@@ -175,7 +175,9 @@ def column_of(rescued: Sequence[Rescued], positions: Positions) -> pa.Array:
 
 def read_column(texts: pa.Array) -> list[Rescued]:
     """The inverse of `column_of`, but for the fields and causes, which are not stored."""
-    rows, paths, values = [], [], []
+    rows: list[int] = []
+    paths: list[str] = []
+    values: list[bytes] = []
     present = pc.indices_nonzero(texts.is_valid())
     for row, text in zip(present.to_pylist(), texts.drop_null().to_pylist(), strict=True):
         try:

@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lakestream.api.policy import TimeUnit
 from lakestream.api.units import KIB
 from lakestream.schemas.columns import iso_text
 from lakestream.schemas.columns.bulk_rescue import (
@@ -34,6 +35,7 @@ from lakestream.schemas.columns.types import Scalar
 from lakestream.schemas.errors import BadValue, OverLimit, expected
 
 MAX_PRECISION = 38
+_UNITS = {3: TimeUnit.MILLISECONDS, 6: TimeUnit.MICROSECONDS}
 MAX_UNSCALED_BYTES = 64 * KIB  # Holds the longest `numeric` of PostgreSQL.
 _UNROUNDED = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
 
@@ -121,12 +123,14 @@ def outside_day(micros: int, text: str) -> Inexact:
 
 def _time(digits: int) -> Scalar:
     text = partial(iso_text.time_text, digits=digits)
-    return _count(pa.time64("us"), 0, DAY_MICROS - 1, text, 10 ** (6 - digits))
+    counted = _count(pa.time64("us"), 0, DAY_MICROS - 1, text, 10 ** (6 - digits))
+    return replace(counted, unit=_UNITS[digits])
 
 
 def _timestamp(arrow: pa.DataType, digits: int) -> Scalar:
     text = partial(iso_text.moment_text, digits=digits, zone="Z" if arrow.tz else "")
-    return _count(arrow, FIRST_MICROSECOND, LAST_MICROSECOND, text, 10 ** (6 - digits))
+    counted = _count(arrow, FIRST_MICROSECOND, LAST_MICROSECOND, text, 10 ** (6 - digits))
+    return replace(counted, unit=_UNITS[digits])
 
 
 BOOLEAN = _as_is(pa.bool_(), bool, "a boolean")

@@ -30,6 +30,7 @@ class Scalar:
     read_all: Callable[[pa.Array], pa.Array] | None = None  # By default, `read` on each value.
     # Takes the place of `read_all` where values may be rescued.
     rescue_all: Callable[[pa.Array], tuple[pa.Array, list[Rescued]]] | None = None
+    unit: str | None = None  # What the integer counts, for a time that is encoded as one.
 
     def read_array(self, array: pa.Array, rescued: list[Rescued] | None = None) -> pa.Array:
         if array.type == pa.string():
@@ -57,6 +58,13 @@ class Field:
     required: bool = False
     metadata: Mapping[str, str] | None = None
 
+    @property
+    def arrow(self) -> pa.Field:
+        metadata = self.metadata
+        if isinstance(self.column_type, Scalar) and self.column_type.unit:
+            metadata = {**(metadata or {}), "unit": self.column_type.unit}
+        return pa.field(self.name, self.column_type.type, metadata=metadata)
+
 
 @dataclass(frozen=True, eq=False)
 class Struct:
@@ -80,9 +88,7 @@ class Struct:
 
     @cached_property
     def type(self) -> pa.DataType:
-        return pa.struct(
-            pa.field(f.name, f.column_type.type, metadata=f.metadata) for f in self.fields
-        )
+        return pa.struct(member.arrow for member in self.fields)
 
     @cached_property
     def by_name(self) -> dict[str, Field]:

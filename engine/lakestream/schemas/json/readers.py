@@ -183,6 +183,7 @@ def _float(value: Any) -> float:
 
 
 def _temporal(arrow: pa.DataType, unit: TimeUnit | None) -> Scalar:
+    read_text: _Read
     if pa.types.is_date(arrow):
         iso, counted, read_text = scalars.ISO_DATE, scalars.DATE, _date
     elif pa.types.is_time(arrow):

@@ -131,7 +131,9 @@ class DeliveryAttempt:
             self.rests[settings_of(stream, table)] = tracker.rest
             return AttemptResult.DONE
         policy = policy.with_retention(tracker.retention_in_force(self.catalog.current.settings))
-        decoders = Decoders(self.registry, stream, policy.debezium)
+        decoders = Decoders(
+            self.registry, stream, policy.debezium, table.policy.default_schema_type
+        )
         async with self.sinks.using(table.catalog, table.policy.connection_overrides) as sink:
             loop = CommitLoop(
                 self.cluster_id,

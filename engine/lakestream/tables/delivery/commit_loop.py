@@ -34,8 +34,9 @@ from lakestream.tables.delivery.claimed_table import ClaimedTable
 from lakestream.tables.delivery.progress import ProgressTracker
 from lakestream.tables.prepare import last_per_key, row_moves
 from lakestream.tables.prepare.block import Block, first_offsets, read_block
+from lakestream.tables.prepare.block_builder import PreparedBlock
 from lakestream.tables.prepare.former_schemas import Decoders
-from lakestream.tables.prepare.prepare import PreparedBlock, most_rows, prepare
+from lakestream.tables.prepare.prepare import most_rows, prepare
 from lakestream.tables.sink import Offsets, Sink, TableUnusable
 from lakestream.tables.sinks.threads import run_in_own_thread
 from lakestream.tables.state import PendingBlock, digest

@@ -106,7 +106,7 @@ class _Converter:
             if (name in hints and hints[name].primitive == JSON)
             or any(_changes_form(h) for n, h in former.items() if f"{n}.".startswith(f"{name}."))
         ]
-        caster = Caster(sink, hints=hints, faithful=not plan.declared)
+        caster = Caster(sink, hints=hints, faithful=not plan.declared, units=plan.lineage.units)
         self._restorer = restore.Restorer(caster, plan.fields, former, self._reread)
 
     def rereads(self, table: pa.Schema) -> bool:

@@ -13,7 +13,6 @@ import pyarrow as pa
 from lakestream.api.streams import Framing, SchemaType, Stream, StreamSchema
 from lakestream.schemas import definitions
 from lakestream.schemas.columns.decoded import Decoded, DecodedRun, Positions
-from lakestream.schemas.columns.hints import Rules
 from lakestream.schemas.columns.rescued import among
 from lakestream.schemas.confluent_framing import FIRST_MESSAGE
 from lakestream.schemas.decoder import StreamDecoder
@@ -30,7 +29,6 @@ class Decoders:
         registry: SchemaRegistry,
         stream: Stream,
         envelope: bool,
-        rules: Rules = Rules(),  # noqa: B008
         default_type: str | None = None,
     ) -> None:
         self._stream = stream
@@ -43,7 +41,6 @@ class Decoders:
             topic=stream.topic or stream.logical_name,
             namespace=stream.namespace,
             envelope=envelope,
-            rules=rules,
             default_type=SchemaType(default_type) if default_type else None,
         )
         self._current = self._make(schema=stream.schema)
@@ -83,6 +80,7 @@ class _Decoder(StreamDecoder):
             failed = np.array([bad.position for bad in decoded.bad], np.int64)
             if not len(tried := np.union1d(failed, _misfits(decoded))):
                 break
+            decoder.rules = self.rules
             their_headers = None if headers is None else headers.take(tried)
             again = await decoder.values(column.take(tried), columns, their_headers)
             # A row gives way only to one that fits better, and a bad record to any row.

@@ -71,16 +71,18 @@ def in_keys(decoded: Decoded, members: Mapping[str, str]) -> Decoded:
 
 def _with_columns(rows: pa.Table, members: Mapping[str, str]) -> pa.Table:
     for column, name in members.items():
-        first, *rest = name.split(".")
-        values = rows[first] if first in rows.column_names else None
-        for member in rest:
-            present = values is not None and kind(values.type) == "struct"
-            values = (
-                pc.struct_field(values, [member])
-                if present and member in values.type.names
-                else None
-            )
-        if values is not None:
+        if (values := _member(rows, name.split("."))) is not None:
             rows = rows.drop_columns([column] if column in rows.column_names else [])
             rows = rows.append_column(column, values)
     return rows
+
+
+def _member(rows: pa.Table, path: list[str]) -> pa.ChunkedArray | None:
+    if path[0] not in rows.column_names:
+        return None
+    values = rows[path[0]]
+    for name in path[1:]:
+        if kind(values.type) != "struct" or name not in values.type.names:
+            return None
+        values = pc.struct_field(values, [name])
+    return values

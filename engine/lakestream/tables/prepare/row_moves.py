@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakestream.tables.prepare import last_per_key
+from lakestream.tables.prepare.block_builder import PreparedBlock
 from lakestream.tables.prepare.key_changes import OLD_KEY, Key, KeyChangeEvent, headers_named
 from lakestream.tables.prepare.last_per_key import Lookup, MovedWrites, keep_unchanged, last_written
-from lakestream.tables.prepare.prepare import PreparedBlock
 from lakestream.tables.prepare.run_caster import metadata_of
 from lakestream.tables.prepare.source_rows import by_record_key
 from lakestream.tables.prepare.write_modes import BlockRows

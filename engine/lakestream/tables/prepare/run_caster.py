@@ -57,9 +57,8 @@ class RunCaster:
         discard = "dropColumn" in policy.switches and self._evolved.order.is_dropped(run)
         hints = {n: h.with_json_as_text() for n, h in self.hints.items()}
         # The row of plain JSON says what kind each value was. A key need not.
-        caster = Caster(
-            self._sink, self._evolved.refused, discard, hints, is_row and not run.declared
-        )
+        faithful, units = is_row and not run.declared, self._evolved.lineage.units
+        caster = Caster(self._sink, self._evolved.refused, discard, hints, faithful, units)
         restorer = Restorer(caster, list(hints) if run.declared else ())
         # A sink may report a key column as nullable; a row still needs its key.
         fields = [f.with_nullable(f.nullable and f.name not in policy.layout.key) for f in schema]

@@ -9,6 +9,7 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lakestream.api.policy import TimeUnit
 from lakestream.schemas import json_text
 from lakestream.schemas.columns.hints import JSON, Hint, Hints, members_of
 from lakestream.schemas.columns.names import field_name
@@ -53,6 +54,7 @@ class Caster:
     discard: bool = False  # A value for which the table has no column is dropped, not rescued.
     hints: Hints = field(default_factory=dict)
     faithful: bool = False  # For plain JSON: see `reader_of`.
+    units: Mapping[str, TimeUnit] = field(default_factory=dict)  # See `Lineage.units`.
 
     def table(self, rows: pa.Table, schema: pa.Schema) -> tuple[pa.Table, list[Rescued]]:
         """Like `columns`, for all the columns of a table."""
@@ -72,7 +74,8 @@ class Caster:
 
         The cause `MISSING` marks a null in a field that forbids it. That row cannot be stored.
         """
-        arrays, rescued, unmatched = [], [], dict(given)
+        arrays, unmatched = [], dict(given)
+        rescued: list[Rescued] = []
         for member in fields:
             column, name = unmatched.pop(member.name, None), field_name(member.name)
             if column is None:
@@ -104,6 +107,9 @@ class Caster:
         array, nesting = as_array(column), kind(type_)
         hint = self.hints.get(".".join(names))
         if nesting is None:
+            if hint is None and (unit := self.units.get(".".join(names))):
+                hint = Hint(pa.time64("us") if type_ == pa.string() else type_, unit)
+                hint = hint if pa.types.is_integer(array.type) else None
             return self._leaf(array, type_, hint, path)
         if nesting == kind(array.type) == "struct":
             return self._struct(array, type_, path, names)

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from lakestream.api.policy import ColumnHint, WriteMode
+from lakestream.api.policy import ColumnHint, TimeUnit, WriteMode
 from lakestream.api.values import Value
 
 
@@ -18,6 +18,8 @@ class Lineage(Value, frozen=True):
     # The hints that its columns follow. One that leaves the policy stays here, and in force.
     hints: tuple[ColumnHint, ...] = ()
     retypes: dict[str, int] = {}  # How often records have retyped a field, by its dotted name.
+    # For a field whose schema made a time of its integers: what those count.
+    units: dict[str, TimeUnit] = {}
 
 
 class Claim(Value, frozen=True):

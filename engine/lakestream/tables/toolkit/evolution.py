@@ -100,6 +100,8 @@ def evolve(
     fields = planner.grow_for(own, runs, order)
     if (followed := chooser.following(fields, runs)) != fields:
         fields = planner.grow_for(followed, runs, order)
+    units = {name: unit for name, unit in (lineage.units | chooser.units).items() if unit}
+    lineage = msgspec.structs.replace(lineage, units=units)
     rescued = (each for run in runs if run.declared for each in run.rescued)
     fields = planner.grow(fields, hinted_fields(rescued, hints, pa.schema(fields)), (), True)
     if newest and "dropColumn" in policy.switches and order.may_drop(newest):
@@ -177,7 +179,7 @@ def _retyping(
         for f in schema
     )
     lineage = msgspec.structs.replace(
-        seen, hints=after.hints, retypes=retypes, since_ms=after.since_ms
+        seen, hints=after.hints, retypes=retypes, units=after.units, since_ms=after.since_ms
     )
     return Retyping(schema, lineage, tuple(dict.fromkeys(fields)), tuple(to_doubles), declared)
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from lakestream.api.policy import TimeUnit
 from lakestream.schemas.columns.decoded import DecodedRun
 from lakestream.schemas.columns.hints import JSON, Hint, Hints
 from lakestream.tables.sink import Path, Sink
@@ -31,6 +32,7 @@ class _Given(NamedTuple):
 
     run: DecodedRun
     type: pa.DataType
+    unit: bytes | None = None
 
 
 @dataclass
@@ -45,6 +47,7 @@ class TypeChooser:
     new_type: Callable[[pa.DataType, Path], pa.DataType | None]
     refused: dict[Path, str]
     retyped: dict[Path, Names] = field(default_factory=dict)  # Those that take a rewrite.
+    units: dict[str, TimeUnit | None] = field(default_factory=dict)  # Changes of `Lineage.units`.
 
     def following(self, fields: Fields, runs: Sequence[DecodedRun]) -> Fields:
         """Return the fields with the types that the runs call for."""
@@ -107,7 +110,7 @@ class TypeChooser:
         self, parent: pa.DataType, given: list[_Given], path: Path, names: Names
     ) -> Fields:
         theirs = [
-            (each.run, {member.name: member.type for member in members(each.type)})
+            (each.run, {member.name: member for member in members(each.type)})
             for each in given
             if kind(each.type) == kind(parent)
         ]
@@ -115,7 +118,11 @@ class TypeChooser:
         for member in members(parent):
             name, type_ = member.name, member.type
             at, below = (*path, name), columns.names_below(names, parent, member)
-            found = [_Given(run, types[name]) for run, types in theirs if name in types]
+            found = [
+                _Given(run, fields[name].type, (fields[name].metadata or {}).get(b"unit"))
+                for run, fields in theirs
+                if name in fields
+            ]
             if any(each.type != type_ for each in found) and ".".join(below) not in self.hints:
                 type_ = self._choose(type_, found, at, below)
                 if kind(type_):
@@ -130,12 +137,18 @@ class TypeChooser:
         changes = self.order.before.retypes.get(".".join(names), 0)
         may_follow = not is_key and changes < MAX_RETYPES
         followed = False
-        for run, theirs in sorted(given, key=lambda each: each.run is not self._newest):
+        for run, theirs, unit in sorted(given, key=lambda each: each.run is not self._newest):
             stored = theirs if kind(theirs) else self.sink.stored_type(theirs)
             if run.declared and self.order.is_outdated(run):
                 continue
             if run is self._newest and may_follow and self.order.is_new(run):
                 chosen, followed = self._followed(column, theirs, stored), True
+                if chosen != column:
+                    # A source database converts its rows by rules of its own.
+                    counted = pa.types.is_integer(column) and not self.order.change_events
+                    self.units[".".join(names)] = (
+                        TimeUnit(unit.decode()) if unit and counted else None
+                    )
             elif column == theirs or holds(column, stored):
                 continue
             elif is_number(column) and is_number(stored):

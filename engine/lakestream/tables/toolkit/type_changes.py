@@ -67,7 +67,7 @@ def is_number(type_: pa.DataType) -> bool:
 
 def outgrow_a_double(integers: pa.ChunkedArray | pa.Array) -> bool:
     bounds = pc.min_max(integers).as_py()
-    return max(abs(bound or 0) for bound in bounds.values()) > 2**_DOUBLE_BITS
+    return any(abs(bound or 0) > 2**_DOUBLE_BITS for bound in bounds.values())
 
 
 def union_member(union: pa.DataType, value: pa.DataType) -> str | None:
