@@ -57,7 +57,8 @@ def either(suits: ReadAll, first: RescueAll, second: RescueAll) -> RescueAll:
             return second(array)
         suited = suited.fill_null(True)
         places = rows_of(suited), rows_of(pc.invert(suited))
-        parts, rescued = [], []
+        parts = []
+        rescued: list[Rescued] = []
         for read, rows in zip((first, second), places, strict=True):
             part, found = read(array.take(rows))
             parts.append(part)

@@ -4,8 +4,9 @@ In bulk, protobuf's own library first checks the values. It also rewrites them, 
 only canonical input, unless the message is flat: then nothing merges, and the last value wins.
 """
 
-from binascii import b2a_base64
+from base64 import b64encode
 from collections.abc import Callable, Mapping
+from functools import partial
 from operator import attrgetter
 from typing import Any, TypeAlias
 
@@ -20,6 +21,7 @@ from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 from google.protobuf.unknown_fields import UnknownFieldSet
 
+from lakestream.schemas.columns.decoded import spans
 from lakestream.schemas.columns.scalars import as_base64, unchanged
 from lakestream.schemas.errors import BadValue, InvalidSchema
 from lakestream.schemas.protobuf.compatibility import is_map_entry
@@ -139,40 +141,68 @@ class BulkParser:
         raw.field.add(name="rows", number=1, label=F.LABEL_REPEATED, type=F.TYPE_BYTES)
         linked = _link(file)
         messages = linked.message_types_by_name
-        self._batch, self._merged, self._raw = (
-            GetMessageClass(messages[name]) for name in ("Batch", "Merged", "Raw")
+        self._batch, self._merged = (GetMessageClass(messages[n]) for n in ("Batch", "Merged"))
+        handlers = ptars.HandlerPool([linked])
+        self._rows, self._encodings = (
+            partial(_read_rows, handlers.get_for_message(messages[n])) for n in ("Batch", "Raw")
         )
-        self._handler = ptars.HandlerPool([linked]).get_for_message(messages["Batch"])
         self._is_flat = _is_flat(messages[ROOT])
+        self._shortcut_held = True  # For the last values. It only chooses what to try first.
 
     def __call__(self, values: pa.Array) -> pa.Array:
         data = _as_repeated_field(values)
-        if self._is_flat:
-            merged = self._merged.FromString(data)
-            size = merged.ByteSize()
-            merged.DiscardUnknownFields()
-            if merged.ByteSize() == size:
-                return self._rows(data)
+        if self._shortcut_held and self._is_ready(data):
+            return self._rows(data)
         batch = self._batch.FromString(data)
         whole = batch.SerializeToString()
         batch.DiscardUnknownFields()
         known = batch.SerializeToString()
+        self._shortcut_held = len(known) == len(whole) if self._is_flat else known == data
         rows = self._rows(known)
         if len(known) == len(whole):
             return rows
-        members = [*rows.flatten(), self._unknown(whole, known)]
-        return pa.StructArray.from_arrays(members, [*rows.type.names, UNKNOWN])
+        unknown = _in_base64(_suffixes(self._encodings(whole), self._encodings(known)))
+        return pa.StructArray.from_arrays([*rows.flatten(), unknown], [*rows.type.names, UNKNOWN])
 
-    def _rows(self, data: bytes) -> pa.Array:
-        return self._handler.list_to_record_batch([data]).column(0).values
+    def _is_ready(self, data: bytes) -> bool:
+        """Whether ptars can read the values as they are, and none has unknown fields."""
+        message = (self._merged if self._is_flat else self._batch).FromString(data)
+        before = message.SerializeToString() if self._is_flat else data
+        message.DiscardUnknownFields()
+        return bool(message.SerializeToString() == before)
 
-    def _unknown(self, whole: bytes, known: bytes) -> pa.Array:
-        """The library writes a message's unknown fields after its known ones."""
-        wholes, knowns = (list(self._raw.FromString(data).rows) for data in (whole, known))
-        if not all(map(bytes.startswith, wholes, knowns)):
-            raise BadValue("a nested message has unknown fields")
-        rests = map(bytes.removeprefix, wholes, knowns)
-        return pa.array([b2a_base64(r, newline=False) if r else None for r in rests], pa.string())
+
+def _read_rows(handler: Any, data: bytes) -> pa.Array:
+    return handler.list_to_record_batch([data]).column(0).values
+
+
+def _suffixes(wholes: pa.Array, knowns: pa.Array) -> pa.Array:
+    """The unknown fields of each message, which the library writes after the known ones."""
+    offsets, data = spans(wholes)
+    cuts = np.repeat(offsets, 2)[:-1]
+    cuts[1::2] += np.diff(spans(knowns)[0])
+    halves = _binary(cuts, data)
+    if not halves.take(np.arange(0, len(halves), 2)).equals(knowns):
+        raise BadValue("a nested message has unknown fields")
+    return halves.take(np.arange(1, len(halves), 2))
+
+
+def _in_base64(values: pa.Array) -> pa.Array:
+    """Encodes all values at once, each padded to whole groups of three. An empty one is null."""
+    lengths = pc.binary_length(values).to_numpy()
+    padding = -lengths % 3
+    zeros = pa.array([b"", b"\0", b"\0\0"]).take(padding)
+    offsets, data = spans(pc.binary_join_element_wise(values, zeros, b""))
+    text = np.frombuffer(bytearray(b64encode(data[: offsets[-1]].tobytes())), np.uint8)
+    offsets = offsets // 3 * 4
+    for count in 1, 2:
+        text[offsets[1:][padding >= count] - count] = ord("=")
+    return pc.if_else(lengths > 0, _binary(offsets, text).view(pa.string()), None)
+
+
+def _binary(offsets: Any, data: Any) -> pa.Array:
+    buffers = [None, pa.py_buffer(offsets.astype(np.int32)), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)
 
 
 def _is_flat(message: Any) -> bool:
@@ -182,13 +212,17 @@ def _is_flat(message: Any) -> bool:
 
 
 def _as_repeated_field(values: pa.Array) -> bytes:
-    """Joins the values as field 1 of a message. Each length is a varint, padded to the longest."""
+    """Joins the values as field 1 of a message, as protobuf's own library would."""
     lengths = pc.binary_length(values).to_numpy()
-    size = int(lengths.max()).bit_length() // 7 + 1
+    size = max(int(lengths.max()).bit_length() - 1, 0) // 7 + 1
     heads = np.full((len(values), 1 + size), 0x0A, np.uint8)
+    sizes = np.full(len(values), 2)
     for place in range(size):
-        heads[:, 1 + place] = lengths >> 7 * place & 0x7F | (0x80 if place < size - 1 else 0)
-    prefixes = pa.Array.from_buffers(pa.binary(1 + size), len(values), [None, pa.py_buffer(heads)])
-    joined = pc.binary_join_element_wise(prefixes.cast(pa.binary()), values, b"")
+        goes_on = lengths >> 7 * place > 0x7F
+        heads[:, 1 + place] = lengths >> 7 * place & 0x7F | goes_on << 7
+        sizes += goes_on
+    used = heads.ravel() if size == 1 else heads[np.arange(1 + size) < sizes[:, None]]
+    prefixes = _binary(np.concatenate([[0], np.cumsum(sizes)]), used)
+    joined = pc.binary_join_element_wise(prefixes, values, b"")
     data: bytes = joined.buffers()[2].to_pybytes()
     return data

@@ -66,7 +66,7 @@ def _quoted_moments(nanos: Any) -> pa.Array:
     texts[:, 1:30] = spans(written)[1][: 29 * len(nanos)].reshape(-1, 29)
     for place, character in (0, '"'), (11, "T"), (30, "Z"), (31, '"'):
         texts[:, place] = ord(character)
-    offsets = np.arange(0, texts.size + 1, 32, np.int32)
+    offsets = np.arange(0, texts.size + 1, 32, dtype=np.int32)
     return pa.StringArray.from_buffers(len(nanos), pa.py_buffer(offsets), pa.py_buffer(texts))
 
 
@@ -190,9 +190,10 @@ def _as_python(message: Any) -> Any:
 
 
 def _written(value: Any) -> str | None:
-    if value is _NO_FORM:
+    try:
+        return json.dumps(value, ensure_ascii=False, separators=(",", ":"), sort_keys=True)
+    except TypeError:  # `_NO_FORM`, or bytes where a string is not UTF-8.
         return None
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"), sort_keys=True)
 
 
 def _not_finite(message: Any) -> Iterator[Any]:
@@ -202,7 +203,7 @@ def _not_finite(message: Any) -> Iterator[Any]:
             if type(value) is float and not math.isfinite(value):
                 yield message
         elif field.message_type:
-            items = value if field.is_repeated else [value]
+            items: Any = value if field.is_repeated else [value]
             for item in items.values() if field.message_type.GetOptions().map_entry else items:
                 if isinstance(item, Message):
                     yield from _not_finite(item)
