@@ -1,7 +1,7 @@
 """Decodes each value that has no schema id with the definition in force when it was appended."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import compress
@@ -13,12 +13,14 @@ import pyarrow as pa
 from lakestream.api.streams import Framing, SchemaType, Stream, StreamSchema
 from lakestream.schemas import definitions
 from lakestream.schemas.columns.decoded import Decoded, DecodedRun, Positions
-from lakestream.schemas.columns.rescued import among
+from lakestream.schemas.columns.rescued import Cause, among
 from lakestream.schemas.confluent_framing import FIRST_MESSAGE
 from lakestream.schemas.decoder import StreamDecoder
 from lakestream.schemas.source import SchemaRegistry
 from lakestream.tables.prepare.write_modes import part_of
 from lakestream.tables.sink import Offsets
+
+_UNEXPECTED = [cause for cause in Cause if not cause.is_expected]
 
 
 class Decoders:
@@ -76,15 +78,19 @@ class _Decoder(StreamDecoder):
         self, column: pa.Array, columns: pa.Schema | None = None, headers: pa.Array | None = None
     ) -> Decoded:
         decoded = await super().values(column, columns, headers)
+        # A binary value shows in this way that another definition wrote it. An unknown field does
+        # not, and JSON is JSON whatever it holds.
+        is_binary = self.schema.type in (SchemaType.AVRO, SchemaType.PROTOBUF)
+        telling = (Cause.TYPE, Cause.RANGE) if is_binary else ()
         for decoder in self.later:
             failed = np.array([bad.position for bad in decoded.bad], np.int64)
-            if not len(tried := np.union1d(failed, _misfits(decoded))):
+            if not len(tried := np.union1d(failed, _rescued_for(telling, decoded))):
                 break
             decoder.rules = self.rules
             their_headers = None if headers is None else headers.take(tried)
             again = await decoder.values(column.take(tried), columns, their_headers)
             # A row gives way only to one that fits better, and a bad record to any row.
-            worse = np.setdiff1d(tried[_misfits(again)], failed)
+            worse = np.setdiff1d(tried[_rescued_for(_UNEXPECTED, again)], failed)
             refused = tried[[bad.position for bad in again.bad]]
             taken = np.setdiff1d(tried, np.concatenate([worse, refused]))
             runs = [_part(run, ~np.isin(run.positions, taken)) for run in decoded.runs]
@@ -101,10 +107,10 @@ class _Decoder(StreamDecoder):
         return decoded
 
 
-def _misfits(decoded: Decoded) -> Positions:
-    """The positions of the rows with a rescued value that ordinary records do not have."""
+def _rescued_for(causes: Collection[Cause], decoded: Decoded) -> Positions:
+    """The positions of the rows with a value that was rescued for one of these causes."""
     rescued = (each for run in decoded.runs for each in among(run.rescued, run.positions))
-    rows = [each.rows for each in rescued if not each.cause.is_expected]
+    rows = [each.rows for each in rescued if each.cause in causes]
     return np.unique(np.concatenate([np.empty(0, np.int64), *rows]))
 
 

@@ -8,6 +8,8 @@ import pytest
 from msgspec.structs import replace
 
 from lakestream.api.streams import Framing, SchemaType, StreamSchema
+from lakestream.tables.prepare.former_schemas import Decoders
+from tests.support.decoding import accounted, column, outcomes, record, rescued_of
 
 
 def avro(*names):
@@ -74,6 +76,17 @@ async def test_a_protobuf_definition(iceberg, edited, row):
     await iceberg.deliver()
     [found] = await iceberg.rows()
     assert {name: value for name, value in found.items() if name in "abc"} == row
+
+
+async def test_a_later_definition_reads_a_value_only_if_it_fits_better(iceberg):
+    await iceberg.declare(schema=bare(record(a="int", b="int")))
+    values = [written(avro("a", "b"), a=a, b=b) for a, b in [(1, 2), (2**40, 2), (1, 2**40)]]
+    await iceberg.produce(*values)
+    await iceberg.update(schema=bare(record(a="long", b="int")))
+    decoder = await Decoders(None, iceberg.stream(), False).of({0: 0}, {0: 3})
+    decoded = accounted(await decoder.values(column([*values, b""])), 4)
+    assert outcomes(decoded)[:3] == [{"a": 1, "b": 2}, {"a": 2**40, "b": 2}, {"a": 1, "b": None}]
+    assert [rescued_of(run) for run in decoded.runs] == [[None, {"b": 2**40}], [None]]
 
 
 async def test_only_definitions_that_stored_records_need_are_kept(iceberg):
