@@ -144,6 +144,9 @@ class Lake:
     async def column(self, *names, table="orders"):
         return values_of(await self.rows(table) or [], *names)
 
+    async def rescued(self):
+        return [text and json.loads(text) for text in await self.column("__rescued")]
+
     async def by_id(self, name="v", table="orders"):
         rows = await self.rows(table) or []
         found = {row["id"]: row[name] for row in rows}

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, field, replace
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -175,9 +176,12 @@ def _add_as_binary(
     began_binary = bool(columns) and (columns[0].name, columns[0].type) == (PAYLOAD, pa.binary())
     if began_binary or len(rest) or not (columns or output.groups):
         # Bytes may name a schema by chance. That they do not fit it is then no fault of theirs.
-        rest = np.union1d(rest, np.fromiter(output.take_bad(), np.int64)) if output.bad else rest
+        rest = np.concatenate([rest, np.fromiter(output.take_bad(), np.int64)])
     if began_binary:
         # Those who read the table's `payload` go on finding each value there.
+        framed_nulls = np.isin(output.nulls, values.positions)
+        rest = np.concatenate([rest, np.array(output.nulls, np.int64)[framed_nulls]])
+        output.nulls = list(compress(output.nulls, ~framed_nulls))
         groups, output.groups = output.groups, []
         for group in groups:
             own = group.parts[0].row_type.by_name.get(PAYLOAD)
@@ -187,8 +191,8 @@ def _add_as_binary(
             elif own.column_type.type == pa.binary():
                 output.groups.append(group)
             else:
-                rest = np.sort(np.concatenate([rest, *(part.positions for part in group.parts)]))
-    output.add_binary(values.at(rest))
+                rest = np.concatenate([rest, *(part.positions for part in group.parts)])
+    output.add_binary(values.at(np.sort(rest, kind="stable")))
 
 
 def _with_payload(part: DecodedSlice, values: RawValues) -> DecodedSlice:

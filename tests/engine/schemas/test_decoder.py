@@ -117,13 +117,14 @@ async def test_binary_data_stays_binary_and_costs_few_questions(registry):
 
 async def test_a_table_that_began_as_one_binary_column_keeps_it_filled(registry):
     paid = await under(registry, "orders-Paid", record("Paid", amount="int"))
-    text = await under(registry, "text", '"string"')
-    values = [framed(paid, b"\2"), framed(text, b"\2a"), framed(paid, b"\2!")]
+    text = await under(registry, "text", ["null", "string"])
+    values = [framed(paid, b"\2"), framed(text, b"\2\2a"), framed(text, b"\0"), framed(paid, b"")]
     columns = pa.schema({"payload": pa.binary(), "__offset": pa.int64()})
-    found = accounted(await decoder_of(registry).values(column(values), columns), 3)
+    found = accounted(await decoder_of(registry).values(column([*values, None]), columns), 5)
     assert outcomes(found) == [
         {"payload": values[0], "amount": 1},
         *({"payload": value} for value in values[1:]),
+        None,
     ]
 
 
@@ -177,9 +178,8 @@ async def test_a_guid_names_a_schema_of_the_namespace_in_a_header_or_a_prefix(em
     async with open_registry(embedded_engine.metadata) as registry:
         prefixes = []
         for namespace, schema in ("shop", V1), ("hr", record(secret="int")):
-            await under(registry, f"{namespace}.Event", schema, namespace)
-            candidate = await registry.candidate(SchemaSource("AVRO", json.dumps(schema)))
-            prefixes.append(b"\1" + bytes.fromhex(candidate.fingerprint[:32]))
+            schema_id = await under(registry, f"{namespace}.Event", schema, namespace)
+            prefixes.append(b"\1" + (await registry.(schema_id)).guid.bytes)
         values = [b"\2", b"\2", *(prefix + b"\4" for prefix in prefixes)]
         headers = headers_of(*([("__value_schema_id", p)] for p in prefixes), [], [])
         assert outcomes(await decoder_of(registry).values(column(values), headers=headers)) == [

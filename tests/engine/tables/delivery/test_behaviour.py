@@ -33,6 +33,7 @@ async def test_append_keeps_every_record_with_its_metadata(lake):
         "__timestamp": datetime(2026, 1, 1, 0, 0, 0, 7000, UTC),
         "__key": b"\xfe",
         "__headers": [{"name": "trace", "value": b"\x00\xff"}, {"name": "trace", "value": None}],
+        "__rescued": None,
     }
     status = await lake.status()
     assert (status.state, status.lag_seconds, status.message) == ("RUNNING", 0, "")
@@ -278,17 +279,16 @@ async def test_the_preview_shows_the_newest_rows(lake):
     assert newest.select(["id", "v"]).to_pydict() == {"id": [0, 3, 2], "v": ["new", "old", "old"]}
 
 
-async def test_a_dotted_name_beside_the_same_nested_one_is_a_dead_letter(lake):
+async def test_a_dotted_name_beside_the_same_nested_one_is_rescued(lake):
     await lake.declare()
     await lake.deliver({"a": {"b": 1}}, {"a.b": 2})
-    assert await lake.column("a") == [{"b": 1}]
-    assert await lake.letters("__offset") == [1]
+    assert await lake.column("a") == [{"b": 1}, None]
+    assert await lake.rescued() == [None, {'["a.b"]': 2}]
 
 
-async def test_a_partition_value_comes_back_as_it_was_or_is_a_dead_letter(lake):
+async def test_a_partition_value_comes_back_as_it_was_or_is_rescued(lake):
     await lake.declare(table={"partitionBy": [{"column": "v", "transform": "IDENTITY"}]})
     values = ["a/b=c %", "", None]
     await lake.deliver(*({"v": value} for value in values))
-    refused = await lake.letters("__offset")
-    assert set(refused) <= {1}
-    assert await lake.column("v") == [v for n, v in enumerate(values) if n not in refused]
+    empty = (None, '{"v":""}') if lake.harness.type.startswith("DELTA") else ("", None)
+    assert await lake.column("v", "__rescued") == [(values[0], None), empty, (None, None)]

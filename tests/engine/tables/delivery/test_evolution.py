@@ -23,10 +23,10 @@ async def names(lake):
         ("nullabilityRelax", [optional("n", "int")], {"n": None}),
     ],
 )
-async def test_a_switch_lets_the_table_grow_or_makes_a_dead_letter(
+async def test_a_switch_lets_the_table_grow_or_without_rescue_makes_a_dead_letter(
     iceberg, switch, fields, value, on
 ):
-    await iceberg.declare(schema="REGISTRY", evolution={switch: on})
+    await iceberg.declare(schema="REGISTRY", evolution={switch: on, "rescue": False})
     await iceberg.deliver((await iceberg.avro(("n", "int")))(n=1))
     with mock.patch.object(iceberg.registry, "conflicts", return_value=[]):  # Compatibility NONE.
         await iceberg.deliver((await iceberg.avro(*fields))(**value))
@@ -39,15 +39,15 @@ async def test_a_switch_lets_the_table_grow_or_makes_a_dead_letter(
         assert f"evolution.{switch} is off" in reason
 
 
-async def test_a_record_that_needs_no_change_passes_a_switch_that_is_off(iceberg):
+async def test_a_value_that_needs_a_switch_which_is_off_is_rescued(iceberg):
     await iceberg.declare(
         schema="REGISTRY", evolution={"widenType": False, "addNullableColumn": False}
     )
     first = await iceberg.avro(("n", "int"))
     second = await iceberg.avro(("n", "long"), optional("x"))
     await iceberg.deliver(first(n=1), second(n=2, x=None), second(n=3, x="lost?"), second(n=2**31))
-    assert await iceberg.column("n") == [1, 2]
-    assert await iceberg.letters("__offset") == [2, 3]
+    assert await iceberg.column("n") == [1, 2, 3, None]
+    assert await iceberg.rescued() == [None, None, {"x": "lost?"}, {"n": 2**31}]
 
 
 @pytest.mark.parametrize("on", [True, False])

@@ -262,7 +262,9 @@ async def test_suspend_stops_before_the_record_until_the_policy_changes(iceberg)
     await iceberg.deliver({"id": 3, "v": "c", "late": True})
     await iceberg.deliver()
     message = await suspended(iceberg)
-    assert message.startswith("stopped at partition 1, offset 1: the column 'id' needs a value")
+    assert message.startswith(
+        "stopped at partition 1, offset 1: field id: its column needs a value"
+    )
     assert await iceberg.by_id() == {1: "a", 2: "b"}
     assert "late" not in (await iceberg.rows())[0]
 

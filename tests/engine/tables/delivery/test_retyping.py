@@ -17,10 +17,6 @@ LARGE = 2**53 + 1
 NEW_YEAR = datetime(2026, 1, 1, tzinfo=UTC)
 
 
-async def rescued(lake):
-    return [text and json.loads(text) for text in await lake.column("__rescued")]
-
-
 def hint(name, type_, unit=None):
     return {"columns": [{"name": name, "type": type_, "unit": unit}]}
 
@@ -38,7 +34,7 @@ async def test_integers_and_then_fractions_are_one_column(lake):
     await lake.deliver({"price": 10.5, "in": [{"n": 0.5}]})
     assert await lake.column("price") == [10, None, 3, 10.5]
     assert (await lake.column("in"))[::3] == [[{"n": 1}], [{"n": 0.5}]]
-    assert await rescued(lake) == [None, {"price": "n/a"}, None, None]
+    assert await lake.rescued() == [None, {"price": "n/a"}, None, None]
     assert await lake.rows("orders_dlt") is None
 
 
@@ -49,7 +45,7 @@ async def test_an_integer_that_a_double_would_round_stays_exact(iceberg, in_one_
     await (iceberg.produce if in_one_commit else iceberg.deliver)({"n": LARGE})
     await iceberg.deliver({"n": 0.1})
     assert await iceberg.column("n") == [1, LARGE, Decimal("0.1")]
-    assert await rescued(iceberg) == [None] * 3
+    assert await iceberg.rescued() == [None] * 3
 
 
 async def test_a_key_is_retyped_and_still_names_its_row(lake):
@@ -68,7 +64,7 @@ async def test_an_object_whose_keys_are_data_becomes_a_map(iceberg):
     scores = await iceberg.column("scores")
     assert (scores[0], scores[1001]) == ({"ann": 1, "bo": 2}, {"user999": 999})
     assert (await iceberg.column("later"))[-1] is True
-    assert list(filter(None, await rescued(iceberg))) == [{"scores.bo": "none"}]
+    assert list(filter(None, await iceberg.rescued())) == [{"scores.bo": "none"}]
 
 
 MILLIS = {"type": "long", "logicalType": "timestamp-millis"}
@@ -110,7 +106,7 @@ async def test_a_column_follows_its_schema(iceberg, old, new, values, expected):
         await iceberg.deliver((await iceberg.avro(("v", new)))(v=values[1]))
     await iceberg.deliver(first(v=values[0]))  # A producer that has not been upgraded yet.
     assert await iceberg.column("v") == [*expected, expected[0]]
-    assert await rescued(iceberg) == [None] * 3
+    assert await iceberg.rescued() == [None] * 3
 
 
 async def test_a_value_that_fits_no_longer_is_rescued_and_comes_back(lake):
@@ -118,10 +114,10 @@ async def test_a_value_that_fits_no_longer_is_rescued_and_comes_back(lake):
     await lake.deliver(connect("12", "string"), connect("twelve", "string"))
     await lake.deliver(connect(13, "int64"))
     assert await lake.column("v") == [12, None, 13]
-    assert await rescued(lake) == [None, {"v": "twelve"}, None]
+    assert await lake.rescued() == [None, {"v": "twelve"}, None]
     await lake.deliver(connect("x", "string"))
     assert await lake.column("v") == ["12", "twelve", "13", "x"]
-    assert await rescued(lake) == [None] * 4
+    assert await lake.rescued() == [None] * 4
 
 
 async def test_an_older_record_of_another_partition_retypes_nothing(iceberg):
@@ -172,11 +168,11 @@ async def test_a_hint_types_a_new_column_and_the_table_is_partitioned_by_it(iceb
 async def test_changing_a_hint_retypes_without_a_new_record(lake):
     await lake.declare()
     await lake.deliver({"data": "x"}, {"data": "y"}, {"data": {"k": 1}}, {"data": [1.5]})
-    assert await rescued(lake) == [None, None, {"data": {"k": 1}}, {"data": [1.5]}]
+    assert await lake.rescued() == [None, None, {"data": {"k": 1}}, {"data": [1.5]}]
     await lake.set_policy(**hint("data", "json"))
     await lake.deliver()
     assert await lake.column("data") == ['"x"', '"y"', '{"k":1}', "[1.5]"]
-    assert await rescued(lake) == [None] * 4
+    assert await lake.rescued() == [None] * 4
     await lake.set_policy(**hint("data", "string"))
     await lake.deliver()
     assert await lake.column("data") == ["x", "y", '{"k":1}', "[1.5]"]
@@ -203,7 +199,7 @@ async def test_a_hint_gives_an_undeclared_property_its_column(iceberg):
     await iceberg.set_policy(**hint("more.n", "long"))
     await iceberg.deliver(frame + b'{"id": 2, "more": {"n": 6}}')
     assert await iceberg.column("more") == [{"n": 5}, {"n": 6}]
-    assert await rescued(iceberg) == [{"more.other": True}, None]
+    assert await iceberg.rescued() == [{"more.other": True}, None]
 
 
 async def test_a_hint_that_fits_the_rows_as_they_are_rewrites_nothing(iceberg):
@@ -212,7 +208,7 @@ async def test_a_hint_that_fits_the_rows_as_they_are_rewrites_nothing(iceberg):
     await iceberg.set_policy(**hint("n", "long"))
     with mock.patch.object(rewrite, "advance", side_effect=AssertionError):
         await iceberg.deliver({"n": 2.5})
-    assert (await iceberg.column("n"), await rescued(iceberg)) == ([1, 3], [None, {"n": 2.5}])
+    assert (await iceberg.column("n"), await iceberg.rescued()) == ([1, 3], [None, {"n": 2.5}])
 
 
 @pytest.mark.parametrize("ids", [["1", "one"], ["1", "1.0"]])
