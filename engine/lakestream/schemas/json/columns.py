@@ -94,6 +94,8 @@ class _Columns:
             scalar = scalars.BINARY
         if node.get("title") == scalars.CONNECT_DECIMAL and "connect.parameters" in node:
             scalar = scalars.BINARY
+        if scalar is NUMBER and node.get("connect.type") in ("float32", "float64"):
+            return connect.FLOATING
         if scalar is scalars.STRING and node.get("format") in _FORMATS:
             return _FORMATS[node["format"]]
         return connect.logical_type(node.get("title"), node.get("connect.parameters"), scalar)

@@ -32,15 +32,15 @@ class _Wrapper(msgspec.Struct, forbid_unknown_fields=True, gc=False):
 _unwrap = msgspec.json.Decoder(_Wrapper).decode
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")  # Connect writes them as strings
 
-_NUMBER = replace(NUMBER, read=lambda v: float(v) if v in _NOT_FINITE else NUMBER.read(v))
+FLOATING = replace(NUMBER, read=lambda v: float(v) if v in _NOT_FINITE else NUMBER.read(v))
 _PRIMITIVES = {
     "boolean": scalars.BOOLEAN,
     "int8": scalars.INT,
     "int16": scalars.INT,
     "int32": scalars.INT,
     "int64": scalars.LONG,
-    "float": _NUMBER,
-    "double": _NUMBER,
+    "float": FLOATING,
+    "double": FLOATING,
     "string": scalars.STRING,
     "bytes": scalars.BINARY,
 }
