@@ -121,7 +121,7 @@ def encode(records: Sequence[Record]) -> bytes:
     now = time.time_ns() // 1_000_000
     timestamps = [now if record.timestamp is None else record.timestamp for record in records]
     if not all(isinstance(t, int) and -1 <= t <= MAX_TIMESTAMP for t in timestamps):
-        raise InvalidRecord("a timestamp is -1, or milliseconds between the years 1970 and 9999")
+        raise InvalidRecord(f"a timestamp is -1, or milliseconds since 1970 up to {MAX_TIMESTAMP}")
     try:
         columns = _columns(records, timestamps)
     except (TypeError, AttributeError, ValueError) as error:

@@ -12,6 +12,7 @@ from prometheus_client import Counter, Histogram
 from lakestream.api import errors
 from lakestream.api.idempotence import AppendStatus
 from lakestream.api.logs import Appended
+from lakestream.metadata.cluster import formats
 from lakestream.metadata.log import append
 from lakestream.metadata.log.append import Append, Outcome
 from lakestream.metadata.store import MetadataStore
@@ -28,6 +29,8 @@ RETRY = Backoff(0.25, factor=1)
 # An unknown producer is told to resend only after this, so that an earlier batch can overtake.
 _OVERTAKING_PAUSE = 0.5
 _OVERHEAD = 1024  # About the memory that an append takes beside its bytes.
+# The last millisecond of the year 9999. A process of format 1 cannot decode a later timestamp.
+LAST_TIMESTAMP_OF_FORMAT_1 = 253_402_300_799_999
 
 
 @dataclass(slots=True, eq=False)
@@ -62,6 +65,10 @@ def _reject(answer: "asyncio.Future[Appended]", error: Exception) -> None:
         answer.exception()  # Nobody need listen: `acks=0`, or a closed connection.
 
 
+def _is_far_ahead(queued: QueuedAppend) -> bool:
+    return queued.append.max_timestamp > LAST_TIMESTAMP_OF_FORMAT_1
+
+
 def _stored_any(outcomes: list[Outcome]) -> bool:
     return any(outcome.status == AppendStatus.STORED for outcome in outcomes)
 
@@ -73,6 +80,7 @@ class Committer:
         self._metadata, self._tail, self._gaps = metadata, tail, gaps
         self._records, self._bytes = RECORDS.labels(tier), BYTES.labels(tier)
         self._id, self._number = uuid.uuid4().hex, 0
+        self._has_format_2 = False
 
     async def commit(self, appends: Sequence[QueuedAppend]) -> None:
         """Answers every append, and wakes the readers of each log that moved."""
@@ -84,6 +92,8 @@ class Committer:
                 queued.fail(errors.NotStored("the stores did not get to this append in time"))
             else:
                 live.append(queued)
+        if not self._has_format_2 and any(map(_is_far_ahead, live)):
+            live = await self._readable_by_all(live)
         if not live:
             return
         try:
@@ -96,6 +106,22 @@ class Committer:
             return
         if ends := self._answer(live, outcomes):
             self._tail.announce(ends)
+
+    async def _readable_by_all(self, live: list[QueuedAppend]) -> list[QueuedAppend]:
+        """Raises the cluster's format for timestamps past the year 9999, or refuses those."""
+        try:
+            await self._metadata.write(formats.require, 2, watermark=True)
+        except errors.OlderProcesses as error:
+            for queued in filter(_is_far_ahead, live):
+                queued.fail(errors.InvalidRecord(f"a timestamp is past the year 9999: {error}"))
+            return [queued for queued in live if not _is_far_ahead(queued)]
+        except Exception as error:
+            for queued in live:
+                queued.session.broken = True
+                queued.fail(error)
+            return []
+        self._has_format_2 = True
+        return live
 
     async def _send(self, live: list[QueuedAppend]) -> list[Outcome]:
         self._number += 1
