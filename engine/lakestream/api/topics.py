@@ -17,6 +17,7 @@ from lakestream.api.units import INT64_MAX, MIB
 MAX_PARTITIONS = 10_000
 MAX_BATCH_BYTES = 16 * MIB
 PROFILE = "lakestream.profile"
+MAX_DECOMPRESSED = "max.decompressed.message.bytes"
 
 
 class Profile(StrEnum):
@@ -78,7 +79,7 @@ class TopicConfig(NamedTuple):
 
     default: str
     rule: ValueRule
-    inert: bool = False  # It is accepted and has no effect, as it is about disks.
+    inert: bool = False  # It is accepted and has no effect, as it is about what is not here.
 
 
 def list_items(text: str) -> list[str]:
@@ -104,13 +105,13 @@ def _matching(kind: str, pattern: str, wanted: str) -> ValueRule:
 
 
 def _ratio(text: str) -> str | None:
-    is_number = re.fullmatch(r"[0-9]{0,9}\.?[0-9]{1,30}([eE]-?[0-9]{1,2})?", text)
+    is_number = re.fullmatch(r"\+?([0-9]{0,9}\.?[0-9]{1,30}|[0-9]\.)([eE][+-]?[0-9]{1,2})?", text)
     return text if is_number and float(text) <= 1 else None
 
 
 def _cleanup_policy(text: str) -> str | None:
     parts = list_items(text)
-    return ",".join(parts) if parts and set(parts) <= {"compact", "delete"} else None
+    return ",".join(parts) if set(parts) <= {"compact", "delete"} else None
 
 
 def _inert(default: object, rule: ValueRule) -> TopicConfig:
@@ -118,23 +119,25 @@ def _inert(default: object, rule: ValueRule) -> TopicConfig:
 
 
 _INT32_MAX = 2**31 - 1
+_LARGEST_ARRAY = _INT32_MAX - 8  # Of Java.
 _BOOLEAN = _one_of("true", "false", kind="boolean")
 _RATIO = ValueRule("double", "a number from 0 to 1", _ratio)
-_CLEANUP = ValueRule("list", "delete, compact or compact,delete", _cleanup_policy)
+_CLEANUP = ValueRule("list", "delete, compact, both or neither", _cleanup_policy)
 _RELEASE = _matching("string", r"[0-9][0-9.]{1,12}(-IV[0-9])?", "a Kafka release")
 _UNLIMITED = str(INT64_MAX)
 _CODECS = {codec.name.lower() if codec else "uncompressed": codec for codec in Codec}
-_REPLICAS = _matching("list", r"\*|[0-9:, ]{0,4096}", "* or a list of partition:broker")
+_REPLICAS = _matching("list", r"\*|[0-9:, ]{0,32767}", "* or a list of partition:broker")
 
 CONFIGS: dict[str, TopicConfig] = {
     "cleanup.policy": TopicConfig("delete", _CLEANUP),
     "retention.ms": TopicConfig("604800000", _integer(-1)),
-    "retention.bytes": TopicConfig("-1", _integer(-1)),
+    "retention.bytes": TopicConfig("-1", _integer(-INT64_MAX - 1)),
     "delete.retention.ms": TopicConfig("86400000", _integer(0)),
     "min.compaction.lag.ms": TopicConfig("0", _integer(0)),
     "max.compaction.lag.ms": TopicConfig(_UNLIMITED, _integer(1)),
     "min.cleanable.dirty.ratio": TopicConfig("0.5", _RATIO),
     "max.message.bytes": TopicConfig("1048588", _integer(0, MAX_BATCH_BYTES)),
+    MAX_DECOMPRESSED: TopicConfig(str(_LARGEST_ARRAY), _integer(1, _LARGEST_ARRAY)),
     "message.timestamp.type": TopicConfig("CreateTime", _one_of("CreateTime", "LogAppendTime")),
     "message.timestamp.before.max.ms": TopicConfig(_UNLIMITED, _integer(0)),
     "message.timestamp.after.max.ms": TopicConfig(_UNLIMITED, _integer(0)),
@@ -144,11 +147,13 @@ CONFIGS: dict[str, TopicConfig] = {
     "compression.gzip.level": TopicConfig("-1", _integer(-1, 9)),
     "compression.lz4.level": TopicConfig("9", _integer(1, 17)),
     "compression.zstd.level": TopicConfig("3", _integer(-131072, 22)),
+    "errors.deadletterqueue.group.enable": _inert("false", _BOOLEAN),
     "file.delete.delay.ms": _inert(60000, _integer(0)),
     "flush.messages": _inert(_UNLIMITED, _integer(1)),
     "flush.ms": _inert(_UNLIMITED, _integer(0)),
     "follower.replication.throttled.replicas": _inert("", _REPLICAS),
     "index.interval.bytes": _inert(4096, _integer(0, _INT32_MAX)),
+    "internal.segment.bytes": _inert(1073741824, _integer(1, _INT32_MAX)),
     "leader.replication.throttled.replicas": _inert("", _REPLICAS),
     "local.retention.bytes": _inert(-2, _integer(-2)),
     "local.retention.ms": _inert(-2, _integer(-2)),
@@ -156,6 +161,8 @@ CONFIGS: dict[str, TopicConfig] = {
     "message.format.version": _inert("3.0-IV1", _RELEASE),
     "min.insync.replicas": _inert(1, _integer(1, _INT32_MAX)),
     "preallocate": _inert("false", _BOOLEAN),
+    "remote.copy.lag.bytes": _inert(-1, _integer(-1)),
+    "remote.copy.lag.ms": _inert(0, _integer(-1)),
     "remote.log.copy.disable": _inert("false", _BOOLEAN),
     "remote.log.delete.on.disable": _inert("false", _BOOLEAN),
     "remote.storage.enable": _inert("false", _BOOLEAN),
@@ -199,6 +206,7 @@ class TopicSettings:
     max_compaction_lag_ms: int
     min_dirty_ratio: float
     max_batch_bytes: int
+    max_decompressed_bytes: int  # Of one record of a compressed batch.
     log_append_time: bool
     profile: Profile
     max_past_ms: int  # How far a record's timestamp may lie from the broker's clock.
@@ -225,6 +233,7 @@ def _parsed(items: tuple[tuple[str, str], ...]) -> TopicSettings:
         max_compaction_lag_ms=int(config["max.compaction.lag.ms"]),
         min_dirty_ratio=float(config["min.cleanable.dirty.ratio"]),
         max_batch_bytes=int(config["max.message.bytes"]),
+        max_decompressed_bytes=int(config[MAX_DECOMPRESSED]),
         log_append_time=config["message.timestamp.type"] == "LogAppendTime",
         profile=Profile(config[PROFILE]),
         max_past_ms=min(either_way, int(config["message.timestamp.before.max.ms"])),
