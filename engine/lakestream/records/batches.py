@@ -29,14 +29,23 @@ _MAX_BODY_BYTES = 2**31 - 1 - SIZE
 _CHUNK_BYTES = 16 * MIB
 
 
-def validate(data: Bytes, *, max_batch_bytes: int, require_keys: bool = False) -> list[Batch]:
+def validate(
+    data: Bytes,
+    *,
+    max_batch_bytes: int,
+    require_keys: bool = False,
+    max_decompressed_bytes: int = _MAX_BODY_BYTES,
+) -> list[Batch]:
     """Checks every byte of a producer's batches, and describes each batch."""
     if not data:
         raise InvalidRecord("there is no record batch")
-    return [_validate(raw, max_batch_bytes, require_keys) for raw in header.split_batches(data)]
+    rules = max_batch_bytes, require_keys, max_decompressed_bytes
+    return [_validate(raw, *rules) for raw in header.split_batches(data)]
 
 
-def _validate(raw: RawBatch, max_batch_bytes: int, require_keys: bool) -> Batch:
+def _validate(
+    raw: RawBatch, max_batch_bytes: int, require_keys: bool, max_decompressed: int
+) -> Batch:
     head, size = raw.header, len(raw.data)
     if size > max_batch_bytes:
         raise BatchTooLarge(f"the batch has {size} bytes; the limit is {max_batch_bytes}")
@@ -51,6 +60,10 @@ def _validate(raw: RawBatch, max_batch_bytes: int, require_keys: bool) -> Batch:
         raise InvalidRecord(str(error)) from None
     if largest > MAX_RECORD_BYTES:
         raise BatchTooLarge(f"a record has {largest} bytes; the limit is {MAX_RECORD_BYTES}")
+    if largest > max_decompressed and head.attributes & header.CODEC:
+        raise InvalidRecord(
+            f"a record has {largest} bytes; max.decompressed.message.bytes is {max_decompressed}"
+        )
     if header_count > MAX_HEADERS:
         raise BatchTooLarge(f"the batch has {header_count} headers; the limit is {MAX_HEADERS}")
     return Batch(

@@ -6,6 +6,7 @@ from lakestream.api.catalog import Changes
 from lakestream.api.errors import OlderProcesses
 from lakestream.api.policy import MaterializationPolicy
 from lakestream.api.streams import ClusterSettings, Namespace, Stream
+from lakestream.api.topics import MAX_DECOMPRESSED
 from lakestream.metadata.cluster import processes
 from lakestream.metadata.schema import cluster
 
@@ -16,6 +17,8 @@ def needed_for(changes: Changes) -> int:
         if isinstance(entry, Stream) and (
             entry.holds or entry.confinement or entry.deferred or entry.former_schemas
         ):
+            return 2
+        if isinstance(entry, Stream) and MAX_DECOMPRESSED in entry.config:
             return 2
         baseline = entry.materialization if isinstance(entry, Namespace | ClusterSettings) else None
         policy = entry.policy if isinstance(entry, Stream) else baseline

@@ -8,6 +8,7 @@ it here.
 
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from lakestream.api.errors import BadRecords, BadTimestamps, BatchTooLarge, InvalidRecord
@@ -34,12 +35,18 @@ def validate(data: Bytes, settings: TopicSettings, waive_rules: bool = False) ->
         checked = batches.validate(data, max_batch_bytes=len(data))
         return _in_topic_codec(ValidBatches(data, checked, settings), INT64_MAX)
     limit = settings.max_batch_bytes
+    check = partial(
+        batches.validate,
+        data,
+        max_batch_bytes=limit,
+        max_decompressed_bytes=settings.max_decompressed_bytes,
+    )
     try:
-        checked = batches.validate(data, max_batch_bytes=limit, require_keys=settings.compact)
+        checked = check(require_keys=settings.compact)
     except InvalidRecord as error:
         if not settings.compact:
             raise
-        batches.validate(data, max_batch_bytes=limit)  # Raises unless only keys are missing.
+        check()  # Raises unless only keys are missing.
         has_key = (has for present, *_ in (c.keys for c in _columns(data)) for has in present)
         raise BadRecords(str(error), (n for n, has in enumerate(has_key) if not has)) from None
     _check_timestamps(data, checked, settings)
