@@ -23,28 +23,35 @@ _WARNINGS_ONLY = "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"
 
 # The classes behind Kafka's bin/kafka-NAME.sh.
 TOOLS = {
+    "acls": "org.apache.kafka.tools.AclCommand",
     "broker-api-versions": "org.apache.kafka.tools.BrokerApiVersionsCommand",
+    "client-metrics": "org.apache.kafka.tools.ClientMetricsCommand",
     "cluster": "org.apache.kafka.tools.ClusterTool",
     "configs": "org.apache.kafka.tools.ConfigCommand",
     "console-consumer": "org.apache.kafka.tools.consumer.ConsoleConsumer",
     "console-producer": "org.apache.kafka.tools.ConsoleProducer",
     "consumer-groups": "org.apache.kafka.tools.consumer.group.ConsumerGroupCommand",
     "delete-records": "org.apache.kafka.tools.DeleteRecordsCommand",
+    "features": "org.apache.kafka.tools.FeatureCommand",
     "get-offsets": "org.apache.kafka.tools.GetOffsetShell",
+    "groups": "org.apache.kafka.tools.GroupsCommand",
+    "leader-election": "org.apache.kafka.tools.LeaderElectionCommand",
     "log-dirs": "org.apache.kafka.tools.LogDirsCommand",
+    "metadata-quorum": "org.apache.kafka.tools.MetadataQuorumCommand",
+    "reassign-partitions": "org.apache.kafka.tools.reassign.ReassignPartitionsCommand",
     "storage": "kafka.tools.StorageTool",
     "topics": "org.apache.kafka.tools.TopicCommand",
 }
 
 
-def tool(name, *arguments, stdin=""):
-    """What `kafka-NAME.sh` prints. It must succeed."""
+def tool(name, *arguments, stdin="", fails=False):
+    """What `kafka-NAME.sh` prints. It must succeed, or else fail, and then its errors count too."""
     command = java(DISTRIBUTION, _WARNINGS_ONLY, TOOLS[name], *arguments)
     done = subprocess.run(
         command, input=stdin, capture_output=True, text=True, timeout=4 * DEADLINE
     )
-    assert done.returncode == 0, f"kafka-{name} failed:\n{done.stdout}\n{done.stderr[-3000:]}"
-    return done.stdout
+    assert bool(done.returncode) == fails, f"kafka-{name}:\n{done.stdout}\n{done.stderr[-3000:]}"
+    return done.stdout + done.stderr if fails else done.stdout
 
 
 class ApacheKafka(Server):

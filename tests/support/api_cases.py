@@ -36,6 +36,12 @@ def offset_fetch(t):
 
 
 RETENTION = [{"name": "retention.ms", "value": "1"}]
+REFUSED = Code.POLICY_VIOLATION
+ANY_ACL = {
+    **dict.fromkeys(("resource_type_filter", "pattern_type_filter"), 1),
+    **dict.fromkeys(("operation", "permission_type"), 1),
+    **dict.fromkeys(("resource_name_filter", "principal_filter", "host_filter")),
+}
 BEFORE_LOGIN = {"ApiVersions", "SaslHandshake", "SaslAuthenticate"}
 CASES = {
     "DescribeCluster": Case({}, lambda t: {}),
@@ -100,11 +106,41 @@ CASES = {
     ),
     "DescribeGroups": Case({"group": DESCRIBE}, lambda t: {"groups": [t.name]}),
     "DeleteGroups": Case({"group": DELETE}, lambda t: {"groups_names": [t.name]}),
+    "DescribeTopicPartitions": Case({"topic": DESCRIBE}, lambda t: {"topics": [{"name": t.name}]}),
+    "ElectLeaders": Case(
+        {"topic": DESCRIBE},
+        lambda t: {"topic_partitions": [{"topic": t.name, "partitions": [0]}]},
+        Code.ELECTION_NOT_NEEDED,
+    ),
+    "AlterPartitionReassignments": Case(
+        {"topic": DESCRIBE}, lambda t: {"topics": topics(t.name, replicas=[0])}, REFUSED
+    ),
+    "ListPartitionReassignments": Case({}, lambda t: {}),
+    "AlterReplicaLogDirs": Case(
+        {}, lambda t: {"dirs": [{"topics": [{"partitions": [0]}]}]}, REFUSED
+    ),
+    "DescribeAcls": Case({}, lambda t: ANY_ACL),
+    "CreateAcls": Case({}, lambda t: {"creations": [{}]}, REFUSED),
+    "DeleteAcls": Case({}, lambda t: {"filters": [ANY_ACL]}, REFUSED),
+    "DescribeUserScramCredentials": Case({}, lambda t: {}),
+    "AlterUserScramCredentials": Case({}, lambda t: {"deletions": [{"name": "u"}]}, REFUSED),
+    "DescribeClientQuotas": Case({}, lambda t: {}),
+    "AlterClientQuotas": Case({}, lambda t: {"entries": [{}]}, REFUSED),
+    "CreateDelegationToken": Case({}, lambda t: {}, Code.DELEGATION_TOKEN_AUTH_DISABLED),
+    "DescribeDelegationToken": Case({}, lambda t: {}, Code.DELEGATION_TOKEN_AUTH_DISABLED),
+    "DescribeQuorum": Case(
+        {}, lambda t: {"topics": [{"topic_name": "__cluster_metadata", "partitions": [{}]}]}
+    ),
+    "UpdateFeatures": Case({}, lambda t: {}, REFUSED),
+    "UnregisterBroker": Case({}, lambda t: {}, REFUSED),
 }
 # These refuse nothing, and leave out what the caller may not describe.
 LISTINGS = {
     "Metadata": Case({"topic": DESCRIBE}, lambda t: {"topics": None}),
     "DescribeLogDirs": Case({"topic": DESCRIBE}, lambda t: {"topics": None}),
+    "DescribeTopicPartitions": Case({"topic": DESCRIBE}, lambda t: {}),
+    "ElectLeaders": Case({"topic": DESCRIBE}, lambda t: {"topic_partitions": None}),
+    "ListConfigResources": Case({"topic": DESCRIBE}, lambda t: {"resource_types": [2]}),
     "ListGroups": Case({"group": DESCRIBE}, lambda t: {}),
 }
 

@@ -34,7 +34,7 @@ def sample(rng, name, version, choices=None):
         return {
             field.name: [value(field), value(field)] if field.is_array else value(field)
             for field in fields
-            if version in field.versions and not field.tagged
+            if version in field.versions and field.tag is None
         }
 
     return struct(definitions.load(name).fields)

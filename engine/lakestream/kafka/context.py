@@ -39,6 +39,7 @@ class Broker:
     groups: GroupCoordinator
     authenticator: Authenticator
     limits: Limits
+    all_upgraded: Callable[[], bool]  # False while a live broker runs a release of an older format.
 
     def __post_init__(self) -> None:
         self.budgets = Budgets(self.limits)
@@ -86,8 +87,11 @@ class Client:
 
     def nodes(self) -> dict[int, Node]:
         """Returns, by id, the brokers that this client is sent to: its zone's, if it has any."""
-        zone = routing.zone_of(self.id)
-        return {node.id: node for node in routing.in_zone(self.all_nodes(), zone)}
+        nodes = self.all_nodes()
+        return {node.id: node for node in routing.in_zone(nodes, routing.zone_of(self.id, nodes))}
+
+    def controller_id(self) -> int:
+        return min(self.nodes())
 
     def coordinator_of(self, group: str) -> Node:
         nodes = self.nodes()

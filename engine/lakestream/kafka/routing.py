@@ -28,9 +28,24 @@ class Node(NamedTuple):
     rack: str | None = None
 
 
-def zone_of(client_id: str) -> str | None:
-    found = _ZONE.search(client_id)
-    return found[1] if found else None
+def zone_of(client_id: str, nodes: Sequence[Node]) -> str | None:
+    """Returns the zone that the id names, if it has brokers.
+
+    Streams and Connect append to the id, as in `-StreamThread-1-consumer`. Zones have dashes too,
+    so only the known zones tell where the name ends.
+    """
+    if (found := _ZONE.search(client_id)) is None:
+        return None
+    named = (n.rack for n in nodes if n.rack and f"{found[1]}-".startswith(f"{n.rack}-"))
+    return max(named, key=len, default=None)
+
+
+def by_zone(nodes: Sequence[Node]) -> tuple[tuple[int, ...], ...]:
+    """Groups the brokers' ids by zone. Brokers without a zone are one more group."""
+    zones: dict[str | None, list[int]] = {}
+    for node in nodes:
+        zones.setdefault(node.rack or None, []).append(node.id)
+    return tuple(map(tuple, zones.values()))
 
 
 def in_zone(nodes: Sequence[Node], zone: str | None) -> Sequence[Node]:
@@ -49,3 +64,13 @@ def choose(key: str, node_ids: Sequence[int]) -> int:
 @cached(LRUCache(2**20, lambda leaders: len(leaders) + 40), lock=threading.Lock())
 def leaders(topic_id: str, partitions: int, node_ids: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(choose(f"{topic_id}/{index}", node_ids) for index in range(partitions))
+
+
+@cached(LRUCache(2**20, lambda replicas: len(replicas) + 40), lock=threading.Lock())
+def replicas(
+    topic_id: str, partitions: int, zones: tuple[tuple[int, ...], ...]
+) -> tuple[tuple[int, ...], ...]:
+    """Lists, for each partition, the broker that leads it for the clients of each zone."""
+    shared: dict[tuple[int, ...], tuple[int, ...]] = {}  # Equal tuples take memory once.
+    chosen = (tuple(choose(f"{topic_id}/{i}", ids) for ids in zones) for i in range(partitions))
+    return tuple(shared.setdefault(each, each) for each in chosen)

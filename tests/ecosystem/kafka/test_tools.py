@@ -5,8 +5,14 @@ import re
 
 import pytest
 
+from lakestream.api.users import Operation, Rule
+from lakestream.kafka import features
+from lakestream.kafka.handlers import fetch
 from tests.support.apache_kafka import tool
-from tests.support.brokers import unique
+from tests.support.batches import client_batch
+from tests.support.brokers import ThreadBroker, unique
+from tests.support.security import user
+from tests.support.wire import Wire
 
 
 @pytest.fixture
@@ -80,3 +86,86 @@ def test_the_cluster_is_described(run):
     assert re.search(r"Cluster ID: \S+", run("cluster cluster-id"))
     assert "Produce(0): 0 to 13" in run("broker-api-versions")
     assert "All configs for broker 1" in run("configs --describe --broker 1 --all")
+
+
+@pytest.mark.long
+def test_a_wide_topic_is_described_in_pages_and_needs_no_election(lakestream):
+    at = "--bootstrap-server", lakestream.bootstrap
+    with Wire(lakestream.brokers[0].address) as wire:
+        wire.create_topic(topic := unique(), 5)
+    paged = "--partition-size-limit-per-response", 2
+    described = tool("topics", *at, "--describe", "--topic", topic, *paged)
+    assert re.findall(r"Partition: (\d)", described) == list("01234")
+    assert "Elr: N/A" not in described  # As it prints after falling back to Metadata.
+    election = "--election-type", "preferred", "--topic", topic, "--partition", 0
+    assert "Valid replica already elected" in tool("leader-election", *at, *election)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("command", "printed"),
+    [
+        ("reassign-partitions --list", "No partition reassignments found"),
+        ("features describe", r"metadata.version.*FinalizedVersionLevel: 4\.\d"),
+        ("metadata-quorum describe --status", r"MaxFollowerLag: +0"),
+        ("configs --describe --entity-type users", r"\A\s*\Z"),
+        ("configs --describe --entity-type groups", r"\A(Dynamic configs for group .*\n)*\Z"),
+        ("configs --describe --entity-type broker-loggers --entity-name 1", "root="),
+        ("client-metrics --list", r"\A\s*\Z"),
+        ("groups --list", "GROUP +TYPE"),
+    ],
+)
+def test_a_tool_reads_what_it_reads_from_kafka(run, command, printed):
+    assert re.search(printed, run(command))
+
+
+@pytest.mark.long
+def test_java_reads_every_feature_level(lakestream):
+    described = tool("features", "--bootstrap-server", lakestream.bootstrap, "describe")
+    levels = dict(re.findall(r"Feature: (\S+).*FinalizedVersionLevel: (\S+)", described))
+    expected = {name: str(level) for name, level in features.LEVELS.items()}
+    assert levels == expected | {"metadata.version": "4.0-IV3"}
+
+
+@pytest.mark.long
+def test_a_tenant_lists_its_own_acls_and_users_and_changes_none(embedded_stores, tmp_path):
+    with ThreadBroker(embedded_stores, authentication=True) as broker:
+        for each in (
+            user("shop.app", [Rule((Operation.READ,), topic="orders-*")], "secret"),
+            user("bank.app"),
+        ):
+            broker.edit(lambda draft, each=each: draft.put_user(each))
+        (login := tmp_path / "login.properties").write_text(
+            "security.protocol=SASL_PLAINTEXT\nsasl.mechanism=SCRAM-SHA-512\n"
+            "sasl.jaas.config=org.apache.kafka.common.security.scram.ScramLoginModule required "
+            'username="shop.app" password="secret";\n'
+        )
+        at = "--bootstrap-server", broker.address, "--command-config", login
+        acls = tool("acls", *at, "--list")
+        assert re.findall(r"name=(\S+), patternType=(\w+)", acls) == [("orders-", "PREFIXED")]
+        assert re.findall(r"principal=(\S+),.*operation=(\w+)", acls) == [("User:shop.app", "READ")]
+        users = tool("configs", *at, "--describe", "--entity-type", "users")
+        assert re.findall(r"'(\S+)' are (\S+)", users) == [
+            ("shop.app", "SCRAM-SHA-512=iterations=4096")
+        ]
+        grant = "--add", "--allow-principal", "User:x", "--operation", "Read", "--topic", "t"
+        assert "edit the StreamUser" in tool("acls", *at, *grant, fails=True)
+
+
+@pytest.mark.long
+def test_a_consumer_with_a_rack_gets_every_record_from_its_zone(lakestream, monkeypatch):
+    with Wire(lakestream.brokers[0].address) as wire:
+        wire.create_topic(topic := unique(), 16)
+        for partition in range(16):
+            wire.produce(topic, client_batch([(1, None, b"%d" % partition, ())]), partition)
+    zones, handle = set(), fetch.handle
+
+    async def noting_the_zone(context, request, version):
+        if request.topics:
+            zones.add(context.client.listener.node.rack)
+        return await handle(context, request, version)
+
+    monkeypatch.setattr(fetch, "handle", noting_the_zone)
+    at = "--bootstrap-server", lakestream.bootstrap, "--command-property", "client.rack=b"
+    read = tool("console-consumer", *at, "--topic", topic, "--from-beginning", "--max-messages", 16)
+    assert (sorted(map(int, read.split())), zones) == (list(range(16)), {"b"})

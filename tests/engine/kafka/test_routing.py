@@ -14,12 +14,16 @@ from lakestream.kafka.routing import Node
         ("zone_id=eu-1a", "eu-1a"),
         ("app,zone_id=eu-1a,team=x", "eu-1a"),
         ("consumer-zone_id=eu-1a", "eu-1a"),
+        ("app,zone_id=eu-1a-StreamThread-1-restore-consumer", "eu-1a"),
+        ("app,zone_id=eu-1a-edge-admin", "eu-1a-edge"),
+        ("zone_id=eu-1ab", None),
         ("app", None),
         ("zone_id=", None),
     ],
 )
 def test_the_zone_comes_from_the_client_id(client_id, zone):
-    assert routing.zone_of(client_id) == zone
+    nodes = [Node(0, "host", 1, rack) for rack in (None, "eu-1a", "eu-1a-edge", "eu-1b")]
+    assert routing.zone_of(client_id, nodes) == zone
 
 
 def test_a_client_without_a_zone_is_not_sent_to_the_brokers_without_one():

@@ -16,8 +16,20 @@ from dataclasses import dataclass
 
 from lakestream.api.users import Operation
 from lakestream.auth.acl import RequiredAcl
+from lakestream.kafka import features
 from lakestream.kafka.context import Context
-from lakestream.kafka.handlers import configs, fetch, metadata, partitions, produce, sasl, topics
+from lakestream.kafka.handlers import (
+    cluster,
+    configs,
+    metadata,
+    partitions,
+    produce,
+    racks,
+    replicas,
+    sasl,
+    topics,
+    users,
+)
 from lakestream.kafka.handlers.groups import admin, classic, offsets
 from lakestream.kafka.handlers.produce import FutureResponse
 from lakestream.kafka.limits import ORDINARY, PRODUCE, RequestClass
@@ -48,16 +60,18 @@ class ApiSpec:
 async def _api_versions(context: Context, request: Message, version: int) -> Response:
     """`request` is None for a version above ours. The list tells the client what to send."""
     code = Code.UNSUPPORTED_VERSION if request is None else Code.NONE
-    return {"error_code": code, "api_keys": _ADVERTISED}
+    levels = features.described(finalized=context.broker.all_upgraded())
+    return {"error_code": code, "api_keys": _ADVERTISED, **levels}
 
 
 _READ, _WRITE, _CREATE = Operation.READ, Operation.WRITE, Operation.CREATE
 _DELETE, _DESCRIBE, _ALTER = Operation.DELETE, Operation.DESCRIBE, Operation.ALTER
 _NO_ACL = RequiredAcl()  # The handler touches no topic and no group.
+_SEES_TOPIC = RequiredAcl(topic=_DESCRIBE)
 
 APIS = (  # In the order of their keys. Each handler's module explains its versions.
     ApiSpec("Produce", 0, 13, produce.handle, RequiredAcl(topic=_WRITE), PRODUCE, pipelined=True),
-    ApiSpec("Fetch", 4, 18, fetch.handle, RequiredAcl(topic=_READ)),
+    ApiSpec("Fetch", 4, 18, racks.fetch_or_redirect, RequiredAcl(topic=_READ)),
     ApiSpec("ListOffsets", 1, 11, partitions.list_offsets, RequiredAcl(topic=_DESCRIBE)),
     ApiSpec("Metadata", 0, 13, metadata.handle, RequiredAcl(topic=_DESCRIBE, auto_create=_CREATE)),
     ApiSpec("OffsetCommit", 2, 9, offsets.commit, RequiredAcl(group=_READ, topic=_READ)),
@@ -76,17 +90,35 @@ APIS = (  # In the order of their keys. Each handler's module explains its versi
     ApiSpec("DeleteRecords", 0, 2, partitions.delete_records, RequiredAcl(topic=_DELETE)),
     ApiSpec("InitProducerId", 0, 5, produce.init_producer_id, _NO_ACL),
     ApiSpec("OffsetForLeaderEpoch", 2, 4, partitions.epoch_end, RequiredAcl(topic=_DESCRIBE)),
+    ApiSpec("DescribeAcls", 1, 3, users.describe_acls, _NO_ACL),
+    ApiSpec("CreateAcls", 1, 3, users.create_acls, _NO_ACL),
+    ApiSpec("DeleteAcls", 1, 3, users.delete_acls, _NO_ACL),
     ApiSpec("DescribeConfigs", 1, 4, configs.describe, RequiredAcl(topic=_DESCRIBE)),
     ApiSpec("AlterConfigs", 0, 2, configs.alter, RequiredAcl(topic=_ALTER)),
+    ApiSpec("AlterReplicaLogDirs", 1, 2, replicas.alter_log_dirs, _NO_ACL),
     ApiSpec("DescribeLogDirs", 1, 5, partitions.describe_log_dirs, RequiredAcl(topic=_DESCRIBE)),
     ApiSpec("SaslAuthenticate", 0, 2, sasl.authenticate, _NO_ACL, before_login=True),
     ApiSpec("CreatePartitions", 0, 3, topics.create_partitions, RequiredAcl(topic=_ALTER)),
+    ApiSpec("CreateDelegationToken", 1, 3, users.refuse_tokens, _NO_ACL),
+    ApiSpec("DescribeDelegationToken", 1, 3, users.refuse_tokens, _NO_ACL),
     ApiSpec("DeleteGroups", 0, 2, admin.delete_groups, RequiredAcl(group=_DELETE)),
+    ApiSpec("ElectLeaders", 0, 2, replicas.elect_leaders, _SEES_TOPIC),
     ApiSpec("IncrementalAlterConfigs", 0, 1, configs.incremental_alter, RequiredAcl(topic=_ALTER)),
+    ApiSpec("AlterPartitionReassignments", 0, 1, replicas.alter_reassignments, _SEES_TOPIC),
+    ApiSpec("ListPartitionReassignments", 0, 0, replicas.list_reassignments, _NO_ACL),
     ApiSpec("OffsetDelete", 0, 0, offsets.delete, RequiredAcl(group=_DELETE, topic=_READ)),
+    ApiSpec("DescribeClientQuotas", 0, 1, users.describe_quotas, _NO_ACL),
+    ApiSpec("AlterClientQuotas", 0, 1, users.alter_quotas, _NO_ACL),
+    ApiSpec("DescribeUserScramCredentials", 0, 0, users.describe_credentials, _NO_ACL),
+    ApiSpec("AlterUserScramCredentials", 0, 0, users.alter_credentials, _NO_ACL),
+    ApiSpec("DescribeQuorum", 0, 2, cluster.describe_quorum, _NO_ACL),
+    ApiSpec("UpdateFeatures", 0, 2, cluster.update_features, _NO_ACL),
     ApiSpec("DescribeCluster", 0, 2, metadata.describe_cluster, _NO_ACL),
     ApiSpec("DescribeProducers", 0, 0, partitions.describe_producers, RequiredAcl(topic=_READ)),
+    ApiSpec("UnregisterBroker", 0, 0, cluster.unregister_broker, _NO_ACL),
     ApiSpec("ConsumerGroupHeartbeat", 0, 1, classic.refuse_consumer_protocol, _NO_ACL),
+    ApiSpec("ListConfigResources", 0, 1, configs.list_resources, _SEES_TOPIC),
+    ApiSpec("DescribeTopicPartitions", 0, 0, metadata.describe_topic_partitions, _SEES_TOPIC),
 )
 BY_KEY = {api.key: api for api in APIS}
 

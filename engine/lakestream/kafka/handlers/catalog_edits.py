@@ -5,14 +5,15 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeVar
 
 from lakestream.api.catalog import Draft
-from lakestream.api.errors import LakestreamError, StoreUnavailable
+from lakestream.api.errors import LakestreamError, OlderProcesses, StoreUnavailable
 from lakestream.api.streams import Stream
+from lakestream.api.topics import InvalidTopicConfig, TopicSettings, checked_config
 from lakestream.api.units import MIB
 from lakestream.auth.acl import BoundAccess
 from lakestream.kafka.context import Context
 from lakestream.kafka.handlers.topic_view import TopicView
 from lakestream.kafka.wire.codec import Response
-from lakestream.kafka.wire.errors import Code, KafkaError, NamedTwice, failure
+from lakestream.kafka.wire.errors import Code, KafkaError, NamedTwice, failure, refusal
 
 MAX_CHANGES = 10_000
 # Every process keeps all topics in memory. Past this size only the operator may add to them.
@@ -21,6 +22,7 @@ MAX_TOPICS_BYTES = 48 * MIB
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
+_LAGS = "min.compaction.lag.ms", "max.compaction.lag.ms"
 _SUCCESS = {"error_message": None}
 
 
@@ -34,6 +36,7 @@ class TopicEditor:
     def create_topic(self, name: str, partitions: int, config: Mapping[str, str]) -> Stream:
         added = 0 if name in self.draft.topics else _cost(name, config)
         self._check_size(added)
+        _check_lags(config)
         stream = self.draft.create_topic(self.view.access.namespace, name, partitions, config)
         self._bytes += added
         return stream
@@ -41,6 +44,8 @@ class TopicEditor:
     def configure(self, stream: Stream, config: Mapping[str, str]) -> None:
         added = _cost("", config) - _cost("", stream.config)
         self._check_size(added)
+        if any(config.get(name) != stream.config.get(name) for name in _LAGS):
+            _check_lags(config)
         self.draft.update_stream(stream, config=config)
         self._bytes += added
 
@@ -48,6 +53,12 @@ class TopicEditor:
         if added > 0 and self._bytes + added > MAX_TOPICS_BYTES:
             message = f"the cluster's topics and their configs fill {MAX_TOPICS_BYTES // MIB} MiB"
             raise KafkaError(Code.POLICY_VIOLATION, f"{message}, the limit; delete some")
+
+
+def _check_lags(config: Mapping[str, str]) -> None:
+    lags = TopicSettings.of(checked_config({n: config[n] for n in _LAGS if n in config}))
+    if lags.min_compaction_lag_ms > lags.max_compaction_lag_ms:
+        raise InvalidTopicConfig(" is above ".join(_LAGS))
 
 
 def _cost(name: str, config: Mapping[str, str]) -> int:
@@ -89,6 +100,8 @@ async def edit_each(
             apply(Draft(catalog.current, max(catalog.current.by_log, default=0) + 1))
         else:
             await catalog.edit(apply)
+    except OlderProcesses as error:
+        return dict.fromkeys(keys, refusal(str(error)))
     except StoreUnavailable as error:
         if outage is None:
             raise

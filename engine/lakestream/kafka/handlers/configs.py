@@ -1,9 +1,11 @@
-"""Handles DescribeConfigs, AlterConfigs and IncrementalAlterConfigs.
+"""Handles DescribeConfigs, AlterConfigs, IncrementalAlterConfigs and ListConfigResources.
 
 Topics' configs can be changed. A broker's are read-only, and show the few that tools look for.
+Groups and subscriptions to client metrics have none.
 """
 
 import functools
+import logging
 from collections.abc import Callable, Mapping
 
 from lakestream.api import topics
@@ -12,16 +14,18 @@ from lakestream.api.topics import CONFIGS, InvalidTopicConfig
 from lakestream.kafka.context import Context
 from lakestream.kafka.handlers.catalog_edits import MAX_CHANGES, TopicEditor, edit_each
 from lakestream.kafka.handlers.topic_view import TopicView, reserved_view
+from lakestream.kafka.routing import Node, by_zone
 from lakestream.kafka.wire import errors
-from lakestream.kafka.wire.codec import Message, Response
+from lakestream.kafka.wire.codec import LazyArray, Message, Response
 from lakestream.kafka.wire.errors import Code, KafkaError
 
-_TOPIC, _BROKER = 2, 4  # Resource types.
-_SET_ON_TOPIC, _SET_ON_BROKER, _DEFAULT = 1, 4, 5  # Config sources.
+_RESOURCE_TYPES = _TOPIC, _BROKER, _BROKER_LOGGER, _CLIENT_METRICS, _GROUP = 2, 4, 8, 16, 32
+_SET_ON_TOPIC, _SET_ON_BROKER, _DEFAULT, _SET_ON_LOGGER = 1, 4, 5, 6  # Config sources.
 _SET, _DELETE, _APPEND, _SUBTRACT = range(4)  # The operations of IncrementalAlterConfigs.
 _TYPES = {"boolean": 1, "string": 2, "int": 3, "long": 5, "double": 6, "list": 7}
 _RESOURCE_BYTES = 2000  # In a typical response.
-_INERT = "Accepted, and without effect: there are no disks and no replicas."
+_NAME_BYTES = 300  # What Python spends on a listed resource.
+_INERT = "Accepted, and without effect: there are no disks, no copies and no share groups."
 
 _Alteration = Callable[[Mapping[str, str], list[Message]], dict[str, str]]  # Gives the new config.
 
@@ -83,12 +87,13 @@ async def describe(context: Context, request: Message, version: int) -> Response
                 raise errors.NamedTwice
             seen.add(key)
             if resource.resource_type == _TOPIC:
+                topics.check_topic_name(resource.resource_name)
                 config = view.stream(resource.resource_name).config
                 entries = topic_configs(config, synonyms=synonyms, docs=docs)
             elif resource.resource_type == _BROKER:
                 entries = _broker_configs(context, view, resource.resource_name)
             else:
-                raise KafkaError(Code.INVALID_REQUEST, "only topics and brokers have configs")
+                entries = _other_configs(context, resource.resource_type, resource.resource_name)
         except errors.StaleCatalog as error:
             raise errors.Disconnect(str(error)) from None  # No client retries an error code here.
         except LakestreamError as error:
@@ -101,12 +106,30 @@ async def describe(context: Context, request: Message, version: int) -> Response
     return {"results": results}
 
 
-def _broker_configs(context: Context, view: TopicView, name: str) -> list[Response]:
-    if not name:  # The cluster's dynamic defaults.
-        return []
+def _node(context: Context, name: str) -> Node:
     node = next((node for node in context.client.all_nodes() if str(node.id) == name), None)
     if node is None:
         raise KafkaError(Code.INVALID_REQUEST, f"{name[:80]!r} is not the id of a live broker")
+    return node
+
+
+def _other_configs(context: Context, resource_type: int, name: str) -> list[Response]:
+    if resource_type == _BROKER_LOGGER:
+        _node(context, name)
+        level = logging.getLevelName(logging.getLogger().level).replace("WARNING", "WARN")
+        fixed = {"read_only": True, "config_source": _SET_ON_LOGGER, "documentation": None}
+        return [{"name": "root", "value": level, **fixed}]
+    if resource_type not in _RESOURCE_TYPES:
+        raise KafkaError(Code.INVALID_REQUEST, f"{resource_type} is not a type of resource")
+    if not name:
+        raise KafkaError(Code.INVALID_REQUEST, "the resource has no name")
+    return []
+
+
+def _broker_configs(context: Context, view: TopicView, name: str) -> list[Response]:
+    if not name:  # The cluster's dynamic defaults.
+        return []
+    node = _node(context, name)
     settings, limits = view.catalog.settings, context.broker.limits
     listener = context.client.listener.name.upper()
     configs = (
@@ -114,7 +137,7 @@ def _broker_configs(context: Context, view: TopicView, name: str) -> list[Respon
         ("auto.create.topics.enable", str(settings.auto_create_topics).lower(), "boolean"),
         ("broker.id", name, "int"),
         ("connections.max.idle.ms", int(limits.idle_seconds * 1000), "long"),
-        ("default.replication.factor", 1, "int"),
+        ("default.replication.factor", len(by_zone(context.client.all_nodes())), "int"),
         ("delete.topic.enable", "true", "boolean"),
         ("fetch.max.bytes", limits.fetch_bytes, "int"),
         ("log.cleanup.policy", CONFIGS["cleanup.policy"].default, "list"),
@@ -132,8 +155,22 @@ def _broker_configs(context: Context, view: TopicView, name: str) -> list[Respon
     ]
 
 
+async def list_resources(context: Context, request: Message, version: int) -> Response:
+    # v0 lists only the subscriptions to client metrics (KIP-1142).
+    wanted = set(request.resource_types or _RESOURCE_TYPES) if version else {_CLIENT_METRICS}
+    if not wanted.issubset(_RESOURCE_TYPES):
+        return {"error_code": Code.UNSUPPORTED_VERSION}
+    nodes = context.client.all_nodes()
+    found = [(kind, str(node.id)) for kind in wanted & {_BROKER, _BROKER_LOGGER} for node in nodes]
+    if _TOPIC in wanted:
+        view = await reserved_view(context, lambda view: _NAME_BYTES * len(view.catalog.topics))
+        found += ((_TOPIC, stream.topic or "") for stream in view.visible())
+    listed = LazyArray(found, lambda each: {"resource_type": each[0], "resource_name": each[1]})
+    return {"config_resources": listed}
+
+
 async def alter(context: Context, request: Message, version: int) -> Response:
-    return await _alter(context, request, lambda _, entries: config_values(entries))
+    return await _alter(context, request, lambda _, entries: {e.name: _value(e) for e in entries})
 
 
 async def incremental_alter(context: Context, request: Message, version: int) -> Response:
@@ -145,6 +182,9 @@ async def _alter(context: Context, request: Message, new_config: _Alteration) ->
         if resource.resource_type != _TOPIC:
             message = "only topics are configured through Kafka; see the LakestreamCluster"
             raise KafkaError(Code.INVALID_REQUEST, message)
+        if not resource.resource_name:
+            raise KafkaError(Code.INVALID_REQUEST, "the resource has no name")
+        topics.check_topic_name(resource.resource_name)
         stream = editor.view.stream(resource.resource_name)
         if len({entry.name for entry in resource.configs}) < len(resource.configs):
             raise KafkaError(Code.INVALID_REQUEST, "the request names a config more than once")
@@ -163,22 +203,27 @@ async def _alter(context: Context, request: Message, new_config: _Alteration) ->
     return {"responses": responses}
 
 
+def _value(entry: Message) -> str:
+    if entry.value is None:
+        raise KafkaError(Code.INVALID_REQUEST, f"topic config {entry.name[:80]!r} has no value")
+    return str(entry.value)
+
+
 def _amended(current: Mapping[str, str], entries: list[Message]) -> dict[str, str]:
     config = dict(current)
     for entry in entries:
         name, operation = entry.name, entry.config_operation
-        known = topics.known_config(name)
-        if operation == _DELETE:
+        if operation == _DELETE:  # Of any name: MirrorMaker deletes each default of its source.
             config.pop(name, None)
         elif operation == _SET:
-            config |= config_values([entry])
+            config[name] = _value(entry)
         elif operation not in (_APPEND, _SUBTRACT):
             raise KafkaError(Code.INVALID_REQUEST, f"{operation} is not a config operation")
-        elif known.rule.kind != "list":
+        elif (known := topics.known_config(name)).rule.kind != "list":
             raise InvalidTopicConfig(f"{name} is not a list")
         else:
             items = topics.list_items(config.get(name, known.default))
-            given = topics.list_items(config_values([entry])[name])
+            given = topics.list_items(_value(entry))
             kept = [item for item in items if item not in given]
             config[name] = ",".join(dict.fromkeys(items + given) if operation == _APPEND else kept)
     return config

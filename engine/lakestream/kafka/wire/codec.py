@@ -7,7 +7,8 @@ A function is generated for each message and version from Kafka's own definition
   memory however it nests.
 - Record bytes are never copied: decoding gives a view of the frame, and encoding returns large
   ones as chunks of their own.
-- Tagged fields are skipped and never written. They are optional by definition.
+- Tagged fields, which are optional, are skipped in decoding. Only those at the top level of a
+  message are written.
 """
 
 import functools
@@ -192,7 +193,7 @@ class _Source:
 
     def runs(self, fields: tuple[Field, ...]) -> Iterator[tuple[struct.Struct | None, list[Field]]]:
         """Yields this version's fields, with neighbours of fixed width joined into one layout."""
-        present = [f for f in fields if self.version in f.versions and not f.tagged]
+        present = [f for f in fields if self.version in f.versions and f.tag is None]
         by_width = itertools.groupby(present, lambda f: f.kind in _FORMATS and not f.is_array)
         for fixed, run in by_width:
             members = list(run)
@@ -286,6 +287,33 @@ class _Encoder(_Source):
     """Generates an encoder, in which `out` is the chunk being filled: the last of `chunks`."""
 
     def struct(self, source: str, name: str, fields: tuple[Field, ...]) -> None:
+        self.untagged(source, name, fields)
+        if self.flexible:
+            self.line("out.append(0)")
+
+    def message(self) -> None:
+        fields = self.definition.fields
+        self.untagged("message", self.definition.name, fields)
+        if not self.flexible:
+            return
+        tagged = {f.tag: f for f in fields if f.tag is not None and self.version in f.versions}
+        given = (f"({field.name!r} in message)" for field in tagged.values())
+        self.line(f"out.append({' + '.join(given) or 0})")
+        for tag, field in sorted(tagged.items()):
+            with self.block(f"if {field.name!r} in message"):
+                self.line("outer, out = chunks, bytearray()")
+                self.line("chunks = [out]")
+                if field.is_array or field.fields:
+                    self.field(field, f"message[{field.name!r}]")
+                else:
+                    self.line(f"value = message[{field.name!r}]")
+                    self.value(field, "value")
+                self.line("value, chunks, out = b''.join(chunks), outer, outer[-1]")
+                self.line(f"_write_varint(out, {tag})")
+                self.line("_write_varint(out, len(value))")
+                self.line("out += value")
+
+    def untagged(self, source: str, name: str, fields: tuple[Field, ...]) -> None:
         known = self.constant(frozenset(field.name for field in fields))
         with self.block(f"if not {known}.issuperset({source})"):
             self.line(f"raise KeyError('{name} has no', set({source}) - {known})")
@@ -295,8 +323,6 @@ class _Encoder(_Source):
                 self.field(run[0], values[0])
             else:
                 self.line(f"out += {self.constant(layout.pack)}({', '.join(values)})")
-        if self.flexible:
-            self.line("out.append(0)")
 
     def field(self, field: Field, expression: str) -> None:
         name = self.variable()
@@ -363,6 +389,6 @@ def _encoder(name: str, version: int) -> Callable[[Response, bytearray], list[By
         source.line("chunks = [out]")
         if source.header_has_tags:
             source.line("out.append(0)")
-        source.struct("message", name, source.definition.fields)
+        source.message()
         source.line("return chunks")
     return source.function()  # type: ignore[no-any-return]

@@ -24,7 +24,7 @@ class Field:
     is_array: bool
     versions: range
     nullable: range
-    tagged: bool
+    tag: int | None  # Set for a tagged field.
     default: object
     fields: tuple["Field", ...]  # Empty for a primitive type.
 
@@ -69,7 +69,7 @@ def _field(spec: dict[str, Any], shared: dict[str, Any]) -> Field:
         is_array=is_array,
         versions=_versions(spec["versions"]),
         nullable=_versions(spec.get("nullableVersions", "none")),
-        tagged="tag" in spec,
+        tag=int(spec["tag"]) if "tag" in spec else None,
         default=_default(kind, is_array, spec.get("default")),
         fields=tuple(_field(each, shared) for each in members),
     )

@@ -56,8 +56,11 @@ class Code(enum.IntEnum):
     OUT_OF_ORDER_SEQUENCE_NUMBER = 45
     INVALID_PRODUCER_EPOCH = 47
     TRANSACTIONAL_ID_AUTHORIZATION_FAILED = 53
+    SECURITY_DISABLED = 54
     KAFKA_STORAGE_ERROR = 56
     SASL_AUTHENTICATION_FAILED = 58
+    DELEGATION_TOKEN_AUTH_DISABLED = 61
+    DELEGATION_TOKEN_REQUEST_NOT_ALLOWED = 64
     NON_EMPTY_GROUP = 68
     GROUP_ID_NOT_FOUND = 69
     FETCH_SESSION_ID_NOT_FOUND = 70
@@ -65,8 +68,12 @@ class Code(enum.IntEnum):
     MEMBER_ID_REQUIRED = 79
     GROUP_MAX_SIZE_REACHED = 81
     FENCED_INSTANCE_ID = 82
+    ELECTION_NOT_NEEDED = 84
+    NO_REASSIGNMENT_IN_PROGRESS = 85
     GROUP_SUBSCRIBED_TO_TOPIC = 86
     INVALID_RECORD = 87
+    RESOURCE_NOT_FOUND = 91
+    DUPLICATE_RESOURCE = 92
     UNKNOWN_TOPIC_ID = 100
     MISMATCHED_ENDPOINT_TYPE = 114
     UNSUPPORTED_ENDPOINT_TYPE = 115
@@ -142,6 +149,11 @@ def code_of(error: BaseException, outage: Code | None = None) -> Code:
 def partition_code_of(error: BaseException) -> Code:
     """Returns the code for a request to a partition's leader, such as Fetch, but not Produce."""
     return code_of(error, Code.NOT_LEADER_OR_FOLLOWER)
+
+
+def refusal(why: str) -> dict[str, object]:
+    """Returns the error fields for a change that is never made through Kafka's protocol."""
+    return {"error_code": Code.POLICY_VIOLATION, "error_message": why}
 
 
 def failure(error: BaseException, outage: Code | None = None) -> dict[str, object]:

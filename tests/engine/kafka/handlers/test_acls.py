@@ -148,7 +148,8 @@ def test_listings_show_only_what_may_be_described(cluster, target, api):
     ((kind, operation),) = needs.items()
 
     def shows(username):
-        replies = ask(cluster, username, api, versions_of(api), request(target)).values()
+        versions = [1] if api == "ListConfigResources" else versions_of(api)  # v0 has no topics.
+        replies = ask(cluster, username, api, versions, request(target)).values()
         return {target.name in repr(reply) for reply in replies}
 
     assert shows("bank.anything") == shows(holder(cluster, all_but(kind, operation))) == {False}

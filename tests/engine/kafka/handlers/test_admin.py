@@ -116,8 +116,8 @@ def test_incremental_changes_keep_the_rest(a, b, topic):
     amend(a, topic, (SET, "retention.ms", "5"), (SET, "segment.ms", "6"))
     amend(a, topic, (DELETE, "segment.ms", None), (APPEND, "cleanup.policy", "compact"))
     assert overrides(b, topic) == {"retention.ms": "5", "cleanup.policy": "delete,compact"}
-    amend(a, topic, (SUBTRACT, "cleanup.policy", "delete"))
-    for refused in ((APPEND, "retention.ms", "1"), (DELETE, "nope", None), (SET, "flush.ms", "x")):
+    amend(a, topic, (SUBTRACT, "cleanup.policy", "delete"), (DELETE, "of.another.kafka", None))
+    for refused in ((APPEND, "retention.ms", "1"), (SET, "nope", "1"), (SET, "flush.ms", "x")):
         outcome = amend(a, topic, (SET, "retention.bytes", "1"), refused)
         assert outcome.error_code == Code.INVALID_CONFIG
         assert refused[1] in outcome.error_message

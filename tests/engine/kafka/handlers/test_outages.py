@@ -10,13 +10,19 @@ from lakestream.kafka.wire.errors import Code
 from tests.support.api_cases import BEFORE_LOGIN, CASES, LISTINGS, Target, codes
 from tests.support.brokers import ThreadBroker
 from tests.support.manifests import ROOT
+from tests.support.security import log_in, user
 from tests.support.servers import Postgres
 from tests.support.stores import Stores
 from tests.support.wire import Wire
 
 CLOSED = "a closed connection"
+USER = "shop.owner"
 UNKNOWN = Target("unknown", b"unknown topic id")
 REQUESTS = LISTINGS | CASES
+FROM_MEMORY = {  # For a topic that the broker knows.
+    *("Metadata", "DescribeTopicPartitions", "DescribeConfigs"),
+    *("ElectLeaders", "AlterPartitionReassignments"),
+}
 APIS = {api.name: api for api in apis.APIS if api.name not in BEFORE_LOGIN}
 
 
@@ -38,8 +44,10 @@ def outage(tmp_path_factory):
     storage = Stores.embedded(tmp_path_factory.mktemp("stores")).storage
     with Postgres() as postgres:
         stores = Stores(postgres.new_database(), storage)
-        with ThreadBroker(stores, options={"append_timeout": 0.1}) as broker:
+        with ThreadBroker(stores, options={"append_timeout": 0.1}, authentication=True) as broker:
+            broker.edit(lambda draft: draft.put_user(user(USER)))
             with Wire(broker.address) as wire:
+                log_in(wire, USER)
                 known = Target("known", wire.create_topic("known"))
             with postgres.down():
                 yield broker.address, known
@@ -47,6 +55,7 @@ def outage(tmp_path_factory):
 
 def answer(address, api, version, target):
     with Wire(address) as wire, contextlib.suppress(ConnectionError):
+        log_in(wire, USER)
         return codes(wire.call(api, version, **REQUESTS[api].request(target)))
     return {CLOSED}
 
@@ -61,7 +70,7 @@ def test_an_outage_gets_the_answer_that_clients_retry(outage, api):
             assert of_known == of_unknown == {REQUESTS[api].gets} - {Code.NONE}
             continue
         assert of_unknown and of_unknown <= expected
-        if api in ("Metadata", "DescribeConfigs"):
-            assert not of_known
+        if api in FROM_MEMORY:
+            assert of_known == {REQUESTS[api].gets} - {Code.NONE}
         else:
             assert of_known and of_known <= expected
