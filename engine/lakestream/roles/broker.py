@@ -17,6 +17,7 @@ from lakestream.kafka.context import Broker, Listener
 from lakestream.kafka.limits import Limits
 from lakestream.kafka.routing import EXTERNAL_NODE_ID, Node
 from lakestream.kafka.server.server import Server
+from lakestream.metadata.cluster.identity import FORMAT
 from lakestream.metadata.cluster.processes import Process
 from lakestream.net.acceptor import bind
 from lakestream.net.tls import Tls
@@ -63,6 +64,7 @@ async def running_broker(
             groups=groups,
             authenticator=authenticator,
             limits=limits,
+            all_upgraded=lambda: all(each.format >= FORMAT for each in engine.processes.brokers),
         )
         server = Server(broker, tls, engine.loader.drop_unused)
         stack.push_async_callback(server.drain)
