@@ -46,7 +46,7 @@ class _Plan(NamedTuple):
 
 
 async def handle(context: Context, request: Message, version: int) -> Response:
-    if request.session_id:
+    if request.session_id and request.session_epoch > 0:  # Any other epoch ends the session.
         return {"error_code": Code.FETCH_SESSION_ID_NOT_FOUND}
     topics, plan = await _plan(context, request, version)
     with context.broker.tail.watch(plan.offsets) as watch:
