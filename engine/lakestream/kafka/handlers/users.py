@@ -23,13 +23,12 @@ TOPIC_OPERATIONS: dict[Operation, tuple[int, ...]] = {
     Operation.ALTER: (7, 11),
     Operation.DESCRIBE: (8, 10),
 }
-_GROUP_OPERATIONS: dict[Operation, tuple[int, ...]] = {
-    Operation.READ: (3,),
-    Operation.DELETE: (6,),
-    Operation.DESCRIBE: (8,),
-}
 # For each field of a rule that names resources: Kafka's type of resource, and its operations.
-_RESOURCES = {"topic": (2, TOPIC_OPERATIONS), "group": (3, _GROUP_OPERATIONS)}
+_RESOURCES: dict[str, tuple[int, dict[Operation, tuple[int, ...]]]] = {
+    "topic": (2, TOPIC_OPERATIONS),
+    "group": (3, {Operation.READ: (3,), Operation.DELETE: (6,), Operation.DESCRIBE: (8,)}),
+    "transactional_id": (5, {Operation.WRITE: (4,), Operation.DESCRIBE: (8,)}),
+}
 _UNKNOWN, _ANY = 0, 1  # In each of a filter's enumerations.
 _MATCH, _LITERAL, _PREFIXED = 2, 3, 4  # Types of pattern.
 _ALLOW = 3

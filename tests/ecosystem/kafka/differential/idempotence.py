@@ -23,9 +23,6 @@ DIFFERENCES = [
     known_code(
         "Topic names", "DescribeProducers", "INVALID_TOPIC_EXCEPTION", "UNKNOWN_TOPIC_OR_PARTITION"
     ),
-    known_code(
-        "Malformed requests", "InitProducerId", "INVALID_REQUEST", "NONE", with_request(": -1")
-    ),
 ]
 
 

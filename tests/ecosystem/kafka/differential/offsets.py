@@ -4,14 +4,6 @@ from tests.ecosystem.kafka.differential.compare import Known, known_code, with_r
 
 DIFFERENCES = [
     known_code(
-        "Missing groups",
-        "OffsetCommit",
-        "ILLEGAL_GENERATION",
-        "UNKNOWN_MEMBER_ID",
-        with_request("'member_id': 'x'"),
-    ),
-    known_code("Missing groups", "OffsetCommit", "GROUP_ID_NOT_FOUND", "UNKNOWN_MEMBER_ID"),
-    known_code(
         "Group ids",
         "Offset.*|.*Groups",
         ...,

@@ -89,7 +89,6 @@ DIFFERENCES = [
         "Malformed batches", "UNKNOWN_SERVER_ERROR", "CORRUPT_MESSAGE", "unknown codec", "not gzip"
     ),
     *odd("Malformed batches", "CORRUPT_MESSAGE", "INVALID_RECORD", "tiny length"),
-    *odd("Malformed batches", "INVALID_RECORD", "UNSUPPORTED_FOR_MESSAGE_FORMAT", "control"),
     *odd(
         "Malformed batches",
         "NONE",

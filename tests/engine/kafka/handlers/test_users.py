@@ -16,6 +16,7 @@ USERS = [
     user(
         "shop.writer", [Rule((WRITE, ALTER), topic="orders-eu"), Rule((WRITE,), topic="orders-eu")]
     ),
+    user("shop.payer", [Rule((WRITE,), transactional_id="pay")]),
     user("bank.anything"),
 ]
 # The type of resource, its name, the type of pattern, the user and the operation.
@@ -35,7 +36,7 @@ def shop(tmp_path_factory):
 @pytest.mark.parametrize(
     ("narrowed", "expected"),
     [
-        ({}, PREFIX | GROUPS | LITERAL),
+        ({}, PREFIX | GROUPS | LITERAL | {(5, "pay", 3, "User:shop.payer", 4)}),
         ({"principal_filter": "User:bank.anything"}, set()),
         ({"principal_filter": "User:shop.writer"}, LITERAL),
         ({"resource_type_filter": 3}, GROUPS),
@@ -62,6 +63,6 @@ def test_another_namespaces_user_looks_like_none(shop):
         results = shop.call("DescribeUserScramCredentials", 0, users=users).results
         return {r.user: (r.error_code, [c.iterations for c in r.credential_infos]) for r in results}
 
-    assert described() == dict.fromkeys(("shop.reader", "shop.writer"), (Code.NONE, [4096]))
+    assert described() == {each.name: (Code.NONE, [4096]) for each in USERS[:3]}
     hidden = "bank.anything", "bank.nobody"
     assert described(*hidden) == {name: (Code.RESOURCE_NOT_FOUND, []) for name in hidden}
