@@ -4,7 +4,9 @@ from lakestream.kafka.wire.codec import Response
 
 # A level never falls, and is never 0: Java clients before 3.9 fail on a range that starts there.
 LEVELS = {
+    "group.version": 1,  # The consumer protocol (KIP-848).
     "metadata.version": 25,  # Kafka 4.0. Admin UIs take it for the cluster's release.
+    "transaction.version": 2,  # A new epoch for each transaction (KIP-890).
 }
 
 
