@@ -35,6 +35,7 @@ class GroupState(enum.StrEnum):
     EMPTY = "Empty"
     PREPARING = "PreparingRebalance"
     COMPLETING = "CompletingRebalance"
+    RECONCILING = "Reconciling"  # Only in the consumer protocol.
     STABLE = "Stable"
 
 
