@@ -48,6 +48,11 @@ class Member:
 
 
 class Confluent(Member):
+    protocol_settings = (
+        ("session.timeout.ms", SESSION_MS),
+        ("heartbeat.interval.ms", HEARTBEAT_MS),
+    )
+
     def _run(self):
         consumer = confluent_kafka.Consumer(
             {
@@ -56,8 +61,7 @@ class Confluent(Member):
                 "client.id": self.client_id,
                 "auto.offset.reset": "earliest",
                 "auto.commit.interval.ms": 100,
-                "session.timeout.ms": SESSION_MS,
-                "heartbeat.interval.ms": HEARTBEAT_MS,
+                **dict(self.protocol_settings),
                 **self.settings,
             }
         )
@@ -78,6 +82,12 @@ class Cooperative(Confluent):
     def _run(self):
         self.settings = {"partition.assignment.strategy": "cooperative-sticky", **self.settings}
         super()._run()
+
+
+class Modern(Confluent):
+    """Speaks the consumer protocol, in which the broker sets the timeouts."""
+
+    protocol_settings = (("group.protocol", "consumer"),)
 
 
 class _PythonMember(Member):

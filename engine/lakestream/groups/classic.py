@@ -15,16 +15,16 @@ are in milliseconds. The field names of `Group` and `Member` are stored. Invaria
 """
 
 import enum
-import struct
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import msgspec
 
 from lakestream.api.overview import GroupState
 from lakestream.api.units import KIB, MIB
 from lakestream.auth.acl import BoundAccess
+from lakestream.groups import embedded
 
 MIN_SESSION_TIMEOUT_MS = 6_000
 MAX_SESSION_TIMEOUT_MS = 30 * 60_000
@@ -42,12 +42,14 @@ class GroupErrorCode(enum.Enum):
 
     COORDINATOR_LOAD_IN_PROGRESS = enum.auto()
     FENCED_INSTANCE_ID = enum.auto()
+    FENCED_MEMBER_EPOCH = enum.auto()
     GROUP_AUTHORIZATION_FAILED = enum.auto()
     GROUP_ID_NOT_FOUND = enum.auto()
     GROUP_MAX_SIZE_REACHED = enum.auto()
     ILLEGAL_GENERATION = enum.auto()
     INCONSISTENT_GROUP_PROTOCOL = enum.auto()
     INVALID_GROUP_ID = enum.auto()
+    INVALID_REGULAR_EXPRESSION = enum.auto()
     INVALID_REQUEST = enum.auto()
     INVALID_SESSION_TIMEOUT = enum.auto()
     NON_EMPTY_GROUP = enum.auto()
@@ -55,15 +57,27 @@ class GroupErrorCode(enum.Enum):
     OFFSET_METADATA_TOO_LARGE = enum.auto()
     POLICY_VIOLATION = enum.auto()
     REBALANCE_IN_PROGRESS = enum.auto()
+    STALE_MEMBER_EPOCH = enum.auto()
+    TOPIC_AUTHORIZATION_FAILED = enum.auto()
     UNKNOWN_MEMBER_ID = enum.auto()
+    UNRELEASED_INSTANCE_ID = enum.auto()
+    UNSUPPORTED_ASSIGNOR = enum.auto()
+    UNSUPPORTED_VERSION = enum.auto()
+
+
+class GroupType(enum.StrEnum):
+    """The protocol by whose rules a group runs, as Kafka names it."""
+
+    CLASSIC = "classic"
+    CONSUMER = "consumer"
 
 
 class GroupError(Exception):
     """Fails one request about a group."""
 
-    def __init__(self, code: GroupErrorCode) -> None:
-        super().__init__(code.name)
-        self.code = code
+    def __init__(self, code: GroupErrorCode, message: str | None = None) -> None:
+        super().__init__(message or code.name)
+        self.code, self.message = code, message
 
 
 def authorize(access: BoundAccess, name: str, owner: str | None) -> None:
@@ -83,6 +97,7 @@ class GroupListing(NamedTuple):
     namespace: str
     state: GroupState
     protocol_type: str
+    type: str
 
 
 class Member(msgspec.Struct):
@@ -157,7 +172,7 @@ class Group(msgspec.Struct):
         member = self._update(new_id, applicant, now)
         # While completing, the leader may be assigning to the old id.
         settled = self.state is GroupState.STABLE and protocol_type == self.protocol_type
-        if not (settled and self._vote() == self.protocol and topics == self._topics_of(member)):
+        if not (settled and self.vote() == self.protocol and topics == self._topics_of(member)):
             self._rebalance_with(member, protocol_type, now)
 
     def join(self, member_id: str, applicant: Member, protocol_type: str, now: int) -> None:
@@ -214,19 +229,10 @@ class Group(msgspec.Struct):
         self, leavers: Sequence[tuple[str, str | None]], now: int
     ) -> list[GroupErrorCode | None]:
         """Removes members, by member and instance id. An administrator gives only the latter."""
-        holders = {m.instance_id: i for i, m in self.members.items() if m.instance_id is not None}
-        errors: list[GroupErrorCode | None] = []
-        before = len(self.members)
-        for named, instance_id in leavers:
-            member_id = named or holders.get(instance_id or "", "")
-            member = self.members.get(member_id)
-            if member is not None and instance_id in (None, member.instance_id):
-                holders.pop(self.members.pop(member_id).instance_id or "", None)
-            elif self.invited.pop(member_id, None) is None:
-                errors.append(unknown_member_error(instance_id in holders))
-                continue
-            errors.append(None)
-        if len(self.members) < before:
+        gone, errors = find_leavers(self.members, self.invited, leavers)
+        for member_id in gone:
+            del self.members[member_id]
+        if gone:
             self._start_join_phase(now)
         self._end_join_phase_if_ready(now)
         return errors
@@ -279,21 +285,17 @@ class Group(msgspec.Struct):
         return topics
 
     def _topics_of(self, member: Member) -> set[str] | None:
-        if self.protocol_type != "consumer":
+        if self.protocol_type != embedded.PROTOCOL_TYPE:
             return None
-        return _subscription(next(iter(member.protocols.values())))
+        try:
+            return embedded.read_topics(next(iter(member.protocols.values())))
+        except ValueError:
+            return None
 
     def _check_join(self, member_id: str, applicant: Member, protocol_type: str) -> None:
-        if not MIN_SESSION_TIMEOUT_MS <= applicant.session_timeout_ms <= MAX_SESSION_TIMEOUT_MS:
-            raise GroupError(GroupErrorCode.INVALID_SESSION_TIMEOUT)
         others = [member for i, member in self.members.items() if i != member_id]
-        if (
-            not is_name(protocol_type)
-            or len(applicant.protocols) > MAX_PROTOCOLS
-            or (self.members and protocol_type != self.protocol_type)
-            or not any(all(name in m.protocols for m in others) for name in applicant.protocols)
-        ):
-            raise GroupError(GroupErrorCode.INCONSISTENT_GROUP_PROTOCOL)
+        fits = is_name(protocol_type) and (not self.members or protocol_type == self.protocol_type)
+        check_offer(applicant, [member.protocols for member in others], fits)
         count = len(others) + len(self.invited) - (member_id in self.invited)
         size = applicant.size + sum(member.size for member in others)
         if count >= MAX_MEMBERS or size > MAX_GROUP_BYTES:
@@ -348,7 +350,7 @@ class Group(msgspec.Struct):
             return
         self.state = GroupState.COMPLETING
         self.leader = self.leader if self.leader in present else present[0]
-        self.protocol = self._vote()
+        self.protocol = self.vote()
         self._unpark(now)
         for member in self.members.values():
             member.synced, member.assignment = False, b""
@@ -370,7 +372,7 @@ class Group(msgspec.Struct):
         timeouts = (member.rebalance_timeout_ms for member in self.members.values())
         return self.phase_started_at + max(timeouts, default=0)
 
-    def _vote(self) -> str:
+    def vote(self) -> str:
         """Picks the shared protocol that most members prefer."""
         offers = [member.protocols for member in self.members.values()]
         shared = set(offers[0]).intersection(*offers)
@@ -383,15 +385,39 @@ def is_name(text: str) -> bool:
     return 0 < len(text.encode()) <= MAX_NAME_BYTES and "\0" not in text
 
 
-def _subscription(metadata: bytes) -> set[str] | None:
-    """Parses the topics at the head of a consumer's subscription, which all versions share."""
-    try:
-        (count,) = struct.unpack_from(">i", metadata, 2)
-        topics, position = set(), 6
-        for _ in range(count):
-            (size,) = struct.unpack_from(">H", metadata, position)
-            position += 2 + size
-            topics.add(metadata[position - size : position].decode())
-    except (struct.error, UnicodeDecodeError):
-        return None
-    return topics if position <= len(metadata) else None
+def check_offer(applicant: Member, others: Collection[Collection[str]], type_fits: bool) -> None:
+    """Refuses a join for its session timeout, or for protocols that the other members lack."""
+    if not MIN_SESSION_TIMEOUT_MS <= applicant.session_timeout_ms <= MAX_SESSION_TIMEOUT_MS:
+        raise GroupError(GroupErrorCode.INVALID_SESSION_TIMEOUT)
+    if (
+        not type_fits
+        or len(applicant.protocols) > MAX_PROTOCOLS
+        or not any(all(name in offer for offer in others) for name in applicant.protocols)
+    ):
+        raise GroupError(GroupErrorCode.INCONSISTENT_GROUP_PROTOCOL)
+
+
+class _AnyMember(Protocol):
+    instance_id: str | None
+
+
+def find_leavers(
+    members: Mapping[str, _AnyMember],
+    invited: dict[str, int],
+    leavers: Sequence[tuple[str, str | None]],
+) -> tuple[set[str], list[GroupErrorCode | None]]:
+    """Returns the members that a LeaveGroup names, and each leaver's error. Ends invitations."""
+    holders = {m.instance_id: i for i, m in members.items() if m.instance_id is not None}
+    gone: set[str] = set()
+    errors: list[GroupErrorCode | None] = []
+    for named, instance_id in leavers:
+        member_id = named or holders.get(instance_id or "", "")
+        member = None if member_id in gone else members.get(member_id)
+        if member is not None and instance_id in (None, member.instance_id):
+            gone.add(member_id)
+            holders.pop(member.instance_id or "", None)
+        elif invited.pop(member_id, None) is None:
+            errors.append(unknown_member_error(instance_id in holders))
+            continue
+        errors.append(None)
+    return gone, errors

@@ -21,15 +21,19 @@ from typing import Any, TypeVar
 
 from cachetools import LRUCache
 
-from lakestream.api.errors import LakestreamError
+from lakestream.api.errors import LakestreamError, OlderProcesses
 from lakestream.auth.acl import BoundAccess
 from lakestream.groups import metrics
-from lakestream.groups.classic import Group, GroupError, GroupErrorCode, GroupListing, authorize
-from lakestream.groups.offsets import Commit, Committed, MemberIdentity
+from lakestream.groups.classic import GroupError, GroupErrorCode, GroupListing, authorize
+from lakestream.groups.mixed import AnyGroup
+from lakestream.groups.offsets import Commit, Committed, Heard, MemberIdentity
 from lakestream.groups.sql import groups, offsets
 from lakestream.groups.sql.groups import Step
+from lakestream.groups.topics import SubscriptionWatch
+from lakestream.metadata.cluster import formats
 from lakestream.metadata.store import MetadataStore
 from lakestream.runtime.batcher import Batcher
+from lakestream.runtime.logging import warn_rate_limited
 from lakestream.runtime.tasks import repeat, running, stop
 from lakestream.storage.cluster.fence import Fence
 
@@ -47,6 +51,7 @@ BUSY_POLL, IDLE_POLL = 0.05, 0.5  # Seconds between polls, with and without park
 _TRANSACTIONS = 2
 _STEPS = 200  # The most in one transaction, since the store cuts off one that computes for long.
 _PAGE = 1000  # Groups that a listing reads at a time.
+_CONSUMER_FORMAT = 2  # The first cluster format with groups of the consumer protocol.
 
 
 class NotYet(enum.Enum):
@@ -56,7 +61,7 @@ class NotYet(enum.Enum):
     REPEAT = enum.auto()  # What it waited for has come and gone: take its step again.
 
 
-Respond = Callable[[Group], T | NotYet]
+Respond = Callable[[AnyGroup], T | NotYet]
 
 
 @dataclass(slots=True)
@@ -86,21 +91,36 @@ class GroupCoordinator:
     def __init__(self, store: MetadataStore, fence: Fence) -> None:
         self._store, self._fence = store, fence
         self._queues: dict[str, _GroupQueue] = {}
-        self._draining = False
+        self._draining = self._format_raised = False
+        self.subscriptions = SubscriptionWatch()
         # By connection: a hash of its last commit, and when that came.
         self._last_commits: LRUCache[int, tuple[int, float]] = LRUCache(_REMEMBERED_COMMITS)
         self._parking = asyncio.Event()
         self._transactions = asyncio.Semaphore(_TRANSACTIONS)
-        self._heartbeats: Batcher[MemberIdentity, GroupErrorCode | None] = Batcher(
+        self._heartbeats: Batcher[MemberIdentity, GroupErrorCode | Heard | None] = Batcher(
             lambda batch: store.write(offsets.heartbeat, batch, watermark=False)
         )
         self._commits: Batcher[Commit, GroupErrorCode | None] = Batcher(
             lambda batch: store.write(offsets.commit, batch, watermark=False), COMMIT_PAUSE
         )
 
-    async def heartbeat(self, identity: MemberIdentity) -> None:
-        if code := await self._heartbeats.submit(identity, HEARTBEAT_PAUSE):
-            raise GroupError(code)
+    async def heartbeat(self, identity: MemberIdentity) -> Heard | None:
+        """Takes a heartbeat that brings no news. Returns None if the group is classic too."""
+        result = await self._heartbeats.submit(identity, HEARTBEAT_PAUSE)
+        if isinstance(result, GroupErrorCode):
+            raise GroupError(result)
+        return result
+
+    async def allow_consumer_protocol(self) -> None:
+        """Raises the cluster's format, or has the client retry while an older release runs."""
+        if not self._format_raised:
+            try:
+                await self._store.write(formats.require, _CONSUMER_FORMAT, watermark=True)
+            except OlderProcesses as error:
+                why = f"group.protocol=consumer must wait for the upgrade to end: {error}"
+                warn_rate_limited(logger, "consumer protocol", "%s", why)
+                raise GroupError(GroupErrorCode.COORDINATOR_LOAD_IN_PROGRESS, why) from None
+            self._format_raised = True
 
     async def commit(self, commit: Commit) -> None:
         self._fence.prepare()  # A broker that serves only consumers must learn of a recovery too.
@@ -113,6 +133,10 @@ class GroupCoordinator:
             commit = replace(commit, repeated=True)
             patience = IDLE_COMMIT_PAUSE if now - last_at >= _IDLE_AFTER else 0
         if code := await self._commits.submit(commit, patience):
+            raise GroupError(code)
+
+    async def check_fetch(self, identity: MemberIdentity) -> None:
+        if code := await self._store.read(offsets.fetch_error, identity):
             raise GroupError(code)
 
     async def fetch_offsets(
@@ -129,7 +153,7 @@ class GroupCoordinator:
         """Deletes offsets, except in the topics that members consume. Returns those topics."""
         return await self._store.write(offsets.delete, access, name, log_ids, watermark=False)
 
-    async def describe(self, access: BoundAccess, name: str) -> Group:
+    async def describe(self, access: BoundAccess, name: str) -> AnyGroup:
         group, _ = await self._store.read(groups.load, name)
         authorize(access, name, group.owner)
         return group
@@ -152,9 +176,9 @@ class GroupCoordinator:
     async def submit(self, access: BoundAccess, name: str, step: Step, respond: Respond[T]) -> T:
         """Takes the step under the group's lock, then waits for a state that has a response."""
 
-        def authorized_step(group: Group, now: int) -> None:
+        def authorized_step(group: AnyGroup, now: int) -> AnyGroup | None:
             authorize(access, name, group.owner)
-            step(group, now)
+            return step(group, now)
 
         if self._draining:
             raise GroupError(GroupErrorCode.NOT_COORDINATOR)
@@ -206,9 +230,9 @@ class GroupCoordinator:
             change = await self._store.write(groups.change, name, steps, due, watermark=False)
             metrics.record(name, change)
             group, queue.revision = change.group, change.revision
-            for request, code in zip(requests, change.errors, strict=True):
-                if code:
-                    request.fail(GroupError(code))
+            for request, error in zip(requests, change.errors, strict=True):
+                if error:
+                    request.fail(error)
         else:
             group, queue.revision = await self._store.read(groups.load, name)
         waiting, queue.parked = [*queue.parked, *requests], []
@@ -216,7 +240,7 @@ class GroupCoordinator:
             if not request.future.done():
                 self._respond(queue, request, group)
 
-    def _respond(self, queue: _GroupQueue, request: _Request, group: Group) -> None:
+    def _respond(self, queue: _GroupQueue, request: _Request, group: AnyGroup) -> None:
         try:
             response = request.respond(group)
         except Exception as error:

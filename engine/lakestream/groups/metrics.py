@@ -14,6 +14,9 @@ MAX_LAG_SERIES = 200
 LAG_INTERVAL = 15.0
 
 REBALANCES = Counter("lakestream_group_rebalances_total", "Generations that groups have begun.")
+CONVERSIONS = Counter(
+    "lakestream_group_conversions_total", "Live groups that changed their protocol.", ["to"]
+)
 EXPELLED = Counter("lakestream_group_members_expelled_total", "Members removed by a timeout.")
 GROUPS = Gauge("lakestream_groups", "Groups of the whole cluster, by state.", ["state"])
 LAG = Gauge(
@@ -29,6 +32,9 @@ def record(name: str, change: groups.Change) -> None:
         EXPELLED.inc(len(change.expelled))
         message = "Group %r expelled %d members that missed their session or rebalance timeout: %r"
         logger.info(message, name, len(change.expelled), change.expelled[:5])
+    if change.converted_to:
+        CONVERSIONS.labels(change.converted_to.value).inc()
+        logger.info("Group %r now follows the %s protocol", name, change.converted_to.value)
     if change.rebalances > 0:
         REBALANCES.inc(change.rebalances)
         message = "Group %r is at generation %d; members: %d"

@@ -140,7 +140,11 @@ async def test_offsets_expire_only_once_their_group_has_been_empty_for_long(stor
         is None
     )
     stored.now += RETENTION_MS - 1
-    await stored.step("left", lambda group, now: group.leave([("b", None)], now))
+
+    def leave(group, now):
+        group.leave([("b", None)], now)
+
+    await stored.step("left", leave)
 
     async def after(ms):
         stored.now += ms
@@ -276,7 +280,8 @@ async def test_a_namespace_holds_a_bounded_number_of_groups(stored, monkeypatch)
     monkeypatch.setattr(classic, "MAX_GROUPS_OF_NAMESPACE", 1)
     (log,) = (await stored.topic("orders")).log_ids
     assert (await stored.enter("first", "a")).errors == [None]
-    assert (await stored.enter("second", "b")).errors == [GroupErrorCode.POLICY_VIOLATION]
+    (refusal,) = (await stored.enter("second", "b")).errors
+    assert refusal.code is GroupErrorCode.POLICY_VIOLATION
     assert (
         await stored.commit(MemberIdentity(ANYONE, "third"), {log: 1})
         is GroupErrorCode.POLICY_VIOLATION

@@ -2,7 +2,7 @@
 
 A group is one row, changed only under its lock, that holds its whole state as a document. The
 other columns and the rows of `group_members` repeat the little that heartbeats, commits and the
-search for due deadlines need, so that those never read the document.
+search for due deadlines need, so that those seldom read the document.
 
 Groups are locked in name order and their other rows are written under that lock. The two writers
 that hold no such lock, heartbeats and expiry, skip locked rows and so never wait.
@@ -19,8 +19,10 @@ import sqlalchemy as sa
 from lakestream.api.logs import LogState
 from lakestream.api.overview import GroupState, GroupSummary
 from lakestream.auth.acl import BoundAccess
-from lakestream.groups import classic
-from lakestream.groups.classic import Group, GroupError, GroupErrorCode, GroupListing
+from lakestream.groups import classic, mixed
+from lakestream.groups.classic import Group, GroupError, GroupErrorCode, GroupListing, GroupType
+from lakestream.groups.consumer import ConsumerGroup
+from lakestream.groups.mixed import AnyGroup
 from lakestream.metadata import primary_keys, schema
 from lakestream.metadata.dialect import among, insert, now_ms, put_rows
 from lakestream.metadata.schema import SCHEMA
@@ -43,15 +45,20 @@ groups = sa.Table(
     sa.Column("changed_at", sa.BigInteger, nullable=False),
     sa.Column("due_at", sa.BigInteger, index=True),
     sa.Column("document", sa.LargeBinary, nullable=False),
+    sa.Column("type", sa.Text, nullable=False, server_default=GroupType.CLASSIC.value),
 )
 members = sa.Table(
     "group_members",
     SCHEMA,
-    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("id", sa.Text, primary_key=True),  # The member id, after its `id_prefix`.
     sa.Column("group_name", sa.Text, nullable=False, index=True),
     sa.Column("instance_id", sa.Text),
     sa.Column("session_timeout_ms", sa.Integer),  # Null while the member is parked.
     sa.Column("heard_at", sa.BigInteger, nullable=False),  # Unindexed, so updates stay in place.
+    # Null in a classic group.
+    sa.Column("epoch", sa.Integer),
+    sa.Column("is_classic", sa.Boolean),
+    sa.Column("digest", sa.BigInteger),
 )
 offsets = sa.Table(
     "group_offsets",
@@ -74,25 +81,29 @@ clock = sa.Table(
 )
 
 # Changes a group, given the time, or raises `GroupError`. It may be run again on a newer state.
-Step = Callable[[Group, int], None]
+# If it converts the group to the other type, it returns the new one.
+Step = Callable[[AnyGroup, int], AnyGroup | None]
 
-_MemberRow = tuple[str, str, str | None, int | None, int]  # The columns of `members`.
 _CLOCK = sa.select(
     sa.select(members.c.id).exists(),
     sa.func.max(clock.c.ticked_at),
     sa.func.max(clock.c.resumed_at),
 )
-_decode = msgspec.msgpack.Decoder(Group).decode
+_DECODERS: dict[str, Callable[[bytes], AnyGroup]] = {
+    GroupType.CLASSIC: msgspec.msgpack.Decoder(Group).decode,
+    GroupType.CONSUMER: msgspec.msgpack.Decoder(ConsumerGroup).decode,
+}
 
 
 class Change(NamedTuple):
     """What one transaction did to a group."""
 
-    group: Group
+    group: AnyGroup
     revision: int | None
-    errors: list[GroupErrorCode | None]  # One for each step.
+    errors: list[GroupError | None]  # One for each step.
     expelled: Sequence[str] = ()
     rebalances: int = 0
+    converted_to: GroupType | None = None  # Set if it changed its type while it had members.
 
 
 class Poll(NamedTuple):
@@ -103,11 +114,20 @@ class Poll(NamedTuple):
     tick_due: bool  # Some group of the cluster has members, and no broker has ticked lately.
 
 
-def load(connection: sa.Connection, name: str, lock: bool = False) -> tuple[Group, int | None]:
+def type_of(group: AnyGroup) -> GroupType:
+    return GroupType.CLASSIC if isinstance(group, Group) else GroupType.CONSUMER
+
+
+def id_prefix(name: str, kind: GroupType) -> str:
+    """Makes member ids unique in the cluster. In the consumer protocol, clients choose them."""
+    return f"{len(name)}:{name}:" if kind is GroupType.CONSUMER else ""
+
+
+def load(connection: sa.Connection, name: str, lock: bool = False) -> tuple[AnyGroup, int | None]:
     """Returns a group and its revision, or a dead group and None if there is no such group."""
-    query = sa.select(groups.c.document, groups.c.revision).where(groups.c.name == name)
+    query = sa.select(*groups.c["type", "document", "revision"]).where(groups.c.name == name)
     row = connection.execute(query.with_for_update() if lock else query).first()
-    return (_decode(row.document), row.revision) if row else (Group(), None)
+    return (_DECODERS[row.type](row.document), row.revision) if row else (Group(), None)
 
 
 def change(connection: sa.Connection, name: str, steps: Sequence[Step], advance: bool) -> Change:
@@ -115,28 +135,42 @@ def change(connection: sa.Connection, name: str, steps: Sequence[Step], advance:
     while True:
         group, revision = load(connection, name, lock=True)
         now = now_ms(connection)
-        document, generation = msgspec.msgpack.encode(group), group.generation
+        document, generation, kind = msgspec.msgpack.encode(group), group.generation, type_of(group)
         before = _member_rows(name, group)
-        errors = [_attempt(step, group, now) for step in steps]
+        errors: list[GroupError | None] = []
+        for step in steps:
+            try:
+                group = step(group, now) or group
+                errors.append(None)
+            except GroupError as error:
+                errors.append(error.with_traceback(None))
         expelled = []
         if advance and group.state is not GroupState.DEAD:
             query = sa.select(members.c.id, members.c.heard_at).where(members.c.group_name == name)
-            heartbeats = dict(connection.execute(query).all())
+            prefix = id_prefix(name, kind)
+            heartbeats = {i.removeprefix(prefix): at for i, at in connection.execute(query)}
             expelled = group.advance(now, heartbeats, _read_clock(connection, now)[0])
+        group = mixed.settled(group, now)
         if msgspec.msgpack.encode(group) == document:
             return Change(group, revision, errors)
         row = _row(group, now)
         if revision is not None:
             connection.execute(groups.update().where(groups.c.name == name), row)
         elif is_full(connection, group.namespace):
-            return Change(Group(), None, [e or GroupErrorCode.POLICY_VIOLATION for e in errors])
+            why = f"a namespace has at most {classic.MAX_GROUPS_OF_NAMESPACE} groups"
+            refusals = [e or GroupError(GroupErrorCode.POLICY_VIOLATION, why) for e in errors]
+            return Change(Group(), None, [*refusals])
         elif not _create(connection, name, row):
             continue  # Another broker has just created it.
         after = _member_rows(name, group)
-        if gone := {member_id for member_id, *_ in before} - group.members.keys():
+        if gone := {each[0] for each in before} - {each[0] for each in after}:
             connection.execute(members.delete().where(among(connection, members.c.id, gone)))
         put_rows(connection, members, tuple(members.c.keys()), list(after - before), replace=True)
-        return Change(group, row["revision"], errors, expelled, group.generation - generation)
+        rebalances = group.generation - generation
+        if isinstance(group, ConsumerGroup):
+            rebalances = int(rebalances != 0)  # It assigns once, however many epochs have passed.
+        converted_to = type_of(group) if before and type_of(group) is not kind else None
+        return Change(group, row["revision"], errors, expelled, rebalances, converted_to)
 
 
 def create_empty(connection: sa.Connection, name: str, namespace: str, now: int) -> None:
@@ -148,7 +182,7 @@ def is_full(connection: sa.Connection, namespace: str) -> bool:
     return connection.execute(query).scalar_one() >= classic.MAX_GROUPS_OF_NAMESPACE
 
 
-def lock_for_deletion(connection: sa.Connection, access: BoundAccess, name: str) -> Group:
+def lock_for_deletion(connection: sa.Connection, access: BoundAccess, name: str) -> AnyGroup:
     group, revision = load(connection, name, lock=True)
     if revision is None:
         raise GroupError(GroupErrorCode.GROUP_ID_NOT_FOUND)
@@ -199,7 +233,9 @@ def list_page(
     if namespace is not None:
         query = query.where(groups.c.namespace == namespace)
     rows = connection.execute(query.order_by(groups.c.name).limit(limit))
-    return [GroupListing(r.name, r.namespace, GroupState(r.state), r.protocol_type) for r in rows]
+    return [
+        GroupListing(name, owner, GroupState(state), *rest) for name, owner, state, *rest in rows
+    ]
 
 
 def count_by_state(connection: sa.Connection) -> dict[GroupState, int]:
@@ -247,14 +283,6 @@ def summaries(connection: sa.Connection, furthest_behind: int | None = None) -> 
     ]
 
 
-def _attempt(step: Step, group: Group, now: int) -> GroupErrorCode | None:
-    try:
-        step(group, now)
-    except GroupError as error:
-        return error.code
-    return None
-
-
 def _read_clock(connection: sa.Connection, now: int) -> tuple[int, bool]:
     """Returns when the last outage ended (now, if nobody has ticked since), and whether to tick."""
     has_members, ticked_at, resumed_at = connection.execute(_CLOCK).one()
@@ -263,9 +291,10 @@ def _read_clock(connection: sa.Connection, now: int) -> tuple[int, bool]:
     return resumed_at if silence <= OUTAGE_MS else now, tick_due
 
 
-def _row(group: Group, now: int) -> dict[str, Any]:
+def _row(group: AnyGroup, now: int) -> dict[str, Any]:
     return {
         "namespace": group.namespace,
+        "type": type_of(group).value,
         "state": group.state.value,
         "protocol_type": group.protocol_type,
         "generation": group.generation,
@@ -281,8 +310,16 @@ def _create(connection: sa.Connection, name: str, row: dict[str, Any]) -> bool:
     return connection.execute(statement.returning(groups.c.name)).first() is not None
 
 
-def _member_rows(name: str, group: Group) -> set[_MemberRow]:
-    return {
-        (i, name, m.instance_id, None if m.parked else m.session_timeout_ms, m.heard_at)
-        for i, m in group.members.items()
-    }
+def _member_rows(name: str, group: AnyGroup) -> set[tuple[Any, ...]]:
+    """Gives the columns of `members`. A row that changes overwrites the last heartbeat's time."""
+    rows: set[tuple[Any, ...]] = set()
+    if isinstance(group, Group):
+        for member_id, each in group.members.items():
+            timeout = None if each.parked else each.session_timeout_ms
+            rows.add((member_id, name, each.instance_id, timeout, each.heard_at, None, None, None))
+        return rows
+    prefix = id_prefix(name, GroupType.CONSUMER)
+    for member_id, m in group.members.items():
+        progress = m.heard_at, m.epoch, m.is_classic, m.digest
+        rows.add((prefix + member_id, name, m.instance_id, m.session_timeout_ms, *progress))
+    return rows

@@ -9,8 +9,17 @@ from lakestream.api.logs import LogState
 from lakestream.api.overview import GroupState
 from lakestream.auth.acl import BoundAccess
 from lakestream.groups import offsets as rules
-from lakestream.groups.classic import GroupError, GroupErrorCode, is_name
-from lakestream.groups.offsets import Commit, Committed, GroupHeader, MemberIdentity
+from lakestream.groups.classic import GroupError, GroupErrorCode, GroupType, is_name
+from lakestream.groups.consumer import ConsumerGroup
+from lakestream.groups.mixed import AnyGroup
+from lakestream.groups.offsets import (
+    Commit,
+    Committed,
+    GroupHeader,
+    Heard,
+    MemberHeader,
+    MemberIdentity,
+)
 from lakestream.groups.sql import groups as group_rows
 from lakestream.groups.sql.groups import groups, members, offsets
 from lakestream.metadata.dialect import among, now_ms, put_rows
@@ -28,19 +37,53 @@ _Sizes = dict[int, int]  # The bytes of a group's long metadata, by log id.
 
 def heartbeat(
     connection: sa.Connection, identities: Sequence[MemberIdentity]
-) -> list[GroupErrorCode | None]:
-    """Records that the members are alive, and returns each one's error code."""
+) -> list[GroupErrorCode | Heard | None]:
+    """Records that the members are alive, and returns each one's error code or other result."""
     headers = _headers(connection, identities)
-    errors, heard = [], set()
+    results, heard = [], set()
     for identity in identities:
         header = headers[identity.group]
-        if (error := header.heartbeat_error(identity)) is None:
-            heard.add(identity.member_id)
+        result = header.heartbeat(identity)
+        if result is None or (isinstance(result, Heard) and result.digest is not None):
+            heard.add(_row_id(header, identity))
             if header.state is GroupState.PREPARING:
-                error = GroupErrorCode.REBALANCE_IN_PROGRESS
-        errors.append(error)
+                result = GroupErrorCode.REBALANCE_IN_PROGRESS
+        results.append(result)
     _record_heartbeats(connection, heard, database_clock(connection))
-    return errors
+    return results
+
+
+class CommitCheck:
+    """Locks groups until the transaction ends, and decides who may commit offsets to them.
+
+    It first creates the groups that non-members commit to.
+    """
+
+    def __init__(self, connection: sa.Connection, identities: Sequence[MemberIdentity]) -> None:
+        _create_missing_groups(connection, identities)
+        self.headers = _locked_headers(connection, identities)
+        self._connection = connection
+        self._loaded: tuple[str, AnyGroup] | None = None  # One at a time, as each may be large.
+
+    def error(
+        self, identity: MemberIdentity, log_ids: Collection[int], transactional: bool = False
+    ) -> GroupErrorCode | None:
+        """Returns why the member may not commit in these logs, or None if it may."""
+
+        def held_since() -> bool:
+            if self._loaded is None or self._loaded[0] != identity.group:
+                self._loaded = identity.group, group_rows.load(self._connection, identity.group)[0]
+            group = self._loaded[1]
+            assert isinstance(group, ConsumerGroup)
+            return group.members[identity.member_id].has_held_since(identity.generation, log_ids)
+
+        header = self.headers[identity.group]
+        error = header.commit_error(identity, transactional, held_since)
+        if error or header.state is not GroupState.DEAD:
+            return error
+        # The group could not be created, or was deleted a moment ago. Then the client retries.
+        full = group_rows.is_full(self._connection, identity.access.namespace)
+        return GroupErrorCode.POLICY_VIOLATION if full else GroupErrorCode.NOT_COORDINATOR
 
 
 def commit(connection: sa.Connection, commits: Sequence[Commit]) -> list[GroupErrorCode | None]:
@@ -54,23 +97,22 @@ def commit(connection: sa.Connection, commits: Sequence[Commit]) -> list[GroupEr
     held, every version of a row slows its readers. Only the member's `heard_at` then records it,
     so that counts as the time of the commit that a delayed one of the same member would replace.
     """
-    identities = [each.identity for each in commits]
-    _create_missing_groups(connection, identities)
-    headers = _locked_headers(connection, identities)
+    check = CommitCheck(connection, [each.identity for each in commits])
     # Ages are read before the clock, so that a pause in between never makes a commit look older.
     ages = [each.age_ms() for each in commits]
     now = now_ms(connection)
     delayed = [each for each, age in zip(commits, ages, strict=True) if age > OVERTAKING_MS]
     latest = _latest_commits(connection, delayed)
-    heard_at = _heard_at(connection, delayed)
+    heard_at = _heard_at(connection, check.headers, delayed)
     stored = _stored(connection, list(filter(_may_skip, commits)))
     errors, heard, rows = [], set(), {}
     known_sizes: dict[str, _Sizes] = {}
     for each, age in zip(commits, ages, strict=True):
         keys = [(each.identity.group, log_id) for log_id in each.offsets]
-        error = _commit_error(connection, headers[each.identity.group], each.identity)
+        error = check.error(each.identity, each.offsets)
+        row_id = _row_id(check.headers[each.identity.group], each.identity)
         last = (latest[key] for key in keys if key in latest)
-        repeated_at = heard_at.get(each.identity.member_id, 0)
+        repeated_at = heard_at.get(row_id, 0)
         rivals = (max(at, repeated_at) for at, via in last if via != each.connection_id)
         if not error and any(now - at < age - OVERTAKING_MS for at in rivals):
             error = GroupErrorCode.COORDINATOR_LOAD_IN_PROGRESS
@@ -85,10 +127,14 @@ def commit(connection: sa.Connection, commits: Sequence[Commit]) -> list[GroupEr
                 if key in rows or not _may_skip(each) or (*content, *origin[1:]) not in stored:
                     rows[key] = (*content, *origin)
             if each.identity.generation >= 0:  # A member's commit counts as a heartbeat.
-                heard.add(each.identity.member_id)
+                heard.add(row_id)
     put_rows(connection, offsets, tuple(offsets.c.keys()), list(rows.values()), replace=True)
     _record_heartbeats(connection, heard, now)
     return errors
+
+
+def fetch_error(connection: sa.Connection, identity: MemberIdentity) -> GroupErrorCode | None:
+    return _headers(connection, [identity])[identity.group].fetch_error(identity)
 
 
 def fetch(
@@ -188,9 +234,12 @@ def _latest_commits(
     return {(name, log): (at, via) for name, log, at, via in connection.execute(query)}
 
 
-def _heard_at(connection: sa.Connection, commits: Sequence[Commit]) -> dict[str, int]:
-    """Reads when the members that sent the commits were last heard from."""
-    ids = {each.identity.member_id for each in commits if is_name(each.identity.member_id)}
+def _heard_at(
+    connection: sa.Connection, headers: Mapping[str, GroupHeader], commits: Sequence[Commit]
+) -> dict[str, int]:
+    """Reads when the members that sent the commits were last heard from, by their rows' ids."""
+    senders = (each.identity for each in commits if is_name(each.identity.member_id))
+    ids = {_row_id(headers[identity.group], identity) for identity in senders}
     if not ids:
         return {}
     query = sa.select(members.c.id, members.c.heard_at).where(among(connection, members.c.id, ids))
@@ -218,35 +267,34 @@ def _named_by(connection: sa.Connection, commits: Sequence[Commit]) -> sa.Column
     return in_groups & among(connection, offsets.c.log_id, log_ids)
 
 
-def _commit_error(
-    connection: sa.Connection, header: GroupHeader, identity: MemberIdentity
-) -> GroupErrorCode | None:
-    if (error := header.commit_error(identity)) or header.state is not GroupState.DEAD:
-        return error
-    # The group could not be created, or was deleted a moment ago. In that case the client retries.
-    full = group_rows.is_full(connection, identity.access.namespace)
-    return GroupErrorCode.POLICY_VIOLATION if full else GroupErrorCode.NOT_COORDINATOR
+def _row_id(header: GroupHeader, identity: MemberIdentity) -> str:
+    return group_rows.id_prefix(identity.group, header.type) + identity.member_id
 
 
 def _headers(
     connection: sa.Connection, identities: Sequence[MemberIdentity]
 ) -> dict[str, GroupHeader]:
-    headers = {each.group: GroupHeader(None, GroupState.DEAD, -1, {}) for each in identities}
-    ids = {identity.member_id for identity in identities if is_name(identity.member_id)}
+    headers = {each.group: GroupHeader() for each in identities}
+    valid = [identity for identity in identities if is_name(identity.member_id)]
+    ids = {group_rows.id_prefix(i.group, kind) + i.member_id for i in valid for kind in GroupType}
     named = among(connection, members.c.id, ids)
     if instances := {i.instance_id for i in identities if i.instance_id and is_name(i.instance_id)}:
         named |= among(connection, members.c.instance_id, instances)
     query = (
-        sa.select(*groups.c["name", "namespace", "state", "generation"])
-        .add_columns(members.c.id, members.c.instance_id)
+        sa.select(*groups.c["name", "namespace", "state", "generation", "type"])
+        .add_columns(*members.c["id", "instance_id", "epoch", "is_classic", "digest"])
         .outerjoin_from(groups, members, (members.c.group_name == groups.c.name) & named)
         .where(among(connection, groups.c.name, headers))
     )
-    for name, owner, state, generation, member_id, instance_id in connection.execute(query):
+    for name, owner, state, generation, kind, row_id, *member in connection.execute(query):
         header = headers[name]
         header.namespace, header.state, header.generation = owner, GroupState(state), generation
-        if member_id is not None:
-            header.instances[member_id] = instance_id
+        header.type = GroupType(kind)
+        if row_id is not None:
+            if header.type is GroupType.CLASSIC:
+                member = [member[0], generation]
+            member_id = row_id.removeprefix(group_rows.id_prefix(name, header.type))
+            header.members[member_id] = MemberHeader(*member)
     return headers
 
 
@@ -258,7 +306,7 @@ def _locked_headers(
     query = sa.select(groups.c.name).where(among(connection, groups.c.name, names))
     locked = set(connection.scalars(query.order_by(groups.c.name).with_for_update()))
     # A group that was created in between is not locked, so it counts as missing.
-    missing = {name: GroupHeader(None, GroupState.DEAD, -1, {}) for name in names - locked}
+    missing = {name: GroupHeader() for name in names - locked}
     return _headers(connection, identities) | missing
 
 

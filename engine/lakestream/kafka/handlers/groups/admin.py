@@ -1,18 +1,18 @@
 """Handles FindCoordinator, ListGroups, DescribeGroups and DeleteGroups."""
 
 from lakestream.api.overview import GroupState
-from lakestream.api.users import Operation
 from lakestream.groups.classic import MAX_GROUP_BYTES, Group, GroupListing
 from lakestream.kafka.context import Context
-from lakestream.kafka.handlers.groups.checks import check_name, outcome
+from lakestream.kafka.handlers.groups.checks import authorized_operations, check_name, outcome
 from lakestream.kafka.wire.codec import LazyArray, Message, Response
 from lakestream.kafka.wire.errors import Code
 
 _GROUP, _TRANSACTION = 0, 1  # Key types of FindCoordinator.
-_TYPE = "classic"
-_NOT_FOUND = {"error_code": Code.GROUP_ID_NOT_FOUND, "error_message": "Group not found."}
+_NOT_FOUND = {
+    "error_code": Code.GROUP_ID_NOT_FOUND,
+    "error_message": "No classic group has this id.",
+}
 _ENTRY_BYTES = 300  # Bytes that Python spends on a group or a member, besides its texts.
-_OPERATION_BITS = {Operation.READ: 1 << 3, Operation.DELETE: 1 << 6, Operation.DESCRIBE: 1 << 8}
 
 
 async def find_coordinator(context: Context, request: Message, version: int) -> Response:
@@ -41,8 +41,7 @@ def _coordinator(context: Context, key_type: int, key: str) -> Response:
 async def list_groups(context: Context, request: Message, version: int) -> Response:
     access, client, limit = context.access, context.client, context.broker.limits.listing_bytes
     states = {state.lower() for state in request.states_filter}
-    if request.types_filter and _TYPE not in {kind.lower() for kind in request.types_filter}:
-        return {}
+    types = {kind.lower() for kind in request.types_filter}
     # Clients ask each broker they know and join the responses, so each lists its own share.
     this_node = client.listener.node.id
     known_to_client = any(node.id == this_node for node in client.all_nodes())
@@ -50,7 +49,9 @@ async def list_groups(context: Context, request: Message, version: int) -> Respo
     await client.reserve(limit)
     with outcome() as result:
         async for group in context.broker.groups.listings(access):
-            if states and group.state.lower() not in states:
+            if (states and group.state.lower() not in states) or (
+                types and group.type not in types
+            ):
                 continue
             if not known_to_client or client.coordinator_of(group.name).id == this_node:
                 listed.append(group)
@@ -66,7 +67,7 @@ def _listing(group: GroupListing) -> Response:
         "group_id": group.name,
         "protocol_type": group.protocol_type,
         "group_state": group.state.value,
-        "group_type": _TYPE,
+        "group_type": group.type,
     }
 
 
@@ -81,10 +82,11 @@ async def describe_groups(context: Context, request: Message, version: int) -> R
                 check_name(access, name)
                 await context.client.reserve(MAX_GROUP_BYTES)
                 group = await context.broker.groups.describe(access, name)
+                if not isinstance(group, Group):
+                    group = Group()  # As in Kafka, only ConsumerGroupDescribe shows it.
                 entry, size = _description(group, version), size + _size(group)
                 if request.include_authorized_operations:
-                    bits = (_OPERATION_BITS.get(each, 0) for each in access.group_operations(name))
-                    entry["authorized_operations"] = sum(bits)
+                    entry["authorized_operations"] = authorized_operations(access, name)
             if result.code:
                 entry = {"error_code": result.code}
             context.client.listing_reservation.resize(size)

@@ -1,12 +1,18 @@
-"""Holds what the group handlers share: a first check, and turning a failure into an error code."""
+"""Holds what the group handlers share: checks of access, and the error code of a failure."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from lakestream.api.access import Access
+from lakestream.api.users import Operation
 from lakestream.auth.acl import BoundAccess
 from lakestream.groups.classic import GroupError, GroupErrorCode, authorize, is_name
-from lakestream.kafka.wire.errors import OUTAGES, Code
+from lakestream.groups.topics import CatalogTopics
+from lakestream.kafka.context import Context
+from lakestream.kafka.wire.errors import OUTAGES, Code, Disconnect
+
+_OPERATION_BITS = {Operation.READ: 1 << 3, Operation.DELETE: 1 << 6, Operation.DESCRIBE: 1 << 8}
 
 
 @dataclass
@@ -14,6 +20,7 @@ class Outcome:
     """How an `outcome` block ended."""
 
     code: Code = Code.NONE
+    message: str | None = None
 
 
 @contextmanager
@@ -26,7 +33,7 @@ def outcome(outage: Code = Code.COORDINATOR_NOT_AVAILABLE) -> Iterator[Outcome]:
     try:
         yield result
     except GroupError as error:
-        result.code = Code[error.code.name]
+        result.code, result.message = Code[error.code.name], error.message
     except OUTAGES:
         result.code = outage
 
@@ -36,3 +43,18 @@ def check_name(access: BoundAccess, name: str) -> None:
     authorize(access, name, None)
     if not is_name(name):
         raise GroupError(GroupErrorCode.INVALID_GROUP_ID)
+
+
+def authorized_operations(access: BoundAccess, name: str) -> int:
+    return sum(_OPERATION_BITS.get(each, 0) for each in access.group_operations(name))
+
+
+def caller_of(context: Context) -> Access:
+    """Returns the rights that decide which topics a group may show or assign to the caller."""
+    if (access := context.client.login.access()) is None:
+        raise Disconnect("it is not logged in")
+    return access
+
+
+def topics_of(context: Context) -> CatalogTopics:
+    return CatalogTopics(context.broker.catalog.current, caller_of(context))

@@ -2,25 +2,37 @@
 
 from collections.abc import Collection, Sequence
 
+from lakestream.api.topics import topic_id_bytes
 from lakestream.groups import offsets
 from lakestream.groups.offsets import Commit, Committed, MemberIdentity
 from lakestream.kafka.context import Context
 from lakestream.kafka.handlers.groups.checks import check_name, outcome
 from lakestream.kafka.handlers.groups.request_age import age_of_request
-from lakestream.kafka.handlers.topic_view import TopicView, cached_view
+from lakestream.kafka.handlers.topic_view import TopicKey, TopicView, cached_view
 from lakestream.kafka.routing import LEADER_EPOCH
 from lakestream.kafka.wire.codec import LazyArray, Message, Response
 from lakestream.kafka.wire.errors import Code, KafkaError
 
 _NO_OFFSET = Committed(-1)
 _ENTRY_BYTES = 200  # Bytes that Python spends on one partition of a response.
+_FIRST_WITH_EPOCHS, _FIRST_WITH_TOPIC_IDS = 9, 10  # Versions of OffsetCommit and OffsetFetch.
+_UNKNOWN = Code.UNKNOWN_TOPIC_OR_PARTITION, Code.UNKNOWN_TOPIC_ID
 
 # For each topic of a request and each of its partitions: the log id, or why there is none.
 _Targets = list[list[int | Code]]
-_Asked = dict[str, dict[int, None]]  # Each topic's partitions, as an ordered set.
+_Asked = dict[TopicKey, dict[int, None]]  # Each topic's partitions, as an ordered set.
 
 
-def _logs(view: TopicView, topic: str, partitions: Collection[int]) -> list[int | Code]:
+def _key(topic: Message, by_id: bool) -> TopicKey:
+    key: TopicKey = topic.topic_id if by_id else topic.name
+    return key
+
+
+def _named(key: TopicKey) -> Response:
+    return {"name" if isinstance(key, str) else "topic_id": key}
+
+
+def _logs(view: TopicView, topic: TopicKey, partitions: Collection[int]) -> list[int | Code]:
     try:
         logs = view.stream(topic).log_ids
     except KafkaError as error:
@@ -28,7 +40,9 @@ def _logs(view: TopicView, topic: str, partitions: Collection[int]) -> list[int 
     return [logs[p] if 0 <= p < len(logs) else Code.UNKNOWN_TOPIC_OR_PARTITION for p in partitions]
 
 
-async def _targets(context: Context, topics: Sequence[Message], member: bool) -> _Targets:
+async def _targets(
+    context: Context, topics: Sequence[Message], member: bool, by_id: bool = False
+) -> _Targets:
     """Resolves the partitions of a request, and refreshes the catalog where it may be stale.
 
     For a member it was refreshed when that fetched its offsets. Anyone else may mean a topic that
@@ -37,16 +51,20 @@ async def _targets(context: Context, topics: Sequence[Message], member: bool) ->
 
     def resolve() -> _Targets:
         view = cached_view(context)
-        return [_logs(view, t.name, [p.partition_index for p in t.partitions]) for t in topics]
+        return [
+            _logs(view, _key(t, by_id), [p.partition_index for p in t.partitions]) for t in topics
+        ]
 
     targets = resolve()
-    if not member or any(Code.UNKNOWN_TOPIC_OR_PARTITION is t for row in targets for t in row):
+    if not member or any(t is code for row in targets for t in row for code in _UNKNOWN):
         await context.broker.catalog.refresh()
         targets = resolve()
     return targets
 
 
-def _codes(topics: Sequence[Message], targets: _Targets | None, code: Code) -> list[Response]:
+def _codes(
+    topics: Sequence[Message], targets: _Targets | None, code: Code, by_id: bool = False
+) -> list[Response]:
     """Builds a response's topics. A partition that has no error code of its own gets `code`."""
     rows = targets or [[code] * len(topic.partitions) for topic in topics]
 
@@ -55,7 +73,7 @@ def _codes(topics: Sequence[Message], targets: _Targets | None, code: Code) -> l
         return {"partition_index": partition.partition_index, "error_code": error_code}
 
     return [
-        {"name": topic.name, "partitions": list(map(entry, topic.partitions, row))}
+        {**_named(_key(topic, by_id)), "partitions": list(map(entry, topic.partitions, row))}
         for topic, row in zip(topics, rows, strict=True)
     ]
 
@@ -64,11 +82,12 @@ async def commit(context: Context, request: Message, version: int) -> Response:
     access, name = context.access, request.group_id
     generation = request.generation_id_or_member_epoch
     who = request.member_id, request.group_instance_id, generation
-    identity = MemberIdentity(access, name, *who)
+    identity = MemberIdentity(access, name, *who, is_classic=version < _FIRST_WITH_EPOCHS)
+    by_id = version >= _FIRST_WITH_TOPIC_IDS
     age, targets = age_of_request(context.client.socket), None
     with outcome() as result:
         check_name(access, name)
-        targets = await _targets(context, request.topics, member=generation >= 0)
+        targets = await _targets(context, request.topics, generation >= 0, by_id)
         committed = {}
         for topic, row in zip(request.topics, targets, strict=True):
             for index, (part, log) in enumerate(zip(topic.partitions, row, strict=True)):
@@ -84,39 +103,49 @@ async def commit(context: Context, request: Message, version: int) -> Response:
             retention = retention if retention > 0 else offsets.RETENTION_MS
             sent = Commit(identity, committed, retention, context.client.connection_id, age)
             await context.broker.groups.commit(sent)
-    return {"topics": _codes(request.topics, targets, result.code)}
+    if result.code is Code.GROUP_ID_NOT_FOUND and version < _FIRST_WITH_EPOCHS:
+        result.code = Code.ILLEGAL_GENERATION
+    return {"topics": _codes(request.topics, targets, result.code, by_id)}
 
 
 async def fetch(context: Context, request: Message, version: int) -> Response:
     if version < 8:  # From v8 on, a request names many groups (KIP-709).
-        return await _fetch_group(context, request.group_id, request.topics)
+        return await _fetch_group(context, request.group_id, request, version)
     responses = []
-    for name, topics in {group.group_id: group.topics for group in request.groups}.items():
+    for name, group in {group.group_id: group for group in request.groups}.items():
         response: Response = {"error_code": Code.COORDINATOR_LOAD_IN_PROGRESS}
         # Bounds the response. Clients ask again for the groups that are left with that code.
         if context.client.listing_reservation.size < context.broker.limits.listing_bytes:
-            response = await _fetch_group(context, name, topics)
+            response = await _fetch_group(context, name, group, version)
         responses.append({"group_id": name, **response})
     return {"groups": responses}
 
 
-async def _fetch_group(context: Context, name: str, topics: Sequence[Message] | None) -> Response:
+async def _fetch_group(context: Context, name: str, group: Message, version: int) -> Response:
+    topics, by_id = group.topics, version >= _FIRST_WITH_TOPIC_IDS
     asked: _Asked = {}
     for topic in topics or ():
-        asked.setdefault(topic.name, {}).update(dict.fromkeys(topic.partition_indexes))
+        asked.setdefault(_key(topic, by_id), {}).update(dict.fromkeys(topic.partition_indexes))
     # Java before 3.9 and librdkafka hand COORDINATOR_NOT_AVAILABLE to the application.
     with outcome(Code.COORDINATOR_LOAD_IN_PROGRESS) as result:
         check_name(context.access, name)
-        return {"topics": await _offsets(context, name, None if topics is None else asked)}
+        if version >= _FIRST_WITH_EPOCHS and (
+            group.member_id is not None or group.member_epoch >= 0
+        ):
+            who = group.member_id or "", None, group.member_epoch
+            await context.broker.groups.check_fetch(MemberIdentity(context.access, name, *who))
+        return {"topics": await _offsets(context, name, None if topics is None else asked, by_id)}
     # v1 has no top-level error code, and some clients read only the partitions' in any version.
     failed = [
-        {"name": topic_name, "partitions": [_entry(p, None, result.code) for p in partitions]}
-        for topic_name, partitions in asked.items()
+        {**_named(key), "partitions": [_entry(p, None, result.code) for p in partitions]}
+        for key, partitions in asked.items()
     ]
     return {"error_code": result.code, "topics": failed}
 
 
-async def _offsets(context: Context, name: str, asked: _Asked | None) -> list[Response]:
+async def _offsets(
+    context: Context, name: str, asked: _Asked | None, by_id: bool
+) -> list[Response]:
     """Reads the offsets of the partitions that are asked for, or of all that have one."""
     access, broker, reservation = context.access, context.broker, context.client.listing_reservation
     # A stale catalog would say "no offset" for a new topic, and the consumer would reset.
@@ -138,19 +167,21 @@ async def _offsets(context: Context, name: str, asked: _Asked | None) -> list[Re
 
     def entry(target: tuple[int, int | Code]) -> Response:
         partition, log = target
-        if log is Code.TOPIC_AUTHORIZATION_FAILED:
+        if log is Code.TOPIC_AUTHORIZATION_FAILED or log is Code.UNKNOWN_TOPIC_ID:
             return _entry(partition, None, log)
         return _entry(partition, None if isinstance(log, Code) else committed.get(log))
 
-    def described(topic: str, partitions: Collection[int]) -> Response:
+    def described(topic: TopicKey, partitions: Collection[int]) -> Response:
         targets = list(zip(partitions, _logs(view, topic, partitions), strict=True))
-        return {"name": topic, "partitions": LazyArray(targets, entry)}
+        return {**_named(topic), "partitions": LazyArray(targets, entry)}
 
     if asked is None:
         by_log = view.catalog.by_log
         streams = {s.topic: s for log in committed if (s := by_log.get(log)) and s.topic}
         asked = {
-            topic: dict.fromkeys(p for p, log in enumerate(stream.log_ids) if log in committed)
+            topic_id_bytes(stream.id) if by_id else topic: dict.fromkeys(
+                p for p, log in enumerate(stream.log_ids) if log in committed
+            )
             for topic, stream in sorted(streams.items())
             if access.topic(topic, stream)
         }
