@@ -4,7 +4,6 @@ import re
 
 from lakestream.api.topics import CONFIGS
 from lakestream.kafka.handlers import apis
-from lakestream.kafka.handlers.groups.classic import refuse_consumer_protocol
 from tests.support.manifests import ROOT
 
 PAGE = (ROOT / "docs/reference/kafka.md").read_text()
@@ -19,8 +18,6 @@ def needs(api):
         return f"{api.acl.group} on the group"
     if api.acl.topic:
         return f"{api.acl.topic} on the topic"
-    if api.handler is refuse_consumer_protocol:
-        return "Always refused"
     return "None" if api.before_login else "Any user"
 
 

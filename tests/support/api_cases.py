@@ -30,7 +30,7 @@ def configs(**config):
 
 
 def offset_fetch(t):
-    wanted = [{"name": t.name, "partition_indexes": [0]}]
+    wanted = [{"name": t.name, "topic_id": t.id, "partition_indexes": [0]}]
     group = {"group_id": t.name, "topics": wanted}
     return {**group, "groups": [group]}
 
@@ -45,7 +45,14 @@ ANY_ACL = {
 BEFORE_LOGIN = {"ApiVersions", "SaslHandshake", "SaslAuthenticate"}
 CASES = {
     "DescribeCluster": Case({}, lambda t: {}),
-    "ConsumerGroupHeartbeat": Case({}, member(), Code.UNSUPPORTED_VERSION),
+    "ConsumerGroupHeartbeat": Case(
+        {"group": READ, "topic": DESCRIBE},
+        lambda t: member(member_epoch=1, subscribed_topic_names=[t.name])(t),
+        Code.GROUP_ID_NOT_FOUND,
+    ),
+    "ConsumerGroupDescribe": Case(
+        {"group": DESCRIBE}, lambda t: {"group_ids": [t.name]}, Code.GROUP_ID_NOT_FOUND
+    ),
     "InitProducerId": Case({}, lambda t: {"transactional_id": None}),
     "Produce": Case(
         {"topic": WRITE},
@@ -98,7 +105,10 @@ CASES = {
     "LeaveGroup": Case({"group": READ}, member(members=[{}]), Code.UNKNOWN_MEMBER_ID),
     "OffsetCommit": Case(
         {"group": READ, "topic": READ},
-        lambda t: {"group_id": t.name, "topics": topics(t.name, committed_offset=0)},
+        lambda t: {
+            "group_id": t.name,
+            "topics": [topics(t.name, committed_offset=0)[0] | {"topic_id": t.id}],
+        },
     ),
     "OffsetFetch": Case({"group": DESCRIBE, "topic": DESCRIBE}, offset_fetch),
     "OffsetDelete": Case(

@@ -13,7 +13,7 @@ from lakestream.records.header import CODEC, split_batches
 from tests.support.brokers import unique
 from tests.support.clients import consume, produce
 from tests.support.programs import system_program
-from tests.support.waiting import DEADLINE, until
+from tests.support.waiting import DEADLINE
 
 CODECS = {"gzip": 1, "snappy": 2, "lz4": 3, "zstd": 4}
 VALUES = [b"%04d" % number + b" order" * 100 for number in range(60)]
@@ -97,18 +97,6 @@ async def test_aiokafka_does_not_retry_transactions(cluster):
         await producer.start()
     await producer.stop()
     assert not caught.value.retriable
-
-
-def test_a_consumer_of_the_new_group_protocol_is_told_so(cluster, topic):
-    settings = {"group.id": unique(), "group.protocol": "consumer"}
-    consumer = confluent_kafka.Consumer({"bootstrap.servers": cluster.bootstrap, **settings})
-    try:
-        consumer.subscribe([topic])
-        error = until(lambda: (message := consumer.poll(0.1)) is not None and message.error())
-        assert error.code() == confluent_kafka.KafkaError._FATAL, error
-        assert "API version not supported" in error.str()
-    finally:
-        consumer.close()
 
 
 @pytest.mark.parametrize("codec", ["snappy", "zstd"])

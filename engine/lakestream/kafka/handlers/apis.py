@@ -30,7 +30,7 @@ from lakestream.kafka.handlers import (
     topics,
     users,
 )
-from lakestream.kafka.handlers.groups import admin, classic, offsets
+from lakestream.kafka.handlers.groups import admin, classic, consumer, offsets
 from lakestream.kafka.handlers.produce import FutureResponse
 from lakestream.kafka.limits import ORDINARY, PRODUCE, RequestClass
 from lakestream.kafka.wire.codec import Message, Response, key_of
@@ -74,8 +74,8 @@ APIS = (  # In the order of their keys. Each handler's module explains its versi
     ApiSpec("Fetch", 4, 18, racks.fetch_or_redirect, RequiredAcl(topic=_READ)),
     ApiSpec("ListOffsets", 1, 11, partitions.list_offsets, RequiredAcl(topic=_DESCRIBE)),
     ApiSpec("Metadata", 0, 13, metadata.handle, RequiredAcl(topic=_DESCRIBE, auto_create=_CREATE)),
-    ApiSpec("OffsetCommit", 2, 9, offsets.commit, RequiredAcl(group=_READ, topic=_READ)),
-    ApiSpec("OffsetFetch", 1, 9, offsets.fetch, RequiredAcl(group=_DESCRIBE, topic=_DESCRIBE)),
+    ApiSpec("OffsetCommit", 2, 10, offsets.commit, RequiredAcl(group=_READ, topic=_READ)),
+    ApiSpec("OffsetFetch", 1, 10, offsets.fetch, RequiredAcl(group=_DESCRIBE, topic=_DESCRIBE)),
     ApiSpec("FindCoordinator", 0, 6, admin.find_coordinator, RequiredAcl(group=_DESCRIBE)),
     ApiSpec("JoinGroup", 0, 9, classic.join_group, RequiredAcl(group=_READ)),
     ApiSpec("Heartbeat", 0, 4, classic.heartbeat, RequiredAcl(group=_READ)),
@@ -116,7 +116,14 @@ APIS = (  # In the order of their keys. Each handler's module explains its versi
     ApiSpec("DescribeCluster", 0, 2, metadata.describe_cluster, _NO_ACL),
     ApiSpec("DescribeProducers", 0, 0, partitions.describe_producers, RequiredAcl(topic=_READ)),
     ApiSpec("UnregisterBroker", 0, 0, cluster.unregister_broker, _NO_ACL),
-    ApiSpec("ConsumerGroupHeartbeat", 0, 1, classic.refuse_consumer_protocol, _NO_ACL),
+    ApiSpec(
+        "ConsumerGroupHeartbeat",
+        0,
+        1,
+        consumer.heartbeat,
+        RequiredAcl(group=_READ, topic=_DESCRIBE),
+    ),
+    ApiSpec("ConsumerGroupDescribe", 0, 1, consumer.describe, RequiredAcl(group=_DESCRIBE)),
     ApiSpec("ListConfigResources", 0, 1, configs.list_resources, _SEES_TOPIC),
     ApiSpec("DescribeTopicPartitions", 0, 0, metadata.describe_topic_partitions, _SEES_TOPIC),
 )
