@@ -35,7 +35,8 @@ class GroupState(enum.StrEnum):
     EMPTY = "Empty"
     PREPARING = "PreparingRebalance"
     COMPLETING = "CompletingRebalance"
-    RECONCILING = "Reconciling"  # Only in the consumer protocol.
+    ASSIGNING = "Assigning"  # This and the next are only in the consumer protocol.
+    RECONCILING = "Reconciling"
     STABLE = "Stable"
 
 
