@@ -26,6 +26,7 @@ import msgspec
 from lakestream.api.overview import GroupState
 from lakestream.groups import assignors, classic, embedded, subscriptions
 from lakestream.groups.classic import GroupError, GroupErrorCode, unknown_member_error
+from lakestream.groups.holdings import Holdings
 from lakestream.groups.subscriptions import Subscription, Topic, TopicSource
 
 HEARTBEAT_INTERVAL_MS = 5_000
@@ -102,7 +103,7 @@ class ConsumerGroup(msgspec.Struct, dict=True):
     assignor: str = assignors.DEFAULT
     members: dict[str, ConsumerMember] = {}
     subscriptions: dict[int, Subscription] = {}
-    topics: dict[bytes, Topic] = {}  # Those that a member subscribes to, or holds a part of.
+    topics: dict[bytes, Topic] = {}  # Those that a member subscribes to, or has a part of.
     invited: dict[str, int] = {}  # Ids handed out to classic members, and when each expires.
     reports: dict[str, set[int] | None] = {}  # What members say they own, until `settle`.
 
@@ -122,6 +123,8 @@ class ConsumerGroup(msgspec.Struct, dict=True):
     def state(self) -> GroupState:
         if not self.members:
             return GroupState.EMPTY
+        if self.assignment_epoch < self.epoch:
+            return GroupState.ASSIGNING
         stable = all(map(self._has_target, self.members.values()))
         return GroupState.STABLE if stable else GroupState.RECONCILING
 
@@ -238,15 +241,16 @@ class ConsumerGroup(msgspec.Struct, dict=True):
         return expelled
 
     def settle(self, now: int) -> None:
-        """Computes the targets of a new epoch, and moves the members that were heard from."""
+        """Moves the members that were heard from, for which it computes a new epoch's targets."""
         votes = Counter(member.assignor for member in self.members.values() if member.assignor)
         assignor = max(assignors.ASSIGNORS, key=lambda name: votes[name])  # The default wins a tie.
         if self.members and assignor != self.assignor:
             self.epoch = max(self.epoch, self.assignment_epoch + 1)
         self.assignor = assignor
-        if self.assignment_epoch < self.epoch:
+        if self.reports and self.assignment_epoch < self.epoch:
             self._assign()
-        held = {log for m in self.members.values() for log in (*m.assigned, *m.revoking)}
+        logs = (log for m in self.members.values() for log in (*m.assigned, *m.revoking))
+        held = Holdings(logs, self.topics.values())
         for member_id, owned in self.reports.items():
             if member := self.members.get(member_id):
                 self._reconcile(member, owned, held, now)
@@ -255,15 +259,8 @@ class ConsumerGroup(msgspec.Struct, dict=True):
         for member in self.members.values():
             if member.is_classic:
                 lacking = set(member.target) - member.assigned.keys()
-                member.may_gain = bool(lacking) and held.isdisjoint(lacking)
-        keys = {member.subscription for member in self.members.values()}
-        self.subscriptions = {key: s for key, s in self.subscriptions.items() if key in keys}
-        wanted = {topic for each in self.subscriptions.values() for topic in each.topics}
-        self.topics = {
-            i: topic
-            for i, topic in self.topics.items()
-            if i in wanted or not held.isdisjoint(topic.logs)
-        }
+                member.may_gain = bool(lacking) and all(map(held.is_free, lacking))
+        self._forget_unused(held.logs)
 
     def note_progress(self, member: ConsumerMember) -> None:
         """Records whether the member's heartbeats can now be answered without this state."""
@@ -357,12 +354,21 @@ class ConsumerGroup(msgspec.Struct, dict=True):
             member.target = target
         self.assignment_epoch = self.epoch
 
+    def _forget_unused(self, held: set[int]) -> None:
+        keys = {member.subscription for member in self.members.values()}
+        self.subscriptions = {key: s for key, s in self.subscriptions.items() if key in keys}
+        wanted = {topic for each in self.subscriptions.values() for topic in each.topics}
+        used = held.union(*(member.target for member in self.members.values()))
+        self.topics = {
+            i: t for i, t in self.topics.items() if i in wanted or not used.isdisjoint(t.logs)
+        }
+
     def _has_target(self, member: ConsumerMember) -> bool:
         # In the group's epoch a member revokes nothing, and has only partitions of its target.
         return member.epoch == self.epoch and len(member.assigned) == len(member.target)
 
     def _reconcile(
-        self, member: ConsumerMember, owned: set[int] | None, held: set[int], now: int
+        self, member: ConsumerMember, owned: set[int] | None, held: Holdings, now: int
     ) -> None:
         def still_owns(logs: Collection[int]) -> bool:
             return bool(logs) and (owned is None or not owned.isdisjoint(logs))
@@ -372,14 +378,14 @@ class ConsumerGroup(msgspec.Struct, dict=True):
         target = set(member.target)
         lost = {log: epoch for log, epoch in member.assigned.items() if log not in target}
         member.assigned = {log: epoch for log, epoch in member.assigned.items() if log in target}
-        held.difference_update(member.revoking)
+        held.logs.difference_update(member.revoking)
         member.previous_epoch = member.epoch
         if still_owns(lost):
             member.revoking, member.asked_at = lost, now
             return
-        held.difference_update(lost)
+        held.logs.difference_update(lost)
         member.epoch, member.revoking = self.epoch, {}
-        member.assigned |= {log: self.epoch for log in member.target if log not in held}
-        held.update(member.assigned)
+        member.assigned |= {log: self.epoch for log in member.target if held.is_free(log)}
+        held.logs.update(member.assigned)
         if member.synced:
             member.asked_at = None

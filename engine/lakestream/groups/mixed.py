@@ -11,7 +11,7 @@ import msgspec
 from lakestream.api.overview import GroupState
 from lakestream.groups import classic, embedded
 from lakestream.groups.classic import Group, GroupError, GroupErrorCode, Member
-from lakestream.groups.consumer import JOINING, ConsumerGroup, ConsumerMember
+from lakestream.groups.consumer import AWAY, JOINING, ConsumerGroup, ConsumerMember
 from lakestream.groups.subscriptions import TopicSource
 
 AnyGroup = Group | ConsumerGroup
@@ -141,7 +141,7 @@ def sync(
     if kind not in (None, embedded.PROTOCOL_TYPE) or protocol not in (None, protocol_of(member)):
         raise GroupError(GroupErrorCode.INCONSISTENT_GROUP_PROTOCOL)
     # One that must revoke learns that from this response, and joins again by itself.
-    if who[0] in group.reports or (member.epoch < group.epoch and not member.revoking):
+    if who[0] in group.reports or (_is_behind(group, member) and not member.revoking):
         raise GroupError(GroupErrorCode.REBALANCE_IN_PROGRESS)
     member.heard_at, member.synced, member.asked_at = now, True, None
     group.note_progress(member)
@@ -155,7 +155,7 @@ def heartbeat(
     member = msgspec.structs.replace(_in_generation(group, *who), heard_at=now)
     group.admit(who[0], member, group.subscription_of(member).names, "", source, replaces=who[0])
     group.note_progress(member)
-    must_join = member.epoch < group.epoch or member.may_gain
+    must_join = _is_behind(group, member) or member.may_gain
     if must_join and member.asked_at is None:
         member.asked_at = now
     return must_join
@@ -171,6 +171,14 @@ def classic_member(group: ConsumerGroup, member_id: str, instance_id: str | None
 def protocol_of(member: ConsumerMember) -> str:
     """The assignor that a classic member is told of, though the group's own does the work."""
     return next(iter(member.protocols or ()))
+
+
+def _is_behind(group: ConsumerGroup, member: ConsumerMember) -> bool:
+    """Whether it has a newer target, or must join to have one computed as nobody else will."""
+    if member.epoch < group.assignment_epoch:
+        return True
+    members = group.members.values()
+    return member.epoch < group.epoch and all(m.is_classic or m.epoch == AWAY for m in members)
 
 
 def _in_generation(

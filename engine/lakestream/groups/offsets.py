@@ -126,7 +126,7 @@ class GroupHeader:
             completing = self.state is GroupState.COMPLETING and not transactional
             return GroupErrorCode.REBALANCE_IN_PROGRESS if completing else None
         member = self.members.get(identity.member_id)
-        if member and identity.is_classic and not member.is_classic:
+        if member and identity.is_classic and not (member.is_classic or transactional):
             return GroupErrorCode.UNSUPPORTED_VERSION
         if member and identity.generation < member.generation and held_since():
             return None

@@ -1,6 +1,7 @@
 """Finds the topics of a subscription in the catalog, and notices when they have changed."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Sequence
 
 import msgspec
@@ -32,11 +33,11 @@ class CatalogTopics:
     def __init__(self, catalog: Catalog, access: Access) -> None:
         self._catalog, self._access = catalog, access
         self.user = access.user.name if access.user else ""
-        self.version = catalog.version
+        self.namespace, self.version = access.namespace, catalog.version
         self._matches: dict[str, list[str]] = {"": []}
 
     def unrestricted(self) -> "CatalogTopics":
-        return CatalogTopics(self._catalog, Access(self._access.namespace))
+        return CatalogTopics(self._catalog, Access(self.namespace))
 
     def match(self, pattern: str) -> None:
         visible = [name for name in self._catalog.topics if self._shows(name)]
@@ -59,14 +60,15 @@ class SubscriptionWatch:
 
     def __init__(self) -> None:
         self._known: LRUCache[int, Subscription] = LRUCache(_REMEMBERED_BYTES, _memory_of)
-        self._matching = asyncio.Lock()  # So that patterns take one thread at most.
+        # By namespace, so that its patterns take one thread at most, and delay no other's.
+        self._matching: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     def remember(self, subscription: Subscription) -> None:
         if _memory_of(subscription) <= _REMEMBERED_BYTES:
             self._known[subscription.digest] = subscription
 
     async def match(self, source: CatalogTopics, pattern: str) -> None:
-        async with self._matching:
+        async with self._matching[source.namespace]:
             await asyncio.to_thread(source.match, pattern)
 
     async def is_current(self, digest: int, source: CatalogTopics) -> bool:
@@ -75,7 +77,7 @@ class SubscriptionWatch:
         if known is None or known.version >= source.version:
             return known is not None
         if known.pattern:
-            async with self._matching:
+            async with self._matching[source.namespace]:
                 # Another member with this subscription may have had its turn meanwhile.
                 if (latest := self._known.get(digest)) is not known:
                     return latest is not None and latest.version >= source.version

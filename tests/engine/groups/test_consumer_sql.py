@@ -83,6 +83,7 @@ async def test_a_transaction_may_commit_for_nobody_but_not_for_a_zombie(stored):
         (identity(name="classic"), None, GroupErrorCode.UNKNOWN_MEMBER_ID),
         (identity("d", 1, "completing"), None, GroupErrorCode.REBALANCE_IN_PROGRESS),
         (identity("m", 2), None, None),
+        (MemberIdentity(ANYONE, "g", "m", None, 2), None, GroupErrorCode.UNSUPPORTED_VERSION),
         (identity(name="new"), None, None),
         (identity("m", 1), *[GroupErrorCode.STALE_MEMBER_EPOCH] * 2),
         (identity("gone", 2), *[GroupErrorCode.UNKNOWN_MEMBER_ID] * 2),

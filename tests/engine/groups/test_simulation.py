@@ -293,7 +293,7 @@ def short_sessions(monkeypatch):
     monkeypatch.setattr(consumer, "SESSION_TIMEOUT_MS", SESSION_MS)
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", [*range(12), 245, 349])  # The last two recreate a topic in use.
 def test_no_partition_ever_has_two_owners_and_every_group_converges(seed):
     conversions = live_through(seed)
     assert conversions[ConsumerGroup] and conversions[Group]

@@ -253,7 +253,7 @@ def _description(group: ConsumerGroup) -> dict[str, object]:
             "client_host": member.client_host,
             "subscribed_topic_names": subscription.names,
             "subscribed_topic_regex": subscription.pattern,
-            "assignment": assignment(member.assigned),
+            "assignment": assignment([*member.assigned, *member.revoking]),
             "target_assignment": assignment(member.target),
             "member_type": 0 if member.is_classic else 1,
         }

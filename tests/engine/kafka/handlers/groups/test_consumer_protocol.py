@@ -79,7 +79,9 @@ def test_a_partition_moves_only_once_its_owner_has_given_it_up(wires, name, topi
     assert (b.join(name).member_epoch, b.assigned) == (3, {})
     assert (a.beat().member_epoch, a.assigned) == (2, {topic: [0, 1]})
     assert a.beat().assignment is b.beat().assignment is None
-    assert a.described().group_state == "Reconciling"
+    group = a.described()
+    assert group.group_state == "Reconciling"
+    assert group.members[0].assignment.topic_partitions[0].partitions == [0, 1, 2, 3]
     assert a.commit(topic, 3, epoch=2) == set()
     assert a.acknowledge().member_epoch == 3
     assert (b.beat().member_epoch, b.assigned) == (3, {topic: [2, 3]})
@@ -109,6 +111,7 @@ def test_a_partition_moves_only_once_its_owner_has_given_it_up(wires, name, topi
 
     assert a.beat(member_epoch=-1).member_epoch == -1
     assert a.beat(member_epoch=3).error_code == Code.UNKNOWN_MEMBER_ID
+    assert b.described().group_state == "Assigning"
     assert (b.beat().member_epoch, b.assigned) == (4, {topic: [0, 1, 2, 3]})
 
 

@@ -21,6 +21,8 @@ from tests.support.waiting import until
 from tests.support.wire import Wire
 
 NEWEST = {api.name: api.max_version for api in apis.APIS}
+# The last that name topics. test_consumer_protocol.py has those with topic ids.
+NEWEST |= {"OffsetCommit": 9, "OffsetFetch": 9}
 OLDEST = {api.name: api.min_version for api in apis.APIS}
 
 
