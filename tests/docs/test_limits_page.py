@@ -122,6 +122,19 @@ ROWS = {
         "MIN_SESSION_TIMEOUT_MS": "Shortest session timeout",
         "MAX_SESSION_TIMEOUT_MS": "Longest session timeout",
     },
+    "lakestream.groups.consumer": {
+        "MAX_SUBSCRIBED_TOPICS": (
+            "Topics of a `consumer` group's members, counted once for each subscriber"
+        ),
+    },
+    "lakestream.groups.patterns": {
+        "MAX_PATTERN_LENGTH": (
+            "Characters in a subscription's regular expression, also with each `{n}` written out"
+        ),
+    },
+    "lakestream.kafka.handlers.groups.consumer": {
+        "_MAX_DESCRIPTION_BYTES": "Size of a `consumer` group's description",
+    },
     "lakestream.groups.offsets": {
         "MAX_METADATA_BYTES": "Metadata of a committed offset",
         "MAX_GROUP_METADATA_BYTES": (

@@ -30,9 +30,9 @@ def configs(**config):
 
 
 def offset_fetch(t):
-    wanted = [{"name": t.name, "topic_id": t.id, "partition_indexes": [0]}]
+    wanted = [{"name": t.name, "partition_indexes": [0]}]
     group = {"group_id": t.name, "topics": wanted}
-    return {**group, "groups": [group]}
+    return {**group, "groups": [group | {"topics": [wanted[0] | {"topic_id": t.id}]}]}
 
 
 RETENTION = [{"name": "retention.ms", "value": "1"}]
