@@ -4,8 +4,6 @@ from typing_extensions import Buffer
 
 _Binary: TypeAlias = tuple[bytearray, bytearray, bytearray]
 
-MAX_TIMESTAMP: int
-
 def uninitialized(size: int) -> bytearray: ...
 def check(
     body: Buffer, count: int, base_timestamp: int, require_keys: bool

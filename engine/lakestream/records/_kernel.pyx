@@ -16,10 +16,6 @@ from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_FromStringAndS
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
-# The last millisecond of the year 9999: every table format and datetime type can hold it.
-cdef int64_t LATEST = 253402300799999
-MAX_TIMESTAMP = LATEST
-
 cdef enum Fault:
     NONE, MALFORMED, TRAILING, OFFSET, TIMESTAMP, NULL_KEY, NULL_NAME, NAME_ENCODING
 
@@ -28,7 +24,7 @@ FAULTS = (
     "is cut short or its lengths disagree",
     "is followed by bytes that belong to no record",
     "has an offset out of sequence",
-    "has a timestamp that is neither -1 nor milliseconds between the years 1970 and 9999",
+    "has a negative timestamp other than -1",
     "has no key, which a compacted log requires",
     "has a header without a name",
     "has a header name that is not UTF-8",
@@ -178,7 +174,7 @@ cdef inline Fault read_record(Input* source, Batch* batch, int64_t index, Sink* 
         return OFFSET
     # Wraps around, as it does in the Java client.
     timestamp = <int64_t>(<uint64_t>batch.base_timestamp + <uint64_t>timestamp)
-    if not -1 <= timestamp <= LATEST:
+    if timestamp < -1:
         return TIMESTAMP
     if batch.require_keys and key.size < 0:
         return NULL_KEY

@@ -23,7 +23,7 @@ MAX_RECORDS = 1_000_000
 MAX_HEADERS = 4_000_000
 # This applies after decompression: a record is never split, and is replayed uncompressed.
 MAX_RECORD_BYTES = 16 * MIB
-MAX_TIMESTAMP = _kernel.MAX_TIMESTAMP
+MAX_TIMESTAMP = 2**63 - 1
 
 _MAX_BODY_BYTES = 2**31 - 1 - SIZE
 _CHUNK_BYTES = 16 * MIB

@@ -10,7 +10,7 @@ from tests.support.lifecycle import HOUR, age
 NOW = 1_767_225_600_000
 
 
-@pytest.mark.parametrize("far", [MAX_TIMESTAMP])
+@pytest.mark.parametrize("far", [NOW * 1000, NOW * 10**6, MAX_TIMESTAMP])
 async def test_it_is_read_found_and_expired_like_any_other(catalog, engine, tiers, far):
     await catalog.create_stream("shop/far", config={"retention.ms": str(HOUR)})
     log = await catalog.open_log("shop/far")

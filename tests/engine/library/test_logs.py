@@ -80,7 +80,7 @@ async def test_a_refused_append_stores_nothing(catalog, log):
         ([], InvalidRecord),
         ([b"bare bytes"], InvalidRecord),
         ([Record(b"good"), Record("text")], InvalidRecord),
-        ([Record(b"v", timestamp=time.time_ns())], InvalidRecord),
+        ([Record(b"v", timestamp=-2)], InvalidRecord),
         ([Record(b"v", timestamp=1.5)], InvalidRecord),
         ([Record(b"v", timestamp="now")], InvalidRecord),
         ([Record(b"v", headers={"id": b"1"})], InvalidRecord),

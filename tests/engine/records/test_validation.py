@@ -71,7 +71,6 @@ REFUSED = {
     "wide varint": (with_record(b"\0\0\x80\x80\x80\x80\x10\1\1\0"), InvalidRecord, "lengths"),
     "null header name": (with_record(b"\0\0\0\1\1\2\1\1"), InvalidRecord, "without a name"),
     "before 1970": (edited(27, ">q", -2), InvalidRecord, "timestamp"),
-    "nanoseconds": (edited(27, ">q", 1_700_000_000 * 10**9), InvalidRecord, "timestamp"),
     "delta overflows": (edited(27, ">q", 2**63 - 1), InvalidRecord, "timestamp"),
 }
 

@@ -14,7 +14,6 @@ from lakestream.api.streams import SchemaType, Stream, StreamSchema
 from lakestream.registry import sql as registry_rows
 from lakestream.registry.connect import open_registry
 from lakestream.registry.settings import RegistrySettings
-from lakestream.registry.values import SchemaSource
 from lakestream.schemas.decoder import StreamDecoder
 from lakestream.schemas.definitions import Definition
 from lakestream.schemas.errors import (
@@ -179,7 +178,7 @@ async def test_a_guid_names_a_schema_of_the_namespace_in_a_header_or_a_prefix(em
         prefixes = []
         for namespace, schema in ("shop", V1), ("hr", record(secret="int")):
             schema_id = await under(registry, f"{namespace}.Event", schema, namespace)
-            prefixes.append(b"\1" + (await registry.(schema_id)).guid.bytes)
+            prefixes.append(b"\1" + (await registry.schemas.get(schema_id)).guid.bytes)
         values = [b"\2", b"\2", *(prefix + b"\4" for prefix in prefixes)]
         headers = headers_of(*([("__value_schema_id", p)] for p in prefixes), [], [])
         assert outcomes(await decoder_of(registry).values(column(values), headers=headers)) == [
