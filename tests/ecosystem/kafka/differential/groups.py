@@ -93,7 +93,7 @@ class Group:
         for member in self.members:
             if member is not joined:
                 self.send_join(member)
-            if member is self.members[0] and self.members[1:]:
+            if not joined and member is self.members[0] and self.members[1:]:
                 self.wait_for_rebalance()  # A follower that overtook the leader would start none.
         for member in reversed(self.members):  # A newcomer's id is learnt before it is listed.
             self.receive_join(member)
