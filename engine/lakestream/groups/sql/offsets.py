@@ -137,6 +137,22 @@ def fetch_error(connection: sa.Connection, identity: MemberIdentity) -> GroupErr
     return _headers(connection, [identity])[identity.group].fetch_error(identity)
 
 
+def check_transactional(
+    connection: sa.Connection, commit: Commit
+) -> tuple[str | None, GroupErrorCode | None]:
+    """Locks the group, and returns its namespace and why it refuses a transaction's offsets.
+
+    As in Kafka, a producer need not name a member, and may commit while a rebalance completes.
+    """
+    check = CommitCheck(connection, [commit.identity])
+    error = check.error(commit.identity, commit.offsets, transactional=True)
+    if error in (GroupErrorCode.GROUP_ID_NOT_FOUND, GroupErrorCode.STALE_MEMBER_EPOCH):
+        error = GroupErrorCode.ILLEGAL_GENERATION  # Producers know neither code.
+    if not error and not _metadata_fits(connection, {}, commit):
+        error = GroupErrorCode.OFFSET_METADATA_TOO_LARGE
+    return check.headers[commit.identity.group].namespace, error
+
+
 def fetch(
     connection: sa.Connection, name: str, log_ids: Collection[int] | None = None
 ) -> tuple[str | None, dict[int, Committed]]:
