@@ -62,7 +62,7 @@ async def test_in_session_mode_notices_arrive(server, embedded_stores):
         stores, heard = behind(pooler, embedded_stores, server.new_database()), []
         async with (
             stores.open() as engine,
-            running(Notifications(engine.metadata, heard.append).listen()),
+            running(Notifications(engine.metadata, heard.append, heard.append).listen()),
         ):
             [log_id] = await new_logs(engine)
 

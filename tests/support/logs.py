@@ -4,7 +4,7 @@ from lakestream.api.logs import PartitionRead
 from lakestream.api.records import Record
 from lakestream.api.topics import TopicSettings
 from lakestream.api.units import GIB, MIB
-from lakestream.records import batches
+from lakestream.records import batches, header
 from lakestream.storage.write.validation import ValidBatches
 
 STANDARD = {"lakestream.profile": "Standard"}
@@ -38,6 +38,12 @@ def append(engine, log_id, *values, session=None):
     return queue(engine, log_id, batches.encode(records), session)
 
 
+def records_of(fetched):
+    """The records of a fetch, less the control batch that crosses a gap."""
+    kept = (b for b in header.split_batches(fetched) if not b.header.attributes & header.CONTROL)
+    return batches.decode(b"".join(batch.data for batch in kept))
+
+
 async def read_all(engine, log_id, offset=None, max_bytes=MIB):
     """(offset, value) pairs, as a Kafka consumer would get them."""
     bounds = (await engine.reader.bounds([log_id]))[log_id]
@@ -47,7 +53,7 @@ async def read_all(engine, log_id, offset=None, max_bytes=MIB):
         if fetched.error:
             raise fetched.error
         assert fetched.next_offset > offset
-        records = batches.decode(fetched.batches)
+        records = records_of(fetched.batches)
         found += [(record.offset, record.value) for record in records if record.offset >= offset]
         offset = fetched.next_offset
     return found

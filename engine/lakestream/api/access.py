@@ -35,6 +35,15 @@ class Access:
             for rule in self.user.rules
         )
 
+    def transaction(self, operation: Operation, name: str, owner: str | None) -> bool:
+        """Says whether the client may do that. `owner` is the id's namespace, if it exists."""
+        if self.user is None:
+            return True
+        return owner in (None, self.namespace) and any(
+            _matches(rule.transactional_id, name) and _covers(rule.operations, operation)
+            for rule in self.user.rules
+        )
+
 
 def _matches(pattern: str | None, name: str) -> bool:
     if pattern is None:

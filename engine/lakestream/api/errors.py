@@ -82,7 +82,7 @@ class BatchTooLarge(InvalidBatch):
 
 
 class UnsupportedBatch(InvalidBatch):
-    """The batch has an old format, or belongs to a transaction."""
+    """The batch has an old format."""
 
 
 class SequenceGap(LakestreamError):

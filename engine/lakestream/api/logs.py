@@ -1,7 +1,8 @@
 """Describes a log (the storage of one partition): its offsets, and the index that locates them.
 
 Offset ranges are half open. The entries of one log never overlap, and may leave gaps. Every entry
-below `Bounds.compacted` is Parquet, and none above it is.
+below `Bounds.compacted` is Parquet, and none above it is. Every record below `Bounds.stable` is
+committed: those of an aborted transaction have left a gap.
 """
 
 from enum import IntEnum
@@ -42,6 +43,12 @@ class Bounds(NamedTuple):
     compacted: int  # Records below it are in Parquet.
     materialized: int  # Records below it are in the stream's table.
     state: LogState
+    stable: int  # The last stable offset: from here on, a transaction may still be open.
+
+    @property
+    def committed(self) -> "Bounds":
+        """The log as a reader of committed records sees it."""
+        return self if self.stable == self.end else self._replace(end=self.stable)
 
 
 class Extent(NamedTuple):

@@ -36,3 +36,4 @@ class Batch(NamedTuple):
     producer_id: int
     producer_epoch: int
     base_sequence: int
+    transactional: bool = False

@@ -76,8 +76,8 @@ def waits_for_table(catalog: Catalog, stream: Stream) -> bool:
 
 
 def deletable_below(catalog: Catalog, stream: Stream, log_id: int, bounds: Bounds) -> int:
-    """Returns the offset from which the log's records must be kept for tables."""
-    limits = [bounds.materialized if waits_for_table(catalog, stream) else bounds.end]
+    """Returns the offset from which the log's records must be kept for tables and transactions."""
+    limits = [bounds.materialized if waits_for_table(catalog, stream) else bounds.stable]
     if stream.holds:
         partition = stream.log_ids.index(log_id)
         limits += (_at(hold.offsets, partition) for hold in stream.holds)

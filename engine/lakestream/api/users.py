@@ -58,11 +58,12 @@ def salt_from(seed: str) -> bytes:
 
 
 class Rule(Value, frozen=True):
-    """Allows operations on a `topic` or on a `group`: a name, or a prefix followed by `*`."""
+    """Allows operations on a topic, a group or a transactional id: a name, or a prefix and `*`."""
 
     operations: tuple[Operation, ...]
     topic: str | None = None
     group: str | None = None
+    transactional_id: str | None = None
 
 
 class User(Value, frozen=True):

@@ -8,11 +8,12 @@ from lakestream.api.users import Operation
 
 
 class RequiredAcl(NamedTuple):
-    """The operation that a caller needs on each topic and each group that its request names."""
+    """The operation that a caller needs on each topic, group and transactional id that it names."""
 
     topic: Operation | None = None
     group: Operation | None = None
     auto_create: Operation | None = None  # On a missing topic, to have it created on the way.
+    transactional_id: Operation | None = None
 
 
 class BoundAccess:
@@ -32,6 +33,11 @@ class BoundAccess:
     def group(self, name: str, owner: str | None) -> bool:
         """`owner` is the group's namespace, or None while there is no such group."""
         return self.acl.group is not None and self._access.group(self.acl.group, name, owner)
+
+    def transaction(self, name: str, owner: str | None) -> bool:
+        """`owner` is the transactional id's namespace, or None while there is no such id."""
+        operation = self.acl.transactional_id
+        return operation is not None and self._access.transaction(operation, name, owner)
 
     def auto_create(self, name: str) -> bool:
         operation = self.acl.auto_create

@@ -22,6 +22,9 @@ class Log(Handle):
     Offsets count records from 0, and ranges leave out their end unless a call says otherwise. A
     read raises `DamagedObject` for an object that is missing or corrupt, and
     `StreamPermanentlyDeleted` once the stream is purged. See `Handle` for other errors.
+
+    Only committed records are read: while a Kafka producer has a transaction open in the log, the
+    log ends where that begins.
     """
 
     def __init__(self, engine: Engine, log_id: int, parent: Handle) -> None:

@@ -1,4 +1,4 @@
-"""Reads one log as `Record`s. What a read returns does not depend on the tier that holds them."""
+"""Reads one log's committed records. What a read returns does not depend on their tier."""
 
 import contextlib
 from collections.abc import AsyncGenerator, Callable
@@ -29,7 +29,8 @@ class LogView:
     id: int
 
     async def bounds(self) -> Bounds:
-        return await self.engine.reader.bounds_of(self.id)
+        """The log's bounds. It ends where the earliest open transaction begins."""
+        return (await self.engine.reader.bounds_of(self.id)).committed
 
     async def read(
         self,
@@ -48,7 +49,7 @@ class LogView:
         entries: list[LogEntry] = []
         while True:
             read = PartitionRead(self.id, start, fetch_bytes)
-            [fetched] = await self.engine.reader.fetch([read], fetch_bytes)
+            [fetched] = await self.engine.reader.fetch([read], fetch_bytes, committed=True)
             if fetched.error and entries:
                 return ReadResult(tuple(entries), start)  # The next read meets the error.
             if fetched.bounds and start < fetched.bounds.start:
@@ -57,8 +58,10 @@ class LogView:
             if fetched.error or not fetched.bounds:
                 raise fetched.error or dropped_error(self.id)
             # Records appended meanwhile are left to the next read, so that this one ends.
-            end = min(end, fetched.bounds.end)
+            end = min(end, fetched.bounds.stable)
             for batch in header.split_batches(fetched.batches):
+                if batch.header.attributes & header.CONTROL:
+                    continue
                 taken: list[Record] = []
                 stopped_at = None
                 for record in batches.decode(batch.data):
@@ -90,7 +93,8 @@ class LogView:
 
     async def index(self, start: int, end: int = INT64_MAX) -> AsyncGenerator[EntryMetadata, None]:
         """Yields the entries that overlap the range, cut at the log's start offset."""
-        log_start = (await self.bounds()).start
+        bounds = await self.bounds()
+        log_start, end = bounds.start, min(end, bounds.end)
         start, limit = max(start, log_start), 1
         while start < end and (page := await self.engine.logs.entries(self.id, start, end, limit)):
             seen = start if limit > 1 else log_start  # A merge may redraw entries between pages.

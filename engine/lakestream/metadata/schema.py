@@ -4,6 +4,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from lakestream.api.units import INT64_MAX
+
 SCHEMA = sa.MetaData()
 
 
@@ -63,6 +65,8 @@ logs = sa.Table(
     _number("waiting_bytes"),
     _number("waiting_since"),
     _number("inline_bytes"),
+    sa.Column("open_offset", sa.BigInteger, nullable=False, server_default=str(INT64_MAX)),
+    _number("aborted_records"),
 )
 
 log_index = sa.Table(
@@ -83,7 +87,24 @@ log_index = sa.Table(
     _number("checksum"),
     _required("row_groups", sa.LargeBinary),
     sa.Column("inline", sa.LargeBinary),
+    sa.Column("producer_id", sa.BigInteger),  # Of the transaction that wrote a loose entry.
     sa.Index("log_index_object", "object_key"),
+)
+
+transactional_ids = sa.Table(
+    "transactional_ids",
+    SCHEMA,
+    _key("id", sa.Text),
+    sa.Column("namespace", sa.Text, nullable=False, index=True),
+    sa.Column("producer_id", sa.BigInteger, nullable=False, index=True),
+    sa.Column("state", sa.Text, nullable=False, index=True),
+    _required("started_at", sa.BigInteger),
+    sa.Column("due_at", sa.BigInteger, nullable=False, index=True),
+    _required("document", sa.LargeBinary),
+)
+
+open_ranges = sa.Table(
+    "open_ranges", SCHEMA, _key("log_id"), _key("producer_id"), _number("first_offset")
 )
 
 objects = sa.Table("objects", SCHEMA, _key("key", sa.Text), _number("state"), _number("since"))

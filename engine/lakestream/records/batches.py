@@ -11,7 +11,7 @@ from array import array
 from collections.abc import Sequence
 from itertools import accumulate, islice, pairwise
 
-from lakestream.api.errors import BatchTooLarge, InvalidRecord, UnsupportedBatch
+from lakestream.api.errors import BatchTooLarge, InvalidRecord
 from lakestream.api.records import Batch, Record
 from lakestream.api.units import MIB
 from lakestream.api.values import Bytes
@@ -74,15 +74,18 @@ def _validate(
         producer_id=head.producer_id,
         producer_epoch=head.producer_epoch,
         base_sequence=head.base_sequence,
+        transactional=bool(head.attributes & header.TRANSACTIONAL),
     )
 
 
 def _check_header(head: Header) -> None:
     count = head.record_count
-    if head.attributes & (header.TRANSACTIONAL | header.CONTROL):
-        raise UnsupportedBatch("transactional and control batches are not supported")
-    if head.attributes & ~header.CODEC:
-        raise InvalidRecord("a producer may set no batch attribute but the compression codec")
+    if head.attributes & header.CONTROL:
+        raise InvalidRecord("a producer may not write a control batch")
+    if head.attributes & ~(header.CODEC | header.TRANSACTIONAL):
+        raise InvalidRecord("a producer may set no batch attribute but the codec and transactional")
+    if head.attributes & header.TRANSACTIONAL and head.producer_id < 0:
+        raise InvalidRecord("the batch is transactional, but has no producer id")
     if count > MAX_RECORDS:
         raise BatchTooLarge(f"the batch has {count} records; the limit is {MAX_RECORDS}")
     if count < 1:

@@ -31,8 +31,7 @@ from lakestream.metadata import dialect, migrations
 from lakestream.metadata.cluster import identity, processes
 from lakestream.metadata.cluster.identity import LEAP, ClusterRow
 from lakestream.metadata.connections import sqlite_file
-from lakestream.metadata.log import objects
-from lakestream.metadata.log import rows as logs
+from lakestream.metadata.log import objects, transactional_ids
 from lakestream.metadata.store import MetadataStore
 from lakestream.objects import open_object_store
 from lakestream.repair import sql
@@ -45,11 +44,13 @@ from lakestream.storage.engine import Engine
 from lakestream.storage.formats import checked_json, parquet, wal
 from lakestream.storage.gc.collector import DELETIONS, LOG_ENDS
 from lakestream.storage.options import EngineOptions
+from lakestream.transactions.sql import steps
 
 _T = TypeVar("_T")
 
 SET_ASIDE = "set-aside"
 _FENCE_ATTEMPTS = 3
+_PAGE = 1000
 _CLOCK_RATE_SLACK = 1.05
 # More records than the bound on inline bytes lets wait for compaction.
 INLINE_LEAP = 1_000_000_000
@@ -208,7 +209,7 @@ async def _survey(engine: Engine, row: ClusterRow, found: Marker | None) -> Plan
     # Last, so that it covers any object that GC deleted before it could be read.
     recorded = await _read_or_empty(engine, LOG_ENDS, dict[int, int])
     moves = {}
-    for log_id, log in (await engine.metadata.read(logs.load)).items():
+    for log_id, log in (await engine.metadata.read(sql.load_logs)).items():
         end = max(log.end_offset, recorded.get(log_id, 0)) + unindexed[log_id]
         stream = catalog.by_log.get(log_id)
         inline = stream and TopicSettings.of(stream.config).profile is not Profile.STANDARD
@@ -233,9 +234,23 @@ async def _resume(engine: Engine, plan: Plan, ends: dict[int, int], watermark: i
     }
     lost = [(damage.log_id, damage.start, damage.end) for damage in plan.missing]
     await engine.metadata.write(migrations.migrate, watermark=False)
+    await _end_transactions(engine)
     await engine.metadata.write(sql.resume, counters, ends, lost, watermark=False)
     await engine.pairing.establish()
     await engine.pairing.advance()
+
+
+async def _end_transactions(engine: Engine) -> None:
+    """Aborts what the backup holds open, of which it may have only a part.
+
+    The epochs issued since are unknown, so every transactional id is forgotten. A producer that
+    outlived the restore is then refused, and is never told that a lost transaction was committed.
+    """
+    read, write = engine.metadata.read, engine.metadata.write
+    while names := await read(transactional_ids.open_names, _PAGE, due=False):
+        for name in names:
+            await write(steps.abort_overdue, name, True, watermark=False)
+    await write(steps.forget_all, watermark=False)
 
 
 async def _read_or_empty(engine: Engine, key: str, kind: type[_T]) -> _T:

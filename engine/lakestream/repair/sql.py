@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
@@ -12,6 +13,21 @@ from lakestream.metadata.log import index, objects, producers
 from lakestream.metadata.log import rows as logs
 from lakestream.registry import sql as registry_sql
 from lakestream.tables.sinks.iceberg.sql import pointers
+
+
+class Log(NamedTuple):
+    """The columns of `logs` that every release has, since a backup may lack later migrations."""
+
+    id: int
+    state: int
+    start_offset: int
+    end_offset: int
+
+
+def load_logs(connection: sa.Connection, log_id: int | None = None) -> dict[int, Log]:
+    query = sa.select(*schema.logs.c[Log._fields]).order_by(schema.logs.c.id)
+    rows = connection.execute(query if log_id is None else query.where(schema.logs.c.id == log_id))
+    return {row.id: Log._make(row) for row in rows}
 
 
 def indexed(connection: sa.Connection, keys: Collection[str]) -> list[str]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from lakestream.api.errors import DamagedObject
 from lakestream.api.logs import IndexEntry, LogState, Tier
 from lakestream.metadata.log import index
-from lakestream.metadata.log import rows as logs
+from lakestream.repair import sql
 from lakestream.runtime.tasks import map_bounded
 from lakestream.storage.engine import Engine
 from lakestream.storage.formats import wal
@@ -33,7 +33,7 @@ async def verify(
     engine: Engine, *, deep: bool = False, progress: Callable[[int, int], None] = lambda *_: None
 ) -> AsyncIterator[Damage]:
     """Yields all damage. `deep` reads every byte; `progress` gets logs done and logs in all."""
-    rows = await engine.metadata.read(logs.load)
+    rows = await engine.metadata.read(sql.load_logs)
     checker = _Checker(engine, deep)
     for done, row in enumerate(rows.values(), 1):
         if row.state != LogState.PURGED:
@@ -47,7 +47,7 @@ class _Checker:
         self._engine, self._deep = engine, deep
         self._sizes: dict[str, int] = {}  # Of the WAL objects seen, which logs share.
 
-    async def check_log(self, row: logs.LogRow) -> AsyncIterator[Damage]:
+    async def check_log(self, row: sql.Log) -> AsyncIterator[Damage]:
         read, position = self._engine.metadata.read, row.start_offset
         while entries := await read(
             index.between, row.id, position, row.end_offset, _PAGE, inline=True
@@ -64,7 +64,7 @@ class _Checker:
                 break
             position = entries[-1].end
         last = await read(index.last, row.id)
-        now = (await read(logs.load, [row.id])).get(row.id)
+        now = (await read(sql.load_logs, row.id)).get(row.id)
         if last and now and last.end > now.end_offset:
             yield _damage(last, f"lies beyond the log's end, {now.end_offset}")
 

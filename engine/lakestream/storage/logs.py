@@ -10,7 +10,7 @@ from lakestream.api.records import Record
 from lakestream.api.topics import TopicSettings
 from lakestream.api.units import INT64_MAX
 from lakestream.metadata.cluster import identity
-from lakestream.metadata.log import index, producers, trim
+from lakestream.metadata.log import index, producers, trim, undecided
 from lakestream.metadata.log import rows as logs
 from lakestream.metadata.log.producers import States
 from lakestream.metadata.store import MetadataStore
@@ -64,6 +64,12 @@ class Logs:
     async def producers(self, log_ids: Collection[int], limit: int) -> States:
         """The idempotent producers that the logs remember, at most `limit` of them."""
         return await self._metadata.read(producers.of_logs, log_ids, limit)
+
+    async def open_transactions(
+        self, log_ids: Collection[int], limit: int
+    ) -> dict[tuple[int, int], int]:
+        """The first offsets of at most `limit` open transactions, by log id and producer id."""
+        return await self._metadata.read(undecided.first_offsets, log_ids, limit)
 
     async def trim(self, log_id: int, offset: int, *, erase: bool = True) -> int:
         """Hides the records below `offset`, and gives the new start. `erase` unindexes them now."""

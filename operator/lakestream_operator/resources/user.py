@@ -11,7 +11,7 @@ from lakestream_operator.resources.stream import Operations
 
 
 class AccessRule(Model):
-    """The operations that a user may do on some topics or groups."""
+    """The operations that a user may do on some topics, groups or transactional ids."""
 
     topic: (
         Annotated[str, Field(min_length=1, max_length=250, pattern=r"^[a-zA-Z0-9._-]*\*?$")] | None
@@ -19,10 +19,22 @@ class AccessRule(Model):
     """A topic, with its subjects and its table; a final `*` matches any ending."""
     group: Annotated[str, Field(min_length=1, max_length=255, pattern=r"^[^*]*\*?$")] | None = None
     """A consumer group; a final `*` matches any ending."""
+    transactional_id: (
+        Annotated[str, Field(min_length=1, max_length=1024, pattern=r"^[^*]*\*?$")] | None
+    ) = None
+    """A producer's `transactional.id`, which needs `Write`; a final `*` matches any ending."""
     operations: Operations
     """What the user may do with it."""
 
-    rules = (base.exactly_one_of("topic", "group"),)
+    rules = (
+        base.Rule(
+            "",
+            "give exactly one of topic, group and transactionalId",
+            "(has(self.topic) ? 1 : 0) + (has(self.group) ? 1 : 0)"
+            " + (has(self.transactionalId) ? 1 : 0) == 1",
+            lambda self: sum(map(self.has, ("topic", "group", "transactionalId"))) == 1,
+        ),
+    )
 
 
 class UserSpec(Model):

@@ -94,7 +94,8 @@ spec:
                 description: What the user may do, within its own namespace and the streams granted to
                   it.
                 items:
-                  description: The operations that a user may do on some topics or groups.
+                  description: The operations that a user may do on some topics, groups or transactional
+                    ids.
                   properties:
                     topic:
                       description: A topic, with its subjects and its table; a final `*` matches any ending.
@@ -105,6 +106,13 @@ spec:
                     group:
                       description: A consumer group; a final `*` matches any ending.
                       maxLength: 255
+                      minLength: 1
+                      pattern: ^[^*]*\*?$
+                      type: string
+                    transactionalId:
+                      description: A producer's `transactional.id`, which needs `Write`; a final `*` matches
+                        any ending.
+                      maxLength: 1024
                       minLength: 1
                       pattern: ^[^*]*\*?$
                       type: string
@@ -126,8 +134,9 @@ spec:
                   - operations
                   type: object
                   x-kubernetes-validations:
-                  - message: give exactly one of topic and group
-                    rule: has(self.topic) != has(self.group)
+                  - message: give exactly one of topic, group and transactionalId
+                    rule: '(has(self.topic) ? 1 : 0) + (has(self.group) ? 1 : 0) + (has(self.transactionalId)
+                      ? 1 : 0) == 1'
                 maxItems: 1024
                 type: array
               suspend:

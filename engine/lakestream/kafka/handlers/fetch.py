@@ -6,6 +6,8 @@ and keeps every one moving.
 A partition that is at the end of its log is not read. Its response comes from a poll that the
 waiting fetches share, and that began after the request arrived, so it misses no acknowledged
 record. Records, and errors about a log, come only from the reader.
+
+An abort removes its records, so no response lists aborted transactions.
 """
 
 import time
@@ -15,7 +17,7 @@ from typing import NamedTuple
 from prometheus_client import Counter
 
 from lakestream.api.errors import NoSuchStream, StoreUnavailable
-from lakestream.api.logs import LogState, PartitionData, PartitionRead
+from lakestream.api.logs import Bounds, LogState, PartitionData, PartitionRead
 from lakestream.api.records import Codec
 from lakestream.api.topics import TopicSettings
 from lakestream.api.units import MIB
@@ -29,6 +31,7 @@ _COPIES = 3  # Of the batches while a response is made: as stored, with offsets 
 # A read takes this many logs along that are at their ends, which is cheaper than a poll for them.
 _TAKEN_ALONG = 32
 _FIRST_WITH_ZSTD = 10
+READ_COMMITTED = 1  # An isolation level.
 
 _BYTES = Counter("lakestream_kafka_fetched_bytes_total", "Bytes of batches in Fetch answers.")
 
@@ -43,24 +46,26 @@ class _Plan(NamedTuple):
     responses: dict[int, dict[str, object]]
     largest_batch: int
     has_error: bool  # Then the response is sent without waiting for records.
+    committed: bool  # Each log ends at its stable offset.
 
 
 async def handle(context: Context, request: Message, version: int) -> Response:
     if request.session_id and request.session_epoch > 0:  # Any other epoch ends the session.
         return {"error_code": Code.FETCH_SESSION_ID_NOT_FOUND}
     topics, plan = await _plan(context, request, version)
-    with context.broker.tail.watch(plan.offsets) as watch:
+    with context.broker.tail.watch(plan.offsets, plan.committed) as watch:
         found, polled = await _gather(context, plan, request, watch)
     for log_id, response in plan.responses.items():
         if (each := found.get(log_id)) is None:
-            response["log_start_offset"], end = polled[log_id]
-            response["high_watermark"] = response["last_stable_offset"] = end
+            response["log_start_offset"], end, stable = polled[log_id]
+            response["high_watermark"], response["last_stable_offset"] = end, stable
             response["records"] = b""
             continue
         if each.error or each.bounds is None:
             response["error_code"] = partition_code_of(each.error or NoSuchStream())
         if each.bounds:
-            response["high_watermark"] = response["last_stable_offset"] = each.bounds.end
+            response["high_watermark"] = each.bounds.end
+            response["last_stable_offset"] = each.bounds.stable
             response["log_start_offset"] = each.bounds.start
             response["records"] = each.batches
     size = sum(len(each.batches) for each in found.values())
@@ -103,7 +108,9 @@ async def _plan(context: Context, request: Message, version: int) -> tuple[list[
                 continue
             asked[log_id], to_fill[log_id] = part, response
     offsets = {log_id: part.fetch_offset for log_id, part in asked.items()}
-    return by_topic, _Plan(offsets, asked, to_fill, largest_batch, has_error)
+    return by_topic, _Plan(
+        offsets, asked, to_fill, largest_batch, has_error, request.isolation_level == READ_COMMITTED
+    )
 
 
 async def _gather(
@@ -116,9 +123,13 @@ async def _gather(
     while True:
         last = last or time.monotonic() >= deadline or context.client.closing
         response = None
-        if (due := context.broker.tail.not_at_end(plan.offsets)) or last:
+        if (due := context.broker.tail.not_at_end(plan.offsets, plan.committed)) or last:
             found, _ = response = await _look(context, plan, request.max_bytes, watch, due)
-            if last or time.monotonic() >= deadline or _suffices(found.values(), request.min_bytes):
+            if (
+                last
+                or time.monotonic() >= deadline
+                or _suffices(plan, found.values(), request.min_bytes)
+            ):
                 return response
             ends = _ends_seen(plan, found)
             if any(each.batches for each in found.values()):
@@ -135,13 +146,14 @@ async def _look(
 ) -> tuple[_Found, Polled]:
     """Reads the logs that are due, and any other that no poll shows to be at its end."""
     offsets, polled = plan.offsets, watch.polled or {}
+    end = 2 if plan.committed else 1  # Its place in a poll.
     try:
         if len(offsets) - len(due) > (_TAKEN_ALONG if due else 0):
             polled = await watch.confirm()
         log_ids = [
             log_id
             for log_id, offset in offsets.items()
-            if log_id in due or log_id not in polled or polled[log_id][1] != offset
+            if log_id in due or log_id not in polled or polled[log_id][end] != offset
         ]
         return await _read(context, plan, log_ids, max_bytes) if log_ids else {}, polled
     except StoreUnavailable as error:
@@ -165,22 +177,27 @@ async def _read(context: Context, plan: _Plan, log_ids: list[int], max_bytes: in
     # A partition's row group is loaded whole, however little of it is sent.
     loaded = max(allowance, plan.largest_batch, min(len(reads), 16) * MIB // 8)
     reservation.charge(_COPIES * loaded)
-    found = dict(zip(log_ids, await context.broker.reader.fetch(reads, allowance), strict=True))
+    fetched = await context.broker.reader.fetch(reads, allowance, plan.committed)
+    found = dict(zip(log_ids, fetched, strict=True))
     bounds = ((log_id, each.bounds) for log_id, each in found.items())
-    context.broker.tail.learn({i: b.end for i, b in bounds if b and b.state < LogState.RETIRED})
+    context.broker.tail.learn_bounds({i: b for i, b in bounds if b and b.state < LogState.RETIRED})
     return found
 
 
-def _suffices(found: Collection[PartitionData], min_bytes: int) -> bool:
+def _suffices(plan: _Plan, found: Collection[PartitionData], min_bytes: int) -> bool:
     """Whether to respond now. An outage waits the full time, as some clients retry at once."""
     size = sum(len(each.batches) for each in found)
     for each in found:
         if each.error:
             if not isinstance(each.error, StoreUnavailable):
                 return True
-        elif each.bounds is None or (size and each.next_offset < each.bounds.end):
+        elif each.bounds is None or (size and each.next_offset < _end(plan, each.bounds)):
             return True  # Waiting cannot add to a response that a limit has cut short.
     return size >= min_bytes
+
+
+def _end(plan: _Plan, bounds: Bounds) -> int:
+    return bounds.stable if plan.committed else bounds.end
 
 
 def _ends_seen(plan: _Plan, found: _Found) -> dict[int, int]:
@@ -188,7 +205,7 @@ def _ends_seen(plan: _Plan, found: _Found) -> dict[int, int]:
     ends = {log_id: offset for log_id, offset in plan.offsets.items() if log_id not in found}
     for log_id, each in found.items():
         if each.bounds and not each.error:
-            ends[log_id] = each.bounds.end
+            ends[log_id] = _end(plan, each.bounds)
     return ends
 
 

@@ -13,6 +13,7 @@ from lakestream.api.streams import Stream
 from lakestream.api.topics import TopicSettings
 from lakestream.kafka import routing
 from lakestream.kafka.context import Context
+from lakestream.kafka.handlers.fetch import READ_COMMITTED
 from lakestream.kafka.handlers.topic_view import TopicView, fresh_view, reserved_view
 from lakestream.kafka.wire import errors
 from lakestream.kafka.wire.codec import LazyArray, Message, Response
@@ -88,19 +89,21 @@ async def _for_each_partition(
 
 
 async def list_offsets(context: Context, request: Message, version: int) -> Response:
-    reader = context.broker.reader
+    reader, committed = context.broker.reader, request.isolation_level == READ_COMMITTED
 
     async def look_up(log_id: int, bounds: Bounds, timestamp: int) -> Response:
         found: tuple[int, int] | None = None  # Stays so for positions in Kafka's tiered storage.
         if timestamp in (_LATEST, _EARLIEST, _EARLIEST_LOCAL):
-            found = bounds.end if timestamp == _LATEST else bounds.start, -1
+            end = bounds.stable if committed else bounds.end
+            found = end if timestamp == _LATEST else bounds.start, -1
         elif timestamp == _MAX_TIMESTAMP:
             async with context.broker.time_searches:
                 found = await reader.newest_record(log_id)
         elif timestamp >= 0:
             async with context.broker.time_searches:
                 found = await reader.offset_at_time(log_id, timestamp)
-        if found is None:
+        searched = timestamp >= 0 or timestamp == _MAX_TIMESTAMP
+        if found is None or (committed and searched and found[0] >= bounds.stable):
             return {}
         offset, found_at = found
         return {"offset": offset, "timestamp": found_at, "leader_epoch": routing.LEADER_EPOCH}
@@ -150,6 +153,7 @@ def _check_policy(view: TopicView, stream: Stream) -> None:
 async def describe_producers(context: Context, request: Message, version: int) -> Response:
     size = context.broker.limits.listing_bytes
     most = size // _PRODUCER_BYTES
+    open_from: dict[tuple[int, int], int] = {}
 
     async def load(log_ids: Collection[int]) -> dict[int, dict[int, Producer]]:
         await context.client.reserve(size)
@@ -157,25 +161,30 @@ async def describe_producers(context: Context, request: Message, version: int) -
         if len(states) > most:
             message = "the partitions have too many producers to list"
             raise KafkaError(Code.POLICY_VIOLATION, message)
+        open_from.update(await context.broker.logs.open_transactions(log_ids, most))
         by_log: dict[int, dict[int, Producer]] = {log_id: {} for log_id in log_ids}
         for (log_id, producer_id), state in sorted(states.items()):
             by_log[log_id][producer_id] = state
         return by_log
 
-    async def active(_log_id: int, states: dict[int, Producer], _argument: int) -> Response:
-        return {"active_producers": LazyArray(states.items(), lambda item: _producer(*item))}
+    async def active(log_id: int, states: dict[int, Producer], _argument: int) -> Response:
+        def described(item: tuple[int, Producer]) -> Response:
+            return _producer(*item, open_from.get((log_id, item[0]), -1))
+
+        return {"active_producers": LazyArray(states.items(), described)}
 
     topics = ((t.name, ((p, 0) for p in t.partition_indexes)) for t in request.topics)
     return await _for_each_partition(context, topics, load, active, {})
 
 
-def _producer(producer_id: int, state: Producer) -> Response:
+def _producer(producer_id: int, state: Producer, open_from: int) -> Response:
     return {
         "producer_id": producer_id,
         "producer_epoch": state.epoch,
         "last_sequence": state.batches[-1].last_sequence,
         "last_timestamp": state.batches[-1].append_time,
         "coordinator_epoch": -1,
+        "current_txn_start_offset": open_from,
     }
 
 

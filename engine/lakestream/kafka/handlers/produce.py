@@ -1,11 +1,12 @@
-"""Handles Produce and InitProducerId.
+"""Handles Produce.
 
 A partition's batch is validated whole, by `storage/write/validation.py`, before any of it is
 queued, and it is acknowledged only once the writer has committed it. A connection's next request is
 not read until this one's batches are queued, so they keep their order.
 
 Produce v0 to v2 carry the old record formats, which are refused. They are advertised because
-librdkafka before 2.11.1 turns compression off unless it sees v0.
+librdkafka before 2.11.1 turns compression off unless it sees v0. From v12 on, a transactional batch
+adds its partition to the transaction (KIP-890).
 """
 
 import asyncio
@@ -23,13 +24,16 @@ from prometheus_client import Counter
 from lakestream.api import errors
 from lakestream.api.logs import Appended
 from lakestream.api.topics import TopicSettings
+from lakestream.api.transactions import Caller, Refusal, TransactionRefused
 from lakestream.api.units import MIB
 from lakestream.kafka.context import Client, Context
 from lakestream.kafka.handlers.topic_view import FIRST_WITH_TOPIC_IDS, TopicKey, view_of
+from lakestream.kafka.handlers.transactions import code_of_refusal
 from lakestream.kafka.wire.codec import LazyArray, Message, Response
 from lakestream.kafka.wire.errors import Code, KafkaError, code_of, failure
 from lakestream.storage.write.validation import ValidBatches, validate
 from lakestream.storage.write.writer import Request
+from lakestream.transactions.coordinator import caller_of
 
 _PEEK = struct.Struct(">8xi4xb4xh")  # A batch's length, magic and attributes.
 # How far each compression codec can expand its input. Validation that may have to read more than
@@ -45,7 +49,7 @@ _SLICE_SECONDS = 0.02
 _MAX_GROWTH = 16 * MIB
 _NO_TURN = contextlib.nullcontext()
 _NOTHING = memoryview(b"")
-_NO_TRANSACTIONS = Code.TRANSACTIONAL_ID_AUTHORIZATION_FAILED
+_FIRST_WITH_ABORTABLE, _FIRST_THAT_JOINS = 11, 12
 
 FutureResponse = asyncio.Future[Response | None]  # None sends no response, as for acks=0.
 
@@ -60,6 +64,8 @@ class _Append:
     log_id: int
     settings: TopicSettings
     data: memoryview
+    version: int
+    transaction: Caller | None
     valid: ValidBatches | None = None
 
     def validate(self) -> ValidBatches:
@@ -68,6 +74,8 @@ class _Append:
             if magic == 2 and 0 < length < len(self.data) - 12:
                 raise errors.InvalidRecord("a partition takes exactly one batch in a request")
         self.valid = validate(self.data, self.settings)
+        if self.transaction:
+            self.valid = self.valid._replace(transaction=self.transaction)
         return self.valid
 
     def codec(self) -> int:
@@ -82,7 +90,10 @@ class _Append:
         return len(self.data) * _EXPANSION.get(self.codec(), _WORST_EXPANSION)
 
 
-def _fail(response: dict[str, object], error: BaseException) -> None:
+def _fail(response: dict[str, object], error: BaseException, version: int = 0) -> None:
+    if isinstance(error, TransactionRefused):
+        exact = Refusal.NOT_ADDED if version >= _FIRST_WITH_ABORTABLE else None
+        error = KafkaError(code_of_refusal(error.refusal, exact), str(error))
     response.update(failure(error))
     _ERRORS.labels(code_of(error).name).inc()
 
@@ -136,20 +147,20 @@ async def handle(context: Context, request: Message, version: int) -> FutureResp
     ]
     view = await view_of(context, ((key, [p.index for p in parts]) for key, parts in topics))
     appends: list[_Append] = []
+    transaction = _caller(context, request, version) if request.transactional_id else None
 
     def resolve(key: TopicKey, part: Message) -> Response:
         response: dict[str, object] = {"index": part.index, "base_offset": -1}
         try:
             if request.acks not in (-1, 0, 1):
                 raise KafkaError(Code.INVALID_REQUIRED_ACKS, "acks must be all, 1 or 0")
-            if request.transactional_id:
-                raise KafkaError(_NO_TRANSACTIONS, "transactions are not supported")
             stream, log_id = view.partition(key, part.index)
         except KafkaError as error:
             _fail(response, error)
         else:
             data = part.records or _NOTHING
-            appends.append(_Append(response, log_id, TopicSettings.of(stream.config), data))
+            settings = TopicSettings.of(stream.config)
+            appends.append(_Append(response, log_id, settings, data, version, transaction))
         return response
 
     by_topic = [
@@ -167,6 +178,14 @@ async def handle(context: Context, request: Message, version: int) -> FutureResp
     if request.acks == 0 and validation.passed < sum(len(parts) for _, parts in topics):
         context.client.closing = True  # As in Kafka: nothing else can tell the producer.
     return done
+
+
+def _caller(context: Context, request: Message, version: int) -> Caller | None:
+    """None if the id may not be used, and then the writer refuses each transactional batch."""
+    context.broker.transactions.note_use()
+    with contextlib.suppress(TransactionRefused):
+        return caller_of(context.access, request.transactional_id, version >= _FIRST_THAT_JOINS)
+    return None
 
 
 async def _queue_part(
@@ -202,7 +221,7 @@ def _commit(
             if append.settings.log_append_time:
                 append.response["log_append_time_ms"] = appended.append_time
         else:
-            _fail(append.response, error)
+            _fail(append.response, error, append.version)
             client.closing |= response is None or client.session.broken
         left -= 1
         if not left:
@@ -215,13 +234,3 @@ def _commit(
     if not appends:
         done.set_result(response)
     return done
-
-
-async def init_producer_id(context: Context, request: Message, version: int) -> Response:
-    """Gives out a producer id. One that asks for a new epoch gets a new id, as from Kafka."""
-    if request.transactional_id is not None:
-        return {"error_code": _NO_TRANSACTIONS, "producer_epoch": -1}
-    try:
-        return {"producer_id": await context.broker.logs.new_producer_id()}
-    except errors.StoreUnavailable:
-        return {"error_code": Code.COORDINATOR_LOAD_IN_PROGRESS, "producer_epoch": -1}

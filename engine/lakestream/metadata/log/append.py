@@ -15,13 +15,21 @@ from lakestream.api import idempotence
 from lakestream.api.errors import StoreUnavailable
 from lakestream.api.idempotence import AppendStatus, ProducerSequence, RecentBatch
 from lakestream.api.logs import Extent, IndexEntry, LogState, Tier
+from lakestream.api.transactions import (
+    UNWRITTEN,
+    Caller,
+    ProducerEpoch,
+    Refusal,
+    Transaction,
+    TransactionRefused,
+)
 from lakestream.api.units import KIB
 from lakestream.api.values import Bytes
 from lakestream.metadata import dialect
 from lakestream.metadata.log import append_postgresql as postgresql
 from lakestream.metadata.log import append_sqlite as sqlite
-from lakestream.metadata.log import producers
-from lakestream.metadata.log.append_state import Changes, Found, Growth, Subject
+from lakestream.metadata.log import producers, undecided
+from lakestream.metadata.log.append_state import Changes, Found, Growth, Subject, Undecided
 from lakestream.metadata.transactions import CommitConnection
 from lakestream.records import header
 
@@ -43,6 +51,7 @@ class Append(NamedTuple):
     position: int = 0
     oldest: bool = False  # Its producer has no earlier batch under way.
     one_batch: bool = False  # `data` is a single batch, whose CRC has been checked.
+    transaction: Caller | None = None  # Set for a transactional batch, which has a `sequence`.
 
     def extend_checksum(self, checksum: int) -> int:
         """Extends a CRC-32C over `data`."""
@@ -52,7 +61,7 @@ class Append(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """What became of one append: an `AppendStatus` and, if it is stored, where and when."""
+    """What became of one append: an `AppendStatus` or a `Refusal`, and where it is stored."""
 
     status: int
     offset: int = -1
@@ -70,6 +79,7 @@ def commit(
         sorted({append.log_id for append in appends}),
         sorted({(a.log_id, a.sequence.producer_id) for a in appends if a.sequence}),
         sorted({append.key for append in appends if append.key}),
+        sorted({append.transaction.id for append in appends if append.transaction}),
     )
     lock, write = sqlite.lock, sqlite.write
     if dialect.is_postgresql(through.connection):
@@ -79,7 +89,9 @@ def commit(
             for a in appends
             if a.sequence and not a.sequence.first_sequence
         }
-        if guessed := postgresql.guess(through, subject, starting):
+        if not subject.transactional_ids and (
+            guessed := postgresql.guess(through, subject, starting)
+        ):
             outcomes, changes = _decide(guessed, appends)
             if postgresql.try_write(through, subject, guessed, changes):
                 return outcomes
@@ -92,6 +104,8 @@ def commit(
         changes = Changes(found.outcomes)
     else:
         outcomes, changes = _decide(found, appends)
+    if changes.undecided:
+        undecided.add(through.connection, changes.undecided)
     write(through, subject, found, changes)
     return outcomes
 
@@ -112,6 +126,7 @@ class _Assignment:
         self._runs: dict[int, list[tuple[int, list[Append]]]] = {}
         self._ends = {log_id: head.end_offset for log_id, head in found.heads.items()}
         self._broken: set[int] = set()
+        self._transactions, self._grown_transactions = found.transactions, set[str]()
 
     def assign(self, append: Append) -> Outcome:
         if append.session in self._broken:
@@ -123,6 +138,8 @@ class _Assignment:
         row = self._heads.get(log_id)
         if row is None or row.state >= LogState.RETIRED:
             return Outcome(AppendStatus.DROPPED)
+        if append.transaction and (refusal := self._admit(append.transaction, append)):
+            return Outcome(refusal, log_start=row.start_offset)
         offset, time = self._ends[log_id], max(self._now, row.append_time)
         status, producer = AppendStatus.STORED, None
         if sequence := append.sequence:
@@ -142,7 +159,11 @@ class _Assignment:
         self._ends[log_id] += append.records
         runs = self._runs.setdefault(log_id, [])
         head = runs[-1][1][0] if runs else None
-        if head and (head.key, head.log_append_time) == (append.key, append.log_append_time):
+        if head and (head.key, head.log_append_time, head.transaction) == (
+            append.key,
+            append.log_append_time,
+            append.transaction,
+        ):
             runs[-1][1].append(append)
         else:
             runs.append((offset, [append]))
@@ -150,15 +171,48 @@ class _Assignment:
 
     def changes(self, outcomes: list[Outcome]) -> Changes:
         entries, grown = [], {}
+        added = Undecided([], [], [], []) if self._transactions else None
         for log_id, runs in self._runs.items():
             time, size, inline = max(self._now, self._heads[log_id].append_time), 0, 0
             for start, run in runs:
-                entries.append(entry := _entry(start, run, time))
+                entry = _entry(start, run, time)
+                if added and (caller := run[0].transaction):
+                    self._add_undecided(added, self._transactions[caller.id], entry)
+                else:
+                    entries.append(entry)
                 size += entry.size
                 inline += 0 if entry.key else entry.size
             grown[log_id] = Growth(self._ends[log_id], time, size, inline)
         packed = b"".join(starmap(_OUTCOME.pack, outcomes))
-        return Changes(packed, self._publishable, entries, grown, self._changed)
+        if added:
+            added.transactions.extend(self._transactions[name] for name in self._grown_transactions)
+        return Changes(packed, self._publishable, entries, grown, self._changed, added)
+
+    def _admit(self, caller: Caller, append: Append) -> Refusal | None:
+        """Checks a transactional batch here, where nothing can end its transaction meanwhile."""
+        assert append.sequence
+        if (transaction := self._transactions.get(caller.id)) is None:
+            return Refusal.UNKNOWN_PRODUCER
+        producer, is_new = (
+            ProducerEpoch(*append.sequence[:2]),
+            append.log_id not in transaction.logs,
+        )
+        try:
+            transaction.authorize(caller)
+            transaction.admit_batch(producer, append.log_id, caller.joins, self._now)
+        except TransactionRefused as error:
+            return error.refusal
+        if is_new:
+            self._grown_transactions.add(caller.id)
+        return None
+
+    def _add_undecided(self, added: Undecided, transaction: Transaction, entry: IndexEntry) -> None:
+        added.entries.append(entry)
+        added.producer_ids.append(transaction.written_by)
+        if transaction.logs[entry.log_id] == UNWRITTEN:
+            transaction.logs[entry.log_id] = entry.start
+            added.ranges.append((entry.log_id, transaction.written_by, entry.start))
+            self._grown_transactions.add(transaction.id)
 
 
 def _entry(start: int, run: list[Append], time: int) -> IndexEntry:

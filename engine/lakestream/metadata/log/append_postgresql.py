@@ -3,6 +3,8 @@
 A process remembers the rows as its own commits left them. From that `guess`, `try_write` commits in
 one statement, which changes nothing unless every row is as guessed. Otherwise `lock` takes the
 locks and reads the rows, and `write` commits. Both lock the writer, and then the logs in id order.
+
+A commit with transactional batches is never guessed, and locks their ids before all else.
 """
 
 import struct
@@ -18,7 +20,7 @@ import sqlalchemy as sa
 from lakestream.api.errors import StoreUnavailable
 from lakestream.metadata import dialect, transactions
 from lakestream.metadata.cluster.identity import Identity, check_identity
-from lakestream.metadata.log import objects, producers
+from lakestream.metadata.log import objects, producers, transactional_ids
 from lakestream.metadata.log.append_state import Changes, Found, Head, Subject
 from lakestream.metadata.transactions import CommitConnection
 
@@ -27,7 +29,7 @@ MAX_REMEMBERED = 10_000  # Logs, and as many producers: about 16 MiB when both a
 _BEGIN = (
     f"BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE; SELECT {transactions.settings('commit')}"
 ).encode()
-_LOCK = _BEGIN + b"; SELECT lakestream_lock_for_append(%b)"
+_LOCK = b"SELECT lakestream_lock_for_append(%b)"
 _APPEND = b"SELECT lakestream_append(%b)" % b",".join(b"$%d" % n for n in range(1, 41))
 _UNIQUE_VIOLATION = "23505"  # GC has tombstoned a key since it was looked up.
 _EXTENT = struct.Struct(">qI")
@@ -120,7 +122,13 @@ def lock(through: CommitConnection, subject: Subject) -> Found:
     """Begins the transaction, takes its locks, and reads the state."""
     arrays: list[Sequence[Any]] = [subject.keys, subject.log_ids, *_columns(subject.producers, 2)]
     asked = time.time()
-    answer = through.exchange(_LOCK % _literals([subject.writer.encode(), *map(_array, arrays)]))
+    locking = _LOCK % _literals([subject.writer.encode(), *map(_array, arrays)])
+    if subject.transactional_ids:
+        through.exchange(_BEGIN)
+        open_ones = transactional_ids.lock(through.connection, subject.transactional_ids)
+    else:
+        locking, open_ones = b"%b; %b" % (_BEGIN, locking), {}
+    answer = through.exchange(locking)
     assert answer
     cluster, clock, last, taken, heads, states = msgspec.json.decode(answer)
     if through.identity:
@@ -136,6 +144,7 @@ def lock(through: CommitConnection, subject: Subject) -> Found:
         objects.recent(subject.keys, round(clock)).difference(taken),
         done,
         bytes.fromhex(outcomes),
+        open_ones,
     )
     memory = _memory(through)
     memory.set_clock(clock, asked)

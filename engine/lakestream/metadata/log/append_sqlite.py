@@ -8,7 +8,7 @@ import msgspec
 import sqlalchemy as sa
 
 from lakestream.metadata import dialect, transactions
-from lakestream.metadata.log import index, objects, producers
+from lakestream.metadata.log import index, objects, producers, transactional_ids
 from lakestream.metadata.log.append_state import Changes, Found, Head, Subject
 from lakestream.metadata.transactions import CommitConnection
 
@@ -45,7 +45,9 @@ def lock(through: CommitConnection, subject: Subject) -> Found:
     rows = _read(connection, _PRODUCERS, _json(subject.producers)) if subject.producers else []
     known = {(log_id, id_): producers.unpacked(*state) for log_id, id_, *state in rows}
     keys = objects.unknown(connection, subject.keys) if subject.keys else ()
-    return Found(now, heads, known, objects.recent(keys, now), done, outcomes)
+    names = subject.transactional_ids
+    open_ones = transactional_ids.lock(connection, names) if names else {}
+    return Found(now, heads, known, objects.recent(keys, now), done, outcomes, open_ones)
 
 
 def write(through: CommitConnection, subject: Subject, found: Found, changes: Changes) -> None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from lakestream.api.idempotence import Producer
 from lakestream.api.logs import IndexEntry
+from lakestream.api.transactions import Transaction
 from lakestream.metadata.log.producers import States
 
 
@@ -16,6 +17,7 @@ class Subject(NamedTuple):
     log_ids: list[int]
     producers: list[tuple[int, int]]  # A log's id and a producer's.
     keys: list[str]
+    transactional_ids: Sequence[str] = ()
 
 
 class Head(NamedTuple):
@@ -36,6 +38,7 @@ class Found(NamedTuple):
     publishable: set[str]
     done: int = 0  # The writer's last commit...
     outcomes: bytes = b""  # ...and its outcomes.
+    transactions: Mapping[str, Transaction] = {}
 
 
 class Growth(NamedTuple):
@@ -47,6 +50,15 @@ class Growth(NamedTuple):
     inline_size: int
 
 
+class Undecided(NamedTuple):
+    """What a commit adds to open transactions."""
+
+    entries: list[IndexEntry]
+    producer_ids: list[int]  # One for each entry.
+    ranges: list[tuple[int, int, int]]  # New ones: a log's id, a producer's, and the first offset.
+    transactions: list[Transaction]  # Those that have changed.
+
+
 class Changes(NamedTuple):
     """All that a commit writes."""
 
@@ -55,3 +67,4 @@ class Changes(NamedTuple):
     entries: Sequence[IndexEntry] = ()
     grown: Mapping[int, Growth] = {}
     producers: Mapping[tuple[int, int], Producer] = {}
+    undecided: Undecided | None = None  # Its entries are not among `entries`.

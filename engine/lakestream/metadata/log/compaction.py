@@ -119,17 +119,19 @@ def recount(
         waiting, since, inline_bytes = left.get(log_id, (0, oldest, 0))
         left[log_id] = waiting + size, since, inline_bytes + inline
     behind = {
-        row.id: row.compacted_offset
+        row.id: (row.compacted_offset, row.decided_offset)
         for row in rows.values()
-        if row.id not in left and row.compacted_offset < row.end_offset
+        if row.compacted_offset < row.decided_offset
+        and (row.id not in left or row.decided_offset < row.end_offset)
     }
-    # With no entry left, a log passes what a trim or a recovery skipped.
-    empty = behind.keys() - first_append_times(connection, behind).keys()
+    # With no decided entry left, a log passes what a trim, an abort or a recovery skipped.
+    firsts = sa.select(_entry.log_id).where(within(connection, behind, 1))
+    empty = behind.keys() - set(connection.scalars(firsts))
     changed = []
     for row in rows.values():
         waiting, since, inline_bytes = left.get(row.id, (0, 0, 0))
         counted = row._replace(
-            compacted_offset=row.end_offset if row.id in empty else row.compacted_offset,
+            compacted_offset=row.decided_offset if row.id in empty else row.compacted_offset,
             waiting_bytes=waiting,
             waiting_since=since,
             inline_bytes=inline_bytes,

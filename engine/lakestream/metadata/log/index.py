@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from lakestream.api.logs import Extent, IndexEntry, PartitionRead, RowGroup, Tier, is_pack
 from lakestream.api.units import INT64_MAX, MIB
 from lakestream.metadata import dialect
+from lakestream.metadata.log import rows as logs
 from lakestream.metadata.schema import log_index as index
 
 _EXTENT = struct.Struct(">qI")
@@ -140,11 +141,19 @@ def size_from(connection: sa.Connection, log_id: int, start: int) -> int:
 
 
 def count_from(connection: sa.Connection, log_id: int, start: int) -> tuple[int, int]:
-    """The first offset and the number of records of the entries that end above `start`."""
+    """The first offset of the entries that end above `start`, and their records.
+
+    Aborted records count too, since no reader ever had them. Only their total is known, so where
+    key compaction may have left gaps as well, those that could lie before `start` do not.
+    """
     totals = sa.select(sa.func.min(index.c.start_offset), sa.func.sum(index.c.records))
     query = totals.where(index.c.log_id == log_id, index.c.end_offset > start)
     first, records = connection.execute(query).one()
-    return start if first is None else first, int(records or 0)
+    first, records = start if first is None else first, int(records or 0)
+    if log := logs.load(connection, [log_id]).get(log_id):
+        low = min(first, start)
+        records += max(log.aborted_records - (low if log.cleaned_offset > low else 0), 0)
+    return first, records
 
 
 def summaries(connection: sa.Connection) -> dict[int, tuple[int, int, int]]:
@@ -155,8 +164,11 @@ def summaries(connection: sa.Connection) -> dict[int, tuple[int, int, int]]:
     return {log_id: (int(size), oldest, first_end) for log_id, size, oldest, first_end in rows}
 
 
-def add(connection: sa.Connection, entries: Iterable[IndexEntry]) -> None:
-    rows = [
+def add(
+    connection: sa.Connection, entries: Iterable[IndexEntry], producer_ids: Sequence[int] = ()
+) -> None:
+    """Adds the entries. Those of transactions come with the producer id of each."""
+    rows: list[tuple[Any, ...]] = [
         (
             *(entry.log_id, entry.start, entry.end, int(entry.tier), entry.records, entry.size),
             *(entry.max_timestamp, entry.first_append_time, entry.append_time),
@@ -168,7 +180,10 @@ def add(connection: sa.Connection, entries: Iterable[IndexEntry]) -> None:
         )
         for entry in entries
     ]
-    dialect.put_rows(connection, index, _COLUMNS, rows)
+    if producer_ids:
+        rows = [(*row, producer_id) for row, producer_id in zip(rows, producer_ids, strict=True)]
+    columns = (*_COLUMNS, "producer_id") if producer_ids else _COLUMNS
+    dialect.put_rows(connection, index, columns, rows)
 
 
 def remove(connection: sa.Connection, log_id: int, start: int, end: int) -> tuple[int, int]:

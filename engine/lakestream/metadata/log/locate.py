@@ -26,8 +26,10 @@ def bounds(connection: sa.Connection, log_ids: Sequence[int]) -> dict[int, Bound
 
 
 def locate(connection: sa.Connection, read: PartitionRead) -> Located:
-    """Locates one read. An offset below the log's start reads from there."""
-    return _locate(connection, [read], True, lambda reads, _: index.following(connection, reads))[0]
+    """Locates one read of committed records. An offset below the log's start reads from there."""
+    return _locate(
+        connection, [read], True, lambda reads, _: index.following(connection, reads), True
+    )[0]
 
 
 def locate_together(
@@ -35,9 +37,15 @@ def locate_together(
     reads: Sequence[PartitionRead],
     max_bytes: int,
     left_out: Collection[int] = (),
+    committed: bool = False,
 ) -> list[Located]:
-    """Locates the oldest `max_bytes` of all the reads. Logs that are `left_out` get only bounds."""
-    return _locate(connection, reads, False, partial(_together, connection, max_bytes), left_out)
+    """Locates the oldest `max_bytes` of all the reads. Logs that are `left_out` get only bounds.
+
+    With `committed`, the entries stop at the stable offset.
+    """
+    return _locate(
+        connection, reads, False, partial(_together, connection, max_bytes), committed, left_out
+    )
 
 
 def _locate(
@@ -45,14 +53,16 @@ def _locate(
     reads: Sequence[PartitionRead],
     clamp_to_start: bool,
     look_up: Callable[[list[PartitionRead], dict[int, Bounds]], list[list[IndexEntry]]],
+    committed: bool,
     left_out: Collection[int] = (),
 ) -> list[Located]:
+    # Bounds come first: an abort removes its entries before the stable offset passes them.
     known = bounds(connection, [read.log_id for read in reads])
     asked = {}
     for place, read in enumerate(reads):
         if log := known.get(read.log_id):
             offset = max(read.offset, log.start) if clamp_to_start else read.offset
-            if offset < log.end:
+            if offset < (log.stable if committed else log.end):
                 asked[place] = PartitionRead(read.log_id, offset, max(read.max_bytes, 1))
     wanted = [place for place, read in asked.items() if read.log_id not in left_out]
     found = dict(zip(wanted, look_up([asked[place] for place in wanted], known), strict=False))
@@ -69,6 +79,11 @@ def _locate(
     located: list[Located] = []
     for place, read in enumerate(reads):
         log, entries = known.get(read.log_id), found.get(place, None if place in asked else [])
+        if log and entries and committed and entries[-1].end > log.stable:
+            entries = [entry for entry in entries if entry.start < log.stable]
+            if entries:
+                # One that reaches further was compacted meanwhile, so all of it is committed.
+                log = log._replace(stable=max(log.stable, entries[-1].end))
         if log and entries:
             log = log._replace(end=max(log.end, log.start, entries[-1].end))
         located.append((log, entries))

@@ -1,7 +1,8 @@
 """Tells other processes of appends through NOTIFY, and hears of theirs through LISTEN.
 
 It is only a hint: a failure or a reconnection loses some. A payload is `log:end` pairs with commas
-between them. An empty one means that any log may have grown.
+between them, or `log=offset` pairs for stable offsets that the end of a transaction has moved. An
+empty one means that any log may have grown.
 
 A transaction that notifies holds a lock of the whole server while it commits. So notifications
 have transactions of their own, which do not wait for the disk.
@@ -67,22 +68,27 @@ def others_listen(connection: sa.Connection, own_backend: int) -> bool:
 
 
 class Notifications:
-    """One process's end of the channel. `on_append` gets the new ends that others send."""
+    """One process's end of the channel. It hears the ends and stable offsets that others send."""
 
     def __init__(
-        self, metadata: MetadataStore, on_append: Callable[[dict[int, int]], None]
+        self,
+        metadata: MetadataStore,
+        on_append: Callable[[dict[int, int]], None],
+        on_stable: Callable[[dict[int, int]], None],
     ) -> None:
-        self._metadata, self._on_append = metadata, on_append
+        self._metadata, self._on_append, self._on_stable = metadata, on_append, on_stable
         self._unsent: dict[int, int] = {}
+        self._unsent_stable: dict[int, int] = {}
         self._published = asyncio.Event()
         self._sent: deque[str] = deque(maxlen=64)  # To know them when they come back.
         self._backend = 0  # The server's process id for this process's listener.
         self._heard, self._ask_at = False, -math.inf
 
-    def publish(self, ends: Mapping[int, int]) -> None:
-        """Leaves the ends for `send`, and returns at once."""
+    def publish(self, ends: Mapping[int, int], *, stable: bool = False) -> None:
+        """Leaves the ends, or the `stable` offsets, for `send`, and returns at once."""
+        unsent = self._unsent_stable if stable else self._unsent
         for log_id, end in ends.items():
-            self._unsent[log_id] = max(end, self._unsent.get(log_id, 0))
+            unsent[log_id] = max(end, unsent.get(log_id, 0))
         self._published.set()
 
     async def send(self) -> None:
@@ -91,9 +97,10 @@ class Notifications:
             await self._published.wait()
             self._published.clear()
             ends, self._unsent = self._unsent, {}
+            stable, self._unsent_stable = self._unsent_stable, {}
             try:
                 if await self._is_heard():
-                    payloads = _payloads(ends)
+                    payloads = _payloads(ends) + (_payloads(stable, "=") if stable else [])
                     self._sent += payloads
                     await self._metadata.read(notify, payloads)
             except Exception as error:
@@ -133,14 +140,15 @@ class Notifications:
             await connection.execute(_LISTEN)
             async for notification in connection.notifies():
                 if notification.channel == CHANNEL and notification.payload not in self._sent:
-                    ends = re.findall(r"(\d+):(\d+)", notification.payload)
-                    self._on_append({int(log_id): int(end) for log_id, end in ends})
+                    ends = re.findall(r"(\d+)[:=](\d+)", notification.payload)
+                    hear = self._on_stable if "=" in notification.payload else self._on_append
+                    hear({int(log_id): int(end) for log_id, end in ends})
         finally:
             self._backend = 0
 
 
-def _payloads(ends: Mapping[int, int]) -> list[str]:
-    pairs = [f"{log_id}:{end}" for log_id, end in ends.items()]
+def _payloads(ends: Mapping[int, int], sign: str = ":") -> list[str]:
+    pairs = [f"{log_id}{sign}{end}" for log_id, end in ends.items()]
     starts = range(0, len(pairs), _ENDS_IN_PAYLOAD)
     return [",".join(pairs[start : start + _ENDS_IN_PAYLOAD]) for start in starts]
 

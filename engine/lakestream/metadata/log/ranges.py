@@ -35,10 +35,20 @@ _NOT_PACKED = f"AND coalesce(object_key, '') NOT LIKE '%{PACK_SUFFIX}'"
 
 
 def within(
-    connection: sa.Connection, ranges: Ranges, each: int = INT64_MAX, *, packed: bool = True
+    connection: sa.Connection,
+    ranges: Ranges,
+    each: int = INT64_MAX,
+    *,
+    packed: bool = True,
+    producer_id: int | None = None,
 ) -> sa.TextClause:
-    """A condition on `log_index`: each range's first `each` entries, with or without packed."""
+    """A condition on `log_index`: each range's first `each` entries, with or without packed.
+
+    With `producer_id`, only the entries of that producer's transactions count.
+    """
     more = "" if packed else _NOT_PACKED
+    if producer_id is not None:
+        more += f" AND producer_id = {producer_id:d}"
     if dialect.is_postgresql(connection):
         one = _OF_ONE.format(address="ctid", log="w.log", low="w.low", high="w.high", more=more)
         lows, highs = [low for low, _ in ranges.values()], [high for _, high in ranges.values()]

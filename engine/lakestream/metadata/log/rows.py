@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from lakestream.api.logs import Bounds, LogState
+from lakestream.api.units import INT64_MAX
 from lakestream.metadata import dialect, primary_keys
 from lakestream.metadata.schema import logs
 
@@ -32,6 +33,13 @@ class LogRow(NamedTuple):
     waiting_bytes: int  # Neither packed nor Parquet; the oldest was appended at `waiting_since`.
     waiting_since: int
     inline_bytes: int
+    open_offset: int = INT64_MAX  # Where the earliest open transaction begins, if there is one.
+    aborted_records: int = 0
+
+    @property
+    def decided_offset(self) -> int:
+        """The entries below it are final. A trim may have moved the stable offset beyond it."""
+        return min(self.end_offset, self.open_offset)
 
     @property
     def bounds(self) -> Bounds:
@@ -41,6 +49,9 @@ class LogRow(NamedTuple):
             self.compacted_offset,
             self.materialized_offset,
             LogState(self.state),
+            self.end_offset
+            if self.open_offset == INT64_MAX
+            else max(self.open_offset, self.start_offset),
         )
 
 
@@ -57,6 +68,12 @@ LATERAL (SELECT {_NAMES} {_NEWEST} {{}}) AS found
 """
 _LOADED, _LOCKED = _CHOSEN.format(""), _CHOSEN.format("FOR UPDATE OF logs")
 _LIVE = f"state <> {int(LogState.PURGED)}"
+_UNMATERIALIZED = "materialized_offset < end_offset AND materialized_offset < open_offset"
+_HOLD = f"""
+UPDATE logs SET open_offset = wanted.at FROM unnest(%b::bigint[], %b::bigint[]) AS wanted(id, at)
+WHERE logs.ctid = (SELECT logs.ctid {_NEWEST}) AND open_offset > wanted.at
+"""
+_HOLD_ON_SQLITE = "UPDATE logs SET open_offset = min(open_offset, ?2) WHERE id = ?1"
 
 
 def _rows(connection: sa.Connection, query: str, *values: Any) -> dict[int, LogRow]:
@@ -107,6 +124,16 @@ def save(connection: sa.Connection, rows: Collection[LogRow], *columns: str) -> 
         connection.exec_driver_sql(statement, tuple(map(list, zip(*values, strict=True))))
 
 
+def hold(connection: sa.Connection, offsets: Mapping[int, int]) -> None:
+    """Keeps the stable offsets of locked logs from passing these offsets."""
+    if not offsets:
+        return
+    if dialect.is_postgresql(connection):
+        connection.exec_driver_sql(_HOLD, (list(offsets), list(offsets.values())))
+    else:
+        connection.exec_driver_sql(_HOLD_ON_SQLITE, list(offsets.items()))
+
+
 def create(connection: sa.Connection, ids: Sequence[int]) -> None:
     dialect.put_rows(connection, logs, ("id",), [(log_id,) for log_id in ids])
 
@@ -126,16 +153,15 @@ def set_materialized(connection: sa.Connection, offsets: Mapping[int, int]) -> N
 
 def waiting(connection: sa.Connection) -> dict[int, LogRow]:
     """The logs that have something to compact."""
-    return _where(connection, f"compacted_offset < end_offset AND {_LIVE}")
+    decided = "compacted_offset < end_offset AND compacted_offset < open_offset"
+    return _where(connection, f"{decided} AND {_LIVE}")
 
 
 def unmaterialized(connection: sa.Connection, ids: Collection[int] | None) -> dict[int, LogRow]:
-    """Those of the logs that end beyond what their table holds. None: of every stream's logs."""
+    """Those of the logs whose table lacks a committed record. None: of every stream's logs."""
     if ids is None:
-        return _where(
-            connection, f"materialized_offset < end_offset AND state < {LogState.RETIRED:d}"
-        )
-    behind = "SELECT * FROM ({}) AS chosen WHERE materialized_offset < end_offset"
+        return _where(connection, f"{_UNMATERIALIZED} AND state < {LogState.RETIRED:d}")
+    behind = f"SELECT * FROM ({{}}) AS chosen WHERE {_UNMATERIALIZED}"
     return _chosen(connection, _LOADED, ids, behind)
 
 
@@ -148,7 +174,11 @@ def purged(connection: sa.Connection) -> dict[int, LogRow]:
 
 
 def inline_backlog(connection: sa.Connection) -> tuple[int, int | None]:
-    """The inline bytes of the whole cluster, and when the oldest of those logs began to wait."""
-    totals = f"SELECT sum(inline_bytes), min(waiting_since) FROM {_every_log(connection)}"
-    size, since = connection.exec_driver_sql(f"{totals} WHERE inline_bytes > 0 AND {_LIVE}").one()
-    return int(size or 0), since
+    """The inline bytes of the whole cluster, and when the oldest of those logs began to wait.
+
+    A log that waits for an open transaction is not waiting for a compactor.
+    """
+    since = "min(CASE WHEN compacted_offset < open_offset THEN waiting_since END)"
+    totals = f"SELECT sum(inline_bytes), {since} FROM {_every_log(connection)}"
+    size, oldest = connection.exec_driver_sql(f"{totals} WHERE inline_bytes > 0 AND {_LIVE}").one()
+    return int(size or 0), oldest

@@ -140,14 +140,14 @@ class Compaction:
         return [schedule.Waiting(row, oldest.get(key)) for key, row in rows.items()]
 
     async def _compact(self, held: list[Lease], plan: schedule.Plan) -> None:
-        """Works on what the logs hold now, and leaves later appends to the next pass."""
+        """Works on what is decided now, and leaves the rest to a later pass."""
         # GC may have erased the oldest entry of a log that is due, so it is looked up again.
         self._oldest = {key: at for key, at in self._oldest.items() if key[0] not in plan.due}
         current = await self.metadata.read(logs.load, [row.id for row in plan.rows])
         rows = [current[row.id] for row in plan.rows if schedule.is_as_planned(row, current)]
         if not rows:
             return
-        ranges = {row.id: (row.compacted_offset, row.end_offset) for row in rows}
+        ranges = {row.id: (row.compacted_offset, row.decided_offset) for row in rows}
         packed = await self.metadata.read(compaction.packed, ranges)
         ranges |= {log_id: (each.end, ranges[log_id][1]) for log_id, each in packed.items()}
         work = _Pass(held, packed, {log_id: low for log_id, (low, _) in ranges.items()})

@@ -17,6 +17,8 @@ _MIN_COMPRESSED_BODY = 64  # A codec's framing takes what a smaller one could sa
 # The second level is for a batch that the first leaves `_GROWTH` times as large as it was produced.
 _LEVELS = {Codec.GZIP: (1, 6), Codec.SNAPPY: (0,), Codec.LZ4: (0, 6), Codec.ZSTD: (3, 9)}
 _GROWTH = 1.35
+# A record of 16 bytes: its key is version 0 and type 1, and its value version 0 and epoch 0.
+_COMMIT_MARKER = bytes.fromhex("20 000000 08 00000001 0c 000000000000 00")
 
 
 def between(table: pa.Table, start: int, end: int) -> pa.Table:
@@ -25,8 +27,19 @@ def between(table: pa.Table, start: int, end: int) -> pa.Table:
 
 
 def gap_until(offset: int) -> bytes:
-    """An empty batch that moves a consumer past offsets without a record."""
-    return _encoded(arrow.SCHEMA.empty_table(), MIB, offset)
+    """A control batch that moves a consumer past offsets without a record.
+
+    An empty batch would do for some clients. But librdkafka takes it for a sign that its fetches
+    are too small, in the end reports an error, and commits no offset beyond its last record.
+    """
+    head = header.Header(
+        base_offset=offset - 1,
+        attributes=header.TRANSACTIONAL | header.CONTROL,
+        producer_id=0,  # No producer has it.
+        producer_epoch=0,
+        record_count=1,
+    )
+    return header.seal(head, _COMMIT_MARKER) + _COMMIT_MARKER
 
 
 def _encoded(table: pa.Table, room: int, next_offset: int | None) -> bytes:
@@ -67,7 +80,10 @@ def batches_of(
             rows, codec = between(content, offset, INT64_MAX), arrow.codec_of(content)
             most = 1 + 2 * max(room, 0) * content.num_rows // max(unit.plain_size, 1)
             whole = rows.num_rows <= most
-            content = memoryview(_encoded(rows.slice(0, most), room, unit.end if whole else None))
+            reach = unit.end if whole else None
+            content = memoryview(
+                _encoded(rows.slice(0, most), room, reach) if rows.num_rows else gap_until(unit.end)
+            )
         for raw in header.split_batches(content):
             _, head, part = raw
             end = head.base_offset + head.last_offset_delta + 1

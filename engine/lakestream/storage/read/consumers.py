@@ -177,13 +177,20 @@ class Consumer:
         ]
 
     def note(
-        self, read: PartitionRead, fetched: PartitionData, is_cold: bool | None, plain_size: int
+        self,
+        read: PartitionRead,
+        fetched: PartitionData,
+        is_cold: bool | None,
+        plain_size: int,
+        committed: bool = False,
     ) -> None:
         """Records what a fetch got of a log, of which `plain_size` came from row groups.
 
         `is_cold` is None if the fetch did not look the log up.
         """
         log_id, offset, bounds = read.log_id, fetched.next_offset, fetched.bounds
+        if bounds and committed and bounds.stable < bounds.end:
+            bounds = bounds.committed
         self.credit += len(fetched.batches)
         if bounds is None or offset >= bounds.end or offset < bounds.start:
             self._forget(log_id)

@@ -44,15 +44,18 @@ class LogReader:
         raise dropped_error(log_id)
 
     async def wait(self, positions: Mapping[int, int], timeout: float) -> bool:
-        """Whether a log grew past its position, or was dropped, within `timeout` seconds."""
+        """Whether a log's stable offset passed its position, or it was dropped, in that time."""
         return await self._tail.wait(positions, timeout)
 
-    async def fetch(self, reads: Sequence[PartitionRead], max_bytes: int) -> list[PartitionData]:
+    async def fetch(
+        self, reads: Sequence[PartitionRead], max_bytes: int, committed: bool = False
+    ) -> list[PartitionData]:
         """Returns whole batches within both limits. Only one batch, taken first, may exceed them.
 
         Logs are served in the order of the reads, after those that the last fetches passed over.
+        With `committed`, each stops at its stable offset.
         """
-        fetched = await self._fetch(reads, max_bytes)
+        fetched = await self._fetch(reads, max_bytes, committed)
         missed = [
             at for at, one in enumerate(fetched) if isinstance(one.error, errors.MissingObject)
         ]
@@ -61,7 +64,7 @@ class LogReader:
             # keep what they got, as they have had their turn.
             used = sum(len(one.batches) for one in fetched)
             room = max(max_bytes - used, 0)
-            again = await self._fetch([reads[at] for at in missed], room)
+            again = await self._fetch([reads[at] for at in missed], room, committed)
             for at, one in zip(missed, again, strict=True):
                 fits = not used or len(one.batches) <= min(reads[at].max_bytes, room)
                 fetched[at] = (
@@ -73,7 +76,7 @@ class LogReader:
     async def records(
         self, log_id: int, start: int, end: int = INT64_MAX, max_bytes: int = 8 * MIB
     ) -> tuple[pa.Table, int]:
-        """Returns about `max_bytes` of untrimmed records from `start` on, and the next offset."""
+        """Returns about `max_bytes` of committed records from `start` on, and the next offset."""
         try:
             return await self._records(log_id, start, end, max_bytes)
         except errors.MissingObject:
@@ -104,20 +107,26 @@ class LogReader:
                 found.append((int(offsets[times.argmax()]), int(times.max())))
         return min(found, key=lambda record: (-record[1], record[0]), default=None)
 
-    async def _fetch(self, reads: Sequence[PartitionRead], max_bytes: int) -> list[PartitionData]:
+    async def _fetch(
+        self, reads: Sequence[PartitionRead], max_bytes: int, committed: bool
+    ) -> list[PartitionData]:
         with self._loader.consumers.fetching(reads) as consumer:
             places = consumer.in_turn(reads)
-            fetched = await self._serve(consumer, [reads[place] for place in places], max_bytes)
+            fetched = await self._serve(
+                consumer, [reads[place] for place in places], max_bytes, committed
+            )
             self._read_ahead.start(consumer)
         by_place = dict(zip(places, fetched, strict=True))
         return [by_place[place] for place in range(len(reads))]
 
     async def _serve(
-        self, consumer: Consumer, reads: list[PartitionRead], max_bytes: int
+        self, consumer: Consumer, reads: list[PartitionRead], max_bytes: int, committed: bool
     ) -> list[PartitionData]:
         """Fills the response in the order of the reads."""
         limited, left_out, early = await consumer.offer(reads, max_bytes)
-        located = await self._metadata.read(locate.locate_together, limited, max_bytes, left_out)
+        located = await self._metadata.read(
+            locate.locate_together, limited, max_bytes, left_out, committed
+        )
 
         def is_cold(unit: ReadUnit) -> bool:
             return unit.name not in early and self._loader.is_cold(unit.entry)
@@ -139,13 +148,15 @@ class LogReader:
                 cut = partial(batches.batches_of, loaded, read.offset, bounds.start, room, not used)
                 data, following = await run_cpu(cut) if batches.compresses(loaded) else cut()
                 self._loader.mark_consumed((unit for unit, _ in loaded), following)
-            elif entries == [] and read.offset < bounds.end:
-                data, following = batches.gap_until(bounds.end), bounds.end
+            elif entries == [] and read.offset < (
+                end := bounds.stable if committed else bounds.end
+            ):
+                data, following = batches.gap_until(end), end
             used += len(data)
             fetched.append(PartitionData(bounds, data, following, None if loaded else error))
             plain_size = _group_bytes(loaded, read.offset, following) if data else 0
             cold = any(map(self._loader.is_cold, entries)) if entries else None
-            consumer.note(read, fetched[-1], cold, plain_size)
+            consumer.note(read, fetched[-1], cold, plain_size, committed)
         return fetched
 
     async def _records(
@@ -155,7 +166,7 @@ class LogReader:
         bounds, entries = await self._metadata.read(locate.locate, read)
         if bounds is None:
             raise dropped_error(log_id)
-        start, end = max(start, bounds.start), min(end, bounds.end)
+        start, end = max(start, bounds.start), min(end, bounds.stable)
         plan = [u for u in planner.plan_log(entries or [], start, max_bytes) if u.start < end]
         if start >= end or not plan:
             # Entries that all lie below `start` were overtaken by a trim: the next call sees it.

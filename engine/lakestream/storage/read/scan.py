@@ -53,7 +53,8 @@ class LogScanner:
     ) -> Scanned:
         """Returns the first untrimmed records of the ranges: about `max_bytes` of them, or all.
 
-        No range may pass its log's end. With `from_each`, every range that has a record gives one.
+        No range may pass its log's stable offset. With `from_each`, every range that has a record
+        gives one.
         """
         scanned = await self._scan(wanted, max_bytes, from_each)
         if isinstance(scanned.damage, MissingObject):

@@ -3,16 +3,19 @@
 What it remembers of an end is only a hint, which tells a reader whether to read or to wait. That a
 log has not grown is known only from a poll that began after the reader's `Watch` did. One poll
 serves every watch, so a reader at the end of its logs runs no SQL of its own.
+
+For a reader of committed records, a log that an open transaction holds ends at its stable offset.
 """
 
 import asyncio
 import logging
 import math
+from collections import ChainMap
 from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from lakestream.api.errors import LakestreamError
-from lakestream.api.logs import LogState
+from lakestream.api.logs import Bounds, LogState
 from lakestream.api.units import INT64_MAX
 from lakestream.metadata.log import rows as logs
 from lakestream.metadata.store import MetadataStore
@@ -26,16 +29,16 @@ logger = logging.getLogger(__name__)
 _POLL_INTERVAL = 0.25
 _MAX_REMEMBERED = 100_000
 
-Polled = Mapping[int, tuple[int, int]]  # The start and end offsets of each log that is not dropped.
+Polled = Mapping[int, tuple[int, int, int]]  # Each live log's start, end and stable offsets.
 
 
 class Watch:
     """One reader's interest in some logs, for the length of a `with` block."""
 
-    __slots__ = ("_confirmed", "_tail", "_woken", "log_ids", "polled")
+    __slots__ = ("_confirmed", "_tail", "_woken", "committed", "log_ids", "polled")
 
-    def __init__(self, tail: "Tail", log_ids: Collection[int]) -> None:
-        self.log_ids = log_ids
+    def __init__(self, tail: "Tail", log_ids: Collection[int], committed: bool) -> None:
+        self.log_ids, self.committed = log_ids, committed
         self.polled: Polled | None = None  # From a poll that began after this watch did.
         self._tail = tail
         self._woken: asyncio.Future[bool] | None = None
@@ -51,7 +54,7 @@ class Watch:
     async def wait(self, positions: Mapping[int, int], timeout: float) -> bool:
         """Whether a log grew past its position, or was dropped, within `timeout` seconds."""
         tail, loop = self._tail, asyncio.get_running_loop()
-        ends, waiters = tail._ends, tail._waiters
+        ends, waiters = tail._ends_for(self.committed), tail._waiters
         tail._enrol(self)
         if any(ends.get(log_id, 0) > offset for log_id, offset in positions.items()):
             return True
@@ -100,6 +103,8 @@ class Tail:
     def __init__(self, metadata: MetadataStore) -> None:
         self._metadata = metadata
         self._ends: dict[int, int] = {}
+        self._held: dict[int, int] = {}  # The stable offsets that are thought to be below the ends.
+        self._released: dict[int, int] = {}  # Stable offsets announced since the last poll began.
         self._learnt_in_poll: dict[int, int] | None = None
         self._waiters: dict[int, dict[Watch, int]] = {}
         self._watches: set[Watch] = set()
@@ -110,19 +115,19 @@ class Tail:
         if metadata.is_postgresql:
             from lakestream.metadata.log import notifications  # It loads psycopg.
 
-            self._notifications = notifications.Notifications(metadata, self._hear)
+            self._notifications = notifications.Notifications(metadata, self._hear, self._release)
 
-    def watch(self, log_ids: Collection[int]) -> Watch:
-        return Watch(self, log_ids)
+    def watch(self, log_ids: Collection[int], committed: bool = False) -> Watch:
+        return Watch(self, log_ids, committed)
 
     async def wait(self, positions: Mapping[int, int], timeout: float) -> bool:
-        """Whether a log grew past its position, or was dropped, within `timeout` seconds."""
-        with self.watch(positions) as watch:
+        """Whether a log's stable offset passed its position, or it was dropped, in that time."""
+        with self.watch(positions, committed=True) as watch:
             return await watch.wait(positions, timeout)
 
-    def not_at_end(self, positions: Mapping[int, int]) -> set[int]:
+    def not_at_end(self, positions: Mapping[int, int], committed: bool = False) -> set[int]:
         """The logs that are not thought to end at their positions."""
-        ends = self._ends
+        ends = self._ends_for(committed)
         return {log_id for log_id, offset in positions.items() if ends.get(log_id) != offset}
 
     def announce(self, ends: Mapping[int, int]) -> None:
@@ -130,6 +135,24 @@ class Tail:
         self.learn(ends)
         if self._notifications:
             self._notifications.publish(ends)
+
+    def announce_stable(self, offsets: Mapping[int, int]) -> None:
+        """Takes the stable offsets that this process has moved by ending a transaction."""
+        self._release(offsets)
+        if offsets and self._notifications:
+            self._notifications.publish(offsets, stable=True)
+
+    def hold(self, log_id: int, offset: int) -> None:
+        """Takes an offset at which an open transaction was seen, unless that has ended since."""
+        if offset >= self._released.get(log_id, 0):
+            self._held.setdefault(log_id, offset)
+
+    def learn_bounds(self, bounds: Mapping[int, Bounds]) -> None:
+        """Takes what a read has found."""
+        for log_id, log in bounds.items():
+            if log.stable < log.end or log_id in self._held:
+                self._learn_stable(log_id, log.stable, log.end)
+        self.learn({log_id: log.end for log_id, log in bounds.items()})
 
     def learn(self, ends: Mapping[int, int]) -> None:
         """Takes offsets that logs are known to have reached."""
@@ -147,6 +170,27 @@ class Tail:
             await self._first_watch.wait()
             async with running(*([notifications.listen()] if notifications else [])):
                 await self._keep_polling()
+
+    def _ends_for(self, committed: bool) -> Mapping[int, int]:
+        return ChainMap(self._held, self._ends) if committed and self._held else self._ends
+
+    def _learn_stable(self, log_id: int, stable: int, end: int) -> None:
+        moved = self._held.get(log_id, stable) < stable
+        if moved or self._held.get(log_id, stable) > stable < end:
+            del self._held[log_id]
+        if stable < end:
+            self.hold(log_id, stable)
+        if moved:
+            self._wake(log_id, max(end, self._ends.get(log_id, 0)))
+
+    def _release(self, offsets: Mapping[int, int]) -> None:
+        """Another transaction may hold such a log further on. The readers that wake find out."""
+        self.learn(offsets)
+        for log_id, stable in offsets.items():
+            self._released[log_id] = max(stable, self._released.get(log_id, 0))
+            if self._held.get(log_id, stable) < stable:
+                del self._held[log_id]
+                self._wake(log_id, self._ends[log_id])
 
     def _enrol(self, watch: Watch) -> None:
         if watch not in self._watches:
@@ -183,6 +227,7 @@ class Tail:
     async def _poll(self, watches: set[Watch]) -> None:
         log_ids = set[int]().union(*(watch.log_ids for watch in watches))
         learnt = self._learnt_in_poll = {}
+        self._released.clear()
         try:
             rows = await self._metadata.read(logs.load, log_ids)
         except Exception as error:
@@ -204,22 +249,34 @@ class Tail:
     ) -> Polled:
         """Replaces the hints that are older than the poll, so that a wrong one does not last."""
         self._make_room()
-        retired, ends = int(LogState.RETIRED), self._ends
-        polled = {row.id: (row.start_offset, row.end_offset) for row in rows if row.state < retired}
-        for log_id, (_, end) in polled.items():
+        retired, ends, held = int(LogState.RETIRED), self._ends, self._held
+        polled = {
+            row.id: (
+                row.start_offset,
+                row.end_offset,
+                row.end_offset if row.open_offset == INT64_MAX else row.bounds.stable,
+            )
+            for row in rows
+            if row.state < retired
+        }
+        for log_id, (_, end, stable) in polled.items():
+            if stable < end or log_id in held:
+                self._learn_stable(log_id, stable, end)
             if end != ends.get(log_id):
                 ends[log_id] = max(end, learnt.get(log_id, 0))
                 self._wake(log_id, end)
         for log_id in log_ids.difference(polled):
             ends.pop(log_id, None)
+            held.pop(log_id, None)
             self._wake(log_id, INT64_MAX)  # A dropped log wakes everyone.
         return polled
 
     def _make_room(self) -> None:
         if len(self._ends) > _MAX_REMEMBERED:
-            self._ends.clear()
+            for hints in (self._ends, self._held, self._released):
+                hints.clear()
 
     def _wake(self, log_id: int, end: int) -> None:
         for watch, offset in self._waiters.get(log_id, {}).items():
-            if end > offset:
+            if end > offset and not (watch.committed and self._held.get(log_id, end) <= offset):
                 watch.wake(True)

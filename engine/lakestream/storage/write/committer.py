@@ -13,6 +13,7 @@ from lakestream.api import errors
 from lakestream.api.idempotence import AppendStatus
 from lakestream.api.logs import Appended
 from lakestream.metadata.cluster import formats
+from lakestream.api.transactions import Refusal, TransactionRefused
 from lakestream.metadata.log import append
 from lakestream.metadata.log.append import Append, Outcome
 from lakestream.metadata.store import MetadataStore
@@ -151,7 +152,7 @@ class Committer:
         for queued, outcome in zip(live, outcomes, strict=True):
             append = queued.append
             if outcome.status > AppendStatus.DUPLICATE:
-                error = self._error_for(append, AppendStatus(outcome.status))
+                error = self._error_for(append, outcome.status)
                 if outcome.status == AppendStatus.UNKNOWN_PRODUCER:
                     loop = asyncio.get_running_loop()
                     loop.call_later(_OVERTAKING_PAUSE, _reject, queued.answer, error)
@@ -160,6 +161,8 @@ class Committer:
                 continue
             if outcome.status == AppendStatus.STORED:
                 ends[append.log_id] = outcome.offset + append.records
+                if append.transaction:
+                    self._tail.hold(append.log_id, outcome.offset)
                 records, size = records + append.records, size + len(append.data)
             if append.sequence:
                 self._gaps.note_stored(append.log_id, append.sequence)
@@ -170,8 +173,10 @@ class Committer:
         self._bytes.inc(size)
         return ends
 
-    def _error_for(self, append: Append, status: AppendStatus) -> Exception:
-        log = f"log {append.log_id}"
+    def _error_for(self, append: Append, outcome: int) -> Exception:
+        if outcome > max(AppendStatus):
+            return TransactionRefused(Refusal(outcome))
+        log, status = f"log {append.log_id}", AppendStatus(outcome)
         if status is AppendStatus.FENCED:
             return errors.LogFenced(f"{log} is fenced")
         if status is AppendStatus.DROPPED:

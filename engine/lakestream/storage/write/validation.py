@@ -14,6 +14,7 @@ from typing import NamedTuple
 from lakestream.api.errors import BadRecords, BadTimestamps, BatchTooLarge, InvalidRecord
 from lakestream.api.records import Batch
 from lakestream.api.topics import TopicSettings
+from lakestream.api.transactions import Caller
 from lakestream.api.units import INT64_MAX
 from lakestream.api.values import Bytes
 from lakestream.records import batches, header
@@ -27,6 +28,7 @@ class ValidBatches(NamedTuple):
     data: Bytes
     batches: Sequence[Batch]
     settings: TopicSettings
+    transaction: Caller | None = None  # A transactional batch is refused without it.
 
 
 def validate(data: Bytes, settings: TopicSettings, waive_rules: bool = False) -> ValidBatches:

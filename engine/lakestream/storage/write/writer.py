@@ -25,6 +25,7 @@ from lakestream.api import errors
 from lakestream.api.idempotence import ProducerSequence
 from lakestream.api.logs import Appended
 from lakestream.api.topics import Profile
+from lakestream.api.transactions import Refusal, TransactionRefused
 from lakestream.api.units import KIB
 from lakestream.metadata.log.append import Append
 from lakestream.metadata.store import MetadataStore
@@ -115,6 +116,8 @@ class WalWriter:
                 queued.fail(errors.Closed("the engine is closed"))
             elif len(valid.batches) > 1 and any(b.producer_id >= 0 for b in valid.batches):
                 queued.fail(errors.InvalidRecord("an idempotent append holds exactly one batch"))
+            elif valid.batches[0].transactional and not valid.transaction:
+                queued.fail(TransactionRefused(Refusal.FORBIDDEN))
             else:
                 queued.after = self._earlier(session, log_id, valid, now)
                 # Checked again, for a request that names a log twice.
@@ -198,7 +201,7 @@ def _lane(queued: QueuedAppend) -> int:
 
 
 def _append_of(log_id: int, valid: ValidBatches, session: WriteSession) -> Append:
-    data, batches, settings = valid
+    data, batches, settings, transaction = valid
     head, sequence = batches[0], None
     if head.producer_id >= 0:
         sequence = ProducerSequence(head.producer_id, head.producer_epoch, head.base_sequence)
@@ -214,4 +217,5 @@ def _append_of(log_id: int, valid: ValidBatches, session: WriteSession) -> Appen
         sequence,
         session.id,
         one_batch=len(batches) == 1,
+        transaction=transaction if head.transactional else None,
     )

@@ -136,7 +136,9 @@ def declared_catalog(
 
 
 def declared_rules(resource: resources.StreamUser) -> tuple[users.Rule, ...]:
-    return tuple(msgspec.convert(rule.model_dump(), users.Rule) for rule in resource.spec.access)
+    return tuple(
+        msgspec.convert(rule.model_dump(by_alias=True), users.Rule) for rule in resource.spec.access
+    )
 
 
 def declared_verifier(

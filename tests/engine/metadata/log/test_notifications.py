@@ -40,7 +40,7 @@ def sent(monkeypatch):
 @contextlib.asynccontextmanager
 async def process(store):
     heard = []
-    channel = Notifications(store, heard.append)
+    channel = Notifications(store, heard.append, heard.append)
     async with running(channel.listen(), channel.send()):
         listening = f"SELECT FROM pg_stat_activity WHERE pid = %s AND query = 'LISTEN {CHANNEL}'"
         with psycopg.connect(store.url, autocommit=True) as observer:

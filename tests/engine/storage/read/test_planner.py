@@ -12,6 +12,6 @@ ENTRY = IndexEntry(1, 0, 50, Tier.PARQUET, 50, 0, 0, 0, 0, False, "a", (Extent(5
 
 @pytest.mark.parametrize(("shrinks", "groups"), [({}, 1), ({1: 3}, 3), ({1: 100}, 6)])
 def test_compression_makes_room_for_more_row_groups_within_memory(shrinks, groups):
-    located = [(Bounds(0, 50, 50, 0, LogState.OPEN), [ENTRY])]
+    located = [(Bounds(0, 50, 50, 0, LogState.OPEN, 50), [ENTRY])]
     [plan] = plan_fetch([PartitionRead(1, 0, MIB)], located, MIB, lambda _: True, shrinks)
     assert [unit.number for unit in plan] == list(range(groups))

@@ -1,0 +1,61 @@
+"""Transactional ids, and the records and offsets of their open transactions."""
+
+import time
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0007"
+down_revision = "0006"
+
+
+def upgrade() -> None:
+    # `pg_restore --clean` of an older dump leaves them, with rows that fit no log of that dump.
+    for table in ("transactional_ids", "open_ranges", "staged_offsets"):
+        op.execute(f"DROP TABLE IF EXISTS {table}")
+    op.create_table(
+        "transactional_ids",
+        sa.Column("id", sa.Text, primary_key=True),
+        sa.Column("namespace", sa.Text, nullable=False, index=True),
+        sa.Column("producer_id", sa.BigInteger, nullable=False, index=True),
+        sa.Column("state", sa.Text, nullable=False, index=True),
+        sa.Column("started_at", sa.BigInteger, nullable=False),
+        sa.Column("due_at", sa.BigInteger, nullable=False, index=True),
+        sa.Column("document", sa.LargeBinary, nullable=False),
+    )
+    op.create_table(
+        "open_ranges",
+        sa.Column("log_id", sa.BigInteger, primary_key=True, autoincrement=False),
+        sa.Column("producer_id", sa.BigInteger, primary_key=True, autoincrement=False),
+        sa.Column("first_offset", sa.BigInteger, nullable=False, server_default="0"),
+    )
+    op.create_table(
+        "staged_offsets",
+        sa.Column("group_name", sa.Text, primary_key=True),
+        sa.Column("producer_id", sa.BigInteger, primary_key=True),
+        sa.Column("log_id", sa.BigInteger, primary_key=True),
+        sa.Column("namespace", sa.Text, nullable=False),
+        sa.Column("position", sa.BigInteger, nullable=False),
+        sa.Column("leader_epoch", sa.Integer, nullable=False),
+        sa.Column("note", sa.LargeBinary, nullable=False),
+    )
+    if op.get_bind().dialect.name == "postgresql":
+        _lock_logs(op.get_bind())
+    for name, default in (("open_offset", 2**63 - 1), ("aborted_records", 0)):
+        op.execute(f"ALTER TABLE logs ADD COLUMN {name} BIGINT NOT NULL DEFAULT {default}")
+    op.add_column("log_index", sa.Column("producer_id", sa.BigInteger))
+
+
+def _lock_logs(connection: sa.Connection) -> None:
+    """Waits in short turns, since commits queue behind each. A backup may outlast them all."""
+    for attempts_left in reversed(range(20)):
+        try:
+            with connection.begin_nested():
+                connection.exec_driver_sql("SET LOCAL lock_timeout = '200ms'")
+                connection.exec_driver_sql("LOCK TABLE logs, log_index")
+                connection.exec_driver_sql("SET LOCAL lock_timeout TO DEFAULT")
+            return
+        except sa.exc.OperationalError as error:
+            if not attempts_left or getattr(error.orig, "sqlstate", None) != "55P03":
+                raise
+        time.sleep(0.5)

@@ -1,0 +1,1 @@
+"""Coordinates the transactions of Kafka producers. Their rules are in `api/transactions.py`."""

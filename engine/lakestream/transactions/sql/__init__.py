@@ -1,0 +1,1 @@
+"""The SQL of transactions: their steps, and the offsets that they stage."""
