@@ -23,6 +23,7 @@ from lakestream.storage.read.reader import LogReader
 from lakestream.storage.read.tail import Tail
 from lakestream.storage.write.session import WriteSession
 from lakestream.storage.write.writer import WalWriter
+from lakestream.transactions.coordinator import TransactionCoordinator
 
 
 @dataclass(kw_only=True)
@@ -37,6 +38,7 @@ class Broker:
     tail: Tail
     writer: WalWriter
     groups: GroupCoordinator
+    transactions: TransactionCoordinator
     authenticator: Authenticator
     limits: Limits
     all_upgraded: Callable[[], bool]  # False while a live broker runs a release of an older format.

@@ -24,6 +24,7 @@ from lakestream.net.tls import Tls
 from lakestream.roles.http import serving_http
 from lakestream.roles.settings import BrokerSettings
 from lakestream.storage.engine import Engine
+from lakestream.transactions.coordinator import TransactionCoordinator
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +54,8 @@ async def running_broker(
         http_port = await stack.enter_async_context(http)
         groups = GroupCoordinator(engine.metadata, engine.pairing.fence)
         await stack.enter_async_context(groups.running())
+        transactions = TransactionCoordinator(engine.metadata, engine.tail)
+        await stack.enter_async_context(transactions.running())
         broker = Broker(
             cluster_id=engine.cluster_id,
             catalog=engine.catalog,
@@ -62,6 +65,7 @@ async def running_broker(
             tail=engine.tail,
             writer=engine.writer,
             groups=groups,
+            transactions=transactions,
             authenticator=authenticator,
             limits=limits,
             all_upgraded=lambda: all(each.format >= FORMAT for each in engine.processes.brokers),

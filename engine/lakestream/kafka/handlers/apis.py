@@ -28,6 +28,8 @@ from lakestream.kafka.handlers import (
     replicas,
     sasl,
     topics,
+    transaction_admin,
+    transactions,
     users,
 )
 from lakestream.kafka.handlers.groups import admin, classic, consumer, offsets
@@ -68,15 +70,20 @@ _READ, _WRITE, _CREATE = Operation.READ, Operation.WRITE, Operation.CREATE
 _DELETE, _DESCRIBE, _ALTER = Operation.DELETE, Operation.DESCRIBE, Operation.ALTER
 _NO_ACL = RequiredAcl()  # The handler touches no topic and no group.
 _SEES_TOPIC = RequiredAcl(topic=_DESCRIBE)
+_TRANSACTOR = RequiredAcl(transactional_id=_WRITE)  # Needed only where a request names an id.
+_WRITER = _TRANSACTOR._replace(topic=_WRITE)
+_COMMITTER = _TRANSACTOR._replace(group=_READ)
+_OBSERVER = RequiredAcl(transactional_id=_DESCRIBE)
+_FINDER = _OBSERVER._replace(group=_DESCRIBE)
 
 APIS = (  # In the order of their keys. Each handler's module explains its versions.
-    ApiSpec("Produce", 0, 13, produce.handle, RequiredAcl(topic=_WRITE), PRODUCE, pipelined=True),
+    ApiSpec("Produce", 0, 13, produce.handle, _WRITER, PRODUCE, pipelined=True),
     ApiSpec("Fetch", 4, 18, racks.fetch_or_redirect, RequiredAcl(topic=_READ)),
     ApiSpec("ListOffsets", 1, 11, partitions.list_offsets, RequiredAcl(topic=_DESCRIBE)),
     ApiSpec("Metadata", 0, 13, metadata.handle, RequiredAcl(topic=_DESCRIBE, auto_create=_CREATE)),
     ApiSpec("OffsetCommit", 2, 10, offsets.commit, RequiredAcl(group=_READ, topic=_READ)),
     ApiSpec("OffsetFetch", 1, 10, offsets.fetch, RequiredAcl(group=_DESCRIBE, topic=_DESCRIBE)),
-    ApiSpec("FindCoordinator", 0, 6, admin.find_coordinator, RequiredAcl(group=_DESCRIBE)),
+    ApiSpec("FindCoordinator", 0, 6, admin.find_coordinator, _FINDER),
     ApiSpec("JoinGroup", 0, 9, classic.join_group, RequiredAcl(group=_READ)),
     ApiSpec("Heartbeat", 0, 4, classic.heartbeat, RequiredAcl(group=_READ)),
     ApiSpec("LeaveGroup", 0, 5, classic.leave_group, RequiredAcl(group=_READ)),
@@ -88,8 +95,13 @@ APIS = (  # In the order of their keys. Each handler's module explains its versi
     ApiSpec("CreateTopics", 2, 7, topics.create_topics, RequiredAcl(topic=_CREATE)),
     ApiSpec("DeleteTopics", 1, 6, topics.delete_topics, RequiredAcl(topic=_DELETE)),
     ApiSpec("DeleteRecords", 0, 2, partitions.delete_records, RequiredAcl(topic=_DELETE)),
-    ApiSpec("InitProducerId", 0, 5, produce.init_producer_id, _NO_ACL),
+    ApiSpec("InitProducerId", 0, 5, transactions.init_producer_id, _TRANSACTOR),
     ApiSpec("OffsetForLeaderEpoch", 2, 4, partitions.epoch_end, RequiredAcl(topic=_DESCRIBE)),
+    ApiSpec("AddPartitionsToTxn", 0, 3, transactions.add_partitions, _WRITER),
+    ApiSpec("AddOffsetsToTxn", 0, 4, transactions.add_offsets, _COMMITTER),
+    ApiSpec("EndTxn", 0, 5, transactions.end, _TRANSACTOR),
+    ApiSpec("WriteTxnMarkers", 1, 2, transaction_admin.write_markers, _WRITER),
+    ApiSpec("TxnOffsetCommit", 0, 5, transactions.commit_offsets, _COMMITTER._replace(topic=_READ)),
     ApiSpec("DescribeAcls", 1, 3, users.describe_acls, _NO_ACL),
     ApiSpec("CreateAcls", 1, 3, users.create_acls, _NO_ACL),
     ApiSpec("DeleteAcls", 1, 3, users.delete_acls, _NO_ACL),
@@ -116,6 +128,14 @@ APIS = (  # In the order of their keys. Each handler's module explains its versi
     ApiSpec("DescribeCluster", 0, 2, metadata.describe_cluster, _NO_ACL),
     ApiSpec("DescribeProducers", 0, 0, partitions.describe_producers, RequiredAcl(topic=_READ)),
     ApiSpec("UnregisterBroker", 0, 0, cluster.unregister_broker, _NO_ACL),
+    ApiSpec(
+        "DescribeTransactions",
+        0,
+        0,
+        transaction_admin.describe_transactions,
+        _OBSERVER._replace(topic=_DESCRIBE),
+    ),
+    ApiSpec("ListTransactions", 0, 2, transaction_admin.list_transactions, _OBSERVER),
     ApiSpec(
         "ConsumerGroupHeartbeat",
         0,
