@@ -24,13 +24,12 @@ async def find_coordinator(context: Context, request: Message, version: int) -> 
 
 def _coordinator(context: Context, key_type: int, key: str) -> Response:
     """Any broker would do, but naming one for a group lets its requests share transactions."""
-    if key_type == _TRANSACTION:
-        # The one code at which every client stops instead of asking again.
+    if key_type not in (_GROUP, _TRANSACTION):
+        code, why = Code.INVALID_REQUEST, "Lakestream coordinates groups and transactions only"
+    elif key_type == _TRANSACTION and not context.access.transaction(key, None):
         code = Code.TRANSACTIONAL_ID_AUTHORIZATION_FAILED
-        why = "Lakestream does not support transactions: unset transactional.id"
-    elif key_type != _GROUP:
-        code, why = Code.INVALID_REQUEST, "Lakestream coordinates consumer groups only"
-    elif not context.access.group(key, None):
+        why = "No rule of this user names the transactional id"
+    elif key_type == _GROUP and not context.access.group(key, None):
         code, why = Code.GROUP_AUTHORIZATION_FAILED, "No rule of this user names the group"
     else:
         node = context.client.coordinator_of(key)

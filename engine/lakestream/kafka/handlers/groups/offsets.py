@@ -110,18 +110,18 @@ async def commit(context: Context, request: Message, version: int) -> Response:
 
 async def fetch(context: Context, request: Message, version: int) -> Response:
     if version < 8:  # From v8 on, a request names many groups (KIP-709).
-        return await _fetch_group(context, request.group_id, request, version)
+        return await _fetch_group(context, request.group_id, request, version, request.require_stable)
     responses = []
     for name, group in {group.group_id: group for group in request.groups}.items():
         response: Response = {"error_code": Code.COORDINATOR_LOAD_IN_PROGRESS}
         # Bounds the response. Clients ask again for the groups that are left with that code.
         if context.client.listing_reservation.size < context.broker.limits.listing_bytes:
-            response = await _fetch_group(context, name, group, version)
+            response = await _fetch_group(context, name, group, version, request.require_stable)
         responses.append({"group_id": name, **response})
     return {"groups": responses}
 
 
-async def _fetch_group(context: Context, name: str, group: Message, version: int) -> Response:
+async def _fetch_group(context: Context, name: str, group: Message, version: int, stable: bool) -> Response:
     topics, by_id = group.topics, version >= _FIRST_WITH_TOPIC_IDS
     asked: _Asked = {}
     for topic in topics or ():
@@ -134,7 +134,7 @@ async def _fetch_group(context: Context, name: str, group: Message, version: int
         ):
             who = group.member_id or "", None, group.member_epoch
             await context.broker.groups.check_fetch(MemberIdentity(context.access, name, *who))
-        return {"topics": await _offsets(context, name, None if topics is None else asked, by_id)}
+        return {"topics": await _offsets(context, name, None if topics is None else asked, by_id, stable)}
     # v1 has no top-level error code, and some clients read only the partitions' in any version.
     failed = [
         {**_named(key), "partitions": [_entry(p, None, result.code) for p in partitions]}
@@ -144,7 +144,7 @@ async def _fetch_group(context: Context, name: str, group: Message, version: int
 
 
 async def _offsets(
-    context: Context, name: str, asked: _Asked | None, by_id: bool
+    context: Context, name: str, asked: _Asked | None, by_id: bool, stable: bool
 ) -> list[Response]:
     """Reads the offsets of the partitions that are asked for, or of all that have one."""
     access, broker, reservation = context.access, context.broker, context.client.listing_reservation
@@ -159,8 +159,12 @@ async def _offsets(
     if asked is not None:
         logs = (log for topic in asked.items() for log in _logs(view, *topic))
         wanted = [log for log in logs if not isinstance(log, Code)]
+    unstable: Collection[int] = ()
     try:
-        committed = await broker.groups.fetch_offsets(access, name, wanted)
+        if stable:  # KIP-447
+            _, committed, unstable = await broker.transactions.stable_offsets(access, name, wanted)
+        else:
+            committed = await broker.groups.fetch_offsets(access, name, wanted)
     finally:
         reservation.resize(reserved_before)
     reservation.charge(sum(_ENTRY_BYTES + len(each.metadata) for each in committed.values()))
@@ -169,6 +173,8 @@ async def _offsets(
         partition, log = target
         if log is Code.TOPIC_AUTHORIZATION_FAILED or log is Code.UNKNOWN_TOPIC_ID:
             return _entry(partition, None, log)
+        if not isinstance(log, Code) and log in unstable:
+            return _entry(partition, None, Code.UNSTABLE_OFFSET_COMMIT)
         return _entry(partition, None if isinstance(log, Code) else committed.get(log))
 
     def described(topic: TopicKey, partitions: Collection[int]) -> Response:
