@@ -102,7 +102,9 @@ def backlogs(connection: sa.Connection, log_ids: Collection[int], total: int) ->
     # Naming no log is cheapest, but brings a row for each one that has records and no table.
     named = log_ids if len(log_ids) < total * _NEARLY_ALL else None
     rows = logs.unmaterialized(connection, named).values()
-    return {row.id: row.end_offset - row.materialized_offset for row in rows if row.id in log_ids}
+    return {
+        row.id: row.decided_offset - row.materialized_offset for row in rows if row.id in log_ids
+    }
 
 
 def lags(
@@ -115,7 +117,7 @@ def lags(
     rows = logs.unmaterialized(connection, owners).values()
     if not rows:
         return {}
-    lacking = [scans.LogRange(row.id, row.materialized_offset, row.end_offset) for row in rows]
+    lacking = [scans.LogRange(row.id, row.materialized_offset, row.decided_offset) for row in rows]
     oldest: dict[str, int] = {}
     for log_id, time in scans.first_append_times(connection, lacking).items():
         oldest[owners[log_id]] = min(time, oldest.get(owners[log_id], time))

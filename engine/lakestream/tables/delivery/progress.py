@@ -130,9 +130,9 @@ class ProgressTracker:
         self._materialized = offsets
 
     async def bounds(self) -> dict[int, Bounds]:
-        """Reads the bounds of every partition, all at one moment."""
+        """Reads every partition's bounds, all at one moment. Each ends at its stable offset."""
         found = await self.reader.bounds(self.stream.log_ids)
-        bounds = {p: found[log_id] for p, log_id in enumerate(self.stream.log_ids)}
+        bounds = {p: found[log_id].committed for p, log_id in enumerate(self.stream.log_ids)}
         self._ends = {partition: log.end for partition, log in bounds.items()}
         self._materialized = {log_id: log.materialized for log_id, log in found.items()}
         return bounds
@@ -140,7 +140,9 @@ class ProgressTracker:
     async def log_facts(self, claim: Claim) -> rebuild.LogFacts:
         """Reads what the log could give back to a rebuild of the table that bears `claim`."""
         # Retention has waited since the origin was saved, so these bounds will last.
-        bounds, log_ids = await self.bounds(), self.stream.log_ids
+        log_ids = self.stream.log_ids
+        found = await self.reader.bounds(log_ids)  # To the very end, as the counts go.
+        bounds = {partition: found[log_id] for partition, log_id in enumerate(log_ids)}
         counts = {
             partition: await self.metadata.read(index.count_from, log_ids[partition], offset)
             for partition, offset in rebuild.offsets_to_count(self.progress, claim, bounds).items()
