@@ -115,6 +115,34 @@ CASES = {
         {"group": DELETE, "topic": READ}, lambda t: {"group_id": t.name, "topics": topics(t.name)}
     ),
     "DescribeGroups": Case({"group": DESCRIBE}, lambda t: {"groups": [t.name]}),
+    # What these need on their transactional id is in tests/engine/transactions/test_access.py.
+    "AddPartitionsToTxn": Case(
+        {"topic": WRITE},
+        lambda t: {
+            "v3_and_below_transactional_id": t.name,
+            "v3_and_below_topics": [{"name": t.name, "partitions": [0]}],
+        },
+        Code.INVALID_PRODUCER_ID_MAPPING,
+    ),
+    "AddOffsetsToTxn": Case(
+        {"group": READ},
+        lambda t: {"transactional_id": t.name, "group_id": t.name},
+        Code.INVALID_PRODUCER_ID_MAPPING,
+    ),
+    "TxnOffsetCommit": Case(
+        {"group": READ, "topic": READ},
+        lambda t: {"transactional_id": t.name, "group_id": t.name, "topics": topics(t.name)},
+        Code.INVALID_PRODUCER_ID_MAPPING,
+    ),
+    "EndTxn": Case({}, lambda t: {"transactional_id": t.name}, Code.INVALID_PRODUCER_ID_MAPPING),
+    "WriteTxnMarkers": Case(
+        {"topic": WRITE},
+        lambda t: {"markers": [{"topics": [{"name": t.name, "partition_indexes": [0]}]}]},
+    ),
+    "DescribeTransactions": Case(
+        {}, lambda t: {"transactional_ids": [t.name]}, Code.TRANSACTIONAL_ID_NOT_FOUND
+    ),
+    "ListTransactions": Case({}, lambda t: {}),
     "DeleteGroups": Case({"group": DELETE}, lambda t: {"groups_names": [t.name]}),
     "DescribeTopicPartitions": Case({"topic": DESCRIBE}, lambda t: {"topics": [{"name": t.name}]}),
     "ElectLeaders": Case(

@@ -12,7 +12,9 @@ from kafka.net.sasl.scram import ScramClient
 from lakestream.api.users import Operation, Rule, User, Verifier
 
 MECHANISM = "SCRAM-SHA-512"
-EVERYTHING = (Rule(tuple(Operation), topic="*"), Rule(tuple(Operation), group="*"))
+EVERYTHING = tuple(
+    Rule(tuple(Operation), **{kind: "*"}) for kind in ("topic", "group", "transactional_id")
+)
 
 
 class Authority:

@@ -82,23 +82,6 @@ def test_confluent_kafka_administers(cluster):
     assert name not in client.list_topics(timeout=DEADLINE).topics
 
 
-def test_a_transactional_producer_gets_a_fatal_error(cluster):
-    settings = {"bootstrap.servers": cluster.bootstrap, "transactional.id": "payments"}
-    with pytest.raises(confluent_kafka.KafkaException) as caught:
-        confluent_kafka.Producer(settings).init_transactions(DEADLINE)
-    error = caught.value.args[0]
-    assert error.fatal(), error
-    assert not error.retriable()
-
-
-async def test_aiokafka_does_not_retry_transactions(cluster):
-    producer = aiokafka.AIOKafkaProducer(bootstrap_servers=cluster.bootstrap, transactional_id="t")
-    with pytest.raises(aiokafka.errors.KafkaError) as caught:
-        await producer.start()
-    await producer.stop()
-    assert not caught.value.retriable
-
-
 @pytest.mark.parametrize("codec", ["snappy", "zstd"])
 async def test_aiokafka(cluster, topic, codec):
     servers = {"bootstrap_servers": cluster.bootstrap}

@@ -133,8 +133,7 @@ APIS = (  # In the order of their keys. Each handler's module explains its versi
         0,
         0,
         transaction_admin.describe_transactions,
-        _OBSERVER._replace(topic=_DESCRIBE),
-    ),
+        _OBSERVER),
     ApiSpec("ListTransactions", 0, 2, transaction_admin.list_transactions, _OBSERVER),
     ApiSpec(
         "ConsumerGroupHeartbeat",

@@ -70,6 +70,7 @@ def ask(cluster, username, api, versions, fields):
 def holder(cluster, operations_by_kind):
     """A user of the owner's namespace with these operations on every topic and group."""
     rules = [Rule(tuple(held), **{kind: "*"}) for kind, held in operations_by_kind.items()]
+    rules.append(Rule((WRITE,), transactional_id="*"))
     cluster.edit(lambda draft: draft.put_user(user("shop.holder", rules)))
     return "shop.holder"
 
@@ -133,6 +134,7 @@ def test_no_rule_reaches_into_another_namespace(cluster, owner, target, api):
     replies = ask(cluster, "bank.anything", api, versions_of(api), CASES[api].request(target))
     # Names are unique in a cluster, and any name has a coordinator.
     special = {"CreateTopics": {Code.TOPIC_ALREADY_EXISTS}, "FindCoordinator": set()}
+    special["AddOffsetsToTxn"] = {Code.INVALID_PRODUCER_ID_MAPPING}  # It stores no offset yet.
     for version, reply in replies.items():
         if api in special:
             assert codes(reply) == special[api], version

@@ -215,13 +215,6 @@ def test_a_client_stays_in_its_zone_if_that_has_brokers(cluster, a, zone, ids):
         assert wire.call("FindCoordinator", 3, key="group").node_id in ids
 
 
-def test_transactions_are_refused_and_not_advertised(a):
-    keys = {each.api_key for each in a.call("ApiVersions", 3).api_keys}
-    assert not keys & {24, 25, 26, 27, 28, 65, 66}
-    refused = a.call("InitProducerId", 4, transactional_id="t")
-    assert (refused.error_code, refused.producer_id) == (53, -1)
-
-
 def test_a_small_request_cannot_ask_for_the_same_configs_again_and_again(a, topic):
     resource = {"resource_type": TOPIC, "resource_name": topic}
     results = a.call("DescribeConfigs", 4, resources=[resource] * 2).results

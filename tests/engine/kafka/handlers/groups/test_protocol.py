@@ -327,12 +327,6 @@ def test_offsets_can_be_set_at_once_in_a_topic_that_another_broker_recreated(cli
         assert member.commit({0: offset}) == [0]
 
 
-def test_a_transaction_coordinator_is_refused_for_good(client):
-    found = client().wire.call("FindCoordinator", 3, key="payments", key_type=1)
-    assert found.error_code == Code.TRANSACTIONAL_ID_AUTHORIZATION_FAILED
-    assert "does not support transactions" in found.error_message
-
-
 def test_a_group_rides_out_a_database_outage_and_a_brokers_shutdown(embedded_stores):
     with (
         Postgres() as database,
