@@ -18,6 +18,8 @@ def needs(api):
         return f"{api.acl.group} on the group"
     if api.acl.topic:
         return f"{api.acl.topic} on the topic"
+    if api.acl.transactional_id:
+        return f"{api.acl.transactional_id} on the transactional id"
     return "None" if api.before_login else "Any user"
 
 
