@@ -180,7 +180,10 @@ async def _read(context: Context, plan: _Plan, log_ids: list[int], max_bytes: in
     fetched = await context.broker.reader.fetch(reads, allowance, plan.committed)
     found = dict(zip(log_ids, fetched, strict=True))
     bounds = ((log_id, each.bounds) for log_id, each in found.items())
-    context.broker.tail.learn_bounds({i: b for i, b in bounds if b and b.state < LogState.RETIRED})
+    live = {log_id: b for log_id, b in bounds if b and b.state < LogState.RETIRED}
+    if plan.committed:  # Any other read may have raised an end past a stable offset that lags.
+        context.broker.tail.learn_stable(live)
+    context.broker.tail.learn({log_id: b.end for log_id, b in live.items()})
     return found
 
 

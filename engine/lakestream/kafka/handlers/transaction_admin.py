@@ -120,7 +120,7 @@ def _described(transaction: Transaction, view: TopicView) -> Response:
             "partitions": [p for p, log in enumerate(s.log_ids) if log in transaction.logs],
         }
         for name, s in sorted(streams.items())
-        if view.access.topic(name, s)
+        if view.access.topic_operations(s)  # Any operation implies Describe.
     ]
     return {
         "transaction_state": transaction.state.value,

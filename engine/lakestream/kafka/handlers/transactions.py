@@ -185,7 +185,7 @@ async def commit_offsets(context: Context, request: Message, version: int) -> Re
 
 def _offsets(request: Message, targets: Targets) -> dict[int, Committed]:
     """The offsets to stage, by log id. One with too much metadata gets its code in `targets`."""
-    offsets = {}
+    offsets: dict[int, Committed] = {}
     for topic in request.topics:
         for part in topic.partitions:
             log, metadata = targets[topic.name][part.partition_index], part.committed_metadata or ""

@@ -21,7 +21,7 @@ _DEEPER_LOOKUPS = 2
 
 def bounds(connection: sa.Connection, log_ids: Sequence[int]) -> dict[int, Bounds]:
     """Returns each log's bounds, leaving out a log that is gone."""
-    rows = logs.load(connection, log_ids).values()
+    rows = logs.load_offsets(connection, log_ids)
     return {row.id: row.bounds for row in rows if row.state != LogState.PURGED}
 
 

@@ -15,6 +15,24 @@ from lakestream.metadata import dialect, primary_keys
 from lakestream.metadata.schema import logs
 
 
+class LogOffsets(NamedTuple):
+    """The columns of a `LogRow` that every fetch reads. Each further one would cost it time."""
+
+    id: int
+    state: int
+    start_offset: int
+    end_offset: int
+    compacted_offset: int
+    materialized_offset: int
+    open_offset: int
+
+    @property
+    def bounds(self) -> Bounds:
+        _, state, start, end, compacted, materialized, open_offset = self
+        stable = end if open_offset == INT64_MAX else max(open_offset, start)
+        return Bounds(start, end, compacted, materialized, LogState(state), stable)
+
+
 class LogRow(NamedTuple):
     """A row of the table `logs`: one log's offsets, and the counters that drive its compaction."""
 
@@ -43,16 +61,7 @@ class LogRow(NamedTuple):
 
     @property
     def bounds(self) -> Bounds:
-        return Bounds(
-            self.start_offset,
-            self.end_offset,
-            self.compacted_offset,
-            self.materialized_offset,
-            LogState(self.state),
-            self.end_offset
-            if self.open_offset == INT64_MAX
-            else max(self.open_offset, self.start_offset),
-        )
+        return LogOffsets(*self[:6], self.open_offset).bounds
 
 
 _NAMES = ", ".join(LogRow._fields)
@@ -67,6 +76,10 @@ SELECT found.* FROM unnest(%s::bigint[]) AS wanted(id),
 LATERAL (SELECT {_NAMES} {_NEWEST} {{}}) AS found
 """
 _LOADED, _LOCKED = _CHOSEN.format(""), _CHOSEN.format("FOR UPDATE OF logs")
+_OFFSETS = {
+    name: query.replace(_NAMES, ", ".join(LogOffsets._fields))
+    for name, query in (("postgresql", _LOADED), ("sqlite", _CHOSEN_ON_SQLITE))
+}
 _LIVE = f"state <> {int(LogState.PURGED)}"
 _UNMATERIALIZED = "materialized_offset < end_offset AND materialized_offset < open_offset"
 _HOLD = f"""
@@ -95,14 +108,24 @@ def _chosen(
 ) -> dict[int, LogRow]:
     if not ids:
         return {}
+    query = query if dialect.is_postgresql(connection) else _CHOSEN_ON_SQLITE
+    return _rows(connection, around.format(query), _listed(connection, ids))
+
+
+def _listed(connection: sa.Connection, ids: Collection[int]) -> str:
     listed = ",".join(f"{log_id:d}" for log_id in sorted(set(ids)))
-    if dialect.is_postgresql(connection):
-        return _rows(connection, around.format(query), f"{{{listed}}}")
-    return _rows(connection, around.format(_CHOSEN_ON_SQLITE), f"[{listed}]")
+    return f"{{{listed}}}" if dialect.is_postgresql(connection) else f"[{listed}]"
 
 
 def load(connection: sa.Connection, ids: Collection[int] | None = None) -> dict[int, LogRow]:
     return _where(connection, "true") if ids is None else _chosen(connection, _LOADED, ids)
+
+
+def load_offsets(connection: sa.Connection, ids: Collection[int]) -> list[LogOffsets]:
+    if not ids:
+        return []
+    query, listed = _OFFSETS[connection.dialect.name], _listed(connection, ids)
+    return list(map(LogOffsets._make, connection.exec_driver_sql(query, (listed,)).all()))
 
 
 def lock(connection: sa.Connection, ids: Collection[int]) -> dict[int, LogRow]:

@@ -66,7 +66,10 @@ def load(connection: sa.Connection, name: str) -> Transaction | None:
 
 
 def name_of(connection: sa.Connection, producer_id: int) -> str | None:
-    return connection.scalar(sa.select(ids.c.id).where(ids.c.producer_id == producer_id))
+    name: str | None = connection.scalar(
+        sa.select(ids.c.id).where(ids.c.producer_id == producer_id)
+    )
+    return name
 
 
 def create(connection: sa.Connection, new: Transaction) -> None:

@@ -147,12 +147,11 @@ class Tail:
         if offset >= self._released.get(log_id, 0):
             self._held.setdefault(log_id, offset)
 
-    def learn_bounds(self, bounds: Mapping[int, Bounds]) -> None:
-        """Takes what a read has found."""
+    def learn_stable(self, bounds: Mapping[int, Bounds]) -> None:
+        """Takes what a read of committed records has found."""
         for log_id, log in bounds.items():
             if log.stable < log.end or log_id in self._held:
                 self._learn_stable(log_id, log.stable, log.end)
-        self.learn({log_id: log.end for log_id, log in bounds.items()})
 
     def learn(self, ends: Mapping[int, int]) -> None:
         """Takes offsets that logs are known to have reached."""
@@ -175,8 +174,10 @@ class Tail:
         return ChainMap(self._held, self._ends) if committed and self._held else self._ends
 
     def _learn_stable(self, log_id: int, stable: int, end: int) -> None:
-        moved = self._held.get(log_id, stable) < stable
-        if moved or self._held.get(log_id, stable) > stable < end:
+        held = self._held.get(log_id, stable)
+        # A hold beyond the end is newer than these bounds, and one below it that is too high is
+        # that of a later transaction than the first.
+        if (moved := held < stable) or stable < held < end:
             del self._held[log_id]
         if stable < end:
             self.hold(log_id, stable)
@@ -229,7 +230,7 @@ class Tail:
         learnt = self._learnt_in_poll = {}
         self._released.clear()
         try:
-            rows = await self._metadata.read(logs.load, log_ids)
+            rows = await self._metadata.read(logs.load_offsets, log_ids)
         except Exception as error:
             if not isinstance(error, LakestreamError):
                 logger.exception("Cannot poll the ends of logs")
@@ -240,12 +241,12 @@ class Tail:
             return
         finally:
             self._learnt_in_poll = None
-        polled = self._take(log_ids, rows.values(), learnt)
+        polled = self._take(log_ids, rows, learnt)
         for watch in watches:
             watch._settle(polled)
 
     def _take(
-        self, log_ids: set[int], rows: Iterable[logs.LogRow], learnt: Mapping[int, int]
+        self, log_ids: set[int], rows: Iterable[logs.LogOffsets], learnt: Mapping[int, int]
     ) -> Polled:
         """Replaces the hints that are older than the poll, so that a wrong one does not last."""
         self._make_room()

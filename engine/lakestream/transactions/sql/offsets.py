@@ -7,7 +7,13 @@ import sqlalchemy as sa
 
 from lakestream.api.transactions import Transaction
 from lakestream.groups.classic import GroupErrorCode
-from lakestream.groups.offsets import RETENTION_MS, Commit, Committed
+from lakestream.groups.offsets import (
+    MAX_GROUP_METADATA_BYTES,
+    RETENTION_MS,
+    UNCOUNTED_METADATA_BYTES,
+    Commit,
+    Committed,
+)
 from lakestream.groups.sql import groups as group_rows
 from lakestream.groups.sql import offsets as group_offsets
 from lakestream.groups.sql.groups import groups, offsets
@@ -38,6 +44,8 @@ class StableOffsets(NamedTuple):
 def stage(connection: sa.Connection, producer_id: int, commit: Commit) -> GroupErrorCode | None:
     """Stages the offsets, if the group takes them from that member. The group stays locked."""
     owner, error = group_offsets.check_transactional(connection, commit)
+    if error is None and not _metadata_fits(connection, producer_id, commit):
+        error = GroupErrorCode.OFFSET_METADATA_TOO_LARGE
     if error is None:
         rows = [
             (commit.identity.group, producer_id, log_id, owner, offset, epoch, metadata.encode())
@@ -77,7 +85,7 @@ def fetch(connection: sa.Connection, name: str, log_ids: Collection[int] | None)
     columns = groups.c.namespace, *offsets.c["log_id", "position", "leader_epoch", "note"]
     own = sa.select(*columns).outerjoin_from(groups, offsets, wanted).where(groups.c.name == name)
     pending = sa.select(staged.c.namespace, staged.c.log_id, sa.null(), sa.null(), sa.null())
-    both = sa.union_all(own, pending.where(staged.c.group_name == name))
+    both: sa.Executable = sa.union_all(own, pending.where(staged.c.group_name == name))
     owner, committed, staged_in = None, {}, set()
     for namespace, log_id, position, leader_epoch, note in connection.execute(both):
         if log_id is not None and position is None:
@@ -87,6 +95,20 @@ def fetch(connection: sa.Connection, name: str, log_ids: Collection[int] | None)
         if log_id is not None:
             committed[log_id] = Committed(position, leader_epoch, note.decode())
     return StableOffsets(owner, committed, {log for of, log in staged_in if owner in (None, of)})
+
+
+def _metadata_fits(connection: sa.Connection, producer_id: int, commit: Commit) -> bool:
+    """Whether all that is staged for the group stays within the bound on its own metadata."""
+    sizes = (len(each.metadata.encode()) for each in commit.offsets.values())
+    if not (added := sum(size for size in sizes if size > UNCOUNTED_METADATA_BYTES)):
+        return True
+    length = sa.func.length(staged.c.note)
+    replaced = (staged.c.producer_id == producer_id) & among(
+        connection, staged.c.log_id, commit.offsets
+    )
+    counted = staged.c.group_name == commit.identity.group, length > UNCOUNTED_METADATA_BYTES
+    total = connection.scalar(sa.select(sa.func.sum(length)).where(*counted, ~replaced))
+    return int(total or 0) + added <= MAX_GROUP_METADATA_BYTES
 
 
 def _lock_group(connection: sa.Connection, name: str, namespace: str, now: int) -> str:

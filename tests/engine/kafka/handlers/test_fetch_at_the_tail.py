@@ -25,9 +25,9 @@ def reads(monkeypatch):
     """The number of logs in each call of a reader."""
     sizes, fetch = [], LogReader.fetch
 
-    def counted(reader, reads, max_bytes):
+    def counted(reader, reads, *others):
         sizes.append(len(reads))
-        return fetch(reader, reads, max_bytes)
+        return fetch(reader, reads, *others)
 
     monkeypatch.setattr(LogReader, "fetch", counted)
     return sizes
@@ -60,8 +60,8 @@ def test_an_empty_fetch_reads_nothing(a, b, reads, max_wait_ms):
 
 
 def test_waiting_fetches_share_their_polls(cluster, a, b, monkeypatch):
-    topics, polls, load = [followed(a, b) for _ in range(20)], [], rows.load
-    monkeypatch.setattr(rows, "load", lambda c, ids: polls.append(set(ids)) or load(c, ids))
+    topics, polls, load = [followed(a, b) for _ in range(20)], [], rows.load_offsets
+    monkeypatch.setattr(rows, "load_offsets", lambda c, ids: polls.append(set(ids)) or load(c, ids))
     monkeypatch.setattr(locate, "locate_together", None)
     with contextlib.ExitStack() as stack:
         wires = [stack.enter_context(Wire(cluster.brokers[1].address)) for _ in topics]

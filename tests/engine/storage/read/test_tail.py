@@ -21,7 +21,7 @@ async def test_a_waiting_reader_is_woken_by_another_process(stores):
 
 
 async def test_a_poll_that_began_earlier_does_not_confirm_a_watch(embedded_stores, monkeypatch):
-    loaded, go_on, load = threading.Event(), threading.Event(), rows.load
+    loaded, go_on, load = threading.Event(), threading.Event(), rows.load_offsets
 
     def slow(connection, ids):
         found = load(connection, ids)
@@ -31,7 +31,7 @@ async def test_a_poll_that_began_earlier_does_not_confirm_a_watch(embedded_store
 
     async with embedded_stores.open() as writing, embedded_stores.open() as reading:
         [log_id] = await new_logs(writing)
-        monkeypatch.setattr(rows, "load", slow)
+        monkeypatch.setattr(rows, "load_offsets", slow)
         with reading.tail.watch([log_id]) as early:
             first = asyncio.create_task(early.confirm())
             await eventually(loaded.is_set)
@@ -41,7 +41,7 @@ async def test_a_poll_that_began_earlier_does_not_confirm_a_watch(embedded_store
                 second = asyncio.create_task(late.confirm())
                 await asyncio.sleep(0)
                 go_on.set()
-                assert (await first, await second) == ({log_id: (0, 0)}, {log_id: (0, 1)})
+                assert (await first, await second) == ({log_id: (0, 0, 0)}, {log_id: (0, 1, 1)})
         assert not (reading.tail._watches or reading.tail._unpolled or reading.tail._waiters)
 
 

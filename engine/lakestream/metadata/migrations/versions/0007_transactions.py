@@ -39,11 +39,13 @@ def upgrade() -> None:
         sa.Column("leader_epoch", sa.Integer, nullable=False),
         sa.Column("note", sa.LargeBinary, nullable=False),
     )
+    add = "ADD COLUMN"
     if op.get_bind().dialect.name == "postgresql":
         _lock_logs(op.get_bind())
+        add += " IF NOT EXISTS"
     for name, default in (("open_offset", 2**63 - 1), ("aborted_records", 0)):
-        op.execute(f"ALTER TABLE logs ADD COLUMN {name} BIGINT NOT NULL DEFAULT {default}")
-    op.add_column("log_index", sa.Column("producer_id", sa.BigInteger))
+        op.execute(f"ALTER TABLE logs {add} {name} BIGINT NOT NULL DEFAULT {default}")
+    op.execute(f"ALTER TABLE log_index {add} producer_id BIGINT")
 
 
 def _lock_logs(connection: sa.Connection) -> None:
