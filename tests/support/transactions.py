@@ -1,9 +1,13 @@
-"""A transactional producer that sends exactly what a test tells it to, in either protocol."""
+"""Transactional producers that do exactly what a test tells them to."""
 
 import struct
 
 from kafka.record.memory_records import MemoryRecords
 
+from lakestream.api.topics import TopicSettings
+from lakestream.api.transactions import Caller
+from lakestream.storage.write.validation import validate
+from lakestream.transactions.coordinator import TransactionCoordinator
 from tests.support.batches import client_batch, resealed
 from tests.support.brokers import unique
 from tests.support.wire import produce_fields
@@ -78,6 +82,27 @@ class Transactor:
             self.producer_id, self.epoch = reply.producer_id, reply.producer_epoch
             self.sequences = {}
         return reply.error_code
+
+
+class EngineProducer:
+    """A producer of KIP-890 that calls the engine."""
+
+    def __init__(self, engine, name="t"):
+        self.engine, self.caller = engine, Caller(name, None, joins=True)
+        self.coordinator = TransactionCoordinator(engine.metadata, engine.tail)
+        self.who, self.sequences = None, {}
+
+    async def write(self, log_id, *values, key=None):
+        self.who = self.who or await self.coordinator.initialise(self.caller, "shop", None, 600_000)
+        sequence = self.sequences.get(log_id, 0)
+        self.sequences[log_id] = sequence + len(values)
+        batch = transactional_batch(values, *self.who, sequence, key)
+        valid = validate(batch, TopicSettings.of(self.engine.catalog.current.by_log[log_id].config))
+        await self.engine.writer.append([(log_id, valid._replace(transaction=self.caller))])[0]
+
+    async def end(self, commit):
+        self.who = await self.coordinator.end(self.caller, self.who, commit, 0, float)
+        self.sequences = {}
 
 
 def read(wire, topic, partition=0, committed=True, offset=0):

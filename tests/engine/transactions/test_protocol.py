@@ -10,6 +10,7 @@ from lakestream.kafka.wire.errors import Code
 from lakestream.metadata.log import transactional_ids, undecided
 from lakestream.records import batches
 from lakestream.storage.read import tail
+from lakestream.transactions.sql import offsets as staged_offsets
 from tests.support.brokers import unique
 from tests.support.transactions import Transactor, committed_offset, read, transactional_batch
 from tests.support.waiting import until
@@ -209,6 +210,17 @@ def test_offsets_need_a_current_member_and_outlive_their_group(a, topic):
     assert a.call("DeleteGroups", 2, groups_names=[group]).results[0].error_code == 0
     assert producer.end(True) == 0
     assert committed_offset(a, group, topic) == (0, 2)
+
+
+def test_staged_metadata_is_bounded(a, topic, monkeypatch):
+    monkeypatch.setattr(staged_offsets, "MAX_GROUP_METADATA_BYTES", 250)
+    producer = Transactor(a, joins=True).started()
+
+    def stage(partition):
+        partitions = [{"partition_index": partition, "committed_metadata": "m" * 100}]
+        return producer.stage(topic, topic, 0, topics=[{"name": topic, "partitions": partitions}])
+
+    assert [stage(p) for p in (0, 1, 1, 2)] == [0, 0, 0, Code.OFFSET_METADATA_TOO_LARGE]
 
 
 def test_a_large_abort_goes_in_steps_and_spares_its_neighbours(a, topic, monkeypatch):

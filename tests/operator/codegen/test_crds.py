@@ -128,6 +128,7 @@ BREAK_A_RULE = [
     policy(table={"partitionBy": [{"column": "id", "transform": "BUCKET"}]}),
     policy(table={"partitionBy": [{"column": "id", "transform": "TRUNCATE", "parameter": "0"}]}),
     user(access=[{"operations": ["Read"]}]),
+    user(access=[{"group": "a", "transactionalId": "a", "operations": ["Write"]}]),
     user(access=[{"topic": "a", "group": "b", "operations": ["Read"]}]),
 ]
 BREAK_THE_SCHEMA = [
