@@ -13,6 +13,7 @@ from benchmarks import rig, runner
 MODULES = [
     "clients",
     "beside_kafka",
+    "transactions",
     "wide_tables",
     "compaction",
     "compacted",
