@@ -128,12 +128,7 @@ APIS = (  # In the order of their keys. Each handler's module explains its versi
     ApiSpec("DescribeCluster", 0, 2, metadata.describe_cluster, _NO_ACL),
     ApiSpec("DescribeProducers", 0, 0, partitions.describe_producers, RequiredAcl(topic=_READ)),
     ApiSpec("UnregisterBroker", 0, 0, cluster.unregister_broker, _NO_ACL),
-    ApiSpec(
-        "DescribeTransactions",
-        0,
-        0,
-        transaction_admin.describe_transactions,
-        _OBSERVER),
+    ApiSpec("DescribeTransactions", 0, 0, transaction_admin.describe_transactions, _OBSERVER),
     ApiSpec("ListTransactions", 0, 2, transaction_admin.list_transactions, _OBSERVER),
     ApiSpec(
         "ConsumerGroupHeartbeat",

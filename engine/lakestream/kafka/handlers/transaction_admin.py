@@ -1,11 +1,9 @@
 """Handles ListTransactions, DescribeTransactions and WriteTxnMarkers, which tools send."""
 
-import itertools
-
-import pyarrow as pa
-
 from lakestream.api import transactions as rules
 from lakestream.api.transactions import ProducerEpoch, State, Transaction
+from lakestream.groups import patterns
+from lakestream.groups.classic import GroupError
 from lakestream.kafka.context import Context
 from lakestream.kafka.handlers import transactions
 from lakestream.kafka.handlers.topic_view import TopicView, cached_view
@@ -17,7 +15,6 @@ from lakestream.transactions.coordinator import Filter, Listing, caller_of
 
 _STATES = {*State, "Dead", "PrepareEpochFence"}  # Kafka has two that no id here is ever in.
 _ENTRY_BYTES, _PARTITION_BYTES = 300, 50  # That Python spends on each, besides texts.
-_MAX_PATTERN = 1024
 
 
 async def list_transactions(context: Context, request: Message, version: int) -> Response:
@@ -44,8 +41,8 @@ async def list_transactions(context: Context, request: Message, version: int) ->
                 if not known_to_client or client.coordinator_of(e.id).id == this_node
             ]
             if pattern and own:
-                matches = await run_cpu(_matches, pattern, [each.id for each in own])
-                own = list(itertools.compress(own, matches))
+                matches = set(await run_cpu(patterns.matching, pattern, [each.id for each in own]))
+                own = [each for each in own if each.id in matches]
             listed += own
             if (size := size + sum(_ENTRY_BYTES + len(each.id) for each in own)) > limit:
                 return {"error_code": Code.POLICY_VIOLATION}
@@ -64,21 +61,12 @@ def _listed(each: Listing) -> Response:
     }
 
 
-def _matches(pattern: str, names: list[str], form: str = r"\A(?:{})\z") -> list[bool]:
-    """Arrow's expressions are RE2's, as Kafka's are, and so take linear time."""
-    from pyarrow import compute  # It is slow to load, and few brokers ever need it.
-
-    found = compute.match_substring_regex(pa.array(names, pa.string()), form.format(pattern))
-    return list(found.to_pylist())
-
-
 def _is_pattern(pattern: str) -> bool:
     try:
-        return len(pattern) <= _MAX_PATTERN and bool(
-            _matches(pattern, [""], "{}") and _matches(pattern, [""])
-        )
-    except pa.ArrowInvalid:
+        patterns.matching(pattern, [])
+    except GroupError:
         return False
+    return True
 
 
 async def describe_transactions(context: Context, request: Message, version: int) -> Response:

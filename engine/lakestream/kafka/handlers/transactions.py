@@ -171,7 +171,7 @@ async def commit_offsets(context: Context, request: Message, version: int) -> Re
         check_name(access, group)
         targets = await targets_of(context, asked)
         if offsets := _offsets(request, targets):
-            identity = MemberIdentity(access, group, *who)
+            identity = MemberIdentity(access, group, *who, is_classic=False)
             commit = Commit(identity, offsets, connection_id=client.connection_id, age_ms=age)
             await context.broker.transactions.stage(caller, producer, commit)
 

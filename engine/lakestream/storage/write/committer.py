@@ -12,8 +12,8 @@ from prometheus_client import Counter, Histogram
 from lakestream.api import errors
 from lakestream.api.idempotence import AppendStatus
 from lakestream.api.logs import Appended
-from lakestream.metadata.cluster import formats
 from lakestream.api.transactions import Refusal, TransactionRefused
+from lakestream.metadata.cluster import formats
 from lakestream.metadata.log import append
 from lakestream.metadata.log.append import Append, Outcome
 from lakestream.metadata.store import MetadataStore

@@ -110,7 +110,9 @@ async def commit(context: Context, request: Message, version: int) -> Response:
 
 async def fetch(context: Context, request: Message, version: int) -> Response:
     if version < 8:  # From v8 on, a request names many groups (KIP-709).
-        return await _fetch_group(context, request.group_id, request, version, request.require_stable)
+        return await _fetch_group(
+            context, request.group_id, request, version, request.require_stable
+        )
     responses = []
     for name, group in {group.group_id: group for group in request.groups}.items():
         response: Response = {"error_code": Code.COORDINATOR_LOAD_IN_PROGRESS}
@@ -121,7 +123,9 @@ async def fetch(context: Context, request: Message, version: int) -> Response:
     return {"groups": responses}
 
 
-async def _fetch_group(context: Context, name: str, group: Message, version: int, stable: bool) -> Response:
+async def _fetch_group(
+    context: Context, name: str, group: Message, version: int, stable: bool
+) -> Response:
     topics, by_id = group.topics, version >= _FIRST_WITH_TOPIC_IDS
     asked: _Asked = {}
     for topic in topics or ():
@@ -134,7 +138,11 @@ async def _fetch_group(context: Context, name: str, group: Message, version: int
         ):
             who = group.member_id or "", None, group.member_epoch
             await context.broker.groups.check_fetch(MemberIdentity(context.access, name, *who))
-        return {"topics": await _offsets(context, name, None if topics is None else asked, by_id, stable)}
+        return {
+            "topics": await _offsets(
+                context, name, None if topics is None else asked, by_id, stable
+            )
+        }
     # v1 has no top-level error code, and some clients read only the partitions' in any version.
     failed = [
         {**_named(key), "partitions": [_entry(p, None, result.code) for p in partitions]}
