@@ -12,7 +12,7 @@ from lakestream.schemas.limits import MAX_TEXT_DEPTH
 
 _DECODER = msgspec.json.Decoder(float_hook=Decimal)
 _ENCODER = msgspec.json.Encoder(decimal_format="number")
-_TOO_DEEP = f"the JSON is nested more than {MAX_TEXT_DEPTH} deep"
+TOO_DEEP = f"the JSON is nested more than {MAX_TEXT_DEPTH} deep"
 
 
 def parse(data: bytes) -> Any:
@@ -26,13 +26,13 @@ def parse(data: bytes) -> Any:
             _ENCODER.encode(value)  # Raises on half of a surrogate pair.
             return value
     except RecursionError:
-        raise OverLimit(_TOO_DEEP) from None
+        raise OverLimit(TOO_DEEP) from None
     except json.JSONDecodeError as error:
         raise BadValue(f"not JSON: {error}") from None
     except UnicodeError:
         raise BadValue("not JSON: the text is not valid Unicode") from None
     except (ValueError, ArithmeticError):
-        raise BadValue("a number has too many digits") from None
+        raise OverLimit("a number has too many digits") from None
 
 
 def write(value: Any) -> str:
@@ -82,4 +82,4 @@ def _holds_float(value: Any) -> bool:
         if not below:
             return found
         level = below
-    raise OverLimit(_TOO_DEEP)
+    raise OverLimit(TOO_DEEP)

@@ -14,11 +14,16 @@ MAX_TEXT_DEPTH = 128  # a schema's text, and a value that is stored as JSON text
 MAX_COLUMN_DEPTH = 32  # structs, lists and maps around a value
 MAX_COLUMNS = 4_096  # a nested field counts as a column
 MAX_INFERRED_COLUMNS = 1_000
+RESERVED_COLUMNS = 100  # of those, for ordinary fields beside keys that are data
 
 # A field that a list's element omits takes memory in Arrow and no bytes in the record. A record
 # may fill FREE_CELLS cells of its lists and maps, and CELLS_PER_BYTE more for each of its bytes.
 FREE_CELLS = 4_096
 CELLS_PER_BYTE = 64
+# A long key is in the path of every rescued value below it. The paths of a record may take
+# FREE_PATH_BYTES, and PATH_BYTES_PER_BYTE more for each of its bytes.
+FREE_PATH_BYTES = 4_096
+PATH_BYTES_PER_BYTE = 64
 
 TOO_MANY_COLUMNS = f"it has more than {MAX_COLUMNS} columns, nested ones included"
 

@@ -14,7 +14,7 @@ from lakestream.schemas.columns.decoded import BadRecord, Positions, RawValues
 from lakestream.schemas.columns.rescue import Rescuer
 from lakestream.schemas.columns.rescued import Rescued
 from lakestream.schemas.columns.types import ColumnType, Field, List, Map, Struct, members, width
-from lakestream.schemas.errors import BadValue, InvalidSchema
+from lakestream.schemas.errors import BadValue, InvalidSchema, OverLimit
 from lakestream.schemas.limits import CELLS_PER_BYTE, FREE_CELLS, MAX_COLUMNS, TOO_MANY_COLUMNS
 
 PAYLOAD = "payload"  # The one column of a value that has no fields.
@@ -27,13 +27,15 @@ class BulkUnsupported(Exception):
 
 @dataclass
 class Codec:
-    """One schema's row type and parsers. Only `parse` may change the row type, to infer it."""
+    """One schema's row type and parsers."""
 
     row_type: Struct
     # Parses one value for `row_type.read`, or to None if it is null. Raises `BadValue`.
     parse: Callable[[bytes], Any]
     # The bulk parser, if any. It gives `row_type.read_array` one row for each value.
     parse_all: Callable[[pa.Array], pa.Array] | None = None
+    # Takes the place of `convert`, for a format that reads even its dirty values in bulk.
+    convert_all: Callable[[RawValues], list["DecodedSlice"]] | None = None
 
 
 @dataclass(frozen=True)
@@ -60,10 +62,12 @@ def payload_codec(column_type: ColumnType, parse: Callable[[bytes], Any]) -> Cod
 
 
 def convert(codec: Codec, values: RawValues, level: int = 0) -> list[DecodedSlice]:
+    if codec.convert_all:
+        return codec.convert_all(values)
     size, parts = _SLICE_SIZES[level], []
     for start in range(0, len(values), size):
         data, positions = values.data.slice(start, size), values.positions[start : start + size]
-        parse_all = None if _can_outgrow(codec.row_type) else codec.parse_all
+        parse_all = None if can_outgrow(codec.row_type) else codec.parse_all
         if parse_all and (part := _in_bulk(codec.row_type, parse_all, data, positions)):
             parts.append(part)
         elif level + 1 < len(_SLICE_SIZES) and (parse_all or level == 0):
@@ -101,12 +105,12 @@ def _one_by_one(codec: Codec, values: pa.Array, positions: Positions) -> Decoded
         else:
             parsed.append((index, value, len(data)))
     row_type, kept, rows = codec.row_type, [], []
-    can_outgrow, rescuer = _can_outgrow(row_type), Rescuer()
+    may_outgrow, rescuer = can_outgrow(row_type), Rescuer()
     for index, value, size in parsed:
         try:
-            if can_outgrow and _cells(row_type, value) > FREE_CELLS + CELLS_PER_BYTE * size:
-                raise BadValue("its arrays hold too many absent fields for a record of its size")
-            row = rescuer.read(row_type, value, int(positions[index]))
+            if may_outgrow:
+                check_cells(row_type, value, size)
+            row = rescuer.read(row_type, value, int(positions[index]), size)
             rows.append(row or (None,) * len(row_type.fields))
             kept.append(index)
         except BadValue as error:
@@ -115,17 +119,25 @@ def _one_by_one(codec: Codec, values: pa.Array, positions: Positions) -> Decoded
     return DecodedSlice(row_type, positions[kept], array, nulls, bad, rescuer.rescued())
 
 
-def _can_outgrow(column_type: ColumnType) -> bool:
+def can_outgrow(column_type: ColumnType) -> bool:
     """Whether a list or map element of one byte can fill more than `CELLS_PER_BYTE` cells."""
     if isinstance(column_type, List | Map):
         return width(column_type.item) > CELLS_PER_BYTE
-    return any(map(_can_outgrow, members(column_type)))
+    return any(map(can_outgrow, members(column_type)))
+
+
+def check_cells(row: Struct, value: Any, size: int) -> None:
+    if _cells(row, value) > FREE_CELLS + CELLS_PER_BYTE * size:
+        raise OverLimit("its arrays hold too many absent fields for a record of its size")
 
 
 def _cells(column_type: ColumnType, value: Any) -> int:
     """Counts the cells that the value's lists and maps would fill, without allocating them."""
     if isinstance(column_type, Struct | Map) and column_type.prepare and value is not None:
-        value = column_type.prepare(value)
+        try:
+            value = column_type.prepare(value)
+        except BadValue:  # It is rescued whole.
+            return 0
     if isinstance(column_type, Struct) and type(value) is dict:
         known = column_type.by_name
         return sum(_cells(known[name].column_type, v) for name, v in value.items() if name in known)

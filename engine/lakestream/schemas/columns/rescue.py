@@ -1,5 +1,6 @@
 """Reads a value that its column type refuses, keeping what fits and rescuing the rest."""
 
+import math
 from collections import defaultdict
 from contextlib import suppress
 from typing import Any
@@ -11,8 +12,13 @@ from lakestream.schemas import json_text
 from lakestream.schemas.columns.rescued import Cause, Inexact, Rescued, step
 from lakestream.schemas.columns.types import ColumnType, List, Map, Struct
 from lakestream.schemas.errors import BadValue, OverLimit
+from lakestream.schemas.limits import FREE_PATH_BYTES, PATH_BYTES_PER_BYTE
+
+MISSING = "it is required, and is missing or null"
+NO_COLUMN = "it has no column"
 
 _Field = tuple[str, ...]
+_Path = tuple[str | int, ...]
 _Kind = tuple[_Field, Cause, str]  # With the problem.
 
 
@@ -24,11 +30,16 @@ class Rescuer:
         self._pending: list[tuple[_Kind, str, str]] = []
         # Names that have no column may be data, so the first stands for all of one struct.
         self._first_undeclared: dict[_Field, str] = {}
+        self._path_bytes = math.inf
 
-    def read(self, column_type: ColumnType, value: Any, row: int) -> Any:
-        """Like the type's own `read`, but raises only `OverLimit`, and then keeps nothing."""
+    def read(self, column_type: ColumnType, value: Any, row: int, size: float = math.inf) -> Any:
+        """Like the type's own `read`, but raises only `OverLimit`, and then keeps nothing.
+
+        `size` is the value's in bytes, which bounds the length of the paths within it.
+        """
         self._pending.clear()
-        result = self._read(column_type, value, (), "")
+        self._path_bytes = FREE_PATH_BYTES + PATH_BYTES_PER_BYTE * size
+        result = self._read(column_type, value, (), ())
         for kind, path, text in self._pending:
             self._found[kind].append((row, path, text))
         return result
@@ -41,7 +52,7 @@ class Rescuer:
             result.append(Rescued(indexes, pa.array(texts), cause, problem, field, pa.array(paths)))
         return result
 
-    def _read(self, column_type: ColumnType, value: Any, field: _Field, path: str) -> Any:
+    def _read(self, column_type: ColumnType, value: Any, field: _Field, path: _Path) -> Any:
         if value is None:
             return None
         try:
@@ -59,14 +70,14 @@ class Rescuer:
             return self._struct(column_type, parts, field, path)
         if isinstance(column_type, List) and type(parts) is list:
             items = enumerate(parts)
-            return [self._read(column_type.item, v, field, path + step(n)) for n, v in items]
+            return [self._read(column_type.item, v, field, (*path, n)) for n, v in items]
         if isinstance(column_type, Map) and type(parts) is dict:
             with suppress(BadValue):  # A key is never approximated, so the whole map is rescued.
                 keys = list(map(column_type.key.read, parts))
                 parts = list(zip(keys, parts.items(), strict=True))
             if type(parts) is list:
                 item = column_type.item
-                return [(k, self._read(item, v, field, path + step(str(n)))) for k, (n, v) in parts]
+                return [(k, self._read(item, v, field, (*path, str(n)))) for k, (n, v) in parts]
         if not isinstance(refusal, Inexact) or refusal.is_nested:
             self._keep((field, Cause.TYPE, refusal.problem), path, value)
             return None
@@ -74,22 +85,26 @@ class Rescuer:
         self._keep((field, refusal.cause, refusal.problem), path, exact)
         return refusal.nearest
 
-    def _struct(self, struct: Struct, value: dict[str, Any], field: _Field, path: str) -> Any:
+    def _struct(self, struct: Struct, value: dict[str, Any], field: _Field, path: _Path) -> Any:
         row = []
         for member in struct.fields:
             item, name = value.get(member.name), member.name
             if item is not None:
-                item = self._read(member.column_type, item, (*field, name), path + step(name))
+                item = self._read(member.column_type, item, (*field, name), (*path, name))
             elif member.required:
-                kind = (*field, name), Cause.MISSING, "it is required, and is missing or null"
-                self._keep(kind, path + step(name), None)
+                kind = (*field, name), Cause.MISSING, MISSING
+                self._keep(kind, (*path, name), None)
             row.append(item)
         for name, item in value.items() if struct.closed else ():
             if name not in struct.by_name and item is not None:
                 first = self._first_undeclared.setdefault(field, name)
-                kind = (*field, first), Cause.NO_COLUMN, "it has no column"
-                self._keep(kind, path + step(name), item)
+                kind = (*field, first), Cause.NO_COLUMN, NO_COLUMN
+                self._keep(kind, (*path, name), item)
         return tuple(row)
 
-    def _keep(self, kind: _Kind, path: str, value: Any) -> None:
-        self._pending.append((kind, path, json_text.exact(value)))
+    def _keep(self, kind: _Kind, path: _Path, value: Any) -> None:
+        spelled = "".join(map(step, path))
+        self._path_bytes -= len(spelled)
+        if self._path_bytes < 0:
+            raise OverLimit("the paths of its rescued values are too long for a record of its size")
+        self._pending.append((kind, spelled, json_text.exact(value)))

@@ -1,140 +1,202 @@
-"""Parses JSON in bulk: msgspec fills typed objects, and their fields become Arrow columns."""
+"""Converts JSON values to rows in bulk, however dirty they are.
 
-from collections.abc import Callable
-from functools import partial
-from itertools import accumulate, chain
-from operator import attrgetter
-from types import GenericAlias
-from typing import Any, NamedTuple
+The typed parser takes the records that it can, and the others are parsed as they come. Both kinds
+are then read one column at a time.
+"""
 
-import msgspec
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-from msgspec.structs import astuple
 
-from lakestream.schemas.columns.convert import BulkUnsupported
-from lakestream.schemas.columns.decoded import spans
-from lakestream.schemas.columns.types import ColumnType, List, Map, Scalar, Struct, members
-from lakestream.schemas.errors import BadValue
+from lakestream.api.units import MIB
+from lakestream.schemas import json_text
+from lakestream.schemas.columns.convert import DecodedSlice, can_outgrow, check_cells
+from lakestream.schemas.columns.decoded import BadRecord, Positions, RawValues, spans
+from lakestream.schemas.columns.rescued import Rescued, among
+from lakestream.schemas.columns.types import Struct
+from lakestream.schemas.errors import BadValue, OverLimit
+from lakestream.schemas.json import parsed
+from lakestream.schemas.json.parsed import NeedsAnotherParser, Shape, Values
+from lakestream.schemas.json.reading import ColumnReader, Refused
+from lakestream.schemas.json.shapes import TypedParser
+from lakestream.schemas.limits import MAX_TEXT_DEPTH
 
-_PYTHON_TYPES = {pa.bool_(): bool, pa.int64(): int, pa.float64(): float, pa.string(): str}
-
-# Few enough that the objects are still in the processor's cache when they become columns.
-_STEP_ROWS = 1024
-
-# Numbers that may be rounded on their way to a double: of over 17 digits, or very small.
-_INEXACT_NUMBER = "|".join(
-    [
-        *(rf"[1-9][0-9]{{{whole - 1}}}\.[0-9]{{{18 - whole}}}" for whole in range(1, 18)),
-        r"\.0*[1-9][0-9]{17}",
-        r"\.0{18}",
-        r"[0-9]{18}[.eE]",
-        r"[0-9][eE]-0*[1-9][0-9]{2,}[\s,}\]]",
-    ]
-)
+# A step's parsed values take several times its bytes, and are best read while in the cache.
+_STEP_ROWS, _STEP_BYTES, _TYPED_STEP_BYTES = 2048, 2 * MIB, 8 * MIB
+_SLICE_ROWS = 8 * _STEP_ROWS
+_MOSTLY_CLEAN = 16  # The typed parser learns when it refuses more than one record in these.
+_EXAMPLES = 32
+_PATH_BYTES_PER_BYTE, _FREE_PATH_BYTES = 8, 64 * 1024
 
 
-class _Plan(NamedTuple):
-    python: Any  # The type that msgspec decodes a value to.
-    to_arrow: Callable[[list[Any]], pa.Array]
+def _check_depth(value: Any) -> None:
+    if parsed.nested_beyond([value], MAX_TEXT_DEPTH):
+        raise OverLimit(json_text.TOO_DEEP)
 
 
-def bulk_parser(row: Struct) -> Callable[[pa.Array], pa.Array] | None:
-    try:
-        plan = _plan(row)
-    except BulkUnsupported:
-        return None
-    decode, has_doubles = msgspec.json.Decoder(plan.python).decode, _has_doubles(row)
+@dataclass(frozen=True)
+class Reading:
+    """How plain JSON is read otherwise than JSON with a schema."""
 
-    def parse_all(values: pa.Array) -> pa.Array:
-        values.cast(pa.string())  # Checks UTF-8, also in the fields that msgspec skips.
-        if has_doubles and _has_inexact_number(values):
-            raise BadValue("a number needs a closer look")
-        texts = values.to_pylist()
-        parts = (texts[start : start + _STEP_ROWS] for start in range(0, len(texts), _STEP_ROWS))
-        return pa.concat_arrays([plan.to_arrow(list(map(decode, part))) for part in parts])
-
-    return parse_all
+    depth: int = MAX_TEXT_DEPTH
+    check_depth: Callable[[Any], None] = _check_depth  # For a record that may be deeper than that.
+    observe: Callable[[Values], None] | None = None  # Is shown each record once.
+    empties: bool = False  # As for `ColumnReader`.
 
 
-def _plan(column_type: ColumnType) -> _Plan:
-    if isinstance(column_type, Scalar):
-        if (arrow := column_type.bulk_type) not in _PYTHON_TYPES:
-            raise BulkUnsupported
-        return _Plan(_PYTHON_TYPES[arrow], partial(pa.array, type=arrow))
-    plans = [_plan(member) for member in members(column_type)]
-    if isinstance(column_type, List):
-        return _Plan(GenericAlias(list, plans[0].python | None), partial(_lists, plans[0]))
-    if isinstance(column_type, Map) and plans[0].python is str:
-        return _Plan(GenericAlias(dict, (str, plans[1].python | None)), partial(_maps, plans[1]))
-    if isinstance(column_type, Map) or column_type.prepare:
-        raise BulkUnsupported
-    try:
-        python = msgspec.defstruct(
-            "Object",
-            [(f"f{number}", plan.python | None, None) for number, plan in enumerate(plans)],
-            rename={f"f{number}": name for number, name in enumerate(column_type.by_name)},
-            forbid_unknown_fields=column_type.closed,
-            gc=False,
-        )
-    except ValueError:  # msgspec refuses a field name that needs escaping.
-        raise BulkUnsupported from None
-    leaves = [member for member in members(column_type) if isinstance(member, Scalar)]
-    if len(leaves) == len(plans):
-        arrow = pa.struct((f"f{number}", leaf.bulk_type) for number, leaf in enumerate(leaves))
-        return _Plan(python, partial(_flat_structs, arrow))
-    return _Plan(python, partial(_structs, plans, python()))
+def convert_json(
+    row: Struct, values: RawValues, reading: Reading | None = None
+) -> list[DecodedSlice]:
+    converter = _Converter(row, reading or Reading())
+    starts = range(0, len(values), _SLICE_ROWS)
+    return [converter.convert(_slice(values, start, _SLICE_ROWS)) for start in starts]
 
 
-def _flat_structs(arrow: pa.DataType, objects: list[Any]) -> pa.Array:
-    return pa.array([None if found is None else astuple(found) for found in objects], arrow)
+def steps(
+    values: RawValues, first: int = _STEP_ROWS, size: int = _STEP_BYTES
+) -> Iterator[RawValues]:
+    """Cuts values into parts that are small enough to be parsed at once."""
+    offsets, start, most = spans(values.data)[0], 0, first
+    while start < len(values):
+        fitting = np.searchsorted(offsets, int(offsets[start]) + size, "right") - 1 - start
+        count = min(most, max(int(fitting), 1))
+        yield _slice(values, start, count)
+        start, most = start + count, _STEP_ROWS
 
 
-def _structs(plans: list[_Plan], empty: Any, objects: list[Any]) -> pa.Array:
-    mask = _null_mask(objects)
-    if mask is not None:
-        objects = [empty if found is None else found for found in objects]
-    names = [f"f{number}" for number in range(len(plans))]
-    columns = [
-        plan.to_arrow(list(map(attrgetter(name), objects)))
-        for name, plan in zip(names, plans, strict=True)
-    ]
-    return pa.StructArray.from_arrays(columns, names, mask=mask)
+def _size(values: RawValues) -> int:
+    offsets = spans(values.data)[0]
+    return int(offsets[-1] - offsets[0])
 
 
-def _lists(item: _Plan, lists: list[Any]) -> pa.Array:
-    items = item.to_arrow(list(chain.from_iterable(filter(None, lists))))
-    return pa.ListArray.from_arrays(_offsets(lists), items, mask=_null_mask(lists))
+def _slice(values: RawValues, start: int, count: int) -> RawValues:
+    return RawValues(values.data.slice(start, count), values.positions[start : start + count])
 
 
-def _maps(item: _Plan, maps: list[Any]) -> pa.Array:
-    keys = pa.array(chain.from_iterable(filter(None, maps)), pa.string())
-    items = item.to_arrow(list(chain.from_iterable(map(dict.values, filter(None, maps)))))
-    return pa.MapArray.from_arrays(_offsets(maps), keys, items, mask=_null_mask(maps))
+@dataclass
+class Parsed:
+    """One step's records, parsed as they come."""
+
+    values: Values
+    kept: list[int]  # The index of each of `values`.
+    nulls: list[int]
+    bad: list[BadRecord]
 
 
-def _offsets(containers: list[Any]) -> pa.Array:
-    sizes = [len(container) if container else 0 for container in containers]
-    return pa.array(list(accumulate(sizes, initial=0)), pa.int32())
+def parse_step(step: RawValues, reading: Reading, row: Struct | None = None) -> Parsed:
+    """Parses records, and checks their depth and, given `row`, the cells that they would fill."""
+    offsets, data = spans(step.data)
+    brackets = np.flatnonzero(data[offsets[0] : offsets[-1]] | 0x20 == ord("{"))
+    may_be_deep = np.diff(np.searchsorted(brackets, offsets - offsets[0])) > reading.depth
+    texts = step.data.to_pylist()
+    whole = None if row or may_be_deep.any() else parsed.parse_all(texts)
+    if whole and all(whole):
+        return Parsed(Values(whole), list(range(len(whole))), [], [])
+    records, kept, nulls, bad = [], [], [], []
+    for index, text in enumerate(texts):
+        try:
+            record = parsed.parse(text)
+            if may_be_deep[index]:
+                reading.check_depth(record)
+            if row:
+                check_cells(row, json_text.parse(text), len(text))
+        except BadValue as error:
+            bad.append(BadRecord(int(step.positions[index]), str(error)))
+            continue
+        if record is None:
+            nulls.append(int(step.positions[index]))
+        else:
+            records.append(record)
+            kept.append(index)
+    return Parsed(Values(records), kept, nulls, bad)
 
 
-def _null_mask(objects: list[Any]) -> pa.Array | None:
-    nulls = [found is None for found in objects]
-    return pa.array(nulls, pa.bool_()) if any(nulls) else None
+class _Converter:
+    def __init__(self, row: Struct, reading: Reading) -> None:
+        self._row, self._reading = row, reading
+        self._parser = TypedParser(row, reading.depth)
+        self._may_outgrow = can_outgrow(row)
+        self._is_tried = False
+
+    def convert(self, values: RawValues) -> DecodedSlice:
+        parts, left = [], []
+        for step in steps(values, size=_TYPED_STEP_BYTES):
+            part, refused = self._typed(step)
+            parts += [part] if part else []
+            left.append(step.positions[refused])
+        others = values.take(np.searchsorted(values.positions, np.concatenate(left)))
+        return _merged([*parts, *map(self._untyped, steps(others))])
+
+    def _typed(self, step: RawValues) -> tuple[DecodedSlice | None, list[int] | slice]:
+        """Reads the records that the typed parser takes, and returns the indexes of the others."""
+        # It fills in every field, which does not pay when records have few of them.
+        is_sparse = self._row.width * len(step) > _size(step)
+        if self._may_outgrow or is_sparse or not self._parser.is_useful:
+            return None, slice(None)
+        try:
+            step.data.cast(pa.string())  # Checks UTF-8, also in the values that are passed over.
+            if not self._is_tried:  # A few records show the parser what to expect.
+                self._is_tried = True
+                self._parse(_slice(step, 0, _EXAMPLES))
+            records, shape, refused = self._parse(step)
+            if not records:
+                return None, refused
+            positions = np.delete(step.positions, refused)
+            return self._read(Values(records, shape), step, positions), refused
+        except (NeedsAnotherParser, ValueError, RecursionError):
+            self._parser.keep_texts_of_doubles()
+            return None, slice(None)
+
+    def _parse(self, step: RawValues) -> tuple[list[Any], Shape, list[int]]:
+        records, shape, refused = self._parser.parse(step.data)
+        if len(refused) * _MOSTLY_CLEAN > len(step) and len(refused) > 1:
+            examples = step.take(refused[:_EXAMPLES])
+            self._parser.learn(parse_step(examples, self._reading).values.items)
+        return records, shape, refused
+
+    def _untyped(self, step: RawValues) -> DecodedSlice:
+        found = parse_step(step, self._reading, self._row if self._may_outgrow else None)
+        part = self._read(found.values, step, step.positions[found.kept])
+        part.nulls.extend(found.nulls)
+        part.bad.extend(found.bad)
+        return part
+
+    def _read(self, values: Values, step: RawValues, positions: Positions) -> DecodedSlice:
+        path_bytes = _FREE_PATH_BYTES + _PATH_BYTES_PER_BYTE * _size(step)
+        rows, found = ColumnReader(path_bytes, self._reading.empties).rows(self._row, values)
+        if self._reading.observe:
+            self._reading.observe(values)
+        part = DecodedSlice(self._row, positions, rows, rescued=[f.at(positions) for f in found])
+        return without(part, [each for each in part.rescued if isinstance(each, Refused)])
 
 
-def _has_doubles(column_type: ColumnType) -> bool:
-    return column_type.type == pa.float64() or any(map(_has_doubles, members(column_type)))
+def without(part: DecodedSlice, rescued: list[Rescued]) -> DecodedSlice:
+    """Makes the records of these values bad."""
+    if not rescued:
+        return part
+    reasons = {row: each.reason for each in reversed(rescued) for row in each.rows.tolist()}
+    good = ~np.isin(part.positions, list(reasons))
+    positions, bad = part.positions[good], [*part.bad, *map(BadRecord._make, reasons.items())]
+    rows, kept = part.rows.filter(good), among(part.rescued, positions)
+    return DecodedSlice(part.row_type, positions, rows, part.nulls, bad, kept)
 
 
-def _has_inexact_number(values: pa.Array) -> bool:
-    # The pattern is slow. Most text has neither 18 of `./0-9` in a row, nor `e-` between digits.
-    offsets, data = spans(values)
-    text = data[offsets[0] : offsets[-1]]
-    numeric = run = text - ord(".") <= ord("9") - ord(".")
-    for step in 1, 2, 4, 8, 2:
-        run = run[step:] & run[:-step]
-    exponent = (text[1:-2] | 0x20 == ord("e")) & (text[2:-1] == ord("-"))
-    if not run.any() and not (exponent & numeric[:-3] & numeric[3:]).any():
-        return False
-    return bool(pc.match_substring_regex(values, _INEXACT_NUMBER).true_count)
+def _merged(parts: list[DecodedSlice]) -> DecodedSlice:
+    if len(parts) == 1:
+        return parts[0]
+    positions = np.concatenate([part.positions for part in parts])
+    rows = pa.concat_arrays([part.rows for part in parts])
+    if (np.diff(positions) < 0).any():
+        order = np.argsort(positions, kind="stable")
+        positions, rows = positions[order], rows.take(order)
+    return DecodedSlice(
+        parts[0].row_type,
+        positions,
+        rows,
+        [position for part in parts for position in part.nulls],
+        [record for part in parts for record in part.bad],
+        [each for part in parts for each in part.rescued],
+    )

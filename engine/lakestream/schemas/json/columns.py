@@ -2,14 +2,14 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from decimal import Decimal
+from typing import Any, NamedTuple
 
 from lakestream.schemas.columns import scalars
 from lakestream.schemas.columns.convert import Codec
 from lakestream.schemas.columns.types import ColumnType, Field, List, Map, Scalar, Struct
 from lakestream.schemas.errors import BadValue, shorten
-from lakestream.schemas.json import connect
+from lakestream.schemas.json import connect, plain
 from lakestream.schemas.json.schema import JsonSchema, Node, allowed_values, branches, types_of
 from lakestream.schemas.json.values import JSON_TEXT, NUMBER, typed_codec
 from lakestream.schemas.limits import MAX_TEXT_DEPTH, ColumnBudget
@@ -21,6 +21,14 @@ _SCALARS = {
     "integer": scalars.LONG,
     "number": NUMBER,
     "string": scalars.STRING,
+}
+_PYTHON_TYPES: dict[str, tuple[type, ...]] = {
+    "boolean": (bool,),
+    "integer": (int, Decimal),
+    "number": (int, Decimal, float),
+    "string": (str,),
+    "array": (list,),
+    "object": (dict,),
 }
 
 
@@ -54,8 +62,8 @@ class _Columns:
         by_type: dict[ColumnType, _Member] = {}
         for member in members:
             by_type.setdefault(self._of_kind(member, below), member)
-        if NUMBER in by_type:
-            by_type.pop(scalars.LONG, None)
+        if plain.DOUBLE in by_type:
+            by_type.pop(plain.LONG, None)
         if len(by_type) == 1:
             return next(iter(by_type)), nullable
         return self._union(by_type), nullable
@@ -98,7 +106,8 @@ class _Columns:
             return connect.FLOATING
         if scalar is scalars.STRING and node.get("format") in _FORMATS:
             return _FORMATS[node["format"]]
-        return connect.logical_type(node.get("title"), node.get("connect.parameters"), scalar)
+        logical = connect.logical_type(node.get("title"), node.get("connect.parameters"), scalar)
+        return plain.BY_ARROW_TYPE[logical.type] if logical in _SCALARS.values() else logical
 
     def _object(self, node: Node, depth: int, parents: tuple[int, ...]) -> ColumnType:
         if node.get("title") == scalars.VARIABLE_DECIMAL:
@@ -121,47 +130,74 @@ class _Columns:
             column_type, nullable = self.type_of(member, depth + 1, parents)
             needed = name in required and "default" not in self._schema.flat(member)
             fields.append(Field(name, column_type, needed and not nullable))
-        return Struct(tuple(fields), closed=others is False and "patternProperties" not in node)
+        return Struct(tuple(fields), closed=True)
 
     def _union(self, by_type: dict[ColumnType, _Member]) -> Struct:
-        fields: dict[str, Field] = {}
-        tags: dict[str, dict[str, list[Any]]] = {}
+        arms: dict[str, _Arm] = {}
         for number, (column_type, member) in enumerate(by_type.items(), 1):
             name = member.name
-            while name in fields:
+            while name in arms:
                 name = f"{name}_{number}"
-            fields[name] = Field(name, column_type)
-            if member.kind == "object":
-                tags[name] = {
-                    key: values
-                    for key, child in member.node.get("properties", {}).items()
-                    if (values := allowed_values(self._schema.flat(child))) is not None
-                }
-        return _Union(tuple(fields.values()), prepare=partial(dict.fromkeys, fields), tags=tags)
+            properties = member.node.get("properties", {}) if member.kind == "object" else {}
+            tags = {
+                key: values
+                for key, child in properties.items()
+                if (values := allowed_values(self._schema.flat(child))) is not None
+            }
+            arms[name] = _Arm(Field(name, column_type), _PYTHON_TYPES[str(member.kind)], tags)
+        chooser = _Chooser(tuple(arms.values()))
+        fields = tuple(arm.field for arm in arms.values())
+        return _Union(fields, prepare=chooser.as_members, chooser=chooser)
+
+
+class _Arm(NamedTuple):
+    """A union's member, and what a value must be like to be of it."""
+
+    field: Field
+    kinds: tuple[type, ...]
+    tags: dict[str, list[Any]]  # The properties whose `const` or `enum` tell an object apart.
+
+
+class _Chooser(NamedTuple):
+    """Chooses the first member of a union that holds a value, or else that keeps the most of it."""
+
+    arms: tuple[_Arm, ...] = ()
+
+    def candidates(self, value: Any) -> list[Field]:
+        arms = [arm for arm in self.arms if type(value) in arm.kinds]
+        if type(value) is dict:
+            arms = [a for a in arms if all(value[k] in t for k, t in a.tags.items() if k in value)]
+            arms.sort(key=lambda arm: _undeclared(arm.field.column_type, value))
+        if not arms:
+            names = ", ".join(arm.field.name for arm in self.arms)
+            raise BadValue(f"the value fits none of the types {shorten(names)}")
+        return [arm.field for arm in arms]
+
+    def read(self, value: Any) -> tuple[Field, Any]:
+        *others, last = self.candidates(value)
+        for member in others:
+            with suppress(BadValue):
+                return member, member.column_type.read(value)
+        return last, last.column_type.read(value)
+
+    def as_members(self, value: Any) -> dict[str, Any]:
+        chosen, *others = self.candidates(value)
+        if others:
+            with suppress(BadValue):
+                chosen = self.read(value)[0]
+        return {chosen.name: value}
 
 
 @dataclass(frozen=True, eq=False)
 class _Union(Struct):
-    """A union. Of the members that fit a value, the first that keeps the most of it is set."""
+    """A union: a struct with one member set."""
 
-    # For each member that is an object, the properties whose `const` or `enum` tell it apart.
-    tags: dict[str, dict[str, list[Any]]] = field(default_factory=dict)
+    chooser: _Chooser = field(default_factory=_Chooser)
 
     def read(self, value: Any) -> tuple[Any, ...]:
-        candidates = [m for m in self.fields if (m.name in self.tags) == (type(value) is dict)]
-        if type(value) is dict:
-            candidates = [
-                member
-                for member in candidates
-                if all(value[k] in tag for k, tag in self.tags[member.name].items() if k in value)
-            ]
-            candidates.sort(key=lambda member: _lost_keys(member.column_type, value))
-        for member in candidates:
-            with suppress(BadValue):
-                item = member.column_type.read(value)
-                return tuple(item if other is member else None for other in self.fields)
-        raise BadValue(f"the value fits none of the types {shorten(', '.join(self.by_name))}")
+        chosen, item = self.chooser.read(value)
+        return tuple(item if member is chosen else None for member in self.fields)
 
 
-def _lost_keys(column_type: ColumnType, value: dict[str, Any]) -> int:
+def _undeclared(column_type: ColumnType, value: dict[str, Any]) -> int:
     return len(value.keys() - column_type.by_name.keys()) if isinstance(column_type, Struct) else 0

@@ -1,195 +1,143 @@
-"""Infers the columns of plain JSON: from the table, or else from the first value with a type.
+"""Decodes plain JSON, whose columns follow from the table's, from hints and from the values.
 
-Column types are immutable, and what a record would add is adopted only if the whole record fits.
-So a bad record adds no column and changes no type.
+The table, or else the first records, give a guess at the columns. All records are read with it and
+counted as they are read. They are read a second time only if the count calls for other columns.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from lakestream.schemas import json_text
-from lakestream.schemas.columns import scalars, types
-from lakestream.schemas.columns.convert import Codec, DecodedSlice, convert
+from lakestream.schemas.columns.convert import DecodedSlice
 from lakestream.schemas.columns.decoded import RawValues
-from lakestream.schemas.columns.hints import Rules
-from lakestream.schemas.columns.names import ROW_IMAGES, field_name, value_columns
-from lakestream.schemas.columns.types import ColumnType, Field, List, Map, Scalar, Struct
-from lakestream.schemas.errors import BadValue, expected
-from lakestream.schemas.json.bulk import bulk_parser
-from lakestream.schemas.json.values import NUMBER
-from lakestream.schemas.limits import MAX_COLUMN_DEPTH, MAX_INFERRED_COLUMNS
+from lakestream.schemas.columns.hints import JSON, Rules
+from lakestream.schemas.columns.names import ROW_IMAGES, value_columns
+from lakestream.schemas.columns.rescued import Cause, Rescued
+from lakestream.schemas.columns.types import Field, Struct
+from lakestream.schemas.errors import OverLimit
+from lakestream.schemas.json.bulk import Reading, convert_json, parse_step, steps, without
+from lakestream.schemas.json.census import Census, Scope
+from lakestream.schemas.json.inferred_types import row_type
+from lakestream.schemas.json.parsed import Values, nested_beyond
+from lakestream.schemas.limits import MAX_COLUMN_DEPTH, MAX_TEXT_DEPTH
 
-
-def _all_null(array: pa.Array) -> pa.Array:
-    if array.null_count < len(array):
-        raise BadValue("a value shows a type")
-    return array
-
-
-# The type of a field that has held only nulls so far.
-_UNTYPED = Scalar(pa.bool_(), scalars.unchanged, pa.bool_(), _all_null)
-# A new field that has held only integers: a fraction still makes it a double.
-_NEW_INTEGER = replace(scalars.LONG)
-_EMPTY = Struct((), closed=True)
-_TOO_WIDE = f"its new fields would take the table past {MAX_INFERRED_COLUMNS} columns"
-
-_BY_PYTHON_TYPE: dict[type, ColumnType] = {
-    bool: scalars.BOOLEAN,
-    str: scalars.STRING,
-    int: _NEW_INTEGER,
-    dict: _EMPTY,
-    list: List(_UNTYPED),
-}
-_PRIMITIVES = scalars.BOOLEAN, scalars.STRING, scalars.INT, scalars.LONG, NUMBER
-_TIMES = scalars.ISO_DATE, scalars.ISO_TIME, scalars.ISO_TIMESTAMP, scalars.ISO_LOCAL_TIMESTAMP
-_BY_ARROW_TYPE = {scalar.type: scalar for scalar in (*_PRIMITIVES, *_TIMES)}
+_GUESS_ROWS = 64
+_MAX_ROUNDS = 4  # Of leaving out the records that need rescue, when there is none.
 
 
 def infer(
     values: RawValues, columns: pa.Schema | None, envelope: bool, rules: Rules
 ) -> list[DecodedSlice]:
-    inferring = _InferringCodec(_struct_of(value_columns(columns)), envelope)
-    parts = convert(inferring, values)
-    fixed = Codec(inferring.row_type, json_text.parse, inferring.parse_all)
-    final = _drop_untyped(fixed.row_type) or _EMPTY
-    result = []
-    for part in parts:
-        if (_drop_untyped(part.row_type) or _EMPTY).type == final.type:
-            result.append(part)
-            continue
-        # Its rows predate the final types: read them again, and keep its nulls and bad records.
-        early = values.take(np.searchsorted(values.positions, part.positions))
-        result += convert(fixed, early)
-        result.append(replace(part, positions=part.positions[:0], rows=pa.array([], final.type)))
-    return [replace(part, row_type=final, rows=_select(part.rows, final)) for part in result]
+    new_count = partial(_Count, pa.struct(value_columns(columns)), envelope, rules)
+    return (_decode if rules.rescue else _decode_strictly)(values, new_count)
 
 
-class _InferringCodec(Codec):
-    def __init__(self, row: Struct, envelope: bool) -> None:
-        self._envelope = envelope
-        self._adopt(row, _EMPTY)
+class _Count:
+    """The census of a row, and in change events also that of the fields beside its images."""
 
-    def _adopt(self, row: Struct, event: Struct) -> None:
-        self._row, self._event = row, event
-        images = tuple(Field(image, row) for image in ROW_IMAGES)
-        self.row_type = Struct(images + event.fields, closed=True) if self._envelope else row
-        vars(self).pop("parse_all", None)  # It is built again when it is next needed.
+    def __init__(self, stored: pa.DataType, envelope: bool, rules: Rules) -> None:
+        self._rules = rules
+        self._row = Census(Scope(rules), (), stored)
+        self._event = Census(Scope(Rules()), (), pa.struct([])) if envelope else None
+        self.knows_the_fields = len(stored) > 0 and not envelope
+        self.reading = Reading(MAX_COLUMN_DEPTH, self._check_depth, empties=True)
 
-    @cached_property
-    def parse_all(self) -> Callable[[pa.Array], pa.Array] | None:  # type: ignore[override]
-        return bulk_parser(self.row_type)
+    def add(self, values: Values) -> None:
+        if self._event is None:
+            self._row.add(values)
+        elif events := values.parts.get(dict):
+            for name in events.values.names:
+                member = events.values.member(name).values
+                if name in ROW_IMAGES:
+                    self._row.add(member)
+                elif census := self._event.member(name, events.values):
+                    census.add(member)
 
-    def parse(self, data: bytes) -> Any:
-        value = json_text.parse(data)
-        if value is None:
-            return None
-        row, event = self._row, self._event
-        if self._envelope and type(value) is dict:
-            rest = {name: item for name, item in value.items() if name not in ROW_IMAGES}
-            event = _widen_struct(event, rest, 0)
-            for image in ROW_IMAGES:
-                if value.get(image) is not None:
-                    row = _widen_struct(row, value[image], 0)
+    def row_type(self) -> Struct:
+        row = row_type(self._row)
+        if self._event is None:
+            return row
+        images = tuple(Field(image, row) for image in ROW_IMAGES if row.fields)
+        return Struct(images + row_type(self._event).fields, closed=True)
+
+    def has_column(self, rescued: Rescued) -> bool:
+        """Whether the values are of a field whose type was settled before this call."""
+        census, names = self._row, rescued.field
+        if self._event:
+            if not names or names[0] not in ROW_IMAGES:
+                return not names
+            names = names[1:]
+        for name in names:
+            while inner := census.entries or census.items:
+                census = inner
+            if name not in census.members:
+                return False
+            census = census.members[name]
+        return True
+
+    def _check_depth(self, record: Any) -> None:
+        if self._event and type(record) is dict:
+            for name, item in record.items():
+                is_image = name in ROW_IMAGES
+                self._check_field(
+                    item, () if is_image else (name,), MAX_COLUMN_DEPTH - (not is_image)
+                )
         else:
-            row = _widen_struct(row, value, 0)
-        if row is not self._row or event is not self._event:
-            for new, old in (row, self._row), (event, self._event):
-                if new.width > max(MAX_INFERRED_COLUMNS, old.width):
-                    raise BadValue(_TOO_WIDE)
-            self._adopt(row, event)
-        return value
+            self._check_field(record, (), MAX_COLUMN_DEPTH)
+
+    def _check_field(self, value: Any, path: tuple[str, ...], room: int) -> None:
+        if not nested_beyond([value], room):
+            return
+        hint = self._rules.hints.get(".".join(path))
+        if hint and hint.primitive == JSON:
+            if nested_beyond([value], MAX_TEXT_DEPTH):
+                raise OverLimit(json_text.TOO_DEEP)
+        elif not room:
+            error = OverLimit(f"the value is nested more than {MAX_COLUMN_DEPTH} deep")
+            raise error.within(path[0]) if path else error
+        elif type(value) is dict:
+            for name, item in value.items():
+                self._check_field(item, (*path, name), room - 1)
+        else:
+            for item in value:
+                self._check_field(item, path, room - 1)
 
 
-def _widen(column_type: ColumnType, value: Any, depth: int) -> ColumnType:
-    """Returns the type that also holds `value`: the same object if it already does."""
-    if value is None:
-        return column_type
-    if depth > MAX_COLUMN_DEPTH:
-        raise BadValue(f"the value is nested more than {MAX_COLUMN_DEPTH} deep")
-    if column_type is _UNTYPED or column_type is _NEW_INTEGER:
-        shown = _BY_PYTHON_TYPE.get(type(value), NUMBER)
-        if column_type is _UNTYPED or shown is NUMBER:
-            column_type = shown
-    if isinstance(column_type, Struct):
-        return _widen_struct(column_type, value, depth)
-    if isinstance(column_type, Scalar):
-        column_type.read(value)
-        return column_type
-    if type(value) is not (list if isinstance(column_type, List) else dict):
-        raise expected("an array" if isinstance(column_type, List) else "an object", value)
-    item = column_type.item
-    for element in value.values() if isinstance(value, dict) else value:
-        item = _widen(item, element, depth + 1)
-    return column_type if item is column_type.item else replace(column_type, item=item)
+def _decode(values: RawValues, new_count: Callable[[], _Count]) -> list[DecodedSlice]:
+    count, first = new_count(), next(steps(values, _GUESS_ROWS))
+    is_all = len(first) == len(values)
+    if is_all or not count.knows_the_fields:
+        count.add(parse_step(first, count.reading).values)
+    guess = count.row_type()
+    if is_all:
+        return convert_json(guess, values, count.reading)
+    count = new_count()
+    parts = convert_json(guess, values, replace(count.reading, observe=count.add))
+    final = count.row_type()
+    return parts if final.type == guess.type else convert_json(final, values, count.reading)
 
 
-def _widen_struct(struct: Struct, value: Any, depth: int) -> Struct:
-    if type(value) is not dict:
-        raise expected("an object", value)
-    known = struct.by_name
-    changed: dict[str, Field] = {}
-    added = 0
-    for name, item in value.items():
-        member = known.get(name)
-        try:
-            wider = _widen(member.column_type if member else _UNTYPED, item, depth + 1)
-        except BadValue as error:
-            raise error.within(name) from None
-        if member is None or wider is not member.column_type:
-            changed[name] = Field(name, wider)
-            added += member is None
-            if added and len(known) + added > MAX_INFERRED_COLUMNS:
-                raise BadValue(_TOO_WIDE)
-    return Struct(tuple((known | changed).values()), closed=True) if changed else struct
-
-
-def _struct_of(columns: list[pa.Field]) -> Struct:
-    fields: dict[str, Field] = {}
-    for column in columns:
-        name = field_name(column.name)
-        fields.setdefault(name, Field(name, _type_of(column.type)))
-    return Struct(tuple(fields.values()), closed=True)
-
-
-def _type_of(arrow: pa.DataType) -> ColumnType:
-    if pa.types.is_struct(arrow):
-        return _struct_of(list(arrow))
-    if pa.types.is_map(arrow) and arrow.key_type == pa.string():
-        return Map(scalars.STRING, _type_of(arrow.item_type))
-    if pa.types.is_list(arrow):
-        return List(_type_of(arrow.value_type))
-    if pa.types.is_decimal(arrow):
-        return scalars.decimal(arrow.precision, arrow.scale)
-    return _BY_ARROW_TYPE.get(arrow, _UNTYPED)
-
-
-def _drop_untyped(column_type: ColumnType) -> Any:
-    """The type without the members that are still untyped, or None if nothing is left."""
-    if isinstance(column_type, Scalar):
-        return None if column_type is _UNTYPED else column_type
-    if isinstance(column_type, Struct):
-        typed = [(member.name, _drop_untyped(member.column_type)) for member in column_type.fields]
-        fields = tuple(Field(name, kept) for name, kept in typed if kept)
-        return Struct(fields) if fields else None
-    item = _drop_untyped(column_type.item)
-    return item and replace(column_type, item=item)
-
-
-def _select(array: pa.Array, kept: ColumnType) -> pa.Array:
-    if array.type == kept.type or isinstance(kept, Scalar):
-        return array
-    mask = types.null_mask(array)
-    if isinstance(kept, List):
-        return pa.ListArray.from_arrays(array.offsets, _select(array.values, kept.item), mask=mask)
-    if isinstance(kept, Map):
-        items = _select(array.items, kept.item)
-        return pa.MapArray.from_arrays(array.offsets, array.keys, items, mask=mask)
-    if not kept.fields:
-        return pa.array([()] * len(array), kept.type)
-    columns = [_select(array.field(member.name), member.column_type) for member in kept.fields]
-    return pa.StructArray.from_arrays(columns, fields=list(kept.type), mask=mask)
+def _decode_strictly(values: RawValues, new_count: Callable[[], _Count]) -> list[DecodedSlice]:
+    """Makes the records that need rescue bad, and decodes the others as if they had come alone."""
+    table, bad = new_count(), []
+    for round_ in range(_MAX_ROUNDS + 1):
+        if round_ < _MAX_ROUNDS:
+            parts = _decode(values, new_count)
+        else:
+            parts = convert_json(table.row_type(), values, table.reading)
+        found = [[each for each in p.rescued if each.cause is not Cause.EMPTY] for p in parts]
+        certain = [list(filter(table.has_column, each)) for each in found]
+        # These go first, since their other fields may have outvoted those of good records.
+        chosen = certain if any(certain) and not round_ else found
+        parts = [replace(without(*pair), rescued=[]) for pair in zip(parts, chosen, strict=True)]
+        kept = np.concatenate([part.positions for part in parts])
+        if not any(found) or round_ == _MAX_ROUNDS or not len(kept):
+            break
+        bad += [replace(p, positions=p.positions[:0], rows=p.rows[:0]) for p in parts]
+        values = values.take(np.searchsorted(values.positions, kept))
+    return [*parts, *bad]

@@ -1,8 +1,6 @@
 """Defines the column types that only JSON needs, and the codec of a JSON value with a schema."""
 
 import base64
-import math
-from decimal import Decimal
 from functools import partial
 from typing import Any
 
@@ -12,33 +10,12 @@ from lakestream.schemas import json_text
 from lakestream.schemas.columns import scalars
 from lakestream.schemas.columns.convert import Codec, checked_row, payload_codec
 from lakestream.schemas.columns.types import ColumnType, Scalar, Struct
-from lakestream.schemas.errors import BadValue, expected
-from lakestream.schemas.json.bulk import bulk_parser
+from lakestream.schemas.errors import BadValue
+from lakestream.schemas.json.bulk import convert_json
+from lakestream.schemas.json.numbers import WHOLE_DOUBLES, read_double
 
-_DOUBLE_DIGITS = 17
-_WHOLE_DOUBLES = 2**53
-
-
-def _read_number(value: Any) -> float:
-    """Rounds a fraction of up to 17 digits to a double. Any other number must fit one exactly."""
-    if type(value) is float:
-        return value
-    if type(value) is not int and type(value) is not Decimal:
-        raise expected("a number", value)
-    number = Decimal(value)
-    double = float(number)
-    digits = len(number.as_tuple().digits)
-    if not number or (digits <= _DOUBLE_DIGITS and 1e-300 < abs(double) < _WHOLE_DOUBLES):
-        return double
-    if math.isfinite(double) and (
-        number == Decimal(repr(double)) or number == Decimal(f"{double:.{digits - 1}e}")
-    ):
-        return double
-    raise BadValue("a double cannot hold the number exactly")
-
-
-_read_numbers = partial(scalars.check_range, low=1 - _WHOLE_DOUBLES, high=_WHOLE_DOUBLES - 1)
-NUMBER = Scalar(pa.float64(), _read_number, pa.float64(), _read_numbers)
+_read_doubles = partial(scalars.check_range, low=1 - WHOLE_DOUBLES, high=WHOLE_DOUBLES - 1)
+NUMBER = Scalar(pa.float64(), read_double, pa.float64(), _read_doubles)
 JSON_TEXT = Scalar(pa.string(), json_text.write)
 
 
@@ -59,5 +36,7 @@ def in_base64(scalar: Scalar) -> Scalar:
 def typed_codec(column_type: ColumnType) -> Codec:
     """An object gives a column for each property; any other type gives the one payload column."""
     if isinstance(column_type, Struct):
-        return Codec(checked_row(column_type), json_text.parse, bulk_parser(column_type))
+        row = checked_row(column_type)
+        in_bulk = None if row.prepare else partial(convert_json, row)
+        return Codec(row, json_text.parse, convert_all=in_bulk)
     return payload_codec(column_type, json_text.parse)

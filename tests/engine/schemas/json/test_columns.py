@@ -2,18 +2,24 @@
 
 import json
 import random
+from dataclasses import replace
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 
+import numpy as np
 import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lakestream.schemas import definitions
+from lakestream.schemas import definitions, json_text
+from lakestream.schemas.columns.convert import convert
+from lakestream.schemas.columns.decoded import RawValues
+from lakestream.schemas.columns.rescued import column_of
 from lakestream.schemas.definitions import Definition, check_definition
 from lakestream.schemas.errors import InvalidSchema
-from tests.support.decoding import decode, outcomes, taken_in_bulk, types
+from tests.support.decoding import column, decode, outcomes, types
+from tests.support.json_tables import causes, rescued
 from tests.support.mutation import mutate
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
@@ -98,46 +104,84 @@ def test_a_union_of_objects_goes_by_its_tags_and_then_by_what_is_kept():
             an_object(kind=STRING, legs=INTEGER),
         ]
     }
-    values = ['{"kind": "dog"}', '{"kind": "cat", "legs": 3}', "1"]
-    assert outcomes(decode("JSON_SCHEMA", schema, values)) == [
-        {"Cat": None, "Dog": {"kind": "dog"}, "object": None},
-        {"Cat": None, "Dog": None, "object": {"kind": "cat", "legs": 3}},
-        "the value fits none of the types Cat, Dog, object",
+    values = ['{"kind": "dog"}', '{"kind": "cat", "legs": 3}', '{"legs": "4", "tail": 1}', "1"]
+    decoded, unset = decode("JSON_SCHEMA", schema, values), dict.fromkeys(["Cat", "Dog", "object"])
+    assert outcomes(decoded) == [
+        unset | {"Dog": {"kind": "dog"}},
+        unset | {"object": {"kind": "cat", "legs": 3}},
+        unset | {"object": {"kind": None, "legs": 4}},
+        unset,
     ]
+    assert rescued(decoded) == [{}, {}, {"object.legs": "4", "object.tail": 1}, {"$": 1}]
 
 
-def test_a_required_property_that_cannot_be_null_is_a_required_column():
+def test_a_required_property_is_a_required_column_until_a_row_lacks_it():
     schema = an_object(a=INTEGER, b={"type": ["integer", "null"]}, c=INTEGER)
-    decoded = decode("JSON_SCHEMA", schema | {"required": ["a", "b"]}, ['{"a": 1}', "{}"])
-    assert [field.nullable for field in decoded.runs[0].rows.schema] == [False, True, True]
-    assert decoded.bad == [(1, "field a: it is required, and is missing or null")]
+    schema["required"] = ["a", "b"]
+    whole = decode("JSON_SCHEMA", schema, ['{"a": 1}'])
+    assert [field.nullable for field in whole.runs[0].rows.schema] == [False, True, True]
+    decoded = decode("JSON_SCHEMA", schema, ['{"a": 1}', "{}"])
+    assert decoded.runs[0].rows.schema.field("a").nullable
+    assert (rescued(decoded), causes(decoded)) == ([{}, {"a": None}], {("a", "missing")})
 
 
 @pytest.mark.parametrize(
-    ("kind", "text", "reason"),
+    "others",
     [
-        (INTEGER, '"1"', "field f: expected an integer, found a string"),
-        (INTEGER, "1.5", "found a fraction"),
-        (INTEGER, "1e999999999", "outside the range"),
-        (STRING, "1", "expected a string, found a number"),
-        (MOMENT, '"2026-01-31T12:00:00"', "with its zone"),
-        (MOMENT, '"2026-02-31T12:00:00Z"', "expected text like"),
-        (MOMENT, '"2026-01-31T12:00:00.0000001Z"', "finer than a microsecond"),
-        (STRING | {"format": "time"}, '"12:00:00+02:00"', "in UTC or without a zone"),
-        (DECIMAL, "0.0001", "does not fit decimal(38, 3)"),
-        (
-            an_object(a=INTEGER) | {"additionalProperties": False},
-            '{"b": 1}',
-            "field f.b: the schema",
-        ),
-        ({}, "[" * 200 + "]" * 200, "nested more than 128 deep"),
-        ({}, "[NaN]", "cannot hold NaN"),
+        {},
+        {"additionalProperties": False},
+        {"additionalProperties": INTEGER},
+        {"patternProperties": {"^x": INTEGER}},
+    ],
+)
+@pytest.mark.parametrize("names", [1, 100])
+def test_a_property_without_a_column_is_rescued(others, names):
+    schema = an_object(id=INTEGER, o=an_object(a=INTEGER) | others) | others
+    values = [json.dumps({"id": n, f"x{n % names}": n, "o": {"y": []}}) for n in range(200)]
+    decoded = decode("JSON_SCHEMA", schema, values)
+    assert outcomes(decoded) == [{"id": n, "o": {"a": None}} for n in range(200)]
+    assert rescued(decoded) == [{f"x{n % names}": n, "o.y": []} for n in range(200)]
+    assert {cause for _, cause in causes(decoded)} == {"no column"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "stored"),
+    [
+        (INTEGER, '"1"', 1),
+        (INTEGER, "1.5", None),
+        (INTEGER, "1e999999999", None),
+        (STRING, "1", "1"),
+        (MOMENT, '"2026-01-31T12:00:00.123456"', NOON),
+        (MOMENT, '"2026-02-31T12:00:00Z"', None),
+        (MOMENT, '"2026-01-31T12:00:00.1234567Z"', NOON),
+        (DECIMAL, "0.0001", Decimal(0)),
+        ({"type": ["integer", "number"]}, str(2**53 + 1), 2.0**53),
+        ({"type": ["integer", "string"]}, "[true]", None),
+        ({"type": "array", "items": INTEGER}, '{"a": 1}', None),
     ],
     ids=lambda value: str(value)[:24],
 )
-def test_a_value_that_cannot_be_kept_exactly_is_a_bad_record(kind, text, reason):
-    (bad,) = one_field(kind, text).bad
-    assert reason in bad.reason
+def test_a_value_that_its_column_cannot_hold_is_rescued(kind, text, stored):
+    decoded = one_field(kind, text)
+    assert outcomes(decoded) == [{"f": stored}]
+    assert rescued(decoded) == [{"f": json.loads(text, parse_float=Decimal)}]
+
+
+def test_nan_in_json_text_is_rescued_as_a_string():
+    assert rescued(one_field({}, "[NaN]")) == [{"f": ["NaN"]}]
+
+
+@pytest.mark.parametrize("name", ["f", "undeclared"])
+def test_a_value_that_is_nested_too_deeply_is_a_bad_record(name):
+    values = [f'{{"{name}": [1]}}'] * 100 + [f'{{"{name}": {"[" * 200 + "]" * 200}}}']
+    (bad,) = decode("JSON_SCHEMA", an_object(f={}), values).bad
+    assert bad == (100, "the JSON is nested more than 128 deep")
+
+
+def test_a_long_key_above_many_misfits_in_a_union_is_a_bad_record():
+    lists = {"type": "object", "additionalProperties": {"type": "array", "items": INTEGER}}
+    (bad,) = one_field({"oneOf": [STRING, lists]}, json.dumps({"k" * 9000: [True] * 900})).bad
+    assert "paths of its rescued values are too long" in bad.reason
 
 
 def test_a_pattern_is_never_run():
@@ -204,17 +248,23 @@ EVENTS = st.fixed_dictionaries(
 EDGES = [*(bytes([c]) for c in b'09-.e",:{}[]\\ \n\0\xff'), b"null", b"\\ud800", b"\\udc00", b"}{"]
 
 
-@settings(max_examples=100)
+def outcome(codec, values):
+    (part,) = convert(codec, RawValues(column(values), np.arange(len(values))))
+    texts = column_of(part.rescued, part.positions).to_pylist()
+    kept = [text and json_text.parse(text.encode()) for text in texts]
+    return [each.to_pylist() for each in part.rows.flatten()], kept, part.nulls, sorted(part.bad)
+
+
+@settings(max_examples=40)
 @given(st.lists(EVENTS, min_size=1, max_size=3), st.integers(0, 2**32).map(random.Random))
 def test_both_parsers_agree_on_values_and_damage(events, rng):
     codec = definitions.codec(Definition("JSON", json.dumps(EVENT)), (0,))
     written = [json.dumps(event, indent=rng.choice([None, 1])).encode() for event in events]
-    assert taken_in_bulk(codec, written)
-    for _ in range(20):
-        taken_in_bulk(codec, [mutate(rng, rng.choice(written), EDGES), *written])
+    values = [*written, *(mutate(rng, rng.choice(written), EDGES) for _ in range(100))]
+    assert outcome(codec, values) == outcome(replace(codec, convert_all=None), values)
 
 
-def test_lists_and_maps_keep_their_rows_in_a_long_slice(singly):
+def test_lists_and_maps_keep_their_rows_in_a_long_slice():
     members = {
         "list": {"type": "array", "items": {"properties": {"n": INTEGER}}},
         "map": {"type": "object", "additionalProperties": STRING},
@@ -227,4 +277,3 @@ def test_lists_and_maps_keep_their_rows_in_a_long_slice(singly):
         outcomes(decode("JSON_SCHEMA", {"properties": members}, list(map(json.dumps, rows))))
         == rows
     )
-    assert singly == []

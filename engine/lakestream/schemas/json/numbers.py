@@ -1,0 +1,129 @@
+"""Reads JSON numbers into doubles, integers and decimals, one at a time or as a column of texts."""
+
+import math
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lakestream.schemas.columns.rescued import Cause, Inexact
+from lakestream.schemas.columns.scalars import MAX_PRECISION
+from lakestream.schemas.errors import expected
+
+Mask = npt.NDArray[np.bool_]
+
+JSON_NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]{1,9})?"
+WHOLE_DOUBLES = 2**53  # Up to here, a double holds every integer.
+_DOUBLE_DIGITS = 17
+_TINY = 1e-300  # Not far below it, doubles have fewer digits.
+_NO_DOUBLE = "a double cannot hold the number exactly"
+
+
+def read_double(value: Any) -> float:
+    """Takes a number of up to 17 digits as its nearest double.
+
+    Where doubles are further apart than that, a number must be one that a double is printed as.
+    """
+    if type(value) is float:
+        return value
+    if type(value) is not int and type(value) is not Decimal:
+        raise expected("a number", value)
+    number = Decimal(value)
+    double = float(number)
+    if math.isinf(double):
+        raise Inexact(_NO_DOUBLE, Cause.RANGE)
+    _, digits, exponent = number.as_tuple()
+    significant = len(bytes(digits).rstrip(b"\0"))
+    if not number or _TINY < abs(double) < WHOLE_DOUBLES:
+        fits = significant <= _DOUBLE_DIGITS
+    elif not double or number in (Decimal(double), Decimal(repr(double))):
+        fits = bool(double)
+    else:
+        # Java's last digit is not always the nearest, and there may be 18.
+        last_place = Decimal((0, (1,), int(exponent)))
+        fits = significant <= _DOUBLE_DIGITS + 1 and abs(Decimal(double) - number) < last_place
+    if not fits:
+        raise Inexact(_NO_DOUBLE, Cause.RANGE, double)
+    return double
+
+
+class Numbers(NamedTuple):
+    """A column of numbers as far as it can be read in bulk. The type's `read` does the rest."""
+
+    values: pa.Array
+    settled: Mask
+    inexact: Mask  # Those of `settled` that are to be rescued, all for one reason.
+
+
+def read_texts(arrow: pa.DataType, texts: pa.Array) -> Numbers:
+    """Reads JSON numbers, none of them null, into a double, an integer or a decimal."""
+    if pa.types.is_floating(arrow):
+        return _doubles(texts)
+    if pa.types.is_decimal(arrow):
+        return _decimals(arrow, texts)
+    most = 18 if arrow.bit_width == 64 else 9
+    fits = _are_digits(texts, most)
+    fits = fits if fits.all() else matching(texts, f"-?[0-9]{{1,{most}}}")
+    fraction = ~fits if fits.all() else matching(texts, r"-?[0-9]{1,9}\.[0-9]*[1-9]0*")
+    return Numbers(_only(texts, fits).cast(arrow), fits | fraction, fraction)
+
+
+def _doubles(texts: pa.Array) -> Numbers:
+    doubles = texts.cast(pa.float64())
+    sizes, lengths = np.abs(doubles.to_numpy()), pc.binary_length(texts).to_numpy()
+    # "1e-400" is the shortest text that becomes zero and is not.
+    settled = ((sizes > _TINY) & (sizes < WHOLE_DOUBLES)) | ((sizes == 0) & (lengths < 6))
+    inexact = settled & (lengths > _DOUBLE_DIGITS + 1)
+    if inexact.any():
+        data = np.frombuffer(texts.buffers()[2], np.uint8)
+        if (data > ord("9")).any():
+            texts = pc.replace_substring_regex(texts, "[eE].*", "")
+        digits = pc.ascii_trim(texts, "-0.")
+        counts = pc.binary_length(digits).to_numpy()
+        if (counts == _DOUBLE_DIGITS + 1).any():  # Only then does the point matter.
+            counts = counts - (pc.find_substring(digits, ".").to_numpy() >= 0)
+        inexact &= counts > _DOUBLE_DIGITS
+    return Numbers(doubles, settled, inexact)
+
+
+def _decimals(arrow: pa.DataType, texts: pa.Array) -> Numbers:
+    room = arrow.precision - arrow.scale - 1  # Rounding may take one more digit.
+    whole = f"[0-9]{{1,{room}}}" if room > 0 else "0" if room == 0 else "$^"
+    settled = matching(texts, rf"-?{whole}(?:\.[0-9]+)?")
+    settled &= pc.binary_length(texts).to_numpy() <= MAX_PRECISION  # Arrow parses no more digits.
+    inexact = settled & matching(texts, rf"[^.]*\.[0-9]{{{arrow.scale}}}0*[1-9].*")
+    texts = _only(texts, settled)
+    if not inexact.any():
+        return Numbers(texts.cast(arrow), settled, inexact)
+    cut = pc.CastOptions(pa.decimal256(arrow.precision + 1, arrow.scale + 1))
+    cut.allow_decimal_truncate = True
+    longer = pc.cast(texts, options=cut)
+    rounded = pc.round(longer, arrow.scale, round_mode="half_towards_infinity")
+    return Numbers(rounded.cast(arrow), settled, inexact)
+
+
+def are_numbers(strings: pa.Array) -> Mask:
+    """Which strings are exactly a JSON number."""
+    if not pc.ascii_is_decimal(strings).false_count:
+        is_padded = pc.starts_with(strings, "0").to_numpy(False)
+        found: Mask = ~is_padded | (pc.binary_length(strings).to_numpy() == 1)
+        return found
+    return matching(strings, JSON_NUMBER)
+
+
+def _are_digits(texts: pa.Array, most: int) -> Mask:
+    is_short = pc.binary_length(texts).to_numpy() <= most
+    found: Mask = pc.ascii_is_decimal(texts).to_numpy(False) & is_short
+    return found
+
+
+def matching(texts: pa.Array, pattern: str) -> Mask:
+    found: Mask = pc.match_substring_regex(texts, f"^(?:{pattern})$").to_numpy(False)
+    return found
+
+
+def _only(texts: pa.Array, chosen: Mask) -> pa.Array:
+    return texts if chosen.all() else pc.if_else(chosen, texts, pa.scalar(None, pa.string()))
