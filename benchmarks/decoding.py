@@ -5,12 +5,16 @@ python -m benchmarks.decoding [RECORDS]
 """
 
 import asyncio
+import itertools
 import json
 import random
+import re
 import statistics
 import sys
 import time
 from datetime import UTC, datetime
+
+import pyarrow as pa
 
 from lakestream.api.streams import Framing, SchemaType, StreamSchema
 from lakestream.schemas.columns.rescued import column_of
@@ -52,6 +56,54 @@ def order(rng, number):
     }
 
 
+# How a record is spoiled so that one of its fields is rescued. Its number is at hand.
+DIRT = {
+    "stray type": lambda text, _: re.sub(rb'"quantity":(\d+)', rb'"quantity":"\1"', text),
+    "inexact number": lambda text, _: re.sub(rb'("price":[\d.]+)', rb"\g<1>%020d" % 1, text),
+    "no column": lambda text, _: text[:-1] + b',"extra":"value"}',
+    "no column, any name": lambda text, number: text[:-1] + b',"extra%d":1}' % number,
+}
+
+
+async def json_seconds(kind, values, columns, rescued):
+    """CPU seconds up to and including `__rescued`."""
+    definition = json.dumps(JSON_SCHEMA) if kind == "JSON_SCHEMA" else None
+    schema = StreamSchema(SchemaType(kind), definition, Framing.NONE)
+    decoder = StreamDecoder(None, topic="orders", namespace="shop", schema=schema)
+    started = time.process_time()
+    (run,) = (await decoder.values(values, columns)).runs
+    texts = column_of(run.rescued, run.positions)
+    seconds = time.process_time() - started
+    if (len(texts), len(texts) - texts.null_count) != (len(values), rescued):
+        raise SystemExit(f"{kind}: the wrong values were rescued")
+    return seconds
+
+
+async def json_rescue(count):
+    """Prints the rates of JSON with a rescued field, as shares of the rate of clean records."""
+    rng = random.Random(0)
+    clean = [json.dumps(order(rng, n), separators=(",", ":")).encode() for n in range(count)]
+    arrow = {"long": "int64", "double": "float64", "string": "string", "boolean": "bool"}
+    table = [(name, arrow[kind]) for name, kind in FIELDS.items()]
+    # Plain JSON has no column for a field only in a full table.
+    part = pa.struct((f"f{n}", "int64") for n in range(33))
+    full = table + [(f"part{n}", part) for n in range(30)]
+    print(f"{'format':<12}{'rescued':<22}{'clean':>10}{'in all':>8}{'in 1%':>8}")
+    for kind, (name, spoil) in itertools.product(("JSON", "JSON_SCHEMA"), DIRT.items()):
+        columns = pa.schema(full if name.startswith("no column") else table)
+        streams = {0: column(clean)}
+        for every in 1, 100:
+            values = [text if n % every else spoil(text, n) for n, text in enumerate(clean)]
+            streams[len(values[::every])] = column(values)
+        rounds = [
+            [await json_seconds(kind, values, columns, n) for n, values in streams.items()]
+            for _ in range(3)
+        ]
+        base, *others = map(min, zip(*rounds, strict=True))
+        shares = "".join(f"{base / seconds:>8.0%}" for seconds in others)
+        print(f"{kind:<12}{name:<22}{count / base:>10,.0f}{shares}")
+
+
 async def rate(kind, definition, values, bad):
     schema = StreamSchema(SchemaType(kind), definition, Framing.NONE)
     decoder = StreamDecoder(None, topic="orders", namespace="shop", schema=schema)
@@ -66,6 +118,7 @@ async def rate(kind, definition, values, bad):
 
 
 async def main(count):
+    await json_rescue(min(count, 32_768))
     rng = random.Random(0)
     orders = [order(rng, number) for number in range(min(count, 10_000))]
     texts = [json.dumps(row, separators=(",", ":")).encode() for row in orders]
