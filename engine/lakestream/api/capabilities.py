@@ -79,6 +79,8 @@ _DELTA = Capabilities(
     transforms=frozenset({Transform.IDENTITY}),
     compressions=frozenset(Compression),
     table_fields=frozenset(TABLE_FIELDS) - {MAX_SNAPSHOTS, SORT_BY},
+    rewrites=True,
+    truncates=True,
 )
 _DELTA_LOCATION = frozenset({"warehouse", "s3.endpoint", "s3.region"})
 _S3_KEYS = frozenset({"s3.access-key-id", "s3.secret-access-key", "s3.session-token"})

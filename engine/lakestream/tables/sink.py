@@ -317,9 +317,10 @@ class Sink(ABC):
     def refuse_rows(self, rows: pa.Table, layout: Layout) -> list[tuple[pa.ChunkedArray, str]]:
         """Return masks of the rows that would not read back unchanged, each with the reason.
 
-        They become bad records. Where one column is at fault, use `refuse_values`.
+        They become bad records. Where one column is at fault, override `refuse_values` instead:
+        this is asked after those values have been rescued, and by default repeats what is left.
         """
-        return []
+        return [(mask, reason) for _, mask, reason in self.refuse_values(rows, layout)]
 
     def refuse_values(
         self, rows: pa.Table, layout: Layout

@@ -10,6 +10,7 @@ from lakestream.tables.toolkit.files import DAY_MS, HOUR_MS
 FAN_IN = 8
 _TINY_FILE = 64 * KIB
 CONVERTED_BYTES = 4 * MIB  # of rows for one call of `Rewrite.convert`, which may need far more
+STAGED_BYTES = 48 * MIB  # Converted rows are stored once there are so many.
 ABANDONED_AFTER_MS = 6 * HOUR_MS
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from deltalake import WriterProperties
 
 from lakestream.tables.sink import Layout, TableUnusable
@@ -17,6 +18,8 @@ FILE_SIZE = "delta.targetFileSize"
 _OFFSET_RETENTION = "delta.setTransactionRetentionDuration"
 _DECLARED = "lakestream.declared"
 _PARTITION_BY = "table.partitionBy"
+# The protocol reads the first as null. delta-rs files the second with the nulls.
+_NULL_PARTITIONS = ["", "__HIVE_DEFAULT_PARTITION__"]
 _DEFAULTS = {
     FILE_SIZE: str(files.FILE_SIZE),
     "delta.checkpointInterval": "10",
@@ -84,6 +87,11 @@ def _declared_before(properties: Mapping[str, str]) -> list[str]:
 
 def partition_columns(layout: Layout, schema: pa.Schema) -> list[str]:
     names = [field.column for field in layout.partition_by]
+    check_partition_columns(names, schema)
+    return names
+
+
+def check_partition_columns(names: list[str], schema: pa.Schema) -> None:
     for name in names:
         if name not in schema.names:
             raise TableUnusable(f"{_PARTITION_BY} names {name!r}, which is not a top-level column")
@@ -94,7 +102,19 @@ def partition_columns(layout: Layout, schema: pa.Schema) -> list[str]:
             )
         if not re.fullmatch(r"\w[\w .-]*", name, re.ASCII):
             raise TableUnusable(f"{_PARTITION_BY}: the name {name!r} cannot be part of a folder's")
-    return names
+
+
+def null_partitions(rows: pa.Table, names: list[str]) -> list[tuple[str, pa.ChunkedArray, str]]:
+    """Return the values of these partition columns that stand for null, as `refuse_values` does."""
+    return [
+        (
+            name,
+            pc.is_in(rows[name], pa.array(_NULL_PARTITIONS)),
+            f"Delta would read this value of the partition column {name!r} as null",
+        )
+        for name in names
+        if name in rows.column_names and pa.types.is_string(rows[name].type)
+    ]
 
 
 def writer_properties(layout: Layout) -> WriterProperties:

@@ -15,14 +15,16 @@ from lakestream.tables.sink import CommitConflict, Layout
 from lakestream.tables.sinks.delta import layout as layouts
 from lakestream.tables.sinks.delta import retention
 from lakestream.tables.sinks.delta.history import CommitChain, commit_options
+from lakestream.tables.sinks.delta.staging import FOLDER_PREFIX
 from lakestream.tables.sinks.delta.storage import TableStorage
 from lakestream.tables.toolkit import maintenance
 from lakestream.tables.toolkit.files import HOUR_MS
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 # Where Delta's writers put files: in partition folders, under a random prefix of two characters, or
-# with the change feed. Trino gives its data files no extension.
+# with the change feed. Trino gives its data files no extension. A rewrite has a folder of its own.
 _TABLE_FILE = re.compile(
+    rf"{FOLDER_PREFIX}[0-9a-f]{{16}}/.+|"
     r"(_change_data/)?([A-Za-z0-9]{2}/|([^/]+=[^/]*/)*)"
     r"([^/]+\.parquet|deletion_vector_[^/]+\.bin|[0-9]{8}_[^/.]+)"
 )

@@ -2,19 +2,22 @@
 
 import deltalake
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from lakestream.api.policy import TableIdentifier
 from lakestream.tables.sink import Layout, Sink, Table
 from lakestream.tables.sinks.delta.history import commit_options
-from lakestream.tables.sinks.delta.layout import CLAIM, initial_properties, partition_columns
+from lakestream.tables.sinks.delta.layout import (
+    CLAIM,
+    initial_properties,
+    null_partitions,
+    partition_columns,
+)
 from lakestream.tables.sinks.delta.storage import TableStorage, storage_at, translated_errors
 from lakestream.tables.sinks.delta.table import LAST_COMMIT, DeltaTable
 from lakestream.tables.toolkit.files import ClusterConnection, check_folder_names
 from lakestream.tables.toolkit.maintenance import MaintenanceSchedule
 
 PREFIX = "tables/delta"
-_NULL_PARTITIONS = ["", "__HIVE_DEFAULT_PARTITION__"]
 
 
 class DeltaSink(Sink):
@@ -44,15 +47,10 @@ class DeltaSink(Sink):
     def refuse_name(self, name: str) -> str | None:
         return None if name else "a Delta column needs a name"
 
-    def refuse_rows(self, rows: pa.Table, layout: Layout) -> list[tuple[pa.ChunkedArray, str]]:
-        return [
-            (
-                pc.is_in(rows[name], pa.array(_NULL_PARTITIONS)),
-                f"Delta would read this value of the partition column {name!r} as null",
-            )
-            for name in (field.column for field in layout.partition_by)
-            if name in rows.column_names and pa.types.is_string(rows[name].type)
-        ]
+    def refuse_values(
+        self, rows: pa.Table, layout: Layout
+    ) -> list[tuple[str, pa.ChunkedArray, str]]:
+        return null_partitions(rows, [field.column for field in layout.partition_by])
 
     def _storage(self, name: TableIdentifier) -> TableStorage:
         check_folder_names(name.namespace, name.name)

@@ -1,6 +1,7 @@
 """Gives delta-rs access to a table's storage, and translates its errors into a sink's."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -8,9 +9,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 import deltalake
+import pyarrow as pa
+import pyarrow.fs
 from deltalake import exceptions
 from deltalake.fs import DeltaStorageHandler
 
@@ -44,9 +48,28 @@ class TableStorage:
             except exceptions.TableNotFoundError:
                 return None
 
+    def below(self, folder: str) -> "TableStorage":
+        return TableStorage(f"{self.uri.rstrip('/')}/{folder}", self.options)
+
+    @functools.cached_property
+    def _files(self) -> DeltaStorageHandler:
+        return DeltaStorageHandler(self.uri, dict(self.options))
+
+    def open_file(self, path: str) -> pa.NativeFile:
+        """Open a file by its path below the table's folder, or by a URL, as in a shallow clone."""
+        if not re.match("[a-z0-9]+:/", path):
+            return self._files.open_input_file(path)
+        folder, _, name = path.rpartition("/")
+        return TableStorage(folder, self.options).open_file(name)
+
+    def listed(self) -> set[str]:
+        """Return the paths of all files below the table's folder."""
+        selector = pa.fs.FileSelector("", allow_not_found=True, recursive=True)
+        return {info.path for info in self._files.get_file_info_selector(selector) if info.is_file}
+
     def delete(self, paths: Iterable[str]) -> None:
         """Delete files, given by their paths below the table's folder."""
-        files = DeltaStorageHandler(self.uri, dict(self.options))
+        files = self._files
 
         def delete_one(path: str) -> None:
             with contextlib.suppress(FileNotFoundError):
@@ -57,15 +80,19 @@ class TableStorage:
 
     def transactions(self, first_version: int, last_version: int) -> dict[str, int] | None:
         """Read the application transactions that these versions set. None if an entry is gone."""
-        files, found = DeltaStorageHandler(self.uri, dict(self.options)), dict[str, int]()
+        found = self.actions("txn", first_version, last_version)
+        return None if found is None else {txn["appId"]: txn["version"] for txn in found}
+
+    def actions(self, kind: str, first_version: int, last_version: int) -> list[Any] | None:
+        """Read these versions' actions of one kind. None if an entry is gone."""
+        files, found, mark = self._files, list[Any](), f'"{kind}"'.encode()
         for version in range(first_version, last_version + 1):
             try:
                 with files.open_input_file(f"_delta_log/{version:020}.json") as entry:
                     lines = entry.read().splitlines()
             except FileNotFoundError:
                 return None
-            actions = (json.loads(line).get("txn") for line in lines if b'"txn"' in line)
-            found |= {txn["appId"]: txn["version"] for txn in actions if txn}
+            found += filter(None, (json.loads(line).get(kind) for line in lines if mark in line))
         return found
 
     def make_durable(self, first_version: int, last_version: int) -> None:

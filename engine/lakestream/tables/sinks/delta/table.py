@@ -11,24 +11,28 @@ Invariants:
 
 import contextlib
 import functools
-import itertools
+import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import deltalake
 import pyarrow as pa
-from deltalake import write_deltalake
+from deltalake import TableFeatures, write_deltalake
+from msgspec import structs
 
+from lakestream.api.units import MIB
 from lakestream.tables import sink
 from lakestream.tables.sink import Change, CommitConflict, Layout, Offsets, Step, TableUnusable
 from lakestream.tables.sinks.delta import layout as layouts
-from lakestream.tables.sinks.delta import maintenance, retention
+from lakestream.tables.sinks.delta import maintenance, retention, staging
 from lakestream.tables.sinks.delta.history import EMPTIED, CommitChain, rolled_back
 from lakestream.tables.sinks.delta.layout import CLAIM
-from lakestream.tables.sinks.delta.schema import apply_step
+from lakestream.tables.sinks.delta.reader import FileReader, widened
+from lakestream.tables.sinks.delta.schema import apply_step, is_in_a_map, to_delta, with_metadata
+from lakestream.tables.sinks.delta.staging import REWRITTEN, Plan, Staging
 from lakestream.tables.sinks.delta.storage import TableStorage, translated_errors
+from lakestream.tables.toolkit.columns import plain_schema
 from lakestream.tables.toolkit.keys import KeySet
 from lakestream.tables.toolkit.maintenance import MaintenanceSchedule
 from lakestream.tables.toolkit.ordering import newest_rows
@@ -37,6 +41,8 @@ LAST_COMMIT = "lakestream/version"
 _RESTORED = "lakestream.restored"
 _OVERWRITTEN = "lakestream.overwritten"
 _DELETED = "__lakestream_deleted"
+_PIECE_BYTES = 16 * MIB
+_STEP_SECONDS = 60  # Storage credentials are renewed between the steps of a rewrite.
 
 
 def _quoted(name: str) -> str:
@@ -55,8 +61,24 @@ class DeltaTable(sink.Table):
 
     def __post_init__(self) -> None:
         self._storage = self._locate()
-        self._claim = self.properties.get(CLAIM)
         self._transactions: dict[tuple[int, str], int | None] = {}  # by version and name
+        with translated_errors():
+            self._claim = self._stored_claim()
+
+    def _stored_claim(self) -> str | None:
+        plan = self._unsettled()
+        return plan.claim if plan else self.properties.get(CLAIM)
+
+    def _unsettled(self) -> Plan | None:
+        """Return the plan of a rewrite that is committed, and whose claim is not yet in place."""
+        plan = Plan.read(self.properties)
+        pending = plan is not None and plan.claim is not None
+        return plan if plan and pending and self._transaction(REWRITTEN) == plan.id else None
+
+    def _settle(self) -> None:
+        if (plan := self._unsettled()) and plan.claim is not None:
+            over = structs.replace(plan, claim=None, version=self._transaction(LAST_COMMIT))
+            self._commit_properties({CLAIM: plan.claim, **over.properties()})
 
     @property
     def properties(self) -> Mapping[str, str]:
@@ -179,6 +201,10 @@ class DeltaTable(sink.Table):
             wanted = apply_step(wanted, step)
             if isinstance(step, sink.AddColumn):
                 added = apply_step(added, step)
+        # delta-rs has no type widening, and cannot read older files once a map's values have grown.
+        if any(_needs_rewrite(self.schema, step) for step in steps):
+            self._recast(wanted)
+            return
         with self._writing() as handle:
             before = list(self.schema)
             if grown := [field for field in added if field not in before]:
@@ -186,33 +212,96 @@ class DeltaTable(sink.Table):
                 with self._chain.commit(handle) as options:
                     handle.alter.add_columns(fields, **options)
             for step in steps:
-                if isinstance(step, sink.RelaxColumn) and len(step.path) == 1:
+                if isinstance(step, sink.RelaxColumn):
                     with self._chain.commit(handle) as options:
                         handle.alter.drop_column_not_null(step.path[0], **options)
-            if self.schema != wanted:
-                self._rewrite(wanted)
 
-    def _rewrite(self, schema: pa.Schema) -> None:
-        """delta-rs has no type widening, so the files are rewritten, in one commit."""
-        source = self._storage.open(self._handle.version())
-        assert source is not None
-        batches = (batch for piece in _rows(source, schema) for batch in piece.to_batches())
-        # The write pulls from inside delta-rs's runtime, where a scan may not run.
-        with ThreadPoolExecutor(1) as thread, self._chain.commit(self._handle) as options:
-            steps = (thread.submit(next, batches, None).result() for _ in itertools.count())
-            pulled = itertools.takewhile(lambda batch: batch is not None, steps)
-            rows = pa.RecordBatchReader.from_batches(schema, pulled)
-            self._write(rows, options, mode="overwrite", schema_mode="overwrite")
+    def _recast(self, schema: pa.Schema) -> None:
+        """Write every file again in a schema that holds the same values."""
+        name = "recast-" + hashlib.sha256(schema.serialize()).hexdigest()[:16]
+        rewrite = sink.Rewrite(name, schema, lambda rows: widened(rows, schema), self.claim or "")
+        while not self._rewrite(rewrite, _STEP_SECONDS):
+            pass
+
+    def _mending(self, write: Callable[[], None]) -> None:
+        """Write, after mending a table whose maps gained members that its older files lack."""
+        try:
+            write()
+        except Exception as error:
+            if not _lacks_members(error):
+                raise
+            self._recast(self.schema)
+            write()
+
+    def scan(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        with self._reading() as handle:
+            yield from FileReader(handle, self._storage).rows(columns, _PIECE_BYTES)
+
+    def rewrite(self, rewrite: sink.Rewrite, seconds: float) -> bool:
+        with self._writing():
+            plan, last_commit = Plan.read(self.properties), self._transaction(LAST_COMMIT)
+        is_last = plan is not None and plan.version is not None and plan.version == last_commit
+        if plan and is_last and (plan.name, self.schema) == (rewrite.name, rewrite.schema):
+            return True
+        return self._rewrite(rewrite, seconds)
+
+    def _rewrite(self, rewrite: sink.Rewrite, seconds: float) -> bool:
+        with self._reading():
+            if loss := self._data_loss():
+                raise TableUnusable(loss)
+        with self._writing() as handle:
+            reader = FileReader(handle, self._storage)
+            schema, ids = with_metadata(plain_schema(rewrite.schema), self.schema, self.properties)
+            work = self._staging(rewrite, schema, reader.digest)
+            size = layouts.file_size(self.properties)
+            if not work.work(reader, rewrite, self._layout, size, seconds):
+                return False
+            if (files := work.files()) is None:
+                self._commit_properties({staging.PLAN: ""})
+                return False
+            features = handle.protocol().reader_features or ()
+            if "timestampNtz" in work.features and "timestampNtz" not in features:
+                with self._chain.commit(handle) as options:
+                    handle.alter.add_feature(
+                        TableFeatures.TimestampWithoutTimezone, True, **options
+                    )
+            if ids:
+                self._commit_properties(ids)
+            version = handle.version() + 1
+            marks = {LAST_COMMIT: version, REWRITTEN: work.plan.id}
+            with self._chain.commit(handle, marks) as options:
+                new, partitions = to_delta(schema, handle.schema()), self.partition_columns
+                handle.create_write_transaction([*files], "overwrite", new, partitions, **options)
+                handle.load_as_version(version)
+            self._claim = rewrite.claim
+            self._settle()
+            work.drop_log()
+        return True
+
+    def _staging(self, rewrite: sink.Rewrite, schema: pa.Schema, source: str) -> Staging:
+        """Go on with the rows that are staged for this rewrite of these rows, or else begin."""
+        plan, work = Plan.read(self.properties), None
+        if plan and plan.claim is not None and (plan.name, plan.source) == (rewrite.name, source):
+            work = Staging.resume(structs.replace(plan, claim=rewrite.claim), self._storage, schema)
+        work = work or Staging.begin(Plan.new(rewrite, source), self._storage, self._handle, schema)
+        if work.plan != plan:
+            self._commit_properties(work.plan.properties())
+        return work
 
     def commit(self, change: Change) -> None:
         if self.offsets(change.source, max(change.end, default=-1) + 1) != change.start:
             raise CommitConflict("the table's offsets were moved by another writer")
+        self._mending(lambda: self._commit(change))
+
+    def _commit(self, change: Change) -> None:
         with self._writing() as handle:
             version = handle.version() + 1
             moved = {f"lakestream/{change.source}/{n}": end for n, end in change.end.items()}
             moved[LAST_COMMIT] = version
             with self._chain.commit(handle, moved) as options:
-                if self._layout.key and (change.rows.num_rows or change.deletes is not None):
+                if change.truncate:
+                    self._write(change.rows, options, mode="overwrite")
+                elif self._layout.key and (change.rows.num_rows or change.deletes is not None):
                     self._merge(change, options)
                 # A merge that changes nothing commits nothing, and the offsets must still move.
                 if handle.version() < version:
@@ -220,7 +309,7 @@ class DeltaTable(sink.Table):
                     self._write(rows, options, mode="append")
             self._transactions = {(version, name): n for name, n in moved.items()}
 
-    def _write(self, rows: Any, options: dict[str, Any], **mode: Any) -> None:
+    def _write(self, rows: pa.Table, options: dict[str, Any], **mode: Any) -> None:
         write_deltalake(
             self._handle,
             rows,
@@ -265,14 +354,33 @@ class DeltaTable(sink.Table):
 
     def lookup(self, keys: pa.Table) -> pa.Table:
         wanted, schema = KeySet(keys), self.schema
-        with self._reading() as handle:
-            found = [piece.filter(wanted.holds(piece)) for piece in _rows(handle, schema)]
-        return pa.concat_tables([schema.empty_table(), *found])
+
+        def matching(pieces: Iterator[pa.Table]) -> pa.Table:
+            found = (piece.filter(wanted.holds(piece)) for piece in pieces)
+            return pa.concat_tables([schema.empty_table(), *found])
+
+        return self._read(matching)
 
     def newest(self, limit: int) -> pa.Table:
         with self._reading() as handle:
-            rows = _rows(handle, self.schema, maintenance.newest_predicate(handle, limit))
-            return newest_rows(self.schema.empty_table(), rows, limit)
+            predicate = maintenance.newest_predicate(handle, limit)
+        return self._read(
+            lambda rows: newest_rows(self.schema.empty_table(), rows, limit), predicate
+        )
+
+    def _read(
+        self, reduce: Callable[[Iterator[pa.Table]], pa.Table], predicate: str | None = None
+    ) -> pa.Table:
+        """Reduce the rows that satisfy the predicate, and maybe more."""
+        schema = self.schema
+        try:
+            with self._reading() as handle:
+                batches = handle.scan(predicate=predicate)
+                return reduce(pa.table(b).select(schema.names).cast(schema) for b in batches)
+        except Exception as error:
+            if not _lacks_members(error):
+                raise
+        return reduce(rows.cast(schema) for rows in self.scan(schema.names))
 
     def rows_before(self, timestamp_ms: int) -> int:
         with self._reading() as handle:
@@ -283,6 +391,14 @@ class DeltaTable(sink.Table):
             if self._data_loss():
                 return  # A vacuum would delete the files of the version to restore.
         self.arrange()  # A table that gets no rows must have its retention too.
+        with self._writing() as handle:
+            if (plan := Plan.read(self.properties)) and plan.claim is not None:
+                if staging.under_way(plan, handle, self._storage):
+                    return  # A merge would make it begin again, and a vacuum take its files.
+                self._commit_properties({staging.PLAN: ""})
+        self._mending(self._maintain)
+
+    def _maintain(self) -> None:
         with self._writing() as handle:
             maintenance.maintain(handle, self._storage, self._layout, self._schedule, self._chain)
 
@@ -298,19 +414,23 @@ class DeltaTable(sink.Table):
     @contextlib.contextmanager
     def _writing(self) -> Iterator[deltalake.DeltaTable]:
         with self._reading() as handle:
-            if self.properties.get(CLAIM) != self._claim:
+            if self._stored_claim() != self._claim:
                 raise CommitConflict("the table was claimed anew")
             layouts.check_writable(self.properties)
             before = handle.version()
             # First, since the checkpoint after any commit drops tombstones by these durations.
             if durations := retention.normalized(self.properties):
                 self._commit_properties(durations)
+            self._settle()
             yield handle
             self._storage.make_durable(before + 1, handle.version())
 
 
-def _rows(
-    handle: deltalake.DeltaTable, schema: pa.Schema, predicate: str | None = None
-) -> Iterator[pa.Table]:
-    for batch in handle.scan(predicate=predicate):
-        yield pa.table(batch).select(schema.names).cast(schema)
+def _needs_rewrite(schema: pa.Schema, step: Step) -> bool:
+    if isinstance(step, sink.AddColumn):
+        return is_in_a_map(schema, step.parent)
+    return not (isinstance(step, sink.RelaxColumn) and len(step.path) == 1)
+
+
+def _lacks_members(error: Exception) -> bool:
+    return "Cannot cast column" in str(error) and "Map(" in str(error)

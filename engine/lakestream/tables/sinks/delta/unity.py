@@ -117,6 +117,11 @@ class _UnityTable(DeltaTable):
         super().evolve(steps, schema)
         self._entry.sync(self)
 
+    def rewrite(self, rewrite: sink.Rewrite, seconds: float) -> bool:
+        if complete := super().rewrite(rewrite, seconds):
+            self._entry.sync(self)
+        return complete
+
 
 class UnitySink(DeltaSink):
     """A Delta sink that finds tables through Unity Catalog, and keeps their entries current."""

@@ -17,7 +17,6 @@ import pyarrow as pa
 from pyiceberg.manifest import DataFile
 from pyiceberg.table.snapshots import Operation, Snapshot, Summary
 
-from lakestream.api.units import MIB
 from lakestream.tables.sink import Layout, Rewrite
 from lakestream.tables.sinks.iceberg import layout as layouts
 from lakestream.tables.sinks.iceberg import snapshots
@@ -31,8 +30,7 @@ from lakestream.tables.toolkit import maintenance
 PROGRESS = "lakestream.rewrite"  # a table property
 REWRITTEN = "lakestream.rewritten"  # in the summary of a rewrite's snapshot: its name
 
-_HELD_BYTES = 48 * MIB  # Converted rows are written once there are so many,
-_HELD_FILES = 64  # or once they come from so many files, each perhaps of another partition.
+_HELD_FILES = 64  # Rows of at most so many files are held: each may be of another partition.
 
 
 class Progress(msgspec.Struct):
@@ -101,7 +99,8 @@ class Staging:
             if rows.num_rows:
                 held.append(self._rewrite.convert(rows))
                 size += held[-1].nbytes
-            if held and (size >= _HELD_BYTES or progress.next_file - first >= _HELD_FILES):
+            full = size >= maintenance.STAGED_BYTES or progress.next_file - first >= _HELD_FILES
+            if held and full:
                 added += writer.rows(pa.concat_tables(held))
                 held, size, first = [], 0, progress.next_file
             if time.monotonic() >= deadline:
