@@ -1,8 +1,13 @@
-"""Rewrites for tests that call a sink directly."""
+"""Rewrites, and a table to make them on, for tests that call a sink directly."""
+
+import contextlib
+import dataclasses
 
 import pyarrow as pa
 
-from lakestream.tables.sink import Rewrite
+from lakestream.tables.sink import Layout, Rewrite
+from lakestream.tables.sinks.pool import sink_class
+from tests.support.commits import NAME, NOW, ORDERS, SOURCE, change_for
 
 
 def rewrite_of(table, *, name="retype", keep=lambda row: True, claim="rewritten", **columns):
@@ -25,3 +30,41 @@ def as_text(column):
 
 def finish(table, rewrite):
     assert any(table.rewrite(rewrite, 60) for _ in range(10))
+
+
+class Tables:
+    """One table of a harness. Each load is by a new sink, as in another process."""
+
+    def __init__(self, harness, connection, stack):
+        self.type, self._read = harness.type, harness.read
+        self._connection, self._stack = connection, stack
+        self._version = 0
+
+    def sink(self):
+        return self._stack.enter_context(
+            contextlib.closing(sink_class(self.type)(self._connection))
+        )
+
+    def create(self, schema=ORDERS, **layout):
+        self.layout = Layout(**layout)
+        return self.sink().create(NAME, schema, self.layout, "claim")
+
+    def load(self):
+        return self.sink().load(NAME, self.layout)
+
+    def change(self, table, rows=(), deletes=None, **fields):
+        self._version += 1
+        change = change_for(table, rows, deletes)
+        token = f"token-{self._version}"
+        return dataclasses.replace(change, token=token, version=self._version, **fields)
+
+    def commit(self, table, rows=(), deletes=None, **fields):
+        table.commit(self.change(table, rows, deletes, **fields))
+
+    def delete(self, table, *ids):
+        now = {"__partition": 0, "__offset": table.offsets(SOURCE, 1)[0], "__timestamp": NOW}
+        self.commit(table, deletes=[{"id": n} | now for n in ids])
+
+    def values(self, *columns):
+        rows = sorted(self._read(NAME.namespace, NAME.name), key=lambda row: row["__offset"])
+        return [tuple(row[c] for c in columns) if columns[1:] else row[columns[0]] for row in rows]

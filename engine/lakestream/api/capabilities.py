@@ -109,6 +109,8 @@ BUILT_IN: dict[str, Capabilities] = {
         table_fields=frozenset({SORT_BY, ROW_RETENTION}),
         sorts_keyed_freely=False,
         atomic=False,
+        rewrites=True,
+        truncates=True,
         connection_keys=frozenset({"dsn", "user", "password"}),
         required_keys=frozenset({"dsn"}),
     ),

@@ -8,66 +8,22 @@ import pytest
 
 from lakestream.api.capabilities import BUILT_IN
 from lakestream.api.policy import PartitionField, SortDirection, SortField, Transform
-from lakestream.tables.sink import CommitConflict, Layout, TableUnusable
-from lakestream.tables.sinks.pool import sink_class
+from lakestream.tables.sink import CommitConflict, TableUnusable
 from tests.support.commits import (
-    NAME,
-    NOW,
     ORDERS,
     SOURCE,
     Background,
-    change_for,
     orders,
     schema_of,
 )
 from tests.support.lake_fixtures import harness  # noqa: F401
-from tests.support.rewrites import as_text, finish, rewrite_of
+from tests.support.rewrites import Tables, as_text, finish, rewrite_of
 
 KEYED = {"key": ("id",)}
 
 
-class Tables:
-    """One table of a harness. Each load is by a new sink, as in another process."""
-
-    def __init__(self, harness, connection, stack):  # noqa: F811
-        self.type, self._read = harness.type, harness.read
-        self._connection, self._stack = connection, stack
-        self._version = 0
-
-    def sink(self):
-        return self._stack.enter_context(
-            contextlib.closing(sink_class(self.type)(self._connection))
-        )
-
-    def create(self, schema=ORDERS, **layout):
-        self.layout = Layout(**layout)
-        return self.sink().create(NAME, schema, self.layout, "claim")
-
-    def load(self):
-        return self.sink().load(NAME, self.layout)
-
-    def change(self, table, rows=(), deletes=None, **fields):
-        self._version += 1
-        change = change_for(table, rows, deletes)
-        token = f"token-{self._version}"
-        return dataclasses.replace(change, token=token, version=self._version, **fields)
-
-    def commit(self, table, rows=(), deletes=None, **fields):
-        table.commit(self.change(table, rows, deletes, **fields))
-
-    def delete(self, table, *ids):
-        now = {"__partition": 0, "__offset": table.offsets(SOURCE, 1)[0], "__timestamp": NOW}
-        self.commit(table, deletes=[{"id": n} | now for n in ids])
-
-    def values(self, *columns):
-        rows = sorted(self._read(NAME.namespace, NAME.name), key=lambda row: row["__offset"])
-        return [tuple(row[c] for c in columns) if columns[1:] else row[columns[0]] for row in rows]
-
-
 @pytest.fixture
 def tables(harness, embedded_stores):  # noqa: F811
-    if not BUILT_IN[harness.type].rewrites:
-        pytest.skip("the sink has no rewrites")
     with Background() as background, contextlib.ExitStack() as stack:
         connection = background.connection(background.enter(embedded_stores.open()))
         values = harness.connection | harness.secrets

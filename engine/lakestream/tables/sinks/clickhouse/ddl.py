@@ -11,7 +11,7 @@ import pyarrow as pa
 from lakestream.api.policy import PartitionField, SortDirection, SortField, Transform
 from lakestream.tables.sink import Layout, TableUnusable
 from lakestream.tables.sinks.clickhouse import types
-from lakestream.tables.sinks.clickhouse.offsets import OWN_PREFIX
+from lakestream.tables.sinks.clickhouse.offsets import OWN_PREFIX, Witness
 from lakestream.tables.sinks.clickhouse.server import Server, literal
 from lakestream.tables.toolkit.columns import METADATA_NAMES, TIMESTAMP, kind, members, with_members
 from lakestream.tables.toolkit.evolution import named_columns
@@ -40,12 +40,33 @@ _BY_TIME = {
 _WIDEST = {pa.int32(): pa.int64(), pa.float32(): pa.float64()}
 _LAST_SECOND = 2**32 - 1
 _ROW_TIME = f"toUnixTimestamp64Milli({TIMESTAMP})"
-_QUOTED = re.compile(r"`(?:[^`\\]|\\.)*`|'(?:[^'\\]|\\.)*'")
+QUOTED = re.compile(r"`(?:[^`\\]|\\.)*`|'(?:[^'\\]|\\.)*'")
 _PLAIN_AGE = re.compile(
     rf"({TIMESTAMP}|toDate(Time)?\({TIMESTAMP}\)) \+ toInterval[A-Za-z]+\([0-9]+\)"
 )
 # Earlier servers leave out the partitions that a WHERE excludes before they apply FINAL.
 _FINAL_SPANS_PARTITIONS = (26, 3)
+
+
+class Origin(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
+    """Says that a table has taken another's place, in a rewrite or a truncate, with its offsets."""
+
+    name: str  # of the rewrite, or of the change that truncated
+    replaced: str  # the other table's uuid
+    version: int  # that of the newest witness then
+    uncommitted: bool = False  # It may have got rows whose offsets were not written.
+    witness: Witness | None = None  # stands for those of earlier tables; None if it got no rows
+
+
+class Copying(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
+    """How far a rewrite has come."""
+
+    source: str  # digests of the table and the rewrite, and of the frozen parts
+    parts: str
+    piece_rows: int
+    next_part: int = 0
+    next_row: int = 0
+    updated_ms: int = 0
 
 
 class TableComment(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
@@ -57,6 +78,9 @@ class TableComment(msgspec.Struct, frozen=True, omit_defaults=True, rename="came
     compression: str | None = None
     row_retention_ms: int | None = None
     expired_before_ms: int = 0  # older rows may have gone under an earlier retention
+    staging: str = ""  # the group of spares in which a successor is being made
+    origin: Origin | None = None
+    copying: Copying | None = None
 
     @classmethod
     def read(cls, comment: str) -> Self | None:
@@ -78,6 +102,10 @@ def column(field: pa.Field, compression: str | None) -> str:
     )
 
 
+def same_column(old: pa.Field, new: pa.Field) -> bool:
+    return column(old, None) == column(new, None)
+
+
 def codec(compression: str | None) -> str:
     return f"CODEC({_CODECS[compression]})"
 
@@ -90,7 +118,7 @@ def time_to_live(retention_ms: int) -> str:
 
 def ttl_of(engine_full: str) -> str:
     """Return a table's TTL expression with quoted names and texts emptied, or "" if it has none."""
-    found = re.search(" TTL (.*?)( SETTINGS |$)", _QUOTED.sub("''", engine_full))
+    found = re.search(" TTL (.*?)( SETTINGS |$)", QUOTED.sub("''", engine_full))
     return found[1] if found else ""
 
 
@@ -134,18 +162,26 @@ def definition(schema: pa.Schema, layout: Layout, claim: str, properties: Mappin
     expiring = layout.row_retention_ms if not layout.key else None  # See expiry.py.
     if any(field.direction == SortDirection.DESC for field in layout.sort_by):
         settings["allow_experimental_reverse_key"] = "1"
-    partitions = [_partition(field, schema) for field in layout.partition_by]
     comment = TableComment(
         claim, layout.partition_by, layout.sort_by, layout.compression, layout.row_retention_ms
     )
     return (
         f"({', '.join(columns)}) ENGINE = {engine}"
-        + (f" PARTITION BY ({', '.join(partitions)})" if partitions else "")
-        + f" ORDER BY ({', '.join(_order(layout, schema))})"
+        + arrangement(schema, layout)
         + (f" {time_to_live(expiring)}" if expiring else "")
         + f" SETTINGS {', '.join(f'{name} = {value}' for name, value in settings.items())}"
         + f" COMMENT {comment.sql()}"
     )
+
+
+def arrangement(schema: pa.Schema, layout: Layout) -> str:
+    """Return the clauses that partition and order a table."""
+    for name, setting in named_columns(layout).items():
+        if name in schema.names and kind(schema.field(name).type):
+            raise TableUnusable(f"{setting}: the column {name!r} has members")
+    partitions = [_partition(field, schema) for field in layout.partition_by]
+    order = f" ORDER BY ({', '.join(_order(layout, schema))})"
+    return f" PARTITION BY ({', '.join(partitions)}){order}" if partitions else order
 
 
 def _for_keys(field: pa.Field, layout: Layout) -> pa.Field:
@@ -158,8 +194,6 @@ def _for_keys(field: pa.Field, layout: Layout) -> pa.Field:
             if kind(field.type) and name.startswith(f"{field.name}."):
                 raise TableUnusable(f"{setting}: CLICKHOUSE takes whole columns, not {name!r}")
         return field
-    if kind(field.type):
-        raise TableUnusable(f"{named[field.name]}: the column {field.name!r} has members")
     type_ = _WIDEST.get(field.type, field.type)
     if pa.types.is_decimal(type_):
         type_ = pa.decimal128(38, type_.scale)

@@ -50,10 +50,11 @@ class Witnesses:
         self._uuid = uuid
         self._first_block = _FIRST_BLOCK.format("_part")
         self._parts = f"SELECT _part AS {_PART} FROM {self._table} WHERE _part_offset = 0"
+        index = f"mergeTreeIndex({literal(name.namespace)}, {literal(name.name)})"
+        self._all_parts = f"SELECT part_name AS {_PART} FROM {index}"
         if "_part" in columns or "_part_offset" in columns:  # A field hides the server's column.
-            index = f"mergeTreeIndex({literal(name.namespace)}, {literal(name.name)})"
             self._first_block = "_block_number"
-            self._parts = f"SELECT part_name AS {_PART} FROM {index}"
+            self._parts = self._all_parts
 
     def take(self, rows: pa.Table, version: int, earlier_ms: int) -> Witness:
         """Return the witness of `rows`, which must already be inserted."""
@@ -63,6 +64,15 @@ class Witnesses:
         ((block,),) = self._server.rows(f"SELECT max({last_block}) FROM ({self._parts})")
         row = rows[PARTITION][at].as_py(), rows[OFFSET][at].as_py(), times[at].as_py() // 1000
         return Witness(version, self._uuid, int(block), *row, earlier_ms)
+
+    def last_blocks(self) -> dict[str, tuple[int, int]]:
+        """Return each partition's highest block number of an insert, and of a mutation."""
+        partition, mutation = (f"splitByChar('_', {_PART})[{n}]" for n in (1, 5))
+        found = self._server.rows(
+            f"SELECT {partition}, max({_LAST_BLOCK.format(_PART)}), max(toInt64OrZero({mutation}))"
+            f" FROM ({self._all_parts}) GROUP BY 1"
+        )
+        return {name: (int(block), int(mutated)) for name, block, mutated in found}
 
     def confirm(self, witness: Witness) -> bool:
         """Return whether the table still has some of the witness's parts, or else its row.
@@ -94,11 +104,18 @@ class OffsetsTable:
             " SETTINGS fsync_after_insert = 1, fsync_part_directory = 1"
         )
 
+    def newest_witness(self) -> Witness | None:
+        """Return the newest witness of any source."""
+        return self._read("1")[1]
+
     def read(self, source: str) -> tuple[Offsets, Witness | None]:
         """Return a source's offsets, and the newest witness that was stored beside them."""
+        return self._read(f"source = {literal(source)}")
+
+    def _read(self, condition: str) -> tuple[Offsets, Witness | None]:
         found = self._server.rows(
             f"SELECT partition, next_offset, COLUMNS('^witness$') FROM {self._sql} FINAL"
-            f" WHERE table = {literal(self._table)} AND source = {literal(source)}"
+            f" WHERE table = {literal(self._table)} AND {condition}"
         )
         texts = [text for row in found for text in row[2:]]
         self._takes_witnesses |= bool(texts)

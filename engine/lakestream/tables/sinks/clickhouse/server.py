@@ -2,6 +2,8 @@
 
 import json
 import re
+import shutil
+import tempfile
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -18,6 +20,7 @@ from lakestream.tables.sink import TIMEOUT, CommitConflict, SinkUnavailable, Tab
 
 _PORTS = {"http": 8123, "https": 8443}
 _TABLE_ALREADY_EXISTS, _ALTER_OF_COLUMN_IS_FORBIDDEN = "57", "524"
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _UNSAFE = re.compile(r"""[\x00-\x1f\x7f\\'"`;]""")
 # A balancer that chooses between two servers at random passes this many probes once in 2,048 tries.
 _PROBES = 12
@@ -116,6 +119,20 @@ class Server:
         with self._connected() as client:
             data = client.raw_query(query, fmt="ArrowStream")
         return pa.ipc.open_stream(data).read_all()
+
+    def batches(self, query: str, **settings: object) -> Iterator[pa.RecordBatch]:
+        """Yield a result of any size. It goes through a file, as the server waits for no reader."""
+        with tempfile.TemporaryFile() as spool:
+            with (
+                self._connected() as client,
+                client.raw_stream(query, settings=settings, fmt="ArrowStream") as body,
+            ):
+                shutil.copyfileobj(body, spool)
+            spool.seek(max(0, spool.tell() - len(_END_OF_STREAM)))
+            if spool.read() != _END_OF_STREAM:
+                raise SinkUnavailable("ClickHouse: a query failed while it sent its result")
+            spool.seek(0)
+            yield from pa.ipc.open_stream(spool)
 
     def insert(self, table: str, rows: pa.Table, **settings: object) -> None:
         columns = ", ".join(map(identifier, rows.column_names))

@@ -8,7 +8,8 @@ from lakestream.tables.sinks.clickhouse import types
 from lakestream.tables.sinks.clickhouse.ddl import check_partitions, definition
 from lakestream.tables.sinks.clickhouse.offsets import OWN_PREFIX, OffsetsTable
 from lakestream.tables.sinks.clickhouse.server import Server, identifier, literal, qualified
-from lakestream.tables.sinks.clickhouse.table import ClickHouseTable, TableState
+from lakestream.tables.sinks.clickhouse.state import TableState
+from lakestream.tables.sinks.clickhouse.table import ClickHouseTable
 from lakestream.tables.toolkit.maintenance import MaintenanceSchedule
 
 _DAY = 86_400_000_000  # microseconds
