@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from unittest import mock
 
 import pyarrow as pa
 
@@ -39,6 +40,8 @@ class Tables:
         self.type, self._read = harness.type, harness.read
         self._connection, self._stack = connection, stack
         self._version = 0
+        # Each new ClickHouse sink would open twelve connections, to see that there is one server.
+        stack.enter_context(mock.patch("lakestream.tables.sinks.clickhouse.server._PROBES", 1))
 
     def sink(self):
         return self._stack.enter_context(

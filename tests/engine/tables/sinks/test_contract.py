@@ -145,8 +145,9 @@ def test_rows_are_left_out_and_not_missed(tables):
     table.upkeep()
     finish(table, rewrite_of(table, name="second", keep=lambda row: False))
     assert tables.values("id") == []
-    tables.commit(tables.load(), orders([4]))
-    assert tables.values("id", "__offset") == [(4, 4)]
+    finish(table, rewrite_of(table, name="third", id=as_text("id")))
+    tables.commit(tables.load(), orders(["4"]))
+    assert tables.values("id", "__offset") == [("4", 4)]
 
 
 def test_a_stalled_worker_cannot_undo_what_its_successor_did(tables, small_pieces):

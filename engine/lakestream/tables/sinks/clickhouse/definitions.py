@@ -95,6 +95,21 @@ class Definition:
             and not any(use.search(text.partition(" MATERIALIZED ")[2]) for use in uses)
         ]
 
+    def materialized(self, schema: pa.Schema) -> list[str]:
+        """Return the definitions of the carried columns that no insert may name."""
+        carried = self.carried(schema)
+        return [
+            text
+            for column, text in zip(self._state.columns, self._elements, strict=False)
+            if column.name in carried and column.default_kind == "MATERIALIZED"
+        ]
+
+
+def as_default(materialized: str) -> str:
+    """Return the definition of a `MATERIALIZED` column as one that an insert may name."""
+    keyword = re.compile(rf"{ddl.QUOTED.pattern}| MATERIALIZED ")
+    return keyword.sub(lambda found: " DEFAULT " if found[0][0] == " " else found[0], materialized)
+
 
 def _elements(statement: str) -> list[str]:
     """Split what CREATE TABLE lists: the columns in their order, then indexes and the like."""

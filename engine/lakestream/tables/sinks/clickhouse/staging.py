@@ -8,7 +8,7 @@
 
 import hashlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +19,7 @@ from lakestream.tables.sink import Rewrite
 from lakestream.tables.sinks.clickhouse import rows as stored_rows
 from lakestream.tables.sinks.clickhouse import types
 from lakestream.tables.sinks.clickhouse.ddl import DELETED, VERSION, Copying, Origin, TableComment
-from lakestream.tables.sinks.clickhouse.definitions import Definition
+from lakestream.tables.sinks.clickhouse.definitions import Definition, as_default
 from lakestream.tables.sinks.clickhouse.offsets import Witnesses
 from lakestream.tables.sinks.clickhouse.server import Server, identifier, literal, qualified
 from lakestream.tables.sinks.clickhouse.spares import Spares
@@ -61,6 +61,7 @@ class Staging:
         """Freeze the table's rows, to be copied into the empty `spare`."""
         source, frozen = self._source_digest(rewrite), self._spares.sql(self._frozen)
         table = qualified(self._name.namespace, self._name.name)
+        self._modify(spare, map(as_default, self._definition.materialized(rewrite.schema)))
         self._server.execute(f"CREATE TABLE {frozen} {self._definition.frozen}")
         self._server.execute(f"ALTER TABLE {frozen} ATTACH PARTITION ALL FROM {table}")
         ((rows, size),) = self._server.rows(
@@ -113,8 +114,13 @@ class Staging:
             self._save(spare, origin, copying, rewrite)
             if time.monotonic() >= deadline and end[0] < len(parts):
                 return False
+        self._modify(spare, self._definition.materialized(rewrite.schema))
         self._save(spare, origin, copying, rewrite)  # It has this rewrite's claim.
         return self.is_current(copying, rewrite)
+
+    def _modify(self, spare: str, columns: Iterable[str]) -> None:
+        for column in columns:
+            self._server.execute(f"ALTER TABLE {self._spares.sql(spare)} MODIFY COLUMN {column}")
 
     def _save(self, spare: str, origin: Origin, copying: Copying, rewrite: Rewrite) -> None:
         copying = structs.replace(copying, updated_ms=int(time.time() * 1000))
@@ -194,8 +200,7 @@ class Staging:
             )
             for name, values in zip(carried, found.columns[len(state.schema) :], strict=True):
                 out = out.append_column(name, values.take(kept))
-            settings = {"insert_deduplication_token": token, "insert_allow_materialized_columns": 1}
-            self._server.insert(self._spares.sql(spare), out, **settings)
+            self._server.insert(self._spares.sql(spare), out, insert_deduplication_token=token)
         return rows
 
 

@@ -196,7 +196,8 @@ class ClickHouseTable(sink.Table):
     def _begin_successor(self, schema: pa.Schema) -> str:
         """Create an empty successor, then mark the table. Return the successor's name."""
         definition = Definition(self._server, self._name, self._state)
-        body = definition.successor(schema, tuple(self._layout.key if self._replacing else ()))
+        key, sorting = self._layout.key, self._state.sorting_key if self._replacing else []
+        body = definition.successor(schema, key if set(key) == set(sorting) else tuple(sorting))
         group = secrets.token_hex(4)
         spare = self._spares.new_name(group + staging.NEW)
         self._spares.drop_all()
@@ -429,7 +430,7 @@ class ClickHouseTable(sink.Table):
         if commands:
             if (fence := self._state.fence) and not commands[0].startswith("MODIFY SETTING"):
                 # It changes nothing, and fails on a table that has taken this one's place.
-                commands += (f"COMMENT COLUMN {identifier(fence)} ''",)
+                commands = (f"COMMENT COLUMN {identifier(fence)} ''", *commands)
             self._server.execute(f"ALTER TABLE {self._sql} {', '.join(commands)}")
             state = TableState.read(self._server, self._name)
             if state is None or state.uuid != self._state.uuid:

@@ -433,4 +433,4 @@ def _needs_rewrite(schema: pa.Schema, step: Step) -> bool:
 
 
 def _lacks_members(error: Exception) -> bool:
-    return "Cannot cast column" in str(error) and "Map(" in str(error)
+    return "Cannot cast column" in str(error)

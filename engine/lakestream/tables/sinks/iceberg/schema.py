@@ -167,7 +167,7 @@ def _changed(old: pa.DataType, new: pa.DataType, path: Path) -> list[Path]:
         return [] if old == new else [path]
     if nested == "map" and old.key_type != new.key_type:
         return [path]
-    before, found = {member.name: member for member in columns.members(old)}, []
+    before, found = {member.name: member for member in columns.members(old)}, list[Path]()
     for member in columns.members(new):
         if (was := before.get(member.name)) is not None:
             at = (*path, member.name)

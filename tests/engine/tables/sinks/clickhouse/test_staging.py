@@ -94,6 +94,14 @@ def test_a_worker_that_stalls_before_the_exchange_loses_no_later_rows(tables, se
     assert (tables.values("id"), spares(server)) == ([0, 1], [])
 
 
+def test_a_late_alter_does_not_reach_the_successor(tables):
+    stalled = tables.create()
+    successor = stalling("ALTER", lambda: finish(tables.load(), rewrite_of(stalled)))
+    with successor, pytest.raises(SinkUnavailable, match="fence"):
+        stalled.set_claim("late")
+    assert tables.load().claim == "rewritten"
+
+
 def test_a_piece_is_copied_once_despite_a_crash_and_a_merge_and_later_loss_is_found(tables, server):
     table = tables.create(schema_of(("id", pa.int64()), ("_part", pa.string())))
     for n in range(2):
@@ -150,7 +158,10 @@ def test_an_adopted_table_keeps_its_definition_and_its_other_columns(tables, ser
     assert tables.load().schema == wider and server.query(others) == before
     assert server.query("SELECT label FROM shop.orders ORDER BY 1") == [["0"], ["1"], ["3"], ["4"]]
     ((text,),) = server.query("SELECT create_table_query FROM system.tables WHERE name = 'orders'")
-    assert all(part in text for part in ("INDEX by_offset", "id % 2", " TTL ", "'a, (b'"))
+    assert all(
+        part in text
+        for part in ("INDEX by_offset", "id % 2", " TTL ", "MATERIALIZED rand64()", "'a, (b'")
+    )
 
 
 def test_a_key_that_moved_between_partitions_is_copied_once(tables):
