@@ -26,6 +26,7 @@ from tests.support.iceberg_tables import (
     serve,
 )
 from tests.support.lake import UPSERT, Lake
+from tests.support.rewrites import as_text, finish, rewrite_of
 from tests.support.sinks import Harness
 from tests.support.spark import Spark, SparkError
 
@@ -339,3 +340,34 @@ def test_the_settings_that_spark_gives_to_refs_hold(spark, lake, monkeypatch):
     # Were `b` still in the log, a query for the time just after it would be given its rows.
     assert spark.column(f"SELECT snapshot_id FROM {TABLE}.history") == [g]
     assert {path for path in lake.on_disk() ^ lake.referenced() if ".json" not in path} == set()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("transform", [Transform.IDENTITY, Transform.BUCKET, Transform.TRUNCATE])
+def test_spark_reads_and_maintains_a_table_whose_partition_column_was_retyped(
+    spark, lake, transform
+):
+    parameter = None if transform == Transform.IDENTITY else "2"
+    by_id = PartitionField(column="id", transform=transform, parameter=parameter)
+    layout = {**KEYED, "partition_by": (by_id,)}
+    table = lake.create(**layout)
+    commit(table, orders(range(4)))
+    commit(table, orders([1], "new"))
+    before = lake.snapshot_ids()[-1]
+    note = pa.map_(pa.string(), pa.string()), lambda row: [("was", row["note"])]
+    rewrite = rewrite_of(table, id=as_text("id"), note=note)
+    assert not table.rewrite(rewrite, 0)
+    finish(lake.load(**layout), rewrite)
+    commit(lake.arranged(**layout), [{"id": "2"}])
+
+    assert ids(spark) == ["0", "1", "2", "3"]
+    assert spark.column(f"SELECT note.was FROM {TABLE} WHERE id = '1'") == ["new"]
+    assert lake.values_of("id") == [("0",), ("3",), ("1",), ("2",)]
+    assert ids(spark, f"VERSION AS OF {before}") == [0, 1, 2, 3]
+    assert ids(spark, f"VERSION AS OF {before} WHERE id = 3") == [3]
+    for kind in ("files", "partitions", "all_files", "all_manifests"):
+        assert spark.column(f"SELECT count(*) FROM {TABLE}.{kind}") > [0]
+    spark.sql(f"DELETE FROM {TABLE} WHERE id = '0'")
+    compact_and_expire(spark)
+    commit(lake.load(**layout), [{"id": "4"}])
+    assert ids(spark) == ["1", "2", "3", "4"]

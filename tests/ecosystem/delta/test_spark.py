@@ -14,6 +14,7 @@ from lakestream.tables.sinks.delta.sink import DeltaSink
 from tests.support.commits import NAME, ORDERS, SOURCE, commit, keys_of, orders, outside
 from tests.support.delta import DeltaFolder
 from tests.support.proxy import Proxies, Proxy
+from tests.support.rewrites import as_text, finish, rewrite_of
 from tests.support.spark import Spark
 from tests.support.waiting import until
 
@@ -128,3 +129,22 @@ def test_maintenance_leaves_deletion_vectors_that_are_in_use(spark, tmp_path):
     lake.load().upkeep()
     assert vectors and list(lake.folder.rglob("deletion_vector_*.bin")) == vectors
     assert spark.column(f"SELECT id FROM {theirs} ORDER BY id") == [*range(50), *range(51, 100)]
+
+
+def test_a_rewrite_leaves_out_the_rows_of_deletion_vectors(spark, tmp_path):
+    lake = DeltaFolder(tmp_path)
+    name = f"delta.`{lake.folder}`"
+    vectors = "TBLPROPERTIES ('delta.enableDeletionVectors' = 'true')"
+    spark.sql(f"CREATE TABLE {name} ({COLUMNS}) USING delta PARTITIONED BY (note) {vectors}")
+    table = lake.load()
+    table.set_claim("claim")
+    commit(table, orders(range(6), "a b%"))
+    spark.sql(f"DELETE FROM {name} WHERE id IN (1, 3)")
+    assert list(lake.folder.rglob("deletion_vector_*"))
+    table = lake.load()
+    before = lake.theirs().version()
+    finish(table, rewrite_of(table, id=as_text("id")))
+    commit(table, orders(["six"]))
+    found = spark.column(f"SELECT id FROM {name} WHERE note = 'a b%' OR id = 'six' ORDER BY id")
+    assert found == ["0", "2", "4", "5", "six"]
+    assert sorted(spark.column(f"SELECT id FROM {name} VERSION AS OF {before}")) == [0, 2, 4, 5]

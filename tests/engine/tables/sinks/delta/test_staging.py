@@ -10,8 +10,20 @@ import pyarrow.parquet as pq
 import pytest
 
 from lakestream.tables.sink import AddColumn, CommitConflict, Layout, SinkUnavailable, TableUnusable
+from lakestream.tables.sinks.delta.sink import DeltaSink
 from lakestream.tables.sinks.delta.table import DeltaTable
-from tests.support.commits import SOURCE, change_for, commit, orders, schema_of
+from tests.support import duck
+from tests.support.commits import (
+    NAME,
+    ORDERS,
+    SOURCE,
+    change_for,
+    commit,
+    keys_of,
+    orders,
+    outside,
+    schema_of,
+)
 from tests.support.delta import DeltaFolder, by
 from tests.support.iceberg_tables import DAY_MS, Clock
 from tests.support.rewrites import as_text, finish, rewrite_of
@@ -195,3 +207,18 @@ def test_an_adopted_table_with_column_mapping_is_rewritten(lake, mode):
     assert lake.theirs().metadata().configuration["delta.columnMapping.maxColumnId"] == "9"
     (file,) = lake.live()
     assert pq.read_schema(file)[0].metadata[b"PARQUET:field_id"] == b"1"
+
+
+def test_a_rewrite_on_s3_goes_on_in_another_process(s3):
+    def sink():
+        return DeltaSink(outside({"warehouse": f"{s3.url}/lake", **keys_of(s3)}))
+
+    table = sink().create(NAME, ORDERS, Layout(partition_by=by("note")), "claim")
+    commit(table, {"id": [1, 2], "note": ["a b", "50%"]})
+    rewrite = rewrite_of(table, id=as_text("id"))
+    assert not table.rewrite(rewrite, 0)
+    finish(sink().load(NAME, Layout()), rewrite)
+    with duck.connect("delta", s3=s3.environment) as db:
+        scan = duck.delta_scan(f"{s3.url}/lake/shop/orders")
+        found = db.sql(f"SELECT id, note FROM {scan} ORDER BY id").fetchall()
+    assert found == [("1", "a b"), ("2", "50%")]
