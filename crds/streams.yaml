@@ -44,6 +44,12 @@ spec:
     - name: Lag
       type: integer
       jsonPath: .status.materialization.lagSeconds
+    - name: Dead
+      type: integer
+      jsonPath: .status.materialization.deadLetters
+    - name: Rescued
+      type: integer
+      jsonPath: .status.materialization.rescued
     - name: Ready
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].status
@@ -296,7 +302,12 @@ spec:
                     description: How long the table has lacked a record, beyond its `commit.interval`.
                     type: integer
                   deadLetters:
-                    description: The records that did not fit the table.
+                    description: The records that could not become rows, less those that a redrive has
+                      passed.
+                    type: integer
+                  rescued:
+                    description: The values that went to the column `__rescued`. Floored times and empty
+                      arrays or objects do not count.
                     type: integer
                   lastCommitTime:
                     description: When the table last advanced.

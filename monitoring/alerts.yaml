@@ -200,6 +200,20 @@ spec:
               Records of {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }}
               did not reach their table in {{ $labels.catalog }} ({{ $labels.outcome }}).
             runbook_url: docs/monitoring.md#lakestreamrecordsleftout
+        - alert: LakestreamRecordsDoNotFit
+          expr: |
+            max by (namespace, app_kubernetes_io_instance, stream, kind, field, hint)
+              (lakestream_table_misfit_ratio) >= 0.01
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: >-
+              In {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }},
+              {{ $value | humanizePercentage }} of the recent records of {{ $labels.stream }}
+              {{ if eq $labels.kind "BadRecords" }}are bad{{ else }}have rescued values{{ end
+              }}{{ with $labels.field }}, most often for the field {{ . }}{{ end
+              }}.{{ with $labels.hint }} Add {{ . }} to the policy's columns.{{ end }}
+            runbook_url: docs/monitoring.md#lakestreamrecordsdonotfit
     - name: lakestream-operator
       rules:
         - alert: LakestreamOperatorDown

@@ -1,14 +1,20 @@
 import asyncio
+from contextlib import aclosing
 
 import pytest
 from confluent_kafka import TopicPartition
 
 import lakestream
+from lakestream.admin.redrives import ask_for_redrive
 from lakestream.api.logs import Tier
+from lakestream.api.streams import SchemaType, StreamSchema
+from lakestream.registry.connect import open_registry
 from lakestream.repair.verify import verify
+from lakestream.roles.compactor import list_dead_letters, materializer_of, preview_table
 from tests.compatibility import stored
 from tests.support.clients import consume, produce
 from tests.support.logs import queue
+from tests.support.scheduling import step_until_idle
 from tests.support.waiting import until
 
 
@@ -41,3 +47,21 @@ def test_a_stored_cluster_opens_whole_and_goes_on(number, database, postgres, mi
                 b'{"id": 5}',
             ]
             until(lambda: stored.table_ids(shell, stores) == ([0, 2, 3, 4, 5], [b"not JSON"]))
+
+
+async def test_the_release_s_dead_letter_is_redriven(minio, tmp_path):
+    with stored.restored(stored.HERE / "format-1", "sqlite", None, minio, tmp_path) as stores:
+        async with (
+            stores.open() as engine,
+            open_registry(engine.metadata) as registry,
+            aclosing(materializer_of(engine, registry, interval=1)) as tables,
+        ):
+            await step_until_idle(engine, tables)
+            stream, raw = engine.catalog.current.topics["orders"], StreamSchema(SchemaType.NONE)
+            await engine.catalog.edit(lambda draft: draft.update_stream(stream, schema=raw))
+            await ask_for_redrive(engine.catalog, "orders")
+            await step_until_idle(engine, tables)
+            rows = (await preview_table(engine, stream)).sort_by("__offset")
+            left = await list_dead_letters(engine, stream, engine.catalog.current.resolve(stream))
+    assert rows["payload"].to_pylist() == [None, b"not JSON", None, None, None]
+    assert left.records == 0

@@ -277,6 +277,27 @@ tests:
               runbook_url: docs/monitoring.md#lakestreamrecordsleftout
   - interval: 1m
     input_series:
+      - series: 'lakestream_table_misfit_ratio{namespace="data", app_kubernetes_io_instance="bad", stream="shop/orders", kind="ValuesRescued", field="total", hint="{name: total, type: string}"}'
+        values: _x10 0.25x20
+      - series: 'lakestream_table_misfit_ratio{namespace="data", app_kubernetes_io_instance="bad", stream="shop/clicks", kind="BadRecords"}'
+        values: _x10 0.9x20
+      - series: 'lakestream_table_misfit_ratio{namespace="data", app_kubernetes_io_instance="good", stream="shop/orders", kind="BadRecords"}'
+        values: _x10 0.5x3 stale
+    alert_rule_test:
+      - {alertname: LakestreamRecordsDoNotFit, eval_time: 14m}
+      - alertname: LakestreamRecordsDoNotFit
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: data, app_kubernetes_io_instance: bad, stream: shop/orders, kind: ValuesRescued, field: total, hint: "{name: total, type: string}"}
+            exp_annotations:
+              summary: "In data/bad, 25% of the recent records of shop/orders have rescued values, most often for the field total. Add {name: total, type: string} to the policy's columns."
+              runbook_url: docs/monitoring.md#lakestreamrecordsdonotfit
+          - exp_labels: {severity: warning, namespace: data, app_kubernetes_io_instance: bad, stream: shop/clicks, kind: BadRecords}
+            exp_annotations:
+              summary: In data/bad, 90% of the recent records of shop/clicks are bad.
+              runbook_url: docs/monitoring.md#lakestreamrecordsdonotfit
+  - interval: 1m
+    input_series:
       - series: 'lakestream_operator_leader{namespace="bad", pod="a"}'
         values: 1x10 stale
       - series: 'lakestream_operator_leader{namespace="good", pod="a"}'

@@ -79,7 +79,7 @@ def test_queries_use_only_the_metrics_and_labels_that_the_manual_lists():
         clauses = re.findall(r"\b(?:by|on) \((.*?)\)", query.expression)
         grouped = set(re.findall(r"\w+", " ".join(clauses)))
         assert grouped <= known, query
-        assert set(re.findall(r"(\w+) ?}}", query.caption)) <= grouped, query
+        assert set(re.findall(r"(?:\$labels\.|{{)(\w+)", query.caption)) <= grouped, query
 
 
 def test_the_kustomization_gives_the_rule_and_the_dashboard():

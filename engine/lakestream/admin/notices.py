@@ -1,4 +1,4 @@
-"""Says what the safeguards hold back for each stream, and how much will go when they end."""
+"""Says what the safeguards hold back for each stream, and which tables take records badly."""
 
 import time
 from collections.abc import Collection, Iterator, Mapping
@@ -39,6 +39,7 @@ class Notices:
         """Returns the notices of each stream, by its id. `bounds` is by log id."""
         await self._count(catalog, [stream for stream in streams if stream.deferred], bounds)
         tables = await self._metadata.read(table_rows.deferring)
+        excesses = await self._metadata.read(table_rows.excesses, catalog)
         ends = {log_id: log.end for log_id, log in bounds.items()}
         return {
             stream.id: (
@@ -46,6 +47,10 @@ class Notices:
                 *_of_table(catalog, stream, tables.get(stream.id)),
                 *_of_holds(catalog, stream, ends),
                 *_of_no_table(catalog, stream),
+                *(
+                    Notice(excess.kind, excess.message(stream.logical_name))
+                    for excess in excesses.get(stream.id, ())
+                ),
             )
             for stream in streams
         }

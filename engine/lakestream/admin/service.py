@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from lakestream.admin.declared_schemas import DeclaredSchemas
+from lakestream.admin.redrives import ask_for_redrive
 from lakestream.admin.status import StatusReader
 from lakestream.api import admin
 from lakestream.api.catalog import Catalog, Draft
@@ -39,6 +40,9 @@ class Admin:
         wide = admin.SetSettings | admin.SetBaseline | admin.SetTableCatalog
         everything = any(isinstance(change, wide) for change in changes)
         return await self._update(self._catalog.current, known, everything, refusals)
+
+    async def redrive(self, request: admin.RedriveRequest) -> admin.RedriveAsked:
+        return await ask_for_redrive(self._catalog, request.stream)
 
     async def close(self) -> None:
         await self._schemas.close()

@@ -14,6 +14,7 @@ from lakestream.storage.cluster.catalog_cache import CatalogCache
 from lakestream.storage.cluster.processes import LiveProcesses, release
 from lakestream.storage.read.reader import LogReader
 from lakestream.tables import sql as table_rows
+from lakestream.tables.status import needs_compactor, without_compactor
 
 
 @dataclass
@@ -59,6 +60,9 @@ class StatusReader:
         self, catalog: Catalog, streams: Collection[Stream]
     ) -> dict[str, admin.Progress]:
         tables = await self.metadata.read(table_rows.stream_statuses, catalog, streams)
+        waiting = [id_ for id_, table in tables.items() if needs_compactor(table)]
+        if waiting and not any(p.role == "compactor" for p in await self.processes.refresh()):
+            tables |= {id_: without_compactor(tables[id_]) for id_ in waiting}
         bounds = await self.reader.bounds([log for stream in streams for log in stream.log_ids])
         notices = await self._notices.of(catalog, streams, bounds)
         progress = {}

@@ -141,6 +141,20 @@ class ApplyRequest(Value, frozen=True):
     known: Known = Known()
 
 
+class RedriveRequest(Value, frozen=True, forbid_unknown_fields=True):
+    """The body of `POST /v1/redrive`."""
+
+    stream: str  # A topic, `<namespace>/<topic>`, or the name of a Stream.
+
+
+class RedriveAsked(Value, frozen=True):
+    """Names a redrive, whose progress is in the status of that stream's table."""
+
+    namespace: str
+    name: str
+    request: int
+
+
 class _UnreadRequest(Value, frozen=True, forbid_unknown_fields=True):
     changes: list[msgspec.Raw]
     known: Known = Known()

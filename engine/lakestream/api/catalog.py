@@ -69,6 +69,15 @@ class Catalog:
             raise errors.StreamPermanentlyDeleted(f"stream {full_name} was dropped for good")
         raise errors.NoSuchStream(f"stream {full_name} does not exist")
 
+    def named(self, name: str) -> Stream | None:
+        """Finds a stream by its topic, by `<namespace>/<topic>`, or by its Stream's name."""
+        if name in self.topics:
+            return self.topics[name]
+        streams = self.streams.values()
+        found = [s for s in streams if f"{s.namespace}/{s.topic or s.name}" == name]
+        found = found or [s for s in streams if s.owner and s.owner.name == name]
+        return found[0] if len(found) == 1 else None
+
     def baseline(self, namespace: str) -> MaterializationPolicy | None:
         """Returns the policy that the namespace's streams inherit: its own, or the cluster's."""
         known = self.namespaces.get(namespace)

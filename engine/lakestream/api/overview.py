@@ -1,4 +1,4 @@
-"""What `lakestream status` and `lakestream show` print. This module is public."""
+"""What `lakestream status`, `show` and `dead-letters list` print. This module is public."""
 
 import enum
 from typing import Any
@@ -67,3 +67,20 @@ class TablePreview(Value, frozen=True):
     table: str
     columns: dict[str, str]  # Each column's type, in the table's order.
     rows: list[dict[str, Any]]
+
+
+class DeadLetterReason(Value, frozen=True):
+    """The dead letters that have one reason, and the place of the first. `reason` is that one's."""
+
+    reason: str
+    records: int
+    partition: int
+    offset: int
+
+
+class DeadLetters(Value, frozen=True):
+    """A dead-letter table's rows by reason, as `lakestream dead-letters list` shows them."""
+
+    table: str
+    records: int
+    reasons: list[DeadLetterReason]

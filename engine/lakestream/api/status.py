@@ -4,6 +4,8 @@ from enum import StrEnum
 
 from lakestream.api.values import Value
 
+NO_COMPACTOR = "no compactor is running, so the table stands still"
+
 
 class MaterializationState(StrEnum):
     """The state of a stream's table, as a Stream's status shows it."""
@@ -13,6 +15,17 @@ class MaterializationState(StrEnum):
     DEGRADED = "DEGRADED"
     SUSPENDED = "SUSPENDED"
     PAUSED = "PAUSED"
+
+
+class RedriveStatus(Value, frozen=True, omit_defaults=False):
+    """How far the last redrive of a table's dead letters has come."""
+
+    request: int  # Counts the stream's redrives.
+    done: bool = False
+    passed: int = 0  # The letters that were applied to the table.
+    superseded: int = 0  # Those that passed, but whose row a later record has replaced or removed.
+    stayed: int = 0  # Once it is done: those that the dead-letter table still has.
+    failure: str = ""  # Why it ended early.
 
 
 class MaterializationStatus(Value, frozen=True, omit_defaults=False):
@@ -27,6 +40,8 @@ class MaterializationStatus(Value, frozen=True, omit_defaults=False):
     message: str = ""
     missed: int = 0  # Offsets that were deleted from the log before they reached the table.
     rebuild_refused: bool = False
+    rescued: int = 0  # Values that went to `__rescued`, but for those that ordinary records cause.
+    redrive: RedriveStatus | None = None
 
 
 class CatalogStatus(Value, frozen=True):
@@ -44,10 +59,12 @@ class NoticeKind(StrEnum):
     TABLE_EXPIRING = "TableExpiring"
     CONFINED = "Confined"
     INTERNAL_TOPIC = "InternalTopic"
+    BAD_RECORDS = "BadRecords"
+    VALUES_RESCUED = "ValuesRescued"
 
 
 class Notice(Value, frozen=True):
-    """Something that the engine holds back for a stream, and what will come of it."""
+    """Something about a stream that may need a person, such as a deletion that is held back."""
 
     kind: str  # A NoticeKind. A later release may have more.
     message: str

@@ -112,6 +112,7 @@ class Stream(Value, frozen=True):
     confinement: Confinement | None = None
     deferred: DeferredConfig | None = None
     internal_to: str = ""  # The program whose own state this topic is, once that is known.
+    redrives: int = 0  # How often its dead letters were asked to be tried again.
 
     @property
     def full_name(self) -> str:

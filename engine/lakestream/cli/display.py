@@ -10,7 +10,8 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderR
 from rich.table import Table
 from rich.text import Text
 
-from lakestream.api.overview import Overview, StreamSummary, TablePreview
+from lakestream.api.overview import DeadLetters, Overview, StreamSummary, TablePreview
+from lakestream.api.status import RedriveStatus
 from lakestream.cli.failure import printable
 
 _STYLES = {"RUNNING": "green", "DEGRADED": "yellow", "SUSPENDED": "red"}
@@ -54,6 +55,26 @@ def preview_view(preview: TablePreview) -> RenderableType:
         "",
         rows_view(list(preview.columns), preview.rows) if preview.rows else "No rows.",
     )
+
+
+def dead_letters_view(letters: DeadLetters) -> RenderableType:
+    if not letters.reasons:
+        return _text(f"Table {letters.table} has no dead letters.")
+    rows = [(r.records, r.partition, r.offset, r.reason) for r in letters.reasons]
+    return Group(
+        _text(f"Table {letters.table}, dead letters: {letters.records:,}"),
+        "",
+        _table(("Records", "First: partition", "offset", "Reason"), rows),
+    )
+
+
+def redrive_note(redrive: RedriveStatus) -> str:
+    counts = f"{redrive.passed:,} passed, {redrive.superseded:,} superseded by later records"
+    if not redrive.done:
+        return f"redrive under way: {counts}"
+    if redrive.failure:
+        return f"redrive failed: {redrive.failure}"
+    return f"redrive done: {counts}, {redrive.stayed:,} stayed"
 
 
 def rows_view(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> RenderableType:
@@ -105,10 +126,13 @@ def _note(stream: StreamSummary) -> str | None:
         return None
     counts = {
         "dead letters": status.dead_letters,
+        "rescued values": status.rescued,
         "skipped": status.skipped,
         "missed": status.missed,
     }
     facts = [f"{what}: {count:,}" for what, count in counts.items() if count]
+    if status.redrive and (status.redrive.failure or not status.redrive.done):
+        facts.append(redrive_note(status.redrive))
     said = "; ".join(filter(None, [*facts, status.message]))
     return f"{stream.namespace}/{stream.name}: {said}" if said else None
 

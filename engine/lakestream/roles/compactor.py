@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from lakestream.api.overview import DeadLetters
+from lakestream.api.resolution import Resolution
 from lakestream.api.streams import Stream
 from lakestream.metadata.cluster.processes import Process
 from lakestream.registry.connect import open_registry
@@ -23,6 +25,7 @@ from lakestream.storage.engine import Engine
 from lakestream.storage.read.scan import LogScanner
 from lakestream.tables.delivery.attempt import DeliveryAttempt
 from lakestream.tables.delivery.scheduler import Materializer
+from lakestream.tables.letter_reasons import dead_letters_of
 from lakestream.tables.preview import preview
 from lakestream.tables.sinks.pool import SinkPool
 
@@ -81,6 +84,16 @@ async def preview_table(
     sinks = sinks_of(engine, secrets)
     try:
         return await preview(engine.catalog.current, sinks, stream, limit)
+    finally:
+        await sinks.close()
+
+
+async def list_dead_letters(
+    engine: Engine, stream: Stream, table: Resolution, secrets: Path | None = None
+) -> DeadLetters:
+    sinks = sinks_of(engine, secrets)
+    try:
+        return await dead_letters_of(sinks, stream, table)
     finally:
         await sinks.close()
 

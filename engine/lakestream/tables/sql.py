@@ -14,6 +14,7 @@ from lakestream.metadata import dialect, schema
 from lakestream.metadata.cluster import leases
 from lakestream.metadata.log import rows as logs
 from lakestream.metadata.log import scans
+from lakestream.tables import misfits
 from lakestream.tables.state import CatalogCheck, Progress, digest
 from lakestream.tables.status import lag_seconds, status_of
 
@@ -64,6 +65,20 @@ def deferring(connection: sa.Connection) -> dict[str, Progress]:
     m = materializations.c
     ids = connection.scalars(sa.select(m.stream_id).where(m.body.contains('"deferred":')))
     return progress_of(connection, ids.all())
+
+
+def excesses(connection: sa.Connection, catalog: Catalog) -> dict[str, list[misfits.Excess]]:
+    """Reads, by stream id, the shares of bad records and rescued values that call for a warning."""
+    m, found = materializations.c, {}
+    rows = connection.execute(
+        sa.select(m.stream_id, m.body).where(m.body.contains('"faults":'))
+    ).all()
+    now_ms = dialect.now_ms(connection) if rows else 0
+    for id_, body in rows:
+        stream, progress = catalog.by_id.get(id_), _progress(body)
+        if stream and (table := table_of(catalog, stream)) and table.full_name == progress.table:
+            found[id_] = list(misfits.excesses(progress.recent, now_ms))
+    return found
 
 
 def save(
@@ -143,6 +158,7 @@ def stream_statuses(
             known.get(stream.id),
             behind.get(stream.id),
             checked.get(table.catalog.name, CatalogCheck()),
+            stream.redrives,
         )
         for stream, table in resolved
     }

@@ -5,19 +5,24 @@ that went back or vanished from a new one, and holds the start while there is no
 """
 
 import hashlib
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import msgspec
 
 from lakestream.api.policy import TableRetention
 from lakestream.api.status import MaterializationState as State
+from lakestream.api.status import RedriveStatus
 from lakestream.api.values import Value
+from lakestream.tables.misfits import Tally
 
 
 class RecordKeys(Value, frozen=True):
     """What a stream's Debezium events have shown of their record keys."""
 
     shared: bool = False  # Several rows have one key, so it names none of them.
+    # Never stored. The events are a selection, in which a key may only seem to be shared.
+    selected: bool = False
     # The changes of key of which the table has only one event: see `prepare.key_changes`.
     awaited: dict[str, tuple[str, ...] | None] = {}
 
@@ -34,6 +39,8 @@ class PendingBlock(Value, frozen=True):
     gap: str = ""  # Describes the `missed` offsets, which were deleted before they were read.
     record_keys: RecordKeys = RecordKeys()
     caught_up_ms: int = 0  # If it reaches the ends of all logs: when those were read.
+    rescued: int = 0
+    tally: Tally = Tally()
 
 
 class DeferredRetention(Value, frozen=True):
@@ -43,6 +50,44 @@ class DeferredRetention(Value, frozen=True):
     until_ms: int
     stream_version: int  # With another, the policy may have gone and come back meanwhile.
     rows: int | None = None  # How many it will delete, once they have been counted.
+
+
+class Removals(Value, frozen=True):
+    """Where a keyed table's deletions and truncations end. A redrive need not look beyond."""
+
+    # No record from these offsets on, and before those of `through`, has removed a row.
+    below: dict[int, int] = {}
+    through: dict[int, int] = {}
+
+    def at(self, position: Mapping[int, int]) -> dict[int, int]:
+        """Returns `below` for a table at `position`, which may have come there unobserved."""
+        unseen = {p: offset for p, offset in position.items() if offset > self.through.get(p, 0)}
+        return self.below | {p: max(end, self.below.get(p, 0)) for p, end in unseen.items()}
+
+    def after(
+        self, start: Mapping[int, int], end: Mapping[int, int], removals: Mapping[int, int]
+    ) -> "Removals":
+        """Adds a block between these offsets, whose own removals end at `removals`."""
+        below = self.at(start)
+        below |= {p: max(offset, below.get(p, 0)) for p, offset in removals.items()}
+        return Removals(below, dict(end))
+
+
+class Round(Value, frozen=True):
+    """What one round of a redrive adds to the counts, once its letters have left their table."""
+
+    witness: bytes  # The position of one of those letters.
+    passed: int = 0
+    superseded: int = 0
+    rescued: int = 0
+
+
+class Redrive(Value, frozen=True):
+    """The last redrive of a table's dead letters: see `delivery.redrive`."""
+
+    status: RedriveStatus = RedriveStatus(0, done=True)
+    cursor: bytes = b""  # The letters up to this position have been tried.
+    closing: Round | None = None  # The round whose letters were about to leave.
 
 
 class Progress(Value, frozen=True):
@@ -84,6 +129,10 @@ class Progress(Value, frozen=True):
     interval_ms: int = 0  # How long it then rests, as that was last applied.
     full_records: int = 0  # So many records like the last block's fill a block, which never waits.
     rewrite: str = ""  # The `delivery.rewrite.Plan` that the table must finish first.
+    rescued: int = 0
+    recent: tuple[Tally, ...] = ()  # See `misfits`.
+    removals: Removals = Removals()
+    redrive: Redrive = Redrive()
 
     @property
     def may_rest(self) -> bool:

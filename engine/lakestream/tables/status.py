@@ -1,8 +1,10 @@
 """Words the status that users see for a stream's table."""
 
+from msgspec.structs import replace
+
 from lakestream.api.resolution import Resolution
+from lakestream.api.status import NO_COMPACTOR, MaterializationStatus, RedriveStatus
 from lakestream.api.status import MaterializationState as State
-from lakestream.api.status import MaterializationStatus
 from lakestream.tables.state import CatalogCheck, Progress
 
 
@@ -15,9 +17,16 @@ def lag_seconds(progress: Progress | None, oldest_ms: int, now_ms: int) -> int:
 
 
 def status_of(
-    table: Resolution, progress: Progress | None, lag: int | None, check: CatalogCheck
+    table: Resolution,
+    progress: Progress | None,
+    lag: int | None,
+    check: CatalogCheck,
+    redrives: int,
 ) -> MaterializationStatus:
-    """Combines the progress, the lag if the table lacks a record, and the catalog's health."""
+    """Combines the progress, the lag if the table lacks a record, and the catalog's health.
+
+    `redrives` is how many the stream has been asked for.
+    """
     if progress is None or progress.table != table.full_name:
         paused = table.policy.framework and table.policy.framework.paused
         progress = Progress(table.full_name, "", state=State.PAUSED if paused else State.PENDING)
@@ -31,6 +40,9 @@ def status_of(
         message = "the table is made with the first record"
     waiting = lag is not None and state not in healthy
     notes = (message, "retention and key compaction wait for the table" * waiting)
+    redrive = progress.redrive.status
+    if redrive.request != redrives:
+        redrive = RedriveStatus(redrives)
     return MaterializationStatus(
         state=state,
         table=table.full_name,
@@ -41,4 +53,19 @@ def status_of(
         message="; ".join(note for note in (*notes, progress.gap) if note),
         missed=progress.missed,
         rebuild_refused=progress.rebuild_refused and state == State.SUSPENDED,
+        rescued=progress.rescued,
+        redrive=redrive if redrives else None,
     )
+
+
+def needs_compactor(status: MaterializationStatus) -> bool:
+    """Whether the table has work that is due."""
+    redriving = status.redrive is not None and not status.redrive.done
+    return status.state != State.PAUSED and (status.lag_seconds > 0 or redriving)
+
+
+def without_compactor(status: MaterializationStatus) -> MaterializationStatus:
+    """Returns the status of a table whose work nobody does. An earlier cause of a stop stays."""
+    earlier = "" if status.state == State.PENDING else status.message
+    state = State.SUSPENDED if status.state == State.SUSPENDED else State.DEGRADED
+    return replace(status, state=state, message="; ".join(filter(None, (NO_COMPACTOR, earlier))))

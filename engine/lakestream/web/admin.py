@@ -1,4 +1,4 @@
-"""The routes of the admin API, which the operator and `lakestream status` call.
+"""The routes of the admin API, which the operator and the `lakestream` command call.
 
 Tables are not read here: their libraries and secrets belong to the compactor.
 """
@@ -25,9 +25,18 @@ def application(service: Admin) -> web.Application:
     async def status(request: web.Request) -> web.Response:
         return json_response(await service.status.overview())
 
+    async def redrive(request: web.Request) -> web.Response:
+        wanted = msgspec.json.decode(await request.read(), type=admin.RedriveRequest)
+        return json_response(await service.redrive(wanted))
+
     app = web.Application(middlewares=[_errors_as_messages])
     app.add_routes(
-        [web.get("/state", state), web.post("/apply", apply), web.get("/status", status)]
+        [
+            web.get("/state", state),
+            web.post("/apply", apply),
+            web.get("/status", status),
+            web.post("/redrive", redrive),
+        ]
     )
     app.on_cleanup.append(lambda _: service.close())
     return app

@@ -1,4 +1,4 @@
-"""The arguments and help of `demo`, `dev`, `validate`, `status` and `show`."""
+"""The arguments and help of `demo`, `dev`, `validate`, `status`, `show` and `dead-letters`."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -45,6 +45,10 @@ DataDir = Annotated[
     Path | None,
     flag("data-dir", f"The folder of a dev cluster. Default: {DEFAULT_PATH}", metavar="FOLDER"),
 ]
+CatalogSecrets = Annotated[
+    Path | None, flag("catalog-secrets", "With --metadata: as for the compactor.", metavar="FOLDER")
+]
+StreamName = Annotated[str, typer.Argument(help="A topic, or the name of its Stream.")]
 Context = Annotated[str | None, typer.Option(help="The kubeconfig's context.", metavar="NAME")]
 ClusterName = Annotated[str | None, typer.Option(help="The LakestreamCluster.", metavar="NAME")]
 ClusterNamespace = Annotated[
@@ -174,7 +178,7 @@ def status(
 
 
 def show(
-    stream: Annotated[str, typer.Argument(help="A topic, or the name of its Stream.")],
+    stream: StreamName,
     rows: Annotated[
         int, typer.Option(min=1, max=MAX_SHOWN_ROWS, help="How many rows.", metavar="N")
     ] = 10,
@@ -182,10 +186,7 @@ def show(
     data_dir: DataDir = None,
     metadata: Metadata = None,
     storage: Storage = None,
-    catalog_secrets: Annotated[
-        Path | None,
-        flag("catalog-secrets", "With --metadata: as for the compactor.", metavar="FOLDER"),
-    ] = None,
+    catalog_secrets: CatalogSecrets = None,
     context: Context = None,
     namespace: ClusterNamespace = None,
     cluster: ClusterName = None,
@@ -207,6 +208,68 @@ def show(
         stores = _both(metadata, storage)
         target = _target(data_dir, stores, catalog_secrets, context, namespace, cluster)
         print_table(target, stream, rows, as_json=output is Output.JSON)
+
+
+def list_dead_letters(
+    stream: StreamName,
+    output: OutputFormat = Output.TEXT,
+    data_dir: DataDir = None,
+    metadata: Metadata = None,
+    storage: Storage = None,
+    catalog_secrets: CatalogSecrets = None,
+    context: Context = None,
+    namespace: ClusterNamespace = None,
+    cluster: ClusterName = None,
+    trusted_cas: flags.TrustedCAs = None,
+) -> None:
+    """Count a stream's dead letters by reason.
+
+    With no flags, it looks at the dev folder here if there is one, else at Kubernetes.
+
+    \b
+    Examples:
+      lakestream dead-letters list orders
+      lakestream dead-letters list orders -n lakestream -o json
+    """
+    from lakestream.roles.trusted_cas import trusting
+    from lakestream_operator.cli.dead_letters import print_reasons
+
+    with trusting(trusted_cas):
+        stores = _both(metadata, storage)
+        target = _target(data_dir, stores, catalog_secrets, context, namespace, cluster)
+        print_reasons(target, stream, as_json=output is Output.JSON)
+
+
+def redrive_dead_letters(
+    stream: StreamName,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+    wait: Annotated[bool, typer.Option(help="Wait for the result.")] = True,
+    output: OutputFormat = Output.TEXT,
+    data_dir: DataDir = None,
+    metadata: Metadata = None,
+    storage: Storage = None,
+    context: Context = None,
+    namespace: ClusterNamespace = None,
+    cluster: ClusterName = None,
+    trusted_cas: flags.TrustedCAs = None,
+) -> None:
+    """Try a stream's dead letters again, under its policy as it is now.
+
+    Those that pass go to the table, exactly once, and leave the dead-letter table. None replaces a
+    newer row or brings back a deleted one. A compactor does the work, and goes on if this command
+    is interrupted.
+
+    \b
+    Examples:
+      lakestream dead-letters redrive orders
+      lakestream dead-letters redrive orders -n lakestream --yes -o json
+    """
+    from lakestream.roles.trusted_cas import trusting
+    from lakestream_operator.cli.dead_letters import redrive
+
+    with trusting(trusted_cas):
+        target = _target(data_dir, _both(metadata, storage), None, context, namespace, cluster)
+        redrive(target, stream, confirmed=yes, wait=wait, as_json=output is Output.JSON)
 
 
 def _both(metadata: str | None, storage: str | None) -> tuple[str, str] | None:

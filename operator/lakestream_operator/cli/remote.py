@@ -6,7 +6,8 @@ import os
 import msgspec
 from kubernetes import client
 
-from lakestream.api.overview import Overview, TablePreview
+from lakestream.api.admin import RedriveAsked, RedriveRequest
+from lakestream.api.overview import DeadLetters, Overview, TablePreview
 from lakestream.cli.failure import Failure
 from lakestream_operator.kube.client import Credentials, NoCredentials
 from lakestream_operator.kube.objects import Body
@@ -16,7 +17,7 @@ from lakestream_operator.resources import GROUP, VERSION, LakestreamCluster, par
 
 
 class RemoteCluster:
-    """A cluster on Kubernetes, as the target of `status` and `show`."""
+    """A cluster on Kubernetes, as the target of `status`, `show` and `dead-letters`."""
 
     def __init__(self, context: str | None, namespace: str | None, name: str | None) -> None:
         # Always a kubeconfig: in a pod too, this command acts for a person.
@@ -34,6 +35,19 @@ class RemoteCluster:
         self._namespace = self.cluster.metadata.namespace
 
     def overview(self) -> Overview:
+        return msgspec.json.decode(self._admin("/v1/status"), type=Overview)
+
+    def redrive(self, stream: str) -> RedriveAsked:
+        answer = self._admin("/v1/redrive", msgspec.json.encode(RedriveRequest(stream)))
+        return msgspec.json.decode(answer, type=RedriveAsked)
+
+    def preview(self, stream: str, rows: int) -> TablePreview:
+        return msgspec.json.decode(self._run(stream, "show", f"--rows={rows}"), type=TablePreview)
+
+    def dead_letters(self, stream: str) -> DeadLetters:
+        return msgspec.json.decode(self._run(stream, "dead-letters", "list"), type=DeadLetters)
+
+    def _admin(self, path: str, body: bytes | None = None) -> bytes:
         """Asks the admin API of a ready broker."""
         broker, secret = self._pod("broker"), naming.part(self.cluster, "token").name
         with explained(f"read Secret {secret}"):
@@ -42,14 +56,12 @@ class RemoteCluster:
             )
         token = base64.b64decode(found.data["token"]).decode().strip()
         tls = self.cluster.spec.security.tls is not None
-        answer = broker.get(naming.HTTP_PORT, "/v1/status", token, tls=tls)
-        return msgspec.json.decode(answer, type=Overview)
+        return broker.call(naming.HTTP_PORT, path, token, body, tls=tls)
 
-    def preview(self, stream: str, rows: int) -> TablePreview:
-        """Runs `lakestream show` beside a compactor, which alone holds the catalogs' secrets."""
+    def _run(self, stream: str, *command: str) -> bytes:
+        """Runs a command beside a compactor, which alone holds the catalogs' secrets."""
         pod = self._pod("broker" if self.cluster.is_embedded else "compactor")
-        command = "lakestream", "show", "--output=json", f"--rows={rows}", "--", stream
-        return msgspec.json.decode(pod.run("compactor", *command), type=TablePreview)
+        return pod.run("compactor", "lakestream", *command, "--output=json", "--", stream)
 
     def _find(self, namespace: str | None, name: str | None, home: str) -> LakestreamCluster:
         """The only cluster that fits, looking beyond the context's namespace if that has none."""

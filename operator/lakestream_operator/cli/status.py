@@ -14,10 +14,13 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 import msgspec
 from rich.live import Live
 
+from lakestream.api.admin import RedriveAsked
 from lakestream.api.catalog import Catalog
 from lakestream.api.errors import LakestreamError
-from lakestream.api.overview import Overview, TablePreview
+from lakestream.api.overview import DeadLetters, Overview, TablePreview
+from lakestream.api.resolution import Resolution
 from lakestream.api.streams import Stream
+from lakestream.api.values import Value
 from lakestream.cli import display
 from lakestream.cli.failure import Failure
 from lakestream_operator.resources.parsing import suggestion
@@ -36,10 +39,14 @@ class Target(Protocol):
 
     def preview(self, stream: str, rows: int) -> TablePreview: ...
 
+    def dead_letters(self, stream: str) -> DeadLetters: ...
+
+    def redrive(self, stream: str) -> RedriveAsked: ...
+
 
 @dataclass(frozen=True)
 class Stores:
-    """Reads the stores themselves, whether or not any role runs. It changes nothing in them."""
+    """Uses the stores themselves, whether or not any role runs. Only `redrive` writes to them."""
 
     metadata: str = field(repr=False)
     storage: str
@@ -48,13 +55,33 @@ class Stores:
     def overview(self) -> Overview:
         from lakestream.roles.admin import status_reader_of
 
-        return asyncio.run(self._read(lambda engine: status_reader_of(engine).overview()))
+        return asyncio.run(self._with_engine(lambda engine: status_reader_of(engine).overview()))
 
     def preview(self, stream: str, rows: int) -> TablePreview:
         secrets = self.catalog_secrets
-        return asyncio.run(self._read(lambda engine: preview_of(engine, stream, rows, secrets)))
+        return asyncio.run(
+            self._with_engine(lambda engine: preview_of(engine, stream, rows, secrets))
+        )
 
-    async def _read(self, look: Callable[["Engine"], Awaitable[_T]]) -> _T:
+    def dead_letters(self, stream: str) -> DeadLetters:
+        from lakestream.roles.compactor import list_dead_letters
+
+        async def look(engine: "Engine") -> DeadLetters:
+            found = _table_named(await engine.catalog.refresh(), stream)
+            return await list_dead_letters(engine, *found, self.catalog_secrets)
+
+        return asyncio.run(self._with_engine(look))
+
+    def redrive(self, stream: str) -> RedriveAsked:
+        from lakestream.admin.redrives import ask_for_redrive
+
+        async def ask(engine: "Engine") -> RedriveAsked:
+            _table_named(await engine.catalog.refresh(), stream)
+            return await ask_for_redrive(engine.catalog, stream)
+
+        return asyncio.run(self._with_engine(ask))
+
+    async def _with_engine(self, look: Callable[["Engine"], Awaitable[_T]]) -> _T:
         from lakestream.metadata.cluster import identity
         from lakestream.repair.recover import open_existing, paired
 
@@ -67,11 +94,7 @@ class Stores:
 
 async def preview_of(engine: "Engine", name: str, limit: int, secrets: Path | None) -> TablePreview:
     """The columns and the newest `limit` rows of the table of the stream called `name`."""
-    catalog = await engine.catalog.refresh()
-    stream = _stream_named(catalog, name)
-    resolved = catalog.resolve(stream)
-    if resolved is None or resolved.catalog.type == "NONE":
-        raise Failure(f"{name} has no table; a MaterializationPolicy gives it one")
+    stream, resolved = _table_named(await engine.catalog.refresh(), name)
     from lakestream.roles.compactor import preview_table
 
     rows = await preview_table(engine, stream, limit, secrets)
@@ -87,7 +110,7 @@ def print_status(target: Target, *, watch: bool, as_json: bool) -> None:
         with display.waiting("Looking at the cluster"):
             overview = target.overview()
         if as_json:
-            print(_json(overview, 2))
+            print(json_of(overview, 2))
         else:
             console.print(display.overview_view(overview))
         return
@@ -108,7 +131,7 @@ def print_status(target: Target, *, watch: bool, as_json: bool) -> None:
                 if live:
                     live.update(display.overview_view(overview), refresh=True)
                 elif overview != last and as_json:
-                    print(_json(overview, -1), flush=True)
+                    print(json_of(overview, -1), flush=True)
                 elif overview != last:
                     console.print(display.overview_view(overview), "")
                 last = overview
@@ -119,19 +142,18 @@ def print_table(target: Target, stream: str, rows: int, *, as_json: bool) -> Non
     with display.waiting(f"Reading the table of {stream}"):
         preview = target.preview(stream, rows)
     if as_json:
-        print(_json(preview, 2))
+        print(json_of(preview, 2))
     else:
         display.console().print(display.preview_view(preview))
 
 
-def _stream_named(catalog: Catalog, name: str) -> Stream:
-    """Finds a stream by its topic, by `<namespace>/<topic>`, or by its Stream's name."""
-    listed = {f"{s.namespace}/{s.topic or s.name}": s for s in catalog.streams.values()}
-    declared = [s for s in catalog.streams.values() if s.owner and s.owner.name == name]
-    stream = catalog.topics.get(name) or listed.get(name) or (len(declared) == 1 and declared[0])
-    if not stream:
+def _table_named(catalog: Catalog, name: str) -> tuple[Stream, Resolution]:
+    if (stream := catalog.named(name)) is None:
         raise Failure(f"there is no stream {name}{suggestion(name, catalog.topics)}")
-    return stream
+    resolved = catalog.resolve(stream)
+    if resolved is None or resolved.catalog.type == "NONE":
+        raise Failure(f"{name} has no table; a MaterializationPolicy gives it one")
+    return stream, resolved
 
 
 def _as_json(value: Any) -> Any:
@@ -149,5 +171,5 @@ def _as_json(value: Any) -> Any:
     return msgspec.to_builtins(value, enc_hook=str)
 
 
-def _json(value: Overview | TablePreview, indent: int) -> str:
+def json_of(value: Value, indent: int) -> str:
     return msgspec.json.format(msgspec.json.encode(value), indent=indent).decode()

@@ -25,8 +25,8 @@ class PodTunnel:
     def __init__(self, core: client.CoreV1Api, namespace: str, pod: str) -> None:
         self._core, self._namespace, self._pod = core, namespace, pod
 
-    def get(self, port: int, path: str, token: str, *, tls: bool) -> bytes:
-        """Sends a GET with a bearer token through a forwarded port, and returns the body."""
+    def call(self, port: int, path: str, token: str, body: bytes | None, *, tls: bool) -> bytes:
+        """Sends a GET, or a POST of `body`, through a forwarded port, and returns the answer."""
         with explained(f"forward a port to pod {self._pod}"):
             forward = self._core.connect_get_namespaced_pod_portforward
             tunnel = stream.portforward(forward, self._pod, self._namespace, ports=str(port))
@@ -39,7 +39,8 @@ class PodTunnel:
                     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
                     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
                     connection.sock = context.wrap_socket(connection.sock)
-                connection.request("GET", path, headers={"Authorization": f"Bearer {token}"})
+                headers = {"Authorization": f"Bearer {token}"}
+                connection.request("GET" if body is None else "POST", path, body, headers)
                 response = connection.getresponse()
                 answer = response.read()
             finally:

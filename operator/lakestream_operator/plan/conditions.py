@@ -35,6 +35,8 @@ class Reason(StrEnum):
     OPT_OUT_KEPT = "OptOutKept", Health.READY
     TABLE_HELD = "TableHeld", Health.READY
     DELETION_PENDING = "DeletionPending", Health.READY
+    BAD_RECORDS = "BadRecords", Health.READY
+    VALUES_RESCUED = "ValuesRescued", Health.READY
 
     APPLYING = "Applying", Health.RECONCILING
     DELETING = "Deleting", Health.RECONCILING
@@ -92,7 +94,7 @@ class Condition:
     problems: tuple[Problem, ...] = ()
     # Reached without an answer from the engine: it does not overturn an earlier Ready.
     provisional: bool = False
-    # Data will go unless somebody acts, even if the resource is Ready.
+    # Somebody should act, as when data will go otherwise, even if the resource is Ready.
     warns: bool = False
 
     @property

@@ -137,7 +137,10 @@ class Materialization(Model):
     lag_seconds: int = 0
     """How long the table has lacked a record, beyond its `commit.interval`."""
     dead_letters: int = 0
-    """The records that did not fit the table."""
+    """The records that could not become rows, less those that a redrive has passed."""
+    rescued: int = 0
+    """The values that went to the column `__rescued`. Floored times and empty arrays or objects
+    do not count."""
     last_commit_time: str | None = None
     """When the table last advanced."""
     message: str = ""
@@ -174,6 +177,8 @@ class Stream(Resource):
         Column("Table", ".status.materialization.table"),
         Column("State", ".status.materialization.state"),
         Column("Lag", ".status.materialization.lagSeconds", "integer"),
+        Column("Dead", ".status.materialization.deadLetters", "integer"),
+        Column("Rescued", ".status.materialization.rescued", "integer"),
     )
 
     spec: StreamSpec

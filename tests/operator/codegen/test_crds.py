@@ -271,7 +271,12 @@ def test_kubectl_get_shows_a_streams_table(api):
     _, path = api.create(stream("shown"))
     status = {
         "partitions": 6,
-        "materialization": {"table": "lake.data.shown", "state": "RUNNING"},
+        "materialization": {
+            "table": "lake.data.shown",
+            "state": "RUNNING",
+            "deadLetters": 2,
+            "rescued": 3,
+        },
         "conditions": [{"type": "Ready", "status": "True", "reason": "Applied"}],
     }
     api.call("PATCH", f"{path}/status", {"status": status})
@@ -281,6 +286,7 @@ def test_kubectl_get_shows_a_streams_table(api):
     assert [row[name] for name in ("Cluster", "Partitions", "Table", "State", "Ready")] == [
         *("demo", 6, "lake.data.shown", "RUNNING", "True")
     ]
+    assert (row["Dead"], row["Rescued"]) == (2, 3)
 
 
 @pytest.mark.parametrize(("name", "text"), generated_files().items(), ids=list(generated_files()))

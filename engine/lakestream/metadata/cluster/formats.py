@@ -15,7 +15,11 @@ def needed_for(changes: Changes) -> int:
     """The lowest format in which every process acts on these catalog entries."""
     for entry in changes.values():
         if isinstance(entry, Stream) and (
-            entry.holds or entry.confinement or entry.deferred or entry.former_schemas
+            entry.holds
+            or entry.confinement
+            or entry.deferred
+            or entry.former_schemas
+            or entry.redrives
         ):
             return 2
         if isinstance(entry, Stream) and MAX_DECOMPRESSED in entry.config:

@@ -8,6 +8,7 @@ import pyarrow as pa
 from lakestream.api.catalog import Catalog
 from lakestream.api.policy import TableIdentifier
 from lakestream.api.records import Record
+from lakestream.api.resolution import Resolution
 from lakestream.api.streams import Stream
 from lakestream.api.units import KIB, MIB
 from lakestream.storage.logs import Logs
@@ -18,6 +19,7 @@ from lakestream.tables.sink import AddColumn, Sink, SinkUnavailable
 from lakestream.tables.state import digest
 from lakestream.tables.toolkit import columns
 
+PAYLOAD, REASON = "payload", "failure_reason"
 REASON_HEADER = "lakestream.error.reason"
 _BATCH_BYTES = 512 * KIB
 _ROUND_BYTES = 8 * MIB  # Letters are held as Python objects until their append is answered.
@@ -28,10 +30,18 @@ def table_name(table: TableIdentifier) -> TableIdentifier:
     return TableIdentifier(table.namespace, f"{table.name}_dlt")
 
 
+def cannot_read_back(table: Resolution) -> str:
+    return f"the sink {table.catalog.type} cannot scan or rewrite a table of dead letters"
+
+
+def as_stored(reason: str) -> bytes:
+    return reason[:_MAX_REASON].encode(errors="replace")
+
+
 def letters_of(block: Block, bad: Mapping[int, str]) -> pa.Table:
     """Returns the bad records of a block, with the further column `reason`."""
     positions = sorted(bad)
-    reasons = [bad[position][:_MAX_REASON].encode(errors="replace") for position in positions]
+    reasons = [as_stored(bad[position]) for position in positions]
     return block.records.take(positions).append_column("reason", pa.array(reasons, pa.string()))
 
 

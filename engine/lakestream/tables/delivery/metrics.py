@@ -1,6 +1,7 @@
 """The metrics of tables.
 
 They are labelled by table catalog, as streams are unbounded. A stream's figures are in its status.
+Only `MISFITS` names streams, and those are few.
 """
 
 from prometheus_client import Counter, Gauge, Histogram
@@ -9,6 +10,17 @@ RECORDS = Counter(
     "lakestream_table_records_total",
     "Records that tables have dealt with, by outcome: applied, dead_letter, skipped or missed.",
     ["catalog", "outcome"],
+)
+RESCUED = Counter(
+    "lakestream_table_rescued_values_total",
+    "Values that went to the column __rescued, but for those that ordinary records cause.",
+    ["catalog"],
+)
+MAX_MISFIT_SERIES = 100
+MISFITS = Gauge(
+    "lakestream_table_misfit_ratio",
+    "The share of a stream's recent records that are bad or have rescued values, if it is high.",
+    ["stream", "kind", "field", "hint"],
 )
 COMMITS = Histogram(
     "lakestream_table_commit_duration_seconds",

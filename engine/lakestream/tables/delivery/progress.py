@@ -16,7 +16,7 @@ from lakestream.metadata.log import index
 from lakestream.metadata.store import MetadataStore
 from lakestream.storage.cluster.clock import DatabaseClock
 from lakestream.storage.read.reader import LogReader
-from lakestream.tables import sql
+from lakestream.tables import misfits, sql
 from lakestream.tables.delivery import metrics, rebuild
 from lakestream.tables.sink import Offsets
 from lakestream.tables.state import DeferredRetention, Progress, digest
@@ -30,7 +30,8 @@ _CLOCK_SLACK_MS = 1000
 
 def settings_of(stream: Stream, table: Resolution) -> str:
     """Returns a digest of everything declared that bears on a stream's table."""
-    return digest(stream.schema, stream.log_ids, stream.policy, table)
+    asked = [stream.redrives] if stream.redrives else []  # Left out, it keeps the release's digest.
+    return digest(stream.schema, stream.log_ids, stream.policy, table, *asked)
 
 
 class Rest(NamedTuple):
@@ -73,6 +74,11 @@ class ProgressTracker:
             return Rest(since_ms, since_ms + progress.interval_ms, progress.full_records)
         return Rest(0, 0, 0)
 
+    @property
+    def redrive_due(self) -> bool:
+        status = self.progress.redrive.status
+        return status.request != self.stream.redrives or not status.done
+
     def backlog(self, goal: Offsets) -> int:
         """The number of offsets that the table lacks below `goal`."""
         return sum(max(goal[p] - offset, 0) for p, offset in self.position.items())
@@ -97,6 +103,8 @@ class ProgressTracker:
             dead_letters=progress.dead_letters + block.dead_letters,
             skipped=progress.skipped + block.skipped,
             missed=progress.missed + block.missed,
+            rescued=progress.rescued + block.rescued,
+            recent=misfits.with_block(progress.recent, block.tally, self.clock.now_ms()),
             gap=block.gap or progress.gap,
             record_keys=block.record_keys,
             caught_up_ms=block.caught_up_ms or progress.caught_up_ms,
@@ -106,10 +114,11 @@ class ProgressTracker:
         metrics.RECORDS.labels(catalog, "dead_letter").inc(block.dead_letters)
         metrics.RECORDS.labels(catalog, "skipped").inc(block.skipped)
         metrics.RECORDS.labels(catalog, "missed").inc(block.missed)
+        metrics.RESCUED.labels(catalog).inc(block.rescued)
 
     async def save(self, **changes: Any) -> None:
         """Stores the progress, and with it the offsets that the log's retention must not pass."""
-        self.update(**changes)
+        self.update(recent=misfits.current(self.progress.recent, self.clock.now_ms()), **changes)
         log_ids, position, old = self.stream.log_ids, self.position, self.progress.superseded
         for hold in filter(None, (self.progress.hold, (old.offsets or old.origin) if old else {})):
             position = {p: min(offset, hold.get(p, 0)) for p, offset in position.items()}
@@ -187,7 +196,7 @@ class ProgressTracker:
     def _next_due_ms(self) -> int:
         """A table at rest gets its upkeep ever more rarely, unless its rows expire."""
         progress, now_ms = self.progress, self.clock.now_ms()
-        if not progress.may_rest or progress.pending or progress.rewrite:
+        if not progress.may_rest or progress.pending or progress.rewrite or self.redrive_due:
             return 0
         if progress.deferred:
             return min(progress.deferred.until_ms, now_ms + HOUR_MS)

@@ -29,6 +29,7 @@ from lakestream.tables.delivery import health, metrics
 from lakestream.tables.delivery.attempt import AttemptResult, DeliveryAttempt
 from lakestream.tables.delivery.internal_topics import program_by_name
 from lakestream.tables.delivery.progress import settings_of
+from lakestream.tables.misfits import Excess
 from lakestream.tables.state import digest
 from lakestream.tables.toolkit.settings import retries_of
 
@@ -123,6 +124,7 @@ class Materializer:
             await self._metadata.write(sql.forget, gone, watermark=False)
         lags = await self._metadata.read(sql.lags, [d.stream for d in self._declared.values()])
         self._measure(attempts, lags)
+        _measure_misfits(catalog, await self._metadata.read(sql.excesses, catalog))
         for stream_id, declared in self._declared.items():
             if _is_due(declared, last := attempts.get(stream_id), stream_id in lags):
                 self._schedule(declared, upkeep_due=bool(last and last.due))
@@ -250,6 +252,16 @@ def _declare(catalog: Catalog, before: dict[str, _Declared]) -> dict[str, _Decla
     return declared
 
 
+def _measure_misfits(catalog: Catalog, excesses: dict[str, list[Excess]]) -> None:
+    """Exports the highest shares, each with its commonest fault."""
+    found = [(excess, catalog.by_id[id_]) for id_, some in excesses.items() for excess in some]
+    found.sort(key=lambda pair: (-pair[0].share, pair[1].id))
+    metrics.MISFITS.clear()
+    for excess, stream in found[: metrics.MAX_MISFIT_SERIES]:
+        name, fault = f"{stream.namespace}/{stream.logical_name}", excess.faults[0]
+        metrics.MISFITS.labels(name, excess.kind, fault.field, fault.hint).set(excess.share)
+
+
 def _framework(table: Resolution) -> Framework:
     return table.policy.framework or Framework()
 
@@ -261,7 +273,7 @@ def _is_due(declared: _Declared, last: sql.LastAttempt | None, behind: bool) -> 
         # Until it has a record, only a start to fix or a table to empty is worth an attempt.
         if framework.start_position == StartPosition.LATEST or declared.table.policy.rebuild_token:
             return True
-        return declared.named_as_internal or behind
+        return declared.named_as_internal or behind or declared.stream.redrives > 0
     if last.settings != declared.settings:
         return True
     return not framework.paused and last.due

@@ -1,6 +1,7 @@
 """Shows the engine's notices (see `lakestream.admin.notices`) in the conditions of resources.
 
-A notice says what a safeguard holds back for a stream. It goes on the resources that can change it.
+A notice says what a safeguard holds back for a stream, or that its table takes records badly. It
+goes on the resources that can change that.
 """
 
 from collections import defaultdict
@@ -20,6 +21,8 @@ _REASONS: dict[str, Reason] = {
     NoticeKind.RECORDS_EXPIRING: Reason.DELETION_PENDING,
     NoticeKind.TABLE_EXPIRING: Reason.DELETION_PENDING,
     NoticeKind.TABLE_HELD: Reason.TABLE_HELD,
+    NoticeKind.BAD_RECORDS: Reason.BAD_RECORDS,
+    NoticeKind.VALUES_RESCUED: Reason.VALUES_RESCUED,
     NoticeKind.CONFINED: Reason.OPT_OUT_KEPT,
 }
 
@@ -54,10 +57,13 @@ def _concerned(catalog: Catalog, stream: Stream, notice: Notice, cluster: Key) -
     keys = [Key("Stream", namespace, owner.name)] if owner.name else []
     if notice.kind == NoticeKind.TABLE_HELD:
         return keys or [cluster]
+    baseline = catalog.namespaces[namespace].policy_owner
+    inherited = Key("MaterializationPolicy", namespace, baseline) if baseline else cluster
+    if notice.kind in (NoticeKind.BAD_RECORDS, NoticeKind.VALUES_RESCUED):
+        return keys or [inherited]
     if notice.kind == NoticeKind.TABLE_EXPIRING:
-        baseline = catalog.namespaces[namespace].policy_owner
         if stream.owner and stream.policy and stream.policy.table and stream.policy.table.retention:
             keys.append(Key("MaterializationPolicy", namespace, owner.policy))
         else:
-            keys.append(Key("MaterializationPolicy", namespace, baseline) if baseline else cluster)
+            keys.append(inherited)
     return keys

@@ -308,6 +308,7 @@ def _details(stream: streams.Stream, progress: admin.Progress | None) -> dict[st
             "table": table.table,
             "lagSeconds": table.lag_seconds,
             "deadLetters": table.dead_letters,
+            "rescued": table.rescued,
             "message": table.message,
         }
         if table.last_commit_ms is not None:

@@ -287,6 +287,7 @@ async def test_what_the_compactor_reports_shows_on_the_resources(operator):
         "table": "t",
         "lagSeconds": 12,
         "deadLetters": 3,
+        "rescued": 0,
         "lastCommitTime": "1970-01-01T00:00:01Z",
         "message": cause,
     }
