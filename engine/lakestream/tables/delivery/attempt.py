@@ -29,6 +29,7 @@ from lakestream.tables.delivery import internal_topics, metrics, rebuild
 from lakestream.tables.delivery.block_budget import BlockBudget
 from lakestream.tables.delivery.commit_loop import CommitLoop, StoppedAtRecord
 from lakestream.tables.delivery.progress import ProgressTracker, Rest, settings_of
+from lakestream.tables.delivery.redrive import rounds
 from lakestream.tables.prepare.former_schemas import Decoders
 from lakestream.tables.sink import CommitConflict, SinkError, TableUnusable
 from lakestream.tables.sinks.pool import SinkPool, capabilities_of
@@ -125,7 +126,7 @@ class DeliveryAttempt:
             interval_ms=policy.interval_ms or round(self.interval * 1000),
             full_records=min(saved.full_records, policy.batch_size),
         )
-        has_work = edited or upkeep_due or saved.pending or saved.rewrite
+        has_work = edited or upkeep_due or saved.pending or saved.rewrite or tracker.redrive_due
         unchanged = tracker.progress == saved and not has_work
         if unchanged and tracker.is_resting(ends):
             self.rests[settings_of(stream, table)] = tracker.rest
@@ -146,6 +147,12 @@ class DeliveryAttempt:
                 decoders,
             )
             more = await loop.run(bounds, read_ms, self._budget)
+            if tracker.redrive_due and not more:
+                try:
+                    more = await loop.redrive(self._budget)
+                except (TableUnusable, InvalidSchema, ForeignSubject) as error:
+                    # Old records do not stop a table that can take the new ones.
+                    rounds.end(tracker, self.sinks.redactor.describe(error))
             progress, message = tracker.progress, loop.activity
             try:
                 await loop.upkeep(upkeep_due)

@@ -14,7 +14,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -25,13 +25,17 @@ from lakestream.api.logs import Bounds
 from lakestream.api.policy import ErrorMode, TableIdentifier, WriteMode, retention_of
 from lakestream.api.status import MaterializationState as State
 from lakestream.api.units import MIB
+from lakestream.schemas.columns.rescued import Rescued
 from lakestream.storage.cluster.catalog_cache import CatalogCache
 from lakestream.storage.logs import Logs
 from lakestream.storage.read.scan import LogScanner
-from lakestream.tables.delivery import dead_letters, metrics, rebuild, rewrite
+from lakestream.tables.delivery import dead_letters, metrics, rebuild, rewrite, tally
 from lakestream.tables.delivery.block_budget import FULL_BLOCK_BYTES, BlockBudget, Share
 from lakestream.tables.delivery.claimed_table import ClaimedTable
 from lakestream.tables.delivery.progress import ProgressTracker
+from lakestream.tables.delivery.redrive import rounds
+from lakestream.tables.delivery.redrive.history import removal_ends
+from lakestream.tables.misfits import Tally
 from lakestream.tables.prepare import last_per_key, row_moves
 from lakestream.tables.prepare.block import Block, first_offsets, read_block
 from lakestream.tables.prepare.block_builder import PreparedBlock
@@ -127,11 +131,23 @@ class CommitLoop:
             await run_in_own_thread(self._table.arrange)
         return False
 
+    async def redrive(self, budget: BlockBudget) -> bool:
+        """Does a round of the redrive, once `run` has left nothing. Returns True if more is due."""
+        if not self.policy.rewrites:
+            raise TableUnusable(dead_letters.cannot_read_back(self._resolution))
+        letters = await self._open_dead_letters(may_adopt=False)
+        delivery = rounds.Delivery(
+            self._applied, self._begin_rewrite, self._write, self._settings_changed
+        )
+        self._committed = True
+        parts = self.tracker, self.sink, self.scanner, self.decoders, self._table
+        return await rounds.RedriveRound(*parts, letters, delivery).run(budget)
+
     async def upkeep(self, due: bool) -> None:
         """Has the sink maintain both tables, if that is `due` or if anything was committed."""
         if self._rewrite:
             return  # Maintenance would change the rows under it.
-        if due and self.tracker.progress.dead_letters:
+        if due and (self.tracker.progress.dead_letters or self._stream.redrives):
             await self._open_dead_letters()
         if due or self._committed:
             await run_in_own_thread(self._table.upkeep)
@@ -348,6 +364,12 @@ class CommitLoop:
         keys = prepared.record_keys
         caught_up = self._goal_ms if all(end.get(p, 0) >= self._goal[p] for p in self._goal) else 0
         pending = PendingBlock(start, end, version, dead, skipped, missed, gap, keys, caught_up)
+        rescued, counts = tally.values_in(prepared.rescued), await self._tally(prepared)
+        pending = msgspec.structs.replace(pending, rescued=rescued, tally=counts)
+        if self.policy.keyed:
+            tracker.update(
+                removals=tracker.progress.removals.after(start, end, removal_ends(prepared))
+            )
         fitting = FULL_BLOCK_BYTES * len(block) // max(block.records.nbytes, 1)
         tracker.update(full_records=min(fitting or self._most_records, self._most_records))
         await tracker.save(pending=pending, version=version)
@@ -358,7 +380,9 @@ class CommitLoop:
             tracker.mark_committed(origin=end)
         else:
             with metrics.COMMITS.labels(self._resolution.catalog.name).time():
-                await run_in_own_thread(self._write, prepared, version)
+                await run_in_own_thread(
+                    self._write, prepared, version, digest(block.start, block.end)
+                )
             assert self._table.claim is not None
             self._committed = True
             tracker.set_state(State.RUNNING)
@@ -374,7 +398,19 @@ class CommitLoop:
             logger.warning("%s: %s", self._resolution.full_name, gap)
         await tracker.save()
 
-    def _write(self, prepared: PreparedBlock, version: int) -> None:
+    async def _tally(self, prepared: PreparedBlock) -> Tally:
+        unrescued: Sequence[Rescued] = ()
+        if prepared.bad and not self.policy.rescue:
+            # Reading a few with rescue on gives the values from which a hint is worked out.
+            policy = replace(self._applied().with_key(prepared.key), rescue=True, rewrites=False)
+            block = tally.some_bad(prepared)
+            decoder = await self.decoders.of(block.start, block.end)
+            table = prepared.schema, prepared.lineage
+            again = await prepare(block, decoder, *table, policy, self.sink, may_cut=False)
+            unrescued = [*again.rescued, *again.refused]
+        return await asyncio.to_thread(tally.tally_of, prepared, unrescued)
+
+    def _write(self, prepared: PreparedBlock, version: int, name: str) -> None:
         table, block, schema = self._table, prepared.block, prepared.schema
         table.ensure_schema(schema, prepared.steps, prepared.lineage, prepared.layout)
         rows, deletes = prepared.writes.rows, None
@@ -384,7 +420,7 @@ class CommitLoop:
             rows, deletes = last_per_key.last_changes(prepared.writes, prepared.deletes, key)
         elif names := self.policy.sort_key:
             rows = rows.sort_by([(rows.schema.get_field_index(n), "ascending") for n in names])
-        table.commit(rows, deletes, block.end, digest(block.start, block.end), version)
+        table.commit(rows, deletes, block.end, name, version)
 
     async def _gap(self, block: Block) -> tuple[int, str]:
         """Counts and describes the offsets that were deleted by hand before the table had them."""

@@ -21,7 +21,7 @@ from lakestream.api.policy import StartPosition, WriteMode, retention_of
 from lakestream.api.resolution import Resolution
 from lakestream.api.streams import Stream
 from lakestream.tables.sink import Offsets
-from lakestream.tables.state import Progress, digest
+from lakestream.tables.state import Progress, Redrive, digest
 from lakestream.tables.toolkit.claim import Claim
 from lakestream.tables.toolkit.columns import KEY
 from lakestream.tables.toolkit.settings import EffectivePolicy, key_column
@@ -78,6 +78,9 @@ def carry_over(saved: Progress | None, table: Resolution, level: int, edited: bo
     fresh = Progress(table.full_name, target, token, level, version=saved.version if saved else 0)
     if saved is None:
         return fresh
+    fresh = replace(fresh, redrive=Redrive(saved.redrive.status))  # It is not asked for again.
+    if edited:
+        saved = replace(saved, recent=())  # The edit may be what a warning asked for.
     if saved.retention is None and saved.generation and not edited:
         # The release recorded no retention, but it last wrote the table under this very policy.
         saved = replace(saved, retention=retention_of(table.policy))

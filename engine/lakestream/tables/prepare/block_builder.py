@@ -56,6 +56,7 @@ class PreparedBlock:
     record_keys: RecordKeys  # What is known once this block is committed.
     rescued: Sequence[Rescued] = ()  # What `__rescued` holds in `writes`, by position.
     retyping: Retyping | None = None  # If set, the table needs it first, and nothing else holds.
+    refused: Sequence[Rescued] = ()  # The values that made their records bad.
 
     @property
     def key(self) -> tuple[str, ...]:
@@ -76,6 +77,7 @@ class BlockBuilder:
         self._schema, self._key = self._evolved.schema, self._policy.layout.key
         self._steps = list(self._evolved.steps)
         self._caster = RunCaster(self._block, self._evolved, self._policy, self._sink)
+        self._refused: list[Rescued] = []
         headers = self._block.records["headers"]
         self._headers = functools.cache(functools.partial(headers_named, headers))
 
@@ -134,6 +136,7 @@ class BlockBuilder:
             source,
             known,
             rescued,
+            refused=self._refused,
         )
 
     def _without_refused_values(self, writes: BlockRows, rescued: list[Rescued]) -> BlockRows:
@@ -176,7 +179,11 @@ class BlockBuilder:
             return None, known
         removals = self._removals(keys, names)
         writes = writes.part(_complete(writes.rows, names))
-        if beyond and source_rows.keys_are_shared(writes, events, removals, self._key, names):
+        if (
+            beyond
+            and not known.selected
+            and source_rows.keys_are_shared(writes, events, removals, self._key, names)
+        ):
             return None, RecordKeys(shared=True)
         changes, awaited = source_rows.key_changes_of(
             self._headers, writes, removals, names, events.lsns, known.awaited
@@ -219,6 +226,7 @@ class BlockBuilder:
             part, kept, refused = self._caster.cast(run, schema)
             parts.append(part)
             rescued += kept
+            self._refused += refused
             for each in refused:
                 self._events.mark_bad(each.rows, each.reason)
         if len(parts) < 2:

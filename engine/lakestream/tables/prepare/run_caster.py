@@ -25,13 +25,18 @@ from lakestream.tables.toolkit.settings import EffectivePolicy
 _EVERY_YEAR = FIRST_MICROSECOND, LAST_MICROSECOND
 
 
+def timestamp_range(sink: Sink) -> tuple[int, int]:
+    """Returns the first and the last millisecond that `__timestamp` can hold."""
+    first, last = sink.stored_range(sink.stored_type(UTC_TIMESTAMP)) or _EVERY_YEAR
+    return -(-first // 1000), last // 1000
+
+
 def metadata_of(records: pa.Table, sink: Sink) -> dict[str, pa.ChunkedArray]:
     """Returns the columns that every table has beside its records' fields, such as `__offset`.
 
     A timestamp beyond the years that the table holds becomes the nearest one within them.
     """
-    first, last = sink.stored_range(sink.stored_type(UTC_TIMESTAMP)) or _EVERY_YEAR
-    millis = clamped(records["timestamp"], -(-first // 1000), last // 1000)
+    millis = clamped(records["timestamp"], *timestamp_range(sink))
     times = pc.multiply(millis, 1000).cast(UTC_TIMESTAMP)
     given = (records["partition"], records["offset"], times, records["key"], records["headers"])
     return dict(zip(columns.METADATA.names, given, strict=True))
