@@ -6,7 +6,7 @@ import re
 from tests.support.manifests import ROOT
 
 PAGE = ROOT / "docs/reference/limits.md"
-UNITS = {"": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "s": 1, "min": 60, "days": 86_400}
+UNITS = {"": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "s": 1, "min": 60, "h": 3600, "days": 86_400}
 
 # For each holder of constants, the row that states each.
 ROWS = {
@@ -201,9 +201,39 @@ ROWS = {
         "MAX_COLUMN_DEPTH": "Nesting depth of a column",
         "MAX_COLUMNS": "Columns from a schema, nested ones included",
         "MAX_INFERRED_COLUMNS": "Columns inferred from JSON",
+        "FREE_PATH_BYTES": (
+            "Size of the paths of a record's rescued values, beyond 64 bytes for each of its own"
+        ),
     },
     "lakestream.schemas.columns.scalars": {
         "MAX_PRECISION": "Digits of a decimal",
+        "MAX_UNSCALED_BYTES": "Size of an encoded decimal",
+    },
+    "lakestream.schemas.lookup": {
+        "NAMES_AT_ONCE": "Unknown schema ids in a row, in keys or in a topic without a subject",
+    },
+    "lakestream.registry.contracts": {
+        "MAX_CONTRACT_BYTES": "Size of a schema's `metadata` and `ruleSet` together",
+    },
+    "lakestream.api.column_rules": {"MAX_HINTS": "Entries of a policy's `columns`"},
+    "lakestream.tables.toolkit.retyping": {"MAX_RETYPES": "Times that records retype one column"},
+    "lakestream.tables.toolkit.maintenance": {
+        "ABANDONED_AFTER_MS": "Time without progress in a rewrite",
+    },
+    "lakestream.tables.letter_reasons": {
+        "MAX_REASONS": "Reasons that `dead-letters list` tells apart",
+    },
+    "lakestream.tables.delivery.redrive.rounds": {
+        "ROUND_LETTERS": "Dead letters in one round of a redrive",
+    },
+    "lakestream.tables.delivery.metrics": {"MAX_MISFIT_SERIES": "Series of `table_misfit_ratio`"},
+    "lakestream.api.transactions": {
+        "MAX_TIMEOUT_MS": "Timeout of a transaction",
+        "MAX_ID_BYTES": "Size of a transactional id",
+        "MAX_PARTITIONS": "Partitions of a transaction",
+        "MAX_GROUPS": "Groups of a transaction",
+        "MAX_IDS_OF_NAMESPACE": "Transactional ids of a namespace, and so its open transactions",
+        "ID_LIFETIME_MS": "Lifetime of an idle transactional id",
     },
     "lakestream.api.resolution": {
         "MAX_TEMPLATE_LENGTH": "Characters in a table name template",
