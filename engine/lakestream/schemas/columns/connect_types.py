@@ -50,7 +50,8 @@ _POSITIVE, _NEGATIVE = 9_223_372_036_825_200_000, -9_223_372_036_832_400_000
 
 
 def _timestamp(plain: Scalar) -> Scalar:
-    return _with_infinities(plain, [_POSITIVE, _POSITIVE // 1000], [_NEGATIVE, _NEGATIVE // 1000])
+    positive = [_POSITIVE, _POSITIVE // 1000, 2**63 - 1]
+    return _with_infinities(plain, positive, [_NEGATIVE, _NEGATIVE // 1000, -(2**63)])
 
 
 # Each name's type, and the plain type that an Avro schema may declare beside the name.

@@ -179,10 +179,10 @@ def _not_iso(value: Any, example: str, first: int | None, last: int | None) -> B
     return BadValue(f"expected text like {example}")
 
 
-# What Debezium writes for PostgreSQL's infinite dates: its own two, and those that it makes of the
+# What Debezium writes for PostgreSQL's infinite dates: its own, and those that it makes of the
 # JDBC driver's in the time zone of its process. Their signs say nothing.
 INFINITE_DATES = {
-    "infinity": ("-5877611-06-21", "+292278994-08-16", "+292278994-08-17"),
+    "infinity": ("-5877611-06-21", "+5877611-06-21", "+292278994-08-16", "+292278994-08-17"),
     "-infinity": ("-5877611-06-22", "+292269055-12-02", "+292269055-12-03"),
 }
 _INFINITY_OF = {text: name for name, texts in INFINITE_DATES.items() for text in texts}
