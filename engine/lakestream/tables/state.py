@@ -15,16 +15,18 @@ from lakestream.api.status import MaterializationState as State
 from lakestream.api.status import RedriveStatus
 from lakestream.api.values import Value
 from lakestream.tables.misfits import Tally
+from lakestream.tables.source_history import SourceHistory
 
 
 class RecordKeys(Value, frozen=True):
-    """What a stream's Debezium events have shown of their record keys."""
+    """What a stream's Debezium events have shown of their record keys, and of their source."""
 
     shared: bool = False  # Several rows have one key, so it names none of them.
     # Never stored. The events are a selection, in which a key may only seem to be shared.
     selected: bool = False
     # The changes of key of which the table has only one event: see `prepare.key_changes`.
     awaited: dict[str, tuple[str, ...] | None] = {}
+    source: SourceHistory = SourceHistory()
 
 
 class PendingBlock(Value, frozen=True):
@@ -41,6 +43,8 @@ class PendingBlock(Value, frozen=True):
     caught_up_ms: int = 0  # If it reaches the ends of all logs: when those were read.
     rescued: int = 0
     tally: Tally = Tally()
+    # The `prepare.keyless.Matches`, where the sink may have removed some of those rows already.
+    matches: dict[int, tuple[int, int, int]] | None = None
 
 
 class DeferredRetention(Value, frozen=True):

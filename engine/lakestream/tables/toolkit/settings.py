@@ -10,6 +10,7 @@ from lakestream.api.policy import ErrorMode, MaterializationPolicy, StartPositio
 from lakestream.schemas.columns.hints import Hints, field_of, hints_of
 from lakestream.tables.sink import Layout
 from lakestream.tables.toolkit.claim import Lineage
+from lakestream.tables.toolkit.columns import POSITION
 
 _BATCH_SIZE = 1_000_000
 _RETRIES = 3
@@ -47,6 +48,11 @@ class EffectivePolicy:
     @property
     def keyed(self) -> bool:
         return self.mode != WriteMode.APPEND
+
+    @property
+    def keyless(self) -> bool:
+        """Whether the table follows a source table without a key, and is keyed by position."""
+        return self.layout.key == POSITION
 
     @property
     def key_members(self) -> dict[str, str]:
