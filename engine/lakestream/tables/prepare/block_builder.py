@@ -9,12 +9,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec import structs
 
 from lakestream.schemas.columns.decoded import Decoded, DecodedRun, Positions
 from lakestream.schemas.columns.names import field_name
 from lakestream.schemas.columns.rescued import Cause, Rescued, among, column_of
-from lakestream.tables.prepare import source_rows
+from lakestream.tables.prepare import befores, places, resends, source_rows
+from lakestream.tables.prepare.befores import Befores
 from lakestream.tables.prepare.block import Block
+from lakestream.tables.prepare.equal_rows import cells_of, digest_of
 from lakestream.tables.prepare.key_changes import NEW_KEY, OLD_KEY, headers_named
 from lakestream.tables.prepare.run_caster import RunCaster
 from lakestream.tables.prepare.source_rows import SourceRows
@@ -28,6 +31,7 @@ from lakestream.tables.sink import (
     Step,
     TableUnusable,
 )
+from lakestream.tables.source_history import Place
 from lakestream.tables.state import RecordKeys
 from lakestream.tables.toolkit import columns
 from lakestream.tables.toolkit.cast import Mask, as_array, cast_or_null, mask_of, rescued_where
@@ -57,6 +61,10 @@ class PreparedBlock:
     rescued: Sequence[Rescued] = ()  # What `__rescued` holds in `writes`, by position.
     retyping: Retyping | None = None  # If set, the table needs it first, and nothing else holds.
     refused: Sequence[Rescued] = ()  # The values that made their records bad.
+    truncation: Place | None = None  # The table first loses its rows from before this.
+    void: Sequence[int] = ()  # The events from before the last truncation, which change nothing.
+    # For a table without a key. Until `keyless` has found their rows, `deletes` names none.
+    befores: Befores | None = None
 
     @property
     def key(self) -> tuple[str, ...]:
@@ -94,13 +102,18 @@ class BlockBuilder:
             for run in runs:
                 events.mark_bad(run.positions, f"the record lacks the primaryKey's {missing[0]!r}")
             runs = []
-        elif self._key:
+        elif self._key and not self._policy.keyless:
             named, unnamed = self._named_by(keys)
             deletes, _ = self._gather([*events.deletes, *named], self._deletion_schema(self._key))
         writes, rescued = self._gather(runs, self._schema)
         writes = self._without_refused_values(writes, rescued)
         for rows, reason in self._sink.refuse_rows(writes.rows, layout):
             events.mark_bad(writes.positions[mask_of(as_array(rows))], reason)
+        renamed = evolved.lineage.renamed
+        unchanged = {renamed.get(name, name): at for name, at in events.unchanged.items()}
+        writes, removed = replace(writes, unchanged={**events.unchanged, **unchanged}), None
+        if self._policy.keyless:
+            writes, removed, known = self._without_a_key(writes, source_key, known)
         # A record that both deletes and writes does neither if one of them fails.
         writes = self._without_bad(writes)
         deletes = deletes and self._without_bad(deletes)
@@ -121,6 +134,8 @@ class BlockBuilder:
                 f"the record deletes a row, but its key does not give {fields}; "
                 "key records by the primaryKey, or use primaryKey [__key]",
             )
+        if removed:
+            deletes = BlockRows(removed.rows.rows.select(POSITION), removed.rows.positions)
         for position in events.repeats:
             events.bad.pop(position, None)
         return PreparedBlock(
@@ -132,12 +147,49 @@ class BlockBuilder:
             writes,
             deletes,
             events.bad,
-            events.truncate,
+            min(events.truncates, default=None),
             source,
             known,
             rescued,
             refused=self._refused,
+            befores=removed,
         )
+
+    def _without_a_key(
+        self, writes: BlockRows, source_key: tuple[str, ...], known: RecordKeys
+    ) -> tuple[BlockRows, Befores, RecordKeys]:
+        """Casts the rows that updates and deletes remove, and leaves out repeated events."""
+        events, records, history = self._events, self._block.records, known.source
+        keyed = np.flatnonzero(mask_of(as_array(records["key"].is_valid())) & bool(source_key))
+        runs = befores.runs_of(events, keyed.tolist())
+        removed, rescued = self._gather(runs, self._schema)
+        removed = self._without_refused_values(removed, rescued)
+        if RESCUED in self._schema.names and self._policy.rescue:
+            index = self._schema.get_field_index(RESCUED)
+            column = column_of(rescued, removed.positions)
+            removed = replace(removed, rows=removed.rows.set_column(index, RESCUED, column))
+        names = befores.names_of(runs, events, records["value"], self._schema)
+        names |= dict.fromkeys(keyed.tolist(), source_key)
+        by_position = places.places_of(records, events.sources)
+
+        def row_of(position: int) -> str:
+            parts = (part.part(part.positions == position).rows for part in (removed, writes))
+            return "/".join("".join(map(digest_of, cells_of(rows))) for rows in parts)
+
+        last, alone = None, len(self._block.start) == 1
+        if alone and not history.routed and not known.selected:
+            reads = set(events.reads)
+            changes = {p: place for p, place in by_position.items() if p not in reads}
+            inserts = set(np.setdiff1d(writes.positions, removed.positions).tolist())
+            run_ids = self._headers(resends.RUN_ID)
+            resent, last = resends.among(changes, inserts, run_ids, row_of, history.last_event)
+            writes, removed = (
+                part.part(~np.isin(part.positions, resent)) for part in (writes, removed)
+            )
+        seen = befores.columns_after(history.columns, [*events.writes, *runs], records["timestamp"])
+        history = structs.replace(history, last_event=last, columns=seen)
+        found = Befores(self._without_bad(removed), names, by_position, not alone)
+        return writes, found, structs.replace(known, source=history)
 
     def _without_refused_values(self, writes: BlockRows, rescued: list[Rescued]) -> BlockRows:
         """Moves the values that the sink would not give back unchanged to `rescued`."""
@@ -184,9 +236,9 @@ class BlockBuilder:
             and not known.selected
             and source_rows.keys_are_shared(writes, events, removals, self._key, names)
         ):
-            return None, RecordKeys(shared=True)
+            return None, RecordKeys(shared=True, source=known.source)
         changes, awaited = source_rows.key_changes_of(
-            self._headers, writes, removals, names, events.lsns, known.awaited
+            self._headers, writes, removals, names, events.sources, known.awaited
         )
         if beyond:
             updates = source_rows.may_have_moved(writes, events, self._key, names)
@@ -196,13 +248,13 @@ class BlockBuilder:
         updating = np.intersect1d([*updates, *changes.late_inserts], writes.positions)
         awaiting = None in known.awaited.values()
         source = SourceRows(names, removals, events.befores, updating, changes, awaiting)
-        return source, RecordKeys(awaited=dict(awaited))
+        return source, RecordKeys(awaited=dict(awaited), source=known.source)
 
     def _removals(self, keys: Decoded | None, names: tuple[str, ...]) -> BlockRows:
         """The record key of each delete that has one: from `before`, or else as it was sent."""
         events, schema = self._events, self._deletion_schema(names)
         runs, parts = list(events.befores), [BlockRows(schema.empty_table(), NO_POSITIONS)]
-        if keys:
+        if keys and keys.runs:
             asked = np.concatenate(events.by_key)
             runs += (_ascending(_key_run(run, asked)) for run in keys.runs)
         for run in runs:
@@ -267,6 +319,12 @@ class BlockBuilder:
                 rows = rows.rename_columns(fields)
                 inner = (each.below("payload") for each in run.rescued)
                 run = replace(run, rescued=[each.within(fields[0]) for each in inner if each])
+            given = [name for name in rows.column_names if rows[name].null_count < len(rows)]
+            if fields == ["_id"] and given == ["id"]:
+                # That is what Debezium calls a MongoDB document's `_id` in a record's key.
+                rows = rows.select(given).rename_columns(fields)
+                inner = (each.below("id") for each in run.rescued)
+                run = replace(run, rescued=[each.within("_id") for each in inner if each])
             if set(fields) <= set(rows.column_names):
                 found = replace(run, rows=rows.select(fields))
                 runs.append(part_of(found, _complete(rows, fields)))

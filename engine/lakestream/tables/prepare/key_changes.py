@@ -68,7 +68,11 @@ def key_in_header(header: bytes, names: tuple[str, ...], own: Key) -> Key | None
         given = json.loads(header, strict=False, parse_float=Decimal)
         if given.keys() == {"schema", "payload"}:
             given = given["payload"]
-        return tuple(_typed(given[name], like) for name, like in zip(names, own, strict=True))
+        if given.keys().isdisjoint(names):
+            return None
+        # The field that a router adds to a key is not in the header, and stays as it is.
+        pairs = zip(names, own, strict=True)
+        return tuple(_typed(given[name], like) if name in given else like for name, like in pairs)
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError):
         return None
     except (BadValue, pa.ArrowException):

@@ -3,27 +3,17 @@
 Changes are ordered by rank: twice the record's position for a deletion, and one more for a write.
 """
 
-import base64
-import hashlib
-import uuid
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from lakestream.schemas.columns.decoded import Positions
+from lakestream.tables.prepare.placeholders import with_values_of
 from lakestream.tables.prepare.write_modes import BlockRows
-from lakestream.tables.toolkit.cast import Mask, as_array, mask_of
-from lakestream.tables.toolkit.columns import METADATA_NAMES, kind
+from lakestream.tables.toolkit.cast import as_array
 
-# The placeholder: what Debezium sends for an unchanged value that the source's log left out.
-UNCHANGED = b"__debezium_unavailable_value"
-_AS_UUID = str(uuid.UUID(bytes=hashlib.md5(UNCHANGED, usedforsecurity=False).digest(), version=3))
-_AS_TEXT = pa.array(
-    [UNCHANGED, base64.b64encode(UNCHANGED), b'{"%s":"%s"}' % (UNCHANGED, UNCHANGED)]
-)
 _IN_TABLE = -(2**62)  # The rank of what the table holds, before that of any position.
 
 # Gives the table's rows that equal one of these in their columns, and maybe others.
@@ -62,12 +52,12 @@ def keep_unchanged(
     lookup: Lookup,
     moves: Sequence[MovedWrites] = (),
 ) -> pa.Table:
-    """Replaces each placeholder with the row's previous value, or with null if it has none.
+    """Gives a row its previous value wherever it had a placeholder, with what is rescued of it.
 
     A record that both deletes and writes moves a row to another key, and the value moves with it.
     """
     rows = writes.rows
-    marked = placeholders_in(rows, key)
+    marked = writes.placeholders()
     if not marked:
         return rows
     deletes = deletes or BlockRows(rows.slice(0, 0), writes.positions[:0])
@@ -92,6 +82,7 @@ def keep_unchanged(
         found = last_written(stored, writes, each.origins)
         places = first + np.searchsorted(writes.positions, each.positions)
         previous[places[found >= 0]] = found[found >= 0]
+    origins = {}
     for name, marks in marked.items():
         sources = np.arange(none + 1)
         sources[first:last][marks] = previous[first:last][marks]
@@ -102,11 +93,8 @@ def keep_unchanged(
         sources = sources[first:last]
         # Moves can form a circle, in which no row has a value.
         unknown = (sources >= last) | np.isin(sources, first + np.flatnonzero(marks))
-        values = pa.chunked_array([*stored[name].chunks, *rows[name].chunks])
-        index = rows.schema.get_field_index(name)
-        filled = values.take(pa.array(sources, mask=unknown))
-        rows = rows.set_column(index, rows.schema.field(index), filled)
-    return rows
+        origins[name] = np.where(marks & ~unknown, sources, -1)
+    return with_values_of(rows, pa.concat_tables([stored, rows]), origins)
 
 
 def last_written(stored: pa.Table, writes: BlockRows, keys: BlockRows) -> Positions:
@@ -121,16 +109,6 @@ def last_written(stored: pa.Table, writes: BlockRows, keys: BlockRows) -> Positi
     nearest[order] = order[np.maximum.accumulate(np.where(order < count, np.arange(len(order)), 0))]
     found = nearest[count:]
     return np.where((found < count) & (groups[found] == groups[count:]), found, -1)
-
-
-def placeholders_in(rows: pa.Table, key: Sequence[str]) -> dict[str, Mask]:
-    """Returns, for each column that has a placeholder, the rows that have it."""
-    return {
-        name: marks
-        for name in rows.column_names
-        if name not in key and name not in METADATA_NAMES
-        if (marks := _placeholders(as_array(rows[name]))).any()
-    }
 
 
 def groups_of(tables: Sequence[pa.Table], key: Sequence[str]) -> Positions:
@@ -150,28 +128,3 @@ def _ranks(stored: pa.Table, writes: BlockRows, deletes: BlockRows) -> Positions
 
 def _codes(values: pa.Array) -> Positions:
     return np.asarray(values.dictionary_encode("encode").indices.to_numpy(), np.int64)
-
-
-def _placeholders(column: pa.Array) -> Mask:
-    marks = np.zeros(len(column), bool)
-    if column.type in (pa.string(), pa.binary()):
-        sizes = pc.binary_length(column)
-        if pc.any(pc.is_in(sizes, pc.binary_length(_AS_TEXT))).as_py():
-            return mask_of(pc.is_in(column.view(pa.binary()), _AS_TEXT))
-    elif kind(column.type) in ("list", "map"):
-        bounds = column.offsets.to_numpy()
-        items = column.values.field(0) if kind(column.type) == "map" else column.values
-        sizes = np.diff(bounds) * mask_of(column.is_valid())
-        if items.type == pa.date32():
-            items = items.view(pa.int32())
-        if pa.types.is_integer(items.type):
-            rows = np.flatnonzero(sizes == len(UNCHANGED))
-            for index, byte in enumerate(UNCHANGED):
-                rows = rows[mask_of(pc.equal(items.take(bounds[rows] + index), byte))]
-            marks[rows] = True
-        elif items.type in (pa.string(), pa.binary()):
-            rows = np.flatnonzero(sizes == 1)
-            only = items.take(bounds[rows])
-            as_uuid = mask_of(pc.equal(only.view(pa.binary()), _AS_UUID.encode()))
-            marks[rows] = _placeholders(only) | as_uuid
-    return marks

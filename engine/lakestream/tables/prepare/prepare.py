@@ -1,6 +1,7 @@
 """Turns a block into what one commit needs: columns, rows, deletions and bad records.
 
-Invariant: each record is a row, a deletion or a bad record. Nothing here writes anywhere.
+Invariant: each record is a row, a deletion or a bad record, or is a change event that leaves
+nothing to do. Nothing here writes anywhere.
 """
 
 import asyncio
@@ -8,14 +9,16 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+from msgspec import structs
 
 from lakestream.api.policy import WriteMode
-from lakestream.schemas.columns.decoded import DecodedRun
+from lakestream.schemas.columns.decoded import Decoded, DecodedRun
 from lakestream.schemas.columns.hints import Rules
 from lakestream.schemas.decoder import StreamDecoder
-from lakestream.tables.prepare import member_keys, write_modes
+from lakestream.tables.prepare import documents, key_fields, member_keys, truncations, write_modes
 from lakestream.tables.prepare.block import Block
 from lakestream.tables.prepare.block_builder import NO_POSITIONS, BlockBuilder, PreparedBlock
+from lakestream.tables.prepare.documents import DOCUMENT_KEY, Documents
 from lakestream.tables.prepare.write_modes import BlockRows, Events
 from lakestream.tables.sink import (
     Sink,
@@ -23,15 +26,14 @@ from lakestream.tables.sink import (
 )
 from lakestream.tables.state import RecordKeys
 from lakestream.tables.toolkit import columns
-from lakestream.tables.toolkit.cast import as_array, mask_of
 from lakestream.tables.toolkit.claim import Lineage
-from lakestream.tables.toolkit.columns import KEY, RESCUED, kind
+from lakestream.tables.toolkit.columns import KEY, POSITION, RESCUED, kind
 from lakestream.tables.toolkit.evolution import evolve
 from lakestream.tables.toolkit.settings import EffectivePolicy
 
-_KEYS_TO_TRY = 100
 _MAX_ALTERATIONS = 64  # In one block. With more, several sources write with different schemas.
 _MAX_CELLS = 16_000_000
+MAX_BEFORES = 20_000  # The updates and deletes in one block, for a table without a key.
 SLICE = 32_768
 # Where Debezium's transform that flattens events puts the operation.
 _FLATTENED = ("__op", "__deleted")
@@ -64,24 +66,35 @@ async def prepare(
     base = await _base_run(decoder, policy) if table is None else None
     events = Events(writes=[base] if base else [])
     evolved = evolve(table, lineage, events.writes, timestamps, policy, sink)
+    history, mongo = record_keys.source, None
+    if policy.debezium and await documents.are_in(block.records, table, policy.adopted, decoder):
+        mongo = Documents(decoder, policy.operation_field, history.looks_up_documents)
+        policy = policy.with_key(policy.layout.key or (DOCUMENT_KEY,))
     for start in range(0, len(block), SLICE):
         values = block.records.slice(start, SLICE)
         fields = pa.schema(f for f in evolved.schema if f.name not in policy.key_members)
-        decoded = await decoder.values(values["value"], fields, values["headers"])
+        if mongo:
+            decoded = await mongo.decode(values, fields)
+        else:
+            decoded = await decoder.values(values["value"], fields, values["headers"])
         if policy.debezium and not policy.layout.key:
-            key = await _key_fields(block.records.slice(start), decoder)
-            policy = policy.with_key(key)
+            key = await key_fields.names_in(block.records.slice(start), decoder)
+            # Rows that another writer left have no positions by which to remove them.
+            may_match = policy.rewrites and not policy.adopted
+            policy = policy.with_key(POSITION if key is None and may_match else key or ())
         if policy.keyed and not set(policy.layout.key) <= set(table.names if table else ()):
             policy = member_keys.resolved(policy, decoded)
         decoded = member_keys.in_values(decoded, policy)
         more = await asyncio.to_thread(write_modes.events_of, decoded, policy, start)
+        if policy.debezium and not mongo:
+            more.writes = await key_fields.completed(more.writes, block.records, decoder, policy)
         grown = evolve(table, lineage, [*events.writes, *more.writes], timestamps, policy, sink)
         if may_cut and start and start + len(values) > most_rows(grown.schema):
             block = block.head(start)
             break
         events.extend(more)
         evolved = grown
-    if may_cut and policy.mode == WriteMode.CDC and (end := _first_alteration(events, policy)):
+    if may_cut and policy.mode == WriteMode.CDC and (end := _early_end(events, policy)):
         head = block.head(end)
         return await prepare(
             head, decoder, table, lineage, policy, sink, may_cut=False, record_keys=record_keys
@@ -103,12 +116,29 @@ async def prepare(
             retyping=evolved.retyping,
         )
 
+    truncation, void = None, NO_POSITIONS
+    if policy.mode == WriteMode.CDC:
+        if mongo:
+            history = structs.replace(history, looks_up_documents=mongo.looks_up)
+        found = await asyncio.to_thread(truncations.in_block, block.records, events, history)
+        truncation = found.truncation
+        record_keys = structs.replace(record_keys, source=found.history)
+        if len(found.void) and policy.truncates:
+            events.leave_out(void := found.void)
+            evolved = replace(evolved, runs=write_modes.without(evolved.runs, void))
+
     source_key: tuple[str, ...] = ()
     flattened = policy.mode == WriteMode.CDC and policy.operation_field in _FLATTENED
-    if (policy.debezium or flattened) and not record_keys.shared:
+    if mongo:
+        source_key = (DOCUMENT_KEY,) if DOCUMENT_KEY in evolved.schema.names else ()
+    elif (policy.debezium or flattened) and not record_keys.shared:
         source_key = await _source_key(block, decoder, evolved.schema)
+        if flattened and (policy.layout.key, source_key) == (("_id",), ("id",)):
+            source_key = ()  # It is a MongoDB document's `_id`, and not its field `id`.
     keys = None
-    if events.by_key and (source_key or policy.layout.key != (KEY,)):
+    if mongo and policy.layout.key != (KEY,):
+        keys = Decoded([], NO_POSITIONS, [])  # Each `before` has what they say.
+    elif events.by_key and not mongo and (source_key or policy.layout.key != (KEY,)):
         chosen = block.records.select(["key", "headers"]).take(np.concatenate(events.by_key))
         names = (*policy.layout.key, *source_key)
         # A hinted key is read as it comes, and is then converted as the rows' values are.
@@ -116,12 +146,22 @@ async def prepare(
         keys = await decoder.keys(chosen["key"], typed, chosen["headers"])
         keys = member_keys.in_keys(keys, policy.key_members)
     builder = BlockBuilder(block, events, evolved, policy, sink)
-    return await asyncio.to_thread(builder.build, keys, source_key, record_keys)
+    prepared = await asyncio.to_thread(builder.build, keys, source_key, record_keys)
+    return replace(prepared, truncation=truncation, void=void.tolist())
 
 
 def most_rows(schema: pa.Schema) -> int:
     """Limits a block's rows, since sparse records take far more room as columns than as bytes."""
     return _MAX_CELLS // sum(1 for field in schema for _ in columns.leaves(field.type))
+
+
+def _early_end(events: Events, policy: EffectivePolicy) -> int | None:
+    """Finds where a block of change events must end, if not at its own end."""
+    ends = [_first_alteration(events, policy)]
+    if policy.keyless:
+        removing = np.concatenate([NO_POSITIONS, *(run.positions for run in events.befores)])
+        ends += np.sort(removing)[MAX_BEFORES:][:1].tolist()
+    return min(filter(None, ends), default=None)
 
 
 def _first_alteration(events: Events, policy: EffectivePolicy) -> int | None:
@@ -145,7 +185,7 @@ def _first_alteration(events: Events, policy: EffectivePolicy) -> int | None:
 
 async def _source_key(block: Block, decoder: StreamDecoder, schema: pa.Schema) -> tuple[str, ...]:
     """The columns of Debezium's record key, if they name a row."""
-    names = await _key_fields(block.records, decoder)
+    names = await key_fields.names_in(block.records, decoder) or ()
     plain = all(name in schema.names and not kind(schema.field(name).type) for name in names)
     return names if plain else ()
 
@@ -158,11 +198,3 @@ async def _base_run(decoder: StreamDecoder, policy: EffectivePolicy) -> DecodedR
         raise TableUnusable(f"baseSchemaVersion: the stream's subject has no version {version}")
     schema = write_modes.row_schema(schema) if policy.debezium else schema
     return DecodedRun(NO_POSITIONS, schema.empty_table(), version=version)
-
-
-async def _key_fields(records: pa.Table, decoder: StreamDecoder) -> tuple[str, ...]:
-    keyed = np.flatnonzero(mask_of(as_array(records["key"].is_valid())))[:_KEYS_TO_TRY]
-    first = records.select(["key", "headers"]).take(keyed)
-    keys = await decoder.keys(first["key"], headers=first["headers"])
-    names = (tuple(run.rows.column_names) for run in keys.runs)
-    return next((fields for fields in names if fields not in ((), ("payload",))), ())

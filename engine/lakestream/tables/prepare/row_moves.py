@@ -16,6 +16,7 @@ from lakestream.tables.prepare import last_per_key
 from lakestream.tables.prepare.block_builder import PreparedBlock
 from lakestream.tables.prepare.key_changes import OLD_KEY, Key, KeyChangeEvent, headers_named
 from lakestream.tables.prepare.last_per_key import Lookup, MovedWrites, keep_unchanged, last_written
+from lakestream.tables.prepare.placeholders import value_of, with_values_of
 from lakestream.tables.prepare.run_caster import metadata_of
 from lakestream.tables.prepare.source_rows import by_record_key
 from lakestream.tables.prepare.write_modes import BlockRows
@@ -48,7 +49,8 @@ def follow(prepared: PreparedBlock, table: Lookup, sink: Sink) -> tuple[pa.Table
     if len(corrected := moves.corrected(source.changes.late_deletes, filled)):
         # They stand before the block, whose own records may take values from them.
         positions = np.concatenate([np.arange(-len(corrected), 0), writes.positions])
-        filled, rows, gone = apply(BlockRows(pa.concat_tables([corrected, writes.rows]), positions))
+        rows = pa.concat_tables([corrected, writes.rows])
+        filled, rows, gone = apply(BlockRows(rows, positions, writes.unchanged))
     if len(moved := moves.moved(source.changes.early_deletes, filled, sink)):
         for names in dict.fromkeys([key, source.key]):
             taken = lookup(moved.select(names))
@@ -103,19 +105,16 @@ class _Moves:
         rows = self._stored(self._keys([event.new for event in deletes]))
         found = mask_of(as_array(pc.and_(*(t[self._names[0]].is_valid() for t in (rows, last)))))
         inserted = headers_named(rows[HEADERS], OLD_KEY)
-        changed = np.zeros(len(rows), bool)
+        changed, sources = np.zeros(len(rows), bool), {}
         for name in {name for event in deletes for name in event.unchanged} & {*rows.column_names}:
-            sources = np.arange(len(rows))
+            sources[name] = np.full(len(rows), -1)
             for n, event in enumerate(deletes):
-                value = rows[name][n]
+                value = value_of(rows, name, n)
                 # Any other value came with a later event of the new key.
-                inherited = n in inserted or not value.is_valid or value.equals(earlier[name][n])
-                if name in event.unchanged and inherited and not value.equals(last[name][n]):
-                    sources[n], changed[n] = len(rows) + n, True
-            values = pa.chunked_array([*rows[name].chunks, *last[name].chunks]).take(sources)
-            index = rows.schema.get_field_index(name)
-            rows = rows.set_column(index, rows.schema.field(index), values)
-        return rows.filter(found & changed)
+                inherited = n in inserted or value in ((None, {}), value_of(earlier, name, n))
+                if name in event.unchanged and inherited and value != value_of(last, name, n):
+                    sources[name][n], changed[n] = n, True
+        return with_values_of(rows, last, sources).filter(found & changed)
 
     def _departing(
         self, deletes: Sequence[KeyChangeEvent], writes: BlockRows

@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from lakestream.schemas.columns.decoded import DecodedRun, Positions
 from lakestream.tables.prepare import key_changes
 from lakestream.tables.prepare.key_changes import NEW_KEY, OLD_KEY, KeyChanges, headers_named
-from lakestream.tables.prepare.last_per_key import Lookup, MovedWrites, groups_of, placeholders_in
+from lakestream.tables.prepare.last_per_key import Lookup, MovedWrites, groups_of
 from lakestream.tables.prepare.write_modes import BlockRows, Events
 from lakestream.tables.toolkit.cast import Mask, as_array
 from lakestream.tables.toolkit.columns import HEADERS, KEY, METADATA_NAMES, POSITION, kind
@@ -76,7 +76,7 @@ def key_changes_of(
     writes: BlockRows,
     removals: BlockRows,
     record_key: tuple[str, ...],
-    lsns: Sequence[BlockRows],
+    sources: Sequence[DecodedRun],
     awaited: key_changes.Awaited,
 ) -> tuple[KeyChanges, key_changes.Awaited]:
     """Finds and pairs the block's key changes. Also returns what is awaited after the block."""
@@ -84,14 +84,15 @@ def key_changes_of(
         return KeyChanges(), awaited
     lsn_at = {
         position: lsn
-        for part in lsns
-        for position, lsn in zip(part.positions.tolist(), part.rows[0].to_pylist(), strict=True)
+        for run in sources
+        if "lsn" in run.rows.column_names
+        for position, lsn in zip(run.positions.tolist(), run.rows["lsn"].to_pylist(), strict=True)
     }
 
     def events_in(rows: BlockRows, header: str) -> list[key_changes.KeyChangeEvent]:
         found, texts = [], headers(header)
         chosen = rows.part(np.isin(rows.positions, list(texts)))
-        marked = placeholders_in(chosen.rows, record_key)
+        marked = chosen.placeholders()
         keys = zip(*(as_array(chosen.rows[name]) for name in record_key), strict=True)
         for row, (position, own) in enumerate(zip(chosen.positions.tolist(), keys, strict=True)):
             other = key_changes.key_in_header(texts[position], record_key, own)

@@ -1,4 +1,4 @@
-"""Finds what each decoded record asks of a table, by write mode: a row, a deletion or a stop."""
+"""Finds what each decoded record asks of a table, by write mode: a row, a deletion or none."""
 
 from dataclasses import dataclass, field, replace
 
@@ -8,16 +8,20 @@ import pyarrow.compute as pc
 
 from lakestream.api.policy import WriteMode
 from lakestream.schemas.columns.decoded import Decoded, DecodedRun, Positions
+from lakestream.tables.prepare import placeholders, places
+from lakestream.tables.prepare.placeholders import Unchanged
 from lakestream.tables.toolkit.cast import Mask, as_array, mask_of
 from lakestream.tables.toolkit.columns import KEY, kind
 from lakestream.tables.toolkit.settings import EffectivePolicy
 
-_WRITE, _UPDATE, _DELETE, _TRUNCATE, _UNKNOWN = range(5)
+_WRITE, _READ, _UPDATE, _DELETE, _TRUNCATE, _MESSAGE, _UNKNOWN = range(7)
 _OPERATIONS = {
-    **dict.fromkeys(("c", "create", "i", "insert", "r", "read", "upsert"), _WRITE),
+    **dict.fromkeys(("c", "create", "i", "insert", "upsert"), _WRITE),
+    **dict.fromkeys(("r", "read"), _READ),
     **dict.fromkeys(("u", "update"), _UPDATE),
     **dict.fromkeys(("d", "delete"), _DELETE),
     **dict.fromkeys(("t", "truncate"), _TRUNCATE),
+    **dict.fromkeys(("m", "message"), _MESSAGE),  # What a client wrote to the log. It has no row.
     # As in the field __deleted, which Debezium adds when it flattens events.
     "false": _WRITE,
     "true": _DELETE,
@@ -30,9 +34,19 @@ class BlockRows:
 
     rows: pa.Table
     positions: Positions
+    unchanged: Unchanged = field(default_factory=dict)  # It may name positions of no row here.
 
     def part(self, chosen: Mask) -> "BlockRows":
-        return self if chosen.all() else BlockRows(self.rows.filter(chosen), self.positions[chosen])
+        if chosen.all():
+            return self
+        return BlockRows(self.rows.filter(chosen), self.positions[chosen], self.unchanged)
+
+    def placeholders(self) -> dict[str, Mask]:
+        """Returns, for each column that had a placeholder, the rows that had it."""
+        marked = {name: np.isin(self.positions, at) for name, at in self.unchanged.items()}
+        return {
+            n: marks for n, marks in marked.items() if marks.any() and n in self.rows.schema.names
+        }
 
 
 @dataclass
@@ -47,10 +61,15 @@ class Events:
     repeats: list[int] = field(default_factory=list)
     updates: list[int] = field(default_factory=list)
     in_place: list[int] = field(default_factory=list)  # Writes that keep the key of `before`.
-    # Debezium's deletes with all of `before`, and each event's LSN in PostgreSQL's log.
+    # All of `before` for Debezium's deletes, and in a table without a key for its updates too.
     befores: list[DecodedRun] = field(default_factory=list)
-    lsns: list[BlockRows] = field(default_factory=list)
-    truncate: int | None = None  # The first event that truncates the source table.
+    unlogged: list[int] = field(default_factory=list)  # Those that have none, in such a table.
+    reads: list[int] = field(default_factory=list)  # The rows of a snapshot.
+    truncates: list[int] = field(default_factory=list)
+    sources: list[DecodedRun] = field(default_factory=list)  # Of each event: see `places`.
+    # The placeholders that were taken out of `writes`, and out of `befores`.
+    unchanged: Unchanged = field(default_factory=dict)
+    unknown: Unchanged = field(default_factory=dict)
     bad: dict[int, str] = field(default_factory=dict)  # With the reason for each.
 
     def mark_bad(self, positions: Positions, reason: str) -> None:
@@ -62,8 +81,17 @@ class Events:
         for name, items in vars(later).items():
             if isinstance(items, list):
                 getattr(self, name).extend(items)
-        self.truncate = later.truncate if self.truncate is None else self.truncate
+        self.unchanged = placeholders.joined(self.unchanged, later.unchanged)
+        self.unknown = placeholders.joined(self.unknown, later.unknown)
         self.bad |= later.bad
+
+    def leave_out(self, void: Positions) -> None:
+        """Makes these events change nothing."""
+        self.writes, self.deletes, self.befores = (
+            without(runs, void) for runs in (self.writes, self.deletes, self.befores)
+        )
+        self.by_key = [rest for each in self.by_key if len(rest := each[~np.isin(each, void)])]
+        self.unlogged = np.setdiff1d(np.array(self.unlogged, np.int64), void).tolist()
 
 
 def events_of(decoded: Decoded, policy: EffectivePolicy, start: int) -> Events:
@@ -80,7 +108,7 @@ def events_of(decoded: Decoded, policy: EffectivePolicy, start: int) -> Events:
             _read_changes(run, policy, events)
         else:
             events.writes.append(run)
-    if len(nulls := decoded.nulls + start):
+    if len(nulls := decoded.nulls + start) and not policy.keyless:
         if policy.keyed:
             events.by_key.append(nulls)
         else:
@@ -90,7 +118,7 @@ def events_of(decoded: Decoded, policy: EffectivePolicy, start: int) -> Events:
     if policy.keyed and not policy.layout.key:
         for run in events.writes:
             events.mark_bad(run.positions, "the record's key has no fields; set primaryKey")
-        return Events(bad=events.bad, truncate=events.truncate)
+        return Events(bad=events.bad, truncates=events.truncates, sources=events.sources)
     return events
 
 
@@ -108,24 +136,39 @@ def part_of(run: DecodedRun, chosen: Mask) -> DecodedRun:
     return replace(run, positions=run.positions[chosen], rows=rows)
 
 
+def without(runs: list[DecodedRun], positions: Positions) -> list[DecodedRun]:
+    parts = (part_of(run, ~np.isin(run.positions, positions)) for run in runs)
+    return [part for part in parts if len(part.positions)]
+
+
 def _read_changes(run: DecodedRun, policy: EffectivePolicy, events: Events) -> None:
     operations = _operations(run, policy.operation_field, events)
-    truncates = run.positions[operations == _TRUNCATE]
-    if len(truncates) and (events.truncate is None or truncates[0] < events.truncate):
-        events.truncate = int(truncates[0])
-    writes, deletes = np.isin(operations, (_WRITE, _UPDATE)), operations == _DELETE
+    events.truncates += run.positions[operations == _TRUNCATE].tolist()
     events.updates += run.positions[operations == _UPDATE].tolist()
+    events.reads += run.positions[operations == _READ].tolist()
+    writes, deletes = np.isin(operations, (_WRITE, _READ, _UPDATE)), operations == _DELETE
     key = [name for name in policy.layout.key if name != KEY]
     if policy.debezium:
-        (before, _), (after, has_after) = _image(run, "before"), _image(run, "after")
+        (before, has_before), (after, has_after) = _image(run, "before"), _image(run, "after")
         reason = "the change event has no row in 'after'"
         events.mark_bad(run.positions[writes & ~has_after], reason)
         writes &= has_after
-        events.lsns += _lsns(run)
+        events.sources.append(places.source_of(run))
     else:
         before = after = run
+        events.sources.append(DecodedRun(run.positions, pa.table({})))
     if writes.any():
-        events.writes.append(part_of(after, writes))
+        written, unchanged = placeholders.taken_out(part_of(after, writes), key)
+        events.writes.append(written)
+        events.unchanged = placeholders.joined(events.unchanged, unchanged)
+    if policy.keyless:
+        removes = deletes | (operations == _UPDATE)
+        events.unlogged += run.positions[removes & ~has_before].tolist()
+        if (chosen := removes & has_before).any():
+            removed, unknown = placeholders.taken_out(part_of(before, chosen), ())
+            events.befores.append(removed)
+            events.unknown = placeholders.joined(events.unknown, unknown)
+        return
     if deletes.any():
         events.befores.append(part_of(before, deletes))
 
@@ -159,13 +202,6 @@ def _operations(run: DecodedRun, name: str, events: Events) -> Positions:
     reason = f"the record has no operation in the field {name!r} (framework.cdc.operationField)"
     events.mark_bad(run.positions[operations == _UNKNOWN], reason)
     return operations
-
-
-def _lsns(run: DecodedRun) -> list[BlockRows]:
-    source = run.rows.schema.field("source").type if "source" in run.rows.column_names else None
-    if source is None or kind(source) != "struct" or source.get_field_index("lsn") < 0:
-        return []
-    return [BlockRows(pa.table({"lsn": pc.struct_field(run.rows["source"], "lsn")}), run.positions)]
 
 
 def _image(run: DecodedRun, name: str) -> tuple[DecodedRun, Mask]:

@@ -5,7 +5,9 @@ import pyarrow as pa
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from lakestream.tables.prepare.last_per_key import UNCHANGED, keep_unchanged, last_changes
+from lakestream.schemas.columns.decoded import DecodedRun
+from lakestream.tables.prepare.last_per_key import keep_unchanged, last_changes
+from lakestream.tables.prepare.placeholders import UNCHANGED, taken_out
 from lakestream.tables.prepare.write_modes import BlockRows
 
 SAME, DELETE = UNCHANGED.decode(), "delete"
@@ -53,7 +55,9 @@ def test_a_placeholder_takes_the_previous_value_of_its_row(held, changes):
         asked = {(row["a"], row["b"]) for row in keys.to_pylist()}
         return table_of(pair for pair in held.items() if pair[0] in asked)
 
-    parts = (
+    written, deleted = (
         BlockRows(table_of(p.values()), np.array(list(p), np.int64)) for p in (writes, deletes)
     )
-    assert keep_unchanged(*parts, ["a", "b"], lookup)["v"].to_pylist() == expected
+    run, unchanged = taken_out(DecodedRun(written.positions, written.rows), ["a", "b"])
+    written = BlockRows(run.rows, run.positions, unchanged)
+    assert keep_unchanged(written, deleted, ["a", "b"], lookup)["v"].to_pylist() == expected

@@ -16,6 +16,7 @@ from lakestream.records.arrow import SCHEMA
 from lakestream.schemas.decoder import StreamDecoder
 from lakestream.tables.prepare import last_per_key, prepare
 from lakestream.tables.prepare.block import Block
+from lakestream.tables.prepare.placeholders import UNCHANGED
 from lakestream.tables.sink import TableUnusable
 from lakestream.tables.sinks.iceberg.sink import IcebergSink
 from lakestream.tables.toolkit.cast import cast_to_schema
@@ -24,7 +25,7 @@ from lakestream.tables.toolkit.settings import effective_policy
 
 SINK = IcebergSink.__new__(IcebergSink)  # Only its rules for types and names are used.
 NAMES = st.sampled_from(["id", "a", "b", "a.b"])
-SCALARS = st.sampled_from([None, 1, 2, 0.5, 2**60 + 1, True, "x", last_per_key.UNCHANGED.decode()])
+SCALARS = st.sampled_from([None, 1, 2, 0.5, 2**60 + 1, True, "x", UNCHANGED.decode()])
 VALUES = st.recursive(
     SCALARS, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(NAMES, inner), max_leaves=4
 )
