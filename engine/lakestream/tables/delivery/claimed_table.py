@@ -4,7 +4,7 @@ Invariant: offsets belong to one stream incarnation and one generation of the ta
 """
 
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -142,15 +142,30 @@ class ClaimedTable:
         rows, _ = Caster(self._sink, discard=True).table(self.loaded.lookup(keys), schema)
         return rows
 
+    def scan(self, schema: pa.Schema, steps: Sequence[sinks.Step]) -> Iterator[pa.Table]:
+        """Yields all rows, with these of the columns that the table has after `steps`."""
+        renamed = {s.path[0]: s.name for s in steps if isinstance(s, sinks.RenameColumn)}
+        names = [n for n in self.loaded.schema.names if renamed.get(n, n) in schema.names]
+        for rows in self.loaded.scan(names):
+            rows = rows.rename_columns([renamed.get(name, name) for name in rows.column_names])
+            yield Caster(self._sink, discard=True).table(rows, schema)[0]
+
     def commit(
-        self, rows: pa.Table, deletes: pa.Table | None, end: Offsets, name: str, version: int
+        self,
+        rows: pa.Table,
+        deletes: pa.Table | None,
+        end: Offsets,
+        name: str,
+        version: int,
+        truncate: bool = False,
     ) -> None:
         """Commits rows and offsets. `name` is shared by all tries at these rows, and no others."""
         table, source = self.loaded, self._source
         rows = cast_to_schema(rows, plain_schema(table.schema), self._sink)
         before = self.committed_offsets
         after = {**before, **{p: max(end[p], before.get(p, 0)) for p in end}}
-        table.commit(Change(source, before, after, rows, deletes, digest(source, name), version))
+        token = digest(source, name)
+        table.commit(Change(source, before, after, rows, deletes, token, version, truncate))
         self.committed_offsets = after
 
     def set_lineage(self, lineage: Lineage) -> None:

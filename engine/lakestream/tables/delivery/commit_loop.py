@@ -19,6 +19,7 @@ from dataclasses import dataclass, replace
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 
 from lakestream.api.catalog import table_of
 from lakestream.api.logs import Bounds
@@ -32,11 +33,12 @@ from lakestream.storage.read.scan import LogScanner
 from lakestream.tables.delivery import dead_letters, metrics, rebuild, rewrite, tally
 from lakestream.tables.delivery.block_budget import FULL_BLOCK_BYTES, BlockBudget, Share
 from lakestream.tables.delivery.claimed_table import ClaimedTable
+from lakestream.tables.delivery.overtaking import Overtakers
 from lakestream.tables.delivery.progress import ProgressTracker
 from lakestream.tables.delivery.redrive import rounds
 from lakestream.tables.delivery.redrive.history import removal_ends
 from lakestream.tables.misfits import Tally
-from lakestream.tables.prepare import last_per_key, row_moves
+from lakestream.tables.prepare import keyless, last_per_key, row_moves
 from lakestream.tables.prepare.block import Block, first_offsets, read_block
 from lakestream.tables.prepare.block_builder import PreparedBlock
 from lakestream.tables.prepare.former_schemas import Decoders
@@ -45,6 +47,7 @@ from lakestream.tables.sink import Offsets, Sink, TableUnusable
 from lakestream.tables.sinks.threads import run_in_own_thread
 from lakestream.tables.state import PendingBlock, digest
 from lakestream.tables.toolkit.claim import Claim, Lineage
+from lakestream.tables.toolkit.columns import HEADERS, KEY
 from lakestream.tables.toolkit.evolution import Retyping, evolve
 from lakestream.tables.toolkit.settings import EffectivePolicy
 
@@ -52,10 +55,13 @@ logger = logging.getLogger(__name__)
 
 _ATTEMPT_SECONDS = 10  # Then the attempt ends, so that other streams get a turn.
 _PROBE_BYTES = MIB
+_TRUNCATED = (
+    "the source table was truncated; set a new rebuildToken, with a startPosition after this record"
+)
 
 
 class StoppedAtRecord(TableUnusable):
-    """The table must not pass a record: a truncation, or a bad record in the mode SUSPEND."""
+    """The table must not pass a record: a bad one under SUSPEND, or one beyond its sink."""
 
 
 @dataclass
@@ -341,9 +347,8 @@ class CommitLoop:
     def _first_stop(self, prepared: PreparedBlock) -> tuple[int, str] | None:
         """The position of the first record that the table must not pass, and why."""
         stops = []
-        if prepared.truncate is not None:
-            advice = "set a new rebuildToken, with a startPosition after this record"
-            stops.append((prepared.truncate, f"the source table was truncated; {advice}"))
+        if prepared.truncate is not None and not self.policy.truncates:
+            stops.append((prepared.truncate, _TRUNCATED))
         if prepared.bad and self.policy.errors == ErrorMode.SUSPEND:
             stops.append(min(prepared.bad.items()))
         if not stops:
@@ -358,6 +363,12 @@ class CommitLoop:
         needs_table = self._table.claim is not None or len(prepared.writes.positions) > 0
         if needs_table:
             self._table.check_columns(prepared.schema, self.policy.sort_key)
+        prepared, matches = await self._spare_overtakers(prepared), None
+        if prepared.befores:
+            matches = repeated.matches if repeated else None
+            if matches is None:
+                matches = await run_in_own_thread(self._matches, prepared)
+            prepared = await asyncio.to_thread(keyless.with_matches, prepared, matches)
         missed, gap = await self._gap(block)
         bad, start, end = len(prepared.bad), dict(block.start), dict(block.end)
         dead, skipped = (bad, 0) if self.policy.errors == ErrorMode.LOG else (0, bad)
@@ -370,6 +381,8 @@ class CommitLoop:
             tracker.update(
                 removals=tracker.progress.removals.after(start, end, removal_ends(prepared))
             )
+        if matches is not None and not self.policy.atomic:
+            pending = msgspec.structs.replace(pending, matches=dict(matches))
         fitting = FULL_BLOCK_BYTES * len(block) // max(block.records.nbytes, 1)
         tracker.update(full_records=min(fitting or self._most_records, self._most_records))
         await tracker.save(pending=pending, version=version)
@@ -410,17 +423,45 @@ class CommitLoop:
             unrescued = [*again.rescued, *again.refused]
         return await asyncio.to_thread(tally.tally_of, prepared, unrescued)
 
+    async def _spare_overtakers(self, prepared: PreparedBlock) -> PreparedBlock:
+        """Where rows must outlast the block's truncation, removes the others now, in its place."""
+        table, truncation = self._table, prepared.truncation
+        if truncation is None or table.claim is None:
+            return prepared
+        overtakers = Overtakers(self.tracker, self.scanner, self.decoders)
+        if (survivors := await overtakers.of(truncation, prepared.block)) is None:
+            return prepared
+        if not self.policy.rewrites:
+            where = f"partition {truncation.partition}, offset {truncation.offset}"
+            raise StoppedAtRecord(f"stopped at {where}: {_TRUNCATED}")
+        removal, done = survivors.rewrite_of(table), False
+        while not done:
+            await self.tracker.save()  # It checks the lease.
+            done = await run_in_own_thread(table.rewrite, removal, _ATTEMPT_SECONDS)
+        return replace(prepared, truncation=None)
+
+    def _matches(self, prepared: PreparedBlock) -> keyless.Matches:
+        schema = pa.schema(f for f in prepared.schema if f.name not in (KEY, HEADERS))
+        has_rows = self._table.claim and not prepared.truncation
+        return keyless.matches_of(
+            prepared, self._table.scan(schema, prepared.steps) if has_rows else ()
+        )
+
     def _write(self, prepared: PreparedBlock, version: int, name: str) -> None:
         table, block, schema = self._table, prepared.block, prepared.schema
         table.ensure_schema(schema, prepared.steps, prepared.lineage, prepared.layout)
-        rows, deletes = prepared.writes.rows, None
-        if prepared.key and self.policy.mode == WriteMode.CDC:
+        if prepared.befores:
+            prepared = keyless.with_matches(prepared, self._matches(prepared))
+        rows, deletes, truncate = prepared.writes.rows, None, prepared.truncation is not None
+        if prepared.key and truncate:
+            rows, _ = row_moves.follow(prepared, lambda _: schema.empty_table(), self.sink)
+        elif prepared.key and self.policy.mode == WriteMode.CDC:
             rows, deletes = row_moves.follow(prepared, lambda k: table.lookup(k, schema), self.sink)
         elif key := prepared.key:
             rows, deletes = last_per_key.last_changes(prepared.writes, prepared.deletes, key)
         elif names := self.policy.sort_key:
             rows = rows.sort_by([(rows.schema.get_field_index(n), "ascending") for n in names])
-        table.commit(rows, deletes, block.end, name, version)
+        table.commit(rows, deletes, block.end, name, version, truncate)
 
     async def _gap(self, block: Block) -> tuple[int, str]:
         """Counts and describes the offsets that were deleted by hand before the table had them."""

@@ -185,7 +185,7 @@ class RedriveRound:
             policy,
             self.sink,
             may_cut=True,
-            record_keys=RecordKeys(known.shared, selected=True),
+            record_keys=RecordKeys(known.shared, selected=True, source=known.source),
         )
 
     async def _apply(self, prepared: PreparedBlock, tried: pa.Table) -> None:
@@ -205,6 +205,7 @@ class RedriveRound:
         reasons = prepared.bad | {p: verdict.value for p, verdict in found.items() if verdict.stays}
         leaving = np.setdiff1d(prepared.writes.positions, list(reasons))
         superseded = sum(verdict is Verdict.SUPERSEDED for verdict in found.values())
+        superseded += len(set(prepared.void) - set(reasons))
         rescued = tally.values_in(among(prepared.rescued, leaving))
         self._outcomes.add(tried, reasons, superseded, rescued)
 

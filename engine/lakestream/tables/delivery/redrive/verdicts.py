@@ -16,7 +16,7 @@ from lakestream.tables.delivery.claimed_table import ClaimedTable
 from lakestream.tables.delivery.redrive import letters
 from lakestream.tables.delivery.redrive.history import History, deletions_by
 from lakestream.tables.prepare.block_builder import PreparedBlock
-from lakestream.tables.prepare.last_per_key import groups_of, placeholders_in
+from lakestream.tables.prepare.last_per_key import groups_of
 from lakestream.tables.prepare.write_modes import BlockRows
 from lakestream.tables.sinks.threads import run_in_own_thread
 from lakestream.tables.toolkit.columns import METADATA_NAMES, POSITION, kind
@@ -162,11 +162,10 @@ class KeyedVerdicts:
         if not self._debezium or len(record.as_py() or b"") < _TOASTED_ROW_BYTES:
             return False
         letter = writes.rows.slice(number, 1)
-        passed_over = {*METADATA_NAMES, *placeholders_in(letter, ())}
         long = [
             field.name
             for field in letter.schema
-            if field.name not in passed_over and letter[field.name][0].is_valid
+            if field.name not in METADATA_NAMES and letter[field.name][0].is_valid
             if kind(field.type) or field.type in (pa.string(), pa.binary())
         ]
         differs = any(not letter[name][0].equals(stored[name][row]) for name in long)
