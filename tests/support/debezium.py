@@ -6,7 +6,7 @@ tests/ecosystem/test_debezium.py holds the real connector to the same results.
 import itertools
 import json
 
-from tests.support.lake import record
+from tests.support.lake import T0, record
 
 UNCHANGED = "__debezium_unavailable_value"
 
@@ -48,6 +48,61 @@ class SourceTable:
         source = {"connector": "postgresql", "lsn": lsn}
         event = {"before": before, "after": after, "source": source, "op": op}
         return record(event, {"id": id_}, headers=headers)
+
+
+class Declared:
+    """Events in Connect's wrapper, from a table whose `columns` are Connect schemas by name."""
+
+    def __init__(self, **columns):
+        self.columns = columns
+
+    def event(self, op, before=None, after=None, keyed=True):
+        fields = [{"field": name, **schema} for name, schema in self.columns.items()]
+        images = [{"field": n, "type": "struct", "fields": fields} for n in ("before", "after")]
+        schema = {"type": "struct", "fields": [*images, {"field": "op", "type": "string"}]}
+        payload = {"op": op, "before": before, "after": after}
+        key = {"id": (after or before)["id"]} if keyed else None
+        return record({"schema": schema, "payload": payload}, key)
+
+
+class SourceLog:
+    """Events with their places in a database's log. All are of one millisecond, as in a burst."""
+
+    def __init__(self, connector="postgresql", keyed=True, at=T0):
+        self._connector, self._keyed, self._at = connector, keyed, at
+        self._numbers = itertools.count(1)
+
+    def event(self, op, before=None, after=None, *, number=None):
+        """`number` gives it the place of an earlier event, as the rows of a COPY have."""
+        n = number or next(self._numbers)
+        lsn = f"00000027:{n + 8:08x}:0001"
+        place = {
+            "postgresql": {"lsn": n, "txId": n, "sequence": json.dumps([str(n - 1), str(n)])},
+            # The file's number gains a digit, and the position starts again in each file.
+            "mysql": {"file": f"bin.{999_999 + n // 2}", "pos": 4 + n % 2, "row": 0},
+            "sqlserver": {"commit_lsn": lsn, "change_lsn": lsn, "event_serial_no": 1},
+        }.get(self._connector, {})
+        source = {"connector": self._connector, "table": "t", "ts_ms": self._at, **place}
+        value = {"op": op, "before": before, "after": after, "source": source, "ts_ms": self._at}
+        row = after or before
+        return record(value, {"id": row["id"]} if row and self._keyed else None, at=self._at)
+
+    def insert(self, id_, v="a", **more):
+        return self.event("c", after={"id": id_, "v": v}, **more)
+
+    def delete(self, id_, v="a"):
+        return self.event("d", before={"id": id_, "v": v})
+
+
+def sent_by(run, *events, later_ms=0):
+    """The events as a run of the connector sends them, so much after their first time."""
+    records = []
+    for event in events:
+        value = json.loads(event.value)
+        value["ts_ms"] += later_ms
+        headers = [("__debezium.context.runId", run.encode())] if run else []
+        records.append(record(value, event.key, event.timestamp + later_ms, headers))
+    return records
 
 
 def _header(name, id_):

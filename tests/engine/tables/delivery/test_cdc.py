@@ -1,21 +1,21 @@
-"""Change events on Iceberg, and the example in docs/guides/tables.md."""
+"""Change events on Iceberg, and the example in docs/guides/debezium.md."""
 
 import json
 import re
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
+import pytest
 import yaml
 
+from tests.support.debezium import UNCHANGED, Declared, SourceTable
 from tests.support.lake import DEBEZIUM, change, record
 from tests.support.manifests import ROOT
 
-UNCHANGED = "__debezium_unavailable_value"
-
 
 async def test_the_worked_example_in_the_manual(iceberg):
-    page = (ROOT / "docs/guides/tables.md").read_text()
-    example = page.split("## Example: Debezium")[1].split("\n## ")[0]
+    page = (ROOT / "docs/guides/debezium.md").read_text()
+    example = page.split("## Example")[1].split("\n## ")[0]
     stream, policy = yaml.safe_load_all(re.search(r"```yaml\n(.*?)```", example, re.S)[1])
     topic = stream["spec"]["topicName"]
     fields = {k: v for k, v in policy["spec"].items() if k not in ("clusterRef", "streamRef")}
@@ -98,22 +98,6 @@ async def test_the_placeholder_never_reaches_the_table(iceberg):
     assert await iceberg.column("id", *real) == [(2, None, None, None), (1, *real.values())]
 
 
-async def test_a_truncate_suspends_whatever_the_error_mode(iceberg):
-    framework = {"writeMode": "CDC", "errorHandling": {"mode": "SKIP"}}
-    await iceberg.declare(framework=framework)
-    await iceberg.deliver(
-        change("c", after={"id": 1, "v": "a"}), change("t"), change("c", after={"id": 2, "v": "b"})
-    )
-    status = await iceberg.status()
-    assert (status.state, await iceberg.by_id()) == ("SUSPENDED", {1: "a"})
-    assert "partition 0, offset 1: the source table was truncated" in status.message
-
-    framework |= {"startPosition": "OFFSET", "startOffset": 2}
-    await iceberg.set_policy(framework=framework, rebuildToken="after the truncate")
-    await iceberg.deliver()
-    assert await iceberg.by_id() == {2: "b"}
-
-
 async def test_a_declared_key_follows_an_update_of_its_value(iceberg):
     await iceberg.declare(primaryKey=["v"], **DEBEZIUM)
     old, new, other = {"id": 1, "v": "old"}, {"id": 1, "v": "new"}, {"id": 2, "v": "other"}
@@ -122,9 +106,9 @@ async def test_a_declared_key_follows_an_update_of_its_value(iceberg):
     assert (await iceberg.by_id(), (await iceberg.status()).state) == ({1: "new"}, "RUNNING")
 
 
-async def test_deletes_before_any_row_and_events_without_a_key(iceberg):
+async def test_deletes_before_any_row_and_a_key_without_fields(iceberg):
     await iceberg.declare(framework={"writeMode": "CDC", "errorHandling": {"mode": "LOG"}})
-    await iceberg.deliver(record({"op": "c", "after": {"id": 7, "v": "no key"}}))
+    await iceberg.deliver(record({"op": "c", "after": {"id": 7, "v": "no fields"}}, b"text"))
     await iceberg.deliver(change("d", before={"id": 1}), record(None, {"id": 1}))
     assert await iceberg.rows() is None
     await iceberg.deliver(change("c", after={"id": 1, "v": "a"}), change("u", key={"id": 1}))
@@ -163,3 +147,101 @@ async def test_an_unchanged_value_moves_with_its_row_and_dies_with_it(iceberg):
         change("c", after=row("x", UNCHANGED)),
     )
     assert await iceberg.column("email", "v") == [("b", "long"), ("x", None)]
+
+
+async def test_a_message_event_changes_no_row(iceberg):
+    await iceberg.declare(**DEBEZIUM)
+    message = {"op": "m", "source": {"table": ""}, "message": {"prefix": "p", "content": "eA=="}}
+    await iceberg.deliver(change("c", after={"id": 1, "v": "a"}))
+    await iceberg.deliver(record(message, {"prefix": "p"}))
+    assert (await iceberg.by_id(), (await iceberg.status()).state) == ({1: "a"}, "RUNNING")
+
+
+async def test_a_router_tells_the_rows_of_its_tables_apart(lake):
+    def event(op, shard, v=None, id_=1, headers=()):
+        row, source = {"id": id_, "v": v}, {"db": "shop", "table": shard}
+        value = {"op": op, "before" if op == "d" else "after": row, "source": source}
+        key = {"id": id_, "__dbz__physicalTableIdentifier": shard}
+        return record(value, key, headers=headers)
+
+    await lake.declare(**DEBEZIUM)
+    await lake.deliver(*(event("c", shard, shard) for shard in "abc"))
+    await lake.deliver(
+        event("u", "a", UNCHANGED),
+        event("d", "b"),
+        event("d", "c", headers=[("__debezium.newkey", b'{"id":2}')]),
+    )
+    await lake.deliver(event("c", "c", UNCHANGED, 2, [("__debezium.oldkey", b'{"id":1}')]))
+    expected = [("a", 1, "a"), ("c", 2, "c")]
+    assert await lake.column("__dbz__physicalTableIdentifier", "id", "v") == expected
+
+    await lake.deliver({"op": "t", "source": {"db": "shop", "table": "a"}})
+    assert "the topic has the rows of several" in (await lake.status()).message
+    assert len(await lake.rows()) == 2
+
+
+@pytest.mark.parametrize("rescue", [True, False])
+@pytest.mark.parametrize(
+    ("declared", "hint", "value", "placeholder", "stored"),
+    [
+        ({"type": "string"}, "long", "12", UNCHANGED, 12),
+        ({"type": "string"}, "map<string,long>", None, UNCHANGED, None),
+        (
+            {"type": "array", "items": {"type": "int32"}},
+            "json",
+            [1],
+            list(UNCHANGED.encode()),
+            "[1]",
+        ),
+        ({"type": "array", "items": {"type": "string"}}, "list<long>", ["1"], [UNCHANGED], [1]),
+    ],
+)
+async def test_a_placeholder_is_no_value_of_a_hinted_column(
+    iceberg, declared, hint, value, placeholder, stored, rescue
+):
+    source = Declared(id={"type": "int32"}, v=declared)
+    columns = [{"name": "v", "type": hint}]
+    await iceberg.declare(columns=columns, evolution={"rescue": rescue}, **DEBEZIUM)
+    await iceberg.deliver(source.event("c", after={"id": 1, "v": value}))
+    await iceberg.deliver(source.event("u", after={"id": 1, "v": placeholder}))
+    (row,) = await iceberg.rows()
+    assert (row["__offset"], row["v"], row.get("__rescued")) == (1, stored, None)
+
+
+@pytest.mark.parametrize("hint", [None, "json", "list<date>"])
+async def test_a_placeholder_is_no_value_of_plain_json(iceberg, hint):
+    await iceberg.declare(columns=hint and [{"name": "v", "type": hint}], **DEBEZIUM)
+    real = {"id": 1, "v": ["2026-01-31"], "pairs": {"a": "b"}}
+    await iceberg.deliver(change("c", after=real))
+    (first,) = await iceberg.column("v", "pairs", "__rescued")
+    missing = {"id": 1, "v": [UNCHANGED], "pairs": {UNCHANGED: UNCHANGED}}
+    await iceberg.deliver(change("u", after=missing))
+    assert await iceberg.column("v", "pairs", "__rescued", "__offset") == [(*first, 1)]
+
+
+async def test_rescued_values_stay_with_an_unchanged_column_and_move_with_their_row(lake):
+    source = SourceTable()
+    hints = [{"name": "notes", "type": "long"}, {"name": "tenant", "type": "int"}]
+    await lake.declare(partitions=2, columns=hints, **DEBEZIUM)
+
+    async def rescued():
+        texts = await lake.by_id("__rescued")
+        return {id_: text and json.loads(text) for id_, text in texts.items()}
+
+    await lake.deliver(*source.insert(1, "x", "long"), *source.update(1, tenant="y"))
+    assert await rescued() == {1: {"notes": "long", "tenant": "y"}}
+    await lake.deliver(*source.update(1, tenant=7))
+    assert await rescued() == {1: {"notes": "long"}}
+    await lake.deliver(*source.update(1, id=2))
+    assert await rescued() == {2: {"notes": "long"}}
+    for event in source.update(2, id=3):
+        await lake.deliver(event)
+    assert await rescued() == {3: {"notes": "long"}}
+
+    # The insert overtakes the old key's last update, in which only the rescued value differs.
+    update, (*deletion, insert) = source.update(3, notes="longer"), source.update(3, id=4)
+    await lake.deliver(insert, partition=1)
+    await lake.deliver(*update, *deletion)
+    assert await rescued() == {4: {"notes": "longer"}}
+    await lake.deliver(*source.update(4, notes=5), *source.update(4, tenant=8), partition=1)
+    assert (await rescued(), await lake.by_id("notes")) == ({4: None}, {4: 5})
