@@ -25,7 +25,7 @@ from tests.support.spark import Spark
 from tests.support.stores import Stores
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.timeout(900)]
 
 SEEDS = os.environ.get("DEBEZIUM_SEEDS", "1").split()
 STEPS = int(os.environ.get("DEBEZIUM_STEPS", "45"))
@@ -226,6 +226,9 @@ async def test_the_common_transforms(db, lake, server, worker):
 
 
 async def test_connect_crashes_and_sends_its_events_again(db, lake, worker):
+    await sent(lake, db)
+    # A task that stops in good order commits its offsets.
+    await asyncio.to_thread(worker.rest, "POST", "/connectors/source/tasks/0/restart")
     tables = []
     for keyed, partitions in (True, 3), (False, 1):
         await follow(lake, name := new_name(), partitions)
