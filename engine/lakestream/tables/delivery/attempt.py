@@ -11,10 +11,10 @@ from lakestream.api.capabilities import refused_in_policy
 from lakestream.api.catalog import table_of
 from lakestream.api.errors import LakestreamError, LeaseLost, MustStop
 from lakestream.api.logs import Bounds
-from lakestream.api.policy import TableRetention
+from lakestream.api.policy import TableRetention, WriteMode
 from lakestream.api.resolution import Resolution, asked_for, may_write
 from lakestream.api.status import MaterializationState as State
-from lakestream.api.streams import Framing, Stream
+from lakestream.api.streams import Framing, SchemaType, Stream
 from lakestream.metadata.store import MetadataStore
 from lakestream.schemas.errors import ForeignSubject, InvalidSchema
 from lakestream.schemas.source import SchemaRegistry
@@ -132,9 +132,10 @@ class DeliveryAttempt:
             self.rests[settings_of(stream, table)] = tracker.rest
             return AttemptResult.DONE
         policy = policy.with_retention(tracker.retention_in_force(self.catalog.current.settings))
-        decoders = Decoders(
-            self.registry, stream, policy.debezium, table.policy.default_schema_type
-        )
+        # Bytes have no operation, so change events are never taken for them.
+        is_cdc = policy.mode == WriteMode.CDC
+        default_type = SchemaType.JSON if is_cdc else table.policy.default_schema_type
+        decoders = Decoders(self.registry, stream, policy.debezium, default_type)
         async with self.sinks.using(table.catalog, table.policy.connection_overrides) as sink:
             loop = CommitLoop(
                 self.cluster_id,

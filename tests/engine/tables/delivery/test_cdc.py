@@ -122,7 +122,7 @@ async def test_deletes_before_any_row_and_a_key_without_fields(iceberg):
 async def test_flat_rows_carry_their_operation(iceberg):
     cdc = {"format": "FLAT", "operationField": "action"}
     framework = {"writeMode": "CDC", "cdc": cdc, "errorHandling": {"mode": "LOG"}}
-    await iceberg.declare(primaryKey=["id"], framework=framework)
+    await iceberg.declare(schema="REGISTRY", primaryKey=["id"], framework=framework)
     await iceberg.deliver(*({"id": n, "v": "a", "action": "INSERT"} for n in (1, 2, 3)))
     await iceberg.deliver(
         {"id": 1, "v": "b", "action": " u"},
