@@ -6,7 +6,16 @@ import re
 from tests.support.manifests import ROOT
 
 PAGE = ROOT / "docs/reference/limits.md"
-UNITS = {"": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "s": 1, "min": 60, "h": 3600, "days": 86_400}
+UNITS = {
+    "": 1,
+    "KiB": 2**10,
+    "MiB": 2**20,
+    "GiB": 2**30,
+    "s": 1,
+    "min": 60,
+    "h": 3600,
+    "days": 86_400,
+}
 
 # For each holder of constants, the row that states each.
 ROWS = {

@@ -293,3 +293,27 @@ async def follows_random_changes(iceberg, key, seed):
     expected = [(r["id"], r["code"], None if r["v"] == DEAD else r["v"]) for r in source.values()]
     assert sorted(await iceberg.column("id", "code", "v")) == sorted(expected)
     assert not stayed, await iceberg.letters("failure_reason")
+
+
+async def test_no_letter_outlasts_a_later_truncation_even_without_the_log(iceberg):
+    await started(iceberg, CDC)
+    dead = [change("c", after={"id": id_, "v": DEAD}) for id_ in (1, 2)]
+    await iceberg.deliver(dead[0], change("t"), dead[1])
+    await trim(iceberg)
+    assert await redriven(iceberg, CDC) == (1, 1, 0)
+    assert await iceberg.column("id") == [2]
+
+
+async def test_without_a_key_only_the_inserts_after_the_last_removal_are_applied(iceberg):
+    def event(op, before=None, after=None):
+        return {"op": op, "before": before, "after": after, "source": {"table": "notes"}}
+
+    await iceberg.declare(**CDC, **STRICT)
+    await iceberg.deliver(event("c", after={"id": 0, "v": 0}))
+    gone, kept = ({"id": id_, "v": DEAD} for id_ in (1, 2))
+    await iceberg.deliver(event("c", after=gone), event("d", before=gone), event("c", after=kept))
+    await iceberg.deliver(event("c", after={"id": 3, "v": 3}))
+    assert await redriven(iceberg, CDC) == (1, 0, 2)
+    assert await iceberg.column("id") == [0, 2, 3]
+    reasons = [Verdict.MAYBE_REMOVED.value, Verdict.UNMATCHED.value]
+    assert await iceberg.letters("failure_reason") == reasons

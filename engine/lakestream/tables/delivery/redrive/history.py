@@ -194,7 +194,10 @@ class History:
         places = letters.places_of(pa.table({n: metadata[n] for n in POSITION}))
         asked.in_log |= mask_of(pc.is_in(asked.places, places))
         deletes = deletions_by(prepared, asked.keys.column_names)
-        if deletes and len(deletes.positions):
+        if prepared.befores:  # Without a key, a change names its row only by its values.
+            removing = offsets[prepared.befores.rows.positions]
+            asked.note(partition, log, int(removing.max(initial=_NONE)), sure=False)
+        elif deletes and len(deletes.positions):
             at = offsets[deletes.positions]
             try:
                 keys = deletes.rows.select(asked.keys.column_names).cast(asked.keys.schema)

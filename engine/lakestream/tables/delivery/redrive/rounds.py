@@ -51,6 +51,7 @@ BLOCK_LETTERS = 50_000
 _ROUND_REASON_BYTES = 32 * MIB
 _ROUND_SECONDS = 10  # Then new records get their turn,
 _ROUND_SURVEYS = 10  # unless a round would spend most of its time on passes over all the letters.
+_PASSED = (Verdict.APPLY, Verdict.APPLIED)
 
 
 class Delivery(NamedTuple):
@@ -177,6 +178,8 @@ class RedriveRound:
     async def _prepare(self, block: Block, may_retype: bool = True) -> PreparedBlock:
         policy = self.policy if may_retype else replace(self.policy, rewrites=False)
         claim, known = self.table.claim, self.tracker.progress.record_keys
+        # Every letter is older than the last event, and would pass for one that was sent again.
+        source = structs.replace(known.source, last_event=None)
         return await prepare(
             block,
             await self.decoders.of(block.start, block.end),
@@ -185,7 +188,7 @@ class RedriveRound:
             policy,
             self.sink,
             may_cut=True,
-            record_keys=RecordKeys(known.shared, selected=True, source=known.source),
+            record_keys=RecordKeys(known.shared, selected=True, source=source),
         )
 
     async def _apply(self, prepared: PreparedBlock, tried: pa.Table) -> None:
@@ -204,8 +207,10 @@ class RedriveRound:
             await self._write(_only(prepared, np.array(applied)))
         reasons = prepared.bad | {p: verdict.value for p, verdict in found.items() if verdict.stays}
         leaving = np.setdiff1d(prepared.writes.positions, list(reasons))
-        superseded = sum(verdict is Verdict.SUPERSEDED for verdict in found.values())
-        superseded += len(set(prepared.void) - set(reasons))
+        # One without a verdict changes nothing: it is from before a truncation, say.
+        superseded = (
+            len(tried) - len(reasons) - sum(verdict in _PASSED for verdict in found.values())
+        )
         rescued = tally.values_in(among(prepared.rescued, leaving))
         self._outcomes.add(tried, reasons, superseded, rescued)
 
@@ -312,4 +317,5 @@ def _only(prepared: PreparedBlock, positions: Positions) -> PreparedBlock:
         writes=writes.part(np.isin(writes.positions, positions)),
         deletes=deletes and deletes.part(np.isin(deletes.positions, positions)),
         source=source,
+        befores=None,
     )

@@ -48,6 +48,9 @@ class Verdict(Enum):
         "that only this one has"
     )
     NEEDS_OLD_KEY = _STAYS + "it leaves out unchanged values, which were in a row under another key"
+    UNMATCHED = _STAYS + (
+        "the table has no key, so it cannot be known whether the row that it would remove is older"
+    )
     TRUNCATES = _STAYS + "it truncates the table, which would remove the rows of later records too"
 
     @property
@@ -102,6 +105,12 @@ class KeyedVerdicts:
         for event, _ in source.changes.inserts if source else ():
             if event.unchanged and verdicts.get(event.position) is Verdict.APPLY:
                 verdicts[event.position] = Verdict.NEEDS_OLD_KEY
+        if prepared.befores:
+            removing = prepared.befores.rows.positions.tolist()
+            last = max(removing, default=0)
+            earlier = (p for p, v in verdicts.items() if p < last and v is Verdict.APPLY)
+            verdicts |= dict.fromkeys(earlier, Verdict.MAYBE_REMOVED)
+            verdicts |= dict.fromkeys(removing, Verdict.UNMATCHED)
         return verdicts
 
     def _compare(self, names: Sequence[str]) -> BlockRows:
