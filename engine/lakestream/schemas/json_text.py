@@ -15,6 +15,14 @@ _ENCODER = msgspec.json.Encoder(decimal_format="number")
 TOO_DEEP = f"the JSON is nested more than {MAX_TEXT_DEPTH} deep"
 
 
+class HalfPair(BadValue):
+    """The text is JSON, but has half a surrogate pair. `value` is what it parses to."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__("not JSON: the text is not valid Unicode")
+        self.value = value
+
+
 def parse(data: bytes) -> Any:
     """Integers are ints, other numbers are Decimals, and only NaN and the infinities are floats."""
     try:
@@ -22,9 +30,7 @@ def parse(data: bytes) -> Any:
             return _DECODER.decode(data)
         except msgspec.DecodeError:
             # The slower standard parser also takes a byte order mark, UTF-16, NaN and Infinity.
-            value = json.loads(data, parse_float=Decimal)
-            _ENCODER.encode(value)  # Raises on half of a surrogate pair.
-            return value
+            return _checked(json.loads(data, parse_float=Decimal))
     except RecursionError:
         raise OverLimit(TOO_DEEP) from None
     except json.JSONDecodeError as error:
@@ -33,6 +39,15 @@ def parse(data: bytes) -> Any:
         raise BadValue("not JSON: the text is not valid Unicode") from None
     except (ValueError, ArithmeticError):
         raise OverLimit("a number has too many digits") from None
+
+
+def _checked(value: Any) -> Any:
+    try:
+        _ENCODER.encode(value)
+    except UnicodeError:
+        _holds_float(value)  # For its check of the depth.
+        raise HalfPair(value) from None
+    return value
 
 
 def write(value: Any) -> str:

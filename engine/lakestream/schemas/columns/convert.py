@@ -11,10 +11,12 @@ from typing import Any
 import pyarrow as pa
 
 from lakestream.schemas.columns.decoded import BadRecord, Positions, RawValues
+from lakestream.schemas.columns.half_pairs import mended
 from lakestream.schemas.columns.rescue import Rescuer
-from lakestream.schemas.columns.rescued import Rescued
+from lakestream.schemas.columns.rescued import Rescued, among
 from lakestream.schemas.columns.types import ColumnType, Field, List, Map, Struct, members, width
 from lakestream.schemas.errors import BadValue, InvalidSchema, OverLimit
+from lakestream.schemas.json_text import HalfPair
 from lakestream.schemas.limits import CELLS_PER_BYTE, FREE_CELLS, MAX_COLUMNS, TOO_MANY_COLUMNS
 
 PAYLOAD = "payload"  # The one column of a value that has no fields.
@@ -36,6 +38,7 @@ class Codec:
     parse_all: Callable[[pa.Array], pa.Array] | None = None
     # Takes the place of `convert`, for a format that reads even its dirty values in bulk.
     convert_all: Callable[[RawValues], list["DecodedSlice"]] | None = None
+    value_path: tuple[str, ...] = ()  # Where in the row the parsed value is.
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ def checked_row(row: Struct) -> Struct:
 
 def payload_codec(column_type: ColumnType, parse: Callable[[bytes], Any]) -> Codec:
     row = Struct((Field(PAYLOAD, column_type),), prepare=lambda value: {PAYLOAD: value})
-    return Codec(checked_row(row), parse)
+    return Codec(checked_row(row), parse, value_path=(PAYLOAD,))
 
 
 def convert(codec: Codec, values: RawValues, level: int = 0) -> list[DecodedSlice]:
@@ -93,10 +96,15 @@ def _in_bulk(
 
 
 def _one_by_one(codec: Codec, values: pa.Array, positions: Positions) -> DecodedSlice:
-    parsed, nulls, bad = [], [], []
+    parsed, nulls, bad, of_cuts = [], [], [], Rescuer()
     for index, data in enumerate(values.to_pylist()):
         try:
-            value = codec.parse(data)
+            try:
+                value = codec.parse(data)
+            except HalfPair as half:
+                value, cuts = mended(half.value)
+                cuts = [((*codec.value_path, *path), exact) for path, exact in cuts]
+                of_cuts.keep_cuts(codec.row_type, cuts, int(positions[index]), len(data))
         except BadValue as error:
             bad.append(BadRecord(int(positions[index]), str(error)))
             continue
@@ -116,7 +124,8 @@ def _one_by_one(codec: Codec, values: pa.Array, positions: Positions) -> Decoded
         except BadValue as error:
             bad.append(BadRecord(int(positions[index]), str(error)))
     array = pa.array(rows, row_type.type)
-    return DecodedSlice(row_type, positions[kept], array, nulls, bad, rescuer.rescued())
+    rescued = among(of_cuts.rescued(), positions[kept]) + rescuer.rescued()  # The first is exact.
+    return DecodedSlice(row_type, positions[kept], array, nulls, bad, rescued)
 
 
 def can_outgrow(column_type: ColumnType) -> bool:

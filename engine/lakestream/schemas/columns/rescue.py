@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from lakestream.schemas import json_text
+from lakestream.schemas.columns.half_pairs import Cut
 from lakestream.schemas.columns.rescued import Cause, Inexact, Rescued, step
 from lakestream.schemas.columns.types import ColumnType, List, Map, Struct
 from lakestream.schemas.errors import BadValue, OverLimit
@@ -16,6 +17,7 @@ from lakestream.schemas.limits import FREE_PATH_BYTES, PATH_BYTES_PER_BYTE
 
 MISSING = "it is required, and is missing or null"
 NO_COLUMN = "it has no column"
+_HALF_PAIR = "the string has half a surrogate pair, which a table cannot hold"
 
 _Field = tuple[str, ...]
 _Path = tuple[str | int, ...]
@@ -37,12 +39,25 @@ class Rescuer:
 
         `size` is the value's in bytes, which bounds the length of the paths within it.
         """
+        self._begin(size)
+        result = self._read(column_type, value, (), ())
+        self._end(row)
+        return result
+
+    def keep_cuts(self, row_type: Struct, cuts: list[Cut], row: int, size: int) -> None:
+        """Rescues the strings that `half_pairs` has replaced in a record. Raises as `read` does."""
+        self._begin(size)
+        for path, exact in cuts:
+            self._keep((_field_at(row_type, path), Cause.FLOORED, _HALF_PAIR), path, exact)
+        self._end(row)
+
+    def _begin(self, size: float) -> None:
         self._pending.clear()
         self._path_bytes = FREE_PATH_BYTES + PATH_BYTES_PER_BYTE * size
-        result = self._read(column_type, value, (), ())
+
+    def _end(self, row: int) -> None:
         for kind, path, text in self._pending:
             self._found[kind].append((row, path, text))
-        return result
 
     def rescued(self) -> list[Rescued]:
         result = []
@@ -108,3 +123,17 @@ class Rescuer:
         if self._path_bytes < 0:
             raise OverLimit("the paths of its rescued values are too long for a record of its size")
         self._pending.append((kind, spelled, json_text.exact(value)))
+
+
+def _field_at(column_type: ColumnType, path: _Path) -> _Field:
+    """The names in a path that are those of columns."""
+    field = []
+    for to in path:
+        if isinstance(column_type, List | Map):
+            column_type = column_type.item
+        elif isinstance(column_type, Struct) and (member := column_type.by_name.get(str(to))):
+            field.append(member.name)
+            column_type = member.column_type
+        else:
+            break
+    return tuple(field)

@@ -5,7 +5,7 @@ are then read one column at a time.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,9 @@ from lakestream.api.units import MIB
 from lakestream.schemas import json_text
 from lakestream.schemas.columns.convert import DecodedSlice, can_outgrow, check_cells
 from lakestream.schemas.columns.decoded import BadRecord, Positions, RawValues, spans
-from lakestream.schemas.columns.rescued import Rescued, among
+from lakestream.schemas.columns.half_pairs import Cut
+from lakestream.schemas.columns.rescue import Rescuer
+from lakestream.schemas.columns.rescued import Cause, Rescued, among
 from lakestream.schemas.columns.types import Struct
 from lakestream.schemas.errors import BadValue, OverLimit
 from lakestream.schemas.json import parsed
@@ -84,6 +86,7 @@ class Parsed:
     kept: list[int]  # The index of each of `values`.
     nulls: list[int]
     bad: list[BadRecord]
+    cuts: dict[int, list[Cut]] = field(default_factory=dict)  # By index.
 
 
 def parse_step(step: RawValues, reading: Reading, row: Struct | None = None) -> Parsed:
@@ -95,14 +98,14 @@ def parse_step(step: RawValues, reading: Reading, row: Struct | None = None) -> 
     whole = None if row or may_be_deep.any() else parsed.parse_all(texts)
     if whole and all(whole):
         return Parsed(Values(whole), list(range(len(whole))), [], [])
-    records, kept, nulls, bad = [], [], [], []
+    records, kept, nulls, bad, cuts = [], [], [], [], {}
     for index, text in enumerate(texts):
         try:
-            record = parsed.parse(text)
+            record, replaced = parsed.parse(text)
             if may_be_deep[index]:
                 reading.check_depth(record)
             if row:
-                check_cells(row, json_text.parse(text), len(text))
+                check_cells(row, _readable(record), len(text))
         except BadValue as error:
             bad.append(BadRecord(int(step.positions[index]), str(error)))
             continue
@@ -111,7 +114,16 @@ def parse_step(step: RawValues, reading: Reading, row: Struct | None = None) -> 
         else:
             records.append(record)
             kept.append(index)
-    return Parsed(Values(records), kept, nulls, bad)
+        if replaced:
+            cuts[index] = replaced
+    return Parsed(Values(records), kept, nulls, bad, cuts)
+
+
+def _readable(record: Any) -> Any:
+    try:
+        return parsed.for_reading(record)
+    except ArithmeticError:
+        raise OverLimit("a number has too many digits") from None
 
 
 class _Converter:
@@ -162,7 +174,22 @@ class _Converter:
         part = self._read(found.values, step, step.positions[found.kept])
         part.nulls.extend(found.nulls)
         part.bad.extend(found.bad)
-        return part
+        return self._with_cuts(part, step, found.cuts) if found.cuts else part
+
+    def _with_cuts(
+        self, part: DecodedSlice, step: RawValues, cuts: dict[int, list[Cut]]
+    ) -> DecodedSlice:
+        rescuer, sizes = Rescuer(), np.diff(spans(step.data)[0]).tolist()
+        refused: list[Rescued] = []
+        for index, own in cuts.items():
+            try:
+                rescuer.keep_cuts(self._row, own, int(step.positions[index]), sizes[index])
+            except OverLimit as error:
+                rows = step.positions[[index]]
+                refused.append(Refused(rows, pa.array(["null"]), Cause.RANGE, str(error)))
+        # They go first, since the reader has rescued only what took their place.
+        rescued = among(rescuer.rescued(), part.positions) + part.rescued
+        return without(replace(part, rescued=rescued), among(refused, part.positions))
 
     def _read(self, values: Values, step: RawValues, positions: Positions) -> DecodedSlice:
         path_bytes = _FREE_PATH_BYTES + _PATH_BYTES_PER_BYTE * _size(step)

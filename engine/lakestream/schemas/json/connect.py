@@ -1,8 +1,10 @@
 """Decodes Kafka Connect's JSON, where each value is `{"schema": ..., "payload": ...}`."""
 
+import re
 from codecs import BOM_UTF8
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -30,6 +32,7 @@ class _Wrapper(msgspec.Struct, forbid_unknown_fields=True, gc=False):
 
 
 _unwrap = msgspec.json.Decoder(_Wrapper).decode
+_ESCAPE, _MASK = re.compile(rb"\\(?:(u)|.)"), b"\xff"  # No UTF-8 has that byte.
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")  # Connect writes them as strings
 
 FLOATING = replace(NUMBER, read=lambda v: float(v) if v in _NOT_FINITE else NUMBER.read(v))
@@ -72,10 +75,17 @@ def by_schema(values: RawValues) -> Iterator[tuple[bytes | None, RawValues]]:
 
 
 def _wrapper(data: bytes) -> _Wrapper | None:
-    try:
-        return _unwrap(data.removeprefix(BOM_UTF8))
-    except (ValueError, RecursionError):
+    data = data.removeprefix(BOM_UTF8)
+    with suppress(ValueError, RecursionError):
+        return _unwrap(data)
+    if _MASK in data:
         return None
+    # msgspec refuses half a surrogate pair even in what it passes over, so the escapes are hidden.
+    with suppress(ValueError, RecursionError):
+        found = _unwrap(_ESCAPE.sub(lambda match: _MASK if match[1] else match[0], data))
+        parts = (bytes(part).replace(_MASK, b"\\u") for part in (found.schema, found.payload))
+        return _Wrapper(*map(msgspec.Raw, parts))
+    return None
 
 
 def _is_schema(written: bytes) -> bool:

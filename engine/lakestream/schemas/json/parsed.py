@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
 from enum import Enum
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from itertools import chain, compress, repeat
 from operator import iadd
 from typing import Any, NamedTuple
@@ -25,6 +25,7 @@ from msgspec import Raw
 from msgspec.structs import astuple
 
 from lakestream.schemas import json_text
+from lakestream.schemas.columns.half_pairs import Cut, mended
 from lakestream.schemas.columns.rescued import Positions
 from lakestream.schemas.json.numbers import WHOLE_DOUBLES, Mask
 
@@ -41,19 +42,24 @@ class NotFinite(Enum):
     MINUS_INFINITY = "-Infinity"
 
 
+_decode_leniently = partial(json.loads, parse_float=Raw, parse_constant=NotFinite)
+
 # Only a typed parser gives floats, and only for texts that have no long numbers.
 PRIMITIVES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
 _KINDS = (type(None), *PRIMITIVES, Raw, NotFinite, list, dict)
 _CODES = {kind: code for code, kind in enumerate(_KINDS)}
 
 
-def parse(data: bytes) -> Any:
-    """Takes what `json_text.parse` takes, and raises what it raises."""
+def parse(data: bytes) -> tuple[Any, list[Cut]]:
+    """Takes and raises what `json_text.parse` does, but mends half a surrogate pair."""
     try:
-        return _decode(data)
+        return _decode(data), []
     except (ValueError, RecursionError):
-        json_text.parse(data)
-    return json.loads(data, parse_float=Raw, parse_constant=NotFinite)
+        try:
+            json_text.parse(data)
+        except json_text.HalfPair:
+            return mended(_decode_leniently(data))
+    return _decode_leniently(data), []
 
 
 def parse_all(texts: list[bytes]) -> list[Any] | None:
