@@ -19,13 +19,17 @@ JSON_NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]{1,9})?"
 WHOLE_DOUBLES = 2**53  # Up to here, a double holds every integer.
 _DOUBLE_DIGITS = 17
 _TINY = 1e-300  # Not far below it, doubles have fewer digits.
+with np.errstate(over="ignore"):
+    _POWERS = np.longdouble(10) ** np.arange(320)  # Enough to give `_TINY` 18 whole digits.
+_SLACK = 4 * float(np.finfo(np.longdouble).eps)
 _NO_DOUBLE = "a double cannot hold the number exactly"
 
 
 def read_double(value: Any) -> float:
     """Takes a number of up to 17 digits as its nearest double.
 
-    Where doubles are further apart than that, a number must be one that a double is printed as.
+    A longer number, or one beyond the range in which doubles are that close together, must be one
+    that a double is printed as.
     """
     if type(value) is float:
         return value
@@ -45,7 +49,7 @@ def read_double(value: Any) -> float:
         # Java's last digit is not always the nearest, and there may be 18.
         last_place = Decimal((0, (1,), int(exponent)))
         fits = significant <= _DOUBLE_DIGITS + 1 and abs(Decimal(double) - number) < last_place
-    if not fits:
+    if not fits and number != Decimal(f"{double:.{len(digits) - 1}e}"):
         raise Inexact(_NO_DOUBLE, Cause.RANGE, double)
     return double
 
@@ -86,7 +90,23 @@ def _doubles(texts: pa.Array) -> Numbers:
         if (counts == _DOUBLE_DIGITS + 1).any():  # Only then does the point matter.
             counts = counts - (pc.find_substring(digits, ".").to_numpy() >= 0)
         inexact &= counts > _DOUBLE_DIGITS
+        if len(rows := np.flatnonzero(inexact)):
+            doubtful = rows[_may_be_own_digits(digits.take(rows), sizes[rows])]
+            settled[doubtful] = inexact[doubtful] = False
     return Numbers(doubles, settled, inexact)
+
+
+def _may_be_own_digits(digits: pa.Array, sizes: npt.NDArray[np.float64]) -> Mask:
+    """Which numbers of 18 or more digits have, give or take the last, the first 18 of their double.
+
+    It errs only towards true, and does so more often where `longdouble` is a mere double.
+    """
+    heads = pc.binary_slice(pc.replace_substring(digits, ".", "").view(pa.binary()), 0, 18)
+    written = heads.view(pa.string()).cast(pa.int64()).to_numpy()
+    places = np.rint(np.log10(written) - np.log10(sizes)).astype(np.int64)
+    scaled = sizes.astype(np.longdouble) * _POWERS[places]
+    found: Mask = ~np.isfinite(scaled) | (np.abs(scaled - written) <= 2 + written * _SLACK)
+    return found
 
 
 def _decimals(arrow: pa.DataType, texts: pa.Array) -> Numbers:

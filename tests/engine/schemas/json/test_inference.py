@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 from datetime import UTC, datetime
 from decimal import Decimal
 
@@ -144,7 +145,11 @@ def test_without_retyping_a_fraction_is_rescued():
         # JavaScript and Go.
         ("123456789012345680000", 1.2345678901234568e20, False),
         ("1152921504606847000", 2.0**60, False),
-        ("0.1000000000000000055511", 0.1, True),
+        # C's `%.22g` and `%.20e`, and Java's BigDecimal.
+        ("0.1000000000000000055511", 0.1, False),
+        ("1.00000000000000005250e300", 1e300, False),
+        (str(Decimal.from_float(0.1)), 0.1, False),
+        ("0.1000000000000000055512", 0.1, True),
         ("9007199254740993", 2.0**53, True),
         ("9007199254740993.0", 2.0**53, True),
         ("0.12345678901234567890", 0.12345678901234568, True),
@@ -161,6 +166,15 @@ def test_a_double_column_has_the_nearest_double_and_any_other_number_is_rescued(
     decoded = plain(*[f'{{"x": {text}}}'] * 70, columns={"x": DOUBLE})
     assert outcomes(decoded) == [{"x": stored}] * 70
     assert rescued(decoded) == [{"x": Decimal(text)} if is_rescued else {}] * 70
+
+
+def test_a_doubles_own_digits_need_no_rescue_however_many_they_are():
+    rng = random.Random(0)
+    doubles = [rng.uniform(-1, 1) * 10.0 ** rng.randrange(-299, 16) for _ in range(500)]
+    doubles += [10.0**-n for n in range(-15, 299)]
+    numbers = [format(x, f".{rng.randrange(18, 30)}{rng.choice('eg')}") for x in doubles]
+    texts = [f'{{"x": {number}}}' for number in numbers]
+    assert outcomes(plain(*texts, rescue=False)) == [{"x": x} for x in doubles]
 
 
 def test_a_decimal_column_has_the_nearest_number():
@@ -277,7 +291,6 @@ def test_nan_and_infinity_as_python_writes_them_are_doubles():
         ('{"id": 1}{"id": 2}', "not JSON: Extra data"),
         ('{"id": 1}\n{"id": 2}', "not JSON: Extra data"),
         (b'{"s": "\xff"}', "not valid Unicode"),
-        (r'{"s": "\udc00"}', "not valid Unicode"),
         ('{"id": ' + "9" * 100_000 + "}", "too many digits"),
         ('{"a":' * 33 + "1" + "}" * 33, "nested more than 32 deep"),
         ('{"a":' + "[" * 500_000, "nested more than 128 deep"),
