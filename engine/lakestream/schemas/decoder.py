@@ -3,11 +3,12 @@
 import asyncio
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, field, replace
-from itertools import compress
+from itertools import compress, islice
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from lakestream.api.streams import Framing, SchemaType, StreamSchema
 from lakestream.schemas import confluent_framing, definitions
@@ -29,7 +30,7 @@ from lakestream.schemas.errors import InvalidSchema
 from lakestream.schemas.json import connect
 from lakestream.schemas.json.inference import infer
 from lakestream.schemas.limits import MAX_COLUMNS
-from lakestream.schemas.lookup import SchemaLookup
+from lakestream.schemas.lookup import NAMES_AT_ONCE, SchemaLookup
 from lakestream.schemas.source import SchemaOfGuid, SchemaRegistry, value_subject
 
 _RAW = Struct((Field(PAYLOAD, BINARY),))
@@ -124,9 +125,32 @@ class StreamDecoder:
                 output.reject(rest, _NOT_FRAMED)
             elif not self.envelope and self.default_type != SchemaType.JSON:
                 _add_as_binary(output, values, rest, value_columns(columns))
-            elif len(rest):
-                plain = values.at(rest)
-                await asyncio.to_thread(output.add_json, plain, columns, self.envelope, self.rules)
+            elif len(rest) or output.bad:
+                await asyncio.to_thread(self._add_as_json, output, values, rest, columns)
+
+    def _add_as_json(
+        self, output: "_Output", values: RawValues, rest: Positions, columns: pa.Schema | None
+    ) -> None:
+        """Completes the output for a topic that may hold plain JSON. `rest` names no schema."""
+        # A processor may copy a header that names a schema to an object that it has written anew.
+        failed = output.take_bad()
+        tried = values.at(np.array(sorted(failed), np.int64))
+        objects = tried.positions[pc.starts_with(tried.data, "{").to_numpy(False)]
+        if len(plain := values.at(np.union1d(rest, objects))):
+            output.add_json(plain, columns, self.envelope, self.rules)
+        reasons = output.take_bad()
+        if reasons:
+            frames = Frames(values.at(np.array(sorted(reasons), np.int64)))
+            for name in islice(frames.names(), NAMES_AT_ONCE):
+                for position in frames.positions(name).tolist():
+                    reasons[position] = f"{_no_schema(name)}; {reasons[position]}"
+        for position in set(objects.tolist()) - reasons.keys():
+            del failed[position]
+        output.bad += map(BadRecord._make, (reasons | failed).items())
+
+
+def _no_schema(name: SchemaName) -> str:
+    return f"the registry has no schema {name} for this stream"
 
 
 async def _add_framed(
@@ -275,8 +299,7 @@ class _Output:
     def add_registered(self, frames: Frames, found: dict[SchemaName, SchemaOfGuid | None]) -> None:
         for name, registered in found.items():
             if registered is None:
-                reason = f"the registry has no schema {name} for this stream"
-                self.reject(frames.positions(name), reason)
+                self.reject(frames.positions(name), _no_schema(name))
                 continue
             schema_id, (definition, version) = registered
             bodies, wrong = frames.bodies(name, has_indexes=definition.format == "PROTOBUF")

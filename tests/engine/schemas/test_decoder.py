@@ -173,6 +173,19 @@ async def test_a_header_names_the_schema_of_a_value_or_a_key(registry):
     assert outcomes(await decoder.keys(values[-1:], headers=headers[-1:])) == [{"id": 1}]
 
 
+async def test_beside_plain_json_framing_may_be_stale_or_unknown(registry):
+    paid = await under(registry, "orders-Paid", record("Paid", amount="int"))
+    copied = [("__value_schema_id", framed(paid, b""))]
+    values = column(['{"n": 2}', b"\2", "12", "{", framed(99, b"\xff"), b"\xff"])
+    decoder = await Decoders(registry, Stream("shop", "orders"), False, "JSON").of({}, {})
+    found = await decoder.values(values, headers=headers_of(*[copied] * 4, [], []))
+    *rows, unknown, binary = outcomes(accounted(found, len(values)))
+    assert rows[:3] == [{"n": 2}, {"amount": 1}, "1 bytes follow the Avro data"]
+    assert "JSON" not in rows[3]
+    assert unknown.startswith("the registry has no schema 99 for this stream; not JSON")
+    assert binary.startswith("not JSON")
+
+
 async def test_a_guid_names_a_schema_of_the_namespace_in_a_header_or_a_prefix(embedded_engine):
     async with open_registry(embedded_engine.metadata) as registry:
         prefixes = []
