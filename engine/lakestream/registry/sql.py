@@ -8,6 +8,7 @@
   rises before either is stored. Such a process stores no forms, and leaves those of what it erases.
 """
 
+import hashlib
 from collections.abc import Collection
 from typing import Any
 from uuid import UUID
@@ -234,11 +235,12 @@ def add_version(connection: sa.Connection, read: Subject, new: values.NewSchema)
         schemas.c.contract == contract,
         _in_namespace(read.namespace),
     )
-    same = known.where(schemas.c.fingerprint == new.fingerprint)
+    fingerprint = _unshared_fingerprint(connection, read.namespace, new)
+    same = known.where(schemas.c.fingerprint == fingerprint)
     if found := connection.execute(same).first() or connection.execute(alike).first():
         schema_id, fingerprint = found
     else:
-        schema_id, fingerprint = skip_schema_ids(connection, 1), new.fingerprint
+        schema_id = skip_schema_ids(connection, 1)
         row = schema_id, fingerprint, source.format, source.text, contract
         connection.execute(schemas.insert().values(row))
         referred = enumerate(source.references)
@@ -247,6 +249,25 @@ def add_version(connection: sa.Connection, read: Subject, new: values.NewSchema)
         add_forms(connection, schema_id, new.forms)
     connection.execute(versions.insert().values((read.name, read.next_number, schema_id, False)))
     return Version(read.next_number, schema_id, False, fingerprint)
+
+
+def _unshared_fingerprint(
+    connection: sa.Connection, namespace: str | None, new: values.NewSchema
+) -> str:
+    """The schema's fingerprint, unless that would show the namespace another's Protobuf text.
+
+    Comments are no part of a fingerprint. A schema that is set apart is found by its forms.
+    """
+    if new.source.format != "PROTOBUF":
+        return new.fingerprint
+    foreign = sa.select(schemas.c.id).where(
+        schemas.c.fingerprint == new.fingerprint,
+        schemas.c.text != new.source.text,
+        ~_in_namespace(namespace),
+    )
+    if connection.scalar(foreign) is None:
+        return new.fingerprint
+    return hashlib.sha256((new.fingerprint + new.source.text).encode()).hexdigest()
 
 
 def delete_versions(

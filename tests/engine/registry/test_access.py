@@ -100,6 +100,22 @@ async def test_another_namespaces_spelling_and_defaults_stay_its_own(call):
     assert await call("rival.admin", "GET", "/config") == {"compatibilityLevel": "BACKWARD"}
 
 
+async def test_another_namespaces_protobuf_comments_stay_its_own(call):
+    def body(comment):
+        return {"schemaType": "PROTOBUF", "schema": f'syntax = "proto3"; message M {{}} {comment}'}
+
+    theirs = await call("shop.admin", "POST", "/subjects/theirs/versions", body("// Secret"))
+    own = await call("rival.admin", "POST", "/subjects/own/versions", body(""))
+    assert (own["schema"], own["id"]) == (body("")["schema"], theirs["id"] + 1)
+    assert await call("rival.admin", "GET", f"/schemas/guids/{theirs['guid']}") == 40403
+    for path in "own", "own/versions", "second/versions":
+        for comment in "", "// Another":
+            found = await call("rival.admin", "POST", f"/subjects/{path}", body(comment))
+            assert (found["id"], found["version"]) == (own["id"], 1)
+    again = await call("shop.admin", "POST", "/subjects/again/versions", body(""))
+    assert again["id"] == theirs["id"]
+
+
 async def test_a_grant_opens_the_topics_subjects_and_what_they_refer_to(call):
     assert await call("finance.admin", "GET", "/subjects") == ["orders-value"]
     assert (await call("finance.admin", "GET", "/schemas/ids/2"))["schema"] == ORDER["schema"]
