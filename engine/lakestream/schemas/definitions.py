@@ -120,7 +120,7 @@ def fingerprint(definition: Definition) -> str:
     """A hash that is the same for texts that differ only in layout. It is stored, so it stays."""
     schema = parse(definition)
     if definition.format == "PROTOBUF":
-        return hashlib.sha256(schema.comparable()).hexdigest()
+        return hashlib.sha256(schema.comparable).hexdigest()
     document = json_text.parse_schema(definition.text)
     if definition.format == "AVRO" and type(document) is dict and len(document) == 1:
         document = document["type"]
@@ -135,7 +135,7 @@ def canonical(definition: Definition, normalize: bool, as_printed: bool = False)
     """
     schema = parse(definition)
     if definition.format == "PROTOBUF":
-        return hashlib.sha256(schema.canonical(normalize, as_printed)).hexdigest()
+        return str(schema.canonical(normalize, as_printed))
     if definition.format == "JSON":
         return fingerprint(definition)
     try:
@@ -149,7 +149,7 @@ def canonical(definition: Definition, normalize: bool, as_printed: bool = False)
 
 def settles_indexes(definition: Definition) -> bool:
     """Whether the text fixes Protobuf's message indexes, where an equivalent text might not."""
-    return definition.format == "PROTOBUF" and bool(parse(definition).settles_indexes())
+    return definition.format == "PROTOBUF" and bool(parse(definition).settles_indexes)
 
 
 def normalized(definition: Definition) -> str:

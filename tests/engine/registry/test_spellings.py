@@ -139,6 +139,18 @@ async def test_java_finds_the_text_that_it_printed_with_maps_first(url):
     await as_client(url, act)
 
 
+async def test_maps_first_finds_no_version_under_which_its_indexes_name_another_message(url):
+    nested, entry = "message A {} message B {}", "map<bool, bool> m = 1;"
+    declared, gos = (proto(f"message E {{ {x} }}").text for x in (nested + entry, entry + nested))
+
+    def act(client):
+        client.register_schema("s", Schema(declared, "PROTOBUF"))
+        # Go counts the map, so its index of A may be the index that B has in that version.
+        assert code_of(client.lookup_schema, "s", Schema(gos, "PROTOBUF")) == 40403
+
+    await as_client(url, act)
+
+
 async def test_normalize_as_a_parameter_and_as_a_config(url):
     one, other = (
         Schema(proto(f"message M {{ {fields} }}").text, "PROTOBUF")

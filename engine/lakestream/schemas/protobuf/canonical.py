@@ -4,9 +4,9 @@ Messages never change places with each other or with a map's entry, because reco
 message by its index. The result is only compared, and need not be a valid descriptor.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from itertools import groupby
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any
 
 from lakestream.schemas.protobuf import standard_files
@@ -29,24 +29,38 @@ def arrange(file: Any, normalize: bool, first: Collection[Path] = ()) -> None:
 
 
 def _arrange_message(message: Any, path: Path, normalize: bool, first: Collection[Path]) -> None:
-    for index, nested in enumerate(message.nested_type):
-        _arrange_message(nested, (*path, index), normalize, first)
-    placed = sorted(enumerate(message.nested_type), key=lambda n: (*path, n[0]) not in first)
-    ordered: list[Any] = []
-    for are_entries, run in groupby((n for _, n in placed), attrgetter("options.map_entry")):
-        ordered += sorted(run, key=attrgetter("name") if are_entries else lambda _: 0)
-    _replace(message.nested_type, ordered)
-
+    if message.nested_type:
+        _arrange_nested(message, path, normalize, first)
     if normalize:
         _sort_declarations(message)
         _sort_reserved(message)
-        message.extension_range.sort(key=attrgetter("start"))
-    message.field.sort(key=attrgetter("number") if normalize else _printed_place)
+        _sort(message.extension_range, attrgetter("start"))
+    _sort(message.field, attrgetter("number") if normalize else _printed_place)
+    if not message.oneof_decl:
+        return
     places: dict[int, int] = {}
     for field in message.field:
         if field.HasField("oneof_index"):
             field.oneof_index = places.setdefault(field.oneof_index, len(places))
     _replace(message.oneof_decl, [message.oneof_decl[index] for index in places])
+
+
+def _arrange_nested(message: Any, path: Path, normalize: bool, first: Collection[Path]) -> None:
+    declared = list(message.nested_type)
+    for index, nested in enumerate(declared):
+        _arrange_message(nested, (*path, index), normalize, first)
+    placed = sorted(enumerate(declared), key=lambda n: (*path, n[0]) not in first)
+    ordered: list[Any] = []
+    for are_entries, run in groupby((n for _, n in placed), attrgetter("options.map_entry")):
+        ordered += sorted(run, key=attrgetter("name") if are_entries else lambda _: 0)
+    if not all(map(is_, ordered, declared)):
+        _replace(message.nested_type, ordered)
+
+
+def _sort(repeated: Any, key: Callable[[Any], Any]) -> None:
+    """The library's own sort copies every item, and most are in order already."""
+    if len(repeated) > 1 and (keys := list(map(key, repeated))) != sorted(keys):
+        repeated.sort(key=key)
 
 
 def _printed_place(field: Any) -> tuple[int, int]:
@@ -57,15 +71,15 @@ def _printed_place(field: Any) -> tuple[int, int]:
 
 
 def _sort_declarations(scope: Any) -> None:
-    scope.extension.sort(key=attrgetter("extendee", "number"))
+    _sort(scope.extension, attrgetter("extendee", "number"))
     for enum in scope.enum_type:
-        enum.value.sort(key=attrgetter("number", "name"))
+        _sort(enum.value, attrgetter("number", "name"))
         _sort_reserved(enum)
 
 
 def _sort_reserved(declared: Any) -> None:
-    declared.reserved_range.sort(key=attrgetter("start"))
-    declared.reserved_name.sort(key=str)  # One that is not UTF-8 comes as bytes.
+    _sort(declared.reserved_range, attrgetter("start"))
+    _sort(declared.reserved_name, str)  # One that is not UTF-8 comes as bytes.
 
 
 def _replace(repeated: Any, items: Iterable[Any]) -> None:

@@ -95,6 +95,20 @@ def has_entry_before_message(file: FileDescriptorProto) -> bool:
     return any(entries != sorted(entries) for entries in kinds)
 
 
+def maps_may_go_first(file: FileDescriptorProto, implied: Collection[Path]) -> bool:
+    """Whether no index names the wrong message if its writer's file has the `implied` ones first.
+
+    That raises the index of each message before them, to one that the next message may have.
+    """
+    for path, _, message in _messages(file) if implied else ():
+        nested = list(enumerate(message.nested_type))
+        last_named = max((n for n, each in nested if not each.options.map_entry), default=0)
+        last_implied = max((n for n, _ in nested if (*path, n) in implied), default=0)
+        if any((*path, n) not in implied for n in range(min(last_named, last_implied))):
+            return False
+    return True
+
+
 def candidates(
     declared: Sequence[DescriptorProto], implied: Collection[Path], indexes: Path, parent: Path = ()
 ) -> Iterator[Path]:

@@ -12,6 +12,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -48,6 +49,7 @@ class ProtobufSchema:
         self._files: dict[str, FileDescriptorProto] = {}
         self._implied: dict[str, set[indexes.Path]] = {}  # Each file's implicit messages.
         self._from_google: set[str] = set()  # A reference may have the name of such a file.
+        self._hashes: dict[tuple[bool, bool], str] = {}
         for name, source in imports:
             self._add(name, source)
         self.file = self._add(_FILE, definition)
@@ -60,6 +62,7 @@ class ProtobufSchema:
     def serialized(self) -> str:
         return base64.b64encode(self.file.SerializeToString(deterministic=True)).decode()
 
+    @cached_property
     def comparable(self) -> bytes:
         """Bytes that are equal for a text and for the descriptor in code generated from it."""
         file = FileDescriptorProto()
@@ -70,24 +73,40 @@ class ProtobufSchema:
         for message in messages:
             messages += message.nested_type
             for field in (*message.field, *message.extension):
-                if field.json_name == re.sub("_+(.?)", lambda m: m[1].upper(), field.name):
+                if field.json_name == _json_name(field.name):
                     field.ClearField("json_name")
         return file.SerializeToString(deterministic=True)
 
-    def canonical(self, normalize: bool, as_printed: bool = False) -> bytes:
-        """Bytes that are equal for all spellings. `as_printed` declares maps first, like Java."""
+    def canonical(self, normalize: bool, as_printed: bool = False) -> str:
+        """A hash that is equal for all spellings.
+
+        `as_printed` declares maps first, like Java and Go, unless a writer whose own file does so
+        would have its records read as another message.
+        """
+        key = normalize, as_printed and self._moves_maps
+        if key not in self._hashes:
+            self._hashes[key] = sha256(self._arranged(*key)).hexdigest()
+        return self._hashes[key]
+
+    @cached_property
+    def _moves_maps(self) -> bool:
+        implied = self._implied.get(_FILE, ())
+        return bool(implied) and indexes.maps_may_go_first(self.file, implied)
+
+    def _arranged(self, normalize: bool, as_printed: bool) -> bytes:
         kind: Any = FileDescriptorProto
         if kind.DESCRIPTOR.file.name in self._from_google:
             # The pool's own class knows the custom options, and so writes them in a fixed order.
             own = self._pool.FindMessageTypeByName(kind.DESCRIPTOR.full_name)
             kind = message_factory.GetMessageClass(own)
         try:
-            file = kind.FromString(self.comparable())
+            file = kind.FromString(self.comparable)
         except DecodeError:
             raise InvalidSchema("the value of an option is malformed") from None
         canonical.arrange(file, normalize, self._implied.get(_FILE, ()) if as_printed else ())
         return bytes(file.SerializePartialToString(deterministic=True))
 
+    @cached_property
     def settles_indexes(self) -> bool:
         """Whether explicit map entries fix the message indexes, where `map<K, V>` would not."""
         return not self._implied.get(_FILE) and indexes.has_entry_before_message(self.file)
@@ -178,6 +197,11 @@ class ProtobufSchema:
             raise InvalidSchema(str(error)[:300]) from None
         self._files[file.name] = file
         return file
+
+
+def _json_name(name: str) -> str:
+    first, *others = name.split("_")
+    return first + "".join([word[:1].upper() + word[1:] for word in others])
 
 
 def _missing_imports(source: str) -> list[str]:
