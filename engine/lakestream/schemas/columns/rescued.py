@@ -37,7 +37,7 @@ class Cause(StrEnum):
     RANGE = "range"  # It is too large, too early or too precise for its column.
     NO_COLUMN = "no column"
     MISSING = "missing"  # Its schema requires it, and it is absent or null.
-    FLOORED = "floored"  # A time with digits below the microsecond.
+    FLOORED = "floored"  # A time's digits below the microsecond, or half a surrogate pair.
     EMPTY = "empty"  # An array or object that shows no type yet, and so has no column.
 
     @property

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakestream.schemas import json_text
+from lakestream.schemas.columns.half_pairs import is_cut
 from lakestream.schemas.columns.hints import Hint, Hints, members_of
 from lakestream.schemas.columns.names import ColumnNames, field_name
 from lakestream.schemas.columns.rescue import Rescuer
@@ -73,12 +74,14 @@ class Restorer:
         steps = [parse_path(path) for path in paths.dictionary.to_pylist()]
         wanted = np.array([self._is_wanted(path, by_field) for path in steps], bool)
         numbers = paths.indices.to_numpy()
-        chosen = rescued.part(wanted[numbers])
+        returns = wanted[numbers]
+        returns[returns] = [not is_cut(text) for text in rescued.part(returns).texts.to_pylist()]
+        chosen = rescued.part(returns)
         for row, number, text in zip(
-            chosen.rows.tolist(), numbers[wanted[numbers]], chosen.texts.to_pylist(), strict=True
+            chosen.rows.tolist(), numbers[returns], chosen.texts.to_pylist(), strict=True
         ):
             returning[str(steps[number][0])][row].append((steps[number][1:], text))
-        return rescued.part(~wanted[numbers])
+        return rescued.part(~returns)
 
     def _is_wanted(self, path: _Steps, by_field: Mapping[str, pa.Field]) -> bool:
         if not path or path[0] not in by_field:
