@@ -247,7 +247,7 @@ class ConsumerGroup(msgspec.Struct, dict=True):
         if self.members and assignor != self.assignor:
             self.epoch = max(self.epoch, self.assignment_epoch + 1)
         self.assignor = assignor
-        if self.reports and self.assignment_epoch < self.epoch:
+        if (self.reports or not self.members) and self.assignment_epoch < self.epoch:
             self._assign()
         logs = (log for m in self.members.values() for log in (*m.assigned, *m.revoking))
         held = Holdings(logs, self.topics.values())

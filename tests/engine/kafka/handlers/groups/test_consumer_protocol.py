@@ -200,6 +200,7 @@ def test_tools_list_describe_and_delete_a_group(wires, name, topic):
     assert codes(a.call("DeleteGroups", 2, groups_names=[name])) == {Code.NON_EMPTY_GROUP}
     a.beat(member_epoch=-1)
     assert (listed(), delete_offset()) == ([("consumer", "consumer", "Empty")], set())
+    assert (a.described().group_epoch, a.described().assignment_epoch) == (3, 3)
     assert (codes(a.call("DeleteGroups", 2, groups_names=[name])), listed()) == (set(), [])
 
 
