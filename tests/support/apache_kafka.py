@@ -54,6 +54,17 @@ def tool(name, *arguments, stdin="", fails=False):
     return done.stdout + done.stderr if fails else done.stdout
 
 
+def mirror_maker(properties, folder, *java_options):
+    """The command of a dedicated MirrorMaker 2. Maven has no artifact of it for Kafka 4.4."""
+    # Finds the same plugins as the default, without reading every class at the start.
+    properties = {"plugin.discovery": "service_load", **properties}
+    file = folder / "mm2.properties"
+    file.write_text("".join(f"{name}={value}\n" for name, value in properties.items()))
+    artifacts = [f"org.apache.kafka:connect-{name}:4.3.2" for name in ("mirror", "runtime")]
+    main = "org.apache.kafka.connect.mirror.MirrorMaker"
+    return java((*artifacts, LOGGER), *java_options, main, file)
+
+
 class ApacheKafka(Server):
     """A broker that is its own controller. `config` adds to its server.properties."""
 

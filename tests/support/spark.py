@@ -14,6 +14,8 @@ ARTIFACTS = (
     "org.apache.iceberg:iceberg-spark-runtime-4.1_2.13:1.12.0",
     "org.xerial:sqlite-jdbc:3.50.3.0",
 )
+KAFKA_CONNECTOR = "org.apache.spark:spark-sql-kafka-0-10_2.13:4.1.4"
+ON_LOOPBACK = {"SPARK_LOCAL_IP": "127.0.0.1", "SPARK_LOCAL_HOSTNAME": "localhost"}
 _OPENED = ("java.lang", "java.lang.invoke", "java.net", "java.nio", "java.util", "sun.nio.ch")
 _SETTINGS = {
     "master": "local[1]",
@@ -29,6 +31,18 @@ _SETTINGS = {
 }
 
 
+def command(folder, *program, artifacts=(), settings=None):
+    """Runs a Java source file with Spark. Its environment must be `ON_LOOPBACK`."""
+    return java(
+        (*ARTIFACTS, *artifacts),
+        *(f"--add-opens=java.base/{name}=ALL-UNNAMED" for name in (*_OPENED, "sun.util.calendar")),
+        *(f"-Dspark.{name}={value}" for name, value in (_SETTINGS | (settings or {})).items()),
+        f"-Djava.io.tmpdir={folder}",
+        *program,
+        heap="1g",
+    )
+
+
 class SparkError(Exception):
     """Holds Java's stack trace."""
 
@@ -37,22 +51,12 @@ class Spark:
     def __init__(self, folder, artifacts=(), settings=None):
         """`artifacts` and `settings` are added to those for Iceberg."""
         self._log = folder / "spark.log"
-        command = java(
-            (*ARTIFACTS, *artifacts),
-            *(
-                f"--add-opens=java.base/{name}=ALL-UNNAMED"
-                for name in (*_OPENED, "sun.util.calendar")
-            ),
-            *(f"-Dspark.{name}={value}" for name, value in (_SETTINGS | (settings or {})).items()),
-            f"-Djava.io.tmpdir={folder}",
-            Path(__file__).with_name("SparkShell.java"),
-            heap="1g",
-        )
+        shell = Path(__file__).with_name("SparkShell.java")
         with open(self._log, "w") as log:
             self._process = subprocess.Popen(
-                command,
+                command(folder, shell, artifacts=artifacts, settings=settings),
                 cwd=folder,
-                env={"SPARK_LOCAL_IP": "127.0.0.1", "SPARK_LOCAL_HOSTNAME": "localhost"},
+                env=ON_LOOPBACK,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

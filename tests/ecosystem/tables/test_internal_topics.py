@@ -12,7 +12,7 @@ import pytest
 from lakestream.api.policy import MaterializationPolicy
 from lakestream.api.streams import Namespace
 from lakestream.roles.admin import status_reader_of
-from tests.support.apache_kafka import LOGGER, ApacheKafka, tool
+from tests.support.apache_kafka import LOGGER, ApacheKafka, mirror_maker, tool
 from tests.support.brokers import ThreadBroker
 from tests.support.connect import LOGICAL, PATIENCE, ConnectWorker, debezium_postgres
 from tests.support.harnesses import iceberg
@@ -111,13 +111,8 @@ async def test_the_internal_topics_of_mirror_maker_get_no_table(lake, tmp_path):
             "new->old.emit.heartbeats.enabled": "false",
             "offset-syncs.topic.location": "target",
             "offset.flush.interval.ms": 1000,
-            "plugin.discovery": "service_load",
         }
-        file = tmp_path / "mm2.properties"
-        file.write_text("".join(f"{name}={value}\n" for name, value in properties.items()))
-        artifacts = [f"org.apache.kafka:connect-{name}:4.3.2" for name in ("mirror", "runtime")]
-        main = "org.apache.kafka.connect.mirror.MirrorMaker"
         own = {f"mm2-{name}.old.internal" for name in ("configs", "offsets", "offset-syncs")}
-        with running(java((*artifacts, LOGGER), main, file)):
+        with running(mirror_maker(properties, tmp_path)):
             _, tables = await tables_once_written(lake, {"old.orders", "heartbeats", *own}.issubset)
     assert tables == {"old.orders"}
