@@ -18,6 +18,7 @@ _ID_KINDS = {
     "member_id": "member",
     "leader": "member",
     "producer_id": "producer",
+    "v3_and_below_producer_id": "producer",
     "cluster_id": "cluster",
     "port": "port",
     "log_dir": "folder",
@@ -26,21 +27,15 @@ _NO_IDS = (None, "", -1, bytes(16))
 # Arrays are compared without regard to order, by the first of these fields that is set.
 _KEYS = (
     *("name", "topic", "topic_name", "resource_name", "group_id", "key", "user", "client_id"),
-    *("partition_index", "partition", "partition_id", "index", "batch_index"),
-    *(
-        "member_id",
-        "group_instance_id",
-        "topic_id",
-        "producer_id",
-        "node_id",
-        "broker_id",
-        "api_key",
-    ),
+    *("transactional_id", "partition_index", "partition", "partition_id", "index", "batch_index"),
+    *("member_id", "group_instance_id", "topic_id", "producer_id"),
+    *("node_id", "broker_id", "api_key"),
 )
 _PROSE = {"error_message", "batch_index_error_message", "documentation"}
 # What clients still read beside an error code.
 _BESIDE_AN_ERROR = {"error_code", "base_offset", "record_errors", "member_id"}
-_CLOCKS = {"timestamp", "log_append_time_ms", "last_timestamp"}
+_CLOCKS = {"timestamp", "log_append_time_ms", "last_timestamp", "transaction_start_time_ms"}
+_SETS = {"partitions", "subscribed_topic_names", "unknown_state_filters"}
 _RECENT_MS = 600_000
 # A batch's length, leader epoch, attributes, producer epoch and base sequence.
 _BATCH = struct.Struct(">8xii5xh28xhi")
@@ -105,8 +100,9 @@ def plain(value, field=""):
     if field == "records":
         return tuple(_records(value or b""))
     if isinstance(value, list | tuple) or field == "aborted_transactions":  # Null means none.
-        return [plain(each) for each in value or ()]
-    if field == "error_code":
+        items = [plain(each) for each in value or ()]
+        return sorted(items) if field in _SETS and not _holds_structs(items) else items
+    if field in ("error_code", "partition_error_code"):
         return ErrorCode(value).name.upper()
     return _clock(value) if field in _CLOCKS else value
 

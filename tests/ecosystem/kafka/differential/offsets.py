@@ -24,10 +24,10 @@ def commit(run, group, topic, *partitions, since=0, **fields):
     run.ask("OffsetCommit", version, group_id=group, topics=topics, **fields)
 
 
-def committed(run, group, topics=None, since=1):
+def committed(run, group, topics=None, since=1, **fields):
     version = run.version("OffsetFetch", max(since, 1 if topics else 2))
     asked = {"group_id": group, "topics": topics and [t | run.named(t["name"]) for t in topics]}
-    run.ask("OffsetFetch", version, group_id=group, topics=topics, groups=[asked])
+    run.ask("OffsetFetch", version, group_id=group, topics=topics, groups=[asked], **fields)
 
 
 def forget(run, group, topic, *indexes):

@@ -11,6 +11,7 @@ from tests.support.waiting import until
 from tests.support.wire import Wire
 
 NO_SUCH_ID = b"no topic has it!"
+KAFKA, OURS = 0, 1
 TOPIC = 2  # As a type of resource.
 # Kafka's controller answers these before its broker has heard of the change.
 _THROUGH_THE_CONTROLLER = {
@@ -18,6 +19,7 @@ _THROUGH_THE_CONTROLLER = {
     *("AlterConfigs", "IncrementalAlterConfigs"),
 }
 _WITH_A_TIMEOUT = {"CreatePartitions", "DeleteTopics", "DeleteRecords"}  # It is 0 by default.
+_ASK_AGAIN = "CONCURRENT_TRANSACTIONS"  # Kafka has begun an abort, and every client retries.
 
 
 class Run(contextlib.ExitStack):
@@ -46,8 +48,8 @@ class Run(contextlib.ExitStack):
         }
         self.ask = self.connect().ask
 
-    def connect(self, client_id="test"):
-        return self.enter_context(contextlib.closing(Connection(self, client_id)))
+    def connect(self, client_id="test", kind=None):
+        return self.enter_context(contextlib.closing((kind or Connection)(self, client_id)))
 
     def name(self):
         return f"{self.prefix}-{next(self._numbers):03}"
@@ -104,6 +106,10 @@ class Run(contextlib.ExitStack):
 
             until(shown, pause=0.001)
 
+    def compare(self, api, version, request, kafka, ours):
+        found = differences(kafka, ours, self.ids)
+        self.found += (Found(api, version, request, *each) for each in found)
+
     def wait_for(self, check):
         """Waits until `check(wire)` holds on each side. Nothing is compared."""
         for address in self.addresses:
@@ -122,10 +128,13 @@ class Connection:
         for wire in self._wires:
             wire.socket.close()
 
-    def ask(self, api, version=None, /, *, listing=False, **fields):
-        """`listing` leaves what other runs have made out of the responses."""
+    def ask(self, api, version=None, /, *, listing=False, rewrite=None, **fields):
+        """`listing` keeps only this run's names in the responses, or those with a given prefix.
+
+        `rewrite` takes a known difference out of Kafka's, so that the rest can be compared.
+        """
         self.send(api, version, **fields)
-        response = self.receive(listing)
+        response = self.receive(listing, rewrite)
         if api in _THROUGH_THE_CONTROLLER and not fields.get("validate_only"):
             self._run.settle()
         return response
@@ -136,17 +145,30 @@ class Connection:
         if api in _WITH_A_TIMEOUT:
             fields["timeout_ms"] = 60_000
         self._pending = api, version, fields
-        kafka, ours = self._wires
-        kafka.send(api, version, **_with_ids(fields, lambda _, value: value))
-        ours.send(api, version, **_with_ids(fields, self._run.ids.ours))
+        for side in (KAFKA, OURS):
+            self._send(side, *self._pending)
 
-    def receive(self, listing=False):
-        responses = [self._receive(side) for side in (0, 1)]
+    def receive(self, listing=False, rewrite=None):
+        responses = [self._receive(side) for side in (KAFKA, OURS)]
+        if responses[KAFKA].get("error_code") == _ASK_AGAIN:
+            self._run.compare(*self._pending, *responses)
+            responses[KAFKA] = until(self._ask_kafka_again)
+        if rewrite:
+            responses[KAFKA] = rewrite(responses[KAFKA])
         if listing:
-            responses = [_only(self._run.prefix, response) for response in responses]
-        found = differences(*responses, self._run.ids)
-        self._run.found += (Found(*self._pending, *each) for each in found)
-        return responses[0]
+            prefix = self._run.prefix if listing is True else listing
+            responses = [_only(prefix, response) for response in responses]
+        self._run.compare(*self._pending, *responses)
+        return responses[KAFKA]
+
+    def _ask_kafka_again(self):
+        self._send(KAFKA, *self._pending)
+        response = self._receive(KAFKA)
+        return response["error_code"] != _ASK_AGAIN and response
+
+    def _send(self, side, api, version, fields):
+        translate = self._run.ids.ours if side == OURS else lambda _, value: value
+        self._wires[side].send(api, version, **_with_ids(fields, translate))
 
     def _receive(self, side):
         try:
@@ -168,7 +190,7 @@ def _with_ids(value, translate, field=""):
 
 def _only(prefix, value):
     def is_foreign(each):
-        names = ("name", "topic", "group_id", "resource_name")
+        names = ("name", "topic", "group_id", "resource_name", "transactional_id")
         if not isinstance(each, dict) or each.get("resource_type", TOPIC) != TOPIC:
             return False
         return any(name in each and not each[name].startswith(prefix) for name in names)

@@ -1,6 +1,6 @@
 """The same seeded requests, valid and not, go to Apache Kafka and to us, and the responses agree.
 
-Where they do not, a row of the manual's table says so. DIFFERENTIAL_SEEDS=50 runs more sequences.
+Where they do not, a row of kafka-responses.md says so. DIFFERENTIAL_SEEDS=50 runs more sequences.
 
 A family of requests is a module with `play(run)`, which sends them, and `DIFFERENCES`, which ties
 each difference that it brings about to its row. Every seed must bring about each of them.
@@ -16,12 +16,14 @@ from lakestream.groups import classic
 from tests.ecosystem.kafka.differential import (
     admin,
     configs,
+    consumers,
     fetch,
     groups,
     idempotence,
     offsets,
     produce,
     topics,
+    transactions,
 )
 from tests.ecosystem.kafka.differential.pair import Run
 from tests.support.apache_kafka import ApacheKafka
@@ -31,24 +33,32 @@ from tests.support.stores import Stores
 from tests.support.waiting import until
 from tests.support.wire import Wire
 
-FAMILIES = topics, configs, produce, fetch, idempotence, offsets, groups, admin
+FAMILIES = (
+    *(topics, configs, produce, fetch, idempotence, transactions),
+    *(offsets, groups, consumers, admin),
+)
 KNOWN = [known for family in FAMILIES for known in family.DIFFERENCES]
 SEEDS = range(int(os.environ.get("DIFFERENTIAL_SEEDS", "1")))
-# The APIs that no family sends: those of logins, transactions and the consumer protocol.
-NOT_COMPARED = "Sasl.*|.*Txn.*|.*Transactions|ConsumerGroup.*"
+NOT_COMPARED = "Sasl.*"  # Neither of the two asks for a login.
 AS_OURS = {
     "auto.create.topics.enable": "false",
-    "controller.quorum.append.linger.ms": 0,  # These two only save time.
+    "controller.quorum.append.linger.ms": 0,  # These three only save time.
     "group.coordinator.append.linger.ms": 0,
+    "transaction.abort.timed.out.transaction.cleanup.interval.ms": 200,
+    "group.consumer.assignment.interval.ms": 0,  # Or else an assignment depends on the clock.
 }
 
 
 def is_ready(wire):
-    """Kafka makes the topic for offsets, and fetches producer ids, when it is first asked."""
+    """Kafka makes its internal topics, and fetches producer ids, when it is first asked."""
     return not (
         wire.call("FindCoordinator", 3, key="any").error_code
         or wire.call("OffsetFetch", 7, group_id="any", topics=None).error_code
         or wire.call("InitProducerId", 4, transactional_id=None).error_code
+        or wire.call("FindCoordinator", 3, key="any", key_type=1).error_code
+        or wire.call(
+            "InitProducerId", 4, transactional_id="any", transaction_timeout_ms=1
+        ).error_code
     )
 
 
@@ -92,7 +102,6 @@ def test_every_advertised_version_is_compared(played):
 
 
 def test_the_manual_has_exactly_the_rows_of_the_known_differences():
-    page = (ROOT / "docs/reference/kafka.md").read_text()
-    table = page.partition("## Responses that differ\n")[2].partition("\n## ")[0]
-    _heading, *rows = re.findall(r"(?m)^\| (.+?) \|", table)
+    page = (ROOT / "docs/reference/kafka-responses.md").read_text()
+    rows = re.findall(r"(?m)^\| (?!Subject )(.+?) \|", page)
     assert sorted(rows) == sorted({known.row for known in KNOWN})
