@@ -229,6 +229,12 @@ ROWS = {
     "lakestream.tables.toolkit.maintenance": {
         "ABANDONED_AFTER_MS": "Time without progress in a rewrite",
     },
+    "lakestream.tables.prepare.prepare": {
+        "MAX_BEFORES": "Updates and deletes in one commit of a CDC table without a key",
+    },
+    "lakestream.tables.prepare.keyless": {
+        "MAX_UNMATCHED": "Changes of such a table that wait for their row from another partition",
+    },
     "lakestream.tables.letter_reasons": {
         "MAX_REASONS": "Reasons that `dead-letters list` tells apart",
     },
