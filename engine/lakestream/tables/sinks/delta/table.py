@@ -18,6 +18,7 @@ from typing import Any
 
 import deltalake
 import pyarrow as pa
+import pyarrow.compute as pc
 from deltalake import TableFeatures, write_deltalake
 from msgspec import structs
 
@@ -32,7 +33,7 @@ from lakestream.tables.sinks.delta.reader import FileReader, widened
 from lakestream.tables.sinks.delta.schema import apply_step, is_in_a_map, to_delta, with_metadata
 from lakestream.tables.sinks.delta.staging import REWRITTEN, Plan, Staging
 from lakestream.tables.sinks.delta.storage import TableStorage, translated_errors
-from lakestream.tables.toolkit.columns import plain_schema
+from lakestream.tables.toolkit.columns import OFFSET, PARTITION, plain_schema
 from lakestream.tables.toolkit.keys import KeySet
 from lakestream.tables.toolkit.maintenance import MaintenanceSchedule
 from lakestream.tables.toolkit.ordering import newest_rows
@@ -359,7 +360,7 @@ class DeltaTable(sink.Table):
             found = (piece.filter(wanted.holds(piece)) for piece in pieces)
             return pa.concat_tables([schema.empty_table(), *found])
 
-        return self._read(matching)
+        return self._read(matching, _spanning(keys))
 
     def newest(self, limit: int) -> pa.Table:
         with self._reading() as handle:
@@ -424,6 +425,14 @@ class DeltaTable(sink.Table):
             self._settle()
             yield handle
             self._storage.make_durable(before + 1, handle.version())
+
+
+def _spanning(keys: pa.Table) -> str | None:
+    """Return a predicate that spares a lookup by offset the files of all other offsets."""
+    names = [n for n in (PARTITION, OFFSET) if n in keys.column_names and not keys[n].null_count]
+    spans = {name: pc.min_max(keys[name]).as_py() for name in names if len(keys)}
+    terms = (f"{n} >= {span['min']:d} AND {n} <= {span['max']:d}" for n, span in spans.items())
+    return " AND ".join(terms) or None
 
 
 def _needs_rewrite(schema: pa.Schema, step: Step) -> bool:

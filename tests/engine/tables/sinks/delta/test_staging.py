@@ -99,6 +99,15 @@ def test_maintenance_mends_a_table_that_optimize_cannot_read(lake):
     assert lake.ids() == list(range(1, 12)) and len(lake.live()) == 1
 
 
+def test_a_lookup_by_offset_reads_no_file_of_other_offsets(lake):
+    table = lake.create()
+    commit(table, orders([0]))
+    (first,) = lake.live()
+    commit(table, orders([1, 2]))
+    first.unlink()
+    assert table.lookup(pa.table({"__partition": [0], "__offset": [2]}))["id"].to_pylist() == [2]
+
+
 def test_the_table_keeps_its_id_its_history_and_its_comments(lake):
     filled(lake)
     lake.theirs().alter.set_column_metadata("note", {"comment": "kept"})
