@@ -1,4 +1,4 @@
-"""`lakestream status` and `show` with nothing but a kubeconfig."""
+"""`lakestream status`, `show` and `dead-letters` with nothing but a kubeconfig."""
 
 import json
 import sys
@@ -36,6 +36,9 @@ def test_status_and_show_follow_records_into_their_table(quickstart):
     missing = lakestream(quickstart, "show", "shwon", check=False)
     assert missing.returncode == 1
     assert missing.stderr == "lakestream: there is no stream shwon; did you mean shown?\n"
+    listed = lakestream(quickstart, "dead-letters", "list", "shown", "-o", "json").stdout
+    assert json.loads(listed)["table"] == "lake.lakestream.shown_dlt"
+    assert "redrive done" in lakestream(quickstart, "dead-letters", "redrive", "shown", "-y").stdout
 
 
 def test_they_reach_an_embedded_cluster_that_serves_tls(new_namespace):
