@@ -92,6 +92,7 @@ class Redrive(Value, frozen=True):
     status: RedriveStatus = RedriveStatus(0, done=True)
     cursor: bytes = b""  # The letters up to this position have been tried.
     closing: Round | None = None  # The round whose letters were about to leave.
+    unconfirmed: tuple[str, ...] = ()  # The names of its appends that may yet reach the table.
 
 
 class Progress(Value, frozen=True):

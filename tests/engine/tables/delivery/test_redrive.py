@@ -118,6 +118,25 @@ async def test_a_timestamp_beyond_the_table_s_years_comes_from_the_log(iceberg):
     assert str(T0) in (await iceberg.column("__rescued"))[-1]
 
 
+async def test_an_old_letter_s_schema_does_not_drop_the_columns_of_later_rows(iceberg):
+    def inserted(**after):
+        fields = [{"field": name, "type": "int32", "optional": True} for name in after]
+        image = {"field": "after", "type": "struct", "optional": True, "fields": fields}
+        schema = {"type": "struct", "fields": [image, {"field": "op", "type": "string"}]}
+        payload = {"op": "c", "after": after}
+        return record({"schema": schema, "payload": payload}, {"id": after["id"]})
+
+    dropping = CDC | {"evolution": {"dropColumn": True}}
+    await iceberg.declare(**CDC, **STRICT)
+    await iceberg.deliver(inserted(id=0, v=0, note=0))
+    # The source drops a column and adds it again, and the table sees neither.
+    await iceberg.deliver(inserted(id=1, v=DEAD), inserted(id=2, v=2, note=2))
+    await iceberg.set_policy(**dropping)
+    await iceberg.deliver(inserted(id=3, v=3, note=3))
+    assert await redriven(iceberg, dropping) == (1, 0, 0)
+    assert await iceberg.column("id", "note") == [(0, 0), (1, None), (2, 2), (3, 3)]
+
+
 def dying_after_a_rewrite(worker, rewrite=ClaimedTable.rewrite):
     def dying(*args):
         done = rewrite(*args)

@@ -40,14 +40,15 @@ from lakestream.tables.prepare.key_changes import KeyChanges
 from lakestream.tables.prepare.prepare import prepare
 from lakestream.tables.sink import Rewrite, Sink
 from lakestream.tables.sinks.threads import run_in_own_thread
-from lakestream.tables.state import RecordKeys, Redrive, Round, digest
+from lakestream.tables.state import RecordKeys, Redrive, Round
 from lakestream.tables.toolkit.claim import Lineage
-from lakestream.tables.toolkit.columns import KEY
+from lakestream.tables.toolkit.columns import KEY, TIMESTAMP
 from lakestream.tables.toolkit.evolution import Retyping
 from lakestream.tables.toolkit.settings import EffectivePolicy
 
 ROUND_LETTERS = 500_000
 BLOCK_LETTERS = 50_000
+_MAX_UNCONFIRMED = 8
 _ROUND_REASON_BYTES = 32 * MIB
 _ROUND_SECONDS = 10  # Then new records get their turn,
 _ROUND_SURVEYS = 10  # unless a round would spend most of its time on passes over all the letters.
@@ -108,6 +109,7 @@ class RedriveRound:
 
     def __post_init__(self) -> None:
         self._outcomes = _Outcomes()
+        self._dated = False
 
     @property
     def policy(self) -> EffectivePolicy:
@@ -137,6 +139,7 @@ class RedriveRound:
         if tried:
             _update(tracker, cursor=survey.places[tried - 1].as_py())
         if done := survey.complete and tried == len(survey.places):
+            _update(tracker, unconfirmed=())
             end(tracker)
         await tracker.save()
         return not done
@@ -163,6 +166,8 @@ class RedriveRound:
             limits = np.array([ends[p] for p in left["partition"].to_pylist()])
             chosen = np.flatnonzero(left["offset"].to_numpy() < limits)
             prepared = await self._prepare(_block_of(left.take(chosen)))
+            if await self._date_schema(prepared):
+                continue
             if prepared.retyping:
                 await self.delivery.begin_rewrite(prepared.retyping)
                 return False
@@ -173,6 +178,27 @@ class RedriveRound:
                 chosen = chosen[[prepared.truncate]]
                 self._outcomes.add(left.take(chosen), {0: Verdict.TRUNCATES.value}, 0, 0)
             left = left.take(np.setdiff1d(np.arange(len(left)), chosen))
+        return True
+
+    async def _date_schema(self, prepared: PreparedBlock) -> bool:
+        """Before letters change the table's schema, notes that it held as late as the newest row.
+
+        Otherwise a letter's schema would pass for the latest, and drop or retype the columns of
+        later rows. Returns True if the letters must be prepared again.
+        """
+        table, claim = self.table, self.table.claim
+        goes_by_time = (prepared.retyping or prepared).lineage.since_ms > 0
+        if self._dated or not (claim and goes_by_time and (prepared.retyping or prepared.steps)):
+            return False
+        self._dated = True
+        newest = await run_in_own_thread(table.loaded.newest, 1)
+        micros = max(newest[TIMESTAMP].cast(pa.int64()).drop_null().to_pylist(), default=0)
+        since_ms = min(micros // 1000, self.tracker.clock.now_ms())
+        if since_ms <= claim.lineage.since_ms:
+            return False
+        await self.tracker.save()  # It checks the lease.
+        lineage = structs.replace(claim.lineage, since_ms=since_ms)
+        await run_in_own_thread(table.set_lineage, lineage)
         return True
 
     async def _prepare(self, block: Block, may_retype: bool = True) -> PreparedBlock:
@@ -204,7 +230,7 @@ class RedriveRound:
             position, ends = tracker.position, removal_ends(prepared)
             tracker.update(removals=tracker.progress.removals.after(position, position, ends))
         if applied := [p for p, verdict in found.items() if verdict is Verdict.APPLY]:
-            await self._write(_only(prepared, np.array(applied)))
+            await self._write_once(_only(prepared, np.array(applied)))
         reasons = prepared.bad | {p: verdict.value for p, verdict in found.items() if verdict.stays}
         leaving = np.setdiff1d(prepared.writes.positions, list(reasons))
         # One without a verdict changes nothing: it is from before a truncation, say.
@@ -231,13 +257,30 @@ class RedriveRound:
         )
         return await verdicts.KeyedVerdicts(self.table, prepared, history, policy.debezium).all()
 
-    async def _write(self, prepared: PreparedBlock) -> None:
+    async def _write_once(self, prepared: PreparedBlock) -> None:
+        """On a sink that is not atomic, an interrupted append may still land, whole or in part.
+
+        So rows first go under its name, which the sink takes once: either that append brings a row,
+        or it no longer can. What the table then still lacks goes under a new name.
+        """
+        tracker = self.tracker
+        earlier = tracker.progress.redrive.unconfirmed
+        for name in earlier:
+            await self._write(prepared, name)
+            found = await verdicts.of_appends(self.table, prepared)
+            if not (lacking := [p for p, verdict in found.items() if verdict is Verdict.APPLY]):
+                return
+            prepared = _only(prepared, np.array(lacking))
+        name = uuid.uuid4().hex
+        if not (self.policy.atomic or self.policy.keyed):
+            _update(tracker, unconfirmed=(*earlier, name)[-_MAX_UNCONFIRMED:])
+        await self._write(prepared, name)
+        _update(tracker, unconfirmed=earlier)
+
+    async def _write(self, prepared: PreparedBlock, name: str) -> None:
         tracker, position = self.tracker, self.tracker.position
         version = max(tracker.progress.version + 1, tracker.clock.now_ms())
         await tracker.save(version=version)
-        # A sink that is not atomic drops a late repeat of an append by its name.
-        places = letters.places_of(prepared.writes.rows).to_pylist()
-        name = digest("redrive", version if self.policy.keyed else places)
         prepared = replace(prepared, block=Block(prepared.block.records, position, position))
         await run_in_own_thread(self.delivery.write, prepared, version, name)
         assert self.table.claim is not None

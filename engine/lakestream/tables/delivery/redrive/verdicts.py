@@ -185,6 +185,9 @@ class KeyedVerdicts:
         if position not in self._writes:
             return delete or Verdict.APPLY
         write = write or Verdict.APPLY
+        if write is Verdict.APPLIED and Verdict.APPLY in {delete, *self._writes[position]}:
+            # A sink that is not atomic took the new row, but not the removal of the former one.
+            return Verdict.APPLY
         if delete in (None, write) or write is Verdict.APPLIED or write.stays:
             return write
         return delete if delete and delete.stays else Verdict.PARTLY_SUPERSEDED
