@@ -57,7 +57,7 @@ class _Readers:
             return Struct(tuple(self._member(hint, field, m) for m in arrow), closed=True)
         if pa.types.is_map(arrow):
             item = self.of(hint._replace(type=arrow.item_type), field)
-            return Map(_scalar(Hint(arrow.key_type)), item)
+            return _Entries(_key(arrow.key_type), item)
         if pa.types.is_list(arrow):
             item = self.of(hint._replace(type=arrow.value_type), field)
             return List(item) if self._faithful else _OneOrMany(item)
@@ -75,7 +75,35 @@ class _Readers:
 
 class _OneOrMany(List):
     def read(self, value: Any) -> list[Any]:
-        return super().read(value if type(value) is list else [value])
+        if type(value) is list:
+            return super().read(value)
+        try:
+            return super().read([value])
+        except Inexact as error:
+            nearest = None if error.nearest is None or error.is_nested else [error.nearest]
+            raise Inexact(error.problem, error.cause, nearest) from None
+
+
+class _Entries(Map):
+    def read(self, value: Any) -> list[tuple[Any, Any]]:
+        try:
+            return super().read(value)
+        except Inexact as error:  # Its nearest value is an entry's, and not the map's.
+            raise Inexact(error.problem, error.cause) from None
+
+
+def _key(arrow: pa.DataType) -> Scalar:
+    """A map's key. A number or a boolean has one spelling, so that no key occurs twice."""
+    scalar = _scalar(Hint(arrow))
+    if not (pa.types.is_integer(arrow) or pa.types.is_boolean(arrow)):
+        return scalar
+
+    def read(key: Any) -> Any:
+        if str(result := scalar.read(key)).lower() != key:
+            raise BadValue(f"the map's keys are of the type {arrow}")
+        return result
+
+    return Scalar(scalar.type, read)
 
 
 def _scalar(hint: Hint) -> Scalar:

@@ -6,7 +6,8 @@ from decimal import Decimal
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakestream.schemas.columns.hints import DIGITS, JSON, Hint, Hints
+from lakestream.api.policy import TimeUnit
+from lakestream.schemas.columns.hints import DIGITS, JSON, Hints
 from lakestream.schemas.columns.iso_text import DAY_MICROS
 from lakestream.schemas.columns.names import field_name
 from lakestream.schemas.columns.rescued import concatenated, quoted
@@ -31,7 +32,7 @@ def json_of(array: pa.Array, hints: Hints | None = None, field: tuple[str, ...] 
     if hint and hint.primitive == JSON and type_ == pa.string():
         return array
     if hint and hint.unit and types.is_temporal(type_):
-        return _counts(array, hint)
+        return counts_of(array, hint.unit)
     texts = text_of(array)
     if types.is_floating(type_):
         return pc.if_else(pc.is_finite(array), texts, quoted(texts))
@@ -84,10 +85,10 @@ def _containers(array: pa.Array, hints: Hints | None, field: tuple[str, ...]) ->
     return concatenated(opening, pc.binary_join(lists, ","), closing)
 
 
-def _counts(array: pa.Array, hint: Hint) -> pa.Array:
-    assert hint.unit is not None
+def counts_of(array: pa.Array, unit: TimeUnit) -> pa.Array:
+    """Returns dates or times as JSON numbers, which count units since 1970 or midnight."""
     is_date = pa.types.is_date(array.type)
-    micros, shift = DAY_MICROS if is_date else 1, DIGITS[hint.unit] - 6
+    micros, shift = DAY_MICROS if is_date else 1, DIGITS[unit] - 6
 
     def text(count: int) -> str:
         return decimal_text(Decimal(count * micros).scaleb(shift).normalize())

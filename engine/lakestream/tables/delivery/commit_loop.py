@@ -173,6 +173,10 @@ class CommitLoop:
 
     async def _begin_rewrite(self, wanted: Retyping) -> None:
         table, policy = self._table, self._applied()
+        if wanted.renames:
+            renaming = wanted.schema, wanted.renames, wanted.lineage, policy.layout
+            await run_in_own_thread(table.ensure_schema, *renaming)
+            return
         self._rewrite = await run_in_own_thread(rewrite.plan, wanted, table, policy, self.sink)
         if self._rewrite:
             await self.tracker.save(rewrite=self._rewrite.text())

@@ -4,24 +4,26 @@ The plan is saved before the work begins, and no block is committed until the wo
 compactor can go on with it. A plan holds only for the table and the hints that it was made for.
 """
 
+import re
 from collections.abc import Iterator
 
 import msgspec
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from lakestream.api.values import Value
 from lakestream.schemas.columns import rescued as rescues
 from lakestream.schemas.columns.hints import EXACT_NUMBER, JSON, Hint, Hints
 from lakestream.schemas.columns.names import field_name
-from lakestream.schemas.columns.rescued import Rescued
+from lakestream.schemas.columns.rescued import Cause, Rescued
 from lakestream.schemas.json.writers import text_of
 from lakestream.tables.delivery.claimed_table import ClaimedTable
 from lakestream.tables.sink import Rewrite, Sink, TableUnusable
 from lakestream.tables.state import digest
 from lakestream.tables.toolkit import columns, restore, type_changes
-from lakestream.tables.toolkit.cast import Caster, as_array
+from lakestream.tables.toolkit.cast import Caster, as_array, rescued_where
 from lakestream.tables.toolkit.claim import Lineage
-from lakestream.tables.toolkit.columns import RESCUED, kind
+from lakestream.tables.toolkit.columns import METADATA_NAMES, RESCUED, kind
 from lakestream.tables.toolkit.evolution import Retyping, evolve_for_hints
 from lakestream.tables.toolkit.settings import EffectivePolicy
 
@@ -58,15 +60,16 @@ def plan(wanted: Retyping, table: ClaimedTable, policy: EffectivePolicy, sink: S
             schema = columns.with_type_at(schema, path, EXACT_NUMBER)
     new_hints = {name: hints[name] for name in wanted.fields if name in hints}
     found: dict[pa.Field, None] = {}
-    for rescued in _rescued_in(table) if new_hints else ():
+    for rescued in _rescued_in(table, new_hints) if new_hints else ():
         found |= dict.fromkeys(restore.hinted_fields(rescued, new_hints, schema))
     schema = evolve_for_hints(schema, list(found), wanted.lineage, policy, sink)
+    unchanged = schema.types == table.schema.types
     if RESCUED not in schema.names:
         schema = schema.append(columns.RESCUED_FIELD)
+    schema = schema.set(schema.get_field_index(RESCUED), columns.RESCUED_FIELD)
     encoded = schema.serialize().to_pybytes()
     made = Plan(_basis(table, policy), encoded, wanted.lineage, wanted.fields, wanted.declared)
-    converter = _Converter(made, policy.hints(before), hints, sink)
-    unchanged = list(schema)[: len(table.schema)] == list(table.schema)
+    converter = _Converter(made, before, policy, sink)
     if unchanged and not found and not converter.rereads(table.schema):
         return None
     _check_keys(table, converter)
@@ -78,9 +81,7 @@ def advance(
 ) -> bool:
     """Works at the rewrite for about so long. Returns whether it is complete."""
     assert table.claim is not None
-    converter = _Converter(
-        plan, policy.hints(table.claim.lineage), policy.hints(plan.lineage), sink
-    )
+    converter = _Converter(plan, table.claim.lineage, policy, sink)
     claim = msgspec.structs.replace(table.claim, lineage=plan.lineage)
     rewrite = Rewrite(digest(plan), converter.schema, converter.convert, claim.text())
     return table.rewrite(rewrite, seconds)
@@ -89,7 +90,9 @@ def advance(
 class _Converter:
     """Turns a table's rows into those of a plan."""
 
-    def __init__(self, plan: Plan, former: Hints, hints: Hints, sink: Sink) -> None:
+    def __init__(self, plan: Plan, before: Lineage, policy: EffectivePolicy, sink: Sink) -> None:
+        self._sink, self._layout = sink, policy.layout
+        former, hints = policy.hints(before), policy.hints(plan.lineage)
         self.schema = pa.ipc.read_schema(pa.py_buffer(plan.schema))
         if plan.declared:  # There, text under the hint `json` is taken as it is.
             former, hints = (
@@ -111,11 +114,17 @@ class _Converter:
 
     def rereads(self, table: pa.Schema) -> bool:
         """Whether it may change values of that table even where their type stays."""
-        names = {field_name(name) for name in table.names}
-        return any(name in names or name.split(".")[0] in names for name in self._reread)
+        own = [field for field in table if field.name not in METADATA_NAMES]
+        return not set(self._reread).isdisjoint(_field_names(pa.struct(own), ()))
 
     def convert(self, rows: pa.Table) -> pa.Table:
         arrays, rescued = self.cast(rows, list(self.schema))
+        cast = pa.Table.from_arrays(arrays, schema=self.schema)
+        for name, mask, reason in self._sink.refuse_values(cast, self._layout):
+            index = self.schema.get_field_index(name)
+            found = rescued_where(mask, cast[name], Cause.RANGE, reason)
+            rescued += (each.within(field_name(name)) for each in found)
+            arrays[index] = pc.if_else(mask, pa.scalar(None, cast[name].type), arrays[index])
         column = rescues.column_of(rescued, columns.all_rows(rows))
         arrays[self.schema.get_field_index(RESCUED)] = column
         return pa.Table.from_arrays(arrays, schema=self.schema)
@@ -123,7 +132,7 @@ class _Converter:
     def cast(self, rows: pa.Table, to: list[pa.Field]) -> tuple[list[pa.Array], list[Rescued]]:
         rows = rows.cast(columns.plain_schema(rows.schema))
         given = dict(zip(rows.column_names, rows.columns, strict=True))
-        stored = rescues.read_column(as_array(given.pop(RESCUED))) if RESCUED in given else []
+        stored = _stored(as_array(given.pop(RESCUED))) if RESCUED in given else []
         arrays, staying, found = self._restorer.columns(given, to, len(rows), stored)
         return arrays, [*staying, *found]
 
@@ -133,10 +142,34 @@ def _basis(table: ClaimedTable, policy: EffectivePolicy) -> str:
     return digest(schema, table.claim, policy.columns, sorted(policy.switches))
 
 
-def _rescued_in(table: ClaimedTable) -> Iterator[list[Rescued]]:
-    if table.schema is not None and RESCUED in table.schema.names:
-        for rows in table.loaded.scan([RESCUED]):
-            yield rescues.read_column(as_array(rows[RESCUED].cast(pa.string())))
+def _stored(column: pa.Array) -> list[Rescued]:
+    """Reads `__rescued`. It has another type if a field had that name before it was reserved."""
+    if column.type == pa.string():
+        return rescues.read_column(column)
+    return [
+        each.within(RESCUED) for each in rescued_where(column.is_valid(), column, Cause.TYPE, "")
+    ]
+
+
+def _rescued_in(table: ClaimedTable, hints: Hints) -> Iterator[list[Rescued]]:
+    """Yields what is rescued in the rows that may have a hinted field, and parses no others."""
+    schema = table.schema
+    if schema is None or RESCUED not in schema.names or schema.field(RESCUED).type != pa.string():
+        return
+    # A name's first letters and digits are spelled alike in every path.
+    words = {re.split("[^A-Za-z0-9_]", name)[0] for name in hints}
+    pattern = '"(?:' + "|".join(sorted(f"{word}\\b" if word else "" for word in words)) + ")"
+    for rows in table.loaded.scan([RESCUED]):
+        texts = as_array(rows[RESCUED].cast(pa.string()))
+        yield rescues.read_column(texts.filter(pc.match_substring_regex(texts, pattern)))
+
+
+def _field_names(type_: pa.DataType, at: columns.Names) -> Iterator[str]:
+    """Yields the fields within a type, named as hints are."""
+    for member in columns.members(type_):
+        names = columns.names_below(at, type_, member)
+        yield ".".join(names)
+        yield from _field_names(member.type, names)
 
 
 def _check_keys(table: ClaimedTable, converter: _Converter) -> None:

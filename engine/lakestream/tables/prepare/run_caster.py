@@ -64,7 +64,7 @@ class RunCaster:
         # The row of plain JSON says what kind each value was. A key need not.
         faithful, units = is_row and not run.declared, self._evolved.lineage.units
         caster = Caster(self._sink, self._evolved.refused, discard, hints, faithful, units)
-        restorer = Restorer(caster, list(hints) if run.declared else ())
+        restorer = Restorer(caster, () if faithful else list(hints))
         # A sink may report a key column as nullable; a row still needs its key.
         fields = [f.with_nullable(f.nullable and f.name not in policy.layout.key) for f in schema]
         decoded = [
@@ -78,7 +78,9 @@ class RunCaster:
 
         lacking = [each for each in found if each.cause is Cause.MISSING]
         rescued = [*staying, *(each for each in found if each.cause is not Cause.MISSING)]
-        refused = [*self._of_keys(rescued, keys), *lacking]
+        # The copy of a key member is made before a hint brings back its exact value.
+        copies = [name for name in keys if name in policy.key_members]
+        refused = [*self._of_keys(rescued, keys), *self._of_keys(decoded, copies), *lacking]
         if is_row:
             rescued += _odd_timestamps(records["timestamp"], given[TIMESTAMP])
         if is_row and not policy.rescue:

@@ -1,6 +1,7 @@
 """Casts Arrow values to a table's types. A value that would not survive exactly is rescued."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -18,7 +19,7 @@ from lakestream.schemas.columns.rescued import Cause, Rescued
 from lakestream.schemas.columns.types import ColumnType, null_mask
 from lakestream.schemas.errors import BadValue
 from lakestream.schemas.json.readers import reader_of
-from lakestream.schemas.json.writers import json_of, text_of
+from lakestream.schemas.json.writers import counts_of, json_of, text_of
 from lakestream.tables.sink import Path, Sink
 from lakestream.tables.toolkit.columns import kind, leaves
 from lakestream.tables.toolkit.type_changes import union_member
@@ -108,20 +109,23 @@ class Caster:
         hint = self.hints.get(".".join(names))
         if nesting is None:
             if hint is None and (unit := self.units.get(".".join(names))):
-                hint = Hint(pa.time64("us") if type_ == pa.string() else type_, unit)
-                hint = hint if pa.types.is_integer(array.type) else None
+                if pa.types.is_integer(array.type):
+                    hint = Hint(pa.time64("us") if type_ == pa.string() else type_, unit)
+                elif pa.types.is_integer(type_):
+                    hint = Hint(type_, unit)
             return self._leaf(array, type_, hint, path)
+        if not self.faithful and (member := union_member(type_, array.type)):
+            union = pa.StructArray.from_arrays([array], [member], mask=null_mask(array))
+            return self._struct(union, type_, path, names)
         if nesting == kind(array.type) == "struct":
             return self._struct(array, type_, path, names)
         if nesting == kind(array.type) and (nesting == "list" or _same_keys(array.type, type_)):
             return self._list(array, type_, path, names)
-        if not self.faithful and (member := union_member(type_, array.type)):
-            union = pa.StructArray.from_arrays([array], [member], mask=null_mask(array))
-            return self._struct(union, type_, path, names)
         faithful = self.faithful and hint is None
         wanted = Hint(type_, hint and hint.unit)
         reader = reader_of(wanted, members_of(self.hints, names), faithful=faithful)
-        read, rescued = read_json(json_of(array), reader)
+        texts = json_of(array) if faithful else _with_embedded_json(array, type_)
+        read, rescued = read_json(texts, reader)
         result, more = self._array(named_as(read, type_), type_, path, names)
         return result, [*self._all_explained(rescued, path), *more]
 
@@ -188,6 +192,22 @@ def read_json(texts: pa.Array, reader: ColumnType) -> _Result:
     return pa.array(values, reader.type), rescuer.rescued()
 
 
+def _with_embedded_json(array: pa.Array, type_: pa.DataType) -> pa.Array:
+    """Like `json_of`, but text that is the JSON of an array or object stands for that."""
+    texts = json_of(array)
+    if array.type != pa.string():
+        return texts
+    wanted = list if kind(type_) == "list" else dict
+
+    def embedded(text: str | None) -> str | None:
+        with suppress(BadValue):
+            if text and type(value := json_text.parse(text.encode())) is wanted:
+                return json_text.exact(value)
+        return None
+
+    return pc.coalesce(pa.array(map(embedded, array.to_pylist()), pa.string()), texts)
+
+
 def named_as(array: pa.Array, type_: pa.DataType) -> pa.Array:
     """Give what a reader made of `type_` the names of its columns in place of the fields'."""
 
@@ -242,6 +262,10 @@ def _converted(
     if types.is_string(to.type) and not faithful:
         return json_of(array) if kind(given) else text_of(array), []
     reader = reader_of(to, faithful=faithful)
+    if types.is_integer(to.type) and types.is_temporal(given) and to.unit:
+        return read_json(counts_of(array, to.unit), reader)
+    if types.is_integer(to.type) and types.is_date32(given):
+        return _converted(array.view(pa.int32()), to)
     try:
         if _arrow_is_exact(given, to.type):
             wide = types.is_integer(given) and types.is_decimal(to.type)

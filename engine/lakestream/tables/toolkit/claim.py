@@ -18,8 +18,9 @@ class Lineage(Value, frozen=True):
     # The hints that its columns follow. One that leaves the policy stays here, and in force.
     hints: tuple[ColumnHint, ...] = ()
     retypes: dict[str, int] = {}  # How often records have retyped a field, by its dotted name.
-    # For a field whose schema made a time of its integers: what those count.
+    # What a field's integers count, if its schemas have or had it as a time.
     units: dict[str, TimeUnit] = {}
+    declared: bool = False  # Some of its rows got their types from a schema.
 
 
 class Claim(Value, frozen=True):

@@ -7,7 +7,7 @@ Invariants:
 - Only the newest schema drops, renames or reorders, so records of older versions can
   keep arriving without undoing it.
 - A column that the policy names (key, partition, sort) is never dropped or renamed, and a key
-  column is never made nullable.
+  column is never made nullable. A hinted column is not renamed, since it would lose its hint.
 - Planning twice gives no further steps: a crash after the table evolved is harmless.
 """
 
@@ -38,7 +38,7 @@ from lakestream.tables.toolkit.restore import hinted_fields
 from lakestream.tables.toolkit.retyping import TypeChooser
 from lakestream.tables.toolkit.schema_order import SchemaOrder
 from lakestream.tables.toolkit.settings import EffectivePolicy
-from lakestream.tables.toolkit.type_changes import holds
+from lakestream.tables.toolkit.type_changes import holds, union_member
 
 Fields = list[pa.Field]
 
@@ -52,6 +52,8 @@ class Retyping:
     fields: tuple[str, ...]  # Those that get another type or hint, named as hints are.
     to_doubles: tuple[Path, ...]  # Longs of plain JSON, unless a double would round one.
     declared: bool  # The table's types come from schemas, and not from plain JSON.
+    # If there are any, only they are due, and lead to `schema`. Then the block is planned again.
+    renames: tuple[Step, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -87,8 +89,8 @@ def evolve(
     """Plan how the table's schema must change for `runs`. `table` is None for a new table."""
     planner = _Planner(table is None, policy, sink)
     before, seen = list(table or ()), lineage
-    lineage, renames = planner.advance_lineage(seen, runs, {field.name for field in before})
-    lineage = policy.with_hints(lineage)
+    existing = {field.name for field in before}
+    lineage, renames = planner.advance_lineage(policy.with_hints(seen), runs, existing)
     order = SchemaOrder(seen, lineage, timestamps, policy.mode == WriteMode.CDC)
     runs = [_renamed(run, lineage) for run in runs]
     named = [field.with_name(renames.get(field.name, field.name)) for field in before]
@@ -123,12 +125,15 @@ def evolve(
         fields = [f.with_nullable(f.nullable and f.name not in policy.layout.key) for f in fields]
         return Evolved(pa.schema(fields), [], changed, runs, planner.refused, order)
 
-    former = {new: old for old, new in renames.items()}
-    if policy.rewrites and (chooser.retyped or lineage.hints != seen.hints):
-        retyping = _retyping(named, fields, former, chooser, changed, runs)
-        return Evolved(pa.schema(fields), [], lineage, runs, planner.refused, order, retyping)
     steps: list[Step] = [contract.RenameColumn((old,), new) for old, new in renames.items()]
-    steps += _steps(named, fields, (), former)
+    if policy.rewrites and (chooser.retyped or lineage.hints != seen.hints):
+        if steps:  # Hints and units go by the new names.
+            renamed = msgspec.structs.replace(seen, renamed=lineage.renamed)
+            retyping = Retyping(pa.schema(named), renamed, (), (), False, tuple(steps))
+        else:
+            retyping = _retyping(before, fields, chooser, changed)
+        return Evolved(pa.schema(fields), [], lineage, runs, planner.refused, order, retyping)
+    steps += _steps(named, fields, (), {new: old for old, new in renames.items()})
     names = [field.name for field in fields]
     if reordered and (steps or names != list(known)):
         steps.append(contract.ReorderColumns(tuple(names)))
@@ -144,38 +149,31 @@ def evolve_for_hints(
     planner.reserve(list(table))
     order = SchemaOrder(lineage, lineage, np.empty(0, np.int64), False)
     chooser = TypeChooser(policy, sink, order, policy.hints(lineage), planner.stored, {})
-    return pa.schema(chooser.hinted(planner.grow(list(table), added, (), True)))
+    fields = planner.grow(list(table), added, (), True)
+    # A record's field `__key` has the column `__key__2`, and only that one takes its hint.
+    pairs = zip(fields, chooser.hinted(fields), strict=True)
+    return pa.schema(old if old.name in METADATA_NAMES else new for old, new in pairs)
 
 
-def _retyping(
-    table: Fields,
-    wanted: Fields,
-    former: dict[str, str],
-    chooser: TypeChooser,
-    after: Lineage,
-    runs: Sequence[DecodedRun],
-) -> Retyping:
-    """Take from `wanted` only the types that need a rewrite. `former` undoes the renames."""
+def _retyping(table: Fields, wanted: Fields, chooser: TypeChooser, after: Lineage) -> Retyping:
+    """Take from `wanted` only the types that need a rewrite."""
     policy, seen = chooser.policy, chooser.order.before
-    declared = bool(after.version or after.since_ms or any(run.declared for run in runs))
+    declared = bool(after.declared or after.version)
     old_hints, retypes = policy.hints(seen), dict(seen.retypes)
     fields = [name for name, hint in chooser.hints.items() if old_hints.get(name) != hint]
-    schema, to_doubles = pa.schema(f.with_name(former.get(f.name, f.name)) for f in table), []
+    schema, to_doubles = pa.schema(table), []
     for path, names in chooser.retyped.items():
         old, new = columns.type_at(table, path), columns.type_at(wanted, path)
-        column = former.get(path[0], path[0])
-        at, name = (column, *path[1:]), ".".join((field_name(column), *names[1:]))
-        schema = columns.with_type_at(schema, at, new)
+        schema, name = columns.with_type_at(schema, path, new), ".".join(names)
         fields.append(name)
         if name not in chooser.hints:
             retypes[name] = retypes.get(name, 0) + 1
             if not declared and (old, new) == (pa.int64(), pa.float64()):
-                to_doubles.append(at)
+                to_doubles.append(path)
     # A value that does not fit its new type leaves a null behind.
+    fixed = {*policy.layout.key, *METADATA_NAMES}
     schema = pa.schema(
-        f.with_nullable(
-            f.nullable or (field_name(f.name) in fields and f.name not in policy.layout.key)
-        )
+        f.with_nullable(True) if field_name(f.name) in fields and f.name not in fixed else f
         for f in schema
     )
     lineage = msgspec.structs.replace(
@@ -205,6 +203,7 @@ class _Planner:
         """Return the lineage after these runs, and the columns to rename."""
         version, schema_id = lineage.version, lineage.schema_id
         fields, renamed = dict(lineage.fields), dict(lineage.renamed)
+        hinted = {hint.name.split(".")[0] for hint in lineage.hints} & existing
         for run in sorted((r for r in runs if r.version), key=lambda r: r.version or 0):
             latest = (run.version or 0) >= version
             version = max(version, run.version or 0)
@@ -218,7 +217,7 @@ class _Planner:
                     if number and field.name not in fields:
                         aliases += [name for name, known in fields.items() if known == number]
                     formers = [alias for alias in aliases if alias not in names]
-                    self._record_rename(field.name, formers, latest, renamed)
+                    self._record_rename(field.name, formers, latest, renamed, hinted)
                 fields[field.name] = number
         renames: dict[str, str] = {}
         for old, new in renamed.items():
@@ -228,21 +227,23 @@ class _Planner:
             if run.declared and not run.version and "dropColumn" in self._switches:
                 fields |= {name: "" for name in run.rows.column_names if name not in fields}
         changes = {"version": version, "schema_id": schema_id, "fields": fields, "renamed": renamed}
-        return msgspec.structs.replace(lineage, **changes), renames
+        declared = lineage.declared or any(run.declared for run in runs)
+        return msgspec.structs.replace(lineage, declared=declared, **changes), renames
 
     def _record_rename(
-        self, name: str, formers: list[str], latest: bool, renamed: dict[str, str]
+        self, name: str, formers: list[str], latest: bool, renamed: dict[str, str], hinted: set[str]
     ) -> None:
-        if latest and renamed.get(name) not in self._pinned:
+        staying = self._pinned | hinted if formers or name in renamed else ()
+        if latest and renamed.get(name) not in staying:
             renamed.pop(name, None)
         for former in formers:
             column = renamed.get(former, former)
             if name in (column, *renamed):
                 continue
-            if latest and column not in self._pinned and not self._sink.refuse_name(name):
+            if latest and column not in staying and not self._sink.refuse_name(name):
                 renamed.update({old: name for old, new in renamed.items() if new == column})
                 renamed[column] = name
-            elif name not in self._pinned and (column in self._pinned or not latest):
+            elif name not in self._pinned and (column in staying or not latest):
                 renamed[name] = column
 
     def grow_for(self, fields: Fields, runs: Sequence[DecodedRun], order: SchemaOrder) -> Fields:
@@ -295,8 +296,10 @@ class _Planner:
         return with_members(columns.stored(field.type, self._sink), kept)
 
     def _type(self, old: pa.DataType, new: pa.DataType, path: Path, adding: bool) -> pa.DataType:
-        if kind(old) != kind(new):
+        if old == new or kind(old) != kind(new):
             return old
+        if union_member(old, new) or union_member(new, old):
+            return old  # The record's fields belong in that member, and not beside it.
         if kind(old):
             return with_members(old, self.grow(members(old), members(new), path, adding))
         new = self._sink.stored_type(new)

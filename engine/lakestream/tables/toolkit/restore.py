@@ -14,7 +14,9 @@ from lakestream.schemas.columns.half_pairs import is_cut
 from lakestream.schemas.columns.hints import Hint, Hints, members_of
 from lakestream.schemas.columns.names import ColumnNames, field_name
 from lakestream.schemas.columns.rescue import Rescuer
-from lakestream.schemas.columns.rescued import Rescued, parse_path
+from lakestream.schemas.columns.rescued import Cause, Rescued, parse_path
+from lakestream.schemas.columns.rescued import step as spelled_step
+from lakestream.schemas.errors import BadValue
 from lakestream.schemas.json.readers import reader_of
 from lakestream.schemas.json.writers import json_of
 from lakestream.tables.toolkit.cast import Caster, as_array, named_as
@@ -103,16 +105,29 @@ class Restorer:
         inner, faithful = members_of(caster.hints, (name,)), caster.faithful and own is None
         reader = reader_of(own or Hint(column.type), inner, faithful=faithful)
         texts, values = json_of(old, self.former_hints, (name,)).to_pylist(), []
+        unread: list[tuple[int, str, str]] = []
         for row, (text, exact) in enumerate(zip(texts, returning, strict=True)):
-            value = text and json_text.parse(text.encode())
-            for path, item in sorted(exact, key=lambda each: len(each[0])):
-                value = _with(value, path, json_text.parse(item.encode()))
-            values.append(rescuer.read(reader, value, row))
+            try:
+                value = _parsed(text, old, row)
+                for path, item in sorted(exact, key=lambda each: len(each[0])):
+                    value = _with(value, path, json_text.parse(item.encode()))
+                values.append(rescuer.read(reader, value, row))
+            except BadValue:  # Its parts were within the limits, and the whole is not.
+                values.append(None)
+                parts = [*exact, *([((), json_of(old[row : row + 1])[0].as_py())] if text else [])]
+                unread += ((row, item, "".join(map(spelled_step, path))) for path, item in parts)
+        found = rescuer.rescued()
+        if unread:
+            rows, items, paths = zip(*unread, strict=True)
+            problem = "the value is too deep for its column"
+            found.append(
+                Rescued(np.array(rows), pa.array(items), Cause.RANGE, problem, (), pa.array(paths))
+            )
         read = named_as(pa.array(values, reader.type), column.type)
         (stored,), more = replace(caster, hints={}, faithful=False).columns(
             {column.name: read}, [column], len(read)
         )
-        return as_array(stored), [*(each.within(name) for each in rescuer.rescued()), *more]
+        return as_array(stored), [*(each.within(name) for each in found), *more]
 
 
 def hinted_fields(rescued: Iterable[Rescued], hints: Hints, table: pa.Schema) -> list[pa.Field]:
@@ -147,6 +162,14 @@ def _column_for(path: _Steps, is_object: bool, hint: str) -> pa.Field | None:
     for step in reversed(steps):
         type_ = pa.struct([(step, type_)]) if isinstance(step, str) else pa.list_(type_)
     return type_.field(0) if kind(type_) == "struct" else None
+
+
+def _parsed(text: str | None, column: pa.Array, row: int) -> Any:
+    """A row's value, from its JSON. Under the hint `json`, a declared string may be any text."""
+    try:
+        return text if text is None else json_text.parse(text.encode())
+    except BadValue:
+        return json_text.parse(json_of(column[row : row + 1])[0].as_py().encode())
 
 
 def _nested(one: str, other: str) -> bool:

@@ -32,7 +32,7 @@ class _Given(NamedTuple):
 
     run: DecodedRun
     type: pa.DataType
-    unit: bytes | None = None
+    unit: TimeUnit | None = None  # In which a time is encoded.
 
 
 @dataclass
@@ -57,12 +57,14 @@ class TypeChooser:
 
     def hinted(self, fields: Fields, parent: pa.DataType | None = None, at: Names = ()) -> Fields:
         """Return the fields with the types that their hints give."""
+        if not self.hints:
+            return fields
         result = []
         for member in fields:
             names, type_ = columns.names_below(at, parent, member), member.type
             if hint := self.hints.get(".".join(names)):
                 type_ = stored_hint(hint, self.sink)
-            elif self.hints and kind(type_):
+            elif kind(type_):
                 type_ = with_members(type_, self.hinted(members(type_), type_, names))
             result.append(member.with_type(type_))
         return result
@@ -77,11 +79,12 @@ class TypeChooser:
         """Return `new` with the types of `old` wherever the policy or the sink forbids a change."""
         known, result = {member.name: member.type for member in old}, []
         for member in new:
-            path, names = (*at[0], member.name), columns.names_below(at[1], parent, member)
             before, after = known.get(member.name, member.type), member.type
             if before == after:
-                pass
-            elif _same_shape(before, after) and ".".join(names) not in self.hints:
+                result.append(member)
+                continue
+            path, names = (*at[0], member.name), columns.names_below(at[1], parent, member)
+            if _same_shape(before, after) and ".".join(names) not in self.hints:
                 inner = self.allowed(members(before), members(after), after, (path, names))
                 after = with_members(after, inner)
             elif why := self._refusal(before, after, ".".join(names) in self.hints):
@@ -117,13 +120,13 @@ class TypeChooser:
         result = []
         for member in members(parent):
             name, type_ = member.name, member.type
+            same = [(run, fields[name]) for run, fields in theirs if name in fields]
+            if not _has_times(type_) and all(each.type == type_ for _, each in same):
+                result.append(member)
+                continue
             at, below = (*path, name), columns.names_below(names, parent, member)
-            found = [
-                _Given(run, fields[name].type, (fields[name].metadata or {}).get(b"unit"))
-                for run, fields in theirs
-                if name in fields
-            ]
-            if any(each.type != type_ for each in found) and ".".join(below) not in self.hints:
+            found = [_Given(run, each.type, _unit_of(each)) for run, each in same]
+            if ".".join(below) not in self.hints:
                 type_ = self._choose(type_, found, at, below)
                 if kind(type_):
                     type_ = with_members(type_, self._members(type_, found, at, below))
@@ -134,22 +137,22 @@ class TypeChooser:
         self, column: pa.DataType, given: list[_Given], path: Path, names: Names
     ) -> pa.DataType:
         is_key = path[0] in self.policy.layout.key
-        changes = self.order.before.retypes.get(".".join(names), 0)
-        may_follow = not is_key and changes < MAX_RETYPES
-        followed = False
+        name, before = ".".join(names), self.order.before
+        may_follow = not is_key and before.retypes.get(name, 0) < MAX_RETYPES
+        followed, counts = False, before.units.get(name)
         for run, theirs, unit in sorted(given, key=lambda each: each.run is not self._newest):
             stored = theirs if kind(theirs) else self.sink.stored_type(theirs)
             if run.declared and self.order.is_outdated(run):
                 continue
+            # A source database converts its rows by rules of its own.
+            counted = not self.order.change_events and _is_count(column, theirs, unit or counts)
+            if counted and unit and (pa.types.is_integer(column) or not counts):
+                counts = unit
+            elif column == stored and pa.types.is_timestamp(column):
+                counts = counts or (None if self.order.change_events else unit)
             if run is self._newest and may_follow and self.order.is_new(run):
                 chosen, followed = self._followed(column, theirs, stored), True
-                if chosen != column:
-                    # A source database converts its rows by rules of its own.
-                    counted = pa.types.is_integer(column) and not self.order.change_events
-                    self.units[".".join(names)] = (
-                        TimeUnit(unit.decode()) if unit and counted else None
-                    )
-            elif column == theirs or holds(column, stored):
+            elif column == theirs or holds(column, stored) or (is_key and counted):
                 continue
             elif is_number(column) and is_number(stored):
                 if followed and self.order.change_events:
@@ -163,7 +166,10 @@ class TypeChooser:
             else:
                 continue
             if chosen != column:
+                counts = counts if counted and chosen == stored else None
                 column = (self.new_type(chosen, path) if kind(chosen) else chosen) or column
+        if counts != before.units.get(name):
+            self.units[name] = counts
         return column
 
     def _followed(
@@ -188,11 +194,28 @@ def stored_hint(hint: Hint, sink: Sink) -> pa.DataType:
     return columns.mapped(hint.type, lambda t: pa.string() if t == JSON else sink.hinted_type(t))
 
 
+def _has_times(type_: pa.DataType) -> bool:
+    return any(map(pa.types.is_timestamp, columns.leaves(type_)))
+
+
+def _unit_of(given: pa.Field) -> TimeUnit | None:
+    unit = (given.metadata or {}).get(b"unit")
+    return TimeUnit(unit.decode()) if unit else None
+
+
+def _is_count(one: pa.DataType, other: pa.DataType, unit: TimeUnit | None) -> bool:
+    """Whether one type is an integer, and the other a date or time that it is known to count."""
+    return any(
+        pa.types.is_integer(a) and (pa.types.is_date(b) or (pa.types.is_temporal(b) and bool(unit)))
+        for a, b in ((one, other), (other, one))
+    )
+
+
 def _same_shape(one: pa.DataType, other: pa.DataType) -> bool:
     """Whether two types differ at most in their members."""
     if kind(one) == kind(other) == "map":
         return bool(one.key_type == other.key_type)
-    return kind(one) is not None and kind(one) == kind(other)
+    return kind(one) is not None and kind(one) == kind(other) and holds(one, other)
 
 
 def _has_large_integers(given: list[_Given], path: Path) -> bool:

@@ -21,7 +21,9 @@ def holds(column: pa.DataType, value: pa.DataType) -> bool:
     if kind(column) or kind(value):
         if kind(column) == kind(value) == "map":
             return holds(column.key_type, value.key_type)
-        return kind(column) == kind(value) or union_member(column, value) is not None
+        if kind(column) == kind(value):
+            return union_member(value, column) is None
+        return union_member(column, value) is not None
     if types.is_floating(column) and (types.is_floating(value) or types.is_integer(value)):
         return bool(column == value or value.bit_width < column.bit_width)
     if types.is_integer(column) and types.is_integer(value):
@@ -56,6 +58,8 @@ def common_type(one: pa.DataType, other: pa.DataType, *, exact: bool = False) ->
         if pa.int64() in both and exact:
             return EXACT_NUMBER
         return next(filter(types.is_decimal, both), pa.float64()) if exact else pa.float64()
+    elif set(both) == {pa.string(), pa.binary()}:
+        return pa.binary()
     elif all(types.is_timestamp(each) or types.is_date(each) for each in both):
         return UTC_TIMESTAMP if UTC_TIMESTAMP in both else next(filter(types.is_timestamp, both))
     return pa.string()
@@ -72,14 +76,33 @@ def outgrow_a_double(integers: pa.ChunkedArray | pa.Array) -> bool:
 
 def union_member(union: pa.DataType, value: pa.DataType) -> str | None:
     """Return the member in which a union's struct keeps values of this type, if it is one."""
-    if kind(union) != "struct" or kind(value) == "struct":
+    if kind(union) != "struct" or not _is_union(union):
         return None
-    members = [member for member in union if member.name in _UNION_MEMBERS]
-    members.sort(key=lambda member: member.type != value)
-    for member in members:
-        if kind(member.type) != "struct" and holds(member.type, value):
-            return str(member.name)
-    return next((m.name for m in members if is_number(m.type) and is_number(value)), None)
+    members = [m for m in union if (kind(m.type) == "struct") == (kind(value) == "struct")]
+    if kind(value) == "struct":
+        # Nor does it keep a record's name, so the record is told by its fields.
+        names = set(value.names)
+        alike = [str(m.name) for m in members if names <= set(m.type.names)]
+        return alike[0] if len(alike) == 1 and names.isdisjoint(union.names) else None
+    members.sort(key=lambda member: (member.type != value, member.name not in _UNION_MEMBERS))
+    for fits in holds, _is_promoted:
+        for member in members:
+            if fits(member.type, value):
+                return str(member.name)
+    return None
+
+
+def _is_union(struct: pa.DataType) -> bool:
+    """A table does not mark its unions, but their members are named for types: `long`, or a
+    record's `Card`. So `{lat, long}` and `{street, number}` are none."""
+    named = [member for member in struct if member.name not in _UNION_MEMBERS]
+    if len(struct) < 2 or any(member.name[:1].islower() for member in named):
+        return False
+    return len(named) < len(struct) or all(kind(member.type) == "struct" for member in named)
+
+
+def _is_promoted(column: pa.DataType, value: pa.DataType) -> bool:
+    return (is_number(column) and is_number(value)) or {column, value} == {pa.string(), pa.binary()}
 
 
 def _digits(type_: pa.DataType) -> tuple[int, int] | None:

@@ -5,6 +5,7 @@ from datetime import UTC, date, datetime
 from decimal import Decimal
 from unittest import mock
 
+import pyarrow as pa
 import pytest
 
 from lakestream.api.status import MaterializationState as State
@@ -25,6 +26,16 @@ def connect(value, type_, name=None, **parameters):
     """Kafka Connect's JSON for `{"v": value}`."""
     field = {"field": "v", "type": type_, "optional": True, "name": name, "parameters": parameters}
     return {"schema": {"type": "struct", "fields": [field]}, "payload": {"v": value}}
+
+
+async def evolved(lake, old, new, values):
+    """Delivers a value of each type, and then one of the old type again."""
+    first = await lake.avro(old)
+    await lake.deliver(first(v=values[0]))
+    with mock.patch.object(lake.registry, "conflicts", return_value=[]):  # Compatibility NONE.
+        second = await lake.avro(new)
+    await lake.deliver(second(v=values[1], w=values[1]))
+    await lake.deliver(first(v=values[0]))
 
 
 async def test_integers_and_then_fractions_are_one_column(lake):
@@ -68,7 +79,10 @@ async def test_an_object_whose_keys_are_data_becomes_a_map(iceberg):
 
 
 MILLIS = {"type": "long", "logicalType": "timestamp-millis"}
+ENUM = {"type": "enum", "name": "E", "symbols": ["A"]}
 RECORD = {"type": "record", "name": "R", "fields": [{"name": "a", "type": "int"}]}
+OTHER = {"type": "record", "name": "S", "fields": [{"name": "b", "type": "int"}]}
+BRANCHES = [{"R": {"a": 1}, "S": None}, {"R": None, "S": {"b": 2}}]
 
 
 @pytest.mark.parametrize(
@@ -96,15 +110,17 @@ RECORD = {"type": "record", "name": "R", "fields": [{"name": "a", "type": "int"}
         ("int", {"type": "array", "items": "int"}, [1, [2]], [[1], [2]]),
         (RECORD, "string", [{"a": 1}, "b"], ['{"a":1}', "b"]),
         ("string", "long", ["12", 13], [12, 13]),
+        (MILLIS, "long", [T0, 5], [T0, 5]),
+        ({"type": "int", "logicalType": "date"}, "int", [1, 2], [1, 2]),
+        (ENUM, [ENUM, "int"], ["A", 1], [{"E": "A", "int": None}, {"E": None, "int": 1}]),
+        (RECORD, [RECORD, OTHER], [{"a": 1}, {"b": 2}], BRANCHES),
+        ([RECORD, OTHER], OTHER, [{"a": 1}, {"b": 2}], BRANCHES),
+        ("string", RECORD, ['{"a": 1}', {"a": 2}], [{"a": 1}, {"a": 2}]),
     ],
 )
 async def test_a_column_follows_its_schema(iceberg, old, new, values, expected):
     await iceberg.declare(schema="REGISTRY")
-    first = await iceberg.avro(("v", old))
-    await iceberg.deliver(first(v=values[0]))
-    with mock.patch.object(iceberg.registry, "conflicts", return_value=[]):  # Compatibility NONE.
-        await iceberg.deliver((await iceberg.avro(("v", new)))(v=values[1]))
-    await iceberg.deliver(first(v=values[0]))  # A producer that has not been upgraded yet.
+    await evolved(iceberg, ("v", old), ("v", new), values)
     assert await iceberg.column("v") == [*expected, expected[0]]
     assert await iceberg.rescued() == [None] * 3
 
@@ -259,3 +275,122 @@ async def test_a_key_whose_name_has_a_dot_is_that_field(iceberg):
     await iceberg.deliver({"meta.k": 1, "v": "a"})
     await iceberg.deliver({"meta.k": 1, "v": "A"})
     assert await iceberg.column("meta.k", "v") == [(1, "A")]
+
+
+async def test_a_struct_with_a_member_named_like_a_type_is_no_union(iceberg):
+    await iceberg.declare(schema="REGISTRY")
+    members = [{"name": name, "type": "string"} for name in ("street", "number")]
+    address = {"street": "Elm", "number": "2"}
+    await evolved(iceberg, ("v", "string"), ("v", RECORD | {"fields": members}), ["1 Oak", address])
+    assert await iceberg.column("v") == [None, address, None]
+    assert await iceberg.rescued() == [{"v": "1 Oak"}, None, {"v": "1 Oak"}]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "value", "expected"),
+    [
+        ("long", MILLIS, T0, T0),
+        (MILLIS, "long", T0, NEW_YEAR),
+        ("int", {"type": "int", "logicalType": "date"}, 1, 1),
+    ],
+)
+async def test_a_key_that_gains_or_loses_a_logical_type_names_its_row(
+    iceberg, old, new, value, expected
+):
+    await iceberg.declare(schema="REGISTRY", **UPSERT | {"primaryKey": ["v"]})
+    await evolved(iceberg, ("v", old), ("v", new), [value, value])
+    assert await iceberg.column("v", "__offset") == [(expected, 2)]
+
+
+@pytest.mark.parametrize("name", ["v", "w"])
+async def test_a_hinted_field_may_be_renamed(iceberg, name):
+    policy = hint(name, "timestamptz", "ms") | {"evolution": {"renameColumn": True}}
+    await iceberg.declare(schema="REGISTRY", **policy)
+    await evolved(iceberg, ("v", "long"), {"name": "w", "type": "long", "aliases": ["v"]}, [T0, T0])
+    assert await iceberg.column(name, "__rescued") == [(NEW_YEAR, None)] * 3
+
+
+async def test_every_hint_is_reached_in_one_rewrite(lake):
+    values = {
+        "list<list<long>>": [[1]],
+        "map<string,list<binary>>": {"a": ["QQ=="]},
+        "list<map<string,time>>": [{"a": "12:00:00"}],
+        "timestamp": "2026-01-01T00:00:00",
+        "time": "12:00:00",
+        "date": "2026-01-01",
+        "float": 1,
+        "decimal(5,0)": 1,
+        "list<json>": [{"a": 1}],
+    }
+    row = {f"c{n}": value for n, value in enumerate(values.values())}
+    await lake.declare()
+    await lake.deliver(row)
+    with mock.patch.object(rewrite, "plan", wraps=rewrite.plan) as plan:
+        await lake.set_policy(columns=[{"name": f"c{n}", "type": t} for n, t in enumerate(values)])
+        await lake.deliver(row)
+    old, new = await lake.column(*row, "__rescued")
+    assert (plan.call_count, old, old[-1]) == (1, new, None)
+
+
+async def test_hints_for_fields_that_the_table_lacks_rewrite_nothing(iceberg):
+    await iceberg.declare()
+    await iceberg.deliver({"a": {"b": 1}}, {"a": {"b": "x"}})
+    hints = [("a.c", "json"), ("other", "long"), ("__offset__2", "string")]
+    await iceberg.set_policy(columns=[{"name": name, "type": type_} for name, type_ in hints])
+    with mock.patch.object(rewrite, "advance", side_effect=AssertionError):
+        await iceberg.deliver({"a": {"b": 2}})
+    assert await iceberg.column("__offset") == [0, 1, 2]
+
+
+async def test_one_inexact_value_under_a_hint_for_a_list(iceberg):
+    hints = {"n": "list<long>", "m": "list<map<string,long>>"}
+    await iceberg.declare(columns=[{"name": n, "type": t} for n, t in hints.items()])
+    await iceberg.deliver({"n": 1.5, "m": {"a": 1.5}})
+    assert await iceberg.column("n", "m") == [([2], None)]
+    assert await iceberg.rescued() == [{"n": 1.5, "m": {"a": 1.5}}]
+
+
+async def test_a_value_that_is_too_deep_as_a_whole_stays_rescued(iceberg):
+    await iceberg.declare(schema="REGISTRY", **hint("v", "json"))
+    inner = {"type": "object", "properties": {"n": {"type": "integer"}}}
+    frame = await iceberg.register("JSON", json.dumps({"properties": {"v": inner}}))
+    deep = "[" * 128 + "1" + "]" * 128
+    await iceberg.deliver(frame + f'{{"v": {{"n": 1, "x": {deep}}}}}'.encode())
+    assert await iceberg.rescued() == [{"v": {"n": 1}, "v.x": json.loads(deep)}]
+
+
+async def test_text_of_schemas_under_other_subjects_is_not_taken_for_plain_json(iceberg):
+    await iceberg.declare(schema="REGISTRY")
+    paid = await iceberg.avro(("v", "string"), name="Paid", part="Paid")
+    await iceberg.deliver(paid(v='{"a":1}'), paid(v="no"))
+    await iceberg.set_policy(**hint("v", "json"))
+    await iceberg.deliver()
+    assert await iceberg.column("v") == ['{"a":1}', "no"]
+    await iceberg.set_policy(**hint("v", "map<string,long>"))
+    await iceberg.deliver()
+    assert await iceberg.column("v", "__rescued") == [({"a": 1}, None), (None, '{"v":"no"}')]
+
+
+async def test_a_hinted_key_of_a_tombstone_may_be_of_either_kind(iceberg):
+    await iceberg.declare(**UPSERT, **hint("id", "long"))
+    await iceberg.deliver(*({"id": n, "v": n} for n in (1, "2", 3)))
+    await iceberg.deliver(record(None, {"id": 1}), record(None, {"id": "2"}))
+    assert await iceberg.by_id() == {3: 3}
+
+
+async def test_a_rewrite_keeps_a_value_that_cannot_name_a_partition(lake):
+    table = {"partitionBy": [{"column": "p", "transform": "IDENTITY"}]}
+    await lake.declare(table=table)
+    await lake.deliver({"p": "a"}, {"p": ""})
+    before = await lake.column("p", "__rescued")
+    await lake.set_policy(table=table, **hint("p", "string"))
+    await lake.deliver()
+    assert await lake.column("p", "__rescued") == before
+
+
+async def test_a_field_named_rescued_from_before_the_name_was_reserved(iceberg):
+    await iceberg.declare()
+    with mock.patch("lakestream.tables.toolkit.columns.RESCUED_FIELD", pa.field("__rescued", "i8")):
+        await iceberg.deliver({"n": 1})
+    await iceberg.deliver({"n": 0.5}, {"n": "x"})
+    assert await iceberg.column("n", "__rescued") == [(1, None), (0.5, None), (None, '{"n":"x"}')]
