@@ -106,7 +106,7 @@ class _Converter:
         self._reread = [
             name
             for name in plan.fields
-            if (name in hints and hints[name].primitive == JSON)
+            if (name in hints and _is_kept_as_text(hints[name], sink))
             or any(_changes_form(h) for n, h in former.items() if f"{n}.".startswith(f"{name}."))
         ]
         caster = Caster(sink, hints=hints, faithful=not plan.declared, units=plan.lineage.units)
@@ -193,6 +193,12 @@ def _check_keys(table: ClaimedTable, converter: _Converter) -> None:
 
 def _is_time_without_unit(hint: Hint | None) -> bool:
     return hint is not None and pa.types.is_temporal(hint.primitive) and hint.unit is None
+
+
+def _is_kept_as_text(hint: Hint, sink: Sink) -> bool:
+    """Whether its column is a string, but spells values in a way of its own."""
+    leaf = hint.primitive
+    return bool(leaf == JSON or (leaf != pa.string() and sink.hinted_type(leaf) == pa.string()))
 
 
 def _changes_form(hint: Hint) -> bool:

@@ -100,7 +100,8 @@ def evolve(
     planner.reserve([*named, *METADATA])
     own = [field for field in named if field.name not in METADATA_NAMES]
     fields = planner.grow_for(own, runs, order)
-    if (followed := chooser.following(fields, runs)) != fields:
+    may_follow = own or "widenType" in policy.switches  # `allowed` guards only `own`.
+    if may_follow and (followed := chooser.following(fields, runs)) != fields:
         fields = planner.grow_for(followed, runs, order)
     units = {name: unit for name, unit in (lineage.units | chooser.units).items() if unit}
     lineage = msgspec.structs.replace(lineage, units=units)

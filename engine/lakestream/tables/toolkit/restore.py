@@ -108,13 +108,17 @@ class Restorer:
         unread: list[tuple[int, str, str]] = []
         for row, (text, exact) in enumerate(zip(texts, returning, strict=True)):
             try:
-                value = _parsed(text, old, row)
+                value = text and json_text.parse(text.encode())
+            except BadValue:  # Under the hint `json`, a declared string may be any text.
+                text = json_of(old[row : row + 1])[0].as_py()
+                value = json_text.parse(text.encode())
+            try:
                 for path, item in sorted(exact, key=lambda each: len(each[0])):
                     value = _with(value, path, json_text.parse(item.encode()))
                 values.append(rescuer.read(reader, value, row))
             except BadValue:  # Its parts were within the limits, and the whole is not.
                 values.append(None)
-                parts = [*exact, *([((), json_of(old[row : row + 1])[0].as_py())] if text else [])]
+                parts = [*exact, *([((), text)] if text else [])]
                 unread += ((row, item, "".join(map(spelled_step, path))) for path, item in parts)
         found = rescuer.rescued()
         if unread:
@@ -162,14 +166,6 @@ def _column_for(path: _Steps, is_object: bool, hint: str) -> pa.Field | None:
     for step in reversed(steps):
         type_ = pa.struct([(step, type_)]) if isinstance(step, str) else pa.list_(type_)
     return type_.field(0) if kind(type_) == "struct" else None
-
-
-def _parsed(text: str | None, column: pa.Array, row: int) -> Any:
-    """A row's value, from its JSON. Under the hint `json`, a declared string may be any text."""
-    try:
-        return text if text is None else json_text.parse(text.encode())
-    except BadValue:
-        return json_text.parse(json_of(column[row : row + 1])[0].as_py().encode())
 
 
 def _nested(one: str, other: str) -> bool:

@@ -350,13 +350,13 @@ async def test_one_inexact_value_under_a_hint_for_a_list(iceberg):
     assert await iceberg.rescued() == [{"n": 1.5, "m": {"a": 1.5}}]
 
 
-async def test_a_value_that_is_too_deep_as_a_whole_stays_rescued(iceberg):
-    await iceberg.declare(schema="REGISTRY", **hint("v", "json"))
-    inner = {"type": "object", "properties": {"n": {"type": "integer"}}}
-    frame = await iceberg.register("JSON", json.dumps({"properties": {"v": inner}}))
-    deep = "[" * 128 + "1" + "]" * 128
-    await iceberg.deliver(frame + f'{{"v": {{"n": 1, "x": {deep}}}}}'.encode())
-    assert await iceberg.rescued() == [{"v": {"n": 1}, "v.x": json.loads(deep)}]
+async def test_a_value_that_is_too_deep_as_a_whole_is_rescued(iceberg):
+    await iceberg.declare(**hint("v.x", "json"))
+    value = {"v": {"x": json.loads("[" * 128 + "1" + "]" * 128)}}
+    await iceberg.deliver(value)
+    await iceberg.set_policy(**hint("v", "json"))
+    await iceberg.deliver()
+    assert await iceberg.rescued() == [value]
 
 
 async def test_text_of_schemas_under_other_subjects_is_not_taken_for_plain_json(iceberg):
