@@ -111,7 +111,7 @@ class _Planner:
                     if name in crowd:
                         leaf.is_data, leaf.is_usual = True, usual
         hints = census.scope.rules.hints
-        for name in census.hinted_members() if census.objects else ():
+        for name in census.hinted_members() if census.objects and census.path else ():
             if name not in branch.members and (hint := hints.get(".".join((*census.path, name)))):
                 branch.members[name] = _Leaf(reader_of(hint), True)
         return branch
