@@ -134,6 +134,8 @@ class Progress(Value, frozen=True):
     interval_ms: int = 0  # How long it then rests, as that was last applied.
     full_records: int = 0  # So many records like the last block's fill a block, which never waits.
     rewrite: str = ""  # The `delivery.rewrite.Plan` that the table must finish first.
+    # Why the table refused to retype a field for its records. An edit brings another try.
+    refused_retypes: dict[str, str] = {}
     rescued: int = 0
     recent: tuple[Tally, ...] = ()  # See `misfits`.
     removals: Removals = Removals()

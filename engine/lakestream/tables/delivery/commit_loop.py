@@ -14,7 +14,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -43,7 +43,7 @@ from lakestream.tables.prepare.block import Block, first_offsets, read_block
 from lakestream.tables.prepare.block_builder import PreparedBlock
 from lakestream.tables.prepare.former_schemas import Decoders
 from lakestream.tables.prepare.prepare import most_rows, prepare
-from lakestream.tables.sink import Offsets, Sink, TableUnusable
+from lakestream.tables.sink import CommitConflict, Offsets, Sink, TableUnusable
 from lakestream.tables.sinks.threads import run_in_own_thread
 from lakestream.tables.state import PendingBlock, digest
 from lakestream.tables.toolkit.claim import Claim, Lineage
@@ -177,7 +177,8 @@ class CommitLoop:
             renaming = wanted.schema, wanted.renames, wanted.lineage, policy.layout
             await run_in_own_thread(table.ensure_schema, *renaming)
             return
-        self._rewrite = await run_in_own_thread(rewrite.plan, wanted, table, policy, self.sink)
+        async with self._rescuing_if_refused(wanted.lineage, wanted.fields):
+            self._rewrite = await run_in_own_thread(rewrite.plan, wanted, table, policy, self.sink)
         if self._rewrite:
             await self.tracker.save(rewrite=self._rewrite.text())
             logger.info("%s: %s", self._resolution.full_name, self.activity)
@@ -186,9 +187,26 @@ class CommitLoop:
 
     async def _advance_rewrite(self, plan: rewrite.Plan) -> None:
         arguments = plan, self._table, self._applied(), self.sink, _ATTEMPT_SECONDS
-        if await run_in_own_thread(rewrite.advance, *arguments):
+        async with self._rescuing_if_refused(plan.lineage, plan.fields):
+            done = await run_in_own_thread(rewrite.advance, *arguments)
+        if done:
             self._rewrite, self._committed = None, True
             await self.tracker.save(rewrite="")
+
+    @contextlib.asynccontextmanager
+    async def _rescuing_if_refused(
+        self, lineage: Lineage, fields: Sequence[str]
+    ) -> AsyncIterator[None]:
+        """Lets the table keep its types if it refuses a rewrite that no hint has asked for."""
+        claim, known = self._table.claim, self.tracker.progress.refused_retypes
+        try:
+            yield
+        except TableUnusable as error:
+            if claim is None or claim.lineage.hints != lineage.hints or known.keys() >= {*fields}:
+                raise
+            refused = known | dict.fromkeys(fields, str(error)[:300])
+            await self.tracker.save(rewrite="", refused_retypes=refused)
+            raise CommitConflict(f"{error}; values that do not fit are rescued") from None
 
     def _applied(self) -> EffectivePolicy:
         """The policy, with what the table's claim settles."""
@@ -196,7 +214,9 @@ class CommitLoop:
         if claim is None:
             return policy
         policy = replace(
-            policy.with_key(claim.key or policy.layout.key), adopted=bool(claim.adopted)
+            policy.with_key(claim.key or policy.layout.key),
+            adopted=bool(claim.adopted),
+            refused_retypes=self.tracker.progress.refused_retypes,
         )
         if self.tracker.progress.pending and not policy.atomic:
             # Part of the block may be in the table already, so it is repeated under the same types.

@@ -97,6 +97,8 @@ def carry_over(saved: Progress | None, table: Resolution, level: int, edited: bo
             return replace(fresh, hold=_EVERYTHING)
         hold = saved.offsets or saved.hold or saved.origin
         return replace(fresh, pending=saved.pending, hold=hold)
+    if edited:
+        saved = replace(saved, refused_retypes={})
     if not new_token:
         return replace(saved, token_level=level)
     if level < saved.token_level and saved.generation:

@@ -87,23 +87,26 @@ class TypeChooser:
             if _same_shape(before, after) and ".".join(names) not in self.hints:
                 inner = self.allowed(members(before), members(after), after, (path, names))
                 after = with_members(after, inner)
-            elif why := self._refusal(before, after, ".".join(names) in self.hints):
+            elif why := self._refusal(before, after, ".".join(names)):
                 self.refused[path], after = why, before
             elif not self._widens(before, after):
                 self.retyped[path] = names
             result.append(member.with_type(after))
         return result
 
-    def _refusal(self, before: pa.DataType, after: pa.DataType, hinted: bool) -> str | None:
+    def _refusal(self, before: pa.DataType, after: pa.DataType, name: str) -> str | None:
+        hinted = name in self.hints
         if not hinted and "widenType" not in self.policy.switches:
             return "evolution.widenType is off"
         if self._widens(before, after):
             return None
         if not self.policy.rewrites:
             return "the sink cannot change the column's type"
-        return (
-            "only a hint retypes an adopted table" if self.policy.adopted and not hinted else None
-        )
+        if hinted:
+            return None
+        if self.policy.adopted:
+            return "only a hint retypes an adopted table"
+        return self.policy.refused_retypes.get(name)
 
     def _widens(self, before: pa.DataType, after: pa.DataType) -> bool:
         able = "widenType" in self.policy.switches and not kind(before) and not kind(after)
@@ -157,7 +160,9 @@ class TypeChooser:
             elif is_number(column) and is_number(stored):
                 if followed and self.order.change_events:
                     continue
-                exact = is_key or pa.types.is_decimal(column) or _has_large_integers(given, path)
+                # Tables are not partitioned by doubles.
+                exact = is_key or any(p.column == name for p in self.policy.layout.partition_by)
+                exact = exact or pa.types.is_decimal(column) or _has_large_integers(given, path)
                 chosen = common_type(column, stored, exact=exact)
             elif run.declared and not followed:
                 chosen = common_type(column, stored)

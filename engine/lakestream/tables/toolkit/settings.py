@@ -1,6 +1,7 @@
 """Fills in the defaults of a table's policy, for the code that acts on it."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import msgspec
 
@@ -44,6 +45,7 @@ class EffectivePolicy:
     layout: Layout  # Its key is empty where Debezium's record keys are to give it.
     sort_key: tuple[str, ...]  # APPEND's primaryKey, where the sink does not sort.
     adopted: bool = False  # The table was made by another writer, who chose its types.
+    refused_retypes: Mapping[str, str] = field(default_factory=dict)  # See `Progress`.
 
     @property
     def keyed(self) -> bool:
@@ -128,7 +130,7 @@ def effective_policy(
         allow_row_loss=policy.allow_row_loss,
         atomic=supported.atomic,
         layout=layout if sorts else replace(layout, sort_by=()),
-        sort_key=() if sorts else tuple(field.column for field in layout.sort_by),
+        sort_key=() if sorts else tuple(each.column for each in layout.sort_by),
     )
 
 
@@ -145,7 +147,7 @@ def _layout(policy: MaterializationPolicy, mode: WriteMode) -> Layout:
     key, sort_by = policy.primary_key or (), table.sort_by or ()
     if mode == WriteMode.APPEND:
         # Every row is kept, so the key only orders them.
-        named = {field.column for field in sort_by}
+        named = {each.column for each in sort_by}
         ascending = api.SortDirection.ASC
         sort_by += tuple(api.SortField(c, ascending, False) for c in key if c not in named)
         key = ()

@@ -128,11 +128,21 @@ class TableOwnership:
             refusals = capabilities.refused_in_policy(resolved.catalog.type, resolved.policy, own)
             refuse_fields(("spec",), refusals)
         schema_type = resolved.policy.default_schema_type or stream.schema.type
-        if untyped := _untyped(resolved.policy, schema_type):
+        untyped = _untyped(resolved.policy, schema_type)
+        if untyped and not self._is_partitioned_so(stream, resolved):
             raise partitions_refused(own, untyped)
         path = ("spec", "tableIdentifier") if own and own.table_identifier else ("spec",)
         table_catalog = self._draft.table_catalogs[resolved.catalog.name]
         _require_access(table_catalog, stream.namespace, resolved.table.namespace, path)
+
+    def _is_partitioned_so(self, stream: Stream, wanted: Resolution) -> bool:
+        """Whether the table takes rows with these partitions already. Connect's JSON has types."""
+        before, progress = self._before.by_id.get(stream.id), self._report.progress.get(stream.id)
+        resolved = _resolved(self._before, before) if before else None
+        if not (resolved and progress and progress.table and progress.table.last_commit_ms):
+            return False
+        old, new = (each.policy.table for each in (resolved, wanted))
+        return bool(old and new and old.partition_by == new.partition_by)
 
     def had_table(self, stream: Stream) -> bool:
         before = self._before.by_id.get(stream.id)

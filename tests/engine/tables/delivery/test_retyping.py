@@ -394,3 +394,20 @@ async def test_a_field_named_rescued_from_before_the_name_was_reserved(iceberg):
         await iceberg.deliver({"n": 1})
     await iceberg.deliver({"n": 0.5}, {"n": "x"})
     assert await iceberg.column("n", "__rescued") == [(1, None), (0.5, None), (None, '{"n":"x"}')]
+
+
+async def test_a_partition_column_follows_a_fraction_exactly(lake):
+    await lake.declare(table={"partitionBy": [{"column": "n", "transform": "IDENTITY"}]})
+    await lake.deliver({"n": 10})
+    await lake.deliver({"n": 10.5})
+    assert await lake.column("n", "__rescued") == [(10, None), (Decimal("10.5"), None)]
+
+
+async def test_a_table_that_cannot_follow_a_field_rescues_its_values(iceberg):
+    layout = {"partitionBy": [{"column": "v", "transform": "DAY"}]}
+    await iceberg.declare(table=layout, framework={"commit": {"retryDelayMs": 0}})
+    await iceberg.deliver(connect(1, "int32", "io.debezium.time.Date"))
+    await iceberg.deliver(connect("1970-01-03", "string"), connect("soon", "string"))
+    assert (await iceberg.status()).state == State.RUNNING
+    assert await iceberg.column("v") == [date(1970, 1, 2), date(1970, 1, 3), None]
+    assert await iceberg.rescued() == [None, None, {"v": "soon"}]

@@ -356,3 +356,18 @@ async def test_a_paused_gc_applies_no_retention_until_it_is_resumed(operator, mo
         assert not await trimmed()
         await operator.apply(cluster())
         await eventually(trimmed)
+
+
+@pytest.mark.parametrize(("committed", "reason"), [(1000, "Applied"), (None, "FieldRefused")])
+async def test_json_is_partitioned_by_day_without_a_hint_only_if_it_already_works(
+    operator, committed, reason
+):
+    by_day = policy(
+        catalogRef="lake", table={"partitionBy": [{"column": "at", "transform": "DAY"}]}
+    )
+    await operator.apply(catalog(), stream(), by_day)
+    table = MaterializationStatus(MaterializationState.RUNNING, "t", last_commit_ms=committed)
+    progress = {operator.topic().id: admin.Progress(table=table)}
+    operator.client.last = admin.Report(operator.client.last.catalog, progress=progress)
+    await operator.apply(stream(schema={"type": "JSON"}), refresh=False)
+    assert operator.reasons(by_day) == [reason]
