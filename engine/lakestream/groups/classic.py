@@ -48,6 +48,7 @@ class GroupErrorCode(enum.Enum):
     GROUP_MAX_SIZE_REACHED = enum.auto()
     ILLEGAL_GENERATION = enum.auto()
     INCONSISTENT_GROUP_PROTOCOL = enum.auto()
+    INVALID_CONFIG = enum.auto()
     INVALID_GROUP_ID = enum.auto()
     INVALID_REGULAR_EXPRESSION = enum.auto()
     INVALID_REQUEST = enum.auto()

@@ -29,6 +29,7 @@ from lakestream.groups.classic import GroupError, GroupErrorCode, unknown_member
 from lakestream.groups.holdings import Holdings
 from lakestream.groups.subscriptions import Subscription, Topic, TopicSource
 
+# The defaults of a group's configs.
 HEARTBEAT_INTERVAL_MS = 5_000
 SESSION_TIMEOUT_MS = 45_000
 MAX_SUBSCRIBED_TOPICS = 1_000_000  # Of a group, where a topic counts once for each subscriber.
@@ -38,6 +39,13 @@ JOINING, LEAVING, AWAY = 0, -1, -2
 _NOTHING = Subscription()
 
 Owned = Iterable[tuple[bytes, Sequence[int]]]  # Partition numbers, by topic id.
+
+
+class Timing(NamedTuple):
+    """How long a member may be silent, and how often it is told to send a heartbeat."""
+
+    session_timeout_ms: int
+    heartbeat_interval_ms: int
 
 
 class Heartbeat(NamedTuple):
@@ -106,6 +114,7 @@ class ConsumerGroup(msgspec.Struct, dict=True):
     topics: dict[bytes, Topic] = {}  # Those that a member subscribes to, or has a part of.
     invited: dict[str, int] = {}  # Ids handed out to classic members, and when each expires.
     reports: dict[str, set[int] | None] = {}  # What members say they own, until `settle`.
+    heartbeat_interval_ms: int = HEARTBEAT_INTERVAL_MS
 
     @property
     def owner(self) -> str:
@@ -169,6 +178,13 @@ class ConsumerGroup(msgspec.Struct, dict=True):
         pattern = before.pattern if beat.pattern is None else beat.pattern
         self.admit(beat.member_id, member, names, pattern, source, replaces=old_id)
         self.reports[beat.member_id] = owned
+
+    def set_timing(self, timing: Timing) -> None:
+        """Applies to the members that are about to get a response, and so learn the interval."""
+        self.heartbeat_interval_ms = timing.heartbeat_interval_ms
+        for member_id in self.reports:
+            if (member := self.members.get(member_id)) and not member.is_classic:
+                member.session_timeout_ms = timing.session_timeout_ms
 
     def depart(self, beat: Heartbeat, now: int) -> None:
         """Takes a member's last heartbeat. One that is `AWAY` keeps its place for a session."""

@@ -25,9 +25,10 @@ from lakestream.api.errors import LakestreamError, OlderProcesses
 from lakestream.auth.acl import BoundAccess
 from lakestream.groups import metrics
 from lakestream.groups.classic import GroupError, GroupErrorCode, GroupListing, authorize
+from lakestream.groups.configs import GroupConfig
 from lakestream.groups.mixed import AnyGroup
 from lakestream.groups.offsets import Commit, Committed, Heard, MemberIdentity
-from lakestream.groups.sql import groups, offsets
+from lakestream.groups.sql import configs, groups, offsets
 from lakestream.groups.sql.groups import Step
 from lakestream.groups.topics import SubscriptionWatch
 from lakestream.metadata.cluster import formats
@@ -160,6 +161,19 @@ class GroupCoordinator:
 
     async def delete(self, access: BoundAccess, name: str) -> None:
         await self._store.write(groups.delete, access, name, watermark=False)
+
+    async def config(self, access: BoundAccess, name: str) -> GroupConfig:
+        return await self._store.read(configs.read, access, name)
+
+    async def configure(
+        self, access: BoundAccess, name: str, changes: Mapping[str, str | None], validate_only: bool
+    ) -> None:
+        """Sets configs, and deletes those whose value is None. Members follow at a heartbeat."""
+        arguments = access, name, changes, validate_only
+        await self._store.write(configs.amend, *arguments, watermark=False)
+
+    async def configured(self, namespace: str) -> list[str]:
+        return await self._store.read(configs.names, namespace)
 
     async def listings(self, access: BoundAccess) -> AsyncIterator[GroupListing]:
         """Yields the groups that the caller may see, in name order."""

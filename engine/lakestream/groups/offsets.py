@@ -12,6 +12,7 @@ from lakestream.api.overview import GroupState
 from lakestream.api.units import KIB, MIB
 from lakestream.auth.acl import BoundAccess
 from lakestream.groups.classic import GroupErrorCode, GroupType, unknown_member_error
+from lakestream.groups.configs import GroupConfig
 
 MAX_METADATA_BYTES = 4 * KIB
 # One OffsetFetch returns all of a group's metadata, so the total is bounded too. Short metadata,
@@ -63,6 +64,7 @@ class MemberHeader(NamedTuple):
     generation: int
     is_classic: bool = True
     digest: int | None = None
+    session_timeout_ms: int | None = None
 
 
 class Heard(NamedTuple):
@@ -73,6 +75,7 @@ class Heard(NamedTuple):
     """
 
     digest: int | None = None
+    heartbeat_interval_ms: int = 0
 
 
 @dataclass(slots=True)
@@ -84,6 +87,7 @@ class GroupHeader:
     generation: int = -1
     type: GroupType = GroupType.CLASSIC
     members: dict[str, MemberHeader] = field(default_factory=dict)  # At least those asked about.
+    config: GroupConfig = field(default_factory=GroupConfig)
 
     def heartbeat(self, identity: MemberIdentity) -> GroupErrorCode | Heard | None:
         if not identity.access.group(identity.group, self.namespace):
@@ -94,11 +98,12 @@ class GroupHeader:
             return error or (GroupErrorCode.ILLEGAL_GENERATION if stale else None)
         if error:
             return Heard()
-        member = self.members[identity.member_id]
-        current = identity.generation == member.generation == self.generation
-        return Heard(
-            member.digest if current and identity.is_classic == member.is_classic else None
-        )
+        member, timing = self.members[identity.member_id], self.config.timing
+        same = (identity.generation, identity.is_classic) == (member.generation, member.is_classic)
+        timed = member.is_classic or member.session_timeout_ms == timing.session_timeout_ms
+        if same and timed and member.generation == self.generation:
+            return Heard(member.digest, timing.heartbeat_interval_ms)
+        return Heard()
 
     def commit_error(
         self, identity: MemberIdentity, transactional: bool, held_since: Callable[[], bool]

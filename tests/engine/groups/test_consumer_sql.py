@@ -7,7 +7,7 @@ from lakestream.groups import classic, consumer, mixed
 from lakestream.groups.classic import GroupErrorCode
 from lakestream.groups.consumer import AWAY, SESSION_TIMEOUT_MS, Heartbeat
 from lakestream.groups.offsets import RETENTION_MS, MemberIdentity
-from lakestream.groups.sql import groups, offsets
+from lakestream.groups.sql import configs, groups, offsets
 from tests.engine.groups import test_sql
 from tests.engine.groups.test_sql import ANYONE
 from tests.support.consumer_groups import Topics
@@ -43,6 +43,19 @@ async def test_a_member_is_expelled_by_its_own_silence_whoever_else_has_its_id(s
     summaries = await stored.store.read(groups.summaries)
     states = [(each.state, each.members) for each in summaries]
     assert states == [(GroupState.STABLE, 1), (GroupState.EMPTY, 0)]
+
+
+async def test_a_configured_session_applies_from_a_members_next_heartbeat(stored):
+    async def idle():
+        (heard,) = await stored.store.write(offsets.heartbeat, [identity("m", 2)], watermark=False)
+        return heard.digest is not None
+
+    await beat(stored, "m")
+    changes = {"consumer.session.timeout.ms": "6000"}
+    await stored.store.write(configs.amend, ANYONE, "g", changes, False, watermark=False)
+    assert (await stored.run(8000), await idle()) == ([], False)
+    await beat(stored, "m", 2)
+    assert (await idle(), await stored.run(5000), await stored.run(1000)) == (True, [], ["m"])
 
 
 async def test_a_member_that_keeps_what_it_must_revoke_is_expelled_but_not_by_an_outage(stored):

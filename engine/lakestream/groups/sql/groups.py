@@ -21,6 +21,7 @@ from lakestream.api.overview import GroupState, GroupSummary
 from lakestream.auth.acl import BoundAccess
 from lakestream.groups import classic, mixed
 from lakestream.groups.classic import Group, GroupError, GroupErrorCode, GroupListing, GroupType
+from lakestream.groups.configs import GroupConfig
 from lakestream.groups.consumer import ConsumerGroup
 from lakestream.groups.mixed import AnyGroup
 from lakestream.metadata import primary_keys, schema
@@ -71,6 +72,14 @@ offsets = sa.Table(
     sa.Column("committed_at", sa.BigInteger, nullable=False),
     sa.Column("retention_ms", sa.BigInteger, nullable=False),
     sa.Column("connection_id", sa.BigInteger, nullable=False),
+)
+configs = sa.Table(
+    "group_configs",
+    SCHEMA,
+    sa.Column("namespace", sa.Text, primary_key=True),
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("session_timeout_ms", sa.Integer),
+    sa.Column("heartbeat_interval_ms", sa.Integer),
 )
 clock = sa.Table(
     "group_clock",
@@ -130,6 +139,11 @@ def load(connection: sa.Connection, name: str, lock: bool = False) -> tuple[AnyG
     return (_DECODERS[row.type](row.document), row.revision) if row else (Group(), None)
 
 
+def load_config(connection: sa.Connection, namespace: str, name: str) -> GroupConfig:
+    query = sa.select(*configs.c[GroupConfig._fields]).filter_by(namespace=namespace, name=name)
+    return GroupConfig(*connection.execute(query).first() or ())
+
+
 def change(connection: sa.Connection, name: str, steps: Sequence[Step], advance: bool) -> Change:
     """Takes the steps in order, and then, if asked, acts on the group's deadlines."""
     while True:
@@ -144,6 +158,8 @@ def change(connection: sa.Connection, name: str, steps: Sequence[Step], advance:
                 errors.append(None)
             except GroupError as error:
                 errors.append(error.with_traceback(None))
+        if isinstance(group, ConsumerGroup) and group.reports:
+            group.set_timing(load_config(connection, group.namespace, name).timing)
         expelled = []
         if advance and group.state is not GroupState.DEAD:
             query = sa.select(members.c.id, members.c.heard_at).where(members.c.group_name == name)

@@ -10,6 +10,7 @@ from lakestream.api.overview import GroupState
 from lakestream.auth.acl import BoundAccess
 from lakestream.groups import offsets as rules
 from lakestream.groups.classic import GroupError, GroupErrorCode, GroupType, is_name
+from lakestream.groups.configs import GroupConfig
 from lakestream.groups.consumer import ConsumerGroup
 from lakestream.groups.mixed import AnyGroup
 from lakestream.groups.offsets import (
@@ -21,7 +22,7 @@ from lakestream.groups.offsets import (
     MemberIdentity,
 )
 from lakestream.groups.sql import groups as group_rows
-from lakestream.groups.sql.groups import groups, members, offsets
+from lakestream.groups.sql.groups import configs, groups, members, offsets
 from lakestream.metadata.dialect import among, now_ms, put_rows
 from lakestream.metadata.dialect import now as database_clock
 from lakestream.metadata.log import rows as logs
@@ -31,6 +32,15 @@ EMPTY_GROUP_MS = 10 * 60_000
 # Commits closer together than this are concurrent, and either may win. No client gives up sooner
 # without hanging up.
 OVERTAKING_MS = 250
+
+_CONFIGURED_GROUPS = groups.outerjoin(
+    configs, (configs.c.namespace == groups.c.namespace) & (configs.c.name == groups.c.name)
+)
+_HEADER = sa.select(
+    *groups.c["name", "namespace", "state", "generation", "type"],
+    *configs.c[GroupConfig._fields],
+    *members.c["id", "instance_id", "epoch", "is_classic", "digest", "session_timeout_ms"],
+)
 
 _Sizes = dict[int, int]  # The bytes of a group's long metadata, by log id.
 
@@ -296,16 +306,13 @@ def _headers(
     named = among(connection, members.c.id, ids)
     if instances := {i.instance_id for i in identities if i.instance_id and is_name(i.instance_id)}:
         named |= among(connection, members.c.instance_id, instances)
-    query = (
-        sa.select(*groups.c["name", "namespace", "state", "generation", "type"])
-        .add_columns(*members.c["id", "instance_id", "epoch", "is_classic", "digest"])
-        .outerjoin_from(groups, members, (members.c.group_name == groups.c.name) & named)
-        .where(among(connection, groups.c.name, headers))
-    )
-    for name, owner, state, generation, kind, row_id, *member in connection.execute(query):
+    tables = _CONFIGURED_GROUPS.outerjoin(members, (members.c.group_name == groups.c.name) & named)
+    query = _HEADER.select_from(tables).where(among(connection, groups.c.name, headers))
+    for row in connection.execute(query):
+        name, owner, state, generation, kind, session, interval, row_id, *member = row
         header = headers[name]
         header.namespace, header.state, header.generation = owner, GroupState(state), generation
-        header.type = GroupType(kind)
+        header.type, header.config = GroupType(kind), GroupConfig(session, interval)
         if row_id is not None:
             if header.type is GroupType.CLASSIC:
                 member = [member[0], generation]

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from lakestream.api.topics import topic_id_text
 from lakestream.api.units import MIB
 from lakestream.api.users import Operation
-from lakestream.groups import consumer, mixed
+from lakestream.groups import mixed
 from lakestream.groups.assignors import ASSIGNORS
 from lakestream.groups.classic import (
     MAX_GROUP_BYTES,
@@ -54,8 +54,7 @@ async def heartbeat(context: Context, request: Message, version: int) -> Respons
         if beat.epoch in (LEAVING, AWAY):
             return await _depart(context, name, beat)
         response = await _if_idle(context, name, beat) or await _take(context, name, beat)
-        interval = consumer.HEARTBEAT_INTERVAL_MS
-        return {"member_id": beat.member_id, "heartbeat_interval_ms": interval, **response}
+        return {"member_id": beat.member_id, **response}
     return {"error_code": result.code, "error_message": result.message}
 
 
@@ -143,8 +142,9 @@ async def _if_idle(context: Context, name: str, beat: Heartbeat) -> Response | N
     heard = await groups.heartbeat(MemberIdentity(context.access, name, *who, is_classic=False))
     if heard is None or heard.digest is None:
         return None
-    current = await groups.subscriptions.is_current(heard.digest, topics_of(context))
-    return {"member_epoch": beat.epoch} if current else None
+    if not await groups.subscriptions.is_current(heard.digest, topics_of(context)):
+        return None
+    return {"member_epoch": beat.epoch, "heartbeat_interval_ms": heard.heartbeat_interval_ms}
 
 
 async def _take(context: Context, name: str, beat: Heartbeat) -> Response:
@@ -172,11 +172,15 @@ async def _take(context: Context, name: str, beat: Heartbeat) -> Response:
         # A client sends all fields when it joins, and after a response that it may have missed.
         subscribes = beat.names is not None or beat.pattern is not None
         full = subscribes and beat.rebalance_timeout_ms is not None and beat.owned is not None
+        response = {
+            "member_epoch": member.epoch,
+            "heartbeat_interval_ms": group.heartbeat_interval_ms,
+        }
         if not full and member.assigned.keys() == before:
-            return {"member_epoch": member.epoch}
+            return response
         assigned = group.partitions_of(member.assigned)
         partitions = [{"topic_id": topic.id, "partitions": indexes} for topic, indexes in assigned]
-        return {"member_epoch": member.epoch, "assignment": {"topic_partitions": partitions}}
+        return {**response, "assignment": {"topic_partitions": partitions}}
 
     if beat.pattern:
         await groups.subscriptions.match(topics, beat.pattern)
