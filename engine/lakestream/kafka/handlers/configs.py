@@ -1,7 +1,7 @@
 """Handles DescribeConfigs, AlterConfigs, IncrementalAlterConfigs and ListConfigResources.
 
-Topics' configs can be changed. A broker's are read-only, and show the few that tools look for.
-Groups and subscriptions to client metrics have none.
+Topics' and groups' configs can be changed. A broker's are read-only, and show the few that tools
+look for. Subscriptions to client metrics have none.
 """
 
 import functools
@@ -13,6 +13,7 @@ from lakestream.api.errors import LakestreamError
 from lakestream.api.topics import CONFIGS, InvalidTopicConfig
 from lakestream.kafka.context import Context
 from lakestream.kafka.handlers.catalog_edits import MAX_CHANGES, TopicEditor, edit_each
+from lakestream.kafka.handlers.groups import configs as group_configs
 from lakestream.kafka.handlers.topic_view import TopicView, reserved_view
 from lakestream.kafka.routing import Node, by_zone
 from lakestream.kafka.wire import errors
@@ -92,6 +93,8 @@ async def describe(context: Context, request: Message, version: int) -> Response
                 entries = topic_configs(config, synonyms=synonyms, docs=docs)
             elif resource.resource_type == _BROKER:
                 entries = _broker_configs(context, view, resource.resource_name)
+            elif resource.resource_type == _GROUP:
+                entries = await group_configs.describe(context, resource.resource_name, synonyms)
             else:
                 entries = _other_configs(context, resource.resource_type, resource.resource_name)
         except errors.StaleCatalog as error:
@@ -162,6 +165,8 @@ async def list_resources(context: Context, request: Message, version: int) -> Re
         return {"error_code": Code.UNSUPPORTED_VERSION}
     nodes = context.client.all_nodes()
     found = [(kind, str(node.id)) for kind in wanted & {_BROKER, _BROKER_LOGGER} for node in nodes]
+    if _GROUP in wanted:
+        found += [(_GROUP, name) for name in await group_configs.configured(context)]
     if _TOPIC in wanted:
         view = await reserved_view(context, lambda view: _NAME_BYTES * len(view.catalog.topics))
         found += ((_TOPIC, stream.topic or "") for stream in view.visible())
@@ -180,7 +185,9 @@ async def incremental_alter(context: Context, request: Message, version: int) ->
 async def _alter(context: Context, request: Message, new_config: _Alteration) -> Response:
     def change(editor: TopicEditor, resource: Message) -> Response:
         if resource.resource_type != _TOPIC:
-            message = "only topics are configured through Kafka; see the LakestreamCluster"
+            message = (
+                "only topics and groups are configured through Kafka; see the LakestreamCluster"
+            )
             raise KafkaError(Code.INVALID_REQUEST, message)
         if not resource.resource_name:
             raise KafkaError(Code.INVALID_REQUEST, "the resource has no name")
@@ -191,11 +198,15 @@ async def _alter(context: Context, request: Message, new_config: _Alteration) ->
         editor.configure(stream, new_config(stream.config, resource.configs))
         return {}
 
-    keys = [(each.resource_type, each.resource_name) for each in request.resources]
+    groups, others, validate_only = [], request.resources, request.validate_only
+    if len(others) <= MAX_CHANGES:  # Otherwise `edit_each` refuses them all.
+        groups = [each for each in others if each.resource_type == _GROUP]
+        others = [each for each in others if each.resource_type != _GROUP]
+    keys = [(each.resource_type, each.resource_name) for each in others]
     # The Java 3 client retries no error code here, so an outage closes the connection.
-    outcomes = await edit_each(
-        context, request.resources, keys, change, request.validate_only, outage=None
-    )
+    outcomes = await edit_each(context, others, keys, change, validate_only, outage=None)
+    altered = await group_configs.alter_each(context, groups, new_config is _amended, validate_only)
+    outcomes |= {(_GROUP, name): outcome for name, outcome in altered.items()}
     responses = [
         {"resource_type": kind, "resource_name": name, **outcome}
         for (kind, name), outcome in outcomes.items()
