@@ -47,6 +47,7 @@ HEARTBEAT_PAUSE, COMMIT_PAUSE, IDLE_COMMIT_PAUSE = 0.1, 0.025, 0.2
 # A commit that repeats the last one this many seconds later comes from an idle consumer's timer.
 _IDLE_AFTER = 1.0
 _REMEMBERED_COMMITS = 8192
+_REMEMBERED_MEMBERS = 16_384
 BUSY_POLL, IDLE_POLL = 0.05, 0.5  # Seconds between polls, with and without parked requests.
 # Groups take at most this many of the store's connections, and leave the rest to the logs.
 _TRANSACTIONS = 2
@@ -96,6 +97,8 @@ class GroupCoordinator:
         self.subscriptions = SubscriptionWatch()
         # By connection: a hash of its last commit, and when that came.
         self._last_commits: LRUCache[int, tuple[int, float]] = LRUCache(_REMEMBERED_COMMITS)
+        # Hashes of a connection and a member whose last heartbeat on it had a response.
+        self.informed: LRUCache[int, bool] = LRUCache(_REMEMBERED_MEMBERS)
         self._parking = asyncio.Event()
         self._transactions = asyncio.Semaphore(_TRANSACTIONS)
         self._heartbeats: Batcher[MemberIdentity, GroupErrorCode | Heard | None] = Batcher(

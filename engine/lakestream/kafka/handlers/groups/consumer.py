@@ -2,6 +2,10 @@
 
 A heartbeat without news shares the transaction of the classic ones. Any other is a step of its
 group, whose rules are in `lakestream.groups.consumer`.
+
+A response names the assignment when it has changed, and whenever the last response may have been
+lost. librdkafka repeats a heartbeat that timed out as it was, without asking for the assignment.
+It does so on a new connection, so the first response on each connection has the assignment.
 """
 
 import math
@@ -53,7 +57,12 @@ async def heartbeat(context: Context, request: Message, version: int) -> Respons
         beat = _parse(context, request, version)
         if beat.epoch in (LEAVING, AWAY):
             return await _depart(context, name, beat)
-        response = await _if_idle(context, name, beat) or await _take(context, name, beat)
+        groups = context.broker.groups
+        sender = hash((context.client.connection_id, name, beat.member_id))
+        informed = groups.informed.pop(sender, False)
+        response = await _if_idle(context, name, beat) if informed else None
+        response = response or await _take(context, name, beat, informed)
+        groups.informed[sender] = True
         return {"member_id": beat.member_id, **response}
     return {"error_code": result.code, "error_message": result.message}
 
@@ -147,7 +156,7 @@ async def _if_idle(context: Context, name: str, beat: Heartbeat) -> Response | N
     return {"member_epoch": beat.epoch, "heartbeat_interval_ms": heard.heartbeat_interval_ms}
 
 
-async def _take(context: Context, name: str, beat: Heartbeat) -> Response:
+async def _take(context: Context, name: str, beat: Heartbeat, informed: bool) -> Response:
     access, groups, topics = context.access, context.broker.groups, topics_of(context)
     age = age_of_request(context.client.socket)
     before: set[int] = set()
@@ -176,7 +185,7 @@ async def _take(context: Context, name: str, beat: Heartbeat) -> Response:
             "member_epoch": member.epoch,
             "heartbeat_interval_ms": group.heartbeat_interval_ms,
         }
-        if not full and member.assigned.keys() == before:
+        if informed and not full and member.assigned.keys() == before:
             return response
         assigned = group.partitions_of(member.assigned)
         partitions = [{"topic_id": topic.id, "partitions": indexes} for topic, indexes in assigned]

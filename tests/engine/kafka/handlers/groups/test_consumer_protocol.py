@@ -78,6 +78,7 @@ def test_a_partition_moves_only_once_its_owner_has_given_it_up(wires, name, topi
     assert (a.join(name).member_epoch, a.assigned) == (2, {topic: [0, 1, 2, 3]})
     assert (b.join(name).member_epoch, b.assigned) == (3, {})
     assert (a.beat().member_epoch, a.assigned) == (2, {topic: [0, 1]})
+    assert (b.beat().member_epoch, b.assigned) == (3, {})
     assert a.beat().assignment is b.beat().assignment is None
     group = a.described()
     assert group.group_state == "Reconciling"
@@ -113,6 +114,27 @@ def test_a_partition_moves_only_once_its_owner_has_given_it_up(wires, name, topi
     assert a.beat(member_epoch=3).error_code == Code.UNKNOWN_MEMBER_ID
     assert b.described().group_state == "Assigning"
     assert (b.beat().member_epoch, b.assigned) == (4, {topic: [0, 1, 2, 3]})
+
+
+def test_a_heartbeat_that_is_repeated_on_a_new_connection_gets_what_was_lost(
+    pair, wires, name, topic
+):
+    def told_again(member):
+        with Wire(pair.brokers[0].address) as lost:
+            Consumer([lost], name, member.id).beat(member_epoch=member.epoch)
+        with Wire(pair.brokers[0].address) as wire:
+            again = Consumer([wire], name, member.id)
+            again.beat(member_epoch=member.epoch)
+            assert again.beat().assignment is None
+        return again.assigned
+
+    a, b = Consumer(wires, name, "a"), Consumer(wires, name, "b")
+    a.join(name)
+    b.join(name)
+    a.assigned = told_again(a)
+    assert a.assigned == {topic: [0, 1]}
+    a.acknowledge()
+    assert told_again(b) == {topic: [2, 3]}
 
 
 @pytest.mark.parametrize(
