@@ -137,6 +137,19 @@ class GroupHeader:
             return None
         return self._epoch_error(identity)
 
+    def counts_as_heartbeat(self, identity: MemberIdentity) -> bool:
+        """Whether an accepted commit renews its sender's session.
+
+        In the consumer protocol only a heartbeat tells a member what to give up. So one that has
+        not reached its target must send them, or it would keep those partitions for good.
+        """
+        if identity.generation < 0:
+            return False
+        if self.type is GroupType.CLASSIC:
+            return True
+        member = self.members[identity.member_id]
+        return member.digest is not None and member.generation == self.generation
+
     def fetch_error(self, identity: MemberIdentity) -> GroupErrorCode | None:
         """Checks the member that an OffsetFetch names. A classic group does not."""
         if not identity.access.group(identity.group, self.namespace):

@@ -70,6 +70,25 @@ async def test_a_member_that_keeps_what_it_must_revoke_is_expelled_but_not_by_an
     assert len((await beat(stored, "next", 3)).assigned) == 4
 
 
+async def test_commits_alone_keep_a_member_only_while_nobody_waits_for_it(stored):
+    async def commit_for_a_session():
+        expelled = []
+        for _ in range(3):
+            assert await stored.commit(identity("deaf", 2), {log: 7}) is None
+            if "next" in (await stored.store.read(groups.load, "g"))[0].members:
+                await beat(stored, "next", 3)
+            expelled += await stored.run(SESSION_TIMEOUT_MS // 3 + 1000)
+        return expelled
+
+    (log,) = (await stored.topic("t")).log_ids
+    await beat(stored, "deaf")
+    assert await commit_for_a_session() == []
+    await beat(stored, "deaf", 2)
+    await beat(stored, "next")
+    assert await commit_for_a_session() == ["deaf"]
+    assert len((await beat(stored, "next", 3)).assigned) == 4
+
+
 async def test_offsets_outlast_a_static_member_that_is_away_and_then_expire(stored):
     (log,) = (await stored.topic("t")).log_ids
     await beat(stored, "m", instance_id="i")

@@ -114,13 +114,14 @@ def commit(connection: sa.Connection, commits: Sequence[Commit]) -> list[GroupEr
     delayed = [each for each, age in zip(commits, ages, strict=True) if age > OVERTAKING_MS]
     latest = _latest_commits(connection, delayed)
     heard_at = _heard_at(connection, check.headers, delayed)
-    stored = _stored(connection, list(filter(_may_skip, commits)))
+    stored = _stored(connection, [each for each in commits if _is_members_repeat(each)])
     errors, heard, rows = [], set(), {}
     known_sizes: dict[str, _Sizes] = {}
     for each, age in zip(commits, ages, strict=True):
         keys = [(each.identity.group, log_id) for log_id in each.offsets]
         error = check.error(each.identity, each.offsets)
-        row_id = _row_id(check.headers[each.identity.group], each.identity)
+        header = check.headers[each.identity.group]
+        row_id = _row_id(header, each.identity)
         last = (latest[key] for key in keys if key in latest)
         repeated_at = heard_at.get(row_id, 0)
         rivals = (max(at, repeated_at) for at, via in last if via != each.connection_id)
@@ -131,12 +132,14 @@ def commit(connection: sa.Connection, commits: Sequence[Commit]) -> list[GroupEr
         errors.append(error)
         if not error:
             origin = now, each.retention_ms, each.connection_id
+            renews = header.counts_as_heartbeat(each.identity)
+            may_skip = renews and each.repeated
             for key, (offset, epoch, metadata) in zip(keys, each.offsets.values(), strict=True):
                 latest[key] = now, each.connection_id
                 content = (*key, offset, epoch, metadata.encode())
-                if key in rows or not _may_skip(each) or (*content, *origin[1:]) not in stored:
+                if key in rows or not may_skip or (*content, *origin[1:]) not in stored:
                     rows[key] = (*content, *origin)
-            if each.identity.generation >= 0:  # A member's commit counts as a heartbeat.
+            if renews:
                 heard.add(row_id)
     put_rows(connection, offsets, tuple(offsets.c.keys()), list(rows.values()), replace=True)
     _record_heartbeats(connection, heard, now)
@@ -272,7 +275,7 @@ def _heard_at(
     return dict(connection.execute(query).all())
 
 
-def _may_skip(commit: Commit) -> bool:
+def _is_members_repeat(commit: Commit) -> bool:
     """The retention of a member's offsets runs from when its group empties, not from the commit."""
     return commit.repeated and commit.identity.generation >= 0
 
