@@ -2,8 +2,8 @@
 
 Invariants:
 
-- Pipelined requests take effect in the order they arrived, and overlap while they wait. Any other
-  request starts after all earlier ones have their responses, and ends before a later one is read.
+- Pipelined requests of one API take effect in the order they arrived, and overlap while they wait.
+  Any other request is read only when all earlier ones have their responses.
 - A request stays charged to its budget until nothing holds its bytes, even after the client left.
 - Whatever goes wrong here closes this connection and no other.
 """
@@ -159,7 +159,7 @@ class Connection:
         client.logged_in = client.login.access() is not None  # At once, without authentication.
         while True:
             size, key = await frames.peek()
-            while calls and (not calls[-1].started or len(calls) >= self._limits.pipelined):
+            while calls and (not calls[-1].overlaps(key) or len(calls) >= self._limits.pipelined):
                 self._responded.clear()
                 await self._responded.wait()
             reserved = self._admission.admit(size, key)

@@ -39,6 +39,11 @@ class Call(NamedTuple):
     reservation: Reservation
     respond: Callable[[], Awaitable[deque[Bytes]]]
     started: asyncio.Future[Any] | None = None  # Set when it is pipelined.
+    key: int | None = None  # Its API's.
+
+    def overlaps(self, key: int) -> bool:
+        """Whether a request with this API key may start before this one has its response."""
+        return self.started is not None and self.key == key
 
 
 async def dispatch(client: Client, frame: memoryview, reservation: Reservation) -> Call:
@@ -65,7 +70,7 @@ async def dispatch(client: Client, frame: memoryview, reservation: Reservation) 
     started = None
     if api.pipelined:
         started = work = await work()  # From here on nothing keeps the frame alive.
-    return Call(reservation, partial(_respond, api, header, received_at, work), started)
+    return Call(reservation, partial(_respond, api, header, received_at, work), started, api.key)
 
 
 async def _respond(
