@@ -50,7 +50,7 @@ class ApiSpec:
     acl: RequiredAcl
     request_class: RequestClass = ORDINARY  # Its size limit and its budget.
     # A pipelined handler returns a future as soon as its request has taken effect, and the next one
-    # starts then. A result of None sends no response. Any other request runs alone.
+    # of its API starts then. A result of None sends no response. Any other request runs alone.
     pipelined: bool = False
     before_login: bool = False
 
@@ -81,7 +81,9 @@ APIS = (  # In the order of their keys. Each handler's module explains its versi
     ApiSpec("Fetch", 4, 18, racks.fetch_or_redirect, RequiredAcl(topic=_READ)),
     ApiSpec("ListOffsets", 1, 11, partitions.list_offsets, RequiredAcl(topic=_DESCRIBE)),
     ApiSpec("Metadata", 0, 13, metadata.handle, RequiredAcl(topic=_DESCRIBE, auto_create=_CREATE)),
-    ApiSpec("OffsetCommit", 2, 10, offsets.commit, RequiredAcl(group=_READ, topic=_READ)),
+    ApiSpec(
+        "OffsetCommit", 2, 10, offsets.commit, RequiredAcl(group=_READ, topic=_READ), pipelined=True
+    ),
     ApiSpec("OffsetFetch", 1, 10, offsets.fetch, RequiredAcl(group=_DESCRIBE, topic=_DESCRIBE)),
     ApiSpec("FindCoordinator", 0, 6, admin.find_coordinator, _FINDER),
     ApiSpec("JoinGroup", 0, 9, classic.join_group, RequiredAcl(group=_READ)),

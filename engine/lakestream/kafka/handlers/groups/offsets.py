@@ -1,5 +1,6 @@
 """Handles OffsetCommit, OffsetFetch and OffsetDelete. Each checks the group and every topic."""
 
+import asyncio
 from collections.abc import Collection, Sequence
 
 from lakestream.api.topics import topic_id_bytes
@@ -8,6 +9,7 @@ from lakestream.groups.offsets import Commit, Committed, MemberIdentity
 from lakestream.kafka.context import Context
 from lakestream.kafka.handlers.groups.checks import check_name, outcome
 from lakestream.kafka.handlers.groups.request_age import age_of_request
+from lakestream.kafka.handlers.produce import FutureResponse
 from lakestream.kafka.handlers.topic_view import TopicKey, TopicView, cached_view
 from lakestream.kafka.routing import LEADER_EPOCH
 from lakestream.kafka.wire.codec import LazyArray, Message, Response
@@ -78,13 +80,17 @@ def _codes(
     ]
 
 
-async def commit(context: Context, request: Message, version: int) -> Response:
+async def commit(context: Context, request: Message, version: int) -> FutureResponse:
+    """Returns once the commit has its place in line, so that the next can share its transaction.
+
+    A consumer may commit after each record without waiting, and its heartbeats queue behind that.
+    """
     access, name = context.access, request.group_id
     generation = request.generation_id_or_member_epoch
     who = request.member_id, request.group_instance_id, generation
     identity = MemberIdentity(access, name, *who, is_classic=version < _FIRST_WITH_EPOCHS)
     by_id = version >= _FIRST_WITH_TOPIC_IDS
-    age, targets = age_of_request(context.client.socket), None
+    age, targets, sent = age_of_request(context.client.socket), None, None
     with outcome() as result:
         check_name(access, name)
         targets = await _targets(context, request.topics, generation >= 0, by_id)
@@ -102,10 +108,22 @@ async def commit(context: Context, request: Message, version: int) -> Response:
             retention = request.retention_time_ms  # Only v2 to v4 can set it.
             retention = retention if retention > 0 else offsets.RETENTION_MS
             sent = Commit(identity, committed, retention, context.client.connection_id, age)
-            await context.broker.groups.commit(sent)
-    if result.code is Code.GROUP_ID_NOT_FOUND and version < _FIRST_WITH_EPOCHS:
-        result.code = Code.ILLEGAL_GENERATION
-    return {"topics": _codes(request.topics, targets, result.code, by_id)}
+
+    async def store() -> Response:
+        with outcome() as stored:
+            if sent:
+                await context.broker.groups.commit(sent)
+        code = result.code or stored.code
+        if code is Code.GROUP_ID_NOT_FOUND and version < _FIRST_WITH_EPOCHS:
+            code = Code.ILLEGAL_GENERATION
+        return {"topics": _codes(request.topics, targets, code, by_id)}
+
+    response: FutureResponse = asyncio.create_task(store())  # Tasks start in this order.
+    # Commits that wait for a slow store must leave memory for heartbeats and fetches.
+    budgets = context.broker.budgets.small_request, context.broker.budgets.request
+    if any(budget.used > budget.limit // 2 for budget in budgets):
+        await response
+    return response
 
 
 async def fetch(context: Context, request: Message, version: int) -> Response:
