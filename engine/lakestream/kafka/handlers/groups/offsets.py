@@ -9,7 +9,6 @@ from lakestream.groups.offsets import Commit, Committed, MemberIdentity
 from lakestream.kafka.context import Context
 from lakestream.kafka.handlers.groups.checks import check_name, outcome
 from lakestream.kafka.handlers.groups.request_age import age_of_request
-from lakestream.kafka.handlers.produce import FutureResponse
 from lakestream.kafka.handlers.topic_view import TopicKey, TopicView, cached_view
 from lakestream.kafka.routing import LEADER_EPOCH
 from lakestream.kafka.wire.codec import LazyArray, Message, Response
@@ -80,7 +79,9 @@ def _codes(
     ]
 
 
-async def commit(context: Context, request: Message, version: int) -> FutureResponse:
+async def commit(
+    context: Context, request: Message, version: int
+) -> asyncio.Future[Response | None]:
     """Returns once the commit has its place in line, so that the next can share its transaction.
 
     A consumer may commit after each record without waiting, and its heartbeats queue behind that.
@@ -109,7 +110,7 @@ async def commit(context: Context, request: Message, version: int) -> FutureResp
             retention = retention if retention > 0 else offsets.RETENTION_MS
             sent = Commit(identity, committed, retention, context.client.connection_id, age)
 
-    async def store() -> Response:
+    async def store() -> Response | None:
         with outcome() as stored:
             if sent:
                 await context.broker.groups.commit(sent)
@@ -118,7 +119,7 @@ async def commit(context: Context, request: Message, version: int) -> FutureResp
             code = Code.ILLEGAL_GENERATION
         return {"topics": _codes(request.topics, targets, code, by_id)}
 
-    response: FutureResponse = asyncio.create_task(store())  # Tasks start in this order.
+    response = asyncio.create_task(store())  # Tasks start in this order.
     # Commits that wait for a slow store must leave memory for heartbeats and fetches.
     budgets = context.broker.budgets.small_request, context.broker.budgets.request
     if any(budget.used > budget.limit // 2 for budget in budgets):
