@@ -94,7 +94,12 @@ def batches_of(
                 rest = between(arrow.to_arrow(part), offset, INT64_MAX)
                 rest = arrow.with_codec(rest, Codec(head.attributes & header.CODEC))
                 left = unit._replace(end=end, size=len(part), plain_size=plain_size(rest))
-                return batches_of([(left, rest)], offset, log_start, room, first)
+                data, offset = batches_of([(left, rest)], offset, log_start, room, first)
+                if offset < end:
+                    return data, offset
+                parts.append(memoryview(data))
+                room -= len(data)
+                continue
             if codec:
                 part = _compressed(raw, codec, unit)
             if len(part) > room and (parts or not first):

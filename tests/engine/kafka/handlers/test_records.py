@@ -258,6 +258,14 @@ def test_a_fetch_does_not_wait_while_a_partition_that_it_left_out_has_records(a,
     assert not wait.called
 
 
+def test_a_fetch_goes_on_past_a_batch_that_was_trimmed(a, topic):
+    for first in 0, 3, 6:
+        a.produce(topic, batch(*(b"%d" % n for n in range(first, first + 3))))
+    trimmed = [{"name": topic, "partitions": [{"partition_index": 0, "offset": 1}]}]
+    a.call("DeleteRecords", 2, topics=trimmed)
+    assert values(a.fetch(topic, 1)) == [(n, b"%d" % n) for n in range(1, 9)]
+
+
 def test_pipelined_requests_keep_their_order(a, topic):
     # Compressed batches this large are validated on a thread; the others are not.
     large = bytes(range(256)) * 100
