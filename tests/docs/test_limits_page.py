@@ -136,6 +136,9 @@ ROWS = {
             "Topics of a `consumer` group's members, counted once for each subscriber"
         ),
     },
+    "lakestream.groups.configs": {
+        "MIN_HEARTBEAT_INTERVAL_MS": "Shortest heartbeat interval of a group"
+    },
     "lakestream.groups.patterns": {
         "MAX_PATTERN_LENGTH": (
             "Characters in a subscription's regular expression, also with each `{n}` written out"

@@ -10,6 +10,7 @@ from lakestream.api import admin
 from lakestream.api.catalog import table_of
 from lakestream.api.policy import TableCatalog
 from lakestream.api.status import CatalogStatus, MaterializationState, MaterializationStatus
+from lakestream.api.streams import SchemaType, StreamSchema
 from lakestream.roles.gc import running_gc
 from lakestream.roles.settings import GcSettings
 from lakestream.storage.gc.retention import waits_for_table
@@ -366,8 +367,12 @@ async def test_json_is_partitioned_by_day_without_a_hint_only_if_it_already_work
         catalogRef="lake", table={"partitionBy": [{"column": "at", "transform": "DAY"}]}
     )
     await operator.apply(catalog(), stream(), by_day)
+    await operator.apply(stream(schema={"type": "JSON"}))
+    await operator.engine.catalog.edit(
+        lambda draft: draft.update_stream(operator.topic(), schema=StreamSchema(SchemaType.JSON))
+    )
     table = MaterializationStatus(MaterializationState.RUNNING, "t", last_commit_ms=committed)
     progress = {operator.topic().id: admin.Progress(table=table)}
-    operator.client.last = admin.Report(operator.client.last.catalog, progress=progress)
-    await operator.apply(stream(schema={"type": "JSON"}), refresh=False)
+    operator.client.last = admin.Report(operator.catalog, progress=progress)
+    await operator.apply(refresh=False)
     assert operator.reasons(by_day) == [reason]

@@ -274,6 +274,9 @@ class DeltaTable(sink.Table):
                 new, partitions = to_delta(schema, handle.schema()), self.partition_columns
                 handle.create_write_transaction([*files], "overwrite", new, partitions, **options)
                 handle.load_as_version(version)
+            if partitions:
+                # Readers parse the partition values of replaced files too, by the new types.
+                handle.create_checkpoint()
             self._claim = rewrite.claim
             self._settle()
             work.drop_log()
