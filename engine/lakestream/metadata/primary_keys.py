@@ -8,14 +8,17 @@ version is ever visible, so that order decides speed alone.
 
 Locks then keep the ids unique: the cluster's row for a log, the log's row for a producer, and an
 advisory lock for a writer. A process that reads only format 1 needs the keys without that column.
+
+The key of `transactional_ids` has always had such a column, and the cluster's row keeps it unique.
 """
 
 import sqlalchemy as sa
 
-from lakestream.metadata import dialect
+from lakestream.metadata import dialect, table_locks
 
 FORMAT = 2  # The cluster's format from which the keys may be extended.
 
+_WAIT_SECONDS = 0.5
 _IS_EXTENDED = (
     "SELECT indnatts > 1 FROM pg_index WHERE indrelid = 'logs'::regclass AND indisprimary"
 )
@@ -43,11 +46,12 @@ FROM pg_class JOIN pg_index ON indrelid = oid WHERE oid = %s::regclass AND indis
 
 
 def select_all(connection: sa.Connection, table: sa.Table) -> str:
-    """A query for every row of one of the three tables, whose old versions add little to its cost.
+    """A query for every row of one of those tables, whose old versions add little to its cost.
 
     When those are most of the table, it steps down the key from each newest version to the next.
     """
-    key, names = _KEYS[table.name], ", ".join(table.c.keys())
+    key = _KEYS.get(table.name) or tuple(table.primary_key.columns.keys())
+    names = ", ".join(table.c.keys())
     plain = f"SELECT {names} FROM {table.name}"
     if not dialect.is_postgresql(connection):
         return plain
@@ -82,21 +86,18 @@ def extend(connection: sa.Connection) -> None:
     """Extends the keys. Does nothing while the tables are in long use, as by a backup."""
     if not are_short(connection):
         return
-    run = connection.exec_driver_sql
-    try:
-        with connection.begin_nested():
-            # Commits queue behind each of these waits.
-            run("SET LOCAL lock_timeout = '100ms'")
-            run("LOCK TABLE logs, producers, writers, log_index")
-            if not are_short(connection):
-                return
-            for table, key in _KEYS.items():
-                columns = ", ".join(key)
-                name = connection.dialect.identifier_preparer.quote(
-                    run(_KEY_NAME, (table,)).scalar_one()
-                )
-                run(f"ALTER TABLE {table} DROP CONSTRAINT {name}, ADD PRIMARY KEY ({columns})")
-            run(_TUNE_FOR_INLINE)  # Here, since it needs the same lock.
-    except sa.exc.DBAPIError as error:
-        if dialect.state_of(error) != "55P03":
-            raise
+    run, tables = connection.exec_driver_sql, ("logs", "producers", "writers", "log_index")
+
+    def change() -> None:
+        run(f"LOCK TABLE {', '.join(tables)}")
+        if not are_short(connection):
+            return
+        for table, key in _KEYS.items():
+            columns = ", ".join(key)
+            name = connection.dialect.identifier_preparer.quote(
+                run(_KEY_NAME, (table,)).scalar_one()
+            )
+            run(f"ALTER TABLE {table} DROP CONSTRAINT {name}, ADD PRIMARY KEY ({columns})")
+        run(_TUNE_FOR_INLINE)  # Here, since it needs the same lock.
+
+    table_locks.alter(connection, tables, change, _WAIT_SECONDS)

@@ -95,6 +95,7 @@ transactional_ids = sa.Table(
     "transactional_ids",
     SCHEMA,
     _key("id", sa.Text),
+    _key("version"),  # Each id has one row: see `primary_keys`.
     sa.Column("namespace", sa.Text, nullable=False, index=True),
     sa.Column("producer_id", sa.BigInteger, nullable=False, index=True),
     sa.Column("state", sa.Text, nullable=False, index=True),
@@ -104,7 +105,7 @@ transactional_ids = sa.Table(
 )
 
 open_ranges = sa.Table(
-    "open_ranges", SCHEMA, _key("log_id"), _key("producer_id"), _number("first_offset")
+    "open_ranges", SCHEMA, _key("log_id"), _key("first_offset"), _number("producer_id")
 )
 
 objects = sa.Table("objects", SCHEMA, _key("key", sa.Text), _number("state"), _number("since"))

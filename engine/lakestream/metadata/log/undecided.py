@@ -16,7 +16,7 @@ import sqlalchemy as sa
 from lakestream.api.logs import LogState, Tier
 from lakestream.api.transactions import Transaction
 from lakestream.api.units import INT64_MAX
-from lakestream.metadata import dialect
+from lakestream.metadata import dialect, primary_keys
 from lakestream.metadata.log import index, transactional_ids, trim
 from lakestream.metadata.log import rows as logs
 from lakestream.metadata.log.append_state import Undecided
@@ -26,6 +26,24 @@ from lakestream.metadata.schema import log_index, open_ranges
 # What one step of an abort takes on. Appends to those logs wait for it.
 ABORTED_LOGS, ABORTED_ENTRIES = 200, 2000
 
+_RANGE = ("log_id", "producer_id", "first_offset")
+# No range begins below its log's `open_offset`. Searching from there passes over the ranges of
+# ended transactions, which PostgreSQL keeps while a snapshot is held.
+_WANTED = "unnest(%b::bigint[], %b::bigint[]) AS wanted(log, low)"
+_FIRST = (
+    f"FROM open_ranges, {primary_keys.IN_KEY_ORDER} "
+    "WHERE log_id = wanted.log AND first_offset >= wanted.low {} ORDER BY first_offset LIMIT 1"
+)
+_CLOSE = f"""
+DELETE FROM open_ranges WHERE ctid = ANY(ARRAY(
+    SELECT found.ctid FROM {_WANTED},
+    LATERAL (SELECT open_ranges.ctid {_FIRST.format("AND producer_id = %s")}) AS found
+))
+"""
+_LOWEST = f"""
+SELECT log, first_offset FROM {_WANTED}, LATERAL (SELECT first_offset {_FIRST.format("")}) AS found
+"""
+
 Released = dict[int, int]  # The new stable offset of each log in which it has moved.
 
 
@@ -33,7 +51,7 @@ def add(connection: sa.Connection, new: Undecided) -> None:
     """Writes what a commit of appends adds to transactions. It holds their locks and the logs'."""
     index.add(connection, new.entries, new.producer_ids)
     transactional_ids.save(connection, new.transactions)
-    dialect.put_rows(connection, open_ranges, tuple(open_ranges.c.keys()), new.ranges)
+    dialect.put_rows(connection, open_ranges, _RANGE, new.ranges)
     # A log's ranges come in the order of their offsets, so the first is the lowest.
     logs.hold(connection, {log_id: first for log_id, _, first in reversed(new.ranges)})
 
@@ -78,7 +96,8 @@ def first_offsets(
     connection: sa.Connection, log_ids: Collection[int], limit: int
 ) -> dict[tuple[int, int], int]:
     """Where each open transaction begins, by log id and producer id."""
-    query = sa.select(open_ranges).where(dialect.among(connection, open_ranges.c.log_id, log_ids))
+    query = sa.select(*open_ranges.c[_RANGE])
+    query = query.where(dialect.among(connection, open_ranges.c.log_id, log_ids))
     return {(log, producer): at for log, producer, at in connection.execute(query.limit(limit))}
 
 
@@ -103,14 +122,8 @@ def _release(
 ) -> Released:
     if not log_ids:
         return {}
-    in_logs = dialect.among(connection, open_ranges.c.log_id, log_ids)
-    connection.execute(
-        open_ranges.delete().where(in_logs, open_ranges.c.producer_id == producer_id)
-    )
-    lowest = sa.select(open_ranges.c.log_id, sa.func.min(open_ranges.c.first_offset))
-    still_open = dict(
-        connection.execute(lowest.where(in_logs).group_by(open_ranges.c.log_id)).all()
-    )
+    lows = {log_id: locked[log_id].open_offset if log_id in locked else 0 for log_id in log_ids}
+    still_open = _close_ranges(connection, producer_id, lows)
     moved = [
         row._replace(open_offset=offset)
         for log_id, row in locked.items()
@@ -118,3 +131,18 @@ def _release(
     ]
     logs.save(connection, moved, "open_offset")
     return {row.id: row.bounds.stable for row in moved}
+
+
+def _close_ranges(
+    connection: sa.Connection, producer_id: int, lows: Mapping[int, int]
+) -> dict[int, int]:
+    """Removes the producer's ranges, and gives the lowest that is left in each log."""
+    if dialect.is_postgresql(connection):
+        wanted = list(lows), list(lows.values())
+        connection.exec_driver_sql(_CLOSE, (*wanted, producer_id))
+        return dict(connection.exec_driver_sql(_LOWEST, wanted).all())
+    in_logs = dialect.among(connection, open_ranges.c.log_id, lows)
+    own = open_ranges.c.producer_id == producer_id
+    connection.execute(open_ranges.delete().where(in_logs, own))
+    lowest = sa.select(open_ranges.c.log_id, sa.func.min(open_ranges.c.first_offset))
+    return dict(connection.execute(lowest.where(in_logs).group_by(open_ranges.c.log_id)).all())

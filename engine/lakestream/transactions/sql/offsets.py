@@ -25,6 +25,8 @@ staged = sa.Table(
     SCHEMA,
     sa.Column("group_name", sa.Text, primary_key=True),
     sa.Column("producer_id", sa.BigInteger, primary_key=True),
+    # The transaction's. With it, a lookup passes over the old rows that a held snapshot keeps.
+    sa.Column("started_at", sa.BigInteger, primary_key=True),
     sa.Column("log_id", sa.BigInteger, primary_key=True),
     sa.Column("namespace", sa.Text, nullable=False),  # The group's.
     sa.Column("position", sa.BigInteger, nullable=False),
@@ -41,14 +43,17 @@ class StableOffsets(NamedTuple):
     unstable: set[int]  # The logs in which an open transaction has staged another.
 
 
-def stage(connection: sa.Connection, producer_id: int, commit: Commit) -> GroupErrorCode | None:
+def stage(
+    connection: sa.Connection, transaction: Transaction, commit: Commit
+) -> GroupErrorCode | None:
     """Stages the offsets, if the group takes them from that member. The group stays locked."""
     owner, error = group_offsets.check_transactional(connection, commit)
-    if error is None and not _metadata_fits(connection, producer_id, commit):
+    if error is None and not _metadata_fits(connection, transaction.written_by, commit):
         error = GroupErrorCode.OFFSET_METADATA_TOO_LARGE
     if error is None:
+        key = commit.identity.group, transaction.written_by, transaction.started_at
         rows = [
-            (commit.identity.group, producer_id, log_id, owner, offset, epoch, metadata.encode())
+            (*key, log_id, owner, offset, epoch, metadata.encode())
             for log_id, (offset, epoch, metadata) in commit.offsets.items()
         ]
         put_rows(connection, staged, tuple(staged.c.keys()), rows, replace=True)
@@ -58,7 +63,7 @@ def stage(connection: sa.Connection, producer_id: int, commit: Commit) -> GroupE
 def promote(connection: sa.Connection, transaction: Transaction, now: int) -> None:
     """Commits the staged offsets. A group that has expired or was deleted meanwhile comes back."""
     for name in sorted(transaction.groups):
-        own = staged.c.group_name == name, staged.c.producer_id == transaction.written_by
+        own = staged.c.group_name == name, _staged_by(transaction)
         rows = connection.execute(staged.delete().where(*own).returning(staged)).all()
         if rows:
             owner = _lock_group(connection, name, rows[0].namespace, now)
@@ -73,8 +78,7 @@ def promote(connection: sa.Connection, transaction: Transaction, now: int) -> No
 def discard(connection: sa.Connection, transaction: Transaction) -> None:
     if transaction.groups:
         in_groups = among(connection, staged.c.group_name, transaction.groups)
-        own = staged.c.producer_id == transaction.written_by
-        connection.execute(staged.delete().where(in_groups, own))
+        connection.execute(staged.delete().where(in_groups, _staged_by(transaction)))
 
 
 def fetch(connection: sa.Connection, name: str, log_ids: Collection[int] | None) -> StableOffsets:
@@ -95,6 +99,11 @@ def fetch(connection: sa.Connection, name: str, log_ids: Collection[int] | None)
         if log_id is not None:
             committed[log_id] = Committed(position, leader_epoch, note.decode())
     return StableOffsets(owner, committed, {log for of, log in staged_in if owner in (None, of)})
+
+
+def _staged_by(transaction: Transaction) -> sa.ColumnElement[bool]:
+    by_producer = staged.c.producer_id == transaction.written_by
+    return by_producer & (staged.c.started_at == transaction.started_at)
 
 
 def _metadata_fits(connection: sa.Connection, producer_id: int, commit: Commit) -> bool:

@@ -89,7 +89,7 @@ def stage(
     def step(transaction: Transaction, now: int, result: Result) -> None:
         arrival = Arrival(commit.connection_id, result.age_ms)
         transaction.admit_offsets(producer, commit.identity.group, caller.joins, now, arrival)
-        result.group_error = offsets.stage(connection, transaction.written_by, commit)
+        result.group_error = offsets.stage(connection, transaction, commit)
 
     return _take(connection, caller, step, commit.age_ms)
 

@@ -1,7 +1,5 @@
 """Transactional ids, and the records and offsets of their open transactions."""
 
-import time
-
 import sqlalchemy as sa
 from alembic import op
 
@@ -16,6 +14,7 @@ def upgrade() -> None:
     op.create_table(
         "transactional_ids",
         sa.Column("id", sa.Text, primary_key=True),
+        sa.Column("version", sa.BigInteger, primary_key=True, autoincrement=False),
         sa.Column("namespace", sa.Text, nullable=False, index=True),
         sa.Column("producer_id", sa.BigInteger, nullable=False, index=True),
         sa.Column("state", sa.Text, nullable=False, index=True),
@@ -26,13 +25,14 @@ def upgrade() -> None:
     op.create_table(
         "open_ranges",
         sa.Column("log_id", sa.BigInteger, primary_key=True, autoincrement=False),
-        sa.Column("producer_id", sa.BigInteger, primary_key=True, autoincrement=False),
-        sa.Column("first_offset", sa.BigInteger, nullable=False, server_default="0"),
+        sa.Column("first_offset", sa.BigInteger, primary_key=True, autoincrement=False),
+        sa.Column("producer_id", sa.BigInteger, nullable=False, server_default="0"),
     )
     op.create_table(
         "staged_offsets",
         sa.Column("group_name", sa.Text, primary_key=True),
         sa.Column("producer_id", sa.BigInteger, primary_key=True),
+        sa.Column("started_at", sa.BigInteger, primary_key=True),
         sa.Column("log_id", sa.BigInteger, primary_key=True),
         sa.Column("namespace", sa.Text, nullable=False),
         sa.Column("position", sa.BigInteger, nullable=False),
@@ -41,23 +41,7 @@ def upgrade() -> None:
     )
     add = "ADD COLUMN"
     if op.get_bind().dialect.name == "postgresql":
-        _lock_logs(op.get_bind())
         add += " IF NOT EXISTS"
     for name, default in (("open_offset", 2**63 - 1), ("aborted_records", 0)):
         op.execute(f"ALTER TABLE logs {add} {name} BIGINT NOT NULL DEFAULT {default}")
     op.execute(f"ALTER TABLE log_index {add} producer_id BIGINT")
-
-
-def _lock_logs(connection: sa.Connection) -> None:
-    """Waits in short turns, since commits queue behind each. A backup may outlast them all."""
-    for attempts_left in reversed(range(20)):
-        try:
-            with connection.begin_nested():
-                connection.exec_driver_sql("SET LOCAL lock_timeout = '200ms'")
-                connection.exec_driver_sql("LOCK TABLE logs, log_index")
-                connection.exec_driver_sql("SET LOCAL lock_timeout TO DEFAULT")
-            return
-        except sa.exc.OperationalError as error:
-            if not attempts_left or getattr(error.orig, "sqlstate", None) != "55P03":
-                raise
-        time.sleep(0.5)
