@@ -87,8 +87,10 @@ class LogView:
     async def wait(self, offset: int) -> None:
         """Returns when the log may have grown past the offset."""
         if await self.engine.reader.wait({self.id: offset}, _WAIT_SECONDS):
-            bounds = await self.bounds()
-            if bounds.state >= LogState.RETIRED and offset >= bounds.end:
+            bounds = await self.engine.reader.bounds_of(self.id)
+            # If an open transaction made it grow, the next wait must not return at once too.
+            self.engine.tail.learn_stable({self.id: bounds})
+            if bounds.state >= LogState.RETIRED and offset >= bounds.stable:
                 raise dropped_error(self.id)
 
     async def index(self, start: int, end: int = INT64_MAX) -> AsyncGenerator[EntryMetadata, None]:

@@ -10,6 +10,7 @@ from lakestream import StreamCatalog
 from lakestream.api.errors import OlderProcesses
 from lakestream.api.logs import Tier, is_pack
 from lakestream.api.transactions import TransactionRefused
+from lakestream.library.reading import LogView
 from lakestream.metadata import schema
 from lakestream.metadata.cluster import processes
 from lakestream.metadata.log import rows as logs
@@ -127,6 +128,17 @@ async def test_the_library_and_its_cursors_end_at_an_open_transaction(embedded_e
         assert (await anext(following)).value == b"b"
         assert [record.value async for record in cursor] == [b"b"]
         await following.aclose()
+
+
+async def test_a_follower_rests_while_another_process_has_a_transaction_open(embedded_stores):
+    async with embedded_stores.open() as engine, embedded_stores.open() as other:
+        [log_id] = await new_logs(other, 1, AUTO)
+        await (producer := EngineProducer(other)).write(log_id, b"open")
+        engine.tail.learn({log_id: 1})  # As from a notification, which tells only the end.
+        await LogView(engine, log_id).wait(0)
+        assert not await engine.reader.wait({log_id: 0}, 0)
+        await producer.end(True)
+        assert await engine.reader.wait({log_id: 0}, 60)
 
 
 async def test_a_table_gets_committed_records_and_can_be_rebuilt(iceberg):  # noqa: F811
