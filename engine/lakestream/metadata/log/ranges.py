@@ -31,6 +31,7 @@ rowid IN (
     WHERE found.rowid IN ({})
 )
 """
+_NUMBERS = sa.ARRAY(sa.BigInteger)
 _NOT_PACKED = f"AND coalesce(object_key, '') NOT LIKE '%{PACK_SUFFIX}'"
 
 
@@ -53,7 +54,9 @@ def within(
         one = _OF_ONE.format(address="ctid", log="w.log", low="w.low", high="w.high", more=more)
         lows, highs = [low for low, _ in ranges.values()], [high for _, high in ranges.values()]
         values = {"logs": list(ranges), "lows": lows, "highs": highs}
-        return sa.text(_POSTGRESQL.format(one)).bindparams(_limit(each), **values)
+        # To guess a list's type, SQLAlchemy asks its ORM, which a sink may be halfway to importing.
+        arrays = (sa.bindparam(name, value, _NUMBERS) for name, value in values.items())
+        return sa.text(_POSTGRESQL.format(one)).bindparams(_limit(each), *arrays)
     log, low, high = (f"json_extract(w.value, '$[{place}]')" for place in range(3))
     one = _OF_ONE.format(address="rowid", log=log, low=low, high=high, more=more)
     listed = json.dumps([(log_id, *bounds) for log_id, bounds in ranges.items()])
