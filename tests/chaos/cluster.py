@@ -20,7 +20,7 @@ from tests.support.servers import Minio, Postgres
 from tests.support.stores import Stores
 
 NAMESPACE = "shop"
-PARTITIONS = {"orders": 3, "accounts": 2, "brief": 1}
+PARTITIONS = {"orders": 3, "accounts": 2, "ledger": 2, "brief": 1}
 GRACE_SECONDS = 3
 
 
@@ -126,6 +126,7 @@ class Cluster:
         topics = {
             "orders": ({}, {"catalogRef": "lake"}),
             "accounts": ({"lakestream.profile": "LowLatency"}, {"catalogRef": "outside", **upsert}),
+            "ledger": ({"lakestream.profile": "Standard"}, None),
             "brief": ({"lakestream.profile": "Standard", "retention.ms": "5000"}, None),
         }
 

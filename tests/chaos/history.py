@@ -11,6 +11,16 @@ from typing import Literal, NamedTuple
 Partition = tuple[str, int]
 
 
+@dataclass(eq=False)
+class Transaction:
+    producer: str
+    # It counts as aborted until its commit is asked for.
+    outcome: Literal["committed", "aborted", "unknown"] = "aborted"
+    fenced: bool = False  # Another producer had taken its id before the commit was asked for.
+    offsets: dict[Partition, int] = field(default_factory=dict)  # Those of `copying_group`.
+    error: str | None = None
+
+
 @dataclass
 class Write:
     id: int
@@ -22,6 +32,15 @@ class Write:
     outcome: Literal["acknowledged", "failed", "unknown"] = "unknown"
     answered: float = 0
     offset: int | None = None
+    transaction: Transaction | None = None
+    source: tuple[Partition, int] | None = None  # The record of which it is a copy.
+
+    @property
+    def is_promised(self):
+        """Whether its producer was told that it is stored for good."""
+        if self.transaction:
+            return self.transaction.outcome == "committed"
+        return self.outcome == "acknowledged"
 
 
 class Read(NamedTuple):
@@ -34,7 +53,8 @@ class Read(NamedTuple):
 @dataclass
 class History:
     writes: list[Write] = field(default_factory=list)
-    reads: list[Read] = field(default_factory=list)
+    transactions: list[Transaction] = field(default_factory=list)
+    reads: list[Read] = field(default_factory=list)  # All with `read_committed`.
     # Each look at a group's committed offset, in the order taken.
     commits: list[tuple[str, Partition, int]] = field(default_factory=list)
     # Commits of a lower offset than the group had, which the client asked for and saw succeed.
@@ -44,6 +64,9 @@ class History:
     logs: dict[Partition, list[tuple[int, int]]] = field(default_factory=dict)
     expiring_topics: set[str] = field(default_factory=set)
     groups: dict[str, set[str]] = field(default_factory=dict)  # The topics that each must read.
+    # The group that copies records in transactions, and its offsets at rest.
+    copying_group: str = ""
+    copied_up_to: dict[Partition, int] = field(default_factory=dict)
     append_tables: dict[str, list[tuple[int, int, int]]] = field(default_factory=dict)
     upsert_tables: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
     leftovers: list[str] = field(default_factory=list)
@@ -52,7 +75,7 @@ class History:
 
 def check(history):
     """Every breach, as (kind, detail)."""
-    rules = (_writes, _order, _offsets, _groups, _tables)
+    rules = (_writes, _order, _offsets, _groups, _tables, _transactions, _copies)
     found = [breach for rule in rules for breach in rule(history)]
     return found + [("left over", what) for what in history.leftovers]
 
@@ -76,7 +99,7 @@ def _writes(history):
             yield "failed but present", (write, found)
         if write.idempotent and len(found) > 1:
             yield "doubled", (write, found)
-        if write.outcome != "acknowledged" or write.partition not in history.logs:
+        if not write.is_promised or write.partition not in history.logs:
             continue
         start = history.starts.get(write.partition, 0)
         if write.offset is None:
@@ -160,3 +183,72 @@ def _tables(history):
         wanted, found = collections.Counter(expected), collections.Counter(rows)
         if wanted != found:
             yield "table differs", (topic, list(wanted - found)[:5], list(found - wanted)[:5])
+
+
+def _views(history):
+    """For the stream and the append tables: whether each write is there, or None if unknowable."""
+    stored = {i for log in history.logs.values() for _, i in log} | {r.id for r in history.reads}
+    rows = {i for table in history.append_tables.values() for _, _, i in table}
+
+    def in_stream(write):
+        start = history.starts.get(write.partition, 0)
+        may_have_expired = start > (write.offset or 0)
+        return write.id in stored or (None if may_have_expired else False)
+
+    def in_table(write):
+        return write.id in rows if write.partition[0] in history.append_tables else None
+
+    return {"stream": in_stream, "table": in_table}
+
+
+def _writes_by_transaction(history):
+    writes = collections.defaultdict(list)
+    for write in history.writes:
+        if write.transaction:
+            writes[write.transaction].append(write)
+    return writes
+
+
+def _transactions(history):
+    views = _views(history)
+    upserted = {i for table in history.upsert_tables.values() for _, i in table}
+    for transaction, writes in _writes_by_transaction(history).items():
+        if transaction.fenced and transaction.outcome == "committed":
+            yield "committed though fenced", transaction
+        is_void = transaction.fenced or transaction.outcome == "aborted"
+        if is_void and any(write.id in upserted for write in writes):
+            yield "aborted read in the table", writes
+        for view, has in views.items():
+            found = {has(write) for write in writes} - {None}
+            if is_void and True in found:
+                yield f"aborted read in the {view}", writes
+            elif found == {True, False}:
+                yield f"torn transaction in the {view}", writes
+            elif found == {False} and transaction.outcome == "committed":
+                yield f"lost transaction in the {view}", writes
+
+
+def _copies(history):
+    """The records below the copying group's offsets have one copy each, and no other has any."""
+    views = _views(history)
+    consumed = collections.Counter(
+        (partition, offset)
+        for partition, end in history.copied_up_to.items()
+        for offset, _ in history.logs[partition]
+        if offset < end
+    )
+    for view, has in views.items():
+        copied = collections.Counter(w.source for w in history.writes if w.source and has(w))
+        if copied != consumed:
+            uncopied, surplus = list(consumed - copied)[:5], list(copied - consumed)[:5]
+            yield f"offsets parted from records in the {view}", (uncopied, surplus)
+    with_records = {
+        position
+        for transaction, writes in _writes_by_transaction(history).items()
+        if any(map(views["stream"], writes))
+        for position in transaction.offsets.items()
+    }
+    seen = {(p, at) for group, p, at in history.commits if group == history.copying_group}
+    for position in seen - with_records:
+        if position[1] >= 0:
+            yield "offset of no committed transaction", position

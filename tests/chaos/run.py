@@ -1,6 +1,7 @@
 """One seeded run: load, faults, a wait for rest, and a record of what is left."""
 
 import contextlib
+import itertools
 import json
 import random
 import time
@@ -8,13 +9,17 @@ import time
 import sqlalchemy as sa
 
 from lakestream.api.logs import Tier
+from lakestream.groups.sql.groups import offsets
 from lakestream.metadata import schema as tables
 from lakestream.metadata.log import rows as logs
+from lakestream.metadata.log import transactional_ids
 from lakestream.repair.verify import verify
 from lakestream.roles.gc import apply_retention, collector_of
+from lakestream.transactions.sql.offsets import staged
 from tests.chaos import faults
 from tests.chaos.cluster import NAMESPACE, PARTITIONS, Cluster
 from tests.chaos.history import History
+from tests.chaos.transactors import COPIED_FROM, COPIERS
 from tests.chaos.workload import GROUPS, KEPT_TOPICS, Workload
 from tests.support import duck
 from tests.support.harnesses.iceberg import metadata_location
@@ -27,6 +32,7 @@ PATIENCE = 300
 def run(seed, folder, count, seconds_between):
     def inflict(cluster, workload, history):
         cluster.run(lambda engine: eventually(lambda: _in_both_lanes(engine), timeout=PATIENCE))
+        until(lambda: _transactions_commit(history, 0), timeout=PATIENCE)
         choose = random.Random(seed)
         history.faults = faults.inflict(cluster, workload, choose, count, seconds_between)
 
@@ -34,7 +40,7 @@ def run(seed, folder, count, seconds_between):
 
 
 def under_load(make_cluster, disturb, seed, folder):
-    history = History()
+    history = History(copying_group=COPIERS)
     with contextlib.ExitStack() as stack:
         cluster = make_cluster(stack, folder)
         stack.callback(_keep_logs, cluster, folder)
@@ -47,6 +53,11 @@ def under_load(make_cluster, disturb, seed, folder):
                 lambda: any(w.sent > healed and w.offset for w in history.writes),
                 timeout=PATIENCE,
                 what="a write after the last fault",
+            )
+            until(
+                lambda: _transactions_commit(history, healed),
+                timeout=PATIENCE,
+                what="a transaction of each kind after the last fault",
             )
             workload.stop_writing()
             until(lambda: _appends_have_ended(cluster), timeout=PATIENCE, ignoring=OSError)
@@ -68,6 +79,12 @@ async def _in_both_lanes(engine):
     return False
 
 
+def _transactions_commit(history, since):
+    """Whether one with offsets and one without have been committed."""
+    recent = itertools.takewhile(lambda write: write.sent > since, reversed(history.writes))
+    return len({bool(w.source) for w in recent if w.transaction and w.is_promised}) == 2
+
+
 def _appends_have_ended(cluster):
     """A request that its producer gave up on can still be stored, while a broker holds it."""
     name = "lakestream_kafka_buffered_bytes"
@@ -79,13 +96,16 @@ async def _at_rest(engine, history):
     catalog, rows = await engine.catalog.refresh(), await engine.metadata.read(logs.load)
     assert set(rows) == set(catalog.by_log), "GC has not erased the deleted topics"
     assert all(row.compacted_offset == row.end_offset for row in rows.values()), rows
-    delivered = {read[:3] for read in history.reads}
+    assert not await engine.metadata.read(transactional_ids.open_names, 1, due=False)
+    last_read = {read[:2]: read.offset for read in sorted(history.reads)}
     for topic in KEPT_TOPICS:
         for number, log_id in enumerate(catalog.topics[topic].log_ids):
             end = rows[log_id].end_offset
-            assert rows[log_id].materialized_offset == end, f"the table of {topic} is behind"
+            if catalog.topics[topic].policy:
+                assert rows[log_id].materialized_offset == end, f"the table of {topic} is behind"
             for group in GROUPS:
-                assert (group, (topic, number), end - 1) in delivered, f"{group} is behind"
+                following = last_read.get((group, (topic, number)), -1) + 1
+                assert not await read_all(engine, log_id, following), f"{group} is behind"
     return True
 
 
@@ -101,6 +121,11 @@ async def _record_logs(engine, history):
             pairs = await read_all(engine, log_id)
             history.logs[topic, number] = [(at, json.loads(value)["id"]) for at, value in pairs]
 
+    query = sa.select(offsets.c.log_id, offsets.c.position).where(offsets.c.group_name == COPIERS)
+    positions = dict(await engine.metadata.read(lambda connection: connection.execute(query).all()))
+    for number, log_id in enumerate(catalog.topics[COPIED_FROM].log_ids):
+        history.copied_up_to[COPIED_FROM, number] = positions.get(log_id, 0)
+
     def column(of):
         return engine.metadata.read(lambda connection: set(connection.scalars(sa.select(of))))
 
@@ -108,6 +133,8 @@ async def _record_logs(engine, history):
     history.leftovers += sorted(stored - await column(tables.log_index.c.object_key))
     for of in (tables.logs.c.id, tables.log_index.c.log_id, tables.producers.c.log_id):
         history.leftovers += [f"{of} = {n}" for n in await column(of) - set(catalog.by_log)]
+    for of in (tables.open_ranges.c.producer_id, staged.c.producer_id):
+        history.leftovers += [f"{of} = {n}" for n in await column(of)]
     history.leftovers += [str(damage) async for damage in verify(engine, deep=True)]
 
 

@@ -3,6 +3,7 @@
 Other sinks, first commits, evolution and rival workers are in tests/engine/tables.
 """
 
+import asyncio
 import contextlib
 import functools
 import itertools
@@ -10,11 +11,17 @@ import shutil
 
 import pytest
 
+from lakestream.api.access import Access
 from lakestream.api.errors import LakestreamError, StoreUnavailable
 from lakestream.api.logs import is_pack
 from lakestream.api.streams import StreamSchema
+from lakestream.api.transactions import State, TransactionRefused
+from lakestream.api.users import Operation
+from lakestream.auth.acl import BoundAccess, RequiredAcl
+from lakestream.groups.offsets import Commit, Committed, MemberIdentity
 from lakestream.metadata import schema as tables
 from lakestream.metadata.log import rows as logs
+from lakestream.metadata.log import transactional_ids, undecided
 from lakestream.objects import folder_of
 from lakestream.repair.recover import open_unpaired
 from lakestream.repair.verify import verify
@@ -24,13 +31,15 @@ from lakestream.runtime.tasks import running
 from tests.support.batches import client_batch
 from tests.support.harnesses import iceberg
 from tests.support.lake import Lake, record
-from tests.support.logs import STANDARD, append, keys_in, queue, read_all
+from tests.support.logs import AUTO, STANDARD, append, keys_in, new_logs, queue, read_all
 from tests.support.scheduling import step_until_idle
+from tests.support.transactions import EngineProducer
 from tests.support.wide import let_pass
 
 ROUNDS = 8
 SLOW = 600  # An interval at which even one log is packed before it gets its file.
 RETRIED = client_batch([(1, b"k", b'{"id": 100}', [])], producer=(1, 0, 0))
+ANYONE = BoundAccess(Access("shop"), RequiredAcl(group=Operation.READ))
 _READS = {"metadata": ["read"], "objects": ["get", "get_versioned", "get_range"]}
 _WRITES = {"metadata": ["write", "commit"], "objects": ["put", "put_file", "replace", "delete"]}
 
@@ -192,3 +201,78 @@ async def test_a_fault_at_any_step_loses_and_doubles_nothing(
         shutil.rmtree(live)
         shutil.copytree(saved, live)
     assert step >= (1 if stage == "inline writer" else 2)
+
+
+async def transact(engine, log_ids, ending, promised):
+    """Writes twice to each log, stages an offset, and ends that way."""
+    producer = EngineProducer(engine)
+    async with running(engine.writer.object_lane.run(), engine.writer.inline_lane.run()):
+        for log_id in log_ids * 2:
+            writing = asyncio.create_task(producer.write(log_id, b"own"))
+            while not (await asyncio.wait([writing], timeout=0.01))[0]:
+                await engine.writer.flush()
+            await writing
+    offsets = Commit(MemberIdentity(ANYONE, "g"), {log_ids[0]: Committed(7)})
+    await producer.coordinator.stage(producer.caller, producer.who, offsets)
+    promised["who"] = producer.who
+    if ending == "fence":
+        await producer.coordinator.initialise(producer.caller, "shop", None, 600_000)
+    else:
+        await producer.end(ending == "commit")
+    promised["ended"] = True
+
+
+@pytest.mark.parametrize("fault", ["dies", "loses the reply"])
+@pytest.mark.parametrize("ending", ["commit", "abort", "fence"])
+async def test_a_fault_at_any_step_leaves_a_transaction_whole_or_absent(
+    ending, fault, embedded_stores, monkeypatch
+):
+    monkeypatch.setattr(undecided, "ABORTED_LOGS", 1)
+    monkeypatch.setattr(undecided, "ABORTED_ENTRIES", 2)
+    async with embedded_stores.open() as engine:
+        log_ids = [*await new_logs(engine, 1, AUTO), *await new_logs(engine, 1, STANDARD, "ledger")]
+    live = folder_of(embedded_stores.storage).parent
+    saved = shutil.copytree(live, live.with_name(f"{live.name}-saved"))
+
+    async def outcome(engine):
+        """Each log's committed records, and the group's offset."""
+        read = [(await engine.reader.records(log_id, 0))[0] for log_id in log_ids]
+        found = await EngineProducer(engine).coordinator.stable_offsets(ANYONE, "g", None)
+        return [table.num_rows for table in read], found.committed
+
+    whole, absent, states = ([2, 2], {log_ids[0]: Committed(7)}), ([0, 0], {}), set()
+    for step in itertools.count():
+        async with quiet_engine(embedded_stores) as engine:
+            wire, promised = Tripwire(engine, step, fault), {}
+            with contextlib.suppress(Died, LakestreamError):
+                await transact(engine, log_ids, ending, promised)
+        async with quiet_engine(embedded_stores) as engine:
+            row, heir = (
+                await engine.metadata.read(transactional_ids.load, "t"),
+                EngineProducer(engine),
+            )
+            states.add(row.state)
+            is_committed = row.state is State.COMMITTED
+            assert is_committed == (ending == "commit") or "ended" not in promised
+            expected = whole if is_committed else absent
+            assert await outcome(engine) == expected
+            if row.state is not State.ONGOING and "who" in promised:
+                # A decision stands, whoever asks for the other.
+                with pytest.raises(TransactionRefused):
+                    await heir.coordinator.end(
+                        heir.caller, promised["who"], not is_committed, 0, float
+                    )
+            await heir.coordinator.initialise(heir.caller, "shop", None, 600_000)
+            assert not (await heir.coordinator.stable_offsets(ANYONE, "g", None)).unstable
+            await compaction_of(engine).run()
+            await collect_garbage(engine, None)
+            assert await outcome(engine) == expected
+            for log in (await engine.metadata.read(logs.load)).values():
+                assert log.bounds.stable == log.compacted_offset == log.end_offset
+                assert (log.waiting_bytes, log.inline_bytes) == (0, 0)
+            assert await keys_in(engine, "wal") == []
+        if not wire.tripped:
+            break
+        shutil.rmtree(live)
+        shutil.copytree(saved, live)
+    assert {State.ONGOING, State.COMMITTED if ending == "commit" else State.ABORTING} <= states

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.chaos.history import History, Read, Write, check
+from tests.chaos.history import History, Read, Transaction, Write, check
 
 P = ("orders", 0)
 
@@ -69,5 +69,92 @@ def test_a_client_may_itself_move_its_offset_back():
 )
 def test_damage_is_found(kind, damage):
     history = sound()
+    damage(history)
+    assert kind in dict(check(history))
+
+
+SOURCE, BRIEF = ("ledger", 0), ("brief", 0)
+COPYING, ABORTED, IN_DOUBT, PLAIN = range(4)
+
+
+def transacted():
+    """Two records are copied, a copy of the third is aborted, and one commit has no answer."""
+    transactions = [
+        Transaction("t", "committed", offsets={SOURCE: 2}),
+        Transaction("t", "aborted", offsets={SOURCE: 3}),
+        Transaction("t", "unknown"),
+        Transaction("t", "committed"),
+    ]
+    places = [(SOURCE, offset, None, None) for offset in range(3)]
+    places += [(P, offset, COPYING, (SOURCE, offset)) for offset in range(2)]
+    places += [(P, 2, ABORTED, (SOURCE, 2)), (P, 3, IN_DOUBT, None), (P, 4, IN_DOUBT, None)]
+    places += [(P, 5, PLAIN, None), (BRIEF, 0, PLAIN, None)]
+    writes = [
+        Write(n, "t", True, partition, n, n, "acknowledged", n, offset, None, source)
+        for n, (partition, offset, _, source) in enumerate(places)
+    ]
+    for write, (_, _, number, _) in zip(writes, places, strict=True):
+        write.transaction = None if number is None else transactions[number]
+    log = [(0, 3), (1, 4), (3, 6), (4, 7), (5, 8)]
+    return History(
+        writes=writes,
+        transactions=transactions,
+        commits=[("copiers", SOURCE, -1), ("copiers", SOURCE, 2)],
+        starts={BRIEF: 1},
+        logs={SOURCE: [(n, n) for n in range(3)], P: log, BRIEF: []},
+        expiring_topics={"brief"},
+        copying_group="copiers",
+        copied_up_to={SOURCE: 2},
+        append_tables={"orders": [(0, offset, n) for offset, n in log]},
+    )
+
+
+def from_the_log(history, *ids):
+    history.logs[P] = [pair for pair in history.logs[P] if pair[1] not in ids]
+
+
+def from_the_table(history, *ids):
+    history.append_tables["orders"] = [
+        r for r in history.append_tables["orders"] if r[2] not in ids
+    ]
+
+
+def copy_twice(history):
+    history.writes[8].source = SOURCE, 0
+
+
+def test_a_commit_without_an_answer_may_be_whole_or_absent():
+    history = transacted()
+    assert check(history) == []
+    from_the_log(history, 6, 7)
+    from_the_table(history, 6, 7)
+    assert check(history) == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "damage"),
+    [
+        ("aborted read in the stream", lambda h: h.logs[P].insert(2, (2, 5))),
+        ("aborted read in the stream", lambda h: h.reads.append(Read("billing", P, 2, 5))),
+        ("aborted read in the stream", lambda h: setattr(h.transactions[IN_DOUBT], "fenced", True)),
+        ("aborted read in the table", lambda h: h.append_tables["orders"].append((0, 2, 5))),
+        ("aborted read in the table", lambda h: h.upsert_tables.update(accounts=[(5, 5)])),
+        ("committed though fenced", lambda h: setattr(h.transactions[PLAIN], "fenced", True)),
+        ("lost transaction in the stream", lambda h: from_the_log(h, 3, 4)),
+        ("lost transaction in the table", lambda h: from_the_table(h, 3, 4)),
+        ("torn transaction in the stream", lambda h: from_the_log(h, 4)),
+        ("torn transaction in the stream", lambda h: from_the_log(h, 6)),
+        ("torn transaction in the stream", lambda h: h.starts.clear()),
+        ("torn transaction in the table", lambda h: from_the_table(h, 7)),
+        ("offsets parted from records in the stream", lambda h: h.copied_up_to.update({SOURCE: 0})),
+        ("offsets parted from records in the stream", lambda h: h.copied_up_to.update({SOURCE: 3})),
+        ("offsets parted from records in the stream", copy_twice),
+        ("offsets parted from records in the table", lambda h: from_the_table(h, 3, 4)),
+        ("offsets parted from records in the table", copy_twice),
+        ("offset of no committed transaction", lambda h: h.commits.append(("copiers", SOURCE, 3))),
+    ],
+)
+def test_damage_to_a_transaction_is_found(kind, damage):
+    history = transacted()
     damage(history)
     assert kind in dict(check(history))

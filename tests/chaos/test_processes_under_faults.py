@@ -18,6 +18,9 @@ def test_nothing_acknowledged_is_lost_or_doubled(seed, tmp_path):
     print(
         f"seed {seed}: {len(history.faults)} faults, {dict(outcomes)}, {len(history.reads)} reads"
     )
+    ended = collections.Counter(each.outcome for each in history.transactions)
+    errors = collections.Counter(each.error for each in history.transactions if each.error)
+    print(f"transactions: {dict(ended)}, with the errors {dict(errors)}")
     print(f"offsets that a client itself moved back: {len(history.rewinds)}")
     breaches = check(history)
     kinds = collections.Counter(kind for kind, _ in breaches)

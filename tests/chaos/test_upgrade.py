@@ -96,5 +96,6 @@ def roll(cluster, workload, history):
 
 @pytest.mark.timeout(900)
 def test_a_cluster_rolls_from_the_release_with_nothing_lost_or_doubled(released, tmp_path):
-    history = under_load(functools.partial(ReleasedCluster, released), roll, 1, tmp_path)
+    seed = 2  # An even one has only classic groups, as the release does.
+    history = under_load(functools.partial(ReleasedCluster, released), roll, seed, tmp_path)
     assert not check(history)

@@ -13,9 +13,10 @@ from confluent_kafka.admin import AdminClient, NewTopic
 
 from tests.chaos.cluster import PARTITIONS
 from tests.chaos.history import Read, Write
+from tests.chaos.transactors import COPIERS, Transactor
 
 GROUPS = {"billing": "range", "audit": "cooperative-sticky"}
-KEPT_TOPICS = ("orders", "accounts")
+KEPT_TOPICS = ("orders", "accounts", "ledger")
 # The codes with which the broker says that a batch was not stored.
 _DEFINITE = {
     KafkaError.KAFKA_STORAGE_ERROR,
@@ -27,13 +28,14 @@ _PRODUCERS = {
     "retrying": {"message.timeout.ms": 0},
     "once": {"retries": 0, "message.timeout.ms": 20_000},
 }
+_TRANSACTION_TIMEOUTS = {"patient": 30_000, "steady": 10_000, "hasty": 3000}
 
 
 class Workload:
     def __init__(self, bootstrap, history, seed, pause=0.02):
-        self._history, self._seed, self._pause = history, seed, pause
+        self.history, self.seed, self._pause = history, seed, pause
         # Timeouts shorter than the faults, so that clients give up on requests that later arrive.
-        self._client = {
+        self.client = {
             "bootstrap.servers": bootstrap,
             "socket.timeout.ms": 4000,
             "reconnect.backoff.max.ms": 1000,
@@ -54,9 +56,27 @@ class Workload:
         self._reading.set()
         self._writers = [self._start(self._produce, name) for name in _PRODUCERS]
         self._writers.append(self._start(self._churn))
+        self._writers += [
+            self._start(Transactor(self, name, timeout_ms).write)
+            for name, timeout_ms in _TRANSACTION_TIMEOUTS.items()
+        ]
+        protocol = "consumer" if self.seed % 2 else "classic"
+        self._writers += [
+            self._start(Transactor(self, f"copier-{n}", 15_000).copy, protocol) for n in range(2)
+        ]
         self._readers = [self._start(self._consume, group) for group in GROUPS for _ in range(2)]
-        self._readers += [self._start(self._watch_commits, group) for group in GROUPS]
+        self._readers += [self._start(self._watch_commits, group) for group in (*GROUPS, COPIERS)]
         return self
+
+    def is_writing(self):
+        return self._writing.is_set()
+
+    def send(self, producer, name, topic, key, idempotent, **fields):
+        partition = topic, key % PARTITIONS[topic]
+        write = Write(next(self._ids), name, idempotent, partition, key, time.monotonic(), **fields)
+        self.history.writes.append(write)
+        value = json.dumps({"id": write.id, "key": key})
+        producer.produce(topic, value, partition=partition[1], on_delivery=_noting(write))
 
     def stop_writing(self):
         self._writing.clear()
@@ -86,24 +106,19 @@ class Workload:
         return thread
 
     def _produce(self, name):
-        choose = random.Random(f"{self._seed} {name}")
-        producer = Producer(self._client | {"request.timeout.ms": 4000} | _PRODUCERS[name])
+        choose = random.Random(f"{self.seed} {name}")
+        producer = Producer(self.client | {"request.timeout.ms": 4000} | _PRODUCERS[name])
         while self._writing.is_set():
             topic, key = choose.choice(list(PARTITIONS)), choose.randrange(50)
-            partition = topic, key % PARTITIONS[topic]
-            idempotent = name == "idempotent"
-            write = Write(next(self._ids), name, idempotent, partition, key, time.monotonic())
-            self._history.writes.append(write)
-            value = json.dumps({"id": write.id, "key": key})
-            producer.produce(topic, value, partition=partition[1], on_delivery=_noting(write))
+            self.send(producer, name, topic, key, idempotent=name == "idempotent")
             producer.poll(0)
             time.sleep(self._pause)
         assert producer.flush(180) == 0, "records were still unanswered long after the last fault"
 
     def _churn(self):
         """Writes to a topic that is deleted under it, and made again."""
-        admin = AdminClient(self._client)
-        producer = Producer(self._client | {"message.timeout.ms": 5000})
+        admin = AdminClient(self.client)
+        producer = Producer(self.client | {"message.timeout.ms": 5000})
         generation = None
         while self._writing.is_set():
             with contextlib.suppress(KafkaException):
@@ -120,7 +135,7 @@ class Workload:
 
     def _consume(self, group):
         consumer = Consumer(
-            self._client
+            self.client
             | {
                 "group.id": group,
                 "partition.assignment.strategy": GROUPS[group],
@@ -139,7 +154,7 @@ class Workload:
             while time.monotonic() < deadline:
                 if (message := consumer.poll(0.1)) is not None and not message.error():
                     messages.append(message)
-            self._history.reads += [
+            self.history.reads += [
                 Read(group, (m.topic(), m.partition()), m.offset(), json.loads(m.value())["id"])
                 for m in messages
             ]
@@ -153,17 +168,19 @@ class Workload:
         for done in consumer.commit(asynchronous=False):
             place = group, (done.topic, done.partition)
             if not done.error and 0 <= done.offset < before.get(place, -1):
-                self._history.rewinds.add((*place, done.offset))
+                self.history.rewinds.add((*place, done.offset))
 
     def _watch_commits(self, group):
-        consumer = Consumer(self._client | {"group.id": group, "enable.auto.commit": False})
+        # With `read_committed` it would see no offset while a transaction has another staged.
+        settings = {"enable.auto.commit": False, "isolation.level": "read_uncommitted"}
+        consumer = Consumer(self.client | {"group.id": group} | settings)
         watched = [(topic, n) for topic in KEPT_TOPICS for n in range(PARTITIONS[topic])]
         while self._reading.is_set():
             with contextlib.suppress(KafkaException):
                 for found in consumer.committed([TopicPartition(*each) for each in watched], 5):
                     if not found.error:
                         position = (found.topic, found.partition), max(found.offset, -1)
-                        self._history.commits.append((group, *position))
+                        self.history.commits.append((group, *position))
                         self._committed[group, position[0]] = position[1]
             time.sleep(0.1)
         consumer.close()
