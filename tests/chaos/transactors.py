@@ -12,7 +12,7 @@ from tests.chaos.history import Transaction
 COPIERS, COPIED_FROM, COPIED_TO = "copiers", "ledger", "orders"
 _ENDINGS = {"commit": 76, "abort": 15, "fence": 4, "abandon": 3, "dawdle": 2}
 _DAWDLE_SECONDS = 4.5
-_WAIT_SECONDS = 5
+_WAIT_SECONDS, _ATTEMPTS = 5, 3
 
 
 class Transactor:
@@ -70,11 +70,11 @@ class Transactor:
         producer = Producer(self._config)
         try:
             self._retry(producer.init_transactions)
-            for topic in PARTITIONS:  # Or its first record for each would wait up to a second.
-                producer.list_topics(topic, _WAIT_SECONDS)
         except KafkaException:
             time.sleep(0.5)
             return None
+        with contextlib.suppress(KafkaException):
+            producer.list_topics(timeout=1)  # Or its first record for a topic may wait a second.
         return producer
 
     def _transact(self, records, offsets=None, membership=None):
@@ -130,11 +130,14 @@ class Transactor:
             self._producer = None
 
     def _retry(self, call, *arguments):
-        while True:
+        """Gives up in the end, since librdkafka may never finish a call whose broker has left."""
+        for attempts_left in reversed(range(_ATTEMPTS)):
             try:
                 return call(*arguments, _WAIT_SECONDS)
             except KafkaException as failure:
-                if not (failure.args[0].retriable() and self._workload.is_writing()):
+                if not (
+                    attempts_left and failure.args[0].retriable() and self._workload.is_writing()
+                ):
                     raise
             time.sleep(0.1)
 
