@@ -133,7 +133,8 @@ class Transactor:
         """Gives up in the end, since librdkafka may never finish a call whose broker has left."""
         for attempts_left in reversed(range(_ATTEMPTS)):
             try:
-                return call(*arguments, _WAIT_SECONDS)
+                call(*arguments, _WAIT_SECONDS)
+                return
             except KafkaException as failure:
                 if not (
                     attempts_left and failure.args[0].retriable() and self._workload.is_writing()
