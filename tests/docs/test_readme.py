@@ -61,7 +61,10 @@ def test_every_example_in_a_page_or_in_help_has_flags_that_its_command_takes():
     texts += [command.help.partition("Example")[2] for command in commands.values()]
     examples = re.findall(r"(?:^ *|[$|] |bin/)lakestream ([a-z].*)", "\n".join(texts), re.M)
     for name, *arguments in (shlex.split(example, comments=True) for example in examples):
-        known = {"--help", *(flag for option in commands[name].params for flag in option.opts)}
+        command = commands[name]
+        if arguments and arguments[0] in getattr(command, "commands", ()):
+            command = command.commands[arguments[0]]
+        known = {"--help", *(flag for option in command.params for flag in option.opts)}
         assert {word for word in arguments if re.match(r"--?\w", word)} <= known, (name, arguments)
     for name, command in commands.items():
         assert f"lakestream {name}" in command.help.partition("Example")[2]

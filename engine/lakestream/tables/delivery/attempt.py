@@ -30,6 +30,7 @@ from lakestream.tables.delivery.block_budget import BlockBudget
 from lakestream.tables.delivery.commit_loop import CommitLoop, StoppedAtRecord
 from lakestream.tables.delivery.progress import ProgressTracker, Rest, settings_of
 from lakestream.tables.delivery.redrive import rounds
+from lakestream.tables.delivery.stream_tables import StreamTables
 from lakestream.tables.prepare.former_schemas import Decoders
 from lakestream.tables.sink import CommitConflict, SinkError, TableUnusable
 from lakestream.tables.sinks.pool import SinkPool, capabilities_of
@@ -137,16 +138,8 @@ class DeliveryAttempt:
         default_type = SchemaType.JSON if is_cdc else table.policy.default_schema_type
         decoders = Decoders(self.registry, stream, policy.debezium, default_type)
         async with self.sinks.using(table.catalog, table.policy.connection_overrides) as sink:
-            loop = CommitLoop(
-                self.cluster_id,
-                self.catalog,
-                self.logs,
-                self.scanner,
-                tracker,
-                policy,
-                sink,
-                decoders,
-            )
+            tables = StreamTables(self.cluster_id, self.catalog, tracker, policy, sink)
+            loop = CommitLoop(tables, self.logs, self.scanner, decoders)
             more = await loop.run(bounds, read_ms, self._budget)
             if tracker.redrive_due and not more:
                 try:

@@ -11,44 +11,40 @@ A block that retypes a column waits until the table has been rewritten, and is t
 """
 
 import asyncio
-import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
-import numpy as np
 import pyarrow as pa
 
 from lakestream.api.catalog import table_of
 from lakestream.api.logs import Bounds
-from lakestream.api.policy import ErrorMode, TableIdentifier, WriteMode, retention_of
+from lakestream.api.policy import ErrorMode, WriteMode
 from lakestream.api.status import MaterializationState as State
 from lakestream.api.units import MIB
 from lakestream.schemas.columns.rescued import Rescued
-from lakestream.storage.cluster.catalog_cache import CatalogCache
 from lakestream.storage.logs import Logs
 from lakestream.storage.read.scan import LogScanner
-from lakestream.tables.delivery import dead_letters, metrics, rebuild, rewrite, tally
+from lakestream.tables.delivery import dead_letters, metrics, tally
 from lakestream.tables.delivery.block_budget import FULL_BLOCK_BYTES, BlockBudget, Share
-from lakestream.tables.delivery.claimed_table import ClaimedTable
 from lakestream.tables.delivery.overtaking import Overtakers
-from lakestream.tables.delivery.progress import ProgressTracker
 from lakestream.tables.delivery.redrive import rounds
 from lakestream.tables.delivery.redrive.history import removal_ends
+from lakestream.tables.delivery.rewriter import Rewriter
+from lakestream.tables.delivery.stream_tables import StreamTables
 from lakestream.tables.misfits import Tally
 from lakestream.tables.prepare import keyless, last_per_key, row_moves
 from lakestream.tables.prepare.block import Block, first_offsets, read_block
 from lakestream.tables.prepare.block_builder import PreparedBlock
 from lakestream.tables.prepare.former_schemas import Decoders
 from lakestream.tables.prepare.prepare import most_rows, prepare
-from lakestream.tables.sink import CommitConflict, Offsets, Sink, TableUnusable
+from lakestream.tables.sink import Offsets, TableUnusable
 from lakestream.tables.sinks.threads import run_in_own_thread
 from lakestream.tables.state import PendingBlock, digest
-from lakestream.tables.toolkit.claim import Claim, Lineage
+from lakestream.tables.toolkit.claim import Lineage
 from lakestream.tables.toolkit.columns import HEADERS, KEY
-from lakestream.tables.toolkit.evolution import Retyping, evolve
 from lakestream.tables.toolkit.settings import EffectivePolicy
 
 logger = logging.getLogger(__name__)
@@ -68,44 +64,31 @@ class StoppedAtRecord(TableUnusable):
 class CommitLoop:
     """Does one delivery attempt's writing, to the stream's table and to its dead-letter table."""
 
-    cluster_id: str
-    catalog: CatalogCache
+    tables: StreamTables
     logs: Logs
     scanner: LogScanner
-    tracker: ProgressTracker
-    policy: EffectivePolicy
-    sink: Sink
     decoders: Decoders
 
     def __post_init__(self) -> None:
-        stream, policy, saved = self.tracker.stream, self.policy, self.tracker.progress
-        self._stream, self._resolution = stream, self.tracker.table
-        self._new_claim = Claim(
-            cluster=self.cluster_id,
-            namespace=stream.namespace,
-            topic=stream.logical_name,
-            generation="",
-            stream_id=stream.id,
-            rebuild_token=saved.rebuild_token,
-            write_mode=policy.mode,
-            key=policy.layout.key,
-            adopted=False,
+        self.catalog, self.tracker, self.sink = (
+            self.tables.catalog,
+            self.tables.tracker,
+            self.tables.sink,
         )
-        layout = policy.with_key(policy.layout.key or (saved.key if policy.debezium else ())).layout
-        self._table = ClaimedTable(self.sink, self._resolution.table, layout, self._new_claim)
-        self._dead_letters: ClaimedTable | None = None
+        self._stream, self._resolution = self.tracker.stream, self.tracker.table
+        self._table, self._rewriter = self.tables.table, Rewriter(self.tables, _ATTEMPT_SECONDS)
         self._committed = False
         self._goal: Offsets = {}
         self._goal_ms = 0
-        self._rewrite: rewrite.Plan | None = None
+
+    @property
+    def policy(self) -> EffectivePolicy:
+        return self.tables.policy
 
     @property
     def activity(self) -> str:
         """What the status says while the table takes no records."""
-        names = (
-            ", ".join(repr(name[:80]) for name in self._rewrite.fields[:5]) if self._rewrite else ""
-        )
-        return names and f"the table is being rewritten, to retype {names}"
+        return self._rewriter.activity
 
     async def run(self, bounds: Mapping[int, Bounds], read_ms: int, budget: BlockBudget) -> bool:
         """Delivers up to `bounds`, which are from `read_ms`. Returns True if it left what was due.
@@ -115,18 +98,17 @@ class CommitLoop:
         # Only the ends, all read at one moment, show which record of a key came last.
         goal = {partition: log.end for partition, log in bounds.items()}
         self._goal, self._goal_ms = goal, read_ms
-        await self._open(bounds)
+        await self.tables.open(bounds)
         self._recover()
         await self._note_reissued()
         tracker, deadline = self.tracker, time.monotonic() + _ATTEMPT_SECONDS
-        self._rewrite = rewrite.saved_plan(tracker.progress.rewrite, self._table, self._applied())
-        tracker.update(rewrite=tracker.progress.rewrite if self._rewrite else "")
+        self._rewriter.resume()
         while await self._has_work():
             if time.monotonic() > deadline or self._settings_changed():
                 return True
             with budget.share() as share:
-                if self._rewrite:
-                    await self._advance_rewrite(self._rewrite)
+                if self._rewriter.is_busy:
+                    self._committed |= await self._rewriter.advance()
                 else:
                     await self._deliver_block(share)
         if self._table.outdated:
@@ -141,9 +123,9 @@ class CommitLoop:
         """Does a round of the redrive, once `run` has left nothing. Returns True if more is due."""
         if not self.policy.rewrites:
             raise TableUnusable(dead_letters.cannot_read_back(self._resolution))
-        letters = await self._open_dead_letters(may_adopt=False)
+        letters = await self.tables.open_dead_letters(may_adopt=False)
         delivery = rounds.Delivery(
-            self._applied, self._begin_rewrite, self._write, self._settings_changed
+            self.tables.applied_policy, self._rewriter.begin, self._write, self._settings_changed
         )
         self._committed = True
         parts = self.tracker, self.sink, self.scanner, self.decoders, self._table
@@ -151,146 +133,24 @@ class CommitLoop:
 
     async def upkeep(self, due: bool) -> None:
         """Has the sink maintain both tables, if that is `due` or if anything was committed."""
-        if self._rewrite:
+        if self._rewriter.is_busy:
             return  # Maintenance would change the rows under it.
         if due and (self.tracker.progress.dead_letters or self._stream.redrives):
-            await self._open_dead_letters()
+            await self.tables.open_dead_letters()
         if due or self._committed:
             await run_in_own_thread(self._table.upkeep)
-            if self._dead_letters:
-                await run_in_own_thread(self._dead_letters.upkeep)
+            if self.tables.dead_letters:
+                await run_in_own_thread(self.tables.dead_letters.upkeep)
 
     async def _has_work(self) -> bool:
-        """Whether a block or a rewrite is due. New hints start a rewrite without any record."""
-        tracker, table, goal, policy = self.tracker, self._table, self._goal, self._applied()
-        if tracker.progress.pending or self._rewrite:
+        """Whether a block or a step of a rewrite is due."""
+        tracker, goal = self.tracker, self._goal
+        if tracker.progress.pending or self._rewriter.is_busy:
             return True
-        if table.claim and policy.with_hints(lineage := table.claim.lineage) != lineage:
-            times = np.empty(0, np.int64)
-            if wanted := evolve(table.schema, lineage, [], times, policy, self.sink).retyping:
-                await self._begin_rewrite(wanted)
-        return bool(self._rewrite or (tracker.backlog(goal) and not tracker.is_resting(goal)))
-
-    async def _begin_rewrite(self, wanted: Retyping) -> None:
-        table, policy = self._table, self._applied()
-        if wanted.renames:
-            renaming = wanted.schema, wanted.renames, wanted.lineage, policy.layout
-            await run_in_own_thread(table.ensure_schema, *renaming)
-            return
-        async with self._rescuing_if_refused(wanted.lineage, wanted.fields):
-            self._rewrite = await run_in_own_thread(rewrite.plan, wanted, table, policy, self.sink)
-        if self._rewrite:
-            await self.tracker.save(rewrite=self._rewrite.text())
-            logger.info("%s: %s", self._resolution.full_name, self.activity)
-        else:
-            await run_in_own_thread(table.set_lineage, wanted.lineage)
-
-    async def _advance_rewrite(self, plan: rewrite.Plan) -> None:
-        arguments = plan, self._table, self._applied(), self.sink, _ATTEMPT_SECONDS
-        async with self._rescuing_if_refused(plan.lineage, plan.fields):
-            done = await run_in_own_thread(rewrite.advance, *arguments)
-        if done:
-            self._rewrite, self._committed = None, True
-            await self.tracker.save(rewrite="")
-
-    @contextlib.asynccontextmanager
-    async def _rescuing_if_refused(
-        self, lineage: Lineage, fields: Sequence[str]
-    ) -> AsyncIterator[None]:
-        """Lets the table keep its types if it refuses a rewrite that no hint has asked for."""
-        claim, known = self._table.claim, self.tracker.progress.refused_retypes
-        try:
-            yield
-        except TableUnusable as error:
-            if claim is None or claim.lineage.hints != lineage.hints or known.keys() >= {*fields}:
-                raise
-            refused = known | dict.fromkeys(fields, str(error)[:300])
-            await self.tracker.save(rewrite="", refused_retypes=refused)
-            raise CommitConflict(f"{error}; values that do not fit are rescued") from None
-
-    def _applied(self) -> EffectivePolicy:
-        """The policy, with what the table's claim settles."""
-        claim, policy = self._table.claim, self.policy
-        if claim is None:
-            return policy
-        policy = replace(
-            policy.with_key(claim.key or policy.layout.key),
-            adopted=bool(claim.adopted),
-            refused_retypes=self.tracker.progress.refused_retypes,
+        await self._rewriter.follow_hints()
+        return self._rewriter.is_busy or bool(
+            tracker.backlog(goal) and not tracker.is_resting(goal)
         )
-        if self.tracker.progress.pending and not policy.atomic:
-            # Part of the block may be in the table already, so it is repeated under the same types.
-            return replace(policy, columns=(), rewrites=False)
-        return policy
-
-    async def _open(self, bounds: Mapping[int, Bounds]) -> None:
-        """Loads the table, and brings the progress into line with it."""
-        tracker, table, saved = self.tracker, self._table, self.tracker.progress
-        await run_in_own_thread(table.open, saved, self.policy, len(bounds), self._still_writes)
-        tracker.update(hold={})
-        if table.claim and saved.rebuild_token in table.claim.former_tokens:
-            # The dead letters go by the same token as the table.
-            token = table.claim.rebuild_token
-            self._new_claim = msgspec.structs.replace(self._new_claim, rebuild_token=token)
-        if saved.inheriting:
-            await self._own_dead_letters()
-            tracker.update(inheriting=False)
-        if table.claim is None:
-            await self._start_afresh()
-            return
-        decision = table.decide(saved, self.policy, offsets=table.committed_offsets)
-        if decision.action is rebuild.Action.REFUSE:
-            raise TableUnusable(decision.reason)
-        if table.claim.stream_id != self._stream.id and not saved.generation:
-            # The start position was used up by an earlier topic; a recreated one goes in whole.
-            tracker.update(origin={partition: log.start for partition, log in bounds.items()})
-        tracker.update(
-            generation=table.claim.generation,
-            key=table.claim.key,
-            offsets=dict(table.committed_offsets),
-            superseded=None,
-            rebuild_refused=False,
-        )
-        await self._count_expiring()
-
-    async def _start_afresh(self) -> None:
-        """Gets ready for the first commit to a table that is yet to be created or emptied."""
-        tracker, table = self.tracker, self._table
-        tracker.update(offsets={})
-        letters = await self._own_dead_letters() if tracker.progress.rebuild_token else None
-        if table.outdated:
-            await self._confirm_rebuild(table)
-        elif letters and letters.outdated and rebuild.guards_dead_letters(tracker.progress):
-            await self._confirm_rebuild(letters)
-        if letters and letters.outdated:
-            await run_in_own_thread(letters.empty)  # A rebuild judges every record anew.
-        if not table.outdated:
-            tracker.update(superseded=None)
-        if not tracker.progress.dead_letters:
-            # There are no rows yet that a mistyped retention could delete.
-            retention = retention_of(self._resolution.policy)
-            self.policy = self.policy.with_retention(retention)
-            tracker.update(retention=retention, deferred=None, first=dict(tracker.position))
-
-    async def _confirm_rebuild(self, table: ClaimedTable) -> None:
-        saved = self.tracker.progress
-        decision = table.decide(saved, self.policy)
-        if decision.tentative:
-            assert table.found_claim is not None
-            log = await self.tracker.log_facts(table.found_claim)
-            decision = table.decide(saved, self.policy, log=log)
-        refused = decision.action is not rebuild.Action.REBUILD
-        self.tracker.update(rebuild_refused=refused)
-        if refused:
-            raise TableUnusable(decision.reason)
-
-    async def _count_expiring(self) -> None:
-        """Counts, once, the rows that a deferred edit of the retention will delete."""
-        deferred = self.tracker.progress.deferred
-        if deferred and deferred.rows is None and (age := deferred.wanted.row_retention_ms):
-            cutoff_ms = max(deferred.until_ms - age, 0)
-            rows = await run_in_own_thread(self._table.loaded.rows_before, cutoff_ms)
-            self.tracker.update(deferred=msgspec.structs.replace(deferred, rows=rows))
 
     def _recover(self) -> None:
         """Leaves an interrupted block pending, to be repeated, only if part of it may be in."""
@@ -323,7 +183,7 @@ class CommitLoop:
         share.size = block.records.nbytes
         prepared = await self._prepare(block, may_cut=not repeated)
         if prepared.retyping:
-            await self._begin_rewrite(prepared.retyping)
+            await self._rewriter.begin(prepared.retyping)
             return
         stop = None
         while found := self._first_stop(prepared):
@@ -333,7 +193,7 @@ class CommitLoop:
                 raise StoppedAtRecord(stop)
             prepared = await self._prepare(block.head(position), may_cut=False)
             if prepared.retyping:
-                await self._begin_rewrite(prepared.retyping)
+                await self._rewriter.begin(prepared.retyping)
                 return
         if prepared.block.end != block.start:
             await self._commit(prepared, repeated)
@@ -360,7 +220,7 @@ class CommitLoop:
 
     async def _prepare(self, block: Block, may_cut: bool) -> PreparedBlock:
         claim, schema = self._table.claim, self._table.schema
-        policy = self._applied()
+        policy = self.tables.applied_policy()
         lineage = claim.lineage if claim else Lineage()
         decoder = await self.decoders.of(block.start, block.end)
         known = self.tracker.progress.record_keys
@@ -439,7 +299,9 @@ class CommitLoop:
         unrescued: Sequence[Rescued] = ()
         if prepared.bad and not self.policy.rescue:
             # Reading a few with rescue on gives the values from which a hint is worked out.
-            policy = replace(self._applied().with_key(prepared.key), rescue=True, rewrites=False)
+            policy = replace(
+                self.tables.applied_policy().with_key(prepared.key), rescue=True, rewrites=False
+            )
             block = tally.some_bad(prepared)
             decoder = await self.decoders.of(block.start, block.end)
             table = prepared.schema, prepared.lineage
@@ -506,7 +368,7 @@ class CommitLoop:
 
     async def _write_dead_letters(self, block: Block, bad: Mapping[int, str], version: int) -> None:
         letters = await asyncio.to_thread(dead_letters.letters_of, block, bad)
-        table = await self._open_dead_letters()
+        table = await self.tables.open_dead_letters()
         if topic := self.policy.dlq_topic:
             catalog = self.catalog.current
             await dead_letters.forward(self.logs, catalog, self._stream, topic, letters)
@@ -516,41 +378,6 @@ class CommitLoop:
         text = "%s: %d bad record(s) went to %s; the first is at %s: %.300s"
         name = self._resolution.full_name
         logger.warning(text, name, len(bad), table, block.locate(position), reason)
-
-    async def _open_dead_letters(self, may_adopt: bool = True) -> ClaimedTable:
-        if self._dead_letters is None:
-            name = dead_letters.table_name(self._resolution.table)
-            layout = replace(self.policy.layout, key=(), partition_by=(), sort_by=())
-            claim = msgspec.structs.replace(
-                self._new_claim, dead_letters=True, write_mode=WriteMode.APPEND, key=()
-            )
-            table = ClaimedTable(self.sink, name, layout, claim)
-            policy = replace(self.policy, adopt=may_adopt and self.policy.adopt)
-            saved, partitions = self.tracker.progress, len(self._stream.log_ids)
-            await run_in_own_thread(table.open, saved, policy, partitions, self._still_writes)
-            self._dead_letters = table
-        return self._dead_letters
-
-    async def _own_dead_letters(self) -> ClaimedTable | None:
-        """Opens the dead-letter table without adopting it. None if it is not this stream's."""
-        with contextlib.suppress(TableUnusable):
-            await self._open_dead_letters(may_adopt=False)
-        return self._dead_letters
-
-    def _still_writes(self, claim: Claim, name: TableIdentifier) -> bool:
-        """Whether the stream that made this claim still writes the table of that name."""
-        catalog, ours = self.catalog.current, self._resolution
-        for other in catalog.streams.values():
-            if (other.namespace, other.logical_name) != (claim.namespace, claim.topic):
-                continue
-            if (table := table_of(catalog, other)) is None:
-                continue
-            # Two TableCatalogs may lead to one place, as all that use the built-in catalog do.
-            place, our_place = ((r.catalog.type, r.connection) for r in (table, ours))
-            theirs = dead_letters.table_name(table.table) if claim.dead_letters else table.table
-            if theirs == name and (table.catalog.name == ours.catalog.name or place == our_place):
-                return True
-        return False
 
     def _settings_changed(self) -> bool:
         catalog = self.catalog.current
