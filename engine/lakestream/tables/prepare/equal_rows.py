@@ -68,7 +68,7 @@ def keys_of(rows: pa.Table) -> list[RowKey]:
     return list(zip(*(rows[name].cast(pa.int64()).to_pylist() for name in POSITION), strict=True))
 
 
-@dataclass
+@dataclass(eq=False)
 class _Bucket:
     """The `before`s that look alike in one view, and the rows that look like them."""
 
@@ -76,11 +76,21 @@ class _Bucket:
     time: int = 0  # That of the latest.
     stored: list[RowKey] = field(default_factory=list)
     written: list[RowKey] = field(default_factory=list)  # By the block itself.
+    # The buckets that have any of its stored rows, itself too, and how many they may take in all.
+    sharers: set["_Bucket"] = field(default_factory=set)
+    room: int = 0
+
+    def store(self, row: RowKey, sharers: Sequence["_Bucket"]) -> None:
+        self.room += sum(len(each.wanted) for each in sharers if each not in self.sharers)
+        self.sharers.update(sharers)
+        self.stored.append(row)
+        if len(self.stored) > 2 * self.room:
+            self.trim()
 
     def trim(self) -> None:
         """Keeps as many as can be needed, the likeliest first: the last before the event."""
         self.stored.sort(key=lambda row: (row[2] > self.time, abs(row[2] - self.time), -row[1]))
-        del self.stored[len(self.wanted) :]
+        del self.stored[self.room :]
 
 
 class Matcher:
@@ -120,11 +130,13 @@ class Matcher:
             )
             if (age := (lacking, lacking.union(older))) not in views:
                 views[age] = self._views_of(*age)
-            for view in views[age]:
-                if bucket := self._index(view).get(self._seen_in(view, cells)):
-                    (bucket.stored if stored else bucket.written).append(key)
-                    if len(bucket.stored) > 2 * len(bucket.wanted):
-                        bucket.trim()
+            alike = (self._index(view).get(self._seen_in(view, cells)) for view in views[age])
+            buckets = [bucket for bucket in alike if bucket]
+            for bucket in buckets:
+                if stored:
+                    bucket.store(key, buckets)
+                else:
+                    bucket.written.append(key)
 
     def rows(
         self, order: Sequence[int], precedes: Callable[[RowKey, int], bool]
