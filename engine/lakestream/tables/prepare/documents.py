@@ -92,7 +92,7 @@ class Documents:
         events |= {p: {operation: "d"} for p in values.nulls.tolist() if ids.get(p, {}).get("id")}
         self.looks_up |= any(e.get(operation) == "u" and e.get("after") for e in events.values())
         texts: list[bytes | None] = [None] * count
-        replaced: set[str] = set()  # The documents that a later event writes whole or deletes.
+        replaced: set[str | None] = set()  # The documents that later events write or delete.
         for position in sorted(events, reverse=True):
             try:
                 event = _event(events[position], ids.get(position, {}), operation, reader)

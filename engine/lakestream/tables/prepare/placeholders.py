@@ -102,7 +102,8 @@ def with_values_of(rows: pa.Table, others: pa.Table, sources: Mapping[str, Posit
     `sources` has, for a column, the index among `others` for each row, or -1 if it keeps its own.
     """
     rescued: dict[int, Entries] = {}
-    own, theirs = (t[RESCUED].to_pylist() if has_rescued(t) else [] for t in (rows, others))
+    own: list[str | None] = rows[RESCUED].to_pylist() if has_rescued(rows) else []
+    theirs: list[str | None] = others[RESCUED].to_pylist() if has_rescued(others) else []
     for name, indexes in sources.items():
         values = pa.chunked_array([*rows[name].chunks, *others[name].chunks], rows[name].type)
         values = values.take(np.where(indexes < 0, np.arange(len(rows)), len(rows) + indexes))
