@@ -213,7 +213,8 @@ class History:
             bad = np.array(sorted(prepared.bad))
             applied = bad[~letters.holds(self.dead_letters, places.take(bad))]
             asked.note(partition, log, int(offsets[applied].max(initial=_NONE)), sure=False)
-        if prepared.truncate is None:
+        # The letters from before a truncation that the progress knows are void, and not asked.
+        if prepared.truncate is None or self.tracker.progress.record_keys.source.truncation:
             return block.end[partition]
         asked.note(partition, log, int(offsets[prepared.truncate]), sure=True)
         return int(offsets[prepared.truncate]) + 1
