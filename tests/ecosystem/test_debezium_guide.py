@@ -25,7 +25,7 @@ from tests.support.spark import Spark
 from tests.support.stores import Stores
 from tests.support.waiting import eventually
 
-pytestmark = [pytest.mark.long, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.long, pytest.mark.timeout(1800)]
 
 SEEDS = os.environ.get("DEBEZIUM_SEEDS", "1").split()
 STEPS = int(os.environ.get("DEBEZIUM_STEPS", "45"))
@@ -247,3 +247,28 @@ async def test_connect_crashes_and_sends_its_events_again(db, lake, worker):
     worker.process.kill()
     await asyncio.to_thread(worker.restart)
     assert await steps("insert") == 2 * first + 1
+
+
+async def test_a_crash_of_connect_brings_a_second_snapshot(db, lake, server, worker):
+    name = new_name()
+    db.execute(f"CREATE TABLE {name} (id int); ALTER TABLE {name} REPLICA IDENTITY FULL")
+    db.execute(f"INSERT INTO {name} VALUES (1), (1), (2)")
+    await follow(lake, name, prefix="again")
+
+    async def has(*ids):
+        await lake.deliver()
+        assert sorted(await lake.column("id", table=f"again_public_{name}")) == list(ids)
+        return True
+
+    own = {"topic.prefix": "again", "slot.name": "again", "table.include.list": f"public.{name}"}
+    await asyncio.to_thread(worker.run_connector, "again", connector(server, **own))
+    await eventually(lambda: has(1, 1, 2), timeout=PATIENCE)
+    db.execute(f"INSERT INTO {name} VALUES (3)")
+    await eventually(lambda: has(1, 1, 2, 3), timeout=PATIENCE)
+    worker.process.kill()
+    db.execute(f"DELETE FROM {name} WHERE id = 2; INSERT INTO {name} VALUES (4)")
+    await asyncio.to_thread(worker.restart)
+    await eventually(lambda: has(1, 1, 3, 4), timeout=PATIENCE)
+    db.execute(f"INSERT INTO {name} VALUES (5)")
+    await eventually(lambda: has(1, 1, 3, 4, 5), timeout=PATIENCE)
+    assert (await lake.bounds(f"again.public.{name}")).end == 9  # Four are of that snapshot.

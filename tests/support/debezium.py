@@ -72,7 +72,7 @@ class SourceLog:
         self._connector, self._keyed, self._at = connector, keyed, at
         self._numbers = itertools.count(1)
 
-    def event(self, op, before=None, after=None, *, number=None):
+    def event(self, op, before=None, after=None, *, number=None, **said):
         """`number` gives it the place of an earlier event, as the rows of a COPY have."""
         n = number or next(self._numbers)
         lsn = f"00000027:{n + 8:08x}:0001"
@@ -82,13 +82,23 @@ class SourceLog:
             "mysql": {"file": f"bin.{999_999 + n // 2}", "pos": 4 + n % 2, "row": 0},
             "sqlserver": {"commit_lsn": lsn, "change_lsn": lsn, "event_serial_no": 1},
         }.get(self._connector, {})
-        source = {"connector": self._connector, "table": "t", "ts_ms": self._at, **place}
+        source = {"connector": self._connector, "table": "t", "ts_ms": self._at, **place, **said}
         value = {"op": op, "before": before, "after": after, "source": source, "ts_ms": self._at}
         row = after or before
         return record(value, {"id": row["id"]} if row and self._keyed else None, at=self._at)
 
-    def insert(self, id_, v="a", **more):
-        return self.event("c", after={"id": id_, "v": v}, **more)
+    def snapshot(self, *ids, version="3.7.1.Final", last_v="a"):
+        """The rows of one snapshot, which share a time and a place. It is taken a minute later."""
+        self._at += 60_000
+        said = {"number": next(self._numbers), "version": version}
+        events = [
+            self.insert(id_, op="r", snapshot="true" if n else "first", **said)
+            for n, id_ in enumerate(ids[:-1])
+        ]
+        return [*events, self.insert(ids[-1], last_v, op="r", snapshot="last", **said)]
+
+    def insert(self, id_, v="a", op="c", **more):
+        return self.event(op, after={"id": id_, "v": v}, **more)
 
     def delete(self, id_, v="a"):
         return self.event("d", before={"id": id_, "v": v})

@@ -15,11 +15,14 @@ class Place(Value, frozen=True):
     last_commit: int = 0  # Orders PostgreSQL's transactions, whose changes mingle in its log.
     source_ms: int = 0  # When the source made the change,
     sent_ms: int = 0  # and when the connector read it. An event that is sent again has a later one.
+    snapshot: bool = False  # It is a row of a snapshot of the whole table, which `source_ms` names.
 
     def precedes(self, other: "Place") -> bool:
         """Whether the source made this change before the other."""
         if self.table and other.table and self.table != other.table:
             return False
+        if other.snapshot:
+            return self._was_sent_before(other) and not self.repeats(other)
         if self.log and other.log and self.log != other.log:
             return self.log < other.log and self.is_no_newer_than(other)
         if self.partition == other.partition:
@@ -35,9 +38,17 @@ class Place(Value, frozen=True):
         return self.source_ms <= other.source_ms
 
     def repeats(self, other: "Place") -> bool:
-        """Whether both have one place in the source's log."""
+        """Whether both have one place in the source's log, as the rows of one snapshot do."""
+        if self.snapshot and other.snapshot:
+            return (self.table, self.source_ms) == (other.table, other.source_ms)
         same = (self.table, self.log, self.source_ms) == (other.table, other.log, other.source_ms)
         return same and bool(self.log)
+
+    def _was_sent_before(self, other: "Place") -> bool:
+        """A snapshot lacks the transactions that were open at its place in the log."""
+        if self.partition == other.partition:
+            return self.offset < other.offset
+        return self.timestamp < other.timestamp and self.sent_ms <= other.sent_ms
 
 
 class LastEvent(Value, frozen=True):
@@ -64,7 +75,7 @@ class SourceHistory(Value, frozen=True):
 
     table: str = ""  # That of the first event.
     routed: bool = False  # The topic has the events of other tables too.
-    truncation: Place | None = None  # The last.
+    truncation: Place | None = None  # The last. Without a key, a snapshot counts as one.
     looks_up_documents: bool = False  # A MongoDB update has come with its whole document.
     # The rest is for a table without a key.
     last_event: LastEvent | None = None

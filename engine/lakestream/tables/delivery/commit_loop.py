@@ -24,6 +24,7 @@ from lakestream.api.logs import Bounds
 from lakestream.api.policy import ErrorMode, WriteMode
 from lakestream.api.status import MaterializationState as State
 from lakestream.api.units import MIB
+from lakestream.metadata.cluster import formats
 from lakestream.schemas.columns.rescued import Rescued
 from lakestream.storage.logs import Logs
 from lakestream.storage.read.scan import LogScanner
@@ -38,6 +39,7 @@ from lakestream.tables.misfits import Tally
 from lakestream.tables.prepare import keyless, last_per_key, row_moves
 from lakestream.tables.prepare.block import Block, first_offsets, read_block
 from lakestream.tables.prepare.block_builder import PreparedBlock
+from lakestream.tables.prepare.documents import DOCUMENT_KEY
 from lakestream.tables.prepare.former_schemas import Decoders
 from lakestream.tables.prepare.prepare import most_rows, prepare
 from lakestream.tables.sink import Offsets, TableUnusable
@@ -247,12 +249,17 @@ class CommitLoop:
         needs_table = self._table.claim is not None or len(prepared.writes.positions) > 0
         if needs_table:
             self._table.check_columns(prepared.schema, self.policy.sort_key)
-        prepared, matches = await self._spare_overtakers(prepared), None
+        if prepared.truncation or prepared.befores or DOCUMENT_KEY in prepared.schema.names:
+            await self._exclude_format_1()
+        prepared = await self._spare_overtakers(prepared)
+        matches = None
         if prepared.befores:
-            matches = repeated.matches if repeated else None
-            if matches is None:
-                matches = await run_in_own_thread(self._matches, prepared)
-            prepared = await asyncio.to_thread(keyless.with_matches, prepared, matches)
+            if repeated and repeated.matches is not None:
+                found: keyless.Matches = repeated.matches
+            else:
+                found = await run_in_own_thread(self._matches, prepared)
+            prepared = await asyncio.to_thread(keyless.with_matches, prepared, found)
+            matches = None if self.policy.atomic else dict(found)
         missed, gap = await self._gap(block)
         bad, start, end = len(prepared.bad), dict(block.start), dict(block.end)
         dead, skipped = (bad, 0) if self.policy.errors == ErrorMode.LOG else (0, bad)
@@ -260,13 +267,11 @@ class CommitLoop:
         caught_up = self._goal_ms if all(end.get(p, 0) >= self._goal[p] for p in self._goal) else 0
         pending = PendingBlock(start, end, version, dead, skipped, missed, gap, keys, caught_up)
         rescued, counts = tally.values_in(prepared.rescued), await self._tally(prepared)
-        pending = msgspec.structs.replace(pending, rescued=rescued, tally=counts)
+        pending = msgspec.structs.replace(pending, rescued=rescued, tally=counts, matches=matches)
         if self.policy.keyed:
             tracker.update(
                 removals=tracker.progress.removals.after(start, end, removal_ends(prepared))
             )
-        if matches is not None and not self.policy.atomic:
-            pending = msgspec.structs.replace(pending, matches=dict(matches))
         fitting = FULL_BLOCK_BYTES * len(block) // max(block.records.nbytes, 1)
         tracker.update(full_records=min(fitting or self._most_records, self._most_records))
         await tracker.save(pending=pending, version=version)
@@ -294,6 +299,12 @@ class CommitLoop:
         if gap:
             logger.warning("%s: %s", self._resolution.full_name, gap)
         await tracker.save()
+
+    async def _exclude_format_1(self) -> None:
+        """Its compactors misread keyless tables and documents, and forget the last truncation."""
+        metadata = self.tracker.metadata
+        if (await metadata.read_cluster()).identity.format < 2:
+            await metadata.write(formats.require, 2, watermark=True)
 
     async def _tally(self, prepared: PreparedBlock) -> Tally:
         unrescued: Sequence[Rescued] = ()
@@ -336,8 +347,6 @@ class CommitLoop:
     def _write(self, prepared: PreparedBlock, version: int, name: str) -> None:
         table, block, schema = self._table, prepared.block, prepared.schema
         table.ensure_schema(schema, prepared.steps, prepared.lineage, prepared.layout)
-        if prepared.befores:
-            prepared = keyless.with_matches(prepared, self._matches(prepared))
         rows, deletes, truncate = prepared.writes.rows, None, prepared.truncation is not None
         if prepared.key and truncate:
             rows, _ = row_moves.follow(prepared, lambda _: schema.empty_table(), self.sink)

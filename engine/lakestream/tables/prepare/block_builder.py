@@ -62,7 +62,6 @@ class PreparedBlock:
     retyping: Retyping | None = None  # If set, the table needs it first, and nothing else holds.
     refused: Sequence[Rescued] = ()  # The values that made their records bad.
     truncation: Place | None = None  # The table first loses its rows from before this.
-    void: Sequence[int] = ()  # The events from before the last truncation, which change nothing.
     # For a table without a key. Until `keyless` has found their rows, `deletes` names none.
     befores: Befores | None = None
 

@@ -86,11 +86,8 @@ def with_matches(prepared: PreparedBlock, matches: Matches) -> PreparedBlock:
 
 
 def _befores(prepared: PreparedBlock) -> Befores:
-    """A redrive leaves events out by taking them from the block's deletions."""
-    befores, deletes = prepared.befores, prepared.deletes
-    assert befores is not None and deletes is not None
-    chosen = np.isin(befores.rows.positions, deletes.positions)
-    return replace(befores, rows=befores.rows.part(chosen))
+    assert prepared.befores is not None
+    return prepared.befores
 
 
 def _ranks(befores: Befores) -> dict[int, int]:

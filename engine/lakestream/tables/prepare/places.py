@@ -13,13 +13,19 @@ from lakestream.tables.source_history import Place
 from lakestream.tables.toolkit.columns import kind
 
 _TABLE = ("name", "db", "schema", "table", "collection")
-_TEXTS = (*_TABLE, "sequence", "file", "commit_lsn", "change_lsn")
+_OF_SNAPSHOT = ("connector", "version", "snapshot")
+_TEXTS = (*_TABLE, "sequence", "file", "commit_lsn", "change_lsn", *_OF_SNAPSHOT)
 _NUMBERS = ("ts_ms", "lsn", "txId", "pos", "row", "event_serial_no")
 _OF_RECORD = ("partition", "offset", "timestamp")
 _SENT = "sent_ms"
 _LAST_COMMIT = re.compile(r'\["([0-9]{1,19})"')
 _BINLOG_NUMBER = re.compile(r"\.([0-9]{1,18})\Z")
 _SQL_SERVER_LSN = re.compile("[0-9a-f]{8}:[0-9a-f]{8}:[0-9a-f]{4}", re.IGNORECASE)
+# These connectors give one `ts_ms` to all rows of a table's snapshot. Before 2.2, each may differ.
+_WHOLE_SNAPSHOT = re.compile(
+    r"(postgresql|mysql|mariadb|sqlserver) (2\.[2-9]|[3-9]|[1-9][0-9])\.\S+ "
+    "(true|(first|last)(_in_data_collection)?)"
+)
 
 
 def source_of(events: DecodedRun) -> DecodedRun:
@@ -81,6 +87,7 @@ def places_of(records: pa.Table, sources: Sequence[DecodedRun]) -> dict[int, Pla
                 int(last_commit[1]) if last_commit else 0,
                 source.get("ts_ms") or 0,
                 source.get(_SENT) or 0,
+                _is_of_snapshot(source),
             )
     return dict(sorted(places.items()))
 
@@ -89,6 +96,11 @@ def _table(source: dict[str, Any]) -> str:
     if not source.get("table") and not source.get("collection"):
         return ""
     return sys.intern(".".join(filter(None, map(source.get, _TABLE)))[:1000])
+
+
+def _is_of_snapshot(source: dict[str, Any]) -> bool:
+    said = " ".join(source.get(name) or "" for name in _OF_SNAPSHOT)
+    return bool(source.get("ts_ms") and _WHOLE_SNAPSHOT.fullmatch(said))
 
 
 def _log_position(source: dict[str, Any]) -> tuple[int, ...]:

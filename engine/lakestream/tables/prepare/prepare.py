@@ -116,16 +116,19 @@ async def prepare(
             retyping=evolved.retyping,
         )
 
-    truncation, void = None, NO_POSITIONS
+    truncation = None
     if policy.mode == WriteMode.CDC:
         if mongo:
             history = structs.replace(history, looks_up_documents=mongo.looks_up)
-        found = await asyncio.to_thread(truncations.in_block, block.records, events, history)
+        at_snapshots = policy.keyless and policy.truncates and not record_keys.selected
+        found = await asyncio.to_thread(
+            truncations.in_block, block.records, events, history, at_snapshots=at_snapshots
+        )
         truncation = found.truncation
         record_keys = structs.replace(record_keys, source=found.history)
         if len(found.void) and policy.truncates:
-            events.leave_out(void := found.void)
-            evolved = replace(evolved, runs=write_modes.without(evolved.runs, void))
+            events.leave_out(found.void)
+            evolved = replace(evolved, runs=write_modes.without(evolved.runs, found.void))
 
     source_key: tuple[str, ...] = ()
     flattened = policy.mode == WriteMode.CDC and policy.operation_field in _FLATTENED
@@ -147,7 +150,7 @@ async def prepare(
         keys = member_keys.in_keys(keys, policy.key_members)
     builder = BlockBuilder(block, events, evolved, policy, sink)
     prepared = await asyncio.to_thread(builder.build, keys, source_key, record_keys)
-    return replace(prepared, truncation=truncation, void=void.tolist())
+    return replace(prepared, truncation=truncation)
 
 
 def most_rows(schema: pa.Schema) -> int:

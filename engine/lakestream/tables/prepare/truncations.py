@@ -2,6 +2,9 @@
 
 A truncate event has no key, so it is in any one partition, and the source's own order counts. An
 event from before it may come later: from another partition, or again after a crash of Connect.
+
+Without a key, the rows of a snapshot would not replace those that the table has. So there each
+snapshot begins with a truncation.
 """
 
 import time
@@ -30,8 +33,10 @@ class Outcome(NamedTuple):
     history: SourceHistory
 
 
-def in_block(records: pa.Table, events: Events, history: SourceHistory) -> Outcome:
-    """Also marks the truncate events that are bad."""
+def in_block(
+    records: pa.Table, events: Events, history: SourceHistory, *, at_snapshots: bool
+) -> Outcome:
+    """Also marks the truncate events that are bad. With `at_snapshots`, those truncate too."""
     tables = places.tables_of(events.sources)
     first = history.table or min(tables, key=tables.__getitem__, default="")
     others = [position for table, position in tables.items() if table != first]
@@ -41,17 +46,18 @@ def in_block(records: pa.Table, events: Events, history: SourceHistory) -> Outco
     events.truncates = sorted(p for p in events.truncates if p < routed_from)
 
     last, new = history.truncation, None
-    if not events.truncates and (
+    reads = [p for p in events.reads if p < routed_from] if at_snapshots else []
+    if not (events.truncates or reads) and (
         last is None or places.are_newer_than(records, events.sources, last)
     ):
         return Outcome(None, np.empty(0, np.int64), history)
     by_position = places.places_of(records, events.sources)
-    for place in map(by_position.__getitem__, events.truncates):
+    truncating = [*events.truncates, *(p for p in reads if by_position[p].snapshot)]
+    for place in map(by_position.__getitem__, sorted(truncating)):
         if last is None or not (place.precedes(last) or place.repeats(last)):
             last = new = place
-    assert last is not None
-    void = np.array([p for p, place in by_position.items() if place.precedes(last)], np.int64)
+    void = [p for p, place in by_position.items() if last and place.precedes(last)]
     if new:
         # One timestamp far in the future must not make every later event void.
         last = structs.replace(new, timestamp=min(new.timestamp, int(time.time() * 1000)))
-    return Outcome(new, void, structs.replace(history, truncation=last))
+    return Outcome(new, np.array(void, np.int64), structs.replace(history, truncation=last))

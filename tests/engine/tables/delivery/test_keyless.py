@@ -68,6 +68,16 @@ async def test_rows_are_found_after_their_table_was_altered(lake):
     assert await rows(lake, "id") == [1, 1, 3, 5]
 
 
+async def test_changes_from_before_and_after_an_alteration_each_get_one_of_equal_rows(iceberg):
+    old, new = Declared(id=INT), Declared(id=INT, added=INT)
+    await iceberg.declare(**DEBEZIUM)
+    await iceberg.deliver(*[old.event("c", after={"id": 1}, keyed=False)] * 9)
+    await iceberg.deliver(
+        old.event("d", {"id": 1}, keyed=False), new.event("d", {"id": 1, "added": 7}, keyed=False)
+    )
+    assert await rows(iceberg, "id") == [1] * 7
+
+
 async def test_plain_json_gains_and_loses_columns(iceberg):
     await iceberg.declare(**DEBEZIUM)
     await iceberg.deliver(*(event("c", after={"id": n, "v": "a"}) for n in (1, 2, 3)))
@@ -118,6 +128,40 @@ async def test_a_last_insert_that_comes_again_is_known_by_the_connectors_run(ice
     assert await rows(iceberg, "id") == [1, 2, 3]
 
 
+@pytest.mark.parametrize("connector", ["postgresql", "mysql"])
+async def test_a_snapshot_replaces_the_rows(iceberg, connector):
+    log = SourceLog(connector, keyed=False)
+    await iceberg.declare(**DEBEZIUM)
+    await iceberg.deliver(*log.snapshot(1, 1, 2)[:2])  # Connect crashes.
+    again = log.snapshot(1, 1, 2, 3)
+    await iceberg.deliver(*again[:2])
+    # A transaction that was open during the snapshot has an earlier place in the log.
+    await iceberg.deliver(*again[2:], log.insert(4, number=1), log.delete(1))
+    assert await rows(iceberg, "id") == [1, 2, 3, 4]
+    await iceberg.deliver(log.insert(5), *log.snapshot(5, 6), *log.snapshot(6), log.insert(7))
+    assert await rows(iceberg, "id") == [6, 7]
+
+
+async def test_a_snapshot_replaces_the_rows_of_every_partition(iceberg):
+    log = SourceLog(keyed=False)
+    old, late, new = log.snapshot(1, 2, 3), log.insert(4), log.snapshot(5, 6, 7)
+    await iceberg.declare(partitions=3, **DEBEZIUM)
+    await iceberg.deliver(old[1], partition=1)
+    await iceberg.deliver(old[0])
+    await iceberg.deliver(log.insert(8), partition=1)  # It has overtaken the second snapshot.
+    assert await rows(iceberg, "id") == [1, 2, 8]
+    await iceberg.deliver(*new[1:])
+    await iceberg.deliver(old[2], late, new[0], partition=2)
+    assert await rows(iceberg, "id") == [5, 6, 7, 8]
+
+
+async def test_the_rows_of_an_old_connectors_snapshot_may_each_have_a_time(iceberg):
+    log = SourceLog(keyed=False)
+    await iceberg.declare(**DEBEZIUM)
+    await iceberg.deliver(*(log.snapshot(n, version="1.9.8.Final")[0] for n in (1, 2)))
+    assert await rows(iceberg, "id") == [1, 2]
+
+
 async def test_a_change_may_overtake_its_row_in_another_partition(iceberg):
     log = SourceLog(keyed=False)
     kept, first, second = map(log.insert, (0, 1, 2))
@@ -153,12 +197,12 @@ async def test_a_crash_at_each_step_removes_one_row(lake):
     assert chance >= 4
 
 
-async def test_a_redrive_applies_each_change_to_one_row(iceberg):
+async def test_a_redrive_adds_equal_rows_but_none_that_a_snapshot_has_replaced(iceberg):
     log = SourceLog(keyed=False)
     await iceberg.declare(**CDC, **STRICT)
-    await iceberg.deliver(log.insert(0, 0), log.insert(0, 0))
-    update = [log.insert(1), log.insert(1), log.event("u", {"id": 0, "v": 0}, {"id": 2, "v": "a"})]
-    await iceberg.deliver(*update, log.delete(1), log.insert(3, 0))
-    assert await rows(iceberg, "id") == [0, 0, 3]
-    assert await redriven(iceberg, CDC) == (4, 0, 0)
-    assert (await rows(iceberg, "id"), await iceberg.letters("payload")) == ([0, 1, 2, 3], [])
+    await iceberg.deliver(log.insert(0, 0))
+    await iceberg.deliver(log.insert(1))
+    await iceberg.deliver(*log.snapshot(2, 2, 3, last_v=0))
+    assert await rows(iceberg, "id") == [3]
+    assert await redriven(iceberg, CDC) == (2, 1, 0)
+    assert (await rows(iceberg, "id"), await iceberg.letters("payload")) == ([2, 2, 3], [])

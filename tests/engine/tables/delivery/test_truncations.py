@@ -7,6 +7,8 @@ import msgspec
 import pytest
 
 from lakestream.api.capabilities import BUILT_IN
+from lakestream.metadata.cluster import processes
+from lakestream.metadata.schema import cluster
 from tests.engine.tables.delivery.test_exactly_once import Worker
 from tests.engine.tables.delivery.test_redrive import CDC, STRICT, redriven
 from tests.support.debezium import UNCHANGED, SourceLog, sent_by
@@ -124,6 +126,31 @@ async def test_a_sink_that_cannot_truncate_stops_whatever_the_error_mode(iceberg
         await iceberg.set_policy(framework=framework, rebuildToken="after the truncate")
         await iceberg.deliver()
         assert await iceberg.by_id() == {2: "a"}
+
+
+@pytest.mark.parametrize(
+    "events",
+    [
+        [change("t"), change("c", after={"id": 1})],
+        [record({"op": "c", "after": {"id": 1}})],
+        [record({"op": "c", "after": '{"_id": 1, "id": 1}'}, {"id": "1"})],
+    ],
+    ids=["truncation", "keyless", "document"],
+)
+async def test_what_the_release_would_misread_waits_for_format_2(iceberg, events):
+    metadata, old = iceberg.engine.metadata, processes.Process("compactor", format=1)
+    await metadata.write(lambda c: c.execute(cluster.update().values(format=1)), watermark=False)
+    await metadata.write(processes.beat, "old", old, 600_000, watermark=False)
+    await iceberg.declare(framework={"writeMode": "CDC", "commit": {"maxRetries": 0}})
+    await iceberg.deliver(*events)
+    status = await iceberg.status()
+    assert (status.state, await iceberg.column("id")) == ("DEGRADED", [])
+    assert "older release: a compactor" in status.message
+
+    await metadata.write(processes.leave, "old", watermark=False)
+    await iceberg.deliver()
+    assert await iceberg.column("id") == [1]
+    assert (await metadata.read_cluster()).identity.format == 2
 
 
 async def test_a_redrive_does_not_bring_back_what_was_truncated(iceberg):
