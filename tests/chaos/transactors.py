@@ -2,9 +2,11 @@
 
 import contextlib
 import random
+import threading
 import time
+from concurrent.futures import Future
 
-from confluent_kafka import Consumer, KafkaException, Producer, TopicPartition
+from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
 
 from tests.chaos.cluster import PARTITIONS
 from tests.chaos.history import Transaction
@@ -133,7 +135,7 @@ class Transactor:
         """Gives up in the end, since librdkafka may never finish a call whose broker has left."""
         for attempts_left in reversed(range(_ATTEMPTS)):
             try:
-                call(*arguments, _WAIT_SECONDS)
+                _within_its_timeout(call, *arguments)
                 return
             except KafkaException as failure:
                 if not (
@@ -141,6 +143,24 @@ class Transactor:
                 ):
                     raise
             time.sleep(0.1)
+
+
+def _within_its_timeout(call, *arguments):
+    """librdkafka's `send_offsets_to_transaction` ignores its timeout while it waits for a cached
+    coordinator that has left the cluster. Such a call is left behind, with its producer."""
+    outcome = Future()
+
+    def run():
+        try:
+            outcome.set_result(call(*arguments, _WAIT_SECONDS))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    try:
+        outcome.result(4 * _WAIT_SECONDS)
+    except TimeoutError:
+        raise KafkaException(KafkaError(KafkaError._TIMED_OUT)) from None
 
 
 class _Source:

@@ -13,7 +13,9 @@ from tests.support.batches import CODECS, client_batch, client_records
 LIMIT = 2**20
 
 cells = st.none() | st.binary(max_size=20) | st.sampled_from([b"x" * n for n in (63, 64, 8192)])
-timestamps = st.sampled_from([-1, 0, batches.MAX_TIMESTAMP]) | st.integers(0, batches.MAX_TIMESTAMP)
+# From -1 to the very last, the delta wraps around, which the Python client cannot do.
+LATEST = batches.MAX_TIMESTAMP - 1
+timestamps = st.sampled_from([-1, 0, LATEST]) | st.integers(0, LATEST)
 headers = st.lists(st.tuples(st.text(max_size=5), cells), max_size=3).map(tuple)
 records = st.lists(st.tuples(timestamps, cells, cells, headers), min_size=1, max_size=6)
 producers = st.just((-1, -1, -1)) | st.tuples(
