@@ -64,7 +64,7 @@ async def _demo(files: FileWatcher, folder: DataFolder) -> None:
         raise Failure(f"the table's {len(preview.rows):,} rows are not the orders, once each")
     print(f"4. Each is a row of the Iceberg table {preview.table}, exactly once. The last five:\n")
     last = sorted(preview.rows, key=lambda row: row["id"])[-5:]
-    shown = [name for name in preview.columns if name not in ("__key", "__headers")]
+    shown = [name for name in preview.columns if name not in ("__key", "__headers", "__rescued")]
     display.console().print(display.rows_view(shown, last))
     print(f"\nNext, keep a cluster running for your own clients: {_command()} dev")
 
