@@ -11,22 +11,20 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from lakestream.api.units import MIB
 from lakestream.schemas.columns.hints import Rules
 from lakestream.storage.read.scan import LogScanner
 from lakestream.tables.delivery.claimed_table import ClaimedTable
 from lakestream.tables.delivery.progress import ProgressTracker
 from lakestream.tables.prepare import places
-from lakestream.tables.prepare.block import Block, read_block
+from lakestream.tables.prepare.block import Block
 from lakestream.tables.prepare.former_schemas import Decoders
+from lakestream.tables.prepare.rereading import read_again
 from lakestream.tables.sink import Rewrite
 from lakestream.tables.source_history import Place
 from lakestream.tables.state import digest
 from lakestream.tables.toolkit.columns import OFFSET, PARTITION, TIMESTAMP, plain_schema
 
 _FIRST_WINDOW = 8
-_BLOCK_BYTES = 8 * MIB
-_BLOCK_RECORDS = 32_768
 
 
 @dataclass(frozen=True)
@@ -88,15 +86,8 @@ class Overtakers:
         timestamp of those that come after them."""
         passed, later = False, None
         while start < end:
-            block = await read_block(
-                self.scanner,
-                self.tracker.stream.log_ids,
-                {partition: start},
-                self.decoders.clip({partition: start}, {partition: end}),
-                max_bytes=_BLOCK_BYTES,
-                max_records=_BLOCK_RECORDS,
-                merged=False,
-            )
+            log_ids = self.tracker.stream.log_ids
+            block = await read_again(self.scanner, log_ids, self.decoders, partition, start, end)
             decoder, records = await self.decoders.of(block.start, block.end), block.records
             decoder.rules = Rules()  # No row may keep its event from being read.
             decoded = await decoder.values(records["value"], None, records["headers"])

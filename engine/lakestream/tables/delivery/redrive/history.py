@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakestream.api.logs import IndexEntry
-from lakestream.api.units import INT64_MAX, MIB
+from lakestream.api.units import INT64_MAX
 from lakestream.metadata.log import index
 from lakestream.schemas.columns.decoded import Positions
 from lakestream.storage.read.loader import units_of
@@ -21,10 +21,11 @@ from lakestream.storage.read.scan import LogScanner
 from lakestream.tables.delivery.claimed_table import ClaimedTable
 from lakestream.tables.delivery.progress import ProgressTracker
 from lakestream.tables.delivery.redrive import letters
-from lakestream.tables.prepare.block import Block, read_block
+from lakestream.tables.prepare.block import Block
 from lakestream.tables.prepare.block_builder import PreparedBlock
 from lakestream.tables.prepare.former_schemas import Decoders
 from lakestream.tables.prepare.last_per_key import groups_of
+from lakestream.tables.prepare.rereading import read_again
 from lakestream.tables.prepare.run_caster import metadata_of
 from lakestream.tables.prepare.write_modes import BlockRows
 from lakestream.tables.sink import Sink
@@ -32,8 +33,6 @@ from lakestream.tables.sinks.threads import run_in_own_thread
 from lakestream.tables.toolkit.cast import Mask, mask_of
 from lakestream.tables.toolkit.columns import OFFSET, PARTITION, POSITION
 
-_BLOCK_BYTES = 8 * MIB
-_BLOCK_RECORDS = 100_000
 _NONE = -1
 
 
@@ -171,15 +170,8 @@ class History:
         self, asked: _Asked, partition: int, log: _Timeline, start: int, end: int
     ) -> int:
         """Notes what one block removes, and returns the offset at which to go on."""
-        block = await read_block(
-            self.scanner,
-            self.tracker.stream.log_ids,
-            {partition: start},
-            self.decoders.clip({partition: start}, {partition: end}),
-            max_bytes=_BLOCK_BYTES,
-            max_records=_BLOCK_RECORDS,
-            merged=False,
-        )
+        log_ids = self.tracker.stream.log_ids
+        block = await read_again(self.scanner, log_ids, self.decoders, partition, start, end)
         if not len(block):
             return block.end[partition]
         prepared = await self.prepare(block)
