@@ -23,7 +23,7 @@ from lakestream.metadata import schema as tables
 from lakestream.metadata.log import rows as logs
 from lakestream.metadata.log import transactional_ids, undecided
 from lakestream.objects import folder_of
-from lakestream.repair.recover import open_unpaired
+from lakestream.repair.stores import open_unpaired
 from lakestream.repair.verify import verify
 from lakestream.roles.compactor import compaction_of, maintenance_of, materializer_of
 from lakestream.roles.gc import apply_retention, collector_of

@@ -68,7 +68,7 @@ class Stores:
         from lakestream.storage.engine import open_engine
         from lakestream.storage.options import EngineOptions
 
-        options = EngineOptions(**{"flush_interval": 0.01, **options})
+        options = EngineOptions(**{"flush_interval": 0.01, "journal_patience": 0, **options})
         async with open_engine(
             metadata=self.metadata, storage=self.storage, options=options
         ) as engine:

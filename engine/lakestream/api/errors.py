@@ -145,5 +145,9 @@ class StoresNotPaired(MustStop):
     """The database is empty, another cluster's, or older than the object store knows it to be."""
 
 
+class BehindTheJournal(StoresNotPaired):
+    """The bucket has a cut of the database with changes that the database lacks."""
+
+
 class FormatTooNew(MustStop):
     """The stores hold a format that this release cannot read."""

@@ -2,16 +2,13 @@
 
 import asyncio
 import sys
-from typing import TYPE_CHECKING, Annotated
+from functools import partial
+from typing import Annotated
 
 import typer
 
-from lakestream.api.catalog import Catalog
 from lakestream.cli import flags
 from lakestream.cli.failure import Failure
-
-if TYPE_CHECKING:
-    from lakestream.repair.recover import Plan
 
 
 def verify(
@@ -36,11 +33,15 @@ def recover(
     metadata: flags.Metadata,
     storage: flags.Storage,
     yes: Annotated[bool, typer.Option("--yes", help="Act without asking.")] = False,
+    skip_damage: Annotated[
+        bool, typer.Option("--skip-damage", help="Give up what follows a damaged journal object.")
+    ] = False,
     trusted_cas: flags.TrustedCAs = None,
 ) -> None:
-    """Go on after a database restore. Shows its plan before it acts.
+    """Rebuild an empty or outdated database from the bucket. Shows its plan before it acts.
 
-    Roles that still use the database from which the backup came are stopped first.
+    Roles that still use another database of the cluster are stopped first. It can be interrupted,
+    and run again.
 
     \b
     Example:
@@ -49,97 +50,60 @@ def recover(
     from lakestream.roles.trusted_cas import trusting
 
     with trusting(trusted_cas):
-        asyncio.run(_recover(metadata, storage, yes))
+        asyncio.run(_recover(metadata, storage, yes, skip_damage))
 
 
 async def _verify(metadata: str, storage: str, deep: bool) -> None:
-    from rich.console import Console
-    from rich.progress import Progress
-
-    from lakestream.repair.recover import open_existing, paired
+    from lakestream.cli.progress import showing_progress
+    from lakestream.repair.report import log_name
+    from lakestream.repair.stores import open_existing, paired
     from lakestream.repair.verify import verify as find_damage
+    from lakestream.repair.verify import verify_journal
 
     async with open_existing(metadata=metadata, storage=storage) as engine:
         await paired(engine)
         catalog = await engine.catalog.refresh()
-        console = Console(stderr=True)
-        with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-            task = bar.add_task("Checking logs", total=None)
-
-            def progress(done: int, total: int) -> None:
-                bar.update(task, completed=done, total=total)
-
-            found = [damage async for damage in find_damage(engine, deep=deep, progress=progress)]
+        with showing_progress() as progress:
+            damaged = find_damage(engine, deep=deep, progress=partial(progress, "Checking logs"))
+            found = [damage async for damage in damaged]
+            in_journal = await verify_journal(engine, deep=deep, progress=progress)
     for damage in found:
-        print(damage.describe(_log_name(catalog, damage.log_id)))
-    if found:
-        raise Failure(f"damaged ranges: {len(found)}")
+        print(damage.describe(log_name(catalog, damage.log_id)))
+    if in_journal:
+        print(f"the journal: {in_journal}; the next checkpoint makes it whole")
+    if found or in_journal:
+        raise Failure(f"damaged ranges: {len(found)}" if found else "the journal is damaged")
     print(f"No damage. Partitions checked: {len(catalog.by_log)}.")
 
 
-async def _recover(metadata: str, storage: str, yes: bool) -> None:
-    from lakestream.cli.display import waiting
+async def _recover(metadata: str, storage: str, yes: bool, skip_damage: bool) -> None:
+    from lakestream.cli.progress import showing_progress
     from lakestream.repair import recover as recovery
+    from lakestream.repair import report, stores
+    from lakestream.repair.plan import plan_recovery
 
-    async with recovery.open_existing(metadata=metadata, storage=storage) as engine:
-        with waiting("Comparing the database with the objects"):
-            plan = await recovery.plan_recovery(engine)
+    async with await stores.open_for_recovery(metadata=metadata, storage=storage) as engine:
+        with showing_progress() as progress:
+            plan = await plan_recovery(engine, progress=progress)
             if plan is None:
-                await recovery.paired(engine)  # Two empty stores are a mistyped URL.
-                unused = not await recovery.has_live_roles(engine)
+                await stores.paired(engine)  # Two empty stores are a mistyped URL.
+                unused = not await stores.has_live_roles(engine)
                 if unused and yes:
-                    plan = await recovery.plan_recovery(engine, of_a_copy=True)
+                    plan = await plan_recovery(engine, of_a_copy=True, progress=progress)
         if plan is None:
             print("The stores are paired. There is nothing to recover.")
             if unused:
                 print("If this database is a copy, add --yes to fence off the original's roles.")
             return
-        print(
-            f"The database is at watermark {plan.row.identity.watermark}; "
-            f"the object store has seen {plan.marker.watermark}. The plan:"
-        )
-        print("- roles that use another copy of the database are fenced off, and stop")
-        planned = _described(plan, engine.catalog.current, recovery.SET_ASIDE)
-        print("\n".join(planned), flush=True)
-        if not yes and not (sys.stdin.isatty() and typer.confirm("Go on?")):
-            raise Failure("nothing was changed; add --yes to carry out this plan")
-        with waiting("Fencing off other roles, and recovering"):
-            plan = await recovery.recover(engine, plan)
-        if (done := _described(plan, engine.catalog.current, recovery.SET_ASIDE)) != planned:
-            print("The object store changed before the fence held. What was done:", *done, sep="\n")
-    print("Recovered. The roles can start again.")
-
-
-def _described(plan: "Plan", catalog: Catalog, set_aside: str) -> list[str]:
-    lines = [
-        f"- {_log_name(catalog, log_id)}: {_loss(old, new)}; writing goes on at {new}"
-        for log_id, (old, new) in plan.moves.items()
-    ]
-    lines += [
-        f"- {damage.describe(_log_name(catalog, damage.log_id))}; readers will pass over them"
-        for damage in plan.missing
-    ]
-    if (created := plan.marker.next_log_id - plan.row.next_log_id) > 0:
-        lines.append(f"- partitions created after the backup are forgotten: {created}")
-    lines.append(
-        f"- objects that the database does not know move to {set_aside}/: {len(plan.unknown)}"
-    )
-    lines.append("- log ids and producer ids go on past any that were issued")
-    return lines
-
-
-def _loss(old: int, new: int) -> str:
-    from lakestream.repair.recover import INLINE_LEAP
-
-    if new - old == INLINE_LEAP:  # No object shows a loss, but inline records leave no trace.
-        return f"any records from offset {old} on are lost"
-    count = f" (at most {new - old})" if new - old < INLINE_LEAP else ""
-    return f"the records from offset {old} on are lost{count}"
-
-
-def _log_name(catalog: Catalog, log_id: int) -> str:
-    stream = catalog.by_log.get(log_id)
-    if stream is None:
-        return f"log {log_id}"
-    partition = stream.log_ids.index(log_id)
-    return f"{stream.topic or stream.full_name} partition {partition} (log {log_id})"
+        print(*report.plan_lines(plan, engine.catalog.current), sep="\n", flush=True)
+        try:
+            recovery.refuse_damage(plan.source, skip_damage)
+            if not yes and not (sys.stdin.isatty() and typer.confirm("Go on?")):
+                raise Failure("nothing was changed; add --yes to carry out this plan")
+            with showing_progress() as progress:
+                done = await recovery.recover(
+                    engine, plan, skip_damage=skip_damage, progress=progress
+                )
+        except recovery.JournalDamaged as error:
+            raise Failure(f"{error} with --skip-damage") from None
+    print("What was done:", *done.lines(), "Recovered. The roles can start again.", sep="\n")

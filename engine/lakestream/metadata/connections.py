@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from lakestream.api.errors import InvalidArgument, StoreUnavailable
 from lakestream.api.units import MIB
 from lakestream.metadata.address import settings_in
+from lakestream.metadata.dialect import SERVER
 from lakestream.objects.folder import locked
 from lakestream.objects.space import DiskReserve
 
@@ -76,10 +77,17 @@ def _postgresql(url: str, session: str) -> sa.Engine:
         if getattr(failure.original_exception, "sqlstate", None) in READ_ONLY_STATES:
             failure.is_disconnect = True
 
+    def note_server(
+        connection: psycopg.Connection[Any], entry: sa.pool.ConnectionPoolEntry
+    ) -> None:
+        [(entry.info["server"],)] = connection.execute(f"SELECT {SERVER}")
+        connection.rollback()
+
     pool = sa.create_engine(
         "postgresql+psycopg://", creator=connect, isolation_level="READ COMMITTED", **_POOL
     )
     sa.event.listen(pool, "handle_error", discard_if_read_only)
+    sa.event.listen(pool, "connect", note_server)
     return pool
 
 

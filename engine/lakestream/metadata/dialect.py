@@ -13,6 +13,8 @@ NOW_MS = {
     "postgresql": "(extract(epoch FROM clock_timestamp()) * 1000)::bigint",
     "sqlite": "CAST(round((julianday('now') - 2440587.5) * 86400000) AS INTEGER)",
 }
+# Differs between a PostgreSQL server and its standby, and after a restart.
+SERVER = "extract(epoch FROM pg_postmaster_start_time())::text"
 
 
 def is_postgresql(connection: sa.Connection) -> bool:

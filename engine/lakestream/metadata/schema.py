@@ -141,3 +141,29 @@ cursors = sa.Table(
     _number("mark_delete"),
     _required("state"),
 )
+
+# Triggers fill it. `txn` is PostgreSQL's transaction id, and on SQLite the row's own number.
+journal_outbox = sa.Table(
+    "journal_outbox",
+    SCHEMA,
+    _required("txn", sa.BigInteger().with_variant(sa.Integer, "sqlite")),
+    _required("time", sa.BigInteger),
+    _required("name"),
+    _required("keys"),
+    sa.Index("journal_outbox_txn", "txn"),
+)
+
+journal_position = sa.Table(
+    "journal_position",
+    SCHEMA,
+    _key("id"),
+    sa.Column("triggers", sa.Text, nullable=False, server_default=""),
+    *map(_number, ("generation", "cut", "cut_id", "cut_time", "shipped_size")),
+    *map(_number, ("checkpoint_time", "checkpoint_size", "checkpoint_cut", "kept_cut")),
+    # While this server runs, the outbox has no row below `first_txn`.
+    sa.Column("server", sa.Text, nullable=False, server_default=""),
+    _number("first_txn"),
+    _number("recovery"),  # The fence of the one recovery that may write to this database.
+)
+
+journal_uploads = sa.Table("journal_uploads", SCHEMA, _key("cut_id"), _number("expires"))

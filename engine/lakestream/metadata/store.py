@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Concatenate, ParamSpec, TypeVar, TypeVarTuple
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, TypeVarTuple
 
 import sqlalchemy as sa
 from prometheus_client import Counter, Histogram
@@ -21,10 +21,10 @@ from prometheus_client import Counter, Histogram
 from lakestream.api.errors import Closed, MustStop, StoresNotPaired, StoreUnavailable
 from lakestream.metadata import transactions
 from lakestream.metadata.cluster import identity
-from lakestream.metadata.cluster.identity import ClusterRow, Identity, check_identity
+from lakestream.metadata.cluster.identity import ClusterRow, Identity
 from lakestream.metadata.connections import POOL_SIZE, SqliteReserve, pool_for, sqlite_file
 from lakestream.metadata.dialect import state_of
-from lakestream.metadata.transactions import LIMITS, CommitConnection
+from lakestream.metadata.transactions import LIMITS, READS, CommitConnection
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -43,6 +43,16 @@ FAILURES = Counter(
 _RETRIED_STATES = ("40001", "40P01")  # A serialization failure and a deadlock.
 
 
+class WaitForCut(Protocol):
+    """Returns once the journal in the bucket has everything that was committed before the call."""
+
+    async def __call__(self, *, at_once: bool = False) -> None: ...
+
+
+class _UnknownServer(Exception):
+    """A connection leads to a server that this process has not checked yet."""
+
+
 class MetadataStore:
     """One process's access to the database: a pool, and threads for each kind of call."""
 
@@ -52,6 +62,14 @@ class MetadataStore:
         self.failure: MustStop | None = None  # Once set, every call raises it.
         self.changed = False  # A write has asked for the watermark to rise.
         self.check_fence: Callable[[], Awaitable[None]] = _unfenced
+        self.shipped: WaitForCut = _unjournalled
+        # Passes a server that has taken another's place. It gets the time when that was first met.
+        self.check_server: Callable[[float], Awaitable[None]] | None = None
+        # Each writer's last commit that stored records, and when it was acknowledged.
+        self.acknowledged: dict[str, tuple[int, float]] = {}
+        self._servers: set[str] = set()
+        self._met: dict[str, float] = {}
+        self._checking_server = asyncio.Lock()
         self._pool = pool_for(url, "primary" if allow_read_only else "read-write")
         self._reserve = SqliteReserve(file) if (file := sqlite_file(url)) else None
         self.is_postgresql = self._pool.dialect.name == "postgresql"
@@ -59,6 +77,8 @@ class MetadataStore:
             "read": ThreadPoolExecutor(4, "metadata-read"),
             "write": ThreadPoolExecutor(POOL_SIZE - 4, "metadata-write"),
             "commit": ThreadPoolExecutor(2, "metadata-commit"),
+            "scan": ThreadPoolExecutor(2, "metadata-scan"),
+            "bulk": ThreadPoolExecutor(1, "metadata-bulk"),
         }
         # SQLite has one writer, and its own wait for the lock sleeps in steps.
         self._write_lock = contextlib.nullcontext() if self.is_postgresql else threading.Lock()
@@ -69,6 +89,18 @@ class MetadataStore:
     ) -> _T:
         """Runs `act`, which only reads. On PostgreSQL each statement has its own snapshot."""
         return await self._call("read", lambda connection: act(connection, *args, **kw))
+
+    async def scan(self, act: Callable[[sa.Connection, *_Args], _T], *args: *_Args) -> _T:
+        """A `read` that may take minutes, and whose statements share one snapshot."""
+        return await self._call("scan", lambda connection: act(connection, *args))
+
+    async def check(self, act: Callable[[sa.Connection, *_Args], _T], *args: *_Args) -> _T:
+        """A `read` that decides whether the database may be used, so that commits wait for it."""
+        return await self._dispatch("read", lambda c: act(c, *args), "commit", any_server=True)
+
+    async def write_bulk(self, act: Callable[[sa.Connection, *_Args], _T], *args: *_Args) -> _T:
+        """A `write` that may take minutes. It leaves the watermark alone."""
+        return await self._call("bulk", lambda connection: act(connection, *args))
 
     async def write(
         self, act: Callable[[sa.Connection, *_Args], _T], *args: *_Args, watermark: Watermark[_T]
@@ -112,20 +144,10 @@ class MetadataStore:
             while reserve.is_nearly_full() and await self.read(release, self._write_lock):
                 pass
 
-    async def read_cluster(self, expected: Identity | None = None) -> ClusterRow:
-        """The cluster's row, checked as a write would check it, or against `expected`."""
-        # Commits wait for a check against the marker, so it must not queue behind readers.
-        threads = "commit" if expected else "read"
-        expected = expected or self.identity
-        assert expected
-
-        def checked(connection: sa.Connection) -> ClusterRow:
-            row = identity.load(connection)
-            check_identity(row.identity if row else None, expected)
-            assert row
-            return row
-
-        return await self._call("read", checked, threads)
+    async def read_cluster(self) -> ClusterRow:
+        """The cluster's row, checked as a write would check it."""
+        assert self.identity
+        return await self.read(identity.load_checked, self.identity)
 
     async def aclose(self) -> None:
         self._closed = True
@@ -140,9 +162,31 @@ class MetadataStore:
     def _note(self, watermark: Watermark[_T], result: _T) -> None:
         self.changed |= watermark(result) if callable(watermark) else watermark
 
-    async def _call(self, kind: str, act: Callable[[sa.Connection], _T], threads: str = "") -> _T:
+    async def _call(self, kind: str, act: Callable[[sa.Connection], _T]) -> _T:
+        while True:
+            try:
+                return await self._dispatch(kind, act, kind, any_server=not self.check_server)
+            except _UnknownServer as unknown:
+                server = str(unknown)
+            await self._admit(server, LIMITS[kind][0])
+
+    async def _admit(self, server: str, seconds: float) -> None:
+        assert self.check_server
+        met = self._met.setdefault(server, time.monotonic())
+        try:
+            async with asyncio.timeout(seconds), self._checking_server:
+                if server not in self._servers:
+                    await self.check_server(met)
+                    self._servers.add(server)
+        except TimeoutError:
+            raise StoreUnavailable(
+                "the metadata store has a new server, which is not yet known to lack nothing"
+            ) from None
+
+    async def _dispatch(
+        self, kind: str, act: Callable[[sa.Connection], _T], threads: str, *, any_server: bool
+    ) -> _T:
         """Runs `act` on a thread. `threads` may name another kind, to use its threads and limit."""
-        threads = threads or kind
         if self._closed:
             raise Closed("the engine is closed")
         if self.failure:
@@ -166,7 +210,8 @@ class MetadataStore:
             with contextlib.suppress(RuntimeError):  # The loop is closed.
                 loop.call_soon_threadsafe(finish, running)
 
-        self._threads[threads].submit(self._run, kind, act, canceller).add_done_callback(hand_over)
+        running = self._threads[threads].submit(self._run, kind, act, canceller, any_server)
+        running.add_done_callback(hand_over)
         try:
             return await answer
         except StoreUnavailable:
@@ -179,19 +224,30 @@ class MetadataStore:
         finally:
             SECONDS.labels(kind).observe(time.perf_counter() - started)
 
-    def _run(self, kind: str, act: Callable[[sa.Connection], _T], canceller: "_Canceller") -> _T:
+    def _run(
+        self,
+        kind: str,
+        act: Callable[[sa.Connection], _T],
+        canceller: "_Canceller",
+        any_server: bool,
+    ) -> _T:
         attempts = 0
         while True:
             attempts += 1
             committing = False
             try:
                 canceller.check()
-                lock = contextlib.nullcontext() if kind == "read" else self._write_lock
+                lock = contextlib.nullcontext() if kind in READS else self._write_lock
                 with lock, self._pool.connect() as connection, canceller.using(connection):
+                    if (server := connection.info.get("server", "")) not in self._servers:
+                        if not any_server:
+                            raise _UnknownServer(server)
+                        if not self.check_server:
+                            self._servers.add(server)
                     if kind != "commit":
                         transactions.begin(connection, kind, self.identity)
                     result = act(connection)
-                    committing = kind != "read"
+                    committing = kind not in READS
                     connection.commit()
                     return result
             except sa.exc.DBAPIError as error:
@@ -225,6 +281,10 @@ class MetadataStore:
 
 async def _unfenced() -> None:
     """A store that is paired with no object store has no fence."""
+
+
+async def _unjournalled(*, at_once: bool = False) -> None:
+    """Nor has it a journal."""
 
 
 class _Canceller:

@@ -11,7 +11,20 @@ from lakestream.metadata.connections import READ_ONLY_STATES
 from lakestream.metadata.dialect import is_postgresql
 
 # For each kind of call, in seconds: the whole call, and the longest pause inside a transaction.
-LIMITS = {"read": (30, 0), "write": (30, 10), "commit": (8, 4)}
+LIMITS = {
+    "read": (30, 0),
+    "write": (30, 10),
+    "commit": (8, 4),
+    "scan": (300, 30),
+    "bulk": (300, 10),
+}
+READS = ("read", "scan")
+# A scan looks rows up by key, and stale statistics must not make each lookup read a whole table.
+_SCAN = f"""
+SET TRANSACTION ISOLATION LEVEL REPEATABLE READ;
+SET LOCAL idle_in_transaction_session_timeout = '{LIMITS["scan"][1]}s'; SET LOCAL jit = off;
+SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL enable_sort = off
+"""
 _IDENTITY = "cluster_id, format, watermark FROM cluster"
 
 
@@ -32,9 +45,11 @@ def settings(kind: str) -> str:
 
 
 def begin(connection: sa.Connection, kind: str, expected: Identity | None) -> None:
-    if kind == "read":
+    if kind in READS:
         if not is_postgresql(connection):
             connection.exec_driver_sql("BEGIN")
+        elif kind == "scan":
+            connection.exec_driver_sql(_SCAN)
         return
     selected = []
     if is_postgresql(connection):

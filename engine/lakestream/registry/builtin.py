@@ -163,7 +163,9 @@ class BuiltinRegistry:
         new = values.NewSchema(
             source, completed, fingerprint, forms, candidate.normalize, candidate.referred_ids
         )
-        return await self._metadata.write(sql.add_version, subject, new, watermark=True)
+        version = await self._metadata.write(sql.add_version, subject, new, watermark=True)
+        await self._metadata.shipped(at_once=True)  # Or a record could outlive its schema.
+        return version
 
     async def delete(self, subject: Subject, numbers: list[int], erase: bool) -> None:
         """Soft-deletes or erases those versions. Raises `StillReferenced` or `Stale`."""

@@ -1,4 +1,4 @@
-"""Holds the transactions that let a restored database go on, and an unused one change buckets."""
+"""Holds the transactions that let a recovered database go on, and an unused one change buckets."""
 
 import uuid
 from collections.abc import Collection, Mapping, Sequence
@@ -7,10 +7,14 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from lakestream.api.errors import StoreUnavailable
+from lakestream.api.logs import IndexEntry
 from lakestream.metadata import dialect, schema
 from lakestream.metadata.cluster import owner, processes
+from lakestream.metadata.journal import position, rebuild
+from lakestream.metadata.journal.position import Position
 from lakestream.metadata.log import index, objects, producers
 from lakestream.metadata.log import rows as logs
+from lakestream.metadata.log.producers import States
 from lakestream.registry import sql as registry_sql
 from lakestream.tables.sinks.iceberg.sql import pointers
 
@@ -22,6 +26,19 @@ class Log(NamedTuple):
     state: int
     start_offset: int
     end_offset: int
+
+
+class Resumption(NamedTuple):
+    """All that the last transaction of a recovery writes."""
+
+    fence: int
+    generation: int
+    journal: Position | None  # Set if the journal begins anew.
+    counters: Mapping[str, int]
+    ends: Mapping[int, int]
+    lost: Sequence[tuple[int, int, int]]  # The ranges to unindex: a log, a start and an end.
+    entries: Sequence[IndexEntry]  # Salvaged, and below `ends`.
+    producers: States
 
 
 def load_logs(connection: sa.Connection, log_id: int | None = None) -> dict[int, Log]:
@@ -37,6 +54,29 @@ def indexed(connection: sa.Connection, keys: Collection[str]) -> list[str]:
     return list(connection.scalars(query))
 
 
+def indexed_after(connection: sa.Connection, after: str, limit: int) -> list[str]:
+    """A page of the keys that index rows name."""
+    key = schema.log_index.c.object_key
+    return list(
+        connection.scalars(sa.select(key).where(key > after).distinct().order_by(key).limit(limit))
+    )
+
+
+def ranges_in(connection: sa.Connection, keys: Collection[str]) -> list[tuple[int, int, int, str]]:
+    """The log, start, end and key of each index row that names one of the objects."""
+    entry = schema.log_index.c
+    query = sa.select(entry.log_id, entry.start_offset, entry.end_offset, entry.object_key)
+    return list(connection.execute(query.where(dialect.among(connection, entry.object_key, keys))))
+
+
+def count_objects(connection: sa.Connection) -> int:
+    return connection.execute(sa.select(sa.func.count()).select_from(schema.objects)).scalar_one()
+
+
+def last_append_time(connection: sa.Connection) -> int:
+    return int(connection.scalar(sa.select(sa.func.max(schema.logs.c.append_time))) or 0)
+
+
 def repoint(connection: sa.Connection, key: str, copy: str) -> None:
     """Makes the index name an object's copy in its place."""
     if not objects.publish(connection, [copy], dialect.now_ms(connection)):
@@ -45,19 +85,20 @@ def repoint(connection: sa.Connection, key: str, copy: str) -> None:
     connection.execute(rows.values(object_key=copy))
 
 
-def resume(
-    connection: sa.Connection,
-    counters: Mapping[str, int],
-    ends: Mapping[int, int],
-    lost: Sequence[tuple[int, int, int]],
-) -> None:
-    """Raises the counters and log ends, and unindexes the `lost` (log, start, end) ranges."""
+def resume(connection: sa.Connection, new: Resumption) -> None:
+    """Raises the counters and the logs' ends, and mends the index."""
+    rebuild.check_turn(connection, new.fence)
+    counters, ends, lost = new.counters, new.ends, new.lost
+    if new.journal:
+        position.restart(connection, new.journal)
+    connection.execute(schema.journal_position.update().values(generation=new.generation))
     connection.execute(schema.cluster.update().values(dict(counters)))
-    # A process that outlived the restore reads the whole catalog again.
+    # Whoever remembers a version from before reads the whole catalog again.
     connection.execute(schema.catalog_entries.update().values(version=counters["catalog_version"]))
     connection.execute(schema.leases.delete().where(~schema.leases.c.name.startswith(owner.LEASE)))
     for table in (schema.members, schema.writers):
         connection.execute(table.delete())
+    producers.save(connection, new.producers)
     producers.outdate(connection, {log_id for log_id, _, _ in lost})
     registry_sql.skip_schema_ids(connection)
     rows = logs.lock(connection, {*ends, *(log_id for log_id, _, _ in lost)})
@@ -67,8 +108,19 @@ def resume(
         rows[log_id] = row._replace(
             waiting_bytes=row.waiting_bytes - waiting, inline_bytes=row.inline_bytes - inline
         )
+    objects.adopt(connection, {entry.key for entry in new.entries if entry.key})
+    index.add(connection, new.entries)
+    for entry in new.entries:
+        row = rows[entry.log_id]
+        rows[row.id] = row._replace(
+            append_time=entry.append_time,
+            appended_bytes=row.appended_bytes + entry.size,
+            waiting_bytes=row.waiting_bytes + entry.size,
+            waiting_since=row.waiting_since if row.waiting_bytes else entry.append_time,
+        )
     moved = [r._replace(end_offset=max(r.end_offset, ends.get(r.id, 0))) for r in rows.values()]
-    logs.save(connection, moved, "end_offset", "waiting_bytes", "inline_bytes")
+    counted = "appended_bytes", "waiting_bytes", "waiting_since", "inline_bytes"
+    logs.save(connection, moved, "end_offset", "append_time", *counted)
 
 
 def unpair(connection: sa.Connection, cluster_id: str, name: str) -> bool:
@@ -86,4 +138,7 @@ def unpair(connection: sa.Connection, cluster_id: str, name: str) -> bool:
     unused = schema.cluster.update().where(
         schema.cluster.c.cluster_id == cluster_id, *(~each for each in stored)
     )
-    return connection.execute(unused.values(cluster_id=uuid.uuid4().hex, watermark=0)).rowcount > 0
+    if not connection.execute(unused.values(cluster_id=uuid.uuid4().hex, watermark=0)).rowcount:
+        return False
+    position.restart(connection, Position(position.load(connection).triggers))
+    return True

@@ -3,13 +3,14 @@
 from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple
 
-from lakestream.api.errors import DamagedObject
+from lakestream.api.errors import DamagedObject, MissingObject
 from lakestream.api.logs import IndexEntry, LogState, Tier
+from lakestream.metadata.journal import position
 from lakestream.metadata.log import index
-from lakestream.repair import sql
+from lakestream.repair import replay, sql
 from lakestream.runtime.tasks import map_bounded
 from lakestream.storage.engine import Engine
-from lakestream.storage.formats import wal
+from lakestream.storage.formats import journal, wal
 from lakestream.storage.read.loader import stamped, units_of
 
 _PAGE = 256
@@ -42,15 +43,35 @@ async def verify(
         progress(done, len(rows))
 
 
+async def verify_journal(
+    engine: Engine, *, deep: bool = False, progress: replay.Progress = lambda *_: None
+) -> DamagedObject | None:
+    """Finds what would stop a rebuild now. Without `deep`, it only lists the objects."""
+    at = await engine.metadata.read(position.inspect)
+    if not at.checkpoint_time:
+        return None
+    if deep:
+        try:
+            found = await replay.contents(engine.objects, at.cut)
+            return (await replay.replay(engine.objects, found, progress)).damage
+        except DamagedObject as error:
+            return error
+    segments = set((await journal.listed(engine.objects, journal.SEGMENTS)).values())
+    if not (checkpoints := await journal.listed(engine.objects, journal.CHECKPOINTS)):
+        return replay.no_checkpoint()
+    needed = range(max(checkpoints.values()) + 1, at.cut + 1)
+    return next((MissingObject(journal.segment_key(n)) for n in needed if n not in segments), None)
+
+
 class _Checker:
     def __init__(self, engine: Engine, deep: bool) -> None:
         self._engine, self._deep = engine, deep
         self._sizes: dict[str, int] = {}  # Of the WAL objects seen, which logs share.
 
     async def check_log(self, row: sql.Log) -> AsyncIterator[Damage]:
-        read, position = self._engine.metadata.read, row.start_offset
+        read, start = self._engine.metadata.read, row.start_offset
         while entries := await read(
-            index.between, row.id, position, row.end_offset, _PAGE, inline=True
+            index.between, row.id, start, row.end_offset, _PAGE, inline=True
         ):
             # Pages share an entry, so that neighbours are always compared as of one moment.
             for before, entry in zip([None, *entries], entries, strict=False):
@@ -62,7 +83,7 @@ class _Checker:
                 yield damage
             if last_page:
                 break
-            position = entries[-1].end
+            start = entries[-1].end
         last = await read(index.last, row.id)
         now = (await read(sql.load_logs, row.id)).get(row.id)
         if last and now and last.end > now.end_offset:

@@ -37,6 +37,8 @@ async def running_gc(engine: Engine, settings: GcSettings) -> AsyncIterator[None
     orphan_age = max(settings.grace_period, engine.options.append_timeout)
     collector, next_listing, published = collector_of(engine), 0.0, False
 
+    engine.shipper.preferred = True
+
     async def one_pass() -> None:
         nonlocal next_listing, published
         if not published:
@@ -59,7 +61,7 @@ async def running_gc(engine: Engine, settings: GcSettings) -> AsyncIterator[None
         engine.processes.join(Process("gc")),
         running(
             repeat("garbage collection", settings.interval, one_pass),
-            repeat("completing an upgrade", 60, Upgrade(engine.metadata).step),
+            repeat("completing an upgrade", 5, Upgrade(engine.metadata).step),
         ),
     ):
         yield

@@ -28,5 +28,7 @@ class EngineOptions:
     merged_bytes: int = 64 * MIB
     merge_files: int = 8
     key_map_bytes: int = 96 * MIB
+    # How long after a cut a table or GC, which wait for the next, may take it themselves.
+    journal_patience: float = 1.2
     lease_duration: float = 6
     process_lifetime: float = 3  # How long after its last heartbeat a process counts as alive.

@@ -83,7 +83,7 @@ class Stores:
 
     async def _with_engine(self, look: Callable[["Engine"], Awaitable[_T]]) -> _T:
         from lakestream.metadata.cluster import identity
-        from lakestream.repair.recover import open_existing, paired
+        from lakestream.repair.stores import open_existing, paired
 
         async with open_existing(metadata=self.metadata, storage=self.storage) as engine:
             await paired(engine)

@@ -12,7 +12,7 @@ from confluent_kafka.admin import AdminClient, NewTopic
 from prometheus_client import REGISTRY
 
 from lakestream.kafka import routing
-from lakestream.repair.recover import INLINE_LEAP
+from lakestream.repair.survey import INLINE_LEAP
 from lakestream.roles.gc import collector_of
 from tests.support.batches import client_batch
 from tests.support.brokers import ThreadBroker, running_cluster, unique

@@ -9,7 +9,9 @@ import sqlalchemy as sa
 
 from lakestream.api.errors import StoreUnavailable
 from lakestream.metadata.cluster import identity
-from lakestream.repair.recover import open_existing, paired, plan_recovery, recover
+from lakestream.repair.plan import plan_recovery
+from lakestream.repair.recover import recover
+from lakestream.repair.stores import open_existing, paired
 from lakestream.repair.verify import verify
 from lakestream.storage.cluster import monitor
 from lakestream.storage.cluster.pairing import read_marker

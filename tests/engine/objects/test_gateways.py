@@ -13,7 +13,7 @@ from aiohttp import web
 
 from lakestream.api.errors import MissingObject, StoreUnavailable
 from lakestream.objects import open_object_store
-from lakestream.repair.recover import open_unpaired
+from lakestream.repair.stores import open_unpaired
 from lakestream.repair.verify import verify
 from lakestream.storage.cluster import fence, pairing
 from lakestream.storage.cluster.pairing import MARKER, read_marker

@@ -12,7 +12,9 @@ from confluent_kafka import Consumer, TopicPartition
 from lakestream.api.errors import LakestreamError, StoresNotPaired, StoreUnavailable
 from lakestream.api.idempotence import AppendStatus
 from lakestream.kafka.wire.errors import Code
-from lakestream.repair.recover import open_unpaired, plan_recovery, recover
+from lakestream.repair.plan import plan_recovery
+from lakestream.repair.recover import recover
+from lakestream.repair.stores import open_unpaired
 from lakestream.roles.gc import collector_of
 from lakestream.storage.cluster import fence
 from lakestream.storage.cluster.pairing import MARKER, read_marker

@@ -16,7 +16,9 @@ from lakestream.metadata import schema
 from lakestream.objects import folder_of
 from lakestream.registry.builtin import BuiltinRegistry
 from lakestream.registry.values import SchemaSource, Subject
-from lakestream.repair.recover import open_unpaired, plan_recovery, recover
+from lakestream.repair.plan import plan_recovery
+from lakestream.repair.recover import recover
+from lakestream.repair.stores import open_unpaired
 from lakestream.repair.verify import verify
 from lakestream.roles.compactor import compaction_of
 from lakestream.roles.gc import collector_of

@@ -16,7 +16,9 @@ from lakestream.metadata.cluster import processes
 from lakestream.metadata.log import rows as logs
 from lakestream.metadata.log import undecided
 from lakestream.objects import folder_of
-from lakestream.repair.recover import open_unpaired, plan_recovery, recover
+from lakestream.repair.plan import plan_recovery
+from lakestream.repair.recover import recover
+from lakestream.repair.stores import open_unpaired
 from lakestream.repair.verify import verify
 from lakestream.roles.compactor import compaction_of, maintenance_of
 from lakestream.roles.gc import apply_retention, collector_of

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 from lakestream.api.errors import FormatTooNew, StoresNotPaired
 from lakestream.metadata import dialect, migrations, primary_keys
+from lakestream.metadata.journal import triggers
 from lakestream.metadata.schema import cluster
 
 # The newest format of a cluster that this release reads. Each kind of object has its own number.
@@ -41,7 +42,8 @@ def check_identity(found: Identity | None, expected: Identity) -> None:
     if found is None:
         raise StoresNotPaired(
             f"the database is empty, but the object store belongs to cluster {expected.cluster_id}:"
-            " use that cluster's database or restore it, or choose an empty storage prefix"
+            " use that cluster's database, or choose an empty storage prefix; if that database is"
+            " lost, run `lakestream recover`"
         )
     if found.cluster_id != expected.cluster_id:
         raise StoresNotPaired(
@@ -76,6 +78,13 @@ def load(connection: sa.Connection) -> ClusterRow | None:
     return ClusterRow(identity, row.catalog_version, row.next_log_id, row.next_producer_id, row.now)
 
 
+def load_checked(connection: sa.Connection, expected: Identity) -> ClusterRow:
+    row = load(connection)
+    check_identity(row.identity if row else None, expected)
+    assert row
+    return row
+
+
 def inspect(connection: sa.Connection) -> tuple[ClusterRow | None, bool]:
     """Returns the row, if the database has one yet, and whether its schema is up to date."""
     revision = migrations.revision(connection)
@@ -92,6 +101,8 @@ def initialise(connection: sa.Connection, cluster_id: str) -> ClusterRow:
     row = advance(connection)
     if row.identity.format >= primary_keys.FORMAT:
         primary_keys.extend(connection)
+    if row.identity.format >= triggers.FORMAT:
+        triggers.install(connection)
     return row
 
 

@@ -50,6 +50,11 @@ def publish(connection: sa.Connection, keys: Collection[str], now: int) -> set[s
     return _insert_new(connection, recent(keys, now), ObjectState.PUBLISHED, now)
 
 
+def adopt(connection: sa.Connection, keys: Collection[str]) -> None:
+    """Publishes unknown objects of any age. It is for a recovery, beside which no GC runs."""
+    _insert_new(connection, keys, ObjectState.PUBLISHED, dialect.now_ms(connection))
+
+
 def tombstone_orphans(connection: sa.Connection, keys: Collection[str]) -> None:
     """Marks unpublished objects for deletion, even one that a late upload has brought back."""
     _insert_new(connection, keys, ObjectState.TOMBSTONED, dialect.now_ms(connection))

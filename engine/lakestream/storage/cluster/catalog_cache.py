@@ -31,14 +31,20 @@ class CatalogCache:
         return self.current
 
     async def edit(self, change: Callable[[Draft], _T]) -> _T:
-        """Commits `change`, unless it raises. It runs on a thread, perhaps more than once."""
+        """Commits `change`, unless it raises. It runs on a thread, perhaps more than once.
+
+        It returns only once the journal has the edit, so that a recovery knows the stream, the
+        profile and the user of every record.
+        """
         async with self._editing:
             before = self.current
             after, result = await self._metadata.write(
                 catalog.edit, before, change, watermark=lambda edited: edited[0] is not before
             )
             self._keep(after)
-            return result
+        if after is not before:
+            await self._metadata.shipped(at_once=True)
+        return result
 
     def _keep(self, snapshot: Catalog) -> None:
         if snapshot.version > self.current.version:

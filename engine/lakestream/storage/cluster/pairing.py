@@ -4,21 +4,28 @@ The marker, the object `cluster.json`, names the cluster and a watermark: a coun
 database has reached. The database's watermark rises first, so the marker is always read first: a
 database below it went back in time. The marker is replaced only if it is still as it was read, so
 it never goes back, and a recovery's fence stays up.
+
+The watermark rises only every few seconds. A database that lacks less is known by the journal: its
+next segment exists already, and came from elsewhere.
 """
 
 import asyncio
 import math
 import time
 import uuid
+from typing import ClassVar
 
 from lakestream.api.errors import DamagedObject, StoresNotPaired, StoreUnavailable
 from lakestream.api.values import Value
 from lakestream.metadata.cluster import identity
 from lakestream.metadata.cluster.identity import ClusterRow, Identity
+from lakestream.metadata.journal import position
+from lakestream.metadata.journal.position import Position
 from lakestream.metadata.store import MetadataStore
 from lakestream.objects.store import ObjectStore, Versioned
 from lakestream.storage.cluster.clock import DatabaseClock
 from lakestream.storage.cluster.fence import Fence, FencedStore
+from lakestream.storage.formats import journal
 from lakestream.storage.formats.checked_json import decode_document, find_document, replace_document
 
 MARKER = "cluster.json"
@@ -30,15 +37,24 @@ _ATTEMPTS = 8
 class Marker(Value, frozen=True):
     """The content of `cluster.json`. A recovery leaps past its counters."""
 
+    COPIED: ClassVar = ("cluster_id", "format", "next_log_id", "next_producer_id")  # From the row.
+
     cluster_id: str
     format: int
     watermark: int
     next_log_id: int
     next_producer_id: int
+    generation: int = 0
+    cut: int = 0  # The journal has come at least so far.
 
     @classmethod
-    def of(cls, row: ClusterRow) -> "Marker":
-        return cls(*row.identity, row.next_log_id, row.next_producer_id)
+    def of(cls, row: ClusterRow, at: Position) -> "Marker":
+        return cls(*row.identity, row.next_log_id, row.next_producer_id, at.generation, at.cut)
+
+    @property
+    def recovery_token(self) -> str:
+        """Names this cluster's next recovery, so that asking for one asks for no later one."""
+        return f"{self.cluster_id[:8]}-{self.generation + 1}"
 
     @property
     def identity(self) -> Identity:
@@ -57,7 +73,7 @@ def marker_in(stored: Versioned | None) -> Marker | None:
 
 
 async def holds_data(objects: ObjectStore) -> bool:
-    for folder in DATA_FOLDERS:
+    for folder in (*DATA_FOLDERS, journal.SEGMENTS, journal.CHECKPOINTS):
         async for _ in objects.list(folder):
             return True
     return False
@@ -76,6 +92,7 @@ class Pairing:
         self._recorded = 0  # The marker's watermark, as last read or written.
         self._needed = 0  # A marker with this watermark covers the changes of this process.
         self._advancing = asyncio.Lock()
+        self._generation = 0
 
     async def establish(self) -> str:
         """Initialises empty stores and migrates older ones. Gives the cluster's id."""
@@ -95,8 +112,12 @@ class Pairing:
                     identity.initialise, uuid.uuid4().hex, watermark=False
                 )
             self._observe(row)
+            at = await self._metadata.read(position.load)
+            self._generation = at.generation
+            await self._check_journal(at)
             if marker is None:
-                await replace_document(self.objects, MARKER, Marker.of(row), None)
+                await replace_document(self.objects, MARKER, Marker.of(row, at), None)
+            if marker is None or marker.generation < at.generation:
                 await self.advance()
         return row.identity.cluster_id
 
@@ -119,10 +140,11 @@ class Pairing:
             stored = await find_document(self.objects, MARKER)
             try:
                 marker = _required(marker_in(stored))
+                self._observe(await self._metadata.check(identity.load_checked, marker.identity))
+                await self._check_journal(await self._metadata.check(position.load))
             except StoresNotPaired as error:
                 self._metadata.failure = error
                 raise
-            self._observe(await self._metadata.read_cluster(marker.identity))
         # A store without conditional writes, or an older release, can put the marker back.
         self._needed, self._recorded = max(self._needed, self._recorded), marker.watermark
         return stored
@@ -146,13 +168,22 @@ class Pairing:
         async with self._advancing:
             await self._raise_watermark(await self.check_marker(), None)
 
+    async def _check_journal(self, at: Position) -> None:
+        if at.generation != self._generation:
+            raise StoresNotPaired(
+                "the database was recovered while this process ran: start it again"
+            )
+        if following := await journal.find_header(self.objects, journal.segment_key(at.cut + 1)):
+            await self._metadata.check(position.require, following.cut, following.cut_id)
+
     async def _raise_watermark(self, stored: Versioned | None, unless_past: int | None) -> None:
+        at = await self._metadata.read(position.load)
         for _ in range(_ATTEMPTS):
             row = await self._metadata.write(identity.raise_watermark, unless_past, watermark=False)
             if row is None:
                 return
             self._observe(row)
-            if await replace_document(self.objects, MARKER, Marker.of(row), stored):
+            if await replace_document(self.objects, MARKER, Marker.of(row, at), stored):
                 self._recorded = row.identity.watermark
                 return
             stored, unless_past = await self.check_marker(), None

@@ -1,4 +1,4 @@
-"""Completes the upgrade of a cluster on PostgreSQL, once nobody is likely to go back."""
+"""Completes an upgrade once the older processes are gone, which lets the journal begin."""
 
 import logging
 import time
@@ -9,8 +9,8 @@ from lakestream.metadata.store import MetadataStore
 
 logger = logging.getLogger(__name__)
 
-# Seconds. Far longer than a roll takes, so an older process that is restarting is not shut out.
-ROLLBACK_WINDOW: float = 24 * 3600
+# Seconds. An older process that is only restarting is not shut out. Until then there is no journal.
+ROLLBACK_WINDOW: float = 60
 
 
 class Upgrade:
@@ -23,7 +23,6 @@ class Upgrade:
 
     async def step(self) -> None:
         metadata = self._metadata
-        self._complete = self._complete or not await metadata.read(primary_keys.are_short)
         if self._complete:
             return
         if (await metadata.read_cluster()).identity.format < primary_keys.FORMAT:
@@ -35,4 +34,7 @@ class Upgrade:
                 return
             await metadata.write(formats.require, primary_keys.FORMAT, watermark=True)
             logger.info("The cluster now has format %d", primary_keys.FORMAT)
-        await metadata.write(primary_keys.extend, watermark=False)
+        if await metadata.read(primary_keys.are_short):
+            await metadata.write(primary_keys.extend, watermark=False)
+        else:
+            self._complete = True

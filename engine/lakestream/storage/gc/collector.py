@@ -1,5 +1,7 @@
 """Deletes the objects that the index no longer names. It lists only `wal/` and `compacted/`.
 
+It deletes only what the journal shows as tombstoned, so a rebuilt database needs none of it.
+
 Before it deletes, it checks the pairing against the object store and records every log's end there:
 a restored database then stops it, and a recovery knows the offsets that the deleted objects held.
 It also names there what it will delete, and only then looks for a recovery's fence. So either it
@@ -56,6 +58,7 @@ class Collector:
             await write(objects.move, keys, State.DELETED, None, watermark=False)
         deleted = 0
         while keys := await read(objects.in_state, _PAGE, State.TOMBSTONED, 0):
+            await self.metadata.shipped()
             await self._announce(keys)
             await self.objects.delete(keys)
             await write(objects.move, keys, State.TOMBSTONED, State.DELETED, watermark=False)

@@ -106,6 +106,7 @@ class Committer:
                 queued.fail(error)
             return
         if ends := self._answer(live, outcomes):
+            self._metadata.acknowledged[self._id] = self._number, time.monotonic()
             self._tail.announce(ends)
 
     async def _readable_by_all(self, live: list[QueuedAppend]) -> list[QueuedAppend]:

@@ -10,10 +10,12 @@ from lakestream.metadata import snapshots
 from lakestream.metadata.log import rows as logs
 from lakestream.metadata.store import MetadataStore
 from lakestream.storage.cluster.clock import DatabaseClock
+from lakestream.storage.journal.shipper import Shipper
 from lakestream.storage.options import EngineOptions
 
 MAX_QUEUED = 2 * MIB
 MAX_AGE_MS = 10 * 60_000
+MAX_JOURNAL_LAG: float = 10  # Seconds.
 _MOST_LEFT_TO_OTHERS = 0.75
 # The backlog is measured by reading every log's row, so only this often while it grows slowly.
 _MEASURE_SECONDS = 10
@@ -25,17 +27,22 @@ OVERFLOWS = Counter(
 
 
 class InlineBudget:
-    """Holds four limits: the rate, the bytes that wait for a commit, the cluster's backlog, and
-    the bytes written under one outside snapshot, whose space PostgreSQL cannot reuse.
+    """Holds five limits: the rate, the bytes that wait for a commit, the cluster's backlog, the
+    bytes written under one outside snapshot, whose space PostgreSQL cannot reuse, and the journal's
+    lag, for which the database has the only copy.
 
-    A producer must leave a part of each unused, and the faster it sends, the larger that part is.
-    So a heavy producer gets whatever the light ones do not take, and never what they need.
+    A producer must leave a part of the first four unused, and the faster it sends, the larger that
+    part is. So a heavy producer gets whatever the light ones do not take, and never what they need.
     """
 
     def __init__(
-        self, metadata: MetadataStore, clock: DatabaseClock, options: EngineOptions
+        self,
+        metadata: MetadataStore,
+        clock: DatabaseClock,
+        shipper: Shipper,
+        options: EngineOptions,
     ) -> None:
-        self._metadata, self._clock = metadata, clock
+        self._metadata, self._clock, self._shipper = metadata, clock, shipper
         self._rate, self._max_backlog = options.inline_rate, options.inline_bytes
         self._credit, self._credited_at = float(self._rate), time.monotonic()  # A second's worth.
         self._queued = self._backlog = self._unmeasured = 0
@@ -60,7 +67,7 @@ class InlineBudget:
         if self._pinned + size > (1 - left / 2) * self._max_pinned:
             self._held_back = True
             return "snapshot"
-        return None
+        return "journal" if now - self._shipper.behind_since > MAX_JOURNAL_LAG else None
 
     def charge(self, size: int, memory: int) -> None:
         self._credit -= size

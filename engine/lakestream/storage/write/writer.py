@@ -33,6 +33,7 @@ from lakestream.objects.store import ObjectStore
 from lakestream.records.batches import corrected
 from lakestream.storage.cluster.clock import DatabaseClock
 from lakestream.storage.cluster.fence import Fence
+from lakestream.storage.journal.shipper import Shipper
 from lakestream.storage.options import EngineOptions
 from lakestream.storage.read.caches import TailCache
 from lakestream.storage.read.tail import Tail
@@ -61,13 +62,14 @@ class WalWriter:
         objects: ObjectStore,
         clock: DatabaseClock,
         fence: Fence,
+        shipper: Shipper,
         tail: Tail,
         cache: TailCache,
         options: EngineOptions,
     ) -> None:
         gaps = SequenceGaps(options.sequence_gap_timeout)
         inline, wal = (Committer(metadata, tail, tier, gaps) for tier in ("inline", "wal"))
-        self.inline_budget = InlineBudget(metadata, clock, options)
+        self.inline_budget = InlineBudget(metadata, clock, shipper, options)
         self.inline_lane = InlineLane(inline, self.inline_budget, fence, self._finish)
         self.object_lane = ObjectLane(wal, objects, clock, cache, options, self._finish)
         self._options = options

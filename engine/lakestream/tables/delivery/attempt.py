@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
 from lakestream.api.capabilities import refused_in_policy
 from lakestream.api.catalog import table_of
@@ -15,6 +16,7 @@ from lakestream.api.policy import TableRetention, WriteMode
 from lakestream.api.resolution import Resolution, asked_for, may_write
 from lakestream.api.status import MaterializationState as State
 from lakestream.api.streams import Framing, SchemaType, Stream
+from lakestream.metadata.log import locate
 from lakestream.metadata.store import MetadataStore
 from lakestream.schemas.errors import ForeignSubject, InvalidSchema
 from lakestream.schemas.source import SchemaRegistry
@@ -49,6 +51,16 @@ class AttemptResult(Enum):
     STOPPED = auto()  # The stream is DEGRADED or SUSPENDED.
 
 
+class Shipped(NamedTuple):
+    """How far a stream's logs had come at one moment, all of which the journal has.
+
+    A table takes no more. A recovery gives later records new offsets, and it would have them twice.
+    """
+
+    read_ms: int
+    ends: dict[int, int]  # Stable offsets, by log id.
+
+
 @dataclass
 class DeliveryAttempt:
     """Makes attempts for any stream, each under that stream's lease. Several may run at once."""
@@ -69,7 +81,17 @@ class DeliveryAttempt:
     rests: dict[str, Rest] = field(default_factory=dict)
     _budget: BlockBudget = field(default_factory=BlockBudget)
 
-    async def run(self, stream_id: str, failures: int, upkeep_due: bool) -> AttemptResult:
+    async def wait_for_journal(self, stream: Stream) -> Shipped:
+        read_ms, found = (
+            self.clock.now_ms(),
+            await self.metadata.read(locate.bounds, stream.log_ids),
+        )
+        await self.metadata.shipped()
+        return Shipped(read_ms, {log_id: log.stable for log_id, log in found.items()})
+
+    async def run(
+        self, stream_id: str, shipped: Shipped, failures: int, upkeep_due: bool
+    ) -> AttemptResult:
         """Makes one attempt, after `failures` failed ones. Raises only if the stores do."""
         async with self.leases.hold(f"table/{stream_id}") as lease:
             if lease is None:
@@ -90,7 +112,7 @@ class DeliveryAttempt:
                 self.metadata, self.reader, self.clock, lease, stream, table, progress
             )
             try:
-                return await self._deliver(tracker, upkeep_due, edited)
+                return await self._deliver(tracker, shipped, upkeep_due, edited)
             except MustStop:
                 raise
             except LeaseLost:
@@ -103,9 +125,9 @@ class DeliveryAttempt:
         return AttemptResult.BUSY
 
     async def _deliver(
-        self, tracker: ProgressTracker, upkeep_due: bool, edited: bool
+        self, tracker: ProgressTracker, shipped: Shipped, upkeep_due: bool, edited: bool
     ) -> AttemptResult:
-        read_ms = self.clock.now_ms()
+        read_ms = shipped.read_ms
         stream, table, bounds = tracker.stream, tracker.table, await tracker.bounds()
         if await self._mark_if_internal(tracker, bounds):
             return AttemptResult.DONE
@@ -139,8 +161,9 @@ class DeliveryAttempt:
         decoders = Decoders(self.registry, stream, policy.debezium, default_type)
         async with self.sinks.using(table.catalog, table.policy.connection_overrides) as sink:
             tables = StreamTables(self.cluster_id, self.catalog, tracker, policy, sink)
+            goal = {p: shipped.ends.get(log_id, 0) for p, log_id in enumerate(stream.log_ids)}
             loop = CommitLoop(tables, self.logs, self.scanner, decoders)
-            more = await loop.run(bounds, read_ms, self._budget)
+            more = await loop.run(bounds, goal, read_ms, self._budget)
             if tracker.redrive_due and not more:
                 try:
                     more = await loop.redrive(self._budget)

@@ -92,13 +92,14 @@ class CommitLoop:
         """What the status says while the table takes no records."""
         return self._rewriter.activity
 
-    async def run(self, bounds: Mapping[int, Bounds], read_ms: int, budget: BlockBudget) -> bool:
-        """Delivers up to `bounds`, which are from `read_ms`. Returns True if it left what was due.
+    async def run(
+        self, bounds: Mapping[int, Bounds], goal: Offsets, read_ms: int, budget: BlockBudget
+    ) -> bool:
+        """Delivers up to `goal`, which is from `read_ms`. Returns True if it left what was due.
 
         Raises `TableUnusable` to suspend.
         """
         # Only the ends, all read at one moment, show which record of a key came last.
-        goal = {partition: log.end for partition, log in bounds.items()}
         self._goal, self._goal_ms = goal, read_ms
         await self.tables.open(bounds)
         self._recover()
@@ -274,7 +275,8 @@ class CommitLoop:
             )
         fitting = FULL_BLOCK_BYTES * len(block) // max(block.records.nbytes, 1)
         tracker.update(full_records=min(fitting or self._most_records, self._most_records))
-        await tracker.save(pending=pending, version=version)
+        save = tracker.save if self.policy.atomic else tracker.save_for_good
+        await save(pending=pending, version=version)
         if dead:
             await self._write_dead_letters(block, prepared.bad, version)
 

@@ -138,6 +138,11 @@ class ProgressTracker:
         )
         self._materialized = offsets
 
+    async def save_for_good(self, **changes: Any) -> None:
+        """A `save` that also outlives the database. It is for what the table cannot tell later."""
+        await self.save(**changes)
+        await self.metadata.shipped()
+
     async def bounds(self) -> dict[int, Bounds]:
         """Reads every partition's bounds, all at one moment. Each ends at its stable offset."""
         found = await self.reader.bounds(self.stream.log_ids)

@@ -161,11 +161,8 @@ class Materializer:
         try:
             while declared := self._declared.get(stream_id):
                 table = declared.table
-                async with self._slots[digest(table.catalog.name, table.connection)]:
-                    scheduled.again = False
-                    scheduled.changed.clear()
-                    attempt = self._attempt.run(stream_id, failures, scheduled.upkeep_due)
-                    result = await self._guarded(attempt, table.full_name) or AttemptResult.STOPPED
+                attempt = self._attempt_once(declared, scheduled, failures)
+                result = await self._guarded(attempt, table.full_name) or AttemptResult.STOPPED
                 if result in (AttemptResult.DONE, AttemptResult.MORE):
                     failures, stops, scheduled.upkeep_due = 0, 0, False
                     if result == AttemptResult.DONE and not scheduled.again:
@@ -184,6 +181,16 @@ class Materializer:
                     failures = stops = 0
         finally:
             del self._scheduled[stream_id]
+
+    async def _attempt_once(
+        self, declared: _Declared, scheduled: _Scheduled, failures: int
+    ) -> AttemptResult:
+        stream, table = declared.stream, declared.table
+        scheduled.again = False
+        scheduled.changed.clear()
+        shipped = await self._attempt.wait_for_journal(stream)  # Many may, so it takes no slot.
+        async with self._slots[digest(table.catalog.name, table.connection)]:
+            return await self._attempt.run(stream.id, shipped, failures, scheduled.upkeep_due)
 
     async def _wait_for_edit(self, scheduled: _Scheduled, timeout: float) -> None:
         await asyncio.wait_for(scheduled.changed.wait(), timeout)

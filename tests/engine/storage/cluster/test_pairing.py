@@ -9,7 +9,8 @@ import pytest
 from lakestream.api import errors
 from lakestream.metadata import migrations, schema
 from lakestream.metadata.cluster import identity
-from lakestream.repair.recover import open_unpaired, plan_recovery
+from lakestream.repair.plan import plan_recovery
+from lakestream.repair.stores import open_unpaired
 from lakestream.roles.compactor import compaction_of
 from lakestream.roles.gc import collector_of
 from lakestream.storage.cluster.pairing import MARKER

@@ -280,7 +280,7 @@ class RedriveRound:
     async def _write(self, prepared: PreparedBlock, name: str) -> None:
         tracker, position = self.tracker, self.tracker.position
         version = max(tracker.progress.version + 1, tracker.clock.now_ms())
-        await tracker.save(version=version)
+        await tracker.save_for_good(version=version)
         prepared = replace(prepared, block=Block(prepared.block.records, position, position))
         await run_in_own_thread(self.delivery.write, prepared, version, name)
         assert self.table.claim is not None
@@ -299,7 +299,7 @@ class RedriveRound:
         counts, convert = outcomes.counts, letters.settling(pa.concat_tables(outcomes.parts))
         rewrite = Rewrite(uuid.uuid4().hex, table.schema, convert, table.claim.text())
         _update(tracker, closing=counts if counts.witness else None)
-        await tracker.save()
+        await tracker.save_for_good()
         while not await run_in_own_thread(table.rewrite, rewrite, _ROUND_SECONDS):
             await tracker.save()
         _update(tracker, closing=None)

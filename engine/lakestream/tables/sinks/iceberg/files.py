@@ -133,7 +133,7 @@ class ClusterFiles(Files):
 
     def __init__(self, connection: ClusterConnection) -> None:
         super().__init__()
-        self._objects = connection.objects
+        self._metadata, self._objects = connection.metadata, connection.objects
         self._loop = connection.loop
         self._root = readable_url(connection.storage_url) + "/"
 
@@ -171,6 +171,10 @@ class ClusterFiles(Files):
         return map(self.location, wait_on(self._loop, keys()))
 
     def remove(self, locations: Sequence[str]) -> None:
+        # A rebuilt database has the journal's pointer. The catalog can replace a metadata file that
+        # is gone by a later one, but no other file.
+        if not all(location.endswith(".metadata.json") for location in locations):
+            wait_on(self._loop, self._metadata.shipped())
         if locations:
             wait_on(self._loop, self._objects.delete([self.key(path) for path in locations]))
 

@@ -1,0 +1,94 @@
+"""Has the database note, in each transaction, the keys of the journalled rows that it changes.
+
+Triggers do it, so no statement can forget to. The outbox holds keys alone: a cut reads the rows as
+its snapshot has them, so the order of the changes does not matter.
+"""
+
+import sqlalchemy as sa
+
+from lakestream.metadata import dialect, migrations, table_locks
+from lakestream.metadata.journal.tables import JOURNALLED, Journalled
+from lakestream.metadata.schema import journal_position
+
+FORMAT = 2  # An older process would neither ship the outbox, nor wait for a cut before it deletes.
+
+_WAIT_SECONDS = 0.5
+
+
+def install(connection: sa.Connection) -> bool:
+    """Puts the triggers on every table, unless long transactions are in the way."""
+
+    def change() -> None:
+        on = _on_postgresql if dialect.is_postgresql(connection) else _on_sqlite
+        for name, table in JOURNALLED.items():
+            for statement in on(name, table, _compared(connection, name, table)):
+                connection.exec_driver_sql(statement)
+        # What was written without them is in no segment, so it takes a checkpoint.
+        connection.execute(
+            journal_position.update().values(triggers=migrations.NEWEST, checkpoint_time=0)
+        )
+
+    installed = sa.select(journal_position.c.triggers).with_for_update()
+    if connection.execute(installed).scalar_one() >= migrations.NEWEST:
+        return True
+    if dialect.is_postgresql(connection):
+        return table_locks.alter(connection, JOURNALLED, change, _WAIT_SECONDS)
+    change()
+    return True
+
+
+def _compared(connection: sa.Connection, name: str, table: Journalled) -> list[str]:
+    """The columns of which an update must change one to count. None: every update counts."""
+    if not table.ignored:
+        return []
+    columns = connection.exec_driver_sql(f"SELECT * FROM {name} LIMIT 0").keys()
+    return [f'"{column}"' for column in columns if column not in table.ignored]
+
+
+def _on_postgresql(name: str, table: Journalled, compared: list[str]) -> list[str]:
+    """One row of the outbox for each statement, however many rows that changes."""
+    key, now = ", ".join(f'"{column}"' for column in table.key), dialect.NOW_MS["postgresql"]
+
+    def function(called: str, rows: str) -> str:
+        return f"""
+            CREATE OR REPLACE FUNCTION {called}() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+                INSERT INTO journal_outbox
+                SELECT pg_current_xact_id()::text::bigint, {now}, '{name}',
+                    json_agg(json_build_array({key}))::text
+                FROM {rows} HAVING count(*) > 0;
+                RETURN NULL;
+            END $$"""
+
+    def trigger(event: str, tables: str, called: str) -> str:
+        return (
+            f"CREATE OR REPLACE TRIGGER journal_{event} AFTER {event} ON {name} "
+            f"REFERENCING {tables} FOR EACH STATEMENT EXECUTE FUNCTION {called}()"
+        )
+
+    note, new = f"lakestream_journal_{name}", "NEW TABLE AS changed"
+    statements = [
+        function(note, "changed"),
+        trigger("insert", new, note),
+        trigger("delete", "OLD TABLE AS changed", note),
+    ]
+    if compared:
+        note, select = f"{note}_updated", f"SELECT {', '.join(compared)} FROM"
+        statements.append(function(note, f"({select} changed EXCEPT {select} former) AS rest"))
+        new += " OLD TABLE AS former"
+    return [";".join([*statements, trigger("update", new, note)])]
+
+
+def _on_sqlite(name: str, table: Journalled, compared: list[str]) -> list[str]:
+    differs = " OR ".join(f"NEW.{column} IS NOT OLD.{column}" for column in compared)
+    statements = []
+    for event, row in (("insert", "NEW"), ("update", "NEW"), ("delete", "OLD")):
+        key = ", ".join(f'{row}."{column}"' for column in table.key)
+        when = f"WHEN {differs}" if differs and event == "update" else ""
+        statements += [
+            f"DROP TRIGGER IF EXISTS journal_{name}_{event}",
+            f"""CREATE TRIGGER journal_{name}_{event} AFTER {event} ON {name} {when} BEGIN
+                INSERT INTO journal_outbox (time, name, keys)
+                VALUES ({dialect.NOW_MS["sqlite"]}, '{name}', json_array(json_array({key})));
+            END""",
+        ]
+    return statements
