@@ -20,6 +20,7 @@ MODULES = [
     "lagging",
     "tail",
     "commits",
+    "journal",
     "engine",
     "materialization",
 ]
