@@ -42,6 +42,14 @@ ROWS = {
     "lakestream.storage.write.inline_budget": {
         "MAX_QUEUED": "Inline batches that wait for a commit on one broker",
         "MAX_AGE_MS": "Age of the oldest inline batch in the database",
+        "MAX_JOURNAL_LAG": "Wait of a change for a cut",
+    },
+    "lakestream.storage.journal.shipper": {
+        "_WAIT_SECONDS": "Wait of an edit, a table or GC for a cut",
+    },
+    "lakestream.storage.journal.checkpoints": {
+        "INTERVAL_MS": "Age of the newest checkpoint, unless the cluster is idle",
+        "MIN_SEGMENT_BYTES": "Segments since the newest checkpoint, if also four times its size",
     },
     "lakestream.kafka.handlers.produce": {
         "_MAX_GROWTH": (

@@ -61,7 +61,7 @@ async def running_gc(engine: Engine, settings: GcSettings) -> AsyncIterator[None
         engine.processes.join(Process("gc")),
         running(
             repeat("garbage collection", settings.interval, one_pass),
-            repeat("completing an upgrade", 5, Upgrade(engine.metadata).step),
+            repeat("completing an upgrade", 5, Upgrade(engine.metadata, engine.catalog).step),
         ),
     ):
         yield

@@ -6,6 +6,7 @@ import time
 from lakestream.metadata import primary_keys
 from lakestream.metadata.cluster import formats, processes
 from lakestream.metadata.store import MetadataStore
+from lakestream.storage.cluster.catalog_cache import CatalogCache
 
 logger = logging.getLogger(__name__)
 
@@ -14,10 +15,13 @@ ROLLBACK_WINDOW: float = 60
 
 
 class Upgrade:
-    """Raises the format when this process has seen no older one for the whole window."""
+    """Raises the format when this process has seen no older one for the whole window.
 
-    def __init__(self, metadata: MetadataStore) -> None:
-        self._metadata = metadata
+    A pause of GC holds it back too, for those who may want to return to the older release.
+    """
+
+    def __init__(self, metadata: MetadataStore, catalog: CatalogCache) -> None:
+        self._metadata, self._catalog = metadata, catalog
         self._older_seen = time.monotonic()
         self._complete = False
 
@@ -31,6 +35,8 @@ class Upgrade:
                 self._older_seen = time.monotonic()
                 return
             if time.monotonic() - self._older_seen < ROLLBACK_WINDOW:
+                return
+            if (await self._catalog.refresh()).settings.gc_paused:
                 return
             await metadata.write(formats.require, primary_keys.FORMAT, watermark=True)
             logger.info("The cluster now has format %d", primary_keys.FORMAT)
