@@ -7,6 +7,7 @@ import os
 import shutil
 from unittest import mock
 
+import psycopg
 import pytest
 from confluent_kafka import Consumer, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, ConfigResource, NewTopic
@@ -14,20 +15,23 @@ from confluent_kafka.schema_registry import Schema, SchemaRegistryClient
 
 import lakestream as library
 from lakestream.api import errors
-from lakestream.metadata.journal import position
+from lakestream.metadata.journal import position, rebuild
 from lakestream.objects import folder_of
-from lakestream.repair.plan import plan_recovery
+from lakestream.repair import replay
+from lakestream.repair.plan import plan_recovery, unreported
 from lakestream.repair.recover import JournalDamaged, recover
 from lakestream.repair.verify import verify_journal
 from lakestream.roles.gc import collector_of
 from lakestream.storage.cluster import failover, fence
 from lakestream.storage.cluster.pairing import MARKER, read_marker
 from lakestream.storage.formats import journal
+from lakestream.tables.delivery.commit_loop import CommitLoop
+from lakestream.tables.sinks.iceberg.files import wait_on
 from tests.support.brokers import ThreadBroker
 from tests.support.clients import consume
 from tests.support.databases import Standby
 from tests.support.lake import UPSERT, Lake
-from tests.support.lake_fixtures import harness  # noqa: F401
+from tests.support.lake_fixtures import harness, iceberg  # noqa: F401
 from tests.support.lifecycle import compact, damage
 from tests.support.logs import AUTO, append, new_logs, read_all
 from tests.support.proxy import Proxies
@@ -352,3 +356,64 @@ async def test_a_replica_that_lagged_issues_no_offset_again(embedded_stores, mon
                     late = [(1, b"late")] if shipped else []
                     expected = [(0, b"kept"), *late, (following, b"next")]
                     assert following > 1 and await read_all(engine, log_id) == expected
+
+
+async def test_a_copy_made_during_an_upload_is_behind_once_another_cut_follows(embedded_stores):
+    async with embedded_stores.open() as engine:
+        [log_id] = await new_logs(engine, 1, AUTO)
+        engine.pairing._raise_watermark = mock.AsyncMock()
+        replace, copies = engine.objects.replace, []
+
+        async def copied_meanwhile(key, *arguments):
+            if key.startswith(journal.SEGMENTS) and not copies:
+                copies.append(backup(embedded_stores))
+            return await replace(key, *arguments)
+
+        engine.objects.replace = copied_meanwhile
+        for value in (b"in the copy", b"not in it"):
+            await append(engine, log_id, value)
+            await engine.metadata.shipped()
+    async with unpaired(copies[0]) as engine:
+        with pytest.raises(errors.BehindTheJournal):
+            await engine.pairing.establish()
+
+
+async def test_a_rebuild_ends_while_the_filled_tables_are_in_use(embedded_stores, postgres_url):
+    """As by a backup, or by the autovacuum that a large rebuild sets off."""
+    log_id, _ = await filled(embedded_stores)
+    new = dataclasses.replace(embedded_stores, metadata=postgres_url)
+    async with unpaired(new) as engine:
+        plan, write = await plan_recovery(engine), engine.metadata.write_bulk
+        with psycopg.connect(postgres_url) as reader:
+
+            async def beside_a_reader(act, *arguments):
+                if act is rebuild.finish:
+                    reader.execute("SELECT count(*) FROM log_index")
+                return await write(act, *arguments)
+
+            engine.metadata.write_bulk = beside_a_reader
+            await recover(engine, plan)
+    async with new.open() as engine:
+        assert await read_all(engine, log_id) == [(n, b"%d" % n) for n in range(5)]
+
+
+async def test_the_dead_letter_topic_has_what_a_table_has_passed(iceberg):  # noqa: F811
+    engine, failed = iceberg.engine, {"errorHandling": {"mode": "LOG", "dlqTopic": "rejects"}}
+    await engine.catalog.edit(lambda draft: draft.create_topic(iceberg.namespace, "rejects", 1))
+    await iceberg.declare(framework=failed)
+    await iceberg.produce({"id": 1}, b"{bad")
+    engine.shipper._until_due = lambda _: 0 if engine.shipper._waiting else 1
+    write, in_the_bucket = CommitLoop._write, []
+
+    def replay_and_write(*arguments):
+        in_the_bucket.append(wait_on(loop, index_in_the_bucket()))
+        write(*arguments)
+
+    async def index_in_the_bucket():
+        found = await replay.contents(engine.objects, 0)
+        return (await replay.replay(engine.objects, found, unreported)).counts()["log_index"]
+
+    loop = asyncio.get_running_loop()
+    with mock.patch.object(CommitLoop, "_write", replay_and_write):
+        await step_until_idle(engine, iceberg.materializer)
+    assert in_the_bucket == [2]  # The records, and the letter.

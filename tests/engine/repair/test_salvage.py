@@ -7,6 +7,7 @@ import pytest
 from lakestream.api import errors
 from lakestream.metadata.log.append import Append
 from lakestream.metadata.log.objects import MAX_KEY_AGE_MS, new_name
+from lakestream.metadata.schema import logs
 from lakestream.roles.gc import collector_of
 from lakestream.storage.cluster import fence
 from lakestream.storage.formats import wal
@@ -122,3 +123,18 @@ async def test_what_cannot_be_appended_is_set_aside_and_counted(embedded_stores)
     async with new.open() as engine:
         assert (await values(engine, log_id), await values(engine, closed)) == ([b"exact"], [])
         assert len(await keys_in(engine, "set-aside")) == 4
+
+
+async def test_records_are_salvaged_after_the_clock_was_set_back(embedded_stores):
+    async with embedded_stores.open() as engine:
+        earlier, log_id = await new_logs(engine, 2)
+        ahead = logs.update().where(logs.c.id == earlier)
+        ahead = ahead.values(append_time=engine.clock.now_ms() + 2 * MAX_KEY_AGE_MS)
+        await engine.metadata.write(lambda c: c.execute(ahead).rowcount, watermark=False)
+        await engine.metadata.shipped()
+        stop_shipping(engine)
+        await append(engine, log_id, b"acknowledged")
+    new = emptied(embedded_stores)
+    await recovered(new)
+    async with new.open() as engine:
+        assert await values(engine, log_id) == [b"acknowledged"]

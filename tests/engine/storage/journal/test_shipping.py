@@ -1,9 +1,11 @@
 """The journal has every durable row, whoever ships it and whenever a checkpoint is read."""
 
 import asyncio
+import dataclasses
 import os
 import random
 from functools import partial
+from unittest import mock
 
 import psycopg
 import pytest
@@ -17,16 +19,23 @@ from lakestream.metadata import schema
 from lakestream.metadata.journal import position, rows
 from lakestream.metadata.journal.position import Position
 from lakestream.metadata.journal.tables import JOURNALLED, TRANSIENT
+from lakestream.registry.connect import open_registry
 from lakestream.repair import replay
 from lakestream.repair.plan import unreported
 from lakestream.roles.gc import collector_of
+from lakestream.runtime.tasks import running
+from lakestream.schemas.definitions import Definition
+from lakestream.storage.cluster import failover
 from lakestream.storage.formats import journal
 from lakestream.storage.journal import checkpoints, segments, shipper
 from lakestream.storage.write import inline_budget
 from tests.support.brokers import ThreadBroker
+from tests.support.databases import Standby
 from tests.support.lifecycle import compact
 from tests.support.logs import LOW_LATENCY, append, keys_in, new_logs
-from tests.support.recovery import journalled_rows, stop_shipping
+from tests.support.proxy import Proxies
+from tests.support.recovery import journalled_rows, opens, stop_shipping, unpaired
+from tests.support.servers import Postgres
 from tests.support.waiting import eventually, until
 
 HOUR = checkpoints.INTERVAL_MS
@@ -265,3 +274,104 @@ async def test_a_process_ships_by_itself_and_once_more_as_it_ends(embedded_store
         await append(engine, log_id, b"b")
     with sa.create_engine(embedded_stores.metadata, poolclass=sa.NullPool).connect() as database:
         assert database.execute(sa.select(schema.journal_outbox)).all() == []
+
+
+async def test_cuts_go_on_when_the_clock_is_set_back(embedded_engine):
+    """A change and an upload that was never finished are dated an hour ahead."""
+
+    def from_before(connection):
+        connection.exec_driver_sql("INSERT INTO cursors VALUES (1, 'audit', 7, '{}')")
+        connection.execute(schema.journal_outbox.update().values(time=later))
+        connection.execute(schema.journal_uploads.insert().values(cut_id=1, expires=later))
+
+    later = embedded_engine.clock.now_ms() + HOUR
+    await embedded_engine.metadata.write(from_before, watermark=False)
+    await eventually(lambda: is_level(embedded_engine))
+
+
+def count_scans(engine):
+    engine.metadata.scan = mock.AsyncMock(side_effect=engine.metadata.scan)
+    return lambda act: sum(call.args[0] is act for call in engine.metadata.scan.call_args_list)
+
+
+async def test_the_database_is_not_read_for_a_bucket_that_is_down(embedded_engine):
+    engine, down = embedded_engine, mock.AsyncMock(side_effect=StoreUnavailable("no route"))
+    stop_shipping(engine)
+    scans = count_scans(engine)
+    with mock.patch.object(engine.objects, "get_versioned", down):
+        with pytest.raises(StoreUnavailable, match="no route"):
+            await take_checkpoint(engine)
+        with pytest.raises(StoreUnavailable, match="no route"):
+            await segments.ship(engine.metadata, engine.objects, "", engine.pairing.check_marker)
+    assert (scans(rows.following), scans(rows.cut)) == (0, 0)
+
+
+async def test_a_checkpoint_that_was_refused_is_not_read_again_at_once(embedded_stores, monkeypatch):
+    monkeypatch.setattr(checkpoints, "_REST_FACTOR", 1e9, raising=False)
+    await opens(embedded_stores)
+    async with unpaired(embedded_stores) as engine, running(engine.shipper.run()):
+        await engine.pairing.establish()
+        monkeypatch.setattr(checkpoints, "is_due", lambda *_: True)
+        engine.objects.replace = mock.AsyncMock(side_effect=StoreUnavailable("is full"))
+        with pytest.raises(StoreUnavailable, match="is full"):
+            await engine.checkpoints.take_if_due()
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(engine.checkpoints.take_if_due(), 0.5)
+
+
+async def test_a_bucket_that_refuses_deletions_does_not_fill_with_checkpoints(embedded_engine):
+    engine, refused = embedded_engine, mock.AsyncMock(side_effect=StoreUnavailable("AccessDenied"))
+    await new_logs(engine)
+    before = await engine.metadata.read(position.load)
+    await take_checkpoint(engine)
+    await new_logs(engine, topic="another")
+    with mock.patch.object(engine.objects, "delete", refused):
+        with pytest.raises(StoreUnavailable, match="AccessDenied"):
+            await take_checkpoint(engine)
+        assert (await engine.metadata.read(position.load)).kept_cut == before.cut
+
+    async def is_pruned():
+        return len(await keys_in(engine, journal.CHECKPOINTS)) == 2
+
+    await eventually(is_pruned)
+
+
+async def test_a_change_that_is_asked_for_again_is_answered_only_once_it_is_shipped(embedded_engine):
+    engine, string = embedded_engine, Definition("AVRO", '"string"')
+
+    def create(draft):
+        if "orders" not in engine.catalog.current.topics:
+            draft.create_topic("default", "orders")
+
+    async with open_registry(engine.metadata) as registry:
+        changes = (
+            partial(engine.catalog.edit, create),
+            partial(registry.declare, "orders-value", "default", string),
+        )
+        for change in changes:
+            resume = refuse_segments(engine)
+            for _ in ("at first", "again"):
+                with pytest.raises(Exception, match="AccessDenied"):
+                    await change()
+            resume()
+            await eventually(lambda: is_level(engine))
+            await change()
+
+
+async def test_no_checkpoint_has_pages_from_both_sides_of_a_failover(embedded_stores, monkeypatch):
+    """Those from before it may have rows that the replica lacks, and that no segment removes."""
+    monkeypatch.setattr(failover, "PAUSE_SECONDS", 0)
+    with Postgres() as primary, Proxies() as proxies:
+        url, address = primary.new_database(), proxies.to(primary.port)
+        url = url.replace(f":{primary.port}/", f":{address.port}/")
+        async with dataclasses.replace(embedded_stores, metadata=url).open() as engine:
+            before = await keys_in(engine, journal.CHECKPOINTS)
+            with await asyncio.to_thread(Standby, primary) as standby:
+
+                async def after_a_failover():
+                    standby.execute("SELECT pg_promote()")
+                    address.lead_to(standby.port)
+
+                with pytest.raises(StoreUnavailable, match="another server"):
+                    await engine.checkpoints.take(after_a_failover)
+                assert await keys_in(engine, journal.CHECKPOINTS) == before
