@@ -24,6 +24,14 @@ PARTITIONS = {"orders": 3, "accounts": 2, "ledger": 2, "brief": 1}
 GRACE_SECONDS = 3
 
 
+def assigning(constants):
+    """Python that sets the engine's constants, which are named as `storage.options.NAME`."""
+    return "".join(
+        f"import lakestream.{name.rpartition('.')[0]}\nlakestream.{name} = {value!r}\n"
+        for name, value in constants.items()
+    )
+
+
 class Node(RoleProcess):
     """A role that is started again whenever it is wanted and not running, as a pod is."""
 
@@ -40,7 +48,11 @@ class Node(RoleProcess):
             | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.bucket.port}"},
         )
         super().__init__(role, stores, number, **variables)
-        self.wanted = True
+        self.wanted, self.constants = True, dict(cluster.constants)
+
+    def command(self):
+        python, flag, main, role = super().command()
+        return [python, flag, assigning(self.constants) + main, role]
 
     def keep_running(self):
         if self.wanted and (self.process is None or self.process.poll() is not None):
@@ -59,14 +71,15 @@ class Node(RoleProcess):
 
 
 class Cluster:
-    def __init__(self, stack, folder):
+    def __init__(self, stack, folder, constants=None):
+        self.stack, self.folder, self.constants = stack, folder, constants or {}
         self.postgres, self.minio = stack.enter_context(Postgres()), stack.enter_context(Minio())
         self.proxies = stack.enter_context(Proxies())
-        bucket = self.minio.new_bucket()
+        self.bucket = bucket = self.minio.new_bucket()
         self.stores = Stores(self.postgres.new_database(), bucket.url, bucket.environment)
         stack.enter_context(mock.patch.dict(os.environ, bucket.environment))
         self.catalog = self.proxies.to(self.postgres.port)
-        self.catalog_url = self.postgres.new_database()
+        self.catalog_server, self.catalog_url = self.postgres, self.postgres.new_database()
         self._declare(bucket, folder)
 
         # The workload is a little above this rate, so its producers keep changing lanes.

@@ -5,10 +5,13 @@ A record is known by its `id`, which is unique and rises in the order in which i
 
 import collections
 import itertools
+import math
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 Partition = tuple[str, int]
+
+MAX_CUT_AGE = 10  # Seconds. It is about one, unless the machine is busy.
 
 
 @dataclass(eq=False)
@@ -19,6 +22,9 @@ class Transaction:
     fenced: bool = False  # Another producer had taken its id before the commit was asked for.
     offsets: dict[Partition, int] = field(default_factory=dict)  # Those of `copying_group`.
     error: str | None = None
+    began: float = 0
+    asked_to_commit: bool = False
+    ended: float = math.inf  # When its producer was told that it is committed.
 
 
 @dataclass
@@ -50,13 +56,45 @@ class Read(NamedTuple):
     id: int
 
 
+class Look(NamedTuple):
+    """A group's committed offset, and a time by which it was that."""
+
+    group: str
+    partition: Partition
+    offset: int
+    time: float = 0
+
+
+@dataclass
+class Loss:
+    """A loss of the database, and what the report of its recovery says."""
+
+    name: str
+    cut: float  # Everything up to this time is exact.
+    time: float  # By then the database was gone.
+    recovered: float
+    # The offsets between a partition's exact records and its next ones. None is ever used again.
+    gaps: dict[Partition, range] = field(default_factory=dict)
+    salvaged: dict[Partition, range] = field(default_factory=dict)
+
+    def took(self, write):
+        """Whether the write was acknowledged in the tail that no cut had."""
+        in_gap = write.offset is None or write.offset in self.gaps.get(write.partition, ())
+        return in_gap and write.answered > self.cut and write.sent < self.time
+
+    def may_undo(self, transaction):
+        """Whether the transaction may have been committed in that tail."""
+        overlaps = transaction.ended > self.cut and transaction.began < self.time
+        return transaction.asked_to_commit and overlaps
+
+
 @dataclass
 class History:
     writes: list[Write] = field(default_factory=list)
     transactions: list[Transaction] = field(default_factory=list)
     reads: list[Read] = field(default_factory=list)  # All with `read_committed`.
     # Each look at a group's committed offset, in the order taken.
-    commits: list[tuple[str, Partition, int]] = field(default_factory=list)
+    commits: list[Look] = field(default_factory=list)
     # Commits of a lower offset than the group had, which the client asked for and saw succeed.
     rewinds: set[tuple[str, Partition, int]] = field(default_factory=set)
     # At rest: each partition's trim marker and (offset, id) pairs, and the tables.
@@ -71,11 +109,22 @@ class History:
     upsert_tables: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
     leftovers: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
+    losses: list[Loss] = field(default_factory=list)
+    standard_topics: set[str] = field(default_factory=set)  # Every record is in a WAL object.
+
+    def may_be_undone(self, transaction):
+        return bool(transaction) and any(loss.may_undo(transaction) for loss in self.losses)
+
+    def is_in_gap(self, partition, offset):
+        return any(offset in loss.gaps.get(partition, ()) for loss in self.losses)
+
+    def is_salvaged(self, partition, offset):
+        return any(offset in loss.salvaged.get(partition, ()) for loss in self.losses)
 
 
 def check(history):
     """Every breach, as (kind, detail)."""
-    rules = (_writes, _order, _offsets, _groups, _tables, _transactions, _copies)
+    rules = (_writes, _order, _offsets, _groups, _tables, _transactions, _copies, _losses)
     found = [breach for rule in rules for breach in rule(history)]
     return found + [("left over", what) for what in history.leftovers]
 
@@ -95,12 +144,17 @@ def _writes(history):
             yield "trimmed", (partition, start)
     for write in history.writes:
         found = places.pop(write.id, [])
-        if write.outcome == "failed" and found:
+        # A WAL object does not say that its batch was refused.
+        if write.outcome == "failed" and not all(history.is_salvaged(*at) for at in found):
             yield "failed but present", (write, found)
         if write.idempotent and len(found) > 1:
             yield "doubled", (write, found)
         if not write.is_promised or write.partition not in history.logs:
             continue
+        if history.may_be_undone(write.transaction) and not found:
+            continue
+        if not write.transaction and any(loss.took(write) for loss in history.losses):
+            continue  # `_losses` judges it.
         start = history.starts.get(write.partition, 0)
         if write.offset is None:
             present = bool(found) or start > 0
@@ -110,6 +164,40 @@ def _writes(history):
             yield "lost", (write, found)
     for record_id, found in places.items():
         yield "never sent", (record_id, found)
+
+
+def _losses(history):
+    places = _places(history)
+    for loss in history.losses:
+        if loss.time - loss.cut > MAX_CUT_AGE:
+            yield "stale cut", loss
+        for partition, gap in loss.gaps.items():
+            if used := [at for at, _ in history.logs.get(partition, ()) if at in gap]:
+                yield "offset used again", (partition, used[:5])
+        for write in history.writes:
+            salvaged = loss.salvaged.get(write.partition, range(0))
+            is_back = any(at in salvaged for _, at in places.get(write.id, ()))
+            if write.transaction:
+                if is_back:
+                    yield "salvaged from a transaction", write
+            elif write.is_promised and loss.took(write):
+                may_have_expired = salvaged and salvaged.start < history.starts[write.partition]
+                is_owed = write.partition[0] in history.standard_topics
+                if is_owed and not (is_back or may_have_expired):
+                    yield "not salvaged", write
+            # Another producer's earlier try may be in a WAL object that was never committed.
+            elif is_back and write.producer == "once" and write.offset is not None:
+                yield "salvaged though exact", write
+
+
+def _revocable(history):
+    """Says of an offset whether a loss may have taken its record after a consumer had read it."""
+    undone = {
+        (write.partition, write.offset)
+        for write in history.writes
+        if history.may_be_undone(write.transaction)
+    }
+    return lambda *place: place in undone or history.is_in_gap(*place)
 
 
 def _order(history):
@@ -146,21 +234,26 @@ def _offsets(history):
         if values.setdefault((partition, offset), record_id) != record_id:
             yield "two values at one offset", (partition, offset)
     kept = {(partition, offset) for partition, log in history.logs.items() for offset, _ in log}
+    is_revocable = _revocable(history)
     for read in history.reads:
         held = read.partition in history.logs and read.offset >= history.starts.get(
             read.partition, 0
         )
-        if held and read[1:3] not in kept:
+        if held and read[1:3] not in kept and not is_revocable(*read[1:3]):
             yield "read, then lost", read
 
 
 def _groups(history):
-    highest = {}
-    for group, partition, offset in history.commits:
-        went_back = offset < highest.get((group, partition), -1)
-        if went_back and (group, partition, offset) not in history.rewinds:
-            yield "commit went back", (group, partition, highest[group, partition], offset)
-        highest[group, partition] = offset
+    looks = collections.defaultdict(list)
+    for look in history.commits:
+        earlier, kind = looks[look[:2]], "commit went back"
+        for loss in history.losses:
+            if earlier and earlier[-1].time < loss.recovered <= look.time:
+                earlier[:] = [each for each in earlier if each.time <= loss.cut]
+                kind = "group offset older than the cut"
+        if earlier and look.offset < earlier[-1].offset and look[:3] not in history.rewinds:
+            yield kind, (earlier[-1], look)
+        earlier.append(look)
     delivered = {read[:3] for read in history.reads}
     for group, topics in history.groups.items():
         for partition, log in history.logs.items():
@@ -187,13 +280,15 @@ def _tables(history):
 
 def _views(history):
     """For the stream and the append tables: whether each write is there, or None if unknowable."""
-    stored = {i for log in history.logs.values() for _, i in log} | {r.id for r in history.reads}
+    stored = {i for log in history.logs.values() for _, i in log}
+    read = {each.id for each in history.reads}
     rows = {i for table in history.append_tables.values() for _, _, i in table}
 
     def in_stream(write):
         start = history.starts.get(write.partition, 0)
         may_have_expired = start > (write.offset or 0)
-        return write.id in stored or (None if may_have_expired else False)
+        was_read = write.id in read and not history.may_be_undone(write.transaction)
+        return write.id in stored or was_read or (None if may_have_expired else False)
 
     def in_table(write):
         return write.id in rows if write.partition[0] in history.append_tables else None
@@ -218,13 +313,14 @@ def _transactions(history):
         is_void = transaction.fenced or transaction.outcome == "aborted"
         if is_void and any(write.id in upserted for write in writes):
             yield "aborted read in the table", writes
+        is_owed = transaction.outcome == "committed" and not history.may_be_undone(transaction)
         for view, has in views.items():
             found = {has(write) for write in writes} - {None}
             if is_void and True in found:
                 yield f"aborted read in the {view}", writes
             elif found == {True, False}:
                 yield f"torn transaction in the {view}", writes
-            elif found == {False} and transaction.outcome == "committed":
+            elif found == {False} and is_owed:
                 yield f"lost transaction in the {view}", writes
 
 
@@ -237,8 +333,15 @@ def _copies(history):
         for offset, _ in history.logs[partition]
         if offset < end
     )
+    is_revocable = _revocable(history)
+    # A copier may have held a record while a loss took it.
+    copies = [
+        write
+        for write in history.writes
+        if write.source and (write.source in consumed or not is_revocable(*write.source))
+    ]
     for view, has in views.items():
-        copied = collections.Counter(w.source for w in history.writes if w.source and has(w))
+        copied = collections.Counter(write.source for write in copies if has(write))
         if copied != consumed:
             uncopied, surplus = list(consumed - copied)[:5], list(copied - consumed)[:5]
             yield f"offsets parted from records in the {view}", (uncopied, surplus)
@@ -248,7 +351,13 @@ def _copies(history):
         if any(map(views["stream"], writes))
         for position in transaction.offsets.items()
     }
-    seen = {(p, at) for group, p, at in history.commits if group == history.copying_group}
-    for position in seen - with_records:
-        if position[1] >= 0:
+    shown_until = {
+        position: loss.recovered
+        for loss in history.losses
+        for transaction in filter(loss.may_undo, history.transactions)
+        for position in transaction.offsets.items()
+    }
+    seen = {look[1:3]: look.time for look in history.commits if look.group == history.copying_group}
+    for position in seen.keys() - with_records:
+        if position[1] >= 0 and seen[position] >= shown_until.get(position, 0):
             yield "offset of no committed transaction", position

@@ -23,6 +23,7 @@ from tests.chaos.transactors import COPIED_FROM, COPIERS
 from tests.chaos.workload import GROUPS, KEPT_TOPICS, Workload
 from tests.support import duck
 from tests.support.harnesses.iceberg import metadata_location
+from tests.support.journal import differences_from_journal
 from tests.support.logs import keys_in, read_all
 from tests.support.waiting import eventually, until
 
@@ -31,21 +32,26 @@ PATIENCE = 300
 
 def run(seed, folder, count, seconds_between):
     def inflict(cluster, workload, history):
-        cluster.run(lambda engine: eventually(lambda: _in_both_lanes(engine), timeout=PATIENCE))
-        until(lambda: _transactions_commit(history, 0), timeout=PATIENCE)
+        warm_up(cluster, history)
         choose = random.Random(seed)
         history.faults = faults.inflict(cluster, workload, choose, count, seconds_between)
 
     return under_load(Cluster, inflict, seed, folder)
 
 
-def under_load(make_cluster, disturb, seed, folder):
+def warm_up(cluster, history):
+    cluster.run(lambda engine: eventually(lambda: _in_both_lanes(engine), timeout=PATIENCE))
+    until(lambda: transactions_commit(history, 0), timeout=PATIENCE)
+
+
+def under_load(make_cluster, disturb, seed, folder, **options):
+    """`options` go to the workload."""
     history = History(copying_group=COPIERS)
     with contextlib.ExitStack() as stack:
         cluster = make_cluster(stack, folder)
         stack.callback(_keep_logs, cluster, folder)
         until(lambda: all(node.answers() for node in cluster.nodes), timeout=PATIENCE)
-        with Workload(cluster.bootstrap, history, seed) as workload:
+        with Workload(cluster.bootstrap, history, seed, **options) as workload:
             until(lambda: history.reads, timeout=PATIENCE, what="the first record")
             disturb(cluster, workload, history)
             healed = time.monotonic()
@@ -55,7 +61,7 @@ def under_load(make_cluster, disturb, seed, folder):
                 what="a write after the last fault",
             )
             until(
-                lambda: _transactions_commit(history, healed),
+                lambda: transactions_commit(history, healed),
                 timeout=PATIENCE,
                 what="a transaction of each kind after the last fault",
             )
@@ -79,7 +85,7 @@ async def _in_both_lanes(engine):
     return False
 
 
-def _transactions_commit(history, since):
+def transactions_commit(history, since):
     """Whether one with offsets and one without have been committed."""
     recent = itertools.takewhile(lambda write: write.sent > since, reversed(history.writes))
     return len({bool(w.source) for w in recent if w.transaction and w.is_promised}) == 2
@@ -136,11 +142,13 @@ async def _record_logs(engine, history):
     for of in (tables.open_ranges.c.producer_id, staged.c.producer_id):
         history.leftovers += [f"{of} = {n}" for n in await column(of)]
     history.leftovers += [str(damage) async for damage in verify(engine, deep=True)]
+    await engine.shipper.wait(at_once=True)
+    history.leftovers += await differences_from_journal(engine)
 
 
 def _record_tables(cluster, history):
     outside = "SELECT metadata_location FROM iceberg_tables WHERE table_name = 'accounts'"
-    [(accounts,)] = cluster.postgres.execute(outside, cluster.catalog_url.rpartition("/")[2])
+    [(accounts,)] = cluster.catalog_server.execute(outside, cluster.catalog_url.rpartition("/")[2])
     orders = metadata_location(cluster.stores, NAMESPACE, "orders")
     with duck.connect(s3=cluster.stores.environment) as db:
         query = f"SELECT __partition, __offset, id FROM {duck.iceberg_scan(orders)}"

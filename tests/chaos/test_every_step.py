@@ -5,14 +5,11 @@ Other sinks, first commits, evolution and rival workers are in tests/engine/tabl
 
 import asyncio
 import contextlib
-import functools
-import itertools
-import shutil
 
 import pytest
 
 from lakestream.api.access import Access
-from lakestream.api.errors import LakestreamError, StoreUnavailable
+from lakestream.api.errors import LakestreamError
 from lakestream.api.logs import is_pack
 from lakestream.api.streams import StreamSchema
 from lakestream.api.transactions import State, TransactionRefused
@@ -22,14 +19,14 @@ from lakestream.groups.offsets import Commit, Committed, MemberIdentity
 from lakestream.metadata import schema as tables
 from lakestream.metadata.log import rows as logs
 from lakestream.metadata.log import transactional_ids, undecided
-from lakestream.objects import folder_of
-from lakestream.repair.stores import open_unpaired
 from lakestream.repair.verify import verify
 from lakestream.roles.compactor import compaction_of, maintenance_of, materializer_of
 from lakestream.roles.gc import apply_retention, collector_of
 from lakestream.runtime.tasks import running
+from tests.chaos.tripwire import FAULTS, Died, Tripwire, quiet_engine, ship, steps
 from tests.support.batches import client_batch
 from tests.support.harnesses import iceberg
+from tests.support.journal import differences_from_journal
 from tests.support.lake import Lake, record
 from tests.support.logs import AUTO, STANDARD, append, keys_in, new_logs, queue, read_all
 from tests.support.scheduling import step_until_idle
@@ -40,36 +37,6 @@ ROUNDS = 8
 SLOW = 600  # An interval at which even one log is packed before it gets its file.
 RETRIED = client_batch([(1, b"k", b'{"id": 100}', [])], producer=(1, 0, 0))
 ANYONE = BoundAccess(Access("shop"), RequiredAcl(group=Operation.READ))
-_READS = {"metadata": ["read"], "objects": ["get", "get_versioned", "get_range"]}
-_WRITES = {"metadata": ["write", "commit"], "objects": ["put", "put_file", "replace", "delete"]}
-
-
-class Died(Exception):
-    """Once a process has died, no call of it reaches a store."""
-
-
-class Tripwire:
-    """A death comes just after a write: any other leaves what one of those leaves."""
-
-    def __init__(self, engine, step, fault):
-        self.tripped, self._left, self._fault = False, step, fault
-        for calls in (_READS, _WRITES):
-            counted = calls is _WRITES or fault == "loses the reply"
-            for name, methods in calls.items():
-                store = getattr(engine, name)
-                for method in methods:
-                    call = functools.partial(self._call, counted, getattr(store, method))
-                    setattr(store, method, call)
-
-    async def _call(self, counted, call, *arguments, **keywords):
-        if self.tripped and self._fault != "loses the reply":
-            raise Died
-        self._left -= counted
-        if not counted or self._left != -1:
-            return await call(*arguments, **keywords)
-        self.tripped = True
-        await call(*arguments, **keywords)
-        raise StoreUnavailable("no reply") if self._fault == "loses the reply" else Died
 
 
 async def write(engine, lake):
@@ -155,30 +122,21 @@ async def assert_whole(lake):
     indexed = [entry.key for log_id in log_ids for entry in await engine.logs.entries(log_id)]
     assert await keys_in(engine, "wal") + await keys_in(engine, "compacted") == sorted(indexed)
     assert [damage async for damage in verify(engine, deep=True)] == []
-
-
-@contextlib.asynccontextmanager
-async def quiet_engine(stores):
-    """Nothing runs in its background, so each store call belongs to the work under test."""
-    async with open_unpaired(metadata=stores.metadata, storage=stores.storage) as engine:
-        engine.cluster_id = await engine.pairing.establish()
-        await engine.catalog.refresh()
-        yield engine
+    await ship(engine)
+    assert await differences_from_journal(engine) == []
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("fault", ["dies", "loses the reply"])
+@pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("stage", STAGES)
 async def test_a_fault_at_any_step_loses_and_doubles_nothing(
-    stage, fault, embedded_stores, request, tmp_path, tmp_path_factory
+    stage, fault, embedded_stores, request, tmp_path
 ):
     harness = next(iceberg.harness(request, tmp_path))
     async with embedded_stores.open() as engine, Lake.open(engine, harness, tmp_path) as lake:
         await fill(lake, stage)
-    live = folder_of(embedded_stores.storage).parent
-    saved = shutil.copytree(live, tmp_path_factory.mktemp("saved") / "stores")
 
-    for step in itertools.count():
+    for step in steps(embedded_stores):
         async with quiet_engine(embedded_stores) as engine:
             lake.engine, wire = engine, Tripwire(engine, step, fault)
             with contextlib.suppress(Died, LakestreamError):
@@ -198,8 +156,6 @@ async def test_a_fault_at_any_step_loses_and_doubles_nothing(
                 await assert_packed(lake.engine, [])
         if not wire.tripped:
             break
-        shutil.rmtree(live)
-        shutil.copytree(saved, live)
     assert step >= (1 if stage == "inline writer" else 2)
 
 
@@ -222,7 +178,7 @@ async def transact(engine, log_ids, ending, promised):
     promised["ended"] = True
 
 
-@pytest.mark.parametrize("fault", ["dies", "loses the reply"])
+@pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("ending", ["commit", "abort", "fence"])
 async def test_a_fault_at_any_step_leaves_a_transaction_whole_or_absent(
     ending, fault, embedded_stores, monkeypatch
@@ -231,8 +187,6 @@ async def test_a_fault_at_any_step_leaves_a_transaction_whole_or_absent(
     monkeypatch.setattr(undecided, "ABORTED_ENTRIES", 2)
     async with embedded_stores.open() as engine:
         log_ids = [*await new_logs(engine, 1, AUTO), *await new_logs(engine, 1, STANDARD, "ledger")]
-    live = folder_of(embedded_stores.storage).parent
-    saved = shutil.copytree(live, live.with_name(f"{live.name}-saved"))
 
     async def outcome(engine):
         """Each log's committed records, and the group's offset."""
@@ -241,7 +195,7 @@ async def test_a_fault_at_any_step_leaves_a_transaction_whole_or_absent(
         return [table.num_rows for table in read], found.committed
 
     whole, absent, states = ([2, 2], {log_ids[0]: Committed(7)}), ([0, 0], {}), set()
-    for step in itertools.count():
+    for step in steps(embedded_stores):
         async with quiet_engine(embedded_stores) as engine:
             wire, promised = Tripwire(engine, step, fault), {}
             with contextlib.suppress(Died, LakestreamError):
@@ -271,8 +225,8 @@ async def test_a_fault_at_any_step_leaves_a_transaction_whole_or_absent(
                 assert log.bounds.stable == log.compacted_offset == log.end_offset
                 assert (log.waiting_bytes, log.inline_bytes) == (0, 0)
             assert await keys_in(engine, "wal") == []
+            await ship(engine)
+            assert await differences_from_journal(engine) == []
         if not wire.tripped:
             break
-        shutil.rmtree(live)
-        shutil.copytree(saved, live)
     assert {State.ONGOING, State.COMMITTED if ending == "commit" else State.ABORTING} <= states

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.chaos.history import History, Read, Transaction, Write, check
+from tests.chaos.history import History, Look, Loss, Read, Transaction, Write, check
 
 P = ("orders", 0)
 
@@ -23,7 +23,7 @@ def sound():
             write(5, "plain", "unknown", 6, 7, None),
         ],
         reads=[Read("billing", P, offset, n) for offset, n in log],
-        commits=[("billing", P, 2), ("billing", P, 4)],
+        commits=[Look("billing", P, 2), Look("billing", P, 4)],
         starts={P: 0},
         logs={P: log},
         groups={"billing": {"orders"}},
@@ -42,7 +42,7 @@ def test_a_sound_history_passes():
 
 def test_a_client_may_itself_move_its_offset_back():
     history = sound()
-    history.commits.append(("billing", P, 3))
+    history.commits.append(Look("billing", P, 3))
     history.rewinds.add(("billing", P, 3))
     assert check(history) == []
 
@@ -59,7 +59,7 @@ def test_a_client_may_itself_move_its_offset_back():
         ("trimmed", lambda h: h.starts.update({P: 1})),
         ("two values at one offset", lambda h: h.reads.append(Read("other", P, 1, 5))),
         ("read, then lost", lambda h: h.reads.append(Read("other", P, 9, 5))),
-        ("commit went back", lambda h: h.commits.append(("billing", P, 3))),
+        ("commit went back", lambda h: h.commits.append(Look("billing", P, 3))),
         ("skipped by a group", lambda h: h.reads.pop(1)),
         ("table differs", lambda h: h.append_tables["orders"].pop()),
         ("table differs", lambda h: h.append_tables["orders"].append((0, 0, 0))),
@@ -99,7 +99,7 @@ def transacted():
     return History(
         writes=writes,
         transactions=transactions,
-        commits=[("copiers", SOURCE, -1), ("copiers", SOURCE, 2)],
+        commits=[Look("copiers", SOURCE, -1), Look("copiers", SOURCE, 2)],
         starts={BRIEF: 1},
         logs={SOURCE: [(n, n) for n in range(3)], P: log, BRIEF: []},
         expiring_topics={"brief"},
@@ -151,10 +151,127 @@ def test_a_commit_without_an_answer_may_be_whole_or_absent():
         ("offsets parted from records in the stream", copy_twice),
         ("offsets parted from records in the table", lambda h: from_the_table(h, 3, 4)),
         ("offsets parted from records in the table", copy_twice),
-        ("offset of no committed transaction", lambda h: h.commits.append(("copiers", SOURCE, 3))),
+        (
+            "offset of no committed transaction",
+            lambda h: h.commits.append(Look("copiers", SOURCE, 3)),
+        ),
     ],
 )
 def test_damage_to_a_transaction_is_found(kind, damage):
     history = transacted()
+    damage(history)
+    assert kind in dict(check(history))
+
+
+BEFORE, SALVAGED, RETRIED, INLINE, UNDONE, ALSO_UNDONE, REFUSED, AFTER, COPY = range(9)
+
+
+def recovered():
+    """The cut is at 10, the loss at 11 and the recovery at 20. Consumers had read the tail."""
+    undone = Transaction("t", "committed", offsets={SOURCE: 1}, asked_to_commit=True)
+    undone.began, undone.ended = 9, 10.5
+    again = Transaction("t", "committed", offsets={SOURCE: 1}, began=22, asked_to_commit=True)
+    done = "acknowledged"
+    writes = [
+        Write(BEFORE, "once", False, SOURCE, 0, 1, done, 2, 0),
+        Write(SALVAGED, "exact", True, SOURCE, 0, 10, done, 10.2, 1),
+        Write(RETRIED, "exact", True, SOURCE, 0, 10.1, done, 21, 4),
+        Write(INLINE, "once", False, P, 0, 10, done, 10.2, 2),
+        Write(UNDONE, "t", True, P, 0, 9, done, 9.5, 0, undone, (SOURCE, 0)),
+        Write(ALSO_UNDONE, "t", True, P, 0, 9, done, 9.5, 1, undone),
+        Write(REFUSED, "once", False, SOURCE, 0, 11.5, "failed", 12),
+        Write(AFTER, "once", False, P, 0, 21, done, 22, 100),
+        Write(COPY, "t", True, P, 0, 22, done, 23, 101, again, (SOURCE, 0)),
+    ]
+    logs = {
+        SOURCE: [(0, BEFORE), (3, SALVAGED), (4, RETRIED), (5, REFUSED)],
+        P: [(100, AFTER), (101, COPY)],
+    }
+    looks = [(-1, 9), (1, 10.6), (-1, 20), (1, 24)]
+    return History(
+        writes=writes,
+        transactions=[undone, again],
+        reads=[Read("billing", w.partition, w.offset, w.id) for w in writes[:5]],
+        commits=[
+            *(Look("billing", SOURCE, *look) for look in [(1, 9), (2, 10.5), (1, 20), (6, 25)]),
+            *(Look("copiers", SOURCE, *look) for look in looks),
+        ],
+        starts={SOURCE: 0, P: 0},
+        logs=logs,
+        standard_topics={"ledger"},
+        copying_group="copiers",
+        copied_up_to={SOURCE: 1},
+        append_tables={"orders": [(0, offset, n) for offset, n in logs[P]]},
+        losses=[
+            Loss("drop", 10, 11, 20, {SOURCE: range(1, 3), P: range(2, 100)}, {SOURCE: range(3, 7)})
+        ],
+    )
+
+
+def setting(find, **values):
+    return lambda history: vars(find(history)).update(values)
+
+
+def commit_before_the_cut(history):
+    history.transactions[0].ended = 9.9
+
+
+def swap_the_salvaged(history):
+    history.logs[SOURCE][1:3] = [(3, RETRIED), (4, SALVAGED)]
+
+
+def forget_the_group(history):
+    history.commits[2] = Look("billing", SOURCE, -1, 20)
+
+
+def keep_the_undone_offset(history):
+    history.commits[-2:] = [Look("copiers", SOURCE, 1, 20)]
+    from_the_log(history, COPY)
+
+
+def test_a_loss_may_take_what_came_after_its_cut():
+    assert check(recovered()) == []
+
+
+def test_a_copier_may_copy_a_record_that_a_loss_has_moved():
+    history = recovered()
+    history.writes[AFTER].source = SOURCE, 1
+    assert check(history) == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "damage"),
+    [
+        ("stale cut", setting(lambda h: h.losses[0], cut=0)),
+        ("lost", lambda h: h.logs[SOURCE].pop(0)),
+        ("lost", lambda h: h.logs[SOURCE].pop(2)),
+        ("lost", lambda h: from_the_log(h, AFTER)),
+        ("lost", setting(lambda h: h.writes[INLINE], answered=9.9)),
+        ("lost", setting(lambda h: h.writes[SALVAGED], answered=9.9)),
+        ("lost", setting(lambda h: h.writes[INLINE], sent=11.1)),
+        ("lost", lambda h: h.losses[0].gaps.update({P: range(3, 100)})),
+        ("not salvaged", lambda h: h.logs[SOURCE].pop(1)),
+        ("doubled", lambda h: h.logs[SOURCE].append((6, SALVAGED))),
+        ("out of order", swap_the_salvaged),
+        ("salvaged though exact", lambda h: h.logs[SOURCE].append((6, BEFORE))),
+        ("salvaged from a transaction", lambda h: h.logs[SOURCE].append((6, UNDONE))),
+        ("failed but present", lambda h: h.logs[SOURCE].append((7, REFUSED))),
+        ("offset used again", lambda h: h.logs[P].insert(0, (50, INLINE))),
+        ("two values at one offset", setting(lambda h: h.writes[AFTER], offset=2)),
+        ("two values at one offset", lambda h: h.reads.append(Read("audit", SOURCE, 3, INLINE))),
+        ("read, then lost", commit_before_the_cut),
+        ("torn transaction in the stream", lambda h: h.logs[P].insert(0, (1, ALSO_UNDONE))),
+        ("lost transaction in the table", commit_before_the_cut),
+        ("lost transaction in the stream", lambda h: from_the_log(h, COPY)),
+        ("offsets parted from records in the stream", lambda h: from_the_log(h, COPY)),
+        ("offsets parted from records in the stream", lambda h: h.logs[P].insert(0, (0, UNDONE))),
+        ("offset of no committed transaction", keep_the_undone_offset),
+        ("group offset older than the cut", forget_the_group),
+        ("commit went back", lambda h: h.commits.append(Look("billing", SOURCE, 1, 26))),
+        ("table differs", lambda h: h.append_tables["orders"].append((0, 2, INLINE))),
+    ],
+)
+def test_damage_after_a_loss_is_found(kind, damage):
+    history = recovered()
     damage(history)
     assert kind in dict(check(history))

@@ -32,7 +32,7 @@ class Load(threading.Thread):
             self.offsets.append(message.offset())
 
 
-def test_no_offset_is_acknowledged_twice_and_every_loss_is_reported(server_stores, postgres):
+def test_no_offset_is_acknowledged_twice_and_the_copy_catches_up(server_stores, postgres):
     with BrokerProcess(server_stores, 0) as busy, BrokerProcess(server_stores, 1) as frozen:
         admin = AdminClient({"bootstrap.servers": busy.address, "log_level": 0})
         admin.create_topics([NewTopic("orders", 1)])["orders"].result(DEADLINE)
@@ -59,6 +59,7 @@ def test_no_offset_is_acknowledged_twice_and_every_loss_is_reported(server_store
                 load.ended.set()
                 load.join()
 
-    *_, (lost_from, goes_on_at) = re.findall(r"from offset (\d+) on are lost.* on at (\d+)", said)
+    [(exact_below, goes_on_at)] = re.findall(r"exact below offset (\d+).* on at (\d+)", said)
     assert late.offsets == []
-    assert int(lost_from) < max(old.offsets) < int(goes_on_at) == min(new.offsets)
+    assert old.offsets[backed_up + 150] < int(exact_below)
+    assert max(old.offsets) < int(goes_on_at) == min(new.offsets)

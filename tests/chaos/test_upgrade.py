@@ -1,7 +1,11 @@
-"""A cluster of the first release, from this repository's history, rolls to this tree under load."""
+"""A cluster of the first release, from this repository's history, rolls to this tree under load.
+
+It must then begin its journal by itself, and outlive its database.
+"""
 
 import dataclasses
 import functools
+import random
 import signal
 import subprocess
 import sys
@@ -16,8 +20,10 @@ from lakestream.api.policy import MaterializationPolicy, TopicFilter
 from lakestream.metadata.cluster import identity as cluster_row
 from lakestream.registry.connect import open_registry
 from lakestream.roles.admin import admin_of
+from lakestream.storage.formats.journal import CHECKPOINTS
 from tests.chaos.cluster import Cluster, Node
 from tests.chaos.history import check
+from tests.chaos.losses import SHORT_FENCE, Losses
 from tests.chaos.run import PATIENCE, under_load
 from tests.support.manifests import ROOT
 from tests.support.waiting import until
@@ -73,19 +79,25 @@ async def choose_topics(engine):
 
 
 def roll(cluster, workload, history):
+    cluster.constants = SHORT_FENCE | {"storage.cluster.upgrade.ROLLBACK_WINDOW": 2}
     for node in cluster.nodes:
         [refusal], number = cluster.run(choose_topics)
         assert (node.role in refusal, number) == (True, 1)
+        assert not cluster.bucket.list(CHECKPOINTS)
         old = node.process
         del node.variables["PYTHONPATH"]
+        node.constants = cluster.constants
         node.signal(signal.SIGTERM)
         assert old.wait(PATIENCE) == 0
         until(node.answers, timeout=PATIENCE)
         rolled = time.monotonic()
         until(lambda t=rolled: any(w.sent > t and w.offset for w in history.writes))
+    # Before `choose_topics`, whose change would raise the format too.
+    until(lambda: cluster.bucket.list(CHECKPOINTS), timeout=PATIENCE, what="the first checkpoint")
     assert cluster.run(choose_topics) == ([], 2)
 
     late = Node("gc", 1, cluster)
+    late.constants = {}
     try:
         late.keep_running()
         assert late.process.wait(PATIENCE) != 0
@@ -93,9 +105,13 @@ def roll(cluster, workload, history):
     finally:
         late.close()
 
+    cluster.stores.environment.pop("PYTHONPATH")
+    Losses(cluster, workload, random.Random(0)).take("drop")
+
 
 @pytest.mark.timeout(900)
-def test_a_cluster_rolls_from_the_release_with_nothing_lost_or_doubled(released, tmp_path):
+def test_a_cluster_rolls_from_the_release_and_can_then_be_rebuilt(released, tmp_path):
     seed = 2  # An even one has only classic groups, as the release does.
-    history = under_load(functools.partial(ReleasedCluster, released), roll, seed, tmp_path)
+    make_cluster = functools.partial(ReleasedCluster, released)
+    history = under_load(make_cluster, roll, seed, tmp_path, rewinding=True)
     assert not check(history)

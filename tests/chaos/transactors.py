@@ -40,8 +40,13 @@ class Transactor:
     def copy(self, protocol):
         """Consumes, transforms and produces, with the offsets in the transaction."""
         source = _Source(self._workload.client, protocol)
-        in_doubt = False
+        in_doubt, trusted = False, None
         while self._is_ready():
+            # A recovery may undo the last commits. It then refuses the producer that made them.
+            if self._workload.rewinding and self._producer is not trusted:
+                if not source.rewind():
+                    continue
+                trusted = self._producer
             # The new producer has ended its predecessor's transaction, so the offsets tell how.
             if in_doubt and not source.drop_committed():
                 continue
@@ -50,9 +55,9 @@ class Transactor:
                 continue
             places = [((m.topic(), m.partition()), m.offset()) for m in source.messages]
             offsets = {partition: offset + 1 for partition, offset in places}
-            outcome = self._transact([(COPIED_TO, place) for place in places], offsets, membership)
-            in_doubt = outcome == "unknown"
-            if outcome == "committed":
+            ended = self._transact([(COPIED_TO, place) for place in places], offsets, membership)
+            in_doubt, trusted = ended.outcome == "unknown", None if ended.error else trusted
+            if ended.outcome == "committed":
                 source.messages.clear()
         self._leave()
         source.close()
@@ -81,7 +86,7 @@ class Transactor:
 
     def _transact(self, records, offsets=None, membership=None):
         """`records` are pairs of a topic and what the record is a copy of."""
-        transaction = Transaction(self._name, offsets=offsets or {})
+        transaction = Transaction(self._name, offsets=offsets or {}, began=time.monotonic())
         self._workload.history.transactions.append(transaction)
         [ending] = self._choose.choices(list(_ENDINGS), list(_ENDINGS.values()))
         producer = self._producer
@@ -107,8 +112,8 @@ class Transactor:
             send(records[-1:])
             if ending == "abort":
                 self._retry(producer.abort_transaction)
-                return transaction.outcome
-            transaction.outcome = "unknown"
+                return transaction
+            transaction.outcome, transaction.asked_to_commit = "unknown", True
             if ending == "abandon":
                 # It leaves at about the time when its EndTxn is under way.
                 self._producer = None
@@ -116,10 +121,10 @@ class Transactor:
                 producer.commit_transaction(0.002)
             else:
                 self._retry(producer.commit_transaction)
-            transaction.outcome = "committed"
+            transaction.outcome, transaction.ended = "committed", time.monotonic()
         except KafkaException as failure:
             self._recover(producer, transaction, failure.args[0])
-        return transaction.outcome
+        return transaction
 
     def _recover(self, producer, transaction, error):
         transaction.error = error.name()
@@ -193,16 +198,31 @@ class _Source:
 
     def drop_committed(self):
         """Returns whether the group's offsets could be read."""
+        if offsets := self._committed():
+            self.messages = [m for m in self.messages if m.offset() >= offsets[m.partition()]]
+        return bool(offsets)
+
+    def rewind(self):
+        """Goes back to the group's offsets. Returns whether it could."""
+        self._consumer.poll(0)
+        if not (offsets := self._committed()):
+            return False
+        self.messages.clear()
+        try:
+            for each in self._consumer.assignment():
+                each.offset = max(offsets[each.partition], 0)
+                self._consumer.seek(each)
+        except KafkaException:
+            return False
+        return True
+
+    def _committed(self):
         asked = [TopicPartition(COPIED_FROM, n) for n in range(PARTITIONS[COPIED_FROM])]
         try:
             found = self._consumer.committed(asked, _WAIT_SECONDS)
         except KafkaException:
-            return False
-        if any(each.error for each in found):
-            return False
-        offsets = {each.partition: each.offset for each in found}
-        self.messages = [m for m in self.messages if m.offset() >= offsets[m.partition()]]
-        return True
+            return None
+        return None if any(e.error for e in found) else {e.partition: e.offset for e in found}
 
     def _forget(self, _, revoked):
         numbers = {each.partition for each in revoked}

@@ -12,7 +12,7 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, Topi
 from confluent_kafka.admin import AdminClient, NewTopic
 
 from tests.chaos.cluster import PARTITIONS
-from tests.chaos.history import Read, Write
+from tests.chaos.history import Look, Read, Write
 from tests.chaos.transactors import COPIERS, Transactor
 
 GROUPS = {"billing": "range", "audit": "cooperative-sticky"}
@@ -32,7 +32,9 @@ _TRANSACTION_TIMEOUTS = {"patient": 30_000, "steady": 10_000, "hasty": 3000}
 
 
 class Workload:
-    def __init__(self, bootstrap, history, seed, pause=0.02):
+    def __init__(self, bootstrap, history, seed, pause=0.02, rewinding=False):
+        """With `rewinding`, a copier goes back to its group's offsets after any error."""
+        self.rewinding = rewinding
         self.history, self.seed, self._pause = history, seed, pause
         # Timeouts shorter than the faults, so that clients give up on requests that later arrive.
         self.client = {
@@ -49,7 +51,7 @@ class Workload:
         self._committed = {}
         self.failures = []
         history.groups = {group: set(KEPT_TOPICS) for group in GROUPS}
-        history.expiring_topics = {"brief"}
+        history.expiring_topics, history.standard_topics = {"brief"}, {"ledger", "brief"}
 
     def __enter__(self):
         self._writing.set()
@@ -180,7 +182,7 @@ class Workload:
                 for found in consumer.committed([TopicPartition(*each) for each in watched], 5):
                     if not found.error:
                         position = (found.topic, found.partition), max(found.offset, -1)
-                        self.history.commits.append((group, *position))
+                        self.history.commits.append(Look(group, *position, time.monotonic()))
                         self._committed[group, position[0]] = position[1]
             time.sleep(0.1)
         consumer.close()
