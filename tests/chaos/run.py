@@ -61,16 +61,17 @@ def under_load(make_cluster, disturb, seed, folder, **options):
                 what="a write after the last fault",
             )
             until(
-                lambda: transactions_commit(history, healed),
+                lambda: workload.failures or transactions_commit(history, healed),
                 timeout=PATIENCE,
                 what="a transaction of each kind after the last fault",
             )
+            assert not workload.failures, workload.failures
             workload.stop_writing()
             until(lambda: _appends_have_ended(cluster), timeout=PATIENCE, ignoring=OSError)
             cluster.run(
                 lambda engine: eventually(lambda: _at_rest(engine, history), timeout=PATIENCE)
             )
-        assert not workload.failures
+        assert not workload.failures, workload.failures
         cluster.halt()
         cluster.run(lambda engine: _record_logs(engine, history))
         _record_tables(cluster, history)
