@@ -66,6 +66,8 @@ class Report:
             parts.append(_salvaged(entries))
         if count := self.salvage.left[log_id]:
             parts.append(f"records set aside, of a transaction or a closed log: {count}")
+        if count := self.salvage.early[log_id]:
+            parts.append(f"records set aside, which follow a missing batch: {count}")
         if log_id in self.survey.inline:
             parts.append("later small batches, which only the database had, may be missing")
         return "; ".join(parts)

@@ -2,10 +2,14 @@
 
 Such an object says neither where its batches went, nor whether they were accepted. So they go to
 the end of their logs: an idempotent producer's once and in its order, and the others as they came.
+
+A missing batch was either acknowledged inline, or is going to be sent again. In the second case the
+batches after it come again too, and must follow it. So they are left out unless that is ruled out.
 """
 
 import contextlib
-from collections import Counter, defaultdict
+import itertools
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,9 +19,14 @@ import google_crc32c
 from lakestream.api import idempotence
 from lakestream.api.catalog import Catalog
 from lakestream.api.errors import DamagedObject
-from lakestream.api.idempotence import ProducerSequence, RecentBatch
+from lakestream.api.idempotence import (
+    REMEMBERED_BATCHES,
+    AppendStatus,
+    ProducerSequence,
+    RecentBatch,
+)
 from lakestream.api.logs import Extent, IndexEntry, Tier
-from lakestream.api.topics import TopicSettings
+from lakestream.api.topics import Profile, TopicSettings
 from lakestream.metadata.log.producers import States
 from lakestream.objects.store import ObjectStore
 from lakestream.records.header import TRANSACTIONAL, split_batches
@@ -46,6 +55,7 @@ class Salvage:
     entries: dict[int, list[IndexEntry]] = field(default_factory=dict)  # By log, in order.
     producers: States = field(default_factory=dict)
     left: Counter[int] = field(default_factory=Counter)  # Records that only `set-aside/` has.
+    early: Counter[int] = field(default_factory=Counter)  # The same, after a missing batch.
     with_records_left: set[str] = field(default_factory=set)
 
     @property
@@ -88,12 +98,19 @@ def choose(
 ) -> Salvage:
     """Appends the sections at `ends`, which has the logs that still take records."""
     salvage, ends = Salvage(), dict(ends)
-    for section in _in_producers_order(sorted(sections)):
+    ordered = _in_producers_order(sorted(sections))
+    early = _after_open_gaps(ordered, catalog, producers)
+    for section in ordered:
         log_id, sequence = section.log_id, section.sequence
         stream = catalog.by_log.get(log_id)
         # Whether a transaction was committed went with the database.
         if section.transactional or stream is None or log_id not in ends:
             salvage.left[log_id] += section.records
+            salvage.with_records_left.add(section.key)
+            continue
+        if sequence and (log_id, sequence) in early:
+            salvage.early[log_id] += early[log_id, sequence]
+            early[log_id, sequence] = 0  # A retry is not counted.
             salvage.with_records_left.add(section.key)
             continue
         if sequence:
@@ -109,6 +126,38 @@ def choose(
         )
         ends[log_id] += section.records
     return salvage
+
+
+def _after_open_gaps(
+    sections: list[Section], catalog: Catalog, producers: States
+) -> dict[tuple[int, ProducerSequence], int]:
+    """The batches that follow one which may yet come, with their numbers of records."""
+    known = dict(producers)
+    # Each producer's last batches in its last epoch, which may be in flight. None is a gap.
+    windows: dict[tuple[int, int], deque[Section | None]] = {}
+    for section in sections:
+        sequence, stream = section.sequence, catalog.by_log.get(section.log_id)
+        if sequence is None or stream is None or section.transactional:
+            continue
+        before = known.get(name := (section.log_id, sequence.producer_id))
+        if before and not _is_new(before, sequence):
+            continue
+        if name not in windows or (before and before.epoch < sequence.epoch):
+            windows[name] = deque(maxlen=REMEMBERED_BATCHES)
+        status = idempotence.check_sequence(before, sequence, section.records)
+        # A producer that the log has forgotten may begin anywhere, and be acknowledged.
+        may_inline = TopicSettings.of(stream.config).profile is not Profile.STANDARD
+        if status is AppendStatus.GAP or (may_inline and status is not AppendStatus.STORED):
+            windows[name].append(None)
+        windows[name].append(section)
+        batch = RecentBatch(sequence.first_sequence, section.records, 0, 0)
+        known[name] = idempotence.remember(before, sequence.epoch, batch)
+    return {
+        (section.log_id, section.sequence): section.records
+        for window in windows.values()
+        for section in itertools.dropwhile(bool, window)
+        if section and section.sequence
+    }
 
 
 def _is_new(known: idempotence.Producer, sequence: ProducerSequence) -> bool:
