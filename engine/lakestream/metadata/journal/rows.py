@@ -23,6 +23,9 @@ START: Place = _NAMES[0], ()
 _PAGE_ROWS = 2000
 _PAGE_BYTES = 2 * MIB
 _FIRST_RUNNING = "SELECT pg_snapshot_xmin(pg_current_snapshot())::text::bigint"
+_BEGAN = sa.literal_column(
+    "floor(extract(epoch FROM transaction_timestamp()) * 1000)::bigint", sa.BigInteger
+)
 _decode_keys = msgspec.json.Decoder(list[tuple[Any, ...]]).decode
 
 # The server fetches a large value only if its row is sent.
@@ -45,10 +48,10 @@ def cut(connection: sa.Connection, begin: Callable[[], Take]) -> tuple[Position,
     `begin` discards the pages of an earlier try, and gives the function that takes this one's.
     """
     take = begin()
+    # The time must not be later than the snapshot, which SQLite takes at the first table read.
+    began = _BEGAN if dialect.is_postgresql(connection) else dialect.now(connection)
+    now, server = connection.execute(sa.select(began, position.server(connection))).one()
     before = position.load(connection)
-    now, server = connection.execute(
-        sa.select(dialect.now(connection), position.server(connection))
-    ).one()
     first = 0
     if dialect.is_postgresql(connection):
         first = connection.exec_driver_sql(_FIRST_RUNNING).scalar_one()
