@@ -196,7 +196,9 @@ class Losses:
             node.wanted = True
         until(lambda: all(node.answers() for node in cluster.nodes), timeout=PATIENCE)
         print(time.strftime("%X"), "the roles are ready", flush=True)
-        until(lambda: self._clients_are_back(loss), timeout=PATIENCE, pause=0.2)
+        failures = self._workload.failures
+        until(lambda: failures or self._clients_are_back(loss), timeout=PATIENCE, pause=0.2)
+        assert not failures, failures
 
     def _look_at_groups(self, log_ids):
         """Before any client can commit again, which would hide an offset that was lost."""
@@ -210,12 +212,13 @@ class Losses:
         ]
 
     def _clients_are_back(self, loss):
-        assert not self._workload.failures
         history = self._history
         later = {w.id: w for w in history.writes if w.sent > loss.recovered and w.is_promised}
-        assert {"idempotent", "retrying", "once"} <= {w.producer for w in later.values()}
-        assert {read.reader for read in history.reads if read.id in later} == set(GROUPS)
-        return transactions_commit(history, loss.recovered)
+        return (
+            {"idempotent", "retrying", "once"} <= {write.producer for write in later.values()}
+            and {read.reader for read in history.reads if read.id in later} == set(GROUPS)
+            and transactions_commit(history, loss.recovered)
+        )
 
 
 def _reported(name, lost, report):

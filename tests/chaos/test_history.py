@@ -254,7 +254,7 @@ def test_a_copier_may_copy_a_record_that_a_loss_has_moved():
         ("doubled", lambda h: h.logs[SOURCE].append((6, SALVAGED))),
         ("out of order", swap_the_salvaged),
         ("salvaged though exact", lambda h: h.logs[SOURCE].append((6, BEFORE))),
-        ("salvaged from a transaction", lambda h: h.logs[SOURCE].append((6, UNDONE))),
+        ("salvaged from a transaction", lambda h: h.losses[0].salvaged.update({P: range(102)})),
         ("failed but present", lambda h: h.logs[SOURCE].append((7, REFUSED))),
         ("offset used again", lambda h: h.logs[P].insert(0, (50, INLINE))),
         ("two values at one offset", setting(lambda h: h.writes[AFTER], offset=2)),

@@ -39,7 +39,7 @@ def test_all_up_to_the_last_cut_returns_and_no_offset_has_two_values(seed, tmp_p
         Losses(cluster, workload, random.Random(seed)).inflict()
 
     make_cluster = functools.partial(Cluster, constants=CONSTANTS)
-    history = under_load(make_cluster, inflict, seed, tmp_path, rewinding=True)
+    history = under_load(make_cluster, inflict, seed, tmp_path, rewinding=True, pause=0.05)
     print(f"seed {seed}: {sum(write.is_promised for write in history.writes)} acknowledged")
     tails = [tail_of(history, loss) for loss in history.losses]
     for loss, tail in zip(history.losses, tails, strict=True):

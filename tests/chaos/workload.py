@@ -7,6 +7,7 @@ import logging
 import random
 import threading
 import time
+import traceback
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, NewTopic
@@ -100,8 +101,8 @@ class Workload:
         def guarded():
             try:
                 work(*arguments)
-            except Exception as error:
-                self.failures.append(f"{work.__name__}{arguments}: {error!r}")
+            except Exception:
+                self.failures.append(f"{work.__name__}{arguments}: {traceback.format_exc()}")
 
         thread = threading.Thread(target=guarded, daemon=True)
         thread.start()
