@@ -7,7 +7,6 @@ import logging
 import random
 import threading
 import time
-import traceback
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, NewTopic
@@ -101,8 +100,8 @@ class Workload:
         def guarded():
             try:
                 work(*arguments)
-            except Exception:
-                self.failures.append(f"{work.__name__}{arguments}: {traceback.format_exc()}")
+            except Exception as error:
+                self.failures.append(f"{work.__name__}{arguments}: {error!r}")
 
         thread = threading.Thread(target=guarded, daemon=True)
         thread.start()
