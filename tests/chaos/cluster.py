@@ -1,4 +1,4 @@
-"""Three brokers, two compactors and GC as processes, each reaching the stores through proxies."""
+"""Brokers, compactors and GC as processes, each reaching the stores through proxies."""
 
 import asyncio
 import contextlib
@@ -71,7 +71,7 @@ class Node(RoleProcess):
 
 
 class Cluster:
-    def __init__(self, stack, folder, constants=None):
+    def __init__(self, stack, folder, constants=None, brokers=3, compactors=2):
         self.stack, self.folder, self.constants = stack, folder, constants or {}
         self.postgres, self.minio = stack.enter_context(Postgres()), stack.enter_context(Minio())
         self.proxies = stack.enter_context(Proxies())
@@ -84,9 +84,9 @@ class Cluster:
 
         # The workload is a little above this rate, so its producers keep changing lanes.
         lanes = {"FLUSH_INTERVAL": "50ms", "INLINE_RATE": "3Ki"}
-        self.brokers = [Node("broker", n, self, **lanes) for n in range(3)]
+        self.brokers = [Node("broker", n, self, **lanes) for n in range(brokers)]
         tables = {"INTERVAL": "2s", "CATALOG_SECRETS": folder}
-        self.workers = [Node("compactor", n, self, **tables) for n in range(2)]
+        self.workers = [Node("compactor", n, self, **tables) for n in range(compactors)]
         self.workers.append(Node("gc", 0, self, INTERVAL="1s", GRACE_PERIOD=f"{GRACE_SECONDS}s"))
         self.nodes = self.brokers + self.workers
         self.bootstrap = ",".join(broker.address for broker in self.brokers)

@@ -38,7 +38,7 @@ def test_all_up_to_the_last_cut_returns_and_no_offset_has_two_values(seed, tmp_p
         warm_up(cluster, history)
         Losses(cluster, workload, random.Random(seed)).inflict()
 
-    make_cluster = functools.partial(Cluster, constants=CONSTANTS)
+    make_cluster = functools.partial(Cluster, constants=CONSTANTS, brokers=2, compactors=1)
     history = under_load(make_cluster, inflict, seed, tmp_path, rewinding=True, pause=0.05)
     print(f"seed {seed}: {sum(write.is_promised for write in history.writes)} acknowledged")
     tails = [tail_of(history, loss) for loss in history.losses]
