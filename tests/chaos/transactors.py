@@ -40,8 +40,13 @@ class Transactor:
     def copy(self, protocol):
         """Consumes, transforms and produces, with the offsets in the transaction."""
         source = _Source(self._workload.client, protocol)
-        in_doubt = False
+        in_doubt, trusted = False, None
         while self._is_ready():
+            # A recovery may undo the last commits. It then refuses the producer that made them.
+            if self._workload.rewinding and self._producer is not trusted:
+                if not source.rewind():
+                    continue
+                trusted = self._producer
             # The new producer has ended its predecessor's transaction, so the offsets tell how.
             if in_doubt and not source.drop_committed():
                 continue
@@ -50,9 +55,9 @@ class Transactor:
                 continue
             places = [((m.topic(), m.partition()), m.offset()) for m in source.messages]
             offsets = {partition: offset + 1 for partition, offset in places}
-            outcome = self._transact([(COPIED_TO, place) for place in places], offsets, membership)
-            in_doubt = outcome == "unknown"
-            if outcome == "committed":
+            ended = self._transact([(COPIED_TO, place) for place in places], offsets, membership)
+            in_doubt, trusted = ended.outcome == "unknown", None if ended.error else trusted
+            if ended.outcome == "committed":
                 source.messages.clear()
         self._leave()
         source.close()
@@ -81,7 +86,7 @@ class Transactor:
 
     def _transact(self, records, offsets=None, membership=None):
         """`records` are pairs of a topic and what the record is a copy of."""
-        transaction = Transaction(self._name, offsets=offsets or {})
+        transaction = Transaction(self._name, offsets=offsets or {}, began=time.monotonic())
         self._workload.history.transactions.append(transaction)
         [ending] = self._choose.choices(list(_ENDINGS), list(_ENDINGS.values()))
         producer = self._producer
@@ -98,7 +103,7 @@ class Transactor:
             if offsets:
                 staged = [TopicPartition(*partition, at) for partition, at in offsets.items()]
                 self._retry(producer.send_offsets_to_transaction, staged, membership)
-            producer.flush(_WAIT_SECONDS)
+            _unmasked(producer.flush)
             if ending == "fence":
                 self._producer = self._new_producer()
                 transaction.fenced = self._producer is not None
@@ -107,19 +112,19 @@ class Transactor:
             send(records[-1:])
             if ending == "abort":
                 self._retry(producer.abort_transaction)
-                return transaction.outcome
-            transaction.outcome = "unknown"
+                return transaction
+            transaction.outcome, transaction.asked_to_commit = "unknown", True
             if ending == "abandon":
                 # It leaves at about the time when its EndTxn is under way.
                 self._producer = None
-                producer.flush(_WAIT_SECONDS)
-                producer.commit_transaction(0.002)
+                _unmasked(producer.flush)
+                _unmasked(producer.commit_transaction, timeout=0.002)
             else:
                 self._retry(producer.commit_transaction)
-            transaction.outcome = "committed"
+            transaction.outcome, transaction.ended = "committed", time.monotonic()
         except KafkaException as failure:
             self._recover(producer, transaction, failure.args[0])
-        return transaction.outcome
+        return transaction
 
     def _recover(self, producer, transaction, error):
         transaction.error = error.name()
@@ -145,6 +150,17 @@ class Transactor:
             time.sleep(0.1)
 
 
+def _unmasked(call, *arguments, timeout=_WAIT_SECONDS):
+    """confluent-kafka may run a delivery callback while it is raising a fatal error, such as that
+    of a fenced producer. Python then raises a SystemError in its place."""
+    try:
+        return call(*arguments, timeout)
+    except SystemError as error:
+        if isinstance(error.__cause__, KafkaException):
+            raise error.__cause__ from None
+        raise
+
+
 def _within_its_timeout(call, *arguments):
     """librdkafka's `send_offsets_to_transaction` ignores its timeout while it waits for a cached
     coordinator that has left the cluster. Such a call is left behind, with its producer."""
@@ -152,7 +168,7 @@ def _within_its_timeout(call, *arguments):
 
     def run():
         try:
-            outcome.set_result(call(*arguments, _WAIT_SECONDS))
+            outcome.set_result(_unmasked(call, *arguments))
         except Exception as error:
             outcome.set_exception(error)
 
@@ -193,16 +209,31 @@ class _Source:
 
     def drop_committed(self):
         """Returns whether the group's offsets could be read."""
+        if offsets := self._committed():
+            self.messages = [m for m in self.messages if m.offset() >= offsets[m.partition()]]
+        return bool(offsets)
+
+    def rewind(self):
+        """Goes back to the group's offsets. Returns whether it could."""
+        self._consumer.poll(0)
+        if not (offsets := self._committed()):
+            return False
+        self.messages.clear()
+        try:
+            for each in self._consumer.assignment():
+                each.offset = max(offsets[each.partition], 0)
+                self._consumer.seek(each)
+        except KafkaException:
+            return False
+        return True
+
+    def _committed(self):
         asked = [TopicPartition(COPIED_FROM, n) for n in range(PARTITIONS[COPIED_FROM])]
         try:
             found = self._consumer.committed(asked, _WAIT_SECONDS)
         except KafkaException:
-            return False
-        if any(each.error for each in found):
-            return False
-        offsets = {each.partition: each.offset for each in found}
-        self.messages = [m for m in self.messages if m.offset() >= offsets[m.partition()]]
-        return True
+            return None
+        return None if any(e.error for e in found) else {e.partition: e.offset for e in found}
 
     def _forget(self, _, revoked):
         numbers = {each.partition for each in revoked}
