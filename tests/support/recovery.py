@@ -8,13 +8,17 @@ import subprocess
 import sys
 import uuid
 
+import pytest
 import sqlalchemy as sa
 
+from lakestream.metadata.cluster import identity
 from lakestream.metadata.connections import sqlite_file
 from lakestream.metadata.journal.tables import JOURNALLED
+from lakestream.objects import open_object_store
 from lakestream.repair.plan import plan_recovery
 from lakestream.repair.recover import recover
 from lakestream.repair.stores import open_unpaired
+from lakestream.storage.formats import journal
 from tests.support.databases import restored_copy
 
 SHORT_FENCE = 0.5
@@ -70,6 +74,19 @@ async def recovered(stores, *, of_a_copy=False, **options):
 async def opens(stores):
     async with stores.open() as engine:
         return engine.cluster_id
+
+
+async def begin_as_released(stores):
+    """Makes a cluster of format 1, which has no journal."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(identity, "FORMAT", 1)
+        await opens(stores)
+
+
+async def lose_journal(stores):
+    objects = open_object_store(stores.storage)
+    for folder in (journal.SEGMENTS, journal.CHECKPOINTS):
+        await objects.delete(list(await journal.listed(objects, folder, every=True)))
 
 
 async def journalled_rows(engine):

@@ -14,7 +14,6 @@ from lakestream.api.idempotence import AppendStatus
 from lakestream.kafka.wire.errors import Code
 from lakestream.repair.plan import plan_recovery
 from lakestream.repair.recover import recover
-from lakestream.repair.stores import open_unpaired
 from lakestream.roles.gc import collector_of
 from lakestream.storage.cluster import fence
 from lakestream.storage.cluster.pairing import MARKER, read_marker
@@ -24,6 +23,7 @@ from tests.support.brokers import ThreadBroker
 from tests.support.databases import restored_copy
 from tests.support.lifecycle import compact, damage
 from tests.support.logs import append, keys_in, new_logs, read_all
+from tests.support.recovery import SHORT_FENCE, begin_as_released, recovered, unpaired
 from tests.support.waiting import eventually
 from tests.support.wire import Wire
 
@@ -32,7 +32,7 @@ PROFILES = ["Standard", "LowLatency"]
 
 @pytest.fixture(autouse=True)
 def short_fence(monkeypatch):
-    monkeypatch.setattr(fence, "FENCE_TIMEOUT", 0.5)
+    monkeypatch.setattr(fence, "FENCE_TIMEOUT", SHORT_FENCE)
 
 
 @pytest.fixture
@@ -41,14 +41,16 @@ def back_up(server_stores, postgres):
 
 
 @pytest.fixture
-async def old(server_stores):
+def has_journal():
+    return True
+
+
+@pytest.fixture
+async def old(server_stores, has_journal):
+    if not has_journal:
+        await begin_as_released(server_stores)
     async with server_stores.open(append_timeout=3) as engine:
         yield engine
-
-
-async def recovered(stores, **options):
-    async with open_unpaired(metadata=stores.metadata, storage=stores.storage) as engine:
-        return await recover(engine, await plan_recovery(engine, **options))
 
 
 async def one_record(engine, profile="Standard"):
@@ -72,29 +74,40 @@ def hold(owner, method):
     return reached, wake
 
 
+@pytest.mark.parametrize("has_journal", [True, False])
 @pytest.mark.parametrize("profile", PROFILES)
-async def test_what_a_busy_process_acknowledged_is_reported_and_passed(old, back_up, profile):
-    log_id, acknowledged = await one_record(old, profile), []
+async def test_what_a_busy_process_acknowledged_is_kept_or_passed(
+    old, back_up, profile, has_journal
+):
+    log_id, acknowledged = await one_record(old, profile), {}
     second = await back_up()
 
     async def produce():
         with contextlib.suppress(LakestreamError):
-            while True:
-                acknowledged.append((await append(old, log_id, b"lost")).offset)
+            for value in (b"%d" % number for number in itertools.count()):
+                acknowledged[(await append(old, log_id, value)).offset] = value
 
     await old.pairing.advance()
     producing = asyncio.create_task(produce())
     await eventually(lambda: acknowledged)
-    plan = await recovered(second)
-    by_then = list(acknowledged)
+    await old.shipper.wait(at_once=True)
+    report = await recovered(second)
+    by_then = dict(acknowledged)
     await producing
     assert acknowledged == by_then
     assert "fenced it off" in str(await old.monitor.failure())
-    lost_from, goes_on_at = plan.moves[log_id]
-    assert lost_from <= min(acknowledged) and max(acknowledged) < goes_on_at
+    exact_below = report.survey.logs[log_id].end_offset
+    assert exact_below > 1 if has_journal else exact_below == 1
     async with second.open() as new:
-        assert (await append(new, log_id, b"new")).offset == goes_on_at
-        assert await read_all(new, log_id) == [(0, b"kept"), (goes_on_at, b"new")]
+        found = dict(await read_all(new, log_id))
+        goes_on_at = (await append(new, log_id, b"new")).offset
+    assert max(acknowledged) < goes_on_at == report.ends.get(log_id, exact_below)
+    issued = {0: b"kept"} | acknowledged
+    assert all(found.get(at) == (issued[at] if at < exact_below else None) for at in issued)
+    if not has_journal:
+        assert found == {0: b"kept"}
+    elif profile == "Standard":
+        assert [value for value in found.values() if value in issued.values()] == [*issued.values()]
 
 
 @pytest.mark.parametrize("profile", PROFILES)
@@ -128,7 +141,8 @@ async def test_a_process_cut_off_from_the_bucket_acknowledges_nothing(old, back_
         await append(old, log_id, b"lost")
 
 
-async def test_a_process_frozen_in_a_commit_does_not_acknowledge_it(old, back_up):
+@pytest.mark.parametrize("has_journal", [True, False])
+async def test_a_process_frozen_in_a_commit_does_not_acknowledge_it(old, back_up, has_journal):
     log_id = await one_record(old)
     second = await back_up()
     await old.pairing.advance()
@@ -138,19 +152,23 @@ async def test_a_process_frozen_in_a_commit_does_not_acknowledge_it(old, back_up
     answer = append(old, log_id, b"lost")
     await committing.wait()
     wake_too.clear()
-    plan = await recovered(second)
+    report = await recovered(second)
     wake.set()
     await eventually(lambda: ends_at(old, log_id, 2))
     wake_too.set()
     with pytest.raises(LakestreamError):
         await answer
-    assert plan.moves == {log_id: (1, 2)}
+    salvaged = [(2, b"lost")] if has_journal else []
+    assert report.ends == {log_id: 2 + len(salvaged)}
+    async with second.open() as new:
+        assert await read_all(new, log_id) == [(0, b"kept"), *salvaged]
 
 
 async def ends_at(engine, log_id, end):
     return (await engine.reader.bounds([log_id]))[log_id].end == end
 
 
+@pytest.mark.parametrize("has_journal", [True, False])
 async def test_a_deletion_that_was_held_up_takes_nothing_from_the_new_side(old, back_up):
     log_id = await one_record(old)
     second, [key] = await back_up(), await keys_in(old, "wal")
@@ -158,12 +176,12 @@ async def test_a_deletion_that_was_held_up_takes_nothing_from_the_new_side(old, 
     deleting, wake = hold(old.unfenced_objects, "delete")
     collecting = asyncio.create_task(collector_of(old).collect(0))
     await deleting.wait()
-    plan = await recovered(second)
+    report = await recovered(second)
     wake.set()
     await asyncio.gather(collecting, return_exceptions=True)
     async with second.open() as new:
         assert key not in await keys_in(new, "wal")
-        assert (plan.missing, await damage(new)) == ([], [])
+        assert (report.survey.missing, await damage(new)) == ([], [])
         assert await read_all(new, log_id) == [(0, b"kept")]
 
 
@@ -192,7 +210,7 @@ async def test_a_fence_that_is_overwritten_is_put_up_again_or_recovery_refuses(
         second = await back_up()
         await engine.pairing.advance()
     before, fences = await read_marker(engine.objects), itertools.count(1)
-    async with open_unpaired(metadata=second.metadata, storage=second.storage) as new:
+    async with unpaired(second) as new:
         replace = new.objects.replace
 
         async def overwritten(*arguments):

@@ -1,12 +1,8 @@
 """Recovering after a restore of the database, and finding damaged objects."""
 
 import asyncio
-import contextlib
 import dataclasses
 import os
-import sqlite3
-import subprocess
-import sys
 
 import pytest
 
@@ -17,46 +13,28 @@ from lakestream.objects import folder_of
 from lakestream.registry.builtin import BuiltinRegistry
 from lakestream.registry.values import SchemaSource, Subject
 from lakestream.repair.plan import plan_recovery
-from lakestream.repair.recover import recover
-from lakestream.repair.stores import open_unpaired
 from lakestream.repair.verify import verify
 from lakestream.roles.compactor import compaction_of
 from lakestream.roles.gc import collector_of
 from lakestream.storage.cluster import fence
 from lakestream.storage.cluster.pairing import MARKER
 from tests.support.logs import append, keys_in, new_logs, read_all
-from tests.support.programs import program
+from tests.support.recovery import (
+    SHORT_FENCE,
+    backup,
+    begin_as_released,
+    lakestream,
+    lose_journal,
+    opens,
+    recovered,
+    unpaired,
+)
 from tests.support.wide import STANDARD, let_pass
-
-SHORT_FENCE = 1
-# The `lakestream` command, with the same short fence timeout as these tests.
-_MAIN = f"""
-from lakestream.storage.cluster import fence
-from lakestream_operator.cli.main import main
-fence.FENCE_TIMEOUT = {SHORT_FENCE}
-main()
-"""
 
 
 @pytest.fixture(autouse=True)
 def short_fence(monkeypatch):
     monkeypatch.setattr(fence, "FENCE_TIMEOUT", SHORT_FENCE)
-
-
-def lakestream(stores, *arguments):
-    variables = {"LAKESTREAM_METADATA": stores.metadata, "LAKESTREAM_STORAGE": stores.storage}
-    return subprocess.run(
-        [sys.executable, "-c", _MAIN, *arguments],
-        env=os.environ | stores.environment | variables,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-    )
-
-
-async def opens(stores):
-    async with stores.open() as engine:
-        return engine.cluster_id
 
 
 async def test_a_lost_marker_is_written_again_only_by_recovery(embedded_stores, tmp_path):
@@ -68,64 +46,83 @@ async def test_a_lost_marker_is_written_again_only_by_recovery(embedded_stores, 
     for stores in (embedded_stores, fresh):
         with pytest.raises(errors.StoresNotPaired):
             await opens(stores)
-    urls = {"metadata": embedded_stores.metadata, "storage": embedded_stores.storage}
-    async with open_unpaired(**urls) as engine:
-        await recover(engine, await plan_recovery(engine))
+    await recovered(embedded_stores)
     async with embedded_stores.open() as engine:
         assert await read_all(engine, log_id) == [(0, b"x")]
 
 
-async def test_a_pg_dump_is_restored_and_recovered(server_stores, postgres):
-    async with server_stores.open() as engine:
+async def outlive_a_dump(stores, postgres):
+    """Gives the restored stores, two logs, and the last offset, log id and producer id issued."""
+    async with stores.open() as engine:
         kept, collected = await new_logs(engine, 2)
         await append(engine, kept, b"a", b"b")
         await compaction_of(engine).run()
         await append(engine, collected, b"only in a WAL object")
-        tools = program("postgres").parent
-        dump = await asyncio.to_thread(
-            subprocess.check_output, [tools / "pg_dump", "-Fc", server_stores.metadata]
-        )
-        await append(engine, kept, b"lost", b"lost")
+        restored = await asyncio.to_thread(backup, stores, postgres)
+        await append(engine, kept, b"later", b"later")
         await compaction_of(engine).run()
         await collector_of(engine).collect(0)
-        issued = (await append(engine, kept, b"lost")).offset
-        [forgotten] = await new_logs(engine, topic="later")
-        producer_id = await engine.logs.new_producer_id()
-    restored = dataclasses.replace(server_stores, metadata=postgres.new_database())
-    await asyncio.to_thread(
-        subprocess.run, [tools / "pg_restore", "-d", restored.metadata], input=dump, check=True
-    )
+        offset = (await append(engine, kept, b"later")).offset
+        [log_id] = await new_logs(engine, topic="later")
+        return restored, kept, collected, (offset, log_id, await engine.logs.new_producer_id())
 
+
+async def recover_by_command(restored):
+    """Gives the plan that the command shows."""
+    shown = await asyncio.to_thread(lakestream, restored, "recover")
+    assert (shown.returncode, "nothing was changed" in shown.stderr) == (1, True)
+    done = await asyncio.to_thread(lakestream, restored, "recover", "--yes")
+    assert done.stdout.startswith(shown.stdout) and done.returncode == 0
+    return shown.stdout
+
+
+async def goes_on(engine, log_id, issued, set_aside):
+    offset, last_log_id, producer_id = issued
+    before = await read_all(engine, log_id)
+    following = (await append(engine, log_id, b"c")).offset
+    assert following > offset
+    assert (await new_logs(engine, topic="new"))[0] > last_log_id
+    assert await engine.logs.new_producer_id() > producer_id
+    await compaction_of(engine).run()
+    await collector_of(engine).find_orphans(0)
+    await collector_of(engine).collect(0)
+    assert await read_all(engine, log_id) == [*before, (following, b"c")]
+    assert len(await keys_in(engine, "set-aside")) == set_aside
+    assert [damage async for damage in verify(engine, deep=True)] == []
+
+
+async def test_a_pg_dump_is_restored_and_rolled_forward(server_stores, postgres):
+    restored, kept, collected, issued = await outlive_a_dump(server_stores, postgres)
     stopped = await asyncio.to_thread(lakestream, restored, "gc", "--metrics-port=0")
     assert (stopped.returncode, stopped.stderr.count("\n")) == (1, 1)
     assert "run `lakestream recover`" in stopped.stderr
-    shown = await asyncio.to_thread(lakestream, restored, "recover")
-    assert (shown.returncode, "nothing was changed" in shown.stderr) == (1, True)
-    assert "orders partition 0 (log 1): the records from offset 2 on are lost" in shown.stdout
-    assert "orders partition 1 (log 2), offsets 0 to 0: object wal/" in shown.stdout
-    done = await asyncio.to_thread(lakestream, restored, "recover", "--yes")
-    assert done.stdout.startswith(shown.stdout) and done.returncode == 0
+    plan = await recover_by_command(restored)
+    assert "The database is behind the journal" in plan and "lost" not in plan
+
+    async with restored.open() as engine:
+        assert await read_all(engine, kept) == list(enumerate([b"a", b"b", *[b"later"] * 3]))
+        assert await read_all(engine, collected) == [(0, b"only in a WAL object")]
+        assert "later" in engine.catalog.current.topics
+        await goes_on(engine, kept, issued, set_aside=0)
+
+
+async def test_a_pg_dump_of_a_released_cluster_is_restored_and_recovered(server_stores, postgres):
+    await begin_as_released(server_stores)
+    restored, kept, collected, issued = await outlive_a_dump(server_stores, postgres)
+    plan = await recover_by_command(restored)
+    assert "orders partition 0 (log 1): the records from offset 2 on are lost" in plan
+    assert "orders partition 1 (log 2), offsets 0 to 0: object wal/" in plan
 
     async with restored.open() as engine:
         assert await read_all(engine, kept) == [(0, b"a"), (1, b"b")]
         assert await read_all(engine, collected) == []
-        following = (await append(engine, kept, b"c")).offset
-        assert following > issued
-        assert (await new_logs(engine, topic="later"))[0] > forgotten
-        assert await engine.logs.new_producer_id() > producer_id
-        await compaction_of(engine).run()
-        await collector_of(engine).find_orphans(0)
-        await collector_of(engine).collect(0)
-        assert await read_all(engine, kept) == [(0, b"a"), (1, b"b"), (following, b"c")]
-        assert len(await keys_in(engine, "set-aside")) == 3
-        assert [damage async for damage in verify(engine, deep=True)] == []
+        assert "later" not in engine.catalog.current.topics
+        await goes_on(engine, kept, issued, set_aside=3)
 
 
-async def test_a_copy_that_lacks_nothing_is_fenced_from_its_original_when_asked(
-    embedded_stores, tmp_path
-):
+async def test_a_copy_that_lacks_nothing_is_fenced_from_its_original_when_asked(embedded_stores):
     await opens(embedded_stores)
-    copy = backup(embedded_stores, tmp_path / "copy.db")
+    copy = backup(embedded_stores)
     asked = await asyncio.to_thread(lakestream, copy, "recover")
     assert (asked.returncode, "add --yes" in asked.stdout) == (0, True)
     await opens(embedded_stores)
@@ -135,47 +132,46 @@ async def test_a_copy_that_lacks_nothing_is_fenced_from_its_original_when_asked(
         await opens(embedded_stores)
 
 
-def backup(stores, path):
-    """The stores as they will be once the database is restored from a copy made now."""
-    source = sqlite3.connect(stores.metadata.removeprefix("sqlite:///"))
-    with contextlib.closing(source), contextlib.closing(sqlite3.connect(path)) as copy:
-        source.backup(copy)
-    return dataclasses.replace(stores, metadata=f"sqlite:///{path}")
-
-
+@pytest.mark.parametrize("has_journal", [True, False])
 @pytest.mark.parametrize("profile_in_backup", ["Auto", "LowLatency", "Standard"])
 async def test_recovery_passes_the_offsets_that_only_the_database_held(
-    embedded_stores, tmp_path, profile_in_backup
+    embedded_stores, profile_in_backup, has_journal
 ):
     async with embedded_stores.open() as engine:
         [log_id] = await new_logs(engine, 1, {"lakestream.profile": profile_in_backup})
         [untouched] = await new_logs(engine, topic="other")
         await append(engine, log_id, b"kept")
-        restored = backup(embedded_stores, tmp_path / "backup.db")
+        restored = backup(embedded_stores)
         if profile_in_backup == "Standard":
             inline = {"lakestream.profile": "LowLatency"}
             await engine.catalog.edit(lambda d: d.update_stream(d.topics["orders"], config=inline))
-            await append(engine, log_id, b"lost", b"lost")
+            await append(engine, log_id, b"later", b"later")
             await compaction_of(engine).run()
-        issued = (await append(engine, log_id, b"lost")).offset
-    async with open_unpaired(metadata=restored.metadata, storage=restored.storage) as engine:
-        await recover(engine, await plan_recovery(engine))
+        issued = (await append(engine, log_id, b"later")).offset
+    if not has_journal:
+        await lose_journal(restored)
+    await recovered(restored, skip_damage=not has_journal)
+    later = [(offset, b"later") for offset in range(1, issued + 1)] if has_journal else []
     async with restored.open() as engine:
         following = (await append(engine, log_id, b"new")).offset
         assert following > issued
         await compaction_of(engine).run()
-        assert await read_all(engine, log_id) == [(0, b"kept"), (following, b"new")]
+        assert await read_all(engine, log_id) == [(0, b"kept"), *later, (following, b"new")]
         assert (await append(engine, untouched, b"first")).offset == 0
 
 
+async def end_without_journal(restored, log_id):
+    await lose_journal(restored)
+    async with unpaired(restored) as engine:
+        return (await plan_recovery(engine)).survey.ends[log_id]
+
+
 @pytest.mark.parametrize("later_profile", ["LowLatency", "Standard"])
-async def test_recovery_learns_a_logs_end_from_an_unknown_pack(
-    embedded_stores, tmp_path, later_profile
-):
+async def test_recovery_learns_a_logs_end_from_an_unknown_pack(embedded_stores, later_profile):
     async with embedded_stores.open() as engine:
         [log_id] = await new_logs(engine, 1, STANDARD)
         await append(engine, log_id, b"kept")
-        restored = backup(embedded_stores, tmp_path / "backup.db")
+        restored = backup(embedded_stores)
         later = {"lakestream.profile": later_profile}
         await engine.catalog.edit(lambda d: d.update_stream(d.topics["orders"], config=later))
         await append(engine, log_id, b"lost", b"lost")
@@ -184,19 +180,18 @@ async def test_recovery_learns_a_logs_end_from_an_unknown_pack(
         assert [is_pack(entry.key) for entry in await engine.logs.entries(log_id)] == [True]
         for _ in range(5):
             issued = (await append(engine, log_id, b"lost")).offset
-    async with open_unpaired(metadata=restored.metadata, storage=restored.storage) as engine:
-        _, end = (await plan_recovery(engine)).moves[log_id]
+    end = await end_without_journal(restored, log_id)
     # Records that are also in a WAL object are not counted twice.
     assert end == issued + 1 if later_profile == "Standard" else end > issued
 
 
 @pytest.mark.parametrize("profile_in_backup", ["Auto", "Standard"])
 async def test_a_backup_from_before_gc_ran_reuses_no_inline_offset(
-    embedded_stores, tmp_path, profile_in_backup
+    embedded_stores, profile_in_backup
 ):
     async with embedded_stores.open() as engine:
         [log_id] = await new_logs(engine, 1, {"lakestream.profile": profile_in_backup})
-        restored = backup(embedded_stores, tmp_path / "backup.db")
+        restored = backup(embedded_stores)
         later = {"lakestream.profile": "Auto"}
         await engine.catalog.edit(lambda d: d.update_stream(d.topics["orders"], config=later))
         await append(engine, log_id, b"lost", b"lost")
@@ -205,8 +200,7 @@ async def test_a_backup_from_before_gc_ran_reuses_no_inline_offset(
             await compaction_of(engine).run(interval)
         assert await collector_of(engine).collect(0) == 1
         issued = (await append(engine, log_id, b"lost")).offset
-    async with open_unpaired(metadata=restored.metadata, storage=restored.storage) as engine:
-        _, end = (await plan_recovery(engine)).moves[log_id]
+    end = await end_without_journal(restored, log_id)
     assert end > issued
 
 
@@ -225,11 +219,11 @@ UNREPEATABLE = {
 
 
 @pytest.mark.parametrize("lost", UNREPEATABLE)
-async def test_a_restore_is_noticed_although_it_loses_no_record(embedded_stores, tmp_path, lost):
+async def test_a_restore_is_noticed_although_it_loses_no_record(embedded_stores, lost):
     async with embedded_stores.open() as engine:
         [log_id] = await new_logs(engine)
         await append(engine, log_id, b"x")
-    restored = backup(embedded_stores, tmp_path / "backup.db")
+    restored = backup(embedded_stores)
     await opens(embedded_stores)
     await opens(restored)
     async with embedded_stores.open() as engine:

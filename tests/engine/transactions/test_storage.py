@@ -16,9 +16,6 @@ from lakestream.metadata.cluster import processes
 from lakestream.metadata.log import rows as logs
 from lakestream.metadata.log import undecided
 from lakestream.objects import folder_of
-from lakestream.repair.plan import plan_recovery
-from lakestream.repair.recover import recover
-from lakestream.repair.stores import open_unpaired
 from lakestream.repair.verify import verify
 from lakestream.roles.compactor import compaction_of, maintenance_of
 from lakestream.roles.gc import apply_retention, collector_of
@@ -26,9 +23,9 @@ from lakestream.storage.cluster import fence
 from lakestream.storage.compaction import schedule
 from lakestream.transactions.coordinator import TransactionCoordinator
 from lakestream.transactions.sql import steps
-from tests.engine.repair.test_recover import backup
 from tests.support.lake_fixtures import iceberg, iceberg_harness  # noqa: F401
 from tests.support.logs import AUTO, append, keys_in, new_logs, read_all
+from tests.support.recovery import SHORT_FENCE, backup, lose_journal, recovered
 from tests.support.transactions import EngineProducer
 
 
@@ -186,21 +183,26 @@ async def test_any_broker_finishes_an_abort_that_another_left(embedded_engine, m
     )
 
 
-async def test_recovery_aborts_what_the_backup_holds_open(embedded_stores, tmp_path, monkeypatch):
-    monkeypatch.setattr(fence, "FENCE_TIMEOUT", 0.5)
+@pytest.mark.parametrize("has_journal", [True, False])
+async def test_what_a_backup_holds_open_is_recovered_whole_or_aborted(
+    embedded_stores, monkeypatch, has_journal
+):
+    monkeypatch.setattr(fence, "FENCE_TIMEOUT", SHORT_FENCE)
     async with embedded_stores.open() as engine:
         [log_id] = await new_logs(engine, 1, AUTO)
         await (producer := EngineProducer(engine)).write(log_id, b"committed")
         await producer.end(True)
         await producer.write(log_id, b"first half")
         await append(engine, log_id, b"plain")
-        restored, who = backup(embedded_stores, tmp_path / "backup.db"), producer.who
+        restored, who = backup(embedded_stores), producer.who
         await producer.write(log_id, b"second half")
         await producer.end(True)
-    async with open_unpaired(metadata=restored.metadata, storage=restored.storage) as engine:
-        await recover(engine, await plan_recovery(engine))
+    if not has_journal:
+        await lose_journal(restored)
+    await recovered(restored, skip_damage=not has_journal)
     async with restored.open() as engine:
-        assert await read_all(engine, log_id) == [(0, b"committed"), (2, b"plain")]
+        whole = list(enumerate([b"committed", b"first half", b"plain", b"second half"]))
+        assert await read_all(engine, log_id) == (whole if has_journal else [whole[0], whole[2]])
         bounds = await engine.reader.bounds_of(log_id)
         assert bounds.stable == bounds.end
         with pytest.raises(TransactionRefused, match="expired"):

@@ -10,8 +10,9 @@ from lakestream.api.owners import DEV, StoresOwner
 from lakestream.metadata.address import database_digest
 from lakestream.metadata.cluster import owner
 from lakestream.metadata.cluster.owner import StoresInUse
-from lakestream.repair import sql as recovery
+from lakestream.storage.cluster import fence
 from lakestream.storage.cluster.owner import owning
+from tests.support.recovery import SHORT_FENCE, recovered
 from tests.support.roles import RoleProcess
 
 NEVER = 10**6
@@ -90,14 +91,16 @@ async def test_an_upgraded_process_starts_at_once_beside_those_that_know_no_uid(
         assert waits == []
 
 
-async def test_a_recovery_keeps_the_owner(engine):
-    await has_run(engine, FIRST)
-    await engine.metadata.write(recovery.resume, {"catalog_version": 100}, {}, [], watermark=False)
-    assert await engine.metadata.read(owner.holder) == FIRST.name
-    lease = owner.uid_lease(FIRST.name)
-    assert (
-        await engine.metadata.write(owner.claim, TWIN.uid, None, lease, watermark=False)
-    ).owner == FIRST.uid
+async def test_a_recovery_keeps_the_owner(stores, monkeypatch):
+    monkeypatch.setattr(fence, "FENCE_TIMEOUT", SHORT_FENCE)
+    async with stores.open() as engine:
+        await has_run(engine, FIRST)
+    await recovered(stores, of_a_copy=True)
+    async with stores.open() as engine:
+        assert await engine.metadata.read(owner.holder) == FIRST.name
+        lease = owner.uid_lease(FIRST.name)
+        held = await engine.metadata.write(owner.claim, TWIN.uid, None, lease, watermark=False)
+        assert held.owner == FIRST.uid
 
 
 async def test_a_lease_that_was_renewed_meanwhile_is_not_taken(engine):

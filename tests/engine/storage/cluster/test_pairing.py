@@ -10,17 +10,12 @@ from lakestream.api import errors
 from lakestream.metadata import migrations, schema
 from lakestream.metadata.cluster import identity
 from lakestream.repair.plan import plan_recovery
-from lakestream.repair.stores import open_unpaired
 from lakestream.roles.compactor import compaction_of
 from lakestream.roles.gc import collector_of
 from lakestream.storage.cluster.pairing import MARKER
 from tests.support.logs import append, keys_in, new_logs
+from tests.support.recovery import opens, unpaired
 from tests.support.stores import Stores
-
-
-async def opens(stores):
-    async with stores.open() as engine:
-        return engine.cluster_id
 
 
 async def test_processes_that_start_together_make_one_cluster(stores):
@@ -39,9 +34,12 @@ async def test_stores_that_do_not_belong_together_are_refused(tmp_path):
     ):
         with pytest.raises(errors.StoresNotPaired, match=message):
             await opens(wrong)
-        async with open_unpaired(metadata=wrong.metadata, storage=wrong.storage) as engine:
-            with pytest.raises(errors.StoresNotPaired):
-                await plan_recovery(engine)
+        async with unpaired(wrong) as engine:
+            if wrong.metadata == empty.metadata:
+                assert (await plan_recovery(engine)).source.rows.counts()["logs"] == 1
+            else:
+                with pytest.raises(errors.StoresNotPaired):
+                    await plan_recovery(engine)
 
 
 async def test_a_running_process_stops_when_its_database_goes_back(engine):

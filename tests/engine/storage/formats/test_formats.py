@@ -134,7 +134,8 @@ async def test_the_page_is_enough_to_read_every_tier(embedded_stores):
             ).groups()
             assert int(checksum) == crc(body)
             bodies.append(json.loads(body))
-        assert set(bodies[0]) == {"clusterId", "format", "watermark", "nextLogId", "nextProducerId"}
+        counters = {"watermark", "nextLogId", "nextProducerId", "cut"}
+        assert set(bodies[0]) == {"clusterId", "format", *counters}
         assert bodies[1] == {str(first): 4, str(second): 1, str(inline): 2}
 
 

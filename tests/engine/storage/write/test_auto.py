@@ -9,6 +9,7 @@ import pytest
 
 from lakestream.api.logs import Tier
 from lakestream.api.units import KIB, MIB
+from lakestream.storage.journal.shipper import Shipper
 from lakestream.storage.options import EngineOptions
 from lakestream.storage.write.inline_budget import InlineBudget
 from lakestream.storage.write.session import WriteSession
@@ -147,8 +148,13 @@ async def test_an_outside_snapshot_pins_a_bounded_number_of_inline_bytes(
         await eventually(goes_inline)
 
 
+def budget_of(inline_bytes):
+    options = EngineOptions(inline_bytes=inline_bytes)
+    return InlineBudget(None, None, Shipper(None, None, options), options)
+
+
 def test_a_heavy_producer_gets_the_rate_that_the_trickles_leave():
-    budget = InlineBudget(None, None, EngineOptions(inline_bytes=1 << 40))
+    budget = budget_of(1 << 40)
     heavy, trickles = WriteSession(), [WriteSession() for _ in range(20)]
     taken, refused, began = 0, set(), budget._credited_at
     for millisecond in range(20_000):
@@ -166,9 +172,7 @@ def test_a_heavy_producer_gets_the_rate_that_the_trickles_leave():
 
 @pytest.mark.parametrize("limit", ["queue", "backlog"])
 def test_a_heavy_producer_leaves_room_in_every_limit(limit):
-    budget = InlineBudget(
-        None, None, EngineOptions(inline_bytes=(8 if limit == "backlog" else 99) * MIB)
-    )
+    budget = budget_of((8 if limit == "backlog" else 99) * MIB)
     now = budget._credited_at
     while not (exceeded := budget.exceeded(64 * KIB, 100 * MIB, now := now + 1)):
         budget.charge(64 * KIB, 64 * KIB)
