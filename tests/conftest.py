@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
+from tests.support import templates
 from tests.support.security import Authority
 from tests.support.servers import Minio, Postgres
 from tests.support.stores import Stores
@@ -47,9 +48,23 @@ def minio():
         yield server
 
 
+@pytest.fixture(scope="session")
+def sqlite_template(tmp_path_factory):
+    return templates.initialised(Stores.embedded(tmp_path_factory.mktemp("template")).metadata)
+
+
+@pytest.fixture(scope="session")
+def postgres_template(postgres):
+    return templates.initialised(postgres.new_database())
+
+
 @pytest.fixture
-def postgres_url(postgres):
-    url = postgres.new_database()
+def postgres_url(postgres, request):
+    """Empty, unless a fixture opens an engine on it before the test begins."""
+    if {"engine", "server_engine"} & set(request.fixturenames):
+        url = templates.copy_on_postgresql(request.getfixturevalue("postgres_template"), postgres)
+    else:
+        url = postgres.new_database()
     yield url
     postgres.drop_database(url)
 
@@ -64,8 +79,12 @@ def s3(minio, monkeypatch):
 
 
 @pytest.fixture
-def embedded_stores(tmp_path_factory):
-    return Stores.embedded(tmp_path_factory.mktemp("stores"))
+def embedded_stores(tmp_path_factory, request):
+    """Empty, unless a fixture opens an engine on them before the test begins."""
+    stores = Stores.embedded(tmp_path_factory.mktemp("stores"))
+    if {"engine", "embedded_engine"} & set(request.fixturenames):
+        templates.copy_on_sqlite(request.getfixturevalue("sqlite_template"), stores.metadata)
+    return stores
 
 
 @pytest.fixture
