@@ -28,7 +28,7 @@ class FolderStore:
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self._reserve = DiskReserve(root / ".reserve")
+        self.reserve = DiskReserve(root / ".reserve")
 
     async def put(self, key: str, data: Bytes) -> None:
         await self._call("put", key, partial(self._write, len(data), lambda out: out.write(data)))
@@ -69,14 +69,14 @@ class FolderStore:
 
     def _write(self, size: int, write: Callable[[IO[bytes]], object], path: Path) -> None:
         _make_folder(self.root)
-        self._reserve.keep()
-        self._reserve.require_room(size)
+        self.reserve.keep()
+        self.reserve.require_room(size)
         write_durably(path, write)
 
     def _replace(self, path: Path, data: bytes, seen: Versioned | None) -> bool:
         """May use up the ballast, because GC frees no space until it has written its documents."""
         _make_folder(path.parent)
-        self._reserve.keep()
+        self.reserve.keep()
         with locked(path.parent):
             if (path.read_bytes() if path.exists() else None) != (seen.data if seen else None):
                 return False
@@ -85,7 +85,7 @@ class FolderStore:
                     write_durably(path, lambda out: out.write(data))
                     return True
                 except OSError as error:
-                    if error.errno != errno.ENOSPC or not self._reserve.draw(len(data)):
+                    if error.errno != errno.ENOSPC or not self.reserve.draw(len(data)):
                         raise
 
     def _walk(self, top: Path) -> Iterator[ObjectInfo]:

@@ -5,6 +5,7 @@ last byte, so a volume that is low on space also gets a ballast file, which is r
 """
 
 import contextlib
+import math
 import os
 import shutil
 from pathlib import Path
@@ -35,6 +36,11 @@ class DiskReserve:
     def is_nearly_full(self) -> bool:
         free, reserve = self._measure()
         return free < 4 * reserve
+
+    def allowance(self) -> float:
+        """How many bytes may wait to be written here, and still fit once records are refused."""
+        free, reserve = self._measure()
+        return reserve / 4 if reserve and free < _LOW_SPACE else math.inf
 
     def keep(self) -> None:
         """Writes the ballast if space is low but suffices, and removes it once space is ample."""

@@ -12,6 +12,7 @@ from functools import partial
 from lakestream.api.errors import LakestreamError
 from lakestream.metadata.store import MetadataStore
 from lakestream.objects import open_object_store
+from lakestream.objects.folder import FolderStore
 from lakestream.objects.store import ObjectStore
 from lakestream.runtime.tasks import repeat, running
 from lakestream.storage.cluster import failover
@@ -47,6 +48,7 @@ class Engine:
     ) -> None:
         self.clock = DatabaseClock()
         self.pairing = Pairing(metadata, objects, self.clock)
+        volume = objects.reserve if isinstance(objects, FolderStore) else None
         self.unfenced_objects, objects = objects, self.pairing.objects
         self.metadata, self.objects, self.options = metadata, objects, options
         self.metadata_url, self.storage_url = metadata.url, storage_url
@@ -58,7 +60,7 @@ class Engine:
         self.loader = ReadUnitLoader(objects, self.clock, options)
         self.reader = LogReader(metadata, self.loader, self.tail)
         fence, cache = self.pairing.fence, self.loader.tail_cache
-        self.shipper = Shipper(metadata, objects, options)
+        self.shipper = Shipper(metadata, objects, options, volume)
         self.checkpoints = Checkpoints(
             metadata, self.pairing, self.clock, self.leases, self.shipper
         )

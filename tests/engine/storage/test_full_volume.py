@@ -39,7 +39,8 @@ def take_the_rest(folder):
     assert shutil.disk_usage(folder).free == 0
 
 
-async def fill_and_free(folder, profile):
+async def fill_and_free(folder, profile, paced):
+    """`paced` waits for the journal, so that every batch can go inline, and is stored twice."""
     stores = Stores.embedded(folder)
     async with stores.open(append_timeout=2, flush_interval=0) as engine:
         [big] = await new_logs(engine, 1, {"lakestream.profile": profile}, "big")
@@ -50,7 +51,9 @@ async def fill_and_free(folder, profile):
             while True:
                 await append(engine, big, os.urandom(120 * KIB))
                 count += 1
-        assert count * 120 * KIB > SIZE / 2
+                if paced and count % 4 == 0:
+                    await engine.shipper.wait(at_once=True)
+        assert count * 120 * KIB > SIZE / (4 if paced else 2)
         assert len(await read_all(engine, big)) == count
     take_the_rest(folder)
     async with stores.open() as engine:
@@ -59,18 +62,20 @@ async def fill_and_free(folder, profile):
         assert await StreamCatalog(engine).drop_stream(stream.full_name, purge=True)
         take_the_rest(folder)
         await collector_of(engine).collect(0)
-        await eventually(lambda: shutil.disk_usage(folder).free > SIZE / 8)
+        await eventually(lambda: shutil.disk_usage(folder).free > SIZE / 2)
         await append(engine, small, b"after")
         assert await read_all(engine, small) == [(0, b"kept"), (1, b"after")]
 
 
-@pytest.mark.parametrize("profile", ["Standard", "LowLatency"])
-async def test_a_full_volume_restarts_and_is_freed_by_deleting(tmp_path, profile):
+@pytest.mark.parametrize(
+    ("profile", "paced"), [("Standard", False), ("LowLatency", False), ("LowLatency", True)]
+)
+async def test_a_full_volume_restarts_and_is_freed_by_deleting(tmp_path, profile, paced):
     if not shutil.which("unshare") or on_a_small_volume(tmp_path, "true").returncode:
         _go_without("`unshare` cannot mount a file system here")
     script = (
         f"import asyncio, pathlib; from {__name__} import fill_and_free;"
-        f"asyncio.run(fill_and_free(pathlib.Path({str(tmp_path)!r}), {profile!r}))"
+        f"asyncio.run(fill_and_free(pathlib.Path({str(tmp_path)!r}), {profile!r}, {paced}))"
     )
     ran = await asyncio.to_thread(on_a_small_volume, tmp_path, sys.executable, "-c", script)
     assert ran.returncode == 0, ran.stderr[-3000:]

@@ -15,6 +15,7 @@ from lakestream.api.units import MIB
 from lakestream.metadata import dialect, migrations
 from lakestream.metadata.journal import position, rows
 from lakestream.metadata.journal.position import Position
+from lakestream.metadata.log import rows as logs
 from lakestream.metadata.log.objects import new_name
 from lakestream.metadata.store import MetadataStore
 from lakestream.storage.cluster.clock import DatabaseClock
@@ -64,6 +65,19 @@ class Checkpoints:
         slack = 1 if self.shipper.preferred else _DEFERENCE
         if is_due(self.shipper.position, self.clock.now_ms(), slack):
             await self._take_unless_taken(self.shipper.wait)
+        elif await self._would_free_room(self.shipper.position):
+            async with self._taking, self.leases.hold("checkpoint") as lease:
+                if lease and await self._would_free_room(await self.metadata.read(position.load)):
+                    for _ in range(_KEPT):
+                        await self.take(self.shipper.wait)
+
+    async def _would_free_room(self, at: Position) -> bool:
+        """Whether the volume is tight, and most of the journal is inline batches that are gone."""
+        volume = self.shipper.volume
+        if not (volume and at.shipped_size >= MIB and volume.is_nearly_full()):
+            return False
+        inline, _ = await self.metadata.read(logs.inline_backlog)
+        return at.shipped_size >= _SIZE_FACTOR * inline
 
     async def _take_unless_taken(self, shipped: Callable[[], Awaitable[object]]) -> None:
         async with self._taking, self.leases.hold("checkpoint") as lease:

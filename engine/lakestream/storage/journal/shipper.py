@@ -17,6 +17,7 @@ from lakestream.metadata import migrations
 from lakestream.metadata.journal import position, triggers
 from lakestream.metadata.journal.position import Backlog, Position
 from lakestream.metadata.store import MetadataStore
+from lakestream.objects.space import DiskReserve
 from lakestream.objects.store import ObjectStore
 from lakestream.runtime.tasks import repeat
 from lakestream.storage.journal import segments
@@ -45,11 +46,18 @@ class Shipper:
     """One process's part in keeping the journal."""
 
     def __init__(
-        self, metadata: MetadataStore, objects: ObjectStore, options: EngineOptions
+        self,
+        metadata: MetadataStore,
+        objects: ObjectStore,
+        options: EngineOptions,
+        volume: DiskReserve | None = None,
     ) -> None:
         self.preferred = False  # No client waits for this process.
         self.position = Position()  # As of the last look.
         self.behind_since = math.inf  # On the monotonic clock: since when a change has waited.
+        self.volume = volume  # Of an object store that is a folder.
+        # For inline bytes until the next cut. Nothing is deleted while a cut does not fit.
+        self.room = math.inf
         self._metadata, self._objects, self._patience = metadata, objects, options.journal_patience
         self._new: list[_Waiter] = []
         self._waiting: list[_Waiter] = []
@@ -121,6 +129,8 @@ class Shipper:
 
     def _note(self, backlog: Backlog, known: int) -> None:
         """Takes in a look, which began after the first `known` new waiters had come."""
+        if self.volume and (backlog.since is None or backlog.position.cut != self.position.cut):
+            self.room = self.volume.allowance()
         self.position = backlog.position
         self.behind_since = math.inf if backlog.since is None else time.monotonic() - backlog.lag
         LAST_CUT.set(self.position.cut_time / 1000)

@@ -67,10 +67,12 @@ class InlineBudget:
         if self._pinned + size > (1 - left / 2) * self._max_pinned:
             self._held_back = True
             return "snapshot"
-        return "journal" if now - self._shipper.behind_since > MAX_JOURNAL_LAG else None
+        is_late = now - self._shipper.behind_since > MAX_JOURNAL_LAG
+        return "journal" if is_late or size > self._shipper.room else None
 
     def charge(self, size: int, memory: int) -> None:
         self._credit -= size
+        self._shipper.room -= size
         self._queued += memory
 
     def note_finished(self, size: int, memory: int) -> None:
