@@ -154,6 +154,12 @@ spec:
                 maxLength: 127
                 pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?/[a-z0-9]([-a-z0-9]*[a-z0-9])?$
                 type: string
+              recover:
+                description: Rebuilds an empty or outdated database from the bucket. It takes the token
+                  that the Ready condition gives, which names one recovery and starts no later one.
+                maxLength: 32
+                pattern: ^[0-9a-f]{8}-[0-9]{1,9}(-skip-damage)?$
+                type: string
               trustedCAs:
                 description: Certificates to trust, beside the system's, for every outgoing TLS connection.
                 items:
@@ -405,8 +411,7 @@ spec:
                     pattern: ^(([0-9]{1,19}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                     type: string
                   gracePeriod:
-                    description: 'How long an unreferenced object is kept, and so how far back a database
-                      restore is whole. Default: 1h.'
+                    description: 'How long an unreferenced object is kept. Default: 1h.'
                     maxLength: 64
                     pattern: ^(([0-9]{1,19}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)){1,5}$
                     type: string
@@ -1117,6 +1122,23 @@ spec:
                 description: Whether a record was ever stored. From then on, `objectStore.url` cannot
                   change.
                 type: boolean
+              journal:
+                description: The journal, from which a lost database is rebuilt.
+                properties:
+                  lastCutTime:
+                    description: When the newest cut was taken. An idle cluster takes none.
+                    type: string
+                  lastCheckpointTime:
+                    description: When the newest checkpoint was stored.
+                    type: string
+                  lagSeconds:
+                    description: How long a change has been in the database alone. Absent while no broker
+                      answers.
+                    type: integer
+                  message:
+                    description: Says that the journal has not begun, or is behind.
+                    type: string
+                type: object
               replicas:
                 description: The brokers that exist.
                 type: integer

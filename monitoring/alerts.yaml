@@ -111,6 +111,39 @@ spec:
               {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }}
               has a missing or corrupt object.
             runbook_url: docs/monitoring.md#lakestreamobjectdamaged
+        - alert: LakestreamJournalBehind
+          expr: |
+            max by (namespace, app_kubernetes_io_instance) (lakestream_journal_lag_seconds) > 30
+          for: 5m
+          labels: {severity: critical}
+          annotations:
+            summary: >-
+              {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }}
+              has changes that are in its database alone.
+            runbook_url: docs/monitoring.md#lakestreamjournalbehind
+        - alert: LakestreamJournalNotBegun
+          expr: |
+            max by (namespace, app_kubernetes_io_instance) (lakestream_journal_checkpoint_timestamp_seconds) == 0
+            and count by (namespace, app_kubernetes_io_instance) (lakestream_role_info)
+          for: 30m
+          labels: {severity: warning}
+          annotations:
+            summary: >-
+              {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }}
+              could not be rebuilt from its bucket: its journal has no checkpoint.
+            runbook_url: docs/monitoring.md#lakestreamjournalnotbegun
+        - alert: LakestreamCheckpointOverdue
+          expr: |
+            max by (namespace, app_kubernetes_io_instance) (lakestream_journal_cut_timestamp_seconds)
+            - max by (namespace, app_kubernetes_io_instance) (lakestream_journal_checkpoint_timestamp_seconds > 0)
+            > 7200
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: >-
+              {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }}
+              is over an hour late with a checkpoint of its journal.
+            runbook_url: docs/monitoring.md#lakestreamcheckpointoverdue
         - alert: LakestreamCompactorsDown
           expr: |
             count by (namespace, app_kubernetes_io_instance) (lakestream_role_info)

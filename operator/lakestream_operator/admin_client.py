@@ -5,13 +5,14 @@ import logging
 import ssl
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import aiohttp
 import msgspec
 
 from lakestream.api import admin
 from lakestream.api.errors import LakestreamError
+from lakestream.api.overview import NO_JOURNAL, JournalStatus
 from lakestream.api.units import MIB
 from lakestream_operator.plan.engine.convert import Secrets
 from lakestream_operator.plan.engine.planner import EnginePlan, Planner
@@ -19,6 +20,7 @@ from lakestream_operator.resources import LakestreamCluster, Parsed
 
 logger = logging.getLogger(__name__)
 
+_T = TypeVar("_T")
 _DISTRIBUTION = "lakestream-operator"
 _TIMEOUT = aiohttp.ClientTimeout(total=60, connect=5)
 _REQUEST_BYTES = 8 * MIB
@@ -32,12 +34,18 @@ class AdminUnavailable(LakestreamError):
     retriable = True
 
 
+class _NoSuchRoute(AdminUnavailable):
+    """The brokers' release is older than the call."""
+
+
 class AdminApi(Protocol):
     """The calls of the admin API (`/v1`), made over HTTP or on an engine in this process."""
 
     async def state(self, known: admin.Known) -> admin.Update: ...
 
     async def apply(self, changes: list[admin.Change], known: admin.Known) -> admin.Update: ...
+
+    async def journal(self) -> JournalStatus: ...
 
 
 class AdminClient:
@@ -47,6 +55,18 @@ class AdminClient:
         self.api = api
         self.last: admin.Report | None = None
         self.error: str | None = None  # Why the last call failed, if it did.
+        self._journal: JournalStatus | None = None
+
+    async def journal(self, *, refresh: bool) -> JournalStatus | None:
+        """The journal's state as last read, or None while the engine does not answer."""
+        if self.error:
+            self._journal = None
+        elif refresh or self._journal is None:
+            try:
+                self._journal = await self.api.journal()
+            except LakestreamError:
+                self._journal = None
+        return self._journal
 
     async def report(self) -> admin.Report:
         report = self.last and self.last.after(await self.api.state(self.last.known))
@@ -82,24 +102,31 @@ class HttpAdminApi:
 
     async def state(self, known: admin.Known) -> admin.Update:
         query = {"cluster": known.cluster_id, "since": str(known.version)}
-        return await self._call("GET", "/v1/state", params=query)
+        return await self._call("GET", "/v1/state", admin.Update, params=query)
 
     async def apply(self, changes: list[admin.Change], known: admin.Known) -> admin.Update:
         body = msgspec.json.encode(admin.ApplyRequest(changes, known))
-        return await self._call("POST", "/v1/apply", data=body)
+        return await self._call("POST", "/v1/apply", admin.Update, data=body)
+
+    async def journal(self) -> JournalStatus:
+        try:
+            return await self._call("GET", "/v1/journal", JournalStatus)
+        except _NoSuchRoute:
+            return NO_JOURNAL
 
     async def aclose(self) -> None:
         await self._session.close()
 
-    async def _call(self, method: str, path: str, **request: Any) -> admin.Update:
+    async def _call(self, method: str, path: str, kind: type[_T], **request: Any) -> _T:
         url = self._url + path
         try:
             async with self._session.request(method, url, **request) as response:
                 answer = await response.read()
             if response.status != 200:
                 text = answer[:500].decode(errors="replace")
-                raise AdminUnavailable(f"{url} answered {response.status}: {text}")
-            return msgspec.json.decode(answer, type=admin.Update)
+                failure = _NoSuchRoute if response.status == 404 else AdminUnavailable
+                raise failure(f"{url} answered {response.status}: {text}")
+            return msgspec.json.decode(answer, type=kind)
         except msgspec.ValidationError as error:
             message = f"{url} has an answer of a newer release ({error}); upgrade the operator"
             raise AdminUnavailable(message) from None

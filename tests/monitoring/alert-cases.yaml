@@ -196,6 +196,69 @@ tests:
               runbook_url: docs/monitoring.md#lakestreamgcstopped
   - interval: 1m
     input_series:
+      - series: 'lakestream_journal_lag_seconds{namespace="data", app_kubernetes_io_instance="bad"}'
+        values: 0+60x30
+      - series: 'lakestream_journal_lag_seconds{namespace="data", app_kubernetes_io_instance="good"}'
+        values: 1 45 45 1x30
+    alert_rule_test:
+      - {alertname: LakestreamJournalBehind, eval_time: 5m}
+      - alertname: LakestreamJournalBehind
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: data, app_kubernetes_io_instance: bad}
+            exp_annotations:
+              summary: data/bad has changes that are in its database alone.
+              runbook_url: docs/monitoring.md#lakestreamjournalbehind
+  - interval: 1m
+    input_series:
+      - series: 'lakestream_journal_checkpoint_timestamp_seconds{namespace="data", app_kubernetes_io_instance="bad"}'
+        values: 0x60
+      - series: 'lakestream_role_info{namespace="data", app_kubernetes_io_instance="bad"}'
+        values: 1x60
+      - series: 'lakestream_journal_checkpoint_timestamp_seconds{namespace="data", app_kubernetes_io_instance="good"}'
+        values: 0x5 300x55
+      - series: 'lakestream_role_info{namespace="data", app_kubernetes_io_instance="good"}'
+        values: 1x60
+      - series: 'lakestream_journal_checkpoint_timestamp_seconds{namespace="data", app_kubernetes_io_instance="awaiting-recovery"}'
+        values: 0x60
+    alert_rule_test:
+      - {alertname: LakestreamJournalNotBegun, eval_time: 29m}
+      - alertname: LakestreamJournalNotBegun
+        eval_time: 31m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: data, app_kubernetes_io_instance: bad}
+            exp_annotations:
+              summary: "data/bad could not be rebuilt from its bucket: its journal has no checkpoint."
+              runbook_url: docs/monitoring.md#lakestreamjournalnotbegun
+  - interval: 1m
+    input_series:
+      - series: 'lakestream_journal_checkpoint_timestamp_seconds{namespace="data", app_kubernetes_io_instance="bad"}'
+        values: 60x200
+      - series: 'lakestream_journal_cut_timestamp_seconds{namespace="data", app_kubernetes_io_instance="bad"}'
+        values: 0+60x200
+      - series: 'lakestream_journal_checkpoint_timestamp_seconds{namespace="data", app_kubernetes_io_instance="idle"}'
+        values: 60x200
+      - series: 'lakestream_journal_cut_timestamp_seconds{namespace="data", app_kubernetes_io_instance="idle"}'
+        values: 120x200
+      - series: 'lakestream_journal_checkpoint_timestamp_seconds{namespace="data", app_kubernetes_io_instance="woken"}'
+        values: 60x125 7560x75
+      - series: 'lakestream_journal_cut_timestamp_seconds{namespace="data", app_kubernetes_io_instance="woken"}'
+        values: 120x123 7440+60x77
+      - series: 'lakestream_journal_checkpoint_timestamp_seconds{namespace="data", app_kubernetes_io_instance="new"}'
+        values: 0x200
+      - series: 'lakestream_journal_cut_timestamp_seconds{namespace="data", app_kubernetes_io_instance="new"}'
+        values: 9000x200
+    alert_rule_test:
+      - {alertname: LakestreamCheckpointOverdue, eval_time: 135m}
+      - alertname: LakestreamCheckpointOverdue
+        eval_time: 138m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: data, app_kubernetes_io_instance: bad}
+            exp_annotations:
+              summary: data/bad is over an hour late with a checkpoint of its journal.
+              runbook_url: docs/monitoring.md#lakestreamcheckpointoverdue
+  - interval: 1m
+    input_series:
       - series: 'lakestream_table_lag_seconds{namespace="data", app_kubernetes_io_instance="bad", catalog="lake"}'
         values: 0+60x30
       - series: 'lakestream_table_lag_seconds{namespace="data", app_kubernetes_io_instance="good", catalog="lake"}'

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 
 from lakestream.admin.declared_schemas import DeclaredSchemas
+from lakestream.admin.journal import journal_status
 from lakestream.admin.redrives import ask_for_redrive
 from lakestream.admin.status import StatusReader
 from lakestream.api import admin
 from lakestream.api.catalog import Catalog, Draft
 from lakestream.api.errors import OlderProcesses
+from lakestream.api.overview import JournalStatus
 from lakestream.schemas.source import SchemaRegistry
 from lakestream.storage.cluster.processes import release
 from lakestream.tables import sql as table_rows
@@ -40,6 +42,9 @@ class Admin:
         wide = admin.SetSettings | admin.SetBaseline | admin.SetTableCatalog
         everything = any(isinstance(change, wide) for change in changes)
         return await self._update(self._catalog.current, known, everything, refusals)
+
+    async def journal(self) -> JournalStatus:
+        return await journal_status(self.status.metadata)
 
     async def redrive(self, request: admin.RedriveRequest) -> admin.RedriveAsked:
         return await ask_for_redrive(self._catalog, request.stream)

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from lakestream.admin.journal import journal_status
 from lakestream.admin.notices import Notices
 from lakestream.api import admin
 from lakestream.api.catalog import Catalog
@@ -54,6 +55,7 @@ class StatusReader:
             [BrokerSummary(b.broker_id, f"{b.host}:{b.port}", b.zone) for b in brokers],
             sorted(streams, key=lambda stream: (stream.namespace, stream.name)),
             await self.metadata.read(groups.summaries),
+            await journal_status(self.metadata),
         )
 
     async def progress(

@@ -51,6 +51,19 @@ class GroupSummary(Value, frozen=True):
     lag: int  # Offsets between its commits and the ends of those partitions.
 
 
+class JournalStatus(Value, frozen=True, omit_defaults=False):
+    """How new the bucket's copy of the database is. An idle cluster's last cut may be old."""
+
+    last_cut_ms: int | None = None
+    last_checkpoint_ms: int | None = None
+    lag_seconds: int = 0  # How long a change has been in the database alone.
+    message: str = ""  # What is amiss, if anything.
+    next_recovery: str = ""  # The token of the cluster's next recovery.
+
+
+NO_JOURNAL = JournalStatus(message="not begun: the brokers' release has none")
+
+
 class Overview(Value, frozen=True):
     """A cluster at a glance, as `lakestream status` shows it."""
 
@@ -59,6 +72,7 @@ class Overview(Value, frozen=True):
     brokers: list[BrokerSummary]
     streams: list[StreamSummary]
     groups: list[GroupSummary]
+    journal: JournalStatus = NO_JOURNAL
 
 
 class TablePreview(Value, frozen=True):

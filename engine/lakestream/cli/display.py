@@ -4,13 +4,20 @@ import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from datetime import UTC, datetime
 
 from rich import box
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.table import Table
 from rich.text import Text
 
-from lakestream.api.overview import DeadLetters, Overview, StreamSummary, TablePreview
+from lakestream.api.overview import (
+    DeadLetters,
+    JournalStatus,
+    Overview,
+    StreamSummary,
+    TablePreview,
+)
 from lakestream.api.status import RedriveStatus
 from lakestream.cli.failure import printable
 
@@ -36,6 +43,7 @@ def overview_view(overview: Overview) -> RenderableType:
     streams, group_headings = overview.streams, ("Group", "Namespace", "State", "Members", "Lag")
     return Group(
         _text(f"Cluster {overview.cluster_id}, Lakestream {overview.version}"),
+        _text(_journal_note(overview.journal)),
         "",
         _table(("Broker", "Address", "Zone"), brokers) if brokers else "No broker is running.",
         "",
@@ -101,6 +109,18 @@ class _FirstThatFits:
             t for t in wider if console.measure(t, options=unbounded).maximum <= options.max_width
         )
         yield next(fitting, last)
+
+
+def _journal_note(journal: JournalStatus) -> str:
+    times = {"last cut": journal.last_cut_ms, "checkpoint": journal.last_checkpoint_ms}
+    facts = [
+        f"{what} {datetime.fromtimestamp(ms / 1000, UTC):%Y-%m-%d %H:%M:%S}Z"
+        for what, ms in times.items()
+        if ms
+    ]
+    if facts or journal.lag_seconds:
+        facts.append(f"lag {journal.lag_seconds}s")
+    return f"Journal: {'; '.join(filter(None, [', '.join(facts), journal.message]))}"
 
 
 def _streams_view(streams: Sequence[StreamSummary]) -> RenderableType:

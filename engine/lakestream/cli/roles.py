@@ -175,6 +175,10 @@ def gc(
     grace_period: Annotated[
         str, flag("grace-period", "How long an unused object is kept.", metavar="DURATION")
     ] = units.duration_text(GcSettings.grace_period),
+    recover: Annotated[
+        str | None,
+        flag("recover", "First run the recovery that has this name, if due.", metavar="TOKEN"),
+    ] = None,
     host: flags.Host = ProcessSettings.host,
     metrics_port: flags.MetricsPort = ProcessSettings.metrics_port,
     trusted_cas: flags.TrustedCAs = None,
@@ -193,7 +197,8 @@ def gc(
 
         return running_gc(engine, settings)
 
-    _run(role, ProcessSettings(metadata, storage, host, metrics_port, log_format, trusted_cas))
+    process = ProcessSettings(metadata, storage, host, metrics_port, log_format, trusted_cas)
+    _run(role, replace(process, recover=recover or None))
 
 
 def _ordinal(text: str) -> int:
@@ -227,4 +232,5 @@ def _run(role: "Role", settings: ProcessSettings) -> None:
     if name := os.getenv("LAKESTREAM_OWNER"):
         uid, predecessor = os.getenv("LAKESTREAM_OWNER_UID"), os.getenv("LAKESTREAM_TAKE_OVER_FROM")
         settings = replace(settings, owner=StoresOwner(name, uid, predecessor))
-    process.run(settings, role)
+    waits = process.in_pod() or settings.recover is not None
+    process.run(replace(settings, awaits_recovery=waits), role)

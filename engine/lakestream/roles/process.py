@@ -48,6 +48,10 @@ def run(settings: ProcessSettings, role: Role) -> None:
         raise
 
 
+def in_pod() -> bool:
+    return "KUBERNETES_SERVICE_HOST" in os.environ
+
+
 class _Process:
     def __init__(self, settings: ProcessSettings, role: Role) -> None:
         self._settings, self._role = settings, role
@@ -103,20 +107,28 @@ class _Process:
             logger.warning("Waiting for the stores: %s", cause)
         self._state = cause
 
+    def _set_state(self, state: str) -> None:
+        self._state = state
+
     async def _open(self, stack: contextlib.AsyncExitStack) -> Engine:
         settings = self._settings
         try:
             return await self._open_with_retries(stack)
         except StoresNotPaired:
-            if settings.owner is None:
+            if not (settings.owner or settings.awaits_recovery):
                 raise
-        await leave_unused_bucket(settings.metadata, settings.storage, settings.owner.name)
+        if settings.owner:
+            await leave_unused_bucket(settings.metadata, settings.storage, settings.owner.name)
+        if settings.awaits_recovery:
+            from lakestream.roles.recovery import await_recovery  # Few starts need its imports.
+
+            await await_recovery(settings, self._set_state)
+            self._set_state("starting")
         return await self._open_with_retries(stack)
 
     async def _open_with_retries(self, stack: contextlib.AsyncExitStack) -> Engine:
         settings = self._settings
-        in_pod = "KUBERNETES_SERVICE_HOST" in os.environ
-        deadline = time.monotonic() + (_POD_WAIT_SECONDS if in_pod else 0)
+        deadline = time.monotonic() + (_POD_WAIT_SECONDS if in_pod() else 0)
         while True:
             opening = open_engine(
                 metadata=settings.metadata, storage=settings.storage, options=settings.options

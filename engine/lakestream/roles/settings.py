@@ -24,6 +24,8 @@ class ProcessSettings:
     trusted_cas: Path | None = None
     options: EngineOptions = field(default_factory=EngineOptions)
     owner: StoresOwner | None = None  # If set, it waits while another owner's processes run.
+    awaits_recovery: bool = False  # On an empty or outdated database it waits, and does not exit.
+    recover: str | None = None  # The token of the one recovery that it runs itself.
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,9 @@ def application(service: Admin) -> web.Application:
     async def status(request: web.Request) -> web.Response:
         return json_response(await service.status.overview())
 
+    async def journal(request: web.Request) -> web.Response:
+        return json_response(await service.journal())
+
     async def redrive(request: web.Request) -> web.Response:
         wanted = msgspec.json.decode(await request.read(), type=admin.RedriveRequest)
         return json_response(await service.redrive(wanted))
@@ -35,6 +38,7 @@ def application(service: Admin) -> web.Application:
             web.get("/state", state),
             web.post("/apply", apply),
             web.get("/status", status),
+            web.get("/journal", journal),
             web.post("/redrive", redrive),
         ]
     )

@@ -1,11 +1,13 @@
 """The arguments and help of `demo`, `dev`, `validate`, `status`, `show` and `dead-letters`."""
 
+import shlex
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from lakestream.api.errors import StoresNotPaired
 from lakestream.api.owners import DEV, StoresOwner
 from lakestream.cli import flags
 from lakestream.cli.failure import Failure
@@ -123,7 +125,15 @@ def dev(
         settings = ProcessSettings(
             *stores, host, metrics_port, log_format, trusted_cas, owner=owner
         )
-        serve(DevCluster(watcher, folder, overrides), settings)
+        try:
+            serve(DevCluster(watcher, folder, overrides), settings)
+        except StoresNotPaired as error:
+            # URLs that were given may hold a password, and their owner knows them.
+            where = ("URL", "URL") if metadata else stores
+            command = "lakestream recover --metadata {} --storage {}".format(
+                *map(shlex.quote, where)
+            )
+            raise Failure(str(error).replace("lakestream recover", command)) from None
 
 
 def validate(

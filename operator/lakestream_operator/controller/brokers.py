@@ -75,7 +75,9 @@ async def unready_reasons(pods: Sequence[Body]) -> dict[tuple[str, str], str]:
         except (aiohttp.ClientError, TimeoutError):
             pass  # It is still starting.
 
-    if targets := list(unready_containers(pods))[:_MAX_PROBES]:
+    # GC goes first: it alone knows how a recovery goes.
+    in_order = sorted(unready_containers(pods), key=lambda target: target[1] != "gc")
+    if targets := in_order[:_MAX_PROBES]:
         async with aiohttp.ClientSession(timeout=_PROBE_TIMEOUT) as session:
             await asyncio.gather(*(ask(*target) for target in targets))
     return found

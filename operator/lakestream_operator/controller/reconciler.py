@@ -23,6 +23,7 @@ from lakestream_operator.plan.engine.planner import EnginePlan, Planner
 from lakestream_operator.plan.workloads import credentials, health, naming, network, planner
 from lakestream_operator.plan.workloads.naming import Installation, part, selector
 from lakestream_operator.plan.workloads.pods import live_files
+from lakestream_operator.plan.workloads.recovery import with_recovery_note
 from lakestream_operator.plan.workloads.suspension import as_last_applied
 from lakestream_operator.resources import GROUP, Invalid, Key, LakestreamCluster, Parsed, StreamUser
 
@@ -139,7 +140,10 @@ class Reconciler:
         )
         report = client.last if client else None
         details = health.cluster_details(cluster, observed, report, own.status)
-        ready = replace(health.with_scale_note(ready, cluster), details=details)
+        journal = await client.journal(refresh=refresh) if client else None
+        details |= health.journal_details(journal, own.status)
+        ready = with_recovery_note(health.with_scale_note(ready, cluster), cluster, journal)
+        ready = replace(ready, details=details)
         self._statuses.submit(own, cluster, ready)
         checking = any(each.reason is Reason.CHECKING_CATALOG for each in plan.conditions.values())
         return Result(requeue=ready.health is Health.RECONCILING or checking)

@@ -63,6 +63,8 @@ class Reason(StrEnum):
     SERVICE_ACCOUNT_NOT_FOUND = "ServiceAccountNotFound", Health.RECONCILING
     INVALID_CERTIFICATE = "InvalidCertificate", Health.RECONCILING
     POLICY_KEPT = "PolicyKept", Health.RECONCILING
+    RECOVERING = "Recovering", Health.RECONCILING
+    RECOVERY_FAILED = "RecoveryFailed", Health.RECONCILING
 
     INVALID_SPEC = "InvalidSpec", Health.STALLED
     INVALID_SECRET = "InvalidSecret", Health.STALLED
@@ -80,6 +82,8 @@ class Reason(StrEnum):
     TABLE_CONFLICT = "TableConflict", Health.STALLED
     POLICY_CONFLICT = "PolicyConflict", Health.STALLED
     TABLE_SUSPENDED = "TableSuspended", Health.STALLED
+    RECOVERY_NEEDED = "RecoveryNeeded", Health.STALLED
+    JOURNAL_DAMAGED = "JournalDamaged", Health.STALLED
 
 
 @dataclass(frozen=True, slots=True)
@@ -181,4 +185,7 @@ def timestamp(moment: datetime) -> str:
 def _without_counters(status: Mapping[str, Any]) -> dict[str, Any]:
     table = status.get("materialization", {})
     facts = {name: table.get(name) for name in ("state", "table", "message")}
-    return {**status, "records": None, "materialization": facts}
+    journal = status.get("journal", {})
+    # Whether it has a lag says whether the brokers answer.
+    journal_facts = journal.get("message"), "lagSeconds" in journal
+    return {**status, "records": None, "materialization": facts, "journal": journal_facts}

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, StrictBool, StrictInt
 
 from lakestream.api import units
+from lakestream.roles.recovery_state import TOKEN_PATTERN
 from lakestream_operator.resources import base
 from lakestream_operator.resources.base import Column, Model, Resource, Rule, Status, Text
 from lakestream_operator.resources.policy import Baseline
@@ -163,8 +164,7 @@ class Gc(Model):
     interval: base.Duration | None = None
     """The time between passes. Default: 1m."""
     grace_period: base.Duration | None = None
-    """How long an unreferenced object is kept, and so how far back a database restore is whole.
-    Default: 1h."""
+    """How long an unreferenced object is kept. Default: 1h."""
     paused: StrictBool = False
     """Stops retention and the deletion of objects."""
     pod: Pod = Pod()
@@ -304,6 +304,9 @@ class ClusterSpec(Model):
     take_over_from: ClusterName | None = None
     """The `namespace/name` of the LakestreamCluster that had these stores. This one takes them once
     no pod of that one has run for 30 s, and then withdraws the users and policies that it lacks."""
+    recover: Annotated[str, Field(max_length=32, pattern=TOKEN_PATTERN)] | None = None
+    """Rebuilds an empty or outdated database from the bucket. It takes the token that the Ready
+    condition gives, which names one recovery and starts no later one."""
     trusted_cas: Annotated[tuple[TrustedCa, ...], Field(max_length=64, alias="trustedCAs")] = ()
     """Certificates to trust, beside the system's, for every outgoing TLS connection."""
     image: Text | None = None
@@ -405,6 +408,19 @@ class ClusterSpec(Model):
     )
 
 
+class Journal(Model):
+    """How new the bucket's copy of the database is."""
+
+    last_cut_time: str | None = None
+    """When the newest cut was taken. An idle cluster takes none."""
+    last_checkpoint_time: str | None = None
+    """When the newest checkpoint was stored."""
+    lag_seconds: int | None = None
+    """How long a change has been in the database alone. Absent while no broker answers."""
+    message: str | None = None
+    """Says that the journal has not begun, or is behind."""
+
+
 class ClusterStatus(Status):
     """What the operator found of a cluster."""
 
@@ -420,6 +436,8 @@ class ClusterStatus(Status):
     """The version that the brokers run."""
     holds_data: bool | None = None
     """Whether a record was ever stored. From then on, `objectStore.url` cannot change."""
+    journal: Journal | None = None
+    """The journal, from which a lost database is rebuilt."""
     replicas: int | None = None
     """The brokers that exist."""
     ready_replicas: int | None = None

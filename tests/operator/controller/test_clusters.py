@@ -53,6 +53,7 @@ async def test_a_cluster_is_reconciling_until_its_pods_are_up_and_then_tells_its
     world.pods_run = True
     status = (await world.cluster_ready())["status"]
     assert [condition["type"] for condition in status.pop("conditions")] == ["Ready"]
+    assert status.pop("journal").keys() >= {"lastCheckpointTime", "lagSeconds"}
     assert status == {
         "observedGeneration": 1,
         "bootstrapServers": "demo-kafka.data.svc:9092",
@@ -363,3 +364,46 @@ async def test_an_object_of_the_same_name_is_not_taken_over(world):
     assert await world.get("Service", "demo-kafka") == before
     await world.delete("Service", "demo-kafka")
     await world.cluster_ready()
+
+
+async def test_a_recovery_is_offered_and_its_token_reaches_only_gc(world):
+    await start(world)
+    before, said = await templates(world), {}
+
+    async def readyz(request):
+        return web.Response(status=503, text=said[request.url.port])
+
+    async def add_waiting_pod(name, role, port):
+        template = before[role]
+        (container,) = template["spec"]["containers"]
+        ports = [{"name": "metrics", "containerPort": port}]
+        spec = template["spec"] | {"containers": [container | {"ports": ports}]}
+        metadata = template["metadata"] | {"name": name, "namespace": HOME}
+        await world.apply({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
+        state = {"name": role, "image": "i", "imageID": "", "ready": False, "restartCount": 0}
+        status = {"podIP": "127.0.0.1", "containerStatuses": [state | {"state": {"running": {}}}]}
+        await world.edit("Pod", name, {"status": status}, subresource="/status")
+
+    async with RawTestServer(readyz) as broker, RawTestServer(readyz) as gc:
+        said[broker.port] = said[gc.port] = "recovery ab12cd34-1 is needed: the database is empty"
+        for ordinal in range(9):  # More than the operator asks.
+            await add_waiting_pod(f"demo-broker-{ordinal}", "broker", broker.port)
+        await add_waiting_pod("demo-gc-0", "gc", gc.port)
+        await world.condition(*CLUSTER, reason="RecoveryNeeded", saying='recover: "ab12cd34-1"')
+
+        await world.edit(*CLUSTER, {"spec": {"recover": "ab12cd34-1"}})
+        said[gc.port] = "recovery ab12cd34-1 is running: Reading the journal"
+        await world.condition(*CLUSTER, reason="Recovering", saying="Reading the journal")
+    after = await templates(world)
+    assert [role for role in WORKLOADS if after[role] != before[role]] == ["gc"]
+    strategy = (await world.get("Deployment", "demo-gc"))["spec"]["strategy"]
+    assert strategy["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
+
+    await world.edit(*CLUSTER, {"spec": {"recover": None}})
+    await world.cluster_ready()
+    assert await templates(world) == before
+
+
+async def test_a_token_that_would_start_the_next_recovery_is_pointed_out(world):
+    await start(world, recover=f"{world.engine.cluster_id[:8]}-1")
+    await world.condition(*CLUSTER, saying="names a recovery that has not happened")

@@ -1,6 +1,7 @@
 """`lakestream dev` as a process, with `status` and `show`, the way the README runs them."""
 
 import json
+import shlex
 import ssl
 import urllib.error
 import urllib.request
@@ -12,6 +13,7 @@ from confluent_kafka.admin import AdminClient
 from tests.support.clients import consume, produce
 from tests.support.manifests import ROOT, as_yaml, baseline, catalog, cluster, stream, user
 from tests.support.orders import assert_replays, assert_table_has, produce_orders
+from tests.support.stores import Stores
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.timeout(1200)
@@ -126,3 +128,15 @@ def test_dev_keeps_off_the_stores_of_a_running_cluster(shell):
         del shell.environment["LAKESTREAM_OWNER"]
         refusal = shell.failure("dev", *stores, *shell.port_flags)
     assert "in use by LakestreamCluster data/main" in refusal
+
+
+async def test_a_lost_database_is_answered_with_the_command_that_rebuilds_it(shell):
+    folder = shell.folder / ".lakestream"
+    async with Stores.embedded(folder).open():
+        pass
+    for file in folder.glob("metadata.db*"):
+        file.unlink()
+    said = shell.failure("dev", *shell.port_flags)
+    command = shlex.split(said.split("`")[1])
+    assert command[:2] == ["lakestream", "recover"]
+    assert "The database is empty" in shell.run(*command[1:]).stdout

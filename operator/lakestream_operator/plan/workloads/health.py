@@ -2,16 +2,20 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from datetime import UTC, datetime
 from typing import Any
 
 from lakestream.api.admin import Report
+from lakestream.api.overview import JournalStatus
+from lakestream.roles.recovery_state import RecoveryState
 from lakestream_operator.kube.objects import Body
-from lakestream_operator.plan.conditions import Condition, Health, Reason
+from lakestream_operator.plan.conditions import Condition, Health, Reason, timestamp
 from lakestream_operator.plan.workloads import naming
 from lakestream_operator.plan.workloads.naming import Observed, part
 from lakestream_operator.plan.workloads.network import external_address
 from lakestream_operator.plan.workloads.planner import components
 from lakestream_operator.plan.workloads.pods import storage_of
+from lakestream_operator.plan.workloads.recovery import recovery_condition
 from lakestream_operator.resources import LakestreamCluster
 
 _IMAGE_FAULTS = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
@@ -31,6 +35,10 @@ def pods_condition(
     wanted = components(cluster)
     if not wanted["broker"]:
         return Condition(Reason.SCALED_TO_ZERO, "spec.broker.replicas is 0")
+    if recovery := recovery_condition(
+        cluster, unready_reasons.values(), _gc_fault(pods, unready_reasons)
+    ):
+        return recovery
     for pod in _staying(pods):
         for reason, message in _faults(pod, unready_reasons):
             return Condition(reason, message)
@@ -77,6 +85,22 @@ def cluster_details(
         "holdsData": _holds_data(cluster, observed, report, before.get("holdsData")),
     }
     return {name: value for name, value in details.items() if value is not None}
+
+
+def journal_details(journal: JournalStatus | None, before: Body) -> dict[str, Any]:
+    """The status field `journal`. While the brokers do not answer, only its times are kept."""
+    if journal is None:
+        fields = {k: v for k, v in before.get("journal", {}).items() if k.endswith("Time")}
+    else:
+        times = {
+            "lastCutTime": journal.last_cut_ms,
+            "lastCheckpointTime": journal.last_checkpoint_ms,
+        }
+        fields = {
+            k: timestamp(datetime.fromtimestamp(v / 1000, UTC)) for k, v in times.items() if v
+        }
+        fields |= {"lagSeconds": journal.lag_seconds, "message": journal.message}
+    return naming.without_empty({"journal": naming.without_empty(fields)})
 
 
 def with_scale_note(condition: Condition, cluster: LakestreamCluster) -> Condition:
@@ -133,8 +157,20 @@ def _rollout(component: str, workload: Body | None) -> str | None:
     return f"{component} pods: {wanted} wanted, {updated} up to date, {ready} of {existing} ready"
 
 
+def _gc_fault(
+    pods: Sequence[Body], unready_reasons: Mapping[tuple[str, str], str]
+) -> Condition | None:
+    """What is wrong with the container that runs recoveries, apart from needing one."""
+    others = {who: why for who, why in unready_reasons.items() if not RecoveryState.parse(why)}
+    for pod in _staying(pods):
+        if any(container["name"] == "gc" for container in pod["spec"]["containers"]):
+            for reason, message in _faults(pod, others, only="gc"):
+                return Condition(reason, message)
+    return None
+
+
 def _faults(
-    pod: Body, unready_reasons: Mapping[tuple[str, str], str]
+    pod: Body, unready_reasons: Mapping[tuple[str, str], str], only: str | None = None
 ) -> Iterator[tuple[Reason, str]]:
     name, status = pod["metadata"]["name"], pod.get("status", {})
     for condition in status.get("conditions", ()):
@@ -143,7 +179,7 @@ def _faults(
             yield Reason.UNSCHEDULABLE, f"pod {name} cannot be scheduled: {cause}"
     containers = *status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())
     for container in containers:
-        if container["ready"]:
+        if container["ready"] or only not in (None, container["name"]):
             continue
         state, who = container.get("state", {}), f"{container['name']} in pod {name}"
         waiting = state.get("waiting", {})

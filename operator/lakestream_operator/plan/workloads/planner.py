@@ -140,4 +140,7 @@ def _workload(
     }
     if component == "broker":
         spec |= {"serviceName": part(cluster, "peers").name, "podManagementPolicy": "Parallel"}
+    elif component == "gc":
+        # An old pod would otherwise stay until the new one is ready, with a withdrawn spec.recover.
+        spec["strategy"] = {"rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}}
     return child(cluster, part(cluster, component), component, spec=naming.without_empty(spec))

@@ -264,6 +264,7 @@ def _environment(cluster: LakestreamCluster, role: str, metrics_port: int) -> di
         own |= {"INTERVAL": spec.compactor.interval, "CATALOG_SECRETS": f"{_FILES}/catalogs"}
     else:
         own |= {"INTERVAL": spec.gc.interval, "GRACE_PERIOD": spec.gc.grace_period}
+        own["RECOVER"] = spec.recover
     return {f"LAKESTREAM_{name}": value for name, value in own.items()} | provider
 
 

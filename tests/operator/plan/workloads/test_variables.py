@@ -26,6 +26,7 @@ EVERYTHING = STORES | {
     "gc": {"interval": "2m", "gracePeriod": "3h"},
     "external": {"advertisedAddress": "kafka.example.com:443"},
     "security": SECURE,
+    "recover": "ab12cd34-1",
     "takeOverFrom": "data/earlier",
     "schemaRegistry": {"url": "http://registry", "credentialsSecretRef": {"name": "registry"}},
 }
@@ -77,7 +78,7 @@ def set_variables(monkeypatch, role, spec):
             {"interval": "5s", "schema_registry_url": "http://registry"},
             {*OWNER, *LOGIN},
         ),
-        ("gc", {"interval": "2m", "grace_period": "3h"}, OWNER),
+        ("gc", {"interval": "2m", "grace_period": "3h", "recover": "ab12cd34-1"}, OWNER),
     ],
 )
 def test_a_role_reads_every_variable_of_its_pod(monkeypatch, role, expected, without_a_flag):
