@@ -91,7 +91,8 @@ async def recovers(stores, token, **settings):
 
 
 def files_in(stores, folder):
-    return sorted(Path(stores.storage.removeprefix("file://"), folder).rglob("*.*"))
+    found = Path(stores.storage.removeprefix("file://"), folder).rglob("*")
+    return sorted(filter(Path.is_file, found))
 
 
 @pytest.mark.parametrize("loss", ["is empty", "is behind"])

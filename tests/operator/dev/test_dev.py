@@ -10,6 +10,7 @@ import pytest
 from confluent_kafka import KafkaException
 from confluent_kafka.admin import AdminClient
 
+from lakestream_operator.dev.data_folder import DataFolder
 from tests.support.clients import consume, produce
 from tests.support.manifests import ROOT, as_yaml, baseline, catalog, cluster, stream, user
 from tests.support.orders import assert_replays, assert_table_has, produce_orders
@@ -131,10 +132,11 @@ def test_dev_keeps_off_the_stores_of_a_running_cluster(shell):
 
 
 async def test_a_lost_database_is_answered_with_the_command_that_rebuilds_it(shell):
-    folder = shell.folder / ".lakestream"
-    async with Stores.embedded(folder).open():
-        pass
-    for file in folder.glob("metadata.db*"):
+    folder = DataFolder(shell.folder / ".lakestream")
+    with folder.held():
+        async with Stores(folder.metadata_url, folder.storage_url).open():
+            pass
+    for file in folder.path.glob("metadata.db*"):
         file.unlink()
     said = shell.failure("dev", *shell.port_flags)
     command = shlex.split(said.split("`")[1])
