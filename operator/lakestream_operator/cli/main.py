@@ -19,7 +19,13 @@ def _register(app: typer.Typer) -> None:
     for command in (demo, dev, validate, status, show, operator):
         app.command()(command)
     letters = typer.Typer(
-        help="List and retry the records that a table refused.",
+        help="""List and retry the records that a table refused.
+
+        \b
+        Examples:
+          lakestream dead-letters list orders
+          lakestream dead-letters redrive orders
+        """,
         no_args_is_help=True,
         rich_markup_mode=None,
     )
