@@ -47,8 +47,20 @@ def empty_stores(folder, database, postgres, minio, scratch):
     url = (
         postgres.new_database() if database == "postgresql" else f"sqlite:///{scratch}/metadata.db"
     )
-    with mock.patch.dict(os.environ, bucket.environment):
-        yield Stores(url, bucket.url, bucket.environment), bucket
+    try:
+        with mock.patch.dict(os.environ, bucket.environment):
+            yield Stores(url, bucket.url, bucket.environment), bucket
+    finally:
+        _remove(bucket)
+
+
+def _remove(bucket):
+    """Frees the name for the next test that restores the same cluster."""
+    client = bucket.server.client()
+    for page in client.get_paginator("list_objects_v2").paginate(Bucket=bucket.name):
+        for found in page.get("Contents", ()):
+            client.delete_object(Bucket=bucket.name, Key=found["Key"])
+    client.delete_bucket(Bucket=bucket.name)
 
 
 @contextlib.contextmanager
