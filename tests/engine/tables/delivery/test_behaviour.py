@@ -146,20 +146,22 @@ async def test_new_json_fields_become_columns_at_any_depth(lake):
     ]
 
 
-async def test_a_bad_record_is_a_dead_letter(lake):
+async def test_a_bad_record_is_a_dead_letter_and_so_is_a_misfit_once_rescue_is_off(lake):
     await lake.declare()
     await lake.deliver({"id": 1}, record(b"{broken", b"k", headers=[("h", b"1")]), {"id": 2})
     await lake.deliver({"id": "three"})
+    await lake.set_policy(evolution={"rescue": False})
+    await lake.deliver({"id": "four"})
 
-    assert await lake.column("id") == [1, 2]
+    assert await lake.column("id", "__rescued") == [(1, None), (2, None), (None, '{"id":"three"}')]
     assert await lake.letters("__offset", "payload", "__key") == [
         (1, b"{broken", b"k"),
-        (3, b'{"id": "three"}', None),
+        (4, b'{"id": "four"}', None),
     ]
     assert "id" in (await lake.letters("failure_reason"))[1]
     status = await lake.status()
     assert (status.state, status.dead_letters) == ("RUNNING", 2)
-    assert (await lake.bounds()).materialized == 4
+    assert (await lake.bounds()).materialized == 5
 
 
 async def test_an_awkward_name_is_a_column_or_is_refused_by_name(lake):
@@ -282,7 +284,8 @@ async def test_the_preview_shows_the_newest_rows(lake):
 async def test_a_dotted_name_beside_the_same_nested_one_is_rescued(lake):
     await lake.declare()
     await lake.deliver({"a": {"b": 1}}, {"a.b": 2})
-    assert await lake.column("a") == [{"b": 1}, None]
+    absent = {"b": None} if lake.harness.type == "CLICKHOUSE" else None  # It has no null tuple.
+    assert await lake.column("a") == [{"b": 1}, absent]
     assert await lake.rescued() == [None, {'["a.b"]': 2}]
 
 

@@ -32,8 +32,22 @@ async def test_names_that_clash_lose_and_swap_nothing(iceberg):
     ]
 
 
-async def test_a_value_that_would_be_rounded_is_a_dead_letter(iceberg):
+async def test_a_fraction_retypes_and_a_value_that_would_be_rounded_is_rescued(iceberg):
     await iceberg.declare()
+    await iceberg.deliver({"whole": 1, "real": 0.5})
+    await iceberg.deliver({"whole": 1.5}, {"real": 2**53 + 1}, {"whole": 2**63}, {"real": 3})
+    assert await iceberg.column("whole", "real", "__rescued") == [
+        (1.0, 0.5, None),
+        (1.5, None, None),
+        (None, 2.0**53, '{"real":9007199254740993}'),
+        (2.0**63, None, None),
+        (None, 3.0, None),
+    ]
+    assert await iceberg.letters("__offset") == []
+
+
+async def test_without_rescue_and_retyping_a_value_that_would_be_rounded_is_a_dead_letter(iceberg):
+    await iceberg.declare(evolution={"rescue": False, "widenType": False})
     await iceberg.deliver({"whole": 1, "real": 0.5})
     await iceberg.deliver({"whole": 1.5}, {"real": 2**53 + 1}, {"whole": 2**63}, {"real": 3})
     assert await iceberg.column("whole", "real") == [(1, 0.5), (None, 3.0)]
@@ -131,15 +145,16 @@ async def test_slices_of_a_block_agree_on_names_and_a_block_that_grows_wide_is_c
         ClaimedTable, "commit", autospec=True, side_effect=ClaimedTable.commit
     ) as commit:
         await iceberg.deliver({"ID": 1}, None, {"id": 2.5}, {"ID": "bad"}, wide, {"id": 3})
-    assert [len(call.args[1]) for call in commit.call_args_list] == [1, 3, 2]
+    assert [len(call.args[1]) for call in commit.call_args_list] == [4, 2]
     assert await iceberg.column("__offset", "ID", "id__2", "f9") == [
         (0, 1, None, None),
         (1, None, None, None),
         (2, None, 2.5, None),
+        (3, None, None, None),
         (4, None, None, 9),
         (5, None, 3.0, None),
     ]
-    assert await iceberg.letters("__offset") == [3]
+    assert await iceberg.rescued() == [None, None, None, {"ID": "bad"}, None, None]
 
 
 async def test_a_tombstone_names_a_text_key_that_looks_like_json(iceberg):

@@ -62,14 +62,20 @@ async def test_types_come_from_the_schema_and_come_back(lake, sql):
     assert newest.select(list(expected[0])).to_pylist(maps_as_pydicts="strict") == expected[::-1]
 
 
-async def test_a_date_that_an_older_server_cannot_hold_is_a_dead_letter(lake):
-    await lake.declare(schema="REGISTRY")
+@pytest.mark.parametrize("rescue", [True, False])
+async def test_a_date_that_an_older_server_cannot_hold_is_rescued_or_a_dead_letter(lake, rescue):
+    await lake.declare(schema="REGISTRY", evolution={"rescue": rescue})
     write = await lake.avro(("day", {"type": "int", "logicalType": "date"}))
     days = [date(1899, 12, 31), date(1900, 1, 1), date(2299, 12, 31), date(2300, 1, 1)]
     narrow = property(lambda _: False, lambda *_: None)
     with mock.patch.object(clickhouse_server.Server, "holds_any_year", narrow, create=True):
         await lake.deliver(*(write(day=day) for day in days))
-    assert (await lake.column("day"), await lake.letters("__offset")) == (days[1:3], [0, 3])
+    stored = await lake.column("day"), await lake.letters("__offset")
+    if rescue:
+        assert stored == ([days[1], days[1], days[2], days[2]], [])
+        assert await lake.rescued() == [{"day": "1899-12-31"}, None, None, {"day": "2300-01-01"}]
+    else:
+        assert stored == (days[1:3], [0, 3])
 
 
 AWKWARD = [
@@ -96,14 +102,27 @@ async def test_any_name_is_just_a_name(lake, sql):
     assert {name: stored[name] for name in later} == later | {"v": "kept"}
 
 
-async def test_a_dot_does_not_nest_and_a_reserved_name_is_refused(lake):
+DOTTED = {"a": {"b": 1}, "a.x": 2, "a.c": [1], "a.d": [1, 2]}
+RESERVED = [
+    *({name: 1} for name in ("_row_exists", "a%2Eb", "a\0", "x" * 1025)),
+    *({name: "x"} for name in ("_part_offset", "_part_granule_offset", "_distance")),
+]
+
+
+async def test_a_dot_does_not_nest_and_a_reserved_name_is_rescued(lake):
     await lake.declare()
-    await lake.deliver(
-        {"a": {"b": 1}, "a.x": 2, "a.c": [1], "a.d": [1, 2]},
-        *({name: 1} for name in ("_row_exists", "a%2Eb", "a\0", "x" * 1025)),
-        *({name: "x"} for name in ("_part_offset", "_part_granule_offset", "_distance")),
-        {"a": {"null": 1}},
-    )
+    await lake.deliver(DOTTED, *RESERVED, {"a": {"null": 1}})
+    assert await lake.column("a", "a%2Ex", "a%2Ec", "a%2Ed") == [
+        ({"b": 1}, 2, [1], [1, 2]),
+        *[({"b": None}, None, [], [])] * 8,
+    ]
+    assert await lake.rescued() == [None, *RESERVED, {"a.null": 1}]
+    assert await lake.letters("__offset") == []
+
+
+async def test_without_rescue_a_reserved_name_is_a_dead_letter(lake):
+    await lake.declare(evolution={"rescue": False})
+    await lake.deliver(DOTTED, *RESERVED, {"a": {"null": 1}})
     assert await lake.column("a", "a%2Ex", "a%2Ec", "a%2Ed") == [({"b": 1}, 2, [1], [1, 2])]
     assert ["ClickHouse" in reason for reason in await lake.letters("failure_reason")] == [True] * 8
 
