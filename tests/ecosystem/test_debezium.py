@@ -118,6 +118,7 @@ async def test_the_old_key_is_read_from_its_header_whatever_its_types(source, la
         "i bytea": (r"'\xff00'", r"'\x01'"),
         "j boolean": ("true", "false"),
         "k time": ("'01:02:03.000004'", "'23:00'"),
+        "l time(3)": ("'01:02:03.004'", "'08:20'"),
     }
     names = ", ".join(column.split()[0] for column in key)
     old, new = (", ".join(values) for values in zip(*key.values(), strict=True))

@@ -82,6 +82,12 @@ def members_of(hints: Hints, names: tuple[str, ...]) -> Hints:
     return {n.removeprefix(prefix): hint for n, hint in hints.items() if n.startswith(prefix)}
 
 
+def unit_of(given: pa.Field) -> TimeUnit | None:
+    """Returns the unit in which a decoded field's schema counts its time, if it does."""
+    unit = (given.metadata or {}).get(b"unit")
+    return TimeUnit(unit.decode()) if unit else None
+
+
 def _as_text(arrow: pa.DataType) -> pa.DataType:
     if pa.types.is_map(arrow):
         return pa.map_(arrow.key_type, _as_text(arrow.item_type))

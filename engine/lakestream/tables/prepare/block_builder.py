@@ -18,7 +18,13 @@ from lakestream.tables.prepare import befores, places, resends, source_rows
 from lakestream.tables.prepare.befores import Befores
 from lakestream.tables.prepare.block import Block
 from lakestream.tables.prepare.equal_rows import cells_of, digest_of
-from lakestream.tables.prepare.key_changes import NEW_KEY, OLD_KEY, headers_named
+from lakestream.tables.prepare.key_changes import (
+    NEW_KEY,
+    OLD_KEY,
+    Key,
+    headers_named,
+    keys_in_headers,
+)
 from lakestream.tables.prepare.run_caster import RunCaster
 from lakestream.tables.prepare.source_rows import SourceRows
 from lakestream.tables.prepare.write_modes import BlockRows, Events, part_of
@@ -228,7 +234,8 @@ class BlockBuilder:
         events, beyond = self._events, source_rows.columns_beyond(self._key, names)
         if not beyond and not self._headers(OLD_KEY) and not self._headers(NEW_KEY):
             return None, known
-        removals = self._removals(keys, names)
+        deleting = self._deleting_runs(keys)
+        removals = self._removals(deleting, names)
         writes = writes.part(_complete(writes.rows, names))
         if (
             beyond
@@ -236,8 +243,9 @@ class BlockBuilder:
             and source_rows.keys_are_shared(writes, events, removals, self._key, names)
         ):
             return None, RecordKeys(shared=True, source=known.source)
+        keys_in = functools.partial(self._keys_in, [*self._evolved.runs, *deleting], names)
         changes, awaited = source_rows.key_changes_of(
-            self._headers, writes, removals, names, events.sources, known.awaited
+            self._headers, keys_in, writes, removals, names, events.sources, known.awaited
         )
         if beyond:
             updates = source_rows.may_have_moved(writes, events, self._key, names)
@@ -249,13 +257,33 @@ class BlockBuilder:
         source = SourceRows(names, removals, events.befores, updating, changes, awaiting)
         return source, RecordKeys(awaited=dict(awaited), source=known.source)
 
-    def _removals(self, keys: Decoded | None, names: tuple[str, ...]) -> BlockRows:
-        """The record key of each delete that has one: from `before`, or else as it was sent."""
-        events, schema = self._events, self._deletion_schema(names)
-        runs, parts = list(events.befores), [BlockRows(schema.empty_table(), NO_POSITIONS)]
+    def _deleting_runs(self, keys: Decoded | None) -> list[DecodedRun]:
+        """What deletes say of their rows: in `before`, and then in the record's key."""
+        runs = list(self._events.befores)
         if keys and keys.runs:
-            asked = np.concatenate(events.by_key)
+            asked = np.concatenate(self._events.by_key)
             runs += (_ascending(_key_run(run, asked)) for run in keys.runs)
+        return runs
+
+    def _keys_in(
+        self, runs: list[DecodedRun], names: tuple[str, ...], header: str
+    ) -> dict[int, Key]:
+        """The key in each record's header, cast to the table's columns as the record's own is."""
+        schema, texts = self._deletion_schema(names), self._headers(header)
+        found: dict[int, Key] = {}
+        for run in (run for run in runs if texts and set(names) <= set(run.rows.column_names)):
+            for given in keys_in_headers(texts, run, names, self._caster.hints):
+                cast, _, refused = self._caster.cast(given, schema)
+                cast = cast.part(~np.isin(cast.positions, [n for r in refused for n in r.rows]))
+                keys = zip(*(as_array(cast.rows[name]) for name in names), strict=True)
+                for position, key in zip(cast.positions.tolist(), keys, strict=True):
+                    found.setdefault(position, key)
+        return found
+
+    def _removals(self, runs: list[DecodedRun], names: tuple[str, ...]) -> BlockRows:
+        """The record key of each delete that has one, from the first of the runs that gives it."""
+        events, schema = self._events, self._deletion_schema(names)
+        parts = [BlockRows(schema.empty_table(), NO_POSITIONS)]
         for run in runs:
             if set(names) <= set(run.rows.column_names):
                 cast, _, refused = self._caster.cast(

@@ -7,23 +7,30 @@ blocks in either order: the one that comes first is remembered until its partner
 import base64
 import json
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lakestream.schemas.columns.decoded import DecodedRun
+from lakestream.schemas.columns.hints import Hint, unit_of
 from lakestream.schemas.errors import BadValue
 from lakestream.schemas.json.connect import VARIABLE_DECIMAL
+from lakestream.schemas.json.readers import reader_of
 from lakestream.tables.state import digest
 from lakestream.tables.toolkit.cast import as_array
+from lakestream.tables.toolkit.columns import kind
 
 OLD_KEY, NEW_KEY = "__debezium.oldkey", "__debezium.newkey"
 _REMEMBERED = 1000  # A compacted topic has events whose partners never come.
 
 Key = tuple[pa.Scalar, ...]
+_Reader = Callable[[Any], pa.Scalar]
 # By the name of a change: the columns that its insert left unchanged, or None for its delete.
 Awaited = Mapping[str, tuple[str, ...] | None]
 
@@ -62,8 +69,35 @@ def headers_named(headers: pa.ChunkedArray, name: str) -> dict[int, bytes]:
     return dict(zip(positions.to_pylist(), values.filter(chosen).to_pylist(), strict=True))
 
 
-def key_in_header(header: bytes, names: tuple[str, ...], own: Key) -> Key | None:
-    """Parses a key from Connect's default header converter or JsonConverter, typed like `own`."""
+def keys_in_headers(
+    headers: Mapping[int, bytes], run: DecodedRun, names: tuple[str, ...], hinted: Container[str]
+) -> list[DecodedRun]:
+    """Returns the keys that can be read in the run's headers, typed as the run's own keys are.
+
+    A header has no schema, and the table's columns do not say what its numbers count.
+    """
+    chosen = np.isin(run.positions, list(headers))
+    rows = run.rows.select(names).filter(chosen)
+    # Plain JSON's hinted values are read as they come, and the cast to the table converts them.
+    readers = [
+        pa.scalar if not run.declared and each.name in hinted else _reader(each)
+        for each in rows.schema
+    ]
+    by_types: dict[tuple[pa.DataType, ...], dict[int, Key]] = defaultdict(dict)
+    owns = zip(*map(as_array, rows.columns), strict=True)
+    for position, own in zip(run.positions[chosen].tolist(), owns, strict=True):
+        if key := _key_in(headers[position], names, readers, own):
+            by_types[tuple(value.type for value in key)][position] = key
+    runs = []
+    for types, keys in by_types.items():
+        arrays = list(map(pa.array, zip(*keys.values(), strict=True), types))
+        found = pa.table(arrays, names=list(names))
+        runs.append(replace(run, positions=np.array(list(keys)), rows=found, rescued=()))
+    return runs
+
+
+def _key_in(header: bytes, names: tuple[str, ...], readers: list[_Reader], own: Key) -> Key | None:
+    """Parses a key from Connect's default header converter or JsonConverter."""
     try:
         given = json.loads(header, strict=False, parse_float=Decimal)
         if given.keys() == {"schema", "payload"}:
@@ -71,12 +105,13 @@ def key_in_header(header: bytes, names: tuple[str, ...], own: Key) -> Key | None
         if given.keys().isdisjoint(names):
             return None
         # The field that a router adds to a key is not in the header, and stays as it is.
-        pairs = zip(names, own, strict=True)
-        return tuple(_typed(given[name], like) if name in given else like for name, like in pairs)
+        parts = zip(names, readers, own, strict=True)
+        key = tuple(read(given[name]) if name in given else same for name, read, same in parts)
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError):
         return None
     except (BadValue, pa.ArrowException):
         return None
+    return key if all(value.is_valid and not kind(value.type) for value in key) else None
 
 
 def event_of(
@@ -119,8 +154,15 @@ def pair(
     return changes, dict(list(later.items())[-_REMEMBERED:])
 
 
-def _typed(value: Any, like: pa.Scalar) -> pa.Scalar:
-    type_, types = like.type, pa.types
+def _reader(column: pa.Field) -> _Reader:
+    if not pa.types.is_temporal(column.type):
+        return partial(_typed, column.type)
+    read = reader_of(Hint(column.type, unit_of(column))).read
+    return lambda value: pa.scalar(read(value), column.type)
+
+
+def _typed(type_: pa.DataType, value: Any) -> pa.Scalar:
+    types = pa.types
     if type(value) is dict:
         value = VARIABLE_DECIMAL.read(value)
     elif type(value) is str and types.is_binary(type_):
@@ -128,13 +170,8 @@ def _typed(value: Any, like: pa.Scalar) -> pa.Scalar:
     elif type(value) is str and types.is_decimal(type_):
         digits = int.from_bytes(base64.b64decode(value, validate=True), signed=True)
         value = Decimal(f"{digits}e{-type_.scale}")
-    elif type(value) is str and types.is_temporal(type_):
-        return pa.scalar(value).cast(type_)
-    elif type(value) is int and types.is_timestamp(type_):
-        # A header does not give the unit; the wrong one is off by decades.
-        value = min(value, value * 1000, key=lambda micros: abs(micros - like.value))
     elif types.is_floating(type_):
         value = float(value)
-    if value is None or (type(value) is Decimal and not types.is_decimal(type_)):
+    if type(value) is Decimal and not types.is_decimal(type_):
         raise ValueError
     return pa.scalar(value, type_)

@@ -73,6 +73,7 @@ def keys_are_shared(
 
 def key_changes_of(
     headers: Callable[[str], dict[int, bytes]],
+    keys_in: Callable[[str], dict[int, key_changes.Key]],
     writes: BlockRows,
     removals: BlockRows,
     record_key: tuple[str, ...],
@@ -90,12 +91,12 @@ def key_changes_of(
     }
 
     def events_in(rows: BlockRows, header: str) -> list[key_changes.KeyChangeEvent]:
-        found, texts = [], headers(header)
-        chosen = rows.part(np.isin(rows.positions, list(texts)))
+        found, others = [], keys_in(header)
+        chosen = rows.part(np.isin(rows.positions, list(headers(header))))
         marked = chosen.placeholders()
         keys = zip(*(as_array(chosen.rows[name]) for name in record_key), strict=True)
         for row, (position, own) in enumerate(zip(chosen.positions.tolist(), keys, strict=True)):
-            other = key_changes.key_in_header(texts[position], record_key, own)
+            other = others.get(position)
             old, new = (own, other) if header == NEW_KEY else (other, own)
             unchanged = tuple(name for name, marks in marked.items() if marks[row])
             if (lsn := lsn_at.get(position)) is not None or other:

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from lakestream.api.policy import TimeUnit
 from lakestream.schemas.columns.decoded import DecodedRun
-from lakestream.schemas.columns.hints import JSON, Hint, Hints
+from lakestream.schemas.columns.hints import JSON, Hint, Hints, unit_of
 from lakestream.tables.sink import Path, Sink
 from lakestream.tables.toolkit import columns, type_changes
 from lakestream.tables.toolkit.columns import Names, kind, members, with_members
@@ -128,7 +128,7 @@ class TypeChooser:
                 result.append(member)
                 continue
             at, below = (*path, name), columns.names_below(names, parent, member)
-            found = [_Given(run, each.type, _unit_of(each)) for run, each in same]
+            found = [_Given(run, each.type, unit_of(each)) for run, each in same]
             if ".".join(below) not in self.hints:
                 type_ = self._choose(type_, found, at, below)
                 if kind(type_):
@@ -201,11 +201,6 @@ def stored_hint(hint: Hint, sink: Sink) -> pa.DataType:
 
 def _has_times(type_: pa.DataType) -> bool:
     return any(map(pa.types.is_timestamp, columns.leaves(type_)))
-
-
-def _unit_of(given: pa.Field) -> TimeUnit | None:
-    unit = (given.metadata or {}).get(b"unit")
-    return TimeUnit(unit.decode()) if unit else None
 
 
 def _is_count(one: pa.DataType, other: pa.DataType, unit: TimeUnit | None) -> bool:

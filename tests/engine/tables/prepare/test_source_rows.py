@@ -1,6 +1,7 @@
 """Debezium events that name a row only partly, on every sink."""
 
-from datetime import date
+import json
+from datetime import UTC, date, datetime, time
 
 import pytest
 
@@ -104,6 +105,53 @@ async def test_flattened_events_follow_their_rows_too(iceberg):
     )
     await iceberg.deliver(row("c", 3, 7, UNCHANGED, ("__debezium.oldkey", b'{"id":1}')))
     assert await table(iceberg) == [(3, 7, "long")]
+
+
+# By a key's column: its Connect type, its old and its new value, and the new one in the table.
+ENCODED = {
+    "micros": ("int64", "MicroTime", 3_723_000_004, 30_000_000, "00:00:30.000000"),
+    "millis": ("int32", "Time", 3_723_004, 30_000_000, "08:20:00.000000"),
+    "early": ("int64", "Timestamp", 1_767_225_600_000, 1, datetime(1970, 1, 1, 0, 0, 0, 1000)),
+    "as_time": ("int32", "Time", 1, 60_000, time(0, 1)),
+    "as_text": ("int32", None, 1, 2, "2"),
+    "as_moment": ("int64", None, 1, 60, datetime(1970, 1, 1, 0, 1, tzinfo=UTC)),
+}
+HINTS = [
+    {"name": "as_time", "type": "time", "unit": "ms"},
+    {"name": "as_text", "type": "string"},
+    {"name": "as_moment", "type": "timestamptz", "unit": "s"},
+]
+
+
+def with_schema(event):
+    fields = [
+        {"field": name, "type": type_, "name": logical and f"io.debezium.time.{logical}"}
+        for name, (type_, logical, *_) in ENCODED.items()
+    ]
+    row = {"type": "struct", "fields": [*fields, {"field": "notes", "type": "string"}]}
+    images = [row | {"field": name} for name in ("before", "after")]
+    schema = {"type": "struct", "fields": [*images, {"field": "op", "type": "string"}]}
+    return {"schema": schema, "payload": event}
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["delete first", "insert first"])
+@pytest.mark.parametrize("declared", [True, False])
+async def test_a_key_in_a_header_is_converted_as_the_row_s_own_is(iceberg, declared, order):
+    names = [name for name in ENCODED if declared or name.startswith("as_")]
+    old, new, stored = ({name: ENCODED[name][n] for name in names} for n in (2, 3, 4))
+
+    def event(op, key, notes, **others):
+        value = {"op": op, "before" if op == "d" else "after": key | {"notes": notes}}
+        headers = [(f"__debezium.{name}", json.dumps(k).encode()) for name, k in others.items()]
+        return record(with_schema(value) if declared else value, key, headers=headers)
+
+    await iceberg.declare(columns=HINTS, **DEBEZIUM)
+    await iceberg.deliver(event("c", old, "long"))
+    for half in [event("d", old, None, newkey=new), event("c", new, UNCHANGED, oldkey=old)][
+        ::order
+    ]:
+        await iceberg.deliver(half)
+    assert await iceberg.column(*names, "notes") == [(*stored.values(), "long")]
 
 
 @pytest.mark.parametrize("header", [b"", b"[1]", b'{"id":"x"}', b'{"id":null}', b"\xff"])
