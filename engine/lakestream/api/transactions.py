@@ -58,6 +58,8 @@ class Refusal(IntEnum):
     BAD_TIMEOUT = 40
     TOO_MANY_IDS = 41
     LATE = 42
+    LATE_BATCH = 43
+    REUSED_SEQUENCE = 44
 
 
 _CAUSES = {
@@ -74,6 +76,8 @@ _CAUSES = {
     Refusal.BAD_TIMEOUT: f"transaction.timeout.ms must be from 1 to {MAX_TIMEOUT_MS}",
     Refusal.TOO_MANY_IDS: f"the namespace has {MAX_IDS_OF_NAMESPACE} transactional ids in use",
     Refusal.LATE: "the request may belong to an earlier transaction: send it again",
+    Refusal.LATE_BATCH: "the batch may belong to an earlier transaction: send it again",
+    Refusal.REUSED_SEQUENCE: "the batch has the sequence of one in an earlier transaction",
 }
 
 
@@ -185,13 +189,17 @@ class Transaction(msgspec.Struct):
         self.logs.update(logs)
         self.groups.update(groups)
 
-    def admit_batch(self, producer: ProducerEpoch, log_id: int, joins: bool, now: int) -> None:
+    def admit_batch(
+        self, producer: ProducerEpoch, log_id: int, joins: bool, now: int, age_ms: float
+    ) -> None:
         """Raises unless the producer may append to the log now."""
         self._check_writer(producer)
         if log_id not in self.logs:
             if not joins:
                 raise TransactionRefused(Refusal.NOT_ADDED)
             self.add(producer, now, [log_id])
+        elif not joins and self._began_after(age_ms, now):
+            raise TransactionRefused(Refusal.LATE_BATCH)
 
     def admit_offsets(
         self, producer: ProducerEpoch, group: str, joins: bool, now: int, arrival: Arrival
@@ -202,7 +210,7 @@ class Transaction(msgspec.Struct):
             self.add(producer, now, groups=[group])
         elif group not in self.groups:
             raise TransactionRefused(Refusal.NOT_ADDED)
-        elif self._began_after(arrival, now):
+        elif self._began_after(arrival.age_ms, now):
             raise TransactionRefused(Refusal.LATE)
 
     def end(self, producer: ProducerEpoch, commit: bool, now: int, arrival: Arrival) -> None:
@@ -215,7 +223,7 @@ class Transaction(msgspec.Struct):
         if self.state is not State.ONGOING:
             self._check_outcome(commit)
             return
-        if arrival.connection_id in self.superseded or self._began_after(arrival, now):
+        if arrival.connection_id in self.superseded or self._began_after(arrival.age_ms, now):
             raise TransactionRefused(Refusal.LATE)
         if self.began_on != arrival.connection_id:
             self.superseded = [*self.superseded, self.began_on][-_SUPERSEDED_CONNECTIONS:]
@@ -265,6 +273,6 @@ class Transaction(msgspec.Struct):
         if self.state is not (State.COMMITTED if commit else State.ABORTED):
             raise TransactionRefused(Refusal.WRONG_STATE)
 
-    def _began_after(self, arrival: Arrival, now: int) -> bool:
+    def _began_after(self, age_ms: float, now: int) -> bool:
         # A start in the future is from before the clock was set back.
-        return 0 <= now - self.started_at < arrival.age_ms - _ARRIVAL_ERROR_MS
+        return 0 <= now - self.started_at < age_ms - _ARRIVAL_ERROR_MS

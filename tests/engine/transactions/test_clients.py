@@ -1,11 +1,15 @@
 """Real clients, with their default settings."""
 
+from unittest import mock
+
 import aiokafka
 import confluent_kafka
 import kafka
 import pytest
 from confluent_kafka import TopicPartition
 
+from lakestream.api.errors import SequenceGap
+from lakestream.storage.write.committer import Committer
 from tests.support.brokers import unique
 from tests.support.transactions import Transactor, committed_offset, read
 from tests.support.waiting import DEADLINE, until
@@ -53,6 +57,37 @@ def test_librdkafka_moves_records_and_offsets_together_and_is_fenced(cluster, a,
     assert read(a, output) == ([b"1"], 3)
     assert consumer.committed([TopicPartition(topic, 0)], DEADLINE)[0].offset == 1
     consumer.close()
+
+
+def test_librdkafka_loses_no_record_after_it_aborted_one_whose_answer_was_lost(cluster, a, topic):
+    """An abort discards what waits to be retried, and the next record gets the same sequence."""
+    producer, answer = producer_of(cluster, unique()), Committer._answer
+
+    def losing(self, live, outcomes):
+        for queued in live:
+            queued.fail(SequenceGap("the answer is lost"))
+        return answer(self, live, outcomes)
+
+    producer.begin_transaction()
+    with mock.patch.object(Committer, "_answer", autospec=True, side_effect=losing) as lost:
+        producer.produce(topic, b"doomed", partition=0)
+        until(lambda: lost.call_count > 1)
+        assert producer.flush(0.05) == 1
+    producer.abort_transaction(DEADLINE)
+
+    def committed():
+        producer.begin_transaction()
+        producer.produce(topic, b"kept", partition=0)
+        try:
+            producer.commit_transaction(DEADLINE)
+        except confluent_kafka.KafkaException as failure:
+            assert failure.args[0].txn_requires_abort()
+            producer.abort_transaction(DEADLINE)
+            return False
+        return True
+
+    assert committed() or committed()
+    assert read(a, topic) == ([b"kept"], 2)
 
 
 def test_librdkafka_crosses_one_aborted_transaction_after_another(cluster, a, topic):

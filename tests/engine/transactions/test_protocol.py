@@ -1,6 +1,10 @@
 """Both protocols of transactions on the wire, through two brokers."""
 
+import asyncio
 import copy
+import threading
+import time
+from unittest import mock
 
 import pytest
 
@@ -10,11 +14,12 @@ from lakestream.kafka.wire.errors import Code
 from lakestream.metadata.log import transactional_ids, undecided
 from lakestream.records import batches
 from lakestream.storage.read import tail
+from lakestream.storage.write.committer import Committer
 from lakestream.transactions.sql import offsets as staged_offsets
 from tests.support.brokers import unique
 from tests.support.transactions import Transactor, committed_offset, read, transactional_batch
-from tests.support.waiting import until
-from tests.support.wire import Wire, fetch_fields
+from tests.support.waiting import DEADLINE, until
+from tests.support.wire import Wire, fetch_fields, produce_fields
 
 
 def plain(wire, topic, value):
@@ -91,6 +96,45 @@ def test_a_commit_wakes_waiting_fetches_without_a_poll(cluster, a, b, topic, mon
 
         until(woken, timeout=15)
         assert b"one" in bytes(consumer.receive().responses[0].partitions[0].records)
+
+
+@pytest.mark.parametrize("commit", [False, True])
+def test_a_batch_is_not_taken_for_a_retry_of_one_in_an_earlier_transaction(a, topic, commit):
+    producer = Transactor(a).started()
+    producer.write(topic, b"first")
+    assert producer.end(commit) == 0
+    assert producer.add(topic, 0) == [0]
+    for sequence, code in [(0, Code.UNKNOWN_PRODUCER_ID), (1, 0)] * 2:  # The last is a true retry.
+        producer.sequences[topic, 0] = sequence
+        assert producer.produce(topic, b"second") == code
+    assert producer.end(True) == 0
+    assert read(a, topic) == ([b"first"] * commit + [b"second"], 2)
+
+
+def test_a_batch_that_waited_in_a_broker_does_not_join_the_next_transaction(cluster, a, b, topic):
+    producer, commit = Transactor(a).started(), Committer.commit
+    held, released = threading.Event(), threading.Event()
+
+    async def late(self, appends):
+        held.set()
+        await asyncio.to_thread(released.wait, DEADLINE)
+        await commit(self, appends)
+
+    assert producer.add(topic, 0) == [0]
+    batch = transactional_batch([b"doomed"], producer.producer_id, producer.epoch, 0)
+    with mock.patch.object(Committer, "commit", late):
+        b.send(
+            "Produce", 9, **produce_fields(topic, batch, 0) | {"transactional_id": producer.name}
+        )
+        assert held.wait(DEADLINE)
+        time.sleep(1.2)  # Beyond the error with which a batch's age is known.
+        assert (producer.end(False), producer.add(topic, 0)) == (0, [0])
+        released.set()
+        [answer] = b.receive().responses[0].partition_responses
+    assert answer.error_code == Code.NOT_ENOUGH_REPLICAS
+    producer.write(topic, b"kept")
+    assert producer.end(True) == 0
+    assert read(a, topic) == ([b"kept"], 1)
 
 
 def test_a_new_producer_aborts_and_fences_the_old(a, b, topic, joins):

@@ -77,7 +77,8 @@ def test_no_write_passes_while_an_abort_is_unfinished():
     transaction.add(PRODUCER, 0, [1])
     transaction.end(PRODUCER, False, 0, FRESH)
     for joins in (False, True):
-        assert refusal_of(transaction.admit_batch, PRODUCER, 1, joins, 0) == Refusal.STILL_ABORTING
+        refusal = refusal_of(transaction.admit_batch, PRODUCER, 1, joins, 0, 0)
+        assert refusal == Refusal.STILL_ABORTING
 
 
 def test_a_replaced_producer_cannot_take_the_epoch_that_fenced_it():

@@ -36,6 +36,8 @@ _CODES = {
     Refusal.BAD_TIMEOUT: Code.INVALID_TRANSACTION_TIMEOUT,
     Refusal.TOO_MANY_IDS: Code.POLICY_VIOLATION,
     Refusal.LATE: Code.NOT_COORDINATOR,
+    Refusal.LATE_BATCH: Code.NOT_ENOUGH_REPLICAS,
+    Refusal.REUSED_SEQUENCE: Code.UNKNOWN_PRODUCER_ID,  # Clients abort, and take a new epoch.
 }
 # Later versions of an API have a more exact code for one of these.
 _NEWER_CODES = {Refusal.FENCED: Code.PRODUCER_FENCED, Refusal.NOT_ADDED: Code.TRANSACTION_ABORTABLE}

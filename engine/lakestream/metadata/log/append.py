@@ -4,9 +4,11 @@ A writer has one commit in flight, and keeps its outcomes in its own row. Sendin
 again, after a lost reply, waits for the writer's lock and then gets the same outcomes.
 """
 
+import math
 import struct
 from collections.abc import Sequence
 from itertools import starmap
+from time import monotonic
 from typing import NamedTuple
 
 import google_crc32c
@@ -35,6 +37,7 @@ from lakestream.records import header
 
 _OUTCOME = struct.Struct(">Bqqq")
 _QUICK_TO_READ = 8 * KIB  # Up to here, a checksum of the bytes is cheaper than joining two.
+_SLOWEST_REPLY = 1.0  # Seconds from the store's reading of its clock until that is known here.
 
 
 class Append(NamedTuple):
@@ -52,6 +55,7 @@ class Append(NamedTuple):
     oldest: bool = False  # Its producer has no earlier batch under way.
     one_batch: bool = False  # `data` is a single batch, whose CRC has been checked.
     transaction: Caller | None = None  # Set for a transactional batch, which has a `sequence`.
+    queued_at: float = math.inf  # By this process's monotonic clock.
 
     def extend_checksum(self, checksum: int) -> int:
         """Extends a CRC-32C over `data`."""
@@ -81,7 +85,7 @@ def commit(
         sorted({append.key for append in appends if append.key}),
         sorted({append.transaction.id for append in appends if append.transaction}),
     )
-    lock, write = sqlite.lock, sqlite.write
+    lock, write, asked = sqlite.lock, sqlite.write, monotonic()
     if dialect.is_postgresql(through.connection):
         lock, write = postgresql.lock, postgresql.write
         starting = {
@@ -92,7 +96,7 @@ def commit(
         if not subject.transactional_ids and (
             guessed := postgresql.guess(through, subject, starting)
         ):
-            outcomes, changes = _decide(guessed, appends)
+            outcomes, changes = _decide(guessed, appends, asked)
             if postgresql.try_write(through, subject, guessed, changes):
                 return outcomes
     found = lock(through, subject)
@@ -103,15 +107,16 @@ def commit(
         outcomes = list(map(Outcome._make, _OUTCOME.iter_unpack(found.outcomes)))
         changes = Changes(found.outcomes)
     else:
-        outcomes, changes = _decide(found, appends)
+        outcomes, changes = _decide(found, appends, max(asked, monotonic() - _SLOWEST_REPLY))
     if changes.undecided:
         undecided.add(through.connection, changes.undecided)
     write(through, subject, found, changes)
     return outcomes
 
 
-def _decide(found: Found, appends: Sequence[Append]) -> tuple[list[Outcome], Changes]:
-    assignment = _Assignment(found)
+def _decide(found: Found, appends: Sequence[Append], at: float) -> tuple[list[Outcome], Changes]:
+    """`at` is the monotonic time of `found.now`, or a little earlier."""
+    assignment = _Assignment(found, at)
     outcomes = [assignment.assign(append) for append in appends]
     return outcomes, assignment.changes(outcomes)
 
@@ -119,7 +124,8 @@ def _decide(found: Found, appends: Sequence[Append]) -> tuple[list[Outcome], Cha
 class _Assignment:
     """Works out one commit's offsets, index entries and producer states, without any I/O."""
 
-    def __init__(self, found: Found) -> None:
+    def __init__(self, found: Found, at: float) -> None:
+        self._at = at
         self._heads, self._publishable, self._now = found.heads, found.publishable, found.now
         self._known = dict(found.producers)
         self._changed: producers.States = {}
@@ -146,6 +152,8 @@ class _Assignment:
             producer = self._known.get((log_id, sequence.producer_id))
             status = idempotence.check_sequence(producer, sequence, append.records, append.oldest)
             if producer and (first := producer.retried(sequence, append.records)):
+                if append.transaction and self._is_of_another(append.transaction, log_id, first):
+                    return Outcome(Refusal.REUSED_SEQUENCE, log_start=row.start_offset)
                 return Outcome(status, first.offset, first.append_time, row.start_offset)
         if row.state == LogState.FENCED:
             status = AppendStatus.FENCED
@@ -197,14 +205,24 @@ class _Assignment:
             ProducerEpoch(*append.sequence[:2]),
             append.log_id not in transaction.logs,
         )
+        age_ms = (self._at - append.queued_at) * 1000
         try:
             transaction.authorize(caller)
-            transaction.admit_batch(producer, append.log_id, caller.joins, self._now)
+            transaction.admit_batch(producer, append.log_id, caller.joins, self._now, age_ms)
         except TransactionRefused as error:
             return error.refusal
         if is_new:
             self._grown_transactions.add(caller.id)
         return None
+
+    def _is_of_another(self, caller: Caller, log_id: int, batch: RecentBatch) -> bool:
+        """Whether a stored batch is from before the open transaction, so that none repeats it.
+
+        At an abort, librdkafka discards the batches that wait to be retried, and gives their
+        sequences to the next records. Those would be acknowledged and never stored.
+        """
+        start = self._transactions[caller.id].logs[log_id]
+        return batch.offset < (self._heads[log_id].end_offset if start == UNWRITTEN else start)
 
     def _add_undecided(self, added: Undecided, transaction: Transaction, entry: IndexEntry) -> None:
         added.entries.append(entry)

@@ -109,7 +109,7 @@ class WalWriter:
         loop, deadline = asyncio.get_running_loop(), now + self._options.append_timeout
         answers = []
         for (log_id, valid), inline in zip(request, choices, strict=True):
-            append = _append_of(log_id, valid, session)
+            append = _append_of(log_id, valid, session, now)
             queued = QueuedAppend(append, session, loop.create_future(), deadline)
             answers.append(queued.answer)
             if self._closed:
@@ -200,7 +200,7 @@ def _lane(queued: QueuedAppend) -> int:
     return _INLINE_LANE if queued.inline else _OBJECT_LANE
 
 
-def _append_of(log_id: int, valid: ValidBatches, session: WriteSession) -> Append:
+def _append_of(log_id: int, valid: ValidBatches, session: WriteSession, now: float) -> Append:
     data, batches, settings, transaction = valid
     head, sequence = batches[0], None
     if head.producer_id >= 0:
@@ -218,4 +218,5 @@ def _append_of(log_id: int, valid: ValidBatches, session: WriteSession) -> Appen
         session.id,
         one_batch=len(batches) == 1,
         transaction=transaction if head.transactional else None,
+        queued_at=now,
     )
