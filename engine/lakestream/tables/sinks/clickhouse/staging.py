@@ -2,13 +2,15 @@
 
 - The rows are read from a frozen table, which shares the table's parts and never merges them. So a
   part and an offset in it name the same rows in every process.
+- A keyed table's parts hold versions of rows. One FINAL lists the places of the current ones, since
+  a FINAL for each piece would read every part that has keys in its range, which may be all.
 - Each piece is inserted under a token, and then noted in the successor's comment.
 - A worker renames the successor before it works on it, which turns every other worker away.
 """
 
 import hashlib
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +20,7 @@ from lakestream.api.policy import TableIdentifier
 from lakestream.tables.sink import Rewrite
 from lakestream.tables.sinks.clickhouse import rows as stored_rows
 from lakestream.tables.sinks.clickhouse import types
-from lakestream.tables.sinks.clickhouse.ddl import DELETED, VERSION, Copying, Origin, TableComment
+from lakestream.tables.sinks.clickhouse.ddl import Copying, Origin, TableComment
 from lakestream.tables.sinks.clickhouse.definitions import Definition, as_default
 from lakestream.tables.sinks.clickhouse.offsets import Witnesses
 from lakestream.tables.sinks.clickhouse.server import Server, identifier, literal, qualified
@@ -27,7 +29,7 @@ from lakestream.tables.sinks.clickhouse.state import TableState
 from lakestream.tables.toolkit import maintenance
 from lakestream.tables.toolkit.columns import POSITION
 
-NEW, _FROZEN = "_new_", "_frozen"
+NEW, _FROZEN, _CURRENT = "_new_", "_frozen", "_current"
 _MAX_ROWS = 500_000  # of a piece; under the server's block size, so that a repeat is the same
 _CONVERSIONS_PER_PIECE = 4
 
@@ -44,15 +46,14 @@ def successor(server: Server, name: TableIdentifier, group: str) -> tuple[str, T
 class Staging:
     """The copy of one table, in the group of spares that the table's comment names."""
 
-    def __init__(
-        self, server: Server, name: TableIdentifier, state: TableState, key: Sequence[str]
-    ) -> None:
+    def __init__(self, server: Server, name: TableIdentifier, state: TableState) -> None:
         assert state.own_comment is not None
-        self._server, self._name, self._state, self._key = server, name, state, key
+        self._server, self._name, self._state = server, name, state
         self._comment: TableComment = state.own_comment
         self._definition = Definition(server, name, state)
         self._spares, self._group = Spares(server, name), self._comment.staging
         self._frozen = self._spares.prefix + self._group + _FROZEN
+        self._current = self._spares.prefix + self._group + _CURRENT
         # A field named `_part` hides the server's column.
         hidden = any(column.name == "_part" for column in state.columns)
         self._part = "toString(_part_starting_offset)" if hidden else "_part"
@@ -64,18 +65,21 @@ class Staging:
         self._modify(spare, map(as_default, self._definition.materialized(rewrite.schema)))
         self._server.execute(f"CREATE TABLE {frozen} {self._definition.frozen}")
         self._server.execute(f"ALTER TABLE {frozen} ATTACH PARTITION ALL FROM {table}")
+        if self._state.replacing:
+            self._list_current_rows()
         ((rows, size),) = self._server.rows(
             "SELECT total_rows, total_bytes_uncompressed FROM system.tables"
             f" WHERE database = {literal(self._name.namespace)} AND name = {literal(self._frozen)}"
         )
         most = _piece_bytes() * int(rows or 1) // max(1, int(size or 0))
-        copying = Copying(source, _digest(self._parts()), min(max(most, 1), _MAX_ROWS))
+        copying = Copying(source, self._frozen_digest(), min(max(most, 1), _MAX_ROWS))
         self._save(spare, origin, copying, rewrite)
 
     def take_over(self, rewrite: Rewrite) -> str | None:
         """Rename the successor, and return its name. None if it is not of this rewrite and rows."""
         found = successor(self._server, self._name, self._group)
-        if found is None or self._frozen not in self._spares.names(self._group):
+        needed = {self._frozen, self._current} if self._state.replacing else {self._frozen}
+        if found is None or not needed <= set(self._spares.names(self._group)):
             return None
         spare = self._spares.new_name(self._group + NEW)
         copying = found[1].own_comment and found[1].own_comment.copying
@@ -88,10 +92,8 @@ class Staging:
 
     def is_current(self, copying: Copying, rewrite: Rewrite) -> bool:
         """Return whether the table and the frozen one are as they were when the copy began."""
-        return (copying.source, copying.parts) == (
-            self._source_digest(rewrite),
-            _digest(self._parts()),
-        )
+        now = self._source_digest(rewrite), self._frozen_digest()
+        return (copying.source, copying.parts) == now
 
     def work(self, spare: str, rewrite: Rewrite, seconds: float) -> bool:
         """Copy more pieces, at least one. Return whether `spare` can take the table's place."""
@@ -117,6 +119,24 @@ class Staging:
         self._modify(spare, self._definition.materialized(rewrite.schema))
         self._save(spare, origin, copying, rewrite)  # It has this rewrite's claim.
         return self.is_current(copying, rewrite)
+
+    def _list_current_rows(self) -> None:
+        current = self._spares.sql(self._current)
+        self._server.execute(
+            f"CREATE TABLE {current} (part LowCardinality(String), place UInt64)"
+            " ENGINE = MergeTree ORDER BY (part, place) SETTINGS index_granularity = 1024"
+        )
+        self._server.execute(
+            f"INSERT INTO {current}"
+            f" SELECT {self._part}, _part_offset FROM {self._spares.sql(self._frozen)} FINAL"
+        )
+
+    def _frozen_digest(self) -> str:
+        """Digest what the copy reads, so that a crash of the server cannot cut it short unseen."""
+        if not self._state.replacing:
+            return _digest(self._parts())
+        listed = self._server.rows(f"SELECT count() FROM {self._spares.sql(self._current)}")
+        return _digest([self._parts(), listed])
 
     def _modify(self, spare: str, columns: Iterable[str]) -> None:
         for column in columns:
@@ -174,23 +194,21 @@ class Staging:
                 if fitting < len(sizes):
                     end = sizes.column(0)[int(fitting)].as_py()
                 following = (n, end) if end < count else (n + 1, 0)
-                yield (n, row), following, f"{condition} AND _part_offset < {end}"
+                condition += f" AND _part_offset < {end}"
+                if self._state.replacing:
+                    condition += (
+                        f" AND _part_offset IN (SELECT place FROM {self._spares.sql(self._current)}"
+                        f" WHERE part = {literal(part)} AND place >= {row} AND place < {end})"
+                    )
+                yield (n, row), following, condition
                 row = end
 
     def _copy(self, condition: str, spare: str, rewrite: Rewrite, token: str) -> pa.Table:
-        """Convert and insert the current rows among those of a piece. Return the converted rows."""
+        """Convert and insert the rows of a piece. Return the converted rows."""
         state, frozen = self._state, self._spares.sql(self._frozen)
         carried = self._definition.carried(rewrite.schema)
         names = ", ".join([*map(types.quoted, state.schema.names), *map(identifier, carried)])
         query = f"SELECT {names} FROM {frozen} WHERE {condition} ORDER BY _part_offset"
-        if state.replacing:
-            # The piece holds versions of rows, and FINAL tells which of them are current.
-            key = ", ".join([*map(types.quoted, self._key), VERSION])
-            versions = f"SELECT {key} FROM {frozen} WHERE {condition} AND NOT {DELETED}"
-            query = (
-                f"SELECT {names} FROM {frozen} FINAL WHERE ({key}) IN ({versions})"
-                f" ORDER BY {key} SETTINGS transform_null_in = 1"
-            )
         found = self._server.arrow(query)
         rows, kept = _converted(stored_rows.typed(found, state.schema), rewrite, bool(carried))
         if len(rows):

@@ -191,7 +191,7 @@ class ClickHouseTable(sink.Table):
         return complete
 
     def _staging(self) -> staging.Staging:
-        return staging.Staging(self._server, self._name, self._state, self._state.sorting_key)
+        return staging.Staging(self._server, self._name, self._state)
 
     def _begin_successor(self, schema: pa.Schema) -> str:
         """Create an empty successor, then mark the table. Return the successor's name."""

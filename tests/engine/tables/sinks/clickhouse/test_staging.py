@@ -18,7 +18,7 @@ from lakestream.tables.sink import (
 from lakestream.tables.sinks.clickhouse.offsets import OffsetsTable
 from lakestream.tables.sinks.clickhouse.server import Server
 from lakestream.tables.sinks.clickhouse.state import TableState
-from tests.support.commits import SOURCE, orders, outside, schema_of
+from tests.support.commits import ORDERS, SOURCE, orders, outside, schema_of
 from tests.support.harnesses.clickhouse import harness_of
 from tests.support.iceberg_tables import DAY_MS, Clock
 from tests.support.rewrites import Tables, as_text, finish, rewrite_of
@@ -172,6 +172,43 @@ def test_a_key_that_moved_between_partitions_is_copied_once(tables):
     tables.delete(table, 2)
     finish(table, rewrite_of(table, id=as_text("id")))
     assert tables.values("id", "note") == [("1", "b")]
+
+
+def test_a_keyed_table_is_not_read_again_for_each_of_its_parts(tables, server):
+    by_note = PartitionField(column="note", transform=Transform.IDENTITY)
+    table = tables.create(key=("id",), partition_by=(by_note,))
+    count, parts = 20_000, 20  # Each part has keys from all over the table.
+    tables.commit(table, {"id": range(count), "note": [str(n % parts) for n in range(count)]})
+    arrow, read = Server.arrow, []
+
+    def rows_read():
+        ((total,),) = server.query("SELECT value FROM system.events WHERE event = 'SelectedRows'")
+        return int(total)
+
+    def counted(self, query):
+        before, found = rows_read(), arrow(self, query)
+        read.append(rows_read() - before)
+        return found
+
+    with mock.patch.object(Server, "arrow", counted):
+        finish(table, rewrite_of(table, id=as_text("id")))
+    assert tables.values("id") == [str(n) for n in range(count)]
+    assert count <= sum(read) < count * parts / 2
+
+
+@pytest.mark.parametrize("loss", ["TRUNCATE", "DROP"])
+def test_a_rewrite_begins_again_if_its_list_of_current_rows_is_lost(tables, server, loss):
+    table = tables.create(schema_of(*list(ORDERS)[:2], ("_part", pa.string())), key=("id",))
+    server.execute("SYSTEM STOP MERGES shop.orders")
+    tables.commit(table, orders([1, 2], "a"))
+    tables.commit(table, orders([2, 3], "b"))
+    rewrite = rewrite_of(table, id=as_text("id"))
+    assert not table.rewrite(rewrite, 0)
+    (current,) = (name for (name,) in spares(server) if name.endswith("_current"))
+    server.execute(f"{loss} TABLE shop.{current}")
+    finish(tables.load(), rewrite)
+    assert tables.values("id", "note") == [("1", "a"), ("2", "b"), ("3", "b")]
+    assert spares(server) == []
 
 
 def test_a_table_whose_other_replicas_would_not_follow_is_not_exchanged(tables):
