@@ -55,10 +55,11 @@ def under_load(make_cluster, disturb, seed, folder):
                 what="a write after the last fault",
             )
             until(
-                lambda: _transactions_commit(history, healed),
+                lambda: workload.failures or _transactions_commit(history, healed),
                 timeout=PATIENCE,
                 what="a transaction of each kind after the last fault",
             )
+            assert not workload.failures
             workload.stop_writing()
             until(lambda: _appends_have_ended(cluster), timeout=PATIENCE, ignoring=OSError)
             cluster.run(

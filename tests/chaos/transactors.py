@@ -98,7 +98,7 @@ class Transactor:
             if offsets:
                 staged = [TopicPartition(*partition, at) for partition, at in offsets.items()]
                 self._retry(producer.send_offsets_to_transaction, staged, membership)
-            producer.flush(_WAIT_SECONDS)
+            _unmasked(producer.flush)
             if ending == "fence":
                 self._producer = self._new_producer()
                 transaction.fenced = self._producer is not None
@@ -112,8 +112,8 @@ class Transactor:
             if ending == "abandon":
                 # It leaves at about the time when its EndTxn is under way.
                 self._producer = None
-                producer.flush(_WAIT_SECONDS)
-                producer.commit_transaction(0.002)
+                _unmasked(producer.flush)
+                _unmasked(producer.commit_transaction, timeout=0.002)
             else:
                 self._retry(producer.commit_transaction)
             transaction.outcome = "committed"
@@ -145,6 +145,17 @@ class Transactor:
             time.sleep(0.1)
 
 
+def _unmasked(call, *arguments, timeout=_WAIT_SECONDS):
+    """confluent-kafka may run a delivery callback while it is raising a fatal error, such as that
+    of a fenced producer. Python then raises a SystemError in its place."""
+    try:
+        return call(*arguments, timeout)
+    except SystemError as error:
+        if isinstance(error.__cause__, KafkaException):
+            raise error.__cause__ from None
+        raise
+
+
 def _within_its_timeout(call, *arguments):
     """librdkafka's `send_offsets_to_transaction` ignores its timeout while it waits for a cached
     coordinator that has left the cluster. Such a call is left behind, with its producer."""
@@ -152,7 +163,7 @@ def _within_its_timeout(call, *arguments):
 
     def run():
         try:
-            outcome.set_result(call(*arguments, _WAIT_SECONDS))
+            outcome.set_result(_unmasked(call, *arguments))
         except Exception as error:
             outcome.set_exception(error)
 

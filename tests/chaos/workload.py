@@ -100,6 +100,7 @@ class Workload:
                 work(*arguments)
             except Exception as error:
                 self.failures.append(f"{work.__name__}{arguments}: {error!r}")
+                logging.exception("A client of the workload has died")
 
         thread = threading.Thread(target=guarded, daemon=True)
         thread.start()
