@@ -11,6 +11,7 @@ from typing import Any
 from uuid import UUID
 
 from lakestream.api.errors import OlderProcesses, StoreUnavailable
+from lakestream.metadata.journal.position import has_unshipped
 from lakestream.metadata.store import MetadataStore
 from lakestream.registry import identity, sql, values
 from lakestream.registry.config import CompatibilityLevel, Config
@@ -81,12 +82,11 @@ class BuiltinRegistry:
                     )
                     live = read.visible()
                     # With any contract: a Stream has none, and must not undo a newer version.
-                    found = (
-                        await self.schemas.find(candidate, _NO_CONTRACT, live, lookup=False)
-                        or await anext(self.schemas.alike(candidate, live, lookup=False), None)
-                        or await self.register(read, candidate)
-                    )
-                    return found.schema_id
+                    same = await self.schemas.find(candidate, _NO_CONTRACT, live, lookup=False)
+                    alike = self.schemas.alike(candidate, live, lookup=False)
+                    if found := same or await anext(alike, None):
+                        return (await self._once_shipped(found)).schema_id
+                    return (await self.register(read, candidate)).schema_id
 
     async def candidate(self, source: SchemaSource, normalize: bool = False) -> Candidate:
         """Checks a schema or raises `InvalidSchema`. A reference to version -1 gets the latest."""
@@ -142,7 +142,7 @@ class BuiltinRegistry:
         asked = [contract] if completed != contract and not config.shapes_contracts() else []
         for each in *asked, completed:
             if existing := await self.schemas.find(candidate, each, among, lookup=False):
-                return existing
+                return await self._once_shipped(existing)
         if number > 0 and number != subject.next_number:
             raise InvalidSchema(f"its version must be {subject.next_number}, the subject's next")
         if len(subject.versions) >= MAX_VERSIONS:
@@ -164,7 +164,12 @@ class BuiltinRegistry:
             source, completed, fingerprint, forms, candidate.normalize, candidate.referred_ids
         )
         version = await self._metadata.write(sql.add_version, subject, new, watermark=True)
-        await self._metadata.shipped(at_once=True)  # Or a record could outlive its schema.
+        return await self._once_shipped(version)
+
+    async def _once_shipped(self, version: Version) -> Version:
+        """Or a record could outlive its schema. One that exists may come from a failed request."""
+        if await self._metadata.read(has_unshipped, "registry_versions"):
+            await self._metadata.shipped(at_once=True)
         return version
 
     async def delete(self, subject: Subject, numbers: list[int], erase: bool) -> None:

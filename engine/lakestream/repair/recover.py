@@ -100,7 +100,7 @@ class _Recovery:
         await self._end_transactions()
         found = await survey(engine, self.progress)
         # Without every cut, a table may have the rows of these records under their first offsets.
-        saved = Salvage() if cut_time is None else await self._salvage(found)
+        saved = Salvage() if cut_time is None else await self._salvage(found, cut_time)
         report = Report(engine.catalog.current, cut_time, found, saved)
         await self._record(report)
         await fencing.check(engine.objects, self.barrier)
@@ -155,14 +155,16 @@ class _Recovery:
                 await write(steps.abort_overdue, name, True, watermark=False)
         await write(steps.forget_all, watermark=False)
 
-    async def _salvage(self, found: Survey) -> Salvage:
+    async def _salvage(self, found: Survey, cut_time: int) -> Salvage:
         metadata = self.engine.metadata
-        # An older object was past publishing when the journal last saw the database.
-        oldest = await metadata.scan(sql.last_append_time) - objects.MAX_KEY_AGE_MS
+        last_append = await metadata.scan(sql.last_append_time)
+        # An older object was past publishing when the journal last saw the database. An append is
+        # later than the cut only if the clock was set back.
+        oldest = min(last_append, cut_time) - objects.MAX_KEY_AGE_MS
         sections = [each for each in found.sections if (objects.time_of(each.key) or 0) > oldest]
         ends = {i: end for i, end in found.ends.items() if found.logs[i].state < LogState.FENCED}
         known = await metadata.scan(producers.of_logs, {s.log_id for s in sections}, INT64_MAX)
-        now = max(await metadata.read(dialect.now_ms), oldest + objects.MAX_KEY_AGE_MS)
+        now = max(await metadata.read(dialect.now_ms), last_append)
         return salvage.choose(sections, self.engine.catalog.current, ends, known, now)
 
     async def _record(self, report: Report) -> None:

@@ -9,7 +9,7 @@ import math
 import time
 from collections.abc import Callable
 
-from lakestream.api.errors import LakestreamError, StoreUnavailable
+from lakestream.api.errors import BehindTheJournal, LakestreamError, StoreUnavailable
 from lakestream.api.owners import cluster_of
 from lakestream.metadata import migrations
 from lakestream.metadata.cluster import identity, owner
@@ -22,7 +22,7 @@ from lakestream.repair.stores import open_unpaired
 from lakestream.roles.recovery_state import SKIP_DAMAGE, RecoveryState, Stage, asks_for
 from lakestream.roles.settings import ProcessSettings
 from lakestream.runtime.backoff import Backoff
-from lakestream.storage.cluster.pairing import Marker, read_marker
+from lakestream.storage.cluster.pairing import Marker, read_marker, require_cuts_after
 from lakestream.storage.engine import Engine
 from lakestream.storage.formats import journal
 
@@ -103,10 +103,13 @@ class _Vigil:
             return behind
         if not migrated:
             return None
-        read = self._engine.metadata.read
-        key = journal.segment_key((await read(position.load)).cut + 1)
-        cut = await journal.find_header(self._engine.objects, key)
-        return behind if cut and not await read(position.holds, cut.cut, cut.cut_id) else None
+        metadata = self._engine.metadata
+        try:
+            at = await metadata.read(position.load)
+            await require_cuts_after(at.cut, metadata, self._engine.objects)
+        except BehindTheJournal:
+            return behind
+        return None
 
     def _sign_of_life(self, marker: Marker) -> str:
         """Only a process with a database that lacks nothing moves the marker's cut."""

@@ -31,7 +31,7 @@ from tests.support.brokers import ThreadBroker
 from tests.support.clients import consume
 from tests.support.databases import Standby
 from tests.support.lake import UPSERT, Lake
-from tests.support.lake_fixtures import harness, iceberg  # noqa: F401
+from tests.support.lake_fixtures import harness, iceberg, iceberg_harness  # noqa: F401
 from tests.support.lifecycle import compact, damage
 from tests.support.logs import AUTO, append, new_logs, read_all
 from tests.support.proxy import Proxies

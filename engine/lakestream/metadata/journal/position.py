@@ -47,7 +47,8 @@ class Backlog(NamedTuple):
     @property
     def lag(self) -> float:
         """For how many seconds a change has been in the database alone."""
-        return 0 if self.since is None else max(self.now - self.since, 0) / 1000
+        # A change from before the clock was set back must not wait for that time to come.
+        return 0 if self.since is None else abs(self.now - self.since) / 1000
 
 
 class Cut(NamedTuple):
@@ -82,8 +83,12 @@ def _backlog(connection: sa.Connection) -> sa.Select[Any]:
 
     txn, now = outbox.c.txn, dialect.now(connection)
     ends = end(txn, txn), end(txn, txn.desc()), end(outbox.c.time, txn)
-    uploading = sa.exists().where(uploads.c.expires > now)
-    return sa.select(*position.c[Position._fields], now, *ends, uploading)
+    return sa.select(*position.c[Position._fields], now, *ends, _is_uploading(now))
+
+
+def _is_uploading(now: sa.ColumnElement[int]) -> sa.Exists:
+    """A claim that ends much later than a new one would is from before the clock was set back."""
+    return sa.exists().where(uploads.c.expires.between(now + 1, now + 2 * _UPLOAD_MS))
 
 
 def load(connection: sa.Connection) -> Position:
@@ -101,13 +106,26 @@ def backlog(connection: sa.Connection) -> Backlog:
     return Backlog(Position._make(row), now, first, last, since, bool(uploading))
 
 
+def load_with_server(connection: sa.Connection) -> tuple[Position, str]:
+    *row, name = connection.execute(
+        sa.select(*position.c[Position._fields], server(connection))
+    ).one()
+    return Position._make(row), name
+
+
+def has_unshipped(connection: sa.Connection, table: str) -> bool:
+    """Whether a change of that table waits for a cut."""
+    waiting = sa.exists().where(outbox.c.name == table, unshipped(connection))
+    return bool(connection.scalar(sa.select(waiting)))
+
+
 def announce(connection: sa.Connection, cut: Cut) -> bool:
     """Claims the upload of the cut. False if it is overtaken, or another is being uploaded."""
     locked = sa.select(position.c.cut, server(connection)).with_for_update()
     if tuple(connection.execute(locked).one()) != (cut.number - 1, cut.server):
         return False
     now = dialect.now(connection)
-    if connection.scalar(sa.select(sa.exists().where(uploads.c.expires > now))):
+    if connection.scalar(sa.select(_is_uploading(now))):
         return False
     connection.execute(uploads.insert().values(cut_id=cut.id, expires=now + _UPLOAD_MS))
     return True

@@ -9,7 +9,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from lakestream.api.errors import StoresNotPaired, StoreUnavailable
+from lakestream.api.errors import StoresNotPaired
 from lakestream.metadata import dialect, primary_keys, schema
 from lakestream.metadata.journal import position, triggers
 from lakestream.metadata.journal.position import Position
@@ -63,9 +63,6 @@ def finish(connection: sa.Connection, fence: int, at: Position) -> None:
     now = dialect.NOW_MS[connection.dialect.name]
     connection.exec_driver_sql(f"UPDATE group_offsets SET committed_at = {now}")
     position.restart(connection, at)
-    if not triggers.install(connection):
-        raise StoreUnavailable(
-            "a long transaction uses the tables: recover again when it has ended"
-        )
+    triggers.create(connection)
     if dialect.is_postgresql(connection):
         connection.exec_driver_sql(f"ANALYZE {', '.join(JOURNALLED)}")

@@ -4,6 +4,8 @@ Triggers do it, so no statement can forget to. The outbox holds keys alone: a cu
 its snapshot has them, so the order of the changes does not matter.
 """
 
+from functools import partial
+
 import sqlalchemy as sa
 
 from lakestream.metadata import dialect, migrations, table_locks
@@ -17,24 +19,24 @@ _WAIT_SECONDS = 0.5
 
 def install(connection: sa.Connection) -> bool:
     """Puts the triggers on every table, unless long transactions are in the way."""
-
-    def change() -> None:
-        on = _on_postgresql if dialect.is_postgresql(connection) else _on_sqlite
-        for name, table in JOURNALLED.items():
-            for statement in on(name, table, _compared(connection, name, table)):
-                connection.exec_driver_sql(statement)
-        # What was written without them is in no segment, so it takes a checkpoint.
-        connection.execute(
-            journal_position.update().values(triggers=migrations.NEWEST, checkpoint_time=0)
-        )
-
     installed = sa.select(journal_position.c.triggers).with_for_update()
     if connection.execute(installed).scalar_one() >= migrations.NEWEST:
         return True
     if dialect.is_postgresql(connection):
-        return table_locks.alter(connection, JOURNALLED, change, _WAIT_SECONDS)
-    change()
+        return table_locks.alter(connection, JOURNALLED, partial(create, connection), _WAIT_SECONDS)
+    create(connection)
     return True
+
+
+def create(connection: sa.Connection) -> None:
+    """`install`, where no commit can queue behind its locks. It waits for writers alone."""
+    on = _on_postgresql if dialect.is_postgresql(connection) else _on_sqlite
+    for name, table in JOURNALLED.items():
+        for statement in on(name, table, _compared(connection, name, table)):
+            connection.exec_driver_sql(statement)
+    # What was written without them is in no segment, so it takes a checkpoint.
+    noted = journal_position.update().values(triggers=migrations.NEWEST, checkpoint_time=0)
+    connection.execute(noted)
 
 
 def _compared(connection: sa.Connection, name: str, table: Journalled) -> list[str]:

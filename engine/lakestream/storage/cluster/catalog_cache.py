@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from lakestream.api.catalog import Catalog, Draft
 from lakestream.metadata import catalog
+from lakestream.metadata.journal.position import has_unshipped
 from lakestream.metadata.store import MetadataStore
 
 _T = TypeVar("_T")
@@ -42,7 +43,8 @@ class CatalogCache:
                 catalog.edit, before, change, watermark=lambda edited: edited[0] is not before
             )
             self._keep(after)
-        if after is not before:
+        # An edit that changes nothing may repeat one whose wait has failed.
+        if after is not before or await self._metadata.read(has_unshipped, "catalog_entries"):
             await self._metadata.shipped(at_once=True)
         return result
 

@@ -79,6 +79,12 @@ async def holds_data(objects: ObjectStore) -> bool:
     return False
 
 
+async def require_cuts_after(cut: int, metadata: MetadataStore, objects: ObjectStore) -> None:
+    """Raises `BehindTheJournal` if the bucket has a later cut that the database lacks."""
+    while header := await journal.find_header(objects, journal.segment_key(cut := cut + 1)):
+        await metadata.check(position.require, header.cut, header.cut_id)
+
+
 class Pairing:
     """Checks the two stores against each other, and raises the watermark in both."""
 
@@ -173,8 +179,7 @@ class Pairing:
             raise StoresNotPaired(
                 "the database was recovered while this process ran: start it again"
             )
-        if following := await journal.find_header(self.objects, journal.segment_key(at.cut + 1)):
-            await self._metadata.check(position.require, following.cut, following.cut_id)
+        await require_cuts_after(at.cut, self._metadata, self.objects)
 
     async def _raise_watermark(self, stored: Versioned | None, unless_past: int | None) -> None:
         at = await self._metadata.read(position.load)

@@ -7,10 +7,12 @@ once those segments are, and is exact together with them.
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+from lakestream.api.errors import StoreUnavailable
 from lakestream.api.units import MIB
 from lakestream.metadata import dialect, migrations
 from lakestream.metadata.journal import position, rows
@@ -31,6 +33,9 @@ INTERVAL_MS = 3_600_000
 MIN_SEGMENT_BYTES = 256 * MIB
 _SIZE_FACTOR = 4
 _DEFERENCE = 1.25  # A process that is not preferred waits for so many times as much.
+_REST_FACTOR = (
+    10  # After a failure, the stores are left alone for so many times as long as it took.
+)
 _KEPT = 2
 _DELETED_AT_ONCE = 1000
 
@@ -54,6 +59,8 @@ class Checkpoints:
     leases: Leases
     shipper: Shipper
     _taking: asyncio.Lock = field(default_factory=asyncio.Lock, init=False)
+    _rest_until: float = field(default=0, init=False)
+    _is_pruned: bool | None = field(default=None, init=False)  # None until this process has tried.
 
     async def take_first(self) -> None:
         """Gives a new cluster its checkpoint before it is used, however soon this process ends."""
@@ -62,6 +69,15 @@ class Checkpoints:
             await self._take_unless_taken(partial(self.shipper.wait, at_once=True))
 
     async def take_if_due(self) -> None:
+        await asyncio.sleep(self._rest_until - time.monotonic())
+        began = time.monotonic()
+        try:
+            await self._do_what_is_due()
+        except Exception:
+            self._rest_until = time.monotonic() + _REST_FACTOR * (time.monotonic() - began)
+            raise
+
+    async def _do_what_is_due(self) -> None:
         slack = 1 if self.shipper.preferred else _DEFERENCE
         if is_due(self.shipper.position, self.clock.now_ms(), slack):
             await self._take_unless_taken(self.shipper.wait)
@@ -70,6 +86,10 @@ class Checkpoints:
                 if lease and await self._would_free_room(await self.metadata.read(position.load)):
                     for _ in range(_KEPT):
                         await self.take(self.shipper.wait)
+        # GC also looks once, since the taker of the last checkpoint may have died before it pruned.
+        elif self._is_pruned is False or (self._is_pruned is None and self.shipper.preferred):
+            async with self._taking:
+                await self._prune()
 
     async def _would_free_room(self, at: Position) -> bool:
         """Whether the volume is tight, and most of the journal is inline batches that are gone."""
@@ -88,25 +108,35 @@ class Checkpoints:
         """`shipped` returns once the bucket has every change that was committed before its call."""
         metadata = self.metadata
         assert metadata.identity
-        before = await metadata.read(position.load)
+        await self.pairing.check_marker()  # Nothing is read for a bucket that is down.
+        before, server = await metadata.read(position.load_with_server)
         with contextlib.closing(Pages()) as pages:
             place: rows.Place | None = rows.START
             while place:
                 place = await metadata.scan(rows.following, place, pages.add)
             await shipped()
-            whole_at, now = (
-                (await metadata.read(position.load)).cut,
-                await metadata.read(dialect.now_ms),
-            )
+            after, last_server = await metadata.read(position.load_with_server)
+            # The earlier pages may have rows that a replica lacks, and that no segment removes.
+            if last_server != server:
+                raise StoreUnavailable(
+                    "the metadata store moved to another server during a checkpoint"
+                )
+            whole_at, now = after.cut, await metadata.read(dialect.now_ms)
             origin = metadata.identity.cluster_id, migrations.NEWEST, before.cut, before.cut_id
             key = journal.checkpoint_key(before.cut, new_name(now))
             await self.pairing.check_marker()
             await pages.create(self.pairing.objects, key, Header(*origin, now, whole_at=whole_at))
         BYTES.labels("checkpoint").inc(pages.size)
-        await self._prune()
+        # First, or a bucket that refuses deletions would get one checkpoint after another.
         await metadata.write(position.record_checkpoint, before, pages.size, watermark=False)
+        await self._prune()
 
     async def _prune(self) -> None:
+        self._is_pruned = False
+        await self._delete_replaced()
+        self._is_pruned = True
+
+    async def _delete_replaced(self) -> None:
         objects = self.pairing.objects
         kept = list((await journal.listed(objects, CHECKPOINTS)).items())[-_KEPT:]
         if len(kept) < _KEPT:

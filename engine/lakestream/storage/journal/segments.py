@@ -31,6 +31,7 @@ async def ship(
 
     `as_of` replaces the cut's time, for a database that may lack what came after that.
     """
+    await check_fence()  # While the bucket is down, the backlog is not read again and again.
     with contextlib.closing(Pages()) as pages:
         before, cut = await metadata.scan(rows.cut, pages.begin)
         cut = cut if as_of is None else cut._replace(time=as_of)

@@ -383,6 +383,7 @@ class CommitLoop:
         if topic := self.policy.dlq_topic:
             catalog = self.catalog.current
             await dead_letters.forward(self.logs, catalog, self._stream, topic, letters)
+            await self.tracker.metadata.shipped()  # They are not sent again once a table is past.
         await run_in_own_thread(dead_letters.store, table, self.sink, block, letters, version)
         self._committed = True
         position, reason = min(bad.items())

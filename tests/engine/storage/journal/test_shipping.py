@@ -306,8 +306,10 @@ async def test_the_database_is_not_read_for_a_bucket_that_is_down(embedded_engin
     assert (scans(rows.following), scans(rows.cut)) == (0, 0)
 
 
-async def test_a_checkpoint_that_was_refused_is_not_read_again_at_once(embedded_stores, monkeypatch):
-    monkeypatch.setattr(checkpoints, "_REST_FACTOR", 1e9, raising=False)
+async def test_a_checkpoint_that_was_refused_is_not_read_again_at_once(
+    embedded_stores, monkeypatch
+):
+    monkeypatch.setattr(checkpoints, "_REST_FACTOR", 1e9)
     await opens(embedded_stores)
     async with unpaired(embedded_stores) as engine, running(engine.shipper.run()):
         await engine.pairing.establish()
@@ -336,7 +338,9 @@ async def test_a_bucket_that_refuses_deletions_does_not_fill_with_checkpoints(em
     await eventually(is_pruned)
 
 
-async def test_a_change_that_is_asked_for_again_is_answered_only_once_it_is_shipped(embedded_engine):
+async def test_a_change_that_is_asked_for_again_is_answered_only_once_it_is_shipped(
+    embedded_engine,
+):
     engine, string = embedded_engine, Definition("AVRO", '"string"')
 
     def create(draft):
