@@ -20,6 +20,7 @@ from lakestream.objects import folder_of
 from lakestream.repair import replay
 from lakestream.repair.plan import plan_recovery, unreported
 from lakestream.repair.recover import JournalDamaged, recover
+from lakestream.repair.survey import INLINE_LEAP
 from lakestream.repair.verify import verify_journal
 from lakestream.roles.gc import collector_of
 from lakestream.storage.cluster import failover, fence
@@ -174,6 +175,12 @@ async def test_a_database_that_lacks_one_cursor_is_noticed_and_gets_it(stores, p
     assert await unread_offsets(restored) == [1]
 
 
+async def lost_and_recovered(stores):
+    for file in folder_of(stores.storage).parent.glob("metadata.db*"):
+        file.unlink()
+    return await recovered(stores)
+
+
 @pytest.mark.parametrize("policy", [{}, UPSERT], ids=["append", "upsert"])
 async def test_a_table_goes_on_with_no_row_doubled_or_missing(
     harness,  # noqa: F811
@@ -198,13 +205,36 @@ async def test_a_table_goes_on_with_no_row_doubled_or_missing(
         stop_shipping(engine)
         await lake.produce({"id": 4})
         assert await lake.column("id") == [1, 2]
-    for file in folder_of(embedded_stores.storage).parent.glob("metadata.db*"):
-        file.unlink()
-    assert (await recovered(embedded_stores)).salvage.entries
+    assert (await lost_and_recovered(embedded_stores)).salvage.entries
     async with embedded_stores.open() as engine, Lake.open(engine, harness, tmp_path) as again:
         again.namespace = lake.namespace
         await again.deliver({"id": 5})
         assert await again.column("id") == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("policy", [{}, UPSERT], ids=["append", "upsert"])
+async def test_a_table_passes_the_gap_of_a_recovery_in_one_commit(
+    iceberg_harness,  # noqa: F811
+    embedded_stores,
+    tmp_path,
+    policy,
+):
+    place, write, blocks = (iceberg_harness, tmp_path), CommitLoop._write, []
+
+    def write_once(loop, prepared, *rest):
+        blocks.append(prepared.block)
+        assert len(blocks) == 1
+        write(loop, prepared, *rest)
+
+    async with embedded_stores.open() as engine, Lake.open(engine, *place) as lake:
+        await lake.declare(partitions=2, **policy)
+        await lake.deliver({"id": 1})
+    assert min((await lost_and_recovered(embedded_stores)).ends.values()) >= INLINE_LEAP
+    async with embedded_stores.open() as engine, Lake.open(engine, *place) as again:
+        again.namespace = lake.namespace
+        with mock.patch.object(CommitLoop, "_write", write_once):
+            await again.deliver({"id": 2})
+        assert (await again.column("id"), len(blocks)) == ([1, 2], 1)
 
 
 async def filled(stores, checkpoint_after=None):

@@ -67,6 +67,13 @@ async def read_block(
     stops = goal if max_records is None else {p: min(goal[p], start[p] + max_records) for p in goal}
     wanted = [LogRange(log_ids[p], start[p], stops[p]) for p in behind]
     records, ends, damage = await scanner.scan(wanted, max_bytes, from_each=merged)
+    # A gap, such as the billion offsets that a recovery passes, must not take a commit per step.
+    cut_short = [n for n, p in enumerate(behind) if ends[n] == stops[p] < goal[p]]
+    if in_gaps := cut_short and np.setdiff1d(cut_short, records["range"].to_numpy()).tolist():
+        del records
+        for n in in_gaps:
+            wanted[n] = wanted[n]._replace(end=goal[behind[n]])
+        records, ends, damage = await scanner.scan(wanted, max_bytes, from_each=merged)
     partitions = np.array(behind, np.int32)[records["range"].to_numpy()]
     records = records.set_column(0, "partition", pa.array(partitions))
     block = Block(records, start, {**start, **dict(zip(behind, ends, strict=True))})
