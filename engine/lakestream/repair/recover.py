@@ -196,13 +196,16 @@ class _Recovery:
         generation, anew = max(marker.generation, at.generation) + 1, None
         if source.damage:
             anew = Position(at.triggers, cut=source.journal.last_cut + _SKIPPED_CUTS)
+        found = report.survey
+        passed = {log_id: end - found.logs[log_id].end_offset for log_id, end in found.ends.items()}
         resumption = sql.Resumption(
             fence=marker.watermark,
             generation=generation,
             journal=anew,
             counters=counters,
             ends=report.ends,
-            lost=[(damage.log_id, damage.start, damage.end) for damage in report.survey.missing],
+            unread=passed if source.is_exact else {},
+            lost=[(damage.log_id, damage.start, damage.end) for damage in found.missing],
             entries=[entry for some in report.salvage.entries.values() for entry in some],
             producers=report.salvage.producers,
         )

@@ -36,6 +36,7 @@ class Resumption(NamedTuple):
     journal: Position | None  # Set if the journal begins anew.
     counters: Mapping[str, int]
     ends: Mapping[int, int]
+    unread: Mapping[int, int]  # By log: how many of the offsets that it passes no table can have.
     lost: Sequence[tuple[int, int, int]]  # The ranges to unindex: a log, a start and an end.
     entries: Sequence[IndexEntry]  # Salvaged, and below `ends`.
     producers: States
@@ -118,8 +119,10 @@ def resume(connection: sa.Connection, new: Resumption) -> None:
             waiting_bytes=row.waiting_bytes + entry.size,
             waiting_since=row.waiting_since if row.waiting_bytes else entry.append_time,
         )
+    for log_id, count in new.unread.items():  # Or a table's rebuild would take them for lost rows.
+        rows[log_id] = rows[log_id]._replace(aborted_records=rows[log_id].aborted_records + count)
     moved = [r._replace(end_offset=max(r.end_offset, ends.get(r.id, 0))) for r in rows.values()]
-    counted = "appended_bytes", "waiting_bytes", "waiting_since", "inline_bytes"
+    counted = "appended_bytes", "waiting_bytes", "waiting_since", "inline_bytes", "aborted_records"
     logs.save(connection, moved, "end_offset", "append_time", *counted)
 
 

@@ -237,6 +237,26 @@ async def test_a_table_passes_the_gap_of_a_recovery_in_one_commit(
         assert (await again.column("id"), len(blocks)) == ([1, 2], 1)
 
 
+async def test_the_offsets_that_a_recovery_passes_do_not_forbid_a_tables_rebuild(
+    iceberg_harness,  # noqa: F811
+    embedded_stores,
+    tmp_path,
+):
+    place = iceberg_harness, tmp_path
+    async with embedded_stores.open() as engine, Lake.open(engine, *place) as lake:
+        await lake.declare()
+        await lake.deliver({"id": 1})
+    assert (await lost_and_recovered(embedded_stores)).ends
+    async with embedded_stores.open() as engine, Lake.open(engine, *place) as again:
+        again.namespace = lake.namespace
+        await again.deliver({"id": 2})
+        await again.set_policy(rebuildToken="anew")
+        await again.deliver()
+        status = await again.status()
+        assert (status.state, status.message) == ("RUNNING", "")
+        assert await again.column("id") == [1, 2]
+
+
 async def filled(stores, checkpoint_after=None):
     """Five records, each in a cut of its own. Gives the log, and the cuts."""
     async with stores.open() as engine:
