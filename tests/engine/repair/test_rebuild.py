@@ -31,7 +31,8 @@ from lakestream.tables.sinks.iceberg.files import wait_on
 from tests.support.brokers import ThreadBroker
 from tests.support.clients import consume
 from tests.support.databases import Standby
-from tests.support.lake import UPSERT, Lake
+from tests.support.debezium import SourceLog
+from tests.support.lake import DEBEZIUM, UPSERT, Lake
 from tests.support.lake_fixtures import harness, iceberg, iceberg_harness  # noqa: F401
 from tests.support.lifecycle import compact, damage
 from tests.support.logs import AUTO, append, new_logs, read_all
@@ -210,6 +211,26 @@ async def test_a_table_goes_on_with_no_row_doubled_or_missing(
         again.namespace = lake.namespace
         await again.deliver({"id": 5})
         assert await again.column("id") == [1, 2, 3, 4, 5]
+
+
+async def test_a_table_that_is_ahead_of_the_cut_keeps_to_its_last_truncation(
+    harness,  # noqa: F811
+    embedded_stores,
+    tmp_path,
+):
+    log = SourceLog()
+    old, late, truncate, new = log.insert(1), log.insert(2), log.event("t"), log.insert(3)
+    async with embedded_stores.open() as engine, Lake.open(engine, harness, tmp_path) as lake:
+        await lake.declare(partitions=2, **DEBEZIUM)
+        await lake.deliver(old)
+        engine.shipper._until_due = lambda _: 0 if engine.shipper._waiting else 1
+        await lake.deliver(truncate, new)
+        stop_shipping(engine)
+    await lost_and_recovered(embedded_stores)
+    async with embedded_stores.open() as engine, Lake.open(engine, harness, tmp_path) as again:
+        again.namespace = lake.namespace
+        await again.deliver(late, partition=1)
+        assert sorted(await again.by_id()) == [3]
 
 
 @pytest.mark.parametrize("policy", [{}, UPSERT], ids=["append", "upsert"])

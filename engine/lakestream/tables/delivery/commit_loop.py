@@ -275,7 +275,9 @@ class CommitLoop:
             )
         fitting = FULL_BLOCK_BYTES * len(block) // max(block.records.nbytes, 1)
         tracker.update(full_records=min(fitting or self._most_records, self._most_records))
-        save = tracker.save if self.policy.atomic else tracker.save_for_good
+        # A table that a recovery finds ahead tells its offsets, but not what its events showed.
+        table_tells_all = self.policy.atomic and keys == tracker.progress.record_keys
+        save = tracker.save if table_tells_all else tracker.save_for_good
         await save(pending=pending, version=version)
         if dead:
             await self._write_dead_letters(block, prepared.bad, version)
