@@ -4,7 +4,9 @@ import dataclasses
 
 import psycopg
 import pytest
+from msgspec.structs import replace
 
+from lakestream.admin.journal import journal_status
 from lakestream.metadata import primary_keys
 from lakestream.metadata.cluster import identity, processes
 from lakestream.storage.cluster import upgrade
@@ -13,6 +15,10 @@ from tests.support.logs import append, new_logs, read_all
 
 # What the release runs in each commit.
 _RELEASED = "INSERT INTO logs (id) VALUES (1) ON CONFLICT (id) DO UPDATE SET id = excluded.id"
+
+
+def pause_gc(engine, paused):
+    return engine.catalog.edit(lambda d: d.set_settings(replace(d.settings, gc_paused=paused)))
 
 
 async def test_the_format_rises_after_the_window_and_the_keys_after_a_backup(
@@ -25,7 +31,7 @@ async def test_the_format_rises_after_the_window_and_the_keys_after_a_backup(
             [log_id] = await new_logs(engine)
 
     async with stores.open() as engine:
-        metadata, steps = engine.metadata, upgrade.Upgrade(engine.metadata)
+        metadata, steps = engine.metadata, upgrade.Upgrade(engine.metadata, engine.catalog)
 
         async def step():
             await steps.step()
@@ -44,9 +50,13 @@ async def test_the_format_rises_after_the_window_and_the_keys_after_a_backup(
             connection.execute(_RELEASED)
 
         steps._older_seen -= upgrade.ROLLBACK_WINDOW
+        await pause_gc(engine, True)
+        assert await step() == (1, True)
+        assert "gc.paused" in (await journal_status(metadata)).message
+        await pause_gc(engine, False)
         with held_snapshot(postgres_url):
             assert await step() == (2, True)
         assert await step() == (2, False)
-        assert await read_all(engine, log_id) == [(offset, b"x") for offset in range(5)]
+        assert await read_all(engine, log_id) == [(offset, b"x") for offset in range(6)]
         with psycopg.connect(postgres_url) as connection, pytest.raises(psycopg.ProgrammingError):
             connection.execute(_RELEASED)
