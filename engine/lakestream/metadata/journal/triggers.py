@@ -15,28 +15,69 @@ from lakestream.metadata.schema import journal_position
 FORMAT = 2  # An older process would neither ship the outbox, nor wait for a cut before it deletes.
 
 _WAIT_SECONDS = 0.5
+# The comment on a table's function is the revision of the schema that its triggers were made for.
+_REVISION = "SELECT obj_description(to_regproc(%s), 'pg_proc')"
 
 
-def install(connection: sa.Connection) -> bool:
-    """Puts the triggers on every table, unless long transactions are in the way."""
-    installed = sa.select(journal_position.c.triggers).with_for_update()
-    if connection.execute(installed).scalar_one() >= migrations.NEWEST:
-        return True
+def install(connection: sa.Connection) -> None:
+    """Puts the triggers on every table at once, which only a quiet database allows."""
+    if _are_installed(connection):
+        return
     if dialect.is_postgresql(connection):
-        return table_locks.alter(connection, JOURNALLED, partial(create, connection), _WAIT_SECONDS)
-    create(connection)
+        table_locks.alter(connection, JOURNALLED, partial(create, connection), _WAIT_SECONDS)
+    else:
+        create(connection)
+
+
+def install_next(connection: sa.Connection) -> bool:
+    """Takes one step toward `install`, beside running brokers. False if it could take none.
+
+    Writers lock tables in their own orders, so under load no transaction ever gets all of them.
+    """
+    if _are_installed(connection):
+        return False
+    if not dialect.is_postgresql(connection):
+        create(connection)
+        return True
+    for name in JOURNALLED:
+        revision = connection.exec_driver_sql(_REVISION, (_function_of(name),)).scalar()
+        if (revision or "") < migrations.NEWEST:
+            change = partial(_create_on, connection, name)
+            return table_locks.alter(connection, [name], change, _WAIT_SECONDS)
+    _note_installed(connection)
     return True
 
 
 def create(connection: sa.Connection) -> None:
     """`install`, where no commit can queue behind its locks. It waits for writers alone."""
-    on = _on_postgresql if dialect.is_postgresql(connection) else _on_sqlite
-    for name, table in JOURNALLED.items():
-        for statement in on(name, table, _compared(connection, name, table)):
-            connection.exec_driver_sql(statement)
+    for name in JOURNALLED:
+        _create_on(connection, name)
+    _note_installed(connection)
+
+
+def _are_installed(connection: sa.Connection) -> bool:
+    """Its lock keeps other installers out."""
+    installed = sa.select(journal_position.c.triggers).with_for_update()
+    return bool(connection.execute(installed).scalar_one() >= migrations.NEWEST)
+
+
+def _note_installed(connection: sa.Connection) -> None:
     # What was written without them is in no segment, so it takes a checkpoint.
     noted = journal_position.update().values(triggers=migrations.NEWEST, checkpoint_time=0)
     connection.execute(noted)
+
+
+def _create_on(connection: sa.Connection, name: str) -> None:
+    on, table = (
+        _on_postgresql if dialect.is_postgresql(connection) else _on_sqlite,
+        JOURNALLED[name],
+    )
+    for statement in on(name, table, _compared(connection, name, table)):
+        connection.exec_driver_sql(statement)
+
+
+def _function_of(table: str) -> str:
+    return f"lakestream_journal_{table}"
 
 
 def _compared(connection: sa.Connection, name: str, table: Journalled) -> list[str]:
@@ -67,9 +108,10 @@ def _on_postgresql(name: str, table: Journalled, compared: list[str]) -> list[st
             f"REFERENCING {tables} FOR EACH STATEMENT EXECUTE FUNCTION {called}()"
         )
 
-    note, new = f"lakestream_journal_{name}", "NEW TABLE AS changed"
+    note, new = _function_of(name), "NEW TABLE AS changed"
     statements = [
         function(note, "changed"),
+        f"COMMENT ON FUNCTION {note} IS '{migrations.NEWEST}'",
         trigger("insert", new, note),
         trigger("delete", "OLD TABLE AS changed", note),
     ]

@@ -117,7 +117,8 @@ class Shipper:
             self.position.triggers < migrations.NEWEST
             and metadata.identity.format >= triggers.FORMAT
         ):
-            await metadata.write(triggers.install, watermark=bool)
+            while await metadata.write(triggers.install_next, watermark=bool):
+                pass
         if backlog.since is None:
             return INTERVAL
         if (wait := self._until_due(backlog)) > 0:

@@ -1,6 +1,8 @@
 """A cluster of format 1 keeps the release's primary keys until nobody is likely to go back."""
 
 import dataclasses
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
@@ -8,10 +10,13 @@ from msgspec.structs import replace
 
 from lakestream.admin.journal import journal_status
 from lakestream.metadata import primary_keys
-from lakestream.metadata.cluster import identity, processes
+from lakestream.metadata.cluster import formats, identity, processes
 from lakestream.storage.cluster import upgrade
+from lakestream.storage.formats.journal import CHECKPOINTS
 from tests.support.committing import held_snapshot
-from tests.support.logs import append, new_logs, read_all
+from tests.support.journal import differences_from_journal
+from tests.support.logs import append, keys_in, new_logs, read_all
+from tests.support.waiting import eventually
 
 # What the release runs in each commit.
 _RELEASED = "INSERT INTO logs (id) VALUES (1) ON CONFLICT (id) DO UPDATE SET id = excluded.id"
@@ -21,15 +26,45 @@ def pause_gc(engine, paused):
     return engine.catalog.edit(lambda d: d.set_settings(replace(d.settings, gc_paused=paused)))
 
 
-async def test_the_format_rises_after_the_window_and_the_keys_after_a_backup(
-    embedded_stores, postgres_url, monkeypatch
-):
+async def of_format_1(embedded_stores, postgres_url, monkeypatch):
     stores = dataclasses.replace(embedded_stores, metadata=postgres_url)
     with monkeypatch.context() as patched:
         patched.setattr(identity, "FORMAT", 1)
         async with stores.open() as engine:
-            [log_id] = await new_logs(engine)
+            return stores, *await new_logs(engine)
 
+
+async def test_the_journal_begins_beside_a_writer_that_locks_the_tables_in_another_order(
+    embedded_stores, postgres_url, monkeypatch
+):
+    stores, log_id = await of_format_1(embedded_stores, postgres_url, monkeypatch)
+    done = threading.Event()
+
+    def write():
+        lock = "LOCK TABLE {} IN ROW EXCLUSIVE MODE;".format
+        turn = lock("iceberg_pointers") + "SELECT pg_sleep(0.01);" + lock("logs")
+        with psycopg.connect(postgres_url, autocommit=True) as connection:
+            while not done.is_set():
+                connection.execute(turn)
+
+    with ThreadPoolExecutor() as threads:
+        writers = [threads.submit(write) for _ in range(3)]
+        try:
+            async with stores.open() as engine:
+                await engine.metadata.write(formats.require, 2, watermark=True)
+                await eventually(lambda: keys_in(engine, CHECKPOINTS))
+                await append(engine, log_id, b"x")
+                await engine.shipper.wait(at_once=True)
+                assert await differences_from_journal(engine) == []
+        finally:
+            done.set()
+    assert [writer.result() for writer in writers] == [None] * 3
+
+
+async def test_the_format_rises_after_the_window_and_the_keys_after_a_backup(
+    embedded_stores, postgres_url, monkeypatch
+):
+    stores, log_id = await of_format_1(embedded_stores, postgres_url, monkeypatch)
     async with stores.open() as engine:
         metadata, steps = engine.metadata, upgrade.Upgrade(engine.metadata, engine.catalog)
 
