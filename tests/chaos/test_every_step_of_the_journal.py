@@ -226,7 +226,7 @@ async def test_a_fault_at_any_step_of_a_recovery_loses_and_doubles_nothing(
         await assert_recovered(stores, lost.rows, SALVAGED, lost.issued)
         async with quiet_engine(stores) as engine:
             aside = [await engine.objects.get(key) for key in await keys_in(engine, SET_ASIDE)]
-            assert sum(b"set aside" in data for data in aside) == 1
+            assert sum(b"set aside" in bytes(data) for data in aside) == 1
         if postgres:
             postgres.drop_database(stores.metadata)
         if not wire.tripped:

@@ -19,6 +19,7 @@ from tests.support.brokers import ThreadBroker, running_cluster, unique
 from tests.support.clients import consume
 from tests.support.kafka_clients import ClientError, client
 from tests.support.logs import STANDARD
+from tests.support.recovery import stop_shipping
 from tests.support.waiting import DEADLINE, eventually, until
 from tests.support.wire import Wire
 
@@ -85,6 +86,8 @@ def test_a_producer_goes_on_after_it_expired_and_after_a_recovery(embedded_store
         unanswered = client_batch([(1, None, b"once", ())], producer=(10**6, 0, 0))
         with Wire(broker.address) as wire:
             assert wire.produce(create(broker.address, "resent"), unanswered).base_offset == 0
+        broker.run(lambda engine: engine.shipper.wait(at_once=True))
+        stop_shipping(broker.engine)
         database.backup(backup)
         app.call("produce", topic, "lost")
         broker.stop()

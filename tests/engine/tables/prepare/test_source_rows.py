@@ -111,7 +111,13 @@ async def test_flattened_events_follow_their_rows_too(iceberg):
 ENCODED = {
     "micros": ("int64", "MicroTime", 3_723_000_004, 30_000_000, "00:00:30.000000"),
     "millis": ("int32", "Time", 3_723_004, 30_000_000, "08:20:00.000000"),
-    "early": ("int64", "Timestamp", 1_767_225_600_000, 1, datetime(1970, 1, 1, 0, 0, 0, 1000)),
+    "early": (
+        "int64",
+        "Timestamp",
+        1_767_225_600_000,
+        1,
+        datetime.fromisoformat("1970-01-01T00:00:00.001"),
+    ),
     "as_time": ("int32", "Time", 1, 60_000, time(0, 1)),
     "as_text": ("int32", None, 1, 2, "2"),
     "as_moment": ("int64", None, 1, 60, datetime(1970, 1, 1, 0, 1, tzinfo=UTC)),
