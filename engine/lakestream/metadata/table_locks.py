@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from lakestream.metadata import dialect
 
 _LOCK_NOT_AVAILABLE = "55P03"
+_LOCK_SECONDS = 0.1
 _LOOK_SECONDS = 0.05
 _PAUSE_SECONDS = 0.5  # After an attempt that has made commits wait.
 # Every login sees all of `pg_locks`, unlike the start times in `pg_stat_activity`.
@@ -21,6 +22,7 @@ WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database()
     AND relation IN (SELECT to_regclass(name) FROM unnest(%s::text[]) AS name)
     AND granted AND pid IS DISTINCT FROM pg_backend_pid()
 """
+_WRITERS = f"{_HOLDERS} AND mode NOT IN ('AccessShareLock', 'RowShareLock')"
 
 
 def alter(
@@ -31,26 +33,43 @@ def alter(
     Its locks last as long as the transaction, and so does the limit on every wait for another.
     """
     deadline = time.monotonic() + seconds
-    while _outlast_holders(connection, tables, deadline):
-        try:
-            with connection.begin_nested():
-                connection.exec_driver_sql("SET LOCAL lock_timeout = '100ms'")
-                change()
+    while _outlast(connection, _HOLDERS, tables, deadline):
+        if _attempt(connection, change, _LOCK_SECONDS):
             return True
-        except sa.exc.DBAPIError as error:
-            if dialect.state_of(error) != _LOCK_NOT_AVAILABLE:
-                raise
         if time.monotonic() > deadline:
             break
         time.sleep(_PAUSE_SECONDS)
     return False
 
 
-def _outlast_holders(connection: sa.Connection, tables: Collection[str], deadline: float) -> bool:
+def alter_beside_readers(
+    connection: sa.Connection, table: str, change: Callable[[], None], seconds: float
+) -> bool:
+    """One try at a change that only writers stand in the way of, such as a new trigger."""
+    is_free = _outlast(connection, _WRITERS, [table], time.monotonic() + seconds)
+    return is_free and _attempt(connection, change, seconds)
+
+
+def _attempt(connection: sa.Connection, change: Callable[[], None], seconds: float) -> bool:
+    """Runs `change`, or undoes it and returns False if it waits that long for a lock."""
+    try:
+        with connection.begin_nested():
+            connection.exec_driver_sql(f"SET LOCAL lock_timeout = {round(seconds * 1000)}")
+            change()
+    except sa.exc.DBAPIError as error:
+        if dialect.state_of(error) != _LOCK_NOT_AVAILABLE:
+            raise
+        return False
+    return True
+
+
+def _outlast(
+    connection: sa.Connection, query: str, tables: Collection[str], deadline: float
+) -> bool:
     """Waits, holding nothing, until the transactions that use the tables now have ended."""
 
     def holders() -> set[str]:
-        return set(connection.exec_driver_sql(_HOLDERS, (list(tables),)).scalars())
+        return set(connection.exec_driver_sql(query, (list(tables),)).scalars())
 
     left = holders()
     while left and time.monotonic() < deadline:

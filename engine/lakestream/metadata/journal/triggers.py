@@ -15,6 +15,8 @@ from lakestream.metadata.schema import journal_position
 FORMAT = 2  # An older process would neither ship the outbox, nor wait for a cut before it deletes.
 
 _WAIT_SECONDS = 0.5
+# For one table. After a second, PostgreSQL reorders waits for locks that have formed a circle.
+_LOCK_SECONDS = 2
 # The comment on a table's function is the revision of the schema that its triggers were made for.
 _REVISION = "SELECT obj_description(to_regproc(%s), 'pg_proc')"
 
@@ -43,7 +45,7 @@ def install_next(connection: sa.Connection) -> bool:
         revision = connection.exec_driver_sql(_REVISION, (_function_of(name),)).scalar()
         if (revision or "") < migrations.NEWEST:
             change = partial(_create_on, connection, name)
-            return table_locks.alter(connection, [name], change, _WAIT_SECONDS)
+            return table_locks.alter_beside_readers(connection, name, change, _LOCK_SECONDS)
     _note_installed(connection)
     return True
 

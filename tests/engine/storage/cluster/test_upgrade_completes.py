@@ -34,7 +34,7 @@ async def of_format_1(embedded_stores, postgres_url, monkeypatch):
             return stores, *await new_logs(engine)
 
 
-async def test_the_journal_begins_beside_a_writer_that_locks_the_tables_in_another_order(
+async def test_the_journal_begins_beside_a_backup_and_writers_that_lock_in_another_order(
     embedded_stores, postgres_url, monkeypatch
 ):
     stores, log_id = await of_format_1(embedded_stores, postgres_url, monkeypatch)
@@ -47,10 +47,11 @@ async def test_the_journal_begins_beside_a_writer_that_locks_the_tables_in_anoth
             while not done.is_set():
                 connection.execute(turn)
 
-    with ThreadPoolExecutor() as threads:
+    with ThreadPoolExecutor() as threads, psycopg.connect(postgres_url) as backup:
         writers = [threads.submit(write) for _ in range(3)]
         try:
-            async with stores.open() as engine:
+            async with stores.open() as engine, stores.open():
+                backup.execute("LOCK TABLE cluster, logs IN ACCESS SHARE MODE")
                 await engine.metadata.write(formats.require, 2, watermark=True)
                 await eventually(lambda: keys_in(engine, CHECKPOINTS))
                 await append(engine, log_id, b"x")
