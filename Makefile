@@ -45,7 +45,7 @@ SEEDS ?= 1
 FAULTS ?= 25
 
 chaos: .venv/.dev  ## Crash every step, and run real processes under FAULTS faults for each of SEEDS
-	CHAOS_SEEDS="$(SEEDS)" CHAOS_FAULTS=$(FAULTS) $(BIN)/pytest -q -n 2 --dist worksteal -rP tests/chaos $(ARGS)
+	CHAOS_SEEDS="$(SEEDS)" CHAOS_FAULTS=$(FAULTS) $(BIN)/pytest -q -n 2 --dist loadgroup -rP tests/chaos $(ARGS)
 
 FUZZ_SCALE ?= 100
 FUZZ_SEED ?= 1

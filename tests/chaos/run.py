@@ -6,6 +6,7 @@ import json
 import random
 import time
 
+import pytest
 import sqlalchemy as sa
 
 from lakestream.api.logs import Tier
@@ -28,6 +29,8 @@ from tests.support.logs import keys_in, read_all
 from tests.support.waiting import eventually, until
 
 PATIENCE = 300
+# A cluster under load keeps two cores busy, so `make chaos` runs one at a time.
+alone = pytest.mark.xdist_group("clusters")
 
 
 def run(seed, folder, count, seconds_between):

@@ -10,7 +10,7 @@ import pytest
 from tests.chaos.cluster import Cluster
 from tests.chaos.history import check
 from tests.chaos.losses import SHORT_FENCE, Losses
-from tests.chaos.run import under_load, warm_up
+from tests.chaos.run import alone, under_load, warm_up
 
 SEEDS = [int(seed) for seed in os.environ.get("CHAOS_SEEDS", "1").split()]
 # A loss may meet a checkpoint under way, and the segments that follow a dump are soon pruned.
@@ -31,6 +31,7 @@ def tail_of(history, loss):
     return fates
 
 
+@alone
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_all_up_to_the_last_cut_returns_and_no_offset_has_two_values(seed, tmp_path):

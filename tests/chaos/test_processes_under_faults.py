@@ -4,12 +4,13 @@ import os
 import pytest
 
 from tests.chaos.history import check
-from tests.chaos.run import run
+from tests.chaos.run import alone, run
 
 SEEDS = [int(seed) for seed in os.environ.get("CHAOS_SEEDS", "1").split()]
 FAULTS = int(os.environ.get("CHAOS_FAULTS", "25"))
 
 
+@alone
 @pytest.mark.timeout(900 + 15 * FAULTS)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_nothing_acknowledged_is_lost_or_doubled(seed, tmp_path):

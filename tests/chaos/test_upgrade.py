@@ -24,7 +24,7 @@ from lakestream.storage.formats.journal import CHECKPOINTS
 from tests.chaos.cluster import Cluster, Node
 from tests.chaos.history import check
 from tests.chaos.losses import SHORT_FENCE, Losses
-from tests.chaos.run import PATIENCE, under_load
+from tests.chaos.run import PATIENCE, alone, under_load
 from tests.support.manifests import ROOT
 from tests.support.waiting import until
 
@@ -109,6 +109,7 @@ def roll(cluster, workload, history):
     Losses(cluster, workload, random.Random(0)).take("drop")
 
 
+@alone
 @pytest.mark.timeout(900)
 def test_a_cluster_rolls_from_the_release_and_can_then_be_rebuilt(released, tmp_path):
     seed = 2  # An even one has only classic groups, as the release does.
