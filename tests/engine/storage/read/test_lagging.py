@@ -80,6 +80,7 @@ async def test_a_log_far_ahead_of_the_others_is_not_starved(embedded_stores, roo
         consumer = Librdkafka(engine, dict.fromkeys(sent, 0) | {ahead: OBJECTS - 2}, *LIMITS)
         while consumer.offsets[ahead] < OBJECTS:
             await consumer.poll()
+            await settled(engine)  # Or a fetch takes whichever reads happen to have ended.
         assert min(consumer.offsets.values()) < OBJECTS // 2
 
 
