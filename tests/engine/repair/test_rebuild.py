@@ -30,7 +30,7 @@ from lakestream.tables.delivery.commit_loop import CommitLoop
 from lakestream.tables.sinks.iceberg.files import wait_on
 from tests.support.brokers import ThreadBroker
 from tests.support.clients import consume
-from tests.support.databases import Standby
+from tests.support.databases import Standby, restored_copy
 from tests.support.debezium import SourceLog
 from tests.support.lake import DEBEZIUM, UPSERT, Lake
 from tests.support.lake_fixtures import harness, iceberg, iceberg_harness  # noqa: F401
@@ -427,6 +427,25 @@ async def test_a_replica_that_lagged_issues_no_offset_again(embedded_stores, mon
                     late = [(1, b"late")] if shipped else []
                     expected = [(0, b"kept"), *late, (following, b"next")]
                     assert following > 1 and await read_all(engine, log_id) == expected
+
+
+async def test_a_fresh_dump_that_takes_the_databases_name_issues_no_offset_again(
+    embedded_stores, postgres, postgres_url, monkeypatch
+):
+    monkeypatch.setattr(fence, "FENCE_TIMEOUT", 15)  # Or the append would read the marker first.
+    stores = dataclasses.replace(embedded_stores, metadata=postgres_url)
+    async with stores.open() as engine:
+        [log_id] = await new_logs(engine, 1, AUTO)
+        await append(engine, log_id, b"kept")
+        engine.pairing._raise_watermark = mock.AsyncMock()
+        stop_shipping(engine)
+        copy = await asyncio.to_thread(restored_copy, stores, postgres)
+        assert (await append(engine, log_id, b"late")).offset == 1
+        postgres.drop_database(postgres_url)
+        old, new = (each.metadata.rpartition("/")[2] for each in (copy, stores))
+        postgres.execute(f"ALTER DATABASE {old} RENAME TO {new}")
+        with pytest.raises(errors.StoresNotPaired, match="lakestream recover"):
+            await append(engine, log_id, b"other")
 
 
 async def test_a_copy_made_during_an_upload_is_behind_once_another_cut_follows(embedded_stores):
