@@ -3,6 +3,7 @@
 A command imports what it needs only when it runs, so that `--help` and the roles start fast.
 """
 
+import atexit
 import io
 import os
 import sys
@@ -53,6 +54,23 @@ def _options(
 
 def run(app: typer.Typer, program: str) -> None:
     """Runs the command in `sys.argv`. An expected failure is one line, and exit code 1."""
+    codes: list[int] = []
+    atexit.register(_exit_before_teardown, codes)  # Now, so that the command's handlers run first.
+    try:
+        _run(app, program)
+    except SystemExit as ended:
+        if isinstance(ended.code, int):
+            codes.append(ended.code)
+        raise
+
+
+def _exit_before_teardown(codes: list[int]) -> None:
+    """A native thread, such as one of obstore's, aborts the process if it then asks for the GIL."""
+    if codes:
+        os._exit(codes[0])
+
+
+def _run(app: typer.Typer, program: str) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A locale may lack a user's letters. A write that fails must fail here, not at the exit.
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)

@@ -41,6 +41,24 @@ async def test_a_command_runs_without_the_operator(embedded_engine, embedded_sto
     assert "lakestream_operator" not in imported
 
 
+def test_a_command_ends_after_its_exit_handlers_and_before_the_interpreters_teardown():
+    program = """
+import atexit, os, typer
+from lakestream.cli.main import run
+class Witness:
+    def __del__(self, write=os.write):
+        write(1, b"torn down")
+witness, app = Witness(), typer.Typer()
+@app.command()
+def fail():
+    atexit.register(print, "handled")
+    raise typer.Exit(3)
+run(app, "program")
+"""
+    ended, _ = python("-c", program)
+    assert (ended.returncode, ended.stdout) == (3, "handled\n")
+
+
 @pytest.mark.parametrize("program", ["lakestream", "lakestream_operator"])
 def test_both_programs_report_a_failure_in_one_line(program):
     ended, _ = python("-m", program, "gc", "--metadata", "m", "--storage", "s", "--interval", "0s")
