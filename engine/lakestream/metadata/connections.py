@@ -138,10 +138,11 @@ class SqliteReserve(DiskReserve):
         return code in (sqlite3.SQLITE_FULL, *unwritten) and self.draw()
 
     def release_pages(self, connection: sa.Connection, lock: AbstractContextManager[Any]) -> bool:
-        """Gives back a few unused pages, if any. Few, since each step needs room in the journal."""
+        """Gives back a few unused pages, if worth it. Few, since each step needs room itself."""
         unused = connection.exec_driver_sql("PRAGMA freelist_count").scalar_one()
+        page_size = connection.exec_driver_sql("PRAGMA page_size").scalar_one()
         releases = connection.exec_driver_sql("PRAGMA auto_vacuum").scalar_one()
-        if not releases or unused < _RELEASED_PAGES:
+        if not releases or unused * page_size < self.worth_freeing():
             return False
         connection.rollback()
         steps = f"PRAGMA incremental_vacuum({_RELEASED_PAGES}); PRAGMA wal_checkpoint(PASSIVE)"

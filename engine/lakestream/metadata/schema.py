@@ -160,6 +160,7 @@ journal_position = sa.Table(
     sa.Column("triggers", sa.Text, nullable=False, server_default=""),
     *map(_number, ("generation", "cut", "cut_id", "cut_time", "shipped_size")),
     *map(_number, ("checkpoint_time", "checkpoint_size", "checkpoint_cut", "kept_cut")),
+    *map(_number, ("checkpoint_inline", "kept_size")),
     # While this server runs, the outbox has no row below `first_txn`.
     sa.Column("server", sa.Text, nullable=False, server_default=""),
     _number("first_txn"),

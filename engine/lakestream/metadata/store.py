@@ -7,6 +7,7 @@ still the one this process has been using, and has not gone back in time.
 
 import asyncio
 import contextlib
+import math
 import os
 import socket
 import threading
@@ -141,7 +142,7 @@ class MetadataStore:
         if reserve := self._reserve:
             await asyncio.to_thread(reserve.keep)
             release = reserve.release_pages
-            while reserve.is_nearly_full() and await self.read(release, self._write_lock):
+            while reserve.worth_freeing() < math.inf and await self.read(release, self._write_lock):
                 pass
 
     async def read_cluster(self) -> ClusterRow:

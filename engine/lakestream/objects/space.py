@@ -16,6 +16,7 @@ from lakestream.api.units import GIB, MIB
 _MAX_RESERVE = 32 * MIB
 _LOW_SPACE = GIB
 _RELEASE_STEPS = 8
+_WORTHWHILE = 1 / 16  # Of the free space.
 
 
 class DiskReserve:
@@ -33,9 +34,13 @@ class DiskReserve:
                 "the metadata): enlarge it, delete a topic or shorten a retention"
             )
 
-    def is_nearly_full(self) -> bool:
+    def worth_freeing(self) -> float:
+        """The fewest unused bytes that are worth giving back. Infinite while space is ample.
+
+        It has no step at which one holder's return would let another keep a large share.
+        """
         free, reserve = self._measure()
-        return free < 4 * reserve
+        return max(free * _WORTHWHILE, MIB) if reserve and free < _LOW_SPACE else math.inf
 
     def allowance(self) -> float:
         """How many bytes may wait to be written here, and still fit once records are refused."""

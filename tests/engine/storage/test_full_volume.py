@@ -9,12 +9,14 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
 from lakestream import StreamCatalog
 from lakestream.api.errors import StoreUnavailable
 from lakestream.api.units import KIB, MIB
+from lakestream.metadata.log import rows as logs
 from lakestream.metadata.store import MetadataStore
 from lakestream.roles.gc import collector_of
 from tests.support.logs import append, keys_in, new_logs, read_all
@@ -29,6 +31,17 @@ def on_a_small_volume(folder, *command):
     mount = f'mount -t tmpfs -o size={SIZE} volume "$0" && exec "$@"'
     unshared = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, folder, *command]
     return subprocess.run(unshared, capture_output=True, text=True)
+
+
+async def run_on_a_small_volume(folder, function, *args):
+    if not shutil.which("unshare") or on_a_small_volume(folder, "true").returncode:
+        _go_without("`unshare` cannot mount a file system here")
+    script = (
+        f"import asyncio, pathlib; from {__name__} import {function.__name__} as run;"
+        f"asyncio.run(run(pathlib.Path({str(folder)!r}), *{args!r}))"
+    )
+    ran = await asyncio.to_thread(on_a_small_volume, folder, sys.executable, "-c", script)
+    assert ran.returncode == 0, ran.stderr[-3000:]
 
 
 def take_the_rest(folder):
@@ -71,14 +84,30 @@ async def fill_and_free(folder, profile, paced):
     ("profile", "paced"), [("Standard", False), ("LowLatency", False), ("LowLatency", True)]
 )
 async def test_a_full_volume_restarts_and_is_freed_by_deleting(tmp_path, profile, paced):
-    if not shutil.which("unshare") or on_a_small_volume(tmp_path, "true").returncode:
-        _go_without("`unshare` cannot mount a file system here")
-    script = (
-        f"import asyncio, pathlib; from {__name__} import fill_and_free;"
-        f"asyncio.run(fill_and_free(pathlib.Path({str(tmp_path)!r}), {profile!r}, {paced}))"
-    )
-    ran = await asyncio.to_thread(on_a_small_volume, tmp_path, sys.executable, "-c", script)
-    assert ran.returncode == 0, ran.stderr[-3000:]
+    await run_on_a_small_volume(tmp_path, fill_and_free, profile, paced)
+
+
+async def free_in_order(folder, first):
+    """Gives a deleted topic's bytes back, of which the journal and SQLite each have a copy."""
+    async with Stores.embedded(folder).open(flush_interval=0) as engine:
+        [big] = await new_logs(engine, 1, {"lakestream.profile": "LowLatency"}, "big")
+        for _ in range(18):
+            for _ in range(4):
+                await append(engine, big, os.urandom(120 * KIB))
+            await engine.shipper.wait(at_once=True)
+        assert await engine.metadata.read(logs.inline_bytes) > 6 * MIB
+        stream = engine.catalog.current.topics["big"]
+        assert await StreamCatalog(engine).drop_stream(stream.full_name, purge=True)
+        if first == "checkpoint":
+            await engine.checkpoints.take(partial(engine.shipper.wait, at_once=True))
+        await collector_of(engine).collect(0)
+        ballasts = 2 * SIZE // 16
+        await eventually(lambda: shutil.disk_usage(folder).used < ballasts + 6 * MIB)
+
+
+@pytest.mark.parametrize("first", ["gc", "checkpoint"])
+async def test_a_tight_volume_gets_back_every_copy_of_a_deleted_topic(tmp_path, first):
+    await run_on_a_small_volume(tmp_path, free_in_order, first)
 
 
 async def fill_the_disk(folder, profile):

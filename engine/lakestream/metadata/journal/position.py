@@ -32,6 +32,13 @@ class Position(NamedTuple):
     checkpoint_cut: int = 0  # The cut after which the newest checkpoint began.
     kept_cut: int = 0  # The same for the checkpoint before it.
     shipped_size: int = 0  # Of the segments since the newest checkpoint.
+    checkpoint_inline: int = 0  # The bytes of inline batches in the newest checkpoint.
+    kept_size: int = 0  # The same for the checkpoint before it, and the segments between the two.
+
+    @property
+    def replaceable_size(self) -> int:
+        """What new checkpoints would free, if no batch were inline any more."""
+        return self.kept_size + self.checkpoint_inline + self.shipped_size
 
 
 class Backlog(NamedTuple):
@@ -168,7 +175,7 @@ def record(connection: sa.Connection, cut: Cut, size: int) -> None:
         connection.execute(position.update().values(server=name, first_txn=cut.first_txn))
 
 
-def record_checkpoint(connection: sa.Connection, before: Position, size: int) -> None:
+def record_checkpoint(connection: sa.Connection, before: Position, size: int, inline: int) -> None:
     """Notes a checkpoint that began at `before`, unless a newer release has added triggers."""
     statement = position.update().where(position.c.triggers == before.triggers)
     connection.execute(
@@ -176,7 +183,9 @@ def record_checkpoint(connection: sa.Connection, before: Position, size: int) ->
             checkpoint_time=dialect.now(connection),
             checkpoint_size=size,
             checkpoint_cut=before.cut,
+            checkpoint_inline=min(inline, size),
             kept_cut=position.c.checkpoint_cut,
+            kept_size=position.c.checkpoint_inline + before.shipped_size,
             shipped_size=position.c.shipped_size - before.shipped_size,
         )
     )

@@ -70,10 +70,8 @@ def _note_installed(connection: sa.Connection) -> None:
 
 
 def _create_on(connection: sa.Connection, name: str) -> None:
-    on, table = (
-        _on_postgresql if dialect.is_postgresql(connection) else _on_sqlite,
-        JOURNALLED[name],
-    )
+    on = _on_postgresql if dialect.is_postgresql(connection) else _on_sqlite
+    table = JOURNALLED[name]
     for statement in on(name, table, _compared(connection, name, table)):
         connection.exec_driver_sql(statement)
 

@@ -196,6 +196,12 @@ def purged(connection: sa.Connection) -> dict[int, LogRow]:
     return _where(connection, f"NOT {_LIVE}")
 
 
+def inline_bytes(connection: sa.Connection) -> int:
+    """Of the whole cluster, with the purged logs that GC has yet to erase."""
+    total = f"SELECT sum(inline_bytes) FROM {_every_log(connection)} WHERE inline_bytes > 0"
+    return int(connection.exec_driver_sql(total).scalar() or 0)
+
+
 def inline_backlog(connection: sa.Connection) -> tuple[int, int | None]:
     """The inline bytes of the whole cluster, and when the oldest of those logs began to wait.
 

@@ -33,9 +33,7 @@ INTERVAL_MS = 3_600_000
 MIN_SEGMENT_BYTES = 256 * MIB
 _SIZE_FACTOR = 4
 _DEFERENCE = 1.25  # A process that is not preferred waits for so many times as much.
-_REST_FACTOR = (
-    10  # After a failure, the stores are left alone for so many times as long as it took.
-)
+_REST_FACTOR = 10  # After a failure, the stores rest for so many times as long as it took.
 _KEPT = 2
 _DELETED_AT_ONCE = 1000
 
@@ -84,8 +82,7 @@ class Checkpoints:
         elif await self._would_free_room(self.shipper.position):
             async with self._taking, self.leases.hold("checkpoint") as lease:
                 if lease and await self._would_free_room(await self.metadata.read(position.load)):
-                    for _ in range(_KEPT):
-                        await self.take(self.shipper.wait)
+                    await self.take(self.shipper.wait)
         # GC also looks once, since the taker of the last checkpoint may have died before it pruned.
         elif self._is_pruned is False or (self._is_pruned is None and self.shipper.preferred):
             async with self._taking:
@@ -94,10 +91,11 @@ class Checkpoints:
     async def _would_free_room(self, at: Position) -> bool:
         """Whether the volume is tight, and most of the journal is inline batches that are gone."""
         volume = self.shipper.volume
-        if not (volume and at.shipped_size >= MIB and volume.is_nearly_full()):
+        # Checkpoints must not cost more than they free.
+        least = _KEPT * (at.checkpoint_size - at.checkpoint_inline)
+        if not volume or at.replaceable_size < max(least, volume.worth_freeing()):
             return False
-        inline, _ = await self.metadata.read(logs.inline_backlog)
-        return at.shipped_size >= _SIZE_FACTOR * inline
+        return at.replaceable_size >= _SIZE_FACTOR * await self.metadata.read(logs.inline_bytes)
 
     async def _take_unless_taken(self, shipped: Callable[[], Awaitable[object]]) -> None:
         async with self._taking, self.leases.hold("checkpoint") as lease:
@@ -110,6 +108,7 @@ class Checkpoints:
         assert metadata.identity
         await self.pairing.check_marker()  # Nothing is read for a bucket that is down.
         before, server = await metadata.read(position.load_with_server)
+        inline = await metadata.read(logs.inline_bytes)
         with contextlib.closing(Pages()) as pages:
             place: rows.Place | None = rows.START
             while place:
@@ -128,7 +127,9 @@ class Checkpoints:
             await pages.create(self.pairing.objects, key, Header(*origin, now, whole_at=whole_at))
         BYTES.labels("checkpoint").inc(pages.size)
         # First, or a bucket that refuses deletions would get one checkpoint after another.
-        await metadata.write(position.record_checkpoint, before, pages.size, watermark=False)
+        await metadata.write(
+            position.record_checkpoint, before, pages.size, inline, watermark=False
+        )
         await self._prune()
 
     async def _prune(self) -> None:

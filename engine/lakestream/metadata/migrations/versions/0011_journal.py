@@ -9,6 +9,7 @@ down_revision = "0010"
 _NUMBERS = (
     *("generation", "cut", "cut_id", "cut_time", "first_txn", "recovery"),
     *("checkpoint_time", "checkpoint_size", "checkpoint_cut", "kept_cut", "shipped_size"),
+    *("checkpoint_inline", "kept_size"),
 )
 
 
