@@ -130,6 +130,7 @@ class SqliteReserve(DiskReserve):
 
     def __init__(self, file: Path) -> None:
         super().__init__(file.absolute().with_name(f"{file.name}-reserve"))
+        self._file = file.absolute()
 
     def draw_for(self, error: sa.exc.DBAPIError, committing: bool) -> bool:
         """Whether SQLite failed for want of space, changed nothing, and has more now."""
@@ -138,11 +139,17 @@ class SqliteReserve(DiskReserve):
         return code in (sqlite3.SQLITE_FULL, *unwritten) and self.draw()
 
     def release_pages(self, connection: sa.Connection, lock: AbstractContextManager[Any]) -> bool:
-        """Gives back a few unused pages, if worth it. Few, since each step needs room itself."""
-        unused = connection.exec_driver_sql("PRAGMA freelist_count").scalar_one()
-        page_size = connection.exec_driver_sql("PRAGMA page_size").scalar_one()
-        releases = connection.exec_driver_sql("PRAGMA auto_vacuum").scalar_one()
-        if not releases or unused * page_size < self.worth_freeing():
+        """Gives back a few unused pages if that is worth it, and says whether more may follow.
+
+        Few, since each step needs room itself. The file shrinks only in a checkpoint that no reader
+        holds up, so it is the file's size that counts, and a later call completes the step.
+        """
+        unused, pages, page_size, releases = (
+            connection.exec_driver_sql(f"PRAGMA {name}").scalar_one()
+            for name in ("freelist_count", "page_count", "page_size", "auto_vacuum")
+        )
+        spare = self._file.stat().st_size - (pages - unused) * page_size
+        if not releases or spare < self.worth_freeing():
             return False
         connection.rollback()
         steps = f"PRAGMA incremental_vacuum({_RELEASED_PAGES}); PRAGMA wal_checkpoint(PASSIVE)"
@@ -152,4 +159,4 @@ class SqliteReserve(DiskReserve):
                 driver.executescript(steps)  # `execute` would stop after one page.
         except sqlite3.OperationalError as error:
             raise sa.exc.OperationalError(steps, None, error) from None
-        return True
+        return bool(unused > _RELEASED_PAGES)

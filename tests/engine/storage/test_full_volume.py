@@ -6,6 +6,7 @@ import os
 import resource
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -100,12 +101,28 @@ async def free_in_order(folder, first):
         assert await StreamCatalog(engine).drop_stream(stream.full_name, purge=True)
         if first == "checkpoint":
             await engine.checkpoints.take(partial(engine.shipper.wait, at_once=True))
-        await collector_of(engine).collect(0)
-        ballasts = 2 * SIZE // 16
-        await eventually(lambda: shutil.disk_usage(folder).used < ballasts + 6 * MIB)
+        with contextlib.closing(sqlite3.connect(folder / "metadata.db")) as other:
+            await collector_of(engine).collect(0)
+            if first == "reader":
+                other.executescript("BEGIN; SELECT count(*) FROM logs")
+                await eventually(lambda: engine.metadata.read(has_few_pages))
+        await eventually(lambda: (folder / "metadata.db").stat().st_size < 4 * MIB)
+        await eventually(lambda: size_of(folder / "objects") < 4 * MIB)
 
 
-@pytest.mark.parametrize("first", ["gc", "checkpoint"])
+def has_few_pages(connection):
+    return connection.exec_driver_sql("PRAGMA page_count").scalar() * 4 * KIB < 4 * MIB
+
+
+def size_of(objects):
+    total = 0
+    for file in objects.glob("*/*"):
+        with contextlib.suppress(FileNotFoundError):
+            total += file.stat().st_size
+    return total
+
+
+@pytest.mark.parametrize("first", ["gc", "checkpoint", "reader"])
 async def test_a_tight_volume_gets_back_every_copy_of_a_deleted_topic(tmp_path, first):
     await run_on_a_small_volume(tmp_path, free_in_order, first)
 
