@@ -119,6 +119,8 @@ def resume(connection: sa.Connection, new: Resumption) -> None:
             waiting_bytes=row.waiting_bytes + entry.size,
             waiting_since=row.waiting_since if row.waiting_bytes else entry.append_time,
         )
+    for log_id in {*(ends.keys() - new.unread.keys()), *(log_id for log_id, _, _ in lost)}:
+        rows[log_id] = rows[log_id]._replace(aborted_records=0)
     for log_id, count in new.unread.items():  # Or a table's rebuild would take them for lost rows.
         rows[log_id] = rows[log_id]._replace(aborted_records=rows[log_id].aborted_records + count)
     moved = [r._replace(end_offset=max(r.end_offset, ends.get(r.id, 0))) for r in rows.values()]

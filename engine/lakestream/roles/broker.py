@@ -23,6 +23,8 @@ from lakestream.net.acceptor import bind
 from lakestream.net.tls import Tls
 from lakestream.roles.http import serving_http
 from lakestream.roles.settings import BrokerSettings
+from lakestream.runtime.tasks import repeat, running
+from lakestream.storage.cluster.upgrade import Upgrade
 from lakestream.storage.engine import Engine
 from lakestream.transactions.coordinator import TransactionCoordinator
 
@@ -83,6 +85,8 @@ async def running_broker(
         stack.push_async_callback(linger)
         process = Process("broker", node.id, node.host, node.port, node.rack)
         await stack.enter_async_context(engine.processes.join(process))
+        upgrade = Upgrade(engine.metadata, engine.catalog)
+        await stack.enter_async_context(running(repeat("raising the format", 5, upgrade.stand_in)))
         logger.info("Broker %d serves Kafka at %s:%d", node.id, node.host, node.port)
         yield Ports(node.port, external_port, http_port)
 

@@ -16,6 +16,7 @@ from confluent_kafka.schema_registry import Schema, SchemaRegistryClient
 import lakestream as library
 from lakestream.api import errors
 from lakestream.metadata.journal import position, rebuild
+from lakestream.metadata.log import index
 from lakestream.objects import folder_of
 from lakestream.repair import replay
 from lakestream.repair.plan import plan_recovery, unreported
@@ -28,6 +29,7 @@ from lakestream.storage.cluster.pairing import MARKER, read_marker
 from lakestream.storage.formats import journal
 from lakestream.tables.delivery.commit_loop import CommitLoop
 from lakestream.tables.sinks.iceberg.files import wait_on
+from tests.engine.tables.delivery import test_redrive as redrives
 from tests.support.brokers import ThreadBroker
 from tests.support.clients import consume
 from tests.support.databases import Standby, restored_copy
@@ -278,6 +280,23 @@ async def test_the_offsets_that_a_recovery_passes_do_not_forbid_a_tables_rebuild
         assert await again.column("id") == [1, 2]
 
 
+async def test_the_offsets_that_a_recovery_passes_hold_no_dead_letter_back(
+    iceberg_harness,  # noqa: F811
+    embedded_stores,
+    tmp_path,
+):
+    place = iceberg_harness, tmp_path
+    async with embedded_stores.open() as engine, Lake.open(engine, *place) as lake:
+        await redrives.started(lake, redrives.UPSERT)
+        await lake.deliver(redrives.row(1, redrives.DEAD))
+    assert (await lost_and_recovered(embedded_stores)).ends
+    async with embedded_stores.open() as engine, Lake.open(engine, *place) as again:
+        again.namespace = lake.namespace
+        await again.deliver(redrives.tombstone(0))
+        assert await redrives.redriven(again, redrives.UPSERT) == (1, 0, 0)
+        assert await again.column("id") == [1]
+
+
 async def filled(stores, checkpoint_after=None):
     """Five records, each in a cut of its own. Gives the log, and the cuts."""
     async with stores.open() as engine:
@@ -327,6 +346,27 @@ async def test_a_damaged_segment_stops_the_rebuild_and_what_came_before_is_offer
     await recovered(again)
     async with again.open() as engine:
         assert following > 4 and await read_all(engine, log_id) == expected
+
+
+async def test_an_exact_recovery_s_gap_does_not_explain_that_of_a_later_loss(embedded_stores):
+    log_id, _ = await filled(embedded_stores)
+    new = emptied(embedded_stores)
+    await recovered(new)
+    async with new.open() as engine:
+        assert await engine.metadata.scan(index.removed_from, log_id, 0) == 0
+        start = (await append(engine, log_id, b"kept")).offset
+        await engine.metadata.shipped()
+        await engine.checkpoints.take(engine.shipper.wait)
+        await append(engine, log_id, b"lost")
+        await engine.metadata.shipped()
+        cut = (await engine.metadata.read(position.load)).cut
+    flip(folder_of(embedded_stores.storage) / journal.segment_key(cut))
+    again = emptied(embedded_stores)
+    await recovered(again, skip_damage=True)
+    async with again.open() as engine:
+        assert [value for _, value in await read_all(engine, log_id)][5:] == [b"kept"]
+        end = (await engine.reader.bounds([log_id]))[log_id].end
+        assert await engine.metadata.scan(index.removed_from, log_id, start) == end - start - 1
 
 
 async def test_the_command_names_the_damage_and_the_flag(embedded_stores):

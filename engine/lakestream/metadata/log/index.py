@@ -7,7 +7,15 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from lakestream.api.logs import Extent, IndexEntry, PartitionRead, RowGroup, Tier, is_pack
+from lakestream.api.logs import (
+    Extent,
+    IndexEntry,
+    PartitionRead,
+    RowGroup,
+    Tier,
+    dropped_error,
+    is_pack,
+)
 from lakestream.api.units import INT64_MAX, MIB
 from lakestream.metadata import dialect
 from lakestream.metadata.log import rows as logs
@@ -140,20 +148,20 @@ def size_from(connection: sa.Connection, log_id: int, start: int) -> int:
     return int(connection.scalar(sa.select(sa.func.sum(index.c.size)).where(*above)) or 0)
 
 
-def count_from(connection: sa.Connection, log_id: int, start: int) -> tuple[int, int]:
-    """The first offset of the entries that end above `start`, and their records.
+def removed_from(connection: sa.Connection, log_id: int, start: int) -> int:
+    """How many records from about `start` on are gone, of those that a reader may have had.
 
-    Aborted records count too, since no reader ever had them. Only their total is known, so where
-    key compaction may have left gaps as well, those that could lie before `start` do not.
+    It needs one snapshot. Only the total of aborted records is known, so where key compaction may
+    have left gaps as well, those that could lie before `start` explain none.
     """
+    if not (log := logs.load(connection, [log_id]).get(log_id)):
+        raise dropped_error(log_id)
     totals = sa.select(sa.func.min(index.c.start_offset), sa.func.sum(index.c.records))
     query = totals.where(index.c.log_id == log_id, index.c.end_offset > start)
     first, records = connection.execute(query).one()
-    first, records = start if first is None else first, int(records or 0)
-    if log := logs.load(connection, [log_id]).get(log_id):
-        low = min(first, start)
-        records += max(log.aborted_records - (low if log.cleaned_offset > low else 0), 0)
-    return first, records
+    low = start if first is None else min(first, start)
+    aborted = max(log.aborted_records - (low if log.cleaned_offset > low else 0), 0)
+    return max(log.end_offset - low - int(records or 0) - aborted, 0)
 
 
 def summaries(connection: sa.Connection) -> dict[int, tuple[int, int, int]]:

@@ -52,6 +52,8 @@ class LogRow(NamedTuple):
     waiting_since: int
     inline_bytes: int
     open_offset: int = INT64_MAX  # Where the earliest open transaction begins, if there is one.
+    # With the offsets that an exact recovery passed. It counts from the last recovery that lost
+    # records, so that it never explains their gap.
     aborted_records: int = 0
 
     @property

@@ -12,6 +12,7 @@ logger = logging.getLogger(__name__)
 
 # Seconds. An older process that is only restarting is not shut out. Until then there is no journal.
 ROLLBACK_WINDOW: float = 60
+STAND_IN_WINDOW: float = 600  # A broker's, for a cluster that runs no GC.
 
 
 class Upgrade:
@@ -25,21 +26,31 @@ class Upgrade:
         self._older_seen = time.monotonic()
         self._complete = False
 
+    async def _raise_format(self, window: float) -> bool:
+        """Returns whether the cluster has the new format."""
+        metadata = self._metadata
+        if (await metadata.read_cluster()).identity.format >= primary_keys.FORMAT:
+            return True
+        live = await metadata.read(processes.live)
+        if any(process.format < primary_keys.FORMAT for process in live):
+            self._older_seen = time.monotonic()
+            return False
+        if time.monotonic() - self._older_seen < window:
+            return False
+        if (await self._catalog.refresh()).settings.gc_paused:
+            return False
+        await metadata.write(formats.require, primary_keys.FORMAT, watermark=True)
+        logger.info("The cluster now has format %d", primary_keys.FORMAT)
+        return True
+
+    async def stand_in(self) -> None:
+        """A broker's step. It leaves the primary keys to GC, since each try holds appends up."""
+        self._complete = self._complete or await self._raise_format(STAND_IN_WINDOW)
+
     async def step(self) -> None:
         metadata = self._metadata
-        if self._complete:
+        if self._complete or not await self._raise_format(ROLLBACK_WINDOW):
             return
-        if (await metadata.read_cluster()).identity.format < primary_keys.FORMAT:
-            live = await metadata.read(processes.live)
-            if any(process.format < primary_keys.FORMAT for process in live):
-                self._older_seen = time.monotonic()
-                return
-            if time.monotonic() - self._older_seen < ROLLBACK_WINDOW:
-                return
-            if (await self._catalog.refresh()).settings.gc_paused:
-                return
-            await metadata.write(formats.require, primary_keys.FORMAT, watermark=True)
-            logger.info("The cluster now has format %d", primary_keys.FORMAT)
         if await metadata.read(primary_keys.are_short):
             await metadata.write(primary_keys.extend, watermark=False)
         else:

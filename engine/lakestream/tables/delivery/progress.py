@@ -155,13 +155,13 @@ class ProgressTracker:
         """Reads what the log could give back to a rebuild of the table that bears `claim`."""
         # Retention has waited since the origin was saved, so these bounds will last.
         log_ids = self.stream.log_ids
-        found = await self.reader.bounds(log_ids)  # To the very end, as the counts go.
+        found = await self.reader.bounds(log_ids)
         bounds = {partition: found[log_id] for partition, log_id in enumerate(log_ids)}
-        counts = {
-            partition: await self.metadata.read(index.count_from, log_ids[partition], offset)
+        removed = {
+            partition: await self.metadata.scan(index.removed_from, log_ids[partition], offset)
             for partition, offset in rebuild.offsets_to_count(self.progress, claim, bounds).items()
         }
-        return rebuild.LogFacts(bounds, counts)
+        return rebuild.LogFacts(bounds, removed)
 
     async def fix_origin(self, policy: EffectivePolicy, bounds: Mapping[int, Bounds]) -> None:
         """Turns the start position into offsets, once, and has retention wait there."""

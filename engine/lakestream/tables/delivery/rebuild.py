@@ -54,8 +54,7 @@ class LogFacts(NamedTuple):
     """What the stream's partitions still hold."""
 
     bounds: Mapping[int, Bounds]
-    # For each of `offsets_to_count`: the first offset and the records of the index entries from it.
-    counts: Mapping[int, tuple[int, int]]
+    removed: Mapping[int, int]  # For each of `offsets_to_count`: how many records from it are gone.
 
 
 class Facts(NamedTuple):
@@ -220,10 +219,9 @@ def _lost_offsets(saved: Progress, claim: Claim, facts: LogFacts) -> str:
         in_table, lost = _ranges(saved, claim, partition, log)
         if lost:
             gaps.append(f"offsets {lost[0]} to {lost[-1]} of partition {partition}")
-        elif partition in facts.counts:
-            (start, records), first, last = facts.counts[partition], in_table[0], in_table[-1]
-            if (count := log.end - min(start, first) - records) > 0:
-                gaps.append(f"{count} of offsets {first} to {last} of partition {partition}")
+        elif count := facts.removed.get(partition):
+            first, last = in_table[0], in_table[-1]
+            gaps.append(f"{count} of offsets {first} to {last} of partition {partition}")
     if not gaps:
         return ""
     if (more := len(gaps) - _NAMED_PARTITIONS) > 0:

@@ -11,11 +11,14 @@ from msgspec.structs import replace
 from lakestream.admin.journal import journal_status
 from lakestream.metadata import primary_keys
 from lakestream.metadata.cluster import formats, identity, processes
+from lakestream.roles.broker import running_broker
+from lakestream.roles.settings import BrokerSettings
 from lakestream.storage.cluster import upgrade
 from lakestream.storage.formats.journal import CHECKPOINTS
 from tests.support.committing import held_snapshot
 from tests.support.journal import differences_from_journal
 from tests.support.logs import append, keys_in, new_logs, read_all
+from tests.support.recovery import begin_as_released
 from tests.support.waiting import eventually
 
 # What the release runs in each commit.
@@ -96,3 +99,13 @@ async def test_the_format_rises_after_the_window_and_the_keys_after_a_backup(
         assert await read_all(engine, log_id) == [(offset, b"x") for offset in range(6)]
         with psycopg.connect(postgres_url) as connection, pytest.raises(psycopg.ProgrammingError):
             connection.execute(_RELEASED)
+
+
+async def test_a_cluster_without_gc_begins_its_journal(embedded_stores, monkeypatch):
+    await begin_as_released(embedded_stores)
+    monkeypatch.setattr(upgrade, "STAND_IN_WINDOW", 0)
+    async with embedded_stores.open() as engine:
+        assert not await keys_in(engine, CHECKPOINTS)
+        settings = BrokerSettings(host="127.0.0.1", kafka_port=0, http_port=0)
+        async with running_broker(engine, settings):
+            await eventually(lambda: keys_in(engine, CHECKPOINTS))

@@ -43,7 +43,7 @@ def bounds(start=0, partitions=1):
     return dict.fromkeys(range(partitions), log)
 
 
-WHOLE, TRIMMED = LogFacts(bounds(), {0: (0, 10)}), LogFacts(bounds(4), {})
+WHOLE, TRIMMED = LogFacts(bounds(), {0: 0}), LogFacts(bounds(4), {})
 INHERITING = replace(SEEN, rebuild_token="2", inheriting=True)
 LATEST = {"start_rule": "LATEST 0", "origin": {0: 10}}
 OFFSET = {"start_rule": "OFFSET 3", "origin": {0: 3}}
@@ -96,7 +96,7 @@ CASES = {
         "of partition 4, offsets of 2 more partitions; go back",
     ),
     "key compacted": (
-        decide(rebuilding(), log=LogFacts(bounds(), {0: (0, 7)})),
+        decide(rebuilding(), log=LogFacts(bounds(), {0: 3})),
         "the log no longer has 3 of offsets 0 to 9 of partition 0",
     ),
     "loss allowed": (decide(rebuilding(), policy={"allow_row_loss": "2"}), Action.REBUILD),

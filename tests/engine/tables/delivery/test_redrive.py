@@ -17,6 +17,7 @@ from lakestream.tables.delivery.redrive.verdicts import Verdict
 from lakestream.tables.state import Removals
 from tests.engine.tables.delivery.test_exactly_once import LOGGED, Worker
 from tests.support.lake import T0, change, record
+from tests.support.transactions import EngineProducer
 
 APPEND = {"framework": LOGGED}
 UPSERT = {"primaryKey": ["id"], "framework": {"writeMode": "UPSERT", **LOGGED}}
@@ -179,6 +180,17 @@ async def test_no_letter_replaces_a_newer_row_or_brings_back_a_deleted_one(lake)
     assert await redriven(lake, UPSERT) == (5, 3, 0)
     # The offsets of their letters, except for the newer row of 2.
     assert await lake.by_id("__offset") == {0: 0, 1: 6, 2: 12, 4: 9, 6: 11, 7: 16}
+
+
+async def test_an_aborted_transaction_hides_no_deletion(iceberg):
+    await started(iceberg, UPSERT)
+    await iceberg.deliver(row(1, DEAD), row(2, DEAD))
+    producer = EngineProducer(iceberg.engine)
+    await producer.write(iceberg.stream().log_ids[0], None, key=b'{"id": 1}')
+    await producer.end(commit=False)
+    await iceberg.deliver(tombstone(2))
+    assert await redriven(iceberg, UPSERT) == (1, 1, 0)
+    assert await iceberg.by_id("__offset") == {0: 0, 1: 1}
 
 
 async def test_without_the_log_only_a_letter_before_the_last_deletion_stays(iceberg):

@@ -67,9 +67,12 @@ class Findings(NamedTuple):
 
 
 class _Timeline:
-    """Bounds the times at which a log's records were appended, and finds those that it has lost."""
+    """Bounds the times at which a log's records were appended, and finds those that it has lost.
 
-    def __init__(self, entries: Sequence[IndexEntry], start: int, until: int) -> None:
+    The gaps of a log that is `whole` are those of aborts and recoveries, and hide no record.
+    """
+
+    def __init__(self, entries: Sequence[IndexEntry], start: int, until: int, whole: bool) -> None:
         self.lost_below = reached = start  # It has every record from here to `until`.
         self.lost = 0
         spans = []
@@ -84,6 +87,8 @@ class _Timeline:
             reached = unit.end
         if reached < until:
             self.lost_below, self.lost = until, self.lost + until - reached
+        if whole:
+            self.lost_below, self.lost = start, 0
         self.lost_below = min(self.lost_below, until)
         spans.append((INT64_MAX, INT64_MAX, _NONE, INT64_MAX))
         self._starts, self._ends, self._earliest, self._latest = np.array(spans, np.int64).T
@@ -214,5 +219,6 @@ class History:
     async def _timeline(self, partition: int, until: int) -> _Timeline:
         log_id = self.tracker.stream.log_ids[partition]
         entries = await self.tracker.metadata.read(index.between, log_id)
-        bounds = await self.tracker.reader.bounds([log_id])
-        return _Timeline(entries, bounds[log_id].start, until)
+        start = (await self.tracker.reader.bounds([log_id]))[log_id].start
+        removed = until and await self.tracker.metadata.scan(index.removed_from, log_id, start)
+        return _Timeline(entries, start, until, whole=not removed)
