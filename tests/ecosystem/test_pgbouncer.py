@@ -4,16 +4,18 @@ import asyncio
 import dataclasses
 import gc
 import logging
+from unittest import mock
 
 import psycopg
 import pytest
 
-from lakestream.api.errors import StoreUnavailable
+from lakestream.api.errors import StoresNotPaired, StoreUnavailable
 from lakestream.metadata.log.notifications import CHANNEL, Notifications, notify
 from lakestream.runtime.tasks import running
 from tests.support.databases import PgBouncer, Standby
 from tests.support.logs import append, new_logs, read_all
 from tests.support.proxy import Proxies
+from tests.support.recovery import stop_shipping
 from tests.support.servers import Postgres
 from tests.support.waiting import eventually
 
@@ -93,3 +95,23 @@ async def test_a_lagging_standby_behind_the_pooler_is_not_taken_for_a_restore(
                     address.lead_to(server.port)
                 await append(engine, log_id, b"after")
                 assert await read_all(engine, log_id) == [(0, b"before"), (1, b"after")]
+
+
+async def test_a_promoted_replica_behind_the_pooler_issues_no_offset_again(server, embedded_stores):
+    """The engine's connections stay open, and no cut shows what the replica lacks."""
+    url = server.new_database()
+    with Proxies() as proxies:
+        address = proxies.to(server.port)
+        with PgBouncer(server, "transaction", address.port) as pooler:
+            async with behind(pooler, embedded_stores, url).open() as engine:
+                [log_id] = await new_logs(engine, 1, {"lakestream.profile": "LowLatency"})
+                await append(engine, log_id, b"kept")
+                await engine.metadata.shipped()
+                engine.pairing._raise_watermark = mock.AsyncMock()
+                stop_shipping(engine)
+                with await asyncio.to_thread(Standby, server) as standby:
+                    standby.execute("SELECT pg_promote()")
+                    assert (await append(engine, log_id, b"late")).offset == 1
+                    address.lead_to(standby.port)
+                    with pytest.raises(StoresNotPaired, match="lakestream recover"):
+                        await append(engine, log_id, b"other")

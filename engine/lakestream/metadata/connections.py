@@ -10,8 +10,8 @@ import sqlalchemy as sa
 
 from lakestream.api.errors import InvalidArgument, StoreUnavailable
 from lakestream.api.units import MIB
+from lakestream.metadata import servers
 from lakestream.metadata.address import settings_in
-from lakestream.metadata.dialect import SERVER
 from lakestream.objects.folder import locked
 from lakestream.objects.space import DiskReserve
 
@@ -80,7 +80,7 @@ def _postgresql(url: str, session: str) -> sa.Engine:
     def note_server(
         connection: psycopg.Connection[Any], entry: sa.pool.ConnectionPoolEntry
     ) -> None:
-        [(entry.info["server"],)] = connection.execute(f"SELECT {SERVER}")
+        [(entry.info[servers.KEY],)] = connection.execute(f"SELECT {servers.NAME}")
         connection.rollback()
 
     pool = sa.create_engine(

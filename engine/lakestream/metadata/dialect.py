@@ -13,11 +13,6 @@ NOW_MS = {
     "postgresql": "(extract(epoch FROM clock_timestamp()) * 1000)::bigint",
     "sqlite": "CAST(round((julianday('now') - 2440587.5) * 86400000) AS INTEGER)",
 }
-# Differs on a standby, after a restart, and in a restored database that took another's name.
-SERVER = (
-    "concat(extract(epoch FROM pg_postmaster_start_time()), '/', "
-    "(SELECT oid FROM pg_database WHERE datname = current_database()))"
-)
 
 
 def is_postgresql(connection: sa.Connection) -> bool:

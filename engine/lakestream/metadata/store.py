@@ -20,7 +20,7 @@ import sqlalchemy as sa
 from prometheus_client import Counter, Histogram
 
 from lakestream.api.errors import Closed, MustStop, StoresNotPaired, StoreUnavailable
-from lakestream.metadata import transactions
+from lakestream.metadata import servers, transactions
 from lakestream.metadata.cluster import identity
 from lakestream.metadata.cluster.identity import ClusterRow, Identity
 from lakestream.metadata.connections import POOL_SIZE, SqliteReserve, pool_for, sqlite_file
@@ -240,7 +240,7 @@ class MetadataStore:
                 canceller.check()
                 lock = contextlib.nullcontext() if kind in READS else self._write_lock
                 with lock, self._pool.connect() as connection, canceller.using(connection):
-                    if (server := connection.info.get("server", "")) not in self._servers:
+                    if (server := servers.last_seen(connection)) not in self._servers:
                         if not any_server:
                             raise _UnknownServer(server)
                         if not self.check_server:
@@ -251,6 +251,8 @@ class MetadataStore:
                     committing = kind not in READS
                     connection.commit()
                     return result
+            except servers.ServerChanged:
+                continue
             except sa.exc.DBAPIError as error:
                 # A connection that died in the pool fails before anything is committed, and a
                 # commit may always be sent again.

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from lakestream.metadata import servers
 from lakestream.metadata.cluster.identity import Identity, check_identity
 from lakestream.metadata.connections import READ_ONLY_STATES
 from lakestream.metadata.dialect import is_postgresql
@@ -53,12 +54,14 @@ def begin(connection: sa.Connection, kind: str, expected: Identity | None) -> No
         return
     selected = []
     if is_postgresql(connection):
-        selected.append(settings(kind))
+        selected += [settings(kind), servers.NAME]
     else:
         connection.exec_driver_sql("BEGIN IMMEDIATE")
     if expected:
         row = connection.exec_driver_sql(f"SELECT {', '.join([*selected, _IDENTITY])}").first()
         check_identity(Identity._make(row[-3:]) if row else None, expected)
+        if row and selected:
+            servers.confirm(connection, row[-4])
     elif selected:
         connection.exec_driver_sql(f"SELECT {selected[0]}")
 

@@ -82,6 +82,7 @@ async def open_engine(
         engine.cluster_id = await engine.pairing.establish()
         await engine.catalog.refresh()
         store.shipped = engine.shipper.wait
+        await store.read_cluster()  # The server's name has changed if the tables are new.
         store.check_server = partial(failover.check_server, store, engine.pairing)
 
         async def poll() -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from lakestream.api.errors import FormatTooNew, StoresNotPaired
-from lakestream.metadata import dialect, migrations, primary_keys
+from lakestream.metadata import dialect, migrations, primary_keys, servers
 from lakestream.metadata.journal import triggers
 from lakestream.metadata.schema import cluster
 
@@ -28,13 +28,14 @@ class Identity(NamedTuple):
 
 
 class ClusterRow(NamedTuple):
-    """The cluster's row, and the database's time when it was read."""
+    """The cluster's row, and when and on which server it was read."""
 
     identity: Identity
     catalog_version: int
     next_log_id: int
     next_producer_id: int
     now: int
+    server: str
 
 
 def check_identity(found: Identity | None, expected: Identity) -> None:
@@ -71,17 +72,20 @@ def check_format(found: int, newest: int, of: str) -> None:
 
 
 def load(connection: sa.Connection) -> ClusterRow | None:
-    row = connection.execute(sa.select(cluster, dialect.now(connection).label("now"))).first()
+    now, server = dialect.now(connection).label("now"), servers.name(connection).label("server")
+    row = connection.execute(sa.select(cluster, now, server)).first()
     if row is None:
         return None
     identity = Identity(row.cluster_id, row.format, row.watermark)
-    return ClusterRow(identity, row.catalog_version, row.next_log_id, row.next_producer_id, row.now)
+    counters = row.catalog_version, row.next_log_id, row.next_producer_id
+    return ClusterRow(identity, *counters, row.now, row.server)
 
 
 def load_checked(connection: sa.Connection, expected: Identity) -> ClusterRow:
     row = load(connection)
     check_identity(row.identity if row else None, expected)
     assert row
+    servers.confirm(connection, row.server)
     return row
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from lakestream.api.errors import BehindTheJournal
-from lakestream.metadata import dialect, migrations
+from lakestream.metadata import dialect, migrations, servers
 from lakestream.metadata.schema import journal_outbox as outbox
 from lakestream.metadata.schema import journal_position as position
 from lakestream.metadata.schema import journal_uploads as uploads
@@ -69,16 +69,9 @@ class Cut(NamedTuple):
     first_txn: int  # No transaction below this one was still running.
 
 
-def server(connection: sa.Connection) -> sa.ColumnElement[str]:
-    """Names one run of one server. Transaction ids, and what was visible, hold for that alone."""
-    if dialect.is_postgresql(connection):
-        return sa.literal_column(dialect.SERVER, sa.Text)
-    return sa.literal("")
-
-
 def unshipped(connection: sa.Connection) -> sa.ColumnElement[bool]:
     """Chooses every row of the outbox, past the deleted ones that a held snapshot keeps."""
-    first = sa.case((position.c.server == server(connection), position.c.first_txn), else_=0)
+    first = sa.case((position.c.server == servers.name(connection), position.c.first_txn), else_=0)
     return outbox.c.txn >= sa.select(first).correlate(None).scalar_subquery()
 
 
@@ -115,7 +108,7 @@ def backlog(connection: sa.Connection) -> Backlog:
 
 def load_with_server(connection: sa.Connection) -> tuple[Position, str]:
     *row, name = connection.execute(
-        sa.select(*position.c[Position._fields], server(connection))
+        sa.select(*position.c[Position._fields], servers.name(connection))
     ).one()
     return Position._make(row), name
 
@@ -128,7 +121,7 @@ def has_unshipped(connection: sa.Connection, table: str) -> bool:
 
 def announce(connection: sa.Connection, cut: Cut) -> bool:
     """Claims the upload of the cut. False if it is overtaken, or another is being uploaded."""
-    locked = sa.select(position.c.cut, server(connection)).with_for_update()
+    locked = sa.select(position.c.cut, servers.name(connection)).with_for_update()
     if tuple(connection.execute(locked).one()) != (cut.number - 1, cut.server):
         return False
     now = dialect.now(connection)
@@ -160,7 +153,9 @@ def require(connection: sa.Connection, number: int, cut_id: int) -> None:
 
 def record(connection: sa.Connection, cut: Cut, size: int) -> None:
     """Notes that the cut is in the bucket, and takes precisely its rows out of the outbox."""
-    locked = sa.select(position.c.cut, position.c.cut_id, server(connection)).with_for_update()
+    locked = sa.select(
+        position.c.cut, position.c.cut_id, servers.name(connection)
+    ).with_for_update()
     number, cut_id, name = connection.execute(locked).one()
     if number < cut.number:
         require(connection, cut.number, cut.id)

@@ -9,7 +9,7 @@ import msgspec
 import sqlalchemy as sa
 
 from lakestream.api.units import MIB
-from lakestream.metadata import dialect
+from lakestream.metadata import dialect, servers
 from lakestream.metadata.journal import position
 from lakestream.metadata.journal.position import Cut, Position
 from lakestream.metadata.journal.tables import JOURNALLED, Key, Page
@@ -50,7 +50,7 @@ def cut(connection: sa.Connection, begin: Callable[[], Take]) -> tuple[Position,
     take = begin()
     # The time must not be later than the snapshot, which SQLite takes at the first table read.
     began = _BEGAN if dialect.is_postgresql(connection) else dialect.now(connection)
-    now, server = connection.execute(sa.select(began, position.server(connection))).one()
+    now, server = connection.execute(sa.select(began, servers.name(connection))).one()
     before = position.load(connection)
     first = 0
     if dialect.is_postgresql(connection):

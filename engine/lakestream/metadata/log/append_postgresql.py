@@ -18,7 +18,7 @@ import msgspec
 import sqlalchemy as sa
 
 from lakestream.api.errors import StoreUnavailable
-from lakestream.metadata import dialect, transactions
+from lakestream.metadata import dialect, servers, transactions
 from lakestream.metadata.cluster.identity import Identity, check_identity
 from lakestream.metadata.log import objects, producers, transactional_ids
 from lakestream.metadata.log.append_state import Changes, Found, Head, Subject
@@ -29,7 +29,8 @@ MAX_REMEMBERED = 10_000  # Logs, and as many producers: about 16 MiB when both a
 _BEGIN = (
     f"BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE; SELECT {transactions.settings('commit')}"
 ).encode()
-_LOCK = b"SELECT lakestream_lock_for_append(%b)"
+_SERVER = servers.NAME.encode()
+_LOCK = b"SELECT json_build_array(" + _SERVER + b", lakestream_lock_for_append(%b))"
 _APPEND = b"SELECT lakestream_append(%b)" % b",".join(b"$%d" % n for n in range(1, 41))
 _UNIQUE_VIOLATION = "23505"  # GC has tombstoned a key since it was looked up.
 _EXTENT = struct.Struct(">qI")
@@ -103,9 +104,10 @@ def guess(
 def try_write(through: CommitConnection, subject: Subject, found: Found, changes: Changes) -> bool:
     """Commits the changes if the state is `found`, and says whether it did."""
     arguments, data = _arguments(False, through.identity, subject, found, changes)
+    server = _literals([servers.last_seen(through.connection).encode()])
     asked = time.time()
     try:
-        now = through.exchange(_APPEND, *arguments, data)
+        now = through.exchange(b"%b WHERE %b = %b" % (_APPEND, _SERVER, server), *arguments, data)
     except sa.exc.DBAPIError as error:
         if error.connection_invalidated:
             raise
@@ -130,9 +132,10 @@ def lock(through: CommitConnection, subject: Subject) -> Found:
         locking, open_ones = b"%b; %b" % (_BEGIN, locking), {}
     answer = through.exchange(locking)
     assert answer
-    cluster, clock, last, taken, heads, states = msgspec.json.decode(answer)
+    server, (cluster, clock, last, taken, heads, states) = msgspec.json.decode(answer)
     if through.identity:
         check_identity(Identity._make(cluster) if cluster else None, through.identity)
+    servers.confirm(through.connection, server)
     done, outcomes = last or (0, "")
     found = Found(
         round(clock),

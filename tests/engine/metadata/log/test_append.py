@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import functools
+import subprocess
 import threading
+from unittest import mock
 
 import psycopg
 import pytest
@@ -78,6 +80,32 @@ async def test_a_commit_that_fails_leaves_no_record_in_the_servers_log(store, po
     logged = postgres.log()
     assert "STATEMENT:  SELECT lakestream_append" in logged
     assert "a secret" not in logged and b"a secret".hex() not in logged
+
+
+@pytest.mark.parametrize("call", ["a right guess", "a locked commit", "a write", "a poll"])
+async def test_tables_restored_under_an_open_connection_count_as_a_new_server(
+    store, postgres, call
+):
+    writer = Writer(store)
+    await writer.append([1])
+    store.check_server = mock.AsyncMock(side_effect=StoreUnavailable("not admitted"))
+    await writer.append([1])
+    dump = subprocess.check_output([postgres.bin / "pg_dump", "-Fc", store.url])
+    restore = [postgres.bin / "pg_restore", "--clean", "-d", store.url]
+    subprocess.run(restore, input=dump, check=True)
+    act = {
+        "a right guess": lambda: Writer(store, producer=8).append([1]),
+        "a locked commit": lambda: Writer(store, producer=8).append([2]),
+        "a write": lambda: store.write(logs.create, [4], watermark=False),
+        "a poll": store.read_cluster,
+    }[call]
+    state = "SELECT count(*), sum(end_offset) FROM logs"
+    with pytest.raises(StoreUnavailable, match="not admitted"):
+        await act()
+    assert run(store, state) == [(4, 2)]
+    store.check_server.side_effect = None
+    await act()
+    assert (run(store, state) == [(4, 2)]) == (call == "a poll")
 
 
 async def test_a_guess_leaves_the_counters_that_others_changed(store, trips):
