@@ -153,6 +153,8 @@ class _Converter:
             if not self._is_tried:  # A few records show the parser what to expect.
                 self._is_tried = True
                 self._parse(_slice(step, 0, _EXAMPLES))
+                if not self._parser.is_useful:
+                    return None, slice(None)
             records, shape, refused = self._parse(step)
             if not records:
                 return None, refused

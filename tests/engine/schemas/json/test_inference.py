@@ -377,3 +377,9 @@ def test_dirty_records_leave_the_rest_to_the_typed_parser(monkeypatch, every):
     assert decoded.runs[0].rows["n"].to_pylist() == list(range(20_000))
     assert sum("n" in each for each in rescued(decoded)) == 20_000 // every
     assert len(seen) < 200
+
+
+def test_a_null_among_records_with_ever_new_names_is_no_row():
+    records = [{"n": n, f"name{n}": None} for n in range(100)]
+    decoded = plain(*records, b"null", columns={"n": LONG})
+    assert decoded.nulls.tolist() == [100]
