@@ -17,7 +17,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakestream.schemas.avro.binary import Cursor
-from lakestream.schemas.columns.decoded import Positions, RawValues, spans
+from lakestream.schemas.columns.buffers import spans
+from lakestream.schemas.columns.decoded import Positions, RawValues
 from lakestream.schemas.errors import BadValue
 from lakestream.schemas.limits import MAX_COLUMN_DEPTH
 

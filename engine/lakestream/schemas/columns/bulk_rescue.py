@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakestream.schemas import json_text
+from lakestream.schemas.columns.buffers import concatenated
 from lakestream.schemas.columns.rescued import Cause, Inexact, Rescued
 from lakestream.schemas.errors import BadValue
 
@@ -101,8 +102,7 @@ def texts_where(chosen: pa.Array, texts: pa.Array, cause: Cause, problem: str) -
         return []
     if chosen.true_count < len(texts):
         texts = texts.filter(chosen)
-    quoted = pc.binary_join_element_wise('"', texts, '"', "")
-    return [Rescued(rows_of(chosen), quoted, cause, problem)]
+    return [Rescued(rows_of(chosen), concatenated('"', texts, '"'), cause, problem)]
 
 
 def rows_of(chosen: pa.Array) -> Any:

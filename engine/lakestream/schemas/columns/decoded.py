@@ -9,17 +9,10 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lakestream.schemas.columns.buffers import TO_THE_END
 from lakestream.schemas.columns.rescued import Rescued
 
 Positions: TypeAlias = npt.NDArray[np.int64]
-_TO_THE_END = 2**31 - 1
-
-
-def spans(values: pa.Array) -> tuple[npt.NDArray[np.int32], npt.NDArray[np.uint8]]:
-    """Views of a binary array's offsets, one more than it has values, and of its bytes."""
-    _, offsets, data = values.buffers()
-    bounds = np.frombuffer(offsets, np.int32, len(values) + 1, values.offset * 4)
-    return bounds, np.frombuffer(data or b"", np.uint8)
 
 
 @dataclass(frozen=True)
@@ -44,7 +37,7 @@ class RawValues:
         return self.take(np.searchsorted(self.positions, positions))
 
     def skip(self, count: int) -> "RawValues":
-        return RawValues(pc.binary_slice(self.data, count, _TO_THE_END), self.positions)
+        return RawValues(pc.binary_slice(self.data, count, TO_THE_END), self.positions)
 
 
 class BadRecord(NamedTuple):

@@ -18,12 +18,15 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lakestream.schemas.columns.buffers import concatenated, may_contain
 from lakestream.schemas.errors import BadValue, shorten
 
 Positions: TypeAlias = npt.NDArray[np.int64]
 WHOLE_RECORD = "$"
 RECORD_TIMESTAMP = "$timestamp"  # The path of a timestamp that `__timestamp` cannot hold.
-_NEEDS_BRACKETS = r'^$|[.\[\]"$]'
+_PUNCTUATION = '.[]"$'
+_NEEDS_BRACKETS = f"^$|[{re.escape(_PUNCTUATION)}]"
+_ESCAPED = b'"\\' + bytes(range(0x20))  # In a JSON string.
 _needs_brackets = re.compile(_NEEDS_BRACKETS).search
 _STEP = re.compile(r'\.?([^.\[\]"$]+)|\[([0-9]+|"(?:[^"\\]|\\.)*")\]', re.DOTALL)
 _encode = msgspec.json.Encoder().encode
@@ -118,7 +121,11 @@ class Rescued:
 
 def among(rescued: Iterable[Rescued], positions: Positions) -> list[Rescued]:
     """Returns the values of these positions."""
-    parts = (each.part(np.isin(each.rows, positions)) for each in rescued)
+    if not (rescued := list(rescued)):
+        return []
+    rows = [each.rows for each in rescued]
+    masks = np.split(np.isin(np.concatenate(rows), positions), np.cumsum(list(map(len, rows))))
+    parts = map(Rescued.part, rescued, masks)
     return [part for part in parts if len(part.rows)]
 
 
@@ -132,6 +139,8 @@ def step(to: str | int) -> str:
 def steps_of(keys: pa.Array) -> pa.Array:
     if keys.type != pa.string():
         keys = pa.array(map(str, keys.to_pylist()), pa.string())
+    if not may_contain(keys, _PUNCTUATION.encode()) and pc.binary_length(keys).to_numpy().all():
+        return concatenated(".", keys)
     odd = pc.match_substring_regex(keys, _NEEDS_BRACKETS)
     return pc.if_else(odd, concatenated("[", quoted(keys), "]"), concatenated(".", keys))
 
@@ -149,7 +158,7 @@ def parse_path(text: str) -> tuple[str | int, ...]:
 
 def quoted(texts: pa.Array) -> pa.Array:
     """Returns each text as a JSON string."""
-    if not pc.match_substring_regex(texts, r'["\\\x00-\x1f]').true_count:
+    if not may_contain(texts, _ESCAPED):
         return concatenated('"', texts, '"')
     return pa.array([t if t is None else _encode(t) for t in texts.to_pylist()], pa.string())
 
@@ -162,14 +171,15 @@ def column_of(rescued: Sequence[Rescued], positions: Positions) -> pa.Array:
     if not (rescued := among(rescued, positions)):
         return pa.nulls(len(positions), pa.string())
     rows = np.searchsorted(positions, np.concatenate([each.rows for each in rescued]))
-    keys = pa.concat_arrays([_keys(each) for each in rescued])
-    members = concatenated(keys, ":", pa.concat_arrays([each.texts for each in rescued]))
+    members = pa.concat_arrays([_members(each) for each in rescued])
     if (np.diff(rows) <= 0).any():
+        keys = pa.concat_arrays([_keys(each.path_array()) for each in rescued])
         names = keys.dictionary_encode().indices.to_numpy()
         order = np.unique(rows * len(keys) + names, return_index=True)[1]
         rows, members = rows[order], members.take(order)
-    offsets = np.searchsorted(rows, np.arange(len(positions) + 1)).astype(np.int32)
-    lists = pa.ListArray.from_arrays(offsets, members, mask=pa.array(np.diff(offsets) == 0))
+    counts = np.bincount(rows, minlength=len(positions))
+    offsets = np.cumulative_sum(counts, dtype=np.int32, include_initial=True)
+    lists = pa.ListArray.from_arrays(offsets, members, mask=pa.array(counts == 0))
     return concatenated("{", pc.binary_join(lists, ","), "}")
 
 
@@ -191,15 +201,14 @@ def read_column(texts: pa.Array) -> list[Rescued]:
     return [Rescued(np.array(rows, np.int64), arrays[0], Cause.TYPE, "", (), arrays[1])]
 
 
-def _keys(rescued: Rescued) -> pa.Array:
-    if isinstance(paths := rescued.paths, str):
-        key = _encode(paths.removeprefix(".") or WHOLE_RECORD).decode()
-        return pa.repeat(key, len(rescued.rows))
-    paths = pc.utf8_ltrim(paths, ".")
-    return quoted(pc.if_else(pc.equal(paths, ""), WHOLE_RECORD, paths))
+def _members(rescued: Rescued) -> pa.Array:
+    """Each value as a member of a JSON object."""
+    return concatenated(_keys(rescued.paths), ":", rescued.texts)
 
 
-def concatenated(*parts: pa.Array | str) -> Any:
-    if all(isinstance(part, str) for part in parts):
-        return "".join(parts)
-    return pc.binary_join_element_wise(*parts, "")
+def _keys(paths: pa.Array | str) -> pa.Array | str:
+    if isinstance(paths, str):
+        return _encode(paths.removeprefix(".") or WHOLE_RECORD).decode()
+    paths = pc.ascii_ltrim(paths, ".")
+    is_whole = pc.equal(pc.binary_length(paths), 0)
+    return quoted(pc.if_else(is_whole, WHOLE_RECORD, paths) if is_whole.true_count else paths)

@@ -19,6 +19,7 @@ import pyarrow.compute as pc
 from lakestream.api.policy import TimeUnit
 from lakestream.api.units import KIB
 from lakestream.schemas.columns import iso_text
+from lakestream.schemas.columns.buffers import spans
 from lakestream.schemas.columns.bulk_rescue import (
     RescueAll,
     Result,
@@ -28,7 +29,6 @@ from lakestream.schemas.columns.bulk_rescue import (
     strictly,
     texts_where,
 )
-from lakestream.schemas.columns.decoded import spans
 from lakestream.schemas.columns.iso_text import DAY_MICROS
 from lakestream.schemas.columns.rescued import Cause, Inexact
 from lakestream.schemas.columns.types import Scalar

@@ -13,8 +13,9 @@ import pyarrow as pa
 
 from lakestream.api.units import MIB
 from lakestream.schemas import json_text
+from lakestream.schemas.columns.buffers import spans
 from lakestream.schemas.columns.convert import DecodedSlice, can_outgrow, check_cells
-from lakestream.schemas.columns.decoded import BadRecord, Positions, RawValues, spans
+from lakestream.schemas.columns.decoded import BadRecord, Positions, RawValues
 from lakestream.schemas.columns.half_pairs import Cut
 from lakestream.schemas.columns.rescue import Rescuer
 from lakestream.schemas.columns.rescued import Cause, Rescued, among

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 from msgspec import Raw
 
-from lakestream.schemas.columns.decoded import spans
+from lakestream.schemas.columns.buffers import spans
 from lakestream.schemas.columns.types import ColumnType, List, Map, Scalar, Struct
 from lakestream.schemas.json.parsed import PRIMITIVES, Shape
 

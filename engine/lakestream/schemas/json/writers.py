@@ -7,10 +7,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakestream.api.policy import TimeUnit
+from lakestream.schemas.columns.buffers import concatenated
 from lakestream.schemas.columns.hints import DIGITS, JSON, Hints
 from lakestream.schemas.columns.iso_text import DAY_MICROS
 from lakestream.schemas.columns.names import field_name
-from lakestream.schemas.columns.rescued import concatenated, quoted
+from lakestream.schemas.columns.rescued import quoted
 from lakestream.schemas.columns.scalars import decimal_text
 from lakestream.schemas.columns.types import null_mask
 

@@ -21,7 +21,7 @@ from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from lakestream.schemas.columns.decoded import spans
+from lakestream.schemas.columns.buffers import spans
 from lakestream.schemas.columns.scalars import as_base64, unchanged
 from lakestream.schemas.errors import BadValue, InvalidSchema
 from lakestream.schemas.protobuf.compatibility import is_map_entry

@@ -14,8 +14,8 @@ from google.protobuf import json_format
 from google.protobuf.message import DecodeError, Message
 
 from lakestream.schemas.columns import iso_text, scalars
+from lakestream.schemas.columns.buffers import spans
 from lakestream.schemas.columns.bulk_rescue import Result, each_distinct, either, strictly
-from lakestream.schemas.columns.decoded import spans
 from lakestream.schemas.columns.rescued import Cause, Inexact, Rescued
 from lakestream.schemas.columns.types import ColumnType, Scalar, Struct
 from lakestream.schemas.errors import OverLimit
