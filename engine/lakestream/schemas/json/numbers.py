@@ -9,7 +9,8 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakestream.schemas.columns.rescued import Cause, Inexact
+from lakestream.schemas.columns.buffers import may_contain
+from lakestream.schemas.columns.rescued import Cause, Inexact, Positions
 from lakestream.schemas.columns.scalars import MAX_PRECISION
 from lakestream.schemas.errors import expected
 
@@ -49,9 +50,14 @@ def read_double(value: Any) -> float:
         # Java's last digit is not always the nearest, and there may be 18.
         last_place = Decimal((0, (1,), int(exponent)))
         fits = significant <= _DOUBLE_DIGITS + 1 and abs(Decimal(double) - number) < last_place
-    if not fits and number != Decimal(f"{double:.{len(digits) - 1}e}"):
+    if not fits and not _is_own_digits(number, double):
         raise Inexact(_NO_DOUBLE, Cause.RANGE, double)
     return double
+
+
+def _is_own_digits(number: Decimal, double: float) -> bool:
+    """Whether the double is that number when it is printed with as many digits."""
+    return number == Decimal(f"{double:.{len(number.as_tuple().digits) - 1}e}")
 
 
 class Numbers(NamedTuple):
@@ -81,19 +87,25 @@ def _doubles(texts: pa.Array) -> Numbers:
     # "1e-400" is the shortest text that becomes zero and is not.
     settled = ((sizes > _TINY) & (sizes < WHOLE_DOUBLES)) | ((sizes == 0) & (lengths < 6))
     inexact = settled & (lengths > _DOUBLE_DIGITS + 1)
-    if inexact.any():
-        data = np.frombuffer(texts.buffers()[2], np.uint8)
-        if (data > ord("9")).any():
-            texts = pc.replace_substring_regex(texts, "[eE].*", "")
-        digits = pc.ascii_trim(texts, "-0.")
-        counts = pc.binary_length(digits).to_numpy()
-        if (counts == _DOUBLE_DIGITS + 1).any():  # Only then does the point matter.
-            counts = counts - (pc.find_substring(digits, ".").to_numpy() >= 0)
-        inexact &= counts > _DOUBLE_DIGITS
-        if len(rows := np.flatnonzero(inexact)):
-            doubtful = rows[_may_be_own_digits(digits.take(rows), sizes[rows])]
-            settled[doubtful] = inexact[doubtful] = False
+    if len(rows := np.flatnonzero(inexact)):
+        digits = _significant_digits(_at(texts, rows))
+        is_long = inexact[rows] = pc.binary_length(digits).to_numpy() > _DOUBLE_DIGITS
+        rows, digits = rows[is_long], _at(digits, np.flatnonzero(is_long))
+        if len(rows) and len(rows := rows[_may_be_own_digits(digits, sizes[rows])]):
+            numbers = map(Decimal, texts.take(rows).to_pylist())
+            are_own = map(_is_own_digits, numbers, doubles.to_numpy()[rows].tolist())
+            inexact[rows] = ~np.fromiter(are_own, bool, len(rows))
     return Numbers(doubles, settled, inexact)
+
+
+def _at(texts: pa.Array, rows: Positions) -> pa.Array:
+    return texts if len(rows) == len(texts) else texts.take(rows)
+
+
+def _significant_digits(texts: pa.Array) -> pa.Array:
+    if may_contain(texts, b"eE"):
+        texts = pc.replace_substring_regex(texts, "[eE].*", "")
+    return pc.replace_substring(pc.ascii_trim(texts, "-0."), ".", "")
 
 
 def _may_be_own_digits(digits: pa.Array, sizes: npt.NDArray[np.float64]) -> Mask:
@@ -101,11 +113,13 @@ def _may_be_own_digits(digits: pa.Array, sizes: npt.NDArray[np.float64]) -> Mask
 
     It errs only towards true, and does so more often where `longdouble` is a mere double.
     """
-    heads = pc.binary_slice(pc.replace_substring(digits, ".", "").view(pa.binary()), 0, 18)
+    heads = pc.binary_slice(digits.view(pa.binary()), 0, 18)
     written = heads.view(pa.string()).cast(pa.int64()).to_numpy()
     places = np.rint(np.log10(written) - np.log10(sizes)).astype(np.int64)
     scaled = sizes.astype(np.longdouble) * _POWERS[places]
     found: Mask = ~np.isfinite(scaled) | (np.abs(scaled - written) <= 2 + written * _SLACK)
+    # A double such as 12.25, with up to 7 whole digits and 10 binary places, has 17 digits at most.
+    found &= (sizes >= 1e7) | (np.rint(sizes * 2**10) != sizes * 2**10)
     return found
 
 
