@@ -141,12 +141,14 @@ class BulkParser:
         raw.field.add(name="rows", number=1, label=F.LABEL_REPEATED, type=F.TYPE_BYTES)
         linked = _link(file)
         messages = linked.message_types_by_name
-        self._batch, self._merged = (GetMessageClass(messages[n]) for n in ("Batch", "Merged"))
+        self._is_flat = _is_flat(messages[ROOT])
+        batch = _link(_as_one_choice(file)) if self._is_flat else linked
+        self._batch = GetMessageClass(batch.message_types_by_name["Batch"])
+        self._merged = GetMessageClass(messages["Merged"])
         handlers = ptars.HandlerPool([linked])
         self._rows, self._encodings = (
             partial(_read_rows, handlers.get_for_message(messages[n])) for n in ("Batch", "Raw")
         )
-        self._is_flat = _is_flat(messages[ROOT])
         self._shortcut_held = True  # For the last values. It only chooses what to try first.
 
     def __call__(self, values: pa.Array) -> pa.Array:
@@ -158,7 +160,7 @@ class BulkParser:
         batch.DiscardUnknownFields()
         known = batch.SerializeToString()
         self._shortcut_held = len(known) == len(whole) if self._is_flat else known == data
-        rows = self._rows(known)
+        rows = self._rows(data if self._is_flat else known)
         if len(known) == len(whole):
             return rows
         unknown = _in_base64(_suffixes(self._encodings(whole), self._encodings(known)))
@@ -170,6 +172,17 @@ class BulkParser:
         before = message.SerializeToString() if self._is_flat else data
         message.DiscardUnknownFields()
         return bool(message.SerializeToString() == before)
+
+
+def _as_one_choice(flat: FileDescriptorProto) -> FileDescriptorProto:
+    """Puts all fields in one oneof, so that a message keeps little besides its unknown fields."""
+    file = FileDescriptorProto.FromString(flat.SerializeToString())
+    root = next(message for message in file.message_type if message.name == ROOT)
+    root.ClearField("oneof_decl")
+    root.oneof_decl.add(name="choice")
+    for field in root.field:
+        field.oneof_index = 0
+    return file
 
 
 def _read_rows(handler: Any, data: bytes) -> pa.Array:

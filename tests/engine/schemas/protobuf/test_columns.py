@@ -315,6 +315,18 @@ def test_streams_with_nanoseconds_or_a_new_field_are_read_in_bulk(singly):
     assert singly == []
 
 
+@pytest.mark.parametrize(
+    "unknown",
+    [NEW_FIELD, b"\x0d\x01\x02\x03\x04", b"\x10\x07", b"\x2b\x08\x09\x2c"],
+    ids=["new number", "fixed for a varint", "varint for a string", "group"],
+)
+def test_a_flat_message_with_unknown_fields_is_read_in_bulk(unknown):
+    text = 'syntax = "proto3"; message M { int64 n = 1; string s = 2; optional bool b = 3; }'
+    n, s, b = b"\x08\x05", b"\x12\x01a", b"\x18\x00"
+    values = [unknown, n + s + b, n + unknown + s, unknown + b + n + unknown + b"\x08\x06", b""]
+    assert taken_in_bulk(definitions.codec(Definition("PROTOBUF", text), (0,)), values)
+
+
 def test_one_bad_record_leaves_the_rest_to_the_bulk_parser(singly):
     text = 'syntax = "proto3"; message M { fixed32 n = 1; }'
     values = [b"\x0d" + n.to_bytes(4, "little") for n in range(100_000)]
