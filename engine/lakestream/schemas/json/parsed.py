@@ -8,7 +8,6 @@ from __future__ import annotations
 import json
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
 from enum import Enum
@@ -25,6 +24,7 @@ from msgspec import Raw
 from msgspec.structs import astuple
 
 from lakestream.schemas import json_text
+from lakestream.schemas.columns.buffers import spans
 from lakestream.schemas.columns.half_pairs import Cut, mended
 from lakestream.schemas.columns.rescued import Positions
 from lakestream.schemas.json.numbers import WHOLE_DOUBLES, Mask
@@ -206,7 +206,7 @@ class Values:
     def elements(self) -> Values:
         """The items of the arrays, or the values of the objects, one after another."""
         inner: Iterable[Any] = map(dict.values, self.items) if dict in self.kinds else self.items
-        return Values(list(chain.from_iterable(inner)), self.shape.item or ANY)
+        return Values(_chained(inner), self.shape.item or ANY)
 
     @cached_property
     def keys(self) -> list[str]:
@@ -243,13 +243,7 @@ class Values:
         return part
 
     def _typed_members(self) -> dict[str, Part]:
-        members, rows = self.shape.members, list(map(astuple, self.items))
-        if all(shape.kind in PRIMITIVES for shape in members.values()):
-            with suppress(OverflowError):
-                arrow = pa.struct((n, PRIMITIVES[shape.python]) for n, shape in members.items())
-                arrays = zip(members.items(), pa.array(rows, arrow).flatten(), strict=True)
-                return {name: Part(None, _InArrow(array, shape)) for (name, shape), array in arrays}
-        cells: list[Any] = reduce(iadd, rows, [])
+        members, cells = self.shape.members, _chained(map(astuple, self.items))
         return {
             name: Part(None, Values(cells[number :: len(members)], shape))
             for number, (name, shape) in enumerate(members.items())
@@ -272,18 +266,9 @@ class Values:
         return places
 
 
-class _InArrow(Values):
-    """Primitive values that went straight into an array, which is faster for a whole struct."""
-
-    def __init__(self, array: pa.Array, shape: Shape) -> None:
-        self.array, self.shape = _checked(array), shape
-
-    def __len__(self) -> int:
-        return len(self.array or ())
-
-    @cached_property
-    def items(self) -> list[Any]:  # type: ignore[override]
-        return self.array.to_pylist() if self.array else []
+def _chained(groups: Iterable[Iterable[Any]]) -> list[Any]:
+    """All their items. For lists and tuples it is faster than `chain`."""
+    return reduce(iadd, groups, [])
 
 
 def _checked(array: pa.Array) -> pa.Array:
@@ -294,12 +279,14 @@ def _checked(array: pa.Array) -> pa.Array:
 
 def _are_fractions(texts: pa.Array) -> bool:
     """Whether all are numbers, and none is an integer that a double may not hold."""
-    _, bounds, buffer = texts.buffers()
-    offsets, data = np.frombuffer(bounds, np.int32), np.frombuffer(buffer, np.uint8)
+    offsets, data = spans(texts)
     first = data[offsets[:-1]]
     if not ((first >= ord("-")) & (first <= ord("9"))).all():
         return False
-    long = np.diff(offsets) >= len(str(WHOLE_DOUBLES))
+    doubtful = np.diff(offsets) >= len(str(WHOLE_DOUBLES))
+    if doubtful.any():
+        doubtful &= pc.find_substring(texts, ".").to_numpy() < 0
     return not (
-        long.any() and pc.ascii_is_decimal(pc.ascii_ltrim(texts, "-")).filter(long).true_count
+        doubtful.any()
+        and pc.ascii_is_decimal(pc.ascii_ltrim(texts.filter(doubtful), "-")).true_count
     )

@@ -7,7 +7,7 @@ it does not know. So it learns which fields to take as they come, and which othe
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from types import GenericAlias
 from typing import Any
 
@@ -120,15 +120,9 @@ class TypedParser:
     def _struct(self, struct: Struct, path: _Path) -> Shape:
         members = {f.name: self._shape(f.column_type, (*path, f.name)) for f in struct.fields}
         members |= {name: self._loose_shape((*path, name)) for name in self._extra.get(path, ())}
-        fields = [
-            (f"f{number}", _or_null(shape), _NULL if shape.python is Raw else None)
-            for number, shape in enumerate(members.values())
-        ]
-        names = {f"f{number}": name for number, name in enumerate(members)}
+        types = tuple((name, _or_null(shape)) for name, shape in members.items())
         try:
-            python = msgspec.defstruct(
-                "Object", fields, rename=names, forbid_unknown_fields=struct.closed, gc=False
-            )
+            python = _struct_class(types, struct.closed)
         except ValueError:  # msgspec refuses a name that needs escaping.
             return self._loose_shape(path)
         return Shape(python, dict, members) if members else self._loose_shape(path)
@@ -144,6 +138,17 @@ def is_read_in_bulk(container: Struct | List | Map) -> bool:
     if isinstance(container, Map) and container.key.type != pa.string():
         return False
     return isinstance(container, List) or container.prepare is None
+
+
+@lru_cache(maxsize=256)
+def _struct_class(members: tuple[tuple[str, Any], ...], closed: bool) -> type:
+    """To define a class and its decoder takes as long as to parse hundreds of records."""
+    names = {f"f{number}": name for number, (name, _) in enumerate(members)}
+    fields = [
+        (f"f{number}", python, _NULL if python is Raw else None)
+        for number, (_, python) in enumerate(members)
+    ]
+    return msgspec.defstruct("Object", fields, rename=names, forbid_unknown_fields=closed, gc=False)
 
 
 def _or_null(shape: Shape) -> Any:
