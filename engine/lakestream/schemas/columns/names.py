@@ -51,6 +51,8 @@ class ColumnNames:
 
     def apply(self, arrow: pa.DataType) -> pa.DataType:
         """Returns the same type with column names for its fields, assigning any that are new."""
+        if not arrow.num_fields:
+            return arrow
         if pa.types.is_struct(arrow):
             fields = []
             for field in arrow:
@@ -95,6 +97,8 @@ class ColumnNames:
 
 
 def _nested_fields(arrow: pa.DataType) -> Iterable[pa.Field]:
+    if not arrow.num_fields:
+        return ()
     while pa.types.is_map(arrow) or pa.types.is_list(arrow):
         arrow = arrow.item_type if pa.types.is_map(arrow) else arrow.value_type
     return arrow if pa.types.is_struct(arrow) else ()

@@ -140,8 +140,9 @@ class _Converter:
             part, refused = self._typed(step)
             parts += [part] if part else []
             left.append(step.positions[refused])
-        others = values.take(np.searchsorted(values.positions, np.concatenate(left)))
-        return _merged([*parts, *map(self._untyped, steps(others))])
+        if len(others := np.concatenate(left)):
+            parts += map(self._untyped, steps(values.at(others)))
+        return _merged(parts)
 
     def _typed(self, step: RawValues) -> tuple[DecodedSlice | None, list[int] | slice]:
         """Reads the records that the typed parser takes, and returns the indexes of the others."""
@@ -159,7 +160,7 @@ class _Converter:
             records, shape, refused = self._parse(step)
             if not records:
                 return None, refused
-            positions = np.delete(step.positions, refused)
+            positions = np.delete(step.positions, refused) if refused else step.positions
             return self._read(Values(records, shape), step, positions), refused
         except (NeedsAnotherParser, ValueError, RecursionError):
             self._parser.keep_texts_of_doubles()

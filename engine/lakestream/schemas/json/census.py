@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
@@ -83,7 +83,7 @@ class Census:
         self.scope, self.path, self.stored = scope, path, stored
         hints = scope.rules.hints
         self.hint = hints.get(".".join(path)) if hints and path else None
-        self.kinds: Counter[Kind] = Counter()  # In the order in which they came.
+        self.kinds: dict[Kind, int] = defaultdict(int)  # In the order in which they came.
         self.seen = _NOTHING
         self.objects = 0  # Of this call.
         self.members: dict[str, Census] = {}
@@ -118,7 +118,7 @@ class Census:
     @property
     def values(self) -> int:
         """How many values this call has."""
-        return self.kinds.total() - (self.stored is not None)
+        return sum(self.kinds.values()) - (self.stored is not None)
 
     @property
     def kind(self) -> Kind | None:
@@ -229,7 +229,8 @@ class Census:
                 below._share(scope)
 
     def _absorb(self, other: Census) -> None:
-        self.kinds.update(other.kinds)
+        for kind, count in other.kinds.items():
+            self.kinds[kind] += count
         self.seen |= other.seen
         self.objects += other.objects
         if other.items:

@@ -116,7 +116,8 @@ def _decode(values: RawValues, new_count: Callable[[], _Count]) -> list[DecodedS
     guess = count.row_type()
     if is_all:
         return convert_json(guess, values, count.reading)
-    count = new_count()
+    if not count.knows_the_fields:  # The first records are counted again as they are read.
+        count = new_count()
     parts = convert_json(guess, values, replace(count.reading, observe=count.add))
     final = count.row_type()
     return parts if final.type == guess.type else convert_json(final, values, count.reading)

@@ -251,7 +251,9 @@ class Values:
 
     def places_of(self, names: Iterable[str]) -> list[int]:
         """The indexes of the `elements` that are under these names."""
-        return list(compress(range(len(self.keys)), map(set(names).__contains__, self.keys)))
+        chosen = bytes(map(set(names).__contains__, self.keys))
+        places: list[int] = np.flatnonzero(np.frombuffer(chosen, np.bool_)).tolist()
+        return places
 
     @cached_property
     def owners(self) -> Positions:

@@ -126,7 +126,7 @@ class ColumnReader:
             rescued += self._undeclared(values, others)
         if not columns:
             return pa.array([()] * count, struct.type), rescued
-        return pa.StructArray.from_arrays(columns, fields=list(struct.type)), rescued
+        return pa.StructArray.from_arrays(columns, type=struct.type), rescued
 
     def _bounded(self, name: str, column_type: ColumnType, values: Values) -> _Read:
         """Reads a top-level field. One long key above many small misfits is in all their paths."""
