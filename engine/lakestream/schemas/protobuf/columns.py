@@ -51,7 +51,7 @@ def codec(schema: ProtobufSchema, path: tuple[int, ...]) -> Codec:
     numbers = sum(max((f.number for f in m.field), default=0) for m in builder.file.message_type)
     if not builder.suits_bulk or not row.fields or numbers > _MAX_BULK_FIELD_NUMBERS:
         return Codec(row, parse)
-    return Codec(row, parse, BulkParser(builder.file))
+    return Codec(row, parse, BulkParser(builder.file.message_type))
 
 
 class _Message(Struct):

@@ -5,8 +5,9 @@ only canonical input, unless the message is flat: then nothing merges, and the l
 """
 
 from base64 import b64encode
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import deepcopy
+from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any, TypeAlias
 
@@ -15,7 +16,11 @@ import ptars
 import pyarrow as pa
 import pyarrow.compute as pc
 from google.protobuf.descriptor import FieldDescriptor as F
-from google.protobuf.descriptor_pb2 import FileDescriptorProto
+from google.protobuf.descriptor_pb2 import (
+    DescriptorProto,
+    FieldDescriptorProto,
+    FileDescriptorProto,
+)
 from google.protobuf.descriptor_pool import DescriptorPool
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
@@ -129,19 +134,24 @@ def _unknown_fields(message: Any) -> bytes:
 
 
 class BulkParser:
-    """Parses many values into structs. `UNKNOWN` is there, in base64, if any value has it."""
+    """Parses many values into structs, as the first of these messages of a stand-in.
 
-    def __init__(self, stand_in: FileDescriptorProto) -> None:
-        file = FileDescriptorProto.FromString(stand_in.SerializeToString())
+    A struct has the member `UNKNOWN`, in base64, if any of its values has unknown fields.
+    """
+
+    def __init__(self, stand_in: Sequence[DescriptorProto]) -> None:
+        self._root, self._messages = stand_in[0], {message.name: message for message in stand_in}
+        self._parsers: dict[str, BulkParser] = {}  # Of the root's fields, once they are needed.
+        file = FileDescriptorProto(name="bulk.proto", syntax="proto3", message_type=stand_in)
         # Three readings of the same bytes: as the values, as their merge, and as their encodings.
         for name, label in ("Batch", F.LABEL_REPEATED), ("Merged", F.LABEL_OPTIONAL):
             rows = file.message_type.add(name=name).field.add(name="rows", number=1, label=label)
-            rows.type, rows.type_name = rows.TYPE_MESSAGE, f".{ROOT}"
+            rows.type, rows.type_name = rows.TYPE_MESSAGE, f".{self._root.name}"
         raw = file.message_type.add(name="Raw")
         raw.field.add(name="rows", number=1, label=F.LABEL_REPEATED, type=F.TYPE_BYTES)
         linked = _link(file)
         messages = linked.message_types_by_name
-        self._is_flat = _is_flat(messages[ROOT])
+        self._is_flat = _is_flat(messages[self._root.name])
         batch = _link(_as_one_choice(file)) if self._is_flat else linked
         self._batch = GetMessageClass(batch.message_types_by_name["Batch"])
         self._merged = GetMessageClass(messages["Merged"])
@@ -163,8 +173,50 @@ class BulkParser:
         rows = self._rows(data if self._is_flat else known)
         if len(known) == len(whole):
             return rows
-        unknown = _in_base64(_suffixes(self._encodings(whole), self._encodings(known)))
-        return pa.StructArray.from_arrays([*rows.flatten(), unknown], [*rows.type.names, UNKNOWN])
+        columns, wholes = _columns(rows), self._encodings(whole)
+        if (unknown := _suffixes(wholes, self._encodings(known))) is not None:
+            columns[UNKNOWN] = _in_base64(unknown)
+        else:
+            columns |= self._with_nested_unknowns(wholes, known)
+        return pa.StructArray.from_arrays(list(columns.values()), list(columns))
+
+    def _with_nested_unknowns(self, wholes: pa.Array, known: bytes) -> dict[str, pa.Array]:
+        """Returns the columns that have unknown fields, and the values' own `UNKNOWN`."""
+        if not (nested := _nested(self._root)):
+            raise BadValue("a map's value has unknown fields")
+        outer, without = _columns(self._outer(wholes)), _columns(self._outer._rows(known))
+        columns = {UNKNOWN: outer[UNKNOWN]} if UNKNOWN in outer else {}
+        for field in nested:
+            name, encodings = field.name, outer[field.name]
+            if encodings.equals(without[name]):
+                continue
+            if name not in self._parsers:
+                self._parsers[name] = self._parser_of(self._messages[field.type_name[1:]])
+            if field.label == F.LABEL_REPEATED:
+                items = self._parsers[name](encodings.values)
+                columns[name] = pa.ListArray.from_arrays(encodings.offsets, items)
+            else:
+                rows = pa.array(np.arange(len(wholes)), mask=encodings.is_null().to_numpy(False))
+                columns[name] = self._parsers[name](encodings.fill_null(b"")).take(rows)
+        return columns
+
+    @cached_property
+    def _outer(self) -> "BulkParser":
+        """The parser that leaves the root's nested messages encoded."""
+        root = deepcopy(self._root)
+        for field in _nested(root):
+            field.type = field.TYPE_BYTES
+            field.ClearField("type_name")
+        return self._parser_of(root)
+
+    def _parser_of(self, root: DescriptorProto) -> "BulkParser":
+        return BulkParser(list(self._tree(root)))
+
+    def _tree(self, message: DescriptorProto) -> Iterator[DescriptorProto]:
+        yield message
+        for owner in message, *message.nested_type:
+            for field in _nested(owner):
+                yield from self._tree(self._messages[field.type_name[1:]])
 
     def _is_ready(self, data: bytes) -> bool:
         """Whether ptars can read the values as they are, and none has unknown fields."""
@@ -174,12 +226,22 @@ class BulkParser:
         return bool(message.SerializeToString() == before)
 
 
+def _nested(message: DescriptorProto) -> list[FieldDescriptorProto]:
+    """The fields that hold messages, but for maps, whose entries are named `.M0.F1Entry`."""
+    return [field for field in message.field if field.type_name.count(".") == 1]
+
+
+def _columns(rows: pa.Array) -> dict[str, pa.Array]:
+    return dict(zip(rows.type.names, rows.flatten(), strict=True))
+
+
 def _as_one_choice(flat: FileDescriptorProto) -> FileDescriptorProto:
     """Puts all fields in one oneof, so that a message keeps little besides its unknown fields."""
-    file = FileDescriptorProto.FromString(flat.SerializeToString())
-    root = next(message for message in file.message_type if message.name == ROOT)
+    file = deepcopy(flat)
+    root = file.message_type[0]
     root.ClearField("oneof_decl")
-    root.oneof_decl.add(name="choice")
+    if root.field:
+        root.oneof_decl.add(name="choice")
     for field in root.field:
         field.oneof_index = 0
     return file
@@ -189,14 +251,17 @@ def _read_rows(handler: Any, data: bytes) -> pa.Array:
     return handler.list_to_record_batch([data]).column(0).values
 
 
-def _suffixes(wholes: pa.Array, knowns: pa.Array) -> pa.Array:
-    """The unknown fields of each message, which the library writes after the known ones."""
+def _suffixes(wholes: pa.Array, knowns: pa.Array) -> pa.Array | None:
+    """The unknown fields of each message, which the library writes after the known ones.
+
+    It is None if a nested message has unknown fields.
+    """
     offsets, data = spans(wholes)
     cuts = np.repeat(offsets, 2)[:-1]
     cuts[1::2] += np.diff(spans(knowns)[0])
     halves = _binary(cuts, data)
     if not halves.take(np.arange(0, len(halves), 2)).equals(knowns):
-        raise BadValue("a nested message has unknown fields")
+        return None
     return halves.take(np.arange(1, len(halves), 2))
 
 

@@ -114,13 +114,18 @@ def logical_type(message: Any, struct: Struct) -> ColumnType:
     name = message.full_name
     if not struct.fields:
         present = scalars.PRESENT
-        return Scalar(present.type, partial(_whole, present.read), read_all=present.read_all)
+        read = partial(_whole, present.read)
+        return Scalar(
+            present.type, read, read_all=lambda a: present.read_array(struct.read_array(a))
+        )
     if any(field.has_presence or field.is_repeated for field in message.fields):
         return struct
     if name in _WRAPPERS and list(struct.by_name) == ["value"]:
         inner = struct.fields[0].column_type
         read = partial(_whole, lambda value: inner.read(value["value"]))
-        return Scalar(inner.type, read, read_all=lambda array: inner.read_array(array.flatten()[0]))
+        return Scalar(
+            inner.type, read, read_all=lambda array: struct.read_array(array).flatten()[0]
+        )
     signature = " ".join(f"{member.name}:{member.column_type.type}" for member in struct.fields)
     known = _BY_SIGNATURE.get((name, signature))
     if known is None:

@@ -315,6 +315,31 @@ def test_streams_with_nanoseconds_or_a_new_field_are_read_in_bulk(singly):
     assert singly == []
 
 
+def test_a_new_field_of_a_nested_message_is_read_in_bulk():
+    line = b"\x0a\x01a" + NEW_FIELD
+    values = [
+        delimited(12, b"") + delimited(12, line),
+        b"",
+        NEW_FIELD + delimited(16, line) + delimited(16, NEW_FIELD) + message(wrapped={"value": 5}),
+        delimited(19, NEW_FIELD) + message(by_name={"a": {"sku": "b"}}),
+    ]
+    assert taken_in_bulk(definitions.codec(Definition("PROTOBUF", ORDER), (0,)), values)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        delimited(17, NEW_FIELD),
+        delimited(12, delimited(5, NEW_FIELD)),
+        delimited(13, delimited(1, b"a") + delimited(2, NEW_FIELD)),
+    ],
+    ids=["time", "empty message", "map's value"],
+)
+def test_beside_it_a_new_field_of_any_other_message_is_rescued_too(data):
+    values = [data + delimited(16, NEW_FIELD)]
+    assert len(rescued_of(decode("PROTOBUF", ORDER, values).runs[0])[0]) == 2
+
+
 @pytest.mark.parametrize(
     "unknown",
     [NEW_FIELD, b"\x0d\x01\x02\x03\x04", b"\x10\x07", b"\x2b\x08\x09\x2c"],
