@@ -1,11 +1,10 @@
-"""Measures records decoded per CPU second: ten-field orders, all valid and with one bad, and then
-with a time in each, in microseconds and in nanoseconds.
+"""Measures records decoded per CPU second: ten-field orders that are all valid, with one bad, and
+with a value that is rescued.
 
 python -m benchmarks.decoding [RECORDS]
 """
 
 import asyncio
-import itertools
 import json
 import random
 import re
@@ -21,6 +20,7 @@ from lakestream.schemas.columns.rescued import column_of
 from lakestream.schemas.decoder import StreamDecoder
 from tests.support.decoding import avro, column, message_class, record
 
+ROUNDS = 15  # The streams take turns, and the fastest round of each counts.
 FIELDS = {
     "id": "long",
     "customer": "string",
@@ -65,49 +65,84 @@ DIRT = {
 }
 
 
-async def json_seconds(kind, values, columns, rescued):
+async def seconds_for(decoder, values, columns, rescued):
     """CPU seconds up to and including `__rescued`."""
-    definition = json.dumps(JSON_SCHEMA) if kind == "JSON_SCHEMA" else None
-    schema = StreamSchema(SchemaType(kind), definition, Framing.NONE)
-    decoder = StreamDecoder(None, topic="orders", namespace="shop", schema=schema)
     started = time.process_time()
     (run,) = (await decoder.values(values, columns)).runs
     texts = column_of(run.rescued, run.positions)
     seconds = time.process_time() - started
     if (len(texts), len(texts) - texts.null_count) != (len(values), rescued):
-        raise SystemExit(f"{kind}: the wrong values were rescued")
+        raise SystemExit(f"{decoder.schema.type}: the wrong values were rescued")
     return seconds
 
 
-async def json_rescue(count):
-    """Prints the rates of JSON with a rescued field, as shares of the rate of clean records."""
-    rng = random.Random(0)
-    clean = [json.dumps(order(rng, n), separators=(",", ":")).encode() for n in range(count)]
+def decoder_of(kind, definition):
+    schema = StreamSchema(SchemaType(kind), definition, Framing.NONE)
+    return StreamDecoder(None, topic="orders", namespace="shop", schema=schema)
+
+
+async def compare(format_name, what, decoder, clean, dirty, columns=None):
+    """Prints the rate of clean records, and as shares of it those with all and with 1% dirty."""
+    some = [clean[n] if n % 100 else dirty[n] for n in range(len(clean))]
+    streams = {0: column(clean), len(dirty): column(dirty), len(dirty[::100]): column(some)}
+    rounds = [
+        [await seconds_for(decoder, values, columns, n) for n, values in streams.items()]
+        for _ in range(ROUNDS)
+    ]
+    base, *others = map(min, zip(*rounds, strict=True))
+    shares = "".join(f"{base / seconds:>8.0%}" for seconds in others)
+    print(f"{format_name:<12}{what:<22}{len(clean) / base:>10,.0f}{shares}")
+
+
+async def json_rescue(orders):
+    clean = [json.dumps(row, separators=(",", ":")).encode() for row in orders]
     arrow = {"long": "int64", "double": "float64", "string": "string", "boolean": "bool"}
     table = [(name, arrow[kind]) for name, kind in FIELDS.items()]
     # Plain JSON has no column for a field only in a full table.
     part = pa.struct((f"f{n}", "int64") for n in range(33))
     full = table + [(f"part{n}", part) for n in range(30)]
-    print(f"{'format':<12}{'rescued':<22}{'clean':>10}{'in all':>8}{'in 1%':>8}")
-    for kind, (name, spoil) in itertools.product(("JSON", "JSON_SCHEMA"), DIRT.items()):
+    for name, spoil in DIRT.items():
+        dirty = [spoil(text, number) for number, text in enumerate(clean)]
         columns = pa.schema(full if name.startswith("no column") else table)
-        streams = {0: column(clean)}
-        for every in 1, 100:
-            values = [text if n % every else spoil(text, n) for n, text in enumerate(clean)]
-            streams[len(values[::every])] = column(values)
-        rounds = [
-            [await json_seconds(kind, values, columns, n) for n, values in streams.items()]
-            for _ in range(3)
-        ]
-        base, *others = map(min, zip(*rounds, strict=True))
-        shares = "".join(f"{base / seconds:>8.0%}" for seconds in others)
-        print(f"{kind:<12}{name:<22}{count / base:>10,.0f}{shares}")
+        await compare("JSON", name, decoder_of("JSON", None), clean, dirty, columns)
+        decoder = decoder_of("JSON_SCHEMA", json.dumps(JSON_SCHEMA))
+        await compare("JSON Schema", name, decoder, clean, dirty, pa.schema(table))
+
+
+async def protobuf_rescue(orders):
+    """The records are written under a schema that has one more field than the reader's."""
+    new = "string extra = 11;"
+    nested = PROTO.replace("string note", "message Note { string text = 1; } Note note")
+    for what, reader, writer, clean, dirty in [
+        ("no column", PROTO, PROTO.replace("}", new + "}"), {}, {"extra": "value"}),
+        (
+            "no column, nested",
+            nested,
+            nested.replace("}", new + "}", 1),
+            {"note": {"text": "leave at the door"}},
+            {"note": {"text": "leave at the door", "extra": "value"}},
+        ),
+    ]:
+        message = message_class(writer)
+        streams = (
+            [message(**row | own).SerializeToString() for row in orders] for own in (clean, dirty)
+        )
+        await compare("Protobuf", what, decoder_of("PROTOBUF", reader), *streams)
+
+
+async def rescue(count):
+    rng = random.Random(0)
+    orders = [order(rng, number) for number in range(count)]
+    print(f"{'format':<12}{'rescued':<22}{'clean':>10}{'in all':>8}{'in 1%':>8}")
+    await json_rescue(orders)
+    await protobuf_rescue(orders)
+    for clean, fine in zip(timed(orders, 123_456_000), timed(orders, 123_456_789), strict=True):
+        name, kind, definition, values = clean
+        await compare(name, "nanoseconds", decoder_of(kind, definition), values, fine[-1])
 
 
 async def rate(kind, definition, values, bad):
-    schema = StreamSchema(SchemaType(kind), definition, Framing.NONE)
-    decoder = StreamDecoder(None, topic="orders", namespace="shop", schema=schema)
-    data, rates = column(values), []
+    decoder, data, rates = decoder_of(kind, definition), column(values), []
     for _ in range(6):
         started = time.process_time()
         decoded = await decoder.values(data)
@@ -118,12 +153,12 @@ async def rate(kind, definition, values, bad):
 
 
 async def main(count):
-    await json_rescue(min(count, 32_768))
+    await rescue(min(count, 32_768))
     rng = random.Random(0)
     orders = [order(rng, number) for number in range(min(count, 10_000))]
     texts = [json.dumps(row, separators=(",", ":")).encode() for row in orders]
     message = message_class(PROTO)
-    print(f"{'format':<12}{'clean':>12}{'one bad':>12}")
+    print(f"\n{'format':<12}{'clean':>12}{'one bad':>12}")
     for kind, definition, distinct in [
         ("JSON", None, texts),
         ("JSON_SCHEMA", json.dumps(JSON_SCHEMA), texts),
@@ -134,7 +169,6 @@ async def main(count):
         clean = await rate(kind, definition, values, 0)
         values[count // 2] = values[count // 2][:-1]
         print(f"{kind:<12}{clean:>12,.0f}{await rate(kind, definition, values, 1):>12,.0f}")
-    await times(orders, count)
 
 
 def timed(orders, nanos):
@@ -160,26 +194,6 @@ def timed(orders, nanos):
     stamps = ({"created": {"seconds": at, "nanos": nanos}} for at in seconds)
     pairs = zip(orders, stamps, strict=True)
     yield "Protobuf", "PROTOBUF", text, [message(**a | b).SerializeToString() for a, b in pairs]
-
-
-async def times(orders, count):
-    print(f"\n{'with a time':<12}{'micros':>12}{'nanos':>12}{'share':>8}")
-    for clean, fine in zip(timed(orders, 123_456_000), timed(orders, 123_456_789), strict=True):
-        name, kind, definition, _ = clean
-        schema = StreamSchema(SchemaType(kind), definition, Framing.NONE)
-        decoder = StreamDecoder(None, topic="orders", namespace="shop", schema=schema)
-        inputs = [column(v[n % len(v)] for n in range(count)) for *_, v in (clean, fine)]
-        rates = [], []
-        for _ in range(6):
-            for data, found, without in zip(inputs, rates, (count, 0), strict=True):
-                started = time.process_time()
-                (run,) = (await decoder.values(data)).runs
-                rescued = column_of(run.rescued, run.positions)
-                found.append(count / (time.process_time() - started))
-                if (len(run.rows), rescued.null_count) != (count, without):
-                    raise SystemExit(f"{name}: the wrong rows came out")
-        micros, nanos = (statistics.median(found[1:]) for found in rates)
-        print(f"{name:<12}{micros:>12,.0f}{nanos:>12,.0f}{nanos / micros:>8.0%}")
 
 
 if __name__ == "__main__":
