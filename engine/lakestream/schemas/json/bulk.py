@@ -13,8 +13,9 @@ import pyarrow as pa
 
 from lakestream.api.units import MIB
 from lakestream.schemas import json_text
+from lakestream.schemas.columns.buffers import spans
 from lakestream.schemas.columns.convert import DecodedSlice, can_outgrow, check_cells
-from lakestream.schemas.columns.decoded import BadRecord, Positions, RawValues, spans
+from lakestream.schemas.columns.decoded import BadRecord, Positions, RawValues
 from lakestream.schemas.columns.half_pairs import Cut
 from lakestream.schemas.columns.rescue import Rescuer
 from lakestream.schemas.columns.rescued import Cause, Rescued, among
@@ -139,8 +140,9 @@ class _Converter:
             part, refused = self._typed(step)
             parts += [part] if part else []
             left.append(step.positions[refused])
-        others = values.take(np.searchsorted(values.positions, np.concatenate(left)))
-        return _merged([*parts, *map(self._untyped, steps(others))])
+        if len(others := np.concatenate(left)):
+            parts += map(self._untyped, steps(values.at(others)))
+        return _merged(parts)
 
     def _typed(self, step: RawValues) -> tuple[DecodedSlice | None, list[int] | slice]:
         """Reads the records that the typed parser takes, and returns the indexes of the others."""
@@ -153,10 +155,12 @@ class _Converter:
             if not self._is_tried:  # A few records show the parser what to expect.
                 self._is_tried = True
                 self._parse(_slice(step, 0, _EXAMPLES))
+                if not self._parser.is_useful:
+                    return None, slice(None)
             records, shape, refused = self._parse(step)
             if not records:
                 return None, refused
-            positions = np.delete(step.positions, refused)
+            positions = np.delete(step.positions, refused) if refused else step.positions
             return self._read(Values(records, shape), step, positions), refused
         except (NeedsAnotherParser, ValueError, RecursionError):
             self._parser.keep_texts_of_doubles()
