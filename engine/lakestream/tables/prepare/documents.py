@@ -69,10 +69,10 @@ class Documents:
         flat = _flat(self.decoder)
         values = await flat.values(records["value"], None, records["headers"])
         keys = await flat.keys(records["key"], None, records["headers"])
-        reader, bad = DocumentReader(), dict(values.bad)
-        texts = await asyncio.to_thread(self._rewritten, values, keys, reader, bad, len(records))
         rules = self.decoder.rules
-        rules = replace(rules, hints={**reader.hints(columns, rules.hints), **rules.hints})
+        reader, bad = DocumentReader(columns, rules.hints), dict(values.bad)
+        texts = await asyncio.to_thread(self._rewritten, values, keys, reader, bad, len(records))
+        rules = replace(rules, hints={**reader.hints(), **rules.hints})
         plain = replace(self.decoder, schema=StreamSchema(SchemaType.JSON), rules=rules)
         decoded = await plain.values(texts, columns)
         refused = sorted(BadRecord(*each) for each in (dict(decoded.bad) | bad).items())

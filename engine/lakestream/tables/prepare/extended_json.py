@@ -4,6 +4,7 @@ A date, a decimal or bytes have no form of their own there, so their fields get 
 """
 
 import base64
+import functools
 import json
 import math
 import re
@@ -21,7 +22,7 @@ from lakestream.schemas.columns.names import field_name
 from lakestream.schemas.columns.scalars import UTC_TIMESTAMP
 from lakestream.schemas.errors import OverLimit
 from lakestream.schemas.limits import MAX_TEXT_DEPTH
-from lakestream.tables.toolkit.columns import kind
+from lakestream.tables.toolkit.columns import kind, leaves
 
 _MAX_HINTS = 100  # In one slice. With more, the names are likely to be data.
 _MAX_PATHS = 100_000
@@ -35,9 +36,12 @@ _Typed = tuple[Any, pa.DataType | None]  # A plain value, and the type that it d
 
 
 class DocumentReader:
-    """Reads documents, and notes the types of their fields."""
+    """Reads documents for a table with these columns and hints, and notes their fields' types."""
 
-    def __init__(self) -> None:
+    def __init__(self, columns: pa.Schema, given: Hints) -> None:
+        self._columns, self._hinted = columns, tuple(f"{name}." for name in given)
+        self._has_bytes = any(pa.binary() in leaves(column.type) for column in columns)
+        self._holds_bytes = functools.lru_cache(_MAX_PATHS)(self._is_of_bytes)
         self._types: dict[_Path, set[pa.DataType | None]] = defaultdict(set)
 
     def read(self, document: dict[str, Any]) -> dict[str, Any]:
@@ -55,21 +59,22 @@ class DocumentReader:
         plain, type_ = typed
         if type_ == UTC_TIMESTAMP and (moment := iso_text.parse_moment(plain)):
             plain = (moment.micros - (moment.offset or 0)) // 1000
+        elif type_ == pa.binary() and (subtype := _parts_of(value)[1]).strip("0"):
+            return {"$binary": plain, "$type": subtype.lower().zfill(2)}
         return plain if type_ == _PLAIN_NUMBER else {min(value): plain}
 
-    def hints(self, columns: pa.Schema, given: Hints) -> Hints:
+    def hints(self) -> Hints:
         """Hints for the fields without a column or a hint, whose values all had one such type."""
-        hints, prefixes = {}, tuple(f"{name}." for name in given)
+        hints = {}
         for path, seen in self._types.items():
             types = seen - {_PLAIN_NUMBER} if EXACT_NUMBER in seen else seen
             names = [name for name in path if name is not None]
             if len(types) > 1 or (type_ := next(iter(types))) in (None, _PLAIN_NUMBER):
                 continue
-            name = ".".join(names)
-            if not _has_column(columns, names) and not f"{name}.".startswith(prefixes):
+            if not _has_column(self._columns, names) and not self._is_hinted(names):
                 while path[-1] is None:
                     path, type_ = path[:-1], pa.list_(type_)
-                hints[name] = Hint(type_)
+                hints[".".join(names)] = Hint(type_)
         return hints if len(hints) <= _MAX_HINTS else dict(list(hints.items())[:_MAX_HINTS])
 
     def _plain(self, value: Any, path: _Path) -> Any:
@@ -81,14 +86,30 @@ class DocumentReader:
         type_ = _PLAIN_NUMBER if type(value) in (int, Decimal, float) else None
         if type(value) is dict:
             if typed := _unwrapped(value):
-                value, type_ = typed
+                is_binary = "$binary" in value and self._has_bytes and self._holds_bytes(path)
+                # A UUID is text, except among other bytes.
+                value, type_ = (_parts_of(value)[0], pa.binary()) if is_binary else typed
             else:
                 value = {name: self._plain(item, (*path, name)) for name, item in value.items()}
         if path in self._types or len(self._types) < _MAX_PATHS:
             self._types[path].add(type_)
         if type(value) is float and not math.isfinite(value):
             return msgspec.Raw(json.dumps(value).encode())
+        is_text = type(value) is str and type_ in (None, EXACT_NUMBER)
+        if self._has_bytes and is_text and self._holds_bytes(path):
+            # The decoder reads such a column from base64, which an ObjectId or a word may resemble.
+            return base64.b64encode(value.encode(errors="surrogatepass")).decode()
         return value
+
+    def _is_hinted(self, names: list[str]) -> bool:
+        return f"{'.'.join(names)}.".startswith(self._hinted)
+
+    def _is_of_bytes(self, path: _Path) -> bool:
+        """Whether earlier documents gave this place a binary column."""
+        type_: pa.DataType | None = pa.struct(self._columns)
+        for name in path:
+            type_ = None if type_ is None else _below(type_, name)
+        return type_ == pa.binary() and not self._is_hinted([n for n in path if n is not None])
 
 
 def _unwrapped(value: dict[str, Any]) -> _Typed | None:
@@ -136,6 +157,21 @@ def _binary(data: str, subtype: str) -> _Typed:
     return data, pa.binary()
 
 
+def _parts_of(wrapper: dict[str, Any]) -> tuple[str, str]:
+    """The base64 and the subtype of a `$binary`."""
+    data = wrapper["$binary"]
+    return (data, wrapper["$type"]) if type(data) is str else (data["base64"], data["subType"])
+
+
+def _below(type_: pa.DataType, name: str | None) -> pa.DataType | None:
+    """The type of a member, or of the items if `name` is None."""
+    if name is None:
+        return type_.value_type if kind(type_) == "list" else None
+    if kind(type_) == "struct":
+        return next((member.type for member in type_ if field_name(member.name) == name), None)
+    return type_.item_type if kind(type_) == "map" else None
+
+
 def _has_column(columns: pa.Schema, names: list[str]) -> bool:
     type_: pa.DataType | None = pa.struct(columns)
     for name in names:
@@ -143,7 +179,7 @@ def _has_column(columns: pa.Schema, names: list[str]) -> bool:
             type_ = type_.value_type
         if type_ is None or kind(type_) != "struct":
             break
-        type_ = next((member.type for member in type_ if field_name(member.name) == name), None)
+        type_ = _below(type_, name)
     return type_ is not None
 
 

@@ -1,6 +1,7 @@
 """The events of Debezium's MongoDB connector give a row for each document."""
 
 import json
+import uuid
 from datetime import UTC, datetime
 from decimal import Decimal
 
@@ -68,9 +69,11 @@ async def test_extended_json_becomes_ordinary_columns(iceberg, form):
         assert row["__rescued"] is None
 
 
-async def test_values_beyond_their_columns_are_rescued(iceberg):
+# The default mode writes a bare NaN, which is no JSON.
+@pytest.mark.parametrize("nan", [float("nan"), {"$numberDouble": "NaN"}])
+async def test_values_beyond_their_columns_are_rescued(iceberg, nan):
     await iceberg.declare(**DEBEZIUM)
-    odd = {"at": {"$date": 2**60}, "n": {"$numberDecimal": "1E+100"}, "x": {"$numberDouble": "NaN"}}
+    odd = {"at": {"$date": 2**60}, "n": {"$numberDecimal": "1E+100"}, "x": nan}
     await iceberg.deliver(event("c", 1, odd), event("c", 2, {"n": {"$numberDecimal": "NaN"}}))
     first, second = (json.loads(t, parse_float=Decimal) for t in await iceberg.column("__rescued"))
     assert (first["at"][:9], first["n"], second) == ("+36536598", 10**100, {"n": "NaN"})
@@ -86,6 +89,31 @@ async def test_each_id_has_its_own_row_whatever_its_type(lake):
     respelled = {"a": {"$numberLong": "1"}, "b": {"$date": MILLIS}}
     await lake.deliver(event("d", respelled), record(None, {"id": "1"}))
     assert (await lake.column("v"), (await lake.status()).state) == ([3, 11], "RUNNING")
+
+
+async def test_binary_ids_differ_by_their_subtypes(iceberg):
+    def event_of(op, subtype):
+        """The key is relaxed JSON, while the document is strict."""
+        value, _ = payload(op, {"$binary": "/w==", "$type": subtype}, {"v": subtype})
+        key = {"id": json.dumps({"$binary": {"base64": "/w==", "subType": subtype}})}
+        return record(value | {"after": None} if op == "d" else value, key)
+
+    await iceberg.declare(**DEBEZIUM)
+    await iceberg.deliver(*(event_of("r", subtype) for subtype in ("00", "03", "80")))
+    await iceberg.deliver(event_of("d", "03"))
+    assert await iceberg.column("v") == ["00", "80"]
+
+
+async def test_text_in_a_field_of_bytes_is_not_taken_for_base64(iceberg):
+    def fields(value):
+        return {"v": value, "in": [{"v": value}], "hinted": "AP8="}
+
+    texts = ["null", "", "é", {"$oid": OID}, {"$numberDecimal": "Infinity"}, FORMS["strict"][4]]
+    await iceberg.declare(columns=[{"name": "hinted", "type": "binary"}], **DEBEZIUM)
+    await iceberg.deliver(event("c", 0, fields(FORMS["strict"][3])))
+    await iceberg.deliver(*(event("c", n, fields(text)) for n, text in enumerate(texts, 1)))
+    held = [b"\0\xff", b"null", b"", "é".encode(), OID.encode(), b"Infinity", uuid.UUID(UUID).bytes]
+    assert await iceberg.column("v", "in", "hinted") == [(v, [{"v": v}], b"\0\xff") for v in held]
 
 
 @pytest.mark.parametrize("key", [["_id"], ["id"], ["__key"]])
