@@ -1,6 +1,6 @@
 """The records that Debezium sends for a PostgreSQL table with the default replica identity.
 
-tests/ecosystem/test_debezium.py holds the real connector to the same results.
+tests/ecosystem/debezium/ holds the real connectors to the same results.
 """
 
 import itertools
@@ -79,7 +79,7 @@ class SourceLog:
         place = {
             "postgresql": {"lsn": n, "txId": n, "sequence": json.dumps([str(n - 1), str(n)])},
             # The file's number gains a digit, and the position starts again in each file.
-            "mysql": {"file": f"bin.{999_999 + n // 2}", "pos": 4 + n % 2, "row": 0},
+            "mysql": {"file": f"bin.{999_999 + n // 2}", "pos": 4 + n % 2, "row": 0, "gtid": None},
             "sqlserver": {"commit_lsn": lsn, "change_lsn": lsn, "event_serial_no": 1},
         }.get(self._connector, {})
         source = {"connector": self._connector, "table": "t", "ts_ms": self._at, **place, **said}

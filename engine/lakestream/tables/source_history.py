@@ -16,6 +16,15 @@ class Place(Value, frozen=True):
     source_ms: int = 0  # When the source made the change,
     sent_ms: int = 0  # and when the connector read it. An event that is sent again has a later one.
     snapshot: bool = False  # It is a row of a snapshot of the whole table, which `source_ms` names.
+    binlog: bool = False  # The source is MySQL or MariaDB.
+    began: bool = (
+        False  # `source_ms` is when its statement began, which may be long before its turn.
+    )
+
+    @property
+    def logged_ms(self) -> int:
+        """No change that the source's log has before this one has a later `source_ms`."""
+        return max(self.source_ms, self.sent_ms) if self.began else self.source_ms
 
     def precedes(self, other: "Place") -> bool:
         """Whether the source made this change before the other."""
@@ -35,7 +44,7 @@ class Place(Value, frozen=True):
         """By the clocks. A database that was restored or replaced starts its log anew."""
         if self.sent_ms and self.sent_ms <= other.sent_ms:
             return True
-        return self.source_ms <= other.source_ms
+        return self.source_ms <= other.logged_ms
 
     def repeats(self, other: "Place") -> bool:
         """Whether both have one place in the source's log, as the rows of one snapshot do."""

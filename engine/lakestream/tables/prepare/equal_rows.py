@@ -3,8 +3,12 @@
 A row that was written before its source table was altered may differ from its `before`: it lacks
 the default of an added column, and the source converted a retyped one by rules of its own. Only
 such a row is matched loosely, in only those columns, and only if no row is equal.
+
+MySQL spells a JSON value in one way in a snapshot, and in another in its log. So where no row is
+equal, such texts are compared by their values.
 """
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,8 +28,9 @@ from lakestream.tables.toolkit.cast import as_array, mask_of
 from lakestream.tables.toolkit.columns import METADATA_NAMES, POSITION, RESCUED, TIMESTAMP, kind
 from lakestream.tables.toolkit.keys import KeySet
 
-# The tiers of likeness. A sink may give a null list, map or struct back as an empty one.
-_EXACT, _BUT_FOR_EMPTY, _BUT_FOR_ADDED, _BUT_FOR_RETYPED = range(4)
+# The tiers of likeness. A sink may give a null list, map or struct back as an empty one,
+# which is a difference of form, as is another spelling of JSON.
+_EXACT, _BUT_FOR_FORM, _BUT_FOR_ADDED, _BUT_FOR_RETYPED = range(4)
 _EMPTY_MEMBER = re.compile(r'"[^"]*":null,|,?"[^"]*":null')
 _ROWS_AT_ONCE = 8192
 
@@ -68,6 +73,25 @@ def keys_of(rows: pa.Table) -> list[RowKey]:
     return list(zip(*(rows[name].cast(pa.int64()).to_pylist() for name in POSITION), strict=True))
 
 
+def _is_json(column: pa.ChunkedArray) -> bool:
+    """Whether it has texts, and all are JSON. Events without a schema do not say more."""
+    if column.type != pa.string() or column.null_count == len(column):
+        return False
+    return all(_in_one_spelling(text.as_py()) for text in column.drop_null())
+
+
+def _in_one_spelling(text: str) -> str | None:
+    """None if it is not JSON. The log has all the digits of a large double."""
+
+    def number(digits: str) -> float:
+        return int(value) if (value := float(digits)).is_integer() else value
+
+    try:
+        return json.dumps([json.loads(text, parse_float=number)], sort_keys=True)
+    except (ValueError, RecursionError):
+        return None
+
+
 @dataclass(eq=False)
 class _Bucket:
     """The `before`s that look alike in one view, and the rows that look like them."""
@@ -96,7 +120,14 @@ class _Bucket:
 class Matcher:
     """Is shown all rows, of which it keeps no more than its `before`s can need."""
 
-    def __init__(self, befores: pa.Table, wanted: Sequence[Wanted], columns: Mapping[str, Column]):
+    def __init__(
+        self,
+        befores: pa.Table,
+        wanted: Sequence[Wanted],
+        columns: Mapping[str, Column],
+        *,
+        respelled: bool,
+    ) -> None:
         self._wanted = wanted
         self._altered = {name: c for name, c in columns.items() if c.added_ms or c.retyped_ms}
         self._shapes: dict[tuple[str, ...], list[int]] = defaultdict(list)
@@ -105,11 +136,13 @@ class Matcher:
         self._views: dict[_View, dict[tuple[object, ...], _Bucket]] = {}
         self._buckets: list[list[tuple[int, _Bucket]]] = [[] for _ in wanted]
         self._containers = {f.name for f in befores.schema if kind(f.type)}
+        self._json = {n for n in befores.column_names if respelled and _is_json(befores[n])}
         # Columns by which Arrow can rule rows out.
         self._steady = [
             column.name
             for column in befores.schema
             if not kind(column.type) and not pa.types.is_floating(column.type)
+            if column.name not in self._json
             if column.name not in self._altered and all(column.name in n for n in self._shapes)
         ]
         self._candidates = KeySet(befores.select(self._steady)) if self._steady else None
@@ -178,7 +211,7 @@ class Matcher:
                 take(number, _EXACT)
         for number in order:
             if number not in found:
-                take(number, _BUT_FOR_EMPTY)
+                take(number, _BUT_FOR_FORM)
         loose = [n for n in order if n not in found and take(n, _BUT_FOR_ADDED)]
         for number in order:
             if number not in found:
@@ -195,8 +228,8 @@ class Matcher:
         views: list[_View] = []
         for names in self._shapes:
             views.append((_EXACT, names, frozenset()))
-            if self._containers or altered:
-                views.append((_BUT_FOR_EMPTY, names, frozenset()))
+            if self._containers or self._json or altered:
+                views.append((_BUT_FOR_FORM, names, frozenset()))
             if not lacking.isdisjoint(names):
                 views.append((_BUT_FOR_ADDED, names, lacking))
             if not (altered - lacking).isdisjoint(names):
@@ -210,6 +243,8 @@ class Matcher:
         seen: list[object] = []
         for name in (name for name in names if name not in ignored):
             value, rescued = cells[name]
+            if value and name in self._json:
+                value = _in_one_spelling(json.loads(value)) or value
             # A retyped column's nearest value may be the very one that the source made.
             is_near = value and name in self._altered and self._altered[name].retyped_ms
             seen += (self._unless_empty(name, value), b"" if is_near else rescued)

@@ -47,7 +47,8 @@ def matches_of(prepared: PreparedBlock, table: Iterable[pa.Table]) -> Matches:
         Wanted(befores.names[position], cells, key[2], afters.get(position) == digest_of(cells))
         for position, cells, key in zip(positions, cells_of(rows), keys_of(rows), strict=True)
     ]
-    matcher = Matcher(rows, wanted, prepared.record_keys.source.columns)
+    respelled = any(place.binlog for place in befores.places.values())
+    matcher = Matcher(rows, wanted, prepared.record_keys.source.columns, respelled=respelled)
     own = [ranks[position] for position in writes.positions.tolist()]
     matcher.look_at(writes.rows.take(np.argsort(np.array(own, np.int64))), stored=False)
     for piece in table:

@@ -14,7 +14,7 @@ from lakestream.tables.toolkit.columns import kind
 
 _TABLE = ("name", "db", "schema", "table", "collection")
 _OF_SNAPSHOT = ("connector", "version", "snapshot")
-_TEXTS = (*_TABLE, "sequence", "file", "commit_lsn", "change_lsn", *_OF_SNAPSHOT)
+_TEXTS = (*_TABLE, "sequence", "file", "gtid", "commit_lsn", "change_lsn", *_OF_SNAPSHOT)
 _NUMBERS = ("ts_ms", "lsn", "txId", "pos", "row", "event_serial_no")
 _OF_RECORD = ("partition", "offset", "timestamp")
 _SENT = "sent_ms"
@@ -60,7 +60,7 @@ def are_newer_than(records: pa.Table, sources: Sequence[DecodedRun], place: Plac
         earlier = (partitions == place.partition) & (offsets < place.offset)
         return not (earlier | (times <= place.timestamp)).any()
     for run in sources:
-        for name, time in ("ts_ms", place.source_ms), (_SENT, place.sent_ms):
+        for name, time in ("ts_ms", place.logged_ms), (_SENT, place.sent_ms):
             if not time or name not in run.rows.column_names or run.rows[name].null_count:
                 return False
             if pc.min(run.rows[name]).as_py() <= time:
@@ -77,6 +77,7 @@ def places_of(records: pa.Table, sources: Sequence[DecodedRun]) -> dict[int, Pla
         for position, source, *record in zip(run.positions.tolist(), said, *own, strict=True):
             partition, offset, timestamp = record
             last_commit = _LAST_COMMIT.match(source.get("sequence") or "")
+            binlog = bool(source.get("file"))
             places[position] = Place(
                 partition,
                 offset,
@@ -88,6 +89,9 @@ def places_of(records: pa.Table, sources: Sequence[DecodedRun]) -> dict[int, Pla
                 source.get("ts_ms") or 0,
                 source.get(_SENT) or 0,
                 _is_of_snapshot(source),
+                binlog,
+                # With a GTID, Debezium gives the time of the commit.
+                began=binlog and not source.get("gtid"),
             )
     return dict(sorted(places.items()))
 

@@ -58,7 +58,7 @@ def among(
 
 
 def _was_sent_before(place: Place, last: Place) -> bool:
-    if place.source_ms > last.source_ms + _CLOCK_SLACK_MS:
+    if place.source_ms > last.logged_ms + _CLOCK_SLACK_MS:
         return False
     if place.transaction == last.transaction:
         return place.log < last.log

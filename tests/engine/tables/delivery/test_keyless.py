@@ -118,6 +118,36 @@ async def test_events_that_connect_sends_again_change_nothing(iceberg, connector
     assert await rows(iceberg, "id") == [1, 2, 2, 2]
 
 
+async def test_mysql_sends_again_what_began_after_its_last_event(iceberg):
+    log = SourceLog("mysql", keyed=False)
+    events = [log.insert(1), log.insert(2), log.insert(3, ts_ms=T0 - 30_000)]
+    await iceberg.declare(**DEBEZIUM)
+    await iceberg.deliver(*sent_by("a", *events))
+    await iceberg.deliver(*sent_by("b", *events, later_ms=60_000))
+    assert await rows(iceberg, "id") == [1, 2, 3]
+    anew = SourceLog("mysql", keyed=False, at=T0 + 90_000)
+    await iceberg.deliver(*sent_by("c", anew.insert(4)))
+    assert await rows(iceberg, "id") == [1, 2, 3, 4]
+
+
+async def test_mysql_spells_json_in_one_way_in_a_snapshot_and_in_another_in_its_log(lake):
+    log = SourceLog("mysql", keyed=False)
+    spellings = {
+        '{"a": [null, {"é": "😀"}], "b": 1}': '{"a":[null,{"é":"😀"}],"b":1}',
+        "[1e300]": f"[{int(1e300)}]",
+        "[1.0, 1e-7]": "[1.0,1.0E-7]",
+        "[1, 2]": "[1,2]",
+    }
+    kept = ["[1, 2]", "[9007199254740993]", "no JSON"]
+    await lake.declare(**DEBEZIUM)
+    await lake.deliver(*(log.insert(1, text, op="r") for text in (*spellings, *kept)))
+    await lake.deliver(*(log.delete(1, text) for text in (*spellings.values(), f"[{2**53}]")))
+    assert await rows(lake, "v") == sorted(kept, key=str)
+    await lake.deliver(log.insert(1, "[1,2]"))
+    await lake.deliver(log.delete(1, "[1,2]"))  # An equal row comes first.
+    assert await rows(lake, "v") == sorted(kept, key=str)
+
+
 async def test_a_last_insert_that_comes_again_is_known_by_the_connectors_run(iceberg):
     log = SourceLog(keyed=False)
     insert = log.insert(1)

@@ -77,8 +77,27 @@ async def test_truncates_that_connect_sends_again_remove_nothing(iceberg, again_
         assert await iceberg.by_id() == {2: "a"}
 
 
-async def test_a_database_that_starts_its_log_anew_is_not_taken_for_the_past(iceberg):
-    log, restored = SourceLog(), SourceLog(at=T0 + 60_000)
+async def test_mysql_dates_a_truncation_from_before_its_wait_for_a_lock(iceberg):
+    log = SourceLog("mysql")
+    events = [log.insert(1), log.event("t", ts_ms=T0 - 30_000), log.insert(2)]
+    await iceberg.declare(**DEBEZIUM)
+    await iceberg.deliver(*events)
+    for event in sent_by("second", *events, later_ms=60_000):
+        await iceberg.deliver(event)
+        assert await iceberg.by_id() == {2: "a"}
+
+
+async def test_a_replica_with_gtids_goes_on_while_the_connector_is_behind(iceberg):
+    log, replica = SourceLog("mysql"), SourceLog("mysql", at=T0 + 5000)
+    events = log.event("t", number=9, gtid="a:1"), replica.insert(1, gtid="a:2")
+    await iceberg.declare(**DEBEZIUM)
+    await iceberg.deliver(*sent_by("", *events, later_ms=60_000))
+    assert await iceberg.by_id() == {1: "a"}
+
+
+@pytest.mark.parametrize("connector", ["postgresql", "mysql"])
+async def test_a_database_that_starts_its_log_anew_is_not_taken_for_the_past(iceberg, connector):
+    log, restored = SourceLog(connector), SourceLog(connector, at=T0 + 60_000)
     await iceberg.declare(**DEBEZIUM)
     await iceberg.deliver(*(log.insert(n) for n in range(5)), log.event("t"))
     await iceberg.deliver(restored.insert(7))
