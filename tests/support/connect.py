@@ -1,4 +1,4 @@
-"""A Kafka Connect worker in distributed mode, with Debezium's PostgreSQL connector.
+"""A Kafka Connect worker in distributed mode, with one of Debezium's connectors.
 
 with Postgres(settings=LOGICAL) as source, ConnectWorker(broker.address) as worker:
     worker.run_connector("shop", debezium_postgres(source))
@@ -11,18 +11,25 @@ from tests.support.jvm import KAFKA, java
 from tests.support.servers import Server
 from tests.support.waiting import until
 
-DEBEZIUM = "3.7.1.Final"
 LOGICAL = {"wal_level": "logical"}  # What Debezium needs of PostgreSQL.
 PATIENCE = 240
 
-_ARTIFACTS = (
-    f"org.apache.kafka:connect-runtime:{KAFKA}",
-    f"org.apache.kafka:connect-json:{KAFKA}",
-    f"org.apache.kafka:connect-transforms:{KAFKA}",
-    f"io.debezium:debezium-connector-postgres:{DEBEZIUM}",
-    "org.slf4j:slf4j-api:2.0.17",
-    "org.slf4j:slf4j-simple:2.0.17",
-)
+# Of Debezium, and of Connect. Debezium 3.6 needs a class that Kafka 4.4 no longer has.
+_VERSIONS = {
+    "postgres": ("3.7.1.Final", KAFKA),
+    "mysql": ("3.7.1.Final", KAFKA),
+    "mongodb": ("3.6.1.Final", "4.3.2"),
+}
+
+
+def connect_artifacts(connector):
+    debezium, kafka = _VERSIONS[connector]
+    return (
+        *(f"org.apache.kafka:connect-{name}:{kafka}" for name in ("runtime", "json", "transforms")),
+        f"io.debezium:debezium-connector-{connector}:{debezium}",
+        "org.slf4j:slf4j-api:2.0.17",
+        "org.slf4j:slf4j-simple:2.0.17",
+    )
 
 
 def debezium_postgres(server, database="postgres", prefix="pg"):
@@ -49,6 +56,7 @@ class ConnectWorker(Server):
         self,
         bootstrap,
         *,
+        connector="postgres",
         group="connect-cluster",
         config_topic="connect-configs",
         offset_topic="connect-offsets",
@@ -56,6 +64,8 @@ class ConnectWorker(Server):
         settings=None,
     ):
         super().__init__()
+        self.variables = {"LC_ALL": "C.UTF-8"}  # As the guide asks for MySQL.
+        self._artifacts = connect_artifacts(connector)
         properties = {
             "bootstrap.servers": bootstrap,
             "group.id": group,
@@ -74,7 +84,7 @@ class ConnectWorker(Server):
 
     def command(self):
         main = "org.apache.kafka.connect.cli.ConnectDistributed"
-        return java(_ARTIFACTS, main, "worker.properties")
+        return java(self._artifacts, main, "worker.properties")
 
     def answers(self):
         return self._gets("/health")

@@ -22,6 +22,8 @@ PACKAGES = {
     "helm": "kubernetes-helm",
     "lua": "lua",
 }
+# Only `long` tests need these, so they are not installed ahead with the others.
+LONG_PACKAGES = {"mysqld": "mysql=8.4", "mongod": "mongodb=8.0"}
 
 
 def cache_folder():
@@ -43,7 +45,7 @@ async def _install(spec, prefix):
 @functools.cache
 def _installed(name):
     """The program's path, or why it cannot be had."""
-    spec = PACKAGES[name]
+    spec = (PACKAGES | LONG_PACKAGES)[name]
     prefix = cache_folder() / f"{name}-{hashlib.sha256(spec.encode()).hexdigest()[:8]}"
     try:
         prefix.parent.mkdir(parents=True, exist_ok=True)
@@ -61,7 +63,7 @@ def _installed(name):
 
 
 def program(name):
-    """The path of a program in PACKAGES. Without it the test is skipped, or fails when CI=true."""
+    """The path of a program named above. Without it the test is skipped, or fails when CI=true."""
     found = _installed(name)
     return found if isinstance(found, Path) else _go_without(found)
 

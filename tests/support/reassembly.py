@@ -18,20 +18,21 @@ _read = json.JSONDecoder(parse_float=Decimal)
 def reassembled(table):
     """The record of each row of an Arrow table that has the column `__rescued`."""
     fields = pa.struct(field for field in table.schema if field.name not in _OWN_COLUMNS)
-    records = []
-    for row in table.to_pylist():
-        holder = [_value(fields, row)]
-        rescued = _read.decode(row["__rescued"] or "{}")
-        paths = [([0, *_steps(path)], value) for path, value in rescued.items()]
-        for (*way, last), value in sorted(paths, key=lambda each: len(each[0])):
-            place = holder
-            for step in way:
-                if isinstance(place, dict) and place.get(step) is None:
-                    place[step] = {}
-                place = place[step]
-            place[last] = value
-        records.append(holder[0])
-    return records
+    return [with_rescued(_value(fields, row), row["__rescued"]) for row in table.to_pylist()]
+
+
+def with_rescued(record, text):
+    """The record with each path set that the text of its `__rescued` has."""
+    holder = [record]
+    paths = [([0, *_steps(path)], value) for path, value in _read.decode(text or "{}").items()]
+    for (*way, last), value in sorted(paths, key=lambda each: len(each[0])):
+        place = holder
+        for step in way:
+            if isinstance(place, dict) and place.get(step) is None:
+                place[step] = {}
+            place = place[step]
+        place[last] = value
+    return holder[0]
 
 
 def _value(arrow, value):

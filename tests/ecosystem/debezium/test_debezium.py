@@ -4,41 +4,24 @@ The connector, the converters and the tables' replica identity have their defaul
 """
 
 import asyncio
-import contextlib
 
 import pytest
 
-from tests.support.brokers import ThreadBroker, unique
+from tests.support.brokers import unique
 from tests.support.connect import LOGICAL, PATIENCE, ConnectWorker, debezium_postgres
-from tests.support.harnesses import iceberg
-from tests.support.lake import Lake
 from tests.support.servers import Postgres
-from tests.support.stores import Stores
 from tests.support.waiting import eventually
 
 
 @pytest.fixture(scope="module")
-def embedded_stores(tmp_path_factory):
-    return Stores.embedded(tmp_path_factory.mktemp("stores"))
-
-
-@pytest.fixture(scope="module")
-def source(embedded_stores):
+def source(broker):
     with (
-        ThreadBroker(embedded_stores) as broker,
         Postgres(settings=LOGICAL) as server,
         ConnectWorker(broker.address) as worker,
     ):
         server.execute("CREATE TABLE started (id int PRIMARY KEY); INSERT INTO started VALUES (1)")
         worker.run_connector("source", debezium_postgres(server))
         yield server
-
-
-@pytest.fixture
-async def lake(request, embedded_engine, tmp_path):
-    with contextlib.contextmanager(iceberg.harness)(request, tmp_path) as harness:
-        async with Lake.open(embedded_engine, harness, tmp_path) as opened:
-            yield opened
 
 
 class Mirrored:

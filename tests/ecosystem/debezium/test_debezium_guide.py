@@ -4,45 +4,27 @@ DEBEZIUM_SEEDS has the seeds of the random statements, and DEBEZIUM_STEPS their 
 """
 
 import asyncio
-import contextlib
 import json
 import os
 import random
-import re
 from decimal import Decimal
 
 import pytest
 
 from tests.support import postgres_source
-from tests.support.brokers import ThreadBroker, unique
 from tests.support.connect import LOGICAL, PATIENCE, ConnectWorker, debezium_postgres
-from tests.support.harnesses import iceberg
-from tests.support.lake import Lake
-from tests.support.manifests import ROOT
+from tests.support.debezium_guide import guide_block, guide_settings, new_name
 from tests.support.postgres_source import RandomTable
 from tests.support.servers import Postgres
 from tests.support.spark import Spark
-from tests.support.stores import Stores
 from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1800)]
 
 SEEDS = os.environ.get("DEBEZIUM_SEEDS", "1").split()
 STEPS = int(os.environ.get("DEBEZIUM_STEPS", "45"))
-GUIDE = (ROOT / "docs/guides/debezium.md").read_text()
-SETTINGS, *TRANSFORMS = map(json.loads, re.findall(r"```json\n(.*?)```", GUIDE, re.S))
+SETTINGS = guide_settings("postgresql")
 EXACT_TIMES = {"timestampFormat": "SSSSSSXXX", "timestampNTZFormat": "SSSSSS"}
-
-
-@pytest.fixture(scope="module")
-def embedded_stores(tmp_path_factory):
-    return Stores.embedded(tmp_path_factory.mktemp("stores"))
-
-
-@pytest.fixture(scope="module")
-def broker(embedded_stores):
-    with ThreadBroker(embedded_stores) as running:
-        yield running
 
 
 @pytest.fixture(scope="module")
@@ -75,21 +57,9 @@ def db(server, worker):
         yield connection
 
 
-@pytest.fixture
-async def lake(request, embedded_engine, tmp_path):
-    with contextlib.contextmanager(iceberg.harness)(request, tmp_path) as harness:
-        async with Lake.open(embedded_engine, harness, tmp_path) as opened:
-            await opened.engine.catalog.refresh()
-            yield opened
-
-
 def connector(server, **more):
     login = {k: v for k, v in debezium_postgres(server).items() if k.startswith("database.")}
     return SETTINGS | login | more
-
-
-def new_name():
-    return unique().replace("-", "_")
 
 
 async def follow(lake, name, partitions=1, framework=None, prefix="pg", **policy):
@@ -179,7 +149,7 @@ async def test_a_null_is_not_replaced_by_its_columns_default(db, lake):
 
 
 async def test_the_common_transforms(db, lake, server, worker):
-    (flatten,), prefix = TRANSFORMS, new_name()
+    flatten, prefix = guide_block("ExtractNewRecordState"), new_name()
     settings = {
         "tombstones": flatten,
         "rewritten": flatten | {"transforms.flatten.delete.tombstone.handling.mode": "rewrite"},
