@@ -17,9 +17,7 @@ class Place(Value, frozen=True):
     sent_ms: int = 0  # and when the connector read it. An event that is sent again has a later one.
     snapshot: bool = False  # It is a row of a snapshot of the whole table, which `source_ms` names.
     binlog: bool = False  # The source is MySQL or MariaDB.
-    began: bool = (
-        False  # `source_ms` is when its statement began, which may be long before its turn.
-    )
+    began: bool = False  # `source_ms` is when its statement began, perhaps long before its turn.
 
     @property
     def logged_ms(self) -> int:
