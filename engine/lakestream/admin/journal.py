@@ -9,8 +9,8 @@ from lakestream.storage.write.inline_budget import MAX_JOURNAL_LAG
 
 _UNTIL_THEN = "until then the bucket alone cannot rebuild the database"
 _OFF = (
-    "not begun: it begins a minute after the last older process has gone, unless gc.paused is set, "
-    f"and {_UNTIL_THEN}"
+    "not begun: it begins a minute after the last older process has gone (ten without GC), "
+    f"unless gc.paused is set, and {_UNTIL_THEN}"
 )
 _NO_CHECKPOINT = f"not begun: its first checkpoint is due, and {_UNTIL_THEN}"
 _BEHIND = f"behind: changes have been in the database alone for over {MAX_JOURNAL_LAG:g} s"

@@ -13,6 +13,8 @@ NAME = (
     "concat(extract(epoch FROM pg_postmaster_start_time()), '/', "
     "pg_relation_filepath(to_regclass('cluster')))"
 )
+# To mention the table locks it, so no restore can come between the name and the statement's work.
+LOCKED_NAME = f"coalesce((SELECT '' FROM cluster WHERE false), {NAME})"
 KEY = "server"  # In a connection's `info`.
 
 

@@ -29,7 +29,7 @@ MAX_REMEMBERED = 10_000  # Logs, and as many producers: about 16 MiB when both a
 _BEGIN = (
     f"BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE; SELECT {transactions.settings('commit')}"
 ).encode()
-_SERVER = servers.NAME.encode()
+_SERVER = servers.LOCKED_NAME.encode()
 _LOCK = b"SELECT json_build_array(" + _SERVER + b", lakestream_lock_for_append(%b))"
 _APPEND = b"SELECT lakestream_append(%b)" % b",".join(b"$%d" % n for n in range(1, 41))
 _UNIQUE_VIOLATION = "23505"  # GC has tombstoned a key since it was looked up.

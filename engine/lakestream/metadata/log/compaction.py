@@ -143,9 +143,16 @@ def recount(
 
 
 def publish_rewritten(
-    connection: sa.Connection, lease: Lease, old: Sequence[IndexEntry], new: IndexEntry | None
+    connection: sa.Connection,
+    lease: Lease,
+    old: Sequence[IndexEntry],
+    new: IndexEntry | None,
+    removes: bool,
 ) -> None:
-    """Replaces neighbouring Parquet entries with `new`, which is None if no record is left."""
+    """Replaces neighbouring Parquet entries with `new`, which is None if no record is left.
+
+    `removes` says that key compaction has left records out.
+    """
     leases.check(connection, lease)
     log_id = old[0].log_id
     _publish(connection, [new] if new else [])
@@ -153,6 +160,8 @@ def publish_rewritten(
     if row and row.state != LogState.PURGED:
         index.remove(connection, log_id, old[0].start, old[-1].end)
         index.add(connection, [new] if new else [])
+        if removes and row.aborted_records:
+            logs.save(connection, [row._replace(aborted_records=0)], "aborted_records")
 
 
 def record_progress(

@@ -151,8 +151,7 @@ def size_from(connection: sa.Connection, log_id: int, start: int) -> int:
 def removed_from(connection: sa.Connection, log_id: int, start: int) -> int:
     """How many records from about `start` on are gone, of those that a reader may have had.
 
-    It needs one snapshot. Only the total of aborted records is known, so where key compaction may
-    have left gaps as well, those that could lie before `start` explain none.
+    It needs one snapshot. It is never too low, but counts the aborts from before the last removal.
     """
     if not (log := logs.load(connection, [log_id]).get(log_id)):
         raise dropped_error(log_id)
@@ -160,8 +159,7 @@ def removed_from(connection: sa.Connection, log_id: int, start: int) -> int:
     query = totals.where(index.c.log_id == log_id, index.c.end_offset > start)
     first, records = connection.execute(query).one()
     low = start if first is None else min(first, start)
-    aborted = max(log.aborted_records - (low if log.cleaned_offset > low else 0), 0)
-    return max(log.end_offset - low - int(records or 0) - aborted, 0)
+    return max(log.end_offset - low - int(records or 0) - log.aborted_records, 0)
 
 
 def summaries(connection: sa.Connection) -> dict[int, tuple[int, int, int]]:

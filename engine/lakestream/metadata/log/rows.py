@@ -52,8 +52,8 @@ class LogRow(NamedTuple):
     waiting_since: int
     inline_bytes: int
     open_offset: int = INT64_MAX  # Where the earliest open transaction begins, if there is one.
-    # With the offsets that an exact recovery passed. It counts from the last recovery that lost
-    # records, so that it never explains their gap.
+    # With the offsets that an exact recovery passed. It starts again when key compaction or a
+    # recovery removes records, so all that it counts lie above their gap, and never explain it.
     aborted_records: int = 0
 
     @property

@@ -3,6 +3,7 @@
 import logging
 import time
 
+from lakestream.api.errors import StoreUnavailable
 from lakestream.metadata import primary_keys
 from lakestream.metadata.cluster import formats, processes
 from lakestream.metadata.store import MetadataStore
@@ -29,9 +30,13 @@ class Upgrade:
     async def _raise_format(self, window: float) -> bool:
         """Returns whether the cluster has the new format."""
         metadata = self._metadata
-        if (await metadata.read_cluster()).identity.format >= primary_keys.FORMAT:
-            return True
-        live = await metadata.read(processes.live)
+        try:
+            if (await metadata.read_cluster()).identity.format >= primary_keys.FORMAT:
+                return True
+            live = await metadata.read(processes.live)
+        except StoreUnavailable:
+            self._older_seen = time.monotonic()  # Nor could an older process show that it lives.
+            raise
         if any(process.format < primary_keys.FORMAT for process in live):
             self._older_seen = time.monotonic()
             return False

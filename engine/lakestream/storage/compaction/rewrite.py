@@ -41,9 +41,12 @@ class Rewriter:
     ) -> None:
         """Rewrites `old`, without row groups below `log_start` or the rows that `kept` drops."""
         log_id, units = old[0].log_id, list(units_of(old, log_start))
+        removes = False
 
         def add(unit: ReadUnit, table: pa.Table) -> None:
+            nonlocal removes
             rest = kept(unit, table)
+            removes |= len(rest) < len(table)
             size = unit.size * parquet.plain_size(rest) // parquet.plain_size(table)
             builder.add(rest, size, unit.append_time)
 
@@ -59,4 +62,6 @@ class Rewriter:
                 await asyncio.to_thread(builder.close)
             if new:
                 await self.objects.put_file(key, file)
-        await self.metadata.write(compaction.publish_rewritten, lease, old, new, watermark=True)
+        await self.metadata.write(
+            compaction.publish_rewritten, lease, old, new, removes, watermark=True
+        )

@@ -53,6 +53,16 @@ def run(store, statement):
         return cursor.fetchall() if cursor.description else None
 
 
+def restoring(postgres, url, ending=b"COMMIT"):
+    """A psql that replaces the tables with a dump of them, in one transaction."""
+    script = subprocess.check_output([postgres.bin / "pg_dump", "--clean", url])
+    psql = [postgres.bin / "psql", "-q", "-v", "ON_ERROR_STOP=1", url]
+    restore = subprocess.Popen(psql, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+    restore.stdin.write(b"BEGIN;\n%b%b;\n" % (script, ending))
+    restore.stdin.flush()
+    return restore
+
+
 async def test_round_trips(store, trips):
     async def count(writer):
         trips.clear()
@@ -90,9 +100,9 @@ async def test_tables_restored_under_an_open_connection_count_as_a_new_server(
     await writer.append([1])
     store.check_server = mock.AsyncMock(side_effect=StoreUnavailable("not admitted"))
     await writer.append([1])
-    dump = subprocess.check_output([postgres.bin / "pg_dump", "-Fc", store.url])
-    restore = [postgres.bin / "pg_restore", "--clean", "-d", store.url]
-    subprocess.run(restore, input=dump, check=True)
+    with restoring(postgres, store.url) as restore:
+        restore.communicate()
+    assert restore.returncode == 0
     act = {
         "a right guess": lambda: Writer(store, producer=8).append([1]),
         "a locked commit": lambda: Writer(store, producer=8).append([2]),
@@ -106,6 +116,21 @@ async def test_tables_restored_under_an_open_connection_count_as_a_new_server(
     store.check_server.side_effect = None
     await act()
     assert (run(store, state) == [(4, 2)]) == (call == "a poll")
+
+
+@pytest.mark.parametrize("log_id", [1, 2], ids=["a right guess", "a locked commit"])
+async def test_a_commit_that_waited_for_a_restore_meets_a_new_server(store, postgres, log_id):
+    await Writer(store).append([1])
+    store.check_server = mock.AsyncMock(side_effect=StoreUnavailable("not admitted"))
+    sessions = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND "
+    with restoring(postgres, store.url, b"SELECT 'restored'") as restore:
+        await eventually(lambda: run(store, sessions + "query LIKE 'SELECT ''restored%'"))
+        appending = asyncio.create_task(Writer(store, producer=8).append([log_id]))
+        await eventually(lambda: run(store, sessions + "wait_event_type = 'Lock'"))
+        restore.stdin.write(b"COMMIT;\n")
+    with pytest.raises(StoreUnavailable, match="not admitted"):
+        await appending
+    assert run(store, "SELECT sum(end_offset) FROM logs") == [(1,)]
 
 
 async def test_a_guess_leaves_the_counters_that_others_changed(store, trips):

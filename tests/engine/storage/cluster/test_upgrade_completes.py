@@ -3,12 +3,14 @@
 import dataclasses
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import psycopg
 import pytest
 from msgspec.structs import replace
 
 from lakestream.admin.journal import journal_status
+from lakestream.api.errors import StoreUnavailable
 from lakestream.metadata import primary_keys
 from lakestream.metadata.cluster import formats, identity, processes
 from lakestream.roles.broker import running_broker
@@ -109,3 +111,15 @@ async def test_a_cluster_without_gc_begins_its_journal(embedded_stores, monkeypa
         settings = BrokerSettings(host="127.0.0.1", kafka_port=0, http_port=0)
         async with running_broker(engine, settings):
             await eventually(lambda: keys_in(engine, CHECKPOINTS))
+
+
+async def test_an_outage_of_the_database_starts_the_window_again(embedded_stores):
+    await begin_as_released(embedded_stores)
+    async with embedded_stores.open() as engine:
+        steps = upgrade.Upgrade(engine.metadata, engine.catalog)
+        steps._older_seen -= upgrade.ROLLBACK_WINDOW
+        down = mock.patch.object(processes, "live", side_effect=StoreUnavailable("down"))
+        with down, pytest.raises(StoreUnavailable):
+            await steps.step()
+        await steps.step()
+        assert (await engine.metadata.read_cluster()).identity.format == 1

@@ -11,12 +11,14 @@ from lakestream.api.capabilities import BUILT_IN
 from lakestream.api.errors import InvalidArgument
 from lakestream.api.streams import SchemaType, StreamSchema
 from lakestream.roles.compactor import list_dead_letters, maintenance_of
+from lakestream.storage.compaction import by_key
 from lakestream.tables.delivery.claimed_table import ClaimedTable
 from lakestream.tables.delivery.redrive import rounds
 from lakestream.tables.delivery.redrive.verdicts import Verdict
 from lakestream.tables.state import Removals
 from tests.engine.tables.delivery.test_exactly_once import LOGGED, Worker
 from tests.support.lake import T0, change, record
+from tests.support.logs import read_all
 from tests.support.transactions import EngineProducer
 
 APPEND = {"framework": LOGGED}
@@ -235,6 +237,22 @@ async def test_a_tombstone_that_key_compaction_removed_keeps_the_letter(iceberg)
         await iceberg.deliver(row(2, 2))
     assert await redriven(iceberg, UPSERT) == (0, 0, 1)
     assert set(await iceberg.by_id()) == {0, 2}
+
+
+async def test_old_aborts_do_not_explain_the_gaps_of_an_unfinished_key_compaction(iceberg):
+    config = {"cleanup.policy": "compact,delete", "min.cleanable.dirty.ratio": "0"}
+    await started(iceberg, UPSERT, config=config)
+    log_id, producer = iceberg.stream().log_ids[0], EngineProducer(iceberg.engine)
+    await producer.write(log_id, b"{}", b"{}", b"{}", key=b'{"id": 9}')
+    await producer.end(commit=False)
+    await iceberg.deliver(row(5, 5))
+    await trim(iceberg)
+    await iceberg.deliver(row(1, DEAD), tombstone(1), record(b"{", {"id": 1}), row(2, 2))
+    with mock.patch.object(by_key, "record_progress", lambda *_: None):
+        await maintenance_of(iceberg.engine).run()
+    assert [offset for offset, _ in await read_all(iceberg.engine, log_id, 5)] == [7, 8]
+    assert await redriven(iceberg, UPSERT) == (0, 0, 2)
+    assert set(await iceberg.by_id()) == {0, 2, 5}
 
 
 async def test_between_partitions_only_an_earlier_append_is_known_to_be_earlier(iceberg):
