@@ -34,7 +34,9 @@ def test_records_go_from_the_console_producer_to_a_group(run):
     topic, group = unique(), unique()
     lines = [f"line-{n}" for n in range(100)]
     run(f"topics --create --topic {topic} --partitions 3")
-    run(f"console-producer --topic {topic}", stdin="\n".join(lines))
+    # Keys fill every partition. The consumer may end before it has a position in an empty one.
+    keyed = "\n".join(f"{n}\t{line}" for n, line in enumerate(lines))
+    run(f"console-producer --topic {topic} --reader-property parse.key=true", stdin=keyed)
     read = run(
         f"console-consumer --topic {topic} --group {group} --from-beginning --max-messages 100"
     )
