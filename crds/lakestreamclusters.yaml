@@ -727,6 +727,44 @@ spec:
                       type: object
                     maxItems: 1000
                     type: array
+                  transform:
+                    description: Filters records, and computes, masks and drops their fields.
+                    properties:
+                      filter:
+                        description: A SQL condition. Only a record for which it is true becomes a row.
+                        type: string
+                      columns:
+                        description: Columns to add or to replace.
+                        items:
+                          description: A column that an expression gives.
+                          properties:
+                            name:
+                              description: The column. It replaces a field of that name.
+                              maxLength: 1024
+                              minLength: 1
+                              type: string
+                            expression:
+                              description: A SQL expression over one record.
+                              type: string
+                          required:
+                          - name
+                          - expression
+                          type: object
+                        maxItems: 256
+                        type: array
+                      drop:
+                        description: Fields that reach no file of the table; a dot names a struct's member.
+                        items:
+                          maxLength: 1024
+                          minLength: 1
+                          type: string
+                        maxItems: 256
+                        type: array
+                    type: object
+                  zeroCopy:
+                    description: 'The table is the stream''s own compacted files, in the built-in Iceberg
+                      catalog. Default: false.'
+                    type: boolean
                   primaryKey:
                     description: Value fields, or `__key`; a dot names a struct's member. For DEBEZIUM,
                       by default the record key's fields.

@@ -177,8 +177,23 @@ class ColumnHint(Value, frozen=True):
     unit: TimeUnit | None = None
 
 
+class ComputedColumn(Value, frozen=True):
+    """A column whose values a SQL expression gives. It replaces a field of that name."""
+
+    name: str
+    expression: str
+
+
+class RecordTransform(Value, frozen=True):
+    """How records are filtered and reshaped, in the order of these fields."""
+
+    filter: str | None = None
+    columns: tuple[ComputedColumn, ...] | None = None
+    drop: tuple[str, ...] | None = None
+
+
 class PartitionField(Value, frozen=True):
-    """One field of a table's partitioning. `parameter` is a bucket count or a width."""
+    """One field of a table's partitioning. `parameter` is a count, a width or an expression."""
 
     column: str
     transform: Transform
@@ -237,6 +252,8 @@ class MaterializationPolicy(Value, frozen=True):
     allow_row_loss: str | None = None
     columns: tuple[ColumnHint, ...] | None = None
     default_schema_type: str | None = None  # One of `streams.DEFAULT_SCHEMA_TYPES`.
+    transform: RecordTransform | None = None
+    zero_copy: bool | None = None
 
 
 # Stands in for a policy that cannot be applied. No table catalog can have this name, so the stream

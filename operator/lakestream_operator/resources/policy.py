@@ -161,6 +161,26 @@ class ColumnHint(Model):
     """For a date, time or timestamp that records give as a number: what the number counts."""
 
 
+class ComputedColumn(Model):
+    """A column that an expression gives."""
+
+    name: Text
+    """The column. It replaces a field of that name."""
+    expression: str
+    """A SQL expression over one record."""
+
+
+class RecordTransform(Model):
+    """How records are filtered and reshaped: after `columns`, and in the order of these fields."""
+
+    filter: str | None = None
+    """A SQL condition. Only a record for which it is true becomes a row."""
+    columns: Annotated[tuple[ComputedColumn, ...], Field(max_length=256)] | None = None
+    """Columns to add or to replace."""
+    drop: Annotated[tuple[Text, ...], Field(max_length=256)] | None = None
+    """Fields that reach no file of the table; a dot names a struct's member."""
+
+
 class PartitionField(Model):
     """One field of a table's partitioning."""
 
@@ -264,6 +284,11 @@ class Baseline(Model):
     columns: Annotated[tuple[ColumnHint, ...], Field(max_length=MAX_HINTS)] | None = None
     """The types of fields, in place of the inferred or declared ones. Changing one retypes its
     column. A stream's entries are merged with the baseline's by name."""
+    transform: RecordTransform | None = None
+    """Filters records, and computes, masks and drops their fields."""
+    zero_copy: StrictBool | None = None
+    """The table is the stream's own compacted files, in the built-in Iceberg catalog. Default:
+    false."""
     primary_key: Annotated[tuple[Text, ...], Field(max_length=32)] | None = None
     """Value fields, or `__key`; a dot names a struct's member. For DEBEZIUM, by default the record
     key's fields."""

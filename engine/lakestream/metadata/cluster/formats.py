@@ -35,7 +35,8 @@ def _shapes_columns(policy: MaterializationPolicy) -> bool:
     """Whether the policy asks for columns that a process of format 1 would not make."""
     nested_key = any("." in name for name in policy.primary_key or ())
     rescue = policy.evolution and policy.evolution.rescue
-    return bool(policy.columns or policy.default_schema_type or rescue or nested_key)
+    reshaped = policy.transform or policy.zero_copy
+    return bool(policy.columns or policy.default_schema_type or rescue or nested_key or reshaped)
 
 
 def require(connection: sa.Connection, number: int) -> None:
