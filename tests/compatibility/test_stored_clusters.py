@@ -3,6 +3,7 @@ from contextlib import aclosing
 
 import pytest
 from confluent_kafka import TopicPartition
+from msgspec.structs import replace
 
 import lakestream
 from lakestream.admin.redrives import ask_for_redrive
@@ -10,6 +11,7 @@ from lakestream.api.logs import Tier
 from lakestream.api.streams import SchemaType, StreamSchema
 from lakestream.registry.connect import open_registry
 from lakestream.repair.verify import verify
+from lakestream.roles.admin import status_reader_of
 from lakestream.roles.compactor import list_dead_letters, materializer_of, preview_table
 from tests.compatibility import stored
 from tests.support.clients import consume, produce
@@ -65,3 +67,27 @@ async def test_the_release_s_dead_letter_is_redriven(minio, tmp_path):
             left = await list_dead_letters(engine, stream, engine.catalog.current.resolve(stream))
     assert rows["payload"].to_pylist() == [None, b"not JSON", None, None, None]
     assert left.records == 0
+
+
+async def test_the_release_s_table_goes_on_as_an_additional_one(minio, tmp_path):
+    with stored.restored(stored.HERE / "format-1", "sqlite", None, minio, tmp_path) as stores:
+        async with (
+            stores.open() as engine,
+            open_registry(engine.metadata) as registry,
+            aclosing(materializer_of(engine, registry, interval=1)) as tables,
+        ):
+            stream = engine.catalog.current.topics["orders"]
+            old = engine.catalog.current.resolve(stream).policy
+            new = replace(old, table_identifier=replace(old.table_identifier, name="again"))
+            await engine.catalog.edit(
+                lambda draft: draft.update_stream(stream, policy=new, additional={"old": old})
+            )
+            await step_until_idle(engine, tables)
+            stream = engine.catalog.current.topics["orders"]
+            rows = [await preview_table(engine, stream, name=name) for name in ("old", "again")]
+            (summary,) = (await status_reader_of(engine).overview()).streams
+    assert [sorted(each["id"].to_pylist()) for each in rows] == [[0, 2, 3, 4]] * 2
+    assert (summary.additional["old"].state, summary.additional["old"].dead_letters) == (
+        "RUNNING",
+        1,
+    )

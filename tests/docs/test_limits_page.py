@@ -235,6 +235,7 @@ ROWS = {
     "lakestream.registry.contracts": {
         "MAX_CONTRACT_BYTES": "Size of a schema's `metadata` and `ruleSet` together",
     },
+    "lakestream.api.tables": {"MAX_ADDITIONAL": "Additional tables of a stream"},
     "lakestream.api.column_rules": {"MAX_HINTS": "Entries of a policy's `columns`"},
     "lakestream.tables.toolkit.retyping": {"MAX_RETYPES": "Times that records retype one column"},
     "lakestream.tables.toolkit.maintenance": {

@@ -91,6 +91,12 @@ class Lake:
     async def set_policy(self, topic="orders", **policy):
         await self.update(topic, policy=_policy(policy))
 
+    async def add_table(self, name, topic="orders", **policy):
+        """Gives the stream an additional policy, and by default a table, of that name."""
+        identifier = {"tableIdentifier": {"namespace": self.namespace, "name": name}}
+        additional = self.stream(topic).additional | {name: _policy(identifier | policy)}
+        await self.update(topic, additional=additional)
+
     async def update(self, topic="orders", **fields):
         await self.engine.catalog.edit(lambda d: d.update_stream(self.stream(topic), **fields))
 
@@ -156,10 +162,11 @@ class Lake:
     async def letters(self, *names, table="orders"):
         return await self.column(*names, table=f"{table}_dlt")
 
-    async def status(self, topic="orders"):
+    async def status(self, topic="orders", of=""):
+        """`of` names an additional policy."""
         stream, catalog = self.stream(topic), self.engine.catalog.current
-        found = await self.engine.metadata.read(sql.stream_statuses, catalog, [stream])
-        return found.get(stream.id)
+        found = await self.engine.metadata.read(sql.statuses, catalog, [stream])
+        return found.get(stream.id, {}).get(of)
 
     async def catalog_status(self, name="lake"):
         catalog = self.engine.catalog.current

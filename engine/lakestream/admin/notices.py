@@ -11,12 +11,15 @@ from lakestream.admin.sql import expiring
 from lakestream.api.catalog import Catalog
 from lakestream.api.logs import Bounds
 from lakestream.api.policy import TableRetention, retention_of
-from lakestream.api.safeguards import intended_table
+from lakestream.api.resolution import Resolution
+from lakestream.api.safeguards import awaited_tables, intended_table, intended_tables
 from lakestream.api.status import Notice, NoticeKind
 from lakestream.api.streams import Stream
+from lakestream.api.tables import tables_of
 from lakestream.api.topics import TopicSettings
 from lakestream.metadata.store import MetadataStore
 from lakestream.tables import sql as table_rows
+from lakestream.tables.misfits import Excess
 from lakestream.tables.state import Progress
 
 # Counting reads a stream's whole index, so counts are cached and their time is limited.
@@ -38,19 +41,15 @@ class Notices:
     ) -> dict[str, tuple[Notice, ...]]:
         """Returns the notices of each stream, by its id. `bounds` is by log id."""
         await self._count(catalog, [stream for stream in streams if stream.deferred], bounds)
-        tables = await self._metadata.read(table_rows.deferring)
+        deferring = await self._metadata.read(table_rows.deferring)
         excesses = await self._metadata.read(table_rows.excesses, catalog)
         ends = {log_id: log.end for log_id, log in bounds.items()}
         return {
             stream.id: (
                 *self._of_config(stream),
-                *_of_table(catalog, stream, tables.get(stream.id)),
+                *_of_tables(catalog, stream, deferring, excesses),
                 *_of_holds(catalog, stream, ends),
                 *_of_no_table(catalog, stream),
-                *(
-                    Notice(excess.kind, excess.message(stream.logical_name))
-                    for excess in excesses.get(stream.id, ())
-                ),
             )
             for stream in streams
         }
@@ -88,12 +87,31 @@ class Notices:
         )
 
 
-def _of_table(catalog: Catalog, stream: Stream, progress: Progress | None) -> Iterator[Notice]:
-    if progress is None or progress.deferred is None:
+def _of_tables(
+    catalog: Catalog,
+    stream: Stream,
+    deferring: Mapping[str, Progress],
+    excesses: Mapping[str, list[Excess]],
+) -> Iterator[Notice]:
+    if not (stream.additional or stream.id in deferring or stream.id in excesses):
         return
-    table, deferred = intended_table(catalog, stream), progress.deferred
+    for key, policy_name, _, table in awaited_tables(catalog, stream) or tables_of(catalog, stream):
+        if key in deferring:
+            yield from (
+                replace(n, policy_name=policy_name) for n in _of_table(table, deferring[key])
+            )
+        topic = (
+            f"{stream.logical_name} in {table.full_name}" if policy_name else stream.logical_name
+        )
+        for excess in excesses.get(key, ()):
+            yield Notice(excess.kind, excess.message(topic), policy_name)
+
+
+def _of_table(table: Resolution, progress: Progress) -> Iterator[Notice]:
+    if (deferred := progress.deferred) is None:
+        return
     wanted, former = deferred.wanted, progress.retention or TableRetention()
-    if table is None or retention_of(table.policy) != wanted:
+    if retention_of(table.policy) != wanted:
         return  # Reverted, and no compactor has seen that yet.
     losses = []
     if wanted.row_retention_ms not in (None, former.row_retention_ms) and deferred.rows != 0:
@@ -115,15 +133,18 @@ def _of_table(catalog: Catalog, stream: Stream, progress: Progress | None) -> It
 
 def _of_holds(catalog: Catalog, stream: Stream, ends: dict[int, int]) -> Iterator[Notice]:
     for hold in stream.holds:
-        wanted = intended_table(catalog, stream)
-        if wanted is None or wanted.full_name != hold.table:
+        if all(each.full_name != hold.table for each in intended_tables(catalog, stream).values()):
             is_behind = offsets_behind(hold, stream, ends) != 0
             kept = "the records that it lacks" if is_behind else "new records"
             yield Notice(
                 NoticeKind.TABLE_HELD,
                 f"no policy gives table {hold.table} any more, so retention and key compaction "
                 f"keep {kept} until {_moment(hold.until_ms)}; restore the policy, or declare "
-                "the one that the stream is to have, such as one with enabled: false",
+                + (
+                    f"{hold.policy_name} with enabled: false"
+                    if hold.policy_name
+                    else "the one that the stream is to have, such as one with enabled: false"
+                ),
             )
 
 

@@ -1,10 +1,12 @@
 """Ends the holds and deferrals of `api.safeguards` once they have served."""
 
+from collections.abc import Mapping
+
 from msgspec.structs import replace
 from prometheus_client import Gauge
 
 from lakestream.api.catalog import Catalog, Draft
-from lakestream.api.safeguards import intended_table
+from lakestream.api.safeguards import awaited_tables
 from lakestream.api.streams import Stream, TableHold
 from lakestream.metadata import dialect
 from lakestream.metadata.log import rows as logs
@@ -36,14 +38,16 @@ async def release_safeguards(metadata: MetadataStore, cache: CatalogCache) -> No
         HELD.set(0)
         return
     read = metadata.read
-    progress = await read(table_rows.progress_of, [stream.id for stream in guarded])
+    progress = await read(
+        table_rows.progress_of, [key for s in guarded for key in _keys(catalog, s)]
+    )
     now_ms = await read(dialect.now_ms)
 
     def edit(draft: Draft) -> None:
         for stream in guarded:
             if draft.by_id.get(stream.id) == stream:
-                known = progress.get(stream.id)
-                holds = [h for h in stream.holds if _lasts(h, draft, stream, known, now_ms)]
+                resumed = _resumed(draft, stream, progress)
+                holds = [h for h in stream.holds if now_ms < h.until_ms and h.table not in resumed]
                 waits = stream.deferred and now_ms < stream.deferred.until_ms
                 deferred = stream.deferred if waits else None
                 draft.update_stream(stream, holds=tuple(holds), deferred=deferred)
@@ -60,10 +64,15 @@ def offsets_behind(hold: TableHold, stream: Stream, ends: dict[int, int]) -> int
     return sum(ends.get(log_id, 0) for log_id in stream.log_ids) - sum(hold.offsets)
 
 
-def _lasts(
-    hold: TableHold, catalog: Catalog, stream: Stream, progress: Progress | None, now_ms: int
-) -> bool:
-    wanted = intended_table(catalog, stream)
-    # Until a compactor has gone back to the table, the logs' materialized offsets are another's.
-    resumed = wanted and wanted.full_name == hold.table == (progress or hold).table
-    return now_ms < hold.until_ms and not resumed
+def _keys(catalog: Catalog, stream: Stream) -> list[str]:
+    return [table.key for table in awaited_tables(catalog, stream) or ()]
+
+
+def _resumed(catalog: Catalog, stream: Stream, progress: Mapping[str, Progress]) -> set[str]:
+    """Names the wanted tables for which retention waits by itself."""
+    # Until a compactor has gone back to a table, the logs' materialized offsets are another's.
+    return {
+        table.full_name
+        for key, _, _, table in awaited_tables(catalog, stream) or ()
+        if key not in progress or progress[key].table == table.full_name
+    }

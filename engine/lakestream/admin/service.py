@@ -47,7 +47,7 @@ class Admin:
         return await journal_status(self.status.metadata)
 
     async def redrive(self, request: admin.RedriveRequest) -> admin.RedriveAsked:
-        return await ask_for_redrive(self._catalog, request.stream)
+        return await ask_for_redrive(self._catalog, request.stream, request.table)
 
     async def close(self) -> None:
         await self._schemas.close()

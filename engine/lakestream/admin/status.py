@@ -9,6 +9,7 @@ from lakestream.api import admin
 from lakestream.api.catalog import Catalog
 from lakestream.api.overview import BrokerSummary, Overview, StreamSummary
 from lakestream.api.streams import Stream
+from lakestream.api.tables import MAIN
 from lakestream.groups.sql import groups
 from lakestream.metadata.store import MetadataStore
 from lakestream.storage.cluster.catalog_cache import CatalogCache
@@ -45,6 +46,7 @@ class StatusReader:
                 reached.materialized if reached.table else None,
                 reached.table,
                 reached.notices,
+                reached.additional,
             )
             for stream, reached in zip(catalog.streams.values(), progress.values(), strict=True)
         ]
@@ -61,20 +63,25 @@ class StatusReader:
     async def progress(
         self, catalog: Catalog, streams: Collection[Stream]
     ) -> dict[str, admin.Progress]:
-        tables = await self.metadata.read(table_rows.stream_statuses, catalog, streams)
-        waiting = [id_ for id_, table in tables.items() if needs_compactor(table)]
+        tables = await self.metadata.read(table_rows.statuses, catalog, streams)
+        waiting = [(of, n) for of in tables.values() for n in of if needs_compactor(of[n])]
         if waiting and not any(p.role == "compactor" for p in await self.processes.refresh()):
-            tables |= {id_: without_compactor(tables[id_]) for id_ in waiting}
+            for of, name in waiting:
+                of[name] = without_compactor(of[name])
         bounds = await self.reader.bounds([log for stream in streams for log in stream.log_ids])
         notices = await self._notices.of(catalog, streams, bounds)
         progress = {}
         for stream in streams:
             logs = [bounds[log_id] for log_id in stream.log_ids if log_id in bounds]
+            additional = tables.get(stream.id, {})
+            main = additional.pop(MAIN, None)
+            slowest = sum(log.materialized for log in logs)
             progress[stream.id] = admin.Progress(
                 sum(log.end for log in logs),
                 sum(log.compacted for log in logs),
-                sum(log.materialized for log in logs),
-                tables.get(stream.id),
+                main.materialized if main and stream.additional else slowest,
+                main,
                 notices[stream.id],
+                additional,
             )
         return progress

@@ -27,7 +27,7 @@ SCHEMA, UNSUPPORTED = "schema", "unsupported"
 
 # The fields that a change may set, as they are named in JSON.
 _SETTINGS = ("namespace", "autoCreateTopics", "defaultPartitions", "gcPaused", "materialization")
-_STREAM_FIELDS = ("config", "schema", "properties", "policy", "grants", "owner")
+_STREAM_FIELDS = ("config", "schema", "properties", "policy", "additional", "grants", "owner")
 
 
 class Outdated(LakestreamError):
@@ -109,6 +109,7 @@ class Progress(Value, frozen=True):
     materialized: int = 0
     table: MaterializationStatus | None = None
     notices: tuple[Notice, ...] = ()
+    additional: dict[str, MaterializationStatus] = {}  # By the name of the table's policy.
 
 
 class Known(Value, frozen=True):
@@ -145,6 +146,7 @@ class RedriveRequest(Value, frozen=True, forbid_unknown_fields=True):
     """The body of `POST /v1/redrive`."""
 
     stream: str  # A topic, `<namespace>/<topic>`, or the name of a Stream.
+    table: str = ""  # Which of its tables, as `tables.chosen_table` takes it.
 
 
 class RedriveAsked(Value, frozen=True):
@@ -153,6 +155,7 @@ class RedriveAsked(Value, frozen=True):
     namespace: str
     name: str
     request: int
+    policy_name: str = ""  # Of the table's policy, if that is an additional one.
 
 
 class _UnreadRequest(Value, frozen=True, forbid_unknown_fields=True):

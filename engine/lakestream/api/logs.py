@@ -41,7 +41,7 @@ class Bounds(NamedTuple):
     start: int  # The log start offset: the lowest offset that a read may return.
     end: int  # The next offset to be assigned.
     compacted: int  # Records below it are in Parquet.
-    materialized: int  # Records below it are in the stream's table.
+    materialized: int  # Records below it are in all of the stream's tables.
     state: LogState
     stable: int  # The last stable offset: from here on, a transaction may still be open.
 

@@ -26,6 +26,7 @@ class StreamSummary(Value, frozen=True):
     materialized: int | None
     materialization: MaterializationStatus | None
     notices: tuple[Notice, ...] = ()
+    additional: dict[str, MaterializationStatus] = {}  # By the name of the table's policy.
 
 
 class GroupState(enum.StrEnum):

@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from lakestream.api import streams, topics
+from lakestream.api import streams, tables, topics
 from lakestream.api.catalog import Catalog, Draft
 from lakestream.api.errors import InvalidArgument
 from lakestream.api.logs import Bounds
@@ -53,7 +53,8 @@ def protected(
     return fields | {
         "config": config,
         "deferred": _deferred(old, config, now_ms + draft.settings.grace_period_ms),
-        "holds": edit.holds(bounds, now_ms),
+        "holds": edit.holds(bounds, now_ms)
+        + _additional_holds(before, draft, stream, bounds, now_ms),
         "confinement": edit.confinement(),
     }
 
@@ -69,10 +70,47 @@ def settings_in_force(stream: Stream) -> TopicSettings:
 
 def waits_for_table(catalog: Catalog, stream: Stream) -> bool:
     """Says whether a table is wanted, even one with a bad name or a missing table catalog."""
+    return any(_is_wanted(catalog, view) for view in tables.views(stream).values())
+
+
+def _is_wanted(catalog: Catalog, view: Stream) -> bool:
+    """The same for the one table that sees the stream in this way."""
     try:
-        return catalog.intended(stream) is not None
+        return catalog.intended(view) is not None
     except InvalidArgument:
         return True
+
+
+def awaited_tables(catalog: Catalog, stream: Stream) -> list[tables.DeclaredTable] | None:
+    """Returns the tables that retention waits for, or None if one of them has no name yet.
+
+    Unlike `tables_of`, it has those whose table catalog is missing.
+    """
+    intended = intended_tables(catalog, stream)
+    found: dict[str, tables.DeclaredTable] = {}
+    for name, view in reversed(tables.views(stream).items()):
+        if name in intended:
+            place = tables.additional_key(stream.id, tables.target_of(intended[name]))
+            key = stream.id if name == tables.MAIN else place
+            found.setdefault(place, tables.DeclaredTable(key, name, view, intended[name]))
+        elif _is_wanted(catalog, view):
+            return None
+    return list(found.values())
+
+
+def starts_anew(before: Catalog, draft: Draft, stream: Stream) -> bool:
+    """Says whether a table, now or later, would find the progress of an additional one."""
+    old = before.streams[stream.full_name]
+    if not (old.additional or stream.additional):
+        return False
+    wanted = _wanted_names(draft, stream)
+    return not (wanted and wanted <= _wanted_names(before, old))
+
+
+def intended_tables(catalog: Catalog, stream: Stream) -> dict[str, Resolution]:
+    """Returns `intended_table` for each policy that gives one, by the policy's name."""
+    found = {name: intended_table(catalog, view) for name, view in tables.views(stream).items()}
+    return {name: table for name, table in found.items() if table}
 
 
 def deletable_below(catalog: Catalog, stream: Stream, log_id: int, bounds: Bounds) -> int:
@@ -90,6 +128,33 @@ def intended_table(catalog: Catalog, stream: Stream) -> Resolution | None:
         return None if stream.policy == WAITING else catalog.intended(stream)
     except InvalidArgument:
         return None
+
+
+def _wanted_names(catalog: Catalog, stream: Stream) -> set[str | None]:
+    wanted = (view for view in tables.views(stream).values() if _is_wanted(catalog, view))
+    return {table.full_name if (table := intended_table(catalog, v)) else None for v in wanted}
+
+
+def _additional_holds(
+    before: Catalog, draft: Draft, stream: Stream, bounds: Sequence[Bounds], now_ms: int
+) -> tuple[TableHold, ...]:
+    """An additional table is held unless its policy is still there, and says otherwise."""
+    old = before.streams[stream.full_name]
+    holds = [hold for hold in stream.holds if hold.policy_name]
+    if not (holds or old.additional):
+        return ()
+    has = intended_tables(draft, stream)
+    wanted = {table.full_name for table in has.values()}
+    views = tables.views(stream)
+    settled = {name for name in stream.additional if name in has or draft.opts_out(views[name])}
+    holds = [hold for hold in holds if hold.table in wanted or hold.policy_name not in settled]
+    spoken_for = wanted | {hold.table for hold in holds}
+    offsets = tuple(log.materialized for log in bounds)
+    return tuple(holds) + tuple(
+        TableHold(table.full_name, PolicyLevel.STREAM, offsets, now_ms + HOLD_MS, name)
+        for name, table in intended_tables(before, old).items()
+        if name != tables.MAIN and name not in settled and table.full_name not in spoken_for
+    )
 
 
 def _policies(catalog: Catalog, stream: Stream) -> dict[PolicyLevel, MaterializationPolicy]:
@@ -124,7 +189,8 @@ class _PolicyEdit:
         holds = [
             hold
             for hold in self._stream.holds
-            if hold.table == has or not (self._is_settled and self._declared >= hold.level)
+            if not hold.policy_name
+            and (hold.table == has or not (self._is_settled and self._declared >= hold.level))
         ]
         replaced = self._is_settled and (self._gone is None or self._declared >= self._gone)
         if had and had != has and not replaced and all(hold.table != had for hold in holds):

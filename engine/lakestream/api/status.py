@@ -42,6 +42,7 @@ class MaterializationStatus(Value, frozen=True, omit_defaults=False):
     rebuild_refused: bool = False
     rescued: int = 0  # Values that went to `__rescued`, but for those that ordinary records cause.
     redrive: RedriveStatus | None = None
+    materialized: int = 0  # The offsets that it has come to, summed over the partitions.
 
 
 class CatalogStatus(Value, frozen=True):
@@ -68,3 +69,4 @@ class Notice(Value, frozen=True):
 
     kind: str  # A NoticeKind. A later release may have more.
     message: str
+    policy_name: str = ""  # Of the additional policy whose table it is about, if any.

@@ -74,6 +74,7 @@ class TableHold(Value, frozen=True):
     level: PolicyLevel  # Of the absent policy.
     offsets: tuple[int, ...]  # For each partition, the first that the table lacks.
     until_ms: int
+    policy_name: str = ""  # Of the absent policy, if that was an additional one.
 
 
 class Confinement(Value, frozen=True):
@@ -103,6 +104,7 @@ class Stream(Value, frozen=True):
     properties: dict[str, str] = {}
     source_revision: int = -1
     policy: MaterializationPolicy | None = None
+    additional: dict[str, MaterializationPolicy] = {}  # By resource name. See `api.tables`.
     grants: dict[str, tuple[Operation, ...]] = {}  # By namespace.
     owner: Owner | None = None
     version: int = 0  # The catalog version of its last change.
@@ -113,6 +115,7 @@ class Stream(Value, frozen=True):
     deferred: DeferredConfig | None = None
     internal_to: str = ""  # The program whose own state this topic is, once that is known.
     redrives: int = 0  # How often its dead letters were asked to be tried again.
+    additional_redrives: dict[str, int] = {}  # The same for each additional table, by its key.
 
     @property
     def full_name(self) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import UTC, datetime
 
@@ -18,7 +18,7 @@ from lakestream.api.overview import (
     StreamSummary,
     TablePreview,
 )
-from lakestream.api.status import RedriveStatus
+from lakestream.api.status import MaterializationStatus, RedriveStatus
 from lakestream.cli.failure import printable
 
 _STYLES = {"RUNNING": "green", "DEGRADED": "yellow", "SUSPENDED": "red"}
@@ -48,7 +48,7 @@ def overview_view(overview: Overview) -> RenderableType:
         _table(("Broker", "Address", "Zone"), brokers) if brokers else "No broker is running.",
         "",
         _streams_view(streams) if streams else "No streams.",
-        *(_text(note) for stream in streams if (note := _note(stream))),
+        *(_text(note) for stream in streams for note in _notes(stream)),
         *(_text(f"{s.namespace}/{s.name}: {n.message}") for s in streams for n in s.notices),
         "",
         _table(group_headings, groups) if groups else "No consumer groups.",
@@ -127,23 +127,35 @@ def _streams_view(streams: Sequence[StreamSummary]) -> RenderableType:
     """Lays out the streams. A narrow terminal goes without the last columns."""
     essential = ("Stream", "Acknowledged", "Compacted", "In table", "Lag", "State")
     headings = (*essential, "Partitions", "Table")
-    rows = [_stream_row(stream) for stream in streams]
+    rows = [row for stream in streams for row in _stream_rows(stream)]
     return _FirstThatFits(*(_table(headings[:n], (row[:n] for row in rows)) for n in (8, 7, 6)))
 
 
-def _stream_row(stream: StreamSummary) -> list[object]:
-    name, status = f"{stream.namespace}/{stream.name}", stream.materialization
-    row = [name, stream.appended, stream.compacted, stream.materialized]
-    if status is None:
-        return [*row, None, None, stream.partitions, None]
-    state = Text(status.state.value, _STYLES.get(status.state.value, ""))
-    return [*row, f"{status.lag_seconds}s", state, stream.partitions, status.table]
+def _stream_rows(stream: StreamSummary) -> Iterator[list[object]]:
+    """A row for the stream with its main table, and one for each additional table."""
+
+    def of(status: MaterializationStatus | None, partitions: object) -> list[object]:
+        if status is None:
+            return [None, None, partitions, None]
+        state = Text(status.state.value, _STYLES.get(status.state.value, ""))
+        return [f"{status.lag_seconds}s", state, partitions, status.table]
+
+    own = [f"{stream.namespace}/{stream.name}", stream.appended, stream.compacted]
+    yield [*own, stream.materialized, *of(stream.materialization, stream.partitions)]
+    for name, status in stream.additional.items():
+        yield [f"  + {name}", "", "", status.materialized, *of(status, "")]
 
 
-def _note(stream: StreamSummary) -> str | None:
-    """Says what the stream's table lacks, and why."""
-    if (status := stream.materialization) is None:
-        return None
+def _notes(stream: StreamSummary) -> Iterator[str]:
+    name = f"{stream.namespace}/{stream.name}"
+    tables = {f"{name} + {policy}": status for policy, status in stream.additional.items()}
+    for label, status in {name: stream.materialization, **tables}.items():
+        if status and (note := _note(status)):
+            yield f"{label}: {note}"
+
+
+def _note(status: MaterializationStatus) -> str:
+    """Says what a table lacks, and why."""
     counts = {
         "dead letters": status.dead_letters,
         "rescued values": status.rescued,
@@ -153,8 +165,7 @@ def _note(stream: StreamSummary) -> str | None:
     facts = [f"{what}: {count:,}" for what, count in counts.items() if count]
     if status.redrive and (status.redrive.failure or not status.redrive.done):
         facts.append(redrive_note(status.redrive))
-    said = "; ".join(filter(None, [*facts, status.message]))
-    return f"{stream.namespace}/{stream.name}: {said}" if said else None
+    return "; ".join(filter(None, [*facts, status.message]))
 
 
 def _cell(value: object) -> str:

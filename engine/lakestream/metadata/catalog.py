@@ -57,7 +57,7 @@ def edit(
     result = change(draft)
     if not draft.changes:
         return base, result
-    _protect(connection, base, draft)
+    unread = _protect(connection, base, draft)
     formats.require(connection, formats.needed_for(draft.changes))
     counters = {"catalog_version": draft.version, "next_log_id": draft.next_log_id}
     stored = _bodies(connection, [(k, key) for k, key in draft.changes if key in getattr(base, k)])
@@ -74,17 +74,21 @@ def edit(
         counters["catalog_removal_version"] = draft.version
     connection.execute(cluster.update().values(counters))
     logs.create(connection, draft.new_logs)
-    logs.lock(connection, [*draft.retired_logs, *draft.purged_logs])
+    logs.lock(connection, [*draft.retired_logs, *draft.purged_logs, *unread])
+    logs.set_materialized(connection, dict.fromkeys(unread, 0))
     logs.close(connection, draft.retired_logs, LogState.RETIRED)
     logs.close(connection, draft.purged_logs, LogState.PURGED)
     return base.after(draft.changes, draft.version), result
 
 
-def _protect(connection: sa.Connection, base: Catalog, draft: Draft) -> None:
-    """Adds the safeguards that keep this edit from deleting records by accident."""
+def _protect(connection: sa.Connection, base: Catalog, draft: Draft) -> list[int]:
+    """Adds the safeguards that keep this edit from deleting records by accident.
+
+    Returns the logs whose `materialized` offset no longer holds for their tables.
+    """
     streams = safeguards.at_risk(base, draft)
     if not streams:
-        return
+        return []
     had = [base.streams[stream.full_name].log_ids for stream in streams]
     rows = logs.load(connection, [log_id for log_ids in had for log_id in log_ids])
     now_ms = dialect.now_ms(connection)
@@ -92,6 +96,8 @@ def _protect(connection: sa.Connection, base: Catalog, draft: Draft) -> None:
         bounds = [rows[log_id].bounds for log_id in log_ids]
         fields: dict[str, Any] = safeguards.protected(base, draft, stream, bounds, now_ms)
         draft.update_stream(stream, **fields)
+    anew = (stream for stream in streams if safeguards.starts_anew(base, draft, stream))
+    return [log_id for stream in anew for log_id in stream.log_ids]
 
 
 def _decoded(kind: str, key: str, body: str) -> Value:

@@ -12,6 +12,7 @@ import pyarrow as pa
 from lakestream.api.overview import DeadLetters
 from lakestream.api.resolution import Resolution
 from lakestream.api.streams import Stream
+from lakestream.api.tables import chosen_table
 from lakestream.metadata.cluster.processes import Process
 from lakestream.registry.connect import open_registry
 from lakestream.roles.settings import CompactorSettings
@@ -78,12 +79,13 @@ def materializer_of(
 
 
 async def preview_table(
-    engine: Engine, stream: Stream, limit: int = 20, secrets: Path | None = None
+    engine: Engine, stream: Stream, limit: int = 20, secrets: Path | None = None, name: str = ""
 ) -> pa.Table | None:
-    """Returns the newest rows of a stream's table, or None if it has no table yet."""
+    """Returns the newest rows of the stream's table of that name; None if it is not there."""
+    table = chosen_table(engine.catalog.current, stream, name).resolution
     sinks = sinks_of(engine, secrets)
     try:
-        return await preview(engine.catalog.current, sinks, stream, limit)
+        return await preview(sinks, stream, table, limit)
     finally:
         await sinks.close()
 

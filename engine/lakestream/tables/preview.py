@@ -2,8 +2,8 @@
 
 import pyarrow as pa
 
-from lakestream.api.catalog import Catalog, table_of
 from lakestream.api.errors import StoreUnavailable
+from lakestream.api.resolution import Resolution
 from lakestream.api.streams import Stream
 from lakestream.tables.sink import Layout, Sink
 from lakestream.tables.sinks.pool import SinkPool
@@ -12,11 +12,10 @@ from lakestream.tables.toolkit.claim import read_claim
 from lakestream.tables.toolkit.columns import plain_schema
 
 
-async def preview(catalog: Catalog, sinks: SinkPool, stream: Stream, limit: int) -> pa.Table | None:
+async def preview(
+    sinks: SinkPool, stream: Stream, table: Resolution, limit: int
+) -> pa.Table | None:
     """Returns the rows in the table's schema, or None if the stream has no table of its own yet."""
-    table = table_of(catalog, stream)
-    if table is None:
-        return None
 
     def read(sink: Sink) -> pa.Table | None:
         found = sink.load(table.table, Layout())

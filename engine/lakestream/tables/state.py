@@ -45,6 +45,7 @@ class PendingBlock(Value, frozen=True):
     tally: Tally = Tally()
     # The `prepare.keyless.Matches`, where the sink may have removed some of those rows already.
     matches: dict[int, tuple[int, int, int]] | None = None
+    merged: bool = False  # Its logs were merged for the sake of another table that shared it.
 
 
 class DeferredRetention(Value, frozen=True):
@@ -140,6 +141,16 @@ class Progress(Value, frozen=True):
     recent: tuple[Tally, ...] = ()  # See `misfits`.
     removals: Removals = Removals()
     redrive: Redrive = Redrive()
+
+    @property
+    def position(self) -> Mapping[int, int]:
+        """Where the next block starts. A partition that is not named is read from its start."""
+        return self.offsets or self.origin
+
+    def needed_from(self, partition: int) -> int:
+        """The offset from which retention must keep the partition's records for this table."""
+        holds = (self.hold, self.superseded.position if self.superseded else {})
+        return min(each.get(partition, 0) for each in (self.position, *filter(None, holds)))
 
     @property
     def may_rest(self) -> bool:

@@ -55,6 +55,7 @@ def status_of(
         rebuild_refused=progress.rebuild_refused and state == State.SUSPENDED,
         rescued=progress.rescued,
         redrive=redrive if redrives else None,
+        materialized=sum(progress.position.values()),
     )
 
 

@@ -51,6 +51,14 @@ CatalogSecrets = Annotated[
     Path | None, flag("catalog-secrets", "With --metadata: as for the compactor.", metavar="FOLDER")
 ]
 StreamName = Annotated[str, typer.Argument(help="A topic, or the name of its Stream.")]
+TableName = Annotated[
+    str,
+    typer.Option(
+        help="One of its additional tables, by its name or its policy's.",
+        metavar="NAME",
+        show_default=False,
+    ),
+]
 Context = Annotated[str | None, typer.Option(help="The kubeconfig's context.", metavar="NAME")]
 ClusterName = Annotated[str | None, typer.Option(help="The LakestreamCluster.", metavar="NAME")]
 ClusterNamespace = Annotated[
@@ -189,6 +197,7 @@ def status(
 
 def show(
     stream: StreamName,
+    table: TableName = "",
     rows: Annotated[
         int, typer.Option(min=1, max=MAX_SHOWN_ROWS, help="How many rows.", metavar="N")
     ] = 10,
@@ -209,6 +218,7 @@ def show(
     \b
     Examples:
       lakestream show orders
+      lakestream show orders --table paid_orders
       lakestream show orders -n lakestream --rows 100 -o json
     """
     from lakestream.roles.trusted_cas import trusting
@@ -217,11 +227,12 @@ def show(
     with trusting(trusted_cas):
         stores = _both(metadata, storage)
         target = _target(data_dir, stores, catalog_secrets, context, namespace, cluster)
-        print_table(target, stream, rows, as_json=output is Output.JSON)
+        print_table(target, stream, table, rows, as_json=output is Output.JSON)
 
 
 def list_dead_letters(
     stream: StreamName,
+    table: TableName = "",
     output: OutputFormat = Output.TEXT,
     data_dir: DataDir = None,
     metadata: Metadata = None,
@@ -247,11 +258,12 @@ def list_dead_letters(
     with trusting(trusted_cas):
         stores = _both(metadata, storage)
         target = _target(data_dir, stores, catalog_secrets, context, namespace, cluster)
-        print_reasons(target, stream, as_json=output is Output.JSON)
+        print_reasons(target, stream, table, as_json=output is Output.JSON)
 
 
 def redrive_dead_letters(
     stream: StreamName,
+    table: TableName = "",
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
     wait: Annotated[bool, typer.Option(help="Wait for the result.")] = True,
     output: OutputFormat = Output.TEXT,
@@ -279,7 +291,7 @@ def redrive_dead_letters(
 
     with trusting(trusted_cas):
         target = _target(data_dir, _both(metadata, storage), None, context, namespace, cluster)
-        redrive(target, stream, confirmed=yes, wait=wait, as_json=output is Output.JSON)
+        redrive(target, stream, table, confirmed=yes, wait=wait, as_json=output is Output.JSON)
 
 
 def _both(metadata: str | None, storage: str | None) -> tuple[str, str] | None:

@@ -18,16 +18,18 @@ _STOPPED = (MaterializationState.SUSPENDED, MaterializationState.PAUSED)
 _STOPPED_POLLS = 10  # The status may be from before the edit that lets the table go on.
 
 
-def print_reasons(target: Target, stream: str, *, as_json: bool) -> None:
+def print_reasons(target: Target, stream: str, table: str, *, as_json: bool) -> None:
     with display.waiting(f"Reading the dead letters of {stream}"):
-        letters = target.dead_letters(stream)
+        letters = target.dead_letters(stream, table)
     if as_json:
         print(json_of(letters, 2))
     else:
         display.console().print(display.dead_letters_view(letters))
 
 
-def redrive(target: Target, stream: str, *, confirmed: bool, wait: bool, as_json: bool) -> None:
+def redrive(
+    target: Target, stream: str, table: str, *, confirmed: bool, wait: bool, as_json: bool
+) -> None:
     if not confirmed:
         if not sys.stdin.isatty():
             raise Failure(f"this writes to the table of {stream}; give --yes to go ahead")
@@ -35,7 +37,7 @@ def redrive(target: Target, stream: str, *, confirmed: bool, wait: bool, as_json
             f"Try the dead letters of {stream} again, and write those that pass to its table?"
         )
         typer.confirm(printable(question), abort=True, err=True)
-    asked = target.redrive(stream)
+    asked = target.redrive(stream, table)
     if not wait:
         print(json_of(asked, 2) if as_json else "Asked for; lakestream status shows its progress.")
         return
@@ -57,7 +59,9 @@ def _outcome(target: Target, asked: RedriveAsked) -> MaterializationStatus:
                 raise
         else:
             ours = (s for s in streams if (s.namespace, s.name) == (asked.namespace, asked.name))
-            if (status := next((stream.materialization for stream in ours), None)) is None:
+            name = asked.policy_name
+            tables = (s.additional.get(name) if name else s.materialization for s in ours)
+            if (status := next(tables, None)) is None:
                 raise Failure(f"{asked.name} no longer has a table")
             if status.redrive and status.redrive.request >= asked.request and status.redrive.done:
                 return status

@@ -37,15 +37,17 @@ class RemoteCluster:
     def overview(self) -> Overview:
         return msgspec.json.decode(self._admin("/v1/status"), type=Overview)
 
-    def redrive(self, stream: str) -> RedriveAsked:
-        answer = self._admin("/v1/redrive", msgspec.json.encode(RedriveRequest(stream)))
+    def redrive(self, stream: str, table: str = "") -> RedriveAsked:
+        answer = self._admin("/v1/redrive", msgspec.json.encode(RedriveRequest(stream, table)))
         return msgspec.json.decode(answer, type=RedriveAsked)
 
-    def preview(self, stream: str, rows: int) -> TablePreview:
-        return msgspec.json.decode(self._run(stream, "show", f"--rows={rows}"), type=TablePreview)
+    def preview(self, stream: str, rows: int, table: str = "") -> TablePreview:
+        answer = self._run(stream, table, "show", f"--rows={rows}")
+        return msgspec.json.decode(answer, type=TablePreview)
 
-    def dead_letters(self, stream: str) -> DeadLetters:
-        return msgspec.json.decode(self._run(stream, "dead-letters", "list"), type=DeadLetters)
+    def dead_letters(self, stream: str, table: str = "") -> DeadLetters:
+        answer = self._run(stream, table, "dead-letters", "list")
+        return msgspec.json.decode(answer, type=DeadLetters)
 
     def _admin(self, path: str, body: bytes | None = None) -> bytes:
         """Asks the admin API of a ready broker."""
@@ -58,10 +60,11 @@ class RemoteCluster:
         tls = self.cluster.spec.security.tls is not None
         return broker.call(naming.HTTP_PORT, path, token, body, tls=tls)
 
-    def _run(self, stream: str, *command: str) -> bytes:
+    def _run(self, stream: str, table: str, *command: str) -> bytes:
         """Runs a command beside a compactor, which alone holds the catalogs' secrets."""
         pod = self._pod("broker" if self.cluster.is_embedded else "compactor")
-        return pod.run("compactor", "lakestream", *command, "--output=json", "--", stream)
+        chosen = [f"--table={table}"] if table else []
+        return pod.run("compactor", "lakestream", *command, *chosen, "--output=json", "--", stream)
 
     def _find(self, namespace: str | None, name: str | None, home: str) -> LakestreamCluster:
         """The only cluster that fits, looking beyond the context's namespace if that has none."""

@@ -20,6 +20,7 @@ from lakestream.api.errors import LakestreamError
 from lakestream.api.overview import DeadLetters, Overview, TablePreview
 from lakestream.api.resolution import Resolution
 from lakestream.api.streams import Stream
+from lakestream.api.tables import chosen_table
 from lakestream.api.values import Value
 from lakestream.cli import display
 from lakestream.cli.failure import Failure
@@ -37,11 +38,11 @@ class Target(Protocol):
 
     def overview(self) -> Overview: ...
 
-    def preview(self, stream: str, rows: int) -> TablePreview: ...
+    def preview(self, stream: str, rows: int, table: str = "") -> TablePreview: ...
 
-    def dead_letters(self, stream: str) -> DeadLetters: ...
+    def dead_letters(self, stream: str, table: str = "") -> DeadLetters: ...
 
-    def redrive(self, stream: str) -> RedriveAsked: ...
+    def redrive(self, stream: str, table: str = "") -> RedriveAsked: ...
 
 
 @dataclass(frozen=True)
@@ -57,27 +58,27 @@ class Stores:
 
         return asyncio.run(self._with_engine(lambda engine: status_reader_of(engine).overview()))
 
-    def preview(self, stream: str, rows: int) -> TablePreview:
+    def preview(self, stream: str, rows: int, table: str = "") -> TablePreview:
         secrets = self.catalog_secrets
         return asyncio.run(
-            self._with_engine(lambda engine: preview_of(engine, stream, rows, secrets))
+            self._with_engine(lambda engine: preview_of(engine, stream, rows, secrets, table))
         )
 
-    def dead_letters(self, stream: str) -> DeadLetters:
+    def dead_letters(self, stream: str, table: str = "") -> DeadLetters:
         from lakestream.roles.compactor import list_dead_letters
 
         async def look(engine: "Engine") -> DeadLetters:
-            found = _table_named(await engine.catalog.refresh(), stream)
+            found = _table_named(await engine.catalog.refresh(), stream, table)
             return await list_dead_letters(engine, *found, self.catalog_secrets)
 
         return asyncio.run(self._with_engine(look))
 
-    def redrive(self, stream: str) -> RedriveAsked:
+    def redrive(self, stream: str, table: str = "") -> RedriveAsked:
         from lakestream.admin.redrives import ask_for_redrive
 
         async def ask(engine: "Engine") -> RedriveAsked:
-            _table_named(await engine.catalog.refresh(), stream)
-            return await ask_for_redrive(engine.catalog, stream)
+            _table_named(await engine.catalog.refresh(), stream, table)
+            return await ask_for_redrive(engine.catalog, stream, table)
 
         return asyncio.run(self._with_engine(ask))
 
@@ -92,12 +93,14 @@ class Stores:
             return await look(engine)
 
 
-async def preview_of(engine: "Engine", name: str, limit: int, secrets: Path | None) -> TablePreview:
-    """The columns and the newest `limit` rows of the table of the stream called `name`."""
-    stream, resolved = _table_named(await engine.catalog.refresh(), name)
+async def preview_of(
+    engine: "Engine", name: str, limit: int, secrets: Path | None, table: str = ""
+) -> TablePreview:
+    """The columns and the newest `limit` rows of a table of the stream called `name`."""
+    stream, resolved = _table_named(await engine.catalog.refresh(), name, table)
     from lakestream.roles.compactor import preview_table
 
-    rows = await preview_table(engine, stream, limit, secrets)
+    rows = await preview_table(engine, stream, limit, secrets, table)
     if rows is None:
         raise Failure(f"table {resolved.full_name} is not there yet; see lakestream status")
     columns = {column.name: str(column.type) for column in rows.schema}
@@ -138,22 +141,19 @@ def print_status(target: Target, *, watch: bool, as_json: bool) -> None:
             time.sleep(_WATCH_INTERVAL)
 
 
-def print_table(target: Target, stream: str, rows: int, *, as_json: bool) -> None:
+def print_table(target: Target, stream: str, table: str, rows: int, *, as_json: bool) -> None:
     with display.waiting(f"Reading the table of {stream}"):
-        preview = target.preview(stream, rows)
+        preview = target.preview(stream, rows, table)
     if as_json:
         print(json_of(preview, 2))
     else:
         display.console().print(display.preview_view(preview))
 
 
-def _table_named(catalog: Catalog, name: str) -> tuple[Stream, Resolution]:
+def _table_named(catalog: Catalog, name: str, table: str) -> tuple[Stream, Resolution]:
     if (stream := catalog.named(name)) is None:
         raise Failure(f"there is no stream {name}{suggestion(name, catalog.topics)}")
-    resolved = catalog.resolve(stream)
-    if resolved is None or resolved.catalog.type == "NONE":
-        raise Failure(f"{name} has no table; a MaterializationPolicy gives it one")
-    return stream, resolved
+    return stream, chosen_table(catalog, stream, table).resolution
 
 
 def _as_json(value: Any) -> Any:

@@ -183,9 +183,12 @@ def timestamp(moment: datetime) -> str:
 
 
 def _without_counters(status: Mapping[str, Any]) -> dict[str, Any]:
-    table = status.get("materialization", {})
-    facts = {name: table.get(name) for name in ("state", "table", "message")}
+    main, *additional = (
+        {name: table.get(name) for name in ("state", "table", "message", "policy")}
+        for table in (status.get("materialization", {}), *status.get("additionalTables", ()))
+    )
     journal = status.get("journal", {})
     # Whether it has a lag says whether the brokers answer.
     journal_facts = journal.get("message"), "lagSeconds" in journal
-    return {**status, "records": None, "materialization": facts, "journal": journal_facts}
+    tables = {"materialization": main, "additionalTables": additional}
+    return {**status, **tables, "records": None, "journal": journal_facts}

@@ -352,6 +352,9 @@ class PolicySpec(Baseline):
     enabled: StrictBool | None = None
     """False gives the stream no table, whatever the baseline says, until another policy names
     the stream. Needs `streamRef`."""
+    additional: StrictBool = False
+    """Gives the stream one more table, beside its main one. Needs `streamRef` and
+    `tableIdentifier`."""
     table_identifier: TableIdentifier | None = None
     """The exact table. Needs `streamRef`."""
     connection_overrides: dict[str, str] | None = None
@@ -369,6 +372,12 @@ class PolicySpec(Baseline):
         ),
         _needs_stream("tableIdentifier"),
         _needs_stream("connectionOverrides"),
+        Rule(
+            "additional",
+            "an additional table needs streamRef and tableIdentifier",
+            "!has(self.additional) || !self.additional || has(self.tableIdentifier)",
+            lambda self: not self.additional or self.table_identifier is not None,
+        ),
         Rule(
             "enabled",
             "enabled: false needs streamRef; to withdraw a baseline, delete it",

@@ -124,7 +124,7 @@ class Frontiers(Model):
     compacted: int = 0
     """Those in compacted objects."""
     materialized: int | None = None
-    """Those in the table."""
+    """Those in the main table."""
 
 
 class Materialization(Model):
@@ -147,6 +147,15 @@ class Materialization(Model):
     """When stopped: the partition, the offset and the cause."""
 
 
+class AdditionalTable(Materialization):
+    """The state of one of a stream's additional tables."""
+
+    policy: str = ""
+    """Its MaterializationPolicy."""
+    materialized: int = 0
+    """The offsets that it has come to, summed over partitions."""
+
+
 class StreamStatus(Status):
     """What the operator found of a stream."""
 
@@ -159,7 +168,9 @@ class StreamStatus(Status):
     records: Frontiers | None = None
     """How far records have come."""
     materialization: Materialization | None = None
-    """The stream's table; absent when it has none."""
+    """The stream's main table; absent when it has none."""
+    additional_tables: tuple[AdditionalTable, ...] | None = None
+    """The tables of its policies that have `additional: true`."""
 
 
 class Stream(Resource):

@@ -15,7 +15,7 @@ from confluent_kafka.schema_registry import Schema, SchemaRegistryClient, Schema
 from pyiceberg.catalog.rest import RestCatalog
 from pyiceberg.exceptions import NoSuchTableError, OAuthError
 
-from lakestream.api.policy import MaterializationPolicy, TableCatalog
+from lakestream.api.policy import MaterializationPolicy, TableCatalog, TableIdentifier
 from lakestream.roles.compactor import running_compactor
 from lakestream.roles.settings import CompactorSettings
 from tests.support import duck
@@ -195,7 +195,9 @@ def test_iceberg_clients_log_in_and_read_only_their_own_tables(tenants):
     def add_tables(draft):
         draft.put_table_catalog(TableCatalog("lake", "ICEBERG"))
         for tenant in TENANTS:
-            draft.update_stream(draft.topics[tenant], policy=MaterializationPolicy("lake"))
+            main = MaterializationPolicy("lake")
+            more = MaterializationPolicy("lake", table_identifier=TableIdentifier(tenant, "more"))
+            draft.update_stream(draft.topics[tenant], policy=main, additional={"more": more})
 
     async def materialize(engine):
         logs = [engine.catalog.current.topics[tenant].log_ids[0] for tenant in TENANTS]
@@ -212,8 +214,11 @@ def test_iceberg_clients_log_in_and_read_only_their_own_tables(tenants):
     catalog = tenants.catalog("shop")
     assert catalog.list_namespaces() == [("shop",)]
     assert catalog.load_table("shop.shop").scan().to_arrow()["payload"].to_pylist() == [b"of shop"]
-    with pytest.raises(NoSuchTableError):
-        catalog.load_table("bank.bank")
+    assert sorted(catalog.list_tables("shop")) == [("shop", "more"), ("shop", "shop")]
+    assert len(catalog.load_table("shop.more").scan().to_arrow()) == 1
+    for name in "bank.bank", "bank.more":
+        with pytest.raises(NoSuchTableError):
+            catalog.load_table(name)
     with pytest.raises(OAuthError, match="wrong user name or password"):
         tenants.catalog("shop", "guess")
 

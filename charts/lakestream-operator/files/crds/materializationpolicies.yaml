@@ -496,6 +496,10 @@ spec:
                 description: False gives the stream no table, whatever the baseline says, until another
                   policy names the stream. Needs `streamRef`.
                 type: boolean
+              additional:
+                description: Gives the stream one more table, beside its main one. Needs `streamRef` and
+                  `tableIdentifier`.
+                type: boolean
               tableIdentifier:
                 description: The exact table. Needs `streamRef`.
                 properties:
@@ -543,6 +547,9 @@ spec:
             - fieldPath: .connectionOverrides
               message: 'connectionOverrides needs streamRef: it cannot be part of a namespace''s baseline'
               rule: has(self.streamRef) || !has(self.connectionOverrides)
+            - fieldPath: .additional
+              message: an additional table needs streamRef and tableIdentifier
+              rule: '!has(self.additional) || !self.additional || has(self.tableIdentifier)'
             - fieldPath: .enabled
               message: 'enabled: false needs streamRef; to withdraw a baseline, delete it'
               rule: has(self.streamRef) || !has(self.enabled) || self.enabled

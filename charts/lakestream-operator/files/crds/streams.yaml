@@ -286,11 +286,11 @@ spec:
                     description: Those in compacted objects.
                     type: integer
                   materialized:
-                    description: Those in the table.
+                    description: Those in the main table.
                     type: integer
                 type: object
               materialization:
-                description: The stream's table; absent when it has none.
+                description: The stream's main table; absent when it has none.
                 properties:
                   state:
                     description: PENDING, RUNNING, DEGRADED, SUSPENDED or PAUSED.
@@ -316,6 +316,42 @@ spec:
                     description: 'When stopped: the partition, the offset and the cause.'
                     type: string
                 type: object
+              additionalTables:
+                description: 'The tables of its policies that have `additional: true`.'
+                items:
+                  description: The state of one of a stream's additional tables.
+                  properties:
+                    state:
+                      description: PENDING, RUNNING, DEGRADED, SUSPENDED or PAUSED.
+                      type: string
+                    table:
+                      description: '`<catalog>.<namespace>.<name>`.'
+                      type: string
+                    lagSeconds:
+                      description: How long the table has lacked a record, beyond its `commit.interval`.
+                      type: integer
+                    deadLetters:
+                      description: The records that could not become rows, less those that a redrive has
+                        passed.
+                      type: integer
+                    rescued:
+                      description: The values that went to the column `__rescued`. Floored times and empty
+                        arrays or objects do not count.
+                      type: integer
+                    lastCommitTime:
+                      description: When the table last advanced.
+                      type: string
+                    message:
+                      description: 'When stopped: the partition, the offset and the cause.'
+                      type: string
+                    policy:
+                      description: Its MaterializationPolicy.
+                      type: string
+                    materialized:
+                      description: The offsets that it has come to, summed over partitions.
+                      type: integer
+                  type: object
+                type: array
             type: object
             default:
               observedGeneration: -1

@@ -20,6 +20,7 @@ def needed_for(changes: Changes) -> int:
             or entry.deferred
             or entry.former_schemas
             or entry.redrives
+            or entry.additional
         ):
             return 2
         if isinstance(entry, Stream) and MAX_DECOMPRESSED in entry.config:

@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
@@ -83,10 +83,15 @@ def first_entries(
     return found
 
 
-def first_append_times(connection: sa.Connection, ranges: Sequence[LogRange]) -> dict[int, int]:
-    """Returns, for each log whose range holds a record, when its first entry began."""
-    rows: Any = connection.execute(_near(connection, "log_id, first_append_time", ranges, 1))
-    return dict(rows.all())
+def first_append_times(
+    connection: sa.Connection, ranges: Sequence[LogRange]
+) -> dict[LogRange, int]:
+    """Returns, for each range that holds a record, when its first entry began."""
+    wanted = "wanted" if dialect.is_postgresql(connection) else "wanted.value"
+    rows = connection.execute(
+        _near(connection, f"CAST({wanted} AS text), first_append_time", ranges, 1)
+    )
+    return {LogRange(*json.loads(text)): time for text, time in rows}
 
 
 def _near(

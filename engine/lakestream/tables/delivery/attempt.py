@@ -1,5 +1,6 @@
 """One attempt to bring a stream's table up to date: its lease, its failures and its status."""
 
+import asyncio
 import contextlib
 import logging
 import traceback
@@ -9,13 +10,13 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from lakestream.api.capabilities import refused_in_policy
-from lakestream.api.catalog import table_of
 from lakestream.api.errors import LakestreamError, LeaseLost, MustStop
 from lakestream.api.logs import Bounds
 from lakestream.api.policy import TableRetention, WriteMode
 from lakestream.api.resolution import Resolution, asked_for, may_write
 from lakestream.api.status import MaterializationState as State
 from lakestream.api.streams import Framing, SchemaType, Stream
+from lakestream.api.tables import MAIN, table_at
 from lakestream.metadata.log import locate
 from lakestream.metadata.store import MetadataStore
 from lakestream.schemas.errors import ForeignSubject, InvalidSchema
@@ -26,12 +27,12 @@ from lakestream.storage.cluster.leases import Leases
 from lakestream.storage.logs import Logs
 from lakestream.storage.read.reader import LogReader
 from lakestream.storage.read.scan import LogScanner
-from lakestream.tables import sql
-from lakestream.tables.delivery import internal_topics, metrics, rebuild
+from lakestream.tables.delivery import internal_topics, metrics, rebuild, siblings
 from lakestream.tables.delivery.block_budget import BlockBudget
 from lakestream.tables.delivery.commit_loop import CommitLoop, StoppedAtRecord
 from lakestream.tables.delivery.progress import ProgressTracker, Rest, settings_of
 from lakestream.tables.delivery.redrive import rounds
+from lakestream.tables.delivery.sharing import SharedBlocks
 from lakestream.tables.delivery.stream_tables import StreamTables
 from lakestream.tables.prepare.former_schemas import Decoders
 from lakestream.tables.sink import CommitConflict, SinkError, TableUnusable
@@ -46,9 +47,9 @@ class AttemptResult(Enum):
 
     DONE = auto()
     MORE = auto()  # Records are left.
-    BUSY = auto()  # Another compactor has the stream's lease.
+    BUSY = auto()  # Another compactor has the table's lease.
     RETRY = auto()  # It failed, and the policy's retries are not used up.
-    STOPPED = auto()  # The stream is DEGRADED or SUSPENDED.
+    STOPPED = auto()  # The table is DEGRADED or SUSPENDED.
 
 
 class Shipped(NamedTuple):
@@ -63,7 +64,7 @@ class Shipped(NamedTuple):
 
 @dataclass
 class DeliveryAttempt:
-    """Makes attempts for any stream, each under that stream's lease. Several may run at once."""
+    """Makes attempts for any table, each under that table's lease. Several may run at once."""
 
     cluster_id: str
     metadata: MetadataStore
@@ -76,12 +77,27 @@ class DeliveryAttempt:
     registry: SchemaRegistry
     sinks: SinkPool
     interval: float  # Between the commits of a table whose policy sets none, in seconds.
-    # What a stream's last attempt here found, which spares the scheduler idle attempts. The key is
+    # What a table's last attempt here found, which spares the scheduler idle attempts. The key is
     # the digest of its settings, since another compactor may be the one to act on an edit.
     rests: dict[str, Rest] = field(default_factory=dict)
     _budget: BlockBudget = field(default_factory=BlockBudget)
+    _shared: SharedBlocks = field(default_factory=SharedBlocks)
+    _waits: dict[tuple[int, ...], asyncio.Future[Shipped]] = field(default_factory=dict)
 
     async def wait_for_journal(self, stream: Stream) -> Shipped:
+        """The tables of a stream that wait at the same time get the same ends, and stay in step."""
+        if (other := self._waits.get(stream.log_ids)) is not None:
+            await asyncio.wait([other])
+            return await self._shipped(stream) if other.cancelled() else other.result()
+        own = self._waits[stream.log_ids] = asyncio.get_running_loop().create_future()
+        try:
+            own.set_result(await self._shipped(stream))
+        finally:
+            own.cancel()
+            del self._waits[stream.log_ids]
+        return own.result()
+
+    async def _shipped(self, stream: Stream) -> Shipped:
         read_ms, found = (
             self.clock.now_ms(),
             await self.metadata.read(locate.bounds, stream.log_ids),
@@ -90,26 +106,29 @@ class DeliveryAttempt:
         return Shipped(read_ms, {log_id: log.stable for log_id, log in found.items()})
 
     async def run(
-        self, stream_id: str, shipped: Shipped, failures: int, upkeep_due: bool
+        self, key: str, shipped: Shipped, failures: int, upkeep_due: bool
     ) -> AttemptResult:
         """Makes one attempt, after `failures` failed ones. Raises only if the stores do."""
-        async with self.leases.hold(f"table/{stream_id}") as lease:
+        async with self.leases.hold(siblings.lease_name(key)) as lease:
             if lease is None:
                 return AttemptResult.BUSY
             # The lease's last holder may have seen a newer policy; a rebuild must not be undone.
             catalog = await self.catalog.refresh()
-            stream = catalog.by_id.get(stream_id)
-            table = table_of(catalog, stream) if stream else None
-            if stream is None or table is None:
+            if (declared := table_at(catalog, key)) is None:
                 return AttemptResult.DONE
-            saved, settings = await self.metadata.read(sql.load, stream_id)
-            level = rebuild.token_level(self.catalog.current, stream)
-            current = settings_of(stream, table)
+            taken = await siblings.take_progress(
+                self.metadata, self.leases, lease, catalog, declared
+            )
+            if taken is None:
+                return AttemptResult.BUSY
+            saved, settings = taken
+            level = rebuild.token_level(catalog, declared.stream)
+            current = settings_of(declared)
             edited = settings != current
             self.rests.pop(current, None)
-            progress = rebuild.carry_over(saved, table, level, edited)
+            progress = rebuild.carry_over(saved, declared.resolution, level, edited)
             tracker = ProgressTracker(
-                self.metadata, self.reader, self.clock, lease, stream, table, progress
+                self.metadata, self.reader, self.clock, lease, self.catalog, declared, progress
             )
             try:
                 return await self._deliver(tracker, shipped, upkeep_due, edited)
@@ -129,12 +148,12 @@ class DeliveryAttempt:
     ) -> AttemptResult:
         read_ms = shipped.read_ms
         stream, table, bounds = tracker.stream, tracker.table, await tracker.bounds()
-        if await self._mark_if_internal(tracker, bounds):
+        if tracker.declared.policy_name == MAIN and await self._mark_if_internal(tracker, bounds):
             return AttemptResult.DONE
         if stream.schema.framing is Framing.NONE:
             # These bounds may hold records of a definition that came after this one.
-            catalog = await self.catalog.refresh()
-            if catalog.by_id.get(stream.id) != stream:
+            await self.catalog.refresh()
+            if tracker.is_outdated:
                 return AttemptResult.MORE
         policy = await _checked_policy(stream, table)
         await tracker.fix_origin(policy, bounds)  # Before the sink is asked, which may be down.
@@ -152,7 +171,7 @@ class DeliveryAttempt:
         has_work = edited or upkeep_due or saved.pending or saved.rewrite or tracker.redrive_due
         unchanged = tracker.progress == saved and not has_work
         if unchanged and tracker.is_resting(ends):
-            self.rests[settings_of(stream, table)] = tracker.rest
+            self.rests[settings_of(tracker.declared)] = tracker.rest
             return AttemptResult.DONE
         policy = policy.with_retention(tracker.retention_in_force(self.catalog.current.settings))
         # Bytes have no operation, so change events are never taken for them.
@@ -162,7 +181,7 @@ class DeliveryAttempt:
         async with self.sinks.using(table.catalog, table.policy.connection_overrides) as sink:
             tables = StreamTables(self.cluster_id, self.catalog, tracker, policy, sink)
             goal = {p: shipped.ends.get(log_id, 0) for p, log_id in enumerate(stream.log_ids)}
-            loop = CommitLoop(tables, self.logs, self.scanner, decoders)
+            loop = CommitLoop(tables, self.logs, self.scanner, decoders, self._shared)
             more = await loop.run(bounds, goal, read_ms, self._budget)
             if tracker.redrive_due and not more:
                 try:
@@ -188,7 +207,7 @@ class DeliveryAttempt:
             # It starts beyond a log's end, and each record until there would bring an attempt.
             pause_ms = min(progress.interval_ms, round(self.interval * 1000))
             rest = Rest(read_ms, read_ms + pause_ms, policy.batch_size)
-        self.rests[settings_of(stream, table)] = rest
+        self.rests[settings_of(tracker.declared)] = rest
         return AttemptResult.MORE if more else AttemptResult.DONE
 
     async def _mark_if_internal(

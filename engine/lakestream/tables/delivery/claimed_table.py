@@ -4,7 +4,7 @@ Invariant: offsets belong to one stream incarnation and one generation of the ta
 """
 
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from lakestream.api.policy import TableIdentifier, WriteMode
 from lakestream.tables import sink as sinks
-from lakestream.tables.delivery import rebuild
+from lakestream.tables.delivery import rebuild, siblings
 from lakestream.tables.delivery.rebuild import Action
 from lakestream.tables.sink import Change, CommitConflict, Layout, Offsets, TableUnusable
 from lakestream.tables.state import Progress, digest
@@ -52,13 +52,16 @@ class ClaimedTable:
         policy: EffectivePolicy,
         partitions: int,
         still_writes: Callable[[Claim, TableIdentifier], bool],
+        twins: Mapping[str, str],
     ) -> None:
         """Loads the table, rewrites its claim if so decided, and reads its offsets to resume.
 
-        It empties nothing. `still_writes` is asked about the claim of another stream.
+        It empties nothing. `still_writes` is asked about the claim of another stream. `twins` are
+        those of `siblings.twins_of`.
         """
         self._table = self._sink.load(self._name, self._layout)
         claim = self.found_claim = read_claim(self._table.claim) if self._table else None
+        siblings.check_claim(claim, twins)
         if claim and claim.owner != self._new_claim.owner:
             self._in_use = still_writes(claim, self._name)
         decision = self.decide(saved, policy)

@@ -15,11 +15,11 @@ import logging
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import msgspec
 import pyarrow as pa
 
-from lakestream.api.catalog import table_of
 from lakestream.api.logs import Bounds
 from lakestream.api.policy import ErrorMode, WriteMode
 from lakestream.api.status import MaterializationState as State
@@ -28,12 +28,13 @@ from lakestream.metadata.cluster import formats
 from lakestream.schemas.columns.rescued import Rescued
 from lakestream.storage.logs import Logs
 from lakestream.storage.read.scan import LogScanner
-from lakestream.tables.delivery import dead_letters, metrics, tally
+from lakestream.tables.delivery import dead_letters, metrics, siblings, tally
 from lakestream.tables.delivery.block_budget import FULL_BLOCK_BYTES, BlockBudget, Share
 from lakestream.tables.delivery.overtaking import Overtakers
 from lakestream.tables.delivery.redrive import rounds
 from lakestream.tables.delivery.redrive.history import removal_ends
 from lakestream.tables.delivery.rewriter import Rewriter
+from lakestream.tables.delivery.sharing import SharedBlock, SharedBlocks
 from lakestream.tables.delivery.stream_tables import StreamTables
 from lakestream.tables.misfits import Tally
 from lakestream.tables.prepare import keyless, last_per_key, row_moves
@@ -70,6 +71,7 @@ class CommitLoop:
     logs: Logs
     scanner: LogScanner
     decoders: Decoders
+    shared: SharedBlocks
 
     def __post_init__(self) -> None:
         self.catalog, self.tracker, self.sink = (
@@ -82,6 +84,9 @@ class CommitLoop:
         self._committed = False
         self._goal: Offsets = {}
         self._goal_ms = 0
+        self._merged = self.policy.merged or siblings.merge_logs(
+            self.catalog.current, self.tracker.declared
+        )
 
     @property
     def policy(self) -> EffectivePolicy:
@@ -109,11 +114,17 @@ class CommitLoop:
         while await self._has_work():
             if time.monotonic() > deadline or self._settings_changed():
                 return True
-            with budget.share() as share:
+            alike = (
+                self._stream.id,
+                self._merged,
+                self.policy.batch_size,
+                *tracker.position.values(),
+            )
+            with budget.share() as share, self.shared.using(alike) as shared:
                 if self._rewriter.is_busy:
                     self._committed |= await self._rewriter.advance()
                 else:
-                    await self._deliver_block(share)
+                    await self._deliver_block(share, shared)
         if self._table.outdated:
             await tracker.save()
             await run_in_own_thread(self._table.empty)
@@ -178,11 +189,12 @@ class CommitLoop:
                 f"passes over new records below offset {held[p]}, until it is rebuilt"
             )
 
-    async def _deliver_block(self, share: Share) -> None:
+    async def _deliver_block(self, share: Share, shared: SharedBlock) -> None:
         repeated = self.tracker.progress.pending
         if self.tracker.progress.stopped_at_record:
             share.size = _PROBE_BYTES  # Most likely it stops at the same record again.
-        block = await self._read(repeated, share)
+            shared = SharedBlock()
+        block = await self._read(repeated, share, shared)
         share.size = block.records.nbytes
         prepared = await self._prepare(block, may_cut=not repeated)
         if prepared.retyping:
@@ -209,17 +221,19 @@ class CommitLoop:
         most, schema = self.policy.batch_size, self._table.schema
         return most if schema is None else min(most, most_rows(schema))
 
-    async def _read(self, repeated: PendingBlock | None, share: Share) -> Block:
-        policy, position = self.policy, self.tracker.position
-        return await read_block(
-            self.scanner,
-            self._stream.log_ids,
-            repeated.start if repeated else position,
-            repeated.end if repeated else self.decoders.clip(position, self._goal),
-            max_bytes=None if repeated else share.size,
-            max_records=None if repeated else self._most_records,
-            merged=policy.keyed or policy.errors == ErrorMode.SUSPEND,
+    async def _read(
+        self, repeated: PendingBlock | None, share: Share, shared: SharedBlock
+    ) -> Block:
+        read = partial(read_block, self.scanner, self._stream.log_ids)
+        if repeated:
+            start, end, merged = repeated.start, repeated.end, self.policy.merged or repeated.merged
+            return await read(start, end, max_bytes=None, max_records=None, merged=merged)
+        start, most = self.tracker.position, self._most_records
+        goal = self.decoders.clip(start, self._goal)
+        own = partial(
+            read, start, goal, max_bytes=share.size, max_records=most, merged=self._merged
         )
+        return await shared.read(goal, most, own)
 
     async def _prepare(self, block: Block, may_cut: bool) -> PreparedBlock:
         claim, schema = self._table.claim, self._table.schema
@@ -269,6 +283,8 @@ class CommitLoop:
         pending = PendingBlock(start, end, version, dead, skipped, missed, gap, keys, caught_up)
         rescued, counts = tally.values_in(prepared.rescued), await self._tally(prepared)
         pending = msgspec.structs.replace(pending, rescued=rescued, tally=counts, matches=matches)
+        if repeated.merged if repeated else self._merged and not self.policy.merged:
+            pending = msgspec.structs.replace(pending, merged=True)
         if self.policy.keyed:
             tracker.update(
                 removals=tracker.progress.removals.after(start, end, removal_ends(prepared))
@@ -394,6 +410,4 @@ class CommitLoop:
         logger.warning(text, name, len(bad), table, block.locate(position), reason)
 
     def _settings_changed(self) -> bool:
-        catalog = self.catalog.current
-        stream = catalog.by_id.get(self._stream.id)
-        return stream != self._stream or table_of(catalog, self._stream) != self._resolution
+        return self.tracker.is_outdated

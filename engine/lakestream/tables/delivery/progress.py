@@ -1,5 +1,6 @@
 """Tracks how far a stream's table has come, and saves that in the metadata store."""
 
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,9 +12,11 @@ from lakestream.api.policy import StartPosition, TableRetention, retention_of
 from lakestream.api.resolution import Resolution
 from lakestream.api.status import MaterializationState as State
 from lakestream.api.streams import ClusterSettings, Stream
+from lakestream.api.tables import DeclaredTable, table_at
 from lakestream.metadata.cluster.leases import Lease
 from lakestream.metadata.log import index
 from lakestream.metadata.store import MetadataStore
+from lakestream.storage.cluster.catalog_cache import CatalogCache
 from lakestream.storage.cluster.clock import DatabaseClock
 from lakestream.storage.read.reader import LogReader
 from lakestream.tables import misfits, sql
@@ -28,8 +31,9 @@ _CENTURY_MS = 100 * 365 * 24 * HOUR_MS
 _CLOCK_SLACK_MS = 1000
 
 
-def settings_of(stream: Stream, table: Resolution) -> str:
+def settings_of(declared: DeclaredTable) -> str:
     """Returns a digest of everything declared that bears on a stream's table."""
+    stream, table = declared.stream, declared.resolution
     asked = [stream.redrives] if stream.redrives else []  # Left out, it keeps the release's digest.
     return digest(stream.schema, stream.log_ids, stream.policy, table, *asked)
 
@@ -55,24 +59,42 @@ class ProgressTracker:
     reader: LogReader
     clock: DatabaseClock
     lease: Lease
-    stream: Stream
-    table: Resolution
+    catalog: CatalogCache
+    declared: DeclaredTable
     progress: Progress
     _ends: dict[int, int] = field(default_factory=dict)
     _materialized: dict[int, int] = field(default_factory=dict)  # As stored, by log id.
 
     @property
+    def stream(self) -> Stream:
+        """The stream as this table sees it."""
+        return self.declared.stream
+
+    @property
+    def table(self) -> Resolution:
+        return self.declared.resolution
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the stream or its policies were edited since the attempt began."""
+        return table_at(self.catalog.current, self.declared.key) != self.declared
+
+    @property
     def position(self) -> Offsets:
         """Where the next block starts. A partition that was added since is read from its start."""
-        known = self.progress.offsets or self.progress.origin
+        known = self.progress.position
         return {p: known.get(p, 0) for p in range(len(self.stream.log_ids))}
 
     @property
     def rest(self) -> Rest:
         progress, since_ms = self.progress, self.progress.caught_up_ms
-        if since_ms and progress.may_rest and progress.interval_ms:
-            return Rest(since_ms, since_ms + progress.interval_ms, progress.full_records)
-        return Rest(0, 0, 0)
+        if not (since_ms and progress.may_rest and progress.interval_ms):
+            return Rest(0, 0, 0)
+        until_ms = since_ms + progress.interval_ms
+        if self.stream.additional:
+            # All tables of a stream wake on the same beats, so that they can share their blocks.
+            until_ms -= (since_ms - zlib.crc32(self.stream.id.encode())) % progress.interval_ms
+        return Rest(since_ms, until_ms, progress.full_records)
 
     @property
     def redrive_due(self) -> bool:
@@ -119,19 +141,18 @@ class ProgressTracker:
     async def save(self, **changes: Any) -> None:
         """Stores the progress, and with it the offsets that the log's retention must not pass."""
         self.update(recent=misfits.current(self.progress.recent, self.clock.now_ms()), **changes)
-        log_ids, position, old = self.stream.log_ids, self.position, self.progress.superseded
-        for hold in filter(None, (self.progress.hold, (old.offsets or old.origin) if old else {})):
-            position = {p: min(offset, hold.get(p, 0)) for p, offset in position.items()}
-        offsets = {log_ids[p]: min(position[p], end) for p, end in self._ends.items()}
+        log_ids, needed_from = self.stream.log_ids, self.progress.needed_from
+        offsets = {log_ids[p]: min(needed_from(p), end) for p, end in self._ends.items()}
         # Only the logs that move are locked, since appends wait for those locks.
         moved = dict(offsets.items() - self._materialized.items())
         self._materialized = {}  # A write that fails may have been committed.
         await self.metadata.write(
             sql.save,
             self.lease,
-            self.stream.id,
+            self.catalog.current,
+            self.declared.key,
             self.progress,
-            settings_of(self.stream, self.table),
+            settings_of(self.declared),
             self._next_due_ms(),
             moved,
             watermark=False,

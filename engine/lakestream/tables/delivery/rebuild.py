@@ -20,8 +20,9 @@ from lakestream.api.logs import Bounds
 from lakestream.api.policy import StartPosition, WriteMode, retention_of
 from lakestream.api.resolution import Resolution
 from lakestream.api.streams import Stream
+from lakestream.api.tables import target_of
 from lakestream.tables.sink import Offsets
-from lakestream.tables.state import Progress, Redrive, digest
+from lakestream.tables.state import Progress, Redrive
 from lakestream.tables.toolkit.claim import Claim
 from lakestream.tables.toolkit.columns import KEY
 from lakestream.tables.toolkit.settings import EffectivePolicy, key_column
@@ -72,7 +73,7 @@ def carry_over(saved: Progress | None, table: Resolution, level: int, edited: bo
 
     `level` is the `token_level`, and `edited` says that the settings changed since the save.
     """
-    target = digest(table.catalog.name, table.policy.connection_overrides or {}, table.table)
+    target = target_of(table)
     token = table.policy.rebuild_token or ""
     fresh = Progress(table.full_name, target, token, level, version=saved.version if saved else 0)
     if saved is None:

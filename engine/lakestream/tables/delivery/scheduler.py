@@ -1,9 +1,9 @@
-"""Decides which streams get a delivery attempt, and when.
+"""Decides which tables get a delivery attempt, and when.
 
 Invariants:
-- A stream at rest costs a row of a survey each interval, and nothing in its table's catalog. One
+- A table at rest costs a row of a survey each interval, and nothing in its catalog. One
   statement each tick finds all tables that lack records.
-- Attempts are limited for each connection to a catalog, so a dead one delays only its own streams.
+- Attempts are limited for each connection to a catalog, so a dead one delays only its own tables.
 - Nothing here is needed for correctness: any number of compactors may run it, and any may stop.
 """
 
@@ -12,16 +12,15 @@ import contextlib
 import logging
 import time
 from collections import Counter, defaultdict
-from collections.abc import Coroutine
+from collections.abc import Collection, Coroutine
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from lakestream.api.catalog import Catalog, table_of
+from lakestream.api.catalog import Catalog
 from lakestream.api.errors import LakestreamError, MustStop, StoreUnavailable
 from lakestream.api.policy import Framework, StartPosition
-from lakestream.api.resolution import Resolution
 from lakestream.api.status import MaterializationState as State
-from lakestream.api.streams import Stream
+from lakestream.api.tables import MAIN, DeclaredTable, stream_id_of, tables_of
 from lakestream.runtime.backoff import Backoff
 from lakestream.runtime.tasks import stop
 from lakestream.tables import sql
@@ -43,15 +42,14 @@ _CHECK_SECONDS = (1.0, 30.0)  # The least and the most time between checks of a 
 
 
 class _Declared(NamedTuple):
-    stream: Stream
-    table: Resolution
+    table: DeclaredTable
     settings: str
     named_as_internal: bool
 
 
 @dataclass
 class _Scheduled:
-    """A stream whose attempt is under way, or that waits for its next one."""
+    """A table whose attempt is under way, or that waits for its next one."""
 
     settings: str
     upkeep_due: bool
@@ -67,8 +65,8 @@ class Materializer:
         self._attempt, self._sinks = attempt, attempt.sinks
         self._interval, self._tick = attempt.interval, min(_TICK_SECONDS, attempt.interval)
         self._stopped_backoff = Backoff(self._interval, cap=_LONGEST_WAIT_SECONDS, jitter=0)
-        self._declared: dict[str, _Declared] = {}
-        self._followed: dict[int, str] = {}  # The stream of each log whose table is not paused.
+        self._declared: dict[str, _Declared] = {}  # By table key.
+        self._followed: dict[int, list[DeclaredTable]] = {}  # By log id, those not paused.
         self._version, self._survey_at = -1, 0.0
         self._scheduled: dict[str, _Scheduled] = {}
         self._slots = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(_AT_ONCE))
@@ -102,12 +100,9 @@ class Materializer:
         if catalog.version != self._version:
             self._declared = await asyncio.to_thread(_declare, catalog, self._declared)
             self._version = catalog.version
-            self._followed = {
-                log_id: stream.id
-                for stream, table, *_ in self._declared.values()
-                if not _framework(table).paused
-                for log_id in stream.log_ids
-            }
+            self._followed = sql.by_log(
+                d.table for d in self._declared.values() if not _framework(d.table).paused
+            )
             await self._sinks.close(keep=catalog.table_catalogs)
         current, now_ms = (
             {d.settings for d in self._declared.values()},
@@ -119,48 +114,59 @@ class Materializer:
             if settings in current and now_ms < rest.until_ms
         }
         attempts = await self._metadata.read(sql.last_attempts)
-        if gone := attempts.keys() - catalog.by_id.keys():
-            gone -= (await self._catalog.refresh()).by_id.keys()
-            await self._metadata.write(sql.forget, gone, watermark=False)
-        lags = await self._metadata.read(sql.lags, [d.stream for d in self._declared.values()])
+        await self._tidy(catalog, attempts)
+        lags = await self._metadata.read(sql.lags, [d.table for d in self._declared.values()])
         self._measure(attempts, lags)
         _measure_misfits(catalog, await self._metadata.read(sql.excesses, catalog))
-        for stream_id, declared in self._declared.items():
-            if _is_due(declared, last := attempts.get(stream_id), stream_id in lags):
+        for key, declared in self._declared.items():
+            if _is_due(declared, last := attempts.get(key), key in lags):
                 self._schedule(declared, upkeep_due=bool(last and last.due))
 
+    async def _tidy(self, catalog: Catalog, keys: Collection[str]) -> None:
+        """Forgets the tables of dropped streams, and ends retention's wait for removed ones."""
+        if gone := [key for key in keys if stream_id_of(key) not in catalog.by_id]:
+            known = (await self._catalog.refresh()).by_id
+            gone = [key for key in gone if stream_id_of(key) not in known]
+            await self._metadata.write(sql.forget, gone, watermark=False)
+        several = {
+            stream_id_of(key) for key in (*keys, *self._declared) if key not in catalog.by_id
+        }
+        if streams := [catalog.by_id[id_] for id_ in several if id_ in catalog.by_id]:
+            for stream in await self._metadata.read(sql.unsettled, catalog, streams):
+                await self._metadata.write(
+                    sql.settle, catalog, stream.id, stream.log_ids, watermark=False
+                )
+
     async def _follow(self) -> None:
-        """Schedules the streams whose tables lack records, except those that rest."""
+        """Schedules the tables that lack records, except those that rest."""
         backlogs: Counter[str] = Counter()
         with contextlib.suppress(StoreUnavailable):  # The survey reports it, and less often.
             logs = len(self._catalog.current.by_log)
-            found = await self._metadata.read(sql.backlogs, self._followed, logs)
-            for log_id, count in found.items():
-                backlogs[self._followed[log_id]] += count
+            backlogs = await self._metadata.read(sql.backlogs, self._followed, logs)
         now_ms = self._attempt.clock.now_ms()
-        for stream_id, backlog in backlogs.items():
-            declared = self._declared[stream_id]
+        for key, backlog in backlogs.items():
+            declared = self._declared[key]
             rest = self._attempt.rests.get(declared.settings)
-            if stream_id not in self._scheduled and not (rest and rest.holds_back(backlog, now_ms)):
+            if key not in self._scheduled and not (rest and rest.holds_back(backlog, now_ms)):
                 self._schedule(declared, upkeep_due=False)
 
     def _schedule(self, declared: _Declared, upkeep_due: bool) -> None:
-        stream_id = declared.stream.id
-        if scheduled := self._scheduled.get(stream_id):
+        key = declared.table.key
+        if scheduled := self._scheduled.get(key):
             scheduled.again = True
             if scheduled.settings != declared.settings:
                 scheduled.settings = declared.settings
                 scheduled.changed.set()
         else:
-            scheduled = self._scheduled[stream_id] = _Scheduled(declared.settings, upkeep_due)
-            self._start(self._serve(stream_id, scheduled))
+            scheduled = self._scheduled[key] = _Scheduled(declared.settings, upkeep_due)
+            self._start(self._serve(key, scheduled))
 
-    async def _serve(self, stream_id: str, scheduled: _Scheduled) -> None:
-        """Makes attempts for one stream until its table is up to date, or it has none any more."""
+    async def _serve(self, key: str, scheduled: _Scheduled) -> None:
+        """Makes attempts for one table until it is up to date, or no policy gives it any more."""
         failures = stops = 0
         try:
-            while declared := self._declared.get(stream_id):
-                table = declared.table
+            while declared := self._declared.get(key):
+                table = declared.table.resolution
                 attempt = self._attempt_once(declared, scheduled, failures)
                 result = await self._guarded(attempt, table.full_name) or AttemptResult.STOPPED
                 if result in (AttemptResult.DONE, AttemptResult.MORE):
@@ -180,17 +186,17 @@ class Materializer:
                     await self._wait_for_edit(scheduled, wait)
                     failures = stops = 0
         finally:
-            del self._scheduled[stream_id]
+            del self._scheduled[key]
 
     async def _attempt_once(
         self, declared: _Declared, scheduled: _Scheduled, failures: int
     ) -> AttemptResult:
-        stream, table = declared.stream, declared.table
+        key, _, stream, table = declared.table
         scheduled.again = False
         scheduled.changed.clear()
         shipped = await self._attempt.wait_for_journal(stream)  # Many may, so it takes no slot.
         async with self._slots[digest(table.catalog.name, table.connection)]:
-            return await self._attempt.run(stream.id, shipped, failures, scheduled.upkeep_due)
+            return await self._attempt.run(key, shipped, failures, scheduled.upkeep_due)
 
     async def _wait_for_edit(self, scheduled: _Scheduled, timeout: float) -> None:
         await asyncio.wait_for(scheduled.changed.wait(), timeout)
@@ -216,10 +222,11 @@ class Materializer:
     def _measure(self, attempts: dict[str, sql.LastAttempt], lags: dict[str, int]) -> None:
         states: Counter[tuple[str, State]] = Counter()
         worst: dict[str, int] = {}
-        for stream_id, (_, table, *_) in self._declared.items():
-            state = last.state if (last := attempts.get(stream_id)) else State.PENDING
+        for key, declared in self._declared.items():
+            table = declared.table.resolution
+            state = last.state if (last := attempts.get(key)) else State.PENDING
             states[table.catalog.name, state] += 1
-            lag = 0 if state == State.PAUSED else lags.get(stream_id, 0)
+            lag = 0 if state == State.PAUSED else lags.get(key, 0)
             worst[table.catalog.name] = max(worst.get(table.catalog.name, 0), lag)
         metrics.LAG.clear()
         metrics.STREAMS.clear()
@@ -247,30 +254,35 @@ class Materializer:
 
 
 def _declare(catalog: Catalog, before: dict[str, _Declared]) -> dict[str, _Declared]:
-    """The streams that have a table. Those that did not change keep their digest."""
+    """The tables of all streams. Those that did not change keep their digest."""
     declared = {}
     for stream in catalog.streams.values():
-        if table := table_of(catalog, stream):
-            known = before.get(stream.id)
-            if known is None or (known.stream, known.table) != (stream, table):
-                internal = bool(program_by_name(stream))
-                known = _Declared(stream, table, settings_of(stream, table), internal)
-            declared[stream.id] = known
+        for table in tables_of(catalog, stream):
+            known = before.get(table.key)
+            if known is None or known.table != table:
+                internal = table.policy_name == MAIN and bool(program_by_name(stream))
+                known = _Declared(table, settings_of(table), internal)
+            declared[table.key] = known
     return declared
 
 
 def _measure_misfits(catalog: Catalog, excesses: dict[str, list[Excess]]) -> None:
     """Exports the highest shares, each with its commonest fault."""
-    found = [(excess, catalog.by_id[id_]) for id_, some in excesses.items() for excess in some]
+    found = [
+        (excess, catalog.by_id[stream_id_of(key)])
+        for key, some in excesses.items()
+        for excess in some
+    ]
     found.sort(key=lambda pair: (-pair[0].share, pair[1].id))
     metrics.MISFITS.clear()
-    for excess, stream in found[: metrics.MAX_MISFIT_SERIES]:
+    # Two tables of a stream may have the same labels, and the higher share must be the last set.
+    for excess, stream in reversed(found[: metrics.MAX_MISFIT_SERIES]):
         name, fault = f"{stream.namespace}/{stream.logical_name}", excess.faults[0]
         metrics.MISFITS.labels(name, excess.kind, fault.field, fault.hint).set(excess.share)
 
 
-def _framework(table: Resolution) -> Framework:
-    return table.policy.framework or Framework()
+def _framework(table: DeclaredTable) -> Framework:
+    return table.resolution.policy.framework or Framework()
 
 
 def _is_due(declared: _Declared, last: sql.LastAttempt | None, behind: bool) -> bool:
@@ -278,9 +290,12 @@ def _is_due(declared: _Declared, last: sql.LastAttempt | None, behind: bool) -> 
     framework = _framework(declared.table)
     if last is None:
         # Until it has a record, only a start to fix or a table to empty is worth an attempt.
-        if framework.start_position == StartPosition.LATEST or declared.table.policy.rebuild_token:
+        if (
+            framework.start_position == StartPosition.LATEST
+            or declared.table.resolution.policy.rebuild_token
+        ):
             return True
-        return declared.named_as_internal or behind or declared.stream.redrives > 0
+        return declared.named_as_internal or behind or declared.table.stream.redrives > 0
     if last.settings != declared.settings:
         return True
     return not framework.paused and last.due

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from lakestream.api.catalog import table_of
 from lakestream.api.logs import Bounds
 from lakestream.api.policy import TableIdentifier, WriteMode, retention_of
+from lakestream.api.tables import tables_of
 from lakestream.storage.cluster.catalog_cache import CatalogCache
-from lakestream.tables.delivery import dead_letters, rebuild
+from lakestream.tables.delivery import dead_letters, rebuild, siblings
 from lakestream.tables.delivery.claimed_table import ClaimedTable
 from lakestream.tables.delivery.progress import ProgressTracker
 from lakestream.tables.sink import Sink, TableUnusable
@@ -50,7 +50,11 @@ class StreamTables:
     async def open(self, bounds: Mapping[int, Bounds]) -> None:
         """Loads the table, and brings the progress into line with it."""
         tracker, table, saved = self.tracker, self.table, self.tracker.progress
-        await run_in_own_thread(table.open, saved, self.policy, len(bounds), self._still_writes)
+        catalog = self.catalog.current
+        twins = await siblings.twins_of(tracker.metadata, catalog, tracker.declared, saved)
+        await run_in_own_thread(
+            table.open, saved, self.policy, len(bounds), self._still_writes, twins
+        )
         tracker.update(hold={})
         if table.claim and saved.rebuild_token in table.claim.former_tokens:
             # The dead letters go by the same token as the table.
@@ -103,7 +107,7 @@ class StreamTables:
             table = ClaimedTable(self.sink, name, layout, claim)
             policy = replace(self.policy, adopt=may_adopt and self.policy.adopt)
             saved, partitions = self.tracker.progress, len(self._stream.log_ids)
-            await run_in_own_thread(table.open, saved, policy, partitions, self._still_writes)
+            await run_in_own_thread(table.open, saved, policy, partitions, self._still_writes, {})
             self.dead_letters = table
         return self.dead_letters
 
@@ -158,11 +162,11 @@ class StreamTables:
         for other in catalog.streams.values():
             if (other.namespace, other.logical_name) != (claim.namespace, claim.topic):
                 continue
-            if (table := table_of(catalog, other)) is None:
-                continue
-            # Two TableCatalogs may lead to one place, as all that use the built-in catalog do.
-            place, our_place = ((r.catalog.type, r.connection) for r in (table, ours))
-            theirs = dead_letters.table_name(table.table) if claim.dead_letters else table.table
-            if theirs == name and (table.catalog.name == ours.catalog.name or place == our_place):
-                return True
+            for *_, table in tables_of(catalog, other):
+                # Two TableCatalogs may lead to one place, as all that use the built-in catalog do.
+                place, our_place = ((r.catalog.type, r.connection) for r in (table, ours))
+                is_near = table.catalog.name == ours.catalog.name or place == our_place
+                letters = dead_letters.table_name(table.table)
+                if is_near and name == (letters if claim.dead_letters else table.table):
+                    return True
         return False

@@ -52,6 +52,11 @@ class EffectivePolicy:
         return self.mode != WriteMode.APPEND
 
     @property
+    def merged(self) -> bool:
+        """Whether the table needs the records of several logs in the order of their merge."""
+        return self.keyed or self.errors == ErrorMode.SUSPEND
+
+    @property
     def keyless(self) -> bool:
         """Whether the table follows a source table without a key, and is keyed by position."""
         return self.layout.key == POSITION

@@ -58,6 +58,6 @@ def _keeps_out_of_tables(catalog: Catalog, name: str) -> bool:
     policies = (
         catalog.settings.materialization,
         *(namespace.materialization for namespace in catalog.namespaces.values()),
-        *(stream.policy for stream in catalog.streams.values()),
+        *(p for s in catalog.streams.values() for p in (s.policy, *s.additional.values())),
     )
     return any(policy and policy.catalog_ref == name for policy in policies)

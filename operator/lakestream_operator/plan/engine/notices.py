@@ -59,11 +59,12 @@ def _concerned(catalog: Catalog, stream: Stream, notice: Notice, cluster: Key) -
         return keys or [cluster]
     baseline = catalog.namespaces[namespace].policy_owner
     inherited = Key("MaterializationPolicy", namespace, baseline) if baseline else cluster
+    own = Key("MaterializationPolicy", namespace, notice.policy_name or owner.policy)
     if notice.kind in (NoticeKind.BAD_RECORDS, NoticeKind.VALUES_RESCUED):
-        return keys or [inherited]
+        return [*keys, own] if notice.policy_name else keys or [inherited]
     if notice.kind == NoticeKind.TABLE_EXPIRING:
-        if stream.owner and stream.policy and stream.policy.table and stream.policy.table.retention:
-            keys.append(Key("MaterializationPolicy", namespace, owner.policy))
-        else:
-            keys.append(inherited)
+        policy = stream.additional.get(notice.policy_name, stream.policy)
+        keys.append(
+            own if own.name and policy and policy.table and policy.table.retention else inherited
+        )
     return keys

@@ -18,8 +18,9 @@ from lakestream.api.policy import WAITING, CdcFormat, Framework, TableCatalog, W
 from lakestream.api.policy import MaterializationPolicy as Policy
 from lakestream.api.resolution import Resolution
 from lakestream.api.safeguards import intended_table
-from lakestream.api.status import MaterializationState
+from lakestream.api.status import MaterializationState, MaterializationStatus
 from lakestream.api.streams import Namespace, SchemaType, Stream
+from lakestream.api.tables import MAIN, seen_by, views
 from lakestream_operator.plan.conditions import Condition, Health, Reason, SpecRejected, refused
 from lakestream_operator.plan.engine import withdrawal
 from lakestream_operator.plan.engine.changeset import READY, ChangeSet
@@ -110,8 +111,8 @@ class TableOwnership:
         self._allowed_overrides = allowed_overrides
         self._writers: dict[_Table, Stream] | None = None
 
-    def check(self, stream: Stream) -> None:
-        """Raises unless the stream's policy, merged over its baseline, can be applied."""
+    def check(self, stream: Stream, policy_name: str = MAIN) -> None:
+        """Raises unless the policy that sees this `stream` can be applied over its baseline."""
         own = stream.policy
         if own and (own.enabled is False or own == WAITING):
             return
@@ -129,17 +130,19 @@ class TableOwnership:
             refuse_fields(("spec",), refusals)
         schema_type = resolved.policy.default_schema_type or stream.schema.type
         untyped = _untyped(resolved.policy, schema_type)
-        if untyped and not self._is_partitioned_so(stream, resolved):
+        if untyped and not self._is_partitioned_so(stream, policy_name, resolved):
             raise partitions_refused(own, untyped)
         path = ("spec", "tableIdentifier") if own and own.table_identifier else ("spec",)
         table_catalog = self._draft.table_catalogs[resolved.catalog.name]
         _require_access(table_catalog, stream.namespace, resolved.table.namespace, path)
 
-    def _is_partitioned_so(self, stream: Stream, wanted: Resolution) -> bool:
+    def _is_partitioned_so(self, stream: Stream, name: str, wanted: Resolution) -> bool:
         """Whether the table takes rows with these partitions already. Connect's JSON has types."""
         before, progress = self._before.by_id.get(stream.id), self._report.progress.get(stream.id)
-        resolved = _resolved(self._before, before) if before else None
-        if not (resolved and progress and progress.table and progress.table.last_commit_ms):
+        view = views(before).get(name) if before else None
+        resolved = _resolved(self._before, view) if view else None
+        status = _statuses(progress).get(name) if progress else None
+        if not (resolved and status and status.last_commit_ms):
             return False
         old, new = (each.policy.table for each in (resolved, wanted))
         return bool(old and new and old.partition_by == new.partition_by)
@@ -162,9 +165,10 @@ class TableOwnership:
         kept = withdrawal.policy_kept(name, self._draft, stream, beneath, self._report)
         return stream.policy if kept else None, kept
 
-    def claim(self, stream: Stream) -> None:
-        """Reserves the stream's table, or raises. A refused policy must not stay in the engine."""
-        resolved = _resolved(self._draft, stream)
+    def claim(self, stream: Stream, policy_name: str = MAIN) -> None:
+        """Reserves that policy's table, or raises. A refused policy must not stay in the engine."""
+        view = seen_by(stream, policy_name)
+        resolved = _resolved(self._draft, view)
         if resolved is None:
             return
         name = resolved.catalog.name
@@ -176,25 +180,33 @@ class TableOwnership:
                 raise refused(Reason.OVERRIDE_NOT_ALLOWED, at, message)
         table = _table(resolved)
         before = self._before.by_id.get(stream.id)
-        if table is None or (before and _table(_resolved(self._before, before)) == table):
+        had = _tables(self._before, before) if before else {}
+        if table is None or had.get(policy_name) == table:
             return
         if self._writers is None:
             self._writers = {
                 written: writer
                 for writer in self._before.streams.values()
-                if (written := _table(_resolved(self._before, writer)))
+                for written in _tables(self._before, writer).values()
             }
         writer = self._writers.setdefault(table, stream)
-        if writer is not stream:
-            same = writer.namespace == stream.namespace
-            other = f"topic {writer.logical_name}" if same else "a topic of another namespace"
-            message = (
-                f"table {resolved.full_name} is already written by {other}; "
-                "give this stream another with a policy's tableIdentifier"
-            )
-            explicit = stream.policy and stream.policy.table_identifier
-            path = ("spec", "tableIdentifier") if explicit else ("spec",)
-            raise refused(Reason.TABLE_CONFLICT, path, message)
+        has = _tables(self._draft, stream)
+        rival = next((n for n in has if n != policy_name and has[n] == table), None)
+        if rival is not None:
+            other = f"MaterializationPolicy {rival}" if rival else "the stream's main policy"
+        elif (writer.namespace, writer.topic) == (stream.namespace, stream.topic):
+            return
+        elif writer.namespace == stream.namespace:
+            other = f"topic {writer.logical_name}"
+        else:
+            other = "a topic of another namespace"
+        message = (
+            f"table {resolved.full_name} is already written by {other}; "
+            "give this stream another with a policy's tableIdentifier"
+        )
+        explicit = view.policy and view.policy.table_identifier
+        path = ("spec", "tableIdentifier") if explicit else ("spec",)
+        raise refused(Reason.TABLE_CONFLICT, path, message)
 
 
 def reads_envelopes(policy: Policy) -> bool:
@@ -221,17 +233,19 @@ def add_table_states(changeset: ChangeSet, policies: Declared[MaterializationPol
     running: Counter[tuple[str, str]] = Counter()
     stopped = {}
     for stream_id, progress in changeset.report.progress.items():
-        if progress.table and (stream := catalog.by_id.get(stream_id)):
-            own = stream.namespace, owner_of(stream).policy
+        if (stream := catalog.by_id.get(stream_id)) is None:
+            continue
+        for policy_name, status in _statuses(progress).items():
+            own = stream.namespace, policy_name or owner_of(stream).policy
             baseline = stream.namespace, catalog.namespaces[stream.namespace].policy_owner
             for name in own, baseline:
                 total[name] += 1
-                running[name] += progress.table.state is MaterializationState.RUNNING
-            if progress.table.state is MaterializationState.SUSPENDED:
-                stopped[own] = progress.table.message
-            own_token = stream.policy and stream.policy.rebuild_token
-            if progress.table.rebuild_refused and not own_token:
-                stopped[baseline] = progress.table.message
+                running[name] += status.state is MaterializationState.RUNNING
+            if status.state is MaterializationState.SUSPENDED:
+                stopped[own] = status.message
+            declared = stream.additional.get(policy_name, stream.policy)
+            if status.rebuild_refused and not (declared and declared.rebuild_token):
+                stopped[baseline] = status.message
     for name, policy in policies.active.items():
         condition = changeset.conditions[policy.key]
         if condition.health is Health.READY:
@@ -289,11 +303,12 @@ def _withdraw_baseline(changeset: ChangeSet, current: Namespace) -> dict[Key, Co
     if current.materialization and before.settings.materialization:
         after = before.after({("namespaces", current.name): None}, before.version)
         for stream in (s for s in before.streams.values() if s.namespace == current.name):
-            beneath = intended_table(after, stream)
-            if condition := withdrawal.policy_kept(name, before, stream, beneath, changeset.report):
-                declared = owner_of(stream).name
-                key = Key("Stream", current.name, declared) if declared else changeset.cluster.key
-                kept[key] = condition
+            declared = owner_of(stream).name
+            key = Key("Stream", current.name, declared) if declared else changeset.cluster.key
+            for view in views(stream).values():
+                beneath = intended_table(after, view)
+                if why := withdrawal.policy_kept(name, before, view, beneath, changeset.report):
+                    kept[key] = why
     if not kept:
         _set_baseline(changeset, current, None, "")
     return kept
@@ -333,6 +348,15 @@ def _resolved(catalog: Catalog, stream: Stream) -> Resolution | None:
         return catalog.resolve(stream)
     except InvalidArgument:
         return None
+
+
+def _statuses(progress: admin.Progress) -> dict[str, MaterializationStatus]:
+    return ({MAIN: progress.table} if progress.table else {}) | progress.additional
+
+
+def _tables(catalog: Catalog, stream: Stream) -> dict[str, _Table]:
+    found = {name: _table(_resolved(catalog, view)) for name, view in views(stream).items()}
+    return {name: table for name, table in found.items() if table}
 
 
 def _table(resolved: Resolution | None) -> _Table | None:

@@ -8,6 +8,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from datetime import UTC, datetime
+from operator import is_not
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -15,8 +16,10 @@ from msgspec.structs import replace
 from lakestream.api import admin, streams, unknown_fields
 from lakestream.api.policy import WAITING
 from lakestream.api.policy import MaterializationPolicy as Policy
+from lakestream.api.status import MaterializationStatus
 from lakestream_operator.plan.conditions import Condition, Health, Reason, SpecRejected, timestamp
 from lakestream_operator.plan.engine import convert
+from lakestream_operator.plan.engine.additional import with_additional
 from lakestream_operator.plan.engine.changeset import READY, ChangeSet
 from lakestream_operator.plan.engine.convert import owner_of
 from lakestream_operator.plan.engine.declared import Declared, seniority, winner_among
@@ -31,7 +34,7 @@ class _Settled(NamedTuple):
 
     resource: Stream
     stream: streams.Stream
-    policy: MaterializationPolicy | None
+    policies: list[MaterializationPolicy]  # All that name it.
     baseline: Policy | None
     progress: admin.Progress | None
     condition: Condition
@@ -116,7 +119,7 @@ class StreamPlanner:
         return True
 
     def _still_holds(self, known: _Settled, claims: list[Stream]) -> bool:
-        resource, stream, policy, baseline, progress, condition = known
+        resource, stream, applied, baseline, progress, condition = known
         key = resource.key
         policies = self._policies_of.get(key.namespaced_name, ())
         if (
@@ -124,15 +127,15 @@ class StreamPlanner:
             or claims[0] is not resource
             or self._topics.get(resource.topic) is not stream
             or self._changeset.draft.baseline(stream.namespace) != baseline
-            or len(policies) != (policy is not None)
-            or any(other is not policy for other in policies)
+            or len(policies) != len(applied)
+            or any(map(is_not, policies, applied))
         ):
             return False
         if (now := self._changeset.report.progress.get(stream.id)) != progress:
             condition = dataclasses.replace(condition, details=_details(stream, now))
             known = known._replace(progress=now, condition=condition)
         self.memory.settled[resource.topic], self._changeset.conditions[key] = known, condition
-        if policy:
+        for policy in applied:
             self._changeset.conditions[policy.key] = READY
         return True
 
@@ -167,44 +170,61 @@ class StreamPlanner:
             return
         named = {streams.LOGICAL_NAME: topic}
         new = streams.Stream(resource.metadata.namespace, topic, topic=topic, properties=named)
-        wanted, policy, error = self._with_policy(declared.onto(current or new))
+        wanted, errors, error = self._with_policies(declared.onto(current or new))
         existing = len(current.log_ids) if current else 1
         outcome = self._set(current, wanted, max(existing, declared.partitions or 1))
         condition = outcome
-        if policy:
-            # A policy is sent with its stream, so it waits while that is refused.
-            sent = _waiting(resource.key.namespaced_name, True) if outcome.problems else outcome
-            conditions[policy.key] = error or sent
-        elif error and outcome.health is not Health.STALLED:
+        # A policy is sent with its stream, so it waits while that is refused.
+        sent = _waiting(resource.key.namespaced_name, True) if outcome.problems else outcome
+        conditions |= {key: own or sent for key, own in errors.items()}
+        if error and outcome.health is not Health.STALLED:
             condition = error if outcome is READY or error.health is not Health.READY else outcome
         if declared.partitions and declared.partitions < existing:
             message = f"topic {topic} has {existing} partitions, and they only grow"
             condition = Condition.at(Reason.TOO_FEW_PARTITIONS, ("spec", "partitions"), message)
         conditions[resource.key] = dataclasses.replace(condition, details=details)
-        by_policy = owner_of(wanted).policy
-        if current and condition is READY and not error and bool(policy) == bool(by_policy):
+        policies = self._policies_of.get(resource.key.namespaced_name, [])
+        in_force = {owner_of(wanted).policy, *wanted.additional} - {""}
+        applied = {key.name for key, own in errors.items() if own is None}
+        is_whole = in_force == applied and len(applied) == len(policies)
+        if current and condition is READY and not error and is_whole:
             baseline = self._changeset.draft.baseline(current.namespace)
-            inputs = resource, current, policy, baseline, progress
+            inputs = resource, current, policies, baseline, progress
             self.memory.settled[topic] = _Settled(*inputs, conditions[resource.key])
 
     def _plan_unclaimed(self, stream: streams.Stream) -> None:
         """Plans a topic whose Stream is gone, suspended or refused. Its policy may still change."""
         claimant = self._claimants.get((stream.namespace, stream.topic or ""), "")
-        if not (stream.owner or claimant) or stream.namespace in self._changeset.unseen:
+        is_declared = stream.owner or stream.additional or claimant
+        if not is_declared or stream.namespace in self._changeset.unseen:
             return
         name = stream.namespace, owner_of(stream).name
         resource = self._declared.active.get(name) or self._declared.frozen.get(name)
         moved = isinstance(resource, Stream) and resource.topic != stream.topic
         kept = stream if resource and not moved else convert.released(stream)
-        wanted, policy, error = self._with_policy(kept, claimant)
+        wanted, errors, _ = self._with_policies(kept, claimant)
         outcome = self._set(stream, wanted, len(stream.log_ids))
-        if policy:
-            self._changeset.conditions[policy.key] = error or outcome
+        self._changeset.conditions |= {key: own or outcome for key, own in errors.items()}
+
+    def _with_policies(
+        self, stream: streams.Stream, claimant: str = ""
+    ) -> tuple[streams.Stream, dict[Key, Condition | None], Condition | None]:
+        """Returns the stream with all its policies, each one's error, and the Stream's own."""
+        naming = self._policies_of.get((stream.namespace, owner_of(stream).name or claimant), ())
+        resources = {each.metadata.name: each for each in naming if each.spec.additional}
+        staying = {
+            name: policy
+            for name, policy in stream.additional.items()
+            if name in resources or self._keeps_policy(stream, name, additional=True)
+        }
+        stream, main, error = self._with_policy(replace(stream, additional=staying), claimant)
+        stream, errors = with_additional(stream, resources, self._tables)
+        return (stream, errors | {main.key: error}, None) if main else (stream, errors, error)
 
     def _with_policy(
         self, stream: streams.Stream, claimant: str = ""
     ) -> tuple[streams.Stream, MaterializationPolicy | None, Condition | None]:
-        """Returns the stream with the policy it is to have, that policy's resource, and any error.
+        """Returns the stream with its main policy, that policy's resource, and any error.
 
         `claimant` names a Stream that wants the topic but cannot be applied. If no Stream owns the
         topic, it still gets the policy that refers to that one.
@@ -239,12 +259,14 @@ class StreamPlanner:
             return last, resource, rejected.condition
         return wanted, resource, kept
 
-    def _keeps_policy(self, stream: streams.Stream, setter: str) -> bool:
+    def _keeps_policy(self, stream: streams.Stream, setter: str, additional: bool = False) -> bool:
         """Whether the topic keeps the policy `setter`: until that names another topic's Stream."""
         name = stream.namespace, setter
         policy = self._policies.active.get(name)
         if policy is None or policy.spec.stream_ref is None:
             return name in self._policies.frozen
+        if policy.spec.additional != additional:
+            return False
         named = stream.namespace, policy.spec.stream_ref.name
         resource = self._declared.active.get(named) or self._declared.frozen.get(named)
         return resource is None or resource.topic in ("", stream.topic)
@@ -252,13 +274,17 @@ class StreamPlanner:
     def _policy_winner(
         self, stream: streams.Stream, owner: streams.Owner
     ) -> MaterializationPolicy | None:
-        claims = self._policies_of.get((stream.namespace, owner.name), [])
+        naming = self._policies_of.get((stream.namespace, owner.name), ())
+        claims = [policy for policy in naming if not policy.spec.additional]
         frozen = (stream.namespace, owner.policy) in self._policies.frozen
         winner = winner_among(claims, owner.policy, frozen)
         for loser in claims:
             if loser is not winner:
                 name = winner.metadata.name if winner else owner.policy
-                message = f"Stream {owner.name} already has MaterializationPolicy {name}"
+                message = (
+                    f"Stream {owner.name} already has MaterializationPolicy {name}; "
+                    "for one more table, set additional: true"
+                )
                 condition = Condition.at(Reason.POLICY_CONFLICT, ("spec", "streamRef"), message)
                 self._changeset.conditions[loser.key] = condition
         return winner
@@ -303,15 +329,25 @@ def _details(stream: streams.Stream, progress: admin.Progress | None) -> dict[st
     }
     if table := progress.table:
         records["materialized"] = progress.materialized
-        details["materialization"] = {
-            "state": table.state.value,
-            "table": table.table,
-            "lagSeconds": table.lag_seconds,
-            "deadLetters": table.dead_letters,
-            "rescued": table.rescued,
-            "message": table.message,
-        }
-        if table.last_commit_ms is not None:
-            moment = datetime.fromtimestamp(table.last_commit_ms / 1000, UTC)
-            details["materialization"]["lastCommitTime"] = timestamp(moment)
+        details["materialization"] = _table_details(table)
+    if progress.additional:
+        details["additionalTables"] = [
+            {"policy": name, "materialized": table.materialized, **_table_details(table)}
+            for name, table in progress.additional.items()
+        ]
+    return details
+
+
+def _table_details(table: MaterializationStatus) -> dict[str, Any]:
+    details = {
+        "state": table.state.value,
+        "table": table.table,
+        "lagSeconds": table.lag_seconds,
+        "deadLetters": table.dead_letters,
+        "rescued": table.rescued,
+        "message": table.message,
+    }
+    if table.last_commit_ms is not None:
+        moment = datetime.fromtimestamp(table.last_commit_ms / 1000, UTC)
+        details["lastCommitTime"] = timestamp(moment)
     return details

@@ -21,8 +21,11 @@ def policy_kept(
     current = intended_table(before, stream)
     if after is None or current is None:
         return None
-    status = report.progress.get(stream.id, admin.Progress()).table
-    has_begun = current.table == after.table and status and status.last_commit_ms
+    progress = report.progress.get(stream.id, admin.Progress())
+    has_begun = current.table == after.table and any(
+        status and status.table == current.full_name and status.last_commit_ms
+        for status in (progress.table, *progress.additional.values())
+    )
     if current.place != after.place:
         effect = f"the policy that would take its place copies the topic to {after.full_name}"
     elif not has_begun and _start(current.policy) not in (None, _start(after.policy)):

@@ -15,7 +15,7 @@ from lakestream.metadata.cluster.processes import Process
 from lakestream.roles.admin import status_reader_of
 from lakestream.tables import misfits, sql
 from lakestream.tables.misfits import WINDOW_MS, Fault, Misfits, Tally
-from tests.engine.tables.delivery.test_exactly_once import LOGGED, Worker
+from tests.support.crashing import LOGGED, Worker
 
 TIME = [{"name": "v", "type": "timestamptz"}]
 SECRET = "hunter2"
@@ -100,7 +100,9 @@ async def test_rescued_values_are_counted_once_through_a_crash_at_each_step(iceb
         assert (await iceberg.status()).rescued == 2 * (chance + 1)
         if not worker.dead:
             break
-    progress, _ = await iceberg.engine.metadata.read(sql.load, iceberg.stream().id)
+    (progress,) = (
+        await iceberg.engine.metadata.read(sql.progress_of, [iceberg.stream().id])
+    ).values()
     (window,) = progress.recent
     assert (window.records, window.rescued.records) == (2 * chance + 3, chance + 1)
 

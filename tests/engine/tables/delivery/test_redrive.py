@@ -16,7 +16,7 @@ from lakestream.tables.delivery.claimed_table import ClaimedTable
 from lakestream.tables.delivery.redrive import rounds
 from lakestream.tables.delivery.redrive.verdicts import Verdict
 from lakestream.tables.state import Removals
-from tests.engine.tables.delivery.test_exactly_once import LOGGED, Worker
+from tests.support.crashing import LOGGED, Worker
 from tests.support.lake import T0, change, record
 from tests.support.logs import read_all
 from tests.support.transactions import EngineProducer

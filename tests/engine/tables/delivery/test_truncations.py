@@ -9,8 +9,8 @@ import pytest
 from lakestream.api.capabilities import BUILT_IN
 from lakestream.metadata.cluster import processes
 from lakestream.metadata.schema import cluster
-from tests.engine.tables.delivery.test_exactly_once import Worker
 from tests.engine.tables.delivery.test_redrive import CDC, STRICT, redriven
+from tests.support.crashing import Worker
 from tests.support.debezium import UNCHANGED, SourceLog, sent_by
 from tests.support.lake import DEBEZIUM, T0, change, record
 

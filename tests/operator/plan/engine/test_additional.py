@@ -1,0 +1,165 @@
+"""Policies with `additional: true`, as people declare, mistype, rename and prune them."""
+
+import pytest
+
+from lakestream.api.safeguards import HOLD_MS
+from lakestream.api.tables import MAX_ADDITIONAL, tables_of
+from lakestream.roles.gc import apply_retention
+from lakestream_operator.resources import Invalid, parse
+from tests.support.manifests import HOME, baseline, catalog, policy, stream
+
+JSON = {"schema": {"type": "JSON"}}
+SHORT_LIVED = stream(config={"retention.ms": 0}, **JSON)
+
+
+def additional(name="paid", table=None, of="orders", **spec):
+    identifier = {"namespace": HOME, "name": table or name}
+    return policy(name, of=of, additional=True, tableIdentifier=identifier, **spec)
+
+
+def tables(operator, topic="orders"):
+    found = tables_of(operator.catalog, operator.topic(topic))
+    return {table.policy_name: table.resolution.table.name for table in found}
+
+
+async def start_after_retention(lake):
+    await apply_retention(lake.engine)
+    return (await lake.bounds()).start
+
+
+def test_it_needs_a_table_s_name():
+    refused = parse(policy(additional=True))
+    assert isinstance(refused, Invalid)
+    assert "needs streamRef and tableIdentifier" in str(refused.problems)
+
+
+async def test_it_inherits_from_the_baseline_and_not_from_the_main_policy(operator, lake):
+    main = policy(primaryKey=["id"], framework={"writeMode": "UPSERT"})
+    strict = additional(framework={"errorHandling": {"mode": "SUSPEND"}})
+    typed = baseline(columns=[{"name": "id", "type": "string"}])
+    await operator.apply(typed, stream(**JSON), main, strict, additional("history"))
+    await lake.deliver({"id": 1}, {"id": 1})
+    assert await lake.column("id") == ["1"]
+    assert await lake.column("id", table="history") == ["1", "1"]
+
+    await operator.apply(policy(enabled=False))
+    await lake.deliver(b"bad")
+    await operator.apply()
+    assert operator.reasons(strict) == ["TableSuspended"]
+    assert operator.condition(additional("history")).details["streams"]["running"] == 1
+    assert operator.condition(typed).details["streams"] == {"total": 2, "running": 1}
+    details = operator.condition(stream()).details
+    shown = [(t["policy"], t["state"], t["materialized"]) for t in details["additionalTables"]]
+    assert shown == [("history", "RUNNING", 3), ("paid", "SUSPENDED", 2)]
+    assert "materialization" not in details
+    assert (
+        "orders in lake.data.history are bad" in operator.condition(additional("history")).message
+    )
+
+
+async def test_a_refused_one_leaves_the_others_and_is_waited_for(operator, lake):
+    typo = additional("typo", catalogRef="lakes")
+    await operator.apply(baseline(), SHORT_LIVED, additional(), typo)
+    assert operator.reasons(stream(), additional(), typo) == ["Applied"] * 2 + ["CatalogNotFound"]
+    await lake.deliver({"id": 1})
+    assert await start_after_retention(lake) == 0
+
+    await operator.apply(additional("typo"), additional(framework={"startOffset": 1}))
+    assert operator.reasons(typo, additional()) == ["Applied", "FieldRefused"]
+    await lake.deliver({"id": 2})
+    assert await lake.column("id", table="typo") == await lake.column("id", table="paid") == [1, 2]
+    assert await start_after_retention(lake) == 2
+
+
+@pytest.mark.parametrize(
+    ("rival", "writer"),
+    [
+        (additional("second", "orders"), "the stream's main policy"),
+        (additional("second", "paid"), "MaterializationPolicy paid"),
+        (additional("second", "sales"), "topic sales"),
+        (additional("second", "paid", of="sales"), "topic orders"),
+        (policy(tableIdentifier={"namespace": HOME, "name": "paid"}), "MaterializationPolicy paid"),
+    ],
+)
+async def test_a_table_has_one_policy(operator, rival, writer):
+    await operator.apply(catalog(), baseline(), stream(), stream("sales"), additional())
+    await operator.apply(rival)
+    assert operator.reasons(rival, additional()) == ["TableConflict", "Applied"]
+    assert f"already written by {writer}" in operator.condition(rival).message
+    assert tables(operator) == {"": "orders", "paid": "paid"}
+
+
+async def test_a_later_baseline_does_not_take_the_table(operator):
+    own = additional("paid", "orders", catalogRef="lake")
+    await operator.apply(catalog(), stream(), own)
+    await operator.apply(baseline())
+    assert operator.reasons(stream(), own) == ["TableConflict", "Applied"]
+    assert tables(operator) == {"paid": "orders"}
+
+
+async def test_a_pruned_one_is_held_and_goes_on_where_it_was(operator, lake):
+    await operator.apply(baseline(), SHORT_LIVED, additional())
+    await lake.deliver({"id": 1})
+    await operator.remove(additional())
+    await lake.deliver({"id": 2})
+    await operator.apply(policy())  # The main table's policy says nothing of that one.
+    assert operator.reasons(stream()) == ["TableHeld"]
+    assert "declare paid with enabled: false" in operator.condition(stream()).message
+    assert await start_after_retention(lake) == 1
+
+    await operator.apply(additional("renamed", "paid"))
+    assert await start_after_retention(lake) == 1
+    await lake.deliver()
+    assert await lake.column("id", table="paid") == [1, 2]
+    assert (await start_after_retention(lake), operator.topic().holds) == (2, ())
+
+
+@pytest.mark.parametrize("end", ["time", "disabled", "moved"])
+async def test_a_hold_ends(operator, lake, wait, end):
+    await operator.apply(baseline(), SHORT_LIVED, additional())
+    await lake.deliver({"id": 1})
+    await operator.remove(additional())
+    await lake.deliver({"id": 2})
+    if end == "time":
+        wait(HOLD_MS)
+    else:
+        await operator.apply(
+            additional(enabled=False) if end == "disabled" else additional("paid", "new")
+        )
+        await lake.deliver()
+    assert (await start_after_retention(lake), operator.topic().holds) == (2, ())
+
+
+async def test_it_is_held_when_the_baseline_that_gave_its_catalog_goes(operator, lake):
+    await operator.apply(baseline(), SHORT_LIVED, additional(), policy(catalogRef="lake"))
+    await lake.deliver({"id": 1})
+    await operator.remove(baseline())
+    await lake.deliver({"id": 2})
+    assert (tables(operator), await start_after_retention(lake)) == ({"": "orders"}, 1)
+
+
+async def test_it_outlasts_its_stream_resource_and_its_own_suspension(operator):
+    await operator.apply(catalog(), baseline(), stream(), additional())
+    await operator.apply(additional("paid", "other", suspend=True))
+    await operator.remove(stream())
+    assert tables(operator) == {"": "orders", "paid": "paid"}
+    await operator.remove(additional())
+    assert tables(operator) == {"": "orders"}
+
+
+async def test_a_policy_becomes_additional_and_main_again(operator, lake):
+    main = policy("paid", of="orders", tableIdentifier={"namespace": HOME, "name": "paid"})
+    await operator.apply(baseline(), stream(**JSON), main)
+    await lake.deliver({"id": 1}, b"bad")
+    for body, expected in (additional(), {"": "orders", "paid": "paid"}), (main, {"": "paid"}):
+        await operator.apply(body)
+        assert tables(operator) == expected
+        await lake.deliver({"id": 2})
+    assert await lake.column("id", table="paid") == [1, 2, 2]
+    assert (await lake.status()).dead_letters == 1
+
+
+async def test_the_newest_beyond_the_limit_is_refused(operator):
+    many = [additional(f"table-{n}") for n in range(MAX_ADDITIONAL + 1)]
+    await operator.apply(catalog(), baseline(), stream(), *many)
+    assert operator.reasons(*many) == ["Applied"] * MAX_ADDITIONAL + ["InvalidSpec"]
