@@ -91,6 +91,24 @@ log_index = sa.Table(
     sa.Index("log_index_object", "object_key"),
 )
 
+# The columns that `log_index` also has describe the object, which may have left the index.
+pins = sa.Table(
+    "pins",
+    SCHEMA,
+    _key("table_namespace", sa.Text),
+    _key("table_name", sa.Text),
+    _key("object_key", sa.Text),
+    *map(_number, ("log_id", "partition_number", "start_offset", "end_offset", "records", "size")),
+    *map(_number, ("plain_size", "min_offset", "max_offset", "min_timestamp", "max_timestamp")),
+    *map(_number, ("first_append_time", "append_time", "checksum")),
+    _number("dropped"),  # The sequence number of the first snapshot without the file, or 0.
+    _required("shared", sa.Boolean),
+    _required("extents", sa.LargeBinary),
+    _required("row_groups", sa.LargeBinary),
+    sa.Index("pins_object", "object_key"),
+    sa.Index("pins_log", "log_id"),
+)
+
 transactional_ids = sa.Table(
     "transactional_ids",
     SCHEMA,

@@ -206,6 +206,7 @@ class _Recovery:
             ends=report.ends,
             unread=passed if source.is_exact else {},
             lost=[(damage.log_id, damage.start, damage.end) for damage in found.missing],
+            unpinned=[str(damage.key) for damage in found.unpinned],
             entries=[entry for some in report.salvage.entries.values() for entry in some],
             producers=report.salvage.producers,
         )

@@ -57,6 +57,10 @@ class Report:
             f"- {lost.describe(log_name(self.catalog, lost.log_id))}; readers will pass over them"
             for lost in self.survey.missing
         ]
+        lines += [
+            f"- {lost.describe(log_name(self.catalog, lost.log_id))}; the table goes on without it"
+            for lost in self.survey.unpinned
+        ]
         count = len(self.set_aside)
         return [*lines, f"- objects that the database does not know move to {SET_ASIDE}/: {count}"]
 

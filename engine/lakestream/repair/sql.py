@@ -8,15 +8,20 @@ import sqlalchemy as sa
 
 from lakestream.api.errors import StoreUnavailable
 from lakestream.api.logs import IndexEntry
-from lakestream.metadata import dialect, schema
+from lakestream.api.pins import Pin
+from lakestream.api.policy import TableIdentifier
+from lakestream.metadata import dialect, migrations, schema
 from lakestream.metadata.cluster import owner, processes
 from lakestream.metadata.journal import position, rebuild
 from lakestream.metadata.journal.position import Position
-from lakestream.metadata.log import index, objects, producers
+from lakestream.metadata.log import index, objects, pins, producers
 from lakestream.metadata.log import rows as logs
 from lakestream.metadata.log.producers import States
 from lakestream.registry import sql as registry_sql
 from lakestream.tables.sinks.iceberg.sql import pointers
+from lakestream.tables.sql import materializations
+
+_PINS_REVISION = "0012"
 
 
 class Log(NamedTuple):
@@ -38,6 +43,7 @@ class Resumption(NamedTuple):
     ends: Mapping[int, int]
     unread: Mapping[int, int]  # By log: how many of the offsets that it passes no table can have.
     lost: Sequence[tuple[int, int, int]]  # The ranges to unindex: a log, a start and an end.
+    unpinned: Collection[str]  # The keys of lost objects that tables had.
     entries: Sequence[IndexEntry]  # Salvaged, and below `ends`.
     producers: States
 
@@ -49,18 +55,34 @@ def load_logs(connection: sa.Connection, log_id: int | None = None) -> dict[int,
 
 
 def indexed(connection: sa.Connection, keys: Collection[str]) -> list[str]:
-    """Those of the keys that an index row names."""
-    key = schema.log_index.c.object_key
-    query = sa.select(key).where(dialect.among(connection, key, keys)).distinct()
-    return list(connection.scalars(query))
+    """Those of the keys that an index row or a pin names."""
+    found = (
+        sa.select(key).where(dialect.among(connection, key, keys)) for key in _keys(connection)
+    )
+    return list(connection.scalars(sa.union(*found)))
 
 
 def indexed_after(connection: sa.Connection, after: str, limit: int) -> list[str]:
-    """A page of the keys that index rows name."""
-    key = schema.log_index.c.object_key
-    return list(
-        connection.scalars(sa.select(key).where(key > after).distinct().order_by(key).limit(limit))
+    """A page of the keys that index rows or pins name."""
+    pages = (
+        sa.select(key).where(key > after).distinct().order_by(key).limit(limit).subquery().select()
+        for key in _keys(connection)
     )
+    return list(connection.scalars(sa.union(*pages).order_by("object_key").limit(limit)))
+
+
+def pinned(connection: sa.Connection, keys: Collection[str]) -> list[tuple[TableIdentifier, Pin]]:
+    return pins.naming(connection, keys) if _has_pins(connection) else []
+
+
+def _has_pins(connection: sa.Connection) -> bool:
+    """A recovery is planned before a backup is migrated."""
+    return migrations.revision(connection) >= _PINS_REVISION
+
+
+def _keys(connection: sa.Connection) -> list[sa.Column[str]]:
+    tables = (schema.log_index, schema.pins) if _has_pins(connection) else (schema.log_index,)
+    return [table.c.object_key for table in tables]
 
 
 def ranges_in(connection: sa.Connection, keys: Collection[str]) -> list[tuple[int, int, int, str]]:
@@ -79,11 +101,15 @@ def last_append_time(connection: sa.Connection) -> int:
 
 
 def repoint(connection: sa.Connection, key: str, copy: str) -> None:
-    """Makes the index name an object's copy in its place."""
+    """Makes the index and the pins name an object's copy in its place."""
     if not objects.publish(connection, [copy], dialect.now_ms(connection)):
         raise StoreUnavailable(f"copying {key} took too long")
-    rows = schema.log_index.update().where(schema.log_index.c.object_key == key)
-    connection.execute(rows.values(object_key=copy))
+    connection.execute(
+        schema.log_index.update()
+        .where(schema.log_index.c.object_key == key)
+        .values(object_key=copy)
+    )
+    pins.repoint(connection, key, copy)
 
 
 def resume(connection: sa.Connection, new: Resumption) -> None:
@@ -102,6 +128,11 @@ def resume(connection: sa.Connection, new: Resumption) -> None:
     producers.save(connection, new.producers)
     producers.outdate(connection, {log_id for log_id, _, _ in lost})
     registry_sql.skip_schema_ids(connection)
+    if connection.scalar(sa.select(sa.exists().select_from(schema.pins))):
+        # A zero-copy table compares itself with its pins at its next attempt, which is now.
+        connection.execute(materializations.update().values(due=0))
+        lost_pins = dialect.among(connection, schema.pins.c.object_key, new.unpinned)
+        connection.execute(schema.pins.delete().where(lost_pins))
     rows = logs.lock(connection, {*ends, *(log_id for log_id, _, _ in lost)})
     for log_id, start, end in lost:
         waiting, inline = index.remove(connection, log_id, start, end)

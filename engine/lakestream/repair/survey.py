@@ -19,7 +19,7 @@ from lakestream.objects.store import ObjectStore
 from lakestream.repair import sql
 from lakestream.repair.replay import Progress
 from lakestream.repair.salvage import Section, sections_of
-from lakestream.repair.verify import Damage
+from lakestream.repair.verify import Damage, pin_damage
 from lakestream.runtime.tasks import map_bounded
 from lakestream.storage.cluster.pairing import DATA_FOLDERS
 from lakestream.storage.compaction import packs
@@ -44,12 +44,18 @@ class Survey:
     unknown: list[str]  # Objects that the database does not know.
     sections: list[Section]  # Of the writers' WAL objects among them.
     missing: list[Damage]  # Entries whose objects are gone.
+    unpinned: list[Damage]  # Files of zero-copy tables that are gone.
 
 
 async def survey(engine: Engine, progress: Progress) -> Survey:
     store = engine.objects
     catalog = await engine.catalog.refresh()
-    unknown, missing = await _compare(engine, progress)
+    unknown, gone = await _compare(engine, progress)
+    missing = [
+        Damage(*row, "is missing") for row in await engine.metadata.scan(sql.ranges_in, gone)
+    ]
+    pinned = await engine.metadata.scan(sql.pinned, gone)
+    unpinned = [pin_damage(table, pin, "is missing") for table, pin in pinned]
     flushed = [key for key in unknown if key.startswith("wal/") and not is_pack(key)]
     progress("Reading the objects that came later", 0, 1)
     found = await map_bounded(flushed, lambda key: sections_of(store, key), 8)
@@ -72,7 +78,7 @@ async def survey(engine: Engine, progress: Progress) -> Survey:
             inline.add(log_id)
         if end > log.end_offset:
             ends[log_id] = end
-    return Survey(logs, ends, inline, sorted(unknown), sections, missing)
+    return Survey(logs, ends, inline, sorted(unknown), sections, sorted(missing), sorted(unpinned))
 
 
 async def read_or_empty(store: ObjectStore, key: str, kind: type[_T]) -> _T:
@@ -82,8 +88,8 @@ async def read_or_empty(store: ObjectStore, key: str, kind: type[_T]) -> _T:
         return kind()
 
 
-async def _compare(engine: Engine, progress: Progress) -> tuple[list[str], list[Damage]]:
-    """Goes by listings, since a request for each object would take hours."""
+async def _compare(engine: Engine, progress: Progress) -> tuple[list[str], list[str]]:
+    """Gives the unknown and the missing objects, by listings: a request for each takes hours."""
     scan, unknown, listed = engine.metadata.scan, list[str](), set[int]()
     total = await scan(sql.count_objects)
     for folder in DATA_FOLDERS:
@@ -103,9 +109,8 @@ async def _compare(engine: Engine, progress: Progress) -> tuple[list[str], list[
     while keys := await scan(sql.indexed_after, after, _PAGE):
         unlisted, after = [key for key in keys if hash(key) not in listed], keys[-1]
         answers = await map_bounded(unlisted, is_gone, 8)
-        gone = [key for key, answer in zip(unlisted, answers, strict=True) if answer]
-        missing += [Damage(*row, "is missing") for row in await scan(sql.ranges_in, gone)]
-    return unknown, sorted(missing)
+        missing += [key for key, answer in zip(unlisted, answers, strict=True) if answer]
+    return unknown, missing
 
 
 async def _compacted_ends(store: ObjectStore, unknown: list[str]) -> Counter[int]:

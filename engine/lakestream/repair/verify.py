@@ -1,12 +1,14 @@
-"""Checks the index against itself and against the objects. It is safe beside running roles."""
+"""Checks the index and the pins against the objects. It is safe beside running roles."""
 
 from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple
 
 from lakestream.api.errors import DamagedObject, MissingObject
 from lakestream.api.logs import IndexEntry, LogState, Tier
+from lakestream.api.pins import Pin
+from lakestream.api.policy import TableIdentifier
 from lakestream.metadata.journal import position
-from lakestream.metadata.log import index
+from lakestream.metadata.log import index, pins
 from lakestream.repair import replay, sql
 from lakestream.runtime.tasks import map_bounded
 from lakestream.storage.engine import Engine
@@ -41,6 +43,8 @@ async def verify(
             async for damage in checker.check_log(row):
                 yield damage
         progress(done, len(rows))
+    async for damage in checker.check_pins():
+        yield damage
 
 
 async def verify_journal(
@@ -89,6 +93,23 @@ class _Checker:
         if last and now and last.end > now.end_offset:
             yield _damage(last, f"lies beyond the log's end, {now.end_offset}")
 
+    async def check_pins(self) -> AsyncIterator[Damage]:
+        """Checks the objects that only zero-copy tables keep."""
+        after = ""
+        while page := await self._engine.metadata.read(pins.unindexed, after, _PAGE):
+            for damage in filter(None, await map_bounded(page, self._check_pin, 4)):
+                yield damage
+            after = page[-1][1].key
+
+    async def _check_pin(self, found: tuple[TableIdentifier, Pin]) -> Damage | None:
+        table, pin = found
+        try:
+            await self._read(pin.entry)
+        except DamagedObject as error:
+            if await self._engine.metadata.read(pins.naming, [pin.key]):
+                return pin_damage(table, pin, error.cause)
+        return None
+
     async def _check(self, entry: IndexEntry) -> Damage | None:
         try:
             await self._read(entry)
@@ -118,6 +139,10 @@ class _Checker:
         self._sizes[key] = size
         if self._deep and not seen:
             wal.sections(key, await objects.get(key))
+
+
+def pin_damage(table: TableIdentifier, pin: Pin, cause: str) -> Damage:
+    return _damage(pin.entry, f"of the table {table.namespace}.{table.name} {cause}")
 
 
 def _damage(entry: IndexEntry, cause: str) -> Damage:

@@ -54,6 +54,7 @@ JOURNALLED = {
     "registry_default_configs": Journalled(("namespace",), ("config",)),
     "materializations": Journalled(("stream_id",), ("body",), ignored=("due",)),
     "iceberg_pointers": Journalled(("namespace", "name")),
+    "pins": Journalled(("table_namespace", "table_name", "object_key"), ("row_groups",)),
 }
 
 # What only running processes need, or what they find out again.

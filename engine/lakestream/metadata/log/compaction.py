@@ -16,7 +16,7 @@ from lakestream.api.units import INT64_MAX
 from lakestream.metadata import dialect
 from lakestream.metadata.cluster import leases
 from lakestream.metadata.cluster.leases import Lease
-from lakestream.metadata.log import index, objects, trim
+from lakestream.metadata.log import index, objects, pins, trim
 from lakestream.metadata.log import rows as logs
 from lakestream.metadata.log.ranges import Ranges, within
 from lakestream.metadata.schema import log_index
@@ -162,6 +162,23 @@ def publish_rewritten(
         index.add(connection, [new] if new else [])
         if removes and row.aborted_records:
             logs.save(connection, [row._replace(aborted_records=0)], "aborted_records")
+
+
+def publish_merged(
+    connection: sa.Connection, lease: Lease, old: Sequence[IndexEntry], new: IndexEntry
+) -> bool:
+    """`publish_rewritten` for a merge, unless a zero-copy table could no longer follow it.
+
+    Such a table may have taken some of `old` since the merge was planned.
+    """
+    leases.check(connection, lease)
+    logs.lock(connection, [new.log_id])
+    for table in pins.of_log(connection, new.log_id):
+        if any(map(table.holding, old)) and not table.holding(new):
+            objects.tombstone_orphans(connection, [str(new.key)])
+            return False
+    publish_rewritten(connection, lease, old, new, removes=False)
+    return True
 
 
 def record_progress(

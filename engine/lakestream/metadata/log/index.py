@@ -2,7 +2,7 @@
 
 import functools
 import struct
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -19,18 +19,20 @@ from lakestream.api.logs import (
 from lakestream.api.units import INT64_MAX, MIB
 from lakestream.metadata import dialect
 from lakestream.metadata.log import rows as logs
+from lakestream.metadata.log.ranges import within
 from lakestream.metadata.schema import log_index as index
 
 _EXTENT = struct.Struct(">qI")
 _ROW_GROUP = struct.Struct(">qIqqqqqII")
 _TIERS = {int(tier): tier for tier in Tier}
-_COLUMNS = (
+COLUMNS = (
     *("log_id", "start_offset", "end_offset", "tier", "records", "size", "max_timestamp"),
     *("first_append_time", "append_time", "log_append_time", "object_key", "extents", "checksum"),
     *("row_groups", "inline"),
 )
-ENTRIES = sa.select(*(index.c[name] for name in _COLUMNS))
-_WITHOUT_INLINE = sa.select(*(index.c[name] for name in _COLUMNS[:-1]), sa.null())
+ENTRIES = sa.select(*(index.c[name] for name in COLUMNS))
+_WITHOUT_INLINE = sa.select(*(index.c[name] for name in COLUMNS[:-1]), sa.null())
+_OUTLINES = sa.select(*(index.c[name] for name in COLUMNS[:-2]), sa.null(), sa.null())
 
 # The entries from an offset on, up to the one that fills the byte budget. The first may be mostly
 # behind the offset, so it does not count.
@@ -42,7 +44,7 @@ SELECT {columns} FROM (
     ) AS near WINDOW run AS (ORDER BY end_offset)
 ) AS counted WHERE ahead < {budget} ORDER BY end_offset
 """
-_NAMES = ", ".join(_COLUMNS)
+_NAMES = ", ".join(COLUMNS)
 # About the memory that an entry takes once it is loaded. `_cost` must give the same.
 _COST = "600 + coalesce(length(inline), 0) + 4 * coalesce(length(row_groups), 0)"
 _FOLLOWING_BYTES = 8 * MIB
@@ -77,13 +79,13 @@ def following(
         while len(found) < len(reads) and spent < _FOLLOWING_BYTES:
             log_id, offset, budget = reads[len(found)]
             rows = connection.exec_driver_sql(query, (log_id, offset, max_entries, budget)).all()
-            found.append([_entry(row) for row in rows])
+            found.append([entry_of(row) for row in rows])
             spent += sum(map(_cost, found[-1]))
     elif reads:
         found, place = [[] for _ in reads], 0
         arguments = (*map(list, zip(*reads, strict=True)), max_entries, _FOLLOWING_BYTES)
         for place, *row in connection.exec_driver_sql(_FOLLOWING_MANY, arguments).all():
-            found[place - 1].append(_entry(row))
+            found[place - 1].append(entry_of(row))
         if fill_memory(found):
             del found[place:]
     return found
@@ -112,6 +114,22 @@ def between(
         index.c.log_id == log_id, index.c.end_offset > start, index.c.start_offset < end
     )
     return entries_of(connection, query.order_by(index.c.end_offset).limit(limit))
+
+
+def compacted(connection: sa.Connection, after: Mapping[int, int]) -> dict[int, list[IndexEntry]]:
+    """The Parquet entries of each log that end above its offset, without their row groups."""
+    above = within(connection, {log_id: (offset, INT64_MAX) for log_id, offset in after.items()})
+    query = _OUTLINES.where(above, index.c.tier == int(Tier.PARQUET))
+    found: dict[int, list[IndexEntry]] = {}
+    for entry in sorted(entries_of(connection, query), key=lambda entry: entry.end):
+        found.setdefault(entry.log_id, []).append(entry)
+    return found
+
+
+def naming(connection: sa.Connection, keys: Collection[str]) -> dict[str, IndexEntry]:
+    """The entries of those of the compacted objects that are indexed, by key."""
+    query = _WITHOUT_INLINE.where(dialect.among(connection, index.c.object_key, keys))
+    return {str(entry.key): entry for entry in entries_of(connection, query)}
 
 
 def last(connection: sa.Connection, log_id: int, below: int = INT64_MAX) -> IndexEntry | None:
@@ -174,21 +192,10 @@ def add(
     connection: sa.Connection, entries: Iterable[IndexEntry], producer_ids: Sequence[int] = ()
 ) -> None:
     """Adds the entries. Those of transactions come with the producer id of each."""
-    rows: list[tuple[Any, ...]] = [
-        (
-            *(entry.log_id, entry.start, entry.end, int(entry.tier), entry.records, entry.size),
-            *(entry.max_timestamp, entry.first_append_time, entry.append_time),
-            *(entry.log_append_time, entry.key),
-            b"".join(_EXTENT.pack(*extent) for extent in entry.extents),
-            entry.checksum,
-            b"".join(_ROW_GROUP.pack(*group) for group in entry.groups),
-            entry.inline,
-        )
-        for entry in entries
-    ]
+    rows = [row_of(entry) for entry in entries]
     if producer_ids:
         rows = [(*row, producer_id) for row, producer_id in zip(rows, producer_ids, strict=True)]
-    columns = (*_COLUMNS, "producer_id") if producer_ids else _COLUMNS
+    columns = (*COLUMNS, "producer_id") if producer_ids else COLUMNS
     dialect.put_rows(connection, index, columns, rows)
 
 
@@ -206,14 +213,27 @@ def remove(connection: sa.Connection, log_id: int, start: int, end: int) -> tupl
 
 
 def entries_of(connection: sa.Connection, query: sa.Select[Any]) -> list[IndexEntry]:
-    return [_entry(row) for row in connection.execute(query)]
+    return [entry_of(row) for row in connection.execute(query)]
 
 
 def _first(connection: sa.Connection, query: sa.Select[Any]) -> IndexEntry | None:
     return next(iter(entries_of(connection, query.limit(1))), None)
 
 
-def _entry(row: Sequence[Any]) -> IndexEntry:
+def row_of(entry: IndexEntry) -> tuple[Any, ...]:
+    """The entry's values for `COLUMNS`."""
+    return (
+        *(entry.log_id, entry.start, entry.end, int(entry.tier), entry.records, entry.size),
+        *(entry.max_timestamp, entry.first_append_time, entry.append_time),
+        *(entry.log_append_time, entry.key),
+        b"".join(_EXTENT.pack(*extent) for extent in entry.extents),
+        entry.checksum,
+        b"".join(_ROW_GROUP.pack(*group) for group in entry.groups),
+        entry.inline,
+    )
+
+
+def entry_of(row: Sequence[Any]) -> IndexEntry:
     log_id, start, end, tier, *numbers, log_append_time, key, extents, crc, groups, inline = row
     extents = tuple(map(Extent._make, _EXTENT.iter_unpack(extents)))
     location = key, extents, crc, _row_groups(groups) if groups else (), inline

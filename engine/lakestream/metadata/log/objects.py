@@ -1,7 +1,7 @@
 """Tracks each object of the object store from its publication to its deletion.
 
-An object gains references only in the transaction that publishes it. Publishing and tombstoning
-insert the same key, so exactly one of them wins.
+An object gains references only in the transaction that publishes it, or while the index names it:
+see `pins`. Publishing and tombstoning insert the same key, so exactly one of them wins.
 """
 
 import re
@@ -12,7 +12,7 @@ from enum import IntEnum
 import sqlalchemy as sa
 
 from lakestream.metadata import dialect
-from lakestream.metadata.schema import log_index, objects
+from lakestream.metadata.schema import log_index, objects, pins
 
 MAX_KEY_AGE_MS = 10 * 60_000  # An older key is never published...
 TOMBSTONE_MS = 12 * 60_000  # ...so its tombstone need not be kept much longer.
@@ -25,7 +25,7 @@ class ObjectState(IntEnum):
     """The stages of an object's life, in order. Its row is removed some time after the last."""
 
     PUBLISHED = 0
-    UNREFERENCED = 1  # No index entry names it, and its grace period is running.
+    UNREFERENCED = 1  # No index entry or pin names it, and its grace period is running.
     TOMBSTONED = 2  # GC is going to delete it.
     DELETED = 3
 
@@ -81,6 +81,7 @@ def tombstoned(connection: sa.Connection, keys: Collection[str]) -> set[str]:
 def unreferenced(connection: sa.Connection, limit: int) -> list[str]:
     """The published objects that have lost their last reference."""
     alone = ~sa.exists().where(log_index.c.object_key == objects.c.key)
+    alone &= ~sa.exists().where(pins.c.object_key == objects.c.key)
     query = sa.select(objects.c.key).where(objects.c.state == int(ObjectState.PUBLISHED), alone)
     return list(connection.scalars(query.limit(limit)))
 

@@ -1,5 +1,6 @@
 """Maintains compacted objects: key compaction, then merging. A lease gives each log one worker."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,11 +10,13 @@ from prometheus_client import Counter
 from lakestream.api.catalog import Catalog
 from lakestream.api.errors import DamagedObject
 from lakestream.api.logs import IndexEntry
+from lakestream.api.pins import Standing
 from lakestream.api.safeguards import deletable_below, settings_in_force
 from lakestream.api.topics import TopicSettings
 from lakestream.api.units import MIB
 from lakestream.metadata import dialect
 from lakestream.metadata.cluster.leases import Lease
+from lakestream.metadata.log import pins
 from lakestream.metadata.log import rows as logs
 from lakestream.metadata.log.compaction import record_merged
 from lakestream.metadata.log.rows import LogRow
@@ -81,8 +84,8 @@ class Maintenance:
             try:
                 cleaned = await self._compact_keys(lease, row, budget)
                 if cleaned and cleaned.merged_offset < cleaned.compacted_offset:
-                    await self._merge(lease, cleaned, budget)
-                    merged[row.id] = cleaned.compacted_offset
+                    is_done = await self._merge(lease, cleaned, budget)
+                    merged[row.id] = cleaned.compacted_offset if is_done else row.merged_offset
             except DamagedObject as error:
                 report_damage("upkeep", row.id, error)
 
@@ -108,16 +111,26 @@ class Maintenance:
                 more = await self.by_key.run_round(lease, row, settings, limit, now)
         return row
 
-    async def _merge(self, lease: Lease, row: LogRow, budget: Budget) -> None:
+    async def _merge(self, lease: Lease, row: LogRow, budget: Budget) -> bool:
+        """Returns False if a merge has to be planned again."""
         entries = await self.logs.entries(row.id, row.start_offset, row.compacted_offset)
+        tables = await self.metadata.read(pins.of_log, row.id) if len(entries) > 1 else []
         settings, _ = _settings_and_limit(self.catalog.current, row)
         # Cleaned and dirty records stay apart, so that the dirty share of a log is known.
         edge = row.cleaned_offset if settings.compact else 0
-        for side in ([e for e in entries if e.end <= edge], [e for e in entries if e.end > edge]):
-            for run in merges(side, settings, self.options):
+
+        def kind(entry: IndexEntry) -> tuple[bool, list[Standing]]:
+            return entry.end <= edge, [table.standing(entry) for table in tables]
+
+        for (_, standings), alike in itertools.groupby(entries, kind):
+            # A zero-copy table keeps the records that the topic has trimmed.
+            start = 0 if Standing.HELD in standings else row.start_offset
+            for run in merges(list(alike), settings, self.options):
                 async with budget.holding(_memory_for(run)):
-                    await self.rewriter.rewrite(lease, run, row.start_offset)
+                    if not await self.rewriter.merge(lease, run, start):
+                        return False
                 MERGED.inc(len(run))
+        return True
 
 
 def _memory_for(entries: Sequence[IndexEntry]) -> int:

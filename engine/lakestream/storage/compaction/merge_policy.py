@@ -21,12 +21,22 @@ def merges(
     entries: Sequence[IndexEntry], settings: TopicSettings, options: EngineOptions
 ) -> Iterator[Sequence[IndexEntry]]:
     """Yields the runs of neighbours to merge, among the Parquet entries of one log."""
+    plain_sizes = [sum(group.plain_size for group in entry.groups) for entry in entries]
+    return (entries[run] for run in runs_to_merge(entries, plain_sizes, settings, options))
+
+
+def runs_to_merge(
+    entries: Sequence[IndexEntry],
+    plain_sizes: Sequence[int],
+    settings: TopicSettings,
+    options: EngineOptions,
+) -> Iterator[slice]:
+    """`merges` for entries whose row groups were not read."""
 
     def share(retention: int) -> int:
         return retention // _RETENTION_SHARE if settings.delete and retention >= 0 else INT64_MAX
 
     max_size, max_span = share(settings.retention_bytes), share(settings.retention_ms)
-    plain_sizes = [sum(group.plain_size for group in entry.groups) for entry in entries]
     first = 0
     while first < len(entries):
         end, size, plain = first, 0, 0
@@ -44,7 +54,7 @@ def merges(
         enough = len(run) >= (2 if end < len(entries) else options.merge_files)
         worthwhile = enough and min(run) < options.merged_bytes // _LARGE_SHARE
         if worthwhile and 3 * max(run) <= 2 * sum(run):
-            yield entries[first:end]
+            yield slice(first, end)
             first = end
         else:
             first += 1

@@ -21,6 +21,8 @@ from lakestream.storage.formats import parquet
 from lakestream.storage.options import EngineOptions
 from lakestream.storage.read.loader import ReadUnit, ReadUnitLoader, units_of
 
+_Kept = Callable[[ReadUnit, pa.Table], pa.Table]
+
 
 @dataclass
 class Rewriter:
@@ -37,9 +39,24 @@ class Rewriter:
         lease: Lease,
         old: Sequence[IndexEntry],
         log_start: int,
-        kept: Callable[[ReadUnit, pa.Table], pa.Table] = lambda _, table: table,
+        kept: _Kept = lambda _, table: table,
     ) -> None:
         """Rewrites `old`, without row groups below `log_start` or the rows that `kept` drops."""
+        new, removes = await self.write(old, log_start, kept)
+        await self.metadata.write(
+            compaction.publish_rewritten, lease, old, new, removes, watermark=True
+        )
+
+    async def merge(self, lease: Lease, old: Sequence[IndexEntry], log_start: int) -> bool:
+        """Joins `old`, which ends above `log_start`. False if a zero-copy table came between."""
+        new, _ = await self.write(old, log_start)
+        assert new
+        return await self.metadata.write(compaction.publish_merged, lease, old, new, watermark=bool)
+
+    async def write(
+        self, old: Sequence[IndexEntry], log_start: int, kept: _Kept = lambda _, table: table
+    ) -> tuple[IndexEntry | None, bool]:
+        """Stores the new object, unpublished. Also says whether `kept` has dropped rows."""
         log_id, units = old[0].log_id, list(units_of(old, log_start))
         removes = False
 
@@ -62,6 +79,4 @@ class Rewriter:
                 await asyncio.to_thread(builder.close)
             if new:
                 await self.objects.put_file(key, file)
-        await self.metadata.write(
-            compaction.publish_rewritten, lease, old, new, removes, watermark=True
-        )
+        return new, removes

@@ -1,4 +1,4 @@
-"""Deletes the objects that the index no longer names. It lists only `wal/` and `compacted/`.
+"""Deletes the objects that no index row or pin names. It lists only `wal/` and `compacted/`.
 
 It deletes only what the journal shows as tombstoned, so a rebuilt database needs none of it.
 

@@ -290,7 +290,7 @@ class ReadUnitLoader:
         if (table := self.replay_cache.find(unit.name)) is not None:
             return {unit.name: table}
         try:
-            footer = await self._footer(unit.entry)
+            footer = await self.footer(unit.entry)
         except LakestreamError as error:
             return {unit.name: error}
         async with self._replay_reads.holding(unit.plain_size):
@@ -316,14 +316,14 @@ class ReadUnitLoader:
         # The footer follows the last group, so a small file takes one request.
         if end == entry.extents[0].position and entry.key not in self.replay_cache:
             data = await self._objects.get_range(entry.key, start, entry.stored_size - start)
-            footer = await self._footer(entry, data[end - start :])
+            footer = await self.footer(entry, data[end - start :])
         else:
             data, footer = await asyncio.gather(
-                self._objects.get_range(entry.key, start, end - start), self._footer(entry)
+                self._objects.get_range(entry.key, start, end - start), self.footer(entry)
             )
         return [data[unit.extent.position - start :][: unit.extent.length] for unit in run], footer
 
-    async def _footer(self, entry: IndexEntry, at_hand: memoryview | None = None) -> parquet.Footer:
+    async def footer(self, entry: IndexEntry, at_hand: memoryview | None = None) -> parquet.Footer:
         async def read() -> parquet.Footer:
             assert entry.key
             data = at_hand or await self._objects.get_range(entry.key, *entry.extents[0])

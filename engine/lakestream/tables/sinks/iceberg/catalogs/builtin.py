@@ -1,9 +1,11 @@
 """The built-in catalog, which keeps pointers in the cluster's database and files in its bucket.
 
 A commit writes a metadata file, then swaps the table's pointer if it is still at the file that the
-commit built on. That check is stronger than any Iceberg requirement, so those are ignored.
+commit built on. That check is stronger than any Iceberg requirement, so those are ignored. The
+pins of a zero-copy table change in the same transaction.
 """
 
+import copy
 import io
 import re
 import uuid
@@ -13,8 +15,10 @@ from pyiceberg.table.metadata import TableMetadata, TableMetadataUtil, new_table
 
 from lakestream.api.errors import MissingObject
 from lakestream.api.policy import TableIdentifier
-from lakestream.tables.sink import CommitConflict
-from lakestream.tables.sinks.iceberg import sql
+from lakestream.metadata.log.pins import PinChange
+from lakestream.tables.sink import CommitConflict, TableUnusable
+from lakestream.tables.sinks.iceberg import history, sql
+from lakestream.tables.sinks.iceberg.catalogs import sql as commits
 from lakestream.tables.sinks.iceberg.files import PREFIX, ClusterFiles, wait_on
 from lakestream.tables.sinks.iceberg.state import CLAIM, NewTable, Requirements, TableState, Updates
 from lakestream.tables.sinks.iceberg.updates import apply_updates
@@ -33,6 +37,13 @@ class BuiltInCatalog:
         self._store = connection.metadata
         self._loop = connection.loop
         self._files = ClusterFiles(connection)
+        self._pins: PinChange | None = None
+
+    def pinning(self, change: PinChange) -> "BuiltInCatalog":
+        """Return the catalog for one commit, whose snapshot makes this change of pinned files."""
+        catalog = copy.copy(self)
+        catalog._pins = change
+        return catalog
 
     def check(self) -> None:
         wait_on(self._loop, self._store.read(sql.find, "", ""))
@@ -53,7 +64,8 @@ class BuiltInCatalog:
     def _recover_pointer(self, name: TableIdentifier, key: str) -> TableState | None:
         """Repair the pointer of a restored database, whose metadata file has since been deleted.
 
-        Any later version holds rows and offsets that agree, so the newest takes its place.
+        Any later version holds rows and offsets that agree, so the newest takes its place. A
+        zero-copy table then finds that it differs from its pins, and goes back to those.
         """
         lost = self._files.location(key)
         listed = self._files.list(lost.rpartition("/")[0])
@@ -61,7 +73,8 @@ class BuiltInCatalog:
         if version <= (_version(lost) or 0):
             raise MissingObject(key)
         state = self._read(name, newest)
-        return state if self._swap(key, state) else self.load(name)
+        swap = self._store.write(sql.swap, key, self._pointer(state), watermark=False)
+        return state if wait_on(self._loop, swap) else self.load(name)
 
     def create(self, name: TableIdentifier, table: NewTable) -> TableState:
         table_id = uuid.uuid4()
@@ -71,7 +84,7 @@ class BuiltInCatalog:
         schema, spec, order, properties = table
         metadata = new_table_metadata(schema, spec, order, location, properties, table_id)
         state = self._write_metadata(name, metadata, 0)
-        insert = self._store.write(sql.create, self._pointer(state), watermark=False)
+        insert = self._store.write(commits.create, self._pointer(state), watermark=False)
         if not wait_on(self._loop, insert):
             self._files.remove([state.metadata_location])
             raise CommitConflict("the table exists")
@@ -79,9 +92,13 @@ class BuiltInCatalog:
 
     def commit(self, state: TableState, requirements: Requirements, updates: Updates) -> TableState:
         metadata = apply_updates(state.metadata, state.metadata_location, updates)
+        pinning = self._pinning(state.metadata, metadata)
         version = _version(state.metadata_location) or 0
         after = self._write_metadata(state.name, metadata, version + 1)
-        if not self._swap(self._files.key(state.metadata_location), after):
+        move = self._files.key(state.metadata_location), self._pointer(after), pinning
+        # A restore that undoes the publication of an object must be noticed, as for a merge.
+        publishes = bool(self._pins and not all(pin.shared for pin in self._pins.added))
+        if not wait_on(self._loop, self._store.write(commits.swap, *move, watermark=publishes)):
             raise CommitConflict("the table was changed by another writer")
         return after
 
@@ -95,9 +112,17 @@ class BuiltInCatalog:
     def close(self) -> None:
         pass
 
-    def _swap(self, expected_key: str, state: TableState) -> bool:
-        swap = self._store.write(sql.swap, expected_key, self._pointer(state), watermark=False)
-        return wait_on(self._loop, swap)
+    def _pinning(self, before: TableMetadata, after: TableMetadata) -> commits.Pinning:
+        was, now = _zero_copy_generation(before), _zero_copy_generation(after)
+        summary = history.summary_of(after.current_snapshot())
+        if was not in (None, now) and int(summary.get("total-data-files", 0)):
+            raise TableUnusable("zeroCopy: the table has its stream's files, and takes no others")
+        kept = {snapshot.snapshot_id for snapshot in after.snapshots}
+        expires = any(snapshot.snapshot_id not in kept for snapshot in before.snapshots)
+        oldest = min(map(history.sequence_of, after.snapshots)) if expires else None
+        # A copy has pins only if its pointer was recovered past the rebuild that made it one.
+        drops_all = was != now or (now is None and expires)
+        return commits.Pinning(after.last_sequence_number, self._pins, drops_all, oldest)
 
     def _write_metadata(
         self, name: TableIdentifier, metadata: TableMetadata, version: int
@@ -111,6 +136,11 @@ class BuiltInCatalog:
         stream = (claim.namespace, claim.topic) if claim else ("", "")
         key = self._files.key(state.metadata_location)
         return sql.Pointer(state.name.namespace, state.name.name, key, *stream)
+
+
+def _zero_copy_generation(metadata: TableMetadata) -> str | None:
+    claim = read_claim(metadata.properties.get(CLAIM))
+    return claim.generation if claim and claim.zero_copy else None
 
 
 def _version(location: str) -> int | None:
