@@ -44,10 +44,13 @@ def compaction_of(engine: Engine) -> Compaction:
     )
 
 
+def rewriter_of(engine: Engine) -> Rewriter:
+    return Rewriter(engine.metadata, engine.objects, engine.clock, engine.loader, engine.options)
+
+
 def maintenance_of(engine: Engine) -> Maintenance:
     """Builds the key compaction and the merging of compacted objects."""
-    metadata, options = engine.metadata, engine.options
-    rewriter = Rewriter(metadata, engine.objects, engine.clock, engine.loader, options)
+    metadata, options, rewriter = engine.metadata, engine.options, rewriter_of(engine)
     by_key = KeyCompaction(metadata, engine.clock, engine.logs, rewriter, options)
     return Maintenance(
         metadata, engine.catalog, engine.leases, engine.logs, by_key, rewriter, options
@@ -73,6 +76,7 @@ def materializer_of(
         engine.logs,
         registry,
         sinks_of(engine, secrets),
+        rewriter_of(engine),
         interval,
     )
     return Materializer(attempt)

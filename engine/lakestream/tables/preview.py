@@ -22,6 +22,10 @@ async def preview(
         claim = read_claim(found.claim) if found else None
         if not claim or (claim.namespace, claim.topic) != (stream.namespace, stream.logical_name):
             return None
+        if claim.zero_copy:
+            from lakestream.tables.delivery.zero_copy.preview import newest
+
+            return newest(sink, table.table, limit)
         if claim.key:
             found = sink.load(table.table, Layout(key=claim.key))
         if found is None:

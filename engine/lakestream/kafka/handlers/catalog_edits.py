@@ -4,9 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeVar
 
+from lakestream.api import zero_copy
 from lakestream.api.catalog import Draft
 from lakestream.api.errors import LakestreamError, OlderProcesses, StoreUnavailable
 from lakestream.api.streams import Stream
+from lakestream.api.tables import tables_of
 from lakestream.api.topics import InvalidTopicConfig, TopicSettings, checked_config
 from lakestream.api.units import MIB
 from lakestream.auth.acl import BoundAccess
@@ -46,6 +48,8 @@ class TopicEditor:
         self._check_size(added)
         if any(config.get(name) != stream.config.get(name) for name in _LAGS):
             _check_lags(config)
+        tables = (table.resolution for table in tables_of(self.draft, stream))
+        zero_copy.check_config(stream.config, config, tables)
         self.draft.update_stream(stream, config=config)
         self._bytes += added
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
+from lakestream.api import zero_copy
 from lakestream.api.capabilities import refused_in_policy
 from lakestream.api.errors import LakestreamError, LeaseLost, MustStop
 from lakestream.api.logs import Bounds
@@ -24,6 +25,7 @@ from lakestream.schemas.source import SchemaRegistry
 from lakestream.storage.cluster.catalog_cache import CatalogCache
 from lakestream.storage.cluster.clock import DatabaseClock
 from lakestream.storage.cluster.leases import Leases
+from lakestream.storage.compaction.rewrite import Rewriter
 from lakestream.storage.logs import Logs
 from lakestream.storage.read.reader import LogReader
 from lakestream.storage.read.scan import LogScanner
@@ -76,6 +78,7 @@ class DeliveryAttempt:
     logs: Logs
     registry: SchemaRegistry
     sinks: SinkPool
+    rewriter: Rewriter
     interval: float  # Between the commits of a table whose policy sets none, in seconds.
     # What a table's last attempt here found, which spares the scheduler idle attempts. The key is
     # the digest of its settings, since another compactor may be the one to act on an edit.
@@ -179,9 +182,17 @@ class DeliveryAttempt:
         default_type = SchemaType.JSON if is_cdc else table.policy.default_schema_type
         decoders = Decoders(self.registry, stream, policy.debezium, default_type)
         async with self.sinks.using(table.catalog, table.policy.connection_overrides) as sink:
-            tables = StreamTables(self.cluster_id, self.catalog, tracker, policy, sink)
             goal = {p: shipped.ends.get(log_id, 0) for p, log_id in enumerate(stream.log_ids)}
-            loop = CommitLoop(tables, self.logs, self.scanner, decoders, self._shared)
+            parts = self.cluster_id, self.catalog, tracker, policy, sink
+            if table.policy.zero_copy:
+                # Like the sinks, it brings its libraries only once a table needs them.
+                from lakestream.tables.delivery.zero_copy.loop import ZeroCopyLoop
+
+                loop: CommitLoop | ZeroCopyLoop = ZeroCopyLoop(*parts, self.rewriter)
+            else:
+                loop = CommitLoop(
+                    StreamTables(*parts), self.logs, self.scanner, decoders, self._shared
+                )
             more = await loop.run(bounds, goal, read_ms, self._budget)
             if tracker.redrive_due and not more:
                 try:
@@ -203,8 +214,8 @@ class DeliveryAttempt:
         tracker.set_state(State.RUNNING if started else State.PENDING, message)
         await tracker.save()
         rest, ahead = tracker.rest, any(at > ends[p] for p, at in tracker.position.items())
-        if ahead and rest.until_ms < read_ms:
-            # It starts beyond a log's end, and each record until there would bring an attempt.
+        if (ahead or table.policy.zero_copy) and rest.until_ms < read_ms:
+            # It starts beyond a log's end or waits for files, and each tick would bring an attempt.
             pause_ms = min(progress.interval_ms, round(self.interval * 1000))
             rest = Rest(read_ms, read_ms + pause_ms, policy.batch_size)
         self.rests[settings_of(tracker.declared)] = rest
@@ -251,7 +262,11 @@ async def _checked_policy(stream: Stream, table: Resolution) -> EffectivePolicy:
     """Raises `TableUnusable` for a policy that the sink cannot follow or the catalog forbids."""
     catalog = table.catalog
     capabilities = await capabilities_of(catalog.type)
-    if refusals := refused_in_policy(catalog.type, table.policy, stream.policy, capabilities):
+    refusals = zero_copy.refused_in_policy(catalog, table.policy, stream.policy)
+    refusals += zero_copy.refused_in_topic(table.policy, stream.config)
+    if refusals := refusals or refused_in_policy(
+        catalog.type, table.policy, stream.policy, capabilities
+    ):
         raise TableUnusable("; ".join(map(str, refusals)))
     if not may_write(catalog, stream.namespace, table.table.namespace):
         raise TableUnusable(

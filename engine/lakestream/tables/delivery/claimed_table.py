@@ -75,7 +75,7 @@ class ClaimedTable:
         if claim and decision.action is Action.RESUME:
             self.claim = claim
             self._use_key(claim.key or self._new_claim.key)
-            self.committed_offsets = dict(self.loaded.offsets(self._source, partitions))
+            self.committed_offsets = dict(self.loaded.offsets(self.source, partitions))
 
     def decide(
         self,
@@ -163,7 +163,7 @@ class ClaimedTable:
         truncate: bool = False,
     ) -> None:
         """Commits rows and offsets. `name` is shared by all tries at these rows, and no others."""
-        table, source = self.loaded, self._source
+        table, source = self.loaded, self.source
         rows = cast_to_schema(rows, plain_schema(table.schema), self._sink)
         before = self.committed_offsets
         after = {**before, **{p: max(end[p], before.get(p, 0)) for p in end}}
@@ -196,7 +196,8 @@ class ClaimedTable:
         return self._table
 
     @property
-    def _source(self) -> str:
+    def source(self) -> str:
+        """Names the offsets of this stream incarnation in this generation of the table."""
         assert self.claim is not None
         return f"{self._new_claim.stream_id}-{self.claim.generation}"
 

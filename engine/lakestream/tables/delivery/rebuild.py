@@ -138,6 +138,12 @@ def decide(
         )
     if claim.provisional:
         return Decision(Action.CREATE)
+    if claim.zero_copy != wanted.zero_copy:
+        kind = "the stream's own files" if claim.zero_copy else "a copy of the records"
+        return _refuse(
+            f"zeroCopy: {name} is {kind}, and stays as it is; set zeroCopy back, choose another "
+            f"tableIdentifier, or {_REFILL}"
+        )
     if claim.write_mode != wanted.write_mode:
         return _refuse(f"framework.writeMode: {name} was written as {claim.write_mode}; {_REFILL}")
     key = tuple(name if name in claim.key else key_column(name) for name in wanted.key)
@@ -189,6 +195,11 @@ def _decide_adoption(
     if seen_before:
         # Taking it back would have two writers take turns for ever.
         return _refuse(f"{facts.name} was replaced, and now {whose}; choose another table")
+    if wanted.zero_copy or (claim and claim.zero_copy):
+        return _refuse(
+            f"zeroCopy: {facts.name} exists and {whose}, and a stream's own files share a table "
+            "with no others; choose another tableIdentifier"
+        )
     if not policy.adopt:
         return _refuse(f"{facts.name} exists and {whose}; set adoptExisting to write into it")
     return Decision(Action.ADOPT)

@@ -42,6 +42,7 @@ class StreamTables:
             write_mode=policy.mode,
             key=policy.layout.key,
             adopted=False,
+            zero_copy=bool(self._resolution.policy.zero_copy),
         )
         layout = policy.with_key(policy.layout.key or (saved.key if policy.debezium else ())).layout
         self.table = ClaimedTable(self.sink, self._resolution.table, layout, self._new_claim)
@@ -102,7 +103,11 @@ class StreamTables:
             name = dead_letters.table_name(self._resolution.table)
             layout = replace(self.policy.layout, key=(), partition_by=(), sort_by=())
             claim = msgspec.structs.replace(
-                self._new_claim, dead_letters=True, write_mode=WriteMode.APPEND, key=()
+                self._new_claim,
+                dead_letters=True,
+                write_mode=WriteMode.APPEND,
+                key=(),
+                zero_copy=False,
             )
             table = ClaimedTable(self.sink, name, layout, claim)
             policy = replace(self.policy, adopt=may_adopt and self.policy.adopt)

@@ -39,6 +39,7 @@ class Claim(Value, frozen=True):
     provisional: bool = False  # Emptied for a rebuild; its columns wait for the first rows.
     lineage: Lineage = Lineage()
     adopted: bool | None = None  # It may hold rows of other writers. None: not recorded.
+    zero_copy: bool = False  # Its data files are the stream's compacted objects.
 
     @property
     def owner(self) -> tuple[str, str, str, bool]:

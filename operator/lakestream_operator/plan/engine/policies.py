@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from lakestream.api import admin, capabilities, column_rules, resolution
+from lakestream.api import admin, capabilities, column_rules, resolution, zero_copy
 from lakestream.api.capabilities import Refusal
 from lakestream.api.catalog import Catalog
 from lakestream.api.errors import InvalidArgument
@@ -83,6 +83,7 @@ def check_baseline(catalog: Catalog, policy: Policy, namespace: str | None, at: 
     """Raises unless the baseline can be applied. `namespace` is None for the cluster's default."""
     _require_catalog(catalog, policy, at)
     table_catalog = catalog.table_catalogs[policy.catalog_ref or ""]
+    refuse_fields(at, zero_copy.refused_in_policy(table_catalog, policy))
     refuse_fields(at, capabilities.refused_in_policy(table_catalog.type, policy))
     refuse_fields(at, _untyped(policy, policy.default_schema_type))
     prefix = None
@@ -125,7 +126,14 @@ class TableOwnership:
             raise refused(Reason.INVALID_TABLE_NAME, ("spec",), str(error)) from None
         if resolved is None:
             return
+        if compacted := zero_copy.refused_in_topic(resolved.policy, stream.config):
+            if own:
+                refuse_fields(("spec",), compacted)
+            raise refused(Reason.FIELD_REFUSED, ("spec",), f"the baseline's {compacted[0]}")
         if own:
+            refuse_fields(
+                ("spec",), zero_copy.refused_in_policy(resolved.catalog, resolved.policy, own)
+            )
             refusals = capabilities.refused_in_policy(resolved.catalog.type, resolved.policy, own)
             refuse_fields(("spec",), refusals)
         schema_type = resolved.policy.default_schema_type or stream.schema.type
