@@ -23,6 +23,7 @@ MODULES = [
     "journal",
     "engine",
     "materialization",
+    "zero_copy",
 ]
 
 
