@@ -15,7 +15,7 @@ from lakestream.api.topics import InvalidTopicConfig, TopicSettings
 
 # Any other field is refused, so a new one is never accepted without effect.
 _APPLIED = (
-    *("zeroCopy", "catalogRef", "enabled", "additional", "topics", "tableNaming"),
+    *("zeroCopy", "catalogRef", "enabled", "topics", "tableNaming"),
     *("tableIdentifier", "rebuildToken", "allowRowLoss", "table.retention.", "framework.paused"),
     *("framework.start", "framework.commit.interval", "framework.commit.maxRetries"),
     "framework.commit.retryDelayMs",
@@ -64,11 +64,11 @@ def refused_in_topic(policy: MaterializationPolicy, config: Mapping[str, str]) -
 
 
 def check_config(
-    before: Mapping[str, str], after: Mapping[str, str], tables: Iterable[Resolution | None]
+    before: Mapping[str, str], after: Mapping[str, str], tables: Iterable[Resolution]
 ) -> None:
     """Raises if a client's new topic config asks for what one of the topic's tables rules out."""
     for table in tables:
-        if table and refused_in_topic(table.policy, after) and not TopicSettings.of(before).compact:
+        if refused_in_topic(table.policy, after) and not TopicSettings.of(before).compact:
             raise InvalidTopicConfig(
                 f"cleanup.policy cannot have compact: the table {table.full_name} has zeroCopy, "
                 "and key compaction would rewrite its files"

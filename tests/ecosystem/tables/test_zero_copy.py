@@ -116,6 +116,10 @@ def test_three_engines_read_it_while_it_is_merged_and_trimmed(embedded_stores, t
         for read in readers:
             assert count_of(read()) == end * PARTITIONS
 
+        # This release's vectorized reader takes delta-encoded integers, if it is let.
+        spark.sql("SET spark.sql.iceberg.vectorization.enabled = true")
+        assert count_of(readers[0]()) == end * PARTITIONS
+        spark.sql("RESET spark.sql.iceberg.vectorization.enabled")
         filtered = f"FROM {TABLE} WHERE `partition` = 1 AND `offset` >= 5"
         assert spark.column(f"SELECT count(*) {filtered}") == [end - 5]
         assert spark.column(f"SELECT max(`offset`) FROM {TABLE}") == [end - 1]

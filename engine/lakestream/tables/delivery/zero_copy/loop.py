@@ -93,7 +93,7 @@ class ZeroCopyLoop:
         self._settle_pending()
         tracker.update(full_records=self._tables.policy.batch_size)
         more = False
-        if tracker.backlog(goal) and not tracker.is_resting(goal):
+        if tracker.backlog(goal) and not self._rests(goal):
             try:
                 more = await self._take_files(read_ms)
             except pins.NoLongerIndexed:
@@ -131,6 +131,14 @@ class ZeroCopyLoop:
         table = self._claimed.loaded
         assert isinstance(table, ZeroCopyTable)
         return table
+
+    def _rests(self, goal: Offsets) -> bool:
+        """Records wait for their file, so the table's rest may be over by the time it commits."""
+        tracker, rest = self._tracker, self._tracker.rest
+        if rest.until_ms and (interval_ms := self._tables.policy.interval_ms):
+            committed_ms = tracker.progress.last_commit_ms or 0
+            rest = rest._replace(until_ms=max(rest.until_ms, committed_ms + interval_ms))
+        return rest.holds_back(tracker.backlog(goal), tracker.clock.now_ms())
 
     async def _indexed(self, after: Offsets | None = None) -> dict[int, list[IndexEntry]]:
         """Reads each log's Parquet entries, without their row groups."""
@@ -171,7 +179,9 @@ class ZeroCopyLoop:
         end = {partition: taken.end for partition, taken in intakes.items()}
         if end != start:
             await self._append(start, end, intakes)
-        if self._claimed.claim and not more:
+        if more:
+            tracker.update(caught_up_ms=0)  # It does not rest between these commits.
+        elif self._claimed.claim:
             # Records that wait for their file count as lag, whatever holds compaction up.
             lacking = [
                 scans.LogRange(self._log_ids[p], end[p], log.end)

@@ -15,6 +15,7 @@ from pyiceberg.table import update
 from pyiceberg.table.name_mapping import MappedField, NameMapping
 from pyiceberg.table.snapshots import Operation
 from pyiceberg.typedef import Record
+from pyiceberg.types import IntegerType, LongType
 
 from lakestream.api.pins import Pin
 from lakestream.api.policy import PartitionField, TableIdentifier, Transform
@@ -153,8 +154,8 @@ class ZeroCopyTable(IcebergTable):
         bounded = [metadata.schema().find_field(n) for n in (PARTITION.name, "offset", "timestamp")]
 
         def bounds(*values: int) -> dict[int, bytes]:
-            pairs = zip(bounded, values, strict=True)
-            return {field.field_id: to_bytes(field.field_type, value) for field, value in pairs}
+            typed = zip(bounded, (IntegerType(), LongType(), LongType()), values, strict=True)
+            return {field.field_id: to_bytes(kind, value) for field, kind, value in typed}
 
         def described(pin: Pin) -> DataFile:
             entry = pin.entry

@@ -9,6 +9,7 @@ from prometheus_client import REGISTRY
 from lakestream.api.logs import PartitionRead
 from lakestream.api.records import Record
 from lakestream.api.units import MIB
+from lakestream.metadata.schema import log_index
 from lakestream.roles.compactor import preview_table
 from lakestream.storage.compaction.rewrite import Rewriter
 from lakestream.tables.delivery.zero_copy import plan
@@ -16,6 +17,7 @@ from lakestream.tables.delivery.zero_copy.table import ZeroCopyTable
 from lakestream.tables.sinks.iceberg.files import wait_on
 from tests.support.lake import record
 from tests.support.logs import records_of
+from tests.support.scheduling import step_until_idle
 from tests.support.transactions import EngineProducer
 from tests.support.zero_copy import ONE_SNAPSHOT, open_lake
 
@@ -289,8 +291,7 @@ async def test_records_that_wait_for_their_file_are_lag(zero):
     await zero.declare_zero_copy()
     await zero.add(0)
     await zero.produce({"id": 1})
-    with mock.patch.object(zero, "compact", mock.AsyncMock()):
-        await zero.deliver()
+    await step_until_idle(zero.engine, zero.materializer)
     with mock.patch("lakestream.metadata.dialect.now_ms", lambda _: int(time.time() + 600) * 1000):
         assert (await zero.status()).lag_seconds >= 590
         assert await zero.ids() == [0]
@@ -300,9 +301,13 @@ async def test_records_that_wait_for_their_file_are_lag(zero):
 
 async def test_a_commit_interval_holds_files_back(zero):
     await zero.declare_zero_copy(framework={"commit": {"interval": "1h"}})
-    await zero.add(0)
-    await zero.add(1)
+    await zero.write_file(0)
+    await zero.produce({"id": 1})
+    waited = log_index.update().values(first_append_time=log_index.c.append_time - 2 * HOUR_MS)
+    await zero.engine.metadata.write(lambda c: c.execute(waited), watermark=False)
+    await step_until_idle(zero.engine, zero.materializer)
+    await zero.add(2)
     assert await zero.ids() == [0]
     await zero.set_policy(zeroCopy=True)
     await zero.deliver()
-    assert await zero.ids() == [0, 1]
+    assert await zero.ids() == [0, 1, 2]

@@ -1,7 +1,11 @@
 """Turning `zeroCopy` on and off, rebuilding, and what a zero-copy table refuses while it runs."""
 
+import asyncio
+
 import pytest
 
+from lakestream.api.policy import TableIdentifier
+from lakestream.tables.sink import Layout, TableUnusable
 from tests.support.lake import record
 from tests.support.zero_copy import ONE_SNAPSHOT
 
@@ -116,3 +120,12 @@ async def test_a_policy_that_no_operator_has_checked_is_refused_by_name(zero):
     await zero.add(0)
     await assert_suspended(zero, "transform.drop: a table with zeroCopy")
     assert await zero.location() is None
+
+
+async def test_the_catalog_itself_keeps_the_files_from_losing_their_pins(zero):
+    await zero.declare_zero_copy()
+    await zero.add(0)
+    name, catalog = TableIdentifier(zero.namespace, "orders"), zero.engine.catalog.current
+    async with zero.materializer._sinks.using(catalog.table_catalogs["lake"]) as sink:
+        with pytest.raises(TableUnusable, match="zeroCopy"):
+            await asyncio.to_thread(lambda: sink.load(name, Layout()).set_claim("another's"))

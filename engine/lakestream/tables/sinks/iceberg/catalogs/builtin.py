@@ -122,7 +122,7 @@ class BuiltInCatalog:
         oldest = min(map(history.sequence_of, after.snapshots)) if expires else None
         # A copy has pins only if its pointer was recovered past the rebuild that made it one.
         drops_all = was != now or (now is None and expires)
-        return commits.Pinning(after.last_sequence_number, self._pins, drops_all, oldest)
+        return commits.Pinning(after.next_sequence_number() - 1, self._pins, drops_all, oldest)
 
     def _write_metadata(
         self, name: TableIdentifier, metadata: TableMetadata, version: int
