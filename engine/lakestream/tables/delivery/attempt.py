@@ -92,7 +92,7 @@ class DeliveryAttempt:
         if (other := self._waits.get(stream.log_ids)) is not None:
             await asyncio.wait([other])
             return await self._shipped(stream) if other.cancelled() else other.result()
-        own = self._waits[stream.log_ids] = asyncio.get_running_loop().create_future()
+        own = self._waits[stream.log_ids] = asyncio.Future[Shipped]()
         try:
             own.set_result(await self._shipped(stream))
         finally:

@@ -226,8 +226,8 @@ class CommitLoop:
     ) -> Block:
         read = partial(read_block, self.scanner, self._stream.log_ids)
         if repeated:
-            start, end, merged = repeated.start, repeated.end, self.policy.merged or repeated.merged
-            return await read(start, end, max_bytes=None, max_records=None, merged=merged)
+            again = partial(read, repeated.start, repeated.end, max_bytes=None, max_records=None)
+            return await again(merged=self.policy.merged or repeated.merged)
         start, most = self.tracker.position, self._most_records
         goal = self.decoders.clip(start, self._goal)
         own = partial(

@@ -232,8 +232,8 @@ async def test_tables_that_began_apart_come_into_step(iceberg):
     hourly = {"commit": {"interval": "1h"}}
     await iceberg.declare(framework=hourly)
     clock, seconds = iceberg.engine.clock, [0]
-    rows = []
-    with mock.patch.object(clock, "now_ms", lambda now=clock.now_ms(): now + seconds[0] * 1000):
+    rows, began = [], clock.now_ms()
+    with mock.patch.object(clock, "now_ms", lambda: began + seconds[0] * 1000):
         await iceberg.deliver({"id": 0})
         for step in range(1, 12):
             seconds[0] = step * 1200

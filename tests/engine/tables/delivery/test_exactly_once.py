@@ -12,7 +12,7 @@ import pytest
 from lakestream.api.capabilities import BUILT_IN
 from lakestream.tables.delivery import claimed_table
 from lakestream.tables.delivery.claimed_table import ClaimedTable
-from tests.support.crashing import LOGGED, Worker
+from tests.support.crashing import LOGGED, Crash, Worker
 from tests.support.lake import record
 from tests.support.stalling import stalled_worker
 
