@@ -85,4 +85,5 @@ class Admin:
             await self.status.progress(catalog, streams if everything else changed),
             await self.status.metadata.read(table_rows.catalog_statuses, catalog),
             refusals,
+            catalog.mirrors,
         )

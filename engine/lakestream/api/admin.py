@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from lakestream.api import unknown_fields
 from lakestream.api.catalog import Catalog, Changes, Draft
 from lakestream.api.errors import InvalidArgument, LakestreamError
+from lakestream.api.mirrors import Mirror, MirrorStatus
 from lakestream.api.policy import MaterializationPolicy, TableCatalog
 from lakestream.api.status import CatalogStatus, MaterializationStatus, Notice
 from lakestream.api.streams import ClusterSettings, Namespace, Stream
@@ -70,6 +71,13 @@ class SetUser(Value, frozen=True, tag=True):
     user: User | None = None  # None removes it.
 
 
+class SetMirror(Value, frozen=True, tag=True):
+    """Declares or removes a mirror. Its topics stay, and take writes once it is removed."""
+
+    name: str
+    mirror: Mirror | None = None  # None removes it.
+
+
 class SetStream(Value, frozen=True, tag=True):
     """Edits the named `fields` of a reported stream, or creates a topic if `stream` has no id."""
 
@@ -85,7 +93,7 @@ class DropStream(Value, frozen=True, tag=True):
     version: int
 
 
-Change = SetSettings | SetBaseline | SetTableCatalog | SetUser | SetStream | DropStream
+Change = SetSettings | SetBaseline | SetTableCatalog | SetUser | SetMirror | SetStream | DropStream
 _CHANGE_DECODER = msgspec.json.Decoder(Change)
 
 
@@ -132,6 +140,8 @@ class Update(Value, frozen=True):
     progress: dict[str, Progress]  # By stream id.
     catalog_statuses: dict[str, CatalogStatus]  # By table catalog.
     refusals: dict[int, Refusal] = {}  # By position in the request.
+    mirrors: dict[str, Mirror] = {}
+    mirror_statuses: dict[str, MirrorStatus] = {}
 
 
 class ApplyRequest(Value, frozen=True):
@@ -171,6 +181,7 @@ class Report:
     catalog_statuses: Mapping[str, CatalogStatus] = field(default_factory=dict)
     # The changes that were refused since the state was last fetched, by their JSON.
     refusals: Mapping[bytes, Refusal] = field(default_factory=dict)
+    mirror_statuses: Mapping[str, MirrorStatus] = field(default_factory=dict)
 
     def refusal_of(self, change: Change) -> Refusal | None:
         return self.refusals.get(msgspec.json.encode(change)) if self.refusals else None
@@ -186,7 +197,7 @@ class Report:
         if old.streams and (not same_source or known.version < old.version):
             return None
         edits: Changes = {("cluster", "settings"): update.settings}
-        for kind in ("namespaces", "table_catalogs", "users"):
+        for kind in ("namespaces", "table_catalogs", "users", "mirrors"):
             entries = dict.fromkeys(getattr(old, kind)) | getattr(update, kind)
             edits |= {(kind, key): value for key, value in entries.items()}
         for gone in old.by_id.keys() - update.versions.keys():
@@ -200,7 +211,8 @@ class Report:
             progress = {**self.progress, **progress}
             refusals = {**self.refusals}
             refusals |= {msgspec.json.encode(sent[i]): why for i, why in update.refusals.items()}
-        return Report(catalog, known, update.release, progress, update.catalog_statuses, refusals)
+        statuses, mirrors = update.catalog_statuses, update.mirror_statuses
+        return Report(catalog, known, update.release, progress, statuses, refusals, mirrors)
 
 
 def read_request(body: bytes) -> tuple[list[Change | Refusal], Known]:
@@ -249,6 +261,10 @@ def _apply(draft: Draft, change: Change) -> None:
             draft.put_user(user)
         case SetUser(name):
             draft.remove_user(name)
+        case SetMirror(mirror=Mirror() as mirror):
+            draft.put_mirror(mirror)
+        case SetMirror(name):
+            draft.remove_mirror(name)
         case SetStream(stream, partitions, fields) if stream.id:
             chosen = _chosen(stream, fields, _STREAM_FIELDS)
             current = _as_planned(draft, stream.id, stream.version)

@@ -12,6 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from lakestream.api import errors, topics
+from lakestream.api.mirrors import Mirror, check_mirror
 from lakestream.api.policy import CatalogType, MaterializationPolicy, TableCatalog
 from lakestream.api.resolution import Resolution, excludes, resolve
 from lakestream.api.streams import LOGICAL_NAME, ClusterSettings, DroppedStream, Namespace, Stream
@@ -29,6 +30,7 @@ ENTRY_TYPES: dict[str, type[Value]] = {
     "dropped": DroppedStream,
     "table_catalogs": TableCatalog,
     "users": User,
+    "mirrors": Mirror,
 }
 Changes = dict[tuple[str, str], Value | None]  # By kind and key. None removes the entry.
 
@@ -48,6 +50,7 @@ class Catalog:
     dropped: dict[str, DroppedStream] = field(default_factory=dict)
     table_catalogs: dict[str, TableCatalog] = field(default_factory=dict)
     users: dict[str, User] = field(default_factory=dict)
+    mirrors: dict[str, Mirror] = field(default_factory=dict)
     topics: dict[str, Stream] = field(default_factory=dict)  # By topic name.
     by_id: dict[str, Stream] = field(default_factory=dict)
     by_log: dict[int, Stream] = field(default_factory=dict)
@@ -143,6 +146,7 @@ class Draft(Catalog):
         self.next_log_id = next_log_id or max(base.by_log, default=0) + 1
         self.changes: Changes = {}
         self.from_resources = False  # If so, it may be a slip, and `api.safeguards` applies.
+        self.from_mirror = False  # Only a mirror may add partitions to a topic that it copies.
         self.new_logs: list[int] = []
         self.retired_logs: list[int] = []
         self.purged_logs: list[int] = []
@@ -171,6 +175,19 @@ class Draft(Catalog):
 
     def remove_user(self, name: str) -> bool:
         return self._put("users", name, None)
+
+    def put_mirror(self, mirror: Mirror) -> None:
+        _check_name("mirror", mirror.name)
+        _check_name("namespace", mirror.namespace)
+        check_mirror(mirror)
+        self._put("mirrors", mirror.name, mirror)
+
+    def remove_mirror(self, name: str) -> bool:
+        """Removes the mirror. Its topics keep their records, and take writes."""
+        for stream in list(self.streams.values()):
+            if stream.origin and stream.origin.mirror == name:
+                self.update_stream(stream, origin=replace(stream.origin, copying=False))
+        return self._put("mirrors", name, None)
 
     def create_topic(
         self,
@@ -248,6 +265,11 @@ class Draft(Catalog):
         if added < 0:
             raise topics.InvalidPartitions(
                 f"{stream.logical_name} has {len(stream.log_ids)} partitions, and they only grow"
+            )
+        if added and stored and stored.is_mirroring and not self.from_mirror:
+            raise topics.InvalidPartitions(
+                f"{stream.logical_name} is mirrored, so it has the source's "
+                f"{len(stream.log_ids)} partitions until it is promoted"
             )
         if added and len(self.by_log) + added > MAX_CLUSTER_PARTITIONS:
             raise topics.InvalidPartitions(

@@ -90,6 +90,16 @@ class DeferredConfig(Value, frozen=True):
     until_ms: int
 
 
+class Origin(Value, frozen=True):
+    """The mirror that has filled a stream, and the source's topic that it has read."""
+
+    mirror: str
+    cluster_id: str = ""
+    topic_id: str = ""  # Empty for a source that has no topic ids.
+    copying: bool = True  # While it is, the stream takes no writes and no partitions.
+    promoted: bool = False  # For good. Without either, the mirror has only let the topic go.
+
+
 class Stream(Value, frozen=True):
     """A set of partitions with its configs, schema and policy. Kafka clients see it as a topic."""
 
@@ -113,6 +123,11 @@ class Stream(Value, frozen=True):
     deferred: DeferredConfig | None = None
     internal_to: str = ""  # The program whose own state this topic is, once that is known.
     redrives: int = 0  # How often its dead letters were asked to be tried again.
+    origin: Origin | None = None
+
+    @property
+    def is_mirroring(self) -> bool:
+        return self.origin is not None and self.origin.copying
 
     @property
     def full_name(self) -> str:

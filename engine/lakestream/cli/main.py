@@ -31,7 +31,8 @@ def application(description: str, *others: Callable[[typer.Typer], None]) -> typ
     )
     for register in others:
         register(app)
-    for command in (roles.broker, roles.compactor, roles.gc, repair.verify, repair.recover):
+    commands = roles.broker, roles.compactor, roles.mirror, roles.gc, repair.verify, repair.recover
+    for command in commands:
         app.command()(command)
     return app
 

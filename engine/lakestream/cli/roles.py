@@ -1,4 +1,4 @@
-"""The commands `broker`, `compactor` and `gc`, each of which runs one role in one process."""
+"""The commands `broker`, `compactor`, `mirror` and `gc`, each of which runs one role."""
 
 import os
 import re
@@ -15,7 +15,13 @@ from lakestream.cli import flags
 from lakestream.cli.flags import LogFormats, flag
 from lakestream.metadata.address import database_digest
 from lakestream.registry.settings import RegistrySettings
-from lakestream.roles.settings import BrokerSettings, CompactorSettings, GcSettings, ProcessSettings
+from lakestream.roles.settings import (
+    BrokerSettings,
+    CompactorSettings,
+    GcSettings,
+    MirrorSettings,
+    ProcessSettings,
+)
 from lakestream.runtime.memory import tune_allocators
 from lakestream.storage.options import EngineOptions
 
@@ -162,6 +168,43 @@ def compactor(
         from lakestream.roles.compactor import running_compactor
 
         return running_compactor(engine, settings)
+
+    _run(role, ProcessSettings(metadata, storage, host, metrics_port, log_format, trusted_cas))
+
+
+def mirror(
+    metadata: flags.Metadata,
+    storage: flags.Storage,
+    name: Annotated[
+        str | None, flag("mirror", "The StreamMirror to run. Default: all.", metavar="NAME")
+    ] = None,
+    mirror_secrets: Annotated[
+        Path | None,
+        flag("mirror-secrets", "Each source's secrets, in <mirror>.json.", metavar="FOLDER"),
+    ] = None,
+    interval: Annotated[
+        str, flag("interval", "The usual time between a partition's files.", metavar="DURATION")
+    ] = units.duration_text(MirrorSettings.interval),
+    schema_registry_url: RegistryUrl = None,
+    host: flags.Host = ProcessSettings.host,
+    metrics_port: flags.MetricsPort = ProcessSettings.metrics_port,
+    trusted_cas: flags.TrustedCAs = None,
+    log_format: flags.LogFormat = _LOG_FORMAT,
+) -> None:
+    """Copy topics, group offsets and schemas from another Kafka cluster.
+
+    \b
+    Example:
+      lakestream mirror --metadata postgresql://db/lake --storage s3://lake/demo --mirror old
+    """
+    settings = MirrorSettings(
+        name or None, mirror_secrets, flags.interval_of(interval), _registry(schema_registry_url)
+    )
+
+    def role(engine: "Engine") -> AbstractAsyncContextManager[object]:
+        from lakestream.roles.mirror import running_mirrors
+
+        return running_mirrors(engine, settings)
 
     _run(role, ProcessSettings(metadata, storage, host, metrics_port, log_format, trusted_cas))
 

@@ -57,6 +57,16 @@ class CompactorSettings:
 
 
 @dataclass(frozen=True)
+class MirrorSettings:
+    """Which mirrors a process runs, where it finds their secrets, and how often it writes files."""
+
+    name: str | None = None  # None runs every mirror of the cluster, later ones too.
+    secrets: Path | None = None
+    interval: float = CompactorSettings.interval
+    registry: RegistrySettings | None = None  # The cluster's own, if that is an external one.
+
+
+@dataclass(frozen=True)
 class GcSettings:
     """How often GC runs, and how long it keeps an object that nothing points to."""
 

@@ -4,6 +4,7 @@ import sqlalchemy as sa
 
 from lakestream.api.catalog import Changes
 from lakestream.api.errors import OlderProcesses
+from lakestream.api.mirrors import Mirror
 from lakestream.api.policy import MaterializationPolicy
 from lakestream.api.streams import ClusterSettings, Namespace, Stream
 from lakestream.api.topics import MAX_DECOMPRESSED
@@ -14,6 +15,8 @@ from lakestream.metadata.schema import cluster
 def needed_for(changes: Changes) -> int:
     """The lowest format in which every process acts on these catalog entries."""
     for entry in changes.values():
+        if isinstance(entry, Mirror):
+            return 2
         if isinstance(entry, Stream) and (
             entry.holds
             or entry.confinement
