@@ -73,3 +73,4 @@ class User(Value, frozen=True):
     namespace: str
     verifier: Verifier
     rules: tuple[Rule, ...] = ()
+    owner: str = ""  # The name of its StreamUser, unless `name` is `<namespace>.<that name>`.

@@ -148,4 +148,4 @@ def serve(cluster: DevCluster, settings: ProcessSettings) -> None:
 
 
 def _secret_of(user: StreamUser) -> str:
-    return f"users/{user.username}"
+    return f"users/{user.default_username}"

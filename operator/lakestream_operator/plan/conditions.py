@@ -79,6 +79,7 @@ class Reason(StrEnum):
     ACCESS_DENIED = "AccessDenied", Health.STALLED
     OVERRIDE_NOT_ALLOWED = "OverrideNotAllowed", Health.STALLED
     TOPIC_CONFLICT = "TopicConflict", Health.STALLED
+    USERNAME_CONFLICT = "UsernameConflict", Health.STALLED
     TABLE_CONFLICT = "TableConflict", Health.STALLED
     POLICY_CONFLICT = "PolicyConflict", Health.STALLED
     TABLE_SUSPENDED = "TableSuspended", Health.STALLED

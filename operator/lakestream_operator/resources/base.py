@@ -24,6 +24,8 @@ DURATION = units.DURATION_PATTERN.strip("^$")
 SIZE = units.SIZE_PATTERN.strip("^$")
 LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 PORT = r"([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])"
+# It stands unquoted in HTTP Basic and in a JAAS line, so it has no colon, quote or backslash.
+USERNAME = r"[a-zA-Z0-9_][a-zA-Z0-9._@+-]*"
 INT32_MAX = 2**31 - 1
 
 

@@ -65,15 +65,15 @@ def parse(body: Mapping[str, Any]) -> Parsed:
     metadata = body.get("metadata")
     if isinstance(metadata, Mapping):
         metadata = {name: metadata.get(name) for name in _METADATA_FIELDS}
-    plain = _as_stored({"metadata": metadata, "spec": body.get("spec")})
+    plain = as_stored({"metadata": metadata, "spec": body.get("spec")})
     try:
         resource = model.model_validate(plain)
     except ValidationError as error:
         # pydantic also calls a list too short when all its items are refused.
         errors = [e for e in error.errors() if not (e["type"] == "too_short" and e["input"])]
-        problems = [_explain(model, details) for details in errors]
+        problems = [explain(model, details) for details in errors]
     else:
-        problems = list(_broken_rules(resource, ()))
+        problems = list(broken_rules(resource, ()))
         if not problems:
             return resource
     return _invalid(model.kind, plain, problems)
@@ -89,27 +89,27 @@ def suggestion(word: str, known: Iterable[str], cutoff: float = 0.7) -> str:
 _METADATA_FIELDS = [field.alias or name for name, field in Metadata.model_fields.items()]
 
 
-def _as_stored(value: Any) -> Any:
+def as_stored(value: Any) -> Any:
     """What the API server would keep: no null fields, and whole numbers as integers."""
     if isinstance(value, Mapping):
-        return {key: _as_stored(item) for key, item in value.items() if item is not None}
+        return {key: as_stored(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
-        return [_as_stored(item) for item in value]
+        return [as_stored(item) for item in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _broken_rules(model: Model, path: FieldPath) -> Iterator[Problem]:
+def broken_rules(model: Model, path: FieldPath) -> Iterator[Problem]:
     for rule in model.rules:
         if rule.holds and not rule.holds(model):
             yield Problem((*path, *filter(None, rule.field.split("."))), rule.message)
     for name, field in type(model).model_fields.items():
         value = getattr(model, name)
         if isinstance(value, Model):
-            yield from _broken_rules(value, (*path, field.alias or name))
+            yield from broken_rules(value, (*path, field.alias or name))
         elif isinstance(value, tuple):
             for index, item in enumerate(value):
                 if isinstance(item, Model):
-                    yield from _broken_rules(item, (*path, field.alias or name, index))
+                    yield from broken_rules(item, (*path, field.alias or name, index))
 
 
 def _invalid(kind: str, body: dict[str, Any], problems: list[Problem]) -> Invalid:
@@ -167,12 +167,13 @@ _PATTERNS = {
     "s3|gs|az": "an s3://, gs:// or az:// address without credentials",
     r"\*?$": "a name, with * only at its end",
     "[a-zA-Z0-9._-]": "a topic name: letters, digits, ., _ and -",
+    base.USERNAME: "a user name: letters, digits and _, and after the first also ., @, + and -",
     base.PORT: "host:port, with a port from 1 to 65535",
     "[A-Z0-9_]": "ICEBERG, DELTA, DELTA_UC, CLICKHOUSE, NONE or an installed sink, in upper case",
 }
 
 
-def _explain(model: type[Model], error: ErrorDetails) -> Problem:
+def explain(model: type[Model], error: ErrorDetails) -> Problem:
     """Words pydantic's error in the manifest's terms, without the value, which may be a secret."""
     path, kind, context = error["loc"], error["type"], error.get("ctx", {})
     if kind == "extra_forbidden":

@@ -9,6 +9,8 @@ from lakestream_operator.resources import base
 from lakestream_operator.resources.base import Column, Model, Resource, Status
 from lakestream_operator.resources.stream import Operations
 
+MAX_RULES = 1024
+
 
 class AccessRule(Model):
     """The operations that a user may do on some topics, groups or transactional ids."""
@@ -42,9 +44,12 @@ class UserSpec(Model):
 
     cluster_ref: base.ClusterRef
     """The cluster. Immutable."""
+    username: Annotated[str, Field(max_length=253, pattern=f"^{base.USERNAME}$")] | None = None
+    """The name to log in with, unique in the cluster. Whoever has a name keeps it, except that
+    `<namespace>.<name>` belongs to that namespace. Default: `<namespace>.<name>`."""
     password_secret_ref: base.KeyRef | None = None
     """The Secret key that holds the password. Absent: one is generated."""
-    access: Annotated[tuple[AccessRule, ...], Field(max_length=1024)] = ()
+    access: Annotated[tuple[AccessRule, ...], Field(max_length=MAX_RULES)] = ()
     """What the user may do, within its own namespace and the streams granted to it."""
     suspend: StrictBool = False
     """The operator leaves this resource alone; data keeps flowing."""
@@ -56,7 +61,7 @@ class UserStatus(Status):
     """What the operator found of a user."""
 
     username: str | None = None
-    """The SCRAM user name: `<namespace>.<name>`."""
+    """The SCRAM user name."""
     secret_name: str | None = None
     """The Secret for applications: `username`, `password`, `bootstrap.servers`,
     `sasl.jaas.config` and `ca.crt`."""
@@ -79,6 +84,10 @@ class StreamUser(Resource):
 
     @property
     def username(self) -> str:
+        return self.spec.username or self.default_username
+
+    @property
+    def default_username(self) -> str:
         return f"{self.metadata.namespace}.{self.metadata.name}"
 
     @property
