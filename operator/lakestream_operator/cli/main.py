@@ -12,6 +12,7 @@ from lakestream_operator.cli.commands import (
     status,
     validate,
 )
+from lakestream_operator.cli.importing import importers
 from lakestream_operator.cli.operator import operator
 
 
@@ -32,6 +33,7 @@ def _register(app: typer.Typer) -> None:
     letters.command("list")(list_dead_letters)
     letters.command("redrive")(redrive_dead_letters)
     app.add_typer(letters, name="dead-letters")
+    app.add_typer(importers, name="import")
 
 
 app = application(

@@ -76,14 +76,33 @@ def manifest_files(paths: Iterable[Path]) -> list[Path]:
 def read_manifests(paths: Iterable[Path], namespace: str = "default") -> Manifests:
     """Reads the files and folders in `paths`. Objects that name no namespace get `namespace`."""
     manifests = Manifests()
+    for body, source in read_objects(paths, manifests.findings):
+        _collect(manifests, body, source, namespace)
+    return manifests
+
+
+def read_objects(
+    paths: Iterable[Path], findings: list[Finding]
+) -> Iterator[tuple[dict[str, Any], Source]]:
+    """Yields the objects of any kind, also those in Lists. Unreadable files go to `findings`."""
     for file in manifest_files(paths):
         name = "<stdin>" if file == STDIN else str(file)
         try:
             for body, lines in read_documents(file):
-                _collect(manifests, body, Source(name, lines), namespace)
+                yield from _objects(body, Source(name, lines))
         except UnreadableFile as error:
-            manifests.findings.append(Finding(name, error.line, Problem((), str(error))))
-    return manifests
+            findings.append(Finding(name, error.line, Problem((), str(error))))
+
+
+def _objects(body: Any, source: Source) -> Iterator[tuple[dict[str, Any], Source]]:
+    path = source.root
+    if isinstance(body, dict):
+        if not (str(body.get("kind")).endswith("List") and isinstance(body.get("items"), list)):
+            yield body, source
+            return
+        body, path = body["items"], (*path, "items")
+    for index, item in enumerate(body if isinstance(body, list) else ()):
+        yield from _objects(item, Source(source.file, source.lines, (*path, index)))
 
 
 def _walk(folder: Path) -> Iterator[Path]:
@@ -94,28 +113,17 @@ def _walk(folder: Path) -> Iterator[Path]:
                 yield Path(parent, name)
 
 
-def _collect(manifests: Manifests, body: Any, source: Source, namespace: str) -> None:
+def _collect(manifests: Manifests, body: dict[str, Any], source: Source, namespace: str) -> None:
     def report(path: FieldPath, message: str, key: Key | None = None) -> None:
         manifests.findings.append(source.finding(Problem(path, message), key))
 
-    def collect_all(items: list[Any], *path: str) -> None:
-        for index, item in enumerate(items):
-            inner = Source(source.file, source.lines, (*source.root, *path, index))
-            _collect(manifests, item, inner, namespace)
-
-    if isinstance(body, list):
-        collect_all(body)
-    if not isinstance(body, dict):
-        return
     kind, version = str(body.get("kind") or ""), str(body.get("apiVersion") or "")
     group = version.partition("/")[0]
     metadata = body.get("metadata")
     if isinstance(metadata, dict):
         metadata["namespace"] = metadata.get("namespace") or namespace
         name = str(metadata["namespace"]), str(metadata.get("name"))
-    if kind.endswith("List") and isinstance(body.get("items"), list):
-        collect_all(body["items"], "items")
-    elif (version, kind) == ("v1", "Secret") and isinstance(metadata, dict):
+    if (version, kind) == ("v1", "Secret") and isinstance(metadata, dict):
         try:
             manifests.secrets[name] = _secret_values(body)
         except (ValueError, TypeError, AttributeError):

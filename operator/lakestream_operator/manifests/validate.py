@@ -29,7 +29,7 @@ def validate(paths: list[Path], namespace: str, *, as_json: bool) -> bool:
         result = {
             "valid": not findings,
             "resources": len(manifests.resources),
-            "problems": [_as_json(finding) for finding in findings],
+            "problems": [finding_as_json(finding) for finding in findings],
             "streams": [{"namespace": k.namespace, "name": k.name, "table": t} for k, t in tables],
         }
         print(json.dumps(result, indent=2))
@@ -50,7 +50,7 @@ def findings_of(manifests: Manifests, problems: Mapping[Key, Condition]) -> Iter
                 yield source.finding(problem, key)
 
 
-def _as_json(finding: Finding) -> dict[str, object]:
+def finding_as_json(finding: Finding) -> dict[str, object]:
     return {
         "file": finding.file,
         "line": finding.line,

@@ -1,0 +1,1 @@
+"""Turns the KafkaTopics and KafkaUsers of Strimzi into Streams and StreamUsers."""
