@@ -4,6 +4,7 @@ kind: Kustomization
 resources:
   - crds/lakestreamclusters.yaml
   - crds/materializationpolicies.yaml
+  - crds/streammirrors.yaml
   - crds/streams.yaml
   - crds/streamusers.yaml
   - crds/tablecatalogs.yaml

@@ -316,6 +316,10 @@ spec:
                     description: 'When stopped: the partition, the offset and the cause.'
                     type: string
                 type: object
+              mirror:
+                description: The StreamMirror that fills the topic, which takes no writes until it is
+                  promoted.
+                type: string
             type: object
             default:
               observedGeneration: -1

@@ -73,6 +73,12 @@ spec:
                 required:
                 - name
                 type: object
+              username:
+                description: 'The name to log in with, unique in the cluster. Whoever has a name keeps
+                  it, except that `<namespace>.<name>` belongs to that namespace. Default: `<namespace>.<name>`.'
+                maxLength: 253
+                pattern: ^[a-zA-Z0-9_][a-zA-Z0-9._@+-]*$
+                type: string
               passwordSecretRef:
                 description: 'The Secret key that holds the password. Absent: one is generated.'
                 properties:
@@ -187,7 +193,7 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
               username:
-                description: 'The SCRAM user name: `<namespace>.<name>`.'
+                description: The SCRAM user name.
                 type: string
               secretName:
                 description: 'The Secret for applications: `username`, `password`, `bootstrap.servers`,

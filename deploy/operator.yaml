@@ -16,7 +16,13 @@ metadata:
     app.kubernetes.io/name: lakestream-operator
 rules:
   - apiGroups: [lakestream.io]
-    resources: [lakestreamclusters, streams, tablecatalogs, materializationpolicies, streamusers]
+    resources:
+      - lakestreamclusters
+      - streams
+      - tablecatalogs
+      - materializationpolicies
+      - streamusers
+      - streammirrors
     verbs: [get, list, watch]
   - apiGroups: [lakestream.io]
     resources:
@@ -25,6 +31,7 @@ rules:
       - tablecatalogs/status
       - materializationpolicies/status
       - streamusers/status
+      - streammirrors/status
       - streams # for the finalizer
     verbs: [patch]
   # Adopting an object changes its owner, and that needs the right to delete it.
@@ -83,6 +90,7 @@ rules:
       - tablecatalogs
       - materializationpolicies
       - streamusers
+      - streammirrors
     verbs: [create, update, patch, delete, deletecollection]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -101,6 +109,7 @@ rules:
       - tablecatalogs
       - materializationpolicies
       - streamusers
+      - streammirrors
     verbs: [get, list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

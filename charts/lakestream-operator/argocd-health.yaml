@@ -24,3 +24,4 @@ data:
   resource.customizations.health.lakestream.io_TableCatalog: *check
   resource.customizations.health.lakestream.io_MaterializationPolicy: *check
   resource.customizations.health.lakestream.io_StreamUser: *check
+  resource.customizations.health.lakestream.io_StreamMirror: *check

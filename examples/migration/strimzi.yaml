@@ -1,7 +1,7 @@
-# What runs today. `lakestream import strimzi -f` turns it into a Stream and a StreamUser.
+# What runs today. `lakestream import strimzi` turns it into imported.yaml.
 apiVersion: kafka.strimzi.io/v1
 kind: Kafka
-metadata: {name: old, namespace: shop}
+metadata: {name: old, namespace: kafka}
 spec:
   kafka:
     listeners:
@@ -14,8 +14,8 @@ spec:
 apiVersion: kafka.strimzi.io/v1
 kind: KafkaTopic
 metadata:
-  name: orders
-  namespace: shop
+  name: payments
+  namespace: kafka
   labels: {strimzi.io/cluster: old}
 spec:
   partitions: 6
@@ -24,16 +24,16 @@ spec:
 apiVersion: kafka.strimzi.io/v1
 kind: KafkaUser
 metadata:
-  name: checkout
-  namespace: shop
+  name: billing
+  namespace: kafka
   labels: {strimzi.io/cluster: old}
 spec:
   authentication: {type: scram-sha-512}
   authorization:
     type: simple
     acls:
-      - resource: {type: topic, name: orders}
+      - resource: {type: topic, name: payments}
         operations: [Describe, Read, Write]
-      - resource: {type: group, name: checkout-, patternType: prefix}
+      - resource: {type: group, name: billing-, patternType: prefix}
         operations: [Read]
   quotas: {producerByteRate: 1048576}

@@ -8,7 +8,7 @@ import sys
 
 from lakestream_operator.kube.client import Credentials, Kube
 from lakestream_operator.plan.workloads.naming import APIS, key_of, values_of
-from lakestream_operator.resources import Key
+from lakestream_operator.resources import KINDS, Key
 from tests.support.bodies import ready_condition
 from tests.support.manifests import HOME, ROOT
 from tests.support.programs import program
@@ -52,7 +52,7 @@ class ControlPlane:
         with Etcd() as etcd, KubeApiServer(etcd) as server:
             plane = cls(server)
             plane.helm("install", "operator", CHART, "--namespace", SYSTEM, "--create-namespace")
-            until(lambda: len(plane.served()) == 5, what="the CRDs")
+            until(lambda: len(plane.served()) == len(KINDS), what="the CRDs")
             yield plane
 
     def served(self):

@@ -45,6 +45,11 @@ def user(name="app", namespace=HOME, **spec):
     return body("StreamUser", name, namespace, spec)
 
 
+def mirror(name="old", namespace=HOME, source=None, **spec):
+    source = {"bootstrapServers": "127.0.0.1:1", **(source or {})}
+    return body("StreamMirror", name, namespace, {"source": source, **spec})
+
+
 def secret(name, namespace=HOME, **values):
     metadata = {"name": name, "namespace": namespace}
     return {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": values}

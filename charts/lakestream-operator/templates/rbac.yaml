@@ -1,6 +1,12 @@
 {{- define "operator.rules.manage" -}}
 - apiGroups: [lakestream.io]
-  resources: [lakestreamclusters, streams, tablecatalogs, materializationpolicies, streamusers]
+  resources:
+    - lakestreamclusters
+    - streams
+    - tablecatalogs
+    - materializationpolicies
+    - streamusers
+    - streammirrors
   verbs: [get, list, watch]
 - apiGroups: [lakestream.io]
   resources:
@@ -9,6 +15,7 @@
     - tablecatalogs/status
     - materializationpolicies/status
     - streamusers/status
+    - streammirrors/status
     - streams # for the finalizer
   verbs: [patch]
 # Adopting an object changes its owner, and that needs the right to delete it.
@@ -88,6 +95,7 @@ rules:
       - tablecatalogs
       - materializationpolicies
       - streamusers
+      - streammirrors
     verbs: [{{ $verbs }}]
 {{- end }}
 {{- end }}

@@ -14,6 +14,7 @@ from lakestream_operator.admin_client import AdminClient, converge
 from lakestream_operator.controller.apply import Applier
 from lakestream_operator.controller.brokers import Address, AdminConnection, unready_reasons
 from lakestream_operator.controller.cache import CachedResource, ObjectCache, ResourceCache
+from lakestream_operator.controller.mirrors import MirrorPass
 from lakestream_operator.controller.status_writer import FINALIZER, StatusWriter
 from lakestream_operator.kube.client import Kube, KubeError
 from lakestream_operator.kube.objects import Body
@@ -21,6 +22,7 @@ from lakestream_operator.plan import conditions
 from lakestream_operator.plan.conditions import Condition, Health, Reason, SpecRejected
 from lakestream_operator.plan.engine.planner import EnginePlan, Planner
 from lakestream_operator.plan.workloads import credentials, health, naming, network, planner
+from lakestream_operator.plan.workloads.mirrors import without_mirrors
 from lakestream_operator.plan.workloads.naming import Installation, part, selector
 from lakestream_operator.plan.workloads.pods import live_files
 from lakestream_operator.plan.workloads.recovery import with_recovery_note
@@ -28,6 +30,7 @@ from lakestream_operator.plan.workloads.suspension import as_last_applied
 from lakestream_operator.resources import GROUP, Invalid, Key, LakestreamCluster, Parsed, StreamUser
 
 _FILES = f"{GROUP}/files"
+_SOON_OVER = (Reason.CHECKING_CATALOG, Reason.MIRROR_NOT_RUNNING, Reason.PROMOTING)
 
 Members = dict[CachedResource, Parsed]
 
@@ -109,7 +112,9 @@ class Reconciler:
         now = datetime.now(UTC)
         observed = await self.objects.read(planner.reads(cluster))
         cluster = network.with_address(cluster, observed)
-        workload_error = await self._apply_workloads(cluster, observed, now)
+        mirrors = MirrorPass(cluster, members.values(), observed)
+        await mirrors.observe(self.objects)
+        workload_error = await self._apply_workloads(cluster, observed, now, mirrors.any_running)
         login = credentials.admin_login(cluster, observed, now)
         secrets, user_errors = await self._apply_user_secrets(cluster, members, login)
 
@@ -120,13 +125,19 @@ class Reconciler:
             self._planner, client, cluster, list(members.values()), secrets, refresh=refresh
         )
         catalog_secret_error = await self._apply_catalog_secret(cluster, plan, observed)
+        image = cluster.spec.image or self._settings.installation.image
+        accepted = client.last.catalog.mirrors if client and client.last else {}
+        errors = user_errors | await mirrors.apply(
+            plan, accepted, image, self._applier, self._apply
+        )
         for cached, resource in members.items():
-            condition = user_errors.get(key := resource.key) or plan.conditions.get(key)
+            condition = errors.get(key := resource.key) or plan.conditions.get(key)
             self._statuses.submit(cached, resource, condition, key in plan.finalizers)
         self._applier.forget(but={*observed, *(Key("Secret", *name) for name in secrets)})
 
         pods = await self.objects.pods(cluster.metadata.namespace, selector(cluster))
         await self._refresh_mounts(cluster, pods, observed)
+        pods = without_mirrors(pods)  # Their faults are those of their StreamMirrors.
         if cluster.suspended:
             self._statuses.submit(own, cluster, None)
             return Result()
@@ -145,16 +156,18 @@ class Reconciler:
         ready = with_recovery_note(health.with_scale_note(ready, cluster), cluster, journal)
         ready = replace(ready, details=details)
         self._statuses.submit(own, cluster, ready)
-        checking = any(each.reason is Reason.CHECKING_CATALOG for each in plan.conditions.values())
+        checking = any(each.reason in _SOON_OVER for each in plan.conditions.values())
         return Result(requeue=ready.health is Health.RECONCILING or checking)
 
     async def _apply_workloads(
-        self, cluster: LakestreamCluster, observed: dict[Key, Body], now: datetime
+        self, cluster: LakestreamCluster, observed: dict[Key, Body], now: datetime, mirroring: bool
     ) -> Condition | None:
         if cluster.suspended:
             return None
         pods = await self.objects.pods(cluster.metadata.namespace, selector(cluster))
-        plan = planner.plan_workloads(cluster, observed, self._settings.installation, now, pods)
+        plan = planner.plan_workloads(
+            cluster, observed, self._settings.installation, now, pods, mirroring
+        )
         first_error = None
         for body in plan.objects:
             if error := await self._apply(body, observed):

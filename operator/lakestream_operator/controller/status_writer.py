@@ -125,7 +125,11 @@ class StatusWriter:
         if same and (not warns or _wording(before) == _wording(after)):
             return
         key, now = resource.key, conditions.timestamp(datetime.now(UTC))
-        fine = (after["status"] == "True" and not warns) or after["reason"] == Reason.ROLLING_OUT
+        usual = after["status"] == "True" or after["reason"] in (
+            Reason.ROLLING_OUT,
+            Reason.PROMOTING,
+        )
+        fine = usual and not warns
         # Thousands of resources may be fine from the start.
         level = logging.DEBUG if fine and not before else logging.INFO
         logger.log(level, "%s: %s: %s", key, after["reason"], after["message"])

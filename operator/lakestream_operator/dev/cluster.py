@@ -1,4 +1,4 @@
-"""Runs the three roles and the operator's engine plan in one process, fed by manifest files."""
+"""Runs every role and the operator's engine plan in one process, fed by manifest files."""
 
 import asyncio
 import contextlib
@@ -12,6 +12,7 @@ from lakestream.roles.admin import admin_of
 from lakestream.roles.broker import running_broker
 from lakestream.roles.compactor import running_compactor
 from lakestream.roles.gc import running_gc
+from lakestream.roles.mirror import running_mirrors
 from lakestream.roles.settings import ProcessSettings
 from lakestream.runtime.tasks import repeat, running
 from lakestream.storage.engine import Engine
@@ -60,6 +61,7 @@ class DevCluster:
             )
             await stack.enter_async_context(running_compactor(engine, settings.compactor))
             await stack.enter_async_context(running_gc(engine, settings.gc))
+            await stack.enter_async_context(running_mirrors(engine, settings.mirror))
             lock = asyncio.Lock()
 
             async def reload() -> None:
@@ -115,6 +117,7 @@ class DevCluster:
         members, foreign = files.members()
         plan = await converge(self._planner, client, files.cluster, members, secrets, refresh=True)
         folder.write_catalog_secrets(plan.catalog_secrets)
+        folder.write_mirror_secrets(plan.mirror_secrets)
         self._report(plan.conditions | {other.key: without_cluster(other) for other in foreign})
 
     def _report(self, conditions: dict[Key, Condition]) -> None:

@@ -1,7 +1,6 @@
 """The folder in which `lakestream dev` keeps a whole cluster."""
 
 import fcntl
-import json
 import os
 import secrets
 from collections.abc import Iterator, Mapping
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lakestream.cli.failure import Failure
+from lakestream_operator.plan.workloads.credentials import json_files
 
 DEFAULT_PATH = Path(".lakestream")
 
@@ -77,12 +77,8 @@ class DataFolder:
         self.write(name, {key: value})
         return value
 
+    def write_mirror_secrets(self, mirrors: Mapping[str, Mapping[str, str] | None]) -> None:
+        self.write("mirrors", json_files(mirrors, self.read("mirrors")))
+
     def write_catalog_secrets(self, catalogs: Mapping[str, Mapping[str, str] | None]) -> None:
-        kept = self.read("catalogs")
-        files = {
-            f"{name}.json": kept.get(f"{name}.json")
-            if values is None
-            else json.dumps(values).encode()
-            for name, values in catalogs.items()
-        }
-        self.write("catalogs", {name: content for name, content in files.items() if content})
+        self.write("catalogs", json_files(catalogs, self.read("catalogs")))

@@ -9,7 +9,7 @@ from pathlib import Path
 from lakestream.api import units
 from lakestream.cli.failure import Failure
 from lakestream.registry.settings import RegistrySettings
-from lakestream.roles.settings import BrokerSettings, CompactorSettings, GcSettings
+from lakestream.roles.settings import BrokerSettings, CompactorSettings, GcSettings, MirrorSettings
 from lakestream.storage.options import EngineOptions
 from lakestream_operator.dev.data_folder import DataFolder
 from lakestream_operator.dev.file_watcher import FileWatcher
@@ -29,7 +29,7 @@ class Overrides:
 
 
 class DevSettings:
-    """The settings of the three roles. It writes the files that they name into the data folder."""
+    """The settings of the roles. It writes the files that they name into the data folder."""
 
     def __init__(self, files: FileWatcher, folder: DataFolder, overrides: Overrides) -> None:
         self._files, self._folder, self._overrides = files, folder, overrides
@@ -45,6 +45,7 @@ class DevSettings:
         )
         interval = _seconds(overrides.interval, spec.compactor.interval, CompactorSettings.interval)
         self.compactor = CompactorSettings(interval, folder.catalog_secrets, registry)
+        self.mirror = MirrorSettings(None, folder.secret("mirrors"), interval, registry)
         self.gc = GcSettings(
             _seconds(overrides.interval, spec.gc.interval, GcSettings.interval),
             _seconds(overrides.grace_period, spec.gc.grace_period, GcSettings.grace_period),

@@ -37,6 +37,10 @@ class Reason(StrEnum):
     DELETION_PENDING = "DeletionPending", Health.READY
     BAD_RECORDS = "BadRecords", Health.READY
     VALUES_RESCUED = "ValuesRescued", Health.READY
+    MIRRORING = "Mirroring", Health.READY
+    PROMOTED = "Promoted", Health.READY
+    SOURCE_GREW = "SourceGrew", Health.READY
+    RECORDS_MISSED = "RecordsMissed", Health.READY
 
     APPLYING = "Applying", Health.RECONCILING
     DELETING = "Deleting", Health.RECONCILING
@@ -65,6 +69,10 @@ class Reason(StrEnum):
     POLICY_KEPT = "PolicyKept", Health.RECONCILING
     RECOVERING = "Recovering", Health.RECONCILING
     RECOVERY_FAILED = "RecoveryFailed", Health.RECONCILING
+    PROMOTING = "Promoting", Health.RECONCILING
+    MIRROR_NOT_RUNNING = "MirrorNotRunning", Health.RECONCILING
+    MIRROR_FAILING = "MirrorFailing", Health.RECONCILING
+    SOURCE_UNREACHABLE = "SourceUnreachable", Health.RECONCILING
 
     INVALID_SPEC = "InvalidSpec", Health.STALLED
     INVALID_SECRET = "InvalidSecret", Health.STALLED
@@ -189,4 +197,16 @@ def _without_counters(status: Mapping[str, Any]) -> dict[str, Any]:
     journal = status.get("journal", {})
     # Whether it has a lag says whether the brokers answer.
     journal_facts = journal.get("message"), "lagSeconds" in journal
+    if "topicCounts" in status:
+        # Which of a mirror's healthy topics are listed depends on their lag.
+        notable = [
+            (t["name"], t["state"], t["message"])
+            for t in status.get("topics", ())
+            if "message" in t
+        ]
+        return {
+            **status,
+            "topics": notable,
+            **dict.fromkeys(("lag", "lagSeconds", "groups", "schemas")),
+        }
     return {**status, "records": None, "materialization": facts, "journal": journal_facts}

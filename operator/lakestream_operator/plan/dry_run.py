@@ -13,15 +13,17 @@ from lakestream.api.catalog import Draft
 from lakestream.api.errors import InvalidArgument, LakestreamError
 from lakestream.api.policy import MaterializationPolicy as Policy
 from lakestream.api.status import CatalogStatus
-from lakestream_operator.plan.conditions import Condition, Health, invalid, without_cluster
+from lakestream_operator.plan.conditions import Condition, Health, Reason, invalid, without_cluster
 from lakestream_operator.plan.engine.convert import owner_of
 from lakestream_operator.plan.engine.planner import Planner
 from lakestream_operator.plan.engine.policies import partitions_refused, reads_envelopes
+from lakestream_operator.plan.workloads.mirrors import unfit_for
 from lakestream_operator.resources import (
     Invalid,
     MaterializationPolicy,
     Parsed,
     Stream,
+    StreamMirror,
     TableCatalog,
 )
 from lakestream_operator.resources.base import Key, Metadata
@@ -38,7 +40,9 @@ class DryRun:
 
 def open_cluster(resources: Iterable[Parsed], namespace: str) -> LakestreamCluster:
     """A stand-in for a missing LakestreamCluster: it allows every namespace, and creates topics."""
-    catalogs_first = sorted(resources, key=lambda r: r.key.kind != TableCatalog.kind)
+    catalogs_first = sorted(
+        resources, key=lambda r: r.key.kind not in (TableCatalog.kind, StreamMirror.kind)
+    )
     homes = (resource.cluster_key.namespace for resource in catalogs_first)
     return LakestreamCluster.model_construct(
         metadata=Metadata.model_construct(name="dev", namespace=next(homes, namespace)),
@@ -69,6 +73,9 @@ def dry_run(resources: Iterable[Parsed]) -> DryRun:
                 result.problems.setdefault(resource.key, without_cluster(resource))
         elif isinstance(cluster, LakestreamCluster):
             _run_cluster(result, cluster, members[key])
+            for mirror in members[key]:
+                if isinstance(mirror, StreamMirror) and (unfit := unfit_for(cluster, mirror)):
+                    result.problems.setdefault(mirror.key, unfit)
         else:
             _run_cluster(result, open_cluster([], key.namespace), members[key])
     return result
@@ -79,7 +86,11 @@ def _run_cluster(result: DryRun, cluster: LakestreamCluster, members: list[Parse
     while (plan := planner.plan(cluster, members, None, report)).changes:
         report = _after(report, plan.changes)
     for key, condition in plan.conditions.items():
-        if condition.health is not Health.READY:
+        # Only a running mirror could say more of itself.
+        if (
+            condition.health is not Health.READY
+            and condition.reason is not Reason.MIRROR_NOT_RUNNING
+        ):
             result.problems.setdefault(key, condition)
     for resource in members:
         planned = plan.conditions.get(resource.key)

@@ -3,6 +3,7 @@
 from lakestream_operator.resources.base import API_VERSION, GROUP, VERSION, Key, Resource
 from lakestream_operator.resources.catalog import TableCatalog
 from lakestream_operator.resources.cluster import LakestreamCluster
+from lakestream_operator.resources.mirror import StreamMirror
 from lakestream_operator.resources.parsing import KINDS, Invalid, Parsed, Problem, parse
 from lakestream_operator.resources.policy import MaterializationPolicy
 from lakestream_operator.resources.stream import Stream
@@ -21,6 +22,7 @@ __all__ = [
     "Problem",
     "Resource",
     "Stream",
+    "StreamMirror",
     "StreamUser",
     "TableCatalog",
     "parse",

@@ -13,13 +13,21 @@ from lakestream_operator.resources import base
 from lakestream_operator.resources.base import Key, Metadata, Model, Resource
 from lakestream_operator.resources.catalog import TableCatalog
 from lakestream_operator.resources.cluster import LakestreamCluster
+from lakestream_operator.resources.mirror import StreamMirror
 from lakestream_operator.resources.policy import MaterializationPolicy
 from lakestream_operator.resources.stream import Stream
 from lakestream_operator.resources.user import StreamUser
 
 KINDS: dict[str, type[Resource]] = {
     model.kind: model
-    for model in (LakestreamCluster, Stream, TableCatalog, MaterializationPolicy, StreamUser)
+    for model in (
+        LakestreamCluster,
+        Stream,
+        TableCatalog,
+        MaterializationPolicy,
+        StreamUser,
+        StreamMirror,
+    )
 }
 
 FieldPath = tuple[str | int, ...]
@@ -73,7 +81,7 @@ def parse(body: Mapping[str, Any]) -> Parsed:
         errors = [e for e in error.errors() if not (e["type"] == "too_short" and e["input"])]
         problems = [explain(model, details) for details in errors]
     else:
-        problems = list(broken_rules(resource, ()))
+        problems = list(_broken_rules(resource, ()))
         if not problems:
             return resource
     return _invalid(model.kind, plain, problems)
@@ -98,18 +106,18 @@ def as_stored(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def broken_rules(model: Model, path: FieldPath) -> Iterator[Problem]:
+def _broken_rules(model: Model, path: FieldPath) -> Iterator[Problem]:
     for rule in model.rules:
         if rule.holds and not rule.holds(model):
             yield Problem((*path, *filter(None, rule.field.split("."))), rule.message)
     for name, field in type(model).model_fields.items():
         value = getattr(model, name)
         if isinstance(value, Model):
-            yield from broken_rules(value, (*path, field.alias or name))
+            yield from _broken_rules(value, (*path, field.alias or name))
         elif isinstance(value, tuple):
             for index, item in enumerate(value):
                 if isinstance(item, Model):
-                    yield from broken_rules(item, (*path, field.alias or name, index))
+                    yield from _broken_rules(item, (*path, field.alias or name, index))
 
 
 def _invalid(kind: str, body: dict[str, Any], problems: list[Problem]) -> Invalid:
@@ -167,6 +175,7 @@ _PATTERNS = {
     "s3|gs|az": "an s3://, gs:// or az:// address without credentials",
     r"\*?$": "a name, with * only at its end",
     "[a-zA-Z0-9._-]": "a topic name: letters, digits, ., _ and -",
+    "[a-zA-Z0-9._*-]": "a topic name, in which * matches any run of characters",
     base.USERNAME: "a user name: letters, digits and _, and after the first also ., @, + and -",
     base.PORT: "host:port, with a port from 1 to 65535",
     "[A-Z0-9_]": "ICEBERG, DELTA, DELTA_UC, CLICKHOUSE, NONE or an installed sink, in upper case",

@@ -160,6 +160,8 @@ class StreamStatus(Status):
     """How far records have come."""
     materialization: Materialization | None = None
     """The stream's table; absent when it has none."""
+    mirror: str | None = None
+    """The StreamMirror that fills the topic, which takes no writes until it is promoted."""
 
 
 class Stream(Resource):

@@ -11,7 +11,17 @@ import yaml
 from lakestream_operator.codegen.crds import generated_files
 from lakestream_operator.resources import KINDS, Invalid, parse
 from lakestream_operator.resources.base import Model
-from tests.support.manifests import HOME, ROOT, baseline, catalog, cluster, policy, stream, user
+from tests.support.manifests import (
+    HOME,
+    ROOT,
+    baseline,
+    catalog,
+    cluster,
+    mirror,
+    policy,
+    stream,
+    user,
+)
 from tests.support.servers import Etcd, KubeApiServer
 from tests.support.waiting import until
 
@@ -67,7 +77,7 @@ def api():
             assert answer["kind"] == "CustomResourceDefinition", answer["message"]
         for name in (HOME, "finance"):
             api.call("POST", "/api/v1/namespaces", {"metadata": {"name": name}})
-        for body in (cluster(), stream(), catalog(), baseline(), user()):
+        for body in (cluster(), stream(), catalog(), baseline(), user(), mirror()):
             until(lambda body=body: "items" in api.call("GET", api.path(body)), ignoring=ValueError)
         yield api
 
@@ -130,8 +140,18 @@ BREAK_A_RULE = [
     user(access=[{"operations": ["Read"]}]),
     user(access=[{"group": "a", "transactionalId": "a", "operations": ["Write"]}]),
     user(access=[{"topic": "a", "group": "b", "operations": ["Read"]}]),
+    mirror("a.b"),
+    mirror("x" * 64),
+    mirror(source={"caSecretRef": PEM}),
+    mirror(source={"tls": False, "clientCertificateSecretRef": {"name": "client"}}),
+    mirror(source={"schemaRegistry": {"url": "http://registry", "caSecretRef": PEM}}),
 ]
 BREAK_THE_SCHEMA = [
+    user(username="a:b"),
+    mirror(source={"sasl": {"mechanism": "GSSAPI", "credentialsSecretRef": {"name": "a"}}}),
+    mirror(source={"schemaRegistry": {"url": "https://me:secret@registry"}}),
+    mirror(topics={"include": ["orders-.+"]}),
+    mirror(replicas=-1),
     cluster(broker={"flushInterval": "soon"}),
     cluster(broker={"flushSize": "4 MB"}),
     cluster(broker={"flushSize": -1}),
@@ -156,6 +176,9 @@ BREAK_THE_SCHEMA = [
     user(access=[{"topic": "a", "operations": []}]),
 ]
 SOUND = [
+    user(username="Legacy_App@corp"),
+    mirror("1" * 63, source={"tls": True, "caSecretRef": PEM}, groups={"include": []}),
+    mirror(promote=["orders", "pg.*"], replicas=0, pod={"env": [{"name": "A", "value": "b"}]}),
     cluster(),
     {**cluster(), "spec": None},
     cluster(broker={"flushInterval": "10s", "flushSize": "32Mi"}, gc={"gracePeriod": "0s"}),
@@ -218,6 +241,7 @@ def test_both_accept_what_is_sound(api):
         (stream("c", topicName="t"), {"topicName": None}, "topicName cannot change"),
         (stream("d"), {"clusterRef": {"name": "other"}}, "clusterRef cannot change"),
         (user("e"), {"clusterRef": {"namespace": "other"}}, "clusterRef cannot change"),
+        (mirror("i"), {"targetNamespace": "shop"}, "targetNamespace cannot change"),
         (catalog("f"), {"type": "DELTA"}, "type cannot change"),
         (policy("g"), {"streamRef": None}, "streamRef cannot be added or removed"),
         (cluster("h"), STORES, "cannot change between embedded and external"),

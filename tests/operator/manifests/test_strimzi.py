@@ -62,19 +62,20 @@ def imported(tmp_path):
 
 def test_the_example_passes_validate_and_lists_what_is_left_out(shell):
     source = ROOT / "examples/migration/strimzi.yaml"
-    done = shell.run("import", "strimzi", "-f", source, "--cluster", "lakestream/demo")
+    done = shell.run("import", "strimzi", "-f", source, "--cluster", "streaming/next")
     assert done.returncode == 0, done.stderr
     stream, login = yaml.safe_load_all(done.stdout)
-    reference = {"clusterRef": {"name": "demo", "namespace": "lakestream"}}
+    reference = {"clusterRef": {"name": "next", "namespace": "streaming"}}
     assert stream["spec"] == reference | {"partitions": 6, "retention": {"time": "30d"}}
     assert login["spec"] == reference | {
-        "username": "checkout",
-        "passwordSecretRef": {"name": "checkout", "key": "password"},
+        "username": "billing",
+        "passwordSecretRef": {"name": "billing", "key": "password"},
         "access": [
-            {"topic": "orders", "operations": ["Read", "Write"]},
-            {"group": "checkout-*", "operations": ["Read"]},
+            {"topic": "payments", "operations": ["Read", "Write"]},
+            {"group": "billing-*", "operations": ["Read"]},
         ],
     }
+    assert done.stdout == source.with_name("imported.yaml").read_text()
     lines = source.read_text().splitlines()
     for field, listed in zip(("replicas", "quotas"), done.stderr.splitlines(), strict=True):
         assert f": spec.{field}: " in listed
@@ -282,7 +283,7 @@ def test_two_kafkas_are_never_merged(imported):
     [
         ([user(acl("Read", hots="10.0.0.1"))], "acls[0].hots: unknown field; did you mean host?"),
         ([user(acl("Read", type="Deny"))], "acls[0].type: must be allow or deny"),
-        ([user(acl("Read", name=None, type="deny"))], "acls[0].resource.name: is required"),
+        ([user(acl("Read", name=None, type="deny"))], "acls[0]: resource.name is required"),
         ([topic(), topic(config={"retention.ms": 1})], "render overlays and patches first"),
         (
             [topic(), strimzi("KafkaTopic", "z", {"topicName": "orders"})],

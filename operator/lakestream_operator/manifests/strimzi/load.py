@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from lakestream_operator.manifests.load import Finding, Source, read_objects
 from lakestream_operator.manifests.strimzi import models
 from lakestream_operator.resources import Key, Problem
-from lakestream_operator.resources.parsing import FieldPath, as_stored, broken_rules, explain
+from lakestream_operator.resources.parsing import FieldPath, as_stored, explain
 
 _R = TypeVar("_R", bound=models.Resource, covariant=True)
 
@@ -67,7 +67,7 @@ def load(paths: Iterable[Path], namespace: str) -> Loaded:
         except ValidationError as error:
             problems = [explain(model, details) for details in error.errors()]
         else:
-            problems = list(broken_rules(resource, ()))
+            problems = []
             first = loaded.found.setdefault(key, Found(key, resource, source))
             if first.resource != resource:
                 place = first.finding((), "")

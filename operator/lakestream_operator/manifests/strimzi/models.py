@@ -1,9 +1,9 @@
 """The parts of Strimzi's resources that an import reads. They are the same in every API version."""
 
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from lakestream_operator.resources import base
 from lakestream_operator.resources.base import Model
@@ -100,20 +100,13 @@ class Acl(Model):
     operation: KafkaOperation | None = None  # The older spelling, which v1 lacks.
     operations: tuple[KafkaOperation, ...] = ()
 
-    rules = (
-        base.Rule(
-            "",
-            "give exactly one of operation and operations",
-            "",
-            lambda self: bool(self.operation) != bool(self.operations),
-        ),
-        base.Rule(
-            "resource.name",
-            "is required",
-            "",
-            lambda self: bool(self.resource.name) or self.resource.type == "cluster",
-        ),
-    )
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if bool(self.operation) == bool(self.operations):
+            raise ValueError("give exactly one of operation and operations")
+        if not self.resource.name and self.resource.type != "cluster":
+            raise ValueError("resource.name is required")
+        return self
 
 
 class Authorization(Listed):

@@ -49,7 +49,8 @@ def is_internal(topic: KafkaTopic) -> bool:
 
 def broker_defaults(kafka: Kafka, note: Note) -> dict[str, str]:
     """The topic configs that the brokers' own configs stand for."""
-    given, defaults = kafka.spec.kafka.config, {}
+    given = kafka.spec.kafka.config
+    defaults: dict[str, str] = {}
     fields = [(field, "retention.ms") for field in _RETENTION_UNITS]
     for field, name in fields + [(field, name) for name, field in _BROKER_DEFAULTS.items()]:
         if field in given:

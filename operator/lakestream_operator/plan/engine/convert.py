@@ -131,7 +131,7 @@ def declared_catalog(
     refuse_fields(("spec",), capabilities.refused_in_catalog(catalog))
     for key, source in spec.connection_from.items():
         path = ("spec", "connectionFrom", key)
-        hidden[key] = _secret(secrets, namespace, source.secret_key_ref, path)
+        hidden[key] = secret_value(secrets, namespace, source.secret_key_ref, path)
     return catalog, hidden
 
 
@@ -145,7 +145,7 @@ def declared_verifier(
     resource: resources.StreamUser, secrets: Secrets, cluster_id: str
 ) -> users.Verifier:
     path = ("spec", "passwordSecretRef")
-    password = _secret(secrets, resource.metadata.namespace, resource.password_ref, path)
+    password = secret_value(secrets, resource.metadata.namespace, resource.password_ref, path)
     if not password:
         raise refused(Reason.INVALID_SECRET, path, "the password is empty")
     return _verifier(password, f"{cluster_id}/{resource.metadata.uid}/{resource.username}")
@@ -186,7 +186,7 @@ def _config(resource: resources.Stream) -> dict[str, str]:
     return config
 
 
-def _secret(secrets: Secrets, namespace: str, ref: KeyRef, path: FieldPath) -> str:
+def secret_value(secrets: Secrets, namespace: str, ref: KeyRef, path: FieldPath) -> str:
     if secrets is None:
         return "unknown"
     secret = secrets.get((namespace, ref.name))

@@ -13,6 +13,7 @@ from lakestream_operator.plan.engine import catalogs, notices, policies, setting
 from lakestream_operator.plan.engine.changeset import ChangeSet
 from lakestream_operator.plan.engine.convert import Secrets
 from lakestream_operator.plan.engine.declared import by_kind
+from lakestream_operator.plan.engine.mirrors import note_mirrored_streams, plan_mirrors
 from lakestream_operator.resources import Key, LakestreamCluster, Parsed
 
 
@@ -28,6 +29,8 @@ class EnginePlan:
     catalog_secrets: dict[str, dict[str, str] | None] = field(repr=False)
     # The Streams that must hold the finalizer now.
     finalizers: set[Key]
+    # Each mirror's secret values. None: keep the ones it has.
+    mirror_secrets: dict[str, dict[str, str] | None] = field(repr=False)
 
 
 class Planner:
@@ -63,7 +66,11 @@ class Planner:
         policies.add_table_states(changeset, declared_policies)
         policies.add_kept_baselines(changeset, kept)
         notices.add_notices(changeset)
+        mirror_secrets = plan_mirrors(changeset, kinds["StreamMirror"], secrets)
+        note_mirrored_streams(changeset)
         if report is None:
             changeset.await_engine()
             finalizers |= {s.key for s in kinds["Stream"].deleting if streams.erases_topic(s)}
-        return EnginePlan(changeset.changes, changeset.conditions, catalog_secrets, finalizers)
+        return EnginePlan(
+            changeset.changes, changeset.conditions, catalog_secrets, finalizers, mirror_secrets
+        )

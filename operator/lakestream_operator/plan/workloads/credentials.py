@@ -93,14 +93,22 @@ def catalog_secret(
 ) -> Body:
     """The compactors' Secret, with a file for each catalog. None keeps that catalog's file."""
     key = part(cluster, "catalogs")
-    current, files = values_of(owned(observed, key, cluster)), {}
-    for name, values in catalogs.items():
+    files = json_files(catalogs, values_of(owned(observed, key, cluster)))
+    return naming.secret(cluster, key, files, "compactor")
+
+
+def json_files(
+    wanted: Mapping[str, Mapping[str, str] | None], current: Mapping[str, bytes]
+) -> dict[str, bytes]:
+    """A file `<name>.json` for each set of secret values. None keeps the current file."""
+    files = {}
+    for name, values in wanted.items():
         file = f"{name}.json"
         if values is not None:
             files[file] = json.dumps(dict(values), sort_keys=True).encode()
         elif file in current:
             files[file] = current[file]
-    return naming.secret(cluster, key, files, "compactor")
+    return files
 
 
 def user_secret_key(user: StreamUser) -> Key:

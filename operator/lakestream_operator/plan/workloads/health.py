@@ -47,6 +47,20 @@ def pods_condition(
     return Condition(Reason.ROLLING_OUT, progress) if progress else None
 
 
+def workload_condition(
+    component: str,
+    workload: Body | None,
+    pods: Sequence[Body],
+    unready_reasons: Mapping[tuple[str, str], str],
+) -> Condition | None:
+    """Why the pods of one workload are not all up to date and ready, or None when they are."""
+    for pod in _staying(pods):
+        for reason, message in _faults(pod, unready_reasons):
+            return Condition(reason, message)
+    progress = _rollout(component, workload)
+    return Condition(Reason.ROLLING_OUT, progress) if progress else None
+
+
 def unready_containers(pods: Sequence[Body]) -> Iterator[tuple[str, str, str, int]]:
     """The pod, container, address and metrics port of each one that runs but is not ready."""
     for pod in _staying(pods):

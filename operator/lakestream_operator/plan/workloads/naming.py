@@ -58,6 +58,7 @@ PARTS = {
     "authority": ("Secret", "lakestream-ca"),
     "certificate": ("Secret", "lakestream-tls"),
     "catalogs": ("Secret", "catalogs"),
+    "mirrors": ("Secret", "mirrors"),
     "account": ("ServiceAccount", "lakestream"),
     "volume": ("PersistentVolumeClaim", "data"),
     "bootstrap": ("Service", "kafka"),

@@ -86,7 +86,9 @@ def _lacks_address(cluster: LakestreamCluster, service_type: str) -> bool:
     return cluster.spec.external.service_type == service_type and not _has_address(cluster)
 
 
-def network_policy(cluster: LakestreamCluster, installation: naming.Installation) -> Body:
+def network_policy(
+    cluster: LakestreamCluster, installation: naming.Installation, mirroring: bool
+) -> Body:
     def rule(ports: list[int], *peers: Body) -> Body:
         opened = [{"port": port, "protocol": "TCP"} for port in ports]
         return naming.without_empty({"from": list(peers), "ports": opened})
@@ -100,7 +102,7 @@ def network_policy(cluster: LakestreamCluster, installation: naming.Installation
     rules = [
         rule(list(BROKER_PORTS.values()), {"namespaceSelector": {} if "*" in allowed else among}),
         rule([naming.HTTP_PORT], operator),
-        rule(list(metrics_ports(cluster).values()), {"namespaceSelector": {}}),
+        rule(list(metrics_ports(cluster, mirroring).values()), {"namespaceSelector": {}}),
     ]
     if cluster.spec.external.service_type != "ClusterIP":
         rules.append(rule([naming.EXTERNAL_PORT]))
@@ -112,11 +114,11 @@ def network_policy(cluster: LakestreamCluster, installation: naming.Installation
     return child(cluster, part(cluster, "network-policy"), spec=spec)
 
 
-def pod_monitor(cluster: LakestreamCluster) -> Body:
+def pod_monitor(cluster: LakestreamCluster, mirroring: bool = False) -> Body:
     spec = {
         "selector": {"matchLabels": selector(cluster)},
         "podTargetLabels": list(selector(cluster, "any")),
-        "podMetricsEndpoints": [{"port": name} for name in metrics_ports(cluster)],
+        "podMetricsEndpoints": [{"port": name} for name in metrics_ports(cluster, mirroring)],
     }
     body = child(cluster, part(cluster, "monitor"), spec=spec)
     metadata = body["metadata"]

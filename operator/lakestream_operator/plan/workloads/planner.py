@@ -50,6 +50,7 @@ def plan_workloads(
     installation: naming.Installation,
     now: datetime,
     live_pods: Sequence[Body] = (),
+    mirroring: bool = False,
 ) -> Workloads:
     """Plans every object. While a reference is at fault, pods stay and nothing is pruned."""
     plan = Workloads()
@@ -69,14 +70,16 @@ def plan_workloads(
             message = "needed, since the operator was started without --image"
             raise refused(Reason.INVALID_SPEC, ("spec", "image"), message)
         workloads = [
-            _workload(cluster, component, replicas, image, with_secrets)
+            _workload(cluster, component, replicas, image, with_secrets, mirroring)
             for component, replicas in components(cluster).items()
         ]
         if cluster.is_embedded:
             want(_volume(cluster))
-        want(network.network_policy(cluster, installation), _disruption_budget(cluster))
+        want(network.network_policy(cluster, installation, mirroring), _disruption_budget(cluster))
         want(*network.services(cluster))
-        if leaving := list(stores.on_other_stores(workloads, observed, live_pods)):
+        leaving = list(stores.on_other_stores(workloads, observed, live_pods))
+        leaving += stores.mirrors_on_other_stores(cluster, workloads[0], observed, live_pods)
+        if leaving:
             plan.unwanted = [k for k in leaving if k.kind != "Pod" and owned(observed, k, cluster)]
             names = ", ".join(f"{key.kind} {key.name}" for key in leaving)
             message = (
@@ -86,7 +89,7 @@ def plan_workloads(
             raise SpecRejected(Condition(Reason.ROLLING_OUT, message))
         want(*workloads)
         if cluster.spec.monitoring.pod_monitor.enabled:
-            want(network.pod_monitor(cluster))
+            want(network.pod_monitor(cluster, mirroring))
     except SpecRejected as rejected:
         plan.error = rejected.condition
         return plan
@@ -131,12 +134,17 @@ def _disruption_budget(cluster: LakestreamCluster) -> Body:
 
 
 def _workload(
-    cluster: LakestreamCluster, component: str, replicas: int | None, image: str, observed: Observed
+    cluster: LakestreamCluster,
+    component: str,
+    replicas: int | None,
+    image: str,
+    observed: Observed,
+    mirroring: bool,
 ) -> Body:
     spec: Body = {
         "replicas": replicas,
         "selector": {"matchLabels": naming.selector(cluster, component)},
-        "template": pods.pod_template(cluster, component, image, observed),
+        "template": pods.pod_template(cluster, component, image, observed, mirroring),
     }
     if component == "broker":
         spec |= {"serviceName": part(cluster, "peers").name, "podManagementPolicy": "Parallel"}

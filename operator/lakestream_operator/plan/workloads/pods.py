@@ -19,6 +19,8 @@ from lakestream_operator.resources import Key, LakestreamCluster
 from lakestream_operator.resources.cluster import Pod
 
 ROLES = ("broker", "compactor", "gc")
+MIRROR_ROLE = "mirror"  # It runs only in a cluster that has StreamMirrors.
+MIRRORS_VOLUME = "lakestream-mirrors"
 BROKER_PORTS = {
     "kafka": naming.KAFKA_PORT,
     "external": naming.EXTERNAL_PORT,
@@ -41,6 +43,7 @@ _REQUESTS = {
     "broker": {"cpu": "100m", "memory": "256Mi"},
     "compactor": {"cpu": "100m", "memory": "256Mi"},
     "gc": {"cpu": "20m", "memory": "128Mi"},
+    MIRROR_ROLE: {"cpu": "100m", "memory": "256Mi"},
 }
 _METRICS = {"metrics": ProcessSettings.metrics_port}
 _EMBEDDED_METRICS = _METRICS | {"metrics-compact": 9091, "metrics-gc": 9093}
@@ -65,12 +68,16 @@ class ConfigSource(NamedTuple):
     optional: bool = False
 
 
-def metrics_ports(cluster: LakestreamCluster) -> dict[str, int]:
-    return _EMBEDDED_METRICS if cluster.is_embedded else _METRICS
+def metrics_ports(cluster: LakestreamCluster, mirroring: bool) -> dict[str, int]:
+    if not cluster.is_embedded:
+        return _METRICS
+    return _EMBEDDED_METRICS | ({"metrics-mirror": 9095} if mirroring else {})
 
 
-def roles_in(cluster: LakestreamCluster, component: str) -> tuple[str, ...]:
-    return ROLES if cluster.is_embedded else (component,)
+def roles_in(cluster: LakestreamCluster, component: str, mirroring: bool) -> tuple[str, ...]:
+    if not cluster.is_embedded:
+        return (component,)
+    return (*ROLES, MIRROR_ROLE) if mirroring else ROLES
 
 
 def config_sources(cluster: LakestreamCluster, role: str) -> Iterator[ConfigSource]:
@@ -102,8 +109,9 @@ def config_sources(cluster: LakestreamCluster, role: str) -> Iterator[ConfigSour
 
 def live_files(cluster: LakestreamCluster, component: str) -> list[Key]:
     """The mounted Secrets that a pod reads again while it runs."""
-    roles, certificate = roles_in(cluster, component), tls_key(cluster)
+    roles, certificate = roles_in(cluster, component, mirroring=True), tls_key(cluster)
     files = [certificate] if certificate and "broker" in roles else []
+    files += [part(cluster, "mirrors")] if MIRROR_ROLE in roles else []
     return files + ([part(cluster, "catalogs")] if "compactor" in roles else [])
 
 
@@ -114,9 +122,14 @@ def storage_of(workload: Body) -> str | None:
 
 
 def pod_template(
-    cluster: LakestreamCluster, component: str, image: str, observed: Observed
+    cluster: LakestreamCluster,
+    component: str,
+    image: str,
+    observed: Observed,
+    mirroring: bool = False,
 ) -> Body:
-    roles, settings = roles_in(cluster, component), _settings(cluster, component)
+    """With `mirroring`, an embedded cluster's pod also runs the mirrors."""
+    roles, settings = roles_in(cluster, component, mirroring), _settings(cluster, component)
     context, database = settings.security_context, stores.database_of(cluster, observed)
     spread = {
         "maxSkew": 1,
@@ -152,7 +165,7 @@ def pod_template(
 
 
 def _settings(cluster: LakestreamCluster, role: str) -> Pod:
-    settings: Pod = getattr(cluster.spec, role).pod
+    settings: Pod = getattr(cluster.spec, "compactor" if role == MIRROR_ROLE else role).pod
     return settings
 
 
@@ -196,8 +209,8 @@ def _digest(cluster: LakestreamCluster, inputs: list[ConfigSource], observed: Ob
 
 def _container(cluster: LakestreamCluster, role: str, image: str, database: str | None) -> Body:
     settings, store = _settings(cluster, role), cluster.spec.object_store
-    named = list(metrics_ports(cluster).items())
-    metrics, metrics_port = named[ROLES.index(role) if cluster.is_embedded else 0]
+    named = list(metrics_ports(cluster, mirroring=True).items())
+    metrics, metrics_port = named[roles_in(cluster, role, mirroring=True).index(role)]
     ports = (BROKER_PORTS if role == "broker" else {}) | {metrics: metrics_port}
     environment = _environment(cluster, role, metrics_port)
     if all(variable.get("name") != "LAKESTREAM_METADATA" for variable in settings.env):
@@ -262,6 +275,8 @@ def _environment(cluster: LakestreamCluster, role: str, metrics_port: int) -> di
         own |= _broker_variables(cluster)
     elif role == "compactor":
         own |= {"INTERVAL": spec.compactor.interval, "CATALOG_SECRETS": f"{_FILES}/catalogs"}
+    elif role == MIRROR_ROLE:
+        own |= {"INTERVAL": spec.compactor.interval, "MIRROR_SECRETS": f"{_FILES}/mirrors"}
     else:
         own |= {"INTERVAL": spec.gc.interval, "GRACE_PERIOD": spec.gc.grace_period}
         own["RECOVER"] = spec.recover
@@ -308,6 +323,9 @@ def _storage(cluster: LakestreamCluster, role: str) -> Iterator[tuple[str, str, 
     if role == "compactor":
         catalogs = {"secretName": part(cluster, "catalogs").name, "optional": True}
         yield "lakestream-catalogs", f"{_FILES}/catalogs", {"secret": catalogs}
+    if role == MIRROR_ROLE:
+        mirrors = {"secretName": part(cluster, "mirrors").name, "optional": True}
+        yield MIRRORS_VOLUME, f"{_FILES}/mirrors", {"secret": mirrors}
     sources = []
     for index, (_, key, (name,), _) in enumerate(_trusted_cas(cluster)):
         source = {"name": key.name, "items": [{"key": name, "path": f"{index}.pem"}]}

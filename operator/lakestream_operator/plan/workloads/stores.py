@@ -60,6 +60,30 @@ def on_other_stores(
                 yield Key("Pod", metadata["namespace"], metadata["name"])
 
 
+def mirrors_on_other_stores(
+    cluster: LakestreamCluster, brokers: Body, observed: Observed, pods: Sequence[Body]
+) -> Iterator[Key]:
+    """The Deployments and pods of mirrors that must be gone before the planned `brokers` start."""
+    planned, labels = brokers["spec"]["template"]["metadata"], naming.selector(cluster, "mirror")
+    running = {
+        key: body["spec"]["template"]["metadata"]
+        for key, body in observed.items()
+        if key.kind == "Deployment" and naming.is_owned(body, cluster)
+    }
+    for metadata in (pod["metadata"] for pod in pods if not naming.has_ended(pod)):
+        running[Key("Pod", metadata["namespace"], metadata["name"])] = metadata
+    for key, metadata in running.items():
+        if labels.items() <= metadata["labels"].items() and _differs(metadata, planned):
+            yield key
+
+
+def are_the_same(planned: Body, live: Body | None) -> bool:
+    """Whether a planned workload is for the stores that another, live one was made for."""
+    return live is not None and not _differs(
+        live["spec"]["template"]["metadata"], planned["spec"]["template"]["metadata"]
+    )
+
+
 def _differs(live: Body, planned: Body) -> bool:
     has, wanted = live.get("annotations", {}), planned["annotations"]
     # Without a stamp, a pod's stores are known to be the same only while all of its inputs are.
