@@ -247,6 +247,61 @@ spec:
               }}{{ with $labels.field }}, most often for the field {{ . }}{{ end
               }}.{{ with $labels.hint }} Add {{ . }} to the policy's columns.{{ end }}
             runbook_url: docs/monitoring.md#lakestreamrecordsdonotfit
+    - name: lakestream-mirrors
+      rules:
+        - alert: LakestreamMirrorBehind
+          expr: |
+            max by (namespace, app_kubernetes_io_instance, mirror) (lakestream_mirror_lag_seconds) > 900
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: >-
+              The mirror {{ $labels.mirror }} of
+              {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }}
+              is {{ $value | humanizeDuration }} behind its source.
+            runbook_url: docs/monitoring.md#lakestreammirrorbehind
+        # A deleted mirror's series end too, but then no StreamMirror is left that is not Ready.
+        - alert: LakestreamMirrorStopped
+          expr: |
+            count by (namespace, app_kubernetes_io_instance, mirror) (
+              lakestream_mirror_source_up == 0
+              or lakestream_mirror_topic_state{state=~"Conflict|Failed"} == 1
+              or lakestream_mirror_problems == 1
+            ) or (
+              count by (namespace, app_kubernetes_io_instance, mirror)
+                (max_over_time(lakestream_mirror_source_up[1d]))
+              unless count by (namespace, app_kubernetes_io_instance, mirror) (lakestream_mirror_source_up)
+              and on () lakestream_operator_resources{kind="StreamMirror", ready="false"} > 0
+            )
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: >-
+              The mirror {{ $labels.mirror }} of
+              {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }}
+              is not copying all that it should.
+            runbook_url: docs/monitoring.md#lakestreammirrorstopped
+        - alert: LakestreamMirrorMissedRecords
+          expr: |
+            max by (namespace, app_kubernetes_io_instance, mirror, topic) (lakestream_mirror_missed_offsets) > 0
+            unless max by (namespace, app_kubernetes_io_instance, mirror, topic) (lakestream_mirror_missed_offsets)
+              <= max by (namespace, app_kubernetes_io_instance, mirror, topic) (lakestream_mirror_missed_offsets offset 1h)
+          labels: {severity: warning}
+          annotations:
+            summary: >-
+              The source of {{ $labels.topic }} deleted records before
+              {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }} had copied them.
+            runbook_url: docs/monitoring.md#lakestreammirrormissedrecords
+        - alert: LakestreamMirrorSourceGrew
+          expr: |
+            max by (namespace, app_kubernetes_io_instance, mirror, topic)
+              (lakestream_mirror_grown_after_promotion_offsets) > 0
+          labels: {severity: critical}
+          annotations:
+            summary: >-
+              A producer has written to the source of {{ $labels.topic }} since
+              {{ $labels.namespace }}/{{ $labels.app_kubernetes_io_instance }} promoted it.
+            runbook_url: docs/monitoring.md#lakestreammirrorsourcegrew
     - name: lakestream-operator
       rules:
         - alert: LakestreamOperatorDown

@@ -412,3 +412,101 @@ tests:
             exp_annotations:
               summary: A Stream is not Ready.
               runbook_url: docs/monitoring.md#lakestreamresourcesnotready
+  - interval: 1m
+    input_series:
+      - series: 'lakestream_mirror_lag_seconds{namespace="data", app_kubernetes_io_instance="bad", mirror="old", topic="a"}'
+        values: 1200x30
+      - series: 'lakestream_mirror_lag_seconds{namespace="data", app_kubernetes_io_instance="bad", mirror="old", topic="b"}'
+        values: 0x30
+      - series: 'lakestream_mirror_lag_seconds{namespace="data", app_kubernetes_io_instance="good", mirror="old", topic="a"}'
+        values: 1200x5 30x25
+    alert_rule_test:
+      - {alertname: LakestreamMirrorBehind, eval_time: 9m}
+      - alertname: LakestreamMirrorBehind
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: data, app_kubernetes_io_instance: bad, mirror: old}
+            exp_annotations:
+              summary: The mirror old of data/bad is 20m 0s behind its source.
+              runbook_url: docs/monitoring.md#lakestreammirrorbehind
+  - interval: 1m
+    input_series:
+      - series: 'lakestream_mirror_source_up{namespace="data", app_kubernetes_io_instance="bad", mirror="old"}'
+        values: 0x30
+      - series: 'lakestream_mirror_topic_state{namespace="data", app_kubernetes_io_instance="bad-topic", mirror="old", topic="a", state="Failed"}'
+        values: 1x30
+      - series: 'lakestream_mirror_problems{namespace="data", app_kubernetes_io_instance="bad-schemas", mirror="old", kind="schemas"}'
+        values: 1x30
+      - series: 'lakestream_mirror_source_up{namespace="data", app_kubernetes_io_instance="good", mirror="old"}'
+        values: 0x5 1x25
+      - series: 'lakestream_mirror_topic_state{namespace="data", app_kubernetes_io_instance="good", mirror="old", topic="a", state="Promoting"}'
+        values: 1x30
+      - series: 'lakestream_mirror_problems{namespace="data", app_kubernetes_io_instance="good", mirror="old", kind="groups"}'
+        values: 0x30
+    alert_rule_test:
+      - {alertname: LakestreamMirrorStopped, eval_time: 9m}
+      - alertname: LakestreamMirrorStopped
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: data, app_kubernetes_io_instance: bad, mirror: old}
+            exp_annotations:
+              summary: The mirror old of data/bad is not copying all that it should.
+              runbook_url: docs/monitoring.md#lakestreammirrorstopped
+          - exp_labels: {severity: warning, namespace: data, app_kubernetes_io_instance: bad-topic, mirror: old}
+            exp_annotations:
+              summary: The mirror old of data/bad-topic is not copying all that it should.
+              runbook_url: docs/monitoring.md#lakestreammirrorstopped
+          - exp_labels: {severity: warning, namespace: data, app_kubernetes_io_instance: bad-schemas, mirror: old}
+            exp_annotations:
+              summary: The mirror old of data/bad-schemas is not copying all that it should.
+              runbook_url: docs/monitoring.md#lakestreammirrorstopped
+  # Its pods are gone. From minute 30 so is its StreamMirror.
+  - interval: 1m
+    input_series:
+      - series: 'lakestream_mirror_source_up{namespace="data", app_kubernetes_io_instance="bad", mirror="old"}'
+        values: 1x5 stale
+      - series: 'lakestream_mirror_source_up{namespace="data", app_kubernetes_io_instance="good", mirror="old"}'
+        values: 1x40
+      - series: 'lakestream_operator_resources{namespace="system", kind="StreamMirror", ready="false"}'
+        values: 0x5 1x23 0x10
+    alert_rule_test:
+      - {alertname: LakestreamMirrorStopped, eval_time: 15m}
+      - alertname: LakestreamMirrorStopped
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: data, app_kubernetes_io_instance: bad, mirror: old}
+            exp_annotations:
+              summary: The mirror old of data/bad is not copying all that it should.
+              runbook_url: docs/monitoring.md#lakestreammirrorstopped
+      - {alertname: LakestreamMirrorStopped, eval_time: 32m}
+  - interval: 1m
+    input_series:
+      - series: 'lakestream_mirror_missed_offsets{namespace="data", app_kubernetes_io_instance="bad", mirror="old", topic="a"}'
+        values: 0x69 5x80
+      - series: 'lakestream_mirror_missed_offsets{namespace="data", app_kubernetes_io_instance="good", mirror="old", topic="a"}'
+        values: 5x150
+    alert_rule_test:
+      - {alertname: LakestreamMirrorMissedRecords, eval_time: 65m}
+      - alertname: LakestreamMirrorMissedRecords
+        eval_time: 71m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: data, app_kubernetes_io_instance: bad, mirror: old, topic: a}
+            exp_annotations:
+              summary: The source of a deleted records before data/bad had copied them.
+              runbook_url: docs/monitoring.md#lakestreammirrormissedrecords
+      - {alertname: LakestreamMirrorMissedRecords, eval_time: 135m}
+  - interval: 1m
+    input_series:
+      - series: 'lakestream_mirror_grown_after_promotion_offsets{namespace="data", app_kubernetes_io_instance="bad", mirror="old", topic="a"}'
+        values: 0x5 1x5
+      - series: 'lakestream_mirror_grown_after_promotion_offsets{namespace="data", app_kubernetes_io_instance="good", mirror="old", topic="a"}'
+        values: 0x10
+    alert_rule_test:
+      - {alertname: LakestreamMirrorSourceGrew, eval_time: 5m}
+      - alertname: LakestreamMirrorSourceGrew
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: data, app_kubernetes_io_instance: bad, mirror: old, topic: a}
+            exp_annotations:
+              summary: A producer has written to the source of a since data/bad promoted it.
+              runbook_url: docs/monitoring.md#lakestreammirrorsourcegrew

@@ -79,14 +79,14 @@ def test_each_role_exports_what_the_manual_and_the_queries_name(stores_with_a_ba
 
     for role, page in pages.items():
         types = monitoring.types_on(page)
-        for name, metric in documented("All three roles", HEADINGS[role]).items():
+        for name, metric in documented("Every role", HEADINGS[role]).items():
             assert types.get(name) == metric.type, (role, name)
         assert types.keys() <= documented().keys()
         assert "process_cpu_seconds_total" in page and "process_resident_memory_bytes" in page
     # These take a fault to appear.
     faults = {"KAFKA_STORAGE_ERROR", "REQUEST_TIMED_OUT", "UNKNOWN_SERVER_ERROR"}
     assert faults <= Code.__members__.keys()
-    metrics = documented("All three roles", *HEADINGS.values())
+    metrics = documented("Every role", *HEADINGS.values())
     absent = set.intersection(*(monitoring.values_not_on(page, metrics) for page in pages.values()))
     assert absent <= faults | {"missed", "failed", "loaded"}
     for page in pages.values():
