@@ -276,6 +276,9 @@ def test_two_kafkas_are_never_merged(imported):
     with pytest.raises(Failure, match="old, test; choose one with --kafka"):
         imported(*bodies)
     assert list(imported(*bodies, only="old").specs) == ["orders"]
+    namesake = topic("other", namespace="test"), user(acl("All", "*"), namespace="test")
+    with pytest.raises(Failure, match="KafkaTopics are in the namespaces kafka, test"):
+        imported(topic(), *namesake, target=ClusterRef(name="demo", namespace="data"))
 
 
 @pytest.mark.parametrize(

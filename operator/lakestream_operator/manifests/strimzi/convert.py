@@ -59,6 +59,12 @@ def import_strimzi(
     names = sorted({found.cluster for found in members} - {""})
     if len(names) > 1:
         raise Failure(f"the files are of the Kafkas {', '.join(names)}; choose one with --kafka")
+    # Strimzi watches one namespace for a Kafka's topics and one for its users.
+    for kind in (KafkaTopic, KafkaUser):
+        spaces = sorted({f.key.namespace for f in members if isinstance(f.resource, kind)})
+        if len(spaces) > 1:
+            where = f"the {kind.__name__}s are in the namespaces {', '.join(spaces)}"
+            raise Failure(f"{where}, and may be of different Kafkas; import each by itself")
     if not (target or names):
         raise Failure(f"no resource has the label {models.CLUSTER_LABEL}; give --cluster")
     kafkas = [f for f in chosen if isinstance(f.resource, Kafka) and names in ([], [f.cluster])]
