@@ -10,6 +10,7 @@ from lakestream.api import admin
 from lakestream.api.catalog import Catalog, Draft
 from lakestream.api.errors import OlderProcesses
 from lakestream.api.overview import JournalStatus
+from lakestream.metadata import mirrors
 from lakestream.schemas.source import SchemaRegistry
 from lakestream.storage.cluster.processes import release
 from lakestream.tables import sql as table_rows
@@ -86,4 +87,5 @@ class Admin:
             await self.status.metadata.read(table_rows.catalog_statuses, catalog),
             refusals,
             catalog.mirrors,
+            await self.status.metadata.read(mirrors.statuses, list(catalog.mirrors)),
         )

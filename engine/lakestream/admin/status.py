@@ -10,6 +10,7 @@ from lakestream.api.catalog import Catalog
 from lakestream.api.overview import BrokerSummary, Overview, StreamSummary
 from lakestream.api.streams import Stream
 from lakestream.groups.sql import groups
+from lakestream.metadata import mirrors
 from lakestream.metadata.store import MetadataStore
 from lakestream.storage.cluster.catalog_cache import CatalogCache
 from lakestream.storage.cluster.processes import LiveProcesses, release
@@ -56,6 +57,7 @@ class StatusReader:
             sorted(streams, key=lambda stream: (stream.namespace, stream.name)),
             await self.metadata.read(groups.summaries),
             await journal_status(self.metadata),
+            await self.metadata.read(mirrors.statuses, list(catalog.mirrors)),
         )
 
     async def progress(

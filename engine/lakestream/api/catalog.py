@@ -5,7 +5,7 @@ A topic name belongs to at most one stream. A dropped identifier is never used a
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -180,14 +180,18 @@ class Draft(Catalog):
         _check_name("mirror", mirror.name)
         _check_name("namespace", mirror.namespace)
         check_mirror(mirror)
+        self._release(mirror.name, kept=mirror.copies)
         self._put("mirrors", mirror.name, mirror)
 
     def remove_mirror(self, name: str) -> bool:
         """Removes the mirror. Its topics keep their records, and take writes."""
-        for stream in list(self.streams.values()):
-            if stream.origin and stream.origin.mirror == name:
-                self.update_stream(stream, origin=replace(stream.origin, copying=False))
+        self._release(name, kept=lambda _: False)
         return self._put("mirrors", name, None)
+
+    def _release(self, mirror: str, kept: Callable[[str], bool]) -> None:
+        for topic, stream in list(self.topics.items()):
+            if stream.origin and stream.origin.mirror == mirror and not kept(topic):
+                self.update_stream(stream, origin=replace(stream.origin, copying=False))
 
     def create_topic(
         self,

@@ -49,6 +49,14 @@ class PartitionLifecycleFenced(LogFenced):
     """The log belongs to a stream that was dropped."""
 
 
+class TopicIsMirrored(LogFenced):
+    """A mirror fills the topic, which takes no appends until it is promoted."""
+
+
+class TopicHasRecords(LakestreamError):
+    """A mirror cannot take the topic, since that has records of its own."""
+
+
 class OffsetOutOfRange(LakestreamError):
     """The offset lies below the log's start or beyond its end."""
 

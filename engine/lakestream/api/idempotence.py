@@ -19,6 +19,7 @@ class AppendStatus(IntEnum):
     DROPPED = 6
     OBJECT_REFUSED = 7
     SKIPPED = 8  # An earlier append of its session was refused with its object.
+    MIRRORING = 9
 
 
 class ProducerSequence(NamedTuple):

@@ -27,8 +27,9 @@ class Tier(IntEnum):
 
 
 class LogState(IntEnum):
-    """Whether a log takes appends, and if not, why. It only ever moves forward."""
+    """Whether a log takes appends, and if not, why. Only a mirror ever moves it back."""
 
+    MIRRORING = -1  # Its records come from a mirror, which takes only a log with none of its own.
     OPEN = 0
     FENCED = 1
     RETIRED = 2  # Its stream was dropped and its data kept.

@@ -14,6 +14,8 @@ USERNAME, PASSWORD = "username", "password"
 CA, CERTIFICATE, PRIVATE_KEY = "ca.crt", "tls.crt", "tls.key"
 REGISTRY = "registry."  # Before any of those five, it gives the key for the source's registry.
 
+_NEVER_COPIED = ("__consumer_offsets", "__transaction_state", "__share_group_state")
+_INTERNAL = ("__*", "_schemas", "_confluent*")
 _ADDRESS = re.compile(r"(?:[A-Za-z_]+://)?(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9._-]+)):([0-9]{1,5})")
 
 
@@ -66,6 +68,13 @@ class Mirror(Value, frozen=True):
     groups: Selection = Selection()
     promote: tuple[str, ...] = ()  # Patterns of the topics that are to be cut over.
 
+    def copies(self, topic: str) -> bool:
+        """Whether it selects the topic. One that is Kafka's or a registry's must be asked for."""
+        if topic in _NEVER_COPIED or not self.topics.has(topic):
+            return False
+        explicit = tuple(pattern for pattern in self.topics.include if pattern.startswith("_"))
+        return not matches(_INTERNAL, topic) or matches(explicit, topic)
+
 
 class TopicState(StrEnum):
     """The state of one topic of a mirror. A later release may have more."""
@@ -75,7 +84,7 @@ class TopicState(StrEnum):
     PROMOTING = "Promoting"  # The message says what the promotion waits for.
     PROMOTED = "Promoted"
     CONFLICT = "Conflict"  # A local topic has its name, and is left alone.
-    FAILED = "Failed"  # Some or all of it is not being copied, and the message says why.
+    FAILED = "Failed"  # Some of it is not being copied, or may differ. The message says why.
 
 
 class TopicStatus(Value, frozen=True, omit_defaults=False):
@@ -128,7 +137,7 @@ def _matches(pattern: str, name: str) -> bool:
 def check_mirror(mirror: Mirror) -> None:
     """Raises `InvalidArgument` for a mirror that could never run."""
     source = mirror.source
-    assert source.addresses
+    _ = source.addresses
     if source.registry_url and not re.fullmatch(r"https?://[^\s/@]+(/\S*)?", source.registry_url):
         raise InvalidArgument(
             "the registry's URL must be http://HOST or https://HOST, with no login in it"

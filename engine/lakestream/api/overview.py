@@ -3,6 +3,7 @@
 import enum
 from typing import Any
 
+from lakestream.api.mirrors import MirrorStatus
 from lakestream.api.status import MaterializationStatus, Notice
 from lakestream.api.values import Value
 
@@ -73,6 +74,7 @@ class Overview(Value, frozen=True):
     streams: list[StreamSummary]
     groups: list[GroupSummary]
     journal: JournalStatus = NO_JOURNAL
+    mirrors: dict[str, MirrorStatus] = {}
 
 
 class TablePreview(Value, frozen=True):

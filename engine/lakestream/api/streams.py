@@ -98,6 +98,8 @@ class Origin(Value, frozen=True):
     topic_id: str = ""  # Empty for a source that has no topic ids.
     copying: bool = True  # While it is, the stream takes no writes and no partitions.
     promoted: bool = False  # For good. Without either, the mirror has only let the topic go.
+    config: dict[str, str] = {}  # The source's, as last copied. A value that differs is local.
+    ends: tuple[int, ...] = ()  # Of each partition, when the copying ended.
 
 
 class Stream(Value, frozen=True):
@@ -128,6 +130,17 @@ class Stream(Value, frozen=True):
     @property
     def is_mirroring(self) -> bool:
         return self.origin is not None and self.origin.copying
+
+    @property
+    def expires_with_source(self) -> bool:
+        """Whether its records go when the source's do, since it has no retention of its own."""
+        if self.origin is None or not self.origin.copying:
+            return False
+        declared = self.owner.config_keys if self.owner else ()
+        return not any(
+            name in declared or self.config.get(name) not in (None, self.origin.config.get(name))
+            for name in ("retention.ms", "retention.bytes", "cleanup.policy")
+        )
 
     @property
     def full_name(self) -> str:

@@ -11,6 +11,7 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderR
 from rich.table import Table
 from rich.text import Text
 
+from lakestream.api.mirrors import MirrorStatus
 from lakestream.api.overview import (
     DeadLetters,
     JournalStatus,
@@ -52,6 +53,19 @@ def overview_view(overview: Overview) -> RenderableType:
         *(_text(f"{s.namespace}/{s.name}: {n.message}") for s in streams for n in s.notices),
         "",
         _table(group_headings, groups) if groups else "No consumer groups.",
+        *(_mirror_view(name, status) for name, status in sorted(overview.mirrors.items())),
+    )
+
+
+def _mirror_view(name: str, status: MirrorStatus) -> RenderableType:
+    rows = [(t.name, str(t.state), t.partitions, t.lag, t.lag_seconds) for t in status.topics]
+    notes = status.message, status.groups_message, status.schemas_message
+    return Group(
+        "",
+        _text(f"Mirror {name}, groups: {status.groups:,}, schemas: {status.schemas:,}"),
+        *(_text(note) for note in notes if note),
+        _table(("Topic", "State", "Partitions", "Lag", "Seconds"), rows) if rows else "No topics.",
+        *(_text(f"{topic.name}: {topic.message}") for topic in status.topics if topic.message),
     )
 
 

@@ -11,7 +11,7 @@ from lakestream.api.catalog import ENTRY_TYPES, Catalog, Changes, Draft
 from lakestream.api.errors import FormatTooNew
 from lakestream.api.logs import LogState
 from lakestream.api.values import Value
-from lakestream.metadata import dialect
+from lakestream.metadata import dialect, mirrors
 from lakestream.metadata.cluster import formats
 from lakestream.metadata.log import rows as logs
 from lakestream.metadata.schema import catalog_entries as entries
@@ -59,6 +59,8 @@ def edit(
         return base, result
     _protect(connection, base, draft)
     formats.require(connection, formats.needed_for(draft.changes))
+    logs.create(connection, draft.new_logs)
+    mirrors.follow_edit(connection, base, draft)
     counters = {"catalog_version": draft.version, "next_log_id": draft.next_log_id}
     stored = _bodies(connection, [(k, key) for k, key in draft.changes if key in getattr(base, k)])
     written = [
@@ -73,7 +75,6 @@ def edit(
         connection.execute(entries.delete().where(entries.c.kind == kind, keys))
         counters["catalog_removal_version"] = draft.version
     connection.execute(cluster.update().values(counters))
-    logs.create(connection, draft.new_logs)
     logs.lock(connection, [*draft.retired_logs, *draft.purged_logs])
     logs.close(connection, draft.retired_logs, LogState.RETIRED)
     logs.close(connection, draft.purged_logs, LogState.PURGED)

@@ -142,6 +142,20 @@ cursors = sa.Table(
     _required("state"),
 )
 
+mirror_logs = sa.Table(
+    "mirror_logs",
+    SCHEMA,
+    _key("log_id"),
+    *map(_number, ("leader_epoch", "last_offset", "last_timestamp", "complete_at", "missed")),
+    _required("problem"),
+    _required("stopped", sa.Boolean),
+    _required("may_lack_tombstones", sa.Boolean),
+)
+
+mirror_statuses = sa.Table(
+    "mirror_statuses", SCHEMA, _key("name", sa.Text), _number("reported_at"), _required("body")
+)
+
 # Triggers fill it. `txn` is PostgreSQL's transaction id, and on SQLite the row's own number.
 journal_outbox = sa.Table(
     "journal_outbox",

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from lakestream.api.errors import DamagedObject, MissingObject
-from lakestream.api.logs import is_pack
+from lakestream.api.logs import LogState, is_pack
 from lakestream.api.topics import Profile, TopicSettings
 from lakestream.metadata.log import objects
 from lakestream.objects.store import ObjectStore
@@ -62,6 +62,8 @@ async def survey(engine: Engine, progress: Progress) -> Survey:
     recorded = await read_or_empty(store, LOG_ENDS, dict[int, int])
     logs, ends, inline = await engine.metadata.scan(sql.load_logs), {}, set()
     for log_id, log in logs.items():
+        if log.state == LogState.MIRRORING:
+            continue  # Its offsets are the source's, and the mirror copies the same records again.
         end = max(log.end_offset, recorded.get(log_id, 0)) + unindexed[log_id]
         stream = catalog.by_log.get(log_id)
         may_inline = stream and TopicSettings.of(stream.config).profile is not Profile.STANDARD

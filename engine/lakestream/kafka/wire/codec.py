@@ -91,10 +91,13 @@ def read_header(frame: memoryview) -> Header:
     return Header(key, version, correlation_id, bytes(frame[_HEADER.size : end]), end)
 
 
-def decode(name: str, version: int, frame: memoryview, start: int) -> tuple[Message, int]:
+def decode(
+    name: str, version: int, frame: memoryview, start: int, elements: int | None = None
+) -> tuple[Message, int]:
     """Returns the message after the fixed part of a header, and how many elements it holds."""
+    elements = elements or MAX_ELEMENTS
     try:
-        message, end, left = _decoder(name, version)(frame, start, MAX_ELEMENTS)
+        message, end, left = _decoder(name, version)(frame, start, elements)
     except (struct.error, IndexError):
         raise Malformed(f"{name} v{version} is cut short") from None
     except UnicodeDecodeError:
@@ -102,7 +105,7 @@ def decode(name: str, version: int, frame: memoryview, start: int) -> tuple[Mess
     # Bytes after the message are ignored, as Kafka does: some clients send them.
     if end > len(frame):
         raise Malformed(f"{name} v{version} is cut short")
-    return message, MAX_ELEMENTS - left
+    return message, elements - left
 
 
 def encode(name: str, version: int, message: Mapping[str, Any]) -> list[Bytes]:

@@ -35,6 +35,7 @@ JOURNALLED = {
     "objects": Journalled(("key",)),
     "producers": Journalled(("log_id", "producer_id"), newest="append_time"),
     "cursors": Journalled(("log_id", "name"), ("state",)),
+    "mirror_logs": Journalled(("log_id",)),
     "transactional_ids": Journalled(("id",), ("document",), newest="version"),
     "open_ranges": Journalled(("log_id", "first_offset")),
     "staged_offsets": Journalled(("group_name", "producer_id", "started_at", "log_id")),
@@ -58,6 +59,6 @@ JOURNALLED = {
 
 # What only running processes need, or what they find out again.
 TRANSIENT = (
-    *("leases", "members", "writers", "group_clock", "table_catalog_checks"),
+    *("leases", "members", "writers", "group_clock", "table_catalog_checks", "mirror_statuses"),
     *("journal_outbox", "journal_position", "journal_uploads", "lakestream_version"),
 )

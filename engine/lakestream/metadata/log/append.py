@@ -144,6 +144,8 @@ class _Assignment:
         row = self._heads.get(log_id)
         if row is None or row.state >= LogState.RETIRED:
             return Outcome(AppendStatus.DROPPED)
+        if row.state == LogState.MIRRORING:
+            return Outcome(AppendStatus.MIRRORING, log_start=row.start_offset)
         if append.transaction and (refusal := self._admit(append.transaction, append)):
             return Outcome(refusal, log_start=row.start_offset)
         offset, time = self._ends[log_id], max(self._now, row.append_time)

@@ -24,7 +24,8 @@ def erase_logs(connection: sa.Connection, ids: Collection[int]) -> None:
     if connection.execute(index.delete().where(sa.tuple_(*key).in_(some))).rowcount == _PAGE:
         return
     logs.lock(connection, ids)
-    for column in (schema.producers.c.log_id, schema.cursors.c.log_id, schema.logs.c.id):
+    owned = schema.producers, schema.cursors, schema.mirror_logs
+    for column in (*(table.c.log_id for table in owned), schema.logs.c.id):
         connection.execute(column.table.delete().where(dialect.among(connection, column, ids)))
 
 

@@ -62,6 +62,7 @@ async def _trim_expired(
         if len(entries) == _PAGE:
             size += await metadata.read(index.size_from, row.id, entries[-1].end)
         expired = expired_until(units_of(entries), size, settings, now)
+        expired = 0 if stream.expires_with_source else expired  # Then its mirror moves the start.
         expired = min(expired, deletable_below(catalog, stream, row.id, row.bounds))
         offset = min(max(expired, start), entries[-1].end)
         if offset <= start and offset < entries[0].end:

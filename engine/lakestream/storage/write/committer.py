@@ -180,6 +180,11 @@ class Committer:
         log, status = f"log {append.log_id}", AppendStatus(outcome)
         if status is AppendStatus.FENCED:
             return errors.LogFenced(f"{log} is fenced")
+        if status is AppendStatus.MIRRORING:
+            return errors.TopicIsMirrored(
+                "the topic is mirrored from another cluster, and takes no writes until its "
+                "StreamMirror promotes it"
+            )
         if status is AppendStatus.DROPPED:
             return errors.PartitionLifecycleFenced(f"the stream of {log} was dropped")
         if status in (AppendStatus.OBJECT_REFUSED, AppendStatus.SKIPPED):

@@ -1,10 +1,11 @@
 """Handles OffsetCommit, OffsetFetch and OffsetDelete. Each checks the group and every topic."""
 
 import asyncio
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from lakestream.api.topics import topic_id_bytes
 from lakestream.groups import offsets
+from lakestream.groups.classic import GroupError, GroupErrorCode
 from lakestream.groups.offsets import Commit, Committed, MemberIdentity
 from lakestream.kafka.context import Context
 from lakestream.kafka.handlers.groups.checks import check_name, outcome
@@ -195,6 +196,8 @@ async def _offsets(
     finally:
         reservation.resize(reserved_before)
     reservation.charge(sum(_ENTRY_BYTES + len(each.metadata) for each in committed.values()))
+    if stable or asked is not None:  # Any other request is a tool's, and moves no consumer.
+        unstable = {*unstable, *await _not_yet_copied(context, committed, stable)}
 
     def entry(target: tuple[int, int | Code]) -> Response:
         partition, log = target
@@ -219,6 +222,19 @@ async def _offsets(
             if access.topic(topic, stream)
         }
     return [described(*topic) for topic in asked.items()]
+
+
+async def _not_yet_copied(
+    context: Context, committed: Mapping[int, Committed], stable: bool
+) -> list[int]:
+    """The mirrored logs that end before the group's offset. A consumer would reset, and skip."""
+    streams = context.broker.catalog.current.by_log
+    mirrored = [log for log in committed if log in streams and streams[log].is_mirroring]
+    bounds = await context.broker.reader.bounds(mirrored) if mirrored else {}
+    ahead = [log for log, each in bounds.items() if committed[log].offset > each.end]
+    if ahead and not stable:  # Its client may not know the code for a single partition.
+        raise GroupError(GroupErrorCode.COORDINATOR_LOAD_IN_PROGRESS)
+    return ahead
 
 
 def _entry(partition: int, committed: Committed | None, code: Code = Code.NONE) -> Response:

@@ -1,0 +1,1 @@
+"""Copies topics, group offsets and schemas from another Kafka cluster, at their own offsets."""

@@ -1,0 +1,1 @@
+"""Reads a source cluster and its registry. Nothing here sends a request that changes them."""

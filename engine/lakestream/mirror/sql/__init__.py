@@ -1,0 +1,1 @@
+"""The transactions in which a mirror stores what it has read."""
