@@ -14,6 +14,7 @@ MODULES = [
     "clients",
     "beside_kafka",
     "transactions",
+    "mirror",
     "wide_tables",
     "compaction",
     "compacted",

@@ -165,6 +165,24 @@ ROWS = {
     "lakestream.groups.metrics": {
         "MAX_LAG_SERIES": "Groups in the lag metric",
     },
+    "lakestream.api.mirrors": {"MAX_MIRROR_PATTERNS": "Patterns in one list of a StreamMirror"},
+    "lakestream.metadata.mirrors": {"MAX_STATUS_AGE_MS": "Age of a mirror's status"},
+    "lakestream.mirror.shares": {
+        "MAX_MIRROR_REPLICAS": "Replicas that share a mirror's partitions",
+    },
+    "lakestream.mirror.services": {
+        "MAX_BUFFERED_BYTES": "Batches that wait for their files in a mirror's process",
+        "MAX_FETCHING_BYTES": "Fetch responses that a mirror's process asks for at once",
+    },
+    "lakestream.mirror.source.connection": {
+        "MAX_RESPONSE_BYTES": "Size of a source's response",
+        "MAX_SILENCE_SECONDS": "Silence of a source's broker or registry",
+    },
+    "lakestream.mirror.partition": {
+        "MIN_TOMBSTONE_LAG_MS": (
+            "Lag that never counts as missing tombstones, whatever `delete.retention.ms` is"
+        ),
+    },
     "lakestream.web.server": {
         "MAX_BODY_BYTES": "Size of a request body under `/registry` or `/iceberg`",
         "MAX_ADMIN_BODY_BYTES": "Size of a request body under `/v1`",

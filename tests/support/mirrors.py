@@ -109,7 +109,9 @@ class Kafka:
 
     def create(self, name=None, partitions=1, config=None):
         name = name or unique()
-        self.admin.create_topics([NewTopic(name, partitions, config=config or {})])[name].result(60)
+        self.admin.create_topics([NewTopic(name, partitions, 1, config=config or {})])[name].result(
+            60
+        )
         return name
 
     def consumer(self, group=None, **settings):

@@ -7,9 +7,10 @@ import struct
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from lakestream.api.errors import CorruptBatch
+from lakestream.api.errors import CorruptBatch, InvalidBatch
 from lakestream.api.records import Record
 from lakestream.api.values import Bytes
+from lakestream.mirror import old_formats
 from lakestream.records import batches, header
 from lakestream.records.header import CONTROL, MAGIC, TRANSACTIONAL, Header
 
@@ -50,7 +51,7 @@ def sift(records: memoryview, start: int, aborted: Iterable[tuple[int, int]]) ->
             if following > end:
                 has_holes |= head.base_offset > end
                 end, epoch = following, head.leader_epoch
-    except CorruptBatch:
+    except InvalidBatch:
         if end == start:
             raise
     return Sifted(b"".join(kept), end, epoch, has_holes)
@@ -77,32 +78,9 @@ def _whole_batches(records: memoryview) -> Iterator[tuple[Header, Bytes]]:
         if (end := at + 12 + length) > len(records):
             return
         if magic in (0, 1) and length > 0:
-            yield from _converted(records[at:end], magic)
+            yield from old_formats.converted(records[at:end])
         elif magic == MAGIC and end - at >= header.SIZE:
             yield Header._make(header.LAYOUT.unpack_from(records, at)), records[at:end]
         else:
             raise CorruptBatch(f"a batch has the format {magic} and {length} bytes")
         at = end
-
-
-def _converted(message: memoryview, magic: int) -> Iterator[tuple[Header, Bytes]]:
-    """Rewrites a message of the formats before Kafka 0.11, which an upgraded log may still hold."""
-    from kafka.errors import KafkaError
-    from kafka.record.legacy_records import LegacyRecordBatch
-
-    try:
-        old = LegacyRecordBatch(bytes(message), magic)
-        if not old.validate_crc():
-            raise CorruptBatch("a message does not match its CRC")
-        records = list(old)
-    except (KafkaError, AssertionError, OSError, RuntimeError, ValueError, struct.error) as error:
-        raise CorruptBatch(f"a message of format v{magic} cannot be read: {error}") from None
-    for record in records:
-        timestamp = -1 if record.timestamp is None else max(record.timestamp, -1)
-        new = batches.encode([Record(key=record.key, value=record.value, timestamp=timestamp)])
-        head = Header._make(header.LAYOUT.unpack_from(new))._replace(
-            base_offset=record.offset,
-            leader_epoch=-1,
-            attributes=header.LOG_APPEND_TIME if record.timestamp_type == 1 else 0,
-        )
-        yield head, header.seal(head, new[header.SIZE :]) + new[header.SIZE :]

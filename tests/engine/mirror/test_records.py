@@ -6,16 +6,18 @@ from confluent_kafka.admin import NewPartitions
 from prometheus_client import REGISTRY
 
 from lakestream.api import admin
-from lakestream.api.errors import TopicHasRecords, TopicIsMirrored
-from lakestream.api.mirrors import Selection
+from lakestream.api.errors import OlderProcesses, TopicHasRecords, TopicIsMirrored
+from lakestream.api.mirrors import Mirror, Selection, Source
 from lakestream.api.records import Record
 from lakestream.api.streams import Origin, Owner
+from lakestream.metadata.cluster import processes
 from lakestream.mirror.shares import MAX_MIRROR_REPLICAS
 from lakestream.mirror.sql.logs import live_leases
+from lakestream.repair.verify import verify
 from lakestream.roles.gc import apply_retention
 from tests.support.clients import CheckedProducer, produce
 from tests.support.mirrors import Kafka, Target
-from tests.support.recovery import emptied, recovered
+from tests.support.recovery import begin_as_released, emptied, recovered
 from tests.support.waiting import DEADLINE, until
 
 
@@ -235,3 +237,21 @@ async def test_a_recovered_database_goes_on_at_the_sources_offsets(source, targe
         until(lambda: here.committed("app") == {("orders", 0): 3})
         produce(again.address, "done", [b"3"])
         again.topic("done", "Promoted", grown_after_promotion=0)
+
+        async def damage(engine):
+            return [each async for each in verify(engine, deep=True)]
+
+        assert again.run(damage) == []
+
+
+async def test_a_mirror_raises_the_format_once_no_older_process_runs(new_stores):
+    await begin_as_released(stores := new_stores())
+    async with stores.open() as engine:
+        mirror, write = Mirror("old", Source("127.0.0.1:1"), "default"), engine.metadata.write
+        older = processes.Process("broker", 7, format=1)
+        await write(processes.beat, "older", older, 600_000, watermark=False)
+        with pytest.raises(OlderProcesses, match="broker 7"):
+            await engine.catalog.edit(lambda draft: draft.put_mirror(mirror))
+        await write(processes.leave, "older", watermark=False)
+        await engine.catalog.edit(lambda draft: draft.put_mirror(mirror))
+        assert (await engine.metadata.read_cluster()).identity.format == 2
