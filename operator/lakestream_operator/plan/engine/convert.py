@@ -142,13 +142,13 @@ def declared_rules(resource: resources.StreamUser) -> tuple[users.Rule, ...]:
 
 
 def declared_verifier(
-    resource: resources.StreamUser, secrets: Secrets, cluster_id: str
+    resource: resources.StreamUser, username: str, secrets: Secrets, cluster_id: str
 ) -> users.Verifier:
     path = ("spec", "passwordSecretRef")
     password = secret_value(secrets, resource.metadata.namespace, resource.password_ref, path)
     if not password:
         raise refused(Reason.INVALID_SECRET, path, "the password is empty")
-    return _verifier(password, f"{cluster_id}/{resource.metadata.uid}/{resource.username}")
+    return _verifier(password, f"{cluster_id}/{resource.metadata.uid}/{username}")
 
 
 def refuse_fields(prefix: FieldPath, refusals: Iterable[capabilities.Refusal]) -> None:

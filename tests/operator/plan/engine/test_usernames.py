@@ -52,6 +52,15 @@ async def test_the_incumbent_keeps_a_name_from_an_older_resource_even_while_susp
     assert await namespace_of(operator, "etl", "theirs") == "bank"
 
 
+async def test_a_refused_rename_keeps_the_login_and_still_takes_access_away(operator, login):
+    await operator.apply(login("holder", "bank", username="etl"), login("app", "shop"))
+    before = operator.catalog.users["shop.app"]
+    await operator.apply(renamed := user("app", "shop", username="etl"))
+    assert operator.reasons(renamed) == ["UsernameConflict"]
+    after = operator.catalog.users["shop.app"]
+    assert (after.verifier, after.rules) == (before.verifier, ())
+
+
 async def test_an_heir_without_a_password_does_not_inherit_the_last_holders(operator, login):
     holder, heir = login("a", "shop", username="etl"), login("b", "bank", None, username="etl")
     await operator.apply(holder, heir)
