@@ -85,10 +85,6 @@ def _declared(
         message = f"{cluster.key} does not list {target} in allowedNamespaces"
         raise refused(Reason.NAMESPACE_NOT_ALLOWED, ("spec", "targetNamespace"), message)
     topics = mirrors.Selection(spec.topics.include, spec.topics.exclude)
-    for index, topic in enumerate(spec.promote):
-        if "*" not in topic and not topics.has(topic):
-            message = f"spec.topics does not match {topic}"
-            raise refused(Reason.INVALID_SPEC, ("spec", "promote", index), message)
     given, hidden = spec.source, _SecretReader(secrets, namespace).of(resource)
     source = mirrors.Source(
         given.bootstrap_servers,
@@ -98,14 +94,17 @@ def _declared(
         tuple(sorted(hidden)),
     )
     try:
-        assert source.addresses
+        _ = source.addresses
     except InvalidArgument as error:
         message = str(error).removeprefix("bootstrapServers ")
         raise refused(Reason.INVALID_SPEC, (*_SOURCE, "bootstrapServers"), message) from None
     groups = mirrors.Selection(spec.groups.include, spec.groups.exclude)
-    return mirrors.Mirror(
-        resource.metadata.name, source, target, topics, groups, spec.promote
-    ), hidden
+    mirror = mirrors.Mirror(resource.metadata.name, source, target, topics, groups, spec.promote)
+    for index, topic in enumerate(spec.promote):
+        if "*" not in topic and not mirror.copies(topic):
+            message = f"spec.topics does not match {topic}"
+            raise refused(Reason.INVALID_SPEC, ("spec", "promote", index), message)
+    return mirror, hidden
 
 
 class _SecretReader:
