@@ -290,6 +290,12 @@ ROWS = {
             "Patterns in a policy's `topics.include`, and separately in `topics.exclude`"
         ),
     },
+    "lakestream_operator.resources.mirror": {
+        "MAX_LISTED_TOPICS": "Topics listed in a StreamMirror's status",
+    },
+    "lakestream_operator.resources.user": {
+        "MAX_RULES": "Access rules of a StreamUser, imported or not",
+    },
     "lakestream_operator.resources.cluster": {
         "MAX_NAME_LENGTH": "Characters in a LakestreamCluster's name",
     },
