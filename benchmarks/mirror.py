@@ -3,6 +3,7 @@
 python -m benchmarks.mirror [--runs 3] [--seconds 6] [--scale 1] [MEASURE...]
 
 A rate is taken from the first tenth of the backlog to its end, so that no start-up counts.
+MirrorMaker's CPU includes that of the broker to which it writes.
 """
 
 import asyncio
@@ -104,10 +105,11 @@ def backlog(servers, options):
         with servers.lakestream() as broker, MirrorMaker(kafka, broker, topic) as maker:
             theirs = *_copying(broker, topic, records, maker, broker), rig.peak_mib(maker)
     with servers.lakestream() as broker:
-        tuned, _ = _steady_rate(broker, _led_topic(broker), options, TUNED)
+        tuned, cpu = _steady_rate(broker, _led_topic(broker), options, TUNED)
     yield from _figures("Mirror", *ours)
-    yield from _figures("MirrorMaker 2, with the broker's CPU", *theirs)
+    yield from _figures("MirrorMaker 2", *theirs)
     yield "Tuned ingest, MiB/s", tuned
+    yield "Tuned ingest, broker CPU, s/GiB", cpu
     yield "Mirror / tuned ingest", ours[0] / tuned
     yield "Mirror / MirrorMaker 2", ours[0] / theirs[0]
 

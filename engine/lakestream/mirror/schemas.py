@@ -27,6 +27,7 @@ from lakestream.schemas.errors import InvalidSchema
 
 _AT_ONCE = 8
 _LOOKUPS = 100  # Of the unknown ids in some records, the lowest so many are asked about.
+_WAITING = "its records wait for their schemas: {}"
 _SETTINGS = {field.encode_name for field in msgspec.structs.fields(Config)}
 
 _Place = tuple[str, int]  # A subject and a version number.
@@ -62,7 +63,13 @@ class SchemaCopier:
         """Copies the schemas of records that the source had by then. Says why they must wait."""
         if not self.is_on or not self._unknown(ids):
             return ""
+        # Publishers must not queue behind a registry that hangs, or other topics would wait too.
+        if self.failure and self._turn.locked():
+            return _WAITING.format(self.failure)
+        failure = self.failure
         async with self._turn:
+            if self.failure and not failure:
+                return _WAITING.format(self.failure)
             try:
                 if self._unknown(ids) and self._passed_at <= existed_at:
                     await self._pass()
@@ -72,7 +79,7 @@ class SchemaCopier:
                 if unknown := sorted(each for each in rest if 0 < each < highest):
                     await self._look_up(unknown[:_LOOKUPS])
             except SourceError as error:
-                return f"its records wait for their schemas: {error}"
+                return _WAITING.format(error)
             if refused := sorted(self._unknown(ids) & self._refused.keys()):
                 self._passed_at = 0  # So that the next try sees whether the conflict is gone.
                 return f"its records wait for schema {refused[0]}: {self._refused[refused[0]]}"

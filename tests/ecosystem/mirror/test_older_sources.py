@@ -76,7 +76,7 @@ def test_records_offsets_and_promotion(source, embedded_stores, tmp_path):
     member = source.consumer("app", **{"auto.offset.reset": "earliest"})
     member.subscribe(["paid"])
     assert member.poll(DEADLINE).value() == b"1"
-    produce(source.address, source.create("again"), [b"1"], timestamp=1)
+    produce(source.address, source.create("again"), [b"1"])
 
     with Target(embedded_stores, tmp_path) as target:
         target.add_replica()

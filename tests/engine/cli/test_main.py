@@ -11,7 +11,7 @@ from lakestream.cli import roles
 from lakestream.cli.main import application
 from lakestream.roles import settings
 
-COMMANDS = ["broker", "compactor", "gc", "verify", "recover"]
+COMMANDS = ["broker", "compactor", "mirror", "gc", "verify", "recover"]
 HEAVY = {"aiohttp", "sqlalchemy", "pyarrow", "obstore"}
 
 

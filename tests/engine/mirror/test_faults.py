@@ -10,11 +10,13 @@ from lakestream.api.mirrors import NO_MIRROR_PROCESS, Mechanism
 from lakestream.api.users import Operation, Rule
 from lakestream.metadata.connections import sqlite_file
 from lakestream.mirror import partition
+from lakestream.registry.builtin import BuiltinRegistry
 from lakestream.roles.compactor import maintenance_of
+from lakestream.schemas.definitions import Definition
 from tests.support import security
-from tests.support.brokers import Cluster, ThreadBroker
-from tests.support.clients import produce
-from tests.support.mirrors import Kafka
+from tests.support.brokers import Cluster, ThreadBroker, running_cluster
+from tests.support.clients import CheckedProducer, produce
+from tests.support.mirrors import Kafka, avro
 from tests.support.waiting import DEADLINE, free_port, until
 
 
@@ -53,6 +55,21 @@ def test_a_secure_source_names_each_mistake_and_needs_only_reading(
         target.topic("hidden", "Failed", "denies access")
         target.topic("open")
         assert target.status().reachable
+
+        definition = Definition("AVRO", json.dumps(avro("Open")))
+        origin.run(
+            lambda e: BuiltinRegistry(e.metadata).declare("open-value", "default", definition)
+        )
+        of_registry = {f"registry.{key}": value for key, value in good.items()}
+        url = f"{origin.url}/registry"
+        declare(good, registry_url=url)
+        target.says("CERTIFICATE_VERIFY_FAILED", "schemas_message")
+        declare(good | of_registry | {"registry.password": "not-the-password"}, registry_url=url)
+        target.says("check its credentials", "schemas_message")
+        as_on_windows = "\ufeff" + good["ca.crt"].replace("\n", "\r\n")
+        file = good | of_registry | {"registry.ca.crt": as_on_windows}
+        (target.secrets / "old.json").write_text(json.dumps(file))
+        until(lambda: target.status().schemas == 1)
     with sqlite3.connect(sqlite_file(target.stores.metadata)) as database:
         everything = "\n".join(database.iterdump()) + caplog.text
     assert "not-the-password" not in everything and password not in everything
@@ -146,6 +163,22 @@ def test_a_copy_that_may_have_missed_a_tombstone_is_not_promoted(
     target.topic("patient", "Promoted")
     assert Kafka(target.address).records("patient")[1:] == source.records("patient")
     assert target.stream("brief").is_mirroring
+
+
+def test_partitions_follow_their_leaders_when_a_broker_goes(new_stores, target):
+    with running_cluster(new_stores(), zone="a") as cluster:
+        first, second = cluster.brokers
+        source = Kafka(second.address)
+        source.create("orders", 12)
+        target.mirror(first.address)
+        for end in (1, 2):
+            writer = CheckedProducer(second.address)
+            for number in range(12):
+                writer.send("orders", b"v", partition=number)
+            writer.flush()
+            target.reaches("orders", *[end] * 12)
+            first.stop()
+        target.topic("orders", lag=0)
 
 
 def test_a_cluster_cannot_mirror_itself(target):
