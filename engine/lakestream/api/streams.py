@@ -91,6 +91,18 @@ class DeferredConfig(Value, frozen=True):
     until_ms: int
 
 
+class Origin(Value, frozen=True):
+    """The mirror that has filled a stream, and the source's topic that it has read."""
+
+    mirror: str
+    cluster_id: str = ""
+    topic_id: str = ""  # Empty for a source that has no topic ids.
+    copying: bool = True  # While it is, the stream takes no writes and no partitions.
+    promoted: bool = False  # For good. Without either, the mirror has only let the topic go.
+    config: dict[str, str] = {}  # The source's, as last copied. A value that differs is local.
+    ends: tuple[int, ...] = ()  # Of each partition, when the copying ended.
+
+
 class Stream(Value, frozen=True):
     """A set of partitions with its configs, schema and policy. Kafka clients see it as a topic."""
 
@@ -116,6 +128,22 @@ class Stream(Value, frozen=True):
     internal_to: str = ""  # The program whose own state this topic is, once that is known.
     redrives: int = 0  # How often its dead letters were asked to be tried again.
     additional_redrives: dict[str, int] = {}  # The same for each additional table, by its key.
+    origin: Origin | None = None
+
+    @property
+    def is_mirroring(self) -> bool:
+        return self.origin is not None and self.origin.copying
+
+    @property
+    def expires_with_source(self) -> bool:
+        """Whether its records go when the source's do, since it has no retention of its own."""
+        if self.origin is None or not self.origin.copying:
+            return False
+        declared = self.owner.config_keys if self.owner else ()
+        return not any(
+            name in declared or self.config.get(name) not in (None, self.origin.config.get(name))
+            for name in ("retention.ms", "retention.bytes", "cleanup.policy")
+        )
 
     @property
     def full_name(self) -> str:

@@ -13,13 +13,21 @@ from lakestream_operator.resources import base
 from lakestream_operator.resources.base import Key, Metadata, Model, Resource
 from lakestream_operator.resources.catalog import TableCatalog
 from lakestream_operator.resources.cluster import LakestreamCluster
+from lakestream_operator.resources.mirror import StreamMirror
 from lakestream_operator.resources.policy import MaterializationPolicy
 from lakestream_operator.resources.stream import Stream
 from lakestream_operator.resources.user import StreamUser
 
 KINDS: dict[str, type[Resource]] = {
     model.kind: model
-    for model in (LakestreamCluster, Stream, TableCatalog, MaterializationPolicy, StreamUser)
+    for model in (
+        LakestreamCluster,
+        Stream,
+        TableCatalog,
+        MaterializationPolicy,
+        StreamUser,
+        StreamMirror,
+    )
 }
 
 FieldPath = tuple[str | int, ...]
@@ -65,13 +73,13 @@ def parse(body: Mapping[str, Any]) -> Parsed:
     metadata = body.get("metadata")
     if isinstance(metadata, Mapping):
         metadata = {name: metadata.get(name) for name in _METADATA_FIELDS}
-    plain = _as_stored({"metadata": metadata, "spec": body.get("spec")})
+    plain = as_stored({"metadata": metadata, "spec": body.get("spec")})
     try:
         resource = model.model_validate(plain)
     except ValidationError as error:
         # pydantic also calls a list too short when all its items are refused.
         errors = [e for e in error.errors() if not (e["type"] == "too_short" and e["input"])]
-        problems = [_explain(model, details) for details in errors]
+        problems = [explain(model, details) for details in errors]
     else:
         problems = list(_broken_rules(resource, ()))
         if not problems:
@@ -89,12 +97,12 @@ def suggestion(word: str, known: Iterable[str], cutoff: float = 0.7) -> str:
 _METADATA_FIELDS = [field.alias or name for name, field in Metadata.model_fields.items()]
 
 
-def _as_stored(value: Any) -> Any:
+def as_stored(value: Any) -> Any:
     """What the API server would keep: no null fields, and whole numbers as integers."""
     if isinstance(value, Mapping):
-        return {key: _as_stored(item) for key, item in value.items() if item is not None}
+        return {key: as_stored(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
-        return [_as_stored(item) for item in value]
+        return [as_stored(item) for item in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
@@ -167,12 +175,14 @@ _PATTERNS = {
     "s3|gs|az": "an s3://, gs:// or az:// address without credentials",
     r"\*?$": "a name, with * only at its end",
     "[a-zA-Z0-9._-]": "a topic name: letters, digits, ., _ and -",
+    "[a-zA-Z0-9._*-]": "a topic name, in which * matches any run of characters",
+    base.USERNAME: "a user name: letters, digits and _, and after the first also ., @, + and -",
     base.PORT: "host:port, with a port from 1 to 65535",
     "[A-Z0-9_]": "ICEBERG, DELTA, DELTA_UC, CLICKHOUSE, NONE or an installed sink, in upper case",
 }
 
 
-def _explain(model: type[Model], error: ErrorDetails) -> Problem:
+def explain(model: type[Model], error: ErrorDetails) -> Problem:
     """Words pydantic's error in the manifest's terms, without the value, which may be a secret."""
     path, kind, context = error["loc"], error["type"], error.get("ctx", {})
     if kind == "extra_forbidden":

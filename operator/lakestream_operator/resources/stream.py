@@ -171,6 +171,8 @@ class StreamStatus(Status):
     """The stream's main table; absent when it has none."""
     additional_tables: tuple[AdditionalTable, ...] | None = None
     """The tables of its policies that have `additional: true`."""
+    mirror: str | None = None
+    """The StreamMirror that fills the topic, which takes no writes until it is promoted."""
 
 
 class Stream(Resource):

@@ -352,6 +352,10 @@ spec:
                       type: integer
                   type: object
                 type: array
+              mirror:
+                description: The StreamMirror that fills the topic, which takes no writes until it is
+                  promoted.
+                type: string
             type: object
             default:
               observedGeneration: -1
