@@ -24,6 +24,7 @@ MODULES = [
     "engine",
     "materialization",
     "zero_copy",
+    "transforms",
 ]
 
 

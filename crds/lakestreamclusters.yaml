@@ -739,12 +739,14 @@ spec:
                           description: A column that an expression gives.
                           properties:
                             name:
-                              description: The column. It replaces a field of that name.
+                              description: The column, or with dots a struct's member. It replaces a field
+                                of that name.
                               maxLength: 1024
                               minLength: 1
                               type: string
                             expression:
-                              description: A SQL expression over one record.
+                              description: A SQL expression over one record, as the entries before it
+                                have left that.
                               type: string
                           required:
                           - name
@@ -754,6 +756,7 @@ spec:
                         type: array
                       drop:
                         description: Fields that reach no file of the table; a dot names a struct's member.
+                          `__key` and `__headers` may be among them.
                         items:
                           maxLength: 1024
                           minLength: 1
@@ -952,8 +955,8 @@ spec:
                               minLength: 1
                               type: string
                             transform:
-                              description: How the partition value is derived from the column. Every built-in
-                                sink refuses EXPRESSION.
+                              description: How the partition value is derived from the column. With EXPRESSION,
+                                `column` names a new column, which `parameter` computes.
                               enum:
                               - IDENTITY
                               - BUCKET
@@ -965,8 +968,8 @@ spec:
                               - EXPRESSION
                               type: string
                             parameter:
-                              description: The number of buckets for BUCKET, or the width for TRUNCATE,
-                                as a string.
+                              description: The number of buckets for BUCKET or the width for TRUNCATE,
+                                as a string. For EXPRESSION, a SQL expression over one record.
                               maxLength: 1024
                               minLength: 1
                               type: string

@@ -309,6 +309,14 @@ spec:
                     description: The values that went to the column `__rescued`. Floored times and empty
                       arrays or objects do not count.
                     type: integer
+                  filtered:
+                    description: The records that did not pass the policy's `transform.filter`.
+                    type: integer
+                  transformOffsets:
+                    description: For each partition, the offset from which the present transform has applied.
+                    items:
+                      type: integer
+                    type: array
                   lastCommitTime:
                     description: When the table last advanced.
                     type: string
@@ -338,6 +346,15 @@ spec:
                       description: The values that went to the column `__rescued`. Floored times and empty
                         arrays or objects do not count.
                       type: integer
+                    filtered:
+                      description: The records that did not pass the policy's `transform.filter`.
+                      type: integer
+                    transformOffsets:
+                      description: For each partition, the offset from which the present transform has
+                        applied.
+                      items:
+                        type: integer
+                      type: array
                     lastCommitTime:
                       description: When the table last advanced.
                       type: string

@@ -247,6 +247,24 @@ ROWS = {
     "lakestream.tables.prepare.keyless": {
         "MAX_UNMATCHED": "Changes of such a table that wait for their row from another partition",
     },
+    "lakestream.api.expressions.parsing": {
+        "MAX_EXPRESSION_LENGTH": "Characters in an expression",
+        "MAX_EXPRESSION_DEPTH": "Nesting depth of an expression",
+        "MAX_EXPRESSION_NODES": "Parts of an expression, with its macros written out",
+    },
+    "lakestream.api.transform_rules": {
+        "MAX_TRANSFORM_ENTRIES": "Entries of `transform.columns`, and of `transform.drop`",
+    },
+    "lakestream.api.expressions.sizes": {
+        "MAX_GROWTH": "Times that a transform could multiply a field's size",
+        "MAX_FIXED_BYTES": "Size that a transform could add to any record",
+    },
+    "lakestream.tables.transforms.evaluation": {
+        "MAX_SEARCHED_BYTES": "Size of the texts in which an expression finds every match",
+    },
+    "lakestream.tables.prepare.transform_inputs": {
+        "MAX_COMPUTED_BYTES": "Size of what a transform adds to one commit",
+    },
     "lakestream.tables.letter_reasons": {
         "MAX_REASONS": "Reasons that `dead-letters list` tells apart",
     },

@@ -97,6 +97,16 @@ class Lake:
         additional = self.stream(topic).additional | {name: _policy(identifier | policy)}
         await self.update(topic, additional=additional)
 
+    async def set_baseline(self, **policy):
+        """Without any field, removes it."""
+
+        def edit(draft):
+            baseline = _policy(policy) if policy else None
+            known = draft.namespace(self.namespace)
+            draft.put_namespace(msgspec.structs.replace(known, materialization=baseline))
+
+        await self.engine.catalog.edit(edit)
+
     async def update(self, topic="orders", **fields):
         await self.engine.catalog.edit(lambda d: d.update_stream(self.stream(topic), **fields))
 

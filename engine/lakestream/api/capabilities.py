@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from lakestream.api import column_rules, units
+from lakestream.api import column_rules, transform_rules, units
 from lakestream.api import policy as policies
 from lakestream.api.errors import InvalidArgument
 from lakestream.api.policy import CatalogType, Compression, StartPosition, Transform, WriteMode
@@ -58,6 +58,9 @@ class Capabilities(Value, frozen=True):
     def __post_init__(self) -> None:
         if "addNullableColumn" in self.evolution:  # That is all that `__rescued` needs.
             msgspec.structs.force_setattr(self, "evolution", self.evolution | {"rescue"})
+        if Transform.IDENTITY in self.transforms:  # The compactor computes the column.
+            transforms = self.transforms | {Transform.EXPRESSION}
+            msgspec.structs.force_setattr(self, "transforms", transforms)
 
 
 class Refusal(NamedTuple):
@@ -72,7 +75,7 @@ class Refusal(NamedTuple):
 
 _Partitions = tuple[policies.PartitionField, ...]
 _DEFAULT_EVOLUTION = frozenset(switch for switch, on in EVOLUTION.items() if on)
-_TRANSFORMS = frozenset(Transform) - {Transform.EXPRESSION}
+_TRANSFORMS = frozenset(Transform)
 _DELTA = Capabilities(
     write_modes=frozenset(WriteMode),
     evolution=_DEFAULT_EVOLUTION,
@@ -197,6 +200,7 @@ def refused_in_policy(
         *_bad_partitions(partitions),
         *map(Refusal._make, column_rules.bad_hints(policy.columns or ())),
         *map(Refusal._make, column_rules.unsuited_partitions(policy)),
+        *map(Refusal._make, transform_rules.problems(policy)),
         *(_unsupported(able, catalog_type, fields, partitions) if able else ()),
     ]
 

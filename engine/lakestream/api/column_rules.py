@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 
-from lakestream.api import column_types
+from lakestream.api import column_types, transforms
 from lakestream.api.errors import InvalidArgument
 from lakestream.api.policy import ColumnHint, MaterializationPolicy, PartitionField, Transform
 
@@ -102,8 +102,10 @@ def misdeclared_partitions(
 
 
 def _by_time(policy: MaterializationPolicy) -> Iterator[tuple[str, PartitionField]]:
+    """Leaves out computed columns, which have their expressions' types."""
+    computed = {step.name for step in transforms.steps_of(policy) if step.computes}
     for index, part in enumerate((policy.table and policy.table.partition_by) or ()):
-        if part.transform in _TAKEN_BY:
+        if part.transform in _TAKEN_BY and computed.isdisjoint(enclosing(f"{part.column}.")):
             yield f"table.partitionBy[{index}].column", part
 
 

@@ -190,6 +190,10 @@ class RecordTransform(Value, frozen=True):
     filter: str | None = None
     columns: tuple[ComputedColumn, ...] | None = None
     drop: tuple[str, ...] | None = None
+    # Only in an effective policy: the transform that runs before this one, and whether this one
+    # outlasts a policy that is gone.
+    inherited: "RecordTransform | None" = None
+    kept: bool | None = None
 
 
 class PartitionField(Value, frozen=True):

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from lakestream.api import kept_transforms
 from lakestream.api import policy as policies
 from lakestream.api.column_rules import enclosing
 from lakestream.api.errors import InvalidArgument
@@ -72,6 +73,7 @@ def resolve(
     base = replace(base, table_identifier=None, connection_overrides={})
     policy = replace(
         _merge(base, replace(own, table_naming=None, topics=None)),
+        transform=kept_transforms.effective(stream, baseline),
         columns=_merged_hints(base.columns, own.columns),
         default_schema_type=None if _declares_schema(stream) else base.default_schema_type,
     )

@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from lakestream.api import streams, tables, topics
+from lakestream.api import kept_transforms, streams, tables, topics
 from lakestream.api.catalog import Catalog, Draft
 from lakestream.api.errors import InvalidArgument
 from lakestream.api.logs import Bounds
@@ -32,10 +32,12 @@ _LIMITS = ("retention.ms", "retention.bytes", "delete.retention.ms", "min.compac
 def at_risk(before: Catalog, draft: Draft) -> list[Stream]:
     """Lists the streams that were there before the edit, and whose records it may bear on."""
     names = {key for kind, key in draft.changes if kind == "streams"}
-    if draft.from_resources:
-        spaces = {key for kind, key in draft.changes if kind == "namespaces"}
-        if before.settings.materialization != draft.settings.materialization:
-            spaces.update(before.namespaces)
+    spaces = {key for kind, key in draft.changes if kind == "namespaces"}
+    if before.settings.materialization != draft.settings.materialization:
+        spaces.update(before.namespaces)
+    if not draft.from_resources:  # Only transforms outlast a baseline that the library removes.
+        spaces = {name for name in spaces if before.baseline(name) != draft.baseline(name)}
+    if spaces:
         names.update(n for n, each in draft.streams.items() if each.namespace in spaces)
     return [draft.streams[n] for n in sorted(names) if n in draft.streams and n in before.streams]
 
@@ -46,6 +48,8 @@ def protected(
     """Returns the safeguards that an edited stream needs, as fields. `bounds` are its old logs'."""
     old = before.streams[stream.full_name]
     fields: dict[str, object] = {"former_schemas": _former_schemas(old, stream, bounds)}
+    baselines = (_baseline(catalog, stream) for catalog in (before, draft))
+    fields["kept_transforms"] = kept_transforms.after_edit(old, stream, *baselines)
     if not draft.from_resources:
         return fields | {"deferred": _still_deferred(old, stream)}
     config = _reverted(stream) if _is_declared(old) and not _is_declared(stream) else stream.config
@@ -155,6 +159,14 @@ def _additional_holds(
         for name, table in intended_tables(before, old).items()
         if name != tables.MAIN and name not in settled and table.full_name not in spoken_for
     )
+
+
+def _baseline(catalog: Catalog, stream: Stream) -> kept_transforms.Declared:
+    namespace = catalog.namespaces.get(stream.namespace)
+    level = (
+        PolicyLevel.NAMESPACE if namespace and namespace.materialization else PolicyLevel.CLUSTER
+    )
+    return level, catalog.baseline(stream.namespace)
 
 
 def _policies(catalog: Catalog, stream: Stream) -> dict[PolicyLevel, MaterializationPolicy]:

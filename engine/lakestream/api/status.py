@@ -43,6 +43,9 @@ class MaterializationStatus(Value, frozen=True, omit_defaults=False):
     rescued: int = 0  # Values that went to `__rescued`, but for those that ordinary records cause.
     redrive: RedriveStatus | None = None
     materialized: int = 0  # The offsets that it has come to, summed over the partitions.
+    filtered: int = 0
+    # By partition, where the last commit's transform began to apply. None if there never was one.
+    transform_offsets: tuple[int, ...] | None = None
 
 
 class CatalogStatus(Value, frozen=True):

@@ -2,7 +2,7 @@
 
 from enum import IntEnum, StrEnum
 
-from lakestream.api.policy import MaterializationPolicy
+from lakestream.api.policy import MaterializationPolicy, RecordTransform
 from lakestream.api.users import Operation
 from lakestream.api.values import Value
 
@@ -84,6 +84,13 @@ class Confinement(Value, frozen=True):
     place: str = ""  # As `Resolution.place` gives it; empty for a stream that had no table.
 
 
+class KeptTransform(Value, frozen=True):
+    """The transform of a policy that is gone: see `api.kept_transforms`."""
+
+    level: PolicyLevel
+    transform: RecordTransform
+
+
 class DeferredConfig(Value, frozen=True):
     """Topic configs as they were before an edit that deletes more, and how long they still hold."""
 
@@ -113,6 +120,7 @@ class Stream(Value, frozen=True):
     holds: tuple[TableHold, ...] = ()
     confinement: Confinement | None = None
     deferred: DeferredConfig | None = None
+    kept_transforms: tuple[KeptTransform, ...] = ()
     internal_to: str = ""  # The program whose own state this topic is, once that is known.
     redrives: int = 0  # How often its dead letters were asked to be tried again.
     additional_redrives: dict[str, int] = {}  # The same for each additional table, by its key.

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from lakestream.api.catalog import Catalog, table_of
 from lakestream.api.errors import InvalidArgument
 from lakestream.api.resolution import Resolution
-from lakestream.api.streams import Stream
+from lakestream.api.streams import PolicyLevel, Stream
 
 MAIN = ""  # In place of an additional policy's name.
 MAX_ADDITIONAL = 32
@@ -34,7 +34,9 @@ def seen_by(stream: Stream, policy_name: str) -> Stream:
         return stream
     policy = stream.additional[policy_name]
     # A baseline's zeroCopy is for main tables, beside which a typed table may stand.
-    return replace(stream, policy=replace(policy, zero_copy=bool(policy.zero_copy)))
+    policy = replace(policy, zero_copy=bool(policy.zero_copy))
+    kept = tuple(each for each in stream.kept_transforms if each.level != PolicyLevel.STREAM)
+    return replace(stream, policy=policy, kept_transforms=kept)
 
 
 def views(stream: Stream) -> dict[str, Stream]:

@@ -159,10 +159,14 @@ def _note(status: MaterializationStatus) -> str:
     counts = {
         "dead letters": status.dead_letters,
         "rescued values": status.rescued,
+        "filtered": status.filtered,
         "skipped": status.skipped,
         "missed": status.missed,
     }
     facts = [f"{what}: {count:,}" for what, count in counts.items() if count]
+    if any(offsets := status.transform_offsets or ()):
+        shown = ", ".join(map(str, offsets[:8])) + ", ..." * (len(offsets) > 8)
+        facts.append(f"the transform applies from offsets {shown}")
     if status.redrive and (status.redrive.failure or not status.redrive.done):
         facts.append(redrive_note(status.redrive))
     return "; ".join(filter(None, [*facts, status.message]))

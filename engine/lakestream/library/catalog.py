@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from lakestream.api import capabilities, column_rules
+from lakestream.api import capabilities, column_rules, transform_rules
 from lakestream.api.catalog import Catalog, Draft
 from lakestream.api.errors import AlreadyExists, InvalidArgument, NoSuchStream
 from lakestream.api.policy import MaterializationPolicy, TableCatalog
@@ -331,6 +331,8 @@ def _checked_policy(policy: MaterializationPolicy | None) -> MaterializationPoli
                 "keeps: name it in the table catalog's secret_keys"
             )
     for field, reason in column_rules.bad_hints(policy.columns or ()):
+        raise InvalidArgument(f"{field}: {reason}")
+    for field, reason in transform_rules.problems(policy):
         raise InvalidArgument(f"{field}: {reason}")
     if policy.default_schema_type not in (None, *DEFAULT_SCHEMA_TYPES):
         raise InvalidArgument(

@@ -46,6 +46,7 @@ class PendingBlock(Value, frozen=True):
     # The `prepare.keyless.Matches`, where the sink may have removed some of those rows already.
     matches: dict[int, tuple[int, int, int]] | None = None
     merged: bool = False  # Its logs were merged for the sake of another table that shared it.
+    filtered: int = 0
 
 
 class DeferredRetention(Value, frozen=True):
@@ -141,6 +142,9 @@ class Progress(Value, frozen=True):
     recent: tuple[Tally, ...] = ()  # See `misfits`.
     removals: Removals = Removals()
     redrive: Redrive = Redrive()
+    filtered: int = 0
+    transform: str = ""  # A digest of the last block's transform,
+    transform_offsets: dict[int, int] = {}  # and the offsets from which that has applied.
 
     @property
     def position(self) -> Mapping[int, int]:

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from lakestream.api import kept_transforms
 from lakestream.api.resolution import Resolution
 from lakestream.api.status import NO_COMPACTOR, MaterializationStatus, RedriveStatus
 from lakestream.api.status import MaterializationState as State
@@ -40,6 +41,7 @@ def status_of(
         message = "the table is made with the first record"
     waiting = lag is not None and state not in healthy
     notes = (message, "retention and key compaction wait for the table" * waiting)
+    kept = kept_transforms.note(table.policy)
     redrive = progress.redrive.status
     if redrive.request != redrives:
         redrive = RedriveStatus(redrives)
@@ -50,10 +52,12 @@ def status_of(
         dead_letters=progress.dead_letters,
         skipped=progress.skipped,
         last_commit_ms=progress.last_commit_ms,
-        message="; ".join(note for note in (*notes, progress.gap) if note),
+        message="; ".join(note for note in (*notes, progress.gap, kept) if note),
         missed=progress.missed,
         rebuild_refused=progress.rebuild_refused and state == State.SUSPENDED,
         rescued=progress.rescued,
+        filtered=progress.filtered,
+        transform_offsets=tuple(at for _, at in sorted(progress.transform_offsets.items())) or None,
         redrive=redrive if redrives else None,
         materialized=sum(progress.position.values()),
     )

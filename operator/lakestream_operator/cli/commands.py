@@ -149,6 +149,13 @@ def validate(
     more: MoreFiles = None,
     namespace: ManifestNamespace = "default",
     output: OutputFormat = Output.TEXT,
+    sample: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Show the rows that these JSON records would give."),
+    ] = None,
+    stream: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The Stream that --sample is for.")
+    ] = None,
 ) -> None:
     """Check manifests offline.
 
@@ -158,11 +165,15 @@ def validate(
     \b
     Examples:
       lakestream validate -f examples/quickstart
+      lakestream validate -f orders.yaml --sample orders.jsonl
       kustomize build clusters/prod | lakestream validate -f - -o json
     """
     from lakestream_operator.manifests.validate import validate
 
-    if not validate([*files, *(more or ())], namespace, as_json=output is Output.JSON):
+    if stream and not sample:
+        raise typer.BadParameter("it is used only with --sample", param_hint="--stream")
+    paths, as_json = [*files, *(more or ())], output is Output.JSON
+    if not validate(paths, namespace, as_json=as_json, sample=sample, stream=stream):
         raise typer.Exit(1)
 
 

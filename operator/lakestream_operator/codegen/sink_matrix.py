@@ -15,6 +15,7 @@ _BETWEEN = re.compile(r"(?<=sink-matrix` -->\n).*(?=<!-- end of matrix)", re.S)
 COMMON = {
     "defaultSchemaType": "JSON",
     "columns": [{"name": "id", "type": "long"}],
+    "transform": {"filter": "id > 0", "drop": ["note"]},
     "primaryKey": ["id"],
     "baseSchemaVersion": 1,
     "adoptExisting": True,

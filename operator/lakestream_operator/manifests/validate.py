@@ -12,7 +12,14 @@ from lakestream_operator.plan.workloads.network import missing_address
 from lakestream_operator.resources import API_VERSION, Key, LakestreamCluster, Problem
 
 
-def validate(paths: list[Path], namespace: str, *, as_json: bool) -> bool:
+def validate(
+    paths: list[Path],
+    namespace: str,
+    *,
+    as_json: bool,
+    sample: Path | None = None,
+    stream: str | None = None,
+) -> bool:
     """Prints the result, and returns whether the manifests are sound."""
     manifests = read_manifests(paths, namespace)
     if not manifests.resources and not manifests.findings:
@@ -25,6 +32,12 @@ def validate(paths: list[Path], namespace: str, *, as_json: bool) -> bool:
     findings = [*manifests.findings, *findings_of(manifests, problems)]
     findings.sort(key=lambda finding: (finding.file, finding.line))
     tables = sorted(outcome.tables.items())
+    effects, lines = None, []
+    if sample and not findings:
+        from lakestream_operator.manifests.sample import effects_in, lines_of
+
+        effects = effects_in(sample, outcome, stream)
+        lines = [f"{n}: {line}" for n, each in enumerate(effects, 1) for line in lines_of(each)]
     if as_json:
         result = {
             "valid": not findings,
@@ -32,12 +45,14 @@ def validate(paths: list[Path], namespace: str, *, as_json: bool) -> bool:
             "problems": [_as_json(finding) for finding in findings],
             "streams": [{"namespace": k.namespace, "name": k.name, "table": t} for k, t in tables],
         }
+        if effects is not None:
+            result["sample"] = [effect._asdict() for effect in effects]
         print(json.dumps(result, indent=2))
     else:
         for key, table in tables:
             print(f"{key} -> {table or 'no table'}")
-        for finding in findings:
-            print(finding)
+        for line in (*findings, *lines):
+            print(line)
         print(f"{_count(len(manifests.resources), 'resource')}, {_count(len(findings), 'problem')}")
     return not findings
 

@@ -1,7 +1,7 @@
 """Applies resources to an empty engine that exists only in memory, to see what they come to."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -13,8 +13,8 @@ from lakestream.api.catalog import Draft
 from lakestream.api.errors import InvalidArgument, LakestreamError
 from lakestream.api.policy import MaterializationPolicy as Policy
 from lakestream.api.status import CatalogStatus
-from lakestream_operator.plan.conditions import Condition, Health, invalid, without_cluster
-from lakestream_operator.plan.engine.convert import owner_of
+from lakestream_operator.plan.conditions import Condition, Health, Reason, invalid, without_cluster
+from lakestream_operator.plan.engine.convert import fields_refused, owner_of
 from lakestream_operator.plan.engine.planner import Planner
 from lakestream_operator.plan.engine.policies import partitions_refused, reads_envelopes
 from lakestream_operator.resources import (
@@ -34,6 +34,8 @@ class DryRun:
 
     problems: dict[Key, Condition] = field(default_factory=dict)
     tables: dict[Key, str | None] = field(default_factory=dict)  # Of each Stream that has a topic.
+    # Of each Stream that has a table, with the effective policy.
+    policies: dict[Key, tuple[streams.Stream, Policy]] = field(default_factory=dict)
 
 
 def open_cluster(resources: Iterable[Parsed], namespace: str) -> LakestreamCluster:
@@ -91,19 +93,37 @@ def _run_cluster(result: DryRun, cluster: LakestreamCluster, members: list[Parse
                 continue
             writes = resolved is not None and resolved.catalog.type != "NONE"
             result.tables[resource.key] = resolved.full_name if resolved and writes else None
-            if resolved and (refusals := _misdeclared(stream, resolved.policy)):
-                own = Key(MaterializationPolicy.kind, stream.namespace, owner_of(stream).policy)
-                condition = partitions_refused(stream.policy, refusals).condition
-                result.problems.setdefault(own if stream.policy else resource.key, condition)
+            if resolved and writes:
+                result.policies[resource.key] = stream, resolved.policy
+            if resolved and stream.schema.definition:
+                for key, condition in _misdeclared(resource.key, stream, resolved.policy):
+                    result.problems.setdefault(key, condition)
 
 
-def _misdeclared(stream: streams.Stream, policy: Policy) -> list[Refusal]:
-    if not stream.schema.definition or policy.adopt_existing:
-        return []
-    from lakestream_operator.plan.declared_types import declared_type
+def _misdeclared(
+    key: Key, stream: streams.Stream, policy: Policy
+) -> Iterator[tuple[Key, Condition]]:
+    """Names the fields of the policy that do not suit the schema which the Stream declares."""
+    from lakestream.tables.transforms import checking
+    from lakestream_operator.plan.declared_types import declared_row, declared_type
 
-    type_of = partial(declared_type, stream.schema, reads_envelopes(policy))
-    return list(map(Refusal._make, column_rules.misdeclared_partitions(policy, type_of)))
+    row, own = declared_row(stream.schema, reads_envelopes(policy)), stream.policy
+    own_key = Key(MaterializationPolicy.kind, stream.namespace, owner_of(stream).policy)
+    problems = checking.problems(policy, row)
+    partitions = [each for each in problems if each[0].startswith("table.")]
+    if not policy.adopt_existing:
+        partitions += column_rules.misdeclared_partitions(policy, partial(declared_type, row))
+    if partitions:
+        yield (
+            own_key if own else key,
+            partitions_refused(own, map(Refusal._make, partitions)).condition,
+        )
+    refusals = [Refusal._make(each) for each in problems if each not in partitions]
+    if own and own.transform and (mine := [r for r in refusals if r.field.startswith("transform")]):
+        yield own_key, fields_refused(("spec",), mine).condition
+    elif refusals:
+        message = "; ".join(f"the baseline's {r}".replace("inherited ", "", 1) for r in refusals)
+        yield key, Condition.at(Reason.FIELD_REFUSED, ("spec", "schema"), message)
 
 
 def _after(report: admin.Report, changes: list[admin.Change]) -> admin.Report:

@@ -165,9 +165,9 @@ class ComputedColumn(Model):
     """A column that an expression gives."""
 
     name: Text
-    """The column. It replaces a field of that name."""
+    """The column, or with dots a struct's member. It replaces a field of that name."""
     expression: str
-    """A SQL expression over one record."""
+    """A SQL expression over one record, as the entries before it have left that."""
 
 
 class RecordTransform(Model):
@@ -178,7 +178,8 @@ class RecordTransform(Model):
     columns: Annotated[tuple[ComputedColumn, ...], Field(max_length=256)] | None = None
     """Columns to add or to replace."""
     drop: Annotated[tuple[Text, ...], Field(max_length=256)] | None = None
-    """Fields that reach no file of the table; a dot names a struct's member."""
+    """Fields that reach no file of the table; a dot names a struct's member. `__key` and
+    `__headers` may be among them."""
 
 
 class PartitionField(Model):
@@ -189,10 +190,11 @@ class PartitionField(Model):
     transform: Literal[
         "IDENTITY", "BUCKET", "TRUNCATE", "YEAR", "MONTH", "DAY", "HOUR", "EXPRESSION"
     ]
-    """How the partition value is derived from the column. Every built-in sink refuses
-    EXPRESSION."""
+    """How the partition value is derived from the column. With EXPRESSION, `column` names a new
+    column, which `parameter` computes."""
     parameter: Text | None = None
-    """The number of buckets for BUCKET, or the width for TRUNCATE, as a string."""
+    """The number of buckets for BUCKET or the width for TRUNCATE, as a string. For EXPRESSION, a
+    SQL expression over one record."""
 
     rules = (
         Rule(

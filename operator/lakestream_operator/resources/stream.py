@@ -141,6 +141,10 @@ class Materialization(Model):
     rescued: int = 0
     """The values that went to the column `__rescued`. Floored times and empty arrays or objects
     do not count."""
+    filtered: int = 0
+    """The records that did not pass the policy's `transform.filter`."""
+    transform_offsets: tuple[int, ...] | None = None
+    """For each partition, the offset from which the present transform has applied."""
     last_commit_time: str | None = None
     """When the table last advanced."""
     message: str = ""

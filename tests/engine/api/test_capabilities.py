@@ -49,7 +49,7 @@ def partition(transform, **more):
         ("ICEBERG", partition("BUCKET", parameter="16"), []),
         ("ICEBERG", partition("BUCKET", parameter="0"), ["table.partitionBy[0].parameter"]),
         ("ICEBERG", partition("DAY", parameter="1"), ["table.partitionBy[0].parameter"]),
-        ("ICEBERG", partition("EXPRESSION", parameter="x"), ["table.partitionBy[0].transform"]),
+        ("ICEBERG", partition("EXPRESSION", parameter="now()"), ["table.partitionBy[0].parameter"]),
         (
             "ICEBERG",
             {"connectionOverrides": {"py-io-impl": "x"}},
@@ -123,7 +123,7 @@ def test_the_matrix_has_a_row_for_every_field():
     def names(struct, prefix=""):
         for field in struct.fields:
             inner = getattr(field.type, "types", [field.type])[0]
-            if isinstance(inner, msgspec.inspect.StructType):
+            if isinstance(inner, msgspec.inspect.StructType) and inner is not struct:
                 yield from names(inner, f"{prefix}{field.encode_name}.")
             else:
                 yield prefix + field.encode_name

@@ -4,7 +4,7 @@ import sqlalchemy as sa
 
 from lakestream.api.catalog import Changes
 from lakestream.api.errors import OlderProcesses
-from lakestream.api.policy import MaterializationPolicy
+from lakestream.api.policy import MaterializationPolicy, Transform
 from lakestream.api.streams import ClusterSettings, Namespace, Stream
 from lakestream.api.topics import MAX_DECOMPRESSED
 from lakestream.metadata.cluster import processes
@@ -21,6 +21,7 @@ def needed_for(changes: Changes) -> int:
             or entry.former_schemas
             or entry.redrives
             or entry.additional
+            or entry.kept_transforms
         ):
             return 2
         if isinstance(entry, Stream) and MAX_DECOMPRESSED in entry.config:
@@ -36,7 +37,9 @@ def _shapes_columns(policy: MaterializationPolicy) -> bool:
     """Whether the policy asks for columns that a process of format 1 would not make."""
     nested_key = any("." in name for name in policy.primary_key or ())
     rescue = policy.evolution and policy.evolution.rescue
-    reshaped = policy.transform or policy.zero_copy
+    partitions = (policy.table and policy.table.partition_by) or ()
+    computed = any(part.transform == Transform.EXPRESSION for part in partitions)
+    reshaped = policy.transform or policy.zero_copy or computed
     return bool(policy.columns or policy.default_schema_type or rescue or nested_key or reshaped)
 
 

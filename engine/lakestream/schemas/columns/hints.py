@@ -64,6 +64,7 @@ class Rules:
     hints: Hints = field(default_factory=dict)
     rescue: bool = True  # If not, a record with a rescued value is bad, and must add no column.
     retype: bool = True  # A field may get another type than its column has.
+    partial: bool = False  # Records usually have fields for which the table has no column.
 
 
 @functools.lru_cache(maxsize=256)

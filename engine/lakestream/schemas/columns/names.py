@@ -17,6 +17,9 @@ import pyarrow as pa
 _OF_RECORDS = ("__partition", "__offset", "__timestamp", "__key", "__headers")
 RESCUED = "__rescued"
 RESERVED = (*_OF_RECORDS, RESCUED, "__row_version", "__row_deleted")
+# The member that holds the fields which a Protobuf message's schema does not declare, as they were
+# encoded. No declared field can have this name.
+UNKNOWN = "unknown fields"
 ROW_IMAGES = ("before", "after")  # The fields of a change event that hold the table's columns.
 
 _SUFFIX = re.compile(r"__[0-9]+\Z")

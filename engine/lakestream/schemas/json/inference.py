@@ -44,7 +44,7 @@ class _Count:
         self._rules = rules
         self._row = Census(Scope(rules), (), stored)
         self._event = Census(Scope(Rules()), (), pa.struct([])) if envelope else None
-        self.knows_the_fields = len(stored) > 0 and not envelope
+        self.knows_the_fields = len(stored) > 0 and not envelope and not rules.partial
         self.reading = Reading(MAX_COLUMN_DEPTH, self._check_depth, empties=True)
 
     def add(self, values: Values) -> None:

@@ -16,13 +16,14 @@ from google.protobuf.message_factory import GetMessageClass
 from lakestream.schemas.columns import scalars
 from lakestream.schemas.columns.bulk_rescue import texts_where
 from lakestream.schemas.columns.convert import Codec, checked_row
+from lakestream.schemas.columns.names import UNKNOWN
 from lakestream.schemas.columns.rescued import Cause, Rescued
 from lakestream.schemas.columns.types import ColumnType, Field, List, Map, Scalar, Struct
 from lakestream.schemas.errors import BadValue, InvalidSchema
 from lakestream.schemas.limits import ColumnBudget
 from lakestream.schemas.protobuf import well_known
 from lakestream.schemas.protobuf.compatibility import is_map_entry
-from lakestream.schemas.protobuf.parsers import UNKNOWN, BulkParser, parser
+from lakestream.schemas.protobuf.parsers import BulkParser, parser
 from lakestream.schemas.protobuf.schema import ProtobufSchema
 
 _UINT64 = Scalar(pa.decimal128(20, 0), Decimal, read_all=lambda a: a.cast(pa.decimal128(20, 0)))

@@ -27,13 +27,11 @@ from google.protobuf.message_factory import GetMessageClass
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from lakestream.schemas.columns.buffers import spans
+from lakestream.schemas.columns.names import UNKNOWN
 from lakestream.schemas.columns.scalars import as_base64, unchanged
 from lakestream.schemas.errors import BadValue, InvalidSchema
 from lakestream.schemas.protobuf.compatibility import is_map_entry
 
-# The member that holds the fields which a message's schema does not declare, as they were encoded.
-# No declared field can have this name.
-UNKNOWN = "unknown fields"
 ROOT = "M0"
 
 _Names: TypeAlias = Mapping[str, list[str]]  # The user's field names, for each message.

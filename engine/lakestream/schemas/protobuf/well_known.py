@@ -16,10 +16,10 @@ from google.protobuf.message import DecodeError, Message
 from lakestream.schemas.columns import iso_text, scalars
 from lakestream.schemas.columns.buffers import spans
 from lakestream.schemas.columns.bulk_rescue import Result, each_distinct, either, strictly
+from lakestream.schemas.columns.names import UNKNOWN
 from lakestream.schemas.columns.rescued import Cause, Inexact, Rescued
 from lakestream.schemas.columns.types import ColumnType, Scalar, Struct
 from lakestream.schemas.errors import OverLimit
-from lakestream.schemas.protobuf.parsers import UNKNOWN
 
 AS_JSON = ("google.protobuf.Struct", "google.protobuf.Value", "google.protobuf.ListValue")
 _WRAPPED = ("Double", "Float", "Int64", "UInt64", "Int32", "UInt32", "Bool", "String", "Bytes")

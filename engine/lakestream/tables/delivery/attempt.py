@@ -211,7 +211,7 @@ class DeliveryAttempt:
                 metrics.FAILURES.labels(table.catalog.name, "upkeep").inc()
                 logger.warning("%s: %s", table.full_name, message)
         started = progress.generation or progress.dead_letters or progress.skipped
-        tracker.set_state(State.RUNNING if started else State.PENDING, message)
+        tracker.set_state(State.RUNNING if started or progress.filtered else State.PENDING, message)
         await tracker.save()
         rest, ahead = tracker.rest, any(at > ends[p] for p, at in tracker.position.items())
         if (ahead or table.policy.zero_copy) and rest.until_ms < read_ms:

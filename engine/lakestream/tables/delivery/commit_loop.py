@@ -285,6 +285,11 @@ class CommitLoop:
         pending = msgspec.structs.replace(pending, rescued=rescued, tally=counts, matches=matches)
         if repeated.merged if repeated else self._merged and not self.policy.merged:
             pending = msgspec.structs.replace(pending, merged=True)
+        pending = msgspec.structs.replace(pending, filtered=len(prepared.filtered))
+        transform = self.policy.transform.digest
+        # Part of a repeated block may have arrived under the former transform.
+        if transform != tracker.progress.transform and (self.policy.atomic or not repeated):
+            tracker.update(transform=transform, transform_offsets=start)
         if self.policy.keyed:
             tracker.update(
                 removals=tracker.progress.removals.after(start, end, removal_ends(prepared))
@@ -315,7 +320,8 @@ class CommitLoop:
                 superseded=None,
                 last_commit_ms=now_ms(),
             )
-        metrics.RECORDS.labels(self._resolution.catalog.name, "applied").inc(len(block) - bad)
+        applied = len(block) - bad - len(prepared.filtered)
+        metrics.RECORDS.labels(self._resolution.catalog.name, "applied").inc(applied)
         if gap:
             logger.warning("%s: %s", self._resolution.full_name, gap)
         await tracker.save()
@@ -396,7 +402,9 @@ class CommitLoop:
         )
 
     async def _write_dead_letters(self, block: Block, bad: Mapping[int, str], version: int) -> None:
-        letters = await asyncio.to_thread(dead_letters.letters_of, block, bad)
+        letters = await asyncio.to_thread(
+            dead_letters.letters_of, block, bad, self.policy.transform
+        )
         table = await self.tables.open_dead_letters()
         if topic := self.policy.dlq_topic:
             catalog = self.catalog.current

@@ -12,12 +12,14 @@ from lakestream.api.resolution import Resolution
 from lakestream.api.streams import Stream
 from lakestream.api.units import KIB, MIB
 from lakestream.storage.logs import Logs
+from lakestream.tables.delivery import withheld
 from lakestream.tables.delivery.claimed_table import ClaimedTable
 from lakestream.tables.prepare.block import Block
 from lakestream.tables.prepare.run_caster import metadata_of
 from lakestream.tables.sink import AddColumn, Sink, SinkUnavailable
 from lakestream.tables.state import digest
 from lakestream.tables.toolkit import columns
+from lakestream.tables.toolkit.program import Program
 
 PAYLOAD, REASON = "payload", "failure_reason"
 REASON_HEADER = "lakestream.error.reason"
@@ -38,11 +40,12 @@ def as_stored(reason: str) -> bytes:
     return reason[:_MAX_REASON].encode(errors="replace")
 
 
-def letters_of(block: Block, bad: Mapping[int, str]) -> pa.Table:
+def letters_of(block: Block, bad: Mapping[int, str], transform: Program) -> pa.Table:
     """Returns the bad records of a block, with the further column `reason`."""
     positions = sorted(bad)
     reasons = [as_stored(bad[position]) for position in positions]
-    return block.records.take(positions).append_column("reason", pa.array(reasons, pa.string()))
+    records = withheld.from_letters(block.records.take(positions), transform, REASON_HEADER)
+    return records.append_column("reason", pa.array(reasons, pa.string()))
 
 
 def store(table: ClaimedTable, sink: Sink, block: Block, letters: pa.Table, version: int) -> None:

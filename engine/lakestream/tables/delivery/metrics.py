@@ -8,7 +8,7 @@ from prometheus_client import Counter, Gauge, Histogram
 
 RECORDS = Counter(
     "lakestream_table_records_total",
-    "Records that tables have dealt with, by outcome: applied, dead_letter, skipped or missed.",
+    "Records that tables have dealt with, by outcome, such as applied, filtered or dead_letter.",
     ["catalog", "outcome"],
 )
 RESCUED = Counter(

@@ -124,6 +124,7 @@ class ProgressTracker:
             pending=None,
             dead_letters=progress.dead_letters + block.dead_letters,
             skipped=progress.skipped + block.skipped,
+            filtered=progress.filtered + block.filtered,
             missed=progress.missed + block.missed,
             rescued=progress.rescued + block.rescued,
             recent=misfits.with_block(progress.recent, block.tally, self.clock.now_ms()),
@@ -135,6 +136,7 @@ class ProgressTracker:
         catalog = self.table.catalog.name
         metrics.RECORDS.labels(catalog, "dead_letter").inc(block.dead_letters)
         metrics.RECORDS.labels(catalog, "skipped").inc(block.skipped)
+        metrics.RECORDS.labels(catalog, "filtered").inc(block.filtered)
         metrics.RECORDS.labels(catalog, "missed").inc(block.missed)
         metrics.RESCUED.labels(catalog).inc(block.rescued)
 

@@ -15,6 +15,7 @@ from lakestream.tables.source_history import Column, Place
 from lakestream.tables.state import digest
 from lakestream.tables.toolkit.cast import as_array, mask_of
 from lakestream.tables.toolkit.columns import METADATA_NAMES
+from lakestream.tables.toolkit.program import Program
 
 _NOT_LOGGED = (
     "the source table has no key, and the event has no row in 'before' by which to find its row; "
@@ -51,12 +52,18 @@ def runs_of(events: Events, keyed: Sequence[int]) -> list[DecodedRun]:
 
 
 def names_of(
-    runs: Sequence[DecodedRun], events: Events, values: pa.ChunkedArray, schema: pa.Schema
+    runs: Sequence[DecodedRun],
+    events: Events,
+    values: pa.ChunkedArray,
+    schema: pa.Schema,
+    transform: Program,
 ) -> dict[int, tuple[str, ...]]:
     """Returns the columns that each `before` gives. The table keeps dropped ones too."""
     names: dict[int, tuple[str, ...]] = {}
     shared: dict[tuple[str, ...], tuple[str, ...]] = {}
     columns = [name for name in schema.names if name not in METADATA_NAMES]
+    columns = list(filter(transform.identifies, columns))
+    computed = set(filter(transform.replaces, columns))
     lacking = {name: set(positions.tolist()) for name, positions in events.unknown.items()}
     for run in runs:
         given = [name for name in columns if not run.declared or name in run.rows.column_names]
@@ -66,7 +73,7 @@ def names_of(
             with suppress(msgspec.DecodeError):
                 if not run.declared:
                     fields = _read_plain(values[position].as_py()).before
-                    own = [name for name in own if field_name(name) in fields]
+                    own = [name for name in own if name in computed or field_name(name) in fields]
             names[position] = shared.setdefault(tuple(own), tuple(own))
     return names
 

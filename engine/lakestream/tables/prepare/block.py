@@ -11,8 +11,10 @@ from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from lakestream.metadata.log.scans import LogRange
+from lakestream.schemas.columns.decoded import Positions
 from lakestream.storage.read.scan import LogScanner
 from lakestream.tables.sink import Offsets
 
@@ -39,6 +41,19 @@ class Block:
         """Names a record's partition and offset, for a message."""
         partition, offset = (self.records[name][position] for name in ("partition", "offset"))
         return f"partition {partition}, offset {offset}"
+
+
+def bytes_of(keys: pa.ChunkedArray, values: pa.ChunkedArray, headers: pa.ChunkedArray) -> Positions:
+    """Returns about the size of each record."""
+
+    def lengths(texts: pa.Array | pa.ChunkedArray) -> Positions:
+        return np.asarray(pc.binary_length(texts).fill_null(0).to_numpy(), np.int64)
+
+    sizes = lengths(keys) + lengths(values)
+    names, texts = pc.list_flatten(headers).flatten()
+    owners = np.repeat(np.arange(len(sizes)), pc.list_value_length(headers).fill_null(0).to_numpy())
+    np.add.at(sizes, owners, lengths(names) + lengths(texts) + 8)
+    return sizes
 
 
 def first_offsets(records: pa.Table) -> dict[int, int]:

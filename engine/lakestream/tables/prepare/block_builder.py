@@ -1,8 +1,6 @@
 """Builds a block's rows and deletions from its events, in the types of the evolved table."""
 
-import contextlib
 import functools
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -14,7 +12,7 @@ from msgspec import structs
 from lakestream.schemas.columns.decoded import Decoded, DecodedRun, Positions
 from lakestream.schemas.columns.names import field_name
 from lakestream.schemas.columns.rescued import Cause, Rescued, among, column_of
-from lakestream.tables.prepare import befores, places, resends, source_rows
+from lakestream.tables.prepare import befores, member_keys, places, resends, source_rows
 from lakestream.tables.prepare.befores import Befores
 from lakestream.tables.prepare.block import Block
 from lakestream.tables.prepare.equal_rows import cells_of, digest_of
@@ -70,6 +68,7 @@ class PreparedBlock:
     truncation: Place | None = None  # The table first loses its rows from before this.
     # For a table without a key. Until `keyless` has found their rows, `deletes` names none.
     befores: Befores | None = None
+    filtered: Sequence[int] = ()  # The records that did not pass the transform's filter.
 
     @property
     def key(self) -> tuple[str, ...]:
@@ -85,11 +84,12 @@ class BlockBuilder:
     _evolved: Evolved
     _policy: EffectivePolicy
     _sink: Sink
+    _shown: pa.Table  # The block's records, with the keys and headers that the table is to have.
 
     def __post_init__(self) -> None:
         self._schema, self._key = self._evolved.schema, self._policy.layout.key
         self._steps = list(self._evolved.steps)
-        self._caster = RunCaster(self._block, self._evolved, self._policy, self._sink)
+        self._caster = RunCaster(self._shown, self._evolved, self._policy, self._sink)
         self._refused: list[Rescued] = []
         headers = self._block.records["headers"]
         self._headers = functools.cache(functools.partial(headers_named, headers))
@@ -141,7 +141,8 @@ class BlockBuilder:
             )
         if removed:
             deletes = BlockRows(removed.rows.rows.select(POSITION), removed.rows.positions)
-        for position in events.repeats:
+        # A record that is filtered need not name a row either.
+        for position in (*events.repeats, *(() if removed else events.filtered)):
             events.bad.pop(position, None)
         return PreparedBlock(
             self._block,
@@ -158,6 +159,7 @@ class BlockBuilder:
             rescued,
             refused=self._refused,
             befores=removed,
+            filtered=[position for position in events.filtered if position not in events.bad],
         )
 
     def _without_a_key(
@@ -173,7 +175,9 @@ class BlockBuilder:
             index = self._schema.get_field_index(RESCUED)
             column = column_of(rescued, removed.positions)
             removed = replace(removed, rows=removed.rows.set_column(index, RESCUED, column))
-        names = befores.names_of(runs, events, records["value"], self._schema)
+        names = befores.names_of(
+            runs, events, records["value"], self._schema, self._policy.transform
+        )
         names |= dict.fromkeys(keyed.tolist(), source_key)
         by_position = places.places_of(records, events.sources)
 
@@ -271,6 +275,8 @@ class BlockBuilder:
         """The key in each record's header, cast to the table's columns as the record's own is."""
         schema, texts = self._deletion_schema(names), self._headers(header)
         found: dict[int, Key] = {}
+        if any(map(self._policy.transform.touches, names)):
+            return found  # A header has the key as it was before the transform.
         for run in (run for run in runs if texts and set(names) <= set(run.rows.column_names)):
             for given in keys_in_headers(texts, run, names, self._caster.hints):
                 cast, _, refused = self._caster.cast(given, schema)
@@ -365,7 +371,7 @@ class BlockBuilder:
         """Keys that are the value of the one key column, as text or as a JSON scalar."""
         keys, type_ = as_array(given), self._schema.field(name).type
         if type_ != pa.binary():
-            keys = pa.array(map(_text, keys.to_pylist()), pa.string())
+            keys = pa.array(map(member_keys.text_of, keys.to_pylist()), pa.string())
             keys = keys if name in self._caster.hints else cast_or_null(keys, type_)
         return part_of(DecodedRun(positions, pa.table({name: keys})), mask_of(pc.is_valid(keys)))
 
@@ -386,15 +392,3 @@ def _complete(rows: pa.Table, names: Sequence[str]) -> Mask:
 def _ascending(run: DecodedRun) -> DecodedRun:
     order = np.argsort(run.positions)
     return replace(run, positions=run.positions[order], rows=run.rows.take(order))
-
-
-def _text(key: bytes) -> str | None:
-    try:
-        text = key.decode()
-    except UnicodeDecodeError:
-        return None
-    if text.startswith('"'):
-        with contextlib.suppress(ValueError):
-            unquoted: str = json.loads(key)
-            return unquoted.encode().decode()
-    return None if text.startswith(("{", "\0")) else text

@@ -34,6 +34,7 @@ async def completed(
     names = [
         n for n in policy.layout.key if n not in METADATA_NAMES and n not in policy.key_members
     ]
+    names = [name for name in names if not policy.transform.replaces(name)]
     runs = []
     for run in writes:
         rows, rescued = run.rows, {each.field[:1] for each in run.rescued if len(each.rows)}

@@ -3,6 +3,8 @@
 Sinks then need to know only top-level keys. The member stays in its struct too.
 """
 
+import contextlib
+import json
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -41,12 +43,12 @@ def in_values(decoded: Decoded, policy: EffectivePolicy) -> Decoded:
     def rows_of(run: DecodedRun) -> pa.Table:
         rows = run.rows
         if not policy.debezium:
-            return _with_columns(rows, members)
+            return with_columns(rows, members)
         for name in ROW_IMAGES:
             if name in rows.column_names and kind(rows[name].type) == "struct":
                 image = as_array(rows[name])
                 fields = pa.Table.from_arrays(image.flatten(), schema=pa.schema(list(image.type)))
-                fields = _with_columns(fields, members)
+                fields = with_columns(fields, members)
                 arrays = [as_array(column) for column in fields.columns]
                 image = pa.StructArray.from_arrays(
                     arrays, fields=list(fields.schema), mask=null_mask(image)
@@ -63,13 +65,13 @@ def in_keys(decoded: Decoded, members: Mapping[str, str]) -> Decoded:
     return replace(
         decoded,
         runs=[
-            replace(run, rows=_with_columns(_with_columns(run.rows, short), members))
+            replace(run, rows=with_columns(with_columns(run.rows, short), members))
             for run in decoded.runs
         ],
     )
 
 
-def _with_columns(rows: pa.Table, members: Mapping[str, str]) -> pa.Table:
+def with_columns(rows: pa.Table, members: Mapping[str, str]) -> pa.Table:
     for column, name in members.items():
         if (values := _member(rows, name.split("."))) is not None:
             rows = rows.drop_columns([column] if column in rows.column_names else [])
@@ -86,3 +88,16 @@ def _member(rows: pa.Table, path: list[str]) -> pa.ChunkedArray | None:
             return None
         values = pc.struct_field(values, [name])
     return values
+
+
+def text_of(key: bytes) -> str | None:
+    """Reads a record's key that is one bare value, as text or as a JSON scalar."""
+    try:
+        text = key.decode()
+    except UnicodeDecodeError:
+        return None
+    if text.startswith('"'):
+        with contextlib.suppress(ValueError):
+            unquoted: str = json.loads(key)
+            return unquoted.encode().decode()
+    return None if text.startswith(("{", "\0")) else text

@@ -15,10 +15,19 @@ from lakestream.api.policy import WriteMode
 from lakestream.schemas.columns.decoded import Decoded, DecodedRun
 from lakestream.schemas.columns.hints import Rules
 from lakestream.schemas.decoder import StreamDecoder
-from lakestream.tables.prepare import documents, key_fields, member_keys, truncations, write_modes
+from lakestream.tables.prepare import (
+    documents,
+    key_fields,
+    member_keys,
+    transform_inputs,
+    transformed,
+    truncations,
+    write_modes,
+)
 from lakestream.tables.prepare.block import Block
 from lakestream.tables.prepare.block_builder import NO_POSITIONS, BlockBuilder, PreparedBlock
 from lakestream.tables.prepare.documents import DOCUMENT_KEY, Documents
+from lakestream.tables.prepare.transformed import BlockTransform
 from lakestream.tables.prepare.write_modes import BlockRows, Events
 from lakestream.tables.sink import (
     Sink,
@@ -62,21 +71,39 @@ async def prepare(
         block.records["timestamp"].to_numpy(),
     )
     retypes = "widenType" in policy.switches and policy.rewrites and not policy.adopted
-    decoder.rules = Rules(hints, policy.rescue, retypes)
+    decoder.rules, transform = Rules(hints, policy.rescue, retypes), None
+    if policy.transform:
+        transform = BlockTransform(block, policy, lineage, decoder.topic)
+        # Whether a value that does not fit makes its record bad shows only after the transform.
+        decoder.rules = Rules({**transform.hints, **hints}, True, retypes, partial=True)
     base = await _base_run(decoder, policy) if table is None else None
     events = Events(writes=[base] if base else [])
+    if base and transform:
+        events.writes = await asyncio.to_thread(transform.columns, base)
     evolved = evolve(table, lineage, events.writes, timestamps, policy, sink)
     history, mongo = record_keys.source, None
     if policy.debezium and await documents.are_in(block.records, table, policy.adopted, decoder):
         mongo = Documents(decoder, policy.operation_field, history.looks_up_documents)
         policy = policy.with_key(policy.layout.key or (DOCUMENT_KEY,))
-    for start in range(0, len(block), SLICE):
+        if policy.transform.touches("_id") and not policy.transform.replaces(DOCUMENT_KEY):
+            raise TableUnusable(f"transform: {DOCUMENT_KEY} has a copy of _id, so mask that too")
+
+    async def decode(values: pa.Table, fields: pa.Schema) -> Decoded:
+        if mongo:
+            return await mongo.decode(values, fields)
+        return await decoder.values(values["value"], fields, values["headers"])
+
+    start = 0
+    while start < len(block):
         values = block.records.slice(start, SLICE)
         fields = pa.schema(f for f in evolved.schema if f.name not in policy.key_members)
-        if mongo:
-            decoded = await mongo.decode(values, fields)
+        if transform:
+            values = transform_inputs.within_bounds(values, policy.transform)
+            decoded = await transform_inputs.decoded(
+                values, fields, decode, policy, transform.hints
+            )
         else:
-            decoded = await decoder.values(values["value"], fields, values["headers"])
+            decoded = await decode(values, fields)
         if policy.debezium and not policy.layout.key:
             key = await key_fields.names_in(block.records.slice(start), decoder)
             # Rows that another writer left have no positions by which to remove them.
@@ -88,17 +115,22 @@ async def prepare(
         more = await asyncio.to_thread(write_modes.events_of, decoded, policy, start)
         if policy.debezium and not mongo:
             more.writes = await key_fields.completed(more.writes, block.records, decoder, policy)
+        if transform:
+            transform.policy, transform.table = policy, fields.names
+            await asyncio.to_thread(transform.apply, more)
         grown = evolve(table, lineage, [*events.writes, *more.writes], timestamps, policy, sink)
-        if may_cut and start and start + len(values) > most_rows(grown.schema):
+        is_full = start + len(values) > most_rows(grown.schema) or (transform and transform.is_full)
+        if may_cut and start and is_full:
             block = block.head(start)
             break
         events.extend(more)
-        evolved = grown
+        evolved, start = grown, start + len(values)
     if may_cut and policy.mode == WriteMode.CDC and (end := _early_end(events, policy)):
         head = block.head(end)
         return await prepare(
             head, decoder, table, lineage, policy, sink, may_cut=False, record_keys=record_keys
         )
+    evolved = transformed.with_key_steps(evolved, lineage, policy, is_new=table is None)
     if evolved.retyping:
         nothing = BlockRows(evolved.schema.empty_table(), NO_POSITIONS)
         return PreparedBlock(
@@ -138,6 +170,11 @@ async def prepare(
         source_key = await _source_key(block, decoder, evolved.schema)
         if flattened and (policy.layout.key, source_key) == (("_id",), ("id",)):
             source_key = ()  # It is a MongoDB document's `_id`, and not its field `id`.
+    record_key = source_key
+    if transform:
+        if policy.debezium and not mongo and not record_key:
+            record_key = await key_fields.names_in(block.records, decoder) or ()
+        source_key = await asyncio.to_thread(transform.by_source_key, events, source_key)
     keys = None
     if mongo and policy.layout.key != (KEY,):
         keys = Decoded([], NO_POSITIONS, [])  # Each `before` has what they say.
@@ -145,10 +182,17 @@ async def prepare(
         chosen = block.records.select(["key", "headers"]).take(np.concatenate(events.by_key))
         names = (*policy.layout.key, *source_key)
         # A hinted key is read as it comes, and is then converted as the rows' values are.
-        typed = pa.schema(f for f in evolved.schema if f.name in names and f.name not in hints)
+        plain = [n for n in names if n not in hints and not policy.transform.touches(n)]
+        typed = pa.schema(f for f in evolved.schema if f.name in plain)
         keys = await decoder.keys(chosen["key"], typed, chosen["headers"])
+        if transform:
+            asked = np.concatenate(events.by_key)
+            keys = await asyncio.to_thread(transform.keys, keys, asked, source_key)
         keys = member_keys.in_keys(keys, policy.key_members)
-    builder = BlockBuilder(block, events, evolved, policy, sink)
+    shown = block.records
+    if transform:
+        shown = await asyncio.to_thread(transform.shown, events, record_key)
+    builder = BlockBuilder(block, events, evolved, policy, sink, shown.slice(0, len(block)))
     prepared = await asyncio.to_thread(builder.build, keys, source_key, record_keys)
     return replace(prepared, truncation=truncation)
 

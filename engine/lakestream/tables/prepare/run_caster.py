@@ -12,7 +12,6 @@ from lakestream.schemas.columns.hints import field_of
 from lakestream.schemas.columns.names import field_name
 from lakestream.schemas.columns.rescued import RECORD_TIMESTAMP, Cause, Rescued, among
 from lakestream.schemas.columns.scalars import FIRST_MICROSECOND, LAST_MICROSECOND, UTC_TIMESTAMP
-from lakestream.tables.prepare.block import Block
 from lakestream.tables.prepare.write_modes import BlockRows
 from lakestream.tables.sink import Sink
 from lakestream.tables.toolkit import columns
@@ -45,8 +44,10 @@ def metadata_of(records: pa.Table, sink: Sink) -> dict[str, pa.ChunkedArray]:
 class RunCaster:
     """Casts the runs of one block, to the table's rows or to the keys of its deletions."""
 
-    def __init__(self, block: Block, evolved: Evolved, policy: EffectivePolicy, sink: Sink) -> None:
-        self._records = block.records.drop_columns("value")
+    def __init__(
+        self, records: pa.Table, evolved: Evolved, policy: EffectivePolicy, sink: Sink
+    ) -> None:
+        self._records = records.drop_columns("value")
         self._evolved, self._policy, self._sink = evolved, policy, sink
         self.hints = policy.hints(evolved.lineage)
 
@@ -93,6 +94,10 @@ class RunCaster:
         records = self._records.slice(first, last + 1 - first)
         if np.array_equal(run.positions, np.arange(first, last + 1)):
             return records
+        if 2 * len(run.positions) > len(records) and (np.diff(run.positions) > 0).all():
+            chosen = np.zeros(len(records), bool)
+            chosen[run.positions - first] = True
+            return records.filter(chosen)  # It copies whole stretches, which `take` does not.
         return records.take(run.positions - first)
 
     def _of_keys(self, rescued: Iterable[Rescued], keys: Iterable[str]) -> list[Rescued]:

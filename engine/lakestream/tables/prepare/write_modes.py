@@ -70,6 +70,10 @@ class Events:
     # The placeholders that were taken out of `writes`, and out of `befores`.
     unchanged: Unchanged = field(default_factory=dict)
     unknown: Unchanged = field(default_factory=dict)
+    filtered: list[int] = field(default_factory=list)  # The writes that did not pass the filter.
+    departures: list[DecodedRun] = field(default_factory=list)  # The updates among them.
+    # Where the key is computed: each `before`, in place of `deletes` and `in_place`.
+    formers: list[DecodedRun] = field(default_factory=list)
     bad: dict[int, str] = field(default_factory=dict)  # With the reason for each.
 
     def mark_bad(self, positions: Positions, reason: str) -> None:
@@ -171,6 +175,11 @@ def _read_changes(run: DecodedRun, policy: EffectivePolicy, events: Events) -> N
         return
     if deletes.any():
         events.befores.append(part_of(before, deletes))
+    if policy.computes_key:
+        if (chosen := (deletes | writes) & has_before if policy.debezium else deletes).any():
+            events.formers.append(part_of(before, chosen))
+        events.by_key += [run.positions[deletes]] if deletes.any() else []
+        return
 
     named = np.full(len(run.positions), set(key) <= set(before.rows.column_names))
     moved = np.zeros_like(named)

@@ -21,6 +21,7 @@ class Lineage(Value, frozen=True):
     # What a field's integers count, if its schemas have or had it as a time.
     units: dict[str, TimeUnit] = {}
     declared: bool = False  # Some of its rows got their types from a schema.
+    key_steps: str = ""  # A digest of the transform's steps that gave its rows their keys.
 
 
 class Claim(Value, frozen=True):

@@ -180,6 +180,7 @@ def _retyping(table: Fields, wanted: Fields, chooser: TypeChooser, after: Lineag
     lineage = msgspec.structs.replace(
         seen, hints=after.hints, retypes=retypes, units=after.units, since_ms=after.since_ms
     )
+    declared |= bool(fields) and all(map(policy.transform.gives_type, fields))
     return Retyping(schema, lineage, tuple(dict.fromkeys(fields)), tuple(to_doubles), declared)
 
 

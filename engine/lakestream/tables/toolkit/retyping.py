@@ -55,19 +55,9 @@ class TypeChooser:
         given = [_Given(run, pa.struct(run.rows.schema)) for run in runs]
         return self._members(pa.struct(fields), given, (), ())
 
-    def hinted(self, fields: Fields, parent: pa.DataType | None = None, at: Names = ()) -> Fields:
+    def hinted(self, fields: Fields) -> Fields:
         """Return the fields with the types that their hints give."""
-        if not self.hints:
-            return fields
-        result = []
-        for member in fields:
-            names, type_ = columns.names_below(at, parent, member), member.type
-            if hint := self.hints.get(".".join(names)):
-                type_ = stored_hint(hint, self.sink)
-            elif kind(type_):
-                type_ = with_members(type_, self.hinted(members(type_), type_, names))
-            result.append(member.with_type(type_))
-        return result
+        return with_hinted_types(fields, self.hints, self.sink) if self.hints else fields
 
     def allowed(
         self,
@@ -153,7 +143,10 @@ class TypeChooser:
                 counts = unit
             elif column == stored and pa.types.is_timestamp(column):
                 counts = counts or (None if self.order.change_events else unit)
-            if run is self._newest and may_follow and self.order.is_new(run):
+            alike = (is_number(column) and is_number(stored)) or (kind(column) and kind(stored))
+            if may_follow and not alike and self.policy.transform.gives_type(name):
+                chosen = stored
+            elif run is self._newest and may_follow and self.order.is_new(run):
                 chosen, followed = self._followed(column, theirs, stored), True
             elif column == theirs or holds(column, stored) or (is_key and counted):
                 continue
@@ -192,6 +185,22 @@ class TypeChooser:
             return stored
         both = common_type(column, stored)
         return both if is_number(both) else stored
+
+
+def with_hinted_types(
+    fields: Fields, hints: Hints, sink: Sink, parent: pa.DataType | None = None, at: Names = ()
+) -> Fields:
+    result = []
+    for member in fields:
+        names, type_ = columns.names_below(at, parent, member), member.type
+        if hint := hints.get(".".join(names)):
+            type_ = stored_hint(hint, sink)
+        elif kind(type_):
+            type_ = with_members(
+                type_, with_hinted_types(members(type_), hints, sink, type_, names)
+            )
+        result.append(member.with_type(type_))
+    return result
 
 
 def stored_hint(hint: Hint, sink: Sink) -> pa.DataType:

@@ -5,13 +5,14 @@ from dataclasses import dataclass, field, replace
 
 import msgspec
 
-from lakestream.api import capabilities, units
+from lakestream.api import capabilities, transforms, units
 from lakestream.api import policy as api
 from lakestream.api.policy import ErrorMode, MaterializationPolicy, StartPosition, WriteMode
 from lakestream.schemas.columns.hints import Hints, field_of, hints_of
 from lakestream.tables.sink import Layout
 from lakestream.tables.toolkit.claim import Lineage
-from lakestream.tables.toolkit.columns import POSITION
+from lakestream.tables.toolkit.columns import KEY, POSITION
+from lakestream.tables.toolkit.program import Program
 
 _BATCH_SIZE = 1_000_000
 _RETRIES = 3
@@ -46,6 +47,7 @@ class EffectivePolicy:
     sort_key: tuple[str, ...]  # APPEND's primaryKey, where the sink does not sort.
     adopted: bool = False  # The table was made by another writer, who chose its types.
     refused_retypes: Mapping[str, str] = field(default_factory=dict)  # See `Progress`.
+    transform: Program = field(default_factory=Program)
 
     @property
     def keyed(self) -> bool:
@@ -67,9 +69,22 @@ class EffectivePolicy:
         columns = {key_column(name): name for name in self.primary_key if "." in name}
         return {column: name for column, name in columns.items() if column in self.layout.key}
 
+    @property
+    def key_fields(self) -> list[str]:
+        """The key's columns, or for a copy the member that it is a copy of."""
+        return [self.key_members.get(name, name) for name in self.layout.key]
+
+    @property
+    def computes_key(self) -> bool:
+        return any(self.transform.touches(name) for name in self.key_fields if name != KEY)
+
     def hints(self, lineage: Lineage) -> Hints:
         """The hints that a table's columns follow, with those for the copies of key members."""
         hints = hints_of(lineage.hints)
+        if self.transform:  # A hint is for the record's field, and not for what takes its place.
+            hints = {
+                name: hint for name, hint in hints.items() if not self.transform.replaces(name)
+            }
         members = {column: field_of(name) for column, name in self.key_members.items()}
         return {**hints, **{column: hints[n] for column, n in members.items() if n in hints}}
 
@@ -136,6 +151,7 @@ def effective_policy(
         atomic=supported.atomic,
         layout=layout if sorts else replace(layout, sort_by=()),
         sort_key=() if sorts else tuple(each.column for each in layout.sort_by),
+        transform=Program(transforms.steps_of(policy)),
     )
 
 
@@ -145,6 +161,12 @@ def retries_of(policy: MaterializationPolicy) -> tuple[int, float]:
     retries = _RETRIES if commit.max_retries is None else commit.max_retries
     delay = _RETRY_DELAY_MS if commit.retry_delay_ms is None else commit.retry_delay_ms
     return retries, delay / 1000
+
+
+def _for_sinks(part: api.PartitionField) -> api.PartitionField:
+    """An EXPRESSION reaches a sink as a column like any other."""
+    computed = part.transform == api.Transform.EXPRESSION
+    return api.PartitionField(part.column, api.Transform.IDENTITY) if computed else part
 
 
 def _layout(policy: MaterializationPolicy, mode: WriteMode) -> Layout:
@@ -158,7 +180,7 @@ def _layout(policy: MaterializationPolicy, mode: WriteMode) -> Layout:
         key = ()
     return Layout(
         key=key,
-        partition_by=table.partition_by or (),
+        partition_by=tuple(map(_for_sinks, table.partition_by or ())),
         sort_by=sort_by,
         compression=table.compression,
         target_file_size_bytes=table.target_file_size_bytes,

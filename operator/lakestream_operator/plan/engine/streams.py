@@ -250,6 +250,8 @@ class StreamPlanner:
             last = wanted
             if resource:
                 goes_on = stream.policy or self._tables.had_table(stream)
+                # Nor does the table go on without the masks that a first policy was to bring.
+                goes_on = goes_on and (stream.policy or not resource.spec.transform)
                 last = _with(stream, stream.policy if goes_on else WAITING, name)
             try:
                 self._tables.claim(last)
@@ -339,14 +341,17 @@ def _details(stream: streams.Stream, progress: admin.Progress | None) -> dict[st
 
 
 def _table_details(table: MaterializationStatus) -> dict[str, Any]:
-    details = {
+    details: dict[str, Any] = {
         "state": table.state.value,
         "table": table.table,
         "lagSeconds": table.lag_seconds,
         "deadLetters": table.dead_letters,
         "rescued": table.rescued,
+        "filtered": table.filtered,
         "message": table.message,
     }
+    if table.transform_offsets:
+        details["transformOffsets"] = list(table.transform_offsets)
     if table.last_commit_ms is not None:
         moment = datetime.fromtimestamp(table.last_commit_ms / 1000, UTC)
         details["lastCommitTime"] = timestamp(moment)

@@ -1,11 +1,12 @@
 """Decides whether a policy whose resource is gone may give way to the baseline or default.
 
-It may not if that would copy records to where they were kept from, or delete what a table has.
+It may not if that would copy records to where they were kept from, uncover what a transform hides,
+or delete what a table has.
 """
 
 import math
 
-from lakestream.api import admin, capabilities, policy
+from lakestream.api import admin, capabilities, policy, transforms
 from lakestream.api.catalog import Catalog
 from lakestream.api.policy import MaterializationPolicy, retention_of
 from lakestream.api.resolution import Resolution
@@ -28,6 +29,8 @@ def policy_kept(
     )
     if current.place != after.place:
         effect = f"the policy that would take its place copies the topic to {after.full_name}"
+    elif _uncovers(current.policy, after.policy):
+        effect = f"without its transform {after.full_name} would get what that leaves out or masks"
     elif not has_begun and _start(current.policy) not in (None, _start(after.policy)):
         effect = f"the policy that would take its place copies older records to {after.full_name}"
     elif current.table == after.table and (field := _deleting_field(current.policy, after.policy)):
@@ -39,6 +42,14 @@ def policy_kept(
         "declare the policy that you want"
     )
     return Condition(Reason.POLICY_KEPT, message)
+
+
+def _uncovers(before: MaterializationPolicy, after: MaterializationPolicy) -> bool:
+    def steps(effective: MaterializationPolicy) -> set[tuple[object, ...]]:
+        hiding = transforms.steps_of(MaterializationPolicy(transform=effective.transform))
+        return {(step.action, step.name, step.text) for step in hiding}
+
+    return not steps(before) <= steps(after)
 
 
 def _start(effective: MaterializationPolicy) -> tuple[object, ...] | None:

@@ -289,6 +289,7 @@ async def test_what_the_compactor_reports_shows_on_the_resources(operator):
         "lagSeconds": 12,
         "deadLetters": 3,
         "rescued": 0,
+        "filtered": 0,
         "lastCommitTime": "1970-01-01T00:00:01Z",
         "message": cause,
     }

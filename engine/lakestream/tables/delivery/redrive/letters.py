@@ -15,8 +15,10 @@ from lakestream.api.units import MIB
 from lakestream.metadata.log.scans import LogRange
 from lakestream.schemas.columns.decoded import Positions
 from lakestream.storage.read.scan import LogScanner
+from lakestream.tables.delivery import withheld
 from lakestream.tables.delivery.claimed_table import ClaimedTable
 from lakestream.tables.delivery.dead_letters import PAYLOAD, REASON
+from lakestream.tables.prepare.block import bytes_of
 from lakestream.tables.prepare.run_caster import timestamp_range
 from lakestream.tables.sink import Sink
 from lakestream.tables.toolkit import columns
@@ -26,6 +28,7 @@ from lakestream.tables.toolkit.columns import HEADERS, KEY, OFFSET, PARTITION, P
 _PACKED = np.dtype([(PARTITION, ">i4"), (OFFSET, ">i8"), (TIMESTAMP, ">i8")])
 PLACE = pa.binary(_PACKED.itemsize)
 _ROW_BYTES = 64
+_OF_RECORDS = ("key", "value", "headers")
 _SCAN_BYTES = 8 * MIB
 
 
@@ -105,6 +108,37 @@ async def with_exact_times(
     return letters.set_column(letters.column_names.index("timestamp"), "timestamp", pa.array(exact))
 
 
+async def with_withheld_parts(
+    letters: pa.Table, stream: Stream, scanner: LogScanner
+) -> tuple[pa.Table, pa.Table]:
+    """Completes from the log the letters that lack parts of their records.
+
+    Returns those that can be tried, in order, and those whose records the log no longer has.
+    """
+    lacking = withheld.sizes_in(letters["headers"]) >= 0
+    if not lacking.any():
+        return letters, letters[:0]
+    partitions, offsets = (letters[name].to_numpy() for name in ("partition", "offset"))
+    parts = [letters.filter(~lacking)]
+    for partition in np.unique(partitions[lacking & (partitions < len(stream.log_ids))]).tolist():
+        rows = np.flatnonzero(lacking & (partitions == partition))
+        while len(rows):
+            first, last = int(offsets[rows[0]]), int(offsets[rows[-1]])
+            wanted = LogRange(stream.log_ids[partition], first, last + 1)
+            found, (reached,), damage = await scanner.scan([wanted], _SCAN_BYTES, from_each=False)
+            if damage and reached <= first:
+                raise damage
+            read = np.searchsorted(offsets[rows], max(reached, first + 1))
+            own, rows = letters.take(rows[:read]), rows[read:]
+            logged = found.take(pc.index_in(own["offset"], as_array(found["offset"])))
+            # A topic that was made anew has other records at these offsets.
+            same = pc.equal(own["timestamp"], logged["timestamp"])
+            given = {n: (logged if n in _OF_RECORDS else own)[n] for n in own.column_names}
+            parts.append(pa.table(given).cast(letters.schema).filter(same))
+    complete = pa.concat_tables(parts).sort_by("place")
+    return complete, letters.filter(pc.invert(pc.is_in(letters["place"], complete["place"])))
+
+
 def holds(table: ClaimedTable, places: pa.Array) -> Mask:
     """Says for each place whether the table has a row from it."""
     return mask_of(pc.is_in(places, places_of(_at(table, places, list(POSITION)))))
@@ -141,13 +175,5 @@ def _first(parts: list[pa.Table], most: int) -> pa.Table:
 
 
 def _sizes(piece: pa.Table) -> Positions:
-    headers = as_array(piece[HEADERS])
-    sizes = _ROW_BYTES + _lengths(piece[KEY]) + _lengths(piece[PAYLOAD])
-    names, values = headers.flatten().flatten()
-    owners = np.repeat(np.arange(len(piece)), pc.list_value_length(headers).fill_null(0).to_numpy())
-    np.add.at(sizes, owners, _lengths(names) + _lengths(values) + 8)
-    return sizes
-
-
-def _lengths(values: pa.Array | pa.ChunkedArray) -> Positions:
-    return np.asarray(pc.binary_length(values).fill_null(0).to_numpy(), np.int64)
+    own = bytes_of(piece[KEY], piece[PAYLOAD], piece[HEADERS])
+    return np.asarray(_ROW_BYTES + own + withheld.sizes_in(piece[HEADERS]).clip(0))

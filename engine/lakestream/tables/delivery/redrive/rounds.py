@@ -53,6 +53,7 @@ _ROUND_REASON_BYTES = 32 * MIB
 _ROUND_SECONDS = 10  # Then new records get their turn,
 _ROUND_SURVEYS = 10  # unless a round would spend most of its time on passes over all the letters.
 _PASSED = (Verdict.APPLY, Verdict.APPLIED)
+_NOT_IN_LOG = "the letter lacks what a transform hides, and the log no longer has its record"
 
 
 class Delivery(NamedTuple):
@@ -159,6 +160,9 @@ class RedriveRound:
         """Tries these letters. Returns False if the table must be rewritten first."""
         left = await run_in_own_thread(letters.read, self.dead_letters, places)
         left = await letters.with_exact_times(left, self.tracker.stream, self.scanner, self.sink)
+        left, gone = await letters.with_withheld_parts(left, self.tracker.stream, self.scanner)
+        if len(gone):
+            self._outcomes.add(gone, dict.fromkeys(range(len(gone)), _NOT_IN_LOG), 0, 0)
         while len(left):
             # One block is of one definition of the schema.
             block = _block_of(left)

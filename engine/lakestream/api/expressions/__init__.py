@@ -1,0 +1,1 @@
+"""The SQL expressions of a policy. DuckDB parses them, and is loaded only once there is one."""

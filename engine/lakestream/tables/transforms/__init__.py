@@ -1,0 +1,1 @@
+"""Applies a policy's transform to decoded rows. It never changes the rows that it is given."""
