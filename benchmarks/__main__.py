@@ -25,6 +25,7 @@ MODULES = [
     "engine",
     "materialization",
     "zero_copy",
+    "transforms",
 ]
 
 
