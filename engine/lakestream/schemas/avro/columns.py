@@ -94,7 +94,7 @@ def _type_of(avro: AvroType, budget: ColumnBudget, depth: int, parents: _Parents
             typed = [(name, member) for name, member in named if member.kind != "null"]
             if len(typed) == 1:
                 return _type_of(typed[0][1], budget, depth, parents)
-            fields = [Field(name, _type_of(m, budget, depth + 1, parents)) for name, m in typed]
+            fields = [Field.branch(n, _type_of(m, budget, depth + 1, parents)) for n, m in typed]
             return Struct.of_unique(fields) if fields else _ALWAYS_NULL
         case "null":
             return _ALWAYS_NULL

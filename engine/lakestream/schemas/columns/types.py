@@ -19,6 +19,8 @@ import pyarrow.compute as pc
 from lakestream.schemas.columns.rescued import Rescued
 from lakestream.schemas.errors import BadValue, InvalidSchema, expected, shorten
 
+BRANCH = "branch"  # The key of the metadata that marks the members of a union's struct.
+
 
 @dataclass(frozen=True, eq=False)
 class Scalar:
@@ -57,6 +59,10 @@ class Field:
     column_type: ColumnType
     required: bool = False
     metadata: Mapping[str, str] | None = None
+
+    @classmethod
+    def branch(cls, name: str, column_type: ColumnType) -> Field:
+        return cls(name, column_type, metadata={BRANCH: ""})
 
     @property
     def arrow(self) -> pa.Field:

@@ -144,7 +144,9 @@ class _Columns:
                 for key, child in properties.items()
                 if (values := allowed_values(self._schema.flat(child))) is not None
             }
-            arms[name] = _Arm(Field(name, column_type), _PYTHON_TYPES[str(member.kind)], tags)
+            arms[name] = _Arm(
+                Field.branch(name, column_type), _PYTHON_TYPES[str(member.kind)], tags
+            )
         chooser = _Chooser(tuple(arms.values()))
         fields = tuple(arm.field for arm in arms.values())
         return _Union(fields, prepare=chooser.as_members, chooser=chooser)

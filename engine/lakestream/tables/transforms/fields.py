@@ -12,7 +12,7 @@ from lakestream.schemas.columns.names import field_name
 from lakestream.schemas.columns.types import null_mask
 from lakestream.tables.toolkit.cast import mask_of
 from lakestream.tables.toolkit.columns import kind
-from lakestream.tables.transforms.rescued import scrubbed
+from lakestream.tables.transforms.rescued import JSON_START, scrubbed
 
 Columns = Mapping[str, pa.Array]
 
@@ -30,7 +30,12 @@ def read(columns: Columns, path: FieldPath) -> pa.Array | None:
     name = str(path[0])
     spellings = [c for c in columns if name.casefold() in (c.casefold(), field_name(c).casefold())]
     spellings.sort(key=lambda column: (column != name, field_name(column) != name))
-    found = [each for c in spellings if (each := _below(columns[c], path[1:])) is not None]
+    return first_of(_below(columns[column], path[1:]) for column in spellings)
+
+
+def first_of(candidates: Iterable[pa.Array | None]) -> pa.Array | None:
+    """Returns each record's first value among these."""
+    found = [each for each in candidates if each is not None]
     if not found:
         return None
     values = found[0]
@@ -71,8 +76,8 @@ def without(columns: Columns, names: Names) -> dict[str, pa.Array]:
     """Removes a field in all its spellings, also from each item of a list or map on its way."""
     kept = {}
     for column, values in columns.items():
-        own = names_in(column)
-        if is_within(own, names) or names == (column.casefold(),):
+        own = names[:1] if names[0] == column.casefold() else names_in(column)
+        if is_within(own, names):
             continue
         rest = _without(values, names[len(own) :]) if is_within(names, own) else values
         if rest is not None:
@@ -140,7 +145,9 @@ def _members(structs: pa.Array) -> dict[str, pa.Array]:
 
 
 def _struct(members: Columns, like: pa.Array) -> pa.Array:
-    return pa.StructArray.from_arrays(list(members.values()), list(members), mask=null_mask(like))
+    marks = {member.name: member.metadata for member in like.type}
+    typed = [pa.field(name, each.type, metadata=marks.get(name)) for name, each in members.items()]
+    return pa.StructArray.from_arrays(list(members.values()), fields=typed, mask=null_mask(like))
 
 
 def _without(values: pa.Array, names: Names) -> pa.Array | None:
@@ -166,7 +173,7 @@ def _without(values: pa.Array, names: Names) -> pa.Array | None:
         entries = values.keys.filter(~gone), items.filter(~gone)
         return pa.MapArray.from_arrays(bounds.astype(np.int32), *entries, mask=values.is_null())
     if values.type == pa.string():
-        is_json = mask_of(pc.match_substring_regex(values, r"^\s*[{\[]"))
+        is_json = mask_of(pc.match_substring_regex(values, JSON_START))
         texts = [scrubbed(text, names) for text in values.filter(is_json).to_pylist()]
         return pc.replace_with_mask(values, is_json, pa.array(texts, pa.string()))
     return values

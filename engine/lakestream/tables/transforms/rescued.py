@@ -1,5 +1,6 @@
 """Finds the rescued values of a field, and removes them, wherever in a rescued value it lies."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,9 @@ from lakestream.schemas.columns.names import UNKNOWN
 from lakestream.schemas.columns.rescued import Cause, Rescued, parse_path
 from lakestream.schemas.errors import BadValue
 from lakestream.tables.toolkit.cast import Mask
+
+# An object or array, which may itself have been written as a JSON string, even several times.
+JSON_START = "^(?:\ufeff|" r'[\s"]|\\+(?:["nrt]|ufeff))*[{\[]'
 
 
 def touching(rescued: Iterable[Rescued], names: Names) -> Iterator[Rescued]:
@@ -38,9 +42,9 @@ def empty_at(rescued: Iterable[Rescued], names: Names) -> Iterator[Rescued]:
 def without(rescued: Iterable[Rescued], names: Names, declared: bool) -> list[Rescued]:
     kept = []
     for each in rescued:
-        if not len(each.rows) or _is_unknown_field(each, names):
+        if not len(each.rows):
             continue
-        each = each.part(~_where(each, lambda at: is_within(at, names)))
+        each = each.part(~_where(each, lambda at: is_within(at, names) or _may_be(at, names)))
         if len(each.rows) and _where(each, lambda at: overlap(at, names)).any():
             paths, texts = each.path_array().to_pylist(), each.texts.to_pylist()
             for row, path in enumerate(paths):
@@ -56,9 +60,9 @@ def without(rescued: Iterable[Rescued], names: Names, declared: bool) -> list[Re
     return kept
 
 
-def _is_unknown_field(each: Rescued, names: Names) -> bool:
+def _may_be(at: Names, names: Names) -> bool:
     """Protobuf has only a number for a field that the schema lacks, so it may be the hidden one."""
-    return each.field[-1:] == (UNKNOWN,) and is_within(names, names_of(each.field[:-1]))
+    return at[-1:] == (UNKNOWN,) and is_within(names, at[:-1])
 
 
 def _places(each: Rescued, path: str) -> set[Names]:
@@ -84,13 +88,19 @@ def scrubbed(text: str, names: Names) -> str | None:
     except BadValue:
         return None if names[-1] in text.casefold() else text
     rest = _without(value, names)
-    return text if rest == value else json_text.exact(rest)
+    if rest != value:
+        return json_text.exact(rest)
+    # Of two members with one name, the parser has passed over the first.
+    mentions = text.casefold().count(names[-1])
+    if mentions and (exact := json_text.exact(rest)).casefold().count(names[-1]) < mentions:
+        return exact
+    return text
 
 
 def _without(value: Any, names: Names) -> Any:
     if isinstance(value, list):
         return [_without(item, names) for item in value]
-    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+    if isinstance(value, str) and re.match(JSON_START, value):
         return scrubbed(value, names)
     if not isinstance(value, dict):
         return value

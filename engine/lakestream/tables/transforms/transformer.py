@@ -11,6 +11,7 @@ from lakestream.api.expressions.sizes import FieldPath
 from lakestream.api.transforms import HEADERS, OF_RECORD, Action, Names, Step, names_of, overlap
 from lakestream.schemas.columns.decoded import DecodedRun, Positions
 from lakestream.schemas.columns.hints import Hints
+from lakestream.schemas.columns.names import field_name
 from lakestream.schemas.columns.rescued import Cause, Rescued, among, spelled
 from lakestream.schemas.errors import shorten
 from lakestream.tables.toolkit import columns
@@ -18,7 +19,7 @@ from lakestream.tables.toolkit.cast import Caster, Mask, as_array, mask_of, resc
 from lakestream.tables.toolkit.program import Program
 from lakestream.tables.toolkit.restore import Restorer
 from lakestream.tables.toolkit.retyping import with_hinted_types
-from lakestream.tables.transforms import fields, rescued
+from lakestream.tables.transforms import fields, rescued, ways
 from lakestream.tables.transforms.evaluation import Mistyped, evaluate, without_rows
 from lakestream.tables.transforms.plain_sink import PLAIN
 
@@ -52,10 +53,31 @@ class _Rows:
     columns: dict[str, pa.Array]  # The value's fields, and what is read of the record.
     rescued: list[Rescued]
     unchanged: dict[str, Positions]
+    has_ways: bool  # Its schema has unions or aliases.
     splits: int = 0
 
     def __len__(self) -> int:
         return len(self.run.positions)
+
+    def ways_to(self, path: FieldPath) -> list[FieldPath]:
+        if not self.has_ways:
+            return [path]
+        now = (pa.field(name, values.type) for name, values in self.columns.items())
+        return ways.to([*self.run.rows.schema, *now], path)
+
+    def places_of(self, names: Names) -> list[Names]:
+        return list(dict.fromkeys(map(names_of, self.ways_to(names))))
+
+    def read(self, path: FieldPath) -> pa.Array | None:
+        return fields.first_of(fields.read(self.columns, way) for way in self.ways_to(path))
+
+    def has(self, names: Names) -> bool:
+        members = [pa.field(name, values.type) for name, values in self.columns.items()]
+        return any(fields.has(members, each) for each in self.places_of(names))
+
+    def remove(self, places: list[Names]) -> None:
+        for names in places:
+            self.columns = fields.without(self.columns, names)
 
     def part(self, chosen: Mask) -> "_Rows":
         if chosen.all():
@@ -105,7 +127,8 @@ class Transformer:
                 found = [each.at(run.positions) for each in (*staying, *more)]
         for name, values in self.of_records.items():
             given[name] = values.take(run.positions)
-        return _Rows(run, given, found, dict(unchanged))
+        has_ways = run.declared and ways.are_several(run.rows.schema)
+        return _Rows(run, given, found, dict(unchanged), has_ways)
 
     def _step(
         self, step: Step, rows: _Rows, outcome: Outcome, done: int
@@ -113,10 +136,11 @@ class Transformer:
         """Returns the rows that go on, each with the number of steps that they have taken."""
         # A baseline is for many streams, and hides a field in those that have it.
         if not len(rows) and not step.inherited:
-            outcome.problems += _unknown_names(step, rows.columns)
+            outcome.problems += _unknown_names(step, rows)
         if step.action is Action.DROP:
-            _forget(rows, step.names)
-            rows.columns = fields.without(rows.columns, step.names)
+            places = rows.places_of(step.names)
+            _forget(rows, places)
+            rows.remove(places)
             return [(rows, done + 1)]
         inputs = [_input(rows, path) for path in step.expression.inputs]
         try:
@@ -142,9 +166,8 @@ class Transformer:
         stays, unknown = _left_out(step, rows)
         failures = [(mask & ~stays, cause) for mask, cause in failures]
         failures.append((unknown, _LEFT_OUT))
-        for each in (
-            each for names in step.reads for each in rescued.touching(rows.rescued, names)
-        ):
+        read = (place for names in step.reads for place in rows.places_of(names))
+        for each in (each for names in read for each in rescued.touching(rows.rescued, names)):
             where = shorten(each.field[0]) if each.field else "the value"
             failures.append((np.isin(positions, each.rows), f"it reads {where}: {each.problem}"))
         good = np.ones(len(rows), bool)
@@ -168,7 +191,10 @@ class Transformer:
 
     def _set(self, step: Step, rows: _Rows, values: pa.Array, inputs: list[pa.Array]) -> None:
         path, expression = self._spelled(step), step.expression
-        _forget(rows, step.names)
+        places = rows.places_of(step.names)
+        _forget(rows, places)
+        if rows.has_ways and (same := [e.type for e in inputs if e.type == values.type]):
+            values = values.view(same[0])  # DuckDB has lost the marks of its unions.
         untyped = any(pa.null() in columns.leaves(each.type) for each in inputs)
         if untyped and columns.kind(values.type) and expression.follows_input:
             empty = rescued_where(values.is_valid(), values, Cause.EMPTY, "it shows no type")
@@ -181,13 +207,20 @@ class Transformer:
         if shows_nothing and is_guess and (untyped or not inputs):
             # DuckDB takes any null for an integer. A field gets its column with its first value.
             if step.name not in self.required:
-                rows.columns = fields.without(rows.columns, step.names)
+                rows.remove(places)
                 return
             if expression.follows_input or values.type == pa.null():
                 values = pa.nulls(len(values), pa.string())
         if values.type == pa.int32() and not expression.is_cast and not rows.run.declared:
             values = values.cast(pa.int64())  # As plain JSON's own integers are.
-        rows.columns = fields.with_field(rows.columns, path, values)
+        # A member is set in each branch of a union that has it.
+        others = rows.ways_to(tuple(path))[1:] if len(path) > 1 else []
+        others = [way for way in others if names_of(way) != step.names]
+        targets = [way for way in others if fields.read(rows.columns, way) is not None]
+        targets = targets or [tuple(path)]
+        rows.remove([each for each in places if each not in map(names_of, targets)])
+        for target in targets:
+            rows.columns = fields.with_field(rows.columns, list(map(str, target)), values)
 
     def _finish(self, rows: _Rows, outcome: Outcome) -> None:
         run, old = rows.run, {field.name: field for field in rows.run.rows.schema}
@@ -212,26 +245,30 @@ def _named(step: Step) -> str:
     return f"{step.at} ({shorten(step.name)})" if step.name else step.at
 
 
-def _unknown_names(step: Step, given: fields.Columns) -> Iterator[tuple[str, str]]:
-    members = [pa.field(name, values.type) for name, values in given.items()]
+def _unknown_names(step: Step, rows: _Rows) -> Iterator[tuple[str, str]]:
     must_exist = step.action is Action.DROP or len(step.names) > 1
-    if must_exist and not fields.has(members, step.names[: -1 if step.computes else None]):
+    if must_exist and not rows.has(step.names[: -1 if step.computes else None]):
         yield step.name_at, f"the schema has no field {step.name!r}"
     for path in step.expression.inputs if step.text else ():
-        if path[0] != HEADER and fields.read(given, path) is None:
+        if path[0] != HEADER and rows.read(path) is None:
             yield step.expression_at, f"the schema has no field {spelled(path)!r}"
 
 
-def _forget(rows: _Rows, names: Names) -> None:
+def _forget(rows: _Rows, places: list[Names]) -> None:
     """Removes what is known of a field beside its column."""
-    rows.rescued = rescued.without(rows.rescued, names, rows.run.declared)
-    rows.unchanged = {n: at for n, at in rows.unchanged.items() if fields.names_in(n) != names}
+    for names in places:
+        rows.rescued = rescued.without(rows.rescued, names, rows.run.declared)
+        # The policy may name a column with its suffix, which a rescued value's path lacks.
+        plain = tuple(map(field_name, names))
+        if plain != names and fields.read(rows.columns, names) is not None:
+            rows.rescued = rescued.without(rows.rescued, plain, rows.run.declared)
+    rows.unchanged = {n: at for n, at in rows.unchanged.items() if fields.names_in(n) not in places}
 
 
 def _input(rows: _Rows, path: FieldPath) -> pa.Array:
     if path[0] == HEADER:
         return fields.header(rows.columns.get(HEADERS, pa.nulls(len(rows))), str(path[1]))
-    values = fields.read(rows.columns, path)
+    values = rows.read(path)
     if values is not None and (rows.run.declared or values.null_count < len(values)):
         return values
     if values is not None and str(path[0]).casefold() in OF_RECORD:

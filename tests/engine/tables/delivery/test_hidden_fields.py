@@ -1,0 +1,102 @@
+"""A field that is dropped or masked stays hidden, wherever a schema or a record keeps it."""
+
+import json
+
+import pytest
+
+from tests.support.transforms import assert_nowhere, transform
+
+
+def avro_record(name, **fields):
+    members = [{"name": field, "type": type_} for field, type_ in fields.items()]
+    return {"type": "record", "name": name, "fields": members}
+
+
+CARD = avro_record("Card", number="string", brand="string")
+BANK = avro_record("bank", number="string", bic="string")
+BY_CARD = "Card", {"number": "SECRET1", "brand": "visa"}
+BY_BANK = "bank", {"number": "SECRET2", "bic": "X"}
+
+
+async def test_a_drop_reaches_every_branch_of_a_union(iceberg):
+    await iceberg.declare(
+        schema="REGISTRY", **transform(drop=["pay.NUMBER", "all.number", "by.a.number"])
+    )
+    write = await iceberg.avro(
+        ("pay", ["null", CARD, BANK]),
+        ("all", {"type": "array", "items": ["Card", "bank"]}),
+        ("by", {"type": "map", "values": ["Card", "bank"]}),
+    )
+    await iceberg.deliver(write(pay=BY_CARD, all=[BY_CARD, BY_BANK], by={"a": BY_BANK}))
+    assert await iceberg.column("pay") == [{"Card": {"brand": "visa"}, "bank": None}]
+    await assert_nowhere(iceberg, "SECRET")
+
+
+async def test_a_mask_and_a_copy_reach_every_branch_of_a_union(iceberg):
+    columns = {"copy": "pay", "pay.number": "right(pay.number, 1)"}
+    await iceberg.declare(schema="REGISTRY", **transform(None, ["copy.number"], **columns))
+    write = await iceberg.avro(("pay", ["null", CARD, BANK]))
+    await iceberg.deliver(write(pay=BY_CARD), write(pay=BY_BANK), write(pay=None))
+    assert await iceberg.column("pay") == [
+        {"Card": {"number": "1", "brand": "visa"}, "bank": None},
+        {"Card": None, "bank": {"number": "2", "bic": "X"}},
+        None,
+    ]
+    await assert_nowhere(iceberg, "SECRET")
+
+
+async def test_a_union_of_whole_records_is_filtered_and_masked(iceberg):
+    await iceberg.declare(schema="REGISTRY", **transform("brand = 'v'", number="len(number)"))
+    frame = await iceberg.register("AVRO", json.dumps([CARD, BANK]))
+    await iceberg.deliver(frame + b"\x00\x0cSECRET\x02v", frame + b"\x02\x0cSECRET\x02X")
+    assert await iceberg.column("number", "Card") == [(6, {"brand": "v"})]
+    await assert_nowhere(iceberg, "SECRET")
+
+
+async def test_a_drop_reaches_the_branches_of_a_json_schema_and_what_they_rescue(iceberg):
+    def branch(title, other):
+        members = {"number": {"type": "integer"}, other: {"type": "string"}}
+        return {"title": title, "type": "object", "properties": members, "required": [other]}
+
+    pay = {"oneOf": [branch("Card", "brand"), branch("Bank", "bic")]}
+    await iceberg.declare(schema="REGISTRY", **transform(drop=["pay.number"]))
+    schema = {"type": "object", "properties": {"pay": pay}}
+    frame = await iceberg.register("JSON", json.dumps(schema))
+    values = {"number": 987654321987, "brand": "v"}, {"number": "987654321987x", "bic": "X"}
+    await iceberg.deliver(*(frame + json.dumps({"pay": each}).encode() for each in values))
+    assert len(await iceberg.rows()) == 2
+    await assert_nowhere(iceberg, "987654321987")
+
+
+async def test_a_field_that_is_renamed_with_an_alias_stays_hidden(iceberg):
+    await iceberg.declare(schema="REGISTRY", **transform(drop=["card"], pin="len(pin)"))
+    old = await iceberg.avro(("card", "string"), ("pin", "string"))
+    new = await iceberg.avro(
+        {"name": "pan", "type": "string", "aliases": ["card"]},
+        {"name": "code", "type": "string", "aliases": ["pin"]},
+    )
+    await iceberg.deliver(old(card="SECRET", pin="SECRET"), new(pan="SECRET", code="SECRET!"))
+    assert await iceberg.column("pin") == [6, 7]
+    await assert_nowhere(iceberg, "SECRET")
+
+
+async def test_a_column_is_dropped_by_the_name_that_the_table_gave_it(iceberg):
+    await iceberg.declare()
+    await iceberg.deliver({"user": 1, "pin": 1}, {"User": {"ssn": 1, "age": 1}, "PIN": 1})
+    await iceberg.set_policy(**transform(drop=["User__2.ssn", "PIN__2"]))
+    await iceberg.deliver({"User": {"ssn": "SECRET", "age": 2}, "PIN": "SECRET", "pin": 2})
+    await iceberg.deliver({"User": {"ssn": 987654321987, "age": 2}})
+    assert (await iceberg.column("pin"))[2] == 2
+    await assert_nowhere(iceberg, "SECRET")
+    await assert_nowhere(iceberg, "987654321987")
+
+
+@pytest.mark.parametrize("hints", [[], [{"name": "doc", "type": "json"}]])
+async def test_a_member_is_dropped_from_json_text_however_it_is_written(iceberg, hints):
+    await iceberg.declare(columns=hints, **transform(drop=["doc.user.pin"]))
+    text = '{"user": {"pin": "SECRET", "n": 1}}'
+    repeated = '{"user": {"pin": "SECRET"}, "user": {"n": 1}}'
+    texts = text, json.dumps(text), "\ufeff" + text, repeated, text.replace("pin", "\\u0070in")
+    await iceberg.deliver(*({"doc": each} for each in texts))
+    assert all("n" in each for each in await iceberg.column("doc"))
+    await assert_nowhere(iceberg, "SECRET")
