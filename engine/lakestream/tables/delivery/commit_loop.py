@@ -37,7 +37,7 @@ from lakestream.tables.delivery.rewriter import Rewriter
 from lakestream.tables.delivery.sharing import SharedBlock, SharedBlocks
 from lakestream.tables.delivery.stream_tables import StreamTables
 from lakestream.tables.misfits import Tally
-from lakestream.tables.prepare import keyless, last_per_key, row_moves
+from lakestream.tables.prepare import keyless, last_per_key, reentry, row_moves
 from lakestream.tables.prepare.block import Block, first_offsets, read_block
 from lakestream.tables.prepare.block_builder import PreparedBlock
 from lakestream.tables.prepare.documents import DOCUMENT_KEY
@@ -241,8 +241,17 @@ class CommitLoop:
         lineage = claim.lineage if claim else Lineage()
         decoder = await self.decoders.of(block.start, block.end)
         known = self.tracker.progress.record_keys
-        return await prepare(
+        prepared = await prepare(
             block, decoder, schema, lineage, policy, self.sink, may_cut=may_cut, record_keys=known
+        )
+        # What has arrived of a block that passed may have removed the rows that it needed.
+        begun = None if policy.atomic else self.tracker.progress.pending
+        passed = begun and not (begun.dead_letters or begun.skipped)
+        if passed or not reentry.may_be_in(prepared, policy):
+            return prepared
+        held = schema if claim else None
+        return await run_in_own_thread(
+            reentry.refused, prepared, held, self._table.lookup, self.sink
         )
 
     def _first_stop(self, prepared: PreparedBlock) -> tuple[int, str] | None:

@@ -56,10 +56,27 @@ def keep_unchanged(
 
     A record that both deletes and writes moves a row to another key, and the value moves with it.
     """
+    stored, origins = origins_of(writes, deletes, key, lookup, moves)
+    if not origins:
+        return writes.rows
+    return with_values_of(writes.rows, pa.concat_tables([stored, writes.rows]), origins)
+
+
+def origins_of(
+    writes: BlockRows,
+    deletes: BlockRows | None,
+    key: Sequence[str],
+    lookup: Lookup,
+    moves: Sequence[MovedWrites] = (),
+) -> tuple[pa.Table, dict[str, Positions]]:
+    """Returns some of the table's rows and, by column, the row that has each placeholder's value.
+
+    Rows are numbered through those of the table and then `writes`; -1 stands for none.
+    """
     rows = writes.rows
     marked = writes.placeholders()
     if not marked:
-        return rows
+        return rows.slice(0, 0), {}
     deletes = deletes or BlockRows(rows.slice(0, 0), writes.positions[:0])
     _, moved, left = np.intersect1d(writes.positions, deletes.positions, return_indices=True)
     in_need = np.logical_or.reduce(list(marked.values()))
@@ -94,7 +111,7 @@ def keep_unchanged(
         # Moves can form a circle, in which no row has a value.
         unknown = (sources >= last) | np.isin(sources, first + np.flatnonzero(marks))
         origins[name] = np.where(marks & ~unknown, sources, -1)
-    return with_values_of(rows, pa.concat_tables([stored, rows]), origins)
+    return stored, origins
 
 
 def last_written(stored: pa.Table, writes: BlockRows, keys: BlockRows) -> Positions:

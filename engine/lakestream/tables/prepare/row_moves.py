@@ -63,6 +63,23 @@ def follow(prepared: PreparedBlock, table: Lookup, sink: Sink) -> tuple[pa.Table
     return rows, gone or None
 
 
+def without_origin(prepared: PreparedBlock, table: Lookup) -> dict[int, str]:
+    """Returns, by position, a column for whose placeholder `follow` would find no value."""
+    writes, deletes, key, source = prepared.writes, prepared.deletes, prepared.key, prepared.source
+    lookup, marked = partial(_once_each, table, prepared.schema), writes.placeholders()
+    moves = []
+    if marked and source and deletes:
+        moves = _Moves(prepared, source.key, lookup).inserts(source.changes.inserts)
+        if set(key) != set(source.key):
+            moves.insert(0, by_record_key(writes, deletes, source, key, lookup).moves)
+    _, origins = last_per_key.origins_of(writes, deletes, key, lookup, moves)
+    return {
+        position: name
+        for name, marks in marked.items()
+        for position in writes.positions[marks & (origins[name] < 0)].tolist()
+    }
+
+
 @dataclass
 class _Moves:
     _prepared: PreparedBlock

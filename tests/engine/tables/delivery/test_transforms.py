@@ -5,6 +5,8 @@ import json
 from datetime import UTC, date, datetime
 from unittest import mock
 
+import pytest
+
 from lakestream.admin.redrives import ask_for_redrive
 from lakestream.tables.delivery.claimed_table import ClaimedTable
 from lakestream.tables.prepare import transform_inputs, transformed
@@ -276,3 +278,33 @@ async def test_rescued_values_keep_all_but_the_hidden_fields(iceberg):
         json.dumps({"card": "SECRET"}),
     )
     assert await iceberg.rescued() == [None, {"user": {"age": 3}}, {"$": [{"n": 1}]}, None]
+
+
+def note(op, v, text=UNCHANGED, id_=1):
+    return change(op, after={"id": id_, "v": v, "note": text})
+
+
+@pytest.mark.parametrize("together", [True, False])
+async def test_a_row_that_comes_back_into_the_filter_without_its_values_stops(lake, together):
+    await lake.declare(**DEBEZIUM, **transform("v > 0"))
+    events = note("c", 1, "long"), note("c", 1, "other", 2), note("u", 2, id_=2), note("u", 0)
+    await (lake.produce if together else lake.deliver)(*events)
+    await lake.deliver(note("u", 3))
+    status = await lake.status()
+    assert status.state == "SUSPENDED" and "offset 4" in status.message
+    assert "leaves out note" in status.message and "REPLICA IDENTITY FULL" in status.message
+    assert await lake.column("id", "v", "note") == [(2, 2, "other")]
+    await lake.set_policy(**DEBEZIUM, **transform("v > 0", ["note"]))
+    await lake.deliver()
+    assert await lake.by_id() == {1: 3, 2: 2}
+
+
+async def test_a_redrive_does_not_write_a_row_without_its_values(iceberg):
+    framework = {"writeMode": "CDC", "errorHandling": {"mode": "LOG"}}
+    await iceberg.declare(framework=framework, **transform("v > 0"))
+    await iceberg.deliver(note("c", 0, "long"), note("u", 1), note("u", 2))
+    await iceberg.deliver(note("u", 1, id_=2), note("u", 2, "whole", 2))
+    await ask_for_redrive(iceberg.engine.catalog, "orders")
+    await iceberg.deliver()
+    assert await iceberg.column("id", "note") == [(2, "whole")]
+    assert await iceberg.letters("__offset") == [1, 2]

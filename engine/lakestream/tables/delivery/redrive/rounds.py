@@ -33,6 +33,7 @@ from lakestream.tables.delivery.progress import ProgressTracker
 from lakestream.tables.delivery.redrive import letters, verdicts
 from lakestream.tables.delivery.redrive.history import History, removal_ends
 from lakestream.tables.delivery.redrive.verdicts import Verdict
+from lakestream.tables.prepare import reentry
 from lakestream.tables.prepare.block import Block
 from lakestream.tables.prepare.block_builder import PreparedBlock
 from lakestream.tables.prepare.former_schemas import Decoders
@@ -223,6 +224,9 @@ class RedriveRound:
 
     async def _apply(self, prepared: PreparedBlock, tried: pa.Table) -> None:
         tracker, table, found = self.tracker, self.table, {}
+        if reentry.may_be_in(prepared, self.policy):
+            held = table.schema if table.claim else None, table.lookup, self.sink
+            prepared = await run_in_own_thread(reentry.refused, prepared, *held)
         changes = len(prepared.writes.positions) or (table.claim and prepared.deletes)
         if changes and len(prepared.bad) < len(tried):
             table.check_columns(prepared.schema, self.policy.sort_key)
