@@ -54,8 +54,8 @@ def _in_place(kept: KeptTransform | None, had: Declared, has: Declared) -> KeptT
         if new is None or level < former:
             return False
         # The operator puts these in the place of a policy that it cannot apply.
-        stand_in = WAITING if level == PolicyLevel.STREAM else MaterializationPolicy()
-        placeholder = new == stand_in or new.enabled is False
+        is_empty = level != PolicyLevel.STREAM and new == MaterializationPolicy()
+        placeholder = is_empty or new == WAITING or new.enabled is False
         return new.transform is not None or (level == former and not placeholder)
 
     if kept and replaces(kept.level):

@@ -80,6 +80,11 @@ def resolve(
     table_catalog = table_catalogs.get(policy.catalog_ref or "")
     if own.enabled is False or table_catalog is None:
         return None
+    if baseline == policies.WAITING and table_catalog.type != policies.CatalogType.NONE:
+        # Its transform is yet to come, so a stream's own choice of a table catalog waits too.
+        policy = replace(policy, catalog_ref=policies.WAITING.catalog_ref)
+        if (table_catalog := table_catalogs.get(policy.catalog_ref or "")) is None:
+            return None
     if policy.table_identifier:
         return Resolution(table_catalog, policy, policy.table_identifier)
     derived = TableIdentifier(stream.namespace, stream.logical_name)

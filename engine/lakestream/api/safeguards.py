@@ -128,8 +128,10 @@ def deletable_below(catalog: Catalog, stream: Stream, log_id: int, bounds: Bound
 
 def intended_table(catalog: Catalog, stream: Stream) -> Resolution | None:
     """Returns `Catalog.intended`, or None where that is no table that could be written to."""
+    if WAITING in (stream.policy, catalog.baseline(stream.namespace)):
+        return None
     try:
-        return None if stream.policy == WAITING else catalog.intended(stream)
+        return catalog.intended(stream)
     except InvalidArgument:
         return None
 
@@ -177,9 +179,9 @@ def _policies(catalog: Catalog, stream: Stream) -> dict[PolicyLevel, Materializa
         PolicyLevel.NAMESPACE: namespace.materialization if namespace else None,
     }
     found = {level: each for level, each in baselines.items() if each and each.catalog_ref}
-    if stream.policy and stream.policy != WAITING:
+    if stream.policy:
         found[PolicyLevel.STREAM] = stream.policy
-    return found
+    return {level: each for level, each in found.items() if each != WAITING}
 
 
 class _PolicyEdit:

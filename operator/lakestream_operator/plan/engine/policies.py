@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from lakestream.api import admin, capabilities, column_rules, resolution, zero_copy
+from lakestream.api import admin, capabilities, column_rules, resolution, transforms, zero_copy
 from lakestream.api.capabilities import Refusal
 from lakestream.api.catalog import Catalog
 from lakestream.api.errors import InvalidArgument
@@ -36,6 +36,7 @@ from lakestream_operator.resources.parsing import FieldPath, suggestion
 
 # The owner of a policy that the operator itself set, to stop tables. No resource has this name.
 OPERATOR = "(operator)"
+_BASELINE_REFUSED = "it waits for its baseline, which has a transform and is refused"
 
 # Identifies a table by its catalog, connection overrides, namespace and name.
 _Table = tuple[str, tuple[tuple[str, str], ...], str, str]
@@ -119,6 +120,8 @@ class TableOwnership:
             return
         if own:
             baseline = self._draft.baseline(stream.namespace)
+            if baseline == WAITING:
+                raise refused(Reason.FIELD_REFUSED, ("spec",), _BASELINE_REFUSED)
             _require_catalog(self._draft, own if own.catalog_ref else baseline or own, ("spec",))
         try:
             resolved = self._draft.resolve(stream)
@@ -301,6 +304,9 @@ def _plan_baseline(
     except SpecRejected as rejected:
         # The last good baseline stays. A new namespace waits, rather than use the default.
         last = current.materialization if current.name in changeset.draft.namespaces else Policy()
+        # Nor does any table go on without the masks that a first baseline was to bring.
+        if transforms.does_anything(policy.transform) and last in (None, Policy()):
+            last = WAITING
         _set_baseline(changeset, current, last, name)
         return rejected.condition
     return _set_baseline(changeset, current, policy, name)

@@ -2,7 +2,8 @@
 
 from msgspec import structs
 
-from lakestream.api import admin, unknown_fields
+from lakestream.api import admin, transforms, unknown_fields
+from lakestream.api.policy import WAITING
 from lakestream_operator.plan.conditions import Condition, SpecRejected
 from lakestream_operator.plan.engine import convert
 from lakestream_operator.plan.engine.changeset import READY, ChangeSet
@@ -18,7 +19,10 @@ def plan_settings(changeset: ChangeSet) -> Condition:
         if default:
             check_baseline(changeset.draft, default, None, ("spec", "defaultMaterialization"))
     except SpecRejected as rejected:
-        default, error = current.materialization, rejected.condition
+        # No table goes on without the masks that a first default was to bring.
+        hides = default is not None and transforms.does_anything(default.transform)
+        default = current.materialization or (WAITING if hides else None)
+        error = rejected.condition
     wanted = structs.replace(
         current,
         namespace=changeset.cluster.metadata.namespace,

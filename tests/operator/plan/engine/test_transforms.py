@@ -2,7 +2,7 @@
 
 import pytest
 
-from lakestream.api import tables, transforms
+from lakestream.api import safeguards, tables, transforms
 from tests.support.manifests import baseline, catalog, cluster, policy, stream
 from tests.support.transforms import transform
 
@@ -58,3 +58,30 @@ async def test_a_table_waits_for_a_first_policy_whose_mask_is_refused(operator):
     await operator.apply(catalog(), stream(), baseline())
     await operator.apply(policy(**transform(card="sha512(card)")))
     assert operator.table() is None
+
+
+@pytest.mark.parametrize("own", [[], [policy(catalogRef="lake")]])
+async def test_tables_wait_for_a_first_baseline_whose_mask_is_refused(operator, own):
+    default = cluster(defaultMaterialization={"catalogRef": "lake"})
+    await operator.apply(default, catalog(), stream(), *own)
+    await operator.apply(baseline(**transform(card="sha512(card)")))
+    assert operator.table() is None
+    assert safeguards.waits_for_table(operator.catalog, operator.topic())
+    await operator.apply(baseline(**MASK))
+    assert (hidden(operator), operator.reasons(stream())) == (["card"], ["Applied"])
+
+
+async def test_the_default_applies_again_once_a_refused_baseline_is_deleted(operator):
+    default = cluster(defaultMaterialization={"catalogRef": "lake", **MASK})
+    await operator.apply(default, catalog(), stream())
+    await operator.apply(baseline(**transform(pin="sha512(pin)")))
+    await operator.remove(baseline())
+    assert hidden(operator) == ["card"]
+
+
+async def test_tables_wait_for_a_first_default_whose_mask_is_refused(operator):
+    refused = cluster(defaultMaterialization={"catalogRef": "lake", **transform(a="sha512(a)")})
+    await operator.apply(refused, catalog(), stream(), policy(catalogRef="lake"))
+    assert operator.table() is None
+    await operator.apply(cluster(defaultMaterialization={"catalogRef": "lake", **MASK}))
+    assert hidden(operator) == ["card"]
