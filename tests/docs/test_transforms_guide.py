@@ -98,3 +98,10 @@ def test_a_sample_shows_bad_records_and_deletions(validate):
     printed = validate(keyed | transform(n="n::int"), sample, output="text").splitlines()
     assert printed[2] == "2: bad record: transform.columns[0] (n): a value cannot be converted"
     assert printed[3].startswith("3: bad record: not JSON") and printed[4] == '4: deletes {"id": 1}'
+
+
+@pytest.mark.parametrize("form", [b"[%b,\n %b ]", b"%b\n%b"])
+def test_a_sample_may_have_nan_as_records_may(validate, form):
+    sample = form % (b'{"n": NaN, "__key": "a"}', b'{"__key" : "b", "n": 1.5, "m": {}}')
+    found = validate(transform(k="decode(__key)", odd="isnan(n)"), sample)["sample"]
+    assert [(each["row"]["k"], each["row"]["odd"]) for each in found] == [("a", True), ("b", False)]

@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,9 @@ from lakestream_operator.plan.dry_run import DryRun
 from lakestream_operator.plan.engine.policies import reads_envelopes
 
 _SPACE = re.compile(r"\s*")
-_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_PUNCTUATION = re.compile(r"\s*[:,]?\s*")
+# It only finds where a value ends. Unlike msgspec's, it takes NaN, as the compactor does.
+_scan = json.JSONDecoder(parse_int=str).raw_decode
 
 
 class _Parts(msgspec.Struct):
@@ -63,7 +65,7 @@ def lines_of(effect: Effect) -> Iterator[str]:
         yield "changes nothing"
 
 
-def _values(path: Path) -> list[bytes]:
+def _values(path: Path) -> list[str]:
     """The file has JSON values one after another, or one array. Other lines are values too."""
     try:
         with path.open("rb") as file:
@@ -73,40 +75,57 @@ def _values(path: Path) -> list[bytes]:
         text = data.decode(json.detect_encoding(data))
     except (OSError, UnicodeError) as error:
         raise Failure(f"cannot read {path}: {error}") from None
-    values, at, decoder = [], 0, json.JSONDecoder()
+    values, at = [], 0
     while (space := _SPACE.match(text, at)) and (at := space.end()) < len(text):
         try:
-            end = decoder.raw_decode(text, at)[1]
+            end = _scan(text, at)[1]
         except (ValueError, RecursionError):
             end = text.find("\n", at) % (len(text) + 1)
-        values.append(text[at:end].strip().encode())
+        values.append(text[at:end].strip())
         at = end
+    items = _inside(values[0], "[") if len(values) == 1 else None
+    return values if items is None else items
+
+
+def _inside(text: str, opening: str) -> list[str] | None:
+    """Returns an array's items, or an object's names and values in turn, as they are written."""
     try:
-        (only,) = values
-        return list(map(bytes, msgspec.json.decode(only, type=list[msgspec.Raw])))
+        if not text.startswith(opening) or _scan(text)[1] < len(text):
+            return None
     except (ValueError, RecursionError):
-        return values
+        return None
+    parts, at = [], 1
+    while (gap := _PUNCTUATION.match(text, at)) and gap.end() < len(text) - 1:
+        at = _scan(text, gap.end())[1]
+        parts.append(text[gap.end() : at])
+    return parts
 
 
-def _record(text: bytes, number: int, path: Path) -> tuple[int, Record]:
+def _record(text: str, number: int, path: Path) -> tuple[int, Record]:
     now_ms = int(time.time() * 1000)
+    if (inside := _inside(text, "{")) is None:
+        return 0, Record(None if text == "null" else text.encode(), None, (), now_ms)
+    members = [
+        (json.loads(n), n, given) for n, given in zip(inside[::2], inside[1::2], strict=True)
+    ]
+    own = _Parts.__struct_encode_fields__
     try:
-        members = _members(text)
-    except (ValueError, RecursionError):
-        return 0, Record(None if text == b"null" else text, None, (), now_ms)
-    try:
-        parts = msgspec.json.decode(text, type=_Parts)
+        parts = msgspec.json.decode(_object(m for m in members if m[0] in own), type=_Parts)
     except ValueError as error:
         raise Failure(f"{path}, record {number}: {error}") from None
     if not (0 <= parts.partition < 2**31 and abs(parts.timestamp or 0) < 2**63):
         raise Failure(f"{path}, record {number}: __partition or __timestamp is out of range")
-    fields = {n: raw for n, raw in members.items() if n not in _Parts.__struct_encode_fields__}
-    value = bytes(fields["__value"]) if "__value" in fields else msgspec.json.encode(fields)
+    whole = [given.encode() for name, _, given in members if name == "__value"]
+    value = whole[-1] if whole else _object(m for m in members if m[0] not in own)
     headers = tuple((name, _bytes(given)) for name, given in parts.headers.items())
     moment = now_ms if parts.timestamp is None else parts.timestamp
     return parts.partition, Record(
         None if value == b"null" else value, _bytes(parts.key), headers, moment
     )
+
+
+def _object(members: Iterable[tuple[str, str, str]]) -> bytes:
+    return ("{" + ",".join(f"{name}:{given}" for _, name, given in members) + "}").encode()
 
 
 def _bytes(given: Any) -> bytes | None:
