@@ -278,7 +278,16 @@ ROWS = {
         "MAX_FIXED_BYTES": "Size that a transform could add to any record",
     },
     "lakestream.tables.transforms.evaluation": {
-        "MAX_SEARCHED_BYTES": "Size of the texts in which an expression finds every match",
+        "MAX_SEARCHED_BYTES": (
+            "Size that a text may have grown to where it is searched for every match, searched "
+            "with a pattern of over 512 characters, or normalized"
+        ),
+        "MAX_SEARCH_SECONDS": (
+            "CPU time in which an expression searches a batch, beyond a microsecond for each byte"
+        ),
+    },
+    "lakestream.api.expressions.patterns": {
+        "MAX_PATTERN_LENGTH": "Characters in a regular expression, with its counts written out",
     },
     "lakestream.tables.prepare.transform_inputs": {
         "MAX_COMPUTED_BYTES": "Size of what a transform adds to one commit",

@@ -112,6 +112,8 @@ FUNCTIONS: dict[str, Rule] = {
 CHOOSERS = ("nullif", "least", "greatest", "list_extract")
 # These take far longer than it takes to find the distinct values of a column.
 COSTLY = ("md5", "sha1", "sha256", "regexp_replace", "regexp_extract", "strptime", "try_strptime")
+# These look for one text in another, which may take the product of their lengths.
+SEEKERS = ("contains", "strpos", "instr", "position", "string_split", "split", "split_part")
 LENGTHS = ("length", "len", "char_length", "strlen", "octet_length")
 LIKES = tuple(name for name in FUNCTIONS if "~~" in name or "like" in name)
 # Where literals begin among a function's arguments. A record must not choose a pattern or format.

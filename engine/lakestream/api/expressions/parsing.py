@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lakestream.api.errors import InvalidArgument
-from lakestream.api.expressions import database, functions, sizes
+from lakestream.api.expressions import database, functions, patterns, sizes
 from lakestream.api.expressions.functions import SMALL, Argument
 from lakestream.api.expressions.sizes import FieldPath, Size
 
@@ -64,7 +64,8 @@ class Expression:
     peak: Size  # Of any part of it.
     is_cast: bool
     follows_input: bool  # Its type is that of a field, whatever that may be.
-    searches: bool  # It looks for every match of a pattern, which may take quadratic time.
+    searches: bool  # Its time may grow faster than its inputs do.
+    searched: Size  # The longest text on which it may take quadratic time.
     is_costly: bool
 
 
@@ -96,10 +97,8 @@ def _parsed(text: str) -> Expression | str:
     is_cast = root["class"] == "CAST"
     follows = root["class"] in ("COLUMN_REF", "CASE") or root["type"] in _CHOICES
     follows |= root.get("function_name") in functions.CHOOSERS
-    inputs = tuple(checker.inputs)
-    return Expression(
-        sql, inputs, size, checker.peak, is_cast, follows, checker.searches, checker.is_costly
-    )
+    costs = checker.searches, checker.searched, checker.is_costly
+    return Expression(sql, tuple(checker.inputs), size, checker.peak, is_cast, follows, *costs)
 
 
 def _call(call: str, argument: str) -> str:
@@ -182,7 +181,7 @@ class _Checker:
 
     def __init__(self) -> None:
         self.inputs: dict[FieldPath, int] = {}
-        self.peak, self._nodes = Size(), 0
+        self.peak, self.searched, self._nodes = Size(), Size(), 0
         self.searches = self.is_costly = False
 
     def visit(self, node: _Node, depth: int, copies: int) -> Argument:
@@ -282,8 +281,10 @@ class _Checker:
         except InvalidArgument as error:
             raise InvalidArgument(f"{name} {error}") from None
         _probe(name, given)
-        everywhere = name == "regexp_replace" and any("g" in str(a.literal) for a in given[3:])
-        self.searches |= everywhere or name == "regexp_extract_all"
+        searches, is_quadratic = patterns.cost_of(name, given)
+        self.searches |= searches
+        if is_quadratic:
+            self.searched = sizes.largest([self.searched, given[0].size])
         self.is_costly |= name in functions.COSTLY
         if name in functions.LIKES:
             _without_backtracking(node, name, [str(each.literal) for each in given[1:]])

@@ -5,7 +5,8 @@ Invariant: no text of a failure comes from DuckDB once it has seen rows, since t
 
 import functools
 import re
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ import pyarrow.compute as pc
 
 from lakestream.api.expressions import database
 from lakestream.api.expressions.parsing import Expression
+from lakestream.api.expressions.sizes import FieldPath, Size
 from lakestream.api.units import KIB
 from lakestream.schemas.columns.rescued import spelled
 from lakestream.schemas.columns.scalars import FIRST_MICROSECOND, LAST_MICROSECOND
@@ -21,6 +23,11 @@ from lakestream.tables.toolkit import columns
 from lakestream.tables.toolkit.cast import Mask, as_array, mask_of
 
 MAX_SEARCHED_BYTES = 64 * KIB
+# An expression that searches may take this much CPU time for a batch, and more for each byte.
+MAX_SEARCH_SECONDS = 1
+_SECONDS_PER_BYTE = 1e-6
+_PIECE_BYTES = 256 * KIB  # Between two looks at the time.
+_ROW_BYTES = 16  # What a row counts for, beside its values.
 _DAY = 86_400_000_000
 # Tried in turn for an input without a type, where DuckDB cannot choose among a function's forms.
 _GUESSES = (pa.null(), pa.string(), pa.timestamp("us", "UTC"), pa.int64(), pa.list_(pa.string()))
@@ -42,6 +49,10 @@ class Mistyped(Exception):
     """The expression cannot be applied to inputs of these types, whatever their values."""
 
 
+class TooSlow(Exception):
+    """The expression takes far longer than the size of its inputs accounts for."""
+
+
 class Result(NamedTuple):
     """An expression's value for each row. It is null where that failed."""
 
@@ -50,13 +61,37 @@ class Result(NamedTuple):
 
 
 def evaluate(expression: Expression, inputs: Sequence[pa.Array], count: int) -> Result:
-    """Takes time in proportion to `count`, however many rows fail. Raises `Mistyped`."""
+    """Takes no longer when many rows fail. Raises `Mistyped` or `TooSlow`."""
     if not (expression.is_costly and [each.type for each in inputs] == [pa.string()]):
-        return _evaluate(expression, inputs, count)
+        return _paced(expression, inputs, count)
     distinct = inputs[0].dictionary_encode("encode")
-    values, failures = _evaluate(expression, [distinct.dictionary], len(distinct.dictionary))
+    values, failures = _paced(expression, [distinct.dictionary], len(distinct.dictionary))
     at = distinct.indices.to_numpy()
     return Result(values.take(at), [(mask[at], cause) for mask, cause in failures])
+
+
+def _paced(expression: Expression, inputs: Sequence[pa.Array], count: int) -> Result:
+    """Searches piece by piece, since DuckDB cannot be interrupted within a function."""
+    if not (expression.searches and count):
+        return _evaluate(expression, inputs, count)
+    sizes = dict(zip(expression.inputs, map(_bytes_of, inputs), strict=True))
+    searched = _at_most(expression.searched, sizes, count)
+    long = searched > MAX_SEARCHED_BYTES
+    cause = f"it searches a text that may have more than {MAX_SEARCHED_BYTES} bytes"
+    inputs = [without_rows(each, long) for each in inputs] if long.any() else inputs
+    read = np.cumsum(sum(sizes.values(), np.full(count, _ROW_BYTES)))
+    pieces = (read + np.cumsum(searched * ~long)) // _PIECE_BYTES
+    ends = [*(np.flatnonzero(np.diff(pieces)) + 1).tolist(), count]
+    _bound(expression, tuple(each.type for each in inputs))
+    parts, failures, began = [], {cause: long}, time.thread_time()
+    for start, end in zip([0, *ends], ends, strict=False):
+        values, found = _evaluate(expression, [each[start:end] for each in inputs], end - start)
+        parts.append(values)
+        for mask, why in found:
+            failures.setdefault(why, np.zeros(count, bool))[start:end] |= mask
+        if time.thread_time() - began > MAX_SEARCH_SECONDS + read[end - 1] * _SECONDS_PER_BYTE:
+            raise TooSlow("it takes too long to search these records; simplify its pattern")
+    return Result(pa.concat_arrays(parts), [(mask, why) for why, mask in failures.items()])
 
 
 def _evaluate(expression: Expression, inputs: Sequence[pa.Array], count: int) -> Result:
@@ -64,9 +99,6 @@ def _evaluate(expression: Expression, inputs: Sequence[pa.Array], count: int) ->
 
     types, type_ = _bound(expression, tuple(each.type for each in inputs))
     stored, failures = columns.mapped(type_, _stored), []
-    if expression.searches and (long := _too_long(inputs, count)).any():
-        failures.append((long, f"it searches a text of more than {MAX_SEARCHED_BYTES} bytes"))
-        inputs = [without_rows(each, long) for each in inputs]
     pairs = zip(inputs, types, strict=True)
     rows = _table([each if each.type == t else pa.nulls(count, t) for each, t in pairs], count)
     try:
@@ -136,13 +168,30 @@ def _stored(leaf: pa.DataType) -> pa.DataType:
     return _STORED.get(leaf, leaf)
 
 
-def _too_long(inputs: Sequence[pa.Array], count: int) -> Mask:
-    texts = (each for each in inputs if each.type in (pa.string(), pa.binary()))
-    lengths = (pc.binary_length(each).fill_null(0).to_numpy() for each in texts)
-    return np.asarray(sum(lengths, np.zeros(count, np.int64)) > MAX_SEARCHED_BYTES)
+def _bytes_of(values: pa.Array) -> np.ndarray:
+    """About the size of each value."""
+    if columns.kind(values.type):
+        return _summed(values, _bytes_of)
+    if values.type in (pa.string(), pa.binary()):
+        return np.asarray(pc.binary_length(values).fill_null(0).to_numpy(), np.int64)
+    return np.full(len(values), 8)
+
+
+def _summed(nested: pa.Array, of_members: Callable[[pa.Array], np.ndarray]) -> np.ndarray:
+    """Adds up a number over each value's members or items."""
+    if columns.kind(nested.type) == "struct":
+        return sum(map(of_members, nested.flatten()), np.zeros(len(nested), np.int64))
+    totals = np.cumulative_sum(of_members(nested.values), include_initial=True)
+    return np.diff(totals[nested.offsets.to_numpy()])
+
+
+def _at_most(size: Size, inputs: Mapping[FieldPath, np.ndarray], count: int) -> np.ndarray:
+    return sum((inputs[path] * n for path, n in size.factors.items()), np.full(count, size.fixed))
 
 
 def _beyond_the_years(values: pa.Array) -> Mask:
+    if columns.kind(values.type):
+        return (_summed(values, _beyond_the_years) > 0) & mask_of(values.is_valid())
     if pa.types.is_date32(values.type):
         raw, micros = values.view(pa.int32()), _DAY
     elif pa.types.is_timestamp(values.type) and values.type.unit != "ns":

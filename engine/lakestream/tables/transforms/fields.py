@@ -72,15 +72,16 @@ def header(headers: pa.Array, name: str) -> pa.Array:
     return values.take(pa.array(last, mask=last < 0))
 
 
-def without(columns: Columns, names: Names) -> dict[str, pa.Array]:
-    """Removes a field in all its spellings, also from each item of a list or map on its way."""
+def without(columns: Columns, *paths: Names) -> dict[str, pa.Array]:
+    """Removes fields in all their spellings, also from each item of a list or map on their way."""
     kept = {}
     for column, values in columns.items():
-        own = names[:1] if names[0] == column.casefold() else names_in(column)
-        if is_within(own, names):
+        plain, folded = names_in(column), column.casefold()
+        pairs = [(names[:1] if names[0] == folded else plain, names) for names in paths]
+        if any(is_within(own, names) for own, names in pairs):
             continue
-        rest = _without(values, names[len(own) :]) if is_within(names, own) else values
-        if rest is not None:
+        inner = {names[len(own) :] for own, names in pairs if is_within(names, own)}
+        if (rest := _without(values, inner) if inner else values) is not None:
             kept[column] = rest
     return kept
 
@@ -150,23 +151,21 @@ def _struct(members: Columns, like: pa.Array) -> pa.Array:
     return pa.StructArray.from_arrays(list(members.values()), fields=typed, mask=null_mask(like))
 
 
-def _without(values: pa.Array, names: Names) -> pa.Array | None:
+def _without(values: pa.Array, paths: set[Names]) -> pa.Array | None:
     """Returns None if nothing is left: no table holds a struct without members."""
     if kind(values.type) == "struct":
-        members = without(_members(values), names)
+        members = without(_members(values), *paths)
         return _struct(members, values) if members else None
     if kind(values.type) == "list":
-        items = _without(values.values, names)
+        items = _without(values.values, paths)
         bounds = pa.array(values.offsets.to_numpy())
         if items is None:
             return None
         return pa.ListArray.from_arrays(bounds, items, mask=null_mask(values))
     if kind(values.type) == "map":
         # The first name may be a key, or a member of every value.
-        items = _without(values.items, names)
-        if items is not None and len(names) > 1:
-            items = _without(items, names[1:])
-        gone = _keys_where(values.keys, lambda key: is_within(names_of((key,)), names))
+        items = _without(values.items, paths | {names[1:] for names in paths if names[1:]})
+        gone = _keys_where(values.keys, lambda k: any(is_within(names_of((k,)), n) for n in paths))
         bounds = np.cumulative_sum(~gone, include_initial=True)[values.offsets.to_numpy()]
         if items is None:
             return None
@@ -174,7 +173,9 @@ def _without(values: pa.Array, names: Names) -> pa.Array | None:
         return pa.MapArray.from_arrays(bounds.astype(np.int32), *entries, mask=values.is_null())
     if values.type == pa.string():
         is_json = mask_of(pc.match_substring_regex(values, JSON_START))
-        texts = [scrubbed(text, names) for text in values.filter(is_json).to_pylist()]
+        texts = values.filter(is_json).to_pylist()
+        for names in paths:
+            texts = [text and scrubbed(text, names) for text in texts]
         return pc.replace_with_mask(values, is_json, pa.array(texts, pa.string()))
     return values
 

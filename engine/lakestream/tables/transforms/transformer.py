@@ -14,13 +14,14 @@ from lakestream.schemas.columns.hints import Hints
 from lakestream.schemas.columns.names import field_name
 from lakestream.schemas.columns.rescued import Cause, Rescued, among, spelled
 from lakestream.schemas.errors import shorten
+from lakestream.tables.sink import TableUnusable
 from lakestream.tables.toolkit import columns
 from lakestream.tables.toolkit.cast import Caster, Mask, as_array, mask_of, rescued_where
 from lakestream.tables.toolkit.program import Program
 from lakestream.tables.toolkit.restore import Restorer
 from lakestream.tables.toolkit.retyping import with_hinted_types
 from lakestream.tables.transforms import fields, rescued, ways
-from lakestream.tables.transforms.evaluation import Mistyped, evaluate, without_rows
+from lakestream.tables.transforms.evaluation import Mistyped, TooSlow, evaluate, without_rows
 from lakestream.tables.transforms.plain_sink import PLAIN
 
 _NOWHERE: Positions = np.empty(0, np.int64)
@@ -76,8 +77,7 @@ class _Rows:
         return any(fields.has(members, each) for each in self.places_of(names))
 
     def remove(self, places: list[Names]) -> None:
-        for names in places:
-            self.columns = fields.without(self.columns, names)
+        self.columns = fields.without(self.columns, *places)
 
     def part(self, chosen: Mask) -> "_Rows":
         if chosen.all():
@@ -150,6 +150,8 @@ class Transformer:
                 raise Mistyped(
                     f"it gives {columns.kind(values.type) or values.type}, not a boolean"
                 )
+        except TooSlow as error:
+            raise TableUnusable(f"{_named(step)}: {error}") from None
         except Mistyped as error:
             if not len(rows):
                 outcome.problems.append((step.expression_at, str(error)))

@@ -2,10 +2,14 @@
 
 from unittest import mock
 
+import pyarrow as pa
 import pytest
 
+from lakestream.api.errors import InvalidArgument
 from lakestream.api.expressions import database
-from lakestream.tables.transforms import evaluation
+from lakestream.api.expressions.parsing import parse
+from lakestream.tables.sink import TableUnusable
+from lakestream.tables.transforms import evaluation, fields
 from tests.support.transforms import effects, results, transform
 
 CONVERSION = "bad: a value cannot be converted"
@@ -106,3 +110,54 @@ def test_a_search_for_every_match_refuses_a_long_text():
     long = "1" * (evaluation.MAX_SEARCHED_BYTES + 1)
     refused, short = results("regexp_replace(a, '\\d', '*', 'g')", {"a": long}, {"a": "a1"})
     assert "it searches a text" in refused and short == "a*"
+
+
+@pytest.mark.parametrize(
+    ("expression", "value"),
+    [
+        ("regexp_replace(repeat(a, 8), 'x', '', 'g')", "a" * 10_000),
+        ("regexp_replace(array_to_string(a, ''), 'x', '', 'g')", ["a" * 70_000]),
+        ("regexp_matches(a, '(a[ab]{30}){30}c')", "a" * 70_000),
+        (f"a like '%{'_' * 600}b'", "a" * 70_000),
+        ("nfc_normalize(a)", "a" * 70_000),
+    ],
+    ids=["repeated", "joined", "counted", "like", "normalized"],
+)
+def test_a_slow_search_refuses_a_text_that_is_long_or_is_made_so(expression, value):
+    refused, absent = results(expression, {"a": value}, {})
+    assert "it searches a text" in refused and absent is None
+
+
+@pytest.mark.parametrize(
+    ("expression", "message"),
+    [
+        ("json_extract(a, '$..*')", "takes no path with"),
+        ("a ->> '$.**'", "takes no path with"),
+        (f"regexp_matches(a, '{'[ab]{999}' * 9}')", "longer than 8192"),
+    ],
+)
+def test_a_pattern_without_bounds_is_refused(expression, message):
+    with pytest.raises(InvalidArgument, match=message):
+        parse(expression)
+
+
+def test_a_search_goes_piece_by_piece_and_stops_the_table_once_it_is_too_slow(monkeypatch):
+    values = [{"a": f"{n}" + "-" * 50_000} for n in (*range(9), "x")]
+    expression = "regexp_extract(a, '[^-]+')::int"
+    assert results(expression, *values) == [*range(9), CONVERSION]
+    clock = mock.Mock(thread_time=mock.Mock(side_effect=[0, 60]))
+    monkeypatch.setattr(evaluation, "time", clock)
+    with pytest.raises(TableUnusable, match=r"columns\[0\] \(out\): it takes too long"):
+        results(expression, *values)
+
+
+def test_a_date_in_a_list_is_within_the_years_too():
+    beyond, within = results("[{'d': a::date}]", {"a": "infinity"}, {"a": "2026-01-01"})
+    assert "outside the years" in beyond and within == [{"d": "2026-01-01"}]
+
+
+def test_a_drop_takes_each_level_of_nested_maps_once():
+    maps = pa.array(["text"])
+    for _ in range(40):
+        maps = pa.MapArray.from_arrays([0, 1], pa.array(["k"]), maps)
+    assert fields.without({"m": maps}, ("m", *"x" * 40))["m"].equals(maps)
