@@ -145,6 +145,7 @@ class Progress(Value, frozen=True):
     filtered: int = 0
     transform: str = ""  # A digest of the last block's transform,
     transform_offsets: dict[int, int] = {}  # and the offsets from which that has applied.
+    unseen: tuple[str, ...] = ()  # The fields that it names, and that no record has had since.
 
     @property
     def position(self) -> Mapping[int, int]:

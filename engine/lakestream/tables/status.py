@@ -52,7 +52,7 @@ def status_of(
         dead_letters=progress.dead_letters,
         skipped=progress.skipped,
         last_commit_ms=progress.last_commit_ms,
-        message="; ".join(note for note in (*notes, progress.gap, kept) if note),
+        message="; ".join(note for note in (*notes, progress.gap, kept, _unseen(progress)) if note),
         missed=progress.missed,
         rebuild_refused=progress.rebuild_refused and state == State.SUSPENDED,
         rescued=progress.rescued,
@@ -61,6 +61,11 @@ def status_of(
         redrive=redrive if redrives else None,
         materialized=sum(progress.position.values()),
     )
+
+
+def _unseen(progress: Progress) -> str:
+    names = ", ".join(progress.unseen)
+    return names and f"the transform names fields that no record has had: {names:.300}"
 
 
 def needs_compactor(status: MaterializationStatus) -> bool:

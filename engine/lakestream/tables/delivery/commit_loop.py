@@ -295,10 +295,9 @@ class CommitLoop:
         if repeated.merged if repeated else self._merged and not self.policy.merged:
             pending = msgspec.structs.replace(pending, merged=True)
         pending = msgspec.structs.replace(pending, filtered=len(prepared.filtered))
-        transform = self.policy.transform.digest
         # Part of a repeated block may have arrived under the former transform.
-        if transform != tracker.progress.transform and (self.policy.atomic or not repeated):
-            tracker.update(transform=transform, transform_offsets=start)
+        if self.policy.atomic or not repeated:
+            tracker.note_transform(self.policy.transform, start, prepared.seen)
         if self.policy.keyed:
             tracker.update(
                 removals=tracker.progress.removals.after(start, end, removal_ends(prepared))

@@ -1,7 +1,7 @@
 """Tracks how far a stream's table has come, and saves that in the metadata store."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ from lakestream.tables.sink import Offsets
 from lakestream.tables.state import DeferredRetention, Progress, digest
 from lakestream.tables.toolkit.claim import Claim
 from lakestream.tables.toolkit.files import HOUR_MS
+from lakestream.tables.toolkit.program import Program
 from lakestream.tables.toolkit.settings import EffectivePolicy
 
 _CENTURY_MS = 100 * 365 * 24 * HOUR_MS
@@ -115,6 +116,19 @@ class ProgressTracker:
 
     def set_state(self, state: State, message: str = "", stopped_at_record: bool = False) -> None:
         self.update(state=state, message=message, stopped_at_record=stopped_at_record)
+
+    def note_transform(
+        self, transform: Program, start: dict[int, int], seen: Sequence[str]
+    ) -> None:
+        """Notes the transform of the block from `start`, and which of its fields that block had."""
+        if transform.digest != self.progress.transform:
+            # A baseline is for many streams, and names fields that only some of them have.
+            expected = (
+                transform.expected if self.stream.policy and self.stream.policy.transform else ()
+            )
+            unseen = tuple(sorted(map(".".join, expected)))
+            self.update(transform=transform.digest, transform_offsets=start, unseen=unseen)
+        self.update(unseen=tuple(name for name in self.progress.unseen if name not in seen))
 
     def mark_committed(self, **changes: Any) -> None:
         """Adds the pending block, which has reached the table, to the totals."""

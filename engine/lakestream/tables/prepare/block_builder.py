@@ -69,6 +69,7 @@ class PreparedBlock:
     # For a table without a key. Until `keyless` has found their rows, `deletes` names none.
     befores: Befores | None = None
     filtered: Sequence[int] = ()  # The records that did not pass the transform's filter.
+    seen: Sequence[str] = ()  # The fields that the transform names, and that a record had.
 
     @property
     def key(self) -> tuple[str, ...]:
@@ -160,6 +161,7 @@ class BlockBuilder:
             refused=self._refused,
             befores=removed,
             filtered=[position for position in events.filtered if position not in events.bad],
+            seen=events.seen,
         )
 
     def _without_a_key(

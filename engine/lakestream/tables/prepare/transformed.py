@@ -88,6 +88,7 @@ class BlockTransform:
         self._added_bytes += max(_bytes(written.runs) - _bytes(given), 0)
         events.writes, events.unchanged = written.runs, written.unchanged
         events.bad, events.filtered = written.bad | events.bad, written.filtered
+        events.seen = [".".join(names) for names in written.seen]
         if policy.keyless:
             # A row that did not pass the filter is not in the table, so there is none to remove.
             removed = self._apply(program, events.befores, events.unknown)
@@ -190,6 +191,7 @@ class BlockTransform:
             whole.runs += map(self._with_members, outcome.runs)
             whole.filtered += outcome.filtered
             whole.bad |= outcome.bad
+            whole.seen |= outcome.seen
             whole.unchanged = dict(placeholders.joined(whole.unchanged, outcome.unchanged))
         return whole
 

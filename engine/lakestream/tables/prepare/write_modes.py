@@ -72,6 +72,7 @@ class Events:
     unknown: Unchanged = field(default_factory=dict)
     filtered: list[int] = field(default_factory=list)  # The writes that did not pass the filter.
     departures: list[DecodedRun] = field(default_factory=list)  # The updates among them.
+    seen: list[str] = field(default_factory=list)  # The fields that the transform found.
     # Where the key is computed: each `before`, in place of `deletes` and `in_place`.
     formers: list[DecodedRun] = field(default_factory=list)
     bad: dict[int, str] = field(default_factory=dict)  # With the reason for each.

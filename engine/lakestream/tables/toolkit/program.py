@@ -40,6 +40,18 @@ class Program:
         return frozenset(n for step in self.steps for n in step.reads if n[0] not in OF_RECORD)
 
     @functools.cached_property
+    def expected(self) -> frozenset[Names]:
+        """The fields that the stream's own steps read or drop, and that no step has computed."""
+        found, computed = set[Names](), []
+        for step in self.steps:
+            named = [step.names] if step.action is Action.DROP else step.reads
+            own = (n for n in named if not step.inherited and n[0] not in OF_RECORD)
+            found.update(n for n in own if not any(overlap(n, each) for each in computed))
+            if step.computes:
+                computed.append(step.names)
+        return frozenset(found)
+
+    @functools.cached_property
     def hidden(self) -> frozenset[Names]:
         """The fields whose values must reach no file. Any computed column may be a mask."""
         return frozenset(s.names for s in self.steps if s.action in (Action.COMPUTE, Action.DROP))

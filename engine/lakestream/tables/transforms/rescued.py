@@ -32,6 +32,11 @@ def touching(rescued: Iterable[Rescued], names: Names) -> Iterator[Rescued]:
                 yield each.part(chosen)
 
 
+def may_have(rescued: Rescued, names: Names) -> bool:
+    """Whether any of the values is the field, lies in it or may hold it."""
+    return bool(_where(rescued, lambda at: bool(at) and overlap(at, names)).any())
+
+
 def empty_at(rescued: Iterable[Rescued], names: Names) -> Iterator[Rescued]:
     """Yields the field's arrays and objects that have no column, since they show no type."""
     for each in rescued:

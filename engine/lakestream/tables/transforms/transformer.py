@@ -42,6 +42,7 @@ class Outcome:
     bad: dict[int, str] = field(default_factory=dict)
     # By column, the records whose value is to stay as the table has it.
     unchanged: dict[str, Positions] = field(default_factory=dict)
+    seen: set[Names] = field(default_factory=set)  # Those of `Program.expected` that were there.
     # Only for a run without records: the policy's fields that do not suit its columns, and why.
     problems: list[tuple[str, str]] = field(default_factory=list)
 
@@ -76,6 +77,9 @@ class _Rows:
         members = [pa.field(name, values.type) for name, values in self.columns.items()]
         return any(fields.has(members, each) for each in self.places_of(names))
 
+    def rescues(self, names: Names) -> bool:
+        return any(rescued.may_have(each, names) for each in self.rescued)
+
     def remove(self, places: list[Names]) -> None:
         self.columns = fields.without(self.columns, *places)
 
@@ -98,8 +102,9 @@ class Transformer:
     def apply(
         self, program: Program, run: DecodedRun, unchanged: Mapping[str, Positions] = {}
     ) -> Outcome:
-        outcome = Outcome()
-        pending = [(self._begin(program, run, unchanged), 0)]
+        first = self._begin(program, run, unchanged)
+        outcome = Outcome(seen={n for n in program.expected if first.has(n) or first.rescues(n)})
+        pending = [(first, 0)]
         while pending:
             rows, done = pending.pop()
             if done == len(program.steps):

@@ -100,3 +100,15 @@ async def test_a_member_is_dropped_from_json_text_however_it_is_written(iceberg,
     await iceberg.deliver(*({"doc": each} for each in texts))
     assert all("n" in each for each in await iceberg.column("doc"))
     await assert_nowhere(iceberg, "SECRET")
+
+
+async def test_the_status_names_the_fields_that_no_record_has_had(iceberg):
+    drop = ["crad", "card", "user.ssn", "tags", "copy", "__key"]
+    await iceberg.declare(**transform("kind is null", drop, copy="card", mail="md5(mail)"))
+    await iceberg.deliver({"Card": "1", "user": {"age": 1}, "tags": []})
+    assert (await iceberg.status()).message.endswith("has had: crad, kind, mail, user.ssn")
+    await iceberg.deliver({"kind": "x", "mail": "m", "user": {"ssn": 1}})
+    assert (await iceberg.status()).message.endswith("has had: crad")
+    await iceberg.set_policy(**transform(drop=["card"]))
+    await iceberg.deliver({"card": "1"})
+    assert (await iceberg.status()).message == ""
