@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from msgspec import structs
 
 from lakestream.api.transforms import HEADERS, KEY, OF_RECORD, TOPIC, names_of, overlap
+from lakestream.schemas.columns.buffers import may_contain
 from lakestream.schemas.columns.decoded import Decoded, DecodedRun, Positions
 from lakestream.schemas.columns.hints import hints_of
 from lakestream.tables.misfits import generalized
@@ -32,6 +33,7 @@ from lakestream.tables.toolkit.columns import kind
 from lakestream.tables.toolkit.evolution import Evolved, named_columns
 from lakestream.tables.toolkit.program import Program
 from lakestream.tables.toolkit.settings import EffectivePolicy
+from lakestream.tables.transforms.evaluation import without_rows
 from lakestream.tables.transforms.plain_sink import PLAIN
 from lakestream.tables.transforms.transformer import Outcome, Transformer
 
@@ -136,6 +138,8 @@ class BlockTransform:
             keys = self._computed_keys(events)
         elif program.drops(KEY) or (exposes and KEY not in policy.layout.key):
             keys = pa.nulls(len(records), pa.binary())
+        elif program.hides_fields and KEY not in policy.layout.key:
+            keys = _without_members(as_array(keys), {names[-1] for names in program.hidden})
         if program.drops(HEADERS) or exposes or program.touches(KEY):
             headers = _without_key_changes(as_array(headers), program.drops(HEADERS))
         for name, column in (("key", keys), ("headers", headers)):
@@ -204,6 +208,16 @@ class BlockTransform:
 
 def _bytes(runs: Iterable[DecodedRun]) -> int:
     return sum(run.rows.get_total_buffer_size() for run in runs)
+
+
+def _without_members(keys: pa.Array, names: Iterable[str]) -> pa.Array:
+    """Nulls the keys that are JSON with a member of one of these names."""
+    if not may_contain(keys, b'"'):
+        return keys
+    having = np.zeros(len(keys), bool)
+    for name in names:
+        having |= mask_of(pc.match_substring(keys, f'"{name}"', ignore_case=True))
+    return without_rows(keys, having) if having.any() else keys
 
 
 def _without_key_changes(headers: pa.Array, drop_others: bool) -> pa.Array:

@@ -7,12 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from lakestream.api.expressions.parsing import HEADER
-from lakestream.api.expressions.sizes import FieldPath
-from lakestream.api.transforms import HEADERS, OF_RECORD, Action, Names, Step, names_of, overlap
+from lakestream.api.transforms import OF_RECORD, Action, Names, Step, names_of, overlap
 from lakestream.schemas.columns.decoded import DecodedRun, Positions
 from lakestream.schemas.columns.hints import Hints
-from lakestream.schemas.columns.names import field_name
-from lakestream.schemas.columns.rescued import Cause, Rescued, among, spelled
+from lakestream.schemas.columns.names import ROW_IMAGES
+from lakestream.schemas.columns.rescued import Cause, among, spelled
 from lakestream.schemas.errors import shorten
 from lakestream.tables.sink import TableUnusable
 from lakestream.tables.toolkit import columns
@@ -23,6 +22,7 @@ from lakestream.tables.toolkit.retyping import with_hinted_types
 from lakestream.tables.transforms import fields, rescued, ways
 from lakestream.tables.transforms.evaluation import Mistyped, TooSlow, evaluate, without_rows
 from lakestream.tables.transforms.plain_sink import PLAIN
+from lakestream.tables.transforms.rows import Rows
 
 _NOWHERE: Positions = np.empty(0, np.int64)
 _MAX_SPLITS = 4  # Of a run, by which of its records have an input. Each doubles the work.
@@ -48,49 +48,6 @@ class Outcome:
 
 
 @dataclass
-class _Rows:
-    """A run on its way through the steps."""
-
-    run: DecodedRun  # As it came, but for its positions.
-    columns: dict[str, pa.Array]  # The value's fields, and what is read of the record.
-    rescued: list[Rescued]
-    unchanged: dict[str, Positions]
-    has_ways: bool  # Its schema has unions or aliases.
-    splits: int = 0
-
-    def __len__(self) -> int:
-        return len(self.run.positions)
-
-    def ways_to(self, path: FieldPath) -> list[FieldPath]:
-        if not self.has_ways:
-            return [path]
-        now = (pa.field(name, values.type) for name, values in self.columns.items())
-        return ways.to([*self.run.rows.schema, *now], path)
-
-    def places_of(self, names: Names) -> list[Names]:
-        return list(dict.fromkeys(map(names_of, self.ways_to(names))))
-
-    def read(self, path: FieldPath) -> pa.Array | None:
-        return fields.first_of(fields.read(self.columns, way) for way in self.ways_to(path))
-
-    def has(self, names: Names) -> bool:
-        members = [pa.field(name, values.type) for name, values in self.columns.items()]
-        return any(fields.has(members, each) for each in self.places_of(names))
-
-    def rescues(self, names: Names) -> bool:
-        return any(rescued.may_have(each, names) for each in self.rescued)
-
-    def remove(self, places: list[Names]) -> None:
-        self.columns = fields.without(self.columns, *places)
-
-    def part(self, chosen: Mask) -> "_Rows":
-        if chosen.all():
-            return replace(self)
-        run, mask = replace(self.run, positions=self.run.positions[chosen]), pa.array(chosen)
-        return replace(self, run=run, columns={n: c.filter(mask) for n, c in self.columns.items()})
-
-
-@dataclass
 class Transformer:
     """Transforms the runs of one block."""
 
@@ -113,9 +70,7 @@ class Transformer:
                 pending += self._step(program.steps[done], rows, outcome, done)
         return outcome
 
-    def _begin(
-        self, program: Program, run: DecodedRun, unchanged: Mapping[str, Positions]
-    ) -> _Rows:
+    def _begin(self, program: Program, run: DecodedRun, unchanged: Mapping[str, Positions]) -> Rows:
         given = dict(zip(run.rows.column_names, map(as_array, run.rows.columns), strict=True))
         found = among(run.rescued, run.positions)
         if run.declared and self.hints:
@@ -133,21 +88,20 @@ class Transformer:
         for name, values in self.of_records.items():
             given[name] = values.take(run.positions)
         has_ways = run.declared and ways.are_several(run.rows.schema)
-        return _Rows(run, given, found, dict(unchanged), has_ways)
+        are_events = {"op", "source"} <= given.keys() and not given.keys().isdisjoint(ROW_IMAGES)
+        return Rows(run, given, found, dict(unchanged), has_ways, are_events)
 
-    def _step(
-        self, step: Step, rows: _Rows, outcome: Outcome, done: int
-    ) -> list[tuple[_Rows, int]]:
+    def _step(self, step: Step, rows: Rows, outcome: Outcome, done: int) -> list[tuple[Rows, int]]:
         """Returns the rows that go on, each with the number of steps that they have taken."""
         # A baseline is for many streams, and hides a field in those that have it.
         if not len(rows) and not step.inherited:
             outcome.problems += _unknown_names(step, rows)
         if step.action is Action.DROP:
-            places = rows.places_of(step.names)
-            _forget(rows, places)
+            places = rows.hidden_by(step)
+            rows.forget(places)
             rows.remove(places)
             return [(rows, done + 1)]
-        inputs = [_input(rows, path) for path in step.expression.inputs]
+        inputs = [rows.input(path) for path in step.expression.inputs]
         try:
             values, failures = evaluate(step.expression, inputs, len(rows))
             has_values = values.null_count < len(values) or not len(values)
@@ -173,7 +127,7 @@ class Transformer:
         stays, unknown = _left_out(step, rows)
         failures = [(mask & ~stays, cause) for mask, cause in failures]
         failures.append((unknown, _LEFT_OUT))
-        read = (place for names in step.reads for place in rows.places_of(names))
+        read = (place for names in step.reads for place in rows.places_of(names, in_events=False))
         for each in (each for names in read for each in rescued.touching(rows.rescued, names)):
             where = shorten(each.field[0]) if each.field else "the value"
             failures.append((np.isin(positions, each.rows), f"it reads {where}: {each.problem}"))
@@ -196,10 +150,10 @@ class Transformer:
         alike = (name for name in self.table if name.casefold() == first.casefold())
         return [next(alike, first), *rest]
 
-    def _set(self, step: Step, rows: _Rows, values: pa.Array, inputs: list[pa.Array]) -> None:
+    def _set(self, step: Step, rows: Rows, values: pa.Array, inputs: list[pa.Array]) -> None:
         path, expression = self._spelled(step), step.expression
-        places = rows.places_of(step.names)
-        _forget(rows, places)
+        places = rows.hidden_by(step)
+        rows.forget(places)
         if rows.has_ways and (same := [e.type for e in inputs if e.type == values.type]):
             values = values.view(same[0])  # DuckDB has lost the marks of its unions.
         untyped = any(pa.null() in columns.leaves(each.type) for each in inputs)
@@ -223,13 +177,15 @@ class Transformer:
         # A member is set in each branch of a union that has it.
         others = rows.ways_to(tuple(path))[1:] if len(path) > 1 else []
         others = [way for way in others if names_of(way) != step.names]
+        if rows.are_events and len(path) > 1 and ("after", *step.names) in places:
+            others += rows.ways_to(("after", *path))
         targets = [way for way in others if fields.read(rows.columns, way) is not None]
         targets = targets or [tuple(path)]
         rows.remove([each for each in places if each not in map(names_of, targets)])
         for target in targets:
             rows.columns = fields.with_field(rows.columns, list(map(str, target)), values)
 
-    def _finish(self, rows: _Rows, outcome: Outcome) -> None:
+    def _finish(self, rows: Rows, outcome: Outcome) -> None:
         run, old = rows.run, {field.name: field for field in rows.run.rows.schema}
         own = {n: c for n, c in rows.columns.items() if n not in OF_RECORD or n in old}
         schema = pa.schema(
@@ -252,7 +208,7 @@ def _named(step: Step) -> str:
     return f"{step.at} ({shorten(step.name)})" if step.name else step.at
 
 
-def _unknown_names(step: Step, rows: _Rows) -> Iterator[tuple[str, str]]:
+def _unknown_names(step: Step, rows: Rows) -> Iterator[tuple[str, str]]:
     must_exist = step.action is Action.DROP or len(step.names) > 1
     if must_exist and not rows.has(step.names[: -1 if step.computes else None]):
         yield step.name_at, f"the schema has no field {step.name!r}"
@@ -261,34 +217,7 @@ def _unknown_names(step: Step, rows: _Rows) -> Iterator[tuple[str, str]]:
             yield step.expression_at, f"the schema has no field {spelled(path)!r}"
 
 
-def _forget(rows: _Rows, places: list[Names]) -> None:
-    """Removes what is known of a field beside its column."""
-    for names in places:
-        rows.rescued = rescued.without(rows.rescued, names, rows.run.declared)
-        # The policy may name a column with its suffix, which a rescued value's path lacks.
-        plain = tuple(map(field_name, names))
-        if plain != names and fields.read(rows.columns, names) is not None:
-            rows.rescued = rescued.without(rows.rescued, plain, rows.run.declared)
-    rows.unchanged = {n: at for n, at in rows.unchanged.items() if fields.names_in(n) not in places}
-
-
-def _input(rows: _Rows, path: FieldPath) -> pa.Array:
-    if path[0] == HEADER:
-        return fields.header(rows.columns.get(HEADERS, pa.nulls(len(rows))), str(path[1]))
-    values = rows.read(path)
-    if values is not None and (rows.run.declared or values.null_count < len(values)):
-        return values
-    if values is not None and str(path[0]).casefold() in OF_RECORD:
-        return values
-    for each in rescued.empty_at(rows.rescued, names_of(path)):
-        is_list = each.texts[0].as_py().startswith("[")
-        empty = pa.array([[]], pa.list_(pa.null()) if is_list else pa.map_(pa.string(), pa.null()))
-        lacking = ~np.isin(rows.run.positions, each.rows)
-        return empty.take(pa.array(np.zeros(len(rows), np.int64), mask=lacking))
-    return pa.nulls(len(rows))
-
-
-def _left_out(step: Step, rows: _Rows) -> tuple[Mask, Mask]:
+def _left_out(step: Step, rows: Rows) -> tuple[Mask, Mask]:
     """Finds the rows whose value stays as it was, since Debezium left out all that it is made of,
     and those for which it cannot be known."""
     some, each_one = np.zeros(len(rows), bool), np.ones(len(rows), bool)

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support.lake import DEBEZIUM, UPSERT, change, record
 from tests.support.transforms import assert_nowhere, transform
 
 
@@ -112,3 +113,28 @@ async def test_the_status_names_the_fields_that_no_record_has_had(iceberg):
     await iceberg.set_policy(**transform(drop=["card"]))
     await iceberg.deliver({"card": "1"})
     assert (await iceberg.status()).message == ""
+
+
+async def test_a_history_of_change_events_hides_what_the_baseline_hides_in_their_rows(iceberg):
+    await iceberg.declare(**DEBEZIUM)
+    masks = {"mail": "len(mail)", "user.pin": "len(user.pin)"}
+    await iceberg.set_baseline(**transform(None, ["card"], **masks))
+    await iceberg.add_table("history", **transform(id="after.id"))
+    old = {"id": 1, "card": "SECRET", "mail": "SECRET", "user": {"pin": "SECRET", "age": 3}}
+    new = old | {"mail": None}
+    await iceberg.deliver(change("c", None, old), change("u", old, new), change("d", old))
+    after = {"id": 1, "user": {"pin": 6, "age": 3}}
+    assert await iceberg.column("mail", "id", "after", table="history") == [
+        (6, 1, after),
+        (None, 1, after),
+        (6, None, None),
+    ]
+    assert "SECRET" not in repr(await iceberg.rows("history"))
+
+
+async def test_a_json_key_that_has_a_hidden_field_is_not_stored(iceberg):
+    await iceberg.declare(**UPSERT, **transform(drop=["mail"]))
+    keys = {"id": 1, "Mail": "SECRET"}, {"id": 2}, b"\xff3", {"id": 4, "mail": "SECRET"}
+    await iceberg.deliver(*(record({"id": n}, key) for n, key in enumerate(keys, 1)))
+    await iceberg.deliver(record(None, keys[3]))
+    assert await iceberg.column("id", "__key") == [(1, None), (2, b'{"id": 2}'), (3, b"\xff3")]
