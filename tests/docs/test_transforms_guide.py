@@ -8,7 +8,9 @@ import yaml
 from typer.testing import CliRunner
 
 from lakestream.api.expressions.functions import FUNCTIONS
+from lakestream.cli.failure import Failure
 from lakestream_operator.cli.main import app
+from lakestream_operator.manifests.validate import validate as validate_files
 from tests.support.manifests import ROOT, catalog, policy, stream
 from tests.support.manual import blocks
 from tests.support.transforms import transform
@@ -105,3 +107,12 @@ def test_a_sample_may_have_nan_as_records_may(validate, form):
     sample = form % (b'{"n": NaN, "__key": "a"}', b'{"__key" : "b", "n": 1.5, "m": {}}')
     found = validate(transform(k="decode(__key)", odd="isnan(n)"), sample)["sample"]
     assert [(each["row"]["k"], each["row"]["odd"]) for each in found] == [("a", True), ("b", False)]
+
+
+def test_a_broken_array_is_not_read_line_by_line(tmp_path):
+    (manifest := tmp_path / "shop.yaml").write_text(
+        yaml.safe_dump_all([catalog(), stream(), policy(catalogRef="lake")])
+    )
+    (file := tmp_path / "sample").write_text('[\n{"id": 1},\n]')
+    with pytest.raises(Failure, match=r"no JSON array: .* line [23]"):
+        validate_files([manifest], "default", as_json=False, sample=file)

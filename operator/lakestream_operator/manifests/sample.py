@@ -79,7 +79,9 @@ def _values(path: Path) -> list[str]:
     while (space := _SPACE.match(text, at)) and (at := space.end()) < len(text):
         try:
             end = _scan(text, at)[1]
-        except (ValueError, RecursionError):
+        except (ValueError, RecursionError) as error:
+            if not values and text.startswith("[", at):
+                raise Failure(f"{path} is no JSON array: {error}") from None
             end = text.find("\n", at) % (len(text) + 1)
         values.append(text[at:end].strip())
         at = end
