@@ -59,6 +59,8 @@ class Invalid:
     suspended: bool
     problems: tuple[Problem, ...]
     topic: str = ""  # For a Stream, the topic that it claims.
+    # For a main policy that has a transform: the Stream that it names, or "" for a baseline.
+    transforms: str | None = None
 
     def secret_keys(self) -> Iterator[tuple[str, str]]:
         return iter(())
@@ -139,6 +141,7 @@ def _invalid(kind: str, body: dict[str, Any], problems: list[Problem]) -> Invali
         text("spec", "clusterRef", "namespace") or key.namespace,
         text("spec", "clusterRef", "name"),
     )
+    hides = _at(body, "spec", "transform") and _at(body, "spec", "additional") is not True
     return Invalid(
         key,
         metadata,
@@ -146,6 +149,7 @@ def _invalid(kind: str, body: dict[str, Any], problems: list[Problem]) -> Invali
         _at(body, "spec", "suspend") is True,
         tuple(dict.fromkeys(problems)),
         (text("spec", "topicName") or key.name) if kind == Stream.kind else "",
+        text("spec", "streamRef", "name") if hides else None,
     )
 
 

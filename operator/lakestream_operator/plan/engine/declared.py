@@ -63,3 +63,12 @@ def winner_among(claims: list[_R], holder: str, holder_is_frozen: bool) -> _R | 
 def seniority(resource: Resource) -> tuple[str, str, Key]:
     """The sort key for age. Creation times are whole seconds and often tie, so more follows."""
     return resource.metadata.creation_timestamp, resource.metadata.uid, resource.key
+
+
+def invalid_transforms(policies: Declared[_R]) -> dict[tuple[str, str], str]:
+    """Names the invalid policies that have a transform, by namespace and `Invalid.transforms`."""
+    return {
+        (namespace, policy.transforms): name
+        for (namespace, name), policy in sorted(policies.frozen.items(), key=lambda each: each[0])
+        if isinstance(policy, Invalid) and policy.transforms is not None
+    }

@@ -30,7 +30,7 @@ from lakestream_operator.plan.engine.convert import (
     owner_of,
     refuse_fields,
 )
-from lakestream_operator.plan.engine.declared import Declared, winner_among
+from lakestream_operator.plan.engine.declared import Declared, invalid_transforms, winner_among
 from lakestream_operator.resources import Key, MaterializationPolicy
 from lakestream_operator.resources.parsing import FieldPath, suggestion
 
@@ -56,7 +56,8 @@ def plan_baselines(
         if policy.spec.stream_ref is None:
             claims[policy.metadata.namespace].append(policy)
     declared = {name for name, known in changeset.draft.namespaces.items() if known.policy_owner}
-    for name in sorted({*claims, *declared, *disallowed}.difference(changeset.unseen)):
+    invalid = {ns: name for (ns, of), name in invalid_transforms(policies).items() if not of}
+    for name in sorted({*claims, *declared, *invalid, *disallowed}.difference(changeset.unseen)):
         current = changeset.draft.namespaces.get(name, Namespace(name))
         if not changeset.cluster.allows(name):
             # An empty baseline, so that the cluster's default does not take the streams over.
@@ -75,7 +76,9 @@ def plan_baselines(
                 message = f"MaterializationPolicy {owner} is already this namespace's baseline"
                 conflict = Condition.at(Reason.POLICY_CONFLICT, ("spec",), message)
                 changeset.conditions[policy.key] = conflict
-        if not owner:
+        if not owner and name in invalid and current.materialization is None:
+            _set_baseline(changeset, current, WAITING, invalid[name])
+        elif not owner:
             kept |= _withdraw_baseline(changeset, current)
     return kept
 

@@ -22,7 +22,12 @@ from lakestream_operator.plan.engine import convert
 from lakestream_operator.plan.engine.additional import with_additional
 from lakestream_operator.plan.engine.changeset import READY, ChangeSet
 from lakestream_operator.plan.engine.convert import owner_of
-from lakestream_operator.plan.engine.declared import Declared, seniority, winner_among
+from lakestream_operator.plan.engine.declared import (
+    Declared,
+    invalid_transforms,
+    seniority,
+    winner_among,
+)
 from lakestream_operator.plan.engine.policies import OPERATOR, TableOwnership
 from lakestream_operator.resources import Key, MaterializationPolicy, Stream
 
@@ -61,6 +66,7 @@ class StreamPlanner:
         self.memory = Memory(catalogs=(changeset.draft.table_catalogs, allowed_overrides))
         self._changeset, self._declared, self._policies = changeset, declared, policies
         self._tables = TableOwnership(changeset, allowed_overrides)
+        self._invalid = invalid_transforms(policies)
         self._topics = changeset.report.catalog.topics
         self._claims: dict[str, list[Stream]] = defaultdict(list)
         for resource in declared.active.values():
@@ -125,6 +131,7 @@ class StreamPlanner:
         if (
             len(claims) > 1
             or claims[0] is not resource
+            or key.namespaced_name in self._invalid
             or self._topics.get(resource.topic) is not stream
             or self._changeset.draft.baseline(stream.namespace) != baseline
             or len(policies) != len(applied)
@@ -236,6 +243,8 @@ class StreamPlanner:
             return stream, None, None
         if resource:
             wanted = _with(stream, convert.declared_policy(resource.spec), resource.metadata.name)
+        elif owner.name and not stream.policy and (stream.namespace, owner.name) in self._invalid:
+            wanted = _with(stream, WAITING, self._invalid[stream.namespace, owner.name])
         elif not setter or self._keeps_policy(stream, setter):
             wanted = stream
         else:

@@ -85,3 +85,15 @@ async def test_tables_wait_for_a_first_default_whose_mask_is_refused(operator):
     assert operator.table() is None
     await operator.apply(cluster(defaultMaterialization={"catalogRef": "lake", **MASK}))
     assert hidden(operator) == ["card"]
+
+
+@pytest.mark.parametrize("make", [baseline, policy])
+async def test_a_table_waits_for_a_first_policy_that_has_a_mask_and_is_invalid(operator, make):
+    await operator.apply(
+        cluster(defaultMaterialization={"catalogRef": "lake"}), catalog(), stream()
+    )
+    for mend in (operator.remove, operator.apply):
+        await operator.apply(make(**MASK, framework={"writeMode": "APEND"}))
+        assert operator.table() is None
+        await mend(make(**MASK))
+        assert hidden(operator) == ["card"] * (mend == operator.apply)
