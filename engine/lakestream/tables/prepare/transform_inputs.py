@@ -87,7 +87,13 @@ def _strays_in(runs: list[DecodedRun], policy: EffectivePolicy, hints: Hints) ->
 def _is_opaque(run: DecodedRun, program: Program) -> bool:
     """Whether the run has whole values as bytes, in which the fields to hide would stay."""
     is_raw = not run.declared and run.rows.schema == pa.schema([(PAYLOAD, pa.binary())])
-    if not is_raw or program.replaces(PAYLOAD):
+    # The stream's own steps could copy the bytes, and with them what the inherited ones hide.
+    inherited = Program(tuple(step for step in program.steps if step.inherited))
+    return is_raw and (_needs_fields(inherited) or _needs_fields(program))
+
+
+def _needs_fields(program: Program) -> bool:
+    if program.replaces(PAYLOAD):
         return False
     available = (PAYLOAD, *OF_RECORD)
     return any(

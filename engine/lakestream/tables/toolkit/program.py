@@ -42,7 +42,7 @@ class Program:
     @functools.cached_property
     def expected(self) -> frozenset[Names]:
         """The fields that the stream's own steps read or drop, and that no step has computed."""
-        found, computed = set[Names](), []
+        found, computed = set[Names](), list[Names]()
         for step in self.steps:
             named = [step.names] if step.action is Action.DROP else step.reads
             own = (n for n in named if not step.inherited and n[0] not in OF_RECORD)

@@ -138,3 +138,20 @@ async def test_a_json_key_that_has_a_hidden_field_is_not_stored(iceberg):
     await iceberg.deliver(*(record({"id": n}, key) for n, key in enumerate(keys, 1)))
     await iceberg.deliver(record(None, keys[3]))
     assert await iceberg.column("id", "__key") == [(1, None), (2, b'{"id": 2}'), (3, b"\xff3")]
+
+
+async def test_a_copy_of_the_bytes_does_not_get_round_the_baselines_drop(iceberg):
+    await iceberg.declare(schema="NONE", **transform(drop=["payload"], body="decode(payload)"))
+    await iceberg.set_baseline(**transform(drop=["card"]))
+    await iceberg.deliver({"card": "SECRET"})
+    await assert_nowhere(iceberg, "SECRET")
+
+
+@pytest.mark.parametrize("own", [{}, {"transform": {}}])
+async def test_a_zero_copy_table_takes_no_record_under_a_baseline_that_hides(iceberg, own):
+    await iceberg.declare(zeroCopy=True, **own)
+    await iceberg.set_baseline(**transform(drop=["card"]))
+    await iceberg.deliver({"card": "SECRET"})
+    status = await iceberg.status()
+    assert status.state == "SUSPENDED" and "transform" in status.message
+    assert await iceberg.rows() is None
