@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from lakestream.api.expressions.parsing import HEADER
-from lakestream.api.transforms import OF_RECORD, Action, Names, Step, names_of, overlap
+from lakestream.api.transforms import OF_RECORD, Action, Names, Step, is_within, names_of, overlap
 from lakestream.schemas.columns.decoded import DecodedRun, Positions
 from lakestream.schemas.columns.hints import Hints
 from lakestream.schemas.columns.names import ROW_IMAGES
@@ -19,8 +19,8 @@ from lakestream.tables.toolkit.cast import Caster, Mask, as_array, mask_of, resc
 from lakestream.tables.toolkit.program import Program
 from lakestream.tables.toolkit.restore import Restorer
 from lakestream.tables.toolkit.retyping import with_hinted_types
-from lakestream.tables.transforms import fields, rescued, ways
-from lakestream.tables.transforms.evaluation import Mistyped, TooSlow, evaluate, without_rows
+from lakestream.tables.transforms import fields, rescued, ways, whole_numbers
+from lakestream.tables.transforms.evaluation import Mistyped, TooSlow, without_rows
 from lakestream.tables.transforms.plain_sink import PLAIN
 from lakestream.tables.transforms.rows import Rows
 
@@ -103,7 +103,8 @@ class Transformer:
             return [(rows, done + 1)]
         inputs = [rows.input(path) for path in step.expression.inputs]
         try:
-            values, failures = evaluate(step.expression, inputs, len(rows))
+            inferred = [] if rows.run.declared else self._unhinted(step)
+            values, failures = whole_numbers.evaluate(step.expression, inputs, len(rows), inferred)
             has_values = values.null_count < len(values) or not len(values)
             if step.action is Action.FILTER and values.type != pa.bool_() and has_values:
                 raise Mistyped(
@@ -144,6 +145,11 @@ class Transformer:
             if stays.any():
                 rows.unchanged[self._spelled(step)[0]] = positions[stays]
         return [(rows.part(good), done + 1)]
+
+    def _unhinted(self, step: Step) -> list[int]:
+        hinted = [names_of((name,)) for name in self.hints]
+        reads = enumerate(step.reads)
+        return [n for n, names in reads if not any(is_within(names, each) for each in hinted)]
 
     def _spelled(self, step: Step) -> list[str]:
         first, *rest = step.name.split(".")
