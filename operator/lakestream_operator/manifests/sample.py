@@ -75,7 +75,7 @@ def _values(path: Path) -> list[str]:
         text = data.decode(json.detect_encoding(data))
     except (OSError, UnicodeError) as error:
         raise Failure(f"cannot read {path}: {error}") from None
-    values, at = [], 0
+    values, at = list[str](), 0
     while (space := _SPACE.match(text, at)) and (at := space.end()) < len(text):
         try:
             end = _scan(text, at)[1]

@@ -182,7 +182,7 @@ def _summed(nested: pa.Array, of_members: Callable[[pa.Array], np.ndarray]) -> n
     if columns.kind(nested.type) == "struct":
         return sum(map(of_members, nested.flatten()), np.zeros(len(nested), np.int64))
     totals = np.cumulative_sum(of_members(nested.values), include_initial=True)
-    return np.diff(totals[nested.offsets.to_numpy()])
+    return np.asarray(np.diff(totals[nested.offsets.to_numpy()]))
 
 
 def _at_most(size: Size, inputs: Mapping[FieldPath, np.ndarray], count: int) -> np.ndarray:

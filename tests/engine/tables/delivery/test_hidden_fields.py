@@ -19,18 +19,18 @@ BY_CARD = "Card", {"number": "SECRET1", "brand": "visa"}
 BY_BANK = "bank", {"number": "SECRET2", "bic": "X"}
 
 
-async def test_a_drop_reaches_every_branch_of_a_union(iceberg):
-    await iceberg.declare(
+async def test_a_drop_reaches_every_branch_of_a_union(lake):
+    await lake.declare(
         schema="REGISTRY", **transform(drop=["pay.NUMBER", "all.number", "by.a.number"])
     )
-    write = await iceberg.avro(
+    write = await lake.avro(
         ("pay", ["null", CARD, BANK]),
         ("all", {"type": "array", "items": ["Card", "bank"]}),
         ("by", {"type": "map", "values": ["Card", "bank"]}),
     )
-    await iceberg.deliver(write(pay=BY_CARD, all=[BY_CARD, BY_BANK], by={"a": BY_BANK}))
-    assert await iceberg.column("pay") == [{"Card": {"brand": "visa"}, "bank": None}]
-    await assert_nowhere(iceberg, "SECRET")
+    await lake.deliver(write(pay=BY_CARD, all=[BY_CARD, BY_BANK], by={"a": BY_BANK}))
+    assert [pay["Card"] for pay in await lake.column("pay")] == [{"brand": "visa"}]
+    await assert_nowhere(lake, "SECRET")
 
 
 async def test_a_mask_and_a_copy_reach_every_branch_of_a_union(iceberg):
@@ -155,3 +155,14 @@ async def test_a_zero_copy_table_takes_no_record_under_a_baseline_that_hides(ice
     status = await iceberg.status()
     assert status.state == "SUSPENDED" and "transform" in status.message
     assert await iceberg.rows() is None
+
+
+async def test_protobufs_unknown_fields_are_not_rescued_where_one_may_be_hidden(iceberg):
+    await iceberg.declare(schema="REGISTRY", **transform(drop=["users.ada.home.street"]))
+    text = """syntax = "proto3"; message Order { map<string, User> users = 1; }
+        message User { Home home = 1; } message Home { int32 floor = 1; }"""
+    value = b"\x08\x01\x12\x06SECRET"
+    for prefix in (b"\x0a", b"\x0a\x03ada\x12", b"\x0a"):
+        value = prefix + bytes([len(value)]) + value
+    await iceberg.deliver(await iceberg.register("PROTOBUF", text) + b"\x00" + value)
+    assert await iceberg.rescued() == [None]

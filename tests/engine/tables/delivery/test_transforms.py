@@ -308,3 +308,11 @@ async def test_a_redrive_does_not_write_a_row_without_its_values(iceberg):
     await iceberg.deliver()
     assert await iceberg.column("id", "note") == [(2, "whole")]
     assert await iceberg.letters("__offset") == [1, 2]
+
+
+async def test_a_filtered_row_keeps_its_unchanged_values_when_its_primary_key_changes(iceberg):
+    await iceberg.declare(**DEBEZIUM, primaryKey=["v"], **transform("v > 0"))
+    await iceberg.deliver(note("c", 1, "long"), note("c", 0, "other", 2))
+    await iceberg.deliver(note("u", 2), note("u", 3, id_=2))
+    assert await iceberg.column("v", "note") == [(2, "long")]
+    assert "leaves out note" in (await iceberg.status()).message
