@@ -99,12 +99,12 @@ def awaited_tables(catalog: Catalog, stream: Stream) -> list[tables.DeclaredTabl
 
 
 def starts_anew(before: Catalog, draft: Draft, stream: Stream) -> bool:
-    """Says whether a table, now or later, would find the progress of an additional one."""
+    """Says whether the logs' `materialized` offsets may now be those of other tables."""
     old = before.streams[stream.full_name]
     if not (old.additional or stream.additional):
         return False
-    wanted = _wanted_names(draft, stream)
-    return not (wanted and wanted <= _wanted_names(before, old))
+    wanted = _wanted_tables(draft, stream)
+    return not (wanted and wanted <= _wanted_tables(before, old))
 
 
 def intended_tables(catalog: Catalog, stream: Stream) -> dict[str, Resolution]:
@@ -130,9 +130,12 @@ def intended_table(catalog: Catalog, stream: Stream) -> Resolution | None:
         return None
 
 
-def _wanted_names(catalog: Catalog, stream: Stream) -> set[str | None]:
-    wanted = (view for view in tables.views(stream).values() if _is_wanted(catalog, view))
-    return {table.full_name if (table := intended_table(catalog, v)) else None for v in wanted}
+def _wanted_tables(catalog: Catalog, stream: Stream) -> set[tuple[str, str] | None]:
+    """Returns the key and the target of each. A change of either calls for an attempt."""
+    awaited = awaited_tables(catalog, stream)
+    if awaited is None:
+        return {None}
+    return {(table.key, tables.target_of(table.resolution)) for table in awaited}
 
 
 def _additional_holds(

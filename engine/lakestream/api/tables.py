@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from lakestream.api.catalog import Catalog, table_of
 from lakestream.api.errors import InvalidArgument
+from lakestream.api.policy import WAITING
 from lakestream.api.resolution import Resolution
 from lakestream.api.streams import Stream
 
@@ -33,8 +34,10 @@ def seen_by(stream: Stream, policy_name: str) -> Stream:
     if policy_name == MAIN:
         return stream
     policy = stream.additional[policy_name]
-    # A baseline's zeroCopy is for main tables, beside which a typed table may stand.
-    return replace(stream, policy=replace(policy, zero_copy=bool(policy.zero_copy)))
+    if policy != WAITING:
+        # A baseline's zeroCopy is for main tables, beside which a typed table may stand.
+        policy = replace(policy, zero_copy=bool(policy.zero_copy))
+    return replace(stream, policy=policy)
 
 
 def views(stream: Stream) -> dict[str, Stream]:

@@ -163,3 +163,51 @@ async def test_the_newest_beyond_the_limit_is_refused(operator):
     many = [additional(f"table-{n}") for n in range(MAX_ADDITIONAL + 1)]
     await operator.apply(catalog(), baseline(), stream(), *many)
     assert operator.reasons(*many) == ["Applied"] * MAX_ADDITIONAL + ["InvalidSpec"]
+
+
+async def test_one_that_was_never_accepted_leaves_no_hold(operator, lake):
+    typo = additional("typo", catalogRef="lakes")
+    await operator.apply(baseline(), SHORT_LIVED, typo)
+    await lake.deliver({"id": 1})
+    await operator.remove(typo)
+    await lake.deliver()
+    assert operator.reasons(stream()) == ["Applied"]
+    assert await start_after_retention(lake) == 1
+
+
+async def test_a_refused_one_does_not_end_the_hold_of_its_name(operator, lake):
+    await operator.apply(baseline(), SHORT_LIVED, additional())
+    await lake.deliver({"id": 1})
+    await operator.remove(additional())
+    await operator.apply(additional(catalogRef="lakes"))
+    await operator.remove(additional())
+    assert [hold.table for hold in operator.topic().holds] == ["lake.data.paid"]
+
+
+async def test_on_a_quiet_topic_a_table_that_becomes_additional_stays_running(operator, lake):
+    own = {"catalogRef": "lake", "tableIdentifier": {"namespace": HOME, "name": "paid"}}
+    await operator.apply(stream(**JSON), policy("paid", of="orders", **own))
+    await lake.deliver({"id": 1}, b"bad")
+    for is_additional, name in (True, "paid"), (False, ""):
+        await operator.apply(policy("paid", of="orders", additional=is_additional, **own))
+        await lake.deliver()
+        status = await lake.status(of=name)
+        assert (status.state, status.dead_letters, status.materialized) == ("RUNNING", 1, 2)
+
+
+async def test_one_that_moves_by_its_connection_is_waited_for_and_filled(operator, lake, tmp_path):
+    def connection(name):
+        return {"uri": f"sqlite:///{tmp_path}/{name}.db", "warehouse": f"file://{tmp_path}/{name}"}
+
+    outside = catalog(
+        "outside", connection={"type": "sql", **connection("a")}, allowedOverrides=["uri"]
+    )
+    await operator.apply(outside, SHORT_LIVED, additional(catalogRef="outside"))
+    await lake.deliver({"id": 1})
+    moved = {"uri": connection("b")["uri"]}
+    await operator.apply(additional(catalogRef="outside", connectionOverrides=moved))
+    assert operator.reasons(additional()) == ["Applied"]
+    assert await start_after_retention(lake) == 0
+    await lake.deliver()
+    status = await lake.status(of="paid")
+    assert (status.state, status.materialized) == ("RUNNING", 1)
