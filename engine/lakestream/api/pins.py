@@ -61,3 +61,8 @@ class PinnedLog:
         if entry.start >= self.end:
             return Standing.AHEAD
         return Standing.HELD if self.holding(entry) else Standing.APART
+
+    def has_between(self, earlier: IndexEntry, later: IndexEntry) -> bool:
+        """Says whether it keeps a file between two neighbours, as after key compaction."""
+        first, last = (bisect.bisect_left(self._starts, at) for at in (earlier.end, later.start))
+        return first < last

@@ -173,7 +173,7 @@ def publish_merged(
     """
     leases.check(connection, lease)
     logs.lock(connection, [new.log_id])
-    for table in pins.of_log(connection, new.log_id):
+    for table in pins.of_log(connection, new.log_id, old[0].start, old[-1].end):
         if any(map(table.holding, old)) and not table.holding(new):
             objects.tombstone_orphans(connection, [str(new.key)])
             return False

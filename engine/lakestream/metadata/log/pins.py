@@ -17,6 +17,7 @@ from lakestream.api.errors import LakestreamError, LeaseLost
 from lakestream.api.logs import IndexEntry, LogState, Tier
 from lakestream.api.pins import Pin, PinnedLog
 from lakestream.api.policy import TableIdentifier
+from lakestream.api.units import INT64_MAX
 from lakestream.metadata import dialect
 from lakestream.metadata.cluster import leases
 from lakestream.metadata.log import index, objects
@@ -46,10 +47,13 @@ def of_table(connection: sa.Connection, table: TableIdentifier) -> list[Pin]:
     return [pin for _, pin in _found(connection, _of(table), _IS_CURRENT)]
 
 
-def of_log(connection: sa.Connection, log_id: int) -> list[PinnedLog]:
-    """Reads the log's current files in each table that has any, without their row groups."""
+def of_log(
+    connection: sa.Connection, log_id: int, start: int, end: int = INT64_MAX
+) -> list[PinnedLog]:
+    """Reads each table's current files among these offsets of the log, without their row groups."""
     tables: dict[TableIdentifier, list[Pin]] = defaultdict(list)
-    for table, pin in _found(connection, _pin.log_id == log_id, _IS_CURRENT):
+    among = _pin.log_id == log_id, _pin.end_offset > start, _pin.start_offset < end
+    for table, pin in _found(connection, *among, _IS_CURRENT):
         tables[table].append(pin)
     return [PinnedLog(each) for each in tables.values()]
 

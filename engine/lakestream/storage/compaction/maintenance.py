@@ -1,5 +1,6 @@
 """Maintains compacted objects: key compaction, then merging. A lease gives each log one worker."""
 
+import bisect
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
@@ -114,15 +115,22 @@ class Maintenance:
     async def _merge(self, lease: Lease, row: LogRow, budget: Budget) -> bool:
         """Returns False if a merge has to be planned again."""
         entries = await self.logs.entries(row.id, row.start_offset, row.compacted_offset)
-        tables = await self.metadata.read(pins.of_log, row.id) if len(entries) > 1 else []
+        if len(entries) < 2:
+            return True
+        tables = await self.metadata.read(pins.of_log, row.id, entries[0].start)
         settings, _ = _settings_and_limit(self.catalog.current, row)
         # Cleaned and dirty records stay apart, so that the dirty share of a log is known.
         edge = row.cleaned_offset if settings.compact else 0
 
-        def kind(entry: IndexEntry) -> tuple[bool, list[Standing]]:
-            return entry.end <= edge, [table.standing(entry) for table in tables]
+        # No table could follow a merge across a file that only it still has.
+        neighbours = itertools.pairwise(entries)
+        gaps = [b.start for a, b in neighbours if any(t.has_between(a, b) for t in tables)]
 
-        for (_, standings), alike in itertools.groupby(entries, kind):
+        def kind(entry: IndexEntry) -> tuple[bool, int, list[Standing]]:
+            standings = [table.standing(entry) for table in tables]
+            return entry.end <= edge, bisect.bisect(gaps, entry.start), standings
+
+        for (_, _, standings), alike in itertools.groupby(entries, kind):
             # A zero-copy table keeps the records that the topic has trimmed.
             start = 0 if Standing.HELD in standings else row.start_offset
             for run in merges(list(alike), settings, self.options):

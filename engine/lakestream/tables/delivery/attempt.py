@@ -5,7 +5,7 @@ import contextlib
 import logging
 import traceback
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from lakestream.api.resolution import Resolution, asked_for, may_write
 from lakestream.api.status import MaterializationState as State
 from lakestream.api.streams import Framing, SchemaType, Stream
 from lakestream.api.tables import MAIN, table_at
+from lakestream.api.units import INT64_MAX
 from lakestream.metadata.log import locate
 from lakestream.metadata.store import MetadataStore
 from lakestream.schemas.errors import ForeignSubject, InvalidSchema
@@ -274,6 +275,8 @@ async def _checked_policy(stream: Stream, table: Resolution) -> EffectivePolicy:
             f"write to the table namespace {table.table.namespace}"
         )
     policy = effective_policy(table.policy, capabilities)
+    if table.policy.zero_copy:
+        policy = replace(policy, batch_size=INT64_MAX)  # It has no blocks that could be full.
     if policy.dlq_topic and policy.dlq_topic == stream.topic:
         raise TableUnusable("framework.errorHandling.dlqTopic: it is the stream's own topic")
     return policy

@@ -168,13 +168,16 @@ class ZeroCopyLoop:
         tracker, start = self._tracker, self._tracker.position
         bounds = await tracker.bounds()
         indexed = await self._indexed(start)
-        intakes, room, more = {}, plan.MAX_FILES, False
+        intakes, room, more, written = {}, plan.MAX_FILES, False, list[int]()
         for partition, log_id in enumerate(self._log_ids):
             entries = indexed.get(log_id, [])
             taken = intakes[partition] = plan.intake(
                 start[partition], bounds[partition], entries, room
             )
             room -= len(taken.entries)
+            written += (entry.size for entry in taken.entries[:1] if entry.start < taken.start)
+            if len(written) >= _WRITTEN_FILES or sum(written) >= _WRITTEN_BYTES:
+                room = 0
             more |= bool(entries) and entries[-1].end > taken.end
         end = {partition: taken.end for partition, taken in intakes.items()}
         if end != start:
