@@ -50,7 +50,11 @@ def refused_in_policy(
     """
     if not policy.zero_copy:
         return []
-    return [*_refused_catalog(catalog), *_refused_fields(policy, own)]
+    refusals = [*_refused_catalog(catalog), *_refused_fields(policy, own)]
+    if own is None or own.zero_copy:
+        return refusals
+    remedy = "; the baseline sets zeroCopy, so give this policy zeroCopy: false"
+    return [Refusal(field, reason + remedy) for field, reason in refusals]
 
 
 def refused_in_topic(policy: MaterializationPolicy, config: Mapping[str, str]) -> list[Refusal]:

@@ -76,3 +76,11 @@ def test_a_baselines_layout_is_passed_over_and_its_transform_is_not():
     assert problems(catalog(), stream(), baseline(table={"sortBy": SORTED}), own()) == []
     [(named, _)] = problems(catalog(), stream(), baseline(transform={"drop": ["id"]}), own())
     assert named == "spec.transform.drop"
+
+
+@pytest.mark.parametrize("spec", [{"primaryKey": ["id"]}, {"catalogRef": "delta"}])
+def test_a_policy_that_only_inherits_it_is_told_the_way_out(spec):
+    bodies = catalog(), catalog("delta", type="DELTA"), stream(), baseline(zeroCopy=True)
+    [(_, message)] = problems(*bodies, policy(**spec))
+    assert message.endswith("the baseline sets zeroCopy, so give this policy zeroCopy: false")
+    assert problems(*bodies, policy(zeroCopy=False, **spec)) == []
