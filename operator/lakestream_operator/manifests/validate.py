@@ -30,12 +30,17 @@ def validate(paths: list[Path], namespace: str, *, as_json: bool) -> bool:
             "valid": not findings,
             "resources": len(manifests.resources),
             "problems": [_as_json(finding) for finding in findings],
-            "streams": [{"namespace": k.namespace, "name": k.name, "table": t} for k, t in tables],
+            "streams": [
+                {"namespace": key.namespace, "name": key.name, "table": table}
+                | ({"additionalTables": more} if (more := outcome.additional.get(key)) else {})
+                for key, table in tables
+            ],
         }
         print(json.dumps(result, indent=2))
     else:
         for key, table in tables:
-            print(f"{key} -> {table or 'no table'}")
+            names = filter(None, (table, *outcome.additional.get(key, {}).values()))
+            print(f"{key} -> {', '.join(names) or 'no table'}")
         for finding in findings:
             print(finding)
         print(f"{_count(len(manifests.resources), 'resource')}, {_count(len(findings), 'problem')}")

@@ -9,10 +9,11 @@ import msgspec
 
 from lakestream.api import admin, column_rules, streams
 from lakestream.api.capabilities import Refusal
-from lakestream.api.catalog import Draft
+from lakestream.api.catalog import Catalog, Draft
 from lakestream.api.errors import InvalidArgument, LakestreamError
 from lakestream.api.policy import MaterializationPolicy as Policy
 from lakestream.api.status import CatalogStatus
+from lakestream.api.tables import MAIN, views
 from lakestream_operator.plan.conditions import Condition, Health, invalid, without_cluster
 from lakestream_operator.plan.engine.convert import owner_of
 from lakestream_operator.plan.engine.planner import Planner
@@ -34,6 +35,7 @@ class DryRun:
 
     problems: dict[Key, Condition] = field(default_factory=dict)
     tables: dict[Key, str | None] = field(default_factory=dict)  # Of each Stream that has a topic.
+    additional: dict[Key, dict[str, str]] = field(default_factory=dict)  # Then by policy name.
 
 
 def open_cluster(resources: Iterable[Parsed], namespace: str) -> LakestreamCluster:
@@ -85,16 +87,28 @@ def _run_cluster(result: DryRun, cluster: LakestreamCluster, members: list[Parse
         planned = plan.conditions.get(resource.key)
         if isinstance(resource, Stream) and planned and planned.details:
             stream = report.catalog.topics[resource.topic]
-            try:
-                resolved = report.catalog.resolve(stream)
-            except InvalidArgument:
-                continue
-            writes = resolved is not None and resolved.catalog.type != "NONE"
-            result.tables[resource.key] = resolved.full_name if resolved and writes else None
-            if resolved and (refusals := _misdeclared(stream, resolved.policy)):
-                own = Key(MaterializationPolicy.kind, stream.namespace, owner_of(stream).policy)
-                condition = partitions_refused(stream.policy, refusals).condition
-                result.problems.setdefault(own if stream.policy else resource.key, condition)
+            for name, view in views(stream).items():
+                _run_table(result, report.catalog, resource.key, name, view)
+
+
+def _run_table(
+    result: DryRun, catalog: Catalog, key: Key, policy_name: str, stream: streams.Stream
+) -> None:
+    """Notes and checks one table of the Stream `key`. `stream` is as that table sees it."""
+    try:
+        resolved = catalog.resolve(stream)
+    except InvalidArgument:
+        return
+    table = resolved.full_name if resolved and resolved.catalog.type != "NONE" else None
+    if policy_name == MAIN:
+        result.tables[key] = table
+    elif table:
+        result.additional.setdefault(key, {})[policy_name] = table
+    if resolved and (refusals := _misdeclared(stream, resolved.policy)):
+        name = policy_name or owner_of(stream).policy
+        own = Key(MaterializationPolicy.kind, stream.namespace, name)
+        condition = partitions_refused(stream.policy, refusals).condition
+        result.problems.setdefault(own if stream.policy else key, condition)
 
 
 def _misdeclared(stream: streams.Stream, policy: Policy) -> list[Refusal]:

@@ -179,3 +179,10 @@ def test_a_spelled_hint_is_yaml_for_that_hint(name):
 
 def test_every_reserved_column_is_known_as_metadata():
     assert set(column_rules.METADATA) == set(RESERVED)
+
+
+def test_an_additional_table_is_checked_against_the_declared_schema():
+    table = {"additional": True, "tableIdentifier": {"namespace": "data", "name": "daily"}}
+    bodies = catalog(), baseline(), AVRO, policy("daily", of="orders", **by("DAY", "text", **table))
+    [(key, condition)] = dry_run(map(parse, bodies)).problems.items()
+    assert (key.name, condition.problems[0].field) == ("daily", COLUMN)

@@ -326,6 +326,15 @@ def test_the_command_reads_standard_input_and_fails_in_one_line(tmp_path):
     assert done.stderr == "lakestream: absent.yaml: no such file or folder\n"
 
 
+def test_a_stream_s_additional_tables_are_named(tmp_path):
+    table = {"additional": True, "tableIdentifier": {"namespace": "data", "name": "all"}}
+    (tmp_path / "a.yaml").write_text(as_yaml(*BODIES, policy("history", of="orders", **table)))
+    [found] = run("-f", tmp_path)["streams"]
+    assert found["additionalTables"] == {"history": "lake.data.all"}
+    printed = CliRunner().invoke(app, ["validate", "-f", str(tmp_path)]).stdout
+    assert printed.startswith("Stream data/orders -> lake.data.orders, lake.data.all\n")
+
+
 EXAMPLES = ROOT / "examples"
 
 
