@@ -265,6 +265,9 @@ ROWS = {
     "lakestream.api.resolution": {
         "MAX_TEMPLATE_LENGTH": "Characters in a table name template",
     },
+    "lakestream.tables.delivery.zero_copy.loop": {
+        "_WRITTEN_FILES": "Files that are written anew for one commit of a zero-copy table",
+    },
     "lakestream.tables.delivery.zero_copy.plan": {
         "MAX_FILES": "Files that one commit adds to a zero-copy table",
     },
