@@ -49,7 +49,9 @@ def protected(
     old = before.streams[stream.full_name]
     fields: dict[str, object] = {"former_schemas": _former_schemas(old, stream, bounds)}
     baselines = (_baseline(catalog, stream) for catalog in (before, draft))
-    fields["kept_transforms"] = kept_transforms.after_edit(old, stream, *baselines)
+    fields["kept_transforms"] = kept_transforms.after_edit(
+        _as_predecessor(before, draft, old, stream), stream, *baselines
+    )
     if not draft.from_resources:
         return fields | {"deferred": _still_deferred(old, stream)}
     config = _reverted(stream) if _is_declared(old) and not _is_declared(stream) else stream.config
@@ -132,6 +134,16 @@ def intended_table(catalog: Catalog, stream: Stream) -> Resolution | None:
         return None if stream.policy == WAITING else catalog.intended(stream)
     except InvalidArgument:
         return None
+
+
+def _as_predecessor(before: Catalog, draft: Draft, old: Stream, stream: Stream) -> Stream:
+    """Where a baseline takes over the table of an additional policy, that counts as the main one."""
+    gone = old.additional.keys() - stream.additional.keys()
+    if gone and stream.policy is None and (main := intended_table(draft, stream)):
+        for name, table in intended_tables(before, old).items():
+            if name in gone and table.full_name == main.full_name:
+                return replace(old, policy=old.additional[name])
+    return old
 
 
 def _wanted_names(catalog: Catalog, stream: Stream) -> set[str | None]:

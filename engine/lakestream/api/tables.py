@@ -5,6 +5,7 @@ for a stream's one table holds for each of several.
 """
 
 import hashlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -81,13 +82,19 @@ def table_at(catalog: Catalog, key: str) -> DeclaredTable | None:
 
 
 def chosen_table(catalog: Catalog, stream: Stream, name: str = "") -> DeclaredTable:
-    """Finds the table that a person means, by its name or its additional policy's.
+    """Finds the table that a person means, as `chosen_among` does."""
+    if not (tables := tables_of(catalog, stream)):
+        topic = stream.topic or stream.name
+        raise InvalidArgument(f"{topic} has no table; a MaterializationPolicy gives it one")
+    return chosen_among(tables, name)
+
+
+def chosen_among(tables: Sequence[DeclaredTable], name: str) -> DeclaredTable:
+    """Finds one of a stream's tables by its name or its additional policy's.
 
     Without a name that is the main table, or the only one. Raises `InvalidArgument`.
     """
-    tables, topic = tables_of(catalog, stream), stream.topic or stream.name
-    if not tables:
-        raise InvalidArgument(f"{topic} has no table; a MaterializationPolicy gives it one")
+    topic = tables[0].stream.topic or tables[0].stream.name
     found = [table for table in tables if table.policy_name == name] or [
         table for table in tables if not name or name in _names(table.resolution)
     ]

@@ -63,7 +63,7 @@ class StreamDecoder:
     default_type: SchemaType | None = None
 
     def __post_init__(self) -> None:
-        self._names: ColumnNames | None = None
+        self.names: ColumnNames | None = None  # Those that the last values got.
         self._has_subject = False
         self._of_values = SchemaLookup(self.registry, value_subject(self.topic), self.namespace)
         self._of_keys = SchemaLookup(self.registry, f"{self.topic}-key", self.namespace)
@@ -74,8 +74,8 @@ class StreamDecoder:
         values, output = _begin(column)
         if len(values):
             await self._add_values(output, values, columns, headers)
-        self._names = ColumnNames.of_table(columns)
-        return output.finish(self._names.for_change_events() if self.envelope else self._names)
+        self.names = ColumnNames.of_table(columns)
+        return output.finish(self.names.for_change_events() if self.envelope else self.names)
 
     async def keys(
         self, column: pa.Array, columns: pa.Schema | None = None, headers: pa.Array | None = None
@@ -86,7 +86,7 @@ class StreamDecoder:
             rest = await _add_framed(output, keys, headers, KEY_HEADER, self._of_keys, False)
             if len(rest):
                 await asyncio.to_thread(output.add_json, keys.at(rest), columns, False, Rules())
-        return output.finish(self._names or ColumnNames.of_table(columns))
+        return output.finish(self.names or ColumnNames.of_table(columns))
 
     async def columns_at(self, version: int, columns: pa.Schema | None = None) -> pa.Schema | None:
         """The columns that this version of the subject decodes to, or None if it is unknown."""

@@ -156,6 +156,7 @@ def validate(
     stream: Annotated[
         str | None, typer.Option(metavar="NAME", help="The Stream that --sample is for.")
     ] = None,
+    table: TableName = "",
 ) -> None:
     """Check manifests offline.
 
@@ -170,10 +171,13 @@ def validate(
     """
     from lakestream_operator.manifests.validate import validate
 
-    if stream and not sample:
-        raise typer.BadParameter("it is used only with --sample", param_hint="--stream")
+    if (stream or table) and not sample:
+        flag = "--stream" if stream else "--table"
+        raise typer.BadParameter("it is used only with --sample", param_hint=flag)
     paths, as_json = [*files, *(more or ())], output is Output.JSON
-    if not validate(paths, namespace, as_json=as_json, sample=sample, stream=stream):
+    if not validate(
+        paths, namespace, as_json=as_json, sample=sample, stream=stream, table_name=table
+    ):
         raise typer.Exit(1)
 
 

@@ -5,8 +5,15 @@ from pathlib import Path
 
 import msgspec
 
+from lakestream.api import zero_copy
 from lakestream.api.capabilities import BUILT_IN, EVOLUTION, TABLE_FIELDS, refused_in_policy
-from lakestream.api.policy import Compression, MaterializationPolicy, Transform, WriteMode
+from lakestream.api.policy import (
+    Compression,
+    MaterializationPolicy,
+    TableCatalog,
+    Transform,
+    WriteMode,
+)
 
 PAGE = Path(__file__).parents[3] / "docs/guides/tables.md"
 _BETWEEN = re.compile(r"(?<=sink-matrix` -->\n).*(?=<!-- end of matrix)", re.S)
@@ -31,6 +38,7 @@ FIELDS: dict[str, dict[str, object]] = {
     "framework.writeMode": {mode: mode for mode in WriteMode},
     **{field: {"": value} for field, value in COMMON.items()},
     "connectionOverrides": {"": {"user": "x"}},
+    "zeroCopy": {"": True},
     **{f"evolution.{switch}": {"": True} for switch in EVOLUTION},
     "table.partitionBy": {t: [{"column": "c", "transform": t}] for t in Transform},
     "table.compression": {codec: codec for codec in Compression},
@@ -43,6 +51,8 @@ def _is_applied(sink: str, field: str, value: object) -> bool:
     for name in reversed(field.split(".")):
         value = {name: value}
     policy = msgspec.convert(value, MaterializationPolicy)
+    if zero_copy.refused_in_policy(TableCatalog("any", sink), policy, policy):
+        return False
     # What a field needs beside it is the same for every sink, so it is not this sink's refusal.
     return not set(refused_in_policy(sink, policy)) - set(refused_in_policy("OTHER", policy))
 

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from lakestream.api.records import Record
+from lakestream.api.tables import chosen_among
 from lakestream.cli.failure import Failure
 from lakestream.tables.sample import Effect, effects_of
 from lakestream.tables.sink import TableUnusable
@@ -32,14 +33,15 @@ class _Parts(msgspec.Struct):
     partition: int = msgspec.field(default=0, name="__partition")
 
 
-def effects_in(path: Path, outcome: DryRun, name: str | None) -> list[Effect]:
-    """`name` chooses the Stream, where several have a table."""
-    names = {f"{key.namespace}/{key.name}": found for key, found in outcome.policies.items()}
+def effects_in(path: Path, outcome: DryRun, name: str | None, table_name: str) -> list[Effect]:
+    """`name` chooses the Stream, where several have a table, and `table_name` one of its tables."""
+    names = {f"{k.namespace}/{k.name}": found for k, found in outcome.declared.items() if found}
     chosen = [each for full, each in names.items() if name in (None, full, full.partition("/")[2])]
     if len(chosen) != 1:
         known = ", ".join(sorted(names)) or "there is none"
         raise Failure(f"--sample needs one Stream that has a table; choose with --stream: {known}")
-    stream, policy = chosen[0]
+    table = chosen_among(chosen[0], table_name)
+    stream, policy = table.stream, table.resolution.policy
     row = declared_row(stream.schema, reads_envelopes(policy)) if stream.schema.definition else None
     records = [_record(text, number, path) for number, text in enumerate(_values(path), 1)]
     if not records:

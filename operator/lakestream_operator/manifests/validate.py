@@ -19,6 +19,7 @@ def validate(
     as_json: bool,
     sample: Path | None = None,
     stream: str | None = None,
+    table_name: str = "",
 ) -> bool:
     """Prints the result, and returns whether the manifests are sound."""
     manifests = read_manifests(paths, namespace)
@@ -32,25 +33,34 @@ def validate(
     findings = [*manifests.findings, *findings_of(manifests, problems)]
     findings.sort(key=lambda finding: (finding.file, finding.line))
     tables = sorted(outcome.tables.items())
+    additional = {
+        key: {each.policy_name: each.resolution.full_name for each in found if each.policy_name}
+        for key, found in outcome.declared.items()
+    }
     effects, lines = None, []
     if sample and not findings:
         from lakestream_operator.manifests.sample import effects_in, lines_of
 
-        effects = effects_in(sample, outcome, stream)
+        effects = effects_in(sample, outcome, stream, table_name)
         lines = [f"{n}: {line}" for n, each in enumerate(effects, 1) for line in lines_of(each)]
     if as_json:
         result = {
             "valid": not findings,
             "resources": len(manifests.resources),
             "problems": [finding_as_json(finding) for finding in findings],
-            "streams": [{"namespace": k.namespace, "name": k.name, "table": t} for k, t in tables],
+            "streams": [
+                {"namespace": key.namespace, "name": key.name, "table": table}
+                | ({"additional": additional[key]} if additional[key] else {})
+                for key, table in tables
+            ],
         }
         if effects is not None:
             result["sample"] = [effect._asdict() for effect in effects]
         print(json.dumps(result, indent=2))
     else:
         for key, table in tables:
-            print(f"{key} -> {table or 'no table'}")
+            names = filter(None, (table, *additional[key].values()))
+            print(f"{key} -> {', '.join(names) or 'no table'}")
         for line in (*findings, *lines):
             print(line)
         print(f"{_count(len(manifests.resources), 'resource')}, {_count(len(findings), 'problem')}")

@@ -7,12 +7,12 @@ from functools import partial
 
 import msgspec
 
-from lakestream.api import admin, column_rules, streams
+from lakestream.api import admin, column_rules
 from lakestream.api.capabilities import Refusal
 from lakestream.api.catalog import Draft
-from lakestream.api.errors import InvalidArgument, LakestreamError
-from lakestream.api.policy import MaterializationPolicy as Policy
+from lakestream.api.errors import LakestreamError
 from lakestream.api.status import CatalogStatus
+from lakestream.api.tables import MAIN, DeclaredTable, tables_of
 from lakestream_operator.plan.conditions import Condition, Health, Reason, invalid, without_cluster
 from lakestream_operator.plan.engine.convert import fields_refused, owner_of
 from lakestream_operator.plan.engine.planner import Planner
@@ -36,8 +36,7 @@ class DryRun:
 
     problems: dict[Key, Condition] = field(default_factory=dict)
     tables: dict[Key, str | None] = field(default_factory=dict)  # Of each Stream that has a topic.
-    # Of each Stream that has a table, with the effective policy.
-    policies: dict[Key, tuple[streams.Stream, Policy]] = field(default_factory=dict)
+    declared: dict[Key, list[DeclaredTable]] = field(default_factory=dict)  # Additional ones too.
 
 
 def open_cluster(resources: Iterable[Parsed], namespace: str) -> LakestreamCluster:
@@ -98,28 +97,24 @@ def _run_cluster(result: DryRun, cluster: LakestreamCluster, members: list[Parse
         planned = plan.conditions.get(resource.key)
         if isinstance(resource, Stream) and planned and planned.details:
             stream = report.catalog.topics[resource.topic]
-            try:
-                resolved = report.catalog.resolve(stream)
-            except InvalidArgument:
-                continue
-            writes = resolved is not None and resolved.catalog.type != "NONE"
-            result.tables[resource.key] = resolved.full_name if resolved and writes else None
-            if resolved and writes:
-                result.policies[resource.key] = stream, resolved.policy
-            if resolved and stream.schema.definition:
-                for key, condition in _misdeclared(resource.key, stream, resolved.policy):
+            tables = result.declared[resource.key] = tables_of(report.catalog, stream)
+            main = (table.resolution.full_name for table in tables if table.policy_name == MAIN)
+            result.tables[resource.key] = next(main, None)
+            for table in tables if stream.schema.definition else ():
+                for key, condition in _misdeclared(resource.key, table):
                     result.problems.setdefault(key, condition)
 
 
-def _misdeclared(
-    key: Key, stream: streams.Stream, policy: Policy
-) -> Iterator[tuple[Key, Condition]]:
+def _misdeclared(key: Key, table: DeclaredTable) -> Iterator[tuple[Key, Condition]]:
     """Names the fields of the policy that do not suit the schema which the Stream declares."""
     from lakestream.tables.transforms import checking
     from lakestream_operator.plan.declared_types import declared_row, declared_type
 
+    stream, policy = table.stream, table.resolution.policy
     row, own = declared_row(stream.schema, reads_envelopes(policy)), stream.policy
-    own_key = Key(MaterializationPolicy.kind, stream.namespace, owner_of(stream).policy)
+    own_key = Key(
+        MaterializationPolicy.kind, stream.namespace, table.policy_name or owner_of(stream).policy
+    )
     problems = checking.problems(policy, row)
     partitions = [each for each in problems if each[0].startswith("table.")]
     if not policy.adopt_existing:

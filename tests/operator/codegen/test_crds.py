@@ -89,6 +89,7 @@ def framework(**fields):
 BREAK_A_RULE = [
     policy(topics={"include": ["orders"]}),
     policy(defaultSchemaType="JSON"),
+    policy(additional=True),
     cluster("a.b"),
     cluster("x" * 41),
     cluster(objectStore=STORES["objectStore"]),

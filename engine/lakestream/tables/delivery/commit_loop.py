@@ -193,7 +193,6 @@ class CommitLoop:
         repeated = self.tracker.progress.pending
         if self.tracker.progress.stopped_at_record:
             share.size = _PROBE_BYTES  # Most likely it stops at the same record again.
-            shared = SharedBlock()
         block = await self._read(repeated, share, shared)
         share.size = block.records.nbytes
         prepared = await self._prepare(block, may_cut=not repeated)
@@ -233,7 +232,8 @@ class CommitLoop:
         own = partial(
             read, start, goal, max_bytes=share.size, max_records=most, merged=self._merged
         )
-        return await shared.read(goal, most, own)
+        is_alone = not self._stream.additional or self.tracker.progress.stopped_at_record
+        return await (own() if is_alone else shared.read(goal, most, own))
 
     async def _prepare(self, block: Block, may_cut: bool) -> PreparedBlock:
         claim, schema = self._table.claim, self._table.schema

@@ -7,9 +7,10 @@ is kept no longer than some table is busy with it.
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lakestream.tables.prepare.block import Block
+from lakestream.tables.prepare.decodings import Decodings
 from lakestream.tables.sink import Offsets
 
 
@@ -25,7 +26,7 @@ class SharedBlock:
         """Returns at most so many records, up to `goal`. `read` does that for this table alone."""
         async with self._reading:
             if self._block is None:
-                self._block = await read()
+                self._block = replace(await read(), decodings=Decodings())
         if any(end > goal[partition] for partition, end in self._block.end.items()):
             return await read()
         return self._block.head(most)

@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 from lakestream.metadata.log.scans import LogRange
 from lakestream.schemas.columns.decoded import Positions
 from lakestream.storage.read.scan import LogScanner
+from lakestream.tables.prepare.decodings import Decodings
 from lakestream.tables.sink import Offsets
 
 
@@ -26,6 +27,7 @@ class Block:
     records: pa.Table  # The columns partition, offset, timestamp, key, value and headers.
     start: Offsets
     end: Offsets
+    decodings: Decodings | None = None  # Where other tables may have the same records.
 
     def __len__(self) -> int:
         return len(self.records)
@@ -34,8 +36,8 @@ class Block:
         """Returns the block of the first `count` records."""
         if count >= len(self):
             return self
-        rest = self.records.slice(count)
-        return Block(self.records.slice(0, count), self.start, {**self.end, **first_offsets(rest)})
+        end = {**self.end, **first_offsets(self.records.slice(count))}
+        return Block(self.records.slice(0, count), self.start, end, self.decodings)
 
     def locate(self, position: int) -> str:
         """Names a record's partition and offset, for a message."""

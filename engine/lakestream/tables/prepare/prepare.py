@@ -88,10 +88,12 @@ async def prepare(
         if policy.transform.touches("_id") and not policy.transform.replaces(DOCUMENT_KEY):
             raise TableUnusable(f"transform: {DOCUMENT_KEY} has a copy of _id, so mask that too")
 
-    async def decode(values: pa.Table, fields: pa.Schema) -> Decoded:
+    async def decode(records: pa.Table, fields: pa.Schema) -> Decoded:
         if mongo:
-            return await mongo.decode(values, fields)
-        return await decoder.values(values["value"], fields, values["headers"])
+            return await mongo.decode(records, fields)
+        if block.decodings and records is values:  # And not a selection that is read again.
+            return await block.decodings.of(decoder, records, start, fields)
+        return await decoder.values(records["value"], fields, records["headers"])
 
     start = 0
     while start < len(block):

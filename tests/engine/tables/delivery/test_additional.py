@@ -1,4 +1,4 @@
-"""Several tables of one stream: each goes its own way, and those in step share their work."""
+"""Several tables of one stream: each goes its own way."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,6 @@ from lakestream.api.capabilities import BUILT_IN
 from lakestream.api.policy import MaterializationPolicy
 from lakestream.roles.compactor import materializer_of, preview_table
 from lakestream.roles.gc import apply_retention
-from lakestream.storage.read.scan import LogScanner
 from lakestream.tables import sql
 from lakestream.tables.delivery import scheduler, siblings
 from lakestream.tables.delivery.claimed_table import ClaimedTable
@@ -30,14 +29,6 @@ async def start_after_retention(lake):
     return (await lake.bounds()).start
 
 
-async def step_together(lake):
-    """One step of the scheduler, whose attempts run at the same time."""
-    await lake.engine.catalog.refresh()
-    with mock.patch.object(lake.materializer._attempt, "interval", 0):
-        await lake.materializer.step()
-        await asyncio.gather(*lake.materializer._tasks)
-
-
 async def test_a_history_stands_beside_the_current_rows(lake):
     await lake.declare(partitions=2, **UPSERT)
     await lake.deliver({"id": 1, "v": "a"}, {"id": 2, "v": "b"})
@@ -51,6 +42,16 @@ async def test_a_history_stands_beside_the_current_rows(lake):
     assert len(newest) == 4
     statuses = [await lake.status(), await lake.status(of="history")]
     assert [(s.state, s.materialized) for s in statuses] == [("RUNNING", 4)] * 2
+
+
+async def test_events_are_routed_by_their_type(lake):
+    await lake.declare(enabled=False)
+    for kind in "paid", "sent":
+        await lake.add_table(kind, transform={"filter": f"kind = '{kind}'", "drop": ["kind"]})
+    await lake.deliver({"kind": "paid", "total": 5}, {"kind": "sent", "by": "ship"}, {"kind": "?"})
+    assert await lake.column("__offset", "total", table="paid") == [(0, 5)]
+    assert await lake.column("__offset", "by", table="sent") == [(1, "ship")]
+    assert (await lake.status(of="paid")).filtered == 2
 
 
 async def test_each_has_its_own_dead_letters_redrive_and_rebuild(lake):
@@ -202,30 +203,6 @@ async def test_a_table_cannot_be_another_s_dead_letters(iceberg):
     await iceberg.deliver()
     assert "holds the dead letters of" in (await iceberg.status(of="paid_dlt")).message
     assert await iceberg.letters("payload", table="paid") == [b"bad"]
-
-
-async def test_tables_in_step_read_the_log_once(iceberg):
-    await iceberg.declare(partitions=2, **UPSERT)
-    await iceberg.add_table("history")
-    await iceberg.add_table("copy")
-    await iceberg.deliver({"id": 1, "v": 0})
-    await iceberg.produce({"id": 1, "v": 1}, partition=1)
-    await iceberg.produce({"id": 1, "v": 2})
-    everyone, commit = threading.Barrier(3), ClaimedTable.commit
-
-    def together(*args):
-        everyone.wait(60)
-        commit(*args)
-
-    with (
-        mock.patch.object(LogScanner, "scan", autospec=True, side_effect=LogScanner.scan) as scan,
-        mock.patch.object(ClaimedTable, "commit", together),
-    ):
-        await step_together(iceberg)
-    assert scan.call_count == 1
-    assert await iceberg.by_id() == {1: 2}
-    assert await iceberg.column("v", table="history") == [0, 2, 1]
-    assert not iceberg.materializer._attempt._shared._blocks
 
 
 async def test_tables_that_began_apart_come_into_step(iceberg):

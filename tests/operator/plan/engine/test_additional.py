@@ -1,12 +1,16 @@
 """Policies with `additional: true`, as people declare, mistype, rename and prune them."""
 
+import json
+import re
+
 import pytest
 
 from lakestream.api.safeguards import HOLD_MS
 from lakestream.api.tables import MAX_ADDITIONAL, tables_of
 from lakestream.roles.gc import apply_retention
+from lakestream_operator.manifests.validate import validate
 from lakestream_operator.resources import Invalid, parse
-from tests.support.manifests import HOME, baseline, catalog, policy, stream
+from tests.support.manifests import HOME, as_yaml, baseline, catalog, policy, stream
 
 JSON = {"schema": {"type": "JSON"}}
 SHORT_LIVED = stream(config={"retention.ms": 0}, **JSON)
@@ -163,3 +167,32 @@ async def test_the_newest_beyond_the_limit_is_refused(operator):
     many = [additional(f"table-{n}") for n in range(MAX_ADDITIONAL + 1)]
     await operator.apply(catalog(), baseline(), stream(), *many)
     assert operator.reasons(*many) == ["Applied"] * MAX_ADDITIONAL + ["InvalidSpec"]
+
+
+async def test_a_baseline_that_takes_over_a_pruned_one_s_table_uncovers_nothing(operator, lake):
+    own = additional("paid", "orders", catalogRef="lake", transform={"drop": ["card"]})
+    await operator.apply(stream(**JSON), own)
+    await operator.apply(baseline())
+    await lake.deliver({"id": 1, "card": "4111"})
+    await operator.remove(own)
+    await lake.deliver({"id": 2, "card": "5500"})
+    assert {row["id"]: row.get("card") for row in await lake.rows()} == {1: None, 2: None}
+
+
+def test_validate_names_checks_and_tries_each_table(tmp_path, capsys):
+    fields = [{"name": "kind", "type": "string"}]
+    definition = json.dumps({"type": "record", "name": "Order", "fields": fields})
+    declared = stream(schema={"type": "AVRO", "definition": definition})
+    manifest, sample = tmp_path / "all.yaml", tmp_path / "sample.jsonl"
+    sample.write_text('{"kind": "paid"}\n{"kind": "sent"}\n')
+
+    def output(condition, **options):
+        paid = additional(transform={"filter": condition})
+        manifest.write_text(as_yaml(catalog(), baseline(), declared, paid))
+        validate([manifest], HOME, as_json=False, sample=sample, **options)
+        return capsys.readouterr().out
+
+    assert "-> lake.data.orders, lake.data.paid" in output("kind = 'paid'")
+    assert "filtered" not in output("kind = 'paid'")
+    assert "2: filtered" in output("kind = 'paid'", table_name="paid")
+    assert re.search(r"paid.*spec.transform.filter.*kynd", output("kynd = 'paid'"))
