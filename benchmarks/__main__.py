@@ -14,6 +14,7 @@ MODULES = [
     "clients",
     "beside_kafka",
     "transactions",
+    "mirror",
     "wide_tables",
     "compaction",
     "compacted",
@@ -24,6 +25,7 @@ MODULES = [
     "engine",
     "materialization",
     "zero_copy",
+    "transforms",
 ]
 
 

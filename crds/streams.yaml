@@ -309,6 +309,14 @@ spec:
                     description: The values that went to the column `__rescued`. Floored times and empty
                       arrays or objects do not count.
                     type: integer
+                  filtered:
+                    description: The records that did not pass the policy's `transform.filter`.
+                    type: integer
+                  transformOffsets:
+                    description: For each partition, the offset from which the present transform has applied.
+                    items:
+                      type: integer
+                    type: array
                   lastCommitTime:
                     description: When the table last advanced.
                     type: string
@@ -338,6 +346,15 @@ spec:
                       description: The values that went to the column `__rescued`. Floored times and empty
                         arrays or objects do not count.
                       type: integer
+                    filtered:
+                      description: The records that did not pass the policy's `transform.filter`.
+                      type: integer
+                    transformOffsets:
+                      description: For each partition, the offset from which the present transform has
+                        applied.
+                      items:
+                        type: integer
+                      type: array
                     lastCommitTime:
                       description: When the table last advanced.
                       type: string
@@ -352,6 +369,10 @@ spec:
                       type: integer
                   type: object
                 type: array
+              mirror:
+                description: The StreamMirror that fills the topic, which takes no writes until it is
+                  promoted.
+                type: string
             type: object
             default:
               observedGeneration: -1

@@ -5,6 +5,7 @@ for a stream's one table holds for each of several.
 """
 
 import hashlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -14,7 +15,7 @@ from lakestream.api.catalog import Catalog, table_of
 from lakestream.api.errors import InvalidArgument
 from lakestream.api.policy import WAITING
 from lakestream.api.resolution import Resolution
-from lakestream.api.streams import Stream
+from lakestream.api.streams import PolicyLevel, Stream
 
 MAIN = ""  # In place of an additional policy's name.
 MAX_ADDITIONAL = 32
@@ -37,7 +38,8 @@ def seen_by(stream: Stream, policy_name: str) -> Stream:
     if policy != WAITING:
         # A baseline's zeroCopy is for main tables, beside which a typed table may stand.
         policy = replace(policy, zero_copy=bool(policy.zero_copy))
-    return replace(stream, policy=policy)
+    kept = tuple(each for each in stream.kept_transforms if each.level != PolicyLevel.STREAM)
+    return replace(stream, policy=policy, kept_transforms=kept)
 
 
 def views(stream: Stream) -> dict[str, Stream]:
@@ -82,13 +84,19 @@ def table_at(catalog: Catalog, key: str) -> DeclaredTable | None:
 
 
 def chosen_table(catalog: Catalog, stream: Stream, name: str = "") -> DeclaredTable:
-    """Finds the table that a person means, by its name or its additional policy's.
+    """Finds the table that a person means, as `chosen_among` does."""
+    if not (tables := tables_of(catalog, stream)):
+        topic = stream.topic or stream.name
+        raise InvalidArgument(f"{topic} has no table; a MaterializationPolicy gives it one")
+    return chosen_among(tables, name)
+
+
+def chosen_among(tables: Sequence[DeclaredTable], name: str) -> DeclaredTable:
+    """Finds one of a stream's tables by its name or its additional policy's.
 
     Without a name that is the main table, or the only one. Raises `InvalidArgument`.
     """
-    tables, topic = tables_of(catalog, stream), stream.topic or stream.name
-    if not tables:
-        raise InvalidArgument(f"{topic} has no table; a MaterializationPolicy gives it one")
+    topic = tables[0].stream.topic or tables[0].stream.name
     found = [table for table in tables if table.policy_name == name] or [
         table for table in tables if not name or name in _names(table.resolution)
     ]

@@ -12,7 +12,15 @@ from lakestream_operator.plan.workloads.network import missing_address
 from lakestream_operator.resources import API_VERSION, Key, LakestreamCluster, Problem
 
 
-def validate(paths: list[Path], namespace: str, *, as_json: bool) -> bool:
+def validate(
+    paths: list[Path],
+    namespace: str,
+    *,
+    as_json: bool,
+    sample: Path | None = None,
+    stream: str | None = None,
+    table_name: str = "",
+) -> bool:
     """Prints the result, and returns whether the manifests are sound."""
     manifests = read_manifests(paths, namespace)
     if not manifests.resources and not manifests.findings:
@@ -25,24 +33,36 @@ def validate(paths: list[Path], namespace: str, *, as_json: bool) -> bool:
     findings = [*manifests.findings, *findings_of(manifests, problems)]
     findings.sort(key=lambda finding: (finding.file, finding.line))
     tables = sorted(outcome.tables.items())
+    additional = {
+        key: {each.policy_name: each.resolution.full_name for each in found if each.policy_name}
+        for key, found in outcome.declared.items()
+    }
+    effects, lines = None, []
+    if sample and not findings:
+        from lakestream_operator.manifests.sample import effects_in, lines_of
+
+        effects = effects_in(sample, outcome, stream, table_name)
+        lines = [f"{n}: {line}" for n, each in enumerate(effects, 1) for line in lines_of(each)]
     if as_json:
         result = {
             "valid": not findings,
             "resources": len(manifests.resources),
-            "problems": [_as_json(finding) for finding in findings],
+            "problems": [finding_as_json(finding) for finding in findings],
             "streams": [
                 {"namespace": key.namespace, "name": key.name, "table": table}
-                | ({"additionalTables": more} if (more := outcome.additional.get(key)) else {})
+                | ({"additionalTables": additional[key]} if additional[key] else {})
                 for key, table in tables
             ],
         }
+        if effects is not None:
+            result["sample"] = [effect._asdict() for effect in effects]
         print(json.dumps(result, indent=2))
     else:
         for key, table in tables:
-            names = filter(None, (table, *outcome.additional.get(key, {}).values()))
+            names = filter(None, (table, *additional[key].values()))
             print(f"{key} -> {', '.join(names) or 'no table'}")
-        for finding in findings:
-            print(finding)
+        for line in (*findings, *lines):
+            print(line)
         print(f"{_count(len(manifests.resources), 'resource')}, {_count(len(findings), 'problem')}")
     return not findings
 
@@ -55,7 +75,7 @@ def findings_of(manifests: Manifests, problems: Mapping[Key, Condition]) -> Iter
                 yield source.finding(problem, key)
 
 
-def _as_json(finding: Finding) -> dict[str, object]:
+def finding_as_json(finding: Finding) -> dict[str, object]:
     return {
         "file": finding.file,
         "line": finding.line,

@@ -1,28 +1,29 @@
 """Applies resources to an empty engine that exists only in memory, to see what they come to."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
 import msgspec
 
-from lakestream.api import admin, column_rules, streams
+from lakestream.api import admin, column_rules
 from lakestream.api.capabilities import Refusal
-from lakestream.api.catalog import Catalog, Draft
-from lakestream.api.errors import InvalidArgument, LakestreamError
-from lakestream.api.policy import MaterializationPolicy as Policy
+from lakestream.api.catalog import Draft
+from lakestream.api.errors import LakestreamError
 from lakestream.api.status import CatalogStatus
-from lakestream.api.tables import MAIN, views
-from lakestream_operator.plan.conditions import Condition, Health, invalid, without_cluster
-from lakestream_operator.plan.engine.convert import owner_of
+from lakestream.api.tables import MAIN, DeclaredTable, tables_of
+from lakestream_operator.plan.conditions import Condition, Health, Reason, invalid, without_cluster
+from lakestream_operator.plan.engine.convert import fields_refused, owner_of
 from lakestream_operator.plan.engine.planner import Planner
 from lakestream_operator.plan.engine.policies import partitions_refused, reads_envelopes
+from lakestream_operator.plan.workloads.mirrors import unfit_for
 from lakestream_operator.resources import (
     Invalid,
     MaterializationPolicy,
     Parsed,
     Stream,
+    StreamMirror,
     TableCatalog,
 )
 from lakestream_operator.resources.base import Key, Metadata
@@ -35,12 +36,14 @@ class DryRun:
 
     problems: dict[Key, Condition] = field(default_factory=dict)
     tables: dict[Key, str | None] = field(default_factory=dict)  # Of each Stream that has a topic.
-    additional: dict[Key, dict[str, str]] = field(default_factory=dict)  # Then by policy name.
+    declared: dict[Key, list[DeclaredTable]] = field(default_factory=dict)  # Additional ones too.
 
 
 def open_cluster(resources: Iterable[Parsed], namespace: str) -> LakestreamCluster:
     """A stand-in for a missing LakestreamCluster: it allows every namespace, and creates topics."""
-    catalogs_first = sorted(resources, key=lambda r: r.key.kind != TableCatalog.kind)
+    catalogs_first = sorted(
+        resources, key=lambda r: r.key.kind not in (TableCatalog.kind, StreamMirror.kind)
+    )
     homes = (resource.cluster_key.namespace for resource in catalogs_first)
     return LakestreamCluster.model_construct(
         metadata=Metadata.model_construct(name="dev", namespace=next(homes, namespace)),
@@ -71,6 +74,9 @@ def dry_run(resources: Iterable[Parsed]) -> DryRun:
                 result.problems.setdefault(resource.key, without_cluster(resource))
         elif isinstance(cluster, LakestreamCluster):
             _run_cluster(result, cluster, members[key])
+            for mirror in members[key]:
+                if isinstance(mirror, StreamMirror) and (unfit := unfit_for(cluster, mirror)):
+                    result.problems.setdefault(mirror.key, unfit)
         else:
             _run_cluster(result, open_cluster([], key.namespace), members[key])
     return result
@@ -81,43 +87,49 @@ def _run_cluster(result: DryRun, cluster: LakestreamCluster, members: list[Parse
     while (plan := planner.plan(cluster, members, None, report)).changes:
         report = _after(report, plan.changes)
     for key, condition in plan.conditions.items():
-        if condition.health is not Health.READY:
+        # Only a running mirror could say more of itself.
+        if (
+            condition.health is not Health.READY
+            and condition.reason is not Reason.MIRROR_NOT_RUNNING
+        ):
             result.problems.setdefault(key, condition)
     for resource in members:
         planned = plan.conditions.get(resource.key)
         if isinstance(resource, Stream) and planned and planned.details:
             stream = report.catalog.topics[resource.topic]
-            for name, view in views(stream).items():
-                _run_table(result, report.catalog, resource.key, name, view)
+            tables = result.declared[resource.key] = tables_of(report.catalog, stream)
+            main = (table.resolution.full_name for table in tables if table.policy_name == MAIN)
+            result.tables[resource.key] = next(main, None)
+            for table in tables if stream.schema.definition else ():
+                for key, condition in _misdeclared(resource.key, table):
+                    result.problems.setdefault(key, condition)
 
 
-def _run_table(
-    result: DryRun, catalog: Catalog, key: Key, policy_name: str, stream: streams.Stream
-) -> None:
-    """Notes and checks one table of the Stream `key`. `stream` is as that table sees it."""
-    try:
-        resolved = catalog.resolve(stream)
-    except InvalidArgument:
-        return
-    table = resolved.full_name if resolved and resolved.catalog.type != "NONE" else None
-    if policy_name == MAIN:
-        result.tables[key] = table
-    elif table:
-        result.additional.setdefault(key, {})[policy_name] = table
-    if resolved and (refusals := _misdeclared(stream, resolved.policy)):
-        name = policy_name or owner_of(stream).policy
-        own = Key(MaterializationPolicy.kind, stream.namespace, name)
-        condition = partitions_refused(stream.policy, refusals).condition
-        result.problems.setdefault(own if stream.policy else key, condition)
+def _misdeclared(key: Key, table: DeclaredTable) -> Iterator[tuple[Key, Condition]]:
+    """Names the fields of the policy that do not suit the schema which the Stream declares."""
+    from lakestream.tables.transforms import checking
+    from lakestream_operator.plan.declared_types import declared_row, declared_type
 
-
-def _misdeclared(stream: streams.Stream, policy: Policy) -> list[Refusal]:
-    if not stream.schema.definition or policy.adopt_existing:
-        return []
-    from lakestream_operator.plan.declared_types import declared_type
-
-    type_of = partial(declared_type, stream.schema, reads_envelopes(policy))
-    return list(map(Refusal._make, column_rules.misdeclared_partitions(policy, type_of)))
+    stream, policy = table.stream, table.resolution.policy
+    row, own = declared_row(stream.schema, reads_envelopes(policy)), stream.policy
+    own_key = Key(
+        MaterializationPolicy.kind, stream.namespace, table.policy_name or owner_of(stream).policy
+    )
+    problems = checking.problems(policy, row)
+    partitions = [each for each in problems if each[0].startswith("table.")]
+    if not policy.adopt_existing:
+        partitions += column_rules.misdeclared_partitions(policy, partial(declared_type, row))
+    if partitions:
+        yield (
+            own_key if own else key,
+            partitions_refused(own, map(Refusal._make, partitions)).condition,
+        )
+    refusals = [Refusal._make(each) for each in problems if each not in partitions]
+    if own and own.transform and (mine := [r for r in refusals if r.field.startswith("transform")]):
+        yield own_key, fields_refused(("spec",), mine).condition
+    elif refusals:
+        message = "; ".join(f"the baseline's {r}".replace("inherited ", "", 1) for r in refusals)
+        yield key, Condition.at(Reason.FIELD_REFUSED, ("spec", "schema"), message)
 
 
 def _after(report: admin.Report, changes: list[admin.Change]) -> admin.Report:

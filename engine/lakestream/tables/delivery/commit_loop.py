@@ -193,7 +193,6 @@ class CommitLoop:
         repeated = self.tracker.progress.pending
         if self.tracker.progress.stopped_at_record:
             share.size = _PROBE_BYTES  # Most likely it stops at the same record again.
-            shared = SharedBlock()
         block = await self._read(repeated, share, shared)
         share.size = block.records.nbytes
         prepared = await self._prepare(block, may_cut=not repeated)
@@ -226,14 +225,15 @@ class CommitLoop:
     ) -> Block:
         read = partial(read_block, self.scanner, self._stream.log_ids)
         if repeated:
-            start, end, merged = repeated.start, repeated.end, self.policy.merged or repeated.merged
-            return await read(start, end, max_bytes=None, max_records=None, merged=merged)
+            again = partial(read, repeated.start, repeated.end, max_bytes=None, max_records=None)
+            return await again(merged=self.policy.merged or repeated.merged)
         start, most = self.tracker.position, self._most_records
         goal = self.decoders.clip(start, self._goal)
         own = partial(
             read, start, goal, max_bytes=share.size, max_records=most, merged=self._merged
         )
-        return await shared.read(goal, most, own)
+        is_alone = not self._stream.additional or self.tracker.progress.stopped_at_record
+        return await (own() if is_alone else shared.read(goal, most, own))
 
     async def _prepare(self, block: Block, may_cut: bool) -> PreparedBlock:
         claim, schema = self._table.claim, self._table.schema
@@ -285,6 +285,11 @@ class CommitLoop:
         pending = msgspec.structs.replace(pending, rescued=rescued, tally=counts, matches=matches)
         if repeated.merged if repeated else self._merged and not self.policy.merged:
             pending = msgspec.structs.replace(pending, merged=True)
+        pending = msgspec.structs.replace(pending, filtered=len(prepared.filtered))
+        transform = self.policy.transform.digest
+        # Part of a repeated block may have arrived under the former transform.
+        if transform != tracker.progress.transform and (self.policy.atomic or not repeated):
+            tracker.update(transform=transform, transform_offsets=start)
         if self.policy.keyed:
             tracker.update(
                 removals=tracker.progress.removals.after(start, end, removal_ends(prepared))
@@ -315,7 +320,8 @@ class CommitLoop:
                 superseded=None,
                 last_commit_ms=now_ms(),
             )
-        metrics.RECORDS.labels(self._resolution.catalog.name, "applied").inc(len(block) - bad)
+        applied = len(block) - bad - len(prepared.filtered)
+        metrics.RECORDS.labels(self._resolution.catalog.name, "applied").inc(applied)
         if gap:
             logger.warning("%s: %s", self._resolution.full_name, gap)
         await tracker.save()
@@ -396,7 +402,9 @@ class CommitLoop:
         )
 
     async def _write_dead_letters(self, block: Block, bad: Mapping[int, str], version: int) -> None:
-        letters = await asyncio.to_thread(dead_letters.letters_of, block, bad)
+        letters = await asyncio.to_thread(
+            dead_letters.letters_of, block, bad, self.policy.transform
+        )
         table = await self.tables.open_dead_letters()
         if topic := self.policy.dlq_topic:
             catalog = self.catalog.current

@@ -11,9 +11,12 @@ from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from lakestream.metadata.log.scans import LogRange
+from lakestream.schemas.columns.decoded import Positions
 from lakestream.storage.read.scan import LogScanner
+from lakestream.tables.prepare.decodings import Decodings
 from lakestream.tables.sink import Offsets
 
 
@@ -24,6 +27,7 @@ class Block:
     records: pa.Table  # The columns partition, offset, timestamp, key, value and headers.
     start: Offsets
     end: Offsets
+    decodings: Decodings | None = None  # Where other tables may have the same records.
 
     def __len__(self) -> int:
         return len(self.records)
@@ -32,13 +36,26 @@ class Block:
         """Returns the block of the first `count` records."""
         if count >= len(self):
             return self
-        rest = self.records.slice(count)
-        return Block(self.records.slice(0, count), self.start, {**self.end, **first_offsets(rest)})
+        end = {**self.end, **first_offsets(self.records.slice(count))}
+        return Block(self.records.slice(0, count), self.start, end, self.decodings)
 
     def locate(self, position: int) -> str:
         """Names a record's partition and offset, for a message."""
         partition, offset = (self.records[name][position] for name in ("partition", "offset"))
         return f"partition {partition}, offset {offset}"
+
+
+def bytes_of(keys: pa.ChunkedArray, values: pa.ChunkedArray, headers: pa.ChunkedArray) -> Positions:
+    """Returns about the size of each record."""
+
+    def lengths(texts: pa.Array | pa.ChunkedArray) -> Positions:
+        return np.asarray(pc.binary_length(texts).fill_null(0).to_numpy(), np.int64)
+
+    sizes = lengths(keys) + lengths(values)
+    names, texts = pc.list_flatten(headers).flatten()
+    owners = np.repeat(np.arange(len(sizes)), pc.list_value_length(headers).fill_null(0).to_numpy())
+    np.add.at(sizes, owners, lengths(names) + lengths(texts) + 8)
+    return sizes
 
 
 def first_offsets(records: pa.Table) -> dict[int, int]:
