@@ -1,10 +1,11 @@
 """Follows the manifests of `lakestream dev` as they are edited.
 
-A file that stops being readable keeps what it declared, so a slip in an editor withdraws nothing.
+A file that stops being valid keeps what it declared, so a slip in an editor withdraws nothing.
 """
 
 import logging
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from lakestream.cli.failure import Failure
@@ -13,7 +14,7 @@ from lakestream_operator.manifests.load import Manifests, manifest_files, read_m
 from lakestream_operator.manifests.validate import findings_of
 from lakestream_operator.plan.conditions import invalid
 from lakestream_operator.plan.dry_run import open_cluster
-from lakestream_operator.resources import Invalid, LakestreamCluster, Parsed
+from lakestream_operator.resources import Invalid, LakestreamCluster, Parsed, StreamMirror
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +45,18 @@ class FileWatcher:
             if key.kind != LakestreamCluster.kind:
                 is_ours = self._declared is None or self._declared.key == resource.cluster_key
                 (ours if is_ours else foreign).append(resource)
-        return ours, foreign
+        return [*ours, *self._astray_mirrors(ours)], foreign
+
+    def _astray_mirrors(self, ours: list[Parsed]) -> Iterator[Invalid]:
+        """A suspended stand-in for each mirror that is declared, but not for this cluster.
+
+        Kubernetes would refuse such an edit. Taken for a removal, it would open topics to writes.
+        """
+        cluster, present = self.cluster.key, {resource.key for resource in ours}
+        for key, resource in self.manifests.resources.items():
+            at_home = key._replace(namespace=cluster.namespace)
+            if key.kind == StreamMirror.kind and at_home not in present:
+                yield Invalid(at_home, resource.metadata, cluster, suspended=True, problems=())
 
     def reload(self) -> bool:
         """Reads the files again if they changed, and returns whether it did.
@@ -57,6 +69,12 @@ class FileWatcher:
         self._read = self._seen
         old, new = self.manifests, read_manifests(self._paths, self._namespace)
         broken = {finding.file for finding in new.findings}
+        # An invalid resource may be an old one whose name was mistyped.
+        broken |= {
+            new.sources[key].file
+            for key, resource in new.resources.items()
+            if isinstance(resource, Invalid)
+        }
         for key, source in old.sources.items():
             if source.file in broken and key not in new.resources:
                 new.resources[key], new.sources[key] = old.resources[key], source

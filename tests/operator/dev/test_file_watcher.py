@@ -1,12 +1,15 @@
 import pytest
 
+from lakestream.api import admin
+from lakestream.api.catalog import Catalog, Draft
 from lakestream.cli.failure import Failure
 from lakestream.registry.settings import RegistrySettings
 from lakestream.roles.settings import BrokerSettings
 from lakestream_operator.dev.data_folder import DataFolder
 from lakestream_operator.dev.file_watcher import FileWatcher
 from lakestream_operator.dev.settings import DevSettings, Overrides
-from tests.support.manifests import as_yaml, cluster, secret, stream, user
+from lakestream_operator.plan.engine.planner import Planner
+from tests.support.manifests import as_yaml, catalog, cluster, mirror, secret, stream, user
 from tests.support.security import Authority
 
 SECURE = cluster(security={"authentication": "SCRAM-SHA-512"})
@@ -82,3 +85,36 @@ def test_tunables_and_secrets_come_from_the_files_and_flags_win(tmp_path):
     assert [file.read_text() for file in dev.trusted_cas().iterdir()] == [pair["tls.crt"]]
     dev = DevSettings(files, folder, Overrides(BrokerSettings(), interval=1, grace_period=0))
     assert (dev.compactor.interval, dev.gc.interval, dev.gc.grace_period) == (1, 1, 0)
+
+
+def mirrors_after(files, draft):
+    plan = Planner().plan(files.cluster, files.members()[0], None, admin.Report(draft))
+    for change in plan.changes:
+        admin.apply(draft, change)
+    return list(draft.mirrors)
+
+
+@pytest.mark.parametrize(
+    "slip",
+    [
+        [cluster(), mirror(clusterRef={"name": "dmeo"})],
+        [cluster(), mirror(clusterRef=None)],
+        [cluster(), mirror(namespace="dtaa")],
+        [cluster(), mirror("Old")],
+        [cluster("renamed"), mirror()],
+    ],
+)
+def test_a_slip_does_not_remove_a_mirror(tmp_path, slip):
+    files, draft = follow(tmp_path, cluster(), mirror()), Draft(Catalog())
+    assert mirrors_after(files, draft) == ["old"]
+    save(files, tmp_path / "all.yaml", as_yaml(*slip))
+    assert mirrors_after(files, draft) == ["old"]
+    save(files, tmp_path / "all.yaml", as_yaml(cluster()))
+    assert mirrors_after(files, draft) == []
+
+
+def test_a_mirror_stays_when_a_catalog_moves_the_undeclared_cluster(tmp_path):
+    files, draft = follow(tmp_path, mirror()), Draft(Catalog())
+    assert mirrors_after(files, draft) == ["old"]
+    elsewhere = catalog(namespace="lake", clusterRef={"name": "demo"})
+    assert mirrors_after(follow(tmp_path, elsewhere, mirror()), draft) == ["old"]
