@@ -31,7 +31,7 @@ def mirror_condition(mirror: Mirror, status: MirrorStatus | None) -> Condition:
         condition = Condition(Reason.MIRROR_NOT_RUNNING, status.message)
     elif not status.reachable:
         condition = Condition(Reason.SOURCE_UNREACHABLE, status.message)
-    elif causes := list(_causes(status, topics)):
+    elif causes := list(_causes(mirror, status, topics)):
         reason = causes[0][0]
         warns = any(each is not Reason.PROMOTING for each, _ in causes)
         condition = Condition(reason, ". ".join(said for _, said in causes), warns=warns)
@@ -50,18 +50,27 @@ def _with_promotions(mirror: Mirror, reported: Sequence[TopicStatus]) -> list[To
     """The report may be from before the edit of `promote`, and must not pass for its outcome."""
     named = {pattern for pattern in mirror.promote if "*" not in pattern}
     patterns = tuple(pattern for pattern in mirror.promote if "*" in pattern)
-    topics = [
+    return [
         msgspec.structs.replace(topic, state=TopicState.PROMOTING.value, message=_UNSEEN)
         if topic.state in (TopicState.PENDING, TopicState.MIRRORING)
         and (topic.name in named or matches(patterns, topic.name))
         else topic
         for topic in reported
     ]
-    unlisted = sorted(named - {topic.name for topic in reported})
-    return topics + [TopicStatus(n, TopicState.PROMOTING.value, message=_UNSEEN) for n in unlisted]
 
 
-def _causes(status: MirrorStatus, topics: Sequence[TopicStatus]) -> Iterator[tuple[Reason, str]]:
+def _unmatched(mirror: Mirror, topics: Sequence[TopicStatus]) -> str | None:
+    """The first entry of `promote` that stands for no topic, and so has cut nothing over."""
+    names = {topic.name for topic in topics}
+    for pattern in mirror.promote:
+        if pattern not in names and not any(matches((pattern,), name) for name in names):
+            return pattern
+    return None
+
+
+def _causes(
+    mirror: Mirror, status: MirrorStatus, topics: Sequence[TopicStatus]
+) -> Iterator[tuple[Reason, str]]:
     """All that is amiss, the most pressing first."""
 
     def about(reason: Reason, say: Callable[[TopicStatus], str]) -> Iterator[tuple[Reason, str]]:
@@ -79,6 +88,9 @@ def _causes(status: MirrorStatus, topics: Sequence[TopicStatus]) -> Iterator[tup
         if message:
             yield Reason.MIRROR_FAILING, f"{what}: {message[:_MAX_MESSAGE_LENGTH]}"
     yield from about(Reason.PROMOTING, in_state(TopicState.PROMOTING))
+    if pattern := _unmatched(mirror, topics):
+        seen = "that the mirror has found; check its spelling, and what the login may describe"
+        yield Reason.PROMOTING, f"spec.promote: {pattern} matches no topic {seen}"
     grew = "the source has gained {:,} offsets since the promotion, which are not copied"
     yield from about(Reason.SOURCE_GREW, lambda t: _if_any(grew, t.grown_after_promotion))
     missed = "the source deleted {:,} offsets before they were copied"

@@ -7,6 +7,7 @@ never for one that is suspended, invalid or without its Secret.
 from dataclasses import replace
 
 from lakestream.api import admin, mirrors
+from lakestream.api.catalog import Catalog
 from lakestream.api.errors import InvalidArgument
 from lakestream_operator.plan.conditions import Health, Reason, SpecRejected, refused
 from lakestream_operator.plan.engine.changeset import READY, ChangeSet
@@ -36,6 +37,8 @@ def plan_mirrors(
         shown = mirror_condition(current, report.mirror_statuses.get(name)) if current else None
         try:
             wanted, hidden = _declared(resource, changeset.cluster, secrets)
+            if current and current.topics != wanted.topics:
+                _check_none_slips_out(wanted, report.catalog)
         except SpecRejected as rejected:
             condition = rejected.condition
         else:
@@ -67,6 +70,23 @@ def note_mirrored_streams(changeset: ChangeSet) -> None:
                     message = note if message == READY.message else f"{message}. {note}"
                 details = {**condition.details, "mirror": mirror}
                 changeset.conditions[key] = replace(condition, message=message, details=details)
+
+
+def _check_none_slips_out(wanted: mirrors.Mirror, catalog: Catalog) -> None:
+    """A topic that leaves its mirror takes writes unpromoted, so `exclude` must ask for that."""
+    lost = sorted(
+        name
+        for name, stream in catalog.topics.items()
+        if stream.origin and stream.is_mirroring and stream.origin.mirror == wanted.name
+        if not (wanted.copies(name) or mirrors.matches(wanted.topics.exclude, name))
+    )
+    if lost:
+        others = f" and {len(lost) - 1:,} more" if len(lost) > 1 else ""
+        message = (
+            f"no longer matches {lost[0]}{others}, which would take writes without a promotion;"
+            " to let a topic go, add it to exclude"
+        )
+        raise refused(Reason.INVALID_SPEC, ("spec", "topics", "include"), message)
 
 
 def _addresses(mirror: mirrors.Mirror) -> tuple[str, str]:

@@ -166,7 +166,7 @@ def condition(*topics, promote=(), **status):
         (condition(schemas_message="id 7 differs"), "MirrorFailing", "id 7 differs"),
         (condition(TopicStatus("a", "Promoting", message="it grows")), "Promoting", "a: it grows"),
         (condition(TopicStatus("a", "Mirroring"), promote=("*",)), "Promoting", "yet to take up"),
-        (condition(TopicStatus("a", "Mirroring"), promote=("b",)), "Promoting", "Topic b"),
+        (condition(TopicStatus("a", "Mirroring"), promote=("b",)), "Promoting", "b matches no"),
         (condition(TopicStatus("a", "Promoted"), promote=("a",)), "Promoted", "takes writes"),
         (
             condition(TopicStatus("a", "Promoted", grown_after_promotion=7)),
@@ -196,3 +196,26 @@ def test_thousands_of_topics_give_a_small_status_with_the_problems_first():
     assert only_counters_differ(first, status(lambda n: 5000 - n))
     assert not only_counters_differ(first, worst := status(lambda n: n, failed=5000))
     assert len(json.dumps(worst)) < 100_000
+
+
+async def test_a_slip_in_include_lets_no_topic_go_but_exclude_does(operator, mirrored):
+    await operator.apply(slip := mirror(source=SASL, topics={"include": ["oders*"]}))
+    assert operator.topic().is_mirroring
+    assert operator.reasons(slip) == ["InvalidSpec"]
+    assert "spec.topics.include: no longer matches orders" in operator.condition(slip).message
+
+    await operator.apply(mirror(source=SASL, topics={"include": ["a*"], "exclude": ["orders"]}))
+    assert not operator.topic().is_mirroring
+    await operator.apply(narrow := mirror(source=SASL, topics={"include": ["a*"]}))
+    assert operator.reasons(narrow) == ["MirrorNotRunning"]
+
+
+@pytest.mark.parametrize(
+    ("topics", "promote"),
+    [((), "*"), (["payments"], "paymnts*"), (["payments"], "paymnts")],
+)
+def test_a_promotion_that_matches_no_topic_is_not_ready(topics, promote):
+    shown = condition(*(TopicStatus(name, "Mirroring") for name in topics), promote=(promote,))
+    assert shown.reason == "Promoting"
+    assert f"{promote} matches no topic" in shown.message
+    assert shown.details["topicCounts"]["total"] == len(topics)
