@@ -124,6 +124,7 @@ def test_an_export_in_json_gives_the_same_as_clean_files(imported, tmp_path):
         ({}, None, {"time": "unlimited"}, None),
         ({}, {}, None, None),
         ({}, {"log.retention.hours": 720}, {"time": "30d"}, None),
+        ({}, {"log.retention.hours": "+720"}, {"time": "30d"}, None),
         ({}, {"log.retention.hours": -1}, {"time": "unlimited"}, None),
         ({}, {"log.retention.minutes": 5, "log.retention.hours": 1}, {"time": "5m"}, None),
         ({}, {"log.retention.ms": 1500, "log.retention.minutes": 5}, {"time": "1500ms"}, None),
@@ -269,6 +270,52 @@ def test_users_of_another_namespace_get_grants(imported):
     specs = imported(*bodies, target=ClusterRef(name="demo", namespace="data")).specs
     assert specs["orders"]["grants"] == [{"namespace": "apps", "operations": ["Read"]}]
     assert "grants" not in specs["payments"]
+
+
+def test_a_user_is_told_that_mirrored_groups_are_of_the_topics_namespace(imported):
+    rights = acl("Read"), acl("Read", "billing", kind="group")
+    target = ClusterRef(name="demo", namespace="data")
+    assert imported(kafka(), topic(), user(*rights), target=target).fields == []
+    apart = imported(kafka(), topic(), user(*rights, namespace="apps"), target=target)
+    assert apart.fields == ["metadata.namespace"]
+    assert "move it and its password's Secret to kafka" in str(apart.left_out[0])
+
+
+@pytest.mark.parametrize("only", [None, "old"])
+def test_what_strimzi_has_not_taken_up_is_listed_and_left_out(imported, only):
+    short, ready = {"retention.ms": 1}, {"conditions": [{"type": "Ready", "status": "True"}]}
+    result = imported(
+        kafka(),
+        topic("kept", generation=2, status=ready | {"observedGeneration": 2}),
+        topic("edited", short, generation=3, status=ready | {"observedGeneration": 2}),
+        topic("unseen", short, generation=1),
+        topic("unlabelled", short, labels={}),
+        user(acl("All", "*"), labels={}, namespace="other"),
+        only=only,
+    )
+    assert list(result.specs) == ["kept"]
+    listed = [finding.resource.name for finding in result.left_out]
+    assert listed == ["edited", "unseen", "unlabelled", "app"]
+
+
+def test_files_without_any_cluster_label_are_imported(imported):
+    assert list(imported(topic(labels={}), target=ClusterRef(name="demo")).specs) == ["orders"]
+
+
+def test_a_topic_that_a_mirror_passes_over_is_listed(imported):
+    result = imported(kafka(), strimzi("KafkaTopic", "schemas", {"topicName": "_schemas"}))
+    assert list(result.specs) == ["schemas"]
+    assert "stays empty unless" in str(*result.left_out)
+
+
+def test_no_deployment_tools_mark_is_carried_over(imported):
+    marks = [
+        *("kapp.k14s.io/app", "applyset.kubernetes.io/part-of", "config.k8s.io/owning-inventory"),
+        *("configsync.gke.io/manager", "objectset.rio.cattle.io/hash", "tanka.dev/environment"),
+    ]
+    labels = dict.fromkeys([*marks, "team"], "a") | {"strimzi.io/cluster": "old"}
+    (stream,) = imported(topic(labels=labels)).resources
+    assert stream["metadata"]["labels"] == {"team": "a"}
 
 
 def test_two_kafkas_are_never_merged(imported):

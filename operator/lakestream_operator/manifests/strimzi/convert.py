@@ -12,7 +12,7 @@ from lakestream_operator.kube.objects import Body
 from lakestream_operator.manifests.load import Finding
 from lakestream_operator.manifests.strimzi import models, topics
 from lakestream_operator.manifests.strimzi.acls import Pattern
-from lakestream_operator.manifests.strimzi.load import Found, load
+from lakestream_operator.manifests.strimzi.load import Found, Loaded, load
 from lakestream_operator.manifests.strimzi.models import Kafka, KafkaTopic, KafkaUser, Note
 from lakestream_operator.manifests.strimzi.users import user_spec
 from lakestream_operator.plan.dry_run import dry_run
@@ -22,7 +22,8 @@ from lakestream_operator.resources.base import ClusterRef
 
 # A tool that found its own marks on a new object would take it for one of its own, and prune it.
 _TOOLS_MARKS = re.compile(
-    r"([^/]*\.)?(strimzi\.io|helm\.sh|argoproj\.io|fluxcd\.io|kubectl\.kubernetes\.io)/.*"
+    r"([^/]*\.)?(strimzi\.io|helm\.sh|argoproj\.io|fluxcd\.io|kubectl\.kubernetes\.io"
+    r"|applyset\.kubernetes\.io|config\.k8s\.io|k14s\.io|gke\.io|cattle\.io|tanka\.dev)/.*"
     r"|app\.kubernetes\.io/(instance|managed-by)"
 )
 _UNREAD = {
@@ -50,7 +51,7 @@ def import_strimzi(
     loaded = load(paths, namespace or "default")
     if loaded.problems:
         return Imported(problems=loaded.problems)
-    chosen = [found for found in loaded.found.values() if only in (None, found.cluster)]
+    chosen = [found for found in _labelled(loaded) if only in (None, found.cluster)]
     members = [found for found in chosen if not isinstance(found.resource, Kafka)]
     if not members:
         of = f" of Kafka {only}" if only else ""
@@ -75,6 +76,18 @@ def import_strimzi(
     result = conversion.result
     result.left_out = sorted([*loaded.others, *result.left_out], key=lambda f: (f.file, f.line))
     return Imported(problems=result.problems) if result.problems else result
+
+
+def _labelled(loaded: Loaded) -> list[_Member]:
+    """Strimzi ignores what has no cluster label. If none has one, a deployment tool adds it."""
+    everything = list(loaded.found.values())
+    if not any(f.cluster for f in everything if not isinstance(f.resource, Kafka)):
+        return everything
+    message = f"the resource is left out: without {models.CLUSTER_LABEL}, Strimzi ignores it"
+    loaded.others += (
+        f.finding(("metadata", "labels"), message) for f in everything if not f.cluster
+    )
+    return [found for found in everything if found.cluster]
 
 
 class _Conversion:
@@ -110,6 +123,7 @@ class _Conversion:
                 note(path, _UNREAD.get(str(path[-1]), "left out: nothing corresponds to it"))
             specs.append((found, spec))
         _add_grants(specs)
+        self._note_foreign_groups(specs)
         if target.namespace is None and len({found.key.namespace for found in in_force}) > 1:
             raise Failure("the resources are in several namespaces; give --cluster NAMESPACE/NAME")
         reference = target.model_dump(exclude_none=True)
@@ -119,6 +133,18 @@ class _Conversion:
 
     def _note(self, found: _Member) -> Note:
         return lambda path, message: self.result.left_out.append(found.finding(path, message))
+
+    def _note_foreign_groups(self, specs: Sequence[tuple[_Member, Body]]) -> None:
+        """A mirror gives groups to the namespace of the topics, and no grant opens a group."""
+        home = next((f.key.namespace for f, _ in specs if isinstance(f.resource, KafkaTopic)), None)
+        for found, spec in specs:
+            uses_groups = any("group" in rule for rule in spec.get("access", ()))
+            if uses_groups and home not in (None, found.key.namespace):
+                message = (
+                    "the user cannot join the groups that a mirror copies with the topics;"
+                    f" move it and its password's Secret to {home}"
+                )
+                self._note(found)(("metadata", "namespace"), message)
 
     def _is_in_force(self, found: _Member) -> bool:
         """Leaves out a resource whose spec may not be what its topic or user really has."""
@@ -142,6 +168,11 @@ class _Conversion:
         elif states & {("Ready", "false"), ("NotReady", "true")}:
             note(
                 ("status", "conditions"), f"the resource is left out: it is not ready, {unapplied}"
+            )
+        elif resource.metadata.generation not in (None, resource.status.observed_generation):
+            note(
+                ("metadata", "generation"),
+                f"the resource is left out: Strimzi has not taken it up yet, {unapplied}",
             )
         else:
             return True

@@ -54,6 +54,7 @@ class Metadata(Partial):
     namespace: base.NamespaceName | None = None
     labels: dict[str, base.Scalar] = {}
     annotations: dict[str, base.Scalar] = {}
+    generation: int | None = None
     deletion_timestamp: str | None = None
 
 
@@ -64,6 +65,7 @@ class Condition(Partial):
 
 class Status(Partial):
     conditions: tuple[Condition, ...] = ()
+    observed_generation: int | None = None
     secret: base.Name | None = None
 
 

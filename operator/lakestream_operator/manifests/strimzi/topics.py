@@ -9,12 +9,14 @@ from typing import Any
 
 from lakestream.api import topics, units
 from lakestream.api.errors import InvalidArgument
+from lakestream.api.mirrors import Mirror, Source
 from lakestream_operator.manifests.strimzi.models import Kafka, KafkaTopic, Note
 
 _INTERNAL = re.compile(
     r"__consumer_offsets|__transaction_state|__share_group_state|__strimzi.*"
     r"|strimzi\.cruisecontrol\..*"
 )
+_DEFAULT_MIRROR = Mirror("", Source(""), "")
 # The broker config that gives each topic config its default.
 _BROKER_DEFAULTS = {
     "cleanup.policy": "log.cleanup.policy",
@@ -55,7 +57,7 @@ def broker_defaults(kafka: Kafka, note: Note) -> dict[str, str]:
     for field, name in fields + [(field, name) for name, field in _BROKER_DEFAULTS.items()]:
         if field in given:
             text = given[field].strip()
-            if name == "retention.ms" and re.fullmatch(r"-?[0-9]{1,19}", text):
+            if name == "retention.ms" and re.fullmatch(r"[-+]?[0-9]{1,19}", text):
                 milliseconds = int(text) * _RETENTION_UNITS.get(field, 1)
                 text = str(max(-1, min(milliseconds, units.INT64_MAX)))
             defaults |= _checked(name, text, note, "spec", "kafka", "config", field)
@@ -65,6 +67,8 @@ def broker_defaults(kafka: Kafka, note: Note) -> dict[str, str]:
 def stream_spec(
     topic: KafkaTopic, kafka: Kafka | None, defaults: Mapping[str, str], note: Note
 ) -> dict[str, Any]:
+    if not _DEFAULT_MIRROR.copies(topic.topic):
+        note((), f"the Stream stays empty unless the mirror's topics.include names {topic.topic}")
     config = dict(defaults)
     for name, text in topic.spec.config.items():
         config |= _checked(name, text, note, "spec", "config", name)
