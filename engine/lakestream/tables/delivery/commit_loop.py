@@ -275,7 +275,10 @@ class CommitLoop:
                 found = await run_in_own_thread(self._matches, prepared)
             prepared = await asyncio.to_thread(keyless.with_matches, prepared, found)
             matches = None if self.policy.atomic else dict(found)
-        missed, gap = await self._gap(block)
+        first = {**block.end, **first_offsets(block.records)}
+        missed, gap = await self._gap(block, first)
+        if not repeated:
+            tracker.begin_at(first)
         bad, start, end = len(prepared.bad), dict(block.start), dict(block.end)
         dead, skipped = (bad, 0) if self.policy.errors == ErrorMode.LOG else (0, bad)
         keys = prepared.record_keys
@@ -378,9 +381,8 @@ class CommitLoop:
             rows = rows.sort_by([(rows.schema.get_field_index(n), "ascending") for n in names])
         table.commit(rows, deletes, block.end, name, version, truncate)
 
-    async def _gap(self, block: Block) -> tuple[int, str]:
+    async def _gap(self, block: Block, first: Offsets) -> tuple[int, str]:
         """Counts and describes the offsets that were deleted by hand before the table had them."""
-        first = {**block.end, **first_offsets(block.records)}
         skipping = [p for p, offset in block.start.items() if first[p] > offset]
         bounds = await self.tracker.bounds() if skipping else {}
         gaps = [(p, block.start[p], min(first[p], bounds[p].start)) for p in skipping]

@@ -116,6 +116,15 @@ class ProgressTracker:
     def set_state(self, state: State, message: str = "", stopped_at_record: bool = False) -> None:
         self.update(state=state, message=message, stopped_at_record=stopped_at_record)
 
+    def begin_at(self, offsets: Offsets) -> None:
+        """Notes where the next records are, for each partition of which the table has nothing.
+
+        A mirrored log may begin far above 0, and a rebuild must not take that for lost rows.
+        """
+        first, position = self.progress.first, self.position
+        later = {p: at for p, at in offsets.items() if first.get(p, 0) == position[p] < at}
+        self.update(first=first | later)
+
     def mark_committed(self, **changes: Any) -> None:
         """Adds the pending block, which has reached the table, to the totals."""
         progress, block = self.progress, self.progress.pending

@@ -199,6 +199,7 @@ class ZeroCopyLoop:
         wanted = [(entry, p, each.start) for p, each in intakes.items() for entry in each.entries]
         added = await self._pins_of(wanted)
         missed, gap = _gap({partition: taken.missed for partition, taken in intakes.items()})
+        tracker.begin_at({**end, **{pin.partition: pin.min_offset for pin in reversed(added)}})
         version = max(tracker.progress.version + 1, tracker.clock.now_ms())
         block = PendingBlock(dict(start), dict(end), version, missed=missed, gap=gap)
         await tracker.save(pending=block, version=version)
