@@ -37,7 +37,7 @@ class MirrorPass:
 
     @property
     def any_running(self) -> bool:
-        return any(name in self._last for name in self._declared)
+        return bool(self._last and self._declared)
 
     async def observe(self, objects: ObjectCache) -> None:
         """Adds the mirrors' Deployments, and what their pods read, to the observed objects."""

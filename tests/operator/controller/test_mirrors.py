@@ -153,5 +153,13 @@ async def test_an_embedded_pod_runs_mirrors_only_once_its_engine_has_taken_one(w
     assert {"port": 9095, "protocol": "TCP"} in rules[-1]["ports"]
     await world.apply(mirror(replicas=2))
     await world.condition(*MIRROR, reason="InvalidSpec", saying="spec.replicas")
+
+    await world.stop_operator()
     await world.delete(*MIRROR)
+    await world.apply(mirror("renamed"))
+    world.start_operator()
+    await world.condition("StreamMirror", "renamed", reason="MirrorNotRunning")
+    await world.passes()
+    assert (await world.get("StatefulSet", "demo-broker"))["metadata"]["generation"] == 2
+    await world.delete("StreamMirror", "renamed")
     await has_containers("broker", "compactor", "gc")

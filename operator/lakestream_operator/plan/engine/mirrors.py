@@ -51,9 +51,16 @@ def plan_mirrors(
                 values[name] = hidden
         details = shown.details if shown else None
         changeset.conditions[resource.key] = replace(condition, details=details)
-    for name in report.catalog.mirrors:
-        if name not in values:
+    for name, gone in report.catalog.mirrors.items():
+        if name in values:
+            continue
+        if (heir := _unready_heir(gone, changeset, declared)) is None:
             changeset.propose(admin.SetMirror(name, None))
+            continue
+        values[name] = None
+        if waiting := changeset.conditions.get(heir):
+            note = f"The deleted mirror {name} holds its topics until this one reaches the source"
+            changeset.conditions[heir] = replace(waiting, message=f"{waiting.message}. {note}")
     return values
 
 
@@ -72,12 +79,39 @@ def note_mirrored_streams(changeset: ChangeSet) -> None:
                 changeset.conditions[key] = replace(condition, message=message, details=details)
 
 
+def _copied_by(mirror: str, catalog: Catalog) -> list[str]:
+    return [
+        name
+        for name, stream in catalog.topics.items()
+        if stream.origin and stream.is_mirroring and stream.origin.mirror == mirror
+    ]
+
+
+def _unready_heir(
+    gone: mirrors.Mirror, changeset: ChangeSet, declared: Declared[StreamMirror]
+) -> Key | None:
+    """The resource that is `gone` under another name, while it cannot take the topics over."""
+    home, report = changeset.cluster.metadata.namespace, changeset.report
+    topics = _copied_by(gone.name, report.catalog)
+    for resource in (*declared.active.values(), *declared.frozen.values()):
+        if isinstance(resource, StreamMirror) and resource.metadata.namespace == home:
+            spec, status = resource.spec, report.mirror_statuses.get(resource.metadata.name)
+            selection = mirrors.Selection(spec.topics.include, spec.topics.exclude)
+            if (
+                not (status and status.running and status.reachable)
+                and spec.source.bootstrap_servers == gone.source.bootstrap_servers
+                and (spec.target_namespace or home) == gone.namespace
+                and any(map(selection.has, topics))
+            ):
+                return resource.key
+    return None
+
+
 def _check_none_slips_out(wanted: mirrors.Mirror, catalog: Catalog) -> None:
     """A topic that leaves its mirror takes writes unpromoted, so `exclude` must ask for that."""
     lost = sorted(
         name
-        for name, stream in catalog.topics.items()
-        if stream.origin and stream.is_mirroring and stream.origin.mirror == wanted.name
+        for name in _copied_by(wanted.name, catalog)
         if not (wanted.copies(name) or mirrors.matches(wanted.topics.exclude, name))
     )
     if lost:

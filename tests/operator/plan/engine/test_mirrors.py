@@ -1,5 +1,6 @@
 """StreamMirrors against a real engine's catalog, and the status that its reports become."""
 
+import dataclasses
 import json
 from datetime import UTC, datetime
 
@@ -7,6 +8,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from lakestream.api import admin
 from lakestream.api.mirrors import Mirror, MirrorStatus, Selection, Source, TopicStatus
 from lakestream.api.streams import Origin
 from lakestream_operator.plan.conditions import only_counters_differ, status_of
@@ -219,3 +221,36 @@ def test_a_promotion_that_matches_no_topic_is_not_ready(topics, promote):
     assert shown.reason == "Promoting"
     assert f"{promote} matches no topic" in shown.message
     assert shown.details["topicCounts"]["total"] == len(topics)
+
+
+async def test_a_renamed_mirror_holds_its_topics_until_the_new_one_can_take_them(
+    operator, mirrored
+):
+    late = {"sasl": SASL["sasl"] | {"credentialsSecretRef": {"name": "late"}}}
+    operator.put(new := mirror("new", source=late))
+    await operator.remove(mirror())
+    assert operator.reasons(new) == ["SecretNotFound"]
+    assert operator.topic().is_mirroring
+    operator.secrets[HOME, "late"] = LOGIN
+    await operator.apply()
+    assert operator.reasons(new) == ["MirrorNotRunning"]
+    assert "deleted mirror old" in operator.condition(new).message
+    assert operator.topic().is_mirroring
+
+    report = dataclasses.replace(operator.client.last, mirror_statuses={"new": HEALTHY})
+    plan = operator.planner.plan(parse(cluster()), [parse(new)], operator.secrets, report)
+    assert admin.SetMirror("old", None) in plan.changes
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        mirror("new", source={"bootstrapServers": "127.0.0.1:2"}),
+        mirror("new", topics={"exclude": ["orders"]}),
+        mirror("new", targetNamespace="shop"),
+    ],
+)
+async def test_an_unrelated_mirror_does_not_hold_up_a_removal(operator, mirrored, other):
+    operator.put(other)
+    await operator.remove(mirror())
+    assert not operator.topic().is_mirroring
