@@ -1,6 +1,7 @@
 """The SQL of the built-in schema registry.
 
-- An id stands for one schema for ever, and is not issued again after that schema is erased.
+- An id stands for one schema for ever, and is not issued again after that schema is erased. Only
+  a mirror may then store its source's schema under it.
 - Writers lock one row, so they run one at a time. Each passes the subject as it read it, and raises
   `Stale` if that has changed, so that slow checks run outside the transaction.
 - A version that a schema refers to cannot be erased before that schema is.
@@ -160,6 +161,11 @@ def schema(connection: sa.Connection, schema_id: int) -> values.StoredSchema | N
         return None
     source = SchemaSource(row.format, row.text, tuple(values.Reference(*r) for r in referred))
     return values.StoredSchema(source, _contract(row.contract), UUID(row.fingerprint[:32]))
+
+
+def fingerprint_of(connection: sa.Connection, schema_id: int) -> str | None:
+    found = connection.scalar(sa.select(schemas.c.fingerprint).where(schemas.c.id == schema_id))
+    return None if found is None else str(found)
 
 
 def contract(connection: sa.Connection, schema_id: int) -> Contract | None:

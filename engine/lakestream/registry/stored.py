@@ -35,7 +35,9 @@ class StoredSchemas:
 
     def __init__(self, metadata: MetadataStore) -> None:
         self._metadata = metadata
-        self._definitions: LRUCache[int, Definition] = LRUCache(_CACHED_BYTES, Definition.size)
+        self._definitions = LRUCache[tuple[int, str | None], Definition](
+            _CACHED_BYTES, Definition.size
+        )
         # Parsing holds the GIL and may start protoc, so few schemas are parsed at once.
         self._parsers = asyncio.Semaphore(2)
         self._large_parser = asyncio.Lock()
@@ -52,11 +54,13 @@ class StoredSchemas:
 
     async def definition(self, schema_id: int) -> Definition:
         """Returns a schema with its imports."""
-        definition = self._definitions.get(schema_id)
+        # A mirror may have stored another schema under the id of one that was erased.
+        key = schema_id, await self._metadata.read(sql.fingerprint_of, schema_id)
+        definition = self._definitions.get(key)
         if definition is None:
             source = (await self.get(schema_id)).source
             try:
-                definition = self._definitions[schema_id] = await self.resolve(source)
+                definition = self._definitions[key] = await self.resolve(source)
             except InvalidSchema:
                 raise Stale from None
         return definition
