@@ -16,6 +16,7 @@ from lakestream.mirror.services import Services
 from lakestream.mirror.source.errors import SourceError
 from lakestream.mirror.source.registry import SourceRegistry, SourceVersion, source_registry
 from lakestream.mirror.sql import schemas
+from lakestream.mirror.sql.declared import Declaration
 from lakestream.mirror.sql.schemas import SCHEMA_ID_LEAP, Imported, SchemaConflict
 from lakestream.registry.builtin import BuiltinRegistry
 from lakestream.registry.config import UNSET, Config, InvalidConfig, read_changes
@@ -105,8 +106,21 @@ class SchemaCopier:
             return stream.is_mirroring
         return subject in self._named
 
+    def _declaration(self, subject: str) -> Declaration | None:
+        catalog, topic = self._services.catalog.current, subject.removesuffix("-value")
+        stream = catalog.topics.get(topic) if topic != subject else None
+        if not (stream and stream.schema.definition):
+            return None
+        filling = catalog.mirrors.get(stream.origin.mirror) if stream.origin else None
+        url = filling.source.registry_url if filling and stream.is_mirroring else ""
+        if url not in ("", self._mirror.source.registry_url):
+            return None  # Its id may be that of another source.
+        return Declaration(stream.schema.definition, stream.log_ids, bool(url))
+
     async def _pass(self) -> None:
         began = self._services.clock.now_ms()
+        # Even while the source's registry is down, no new schema here may take one of its ids.
+        await self._services.metadata.write(schemas.keep_above, 0, watermark=False)
         self._refused, conflicts = {}, dict[str, str]()
         try:
             async with source_registry(self._mirror, self._services.secrets) as source:
@@ -183,7 +197,9 @@ class SchemaCopier:
                     await self._copy_version(source, referred, is_deleted, (*referrers, place))
             fingerprint, contract = await self._fingerprint(version), version.contract
             new = Imported(*place, deleted, version.id, version.source(), contract, fingerprint)
-            await write(schemas.store, self._mirror.namespace, new, watermark=True)
+            await write(
+                schemas.store, self._mirror.namespace, new, self._declaration, watermark=True
+            )
         except SchemaConflict as error:
             self._refused[version.id] = str(error)
             raise

@@ -8,6 +8,8 @@ import sqlalchemy as sa
 
 from lakestream.api.errors import LakestreamError
 from lakestream.metadata.dialect import among, put_rows
+from lakestream.mirror.sql import declared
+from lakestream.mirror.sql.declared import Declarations
 from lakestream.registry import sql as registry
 from lakestream.registry.contracts import Contract
 from lakestream.registry.sql import references, schemas, state, subjects, versions
@@ -41,37 +43,59 @@ def keep_above(connection: sa.Connection, schema_id: int) -> None:
     connection.execute(state.update().where(near).values(last_schema_id=leap))
 
 
-def store(connection: sa.Connection, namespace: str, new: Imported) -> None:
-    """Adds the version unless it is there. Raises `SchemaConflict`, and never replaces anything."""
+def store(
+    connection: sa.Connection, namespace: str, new: Imported, declarations: Declarations
+) -> None:
+    """Adds the version unless it is there. Raises `SchemaConflict` if another has its place."""
     connection.execute(sa.select(state.c.id).with_for_update())
     subject = registry.subject(connection, new.subject)
     if subject and subject.namespace not in (None, namespace):
         raise SchemaConflict(f"subject {new.subject} belongs to another namespace here")
-    known = [v for v in subject.versions if v.number == new.number] if subject else []
-    if known and known[0].schema_id != new.schema_id:
-        raise SchemaConflict(
-            f"version {new.number} of subject {new.subject} has id {new.schema_id} at the source "
-            f"and id {known[0].schema_id} here; delete it here permanently"
-        )
-    _store_schema(connection, new)
+    has_version = _has_version(connection, new, declarations)
+    if not _has_schema(connection, new, declarations):
+        # The version that had this id has followed its schema to another.
+        has_version = has_version and _has_version(connection, new, declarations)
+        _add_schema(connection, new)
     if subject is None:
         connection.execute(subjects.insert().values(name=new.subject, namespace=namespace))
-    if not known:
+    if not has_version:
         row = new.subject, new.number, new.schema_id, new.deleted
         connection.execute(versions.insert().values(row))
 
 
-def _store_schema(connection: sa.Connection, new: Imported) -> None:
-    source, schema_id = new.source, new.schema_id
-    if stored := connection.execute(schemas.select().where(schemas.c.id == schema_id)).first():
-        known = registry.schema(connection, schema_id)
-        # The first half may be the guid that another registry gave it.
-        if stored.fingerprint[32:] == new.fingerprint[32:] or (known and known.source == source):
-            return
+def _has_version(connection: sa.Connection, new: Imported, declarations: Declarations) -> bool:
+    """Says whether the version is there. If not, its number is free afterwards."""
+    subject = registry.subject(connection, new.subject)
+    old = next((v for v in subject.versions if v.number == new.number), None) if subject else None
+    if old is None or old.schema_id == new.schema_id:
+        return old is not None
+    is_local = old.schema_id > new.schema_id + SCHEMA_ID_LEAP // 2
+    if not declared.free_version(connection, declarations, new.subject, old, is_local):
         raise SchemaConflict(
-            f"id {schema_id}, of subject {new.subject}, stands for another schema here; delete "
+            f"version {new.number} of subject {new.subject} has id {new.schema_id} at the source "
+            f"and id {old.schema_id} here; delete it here permanently"
+        )
+    return False
+
+
+def _has_schema(connection: sa.Connection, new: Imported, declarations: Declarations) -> bool:
+    """Says whether the schema is there. If not, its id is free afterwards."""
+    if (fingerprint := registry.fingerprint_of(connection, new.schema_id)) is None:
+        return False
+    known = registry.schema(connection, new.schema_id)
+    # The first half may be the guid that another registry gave it.
+    if fingerprint[32:] == new.fingerprint[32:] or (known and known.source == new.source):
+        return True
+    if not declared.free_id(connection, declarations, new.schema_id):
+        raise SchemaConflict(
+            f"id {new.schema_id}, of subject {new.subject}, stands for another schema here; delete "
             "that one permanently, or keep the source's registry as the cluster's"
         )
+    return False
+
+
+def _add_schema(connection: sa.Connection, new: Imported) -> None:
+    source, schema_id = new.source, new.schema_id
     fingerprint = new.fingerprint
     if connection.scalar(sa.select(schemas.c.id).where(schemas.c.fingerprint == fingerprint)):
         # An alias: one schema under a second id. Lookups find it by its forms.
