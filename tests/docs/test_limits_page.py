@@ -178,6 +178,7 @@ ROWS = {
         "MAX_RESPONSE_BYTES": "Size of a source's response",
         "MAX_SILENCE_SECONDS": "Silence of a source's broker or registry",
     },
+    "lakestream.mirror.source.registry": {"MAX_SOURCE_SUBJECTS": "Subjects in a source's registry"},
     "lakestream.mirror.partition": {
         "MIN_TOMBSTONE_LAG_MS": (
             "Lag that never counts as missing tombstones, whatever `delete.retention.ms` is"

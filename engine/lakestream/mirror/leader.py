@@ -147,8 +147,7 @@ class Leader:
         if ready():
             await self._schemas.copy()
             for name in ready():
-                conflicts = (self._schemas.conflicts.get(f"{name}-{p}") for p in ("key", "value"))
-                if problem := self._schemas.failure or next(filter(None, conflicts), ""):
+                if problem := self._schemas.failure or self._schemas.conflict_of(name):
                     waits[name] = f"its schemas: {problem}"
         if not ready():
             return waits

@@ -71,7 +71,7 @@ class Publisher:
         try:
             built = await run_cpu(files.build, job)
             parts.clear()
-            if problem := await self.schemas.require(built.schema_ids, existed_at):
+            if problem := await self.schemas.require(partition.topic, built.schema_ids, existed_at):
                 return Copy(start, start, None, saved._replace(problem=problem)), False
             if built.entry:
                 await services.objects.put(key, built.data)

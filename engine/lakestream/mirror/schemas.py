@@ -12,12 +12,19 @@ from contextlib import suppress
 import msgspec
 
 from lakestream.api.mirrors import Mirror
+from lakestream.mirror.files import NAMED_OTHERWISE
 from lakestream.mirror.services import Services
 from lakestream.mirror.source.errors import SourceError
-from lakestream.mirror.source.registry import SourceRegistry, SourceVersion, source_registry
+from lakestream.mirror.source.registry import (
+    RequestRefused,
+    SourceRegistry,
+    SourceVersion,
+    source_registry,
+)
 from lakestream.mirror.sql import schemas
 from lakestream.mirror.sql.declared import Declaration
 from lakestream.mirror.sql.schemas import SCHEMA_ID_LEAP, Imported, SchemaConflict
+from lakestream.registry.access import topic_of
 from lakestream.registry.builtin import BuiltinRegistry
 from lakestream.registry.config import UNSET, Config, InvalidConfig, read_changes
 from lakestream.registry.identity import Candidate
@@ -60,7 +67,10 @@ class SchemaCopier:
             return ["the cluster uses another external registry, into which nothing is copied"]
         return [self.failure] if self.failure else sorted(set(self.conflicts.values()))
 
-    async def require(self, ids: Collection[int], existed_at: int) -> str:
+    def conflict_of(self, topic: str) -> str:
+        return self.conflicts.get(f"{topic}-value") or self.conflicts.get(f"{topic}-key", "")
+
+    async def require(self, topic: str, ids: Collection[int], existed_at: int) -> str:
         """Copies the schemas of records that the source had by then. Says why they must wait."""
         if not self.is_on or not self._unknown(ids):
             return ""
@@ -84,6 +94,10 @@ class SchemaCopier:
             if refused := sorted(self._unknown(ids) & self._refused.keys()):
                 self._passed_at = 0  # So that the next try sees whether the conflict is gone.
                 return f"its records wait for schema {refused[0]}: {self._refused[refused[0]]}"
+            # Any of the missing versions may be the one that a guid or a header names.
+            if NAMED_OTHERWISE in ids and (conflict := self.conflict_of(topic)):
+                self._passed_at = 0
+                return _WAITING.format(conflict)
         return ""
 
     async def copy(self) -> None:
@@ -96,9 +110,13 @@ class SchemaCopier:
     def _unknown(self, ids: Collection[int]) -> set[int]:
         return set(ids).difference(self._copied.values())
 
+    def _is_foreign(self, subject: str) -> bool:
+        """Whether it is named after a topic of another namespace."""
+        stream = self._services.catalog.current.topics.get(topic_of(subject) or "")
+        return stream is not None and stream.namespace != self._mirror.namespace
+
     def _is_wanted(self, subject: str) -> bool:
-        topic, _, part = subject.rpartition("-")
-        if not topic or part not in ("key", "value"):
+        if (topic := topic_of(subject)) is None:
             return True
         stream = self._services.catalog.current.topics.get(topic)
         is_copied = stream and stream.origin and stream.origin.mirror == self._mirror.name
@@ -128,7 +146,11 @@ class SchemaCopier:
                 listed = [name for name in await source.subjects() if not name.startswith(":.")]
 
                 async def copy(subject: str) -> None:
-                    if conflict := await self._copy_subject(source, subject):
+                    try:
+                        conflict = await self._copy_subject(source, subject)
+                    except RequestRefused as error:
+                        conflict = str(error)
+                    if conflict:
                         conflicts[subject] = conflict
 
                 await map_bounded(filter(self._is_wanted, listed), copy, _AT_ONCE)
@@ -142,8 +164,9 @@ class SchemaCopier:
         """Copies the ids that only other subjects hold, or that replaced an erased version."""
         async with source_registry(self._mirror, self._services.secrets) as source:
             for holders in await map_bounded(ids, source.holders, _AT_ONCE):
-                for holder in holders[:1]:
-                    self._named.add(holder.subject)
+                for holder in sorted(holders, key=lambda h: self._is_foreign(h.subject))[:1]:
+                    if not self._is_foreign(holder.subject):
+                        self._named.add(holder.subject)
                     self._copied.pop((holder.subject, holder.version), None)
                     if conflict := await self._copy_subject(source, holder.subject):
                         self.conflicts[holder.subject] = conflict
@@ -190,6 +213,8 @@ class SchemaCopier:
         write = self._services.metadata.write
         try:
             await write(schemas.keep_above, version.id, watermark=False)
+            if self._is_foreign(place[0]):
+                raise SchemaConflict(f"subject {place[0]} belongs to another namespace here")
             for reference in version.references or ():
                 referred = reference.subject, reference.version
                 if referred not in self._copied and referred not in (*referrers, place):

@@ -24,7 +24,7 @@ class SubjectAccess:
         """Says whether the client may do that. `namespace` is the subject's, as stored."""
         if self.access.user is None:
             return True
-        topic, stream = _topic(subject), self._stream(subject)
+        topic, stream = topic_of(subject), self._stream(subject)
         owner = namespace or (stream.namespace if stream else self.catalog.settings.namespace)
         if stream and stream.namespace == owner:
             return self.access.topic(operation, str(topic), stream)
@@ -46,9 +46,9 @@ class SubjectAccess:
         return self.access.namespace if self.access.user else None
 
     def _stream(self, subject: str) -> Stream | None:
-        return self.catalog.topics.get(_topic(subject) or "")
+        return self.catalog.topics.get(topic_of(subject) or "")
 
 
-def _topic(subject: str) -> str | None:
+def topic_of(subject: str) -> str | None:
     topic, _, part = subject.rpartition("-")
     return topic if topic and part in ("key", "value") else None

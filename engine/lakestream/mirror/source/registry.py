@@ -3,6 +3,8 @@
 import asyncio
 import base64
 import contextlib
+import itertools
+import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,9 +23,17 @@ from lakestream.mirror.source.errors import SourceError
 from lakestream.mirror.source.secrets import read_secrets, tls_context
 from lakestream.registry.contracts import Contract, Metadata, RuleSet
 from lakestream.registry.values import SchemaBody
+from lakestream.runtime.backoff import Backoff
 
 _T = TypeVar("_T")
+MAX_SOURCE_SUBJECTS = 200_000
 _MAX_ANSWER_BYTES = 16 * MIB
+_THROTTLED = Backoff(0.1, cap=2)
+_REFUSALS = 400, 403, 422  # Of one request, whereas the registry works and knows the login.
+
+
+class RequestRefused(SourceError):
+    """The registry will not give this subject or schema. It may give others."""
 
 
 class SourceVersion(SchemaBody, kw_only=True):
@@ -53,9 +63,16 @@ class SourceRegistry:
         self._url, self._session = url.rstrip("/"), session
 
     async def subjects(self) -> list[str]:
-        if (found := await self._get("/subjects?deleted=true", list[str])) is None:
-            raise self._failure("it has no /subjects: check the URL")
-        return found
+        """A registry may cut its list short without saying so, or ignore `offset`."""
+        found: dict[str, None] = {}
+        while len(found) <= MAX_SOURCE_SUBJECTS:
+            page = await self._get(f"/subjects?deleted=true&offset={len(found)}", list[str])
+            if page is None:
+                raise self._failure("it has no /subjects: check the URL")
+            if found.keys() >= set(page):
+                return list(found)
+            found |= dict.fromkeys(page)
+        raise self._failure(f"it has over {MAX_SOURCE_SUBJECTS:,} subjects")
 
     async def numbers(self, subject: str) -> dict[int, bool]:
         """Says of each version of the subject whether it is soft-deleted."""
@@ -78,6 +95,24 @@ class SourceRegistry:
         return await self._get(path, dict[str, Any], absent=(403, 404)) or {}
 
     async def _get(self, path: str, kind: type[_T], absent: tuple[int, ...] = (404,)) -> _T | None:
+        deadline = time.monotonic() + MAX_SILENCE_SECONDS
+        for tries in itertools.count(1):
+            status, data = await self._answer(path)
+            if status != 429 or not await _THROTTLED.sleep(tries, deadline):
+                break
+        if status in absent:
+            return None
+        if status != 200:
+            advice = "; check its credentials" if status in (401, 403) else ""
+            failure = self._failure(f"it answered {status} for {path[:300]}{advice}")
+            raise RequestRefused(str(failure)) if status in _REFUSALS else failure
+        try:
+            return msgspec.json.decode(data, type=kind)
+        except (ValueError, RecursionError):
+            failure = self._failure(f"its answer for {path[:300]} is not a registry's")
+            raise RequestRefused(str(failure)) from None
+
+    async def _answer(self, path: str) -> tuple[int, bytearray]:
         data = bytearray()
         try:
             url = URL(str(URL(self._url)).rstrip("/") + path, encoded=True)
@@ -91,15 +126,7 @@ class SourceRegistry:
         except (aiohttp.ClientError, OSError, ValueError) as error:
             # The text of some of these has the request's headers, and so the login.
             raise self._failure(f"it gave no answer ({type(error).__name__})") from None
-        if response.status in absent:
-            return None
-        if response.status != 200:
-            advice = "; check its credentials" if response.status in (401, 403) else ""
-            raise self._failure(f"it answered {response.status} for {path[:300]}{advice}")
-        try:
-            return msgspec.json.decode(data, type=kind)
-        except (ValueError, RecursionError):
-            raise self._failure(f"its answer for {path[:300]} is not a registry's") from None
+        return response.status, data
 
     def _failure(self, cause: str) -> SourceError:
         return SourceError(f"the source's registry at {self._url} failed: {cause}")
