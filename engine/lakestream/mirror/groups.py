@@ -22,7 +22,7 @@ from lakestream.mirror.sql import groups
 from lakestream.runtime.tasks import map_bounded
 
 _AT_ONCE = 8
-_REFRESH_SECONDS = 60  # An idle group's offsets are stored again, or they would expire.
+_REFRESH_SECONDS = 60  # An idle group's offsets are compared again, or they would expire.
 
 
 @dataclass

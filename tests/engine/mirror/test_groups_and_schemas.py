@@ -3,7 +3,10 @@
 import json
 
 from lakestream.api.mirrors import Selection
+from lakestream.groups.sql.groups import offsets
 from lakestream.kafka.wire.errors import Code
+from lakestream.mirror import groups
+from lakestream.mirror.sql import groups as group_rows
 from lakestream.mirror.sql.schemas import SCHEMA_ID_LEAP
 from lakestream.registry import sql as registry_sql
 from tests.support.clients import produce
@@ -119,3 +122,37 @@ def test_records_wait_for_their_schemas_and_a_conflict_stops_only_them(source, o
         registry(target.url, f"/subjects/mine{query}", method="DELETE")
     target.topic("orders", lag=0)
     until(lambda: not target.status().schemas_message)
+
+
+def test_the_subject_of_another_namespaces_topic_is_not_taken(source, origin, target):
+    schema = avro("Payment", "n")
+    schema_id = register(origin.url, "payments-value", schema)
+    produce(source.address, source.create("orders"), [framed(schema_id, schema, n=1)])
+    target.edit(lambda draft: draft.create_topic("bank", "payments"))
+    target.mirror(source.address, source={"registry_url": f"{origin.url}/registry"})
+    target.topic("orders", "Failed", "subject payments-value belongs to another namespace")
+    assert registry(target.url, "/subjects") == []
+
+    register(origin.url, "refunds-value", schema)  # Any other holder of the id will do.
+    target.reaches("orders", 1)
+    assert registry(target.url, "/subjects") == ["refunds-value"]
+
+
+def test_an_idle_groups_offsets_are_not_written_again(source, target, here, monkeypatch):
+    monkeypatch.setattr(groups, "_REFRESH_SECONDS", 0)
+    source.create("orders")
+    source.commit("idle", "orders", {0: 0})
+    target.mirror(source.address)
+
+    def stored_at():
+        query = offsets.select().where(offsets.c.group_name == "idle")
+        return target.run(lambda e: e.metadata.read(lambda c: c.execute(query).one().committed_at))
+
+    until(lambda: here.committed("idle"))
+    first = stored_at()
+    for offset in (1, 2):
+        source.commit("busy", "orders", {0: offset})
+        until(lambda offset=offset: here.committed("busy") == {("orders", 0): offset})
+    assert stored_at() == first
+    monkeypatch.setattr(group_rows, "_RENEWAL_MS", 0)
+    until(lambda: stored_at() > first)

@@ -17,6 +17,7 @@ from lakestream.metadata.cluster import leases
 from lakestream.metadata.log import rows as logs
 
 _COPIED = -1  # In place of the id of the connection that committed the offset.
+_RENEWAL_MS = 3_600_000  # An offset that has not moved is then stored again, or it would expire.
 
 
 class TopicOffsets(NamedTuple):
@@ -33,7 +34,7 @@ def store(
     namespace: str,
     topics: Mapping[str, TopicOffsets],
 ) -> set[str]:
-    """Stores the offsets, which starts their retention anew. Returns the topics that it left."""
+    """Stores the offsets that have moved or aged. Returns the topics that it left."""
     leases.check(connection, lease)
     now = dialect.now_ms(connection)
     group, revision = group_rows.load(connection, name, lock=True)
@@ -54,6 +55,14 @@ def store(
         if in_use is None or topic in in_use or not committed_here.isdisjoint(each.log_ids)
     }
     new = {i: c for topic in topics.keys() - left for i, c in topics[topic].committed.items()}
+    fresh = offsets.c.group_name == name, offsets.c.committed_at > now - _RENEWAL_MS
+    stored = sa.select(*offsets.c["log_id", "position", "note"]).where(*fresh)
+    for log_id, position, note in connection.execute(stored):
+        if log_id in new and (new[log_id].offset, new[log_id].metadata.encode()) == (
+            position,
+            note,
+        ):
+            del new[log_id]
     rows = [
         (name, log.id, new[log.id].offset, -1, new[log.id].metadata.encode())
         for log in logs.lock(connection, new).values()
