@@ -101,6 +101,9 @@ class Origin(Value, frozen=True):
     promoted: bool = False  # For good. Without either, the mirror has only let the topic go.
     config: dict[str, str] = {}  # The source's, as last copied. A value that differs is local.
     ends: tuple[int, ...] = ()  # Of each partition, when the copying ended.
+    ages_by_append: bool = (
+        False  # The source's retention ignores timestamps, as this engine's does.
+    )
 
 
 class Stream(Value, frozen=True):

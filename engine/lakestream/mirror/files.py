@@ -30,7 +30,7 @@ class Job(NamedTuple):
     start: int
     end: int
     parts: Sequence[bytes]
-    append_time: int  # The log's so far.
+    append_time: int  # The earliest that its records may get.
     now: int
     group_bytes: int
     finds_schemas: bool

@@ -64,8 +64,11 @@ class Publisher:
             return Copy(start, end, None, state), True
         services, now = self.services, self.services.clock.now_ms()
         key = compacted_key(partition.log_id, now)
+        # Such a source may keep a record with an old timestamp for long, and does not say how long.
+        is_new = partition.stream.origin and partition.stream.origin.ages_by_append
+        append_time = max(partition.append_time, now if is_new else 0)
         job = files.Job(
-            *(partition.log_id, key, start, end, parts, partition.append_time, now),
+            *(partition.log_id, key, start, end, parts, append_time, now),
             *(services.options.row_group_bytes, self.schemas.is_on),
         )
         try:

@@ -12,6 +12,7 @@ from lakestream.mirror.partition import AFRESH
 from lakestream.mirror.source.cluster import SourceConfig, SourceTopic
 
 _MAX_BYTES = "max.message.bytes"
+_ONLY_OURS = topics.PROFILE  # A source that describes this config is a Lakestream cluster.
 
 
 class Translated(NamedTuple):
@@ -19,6 +20,7 @@ class Translated(NamedTuple):
 
     config: dict[str, str]
     dropped: tuple[str, ...]
+    is_lakestream: bool
 
 
 def translate(source: SourceConfig) -> Translated:
@@ -35,7 +37,7 @@ def translate(source: SourceConfig) -> Translated:
                 dropped.append(name)
         elif name in source.own or not (known.inert or stored == known.default):
             config[name] = stored
-    return Translated(config, tuple(dropped))
+    return Translated(config, tuple(dropped), _ONLY_OURS in source.values)
 
 
 def mismatch(stream: Stream, cluster_id: str, topic: SourceTopic) -> str:
@@ -75,7 +77,9 @@ def follow(
 ) -> None:
     """Creates the topic, takes it over, or brings it up to date. Local configs stay as they are."""
     draft.from_mirror = True
-    origin = Origin(mirror.name, cluster_id, topic.id, config=config.config)
+    origin = Origin(
+        mirror.name, cluster_id, topic.id, config=config.config, ages_by_append=config.is_lakestream
+    )
     stream, count = draft.topics.get(name), len(topic.leaders)
     if stream is None:
         draft.create_topic(mirror.namespace, name, count, config.config, origin=origin)

@@ -11,6 +11,7 @@ from lakestream.api.mirrors import Mirror, Selection, Source
 from lakestream.api.records import Record
 from lakestream.api.streams import Origin, Owner
 from lakestream.metadata.cluster import processes
+from lakestream.mirror import topics
 from lakestream.mirror.shares import MAX_MIRROR_REPLICAS
 from lakestream.mirror.sql.logs import live_leases
 from lakestream.repair.verify import verify
@@ -117,6 +118,33 @@ def test_a_producer_is_refused_at_once_and_told_why(source, target, settings):
     assert target.bounds("orders")[0].end == 0
 
 
+@pytest.mark.parametrize("settings", [{"enable.idempotence": True}, {"transactional.id": "w"}])
+def test_a_producer_that_was_refused_goes_on_after_the_promotion(source, target, here, settings):
+    produce(source.address, source.create("orders"), [b"copied"], {"enable.idempotence": True})
+    target.mirror(source.address)
+    target.reaches("orders", 1)
+    errors, producer = [], Producer({"bootstrap.servers": target.address, **settings})
+    producer.list_topics("orders", DEADLINE)
+    if is_transactional := "transactional.id" in settings:
+        producer.init_transactions(DEADLINE)
+
+    def send(value, end):
+        if is_transactional:
+            producer.begin_transaction()
+        producer.produce("orders", value, on_delivery=lambda error, _: errors.append(bool(error)))
+        assert producer.flush(DEADLINE) == 0
+        if is_transactional:
+            end(DEADLINE)
+
+    send(b"early", producer.abort_transaction)
+    target.change(promote=("orders",))
+    target.topic("orders", "Promoted")
+    for value in (b"1", b"2"):
+        send(value, producer.commit_transaction)
+    assert errors == [True, False, False]
+    assert [(r[1], r[4]) for r in here.records("orders")] == [(0, b"copied"), (1, b"1"), (2, b"2")]
+
+
 def test_only_a_topic_without_records_is_taken_over(source, target, here):
     for name in ("written", "wider", "empty", "foreign"):
         source.create(name, 2, {"retention.ms": "5000000", "delete.retention.ms": "7"})
@@ -194,7 +222,23 @@ def test_promotion_says_what_it_waits_for_and_later_growth_is_reported(source, t
     assert [record[4] for record in here.records("orders")] == [b"1", b"2", b"here"]
 
 
-def test_the_copy_expires_with_the_source_and_by_its_timestamps_once_promoted(source, target, here):
+def test_old_records_of_a_lakestream_source_outlive_a_removal_and_a_promotion(source, target, here):
+    """The source ages records from their append, so it keeps these for another week."""
+    for name in ("promoted", "released"):
+        produce(source.address, source.create(name), [b"1", b"2"], timestamp=1000)
+    target.mirror(source.address, promote=("promoted",))
+    target.topic("promoted", "Promoted")
+    target.reaches("released", 2)
+    target.edit(lambda draft: draft.remove_mirror("old"))
+    target.run(apply_retention)
+    for name in ("promoted", "released"):
+        assert len(here.records(name)) == 2
+
+
+def test_the_copy_expires_with_the_source_and_by_its_timestamps_once_promoted(
+    source, target, here, monkeypatch
+):
+    monkeypatch.setattr(topics, "_ONLY_OURS", "")  # The source now passes for Apache Kafka.
     for name in ("follows", "own"):
         produce(source.address, source.create(name), [b"1", b"2", b"3"], timestamp=1000)
     target.mirror(source.address)
