@@ -19,10 +19,12 @@ from lakestream.mirror.source.cluster import SourceCluster
 from lakestream.mirror.source.connection import Connection
 from lakestream.mirror.source.errors import SourceError
 from lakestream.mirror.sql import groups
+from lakestream.mirror.sql.groups import Use
 from lakestream.runtime.tasks import map_bounded
 
 _AT_ONCE = 8
 _REFRESH_SECONDS = 60  # An idle group's offsets are compared again, or they would expire.
+_TRIED = "group {}, whose offsets here are not the source's: delete them here, or exclude the group"
 
 
 @dataclass
@@ -32,7 +34,7 @@ class _Group:
     offsets: dict[str, dict[int, Committed]] = field(default_factory=dict)
     stored_at: float = -math.inf
     moved_at: dict[str, float] = field(default_factory=dict)
-    left: set[str] = field(default_factory=set)  # The topics in which it is in use here.
+    left: dict[str, Use] = field(default_factory=dict)  # The topics in which it is in use here.
     diverged: set[str] = field(default_factory=set)  # Those in which the source has moved since.
 
 
@@ -125,8 +127,14 @@ class GroupCopier:
                 groups.store, self._lease, name, self._mirror.namespace, topics, watermark=False
             )
             group.stored_at = now if is_stale else stored_at
-            group.diverged = (group.diverged | moved) & group.left
+            group.diverged = (group.diverged | moved) & group.left.keys()
         reading = offsets.keys() if in_use is None else in_use
-        waits = dict.fromkeys(unsettled, f"the offsets of group {name} to settle at the source")
+        # What a trial run has left here would make the real group repeat records, or skip some.
+        waits = {
+            topic: _TRIED.format(name)
+            for topic, use in group.left.items()
+            if use is Use.BEHIND or (use is Use.COMMITTED and topic in group.diverged)
+        }
+        waits |= dict.fromkeys(unsettled, f"the offsets of group {name} to settle at the source")
         waits |= dict.fromkeys(reading, f"the members of group {name} to stop at the source")
         return {topic: why for topic, why in waits.items() if topic in final}

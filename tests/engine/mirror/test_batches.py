@@ -98,7 +98,7 @@ def test_configs_include_the_sources_defaults_and_name_what_is_dropped():
         "confluent.tier.enable": "true",
         "confluent.placement.constraints": "",
     }
-    config, dropped = translate(SourceConfig(values, {"segment.ms", "confluent.tier.enable"}))
+    config, dropped, _ = translate(SourceConfig(values, {"segment.ms", "confluent.tier.enable"}))
     assert config == {"retention.ms": "-1", "segment.ms": "1000", "max.message.bytes": "16777216"}
     assert dropped == ("confluent.tier.enable", "max.message.bytes above 16777216")
 

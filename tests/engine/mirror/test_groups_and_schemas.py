@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from lakestream.api.mirrors import Selection
 from lakestream.groups.sql.groups import offsets
 from lakestream.kafka.wire.errors import Code
@@ -156,3 +158,27 @@ def test_an_idle_groups_offsets_are_not_written_again(source, target, here, monk
     assert stored_at() == first
     monkeypatch.setattr(group_rows, "_RENEWAL_MS", 0)
     until(lambda: stored_at() > first)
+
+
+@pytest.mark.parametrize("trial", [1, 4])
+def test_the_offsets_of_a_trial_run_hold_the_promotion_up(source, target, here, trial):
+    """With them, the real group would repeat records here, or skip some."""
+    produce(source.address, source.create("orders"), [b"0", b"1", b"2", b"3"])
+    for name in ("app", "moved"):
+        source.commit(name, "orders", {0: 0})
+    target.mirror(source.address)
+    target.reaches("orders", 4)
+    until(lambda: here.committed("app") and here.committed("moved"))
+    here.commit("moved", "orders", {0: 3})  # It has left the source for good.
+    here.commit("app", "orders", {0: trial})
+    source.commit("app", "orders", {0: 2})
+    target.says("no longer copied", "groups_message")
+    if trial < 2:  # That one is behind shows even to a process that did not see it move.
+        target.stop_replicas()
+        target.add_replica()
+
+    target.change(promote=("orders",))
+    target.topic("orders", "Promoting", "group app, whose offsets here are not the source's")
+    here.admin.delete_consumer_groups(["app"])["app"].result(DEADLINE)
+    target.topic("orders", "Promoted")
+    assert [here.committed(name)["orders", 0] for name in ("app", "moved")] == [2, 3]

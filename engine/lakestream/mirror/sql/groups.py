@@ -1,7 +1,8 @@
 """Stores a source group's offsets, in each topic until the group joins or commits here."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -20,6 +21,14 @@ _COPIED = -1  # In place of the id of the connection that committed the offset.
 _RENEWAL_MS = 3_600_000  # An offset that has not moved is then stored again, or it would expire.
 
 
+class Use(Enum):
+    """What a group has done in a topic here, which ends the copying of its offsets."""
+
+    READING = auto()  # It has members that subscribe to it.
+    COMMITTED = auto()  # It has none now, but has committed.
+    BEHIND = auto()  # The same, and in some partition it is further at the source.
+
+
 class TopicOffsets(NamedTuple):
     """A group's offsets in one mirrored topic."""
 
@@ -33,7 +42,7 @@ def store(
     name: str,
     namespace: str,
     topics: Mapping[str, TopicOffsets],
-) -> set[str]:
+) -> dict[str, Use]:
     """Stores the offsets that have moved or aged. Returns the topics that it left."""
     leases.check(connection, lease)
     now = dialect.now_ms(connection)
@@ -47,22 +56,20 @@ def store(
     if group.namespace != namespace:
         raise InvalidArgument(f"group {name} is not copied: here it belongs to another namespace")
     in_use = set() if group.state is GroupState.EMPTY else group.subscribed_topics()
-    own = offsets.c.group_name == name, offsets.c.connection_id != _COPIED
-    committed_here = set(connection.scalars(sa.select(offsets.c.log_id).where(*own)))
-    left = {
-        topic
-        for topic, each in topics.items()
-        if in_use is None or topic in in_use or not committed_here.isdisjoint(each.log_ids)
-    }
-    new = {i: c for topic in topics.keys() - left for i, c in topics[topic].committed.items()}
-    fresh = offsets.c.group_name == name, offsets.c.committed_at > now - _RENEWAL_MS
-    stored = sa.select(*offsets.c["log_id", "position", "note"]).where(*fresh)
-    for log_id, position, note in connection.execute(stored):
-        if log_id in new and (new[log_id].offset, new[log_id].metadata.encode()) == (
-            position,
-            note,
-        ):
-            del new[log_id]
+    query = offsets.select().where(offsets.c.group_name == name)
+    stored = {row.log_id: row for row in connection.execute(query)}
+    left: dict[str, Use] = {}
+    new: dict[int, Committed] = {}
+    for topic, (log_ids, committed) in topics.items():
+        if in_use is None or topic in in_use:
+            left[topic] = Use.READING
+        elif any(stored[i].connection_id != _COPIED for i in log_ids if i in stored):
+            lags = any(
+                i not in stored or stored[i].position < c.offset for i, c in committed.items()
+            )
+            left[topic] = Use.BEHIND if lags else Use.COMMITTED
+        else:
+            new |= {i: c for i, c in committed.items() if not _is_fresh(stored.get(i), c, now)}
     rows = [
         (name, log.id, new[log.id].offset, -1, new[log.id].metadata.encode())
         for log in logs.lock(connection, new).values()
@@ -71,3 +78,9 @@ def store(
     timed = [(*row, now, RETENTION_MS, _COPIED) for row in rows]
     dialect.put_rows(connection, offsets, tuple(offsets.c.keys()), timed, replace=True)
     return left
+
+
+def _is_fresh(row: sa.Row[Any] | None, copied: Committed, now: int) -> bool:
+    if row is None or row.committed_at <= now - _RENEWAL_MS:
+        return False
+    return bool(row.position == copied.offset and row.note == copied.metadata.encode())
