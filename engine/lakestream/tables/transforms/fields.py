@@ -12,7 +12,7 @@ from lakestream.schemas.columns.names import field_name
 from lakestream.schemas.columns.types import null_mask
 from lakestream.tables.toolkit.cast import mask_of
 from lakestream.tables.toolkit.columns import kind
-from lakestream.tables.transforms.rescued import scrubbed
+from lakestream.tables.transforms.rescued import JSON_START, scrubbed
 
 Columns = Mapping[str, pa.Array]
 
@@ -30,7 +30,12 @@ def read(columns: Columns, path: FieldPath) -> pa.Array | None:
     name = str(path[0])
     spellings = [c for c in columns if name.casefold() in (c.casefold(), field_name(c).casefold())]
     spellings.sort(key=lambda column: (column != name, field_name(column) != name))
-    found = [each for c in spellings if (each := _below(columns[c], path[1:])) is not None]
+    return first_of(_below(columns[column], path[1:]) for column in spellings)
+
+
+def first_of(candidates: Iterable[pa.Array | None]) -> pa.Array | None:
+    """Returns each record's first value among these."""
+    found = [each for each in candidates if each is not None]
     if not found:
         return None
     values = found[0]
@@ -67,15 +72,16 @@ def header(headers: pa.Array, name: str) -> pa.Array:
     return values.take(pa.array(last, mask=last < 0))
 
 
-def without(columns: Columns, names: Names) -> dict[str, pa.Array]:
-    """Removes a field in all its spellings, also from each item of a list or map on its way."""
+def without(columns: Columns, *paths: Names) -> dict[str, pa.Array]:
+    """Removes fields in all their spellings, also from each item of a list or map on their way."""
     kept = {}
     for column, values in columns.items():
-        own = names_in(column)
-        if is_within(own, names) or names == (column.casefold(),):
+        plain, folded = names_in(column), column.casefold()
+        pairs = [(names[:1] if names[0] == folded else plain, names) for names in paths]
+        if any(is_within(own, names) for own, names in pairs):
             continue
-        rest = _without(values, names[len(own) :]) if is_within(names, own) else values
-        if rest is not None:
+        inner = {names[len(own) :] for own, names in pairs if is_within(names, own)}
+        if (rest := _without(values, inner) if inner else values) is not None:
             kept[column] = rest
     return kept
 
@@ -140,34 +146,36 @@ def _members(structs: pa.Array) -> dict[str, pa.Array]:
 
 
 def _struct(members: Columns, like: pa.Array) -> pa.Array:
-    return pa.StructArray.from_arrays(list(members.values()), list(members), mask=null_mask(like))
+    marks = {member.name: member.metadata for member in like.type}
+    typed = [pa.field(name, each.type, metadata=marks.get(name)) for name, each in members.items()]
+    return pa.StructArray.from_arrays(list(members.values()), fields=typed, mask=null_mask(like))
 
 
-def _without(values: pa.Array, names: Names) -> pa.Array | None:
+def _without(values: pa.Array, paths: set[Names]) -> pa.Array | None:
     """Returns None if nothing is left: no table holds a struct without members."""
     if kind(values.type) == "struct":
-        members = without(_members(values), names)
+        members = without(_members(values), *paths)
         return _struct(members, values) if members else None
     if kind(values.type) == "list":
-        items = _without(values.values, names)
+        items = _without(values.values, paths)
         bounds = pa.array(values.offsets.to_numpy())
         if items is None:
             return None
         return pa.ListArray.from_arrays(bounds, items, mask=null_mask(values))
     if kind(values.type) == "map":
         # The first name may be a key, or a member of every value.
-        items = _without(values.items, names)
-        if items is not None and len(names) > 1:
-            items = _without(items, names[1:])
-        gone = _keys_where(values.keys, lambda key: is_within(names_of((key,)), names))
+        items = _without(values.items, paths | {names[1:] for names in paths if names[1:]})
+        gone = _keys_where(values.keys, lambda k: any(is_within(names_of((k,)), n) for n in paths))
         bounds = np.cumulative_sum(~gone, include_initial=True)[values.offsets.to_numpy()]
         if items is None:
             return None
         entries = values.keys.filter(~gone), items.filter(~gone)
         return pa.MapArray.from_arrays(bounds.astype(np.int32), *entries, mask=values.is_null())
     if values.type == pa.string():
-        is_json = mask_of(pc.match_substring_regex(values, r"^\s*[{\[]"))
-        texts = [scrubbed(text, names) for text in values.filter(is_json).to_pylist()]
+        is_json = mask_of(pc.match_substring_regex(values, JSON_START))
+        texts = values.filter(is_json).to_pylist()
+        for names in paths:
+            texts = [text and scrubbed(text, names) for text in texts]
         return pc.replace_with_mask(values, is_json, pa.array(texts, pa.string()))
     return values
 

@@ -7,20 +7,22 @@ import numpy as np
 import pyarrow as pa
 
 from lakestream.api.expressions.parsing import HEADER
-from lakestream.api.expressions.sizes import FieldPath
-from lakestream.api.transforms import HEADERS, OF_RECORD, Action, Names, Step, names_of, overlap
+from lakestream.api.transforms import OF_RECORD, Action, Names, Step, names_of, overlap
 from lakestream.schemas.columns.decoded import DecodedRun, Positions
 from lakestream.schemas.columns.hints import Hints
-from lakestream.schemas.columns.rescued import Cause, Rescued, among, spelled
+from lakestream.schemas.columns.names import ROW_IMAGES
+from lakestream.schemas.columns.rescued import Cause, among, spelled
 from lakestream.schemas.errors import shorten
+from lakestream.tables.sink import TableUnusable
 from lakestream.tables.toolkit import columns
 from lakestream.tables.toolkit.cast import Caster, Mask, as_array, mask_of, rescued_where
 from lakestream.tables.toolkit.program import Program
 from lakestream.tables.toolkit.restore import Restorer
 from lakestream.tables.toolkit.retyping import with_hinted_types
-from lakestream.tables.transforms import fields, rescued
-from lakestream.tables.transforms.evaluation import Mistyped, evaluate, without_rows
+from lakestream.tables.transforms import fields, rescued, ways
+from lakestream.tables.transforms.evaluation import Mistyped, TooSlow, evaluate, without_rows
 from lakestream.tables.transforms.plain_sink import PLAIN
+from lakestream.tables.transforms.rows import Rows
 
 _NOWHERE: Positions = np.empty(0, np.int64)
 _MAX_SPLITS = 4  # Of a run, by which of its records have an input. Each doubles the work.
@@ -40,28 +42,9 @@ class Outcome:
     bad: dict[int, str] = field(default_factory=dict)
     # By column, the records whose value is to stay as the table has it.
     unchanged: dict[str, Positions] = field(default_factory=dict)
+    seen: set[Names] = field(default_factory=set)  # Those of `Program.expected` that were there.
     # Only for a run without records: the policy's fields that do not suit its columns, and why.
     problems: list[tuple[str, str]] = field(default_factory=list)
-
-
-@dataclass
-class _Rows:
-    """A run on its way through the steps."""
-
-    run: DecodedRun  # As it came, but for its positions.
-    columns: dict[str, pa.Array]  # The value's fields, and what is read of the record.
-    rescued: list[Rescued]
-    unchanged: dict[str, Positions]
-    splits: int = 0
-
-    def __len__(self) -> int:
-        return len(self.run.positions)
-
-    def part(self, chosen: Mask) -> "_Rows":
-        if chosen.all():
-            return replace(self)
-        run, mask = replace(self.run, positions=self.run.positions[chosen]), pa.array(chosen)
-        return replace(self, run=run, columns={n: c.filter(mask) for n, c in self.columns.items()})
 
 
 @dataclass
@@ -76,8 +59,9 @@ class Transformer:
     def apply(
         self, program: Program, run: DecodedRun, unchanged: Mapping[str, Positions] = {}
     ) -> Outcome:
-        outcome = Outcome()
-        pending = [(self._begin(program, run, unchanged), 0)]
+        first = self._begin(program, run, unchanged)
+        outcome = Outcome(seen={n for n in program.expected if first.has(n) or first.rescues(n)})
+        pending = [(first, 0)]
         while pending:
             rows, done = pending.pop()
             if done == len(program.steps):
@@ -86,9 +70,7 @@ class Transformer:
                 pending += self._step(program.steps[done], rows, outcome, done)
         return outcome
 
-    def _begin(
-        self, program: Program, run: DecodedRun, unchanged: Mapping[str, Positions]
-    ) -> _Rows:
+    def _begin(self, program: Program, run: DecodedRun, unchanged: Mapping[str, Positions]) -> Rows:
         given = dict(zip(run.rows.column_names, map(as_array, run.rows.columns), strict=True))
         found = among(run.rescued, run.positions)
         if run.declared and self.hints:
@@ -105,20 +87,21 @@ class Transformer:
                 found = [each.at(run.positions) for each in (*staying, *more)]
         for name, values in self.of_records.items():
             given[name] = values.take(run.positions)
-        return _Rows(run, given, found, dict(unchanged))
+        has_ways = run.declared and ways.are_several(run.rows.schema)
+        are_events = {"op", "source"} <= given.keys() and not given.keys().isdisjoint(ROW_IMAGES)
+        return Rows(run, given, found, dict(unchanged), has_ways, are_events)
 
-    def _step(
-        self, step: Step, rows: _Rows, outcome: Outcome, done: int
-    ) -> list[tuple[_Rows, int]]:
+    def _step(self, step: Step, rows: Rows, outcome: Outcome, done: int) -> list[tuple[Rows, int]]:
         """Returns the rows that go on, each with the number of steps that they have taken."""
         # A baseline is for many streams, and hides a field in those that have it.
         if not len(rows) and not step.inherited:
-            outcome.problems += _unknown_names(step, rows.columns)
+            outcome.problems += _unknown_names(step, rows)
         if step.action is Action.DROP:
-            _forget(rows, step.names)
-            rows.columns = fields.without(rows.columns, step.names)
+            places = rows.hidden_by(step)
+            rows.forget(places)
+            rows.remove(places)
             return [(rows, done + 1)]
-        inputs = [_input(rows, path) for path in step.expression.inputs]
+        inputs = [rows.input(path) for path in step.expression.inputs]
         try:
             values, failures = evaluate(step.expression, inputs, len(rows))
             has_values = values.null_count < len(values) or not len(values)
@@ -126,6 +109,8 @@ class Transformer:
                 raise Mistyped(
                     f"it gives {columns.kind(values.type) or values.type}, not a boolean"
                 )
+        except TooSlow as error:
+            raise TableUnusable(f"{_named(step)}: {error}") from None
         except Mistyped as error:
             if not len(rows):
                 outcome.problems.append((step.expression_at, str(error)))
@@ -142,9 +127,8 @@ class Transformer:
         stays, unknown = _left_out(step, rows)
         failures = [(mask & ~stays, cause) for mask, cause in failures]
         failures.append((unknown, _LEFT_OUT))
-        for each in (
-            each for names in step.reads for each in rescued.touching(rows.rescued, names)
-        ):
+        read = (place for names in step.reads for place in rows.places_of(names, in_events=False))
+        for each in (each for names in read for each in rescued.touching(rows.rescued, names)):
             where = shorten(each.field[0]) if each.field else "the value"
             failures.append((np.isin(positions, each.rows), f"it reads {where}: {each.problem}"))
         good = np.ones(len(rows), bool)
@@ -166,9 +150,12 @@ class Transformer:
         alike = (name for name in self.table if name.casefold() == first.casefold())
         return [next(alike, first), *rest]
 
-    def _set(self, step: Step, rows: _Rows, values: pa.Array, inputs: list[pa.Array]) -> None:
+    def _set(self, step: Step, rows: Rows, values: pa.Array, inputs: list[pa.Array]) -> None:
         path, expression = self._spelled(step), step.expression
-        _forget(rows, step.names)
+        places = rows.hidden_by(step)
+        rows.forget(places)
+        if rows.has_ways and (same := [e.type for e in inputs if e.type == values.type]):
+            values = values.view(same[0])  # DuckDB has lost the marks of its unions.
         untyped = any(pa.null() in columns.leaves(each.type) for each in inputs)
         if untyped and columns.kind(values.type) and expression.follows_input:
             empty = rescued_where(values.is_valid(), values, Cause.EMPTY, "it shows no type")
@@ -181,15 +168,24 @@ class Transformer:
         if shows_nothing and is_guess and (untyped or not inputs):
             # DuckDB takes any null for an integer. A field gets its column with its first value.
             if step.name not in self.required:
-                rows.columns = fields.without(rows.columns, step.names)
+                rows.remove(places)
                 return
             if expression.follows_input or values.type == pa.null():
                 values = pa.nulls(len(values), pa.string())
         if values.type == pa.int32() and not expression.is_cast and not rows.run.declared:
             values = values.cast(pa.int64())  # As plain JSON's own integers are.
-        rows.columns = fields.with_field(rows.columns, path, values)
+        # A member is set in each branch of a union that has it.
+        others = rows.ways_to(tuple(path))[1:] if len(path) > 1 else []
+        others = [way for way in others if names_of(way) != step.names]
+        if rows.are_events and len(path) > 1 and ("after", *step.names) in places:
+            others += rows.ways_to(("after", *path))
+        targets = [way for way in others if fields.read(rows.columns, way) is not None]
+        targets = targets or [tuple(path)]
+        rows.remove([each for each in places if each not in map(names_of, targets)])
+        for target in targets:
+            rows.columns = fields.with_field(rows.columns, list(map(str, target)), values)
 
-    def _finish(self, rows: _Rows, outcome: Outcome) -> None:
+    def _finish(self, rows: Rows, outcome: Outcome) -> None:
         run, old = rows.run, {field.name: field for field in rows.run.rows.schema}
         own = {n: c for n, c in rows.columns.items() if n not in OF_RECORD or n in old}
         schema = pa.schema(
@@ -212,39 +208,16 @@ def _named(step: Step) -> str:
     return f"{step.at} ({shorten(step.name)})" if step.name else step.at
 
 
-def _unknown_names(step: Step, given: fields.Columns) -> Iterator[tuple[str, str]]:
-    members = [pa.field(name, values.type) for name, values in given.items()]
+def _unknown_names(step: Step, rows: Rows) -> Iterator[tuple[str, str]]:
     must_exist = step.action is Action.DROP or len(step.names) > 1
-    if must_exist and not fields.has(members, step.names[: -1 if step.computes else None]):
+    if must_exist and not rows.has(step.names[: -1 if step.computes else None]):
         yield step.name_at, f"the schema has no field {step.name!r}"
     for path in step.expression.inputs if step.text else ():
-        if path[0] != HEADER and fields.read(given, path) is None:
+        if path[0] != HEADER and rows.read(path) is None:
             yield step.expression_at, f"the schema has no field {spelled(path)!r}"
 
 
-def _forget(rows: _Rows, names: Names) -> None:
-    """Removes what is known of a field beside its column."""
-    rows.rescued = rescued.without(rows.rescued, names, rows.run.declared)
-    rows.unchanged = {n: at for n, at in rows.unchanged.items() if fields.names_in(n) != names}
-
-
-def _input(rows: _Rows, path: FieldPath) -> pa.Array:
-    if path[0] == HEADER:
-        return fields.header(rows.columns.get(HEADERS, pa.nulls(len(rows))), str(path[1]))
-    values = fields.read(rows.columns, path)
-    if values is not None and (rows.run.declared or values.null_count < len(values)):
-        return values
-    if values is not None and str(path[0]).casefold() in OF_RECORD:
-        return values
-    for each in rescued.empty_at(rows.rescued, names_of(path)):
-        is_list = each.texts[0].as_py().startswith("[")
-        empty = pa.array([[]], pa.list_(pa.null()) if is_list else pa.map_(pa.string(), pa.null()))
-        lacking = ~np.isin(rows.run.positions, each.rows)
-        return empty.take(pa.array(np.zeros(len(rows), np.int64), mask=lacking))
-    return pa.nulls(len(rows))
-
-
-def _left_out(step: Step, rows: _Rows) -> tuple[Mask, Mask]:
+def _left_out(step: Step, rows: Rows) -> tuple[Mask, Mask]:
     """Finds the rows whose value stays as it was, since Debezium left out all that it is made of,
     and those for which it cannot be known."""
     some, each_one = np.zeros(len(rows), bool), np.ones(len(rows), bool)

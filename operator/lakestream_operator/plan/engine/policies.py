@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from lakestream.api import admin, capabilities, column_rules, resolution, zero_copy
+from lakestream.api import admin, capabilities, column_rules, resolution, transforms, zero_copy
 from lakestream.api.capabilities import Refusal
 from lakestream.api.catalog import Catalog
 from lakestream.api.errors import InvalidArgument
@@ -30,12 +30,13 @@ from lakestream_operator.plan.engine.convert import (
     owner_of,
     refuse_fields,
 )
-from lakestream_operator.plan.engine.declared import Declared, winner_among
+from lakestream_operator.plan.engine.declared import Declared, invalid_transforms, winner_among
 from lakestream_operator.resources import Key, MaterializationPolicy
 from lakestream_operator.resources.parsing import FieldPath, suggestion
 
 # The owner of a policy that the operator itself set, to stop tables. No resource has this name.
 OPERATOR = "(operator)"
+_BASELINE_REFUSED = "it waits for its baseline, which has a transform and is refused"
 
 # Identifies a table by its catalog, connection overrides, namespace and name.
 _Table = tuple[str, tuple[tuple[str, str], ...], str, str]
@@ -55,7 +56,8 @@ def plan_baselines(
         if policy.spec.stream_ref is None:
             claims[policy.metadata.namespace].append(policy)
     declared = {name for name, known in changeset.draft.namespaces.items() if known.policy_owner}
-    for name in sorted({*claims, *declared, *disallowed}.difference(changeset.unseen)):
+    invalid = {ns: name for (ns, of), name in invalid_transforms(policies).items() if not of}
+    for name in sorted({*claims, *declared, *invalid, *disallowed}.difference(changeset.unseen)):
         current = changeset.draft.namespaces.get(name, Namespace(name))
         if not changeset.cluster.allows(name):
             # An empty baseline, so that the cluster's default does not take the streams over.
@@ -74,7 +76,9 @@ def plan_baselines(
                 message = f"MaterializationPolicy {owner} is already this namespace's baseline"
                 conflict = Condition.at(Reason.POLICY_CONFLICT, ("spec",), message)
                 changeset.conditions[policy.key] = conflict
-        if not owner:
+        if not owner and name in invalid and current.materialization is None:
+            _set_baseline(changeset, current, WAITING, invalid[name])
+        elif not owner:
             kept |= _withdraw_baseline(changeset, current)
     return kept
 
@@ -119,6 +123,8 @@ class TableOwnership:
             return
         if own:
             baseline = self._draft.baseline(stream.namespace)
+            if baseline == WAITING:
+                raise refused(Reason.FIELD_REFUSED, ("spec",), _BASELINE_REFUSED)
             _require_catalog(self._draft, own if own.catalog_ref else baseline or own, ("spec",))
         try:
             resolved = self._draft.resolve(stream)
@@ -301,6 +307,9 @@ def _plan_baseline(
     except SpecRejected as rejected:
         # The last good baseline stays. A new namespace waits, rather than use the default.
         last = current.materialization if current.name in changeset.draft.namespaces else Policy()
+        # Nor does any table go on without the masks that a first baseline was to bring.
+        if transforms.does_anything(policy.transform) and last in (None, Policy()):
+            last = WAITING
         _set_baseline(changeset, current, last, name)
         return rejected.condition
     return _set_baseline(changeset, current, policy, name)
