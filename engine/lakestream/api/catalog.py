@@ -188,10 +188,22 @@ class Draft(Catalog):
         self._release(name, kept=lambda _: False)
         return self._put("mirrors", name, None)
 
-    def _release(self, mirror: str, kept: Callable[[str], bool]) -> None:
+    def _release(self, name: str, kept: Callable[[str], bool]) -> None:
+        """Lets topics go, or hands them to another mirror of the same source, as after a rename."""
+        if (old := self.mirrors.get(name)) is None:
+            return
+        place = old.source.bootstrap_servers, old.namespace
+        alike = [
+            other
+            for other in self.mirrors.values()
+            if other is not old and (other.source.bootstrap_servers, other.namespace) == place
+        ]
         for topic, stream in list(self.topics.items()):
-            if stream.origin and stream.origin.mirror == mirror and not kept(topic):
-                self.update_stream(stream, origin=replace(stream.origin, copying=False))
+            if stream.origin and stream.origin.mirror == name and not kept(topic):
+                if heir := next((other for other in alike if other.copies(topic)), None):
+                    self.update_stream(stream, origin=replace(stream.origin, mirror=heir.name))
+                else:
+                    self.update_stream(stream, origin=replace(stream.origin, copying=False))
 
     def create_topic(
         self,

@@ -240,6 +240,8 @@ async def test_a_renamed_mirror_holds_its_topics_until_the_new_one_can_take_them
     report = dataclasses.replace(operator.client.last, mirror_statuses={"new": HEALTHY})
     plan = operator.planner.plan(parse(cluster()), [parse(new)], operator.secrets, report)
     assert admin.SetMirror("old", None) in plan.changes
+    await operator.api.apply(plan.changes, admin.Known())
+    assert (operator.topic().origin.mirror, operator.topic().is_mirroring) == ("new", True)
 
 
 @pytest.mark.parametrize(
