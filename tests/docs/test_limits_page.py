@@ -178,6 +178,7 @@ ROWS = {
         "MAX_RESPONSE_BYTES": "Size of a source's response",
         "MAX_SILENCE_SECONDS": "Silence of a source's broker or registry",
     },
+    "lakestream.mirror.source.registry": {"MAX_SOURCE_SUBJECTS": "Subjects in a source's registry"},
     "lakestream.mirror.partition": {
         "MIN_TOMBSTONE_LAG_MS": (
             "Lag that never counts as missing tombstones, whatever `delete.retention.ms` is"
@@ -309,6 +310,9 @@ ROWS = {
     },
     "lakestream.api.resolution": {
         "MAX_TEMPLATE_LENGTH": "Characters in a table name template",
+    },
+    "lakestream.tables.delivery.zero_copy.loop": {
+        "_WRITTEN_FILES": "Files that are written anew for one commit of a zero-copy table",
     },
     "lakestream.tables.delivery.zero_copy.plan": {
         "MAX_FILES": "Files that one commit adds to a zero-copy table",

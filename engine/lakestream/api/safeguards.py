@@ -49,7 +49,9 @@ def protected(
     old = before.streams[stream.full_name]
     fields: dict[str, object] = {"former_schemas": _former_schemas(old, stream, bounds)}
     baselines = (_baseline(catalog, stream) for catalog in (before, draft))
-    fields["kept_transforms"] = kept_transforms.after_edit(old, stream, *baselines)
+    fields["kept_transforms"] = kept_transforms.after_edit(
+        _as_predecessor(before, draft, old, stream), stream, *baselines
+    )
     if not draft.from_resources:
         return fields | {"deferred": _still_deferred(old, stream)}
     config = _reverted(stream) if _is_declared(old) and not _is_declared(stream) else stream.config
@@ -103,12 +105,12 @@ def awaited_tables(catalog: Catalog, stream: Stream) -> list[tables.DeclaredTabl
 
 
 def starts_anew(before: Catalog, draft: Draft, stream: Stream) -> bool:
-    """Says whether a table, now or later, would find the progress of an additional one."""
+    """Says whether the logs' `materialized` offsets may now be those of other tables."""
     old = before.streams[stream.full_name]
     if not (old.additional or stream.additional):
         return False
-    wanted = _wanted_names(draft, stream)
-    return not (wanted and wanted <= _wanted_names(before, old))
+    wanted = _wanted_tables(draft, stream)
+    return not (wanted and wanted <= _wanted_tables(before, old))
 
 
 def intended_tables(catalog: Catalog, stream: Stream) -> dict[str, Resolution]:
@@ -136,9 +138,22 @@ def intended_table(catalog: Catalog, stream: Stream) -> Resolution | None:
         return None
 
 
-def _wanted_names(catalog: Catalog, stream: Stream) -> set[str | None]:
-    wanted = (view for view in tables.views(stream).values() if _is_wanted(catalog, view))
-    return {table.full_name if (table := intended_table(catalog, v)) else None for v in wanted}
+def _as_predecessor(before: Catalog, draft: Draft, old: Stream, stream: Stream) -> Stream:
+    """An additional policy whose table the baseline takes over counts as the former main one."""
+    gone = old.additional.keys() - stream.additional.keys()
+    if gone and stream.policy is None and (main := intended_table(draft, stream)):
+        for name, table in intended_tables(before, old).items():
+            if name in gone and table.full_name == main.full_name:
+                return replace(old, policy=old.additional[name])
+    return old
+
+
+def _wanted_tables(catalog: Catalog, stream: Stream) -> set[tuple[str, str] | None]:
+    """Returns the key and the target of each. A change of either calls for an attempt."""
+    awaited = awaited_tables(catalog, stream)
+    if awaited is None:
+        return {None}
+    return {(table.key, tables.target_of(table.resolution)) for table in awaited}
 
 
 def _additional_holds(

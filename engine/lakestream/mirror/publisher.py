@@ -64,14 +64,17 @@ class Publisher:
             return Copy(start, end, None, state), True
         services, now = self.services, self.services.clock.now_ms()
         key = compacted_key(partition.log_id, now)
+        # Such a source may keep a record with an old timestamp for long, and does not say how long.
+        is_new = partition.stream.origin and partition.stream.origin.ages_by_append
+        append_time = max(partition.append_time, now if is_new else 0)
         job = files.Job(
-            *(partition.log_id, key, start, end, parts, partition.append_time, now),
+            *(partition.log_id, key, start, end, parts, append_time, now),
             *(services.options.row_group_bytes, self.schemas.is_on),
         )
         try:
             built = await run_cpu(files.build, job)
             parts.clear()
-            if problem := await self.schemas.require(built.schema_ids, existed_at):
+            if problem := await self.schemas.require(partition.topic, built.schema_ids, existed_at):
                 return Copy(start, start, None, saved._replace(problem=problem)), False
             if built.entry:
                 await services.objects.put(key, built.data)

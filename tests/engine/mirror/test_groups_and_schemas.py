@@ -2,8 +2,13 @@
 
 import json
 
+import pytest
+
 from lakestream.api.mirrors import Selection
+from lakestream.groups.sql.groups import offsets
 from lakestream.kafka.wire.errors import Code
+from lakestream.mirror import groups
+from lakestream.mirror.sql import groups as group_rows
 from lakestream.mirror.sql.schemas import SCHEMA_ID_LEAP
 from lakestream.registry import sql as registry_sql
 from tests.support.clients import produce
@@ -119,3 +124,61 @@ def test_records_wait_for_their_schemas_and_a_conflict_stops_only_them(source, o
         registry(target.url, f"/subjects/mine{query}", method="DELETE")
     target.topic("orders", lag=0)
     until(lambda: not target.status().schemas_message)
+
+
+def test_the_subject_of_another_namespaces_topic_is_not_taken(source, origin, target):
+    schema = avro("Payment", "n")
+    schema_id = register(origin.url, "payments-value", schema)
+    produce(source.address, source.create("orders"), [framed(schema_id, schema, n=1)])
+    target.edit(lambda draft: draft.create_topic("bank", "payments"))
+    target.mirror(source.address, source={"registry_url": f"{origin.url}/registry"})
+    target.topic("orders", "Failed", "subject payments-value belongs to another namespace")
+    assert registry(target.url, "/subjects") == []
+
+    register(origin.url, "refunds-value", schema)  # Any other holder of the id will do.
+    target.reaches("orders", 1)
+    assert registry(target.url, "/subjects") == ["refunds-value"]
+
+
+def test_an_idle_groups_offsets_are_not_written_again(source, target, here, monkeypatch):
+    monkeypatch.setattr(groups, "_REFRESH_SECONDS", 0)
+    source.create("orders")
+    source.commit("idle", "orders", {0: 0})
+    target.mirror(source.address)
+
+    def stored_at():
+        query = offsets.select().where(offsets.c.group_name == "idle")
+        return target.run(lambda e: e.metadata.read(lambda c: c.execute(query).one().committed_at))
+
+    until(lambda: here.committed("idle"))
+    first = stored_at()
+    for offset in (1, 2):
+        source.commit("busy", "orders", {0: offset})
+        until(lambda offset=offset: here.committed("busy") == {("orders", 0): offset})
+    assert stored_at() == first
+    monkeypatch.setattr(group_rows, "_RENEWAL_MS", 0)
+    until(lambda: stored_at() > first)
+
+
+@pytest.mark.parametrize("trial", [1, 4])
+def test_the_offsets_of_a_trial_run_hold_the_promotion_up(source, target, here, trial):
+    """With them, the real group would repeat records here, or skip some."""
+    produce(source.address, source.create("orders"), [b"0", b"1", b"2", b"3"])
+    for name in ("app", "moved"):
+        source.commit(name, "orders", {0: 0})
+    target.mirror(source.address)
+    target.reaches("orders", 4)
+    until(lambda: here.committed("app") and here.committed("moved"))
+    here.commit("moved", "orders", {0: 3})  # It has left the source for good.
+    here.commit("app", "orders", {0: trial})
+    source.commit("app", "orders", {0: 2})
+    target.says("no longer copied", "groups_message")
+    if trial < 2:  # That one is behind shows even to a process that did not see it move.
+        target.stop_replicas()
+        target.add_replica()
+
+    target.change(promote=("orders",))
+    target.topic("orders", "Promoting", "group app, whose offsets here are not the source's")
+    here.admin.delete_consumer_groups(["app"])["app"].result(DEADLINE)
+    target.topic("orders", "Promoted")
+    assert [here.committed(name)["orders", 0] for name in ("app", "moved")] == [2, 3]

@@ -193,7 +193,6 @@ class CommitLoop:
         repeated = self.tracker.progress.pending
         if self.tracker.progress.stopped_at_record:
             share.size = _PROBE_BYTES  # Most likely it stops at the same record again.
-            shared = SharedBlock()
         block = await self._read(repeated, share, shared)
         share.size = block.records.nbytes
         prepared = await self._prepare(block, may_cut=not repeated)
@@ -233,7 +232,8 @@ class CommitLoop:
         own = partial(
             read, start, goal, max_bytes=share.size, max_records=most, merged=self._merged
         )
-        return await shared.read(goal, most, own)
+        is_alone = not self._stream.additional or self.tracker.progress.stopped_at_record
+        return await (own() if is_alone else shared.read(goal, most, own))
 
     async def _prepare(self, block: Block, may_cut: bool) -> PreparedBlock:
         claim, schema = self._table.claim, self._table.schema
@@ -284,7 +284,10 @@ class CommitLoop:
                 found = await run_in_own_thread(self._matches, prepared)
             prepared = await asyncio.to_thread(keyless.with_matches, prepared, found)
             matches = None if self.policy.atomic else dict(found)
-        missed, gap = await self._gap(block)
+        first = {**block.end, **first_offsets(block.records)}
+        missed, gap = await self._gap(block, first)
+        if not repeated:
+            tracker.begin_at(first)
         bad, start, end = len(prepared.bad), dict(block.start), dict(block.end)
         dead, skipped = (bad, 0) if self.policy.errors == ErrorMode.LOG else (0, bad)
         keys = prepared.record_keys
@@ -392,9 +395,8 @@ class CommitLoop:
             rows = rows.sort_by([(rows.schema.get_field_index(n), "ascending") for n in names])
         table.commit(rows, deletes, block.end, name, version, truncate)
 
-    async def _gap(self, block: Block) -> tuple[int, str]:
+    async def _gap(self, block: Block, first: Offsets) -> tuple[int, str]:
         """Counts and describes the offsets that were deleted by hand before the table had them."""
-        first = {**block.end, **first_offsets(block.records)}
         skipping = [p for p, offset in block.start.items() if first[p] > offset]
         bounds = await self.tracker.bounds() if skipping else {}
         gaps = [(p, block.start[p], min(first[p], bounds[p].start)) for p in skipping]

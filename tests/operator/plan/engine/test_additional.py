@@ -1,12 +1,16 @@
 """Policies with `additional: true`, as people declare, mistype, rename and prune them."""
 
+import json
+import re
+
 import pytest
 
 from lakestream.api.safeguards import HOLD_MS
 from lakestream.api.tables import MAX_ADDITIONAL, tables_of
 from lakestream.roles.gc import apply_retention
+from lakestream_operator.manifests.validate import validate
 from lakestream_operator.resources import Invalid, parse
-from tests.support.manifests import HOME, baseline, catalog, policy, stream
+from tests.support.manifests import HOME, as_yaml, baseline, catalog, policy, stream
 
 JSON = {"schema": {"type": "JSON"}}
 SHORT_LIVED = stream(config={"retention.ms": 0}, **JSON)
@@ -163,3 +167,80 @@ async def test_the_newest_beyond_the_limit_is_refused(operator):
     many = [additional(f"table-{n}") for n in range(MAX_ADDITIONAL + 1)]
     await operator.apply(catalog(), baseline(), stream(), *many)
     assert operator.reasons(*many) == ["Applied"] * MAX_ADDITIONAL + ["InvalidSpec"]
+
+
+async def test_one_that_was_never_accepted_leaves_no_hold(operator, lake):
+    typo = additional("typo", catalogRef="lakes")
+    await operator.apply(baseline(), SHORT_LIVED, typo)
+    await lake.deliver({"id": 1})
+    await operator.remove(typo)
+    await lake.deliver()
+    assert operator.reasons(stream()) == ["Applied"]
+    assert await start_after_retention(lake) == 1
+
+
+async def test_a_refused_one_does_not_end_the_hold_of_its_name(operator, lake):
+    await operator.apply(baseline(), SHORT_LIVED, additional())
+    await lake.deliver({"id": 1})
+    await operator.remove(additional())
+    await operator.apply(additional(catalogRef="lakes"))
+    await operator.remove(additional())
+    assert [hold.table for hold in operator.topic().holds] == ["lake.data.paid"]
+
+
+async def test_on_a_quiet_topic_a_table_that_becomes_additional_stays_running(operator, lake):
+    own = {"catalogRef": "lake", "tableIdentifier": {"namespace": HOME, "name": "paid"}}
+    await operator.apply(stream(**JSON), policy("paid", of="orders", **own))
+    await lake.deliver({"id": 1}, b"bad")
+    for is_additional, name in (True, "paid"), (False, ""):
+        await operator.apply(policy("paid", of="orders", additional=is_additional, **own))
+        await lake.deliver()
+        status = await lake.status(of=name)
+        assert (status.state, status.dead_letters, status.materialized) == ("RUNNING", 1, 2)
+
+
+async def test_one_that_moves_by_its_connection_is_waited_for_and_filled(operator, lake, tmp_path):
+    def connection(name):
+        return {"uri": f"sqlite:///{tmp_path}/{name}.db", "warehouse": f"file://{tmp_path}/{name}"}
+
+    outside = catalog(
+        "outside", connection={"type": "sql", **connection("a")}, allowedOverrides=["uri"]
+    )
+    await operator.apply(outside, SHORT_LIVED, additional(catalogRef="outside"))
+    await lake.deliver({"id": 1})
+    moved = {"uri": connection("b")["uri"]}
+    await operator.apply(additional(catalogRef="outside", connectionOverrides=moved))
+    assert operator.reasons(additional()) == ["Applied"]
+    assert await start_after_retention(lake) == 0
+    await lake.deliver()
+    status = await lake.status(of="paid")
+    assert (status.state, status.materialized) == ("RUNNING", 1)
+
+
+async def test_a_baseline_that_takes_over_a_pruned_one_s_table_uncovers_nothing(operator, lake):
+    own = additional("paid", "orders", catalogRef="lake", transform={"drop": ["card"]})
+    await operator.apply(stream(**JSON), own)
+    await operator.apply(baseline())
+    await lake.deliver({"id": 1, "card": "4111"})
+    await operator.remove(own)
+    await lake.deliver({"id": 2, "card": "5500"})
+    assert {row["id"]: row.get("card") for row in await lake.rows()} == {1: None, 2: None}
+
+
+def test_validate_names_checks_and_tries_each_table(tmp_path, capsys):
+    fields = [{"name": "kind", "type": "string"}]
+    definition = json.dumps({"type": "record", "name": "Order", "fields": fields})
+    declared = stream(schema={"type": "AVRO", "definition": definition})
+    manifest, sample = tmp_path / "all.yaml", tmp_path / "sample.jsonl"
+    sample.write_text('{"kind": "paid"}\n{"kind": "sent"}\n')
+
+    def output(condition, **options):
+        paid = additional(transform={"filter": condition})
+        manifest.write_text(as_yaml(catalog(), baseline(), declared, paid))
+        validate([manifest], HOME, as_json=False, sample=sample, **options)
+        return capsys.readouterr().out
+
+    assert "-> lake.data.orders, lake.data.paid" in output("kind = 'paid'")
+    assert "filtered" not in output("kind = 'paid'")
+    assert "2: filtered" in output("kind = 'paid'", table_name="paid")
+    assert re.search(r"paid.*spec.transform.filter.*kynd", output("kynd = 'paid'"))

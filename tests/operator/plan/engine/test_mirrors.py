@@ -1,5 +1,6 @@
 """StreamMirrors against a real engine's catalog, and the status that its reports become."""
 
+import dataclasses
 import json
 from datetime import UTC, datetime
 
@@ -7,6 +8,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from lakestream.api import admin
 from lakestream.api.mirrors import Mirror, MirrorStatus, Selection, Source, TopicStatus
 from lakestream.api.streams import Origin
 from lakestream_operator.plan.conditions import only_counters_differ, status_of
@@ -166,7 +168,7 @@ def condition(*topics, promote=(), **status):
         (condition(schemas_message="id 7 differs"), "MirrorFailing", "id 7 differs"),
         (condition(TopicStatus("a", "Promoting", message="it grows")), "Promoting", "a: it grows"),
         (condition(TopicStatus("a", "Mirroring"), promote=("*",)), "Promoting", "yet to take up"),
-        (condition(TopicStatus("a", "Mirroring"), promote=("b",)), "Promoting", "Topic b"),
+        (condition(TopicStatus("a", "Mirroring"), promote=("b",)), "Promoting", "b matches no"),
         (condition(TopicStatus("a", "Promoted"), promote=("a",)), "Promoted", "takes writes"),
         (
             condition(TopicStatus("a", "Promoted", grown_after_promotion=7)),
@@ -196,3 +198,61 @@ def test_thousands_of_topics_give_a_small_status_with_the_problems_first():
     assert only_counters_differ(first, status(lambda n: 5000 - n))
     assert not only_counters_differ(first, worst := status(lambda n: n, failed=5000))
     assert len(json.dumps(worst)) < 100_000
+
+
+async def test_a_slip_in_include_lets_no_topic_go_but_exclude_does(operator, mirrored):
+    await operator.apply(slip := mirror(source=SASL, topics={"include": ["oders*"]}))
+    assert operator.topic().is_mirroring
+    assert operator.reasons(slip) == ["InvalidSpec"]
+    assert "spec.topics.include: no longer matches orders" in operator.condition(slip).message
+
+    await operator.apply(mirror(source=SASL, topics={"include": ["a*"], "exclude": ["orders"]}))
+    assert not operator.topic().is_mirroring
+    await operator.apply(narrow := mirror(source=SASL, topics={"include": ["a*"]}))
+    assert operator.reasons(narrow) == ["MirrorNotRunning"]
+
+
+@pytest.mark.parametrize(
+    ("topics", "promote"),
+    [((), "*"), (["payments"], "paymnts*"), (["payments"], "paymnts")],
+)
+def test_a_promotion_that_matches_no_topic_is_not_ready(topics, promote):
+    shown = condition(*(TopicStatus(name, "Mirroring") for name in topics), promote=(promote,))
+    assert shown.reason == "Promoting"
+    assert f"{promote} matches no topic" in shown.message
+    assert shown.details["topicCounts"]["total"] == len(topics)
+
+
+async def test_a_renamed_mirror_holds_its_topics_until_the_new_one_can_take_them(
+    operator, mirrored
+):
+    late = {"sasl": SASL["sasl"] | {"credentialsSecretRef": {"name": "late"}}}
+    operator.put(new := mirror("new", source=late))
+    await operator.remove(mirror())
+    assert operator.reasons(new) == ["SecretNotFound"]
+    assert operator.topic().is_mirroring
+    operator.secrets[HOME, "late"] = LOGIN
+    await operator.apply()
+    assert operator.reasons(new) == ["MirrorNotRunning"]
+    assert "deleted mirror old" in operator.condition(new).message
+    assert operator.topic().is_mirroring
+
+    report = dataclasses.replace(operator.client.last, mirror_statuses={"new": HEALTHY})
+    plan = operator.planner.plan(parse(cluster()), [parse(new)], operator.secrets, report)
+    assert admin.SetMirror("old", None) in plan.changes
+    await operator.api.apply(plan.changes, admin.Known())
+    assert (operator.topic().origin.mirror, operator.topic().is_mirroring) == ("new", True)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        mirror("new", source={"bootstrapServers": "127.0.0.1:2"}),
+        mirror("new", topics={"exclude": ["orders"]}),
+        mirror("new", targetNamespace="shop"),
+    ],
+)
+async def test_an_unrelated_mirror_does_not_hold_up_a_removal(operator, mirrored, other):
+    operator.put(other)
+    await operator.remove(mirror())
+    assert not operator.topic().is_mirroring

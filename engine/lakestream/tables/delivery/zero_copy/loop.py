@@ -168,13 +168,16 @@ class ZeroCopyLoop:
         tracker, start = self._tracker, self._tracker.position
         bounds = await tracker.bounds()
         indexed = await self._indexed(start)
-        intakes, room, more = {}, plan.MAX_FILES, False
+        intakes, room, more, written = {}, plan.MAX_FILES, False, list[int]()
         for partition, log_id in enumerate(self._log_ids):
             entries = indexed.get(log_id, [])
             taken = intakes[partition] = plan.intake(
                 start[partition], bounds[partition], entries, room
             )
             room -= len(taken.entries)
+            written += (entry.size for entry in taken.entries[:1] if entry.start < taken.start)
+            if len(written) >= _WRITTEN_FILES or sum(written) >= _WRITTEN_BYTES:
+                room = 0
             more |= bool(entries) and entries[-1].end > taken.end
         end = {partition: taken.end for partition, taken in intakes.items()}
         if end != start:
@@ -199,6 +202,7 @@ class ZeroCopyLoop:
         wanted = [(entry, p, each.start) for p, each in intakes.items() for entry in each.entries]
         added = await self._pins_of(wanted)
         missed, gap = _gap({partition: taken.missed for partition, taken in intakes.items()})
+        tracker.begin_at({**end, **{pin.partition: pin.min_offset for pin in reversed(added)}})
         version = max(tracker.progress.version + 1, tracker.clock.now_ms())
         block = PendingBlock(dict(start), dict(end), version, missed=missed, gap=gap)
         await tracker.save(pending=block, version=version)
