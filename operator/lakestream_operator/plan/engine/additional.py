@@ -10,7 +10,7 @@ from lakestream.api.tables import MAX_ADDITIONAL, seen_by
 from lakestream_operator.plan.conditions import Condition, Reason, SpecRejected
 from lakestream_operator.plan.engine.convert import declared_policy
 from lakestream_operator.plan.engine.declared import seniority
-from lakestream_operator.plan.engine.policies import TableOwnership
+from lakestream_operator.plan.engine.ownership import TableOwnership
 from lakestream_operator.resources import Key, MaterializationPolicy
 
 _TOO_MANY = f"a stream has at most {MAX_ADDITIONAL} additional tables"

@@ -9,7 +9,15 @@ from dataclasses import dataclass, field
 
 from lakestream.api import admin
 from lakestream_operator.plan.conditions import Condition
-from lakestream_operator.plan.engine import catalogs, notices, policies, settings, streams, users
+from lakestream_operator.plan.engine import (
+    baselines,
+    catalogs,
+    notices,
+    settings,
+    streams,
+    table_states,
+    users,
+)
 from lakestream_operator.plan.engine.changeset import ChangeSet
 from lakestream_operator.plan.engine.convert import Secrets
 from lakestream_operator.plan.engine.declared import by_kind
@@ -58,13 +66,13 @@ class Planner:
         users.plan_users(changeset, kinds["StreamUser"], secrets)
         if not cluster.suspended:
             changeset.conditions[cluster.key] = settings.plan_settings(changeset)
-        kept = policies.plan_baselines(changeset, declared_policies, disallowed)
+        kept = baselines.plan_baselines(changeset, declared_policies, disallowed)
         overrides = catalogs.allowed_overrides(kinds["TableCatalog"], cluster.metadata.namespace)
         topics = streams.StreamPlanner(changeset, kinds["Stream"], declared_policies, overrides)
         finalizers, self._memory = topics.plan(self._memory), topics.memory
 
-        policies.add_table_states(changeset, declared_policies)
-        policies.add_kept_baselines(changeset, kept)
+        table_states.add_table_states(changeset, declared_policies)
+        baselines.add_kept_baselines(changeset, kept)
         notices.add_notices(changeset)
         mirror_secrets = plan_mirrors(changeset, kinds["StreamMirror"], secrets)
         note_mirrored_streams(changeset)

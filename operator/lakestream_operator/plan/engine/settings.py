@@ -6,8 +6,8 @@ from lakestream.api import admin, transforms, unknown_fields
 from lakestream.api.policy import WAITING
 from lakestream_operator.plan.conditions import Condition, SpecRejected
 from lakestream_operator.plan.engine import convert
+from lakestream_operator.plan.engine.baselines import check_baseline
 from lakestream_operator.plan.engine.changeset import READY, ChangeSet
-from lakestream_operator.plan.engine.policies import check_baseline
 
 
 def plan_settings(changeset: ChangeSet) -> Condition:

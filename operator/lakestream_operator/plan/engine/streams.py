@@ -28,7 +28,8 @@ from lakestream_operator.plan.engine.declared import (
     seniority,
     winner_among,
 )
-from lakestream_operator.plan.engine.policies import OPERATOR, TableOwnership
+from lakestream_operator.plan.engine.ownership import TableOwnership
+from lakestream_operator.plan.engine.policies import OPERATOR
 from lakestream_operator.resources import Key, MaterializationPolicy, Stream
 
 _DELETING = Condition(Reason.DELETING, "Waiting for the cluster to drop the topic")
