@@ -4,7 +4,7 @@ UV := $(BIN)/uv pip install --quiet --python $(BIN)/python
 KERNEL := setup.py engine/lakestream/records/_kernel.pyx
 WORKERS ?= 3
 
-.PHONY: demo help test lint format crds sink-matrix package-check test-ecosystem chaos fuzz bench \
+.PHONY: demo help test test-long lint format crds sink-matrix package-check test-ecosystem chaos fuzz bench \
   kind-up kind-down e2e helm-lint manifests lock clean
 
 demo: .venv/.product  ## Run the quickstart on the embedded engine
@@ -14,7 +14,10 @@ help:  ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "%-16s%s\n", $$1, $$2}' Makefile
 
 test: .venv/.dev  ## Unit and integration tests; ARGS goes to pytest
-	PYTHONHASHSEED=0 $(BIN)/pytest -q -n $(WORKERS) --dist worksteal $(ARGS)
+	PYTHONHASHSEED=0 $(BIN)/pytest -q -n $(WORKERS) --dist worksteal -m "not long" $(ARGS)
+
+test-long: .venv/.dev  ## The slow ones that `make test` leaves out
+	PYTHONHASHSEED=0 $(BIN)/pytest -q -n $(WORKERS) --dist worksteal -m long $(ARGS)
 
 lint: .venv/.dev  ## ruff, import-linter and mypy
 	$(BIN)/ruff check .

@@ -34,6 +34,15 @@ settings.load_profile("repeatable")
 providers._get_local_constants = lambda: providers._local_constants
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Unity Catalog's tables are the Delta sink's, so `make test` runs only its basic suites."""
+    for item in items:
+        sink = item.callspec.params.get("harness") if hasattr(item, "callspec") else None
+        if sink == "unity" and item.path.stem not in ("test_behaviour", "test_contract"):
+            item.add_marker(pytest.mark.long)
+
+
 @pytest.fixture(scope="session")
 def postgres():
     """Shared: a test that stops a server starts a `Postgres()` of its own."""

@@ -34,6 +34,7 @@ def tail_of(history, loss):
 @alone
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.long
 def test_all_up_to_the_last_cut_returns_and_no_offset_has_two_values(seed, tmp_path):
     def inflict(cluster, workload, history):
         warm_up(cluster, history)

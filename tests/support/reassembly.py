@@ -4,10 +4,12 @@ It imports nothing of the product.
 """
 
 import json
+import os
 import re
 from decimal import Decimal
 
 import pyarrow as pa
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 _OWN_COLUMNS = {"partition", "offset", "timestamp", "key", "headers", "rescued"}
@@ -120,3 +122,10 @@ RECORDS = st.one_of(*[OBJECTS] * 2, VALUES.filter(lambda text: text != "null"))
 WITH_DATA_KEYS = _DATA.map(lambda text: f'{{"a":{text}}}')
 # The texts of a stream's records, by commit.
 COMMITS = st.lists(st.lists(RECORDS, min_size=1, max_size=5), min_size=1, max_size=3)
+
+
+def some_commits():
+    """Draws from `COMMITS` for a test that Hypothesis cannot drive. `FUZZ_SCALE` draws more."""
+    examples, count = [], 5 * int(os.environ.get("FUZZ_SCALE", "1"))
+    settings(max_examples=count)(given(COMMITS)(lambda each: examples.append(each)))()
+    return examples

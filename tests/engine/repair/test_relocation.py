@@ -17,6 +17,7 @@ from tests.support.roles import RoleProcess
 OWNER = "LakestreamCluster data/demo"
 
 
+@pytest.mark.long
 async def test_an_empty_cluster_moves_with_its_topics_and_then_stays(server_stores):
     mistyped, corrected, third = (
         replace(server_stores, storage=f"{server_stores.storage}-{name}") for name in "abc"

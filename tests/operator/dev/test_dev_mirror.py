@@ -21,6 +21,7 @@ LOGIN = {
 }
 
 
+@pytest.mark.long
 def test_dev_mirrors_and_promotes_as_its_files_are_edited(shell, tmp_path):
     source = Shell(tmp_path)
     access = [{"topic": "*", "operations": ["Read", "Write"]}]

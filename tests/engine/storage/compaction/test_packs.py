@@ -313,5 +313,6 @@ def test_the_wait_for_a_file_grows_with_the_cluster_up_to_a_bound(interval, wait
     assert schedule.file_wait(interval, waiting) == seconds
 
 
+@pytest.mark.long
 async def test_a_steady_wide_load_takes_at_most_300_puts_a_gib(embedded_stores):
     assert await steady_puts_per_gib(embedded_stores, seconds=200) <= 300

@@ -1,21 +1,10 @@
 """Any JSON record can be put together again from a real table, however often that was retyped."""
 
 import json
-import os
-
-from hypothesis import given, settings
 
 from tests.support import duck
 from tests.support.harnesses.iceberg import metadata_location
-from tests.support.reassembly import COMMITS, assert_restored
-
-EXAMPLES = int(os.environ.get("LAKESTREAM_TEST_EXAMPLES", "5"))
-
-
-def drawn(strategy):
-    examples = []
-    settings(max_examples=EXAMPLES)(given(strategy)(lambda each: examples.append(each)))()
-    return examples
+from tests.support.reassembly import assert_restored, some_commits
 
 
 async def check(lake, stores, topic, commits):
@@ -30,7 +19,7 @@ async def check(lake, stores, topic, commits):
 
 
 async def test_any_records_come_back(iceberg, embedded_stores):
-    for number, commits in enumerate(drawn(COMMITS)):
+    for number, commits in enumerate(some_commits()):
         await check(iceberg, embedded_stores, f"t{number}", commits)
 
 

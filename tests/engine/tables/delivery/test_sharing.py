@@ -6,11 +6,10 @@ from unittest import mock
 from lakestream.schemas.decoder import StreamDecoder
 from lakestream.storage.read.scan import LogScanner
 from lakestream.tables.delivery.commit_loop import CommitLoop
-from tests.engine.tables.delivery.test_json_round_trip import drawn
 from tests.support import duck
 from tests.support.harnesses.iceberg import metadata_location
 from tests.support.lake import UPSERT
-from tests.support.reassembly import COMMITS, assert_restored
+from tests.support.reassembly import assert_restored, some_commits
 
 
 async def in_step(lake, tables):
@@ -101,7 +100,7 @@ async def test_each_table_keeps_its_own_types_names_and_rules(iceberg):
 
 
 async def test_any_records_come_back_from_tables_that_began_apart(iceberg, embedded_stores):
-    for number, (first, *commits) in enumerate(drawn(COMMITS)):
+    for number, (first, *commits) in enumerate(some_commits()):
         topic = f"t{number}"
         await iceberg.declare(topic)
         await iceberg.deliver(*(text.encode() for text in first), topic=topic)

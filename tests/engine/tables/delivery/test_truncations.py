@@ -107,6 +107,7 @@ async def test_a_database_that_starts_its_log_anew_is_not_taken_for_the_past(ice
 
 
 @pytest.mark.parametrize("overtaken", [False, True])
+@pytest.mark.long
 async def test_a_crash_at_each_step_of_a_truncation(lake, overtaken):
     log = SourceLog()
     await lake.declare(partitions=2, framework={"writeMode": "CDC", "commit": {"maxRetries": 0}})

@@ -37,12 +37,12 @@ class BuiltInCatalog:
         self._store = connection.metadata
         self._loop = connection.loop
         self._files = ClusterFiles(connection)
-        self._pins: PinChange | None = None
+        self.pins: PinChange | None = None
 
     def pinning(self, change: PinChange) -> "BuiltInCatalog":
         """Return the catalog for one commit, whose snapshot makes this change of pinned files."""
         catalog = copy.copy(self)
-        catalog._pins = change
+        catalog.pins = change
         return catalog
 
     def check(self) -> None:
@@ -97,7 +97,7 @@ class BuiltInCatalog:
         after = self._write_metadata(state.name, metadata, version + 1)
         move = self._files.key(state.metadata_location), self._pointer(after), pinning
         # A restore that undoes the publication of an object must be noticed, as for a merge.
-        publishes = bool(self._pins and not all(pin.shared for pin in self._pins.added))
+        publishes = bool(self.pins and not all(pin.shared for pin in self.pins.added))
         if not wait_on(self._loop, self._store.write(commits.swap, *move, watermark=publishes)):
             raise CommitConflict("the table was changed by another writer")
         return after
@@ -122,7 +122,7 @@ class BuiltInCatalog:
         oldest = min(map(history.sequence_of, after.snapshots)) if expires else None
         # A copy has pins only if its pointer was recovered past the rebuild that made it one.
         drops_all = was != now or (now is None and expires)
-        return commits.Pinning(after.next_sequence_number() - 1, self._pins, drops_all, oldest)
+        return commits.Pinning(after.next_sequence_number() - 1, self.pins, drops_all, oldest)
 
     def _write_metadata(
         self, name: TableIdentifier, metadata: TableMetadata, version: int
