@@ -189,6 +189,7 @@ async def lose(stores, postgres):
         return Lost(heirs, rows, (await engine.reader.bounds([LEDGER]))[LEDGER].end)
 
 
+@pytest.mark.long
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     ("database", "heir", "fault"),
